@@ -1,0 +1,222 @@
+"""Explicit SIMD for Numba: short stacks of 16-lane vectors that stay in registers.
+
+LLVM's loop vectoriser does not keep a block of accumulators in registers, which is what a
+stencil needs to approach the processor's peak. These intrinsics emit plain LLVM vector
+operations, which LLVM splits to fit whatever registers the processor has.
+
+Arrays are C-contiguous, and an index names the first element touched: omitted trailing indices
+are zero. Nothing is bounds-checked. Stack sizes must be compile-time constants. In arithmetic,
+a scalar or a stack of one is broadcast.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+
+_FUSABLE = ("contract",)
+_intrinsic: Callable[[Callable[..., Any]], Any] = intrinsic(prefer_literal=True)
+
+
+class Stack(types.Type):
+    """The Numba type of `size` vectors of `LANES` floats."""
+
+    def __init__(self, dtype: Any, size: int) -> None:
+        self.dtype, self.size = dtype, size
+        super().__init__(f"Stack({dtype}, {size})")
+
+
+@register_model(Stack)
+class _StackModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, stack: Stack) -> None:
+        vector = ir.VectorType(manager.lookup(stack.dtype).get_value_type(), LANES)
+        super().__init__(manager, stack, ir.ArrayType(vector, stack.size))
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Point at ``args[0][args[1]]``."""
+    array, index = signature.args[:2]
+    indices = [
+        context.cast(builder, value, kind, types.intp)
+        for value, kind in zip(cgutils.unpack_tuple(builder, args[1]), index, strict=True)
+    ]
+    indices += [context.get_constant(types.intp, 0)] * (array.ndim - len(indices))
+    struct = context.make_array(array)(context, builder, args[0])
+    return cgutils.get_item_pointer(context, builder, array, struct, indices)
+
+
+def _vector_addresses(builder: Any, address: Any, count: int) -> list[Any]:
+    first = builder.bitcast(address, ir.VectorType(address.type.pointee, LANES).as_pointer())
+    return [cgutils.gep(builder, first, i) for i in range(count)]
+
+
+def _repeat(builder: Any, scalar: Any) -> Any:
+    empty = ir.VectorType(scalar.type, LANES)(None)
+    seed = builder.insert_element(empty, scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(seed, empty, ir.VectorType(ir.IntType(32), LANES)(None))
+
+
+def _vectors(context: Any, builder: Any, value: Any, kind: Any, like: Stack) -> Sequence[Any]:
+    """Broadcast a stack or a scalar to the vectors of a stack of type `like`."""
+    if not isinstance(kind, Stack):
+        return [_repeat(builder, context.cast(builder, value, kind, like.dtype))] * like.size
+    return [builder.extract_value(value, i % kind.size) for i in range(like.size)]
+
+
+def _call(builder: Any, name: str, result: Any, args: Sequence[Any], **flags: Any) -> Any:
+    """Call the LLVM intrinsic `name` for the vector type of the last argument."""
+    bits = 32 if isinstance(args[-1].type.element, ir.FloatType) else 64
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    name = f"llvm.{name}.v{LANES}f{bits}"
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, signature, name), args, **flags
+    )
+
+
+@_intrinsic
+def zeros(_: Any, like: Any, size: Any) -> Any:
+    """Make `size` vectors of zeros of the precision of the array `like`."""
+    stack = Stack(like.dtype, size.literal_value)
+    return stack(like, size), lambda context, *_: context.get_value_type(stack)(None)
+
+
+@_intrinsic
+def load(_: Any, array: Any, index: Any, size: Any) -> Any:
+    """Read `size` consecutive vectors."""
+    stack = Stack(array.dtype, size.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = _address(context, builder, signature, args)
+        addresses = _vector_addresses(builder, start, stack.size)
+        return cgutils.pack_array(builder, [builder.load(a, align=4) for a in addresses])
+
+    return stack(array, index, size), emit
+
+
+@_intrinsic
+def spread(_: Any, array: Any, index: Any, size: Any) -> Any:
+    """Read `size` consecutive scalars, each into every lane of a vector."""
+    stack = Stack(array.dtype, size.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = _address(context, builder, signature, args)
+        scalars = [builder.load(cgutils.gep(builder, start, i)) for i in range(stack.size)]
+        return cgutils.pack_array(builder, [_repeat(builder, s) for s in scalars])
+
+    return stack(array, index, size), emit
+
+
+@_intrinsic
+def store(_: Any, array: Any, index: Any, stack: Any) -> Any:
+    """Write a stack as consecutive vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        start = _address(context, builder, signature, args)
+        for i, address in enumerate(_vector_addresses(builder, start, stack.size)):
+            builder.store(builder.extract_value(args[2], i), address, align=4)
+
+    return (types.none(array, index, stack), emit) if array.dtype == stack.dtype else None
+
+
+@_intrinsic
+def outer(_: Any, left: Any, right: Any) -> Any:
+    """Multiply every vector of `left` by every vector of `right`, `left` slowest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        products = [
+            builder.fmul(a, b, flags=_FUSABLE)
+            for a in _vectors(context, builder, args[0], left, left)
+            for b in _vectors(context, builder, args[1], right, right)
+        ]
+        return cgutils.pack_array(builder, products)
+
+    return Stack(left.dtype, left.size * right.size)(left, right), emit
+
+
+@_intrinsic
+def split(_: Any, stack: Any, parts: Any) -> Any:
+    """Cut a stack into a tuple of equal stacks."""
+    size = stack.size // parts.literal_value
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors = _vectors(context, builder, args[0], stack, stack)
+        pieces = [vectors[i : i + size] for i in range(0, stack.size, size)]
+        return cgutils.pack_array(builder, [cgutils.pack_array(builder, p) for p in pieces])
+
+    return types.UniTuple(Stack(stack.dtype, size), parts.literal_value)(stack, parts), emit
+
+
+@_intrinsic
+def total(_: Any, stack: Any) -> Any:
+    """Sum the lanes of a stack of one."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, zero = builder.extract_value(args[0], 0), context.get_constant(stack.dtype, 0)
+        return _call(builder, "vector.reduce.fadd", zero.type, [zero, vector], fastmath="reassoc")
+
+    return stack.dtype(stack), emit
+
+
+@_intrinsic
+def take(_: Any, stack: Any, array: Any, index: Any, keep: Any) -> Any:
+    """Give lane i of a stack of one the lane ``array[index][i]``; if negative, lane i of `keep`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = _address(context, builder, types.none(array, index), args[1:3])
+        order = builder.load(_vector_addresses(builder, start, 1)[0], align=4)
+        wrapped = builder.and_(order, order.type([LANES - 1] * LANES))
+        source = taken = builder.extract_value(args[0], 0)
+        for lane in map(ir.IntType(32), range(LANES)):  # LLVM folds this into one permutation
+            value = builder.extract_element(source, builder.extract_element(wrapped, lane))
+            taken = builder.insert_element(taken, value, lane)
+        chosen = builder.icmp_signed(">=", order, order.type(None))
+        kept = builder.extract_value(args[3], 0)
+        return cgutils.pack_array(builder, [builder.select(chosen, taken, kept)])
+
+    return stack(stack, array, index, keep), emit
+
+
+def _lanewise(operation: Callable[..., Any]) -> Any:
+    """Make an intrinsic of ``operation(builder, *vectors)``, with broadcasting."""
+
+    @_intrinsic
+    def apply(_: Any, operands: Any) -> Any:
+        stack = max((k for k in operands if isinstance(k, Stack)), key=lambda k: k.size)
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            columns = [
+                _vectors(context, builder, value, kind, stack)
+                for value, kind in zip(cgutils.unpack_tuple(builder, args[0]), operands, strict=True)
+            ]
+            results = [operation(builder, *row) for row in zip(*columns, strict=True)]
+            return cgutils.pack_array(builder, results)
+
+        return stack(operands), emit
+
+    return apply
+
+
+def _define_operator(function: Callable[..., Any], operation: Callable[..., Any]) -> None:
+    apply = _lanewise(operation)
+
+    @overload(function, jit_options={"forceinline": True})
+    def _(a, b):  # type: ignore[no-untyped-def]  # Numba wants both signatures to be alike
+        if isinstance(a, Stack) or isinstance(b, Stack):
+            return lambda a, b: apply((a, b))
+        return None
+
+
+_define_operator(operator.add, lambda ir, a, b: ir.fadd(a, b, flags=_FUSABLE))
+_define_operator(operator.sub, lambda ir, a, b: ir.fsub(a, b, flags=_FUSABLE))
+_define_operator(operator.mul, lambda ir, a, b: ir.fmul(a, b, flags=_FUSABLE))
+_define_operator(operator.truediv, lambda ir, a, b: ir.fdiv(a, b))
+
+# sqrt((a,)), and select((a, b, c, d)) for "c where a > b, else d".
+sqrt = _lanewise(lambda ir, a: _call(ir, "sqrt", a.type, [a]))
+select = _lanewise(lambda ir, a, b, c, d: ir.select(ir.fcmp_ordered(">", a, b), c, d))
