@@ -6,82 +6,75 @@ less, and for nothing once the stencil lacks too much. Moduli are treated in the
 hole in them would pass for non-Gaussianity.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
 from skyscat._typing import Array
-from skyscat.kernels.averages import average, reliability
-from skyscat.kernels.packing import pack, refresh_ghosts
-from skyscat.kernels.tables import Level, empty_fields
+from skyscat.geometry.base import Geometry
+from skyscat.kernels.averages import average, reliability, settle_cover, start_cover
+from skyscat.kernels.lanes import LANES
+from skyscat.kernels.packing import copy_rows, pack
+from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Patch, empty_fields
 
 PRESENT = 0.2  # cover above which a coarse pixel has a value of its own
 COMPLETE = 0.7  # cover from which that value is fully trusted
 LEAST_ENERGY = 0.7  # share of a wavelet's energy that must fall on trusted pixels
 
-_PLANE = range(1)
 
+def covered_patches(
+    geometry: Geometry, scales: int, weights: Array | None
+) -> Iterator[tuple[int, int, Patch, Array]]:
+    """Yield the scale, band, tables and cover of every patch, finest first.
 
-class Coverage(NamedTuple):
-    """The masks of one scale, each ``[mask, row, 1, lane]``.
-
-    Attributes
-    ----------
-    field, moduli
-        How much of each pixel of the field, and of its moduli, was observed; None for all.
-    weight
-        The weight of each slot in the means.
-
+    `weights` is ``[mask, weighting, pixel]``. The weightings of a mask are zero at the same pixels.
     """
-
-    field: Array | None
-    moduli: Array | None
-    weight: Array
-
-
-def coverages(weight: Array | None, slots: Array, levels: list[Level]) -> list[Coverage]:
-    """Carry the weights ``[mask, pixel]`` through every scale."""
-    if weight is None:
-        return [Coverage(None, None, level.owned) for level in levels]
-    masks, dtype = len(weight), levels[0].owned.dtype
-    soft = empty_fields(masks, levels[0].rows, 1, dtype)
-    pack(weight, slots, np.zeros(masks), np.ones(masks), None, soft)
-    field = np.greater(soft, 0, out=empty_fields(masks, levels[0].rows, 1, dtype))
-    carried: Array | None = None
-    result = []
-    for level, coarser in zip(levels, [*levels[1:], None], strict=True):
-        moduli = _reliability(field, level)
-        if carried is not None:
-            moduli *= carried
-        share = _reliability(moduli, level)
-        share *= soft
-        share *= level.owned
-        result.append(Coverage(field, moduli, share))
-        if coarser is not None:
-            soft, field, carried = (_down(p, level, coarser) for p in (soft, field, moduli))
-            field *= field > PRESENT
-            carried = np.minimum(carried / COMPLETE, 1) * (carried > PRESENT)
-    return result
-
-
-def _reliability(cover: Array, level: Level) -> Array:
-    out = empty_fields(len(cover), level.rows, 1, cover.dtype)
-    reliability(cover, level.envelope, COMPLETE, LEAST_ENERGY, out)
-    refresh_ghosts(out, _PLANE, level.ghosts)
-    return out
+    no_cover = np.empty((0, 1, 1, LANES), geometry.dtype)
+    store = coarse = no_cover
+    for scale in range(scales):
+        if weights is not None:
+            masks, channels = len(weights), range(WEIGHTS + weights.shape[1])
+            store = coarse
+            if scale + 1 < scales:
+                coarse = empty_fields(masks, geometry.store_rows(scale + 1), len(channels), geometry.dtype)
+        for band in range(geometry.bands(scale)):
+            patch = geometry.patch(scale, band)
+            if weights is None:
+                yield scale, band, patch, no_cover
+                continue
+            cover = empty_fields(masks, patch.rows, len(channels), geometry.dtype)
+            if scale:
+                copy_rows(store, channels, patch.sources, cover)
+                settle_cover(cover, PRESENT, COMPLETE)
+            else:
+                as_is = np.full((masks, 2), (0.0, 1.0))
+                for k in range(weights.shape[1]):
+                    pack(weights[:, k], patch.sources, as_is, no_cover, cover, WEIGHTS + k)
+                start_cover(cover)
+            reliability(cover, FIELD, patch.envelope, COMPLETE, LEAST_ENERGY)
+            copy_rows(cover, range(MODULI, MODULI + 1), patch.ghosts, cover)
+            reliability(cover, MODULI, patch.envelope, COMPLETE, LEAST_ENERGY)
+            yield scale, band, patch, cover
+            if scale + 1 < scales and patch.down:
+                average(cover, channels, no_cover, FIELD, patch.down, coarse)
 
 
-def _down(plane: Array, level: Level, coarser: Level) -> Array:
-    assert level.down is not None
-    out = empty_fields(len(plane), coarser.rows, 1, plane.dtype)
-    average(plane, _PLANE, None, level.down, out)
-    refresh_ghosts(out, _PLANE, coarser.ghosts)
-    return out
+def bridge(fields: Array, channels: range, cover: Array, of: int, patch: Patch) -> None:
+    """Fill the gaps that channel `of` of the cover leaves in `channels`."""
+    if len(cover):
+        average(fields, channels, cover, of, patch.envelope, fields)
+        copy_rows(fields, channels, patch.ghosts, fields)
 
 
-def bridge(fields: Array, channels: range, cover: Array | None, level: Level) -> None:
-    """Ready freshly computed `channels` for a stencil: fill their ghosts and their gaps."""
-    refresh_ghosts(fields, channels, level.ghosts)
-    if cover is not None:
-        average(fields, channels, cover, level.envelope, fields)
-        refresh_ghosts(fields, channels, level.ghosts)
+def pixel_weights(geometry: Geometry, scales: int, weight: Array | None) -> list[Array]:
+    """Give the weight of each pixel in the means of each scale, for one `weight` ``[pixel]``."""
+    maps = [np.zeros(geometry.shape(scale)) for scale in range(scales)]
+    weights = None if weight is None else weight[None, None]
+    for scale, band, patch, cover in covered_patches(geometry, scales, weights):
+        entries = patch.whole.order
+        share = patch.areas[patch.area_of[entries]]
+        if len(cover):
+            rows = patch.wavelet.rows[entries]
+            share = share * cover[0, rows, TRUST] * cover[0, rows, WEIGHTS]
+        maps[scale].ravel()[geometry.pixels(scale, band)[share > 0]] = share[share > 0]
+    return maps

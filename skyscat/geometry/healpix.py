@@ -1,115 +1,228 @@
 """The HEALPix sphere, folded so that one stencil serves 16 pixels.
 
 The grid repeats under quarter turns and under the east-west and north-south mirrors. Rows are
-the pixels of one wedge, in NESTED order, and a row's lanes are its pixel's 16 images. In the
-equatorial belt, a whole ring shares its weights too, unless angles turn with longitude.
+the pixels of one wedge, ring by ring, and a row's lanes are its pixel's 16 images. Each ring has
+ghost rows at both ends, so that a stencil slides along it by a shift of rows. Patches are bands
+of rings.
 """
 
 import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from skyscat import pixels as healpix
 from skyscat._typing import Array
-from skyscat.geometry.rings import FLIPPED, MIRRORED, QUARTER_TURNS, Rings, rings_of
-from skyscat.geometry.sphere_wavelets import wavelet_stencil
+from skyscat.geometry.base import cached
+from skyscat.geometry.rings import FLIPPED, MIRRORED, QUARTER_TURNS, Rings, enumerate_runs, rings_of
+from skyscat.geometry.sphere_wavelets import reach, wavelet_weights
+from skyscat.kernels import tables
 from skyscat.kernels.lanes import LANES
-from skyscat.kernels.runtime import kernel
-from skyscat.kernels.tables import Level, Stencil, ghost_copies
+from skyscat.kernels.tables import Patch, Stencil
 
-_BELT_MARGIN = 5  # rings between the polar cap and the first stencil that cannot reach it
+BAND_ROWS = 2**18
+RUNS = 64  # stencils of the uniform wavelet along one polar ring of the wedge, at most
+
+_REFLECTIONS = 4  # classes of lanes that differ by more than a quarter turn
+_DEPTH = 4  # stencils in sequence between a masked field and its products
 
 
-class Sphere(NamedTuple):
-    """The settings that fix the tables of one resolution."""
+@dataclass(frozen=True)
+class Sphere:
+    """The `Geometry` of a HEALPix map. Below the finest scale, pixels are NESTED."""
 
     nside: int
+    nest: bool
     orientations: int
     wavelet: str
+    kernel_size: int
     dtype: str
 
-    def levels(self, scales: int) -> list[Level]:
-        """Give the tables of the first `scales` scales."""
-        return [_fold(self._replace(nside=self.nside >> j))[0] for j in range(scales)]
+    def shape(self, scale: int) -> tuple[int, ...]:
+        return (healpix.count(self.side(scale)),)
 
-    def slots(self, nest: bool) -> Array:
-        """Give ``[row, lane]``: the pixel in each slot of the finest scale."""
-        return _slots(self, nest)
+    def side(self, scale: int) -> int:
+        return self.nside >> scale
 
+    def bands(self, scale: int) -> int:
+        return len(_bands(self.side(scale), BAND_ROWS))
 
-@functools.lru_cache(maxsize=8)
-def _slots(sphere: Sphere, nest: bool) -> Array:
-    images = rings_of(sphere.nside).images(_fold(sphere)[1])
-    if nest:
-        for block in np.array_split(images, 1 + len(images) // 2**14):
-            block[:] = healpix.ring_to_nest(sphere.nside, block)
-    return images
+    def patch(self, scale: int, band: int) -> Patch:
+        nside, settings = self.side(scale), (self.orientations, self.wavelet, self.kernel_size)
+        band_rings = _bands(nside, BAND_ROWS)[band]
+        return _patch(nside, band_rings, None if scale else self.nest, *settings, self.dtype)
 
+    def store_rows(self, scale: int) -> int:
+        return _store(self.side(scale)).rows
 
-@functools.lru_cache(maxsize=40)
-def _fold(sphere: Sphere) -> tuple[Level, Array]:
-    """Build one scale; also give the RING pixel of each of its rows."""
-    rings = rings_of(sphere.nside)
-    computed, is_corner = _computed_rows(rings)
-    turns = _turns(sphere.orientations, sphere.wavelet)
-    wavelet = _wavelet(rings, computed, sphere, turns.shape[1])
-    down = _down(sphere.nside, sphere.dtype) if sphere.nside > 1 else None
+    def pixels(self, scale: int, band: int) -> Array:
+        rings = rings_of(self.side(scale))
+        images = rings.images(*_wedge(rings, _bands(rings.nside, BAND_ROWS)[band]))
+        return healpix.ring_to_nest(rings.nside, images) if scale or self.nest else images
 
-    # Taps name RING pixels so far. Those outside the wedge become ghost rows.
-    row_of = np.full(healpix.count(sphere.nside), -1, np.int32)
-    row_of[computed] = np.arange(len(computed))
-    rows = computed
-    for stencil in filter(None, (wavelet, down)):
-        outside = np.unique(stencil.taps[row_of[stencil.taps] < 0])
-        row_of[outside] = len(rows) + np.arange(len(outside))
-        rows = np.concatenate([rows, outside])
-        stencil.taps[:] = row_of[stencil.taps]
+    def region_count(self, divisions: int) -> int:
+        return healpix.count(divisions)
 
-    images, owner = rings.images(rows), row_of
-    owner.fill(-1)
-    owned = np.zeros(images.shape, np.bool_)
-    _assign_owners(images, is_corner, owner, owned)
-    ghosts = np.flatnonzero(~owned)
+    def regions(self, scale: int, pixels: Array, divisions: int) -> Array:
+        if not (scale or self.nest):
+            pixels = healpix.ring_to_nest(self.nside, pixels)
+        return pixels // (self.side(scale) // divisions) ** 2
 
-    energy = np.einsum("kto,kto->kt", wavelet.weights, wavelet.weights)[..., None]
-    level = Level(
-        pixels=len(owner),
-        rows=len(rows),
-        owned=owned.astype(sphere.dtype)[None, :, None],
-        ghosts=ghost_copies(ghosts, owner[images.ravel()[ghosts]]),
-        wavelet=wavelet,
-        turns=turns.astype(sphere.dtype),
-        envelope=wavelet._replace(weights=energy / energy.sum(axis=1, keepdims=True)),
-        down=down,
-    )
-    return level, rows
+    def coarse_pixels(self, band: int) -> Array:
+        """Give ``[entry, lane]``: the RING pixels that the finest patch's `down` computes, or -1."""
+        coarse, store = rings_of(self.nside // 2), _store(self.nside // 2)
+        ring, place, lane, rows = _coarse_entries(coarse, _bands(self.nside, BAND_ROWS)[band])
+        slots = rows[:, None] * LANES + np.arange(LANES)
+        return np.where(store.slots(coarse, ring, place) == slots, coarse.images(ring, place), -1)
 
 
-def _computed_rows(rings: Rings) -> tuple[Array, Array]:
-    """List the RING pixels of the computed rows, and mark those where three base pixels meet.
+@functools.cache
+def _bands(nside: int, most: int) -> list[range]:
+    """Split the northern rings, in pairs, into bands of about equal size."""
+    ends = np.cumsum(rings_of(nside).wedge)[1 : 2 * nside : 2]
+    cuts = 2 * np.searchsorted(ends, np.linspace(0, ends[-1], round(ends[-1] / most) + 1)[1:-1])
+    edges = np.unique([0, *cuts, 2 * nside]).tolist()
+    return [range(a, b) for a, b in zip(edges, edges[1:], strict=False)]
 
-    The way down to such a corner is not mirror-symmetric, so its mirror images get rows too.
+
+def _wedge(rings: Rings, band: range) -> tuple[Array, Array]:
+    ring, place = enumerate_runs(rings.wedge[band.start : band.stop])
+    return ring + band.start, place
+
+
+class _Store(NamedTuple):
+    """The rows of a store: the wedge, with ``zero[ring] + place`` for a row, then its corners.
+
+    The way down to a corner, where three base pixels meet, is not mirror-symmetric. So each
+    corner has one more row for each reflection.
     """
-    corners = healpix.nest_to_ring(rings.nside, healpix.corners(rings.nside))
-    ring, place = rings.index(corners)
-    corners = corners[place < rings.size[ring] // 4]
-    pixels = np.concatenate([np.setdiff1d(rings.wedge(), corners, assume_unique=True), corners])
-    pixels = pixels[np.argsort(healpix.ring_to_nest(rings.nside, pixels))]
-    return pixels, np.isin(pixels, corners, kind="sort")
+
+    rows: int
+    zero: Array
+    corners: tuple[Array, Array]
+
+    def corner_rows(self) -> Array:
+        """Give ``[corner, reflection]``."""
+        ring, place = self.corners
+        extra = np.arange(self.zero[-1], self.rows).reshape(len(ring), -1)
+        return np.column_stack([self.zero[ring] + place, extra])
+
+    def slots(self, rings: Rings, ring: Array, place: Array) -> Array:
+        """Give ``[pixel, lane]``: where the store holds each image."""
+        slots = rings.owners(ring, place, self.zero, range(2 * rings.nside))
+        for rows in self.corner_rows():
+            found = slots // LANES == rows[0]
+            lanes = slots[found] % LANES
+            slots[found] = rows[lanes // 4] * LANES + lanes
+        return slots
 
 
-@kernel
-def _assign_owners(images: Array, is_corner: Array, owner: Array, owned: Array) -> None:
-    """Give each pixel to the first slot that computes it rightly.
+@functools.cache
+def _store(nside: int) -> _Store:
+    rings = rings_of(nside)
+    zero = np.r_[0, np.cumsum(rings.wedge)]
+    ring, place = rings.index(healpix.nest_to_ring(nside, healpix.corners(nside)))
+    inside = place < rings.wedge[ring]
+    rows = int(zero[-1] + (_REFLECTIONS - 1) * inside.sum())
+    return _Store(rows, zero, (ring[inside], place[inside]))
 
-    Northern lanes come first, so the equator is northern, as foscat's angles need.
+
+class _Sliding(NamedTuple):
+    """A stencil whose taps are still pixels: `ring` and `place` are ``[kind, tap]``.
+
+    They are those of the kind's first entry. An entry's taps lie `shift` places further on.
     """
-    for row in range(len(is_corner)):
-        for lane in range(LANES):
-            reflected = MIRRORED[lane] or FLIPPED[lane]
-            if owner[images[row, lane]] < 0 and not (is_corner[row] and reflected):
-                owner[images[row, lane]], owned[row, lane] = row * LANES + lane, True
+
+    kind: Array
+    shift: Array
+    length: Array
+    ring: Array
+    place: Array
+    weights: Array
+
+    def widen(self, low: Array, high: Array) -> None:
+        """Extend each ring's range of places to hold every tap."""
+        last = np.zeros(len(self.length), np.int64)
+        last[self.kind] = self.shift
+        np.minimum.at(low, self.ring.ravel(), self.place.ravel())
+        np.maximum.at(high, self.ring.ravel(), (self.place + last[:, None]).ravel())
+
+    def stencil(self, rows: Array, zero: Array) -> Stencil:
+        """Turn pixels into the rows ``zero[ring] + place``."""
+        taps = zero[self.ring] + self.place
+        return tables.stencil(rows, self.kind, self.shift, self.length, taps, self.weights)
+
+
+def _runs(rings: Rings, ring: Array, place: Array, belt: bool, caps: bool) -> tuple[Array, ...]:
+    """Group neighbours along a ring into kinds, which share the stencil of their middle.
+
+    In the equatorial `belt` a ring is one kind, exactly. In the `caps` the grid shears slowly
+    with longitude, and a kind spans less than 0.7 degrees. The first two places of a ring stand
+    alone, since base pixels meet there. Gives each entry's kind and place within it, and each
+    kind's middle entry.
+    """
+    length = np.ones(len(ring), np.int64)
+    if caps:
+        length = np.where(place < 2, 1, (rings.wedge[ring] - 2) // RUNS | 1).clip(1)
+    step = (place - 2) % length
+    if belt:
+        step = np.where(ring >= rings.nside + reach(5), place, step)
+    starts = np.flatnonzero(step == 0)
+    return np.cumsum(step == 0) - 1, step, (starts + np.r_[starts[1:], len(ring)] - 1) // 2
+
+
+def _unwrapped(rings: Rings, taps: Array, back: Array) -> tuple[Array, Array]:
+    """Give the rings of RING pixels, and their places about the wedge, less `back`."""
+    ring, place = rings.index(taps)
+    size = rings.size[ring]
+    return ring, np.where(2 * place < size, place, place - size) - back[:, None]
+
+
+def _wavelet(rings: Rings, ring: Array, place: Array, filters: int, name: str, size: int, dtype: str) -> _Sliding:
+    kind, step, middle = _runs(rings, ring, place, name == "uniform", name == "uniform")
+    length, taps, weights = wavelet_weights(rings, ring[middle], place[middle], name, size, filters, dtype)
+    return _Sliding(kind, step, length, *_unwrapped(rings, taps, step[middle]), weights)
+
+
+def _coarse_entries(coarse: Rings, band: range) -> tuple[Array, ...]:
+    """List the ring, place, symmetry and store row of the coarse pixels centred in a fine band."""
+    store, band = _store(coarse.nside), range(band.start // 2, band.stop // 2)
+    ring, place = _wedge(coarse, band)
+    entries = [(ring, place, np.zeros_like(ring), store.zero[ring] + place)]
+    lanes = 4 * np.arange(1, _REFLECTIONS)
+    for r, p, rows in zip(*store.corners, store.corner_rows(), strict=True):
+        if r in band:
+            entries.append((np.full_like(lanes, r), np.full_like(lanes, p), lanes, rows[1:]))
+    return tuple(map(np.concatenate, zip(*entries, strict=True)))
+
+
+def _down(rings: Rings, band: range, exact: bool, dtype: str) -> tuple[_Sliding, Array]:
+    """Average the children of each coarse pixel and of its neighbours, by a Gaussian."""
+    coarse = rings_of(rings.nside // 2)
+    ring, place, lane, rows = _coarse_entries(coarse, band)
+    kind, step, middle = _runs(coarse, ring, place, True, not exact)
+    centres = coarse.start[ring[middle]] + place[middle]
+    reflected = np.flatnonzero(lane[middle])
+    for k in reflected:
+        centres[k] = coarse.images(*coarse.index(centres[k : k + 1]))[0, lane[middle[k]]]
+    centres = healpix.ring_to_nest(coarse.nside, centres)
+    parents = np.column_stack([centres, healpix.neighbours(coarse.nside, centres)])
+    row, column = np.nonzero(parents < 0)
+    parents[row, column] = parents[row, column - 1]
+    children = (4 * parents[..., None] + np.arange(4)).reshape(len(centres), -1)
+
+    offsets = healpix.vectors(rings.nside, children)
+    offsets -= healpix.vectors(coarse.nside, centres)[:, None]
+    distance = 2 * np.arcsin(np.sqrt(np.einsum("ktx,ktx->kt", offsets, offsets)) / 2)
+    weights = np.exp(-2 * (distance / coarse.resolution) ** 2)
+    weights = (weights / weights.sum(axis=1, keepdims=True)).astype(dtype)[..., None]
+
+    taps = healpix.nest_to_ring(rings.nside, children)
+    for k in reflected:  # a reflection undoes itself
+        taps[k] = rings.images(*rings.index(taps[k]))[:, lane[middle[k]]]
+    length = np.full(len(taps), taps.shape[1])
+    return _Sliding(kind, 2 * step, length, *_unwrapped(rings, taps, 2 * step[middle]), weights), rows
 
 
 def _turns(orientations: int, wavelet: str) -> Array:
@@ -129,49 +242,50 @@ def _turns(orientations: int, wavelet: str) -> Array:
     return np.asarray((gap == 0).astype(int) - (gap == half_turn))
 
 
-def _kinds(rings: Rings, pixels: Array) -> tuple[Array, Array]:
-    """Group the pixels of each belt ring; give one member of each kind, and each pixel's kind."""
-    ring, _ = rings.index(pixels)
-    alone = (ring < rings.nside + _BELT_MARGIN) | (ring >= 2 * rings.nside)
-    # Unshared kinds keep the order of their rows, so that their weights are read in sequence.
-    key = np.where(alone, np.arange(len(pixels)), -ring)
-    _, member, kind = np.unique(key, return_index=True, return_inverse=True)
-    return member, kind.astype(np.int32)
+@cached
+def _patch(
+    nside: int, band: range, nest: bool | None, orientations: int, name: str, size: int, dtype: str
+) -> Patch:
+    """Build the patch of a band of rings. `nest` is the input's ordering, or None for a store."""
+    rings, turns, halo = rings_of(nside), _turns(orientations, name), _DEPTH * reach(size)
+    held = range(max(band.start - halo, 0), min(band.stop + halo, 2 * nside))
+    ring, place = _wedge(rings, held)
+    wavelet = _wavelet(rings, ring, place, turns.shape[1], name, size, dtype)
+    down = _down(rings, band, name == "foscat", dtype) if nside > 1 else None
 
+    low, high = np.full(len(rings.size), nside), np.full(len(rings.size), -4 * nside)
+    low[held.start : held.stop], high[held.start : held.stop] = 0, rings.wedge[held.start : held.stop] - 1
+    wavelet.widen(low, high)
+    if down:
+        down[0].widen(low, high)
+    counts = (high - low + 1).clip(0)
+    zero = np.cumsum(counts) - counts - low
+    row_ring, row_place = enumerate_runs(counts)
+    row_place += low[row_ring]
 
-def _wavelet(rings: Rings, pixels: Array, sphere: Sphere, filters: int) -> Stencil:
-    if sphere.wavelet == "foscat":
-        return wavelet_stencil(rings, pixels, sphere.wavelet, filters, sphere.dtype)
-    member, kind = _kinds(rings, pixels)
-    shared = wavelet_stencil(rings, pixels[member], sphere.wavelet, filters, sphere.dtype)
-    # Slide the member's taps along their rings, each of which has 4 nside pixels in the belt.
-    belt, place_bits = int(rings.start[rings.nside - 1]), 4 * rings.nside - 1
-    taps = shared.taps[kind] - belt
-    place = (taps + (pixels - pixels[member][kind]).astype(np.int32)[:, None]) & place_bits
-    taps &= ~place_bits
-    taps += place
-    taps += belt
-    return shared._replace(taps=taps, kind=kind)
+    if nest is None:
+        sources = tables.copies(_store(nside).slots(rings, row_ring, row_place), in_place=False)
+    else:
+        sources = rings.images(row_ring, row_place)
+        for block in np.array_split(sources, 1 + len(sources) // 2**12) if nest else ():
+            block[:] = healpix.ring_to_nest(nside, block)
 
-
-def _down(nside: int, dtype: str) -> Stencil:
-    """Average the children of each coarse pixel and of its neighbours, by a Gaussian."""
-    coarse = rings_of(nside // 2)
-    rows, _ = _computed_rows(coarse)
-    centres = healpix.ring_to_nest(coarse.nside, rows)
-    parents = np.column_stack([centres, healpix.neighbours(coarse.nside, centres)])
-    row, column = np.nonzero(parents < 0)
-    parents[row, column] = parents[row, column - 1]
-    children = (4 * parents[..., None] + np.arange(4)).reshape(len(rows), -1)
-
-    member, kind = _kinds(coarse, rows)
-    offsets = healpix.vectors(nside, children[member])
-    offsets -= healpix.vectors(coarse.nside, centres[member])[:, None]
-    distance = 2 * np.arcsin(np.sqrt(np.einsum("ktx,ktx->kt", offsets, offsets)) / 2)
-    weights = np.exp(-2 * (distance / coarse.resolution) ** 2)
-    return Stencil(
-        taps=healpix.nest_to_ring(nside, children).astype(np.int32),
-        kind=kind,
-        length=np.full(len(member), children.shape[1], np.int32),
-        weights=(weights / weights.sum(axis=1, keepdims=True)).astype(dtype)[..., None],
+    rows, owners = zero[ring] + place, rings.owners(row_ring, row_place, zero, held)
+    edge = np.flatnonzero((place == 0) | (place == rings.wedge[ring] - 1) | (ring == 2 * nside - 1))
+    owned = owners[rows[edge]] == rows[edge, None] * LANES + np.arange(LANES)
+    area_of = np.zeros(len(rows), np.uint32)
+    areas, area_of[edge] = np.unique(owned, axis=0, return_inverse=True)
+    area_of[edge] += 1
+    stencil = wavelet.stencil(rows, zero)
+    return Patch(
+        rows=len(owners),
+        sources=sources,
+        ghosts=tables.copies(owners, in_place=True),
+        wavelet=stencil,
+        turns=turns.astype(dtype),
+        envelope=tables.envelope_of(stencil),
+        down=down[0].stencil(down[1], zero) if down else None,
+        areas=np.vstack([np.ones(LANES), areas]).astype(dtype),
+        area_of=area_of,
+        whole=tables.partition(np.flatnonzero((band.start <= ring) & (ring < band.stop))),
     )

@@ -1,7 +1,7 @@
 """The weights of the two wavelets on the sphere.
 
-Both sample one 3 x 3 Morlet kernel on nodes one pixel apart, turned to each orientation. They
-differ in the direction from which angles are measured and in how nodes are read from pixels.
+Both sample one Morlet kernel on a square of nodes one pixel apart, turned to each orientation.
+They differ in the direction from which angles are measured and in how nodes are read from pixels.
 """
 
 from typing import Any
@@ -11,53 +11,62 @@ import numpy as np
 from skyscat._typing import Array
 from skyscat.geometry.rings import Rings
 from skyscat.kernels.runtime import helper, jobs, kernel, run
-from skyscat.kernels.tables import OUTPUTS, Stencil
+from skyscat.kernels.tables import padded_outputs
 
-NEAREST = 21  # pixels from which the uniform wavelet reads its nodes, before ties
+# By kernel size: the Morlet's decay and wavenumber, per pixel, and the number of pixels from
+# which the uniform wavelet reads its nodes, before ties.
+DECAY = {3: 1.0, 5: 0.5}
+WAVENUMBER = {3: np.pi / np.sqrt(2), 5: 0.75 * np.pi}
+NEAREST = {3: 21, 5: 45}
 WIDTH = 0.9  # of the Gaussian covariance that kriging assumes, in pixels
 BLUR = 0.17  # variance of each node's blur, in pixels squared: that of bilinear interpolation
-MAX_TAPS = 24
 
+_MOST_TAPS = {3: 32, 5: 64}
 _NUGGET = 1e-6
-_REACH = 5  # rings, and pixels along a ring, within which the nearest pixels lie
 _BLOCK = 64  # stencils in one job
 
 
-def morlet() -> Array:
-    """Give the kernel ``[u + 1, v + 1]``: zero-sum, with moduli that sum to one."""
-    u, v = np.mgrid[-1:2, -1:2]
-    values = np.exp(-(u**2 + v**2) + 1j * np.pi * u / np.sqrt(2))
+def morlet(size: int) -> Array:
+    """Give the kernel ``[u, v]``, centred: zero-sum, with moduli that sum to one."""
+    u, v = np.indices((size, size)) - size // 2
+    values = np.exp(-DECAY[size] * (u**2 + v**2) + 1j * WAVENUMBER[size] * u)
     values -= values.mean()
     return np.asarray(values / np.abs(values).sum())
 
 
-def wavelet_stencil(rings: Rings, pixels: Array, wavelet: str, filters: int, dtype: str) -> Stencil:
-    """Build the stencils of RING `pixels`, one kind each, with RING pixels for taps."""
-    count = len(pixels)
-    stencil = Stencil(
-        taps=np.repeat(pixels.astype(np.int32)[:, None], MAX_TAPS, axis=1),
-        kind=np.arange(count, dtype=np.int32),
-        length=np.zeros(count, np.int32),
-        weights=np.zeros((count, MAX_TAPS, -(-2 * filters // OUTPUTS) * OUTPUTS), dtype),
-    )
-    ring, longitude = rings.position(pixels)
-    build = _kriged if wavelet == "uniform" else _bilinear
-    run(build, rings, ring, longitude, morlet(), filters, stencil, work=10_000 * count)
-    return stencil
+def reach(size: int) -> int:
+    """Count the rings, and the pixels along a ring, that a stencil spans to either side, at most."""
+    return size + 2
+
+
+def wavelet_weights(
+    rings: Rings, ring: Array, place: Array, wavelet: str, size: int, filters: int, dtype: str
+) -> tuple[Array, Array, Array]:
+    """Give the lengths, RING pixels ``[kind, tap]`` and weights of the stencils of some pixels."""
+    length = np.zeros(len(ring), np.int32)
+    taps = np.repeat((rings.start[ring] + place).astype(np.int32)[:, None], _MOST_TAPS[size], axis=1)
+    weights = np.zeros((*taps.shape, padded_outputs(filters)), dtype)
+    longitude = rings.origin[ring] + 2 * np.pi * place / rings.size[ring]
+    args = rings, ring, longitude, morlet(size), filters, reach(size), (length, taps, weights)
+    if wavelet == "uniform":
+        run(_kriged, *args, NEAREST[size], work=10_000 * len(ring))
+    else:
+        run(_bilinear, *args, work=10_000 * len(ring))
+    return length, taps[:, : length.max()], weights[:, : length.max()]
 
 
 @helper
 def _add_tap(
-    stencil: Stencil, row: int, k: int, pixel: int, share: float, value: complex
+    stencil: Any, row: int, k: int, pixel: int, share: float, value: complex
 ) -> None:
     """Add `share` of a node's `value` to filter k at `pixel`."""
-    taps, _, length, weights = stencil
+    length, taps, weights = stencil
     if share < 1e-9:
         return
     tap = 0
     while tap < length[row] and taps[row, tap] != pixel:
         tap += 1
-    if tap == MAX_TAPS:
+    if tap == taps.shape[1]:
         raise RuntimeError("a stencil has too many taps")
     taps[row, tap], length[row] = pixel, max(length[row], tap + 1)
     weights[row, tap, 2 * k] += share * value.real
@@ -72,11 +81,12 @@ def _bilinear(
     longitude: Array,
     nodes: Array,
     filters: int,
-    stencil: Stencil,
+    span: int,
+    stencil: Any,
 ) -> None:
     """Foscat's wavelet: angles turn with longitude, and nodes are read as healpy interpolates."""
-    _, resolution, start, size, colatitude, origin = rings
-    last = len(start) - 1
+    _, resolution, start, size, colatitude, origin, _ = rings
+    last, half = len(start) - 1, len(nodes) // 2
     for job in jobs(counter, len(ring_of) // _BLOCK + 1):
         for row in range(job * _BLOCK, min((job + 1) * _BLOCK, len(ring_of))):
             centre, phi = ring_of[row], longitude[row]
@@ -84,8 +94,8 @@ def _bilinear(
             hemisphere = 1 if 2 * centre <= last else -1
             for k in range(filters):
                 turn = np.exp(1j * hemisphere * (k * np.pi / filters - phi))
-                for node in range(9):
-                    u, v = node // 3 - 1, node % 3 - 1
+                for node in range(nodes.size):
+                    u, v = node // len(nodes) - half, node % len(nodes) - half
                     radius = np.sqrt(u * u + v * v)
                     step = turn * complex(u, v) * (np.sin(radius * resolution) / max(radius, 1.0))
                     up = np.cos(radius * resolution)
@@ -93,12 +103,12 @@ def _bilinear(
                     theta = np.arctan2(np.sqrt(x * x + step.imag**2), z)
                     azimuth = phi + np.arctan2(step.imag, x)
 
-                    below = max(centre - _REACH, 0)
+                    below = max(centre - span, 0)
                     while below <= last and colatitude[below] < theta:
                         below += 1
                     north = colatitude[below - 1] if below else 0.0
                     south = colatitude[below] if below <= last else np.pi
-                    descent, value = (theta - north) / (south - north), nodes[u + 1, v + 1]
+                    descent, value = (theta - north) / (south - north), nodes[u + half, v + half]
                     for ring, share in ((below - 1, 1 - descent), (below, descent)):
                         if ring < 0 or ring > last:  # a pole is the mean of its four pixels
                             for i in range(4):
@@ -113,25 +123,25 @@ def _bilinear(
 
 
 @helper
-def _nearest(rings: Rings, centre: int, phi: float, found: Array, taps: Array, place: Array) -> Any:
+def _nearest(rings: Rings, centre: int, phi: float, span: int, wanted: int, found: Array, taps: Array, place: Array) -> Any:
     """Find the nearest pixels and their places, in pixels along (e_theta, e_phi); count them.
 
     Pixels that tie with the last are kept, so that the stencil has the grid's symmetries. The
     antipode, which has no direction, is not. `found` is scratch space ``[candidate, 4]``.
     """
-    _, resolution, start, size, colatitude, origin = rings
+    _, resolution, start, size, colatitude, origin, _ = rings
     sin, cos = np.sin(colatitude[centre]), np.cos(colatitude[centre])
     count = 0
-    for ring in range(max(centre - _REACH, 0), min(centre + _REACH + 1, len(start))):
+    for ring in range(max(centre - span, 0), min(centre + span + 1, len(start))):
         ring_sin, ring_cos = np.sin(colatitude[ring]), np.cos(colatitude[ring])
-        spacing, span = 2 * np.pi / size[ring], min(size[ring], 2 * _REACH + 2)
-        west = int(np.floor((phi - origin[ring]) / spacing)) + 1 - span // 2
+        spacing, width = 2 * np.pi / size[ring], min(size[ring], 2 * span + 2)
+        west = int(np.floor((phi - origin[ring]) / spacing)) + 1 - width // 2
         phase, advance = np.exp(1j * (origin[ring] + west * spacing - phi)), np.exp(1j * spacing)
-        for i in range(west, west + span):
+        for i in range(west, west + width):
             x, east = ring_sin * phase.real, ring_sin * phase.imag
             south, chord = x * cos - ring_cos * sin, (x - sin) ** 2 + east**2 + (ring_cos - cos) ** 2
             phase *= advance
-            if chord < min((3.2 * resolution) ** 2, 3.99):
+            if chord < min(wanted / 2 * resolution**2, 3.99):
                 slot = count
                 while slot and found[slot - 1, 0] > chord:
                     for column in range(4):
@@ -140,8 +150,8 @@ def _nearest(rings: Rings, centre: int, phi: float, found: Array, taps: Array, p
                 found[slot, 0], found[slot, 1] = chord, start[ring] + i % size[ring]
                 found[slot, 2], found[slot, 3] = south, east
                 count += 1
-    kept = min(NEAREST, count)
-    while kept < min(count, MAX_TAPS) and found[kept, 0] < found[kept - 1, 0] * (1 + 1e-9):
+    kept = min(wanted, count)
+    while kept < min(count, len(taps)) and found[kept, 0] < found[kept - 1, 0] * (1 + 1e-9):
         kept += 1
     for tap in range(kept):
         south, east = found[tap, 2], found[tap, 3]
@@ -177,21 +187,27 @@ def _kriged(
     longitude: Array,
     nodes: Array,
     filters: int,
-    stencil: Stencil,
+    span: int,
+    stencil: Any,
+    nearest: int,
 ) -> None:
     """Build the uniform wavelet: angles start at the meridian, and nodes are read by kriging.
 
     The weights are the zero-sum combination of the nearest pixels that best predicts the kernel
     applied to a continuous field of Gaussian covariance, whatever the shape of the local grid.
     """
-    taps, _, length, weights = stencil
-    found, place = np.empty((4 * (_REACH + 1) ** 2, 4)), np.empty((MAX_TAPS, 2))
-    matrix, right = np.empty((MAX_TAPS, MAX_TAPS)), np.empty((MAX_TAPS, 2 * filters + 1))
+    length, taps, weights = stencil
+    most, half = taps.shape[1], len(nodes) // 2
+    found, place = np.empty((4 * (span + 1) ** 2, 4)), np.empty((most, 2))
+    matrix, right = np.empty((most, most)), np.empty((most, 2 * filters + 1))
     variance = WIDTH**2 + BLUR
-    edge = np.exp(-0.5 / variance)
+    damped = nodes.copy()
+    for u in range(len(nodes)):
+        for v in range(len(nodes)):
+            damped[u, v] *= np.exp(-0.5 / variance * ((u - half) ** 2 + (v - half) ** 2))
     for job in jobs(counter, len(ring_of) // _BLOCK + 1):
         for row in range(job * _BLOCK, min((job + 1) * _BLOCK, len(ring_of))):
-            size = length[row] = _nearest(rings, ring_of[row], longitude[row], found, taps[row], place)
+            size = length[row] = _nearest(rings, ring_of[row], longitude[row], span, nearest, found, taps[row], place)
             for i in range(size):
                 matrix[i, i], right[i, -1] = 1 + _NUGGET, 1.0
                 for j in range(i + 1, size):
@@ -200,16 +216,18 @@ def _kriged(
             for k in range(filters):
                 sin, cos = np.sin(k * np.pi / filters), np.cos(k * np.pi / filters)
                 for i in range(size):
-                    # A Gaussian about node (u, v) is that about the centre times a factor in u
-                    # and a factor in v.
+                    # A Gaussian about node (u, v) is that about the centre times a^u b^v and a
+                    # constant, so the sum over nodes is a polynomial.
                     x, y = place[i, 0], place[i, 1]
                     a, b = np.exp((x * cos + y * sin) / variance), np.exp((y * cos - x * sin) / variance)
-                    along, across = (edge / a, 1.0, edge * a), (edge / b, 1.0, edge * b)
                     target = 0j
-                    for u in range(3):
-                        for v in range(3):
-                            target += nodes[u, v] * (along[u] * across[v])
-                    target *= WIDTH**2 / variance * np.exp(-0.5 * (x * x + y * y) / variance)
+                    for u in range(len(nodes) - 1, -1, -1):
+                        line = 0j
+                        for v in range(len(nodes) - 1, -1, -1):
+                            line = line * b + damped[u, v]
+                        target = target * a + line
+                    centred = np.exp(-0.5 * (x * x + y * y) / variance) / (a * b) ** half
+                    target *= WIDTH**2 / variance * centred
                     right[i, 2 * k], right[i, 2 * k + 1] = target.real, target.imag
             _solve(matrix, right, size)
             for column in range(2 * filters):

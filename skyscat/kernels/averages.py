@@ -2,33 +2,57 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from skyscat._typing import Array
 from skyscat.kernels.lanes import load, select, spread, store, total, zeros
 from skyscat.kernels.runtime import helper, jobs, kernel, run
-from skyscat.kernels.tables import Stencil, chunk_count, locate
+from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Stencil, chunk_count, locate
+from skyscat.kernels.wavelets import cost
 
 
-def average(
-    fields: Array, channels: range, cover: Array | None, stencil: Stencil, out: Array
-) -> None:
-    """Set ``out = D(cover f) / D(cover)`` for each f in `channels`, D being the stencil.
+def average(fields: Array, channels: range, cover: Array, of: int, stencil: Stencil, out: Array) -> None:
+    """Set ``out = D(c f) / D(c)`` for each f in `channels`; c is channel `of` of the cover.
 
-    `cover` is ``[map or 1, row, 1, lane]``, or None for 1 everywhere. Where no tap is covered,
-    the average is zero. If `out` is `fields`, only the pixels without cover are set.
+    D is the stencil. Where no tap is covered, the average is zero. If `out` is `fields`, only
+    the pixels without cover are set.
     """
-    work = 2 * len(fields) * stencil.taps.size * (len(channels) + 1)
-    in_place = out is fields
-    run(_average, fields, channels.start, channels.stop, cover, stencil, out, in_place, work=work)
+    work = 3 * len(fields) * cost(stencil) * (len(channels) + 1)
+    first, end, in_place = channels.start, channels.stop, out is fields
+    run(_average, fields, first, end, cover, of, stencil, out, in_place, work=work)
 
 
-def reliability(cover: Array, stencil: Stencil, full: float, least: float, out: Array) -> None:
-    """Set `out` to how far the stencil can be trusted at each pixel, from 0 to 1.
+def reliability(cover: Array, of: int, stencil: Stencil, full: float, least: float) -> None:
+    """Multiply channel ``of + 1`` by how far a stencil on channel `of` can be trusted, 0 to 1.
 
-    A tap counts wholly from a cover of `full`. The result is the square of a ramp that rises
+    A tap counts wholly from a cover of `full`. The factor is the square of a ramp that rises
     from 0, where the taps that count hold a share `least` of the weights, to 1, where all count.
     It is zero at pixels that have no cover themselves.
     """
-    run(_reliability, cover, stencil, full, least, out, work=3 * len(cover) * stencil.taps.size)
+    run(_reliability, cover, of, stencil, full, least, work=4 * len(cover) * cost(stencil))
+
+
+@kernel
+def start_cover(cover: Array) -> None:
+    """Count a pixel of the finest scale as wholly observed if it has any weight."""
+    for which in range(len(cover)):
+        for row in range(cover.shape[1]):
+            present = select((load(cover, (which, row, WEIGHTS), 1), 0.0, 1.0, 0.0))
+            store(cover, (which, row, FIELD), present)
+            store(cover, (which, row, MODULI), present)
+            store(cover, (which, row, TRUST), present)
+
+
+@kernel
+def settle_cover(cover: Array, present: float, full: float) -> None:
+    """Drop the coarse pixels whose cover is below `present`; trust moduli wholly from `full`."""
+    for which in range(len(cover)):
+        for row in range(cover.shape[1]):
+            field, moduli = load(cover, (which, row, FIELD), 1), load(cover, (which, row, MODULI), 1)
+            moduli = select((moduli, present, select((moduli, full, 1.0, moduli * (1 / full))), 0.0))
+            store(cover, (which, row, FIELD), select((field, present, field, 0.0)))
+            store(cover, (which, row, MODULI), moduli)
+            store(cover, (which, row, TRUST), zeros(cover, 1) + 1.0)
 
 
 def _averager(width: int) -> Callable[..., None]:
@@ -38,32 +62,36 @@ def _averager(width: int) -> Callable[..., None]:
     def average_rows(
         fields: Array,
         channel: int,
-        cover: Array | None,
+        cover: Array,
+        of: int,
         stencil: Stencil,
         out: Array,
         in_place: bool,
         job: int,
     ) -> None:
-        taps, kinds, length, weights = stencil
-        which, start, stop = locate(job, len(taps))
-        plane = 0 if cover is None else which % len(cover)
-        for row in range(start, stop):
-            here = zeros(fields, 1)
-            if cover is not None and in_place:
-                here = load(cover, (plane, row), 1)
-                if total(select((here, 0.0, 0.0, 1.0))) == 0:
-                    continue
-            kind, sums, norm = kinds[row], zeros(fields, width), zeros(fields, 1)
-            for tap in range(length[kind]):
-                weight = spread(weights, (kind, tap), 1)
-                if cover is not None:
-                    weight = weight * load(cover, (plane, taps[row, tap]), 1)
+        rows, kinds, shifts, length, taps, weights = stencil
+        which, start, stop = locate(job, len(rows))
+        plane = which % max(len(cover), 1)
+        for entry in range(start, stop):
+            row, kind, shift = rows[entry], kinds[entry], shifts[entry]
+            sums, norm, here = zeros(fields, width), zeros(fields, 1), zeros(fields, 1)
+            if len(cover):
+                if in_place:
+                    here = load(cover, (plane, row, of), 1)
+                    if total(select((here, 0.0, 0.0, 1.0))) == 0:
+                        continue
+                for tap in range(np.uint64(length[kind])):
+                    source = taps[kind, tap] + shift
+                    weight = spread(weights, (kind, tap), 1) * load(cover, (plane, source, of), 1)
                     norm = norm + weight
-                sums = sums + weight * load(fields, (which, taps[row, tap], channel), width)
-            if cover is not None:
+                    sums = sums + weight * load(fields, (which, source, channel), width)
                 sums = sums * select((norm, 1e-30, 1.0 / norm, 0.0))
                 if in_place:
                     sums = select((here, 0.0, load(fields, (which, row, channel), width), sums))
+            else:
+                for tap in range(np.uint64(length[kind])):
+                    values = load(fields, (which, taps[kind, tap] + shift, channel), width)
+                    sums = sums + spread(weights, (kind, tap), 1) * values
             store(out, (which, row, channel), sums)
 
     return average_rows
@@ -78,31 +106,33 @@ def _average(
     fields: Array,
     first: int,
     end: int,
-    cover: Array | None,
+    cover: Array,
+    of: int,
     stencil: Stencil,
     out: Array,
     in_place: bool,
 ) -> None:
     odd = first + (end - first) % 4
-    for job in jobs(counter, len(fields) * chunk_count(len(stencil.taps))):
+    for job in jobs(counter, len(fields) * chunk_count(len(stencil.rows))):
         for channel in range(odd, end, 4):
-            _average_4(fields, channel, cover, stencil, out, in_place, job)
+            _average_4(fields, channel, cover, of, stencil, out, in_place, job)
         for channel in range(first, odd):
-            _average_1(fields, channel, cover, stencil, out, in_place, job)
+            _average_1(fields, channel, cover, of, stencil, out, in_place, job)
 
 
 @kernel
 def _reliability(
-    counter: Array, cover: Array, stencil: Stencil, full: float, least: float, out: Array
+    counter: Array, cover: Array, of: int, stencil: Stencil, full: float, least: float
 ) -> None:
-    taps, kinds, length, weights = stencil
-    for job in jobs(counter, len(cover) * chunk_count(len(taps))):
-        which, start, stop = locate(job, len(taps))
-        for row in range(start, stop):
-            kind, lack = kinds[row], zeros(cover, 1)
-            for tap in range(length[kind]):
-                gap = full - load(cover, (which, taps[row, tap]), 1)
+    rows, kinds, shifts, length, taps, weights = stencil
+    for job in jobs(counter, len(cover) * chunk_count(len(rows))):
+        which, start, stop = locate(job, len(rows))
+        for entry in range(start, stop):
+            row, kind, shift = rows[entry], kinds[entry], shifts[entry]
+            lack = zeros(cover, 1)
+            for tap in range(np.uint64(length[kind])):
+                gap = full - load(cover, (which, taps[kind, tap] + shift, of), 1)
                 lack = lack + spread(weights, (kind, tap), 1) * select((gap, 0.0, gap, 0.0))
             ramp = 1.0 - lack * (1 / (full * (1 - least)))
-            trust = select((ramp, 0.0, ramp * ramp, 0.0))
-            store(out, (which, row), select((load(cover, (which, row), 1), 0.0, trust, 0.0)))
+            trust = select((ramp, 0.0, ramp * ramp, 0.0)) * load(cover, (which, row, of + 1), 1)
+            store(cover, (which, row, of + 1), select((load(cover, (which, row, of), 1), 0.0, trust, 0.0)))

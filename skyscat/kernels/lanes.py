@@ -7,35 +7,43 @@ operations, which LLVM splits to fit whatever registers the processor has.
 Arrays are C-contiguous, and an index names the first element touched: omitted trailing indices
 are zero. Nothing is bounds-checked. Stack sizes must be compile-time constants. In arithmetic,
 a scalar or a stack of one is broadcast.
+
+Where a vector takes several registers, a block of them would spill. So the hottest loops go
+through the lanes in *parts* of one register each: see `part_lanes` and `load_part`.
 """
 
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+WIDE_REGISTERS = bool(binding.get_host_cpu_features().get("avx512f"))  # and 32 of them, not 16
 
 _FUSABLE = ("contract",)
 _intrinsic: Callable[[Callable[..., Any]], Any] = intrinsic(prefer_literal=True)
 
 
 class Stack(types.Type):
-    """The Numba type of `size` vectors of `LANES` floats."""
+    """The Numba type of `size` vectors, or parts of vectors."""
 
-    def __init__(self, dtype: Any, size: int) -> None:
-        self.dtype, self.size = dtype, size
-        super().__init__(f"Stack({dtype}, {size})")
+    def __init__(self, dtype: Any, size: int, lanes: int = LANES) -> None:
+        self.dtype, self.size, self.lanes = dtype, size, lanes
+        super().__init__(f"Stack({dtype}, {size}, {lanes})")
+
+
+def _part_lanes(dtype: Any) -> int:
+    return int((512 if WIDE_REGISTERS else 256) // dtype.bitwidth)
 
 
 @register_model(Stack)
 class _StackModel(models.PrimitiveModel):
     def __init__(self, manager: Any, stack: Stack) -> None:
-        vector = ir.VectorType(manager.lookup(stack.dtype).get_value_type(), LANES)
+        vector = ir.VectorType(manager.lookup(stack.dtype).get_value_type(), stack.lanes)
         super().__init__(manager, stack, ir.ArrayType(vector, stack.size))
 
 
@@ -51,21 +59,21 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return cgutils.get_item_pointer(context, builder, array, struct, indices)
 
 
-def _vector_addresses(builder: Any, address: Any, count: int) -> list[Any]:
-    first = builder.bitcast(address, ir.VectorType(address.type.pointee, LANES).as_pointer())
-    return [cgutils.gep(builder, first, i) for i in range(count)]
+def _vector_addresses(builder: Any, address: Any, count: int, lanes: int = LANES) -> list[Any]:
+    first = builder.bitcast(address, ir.VectorType(address.type.pointee, lanes).as_pointer())
+    return [cgutils.gep(builder, first, i * LANES // lanes) for i in range(count)]
 
 
-def _repeat(builder: Any, scalar: Any) -> Any:
-    empty = ir.VectorType(scalar.type, LANES)(None)
+def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
+    empty = ir.VectorType(scalar.type, lanes)(None)
     seed = builder.insert_element(empty, scalar, ir.IntType(32)(0))
-    return builder.shuffle_vector(seed, empty, ir.VectorType(ir.IntType(32), LANES)(None))
+    return builder.shuffle_vector(seed, empty, ir.VectorType(ir.IntType(32), lanes)(None))
 
 
 def _vectors(context: Any, builder: Any, value: Any, kind: Any, like: Stack) -> Sequence[Any]:
     """Broadcast a stack or a scalar to the vectors of a stack of type `like`."""
     if not isinstance(kind, Stack):
-        return [_repeat(builder, context.cast(builder, value, kind, like.dtype))] * like.size
+        return [_repeat(builder, context.cast(builder, value, kind, like.dtype), like.lanes)] * like.size
     return [builder.extract_value(value, i % kind.size) for i in range(like.size)]
 
 
@@ -73,43 +81,57 @@ def _call(builder: Any, name: str, result: Any, args: Sequence[Any], **flags: An
     """Call the LLVM intrinsic `name` for the vector type of the last argument."""
     bits = 32 if isinstance(args[-1].type.element, ir.FloatType) else 64
     signature = ir.FunctionType(result, [arg.type for arg in args])
-    name = f"llvm.{name}.v{LANES}f{bits}"
+    name = f"llvm.{name}.v{args[-1].type.count}f{bits}"
     return builder.call(
         cgutils.get_or_insert_function(builder.module, signature, name), args, **flags
     )
 
 
-@_intrinsic
-def zeros(_: Any, like: Any, size: Any) -> Any:
-    """Make `size` vectors of zeros of the precision of the array `like`."""
-    stack = Stack(like.dtype, size.literal_value)
-    return stack(like, size), lambda context, *_: context.get_value_type(stack)(None)
+def _makers(lanes_of: Callable[[Any], int]) -> tuple[Any, Any, Any]:
+    """Define the three ways to make a stack, for a number of lanes that depends on the precision."""
+
+    @_intrinsic
+    def zeros(_: Any, like: Any, size: Any) -> Any:
+        """Make `size` vectors of zeros of the precision of the array `like`."""
+        stack = Stack(like.dtype, size.literal_value, lanes_of(like.dtype))
+        return stack(like, size), lambda context, *_: context.get_value_type(stack)(None)
+
+    @_intrinsic
+    def load(_: Any, array: Any, index: Any, size: Any) -> Any:
+        """Read `size` consecutive vectors."""
+        stack = Stack(array.dtype, size.literal_value, lanes_of(array.dtype))
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            start = _address(context, builder, signature, args)
+            addresses = _vector_addresses(builder, start, stack.size, stack.lanes)
+            return cgutils.pack_array(builder, [builder.load(a, align=4) for a in addresses])
+
+        return stack(array, index, size), emit
+
+    @_intrinsic
+    def spread(_: Any, array: Any, index: Any, size: Any) -> Any:
+        """Read `size` consecutive scalars, each into every lane of a vector."""
+        stack = Stack(array.dtype, size.literal_value, lanes_of(array.dtype))
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            start = _address(context, builder, signature, args)
+            scalars = [builder.load(cgutils.gep(builder, start, i)) for i in range(stack.size)]
+            return cgutils.pack_array(builder, [_repeat(builder, s, stack.lanes) for s in scalars])
+
+        return stack(array, index, size), emit
+
+    return zeros, load, spread
+
+
+zeros, load, spread = _makers(lambda _: LANES)
+zeros_part, load_part, spread_part = _makers(_part_lanes)
 
 
 @_intrinsic
-def load(_: Any, array: Any, index: Any, size: Any) -> Any:
-    """Read `size` consecutive vectors."""
-    stack = Stack(array.dtype, size.literal_value)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = _address(context, builder, signature, args)
-        addresses = _vector_addresses(builder, start, stack.size)
-        return cgutils.pack_array(builder, [builder.load(a, align=4) for a in addresses])
-
-    return stack(array, index, size), emit
-
-
-@_intrinsic
-def spread(_: Any, array: Any, index: Any, size: Any) -> Any:
-    """Read `size` consecutive scalars, each into every lane of a vector."""
-    stack = Stack(array.dtype, size.literal_value)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = _address(context, builder, signature, args)
-        scalars = [builder.load(cgutils.gep(builder, start, i)) for i in range(stack.size)]
-        return cgutils.pack_array(builder, [_repeat(builder, s) for s in scalars])
-
-    return stack(array, index, size), emit
+def part_lanes(_: Any, like: Any) -> Any:
+    """Count the lanes in a part, at the precision of the array `like`."""
+    lanes = _part_lanes(like.dtype)
+    return types.intp(like), lambda context, *_: context.get_constant(types.intp, lanes)
 
 
 @_intrinsic
@@ -118,7 +140,7 @@ def store(_: Any, array: Any, index: Any, stack: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         start = _address(context, builder, signature, args)
-        for i, address in enumerate(_vector_addresses(builder, start, stack.size)):
+        for i, address in enumerate(_vector_addresses(builder, start, stack.size, stack.lanes)):
             builder.store(builder.extract_value(args[2], i), address, align=4)
 
     return (types.none(array, index, stack), emit) if array.dtype == stack.dtype else None
@@ -136,7 +158,7 @@ def outer(_: Any, left: Any, right: Any) -> Any:
         ]
         return cgutils.pack_array(builder, products)
 
-    return Stack(left.dtype, left.size * right.size)(left, right), emit
+    return Stack(left.dtype, left.size * right.size, left.lanes)(left, right), emit
 
 
 @_intrinsic
@@ -149,7 +171,7 @@ def split(_: Any, stack: Any, parts: Any) -> Any:
         pieces = [vectors[i : i + size] for i in range(0, stack.size, size)]
         return cgutils.pack_array(builder, [cgutils.pack_array(builder, p) for p in pieces])
 
-    return types.UniTuple(Stack(stack.dtype, size), parts.literal_value)(stack, parts), emit
+    return types.UniTuple(Stack(stack.dtype, size, stack.lanes), parts.literal_value)(stack, parts), emit
 
 
 @_intrinsic
@@ -164,20 +186,37 @@ def total(_: Any, stack: Any) -> Any:
 
 
 @_intrinsic
+def accumulate(_: Any, array: Any, index: Any, stack: Any) -> Any:
+    """Add a stack of one, at either precision, to a vector of a float64 array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _vector_addresses(builder, _address(context, builder, signature, args), 1)[0]
+        vector = builder.fpext(builder.extract_value(args[2], 0), address.type.pointee)
+        builder.store(builder.fadd(builder.load(address, align=8), vector), address, align=8)
+
+    return (types.none(array, index, stack), emit) if array.dtype == types.float64 else None
+
+
+@_intrinsic
 def take(_: Any, stack: Any, array: Any, index: Any, keep: Any) -> Any:
     """Give lane i of a stack of one the lane ``array[index][i]``; if negative, lane i of `keep`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         start = _address(context, builder, types.none(array, index), args[1:3])
         order = builder.load(_vector_addresses(builder, start, 1)[0], align=4)
-        wrapped = builder.and_(order, order.type([LANES - 1] * LANES))
-        source = taken = builder.extract_value(args[0], 0)
-        for lane in map(ir.IntType(32), range(LANES)):  # LLVM folds this into one permutation
-            value = builder.extract_element(source, builder.extract_element(wrapped, lane))
-            taken = builder.insert_element(taken, value, lane)
-        chosen = builder.icmp_signed(">=", order, order.type(None))
-        kept = builder.extract_value(args[3], 0)
-        return cgutils.pack_array(builder, [builder.select(chosen, taken, kept)])
+        source, result = (builder.extract_value(args[i], 0) for i in (0, 3))
+        # LLVM folds each pass into permutations of one register.
+        width = _part_lanes(stack.dtype)
+        within = builder.and_(order, order.type([width - 1] * LANES))
+        for first in range(0, LANES, width):
+            lanes = ir.VectorType(ir.IntType(32), width)(list(range(first, first + width)))
+            part, taken = builder.shuffle_vector(source, source, lanes), source
+            for lane in map(ir.IntType(32), range(LANES)):
+                value = builder.extract_element(part, builder.extract_element(within, lane))
+                taken = builder.insert_element(taken, value, lane)
+            chosen = builder.icmp_signed(">=", order, order.type([first] * LANES))
+            result = builder.select(chosen, taken, result)
+        return cgutils.pack_array(builder, [result])
 
     return stack(stack, array, index, keep), emit
 
@@ -217,6 +256,12 @@ _define_operator(operator.sub, lambda ir, a, b: ir.fsub(a, b, flags=_FUSABLE))
 _define_operator(operator.mul, lambda ir, a, b: ir.fmul(a, b, flags=_FUSABLE))
 _define_operator(operator.truediv, lambda ir, a, b: ir.fdiv(a, b))
 
-# sqrt((a,)), and select((a, b, c, d)) for "c where a > b, else d".
-sqrt = _lanewise(lambda ir, a: _call(ir, "sqrt", a.type, [a]))
+
+def _signed_root(builder: Any, a: Any) -> Any:
+    root = _call(builder, "sqrt", a.type, [_call(builder, "fabs", a.type, [a])])
+    return _call(builder, "copysign", a.type, [root, a])
+
+
+# sqrt((a,)) for sign(a) sqrt|a|, and select((a, b, c, d)) for "c where a > b, else d".
+sqrt = _lanewise(_signed_root)
 select = _lanewise(lambda ir, a, b, c, d: ir.select(ir.fcmp_ordered(">", a, b), c, d))

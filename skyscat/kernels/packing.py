@@ -1,83 +1,26 @@
-"""From maps as users hold them to standardised fields in rows and lanes."""
-
-from typing import Any
+"""From maps as users hold them to standardised fields in rows and lanes, and between rows."""
 
 import numpy as np
 
 from skyscat._typing import Array
-from skyscat.io.missing import UNSEEN, UNSEEN_SINGLE
-from skyscat.kernels.lanes import LANES, load, store, take
-from skyscat.kernels.runtime import helper, jobs, kernel, run, summing_kernel
-from skyscat.kernels.tables import chunk_count, locate
+from skyscat.kernels.lanes import LANES, load, select, store, take, zeros
+from skyscat.kernels.runtime import frozen, jobs, kernel, run
+from skyscat.kernels.tables import FIELD, chunk_count, locate
 
 
-def moments(values: Array, weight: Array | None) -> Array:
-    """Give ``[map, 4]``: the mean, the deviation, the total weight, and the unusable pixels.
+def pack(values: Array, pixels: Array, scaling: Array, cover: Array, out: Array, channel: int) -> None:
+    """Set a channel of `out` to ``(values[:, pixels] - offset) gain``, and 0 without cover.
 
-    `values` is ``[map, pixel]`` and `weight` ``[map or 1, pixel]``. Unusable pixels have weight
-    but no value (NaN, infinite or UNSEEN); they are left out of the moments.
+    `scaling` is ``[map, 2]``: the offset and the gain. They are applied in float64.
     """
-    out = np.empty((len(values), 4))
-    work = values.size if len(values) > 1 else 0
-    run(_moments, _frozen(values), None if weight is None else _frozen(weight), out, work=work)
-    return out
+    work = 2 * len(out) * pixels.size
+    run(_pack, frozen(values), pixels, scaling, cover, out, channel, work=work)
 
 
-def pack(
-    values: Array, pixels: Array, offset: Array, gain: Array, cover: Array | None, out: Array
-) -> None:
-    """Set channel 0 of `out` to ``(values[:, pixels] - offset) gain``, and 0 without cover."""
-    run(_pack, _frozen(values), pixels, offset, gain, cover, out, work=3 * len(out) * pixels.size)
-
-
-def refresh_ghosts(fields: Array, channels: range, ghosts: Array) -> None:
-    """Copy `channels` of each ghost slot from the slot that owns its pixel."""
-    _refresh_ghosts(fields, channels.start, channels.stop, ghosts)
-
-
-def _frozen(array: Array) -> Array:
-    """View as read-only, so that one compilation serves writable and read-only arrays."""
-    view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
-    return view
-
-
-@helper
-def _usable(value: float) -> bool:
-    return (abs(value) < np.inf) & (value != UNSEEN) & (value != UNSEEN_SINGLE)
-
-
-@summing_kernel
-def _sums_about(values: Array, weights: Array | None, plane: int, pivot: float) -> Any:
-    area = first = second = unusable = 0.0
-    for i in range(len(values)):
-        value = np.float64(values[i])
-        weight = 1.0 if weights is None else np.float64(weights[plane, i])
-        kept = weight if _usable(value) else 0.0
-        step = value - pivot if kept > 0 else 0.0
-        unusable += 1.0 if kept < weight else 0.0
-        area += kept
-        first += kept * step
-        second += kept * step * step
-    return area, first, second, unusable
-
-
-@kernel
-def _moments(counter: Array, values: Array, weights: Array | None, out: Array) -> None:
-    for which in jobs(counter, len(values)):
-        plane = 0 if weights is None else which % len(weights)
-        # Sums are taken about a value of the map, so that a large offset costs no precision.
-        pivot = 0.0
-        for i in range(values.shape[1]):
-            if _usable(values[which, i]) and (weights is None or weights[plane, i] > 0):
-                pivot = np.float64(values[which, i])
-                break
-        area, first, second, unusable = _sums_about(values[which], weights, plane, pivot)
-        shift = first / area
-        out[which, 0] = pivot + shift
-        out[which, 1] = np.sqrt(max(second / area - shift * shift, 0.0))
-        out[which, 2] = area
-        out[which, 3] = unusable
+def copy_rows(source: Array, channels: range, copies: Array, out: Array) -> None:
+    """Apply `copies` to `channels`. `out` may be `source`."""
+    work = 8 * len(out) * len(copies) * len(channels)
+    run(_copy_rows, source, channels.start, channels.stop, copies, out, work=work)
 
 
 @kernel
@@ -85,29 +28,41 @@ def _pack(
     counter: Array,
     values: Array,
     pixels: Array,
-    offset: Array,
-    gain: Array,
-    cover: Array | None,
+    scaling: Array,
+    cover: Array,
     out: Array,
+    channel: int,
 ) -> None:
     for job in jobs(counter, len(out) * chunk_count(len(pixels))):
         which, start, stop = locate(job, len(pixels))
-        plane = 0 if cover is None else which % len(cover)
-        centre, factor = offset[which], gain[which]
-        for row in range(start, stop):
+        offset, gain, source, field = scaling[which, 0], scaling[which, 1], values[which], out[which]
+        for row in range(np.uint64(start), np.uint64(stop)):
             for lane in range(LANES):
-                value = (values[which, np.uint64(pixels[row, lane])] - centre) * factor
-                if cover is not None:
-                    value = value if cover[plane, row, 0, lane] > 0 else 0.0
-                out[which, row, 0, lane] = value
+                pixel = pixels[row, lane]
+                value = (source[np.uint64(pixel)] - offset) * gain if pixel >= 0 else 0.0
+                field[row, np.uint64(channel), lane] = value
+        if len(cover):
+            for row in range(start, stop):
+                seen = load(cover, (which % len(cover), row, FIELD), 1)
+                store(field, (row, channel), select((seen, 0.0, load(field, (row, channel), 1), 0.0)))
 
 
 @kernel
-def _refresh_ghosts(fields: Array, first: int, end: int, ghosts: Array) -> None:
-    for which in range(len(fields)):
-        for copy in range(len(ghosts)):
-            row, source = ghosts[copy, LANES], ghosts[copy, LANES + 1]
+def _copy_rows(counter: Array, source: Array, first: int, end: int, copies: Array, out: Array) -> None:
+    for job in jobs(counter, len(out) * chunk_count(len(copies))):
+        which, start, stop = locate(job, len(copies))
+        # All the copies into one row must fall to one thread.
+        while 0 < start < len(copies) and copies[start, LANES] == copies[start - 1, LANES]:
+            start += 1
+        while stop < len(copies) and copies[stop, LANES] == copies[stop - 1, LANES]:
+            stop += 1
+        for copy in range(start, stop):
+            row, origin = copies[copy, LANES], copies[copy, LANES + 1]
+            moved = origin < 0
+            for lane in range(LANES):
+                moved |= copies[np.uint64(copy), lane] != lane
             for channel in range(first, end):
-                old = load(fields, (which, row, channel), 1)
-                new = take(load(fields, (which, source, channel), 1), ghosts, (copy,), old)
-                store(fields, (which, row, channel), new)
+                new = load(source, (which, origin, channel), 1) if origin >= 0 else zeros(out, 1)
+                if moved:
+                    new = take(new, copies, (copy,), load(out, (which, row, channel), 1))
+                store(out, (which, row, channel), new)

@@ -2,8 +2,9 @@
 
 Kernels release the GIL and run on a pool of sleeping Python threads. Unlike Numba's own
 threading layers, that pool survives a fork, may be entered from several threads, and never
-spins against torch's or the BLAS's. Threads claim numbered jobs from a counter; each job writes
-its own output, so results do not depend on the number of threads.
+spins against torch's or the BLAS's. Each thread starts on its own run of numbered jobs, so that
+it meets the same rows, still in its cache, in one kernel after another; then it helps the others.
+Each job writes its own output, so results do not depend on the number of threads.
 """
 
 import functools
@@ -28,29 +29,37 @@ kernel: Compiler = numba.njit(cache=True, nogil=True, error_model="numpy")
 summing_kernel: Compiler = numba.njit(
     cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "nsz", "contract"}
 )
-helper: Compiler = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+allocating_helper: Compiler = numba.njit(**_INTERNAL)
+# Counting references to a helper's arrays can take longer than its work.
+helper: Compiler = numba.njit(**_INTERNAL, _nrt=False)
 
 
-def _claim(_: Any, counter: Any) -> Any:
-    """Take the next job number, atomically."""
+def _claim(_: Any, counter: Any, index: Any) -> Any:
+    """Read ``counter.flat[index]`` and add one to it, atomically."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = context.make_array(counter)(context, builder, args[0]).data
+        address = builder.gep(context.make_array(counter)(context, builder, args[0]).data, [args[1]])
         return builder.atomic_rmw("add", address, address.type.pointee(1), "monotonic")
 
-    return counter.dtype(counter), emit
+    return counter.dtype(counter, numba.intp), emit
 
 
 _next_job: Any = intrinsic(_claim)
 
 
-@helper
+@allocating_helper
 def jobs(counter: Array, count: int) -> Iterator[int]:
     """Yield this thread's share of ``range(count)``."""
-    job = _next_job(counter)
-    while job < count:
-        yield job
-        job = _next_job(counter)
+    threads, stride = counter.shape
+    own = _next_job(counter, 1)
+    for turn in range(threads):
+        share = (own + turn) % threads
+        start, stop = share * count // threads, (share + 1) * count // threads
+        job = start + _next_job(counter, share * stride)
+        while job < stop:
+            yield job
+            job = start + _next_job(counter, share * stride)
 
 
 @functools.cache
@@ -61,15 +70,19 @@ def _pool(process: int, size: int) -> ThreadPoolExecutor:
 
 def run(function: Callable[..., None], *args: Any, work: int) -> None:
     """Call ``function(counter, *args)`` on as many threads as `work` vector operations repay."""
-    counter = np.zeros(1, np.int64)
-    others = []
-    if work >= 2 * _WORK_PER_THREAD:
-        limit = thread_count()
-        others = [
-            _pool(os.getpid(), limit - 1).submit(function, counter, *args)
-            for _ in range(min(limit, work // _WORK_PER_THREAD) - 1)
-        ]
+    limit = thread_count() if work >= 2 * _WORK_PER_THREAD else 1
+    counter = np.zeros((min(limit, work // _WORK_PER_THREAD) or 1, 16), np.int64)  # a cache line each
+    others = [
+        _pool(os.getpid(), limit - 1).submit(function, counter, *args) for _ in range(len(counter) - 1)
+    ]
     function(counter, *args)
     for future in others:
         if not future.cancel():
             future.result()
+
+
+def frozen(array: Array) -> Array:
+    """View as read-only, so that one compilation serves writable and read-only arrays."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view

@@ -1,9 +1,11 @@
 """The layout of fields, and the tables through which a geometry talks to the kernels.
 
 Fields are arrays ``[map, row, channel, lane]``. A *slot* is one lane of one row, numbered
-``row * LANES + lane``. Each pixel has one slot that *owns* it, among the first rows, which are
-the ones that kernels compute. Every other slot is a *ghost*: a copy that lets a stencil read
-its neighbours as whole rows.
+``row * LANES + lane``. Each pixel has one slot that *owns* it. Every other slot is a *ghost*:
+a copy that lets a stencil read its neighbours as whole rows.
+
+A scale is worked through in *patches*, each small enough to bound memory. Between scales,
+fields rest in a *store*, which has no ghosts and from which the patches are filled.
 """
 
 from typing import Any, NamedTuple
@@ -18,34 +20,52 @@ from skyscat.kernels.runtime import helper, kernel
 CHUNK = 128  # rows in one job, and in one sum taken at working precision
 OUTPUTS = 4  # stencil outputs that are accumulated together
 
+# The channels of a *cover*, which describes masks as fields do maps. FIELD and MODULI say how
+# much of each pixel of those was observed, TRUST how far its wavelet coefficients can be relied
+# on, and the channels from WEIGHTS on hold the user's weights. A cover of no maps means no mask.
+FIELD, MODULI, TRUST, WEIGHTS = range(4)
+
 _CACHE_LINE = 64
+_MOST_JOBS = 256
 
 
 class Stencil(NamedTuple):
-    """The linear map ``out[r, o] = sum_t weights[kind[r], t, o] * field[taps[r, t]]``.
+    """A linear map, whose entry e, of kind ``k = kind[e]``, computes for each output o::
 
-    Rows of one kind share their weights. The sum runs over ``t < length[kind[r]]``.
+        out[rows[e], o] = sum(weights[k, t, o] * field[taps[k, t] + shift[e]] for t < length[k])
     """
 
-    taps: Array
+    rows: Array
     kind: Array
+    shift: Array
     length: Array
+    taps: Array
     weights: Array
 
 
-class Level(NamedTuple):
-    """A geometry at one scale.
+class Partition(NamedTuple):
+    """Jobs that sum over a wavelet's entries: job i takes ``order[bounds[i] : bounds[i + 1]]``.
+
+    The sum of its lane g belongs to ``region[i, g]``. With one column, lanes are summed too.
+    """
+
+    order: Array
+    bounds: Array
+    region: Array
+
+
+class Patch(NamedTuple):
+    """Part of a geometry at one scale.
 
     Attributes
     ----------
-    pixels
-        The number of pixels.
     rows
         The number of rows, ghost rows included.
-    owned
-        ``[computed row, lane]``: 1 where the slot owns its pixel, else 0.
+    sources
+        At the finest scale, ``[row, lane]``: the pixel of the input in each slot, or -1 for
+        zero. At the others, the `copies` that fill the patch from the store.
     ghosts
-        The copies that fill the ghost slots; see `ghost_copies`.
+        The `copies` that fill the ghost slots.
     wavelet
         Outputs ``2 k`` and ``2 k + 1`` are the real and imaginary parts of filter k. Their
         number is padded to a multiple of `OUTPUTS`.
@@ -55,18 +75,96 @@ class Level(NamedTuple):
     envelope
         The share of the wavelets' energy at each tap.
     down
-        Averages this level into the computed rows of the next; None at the coarsest.
+        Averages the patch into the store of the next scale; None at the coarsest.
+    areas, area_of
+        ``areas[area_of[e], lane]`` is the weight in the means of each lane of the wavelet's
+        entry e: zero in a ghost slot.
+    whole
+        The entries that count in the means, as one region. The others belong to other patches.
 
     """
 
-    pixels: int
     rows: int
-    owned: Array
+    sources: Array
     ghosts: Array
     wavelet: Stencil
     turns: Array
     envelope: Stencil
     down: Stencil | None
+    areas: Array
+    area_of: Array
+    whole: Partition
+
+
+def stencil(rows: Array, kind: Array, shift: Array, length: Array, taps: Array, weights: Array) -> Stencil:
+    """Make a stencil with the index types that kernels are compiled for."""
+    indices = (np.ascontiguousarray(a, np.uint32) for a in (rows, kind, shift, length, taps))
+    return Stencil(*indices, np.ascontiguousarray(weights))  # type: ignore[call-arg]
+
+
+def envelope_of(wavelet: Stencil) -> Stencil:
+    """Give the stencil of the wavelets' energy, normalised."""
+    energy = np.einsum("kto,kto->kt", wavelet.weights, wavelet.weights)[..., None]
+    return wavelet._replace(weights=energy / energy.sum(axis=1, keepdims=True))
+
+
+def padded_outputs(filters: int) -> int:
+    """Count the outputs of a wavelet stencil with that many complex filters."""
+    return -(-2 * filters // OUTPUTS) * OUTPUTS
+
+
+def partition(entries: Array, regions: Array | None = None) -> Partition:
+    """Split `entries` into jobs whose lanes each lie in one of `regions` ``[entry, lane]``."""
+    groups, kinds = np.zeros(len(entries), np.intp), np.zeros((1, 1), np.int32)
+    if regions is not None:
+        changes = np.r_[True, (regions[1:] != regions[:-1]).any(axis=1)]
+        kinds, group = np.unique(regions[changes], axis=0, return_inverse=True)
+        groups = group[np.cumsum(changes) - 1]
+        order = np.argsort(groups, kind="stable")
+        entries, groups = entries[order], groups[order]
+    # Lanes kept apart make large outputs, so that longer jobs pay.
+    size = CHUNK * -(-len(entries) // (CHUNK * _MOST_JOBS)) * (1 if regions is None else 8)
+    rank = np.arange(len(entries)) - np.searchsorted(groups, np.arange(len(kinds)))[groups]
+    starts = np.flatnonzero(rank % size == 0)
+    region = kinds[groups[starts]].astype(np.int32)
+    return Partition(entries.astype(np.uint32), np.r_[starts, len(entries)], region)
+
+
+def copies(sources: Array, *, in_place: bool) -> Array:
+    """Group the copies from the slots `sources` ``[row, lane]`` into permutations of rows.
+
+    Each gives the source lane of every lane (-1 to leave it), its row, and the source row (-1 for
+    zeros, where the source is negative). In place, slots that are their own source are left.
+    """
+    sources = np.ascontiguousarray(sources, np.int32)
+    out = np.empty((_group(sources, in_place, np.empty((0, LANES + 2), np.int32)), LANES + 2), np.int32)
+    _group(sources, in_place, out)
+    return out
+
+
+@kernel
+def _group(sources: Array, in_place: bool, out: Array) -> int:
+    """Count the copies, and write them if `out` has room."""
+    count, seen = 0, np.empty(LANES, np.int32)
+    for row in range(len(sources)):
+        distinct = 0
+        for lane in range(LANES):
+            source = max(sources[row, lane], -1)
+            if in_place and source == row * LANES + lane:
+                continue
+            i = 0
+            while i < distinct and seen[i] != source // LANES:
+                i += 1
+            if i == distinct:
+                seen[i], distinct = source // LANES, distinct + 1
+                if len(out):
+                    for other in range(LANES):
+                        out[count + i, other] = -1
+                    out[count + i, LANES], out[count + i, LANES + 1] = row, seen[i]
+            if len(out):
+                out[count + i, lane] = source % LANES
+        count += distinct
+    return count
 
 
 def empty_fields(maps: int, rows: int, channels: int, dtype: DTypeLike) -> Array:
@@ -78,19 +176,7 @@ def empty_fields(maps: int, rows: int, channels: int, dtype: DTypeLike) -> Array
 @kernel
 def misalignment(memory: Array) -> int:
     """Count the bytes from the start of `memory` to the start of a cache line."""
-    return -np.int64(memory.ctypes.data) % _CACHE_LINE
-
-
-def ghost_copies(slots: Array, sources: Array) -> Array:
-    """Group the copies from `sources` to ghost `slots` into permutations of rows.
-
-    Each gives the source lane of every lane (-1 to leave it), its row, and the source row.
-    """
-    rows, copy = np.unique((slots // LANES << 32) + sources // LANES, return_inverse=True)
-    copies = np.full((len(rows), LANES + 2), -1, np.int32)
-    copies[copy, slots % LANES] = sources % LANES
-    copies[:, LANES], copies[:, LANES + 1] = np.divmod(rows, 1 << 32)
-    return copies
+    return -np.int64(memory.ctypes.data) % _CACHE_LINE  # type: ignore[return-value]
 
 
 @helper

@@ -1,0 +1,76 @@
+"""What the cascade needs of a geometry, and the cache of its tables."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import cachetools
+import numpy as np
+
+from skyscat._typing import Array
+from skyscat.kernels.tables import Patch
+
+CACHE_BYTES = 2**30
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Geometry(Protocol):
+    """A grid, its wavelets, and the ever coarser grids below it. It is hashable.
+
+    Scale 0 is the finest. Pixels are numbered as in the flattened input at scale 0, and in the
+    grid's own order at the others.
+    """
+
+    @property
+    def orientations(self) -> int:
+        """The number of wavelets."""
+
+    @property
+    def dtype(self) -> str:
+        """The working precision."""
+
+    def shape(self, scale: int) -> tuple[int, ...]:
+        """Give the shape of a field."""
+
+    def bands(self, scale: int) -> int:
+        """Count the patches."""
+
+    def patch(self, scale: int, band: int) -> Patch:
+        """Give the tables of one patch."""
+
+    def store_rows(self, scale: int) -> int:
+        """Count the rows of the store that feeds a scale other than the finest."""
+
+    def pixels(self, scale: int, band: int) -> Array:
+        """Give ``[entry, lane]``: the pixels of the entries in ``patch.whole.order``."""
+
+    def region_count(self, divisions: int) -> int:
+        """Count the regions when each side of the grid, or of a base pixel, is cut so often."""
+
+    def regions(self, scale: int, pixels: Array, divisions: int) -> Array:
+        """Give the region of each pixel."""
+
+    def side(self, scale: int) -> int:
+        """Count the pixels along the shortest side of the grid, or of a base pixel."""
+
+
+def _size(tables: Any) -> int:
+    if isinstance(tables, tuple):
+        return sum(map(_size, tables))
+    return tables.nbytes if isinstance(tables, np.ndarray) else 0
+
+
+_cache: Any = cachetools.LRUCache(CACHE_BYTES, getsizeof=_size)
+_lock = threading.Lock()
+
+
+def cached(function: _Function) -> _Function:
+    """Keep the function's results, in one cache of `CACHE_BYTES` for all tables."""
+    return cachetools.cached(_cache, lambda *args: (function, *args), _lock)(function)  # type: ignore[return-value]
+
+
+def clear_cache() -> None:
+    """Release the memory of all cached tables."""
+    with _lock:
+        _cache.clear()

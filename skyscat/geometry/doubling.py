@@ -1,0 +1,66 @@
+"""Doubling the resolution, which comes first for series and for the sphere's larger kernel.
+
+A fine pixel is a weighted mean of the coarse ones that are present, and has its parent's weight.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from skyscat import pixels as healpix
+from skyscat._typing import Array
+from skyscat.geometry.base import Geometry
+from skyscat.geometry.healpix import Sphere
+from skyscat.kernels.lanes import LANES
+from skyscat.kernels.runtime import frozen, kernel
+from skyscat.kernels.tables import Stencil
+
+
+def double(values: Array, weight: Array | None, fine: Geometry) -> Array:
+    """Interpolate `values` ``[map, pixel]`` onto `fine`, in float64. A sphere must be NESTED.
+
+    `weight` is ``[map or 1, pixel]``; pixels of zero weight are not read.
+    """
+    present = np.ones((1, values.shape[1]), bool) if weight is None else weight > 0
+    out = np.zeros((len(values), *fine.shape(0)))
+    if not isinstance(fine, Sphere):
+        _double_series(frozen(values), present, out)
+        return out
+    fine, norm = dataclasses.replace(fine, nest=True), np.zeros((len(present), out.shape[1]))
+    for band in range(fine.bands(0)):
+        patch, coarse = fine.patch(0, band), fine.coarse_pixels(band)
+        coarse[coarse >= 0] = healpix.ring_to_nest(fine.nside // 2, coarse[coarse >= 0])
+        _spread(frozen(values), present, coarse, patch.down, patch.sources, out, norm)
+    return np.divide(out, norm, out, where=norm > 0)
+
+
+@kernel
+def _double_series(values: Array, present: Array, out: Array) -> None:
+    last = values.shape[1] - 1
+    for which in range(len(values)):
+        series, seen = values[which], present[which % len(present)]
+        for i in range(last + 1):
+            if seen[i]:
+                here, before, after = np.float64(series[i]), max(i - 1, 0), min(i + 1, last)
+                out[which, 2 * i] = here + (series[before] - here) / 4 if seen[before] else here
+                out[which, 2 * i + 1] = here + (series[after] - here) / 4 if seen[after] else here
+
+
+@kernel
+def _spread(
+    values: Array, present: Array, coarse: Array, down: Stencil, fine: Array, out: Array, norm: Array
+) -> None:
+    """Apply the transpose of the way down to the values, and to their presence."""
+    _, kinds, shifts, length, taps, weights = down
+    for which in range(len(values)):
+        for lane in range(LANES):
+            for entry in range(len(coarse)):
+                pixel, kind = coarse[entry, lane], kinds[entry]
+                if pixel < 0 or not present[which % len(present), pixel]:
+                    continue
+                value = np.float64(values[which, pixel])
+                for tap in range(length[kind]):
+                    target = np.uint32(fine[taps[kind, tap] + shifts[entry], lane])
+                    out[which, target] += weights[kind, tap, 0] * value
+                    if which < len(norm):
+                        norm[which, target] += weights[kind, tap, 0]

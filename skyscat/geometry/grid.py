@@ -1,0 +1,195 @@
+"""Images and series, cut into 16 tiles that are the lanes of one row.
+
+Each tile has a frame of ghost rows, filled from its neighbours. Beyond the edges an image is
+reflected and a series is zero. The means leave out a border at each scale, and what they leave
+out stays out at the coarser ones.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from skyscat._typing import Array
+from skyscat.geometry.base import cached
+from skyscat.kernels import tables
+from skyscat.kernels.lanes import LANES
+from skyscat.kernels.tables import Patch, Stencil
+
+KERNEL_SIZE = 5
+BORDER = KERNEL_SIZE // 2
+PLANE_WAVENUMBER = 0.72 * math.pi  # per pixel
+LINE_WAVENUMBER = 0.5 * math.pi
+
+_NOWHERE = -(2**30)  # a term that makes any sum of two slots negative
+
+
+def plane_wavelets(orientations: int) -> Array:
+    """Give ``[l, row, column]``: Morlets, or a difference of Gaussians for one orientation."""
+    x, y = (np.indices((KERNEL_SIZE, KERNEL_SIZE)) - BORDER) * (PLANE_WAVENUMBER / np.pi)
+    square = x**2 + y**2
+    if orientations == 1:
+        ring = np.exp(-2 * square) - np.exp(-square / 2) / 4
+        ring -= ring.mean()
+        return np.asarray(ring[None] / abs(ring[0, 0]), complex)
+    angle = np.arange(orientations)[::-1, None, None] * np.pi / orientations
+    envelope = np.exp(-0.72 * square)
+    waves = envelope * np.exp(1j * np.pi * (x * np.sin(angle) - y * np.cos(angle)))
+    return np.asarray((waves - waves.mean(axis=(1, 2), keepdims=True)) / envelope.mean())
+
+
+def line_wavelet() -> Array:
+    """Give ``[1, sample]``: a zero-sum Morlet whose moduli sum to one."""
+    x = np.arange(KERNEL_SIZE) - BORDER
+    wave = np.exp(-(x**2) / 4 - 1j * LINE_WAVENUMBER * x)
+    wave -= wave.mean()
+    return np.asarray(wave[None] / np.abs(wave).sum())
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The `Geometry` of an image or a series."""
+
+    size: tuple[int, ...]
+    orientations: int
+    dtype: str
+
+    @property
+    def tiles(self) -> int:
+        """The number of tiles along each axis."""
+        return LANES if len(self.size) == 1 else math.isqrt(LANES)
+
+    def shape(self, scale: int) -> tuple[int, ...]:
+        return tuple(n >> scale for n in self.size)
+
+    def side(self, scale: int) -> int:
+        return min(self.size) >> scale
+
+    def tile(self, scale: int) -> tuple[int, ...]:
+        """Give the shape of a tile, without its frame."""
+        return tuple(_tile(n, self.tiles, scale) for n in self.size)
+
+    def bands(self, scale: int) -> int:
+        return 1
+
+    def patch(self, scale: int, band: int) -> Patch:
+        return _patch(self, scale)
+
+    def store_rows(self, scale: int) -> int:
+        return math.prod(s // 2 for s in self.tile(scale - 1))
+
+    def pixels(self, scale: int, band: int) -> Array:
+        shape, axes = self.shape(scale), _coordinates(self, scale, 0)
+        return _offsets([c.clip(max=n - 1) for c, n in zip(axes, shape, strict=True)], shape)
+
+    def region_count(self, divisions: int) -> int:
+        return int(divisions ** len(self.size))
+
+    def regions(self, scale: int, pixels: Array, divisions: int) -> Array:
+        region = np.zeros_like(pixels)
+        for c, n in zip(np.unravel_index(pixels, self.shape(scale)), self.size, strict=True):
+            region = region * divisions + ((2 * c + 1) * divisions << scale) // (2 * n)
+        return region
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile(size: int, tiles: int, scale: int) -> int:
+    """Choose an even side, which halves evenly for a while: then pixels keep their lanes."""
+    if scale and _tile(size, tiles, scale - 1) % 4 == 0:
+        return _tile(size, tiles, scale - 1) // 2
+    least = -(-(size >> scale) // tiles)
+    unit = max(2, (1 << least.bit_length()) // 32)
+    return -(-least // unit) * unit
+
+
+def _coordinates(grid: Grid, scale: int, frame: int) -> list[Array]:
+    """Give, for each axis, ``[position in the tile, tile]``: the coordinate in the field."""
+    return [np.arange(-frame, s + frame)[:, None] + s * np.arange(grid.tiles) for s in grid.tile(scale)]
+
+
+def _outer(operation: np.ufunc, axes: list[Array]) -> Array:
+    """Combine each axis's ``[position, tile]`` into ``[row, lane]``."""
+    if len(axes) == 1:
+        return axes[0]
+    return np.asarray(operation(axes[0][:, None, :, None], axes[1][:, None, :])).reshape(-1, LANES)
+
+
+def _offsets(coordinates: list[Array], shape: tuple[int, ...], tiles: int = 0) -> Array:
+    """Give ``[row, lane]``: the flat index of coordinates in an array of `shape`, or -1.
+
+    With `tiles`, give the slot instead, in rows of that shape whose tiles are its size apart.
+    """
+    terms = []
+    for axis, c in enumerate(coordinates):
+        stride = math.prod(shape[axis + 1 :])
+        term = c * stride
+        if tiles:
+            tile, position = np.divmod(c, shape[axis])
+            term = position * stride * LANES + tile * tiles ** (len(shape) - 1 - axis)
+        terms.append(np.where(c < 0, _NOWHERE, term).astype(np.int32))
+    return np.asarray(_outer(np.add, terms).clip(-1))
+
+
+def _beyond(coordinate: Array, size: int, reflect: bool) -> Array:
+    """Bring coordinates just beyond the edges inside, or give -1 where the field is zero."""
+    margin = BORDER if reflect else 0
+    inside = size - 1 - abs(size - 1 - abs(coordinate))
+    return np.where((coordinate < -margin) | (coordinate >= size + margin), -1, inside)
+
+
+def _border_weights(size: int, scale: int) -> Array:
+    weights = np.ones(size, np.float32)
+    for j in range(scale + 1):
+        if j:
+            weights = (weights[:-1:2] + weights[1::2]) / 2
+        weights[:BORDER] = weights[-BORDER:] = 0
+    return weights
+
+
+def _sliding(rows: Array, corners: Array, taps: Array, weights: Array) -> Stencil:
+    """Make a stencil of one kind."""
+    length, kind = np.array([taps.size]), np.zeros(rows.size)
+    return tables.stencil(rows.ravel(), kind, corners.ravel(), length, taps.reshape(1, -1), weights[None])
+
+
+@cached
+def _patch(grid: Grid, scale: int) -> Patch:
+    shape, tile, axes = grid.shape(scale), grid.tile(scale), len(grid.size)
+    framed = tuple(s + 2 * BORDER for s in tile)
+    rows = np.arange(math.prod(framed)).reshape(framed)
+    inner = rows[(slice(BORDER, -BORDER),) * axes]
+    held = [_beyond(c, n, axes > 1) for c, n in zip(_coordinates(grid, scale, BORDER), shape, strict=True)]
+    if scale:
+        stored = tuple(s // 2 for s in grid.tile(scale - 1))
+        sources = tables.copies(_offsets(held, stored, grid.tiles), in_place=False)
+    else:
+        sources = _offsets(held, shape)
+    # A frame moves each coordinate on by one border for its tile's start and two for each tile before.
+    owners = [np.where(c < 0, -1, c + BORDER * (1 + 2 * (c // s))) for c, s in zip(held, tile, strict=True)]
+
+    filters = plane_wavelets(grid.orientations) if axes > 1 else line_wavelet()
+    weights = np.zeros((filters[0].size, tables.padded_outputs(len(filters))), grid.dtype)
+    weights[:, : 2 * len(filters)] = filters.reshape(len(filters), -1).T.copy().view(float)
+    wavelet = _sliding(inner, inner - inner.flat[0], rows[(slice(KERNEL_SIZE),) * axes], weights)
+    corners = inner[(slice(None, None, 2),) * axes]
+    mean = np.full((2**axes, 1), 0.5**axes, grid.dtype)
+
+    patterns, pattern_of = [], np.zeros((), np.intp)
+    for c, n, size in zip(_coordinates(grid, scale, 0), shape, grid.size, strict=True):
+        along = np.r_[_border_weights(size, scale), 0][c.clip(max=n)]
+        changes = np.r_[True, (along[1:] != along[:-1]).any(axis=1)]
+        patterns.append(along[changes])
+        pattern_of = np.add.outer(pattern_of * changes.sum(), np.cumsum(changes) - 1)
+    return Patch(
+        rows=rows.size,
+        sources=sources,
+        ghosts=tables.copies(_offsets(owners, framed, grid.tiles), in_place=True),
+        wavelet=wavelet,
+        turns=np.eye(len(filters), dtype=grid.dtype)[..., None].repeat(LANES, axis=2),
+        envelope=tables.envelope_of(wavelet),
+        down=_sliding(np.arange(corners.size), corners, rows[(slice(2),) * axes], mean),
+        areas=np.ascontiguousarray(_outer(np.multiply, patterns), grid.dtype),
+        area_of=pattern_of.ravel().astype(np.uint32),
+        whole=tables.partition(np.arange(inner.size)),
+    )
