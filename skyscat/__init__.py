@@ -1,0 +1,51 @@
+"""Scattering covariances of the sky, and a classifier on top."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that each program pays only for the libraries it needs.
+_HOMES = {
+    "Coefficients": "covariance.coefficients",
+    "InputError": "errors",
+    "LDA": "learn.lda",
+    "ScatCov": "covariance.scatcov",
+    "SkyClassifier": "learn.classifier",
+    "SkyMap": "io.skymap",
+    "disc_mask": "masks",
+    "galactic_cut": "masks",
+    "load": "loading",
+    "read_catalog": "io.catalog",
+    "read_field": "io.fields",
+    "read_map": "io.maps",
+    "write_map": "io.maps",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from skyscat.covariance.coefficients import Coefficients as Coefficients
+    from skyscat.covariance.scatcov import ScatCov as ScatCov
+    from skyscat.errors import InputError as InputError
+    from skyscat.io.catalog import read_catalog as read_catalog
+    from skyscat.io.fields import read_field as read_field
+    from skyscat.io.maps import read_map as read_map
+    from skyscat.io.maps import write_map as write_map
+    from skyscat.io.skymap import SkyMap as SkyMap
+    from skyscat.learn.classifier import SkyClassifier as SkyClassifier
+    from skyscat.learn.lda import LDA as LDA
+    from skyscat.loading import load as load
+    from skyscat.masks import disc_mask as disc_mask
+    from skyscat.masks import galactic_cut as galactic_cut
+
+
+def __getattr__(name: str) -> Any:
+    if name == "simulate":
+        return importlib.import_module("skyscat.simulate")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'skyscat' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"skyscat.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, "simulate", "__version__"])

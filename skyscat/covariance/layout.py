@@ -5,6 +5,7 @@ moduli M[j, l] of each field in turn, for j = 0, then for j = 1, up to j3.
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ class Layout(NamedTuple):
     ----------
     parts
         The run and the shape of each statistic. Those of products hold complex numbers.
+    runs
+        For each statistic, the part of its run that each scale j3 sums.
     plans
         For each scale, what the kernel must sum.
     scale_of
@@ -30,6 +33,7 @@ class Layout(NamedTuple):
     """
 
     parts: dict[str, tuple[slice, tuple[int, ...]]]
+    runs: dict[str, list[slice]]
     plans: list[Plan]
     scale_of: Array
 
@@ -68,4 +72,9 @@ def layout_of(orientations: int, scales: int, sides: int) -> Layout:
         plan(sides, l3[j3 == scale], a[j3 == scale], b[j3 == scale], np.flatnonzero(scale_of == scale))
         for scale in j
     ]
-    return Layout(parts, plans, scale_of)
+    runs = {}
+    for name in (*shapes, "S1"):
+        run = parts[name][0]
+        edges = (run.start + np.searchsorted(scale_of[run], range(scales + 1))).tolist()
+        runs[name] = [slice(*ends) for ends in itertools.pairwise(edges)]
+    return Layout(parts, runs, plans, scale_of)

@@ -7,6 +7,7 @@ hole in them would pass for non-Gaussianity.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -66,15 +67,42 @@ def bridge(fields: Array, channels: range, cover: Array, of: int, patch: Patch) 
         copy_rows(fields, channels, patch.ghosts, fields)
 
 
-def pixel_weights(geometry: Geometry, scales: int, weight: Array | None) -> list[Array]:
-    """Give the weight of each pixel in the means of each scale, for one `weight` ``[pixel]``."""
-    maps = [np.zeros(geometry.shape(scale)) for scale in range(scales)]
-    weights = None if weight is None else weight[None, None]
-    for scale, band, patch, cover in covered_patches(geometry, scales, weights):
+class PixelCover(NamedTuple):
+    """One scale's cover of the field and of the moduli, and its weights in the means, as fields."""
+
+    geometry: Geometry
+    field: Array
+    moduli: Array
+    weight: Array
+
+
+def pixel_covers(geometry: Geometry, scales: int, weight: Array) -> list[PixelCover]:
+    """Unfold the covers of one mask ``[pixel]``, for an engine with its own operators."""
+    planes = [np.zeros((3, *geometry.shape(scale)), geometry.dtype) for scale in range(scales)]
+    for scale, band, patch, cover in covered_patches(geometry, scales, weight[None, None]):
         entries = patch.whole.order
-        share = patch.areas[patch.area_of[entries]]
-        if len(cover):
-            rows = patch.wavelet.rows[entries]
-            share = share * cover[0, rows, TRUST] * cover[0, rows, WEIGHTS]
-        maps[scale].ravel()[geometry.pixels(scale, band)[share > 0]] = share[share > 0]
-    return maps
+        rows = cover[0, patch.wavelet.rows[entries]]
+        share = patch.areas[patch.area_of[entries]] * rows[:, TRUST] * rows[:, WEIGHTS]
+        _unfold(geometry, scale, band, np.stack([rows[:, FIELD], rows[:, MODULI], share]), planes[scale])
+    return [PixelCover(geometry.coarsened(scale), *plane) for scale, plane in enumerate(planes)]
+
+
+def bridged(geometry: Geometry, values: Array, cover: Array) -> Array:
+    """Apply `bridge` to fields ``[..., *shape]`` that are not in rows and lanes."""
+    flat, out = values.reshape(-1, cover.size), np.empty(values.shape, values.dtype)
+    as_is, no_cover = np.full((len(flat), 2), (0.0, 1.0)), np.empty((0, 1, 1, LANES), geometry.dtype)
+    for band in range(geometry.bands(0)):
+        patch = geometry.patch(0, band)
+        seen, fields = (empty_fields(n, patch.rows, 1, geometry.dtype) for n in (1, len(flat)))
+        pack(cover.reshape(1, -1), patch.sources, as_is, no_cover, seen, FIELD)
+        pack(flat, patch.sources, as_is, seen, fields, 0)
+        bridge(fields, range(1), seen, FIELD, patch)
+        _unfold(geometry, 0, band, fields[:, patch.wavelet.rows[patch.whole.order], 0], out)
+    return out
+
+
+def _unfold(geometry: Geometry, scale: int, band: int, slots: Array, out: Array) -> None:
+    """Write ``[field, entry, lane]`` to the pixels of `out`. The first slot of a pixel owns it."""
+    pixels, owners = np.unique(geometry.pixels(scale, band), return_index=True)
+    inside = pixels >= 0
+    out.reshape(len(slots), -1)[:, pixels[inside]] = slots.reshape(len(slots), -1)[:, owners[inside]]

@@ -33,6 +33,9 @@ class Geometry(Protocol):
     def shape(self, scale: int) -> tuple[int, ...]:
         """Give the shape of a field."""
 
+    def coarsened(self, scale: int) -> "Geometry":
+        """Give the geometry whose finest scale is that one."""
+
     def bands(self, scale: int) -> int:
         """Count the patches."""
 
@@ -43,7 +46,7 @@ class Geometry(Protocol):
         """Count the rows of the store that feeds a scale other than the finest."""
 
     def pixels(self, scale: int, band: int) -> Array:
-        """Give ``[entry, lane]``: the pixels of the entries in ``patch.whole.order``."""
+        """Give ``[entry, lane]``: the pixels of the entries in ``patch.whole.order``, or -1."""
 
     def region_count(self, divisions: int) -> int:
         """Count the regions when each side of the grid, or of a base pixel, is cut so often."""

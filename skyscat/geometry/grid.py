@@ -7,27 +7,27 @@ out stays out at the coarser ones.
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from skyscat._typing import Array
 from skyscat.geometry.base import cached
+from skyscat.geometry.wavenumbers import WAVENUMBERS
 from skyscat.kernels import tables
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.tables import Patch, Stencil
 
 KERNEL_SIZE = 5
 BORDER = KERNEL_SIZE // 2
-PLANE_WAVENUMBER = 0.72 * math.pi  # per pixel
-LINE_WAVENUMBER = 0.5 * math.pi
+MOST_PIXELS = 2**29
 
 _NOWHERE = -(2**30)  # a term that makes any sum of two slots negative
 
 
 def plane_wavelets(orientations: int) -> Array:
     """Give ``[l, row, column]``: Morlets, or a difference of Gaussians for one orientation."""
-    x, y = (np.indices((KERNEL_SIZE, KERNEL_SIZE)) - BORDER) * (PLANE_WAVENUMBER / np.pi)
+    x, y = (np.indices((KERNEL_SIZE, KERNEL_SIZE)) - BORDER) * (WAVENUMBERS["2d", KERNEL_SIZE] / np.pi)
     square = x**2 + y**2
     if orientations == 1:
         ring = np.exp(-2 * square) - np.exp(-square / 2) / 4
@@ -42,7 +42,7 @@ def plane_wavelets(orientations: int) -> Array:
 def line_wavelet() -> Array:
     """Give ``[1, sample]``: a zero-sum Morlet whose moduli sum to one."""
     x = np.arange(KERNEL_SIZE) - BORDER
-    wave = np.exp(-(x**2) / 4 - 1j * LINE_WAVENUMBER * x)
+    wave = np.exp(-(x**2) / 4 - 1j * WAVENUMBERS["1d", KERNEL_SIZE] * x)
     wave -= wave.mean()
     return np.asarray(wave[None] / np.abs(wave).sum())
 
@@ -66,6 +66,9 @@ class Grid:
     def side(self, scale: int) -> int:
         return min(self.size) >> scale
 
+    def coarsened(self, scale: int) -> "Grid":
+        return replace(self, size=self.shape(scale))
+
     def tile(self, scale: int) -> tuple[int, ...]:
         """Give the shape of a tile, without its frame."""
         return tuple(_tile(n, self.tiles, scale) for n in self.size)
@@ -81,14 +84,14 @@ class Grid:
 
     def pixels(self, scale: int, band: int) -> Array:
         shape, axes = self.shape(scale), _coordinates(self, scale, 0)
-        return _offsets([c.clip(max=n - 1) for c, n in zip(axes, shape, strict=True)], shape)
+        return _offsets([np.where(c < n, c, -1) for c, n in zip(axes, shape, strict=True)], shape)
 
     def region_count(self, divisions: int) -> int:
         return int(divisions ** len(self.size))
 
     def regions(self, scale: int, pixels: Array, divisions: int) -> Array:
         region = np.zeros_like(pixels)
-        for c, n in zip(np.unravel_index(pixels, self.shape(scale)), self.size, strict=True):
+        for c, n in zip(np.unravel_index(pixels.clip(0), self.shape(scale)), self.size, strict=True):
             region = region * divisions + ((2 * c + 1) * divisions << scale) // (2 * n)
         return region
 

@@ -7,7 +7,7 @@ of rings.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,9 @@ class Sphere:
 
     def side(self, scale: int) -> int:
         return self.nside >> scale
+
+    def coarsened(self, scale: int) -> "Sphere":
+        return replace(self, nside=self.side(scale), nest=self.nest or scale > 0)
 
     def bands(self, scale: int) -> int:
         return len(_bands(self.side(scale), BAND_ROWS))

@@ -10,13 +10,13 @@ import numpy as np
 
 from skyscat._typing import Array
 from skyscat.geometry.rings import Rings
+from skyscat.geometry.wavenumbers import WAVENUMBERS
 from skyscat.kernels.runtime import helper, jobs, kernel, run
 from skyscat.kernels.tables import padded_outputs
 
-# By kernel size: the Morlet's decay and wavenumber, per pixel, and the number of pixels from
+# By kernel size: the decay of the Morlet's envelope, and the number of pixels from
 # which the uniform wavelet reads its nodes, before ties.
 DECAY = {3: 1.0, 5: 0.5}
-WAVENUMBER = {3: np.pi / np.sqrt(2), 5: 0.75 * np.pi}
 NEAREST = {3: 21, 5: 45}
 WIDTH = 0.9  # of the Gaussian covariance that kriging assumes, in pixels
 BLUR = 0.17  # variance of each node's blur, in pixels squared: that of bilinear interpolation
@@ -29,7 +29,7 @@ _BLOCK = 64  # stencils in one job
 def morlet(size: int) -> Array:
     """Give the kernel ``[u, v]``, centred: zero-sum, with moduli that sum to one."""
     u, v = np.indices((size, size)) - size // 2
-    values = np.exp(-DECAY[size] * (u**2 + v**2) + 1j * WAVENUMBER[size] * u)
+    values = np.exp(-DECAY[size] * (u**2 + v**2) + 1j * WAVENUMBERS["healpix", size] * u)
     values -= values.mean()
     return np.asarray(values / np.abs(values).sum())
 

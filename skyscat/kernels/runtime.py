@@ -7,6 +7,7 @@ it meets the same rows, still in its cache, in one kernel after another; then it
 Each job writes its own output, so results do not depend on the number of threads.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -15,20 +16,36 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from skyscat._typing import Array
-from skyscat.parallel import thread_count
+from skyscat.parallel import launched_rank, thread_count
 
 # Waking a thread takes about as long as this many vector operations.
 _WORK_PER_THREAD = 200_000
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-kernel: Compiler = numba.njit(cache=True, nogil=True, error_model="numpy")
-summing_kernel: Compiler = numba.njit(
-    cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "nsz", "contract"}
-)
+
+
+class _SharedCache(FunctionCache):
+    """Numba's disk cache, written by rank 0 alone: its index is not safe from a race."""
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        if launched_rank() == 0:
+            super().save_overload(sig, data)
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Compile a function that Python calls, and keep it on disk if any folder is writable."""
+    compiled: Any = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    with contextlib.suppress(RuntimeError):
+        compiled._cache = _SharedCache(function)
+    return compiled  # type: ignore[no-any-return]
+
+
+summing_kernel: Compiler = functools.partial(kernel, fastmath={"reassoc", "nsz", "contract"})
 _INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 allocating_helper: Compiler = numba.njit(**_INTERNAL)
 # Counting references to a helper's arrays can take longer than its work.

@@ -1,0 +1,108 @@
+"""The default features: few, real, and free of a field's units, zero level and rotation."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from skyscat._typing import Array
+from skyscat.covariance import axes
+from skyscat.covariance.coefficients import Coefficients
+from skyscat.covariance.settings import Settings
+
+WIDEST_GAP = 3  # between the scales of one feature: wider couplings are weak and noisy
+LEAST_PIXELS = 16  # of weight behind a scale; in a cell, a quarter of the cell is enough
+
+
+class FeatureTable(NamedTuple):
+    """The name of each feature, and the finest and coarsest scale that it uses."""
+
+    names: list[str]
+    finest: Array
+    coarsest: Array
+
+
+class _Family(NamedTuple):
+    """Features of one formula, at the scales ``[feature, (finest, coarsest)]``."""
+
+    name: str
+    scales: Array
+
+
+@functools.cache
+def _families(scales: int, orientations: int) -> list[_Family]:
+    single, pair = np.arange(scales).repeat(2).reshape(-1, 2), axes.pairs(scales)[:, ::-1]
+    pair = pair[pair[:, 1] - pair[:, 0] <= WIDEST_GAP]
+    adjacent = pair[pair[:, 1] > pair[:, 0]]
+    families = [
+        _Family("slope", single[1:] - [1, 0]),
+        _Family("sparsity", single),
+        _Family("S3", pair),
+        _Family("S4", pair),
+        _Family("S4_scales", adjacent),
+    ]
+    if orientations > 1:
+        families += [_Family("anisotropy", single)]
+        families += [_Family(name, pair) for name in ("S3_aligned", "S4_aligned", "S4_angles")]
+    return families
+
+
+def feature_table(settings: Settings) -> FeatureTable:
+    """Describe the columns of `invariant_features`."""
+    families = _families(settings.scales, settings.orientations)
+    names = [f"{name}[{a},{b}]" for name, scales in families for a, b in scales]
+    finest, coarsest = np.concatenate([family.scales for family in families]).T
+    return FeatureTable(names, finest, coarsest)
+
+
+def _triple(j3: Array, j2: Array, j1: Array) -> Array:
+    return j3 * (j3 + 1) * (j3 + 2) // 6 + j2 * (j2 + 1) // 2 + j1
+
+
+def _evaluate(c: Coefficients, name: str, a: Array, b: Array) -> Array:
+    """Compute a family at the finer scales `a` and the coarser scales `b`."""
+    l = np.arange(c.settings.orientations)
+    phase = 2 * np.pi * l / len(l)
+
+    def diagonal(j: Array) -> Array:
+        """Give ``[..., feature, l1, l3]``: the power in the moduli of scale j, seen at b."""
+        return c.S4.real[..., _triple(b, j, j)[:, None], l, l, :]
+
+    if name == "slope":
+        power = np.log(c.S2).mean(axis=-1)
+        return power[..., b] - power[..., a]
+    if name == "sparsity":
+        return np.asarray(np.log(c.S2 / c.S1**2).mean(axis=-1))
+    if name == "anisotropy":
+        return np.asarray(abs(np.log(c.S2) @ np.exp(1j * phase)) / len(l))
+    if name.startswith("S3"):
+        terms = c.S3.real[..., b * (b + 1) // 2 + a, :, :] / np.sqrt(c.S2[..., a, :, None] * c.S2[..., b, None, :])
+    elif name in ("S4", "S4_aligned"):
+        terms = np.log(diagonal(a) / c.S2[..., a, :, None])
+    else:  # correlations between the moduli of two orientations, or of two adjacent scales
+        second = a + (name == "S4_scales")
+        norm = np.sqrt(diagonal(second)[..., :, None, :] * diagonal(a)[..., None, :, :])
+        terms = (c.S4.real[..., _triple(b, second, a), :, :, :] / norm).mean(axis=-1)
+    if name.endswith("aligned"):
+        terms = terms * np.cos(phase[:, None] - phase)
+    return np.asarray(terms.mean(axis=(-2, -1)))
+
+
+def invariant_features(c: Coefficients) -> Array:
+    """Give ``[..., feature]`` for the raw coefficients of one field.
+
+    A feature is NaN where one of its scales has too little sky, or no power.
+    """
+    settings, table = c.settings, feature_table(c.settings)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        families = _families(settings.scales, settings.orientations)
+        features = np.concatenate([_evaluate(c, name, *scales.T) for name, scales in families], axis=-1)
+    shrink = 4 if settings.nside else 2 ** len(settings.shape)
+    pixels = math.prod(settings.shape) / float(shrink) ** (np.arange(settings.scales) - settings.doubled)
+    if settings.cells:
+        least = np.minimum(LEAST_PIXELS * 12 * settings.cells**2 / pixels, 0.25)
+    else:
+        least = LEAST_PIXELS / pixels
+    enough = c.sky_fraction >= least
+    return np.where(np.isfinite(features) & enough[..., table.finest] & enough[..., table.coarsest], features, np.nan)

@@ -1,0 +1,70 @@
+"""What was measured: the settings that a result carries, and the geometry they imply."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from skyscat import pixels as healpix
+from skyscat._typing import Array
+from skyscat.errors import InputError
+from skyscat.geometry.wavenumbers import WAVENUMBERS
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The field's grid and the descriptor's parameters, with every default resolved."""
+
+    geometry: str
+    shape: tuple[int, ...]
+    orientations: int
+    scales: int
+    wavelet: str
+    kernel_size: int
+    engine: str = "native"
+    dtype: str = "float32"
+    cells: int | None = None
+    frame: str | None = None
+    unit: str | None = None
+
+    @property
+    def nside(self) -> int | None:
+        """The resolution of a HEALPix map."""
+        return healpix.nside_of(self.shape[0]) if self.geometry == "healpix" else None
+
+    @property
+    def doubled(self) -> bool:
+        """Whether the finest scale has twice the field's resolution."""
+        return self.geometry != "2d" and self.kernel_size > 3
+
+    @property
+    def scale_unit(self) -> str:
+        """The unit of `pixel_sizes` and `wavelengths`."""
+        return {"healpix": "deg", "2d": "pixel", "1d": "sample"}[self.geometry]
+
+    @property
+    def pixel_sizes(self) -> Array:
+        """The spacing of each scale's grid."""
+        finest = math.degrees(healpix.resolution(self.nside)) if self.nside else 1.0
+        return finest * 2.0 ** (np.arange(self.scales) - self.doubled)
+
+    @property
+    def wavelengths(self) -> Array:
+        """The wavelength of each scale's wavelet."""
+        return self.pixel_sizes * (2 * math.pi / WAVENUMBERS[self.geometry, self.kernel_size])
+
+    @property
+    def angles(self) -> Array:
+        """The direction of each wavelet's wave vector, in degrees.
+
+        On the sphere it runs from south to east, and with foscat's wavelet it also turns with
+        longitude. In an image it runs from the last axis towards the first.
+        """
+        steps = (np.arange(self.orientations) + (self.geometry == "2d")) % self.orientations
+        return steps * (180 / self.orientations)
+
+    def check_comparable(self, other: "Settings") -> None:
+        """Refuse to combine coefficients whose entries mean different things."""
+        for name in ("geometry", "orientations", "scales", "wavelet", "kernel_size", "nside"):
+            if (mine := getattr(self, name)) != (theirs := getattr(other, name)):
+                raise InputError(f"the coefficients differ in {name}: {mine} and {theirs}")

@@ -1,0 +1,78 @@
+"""A HEALPix map that knows its ordering, frame and unit."""
+
+from typing import Any
+
+import numpy as np
+
+from skyscat import pixels as healpix
+from skyscat._typing import Array
+from skyscat.errors import InputError, check_choice
+from skyscat.io.frames import check_frame
+from skyscat.io.missing import with_nan
+
+
+class SkyMap:
+    """One HEALPix map.
+
+    Parameters
+    ----------
+    values
+        ``[pixel]``. NaN, infinity, UNSEEN and a masked array's mask all mean missing.
+    nest
+        Whether `values` are NESTED or RING.
+    frame
+        "galactic", "icrs" or "ecliptic", or None if unknown.
+    unit
+        The unit of the values, as text.
+
+    Attributes
+    ----------
+    values
+        Always NESTED, with NaN where missing.
+
+    """
+
+    def __init__(self, values: Any, *, nest: bool, frame: str | None = None, unit: str | None = None) -> None:
+        check_choice("nest", nest, (True, False))
+        array = with_nan(values)
+        if array.ndim != 1:
+            raise InputError(f"a HEALPix map has one axis, not the shape {array.shape}")
+        healpix.nside_of(len(array))
+        self.values: Array = array if nest else healpix.reorder(array, to_nest=True)
+        self.frame, self.unit = check_frame(frame), unit
+
+    @property
+    def nside(self) -> int:
+        """The resolution."""
+        return healpix.nside_of(len(self.values))
+
+    def ring(self) -> Array:
+        """Give the values in RING order, as healpy expects them."""
+        return healpix.reorder(self.values, to_nest=False)
+
+    def with_values(self, values: Array) -> "SkyMap":
+        """Make a map of other NESTED values, in the same frame and unit."""
+        return SkyMap(values, nest=True, frame=self.frame, unit=self.unit)
+
+    def degraded(self, nside: int) -> "SkyMap":
+        """Average down to `nside`. A pixel is missing if more than half of its area is.
+
+        Raises
+        ------
+        InputError
+            If `nside` is finer than the map.
+
+        """
+        if healpix.check_nside(nside) > self.nside:
+            raise InputError(f"nside {self.nside} is too coarse to be brought to nside {nside}")
+        if nside == self.nside:
+            return self
+        children = self.values.reshape(healpix.count(nside), -1)
+        present = ~np.isnan(children)
+        count = present.sum(axis=1)
+        total = children.sum(axis=1, dtype=np.float64, where=present)
+        return self.with_values(total / np.where(2 * count >= children.shape[1], count, np.nan))
+
+    def __repr__(self) -> str:
+        seen = 1 - np.isnan(self.values).mean()
+        return f"<SkyMap nside={self.nside} frame={self.frame} unit={self.unit} {seen:.0%} of the sky>"
