@@ -53,3 +53,16 @@ def smoothed(values: Array, fwhm: float) -> Array:
     if not present.all():
         result /= np.where(present, convolve(present.astype(float)).clip(0.05), np.nan)
     return np.asarray(result + level)
+
+
+def correlation(spectrum: Array) -> Array:
+    """Give the correlation function of a spectrum C_l, at as many Gauss-Legendre nodes."""
+    lmax = len(spectrum) - 1
+    alm = spectrum * np.sqrt((2 * np.arange(lmax + 1) + 1) / (4 * np.pi))
+    return np.asarray(sht.synthesis_2d(alm=alm[None] + 0j, lmax=lmax, mmax=0, spin=0, geometry="GL", ntheta=lmax + 1, nphi=1)[0, :, 0])
+
+
+def spectrum(correlation: Array, lmax: int) -> Array:
+    """Undo `correlation`."""
+    alm = sht.analysis_2d(map=correlation[None, :, None], lmax=lmax, mmax=0, spin=0, geometry="GL")[0].real
+    return np.asarray(alm / np.sqrt((2 * np.arange(lmax + 1) + 1) / (4 * np.pi)))

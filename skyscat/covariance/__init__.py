@@ -1,0 +1,1 @@
+"""Scattering covariances: the descriptor, its cascade and its result."""

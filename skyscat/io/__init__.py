@@ -1,0 +1,1 @@
+"""Maps, images, series, catalogues and skyscat's own files."""

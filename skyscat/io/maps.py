@@ -1,6 +1,6 @@
 """Reading and writing HEALPix maps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,39 +122,40 @@ def _from_table(table: Any, header: dict[str, Any], field: int | str | None) -> 
     return full, unit
 
 
-def write_map(
-    path: PathLike,
-    maps: SkyMap | Mapping[str, SkyMap],
-    *,
-    header: Mapping[str, str] | None = None,
-    overwrite: bool = False,
-) -> None:
+def write_map(path: PathLike, maps: SkyMap | Mapping[str, SkyMap], *, overwrite: bool = False) -> None:
     """Write a map, or named maps of one nside as columns, as NESTED HEALPix FITS.
 
-    Missing pixels become UNSEEN. Text that FITS cannot hold is written with backslash escapes.
+    Missing pixels become UNSEEN.
+    """
+    write_tables(path, [({"VALUE": maps} if isinstance(maps, SkyMap) else maps, {})], overwrite=overwrite)
+
+
+def write_tables(
+    path: PathLike, tables: Sequence[tuple[Mapping[str, SkyMap], Mapping[str, str]]], *, overwrite: bool
+) -> None:
+    """Write an HDU for each set of named maps, with more keywords for its header.
+
+    Text that FITS cannot hold is written with backslash escapes.
     """
     from astropy.io import fits
 
-    named = {"VALUE": maps} if isinstance(maps, SkyMap) else maps
-    first = next(iter(named.values()))
-    if any(sky.nside != first.nside for sky in named.values()):
-        raise InputError("the maps of one file must have one nside")
-    table = fits.BinTableHDU.from_columns([
-        fits.Column(
-            _ascii(name),
-            "E" if sky.values.dtype == np.float32 else "D",
-            _ascii(sky.unit) if sky.unit else None,
-            array=np.where(np.isnan(sky.values), UNSEEN, sky.values),
-        )
-        for name, sky in named.items()
-    ])
-    table.header.update(PIXTYPE="HEALPIX", ORDERING="NESTED", NSIDE=first.nside, INDXSCHM="IMPLICIT")
-    table.header.update(FIRSTPIX=0, LASTPIX=len(first.values) - 1, OBJECT="FULLSKY", BAD_DATA=UNSEEN)
-    if first.frame:
-        table.header["COORDSYS"] = _COORDSYS[first.frame]
-    table.header.update({key: _ascii(text) for key, text in (header or {}).items()})
+    file = fits.HDUList([fits.PrimaryHDU()])
+    for maps, keywords in tables:
+        first = next(iter(maps.values()))
+        if any(sky.nside != first.nside for sky in maps.values()):
+            raise InputError("the maps of one table must have one nside")
+        values = [np.where(np.isnan(sky.values), UNSEEN, sky.values) for sky in maps.values()]
+        table = fits.BinTableHDU(np.rec.fromarrays(values, names=list(map(_ascii, maps))))
+        header = table.header
+        for column, sky in zip(table.columns, maps.values(), strict=True):
+            column.unit = sky.unit and _ascii(sky.unit)
+        header.update(PIXTYPE="HEALPIX", ORDERING="NESTED", NSIDE=first.nside, INDXSCHM="IMPLICIT")
+        header.update(FIRSTPIX=0, LASTPIX=len(first.values) - 1, OBJECT="FULLSKY", BAD_DATA=UNSEEN)
+        header.update({"COORDSYS": _COORDSYS[first.frame]} if first.frame else {})
+        header.update({key: _ascii(text) for key, text in keywords.items()})
+        file.append(table)
     with new_file(path, overwrite=overwrite) as draft:
-        table.writeto(draft)
+        file.writeto(draft)
 
 
 def _ascii(text: str) -> str:

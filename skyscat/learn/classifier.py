@@ -1,0 +1,247 @@
+"""Classifying whole skies, or each of their cells."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from skyscat import parallel
+from skyscat import pixels as healpix
+from skyscat._typing import Array, PathLike
+from skyscat.covariance.features import feature_table
+from skyscat.covariance.scatcov import ScatCov
+from skyscat.errors import InputError
+from skyscat.estimator import Estimator
+from skyscat.io.skymap import SkyMap
+from skyscat.learn.describing import Description, Survey, as_masking, at_nside, first_sky, is_one_map
+from skyscat.learn.fitting import fit_survey
+from skyscat.learn.prediction import Prediction
+from skyscat.learn.training import Options, numbered
+from skyscat.observing import Masking, Treatment
+from skyscat.work import Result, Runner, digest
+
+
+class SkyClassifier(Estimator):
+    """A discriminant on the invariant scattering features of HEALPix maps.
+
+    Under ``mpiexec`` every rank makes the same calls, works on a share of the maps, and gets the
+    whole result.
+
+    Parameters
+    ----------
+    descriptor
+        A ``ScatCov("healpix")``. Default: one with its defaults.
+    cells
+        Classify each HEALPix pixel of this nside, and not whole maps.
+    method, shrinkage, pca
+        As in `LDA`.
+    nside
+        Average every map down to this resolution. Default: that of the training maps.
+    beam, noise
+        Smooth the training maps by this FWHM in arcminutes, then add white noise of this deviation
+        in each pixel, so that they resemble the maps to be classified.
+    min_scale
+        Leave out the wavelengths below this, in arcminutes.
+    map_transform
+        "log", "asinh" or "rank", applied to every map.
+    min_sky
+        The share of a cell that must be observed for it to be used.
+    nest
+        The ordering of bare arrays and of files that state none. Default: the descriptor's.
+    mpi
+        False makes each rank work alone.
+
+    Attributes
+    ----------
+    classes_
+        The labels, sorted.
+    held_out_
+        The `HeldOut` scores, or None if some class has only one group.
+    feature_names_
+        The features in use.
+    mask_
+        The mask that all training maps shared, or None. It is applied to classified maps too.
+
+    """
+
+    def __init__(
+        self,
+        descriptor: ScatCov | None = None,
+        cells: int | None = None,
+        *,
+        method: str = "lda",
+        shrinkage: str | float | None = "auto",
+        pca: int | None = None,
+        nside: int | None = None,
+        beam: float | None = None,
+        noise: float | None = None,
+        min_scale: float | None = None,
+        map_transform: str | None = None,
+        min_sky: float = 0.5,
+        nest: bool | None = None,
+        mpi: bool = True,
+    ) -> None:
+        self.descriptor = descriptor
+        self.cells = cells
+        self.method = method
+        self.shrinkage = shrinkage
+        self.pca = pca
+        self.nside = nside
+        self.beam = beam
+        self.noise = noise
+        self.min_scale = min_scale
+        self.map_transform = map_transform
+        self.min_sky = min_sky
+        self.nest = nest
+        self.mpi = mpi
+
+    def fit(
+        self, maps: Any, labels: Any, *, mask: Any = None, masks: Any = None, groups: Any = None, runner: Runner | None = None
+    ) -> Self:
+        """Train, then calibrate and score on held-out groups.
+
+        Parameters
+        ----------
+        maps
+            A sequence of `SkyMap`, paths, `MapFile` or bare arrays. Files are read one at a time.
+        labels, groups
+            One for each map. The maps of a group, the cells of a map and copies of a map are
+            always held out together.
+        mask, masks
+            A mask for all maps, and one or None for each. A sequence given as `mask` counts as
+            `masks`. If masks or missing pixels differ between classes, each map is seen through
+            those of the other classes too.
+        runner
+            For resuming, skipping bad files and progress.
+
+        """
+        from skyscat.covariance.jobs import count_scales
+
+        options, runner = Options(self.method, self.shrinkage, self.pca), runner or Runner()
+        options.check()
+        if not 0 < self.min_sky <= 1 or not 0 <= (self.min_scale or 0) < math.inf:
+            raise InputError("min_sky must be above 0 and at most 1, and min_scale must be zero or more")
+        if is_one_map(maps):
+            raise InputError("training needs a sequence of maps")
+        survey = self._survey(maps, mask, masks, Treatment(self.nside, self.beam, self.noise, self.map_transform))
+        classes, index = numbered(labels, len(survey.maps), "labels")
+        group = None if groups is None else numbered(groups, len(survey.maps), "groups")[1]
+        world = self._world(survey, index, group)
+        with world.together():
+            sky, weights = first_sky(survey, runner.skip_bad)
+            survey = at_nside(survey, sky.nside)
+            settings = survey.descriptor.settings(cells=self.cells)
+            settings = dataclasses.replace(settings, shape=(healpix.count(self.nside or sky.nside),))
+            settings = dataclasses.replace(settings, scales=count_scales(settings, survey.descriptor.scales))
+            first_scale = int((settings.wavelengths * 60 < (self.min_scale or 0)).sum())
+            if first_scale == settings.scales:
+                raise InputError(f"min_scale leaves no scale: the largest is {settings.wavelengths[-1] * 60:.0f} arcmin")
+        table, min_sky = feature_table(settings), self.min_sky if self.cells else 0
+        fit = fit_survey(survey, classes, index, group, table, first_scale, min_sky, options, runner, world)
+        self.classes_, self.settings_ = classes, settings
+        self.model_, self.columns_, self.degraded_, self.evened_ = fit
+        self.mask_ = None if weights is None else SkyMap(weights, nest=True, frame=sky.frame)
+        return self
+
+    @property
+    def held_out_(self) -> Any:  # noqa: D102
+        return self.model_.held_out
+
+    @property
+    def feature_names_(self) -> list[str]:  # noqa: D102
+        return [name for name, used in zip(feature_table(self.settings_).names, self.columns_, strict=True) if used]
+
+    def classify(self, maps: Any, *, mask: Any = None, runner: Runner | None = None) -> Prediction:
+        """Give the probabilities, the novelty and the labels of a map or of a sequence of maps.
+
+        A finer map is averaged down to the model's nside and judged without its finest scale.
+
+        Raises
+        ------
+        InputError
+            If a map is coarser than the model, or a whole map has no scale with enough sky.
+
+        """
+        single = is_one_map(maps)
+        survey = self.survey([maps] if single else maps, mask)
+        world, runner = self._world(survey), runner or Runner()
+        results = runner.gather(world, len(survey.maps), functools.partial(_Verdict, self, survey))
+        arrays = [np.stack([r[name] for r in results.values()]) for name in ("probabilities", "novelty", "sky")]
+        probabilities, novelty, sky = (a[0 if single else slice(None), slice(None) if self.cells else 0] for a in arrays)
+        names = tuple(survey.name(index) for index in results)
+        frames = tuple(str(result["frame"]) or None for result in results.values())
+        return Prediction(self.classes_, probabilities, np.asarray(novelty), np.asarray(sky), self.cells, names, frames)
+
+    def predict(self, maps: Any, *, mask: Any = None) -> Any:
+        """Give `Prediction.labels`: ``[map]``, or ``[map, cell]`` masked where there is too little sky."""
+        return self.classify(maps, mask=mask).labels
+
+    def predict_proba(self, maps: Any, *, mask: Any = None) -> Array:
+        """Give `Prediction.probabilities`."""
+        return self.classify(maps, mask=mask).probabilities
+
+    def score(self, maps: Any, labels: Any, *, mask: Any = None) -> float:
+        """Give the share of maps, or of cells with enough sky, that get their label."""
+        truth = np.asarray(labels)[..., None] if self.cells else np.asarray(labels)
+        return float((self.predict(maps, mask=mask) == truth).mean())
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a netCDF file, which `skyscat.load` reads. Under MPI, rank 0 writes it for all."""
+        from skyscat.io.netcdf import write_dataset
+        from skyscat.learn.storage import to_dataset
+
+        world = parallel.world() if self.mpi else parallel.World()
+        with world.together():
+            if world.rank == 0:
+                write_dataset(path, to_dataset(self), overwrite=overwrite)
+
+    def survey(self, maps: Any, mask: Any = None) -> Survey:
+        """Give maps as the trained model sees them: they have their own beam and noise."""
+        if not hasattr(self, "model_"):
+            raise InputError("the classifier is not trained: call fit first")
+        survey = self._survey(maps, mask, None, Treatment(self.settings_.nside, transform=self.map_transform))
+        stored = Masking(() if self.mask_ is None else (self.mask_,))
+        return dataclasses.replace(survey, shared=(*survey.shared, stored))
+
+    def _survey(self, maps: Any, mask: Any, masks: Any, treatment: Treatment) -> Survey:
+        descriptor = ScatCov() if self.descriptor is None else self.descriptor
+        if not isinstance(descriptor, ScatCov) or descriptor.geometry != "healpix":
+            raise InputError('the descriptor must be a ScatCov("healpix")')
+        descriptor.settings(cells=self.cells)
+        nest = descriptor.nest if self.nest is None else self.nest
+        if mask is not None and not is_one_map(mask):
+            mask, masks = None, mask
+        return Survey(list(maps), (as_masking(mask, nest),), None if masks is None else list(masks), nest, descriptor, self.cells, treatment)
+
+    def _world(self, survey: Survey, *others: Any) -> parallel.World:
+        world = parallel.world() if self.mpi else parallel.World()
+        if world.size > 1:
+            world.agree(digest(survey.signature(), survey.treatment, self.cells, *others), "maps or settings")
+        return world
+
+
+class _Verdict(Description):
+    """The task of classifying one map."""
+
+    def __init__(self, classifier: SkyClassifier, survey: Survey, index: int) -> None:
+        super().__init__(survey, index)
+        self.classifier = classifier
+
+    def key(self) -> str:
+        c = self.classifier
+        d = c.model_.discriminant
+        return digest(super().key(), d.means, d.covariances, d.priors, d.method, d.pca, c.model_.typical, c.model_.sharpness, c.columns_, c.degraded_, c.min_sky)
+
+    def __call__(self) -> Result:
+        c, result = self.classifier, super().__call__()
+        features = result.pop("features")
+        if (result["identity"][1] > c.settings_.nside) != c.degraded_:
+            features[:, feature_table(c.settings_).finest == 0] = np.nan
+        if c.cells:
+            features[result["sky"] < c.min_sky] = np.nan
+        probabilities, novelty = c.model_.judge(features[:, c.columns_], result["exposure"])
+        if not c.cells and np.isnan(novelty).any():
+            raise InputError(f"{self.name}: has too little sky, or no power, at every scale that the model uses")
+        return result | {"probabilities": probabilities, "novelty": novelty}
