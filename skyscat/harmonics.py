@@ -28,7 +28,9 @@ def analysis(values: Array, lmax: int) -> Array:
     """Fit coefficients to a full map by least squares."""
     rings = healpix.ring_geometry(healpix.nside_of(len(values)))
     ring = healpix.reorder(np.asarray(values, np.float64), to_nest=False)[None]
-    fit = sht.pseudo_analysis(map=ring, lmax=lmax, spin=0, nthreads=thread_count(), maxiter=_ITERATIONS, epsilon=1e-6, **rings)
+    fit = sht.pseudo_analysis(
+        map=ring, lmax=lmax, spin=0, nthreads=thread_count(), maxiter=_ITERATIONS, epsilon=1e-6, **rings
+    )
     return np.asarray(fit[0][0])
 
 
@@ -59,7 +61,11 @@ def correlation(spectrum: Array) -> Array:
     """Give the correlation function of a spectrum C_l, at as many Gauss-Legendre nodes."""
     lmax = len(spectrum) - 1
     alm = spectrum * np.sqrt((2 * np.arange(lmax + 1) + 1) / (4 * np.pi))
-    return np.asarray(sht.synthesis_2d(alm=alm[None] + 0j, lmax=lmax, mmax=0, spin=0, geometry="GL", ntheta=lmax + 1, nphi=1)[0, :, 0])
+    return np.asarray(
+        sht.synthesis_2d(
+            alm=alm[None] + 0j, lmax=lmax, mmax=0, spin=0, geometry="GL", ntheta=lmax + 1, nphi=1
+        )[0, :, 0]
+    )
 
 
 def spectrum(correlation: Array, lmax: int) -> Array:

@@ -23,7 +23,9 @@ def as_weights(mask: Array) -> Array:
         return mask
     mask = np.where(is_missing(mask), 0, mask)
     if mask.min() < -_ROUNDING or mask.max() > 1 + _ROUNDING:
-        raise InputError(f"a mask must hold weights from 0 to 1, not from {mask.min():.3g} to {mask.max():.3g}")
+        raise InputError(
+            f"a mask must hold weights from 0 to 1, not from {mask.min():.3g} to {mask.max():.3g}"
+        )
     return np.asarray(mask.clip(0, 1))
 
 
@@ -67,7 +69,9 @@ def disc_mask(
     for disc in discs:
         longitude, latitude, radius = np.radians(disc)
         if not (math.isfinite(longitude) and abs(disc[1]) <= 90 and 0 < disc[2] <= 180):
-            raise InputError(f"the disc {tuple(disc)} needs a latitude within 90 degrees and a radius from 0 to 180")
+            raise InputError(
+                f"the disc {tuple(disc)} needs a latitude within 90 degrees and a radius from 0 to 180"
+            )
         for start, stop in healpix.disc(nside, np.pi / 2 - latitude, longitude % (2 * np.pi), radius):
             weights[start:stop] = 0
         flat = np.cos(latitude) * np.exp(1j * longitude)

@@ -56,7 +56,9 @@ def as_source(item: Any, nest: bool | None, what: str) -> Source:
     if isinstance(item, str | os.PathLike):
         return MapFile(item, nest=nest)
     if nest is None:
-        raise InputError(f"{what} is a bare array, which has no ordering: set nest=True or nest=False, or pass a SkyMap")
+        raise InputError(
+            f"{what} is a bare array, which has no ordering: set nest=True or nest=False, or pass a SkyMap"
+        )
     return SkyMap(item, nest=nest)
 
 
@@ -80,7 +82,10 @@ class Masking:
             masks = [self._part(part) for part in self.parts]
             masks += [] if self.galactic_cut is None else [galactic_cut(sky, self.galactic_cut)]
             masks += [disc_mask(sky, self.discs)] if self.discs else []
-            self._last = (sky.nside, sky.frame), combined(*(weights_for(m, sky.nside, sky.frame) for m in masks))
+            self._last = (
+                (sky.nside, sky.frame),
+                combined(*(weights_for(m, sky.nside, sky.frame) for m in masks)),
+            )
         return self._last[1]
 
     @staticmethod

@@ -29,7 +29,9 @@ def transformed(values: Array, transform: str | None) -> Array:
         return values
     if transform == "log":
         if count := np.count_nonzero(seen <= 0):
-            raise InputError(f"log needs positive values, and {count} are not; mask them or use asinh or rank")
+            raise InputError(
+                f"log needs positive values, and {count} are not; mask them or use asinh or rank"
+            )
         np.log(seen, out=seen)
     elif transform == "asinh":
         seen -= np.median(seen)

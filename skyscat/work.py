@@ -1,5 +1,6 @@
 """Going through many maps: shared among ranks, kept on disk, and past bad files if asked."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -7,7 +8,7 @@ import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from skyscat.io.output import new_file
 from skyscat.parallel import World
 
 Result = dict[str, Array]
+_T = TypeVar("_T")
 
 
 class Task(Protocol):
@@ -85,7 +87,9 @@ class Runner:
     skipped: dict[int, str] = field(default_factory=dict, init=False)
     reused: int = field(default=0, init=False)
 
-    def each(self, world: World, count: int, task: Callable[[int], Task], take: Callable[[int, Result], None]) -> None:
+    def each(
+        self, world: World, count: int, task: Callable[[int], Task], take: Callable[[int, Result], None]
+    ) -> None:
         """Pass the result of each of this rank's tasks to `take`. A failure is raised on all ranks."""
         skipped, self.reused = {}, 0
         with world.together():
@@ -106,13 +110,17 @@ class Runner:
         if len(self.skipped) == count:
             raise InputError(f"no map could be used; the first: {self.skipped[0]}")
 
-    def gather(self, world: World, count: int, task: Callable[[int], Task], *, everywhere: bool = True) -> dict[int, Result]:
+    def gather(
+        self, world: World, count: int, task: Callable[[int], Task], *, everywhere: bool = True
+    ) -> dict[int, Result]:
         """Give the results of all tasks by position, on every rank or on rank 0 alone."""
         results: dict[int, Result] = {}
         self.each(world, count, task, results.__setitem__)
         if world.size == 1:
             return results
-        mine = {f"{index} {name}": array for index, result in results.items() for name, array in result.items()}
+        mine = {
+            f"{index} {name}": array for index, result in results.items() for name, array in result.items()
+        }
         results = {}
         for part in world.gather(_encoded(mine), everywhere=everywhere):
             for key, array in _decoded(part).items():
@@ -136,12 +144,22 @@ class Runner:
             with new_file(path, overwrite=True) as draft:
                 draft.write_bytes(_encoded(result))
         except (OSError, InputError) as error:
-            raise _FolderError(f"cannot keep finished work in {self.folder}; choose another folder with --work ({error})") from error
+            raise _FolderError(
+                f"cannot keep finished work in {self.folder}; choose another folder with --work ({error})"
+            ) from error
         return result
 
 
 class _FolderError(InputError):
     """The work folder cannot be written: no fault of the map at hand."""
+
+
+def first_good(read: Callable[[int], _T], count: int, skip_bad: bool) -> _T:
+    """Give ``read(0)`` or, with `skip_bad`, the first result that is not an `InputError`."""
+    for index in range(count if skip_bad else 0):
+        with contextlib.suppress(InputError):
+            return read(index)
+    return read(0)
 
 
 def check_readable(paths: Sequence[PathLike]) -> None:

@@ -83,7 +83,9 @@ def _partition(geometry: Geometry, scale: int, band: int, divisions: int) -> Par
 @cached
 def region_labels(geometry: Geometry, divisions: int) -> Array:
     """Give the region of each pixel of the input."""
-    labels = np.empty(math.prod(geometry.shape(0)), np.min_scalar_type(max(geometry.region_count(divisions), 256)))
+    labels = np.empty(
+        math.prod(geometry.shape(0)), np.min_scalar_type(max(geometry.region_count(divisions), 256))
+    )
     for start in range(0, len(labels), 2**20):
         block = labels[start : start + 2**20]
         block[:] = geometry.regions(0, start + np.arange(len(block)), divisions)

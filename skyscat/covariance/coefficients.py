@@ -125,9 +125,18 @@ class Coefficients:
     def iso_mean(self, repeat: bool = False) -> "Coefficients":
         """Average over the first orientation, keeping the offsets of the others from it.
 
-        With `repeat`, the means are laid out again in the full shape.
+        With `repeat`, the means are laid out again in the full shape. Compressed coefficients give
+        the mean that they hold.
         """
-        return self._compressed(lambda a, n: angular.isotropic(a, n, repeat=repeat), None if repeat else "iso")
+        if self.compression == "iso" and not repeat:
+            return self
+        if self.compression and not repeat:
+            return self._changed(
+                lambda c, name: c.S0 if name == "S0" else c.statistics[name][..., 0], compression="iso"
+            )
+        return self._compressed(
+            lambda a, n: angular.isotropic(a, n, repeat=repeat), None if repeat else "iso"
+        )
 
     def fft_ang(self, nharm: int = 1, imaginary: bool = True) -> "Coefficients":
         """Replace the first orientation by a last axis of angular harmonics.
@@ -135,7 +144,12 @@ class Coefficients:
         That axis holds `iso_mean`, then for each harmonic the sum with its cosine and, if
         `imaginary`, with its sine.
         """
-        check_count(f"nharm, for {self.settings.orientations} orientations,", nharm, 0, self.settings.orientations // 2)
+        check_count(
+            f"nharm, for {self.settings.orientations} orientations,",
+            nharm,
+            0,
+            self.settings.orientations // 2,
+        )
         labels = angular.harmonic_names(nharm, imaginary)
         return self._compressed(lambda a, n: angular.harmonics(a, n, nharm, imaginary), labels)
 
@@ -167,7 +181,9 @@ class Coefficients:
         if reference is not None:
             self.settings.check_comparable(reference.settings)
             if not _broadcasts(reference.S0.shape, self.S0.shape):
-                raise InputError(f"a reference of shape {reference.S0.shape[:-1]} does not fit {self.S0.shape[:-1]}")
+                raise InputError(
+                    f"a reference of shape {reference.S0.shape[:-1]} does not fit {self.S0.shape[:-1]}"
+                )
         (p3, p2), (_, t2, t1) = self.pairs.T, self.triples.T
 
         def divide(c: Coefficients, name: str) -> Array:
@@ -209,9 +225,14 @@ class Coefficients:
         """Name the entries of `flatten`, such as ``S3[j3=2,j2=0,l2=1,l3=3].re``."""
         names = []
         for name, array in self.statistics.items():
-            labels = [axes.labels(axis, self.settings, self.compression) for axis in axes.own_axes(name, self.compression)]
+            labels = [
+                axes.labels(axis, self.settings, self.compression)
+                for axis in axes.own_axes(name, self.compression)
+            ]
             parts = (".re", ".im") if np.iscomplexobj(array) else ("",)
-            names += [f"{name}[{','.join(index)}]{part}" for index in itertools.product(*labels) for part in parts]
+            names += [
+                f"{name}[{','.join(index)}]{part}" for index in itertools.product(*labels) for part in parts
+            ]
         return names
 
     def to_map(self, name: str, *index: int, imaginary: bool = False) -> SkyMap:
@@ -221,6 +242,8 @@ class Coefficients:
             raise InputError("a map needs the coefficients of one sky, computed with cells=")
         if len(index) != len(own := self.dims(name)[1:]):
             raise InputError(f"{name} needs one index for each of {', '.join(own)}")
+        for axis, i, size in zip(own, index, getattr(self, name).shape[1:], strict=True):
+            check_count(f"the index of {axis}", i, -size, size - 1)
         values = getattr(self, name)[(slice(None), *index)]
         return SkyMap(values.imag if imaginary else values.real, nest=True, frame=self.settings.frame)
 
@@ -235,15 +258,21 @@ class Coefficients:
         first = parts[0]
         for part in parts:
             first._check_like(part)
-        arrays = {name: np.stack([getattr(p, name) for p in parts]) for name in (*first.statistics, *DIAGNOSTICS)}
+        arrays = {
+            name: np.stack([getattr(p, name) for p in parts]) for name in (*first.statistics, *DIAGNOSTICS)
+        }
         resamples = None
         if all(part.resamples is not None for part in parts):
             most = max(len(part.resamples.S0) for part in parts)  # type: ignore[union-attr]
             padded = [part._padded_resamples(most) for part in parts]
             resamples = Coefficients.stack(padded)._rebatched(lambda array: array.swapaxes(0, 1))
-        differing = {key: None for key in ("frame", "unit") if len({getattr(p.settings, key) for p in parts}) > 1}
+        differing = {
+            key: None for key in ("frame", "unit") if len({getattr(p.settings, key) for p in parts}) > 1
+        }
         settings = dataclasses.replace(first.settings, **differing)  # type: ignore[arg-type]
-        return dataclasses.replace(first, **arrays, settings=settings, names=tuple(names) if names else None, resamples=resamples)
+        return dataclasses.replace(
+            first, **arrays, settings=settings, names=tuple(names) if names else None, resamples=resamples
+        )
 
     def to_xarray(self) -> "xr.Dataset":
         """Give a labelled dataset, with real and imaginary parts apart: what `save` writes."""
@@ -271,7 +300,9 @@ class Coefficients:
         return to_scat_cov(self)
 
     @staticmethod
-    def from_foscat(result: Any, shape: int | tuple[int, ...], *, kernel_size: int | None = None) -> "Coefficients":
+    def from_foscat(
+        result: Any, shape: int | tuple[int, ...], *, kernel_size: int | None = None
+    ) -> "Coefficients":
         """Convert foscat's ``scat_cov``, for a map of nside `shape` or an image or series of that shape.
 
         Its batch and mask axes are kept unless they have length one.
@@ -340,7 +371,9 @@ class Coefficients:
         if self.compression:
             raise InputError("these coefficients are compressed already")
         return self._changed(
-            lambda c, name: compress(c.statistics[name], len(axes.STATISTICS[name]) - 1) if name != "S0" else c.S0,
+            lambda c, name: (
+                compress(c.statistics[name], len(axes.STATISTICS[name]) - 1) if name != "S0" else c.S0
+            ),
             compression=compression,
         )
 
@@ -356,7 +389,9 @@ class Coefficients:
         cells = {self.settings.cells, other.settings.cells}
         whole = any(c.S0.ndim == 1 for c in (self, other))
         if kinds[0] != kinds[1] or (len(cells) > 1 and not whole):
-            raise InputError("the coefficients differ in compression, normalisation, cells or number of fields")
+            raise InputError(
+                "the coefficients differ in compression, normalisation, cells or number of fields"
+            )
 
 
 def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:

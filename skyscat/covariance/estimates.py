@@ -34,7 +34,12 @@ def at_finest_scale(job: Job, piece: Piece) -> Piece:
     fields = [double(f, None if weights is None else weights[:, 0], job.geometry) for f in piece.fields]
     if weights is not None:
         weights = weights.repeat(fields[0].shape[1] // weights.shape[2], axis=2)
-    return Piece(piece.results, fields, [moments(f, None if weights is None else weights[:, 0]) for f in fields], weights)
+    return Piece(
+        piece.results,
+        fields,
+        [moments(f, None if weights is None else weights[:, 0]) for f in fields],
+        weights,
+    )
 
 
 def standardising(measured: Array) -> Array:
@@ -63,7 +68,9 @@ def estimate(job: Job, piece: Piece) -> tuple[Arrays, Arrays | None]:
 
     layout = layout_of(geometry.orientations, settings.scales, len(inputs))
     power = (piece.moments[0][:, 1] * piece.moments[-1][:, 1])[:, None, None, None]
-    pixels = np.array([math.prod(geometry.shape(j)) for j in scales]) / (sums.shape[2] if settings.cells else 1)
+    pixels = np.array([math.prod(geometry.shape(j)) for j in scales]) / (
+        sums.shape[2] if settings.cells else 1
+    )
     with np.errstate(divide="ignore", invalid="ignore"):
         if not jackknife:
             return _means(layout, sums, power, pixels) | {"S0": _zeroth(zeroth, centre)}, None

@@ -1,7 +1,6 @@
 """The default features: few, real, and free of a field's units, zero level and rotation."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -77,7 +76,9 @@ def _evaluate(c: Coefficients, name: str, a: Array, b: Array) -> Array:
     if name == "anisotropy":
         return np.asarray(abs(np.log(c.S2) @ np.exp(1j * phase)) / len(l))
     if name.startswith("S3"):
-        terms = c.S3.real[..., b * (b + 1) // 2 + a, :, :] / np.sqrt(c.S2[..., a, :, None] * c.S2[..., b, None, :])
+        terms = c.S3.real[..., b * (b + 1) // 2 + a, :, :] / np.sqrt(
+            c.S2[..., a, :, None] * c.S2[..., b, None, :]
+        )
     elif name in ("S4", "S4_aligned"):
         terms = np.log(diagonal(a) / c.S2[..., a, :, None])
     else:  # correlations between the moduli of two orientations, or of two adjacent scales
@@ -98,11 +99,12 @@ def invariant_features(c: Coefficients) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
         families = _families(settings.scales, settings.orientations)
         features = np.concatenate([_evaluate(c, name, *scales.T) for name, scales in families], axis=-1)
-    shrink = 4 if settings.nside else 2 ** len(settings.shape)
-    pixels = math.prod(settings.shape) / float(shrink) ** (np.arange(settings.scales) - settings.doubled)
+    pixels = settings.pixel_counts
     if settings.cells:
         least = np.minimum(LEAST_PIXELS * 12 * settings.cells**2 / pixels, 0.25)
     else:
         least = LEAST_PIXELS / pixels
     enough = c.sky_fraction >= least
-    return np.where(np.isfinite(features) & enough[..., table.finest] & enough[..., table.coarsest], features, np.nan)
+    return np.where(
+        np.isfinite(features) & enough[..., table.finest] & enough[..., table.coarsest], features, np.nan
+    )

@@ -107,11 +107,15 @@ class _Repairs:
             mask = self.backend.bk_cast(cover.weight[None])
         return super().masked_mean(x, mask, **options)  # type: ignore[misc]
 
-    def _compute_S3(self, j2: int, j3: int, waves: Any, mask: Any, moduli: Any, *args: Any, **options: Any) -> Any:  # noqa: N802
+    def _compute_S3(
+        self, j2: int, j3: int, waves: Any, mask: Any, moduli: Any, *args: Any, **options: Any
+    ) -> Any:  # noqa: N802
         moduli[j2].is_modulus = True  # every modulus comes here before it is filtered or averaged
         return super()._compute_S3(j2, j3, waves, mask, moduli, *args, **options)  # type: ignore[misc]
 
-    def _compute_S4(self, j1: int, j2: int, mask: Any, first: Any, M2convPsi_dic: Any = None, **options: Any) -> Any:  # noqa: N802, N803
+    def _compute_S4(
+        self, j1: int, j2: int, mask: Any, first: Any, M2convPsi_dic: Any = None, **options: Any
+    ) -> Any:  # noqa: N802, N803
         if not self.use_2D:
             return super()._compute_S4(j1, j2, mask, first, M2convPsi_dic, **options)  # type: ignore[misc]
         second = first if M2convPsi_dic is None else M2convPsi_dic
@@ -124,7 +128,9 @@ def _operator(geometry: str, options: tuple[tuple[str, Any], ...]) -> Any:
         from foscat import scat_cov, scat_cov1D, scat_cov2D
 
         base = {"healpix": scat_cov, "2d": scat_cov2D, "1d": scat_cov1D}[geometry].funct
-        operator = type("Repaired", (_Repairs, base), {})(TEMPLATE_PATH=tempfile.gettempdir(), **dict(options))
+        operator = type("Repaired", (_Repairs, base), {})(
+            TEMPLATE_PATH=tempfile.gettempdir(), **dict(options)
+        )
     if geometry == "2d" and operator.NORIENT == 1:  # foscat gives that wavelet axes it cannot use
         for part in (operator.ww_RealT, operator.ww_ImagT):
             part[1] = part[1][None, :, :, 0, 0]
@@ -145,7 +151,9 @@ class Foscat:
 
     def __init__(self, job: Job, batch: Batch, options: dict[str, Any]) -> None:
         settings = job.settings
-        refused = _REFUSED | ({} if settings.geometry == "2d" else {"LAMBDA": "foscat ignores it but for images"})
+        refused = _REFUSED | (
+            {} if settings.geometry == "2d" else {"LAMBDA": "foscat ignores it but for images"}
+        )
         for name in options:
             if name in refused or name not in (*_CONSTRUCTOR, *_EVAL):
                 known = f"the options are {', '.join(_CONSTRUCTOR + _EVAL)}"
@@ -159,8 +167,12 @@ class Foscat:
     def footprint(self) -> float:
         """Estimate foscat's peak memory, in bytes."""
         s = self.settings
-        growth = max(s.orientations / 4, 0.5 * (s.orientations / 4) ** 3, 0.5) * np.dtype(s.dtype).itemsize / 4
-        return _BYTES[s.geometry, s.kernel_size] * math.prod(self.job.geometry.shape(0)) * growth * self.bundle
+        growth = (
+            max(s.orientations / 4, 0.5 * (s.orientations / 4) ** 3, 0.5) * np.dtype(s.dtype).itemsize / 4
+        )
+        return (
+            _BYTES[s.geometry, s.kernel_size] * math.prod(self.job.geometry.shape(0)) * growth * self.bundle
+        )
 
     def statistics(self, piece: Piece, fine: Piece) -> Arrays:
         """Give S1 to S4 as ``[map, 1, 1, ...]``, for one field and that field at the finest scale."""
@@ -185,18 +197,24 @@ class Foscat:
             operator.present = None if present is None else present.astype(settings.dtype)
             scales = settings.scales - bool(settings.nside and settings.doubled)  # foscat adds that one
             with _quiet():
-                result = operator.eval(*images, Jmax=scales, **{k: v for k, v in self.options.items() if k in _EVAL})
+                result = operator.eval(
+                    *images, Jmax=scales, **{k: v for k, v in self.options.items() if k in _EVAL}
+                )
         except (RuntimeError, TypeError, ValueError, NameError, IndexError) as error:
             if not self.options:
                 raise
-            raise InputError(f"foscat fails with {', '.join(self.options)}: {str(error).splitlines()[0]}") from error
+            raise InputError(
+                f"foscat fails with {', '.join(self.options)}: {str(error).splitlines()[0]}"
+            ) from error
         operator.covers, operator.tables = {}, {}
         if result is None:
             raise InputError(f"foscat refuses a field of the shape {settings.shape}")
 
         power, arrays = deviations[0] * deviations[-1], _arrays(result, self.settings, (self.bundle, 1, 1))
         zeroth = arrays.pop("S0")
-        arrays = {name: array * (math.sqrt(power) if name == "S1" else power) for name, array in arrays.items()}
+        arrays = {
+            name: array * (math.sqrt(power) if name == "S1" else power) for name, array in arrays.items()
+        }
         if self.options.get("use_median") and len(images) == self.bundle == 1:
             arrays["S0"] = zeroth * deviations[0] + [offset, 0]
         return arrays
@@ -221,14 +239,20 @@ def to_scat_cov(c: Coefficients) -> Any:
     series, tensors = c.settings.geometry == "1d", {}
     for name, array in c.statistics.items():
         own = array.shape[c.S0.ndim - 1 :]
-        tensors[name.lower()] = operator.backend.bk_cast(np.array(array).reshape(-1, 1, *(own[:1] if series else own)))
+        tensors[name.lower()] = operator.backend.bk_cast(
+            np.array(array).reshape(-1, 1, *(own[:1] if series else own))
+        )
     return scat_cov(**tensors, backend=operator.backend, use_1D=series)
 
 
 def from_scat_cov(result: Any, shape: int | tuple[int, ...], kernel_size: int | None) -> Coefficients:
     """Convert from foscat's ``scat_cov``. What it does not record is NaN."""
     geometry = "1d" if result.use_1D else "2d" if isinstance(shape, tuple) else "healpix"
-    sizes = (healpix.count(healpix.check_nside(shape)),) if geometry == "healpix" else tuple(np.ravel(shape).tolist())  # type: ignore[arg-type]
+    sizes = (
+        (healpix.count(healpix.check_nside(shape)),)
+        if geometry == "healpix"
+        else tuple(np.ravel(shape).tolist())
+    )  # type: ignore[arg-type]
     if result.S4.ndim != (3 if result.use_1D else 6) or result.S2.ndim != (3 if result.use_1D else 4):
         raise InputError("only an uncompressed scat_cov of scalar fields can be converted")
     scales, orientations = result.S2.shape[2], 1 if result.use_1D else result.S2.shape[3]

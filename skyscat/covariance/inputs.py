@@ -55,7 +55,9 @@ def _joined(data: Any, arrays: list[Array]) -> Array:
 
 def _stated(nest: bool | None, what: str) -> bool:
     if nest is None:
-        raise InputError(f"{what} is a bare array, which has no ordering: set nest=True or nest=False, or pass a SkyMap")
+        raise InputError(
+            f"{what} is a bare array, which has no ordering: set nest=True or nest=False, or pass a SkyMap"
+        )
     return nest
 
 
@@ -117,7 +119,9 @@ def gather(geometry: str, data: list[Any], mask: Any, nest: bool | None, *, need
     shape, batches = arrays[0].shape[-axes:], [array.shape[:-axes] for array in arrays]
     for array in arrays:
         if array.shape[-axes:] != shape:
-            raise InputError(f"the field has the shape {shape}, but its mask or the other field has {array.shape[-axes:]}")
+            raise InputError(
+                f"the field has the shape {shape}, but its mask or the other field has {array.shape[-axes:]}"
+            )
     try:
         leading = np.broadcast_shapes(*batches)
     except ValueError:
@@ -125,4 +129,6 @@ def gather(geometry: str, data: list[Any], mask: Any, nest: bool | None, *, need
         raise InputError(f"the batches {' and '.join(map(str, batches))} do not match; {advice}") from None
     picks = [(np.arange(math.prod(b)).reshape(b) + np.zeros(leading, int)).ravel() for b in batches]
     flat = [array.reshape(-1, math.prod(shape)) for array in arrays]
-    return Batch(flat[: len(data)], None if mask is None else flat[-1], picks, leading, shape, order, frame, unit)
+    return Batch(
+        flat[: len(data)], None if mask is None else flat[-1], picks, leading, shape, order, frame, unit
+    )

@@ -32,7 +32,9 @@ def geometry_for(settings: Settings, nest: bool) -> Geometry:
     factor = 2 if settings.doubled else 1
     if settings.nside:
         nside = check_nside(settings.nside * factor)
-        return Sphere(nside, nest, settings.orientations, settings.wavelet, settings.kernel_size, settings.dtype)
+        return Sphere(
+            nside, nest, settings.orientations, settings.wavelet, settings.kernel_size, settings.dtype
+        )
     size = tuple(n * factor for n in settings.shape)
     if math.prod(size) > MOST_PIXELS:
         raise InputError(f"the shape {settings.shape} is above the limit of {MOST_PIXELS // factor} values")
@@ -44,7 +46,9 @@ def count_scales(settings: Settings, wanted: int | None) -> int:
     side = geometry_for(settings, True).side(0)
     if settings.nside:
         if settings.cells and settings.cells > settings.nside:
-            raise InputError(f"cells of nside {settings.cells} are smaller than the pixels of nside {settings.nside}")
+            raise InputError(
+                f"cells of nside {settings.cells} are smaller than the pixels of nside {settings.nside}"
+            )
         most = (side // (settings.cells or 1)).bit_length()
         usual = max((side // (settings.cells * CELL_SIDE)).bit_length(), 1) if settings.cells else most
     else:
@@ -81,7 +85,11 @@ def footprint(job: Job, batch: Batch) -> tuple[float, float]:
     sums = 16 * math.comb(scales + 2, 3) * count**3 + 16 * sides * math.comb(scales + 1, 2) * count**2
     cuts = settings.cells or jackknife
     kept = sums * (geometry.region_count(cuts) if cuts else 1)
-    per_row = 240 * count * settings.kernel_size**2 / 9 * size / 4 if settings.wavelet == "foscat" and settings.nside else 0
+    per_row = (
+        240 * count * settings.kernel_size**2 / 9 * size / 4
+        if settings.wavelet == "foscat" and settings.nside
+        else 0
+    )
     tables = min(CACHE_BYTES, pixels * (20 + per_row / LANES)) + held * (30 + 2 * per_row / LANES)
     return working + 3 * kept, tables + 8 * sums + kept * len(batch.picks[0])
 
@@ -112,7 +120,9 @@ def run(job: Job, batch: Batch, foscat_options: dict[str, object]) -> Coefficien
                 if piece.results.size == count:
                     output[name] = array.reshape(count, *array.shape[2:])
                 else:
-                    output.setdefault(name, np.empty((count, *array.shape[2:]), array.dtype))[piece.results] = array
+                    output.setdefault(name, np.empty((count, *array.shape[2:]), array.dtype))[
+                        piece.results
+                    ] = array
 
     def shaped(array: Array, regions: bool) -> Array:
         return array.reshape(*batch.leading, *array.shape[1 if regions else 2 :])

@@ -57,7 +57,9 @@ def pieces(batch: Batch, most: int, dtype: str, *, weightings: bool, joint: bool
                 for results in np.array_split(members, -(-len(members) // _MOST_WEIGHTINGS)):
                     fields = [field[i : i + 1] for field, i in zip(batch.fields, key, strict=False)]
                     weights = _rows(batch.masks, batch.picks[sides][results])[None]
-                    yield from _settled(results[None], fields, weights.astype(dtype, copy=False), dtype, joint)
+                    yield from _settled(
+                        results[None], fields, weights.astype(dtype, copy=False), dtype, joint
+                    )
             return
     for start in range(0, count, most):
         results = np.arange(start, min(start + most, count))
@@ -65,11 +67,15 @@ def pieces(batch: Batch, most: int, dtype: str, *, weightings: bool, joint: bool
         masks = None
         if batch.masks is not None:
             pick = batch.picks[sides][results]
-            masks = _rows(batch.masks, pick[:1] if (pick == pick[0]).all() else pick)[:, None].astype(dtype, copy=False)
+            masks = _rows(batch.masks, pick[:1] if (pick == pick[0]).all() else pick)[:, None].astype(
+                dtype, copy=False
+            )
         yield from _settled(results[:, None], fields, masks, dtype, joint)
 
 
-def _settled(results: Array, fields: list[Array], weights: Array | None, dtype: str, joint: bool) -> Iterator[Piece]:
+def _settled(
+    results: Array, fields: list[Array], weights: Array | None, dtype: str, joint: bool
+) -> Iterator[Piece]:
     """Fold missing values into the weights, and take the fields that have none apart."""
 
     def measured() -> list[Array]:
@@ -95,6 +101,8 @@ def _settled(results: Array, fields: list[Array], weights: Array | None, dtype: 
         yield Piece(results, fields, found, weights)
         return
     for result in results[whole].T:
-        yield from _settled(result[:, None], [_rows(f, np.flatnonzero(whole)) for f in fields], None, dtype, joint)
+        yield from _settled(
+            result[:, None], [_rows(f, np.flatnonzero(whole)) for f in fields], None, dtype, joint
+        )
     if not whole.all():
         yield Piece(results[~whole], [f[~whole] for f in fields], [m[~whole] for m in found], weights[~whole])

@@ -115,7 +115,10 @@ class ScatCov(Estimator):
             raise InputError("cells and jackknife cannot be combined")
         if self.engine == "foscat" and (jackknife or cells):
             raise InputError(f'{"cells" if cells else "jackknife"} needs engine="native"')
-        data, need_nest = [field] if other is None else [field, other], self.engine == "foscat" or settings.doubled
+        data, need_nest = (
+            [field] if other is None else [field, other],
+            self.engine == "foscat" or settings.doubled,
+        )
         batch = gather(self.geometry, data, mask, self.nest, need_nest=need_nest)
         settings = dataclasses.replace(settings, shape=batch.shape, frame=batch.frame, unit=batch.unit)
         settings = dataclasses.replace(settings, scales=jobs.count_scales(settings, self.scales))
@@ -145,7 +148,9 @@ class ScatCov(Estimator):
         check_choice(f"kernel_size, for {self.geometry},", size, sizes)
         check_choice(f"wavelet, for {self.geometry} on the {self.engine} engine,", wavelet, wavelets)
         if self.foscat_options and self.engine == "native":
-            raise InputError(f'the native engine does not do {", ".join(self.foscat_options)}; set engine="foscat"')
+            raise InputError(
+                f'the native engine does not do {", ".join(self.foscat_options)}; set engine="foscat"'
+            )
         if cells is not None:
             if not sphere:
                 raise InputError("cells need a HEALPix map")

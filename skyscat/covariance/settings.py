@@ -49,6 +49,12 @@ class Settings:
         return finest * 2.0 ** (np.arange(self.scales) - self.doubled)
 
     @property
+    def pixel_counts(self) -> Array:
+        """About how many pixels each scale's grid has."""
+        shrink = 2.0 if self.geometry == "1d" else 4.0
+        return math.prod(self.shape) / shrink ** (np.arange(self.scales) - self.doubled)
+
+    @property
     def wavelengths(self) -> Array:
         """The wavelength of each scale's wavelet."""
         return self.pixel_sizes * (2 * math.pi / WAVENUMBERS[self.geometry, self.kernel_size])

@@ -55,9 +55,16 @@ def to_dataset(c: Coefficients) -> xr.Dataset:
         coordinates["cell"] = ("cell", np.arange(c.S0.shape[-2]), {"ordering": "NESTED"})
     if c.names:
         coordinates["map"] = list(c.names)
-    state = {"compression": "harmonics" if "harmonic" in used else c.compression, "normalization": c.normalization}
-    attributes = stamp(CONTENT) | settings_to_attributes(settings) | {k: v or "none" for k, v in state.items()}
-    return xr.Dataset(variables, coordinates, attributes | ({"nside": settings.nside} if settings.nside else {}))
+    state = {
+        "compression": "harmonics" if "harmonic" in used else c.compression,
+        "normalization": c.normalization,
+    }
+    attributes = (
+        stamp(CONTENT) | settings_to_attributes(settings) | {k: v or "none" for k, v in state.items()}
+    )
+    return xr.Dataset(
+        variables, coordinates, attributes | ({"nside": settings.nside} if settings.nside else {})
+    )
 
 
 def from_dataset(dataset: xr.Dataset) -> Coefficients:
@@ -66,9 +73,13 @@ def from_dataset(dataset: xr.Dataset) -> Coefficients:
     def read(name: str) -> Array | None:
         if f"{name}_real" not in dataset:
             return dataset[name].to_numpy() if name in dataset else None
-        return np.stack([dataset[f"{name}_{part}"] for part in ("real", "imag")], axis=-1).view(complex)[..., 0]
+        return np.stack([dataset[f"{name}_{part}"] for part in ("real", "imag")], axis=-1).view(complex)[
+            ..., 0
+        ]
 
-    state: dict[str, Any] = {key: dataset.attrs[key] for key in ("compression", "normalization") if dataset.attrs[key] != "none"}
+    state: dict[str, Any] = {
+        key: dataset.attrs[key] for key in ("compression", "normalization") if dataset.attrs[key] != "none"
+    }
     if "harmonic" in dataset.coords:
         state["compression"] = tuple(dataset["harmonic"].to_numpy().tolist())
     state["settings"] = settings_from_attributes(dataset.attrs)
@@ -78,4 +89,6 @@ def from_dataset(dataset: xr.Dataset) -> Coefficients:
         return Coefficients(**arrays, **state, **more)
 
     names = tuple(dataset["map"].to_numpy().tolist()) if "map" in dataset.coords else None
-    return coefficients("", names=names, resamples=coefficients(_RESAMPLES) if "resample" in dataset.dims else None)
+    return coefficients(
+        "", names=names, resamples=coefficients(_RESAMPLES) if "resample" in dataset.dims else None
+    )

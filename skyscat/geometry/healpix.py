@@ -182,7 +182,9 @@ def _unwrapped(rings: Rings, taps: Array, back: Array) -> tuple[Array, Array]:
     return ring, np.where(2 * place < size, place, place - size) - back[:, None]
 
 
-def _wavelet(rings: Rings, ring: Array, place: Array, filters: int, name: str, size: int, dtype: str) -> _Sliding:
+def _wavelet(
+    rings: Rings, ring: Array, place: Array, filters: int, name: str, size: int, dtype: str
+) -> _Sliding:
     kind, step, middle = _runs(rings, ring, place, name == "uniform", name == "uniform")
     length, taps, weights = wavelet_weights(rings, ring[middle], place[middle], name, size, filters, dtype)
     return _Sliding(kind, step, length, *_unwrapped(rings, taps, step[middle]), weights)

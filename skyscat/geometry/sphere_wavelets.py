@@ -56,9 +56,7 @@ def wavelet_weights(
 
 
 @helper
-def _add_tap(
-    stencil: Any, row: int, k: int, pixel: int, share: float, value: complex
-) -> None:
+def _add_tap(stencil: Any, row: int, k: int, pixel: int, share: float, value: complex) -> None:
     """Add `share` of a node's `value` to filter k at `pixel`."""
     length, taps, weights = stencil
     if share < 1e-9:
@@ -123,7 +121,9 @@ def _bilinear(
 
 
 @helper
-def _nearest(rings: Rings, centre: int, phi: float, span: int, wanted: int, found: Array, taps: Array, place: Array) -> Any:
+def _nearest(
+    rings: Rings, centre: int, phi: float, span: int, wanted: int, found: Array, taps: Array, place: Array
+) -> Any:
     """Find the nearest pixels and their places, in pixels along (e_theta, e_phi); count them.
 
     Pixels that tie with the last are kept, so that the stencil has the grid's symmetries. The
@@ -207,7 +207,9 @@ def _kriged(
             damped[u, v] *= np.exp(-0.5 / variance * ((u - half) ** 2 + (v - half) ** 2))
     for job in jobs(counter, len(ring_of) // _BLOCK + 1):
         for row in range(job * _BLOCK, min((job + 1) * _BLOCK, len(ring_of))):
-            size = length[row] = _nearest(rings, ring_of[row], longitude[row], span, nearest, found, taps[row], place)
+            size = length[row] = _nearest(
+                rings, ring_of[row], longitude[row], span, nearest, found, taps[row], place
+            )
             for i in range(size):
                 matrix[i, i], right[i, -1] = 1 + _NUGGET, 1.0
                 for j in range(i + 1, size):

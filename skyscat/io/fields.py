@@ -57,7 +57,15 @@ def geometry_of(path: PathLike, *, hdu: int | str | None = None, ordered: bool =
         with containers.open_hdu(path, hdu) as (found, header):
             if {"NSIDE", "ORDERING", "PIXTYPE", "NESTED"} & header.keys():
                 return "healpix"
-            shape = found.shape if found.is_image else (header["NAXIS2"] * found.columns[0].dtype.itemsize // found.columns[0].dtype.base.itemsize,)
+            shape = (
+                found.shape
+                if found.is_image
+                else (
+                    header["NAXIS2"]
+                    * found.columns[0].dtype.itemsize
+                    // found.columns[0].dtype.base.itemsize,
+                )
+            )
     shape = tuple(n for n in shape if n > 1)
     if ordered or (len(shape) == 1 and shape[0] in 12 * 4 ** np.arange(16)):
         return "healpix"

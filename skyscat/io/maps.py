@@ -61,7 +61,12 @@ def read_mask(path: PathLike, *, nest: bool | None = None) -> SkyMap:
 
 
 def _read(
-    path: PathLike, field: int | str | None, hdu: int | str | None, nest: bool | None, frame: str | None, insist: bool
+    path: PathLike,
+    field: int | str | None,
+    hdu: int | str | None,
+    nest: bool | None,
+    frame: str | None,
+    insist: bool,
 ) -> SkyMap:
     header: dict[str, Any] = {}
     if containers.is_numpy(path):
@@ -84,11 +89,17 @@ def _read(
     ordering = _ORDERINGS.get(str(header.get("ORDERING", "")).strip().upper(), header.get("NESTED"))
     if not isinstance(ordering, bool):
         if nest is None:
-            raise InputError("the file does not state its ordering; give --nest or --ring (nest=True or False)")
+            raise InputError(
+                "the file does not state its ordering; give --nest or --ring (nest=True or False)"
+            )
         ordering = nest
     elif insist and nest not in (None, ordering):
-        raise InputError(f"the header says {'NESTED' if ordering else 'RING'}, which contradicts the ordering given")
-    stated = next(filter(None, (frame_named(str(header.get(key, ""))) for key in ("COORDSYS", "FRAME"))), None)
+        raise InputError(
+            f"the header says {'NESTED' if ordering else 'RING'}, which contradicts the ordering given"
+        )
+    stated = next(
+        filter(None, (frame_named(str(header.get(key, ""))) for key in ("COORDSYS", "FRAME"))), None
+    )
     if stated and check_frame(frame) not in (None, stated):
         raise InputError(f"the header says the frame is {stated}, not {frame}")
     return SkyMap(values, nest=ordering, frame=stated or frame, unit=unit)
@@ -103,7 +114,9 @@ def _one_map(array: Array, field: int | str | None) -> Array:
 def _from_table(table: Any, header: dict[str, Any], field: int | str | None) -> tuple[Array, str | None]:
     names = list(table.columns.names)
     if str(header.get("ORDERING", "")).strip().upper() in ("NUNIQ", "RANGE") or "UNIQ" in names:
-        raise InputError("multi-order maps and coverage maps (MOC) are not supported; flatten it to one nside")
+        raise InputError(
+            "multi-order maps and coverage maps (MOC) are not supported; flatten it to one nside"
+        )
     indices = [name for name in names if name.upper() in _INDEX_COLUMNS and len(names) > 1]
     if not indices and str(header.get("INDXSCHM", "")).strip().upper() == "EXPLICIT" and len(names) > 1:
         indices = names[:1]

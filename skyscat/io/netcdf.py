@@ -35,5 +35,7 @@ def read_dataset(path: PathLike) -> "xr.Dataset":
         if "skyscat_format" not in dataset.attrs:
             raise InputError("not a file that skyscat wrote")
         if (version := dataset.attrs["skyscat_format"]) > FORMAT_VERSION:
-            raise InputError(f"format {version} is newer than this skyscat reads ({FORMAT_VERSION}); upgrade it")
+            raise InputError(
+                f"format {version} is newer than this skyscat reads ({FORMAT_VERSION}); upgrade it"
+            )
     return dataset

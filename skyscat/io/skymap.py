@@ -1,14 +1,17 @@
 """A HEALPix map that knows its ordering, frame and unit."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat._typing import Array, PathLike
 from skyscat.errors import InputError, check_choice
 from skyscat.io.frames import check_frame
 from skyscat.io.missing import with_nan
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class SkyMap:
@@ -72,6 +75,19 @@ class SkyMap:
         count = present.sum(axis=1)
         total = children.sum(axis=1, dtype=np.float64, where=present)
         return self.with_values(total / np.where(2 * count >= children.shape[1], count, np.nan))
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write NESTED HEALPix FITS."""
+        from skyscat.io.maps import write_map
+
+        write_map(path, self, overwrite=overwrite)
+
+    def plot(self, path: PathLike | None = None, *, title: str = "", overwrite: bool = False) -> "Figure":
+        """Draw the map in the Mollweide projection, and save the figure if given a path."""
+        from skyscat.report.figures import deliver
+        from skyscat.report.sky import mollweide
+
+        return deliver(lambda figure: mollweide(figure.add_subplot(), self, title), path, overwrite=overwrite)
 
     def __repr__(self) -> str:
         seen = 1 - np.isnan(self.values).mean()

@@ -121,9 +121,7 @@ def _average(
 
 
 @kernel
-def _reliability(
-    counter: Array, cover: Array, of: int, stencil: Stencil, full: float, least: float
-) -> None:
+def _reliability(counter: Array, cover: Array, of: int, stencil: Stencil, full: float, least: float) -> None:
     rows, kinds, shifts, length, taps, weights = stencil
     for job in jobs(counter, len(cover) * chunk_count(len(rows))):
         which, start, stop = locate(job, len(rows))

@@ -82,9 +82,7 @@ def _call(builder: Any, name: str, result: Any, args: Sequence[Any], **flags: An
     bits = 32 if isinstance(args[-1].type.element, ir.FloatType) else 64
     signature = ir.FunctionType(result, [arg.type for arg in args])
     name = f"llvm.{name}.v{args[-1].type.count}f{bits}"
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, signature, name), args, **flags
-    )
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **flags)
 
 
 def _makers(lanes_of: Callable[[Any], int]) -> tuple[Any, Any, Any]:

@@ -63,9 +63,7 @@ def add_products(
 
 
 @helper
-def _add_tile(
-    tile: Array, count: int, gain: Array, sides: int, blocks: Array, work: Any, plane: int
-) -> None:
+def _add_tile(tile: Array, count: int, gain: Array, sides: int, blocks: Array, work: Any, plane: int) -> None:
     """Add a tile, times ``gain[i, plane]``, to the running sums of one weighting.
 
     A block's entries in ``products[plane, filter, block]`` are four real parts, then four

@@ -28,7 +28,6 @@ _WORK_PER_THREAD = 200_000
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-
 class _SharedCache(FunctionCache):
     """Numba's disk cache, written by rank 0 alone: its index is not safe from a race."""
 
@@ -89,9 +88,7 @@ def run(function: Callable[..., None], *args: Any, work: int) -> None:
     """Call ``function(counter, *args)`` on as many threads as `work` vector operations repay."""
     limit = thread_count() if work >= 2 * _WORK_PER_THREAD else 1
     counter = np.zeros((min(limit, work // _WORK_PER_THREAD) or 1, 16), np.int64)  # a cache line each
-    others = [
-        _pool(os.getpid(), limit - 1).submit(function, counter, *args) for _ in range(len(counter) - 1)
-    ]
+    others = [_pool(os.getpid(), limit - 1).submit(function, counter, *args) for _ in range(len(counter) - 1)]
     function(counter, *args)
     for future in others:
         if not future.cancel():

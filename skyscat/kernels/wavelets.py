@@ -5,7 +5,22 @@ from collections.abc import Callable
 import numpy as np
 
 from skyscat._typing import Array
-from skyscat.kernels.lanes import LANES, WIDE_REGISTERS, load, load_part, outer, part_lanes, split, spread, spread_part, sqrt, store, total, zeros, zeros_part
+from skyscat.kernels.lanes import (
+    LANES,
+    WIDE_REGISTERS,
+    load,
+    load_part,
+    outer,
+    part_lanes,
+    split,
+    spread,
+    spread_part,
+    sqrt,
+    store,
+    total,
+    zeros,
+    zeros_part,
+)
 from skyscat.kernels.runtime import allocating_helper, helper, jobs, kernel, run
 from skyscat.kernels.tables import (
     MODULI,
@@ -66,9 +81,7 @@ _convolve_most, _convolve_fewer, _convolve_one = map(_convolver, (_MOST, _MOST -
 
 
 @helper
-def convolve(
-    field: Array, channels: int, wavelet: Stencil, entries: Array, count: int, tile: Array
-) -> None:
+def convolve(field: Array, channels: int, wavelet: Stencil, entries: Array, count: int, tile: Array) -> None:
     """Set ``tile[i, output, c] = (field[:, c] * wavelet)[entries[i], output]``, for i < count."""
     channel = np.int64(0)
     while channel < channels:
@@ -94,9 +107,7 @@ def scratch(like: Array, a: int, b: int, c: int) -> Array:
 
 
 @kernel
-def _moduli(
-    counter: Array, fields: Array, sides: int, cover: Array, wavelet: Stencil, turns: Array
-) -> None:
+def _moduli(counter: Array, fields: Array, sides: int, cover: Array, wavelet: Stencil, turns: Array) -> None:
     orientations, filters, _ = turns.shape
     rows, first = wavelet.rows, fields.shape[2] - sides * orientations
     tile = scratch(fields, TILE, wavelet.weights.shape[2], sides)

@@ -98,7 +98,14 @@ class SkyClassifier(Estimator):
         self.mpi = mpi
 
     def fit(
-        self, maps: Any, labels: Any, *, mask: Any = None, masks: Any = None, groups: Any = None, runner: Runner | None = None
+        self,
+        maps: Any,
+        labels: Any,
+        *,
+        mask: Any = None,
+        masks: Any = None,
+        groups: Any = None,
+        runner: Runner | None = None,
     ) -> Self:
         """Train, then calibrate and score on held-out groups.
 
@@ -125,7 +132,9 @@ class SkyClassifier(Estimator):
             raise InputError("min_sky must be above 0 and at most 1, and min_scale must be zero or more")
         if is_one_map(maps):
             raise InputError("training needs a sequence of maps")
-        survey = self._survey(maps, mask, masks, Treatment(self.nside, self.beam, self.noise, self.map_transform))
+        survey = self._survey(
+            maps, mask, masks, Treatment(self.nside, self.beam, self.noise, self.map_transform)
+        )
         classes, index = numbered(labels, len(survey.maps), "labels")
         group = None if groups is None else numbered(groups, len(survey.maps), "groups")[1]
         world = self._world(survey, index, group)
@@ -137,7 +146,9 @@ class SkyClassifier(Estimator):
             settings = dataclasses.replace(settings, scales=count_scales(settings, survey.descriptor.scales))
             first_scale = int((settings.wavelengths * 60 < (self.min_scale or 0)).sum())
             if first_scale == settings.scales:
-                raise InputError(f"min_scale leaves no scale: the largest is {settings.wavelengths[-1] * 60:.0f} arcmin")
+                raise InputError(
+                    f"min_scale leaves no scale: the largest is {settings.wavelengths[-1] * 60:.0f} arcmin"
+                )
         table, min_sky = feature_table(settings), self.min_sky if self.cells else 0
         fit = fit_survey(survey, classes, index, group, table, first_scale, min_sky, options, runner, world)
         self.classes_, self.settings_ = classes, settings
@@ -151,7 +162,11 @@ class SkyClassifier(Estimator):
 
     @property
     def feature_names_(self) -> list[str]:  # noqa: D102
-        return [name for name, used in zip(feature_table(self.settings_).names, self.columns_, strict=True) if used]
+        return [
+            name
+            for name, used in zip(feature_table(self.settings_).names, self.columns_, strict=True)
+            if used
+        ]
 
     def classify(self, maps: Any, *, mask: Any = None, runner: Runner | None = None) -> Prediction:
         """Give the probabilities, the novelty and the labels of a map or of a sequence of maps.
@@ -168,11 +183,17 @@ class SkyClassifier(Estimator):
         survey = self.survey([maps] if single else maps, mask)
         world, runner = self._world(survey), runner or Runner()
         results = runner.gather(world, len(survey.maps), functools.partial(_Verdict, self, survey))
-        arrays = [np.stack([r[name] for r in results.values()]) for name in ("probabilities", "novelty", "sky")]
-        probabilities, novelty, sky = (a[0 if single else slice(None), slice(None) if self.cells else 0] for a in arrays)
+        arrays = [
+            np.stack([r[name] for r in results.values()]) for name in ("probabilities", "novelty", "sky")
+        ]
+        probabilities, novelty, sky = (
+            a[0 if single else slice(None), slice(None) if self.cells else 0] for a in arrays
+        )
         names = tuple(survey.name(index) for index in results)
         frames = tuple(str(result["frame"]) or None for result in results.values())
-        return Prediction(self.classes_, probabilities, np.asarray(novelty), np.asarray(sky), self.cells, names, frames)
+        return Prediction(
+            self.classes_, probabilities, np.asarray(novelty), np.asarray(sky), self.cells, names, frames
+        )
 
     def predict(self, maps: Any, *, mask: Any = None) -> Any:
         """Give `Prediction.labels`: ``[map]``, or ``[map, cell]`` masked where there is too little sky."""
@@ -197,8 +218,20 @@ class SkyClassifier(Estimator):
             if world.rank == 0:
                 write_dataset(path, to_dataset(self), overwrite=overwrite)
 
+    def measured(self, maps: Any, *, mask: Any = None, simulated: bool = False) -> list[SkyMap]:
+        """Give a sequence of maps as the model measures them; if `simulated`, with its beam and noise."""
+        survey = self.survey(maps, mask)
+        treatment = (
+            dataclasses.replace(survey.treatment, beam=self.beam, noise=self.noise) if simulated else None
+        )
+        observed = (Description(survey, index).observed(treatment) for index in range(len(survey.maps)))
+        return [
+            sky if w is None else sky.with_values(np.where(w > 0, sky.values, np.nan))
+            for sky, w, _ in observed
+        ]
+
     def survey(self, maps: Any, mask: Any = None) -> Survey:
-        """Give maps as the trained model sees them: they have their own beam and noise."""
+        """Prepare maps for the trained model. They have their own beam and noise."""
         if not hasattr(self, "model_"):
             raise InputError("the classifier is not trained: call fit first")
         survey = self._survey(maps, mask, None, Treatment(self.settings_.nside, transform=self.map_transform))
@@ -213,7 +246,15 @@ class SkyClassifier(Estimator):
         nest = descriptor.nest if self.nest is None else self.nest
         if mask is not None and not is_one_map(mask):
             mask, masks = None, mask
-        return Survey(list(maps), (as_masking(mask, nest),), None if masks is None else list(masks), nest, descriptor, self.cells, treatment)
+        return Survey(
+            list(maps),
+            (as_masking(mask, nest),),
+            None if masks is None else list(masks),
+            nest,
+            descriptor,
+            self.cells,
+            treatment,
+        )
 
     def _world(self, survey: Survey, *others: Any) -> parallel.World:
         world = parallel.world() if self.mpi else parallel.World()
@@ -232,7 +273,19 @@ class _Verdict(Description):
     def key(self) -> str:
         c = self.classifier
         d = c.model_.discriminant
-        return digest(super().key(), d.means, d.covariances, d.priors, d.method, d.pca, c.model_.typical, c.model_.sharpness, c.columns_, c.degraded_, c.min_sky)
+        return digest(
+            super().key(),
+            d.means,
+            d.covariances,
+            d.priors,
+            d.method,
+            d.pca,
+            c.model_.typical,
+            c.model_.sharpness,
+            c.columns_,
+            c.degraded_,
+            c.min_sky,
+        )
 
     def __call__(self) -> Result:
         c, result = self.classifier, super().__call__()
@@ -243,5 +296,7 @@ class _Verdict(Description):
             features[result["sky"] < c.min_sky] = np.nan
         probabilities, novelty = c.model_.judge(features[:, c.columns_], result["exposure"])
         if not c.cells and np.isnan(novelty).any():
-            raise InputError(f"{self.name}: has too little sky, or no power, at every scale that the model uses")
+            raise InputError(
+                f"{self.name}: has too little sky, or no power, at every scale that the model uses"
+            )
         return result | {"probabilities": probabilities, "novelty": novelty}

@@ -1,6 +1,5 @@
 """The features of each map of a list, as tasks for a `Runner`."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -16,12 +15,14 @@ from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, about
 from skyscat.io.skymap import SkyMap
 from skyscat.observing import MapFile, Masking, Source, Treatment, as_source, combined, content_of, sky_of
-from skyscat.work import Result, digest
+from skyscat.work import Result, digest, first_good
 
 
 def is_one_map(maps: Any) -> bool:
     """Tell one map from a sequence of them."""
-    return isinstance(maps, SkyMap | MapFile | Masking | str | os.PathLike) or (len(maps) > 0 and isinstance(maps[0], int | float | np.number | np.bool_))
+    return isinstance(maps, SkyMap | MapFile | Masking | str | os.PathLike) or (
+        len(maps) > 0 and isinstance(maps[0], int | float | np.number | np.bool_)
+    )
 
 
 def as_masking(mask: Any, nest: bool | None) -> Masking:
@@ -80,7 +81,16 @@ class Description:
         """Give a digest of everything that the result depends on."""
         s, masks = self.survey, [masking.key for masking in self.maskings]
         partners = [partner.key() for partner in self.partners]
-        return digest("features", self.content, masks, partners, s.descriptor.get_params(), s.cells, s.treatment, s.resamples)
+        return digest(
+            "features",
+            self.content,
+            masks,
+            partners,
+            s.descriptor.get_params(),
+            s.cells,
+            s.treatment,
+            s.resamples,
+        )
 
     def observed(self, treatment: Treatment | None = None) -> tuple[SkyMap, Array | None, int]:
         """Give the treated map, its weights, and the nside that it came at."""
@@ -88,10 +98,14 @@ class Description:
         with about(self.name):
             sky = sky_of(self.source)
             if not self.survey.resamples and treatment.nside not in (None, sky.nside):
-                raise InputError(f"has nside {sky.nside} where the first map has {treatment.nside}; choose one with --nside (nside=)")
+                raise InputError(
+                    f"has nside {sky.nside} where the first map has {treatment.nside}; choose one with --nside (nside=)"
+                )
             weights = combined(*(masking.weights(sky) for masking in self.maskings))
             for partner in self.partners:
-                theirs = partner.footprint.repeat(max(len(sky.values) // len(partner.footprint), 1))[: len(sky.values)]
+                theirs = partner.footprint.repeat(max(len(sky.values) // len(partner.footprint), 1))[
+                    : len(sky.values)
+                ]
                 weights = theirs if weights is None else np.minimum(weights, theirs)
             seed = int(self.content[:16], 16) if treatment.noise else 0
             return *treatment.apply(sky, weights, seed), sky.nside
@@ -108,7 +122,9 @@ class Description:
         footprint = _footprint(sky, weights)
         with about(self.name):
             if self.partners and not footprint.any():
-                raise InputError("its mask shares no sky with those of the other classes, so the masks alone would tell the classes apart")
+                raise InputError(
+                    "its mask shares no sky with those of the other classes, so the masks alone would tell the classes apart"
+                )
             c = self.survey.descriptor(sky, mask=mask, cells=self.survey.cells)
         fractions = np.atleast_2d(c.sky_fraction)
         return {
@@ -134,10 +150,7 @@ def first_sky(survey: Survey, skip_bad: bool) -> tuple[SkyMap, Array | None]:
             sky = sky_of(Description(survey, index).source)
             return sky, combined(*(masking.weights(sky) for masking in survey.shared))
 
-    for index in range(len(survey.maps) if skip_bad else 0):
-        with contextlib.suppress(InputError):
-            return read(index)
-    return read(0)
+    return first_good(read, len(survey.maps), skip_bad)
 
 
 def at_nside(survey: Survey, nside: int) -> Survey:

@@ -75,13 +75,17 @@ class Discriminant:
         scores = Scores(*np.full((3, len(features), len(self.priors)), np.nan))
         usable = np.isfinite(features) & self.varying
         packed = np.packbits(usable, axis=1)
-        _, first, pattern = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True)
+        _, first, pattern = np.unique(
+            packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True
+        )
         for i, columns in enumerate(usable[first]):
             if not columns.any():
                 continue
             rows, f = pattern == i, self._factors(columns)
             z = (features[rows][:, columns] - f.centre) / f.scale
-            scores.linear[rows] = scores.likelihood[rows] = z @ f.linear - (f.means * f.linear.T).sum(axis=1) / 2
+            scores.linear[rows] = scores.likelihood[rows] = (
+                z @ f.linear - (f.means * f.linear.T).sum(axis=1) / 2
+            )
             for c, mean in enumerate(f.means):
                 square = (((z - mean) @ f.whitening[c]) ** 2).mean(axis=1)
                 scores.distance[rows, c] = np.log(square + _ROUNDING)
@@ -124,7 +128,9 @@ class Discriminant:
         pooled += np.diag(np.where(np.diag(pooled) < _ROUNDING, np.sqrt(_ROUNDING), 0))
         covariances = covariances + _RIDGE * np.diag(np.diag(pooled))
         basis = np.linalg.eigh(total / unit)[1][:, ::-1][:, : self.pca] if self.pca else np.eye(len(scale))
-        linear = basis @ np.linalg.pinv(basis.T @ pooled @ basis, _ROUNDING, hermitian=True) @ basis.T @ means.T
+        linear = (
+            basis @ np.linalg.pinv(basis.T @ pooled @ basis, _ROUNDING, hermitian=True) @ basis.T @ means.T
+        )
         quadratic = []
         for covariance in covariances if self.method == "qda" else ():
             root = _inverse_root(basis.T @ covariance @ basis)

@@ -40,10 +40,20 @@ class _Census:
 
 
 def _describe(
-    task: Callable[[int], Description], labels: Array, table: FeatureTable, min_sky: float, spool: Spool, runner: Runner, world: World
+    task: Callable[[int], Description],
+    labels: Array,
+    table: FeatureTable,
+    min_sky: float,
+    spool: Spool,
+    runner: Runner,
+    world: World,
 ) -> _Census:
     count, scales = len(labels), table.coarsest.max() + 1
-    census = _Census(np.zeros((count, 2)), np.zeros((count, scales + 12)), np.zeros((labels.max() + 1, 1 + len(table.names))))
+    census = _Census(
+        np.zeros((count, 2)),
+        np.zeros((count, scales + 12)),
+        np.zeros((labels.max() + 1, 1 + len(table.names))),
+    )
 
     def take(index: int, result: Result) -> None:
         rows = np.flatnonzero(result["sky"] >= min_sky)
@@ -111,14 +121,22 @@ def fit_survey(
 ) -> Fit:
     """Describe every map, choose the features that all classes have, and train."""
     with Spool() as own, Spool() as even:
-        spool, census = own, _describe(functools.partial(Description, survey), labels, table, min_sky, own, runner, world)
+        spool, census = (
+            own,
+            _describe(functools.partial(Description, survey), labels, table, min_sky, own, runner, world),
+        )
         used = census.identity[:, 1] > 0
         _check_classes(classes, np.bincount(labels[used], minlength=len(classes)), "map that could be used")
         evened = masks_tell_classes(census.footprints[used], labels[used])
         if evened:
-            spool, census = even, _describe(_evened(survey, labels, census, used), labels, table, min_sky, even, runner, world)
+            spool, census = (
+                even,
+                _describe(_evened(survey, labels, census, used), labels, table, min_sky, even, runner, world),
+            )
             used = census.identity[:, 1] > 0
-        _check_classes(classes, census.finite[:, 0], "cell with enough sky" if survey.cells else "map with sky")
+        _check_classes(
+            classes, census.finite[:, 0], "cell with enough sky" if survey.cells else "map with sky"
+        )
 
         # Averaging down leaves its mark on the finest scale.
         sizes = np.unique(census.identity[used, 1])

@@ -38,7 +38,9 @@ class LDA(Estimator):
 
     """
 
-    def __init__(self, *, method: str = "lda", shrinkage: str | float | None = "auto", pca: int | None = None) -> None:
+    def __init__(
+        self, *, method: str = "lda", shrinkage: str | float | None = "auto", pca: int | None = None
+    ) -> None:
         self.method = method
         self.shrinkage = shrinkage
         self.pca = pca
@@ -50,7 +52,15 @@ class LDA(Estimator):
         self.classes_, index = numbered(labels, len(x), "labels")
         group = None if groups is None else numbered(groups, len(x), "groups")[1]
         parts = np.array_split(np.arange(len(x)), len(x) // _ROWS + 1)
-        self.model_ = train(lambda: (Block(p, np.ones(len(p)), x[p]) for p in parts), x.shape[1], index, group, 1, options, World())
+        self.model_ = train(
+            lambda: (Block(p, np.ones(len(p)), x[p]) for p in parts),
+            x.shape[1],
+            index,
+            group,
+            1,
+            options,
+            World(),
+        )
         self.n_features_in_, self.held_out_ = x.shape[1], self.model_.held_out
         return self
 

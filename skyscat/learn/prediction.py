@@ -70,6 +70,30 @@ class Prediction:
         nothing = {"U": "", "f": np.nan, "i": -1}.get(labels.dtype.kind, labels.dtype.type())
         return np.ma.array(np.where(self.seen, labels, nothing), mask=~self.seen, fill_value=nothing)
 
+    def summaries(self) -> list[str]:
+        """Give the verdict on each map in a line."""
+        lines, shape = [], (len(self.names), -1)
+        for p, seen, unlike in zip(
+            self.probabilities.reshape(*shape, len(self.classes)),
+            self.seen.reshape(shape),
+            self.unlike.reshape(shape),
+            strict=True,
+        ):
+            if not self.cells:
+                best = f"{self.classes[p.argmax()]} (p = {p.max():.3f})"
+                lines.append(f"unlike every class; the least bad is {best}" if unlike[0] else best)
+                continue
+            counts = np.bincount(p[seen & ~unlike].argmax(axis=1), minlength=len(self.classes))
+            tally = [
+                *zip(counts, self.classes, strict=True),
+                (unlike.sum(), "unlike every class"),
+                ((~seen).sum(), "with too little sky"),
+            ]
+            lines.append(
+                f"of {len(seen)} cells, " + ", ".join(f"{count} {label}" for count, label in tally if count)
+            )
+        return lines
+
     def maps(self, index: int = 0) -> dict[str, SkyMap]:
         """Give the cells of one map as maps: CLASS (a position in `classes`), ``P_<position>``, UNLIKE, NOVELTY and SKY."""
         if not self.cells:
@@ -79,7 +103,10 @@ class Prediction:
         verdicts = {"CLASS": p.argmax(axis=1), **{f"P_{c}": column for c, column in enumerate(p.T)}}
         verdicts |= {"UNLIKE": is_unlike(novelty), "NOVELTY": novelty}
         columns = {name: np.where(np.isnan(novelty), np.nan, values) for name, values in verdicts.items()}
-        return {name: SkyMap(values, nest=True, frame=self.frames[index]) for name, values in (columns | {"SKY": sky}).items()}
+        return {
+            name: SkyMap(values, nest=True, frame=self.frames[index])
+            for name, values in (columns | {"SKY": sky}).items()
+        }
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write CSV or, for cells, HEALPix FITS with one HDU for each map."""
@@ -92,12 +119,27 @@ class Prediction:
         write_tables(path, tables, overwrite=overwrite)
 
     def _rows(self) -> Iterator[list[Any]]:
-        yield ["path", *["cell"] * bool(self.cells), "label", *(f"p_{c}" for c in self.classes), "unlike", "novelty", "sky"]
+        yield [
+            "path",
+            *["cell"] * bool(self.cells),
+            "label",
+            *(f"p_{c}" for c in self.classes),
+            "unlike",
+            "novelty",
+            "sky",
+        ]
         shape = len(self.names), -1
         probabilities = self.probabilities.reshape(*shape, len(self.classes))
-        for name, *columns in zip(self.names, probabilities, self.novelty.reshape(shape), self.sky.reshape(shape), strict=True):
+        for name, *columns in zip(
+            self.names, probabilities, self.novelty.reshape(shape), self.sky.reshape(shape), strict=True
+        ):
             for cell, (p, novelty, sky) in enumerate(zip(*columns, strict=True)):
                 verdict = ["UNSEEN", *[None] * (len(p) + 2)]
                 if not np.isnan(novelty):
-                    verdict = [str(self.classes[p.argmax()]), *p.tolist(), int(is_unlike(novelty)), round(float(novelty), 3)]
+                    verdict = [
+                        str(self.classes[p.argmax()]),
+                        *p.tolist(),
+                        int(is_unlike(novelty)),
+                        round(float(novelty), 3),
+                    ]
                 yield [name, *[cell] * bool(self.cells), *verdict, round(float(sky), 4)]

@@ -33,14 +33,22 @@ def _plain(value: Any) -> Any:
 
 def to_dataset(classifier: SkyClassifier) -> xr.Dataset:
     """Lay out the model, its held-out scores, its mask and its settings."""
-    descriptor, model, settings = classifier.survey([None]).descriptor, classifier.model_, classifier.settings_
-    variables: dict[str, Any] = {name: (dims, getattr(model.discriminant, name)) for name, dims in _ARRAYS.items()}
+    descriptor, model, settings = (
+        classifier.survey([None]).descriptor,
+        classifier.model_,
+        classifier.settings_,
+    )
+    variables: dict[str, Any] = {
+        name: (dims, getattr(model.discriminant, name)) for name, dims in _ARRAYS.items()
+    }
     variables["typical_distance"] = (("class", "moment"), model.typical)
     own = {k: v for k, v in classifier.get_params(deep=False).items() if k not in ("descriptor", "mpi")}
     attributes = stamp(CONTENT) | settings_to_attributes(settings)
     attributes |= {
         "parameters": json.dumps(own, default=_plain),
-        "descriptor": json.dumps(descriptor.get_params() | {"dtype": settings.dtype, "wavelet": settings.wavelet}, default=_plain),
+        "descriptor": json.dumps(
+            descriptor.get_params() | {"dtype": settings.dtype, "wavelet": settings.wavelet}, default=_plain
+        ),
         "sharpness": model.sharpness,
         "degraded": int(classifier.degraded_),
         "evened": int(classifier.evened_),
@@ -50,8 +58,12 @@ def to_dataset(classifier: SkyClassifier) -> xr.Dataset:
         variables["plane"] = (("point", "column"), scores.plane)
         attributes |= {"interval": scores.interval, "groups": scores.groups, "folds": scores.folds}
     if (mask := classifier.mask_) is not None:
-        variables["mask"] = xr.Variable("pixel", mask.values, {"ordering": "NESTED", "frame": mask.frame or "unknown"}, {"zlib": True})
-    return xr.Dataset(variables, {"class": classifier.classes_, "feature": classifier.feature_names_}, attributes)
+        variables["mask"] = xr.Variable(
+            "pixel", mask.values, {"ordering": "NESTED", "frame": mask.frame or "unknown"}, {"zlib": True}
+        )
+    return xr.Dataset(
+        variables, {"class": classifier.classes_, "feature": classifier.feature_names_}, attributes
+    )
 
 
 def from_dataset(dataset: xr.Dataset) -> SkyClassifier:
@@ -68,6 +80,8 @@ def from_dataset(dataset: xr.Dataset) -> SkyClassifier:
     if "mask" in dataset:
         frame = dataset["mask"].attrs["frame"]
         c.mask_ = SkyMap(dataset["mask"].to_numpy(), nest=True, frame=None if frame == "unknown" else frame)
-    discriminant = Discriminant(**{name: dataset[name].to_numpy() for name in _ARRAYS}, method=c.method, pca=c.pca)
+    discriminant = Discriminant(
+        **{name: dataset[name].to_numpy() for name in _ARRAYS}, method=c.method, pca=c.pca
+    )
     c.model_ = Model(discriminant, float(stored["sharpness"]), dataset["typical_distance"].to_numpy(), scores)
     return c

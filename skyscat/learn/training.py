@@ -170,7 +170,9 @@ def train(
         def fitted(kept: int) -> Discriminant:
             counts, means, raw = (part[kept] for part in moments)
             total = total_covariance(counts, means, raw)
-            return Discriminant(means, covariances[kept], counts / counts.sum(), total, options.method, options.pca)
+            return Discriminant(
+                means, covariances[kept], counts / counts.sum(), total, options.method, options.pca
+            )
 
         final, honest = fitted(-1), folds > 1 and bool(moments.counts.all())
         if not final.varying.any():
@@ -179,7 +181,9 @@ def train(
         sharpness, typical = _calibrate(_scored(rows, judges), moments.counts[-1], world)
         if not honest:
             return Model(final, 1.0, typical, None)
-        held_out = _evaluate(_scored(rows, judges), final, sharpness, len(labels) * per_item, len(fold_of), folds, world)
+        held_out = _evaluate(
+            _scored(rows, judges), final, sharpness, len(labels) * per_item, len(fold_of), folds, world
+        )
     return Model(final, sharpness, typical, held_out)
 
 
@@ -226,7 +230,13 @@ def _calibrate(scored: _Scored, counts: Array, world: World) -> tuple[float, Arr
 
 
 def _evaluate(
-    scored: _Scored, final: Discriminant, sharpness: float, numbers: int, groups: int, folds: int, world: World
+    scored: _Scored,
+    final: Discriminant,
+    sharpness: float,
+    numbers: int,
+    groups: int,
+    folds: int,
+    world: World,
 ) -> HeldOut:
     classes, positions = len(final.priors), final.class_positions()
     confusion, tally = np.zeros((classes, classes)), np.zeros((groups, 2))
@@ -238,12 +248,18 @@ def _evaluate(
         guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
         np.add.at(confusion, (part.label, guess), 1)
         np.add.at(tally, part.group, np.c_[np.ones(len(guess)), guess == part.label])
-        place = np.c_[(scores.linear + offsets) @ np.linalg.pinv(centred, 1e-8).T, scores.distance.min(axis=1)]
+        place = np.c_[
+            (scores.linear + offsets) @ np.linalg.pinv(centred, 1e-8).T, scores.distance.min(axis=1)
+        ]
         shown = np.isin(part.number, drawn)
-        plane[np.searchsorted(drawn, part.number[shown])] = np.c_[np.ones(len(guess)), part.label, place[:, :2]][shown]
+        plane[np.searchsorted(drawn, part.number[shown])] = np.c_[
+            np.ones(len(guess)), part.label, place[:, :2]
+        ][shown]
     plane, tally = world.sum(plane), world.sum(tally)
     tally = tally[tally[:, 0] > 0]
-    return HeldOut(world.sum(confusion).astype(int), _interval(*tally.T), len(tally), folds, plane[plane[:, 0] > 0, 1:])
+    return HeldOut(
+        world.sum(confusion).astype(int), _interval(*tally.T), len(tally), folds, plane[plane[:, 0] > 0, 1:]
+    )
 
 
 def _interval(sizes: Array, hits: Array) -> tuple[float, float]:
@@ -253,7 +269,9 @@ def _interval(sizes: Array, hits: Array) -> tuple[float, float]:
     if variance > 0:
         n = np.clip(p * (1 - p) / variance, n, sizes.sum())
     centre, half = p + _Z**2 / (2 * n), _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2))
-    return max(float((centre - half) / (1 + _Z**2 / n)), 0.0), min(float((centre + half) / (1 + _Z**2 / n)), 1.0)
+    return max(float((centre - half) / (1 + _Z**2 / n)), 0.0), min(
+        float((centre + half) / (1 + _Z**2 / n)), 1.0
+    )
 
 
 def numbered(values: object, count: int, what: str) -> tuple[Array, Array]:

@@ -20,7 +20,9 @@ def check_sky(nside: int, slope: float, contrast: float) -> None:
     """Refuse parameters that cannot be simulated."""
     healpix.check_nside(nside)
     if not (abs(slope) <= MOST_SLOPE and 0 < contrast <= MOST_CONTRAST):
-        raise InputError(f"the slope must be within {MOST_SLOPE:g} of zero and the contrast from 0 to {MOST_CONTRAST:g}")
+        raise InputError(
+            f"the slope must be within {MOST_SLOPE:g} of zero and the contrast from 0 to {MOST_CONTRAST:g}"
+        )
     memory.require(160 * healpix.count(nside), f"simulating nside {nside}", "use a lower resolution")
 
 

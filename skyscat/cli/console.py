@@ -1,0 +1,64 @@
+"""Printing, from rank 0 only."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from skyscat.parallel import launched_rank
+
+Stage = Callable[[str], Callable[[int, int], None]]
+
+_LOG_SECONDS = 10
+
+
+def say(text: object) -> None:
+    """Print a result."""
+    if launched_rank() == 0:
+        print(text)
+
+
+def note(text: object) -> None:
+    """Print a remark, to standard error."""
+    if launched_rank() == 0:
+        print(f"skyscat: {text}", file=sys.stderr)
+
+
+@contextmanager
+def stages() -> Iterator[Stage]:
+    """Yield a function that starts a named step and gives the hook for its progress.
+
+    A terminal gets a live bar. A log, such as that of a batch job, gets a line now and then.
+    """
+    if not sys.stderr.isatty() or launched_rank():
+        yield _logged
+        return
+    from rich import console, progress
+
+    columns = (
+        "{task.description}",
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bars:
+
+        def stage(name: str) -> Callable[[int, int], None]:
+            task = bars.add_task(name, total=None)
+            return lambda done, total: bars.update(task, completed=done, total=total)
+
+        yield stage
+
+
+def _logged(name: str) -> Callable[[int, int], None]:
+    last = time.monotonic()
+
+    def report(done: int, total: int) -> None:
+        nonlocal last
+        if time.monotonic() > last + _LOG_SECONDS and done < total:
+            last = time.monotonic()
+            note(f"{name} [{'#' * (20 * done // total):-<20}] {done}/{total}")
+
+    return report

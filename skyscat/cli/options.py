@@ -1,0 +1,123 @@
+"""The options that commands share, and the objects that they describe."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Option
+
+from skyscat import parallel
+from skyscat.cli.console import note, stages
+from skyscat.errors import InputError, about
+from skyscat.io.output import check_new
+from skyscat.work import Runner, check_readable, digest
+
+if TYPE_CHECKING:
+    from skyscat.observing import Masking
+
+Field = Annotated[str | None, Option(help="Column to read, by name or number from 0.")]
+Hdu = Annotated[str | None, Option(help="HDU to read, by name or number.")]
+Nest = Annotated[
+    bool | None, Option("--nest/--ring", help="Ordering of files that state none.", show_default=False)
+]
+Frame = Annotated[str | None, Option(help="Frame of maps that state none: galactic, icrs or ecliptic.")]
+Nside = Annotated[int | None, Option(help="Average maps down to this nside.")]
+Transform = Annotated[
+    Literal["log", "asinh", "rank"] | None, Option(help="Applied to each value, after the mask.")
+]
+Masks = Annotated[
+    list[Path] | None, Option("--mask", help="Weights from 0 (masked) to 1. Repeat to multiply masks.")
+]
+Cut = Annotated[
+    float | None, Option("--galactic-cut", metavar="DEG", help="Mask Galactic latitudes below this.")
+]
+Discs = Annotated[
+    list[str] | None,
+    Option(
+        "--mask-disc",
+        metavar="LON,LAT,RADIUS",
+        help="Mask a disc, in degrees in the map's frame. Repeatable.",
+    ),
+]
+Cells = Annotated[int | None, Option(metavar="NSIDE", help="Treat each HEALPix pixel of this nside apart.")]
+Descriptor = Annotated[Literal["scatcov"], Option(help="The statistic.")]
+Engine = Annotated[Literal["native", "foscat"], Option(help="foscat runs that package itself.")]
+Wavelet = Annotated[
+    Literal["uniform", "foscat"] | None,
+    Option(help="Default: uniform on the sphere's native engine, else foscat."),
+]
+Orientations = Annotated[int, Option(help="Wavelets at each scale.")]
+Scales = Annotated[int | None, Option(help="Number of scales, from the finest. Default: all.")]
+KernelSize = Annotated[int | None, Option(help="3 (default) or 5 on the sphere.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
+SkipBad = Annotated[
+    bool, Option("--skip-bad", help="Leave out bad files and list them, instead of stopping.")
+]
+Work = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="Keep each map's result here, for resuming. Default: in your cache folder, until the job succeeds.",
+    ),
+]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained report.")]
+
+
+def masking_of(
+    masks: list[Path] | None, cut: float | None, discs: list[str] | None, nest: bool | None
+) -> "Masking":
+    """Collect the mask options."""
+    from skyscat.observing import MapFile, Masking
+
+    parsed = []
+    for text in discs or ():
+        try:
+            longitude, latitude, radius = map(float, text.split(","))
+        except ValueError:
+            raise InputError(f"--mask-disc needs LON,LAT,RADIUS in degrees, not {text!r}") from None
+        parsed.append((longitude, latitude, radius))
+    return Masking(tuple(MapFile(path, nest=nest) for path in masks or ()), cut, tuple(parsed))
+
+
+def check_files(
+    maps: Sequence[Path],
+    others: Sequence[Path | None],
+    outputs: Sequence[Path | None],
+    *,
+    overwrite: bool,
+    skip_bad: bool,
+) -> None:
+    """Refuse missing inputs and unusable outputs before any work is done."""
+    world, targets = parallel.world(), [path for path in outputs if path]
+    with world.together():
+        check_readable([*filter(None, others), *(() if skip_bad else maps[world.rank :: world.size])])
+        taken = {path.resolve() for path in (*maps, *others) if path} if world.rank == 0 else set()
+        for path in targets:
+            with about(path):
+                if path.resolve() in taken:
+                    raise InputError("is also an input or another output; choose another name")
+            taken.add(path.resolve())
+            check_new(path, overwrite=overwrite)
+
+
+@contextmanager
+def running(
+    name: str, count: int, output: Path | None, work: Path | None, skip_bad: bool
+) -> Iterator[Runner]:
+    """Yield a runner with a progress bar; afterwards say what it reused and skipped."""
+    own = None
+    if work is None and output and count > 1:
+        import platformdirs
+
+        own = platformdirs.user_cache_path("skyscat") / "work" / digest(str(output.resolve()))[:20]
+    with stages() as stage:
+        runner = Runner(work or own, skip_bad, stage(name))
+        yield runner
+    if own and parallel.world().rank == 0:
+        shutil.rmtree(own, ignore_errors=True)
+    if runner.reused:
+        note(f"reused the finished work on {runner.reused} of {count} maps")
+    for cause in runner.skipped.values():
+        note(f"skipped {cause}")

@@ -1,0 +1,67 @@
+"""``skyscat simulate`` and ``skyscat demo``."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from skyscat.cli import options as o
+from skyscat.cli.console import say, stages
+
+
+def simulate(
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="Folder for the maps and catalog.csv.")
+    ],
+    slope: Annotated[
+        list[float], Option(help="C_l of the logarithm falls as l to this power. Repeat for more classes.")
+    ] = [2.0, 3.0],  # noqa: B006
+    contrast: Annotated[list[float], Option(help="Deviation over mean. Repeat for more classes.")] = [1.0],  # noqa: B006
+    gaussian: Annotated[
+        bool, Option("--gaussian", help="Add a Gaussian class with the spectrum of each.")
+    ] = False,
+    count: Annotated[int, Option("--count", "-n", help="Skies in each class.")] = 20,
+    nside: Annotated[int, Option(help="Resolution.")] = 64,
+    seed: Annotated[int, Option(help="Another seed gives independent skies.")] = 0,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Simulate lognormal skies, a class for each slope and contrast, with their catalogue."""
+    from skyscat.simulate.catalog import SkyClass, write_simulations
+
+    classes = [
+        SkyClass(s, c, twin) for s in slope for c in contrast for twin in (False, True)[: 1 + gaussian]
+    ]
+    with stages() as stage:
+        path = write_simulations(
+            output,
+            classes,
+            nside=nside,
+            count=count,
+            seed=seed,
+            overwrite=overwrite,
+            progress=stage("simulating"),
+        )
+    say(
+        f"wrote {count} skies of each of {', '.join(dict.fromkeys(kind.label for kind in classes))}, listed in {path}"
+    )
+
+
+def demo(
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="Folder for everything it makes.")
+    ] = Path("skyscat-demo"),
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Simulate labelled skies, train, classify unseen masked ones, and draw the result."""
+    from skyscat.demo import OUTPUTS, run_demo
+
+    with stages() as stage:
+        classifier, confusion = run_demo(output, overwrite=overwrite, stage=stage)
+    say("classes (a Gaussian sky has the power spectrum of the lognormal one of the same name):")
+    for label, right, count in zip(
+        classifier.classes_, confusion.diagonal(), confusion.sum(axis=1), strict=True
+    ):
+        say(f"  {label:32} {right} of {count} unseen masked skies right")
+    say(f"training: {classifier.held_out_}")
+    say(f"held-out accuracy on the unseen masked skies: {confusion.trace() / confusion.sum():.1%}")
+    say(f"wrote {', '.join(str(output / name) for name in OUTPUTS)}")

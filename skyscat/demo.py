@@ -1,0 +1,92 @@
+"""The main job from end to end, on simulated skies."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from skyscat import parallel
+from skyscat.io.catalog import read_catalog
+from skyscat.io.output import check_new
+from skyscat.learn.classifier import SkyClassifier
+from skyscat.observing import Masking
+from skyscat.report import classifier as panels
+from skyscat.report.figures import deliver
+from skyscat.report.html import write_report
+from skyscat.simulate.catalog import SkyClass, write_simulations
+from skyscat.work import Runner
+
+CLASSES = (SkyClass(2.5, 0.7), SkyClass(2.5, 0.7, gaussian=True), SkyClass(2.5, 1.2), SkyClass(2.8, 0.7))
+NSIDE, TRAINING, UNSEEN = 64, 24, 10
+OUTPUTS = ("model.nc", "classes.csv", "demo.png", "report.html")
+
+
+class Outcome(NamedTuple):
+    """The trained classifier, and its counts ``[true, predicted]`` on the unseen skies."""
+
+    classifier: SkyClassifier
+    confusion: np.ndarray
+
+
+def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[int, int], None]]) -> Outcome:
+    """Simulate, train, classify and draw. `stage` starts a named step and gives its progress hook."""
+    world = parallel.world()
+    with world.together():
+        for name in OUTPUTS if folder.is_dir() else ():
+            check_new(folder / name, overwrite=overwrite)
+    training, unseen = (
+        read_catalog(
+            write_simulations(
+                folder / name,
+                CLASSES,
+                nside=NSIDE,
+                count=count,
+                seed=seed,
+                overwrite=overwrite,
+                progress=stage(f"simulating {name} skies"),
+            )
+        )
+        for seed, (name, count) in enumerate([("training", TRAINING), ("unseen", UNSEEN)])
+    )
+    random = np.random.default_rng(0)
+    holes = tuple(
+        (random.uniform(0, 360), np.degrees(np.arcsin(random.uniform(-1, 1))), 3.0) for _ in range(40)
+    )
+    mask = Masking(galactic_cut=15, discs=holes)
+    classifier = SkyClassifier().fit(
+        training.paths, training.labels, mask=mask, runner=Runner(progress=stage("training"))
+    )
+    classifier.save(folder / "model.nc", overwrite=overwrite)
+    prediction = classifier.classify(unseen.paths, mask=mask, runner=Runner(progress=stage("classifying")))
+    classes = classifier.classes_
+    confusion = (np.array(unseen.labels) == classes[:, None]).astype(int) @ (
+        prediction.labels[:, None] == classes
+    )
+    if world.rank:
+        return Outcome(classifier, confusion)
+
+    stage("drawing")
+    shown = range(0, len(unseen.paths), UNSEEN)
+    measured = classifier.measured([unseen.paths[i] for i in shown])
+    skies = [
+        (f"is {unseen.labels[i]}\ncalled {prediction.labels[i]}", sky)
+        for i, sky in zip(shown, measured, strict=True)
+    ]
+
+    def draw(figure: Figure) -> None:
+        figure.set_size_inches(12, 10.5)
+        top, bottom = figure.subfigures(2, height_ratios=(3, 2))
+        top.suptitle("Unseen masked skies", fontweight="bold")
+        panels.draw_skies(top, skies)
+        left, right = bottom.subplots(1, 2, width_ratios=(2, 3))
+        panels.draw_confusion(left, confusion, classes)
+        left.set_title("All unseen skies")
+        panels.draw_plane(right, classifier.held_out_, classes)
+        right.set_title("Held-out training skies")
+
+    prediction.save(folder / "classes.csv", overwrite=overwrite)
+    deliver(draw, folder / "demo.png", overwrite=overwrite)
+    write_report(folder / "report.html", classifier, skies, overwrite=overwrite)
+    return Outcome(classifier, confusion)

@@ -1,0 +1,111 @@
+"""One self-contained HTML page about a classifier."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from importlib import resources
+from pathlib import PurePath
+
+import jinja2
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from skyscat import __version__
+from skyscat._typing import PathLike
+from skyscat.io.output import new_file
+from skyscat.io.skymap import SkyMap
+from skyscat.learn.classifier import SkyClassifier
+from skyscat.learn.prediction import Prediction
+from skyscat.report import classifier as panels
+from skyscat.report.figures import drawn
+
+MOST_MAPS = 6
+
+
+def _picture(draw: Callable[[Figure], None]) -> str:
+    buffer = io.BytesIO()
+    drawn(draw).savefig(buffer, format="png")
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _panel(draw: Callable[[Axes], None], height: float = 4.2) -> str:
+    def on(figure: Figure) -> None:
+        figure.set_size_inches(8.5, height)
+        draw(figure.add_subplot())
+
+    return _picture(on)
+
+
+def _settings(c: SkyClassifier) -> dict[str, object]:
+    s = c.settings_
+    rows = {
+        "classes": ", ".join(map(str, c.classes_)),
+        "resolution": f"nside {s.nside}" + (f", in cells of nside {c.cells}" if c.cells else ", whole maps"),
+        "descriptor": f"{s.wavelet} wavelet, {s.orientations} orientations, {s.scales} scales",
+        "features": len(c.feature_names_),
+        "method": c.method.upper() + (f" on {c.pca} principal components" if c.pca else ""),
+        "transform": c.map_transform,
+        "beam": c.beam and f"{c.beam:g} arcmin",
+        "noise": c.noise and f"{c.noise:g} in each pixel",
+        "smallest scale": c.min_scale and f"{c.min_scale:g} arcmin",
+        "mask": c.mask_ and f"leaves {c.mask_.values.mean():.0%} of the sky",
+        "masks of the classes": c.evened_ and "differed, so each map was seen through those of all classes",
+        "skyscat": __version__,
+    }
+    return {name: value for name, value in rows.items() if value}
+
+
+def write_report(
+    path: PathLike,
+    classifier: SkyClassifier,
+    skies: Sequence[tuple[str, SkyMap]] = (),
+    prediction: Prediction | None = None,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """Write the held-out scores, what separates the classes, and some maps.
+
+    `skies` are maps with their titles. With a `prediction`, they are its first maps.
+    """
+    scores, classes, sections = classifier.held_out_, classifier.classes_, []
+    if prediction is not None and prediction.cells:
+        for index, (title, sky) in enumerate(skies):
+            picture = _picture(lambda figure: panels.draw_cells(figure, prediction, index, sky))  # noqa: B023
+            sections.append((PurePath(title).name, prediction.summaries()[index], picture))
+    if scores:
+        height = 2.8 + 0.45 * len(classes)
+        sections += [
+            (
+                "Confusion matrix",
+                "Held-out samples, by true and predicted class.",
+                _panel(lambda axes: panels.draw_confusion(axes, scores.confusion, classes), height),
+            ),
+            (
+                "The LDA plane",
+                "Held-out samples, each placed by the model that did not see it.",
+                _panel(lambda axes: panels.draw_plane(axes, scores, classes)),
+            ),
+        ]
+    note = "How far each class lies from its nearest rival by the features of one scale alone. These come from the training sample, so chance alone gives a small distance."
+    sections.append(
+        ("Scales that separate the classes", note, _panel(lambda axes: panels.draw_scales(axes, classifier)))
+    )
+    if skies and not (prediction is not None and prediction.cells):
+        titled = [(PurePath(title).name if prediction else title, sky) for title, sky in skies]
+        sections.append(
+            (
+                "Maps",
+                "As measured: masked, and with any beam, noise and transform.",
+                _picture(lambda figure: panels.draw_skies(figure, titled)),
+            )
+        )
+    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    page = jinja2.Template(template, autoescape=True).render(
+        held_out=scores,
+        samples="cells" if classifier.cells else "maps",
+        verdicts=prediction and list(zip(prediction.names, prediction.summaries(), strict=True)),
+        sections=sections,
+        settings=_settings(classifier),
+    )
+    with new_file(path, overwrite=overwrite) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
