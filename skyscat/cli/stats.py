@@ -13,8 +13,8 @@ from skyscat.errors import InputError
 if TYPE_CHECKING:
     from skyscat.covariance.coefficients import Coefficients
 
-_FEW_PIXELS = 30
-_MANY_PIXELS = 3000
+_FEW_PIXELS = 1000
+_SMALL_SHARE = 0.01
 _MOST_NOTES = 5
 
 
@@ -139,11 +139,7 @@ def _remarks(c: "Coefficients", names: list[str] | tuple[str, ...]) -> list[str]
         if empty := np.flatnonzero(~sky.any(axis=0)).tolist():
             remarks.append(f"{name}: no sky is left at scales {empty}, whose coefficients are NaN")
         pixels = sky[0] * c.settings.pixel_counts
-        few = (
-            (effective[0] > 0)
-            & (effective[0] < np.maximum(_FEW_PIXELS, pixels / _MANY_PIXELS))
-            & (pixels > 20 * effective[0])
-        )
+        few = (effective[0] > 0) & (effective[0] < np.minimum(_FEW_PIXELS, _SMALL_SHARE * pixels))
         if few.any() and not c.settings.cells:
             j = int(few.argmax())
             remarks.append(

@@ -17,6 +17,8 @@ from skyscat.kernels.moments import moments, regional_sums
 
 Arrays = dict[str, Array]
 
+LEAST_SIDE = 8  # pixels across a jackknife's region; narrower ones understate errors by over 25%
+
 
 class Job(NamedTuple):
     """What to compute. `jackknife` is the number of divisions that make its regions, or None."""
@@ -60,8 +62,7 @@ def estimate(job: Job, piece: Piece) -> tuple[Arrays, Arrays | None]:
     """
     settings, geometry, jackknife = job
     scales, cuts = range(settings.scales), settings.cells or jackknife
-    # Regions that are not a few pixels wide are too correlated for a jackknife.
-    divisions = [None if jackknife and geometry.side(j) < 2 * jackknife else cuts for j in scales]
+    divisions = [None if jackknife and geometry.side(j) < LEAST_SIDE * jackknife else cuts for j in scales]
     inputs = [(field, standardising(m)) for field, m in zip(piece.fields, piece.moments, strict=True)]
     sums = scatter(geometry, settings.scales, inputs, piece.weights, divisions)
     zeroth, centre = _zeroth_sums(geometry, piece, cuts)

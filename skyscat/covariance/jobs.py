@@ -7,7 +7,7 @@ import numpy as np
 from skyscat import memory
 from skyscat._typing import Array
 from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.estimates import Arrays, Job, at_finest_scale, estimate
+from skyscat.covariance.estimates import LEAST_SIDE, Arrays, Job, at_finest_scale, estimate
 from skyscat.covariance.inputs import Batch
 from skyscat.covariance.pieces import pieces
 from skyscat.covariance.settings import Settings
@@ -23,8 +23,8 @@ from skyscat.pixels import check_nside
 CELL_SIDE = 4  # pixels along a cell's side at its coarsest default scale: a wavelet just fits
 
 _PIECE_BYTES = 2**24  # larger pieces leave the processor's cache, and gain nothing
-_REGIONS = 100  # for a jackknife, if the field is large enough
-_REGION_SIDE = 8
+_REGIONS = 10, 100  # for a jackknife: the fewest, and as many as help
+_REGION_SIDE = 32  # in pixels, if that leaves enough regions
 
 
 def geometry_for(settings: Settings, nest: bool) -> Geometry:
@@ -64,13 +64,13 @@ def jackknife_divisions(settings: Settings, batch: Batch, wanted: bool | int) ->
     """Check the number of divisions that make a jackknife's regions, or choose one."""
     side = settings.nside or min(settings.shape)
     if wanted is not True:
-        count = check_count("jackknife", wanted, 1 if settings.nside else 2, side // 2)
+        count = check_count("jackknife", wanted, 1 if settings.nside else 2, max(side // LEAST_SIDE, 1))
         return check_nside(count) if settings.nside else count
     seen = ~is_missing(batch.fields[0][0]) & (True if batch.masks is None else batch.masks[0] > 0)
-    regions, most = _REGIONS / max(seen.mean(), 1e-6), side // _REGION_SIDE
-    if settings.nside:
-        return min(2 ** math.ceil(math.log(regions / 12, 4)), max(most, 1))
-    return max(min(round(regions ** (1 / len(settings.shape))), most // 2), 2)
+    base, axes = (12, 2) if settings.nside else (1, len(settings.shape))
+    fewest, ample = ((n / base / max(seen.mean(), 1e-6)) ** (1 / axes) for n in _REGIONS)
+    count = max(min(max(min(ample, side // _REGION_SIDE), math.ceil(fewest)), side // LEAST_SIDE), 1)
+    return 2 ** round(math.log2(count)) if settings.nside else max(round(count), 2)
 
 
 def footprint(job: Job, batch: Batch) -> tuple[float, float]:

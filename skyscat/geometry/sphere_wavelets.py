@@ -4,25 +4,21 @@ Both sample one Morlet kernel on a square of nodes one pixel apart, turned to ea
 They differ in the direction from which angles are measured and in how nodes are read from pixels.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from skyscat._typing import Array
+from skyscat.geometry.kriging import kriged, reference
 from skyscat.geometry.rings import Rings
 from skyscat.geometry.wavenumbers import WAVENUMBERS
 from skyscat.kernels.runtime import helper, jobs, kernel, run
 from skyscat.kernels.tables import padded_outputs
 
-# By kernel size: the decay of the Morlet's envelope, and the number of pixels from
-# which the uniform wavelet reads its nodes, before ties.
-DECAY = {3: 1.0, 5: 0.5}
-NEAREST = {3: 21, 5: 45}
-WIDTH = 0.9  # of the Gaussian covariance that kriging assumes, in pixels
-BLUR = 0.17  # variance of each node's blur, in pixels squared: that of bilinear interpolation
+DECAY = {3: 1.0, 5: 0.5}  # of the Morlet's envelope, by kernel size
 
 _MOST_TAPS = {3: 32, 5: 64}
-_NUGGET = 1e-6
 _BLOCK = 64  # stencils in one job
 
 
@@ -32,6 +28,11 @@ def morlet(size: int) -> Array:
     values = np.exp(-DECAY[size] * (u**2 + v**2) + 1j * WAVENUMBERS["healpix", size] * u)
     values -= values.mean()
     return np.asarray(values / np.abs(values).sum())
+
+
+@functools.cache
+def _reference(size: int) -> tuple[int, Array, Array]:
+    return reference(morlet(size))
 
 
 def reach(size: int) -> int:
@@ -49,7 +50,7 @@ def wavelet_weights(
     longitude = rings.origin[ring] + 2 * np.pi * place / rings.size[ring]
     args = rings, ring, longitude, morlet(size), filters, reach(size), (length, taps, weights)
     if wavelet == "uniform":
-        run(_kriged, *args, NEAREST[size], work=10_000 * len(ring))
+        run(kriged, *args, *_reference(size), work=20_000 * len(ring))
     else:
         run(_bilinear, *args, work=10_000 * len(ring))
     return length, taps[:, : length.max()], weights[:, : length.max()]
@@ -118,123 +119,3 @@ def _bilinear(
                         for i in range(west, west + 2):
                             pixel = start[ring] + i % size[ring]
                             _add_tap(stencil, row, k, pixel, share * (1 - abs(along - i)), value)
-
-
-@helper
-def _nearest(
-    rings: Rings, centre: int, phi: float, span: int, wanted: int, found: Array, taps: Array, place: Array
-) -> Any:
-    """Find the nearest pixels and their places, in pixels along (e_theta, e_phi); count them.
-
-    Pixels that tie with the last are kept, so that the stencil has the grid's symmetries. The
-    antipode, which has no direction, is not. `found` is scratch space ``[candidate, 4]``.
-    """
-    _, resolution, start, size, colatitude, origin, _ = rings
-    sin, cos = np.sin(colatitude[centre]), np.cos(colatitude[centre])
-    count = 0
-    for ring in range(max(centre - span, 0), min(centre + span + 1, len(start))):
-        ring_sin, ring_cos = np.sin(colatitude[ring]), np.cos(colatitude[ring])
-        spacing, width = 2 * np.pi / size[ring], min(size[ring], 2 * span + 2)
-        west = int(np.floor((phi - origin[ring]) / spacing)) + 1 - width // 2
-        phase, advance = np.exp(1j * (origin[ring] + west * spacing - phi)), np.exp(1j * spacing)
-        for i in range(west, west + width):
-            x, east = ring_sin * phase.real, ring_sin * phase.imag
-            south, chord = x * cos - ring_cos * sin, (x - sin) ** 2 + east**2 + (ring_cos - cos) ** 2
-            phase *= advance
-            if chord < min(wanted / 2 * resolution**2, 3.99):
-                slot = count
-                while slot and found[slot - 1, 0] > chord:
-                    for column in range(4):
-                        found[slot, column] = found[slot - 1, column]
-                    slot -= 1
-                found[slot, 0], found[slot, 1] = chord, start[ring] + i % size[ring]
-                found[slot, 2], found[slot, 3] = south, east
-                count += 1
-    kept = min(wanted, count)
-    while kept < min(count, len(taps)) and found[kept, 0] < found[kept - 1, 0] * (1 + 1e-9):
-        kept += 1
-    for tap in range(kept):
-        south, east = found[tap, 2], found[tap, 3]
-        arc = 2 * np.arcsin(np.sqrt(found[tap, 0]) / 2) / resolution
-        stretch = arc / np.sqrt(south * south + east * east) if tap else 0.0
-        taps[tap], place[tap, 0], place[tap, 1] = found[tap, 1], south * stretch, east * stretch
-    return kept
-
-
-@helper
-def _solve(matrix: Array, right: Array, size: int) -> None:
-    """Overwrite `right` by the solution; `matrix` is positive definite, given by its upper half."""
-    for i in range(size):
-        for j in range(i + 1, size):
-            factor = matrix[i, j] / matrix[i, i]
-            for column in range(j, size):
-                matrix[j, column] -= factor * matrix[i, column]
-            for column in range(right.shape[1]):
-                right[j, column] -= factor * right[i, column]
-    for i in range(size - 1, -1, -1):
-        for column in range(right.shape[1]):
-            right[i, column] /= matrix[i, i]
-        for j in range(i):
-            for column in range(right.shape[1]):
-                right[j, column] -= matrix[j, i] * right[i, column]
-
-
-@kernel
-def _kriged(
-    counter: Array,
-    rings: Rings,
-    ring_of: Array,
-    longitude: Array,
-    nodes: Array,
-    filters: int,
-    span: int,
-    stencil: Any,
-    nearest: int,
-) -> None:
-    """Build the uniform wavelet: angles start at the meridian, and nodes are read by kriging.
-
-    The weights are the zero-sum combination of the nearest pixels that best predicts the kernel
-    applied to a continuous field of Gaussian covariance, whatever the shape of the local grid.
-    """
-    length, taps, weights = stencil
-    most, half = taps.shape[1], len(nodes) // 2
-    found, place = np.empty((4 * (span + 1) ** 2, 4)), np.empty((most, 2))
-    matrix, right = np.empty((most, most)), np.empty((most, 2 * filters + 1))
-    variance = WIDTH**2 + BLUR
-    damped = nodes.copy()
-    for u in range(len(nodes)):
-        for v in range(len(nodes)):
-            damped[u, v] *= np.exp(-0.5 / variance * ((u - half) ** 2 + (v - half) ** 2))
-    for job in jobs(counter, len(ring_of) // _BLOCK + 1):
-        for row in range(job * _BLOCK, min((job + 1) * _BLOCK, len(ring_of))):
-            size = length[row] = _nearest(
-                rings, ring_of[row], longitude[row], span, nearest, found, taps[row], place
-            )
-            for i in range(size):
-                matrix[i, i], right[i, -1] = 1 + _NUGGET, 1.0
-                for j in range(i + 1, size):
-                    square = (place[i, 0] - place[j, 0]) ** 2 + (place[i, 1] - place[j, 1]) ** 2
-                    matrix[i, j] = np.exp(-0.5 / WIDTH**2 * square)
-            for k in range(filters):
-                sin, cos = np.sin(k * np.pi / filters), np.cos(k * np.pi / filters)
-                for i in range(size):
-                    # A Gaussian about node (u, v) is that about the centre times a^u b^v and a
-                    # constant, so the sum over nodes is a polynomial.
-                    x, y = place[i, 0], place[i, 1]
-                    a, b = np.exp((x * cos + y * sin) / variance), np.exp((y * cos - x * sin) / variance)
-                    target = 0j
-                    for u in range(len(nodes) - 1, -1, -1):
-                        line = 0j
-                        for v in range(len(nodes) - 1, -1, -1):
-                            line = line * b + damped[u, v]
-                        target = target * a + line
-                    centred = np.exp(-0.5 * (x * x + y * y) / variance) / (a * b) ** half
-                    target *= WIDTH**2 / variance * centred
-                    right[i, 2 * k], right[i, 2 * k + 1] = target.real, target.imag
-            _solve(matrix, right, size)
-            for column in range(2 * filters):
-                excess = norm = 0.0
-                for i in range(size):
-                    excess, norm = excess + right[i, column], norm + right[i, -1]
-                for i in range(size):
-                    weights[row, i, column] = right[i, column] - excess / norm * right[i, -1]

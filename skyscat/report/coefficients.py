@@ -7,7 +7,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from skyscat._typing import Array
 from skyscat.covariance.coefficients import Coefficients
@@ -100,7 +100,10 @@ def plot_coefficients(c: Coefficients, figure: Figure) -> None:
         shown = lines[np.isfinite(lines)]
         if name != "S3" and shown.size and shown.min() > 0 and shown.max() > 5 * shown.min():
             axes.set_yscale("log")
-            axes.yaxis.set_major_formatter(LogFormatter(minor_thresholds=(0, 0)))
+            axes.yaxis.set_major_locator(
+                LogLocator(subs=(1, 2, 5) if shown.max() < 300 * shown.min() else (1,))
+            )
+            axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(NullFormatter())
         elif name == "S3":
             axes.axhline(0, color="0.5", linewidth=0.8)
