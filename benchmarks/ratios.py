@@ -48,7 +48,11 @@ def measure(case: str, who: str) -> dict[str, float]:
 def main() -> None:
     print(machine())
     print(f"{'':28}{'warm':^30}{'first call':^26}{'memory (GB)':^22}")
-    print(f"{'case':20}{'wavelet':8}" + f"{'foscat':>10}{'skyscat':>12}{'ratio':>8}" + f"{'foscat':>9}{'skyscat':>9}{'ratio':>8}" * 2)
+    print(
+        f"{'case':20}{'wavelet':8}"
+        + f"{'foscat':>10}{'skyscat':>12}{'ratio':>8}"
+        + f"{'foscat':>9}{'skyscat':>9}{'ratio':>8}" * 2
+    )
     for case, (geometry, _) in CASES.items():
         peer = in_new_process(__file__, case, "peer")
         for wavelet in ("uniform", "foscat") if geometry == "healpix" else ("foscat",):
@@ -56,7 +60,8 @@ def main() -> None:
             ours = in_new_process(__file__, case, wavelet)
             ratio = {key: peer[key] / ours[key] for key in peer}
             print(
-                f"{case:20}{wavelet:8}{peer['warm']:>8.3f} s{ours['warm'] * 1e3:>9.2f} ms{ratio['warm']:>7.0f}x"
+                f"{case:20}{wavelet:8}{peer['warm']:>8.3f} s{ours['warm'] * 1e3:>9.2f} ms"
+                f"{ratio['warm']:>7.0f}x"
                 f"{peer['first']:>7.1f} s{ours['first']:>7.2f} s{ratio['first']:>7.0f}x"
                 f"{peer['memory']:>9.2f}{ours['memory']:>9.2f}{ratio['memory']:>7.0f}x",
                 flush=True,

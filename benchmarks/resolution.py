@@ -1,5 +1,6 @@
 """Time and memory up to nside 4096, and the cost of cells, several masks and a small footprint."""
 
+import functools
 import json
 import sys
 
@@ -8,7 +9,16 @@ from timing import holes, in_new_process, machine, noise, peak_gigabytes, second
 
 import skyscat
 
-CASES = [(256, "uniform", 3), (512, "uniform", 3), (1024, "uniform", 3), (2048, "uniform", 3), (4096, "uniform", 3), (2048, "foscat", 3), (512, "uniform", 5), (512, "foscat", 5)]
+CASES = [
+    (256, "uniform", 3),
+    (512, "uniform", 3),
+    (1024, "uniform", 3),
+    (2048, "uniform", 3),
+    (4096, "uniform", 3),
+    (2048, "foscat", 3),
+    (512, "uniform", 5),
+    (512, "foscat", 5),
+]
 
 
 def measure(nside: int, wavelet: str, size: int) -> dict[str, float]:
@@ -18,15 +28,27 @@ def measure(nside: int, wavelet: str, size: int) -> dict[str, float]:
     sky, mask = noise(12 * nside**2), holes(nside)
     first = seconds(lambda: scat(sky, mask=mask))
     memory = peak_gigabytes()
-    return {"first": first, "memory": memory, "added": memory - before, "warm": warm(lambda: scat(sky, mask=mask))}
+    return {
+        "first": first,
+        "memory": memory,
+        "added": memory - before,
+        "warm": warm(lambda: scat(sky, mask=mask)),
+    }
 
 
 def main() -> None:
     print(f"{machine()}; masked float32 maps, all scales; a first call builds the stencils")
-    print("nside wavelet kernel  first (s)  warm (s)  peak (GB)   per pixel: first (ns)  warm (ns)  added (bytes)")
+    print(
+        "nside wavelet kernel  first (s)  warm (s)  peak (GB)"
+        "   per pixel: first (ns)  warm (ns)  added (bytes)"
+    )
     for nside, wavelet, size in CASES:
         r, per = in_new_process(__file__, nside, wavelet, size), 1e9 / (12 * nside**2)
-        print(f"{nside:5} {wavelet:7} {size:6} {r['first']:10.2f} {r['warm']:9.3f} {r['memory']:10.2f} {r['first'] * per:23.0f} {r['warm'] * per:10.0f} {r['added'] * per:14.0f}", flush=True)
+        print(
+            f"{nside:5} {wavelet:7} {size:6} {r['first']:10.2f} {r['warm']:9.3f} {r['memory']:10.2f} "
+            f"{r['first'] * per:23.0f} {r['warm'] * per:10.0f} {r['added'] * per:14.0f}",
+            flush=True,
+        )
 
     scat, nside = skyscat.ScatCov(nest=True), 512
     sky, mask = noise(12 * nside**2), holes(nside)
@@ -38,9 +60,11 @@ def main() -> None:
     radius = np.degrees(np.arccos(0.9))
     for latitude in (90, 45, 0):
         patch = 1 - skyscat.disc_mask(nside, [(30, latitude, radius)]).values
-        print(f"  a disc of 5% of the sky at latitude {latitude}: {warm(lambda: scat(sky, mask=patch)) / full:.2f}x")  # noqa: B023
+        cost = warm(functools.partial(scat, sky, mask=patch)) / full
+        print(f"  a disc of 5% of the sky at latitude {latitude}: {cost:.2f}x")
     weightings = mask * np.random.default_rng(2).uniform(0.1, 1, (8, len(mask))).astype(np.float32)
-    print(f"  8 masks that hide the same pixels: {warm(lambda: scat(sky, mask=weightings)) / (8 * masked):.2f}x 8 calls")
+    cost = warm(lambda: scat(sky, mask=weightings)) / (8 * masked)
+    print(f"  8 masks that hide the same pixels: {cost:.2f}x 8 calls")
 
 
 if __name__ == "__main__":

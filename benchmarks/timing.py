@@ -48,7 +48,9 @@ def peak_gigabytes() -> float:
 
 def in_new_process(script: str, *arguments: object) -> dict[str, float]:
     """Run a script, and read the JSON on the last line that it prints."""
-    output = subprocess.run([sys.executable, script, *map(str, arguments)], check=True, capture_output=True, text=True)
+    output = subprocess.run(
+        [sys.executable, script, *map(str, arguments)], check=True, capture_output=True, text=True
+    )
     return json.loads(output.stdout.splitlines()[-1])
 
 

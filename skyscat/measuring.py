@@ -138,7 +138,11 @@ def _restored(result: Result) -> Coefficients:
         arrays: dict[str, Any] = {
             key.removeprefix(prefix): a for key, a in result.items() if key.startswith(prefix)
         }
-        return Coefficients(**{"S3P": None} | arrays, **labels, resamples=resamples) if arrays else None
+        return (
+            Coefficients(S3P=arrays.pop("S3P", None), **arrays, **labels, resamples=resamples)
+            if arrays
+            else None
+        )
 
     return part("value.", part("resample.", None))  # type: ignore[return-value]
 

@@ -102,9 +102,8 @@ def train(
             [(label, sky) for (label, _), sky in zip(shown, skies, strict=True)],
             overwrite=overwrite,
         )
-    say(
-        f"{len(model.classes_)} classes, {len(files) - len(runner.skipped)} maps, {len(model.feature_names_)} features"
-    )
+    used = len(files) - len(runner.skipped)
+    say(f"{len(model.classes_)} classes, {used} maps, {len(model.feature_names_)} features")
     say(
         model.held_out_
         or "no held-out accuracy and no calibration: every class needs two or more maps or groups"

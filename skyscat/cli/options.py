@@ -59,7 +59,8 @@ Work = Annotated[
     Path | None,
     Option(
         metavar="DIR",
-        help="Keep each map's result here, for resuming. Default: in your cache folder, until the job succeeds.",
+        help="Keep each map's result here, for resuming. "
+        "Default: in your cache folder, until the job succeeds.",
     ),
 ]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained report.")]

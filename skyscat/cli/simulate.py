@@ -41,9 +41,8 @@ def simulate(
             overwrite=overwrite,
             progress=stage("simulating"),
         )
-    say(
-        f"wrote {count} skies of each of {', '.join(dict.fromkeys(kind.label for kind in classes))}, listed in {path}"
-    )
+    labels = ", ".join(dict.fromkeys(kind.label for kind in classes))
+    say(f"wrote {count} skies of each of {labels}, listed in {path}")
 
 
 def demo(

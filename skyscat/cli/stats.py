@@ -83,9 +83,11 @@ def stats(
     name, *index = (coefficient or "").split(",")
     if coefficient and not (cells and len(maps) == 1 and all(i.strip().isdigit() for i in index)):
         raise InputError("--coefficient needs --cells, one map, and a name with its indices, such as S2,0,1")
-    kind = geometry or first_good(
-        lambda i: geometry_of(maps[i], hdu=hdu, ordered=nest is not None), len(maps), skip_bad
-    )
+
+    def detect(i: int) -> str:
+        return geometry or geometry_of(maps[i], hdu=hdu, ordered=nest is not None)
+
+    kind = first_good(detect, len(maps), skip_bad)
     scat = ScatCov(
         kind,
         orientations=orientations,
@@ -143,7 +145,8 @@ def _remarks(c: "Coefficients", names: list[str] | tuple[str, ...]) -> list[str]
         if few.any() and not c.settings.cells:
             j = int(few.argmax())
             remarks.append(
-                f"{name}: a few pixels dominate scales {np.flatnonzero(few).tolist()} (about {effective[0, j]:.0f} of {pixels[j]:.0f} at scale {j}); "
+                f"{name}: a few pixels dominate scales {np.flatnonzero(few).tolist()} "
+                f"(about {effective[0, j]:.0f} of {pixels[j]:.0f} at scale {j}); "
                 "mask bright sources or use --transform"
             )
     return remarks

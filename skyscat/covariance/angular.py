@@ -7,7 +7,7 @@ from skyscat._typing import Array
 
 def _shifted(array: Array, count: int, sign: int) -> Array:
     """Give ``out[l, d, ...] = array[l, d + sign l, ...]``, cyclically."""
-    first, *others = np.indices(array.shape[-count:], sparse=True)
+    first, *others = np.ix_(*map(np.arange, array.shape[-count:]))
     return np.asarray(array[(..., first, *((d + sign * first) % first.size for d in others))])
 
 

@@ -30,7 +30,7 @@ def _arithmetic(operation: Callable[[Any, Any], Any], *, reflected: bool = False
         if isinstance(other, Number):
             return self._changed(lambda c, name: apply(c.statistics[name], other))
         if not isinstance(other, Coefficients):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         self._check_like(other)
         with np.errstate(divide="ignore", invalid="ignore"):
             arrays = {name: apply(a, other.statistics[name]) for name, a in self.statistics.items()}
@@ -201,7 +201,7 @@ class Coefficients:
         """The jackknife's standard errors, or None. Real and imaginary parts each have their own."""
         if self.resamples is None:
             return None
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for name, array in self.statistics.items():
             departures = np.ascontiguousarray(self.resamples.statistics[name] - array)
             arrays[name] = np.linalg.norm(departures.view(float), axis=0).view(array.dtype)
@@ -359,12 +359,14 @@ class Coefficients:
     def _changed(self, change: Callable[["Coefficients", str], Array], **labels: Any) -> "Coefficients":
         """Replace each statistic, here and in the resamples, by ``change(coefficients, name)``."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            arrays = {name: change(self, name) for name in self.statistics}
+            arrays: dict[str, Any] = {name: change(self, name) for name in self.statistics}
         resamples = None if self.resamples is None else self.resamples._changed(change, **labels)
         return dataclasses.replace(self, **arrays, **labels, resamples=resamples)
 
     def _rebatched(self, change: Callable[[Array], Array], **labels: Any) -> "Coefficients":
-        arrays = {name: change(getattr(self, name)) for name in (*self.statistics, *DIAGNOSTICS)}
+        arrays: dict[str, Any] = {
+            name: change(getattr(self, name)) for name in (*self.statistics, *DIAGNOSTICS)
+        }
         return dataclasses.replace(self, **arrays, **labels)
 
     def _compressed(self, compress: Callable[[Array, int], Array], compression: Any) -> "Coefficients":

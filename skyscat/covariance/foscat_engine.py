@@ -63,7 +63,7 @@ class _Repairs:
     tables: dict[str, Array]
     present: Array | None
     backend: Any
-    use_2D: bool  # noqa: N815
+    use_2D: bool
 
     def save_index(self, path: str, data: Any) -> None:
         self.tables[path] = np.asarray(data)
@@ -109,13 +109,13 @@ class _Repairs:
 
     def _compute_S3(
         self, j2: int, j3: int, waves: Any, mask: Any, moduli: Any, *args: Any, **options: Any
-    ) -> Any:  # noqa: N802
+    ) -> Any:
         moduli[j2].is_modulus = True  # every modulus comes here before it is filtered or averaged
         return super()._compute_S3(j2, j3, waves, mask, moduli, *args, **options)  # type: ignore[misc]
 
     def _compute_S4(
         self, j1: int, j2: int, mask: Any, first: Any, M2convPsi_dic: Any = None, **options: Any
-    ) -> Any:  # noqa: N802, N803
+    ) -> Any:
         if not self.use_2D:
             return super()._compute_S4(j1, j2, mask, first, M2convPsi_dic, **options)  # type: ignore[misc]
         second = first if M2convPsi_dic is None else M2convPsi_dic
@@ -248,11 +248,9 @@ def to_scat_cov(c: Coefficients) -> Any:
 def from_scat_cov(result: Any, shape: int | tuple[int, ...], kernel_size: int | None) -> Coefficients:
     """Convert from foscat's ``scat_cov``. What it does not record is NaN."""
     geometry = "1d" if result.use_1D else "2d" if isinstance(shape, tuple) else "healpix"
-    sizes = (
-        (healpix.count(healpix.check_nside(shape)),)
-        if geometry == "healpix"
-        else tuple(np.ravel(shape).tolist())
-    )  # type: ignore[arg-type]
+    sizes = tuple(np.ravel(shape).tolist())
+    if geometry == "healpix":
+        sizes = (healpix.count(healpix.check_nside(sizes[0])),)
     if result.S4.ndim != (3 if result.use_1D else 6) or result.S2.ndim != (3 if result.use_1D else 4):
         raise InputError("only an uncompressed scat_cov of scalar fields can be converted")
     scales, orientations = result.S2.shape[2], 1 if result.use_1D else result.S2.shape[3]

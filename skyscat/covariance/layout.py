@@ -7,7 +7,7 @@ moduli M[j, l] of each field in turn, for j = 0, then for j = 1, up to j3.
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,10 @@ def layout_of(orientations: int, scales: int, sides: int) -> Layout:
 
     # The scale j3 and the channels a and b of each product; l3 is the last axis of them all.
     (p3, p2), (t3, t2, t1), j = pairs(scales).T, triples(scales).T, np.arange(scales)
-    products = {"S2": (j[:, None], x, y), "S3": (p3[:, None, None], x, moduli(y, p2)[..., None])}
+    products: dict[str, tuple[Any, ...]] = {
+        "S2": (j[:, None], x, y),
+        "S3": (p3[:, None, None], x, moduli(y, p2)[..., None]),
+    }
     if sides > 1:
         products["S3P"] = (p3[:, None, None], y, moduli(x, p2)[..., None])
     first, second = moduli(x, t1)[:, None, :, None], moduli(y, t2)[..., None, None]

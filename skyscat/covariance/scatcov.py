@@ -108,7 +108,7 @@ class ScatCov(Estimator):
             not fit in memory.
 
         """
-        from skyscat.covariance import jobs
+        from skyscat.covariance import estimates, jobs
 
         settings = self.settings(cells=cells)
         if jackknife and cells:
@@ -123,7 +123,7 @@ class ScatCov(Estimator):
         settings = dataclasses.replace(settings, shape=batch.shape, frame=batch.frame, unit=batch.unit)
         settings = dataclasses.replace(settings, scales=jobs.count_scales(settings, self.scales))
         divisions = jobs.jackknife_divisions(settings, batch, jackknife) if jackknife else None
-        job = jobs.Job(settings, jobs.geometry_for(settings, batch.nest), divisions)
+        job = estimates.Job(settings, jobs.geometry_for(settings, batch.nest), divisions)
         return jobs.run(job, batch, self.foscat_options or {})
 
     def settings(self, *, cells: int | None = None) -> Settings:

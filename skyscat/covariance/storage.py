@@ -25,7 +25,8 @@ def settings_from_attributes(attributes: dict[Any, Any]) -> Settings:
     """Undo `settings_to_attributes`."""
     keys = [field.name for field in dataclasses.fields(Settings) if field.name in attributes]
     values = {key: np.asarray(attributes[key]).tolist() for key in keys}
-    return Settings(**values | {"shape": tuple(np.ravel(values["shape"]).tolist())})
+    values["shape"] = tuple(np.ravel(values["shape"]).tolist())
+    return Settings(**values)
 
 
 def to_dataset(c: Coefficients) -> xr.Dataset:

@@ -125,7 +125,7 @@ class _Store(NamedTuple):
 def _store(nside: int) -> _Store:
     rings = rings_of(nside)
     zero = np.r_[0, np.cumsum(rings.wedge)]
-    ring, place = rings.index(healpix.nest_to_ring(nside, healpix.corners(nside)))
+    ring, place = rings.locate(healpix.nest_to_ring(nside, healpix.corners(nside)))
     inside = place < rings.wedge[ring]
     rows = int(zero[-1] + (_REFLECTIONS - 1) * inside.sum())
     return _Store(rows, zero, (ring[inside], place[inside]))
@@ -177,7 +177,7 @@ def _runs(rings: Rings, ring: Array, place: Array, belt: bool, caps: bool) -> tu
 
 def _unwrapped(rings: Rings, taps: Array, back: Array) -> tuple[Array, Array]:
     """Give the rings of RING pixels, and their places about the wedge, less `back`."""
-    ring, place = rings.index(taps)
+    ring, place = rings.locate(taps)
     size = rings.size[ring]
     return ring, np.where(2 * place < size, place, place - size) - back[:, None]
 
@@ -210,7 +210,7 @@ def _down(rings: Rings, band: range, exact: bool, dtype: str) -> tuple[_Sliding,
     centres = coarse.start[ring[middle]] + place[middle]
     reflected = np.flatnonzero(lane[middle])
     for k in reflected:
-        centres[k] = coarse.images(*coarse.index(centres[k : k + 1]))[0, lane[middle[k]]]
+        centres[k] = coarse.images(*coarse.locate(centres[k : k + 1]))[0, lane[middle[k]]]
     centres = healpix.ring_to_nest(coarse.nside, centres)
     parents = np.column_stack([centres, healpix.neighbours(coarse.nside, centres)])
     row, column = np.nonzero(parents < 0)
@@ -225,7 +225,7 @@ def _down(rings: Rings, band: range, exact: bool, dtype: str) -> tuple[_Sliding,
 
     taps = healpix.nest_to_ring(rings.nside, children)
     for k in reflected:  # a reflection undoes itself
-        taps[k] = rings.images(*rings.index(taps[k]))[:, lane[middle[k]]]
+        taps[k] = rings.images(*rings.locate(taps[k]))[:, lane[middle[k]]]
     length = np.full(len(taps), taps.shape[1])
     return _Sliding(kind, 2 * step, length, *_unwrapped(rings, taps, 2 * step[middle]), weights), rows
 

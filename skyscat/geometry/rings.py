@@ -32,7 +32,7 @@ class Rings(NamedTuple):
     origin: Array
     wedge: Array
 
-    def index(self, pixels: Array) -> tuple[Array, Array]:
+    def locate(self, pixels: Array) -> tuple[Array, Array]:
         """Give the ring and the place of RING pixels."""
         ring = np.searchsorted(self.start, pixels, side="right") - 1
         return ring, pixels - self.start[ring]

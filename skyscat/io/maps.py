@@ -158,7 +158,9 @@ def write_tables(
         if any(sky.nside != first.nside for sky in maps.values()):
             raise InputError("the maps of one table must have one nside")
         values = [np.where(np.isnan(sky.values), UNSEEN, sky.values) for sky in maps.values()]
-        table = fits.BinTableHDU(np.rec.fromarrays(values, names=list(map(_ascii, maps))))
+        table = fits.BinTableHDU(
+            np.rec.fromarrays(values, [(_ascii(n), v.dtype) for n, v in zip(maps, values, strict=True)])
+        )
         header = table.header
         for column, sky in zip(table.columns, maps.values(), strict=True):
             column.unit = sky.unit and _ascii(sky.unit)

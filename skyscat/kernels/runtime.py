@@ -41,7 +41,7 @@ def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     compiled: Any = numba.njit(nogil=True, error_model="numpy", **options)(function)
     with contextlib.suppress(RuntimeError):
         compiled._cache = _SharedCache(function)
-    return compiled  # type: ignore[no-any-return]
+    return compiled
 
 
 summing_kernel: Compiler = functools.partial(kernel, fastmath={"reassoc", "nsz", "contract"})

@@ -30,9 +30,11 @@ _MOST_JOBS = 256
 
 
 class Stencil(NamedTuple):
-    """A linear map, whose entry e, of kind ``k = kind[e]``, computes for each output o::
+    """A linear map between rows.
 
-    out[rows[e], o] = sum(weights[k, t, o] * field[taps[k, t] + shift[e]] for t < length[k])
+    Its entry e, of kind ``k = kind[e]``, computes for each output o::
+
+        out[rows[e], o] = sum(weights[k, t, o] * field[taps[k, t] + shift[e]] for t < length[k])
     """
 
     rows: Array

@@ -43,7 +43,7 @@ def write_moduli(fields: Array, sides: int, cover: Array, patch: Patch) -> None:
 
 def cost(stencil: Stencil) -> int:
     """Count the vector operations in applying a stencil to one channel."""
-    return len(stencil.rows) * stencil.weights.shape[1] * stencil.weights.shape[2]  # type: ignore[no-any-return]
+    return len(stencil.rows) * stencil.weights.shape[1] * stencil.weights.shape[2]
 
 
 def _convolver(width: int) -> Callable[..., None]:

@@ -99,7 +99,8 @@ class Description:
             sky = sky_of(self.source)
             if not self.survey.resamples and treatment.nside not in (None, sky.nside):
                 raise InputError(
-                    f"has nside {sky.nside} where the first map has {treatment.nside}; choose one with --nside (nside=)"
+                    f"has nside {sky.nside} where the first map has {treatment.nside}; "
+                    "choose one with --nside (nside=)"
                 )
             weights = combined(*(masking.weights(sky) for masking in self.maskings))
             for partner in self.partners:
@@ -123,7 +124,8 @@ class Description:
         with about(self.name):
             if self.partners and not footprint.any():
                 raise InputError(
-                    "its mask shares no sky with those of the other classes, so the masks alone would tell the classes apart"
+                    "its mask shares no sky with those of the other classes, "
+                    "so the masks alone would tell the classes apart"
                 )
             c = self.survey.descriptor(sky, mask=mask, cells=self.survey.cells)
         fractions = np.atleast_2d(c.sky_fraction)

@@ -96,7 +96,7 @@ def _evened(survey: Survey, labels: Array, census: _Census, used: Array) -> Call
 
 
 def _merged(groups: Array | None, contents: Array) -> Array:
-    """Number the groups, joining those that share a map."""
+    """Give each map a group, joining those that share a map."""
     _, same = np.unique(contents, return_inverse=True)
     merged = same.copy() if groups is None else groups.copy()
     for content in np.flatnonzero(np.bincount(same) > 1):

@@ -67,7 +67,7 @@ class Prediction:
         labels = self.classes[np.nan_to_num(self.probabilities).argmax(axis=-1)]
         if not self.cells:
             return labels
-        nothing = {"U": "", "f": np.nan, "i": -1}.get(labels.dtype.kind, labels.dtype.type())
+        nothing: Any = {"U": "", "f": np.nan, "i": -1}.get(labels.dtype.kind, labels.dtype.type())
         return np.ma.array(np.where(self.seen, labels, nothing), mask=~self.seen, fill_value=nothing)
 
     def summaries(self) -> list[str]:
@@ -95,7 +95,10 @@ class Prediction:
         return lines
 
     def maps(self, index: int = 0) -> dict[str, SkyMap]:
-        """Give the cells of one map as maps: CLASS (a position in `classes`), ``P_<position>``, UNLIKE, NOVELTY and SKY."""
+        """Give the cells of one map as maps.
+
+        They are CLASS (a position in `classes`), ``P_<position>``, UNLIKE, NOVELTY and SKY.
+        """
         if not self.cells:
             raise InputError("only a model with cells gives maps")
         p = self.probabilities.reshape(len(self.names), -1, len(self.classes))[index]
@@ -134,7 +137,7 @@ class Prediction:
             self.names, probabilities, self.novelty.reshape(shape), self.sky.reshape(shape), strict=True
         ):
             for cell, (p, novelty, sky) in enumerate(zip(*columns, strict=True)):
-                verdict = ["UNSEEN", *[None] * (len(p) + 2)]
+                verdict: list[Any] = ["UNSEEN", *[None] * (len(p) + 2)]
                 if not np.isnan(novelty):
                     verdict = [
                         str(self.classes[p.argmax()]),

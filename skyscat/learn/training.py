@@ -76,8 +76,8 @@ class HeldOut:
     def __str__(self) -> str:
         low, high = self.interval
         return (
-            f"held-out accuracy {self.accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; chance {self.chance:.1%}; "
-            f"{self.confusion.sum()} samples in {self.groups} groups)"
+            f"held-out accuracy {self.accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; "
+            f"chance {self.chance:.1%}; {self.confusion.sum()} samples in {self.groups} groups)"
         )
 
 

@@ -86,7 +86,10 @@ def write_report(
                 _panel(lambda axes: panels.draw_plane(axes, scores, classes)),
             ),
         ]
-    note = "How far each class lies from its nearest rival by the features of one scale alone. These come from the training sample, so chance alone gives a small distance."
+    note = (
+        "How far each class lies from its nearest rival by the features of one scale alone. "
+        "These come from the training sample, so chance alone gives a small distance."
+    )
     sections.append(
         ("Scales that separate the classes", note, _panel(lambda axes: panels.draw_scales(axes, classifier)))
     )

@@ -28,7 +28,8 @@ class SkyClass(NamedTuple):
     @property
     def label(self) -> str:
         """Its name in catalogues and files."""
-        return f"{'gaussian' if self.gaussian else 'lognormal'}_slope{abs(self.slope):g}_contrast{self.contrast:g}"
+        kind = "gaussian" if self.gaussian else "lognormal"
+        return f"{kind}_slope{abs(self.slope):g}_contrast{self.contrast:g}"
 
     def sky(self, nside: int, seed: int, index: int) -> SkyMap:
         """Simulate one sky, whose random numbers no other class, seed or index shares."""
