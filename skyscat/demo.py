@@ -77,7 +77,7 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
 
     def draw(figure: Figure) -> None:
         figure.set_size_inches(12, 10.5)
-        top, bottom = (figure.add_subfigure(row) for row in figure.add_gridspec(2, height_ratios=(3, 2)))
+        top, bottom = np.asarray(figure.subfigures(2, height_ratios=(3, 2)))
         top.suptitle("Unseen masked skies", fontweight="bold")
         panels.draw_skies(top, skies)
         left, right = bottom.subplots(1, 2, width_ratios=(2, 3))

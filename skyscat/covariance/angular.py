@@ -1,5 +1,7 @@
 """Compression of a statistic's orientation axes, which are its last `count` axes."""
 
+from typing import Any
+
 import numpy as np
 
 from skyscat._typing import Array
@@ -8,7 +10,8 @@ from skyscat._typing import Array
 def _shifted(array: Array, count: int, sign: int) -> Array:
     """Give ``out[l, d, ...] = array[l, d + sign l, ...]``, cyclically."""
     first, *others = np.ix_(*map(np.arange, array.shape[-count:]))
-    return np.asarray(array[(..., first, *((d + sign * first) % first.size for d in others))])
+    index: Any = (..., first, *((d + sign * first) % first.size for d in others))
+    return array[index]
 
 
 def isotropic(array: Array, count: int, *, repeat: bool) -> Array:

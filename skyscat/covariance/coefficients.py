@@ -258,7 +258,7 @@ class Coefficients:
         first = parts[0]
         for part in parts:
             first._check_like(part)
-        arrays = {
+        arrays: dict[str, Any] = {
             name: np.stack([getattr(p, name) for p in parts]) for name in (*first.statistics, *DIAGNOSTICS)
         }
         resamples = None
