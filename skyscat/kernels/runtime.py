@@ -9,30 +9,69 @@ Each job writes its own output, so results do not depend on the number of thread
 
 import contextlib
 import functools
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import intrinsic
 
+from skyscat import __version__
 from skyscat._typing import Array
-from skyscat.parallel import launched_rank, thread_count
+from skyscat.parallel import thread_count
 
 # Waking a thread takes about as long as this many vector operations.
 _WORK_PER_THREAD = 200_000
+_CHECKSUM_BYTES = 32
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
+class _CheckedFiles(IndexDataCacheFile):
+    """Numba's cache files, named by what they hold and closed by a checksum.
+
+    Numba numbers its files through an index, so two processes that compile at once can each take
+    the other's code. Here a file that is damaged, stale or unwritable only costs a compilation.
+    """
+
+    def _name(self, key: Any) -> str:
+        variant = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        return f"{self._index_name.removesuffix('.nbi')}.{variant}.nbc"
+
+    def _checksum(self, content: bytes) -> bytes:
+        origin = repr((self._source_stamp, self._version, __version__))
+        return hashlib.sha256(content + origin.encode()).digest()
+
+    def _dump(self, data: Any) -> bytes:
+        content = super()._dump(data)
+        return content + self._checksum(content)
+
+    def save(self, key: Any, data: Any) -> None:
+        self._save_data(self._name(key), data)
+
+    def load(self, key: Any) -> Any:
+        with contextlib.suppress(OSError):
+            stored = Path(self._data_path(self._name(key))).read_bytes()
+            if stored[-_CHECKSUM_BYTES:] == self._checksum(stored[:-_CHECKSUM_BYTES]):
+                return self._load_data(self._name(key))
+        return None
+
+
 class _SharedCache(FunctionCache):
-    """Numba's disk cache, written by rank 0 alone: its index is not safe from a race."""
+    """A disk cache that any number of processes may fill at once."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        if launched_rank() == 0:
+        with contextlib.suppress(OSError):
             super().save_overload(sig, data)
 
 
