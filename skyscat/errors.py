@@ -1,6 +1,6 @@
 """The errors that mean "your input, not a bug"."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
@@ -25,6 +25,12 @@ def about(subject: object) -> Iterator[None]:
         raise type(error)(f"{subject}: {error}") from error
     except OSError as error:
         raise InputError(f"{subject}: {error.strerror or error}") from error
+
+
+def listed(items: Sequence[object], most: int = 20) -> str:
+    """Join the first few of `items` for a message, and count the rest."""
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

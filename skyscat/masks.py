@@ -1,7 +1,8 @@
 """Masks on the sphere: weights from 0 (missing) to 1, as a `SkyMap`."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -9,50 +10,50 @@ from skyscat import pixels as healpix
 from skyscat._typing import Array
 from skyscat.errors import InputError
 from skyscat.io.frames import check_frame, rotation
-from skyscat.io.missing import is_missing
+from skyscat.io.missing import as_weights as as_weights
 from skyscat.io.skymap import SkyMap
-
-_ROUNDING = 1e-6
-_BLOCK = 2**20
-
-
-def as_weights(mask: Array) -> Array:
-    """Check floating-point weights, and make the missing ones zero."""
-    low, high = mask.min(initial=0), mask.max(initial=1)
-    if low >= 0 and high <= 1:
-        return mask
-    mask = np.where(is_missing(mask), 0, mask)
-    if mask.min() < -_ROUNDING or mask.max() > 1 + _ROUNDING:
-        raise InputError(
-            f"a mask must hold weights from 0 to 1, not from {mask.min():.3g} to {mask.max():.3g}"
-        )
-    return np.asarray(mask.clip(0, 1))
 
 
 def _grid(like: SkyMap | int, frame: str | None) -> tuple[int, str | None]:
-    if isinstance(like, SkyMap):
-        return like.nside, like.frame or check_frame(frame)
-    return healpix.check_nside(like), check_frame(frame)
+    frame = check_frame(frame)
+    if not isinstance(like, SkyMap):
+        return healpix.check_nside(like), frame
+    if like.frame and frame not in (None, like.frame):
+        raise InputError(f"the map's frame is {like.frame}, not {frame}")
+    return like.nside, like.frame or frame
 
 
-def _directions(nside: int) -> Iterator[tuple[slice, Array]]:
-    for start in range(0, healpix.count(nside), _BLOCK):
-        stop = min(start + _BLOCK, healpix.count(nside))
-        yield slice(start, stop), healpix.vectors(nside, np.arange(start, stop))
+def _degrees(angle: Any) -> float:
+    return float(angle.to_value("deg") if hasattr(angle, "to_value") else angle)
+
+
+def check_cut(degrees: float) -> None:
+    """Refuse a Galactic cut that is no latitude."""
+    if not 0 <= degrees < 90:
+        raise InputError(f"a Galactic cut must be from 0 to 90 degrees, not {degrees}")
+
+
+def check_disc(disc: tuple[float, ...]) -> tuple[float, ...]:
+    """Return `disc` if it is a longitude, a latitude and a radius in degrees."""
+    if not (len(disc) == 3 and math.isfinite(disc[0]) and abs(disc[1]) <= 90 and 0 < disc[2] <= 180):
+        raise InputError(
+            f"the disc {disc} needs a longitude, a latitude within 90 and a radius from 0 to 180"
+        )
+    return disc
 
 
 def galactic_cut(like: SkyMap | int, degrees: float, *, frame: str | None = None) -> SkyMap:
     """Mask the Galactic latitudes ``|b| < degrees``, in a map's own frame.
 
-    `like` is a map, or an nside. `frame` is needed unless the map has one.
+    `like` is a map, or an nside. `frame` is needed unless the map has one. `degrees` may be an
+    astropy angle in any unit.
     """
-    nside, frame = _grid(like, frame)
+    (nside, frame), degrees = _grid(like, frame), _degrees(degrees)
     if frame is None:
         raise InputError("a Galactic cut needs the map's frame, which is not stated; give --frame (frame=)")
-    if not 0 <= degrees < 90:
-        raise InputError(f"a Galactic cut must be from 0 to 90 degrees, not {degrees}")
+    check_cut(degrees)
     pole, weights = rotation("galactic", frame)[:, 2], np.empty(healpix.count(nside), np.float32)
-    for block, directions in _directions(nside):
+    for block, directions in healpix.directions(nside):
         weights[block] = abs(directions @ pole) >= math.sin(math.radians(degrees)) - 1e-12
     return SkyMap(weights, nest=True, frame=frame)
 
@@ -62,21 +63,33 @@ def disc_mask(
 ) -> SkyMap:
     """Mask discs (longitude, latitude, radius), in degrees in the map's own frame.
 
-    A pixel is masked if its centre is in a disc, or if a disc's centre is in it.
+    A pixel is masked if its centre is in a disc, or if a disc's centre is in it. Each
+    number may be an astropy angle in any unit.
     """
     nside, frame = _grid(like, frame)
     weights = np.ones(healpix.count(nside), np.float32)
-    for disc in discs:
-        longitude, latitude, radius = np.radians(disc)
-        if not (math.isfinite(longitude) and abs(disc[1]) <= 90 and 0 < disc[2] <= 180):
-            raise InputError(
-                f"the disc {tuple(disc)} needs a latitude within 90 degrees and a radius from 0 to 180"
-            )
+    for given in discs:
+        disc = tuple(map(_degrees, given))
+        longitude, latitude, radius = np.radians(check_disc(disc))
         for start, stop in healpix.disc(nside, np.pi / 2 - latitude, longitude % (2 * np.pi), radius):
             weights[start:stop] = 0
         flat = np.cos(latitude) * np.exp(1j * longitude)
         weights[healpix.containing(nside, np.array([flat.real, flat.imag, np.sin(latitude)]))] = 0
     return SkyMap(weights, nest=True, frame=frame)
+
+
+def check_frames(mask: SkyMap, sky: SkyMap, name: object) -> None:
+    """Refuse the mask of the file `name` if only one of it and a map's file states a frame."""
+    if sky.origin is None or bool(mask.frame) == bool(sky.frame):
+        return
+    if mask.frame:
+        raise InputError(
+            f"the mask {name} is {mask.frame} and the map states no frame; give --frame (frame=)"
+        )
+    if not sky.origin.frame_given:
+        other = "icrs" if sky.frame == "galactic" else "galactic"
+        advice = f"give --frame {sky.frame} if they share it, or add the mask's to its name, such as :{other}"
+        raise InputError(f"the map is {sky.frame} and the mask {name} states no frame; {advice}")
 
 
 def weights_for(mask: SkyMap, nside: int, frame: str | None) -> Array:
@@ -85,18 +98,21 @@ def weights_for(mask: SkyMap, nside: int, frame: str | None) -> Array:
     A coarser pixel is missing if any part of it is, since its value holds what was masked.
     """
     weights, own = as_weights(mask.values), mask.nside
-    if own > nside:
-        weights, own = _coarsened(weights, nside), nside
     if frame and mask.frame and frame != mask.frame:
-        # Each pixel looks up its four quarters, so that no hole falls between two pixels.
-        turn, turned = rotation(frame, mask.frame), np.empty(healpix.count(nside), weights.dtype)
-        for block, directions in _directions(2 * nside):
-            quarters = weights[healpix.containing(own, directions @ turn.T)].reshape(-1, 4)
-            turned[block.start // 4 : block.stop // 4] = quarters.mean(axis=1) * quarters.all(axis=1)
-        return turned
+        return _rotated(weights, nside, rotation(mask.frame, frame))
+    if own > nside:
+        parts = weights.reshape(healpix.count(nside), -1)
+        return np.asarray(parts.mean(axis=1) * parts.all(axis=1))
     return weights if own == nside else weights.repeat((nside // own) ** 2)
 
 
-def _coarsened(weights: Array, nside: int) -> Array:
-    parts = weights.reshape(healpix.count(nside), -1)
-    return np.asarray(parts.mean(axis=1) * parts.all(axis=1))
+def _rotated(weights: Array, nside: int, turn: Array) -> Array:
+    """Give each pixel the weight at its centre, or zero if a masked pixel's centre falls in it."""
+    own = healpix.nside_of(len(weights))
+    means = weights.reshape(healpix.count(nside), -1).mean(axis=1) if own > nside else weights
+    turned = np.empty(healpix.count(nside), weights.dtype)
+    for block, directions in healpix.directions(nside):
+        turned[block] = means[healpix.containing(min(own, nside), directions @ turn)]
+    for _, holes in healpix.directions(own, where=weights == 0):
+        turned[healpix.containing(nside, holes @ turn.T)] = 0
+    return turned

@@ -3,23 +3,29 @@
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from skyscat import parallel
-from skyscat._typing import Array
+from skyscat import pixels as healpix
+from skyscat._typing import Array, PathLike
 from skyscat.covariance.coefficients import DIAGNOSTICS, Coefficients
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.covariance.settings import Settings
-from skyscat.errors import InputError, about
+from skyscat.errors import InputError, about, check_count
 from skyscat.io.fields import read_field
-from skyscat.masks import as_weights
+from skyscat.io.missing import as_weights
+from skyscat.io.netcdf import with_inputs, write_dataset
+from skyscat.io.qualifiers import qualified
 from skyscat.observing import MapFile, Masking, Treatment, combined, content_of, sky_of
 from skyscat.transforms import transformed
 from skyscat.work import Result, Runner, digest
+
+MOST_COEFFICIENTS = 2**31
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,9 @@ class Measurement:
     harmonics: int | None = None
 
     def __post_init__(self) -> None:
-        self.descriptor.settings(cells=self.cells)
+        orientations = self.descriptor.settings(cells=self.cells).orientations
+        if self.harmonics is not None:
+            check_count(f"harmonics, for {orientations} orientations,", self.harmonics, 0, orientations // 2)
         spherical = self.masking.galactic_cut is not None or self.masking.discs or self.treatment.nside
         if spherical and self.descriptor.geometry != "healpix":
             raise InputError("a Galactic cut, discs and an nside need a HEALPix map")
@@ -52,53 +60,78 @@ class Measurement:
             self.descriptor.get_params(), self.masking.key, self.other and content_of(self.other), *simple
         )
 
-    def __call__(self, file: MapFile) -> Coefficients:
-        """Measure one file."""
+    def record(self) -> dict[str, Any]:
+        """Describe what was done to each file before it was measured, as results keep it."""
+        treatment = {"nside": self.treatment.nside, "transform": self.treatment.transform}
+        return {"cross": self.other and self.other.record(), **self.masking.record(), **treatment}
+
+    def check_size(self, shape: tuple[int, ...], count: int) -> None:
+        """Refuse, before any is read, `count` fields of a shape that cannot be measured or kept."""
+        from skyscat.covariance.jobs import count_scales
+
+        settings = dataclasses.replace(self.descriptor.settings(cells=self.cells), shape=shape)
+        scales, sides = count_scales(settings, self.descriptor.scales), 2 if self.other else 1
+        angles, pairs, triples = settings.orientations, math.comb(scales + 1, 2), math.comb(scales + 2, 3)
+        each = 2 + 2 * scales * angles + sides * pairs * angles**2 + triples * angles**3
+        each //= angles if self.iso else 1
+        if (total := count * each * (healpix.count(self.cells) if self.cells else 1)) > MOST_COEFFICIENTS:
+            advice = "use fewer maps, cells, scales or orientations"
+            raise InputError(f"{total} coefficients are above the limit of {MOST_COEFFICIENTS}; {advice}")
+
+    def __call__(self, file: MapFile) -> tuple[Coefficients, dict[str, Any]]:
+        """Measure one file, and give its record too."""
         prepare = self._sphere if self.descriptor.geometry == "healpix" else self._flat
         with about(file):
             fields, mask = prepare([file] if self.other is None else [file, self.other])
             c = self.descriptor(*fields, mask=mask, cells=self.cells, jackknife=self.jackknife)
+        record, origin = file.record(), getattr(fields[0], "origin", None)
+        if origin and origin.column:
+            record |= {"column": origin.column, "passed_over": origin.passed_over}
         c = c.normalized() if self.normalize else c
-        return c.iso_mean() if self.iso else c if self.harmonics is None else c.fft_ang(self.harmonics)
+        if self.harmonics is not None:
+            return c.fft_ang(self.harmonics), record
+        return c.iso_mean() if self.iso else c, record
 
     def _sphere(self, files: list[MapFile]) -> tuple[list[Any], Any]:
-        treated = []
+        skies, weights = [], []
         for file in files:
             with about(file):
                 sky = sky_of(file)
-                treated.append(self.treatment.apply(sky, self.masking.weights(sky)))
-        skies, weights = [sky for sky, _ in treated], [w for _, w in treated if w is not None]
-        if skies[0].nside != skies[-1].nside:
-            raise InputError(
-                f"has nside {skies[0].nside} and {files[-1]} has {skies[-1].nside}; choose one with --nside"
-            )
-        return skies, skies[0].with_values(functools.reduce(np.minimum, weights)) if weights else None
+                sky, own = self.treatment.apply(sky, self.masking.weights(sky))
+            skies.append(sky)
+            weights += [] if own is None else [own]
+        first, last = skies[0], skies[-1]
+        if first.nside != last.nside:
+            advice = "choose one with --nside"
+            raise InputError(f"has nside {first.nside} and {files[-1]} has {last.nside}; {advice}")
+        if bool(first.frame) != bool(last.frame):
+            advice = f"give --frame {first.frame or last.frame} if they share it"
+            raise InputError(f"only one of it and {files[-1]} states a frame; {advice}")
+        return skies, first.with_values(functools.reduce(np.minimum, weights)) if weights else None
 
     def _flat(self, files: list[MapFile]) -> tuple[list[Any], Any]:
         weights, fields = self._flat_weights, []
         for file in files:
             with about(file):
-                values = read_field(file.path, field=file.field, hdu=file.hdu)
-                if values.ndim != int(self.descriptor.geometry[0]) or (
-                    weights is not None and weights.shape != values.shape
-                ):
-                    raise InputError(
-                        f"the shape {values.shape} is not that of the other files, or of the mask"
-                    )
-                fields.append(
-                    transformed(
-                        values if weights is None else np.where(weights > 0, values, np.nan),
-                        self.treatment.transform,
-                    )
-                )
+                values = read_field(file.path, field=file.field, hdu=file.hdu, axes=self._axes)
+                if weights is not None and weights.shape != values.shape:
+                    raise InputError(f"has the shape {values.shape} and the mask has {weights.shape}")
+                if weights is not None:
+                    values[weights == 0] = np.nan
+                fields.append(transformed(values, self.treatment.transform))
         return fields, weights
+
+    @property
+    def _axes(self) -> int:
+        return 2 if self.descriptor.geometry == "2d" else 1
 
     @functools.cached_property
     def _flat_weights(self) -> Array | None:
         masks: list[Array] = []
         for part in self.masking.parts:
-            with about(part):
-                masks.append(as_weights(read_field(str(part))))
+            name = qualified(str(part))
+            with about(name.path):
+                masks.append(as_weights(read_field(name.path, field=name.field, axes=self._axes)))
                 if masks[-1].shape != masks[0].shape:
                     raise InputError("the masks have different shapes")
         return combined(*masks)
@@ -110,19 +143,15 @@ class _Task:
     file: MapFile
 
     def key(self) -> str:
-        return digest("coefficients", self.measurement.key, content_of(self.file))
+        return digest("coefficients", self.measurement.key, content_of(self.file), str(self.file))
 
     def __call__(self) -> Result:
-        c = self.measurement(self.file)
-        result = {
-            "labels": np.array(json.dumps([dataclasses.asdict(c.settings), c.compression, c.normalization]))
-        }
+        c, record = self.measurement(self.file)
+        labels = [dataclasses.asdict(c.settings), c.compression, c.normalization]
+        result = {"labels": np.array(json.dumps(labels)), "record": np.array(json.dumps(record))}
         for prefix, part in (("value.", c), ("resample.", c.resamples)):
-            result |= {
-                prefix + name: getattr(part, name)
-                for name in (*c.statistics, *DIAGNOSTICS)
-                if part is not None
-            }
+            if part is not None:
+                result |= {prefix + name: getattr(part, name) for name in (*c.statistics, *DIAGNOSTICS)}
         return result
 
 
@@ -134,31 +163,38 @@ def _restored(result: Result) -> Coefficients:
         "normalization": normalization,
     }
 
-    def part(prefix: str, resamples: Coefficients | None) -> Coefficients | None:
-        arrays: dict[str, Any] = {
-            key.removeprefix(prefix): a for key, a in result.items() if key.startswith(prefix)
-        }
-        return (
-            Coefficients(S3P=arrays.pop("S3P", None), **arrays, **labels, resamples=resamples)
-            if arrays
-            else None
-        )
+    def arrays(prefix: str) -> dict[str, Any]:
+        found = {key.removeprefix(prefix): array for key, array in result.items() if key.startswith(prefix)}
+        return {"S3P": None} | found
 
-    return part("value.", part("resample.", None))  # type: ignore[return-value]
+    resamples = Coefficients(**arrays("resample."), **labels) if "resample.S0" in result else None
+    return Coefficients(**arrays("value."), **labels, resamples=resamples)
 
 
-def measure_files(files: Sequence[MapFile], measurement: Measurement, runner: Runner) -> Coefficients | None:
-    """Measure files, shared among ranks. Rank 0 gets the result: a named batch, for several files."""
-    results = runner.gather(
-        parallel.world(), len(files), lambda index: _Task(measurement, files[index]), everywhere=False
-    )
-    parts = {index: _restored(result) for index, result in results.items()}
-    if not parts:
+class Measured(NamedTuple):
+    """Coefficients, as a named batch if there were several files, and the record of their inputs."""
+
+    coefficients: Coefficients
+    inputs: dict[str, Any]
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write both to one netCDF file."""
+        write_dataset(path, with_inputs(self.coefficients.to_xarray(), self.inputs), overwrite=overwrite)
+
+
+def measure_files(files: Sequence[MapFile], measurement: Measurement, runner: Runner) -> Measured | None:
+    """Measure files, shared among ranks. Only rank 0 gets the result."""
+
+    def task(index: int) -> _Task:
+        return _Task(measurement, files[index])
+
+    results = runner.gather(parallel.world(), len(files), task, everywhere=False)
+    if not results:
         return None
-    first = next(iter(parts.values()))
-    for index, part in parts.items():
-        with about(f"{files[index]}: is unlike the first file"):
-            part.settings.check_comparable(first.settings)
-    return (
-        first if len(files) == 1 else Coefficients.stack(list(parts.values()), [str(files[i]) for i in parts])
-    )
+    parts, names = [_restored(result) for result in results.values()], [str(files[i]) for i in results]
+    for name, part in zip(names, parts, strict=True):
+        with about(f"{name}: is unlike the first file"):
+            part.settings.check_comparable(parts[0].settings)
+    records = [json.loads(result["record"].item()) for result in results.values()]
+    inputs = {"maps": records, **measurement.record(), "skipped": list(runner.skipped.values())}
+    return Measured(parts[0] if len(files) == 1 else Coefficients.stack(parts, names), inputs)

@@ -3,33 +3,48 @@
 import functools
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from skyscat import pixels as healpix
 from skyscat._typing import Array, PathLike
-from skyscat.errors import InputError, about, check_choice
-from skyscat.io.maps import read_map, read_mask
+from skyscat.errors import InputError, check_choice
+from skyscat.io.maps import read_mask, read_undegraded
+from skyscat.io.qualifiers import qualified
 from skyscat.io.skymap import SkyMap
-from skyscat.masks import as_weights, disc_mask, galactic_cut, weights_for
+from skyscat.masks import check_cut, check_disc, check_frames, disc_mask, galactic_cut, weights_for
 from skyscat.transforms import TRANSFORMS, transformed
 from skyscat.work import digest, file_digest
 
 
 @dataclass(frozen=True)
 class MapFile:
-    """A map that is read when it is needed, with the arguments of `read_map`."""
+    """A map that is read when it is needed, with the arguments of `read_map`.
+
+    `nside` serves only a map that cannot be worked on at its own: see `Treatment` for the rest.
+    """
 
     path: PathLike
     field: int | str | None = None
     hdu: int | str | None = None
     nest: bool | None = None
     frame: str | None = None
+    nside: int | None = None
 
     def __str__(self) -> str:
         return str(self.path)
+
+    @functools.cached_property
+    def sha256(self) -> str:
+        """The digest of the file."""
+        return file_digest(qualified(self.path).path)
+
+    def record(self) -> dict[str, Any]:
+        """Describe the file and how it is read, as results keep it."""
+        given = {key: value for key, value in asdict(self).items() if value is not None}
+        return given | {"path": str(self), "sha256": self.sha256}
 
 
 Source = MapFile | SkyMap
@@ -39,14 +54,15 @@ def sky_of(source: Source) -> SkyMap:
     """Give the map itself."""
     if isinstance(source, SkyMap):
         return source
-    return read_map(source.path, field=source.field, hdu=source.hdu, nest=source.nest, frame=source.frame)
+    return read_undegraded(**asdict(source))
 
 
 def content_of(source: Source) -> str:
     """Give a digest of a map's content."""
     if isinstance(source, SkyMap):
         return digest(source.values, source.frame, source.unit)
-    return digest(file_digest(source.path), source.field, source.hdu, source.nest, source.frame)
+    more = [choice for choice in (source.nside, *qualified(source.path)[1:]) if choice is not None]
+    return digest(source.sha256, source.field, source.hdu, source.nest, source.frame, *more)
 
 
 def as_source(item: Any, nest: bool | None, what: str) -> Source:
@@ -71,6 +87,19 @@ class Masking:
     discs: tuple[tuple[float, float, float], ...] = ()
     _last: tuple[Any, Array | None] = field(default=(None, None), init=False, repr=False)
 
+    def __post_init__(self) -> None:
+        check_cut(self.galactic_cut or 0)
+        for disc in self.discs:
+            check_disc(disc)
+
+    def record(self) -> dict[str, Any]:
+        """Describe the masks, as results keep them."""
+        files = [
+            part.record() if isinstance(part, MapFile) else {"sha256": content_of(part)}
+            for part in self.parts
+        ]
+        return {"masks": files, "galactic_cut": self.galactic_cut, "discs": self.discs}
+
     @functools.cached_property
     def key(self) -> str:
         """A digest of the masks."""
@@ -78,23 +107,21 @@ class Masking:
 
     def weights(self, sky: SkyMap) -> Array | None:
         """Give the NESTED weights at a map's nside and in its frame, or None if there is no mask."""
-        if self._last[0] != (sky.nside, sky.frame):
-            masks = [self._part(part) for part in self.parts]
+        grid = sky.nside, sky.frame, sky.origin and sky.origin.frame_given
+        if self._last[0] != grid:
+            masks = [self._part(part, sky) for part in self.parts]
             masks += [] if self.galactic_cut is None else [galactic_cut(sky, self.galactic_cut)]
             masks += [disc_mask(sky, self.discs)] if self.discs else []
-            self._last = (
-                (sky.nside, sky.frame),
-                combined(*(weights_for(m, sky.nside, sky.frame) for m in masks)),
-            )
+            self._last = grid, combined(*(weights_for(mask, sky.nside, sky.frame) for mask in masks))
         return self._last[1]
 
     @staticmethod
-    def _part(part: Source) -> SkyMap:
+    def _part(part: Source, sky: SkyMap) -> SkyMap:
         if isinstance(part, SkyMap):
             return part
-        with about(part):
-            mask = read_mask(part.path, nest=part.nest)
-            return mask.with_values(as_weights(mask.values))
+        mask = read_mask(part.path, nest=part.nest, frame=part.frame, nside=sky.nside)
+        check_frames(mask, sky, part)
+        return mask
 
 
 def combined(*weights: Array | None) -> Array | None:
@@ -150,5 +177,6 @@ class Treatment:
             values = smoothed(values, math.radians(self.beam / 60))
         if self.noise:
             values = values + np.random.default_rng(seed).normal(0, self.noise, len(values))
-        unit = None if self.transform else sky.unit
-        return SkyMap(transformed(values, self.transform), nest=True, frame=sky.frame, unit=unit), weights
+        treated = sky.with_values(transformed(values, self.transform))
+        treated.unit = None if self.transform else sky.unit
+        return treated, weights

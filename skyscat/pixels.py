@@ -4,6 +4,7 @@ This uses ducc0, which imports in milliseconds where healpy takes longer than mo
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from skyscat._typing import Array
 from skyscat.errors import InputError
 
 MAX_NSIDE = 8192
+_BLOCK = 2**16  # pixels whose numbers and directions stay in the processor's cache
 
 
 def count(nside: int) -> int:
@@ -29,21 +31,36 @@ def check_nside(nside: int) -> int:
     """Return `nside` if skyscat can work at it."""
     if not isinstance(nside, int | np.integer) or nside < 1 or nside & (nside - 1):
         raise InputError(f"nside {nside} is not a power of two")
+    return check_limit(nside)
+
+
+def check_limit(nside: int) -> int:
+    """Return `nside`, a power of two or not, unless it is too high."""
     if nside > MAX_NSIDE:
         raise InputError(f"nside {nside} is above the limit of {MAX_NSIDE}")
     return int(nside)
 
 
+def is_count(pixels: int) -> bool:
+    """Tell whether a sphere of some nside, a power of two or not, has that many pixels."""
+    return pixels > 0 and count(math.isqrt(pixels // 12)) == pixels
+
+
 def nside_of(pixels: int) -> int:
     """Give the nside of a map of that many pixels."""
-    nside = math.isqrt(pixels // 12)
-    if not nside or count(nside) != pixels:
+    if not is_count(pixels):
         raise InputError(f"{pixels} values are not a HEALPix map, which has 12 nside^2")
-    return check_nside(nside)
+    return check_nside(math.isqrt(pixels // 12))
 
 
-def _grid(nside: int) -> Any:
-    return Healpix_Base(nside, "NEST")
+def _grid(nside: int, nest: bool = True) -> Any:
+    return Healpix_Base(nside, "NEST" if nest else "RING")
+
+
+def _blocks(nside: int) -> Iterator[tuple[slice, Array]]:
+    for start in range(0, count(nside), _BLOCK):
+        stop = min(start + _BLOCK, count(nside))
+        yield slice(start, stop), np.arange(start, stop)
 
 
 def _indices(pixels: Array) -> Array:
@@ -63,10 +80,13 @@ def nest_to_ring(nside: int, pixels: Array) -> Array:
 def reorder(values: Array, *, to_nest: bool) -> Array:
     """Reorder the last axis from RING to NESTED, or back."""
     nside = nside_of(values.shape[-1])
-    source = nest_to_ring if to_nest else ring_to_nest
     out = np.empty(values.shape, values.dtype)
-    for base in np.arange(12) * nside**2:
-        out[..., base : base + nside**2] = values[..., source(nside, base + np.arange(nside**2))]
+    for block, pixels in _blocks(nside):  # a run of NESTED pixels lies on few rings
+        rings = nest_to_ring(nside, pixels)
+        if to_nest:
+            out[..., block] = values[..., rings]
+        else:
+            out[..., rings] = values[..., block]
     return out
 
 
@@ -75,9 +95,15 @@ def vectors(nside: int, pixels: Array) -> Array:
     return np.asarray(_grid(nside).pix2vec(_indices(pixels)))
 
 
-def containing(nside: int, directions: Array) -> Array:
+def directions(nside: int, *, where: Array | None = None) -> Iterator[tuple[slice, Array]]:
+    """Yield runs of pixels that cover the sphere, with the unit vectors of all or some of their centres."""
+    for block, pixels in _blocks(nside):
+        yield block, vectors(nside, pixels if where is None else pixels[where[block]])
+
+
+def containing(nside: int, directions: Array, *, nest: bool = True) -> Array:
     """Give the pixels in which vectors ``[..., 3]`` fall."""
-    return np.asarray(_grid(nside).vec2pix(directions))
+    return np.asarray(_grid(nside, nest).vec2pix(directions))
 
 
 def disc(nside: int, colatitude: float, longitude: float, radius: float) -> Array:
@@ -98,4 +124,4 @@ def corners(nside: int) -> Array:
 
 def ring_geometry(nside: int) -> dict[str, Array]:
     """Describe the rings as ducc0's harmonic transforms want them."""
-    return dict(Healpix_Base(nside, "RING").sht_info())
+    return dict(_grid(nside, nest=False).sht_info())

@@ -1,8 +1,12 @@
 """The options that commands share, and the objects that they describe."""
 
+import os
 import shutil
+import signal
+import sys
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -10,25 +14,32 @@ from typer import Option
 
 from skyscat import parallel
 from skyscat.cli.console import note, stages
-from skyscat.errors import InputError, about
-from skyscat.io.output import check_new
+from skyscat.errors import InputError
+from skyscat.io.output import all_or_none, check_new, check_room
+from skyscat.io.qualifiers import qualified
 from skyscat.work import Runner, check_readable, digest
 
 if TYPE_CHECKING:
     from skyscat.observing import Masking
 
-Field = Annotated[str | None, Option(help="Column to read, by name or number from 0.")]
+Field = Annotated[str | None, Option(help="Column, array or plane to read, by name or number from 0.")]
 Hdu = Annotated[str | None, Option(help="HDU to read, by name or number.")]
 Nest = Annotated[
     bool | None, Option("--nest/--ring", help="Ordering of files that state none.", show_default=False)
 ]
-Frame = Annotated[str | None, Option(help="Frame of maps that state none: galactic, icrs or ecliptic.")]
-Nside = Annotated[int | None, Option(help="Average maps down to this nside.")]
+Frame = Annotated[str | None, Option(help="Frame of files that state none: galactic, icrs or ecliptic.")]
+Nside = Annotated[int | None, Option(help="Average maps down, or resample them, to this nside.")]
 Transform = Annotated[
     Literal["log", "asinh", "rank"] | None, Option(help="Applied to each value, after the mask.")
 ]
 Masks = Annotated[
-    list[Path] | None, Option("--mask", help="Weights from 0 (masked) to 1. Repeat to multiply masks.")
+    list[Path] | None,
+    Option(
+        "--mask",
+        metavar="FILE",
+        help="Weights from 0 (masked) to 1, or a MOC. Repeat to multiply masks. "
+        "Its column, ordering or frame may follow: mask.fits:GAL070:ring:galactic.",
+    ),
 ]
 Cut = Annotated[
     float | None, Option("--galactic-cut", metavar="DEG", help="Mask Galactic latitudes below this.")
@@ -93,14 +104,40 @@ def check_files(
     """Refuse missing inputs and unusable outputs before any work is done."""
     world, targets = parallel.world(), [path for path in outputs if path]
     with world.together():
-        check_readable([*filter(None, others), *(() if skip_bad else maps[world.rank :: world.size])])
-        taken = {path.resolve() for path in (*maps, *others) if path} if world.rank == 0 else set()
+        needed = [*filter(None, others), *(() if skip_bad else maps[world.rank :: world.size])]
+        check_readable([qualified(path).path for path in needed])
+        inputs = filter(None, (*maps, *others)) if world.rank == 0 else ()
+        taken = {os.path.realpath(qualified(path).path) for path in inputs}
         for path in targets:
-            with about(path):
-                if path.resolve() in taken:
-                    raise InputError("is also an input or another output; choose another name")
-            taken.add(path.resolve())
+            if os.path.realpath(path) in taken:
+                raise InputError(f"{path}: is also an input or another output; choose another name")
+            taken.add(os.path.realpath(path))
             check_new(path, overwrite=overwrite)
+            check_room(path)
+
+
+@contextmanager
+def saving() -> Iterator[None]:
+    """Write all the files inside or none, and leave no draft if a batch system ends the job."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        with all_or_none():
+            yield
+
+
+def _own_folder(output: Path) -> Path | None:
+    """Give a folder in the user's cache for the work towards `output`, unless that cannot be written."""
+    import platformdirs
+
+    folder = platformdirs.user_cache_path("skyscat") / "work" / digest(str(output.resolve()))[:20]
+    with suppress(OSError, InputError):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        check_room(folder)
+        return folder
+    note(f"cannot write to {folder.parent}, so this job cannot resume; --work names another folder")
+    return None
 
 
 @contextmanager
@@ -108,11 +145,7 @@ def running(
     name: str, count: int, output: Path | None, work: Path | None, skip_bad: bool
 ) -> Iterator[Runner]:
     """Yield a runner with a progress bar; afterwards say what it reused and skipped."""
-    own = None
-    if work is None and output and count > 1:
-        import platformdirs
-
-        own = platformdirs.user_cache_path("skyscat") / "work" / digest(str(output.resolve()))[:20]
+    own = _own_folder(output) if work is None and output and count > 1 else None
     with stages() as stage:
         runner = Runner(work or own, skip_bad, stage(name))
         yield runner

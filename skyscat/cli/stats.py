@@ -1,14 +1,14 @@
 """``skyscat stats``."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from typer import Argument, Option
 
 from skyscat.cli import options as o
 from skyscat.cli.console import note, say
-from skyscat.errors import InputError
+from skyscat.errors import InputError, about, check_choice, listed
 
 if TYPE_CHECKING:
     from skyscat.covariance.coefficients import Coefficients
@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 _FEW_PIXELS = 1000
 _SMALL_SHARE = 0.01
 _MOST_NOTES = 5
+_FITS_ENDINGS = (".fits", ".fit", ".fits.gz")
+_OTHER_ENDINGS = (".csv", ".npy", ".npz", ".txt", ".json", ".png", ".pdf", ".gz")
 
 
 def stats(
-    maps: Annotated[list[Path], Argument(help="HEALPix maps, images or series: FITS or .npy.")],
+    maps: Annotated[list[Path], Argument(help="HEALPix maps, images or series: FITS, .npy, .npz or HDF5.")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.nc", help="Save the coefficients.")
     ] = None,
@@ -64,30 +66,22 @@ def stats(
 ) -> None:
     """Compute the scattering covariances of maps, images or series."""
     from skyscat.covariance.scatcov import ScatCov
-    from skyscat.io.fields import geometry_of
+    from skyscat.io.fields import Layout, layout_of
     from skyscat.measuring import Measurement, measure_files
     from skyscat.observing import MapFile, Treatment
+    from skyscat.pixels import count
     from skyscat.work import first_good
 
     o.check_files(maps, [*(masks or ()), cross], [output, plot], overwrite=overwrite, skip_bad=skip_bad)
-    if plot:
-        from skyscat.report.figures import check_format
+    _check_endings(output, plot, as_map=bool(coefficient))
+    chosen = _parse_coefficient(coefficient, possible=bool(cells) and len(maps) == 1) if coefficient else None
+    masking, treatment = o.masking_of(masks, cut, discs, nest), Treatment(nside, transform=transform)
 
-        check_format(plot)
-    if (
-        output
-        and not coefficient
-        and output.suffix.lower() in (".fits", ".csv", ".npy", ".npz", ".txt", ".png", ".gz")
-    ):
-        raise InputError(f"{output}: coefficients are saved as netCDF; use the ending .nc")
-    name, *index = (coefficient or "").split(",")
-    if coefficient and not (cells and len(maps) == 1 and all(i.strip().isdigit() for i in index)):
-        raise InputError("--coefficient needs --cells, one map, and a name with its indices, such as S2,0,1")
+    def peek(i: int) -> Layout:
+        stated = geometry or (None if nest is None else "healpix")
+        return layout_of(maps[i], hdu=hdu, field=field, geometry=stated)
 
-    def detect(i: int) -> str:
-        return geometry or geometry_of(maps[i], hdu=hdu, ordered=nest is not None)
-
-    kind = first_good(detect, len(maps), skip_bad)
+    kind, shape = first_good(peek, len(maps), skip_bad)
     scat = ScatCov(
         kind,
         orientations=orientations,
@@ -97,47 +91,81 @@ def stats(
         dtype=dtype,
         engine=engine,
     )
-    other = MapFile(cross, field if cross_field is None else cross_field, hdu, nest, frame) if cross else None
-    masking, treatment = o.masking_of(masks, cut, discs, nest), Treatment(nside, transform=transform)
+    files = [MapFile(path, field, hdu, nest, frame, nside) for path in maps]
+    other = MapFile(cross, cross_field or field, hdu, nest, frame, nside) if cross else None
     measurement = Measurement(scat, masking, treatment, other, cells, jackknife, normalize, iso, harmonics)
+    if (shape := (count(nside),) if nside else shape) and not skip_bad:
+        with about(maps[0]):
+            measurement.check_size(shape, len(maps))
     with o.running("measuring", len(maps), output or plot, work, skip_bad) as runner:
-        c = measure_files([MapFile(path, field, hdu, nest, frame) for path in maps], measurement, runner)
-        if c is None:
+        if (measured := measure_files(files, measurement, runner)) is None:
             return
-        result = c.to_map(name, *map(int, index)) if coefficient else c
-        if output:
-            result.save(output, overwrite=overwrite)
-        if plot:
-            result.plot(plot, overwrite=overwrite)
+        c = measured.coefficients
+        cell_map = c.to_map(chosen[0], *chosen[1]) if chosen else None
+        with o.saving():
+            if output:
+                (measured if cell_map is None else cell_map).save(output, overwrite=overwrite)
+            if plot:
+                (c if cell_map is None else cell_map).plot(plot, overwrite=overwrite)
     _print_table(c)
-    for remark in _remarks(c, c.names or [str(maps[0])])[:_MOST_NOTES]:
+    remarks = _remarks(c, measured.inputs["maps"])
+    for remark in remarks[:_MOST_NOTES]:
         note(remark)
+    if len(remarks) > _MOST_NOTES:
+        note(f"and {len(remarks) - _MOST_NOTES} more such remarks")
     for path in filter(None, (output, plot)):
         say(f"wrote {path}")
+
+
+def _check_endings(output: Path | None, plot: Path | None, *, as_map: bool) -> None:
+    """Refuse a name that promises another format than the one that would be written."""
+    name = str(output).lower()
+    if output and as_map and not name.endswith(_FITS_ENDINGS):
+        raise InputError(f"{output}: --coefficient saves a map; use the ending .fits")
+    if output and not as_map and name.endswith(_FITS_ENDINGS + _OTHER_ENDINGS):
+        raise InputError(f"{output}: coefficients are saved as netCDF; use the ending .nc")
+    if plot:
+        from skyscat.report.figures import check_format
+
+        check_format(plot)
+
+
+def _parse_coefficient(text: str, *, possible: bool) -> tuple[str, list[int]]:
+    from skyscat.covariance.axes import STATISTICS
+    from skyscat.covariance.coefficients import DIAGNOSTICS
+
+    name, *index = (part.strip() for part in text.split(","))
+    if not (possible and index and all(map(str.isdecimal, index))):
+        raise InputError("--coefficient needs --cells, one map, and a name with its indices, such as S2,0,1")
+    check_choice("the statistic", name, [*STATISTICS, *DIAGNOSTICS])
+    return name, list(map(int, index))
 
 
 def _print_table(c: "Coefficients") -> None:
     iso, scales = c.iso_mean(), c.settings.scales
     columns = {"S1": iso.S1, "S2": iso.S2} | ({"S2 error": iso.errors.S2} if iso.errors else {})
     columns |= {"sky fraction": c.sky_fraction, "effective pixels": c.effective_pixels}
-    count = c.S0[..., 0].size
-    say(f"Means over orientation{f', and over {count} maps or cells' if count > 1 else ''}:")
-    say(
-        f"{'j':>2} {f'wavelength ({c.settings.scale_unit})':>20}" + "".join(f"{name:>17}" for name in columns)
-    )
-    means = [
-        np.ma.masked_invalid(a.reshape(-1, scales)).mean(axis=0).filled(np.nan) for a in columns.values()
-    ]
+    rows = [np.ma.masked_invalid(array.reshape(-1, scales)) for array in columns.values()]
+    means = [row.mean(axis=0).filled(np.nan) for row in rows]
+    over = f", and over {len(rows[0])} maps or cells" if len(rows[0]) > 1 else ""
+    say(f"Means over orientation{over}:")
+    wavelength = f"wavelength ({c.settings.scale_unit})"
+    say(f"{'j':>2} {wavelength:>20}" + "".join(f"{name:>17}" for name in columns))
     for j, size in enumerate(c.wavelengths):
         say(f"{j:>2} {size:>20.4g}" + "".join(f"{column[j]:>17.5g}" for column in means))
 
 
-def _remarks(c: "Coefficients", names: list[str] | tuple[str, ...]) -> list[str]:
-    """Say where a scale has no sky, and where a few pixels hold its power."""
-    remarks, shape = [], (len(names), -1, c.settings.scales)
-    for name, sky, effective in zip(
-        names, c.sky_fraction.reshape(shape), c.effective_pixels.reshape(shape), strict=True
-    ):
+def _remarks(c: "Coefficients", records: list[dict[str, Any]]) -> list[str]:
+    """Say which column was read by default, where a scale has no sky, and where few pixels hold its power."""
+    remarks, shape = [], (len(records), -1, c.settings.scales)
+    if first := next((record for record in records if record.get("passed_over")), None):
+        others = listed(first["passed_over"], 5)
+        remarks.append(
+            f"{first['path']}: read the column {first['column']}; --field chooses from {others} too"
+        )
+    fractions, concentrations = c.sky_fraction.reshape(shape), c.effective_pixels.reshape(shape)
+    for record, sky, effective in zip(records, fractions, concentrations, strict=True):
+        name = record["path"]
         if empty := np.flatnonzero(~sky.any(axis=0)).tolist():
             remarks.append(f"{name}: no sky is left at scales {empty}, whose coefficients are NaN")
         pixels = sky[0] * c.settings.pixel_counts

@@ -74,9 +74,8 @@ def from_dataset(dataset: xr.Dataset) -> Coefficients:
     def read(name: str) -> Array | None:
         if f"{name}_real" not in dataset:
             return dataset[name].to_numpy() if name in dataset else None
-        return np.stack([dataset[f"{name}_{part}"] for part in ("real", "imag")], axis=-1).view(complex)[
-            ..., 0
-        ]
+        parts = np.stack([dataset[f"{name}_real"], dataset[f"{name}_imag"]], axis=-1)
+        return parts.view(complex)[..., 0]
 
     state: dict[str, Any] = {
         key: dataset.attrs[key] for key in ("compression", "normalization") if dataset.attrs[key] != "none"

@@ -1,15 +1,18 @@
-"""Reading images and series."""
+"""Reading images, series and cubes."""
 
-import numpy as np
+from typing import NamedTuple
 
+from skyscat import pixels as healpix
 from skyscat._typing import Array, PathLike
-from skyscat.errors import InputError, about
-from skyscat.io import containers
-from skyscat.io.missing import with_nan
+from skyscat.errors import InputError, check_choice, listed
+from skyscat.io import keywords
+from skyscat.io.containers import Choice, Stored, choose, choose_plane, open_stored
+
+_NAMES = {1: "a series", 2: "an image", 3: "a cube"}
 
 
-def read_field(path: PathLike, *, field: int | str | None = None, hdu: int | str | None = None) -> Array:
-    """Read an image or a series from a FITS image, a FITS table's column, or a ``.npy`` file.
+def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes: int | None = None) -> Array:
+    """Read an image or a series from a FITS, ``.npy``, ``.npz`` or HDF5 file.
 
     Axes of length one are dropped, and missing values are NaN. The rows of a table count as
     evenly spaced samples.
@@ -17,56 +20,73 @@ def read_field(path: PathLike, *, field: int | str | None = None, hdu: int | str
     Parameters
     ----------
     field
-        The column of a table that has several, or the plane of a cube.
+        The column of a table, the array of a ``.npz`` or HDF5 file, or the position along the
+        first axis of an array that has one axis too many, such as the plane of a cube.
     hdu
-        The HDU's name or number. Default: the first with data.
+        The HDU's name or number; by default the first with data. It also names the array of a
+        ``.npz`` or HDF5 file, which leaves `field` free to choose a plane of that.
+    axes
+        Insist on a series (1), an image (2) or a cube (3).
+
+    Raises
+    ------
+    InputError
+        If the file is damaged, has another shape, or has several fields and none is chosen.
 
     """
-    with about(path):
-        if containers.is_numpy(path):
-            values = containers.read_numpy(path)
-        else:
-            with containers.open_hdu(path, hdu) as (found, _):
-                if not found.is_image:
-                    names = found.columns.names
-                    if field is None and len(names) > 1:
-                        raise InputError(f"choose a column with --field: {', '.join(names)}")
-                    return with_nan(containers.read_column(found, names[containers.choose(names, field)])[0])
-                values = np.array(with_nan(found.data))
-        values = values.squeeze()
-        if field is not None and values.ndim > 1:
-            values = containers.plane_of(values, field)
-        elif field is not None:
-            containers.choose(["0"], field)
-        if values.ndim not in (1, 2):
-            advice = "; choose a plane with --field" if values.ndim == 3 else ""
-            raise InputError(f"the shape {values.shape} is neither an image nor a series{advice}")
-        return with_nan(values)
+    check_choice("axes", axes, (None, *_NAMES))
+    with open_stored(path, hdu, field) as stored:
+        shape, field = stored.shape, stored.field
+        axes = axes or (2 if len(shape) > 1 else 1)
+        if len(shape) not in (axes, axes + 1):
+            found = "a table" if stored.columns else f"an array of shape {shape}"
+            raise InputError(f"holds {found}, not {_NAMES[axes]}")
+        if names := stored.columns:
+            if field is None and len(names) > 1:
+                raise InputError(f"choose a column with --field (field=): {listed(names)}")
+            return stored.column(names[choose(names, field)])
+        if len(shape) == axes:
+            choose_plane(1, field)
+            return stored.array()
+        if field is None:
+            how = "--hdu NAME --field N" if stored.keyed else "--field N (field=)"
+            raise InputError(f"the shape {shape} is not {_NAMES[axes]}; choose a plane with {how}")
+        return stored.array(choose_plane(shape[0], field))
 
 
-def geometry_of(path: PathLike, *, hdu: int | str | None = None, ordered: bool = False) -> str:
-    """Tell whether a file holds a "healpix" map, a "2d" image or a "1d" series.
+def read_cube(path: PathLike, *, field: Choice = None, hdu: Choice = None) -> Array:
+    """Read an array of three axes, in NumPy's order: FITS's first axis is last. See `read_field`."""
+    return read_field(path, field=field, hdu=hdu, axes=3)
 
-    Anything with HEALPix keywords or as many values as a map counts as a map, so that a map is
-    never taken for a series. So does a stack of maps, if an ordering is given (`ordered`).
+
+class Layout(NamedTuple):
+    """A file's geometry, and the shape of one field if its header tells that."""
+
+    geometry: str
+    shape: tuple[int, ...] | None
+
+
+def layout_of(
+    path: PathLike, *, hdu: Choice = None, field: Choice = None, geometry: str | None = None
+) -> Layout:
+    """Tell from its header whether a file holds a "healpix" map, a "2d" image or a "1d" series.
+
+    Unless `geometry` is given, whatever could be a map counts as one, so that a map is never
+    taken for a series.
     """
-    if containers.is_numpy(path):
-        with containers.parsing(path, "NumPy .npy"):
-            shape = np.load(path, mmap_mode="r", allow_pickle=False).shape
-    else:
-        with containers.open_hdu(path, hdu) as (found, header):
-            if {"NSIDE", "ORDERING", "PIXTYPE", "NESTED"} & header.keys():
-                return "healpix"
-            shape = (
-                found.shape
-                if found.is_image
-                else (
-                    header["NAXIS2"]
-                    * found.columns[0].dtype.itemsize
-                    // found.columns[0].dtype.base.itemsize,
-                )
-            )
-    shape = tuple(n for n in shape if n > 1)
-    if ordered or (len(shape) == 1 and shape[0] in 12 * 4 ** np.arange(16)):
-        return "healpix"
-    return "1d" if len(shape) == 1 else "2d"
+    with open_stored(path, hdu, field) as stored:
+        if geometry == "healpix" or (geometry is None and _could_be_map(stored)):
+            nside = keywords.stated_nside(stored) or 0
+            usable = nside.bit_count() == 1 and not keywords.is_harmonic(stored)
+            return Layout("healpix", (healpix.count(nside),) if usable else None)
+        geometry = geometry or ("2d" if len(stored.shape) > 1 else "1d")
+        axes = 2 if geometry == "2d" else 1
+        return Layout(geometry, stored.shape[-axes:] if len(stored.shape) >= axes else None)
+
+
+def _could_be_map(stored: Stored) -> bool:
+    if keywords.is_projected(stored):
+        return False
+    if keywords.is_healpix(stored) or keywords.is_harmonic(stored) or keywords.index_column(stored):
+        return True
+    return keywords.pixel_axis(stored.shape) is not None and healpix.is_count(max(stored.shape))

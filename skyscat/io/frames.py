@@ -9,8 +9,8 @@ from skyscat.errors import InputError
 
 _ALIASES = {
     "galactic": ("g", "gal"),
-    "icrs": ("c", "q", "cel", "celestial", "equ", "equatorial", "fk5", "j2000"),
-    "ecliptic": ("e", "ecl"),
+    "icrs": ("c", "q", "cel", "celestial", "eq", "equ", "equatorial", "fk5", "j2000"),
+    "ecliptic": ("e", "ecl", "barycentricmeanecliptic"),
 }
 _J2000 = 2451545.0
 

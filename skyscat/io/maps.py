@@ -1,138 +1,252 @@
 """Reading and writing HEALPix maps."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from skyscat import memory
 from skyscat import pixels as healpix
 from skyscat._typing import Array, PathLike
-from skyscat.errors import InputError, about
-from skyscat.io import containers
-from skyscat.io.frames import check_frame, frame_named
-from skyscat.io.missing import UNSEEN, as_floats
+from skyscat.errors import InputError, about, listed
+from skyscat.io import keywords, resampling
+from skyscat.io.containers import Choice, Stored, choose, choose_plane, open_stored
+from skyscat.io.frames import check_frame
+from skyscat.io.missing import UNSEEN, as_weights
 from skyscat.io.output import new_file
-from skyscat.io.skymap import SkyMap
+from skyscat.io.qualifiers import qualified
+from skyscat.io.skymap import Origin, SkyMap
 
-_INDEX_COLUMNS = {"PIX", "PIXEL", "IPIX", "HPXPIX", "HPXPIXEL", "HPX", "HEALPIX", "HPIX", "INDEX"}
-_ORDERINGS = {"NESTED": True, "NEST": True, "RING": False}
 _COORDSYS = {"galactic": "G", "icrs": "C", "ecliptic": "E"}
+_INTENSITIES = ("I", "T", "I_STOKES", "TEMPERATURE", "TMASK")
+_RANGE_ORDERS = {8: 29, 4: 13, 2: 5}  # the order at which a MOC counts, by the bytes of its integers
+_MASK_NSIDE = 2048
 
 
 def read_map(
     path: PathLike,
     *,
-    field: int | str | None = None,
-    hdu: int | str | None = None,
+    field: Choice = None,
+    hdu: Choice = None,
     nside: int | None = None,
     nest: bool | None = None,
     frame: str | None = None,
 ) -> SkyMap:
-    """Read a HEALPix map from a FITS table, a one-dimensional FITS image, or a ``.npy`` file.
+    """Read a HEALPix map from a FITS, ``.npy``, ``.npz`` or HDF5 file.
 
     Parameters
     ----------
     field
-        The column's name or position, not counting a column of pixel numbers. Default: the first.
+        The column's name or position, not counting a column of pixel numbers; or the array of a
+        ``.npz`` or HDF5 file. It defaults to the first only under a HEALPix header.
     hdu
         The HDU's name or number. Default: the first with data.
     nside
-        Average down to this resolution.
+        Average down to this resolution. A multi-order map needs it, and so does a RING map whose
+        nside is no power of two.
     nest, frame
         The file's ordering and frame, if it does not state them.
 
     Raises
     ------
     InputError
-        If the file is not a map, if the ordering is unknown, or if the header contradicts
-        `nest` or `frame`.
+        If the file is not a map, if its ordering or field is unknown, or if the header
+        contradicts `nest` or `frame`.
 
     """
     with about(path):
-        sky = _read(path, field, hdu, nest, frame, insist=True)
+        sky = read_undegraded(path, field=field, hdu=hdu, nside=nside, nest=nest, frame=frame)
         return sky if nside is None else sky.degraded(nside)
 
 
-def read_mask(path: PathLike, *, nest: bool | None = None) -> SkyMap:
-    """Read the first field of a map file. `nest` counts only if the file states no ordering."""
-    with about(path):
-        return _read(path, None, None, nest, None, insist=False)
-
-
-def _read(
-    path: PathLike,
-    field: int | str | None,
-    hdu: int | str | None,
-    nest: bool | None,
-    frame: str | None,
-    insist: bool,
+def read_undegraded(
+    path: PathLike, *, field: Choice, hdu: Choice, nside: int | None, nest: bool | None, frame: str | None
 ) -> SkyMap:
-    header: dict[str, Any] = {}
-    if containers.is_numpy(path):
-        values, unit = _one_map(containers.read_numpy(path), field), None
-    else:
-        with containers.open_hdu(path, hdu) as (found, header):
-            if "NSIDE" in header:
-                pixels = healpix.count(healpix.check_nside(int(header["NSIDE"])))
-                memory.require(16 * pixels, f"reading nside {header['NSIDE']}", "use a larger machine")
-            if found.is_image:
-                values, unit = np.array(_one_map(as_floats(found.data), field)), header.get("BUNIT")
-            else:
-                values, unit = _from_table(found, header, field)
-            if isinstance(header.get("BAD_DATA"), int | float):
-                values[values == header["BAD_DATA"]] = np.nan
-    if "NSIDE" in header and len(values) != healpix.count(int(header["NSIDE"])):
-        raise InputError(f"not a HEALPix map: NSIDE is {header['NSIDE']} but there are {len(values)} values")
-    healpix.nside_of(len(values))
+    """Do as `read_map`, but use `nside` only for a map that cannot be worked on at its own."""
+    with open_stored(path, hdu, field) as stored:
+        nside = None if nside is None else healpix.check_nside(nside)
+        _check_kind(stored)
+        column, others = _column(stored, keywords.is_healpix(stored), "with --field (field=)")
+        origin = Origin(column, others, frame_given=frame is not None)
+        frame = _frame(stored, frame)
+        if keywords.is_multi_order(stored):
+            values, nest = _multi_order_map(stored, column, nside), True
+        else:
+            advice = "give --nest or --ring (nest=True or False)"
+            if not keywords.is_healpix(stored) and len(stored.shape) == 1:
+                advice += ", or --geometry 1d if it is a series"
+            values, nest = _pixels(stored, column), _nest(stored, nest, advice)
+            if own := _odd_nside(values, nest):
+                if nside is None or nside > own:
+                    advice = f"resample it with --nside {1 << own.bit_length() - 1} (nside=) or lower"
+                    raise InputError(f"nside {own} is not a power of two; {advice}")
+                values, nest = resampling.resampled(values, nside), True
+        return SkyMap(values, nest=nest, frame=frame, unit=stored.units.get(column) or None, origin=origin)
 
-    ordering = _ORDERINGS.get(str(header.get("ORDERING", "")).strip().upper(), header.get("NESTED"))
-    if not isinstance(ordering, bool):
-        if nest is None:
-            raise InputError(
-                "the file does not state its ordering; give --nest or --ring (nest=True or False)"
-            )
-        ordering = nest
-    elif insist and nest not in (None, ordering):
+
+def read_mask(
+    path: PathLike, *, nest: bool | None = None, frame: str | None = None, nside: int | None = None
+) -> SkyMap:
+    """Read weights from 0 to 1: any file that `read_map` reads, or a coverage map (MOC).
+
+    Parameters
+    ----------
+    path
+        It may be followed by a column, an ordering and a frame: ``mask.fits:GAL070:galactic``.
+    nest, frame
+        These count only if neither the file nor its name states them.
+    nside
+        The resolution for a file of mixed orders, or whose nside is no power of two. Default: the
+        file's finest, up to 2048. A pixel that is masked in part is masked.
+
+    """
+    name = qualified(path)
+    with open_stored(name.path, None, name.field) as stored:
+        nside = None if nside is None else healpix.check_nside(nside)
+        _check_kind(stored)
+        first = next(iter(_fields(stored)), "").upper()
+        column, _ = _column(stored, first in _INTENSITIES, f"by writing {name.path}:COLUMN")
+        frame = _frame(stored, name.frame) or frame
+        if keywords.is_multi_order(stored):
+            return SkyMap(_multi_order_mask(stored, column, nside), nest=True, frame=frame)
+        if name.nest is not None or keywords.stated_nest(stored) is not None:
+            nest = name.nest
+        weights = as_weights(_pixels(stored, column))
+        nest = _nest(stored, nest, f"write {name.path}:nest or {name.path}:ring")
+        if own := _odd_nside(weights, nest):
+            kept = np.where(weights > 0, weights, np.nan)
+            resampled = resampling.resampled(kept, nside or min(1 << own.bit_length(), _MASK_NSIDE), least=1)
+            weights, nest = as_weights(resampled), True
+        return SkyMap(weights, nest=nest, frame=frame)
+
+
+def _check_kind(stored: Stored) -> None:
+    """Refuse, by what it is, a file that holds no map."""
+    if keywords.is_harmonic(stored):
+        raise InputError("holds a power spectrum or harmonic coefficients, not a map")
+    if keywords.is_projected(stored) or (keywords.pixel_axis(stored.shape) is None and not _in_rows(stored)):
+        advice = "use --geometry 2d without --nest or --ring (read_field)"
+        raise InputError(f"holds a flat image or a cube of shape {stored.shape}, not a HEALPix map; {advice}")
+    for keyword, known in (
+        ("PIXTYPE", ("HEALPIX",)),
+        ("INDXSCHM", ("IMPLICIT", "EXPLICIT")),
+        ("MOCDIM", ("SPACE",)),
+    ):
+        if stored.text(keyword) not in ("", *known):
+            raise InputError(f"{keyword} is {stored.text(keyword)}, and only {' or '.join(known)} is read")
+
+
+def _in_rows(stored: Stored) -> bool:
+    """Tell whether all the rows of an array together make up the map of its header."""
+    return math.prod(stored.shape) == healpix.count(keywords.stated_nside(stored) or 0)
+
+
+def _fields(stored: Stored) -> list[str]:
+    index = keywords.index_column(stored)
+    return [name for name in stored.columns if name != index]
+
+
+def _column(stored: Stored, first_is_default: bool, how: str) -> tuple[str, tuple[str, ...]]:
+    """Choose a table's column, or "" if it has none, and list those passed over by default."""
+    if not (names := _fields(stored)):
+        return "", ()
+    others = tuple(names[1:]) if stored.field is None else ()
+    if others and not first_is_default:
+        raise InputError(f"choose a column {how}: {listed(names)}")
+    return names[choose(names, stored.field)], others
+
+
+def _frame(stored: Stored, given: str | None) -> str | None:
+    stated, given = keywords.stated_frame(stored), check_frame(given)
+    if stated and given not in (None, stated):
+        raise InputError(f"the header says the frame is {stated}, not {given}")
+    return stated or given
+
+
+def _nest(stored: Stored, given: bool | None, advice: str) -> bool:
+    stated = keywords.stated_nest(stored)
+    if stated is None:
+        if given is None:
+            raise InputError(f"the file does not state its ordering; {advice}")
+        return given
+    if given not in (None, stated):
         raise InputError(
-            f"the header says {'NESTED' if ordering else 'RING'}, which contradicts the ordering given"
+            f"the header says {'NESTED' if stated else 'RING'}, which contradicts the ordering given"
         )
-    stated = next(
-        filter(None, (frame_named(str(header.get(key, ""))) for key in ("COORDSYS", "FRAME"))), None
-    )
-    if stated and check_frame(frame) not in (None, stated):
-        raise InputError(f"the header says the frame is {stated}, not {frame}")
-    return SkyMap(values, nest=ordering, frame=stated or frame, unit=unit)
+    return stated
 
 
-def _one_map(array: Array, field: int | str | None) -> Array:
-    if array.ndim not in (1, 2) or (array.ndim == 2 and len(array) >= array.shape[1]):
-        raise InputError(f"not a HEALPix map: the data have the shape {array.shape}")
-    return containers.plane_of(np.atleast_2d(array), field)
+def _odd_nside(values: Array, nest: bool) -> int | None:
+    """Give the nside of a whole map if it is no power of two."""
+    nside = math.isqrt(len(values) // 12)
+    if nside.bit_count() == 1:
+        return None
+    if nest:
+        raise InputError(f"nside {nside} is not a power of two, so the map cannot be NESTED")
+    return nside
 
 
-def _from_table(table: Any, header: dict[str, Any], field: int | str | None) -> tuple[Array, str | None]:
-    names = list(table.columns.names)
-    if str(header.get("ORDERING", "")).strip().upper() in ("NUNIQ", "RANGE") or "UNIQ" in names:
-        raise InputError(
-            "multi-order maps and coverage maps (MOC) are not supported; flatten it to one nside"
-        )
-    indices = [name for name in names if name.upper() in _INDEX_COLUMNS and len(names) > 1]
-    if not indices and str(header.get("INDXSCHM", "")).strip().upper() == "EXPLICIT" and len(names) > 1:
-        indices = names[:1]
-    fields = [name for name in names if name not in indices]
-    values, unit = containers.read_column(table, fields[containers.choose(fields, field)])
-    if not indices:
-        return values, unit
-    index = np.asarray(table.data[indices[0]]).ravel()
-    nside = int(header["NSIDE"]) if "NSIDE" in header else healpix.nside_of(len(index))
-    full = np.full(healpix.count(nside), np.nan, values.dtype)
-    if len(index) != len(values) or (index % 1).any() or index.min() < 0 or index.max() >= len(full):
-        raise InputError(f"column {indices[0]} does not hold pixel numbers of nside {nside}")
-    if np.bincount(index.astype(np.int64)).max() > 1:
-        raise InputError(f"column {indices[0]} lists a pixel twice")
-    full[index.astype(np.int64)] = values
-    return full, unit
+def _pixels(stored: Stored, column: str) -> Array:
+    """Give a value for every pixel of the sphere, in the file's ordering."""
+    nside, index = keywords.stated_nside(stored), keywords.index_column(stored)
+    count = math.prod(stored.shapes[column]) if column or _in_rows(stored) else max(stored.shape)
+    if nside is None:
+        if not healpix.is_count(count):
+            raise InputError(f"not a HEALPix map: NSIDE is not stated, and {count} values are not 12 nside^2")
+        nside = healpix.check_limit(math.isqrt(count // 12))
+    first, last = stored.header.get("FIRSTPIX", 0), stored.header.get("LASTPIX")
+    ranged = isinstance(first, int) and last == first + count - 1
+    if not (index or ranged or count == healpix.count(nside)):
+        raise InputError(f"not a HEALPix map: NSIDE is {nside} but there are {count} values")
+    values = stored.column(column) if column else _one_map(stored)
+    if index:
+        numbers = stored.column(index) if stored.types[index].kind == "f" else np.ravel(stored.raw(index))
+        with about(f"column {index}"):
+            return resampling.scattered(values, numbers, nside)
+    if count == healpix.count(nside):
+        return values
+    with about("the run from FIRSTPIX to LASTPIX"):
+        return resampling.scattered(values, first + np.arange(count), nside)
+
+
+def _one_map(stored: Stored) -> Array:
+    if len(stored.shape) == 1 or _in_rows(stored):
+        choose_plane(1, stored.field)
+        return stored.array().ravel()
+    count = min(stored.shape)
+    if stored.field is None and not keywords.is_healpix(stored):
+        how = "--hdu NAME --field N" if stored.keyed else "--field N (field=)"
+        raise InputError(f"holds {count} maps; choose one with {how}, or use --geometry 2d if it is an image")
+    return stored.array(choose_plane(count, stored.field), axis=stored.shape.index(count))
+
+
+def _cell_numbers(stored: Stored) -> Array:
+    return np.ravel(stored.raw(keywords.index_column(stored)))
+
+
+def _multi_order_map(stored: Stored, column: str, nside: int | None) -> Array:
+    if not column:
+        raise InputError("is a coverage map (MOC), which has no values; use it with --mask (mask=)")
+    orders, numbers = resampling.cells_of(_cell_numbers(stored))
+    if nside is None:
+        span = f"from nside {1 << orders.min()} to {1 << orders.max()}"
+        raise InputError(f"is a multi-order map, with cells {span}; choose one with --nside (nside=)")
+    return resampling.flattened(orders, numbers, stored.column(column), nside)
+
+
+def _multi_order_mask(stored: Stored, column: str, nside: int | None) -> Array:
+    listing = _cell_numbers(stored)
+    if stored.text("ORDERING") == "RANGE":
+        shift = 2 * (resampling.DEEPEST - _RANGE_ORDERS[listing.itemsize])
+        finest = 1 << min(int(stored.header.get("MOCORD_S", resampling.DEEPEST)), resampling.DEEPEST)
+        ranges = listing.astype(np.int64).reshape(-1, 2) << shift
+        return resampling.covered(ranges, nside or min(finest, _MASK_NSIDE))
+    orders, numbers = resampling.cells_of(listing)
+    ranges, nside = resampling.ranges_of(orders, numbers), nside or min(1 << int(orders.max()), _MASK_NSIDE)
+    if not column:
+        return resampling.covered(ranges, nside)
+    weights = as_weights(stored.column(column))
+    means = as_weights(resampling.flattened(orders, numbers, weights, nside))
+    return np.asarray(means * resampling.covered(ranges[weights > 0], nside))
 
 
 def write_map(path: PathLike, maps: SkyMap | Mapping[str, SkyMap], *, overwrite: bool = False) -> None:
@@ -153,21 +267,20 @@ def write_tables(
     from astropy.io import fits
 
     file = fits.HDUList([fits.PrimaryHDU()])
-    for maps, keywords in tables:
+    for maps, cards in tables:
         first = next(iter(maps.values()))
-        if any(sky.nside != first.nside for sky in maps.values()):
-            raise InputError("the maps of one table must have one nside")
+        if any((sky.nside, sky.frame) != (first.nside, first.frame) for sky in maps.values()):
+            raise InputError("the maps of one table must have one nside and one frame")
         values = [np.where(np.isnan(sky.values), UNSEEN, sky.values) for sky in maps.values()]
-        table = fits.BinTableHDU(
-            np.rec.fromarrays(values, [(_ascii(n), v.dtype) for n, v in zip(maps, values, strict=True)])
-        )
+        layout = [(_ascii(name), sky.values.dtype) for name, sky in maps.items()]
+        table = fits.BinTableHDU(np.rec.fromarrays(values, layout))
         header = table.header
         for column, sky in zip(table.columns, maps.values(), strict=True):
             column.unit = sky.unit and _ascii(sky.unit)
         header.update(PIXTYPE="HEALPIX", ORDERING="NESTED", NSIDE=first.nside, INDXSCHM="IMPLICIT")
         header.update(FIRSTPIX=0, LASTPIX=len(first.values) - 1, OBJECT="FULLSKY", BAD_DATA=UNSEEN)
         header.update({"COORDSYS": _COORDSYS[first.frame]} if first.frame else {})
-        header.update({key: _ascii(text) for key, text in keywords.items()})
+        header.update({key: _ascii(text) for key, text in cards.items()})
         file.append(table)
     with new_file(path, overwrite=overwrite) as draft:
         file.writeto(draft)

@@ -1,7 +1,10 @@
 """The versioned netCDF file that holds coefficients or a model."""
 
-from typing import TYPE_CHECKING
+import io
+import json
+from typing import TYPE_CHECKING, Any
 
+from skyscat import memory
 from skyscat._typing import PathLike
 from skyscat.errors import InputError
 from skyscat.io.containers import parsing
@@ -20,10 +23,21 @@ def stamp(content: str) -> dict[str, str | int]:
     return {"skyscat_content": content, "skyscat_format": FORMAT_VERSION, "skyscat_version": __version__}
 
 
+def with_inputs(dataset: "xr.Dataset", inputs: dict[str, Any]) -> "xr.Dataset":
+    """Add a record of what a result was made from, as JSON in the attribute ``inputs``."""
+    return dataset.assign_attrs(inputs=json.dumps(inputs))
+
+
 def write_dataset(path: PathLike, dataset: "xr.Dataset", *, overwrite: bool) -> None:
-    """Write a dataset, whole or not at all."""
+    """Write a dataset, whole or not at all, with a checksum on each array of numbers."""
+    dataset = dataset.copy()
+    for variable in dataset.variables.values():
+        if variable.ndim and variable.size and variable.dtype.kind in "biuf":
+            variable.encoding = variable.encoding | {"fletcher32": True, "contiguous": False}
     with new_file(path, overwrite=overwrite) as draft:
-        dataset.to_netcdf(draft, engine="h5netcdf")
+        image = io.BytesIO()  # HDF5 does not recover from a failed write, as on a full disk
+        dataset.to_netcdf(image, engine="h5netcdf")
+        draft.write_bytes(image.getbuffer())
 
 
 def read_dataset(path: PathLike) -> "xr.Dataset":
@@ -31,11 +45,21 @@ def read_dataset(path: PathLike) -> "xr.Dataset":
     import xarray as xr
 
     with parsing(path, "skyscat netCDF"), open(path, "rb") as stream:
-        dataset = xr.load_dataset(stream, engine="h5netcdf")
-        if "skyscat_format" not in dataset.attrs:
+        _check_header(stream)
+        return xr.load_dataset(stream, engine="h5netcdf")
+
+
+def _check_header(stream: io.BufferedReader) -> None:
+    """Look before xarray does, which reads coordinates of any size on opening."""
+    import h5py
+
+    with h5py.File(stream) as file:
+        if "skyscat_format" not in file.attrs:
             raise InputError("not a file that skyscat wrote")
-        if (version := dataset.attrs["skyscat_format"]) > FORMAT_VERSION:
+        if (version := file.attrs["skyscat_format"].item()) > FORMAT_VERSION:
             raise InputError(
                 f"format {version} is newer than this skyscat reads ({FORMAT_VERSION}); upgrade it"
             )
-    return dataset
+        size = sum(array.nbytes for array in file.values() if isinstance(array, h5py.Dataset))
+    memory.require(2 * size, "loading it", "open it with xarray, which reads in parts")
+    stream.seek(0)

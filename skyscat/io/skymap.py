@@ -1,6 +1,6 @@
 """A HEALPix map that knows its ordering, frame and unit."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -8,10 +8,18 @@ from skyscat import pixels as healpix
 from skyscat._typing import Array, PathLike
 from skyscat.errors import InputError, check_choice
 from skyscat.io.frames import check_frame
-from skyscat.io.missing import with_nan
+from skyscat.io.missing import unit_of, with_nan
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+class Origin(NamedTuple):
+    """How a map was read: its column, those passed over by default, and whether its frame was given."""
+
+    column: str
+    passed_over: tuple[str, ...]
+    frame_given: bool
 
 
 class SkyMap:
@@ -26,7 +34,9 @@ class SkyMap:
     frame
         "galactic", "icrs" or "ecliptic", or None if unknown.
     unit
-        The unit of the values, as text.
+        The unit of the values, as text. Default: that of an astropy quantity.
+    origin
+        Set by `read_map`.
 
     Attributes
     ----------
@@ -35,14 +45,23 @@ class SkyMap:
 
     """
 
-    def __init__(self, values: Any, *, nest: bool, frame: str | None = None, unit: str | None = None) -> None:
+    def __init__(
+        self,
+        values: Any,
+        *,
+        nest: bool,
+        frame: str | None = None,
+        unit: str | None = None,
+        origin: Origin | None = None,
+    ) -> None:
         check_choice("nest", nest, (True, False))
         array = with_nan(values)
         if array.ndim != 1:
             raise InputError(f"a HEALPix map has one axis, not the shape {array.shape}")
         healpix.nside_of(len(array))
         self.values: Array = array if nest else healpix.reorder(array, to_nest=True)
-        self.frame, self.unit = check_frame(frame), unit
+        self.frame, self.origin = check_frame(frame), origin
+        self.unit = unit_of(values) if unit is None else str(unit)
 
     @property
     def nside(self) -> int:
@@ -55,7 +74,7 @@ class SkyMap:
 
     def with_values(self, values: Array) -> "SkyMap":
         """Make a map of other NESTED values, in the same frame and unit."""
-        return SkyMap(values, nest=True, frame=self.frame, unit=self.unit)
+        return SkyMap(values, nest=True, frame=self.frame, unit=self.unit, origin=self.origin)
 
     def degraded(self, nside: int) -> "SkyMap":
         """Average down to `nside`. A pixel is missing if more than half of its area is.

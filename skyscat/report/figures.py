@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from skyscat._typing import PathLike
@@ -15,6 +14,7 @@ from skyscat.io.output import new_file
 # Names come from users, so a dollar sign is no formula.
 _STYLE: Any = {
     "text.parse_math": False,
+    "text.usetex": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
@@ -22,6 +22,7 @@ _STYLE: Any = {
 }
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f6a00", "#332288")
 _DPI = 110
+_FORMATS = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp")
 
 
 def colours(count: int) -> list[Any]:
@@ -34,9 +35,7 @@ def colours(count: int) -> list[Any]:
 def check_format(path: PathLike) -> None:
     """Refuse a file name whose ending is no format for figures."""
     with about(path):
-        check_choice(
-            "a figure's ending", Path(path).suffix.lower()[1:], FigureCanvasBase.get_supported_filetypes()
-        )
+        check_choice("a figure's ending", Path(path).suffix.lower()[1:], _FORMATS)
 
 
 def drawn(draw: Callable[[Figure], None], figure: Figure | None = None) -> Figure:

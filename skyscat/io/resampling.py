@@ -1,0 +1,99 @@
+"""Bringing cells of mixed sizes, and RING maps of any nside, onto one NESTED grid."""
+
+import math
+
+import numpy as np
+
+from skyscat import memory
+from skyscat import pixels as healpix
+from skyscat._typing import Array
+from skyscat.errors import InputError
+
+DEEPEST = 29  # the order at which MOC ranges are counted
+_FIRST_UNIQ = 4 * 4 ** np.arange(DEEPEST + 2, dtype=np.uint64)
+
+
+def cells_of(uniq: Array) -> tuple[Array, Array]:
+    """Give the order and the NESTED number of each cell, from ``uniq = 4 * 4**order + number``."""
+    if uniq.dtype.kind not in "iu" or uniq.min() < 4 or int(uniq.max()) >= int(_FIRST_UNIQ[-1]):
+        raise InputError("its UNIQ column does not hold the numbers of HEALPix cells")
+    uniq = uniq.astype(np.uint64)
+    orders = np.searchsorted(_FIRST_UNIQ, uniq, side="right") - 1
+    return orders, (uniq - _FIRST_UNIQ[orders]).astype(np.int64)
+
+
+def ranges_of(orders: Array, numbers: Array) -> Array:
+    """Give ``[cell, 2]``: the first pixel of the deepest order in each cell, and the first after it."""
+    return np.asarray(np.c_[numbers, numbers + 1] << 2 * (DEEPEST - orders)[:, None])
+
+
+def _empty_map(nside: int, value: float, dtype: type) -> Array:
+    size = 3 * healpix.count(nside) * np.dtype(dtype).itemsize
+    memory.require(size, f"a map of nside {nside}", "choose a lower nside")
+    return np.full(healpix.count(nside), value, dtype)
+
+
+def scattered(values: Array, index: Array, nside: int) -> Array:
+    """Lay out the values of a partial sky, with NaN elsewhere."""
+    if (
+        len(index) != len(values)
+        or (index % 1).any()
+        or index.min() < 0
+        or index.max() >= healpix.count(nside)
+    ):
+        raise InputError(f"does not hold pixel numbers of nside {nside}")
+    full, index = _empty_map(nside, np.nan, values.dtype.type), index.astype(np.int64)
+    full[index] = 0
+    if np.count_nonzero(full == 0) < len(index):
+        raise InputError("lists a pixel twice")
+    full[index] = values
+    return full
+
+
+def covered(ranges: Array, nside: int) -> Array:
+    """Give 1 for the pixels that lie wholly within the union of `ranges`, and 0 for the rest."""
+    if (ranges < 0).any() or (ranges > 12 * 4**DEEPEST).any() or (np.diff(ranges) < 0).any():
+        raise InputError("its ranges are not those of HEALPix cells")
+    starts, stops = np.sort(ranges, axis=0).T
+    gaps = np.flatnonzero(starts[1:] > stops[:-1])
+    size = 4**DEEPEST // nside**2
+    firsts, ends = -(-np.r_[starts[:1], starts[gaps + 1]] // size), np.r_[stops[gaps], stops[-1:]] // size
+    whole, steps = firsts < ends, _empty_map(nside, 0, np.float32)
+    steps[firsts[whole]] = 1
+    steps[ends[whole & (ends < len(steps))]] -= 1
+    return np.cumsum(steps, out=steps)
+
+
+def flattened(orders: Array, numbers: Array, values: Array, nside: int) -> Array:
+    """Repeat large cells and average small ones by area. A pixel needs half of its area present."""
+    starts, stops = np.sort(ranges_of(orders, numbers), axis=0).T
+    if (starts[1:] < stops[:-1]).any():
+        raise InputError("its cells overlap")
+    full, target = _empty_map(nside, np.nan, np.float64), nside.bit_length() - 1
+    for order in np.unique(orders[orders <= target]).tolist():
+        full.reshape(12 * 4**order, -1)[numbers[orders == order]] = values[orders == order, None]
+    small = (orders > target) & ~np.isnan(values)
+    depths = orders[small] - target
+    parents, parent = np.unique(numbers[small] >> 2 * depths, return_inverse=True)
+    area, total = np.bincount(parent, 0.25**depths), np.bincount(parent, 0.25**depths * values[small])
+    full[parents] = np.where(area >= 0.5, total / area, np.nan)
+    return full
+
+
+def resampled(ring: Array, nside: int, *, least: float = 0.5) -> Array:
+    """Average a RING map of any nside over NESTED pixels, from samples on a finer grid.
+
+    A pixel needs the share `least` of its samples present.
+    """
+    own = math.isqrt(len(ring) // 12)
+    fine = max(2 << own.bit_length(), nside)
+    each = (fine // nside) ** 2
+    total, present = _empty_map(nside, 0, np.float64), _empty_map(nside, 0, np.float64)
+    for block, directions in healpix.directions(fine):
+        samples = ring[healpix.containing(own, directions, nest=False)].reshape(
+            -1, min(each, len(directions))
+        )
+        seen, first = ~np.isnan(samples), block.start // each
+        total[first : first + len(samples)] += samples.sum(axis=1, dtype=np.float64, where=seen)
+        present[first : first + len(samples)] += seen.sum(axis=1)
+    return np.asarray(total / np.where(present >= least * each, present, np.nan))
