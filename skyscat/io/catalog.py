@@ -16,6 +16,7 @@ from skyscat.io.qualifiers import qualified
 _COLUMNS = ("path", "label", "group", "mask")
 _DELIMITERS = ",;\t|"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f]")
+_SURPLUS = "more cells than the header (quote a cell that holds a separator)"
 _MOST_OF_A_KIND = 10
 
 
@@ -57,9 +58,7 @@ def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = Fa
         faults: dict[str, list[str]] = defaultdict(list)
         for number, row, surplus in _rows(lines):
             if surplus:
-                faults["more cells than the header (quote a cell that holds a separator)"].append(
-                    f"line {number}"
-                )
+                faults[_SURPLUS].append(f"line {number}")
             elif empty := [name for name in ("path", "label") if not row.get(name)]:
                 faults[f"no {empty[0]}"].append(f"line {number}")
             elif any(_CONTROL.search(row.get(name, "")) for name in _COLUMNS):

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from skyscat import memory
 from skyscat._typing import Array, PathLike
 from skyscat.errors import InputError, about, listed
+from skyscat.io.gzipped import Unpacked
 from skyscat.io.missing import as_floats, is_missing
 
 Choice = int | str | None
@@ -153,10 +155,11 @@ def choose_plane(count: int, field: Choice) -> int:
 
 
 @contextmanager
-def _fits(stream: IO[bytes], hdu: Choice, field: Choice) -> Iterator[Stored]:
+def _fits(stream: BufferedReader, hdu: Choice, field: Choice) -> Iterator[Stored]:
     from astropy.io import fits
 
-    with fits.open(stream) as file:
+    unpacked = Unpacked(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else None
+    with fits.open(unpacked or stream) as file:
         if hdu is None:
             found = next((candidate for candidate in file if candidate.size), None)
         else:
@@ -165,6 +168,8 @@ def _fits(stream: IO[bytes], hdu: Choice, field: Choice) -> Iterator[Stored]:
             raise InputError("has no data, or is cut short" if hdu is None else f"HDU {hdu} has no data")
         header = ({} if file[0].size else _keywords(file[0])) | _keywords(found)
         yield _fits_image(found, header, field) if found.is_image else _fits_table(found, header, field)
+        if unpacked and "data" in vars(found):  # the values were read
+            unpacked.verify()
 
 
 def _keywords(hdu: Any) -> dict[str, Any]:

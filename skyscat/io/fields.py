@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from skyscat import pixels as healpix
 from skyscat._typing import Array, PathLike
-from skyscat.errors import InputError, check_choice, listed
+from skyscat.errors import InputError, about, check_choice, listed
 from skyscat.io import keywords
+from skyscat.io.cadence import TIME_COLUMNS, on_even_grid
 from skyscat.io.containers import Choice, Stored, choose, choose_plane, open_stored
 
 _NAMES = {1: "a series", 2: "an image", 3: "a cube"}
@@ -15,7 +16,7 @@ def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes
     """Read an image or a series from a FITS, ``.npy``, ``.npz`` or HDF5 file.
 
     Axes of length one are dropped, and missing values are NaN. The rows of a table count as
-    evenly spaced samples.
+    evenly spaced samples, unless a column of times shows gaps, which become NaN.
 
     Parameters
     ----------
@@ -44,7 +45,7 @@ def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes
         if names := stored.columns:
             if field is None and len(names) > 1:
                 raise InputError(f"choose a column with --field (field=): {listed(names)}")
-            return stored.column(names[choose(names, field)])
+            return _series(stored, names[choose(names, field)])
         if len(shape) == axes:
             choose_plane(1, field)
             return stored.array()
@@ -52,6 +53,16 @@ def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes
             how = "--hdu NAME --field N" if stored.keyed else "--field N (field=)"
             raise InputError(f"the shape {shape} is not {_NAMES[axes]}; choose a plane with {how}")
         return stored.array(choose_plane(shape[0], field))
+
+
+def _series(table: Stored, name: str) -> Array:
+    values, shape = table.column(name), table.shapes[name]
+    alike = {own.upper(): own for own in table.columns if table.shapes[own] == shape}
+    clock = next((alike[word] for word in TIME_COLUMNS if word in alike), name)
+    if clock == name or table.types[clock].kind not in "iuf":
+        return values
+    with about(f"column {clock}"):
+        return on_even_grid(values, table.column(clock))
 
 
 def read_cube(path: PathLike, *, field: Choice = None, hdu: Choice = None) -> Array:

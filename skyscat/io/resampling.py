@@ -35,12 +35,8 @@ def _empty_map(nside: int, value: float, dtype: type) -> Array:
 
 def scattered(values: Array, index: Array, nside: int) -> Array:
     """Lay out the values of a partial sky, with NaN elsewhere."""
-    if (
-        len(index) != len(values)
-        or (index % 1).any()
-        or index.min() < 0
-        or index.max() >= healpix.count(nside)
-    ):
+    whole = len(index) == len(values) and not (index % 1).any()
+    if not whole or index.min() < 0 or index.max() >= healpix.count(nside):
         raise InputError(f"does not hold pixel numbers of nside {nside}")
     full, index = _empty_map(nside, np.nan, values.dtype.type), index.astype(np.int64)
     full[index] = 0
@@ -90,9 +86,8 @@ def resampled(ring: Array, nside: int, *, least: float = 0.5) -> Array:
     each = (fine // nside) ** 2
     total, present = _empty_map(nside, 0, np.float64), _empty_map(nside, 0, np.float64)
     for block, directions in healpix.directions(fine):
-        samples = ring[healpix.containing(own, directions, nest=False)].reshape(
-            -1, min(each, len(directions))
-        )
+        sources = healpix.containing(own, directions, nest=False)
+        samples = ring[sources].reshape(-1, min(each, len(sources)))
         seen, first = ~np.isnan(samples), block.start // each
         total[first : first + len(samples)] += samples.sum(axis=1, dtype=np.float64, where=seen)
         present[first : first + len(samples)] += seen.sum(axis=1)

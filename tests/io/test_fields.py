@@ -94,6 +94,19 @@ def test_python_objects_are_never_loaded(tmp_path):
     assert_array_equal(read_field(tmp_path / "objects.npz", field="image"), IMAGE)
 
 
+def test_rows_that_a_light_curve_leaves_out_are_missing(path):
+    rng = np.random.default_rng(0)
+    times, flux = 2457000 + (np.arange(900) + rng.uniform(-0.002, 0.002, 900)) / 720, rng.normal(size=900)
+    times[[0, 50]] = np.nan
+    kept = ~np.isin(np.arange(900), [7, *range(300, 420)])
+    Table({"TIME": times[kept], "FLUX": flux[kept]}).write(path)
+    assert_array_equal(read_field(path, field="FLUX"), np.where(kept, flux, np.nan))
+    for uneven in (np.sort(rng.random(900)), rng.permutation(900), np.zeros(900)):
+        Table({"time": uneven, "FLUX": flux}).write(path, overwrite=True)
+        with pytest.raises(InputError, match="column time: is not evenly spaced"):
+            read_field(path, field="FLUX")
+
+
 def test_a_column_as_a_series(path):
     counts = MaskedColumn(np.arange(50), mask=np.arange(50) == 9)
     Table({"TIME": np.arange(50.0), "COUNTS": counts}).write(path)

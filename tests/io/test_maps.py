@@ -97,7 +97,9 @@ def test_options_may_not_contradict_the_header(path):
     assert read_map(path, nest=False, frame="GAL").frame == "galactic"
 
 
-def test_any_hdu(path):
+@pytest.mark.parametrize("ending", [".fits", ".fits.gz"])
+def test_any_hdu(path, ending):
+    path = path.with_suffix(ending)
     hdus = [fits.BinTableHDU(Table({"T": k * RING}), fits.Header(HEALPIX), name=f"M{k}") for k in (1, 2)]
     fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto(path)
     for hdu, factor in ((None, 1), (2, 2), ("2", 2), ("m2", 2)):
@@ -304,6 +306,13 @@ def test_a_file_that_is_cut_short(tmp_path, name, share):
     content = (tmp_path / name).read_bytes()
     (tmp_path / name).write_bytes(content[: int(share * len(content))])
     refused(tmp_path / name, "cut short", nest=False)
+
+
+def test_a_damaged_gzip_file(path):
+    packed = bytearray(gzip.compress(table(path, {"T": RING}, **HEALPIX).read_bytes(), compresslevel=0))
+    packed[10_000] ^= 1
+    path.write_bytes(packed)
+    refused(path, "damaged.*CRC")
 
 
 @pytest.mark.parametrize(("frame", "letter"), [("galactic", "G"), ("icrs", "C"), ("ecliptic", "E")])
