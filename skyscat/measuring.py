@@ -129,7 +129,8 @@ class Measurement:
     def _flat_weights(self) -> Array | None:
         masks: list[Array] = []
         for part in self.masking.parts:
-            name = qualified(str(part))
+            assert isinstance(part, MapFile)
+            name = qualified(part.path)
             with about(name.path):
                 masks.append(as_weights(read_field(name.path, field=name.field, axes=self._axes)))
                 if masks[-1].shape != masks[0].shape:

@@ -34,7 +34,7 @@ class MapFile:
     nside: int | None = None
 
     def __str__(self) -> str:
-        return str(self.path)
+        return str(self.path).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
 
     @functools.cached_property
     def sha256(self) -> str:

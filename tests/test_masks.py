@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from astropy import units as u
 from astropy.coordinates import SkyCoord
+from astropy.io import fits
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -88,6 +89,12 @@ def test_a_mask_file_of_any_type(tmp_path, dtype):
     mask = read_mask(tmp_path / "mask.fits", nest=True)
     assert_array_equal(mask.ring(), kept)
     assert_array_equal(weights_for(mask, 8, None), hp.ud_grade(kept * 1.0, 8, order_out="NESTED") == 1)
+
+
+def test_a_mask_of_bits(tmp_path):
+    kept = np.random.default_rng(2).random((3, 1024)) > 0.5
+    fits.BinTableHDU.from_columns([fits.Column("KEPT", "1024X", array=kept)]).writeto(tmp_path / "mask.fits")
+    assert_array_equal(read_mask(tmp_path / "mask.fits", nest=True).values, kept.ravel())
 
 
 def test_a_column_an_ordering_and_a_frame_after_the_name(tmp_path):

@@ -189,13 +189,18 @@ def _fits_image(hdu: Any, header: dict[str, Any], field: Choice) -> Stored:
     return Stored(header, {"": hdu.shape}, {"": dtype}, lambda i: hdu.data[i], field, {"": unit}, {"": null})
 
 
+def _width(column: Any) -> int:
+    """Count a column's values in one row. Bits are packed, eight to a byte."""
+    return column.format.repeat if column.format.endswith("X") else math.prod(column.dtype.shape)
+
+
 def _fits_table(hdu: Any, header: dict[str, Any], field: Choice) -> Stored:
     for position, column in enumerate(hdu.columns):
         column.name = column.name or f"COLUMN{position}"  # FITS allows no name, and astropy needs one
     columns = {column.name: column for column in hdu.columns}
     return Stored(
         header,
-        shapes={name: (header["NAXIS2"], *column.dtype.shape) for name, column in columns.items()},
+        shapes={name: (header["NAXIS2"], _width(column)) for name, column in columns.items()},
         types={name: column.dtype.base for name, column in columns.items()},
         raw=lambda name: hdu.data[name],
         field=field,

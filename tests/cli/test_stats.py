@@ -138,6 +138,13 @@ def test_bad_files_are_skipped_and_finished_work_is_reused(stats):
     assert [record["path"] for record in inputs()["maps"]] == ["b.fits", "copy.fits"]
 
 
+def test_names_stay_text(stats):
+    names = [r"$\poussière{$.fits", "=1+1 <b>.fits"]
+    for name in names:
+        shutil.copy("b.fits", name)
+    assert stats(*names, "--plot", "p.png")[0].names == tuple(names)
+
+
 def test_a_home_that_cannot_be_written(stats, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("bad.fits/cache"))
     c, said = stats("a.fits", "b.fits")
