@@ -7,12 +7,20 @@ __version__ = "0.1.0"
 
 # Names are imported on first use, so that each program pays only for the libraries it needs.
 _HOMES = {
+    "AngularPowerSpectrum": "baselines.angular",
     "Coefficients": "covariance.coefficients",
+    "DeltaVariance": "baselines.deltavariance",
     "InputError": "errors",
     "LDA": "learn.lda",
+    "PowerSpectrum": "baselines.spectrum",
+    "RWST": "baselines.rwst",
     "ScatCov": "covariance.scatcov",
     "SkyClassifier": "learn.classifier",
     "SkyMap": "io.skymap",
+    "Statistics": "baselines.statistics",
+    "ThreePCF": "baselines.threepcf",
+    "WST2D": "baselines.wst2d",
+    "WST3D": "baselines.wst3d",
     "disc_mask": "masks",
     "galactic_cut": "masks",
     "load": "loading",
@@ -24,6 +32,14 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from skyscat.baselines.angular import AngularPowerSpectrum as AngularPowerSpectrum
+    from skyscat.baselines.deltavariance import DeltaVariance as DeltaVariance
+    from skyscat.baselines.rwst import RWST as RWST
+    from skyscat.baselines.spectrum import PowerSpectrum as PowerSpectrum
+    from skyscat.baselines.statistics import Statistics as Statistics
+    from skyscat.baselines.threepcf import ThreePCF as ThreePCF
+    from skyscat.baselines.wst2d import WST2D as WST2D
+    from skyscat.baselines.wst3d import WST3D as WST3D
     from skyscat.covariance.coefficients import Coefficients as Coefficients
     from skyscat.covariance.scatcov import ScatCov as ScatCov
     from skyscat.errors import InputError as InputError

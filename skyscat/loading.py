@@ -3,16 +3,22 @@
 from typing import Any
 
 from skyscat._typing import PathLike
+from skyscat.baselines import storage as baselines
+from skyscat.baselines.statistics import CONTENT as BASELINES
 from skyscat.covariance import storage as coefficients
 from skyscat.io.containers import parsing
 from skyscat.io.netcdf import read_dataset
 from skyscat.learn import storage as classifiers
 
-_READERS = {coefficients.CONTENT: coefficients.from_dataset, classifiers.CONTENT: classifiers.from_dataset}
+_READERS = {
+    coefficients.CONTENT: coefficients.from_dataset,
+    classifiers.CONTENT: classifiers.from_dataset,
+    BASELINES: baselines.from_dataset,
+}
 
 
 def load(path: PathLike) -> Any:
-    """Read the `Coefficients` or the `SkyClassifier` that a netCDF file holds.
+    """Read the `Coefficients`, the `Statistics` or the `SkyClassifier` that a netCDF file holds.
 
     Raises
     ------

@@ -1,0 +1,139 @@
+"""The power spectrum of images."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+from ducc0 import fft
+
+from skyscat import memory
+from skyscat._typing import Array
+from skyscat.baselines.descriptor import Descriptor, check_increasing
+from skyscat.baselines.fields import Group
+from skyscat.baselines.fourier import threads_for
+from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms
+from skyscat.baselines.support import Shape
+from skyscat.errors import InputError
+
+_FOOTPRINT = 0.5  # of a band's wavelength
+
+
+class PlanarSpectrum(Statistics):
+    """The power spectrum of images, averaged over directions.
+
+    Attributes
+    ----------
+    power
+        ``[k]``: the mean over a band of ``|fft2(image)|^2 / pixels``. White noise gives its variance.
+    coverage
+        ``[k]``: the weight behind each band, as a share of the image.
+
+    """
+
+    kind = "power-spectrum"
+    AXES: ClassVar = {"power": ("k",), "coverage": ("k",)}
+    COEFFICIENTS = ("power",)
+
+    @property
+    def coordinates(self) -> Coordinates:
+        """The middle and the limits of each band, in cycles per pixel."""
+        low, high = np.array(self.settings["edges"][:-1]), np.array(self.settings["edges"][1:])
+        return {"k": ("k", (low + high) / 2), "k_low": ("k", low), "k_high": ("k", high)}
+
+    def _features(self) -> Terms:
+        return {"power": (np.log2(self.power / self.arrays["deviation"][..., None] ** 2), ("k",))}
+
+    def panels(self) -> list[Panel]:
+        """Draw the power against the frequency."""
+        return [Panel("power spectrum", "k (cycles per pixel)", self.k, self.power[..., None, :])]
+
+
+class PowerSpectrum(Descriptor[PlanarSpectrum]):
+    """The power spectrum of images, in bands. Its features are log2 of the power over the variance.
+
+    A whole periodic image gives its periodogram. Otherwise each band's power is averaged over the
+    image away from edges and holes, as for `WST2D`. An image that is not periodic first loses its
+    best-fitting plane.
+
+    Parameters
+    ----------
+    edges
+        Band b holds ``edges[b] <= k < edges[b + 1]``, in cycles per pixel. Default: two bands to an
+        octave, from two cycles along the shorter side up to 0.5.
+    periodic
+        Whether the image wraps round.
+
+    """
+
+    result = PlanarSpectrum
+
+    def __init__(self, edges: Sequence[float] | None = None, *, periodic: bool = False) -> None:
+        self.edges = edges
+        self.periodic = periodic
+
+    def _resolve(self, shape: Shape) -> Settings:
+        memory.require(160 * math.prod(shape), f"an image of shape {shape}", "cut it into parts")
+        if self.edges is not None:
+            return {"edges": check_increasing("edges", self.edges, 0, 1)}
+        if min(shape) < 8:
+            raise InputError(
+                f"an image of shape {shape} is too small for a spectrum: each side needs 8 pixels"
+            )
+        return {
+            "edges": [2 ** (-1 - i / 2) for i in range(math.floor(2 * math.log2(min(shape) / 4)), -1, -1)]
+        }
+
+    def _measure(self, group: Group, settings: Settings) -> dict[str, Array]:
+        support, edges = group.support, tuple(settings["edges"])
+        widths = 2 * _FOOTPRINT / np.add(edges[:-1], edges[1:])
+        box = support.box(max(support.shape))  # sharp bands reach far, so the widest margin
+        bands, counts, modes = _bands(box, edges)
+        images = group.values if support.periodic else _levelled(group.values, support.dense_weights())
+        if not support.whole:
+            images = support.completed(images, box).astype(float)
+        spectra = fft.r2c(images, axes=(1, 2), inorm=2, nthreads=threads_for(images))
+        if support.whole:
+            sums = np.array(
+                [np.bincount(bands.ravel(), (counts * abs(s) ** 2).ravel(), len(edges)) for s in spectra]
+            )
+            return _in_units(sums[:, 1:], group, box, modes, np.ones(len(modes)))
+        sums, coverage = np.empty((len(images), len(modes))), np.empty(len(modes))
+        for b, width in enumerate(widths):
+            weights, coverage[b] = support.averaging(box, box, width)
+            assert weights is not None
+            band = spectra * (bands == b + 1)
+            band = fft.c2r(band, axes=(1, 2), lastsize=box[1], forward=False, nthreads=threads_for(band))
+            sums[:, b] = (band**2 * weights[:, : box[1]]).sum(axis=(1, 2))
+        return _in_units(sums, group, box, modes, coverage)
+
+
+def _levelled(images: Array, weights: Array) -> Array:
+    """Subtract the best plane: the bend that it would make at the edges has power in every band."""
+    ramps = np.indices(weights.shape, float)
+    ramps -= (ramps * weights).sum(axis=(1, 2), keepdims=True) / weights.sum()
+    inverse = np.linalg.pinv(np.einsum("ayx,byx->ab", ramps * weights, ramps))
+    return images - np.einsum(
+        "ia,ayx->iyx", np.einsum("iyx,ayx->ia", images, ramps * weights) @ inverse, ramps
+    )
+
+
+def _in_units(variances: Array, group: Group, box: Shape, modes: Array, coverage: Array) -> dict[str, Array]:
+    power = variances * math.prod(box) / modes * group.deviation[:, None] ** 2
+    return {"power": power, "coverage": np.tile(coverage, (len(power), 1))}
+
+
+@functools.lru_cache(maxsize=4)
+def _bands(box: Shape, edges: tuple[float, ...]) -> tuple[Array, Array, Array]:
+    """Give each entry of a real transform its band, from 1, and its number of modes; and each band's."""
+    k = np.hypot.outer(np.fft.fftfreq(box[0]), np.fft.rfftfreq(box[1]))
+    bands = np.searchsorted(edges, k * (1 + 1e-12), side="right") % len(edges)  # ties are in the upper band
+    bands[0, 0] = 0
+    counts = np.ones(k.shape)
+    counts[:, 1 : (box[1] + 1) // 2] = 2
+    modes = np.bincount(bands.ravel(), counts.ravel(), len(edges))[1:]
+    if not modes.all():
+        b = int(modes.argmin())
+        raise InputError(f"the image has no frequency from {edges[b]:g} to {edges[b + 1]:g} cycles per pixel")
+    return bands, counts, modes

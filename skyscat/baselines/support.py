@@ -1,0 +1,156 @@
+"""Edges and holes, for transforms that want a whole periodic box.
+
+Holes are filled smoothly from their surroundings, and a field that is not periodic is continued
+into a larger box. So no step is left to give false power. What was made up is then kept out of the
+averages: at each scale, a pixel's weight falls steeply with the share of its neighbourhood that is
+missing.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+from ducc0 import fft
+
+from skyscat._typing import Array
+from skyscat.baselines.fourier import fast_size, padded, threads_for
+
+_STEEPNESS = 16  # the weight is one half at 1.7 widths from a straight edge
+_SWEEPS = 8
+
+Shape = tuple[int, ...]
+
+
+class Averaging(NamedTuple):
+    """Weights that sum to one, padded to whole vectors or None if equal; and their share of the field."""
+
+    weights: Array | None
+    coverage: float
+
+
+class Support:
+    """Where a field is known: its shape, its weights (None if all are one), and whether it wraps."""
+
+    def __init__(self, shape: Shape, weights: Array | None, periodic: bool) -> None:
+        self.shape, self.weights, self.periodic = shape, weights, periodic
+        self.present = None if weights is None or weights.all() else weights > 0
+        self.whole = periodic and weights is None
+        self._known: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """Compute what depends on the support alone, once for all the fields that share it."""
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]
+
+    def dense_weights(self) -> Array:
+        """Give the weights, even if all are one."""
+        return np.ones(self.shape) if self.weights is None else self.weights
+
+    def box(self, width: float) -> Shape:
+        """Give the periodic box for filters up to `width`."""
+        if self.periodic:
+            return self.shape
+        return tuple(fast_size(n + min(math.ceil(3 * width), n // 2)) for n in self.shape)
+
+    def completed(self, fields: Array, box: Shape) -> Array:
+        """Give float32 ``[field, *box]``, without holes or edges."""
+        if self.present is not None:
+            fields = np.stack([_filled(field, self.present, self.periodic) for field in fields])
+        return _continued(fields.astype(np.float32), box)
+
+    def averaging(self, box: Shape, grid: Shape, width: float) -> Averaging:
+        """Give the weights, on a `grid` that spans the `box`, for a filter of that `width`."""
+        if self.whole:
+            return Averaging(None, 1.0)
+        return self.once(("averaging", box, grid, width), lambda: self._averaging(box, grid, width))
+
+    def _averaging(self, box: Shape, grid: Shape, width: float) -> Averaging:
+        if self.weights is None:
+            sides = zip(self.shape, box, grid, strict=True)
+            factors = [_blurred(np.ones(n), (b,), (g,), width) ** _STEEPNESS for n, b, g in sides]
+            weights = functools.reduce(np.multiply.outer, factors)
+        else:
+            weights = _blurred(self.weights, box, grid, width)
+            weights *= _blurred(self.weights > 0, box, grid, width) ** (_STEEPNESS - 1)
+        result = np.zeros((*grid[:-1], padded(grid[-1])), np.float32)
+        weights /= (mean := weights.mean()) * weights.size
+        result[..., : grid[-1]] = np.where(weights > 1e-20, weights, 0)  # subnormal numbers are slow
+        return Averaging(result, min(mean * math.prod(box) / math.prod(self.shape), 1.0))
+
+    def mend(self, moduli: Array, means: Array, box: Shape, width: float) -> None:
+        """Level the dents that holes leave in `moduli`, which a second wavelet would take for structure.
+
+        The pattern of the holes is fitted to each map and removed. A dent is at most about as deep
+        as the map's mean, which keeps a few small holes from matching real structure by chance.
+        """
+        if (present := self.present) is None:
+            return
+        grid = moduli.shape[1:]
+
+        def pattern() -> Array:
+            holes = _blurred(_continued((~present[None]).astype(np.float32), box)[0], box, grid, width)
+            return (holes - holes.mean()).astype(np.float32)
+
+        holes = self.once(("holes", box, grid, width), pattern)
+        if norm := np.square(holes).sum(dtype=float):
+            for modulus, mean in zip(moduli, means.ravel(), strict=True):
+                depth = -(modulus * holes).sum(dtype=float) / norm
+                modulus += float(np.clip(depth, 0, 1.5 * mean)) * holes
+
+
+def _blurred(values: Array, box: Shape, grid: Shape, width: float) -> Array:
+    """Put values from 0 to 1 in an empty `box`, smooth by a Gaussian, and sample on `grid`."""
+    full = np.zeros(box)
+    full[tuple(map(slice, values.shape))] = values
+    modes = [np.fft.fftfreq(n, 1 / n).round().astype(int) for n in grid[:-1]] + [np.arange(grid[-1] // 2 + 1)]
+    spectrum = fft.r2c(full, inorm=2, nthreads=threads_for(full))[np.ix_(*modes)]
+    for k, n in zip(np.ix_(*modes), box, strict=True):
+        spectrum *= np.exp(-2 * (np.pi * width * k / n) ** 2)
+    return np.asarray(
+        fft.c2r(spectrum, lastsize=grid[-1], forward=False, nthreads=threads_for(spectrum)).clip(0, 1)
+    )
+
+
+def _continued(fields: Array, box: Shape) -> Array:
+    """Lengthen each axis after the first, fading from the mirror image of its end to that of its start."""
+    for axis, size in enumerate(box, 1):
+        if gap := size - fields.shape[axis]:
+            along = np.moveaxis(fields, axis, -1)
+            steps = np.arange(gap).clip(max=along.shape[-1] - 1)
+            fade = np.sin(np.pi / 2 * (np.arange(gap, dtype=np.float32) + 0.5) / gap) ** 2
+            bridge = (1 - fade) * along[..., -1 - steps] + fade * along[..., steps[::-1]]
+            fields = np.concatenate([fields, np.moveaxis(bridge, -1, axis)], axis)
+    return fields
+
+
+def _halved(values: Array) -> Array:
+    """Sum blocks of two along every axis."""
+    for axis, size in enumerate(values.shape):
+        values = np.add.reduceat(values, np.arange(0, size, 2), axis)
+    return values
+
+
+def _filled(field: Array, present: Array, periodic: bool) -> Array:
+    """Fill holes with nearly harmonic values: those of a coarser grid, relaxed towards their neighbours."""
+    if present.all():
+        return field
+    field = np.where(present, field, 0)
+    counts = _halved(present.astype(np.float32))
+    coarse = _filled(_halved(field) / counts.clip(1), counts > 0, periodic)
+    holes = np.nonzero(~present)
+    field[holes] = coarse[tuple(index // 2 for index in holes)]
+    mode: Any = "wrap" if periodic else "clip"
+    neighbours = np.array(
+        [
+            np.ravel_multi_index((*holes[:axis], holes[axis] + step, *holes[axis + 1 :]), field.shape, mode)
+            for axis in range(field.ndim)
+            for step in (-1, 1)
+        ]
+    )
+    flat, own = field.ravel(), np.flatnonzero(~present)
+    for _ in range(_SWEEPS):
+        flat[own] = 0.2 * flat[own] + 0.8 * flat[neighbours].mean(axis=0)
+    return flat.reshape(field.shape)
