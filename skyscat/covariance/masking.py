@@ -52,12 +52,19 @@ def covered_patches(
                 for k in range(weights.shape[1]):
                     pack(weights[:, k], patch.sources, as_is, no_cover, cover, WEIGHTS + k)
                 start_cover(cover)
+            _pad(cover, patch)
             reliability(cover, FIELD, patch.envelope, COMPLETE, LEAST_ENERGY)
-            copy_rows(cover, range(MODULI, MODULI + 1), patch.ghosts, cover)
+            copy_rows(cover, range(MODULI, MODULI + 1), patch.cover_ghosts, cover)
             reliability(cover, MODULI, patch.envelope, COMPLETE, LEAST_ENERGY)
             yield scale, band, patch, cover
             if scale + 1 < scales and patch.down:
                 average(cover, channels, no_cover, FIELD, patch.down, coarse)
+
+
+def _pad(cover: Array, patch: Patch) -> None:
+    """Count the zeros beyond the ends of a series as observed, as they are without a mask."""
+    if patch.cover_ghosts is not patch.ghosts:
+        copy_rows(cover, range(cover.shape[2]), patch.cover_ghosts, cover)
 
 
 def bridge(fields: Array, channels: range, cover: Array, of: int, patch: Patch) -> None:
@@ -95,6 +102,7 @@ def bridged(geometry: Geometry, values: Array, cover: Array) -> Array:
         patch = geometry.patch(0, band)
         seen, fields = (empty_fields(n, patch.rows, 1, geometry.dtype) for n in (1, len(flat)))
         pack(cover.reshape(1, -1), patch.sources, as_is, no_cover, seen, FIELD)
+        _pad(seen, patch)
         pack(flat, patch.sources, as_is, seen, fields, 0)
         bridge(fields, range(1), seen, FIELD, patch)
         _unfold(geometry, 0, band, fields[:, patch.wavelet.rows[patch.whole.order], 0], out)

@@ -60,7 +60,7 @@ class Geometry(Protocol):
 
 def _size(tables: Any) -> int:
     if isinstance(tables, tuple):
-        return sum(map(_size, tables))
+        return sum(map(_size, {id(table): table for table in tables}.values()))
     return tables.nbytes if isinstance(tables, np.ndarray) else 0
 
 

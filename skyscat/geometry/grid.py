@@ -141,6 +141,19 @@ def _beyond(coordinate: Array, size: int, reflect: bool) -> Array:
     return np.where((coordinate < -margin) | (coordinate >= size + margin), -1, inside)
 
 
+def _held(grid: Grid, scale: int, *, reflect: bool) -> list[Array]:
+    """Give, for each axis, ``[position in the framed tile, tile]``: the coordinate held there, or -1."""
+    framed = _coordinates(grid, scale, BORDER)
+    return [_beyond(c, n, reflect) for c, n in zip(framed, grid.shape(scale), strict=True)]
+
+
+def _ghosts(grid: Grid, scale: int, *, reflect: bool) -> Array:
+    tile, held = grid.tile(scale), _held(grid, scale, reflect=reflect)
+    # A frame moves each coordinate on by one border for its tile's start and two for each tile before.
+    owners = [np.where(c < 0, -1, c + BORDER * (1 + 2 * (c // s))) for c, s in zip(held, tile, strict=True)]
+    return tables.copies(_offsets(owners, tuple(s + 2 * BORDER for s in tile), grid.tiles), in_place=True)
+
+
 def _border_weights(size: int, scale: int) -> Array:
     weights = np.ones(size, np.float32)
     for j in range(scale + 1):
@@ -162,14 +175,13 @@ def _patch(grid: Grid, scale: int) -> Patch:
     framed = tuple(s + 2 * BORDER for s in tile)
     rows = np.arange(math.prod(framed)).reshape(framed)
     inner = rows[(slice(BORDER, -BORDER),) * axes]
-    held = [_beyond(c, n, axes > 1) for c, n in zip(_coordinates(grid, scale, BORDER), shape, strict=True)]
+    held = _held(grid, scale, reflect=axes > 1)
     if scale:
         stored = tuple(s // 2 for s in grid.tile(scale - 1))
         sources = tables.copies(_offsets(held, stored, grid.tiles), in_place=False)
     else:
         sources = _offsets(held, shape)
-    # A frame moves each coordinate on by one border for its tile's start and two for each tile before.
-    owners = [np.where(c < 0, -1, c + BORDER * (1 + 2 * (c // s))) for c, s in zip(held, tile, strict=True)]
+    ghosts = _ghosts(grid, scale, reflect=axes > 1)
 
     filters = plane_wavelets(grid.orientations) if axes > 1 else line_wavelet()
     weights = np.zeros((filters[0].size, tables.padded_outputs(len(filters))), grid.dtype)
@@ -187,7 +199,8 @@ def _patch(grid: Grid, scale: int) -> Patch:
     return Patch(
         rows=rows.size,
         sources=sources,
-        ghosts=tables.copies(_offsets(owners, framed, grid.tiles), in_place=True),
+        ghosts=ghosts,
+        cover_ghosts=ghosts if axes > 1 else _ghosts(grid, scale, reflect=True),
         wavelet=wavelet,
         turns=np.eye(len(filters), dtype=grid.dtype)[..., None].repeat(LANES, axis=2),
         envelope=tables.envelope_of(wavelet),

@@ -281,11 +281,12 @@ def _patch(
     area_of = np.zeros(len(rows), np.uint32)
     areas, area_of[edge] = np.unique(owned, axis=0, return_inverse=True)
     area_of[edge] += 1
-    stencil = wavelet.stencil(rows, zero)
+    stencil, ghosts = wavelet.stencil(rows, zero), tables.copies(owners, in_place=True)
     return Patch(
         rows=len(owners),
         sources=sources,
-        ghosts=tables.copies(owners, in_place=True),
+        ghosts=ghosts,
+        cover_ghosts=ghosts,
         wavelet=stencil,
         turns=turns.astype(dtype),
         envelope=tables.envelope_of(stencil),

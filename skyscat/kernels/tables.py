@@ -68,6 +68,9 @@ class Patch(NamedTuple):
         zero. At the others, the `copies` that fill the patch from the store.
     ghosts
         The `copies` that fill the ghost slots.
+    cover_ghosts
+        The same for a cover. They differ where a field is padded with zeros, which count as
+        observed if the pixels next to them are.
     wavelet
         Outputs ``2 k`` and ``2 k + 1`` are the real and imaginary parts of filter k. Their
         number is padded to a multiple of `OUTPUTS`.
@@ -89,6 +92,7 @@ class Patch(NamedTuple):
     rows: int
     sources: Array
     ghosts: Array
+    cover_ghosts: Array
     wavelet: Stencil
     turns: Array
     envelope: Stencil
