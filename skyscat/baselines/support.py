@@ -18,13 +18,23 @@ from skyscat._typing import Array
 from skyscat.baselines.fourier import fast_size, padded, threads_for
 
 _STEEPNESS = 16  # the weight is one half at 1.7 widths from a straight edge
+_LEAST_SHARE = 0.2  # of some pixel's neighbourhood that a mask must leave, for a scale to be measured
 _SWEEPS = 8
 
 Shape = tuple[int, ...]
 
 
 class Averaging(NamedTuple):
-    """Weights that sum to one, padded to whole vectors or None if equal; and their share of the field."""
+    """How to average at one scale.
+
+    Attributes
+    ----------
+    weights
+        They sum to one, and are padded to whole vectors. None if equal, and NaN if too little is left.
+    coverage
+        Their sum before that scaling, as a share of the field.
+
+    """
 
     weights: Array | None
     coverage: float
@@ -68,14 +78,17 @@ class Support:
         return self.once(("averaging", box, grid, width), lambda: self._averaging(box, grid, width))
 
     def _averaging(self, box: Shape, grid: Shape, width: float) -> Averaging:
-        if self.weights is None:
-            sides = zip(self.shape, box, grid, strict=True)
-            factors = [_blurred(np.ones(n), (b,), (g,), width) ** _STEEPNESS for n, b, g in sides]
-            weights = functools.reduce(np.multiply.outer, factors)
-        else:
-            weights = _blurred(self.weights, box, grid, width)
-            weights *= _blurred(self.weights > 0, box, grid, width) ** (_STEEPNESS - 1)
+        sides = zip(self.shape, box, grid, strict=True)
+        inside = [_blurred(np.ones(n), (b,), (g,), width) for n, b, g in sides]
         result = np.zeros((*grid[:-1], padded(grid[-1])), np.float32)
+        if self.weights is None:
+            weights = functools.reduce(np.multiply.outer, [share**_STEEPNESS for share in inside])
+        else:
+            weights = _blurred(self.weights > 0, box, grid, width)
+            if weights.max() < _LEAST_SHARE * math.prod(share.max() for share in inside):
+                return Averaging(result + np.nan, 0.0)
+            weights **= _STEEPNESS - 1
+            weights *= _blurred(self.weights, box, grid, width)
         weights /= (mean := weights.mean()) * weights.size
         result[..., : grid[-1]] = np.where(weights > 1e-20, weights, 0)  # subnormal numbers are slow
         return Averaging(result, min(mean * math.prod(box) / math.prod(self.shape), 1.0))

@@ -86,6 +86,25 @@ def test_batches_equal_their_fields(descriptor, shape):
     assert_same(result[..., 1], Statistics.stack([result[0, 1], result[1, 1]]))
 
 
+@pytest.mark.parametrize(
+    ("descriptor", "shape"),
+    [(WST2D(5), (96, 96)), (RWST(5), (96, 96)), (WST3D(4, 1), (32,) * 3), (PowerSpectrum(), (96, 96))],
+    ids=repr,
+)
+def test_a_scale_wider_than_what_a_mask_leaves_is_nan(descriptor, shape):
+    fields, mask = batch(shape, 2), np.zeros(shape)
+    mask[(slice(8, 20),) * len(shape)] = 1
+    result = descriptor(fields[0], mask=mask)
+    empty = result.coverage == 0
+    assert empty.any() and not empty.all() and "NaN where" in repr(result)
+    by_scale = result.arrays[next(name for name in result.COEFFICIENTS if name != "S0")]
+    assert np.isnan(by_scale[empty]).all() and np.isfinite(by_scale[~empty]).all()
+    expected = np.where(
+        np.isnan(result.features()), descriptor.fit_transform(fields).mean(axis=0), result.features()
+    )
+    assert_allclose(descriptor.transform(fields[0], mask=mask), expected)
+
+
 def test_the_number_of_threads_changes_no_bit(monkeypatch):
     jobs = [
         (WST2D(4), lognormal((128, 128))),
