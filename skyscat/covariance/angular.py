@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from skyscat._typing import Array
+from skyscat.tensors import namespace
 
 
 def _shifted(array: Array, count: int, sign: int) -> Array:
@@ -17,7 +18,7 @@ def _shifted(array: Array, count: int, sign: int) -> Array:
 def isotropic(array: Array, count: int, *, repeat: bool) -> Array:
     """Average over the first orientation, at fixed offsets of the others from it."""
     mean = _shifted(array, count, 1).mean(axis=-count, keepdims=repeat)
-    return _shifted(np.broadcast_to(mean, array.shape), count, -1) if repeat else np.asarray(mean)
+    return _shifted(namespace(mean).broadcast_to(mean, array.shape), count, -1) if repeat else mean
 
 
 def harmonic_names(nharm: int, imaginary: bool) -> tuple[str, ...]:
@@ -32,7 +33,9 @@ def harmonics(array: Array, count: int, nharm: int, imaginary: bool) -> Array:
     phase = 2 * np.pi * np.arange(size) / size
     waves = (np.cos, np.sin) if imaginary else (np.cos,)
     basis = [np.full(size, 1 / size), *(wave(k * phase) for k in range(1, nharm + 1) for wave in waves)]
-    return np.asarray(np.moveaxis(_shifted(array, count, 1), -count, -1) @ np.transpose(basis))
+    xp = namespace(array)
+    matrix = xp.asarray(np.transpose(basis), dtype=array.dtype, device=array.device)
+    return xp.moveaxis(_shifted(array, count, 1), -count, -1) @ matrix
 
 
 def amplitudes(compressed: Array) -> Array:
@@ -41,4 +44,4 @@ def amplitudes(compressed: Array) -> Array:
     Imaginary parts change sign when an orientation wraps, so they have no invariant amplitude.
     """
     real = compressed.real
-    return np.concatenate([real[..., :1], np.hypot(real[..., 1::2], real[..., 2::2])], axis=-1)
+    return namespace(real).concatenate([real[..., :1], abs(real[..., 1::2] + 1j * real[..., 2::2])], axis=-1)

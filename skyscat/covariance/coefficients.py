@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,9 +14,11 @@ import numpy as np
 from skyscat import memory
 from skyscat._typing import Array, PathLike
 from skyscat.covariance import angular, axes
+from skyscat.covariance.normalisation import divided
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.io.skymap import SkyMap
+from skyscat.tensors import as_numpy, like, namespace
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -33,9 +36,10 @@ def _arithmetic(operation: Callable[[Any, Any], Any], *, reflected: bool = False
             return NotImplemented
         self._check_like(other)
         with np.errstate(divide="ignore", invalid="ignore"):
-            arrays = {name: apply(a, other.statistics[name]) for name, a in self.statistics.items()}
+            both = ((name, a, other.statistics[name]) for name, a in self.statistics.items())
+            arrays = {name: apply(like(a, b), like(b, a)) for name, a, b in both}
         arrays |= {name: np.minimum(getattr(self, name), getattr(other, name)) for name in DIAGNOSTICS}
-        larger = max(self, other, key=lambda c: c.S0.size)
+        larger = max(self, other, key=lambda c: math.prod(c.S0.shape))
         return dataclasses.replace(larger, **arrays, resamples=None)
 
     return method
@@ -47,6 +51,7 @@ class Coefficients:
 
     Every array starts with the batch axes, then the cell axis if there are cells. Arithmetic with
     a number or with like coefficients acts on every statistic. Indexing selects along the batch.
+    The statistics of a tensor are tensors.
 
     Attributes
     ----------
@@ -99,7 +104,7 @@ class Coefficients:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes, without that of the cells."""
-        return self.S0.shape[: -2 if self.settings.cells else -1]
+        return tuple(self.S0.shape[: -2 if self.settings.cells else -1])
 
     @property
     def pairs(self) -> Array:
@@ -184,15 +189,9 @@ class Coefficients:
                 raise InputError(
                     f"a reference of shape {reference.S0.shape[:-1]} does not fit {self.S0.shape[:-1]}"
                 )
-        (p3, p2), (_, t2, t1) = self.pairs.T, self.triples.T
 
         def divide(c: Coefficients, name: str) -> Array:
-            root = np.sqrt(abs((c if reference is None else reference).S2))
-            if name == "S4":
-                return c.S4 / (root[..., t2, :, None, None] * root[..., t1, None, :, None])
-            if name.startswith("S3"):
-                return c.statistics[name] / (root[..., p2, :, None] * root[..., p3, None, :])
-            return c.statistics[name] / {"S0": 1, "S1": root, "S2": root**2}[name]
+            return divided(name, c.statistics[name], (c if reference is None else reference).S2)
 
         return self._changed(divide, normalization="self" if reference is None else "reference")
 
@@ -218,8 +217,11 @@ class Coefficients:
 
     def flatten(self) -> Array:
         """Give ``[..., n]``: every statistic as real numbers, named by `feature_names`."""
-        parts = (np.ascontiguousarray(array).view(float) for array in self.statistics.values())
-        return np.concatenate([part.reshape(*self.S0.shape[:-1], -1) for part in parts], axis=-1)
+        xp = namespace(self.S1)
+        parts = (
+            xp.stack([a.real, a.imag], axis=-1) if _is_complex(a) else a for a in self.statistics.values()
+        )
+        return xp.concatenate([part.reshape(*self.S0.shape[:-1], -1) for part in parts], axis=-1)
 
     def feature_names(self) -> list[str]:
         """Name the entries of `flatten`, such as ``S3[j3=2,j2=0,l2=1,l3=3].re``."""
@@ -229,7 +231,7 @@ class Coefficients:
                 axes.labels(axis, self.settings, self.compression)
                 for axis in axes.own_axes(name, self.compression)
             ]
-            parts = (".re", ".im") if np.iscomplexobj(array) else ("",)
+            parts = (".re", ".im") if _is_complex(array) else ("",)
             names += [
                 f"{name}[{','.join(index)}]{part}" for index in itertools.product(*labels) for part in parts
             ]
@@ -244,7 +246,7 @@ class Coefficients:
             raise InputError(f"{name} needs one index for each of {', '.join(own)}")
         for axis, i, size in zip(own, index, getattr(self, name).shape[1:], strict=True):
             check_count(f"the index of {axis}", i, -size, size - 1)
-        values = getattr(self, name)[(slice(None), *index)]
+        values = as_numpy(getattr(self, name))[(slice(None), *index)]
         return SkyMap(values.imag if imaginary else values.real, nest=True, frame=self.settings.frame)
 
     def mean(self, axis: int = 0) -> "Coefficients":
@@ -259,7 +261,8 @@ class Coefficients:
         for part in parts:
             first._check_like(part)
         arrays: dict[str, Any] = {
-            name: np.stack([getattr(p, name) for p in parts]) for name in (*first.statistics, *DIAGNOSTICS)
+            name: namespace(getattr(first, name)).stack([getattr(p, name) for p in parts])
+            for name in (*first.statistics, *DIAGNOSTICS)
         }
         resamples = None
         if all(part.resamples is not None for part in parts):
@@ -274,11 +277,15 @@ class Coefficients:
             first, **arrays, settings=settings, names=tuple(names) if names else None, resamples=resamples
         )
 
+    def numpy(self) -> "Coefficients":
+        """Give the statistics as NumPy arrays, without gradients."""
+        return self._changed(lambda c, name: as_numpy(c.statistics[name]))
+
     def to_xarray(self) -> "xr.Dataset":
         """Give a labelled dataset, with real and imaginary parts apart: what `save` writes."""
         from skyscat.covariance.storage import to_dataset
 
-        return to_dataset(self)
+        return to_dataset(self.numpy())
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a netCDF file, which `skyscat.load` and xarray read."""
@@ -291,7 +298,7 @@ class Coefficients:
         from skyscat.report.coefficients import plot_coefficients
         from skyscat.report.figures import deliver
 
-        return deliver(lambda figure: plot_coefficients(self, figure), path, overwrite=overwrite)
+        return deliver(lambda figure: plot_coefficients(self.numpy(), figure), path, overwrite=overwrite)
 
     def to_foscat(self) -> Any:
         """Give foscat's ``scat_cov``, with the batch flattened and one mask."""
@@ -394,6 +401,10 @@ class Coefficients:
             raise InputError(
                 "the coefficients differ in compression, normalisation, cells or number of fields"
             )
+
+
+def _is_complex(array: Array) -> bool:
+    return array.dtype == namespace(array).complex128
 
 
 def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat._typing import Array
-from skyscat.covariance.cascade import region_labels, scatter
+from skyscat.covariance.cascade import Cascade, region_labels, scatter
 from skyscat.covariance.layout import Layout, layout_of
 from skyscat.covariance.pieces import Piece
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError
 from skyscat.geometry.base import Geometry
 from skyscat.geometry.doubling import double
+from skyscat.kernels.devices import Kernels
 from skyscat.kernels.moments import moments, regional_sums
 
 Arrays = dict[str, Array]
@@ -26,6 +27,7 @@ class Job(NamedTuple):
     settings: Settings
     geometry: Geometry
     jackknife: int | None
+    kernels: Kernels
 
 
 def at_finest_scale(job: Job, piece: Piece) -> Piece:
@@ -60,18 +62,16 @@ def estimate(job: Job, piece: Piece) -> tuple[Arrays, Arrays | None]:
 
     The piece is at the finest scale. Without cells there is one; resamples take that axis.
     """
-    settings, geometry, jackknife = job
+    settings, geometry, jackknife, kernels = job
     scales, cuts = range(settings.scales), settings.cells or jackknife
     divisions = [None if jackknife and geometry.side(j) < LEAST_SIDE * jackknife else cuts for j in scales]
     inputs = [(field, standardising(m)) for field, m in zip(piece.fields, piece.moments, strict=True)]
-    sums = scatter(geometry, settings.scales, inputs, piece.weights, divisions)
+    sums = scatter(Cascade(geometry, kernels, divisions, inputs, piece.weights))
     zeroth, centre = _zeroth_sums(geometry, piece, cuts)
 
     layout = layout_of(geometry.orientations, settings.scales, len(inputs))
     power = (piece.moments[0][:, 1] * piece.moments[-1][:, 1])[:, None, None, None]
-    pixels = np.array([math.prod(geometry.shape(j)) for j in scales]) / (
-        sums.shape[2] if settings.cells else 1
-    )
+    pixels = pixel_counts(job)
     with np.errstate(divide="ignore", invalid="ignore"):
         if not jackknife:
             return _means(layout, sums, power, pixels) | {"S0": _zeroth(zeroth, centre)}, None
@@ -85,6 +85,21 @@ def estimate(job: Job, piece: Piece) -> tuple[Arrays, Arrays | None]:
             partial[name] = full[name] + (partial[name] - full[name]) * layout.view(per_element, name).real
         partial["S0"] = full["S0"] + (partial["S0"] - full["S0"]) * spread[..., :1]
     return full, partial
+
+
+def pixel_counts(job: Job) -> Array:
+    """Count the pixels of each scale in the whole field, or in a cell."""
+    cells = job.geometry.region_count(job.settings.cells) if job.settings.cells else 1
+    return np.array([math.prod(job.geometry.shape(j)) for j in range(job.settings.scales)]) / cells
+
+
+def zeroth_field(piece: Piece) -> Array:
+    """Give the field whose moments are S0: for two fields, the signed root of their product."""
+    if len(piece.fields) == 1:
+        return piece.fields[0]
+    with np.errstate(all="ignore"):
+        product = np.multiply(*piece.fields, dtype=np.float64)
+        return np.copysign(np.sqrt(abs(product)), product, out=product)
 
 
 def _means(layout: Layout, sums: Array, power: Array, pixels: Array) -> Arrays:
@@ -102,11 +117,8 @@ def _means(layout: Layout, sums: Array, power: Array, pixels: Array) -> Arrays:
 
 def _zeroth_sums(geometry: Geometry, piece: Piece, divisions: int | None) -> tuple[Array, Array]:
     """Give ``[map, weighting, region, 3]``: the sums for S0; and the centre ``[map]`` they are about."""
-    values, weights = piece.fields[0], [None] if piece.weights is None else list(piece.weights.swapaxes(0, 1))
-    if len(piece.fields) > 1:
-        with np.errstate(all="ignore"):
-            product = np.multiply(*piece.fields, dtype=np.float64)
-            values = np.copysign(np.sqrt(abs(product)), product, out=product)
+    values = zeroth_field(piece)
+    weights = [None] if piece.weights is None else list(piece.weights.swapaxes(0, 1))
     first = piece.moments[0] if len(piece.fields) == 1 else moments(values, weights[0])
     centre = first[:, 0].copy()
     if divisions:

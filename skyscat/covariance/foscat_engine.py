@@ -176,7 +176,7 @@ class Foscat:
 
     def statistics(self, piece: Piece, fine: Piece) -> Arrays:
         """Give S1 to S4 as ``[map, 1, 1, ...]``, for one field and that field at the finest scale."""
-        settings, geometry, _ = self.job
+        settings, geometry, *_ = self.job
         arguments = {"NORIENT": settings.orientations, "all_type": settings.dtype}
         arguments |= {"KERNELSZ": settings.kernel_size} if settings.nside else {}
         arguments |= {name: value for name, value in self.options.items() if name in _CONSTRUCTOR}
@@ -237,7 +237,7 @@ def to_scat_cov(c: Coefficients) -> Any:
     from foscat.scat_cov import scat_cov
 
     series, tensors = c.settings.geometry == "1d", {}
-    for name, array in c.statistics.items():
+    for name, array in c.numpy().statistics.items():
         own = array.shape[c.S0.ndim - 1 :]
         tensors[name.lower()] = operator.backend.bk_cast(
             np.array(array).reshape(-1, 1, *(own[:1] if series else own))

@@ -75,7 +75,7 @@ def jackknife_divisions(settings: Settings, batch: Batch, wanted: bool | int) ->
 
 def footprint(job: Job, batch: Batch) -> tuple[float, float]:
     """Estimate the bytes that each field takes while it is worked on, and all the rest."""
-    settings, geometry, jackknife = job
+    settings, geometry, jackknife, _ = job
     pixels, sides, size = math.prod(geometry.shape(0)), len(batch.fields), np.dtype(settings.dtype).itemsize
     held = min(pixels, 1.5 * BAND_ROWS * LANES) if settings.nside else 1.2 * pixels
     channels, cover = sides * (1 + settings.orientations), WEIGHTS + 1
@@ -94,19 +94,35 @@ def footprint(job: Job, batch: Batch) -> tuple[float, float]:
     return working + 3 * kept, tables + 8 * sums + kept * len(batch.picks[0])
 
 
+def piece_size(job: Job, batch: Batch, *, backwards: bool = False) -> int:
+    """Choose how many fields to work on at once.
+
+    Raises
+    ------
+    TooLargeError
+        If not even one fits in memory.
+
+    """
+    each, rest = footprint(job, batch)
+    if backwards:  # every patch is kept, and the gradient has a few copies
+        channels = len(batch.fields) * (2 + 2 * job.settings.orientations) + 2 * (WEIGHTS + 1)
+        each += math.prod(job.geometry.shape(0)) * (channels * np.dtype(job.settings.dtype).itemsize + 24)
+    memory.require(
+        each + rest, "this transform", "use fewer scales, orientations or cells, or a lower resolution"
+    )
+    return max(int(_PIECE_BYTES * 4 // each), 1)
+
+
 def run(job: Job, batch: Batch, foscat_options: dict[str, object]) -> Coefficients:
     """Compute the coefficients of a whole batch."""
     settings, count = job.settings, len(batch.picks[0])
-    each, rest = footprint(job, batch)
-    most = max(int(_PIECE_BYTES * 4 // each), 1)
-    wrapped = None
+    most, wrapped = piece_size(job, batch), None
     if settings.engine == "foscat":
         from skyscat.covariance.foscat_engine import Foscat
 
         wrapped = Foscat(job, batch, foscat_options)
-        most, rest = wrapped.bundle, rest + wrapped.footprint()
-    advice = "use fewer scales, orientations or cells, or a lower resolution"
-    memory.require(each + rest, "this transform", 'use engine="native"' if wrapped else advice)
+        most = wrapped.bundle
+        memory.require(sum(footprint(job, batch)) + wrapped.footprint(), "foscat", 'use engine="native"')
 
     outputs: tuple[Arrays, Arrays] = {}, {}
     joint = wrapped is not None and wrapped.bundle > 1
@@ -120,9 +136,8 @@ def run(job: Job, batch: Batch, foscat_options: dict[str, object]) -> Coefficien
                 if piece.results.size == count:
                     output[name] = array.reshape(count, *array.shape[2:])
                 else:
-                    output.setdefault(name, np.empty((count, *array.shape[2:]), array.dtype))[
-                        piece.results
-                    ] = array
+                    output.setdefault(name, np.empty((count, *array.shape[2:]), array.dtype))
+                    output[name][piece.results] = array
 
     def shaped(array: Array, regions: bool) -> Array:
         return array.reshape(*batch.leading, *array.shape[1 if regions else 2 :])

@@ -7,13 +7,14 @@ hole in them would pass for non-Gaussianity.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from skyscat._typing import Array
 from skyscat.geometry.base import Geometry
 from skyscat.kernels.averages import average, reliability, settle_cover, start_cover
+from skyscat.kernels.devices import NUMBA, Kernels
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.packing import copy_rows, pack
 from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Patch, empty_fields
@@ -37,7 +38,8 @@ def covered_patches(
             masks, channels = len(weights), range(WEIGHTS + weights.shape[1])
             store = coarse
             if scale + 1 < scales:
-                coarse = empty_fields(masks, geometry.store_rows(scale + 1), len(channels), geometry.dtype)
+                rows = geometry.store_rows(scale + 1)
+                coarse = empty_fields(masks, rows, len(channels), geometry.dtype, geometry.partial)
         for band in range(geometry.bands(scale)):
             patch = geometry.patch(scale, band)
             if weights is None:
@@ -67,11 +69,18 @@ def _pad(cover: Array, patch: Patch) -> None:
         copy_rows(cover, range(cover.shape[2]), patch.cover_ghosts, cover)
 
 
-def bridge(fields: Array, channels: range, cover: Array, of: int, patch: Patch) -> None:
+def bridge(kernels: Kernels, fields: Any, channels: range, cover: Any, of: int, patch: Patch) -> None:
     """Fill the gaps that channel `of` of the cover leaves in `channels`."""
     if len(cover):
-        average(fields, channels, cover, of, patch.envelope, fields)
-        copy_rows(fields, channels, patch.ghosts, fields)
+        kernels.average(fields, channels, cover, of, patch.envelope, fields)
+        kernels.copy_rows(fields, channels, patch.ghosts, fields)
+
+
+def bridge_back(kernels: Kernels, slopes: Any, channels: range, cover: Any, of: int, patch: Patch) -> None:
+    """Transpose `bridge`."""
+    if len(cover):
+        kernels.copy_rows_back(slopes, channels, patch.ghosts, slopes)
+        kernels.average_back(slopes, channels, cover, of, patch.envelope, slopes)
 
 
 class PixelCover(NamedTuple):
@@ -104,7 +113,7 @@ def bridged(geometry: Geometry, values: Array, cover: Array) -> Array:
         pack(cover.reshape(1, -1), patch.sources, as_is, no_cover, seen, FIELD)
         _pad(seen, patch)
         pack(flat, patch.sources, as_is, seen, fields, 0)
-        bridge(fields, range(1), seen, FIELD, patch)
+        bridge(NUMBA, fields, range(1), seen, FIELD, patch)
         _unfold(geometry, 0, band, fields[:, patch.wavelet.rows[patch.whole.order], 0], out)
     return out
 

@@ -12,7 +12,8 @@ from skyscat.covariance.inputs import gather
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.estimator import Estimator
-from skyscat.pixels import check_nside
+from skyscat.pixels import check_nside, reorder
+from skyscat.tensors import as_numpy, is_tensor, stacked
 
 GEOMETRIES = ("healpix", "2d", "1d")
 MOST_ORIENTATIONS = 32
@@ -43,7 +44,7 @@ class ScatCov(Estimator):
     engine
         "native", or "foscat" to run foscat itself, with its wavelet.
     device
-        None or "cpu".
+        "cpu", "cuda" or "cuda:N". Default: that of a tensor, otherwise "cpu".
     foscat_options
         More arguments for foscat's ``funct`` and its ``eval``, on its engine.
 
@@ -89,7 +90,7 @@ class ScatCov(Estimator):
         ----------
         field
             An array, a `SkyMap` or a list of them. NaN, infinity, UNSEEN and a masked array's
-            mask all mean missing.
+            mask all mean missing. A torch tensor gives tensors, which can be differentiated.
         other
             A second field, for cross statistics.
         mask
@@ -109,31 +110,50 @@ class ScatCov(Estimator):
 
         """
         from skyscat.covariance import estimates, jobs
+        from skyscat.kernels.devices import kernels_for
 
         settings = self.settings(cells=cells)
         if jackknife and cells:
             raise InputError("cells and jackknife cannot be combined")
         if self.engine == "foscat" and (jackknife or cells):
             raise InputError(f'{"cells" if cells else "jackknife"} needs engine="native"')
-        data, need_nest = (
-            [field] if other is None else [field, other],
-            self.engine == "foscat" or settings.doubled,
-        )
-        batch = gather(self.geometry, data, mask, self.nest, need_nest=need_nest)
+        data = [stacked(item) for item in ([field] if other is None else [field, other])]
+        tensors = list(filter(is_tensor, data))
+        if tensors and jackknife:
+            raise InputError("a jackknife has no gradient: pass the field as a NumPy array")
+        if self.engine == "foscat" and any(tensor.requires_grad for tensor in tensors):
+            raise InputError('gradients need engine="native"')
+        on_gpu = [str(tensor.device) for tensor in tensors if tensor.is_cuda]
+        kernels = kernels_for(str(self.device or next(iter(on_gpu), "cpu")))
+        arrays, need_nest = list(map(as_numpy, data)), self.engine == "foscat" or settings.doubled
+        batch = gather(self.geometry, arrays, as_numpy(stacked(mask)), self.nest, need_nest=need_nest)
         settings = dataclasses.replace(settings, shape=batch.shape, frame=batch.frame, unit=batch.unit)
         settings = dataclasses.replace(settings, scales=jobs.count_scales(settings, self.scales))
         divisions = jobs.jackknife_divisions(settings, batch, jackknife) if jackknife else None
-        job = estimates.Job(settings, jobs.geometry_for(settings, batch.nest), divisions)
-        return jobs.run(job, batch, self.foscat_options or {})
+        job = estimates.Job(settings, jobs.geometry_for(settings, batch.nest), divisions, kernels)
+        result = jobs.run(job, batch, self.foscat_options or {})
+        if not tensors:
+            return result
+        from skyscat.covariance import autograd, gradients
+
+        reordered = self.geometry == "healpix" and batch.nest != self.nest
+
+        def pull_back(slopes: dict[str, Array]) -> list[Array]:
+            found = gradients.pull_back(job, batch, result, slopes)
+            return [reorder(gradient, to_nest=False) for gradient in found] if reordered else found
+
+        return autograd.attached(result, data, pull_back)
 
     def settings(self, *, cells: int | None = None) -> Settings:
         """Check the parameters, and resolve the defaults that do not depend on the field."""
         check_choice("geometry", self.geometry, GEOMETRIES)
         check_choice("engine", self.engine, ("native", "foscat"))
         check_choice("nest", self.nest, (None, True, False))
-        if self.device is not None:
-            check_choice("device", str(self.device), ("cpu",))
-        dtype = getattr(self.dtype, "__name__", str(self.dtype))
+        devices = ("cpu", "cuda") if self.engine == "native" else ("cpu",)
+        check_choice(
+            f"device, on the {self.engine} engine,", str(self.device or "cpu").split(":")[0], devices
+        )
+        dtype = getattr(self.dtype, "__name__", str(self.dtype).removeprefix("torch."))
         check_choice("dtype", dtype, ("float32", "float64"))
         orientations = check_count("orientations", self.orientations, 1, MOST_ORIENTATIONS)
         if self.geometry == "1d":
@@ -164,7 +184,7 @@ class ScatCov(Estimator):
 
     def fit_transform(self, fields: Any, labels: Any = None, *, mask: Any = None) -> Array:
         """Do `fit` and `transform` in one pass."""
-        coefficients = self(fields, mask=mask)
+        coefficients = self(fields, mask=mask).numpy()
         features = invariant_features(coefficients)
         rows = features.reshape(-1, features.shape[-1])
         self.settings_ = coefficients.settings
@@ -173,7 +193,7 @@ class ScatCov(Estimator):
 
     def transform(self, fields: Any, *, mask: Any = None) -> Array:
         """Give ``[..., feature]``: finite features, free of units, zero level and rotation."""
-        coefficients = self(fields, mask=mask)
+        coefficients = self(fields, mask=mask).numpy()
         if hasattr(self, "settings_"):
             self.settings_.check_comparable(coefficients.settings)
         features = invariant_features(coefficients)

@@ -30,6 +30,13 @@ class Geometry(Protocol):
     def dtype(self) -> str:
         """The working precision."""
 
+    @property
+    def partial(self) -> bool:
+        """Whether the patches leave out part of the grid, where stores must then hold zeros."""
+
+    def around(self, weights: Array) -> "Geometry":
+        """Give a geometry whose patches may leave out what has no weight in ``[..., pixel]``."""
+
     def shape(self, scale: int) -> tuple[int, ...]:
         """Give the shape of a field."""
 

@@ -4,6 +4,7 @@ A fine pixel is a weighted mean of the coarse ones that are present, and has its
 """
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -26,12 +27,39 @@ def double(values: Array, weight: Array | None, fine: Geometry) -> Array:
     if not isinstance(fine, Sphere):
         _double_series(frozen(values), present, out)
         return out
-    fine, norm = dataclasses.replace(fine, nest=True), np.zeros((len(present), out.shape[1]))
+    norm = np.zeros((len(present), out.shape[1]))
+    for tables in _bands(fine):
+        _spread(frozen(values), present, *tables, out, norm)
+    return np.divide(out, norm, out, where=norm > 0)
+
+
+def double_back(slopes: Array, weight: Array | None, fine: Geometry) -> Array:
+    """Transpose `double`."""
+    out = np.zeros((len(slopes), slopes.shape[1] // (4 if isinstance(fine, Sphere) else 2)))
+    present = np.ones((1, out.shape[1]), bool) if weight is None else weight > 0
+    if isinstance(fine, Sphere):
+        norm = np.zeros((len(present), slopes.shape[1]))
+        for tables in _bands(fine):
+            _spread(frozen(present.astype(float)), present, *tables, norm, norm[:0])
+        slopes = np.divide(slopes, norm, np.zeros_like(slopes), where=norm > 0)
+        for tables in _bands(fine):
+            _spread_back(slopes, *tables, out)
+    else:
+        before, after = slopes[:, ::2], slopes[:, 1::2]
+        exchange = (before[:, 1:] - after[:, :-1]) / 4 * (present[:, 1:] & present[:, :-1])
+        out += before + after
+        out[:, :-1] += exchange
+        out[:, 1:] -= exchange
+    return out * present
+
+
+def _bands(fine: Sphere) -> Iterator[tuple[Array, Stencil | None, Array]]:
+    """Yield the NESTED pixels that each band's way down computes, that stencil, and the pixels it reads."""
+    fine = dataclasses.replace(fine, nest=True)
     for band in range(fine.bands(0)):
         patch, coarse = fine.patch(0, band), fine.coarse_pixels(band)
         coarse[coarse >= 0] = healpix.ring_to_nest(fine.nside // 2, coarse[coarse >= 0])
-        _spread(frozen(values), present, coarse, patch.down, patch.sources, out, norm)
-    return np.divide(out, norm, out, where=norm > 0)
+        yield coarse, patch.down, patch.sources
 
 
 @kernel
@@ -64,3 +92,14 @@ def _spread(
                     out[which, target] += weights[kind, tap, 0] * value
                     if which < len(norm):
                         norm[which, target] += weights[kind, tap, 0]
+
+
+@kernel
+def _spread_back(slopes: Array, coarse: Array, down: Stencil, fine: Array, out: Array) -> None:
+    _, kinds, shifts, length, taps, weights = down
+    for which, entry, lane in np.ndindex(len(slopes), len(coarse), LANES):
+        pixel, kind = coarse[entry, lane], kinds[entry]
+        for tap in range(length[kind] if pixel >= 0 else 0):
+            out[which, pixel] += (
+                weights[kind, tap, 0] * slopes[which, fine[taps[kind, tap] + shifts[entry], lane]]
+            )

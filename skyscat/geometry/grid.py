@@ -54,6 +54,10 @@ class Grid:
     size: tuple[int, ...]
     orientations: int
     dtype: str
+    partial = False
+
+    def around(self, weights: Array) -> "Grid":
+        return self
 
     @property
     def tiles(self) -> int:

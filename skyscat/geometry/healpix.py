@@ -15,6 +15,7 @@ import numpy as np
 from skyscat import pixels as healpix
 from skyscat._typing import Array
 from skyscat.geometry.base import cached
+from skyscat.geometry.extent import occupied_rings
 from skyscat.geometry.rings import FLIPPED, MIRRORED, QUARTER_TURNS, Rings, enumerate_runs, rings_of
 from skyscat.geometry.sphere_wavelets import reach, wavelet_weights
 from skyscat.kernels import tables
@@ -25,12 +26,16 @@ BAND_ROWS = 2**18
 RUNS = 64  # stencils of the uniform wavelet along one polar ring of the wedge, at most
 
 _REFLECTIONS = 4  # classes of lanes that differ by more than a quarter turn
+_SPREAD = 6  # rings to either side that the way down reads, at most
 _DEPTH = 4  # stencils in sequence between a masked field and its products
 
 
 @dataclass(frozen=True)
 class Sphere:
-    """The `Geometry` of a HEALPix map. Below the finest scale, pixels are NESTED."""
+    """The `Geometry` of a HEALPix map. Below the finest scale, pixels are NESTED.
+
+    With an `extent`, only those northern rings and their southern images have any weight.
+    """
 
     nside: int
     nest: bool
@@ -38,6 +43,17 @@ class Sphere:
     wavelet: str
     kernel_size: int
     dtype: str
+    extent: range | None = None
+
+    @property
+    def partial(self) -> bool:
+        return self.extent is not None
+
+    def around(self, weights: Array) -> "Sphere":
+        return replace(self, extent=occupied_rings(rings_of(self.nside), self.nest, weights))
+
+    def _bands(self, scale: int) -> list[range]:
+        return _bands(self.nside, self.extent, scale, BAND_ROWS)
 
     def shape(self, scale: int) -> tuple[int, ...]:
         return (healpix.count(self.side(scale)),)
@@ -49,19 +65,18 @@ class Sphere:
         return replace(self, nside=self.side(scale), nest=self.nest or scale > 0)
 
     def bands(self, scale: int) -> int:
-        return len(_bands(self.side(scale), BAND_ROWS))
+        return len(self._bands(scale))
 
     def patch(self, scale: int, band: int) -> Patch:
         nside, settings = self.side(scale), (self.orientations, self.wavelet, self.kernel_size)
-        band_rings = _bands(nside, BAND_ROWS)[band]
-        return _patch(nside, band_rings, None if scale else self.nest, *settings, self.dtype)
+        return _patch(nside, self._bands(scale)[band], None if scale else self.nest, *settings, self.dtype)
 
     def store_rows(self, scale: int) -> int:
         return _store(self.side(scale)).rows
 
     def pixels(self, scale: int, band: int) -> Array:
         rings = rings_of(self.side(scale))
-        images = rings.images(*_wedge(rings, _bands(rings.nside, BAND_ROWS)[band]))
+        images = rings.images(*_wedge(rings, self._bands(scale)[band]))
         return healpix.ring_to_nest(rings.nside, images) if scale or self.nest else images
 
     def region_count(self, divisions: int) -> int:
@@ -75,17 +90,23 @@ class Sphere:
     def coarse_pixels(self, band: int) -> Array:
         """Give ``[entry, lane]``: the RING pixels that the finest patch's `down` computes, or -1."""
         coarse, store = rings_of(self.nside // 2), _store(self.nside // 2)
-        ring, place, lane, rows = _coarse_entries(coarse, _bands(self.nside, BAND_ROWS)[band])
+        ring, place, lane, rows = _coarse_entries(coarse, self._bands(0)[band])
         slots = rows[:, None] * LANES + np.arange(LANES)
         return np.where(store.slots(coarse, ring, place) == slots, coarse.images(ring, place), -1)
 
 
-@functools.cache
-def _bands(nside: int, most: int) -> list[range]:
-    """Split the northern rings, in pairs, into bands of about equal size."""
-    ends = np.cumsum(rings_of(nside).wedge)[1 : 2 * nside : 2]
-    cuts = 2 * np.searchsorted(ends, np.linspace(0, ends[-1], round(ends[-1] / most) + 1)[1:-1])
-    edges = np.unique([0, *cuts, 2 * nside]).tolist()
+@functools.lru_cache(maxsize=1024)
+def _bands(nside: int, extent: range | None, scale: int, most: int) -> list[range]:
+    """Split a scale's northern rings, in pairs, into bands of about equal size.
+
+    They hold the `extent` of the finest scale, and all that the way down spreads it over.
+    """
+    first, end = (extent.start, extent.stop) if extent else (0, 2 * nside)
+    for j in range(scale + 1):
+        first, end = max(first - _SPREAD, 0) // 2, -(-min(end + _SPREAD, 2 * nside >> j) // 2)
+    ends = np.cumsum(rings_of(nside >> scale).wedge[2 * first : 2 * end])[1::2]
+    cuts = first + np.searchsorted(ends, np.linspace(0, ends[-1], round(ends[-1] / most) + 1)[1:-1])
+    edges = (2 * np.unique([first, *cuts, end])).tolist()
     return [range(a, b) for a, b in zip(edges, edges[1:], strict=False)]
 
 

@@ -68,8 +68,9 @@ def _add_tile(tile: Array, count: int, gain: Array, sides: int, blocks: Array, w
 
     A block's entries in ``products[plane, filter, block]`` are four real parts, then four
     imaginary parts. ``roots[plane, 0]`` has the sum for S1 of each filter, then the extras.
+    ``used[0, 0, filter]`` is 1 in the lanes where the filter is one of the orientations.
     """
-    scaled, power, products, roots = work
+    scaled, power, products, roots, used = work
     filters = products.shape[1] // len(blocks)
     for i in range(count):
         store(power, (0, 0, i), zeros(tile, 1))
@@ -84,7 +85,7 @@ def _add_tile(tile: Array, count: int, gain: Array, sides: int, blocks: Array, w
             p = p + load(scaled, (i, 1, 0), 1) * load(scaled, (i, 1, sides - 1), 1)
             r = sqrt((p,))
             root = root + factor * r
-            store(power, (0, 0, i), load(power, (0, 0, i), 1) + r * r)
+            store(power, (0, 0, i), load(power, (0, 0, i), 1) + r * r * load(used, (0, 0, k), 1))
         store(roots, (0, plane, k), load(roots, (0, plane, k), 1) + root)
         for block in range(len(blocks)):
             a, b, slot = blocks[block, 0], blocks[block, 1], k * len(blocks) + block
@@ -164,7 +165,10 @@ def _sum(
     tile, gain = scratch(fields, TILE, wavelet.weights.shape[2], even), scratch(fields, one, TILE, planes)
     products = scratch(fields, planes, filters * len(blocks), 8)
     roots = scratch(fields, one, planes, filters + EXTRAS)
-    work = scratch(fields, TILE, 2, even), scratch(fields, one, one, TILE), products, roots
+    used = scratch(fields, one, one, filters)
+    for l, k, lane in np.ndindex(turns.shape):
+        used[0, 0, k, lane] += abs(turns[l, k, lane])
+    work = scratch(fields, TILE, 2, even), scratch(fields, one, one, TILE), products, roots, used
     entries = np.empty(TILE, np.uint32)
     for job in jobs(counter, len(fields) * sums.shape[1]):
         which, part = divmod(job, sums.shape[1])

@@ -19,6 +19,7 @@ from skyscat.kernels.runtime import helper, kernel
 
 CHUNK = 128  # rows in one job, and in one sum taken at working precision
 OUTPUTS = 4  # stencil outputs that are accumulated together
+NEGLIGIBLE_POWER = 1e-30  # of a standardised field: a modulus this small has no gradient
 
 # The channels of a *cover*, which describes masks as fields do maps. FIELD and MODULI say how
 # much of each pixel of those was observed, TRUST how far its wavelet coefficients can be relied
@@ -173,9 +174,9 @@ def _group(sources: Array, in_place: bool, out: Array) -> int:
     return count
 
 
-def empty_fields(maps: int, rows: int, channels: int, dtype: DTypeLike) -> Array:
-    """Allocate fields whose vectors do not straddle cache lines."""
-    memory = np.empty(maps * rows * channels * LANES + LANES, dtype)
+def empty_fields(maps: int, rows: int, channels: int, dtype: DTypeLike, clear: bool = False) -> Array:
+    """Allocate fields whose vectors do not straddle cache lines; if `clear`, as zeros."""
+    memory = (np.zeros if clear else np.empty)(maps * rows * channels * LANES + LANES, dtype)
     return np.ndarray((maps, rows, channels, LANES), dtype, memory, misalignment(memory))
 
 

@@ -135,7 +135,7 @@ def test_options_reach_foscat(option):
 
 
 def test_spin_reaches_foscat():
-    q_and_u = skewed((2, *SKY)) - 1.2
+    q_and_u = skewed((2, 192)) - 1.2
     found = ours("healpix", "foscat", foscat_options={"spin": 2})(q_and_u)
     with contextlib.redirect_stdout(io.StringIO()):
         expected = plain_operator("healpix").eval(q_and_u[None], spin=2)

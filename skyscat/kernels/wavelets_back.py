@@ -1,0 +1,201 @@
+"""The gradients of the moduli and of the sums of products.
+
+Wavelet coefficients are computed again a tile at a time, replaced by their gradients, and spread
+back over their taps. The gradient of a modulus is zero where the modulus is.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from skyscat._typing import Array
+from skyscat.kernels.lanes import (
+    LANES,
+    load,
+    load_part,
+    part_lanes,
+    select,
+    split,
+    sqrt,
+    store,
+    total,
+    zeros,
+    zeros_part,
+)
+from skyscat.kernels.products import Plan
+from skyscat.kernels.runtime import helper, jobs, kernel
+from skyscat.kernels.sweeps import convolve_back, sweep
+from skyscat.kernels.tables import NEGLIGIBLE_POWER, TRUST, WEIGHTS, Partition, Patch, Stencil
+from skyscat.kernels.wavelets import TILE, convolve, cost, scratch
+
+
+def write_moduli_back(fields: Array, sides: int, patch: Patch, slopes: Array) -> None:
+    """Add to the first channels of `slopes` what its last ones hold for the moduli."""
+    work = 2 * len(fields) * sides * cost(patch.wavelet)
+    sweep(_moduli_back, patch.wavelet, fields, sides, patch.turns, slopes, work=work)
+
+
+def add_products_back(
+    fields: Array, cover: Array, patch: Patch, parts: Partition, wanted: Plan, totals: Array, slopes: Array
+) -> None:
+    """Add to `slopes` the gradient of the sums, each weighted by `totals` ``[map, 1, region, position]``."""
+    job_of = np.full(len(patch.wavelet.rows), -1, np.int32)
+    apart = parts.region.shape[1] > 1
+    job_of[parts.order] = np.arange(len(parts.region)).repeat(np.diff(parts.bounds)) if apart else 0
+    work = len(fields) * fields.shape[2] * (2 * cost(patch.wavelet) + 16 * len(job_of) * fields.shape[2])
+    tables = patch.turns, patch.areas, patch.area_of, job_of, parts.region, wanted
+    sweep(_products_back, patch.wavelet, fields, cover, *tables, totals, slopes, work=work)
+
+
+@helper
+def _over_root(numerator: Any, power: Any) -> Any:
+    """Divide by the root of ``|power|``, or give zero."""
+    size = select((power, 0.0, power, 0.0 - power))
+    return select((size, NEGLIGIBLE_POWER, numerator / sqrt((size,)), 0.0))
+
+
+@kernel
+def _moduli_back(
+    counter: Array, spans: Array, wavelet: Stencil, fields: Array, sides: int, turns: Array, slopes: Array
+) -> None:
+    orientations, filters, _ = turns.shape
+    first = fields.shape[2] - sides * orientations
+    tile, entries = scratch(fields, TILE, wavelet.weights.shape[2], sides), np.empty(TILE, np.uint32)
+    for job in jobs(counter, len(fields) * len(spans)):
+        which, span = divmod(job, len(spans))
+        for corner in range(spans[span, 0], spans[span, 1], TILE):
+            count = min(TILE, spans[span, 1] - corner)
+            for i in range(count):
+                entries[i] = corner + i
+            convolve(fields[which], sides, wavelet, entries, count, tile)
+            for i in range(count):
+                for side in range(sides):
+                    for k in range(filters):
+                        slope = zeros(fields, 1)
+                        for l in range(orientations):
+                            turn, channel = load(turns, (l, k), 1), first + side * orientations + l
+                            slope = slope + turn * turn * load(
+                                slopes, (which, wavelet.rows[corner + i], channel), 1
+                            )
+                        re, im = load(tile, (i, 2 * k, side), 1), load(tile, (i, 2 * k + 1, side), 1)
+                        slope = _over_root(slope, re * re + im * im)
+                        store(tile, (i, 2 * k, side), slope * re)
+                        store(tile, (i, 2 * k + 1, side), slope * im)
+            convolve_back(tile, sides, wavelet, entries, count, slopes[which])
+
+
+@helper
+def _weight(totals: Array, regions: Array, position: int, spare: Array) -> Any:
+    """Give each lane the weight of one sum in its own region."""
+    if len(regions) == 1:
+        return zeros(spare, 1) + totals[regions[0], position]
+    for lane in range(LANES):
+        spare[0, 0, 0, lane] = totals[regions[lane], position]
+    return load(spare, (0,), 1)
+
+
+@helper
+def _add(matrix: Array, k: int, a: int, b: int, re: Any, im: Any) -> None:
+    block = (k * matrix.shape[1] + a) // 2
+    store(matrix, (block, b, a % 2), load(matrix, (block, b, a % 2), 1) + re)
+    store(matrix, (block, b, 2 + a % 2), load(matrix, (block, b, 2 + a % 2), 1) + im)
+
+
+@helper
+def _fill(totals: Array, regions: Array, wanted: Plan, turns: Array, work: Any) -> None:
+    """Make, for each filter, the Hermitian matrix H whose product with the coefficients is their gradient.
+
+    ``matrix[(k, a // 2), b]`` has the real parts of H[a, b] for two a, then the imaginary parts.
+    ``roots[0, 0, k]`` has the weight of S1.
+    """
+    _, blocks, terms, position = wanted
+    matrix, roots, spare = work
+    for term in range(len(terms)):
+        l, block, entry = terms[term, 0], terms[term, 1], terms[term, 2]
+        a, b = blocks[block, 0] + entry // 2, blocks[block, 1] + entry % 2
+        re = _weight(totals, regions, position[2 * term], spare)
+        im = _weight(totals, regions, position[2 * term + 1], spare) * terms[term, 3]
+        for k in range(turns.shape[1]):
+            turn = load(turns, (l, k), 1)
+            _add(matrix, k, a, b, turn * turn * re, turn * im)
+            _add(matrix, k, b, a, turn * turn * re, 0.0 - turn * im)
+    for l in range(len(turns)):
+        weight = _weight(totals, regions, position[2 * len(terms) + l], spare)
+        for k in range(turns.shape[1]):
+            turn = load(turns, (l, k), 1)
+            store(roots, (0, 0, k), load(roots, (0, 0, k), 1) + turn * turn * weight)
+
+
+@helper
+def _differentiate(tile: Array, count: int, shares: Array, sides: int, work: Any, out: Array) -> None:
+    """Set `out` to the gradient with respect to the coefficients in `tile`."""
+    matrix, roots, _ = work
+    channels = tile.shape[2]
+    for k in range(roots.shape[2]):
+        for a in range(0, channels, 2):
+            block = (k * channels + a) // 2
+            for i in range(count):
+                for lane in range(0, LANES, part_lanes(tile)):
+                    by_re = by_im = zeros_part(tile, 4)
+                    for b in range(channels):
+                        h = load_part(matrix, (block, b, 0, lane), 4)
+                        by_re = by_re + h * load_part(tile, (i, 2 * k, b, lane), 1)
+                        by_im = by_im + h * load_part(tile, (i, 2 * k + 1, b, lane), 1)
+                    (rr, ir), (ri, ii) = split(by_re, 2), split(by_im, 2)
+                    share = load_part(shares, (0, 0, i, lane), 1)
+                    store(out, (i, 2 * k, a, lane), share * (rr - ii))
+                    store(out, (i, 2 * k + 1, a, lane), share * (ir + ri))
+        for i in range(count):
+            power = load(tile, (i, 2 * k, 0), 1) * load(tile, (i, 2 * k, sides - 1), 1)
+            power = power + load(tile, (i, 2 * k + 1, 0), 1) * load(tile, (i, 2 * k + 1, sides - 1), 1)
+            slope = _over_root(load(roots, (0, 0, k), 1) * load(shares, (0, 0, i), 1) * (1 / sides), power)
+            for output in range(2 * k, 2 * k + 2):
+                for side in range(sides):
+                    partner = load(tile, (i, output, sides - 1 - side), 1)
+                    store(out, (i, output, side), load(out, (i, output, side), 1) + slope * partner)
+
+
+@kernel
+def _products_back(
+    counter: Array,
+    spans: Array,
+    wavelet: Stencil,
+    fields: Array,
+    cover: Array,
+    turns: Array,
+    areas: Array,
+    area_of: Array,
+    job_of: Array,
+    regions: Array,
+    wanted: Plan,
+    totals: Array,
+    slopes: Array,
+) -> None:
+    channels, filters, outputs = fields.shape[2], turns.shape[1], wavelet.weights.shape[2]
+    one, even = np.int64(1), channels + channels % 2
+    tile, out = scratch(fields, TILE, outputs, even), scratch(fields, TILE, outputs, even)
+    matrix, roots = scratch(fields, filters * even // 2, even, 4), scratch(fields, one, one, filters)
+    work, shares = (matrix, roots, scratch(fields, one, one, one)), scratch(fields, one, one, TILE)
+    entries, filled = np.empty(TILE, np.uint32), (-one, -one)
+    for job in jobs(counter, len(fields) * len(spans)):
+        which, span = divmod(job, len(spans))
+        mask, count = which % max(len(cover), 1), np.int64(0)
+        for entry in range(spans[span, 0], spans[span, 1]):
+            part, share = job_of[entry], load(areas, (area_of[entry],), 1)
+            if len(cover):
+                row = wavelet.rows[entry]
+                share = share * load(cover, (mask, row, TRUST), 1) * load(cover, (mask, row, WEIGHTS), 1)
+            if part >= 0 and total(share) > 0:
+                store(shares, (0, 0, count), share)
+                entries[count] = entry
+                count += 1
+            if count == TILE or (count and (entry + 1 == spans[span, 1] or job_of[entry + 1] != part)):
+                if filled[0] != which or filled[1] != part:
+                    matrix.fill(0)
+                    roots.fill(0)
+                    _fill(totals[which, 0], regions[part], wanted, turns, work)
+                    filled = np.int64(which), np.int64(part)
+                convolve(fields[which], channels, wavelet, entries, count, tile)
+                _differentiate(tile, count, shares, wanted.sides, work, out)
+                convolve_back(out, channels, wavelet, entries, count, slopes[which])
+                count = np.int64(0)
