@@ -10,6 +10,7 @@ _HOMES = {
     "AngularPowerSpectrum": "baselines.angular",
     "Coefficients": "covariance.coefficients",
     "DeltaVariance": "baselines.deltavariance",
+    "Distance": "covariance.distance",
     "InputError": "errors",
     "LDA": "learn.lda",
     "PowerSpectrum": "baselines.spectrum",
@@ -27,6 +28,7 @@ _HOMES = {
     "read_catalog": "io.catalog",
     "read_field": "io.fields",
     "read_map": "io.maps",
+    "synthesize": "synthesis",
     "write_map": "io.maps",
 }
 __all__ = list(_HOMES)
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from skyscat.baselines.wst2d import WST2D as WST2D
     from skyscat.baselines.wst3d import WST3D as WST3D
     from skyscat.covariance.coefficients import Coefficients as Coefficients
+    from skyscat.covariance.distance import Distance as Distance
     from skyscat.covariance.scatcov import ScatCov as ScatCov
     from skyscat.errors import InputError as InputError
     from skyscat.io.catalog import read_catalog as read_catalog
@@ -53,6 +56,7 @@ if TYPE_CHECKING:
     from skyscat.loading import load as load
     from skyscat.masks import disc_mask as disc_mask
     from skyscat.masks import galactic_cut as galactic_cut
+    from skyscat.synthesis import synthesize as synthesize
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,80 @@
+"""How far coefficients are from those of a target: the loss of a synthesis."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from skyscat._typing import Array
+from skyscat.covariance.coefficients import Coefficients
+from skyscat.errors import InputError, check_count
+from skyscat.tensors import like
+
+EMPHASIS = 0.5  # a scale counts as this power of its number of pixels
+
+
+class Distance:
+    """A weighted sum of squared differences from a target's coefficients. Call it with others.
+
+    Each difference is relative to the largest value that the target's power allows for that
+    entry, so that every statistic counts alike. Finer scales, which are better measured, count
+    more. Entries where the target is NaN or has no power are left out. A batch gives its mean.
+
+    Parameters
+    ----------
+    target
+        The raw coefficients of one field or pair of fields, without cells.
+    compression
+        None to compare every orientation, "iso" for `iso_mean`, or a number of harmonics.
+    power
+        The coefficients whose power sets the scale. Default: the target's. Give those of a field
+        alone to compare cross statistics, which may have no power.
+
+    """
+
+    def __init__(
+        self, target: Coefficients, compression: str | int | None = None, power: Coefficients | None = None
+    ) -> None:
+        if target.S0.ndim > 1 or target.compression or target.normalization:
+            raise InputError("the target must be the raw coefficients of one field")
+        if compression not in (None, "iso"):
+            check_count('compression, if not None or "iso",', compression, 0)
+        self.settings, self.compression = target.settings, compression
+        wanted = self._compressed(target.numpy())
+        with np.errstate(divide="ignore", invalid="ignore"):
+            weights = _weights((power or target).numpy())
+        arrays: dict[str, Any] = {}
+        for name, array in wanted.statistics.items():
+            row = weights[name.rstrip("P")].reshape(-1, *[1] * (array.ndim - 1)) / array[0].size
+            arrays[name] = row * np.full_like(array, 1 + 1j if np.iscomplexobj(array) else 1)
+        values, flat = wanted.flatten(), dataclasses.replace(wanted, **arrays).flatten()
+        self._used = np.flatnonzero(np.isfinite(values) & np.isfinite(flat))
+        self._values, self._weights = values[self._used], flat[self._used]
+
+    def __call__(self, c: Coefficients) -> Any:
+        """Give the distance, as a tensor if the coefficients are tensors."""
+        self.settings.check_comparable(c.settings)
+        found = self._compressed(c).flatten()[..., self._used]
+        return (like(self._weights, found) * (found - like(self._values, found)) ** 2).sum(axis=-1).mean()
+
+    def _compressed(self, c: Coefficients) -> Coefficients:
+        if isinstance(self.compression, str):
+            return c.iso_mean()
+        return c if self.compression is None else c.fft_ang(self.compression)
+
+
+def _weights(c: Coefficients) -> dict[str, Array]:
+    """Give the weight of each row of each statistic. Bounds are Cauchy and Schwarz's."""
+    (p3, p2), (t3, t2, t1) = c.pairs.T, c.triples.T
+    power, moduli = abs(c.S2).mean(axis=-1), np.zeros((c.settings.scales,) * 2)
+    moduli[p3, p2] = abs(np.einsum("taab->tab", c.S4[t1 == t2])).mean(axis=(1, 2))
+    counts = c.settings.pixel_counts
+    share = (counts / counts[0]) ** EMPHASIS
+    variance = c.S0[1] ** 2 * counts[0] * np.nan_to_num(c.sky_fraction[0], nan=1)
+    return {
+        "S0": 0.1 / np.array([variance, c.S0[1] ** 2]),
+        "S1": share / power,
+        "S2": share / power**2,
+        "S3": share[p3] / (power[p3] * moduli[p3, p2] * (p3 + 1)),
+        "S4": share[t3] / (moduli[t3, t2] * moduli[t3, t1] * (t3 + 1)),
+    }
