@@ -1,5 +1,6 @@
 """The main job from end to end, on simulated skies."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -8,8 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from skyscat import parallel
-from skyscat.io.catalog import read_catalog
-from skyscat.io.output import check_new
+from skyscat.io.catalog import Catalog, read_catalog
+from skyscat.io.output import all_or_none, check_new
 from skyscat.learn.classifier import SkyClassifier
 from skyscat.observing import Masking
 from skyscat.report import classifier as panels
@@ -36,20 +37,13 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
     with world.together():
         for name in OUTPUTS if folder.is_dir() else ():
             check_new(folder / name, overwrite=overwrite)
-    training, unseen = (
-        read_catalog(
-            write_simulations(
-                folder / name,
-                CLASSES,
-                nside=NSIDE,
-                count=count,
-                seed=seed,
-                overwrite=overwrite,
-                progress=stage(f"simulating {name} skies"),
-            )
-        )
-        for seed, (name, count) in enumerate([("training", TRAINING), ("unseen", UNSEEN)])
-    )
+
+    def simulated(name: str, count: int, seed: int) -> Catalog:
+        progress = stage(f"simulating {name} skies")
+        write = functools.partial(write_simulations, nside=NSIDE, overwrite=overwrite, progress=progress)
+        return read_catalog(write(folder / name, CLASSES, count=count, seed=seed))
+
+    training, unseen = simulated("training", TRAINING, 0), simulated("unseen", UNSEEN, 1)
     random = np.random.default_rng(0)
     holes = tuple(
         (random.uniform(0, 360), np.degrees(np.arcsin(random.uniform(-1, 1))), 3.0) for _ in range(40)
@@ -58,12 +52,11 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
     classifier = SkyClassifier().fit(
         training.paths, training.labels, mask=mask, runner=Runner(progress=stage("training"))
     )
-    classifier.save(folder / "model.nc", overwrite=overwrite)
     prediction = classifier.classify(unseen.paths, mask=mask, runner=Runner(progress=stage("classifying")))
-    classes = classifier.classes_
-    confusion = (np.array(unseen.labels) == classes[:, None]).astype(int) @ (
-        prediction.labels[:, None] == classes
-    )
+    classes, held_out = classifier.classes_, classifier.held_out_
+    assert held_out is not None
+    truth, called = np.array(unseen.labels) == classes[:, None], prediction.labels[:, None] == classes
+    confusion = truth.astype(int) @ called
     if world.rank:
         return Outcome(classifier, confusion)
 
@@ -83,10 +76,12 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
         left, right = bottom.subplots(1, 2, width_ratios=(2, 3))
         panels.draw_confusion(left, confusion, classes)
         left.set_title("All unseen skies")
-        panels.draw_plane(right, classifier.held_out_, classes)
+        panels.draw_plane(right, held_out, classes)
         right.set_title("Held-out training skies")
 
-    prediction.save(folder / "classes.csv", overwrite=overwrite)
-    deliver(draw, folder / "demo.png", overwrite=overwrite)
-    write_report(folder / "report.html", classifier, skies, overwrite=overwrite)
+    with all_or_none():
+        classifier.save(folder / "model.nc", overwrite=overwrite)
+        prediction.save(folder / "classes.csv", overwrite=overwrite)
+        deliver(draw, folder / "demo.png", overwrite=overwrite)
+        write_report(folder / "report.html", classifier, skies, overwrite=overwrite)
     return Outcome(classifier, confusion)

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any, Self
 
-from skyscat.errors import check_choice
+from skyscat.errors import InputError, check_choice
 
 
 class Estimator:
@@ -27,6 +27,10 @@ class Estimator:
             else:
                 setattr(self, name, params[key])
         return self
+
+    def _check_fitted(self) -> None:
+        if not any(name.endswith("_") for name in vars(self)):
+            raise InputError(f"the {type(self).__name__} is not trained: call fit first")
 
     def __sklearn_tags__(self) -> Any:
         from sklearn import utils

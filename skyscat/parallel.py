@@ -4,6 +4,7 @@ MPI starts only under a launcher of several ranks, or if the program has started
 exchange plain buffers.
 """
 
+import atexit
 import functools
 import multiprocessing
 import os
@@ -37,6 +38,11 @@ def launched_rank() -> int:
     return _setting(_RANK, 0)
 
 
+def launched_size() -> int:
+    """Give the number of ranks as the launcher states it, without starting MPI."""
+    return _setting(_SIZE, 1)
+
+
 def thread_count() -> int:
     """Count the threads to use: as the environment says, or this rank's share of the cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -58,8 +64,23 @@ class World:
         """Give every rank the sum over ranks, in float64."""
         total = np.array(array, np.float64, order="C")
         if self._ranks:
+            if self._count_leaving(False):
+                raise RuntimeError("another rank has ended before the job did")
             self._ranks.Allreduce(total.copy(), total)
         return total
+
+    def leave(self) -> None:
+        """Wait for the other ranks to end too, and end the job if they still count on this one."""
+        if self._count_leaving(True) < self.size:
+            advice = "every rank must call fit and classify, unless mpi=False"
+            sys.stderr.write(f"skyscat: error: rank {self.rank} ended while others needed it; {advice}\n")
+            self.abort(1)
+
+    def _count_leaving(self, leaving: bool) -> int:
+        """Every exchange starts with this one, so that a rank which exits meets the others in it."""
+        count = np.zeros(1)
+        self._ranks.Allreduce(np.array([float(leaving)]), count)
+        return int(count[0])
 
     def gather(self, data: bytes, *, everywhere: bool = True) -> list[bytes]:
         """Give the `data` of each rank to all, or to rank 0 alone."""
@@ -128,13 +149,13 @@ def world() -> World:
         If the launcher started several ranks that MPI cannot join.
 
     """
-    wanted = _setting(_SIZE, 1) > 1 or "mpi4py.MPI" in sys.modules
+    wanted = launched_size() > 1 or "mpi4py.MPI" in sys.modules
     return _joined() if wanted and multiprocessing.parent_process() is None else World()
 
 
 @functools.cache
 def _joined() -> World:
-    launched = _setting(_SIZE, 1)
+    launched = launched_size()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -155,4 +176,10 @@ def _joined() -> World:
         ranks.abort(1)  # or the other ranks would wait for this one for ever
 
     sys.excepthook = report_and_abort
+
+    @atexit.register
+    def leave() -> None:  # sys.exit passes the hook by
+        if not MPI.Is_finalized():
+            ranks.leave()
+
     return ranks

@@ -1,9 +1,11 @@
 """Going through many maps: shared among ranks, kept on disk, and past bad files if asked."""
 
 import contextlib
+import gzip
 import hashlib
 import io
 import json
+import tempfile
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ from skyscat import __version__
 from skyscat._typing import Array, PathLike
 from skyscat.errors import InputError, TooLargeError, about
 from skyscat.io.output import new_file
-from skyscat.parallel import World
+from skyscat.parallel import World, launched_size
 
 Result = dict[str, Array]
 _T = TypeVar("_T")
@@ -160,6 +162,24 @@ def first_good(read: Callable[[int], _T], count: int, skip_bad: bool) -> _T:
         with contextlib.suppress(InputError):
             return read(index)
     return read(0)
+
+
+def write_from_any_rank(path: PathLike, write: Callable[..., None], *, overwrite: bool) -> None:
+    """Call ``write(path, overwrite=)``, but accept a file in which another rank has put the same.
+
+    So a script may save on one rank or on all, and each caller finds the file when this returns.
+    """
+    try:
+        write(path, overwrite=overwrite)
+    except InputError:
+        if launched_size() == 1 or not Path(path).is_file():
+            raise
+        with tempfile.TemporaryDirectory() as folder:
+            mine = Path(folder, Path(path).name)
+            write(mine, overwrite=False)
+            unpacked = gzip.decompress if mine.suffix == ".gz" else bytes  # gzip records the time
+            if unpacked(mine.read_bytes()) != unpacked(Path(path).read_bytes()):
+                raise
 
 
 def check_readable(paths: Sequence[PathLike]) -> None:

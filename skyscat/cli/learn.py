@@ -1,7 +1,8 @@
 """``skyscat train`` and ``skyscat classify``."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -10,7 +11,14 @@ from skyscat.cli import options as o
 from skyscat.cli.console import note, say
 from skyscat.errors import InputError
 
+if TYPE_CHECKING:
+    from skyscat.learn.classifier import SkyClassifier
+    from skyscat.learn.prediction import Prediction
+    from skyscat.observing import MapFile
+
 _MOST_LINES = 50
+_MANY_UNLIKE = 0.1  # of a map's cells; on the model's own classes about 0.01 are flagged
+_NOT_HELD_OUT = "a class has only one map or group, so probabilities are not calibrated on independent skies"
 
 
 def train(
@@ -58,9 +66,11 @@ def train(
     from skyscat.learn.classifier import SkyClassifier
     from skyscat.observing import MapFile
 
-    with parallel.world().together():
-        listed = read_catalog(catalog)
-    paths = [*listed.paths, *set(filter(None, listed.masks))]
+    world = parallel.world()
+    with world.together():
+        # One rank checks for all: a shared disk would not thank a thousand for it.
+        listed = read_catalog(catalog, check=world.rank == 0, skip_missing=skip_bad)
+    paths = [*listed.paths, *sorted(set(filter(None, listed.masks)))]
     o.check_files(paths, [catalog, *(masks or ())], [output, report], overwrite=overwrite, skip_bad=skip_bad)
     scat = ScatCov(
         orientations=orientations, scales=scales, kernel_size=kernel_size, wavelet=wavelet, engine=engine
@@ -78,7 +88,7 @@ def train(
         min_sky=min_sky,
     )
     files = [MapFile(path, field, hdu, nest, frame) for path in listed.paths]
-    own = [path and MapFile(path, nest=nest) for path in listed.masks]
+    own = [MapFile(path, nest=nest) if path else None for path in listed.masks]
     groups = [f"group {group}" if group else f"row {row}" for row, group in enumerate(listed.groups)]
     with o.running("training", len(files), output, work, skip_bad) as runner:
         model.fit(
@@ -89,29 +99,38 @@ def train(
             groups=groups,
             runner=runner,
         )
-        model.save(output, overwrite=overwrite)
-    if report and parallel.world().rank == 0:
-        from skyscat.report.html import MOST_MAPS, write_report
-
-        first = {label: i for i, label in reversed(list(enumerate(listed.labels))) if i not in runner.skipped}
-        shown = sorted(first.items())[: 2 * MOST_MAPS]
-        skies = model.measured([files[i] for _, i in shown], mask=[own[i] for _, i in shown], simulated=True)
-        write_report(
-            report,
-            model,
-            [(label, sky) for (label, _), sky in zip(shown, skies, strict=True)],
-            overwrite=overwrite,
-        )
+        if world.rank:
+            return
+        with o.saving():
+            model.save(output, overwrite=overwrite)
+            if report:
+                kept = {i: label for i, label in enumerate(listed.labels) if i not in runner.skipped}
+                _report_training(report, model, kept, files, own, overwrite)
     used = len(files) - len(runner.skipped)
     say(f"{len(model.classes_)} classes, {used} maps, {len(model.feature_names_)} features")
-    say(
-        model.held_out_
-        or "no held-out accuracy and no calibration: every class needs two or more maps or groups"
-    )
+    say(model.held_out_ or f"no held-out accuracy: {_NOT_HELD_OUT}")
     if model.evened_:
         note("the classes had different masks, so each map was seen through those of the other classes too")
     for path in filter(None, (output, report)):
         say(f"wrote {path}")
+
+
+def _report_training(
+    path: Path,
+    model: "SkyClassifier",
+    labels: dict[int, str],
+    files: Sequence["MapFile"],
+    masks: Sequence["MapFile | None"],
+    overwrite: bool,
+) -> None:
+    """Write the report with the first map of each class. `labels` is by position in `files`."""
+    from skyscat.report.html import MOST_MAPS, write_report
+
+    first = {label: index for index, label in reversed(labels.items())}
+    titles = sorted(first)[: 2 * MOST_MAPS]
+    shown = [first[title] for title in titles]
+    skies = model.measured([files[i] for i in shown], mask=[masks[i] for i in shown], simulated=True)
+    write_report(path, model, list(zip(titles, skies, strict=True)), overwrite=overwrite)
 
 
 def classify(
@@ -147,37 +166,60 @@ def classify(
         classifier = load(model)
     if not isinstance(classifier, SkyClassifier):
         raise InputError(f"{model}: holds coefficients, not a model; make one with skyscat train")
-    for name, given, stored in (
-        ("nside", nside, classifier.settings_.nside),
-        ("transform", transform, classifier.map_transform),
-    ):
+    fixed = {"nside": (nside, classifier.settings_.nside), "transform": (transform, classifier.map_transform)}
+    for name, (given, stored) in fixed.items():
         if given not in (None, stored):
             raise InputError(f"{model}: was trained with {name} {stored}, not {given}")
     if output:
         check_output(output, classifier.cells)
-    files, masking = (
-        [MapFile(path, field, hdu, nest, frame) for path in maps],
-        o.masking_of(masks, cut, discs, nest),
-    )
+    files = [MapFile(path, field, hdu, nest, frame) for path in maps]
+    masking = o.masking_of(masks, cut, discs, nest)
     with o.running("classifying", len(files), output, work, skip_bad) as runner:
         prediction = classifier.classify(files, mask=masking, runner=runner)
-        if output and world.rank == 0:
-            prediction.save(output, overwrite=overwrite)
-    if report and world.rank == 0:
-        from skyscat.report.html import MOST_MAPS, write_report
+        if world.rank:
+            return
+        with o.saving():
+            if output:
+                prediction.save(output, overwrite=overwrite)
+            if report:
+                from skyscat.report.html import MOST_MAPS, write_report
 
-        skies = classifier.measured(
-            [file for i, file in enumerate(files) if i not in runner.skipped][:MOST_MAPS], mask=masking
-        )
-        write_report(
-            report,
-            classifier,
-            list(zip(prediction.names, skies, strict=False)),
-            prediction,
-            overwrite=overwrite,
-        )
+                shown = [file for i, file in enumerate(files) if i not in runner.skipped][:MOST_MAPS]
+                titled = list(zip(prediction.names, classifier.measured(shown, mask=masking), strict=False))
+                write_report(report, classifier, titled, prediction, overwrite=overwrite)
     if len(files) <= _MOST_LINES or not output:
         for name, summary in zip(prediction.names, prediction.summaries(), strict=True):
             say(f"{name}: {summary}")
+    _note_doubts(classifier, prediction)
     for path in filter(None, (output, report)):
         say(f"wrote {path}")
+
+
+def _note_doubts(classifier: "SkyClassifier", prediction: "Prediction") -> None:
+    """Say where a verdict rests on less than the held-out accuracy did."""
+    nside = classifier.settings_.nside or 0
+
+    def note_about(chosen: list[bool], text: str) -> None:
+        if names := [name for name, wanted in zip(prediction.names, chosen, strict=True) if wanted]:
+            note(f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {text}")
+
+    if not classifier.held_out_:
+        note(_NOT_HELD_OUT)
+    if classifier.degraded_:
+        difference = "not averaged down as the training maps were"
+    else:
+        difference = f"averaged down to the model's nside {nside}"
+    note_about(
+        [(own > nside) != classifier.degraded_ for own in prediction.nsides],
+        f"{difference}, so judged without the finest scale",
+    )
+    if frame := classifier.mask_ and classifier.mask_.frame:
+        note_about(
+            [own is None for own in prediction.frames],
+            f"states no frame, so the model's mask was applied as if it were {frame}; see --frame",
+        )
+    note_about(
+        list(prediction.unlike_shares > _MANY_UNLIKE),
+        "unlike the training skies, so do not trust the labels; "
+        "a class may be missing, or the model may need --beam, --noise or --min-scale",
+    )

@@ -21,6 +21,11 @@ class FeatureTable(NamedTuple):
     finest: Array
     coarsest: Array
 
+    @property
+    def single(self) -> Array:
+        """Which features come from S1 and S2 alone, and so couple no scales or orientations."""
+        return np.array([name.startswith(("slope", "sparsity")) for name in self.names])
+
 
 class _Family(NamedTuple):
     """Features of one formula, at the scales ``[feature, (finest, coarsest)]``."""
@@ -76,9 +81,8 @@ def _evaluate(c: Coefficients, name: str, a: Array, b: Array) -> Array:
     if name == "anisotropy":
         return np.asarray(abs(np.log(c.S2) @ np.exp(1j * phase)) / len(l))
     if name.startswith("S3"):
-        terms = c.S3.real[..., b * (b + 1) // 2 + a, :, :] / np.sqrt(
-            c.S2[..., a, :, None] * c.S2[..., b, None, :]
-        )
+        norm = np.sqrt(c.S2[..., a, :, None] * c.S2[..., b, None, :])
+        terms = c.S3.real[..., b * (b + 1) // 2 + a, :, :] / norm
     elif name in ("S4", "S4_aligned"):
         terms = np.log(diagonal(a) / c.S2[..., a, :, None])
     else:  # correlations between the moduli of two orientations, or of two adjacent scales
@@ -105,6 +109,5 @@ def invariant_features(c: Coefficients) -> Array:
     else:
         least = LEAST_PIXELS / pixels
     enough = c.sky_fraction >= least
-    return np.where(
-        np.isfinite(features) & enough[..., table.finest] & enough[..., table.coarsest], features, np.nan
-    )
+    usable = np.isfinite(features) & enough[..., table.finest] & enough[..., table.coarsest]
+    return np.where(usable, features, np.nan)

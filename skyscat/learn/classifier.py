@@ -12,15 +12,17 @@ from skyscat import pixels as healpix
 from skyscat._typing import Array, PathLike
 from skyscat.covariance.features import feature_table
 from skyscat.covariance.scatcov import ScatCov
+from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError
 from skyscat.estimator import Estimator
 from skyscat.io.skymap import SkyMap
+from skyscat.learn import latitude
 from skyscat.learn.describing import Description, Survey, as_masking, at_nside, first_sky, is_one_map
-from skyscat.learn.fitting import fit_survey
+from skyscat.learn.fitting import Fitting, lone_classes
 from skyscat.learn.prediction import Prediction
-from skyscat.learn.training import Options, numbered
+from skyscat.learn.training import HeldOut, Options, numbered
 from skyscat.observing import Masking, Treatment
-from skyscat.work import Result, Runner, digest
+from skyscat.work import Result, Runner, digest, write_from_any_rank
 
 
 class SkyClassifier(Estimator):
@@ -123,50 +125,43 @@ class SkyClassifier(Estimator):
         runner
             For resuming, skipping bad files and progress.
 
-        """
-        from skyscat.covariance.jobs import count_scales
+        Raises
+        ------
+        InputError
+            If a map cannot be used, or if a class of whole maps has only one.
 
+        """
         options, runner = Options(self.method, self.shrinkage, self.pca), runner or Runner()
         options.check()
         if not 0 < self.min_sky <= 1 or not 0 <= (self.min_scale or 0) < math.inf:
             raise InputError("min_sky must be above 0 and at most 1, and min_scale must be zero or more")
         if is_one_map(maps):
             raise InputError("training needs a sequence of maps")
-        survey = self._survey(
-            maps, mask, masks, Treatment(self.nside, self.beam, self.noise, self.map_transform)
-        )
+        treatment = Treatment(self.nside, self.beam, self.noise, self.map_transform)
+        survey = self._survey(maps, mask, masks, treatment)
         classes, index = numbered(labels, len(survey.maps), "labels")
         group = None if groups is None else numbered(groups, len(survey.maps), "groups")[1]
-        world = self._world(survey, index, group)
+        if not self.cells and (lone := lone_classes(classes[index])):
+            raise InputError("; ".join(lone))
+        world = self._world(survey, index, group, options, self.min_scale, self.min_sky)
         with world.together():
             sky, weights = first_sky(survey, runner.skip_bad)
             survey = at_nside(survey, sky.nside)
-            settings = survey.descriptor.settings(cells=self.cells)
-            settings = dataclasses.replace(settings, shape=(healpix.count(self.nside or sky.nside),))
-            settings = dataclasses.replace(settings, scales=count_scales(settings, survey.descriptor.scales))
-            first_scale = int((settings.wavelengths * 60 < (self.min_scale or 0)).sum())
-            if first_scale == settings.scales:
-                raise InputError(
-                    f"min_scale leaves no scale: the largest is {settings.wavelengths[-1] * 60:.0f} arcmin"
-                )
+            settings, first_scale = self._scales(survey.descriptor, self.nside or sky.nside)
         table, min_sky = feature_table(settings), self.min_sky if self.cells else 0
-        fit = fit_survey(survey, classes, index, group, table, first_scale, min_sky, options, runner, world)
+        fit = Fitting(survey, classes, index, group, table, first_scale, min_sky, options, runner, world)()
         self.classes_, self.settings_ = classes, settings
-        self.model_, self.columns_, self.degraded_, self.evened_ = fit
+        self.model_, self.columns_, self.offsets_, self.degraded_, self.evened_ = fit
         self.mask_ = None if weights is None else SkyMap(weights, nest=True, frame=sky.frame)
         return self
 
     @property
-    def held_out_(self) -> Any:  # noqa: D102
+    def held_out_(self) -> HeldOut | None:  # noqa: D102
         return self.model_.held_out
 
     @property
     def feature_names_(self) -> list[str]:  # noqa: D102
-        return [
-            name
-            for name, used in zip(feature_table(self.settings_).names, self.columns_, strict=True)
-            if used
-        ]
+        return np.array(feature_table(self.settings_).names)[self.columns_].tolist()
 
     def classify(self, maps: Any, *, mask: Any = None, runner: Runner | None = None) -> Prediction:
         """Give the probabilities, the novelty and the labels of a map or of a sequence of maps.
@@ -183,17 +178,15 @@ class SkyClassifier(Estimator):
         survey = self.survey([maps] if single else maps, mask)
         world, runner = self._world(survey), runner or Runner()
         results = runner.gather(world, len(survey.maps), functools.partial(_Verdict, self, survey))
-        arrays = [
-            np.stack([r[name] for r in results.values()]) for name in ("probabilities", "novelty", "sky")
-        ]
+        kept = 0 if single else slice(None), slice(None) if self.cells else 0
         probabilities, novelty, sky = (
-            a[0 if single else slice(None), slice(None) if self.cells else 0] for a in arrays
+            np.asarray(np.stack([result[name] for result in results.values()])[kept])
+            for name in ("probabilities", "novelty", "sky")
         )
         names = tuple(survey.name(index) for index in results)
         frames = tuple(str(result["frame"]) or None for result in results.values())
-        return Prediction(
-            self.classes_, probabilities, np.asarray(novelty), np.asarray(sky), self.cells, names, frames
-        )
+        nsides = tuple(int(result["nside"]) for result in results.values())
+        return Prediction(self.classes_, probabilities, novelty, sky, self.cells, names, frames, nsides)
 
     def predict(self, maps: Any, *, mask: Any = None) -> Any:
         """Give `Prediction.labels`: ``[map]``, or ``[map, cell]`` masked where there is too little sky."""
@@ -209,21 +202,18 @@ class SkyClassifier(Estimator):
         return float((self.predict(maps, mask=mask) == truth).mean())
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write a netCDF file, which `skyscat.load` reads. Under MPI, rank 0 writes it for all."""
+        """Write a netCDF file, which `skyscat.load` reads. Under MPI, any or all ranks may call this."""
         from skyscat.io.netcdf import write_dataset
         from skyscat.learn.storage import to_dataset
 
-        world = parallel.world() if self.mpi else parallel.World()
-        with world.together():
-            if world.rank == 0:
-                write_dataset(path, to_dataset(self), overwrite=overwrite)
+        write = functools.partial(write_dataset, dataset=to_dataset(self))
+        write_from_any_rank(path, write, overwrite=overwrite)
 
     def measured(self, maps: Any, *, mask: Any = None, simulated: bool = False) -> list[SkyMap]:
         """Give a sequence of maps as the model measures them; if `simulated`, with its beam and noise."""
         survey = self.survey(maps, mask)
-        treatment = (
-            dataclasses.replace(survey.treatment, beam=self.beam, noise=self.noise) if simulated else None
-        )
+        instrument = {"beam": self.beam, "noise": self.noise} if simulated else {}
+        treatment = Treatment(self.settings_.nside, transform=self.map_transform, **instrument)
         observed = (Description(survey, index).observed(treatment) for index in range(len(survey.maps)))
         return [
             sky if w is None else sky.with_values(np.where(w > 0, sky.values, np.nan))
@@ -232,11 +222,21 @@ class SkyClassifier(Estimator):
 
     def survey(self, maps: Any, mask: Any = None) -> Survey:
         """Prepare maps for the trained model. They have their own beam and noise."""
-        if not hasattr(self, "model_"):
-            raise InputError("the classifier is not trained: call fit first")
+        self._check_fitted()
         survey = self._survey(maps, mask, None, Treatment(self.settings_.nside, transform=self.map_transform))
         stored = Masking(() if self.mask_ is None else (self.mask_,))
         return dataclasses.replace(survey, shared=(*survey.shared, stored))
+
+    def _scales(self, descriptor: ScatCov, nside: int) -> tuple[Settings, int]:
+        """Give the settings at this resolution, and the first scale that `min_scale` leaves."""
+        from skyscat.covariance.jobs import count_scales
+
+        settings = dataclasses.replace(descriptor.settings(cells=self.cells), shape=(healpix.count(nside),))
+        settings = dataclasses.replace(settings, scales=count_scales(settings, descriptor.scales))
+        arcminutes = settings.wavelengths * 60
+        if arcminutes[-1] < (self.min_scale or 0):
+            raise InputError(f"min_scale leaves no scale: the largest is {arcminutes[-1]:.0f} arcmin")
+        return settings, int((arcminutes < (self.min_scale or 0)).sum())
 
     def _survey(self, maps: Any, mask: Any, masks: Any, treatment: Treatment) -> Survey:
         descriptor = ScatCov() if self.descriptor is None else self.descriptor
@@ -246,15 +246,8 @@ class SkyClassifier(Estimator):
         nest = descriptor.nest if self.nest is None else self.nest
         if mask is not None and not is_one_map(mask):
             mask, masks = None, mask
-        return Survey(
-            list(maps),
-            (as_masking(mask, nest),),
-            None if masks is None else list(masks),
-            nest,
-            descriptor,
-            self.cells,
-            treatment,
-        )
+        shared, own = (as_masking(mask, nest),), None if masks is None else list(masks)
+        return Survey(list(maps), shared, own, nest, descriptor, self.cells, treatment)
 
     def _world(self, survey: Survey, *others: Any) -> parallel.World:
         world = parallel.world() if self.mpi else parallel.World()
@@ -271,32 +264,21 @@ class _Verdict(Description):
         self.classifier = classifier
 
     def key(self) -> str:
-        c = self.classifier
-        d = c.model_.discriminant
-        return digest(
-            super().key(),
-            d.means,
-            d.covariances,
-            d.priors,
-            d.method,
-            d.pca,
-            c.model_.typical,
-            c.model_.sharpness,
-            c.columns_,
-            c.degraded_,
-            c.min_sky,
-        )
+        c, model = self.classifier, self.classifier.model_
+        d = model.discriminant
+        gaussians = d.means, d.covariances, d.core_covariances, d.priors, d.method, d.pca
+        choices = c.columns_, c.offsets_, c.degraded_, c.min_sky
+        return digest(super().key(), *gaussians, model.typical, model.sharpness, *choices)
 
     def __call__(self) -> Result:
         c, result = self.classifier, super().__call__()
         features = result.pop("features")
-        if (result["identity"][1] > c.settings_.nside) != c.degraded_:
+        if (result["nside"] > c.settings_.nside) != c.degraded_:
             features[:, feature_table(c.settings_).finest == 0] = np.nan
         if c.cells:
             features[result["sky"] < c.min_sky] = np.nan
-        probabilities, novelty = c.model_.judge(features[:, c.columns_], result["exposure"])
+        features = features[:, c.columns_] - c.offsets_[latitude.bands(c.cells)]
+        probabilities, novelty = c.model_.judge(features, result["exposure"])
         if not c.cells and np.isnan(novelty).any():
-            raise InputError(
-                f"{self.name}: has too little sky, or no power, at every scale that the model uses"
-            )
+            raise InputError(f"{self.name}: has too little sky, or no power, at every scale of the model")
         return result | {"probabilities": probabilities, "novelty": novelty}

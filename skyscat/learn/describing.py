@@ -59,7 +59,8 @@ class Survey:
     def signature(self) -> str:
         """Give a quick digest of the list, from the names of files and a sample of each array."""
         arrays = (m.values if isinstance(m, SkyMap) else m for m in self.maps)
-        return digest(*(m[:: len(m) // 64 + 1] if isinstance(m, np.ndarray) else str(m) for m in arrays))
+        samples = (m[:: len(m) // 64 + 1] if isinstance(m, np.ndarray) else m for m in arrays)
+        return digest(*(_rounded(m) if isinstance(m, np.ndarray) else str(m) for m in samples))
 
 
 class Description:
@@ -69,6 +70,9 @@ class Description:
         self.survey, self.partners, self.name = survey, partners, survey.name(index)
         with about(self.name):
             self.source: Source = as_source(survey.maps[index], survey.nest, "it")
+            if isinstance(self.source, MapFile):  # a copy, so that the file is hashed as it is now
+                nside = self.source.nside or survey.treatment.nside
+                self.source = dataclasses.replace(self.source, nside=nside)
             own = as_masking(None if survey.masks is None else survey.masks[index], survey.nest)
         self.maskings = (*survey.shared, own)
 
@@ -81,16 +85,8 @@ class Description:
         """Give a digest of everything that the result depends on."""
         s, masks = self.survey, [masking.key for masking in self.maskings]
         partners = [partner.key() for partner in self.partners]
-        return digest(
-            "features",
-            self.content,
-            masks,
-            partners,
-            s.descriptor.get_params(),
-            s.cells,
-            s.treatment,
-            s.resamples,
-        )
+        settings = s.descriptor.get_params(), s.cells, s.treatment, s.resamples
+        return digest("features", self.content, masks, partners, *settings)
 
     def observed(self, treatment: Treatment | None = None) -> tuple[SkyMap, Array | None, int]:
         """Give the treated map, its weights, and the nside that it came at."""
@@ -102,13 +98,13 @@ class Description:
                     f"has nside {sky.nside} where the first map has {treatment.nside}; "
                     "choose one with --nside (nside=)"
                 )
+            if sky.nside < (treatment.nside or 0):
+                raise InputError(f"has nside {sky.nside}, too coarse for a model of nside {treatment.nside}")
             weights = combined(*(masking.weights(sky) for masking in self.maskings))
             for partner in self.partners:
-                theirs = partner.footprint.repeat(max(len(sky.values) // len(partner.footprint), 1))[
-                    : len(sky.values)
-                ]
+                theirs = partner.footprint.repeat(len(sky.values) // len(partner.footprint))
                 weights = theirs if weights is None else np.minimum(weights, theirs)
-            seed = int(self.content[:16], 16) if treatment.noise else 0
+            seed = _seed(sky, weights) if treatment.noise else 0
             return *treatment.apply(sky, weights, seed), sky.nside
 
     @functools.cached_property
@@ -134,9 +130,20 @@ class Description:
             "exposure": fractions[:, 0],
             "sky": footprint.reshape(len(fractions), -1).mean(axis=1, dtype=float),
             "footprint": np.r_[fractions.mean(axis=0), footprint.reshape(12, -1).mean(axis=1, dtype=float)],
-            "identity": np.array([int(self.content[:12], 16), nside]),
+            "content": np.array(int(self.content[:12], 16)),  # short enough for a float64
+            "nside": np.array(nside),
             "frame": np.array(sky.frame or ""),
         }
+
+
+def _rounded(values: Array) -> Array:
+    """Keep the leading digits: a map that two processes compute may differ in its last bits."""
+    return np.asarray(np.frexp(values)[0], np.float32) if values.dtype.kind == "f" else values
+
+
+def _seed(sky: SkyMap, weights: Array | None) -> int:
+    """Give each map noise of its own, whatever its place in the list and whatever its mask hides."""
+    return int(digest(_rounded(sky.values[_footprint(sky, weights) > 0]))[:16], 16)
 
 
 def _footprint(sky: SkyMap, weights: Array | None) -> Array:

@@ -12,6 +12,7 @@ from threadpoolctl import ThreadpoolController
 from skyscat._typing import Array
 
 METHODS = ("lda", "qda")
+VIEWS = 2
 UNLIKE = 3.0  # deviations of the log distance beyond which a sample is unlike a class
 
 _ROUNDING = 1e-12
@@ -28,9 +29,10 @@ def one_blas_thread() -> Iterator[None]:
 
 
 class Scores(NamedTuple):
-    """``[row, class]``: log likelihoods, by the model's method and by LDA, and log distances.
+    """``[row, class]``: log likelihoods, by the model's method and by LDA; and log distances.
 
-    A distance is the squared Mahalanobis distance under the class's own covariance, per feature.
+    A distance ``[row, class, view]`` is the squared Mahalanobis distance under the class's own
+    covariance, per feature: first over all features, then over the core ones.
     """
 
     likelihood: Array
@@ -46,7 +48,7 @@ class _Factors(NamedTuple):
     means: Array
     linear: Array
     quadratic: list[tuple[Array, float]]
-    whitening: list[Array]
+    views: list[tuple[Array, list[Array]]]
 
 
 @dataclass(eq=False)
@@ -55,12 +57,18 @@ class Discriminant:
 
     A feature that is NaN in a row is integrated out. With `pca`, decisions use only that many
     principal components of the standardised features.
+
+    `core` marks a few features that have `core_covariances` of their own, without shrinkage. Among
+    hundreds of features and few samples, shrinkage hides the tight relations that a beam or noise
+    breaks; among a few, they can be measured.
     """
 
     means: Array
     covariances: Array
     priors: Array
     total: Array
+    core: Array
+    core_covariances: Array
     method: str = "lda"
     pca: int | None = None
     _factored: dict[bytes, _Factors] = field(default_factory=dict, init=False, repr=False)
@@ -72,23 +80,23 @@ class Discriminant:
 
     def scores(self, features: Array) -> Scores:
         """Score rows ``[row, feature]``. Rows without a usable feature get NaN."""
-        scores = Scores(*np.full((3, len(features), len(self.priors)), np.nan))
+        shape = len(features), len(self.priors)
+        scores = Scores(*(np.full(size, np.nan) for size in (shape, shape, (*shape, VIEWS))))
         usable = np.isfinite(features) & self.varying
-        packed = np.packbits(usable, axis=1)
-        _, first, pattern = np.unique(
-            packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True
-        )
+        packed = np.ascontiguousarray(np.packbits(usable, axis=1))
+        patterns = packed.view(f"V{packed.shape[1]}")[:, 0]
+        _, first, pattern = np.unique(patterns, return_index=True, return_inverse=True)
         for i, columns in enumerate(usable[first]):
             if not columns.any():
                 continue
             rows, f = pattern == i, self._factors(columns)
             z = (features[rows][:, columns] - f.centre) / f.scale
-            scores.linear[rows] = scores.likelihood[rows] = (
-                z @ f.linear - (f.means * f.linear.T).sum(axis=1) / 2
-            )
+            intercept = (f.means * f.linear.T).sum(axis=1) / 2
+            scores.linear[rows] = scores.likelihood[rows] = z @ f.linear - intercept
             for c, mean in enumerate(f.means):
-                square = (((z - mean) @ f.whitening[c]) ** 2).mean(axis=1)
-                scores.distance[rows, c] = np.log(square + _ROUNDING)
+                for view, (part, whitening) in enumerate(f.views):
+                    square = (((z - mean)[:, part] @ whitening[c]) ** 2).mean(axis=1)
+                    scores.distance[rows, c, view] = np.log(square + _ROUNDING)
                 if self.method == "qda":
                     root, constant = f.quadratic[c]
                     scores.likelihood[rows, c] = constant - (((z - mean) @ root) ** 2).sum(axis=1) / 2
@@ -126,16 +134,21 @@ class Discriminant:
         covariances = self.covariances[:, columns][:, :, columns] / unit
         pooled = np.tensordot(self.priors, covariances, 1)
         pooled += np.diag(np.where(np.diag(pooled) < _ROUNDING, np.sqrt(_ROUNDING), 0))
-        covariances = covariances + _RIDGE * np.diag(np.diag(pooled))
+        ridge = _RIDGE * np.diag(np.diag(pooled))
+        covariances = covariances + ridge
         basis = np.linalg.eigh(total / unit)[1][:, ::-1][:, : self.pca] if self.pca else np.eye(len(scale))
-        linear = (
-            basis @ np.linalg.pinv(basis.T @ pooled @ basis, _ROUNDING, hermitian=True) @ basis.T @ means.T
-        )
+        precision = np.linalg.pinv(basis.T @ pooled @ basis, _ROUNDING, hermitian=True)
+        linear = basis @ precision @ basis.T @ means.T
         quadratic = []
         for covariance in covariances if self.method == "qda" else ():
             root = _inverse_root(basis.T @ covariance @ basis)
             quadratic.append((basis @ root, np.log(abs(np.diag(root))).sum()))
-        return _Factors(centre, scale, means, linear, quadratic, list(map(_inverse_root, covariances)))
+        views = [(np.ones(len(scale), bool), list(map(_inverse_root, covariances)))] * VIEWS
+        if (core := self.core[columns]).any():
+            kept, block = columns[self.core], np.ix_(core, core)
+            small = self.core_covariances[:, kept][:, :, kept] / unit[block] + ridge[block]
+            views[1] = core, list(map(_inverse_root, small))
+        return _Factors(centre, scale, means, linear, quadratic, views)
 
 
 def _inverse_root(covariance: Array) -> Array:

@@ -1,5 +1,6 @@
 """Training on a survey, so that nothing but the sky can tell its classes apart."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,89 +11,144 @@ import numpy as np
 from skyscat._typing import Array
 from skyscat.covariance.features import FeatureTable
 from skyscat.errors import InputError
+from skyscat.learn import latitude
 from skyscat.learn.describing import Description, Survey
+from skyscat.learn.evening import evened, masks_tell_classes
 from skyscat.learn.samples import Block, Spool
-from skyscat.learn.training import Model, Options, train
+from skyscat.learn.training import Model, Options, groups_per_class, train
 from skyscat.parallel import World
 from skyscat.work import Result, Runner
 
 COMMON = 0.8  # share of a class's cells that must have a feature for it to be used
 
-_SIGNIFICANCE = 0.01
+_BASE_PIXELS = 12
+_CORE_SCALES = 4
 
 
 class Fit(NamedTuple):
-    """A model, the columns that it uses, and whether its maps were degraded and its masks evened."""
+    """A model, its columns and their offsets, and whether its maps were degraded and its masks evened."""
 
     model: Model
     columns: Array
+    offsets: Array
     degraded: bool
     evened: bool
 
 
-@dataclass
-class _Census:
-    """What a pass over the maps leaves in memory: a few numbers a map, and counts by class."""
+class _Census(NamedTuple):
+    """What a pass over the maps leaves in memory: a few numbers a map, and some sums."""
 
-    identity: Array
+    content: Array
+    nside: Array
     footprints: Array
+    rows: Array
     finite: Array
+    departures: Array
+
+    @property
+    def used(self) -> Array:
+        """Which maps were not skipped."""
+        return np.asarray(self.nside > 0)
 
 
-def _describe(
-    task: Callable[[int], Description],
-    labels: Array,
-    table: FeatureTable,
-    min_sky: float,
-    spool: Spool,
-    runner: Runner,
-    world: World,
-) -> _Census:
-    count, scales = len(labels), table.coarsest.max() + 1
-    census = _Census(
-        np.zeros((count, 2)),
-        np.zeros((count, scales + 12)),
-        np.zeros((labels.max() + 1, 1 + len(table.names))),
-    )
-
-    def take(index: int, result: Result) -> None:
-        rows = np.flatnonzero(result["sky"] >= min_sky)
-        features = result["features"][rows]
-        spool.append(Block(index * len(result["sky"]) + rows, result["exposure"][rows], features))
-        census.identity[index], census.footprints[index] = result["identity"], result["footprint"]
-        census.finite[labels[index]] += np.r_[len(rows), np.isfinite(features).sum(axis=0)]
-
-    runner.each(world, count, task, take)
-    return _Census(world.sum(census.identity), world.sum(census.footprints), world.sum(census.finite))
+def lone_classes(labels: Array) -> list[str]:
+    """Describe the classes that have one map, from which no scatter between maps can be learnt."""
+    names, counts = np.unique(labels, return_counts=True)
+    return [f"the class {name} has only one map, and needs two or more" for name in names[counts == 1]]
 
 
-def masks_tell_classes(footprints: Array, labels: Array) -> bool:
-    """Test whether any measure of the maps' footprints differs between classes, by its F ratio."""
-    footprints = footprints[:, np.ptp(footprints, axis=0) > 1e-6]
-    classes, index, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    if not footprints.size or len(labels) == len(classes):
-        return bool(footprints.size)
-    from scipy.special import fdtrc
+@dataclass(frozen=True)
+class Fitting:
+    """One training. `labels` and `groups` are numbers, one for each map; `classes` names the labels."""
 
-    means = (index == np.arange(len(classes))[:, None]) @ footprints / sizes[:, None]
-    between = sizes @ (means - footprints.mean(axis=0)) ** 2 / (len(classes) - 1)
-    within = ((footprints - means[index]) ** 2).sum(axis=0) / (len(labels) - len(classes))
-    chance = fdtrc(len(classes) - 1, len(labels) - len(classes), between / (within + 1e-18))
-    return bool(chance.min() * len(chance) < _SIGNIFICANCE)
+    survey: Survey
+    classes: Array
+    labels: Array
+    groups: Array | None
+    table: FeatureTable
+    first_scale: int
+    min_sky: float
+    options: Options
+    runner: Runner
+    world: World
 
+    def __call__(self) -> Fit:
+        """Describe every map, choose the features that all classes have, and train."""
+        with Spool() as spool:
+            census = self._describe(functools.partial(Description, self.survey), spool)
+            uneven = masks_tell_classes(census.footprints[census.used], self.labels[census.used])
+            if uneven:
+                spool.clear()
+                task = evened(self.survey, self.labels, census.footprints, census.used)
+                census = self._describe(task, spool)
+            degraded = census.nside[census.used] > self.survey.treatment.nside
+            # Averaging down leaves its mark on the finest scale.
+            columns = self._columns(census, max(self.first_scale, int(degraded.any() and not degraded.all())))
+            offsets, band = latitude.offsets(census.departures)[:, columns], latitude.bands(self.survey.cells)
 
-def _evened(survey: Survey, labels: Array, census: _Census, used: Array) -> Callable[[int], Description]:
-    """See each map through a mask drawn from every other class too: then all classes see alike."""
-    _, first, kind = np.unique(np.c_[census.footprints, used], axis=0, return_index=True, return_inverse=True)
-    members = [np.flatnonzero(used & (labels == label)) for label in range(labels.max() + 1)]
-    partner = functools.lru_cache(maxsize=2 * len(members))(functools.partial(Description, survey))
+            def blocks() -> Iterator[Block]:
+                for number, exposure, features in spool:
+                    yield Block(number, exposure, features[:, columns] - offsets[band[number % len(band)]])
 
-    def task(index: int) -> Description:
-        random = np.random.default_rng(index)
-        drawn = {first[kind[random.choice(m)]] for label, m in enumerate(members) if label != labels[index]}
-        return Description(survey, index, tuple(map(partner, sorted(drawn))))
+            core = self.table.single & (self.table.coarsest < self.table.finest[columns].min() + _CORE_SCALES)
+            model = self._train(blocks, core[columns], census)
+        return Fit(model, columns, offsets, bool(degraded.all()), uneven)
 
-    return task
+    def _describe(self, task: Callable[[int], Description], spool: Spool) -> _Census:
+        count, width, band = len(self.labels), len(self.table.names), latitude.bands(self.survey.cells)
+        mine = _Census(
+            content=np.zeros(count),
+            nside=np.zeros(count),
+            footprints=np.zeros((count, self.table.coarsest.max() + 1 + _BASE_PIXELS)),
+            rows=np.zeros(len(self.classes)),
+            finite=np.zeros((len(self.classes), width)),
+            departures=np.zeros((2, latitude.BANDS, width)),
+        )
+
+        def take(index: int, result: Result) -> None:
+            rows = np.flatnonzero(result["sky"] >= self.min_sky)
+            features = result["features"][rows]
+            spool.append(Block(index * len(band) + rows, result["exposure"][rows], features))
+            mine.content[index], mine.nside[index] = result["content"], result["nside"]
+            mine.footprints[index] = result["footprint"]
+            mine.rows[self.labels[index]] += len(rows)
+            mine.finite[self.labels[index]] += np.isfinite(features).sum(axis=0)
+            mine.departures[:] += latitude.departures(features, band[rows])
+
+        self.runner.each(self.world, count, task, take)
+        census = _Census(*map(self.world.sum, mine))
+        if not census.rows.all():
+            what = "cell with enough sky" if self.survey.cells else "map that could be used"
+            raise InputError(f"the class {self.classes[census.rows == 0][0]} has no {what}")
+        return census
+
+    def _columns(self, census: _Census, first_scale: int) -> Array:
+        common = census.finite >= (COMMON if self.survey.cells else 1) * census.rows[:, None]
+        columns = common.all(axis=0) & (self.table.finest >= first_scale)
+        if not columns.any():
+            raise InputError("no scale is left that has enough sky and some power in every map")
+        return np.asarray(columns)
+
+    def _train(self, blocks: Callable[[], Iterator[Block]], core: Array, census: _Census) -> Model:
+        used, cells = census.used, self.survey.cells
+        labels = np.where(used, self.labels, -1)
+        contents = np.where(used, census.content, -1 - np.arange(len(used)))
+        groups, per_map = _merged(self.groups, contents), len(latitude.bands(cells))
+        if groups_per_class(labels[used], groups[used]).min() > 1:
+            return train(blocks, core, labels, groups, per_map, self.options, self.world)
+
+        # No group can be held out. Parts of groups still tell how far a class scatters, which the
+        # novelty needs, but an accuracy on them would flatter.
+        if cells:
+            labels, per_item = labels.repeat(_BASE_PIXELS), per_map // _BASE_PIXELS
+            groups = np.arange(len(labels)) % _BASE_PIXELS
+        else:
+            groups, per_item = _merged(None, contents), 1
+            distinct = np.unique(np.c_[labels, groups][used], axis=0)
+            if lone := lone_classes(self.classes[distinct[:, 0]]):
+                raise InputError("without copies and skipped maps, " + "; ".join(lone))
+        model = train(blocks, core, labels, groups, per_item, self.options, self.world)
+        return dataclasses.replace(model, held_out=None)
 
 
 def _merged(groups: Array | None, contents: Array) -> Array:
@@ -105,57 +161,3 @@ def _merged(groups: Array | None, contents: Array) -> Array:
     # In order of appearance, so that folds do not depend on a file's bytes.
     _, first, index = np.unique(merged, return_index=True, return_inverse=True)
     return np.asarray(np.argsort(np.argsort(first))[index])
-
-
-def fit_survey(
-    survey: Survey,
-    classes: Array,
-    labels: Array,
-    groups: Array | None,
-    table: FeatureTable,
-    first_scale: int,
-    min_sky: float,
-    options: Options,
-    runner: Runner,
-    world: World,
-) -> Fit:
-    """Describe every map, choose the features that all classes have, and train."""
-    with Spool() as own, Spool() as even:
-        spool, census = (
-            own,
-            _describe(functools.partial(Description, survey), labels, table, min_sky, own, runner, world),
-        )
-        used = census.identity[:, 1] > 0
-        _check_classes(classes, np.bincount(labels[used], minlength=len(classes)), "map that could be used")
-        evened = masks_tell_classes(census.footprints[used], labels[used])
-        if evened:
-            spool, census = (
-                even,
-                _describe(_evened(survey, labels, census, used), labels, table, min_sky, even, runner, world),
-            )
-            used = census.identity[:, 1] > 0
-        _check_classes(
-            classes, census.finite[:, 0], "cell with enough sky" if survey.cells else "map with sky"
-        )
-
-        # Averaging down leaves its mark on the finest scale.
-        sizes = np.unique(census.identity[used, 1])
-        degraded = sizes > survey.treatment.nside
-        first_scale = max(first_scale, int(degraded.any() and not degraded.all()))
-        common = census.finite[:, 1:] >= (COMMON if survey.cells else 1) * census.finite[:, :1]
-        columns = common.all(axis=0) & (table.finest >= first_scale)
-        if not columns.any():
-            raise InputError("no scale is left that has enough sky and some power in every map")
-
-        def blocks() -> Iterator[Block]:
-            return (block._replace(features=block.features[:, columns]) for block in spool)
-
-        group = _merged(groups, np.where(used, census.identity[:, 0], -1 - np.arange(len(used))))
-        per_map = 12 * survey.cells**2 if survey.cells else 1
-        model = train(blocks, int(columns.sum()), np.where(used, labels, -1), group, per_map, options, world)
-    return Fit(model, columns, bool(degraded.all()), evened)
-
-
-def _check_classes(classes: Array, counts: Array, what: str) -> None:
-    if not counts.all():
-        raise InputError(f"the class {classes[counts == 0][0]} has no {what}")

@@ -52,20 +52,14 @@ class LDA(Estimator):
         self.classes_, index = numbered(labels, len(x), "labels")
         group = None if groups is None else numbered(groups, len(x), "groups")[1]
         parts = np.array_split(np.arange(len(x)), len(x) // _ROWS + 1)
-        self.model_ = train(
-            lambda: (Block(p, np.ones(len(p)), x[p]) for p in parts),
-            x.shape[1],
-            index,
-            group,
-            1,
-            options,
-            World(),
-        )
+        blocks = [Block(rows, np.ones(len(rows)), x[rows]) for rows in parts]
+        self.model_ = train(lambda: blocks, np.zeros(x.shape[1], bool), index, group, 1, options, World())
         self.n_features_in_, self.held_out_ = x.shape[1], self.model_.held_out
         return self
 
     def predict_proba(self, features: Any) -> Array:
         """Give ``[sample, class]``."""
+        self._check_fitted()
         x = _matrix(features, self.n_features_in_)
         return self.model_.judge(x, np.ones(len(x)))[0]
 

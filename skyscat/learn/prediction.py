@@ -12,6 +12,7 @@ from skyscat.io.maps import write_tables
 from skyscat.io.output import write_csv
 from skyscat.io.skymap import SkyMap
 from skyscat.learn.training import is_unlike
+from skyscat.work import write_from_any_rank
 
 FITS_ENDINGS = (".fits", ".fit", ".fits.gz")
 
@@ -38,8 +39,8 @@ class Prediction:
         How far beyond the usual distance of its nearest class a sample lies, in deviations.
     sky
         The share of the map or cell that was observed.
-    names, frames
-        Of each map.
+    names, frames, nsides
+        Of each map, as it came.
 
     """
 
@@ -50,6 +51,7 @@ class Prediction:
     cells: int | None
     names: tuple[str, ...]
     frames: tuple[str | None, ...]
+    nsides: tuple[int, ...]
 
     @property
     def seen(self) -> Array:
@@ -70,29 +72,32 @@ class Prediction:
         nothing: Any = {"U": "", "f": np.nan, "i": -1}.get(labels.dtype.kind, labels.dtype.type())
         return np.ma.array(np.where(self.seen, labels, nothing), mask=~self.seen, fill_value=nothing)
 
+    @property
+    def unlike_shares(self) -> Array:
+        """``[map]``: the share of its cells with a verdict that are `unlike`; 0 or 1 for a whole map."""
+        unlike, seen = (self._by_map(flags).sum(axis=1) for flags in (self.unlike, self.seen))
+        return np.asarray(unlike / seen.clip(1))
+
     def summaries(self) -> list[str]:
         """Give the verdict on each map in a line."""
-        lines, shape = [], (len(self.names), -1)
-        for p, seen, unlike in zip(
-            self.probabilities.reshape(*shape, len(self.classes)),
-            self.seen.reshape(shape),
-            self.unlike.reshape(shape),
-            strict=True,
-        ):
-            if not self.cells:
-                best = f"{self.classes[p.argmax()]} (p = {p.max():.3f})"
-                lines.append(f"unlike every class; the least bad is {best}" if unlike[0] else best)
-                continue
-            counts = np.bincount(p[seen & ~unlike].argmax(axis=1), minlength=len(self.classes))
-            tally = [
-                *zip(counts, self.classes, strict=True),
-                (unlike.sum(), "unlike every class"),
-                ((~seen).sum(), "with too little sky"),
-            ]
-            lines.append(
-                f"of {len(seen)} cells, " + ", ".join(f"{count} {label}" for count, label in tally if count)
-            )
-        return lines
+        return list(map(self._summary, self._probabilities, self._by_map(self.novelty)))
+
+    @property
+    def _probabilities(self) -> Array:
+        return self.probabilities.reshape(len(self.names), -1, len(self.classes))
+
+    def _by_map(self, array: Array) -> Array:
+        return array.reshape(len(self.names), -1)
+
+    def _summary(self, p: Array, novelty: Array) -> str:
+        unseen, unlike = np.isnan(novelty), is_unlike(novelty)
+        if not self.cells:
+            best = f"{self.classes[p.argmax()]} (p = {p.max():.3f})"
+            return f"unlike every class; the least bad is {best}" if unlike[0] else best
+        counts = np.bincount(p[~unseen & ~unlike].argmax(axis=1), minlength=len(self.classes))
+        tally = [*zip(counts, self.classes, strict=True)]
+        tally += [(unlike.sum(), "unlike every class"), (unseen.sum(), "with too little sky")]
+        return f"of {len(p)} cells, " + ", ".join(f"{count} {label}" for count, label in tally if count)
 
     def maps(self, index: int = 0) -> dict[str, SkyMap]:
         """Give the cells of one map as maps.
@@ -101,8 +106,8 @@ class Prediction:
         """
         if not self.cells:
             raise InputError("only a model with cells gives maps")
-        p = self.probabilities.reshape(len(self.names), -1, len(self.classes))[index]
-        novelty, sky = (array.reshape(len(self.names), -1)[index] for array in (self.novelty, self.sky))
+        p = self._probabilities[index]
+        novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
         verdicts = {"CLASS": p.argmax(axis=1), **{f"P_{c}": column for c, column in enumerate(p.T)}}
         verdicts |= {"UNLIKE": is_unlike(novelty), "NOVELTY": novelty}
         columns = {name: np.where(np.isnan(novelty), np.nan, values) for name, values in verdicts.items()}
@@ -112,8 +117,11 @@ class Prediction:
         }
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write CSV or, for cells, HEALPix FITS with one HDU for each map."""
+        """Write CSV or, for cells, HEALPix FITS with one HDU for each map. Any or all ranks may call this."""
         check_output(path, self.cells)
+        write_from_any_rank(path, self._write, overwrite=overwrite)
+
+    def _write(self, path: PathLike, *, overwrite: bool) -> None:
         if str(path).lower().endswith(".csv"):
             write_csv(path, self._rows(), overwrite=overwrite)
             return
@@ -122,27 +130,14 @@ class Prediction:
         write_tables(path, tables, overwrite=overwrite)
 
     def _rows(self) -> Iterator[list[Any]]:
-        yield [
-            "path",
-            *["cell"] * bool(self.cells),
-            "label",
-            *(f"p_{c}" for c in self.classes),
-            "unlike",
-            "novelty",
-            "sky",
-        ]
-        shape = len(self.names), -1
-        probabilities = self.probabilities.reshape(*shape, len(self.classes))
-        for name, *columns in zip(
-            self.names, probabilities, self.novelty.reshape(shape), self.sky.reshape(shape), strict=True
-        ):
+        verdicts = ["label", *(f"p_{c}" for c in self.classes), "unlike", "novelty"]
+        yield ["path", *["cell"] * bool(self.cells), *verdicts, "sky"]
+        maps = zip(self._probabilities, self._by_map(self.novelty), self._by_map(self.sky), strict=True)
+        for name, columns in zip(self.names, maps, strict=True):
             for cell, (p, novelty, sky) in enumerate(zip(*columns, strict=True)):
-                verdict: list[Any] = ["UNSEEN", *[None] * (len(p) + 2)]
-                if not np.isnan(novelty):
-                    verdict = [
-                        str(self.classes[p.argmax()]),
-                        *p.tolist(),
-                        int(is_unlike(novelty)),
-                        round(float(novelty), 3),
-                    ]
-                yield [name, *[cell] * bool(self.cells), *verdict, round(float(sky), 4)]
+                yield [name, *[cell] * bool(self.cells), *self._verdict(p, novelty), round(float(sky), 4)]
+
+    def _verdict(self, p: Array, novelty: Array) -> list[Any]:
+        if np.isnan(novelty):
+            return ["UNSEEN", *[None] * (len(p) + 2)]
+        return [str(self.classes[p.argmax()]), *p.tolist(), int(is_unlike(novelty)), round(float(novelty), 3)]

@@ -32,6 +32,11 @@ class Spool:
         self._width = rows.shape[1]
         self._file.write(rows.tobytes())
 
+    def clear(self) -> None:
+        """Drop all rows."""
+        self._file.seek(0)
+        self._file.truncate()
+
     def __iter__(self) -> Iterator[Block]:
         self._file.seek(0)
         while self._width and (data := self._file.read(_BLOCK_BYTES // (8 * self._width) * 8 * self._width)):

@@ -22,6 +22,8 @@ _ARRAYS = {
     "covariances": ("class", "feature", "feature2"),
     "priors": ("class",),
     "total": ("feature", "feature2"),
+    "core": ("feature",),
+    "core_covariances": ("class", "core_feature", "core_feature2"),
 }
 
 
@@ -33,22 +35,19 @@ def _plain(value: Any) -> Any:
 
 def to_dataset(classifier: SkyClassifier) -> xr.Dataset:
     """Lay out the model, its held-out scores, its mask and its settings."""
-    descriptor, model, settings = (
-        classifier.survey([None]).descriptor,
-        classifier.model_,
-        classifier.settings_,
-    )
+    descriptor = classifier.survey([None]).descriptor
+    model, settings = classifier.model_, classifier.settings_
     variables: dict[str, Any] = {
         name: (dims, getattr(model.discriminant, name)) for name, dims in _ARRAYS.items()
     }
-    variables["typical_distance"] = (("class", "moment"), model.typical)
+    variables["typical_distance"] = (("class", "view", "moment"), model.typical)
+    variables["grid_offset"] = (("band", "feature"), classifier.offsets_)
+    resolved = descriptor.get_params() | {"dtype": settings.dtype, "wavelet": settings.wavelet}
     own = {k: v for k, v in classifier.get_params(deep=False).items() if k not in ("descriptor", "mpi")}
     attributes = stamp(CONTENT) | settings_to_attributes(settings)
     attributes |= {
         "parameters": json.dumps(own, default=_plain),
-        "descriptor": json.dumps(
-            descriptor.get_params() | {"dtype": settings.dtype, "wavelet": settings.wavelet}, default=_plain
-        ),
+        "descriptor": json.dumps(resolved, default=_plain),
         "sharpness": model.sharpness,
         "degraded": int(classifier.degraded_),
         "evened": int(classifier.evened_),
@@ -58,12 +57,10 @@ def to_dataset(classifier: SkyClassifier) -> xr.Dataset:
         variables["plane"] = (("point", "column"), scores.plane)
         attributes |= {"interval": scores.interval, "groups": scores.groups, "folds": scores.folds}
     if (mask := classifier.mask_) is not None:
-        variables["mask"] = xr.Variable(
-            "pixel", mask.values, {"ordering": "NESTED", "frame": mask.frame or "unknown"}, {"zlib": True}
-        )
-    return xr.Dataset(
-        variables, {"class": classifier.classes_, "feature": classifier.feature_names_}, attributes
-    )
+        described = {"ordering": "NESTED", "frame": mask.frame or "unknown"}
+        variables["mask"] = xr.Variable("pixel", mask.values, described, {"zlib": True})
+    labels = {"class": classifier.classes_, "feature": classifier.feature_names_}
+    return xr.Dataset(variables, labels, attributes)
 
 
 def from_dataset(dataset: xr.Dataset) -> SkyClassifier:
@@ -72,6 +69,7 @@ def from_dataset(dataset: xr.Dataset) -> SkyClassifier:
     c = SkyClassifier(ScatCov(**json.loads(stored["descriptor"])), **json.loads(stored["parameters"]))
     c.classes_, c.settings_ = np.array(dataset["class"].to_numpy().tolist()), settings_from_attributes(stored)
     c.columns_ = np.isin(feature_table(c.settings_).names, dataset["feature"].to_numpy().tolist())
+    c.offsets_ = dataset["grid_offset"].to_numpy()
     c.degraded_, c.evened_, c.mask_, scores = bool(stored["degraded"]), bool(stored["evened"]), None, None
     if "confusion" in dataset:
         low, high = stored["interval"].tolist()
@@ -80,8 +78,7 @@ def from_dataset(dataset: xr.Dataset) -> SkyClassifier:
     if "mask" in dataset:
         frame = dataset["mask"].attrs["frame"]
         c.mask_ = SkyMap(dataset["mask"].to_numpy(), nest=True, frame=None if frame == "unknown" else frame)
-    discriminant = Discriminant(
-        **{name: dataset[name].to_numpy() for name in _ARRAYS}, method=c.method, pca=c.pca
-    )
+    arrays = {name: dataset[name].to_numpy() for name in _ARRAYS}
+    discriminant = Discriminant(**arrays, method=c.method, pca=c.pca)
     c.model_ = Model(discriminant, float(stored["sharpness"]), dataset["typical_distance"].to_numpy(), scores)
     return c

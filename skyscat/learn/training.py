@@ -10,7 +10,7 @@ import numpy as np
 
 from skyscat._typing import Array
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.learn.discriminant import METHODS, UNLIKE, Discriminant, Scores, one_blas_thread
+from skyscat.learn.discriminant import METHODS, UNLIKE, VIEWS, Discriminant, Scores, one_blas_thread
 from skyscat.learn.moments import Labelled, Rows, class_moments, shrunk, total_covariance
 from skyscat.learn.samples import Block
 from skyscat.parallel import World
@@ -19,6 +19,7 @@ FOLDS = 5
 PLANE_POINTS = 1500
 
 _SHARPNESSES = 10 ** np.linspace(-8, 2, 101)
+_BORROWED = 10  # samples' worth of the pooled covariance in each class's core covariance
 _Z = 1.96  # of a 95% interval
 
 
@@ -90,9 +91,9 @@ class Model:
     sharpness
         Multiplies log likelihoods, as does a sample's exposure.
     typical
-        ``[class, 2]``: the mean and deviation of the log distance of a class's own samples.
+        ``[class, view, 2]``: the mean and deviation of the log distance of a class's own samples.
     held_out
-        None if some class had only one group; then nothing is calibrated.
+        None if some class had only one group.
 
     """
 
@@ -104,14 +105,15 @@ class Model:
     def judge(self, features: Array, exposure: Array) -> tuple[Array, Array]:
         """Give the probabilities ``[row, class]``, and the novelty of each row.
 
-        That is how many deviations it lies beyond the typical distance, for the class where this
-        is least. It is unlike every class above `UNLIKE`.
+        That is how many deviations it lies beyond the typical distance, in the worse view, for the
+        class where this is least. It is unlike every class above `UNLIKE`.
         """
         with one_blas_thread():
             scores = self.discriminant.scores(features)
-        sharpness = self.sharpness * (exposure[:, None] if self.held_out else 1)
-        excess = (_distances(scores, exposure) - self.typical[:, 0]) / self.typical[:, 1]
-        return np.exp(self.discriminant.posterior(scores.likelihood, sharpness)), excess.min(axis=1)
+        sharpness = self.sharpness * exposure[:, None]
+        excess = (_distances(scores, exposure) - self.typical[..., 0]) / self.typical[..., 1]
+        probabilities = np.exp(self.discriminant.posterior(scores.likelihood, sharpness))
+        return probabilities, excess.max(axis=2).min(axis=1)
 
 
 def is_unlike(novelty: Array) -> Array:
@@ -122,13 +124,18 @@ def is_unlike(novelty: Array) -> Array:
 def _distances(scores: Scores, exposure: Array) -> Array:
     """Allow for the larger scatter of features that come from less sky."""
     with np.errstate(divide="ignore"):
-        return np.asarray(scores.distance + np.log(exposure)[:, None])
+        return np.asarray(scores.distance + np.log(exposure)[:, None, None])
+
+
+def groups_per_class(labels: Array, groups: Array) -> Array:
+    """Count the groups that each class appears in."""
+    return np.bincount(np.unique(np.c_[groups, labels], axis=0)[:, 1])
 
 
 def assign_folds(labels: Array, groups: Array) -> tuple[Array, int]:
     """Deal the groups to folds, class by class. Gives each group's fold, and the number of folds."""
     members = np.unique(np.c_[groups, labels], axis=0)
-    count = int(min(FOLDS, np.bincount(members[:, 1]).min()))
+    count = int(min(FOLDS, groups_per_class(labels, groups).min()))
     folds, load = np.zeros(groups.max() + 1, int), np.zeros((count, labels.max() + 1))
     for part in np.split(members, np.flatnonzero(np.diff(members[:, 0])) + 1):
         fold = np.lexsort((load.sum(axis=1), load[:, part[:, 1]].sum(axis=1)))[0]
@@ -139,7 +146,7 @@ def assign_folds(labels: Array, groups: Array) -> tuple[Array, int]:
 
 def train(
     blocks: Callable[[], Iterable[Block]],
-    width: int,
+    core: Array,
     labels: Array,
     groups: Array | None,
     per_item: int,
@@ -150,7 +157,7 @@ def train(
 
     Row number n belongs to item ``n // per_item``, of which `labels` and `groups` give the class
     and the group, each numbered from 0, or -1 for an item without rows. Without `groups`, nothing
-    is held out.
+    is held out. `core` has a flag for each feature; see `Discriminant`.
     """
     used, classes = labels >= 0, labels.max() + 1
     fold_of, folds = (np.zeros(1, int), 1) if groups is None else assign_folds(labels[used], groups[used])
@@ -162,17 +169,18 @@ def train(
             yield Labelled(*block, labels[item], group_of[item], fold_of[group_of[item]])
 
     with one_blas_thread():
-        moments = class_moments(rows, folds, classes, width, world)
+        moments = class_moments(rows, folds, classes, len(core), world)
         if not moments.counts[-1].all():
             raise InputError("a class has no sample with enough sky at every scale")
         covariances = shrunk(moments, options.shrinkage, rows, world)
 
         def fitted(kept: int) -> Discriminant:
             counts, means, raw = (part[kept] for part in moments)
-            total = total_covariance(counts, means, raw)
-            return Discriminant(
-                means, covariances[kept], counts / counts.sum(), total, options.method, options.pca
-            )
+            total, priors = total_covariance(counts, means, raw), counts / counts.sum()
+            own, weight = raw[:, core][:, :, core], (counts / (counts + _BORROWED))[:, None, None]
+            blended = weight * own + (1 - weight) * np.tensordot(priors, own, 1)
+            choices = options.method, options.pca
+            return Discriminant(means, covariances[kept], priors, total, core, blended, *choices)
 
         final, honest = fitted(-1), folds > 1 and bool(moments.counts.all())
         if not final.varying.any():
@@ -181,9 +189,8 @@ def train(
         sharpness, typical = _calibrate(_scored(rows, judges), moments.counts[-1], world)
         if not honest:
             return Model(final, 1.0, typical, None)
-        held_out = _evaluate(
-            _scored(rows, judges), final, sharpness, len(labels) * per_item, len(fold_of), folds, world
-        )
+        numbers = len(labels) * per_item
+        held_out = _evaluate(_scored(rows, judges), final, sharpness, numbers, len(fold_of), folds, world)
     return Model(final, sharpness, typical, held_out)
 
 
@@ -207,15 +214,15 @@ def _calibrate(scored: _Scored, counts: Array, world: World) -> tuple[float, Arr
     perfectly get no more confidence than their number of samples supports.
     """
     classes = len(counts)
-    loss, powers = np.zeros(len(_SHARPNESSES)), np.zeros((classes, 3))
+    loss, powers = np.zeros(len(_SHARPNESSES)), np.zeros((classes, VIEWS, 3))
     for part, judge, scores in scored:
         own = part.label[:, None] == np.arange(classes)
         doubt = 1 / (counts.sum() + 2)
         target = np.where(own, 1 - doubt, doubt / (classes - 1))
         logs = judge.posterior(scores.likelihood * part.exposure[:, None], _SHARPNESSES[:, None, None])
         loss -= (target * logs.clip(math.log(doubt) - 10)).sum(axis=(1, 2))
-        powers += own.T @ _distances(scores, part.exposure)[own][:, None] ** np.arange(3)
-    loss, (n, first, second) = world.sum(loss), world.sum(powers).T
+        np.add.at(powers, part.label, _distances(scores, part.exposure)[own][..., None] ** np.arange(3))
+    loss, (n, first, second) = world.sum(loss), np.moveaxis(world.sum(powers), -1, 0)
     best = int(np.clip(loss.argmin(), 1, len(loss) - 2))
     before, at, after = loss[best - 1 : best + 2]
     step = np.clip((before - after) / (2 * max(before - 2 * at + after, 1e-9)), -1, 1)
@@ -224,9 +231,9 @@ def _calibrate(scored: _Scored, counts: Array, world: World) -> tuple[float, Arr
     # A small class borrows the pooled scatter, and allows for the error of its own mean.
     n = n.clip(1)
     squares = (second - first**2 / n).clip(0)
-    pooled = squares.sum() / (n - 1).sum() if (n > 1).any() else 1.0
+    pooled = squares.sum(axis=0) / (n - 1).sum(axis=0) if (n > 1).any() else 1.0
     variance = (squares + 3 * pooled) / (n + 2) * (1 + 4 / n)
-    return float(sharpness), np.c_[first / n, np.sqrt(variance).clip(0.05)]
+    return float(sharpness), np.stack([first / n, np.sqrt(variance).clip(0.05)], axis=-1)
 
 
 def _evaluate(
@@ -243,23 +250,18 @@ def _evaluate(
     drawn = np.sort(np.random.default_rng(0).choice(numbers, min(PLANE_POINTS, numbers), replace=False))
     plane = np.zeros((len(drawn), 4))
     # Scores are comparable between folds where axes are not, and are linear in the coordinates.
-    centred, offsets = positions - positions.mean(axis=0), (positions**2).sum(axis=1) / 2
+    to_axes = np.linalg.pinv(positions - positions.mean(axis=0), 1e-8).T
+    offsets = (positions**2).sum(axis=1) / 2
     for part, judge, scores in scored:
         guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
         np.add.at(confusion, (part.label, guess), 1)
         np.add.at(tally, part.group, np.c_[np.ones(len(guess)), guess == part.label])
-        place = np.c_[
-            (scores.linear + offsets) @ np.linalg.pinv(centred, 1e-8).T, scores.distance.min(axis=1)
-        ]
-        shown = np.isin(part.number, drawn)
-        plane[np.searchsorted(drawn, part.number[shown])] = np.c_[
-            np.ones(len(guess)), part.label, place[:, :2]
-        ][shown]
+        place = np.c_[(scores.linear + offsets) @ to_axes, scores.distance[..., 0].min(axis=1)]
+        points, shown = np.c_[np.ones(len(guess)), part.label, place[:, :2]], np.isin(part.number, drawn)
+        plane[np.searchsorted(drawn, part.number[shown])] = points[shown]
     plane, tally = world.sum(plane), world.sum(tally)
-    tally = tally[tally[:, 0] > 0]
-    return HeldOut(
-        world.sum(confusion).astype(int), _interval(*tally.T), len(tally), folds, plane[plane[:, 0] > 0, 1:]
-    )
+    tally, plane = tally[tally[:, 0] > 0], plane[plane[:, 0] > 0, 1:]
+    return HeldOut(world.sum(confusion).astype(int), _interval(*tally.T), len(tally), folds, plane)
 
 
 def _interval(sizes: Array, hits: Array) -> tuple[float, float]:
@@ -269,9 +271,8 @@ def _interval(sizes: Array, hits: Array) -> tuple[float, float]:
     if variance > 0:
         n = np.clip(p * (1 - p) / variance, n, sizes.sum())
     centre, half = p + _Z**2 / (2 * n), _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2))
-    return max(float((centre - half) / (1 + _Z**2 / n)), 0.0), min(
-        float((centre + half) / (1 + _Z**2 / n)), 1.0
-    )
+    low, high = (np.array([centre - half, centre + half]) / (1 + _Z**2 / n)).clip(0, 1)
+    return float(low), float(high)
 
 
 def numbered(values: object, count: int, what: str) -> tuple[Array, Array]:

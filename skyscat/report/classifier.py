@@ -1,6 +1,7 @@
 """Panels about a classifier and its verdicts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -41,7 +42,7 @@ def draw_plane(axes: Axes, held_out: HeldOut, classes: Array) -> None:
         axes.scatter(x[label == c], y[label == c], size, colour, alpha=0.7, linewidths=0)
         for c, colour in enumerate(colours(len(classes)))
     ]
-    axes.legend(handles, map(str, classes), loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(handles, map(str, classes), loc="upper left", bbox_to_anchor=(1, 1), markerscale=2)
     axes.set_xlabel("first LDA axis (deviations within a class)")
     axes.set_ylabel("second LDA axis" if len(classes) > 2 else "log distance from the nearer class")
 
@@ -51,10 +52,8 @@ def separations(classifier: SkyClassifier) -> Array:
 
     A feature belongs to its coarsest scale. Distances are in deviations within a class.
     """
-    discriminant, scale_of = (
-        classifier.model_.discriminant,
-        feature_table(classifier.settings_).coarsest[classifier.columns_],
-    )
+    discriminant = classifier.model_.discriminant
+    scale_of = feature_table(classifier.settings_).coarsest[classifier.columns_]
     result = np.full((classifier.settings_.scales, len(classifier.classes_)), np.nan)
     for scale in np.unique(scale_of):
         positions = discriminant.class_positions(scale_of == scale)
@@ -98,9 +97,9 @@ def draw_cells(figure: Figure, prediction: Prediction, index: int, sky: SkyMap) 
     mollweide(first, sky, "the map, as measured")
     palette = [*colours(len(names)), "black"]
     verdict = maps["CLASS"].with_values(np.where(maps["UNLIKE"].values > 0, len(names), maps["CLASS"].values))
-    mollweide(
-        second, verdict, "class", bar=False, cmap=ListedColormap(palette), vmin=-0.5, vmax=len(names) + 0.5
-    )
+    style: dict[str, Any] = {"cmap": ListedColormap(palette), "vmin": -0.5, "vmax": len(names) + 0.5}
+    mollweide(second, verdict, "class", bar=False, **style)
+    second.set_anchor("S")  # level with its neighbours, which rest on their colour bars
     handles = [Patch(color=colour) for colour in (*palette, MISSING)]
     figure.legend(
         handles, [*names, "unlike every class", "too little sky"], loc="outside upper center", ncols=3

@@ -1,8 +1,9 @@
 """One self-contained HTML page about a classifier."""
 
 import base64
+import functools
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from pathlib import PurePath
 
@@ -20,6 +21,8 @@ from skyscat.report import classifier as panels
 from skyscat.report.figures import drawn
 
 MOST_MAPS = 6
+
+Section = tuple[str, str, str]  # a heading, a note, and a PNG in base 64
 
 
 def _picture(draw: Callable[[Figure], None]) -> str:
@@ -55,6 +58,27 @@ def _settings(c: SkyClassifier) -> dict[str, object]:
     return {name: value for name, value in rows.items() if value}
 
 
+def _cell_sections(prediction: Prediction, skies: Sequence[tuple[str, SkyMap]]) -> Iterator[Section]:
+    for index, ((title, sky), summary) in enumerate(zip(skies, prediction.summaries(), strict=False)):
+        draw = functools.partial(panels.draw_cells, prediction=prediction, index=index, sky=sky)
+        yield PurePath(title).name, summary, _picture(draw)
+
+
+def _model_sections(classifier: SkyClassifier) -> Iterator[Section]:
+    scores, classes = classifier.held_out_, classifier.classes_
+    if scores:
+        height = 2.8 + 0.45 * len(classes)
+        picture = _panel(lambda axes: panels.draw_confusion(axes, scores.confusion, classes), height)
+        yield "Confusion matrix", "Held-out samples, by true and predicted class.", picture
+        picture = _panel(lambda axes: panels.draw_plane(axes, scores, classes))
+        yield "The LDA plane", "Held-out samples, each placed by the model that did not see it.", picture
+    note = (
+        "How far each class lies from its nearest rival by the features of one scale alone. "
+        "These come from the training sample, so chance alone gives a small distance."
+    )
+    yield "Scales that separate the classes", note, _panel(lambda axes: panels.draw_scales(axes, classifier))
+
+
 def write_report(
     path: PathLike,
     classifier: SkyClassifier,
@@ -67,44 +91,16 @@ def write_report(
 
     `skies` are maps with their titles. With a `prediction`, they are its first maps.
     """
-    scores, classes, sections = classifier.held_out_, classifier.classes_, []
-    if prediction is not None and prediction.cells:
-        for index, (title, sky) in enumerate(skies):
-            picture = _picture(lambda figure: panels.draw_cells(figure, prediction, index, sky))  # noqa: B023
-            sections.append((PurePath(title).name, prediction.summaries()[index], picture))
-    if scores:
-        height = 2.8 + 0.45 * len(classes)
-        sections += [
-            (
-                "Confusion matrix",
-                "Held-out samples, by true and predicted class.",
-                _panel(lambda axes: panels.draw_confusion(axes, scores.confusion, classes), height),
-            ),
-            (
-                "The LDA plane",
-                "Held-out samples, each placed by the model that did not see it.",
-                _panel(lambda axes: panels.draw_plane(axes, scores, classes)),
-            ),
-        ]
-    note = (
-        "How far each class lies from its nearest rival by the features of one scale alone. "
-        "These come from the training sample, so chance alone gives a small distance."
-    )
-    sections.append(
-        ("Scales that separate the classes", note, _panel(lambda axes: panels.draw_scales(axes, classifier)))
-    )
-    if skies and not (prediction is not None and prediction.cells):
+    of_cells = prediction is not None and bool(prediction.cells)
+    sections = [*_cell_sections(prediction, skies)] if prediction and of_cells else []
+    sections += _model_sections(classifier)
+    if skies and not of_cells:
         titled = [(PurePath(title).name if prediction else title, sky) for title, sky in skies]
-        sections.append(
-            (
-                "Maps",
-                "As measured: masked, and with any beam, noise and transform.",
-                _picture(lambda figure: panels.draw_skies(figure, titled)),
-            )
-        )
+        picture = _picture(functools.partial(panels.draw_skies, skies=titled))
+        sections.append(("Maps", "As measured: masked, and with any beam, noise and transform.", picture))
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True).render(
-        held_out=scores,
+        held_out=classifier.held_out_,
         samples="cells" if classifier.cells else "maps",
         verdicts=prediction and list(zip(prediction.names, prediction.summaries(), strict=True)),
         sections=sections,
