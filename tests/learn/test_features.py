@@ -1,0 +1,54 @@
+"""The default features."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from learn.populations import ONE, skies
+
+from skyscat import ScatCov, SkyMap, pixels
+from skyscat.covariance.features import feature_table, invariant_features
+from skyscat.covariance.settings import Settings
+from skyscat.simulate import gaussian_sky
+
+SCAT = ScatCov(dtype="float64")
+
+
+@pytest.mark.parametrize("orientations", [1, 4, 8])
+def test_they_number_in_the_hundreds_at_nside_2048(orientations):
+    names = feature_table(Settings("healpix", (pixels.count(2048),), orientations, 12, "uniform", 3)).names
+    assert 100 < len(set(names)) == len(names) < 400
+
+
+@given(exponent=st.integers(-25, 25), offset=st.floats(-1e3, 1e3))
+def test_they_ignore_units_and_zero_level(exponent, offset):
+    sky = skies(ONE, 1)[0][0]
+    changed = sky.with_values((sky.values + offset) * 10.0**exponent)
+    np.testing.assert_allclose(SCAT.transform(changed), SCAT.transform(sky), atol=1e-7)
+
+
+def turned(sky, turn):
+    directions = pixels.vectors(sky.nside, np.arange(len(sky.values)))
+    return sky.with_values(sky.values[pixels.containing(sky.nside, directions @ np.transpose(turn))])
+
+
+@pytest.mark.parametrize("turn", [[[0, -1, 0], [1, 0, 0], [0, 0, 1]], np.diag([1, -1, -1])])
+def test_they_ignore_the_turns_that_keep_the_grid(turn):
+    sky = skies(ONE, 1)[0][0]
+    np.testing.assert_allclose(SCAT.transform(turned(sky, turn)), SCAT.transform(sky), atol=1e-6)
+
+
+def test_they_ignore_a_quarter_turn_of_an_image():
+    image = np.exp(np.random.default_rng(0).normal(size=(64, 64)).cumsum(axis=0) / 8)
+    scat = ScatCov("2d", dtype="float64")
+    np.testing.assert_allclose(scat.transform(np.rot90(image)), scat.transform(image), atol=1e-9)
+
+
+def test_sparsity_of_a_gaussian_sky_is_near_that_of_a_rayleigh_modulus():
+    c = SCAT(gaussian_sky(64, slope=1.0, seed=0))
+    features = dict(zip(feature_table(c.settings).names, invariant_features(c), strict=True))
+    assert np.log(4 / np.pi) - 0.01 < features["sparsity[0,0]"] < np.log(4 / np.pi) + 0.03
+
+
+def test_a_constant_sky_has_none():
+    assert np.isnan(invariant_features(SCAT(SkyMap(np.ones(3072), nest=True)))).all()
