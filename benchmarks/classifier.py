@@ -1,0 +1,147 @@
+"""Measure how far the classifier can be trusted, on seeded simulations.
+
+    python benchmarks/classifier.py [SECTION...]
+
+Every figure comes from skies that the model was not trained on. None is a timing.
+"""
+
+import math
+import sys
+
+import numpy as np
+from sklearn.model_selection import GroupKFold, cross_val_score
+
+import skyscat
+from skyscat import SkyClassifier, pixels
+from skyscat.covariance.features import invariant_features
+from skyscat.observing import Treatment
+from skyscat.simulate.catalog import SkyClass
+
+NSIDE = 64
+SLOPES = [SkyClass(2.0, 1.0), SkyClass(2.5, 1.0), SkyClass(3.0, 1.0)]
+CLOSE = [SkyClass(2.45, 1.0), SkyClass(2.55, 1.0)]
+KINDS = {"whole maps": None, "nside-2 cells": 2}
+
+
+def skies(classes, count, seed, nside=NSIDE):
+    maps = [kind.sky(nside, seed, index) for kind in classes for index in range(count)]
+    return maps, np.repeat([kind.label for kind in classes], count)
+
+
+def holes(nside):
+    random = np.random.default_rng(0)
+    longitudes, latitudes = random.uniform(0, 360, 300), np.degrees(np.arcsin(random.uniform(-1, 1, 300)))
+    return skyscat.disc_mask(nside, [(*centre, 2.0) for centre in zip(longitudes, latitudes, strict=True)])
+
+
+def hits(prediction, labels):
+    return np.transpose(np.transpose(prediction.labels) == labels)
+
+
+def verdict(model, maps, labels):
+    prediction = model.classify(maps)
+    return f"{hits(prediction, labels).mean():6.1%} right, {prediction.unlike.mean():6.1%} flagged"
+
+
+def chance():
+    """Accuracy on two classes drawn from one population; 50% is honest."""
+    maps, _ = skies(SLOPES[1:2], 200, seed=0)
+    random = np.random.default_rng(0)
+    labels = random.permutation(200) % 2
+    two_masks = skyscat.galactic_cut(maps[0], 30), holes(NSIDE)
+    masks = [two_masks[label] for label in labels]
+    for name, cells in KINDS.items():
+        shuffled = SkyClassifier(cells=cells).fit(maps, labels)
+        print(f"  {name}, shuffled labels: {shuffled.held_out_}")
+        masked = SkyClassifier(cells=cells).fit(maps, labels, masks=masks)
+        print(f"  {name}, a mask for each class: {masked.held_out_}")
+    features = skyscat.ScatCov().fit_transform(maps, mask=masks)
+    print(f"  whole maps, the same without evening the masks: {_cross_validated(features, labels):.1%}")
+
+
+def _cross_validated(features, labels, groups=None):
+    groups = np.arange(len(labels)) if groups is None else groups
+    return cross_val_score(skyscat.LDA(), features, labels, groups=groups, cv=GroupKFold(5)).mean()
+
+
+def calibration():
+    """Stated confidence against accuracy, for cells of two close classes."""
+    model = SkyClassifier(cells=2).fit(*skies(CLOSE, 30, seed=0))
+    maps, labels = skies(CLOSE, 100, seed=2)
+    prediction = model.classify(maps)
+    stated, right = prediction.probabilities.max(axis=-1), hits(prediction, labels)
+    print(f"  {model.held_out_}; on new skies {right.mean():.1%}")
+    for low in (0.5, 0.6, 0.7, 0.8, 0.9):
+        chosen = (stated > low) & (stated <= low + 0.1)
+        print(f"  stated {stated[chosen].mean():.1%}, right {right[chosen].mean():.1%} of {chosen.sum()}")
+
+
+def novelty():
+    """Share flagged as unlike every class, after training on slopes 2 and 3."""
+    known = SLOPES[::2]
+    others = {
+        "the trained classes": known,
+        "slope 2.5": SLOPES[1:2],
+        "slope 4": [SkyClass(4.0, 1.0)],
+        "Gaussian twins": [kind._replace(gaussian=True) for kind in known],
+    }
+    for name, cells in KINDS.items():
+        model = SkyClassifier(cells=cells).fit(*skies(known, 40, seed=0))
+        for other, classes in others.items():
+            maps, _ = skies(classes, 100 // len(classes), seed=2)
+            print(f"  {name}, {other}: {model.classify(maps).unlike.mean():.1%}")
+        masked = model.classify(skies(known, 50, seed=2)[0], mask=holes(NSIDE))
+        print(f"  {name}, the trained classes through 300 new holes: {masked.unlike_shares.mean():.1%}")
+
+
+def resolution():
+    """Skies of nside 128, judged by models of nside 64."""
+    fine = skies(SLOPES, 20, seed=2, nside=2 * NSIDE)
+    for name, cells in KINDS.items():
+        model = SkyClassifier(cells=cells).fit(*skies(SLOPES, 20, seed=0))
+        print(f"  {name}, trained at 64, skies at 64:   {verdict(model, *skies(SLOPES, 20, seed=2))}")
+        print(f"  {name}, trained at 64, skies at 128:  {verdict(model, *fine)}")
+        model = SkyClassifier(cells=cells, nside=NSIDE).fit(*skies(SLOPES, 20, seed=0, nside=2 * NSIDE))
+        print(f"  {name}, trained at 128 with nside=64: {verdict(model, *fine)}")
+
+
+def instrument():
+    """Skies with a beam of 120 arcmin and noise of 0.1 in each pixel."""
+    beam, noise = 120.0, 0.1
+    training, (clean, labels) = skies(SLOPES, 30, seed=0), skies(SLOPES, 30, seed=2)
+    observed = [Treatment(beam=beam, noise=noise).apply(sky, None, seed)[0] for seed, sky in enumerate(clean)]
+    choices = {
+        "nothing": {},
+        "beam, noise": {"beam": beam, "noise": noise},
+        "beam, noise, min_scale=200": {"beam": beam, "noise": noise, "min_scale": 200},
+    }
+    for name, cells in KINDS.items():
+        for told, options in choices.items():
+            model = SkyClassifier(cells=cells, **options).fit(*training)
+            print(f"  {name}, trained with {told}: {verdict(model, observed, labels)}")
+
+
+def position():
+    """Whether a cell's place on the grid shows in its features, or sways its class."""
+    polar = abs(pixels.vectors(2, np.arange(48))[:, 2]) > 0.6
+    for nside in (32, 64, 128):
+        maps, labels = skies(CLOSE, 100, seed=2, nside=nside)
+        features = skyscat.ScatCov()(maps[:100], cells=2)
+        rows = invariant_features(features).reshape(100 * 48, -1)
+        told = _cross_validated(rows, np.tile(polar, 100), np.arange(100).repeat(48))
+        print(f"  nside {nside}: an LDA tells polar from equatorial cells {told:.1%} of the time")
+        model = SkyClassifier(cells=2).fit(*skies(CLOSE, 50, seed=0, nside=nside))
+        for name, offsets in {"with": model.offsets_, "without": 0 * model.offsets_}.items():
+            model.offsets_ = offsets
+            first = model.predict(maps) == labels[0]
+            lean = first[:, polar].mean(axis=1) - first[:, ~polar].mean(axis=1)
+            error = lean.std() / math.sqrt(len(lean))
+            print(f"    {name} offsets, polar cells lean by {lean.mean():+.1%} (+- {error:.1%})")
+
+
+SECTIONS = {f.__name__: f for f in (chance, calibration, novelty, resolution, instrument, position)}
+
+if __name__ == "__main__":
+    for section in sys.argv[1:] or SECTIONS:
+        print(f"{section}: {SECTIONS[section].__doc__}", flush=True)
+        SECTIONS[section]()
