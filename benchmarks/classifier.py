@@ -123,20 +123,26 @@ def instrument():
 
 def position():
     """Whether a cell's place on the grid shows in its features, or sways its class."""
-    polar = abs(pixels.vectors(2, np.arange(48))[:, 2]) > 0.6
     for nside in (32, 64, 128):
-        maps, labels = skies(CLOSE, 100, seed=2, nside=nside)
-        features = skyscat.ScatCov()(maps[:100], cells=2)
-        rows = invariant_features(features).reshape(100 * 48, -1)
-        told = _cross_validated(rows, np.tile(polar, 100), np.arange(100).repeat(48))
-        print(f"  nside {nside}: an LDA tells polar from equatorial cells {told:.1%} of the time")
-        model = SkyClassifier(cells=2).fit(*skies(CLOSE, 50, seed=0, nside=nside))
+        maps, _ = skies(SLOPES[1:2], 100, seed=2, nside=nside)
+        rows = invariant_features(skyscat.ScatCov()(maps, cells=2)).reshape(100 * 48, -1)
+        told = _cross_validated(rows, np.tile(_polar(2), 100), np.arange(100).repeat(48))
+        print(f"  nside {nside}: an LDA tells polar from equatorial nside-2 cells {told:.1%} of the time")
+    print("  the first class's share of polar nside-4 cells, less that of equatorial ones:")
+    for slopes in ((0.5, 0.55), (2.45, 2.55), (3.9, 4.1)):
+        classes = [SkyClass(slope, 1.0) for slope in slopes]
+        model = SkyClassifier(cells=4).fit(*skies(classes, 100, seed=0))
+        maps, labels = skies(classes, 100, seed=2)
         for name, offsets in {"with": model.offsets_, "without": 0 * model.offsets_}.items():
             model.offsets_ = offsets
             first = model.predict(maps) == labels[0]
-            lean = first[:, polar].mean(axis=1) - first[:, ~polar].mean(axis=1)
+            lean = first[:, _polar(4)].mean(axis=1) - first[:, ~_polar(4)].mean(axis=1)
             error = lean.std() / math.sqrt(len(lean))
-            print(f"    {name} offsets, polar cells lean by {lean.mean():+.1%} (+- {error:.1%})")
+            print(f"    slopes {slopes}, {name} offsets: {lean.mean():+.1%} (+- {error:.1%})")
+
+
+def _polar(cells):
+    return abs(pixels.vectors(cells, np.arange(pixels.count(cells)))[:, 2]) > 0.6
 
 
 SECTIONS = {f.__name__: f for f in (chance, calibration, novelty, resolution, instrument, position)}
