@@ -64,10 +64,12 @@ def separations(classifier: SkyClassifier) -> Array:
 def draw_scales(axes: Axes, classifier: SkyClassifier) -> None:
     """Draw `separations` against wavelength."""
     sizes, palette = classifier.settings_.wavelengths, colours(len(classifier.classes_))
+    markers = np.linspace(11, 5, len(palette))  # two rivals share a line, and both must show
     handles = [
-        axes.plot(sizes, line, "o-", color=colour)[0]
-        for line, colour in zip(separations(classifier).T, palette, strict=True)
+        axes.plot(sizes, line, "o-", color=colour, markersize=marker)[0]
+        for line, colour, marker in zip(separations(classifier).T, palette, markers, strict=True)
     ]
+    axes.margins(y=0.15)
     axes.set_xscale("log")
     axes.set_xticks(sizes, [f"{size:.3g}" for size in sizes])
     axes.minorticks_off()

@@ -86,7 +86,7 @@ def test_each_half_of_a_joined_sky_gets_its_class(local):
     [({"noise": 0.1, "map_transform": "asinh", "nside": 16}, 0), ({"beam": 150.0}, 1e-9)],
 )
 def test_nothing_under_the_mask_matters_and_the_training_mask_is_kept(options, rounding):
-    """The last bits of a harmonic transform vary from call to call, even on the same input."""
+    """With a beam, the last bits can vary from run to run even on the same input."""
     (maps, labels), mask = skies(APART, 4), galactic_cut(32, 20, frame="galactic")
     spoilt = [sky.with_values(np.where(mask.values > 0, sky.values, -1e9)) for sky in maps]
     clean, other = (SkyClassifier(cells=1, **options).fit(m, labels, mask=mask) for m in (maps, spoilt))
