@@ -1,0 +1,152 @@
+"""Views of a simulated cube: images, spectral cubes and skies. Cubes are indexed ``[z, y, x]``."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from skyscat import memory
+from skyscat import pixels as healpix
+from skyscat._typing import Array
+from skyscat.errors import InputError, check_choice, check_count
+from skyscat.io.missing import with_nan
+from skyscat.io.skymap import SkyMap
+
+AXES = "zyx"
+_STEP = 0.5  # voxels between the samples of a line of sight
+
+
+def _cube(data: Any, what: str = "the cube") -> Array:
+    values = with_nan(data)
+    if values.ndim != 3 or not values.size:
+        raise InputError(f"{what} must have three axes and some values, not the shape {values.shape}")
+    return values
+
+
+def _along(cube: Array, axis: str) -> Array:
+    check_choice("the axis", axis, AXES)
+    return np.moveaxis(cube, AXES.index(axis), 0)
+
+
+def slices(cube: Any, axis: str = "z", *, step: int = 1) -> Array:
+    """Give ``[image, row, column]``: every `step`-th plane across the axis "x", "y" or "z"."""
+    return _along(_cube(cube), axis)[:: check_count("step", step, 1)].copy()
+
+
+def cumulative_sums(cube: Any, axis: str = "z", *, step: int = 1) -> Array:
+    """Give the column densities up to and including each plane of `slices`."""
+    return _along(_cube(cube), axis).cumsum(axis=0, dtype=float)[:: check_count("step", step, 1)].copy()
+
+
+def ppv_cube(
+    density: Any,
+    velocity: Any,
+    axis: str = "x",
+    *,
+    channels: int | None = None,
+    limits: tuple[float, float] | None = None,
+    thermal_width: float = 0.0,
+) -> Array:
+    """Give ``[channel, row, column]``: the optically thin spectrum of each line of sight.
+
+    A voxel's density is shared between the two channels nearest its velocity, so the channels sum
+    to the column density, but for what lies outside `limits`.
+
+    Parameters
+    ----------
+    velocity
+        The component along `axis`, in each voxel.
+    channels
+        Default: as many as there are voxels along the axis.
+    limits
+        The velocities of the first and the last channel. Default: the extremes of `velocity`,
+        widened by four thermal widths.
+    thermal_width
+        The deviation of a Gaussian line profile, in the units of `velocity`.
+
+    Raises
+    ------
+    InputError
+        If the cubes differ in shape or have missing values, or the limits span nothing.
+
+    """
+    mass, speed = _along(_cube(density, "the density"), axis), _along(_cube(velocity, "the velocity"), axis)
+    if mass.shape != speed.shape or np.isnan(mass).any() or np.isnan(speed).any():
+        raise InputError("the density and the velocity must have one shape, and no missing values")
+    if not 0 <= thermal_width < math.inf:
+        raise InputError(f"thermal_width must be zero or more, not {thermal_width}")
+    count = check_count("channels", len(mass) if channels is None else channels, 2)
+    low, high = limits or (float(speed.min()) - 4 * thermal_width, float(speed.max()) + 4 * thermal_width)
+    if not -math.inf < low < high < math.inf:
+        raise InputError(f"the channels must span some velocities, not {low:g} to {high:g}; set limits")
+    spacing = (high - low) / (count - 1)
+    margin = 1 + math.ceil(4 * thermal_width / spacing)  # lines centred outside still have wings inside
+    total, (rows, columns) = count + 2 * margin + 2, np.indices(mass.shape[1:])
+    memory.require(16 * total * rows.size, "the spectral cube", "use fewer channels")
+    spectra = np.zeros((total, *rows.shape))
+    for plane, shifts in zip(mass, speed, strict=True):
+        position = (shifts.astype(float) - low) / spacing + margin
+        kept = np.where((position >= 0) & (position <= total - 2), plane, 0)
+        share, below = np.modf(position.clip(0, total - 2))
+        spectra[below.astype(int), rows, columns] += kept * (1 - share)
+        spectra[below.astype(int) + 1, rows, columns] += kept * share
+    if thermal_width:
+        from scipy.ndimage import gaussian_filter1d
+
+        spectra = gaussian_filter1d(spectra, thermal_width / spacing, axis=0, mode="constant")
+    return spectra[margin : margin + count]
+
+
+def _seen(cube: Any, nside: int, radii: Array, centre: Any, rotation: Any) -> Array:
+    """Sum the cube's values at some distances along each pixel's direction."""
+    from scipy.ndimage import map_coordinates
+
+    values = _cube(cube)
+    origin = np.array(values.shape[::-1]) / 2 if centre is None else np.asarray(centre, float)
+    if origin.shape != (3,) or not np.isfinite(origin).all():
+        raise InputError("the centre must be three finite numbers: x, y and z, in voxels")
+    turn = np.eye(3) if rotation is None else np.asarray(rotation, float)
+    if turn.shape != (3, 3) or not np.allclose(turn @ turn.T, np.eye(3), atol=1e-5):
+        raise InputError("the rotation must be an orthogonal 3 x 3 matrix")
+    count = healpix.count(healpix.check_nside(nside))
+    memory.require(16 * count, f"a sky of nside {nside}", "use a lower resolution")
+    sky = np.zeros(count)
+    for block, directions in healpix.directions(nside):
+        rays = directions @ turn.T
+        for radius in radii:
+            points = (origin + radius * rays).T[::-1]
+            sky[block] += map_coordinates(values, points, float, order=1, mode="grid-wrap")
+    return sky
+
+
+def shell_sky(cube: Any, nside: int, radius: float, *, centre: Any = None, rotation: Any = None) -> SkyMap:
+    """Read a periodic cube on a sphere around an observer, by trilinear interpolation.
+
+    Parameters
+    ----------
+    radius
+        In voxels. Beyond half of the box, the sky shows parts of the cube more than once.
+    centre
+        The observer's (x, y, z), with voxel centres at whole numbers. Default: the middle.
+    rotation
+        A 3 x 3 matrix that takes directions on the sky to the cube's (x, y, z). By default the
+        north pole is +z, and longitude zero is +x. The sky is labelled Galactic.
+
+    """
+    if not 0 < radius < math.inf:
+        raise InputError(f"the radius must be positive, not {radius}")
+    return SkyMap(_seen(cube, nside, np.array([radius]), centre, rotation), nest=True, frame="galactic")
+
+
+def column_sky(
+    cube: Any, nside: int, radius: float, *, inner: float = 0.0, centre: Any = None, rotation: Any = None
+) -> SkyMap:
+    """Integrate a periodic cube along each line of sight, from `inner` to `radius` voxels away.
+
+    The observer is placed as in `shell_sky`.
+    """
+    if not 0 <= inner < radius < math.inf:
+        raise InputError(f"the radii must have 0 <= inner < radius, not {inner} and {radius}")
+    edges, step = np.linspace(inner, radius, math.ceil((radius - inner) / _STEP) + 1, retstep=True)
+    column = step * _seen(cube, nside, edges[:-1] + step / 2, centre, rotation)
+    return SkyMap(column, nest=True, frame="galactic")
