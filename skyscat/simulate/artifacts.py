@@ -1,0 +1,121 @@
+"""What instruments do to images: stripes, missing regions and beams.
+
+Every function takes an image or a batch ``[..., row, column]``, and draws afresh for each image.
+Missing pixels stay missing. A seed is anything that ``numpy.random.default_rng`` takes.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from skyscat._typing import Array
+from skyscat.errors import InputError
+from skyscat.io.missing import with_nan
+
+Span = tuple[float, float]
+
+
+def as_images(images: Any) -> Array:
+    """Give floats ``[..., row, column]``, with NaN where missing."""
+    values = with_nan(images)
+    if values.ndim < 2 or not values.size:
+        raise InputError(f"images must have at least two axes and some values, not the shape {values.shape}")
+    return values
+
+
+def _check_span(name: str, span: Span, least: float) -> None:
+    if np.shape(span) != (2,) or not least <= span[0] <= span[1] < math.inf:
+        raise InputError(f"{name} must be a lower and an upper limit of at least {least:g}, not {span!r}")
+
+
+def _waves(shape: tuple[int, ...], amplitude: Span, period: Span, seed: Any) -> Array:
+    """Draw a plane wave for each image, with a uniform amplitude, period, direction and phase."""
+    _check_span("amplitude", amplitude, 0)
+    _check_span("period, in pixels,", period, 2)
+    random, (rows, columns) = np.random.default_rng(seed), np.indices(shape[-2:], sparse=True)
+    height, length, angle, phase = (
+        random.uniform(*span, (*shape[:-2], 1, 1)) for span in (amplitude, period, (0, np.pi), (0, 2 * np.pi))
+    )
+    distance = rows * np.sin(angle) + columns * np.cos(angle)
+    return np.asarray(height * np.sin(2 * np.pi * distance / length + phase))
+
+
+def with_stripes(
+    images: Any, *, amplitude: Span = (0.1, 0.3), period: Span = (2, 25), seed: Any = None
+) -> Array:
+    """Add a random sinusoid, as a scanning detector or a ground loop does.
+
+    Parameters
+    ----------
+    amplitude
+        Its limits, as shares of the image's range from least to greatest.
+    period
+        Its limits, in pixels.
+
+    """
+    values = as_images(images)
+    high, low = (extreme.reduce(values, axis=(-2, -1), keepdims=True) for extreme in (np.fmax, np.fmin))
+    return np.asarray(values + (high - low) * _waves(values.shape, amplitude, period, seed))
+
+
+def with_gaps(
+    images: Any, *, amplitude: Span = (0.1, 0.2), period: Span | None = None, seed: Any = None
+) -> Array:
+    """Set broad bands to NaN: those where a random sinusoid exceeds 0.1.
+
+    Parameters
+    ----------
+    amplitude
+        Its limits. An amplitude a removes the share ``arccos(0.1 / a) / pi``: up to a third by default.
+    period
+        Its limits, in pixels. Default: from a sixth of the longer side to all of it.
+
+    """
+    values = as_images(images)
+    side = max(values.shape[-2:])
+    period = (max(side / 6, 2), max(side, 2)) if period is None else period
+    return np.where(_waves(values.shape, amplitude, period, seed) > 0.1, np.nan, values)
+
+
+def with_beam(
+    images: Any, sigma: float, *, aspect: float = 1.0, angle: float = 0.0, periodic: bool = False
+) -> Array:
+    """Convolve with an elliptical Gaussian, averaging over the pixels that are present.
+
+    Parameters
+    ----------
+    sigma
+        The beam's deviation along its long axis, in pixels.
+    aspect
+        The long axis over the short one.
+    angle
+        Of the long axis, in degrees from the last axis of the array towards the one before.
+    periodic
+        Whether the images wrap round.
+
+    """
+    from scipy import fft
+
+    values = as_images(images)
+    if not (0 < sigma < math.inf and 1 <= aspect < math.inf and math.isfinite(angle)):
+        raise InputError("a beam needs a positive sigma, an aspect of at least 1 and a finite angle")
+    (height, width), reach = values.shape[-2:], math.ceil(6 * sigma)
+    if sigma > max(height, width):
+        raise InputError(f"a beam of sigma {sigma:g} is wider than the images, of shape {(height, width)}")
+    box = (height, width) if periodic else (height + reach, width + reach)
+    rows, columns = np.indices((2 * reach + 1,) * 2) - reach
+    turned = (columns + 1j * rows) * np.exp(-1j * math.radians(angle)) / sigma
+    beam = np.zeros(box)
+    np.add.at(
+        beam, (rows % box[0], columns % box[1]), np.exp(-(turned.real**2 + (aspect * turned.imag) ** 2) / 2)
+    )
+    response, present = fft.rfft2(beam), ~np.isnan(values)
+
+    def convolved(maps: Array) -> Array:
+        return np.asarray(
+            fft.irfft2(fft.rfft2(maps.astype(float), box) * response, box)[..., :height, :width]
+        )
+
+    weight = convolved(present if not present.all() else np.ones((height, width)))
+    return np.asarray(convolved(np.where(present, values, 0)) / np.where(present, weight, np.nan))
