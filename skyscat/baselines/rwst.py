@@ -9,7 +9,7 @@ from skyscat._typing import Array
 from skyscat.baselines import morlet
 from skyscat.baselines.fields import Group
 from skyscat.baselines.statistics import Panel, Settings, Terms, by_first_scale
-from skyscat.baselines.wst2d import MorletDescriptor, MorletStatistics
+from skyscat.baselines.wst2d import EXTREMES, MorletDescriptor, MorletStatistics
 
 _FIRST = ("S1_iso", "S1_aniso", "S1_angle")
 _SECOND = ("S2_iso1", "S2_iso2", "S2_aniso1", "S2_aniso2", "S2_angle")
@@ -37,9 +37,11 @@ class ReducedScattering(MorletStatistics):
     """
 
     kind = "rwst"
-    AXES: ClassVar = dict.fromkeys((*_FIRST, "S1_residual", "coverage"), ("j",)) | dict.fromkeys(
-        (*_SECOND, "S2_residual"), ("pair",)
-    )
+    AXES: ClassVar = {
+        **dict.fromkeys((*_FIRST, "S1_residual", "coverage"), ("j",)),
+        **dict.fromkeys((*_SECOND, "S2_residual"), ("pair",)),
+        **EXTREMES,
+    }
     COEFFICIENTS = (*_FIRST, *_SECOND)
 
     def normalized(self, *, by: str = "mean") -> Self:
@@ -48,7 +50,9 @@ class ReducedScattering(MorletStatistics):
         return dataclasses.replace(self, arrays=arrays, settings=self.settings | {"normalized": by})
 
     def _features(self) -> Terms:
-        terms = {"S1_iso": (self.S1_iso - self._level("deviation")[..., None], self.AXES["S1_iso"])}
+        # Steps are far less correlated than levels, so shrinkage costs them less.
+        steps = np.diff(self.S1_iso, prepend=self._level("deviation")[..., None])
+        terms = {"S1_iso_step": (steps, self.AXES["S1_iso"])}
         terms |= {name: (self.arrays[name], self.AXES[name]) for name in ("S2_iso1", "S2_iso2")}
         # An angle is circular, and means nothing where its amplitude is zero.
         for name in ("S1_aniso", "S2_aniso1", "S2_aniso2"):
@@ -57,7 +61,7 @@ class ReducedScattering(MorletStatistics):
                 f"{name}_cos": (vector.real, self.AXES[name]),
                 f"{name}_sin": (vector.imag, self.AXES[name]),
             }
-        return terms
+        return terms | self._extremes()
 
     def panels(self) -> list[Panel]:
         """Draw each amplitude."""
@@ -101,7 +105,8 @@ class RWST(MorletDescriptor[ReducedScattering]):
     """The reduced wavelet scattering transform of images.
 
     It has the parameters of `WST2D`, and needs at least three orientations. Its features are the
-    isotropic terms, and each anisotropic amplitude times the cosine and the sine of twice its angle.
+    steps of `S1_iso` from log2 of the deviation through the scales, the other isotropic terms, each
+    anisotropic amplitude times the cosine and the sine of twice its angle, and log2 of `depth` and `height`.
     """
 
     result = ReducedScattering

@@ -29,12 +29,20 @@ from skyscat.errors import InputError, check_choice, check_count
 from skyscat.parallel import thread_count
 
 MOST_ORIENTATIONS = 32
+EXTREMES: dict[str, tuple[str, ...]] = {"depth": (), "height": ()}
 _FOOTPRINT = math.sqrt(2) * morlet.SIGMA  # the long axis of the finest wavelet's power, for 8 orientations
 _LEAST_SHARE = 0.05  # of a local window that must be present
 
 
 class MorletStatistics(Statistics):
-    """Statistics that are labelled by the scales and orientations of Morlet wavelets."""
+    """Statistics that are labelled by the scales and orientations of Morlet wavelets.
+
+    Attributes
+    ----------
+    depth, height
+        How many deviations the image's least value lies below its mean, and its greatest above.
+
+    """
 
     @property
     def coordinates(self) -> Coordinates:
@@ -47,6 +55,10 @@ class MorletStatistics(Statistics):
             "angle": ("l", np.degrees(morlet.angles(count))),
             **{a: (a, np.array(c)) for a, c in zip("yx", self.settings.get("local", ()), strict=False)},
         }
+
+    def _extremes(self) -> Terms:
+        """Give what scaling an image from 0 to 1 would keep of its histogram."""
+        return {name: (np.log2(self.arrays[name]), ()) for name in EXTREMES}
 
     def _level(self, by: str) -> Array:
         """Give the logarithm of what the first order is divided by."""
@@ -76,7 +88,7 @@ class Scattering2D(MorletStatistics):
     """
 
     kind = "wst2d"
-    AXES: ClassVar = {"S1": ("j", "l"), "S2": ("pair", "l1", "l2"), "coverage": ("j",)}
+    AXES: ClassVar = {"S1": ("j", "l"), "S2": ("pair", "l1", "l2"), "coverage": ("j",)} | EXTREMES
     COEFFICIENTS = ("S0", "S1", "S2")
 
     def normalized(self, *, by: str = "mean", dirac: bool = False) -> Self:
@@ -108,7 +120,7 @@ class Scattering2D(MorletStatistics):
     def _features(self) -> Terms:
         level = self._level("deviation")[..., None, None]
         first, second = _logarithms(self.S1, self.S2, self.j1)
-        return {"S1": (first - level, self.AXES["S1"]), "S2": (second, self.AXES["S2"])}
+        return {"S1": (first - level, self.AXES["S1"]), "S2": (second, self.AXES["S2"])} | self._extremes()
 
     def panels(self) -> list[Panel]:
         """Draw S1 for each orientation, and S2 / S1 averaged over orientations."""
@@ -182,6 +194,9 @@ class MorletDescriptor(Descriptor[Result]):
         if cascade.centres:
             level = cascade.local_level(group.values) * deviation + group.mean[:, None, None]
             arrays |= {"S0": level, "deviation": np.broadcast_to(deviation, level.shape)}
+        for name, sign in zip(EXTREMES, (-1, 1), strict=True):
+            extreme = (sign * group.values).max(axis=(1, 2)).reshape(deviation.shape)
+            arrays[name] = np.broadcast_to(extreme, first.shape[:-2])
         return arrays | {
             "S1": first * deviation[..., None, None],
             "S2": second * deviation[..., None, None, None],
@@ -191,7 +206,7 @@ class MorletDescriptor(Descriptor[Result]):
 class WST2D(MorletDescriptor[Scattering2D]):
     """The wavelet scattering transform of images, to second order, with Morlet wavelets.
 
-    Its features are log2 of S1 over the image's deviation, and of S2 over S1.
+    Its features are log2 of S1 over the image's deviation, of S2 over S1, and of `depth` and `height`.
 
     Parameters
     ----------

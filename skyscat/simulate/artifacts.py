@@ -35,7 +35,8 @@ def _waves(shape: tuple[int, ...], amplitude: Span, period: Span, seed: Any) -> 
     _check_span("period, in pixels,", period, 2)
     random, (rows, columns) = np.random.default_rng(seed), np.indices(shape[-2:], sparse=True)
     height, length, angle, phase = (
-        random.uniform(*span, (*shape[:-2], 1, 1)) for span in (amplitude, period, (0, np.pi), (0, 2 * np.pi))
+        random.uniform(low, high, (*shape[:-2], 1, 1))
+        for low, high in (amplitude, period, (0, np.pi), (0, 2 * np.pi))
     )
     distance = rows * np.sin(angle) + columns * np.cos(angle)
     return np.asarray(height * np.sin(2 * np.pi * distance / length + phase))

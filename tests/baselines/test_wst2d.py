@@ -173,3 +173,16 @@ def test_isotropic_fields_give_no_outliers():
     assert abs((features - features.mean(axis=0)) / features.std(axis=0)).max() < 6
     directed = ["aniso" in name for name in fits.names_of_features()]
     assert (abs(features.mean(axis=0)) < 4 * features.std(axis=0) / np.sqrt(200))[directed].all()
+
+
+@pytest.mark.parametrize("descriptor", [WST2D(2, 4), RWST(2, 4)])
+def test_the_last_features_are_the_extremes_of_the_visible_pixels(descriptor):
+    image, mask = np.exp(fbm((32, 32), 3)), np.indices((32, 32))[0] < 24
+    seen = image[mask]
+    expected = np.log2([seen.mean() - seen.min(), seen.max() - seen.mean()]) - np.log2(seen.std())
+    assert_allclose(descriptor.transform(np.where(mask, image, 1e9), mask=mask)[-2:], expected)
+
+
+def test_the_steps_of_the_reduction_sum_to_its_levels():
+    result = RWST(3)(fbm((32, 32), 3))
+    assert_allclose(result.features()[:3].cumsum(), result.S1_iso - np.log2(result.deviation))
