@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that each program pays only for the libraries it needs.
 _HOMES = {
     "AngularPowerSpectrum": "baselines.angular",
+    "CNN": "baselines.cnn",
     "Coefficients": "covariance.coefficients",
     "DeltaVariance": "baselines.deltavariance",
     "Distance": "covariance.distance",
@@ -15,6 +16,7 @@ _HOMES = {
     "LDA": "learn.lda",
     "PowerSpectrum": "baselines.spectrum",
     "RWST": "baselines.rwst",
+    "Regressor": "learn.regression",
     "ScatCov": "covariance.scatcov",
     "SkyClassifier": "learn.classifier",
     "SkyMap": "io.skymap",
@@ -35,6 +37,7 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from skyscat.baselines.angular import AngularPowerSpectrum as AngularPowerSpectrum
+    from skyscat.baselines.cnn import CNN as CNN
     from skyscat.baselines.deltavariance import DeltaVariance as DeltaVariance
     from skyscat.baselines.rwst import RWST as RWST
     from skyscat.baselines.spectrum import PowerSpectrum as PowerSpectrum
@@ -53,6 +56,7 @@ if TYPE_CHECKING:
     from skyscat.io.skymap import SkyMap as SkyMap
     from skyscat.learn.classifier import SkyClassifier as SkyClassifier
     from skyscat.learn.lda import LDA as LDA
+    from skyscat.learn.regression import Regressor as Regressor
     from skyscat.loading import load as load
     from skyscat.masks import disc_mask as disc_mask
     from skyscat.masks import galactic_cut as galactic_cut
