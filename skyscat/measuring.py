@@ -80,9 +80,8 @@ class Measurement:
 
     def __call__(self, file: MapFile) -> tuple[Coefficients, dict[str, Any]]:
         """Measure one file, and give its record too."""
-        prepare = self._sphere if self.descriptor.geometry == "healpix" else self._flat
+        fields, mask = self.prepared(file)
         with about(file):
-            fields, mask = prepare([file] if self.other is None else [file, self.other])
             c = self.descriptor(*fields, mask=mask, cells=self.cells, jackknife=self.jackknife)
         record, origin = file.record(), getattr(fields[0], "origin", None)
         if origin and origin.column:
@@ -91,6 +90,12 @@ class Measurement:
         if self.harmonics is not None:
             return c.fft_ang(self.harmonics), record
         return c.iso_mean() if self.iso else c, record
+
+    def prepared(self, file: MapFile) -> tuple[list[Any], Any]:
+        """Read and treat one file, and the other if there is one. Gives the fields and their mask."""
+        prepare = self._sphere if self.descriptor.geometry == "healpix" else self._flat
+        with about(file):
+            return prepare([file] if self.other is None else [file, self.other])
 
     def _sphere(self, files: list[MapFile]) -> tuple[list[Any], Any]:
         skies, weights = [], []

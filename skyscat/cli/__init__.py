@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from skyscat import __version__
-from skyscat.cli import learn, simulate, stats
+from skyscat.cli import learn, simulate, stats, synthesize
 from skyscat.cli.console import note
 from skyscat.errors import InputError
 
@@ -17,7 +17,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (simulate.demo, stats.stats, simulate.simulate, learn.train, learn.classify):
+for command in (
+    simulate.demo,
+    stats.stats,
+    simulate.simulate,
+    learn.train,
+    learn.classify,
+    synthesize.synthesize,
+):
     app.command()(command)
 
 

@@ -11,6 +11,7 @@ from skyscat.errors import InputError, check_count
 from skyscat.tensors import like
 
 EMPHASIS = 0.5  # a scale counts as this power of its number of pixels
+FEW_PIXELS = 100  # below this, a scale's coefficients would fix its every pixel
 
 
 class Distance:
@@ -18,7 +19,9 @@ class Distance:
 
     Each difference is relative to the largest value that the target's power allows for that
     entry, so that every statistic counts alike. Finer scales, which are better measured, count
-    more. Entries where the target is NaN or has no power are left out. A batch gives its mean.
+    more. At scales of few pixels only the mean S2 counts, or a match would be a copy. Entries
+    where the target is NaN or has no power are left out, as is S0. A batch gives
+    its mean.
 
     Parameters
     ----------
@@ -42,7 +45,9 @@ class Distance:
         self.settings, self.compression = target.settings, compression
         wanted = self._compressed(target.numpy())
         with np.errstate(divide="ignore", invalid="ignore"):
-            weights = _weights((power or target).numpy())
+            weights, coarse = _weights((power or target).numpy())
+        self._coarse = np.flatnonzero(np.isfinite(coarse))
+        self._power, self._power_weights = wanted.iso_mean().S2[self._coarse], coarse[self._coarse]
         arrays: dict[str, Any] = {}
         for name, array in wanted.statistics.items():
             row = weights[name.rstrip("P")].reshape(-1, *[1] * (array.ndim - 1)) / array[0].size
@@ -55,7 +60,10 @@ class Distance:
         """Give the distance, as a tensor if the coefficients are tensors."""
         self.settings.check_comparable(c.settings)
         found = self._compressed(c).flatten()[..., self._used]
-        return (like(self._weights, found) * (found - like(self._values, found)) ** 2).sum(axis=-1).mean()
+        coarse = c.S2[..., self._coarse, :].mean(axis=-1)
+        return _squares(found, self._values, self._weights) + _squares(
+            coarse, self._power, self._power_weights
+        )
 
     def _compressed(self, c: Coefficients) -> Coefficients:
         if isinstance(self.compression, str):
@@ -63,18 +71,23 @@ class Distance:
         return c if self.compression is None else c.fft_ang(self.compression)
 
 
-def _weights(c: Coefficients) -> dict[str, Array]:
-    """Give the weight of each row of each statistic. Bounds are Cauchy and Schwarz's."""
+def _squares(found: Any, wanted: Array, weights: Array) -> Any:
+    return (like(weights, found) * (found - like(wanted, found)) ** 2).sum(axis=-1).mean()
+
+
+def _weights(c: Coefficients) -> tuple[dict[str, Array], Array]:
+    """Give the weight of each row of each statistic, and of each scale's mean S2; NaN to leave it out."""
     (p3, p2), (t3, t2, t1) = c.pairs.T, c.triples.T
     power, moduli = abs(c.S2).mean(axis=-1), np.zeros((c.settings.scales,) * 2)
     moduli[p3, p2] = abs(np.einsum("taab->tab", c.S4[t1 == t2])).mean(axis=(1, 2))
     counts = c.settings.pixel_counts
-    share = (counts / counts[0]) ** EMPHASIS
-    variance = c.S0[1] ** 2 * counts[0] * np.nan_to_num(c.sky_fraction[0], nan=1)
-    return {
-        "S0": 0.1 / np.array([variance, c.S0[1] ** 2]),
+    share, few = (counts / counts[0]) ** EMPHASIS, counts < min(FEW_PIXELS, counts[0])
+    coarse, share = np.where(few, share / power**2, np.nan), np.where(few, np.nan, share)
+    rows = {
+        "S0": np.full(2, np.nan),
         "S1": share / power,
         "S2": share / power**2,
         "S3": share[p3] / (power[p3] * moduli[p3, p2] * (p3 + 1)),
         "S4": share[t3] / (moduli[t3, t2] * moduli[t3, t1] * (t3 + 1)),
     }
+    return rows, coarse

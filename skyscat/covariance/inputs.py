@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat._typing import Array, PathLike
 from skyscat.errors import InputError, about
 from skyscat.io.maps import read_mask
 from skyscat.io.missing import as_floats
 from skyscat.io.skymap import SkyMap
-from skyscat.masks import as_weights, weights_for
+from skyscat.masks import as_weights, check_frames, weights_for
 
 
 class Batch(NamedTuple):
@@ -76,10 +76,14 @@ def _bare(data: Any, axes: int, what: str) -> Array:
     return values
 
 
+def _mask_file(path: PathLike, maps: list[SkyMap], nside: int, nest: bool | None) -> SkyMap:
+    mask = read_mask(path, nest=nest, nside=nside)
+    for sky in maps:
+        check_frames(mask, sky, path)
+    return mask
+
+
 def _sphere_mask(mask: Any, nside: int, frame: str | None, nest: bool | None, wanted: bool) -> Array:
-    if isinstance(mask, str | os.PathLike):
-        with about(mask):
-            return _sphere_mask(read_mask(mask, nest=nest), nside, frame, nest, wanted)
     if maps := _skymaps(mask):
         return _ordered(_joined(mask, [weights_for(m, nside, frame) for m in maps]), True, wanted)
     weights, nest = as_weights(_bare(mask, 1, "the mask")), _stated(nest, "the mask")
@@ -111,6 +115,8 @@ def gather(geometry: str, data: list[Any], mask: Any, nest: bool | None, *, need
         units = {m.unit for found in maps for m in found}
         frame, unit = next(iter(frames), None), units.pop() if len(units) == 1 else None
         nside = healpix.nside_of(arrays[0].shape[-1])
+        if isinstance(mask, str | os.PathLike):
+            mask = _mask_file(mask, maps[0], nside, nest)
         arrays += [] if mask is None else [_sphere_mask(mask, nside, frame, nest, order)]
     else:
         arrays = [_bare(field, axes, "the field") for field in data]

@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from skyscat import pixels as healpix
 from skyscat._typing import Array, PathLike
 from skyscat.errors import InputError, about, check_choice, listed
 from skyscat.io import keywords
 from skyscat.io.cadence import TIME_COLUMNS, on_even_grid
 from skyscat.io.containers import Choice, Stored, choose, choose_plane, open_stored
+from skyscat.io.output import new_file
 
 _NAMES = {1: "a series", 2: "an image", 3: "a cube"}
 
@@ -101,3 +104,14 @@ def _could_be_map(stored: Stored) -> bool:
     if keywords.is_healpix(stored) or keywords.is_harmonic(stored) or keywords.index_column(stored):
         return True
     return keywords.pixel_axis(stored.shape) is not None and healpix.is_count(max(stored.shape))
+
+
+def write_field(path: PathLike, values: Array, *, overwrite: bool = False) -> None:
+    """Write an array as ``.npy`` if the name says so, otherwise as a FITS image."""
+    with new_file(path, overwrite=overwrite) as draft:
+        if draft.suffix == ".npy":
+            np.save(draft, values, allow_pickle=False)
+        else:
+            from astropy.io import fits
+
+            fits.writeto(draft, values)

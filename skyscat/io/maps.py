@@ -75,6 +75,7 @@ def read_undegraded(
             if not keywords.is_healpix(stored) and len(stored.shape) == 1:
                 advice += ", or --geometry 1d if it is a series"
             values, nest = _pixels(stored, column), _nest(stored, nest, advice)
+            origin = origin._replace(nest=nest)
             if own := _odd_nside(values, nest):
                 if nside is None or nside > own:
                     advice = f"resample it with --nside {1 << own.bit_length() - 1} (nside=) or lower"
@@ -249,16 +250,24 @@ def _multi_order_mask(stored: Stored, column: str, nside: int | None) -> Array:
     return np.asarray(means * resampling.covered(ranges[weights > 0], nside))
 
 
-def write_map(path: PathLike, maps: SkyMap | Mapping[str, SkyMap], *, overwrite: bool = False) -> None:
-    """Write a map, or named maps of one nside as columns, as NESTED HEALPix FITS.
+def write_map(
+    path: PathLike, maps: SkyMap | Mapping[str, SkyMap], *, nest: bool = True, overwrite: bool = False
+) -> None:
+    """Write a map, or named maps of one nside as columns, as NESTED or RING HEALPix FITS.
 
     Missing pixels become UNSEEN.
     """
-    write_tables(path, [({"VALUE": maps} if isinstance(maps, SkyMap) else maps, {})], overwrite=overwrite)
+    write_tables(
+        path, [({"VALUE": maps} if isinstance(maps, SkyMap) else maps, {})], overwrite=overwrite, nest=nest
+    )
 
 
 def write_tables(
-    path: PathLike, tables: Sequence[tuple[Mapping[str, SkyMap], Mapping[str, str]]], *, overwrite: bool
+    path: PathLike,
+    tables: Sequence[tuple[Mapping[str, SkyMap], Mapping[str, str]]],
+    *,
+    overwrite: bool,
+    nest: bool = True,
 ) -> None:
     """Write an HDU for each set of named maps, with more keywords for its header.
 
@@ -271,13 +280,16 @@ def write_tables(
         first = next(iter(maps.values()))
         if any((sky.nside, sky.frame) != (first.nside, first.frame) for sky in maps.values()):
             raise InputError("the maps of one table must have one nside and one frame")
-        values = [np.where(np.isnan(sky.values), UNSEEN, sky.values) for sky in maps.values()]
+        ordered = (sky.values if nest else sky.ring() for sky in maps.values())
+        values = [np.where(np.isnan(column), UNSEEN, column) for column in ordered]
         layout = [(_ascii(name), sky.values.dtype) for name, sky in maps.items()]
         table = fits.BinTableHDU(np.rec.fromarrays(values, layout))
         header = table.header
         for column, sky in zip(table.columns, maps.values(), strict=True):
             column.unit = sky.unit and _ascii(sky.unit)
-        header.update(PIXTYPE="HEALPIX", ORDERING="NESTED", NSIDE=first.nside, INDXSCHM="IMPLICIT")
+        header.update(
+            PIXTYPE="HEALPIX", ORDERING="NESTED" if nest else "RING", NSIDE=first.nside, INDXSCHM="IMPLICIT"
+        )
         header.update(FIRSTPIX=0, LASTPIX=len(first.values) - 1, OBJECT="FULLSKY", BAD_DATA=UNSEEN)
         header.update({"COORDSYS": _COORDSYS[first.frame]} if first.frame else {})
         header.update({key: _ascii(text) for key, text in cards.items()})

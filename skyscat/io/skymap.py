@@ -15,11 +15,12 @@ if TYPE_CHECKING:
 
 
 class Origin(NamedTuple):
-    """How a map was read: its column, those passed over by default, and whether its frame was given."""
+    """How a map was read: its column, those passed over, whether its frame was given, and its ordering."""
 
     column: str
     passed_over: tuple[str, ...]
     frame_given: bool
+    nest: bool = True
 
 
 class SkyMap:

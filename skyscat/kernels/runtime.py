@@ -11,6 +11,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,12 +63,18 @@ class _CheckedFiles(IndexDataCacheFile):
         return None
 
 
+@functools.cache
+def _stamp(folder: Path) -> list[int]:
+    """Give a checksum of each module of a folder: a kernel holds the code of helpers from several."""
+    return [zlib.crc32(path.read_bytes()) for path in sorted(folder.glob("*.py"))]
+
+
 class _SharedCache(FunctionCache):
     """A disk cache that any number of processes may fill at once."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp()
+        stamp = _stamp(Path(__file__).parent), _stamp(Path(function.__code__.co_filename).parent)
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def save_overload(self, sig: Any, data: Any) -> None:
@@ -103,7 +110,7 @@ def _claim(_: Any, counter: Any, index: Any) -> Any:
 _next_job: Any = intrinsic(_claim)
 
 
-@allocating_helper
+@helper
 def jobs(counter: Array, count: int) -> Iterator[int]:
     """Yield this thread's share of ``range(count)``."""
     threads, stride = counter.shape

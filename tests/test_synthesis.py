@@ -1,0 +1,181 @@
+import contextlib
+import io
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import healpy as hp
+import numpy as np
+import pytest
+import torch
+from fields import gaussian_skies, skewed
+
+import skyscat
+from skyscat import Distance, InputError, ScatCov, SkyMap, synthesize
+from skyscat.cli import main
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+
+
+def lognormal(nside, seed=0):
+    sky = gaussian_skies(nside, 1, slope=1.5, seed=seed)[0]
+    return np.exp(0.5 * sky / sky.std())
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_foscat_finds_the_targets_statistics(data, tmp_path):
+    from foscat import scat_cov
+
+    target = skyscat.read_map(data / "sky/LSS_map_nside128.npy", nest=True, nside=32).values
+    made = synthesize(target, ScatCov(nest=True, wavelet="foscat"))
+    with contextlib.redirect_stdout(io.StringIO()):
+        both = scat_cov.funct(TEMPLATE_PATH=str(tmp_path)).eval(np.array([made, target]))
+    s2, s4 = both.S2.numpy()[:, 0, :4], both.S4.numpy()[:, 0, :20]
+    assert abs(s2[0] / s2[1] - 1).max() < 0.02 and error(*s4) < 0.05
+    assert abs(np.corrcoef(made, target)[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize(("geometry", "shape"), [("healpix", (3072,)), ("2d", (60, 75)), ("1d", (3000,))])
+def test_a_new_field_has_the_statistics_units_and_level(geometry, shape):
+    target = 1e20 * (lognormal(32)[: np.prod(shape)].reshape(shape) + 5)
+    scat = ScatCov(geometry, nest=True, scales=2)
+    made, history = synthesize(target, scat, 80, return_history=True)
+    found, expected = scat(made), scat(target)
+    assert made.shape == shape and history[-1] < 0.05 * history[0]
+    np.testing.assert_allclose(found.S2, expected.S2, rtol=0.03)
+    assert error(found.S4, expected.S4) < 0.1
+    np.testing.assert_allclose([made.mean(), made.std()], [target.mean(), target.std()], rtol=0.03)
+    assert abs(np.corrcoef(np.diff(made.ravel()), np.diff(target.ravel()))[0, 1]) < 0.15
+
+
+@pytest.mark.parametrize(("compression", "compress"), [("iso", "iso_mean"), (1, "fft_ang")])
+def test_compressed_statistics_of_a_ring_map(compression, compress):
+    target, scat = hp.reorder(lognormal(16), n2r=True), ScatCov(nest=False, scales=3)
+    made = synthesize(target, scat, 80, compression=compression)
+    found, expected = (getattr(scat(field), compress)() for field in (made, target))
+    assert error(found.S2, expected.S2) < 0.02 and error(found.S4, expected.S4) < 0.1
+
+
+def test_seeds_repeat_and_no_global_state_changes():
+    target, before = (
+        SkyMap(lognormal(8), nest=True, unit="K"),
+        (torch.get_rng_state(), torch.get_num_threads()),
+    )
+    steps = []
+    first, second = synthesize(
+        target, iterations=5, seed=3, count=2, progress=lambda *step: steps.append(step)
+    )
+    np.testing.assert_array_equal(synthesize(target, iterations=5, seed=3).values, first.values)
+    assert first.unit == "K" and not np.allclose(first.values, second.values) and steps[-1] == (10, 10)
+    assert torch.equal(before[0], torch.get_rng_state()) and before[1] == torch.get_num_threads()
+
+
+def test_a_masked_target_gives_a_full_sky_or_has_its_holes_filled():
+    truth, scat = lognormal(32), ScatCov(nest=True, scales=3)
+    mask = skyscat.disc_mask(32, [(0, 30, 35), (180, -20, 35)]).values
+    target = np.where(mask, truth, np.nan)
+    whole, filled = (synthesize(target, scat, 50, fill_holes=fill) for fill in (False, True))
+    np.testing.assert_allclose(scat(whole).S2, scat(target).S2, rtol=0.05)
+    np.testing.assert_allclose(whole.std(), np.nanstd(target), rtol=0.05)
+    np.testing.assert_array_equal(filled[mask > 0], truth[mask > 0])
+    np.testing.assert_allclose(
+        scat(filled, mask=1 - mask).iso_mean().S2[:2], scat(target).iso_mean().S2[:2], rtol=0.3
+    )
+    np.testing.assert_array_equal(synthesize(1e6 * (1 - mask) + truth * mask, scat, 50, mask=mask), whole)
+
+
+def test_a_loss_of_ones_own_sees_the_targets_units():
+    target = torch.tensor(1e3 * skewed(768))
+    made = synthesize(target, ScatCov(nest=False), 30, loss=lambda field: ((field - 2 * target) ** 2).mean())
+    assert torch.allclose(made, 2 * target, rtol=1e-3)
+
+
+def test_distance_is_zero_at_the_target_and_free_of_units():
+    scat, (x, y) = ScatCov(nest=True), skewed((2, 3072))
+    assert Distance(scat(x))(scat(x)) == 0
+    np.testing.assert_allclose(
+        Distance(scat(1e-9 * x))(scat(1e-9 * y)), Distance(scat(x))(scat(y)), rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "cause"),
+    [
+        (np.ones(768), {}, "constant"),
+        (skewed((2, 768)), {}, "one field"),
+        (skewed(768), {"fill_holes": True}, "no holes"),
+        (skewed(768), {"compression": "fft"}, "compression"),
+        (skewed(768), {"loss": lambda field: field}, "one finite number"),
+        (skewed(768), {"iterations": 0}, "iterations"),
+    ],
+)
+def test_bad_requests(target, options, cause):
+    with pytest.raises(InputError, match=cause):
+        synthesize(target, ScatCov(nest=True), **options)
+
+
+def test_the_command_keeps_ordering_units_and_observed_pixels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ring = hp.reorder(lognormal(16), n2r=True)
+    hp.write_map("in.fits", ring, coord="G", column_units="mag", dtype=float)
+    command = "synthesize in.fits --galactic-cut 15 --fill-holes --transform log -n 3 --iterations 5 -o"
+    assert main([*command.split(), "out.fits", "--history", "loss.csv"]) == 0
+    made, header = hp.read_map("out.fits", field=None, nest=None, h=True)
+    kept = abs(hp.pix2vec(16, np.arange(3072))[2]) > 0.26
+    assert (dict(header)["ORDERING"], dict(header)["TUNIT1"]) == ("RING", "mag")
+    assert (made[:, kept] == ring[kept]).all() and (made > 0).all() and (made[0] != made[1]).any()
+    assert Path("loss.csv").read_text().startswith("realisation,evaluation,loss")
+    if launcher := shutil.which("mpiexec", path=Path(sys.executable).parent):
+        ranks = [launcher, "-n", "2", sys.executable, "-m", "skyscat"]
+        subprocess.run([*ranks, *command.split(), "shared.fits"], check=True, timeout=300)
+        np.testing.assert_array_equal(hp.read_map("shared.fits", field=None, nest=None), made)
+
+
+def test_the_command_takes_an_image(tmp_path):
+    image = skewed((30, 40))
+    np.save(tmp_path / "in.npy", image)
+    assert (
+        main(
+            [
+                "synthesize",
+                str(tmp_path / "in.npy"),
+                "-o",
+                str(tmp_path / "out.fits"),
+                "--transform",
+                "rank",
+                "--iterations",
+                "20",
+            ]
+        )
+        == 0
+    )
+    made = skyscat.read_field(tmp_path / "out.fits")
+    assert made.shape == image.shape and made.min() >= image.min()
+    np.testing.assert_allclose(np.median(made), np.median(image), rtol=0.1)
+
+
+def test_separation_beats_a_wiener_filter():
+    script, truth, scat = (
+        runpy.run_path(SCRIPTS / "separate_dust.py"),
+        lognormal(32),
+        ScatCov(nest=True, scales=2),
+    )
+    noise, *noises = 0.4 * np.random.default_rng(1).standard_normal((17, len(truth)))
+    estimates = (
+        script["separate"](scat, truth + noise, np.array(noises), 3),
+        script["wiener"](truth + noise, noises),
+    )
+    ours, filtered = (script["errors"](scat, estimate, truth) for estimate in estimates)
+    assert ours[1] < filtered[1] and ours[2] < filtered[2]
+
+
+def test_minkowski_functionals_count_islands():
+    islands = SkyMap(1 - skyscat.disc_mask(32, [(45, 10, 10), (135, -10, 8), (225, 70, 9)]).values, nest=True)
+    area, _, euler = runpy.run_path(SCRIPTS / "synthesis.py")["minkowski"](islands, np.array([0.5]))
+    np.testing.assert_allclose([area[0], euler[0] * 12 * 32**2], [islands.values.mean(), 3], rtol=1e-5)
