@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat._typing import Array
-from skyscat.covariance import axes
+from skyscat.covariance import axes, texture
 from skyscat.covariance.coefficients import Coefficients
+from skyscat.covariance.inputs import Batch
 from skyscat.covariance.settings import Settings
+from skyscat.errors import InputError
 
 WIDEST_GAP = 3  # between the scales of one feature: wider couplings are weak and noisy
+CONTRAST = "contrast"  # the last column, but for cells; it is NaN unless asked for
 LEAST_PIXELS = 16  # of weight behind a scale; in a cell, a quarter of the cell is enough
 
 
@@ -53,11 +56,18 @@ def _families(scales: int, orientations: int) -> list[_Family]:
 
 
 def feature_table(settings: Settings) -> FeatureTable:
-    """Describe the columns of `invariant_features`."""
+    """Describe the columns of `invariant_features` and of `ScatCov.features`."""
     families = _families(settings.scales, settings.orientations)
     names = [f"{name}[{a},{b}]" for name, scales in families for a, b in scales]
-    finest, coarsest = np.concatenate([family.scales for family in families]).T
-    return FeatureTable(names, finest, coarsest)
+    # Those of the pixels count as the finest scale's: resampling a map changes them most.
+    extra = [*(texture.NAMES if _has_texture(settings) else ()), *([] if settings.cells else [CONTRAST])]
+    scales = [*(family.scales for family in families), np.zeros((len(extra), 2), int)]
+    return FeatureTable(names + extra, *np.concatenate(scales).T)
+
+
+def _has_texture(settings: Settings) -> bool:
+    """Tell whole maps and images from series, and from cells, whose texture would betray their place."""
+    return settings.geometry != "1d" and not settings.cells
 
 
 def _triple(j3: Array, j2: Array, j1: Array) -> Array:
@@ -94,15 +104,44 @@ def _evaluate(c: Coefficients, name: str, a: Array, b: Array) -> Array:
     return np.asarray(terms.mean(axis=(-2, -1)))
 
 
-def invariant_features(c: Coefficients) -> Array:
+def _contrasts(batch: Batch) -> Array:
+    """Give the logarithm of each field's deviation over its mean."""
+    from skyscat.kernels.moments import moments
+
+    fields, masks = batch.fields[0], batch.masks
+    pairs = zip(batch.picks[0], batch.picks[-1], strict=True)
+    found = [moments(fields[i, None], None if masks is None else masks[m, None]) for i, m in pairs]
+    mean, deviation = np.concatenate(found).T[:2]
+    if (mean <= 0).any():
+        raise InputError("contrast=True needs fields with a positive mean")
+    return np.asarray(np.log(deviation / mean).reshape(batch.leading))
+
+
+def invariant_features(c: Coefficients, batch: Batch | None = None, *, contrast: bool = False) -> Array:
     """Give ``[..., feature]`` for the raw coefficients of one field.
 
-    A feature is NaN where one of its scales has too little sky, or no power.
+    A feature is NaN where one of its scales has too little sky, or no power. Those of the pixels
+    are NaN without the `batch` that was measured: the texture and, if asked for, the `contrast`.
+
+    Raises
+    ------
+    InputError
+        If the contrast is asked of a field whose mean is not positive.
+
     """
     settings, table = c.settings, feature_table(c.settings)
     with np.errstate(divide="ignore", invalid="ignore"):
         families = _families(settings.scales, settings.orientations)
-        features = np.concatenate([_evaluate(c, name, *scales.T) for name, scales in families], axis=-1)
+        parts = [_evaluate(c, name, *scales.T) for name, scales in families]
+        if batch and _has_texture(settings):
+            parts.append(texture.texture_features(batch))
+        found, features = (
+            np.concatenate(parts, axis=-1),
+            np.full((*c.S0.shape[:-1], len(table.names)), np.nan),
+        )
+        features[..., : found.shape[-1]] = found
+        if batch and contrast and not settings.cells:
+            features[..., -1] = _contrasts(batch)
     pixels = settings.pixel_counts
     if settings.cells:
         least = np.minimum(LEAST_PIXELS * 12 * settings.cells**2 / pixels, 0.25)

@@ -47,6 +47,8 @@ class ScatCov(Estimator):
         "cpu", "cuda" or "cuda:N". Default: that of a tensor, otherwise "cpu".
     foscat_options
         More arguments for foscat's ``funct`` and its ``eval``, on its engine.
+    contrast
+        Add log(deviation / mean) to the features. It depends on the field's zero level.
 
     """
 
@@ -63,6 +65,7 @@ class ScatCov(Estimator):
         engine: str = "native",
         device: str | None = None,
         foscat_options: dict[str, Any] | None = None,
+        contrast: bool = False,
     ) -> None:
         self.geometry = geometry
         self.orientations = orientations
@@ -74,6 +77,7 @@ class ScatCov(Estimator):
         self.engine = engine
         self.device = device
         self.foscat_options = foscat_options
+        self.contrast = contrast
 
     def __call__(
         self,
@@ -177,6 +181,21 @@ class ScatCov(Estimator):
             cells = check_nside(check_count("cells", cells, 1))
         return Settings(self.geometry, (), orientations, 0, wavelet, int(size), self.engine, dtype, cells)
 
+    def features(
+        self, field: Any, *, mask: Any = None, cells: int | None = None
+    ) -> tuple[Coefficients, Array]:
+        """Give the coefficients, and the features ``[..., feature]`` that `feature_table` describes.
+
+        A feature is NaN where it has too little sky, and so is the contrast unless it is asked for.
+        """
+        check_choice("contrast", self.contrast, (True, False))
+        if self.contrast and cells:
+            raise InputError("contrast=True is for whole maps, and cannot be combined with cells")
+        field, mask = as_numpy(stacked(field)), as_numpy(stacked(mask))
+        coefficients = self(field, mask=mask, cells=cells)
+        batch = None if cells else gather(self.geometry, [field], mask, self.nest, need_nest=False)
+        return coefficients, invariant_features(coefficients, batch, contrast=self.contrast)
+
     def fit(self, fields: Any, labels: Any = None, *, mask: Any = None) -> Self:
         """Learn the features' names, and their means, which stand in where a scale has no sky."""
         self.fit_transform(fields, mask=mask)
@@ -184,8 +203,8 @@ class ScatCov(Estimator):
 
     def fit_transform(self, fields: Any, labels: Any = None, *, mask: Any = None) -> Array:
         """Do `fit` and `transform` in one pass."""
-        coefficients = self(fields, mask=mask).numpy()
-        features = invariant_features(coefficients)
+        coefficients, features = self.features(fields, mask=mask)
+        features = self._wanted(features)
         rows = features.reshape(-1, features.shape[-1])
         self.settings_ = coefficients.settings
         self.means_ = np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0).clip(1)
@@ -193,14 +212,17 @@ class ScatCov(Estimator):
 
     def transform(self, fields: Any, *, mask: Any = None) -> Array:
         """Give ``[..., feature]``: finite features, free of units, zero level and rotation."""
-        coefficients = self(fields, mask=mask).numpy()
+        coefficients, features = self.features(fields, mask=mask)
         if hasattr(self, "settings_"):
             self.settings_.check_comparable(coefficients.settings)
-        features = invariant_features(coefficients)
+        features = self._wanted(features)
         return np.where(np.isnan(features), getattr(self, "means_", 0.0), features)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Name the columns of `transform`, after `fit`."""
         if not hasattr(self, "settings_"):
             raise InputError("the features depend on the size of the fields: call fit first")
-        return np.array(feature_table(self.settings_).names, object)
+        return self._wanted(np.array(feature_table(self.settings_).names, object))
+
+    def _wanted(self, columns: Array) -> Array:
+        return columns if self.contrast else columns[..., :-1]

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from skyscat._typing import Array
-from skyscat.covariance.features import invariant_features
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, about
 from skyscat.io.skymap import SkyMap
@@ -123,10 +122,10 @@ class Description:
                     "its mask shares no sky with those of the other classes, "
                     "so the masks alone would tell the classes apart"
                 )
-            c = self.survey.descriptor(sky, mask=mask, cells=self.survey.cells)
+            c, features = self.survey.descriptor.features(sky, mask=mask, cells=self.survey.cells)
         fractions = np.atleast_2d(c.sky_fraction)
         return {
-            "features": np.atleast_2d(invariant_features(c)),
+            "features": np.atleast_2d(features),
             "exposure": fractions[:, 0],
             "sky": footprint.reshape(len(fractions), -1).mean(axis=1, dtype=float),
             "footprint": np.r_[fractions.mean(axis=0), footprint.reshape(12, -1).mean(axis=1, dtype=float)],
