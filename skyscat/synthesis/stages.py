@@ -76,9 +76,8 @@ def planned(
         batch.nest if descriptor.geometry == "healpix" else None,
     )
     values, *given = (field.reshape(batch.shape).astype(float) for field in batch.fields)
-    weights = ~is_missing(values) * (
-        1.0 if batch.masks is None else batch.masks.reshape(batch.shape).astype(float)
-    )
+    weights = np.where(is_missing(values), 0.0, 1.0)
+    weights *= 1 if batch.masks is None else batch.masks.reshape(batch.shape)
     seen = weights > 0
     if fill_holes and seen.all():
         raise InputError("there are no holes to fill: give a mask, or a target with missing pixels")
@@ -108,7 +107,8 @@ def _whole(scat: ScatCov, values: Array, weights: Array, compression: Any) -> St
         raise InputError("the target is constant")
     distance = Distance(target, compression)
     white = _changed(scat, scales=1)(np.random.default_rng(0).standard_normal(values.shape))
-    mean, deviation = target.S0 * [1, np.sqrt(weights.sum())]
+    mean = np.average(values, weights=weights)
+    deviation = np.sqrt(np.average((values - mean) ** 2, weights=weights))
 
     def loss(field: Any) -> Any:
         standard = (field - mean) / deviation
@@ -125,15 +125,13 @@ def _coarser(
 ) -> list[Stage]:
     """Halve the target's resolution again and again. Large scales settle there, without local minima."""
     stages: list[Stage] = []
+    least = _LEAST_PIXELS[values.ndim if nest is None else 2]
     for halvings in range(1, _MOST_STAGES):
         shape = tuple(n >> (halvings if nest is None else 2 * halvings) for n in values.shape)
-        if (
-            min(shape) < _LEAST_SIDE
-            or np.prod(shape) * weights.mean() < _LEAST_PIXELS[values.ndim if nest is None else 2]
-        ):
+        if min(shape) < _LEAST_SIDE or np.prod(shape) * weights.mean() < least:
             break
         cover = _resized(weights, shape, nest)
-        coarse = _resized(values * weights, shape, nest) / np.where(cover > 0, cover, np.nan)
+        coarse = _resized(values * weights, shape, nest) / np.where(cover > 0, cover, 1)
         lower = _changed(scat, scales=scat.scales and max(scat.scales - halvings, 1))
         try:
             stages.append(_whole(lower, coarse, cover, compression))
