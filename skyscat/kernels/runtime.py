@@ -10,6 +10,7 @@ Each job writes its own output, so results do not depend on the number of thread
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ from numba.extending import intrinsic
 
 from skyscat import __version__
 from skyscat._typing import Array
-from skyscat.parallel import thread_count
+from skyscat.parallel import launched_rank, thread_count
 
 # Waking a thread takes about as long as this many vector operations.
 _WORK_PER_THREAD = 200_000
@@ -69,6 +70,12 @@ def _stamp(folder: Path) -> list[int]:
     return [zlib.crc32(path.read_bytes()) for path in sorted(folder.glob("*.py"))]
 
 
+@functools.cache
+def _announce() -> None:
+    if launched_rank() == 0:
+        logging.getLogger("skyscat").warning("skyscat: compiling kernels; later runs will not need to")
+
+
 class _SharedCache(FunctionCache):
     """A disk cache that any number of processes may fill at once."""
 
@@ -76,6 +83,12 @@ class _SharedCache(FunctionCache):
         super().__init__(function)
         stamp = _stamp(Path(__file__).parent), _stamp(Path(function.__code__.co_filename).parent)
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        found = super().load_overload(sig, target_context)
+        if found is None:
+            _announce()
+        return found
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(OSError):

@@ -119,9 +119,10 @@ def plot_coefficients(c: Coefficients, figure: Figure) -> None:
         grid,
         f"{settings.wavelet} wavelet",
     ]
-    notes += [f"median and 68% range of {count}"] * (count > _MOST_MAPS) + ["jackknife errors"] * (
-        bool(resampled) and count <= _MOST_MAPS
-    )
+    if count > _MOST_MAPS:
+        notes.append(f"median and 68% range of {count}")
+    elif resampled and (known := np.isfinite(resampled["S2"]).reshape(-1, settings.scales).any(axis=0)).any():
+        notes.append(f"jackknife errors up to {c.wavelengths[known][-1]:.3g} {settings.scale_unit}")
     figure.suptitle(", ".join(notes))
 
 

@@ -1,0 +1,71 @@
+"""Imports point one way, and each heavy dependency has one door."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import skyscat
+
+ROOT = Path(skyscat.__file__).parent
+LAYERS = [
+    "_typing errors estimator memory parallel pixels tensors",
+    "io",
+    "kernels harmonics masks transforms work",
+    "geometry observing simulate",
+    "covariance",
+    "baselines descriptors",
+    "measuring",
+    "learn synthesis",
+    "report loading",
+    "demo",
+    "cli __main__",
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
+MODULES = [path for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
+
+
+def imports(node, inside=None):
+    """Yield each imported name, and the function that imports it, if any."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Import):
+            yield from ((alias.name, inside) for alias in child.names)
+        elif isinstance(child, ast.ImportFrom):
+            yield from ((f"{child.module}.{alias.name}", inside) for alias in child.names)
+        yield from imports(child, child.name if isinstance(child, ast.FunctionDef) else inside)
+
+
+def test_imports_point_down():
+    """A `plot` method alone may reach up, to draw."""
+    upward = []
+    for path in MODULES:
+        own = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        for name, function in imports(ast.parse(path.read_text(encoding="utf-8"))):
+            package, other, *_ = [*name.split("."), ""]
+            if package == "skyscat" and other in LEVEL.keys() - {own} and function != "plot":
+                upward += [(path.name, name)] * (LEVEL[other] > LEVEL[own])
+    assert not upward
+
+
+@pytest.mark.parametrize(("library", "door"), [("foscat", "foscat_engine.py"), ("mpi4py", "parallel.py")])
+def test_one_module_imports(library, door):
+    trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in MODULES}
+    users = {
+        path.name
+        for path, tree in trees.items()
+        for name, _ in imports(tree)
+        if name.split(".")[0] == library
+    }
+    assert users == {door}
+
+
+def test_help_imports_nothing_heavy():
+    program = "import sys, skyscat.cli; skyscat.cli.main(['--help']); print(*sys.modules)"
+    printed = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
+    assert not {"torch", "numba", "scipy", "astropy", "matplotlib", "xarray", "sklearn"} & set(
+        printed.split()
+    )
