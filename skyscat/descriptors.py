@@ -1,9 +1,11 @@
 """The descriptors, by the names that the command line and files use. None is imported until asked for."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import skyscat
-from skyscat.errors import check_choice
+from skyscat.errors import InputError, check_choice
 
 # For each name, the public class and the geometries that it describes.
 DESCRIPTORS = {
@@ -16,6 +18,7 @@ DESCRIPTORS = {
     "power-spectrum": ("PowerSpectrum", ("2d",)),
     "angular-power-spectrum": ("AngularPowerSpectrum", ("healpix",)),
 }
+FIELDS = {"healpix": "HEALPix maps", "1d": "series", "2d": "images", "3d": "cubes"}
 
 
 def descriptor_names(geometry: str | None = None) -> list[str]:
@@ -27,6 +30,22 @@ def descriptor_class(name: str) -> Any:
     """Import the class that has a name."""
     check_choice("the descriptor", name, DESCRIPTORS)
     return getattr(skyscat, DESCRIPTORS[name][0])
+
+
+def parameter_names(name: str) -> list[str]:
+    """List the parameters that a descriptor may be given."""
+    return [key for key in inspect.signature(descriptor_class(name)).parameters if key != "geometry"]
+
+
+def make_descriptor(name: str, geometry: str, parameters: Mapping[str, Any]) -> Any:
+    """Build a descriptor for some fields. A geometry or a parameter that it lacks is refused by name."""
+    known, geometries = parameter_names(name), DESCRIPTORS[name][1]
+    if geometry not in geometries:
+        own, others = " or ".join(FIELDS[g] for g in geometries), ", ".join(descriptor_names(geometry))
+        raise InputError(f"{name} describes {own}, not {FIELDS[geometry]}; use {others}, or give --geometry")
+    if unknown := [key for key in parameters if key not in known]:
+        raise InputError(f"{unknown[0]} does not apply to {name}, which takes {', '.join(known)}")
+    return descriptor_class(name)(**parameters, **({"geometry": geometry} if len(geometries) > 1 else {}))
 
 
 def descriptor_name(descriptor: object) -> str:

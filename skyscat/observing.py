@@ -10,13 +10,18 @@ import numpy as np
 
 from skyscat import pixels as healpix
 from skyscat._typing import Array, PathLike
-from skyscat.errors import InputError, check_choice
+from skyscat.errors import InputError, about, check_choice
+from skyscat.io.containers import open_stored
+from skyscat.io.fields import Layout, layout_of, read_field
 from skyscat.io.maps import read_mask, read_undegraded
+from skyscat.io.missing import as_weights, with_nan
 from skyscat.io.qualifiers import qualified
 from skyscat.io.skymap import SkyMap
 from skyscat.masks import check_cut, check_disc, check_frames, disc_mask, galactic_cut, weights_for
 from skyscat.transforms import TRANSFORMS, transformed
 from skyscat.work import digest, file_digest
+
+AXES = {"1d": 1, "2d": 2, "3d": 3}
 
 
 @dataclass(frozen=True)
@@ -47,30 +52,76 @@ class MapFile:
         return given | {"path": str(self), "sha256": self.sha256}
 
 
-Source = MapFile | SkyMap
+Field = SkyMap | Array  # an array is a series, an image or a cube
+Source = MapFile | Field
+
+
+def file_layout(file: MapFile, geometry: str | None = None) -> Layout:
+    """Do as `layout_of`, but tell cubes too: "3d" is an array of three axes of which no plane is chosen."""
+    stated = geometry or (None if file.nest is None else "healpix")
+    layout = layout_of(file.path, hdu=file.hdu, field=file.field, geometry=stated)
+    if geometry == "3d" or (not stated and layout.geometry == "2d"):
+        with open_stored(file.path, file.hdu, file.field) as stored:
+            if geometry or (len(stored.shape) > 2 and (stored.field is None or len(stored.shape) > 3)):
+                return Layout("3d", stored.shape[-3:] if len(stored.shape) > 2 else None)
+    return layout
 
 
 def sky_of(source: Source) -> SkyMap:
     """Give the map itself."""
     if isinstance(source, SkyMap):
         return source
+    assert isinstance(source, MapFile)
     return read_undegraded(**asdict(source))
+
+
+def field_of(source: Source, geometry: str) -> Field:
+    """Give the map, series, image or cube itself, with NaN where it is missing."""
+    if geometry == "healpix":
+        return sky_of(source)
+    if isinstance(source, MapFile):
+        return read_field(source.path, field=source.field, hdu=source.hdu, axes=AXES[geometry])
+    if isinstance(source, SkyMap):
+        raise InputError(f'is a HEALPix map, and the descriptor is for "{geometry}" fields, not "healpix"')
+    if source.ndim != AXES[geometry]:
+        raise InputError(f'has the shape {source.shape}, and the descriptor is for "{geometry}" fields')
+    return source
+
+
+def values_of(field: Field) -> Array:
+    """Give the array of a field."""
+    return field.values if isinstance(field, SkyMap) else field
+
+
+def footprint_of(field: Field, weights: Array | None) -> Array:
+    """Give the weights of a field, with zero where it is missing."""
+    seen = ~np.isnan(values_of(field))
+    return seen.astype(np.float32) if weights is None else seen * weights
+
+
+def record_of(source: Source) -> dict[str, Any]:
+    """Describe a file or an array, as results keep it."""
+    return source.record() if isinstance(source, MapFile) else {"sha256": content_of(source)}
 
 
 def content_of(source: Source) -> str:
     """Give a digest of a map's content."""
     if isinstance(source, SkyMap):
         return digest(source.values, source.frame, source.unit)
+    if isinstance(source, np.ndarray):
+        return digest(source)
     more = [choice for choice in (source.nside, *qualified(source.path)[1:]) if choice is not None]
     return digest(source.sha256, source.field, source.hdu, source.nest, source.frame, *more)
 
 
-def as_source(item: Any, nest: bool | None, what: str) -> Source:
-    """Accept a `SkyMap`, a `MapFile`, a path, or a bare array in the ordering `nest`."""
+def as_source(item: Any, nest: bool | None, what: str, geometry: str = "healpix") -> Source:
+    """Accept a `SkyMap`, a `MapFile`, a path, or an array, which on the sphere has the ordering `nest`."""
     if isinstance(item, SkyMap | MapFile):
         return item
     if isinstance(item, str | os.PathLike):
         return MapFile(item, nest=nest)
+    if geometry != "healpix":
+        return with_nan(item)
     if nest is None:
         raise InputError(
             f"{what} is a bare array, which has no ordering: set nest=True or nest=False, or pass a SkyMap"
@@ -94,19 +145,24 @@ class Masking:
 
     def record(self) -> dict[str, Any]:
         """Describe the masks, as results keep them."""
-        files = [
-            part.record() if isinstance(part, MapFile) else {"sha256": content_of(part)}
-            for part in self.parts
-        ]
-        return {"masks": files, "galactic_cut": self.galactic_cut, "discs": self.discs}
+        return {
+            "masks": [*map(record_of, self.parts)],
+            "galactic_cut": self.galactic_cut,
+            "discs": self.discs,
+        }
 
     @functools.cached_property
     def key(self) -> str:
         """A digest of the masks."""
         return digest(*map(content_of, self.parts), self.galactic_cut, self.discs)
 
-    def weights(self, sky: SkyMap) -> Array | None:
-        """Give the NESTED weights at a map's nside and in its frame, or None if there is no mask."""
+    def weights(self, sky: Field) -> Array | None:
+        """Give the weights on a field's grid, or None if there is no mask.
+
+        For a map they are NESTED, at its nside and in its frame.
+        """
+        if not isinstance(sky, SkyMap):
+            return self._flat_weights(sky.shape)
         grid = sky.nside, sky.frame, sky.origin and sky.origin.frame_given
         if self._last[0] != grid:
             masks = [self._part(part, sky) for part in self.parts]
@@ -115,10 +171,30 @@ class Masking:
             self._last = grid, combined(*(weights_for(mask, sky.nside, sky.frame) for mask in masks))
         return self._last[1]
 
+    def _flat_weights(self, shape: tuple[int, ...]) -> Array | None:
+        if self._last[0] != shape:
+            if self.galactic_cut is not None or self.discs:
+                raise InputError("a Galactic cut and discs need a HEALPix map")
+            self._last = shape, combined(*(self._flat_part(part, shape) for part in self.parts))
+        return self._last[1]
+
+    @staticmethod
+    def _flat_part(part: Source, shape: tuple[int, ...]) -> Array:
+        if isinstance(part, MapFile):
+            name = qualified(part.path)
+            with about(name.path):
+                mask = as_weights(read_field(name.path, field=name.field, axes=len(shape)))
+        else:
+            mask = as_weights(values_of(part))
+        if mask.shape != shape:
+            raise InputError(f"has the shape {shape} and the mask has {mask.shape}")
+        return mask
+
     @staticmethod
     def _part(part: Source, sky: SkyMap) -> SkyMap:
         if isinstance(part, SkyMap):
             return part
+        assert isinstance(part, MapFile)
         mask = read_mask(part.path, nest=part.nest, frame=part.frame, nside=sky.nside)
         check_frames(mask, sky, part)
         return mask
@@ -175,8 +251,25 @@ class Treatment:
             from skyscat.harmonics import smoothed
 
             values = smoothed(values, math.radians(self.beam / 60))
-        if self.noise:
-            values = values + np.random.default_rng(seed).normal(0, self.noise, len(values))
-        treated = sky.with_values(transformed(values, self.transform))
+        treated = sky.with_values(self._pointwise(values, seed))
         treated.unit = None if self.transform else sky.unit
         return treated, weights
+
+    def apply_to(self, field: Field, weights: Array | None, seed: int = 0) -> tuple[Field, Array | None]:
+        """Do `apply` to a map, a series, an image or a cube."""
+        if isinstance(field, SkyMap):
+            return self.apply(field, weights, seed)
+        self.check_flat()
+        return self._pointwise(
+            field if weights is None else np.where(weights > 0, field, np.nan), seed
+        ), weights
+
+    def check_flat(self) -> None:
+        """Refuse the steps that exist only on the sphere."""
+        if self.nside or self.beam:
+            raise InputError(f"{'an nside' if self.nside else 'a beam'} needs a HEALPix map")
+
+    def _pointwise(self, values: Array, seed: int) -> Array:
+        if self.noise:
+            values = values + np.random.default_rng(seed).normal(0, self.noise, values.shape)
+        return transformed(values, self.transform)

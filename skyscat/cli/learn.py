@@ -213,7 +213,7 @@ def _note_doubts(classifier: "SkyClassifier", prediction: "Prediction") -> None:
         [(own > nside) != classifier.degraded_ for own in prediction.nsides],
         f"{difference}, so judged without the finest scale",
     )
-    if frame := classifier.mask_ and classifier.mask_.frame:
+    if frame := getattr(classifier.mask_, "frame", None):
         note_about(
             [own is None for own in prediction.frames],
             f"states no frame, so the model's mask was applied as if it were {frame}; see --frame",

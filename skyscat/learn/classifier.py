@@ -1,4 +1,4 @@
-"""Classifying whole skies, or each of their cells."""
+"""Classifying whole skies or each of their cells, and series, images or cubes."""
 
 import dataclasses
 import functools
@@ -8,25 +8,23 @@ from typing import Any, Self
 import numpy as np
 
 from skyscat import parallel
-from skyscat import pixels as healpix
 from skyscat._typing import Array, PathLike
-from skyscat.covariance.features import feature_table
 from skyscat.covariance.scatcov import ScatCov
-from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError
 from skyscat.estimator import Estimator
 from skyscat.io.skymap import SkyMap
 from skyscat.learn import latitude
-from skyscat.learn.describing import Description, Survey, as_masking, at_nside, first_sky, is_one_map
+from skyscat.learn.describing import Description, Survey, first_sky, is_one_map, on_grid_of, survey_of
+from skyscat.learn.features import AnySettings, settings_for, table_of
 from skyscat.learn.fitting import Fitting, lone_classes
 from skyscat.learn.prediction import Prediction
 from skyscat.learn.training import HeldOut, Options, numbered
-from skyscat.observing import Masking, Treatment
+from skyscat.observing import Field, Masking, Treatment, values_of
 from skyscat.work import Result, Runner, digest, write_from_any_rank
 
 
 class SkyClassifier(Estimator):
-    """A discriminant on the invariant scattering features of HEALPix maps.
+    """A discriminant on a descriptor's features of HEALPix maps, series, images or cubes.
 
     Under ``mpiexec`` every rank makes the same calls, works on a share of the maps, and gets the
     whole result.
@@ -34,7 +32,8 @@ class SkyClassifier(Estimator):
     Parameters
     ----------
     descriptor
-        A ``ScatCov("healpix")``. Default: one with its defaults.
+        Any of skyscat's, whose geometry says what the "maps" are. Default: ``ScatCov("healpix")``.
+        Series, images and cubes must all have one shape, and take no `cells`, `nside` or `beam`.
     cells
         Classify each HEALPix pixel of this nside, and not whole maps.
     method, shrinkage, pca
@@ -45,7 +44,7 @@ class SkyClassifier(Estimator):
         Smooth the training maps by this FWHM in arcminutes, then add white noise of this deviation
         in each pixel, so that they resemble the maps to be classified.
     min_scale
-        Leave out the wavelengths below this, in arcminutes.
+        Leave out the wavelengths below this: in arcminutes, or off the sphere in pixels.
     map_transform
         "log", "asinh" or "rank", applied to every map.
     min_sky
@@ -65,12 +64,14 @@ class SkyClassifier(Estimator):
         The features in use.
     mask_
         The mask that all training maps shared, or None. It is applied to classified maps too.
+    inputs_
+        The record of the training maps and masks, with their digests.
 
     """
 
     def __init__(
         self,
-        descriptor: ScatCov | None = None,
+        descriptor: Any = None,
         cells: int | None = None,
         *,
         method: str = "lda",
@@ -135,7 +136,7 @@ class SkyClassifier(Estimator):
         options.check()
         if not 0 < self.min_sky <= 1 or not 0 <= (self.min_scale or 0) < math.inf:
             raise InputError("min_sky must be above 0 and at most 1, and min_scale must be zero or more")
-        if is_one_map(maps):
+        if is_one_map(maps, self._descriptor.geometry):
             raise InputError("training needs a sequence of maps")
         treatment = Treatment(self.nside, self.beam, self.noise, self.map_transform)
         survey = self._survey(maps, mask, masks, treatment)
@@ -146,13 +147,22 @@ class SkyClassifier(Estimator):
         world = self._world(survey, index, group, options, self.min_scale, self.min_sky)
         with world.together():
             sky, weights = first_sky(survey, runner.skip_bad)
-            survey = at_nside(survey, sky.nside)
-            settings, first_scale = self._scales(survey.descriptor, self.nside or sky.nside)
-        table, min_sky = feature_table(settings), self.min_sky if self.cells else 0
+            survey = on_grid_of(survey, sky)
+            assert survey.shape
+            settings = settings_for(survey.descriptor, survey.shape, self.cells)
+            first_scale, shared = self._first_scale(settings), survey.shared[0].record()
+        table, min_sky = table_of(settings), self.min_sky if self.cells else 0
         fit = Fitting(survey, classes, index, group, table, first_scale, min_sky, options, runner, world)()
         self.classes_, self.settings_ = classes, settings
-        self.model_, self.columns_, self.offsets_, self.degraded_, self.evened_ = fit
-        self.mask_ = None if weights is None else SkyMap(weights, nest=True, frame=sky.frame)
+        self.model_, self.columns_, self.offsets_, self.degraded_, self.evened_, records = fit
+        used = (i for i in range(len(index)) if i not in runner.skipped)
+        for i, record in zip(used, records, strict=True):
+            record["label"] = classes[index[i]].item()
+        treated = {"nside": self.nside, "transform": self.map_transform}
+        self.inputs_ = {"maps": records, **shared, **treated, "skipped": list(runner.skipped.values())}
+        self.mask_: Any = weights
+        if weights is not None and isinstance(sky, SkyMap):
+            self.mask_ = SkyMap(weights, nest=True, frame=sky.frame)
         return self
 
     @property
@@ -161,7 +171,7 @@ class SkyClassifier(Estimator):
 
     @property
     def feature_names_(self) -> list[str]:  # noqa: D102
-        return np.array(feature_table(self.settings_).names)[self.columns_].tolist()
+        return np.array(table_of(self.settings_).names)[self.columns_].tolist()
 
     def classify(self, maps: Any, *, mask: Any = None, runner: Runner | None = None) -> Prediction:
         """Give the probabilities, the novelty and the labels of a map or of a sequence of maps.
@@ -174,7 +184,7 @@ class SkyClassifier(Estimator):
             If a map is coarser than the model, or a whole map has no scale with enough sky.
 
         """
-        single = is_one_map(maps)
+        single = is_one_map(maps, self._descriptor.geometry)
         survey = self.survey([maps] if single else maps, mask)
         world, runner = self._world(survey), runner or Runner()
         results = runner.gather(world, len(survey.maps), functools.partial(_Verdict, self, survey))
@@ -209,51 +219,49 @@ class SkyClassifier(Estimator):
         write = functools.partial(write_dataset, dataset=to_dataset(self))
         write_from_any_rank(path, write, overwrite=overwrite)
 
-    def measured(self, maps: Any, *, mask: Any = None, simulated: bool = False) -> list[SkyMap]:
+    def measured(self, maps: Any, *, mask: Any = None, simulated: bool = False) -> list[Field]:
         """Give a sequence of maps as the model measures them; if `simulated`, with its beam and noise."""
         survey = self.survey(maps, mask)
         instrument = {"beam": self.beam, "noise": self.noise} if simulated else {}
         treatment = Treatment(self.settings_.nside, transform=self.map_transform, **instrument)
         observed = (Description(survey, index).observed(treatment) for index in range(len(survey.maps)))
-        return [
-            sky if w is None else sky.with_values(np.where(w > 0, sky.values, np.nan))
-            for sky, w, _ in observed
-        ]
+        return [_hidden(field, weights) for field, weights, _ in observed]
 
     def survey(self, maps: Any, mask: Any = None) -> Survey:
         """Prepare maps for the trained model. They have their own beam and noise."""
         self._check_fitted()
         survey = self._survey(maps, mask, None, Treatment(self.settings_.nside, transform=self.map_transform))
         stored = Masking(() if self.mask_ is None else (self.mask_,))
-        return dataclasses.replace(survey, shared=(*survey.shared, stored))
+        return dataclasses.replace(survey, shared=(*survey.shared, stored), shape=self.settings_.shape)
 
-    def _scales(self, descriptor: ScatCov, nside: int) -> tuple[Settings, int]:
-        """Give the settings at this resolution, and the first scale that `min_scale` leaves."""
-        from skyscat.covariance.jobs import count_scales
+    @property
+    def _descriptor(self) -> Any:
+        return ScatCov() if self.descriptor is None else self.descriptor
 
-        settings = dataclasses.replace(descriptor.settings(cells=self.cells), shape=(healpix.count(nside),))
-        settings = dataclasses.replace(settings, scales=count_scales(settings, descriptor.scales))
-        arcminutes = settings.wavelengths * 60
-        if arcminutes[-1] < (self.min_scale or 0):
-            raise InputError(f"min_scale leaves no scale: the largest is {arcminutes[-1]:.0f} arcmin")
-        return settings, int((arcminutes < (self.min_scale or 0)).sum())
+    def _first_scale(self, settings: AnySettings) -> int:
+        """Give the first scale that `min_scale` leaves."""
+        sizes, unit = (
+            (settings.wavelengths * 60, "arcmin") if settings.nside else (settings.wavelengths, "pixels")
+        )
+        if sizes[-1] < (self.min_scale or 0):
+            raise InputError(f"min_scale leaves no scale: the largest is {sizes[-1]:.0f} {unit}")
+        return int((sizes < (self.min_scale or 0)).sum())
 
     def _survey(self, maps: Any, mask: Any, masks: Any, treatment: Treatment) -> Survey:
-        descriptor = ScatCov() if self.descriptor is None else self.descriptor
-        if not isinstance(descriptor, ScatCov) or descriptor.geometry != "healpix":
-            raise InputError('the descriptor must be a ScatCov("healpix")')
-        descriptor.settings(cells=self.cells)
-        nest = descriptor.nest if self.nest is None else self.nest
-        if mask is not None and not is_one_map(mask):
-            mask, masks = None, mask
-        shared, own = (as_masking(mask, nest),), None if masks is None else list(masks)
-        return Survey(list(maps), shared, own, nest, descriptor, self.cells, treatment)
+        return survey_of(maps, mask, masks, self.nest, self._descriptor, self.cells, treatment)
 
     def _world(self, survey: Survey, *others: Any) -> parallel.World:
         world = parallel.world() if self.mpi else parallel.World()
         if world.size > 1:
             world.agree(digest(survey.signature(), survey.treatment, self.cells, *others), "maps or settings")
         return world
+
+
+def _hidden(field: Field, weights: Array | None) -> Field:
+    if weights is None:
+        return field
+    values = np.where(weights > 0, values_of(field), np.nan)
+    return field.with_values(values) if isinstance(field, SkyMap) else values
 
 
 class _Verdict(Description):
@@ -273,8 +281,8 @@ class _Verdict(Description):
     def __call__(self) -> Result:
         c, result = self.classifier, super().__call__()
         features = result.pop("features")
-        if (result["nside"] > c.settings_.nside) != c.degraded_:
-            features[:, feature_table(c.settings_).finest == 0] = np.nan
+        if (result["nside"] > (c.settings_.nside or 0)) != c.degraded_:
+            features[:, table_of(c.settings_).finest == 0] = np.nan
         if c.cells:
             features[result["sky"] < c.min_sky] = np.nan
         features = features[:, c.columns_] - c.offsets_[latitude.bands(c.cells)]

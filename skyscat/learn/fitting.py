@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class Fit(NamedTuple):
     offsets: Array
     degraded: bool
     evened: bool
+    records: list[dict[str, Any]]  # of the maps that were used
 
 
 class _Census(NamedTuple):
@@ -48,7 +50,7 @@ class _Census(NamedTuple):
     @property
     def used(self) -> Array:
         """Which maps were not skipped."""
-        return np.asarray(self.nside > 0)
+        return np.asarray(self.content > 0)
 
 
 def lone_classes(labels: Array) -> list[str]:
@@ -71,30 +73,48 @@ class Fitting:
     options: Options
     runner: Runner
     world: World
+    watch: Callable[[int, Result], None] | None = None  # sees each result of this rank
 
     def __call__(self) -> Fit:
         """Describe every map, choose the features that all classes have, and train."""
+        return self.each([(slice(None), self.table)])[0]
+
+    def each(self, parts: Sequence[tuple[slice, FeatureTable]]) -> list[Fit]:
+        """Train a model on each run of the table's columns, with the same samples, masks and folds."""
         with Spool() as spool:
-            census = self._describe(functools.partial(Description, self.survey), spool)
+            census, records = self._describe(functools.partial(Description, self.survey), spool)
             uneven = masks_tell_classes(census.footprints[census.used], self.labels[census.used])
             if uneven:
                 spool.clear()
                 task = evened(self.survey, self.labels, census.footprints, census.used)
-                census = self._describe(task, spool)
-            degraded = census.nside[census.used] > self.survey.treatment.nside
+                census, records = self._describe(task, spool)
+            degraded = census.nside[census.used] > (self.survey.treatment.nside or 0)
             # Averaging down leaves its mark on the finest scale.
-            columns = self._columns(census, max(self.first_scale, int(degraded.any() and not degraded.all())))
-            offsets, band = latitude.offsets(census.departures)[:, columns], latitude.bands(self.survey.cells)
+            first_scale = max(self.first_scale, int(degraded.any() and not degraded.all()))
+            fits = [self._fit(spool, census, first_scale, *part) for part in parts]
+        return [Fit(*fit, bool(degraded.all()), uneven, records) for fit in fits]
 
-            def blocks() -> Iterator[Block]:
-                for number, exposure, features in spool:
-                    yield Block(number, exposure, features[:, columns] - offsets[band[number % len(band)]])
+    def _fit(
+        self, spool: Spool, census: _Census, first_scale: int, run: slice, table: FeatureTable
+    ) -> tuple[Model, Array, Array]:
+        columns = self._columns(census, run, first_scale)
+        offsets, band = (
+            latitude.offsets(census.departures)[:, run][:, columns],
+            latitude.bands(self.survey.cells),
+        )
 
-            core = self.table.single & (self.table.coarsest < self.table.finest[columns].min() + _CORE_SCALES)
-            model = self._train(blocks, core[columns], census)
-        return Fit(model, columns, offsets, bool(degraded.all()), uneven)
+        def blocks() -> Iterator[Block]:
+            for number, exposure, features in spool:
+                yield Block(
+                    number, exposure, features[:, run][:, columns] - offsets[band[number % len(band)]]
+                )
 
-    def _describe(self, task: Callable[[int], Description], spool: Spool) -> _Census:
+        core = table.single & (table.coarsest < table.finest[columns].min() + _CORE_SCALES)
+        return self._train(blocks, core[columns], census), columns, offsets
+
+    def _describe(
+        self, task: Callable[[int], Description], spool: Spool
+    ) -> tuple[_Census, list[dict[str, Any]]]:
         count, width, band = len(self.labels), len(self.table.names), latitude.bands(self.survey.cells)
         mine = _Census(
             content=np.zeros(count),
@@ -104,6 +124,8 @@ class Fitting:
             finite=np.zeros((len(self.classes), width)),
             departures=np.zeros((2, latitude.BANDS, width)),
         )
+        # A map is hashed once, by the rank that describes it.
+        task, records = functools.lru_cache(maxsize=1)(task), []
 
         def take(index: int, result: Result) -> None:
             rows = np.flatnonzero(result["sky"] >= self.min_sky)
@@ -114,17 +136,21 @@ class Fitting:
             mine.rows[self.labels[index]] += len(rows)
             mine.finite[self.labels[index]] += np.isfinite(features).sum(axis=0)
             mine.departures[:] += latitude.departures(features, band[rows])
+            records.append(json.dumps([index, task(index).record()]) + "\n")
+            if self.watch:
+                self.watch(index, result)
 
         self.runner.each(self.world, count, task, take)
         census = _Census(*map(self.world.sum, mine))
         if not census.rows.all():
             what = "cell with enough sky" if self.survey.cells else "map that could be used"
             raise InputError(f"the class {self.classes[census.rows == 0][0]} has no {what}")
-        return census
+        lines = b"".join(self.world.gather("".join(records).encode())).splitlines()
+        return census, [record for _, record in sorted(map(json.loads, lines))]
 
-    def _columns(self, census: _Census, first_scale: int) -> Array:
+    def _columns(self, census: _Census, run: slice, first_scale: int) -> Array:
         common = census.finite >= (COMMON if self.survey.cells else 1) * census.rows[:, None]
-        columns = common.all(axis=0) & (self.table.finest >= first_scale)
+        columns = (common.all(axis=0) & (self.table.finest >= first_scale))[run]
         if not columns.any():
             raise InputError("no scale is left that has enough sky and some power in every map")
         return np.asarray(columns)

@@ -10,11 +10,12 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 
 from skyscat._typing import Array
-from skyscat.covariance.features import feature_table
 from skyscat.io.skymap import SkyMap
 from skyscat.learn.classifier import SkyClassifier
+from skyscat.learn.features import table_of
 from skyscat.learn.prediction import Prediction
 from skyscat.learn.training import HeldOut
+from skyscat.observing import Field
 from skyscat.report.figures import colours
 from skyscat.report.sky import MISSING, mollweide
 
@@ -53,7 +54,7 @@ def separations(classifier: SkyClassifier) -> Array:
     A feature belongs to its coarsest scale. Distances are in deviations within a class.
     """
     discriminant = classifier.model_.discriminant
-    scale_of = feature_table(classifier.settings_).coarsest[classifier.columns_]
+    scale_of = table_of(classifier.settings_).coarsest[classifier.columns_]
     result = np.full((classifier.settings_.scales, len(classifier.classes_)), np.nan)
     for scale in np.unique(scale_of):
         positions = discriminant.class_positions(scale_of == scale)
@@ -71,9 +72,14 @@ def draw_scales(axes: Axes, classifier: SkyClassifier) -> None:
     ]
     axes.margins(y=0.15)
     axes.set_xscale("log")
-    axes.set_xticks(sizes, [f"{size:.3g}" for size in sizes])
+    ticks = sizes[:: len(sizes) // 10 + 1]
+    axes.set_xticks(ticks, [f"{size:.3g}" for size in ticks])
     axes.minorticks_off()
-    axes.set(xlabel="wavelength (deg)", ylabel="distance to the nearest class (deviations)", ylim=(0, None))
+    axes.set(
+        xlabel=f"wavelength ({classifier.settings_.scale_unit})",
+        ylabel="distance to the nearest class (deviations)",
+        ylim=(0, None),
+    )
     axes.grid(alpha=0.25)
     axes.legend(handles, map(str, classifier.classes_), loc="upper left", bbox_to_anchor=(1, 1))
 
@@ -86,10 +92,20 @@ def _panels(figure: Figure | SubFigure, count: int) -> list[Axes]:
     return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 
-def draw_skies(figure: Figure | SubFigure, skies: Sequence[tuple[str, SkyMap]]) -> None:
-    """Draw maps under their titles."""
-    for axes, (title, sky) in zip(_panels(figure, len(skies)), skies, strict=True):
-        mollweide(axes, sky, title)
+def draw_skies(figure: Figure | SubFigure, skies: Sequence[tuple[str, Field]]) -> None:
+    """Draw maps, series, images or the middle planes of cubes, under their titles."""
+    for axes, (title, field) in zip(_panels(figure, len(skies)), skies, strict=True):
+        if isinstance(field, SkyMap):
+            mollweide(axes, field, title)
+            continue
+        axes.set_title(title)
+        if field.ndim == 1:
+            axes.plot(field, color=colours(1)[0], linewidth=0.6)
+        else:
+            low, high = np.nanpercentile(field, [1, 99])
+            image = field[len(field) // 2] if field.ndim == 3 else field
+            axes.set(facecolor=MISSING, xticks=[], yticks=[])
+            axes.imshow(image, origin="lower", cmap="inferno", vmin=low, vmax=high)
 
 
 def draw_cells(figure: Figure, prediction: Prediction, index: int, sky: SkyMap) -> None:

@@ -13,10 +13,12 @@ from matplotlib.figure import Figure
 
 from skyscat import __version__
 from skyscat._typing import PathLike
+from skyscat.covariance.settings import Settings
 from skyscat.io.output import new_file
 from skyscat.io.skymap import SkyMap
 from skyscat.learn.classifier import SkyClassifier
 from skyscat.learn.prediction import Prediction
+from skyscat.observing import Field, values_of
 from skyscat.report import classifier as panels
 from skyscat.report.figures import drawn
 
@@ -41,25 +43,31 @@ def _panel(draw: Callable[[Axes], None], height: float = 4.2) -> str:
 
 def _settings(c: SkyClassifier) -> dict[str, object]:
     s = c.settings_
+    grid = f"nside {s.nside}" if s.nside else " × ".join(map(str, s.shape)) + " pixels"
+    if isinstance(s, Settings):
+        descriptor = f"{s.wavelet} wavelet, {s.orientations} orientations, {s.scales} scales"
+    else:
+        descriptor = f"{c.descriptor!r}, {s.scales} scales"
     rows = {
         "classes": ", ".join(map(str, c.classes_)),
-        "resolution": f"nside {s.nside}" + (f", in cells of nside {c.cells}" if c.cells else ", whole maps"),
-        "descriptor": f"{s.wavelet} wavelet, {s.orientations} orientations, {s.scales} scales",
+        "resolution": grid + (f", in cells of nside {c.cells}" if c.cells else ", whole maps"),
+        "descriptor": descriptor,
         "features": len(c.feature_names_),
         "method": c.method.upper() + (f" on {c.pca} principal components" if c.pca else ""),
         "transform": c.map_transform,
         "beam": c.beam and f"{c.beam:g} arcmin",
         "noise": c.noise and f"{c.noise:g} in each pixel",
-        "smallest scale": c.min_scale and f"{c.min_scale:g} arcmin",
-        "mask": c.mask_ and f"leaves {c.mask_.values.mean():.0%} of the sky",
+        "smallest scale": c.min_scale and f"{c.min_scale:g} {'arcmin' if s.nside else 'pixels'}",
+        "mask": c.mask_ is not None and f"leaves {values_of(c.mask_).mean():.0%} of the sky",
         "masks of the classes": c.evened_ and "differed, so each map was seen through those of all classes",
         "skyscat": __version__,
     }
     return {name: value for name, value in rows.items() if value}
 
 
-def _cell_sections(prediction: Prediction, skies: Sequence[tuple[str, SkyMap]]) -> Iterator[Section]:
+def _cell_sections(prediction: Prediction, skies: Sequence[tuple[str, Field]]) -> Iterator[Section]:
     for index, ((title, sky), summary) in enumerate(zip(skies, prediction.summaries(), strict=False)):
+        assert isinstance(sky, SkyMap)
         draw = functools.partial(panels.draw_cells, prediction=prediction, index=index, sky=sky)
         yield PurePath(title).name, summary, _picture(draw)
 
@@ -82,7 +90,7 @@ def _model_sections(classifier: SkyClassifier) -> Iterator[Section]:
 def write_report(
     path: PathLike,
     classifier: SkyClassifier,
-    skies: Sequence[tuple[str, SkyMap]] = (),
+    skies: Sequence[tuple[str, Field]] = (),
     prediction: Prediction | None = None,
     *,
     overwrite: bool = False,
