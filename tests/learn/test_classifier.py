@@ -14,7 +14,6 @@ from sklearn.pipeline import make_pipeline
 
 import skyscat
 from skyscat import LDA, InputError, ScatCov, SkyClassifier, galactic_cut
-from skyscat.covariance.features import invariant_features
 from skyscat.simulate.catalog import SkyClass
 
 
@@ -37,7 +36,7 @@ def test_it_tells_a_lognormal_sky_from_its_gaussian_twin_under_a_mask():
 def test_its_decisions_are_those_of_scikit_learn_on_the_features():
     (maps, labels), (new, _) = skies(CLOSE, 12), skies(CLOSE, 12, seed=1)
     model = SkyClassifier().fit(maps, labels)
-    x, new_x = (invariant_features(ScatCov()(batch))[:, model.columns_] for batch in (maps, new))
+    x, new_x = (ScatCov().features(batch)[1][:, model.columns_] for batch in (maps, new))
     odds = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto").fit(x, labels).decision_function(new_x)
     p = model.predict_proba(new)
     np.testing.assert_allclose(np.log(p[:, 1] / p[:, 0]) / model.model_.sharpness, odds, rtol=1e-4, atol=1e-3)
