@@ -1,4 +1,4 @@
-"""The scattering covariances of a list of files."""
+"""The scattering covariances, or the statistics of another descriptor, of a list of files."""
 
 import dataclasses
 import functools
@@ -12,17 +12,15 @@ import numpy as np
 
 from skyscat import parallel
 from skyscat import pixels as healpix
-from skyscat._typing import Array, PathLike
+from skyscat._typing import PathLike
+from skyscat.baselines.statistics import Statistics
 from skyscat.covariance.coefficients import DIAGNOSTICS, Coefficients
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.covariance.settings import Settings
+from skyscat.descriptors import descriptor_name
 from skyscat.errors import InputError, about, check_count
-from skyscat.io.fields import read_field
-from skyscat.io.missing import as_weights
 from skyscat.io.netcdf import with_inputs, write_dataset
-from skyscat.io.qualifiers import qualified
-from skyscat.observing import MapFile, Masking, Treatment, combined, content_of, sky_of
-from skyscat.transforms import transformed
+from skyscat.observing import MapFile, Masking, Treatment, content_of, field_of, sky_of
 from skyscat.work import Result, Runner, digest
 
 MOST_COEFFICIENTS = 2**31
@@ -32,7 +30,7 @@ MOST_COEFFICIENTS = 2**31
 class Measurement:
     """What to compute for each file. `other` is a second field, for cross statistics."""
 
-    descriptor: ScatCov
+    descriptor: Any
     masking: Masking
     treatment: Treatment
     other: MapFile | None = None
@@ -43,21 +41,42 @@ class Measurement:
     harmonics: int | None = None
 
     def __post_init__(self) -> None:
-        orientations = self.descriptor.settings(cells=self.cells).orientations
-        if self.harmonics is not None:
-            check_count(f"harmonics, for {orientations} orientations,", self.harmonics, 0, orientations // 2)
+        if not isinstance(self.descriptor, ScatCov):
+            self._check_baseline()
+        else:
+            orientations = self.descriptor.settings(cells=self.cells).orientations
+            if self.harmonics is not None:
+                check_count(
+                    f"harmonics, for {orientations} orientations,", self.harmonics, 0, orientations // 2
+                )
         spherical = self.masking.galactic_cut is not None or self.masking.discs or self.treatment.nside
         if spherical and self.descriptor.geometry != "healpix":
             raise InputError("a Galactic cut, discs and an nside need a HEALPix map")
         if self.iso and self.harmonics is not None:
             raise InputError("choose one compression: the isotropic mean or harmonics")
 
+    def _check_baseline(self) -> None:
+        asked = {
+            "--cross": self.other,
+            "--cells": self.cells is not None,
+            "--errors": self.jackknife,
+            "--iso": self.iso,
+            "--harmonics": self.harmonics is not None,
+            "--normalize": self.normalize and not hasattr(self.descriptor.result, "normalized"),
+        }
+        if option := next(filter(asked.get, asked), None):
+            raise InputError(f"{option} does not apply to {descriptor_name(self.descriptor)}")
+
     @functools.cached_property
     def key(self) -> str:
         """A digest of the settings and of the files that they name."""
         simple = self.treatment, self.cells, self.jackknife, self.normalize, self.iso, self.harmonics
         return digest(
-            self.descriptor.get_params(), self.masking.key, self.other and content_of(self.other), *simple
+            descriptor_name(self.descriptor),
+            self.descriptor.get_params(),
+            self.masking.key,
+            self.other and content_of(self.other),
+            *simple,
         )
 
     def record(self) -> dict[str, Any]:
@@ -69,6 +88,9 @@ class Measurement:
         """Refuse, before any is read, `count` fields of a shape that cannot be measured or kept."""
         from skyscat.covariance.jobs import count_scales
 
+        if not isinstance(self.descriptor, ScatCov):
+            self.descriptor.settings(shape)
+            return
         settings = dataclasses.replace(self.descriptor.settings(cells=self.cells), shape=shape)
         scales, sides = count_scales(settings, self.descriptor.scales), 2 if self.other else 1
         angles, pairs, triples = settings.orientations, math.comb(scales + 1, 2), math.comb(scales + 2, 3)
@@ -78,15 +100,18 @@ class Measurement:
             advice = "use fewer maps, cells, scales or orientations"
             raise InputError(f"{total} coefficients are above the limit of {MOST_COEFFICIENTS}; {advice}")
 
-    def __call__(self, file: MapFile) -> tuple[Coefficients, dict[str, Any]]:
+    def __call__(self, file: MapFile) -> tuple[Coefficients | Statistics, dict[str, Any]]:
         """Measure one file, and give its record too."""
         fields, mask = self.prepared(file)
+        own = (
+            {"cells": self.cells, "jackknife": self.jackknife} if isinstance(self.descriptor, ScatCov) else {}
+        )
         with about(file):
-            c = self.descriptor(*fields, mask=mask, cells=self.cells, jackknife=self.jackknife)
+            c = self.descriptor(*fields, mask=mask, **own)
+            c = c.normalized() if self.normalize else c
         record, origin = file.record(), getattr(fields[0], "origin", None)
         if origin and origin.column:
             record |= {"column": origin.column, "passed_over": origin.passed_over}
-        c = c.normalized() if self.normalize else c
         if self.harmonics is not None:
             return c.fft_ang(self.harmonics), record
         return c.iso_mean() if self.iso else c, record
@@ -115,32 +140,13 @@ class Measurement:
         return skies, first.with_values(functools.reduce(np.minimum, weights)) if weights else None
 
     def _flat(self, files: list[MapFile]) -> tuple[list[Any], Any]:
-        weights, fields = self._flat_weights, []
+        fields, weights = [], None
         for file in files:
             with about(file):
-                values = read_field(file.path, field=file.field, hdu=file.hdu, axes=self._axes)
-                if weights is not None and weights.shape != values.shape:
-                    raise InputError(f"has the shape {values.shape} and the mask has {weights.shape}")
-                if weights is not None:
-                    values[weights == 0] = np.nan
-                fields.append(transformed(values, self.treatment.transform))
+                field = field_of(file, self.descriptor.geometry)
+                field, weights = self.treatment.apply_to(field, self.masking.weights(field))
+            fields.append(field)
         return fields, weights
-
-    @property
-    def _axes(self) -> int:
-        return 2 if self.descriptor.geometry == "2d" else 1
-
-    @functools.cached_property
-    def _flat_weights(self) -> Array | None:
-        masks: list[Array] = []
-        for part in self.masking.parts:
-            assert isinstance(part, MapFile)
-            name = qualified(part.path)
-            with about(name.path):
-                masks.append(as_weights(read_field(name.path, field=name.field, axes=self._axes)))
-                if masks[-1].shape != masks[0].shape:
-                    raise InputError("the masks have different shapes")
-        return combined(*masks)
 
 
 @dataclass
@@ -153,6 +159,8 @@ class _Task:
 
     def __call__(self) -> Result:
         c, record = self.measurement(self.file)
+        if isinstance(c, Statistics):
+            return c.to_arrays() | {"record": np.array(json.dumps(record))}
         labels = [dataclasses.asdict(c.settings), c.compression, c.normalization]
         result = {"labels": np.array(json.dumps(labels)), "record": np.array(json.dumps(record))}
         for prefix, part in (("value.", c), ("resample.", c.resamples)):
@@ -161,7 +169,9 @@ class _Task:
         return result
 
 
-def _restored(result: Result) -> Coefficients:
+def _restored(result: Result) -> Any:
+    if "labels" not in result:
+        return Statistics.from_arrays(result)
     settings, compression, normalization = json.loads(result["labels"].item())
     labels: dict[str, Any] = {
         "settings": Settings(**settings | {"shape": tuple(settings["shape"])}),
@@ -180,7 +190,7 @@ def _restored(result: Result) -> Coefficients:
 class Measured(NamedTuple):
     """Coefficients, as a named batch if there were several files, and the record of their inputs."""
 
-    coefficients: Coefficients
+    coefficients: Coefficients | Statistics
     inputs: dict[str, Any]
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
@@ -200,7 +210,10 @@ def measure_files(files: Sequence[MapFile], measurement: Measurement, runner: Ru
     parts, names = [_restored(result) for result in results.values()], [str(files[i]) for i in results]
     for name, part in zip(names, parts, strict=True):
         with about(f"{name}: is unlike the first file"):
-            part.settings.check_comparable(parts[0].settings)
+            if isinstance(part, Statistics):
+                part.check_settings(parts[0].settings, ignoring=("shape",))
+            else:
+                part.settings.check_comparable(parts[0].settings)
     records = [json.loads(result["record"].item()) for result in results.values()]
     inputs = {"maps": records, **measurement.record(), "skipped": list(runner.skipped.values())}
-    return Measured(parts[0] if len(files) == 1 else Coefficients.stack(parts, names), inputs)
+    return Measured(parts[0] if len(files) == 1 else type(parts[0]).stack(parts, names), inputs)

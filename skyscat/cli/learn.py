@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -22,9 +22,7 @@ _NOT_HELD_OUT = "a class has only one map or group, so probabilities are not cal
 
 
 def train(
-    catalog: Annotated[
-        Path, Argument(help="CSV with the columns path and label, and perhaps group and mask.")
-    ],
+    catalog: o.Catalog,
     output: Annotated[Path, Option("--output", "-o", metavar="MODEL.nc", help="Where to save the model.")],
     cells: o.Cells = None,
     report: o.Report = None,
@@ -36,11 +34,13 @@ def train(
         Option(metavar="RMS", help="Then add white noise: this much in each pixel, in map units."),
     ] = None,
     min_scale: Annotated[
-        float | None, Option(metavar="ARCMIN", help="Leave out shorter wavelengths.")
+        float | None,
+        Option(metavar="ARCMIN", help="Leave out shorter wavelengths. Off the sphere, in pixels."),
     ] = None,
     min_sky: Annotated[float, Option(help="Share of a cell that must be observed.")] = 0.5,
-    method: Annotated[Literal["lda", "qda"], Option(help="qda gives each class its own covariance.")] = "lda",
-    pca: Annotated[int | None, Option(metavar="N", help="Decide on N principal components.")] = None,
+    method: o.Method = "lda",
+    pca: o.Pca = None,
+    geometry: o.Geometry = None,
     field: o.Field = None,
     hdu: o.Hdu = None,
     nest: o.Nest = None,
@@ -51,32 +51,36 @@ def train(
     cut: o.Cut = None,
     discs: o.Discs = None,
     descriptor: o.Descriptor = "scatcov",
-    engine: o.Engine = "native",
+    settings: o.Settings = None,
+    periodic: o.Periodic = None,
+    engine: o.AnyEngine = None,
     wavelet: o.Wavelet = None,
-    orientations: o.Orientations = 4,
+    orientations: o.AnyOrientations = None,
     scales: o.Scales = None,
     kernel_size: o.KernelSize = None,
     work: o.Work = None,
     skip_bad: o.SkipBad = False,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Train a classifier on labelled maps, and score it on held-out ones."""
-    from skyscat.covariance.scatcov import ScatCov
-    from skyscat.io.catalog import read_catalog
+    """Train a classifier on labelled maps, images, series or cubes, and score it on held-out ones."""
     from skyscat.learn.classifier import SkyClassifier
     from skyscat.observing import MapFile
 
-    world = parallel.world()
-    with world.together():
-        # One rank checks for all: a shared disk would not thank a thousand for it.
-        listed = read_catalog(catalog, check=world.rank == 0, skip_missing=skip_bad)
-    paths = [*listed.paths, *sorted(set(filter(None, listed.masks)))]
-    o.check_files(paths, [catalog, *(masks or ())], [output, report], overwrite=overwrite, skip_bad=skip_bad)
-    scat = ScatCov(
-        orientations=orientations, scales=scales, kernel_size=kernel_size, wavelet=wavelet, engine=engine
+    world, listed = parallel.world(), o.read_training(catalog, skip_bad)
+    others = [catalog, *(masks or ())]
+    o.check_files(o.files_of(listed), others, [output, report], overwrite=overwrite, skip_bad=skip_bad)
+    files = [MapFile(path, field, hdu, nest, frame, nside) for path in listed.paths]
+    given = o.parameters_of(
+        settings,
+        orientations=orientations,
+        scales=scales,
+        kernel_size=kernel_size,
+        wavelet=wavelet,
+        engine=engine,
+        periodic=periodic,
     )
     model = SkyClassifier(
-        scat,
+        o.descriptor_for(descriptor, given, files, geometry, skip_bad)[0],
         cells,
         method=method,
         pca=pca,
@@ -87,16 +91,14 @@ def train(
         map_transform=transform,
         min_sky=min_sky,
     )
-    files = [MapFile(path, field, hdu, nest, frame) for path in listed.paths]
     own = [MapFile(path, nest=nest) if path else None for path in listed.masks]
-    groups = [f"group {group}" if group else f"row {row}" for row, group in enumerate(listed.groups)]
     with o.running("training", len(files), output, work, skip_bad) as runner:
         model.fit(
             files,
             listed.labels,
             mask=o.masking_of(masks, cut, discs, nest),
             masks=own,
-            groups=groups,
+            groups=o.groups_of(listed),
             runner=runner,
         )
         if world.rank:
@@ -110,7 +112,7 @@ def train(
     say(f"{len(model.classes_)} classes, {used} maps, {len(model.feature_names_)} features")
     say(model.held_out_ or f"no held-out accuracy: {_NOT_HELD_OUT}")
     if model.evened_:
-        note("the classes had different masks, so each map was seen through those of the other classes too")
+        note(o.EVENED)
     for path in filter(None, (output, report)):
         say(f"wrote {path}")
 
@@ -135,7 +137,7 @@ def _report_training(
 
 def classify(
     model: Annotated[Path, Argument(help="A model from skyscat train.")],
-    maps: Annotated[list[Path], Argument(help="HEALPix maps.")],
+    maps: Annotated[list[Path], Argument(help="Fields of the kind that the model was trained on.")],
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the classes and probabilities."),
@@ -172,7 +174,9 @@ def classify(
             raise InputError(f"{model}: was trained with {name} {stored}, not {given}")
     if output:
         check_output(output, classifier.cells)
-    files = [MapFile(path, field, hdu, nest, frame) for path in maps]
+    files = [MapFile(path, field, hdu, nest, frame, classifier.settings_.nside) for path in maps]
+    if not classifier.settings_.nside and (nest is not None or frame):
+        raise InputError(f"{model}: is not for HEALPix maps, so --nest, --ring and --frame do not apply")
     masking = o.masking_of(masks, cut, discs, nest)
     with o.running("classifying", len(files), output, work, skip_bad) as runner:
         prediction = classifier.classify(files, mask=masking, runner=runner)

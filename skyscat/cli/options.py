@@ -1,26 +1,32 @@
 """The options that commands share, and the objects that they describe."""
 
+import json
 import os
 import shutil
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 from skyscat import parallel
 from skyscat.cli.console import note, stages
-from skyscat.errors import InputError
+from skyscat.descriptors import DESCRIPTORS, descriptor_class, make_descriptor
+from skyscat.errors import InputError, about
+from skyscat.io import catalog as catalogs
 from skyscat.io.output import all_or_none, check_new, check_room
 from skyscat.io.qualifiers import qualified
-from skyscat.work import Runner, check_readable, digest
+from skyscat.work import Runner, check_readable, digest, first_good
 
 if TYPE_CHECKING:
-    from skyscat.observing import Masking
+    from skyscat.io.fields import Layout
+    from skyscat.observing import MapFile, Masking
+
+EVENED = "the classes had different masks, so each map was seen through those of the other classes too"
 
 Field = Annotated[str | None, Option(help="Column, array or plane to read, by name or number from 0.")]
 Hdu = Annotated[str | None, Option(help="HDU to read, by name or number.")]
@@ -53,7 +59,24 @@ Discs = Annotated[
     ),
 ]
 Cells = Annotated[int | None, Option(metavar="NSIDE", help="Treat each HEALPix pixel of this nside apart.")]
-Descriptor = Annotated[Literal["scatcov"], Option(help="The statistic.")]
+Catalog = Annotated[Path, Argument(help="CSV with the columns path and label, and perhaps group and mask.")]
+Method = Annotated[Literal["lda", "qda"], Option(help="qda gives each class its own covariance.")]
+Pca = Annotated[int | None, Option(metavar="N", help="Decide on N principal components.")]
+Geometry = Annotated[
+    Literal["healpix", "2d", "1d", "3d"] | None, Option(help="Default: that of the first file.")
+]
+Descriptor = Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(DESCRIPTORS)}.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Any parameter of the descriptor: edges=1,2,4. Repeatable."),
+]
+Periodic = Annotated[
+    bool | None, Option("--periodic", help="The images or cubes wrap round.", show_default=False)
+]
+AnyOrientations = Annotated[
+    int | None, Option(help="Wavelets at each scale. Default: 4; for wst2d and rwst, 8.")
+]
+AnyEngine = Annotated[Literal["native", "foscat"] | None, Option(help="foscat runs that package itself.")]
 Engine = Annotated[Literal["native", "foscat"], Option(help="foscat runs that package itself.")]
 Wavelet = Annotated[
     Literal["uniform", "foscat"] | None,
@@ -75,6 +98,76 @@ Work = Annotated[
     ),
 ]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained report.")]
+
+
+def parameters_of(settings: list[str] | None, **options: Any) -> dict[str, Any]:
+    """Collect the options that were given, and each ``--set``."""
+    given = {name: value for name, value in options.items() if value is not None}
+    for text in settings or ():
+        name, equals, value = map(str.strip, text.partition("="))
+        head, dot, key = name.rpartition(".")
+        name = head + dot + key.replace("-", "_")
+        if not (name and equals and value):
+            raise InputError(f"--set needs NAME=VALUE, not {text!r}")
+        if name in given:
+            raise InputError(f"{name} is given twice")
+        given[name] = _value(value)
+    return given
+
+
+def _value(text: str) -> Any:
+    """Read JSON, numbers between commas, Python's constants, or else plain text."""
+    for attempt in (text, f"[{text}]", text.lower().replace("none", "null")):
+        with suppress(ValueError):
+            return json.loads(attempt)
+    return text
+
+
+def layout_for(files: Sequence["MapFile"], geometry: str | None, skip_bad: bool) -> "Layout":
+    """Tell what the files hold, from the first that can be opened."""
+    from skyscat.observing import file_layout
+
+    with parallel.world().together():
+        layout = first_good(lambda i: file_layout(files[i], geometry), len(files), skip_bad)
+    if layout.geometry != "healpix":
+        for option, value in (
+            ("--nside", files[0].nside),
+            ("--frame", files[0].frame),
+            ("--nest or --ring", files[0].nest),
+        ):
+            if value is not None:
+                raise InputError(f"{files[0]}: {option} needs a HEALPix map")
+    return layout
+
+
+def descriptor_for(
+    name: str, parameters: dict[str, Any], files: Sequence["MapFile"], geometry: str | None, skip_bad: bool
+) -> tuple[Any, tuple[int, ...] | None]:
+    """Build a descriptor for what the files hold. Gives a field's shape too, if a header tells it."""
+    descriptor_class(name)
+    kind, shape = layout_for(files, geometry, skip_bad)
+    if kind == "3d" and not geometry and "2d" in DESCRIPTORS[name][1]:
+        kind, shape = "2d", shape and shape[1:]  # reading it will ask for a plane
+    with about(files[0]) if kind not in DESCRIPTORS[name][1] else nullcontext():
+        return make_descriptor(name, kind, parameters), shape
+
+
+def read_training(catalog: Path, skip_bad: bool) -> catalogs.Catalog:
+    """Read a catalogue, and refuse what would spoil a training."""
+    world = parallel.world()
+    with world.together():
+        # One rank checks for all: a shared disk would not thank a thousand for it.
+        return catalogs.read_catalog(catalog, check=world.rank == 0, skip_missing=skip_bad)
+
+
+def files_of(listed: catalogs.Catalog) -> list[Path]:
+    """List the maps and the masks of a catalogue."""
+    return [*listed.paths, *sorted(set(filter(None, listed.masks)))]
+
+
+def groups_of(listed: catalogs.Catalog) -> list[str]:
+    """Give each row its group, or one of its own."""
+    return [f"group {group}" if group else f"row {row}" for row, group in enumerate(listed.groups)]
 
 
 def masking_of(

@@ -11,6 +11,7 @@ from skyscat.cli.console import note, say
 from skyscat.errors import InputError, about, check_choice, listed
 
 if TYPE_CHECKING:
+    from skyscat.baselines.statistics import Statistics
     from skyscat.covariance.coefficients import Coefficients
 
 _FEW_PIXELS = 1000
@@ -21,7 +22,7 @@ _OTHER_ENDINGS = (".csv", ".npy", ".npz", ".txt", ".json", ".png", ".pdf", ".gz"
 
 
 def stats(
-    maps: Annotated[list[Path], Argument(help="HEALPix maps, images or series: FITS, .npy, .npz or HDF5.")],
+    maps: Annotated[list[Path], Argument(help="Maps, images, series or cubes: FITS, .npy, .npz, HDF5.")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.nc", help="Save the coefficients.")
     ] = None,
@@ -41,9 +42,7 @@ def stats(
         Option(metavar="S2,J,L", help="With --cells: make -o (FITS) and --plot a sky map of this."),
     ] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw S1 to S4.")] = None,
-    geometry: Annotated[
-        Literal["healpix", "2d", "1d"] | None, Option(help="Default: that of the first file.")
-    ] = None,
+    geometry: o.Geometry = None,
     field: o.Field = None,
     hdu: o.Hdu = None,
     nest: o.Nest = None,
@@ -54,44 +53,40 @@ def stats(
     cut: o.Cut = None,
     discs: o.Discs = None,
     descriptor: o.Descriptor = "scatcov",
-    engine: o.Engine = "native",
+    settings: o.Settings = None,
+    periodic: o.Periodic = None,
+    engine: o.AnyEngine = None,
     wavelet: o.Wavelet = None,
-    orientations: o.Orientations = 4,
+    orientations: o.AnyOrientations = None,
     scales: o.Scales = None,
     kernel_size: o.KernelSize = None,
-    dtype: Annotated[Literal["float32", "float64"], Option(help="Working precision.")] = "float32",
+    dtype: Annotated[Literal["float32", "float64"] | None, Option(help="Default: float32.")] = None,
     work: o.Work = None,
     skip_bad: o.SkipBad = False,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Compute the scattering covariances of maps, images or series."""
-    from skyscat.covariance.scatcov import ScatCov
-    from skyscat.io.fields import Layout, layout_of
+    """Compute the scattering covariances, or another descriptor, of maps, images, series or cubes."""
+    from skyscat.baselines.statistics import Statistics
     from skyscat.measuring import Measurement, measure_files
     from skyscat.observing import MapFile, Treatment
     from skyscat.pixels import count
-    from skyscat.work import first_good
 
     o.check_files(maps, [*(masks or ()), cross], [output, plot], overwrite=overwrite, skip_bad=skip_bad)
     _check_endings(output, plot, as_map=bool(coefficient))
     chosen = _parse_coefficient(coefficient, possible=bool(cells) and len(maps) == 1) if coefficient else None
     masking, treatment = o.masking_of(masks, cut, discs, nest), Treatment(nside, transform=transform)
-
-    def peek(i: int) -> Layout:
-        stated = geometry or (None if nest is None else "healpix")
-        return layout_of(maps[i], hdu=hdu, field=field, geometry=stated)
-
-    kind, shape = first_good(peek, len(maps), skip_bad)
-    scat = ScatCov(
-        kind,
+    files = [MapFile(path, field, hdu, nest, frame, nside) for path in maps]
+    given = o.parameters_of(
+        settings,
         orientations=orientations,
         scales=scales,
         kernel_size=kernel_size,
         wavelet=wavelet,
-        dtype=dtype,
         engine=engine,
+        periodic=periodic,
+        dtype=dtype,
     )
-    files = [MapFile(path, field, hdu, nest, frame, nside) for path in maps]
+    scat, shape = o.descriptor_for(descriptor, given, files, geometry, skip_bad)
     other = MapFile(cross, cross_field or field, hdu, nest, frame, nside) if cross else None
     measurement = Measurement(scat, masking, treatment, other, cells, jackknife, normalize, iso, harmonics)
     if (shape := (count(nside),) if nside else shape) and not skip_bad:
@@ -107,8 +102,12 @@ def stats(
                 (measured if cell_map is None else cell_map).save(output, overwrite=overwrite)
             if plot:
                 (c if cell_map is None else cell_map).plot(plot, overwrite=overwrite)
-    _print_table(c)
-    remarks = _remarks(c, measured.inputs["maps"])
+    remarks = _column_remarks(measured.inputs["maps"])
+    if isinstance(c, Statistics):
+        _print_statistics(c)
+    else:
+        _print_table(c)
+        remarks += _remarks(c, measured.inputs["maps"])
     for remark in remarks[:_MOST_NOTES]:
         note(remark)
     if len(remarks) > _MOST_NOTES:
@@ -155,14 +154,29 @@ def _print_table(c: "Coefficients") -> None:
         say(f"{j:>2} {size:>20.4g}" + "".join(f"{column[j]:>17.5g}" for column in means))
 
 
-def _remarks(c: "Coefficients", records: list[dict[str, Any]]) -> list[str]:
-    """Say which column was read by default, where a scale has no sky, and where few pixels hold its power."""
-    remarks, shape = [], (len(records), -1, c.settings.scales)
+def _print_statistics(result: "Statistics") -> None:
+    """Print the axes of the arrays, and the curves of the plot's first panel."""
+    say(result)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        panel = result.panels()[0]
+    curves = np.ma.masked_invalid(panel.curves.reshape(-1, len(panel.lines), len(panel.x)))
+    say(panel.title + (f", the mean over {len(curves)} files:" if len(curves) > 1 else ":"))
+    say(f"{panel.x_label:>22}" + "".join(f"{line:>12}" for line in panel.lines))
+    for x, row in zip(panel.x, curves.mean(axis=0).filled(np.nan).T, strict=True):
+        say(f"{x:>22.4g}" + "".join(f"{value:>12.4g}" for value in row))
+
+
+def _column_remarks(records: list[dict[str, Any]]) -> list[str]:
+    """Say which column was read by default."""
     if first := next((record for record in records if record.get("passed_over")), None):
         others = listed(first["passed_over"], 5)
-        remarks.append(
-            f"{first['path']}: read the column {first['column']}; --field chooses from {others} too"
-        )
+        return [f"{first['path']}: read the column {first['column']}; --field chooses from {others} too"]
+    return []
+
+
+def _remarks(c: "Coefficients", records: list[dict[str, Any]]) -> list[str]:
+    """Say where a scale has no sky, and where few pixels hold its power."""
+    remarks, shape = [], (len(records), -1, c.settings.scales)
     fractions, concentrations = c.sky_fraction.reshape(shape), c.effective_pixels.reshape(shape)
     for record, sky, effective in zip(records, fractions, concentrations, strict=True):
         name = record["path"]

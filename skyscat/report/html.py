@@ -4,7 +4,6 @@ import base64
 import functools
 import io
 from collections.abc import Callable, Iterator, Sequence
-from importlib import resources
 from pathlib import PurePath
 
 import jinja2
@@ -27,18 +26,21 @@ MOST_MAPS = 6
 Section = tuple[str, str, str]  # a heading, a note, and a PNG in base 64
 
 
-def _picture(draw: Callable[[Figure], None]) -> str:
+def picture_of(draw: Callable[[Figure], None]) -> str:
+    """Draw a figure, as a PNG in base 64."""
     buffer = io.BytesIO()
     drawn(draw).savefig(buffer, format="png")
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _panel(draw: Callable[[Axes], None], height: float = 4.2) -> str:
+def panel_picture(draw: Callable[[Axes], None], height: float = 4.2) -> str:
+    """Do `picture_of` for one set of axes."""
+
     def on(figure: Figure) -> None:
         figure.set_size_inches(8.5, height)
         draw(figure.add_subplot())
 
-    return _picture(on)
+    return picture_of(on)
 
 
 def _settings(c: SkyClassifier) -> dict[str, object]:
@@ -69,22 +71,26 @@ def _cell_sections(prediction: Prediction, skies: Sequence[tuple[str, Field]]) -
     for index, ((title, sky), summary) in enumerate(zip(skies, prediction.summaries(), strict=False)):
         assert isinstance(sky, SkyMap)
         draw = functools.partial(panels.draw_cells, prediction=prediction, index=index, sky=sky)
-        yield PurePath(title).name, summary, _picture(draw)
+        yield PurePath(title).name, summary, picture_of(draw)
 
 
 def _model_sections(classifier: SkyClassifier) -> Iterator[Section]:
     scores, classes = classifier.held_out_, classifier.classes_
     if scores:
         height = 2.8 + 0.45 * len(classes)
-        picture = _panel(lambda axes: panels.draw_confusion(axes, scores.confusion, classes), height)
+        picture = panel_picture(lambda axes: panels.draw_confusion(axes, scores.confusion, classes), height)
         yield "Confusion matrix", "Held-out samples, by true and predicted class.", picture
-        picture = _panel(lambda axes: panels.draw_plane(axes, scores, classes))
+        picture = panel_picture(lambda axes: panels.draw_plane(axes, scores, classes))
         yield "The LDA plane", "Held-out samples, each placed by the model that did not see it.", picture
     note = (
         "How far each class lies from its nearest rival by the features of one scale alone. "
         "These come from the training sample, so chance alone gives a small distance."
     )
-    yield "Scales that separate the classes", note, _panel(lambda axes: panels.draw_scales(axes, classifier))
+    yield (
+        "Scales that separate the classes",
+        note,
+        panel_picture(lambda axes: panels.draw_scales(axes, classifier)),
+    )
 
 
 def write_report(
@@ -104,15 +110,24 @@ def write_report(
     sections += _model_sections(classifier)
     if skies and not of_cells:
         titled = [(PurePath(title).name if prediction else title, sky) for title, sky in skies]
-        picture = _picture(functools.partial(panels.draw_skies, skies=titled))
+        picture = picture_of(functools.partial(panels.draw_skies, skies=titled))
         sections.append(("Maps", "As measured: masked, and with any beam, noise and transform.", picture))
-    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True).render(
+    write_page(
+        path,
+        "page.html",
+        overwrite=overwrite,
+        title="skyscat classifier report",
         held_out=classifier.held_out_,
         samples="cells" if classifier.cells else "maps",
         verdicts=prediction and list(zip(prediction.names, prediction.summaries(), strict=True)),
         sections=sections,
         settings=_settings(classifier),
     )
+
+
+def write_page(path: PathLike, template: str, *, overwrite: bool, **content: object) -> None:
+    """Fill one of this package's templates, with all text escaped."""
+    pages = jinja2.Environment(loader=jinja2.PackageLoader("skyscat.report", ""), autoescape=True)
+    page = pages.get_template(template).render(content)
     with new_file(path, overwrite=overwrite) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")

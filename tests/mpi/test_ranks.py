@@ -1,7 +1,6 @@
 """Any number of ranks gives the result of one process."""
 
 import csv
-import itertools
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -107,11 +106,7 @@ class Noise:
         return np.random.default_rng(self.seed).normal(size=3072) ** (1 + self.seed % 2)
 
 
-def test_memory_does_not_grow_from_200_to_2000_maps(monkeypatch):
-    """The transform is replaced by two of its results, so that only training's memory counts."""
-    results = itertools.cycle(skyscat.ScatCov(nest=True, scales=3)(np.array([Noise(0), Noise(1)]), cells=2))
-    monkeypatch.setattr(skyscat.ScatCov, "__call__", lambda *_, **__: next(results))
-
+def test_memory_does_not_grow_from_200_to_2000_maps():
     def peak(count):
         tracemalloc.start()
         model = skyscat.SkyClassifier(skyscat.ScatCov(scales=3), cells=2, nest=True)
