@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from skyscat import pixels as healpix
 from skyscat._typing import Array
+from skyscat.baselines.fields import Fields, Group
 from skyscat.baselines.statistics import Statistics
+from skyscat.baselines.support import Support
 from skyscat.covariance.features import FeatureTable, feature_table
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.covariance.settings import Settings
@@ -18,9 +21,12 @@ from skyscat.descriptors import descriptor_class, descriptor_name
 from skyscat.errors import InputError
 from skyscat.io.skymap import SkyMap
 from skyscat.observing import Field, footprint_of
-from skyscat.work import Result
+from skyscat.work import Result, digest
+
+MOST_CELL_PIXELS = 2**26  # cells times pixels: each cell's spectrum takes a transform of the whole sky
 
 _SCALE = re.compile(r"\b(?:j|j1|j2|bin1|bin2)=(\d+)")
+_supports: LRUCache[str, Support] = LRUCache(MOST_CELL_PIXELS, lambda support: support.shape[0])
 
 
 class _BaselineTable(FeatureTable):
@@ -109,6 +115,8 @@ def settings_for(descriptor: Any, shape: tuple[int, ...], cells: int | None = No
     if cells and healpix.count(cells) >= shape[0]:
         raise InputError(f"cells of nside {cells} must be larger than the pixels")
     kind = descriptor_name(descriptor)
+    if cells and healpix.count(cells) * shape[0] > MOST_CELL_PIXELS:
+        raise InputError(f"{kind} transforms the whole sky for each cell; use fewer cells or a lower nside")
     return BaselineSettings(kind, descriptor.geometry, shape, descriptor.settings(shape), cells)
 
 
@@ -131,8 +139,9 @@ def features_of(descriptor: Any, field: Field, weights: Array | None, cells: int
         return {"features": np.atleast_2d(features), "fractions": np.atleast_2d(c.sky_fraction)}
     footprint = footprint_of(field, weights)
     settings = settings_for(descriptor, footprint.shape, cells)
-    if cells and isinstance(field, SkyMap):
-        features = _by_cell(descriptor, field, footprint, cells, len(table_of(settings).names))
+    if cells:
+        assert isinstance(field, SkyMap) and isinstance(settings, BaselineSettings)
+        features = _by_cell(descriptor, field, footprint, settings)
     else:
         features = descriptor(field, mask=mask).features()[None]
     return {"features": features, "fractions": eroded_fractions(footprint, len(features), settings.scales)}
@@ -145,13 +154,20 @@ def eroded_fractions(footprint: Array, rows: int, scales: int) -> Array:
     return np.column_stack([pair.reshape(rows, -1).mean(axis=1, dtype=float) for pair in pairs])
 
 
-def _by_cell(descriptor: Any, sky: SkyMap, footprint: Array, cells: int, width: int) -> Array:
+def _by_cell(descriptor: Any, sky: SkyMap, footprint: Array, settings: BaselineSettings) -> Array:
     """Describe each cell as a sky that is masked everywhere else."""
-    features = np.full((healpix.count(cells), width), np.nan)
+
+    def measure(group: Group, resolved: dict[str, Any]) -> Result:
+        # A support keeps its mask's coupling matrix, which costs far more than a spectrum.
+        support = _supports.setdefault(digest(group.support.weights), group.support)
+        return descriptor._measure(group._replace(support=support), resolved)
+
+    features = np.full((healpix.count(settings.cells or 1), len(settings.table.names)), np.nan)
     for cell, pixels in enumerate(np.split(np.arange(len(footprint)), len(features))):
         seen = sky.values[pixels][footprint[pixels] > 0]
         if seen.size and np.ptp(seen):
             weights = np.zeros(len(footprint))
             weights[pixels] = footprint[pixels]
-            features[cell] = descriptor(sky, mask=sky.with_values(weights)).features()
+            fields = Fields((), settings.shape, [(sky.values, weights)])
+            features[cell] = descriptor._described(fields, settings.resolved, measure).features()
     return features

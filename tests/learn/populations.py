@@ -3,12 +3,14 @@
 import functools
 
 import numpy as np
+from scipy.ndimage import gaussian_filter
 
 from skyscat.simulate.catalog import SkyClass
 
 APART = (SkyClass(2.0, 1.0), SkyClass(3.0, 1.0))
 CLOSE = (SkyClass(2.4, 1.0), SkyClass(2.6, 1.0))
 ONE = (SkyClass(2.5, 1.0),)
+SHAPES = {"1d": (512,), "2d": (32, 32), "3d": (12, 12, 12)}
 
 
 @functools.cache
@@ -16,3 +18,12 @@ def skies(classes, count, seed=0, nside=32):
     """Give `count` maps of each class, and their labels. Another seed gives independent skies."""
     maps = [kind.sky(nside, seed, index) for kind in classes for index in range(count)]
     return maps, np.repeat([kind.label for kind in classes], count)
+
+
+def fields(geometry, count, seed=0):
+    """Give rough and smooth fields, and their labels."""
+    if geometry == "healpix":
+        return skies(APART, count, seed)
+    noise, widths = np.random.default_rng(seed).normal, np.repeat([0.5, 1.5], count)
+    made = [np.exp(gaussian_filter(noise(size=SHAPES[geometry]), w, mode="wrap") * 2) for w in widths]
+    return np.array(made), np.repeat(["rough", "smooth"], count)

@@ -6,27 +6,17 @@ import json
 import numpy as np
 import pytest
 import xarray as xr
-from learn.populations import APART, skies
+from learn.populations import APART, fields, skies
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.ndimage import gaussian_filter
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import skyscat
 from skyscat import InputError, SkyClassifier
 from skyscat.descriptors import DESCRIPTORS, make_descriptor
+from skyscat.learn.features import features_of
 from skyscat.work import Runner
 
-SHAPES = {"1d": (512,), "2d": (32, 32), "3d": (12, 12, 12)}
 SMALL = {"wst3d": {"max_degree": 2, "scales": 2}, "wst2d": {"orientations": 2}, "3pcf": {"max_multipole": 1}}
-
-
-def fields(geometry, count, seed=0):
-    """Give rough and smooth fields, and their labels."""
-    if geometry == "healpix":
-        return skies(APART, count, seed)
-    noise, widths = np.random.default_rng(seed).normal, np.repeat([0.5, 1.5], count)
-    made = [np.exp(gaussian_filter(noise(size=SHAPES[geometry]), w, mode="wrap") * 2) for w in widths]
-    return np.array(made), np.repeat(["rough", "smooth"], count)
 
 
 @pytest.mark.parametrize(("name", "geometry"), [(n, g) for n, (_, own) in DESCRIPTORS.items() for g in own])
@@ -89,3 +79,11 @@ def test_a_model_records_its_inputs_and_keeps_the_record(tmp_path):
     found = [(record["path"], record["sha256"]) for record in inputs["maps"] + inputs["masks"]]
     assert found == [(str(path), hashlib.sha256(path.read_bytes()).hexdigest()) for path in paths]
     assert [record["label"] for record in inputs["maps"]] == list(labels)
+
+
+def test_the_spectrum_of_a_cell_is_that_of_the_sky_masked_to_it():
+    spectrum = skyscat.AngularPowerSpectrum()
+    for sky in skies(APART, 1, nside=8)[0]:
+        expected = spectrum(sky, mask=sky.with_values(1.0 * (np.arange(768) // 64 == 5))).features()
+        assert np.isfinite(expected).any()
+        assert_allclose(features_of(spectrum, sky, None, 1)["features"][5], expected)

@@ -96,6 +96,18 @@ def test_bad_files_on_any_rank_are_skipped_and_listed_once(launch, sims):
     np.testing.assert_allclose(probabilities("model.nc", sims), probabilities("alone.nc", sims), atol=1e-6)
 
 
+def test_a_comparison_and_a_baseline_are_the_same_on_several_ranks(launch, sims):
+    compare = ["compare", str(sims), "--descriptor", "scatcov", "--descriptor", "power-spectrum", "-o"]
+    train = ["train", str(sims), "--descriptor", "angular-power-spectrum", "-o"]
+    script = f"from skyscat.cli import main; exit(main({[*compare, 'shared']}) + main({[*train, 'b.nc']}))"
+    job = launch(2, "-c", script)
+    assert (job.returncode, main([*compare, "alone"]), main([*train, "a.nc"])) == (0, 0, 0), job.stderr
+    for name in ("confusion.csv", "inputs.json"):
+        assert Path("shared", name).read_text() == Path("alone", name).read_text()
+    np.testing.assert_allclose(probabilities("b.nc", sims), probabilities("a.nc", sims), atol=1e-6)
+    assert skyscat.load("b.nc").inputs_ == skyscat.load("a.nc").inputs_
+
+
 class Noise:
     """Stands in for a map, and makes its values only when they are read."""
 

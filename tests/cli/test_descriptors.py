@@ -1,0 +1,140 @@
+"""Other descriptors than the default, from stats, train, classify and compare."""
+
+import csv
+from pathlib import Path
+
+import healpy as hp
+import numpy as np
+import pytest
+from learn.populations import APART, fields, skies
+from numpy.testing import assert_allclose
+
+import skyscat
+from skyscat.cli import main
+
+MARKUP, FORMULA = "<script>x</script>", "=1+1"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for geometry in ("1d", "2d", "3d"):
+        for index, field in enumerate(fields(geometry, 3)[0]):
+            np.save(f"{geometry}{index}.npy", field)
+        rows = [f"{geometry}{i}.npy,{FORMULA if i < 3 else MARKUP}\n" for i in range(6)]
+        Path(f"{geometry}.csv").write_text("path,label\n" + "".join(rows))
+    skies(APART, 4)[0][0].save("sky.fits")
+    np.save("mask.npy", np.hypot(*np.indices((32, 32))) > 6)
+
+
+def rows(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("options", "descriptor"),
+    [
+        ("wst2d --scales 2 --orientations 4 --periodic", skyscat.WST2D(2, 4, periodic=True)),
+        ("rwst --set oversampling=0", skyscat.RWST(oversampling=0)),
+        ("3pcf --set edges=1,2,4 --set max-multipole=2", skyscat.ThreePCF([1, 2, 4], 2)),
+        ("delta-variance --set periodic=True", skyscat.DeltaVariance(periodic=True)),
+        ("power-spectrum", skyscat.PowerSpectrum()),
+    ],
+)
+def test_stats_of_images_are_those_of_python(options, descriptor):
+    line = f"stats 2d0.npy 2d1.npy -o out.nc --mask mask.npy --transform log --descriptor {options}"
+    assert main(line.split()) == 0
+    expected = descriptor(np.log([np.load("2d0.npy"), np.load("2d1.npy")]), mask=np.load("mask.npy"))
+    assert_allclose(skyscat.load("out.nc").flatten(), expected.flatten(), rtol=1e-4, atol=1e-5)
+
+
+def test_stats_of_a_cube_and_of_a_sky():
+    assert (
+        main(
+            [
+                "stats",
+                "3d0.npy",
+                "--descriptor",
+                "wst3d",
+                "--set",
+                "max_degree=1",
+                "-o",
+                "a.nc",
+                "--plot",
+                "a.png",
+            ]
+        )
+        == 0
+    )
+    assert_allclose(skyscat.load("a.nc").S1, skyscat.WST3D(max_degree=1)(np.load("3d0.npy")).S1)
+    assert main(["stats", "sky.fits", "--descriptor", "angular-power-spectrum", "-o", "b.nc"]) == 0
+    assert_allclose(
+        skyscat.load("b.nc").power, skyscat.AngularPowerSpectrum()(skyscat.read_map("sky.fits")).power
+    )
+
+
+@pytest.mark.parametrize(
+    ("geometry", "options"),
+    [("1d", ""), ("2d", "--descriptor rwst --mask mask.npy"), ("3d", "--descriptor wst3d")],
+)
+def test_train_and_classify(geometry, options):
+    assert main(f"train {geometry}.csv -o m.nc --report train.html {options}".split()) == 0
+    np.save("new.npy", fields(geometry, 1, seed=1)[0][1])
+    assert main(["classify", "m.nc", "new.npy", "-o", "out.csv"]) == 0
+    assert rows("out.csv")[0]["label"] == MARKUP
+    assert Path("train.html").read_text().count("<img") == 4
+
+
+def test_maps_of_an_odd_nside_are_trained_on_and_classified():
+    maps, labels = skies(APART, 4)
+    for index, sky in enumerate(maps):
+        hp.write_map(
+            f"{index}.fits", hp.get_interp_val(sky.ring(), *hp.pix2ang(24, np.arange(6912))), dtype=float
+        )
+    Path("odd.csv").write_text("path,label\n" + "".join(f"{i}.fits,{l}\n" for i, l in enumerate(labels[:7])))
+    assert main(["train", "odd.csv", "-o", "m.nc", "--nside", "16"]) == 0
+    assert main(["classify", "m.nc", "7.fits", "-o", "out.csv"]) == 0
+    assert rows("out.csv")[0]["label"] == labels[7]
+
+
+def test_compare_writes_its_tables_and_keeps_labels_as_text():
+    assert main(["compare", "2d.csv", "-o", "out", "--set", "wst2d.orientations=2"]) == 0
+    table, confusion = rows("out/comparison.csv"), rows("out/confusion.csv")
+    assert {r["descriptor"] for r in table} == {
+        "scatcov",
+        "wst2d",
+        "rwst",
+        "3pcf",
+        "delta-variance",
+        "power-spectrum",
+    }
+    for row in table:
+        right = [c for c in confusion if c["descriptor"] == row["descriptor"] and c["true"] == c["predicted"]]
+        assert float(row["accuracy"]) == pytest.approx(sum(int(c["count"]) for c in right) / 6, abs=1e-4)
+    assert {c["true"] for c in confusion} == {MARKUP, "'" + FORMULA}
+    page = Path("out/comparison.html").read_text()
+    assert "<script>" not in page and "&lt;script&gt;" in page
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("stats 2d0.npy --descriptor 3pcf --scales 2", "scales does not apply to 3pcf"),
+        ("stats 2d0.npy --periodic", "periodic does not apply to scatcov"),
+        ("stats 2d0.npy --descriptor rwst --iso", "--iso does not apply to rwst"),
+        ("stats 2d0.npy --descriptor rwst --set scales", "NAME=VALUE"),
+        ("stats 2d0.npy --descriptor rwst --set scales=x", "scales"),
+        ("stats 2d0.npy --descriptor other", "must be one of"),
+        ("stats sky.fits --descriptor rwst", "sky.fits: rwst describes images, not HEALPix maps"),
+        ("train 2d.csv --descriptor wst3d", "2d0.npy: wst3d describes cubes, not images"),
+        ("train 2d.csv --galactic-cut 10", "Galactic cut"),
+        ("train 2d.csv --nside 8", "--nside needs a HEALPix map"),
+        ("compare 2d.csv --cells 2", "cells need a HEALPix map"),
+        ("compare 2d.csv --descriptor wst3d", "must be one of"),
+        ("compare 3d.csv --mask mask.npy", "mask.npy"),
+    ],
+)
+def test_what_does_not_apply_is_refused_in_a_line(line, cause, capsys):
+    assert main([*line.split(), "-o", "out.nc"]) == 1
+    said = capsys.readouterr().err
+    assert cause in said and said.count("\n") == 1 and not Path("out.nc").exists()
