@@ -15,7 +15,7 @@ from skyscat.estimator import Estimator
 from skyscat.io.skymap import SkyMap
 from skyscat.learn import latitude
 from skyscat.learn.describing import Description, Survey, first_sky, is_one_map, on_grid_of, survey_of
-from skyscat.learn.features import AnySettings, settings_for, table_of
+from skyscat.learn.features import AnySettings, check_descriptor, settings_for, table_of
 from skyscat.learn.fitting import Fitting, lone_classes
 from skyscat.learn.prediction import Prediction
 from skyscat.learn.training import HeldOut, Options, numbered
@@ -236,7 +236,9 @@ class SkyClassifier(Estimator):
 
     @property
     def _descriptor(self) -> Any:
-        return ScatCov() if self.descriptor is None else self.descriptor
+        descriptor = ScatCov() if self.descriptor is None else self.descriptor
+        check_descriptor(descriptor, self.cells)
+        return descriptor
 
     def _first_scale(self, settings: AnySettings) -> int:
         """Give the first scale that `min_scale` leaves."""

@@ -168,7 +168,7 @@ class Description:
         if not isinstance(field, SkyMap):
             if self.survey.shape not in (None, field.shape):
                 raise InputError(
-                    f"has the shape {field.shape} and the model has {self.survey.shape}; "
+                    f"has the shape {field.shape} where training has {self.survey.shape}; "
                     "features depend on the size, so cut all fields to one"
                 )
         elif not self.survey.resamples and nside not in (None, field.nside):

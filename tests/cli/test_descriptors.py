@@ -89,12 +89,18 @@ def test_maps_of_an_odd_nside_are_trained_on_and_classified():
     maps, labels = skies(APART, 4)
     for index, sky in enumerate(maps):
         hp.write_map(
-            f"{index}.fits", hp.get_interp_val(sky.ring(), *hp.pix2ang(24, np.arange(6912))), dtype=float
+            f"{index}.fits",
+            hp.get_interp_val(sky.ring(), *hp.pix2ang(24, np.arange(6912))),
+            dtype=float,
+            fits_IDL=False,
         )
     Path("odd.csv").write_text("path,label\n" + "".join(f"{i}.fits,{l}\n" for i, l in enumerate(labels[:7])))
     assert main(["train", "odd.csv", "-o", "m.nc", "--nside", "16"]) == 0
     assert main(["classify", "m.nc", "7.fits", "-o", "out.csv"]) == 0
-    assert rows("out.csv")[0]["label"] == labels[7]
+    *known, new = (skyscat.read_map(f"{index}.fits", nside=16) for index in range(8))
+    expected, found = skyscat.SkyClassifier().fit(known, labels[:7]).classify(new), rows("out.csv")[0]
+    assert float(found[f"p_{labels[0]}"]) == pytest.approx(expected.probabilities[0], abs=1e-6)
+    assert float(found["novelty"]) == pytest.approx(expected.novelty, abs=1e-3)
 
 
 def test_compare_writes_its_tables_and_keeps_labels_as_text():

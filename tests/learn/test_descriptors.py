@@ -64,6 +64,8 @@ def test_what_images_cannot_have_is_refused():
     for options in ({"cells": 1}, {"beam": 5}, {"nside": 8}):
         with pytest.raises(InputError, match=f"{next(iter(options))} needs? a HEALPix"):
             SkyClassifier(skyscat.RWST(), **options).fit(images, labels)
+    with pytest.raises(InputError, match="the descriptor must be one of"):
+        SkyClassifier("rwst").fit(images, labels)
     with pytest.raises(InputError, match=r"map 5: has the shape \(32, 30\)"):
         SkyClassifier(skyscat.RWST()).fit([*images[:5], images[5, :, :30]], labels)
 
