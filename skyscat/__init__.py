@@ -20,6 +20,7 @@ _HOMES = {
     "ScatCov": "covariance.scatcov",
     "SkyClassifier": "learn.classifier",
     "SkyMap": "io.skymap",
+    "SkyRegressor": "learn.regressor",
     "Statistics": "baselines.statistics",
     "ThreePCF": "baselines.threepcf",
     "WST2D": "baselines.wst2d",
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from skyscat.learn.classifier import SkyClassifier as SkyClassifier
     from skyscat.learn.lda import LDA as LDA
     from skyscat.learn.regression import Regressor as Regressor
+    from skyscat.learn.regressor import SkyRegressor as SkyRegressor
     from skyscat.loading import load as load
     from skyscat.masks import disc_mask as disc_mask
     from skyscat.masks import galactic_cut as galactic_cut

@@ -106,7 +106,7 @@ class CNN(Estimator):
         self,
         width: int = 32,
         *,
-        epochs: int = 10,
+        epochs: int = 8,
         batch_size: int = 32,
         learning_rate: float = 1e-3,
         augment: bool = True,
@@ -194,8 +194,7 @@ class CNN(Estimator):
 
     def predict(self, images: Any) -> Array:
         """Give ``[image]`` or ``[image, target]``, as the labels were."""
-        if not hasattr(self, "network_"):
-            raise InputError("the CNN is not trained: call fit first")
+        self._check_fitted()
         return self._apply(_standardised(images, self.shape_))
 
     def __sklearn_tags__(self) -> Any:

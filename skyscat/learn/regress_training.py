@@ -81,6 +81,20 @@ class Model:
     typical: Array
     held_out: HeldOutErrors
 
+    def arrays(self) -> dict[str, Array]:
+        """Give every array that `judge` uses, by name."""
+        own = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        cues = {"cue_span": self.spread.span, "cue_weights": self.spread.weights}
+        return own | self.surface.basis._asdict() | {"weights": self.surface.weights} | cues
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Array], held_out: HeldOutErrors) -> "Model":
+        """Undo `arrays`."""
+        own = dict(arrays)
+        surface = Surface(Basis(own.pop("projection"), own.pop("centres")), own.pop("weights"))
+        spread = Spread(own.pop("cue_span"), own.pop("cue_weights"))
+        return cls(surface=surface, spread=spread, held_out=held_out, **own)
+
     def judge(self, features: Array, exposure: Array) -> Verdict:
         """Estimate the labels; NaN for a row without features.
 
@@ -113,6 +127,14 @@ def numeric(labels: Any, count: int) -> Array:
     return values
 
 
+def label_span(labels: Array) -> Array:
+    """Give ``[(least, greatest), target]``, which must differ."""
+    span = np.array([labels.min(axis=0), labels.max(axis=0)])
+    if (same := span[0] == span[1]).any():
+        raise InputError(f"a label is {span[0, same][0]:g} for every sample, so there is nothing to learn")
+    return span
+
+
 def assign_folds(labels: Array, groups: Array) -> Array:
     """Give each item's fold. Groups are dealt in the order of their labels, so each fold spans the range."""
     _, index, sizes = np.unique(groups, return_inverse=True, return_counts=True)
@@ -142,9 +164,7 @@ def train(
     used = ~np.isnan(labels[:, 0])
     fold_of = np.zeros(len(labels), int)
     fold_of[used] = assign_folds(labels[used], groups[used])
-    folds, span = fold_of.max() + 1, np.array([labels[used].min(axis=0), labels[used].max(axis=0)])
-    if (same := span[0] == span[1]).any():
-        raise InputError(f"a label is {span[0, same][0]:g} for every sample, so there is nothing to learn")
+    folds, span = fold_of.max() + 1, label_span(labels[used])
     level, scale = labels[used].mean(axis=0), labels[used].std(axis=0)
 
     def rows(prepare: Callable[[Array], Array] = np.asarray) -> Iterator[Labelled]:

@@ -92,8 +92,7 @@ class Regressor(RegressingEstimator):
         return float(r2_score(labels, self.predict(features)))
 
     def _judge(self, features: Any) -> Verdict:
-        if not hasattr(self, "model_"):
-            raise InputError("the regressor is not trained: call fit first")
+        self._check_fitted()
         x = _matrix(features, self.n_features_in_)
         parts = [self.model_.judge(x[rows], np.ones(len(rows))) for rows in _batches(len(x))]
         verdict = Verdict(*map(np.concatenate, zip(*parts, strict=True)))
