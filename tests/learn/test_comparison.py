@@ -90,3 +90,12 @@ def test_parameters_go_to_the_descriptors_that_have_them():
         contenders("2d", parameters={"max_degree": 2})
     with pytest.raises(InputError, match="periodic does not apply"):
         contenders("healpix", parameters={"periodic": True})
+
+
+def test_cells_that_one_class_lacks_are_dropped_from_all():
+    maps, labels = skies(APART, 4)
+    north = maps[0].with_values(1.0 * (hp.pix2ang(32, np.arange(12288), nest=True, lonlat=True)[1] < 60))
+    descriptors = contenders("healpix", ["scatcov", "power-spectrum"])
+    result = compare(maps, labels, "healpix", descriptors, masks=[north] * 4 + [None] * 4)
+    assert result.evened
+    assert [score.held_out.confusion.sum(axis=1).tolist() for score in result.scores] == [[32, 32]] * 2
