@@ -1,4 +1,8 @@
-"""The convolutional network of Bates, Whitworth and Lomax, which estimates numbers from an image."""
+"""A convolutional network that estimates numbers from an image.
+
+Its layers are those of "Characterising lognormal fractional-Brownian-motion density fields with a
+Convolutional Neural Network".
+"""
 
 import copy
 import math
