@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from skyscat import __version__
-from skyscat.cli import compare, learn, simulate, stats, synthesize
+from skyscat.cli import compare, learn, regress, simulate, stats, synthesize
 from skyscat.cli.console import note
 from skyscat.errors import InputError
 
@@ -23,6 +23,7 @@ for command in (
     simulate.simulate,
     learn.train,
     learn.classify,
+    *regress.COMMANDS,
     compare.compare,
     synthesize.synthesize,
 ):

@@ -159,6 +159,7 @@ def classify(
     """Classify maps, or each of their cells, with the settings and the mask stored in a model."""
     from skyscat.learn.classifier import SkyClassifier
     from skyscat.learn.prediction import check_output
+    from skyscat.learn.regressor import SkyRegressor
     from skyscat.loading import load
     from skyscat.observing import MapFile
 
@@ -166,6 +167,8 @@ def classify(
     o.check_files(maps, [model, *(masks or ())], [output, report], overwrite=overwrite, skip_bad=skip_bad)
     with world.together():
         classifier = load(model)
+    if isinstance(classifier, SkyRegressor):
+        raise InputError(f"{model}: is a regression model; use skyscat predict")
     if not isinstance(classifier, SkyClassifier):
         raise InputError(f"{model}: holds coefficients, not a model; make one with skyscat train")
     fixed = {"nside": (nside, classifier.settings_.nside), "transform": (transform, classifier.map_transform)}

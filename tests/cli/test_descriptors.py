@@ -103,6 +103,13 @@ def test_maps_of_an_odd_nside_are_trained_on_and_classified():
     assert float(found["novelty"]) == pytest.approx(expected.novelty, abs=1e-3)
 
 
+def test_classify_sends_a_regression_model_to_predict(capsys):
+    Path("numbers.csv").write_text("path,label\n" + "".join(f"2d{i}.npy,{i}\n" for i in range(6)))
+    assert main(["regress", "numbers.csv", "-o", "m.nc", "--descriptor", "power-spectrum"]) == 0
+    assert (main(["predict", "m.nc", "2d0.npy"]), main(["classify", "m.nc", "2d0.npy"])) == (0, 1)
+    assert "use skyscat predict" in capsys.readouterr().err
+
+
 def test_compare_writes_its_tables_and_keeps_labels_as_text():
     assert main(["compare", "2d.csv", "-o", "out", "--set", "wst2d.orientations=2"]) == 0
     table, confusion = rows("out/comparison.csv"), rows("out/confusion.csv")
