@@ -29,8 +29,10 @@ _HOMES = {
     "galactic_cut": "masks",
     "load": "loading",
     "read_catalog": "io.catalog",
+    "read_cube": "io.fields",
     "read_field": "io.fields",
     "read_map": "io.maps",
+    "read_mask": "io.maps",
     "synthesize": "synthesis",
     "write_map": "io.maps",
 }
@@ -51,8 +53,10 @@ if TYPE_CHECKING:
     from skyscat.covariance.scatcov import ScatCov as ScatCov
     from skyscat.errors import InputError as InputError
     from skyscat.io.catalog import read_catalog as read_catalog
+    from skyscat.io.fields import read_cube as read_cube
     from skyscat.io.fields import read_field as read_field
     from skyscat.io.maps import read_map as read_map
+    from skyscat.io.maps import read_mask as read_mask
     from skyscat.io.maps import write_map as write_map
     from skyscat.io.skymap import SkyMap as SkyMap
     from skyscat.learn.classifier import SkyClassifier as SkyClassifier

@@ -23,7 +23,8 @@ for command in (
     simulate.simulate,
     learn.train,
     learn.classify,
-    *regress.COMMANDS,
+    regress.regress,
+    regress.predict,
     compare.compare,
     synthesize.synthesize,
 ):

@@ -7,37 +7,27 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from skyscat import parallel
+from skyscat.cli import models
 from skyscat.cli import options as o
 from skyscat.cli.console import note, say
 from skyscat.errors import InputError
 
 if TYPE_CHECKING:
     from skyscat.learn.classifier import SkyClassifier
-    from skyscat.learn.prediction import Prediction
     from skyscat.observing import MapFile
 
-_MOST_LINES = 50
-_MANY_UNLIKE = 0.1  # of a map's cells; on the model's own classes about 0.01 are flagged
 _NOT_HELD_OUT = "a class has only one map or group, so probabilities are not calibrated on independent skies"
 
 
 def train(
     catalog: o.Catalog,
-    output: Annotated[Path, Option("--output", "-o", metavar="MODEL.nc", help="Where to save the model.")],
+    output: models.Output,
     cells: o.Cells = None,
     report: o.Report = None,
-    beam: Annotated[
-        float | None, Option(metavar="ARCMIN", help="Smooth the training maps by this FWHM.")
-    ] = None,
-    noise: Annotated[
-        float | None,
-        Option(metavar="RMS", help="Then add white noise: this much in each pixel, in map units."),
-    ] = None,
-    min_scale: Annotated[
-        float | None,
-        Option(metavar="ARCMIN", help="Leave out shorter wavelengths. Off the sphere, in pixels."),
-    ] = None,
-    min_sky: Annotated[float, Option(help="Share of a cell that must be observed.")] = 0.5,
+    beam: models.Beam = None,
+    noise: models.Noise = None,
+    min_scale: models.MinScale = None,
+    min_sky: models.MinSky = 0.5,
     method: o.Method = "lda",
     pca: o.Pca = None,
     geometry: o.Geometry = None,
@@ -137,7 +127,7 @@ def _report_training(
 
 def classify(
     model: Annotated[Path, Argument(help="A model from skyscat train.")],
-    maps: Annotated[list[Path], Argument(help="Fields of the kind that the model was trained on.")],
+    maps: models.Maps,
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the classes and probabilities."),
@@ -157,29 +147,16 @@ def classify(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Classify maps, or each of their cells, with the settings and the mask stored in a model."""
-    from skyscat.learn.classifier import SkyClassifier
-    from skyscat.learn.prediction import check_output
-    from skyscat.learn.regressor import SkyRegressor
-    from skyscat.loading import load
     from skyscat.observing import MapFile
 
     world = parallel.world()
     o.check_files(maps, [model, *(masks or ())], [output, report], overwrite=overwrite, skip_bad=skip_bad)
-    with world.together():
-        classifier = load(model)
-    if isinstance(classifier, SkyRegressor):
-        raise InputError(f"{model}: is a regression model; use skyscat predict")
-    if not isinstance(classifier, SkyClassifier):
-        raise InputError(f"{model}: holds coefficients, not a model; make one with skyscat train")
+    classifier = models.opened(model, "classify", output, oriented=nest is not None or bool(frame))
     fixed = {"nside": (nside, classifier.settings_.nside), "transform": (transform, classifier.map_transform)}
     for name, (given, stored) in fixed.items():
         if given not in (None, stored):
             raise InputError(f"{model}: was trained with {name} {stored}, not {given}")
-    if output:
-        check_output(output, classifier.cells)
     files = [MapFile(path, field, hdu, nest, frame, classifier.settings_.nside) for path in maps]
-    if not classifier.settings_.nside and (nest is not None or frame):
-        raise InputError(f"{model}: is not for HEALPix maps, so --nest, --ring and --frame do not apply")
     masking = o.masking_of(masks, cut, discs, nest)
     with o.running("classifying", len(files), output, work, skip_bad) as runner:
         prediction = classifier.classify(files, mask=masking, runner=runner)
@@ -194,39 +171,9 @@ def classify(
                 shown = [file for i, file in enumerate(files) if i not in runner.skipped][:MOST_MAPS]
                 titled = list(zip(prediction.names, classifier.measured(shown, mask=masking), strict=False))
                 write_report(report, classifier, titled, prediction, overwrite=overwrite)
-    if len(files) <= _MOST_LINES or not output:
-        for name, summary in zip(prediction.names, prediction.summaries(), strict=True):
-            say(f"{name}: {summary}")
-    _note_doubts(classifier, prediction)
-    for path in filter(None, (output, report)):
-        say(f"wrote {path}")
-
-
-def _note_doubts(classifier: "SkyClassifier", prediction: "Prediction") -> None:
-    """Say where a verdict rests on less than the held-out accuracy did."""
-    nside = classifier.settings_.nside or 0
-
-    def note_about(chosen: list[bool], text: str) -> None:
-        if names := [name for name, wanted in zip(prediction.names, chosen, strict=True) if wanted]:
-            note(f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {text}")
-
+    models.say_summaries(prediction, saved=bool(output))
     if not classifier.held_out_:
         note(_NOT_HELD_OUT)
-    if classifier.degraded_:
-        difference = "not averaged down as the training maps were"
-    else:
-        difference = f"averaged down to the model's nside {nside}"
-    note_about(
-        [(own > nside) != classifier.degraded_ for own in prediction.nsides],
-        f"{difference}, so judged without the finest scale",
-    )
-    if frame := getattr(classifier.mask_, "frame", None):
-        note_about(
-            [own is None for own in prediction.frames],
-            f"states no frame, so the model's mask was applied as if it were {frame}; see --frame",
-        )
-    note_about(
-        list(prediction.unlike_shares > _MANY_UNLIKE),
-        "unlike the training skies, so do not trust the labels; "
-        "a class may be missing, or the model may need --beam, --noise or --min-scale",
-    )
+    models.note_doubts(classifier, prediction, "do not trust the labels; a class may be missing")
+    for path in filter(None, (output, report)):
+        say(f"wrote {path}")

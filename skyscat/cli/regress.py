@@ -1,17 +1,16 @@
 """``skyscat regress`` and ``skyscat predict``."""
 
-import dataclasses
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from skyscat import parallel
-from skyscat.cli import learn
+from skyscat.cli import models
 from skyscat.cli import options as o
 from skyscat.cli.console import note, say
-from skyscat.errors import InputError, about, listed
+from skyscat.errors import InputError, about
 from skyscat.io.catalog import Catalog, read_catalog
 
 if TYPE_CHECKING:
@@ -20,24 +19,16 @@ if TYPE_CHECKING:
 
 def regress(
     catalog: o.Catalog,
-    output: Annotated[Path, Option("--output", "-o", metavar="MODEL.nc", help="Where to save the model.")],
+    output: models.Output,
     names: Annotated[
         list[str] | None, Option("--name", help="What the label is. Repeat for each of its numbers.")
     ] = None,
     cells: o.Cells = None,
     linear: Annotated[bool, Option("--linear", help="Fit a plane, and no curved surface.")] = False,
-    beam: Annotated[
-        float | None, Option(metavar="ARCMIN", help="Smooth the training maps by this FWHM.")
-    ] = None,
-    noise: Annotated[
-        float | None,
-        Option(metavar="RMS", help="Then add white noise: this much in each pixel, in map units."),
-    ] = None,
-    min_scale: Annotated[
-        float | None,
-        Option(metavar="ARCMIN", help="Leave out shorter wavelengths. Off the sphere, in pixels."),
-    ] = None,
-    min_sky: Annotated[float, Option(help="Share of a cell that must be observed.")] = 0.5,
+    beam: models.Beam = None,
+    noise: models.Noise = None,
+    min_scale: models.MinScale = None,
+    min_sky: models.MinSky = 0.5,
     geometry: o.Geometry = None,
     field: o.Field = None,
     hdu: o.Hdu = None,
@@ -143,7 +134,7 @@ def _labels(rows: Catalog) -> "Array":
 
 def predict(
     model: Annotated[Path, Argument(help="A model from skyscat regress.")],
-    maps: Annotated[list[Path], Argument(help="Fields of the kind that the model was trained on.")],
+    maps: models.Maps,
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the estimates and their errors."),
@@ -160,21 +151,11 @@ def predict(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Estimate a model's numbers for maps, or each of their cells, with its settings and its mask."""
-    from skyscat.learn.prediction import check_output
-    from skyscat.learn.regressor import SkyRegressor
-    from skyscat.loading import load
     from skyscat.observing import MapFile
 
     world = parallel.world()
     o.check_files(maps, [model, *(masks or ())], [output], overwrite=overwrite, skip_bad=skip_bad)
-    with world.together():
-        regressor = load(model)
-    if not isinstance(regressor, SkyRegressor):
-        raise InputError(f"{model}: is not a regression model; make one with skyscat regress")
-    if not regressor.settings_.nside and (nest is not None or frame):
-        raise InputError(f"{model}: is not for HEALPix maps, so --nest, --ring and --frame do not apply")
-    if output:
-        check_output(output, regressor.cells)
+    regressor = models.opened(model, "predict", output, oriented=nest is not None or bool(frame))
     files = [MapFile(path, field, hdu, nest, frame, regressor.settings_.nside) for path in maps]
     with o.running("predicting", len(files), output, work, skip_bad) as runner:
         found = regressor.estimate(files, mask=o.masking_of(masks, cut, discs, nest), runner=runner)
@@ -183,23 +164,9 @@ def predict(
         if output:
             with o.saving():
                 found.save(output, overwrite=overwrite)
-    if len(files) <= learn._MOST_LINES or not output:
-        for name, summary in zip(found.names, found.summaries(), strict=True):
-            say(f"{name}: {summary}")
-    _note_doubts(regressor, found)
+    models.say_summaries(found, saved=bool(output))
+    models.note_doubts(
+        regressor, found, "do not trust the estimates or their errors; the labels may be too narrow"
+    )
     if output:
         say(f"wrote {output}")
-
-
-def _note_doubts(regressor: Any, found: Any) -> None:
-    """Give a classifier's remarks on resolution and frame, but not that on novelty, which names classes."""
-    learn._note_doubts(regressor, dataclasses.replace(found, novelty=0 * found.novelty))
-    shares = zip(found.names, found.unlike_shares, strict=True)
-    if unlike := [name for name, share in shares if share > learn._MANY_UNLIKE]:
-        note(
-            f"{listed(unlike, 1)}: unlike the training maps, so do not trust the estimates or their errors; "
-            "the model may need wider labels, --beam, --noise or --min-scale"
-        )
-
-
-COMMANDS = (regress, predict)

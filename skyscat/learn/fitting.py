@@ -159,7 +159,7 @@ class Fitting:
         used, cells = census.used, self.survey.cells
         labels = np.where(used, self.labels, -1)
         contents = np.where(used, census.content, -1 - np.arange(len(used)))
-        groups, per_map = _merged(self.groups, contents), len(latitude.bands(cells))
+        groups, per_map = merged_groups(self.groups, contents), len(latitude.bands(cells))
         if groups_per_class(labels[used], groups[used]).min() > 1:
             return train(blocks, core, labels, groups, per_map, self.options, self.world)
 
@@ -169,7 +169,7 @@ class Fitting:
             labels, per_item = labels.repeat(_BASE_PIXELS), per_map // _BASE_PIXELS
             groups = np.arange(len(labels)) % _BASE_PIXELS
         else:
-            groups, per_item = _merged(None, contents), 1
+            groups, per_item = merged_groups(None, contents), 1
             distinct = np.unique(np.c_[labels, groups][used], axis=0)
             if lone := lone_classes(self.classes[distinct[:, 0]]):
                 raise InputError("without copies and skipped maps, " + "; ".join(lone))
@@ -177,7 +177,7 @@ class Fitting:
         return dataclasses.replace(model, held_out=None)
 
 
-def _merged(groups: Array | None, contents: Array) -> Array:
+def merged_groups(groups: Array | None, contents: Array) -> Array:
     """Give each map a group, joining those that share a map."""
     _, same = np.unique(contents, return_inverse=True)
     merged = same.copy() if groups is None else groups.copy()

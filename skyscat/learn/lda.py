@@ -47,7 +47,7 @@ class LDA(Estimator):
 
     def fit(self, features: Any, labels: Any, groups: Any = None) -> Self:
         """Fit ``[sample, feature]``. With `groups`, calibrate and score on held-out groups too."""
-        options, x = Options(self.method, self.shrinkage, self.pca), _matrix(features, None)
+        options, x = Options(self.method, self.shrinkage, self.pca), feature_matrix(features, None)
         options.check()
         self.classes_, index = numbered(labels, len(x), "labels")
         group = None if groups is None else numbered(groups, len(x), "groups")[1]
@@ -60,7 +60,7 @@ class LDA(Estimator):
     def predict_proba(self, features: Any) -> Array:
         """Give ``[sample, class]``."""
         self._check_fitted()
-        x = _matrix(features, self.n_features_in_)
+        x = feature_matrix(features, self.n_features_in_)
         return self.model_.judge(x, np.ones(len(x)))[0]
 
     def predict(self, features: Any) -> Array:
@@ -75,7 +75,8 @@ class LDA(Estimator):
         return float(np.mean(self.predict(features) == np.asarray(labels)))
 
 
-def _matrix(features: Any, width: int | None) -> Array:
+def feature_matrix(features: Any, width: int | None) -> Array:
+    """Check ``[sample, feature]``, and the number of features if `width` is given."""
     x = np.asarray(features, np.float64)
     if x.ndim != 2 or not x.size or x.shape[1] != (width or x.shape[1]):
         raise InputError(f"the features must have the shape (samples, {width or 'features'}), not {x.shape}")

@@ -44,7 +44,7 @@ def to_dataset(r: SkyRegressor) -> xr.Dataset:
     attributes = stamp(CONTENT) | storage.descriptor_attributes(r.survey([None]).descriptor, r.settings_)
     own = {k: v for k, v in r.get_params(deep=False).items() if k not in ("descriptor", "mpi")}
     attributes |= {name: getattr(r.held_out_, name) for name in _COUNTS} | {
-        "parameters": json.dumps(own, default=storage._plain),
+        "parameters": json.dumps(own, default=storage.plain_value),
         "label_axes": len(r.label_shape_),
         "degraded": int(r.degraded_),
         "evened": int(r.evened_),

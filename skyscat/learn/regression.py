@@ -7,7 +7,7 @@ import numpy as np
 from skyscat._typing import Array
 from skyscat.errors import InputError
 from skyscat.estimator import Estimator
-from skyscat.learn.lda import _matrix
+from skyscat.learn.lda import feature_matrix
 from skyscat.learn.regress_training import Options, Verdict, numeric, train
 from skyscat.learn.samples import Block
 from skyscat.learn.training import numbered
@@ -62,7 +62,7 @@ class Regressor(RegressingEstimator):
         Samples that are not independent, such as slices of one cube, must share one of the `groups`.
         By default only copies of a sample do.
         """
-        options, x = Options(self.centres, self.penalty), _matrix(features, None)
+        options, x = Options(self.centres, self.penalty), feature_matrix(features, None)
         options.check()
         y = numeric(labels, len(x))
         if groups is None:
@@ -93,7 +93,7 @@ class Regressor(RegressingEstimator):
 
     def _judge(self, features: Any) -> Verdict:
         self._check_fitted()
-        x = _matrix(features, self.n_features_in_)
+        x = feature_matrix(features, self.n_features_in_)
         parts = [self.model_.judge(x[rows], np.ones(len(rows))) for rows in _batches(len(x))]
         verdict = Verdict(*map(np.concatenate, zip(*parts, strict=True)))
         if len(empty := np.flatnonzero(np.isnan(verdict.novelty))):

@@ -29,7 +29,8 @@ _ARRAYS = {
 }
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
+    """Give a setting as JSON can hold it."""
     if not isinstance(value, np.generic | np.ndarray | range):
         raise InputError(f"a model cannot store the setting {value!r}")
     return np.asarray(value).tolist()
@@ -45,7 +46,7 @@ def descriptor_attributes(descriptor: Any, settings: AnySettings) -> dict[str, A
         attributes = {"geometry": settings.geometry, "settings": json.dumps(dataclasses.asdict(settings))}
     named = {
         "descriptor_name": descriptor_name(descriptor),
-        "descriptor": json.dumps(parameters, default=_plain),
+        "descriptor": json.dumps(parameters, default=plain_value),
     }
     return attributes | named
 
@@ -89,7 +90,7 @@ def to_dataset(classifier: SkyClassifier) -> xr.Dataset:
     own = {k: v for k, v in classifier.get_params(deep=False).items() if k not in ("descriptor", "mpi")}
     attributes = stamp(CONTENT) | descriptor_attributes(descriptor, settings)
     attributes |= {
-        "parameters": json.dumps(own, default=_plain),
+        "parameters": json.dumps(own, default=plain_value),
         "sharpness": model.sharpness,
         "degraded": int(classifier.degraded_),
         "evened": int(classifier.evened_),

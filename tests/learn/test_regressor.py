@@ -10,13 +10,11 @@ from pathlib import Path
 import healpy
 import numpy as np
 import pytest
-import typer
 import xarray as xr
 from astropy.io import fits
 
 import skyscat
 from skyscat import InputError, Regressor, ScatCov, SkyRegressor, cli
-from skyscat.cli.regress import COMMANDS
 from skyscat.simulate import lognormal_sky
 from skyscat.simulate.images import lognormal_images
 from skyscat.work import Runner
@@ -151,10 +149,6 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def run(folder, tmp_path, monkeypatch, capsys):
     """Give a function that runs a command among copies of the maps, and gives its status and output."""
-    app = typer.Typer()
-    for command in COMMANDS:
-        app.command()(command)
-    monkeypatch.setattr(cli, "app", app)
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "skies"))
     return lambda line: (cli.main(line.split()), *capsys.readouterr())
 
@@ -222,7 +216,7 @@ def test_a_bad_catalogue_gets_one_line(run, labels, cause):
 def test_predict_refuses_other_files_and_outputs(run, whole):
     ScatCov()(skies(24)[0][0]).save("other.nc")
     whole.save("model.nc")
-    assert "other.nc: is not a regression model" in run("predict other.nc 0.fits")[2]
+    assert "other.nc: holds coefficients, not a model" in run("predict other.nc 0.fits")[2]
     assert "write a .csv" in run("predict model.nc 0.fits -o out.fits")[2]
 
 

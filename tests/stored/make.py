@@ -33,6 +33,8 @@ def write_files():
     model = skyscat.SkyClassifier(skyscat.ScatCov(scales=2))
     maps = [sky(label, seed) for seed, label in enumerate(labels)]
     model.fit(maps, labels, mask=skyscat.galactic_cut(maps[0], 10)).save("model.nc")
+    regressor = skyscat.SkyRegressor(skyscat.ScatCov(scales=2), centres=4)
+    regressor.fit(maps, [list(SKIES).index(label) for label in labels]).save("regressor.nc")
 
 
 if __name__ == "__main__":

@@ -62,3 +62,7 @@ def test_a_baseline(folder):
 def test_a_model(folder):
     model = skyscat.load(folder / "model.nc")
     assert list(model.predict(skies(folder))) == LABELS
+
+
+def test_a_regressor(folder):
+    assert_allclose(skyscat.load(folder / "regressor.nc").predict(skies(folder)), [0, 1], atol=0.3)
