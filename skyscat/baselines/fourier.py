@@ -10,7 +10,6 @@ A line is float32 ``[sample, 2, lane]``: real parts, then imaginary parts.
 import functools
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
@@ -18,13 +17,11 @@ from numba.extending import intrinsic
 
 from skyscat._typing import Array
 from skyscat.kernels.lanes import LANES, Stack, load, split, spread, store, zeros
-from skyscat.kernels.runtime import Compiler, allocating_helper, helper
+from skyscat.kernels.runtime import allocating_helper, helper, inlined
 from skyscat.parallel import thread_count
 
 _PIXELS_PER_THREAD = 2**16
 _TILE = 2 * LANES  # the vectors in 16 samples
-
-inlined: Compiler = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
 
 
 class Plan(NamedTuple):

@@ -1,12 +1,13 @@
 """Local averages: the way down to the next scale, and the handling of missing pixels."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from skyscat._typing import Array
 from skyscat.kernels.lanes import load, select, spread, store, total, zeros
-from skyscat.kernels.runtime import helper, jobs, kernel, run
+from skyscat.kernels.runtime import helper, inlined, jobs, kernel, run
 from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Stencil, chunk_count, locate
 from skyscat.kernels.wavelets import cost
 
@@ -55,6 +56,15 @@ def settle_cover(cover: Array, present: float, full: float) -> None:
             store(cover, (which, row, TRUST), zeros(cover, 1) + 1.0)
 
 
+@inlined
+def _beyond_reach(cover: Array, plane: int, of: int, stencil: Stencil, entry: int, here: Any) -> bool:
+    """Tell whether no tap has cover, in any lane that has none `here`."""
+    kind, shift, nearby = stencil.kind[entry], stencil.shift[entry], zeros(cover, 1)
+    for tap in range(np.uint64(stencil.length[kind])):
+        nearby = nearby + load(cover, (plane, stencil.taps[kind, tap] + shift, of), 1)
+    return total(select((here, 0.0, 0.0, nearby))) == 0
+
+
 def _averager(width: int) -> Callable[..., None]:
     """Compile an average of `width` channels."""
 
@@ -79,6 +89,10 @@ def _averager(width: int) -> Callable[..., None]:
                 if in_place:
                     here = load(cover, (plane, row, of), 1)
                     if total(select((here, 0.0, 0.0, 1.0))) == 0:
+                        continue
+                    if _beyond_reach(cover, plane, of, stencil, entry, here):
+                        kept = select((here, 0.0, load(fields, (which, row, channel), width), 0.0))
+                        store(out, (which, row, channel), kept)
                         continue
                 for tap in range(np.uint64(length[kind])):
                     source = taps[kind, tap] + shift
@@ -128,6 +142,9 @@ def _reliability(counter: Array, cover: Array, of: int, stencil: Stencil, full: 
         for entry in range(start, stop):
             row, kind, shift = rows[entry], kinds[entry], shifts[entry]
             lack = zeros(cover, 1)
+            if total(load(cover, (which, row, of), 1)) == 0:
+                store(cover, (which, row, of + 1), lack)
+                continue
             for tap in range(np.uint64(length[kind])):
                 gap = full - load(cover, (which, taps[kind, tap] + shift, of), 1)
                 lack = lack + spread(weights, (kind, tap), 1) * select((gap, 0.0, gap, 0.0))

@@ -108,6 +108,7 @@ _INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True,
 allocating_helper: Compiler = numba.njit(**_INTERNAL)
 # Counting references to a helper's arrays can take longer than its work.
 helper: Compiler = numba.njit(**_INTERNAL, _nrt=False)
+inlined: Compiler = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
 
 
 def _claim(_: Any, counter: Any, index: Any) -> Any:
