@@ -1,21 +1,18 @@
 """Opening the files that skyscat writes."""
 
+import importlib
 from typing import Any
 
 from skyscat._typing import PathLike
-from skyscat.baselines import storage as baselines
-from skyscat.baselines.statistics import CONTENT as BASELINES
-from skyscat.covariance import storage as coefficients
 from skyscat.io.containers import parsing
 from skyscat.io.netcdf import read_dataset
-from skyscat.learn import regress_storage as regressors
-from skyscat.learn import storage as classifiers
 
+# The module that reads each content. It is imported on use, since models need the kernels.
 _READERS = {
-    coefficients.CONTENT: coefficients.from_dataset,
-    classifiers.CONTENT: classifiers.from_dataset,
-    regressors.CONTENT: regressors.from_dataset,
-    BASELINES: baselines.from_dataset,
+    "scattering covariances": "covariance.storage",
+    "baseline statistics": "baselines.storage",
+    "classifier": "learn.storage",
+    "regressor": "learn.regress_storage",
 }
 
 
@@ -30,4 +27,5 @@ def load(path: PathLike) -> Any:
     """
     dataset = read_dataset(path)
     with parsing(path, "skyscat netCDF"):
-        return _READERS[dataset.attrs["skyscat_content"]](dataset)
+        reader = _READERS[dataset.attrs["skyscat_content"]]
+        return importlib.import_module(f"skyscat.{reader}").from_dataset(dataset)

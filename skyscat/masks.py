@@ -52,9 +52,11 @@ def galactic_cut(like: SkyMap | int, degrees: float, *, frame: str | None = None
     if frame is None:
         raise InputError("a Galactic cut needs the map's frame, which is not stated; give --frame (frame=)")
     check_cut(degrees)
-    pole, weights = rotation("galactic", frame)[:, 2], np.empty(healpix.count(nside), np.float32)
-    for block, directions in healpix.directions(nside):
-        weights[block] = abs(directions @ pole) >= math.sin(math.radians(degrees)) - 1e-12
+    pole, weights = rotation("galactic", frame)[:, 2], np.zeros(healpix.count(nside), np.float32)
+    for x, y, z in (pole, -pole):
+        centre = math.atan2(math.hypot(x, y), z), math.atan2(y, x) % (2 * np.pi)
+        for start, stop in healpix.disc(nside, *centre, math.radians(90 - degrees) + 1e-12).tolist():
+            weights[start:stop] = 1
     return SkyMap(weights, nest=True, frame=frame)
 
 

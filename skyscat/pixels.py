@@ -12,6 +12,7 @@ from ducc0.healpix import Healpix_Base
 
 from skyscat._typing import Array
 from skyscat.errors import InputError
+from skyscat.parallel import thread_count
 
 MAX_NSIDE = 8192
 _BLOCK = 2**16  # pixels whose numbers and directions stay in the processor's cache
@@ -67,14 +68,18 @@ def _indices(pixels: Array) -> Array:
     return np.asarray(pixels, np.int64)
 
 
+def _threads(pixels: Array) -> int:
+    return thread_count() if np.size(pixels) >= _BLOCK else 1
+
+
 def ring_to_nest(nside: int, pixels: Array) -> Array:
     """Renumber RING pixels as NESTED."""
-    return np.asarray(_grid(nside).ring2nest(_indices(pixels)))
+    return np.asarray(_grid(nside).ring2nest(_indices(pixels), _threads(pixels)))
 
 
 def nest_to_ring(nside: int, pixels: Array) -> Array:
     """Renumber NESTED pixels as RING."""
-    return np.asarray(_grid(nside).nest2ring(_indices(pixels)))
+    return np.asarray(_grid(nside).nest2ring(_indices(pixels), _threads(pixels)))
 
 
 def reorder(values: Array, *, to_nest: bool) -> Array:

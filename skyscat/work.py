@@ -17,7 +17,6 @@ import numpy as np
 from skyscat import __version__
 from skyscat._typing import Array, PathLike
 from skyscat.errors import InputError, TooLargeError, about
-from skyscat.io.output import new_file
 from skyscat.parallel import World, launched_size
 
 Result = dict[str, Array]
@@ -143,9 +142,8 @@ class Runner:
             return result
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with new_file(path, overwrite=True) as draft:
-                draft.write_bytes(_encoded(result))
-        except (OSError, InputError) as error:
+            path.write_bytes(_encoded(result))  # a torn file fails its checksums, and is made again
+        except OSError as error:
             raise _FolderError(
                 f"cannot keep finished work in {self.folder}; choose another folder with --work ({error})"
             ) from error

@@ -293,7 +293,7 @@ def _patch(
         sources = tables.copies(_store(nside).slots(rings, row_ring, row_place), in_place=False)
     else:
         sources = rings.images(row_ring, row_place)
-        for block in np.array_split(sources, 1 + len(sources) // 2**12) if nest else ():
+        for block in np.array_split(sources, 1 + len(sources) // 2**14) if nest else ():
             block[:] = healpix.ring_to_nest(nside, block)
 
     rows, owners = zero[ring] + place, rings.owners(row_ring, row_place, zero, held)

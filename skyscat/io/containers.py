@@ -173,8 +173,14 @@ def _fits(stream: BufferedReader, hdu: Choice, field: Choice) -> Iterator[Stored
 
 
 def _keywords(hdu: Any) -> dict[str, Any]:
-    hdu.verify("silentfix+ignore")
-    return {key.upper(): value for key, value in hdu.header.items() if value not in (None, "")}
+    from astropy.io.fits import VerifyError
+
+    try:
+        cards = list(hdu.header.items())
+    except VerifyError:  # mending takes longer than reading a small map, so it is not done first
+        hdu.verify("silentfix+ignore")
+        cards = list(hdu.header.items())
+    return {key.upper(): value for key, value in cards if value not in (None, "")}
 
 
 def _null(stored: Any, scale: Any, zero: Any) -> Any:

@@ -29,7 +29,8 @@ def regional_sums(values: Array, weight: Array | None, centre: Array, labels: Ar
 
 
 @helper
-def _usable(value: float) -> bool:
+def usable(value: float) -> bool:
+    """Tell a value from NaN, infinity and UNSEEN."""
     return (abs(value) < np.inf) & (value != UNSEEN) & (value != UNSEEN_SINGLE)
 
 
@@ -39,7 +40,7 @@ def _sums_about(values: Array, weights: Array | None, plane: int, pivot: float) 
     for i in range(len(values)):
         value: Any = np.float64(values[i])
         weight: Any = 1.0 if weights is None else np.float64(weights[plane, i])
-        kept = weight if _usable(value) else 0.0
+        kept = weight if usable(value) else 0.0
         step = value - pivot if kept > 0 else 0.0
         unusable += 1.0 if kept < weight else 0.0
         area += kept
@@ -55,7 +56,7 @@ def _moments(counter: Array, values: Array, weights: Array | None, out: Array) -
         # Sums are taken about a value of the map, so that a large offset costs no precision.
         pivot = np.float64(0)
         for i in range(values.shape[1]):
-            if _usable(values[which, i]) and (weights is None or weights[plane, i] > 0):
+            if usable(values[which, i]) and (weights is None or weights[plane, i] > 0):
                 pivot = np.float64(values[which, i])
                 break
         area, first, second, unusable = _sums_about(values[which], weights, plane, pivot)

@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from skyscat._typing import Array
-from skyscat.io.missing import UNSEEN, UNSEEN_SINGLE
-from skyscat.kernels.runtime import frozen, kernel, summing_kernel
+from skyscat.kernels.moments import usable
+from skyscat.kernels.runtime import frozen, jobs, kernel, run, summing_kernel
 
 _RATIOS = 5
+_BLOCK = 1024  # sites in one job
 _MOMENTS = math.comb(_RATIOS + 3, 3) - 1  # of the orders 1 to 3
 _SOFTENING = 1e-4  # of the usual gradient: keeps rounding from giving a flat patch a shape
 
@@ -42,41 +43,38 @@ def local_moments(
     terms = np.empty((6, len(fit)))
     for i, (which, under) in enumerate(zip(field, mask, strict=True)):
         weight = None if weights is None else frozen(weights[under])
-        counts[i] = count = _fit_sites(frozen(values[which]), weight, pixels, fit, fits, terms)
-        _average(terms, count, sizes[i], moments[i])
+        run(_fit_sites, frozen(values[which]), weight, pixels, fit, fits, terms, work=60 * len(fit))
+        counts[i] = np.count_nonzero(terms[5])
+        _average(terms, len(fit), sizes[i], moments[i])
     return counts, sizes, moments
 
 
-@kernel
+@summing_kernel
 def _fit_sites(
-    values: Array, weights: Array | None, pixels: Array, fit: Array, fits: Array, terms: Array
-) -> int:
-    """Fill ``terms[:, site]`` with G, H, R, L, g D g and the weight of each whole site; count those."""
-    count, steps, t = 0, np.empty(8), np.empty(8)
-    for site in range(len(fit)):
-        whole = True
-        for k in range(9):
-            value = values[pixels[site, k]]
-            whole &= (abs(value) < np.inf) & (value != UNSEEN) & (value != UNSEEN_SINGLE)
-            if weights is not None:
-                whole &= weights[pixels[site, k]] > 0
-        if not whole:
-            continue
-        for k in range(8):
-            steps[k] = np.float64(values[pixels[site, k + 1]]) - values[pixels[site, 0]]
-        for term in range(8):
-            total = 0.0
+    counter: Array, values: Array, weights: Array | None, pixels: Array, fit: Array, fits: Array, terms: Array
+) -> None:
+    """Fill ``terms[:, site]`` with G, H, R, L, g D g and the weight; with zeros if a pixel is missing."""
+    steps, t = np.empty(8), np.empty(8)
+    for job in jobs(counter, len(fit) // _BLOCK + 1):
+        for site in range(np.uint64(job * _BLOCK), np.uint64(min((job + 1) * _BLOCK, len(fit)))):
+            whole, centre, matrix = True, np.uint64(pixels[site, 0]), np.uint64(fit[site])
+            for k in range(9):
+                whole &= usable(values[np.uint64(pixels[site, k])])
+                if weights is not None:
+                    whole &= weights[np.uint64(pixels[site, k])] > 0
             for k in range(8):
-                total += fits[fit[site], term, k] * steps[k]
-            t[term] = total
-        terms[0, count] = math.sqrt(t[0] ** 2 + t[1] ** 2)
-        terms[1, count] = math.sqrt(t[2] ** 2 + t[3] ** 2 + t[4] ** 2)
-        terms[2, count] = math.sqrt(t[5] ** 2 + t[6] ** 2 + t[7] ** 2)
-        terms[3, count] = t[2]
-        terms[4, count] = t[3] * (t[0] ** 2 - t[1] ** 2) + 2 * t[4] * t[0] * t[1]
-        terms[5, count] = 1.0 if weights is None else weights[pixels[site, 0]]
-        count += 1
-    return count
+                steps[k] = np.float64(values[np.uint64(pixels[site, k + 1])]) - values[centre] if whole else 0
+            for term in range(8):
+                total = 0.0
+                for k in range(8):
+                    total += fits[matrix, term, k] * steps[k]
+                t[term] = total
+            terms[0, site] = math.sqrt(t[0] ** 2 + t[1] ** 2)
+            terms[1, site] = math.sqrt(t[2] ** 2 + t[3] ** 2 + t[4] ** 2)
+            terms[2, site] = math.sqrt(t[5] ** 2 + t[6] ** 2 + t[7] ** 2)
+            terms[3, site] = t[2]
+            terms[4, site] = t[3] * (t[0] ** 2 - t[1] ** 2) + 2 * t[4] * t[0] * t[1]
+            terms[5, site] = whole * (1.0 if weights is None else weights[centre])
 
 
 @summing_kernel
@@ -89,7 +87,7 @@ def _total(a: Array, b: Array, c: Array, weight: Array, count: int) -> float:
 
 @kernel
 def _average(terms: Array, n: int, sizes: Array, moments: Array) -> None:
-    """Fill `sizes` and `moments` from the first `n` sites of `terms`."""
+    """Fill `sizes` and `moments` from the `n` sites of `terms`."""
     roots, ratios, one, w = np.empty((3, n)), np.empty((_RATIOS, n)), np.empty(n), terms[5]
     one[:] = 1
     area = _total(one, one, one, w, n)
