@@ -113,6 +113,9 @@ def containing(nside: int, directions: Array, *, nest: bool = True) -> Array:
 
 def disc(nside: int, colatitude: float, longitude: float, radius: float) -> Array:
     """Give ``[run, 2]``: the ranges of pixels whose centres lie in a disc. Angles are radians."""
+    if radius > np.pi / 2:  # ducc0 loses NESTED pixels of such a disc, so take what its opposite leaves
+        rest = disc(nside, np.pi - colatitude, (longitude + np.pi) % (2 * np.pi), np.pi - radius)
+        return np.r_[0, rest.ravel(), count(nside)].astype(np.int64).reshape(-1, 2)
     return np.asarray(_grid(nside).query_disc(np.array([colatitude, longitude]), radius))
 
 

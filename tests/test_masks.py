@@ -6,7 +6,7 @@ import pytest
 from astropy import units as u
 from astropy.coordinates import SkyCoord
 from astropy.io import fits
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -29,6 +29,7 @@ def test_a_galactic_cut_in_any_frame(frame):
 
 
 @given(lon=st.floats(-360, 720), lat=st.floats(-90, 90), radius=st.floats(0.01, 180))
+@example(0.0, 0.0, 138.0)
 def test_a_disc(lon, lat, radius):
     distance = centres(16).separation(SkyCoord(lon * u.deg, lat * u.deg)).deg
     masked = disc_mask(16, [(lon, lat, radius)]).values == 0

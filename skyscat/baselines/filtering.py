@@ -17,7 +17,6 @@ from skyscat.baselines.fourier import (
     Plan,
     add,
     clear,
-    inlined,
     new_line,
     padded,
     plan,
@@ -26,7 +25,7 @@ from skyscat.baselines.fourier import (
     transpose,
 )
 from skyscat.kernels.lanes import LANES, load, sqrt, store, total, zeros
-from skyscat.kernels.runtime import allocating_helper, helper, jobs, kernel, run
+from skyscat.kernels.runtime import allocating_helper, helper, inlined, jobs, kernel, run
 
 _NO_WEIGHTS, _NO_MODULI = np.empty((0, 0), np.float32), np.empty((0, 0, 0), np.float32)
 
