@@ -13,7 +13,7 @@ import numpy as np
 
 from skyscat._typing import Array
 from skyscat.geometry.base import Geometry
-from skyscat.kernels.averages import average, reliability, settle_cover, start_cover
+from skyscat.kernels.averages import average, reliability, settle_cover
 from skyscat.kernels.devices import NUMBA, Kernels
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.packing import copy_rows, pack
@@ -48,12 +48,11 @@ def covered_patches(
             cover = empty_fields(masks, patch.rows, len(channels), geometry.dtype)
             if scale:
                 copy_rows(store, channels, patch.sources, cover)
-                settle_cover(cover, PRESENT, COMPLETE)
             else:
                 as_is = np.full((masks, 2), (0.0, 1.0))
                 for k in range(weights.shape[1]):
                     pack(weights[:, k], patch.sources, as_is, no_cover, cover, WEIGHTS + k)
-                start_cover(cover)
+            settle_cover(cover, scale == 0, PRESENT, COMPLETE)
             _pad(cover, patch)
             reliability(cover, FIELD, patch.envelope, COMPLETE, LEAST_ENERGY)
             copy_rows(cover, range(MODULI, MODULI + 1), patch.cover_ghosts, cover)

@@ -33,24 +33,24 @@ def reliability(cover: Array, of: int, stencil: Stencil, full: float, least: flo
     run(_reliability, cover, of, stencil, full, least, work=4 * len(cover) * cost(stencil))
 
 
-@kernel
-def start_cover(cover: Array) -> None:
-    """Count a pixel of the finest scale as wholly observed if it has any weight."""
-    for which in range(len(cover)):
-        for row in range(cover.shape[1]):
-            present = select((load(cover, (which, row, WEIGHTS), 1), 0.0, 1.0, 0.0))
-            store(cover, (which, row, FIELD), present)
-            store(cover, (which, row, MODULI), present)
-            store(cover, (which, row, TRUST), present)
+def settle_cover(cover: Array, finest: bool, present: float, full: float) -> None:
+    """Drop the coarse pixels whose cover is below `present`; trust moduli wholly from `full`.
+
+    A pixel of the `finest` scale counts as wholly observed if it has any weight.
+    """
+    run(_settle_cover, cover, finest, present, full, work=cover.size // 2)
 
 
 @kernel
-def settle_cover(cover: Array, present: float, full: float) -> None:
-    """Drop the coarse pixels whose cover is below `present`; trust moduli wholly from `full`."""
-    for which in range(len(cover)):
-        for row in range(cover.shape[1]):
-            field, moduli = load(cover, (which, row, FIELD), 1), load(cover, (which, row, MODULI), 1)
-            moduli = select((moduli, present, select((moduli, full, 1.0, moduli * (1 / full))), 0.0))
+def _settle_cover(counter: Array, cover: Array, finest: bool, present: float, full: float) -> None:
+    for job in jobs(counter, len(cover) * chunk_count(cover.shape[1])):
+        which, start, stop = locate(job, cover.shape[1])
+        for row in range(start, stop):
+            if finest:
+                field = moduli = select((load(cover, (which, row, WEIGHTS), 1), 0.0, 1.0, 0.0))
+            else:
+                field, moduli = load(cover, (which, row, FIELD), 1), load(cover, (which, row, MODULI), 1)
+                moduli = select((moduli, present, select((moduli, full, 1.0, moduli * (1 / full))), 0.0))
             store(cover, (which, row, FIELD), select((field, present, field, 0.0)))
             store(cover, (which, row, MODULI), moduli)
             store(cover, (which, row, TRUST), zeros(cover, 1) + 1.0)
