@@ -80,10 +80,11 @@ def disc_mask(
     return SkyMap(weights, nest=True, frame=frame)
 
 
-def check_frames(mask: SkyMap, sky: SkyMap, name: object) -> None:
-    """Refuse the mask of the file `name` if only one of it and a map's file states a frame."""
-    if sky.origin is None or bool(mask.frame) == bool(sky.frame):
+def check_frames(mask: SkyMap, sky: SkyMap) -> None:
+    """Refuse a mask and a map that were read from files, if only one of them states a frame."""
+    if sky.origin is None or mask.origin is None or bool(mask.frame) == bool(sky.frame):
         return
+    name = mask.origin.path
     if mask.frame:
         raise InputError(
             f"the mask {name} is {mask.frame} and the map states no frame; give --frame (frame=)"
@@ -91,7 +92,7 @@ def check_frames(mask: SkyMap, sky: SkyMap, name: object) -> None:
     if not sky.origin.frame_given:
         other = "icrs" if sky.frame == "galactic" else "galactic"
         advice = f"give --frame {sky.frame} if they share it, or add the mask's to its name, such as :{other}"
-        raise InputError(f"the map is {sky.frame} and the mask {name} states no frame; {advice}")
+        raise InputError(f"the map is {sky.frame} and the mask {name} states no frame; {advice} (frame=)")
 
 
 def weights_for(mask: SkyMap, nside: int, frame: str | None) -> Array:

@@ -192,12 +192,11 @@ class Masking:
 
     @staticmethod
     def _part(part: Source, sky: SkyMap) -> SkyMap:
-        if isinstance(part, SkyMap):
-            return part
-        assert isinstance(part, MapFile)
-        mask = read_mask(part.path, nest=part.nest, frame=part.frame, nside=sky.nside)
-        check_frames(mask, sky, part)
-        return mask
+        if isinstance(part, MapFile):
+            part = read_mask(part.path, nest=part.nest, frame=part.frame, nside=sky.nside)
+        assert isinstance(part, SkyMap)
+        check_frames(part, sky)
+        return part
 
 
 def combined(*weights: Array | None) -> Array | None:

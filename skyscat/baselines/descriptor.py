@@ -1,5 +1,6 @@
 """What every baseline descriptor does: take batches, and serve as a scikit-learn transformer."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -101,13 +102,13 @@ class Descriptor(Estimator, Generic[Result]):
     def _fields(self, field: Any, mask: Any) -> Fields:
         return on_grid(field, mask, 3 if self.geometry == "3d" else 2)
 
+    @abstractmethod
     def _resolve(self, shape: Shape) -> Settings:
         """Give the settings that are the descriptor's own."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _measure(self, group: Group, settings: Settings) -> dict[str, Array]:
         """Give the arrays of the result, in the fields' units, each with a first axis of fields."""
-        raise NotImplementedError
 
     def _described(
         self, fields: Fields, settings: Settings, measure: Callable[[Group, Settings], dict[str, Array]]

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import math
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -63,16 +64,17 @@ class Statistics:
     COEFFICIENTS: ClassVar[tuple[str, ...]]  # the arrays that `flatten` gives
 
     @property
+    @abstractmethod
     def coordinates(self) -> Coordinates:
         """The labels along the axes. Those named for their axis, or else all, name an entry."""
-        raise NotImplementedError
 
+    @abstractmethod
     def panels(self) -> list[Panel]:
         """Say what `plot` draws."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _features(self) -> Terms:
-        raise NotImplementedError
+        """Give the arrays that make the features, with their axes."""
 
     def _coefficients(self) -> Terms:
         return {name: (self.arrays[name], self.AXES.get(name, ())) for name in self.COEFFICIENTS}

@@ -85,6 +85,7 @@ def compare(
                 return
             _save(result, paths, overwrite)
     _print_table(result)
+    say("A perfect score has a wide interval: without an error, each map or group counts as one sample.")
     for path in paths:
         say(f"wrote {path}")
 

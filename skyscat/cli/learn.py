@@ -162,6 +162,7 @@ def classify(
         prediction = classifier.classify(files, mask=masking, runner=runner)
         if world.rank:
             return
+        doubts = models.doubts(classifier, prediction, "do not trust the labels; a class may be missing")
         with o.saving():
             if output:
                 prediction.save(output, overwrite=overwrite)
@@ -170,10 +171,11 @@ def classify(
 
                 shown = [file for i, file in enumerate(files) if i not in runner.skipped][:MOST_MAPS]
                 titled = list(zip(prediction.names, classifier.measured(shown, mask=masking), strict=False))
-                write_report(report, classifier, titled, prediction, overwrite=overwrite)
+                write_report(report, classifier, titled, prediction, warnings=doubts, overwrite=overwrite)
     models.say_summaries(prediction, saved=bool(output))
     if not classifier.held_out_:
         note(_NOT_HELD_OUT)
-    models.note_doubts(classifier, prediction, "do not trust the labels; a class may be missing")
+    for doubt in doubts:
+        note(doubt)
     for path in filter(None, (output, report)):
         say(f"wrote {path}")

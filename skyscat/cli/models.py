@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from skyscat import parallel
-from skyscat.cli.console import note, say
+from skyscat.cli.console import say
 from skyscat.errors import InputError
 
 if TYPE_CHECKING:
@@ -55,13 +55,13 @@ def say_summaries(prediction: Any, *, saved: bool) -> None:
             say(f"{name}: {summary}")
 
 
-def note_doubts(model: "SkyModel", prediction: Any, doubt: str) -> None:
+def doubts(model: "SkyModel", prediction: Any, doubt: str) -> list[str]:
     """Say where a verdict rests on less than the held-out score did. `doubt` is for novel maps."""
-    nside = model.settings_.nside or 0
+    nside, found = model.settings_.nside or 0, []
 
     def note_about(chosen: list[bool], text: str) -> None:
         if names := [name for name, wanted in zip(prediction.names, chosen, strict=True) if wanted]:
-            note(f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {text}")
+            found.append(f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {text}")
 
     if model.degraded_:
         difference = "not averaged down as the training maps were"
@@ -80,3 +80,4 @@ def note_doubts(model: "SkyModel", prediction: Any, doubt: str) -> None:
         list(prediction.unlike_shares > _MANY_UNLIKE),
         f"unlike the training skies, so {doubt}, or the model may need --beam, --noise or --min-scale",
     )
+    return found

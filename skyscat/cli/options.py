@@ -156,6 +156,8 @@ def read_training(catalog: Path, skip_bad: bool) -> catalogs.Catalog:
     """Read a catalogue, and refuse what would spoil a training."""
     world = parallel.world()
     with world.together():
+        if catalog.is_dir():
+            raise InputError(f"{catalog}: is a folder; name its catalogue, such as {catalog / 'catalog.csv'}")
         # One rank checks for all: a shared disk would not thank a thousand for it.
         return catalogs.read_catalog(catalog, check=world.rank == 0, skip_missing=skip_bad)
 

@@ -165,8 +165,8 @@ def predict(
             with o.saving():
                 found.save(output, overwrite=overwrite)
     models.say_summaries(found, saved=bool(output))
-    models.note_doubts(
-        regressor, found, "do not trust the estimates or their errors; the labels may be too narrow"
-    )
+    advice = "do not trust the estimates or their errors; the labels may be too narrow"
+    for doubt in models.doubts(regressor, found, advice):
+        note(doubt)
     if output:
         say(f"wrote {output}")

@@ -191,4 +191,9 @@ def _remarks(c: "Coefficients", records: list[dict[str, Any]]) -> list[str]:
                 f"(about {effective[0, j]:.0f} of {pixels[j]:.0f} at scale {j}); "
                 "mask bright sources or use --transform"
             )
+    if errors := c.resamples and c.iso_mean().errors:
+        unknown = np.flatnonzero(np.isnan(errors.S2).reshape(-1, c.settings.scales).all(axis=0)).tolist()
+        remarks += [f"scales {unknown} are wider than the jackknife allows, so their errors are NaN"] * bool(
+            unknown
+        )
     return remarks

@@ -151,9 +151,10 @@ class Foscat:
 
     def __init__(self, job: Job, batch: Batch, options: dict[str, Any]) -> None:
         settings = job.settings
-        refused = _REFUSED | (
-            {} if settings.geometry == "2d" else {"LAMBDA": "foscat ignores it but for images"}
-        )
+        refused = dict(_REFUSED)
+        for name, geometry in (("LAMBDA", "2d"), ("InitWave", "healpix")):
+            if settings.geometry != geometry:
+                refused[name] = f"foscat ignores it but for {geometry}"
         for name in options:
             if name in refused or name not in (*_CONSTRUCTOR, *_EVAL):
                 known = f"the options are {', '.join(_CONSTRUCTOR + _EVAL)}"

@@ -1,5 +1,6 @@
 """From the arguments of a call to flat batches of values and weights, in one ordering."""
 
+import itertools
 import math
 import os
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skyscat import pixels as healpix
-from skyscat._typing import Array, PathLike
+from skyscat._typing import Array
 from skyscat.errors import InputError, about
 from skyscat.io.maps import read_mask
 from skyscat.io.missing import as_floats
@@ -76,13 +77,6 @@ def _bare(data: Any, axes: int, what: str) -> Array:
     return values
 
 
-def _mask_file(path: PathLike, maps: list[SkyMap], nside: int, nest: bool | None) -> SkyMap:
-    mask = read_mask(path, nest=nest, nside=nside)
-    for sky in maps:
-        check_frames(mask, sky, path)
-    return mask
-
-
 def _sphere_mask(mask: Any, nside: int, frame: str | None, nest: bool | None, wanted: bool) -> Array:
     if maps := _skymaps(mask):
         return _ordered(_joined(mask, [weights_for(m, nside, frame) for m in maps]), True, wanted)
@@ -102,7 +96,7 @@ def gather(geometry: str, data: list[Any], mask: Any, nest: bool | None, *, need
     axes, order, frame, unit = 2 if geometry == "2d" else 1, True, None, None
     if geometry == "healpix":
         maps = [_skymaps(field) for field in data]
-        order = need_nest or bool(maps[0]) or _stated(nest, "the map")
+        order = need_nest or bool(maps[0]) or bool(nest)
         arrays = [
             _ordered(_joined(field, [m.values for m in found]), True, order)
             if found
@@ -116,7 +110,9 @@ def gather(geometry: str, data: list[Any], mask: Any, nest: bool | None, *, need
         frame, unit = next(iter(frames), None), units.pop() if len(units) == 1 else None
         nside = healpix.nside_of(arrays[0].shape[-1])
         if isinstance(mask, str | os.PathLike):
-            mask = _mask_file(mask, maps[0], nside, nest)
+            mask = read_mask(mask, nest=nest, nside=nside)
+        for part, sky in itertools.product([] if mask is None else _skymaps(mask), maps[0]):
+            check_frames(part, sky)
         arrays += [] if mask is None else [_sphere_mask(mask, nside, frame, nest, order)]
     else:
         arrays = [_bare(field, axes, "the field") for field in data]

@@ -66,7 +66,7 @@ def read_undegraded(
         nside = None if nside is None else healpix.check_nside(nside)
         _check_kind(stored)
         column, others = _column(stored, keywords.is_healpix(stored), "with --field (field=)")
-        origin = Origin(column, others, frame_given=frame is not None)
+        origin = Origin(str(path), column, others, frame_given=frame is not None)
         frame = _frame(stored, frame)
         if keywords.is_multi_order(stored):
             values, nest = _multi_order_map(stored, column, nside), True
@@ -106,9 +106,9 @@ def read_mask(
         _check_kind(stored)
         first = next(iter(_fields(stored)), "").upper()
         column, _ = _column(stored, first in _INTENSITIES, f"by writing {name.path}:COLUMN")
-        frame = _frame(stored, name.frame) or frame
+        frame, origin = _frame(stored, name.frame) or frame, Origin(str(path))
         if keywords.is_multi_order(stored):
-            return SkyMap(_multi_order_mask(stored, column, nside), nest=True, frame=frame)
+            return SkyMap(_multi_order_mask(stored, column, nside), nest=True, frame=frame, origin=origin)
         if name.nest is not None or keywords.stated_nest(stored) is not None:
             nest = name.nest
         weights = as_weights(_pixels(stored, column))
@@ -117,7 +117,7 @@ def read_mask(
             kept = np.where(weights > 0, weights, np.nan)
             resampled = resampling.resampled(kept, nside or min(1 << own.bit_length(), _MASK_NSIDE), least=1)
             weights, nest = as_weights(resampled), True
-        return SkyMap(weights, nest=nest, frame=frame)
+        return SkyMap(weights, nest=nest, frame=frame, origin=origin)
 
 
 def _check_kind(stored: Stored) -> None:

@@ -15,11 +15,12 @@ if TYPE_CHECKING:
 
 
 class Origin(NamedTuple):
-    """How a map was read: its column, those passed over, whether its frame was given, and its ordering."""
+    """A map's file, its column, those passed over, whether its frame was given, and its ordering."""
 
-    column: str
-    passed_over: tuple[str, ...]
-    frame_given: bool
+    path: str
+    column: str = ""
+    passed_over: tuple[str, ...] = ()
+    frame_given: bool = False
     nest: bool = True
 
 
@@ -105,9 +106,9 @@ class SkyMap:
     def plot(self, path: PathLike | None = None, *, title: str = "", overwrite: bool = False) -> "Figure":
         """Draw the map in the Mollweide projection, and save the figure if given a path."""
         from skyscat.report.figures import deliver
-        from skyscat.report.sky import mollweide
+        from skyscat.report.sky import draw_map
 
-        return deliver(lambda figure: mollweide(figure.add_subplot(), self, title), path, overwrite=overwrite)
+        return deliver(lambda figure: draw_map(figure, self, title), path, overwrite=overwrite)
 
     def __repr__(self) -> str:
         seen = 1 - np.isnan(self.values).mean()

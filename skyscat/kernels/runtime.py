@@ -73,7 +73,9 @@ def _stamp(folder: Path) -> list[int]:
 @functools.cache
 def _announce() -> None:
     if launched_rank() == 0:
-        logging.getLogger("skyscat").warning("skyscat: compiling kernels; later runs will not need to")
+        logging.getLogger("skyscat").warning(
+            "skyscat: compiling the kernels for this job; they are kept for later runs"
+        )
 
 
 class _SharedCache(FunctionCache):

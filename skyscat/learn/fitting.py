@@ -143,7 +143,11 @@ class Fitting:
         self.runner.each(self.world, count, task, take)
         census = _Census(*map(self.world.sum, mine))
         if not census.rows.all():
-            what = "cell with enough sky" if self.survey.cells else "map that could be used"
+            what = (
+                "cell with enough sky; try smaller ones, with a larger --cells"
+                if self.survey.cells
+                else "map that could be used"
+            )
             raise InputError(f"the class {self.classes[census.rows == 0][0]} has no {what}")
         lines = b"".join(self.world.gather("".join(records).encode())).splitlines()
         return census, [record for _, record in sorted(map(json.loads, lines))]

@@ -99,11 +99,12 @@ def write_report(
     skies: Sequence[tuple[str, Field]] = (),
     prediction: Prediction | None = None,
     *,
+    warnings: Sequence[str] = (),
     overwrite: bool = False,
 ) -> None:
     """Write the held-out scores, what separates the classes, and some maps.
 
-    `skies` are maps with their titles. With a `prediction`, they are its first maps.
+    `skies` are maps with their titles. With a `prediction`, they are its first maps. `warnings` come first.
     """
     of_cells = prediction is not None and bool(prediction.cells)
     sections = [*_cell_sections(prediction, skies)] if prediction and of_cells else []
@@ -117,6 +118,7 @@ def write_report(
         "page.html",
         overwrite=overwrite,
         title="skyscat classifier report",
+        warnings=warnings,
         held_out=classifier.held_out_,
         samples="cells" if classifier.cells else "maps",
         verdicts=prediction and list(zip(prediction.names, prediction.summaries(), strict=True)),

@@ -6,7 +6,9 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse
+from matplotlib.ticker import MaxNLocator
 
 from skyscat import pixels as healpix
 from skyscat._typing import Array
@@ -44,6 +46,13 @@ def mollweide(axes: Axes, sky: SkyMap, title: str = "", *, bar: bool = True, **s
     axes.set_axis_off()
     axes.set_title(title)
     if bar:
-        axes.figure.colorbar(
-            image, ax=axes, location="bottom", shrink=0.6, aspect=35, pad=0.03, label=sky.unit or ""
-        )
+        place: dict[str, Any] = {"ax": axes, "location": "bottom", "shrink": 0.6, "aspect": 35, "pad": 0.03}
+        axes.figure.colorbar(image, label=sky.unit or "", ticks=MaxNLocator(4), **place)
+
+
+def draw_map(figure: Figure, sky: SkyMap, title: str) -> None:
+    """Fill a figure with one map, and say how to read it."""
+    figure.set_size_inches(8, 5)
+    frame = f"{sky.frame} frame" if sky.frame else "frame not stated"
+    grid = f"nside {sky.nside}, {frame}; longitude 0 is central and grows to the left"
+    mollweide(figure.add_subplot(), sky, f"{title}\n{grid}".strip())

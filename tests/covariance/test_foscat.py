@@ -134,6 +134,14 @@ def test_options_reach_foscat(option):
         np.testing.assert_allclose(getattr(found, name), theirs, atol=1e-4 * abs(theirs).max())
 
 
+def test_a_wavelet_of_ones_own_reaches_foscat():
+    def wavelet(nside, **_):
+        raise LookupError(nside)
+
+    with pytest.raises(LookupError, match="8"):
+        ours("healpix", "foscat", foscat_options={"InitWave": wavelet})(skewed(SKY))
+
+
 def test_spin_reaches_foscat():
     q_and_u = skewed((2, 192)) - 1.2
     found = ours("healpix", "foscat", foscat_options={"spin": 2})(q_and_u)

@@ -121,3 +121,15 @@ def test_effective_pixels_find_a_bright_source():
 def test_bad_masks(mask, cause):
     with pytest.raises(InputError, match=cause):
         ScatCov(nest=True)(skewed((2, 768)), mask=mask)
+
+
+def test_a_mask_file_of_no_frame_is_not_taken_to_share_the_maps(tmp_path):
+    hp.write_map(tmp_path / "sky.fits", skewed(768), coord="C", dtype=float)
+    hp.write_map(path := tmp_path / "mask.fits", gappy((768,)), dtype=float)
+    sky = skyscat.read_map(tmp_path / "sky.fits")
+    for mask in (path, skyscat.read_map(path), [skyscat.read_mask(path)]):
+        with pytest.raises(InputError, match="mask.fits states no frame"):
+            ScatCov()(sky, mask=mask)
+    assert_identical(
+        ScatCov()(sky, mask=skyscat.read_map(path, frame="icrs")), ScatCov()(sky, mask=f"{path}:icrs")
+    )

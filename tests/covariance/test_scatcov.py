@@ -15,7 +15,7 @@ from skyscat import InputError, ScatCov, SkyMap, memory
         ({"nest": True}, np.ones(12 * 9), {}, "power of two"),
         ({"nest": True}, np.full(768, np.nan), {}, "no sky"),
         ({"nest": True}, np.ones(768, complex), {}, "complex"),
-        ({"nest": True}, "map.fits", {}, "read_map"),
+        ({}, "map.fits", {}, "read_map"),
         ({"nest": True, "scales": 5}, np.ones(768), {}, "from 1 to 4"),
         ({"nest": True, "orientations": 33}, np.ones(768), {}, "from 1 to 32"),
         ({"nest": True, "kernel_size": 7}, np.ones(768), {}, "kernel_size"),
