@@ -23,4 +23,6 @@ lint: $(READY)
 	$(BIN)/mypy
 
 benchmark: $(READY)
-	$(BIN)/python benchmarks/ratios.py
+	for name in ratios resolution gradients baselines interfaces ranks; do \
+		$(BIN)/python benchmarks/$$name.py || exit; \
+	done

@@ -127,8 +127,10 @@ def test_groups_and_masks_come_from_the_catalogue(run):
 def test_doubtful_verdicts_are_pointed_out(run):
     run("simulate -o odd -n 1 --nside 64 --slope 6")
     healpy.write_map("bare.fits", healpy.read_map(f"new/{LABELS[0]}_0000.fits"), dtype=np.float32)
-    notes = run("classify cells.nc odd/lognormal_slope6_contrast1_0000.fits bare.fits").err.splitlines()
-    assert len(notes) == 3
+    printed = run("classify cells.nc odd/lognormal_slope6_contrast1_0000.fits bare.fits --report odd.html")
+    notes = printed.err.splitlines()
+    with open("odd.html", encoding="utf-8") as report:
+        assert len(notes) == report.read().count("Warning:") == 3
     assert "odd/" in notes[0] and "averaged down to the model's nside 32" in notes[0]
     assert "bare.fits: states no frame" in notes[1]
     assert "odd/" in notes[2] and "unlike the training skies" in notes[2]

@@ -74,7 +74,8 @@ def test_gradcheck(geometry, sides):
 def test_gradient_is_the_slope(geometry, shape, options, call, sides, masked):
     scat, fields, call = setting(geometry, shape, options, call, sides, masked)
     _, gradient = evaluate(scat, fields, **call)
-    step = 1e-9 * np.random.default_rng(2).standard_normal(fields.shape)
+    size = 1e-7 if sides == 1 else 1e-8  # well above rounding; the root in a cross S1 is steep near zero
+    step = size * np.random.default_rng(2).standard_normal(fields.shape)
     above, below = (random_loss(scat(*torch.tensor(fields + sign * step), **call)) for sign in (1, -1))
     np.testing.assert_allclose(np.vdot(gradient, step), (above - below) / 2, rtol=1e-4)
     if masked:
