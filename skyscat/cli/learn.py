@@ -43,7 +43,7 @@ def train(
     descriptor: o.Descriptor = "scatcov",
     settings: o.Settings = None,
     periodic: o.Periodic = None,
-    engine: o.AnyEngine = None,
+    engine: o.Engine = None,
     wavelet: o.Wavelet = None,
     orientations: o.AnyOrientations = None,
     scales: o.Scales = None,

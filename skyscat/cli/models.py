@@ -29,7 +29,7 @@ _MANY_UNLIKE = 0.1  # of a map's cells; on the model's own classes about 0.01 ar
 
 def opened(path: Path, command: str, output: Path | None, *, oriented: bool) -> Any:
     """Load a model for `command`, and check its output. `oriented` if given an ordering or a frame."""
-    from skyscat.learn.prediction import check_output
+    from skyscat.learn.verdicts import check_output
     from skyscat.loading import load
 
     with parallel.world().together():

@@ -76,8 +76,7 @@ Periodic = Annotated[
 AnyOrientations = Annotated[
     int | None, Option(help="Wavelets at each scale. Default: 4; for wst2d and rwst, 8.")
 ]
-AnyEngine = Annotated[Literal["native", "foscat"] | None, Option(help="foscat runs that package itself.")]
-Engine = Annotated[Literal["native", "foscat"], Option(help="foscat runs that package itself.")]
+Engine = Annotated[Literal["native", "foscat"] | None, Option(help="foscat runs that package itself.")]
 Wavelet = Annotated[
     Literal["uniform", "foscat"] | None,
     Option(help="Default: uniform on the sphere's native engine, else foscat."),

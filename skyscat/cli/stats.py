@@ -9,6 +9,7 @@ from typer import Argument, Option
 from skyscat.cli import options as o
 from skyscat.cli.console import note, say
 from skyscat.errors import InputError, about, check_choice, listed
+from skyscat.io.output import FITS_ENDINGS
 
 if TYPE_CHECKING:
     from skyscat.baselines.statistics import Statistics
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 _FEW_PIXELS = 1000
 _SMALL_SHARE = 0.01
 _MOST_NOTES = 5
-_FITS_ENDINGS = (".fits", ".fit", ".fits.gz")
 _OTHER_ENDINGS = (".csv", ".npy", ".npz", ".txt", ".json", ".png", ".pdf", ".gz")
 
 
@@ -55,7 +55,7 @@ def stats(
     descriptor: o.Descriptor = "scatcov",
     settings: o.Settings = None,
     periodic: o.Periodic = None,
-    engine: o.AnyEngine = None,
+    engine: o.Engine = None,
     wavelet: o.Wavelet = None,
     orientations: o.AnyOrientations = None,
     scales: o.Scales = None,
@@ -119,9 +119,9 @@ def stats(
 def _check_endings(output: Path | None, plot: Path | None, *, as_map: bool) -> None:
     """Refuse a name that promises another format than the one that would be written."""
     name = str(output).lower()
-    if output and as_map and not name.endswith(_FITS_ENDINGS):
+    if output and as_map and not name.endswith(FITS_ENDINGS):
         raise InputError(f"{output}: --coefficient saves a map; use the ending .fits")
-    if output and not as_map and name.endswith(_FITS_ENDINGS + _OTHER_ENDINGS):
+    if output and not as_map and name.endswith(FITS_ENDINGS + _OTHER_ENDINGS):
         raise InputError(f"{output}: coefficients are saved as netCDF; use the ending .nc")
     if plot:
         from skyscat.report.figures import check_format

@@ -9,6 +9,7 @@ from skyscat import parallel
 from skyscat.cli import options as o
 from skyscat.cli.console import say, stages
 from skyscat.errors import InputError, about
+from skyscat.io.output import FITS_ENDINGS
 
 
 def synthesize(
@@ -47,7 +48,7 @@ def synthesize(
     o.check_files([target], masks or (), [output, history], overwrite=overwrite, skip_bad=False)
     stated = geometry or (None if nest is None else "healpix")
     kind, _ = layout_of(target, hdu=hdu, field=field, geometry=stated)
-    endings = (".fits", ".fit", ".fits.gz", *[".npy"] * (kind != "healpix"))
+    endings = (*FITS_ENDINGS, *[".npy"] * (kind != "healpix"))
     if not output.name.endswith(endings):
         raise InputError(f"{output}: must end in one of {', '.join(endings)}")
     scat = ScatCov(

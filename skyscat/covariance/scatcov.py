@@ -8,7 +8,7 @@ import numpy as np
 from skyscat._typing import Array
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.features import feature_table, invariant_features
-from skyscat.covariance.inputs import gather
+from skyscat.covariance.inputs import Batch, gather
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.estimator import Estimator
@@ -113,6 +113,11 @@ class ScatCov(Estimator):
             not fit in memory.
 
         """
+        return self._measured(field, other, mask, cells, jackknife)[0]
+
+    def _measured(
+        self, field: Any, other: Any, mask: Any, cells: int | None, jackknife: bool | int
+    ) -> tuple[Coefficients, Batch]:
         from skyscat.covariance import estimates, jobs
         from skyscat.kernels.devices import kernels_for
 
@@ -137,7 +142,7 @@ class ScatCov(Estimator):
         job = estimates.Job(settings, jobs.geometry_for(settings, batch.nest), divisions, kernels)
         result = jobs.run(job, batch, self.foscat_options or {})
         if not tensors:
-            return result
+            return result, batch
         from skyscat.covariance import autograd, gradients
 
         reordered = self.geometry == "healpix" and batch.nest != self.nest
@@ -146,7 +151,7 @@ class ScatCov(Estimator):
             found = gradients.pull_back(job, batch, result, slopes)
             return [reorder(gradient, to_nest=False) for gradient in found] if reordered else found
 
-        return autograd.attached(result, data, pull_back)
+        return autograd.attached(result, data, pull_back), batch
 
     def settings(self, *, cells: int | None = None) -> Settings:
         """Check the parameters, and resolve the defaults that do not depend on the field."""
@@ -191,9 +196,7 @@ class ScatCov(Estimator):
         check_choice("contrast", self.contrast, (True, False))
         if self.contrast and cells:
             raise InputError("contrast=True is for whole maps, and cannot be combined with cells")
-        field, mask = as_numpy(stacked(field)), as_numpy(stacked(mask))
-        coefficients = self(field, mask=mask, cells=cells)
-        batch = None if cells else gather(self.geometry, [field], mask, self.nest, need_nest=False)
+        coefficients, batch = self._measured(as_numpy(stacked(field)), None, mask, cells, False)
         return coefficients, invariant_features(coefficients, batch, contrast=self.contrast)
 
     def fit(self, fields: Any, labels: Any = None, *, mask: Any = None) -> Self:

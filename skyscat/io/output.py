@@ -13,6 +13,8 @@ from typing import NamedTuple
 from skyscat._typing import PathLike
 from skyscat.errors import InputError, about
 
+FITS_ENDINGS = (".fits", ".fit", ".fits.gz")
+
 
 class _Draft(NamedTuple):
     file: Path

@@ -150,8 +150,8 @@ class SkyClassifier(SkyModel):
             If a map is coarser than the model, or a whole map has no scale with enough sky.
 
         """
-        found = self._apply(maps, mask, runner, "probabilities")
-        return Prediction(self.classes_, *found)
+        probabilities, *shared = self._apply(maps, mask, runner, "probabilities")
+        return Prediction(*shared, classes=self.classes_, probabilities=probabilities)
 
     def predict(self, maps: Any, *, mask: Any = None) -> Any:
         """Give `Prediction.labels`: ``[map]``, or ``[map, cell]`` masked where there is too little sky."""

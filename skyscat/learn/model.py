@@ -139,7 +139,7 @@ class SkyModel(Estimator):
             self.mask_ = SkyMap(weights, nest=True, frame=sky.frame)
 
     def _apply(self, maps: Any, mask: Any, runner: Runner | None, *names: str) -> tuple[Any, ...]:
-        """Judge maps. Gives those arrays; then the novelty, sky, cells, names, frames and nsides."""
+        """Judge maps. Gives those arrays, then the fields of `Verdicts`."""
         single = is_one_map(maps, self._descriptor.geometry)
         survey = self.survey([maps] if single else maps, mask)
         world, runner = self._world(survey), runner or Runner()

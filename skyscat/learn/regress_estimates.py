@@ -1,4 +1,4 @@
-"""A regression's estimates for maps or their cells, and their files."""
+"""A regression's estimates for maps or their cells."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,14 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from skyscat._typing import Array, PathLike
+from skyscat._typing import Array
 from skyscat.errors import InputError
-from skyscat.io.maps import write_tables
-from skyscat.io.output import write_csv
-from skyscat.io.skymap import SkyMap
-from skyscat.learn.prediction import check_output
 from skyscat.learn.training import is_unlike
-from skyscat.work import write_from_any_rank
+from skyscat.learn.verdicts import Verdicts
 
 
 def columns_for(targets: tuple[str, ...]) -> list[str]:
@@ -28,54 +24,32 @@ def columns_for(targets: tuple[str, ...]) -> list[str]:
     return columns
 
 
-@dataclass(frozen=True, eq=False)
-class Estimates:
-    """Arrays ``[map, ...]``, or ``[map, cell, ...]`` in NESTED order, without `map` for one map.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Estimates(Verdicts):
+    """The `Verdicts` of a regression. Its maps are ``VALUE_<position>`` and ``ERROR_<position>``.
 
     Attributes
     ----------
     values, errors
         The estimates and their standard errors, with a last axis for the `targets` if the labels had
         one. NaN for a cell with too little sky.
-    novelty
-        How far a sample lies from those of the training, in deviations.
-    sky
-        The share of the map or cell that was observed.
-    names, frames, nsides
-        Of each map, as it came.
 
     """
 
     targets: tuple[str, ...]
     values: Array
     errors: Array
-    novelty: Array
-    sky: Array
-    cells: int | None
-    names: tuple[str, ...]
-    frames: tuple[str | None, ...]
-    nsides: tuple[int, ...]
 
-    @property
-    def unlike(self) -> Array:
-        """Where a sample is so far from the training that its error bar cannot be trusted."""
-        return is_unlike(self.novelty)
-
-    @property
-    def unlike_shares(self) -> Array:
-        """``[map]``: the share of its cells with an estimate that are `unlike`; 0 or 1 for a whole map."""
-        novelty = self.novelty.reshape(len(self.names), -1)
-        return np.asarray(is_unlike(novelty).sum(axis=1) / np.isfinite(novelty).sum(axis=1).clip(1))
-
-    def _of(self, index: int) -> tuple[Array, Array, Array]:
-        """Give one map's ``[row, target, (value, error)]``, and its novelty and sky ``[row]``."""
+    def _pairs(self, index: int) -> Array:
+        """Give one map's ``[row, target, (value, error)]``."""
         shape = len(self.names), -1, len(self.targets)
-        pairs = np.stack([array.reshape(shape)[index] for array in (self.values, self.errors)], axis=-1)
-        return pairs, self.novelty.reshape(shape[:2])[index], self.sky.reshape(shape[:2])[index]
+        return np.stack([array.reshape(shape)[index] for array in (self.values, self.errors)], axis=-1)
 
     def summaries(self) -> list[str]:
         """Give the estimates for each map in a line."""
-        return [self._summary(*self._of(index)[:2]) for index in range(len(self.names))]
+        return [
+            self._summary(self._pairs(i), novelty) for i, novelty in enumerate(self._by_map(self.novelty))
+        ]
 
     def _summary(self, pairs: Array, novelty: Array) -> str:
         seen, unlike = ~np.isnan(novelty), is_unlike(novelty).sum()
@@ -87,40 +61,19 @@ class Estimates:
             return f"{text} (medians of {seen.sum()} of {len(seen)} cells; {unlike} unlike the training)"
         return f"unlike the training; the least bad is {text}" if unlike else text
 
-    def maps(self, index: int = 0) -> dict[str, SkyMap]:
-        """Give the cells of one map as maps.
-
-        They are ``VALUE_<position>`` and ``ERROR_<position>`` for each target, UNLIKE, NOVELTY and SKY.
-        """
-        if not self.cells:
-            raise InputError("only a model with cells gives maps")
-        pairs, novelty, sky = self._of(index)
+    def _columns(self, index: int) -> dict[str, Array]:
         titles = [f"{kind}_{t}" for t in range(len(self.targets)) for kind in ("VALUE", "ERROR")]
-        columns = dict(zip(titles, pairs.reshape(len(pairs), -1).T, strict=True))
-        columns |= {"UNLIKE": np.where(np.isnan(novelty), np.nan, is_unlike(novelty))}
-        columns |= {"NOVELTY": novelty, "SKY": sky}
-        return {name: SkyMap(values, nest=True, frame=self.frames[index]) for name, values in columns.items()}
+        return dict(zip(titles, self._pairs(index).reshape(-1, len(titles)).T, strict=True))
 
-    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write CSV or, for cells, HEALPix FITS with one HDU for each map. Any or all ranks may call this."""
-        check_output(path, self.cells)
-        write_from_any_rank(path, self._write, overwrite=overwrite)
+    def _keywords(self) -> dict[str, str]:
+        return {f"TARGET{t}": target for t, target in enumerate(self.targets)}
 
-    def _write(self, path: PathLike, *, overwrite: bool) -> None:
-        if str(path).lower().endswith(".csv"):
-            write_csv(path, self._rows(), overwrite=overwrite)
-            return
-        targets = {f"TARGET{t}": target for t, target in enumerate(self.targets)}
-        tables = [(self.maps(i), targets | {"SOURCE": name}) for i, name in enumerate(self.names)]
-        write_tables(path, tables, overwrite=overwrite)
+    def _header(self) -> list[str]:
+        return [column for column in columns_for(self.targets) if self.cells or column != "cell"]
 
-    def _rows(self) -> Iterator[list[Any]]:
-        yield [column for column in columns_for(self.targets) if self.cells or column != "cell"]
-        for index, name in enumerate(self.names):
-            for cell, (pairs, novelty, sky) in enumerate(zip(*self._of(index), strict=True)):
-                found = [*pairs.ravel().tolist(), int(is_unlike(novelty)), round(float(novelty), 3)]
-                verdict = [None] * len(found) if np.isnan(novelty) else found
-                yield [name, *[cell] * bool(self.cells), *verdict, round(float(sky), 4)]
+    def _entries(self, index: int) -> Iterator[list[Any]]:
+        for pairs, novelty in zip(self._pairs(index), self._by_map(self.novelty)[index], strict=True):
+            yield [None] * pairs.size if np.isnan(novelty) else pairs.ravel().tolist()
 
 
 def _rounded(value: float, error: float) -> str:

@@ -137,9 +137,11 @@ class SkyRegressor(SkyModel, RegressingEstimator):
             If a map is coarser than the model, or a whole map has no scale with enough sky.
 
         """
-        values, errors, novelty, *rest = self._apply(maps, mask, runner, "values", "errors")
-        shape = novelty.shape + self.label_shape_
-        return Estimates(self.targets_, values.reshape(shape), errors.reshape(shape), novelty, *rest)
+        values, errors, *shared = self._apply(maps, mask, runner, "values", "errors")
+        shape = shared[0].shape + self.label_shape_
+        return Estimates(
+            *shared, targets=self.targets_, values=values.reshape(shape), errors=errors.reshape(shape)
+        )
 
     def predict(self, maps: Any, return_std: bool = False, *, mask: Any = None) -> Any:
         """Give `Estimates.values`, and with `return_std` their errors."""

@@ -12,7 +12,7 @@ from skyscat.io.maps import write_map
 from skyscat.io.output import write_csv
 from skyscat.io.skymap import SkyMap
 from skyscat.measuring import Measurement
-from skyscat.observing import MapFile, Treatment, sky_of
+from skyscat.observing import MapFile, Treatment
 from skyscat.synthesis import synthesize
 from skyscat.transforms import restored, transformed
 
@@ -20,12 +20,11 @@ MOST_REALISATIONS = 999  # the columns of a FITS table
 
 
 class Made(NamedTuple):
-    """Realisations ``[count, ...]`` and their losses; for a sky, the target too and its file's ordering."""
+    """Realisations ``[count, ...]`` and their losses; for a sky, the target too."""
 
     fields: Array
     histories: list[Array]
     sky: SkyMap | None
-    nest: bool
 
     def save(self, path: PathLike, *, overwrite: bool) -> None:
         """Write a column for each sky; or an array, with a leading axis if there are several."""
@@ -33,7 +32,7 @@ class Made(NamedTuple):
             write_field(path, self.fields if len(self.fields) > 1 else self.fields[0], overwrite=overwrite)
         else:
             maps = {f"MAP{index}": self.sky.with_values(field) for index, field in enumerate(self.fields)}
-            write_map(path, maps, nest=self.nest, overwrite=overwrite)
+            write_map(path, maps, nest=self.sky.origin is None or self.sky.origin.nest, overwrite=overwrite)
 
     def save_histories(self, path: PathLike, *, overwrite: bool) -> None:
         """Write the losses as CSV."""
@@ -62,5 +61,4 @@ def synthesize_file(file: MapFile, measurement: Measurement, **options: Any) -> 
     made = restored(made, original, transform)
     if options["fill_holes"]:
         made = np.where(np.isnan(original), made, original)
-    origin = sky and sky_of(file).origin
-    return Made(made, histories, sky, origin.nest if origin else True)
+    return Made(made, histories, sky)

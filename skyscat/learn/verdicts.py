@@ -1,0 +1,119 @@
+"""What any model says of maps or their cells, and how that is written."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from skyscat._typing import Array, PathLike
+from skyscat.errors import InputError, about
+from skyscat.io.maps import write_tables
+from skyscat.io.output import FITS_ENDINGS, write_csv
+from skyscat.io.skymap import SkyMap
+from skyscat.learn.training import is_unlike
+from skyscat.work import write_from_any_rank
+
+
+def check_output(path: PathLike, cells: int | None) -> None:
+    """Refuse a file name that a prediction cannot be written to."""
+    name = str(path).lower()
+    with about(path):
+        if not name.endswith((".csv", *FITS_ENDINGS)):
+            raise InputError("the output must end in .csv or .fits")
+        if name.endswith(FITS_ENDINGS) and not cells:
+            raise InputError("only a model trained with --cells gives maps; write a .csv")
+
+
+@dataclass(frozen=True, eq=False)
+class Verdicts:
+    """Arrays ``[map, ...]``, or ``[map, cell, ...]`` in NESTED order, without `map` for one map.
+
+    Attributes
+    ----------
+    novelty
+        How far a sample lies beyond those of the training, in deviations. NaN without enough sky.
+    sky
+        The share of the map or cell that was observed.
+    names, frames, nsides
+        Of each map, as it came.
+
+    """
+
+    novelty: Array
+    sky: Array
+    cells: int | None
+    names: tuple[str, ...]
+    frames: tuple[str | None, ...]
+    nsides: tuple[int, ...]
+
+    @property
+    def seen(self) -> Array:
+        """Where there is a verdict."""
+        return np.asarray(~np.isnan(self.novelty))
+
+    @property
+    def unlike(self) -> Array:
+        """Where a sample is so far from the training that its verdict cannot be trusted."""
+        return is_unlike(self.novelty)
+
+    @property
+    def unlike_shares(self) -> Array:
+        """``[map]``: the share of its cells with a verdict that are `unlike`; 0 or 1 for a whole map."""
+        unlike, seen = (self._by_map(flags).sum(axis=1) for flags in (self.unlike, self.seen))
+        return np.asarray(unlike / seen.clip(1))
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write CSV or, for cells, HEALPix FITS with one HDU for each map. Any or all ranks may call this."""
+        check_output(path, self.cells)
+        write_from_any_rank(path, self._write, overwrite=overwrite)
+
+    def _write(self, path: PathLike, *, overwrite: bool) -> None:
+        if str(path).lower().endswith(".csv"):
+            write_csv(path, self._rows(), overwrite=overwrite)
+            return
+        tables = [(self.maps(i), self._keywords() | {"SOURCE": name}) for i, name in enumerate(self.names)]
+        write_tables(path, tables, overwrite=overwrite)
+
+    def maps(self, index: int = 0) -> dict[str, SkyMap]:
+        """Give the cells of one map as maps: the model's own, then UNLIKE, NOVELTY and SKY."""
+        if not self.cells:
+            raise InputError("only a model with cells gives maps")
+        novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
+        verdicts = self._columns(index) | {"UNLIKE": is_unlike(novelty), "NOVELTY": novelty}
+        columns = {name: np.where(np.isnan(novelty), np.nan, values) for name, values in verdicts.items()}
+        return {
+            name: SkyMap(values, nest=True, frame=self.frames[index])
+            for name, values in (columns | {"SKY": sky}).items()
+        }
+
+    def _by_map(self, array: Array) -> Array:
+        return array.reshape(len(self.names), -1)
+
+    def _rows(self) -> Iterator[list[Any]]:
+        yield self._header()
+        for index, name in enumerate(self.names):
+            novelties, skies = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
+            rows = zip(self._entries(index), novelties, skies, strict=True)
+            for cell, (own, novelty, sky) in enumerate(rows):
+                flags = (
+                    [None, None] if np.isnan(novelty) else [int(is_unlike(novelty)), round(float(novelty), 3)]
+                )
+                yield [name, *[cell] * bool(self.cells), *own, *flags, round(float(sky), 4)]
+
+    @abstractmethod
+    def _columns(self, index: int) -> dict[str, Array]:
+        """Give the model's own FITS columns for one map."""
+
+    @abstractmethod
+    def _keywords(self) -> dict[str, str]:
+        """Give the FITS keywords that name what those columns number."""
+
+    @abstractmethod
+    def _header(self) -> list[str]:
+        """Name all the columns of a CSV file."""
+
+    @abstractmethod
+    def _entries(self, index: int) -> Iterator[list[Any]]:
+        """Yield the model's own part of each CSV row of one map."""
