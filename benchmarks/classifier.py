@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.model_selection import GroupKFold, cross_val_score
 
 import skyscat
-from skyscat import SkyClassifier, pixels
+from skyscat import SkyClassifier, healpix
 from skyscat.covariance.features import invariant_features
 from skyscat.observing import Treatment
 from skyscat.simulate.catalog import SkyClass
@@ -142,7 +142,7 @@ def position():
 
 
 def _polar(cells):
-    return abs(pixels.vectors(cells, np.arange(pixels.count(cells)))[:, 2]) > 0.6
+    return abs(healpix.vectors(cells, np.arange(healpix.count(cells)))[:, 2]) > 0.6
 
 
 SECTIONS = {f.__name__: f for f in (chance, calibration, novelty, resolution, instrument, position)}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from skyscat import pixels
+from skyscat import healpix
 from skyscat.simulate.catalog import SkyClass, write_simulations
 
 NSIDE = 32
@@ -15,6 +15,6 @@ folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
 write_simulations(folder, [SHALLOW, STEEP], nside=NSIDE, count=4, seed=0, overwrite=True)
 
 north, south = (kind.sky(NSIDE, seed=1, index=0) for kind in (SHALLOW, STEEP))
-z = pixels.vectors(NSIDE, np.arange(pixels.count(NSIDE)))[:, 2]
+z = healpix.vectors(NSIDE, np.arange(healpix.count(NSIDE)))[:, 2]
 joined = np.where(z > 0, north.values, south.values).astype(np.float32)
 north.with_values(joined).save(folder / "observed.fits", overwrite=True)

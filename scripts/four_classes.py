@@ -16,7 +16,7 @@ from sklearn.metrics import confusion_matrix
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 import skyscat
-from skyscat import harmonics, pixels
+from skyscat import harmonics, healpix
 from skyscat.covariance.features import invariant_features
 from skyscat.transforms import transformed
 
@@ -27,7 +27,7 @@ LEAST_SKY = 0.5
 
 def four_skies(dust: skyscat.SkyMap, seed: int) -> list[skyscat.SkyMap]:
     random, seen = np.random.default_rng(seed), ~np.isnan(dust.values)
-    fwhm = SMOOTHING * pixels.resolution(dust.nside) * math.sqrt(8 * math.log(2))
+    fwhm = SMOOTHING * healpix.resolution(dust.nside) * math.sqrt(8 * math.log(2))
     noises = harmonics.smoothed(random.random(len(seen)), fwhm), random.random(len(seen))
     copy = skyscat.simulate.phase_randomised(dust, seed=random)
     return [dust, copy, *(dust.with_values(np.where(seen, noise, np.nan)) for noise in noises)]
@@ -36,7 +36,7 @@ def four_skies(dust: skyscat.SkyMap, seed: int) -> list[skyscat.SkyMap]:
 def held_out_confusion(dust: skyscat.SkyMap, cells: int, seed: int) -> np.ndarray:
     """Count the cells ``[true class, predicted class]``."""
     features = invariant_features(skyscat.ScatCov("healpix")(four_skies(dust, seed), cells=cells))
-    sky = np.isfinite(dust.values).reshape(pixels.count(cells), -1).mean(axis=1)
+    sky = np.isfinite(dust.values).reshape(healpix.count(cells), -1).mean(axis=1)
     used = np.flatnonzero(sky >= LEAST_SKY)
     rows = features[:, used].reshape(len(CLASSES) * len(used), -1)
     labels, regions = np.arange(len(CLASSES)).repeat(len(used)), np.tile(used // cells**2, len(CLASSES))

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from ducc0 import sht
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 from skyscat.parallel import thread_count
 
 _ITERATIONS = 6

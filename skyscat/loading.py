@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from skyscat._typing import PathLike
+from skyscat.arrays import PathLike
 from skyscat.io.containers import parsing
 from skyscat.io.netcdf import read_dataset
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.io.frames import check_frame, rotation
-from skyscat.io.missing import as_weights as as_weights
+from skyscat.healpix import check_frame, rotation
 from skyscat.io.skymap import SkyMap
+from skyscat.missing import as_weights as as_weights
 
 
 def _grid(like: SkyMap | int, frame: str | None) -> tuple[int, str | None]:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat import parallel
-from skyscat import pixels as healpix
-from skyscat._typing import PathLike
+from skyscat import healpix, parallel
+from skyscat.arrays import PathLike
 from skyscat.baselines.statistics import Statistics
 from skyscat.covariance.coefficients import DIAGNOSTICS, Coefficients
 from skyscat.covariance.scatcov import ScatCov

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array, PathLike
+from skyscat import healpix
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, check_choice
 from skyscat.io.containers import open_stored
-from skyscat.io.fields import Layout, layout_of, read_field
+from skyscat.io.images import Layout, layout_of, read_field
+from skyscat.io.keywords import qualified
 from skyscat.io.maps import read_mask, read_undegraded
-from skyscat.io.missing import as_weights, with_nan
-from skyscat.io.qualifiers import qualified
 from skyscat.io.skymap import SkyMap
 from skyscat.masks import check_cut, check_disc, check_frames, disc_mask, galactic_cut, weights_for
+from skyscat.missing import as_weights, with_nan
 from skyscat.transforms import TRANSFORMS, transformed
 from skyscat.work import digest, file_digest
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 
 _SIZE = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")

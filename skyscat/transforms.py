@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice
 
 TRANSFORMS = ("log", "asinh", "rank")

@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from skyscat import __version__
-from skyscat._typing import Array, PathLike
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, TooLargeError, about
 from skyscat.parallel import World, launched_size
 

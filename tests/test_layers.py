@@ -11,7 +11,7 @@ import skyscat
 
 ROOT = Path(skyscat.__file__).parent
 LAYERS = [
-    "_typing errors estimator memory parallel pixels tensors",
+    "arrays errors estimator memory parallel healpix missing",
     "io",
     "kernels harmonics masks transforms work",
     "geometry observing simulate",

@@ -9,7 +9,7 @@ import pytest
 from astropy.io import fits
 from scipy.ndimage import gaussian_filter
 
-from skyscat import InputError, SkyMap, pixels
+from skyscat import InputError, SkyMap, healpix
 from skyscat.simulate import lognormal_sky
 
 # Only the first run is smooth, and drawn out along x.
@@ -78,7 +78,7 @@ def test_dust_is_told_from_its_controls(script, tmp_path):
 def test_patches_keep_off_the_plane_in_any_frame(script):
     pole = np.radians([192.85948, 27.12825])  # of the Galaxy, in right ascension and declination
     north = np.r_[np.cos(pole[0]) * np.cos(pole[1]), np.sin(pole[0]) * np.cos(pole[1]), np.sin(pole[1])]
-    sine = SkyMap(pixels.vectors(64, np.arange(pixels.count(64))) @ north, nest=True, frame="icrs")
+    sine = SkyMap(healpix.vectors(64, np.arange(healpix.count(64))) @ north, nest=True, frame="icrs")
     images, _ = script("non_gaussianity").patches(sine, 100, 16, np.random.default_rng(0))
     assert 4.99 < np.degrees(np.arcsin(abs(images).min())) < 7
 

@@ -27,7 +27,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import skyscat
-from skyscat import InputError, pixels, simulate
+from skyscat import InputError, healpix, simulate
 from skyscat.errors import check_count
 
 SECTORS = 5
@@ -46,7 +46,7 @@ def patches(
     frame = {"ecliptic": "barycentricmeanecliptic"}.get(dust.frame, dust.frame)
     basis = SkyCoord(*np.eye(3), frame="galactic", representation_type="cartesian")
     to_map = basis.transform_to(frame).cartesian.xyz.value
-    offsets = (np.indices((side, side)) - (side - 1) / 2) * pixels.resolution(dust.nside)
+    offsets = (np.indices((side, side)) - (side - 1) / 2) * healpix.resolution(dust.nside)
     rays = np.r_[offsets, np.ones((1, side, side))].reshape(3, -1)
     rays /= np.linalg.norm(rays, axis=0)
     centres = np.array([healpy.ang2vec(l, b, lonlat=True) for l, b, _ in GALAXIES])

@@ -6,9 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from skyscat import harmonics, memory
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import harmonics, healpix, memory
+from skyscat.arrays import Array
 from skyscat.baselines.descriptor import Descriptor, check_increasing
 from skyscat.baselines.fields import Fields, Group
 from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms

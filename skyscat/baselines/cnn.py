@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from skyscat import memory
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.estimator import Estimator
-from skyscat.io.missing import with_nan
+from skyscat.missing import with_nan
 
 DEPTH = 5  # convolutional layers, and as many dense ones
 LEAST_SIDE = 3 * 2**DEPTH - 2  # which the convolutions and poolings bring down to one pixel

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.baselines.fields import Fields, Group, groups, on_grid
 from skyscat.baselines.statistics import Settings, Statistics
 from skyscat.baselines.support import Shape

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.baselines.support import Shape, Support
 from skyscat.errors import InputError
-from skyscat.io.missing import as_floats, is_missing
 from skyscat.io.skymap import SkyMap
 from skyscat.masks import as_weights
+from skyscat.missing import as_floats, is_missing
 
 LEAST_SIDE = 4
 _GROUP_PIXELS = 2**16  # small fields go together, to spread the cost of a call

@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.kernels.lanes import LANES, Stack, load, split, spread, store, zeros
 from skyscat.kernels.runtime import allocating_helper, helper, inlined
 from skyscat.parallel import thread_count

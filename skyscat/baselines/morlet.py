@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.baselines.filtering import Bank, bank_of, frequencies
 from skyscat.baselines.support import Shape
 

@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.baselines import morlet
 from skyscat.baselines.fields import Group
 from skyscat.baselines.statistics import Panel, Settings, Terms, by_first_scale

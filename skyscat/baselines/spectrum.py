@@ -9,7 +9,7 @@ import numpy as np
 from ducc0 import fft
 
 from skyscat import memory
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.baselines.descriptor import Descriptor, check_increasing
 from skyscat.baselines.fields import Group
 from skyscat.baselines.fourier import threads_for

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from skyscat._typing import Array, PathLike
+from skyscat.arrays import Array, PathLike
 from skyscat.descriptors import descriptor_class
 from skyscat.errors import InputError
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ducc0 import fft
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.baselines.fourier import fast_size, padded, threads_for
 
 _STEEPNESS = 16  # the weight is one half at 1.7 widths from a straight edge

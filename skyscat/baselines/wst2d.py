@@ -8,12 +8,11 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from skyscat import memory
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.baselines import morlet
 from skyscat.baselines.descriptor import Descriptor
 from skyscat.baselines.fields import Group
-from skyscat.baselines.filtering import mean_moduli
-from skyscat.baselines.forward import spectra_of
+from skyscat.baselines.filtering import mean_moduli, spectra_of
 from skyscat.baselines.fourier import fast_size
 from skyscat.baselines.statistics import (
     Coordinates,

@@ -18,12 +18,12 @@ from skyscat.cli.console import note, stages
 from skyscat.descriptors import DESCRIPTORS, descriptor_class, make_descriptor
 from skyscat.errors import InputError, about
 from skyscat.io import catalog as catalogs
+from skyscat.io.keywords import qualified
 from skyscat.io.output import all_or_none, check_new, check_room
-from skyscat.io.qualifiers import qualified
 from skyscat.work import Runner, check_readable, digest, first_good
 
 if TYPE_CHECKING:
-    from skyscat.io.fields import Layout
+    from skyscat.io.images import Layout
     from skyscat.observing import MapFile, Masking
 
 EVENED = "the classes had different masks, so each map was seen through those of the other classes too"

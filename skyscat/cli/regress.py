@@ -14,7 +14,7 @@ from skyscat.errors import InputError, about
 from skyscat.io.catalog import Catalog, read_catalog
 
 if TYPE_CHECKING:
-    from skyscat._typing import Array
+    from skyscat.arrays import Array
 
 
 def regress(

@@ -67,9 +67,9 @@ def stats(
 ) -> None:
     """Compute the scattering covariances, or another descriptor, of maps, images, series or cubes."""
     from skyscat.baselines.statistics import Statistics
+    from skyscat.healpix import count
     from skyscat.measuring import Measurement, measure_files
     from skyscat.observing import MapFile, Treatment
-    from skyscat.pixels import count
 
     o.check_files(maps, [*(masks or ()), cross], [output, plot], overwrite=overwrite, skip_bad=skip_bad)
     _check_endings(output, plot, as_map=bool(coefficient))

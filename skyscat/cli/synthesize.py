@@ -41,7 +41,7 @@ def synthesize(
 ) -> None:
     """Make new fields with a target's scattering covariances, in its units and ordering."""
     from skyscat.covariance.scatcov import ScatCov
-    from skyscat.io.fields import layout_of
+    from skyscat.io.images import layout_of
     from skyscat.measuring import Measurement
     from skyscat.observing import MapFile, Treatment
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from skyscat._typing import Array
+from skyscat.arrays import Array, as_numpy
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.estimates import Arrays
-from skyscat.tensors import as_numpy
 
 
 class _Scattering(torch.autograd.Function):

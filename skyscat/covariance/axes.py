@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.covariance.settings import Settings
 
 STATISTICS = {

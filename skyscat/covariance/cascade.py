@@ -1,22 +1,39 @@
 """The scattering cascade and its gradient, for any geometry and device.
 
-At each scale, the field x and every modulus M = |x * psi| of that scale or a finer one are
-channels at that scale's resolution. For each orientation of the next wavelet, S2, S3 and S4 are
-then means of products of the filtered channels.
+From the finest scale j to the coarsest, with psi_l the wavelet of orientation l::
+
+    W[j, l]      = x * psi_l            the field's wavelet coefficients
+    M[j, l]      = |W[j, l]|            their moduli
+    V[j', l', l] = M[j', l'] * psi_l    for this scale's moduli and those of every finer scale j'
+
+S1 to S4 are means of products of W and V, which `layout_of` lists. Then x and every M are
+averaged down to the next scale. So x and the M are the *channels* of one array, and W and V,
+which are that array filtered, are never stored.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.covariance.layout import layout_of
 from skyscat.covariance.masking import bridge, bridge_back, covered_patches
 from skyscat.geometry.base import Geometry, cached
 from skyscat.kernels.devices import Kernels
+from skyscat.kernels.products import Products
 from skyscat.kernels.tables import FIELD, MODULI, Partition, Patch, partition
+
+_LABEL_BLOCK = 2**20  # pixels labelled at once, which bounds the memory of their 64-bit numbers
+
+
+class Input(NamedTuple):
+    """A field's `values` ``[map, pixel]``, and the offset and gain ``[map, 2]`` that standardise it."""
+
+    values: Array
+    scaling: Array
 
 
 class Cascade(NamedTuple):
@@ -28,117 +45,159 @@ class Cascade(NamedTuple):
         For each scale, into which of the geometry's regions to split the sums. With None they
         all go to region 0.
     inputs
-        For one field or two: the values ``[map, pixel]``, and the offset and gain ``[map, 2]``
-        that standardise them.
+        One field, or two for cross statistics.
     weights
         ``[map or 1, weighting, pixel]``, or None.
-
     """
 
     geometry: Geometry
     kernels: Kernels
     divisions: list[int | None]
-    inputs: list[tuple[Array, Array]]
+    inputs: list[Input]
     weights: Array | None
-
-
-class _Level(NamedTuple):
-    """A patch with its channels: the field `x`, and the `moduli`, which end with the `new` ones."""
-
-    scale: int
-    patch: Patch
-    parts: Partition
-    cover: Any
-    fields: Any
-    x: range
-    moduli: range
-    new: range
-
-
-def _levels(cascade: Cascade) -> Iterator[_Level]:
-    """Yield every patch, finest first."""
-    whole, kernels, divisions, inputs, weights = cascade
-    geometry = whole if weights is None else whole.around(weights)
-    maps, sides, scales, dtype = len(inputs[0][0]), len(inputs), len(divisions), geometry.dtype
-    store = coarse = None
-    for scale, band, patch, cover in covered_patches(geometry, scales, weights):
-        channels = sides + (scale + 1) * sides * geometry.orientations
-        x, moduli, new = (
-            range(sides),
-            range(sides, channels),
-            range(channels - sides * geometry.orientations, channels),
-        )
-        cover, fields = kernels.put(cover), kernels.allocate(maps, patch.rows, channels, dtype)
-        if band == 0:
-            store = coarse
-            if scale + 1 < scales:
-                coarse = kernels.allocate(
-                    maps, geometry.store_rows(scale + 1), channels, dtype, geometry.partial
-                )
-        if scale:
-            kernels.copy_rows(store, range(new.start), patch.sources, fields)
-        else:
-            for side, (values, scaling) in enumerate(inputs):
-                kernels.pack(values, patch.sources, scaling, cover, fields, side)
-        bridge(kernels, fields, x, cover, FIELD, patch)
-        kernels.write_moduli(fields, sides, cover, patch)
-        kernels.copy_rows(fields, new, patch.ghosts, fields)
-        bridge(kernels, fields, moduli, cover, MODULI, patch)
-        parts = _partition(geometry, scale, band, cuts) if (cuts := divisions[scale]) else patch.whole
-        yield _Level(scale, patch, parts, cover, fields, x, moduli, new)
-        if scale + 1 < scales:
-            kernels.average(fields, x, cover, FIELD, patch.down, coarse)
-            kernels.average(fields, moduli, cover, MODULI, patch.down, coarse)
-        del fields
 
 
 def scatter(cascade: Cascade) -> Array:
     """Give ``[map, weighting, region, element]``: the weighted sums that `layout_of` describes."""
-    geometry, kernels, divisions, inputs, weights = cascade
+    geometry, _, divisions, inputs, weights = cascade
     layout = layout_of(geometry.orientations, len(divisions), len(inputs))
     regions = geometry.region_count(divisions[0]) if divisions[0] else 1
     weightings = 1 if weights is None else weights.shape[1]
-    totals = np.zeros((len(inputs[0][0]), weightings, regions, len(layout.scale_of)))
+    totals = np.zeros((len(inputs[0].values), weightings, regions, len(layout.scale_of)))
     for level in _levels(cascade):
-        kernels.add_products(
-            level.fields, level.cover, level.patch, level.parts, layout.plans[level.scale], totals
-        )
-        del level
+        level.add_products(totals)  # S1 to S4, from W and V
+        del level  # before the next one takes its memory
     return totals
+
+
+def _levels(cascade: Cascade) -> Iterator["_Level"]:
+    """Yield every patch with its x and M, finest first."""
+    geometry = cascade.geometry if cascade.weights is None else cascade.geometry.around(cascade.weights)
+    scales, kernels = len(cascade.divisions), cascade.kernels
+    finer = coarser = None  # x and M at rest between two scales
+    for scale, band, patch, cover in covered_patches(geometry, scales, cascade.weights):
+        level = _Level(cascade, geometry, scale, band, patch, kernels.put(cover))
+        goes_on = scale + 1 < scales
+        if band == 0:
+            finer = coarser
+            coarser = level.new_store(scale + 1, level.moduli.stop, geometry.partial) if goes_on else None
+        level.fill(finer)  # x, and M of the finer scales
+        level.take_moduli()  # M = |x * psi|
+        yield level
+        if coarser is not None:
+            level.average_down(coarser)
+        del level
 
 
 def scatter_back(cascade: Cascade, totals: Array) -> list[Array]:
     """Give the gradient of ``sum(totals * scatter(cascade))`` for each standardised field.
 
-    There must be one weighting. The steps are those of `_levels`, backwards.
+    There must be one weighting. The steps are those of `scatter`, backwards.
     """
-    geometry, kernels, divisions, inputs, _ = cascade
-    layout, maps = layout_of(geometry.orientations, len(divisions), len(inputs)), len(totals)
-    gradients = [np.zeros(values.shape, geometry.dtype) for values, _ in inputs]
+    gradients = [np.zeros(values.shape, cascade.geometry.dtype) for values, _ in cascade.inputs]
     levels = list(_levels(cascade))
-    stores: dict[int, Any] = {}
+    stores: dict[int, Array] = {}  # the gradient of x and M as they come into each scale
     while levels:
-        scale, patch, parts, cover, fields, x, moduli, new = levels.pop()
-        slopes = kernels.allocate(maps, patch.rows, new.stop, geometry.dtype, True)
-        stores.pop(scale + 2, None)
-        if scale + 1 in stores:
-            kernels.average_back(slopes, x, cover, FIELD, patch.down, stores[scale + 1])
-            kernels.average_back(slopes, moduli, cover, MODULI, patch.down, stores[scale + 1])
-        kernels.add_products_back(fields, cover, patch, parts, layout.plans[scale], totals, slopes)
-        bridge_back(kernels, slopes, moduli, cover, MODULI, patch)
-        kernels.copy_rows_back(slopes, new, patch.ghosts, slopes)
-        kernels.write_moduli_back(fields, len(x), patch, slopes)
-        bridge_back(kernels, slopes, x, cover, FIELD, patch)
-        if scale:
-            if scale not in stores:
-                stores[scale] = kernels.allocate(
-                    maps, geometry.store_rows(scale), new.start, geometry.dtype, True
-                )
-            kernels.copy_rows_back(stores[scale], range(new.start), patch.sources, slopes)
-        else:
-            for side, gradient in enumerate(gradients):
-                kernels.pack_back(gradient, patch.sources, cover, slopes, side)
+        level = levels.pop()
+        slopes = level.new_channels(clear=True)
+        stores.pop(level.scale + 2, None)
+        if level.scale + 1 in stores:
+            level.average_down_back(slopes, stores[level.scale + 1])
+        level.add_products_back(totals, slopes)
+        level.take_moduli_back(slopes)
+        if level.scale and level.scale not in stores:
+            stores[level.scale] = level.new_store(level.scale, level.new_moduli.start, True)
+        level.fill_back(slopes, stores.get(level.scale), gradients)
     return gradients
+
+
+@dataclass
+class _Level:
+    """One patch of one scale.
+
+    Its `channels` ``[map, row, channel, lane]`` are the field `x`, then the `moduli`, which end
+    with this scale's `new_moduli`. A method that ends in ``_back`` transposes its namesake, and
+    works on `slopes`, the gradient of the channels.
+    """
+
+    cascade: Cascade
+    geometry: Geometry
+    scale: int
+    band: int
+    patch: Patch
+    cover: Array
+
+    def __post_init__(self) -> None:
+        fields = len(self.cascade.inputs)
+        per_scale = fields * self.geometry.orientations
+        count = fields + (self.scale + 1) * per_scale
+        self.x = range(fields)
+        self.moduli = range(fields, count)
+        self.new_moduli = range(count - per_scale, count)
+        self.kernels = self.cascade.kernels
+        self.maps = len(self.cascade.inputs[0].values)
+        self.channels = self.new_channels(clear=False)
+
+    def new_channels(self, *, clear: bool) -> Array:
+        """Allocate the patch's channels."""
+        return self.kernels.allocate(self.maps, self.patch.rows, self.moduli.stop, self.geometry.dtype, clear)
+
+    def new_store(self, scale: int, channels: int, clear: bool) -> Array:
+        """Allocate the store that feeds a scale."""
+        rows = self.geometry.store_rows(scale)
+        return self.kernels.allocate(self.maps, rows, channels, self.geometry.dtype, clear)
+
+    def fill(self, store: Array | None) -> None:
+        """Take x and the finer moduli from a store or, at the finest scale, x from the input."""
+        if store is not None:
+            self.kernels.copy_rows(store, range(self.new_moduli.start), self.patch.sources, self.channels)
+            return
+        for channel, (values, scaling) in enumerate(self.cascade.inputs):
+            self.kernels.pack(values, self.patch.sources, scaling, self.cover, self.channels, channel)
+
+    def fill_back(self, slopes: Array, store: Array | None, gradients: list[Array]) -> None:
+        if store is not None:
+            self.kernels.copy_rows_back(store, range(self.new_moduli.start), self.patch.sources, slopes)
+            return
+        for channel, gradient in enumerate(gradients):
+            self.kernels.pack_back(gradient, self.patch.sources, self.cover, slopes, channel)
+
+    def take_moduli(self) -> None:
+        """Set the new moduli to ``|x * psi_l|``. Gaps are bridged in x before, and in all moduli after."""
+        bridge(self.kernels, self.channels, self.x, self.cover, FIELD, self.patch)
+        self.kernels.write_moduli(self.channels, len(self.x), self.cover, self.patch)
+        self.kernels.copy_rows(self.channels, self.new_moduli, self.patch.ghosts, self.channels)
+        bridge(self.kernels, self.channels, self.moduli, self.cover, MODULI, self.patch)
+
+    def take_moduli_back(self, slopes: Array) -> None:
+        bridge_back(self.kernels, slopes, self.moduli, self.cover, MODULI, self.patch)
+        self.kernels.copy_rows_back(slopes, self.new_moduli, self.patch.ghosts, slopes)
+        self.kernels.write_moduli_back(self.channels, len(self.x), self.patch, slopes)
+        bridge_back(self.kernels, slopes, self.x, self.cover, FIELD, self.patch)
+
+    def add_products(self, totals: Array) -> None:
+        """Filter x into W and the moduli into V, and add their products to `totals`."""
+        self.kernels.add_products(self.channels, self.cover, self.patch, *self._sums(), totals)
+
+    def add_products_back(self, totals: Array, slopes: Array) -> None:
+        self.kernels.add_products_back(self.channels, self.cover, self.patch, *self._sums(), totals, slopes)
+
+    def average_down(self, store: Array) -> None:
+        """Average x and the moduli into the next scale's store, each over its own observed pixels."""
+        self.kernels.average(self.channels, self.x, self.cover, FIELD, self.patch.down, store)
+        self.kernels.average(self.channels, self.moduli, self.cover, MODULI, self.patch.down, store)
+
+    def average_down_back(self, slopes: Array, store: Array) -> None:
+        self.kernels.average_back(slopes, self.x, self.cover, FIELD, self.patch.down, store)
+        self.kernels.average_back(slopes, self.moduli, self.cover, MODULI, self.patch.down, store)
+
+    def _sums(self) -> tuple[Partition, Products]:
+        """Give the regions over which this level sums, and the products that it sums."""
+        divisions = self.cascade.divisions
+        layout = layout_of(self.geometry.orientations, len(divisions), len(self.x))
+        cuts = divisions[self.scale]
+        regions = _partition(self.geometry, self.scale, self.band, cuts) if cuts else self.patch.whole
+        return regions, layout.products[self.scale]
 
 
 @cached
@@ -152,7 +211,7 @@ def region_labels(geometry: Geometry, divisions: int) -> Array:
     """Give the region of each pixel of the input."""
     dtype = np.min_scalar_type(max(geometry.region_count(divisions), 256))
     labels = np.empty(math.prod(geometry.shape(0)), dtype)
-    for start in range(0, len(labels), 2**20):
-        block = labels[start : start + 2**20]
+    for start in range(0, len(labels), _LABEL_BLOCK):
+        block = labels[start : start + _LABEL_BLOCK]
         block[:] = geometry.regions(0, start + np.arange(len(block)), divisions)
     return labels

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from skyscat import memory
-from skyscat._typing import Array, PathLike
-from skyscat.covariance import angular, axes
-from skyscat.covariance.normalisation import divided
+from skyscat.arrays import Array, PathLike, as_numpy, like, namespace
+from skyscat.covariance import axes
+from skyscat.covariance import compression as angular
+from skyscat.covariance.compression import divided
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.io.skymap import SkyMap
-from skyscat.tensors import as_numpy, like, namespace
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array, like
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.errors import InputError, check_count
-from skyscat.tensors import like
 
 EMPHASIS = 0.5  # a scale counts as this power of its number of pixels
 FEW_PIXELS = 100  # below this, a scale's coefficients would fix its every pixel

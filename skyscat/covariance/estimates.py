@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array
-from skyscat.covariance.cascade import Cascade, region_labels, scatter
+from skyscat.arrays import Array
+from skyscat.covariance.cascade import Cascade, Input, region_labels, scatter
 from skyscat.covariance.layout import Layout, layout_of
 from skyscat.covariance.pieces import Piece
 from skyscat.covariance.settings import Settings
@@ -65,7 +65,7 @@ def estimate(job: Job, piece: Piece) -> tuple[Arrays, Arrays | None]:
     settings, geometry, jackknife, kernels = job
     scales, cuts = range(settings.scales), settings.cells or jackknife
     divisions = [None if jackknife and geometry.side(j) < LEAST_SIDE * jackknife else cuts for j in scales]
-    inputs = [(field, standardising(m)) for field, m in zip(piece.fields, piece.moments, strict=True)]
+    inputs = [Input(field, standardising(m)) for field, m in zip(piece.fields, piece.moments, strict=True)]
     sums = scatter(Cascade(geometry, kernels, divisions, inputs, piece.weights))
     zeroth, centre = _zeroth_sums(geometry, piece, cuts)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.covariance import axes, texture
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.inputs import Batch

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 from skyscat.covariance import axes
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.estimates import Arrays, Job, standardising

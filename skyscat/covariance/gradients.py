@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from skyscat._typing import Array
-from skyscat.covariance.cascade import Cascade, region_labels, scatter_back
+from skyscat.arrays import Array
+from skyscat.covariance.cascade import Cascade, Input, region_labels, scatter_back
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.estimates import Arrays, Job, at_finest_scale, pixel_counts, zeroth_field
 from skyscat.covariance.inputs import Batch
@@ -61,7 +61,7 @@ def _of_scales(job: Job, piece: Piece, areas: Array, slopes: Arrays) -> list[Arr
     totals = np.divide(totals, area, np.zeros_like(totals), where=area > 0)
     size = abs(totals).max(axis=(1, 2, 3)).clip(np.finfo(float).tiny)  # keeps float32 in range
     inputs = [
-        (field, np.c_[np.nan_to_num(m[:, 0]), 1 / deviation])
+        Input(field, np.c_[np.nan_to_num(m[:, 0]), 1 / deviation])
         for field, m, deviation in zip(piece.fields, piece.moments, deviations, strict=True)
     ]
     cascade = Cascade(job.geometry, job.kernels, [settings.cells] * settings.scales, inputs, piece.weights)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 from skyscat.errors import InputError, about
 from skyscat.io.maps import read_mask
-from skyscat.io.missing import as_floats
 from skyscat.io.skymap import SkyMap
 from skyscat.masks import as_weights, check_frames, weights_for
+from skyscat.missing import as_floats
 
 
 class Batch(NamedTuple):

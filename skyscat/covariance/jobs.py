@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from skyscat import memory
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.estimates import LEAST_SIDE, Arrays, Job, at_finest_scale, estimate
 from skyscat.covariance.inputs import Batch
@@ -14,11 +14,11 @@ from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_count
 from skyscat.geometry.base import CACHE_BYTES, Geometry
 from skyscat.geometry.grid import KERNEL_SIZE, MOST_PIXELS, Grid
-from skyscat.geometry.healpix import BAND_ROWS, Sphere
-from skyscat.io.missing import is_missing
+from skyscat.geometry.sphere import BAND_ROWS, Sphere
+from skyscat.healpix import check_nside
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.tables import WEIGHTS
-from skyscat.pixels import check_nside
+from skyscat.missing import is_missing
 
 CELL_SIDE = 4  # pixels along a cell's side at its coarsest default scale: a wavelet just fits
 

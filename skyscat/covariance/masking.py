@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.geometry.base import Geometry
 from skyscat.kernels.averages import average, reliability, settle_cover
 from skyscat.kernels.devices import NUMBA, Kernels

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.covariance.inputs import Batch
-from skyscat.io.missing import is_missing
 from skyscat.kernels.moments import moments
+from skyscat.missing import is_missing
 
 _MOST_WEIGHTINGS = 16
 

@@ -5,15 +5,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array, as_numpy, is_tensor, stacked
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.features import feature_table, invariant_features
 from skyscat.covariance.inputs import Batch, gather
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.estimator import Estimator
-from skyscat.pixels import check_nside, reorder
-from skyscat.tensors import as_numpy, is_tensor, stacked
+from skyscat.healpix import check_nside, reorder
 
 GEOMETRIES = ("healpix", "2d", "1d")
 MOST_ORIENTATIONS = 32

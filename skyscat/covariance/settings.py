@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.geometry.wavenumbers import WAVENUMBERS
 

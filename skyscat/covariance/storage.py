@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.covariance import axes
 from skyscat.covariance.coefficients import DIAGNOSTICS, Coefficients
 from skyscat.covariance.settings import Settings

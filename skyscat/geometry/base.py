@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 import cachetools
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.kernels.tables import Patch
 
 CACHE_BYTES = 2**30

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 from skyscat.geometry.base import Geometry
-from skyscat.geometry.healpix import Sphere
+from skyscat.geometry.sphere import Sphere
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.runtime import frozen, kernel
 from skyscat.kernels.tables import Stencil

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.geometry.base import cached
 from skyscat.geometry.wavenumbers import WAVENUMBERS
 from skyscat.kernels import tables

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.runtime import helper, kernel
 

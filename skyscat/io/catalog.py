@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from skyscat._typing import PathLike
+from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about, listed
-from skyscat.io.qualifiers import qualified
+from skyscat.io.keywords import qualified
 
 _COLUMNS = ("path", "label", "group", "mask")
 _DELIMITERS = ",;\t|"

@@ -1,5 +1,7 @@
 """Finding an array or a table in a FITS, NumPy or HDF5 file, without yet reading its values."""
 
+import gzip
+import io
 import math
 import warnings
 import zipfile
@@ -13,10 +15,9 @@ from typing import IO, Any
 import numpy as np
 
 from skyscat import memory
-from skyscat._typing import Array, PathLike
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, listed
-from skyscat.io.gzipped import Unpacked
-from skyscat.io.missing import as_floats, is_missing
+from skyscat.missing import as_floats, is_missing
 
 Choice = int | str | None
 
@@ -303,3 +304,33 @@ _KINDS: dict[str, tuple[str, Any]] = {
     ".npz": ("NumPy .npz", _npz),
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5"), ("valid HDF5", _hdf5)),
 }
+
+
+class Unpacked(gzip.GzipFile):
+    """A gzip stream that seeks only when it is next read.
+
+    astropy seeks past an HDU's data as soon as it has read the header. On a plain gzip stream that
+    unpacks a whole map just to learn its nside, and again to read it.
+    """
+
+    _wanted = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """Note where the next read starts."""
+        self._wanted = offset if whence == io.SEEK_SET else super().seek(self._wanted + offset)
+        return self._wanted
+
+    def tell(self) -> int:
+        """Give where the next read starts."""
+        return self._wanted
+
+    def read(self, size: int | None = -1) -> bytes:
+        """Read from the position last sought."""
+        super().seek(self._wanted)
+        content = super().read(size)
+        self._wanted += len(content)
+        return content
+
+    def verify(self) -> None:
+        """Go on to the end, where gzip keeps its checksum, and raise if that is wrong."""
+        super().seek(0, io.SEEK_END)

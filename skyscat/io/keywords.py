@@ -1,9 +1,13 @@
-"""What the keywords and the column names of a file say about the map in it."""
+"""What a file's keywords and column names, and the words after its name, say about the map in it."""
 
-from skyscat import pixels as healpix
+import os
+from typing import NamedTuple
+
+from skyscat import healpix
+from skyscat.arrays import PathLike
 from skyscat.errors import InputError
+from skyscat.healpix import frame_named
 from skyscat.io.containers import Stored
-from skyscat.io.frames import frame_named
 
 _PIXEL_COLUMNS = {"PIX", "PIXEL", "IPIX", "HPXPIX", "HPXPIXEL", "HPX", "HEALPIX", "HPIX"}
 _ORDERINGS = {"NESTED": True, "NEST": True, "RING": False}
@@ -82,3 +86,32 @@ def stated_frame(stored: Stored) -> str | None:
     named = (frame_named(stored.text(keyword)) for keyword in _FRAME_KEYWORDS)
     coverage = is_multi_order(stored) and len(stored.columns) == 1
     return next(filter(None, named), "icrs" if coverage else None)
+
+
+_ORDERING_WORDS = {"nest": True, "nested": True, "ring": False}
+_FRAME_WORDS = ("galactic", "icrs", "equatorial", "celestial", "ecliptic")
+
+
+class Qualified(NamedTuple):
+    """A file, and its column, ordering and frame where they were given."""
+
+    path: PathLike
+    field: str | None = None
+    nest: bool | None = None
+    frame: str | None = None
+
+
+def qualified(name: PathLike) -> Qualified:
+    """Split a name at the colons that follow the name of an existing file."""
+    path, words = os.fspath(name), []
+    while not os.path.exists(path):
+        path, colon, word = path.rpartition(":")
+        if not colon:
+            return Qualified(name)
+        words.append(word)
+    nests = [_ORDERING_WORDS[word.lower()] for word in words if word.lower() in _ORDERING_WORDS]
+    frames = [word for word in words if word.lower() in _FRAME_WORDS]
+    fields = [word for word in words if word.lower() not in (*_ORDERING_WORDS, *_FRAME_WORDS)]
+    if max(len(nests), len(frames), len(fields)) > 1:
+        raise InputError(f"{name}: a mask's name may be followed by one column, one ordering and one frame")
+    return Qualified(path, next(iter(fields), None), next(iter(nests), None), next(iter(frames), None))

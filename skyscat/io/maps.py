@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array, PathLike
+from skyscat import healpix
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, listed
+from skyscat.healpix import check_frame
 from skyscat.io import keywords, resampling
 from skyscat.io.containers import Choice, Stored, choose, choose_plane, open_stored
-from skyscat.io.frames import check_frame
-from skyscat.io.missing import UNSEEN, as_weights
+from skyscat.io.keywords import qualified
 from skyscat.io.output import new_file
-from skyscat.io.qualifiers import qualified
 from skyscat.io.skymap import Origin, SkyMap
+from skyscat.missing import UNSEEN, as_weights
 
 _COORDSYS = {"galactic": "G", "icrs": "C", "ecliptic": "E"}
 _INTENSITIES = ("I", "T", "I_STOKES", "TEMPERATURE", "TMASK")

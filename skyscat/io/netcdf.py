@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from skyscat import memory
-from skyscat._typing import PathLike
+from skyscat.arrays import PathLike
 from skyscat.errors import InputError
 from skyscat.io.containers import parsing
 from skyscat.io.output import new_file

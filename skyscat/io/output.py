@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
-from skyscat._typing import PathLike
+from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about
 
 FITS_ENDINGS = (".fits", ".fit", ".fits.gz")

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from skyscat import memory
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix, memory
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 
 DEEPEST = 29  # the order at which MOC ranges are counted

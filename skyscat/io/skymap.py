@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array, PathLike
+from skyscat import healpix
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, check_choice
-from skyscat.io.frames import check_frame
-from skyscat.io.missing import unit_of, with_nan
+from skyscat.healpix import check_frame
+from skyscat.missing import unit_of, with_nan
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

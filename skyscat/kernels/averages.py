@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.kernels.lanes import load, select, spread, store, total, zeros
 from skyscat.kernels.runtime import helper, inlined, jobs, kernel, run
 from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Stencil, chunk_count, locate

@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-from skyscat._typing import Array
-from skyscat.kernels import averages, linear_back, packing, products, tables, wavelets, wavelets_back
+from skyscat.arrays import Array
+from skyscat.kernels import averages, backward, linear_back, packing, products, tables, wavelets
 
 
 class Kernels:
@@ -24,8 +24,8 @@ class Kernels:
     pack_back: Any = staticmethod(linear_back.pack_back)
     copy_rows_back: Any = staticmethod(linear_back.copy_rows_back)
     average_back: Any = staticmethod(linear_back.average_back)
-    write_moduli_back: Any = staticmethod(wavelets_back.write_moduli_back)
-    add_products_back: Any = staticmethod(wavelets_back.add_products_back)
+    write_moduli_back: Any = staticmethod(backward.write_moduli_back)
+    add_products_back: Any = staticmethod(backward.add_products_back)
 
     def put(self, array: Array) -> Any:
         """Move an array to the device."""

@@ -5,10 +5,10 @@ Each adds the gradient of its output to that of its input, and clears what the k
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
+from skyscat.kernels.backward import sweep
 from skyscat.kernels.lanes import LANES, load, select, spread, store, total, zeros
 from skyscat.kernels.runtime import jobs, kernel, run
-from skyscat.kernels.sweeps import sweep
 from skyscat.kernels.tables import FIELD, Stencil
 from skyscat.kernels.wavelets import cost
 

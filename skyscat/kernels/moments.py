@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from skyscat._typing import Array
-from skyscat.io.missing import UNSEEN, UNSEEN_SINGLE
+from skyscat.arrays import Array
 from skyscat.kernels.runtime import frozen, helper, jobs, kernel, run, summing_kernel
+from skyscat.missing import UNSEEN, UNSEEN_SINGLE
 
 
 def moments(values: Array, weight: Array | None) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.kernels.lanes import LANES, load, select, store, take, zeros
 from skyscat.kernels.runtime import frozen, jobs, kernel, run
 from skyscat.kernels.tables import FIELD, chunk_count, locate

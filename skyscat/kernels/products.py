@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.kernels.lanes import (
     LANES,
     accumulate,
@@ -25,8 +25,8 @@ from skyscat.kernels.wavelets import TILE, convolve, cost, scratch
 EXTRAS = 3  # sums that follow those of S1: of the weight w, of w P, and of (w P)^2
 
 
-class Plan(NamedTuple):
-    """Which products to sum, and where to put them; see `plan`."""
+class Products(NamedTuple):
+    """Which products to sum, and where to put them; see `products_of`."""
 
     sides: int
     blocks: Array
@@ -34,7 +34,7 @@ class Plan(NamedTuple):
     position: Array
 
 
-def plan(sides: int, l: Array, a: Array, b: Array, position: Array) -> Plan:
+def products_of(sides: int, l: Array, a: Array, b: Array, position: Array) -> Products:
     """Ask for the sums of ``w (f_a * psi_l) conj(f_b * psi_l)``, for channels a and b.
 
     `position` gives the place in the totals of the real and imaginary part of each. It goes on
@@ -46,11 +46,11 @@ def plan(sides: int, l: Array, a: Array, b: Array, position: Array) -> Plan:
     # Products are taken in 2 x 2 blocks of channels, which halves the loads.
     blocks, block = np.unique(np.c_[high // 2 * 2, low // 2 * 2], axis=0, return_inverse=True)
     terms = np.c_[l, block, 2 * (high % 2) + low % 2, np.sign(a - b)]
-    return Plan(sides, *(np.ascontiguousarray(t, np.int32) for t in (blocks, terms, position)))
+    return Products(sides, *(np.ascontiguousarray(t, np.int32) for t in (blocks, terms, position)))
 
 
 def add_products(
-    fields: Array, cover: Array, patch: Patch, parts: Partition, wanted: Plan, totals: Array
+    fields: Array, cover: Array, patch: Patch, parts: Partition, wanted: Products, totals: Array
 ) -> None:
     """Add the patch's sums to `totals` ``[map, weighting, region, position]``."""
     maps, weightings = totals.shape[:2]
@@ -155,7 +155,7 @@ def _sum(
     areas: Array,
     area_of: Array,
     parts: Partition,
-    wanted: Plan,
+    wanted: Products,
     sums: Array,
 ) -> None:
     order, bounds, _ = parts

@@ -24,7 +24,7 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import intrinsic
 
 from skyscat import __version__
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.parallel import launched_rank, thread_count
 
 # Waking a thread takes about as long as this many vector operations.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.runtime import helper, kernel
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.kernels.devices import NUMBA, Kernels
 from skyscat.kernels.lanes import LANES
-from skyscat.kernels.products import Plan
+from skyscat.kernels.products import Products
 from skyscat.kernels.tables import FIELD, NEGLIGIBLE_POWER, TRUST, WEIGHTS, Partition, Patch, Stencil
 from skyscat.parallel import launched_rank
 
@@ -153,7 +153,7 @@ class TorchKernels(Kernels):
             _add_gradient(step, x[:, taps], slope, taps, slopes[:, :, :sides])
 
     def add_products(
-        self, fields: Tensor, cover: Tensor, patch: Patch, parts: Partition, wanted: Plan, totals: Array
+        self, fields: Tensor, cover: Tensor, patch: Patch, parts: Partition, wanted: Products, totals: Array
     ) -> None:
         sums = fields.new_zeros(*totals.shape[:3], len(wanted.position), dtype=torch.float64)
         for taps, regions, step in self._jobs(fields, cover, patch, parts, wanted):
@@ -166,7 +166,7 @@ class TorchKernels(Kernels):
         cover: Tensor,
         patch: Patch,
         parts: Partition,
-        wanted: Plan,
+        wanted: Products,
         totals: Array,
         slopes: Tensor,
     ) -> None:
@@ -209,7 +209,7 @@ class TorchKernels(Kernels):
             yield rows, taps, written, functools.partial(_average, weights)
 
     def _jobs(
-        self, fields: Tensor, cover: Tensor, patch: Patch, parts: Partition, wanted: Plan
+        self, fields: Tensor, cover: Tensor, patch: Patch, parts: Partition, wanted: Products
     ) -> Iterator[tuple[Tensor, Tensor, Step]]:
         """Yield the taps' rows, the regions ``[job, lane]`` and the sums of jobs padded to one length."""
         order, bounds, regions = map(self._table, parts)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.kernels.lanes import (
     LANES,
     WIDE_REGISTERS,

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.learn.fitting import Fitting, lone_classes
 from skyscat.learn.model import SkyModel

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skyscat import parallel
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.descriptors import DESCRIPTORS, FIELDS, descriptor_names, make_descriptor, parameter_names
 from skyscat.errors import InputError, TooLargeError, check_choice

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 from skyscat.errors import InputError, about
 from skyscat.io.skymap import SkyMap
 from skyscat.learn.features import check_descriptor, features_of

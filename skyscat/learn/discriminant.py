@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 
 METHODS = ("lda", "qda")
 VIEWS = 2

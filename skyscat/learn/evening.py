@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.learn.describing import Description, Survey
 
 _SIGNIFICANCE = 0.01

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 from skyscat.baselines.fields import Fields, Group
 from skyscat.baselines.statistics import Statistics
 from skyscat.baselines.support import Support

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.covariance.features import FeatureTable
 from skyscat.errors import InputError
 from skyscat.learn import latitude

@@ -8,8 +8,8 @@ import functools
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 
 BANDS = 3
 MOST_OFFSET = 0.03  # the grid does less: a larger trend belongs to the training skies, and is kept

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.estimator import Estimator
 from skyscat.learn.samples import Block

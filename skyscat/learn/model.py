@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from skyscat import parallel
-from skyscat._typing import Array, PathLike
+from skyscat.arrays import Array, PathLike
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError
 from skyscat.estimator import Estimator

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.parallel import World
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.covariance.features import FeatureTable
+from skyscat.healpix import nside_of
 from skyscat.io.skymap import SkyMap
 from skyscat.learn.features import eroded_fractions, features_of, settings_for, table_of
 from skyscat.learn.patches import clear_patches
 from skyscat.observing import Field, footprint_of
-from skyscat.pixels import nside_of
 from skyscat.work import Result
 
 SLICES = 16  # of a cube, for a descriptor of images

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.learn.regress_surface import Reading
 
 SHOWN_POINTS = 1500

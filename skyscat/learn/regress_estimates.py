@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.learn.training import is_unlike
 from skyscat.learn.verdicts import Verdicts

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 
 _DRAWS = 64  # of the features that a row lacks
 _ROWS = 64  # with missing features at a time

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
 from skyscat.learn.discriminant import one_blas_thread
 from skyscat.learn.moments import Labelled, Rows, class_moments, shrunk

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.learn import latitude
 from skyscat.learn.fitting import Fitting, merged_groups

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 
 _BLOCK_BYTES = 2**20
 

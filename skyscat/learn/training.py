@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.learn.discriminant import METHODS, UNLIKE, VIEWS, Discriminant, Scores, one_blas_thread
 from skyscat.learn.moments import Labelled, Rows, class_moments, shrunk, total_covariance

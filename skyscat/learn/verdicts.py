@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from skyscat._typing import Array, PathLike
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about
 from skyscat.io.maps import write_tables
 from skyscat.io.output import FITS_ENDINGS, write_csv

@@ -9,7 +9,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.io.skymap import SkyMap
 from skyscat.learn.classifier import SkyClassifier
 from skyscat.learn.features import table_of

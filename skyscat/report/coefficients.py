@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.report.figures import colours
 

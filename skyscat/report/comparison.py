@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from skyscat import __version__
-from skyscat._typing import Array, PathLike
+from skyscat.arrays import Array, PathLike
 from skyscat.learn.comparison import Comparison, Score
 from skyscat.report.classifier import draw_confusion
 from skyscat.report.figures import colours

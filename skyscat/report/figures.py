@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from skyscat._typing import PathLike
+from skyscat.arrays import PathLike
 from skyscat.errors import about, check_choice
 from skyscat.io.output import new_file
 

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from skyscat import __version__
-from skyscat._typing import PathLike
+from skyscat.arrays import PathLike
 from skyscat.covariance.settings import Settings
 from skyscat.io.output import new_file
 from skyscat.io.skymap import SkyMap

@@ -1,7 +1,13 @@
 """Simulated skies and images, views of simulated cubes, controls, and the artifacts of instruments."""
 
-from skyscat.simulate.artifacts import with_beam, with_gaps, with_stripes
-from skyscat.simulate.controls import phase_randomised_image, smoothed_noise, white_noise
+from skyscat.simulate.artifacts import (
+    phase_randomised_image,
+    smoothed_noise,
+    white_noise,
+    with_beam,
+    with_gaps,
+    with_stripes,
+)
 from skyscat.simulate.cubes import column_sky, cumulative_sums, ppv_cube, shell_sky, slices
 from skyscat.simulate.images import fbm_field, lognormal_image, lognormal_images
 from skyscat.simulate.skies import gaussian_sky, lognormal_sky, phase_randomised

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat import parallel
-from skyscat._typing import PathLike
+from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about, check_count
 from skyscat.io.maps import write_map
 from skyscat.io.output import check_new, write_csv

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from skyscat import memory
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix, memory
+from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.io.missing import with_nan
 from skyscat.io.skymap import SkyMap
+from skyscat.missing import with_nan
 
 AXES = "zyx"
 _STEP = 0.5  # voxels between the samples of a line of sight

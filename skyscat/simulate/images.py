@@ -7,7 +7,7 @@ import numpy as np
 from scipy import fft
 
 from skyscat import memory
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
 from skyscat.simulate.skies import MOST_SLOPE
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from skyscat import harmonics, memory
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import harmonics, healpix, memory
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.io.skymap import SkyMap
 

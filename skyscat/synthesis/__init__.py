@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from skyscat import parallel
+from skyscat.arrays import like
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import check_count
 from skyscat.io.skymap import SkyMap
 from skyscat.synthesis.optimiser import Loss, minimised
 from skyscat.synthesis.stages import Plan, planned
-from skyscat.tensors import like
 from skyscat.work import Result, Runner, digest
 
 _NOISE = 0.3  # added at each stage, in units of the target's finest scale

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat._typing import Array, PathLike
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import check_count
-from skyscat.io.fields import write_field
+from skyscat.io.images import write_field
 from skyscat.io.maps import write_map
 from skyscat.io.output import write_csv
 from skyscat.io.skymap import SkyMap

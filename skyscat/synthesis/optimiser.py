@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 
 Loss = Callable[[Any], Any]

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array
+from skyscat import healpix
+from skyscat.arrays import Array, as_numpy, like
 from skyscat.covariance.distance import Distance
 from skyscat.covariance.inputs import gather
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError
 from skyscat.geometry.doubling import double
-from skyscat.geometry.healpix import Sphere
-from skyscat.io.missing import is_missing
+from skyscat.geometry.sphere import Sphere
+from skyscat.missing import is_missing
 from skyscat.synthesis.optimiser import Loss, minimised
-from skyscat.tensors import as_numpy, like
 
 _LEAST_PIXELS = {1: 60, 2: 700}  # observed, at the coarsest stage, of a line and of a surface
 _LEAST_SIDE = 20

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from skyscat import InputError, ThreePCF
-from skyscat.baselines import rings
+from skyscat.baselines import threepcf
 
 
 def counted(image, weights, edges, multipoles, periodic):
@@ -44,7 +44,7 @@ def test_equals_a_count_of_triangles(height, width, periodic, masked):
 
 
 def test_a_wide_image_and_filters_that_are_not_kept(monkeypatch):
-    monkeypatch.setattr(rings, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(threepcf, "_CACHED_BYTES", 0)
     image, mask = lognormal((22, 37)), holes((22, 37), 3, 4)
     assert_allclose(
         ThreePCF([1, 2, 4], 9)(image, mask=mask).zeta, counted(image, mask, [1, 2, 4], 10, False), atol=1e-6

@@ -9,7 +9,7 @@ from scipy.optimize import least_squares
 
 from skyscat import RWST, WST2D, InputError
 from skyscat.baselines import filtering
-from skyscat.baselines.forward import spectra_of
+from skyscat.baselines.filtering import spectra_of
 from skyscat.baselines.rwst import fit_second_order
 
 

@@ -5,7 +5,7 @@ from baselines.samples import fbm, holes, lognormal
 from numpy.testing import assert_allclose
 
 from skyscat import WST3D, InputError
-from skyscat.baselines import solid
+from skyscat.baselines import wst3d
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_the_papers_formula_for_the_count(last):
 def test_orders_may_be_done_one_at_a_time(monkeypatch):
     cube, descriptor = lognormal((12, 12, 12)), WST3D(2, 3)
     together = descriptor(cube).flatten()
-    monkeypatch.setattr(solid, "_SLAB_BYTES", 1)
+    monkeypatch.setattr(wst3d, "_SLAB_BYTES", 1)
     assert np.array_equal(descriptor(cube).flatten(), together)
 
 

@@ -8,7 +8,7 @@ from fields import SHAPES, assert_identical, gappy, skewed, worst_error
 
 import skyscat
 from skyscat import InputError, ScatCov
-from skyscat.geometry import healpix
+from skyscat.geometry import sphere
 from skyscat.kernels import devices, tensors
 
 SMALL = {"healpix": (48,), "2d": (11, 12), "1d": (41,)}
@@ -131,8 +131,8 @@ def test_bands_footprints_and_threads_leave_the_gradient(monkeypatch):
     _, expected = evaluate(scat, fields, mask=mask)
     monkeypatch.setenv("NUMBA_NUM_THREADS", "1")
     np.testing.assert_array_equal(evaluate(scat, fields, mask=mask)[1], expected)
-    monkeypatch.setattr(healpix, "BAND_ROWS", 700)
-    monkeypatch.setattr(healpix, "occupied_rings", lambda *_: None)
+    monkeypatch.setattr(sphere, "BAND_ROWS", 700)
+    monkeypatch.setattr(sphere, "occupied_rings", lambda *_: None)
     np.testing.assert_allclose(
         evaluate(scat, fields, mask=mask)[1], expected, atol=1e-10 * abs(expected).max()
     )

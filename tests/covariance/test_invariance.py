@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skyscat import ScatCov, SkyMap
-from skyscat.geometry import healpix
+from skyscat.geometry import sphere
 
 geometries, seeds = st.sampled_from(list(SHAPES)), st.integers(0, 1000)
 
@@ -78,7 +78,7 @@ def test_threads_leave_no_trace(monkeypatch):
 def test_bands_of_rings_give_the_whole_sphere(monkeypatch, options):
     scat, x, mask = ScatCov(nest=True, **options), skewed(12 * 32**2), gappy((12 * 32**2,))
     whole = scat(x, mask=mask)
-    monkeypatch.setattr(healpix, "BAND_ROWS", 200)
+    monkeypatch.setattr(sphere, "BAND_ROWS", 200)
     assert worst_error(scat(x, mask=mask), whole) < 1e-5
 
 

@@ -8,7 +8,7 @@ import pytest
 from fields import gappy, skewed
 from numpy.testing import assert_allclose, assert_array_equal
 
-from skyscat import InputError, ScatCov, SkyMap, pixels
+from skyscat import InputError, ScatCov, SkyMap, healpix
 from skyscat.covariance.features import feature_table
 from skyscat.covariance.inputs import gather
 from skyscat.covariance.texture import NAMES, texture_features
@@ -90,9 +90,9 @@ def test_no_missing_value_changes_any_bit(shape, hidden):
 
 
 def test_the_sites_of_large_fields_keep_the_grids_symmetries():
-    image, sky = skewed((300, 411)), skewed(pixels.count(128))
+    image, sky = skewed((300, 411)), skewed(healpix.count(128))
     assert_allclose(texture(np.rot90(image)), texture(image), atol=1e-10)
-    turned = pixels.containing(128, pixels.vectors(128, np.arange(len(sky))) * (1, -1, -1))
+    turned = healpix.containing(128, healpix.vectors(128, np.arange(len(sky))) * (1, -1, -1))
     assert_allclose(texture(sky[turned]), texture(sky), atol=1e-10)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from skyscat.geometry.base import clear_cache
-from skyscat.geometry.healpix import Sphere
+from skyscat.geometry.sphere import Sphere
 
 NSIDE = 2048
 CORNER = np.degrees(np.arcsin(2 / 3))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from learn.populations import ONE, skies
 
-from skyscat import ScatCov, SkyMap, pixels
+from skyscat import ScatCov, SkyMap, healpix
 from skyscat.covariance.features import feature_table, invariant_features
 from skyscat.covariance.settings import Settings
 from skyscat.simulate import gaussian_sky
@@ -16,7 +16,7 @@ SCAT = ScatCov(dtype="float64")
 
 @pytest.mark.parametrize("orientations", [1, 4, 8])
 def test_they_number_in_the_hundreds_at_nside_2048(orientations):
-    names = feature_table(Settings("healpix", (pixels.count(2048),), orientations, 12, "uniform", 3)).names
+    names = feature_table(Settings("healpix", (healpix.count(2048),), orientations, 12, "uniform", 3)).names
     assert 100 < len(set(names)) == len(names) < 400
 
 
@@ -28,8 +28,8 @@ def test_they_ignore_units_and_zero_level(exponent, offset):
 
 
 def turned(sky, turn):
-    directions = pixels.vectors(sky.nside, np.arange(len(sky.values)))
-    return sky.with_values(sky.values[pixels.containing(sky.nside, directions @ np.transpose(turn))])
+    directions = healpix.vectors(sky.nside, np.arange(len(sky.values)))
+    return sky.with_values(sky.values[healpix.containing(sky.nside, directions @ np.transpose(turn))])
 
 
 @pytest.mark.parametrize("turn", [[[0, -1, 0], [1, 0, 0], [0, 0, 1]], np.diag([1, -1, -1])])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from learn.populations import APART, CLOSE, ONE, skies
 
-from skyscat import LDA, InputError, ScatCov, SkyClassifier, disc_mask, galactic_cut, pixels
+from skyscat import LDA, InputError, ScatCov, SkyClassifier, disc_mask, galactic_cut, healpix
 from skyscat.observing import Treatment
 from skyscat.simulate.catalog import SkyClass
 
@@ -52,7 +52,7 @@ def test_those_masks_would_tell_the_classes_if_they_were_not_evened():
 
 def test_classes_that_share_no_sky_are_refused():
     maps, labels = skies(APART, 4)
-    north = pixels.vectors(32, np.arange(12288))[:, 2] > 0
+    north = healpix.vectors(32, np.arange(12288))[:, 2] > 0
     with pytest.raises(InputError, match="masks alone would tell"):
         SkyClassifier(nest=True).fit(maps, labels, masks=[north] * 4 + [~north] * 4)
 
@@ -130,7 +130,7 @@ def test_polar_cells_lean_to_no_class():
     """Nearly white skies show the grid most."""
     classes, polar = (
         (SkyClass(0.5, 1.0), SkyClass(0.6, 1.0)),
-        abs(pixels.vectors(1, np.arange(12))[:, 2]) > 0.5,
+        abs(healpix.vectors(1, np.arange(12))[:, 2]) > 0.5,
     )
     model, (maps, _) = SkyClassifier(cells=1).fit(*skies(classes, 150)), skies(classes, 150, seed=1)
 

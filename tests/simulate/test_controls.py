@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from skyscat import InputError
-from skyscat.simulate.controls import phase_randomised_image, smoothed_noise, white_noise
+from skyscat.simulate.artifacts import phase_randomised_image, smoothed_noise, white_noise
 
 
 def test_white_noise_is_uniform_and_seeded():

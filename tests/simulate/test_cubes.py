@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from skyscat import InputError, pixels
+from skyscat import InputError, healpix
 from skyscat.simulate.cubes import column_sky, cumulative_sums, ppv_cube, shell_sky, slices
 
 CUBE = np.random.default_rng(0).lognormal(size=(6, 8, 10))
 SPEED = np.random.default_rng(1).normal(size=CUBE.shape)
-RAYS = pixels.vectors(4, np.arange(192))
+RAYS = healpix.vectors(4, np.arange(192))
 Z, Y, X = np.indices((32, 32, 32))
 RAMP = 2.0 * X - 3 * Y + 5 * Z  # trilinear interpolation is exact on it
 SLOPE, CENTRE = np.array([2, -3, 5]), np.array([15.3, 16.1, 14.8])

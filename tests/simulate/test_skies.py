@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import kurtosis, skew
 
-from skyscat import InputError, SkyMap, harmonics, pixels
+from skyscat import InputError, SkyMap, harmonics, healpix
 from skyscat.simulate import gaussian_sky, lognormal_sky, phase_randomised
 
 BANDS = [slice(4, 12), slice(12, 24), slice(24, 48)]
@@ -71,7 +71,7 @@ def test_random_phases_leave_missing_pixels_missing():
 
 
 def test_a_beam_damps_a_harmonic_by_its_gaussian_factor():
-    x, y, _ = pixels.vectors(32, np.arange(12288)).T
+    x, y, _ = healpix.vectors(32, np.arange(12288)).T
     sectoral, fwhm = ((x + 1j * y) ** 12).real, np.radians(8)
     expected = healpy.gauss_beam(fwhm, 12)[12] * sectoral + 5
     np.testing.assert_allclose(harmonics.smoothed(sectoral + 5, fwhm), expected, atol=1e-5)

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat import pixels as healpix
-from skyscat._typing import Array, PathLike
+from skyscat import healpix, memory
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, check_choice, listed
 from skyscat.io import keywords
-from skyscat.io.cadence import TIME_COLUMNS, on_even_grid
 from skyscat.io.containers import Choice, Stored, choose, choose_plane, open_stored
 from skyscat.io.output import new_file
 
@@ -115,3 +114,26 @@ def write_field(path: PathLike, values: Array, *, overwrite: bool = False) -> No
             from astropy.io import fits
 
             fits.writeto(draft, values)
+
+
+TIME_COLUMNS = ("CADENCENO", "TIME", "MJD", "JD", "BJD")  # in the order of preference
+_JITTER = 0.25  # of a step
+_DRIFT = 1e-3  # of a gap: barycentric time runs unevenly
+
+
+def on_even_grid(values: Array, times: Array) -> Array:
+    """Insert NaN for the steps that a table leaves out. A row without a time follows the one before."""
+    rows = np.flatnonzero(~np.isnan(times))
+    if len(rows) < 2:
+        return values
+    spans, listed = np.diff(times[rows].astype(float)), np.diff(rows)
+    steps = spans / (np.quantile(spans / listed, 0.5, method="lower") or np.nan)
+    whole = steps.round()
+    if not ((abs(steps - whole) <= _JITTER + _DRIFT * whole) & (whole >= listed)).all():
+        raise InputError("is not evenly spaced, as a series must be; bin it, or save the values alone")
+    memory.require(3 * values.itemsize * whole.sum(), "filling its gaps", "split the table at the longest")
+    absent = np.zeros(len(values), np.int64)
+    absent[rows[1:]] = whole - listed
+    series = np.full(len(values) + absent.sum(), np.nan, values.dtype)
+    series[np.arange(len(values)) + absent.cumsum()] = values
+    return series

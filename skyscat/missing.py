@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from skyscat._typing import Array
+from skyscat.arrays import Array
 from skyscat.errors import InputError
 
 UNSEEN = -1.6375e30

@@ -1,19 +1,26 @@
-"""Working on arrays or on torch's tensors alike, without importing torch."""
+"""Type aliases, and working on arrays or on torch's tensors alike without importing torch."""
 
-import sys
-from typing import Any
+import os
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
+from array_api_compat import array_namespace, is_torch_array
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+PathLike: TypeAlias = str | os.PathLike[str]
+Shape: TypeAlias = tuple[int, ...]
 
 
-def is_tensor(data: Any) -> bool:
-    """Tell a tensor. There can be none before the program has imported torch."""
-    return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
+def is_tensor(data: object) -> bool:
+    """Tell one of torch's tensors."""
+    return is_torch_array(data)
 
 
-def namespace(*arrays: Any) -> Any:
-    """Give torch if any of these is a tensor, otherwise NumPy."""
-    return sys.modules["torch"] if any(map(is_tensor, arrays)) else np
+def namespace(array: Array) -> ModuleType:
+    """Give torch for a tensor, and NumPy for an array."""
+    return array_namespace(array, use_compat=False)
 
 
 def stacked(data: Any) -> Any:

@@ -1,0 +1,31 @@
+from . import simulate as simulate
+from .baselines.angular import AngularPowerSpectrum as AngularPowerSpectrum
+from .baselines.cnn import CNN as CNN
+from .baselines.deltavariance import DeltaVariance as DeltaVariance
+from .baselines.rwst import RWST as RWST
+from .baselines.spectrum import PowerSpectrum as PowerSpectrum
+from .baselines.statistics import Statistics as Statistics
+from .baselines.threepcf import ThreePCF as ThreePCF
+from .baselines.wst2d import WST2D as WST2D
+from .baselines.wst3d import WST3D as WST3D
+from .covariance.coefficients import Coefficients as Coefficients
+from .covariance.distance import Distance as Distance
+from .covariance.scatcov import ScatCov as ScatCov
+from .errors import InputError as InputError
+from .io.catalog import read_catalog as read_catalog
+from .io.images import read_cube as read_cube
+from .io.images import read_field as read_field
+from .io.maps import read_map as read_map
+from .io.maps import read_mask as read_mask
+from .io.maps import write_map as write_map
+from .io.skymap import SkyMap as SkyMap
+from .learn.classifier import SkyClassifier as SkyClassifier
+from .learn.lda import LDA as LDA
+from .learn.regression import Regressor as Regressor
+from .learn.regressor import SkyRegressor as SkyRegressor
+from .loading import load as load
+from .masks import disc_mask as disc_mask
+from .masks import galactic_cut as galactic_cut
+from .synthesis import synthesize as synthesize
+
+__version__: str
