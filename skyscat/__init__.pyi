@@ -9,7 +9,6 @@ from .baselines.threepcf import ThreePCF as ThreePCF
 from .baselines.wst2d import WST2D as WST2D
 from .baselines.wst3d import WST3D as WST3D
 from .covariance.coefficients import Coefficients as Coefficients
-from .covariance.distance import Distance as Distance
 from .covariance.scatcov import ScatCov as ScatCov
 from .errors import InputError as InputError
 from .io.catalog import read_catalog as read_catalog
@@ -26,6 +25,7 @@ from .learn.regressor import SkyRegressor as SkyRegressor
 from .loading import load as load
 from .masks import disc_mask as disc_mask
 from .masks import galactic_cut as galactic_cut
-from .synthesis import synthesize as synthesize
+from .synthesis.distance import Distance as Distance
+from .synthesis.synthesis import synthesize as synthesize
 
 __version__: str

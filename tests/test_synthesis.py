@@ -104,6 +104,18 @@ def test_distance_is_zero_at_the_target_and_free_of_units():
     )
 
 
+def test_distance_refuses_coefficients_of_another_kind():
+    scat, (x, y) = ScatCov(nest=True), skewed((2, 768))
+    for other in scat(x).normalized(), scat(x).iso_mean(), scat(x).fft_ang(1), scat(x, y):
+        with pytest.raises(InputError, match="raw|cross"):
+            Distance(scat(x))(other)
+    with pytest.raises(InputError, match="cross"):
+        Distance(scat(x, y))(scat(x))
+    with pytest.raises(InputError, match="power"):
+        Distance(scat(x, y), power=scat(x).normalized())
+    assert Distance(scat(x, y))(scat(x, y)) == 0
+
+
 @pytest.mark.parametrize(
     ("target", "options", "cause"),
     [

@@ -13,7 +13,7 @@ from skyscat.io.output import write_csv
 from skyscat.io.skymap import SkyMap
 from skyscat.measuring import Measurement
 from skyscat.observing import MapFile, Treatment
-from skyscat.synthesis import synthesize
+from skyscat.synthesis.synthesis import synthesize
 from skyscat.transforms import restored, transformed
 
 MOST_REALISATIONS = 999  # the columns of a FITS table

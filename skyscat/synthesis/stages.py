@@ -10,13 +10,13 @@ import torch
 
 from skyscat import healpix
 from skyscat.arrays import Array, as_numpy, like
-from skyscat.covariance.distance import Distance
 from skyscat.covariance.inputs import gather
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError
 from skyscat.geometry.doubling import double
 from skyscat.geometry.sphere import Sphere
 from skyscat.missing import is_missing
+from skyscat.synthesis.distance import Distance
 from skyscat.synthesis.optimiser import Loss, minimised
 
 _LEAST_PIXELS = {1: 60, 2: 700}  # observed, at the coarsest stage, of a line and of a surface

@@ -32,6 +32,14 @@ class Distance:
         The coefficients whose power sets the scale. Default: the target's. Give those of a field
         alone to compare cross statistics, which may have no power.
 
+    Examples
+    --------
+    >>> scat = skyscat.ScatCov(nest=True)
+    >>> first, second = np.random.default_rng(0).normal(size=(2, 768))
+    >>> distance = skyscat.Distance(scat(first))
+    >>> float(distance(scat(first))), bool(distance(scat(second)) > 0)
+    (0.0, True)
+
     """
 
     def __init__(
@@ -41,7 +49,13 @@ class Distance:
             raise InputError("the target must be the raw coefficients of one field")
         if compression not in (None, "iso"):
             check_count('compression, if not None or "iso",', compression, 0)
-        self.settings, self.compression = target.settings, compression
+        if power is not None:
+            target.settings.check_comparable(power.settings)
+            if power.S0.ndim > 1 or power.compression or power.normalization:
+                raise InputError("`power=` must be the raw coefficients of one field")
+        self.settings = target.settings
+        self.compression = compression
+        self._crossed = target.S3P is not None
         wanted = self._compressed(target.numpy())
         with np.errstate(divide="ignore", invalid="ignore"):
             weights, coarse = _weights((power or target).numpy())
@@ -56,8 +70,25 @@ class Distance:
         self._values, self._weights = values[self._used], flat[self._used]
 
     def __call__(self, c: Coefficients) -> Any:
-        """Give the distance, as a tensor if the coefficients are tensors."""
+        """Measure how far coefficients are from the target's.
+
+        Parameters
+        ----------
+        c
+            Raw coefficients with the target's settings, and cross statistics only if it has them.
+
+        Returns
+        -------
+        One number, which is a tensor if the coefficients are tensors.
+
+        """
         self.settings.check_comparable(c.settings)
+        if c.compression or c.normalization:
+            raise InputError("a Distance takes raw coefficients: do not normalise or compress them first")
+        if (c.S3P is not None) != self._crossed:
+            raise InputError(
+                "the statistics of one field cannot be compared with the cross statistics of two"
+            )
         found = self._compressed(c).flatten()[..., self._used]
         coarse = c.S2[..., self._coarse, :].mean(axis=-1)
         return _squares(found, self._values, self._weights) + _squares(
