@@ -11,12 +11,11 @@ from skyscat.errors import InputError, about, listed
 from skyscat.healpix import check_frame
 from skyscat.io import keywords, resampling
 from skyscat.io.containers import Choice, Stored, choose, choose_plane, open_stored
+from skyscat.io.fits_writer import MapTable, write_map_tables
 from skyscat.io.keywords import qualified
-from skyscat.io.output import new_file
 from skyscat.io.skymap import Origin, SkyMap
-from skyscat.missing import UNSEEN, as_weights
+from skyscat.missing import as_weights
 
-_COORDSYS = {"galactic": "G", "icrs": "C", "ecliptic": "E"}
 _INTENSITIES = ("I", "T", "I_STOKES", "TEMPERATURE", "TMASK")
 _RANGE_ORDERS = {8: 29, 4: 13, 2: 5}  # the order at which a MOC counts, by the bytes of its integers
 _MASK_NSIDE = 2048
@@ -269,34 +268,14 @@ def write_tables(
     overwrite: bool,
     nest: bool = True,
 ) -> None:
-    """Write an HDU for each set of named maps, with more keywords for its header.
-
-    Text that FITS cannot hold is written with backslash escapes.
-    """
-    from astropy.io import fits
-
-    file = fits.HDUList([fits.PrimaryHDU()])
-    for maps, cards in tables:
-        first = next(iter(maps.values()))
-        if any((sky.nside, sky.frame) != (first.nside, first.frame) for sky in maps.values()):
-            raise InputError("the maps of one table must have one nside and one frame")
-        ordered = (sky.values if nest else sky.ring() for sky in maps.values())
-        values = [np.where(np.isnan(column), UNSEEN, column) for column in ordered]
-        layout = [(_ascii(name), sky.values.dtype) for name, sky in maps.items()]
-        table = fits.BinTableHDU(np.rec.fromarrays(values, layout))
-        header = table.header
-        for column, sky in zip(table.columns, maps.values(), strict=True):
-            column.unit = sky.unit and _ascii(sky.unit)
-        header.update(
-            PIXTYPE="HEALPIX", ORDERING="NESTED" if nest else "RING", NSIDE=first.nside, INDXSCHM="IMPLICIT"
-        )
-        header.update(FIRSTPIX=0, LASTPIX=len(first.values) - 1, OBJECT="FULLSKY", BAD_DATA=UNSEEN)
-        header.update({"COORDSYS": _COORDSYS[first.frame]} if first.frame else {})
-        header.update({key: _ascii(text) for key, text in cards.items()})
-        file.append(table)
-    with new_file(path, overwrite=overwrite) as draft:
-        file.writeto(draft)
+    """Write an HDU for each set of named maps, with more keywords for its header."""
+    write_map_tables(path, [_table(maps, cards) for maps, cards in tables], nest=nest, overwrite=overwrite)
 
 
-def _ascii(text: str) -> str:
-    return text.encode("unicode_escape").decode()
+def _table(maps: Mapping[str, SkyMap], cards: Mapping[str, str]) -> MapTable:
+    first = next(iter(maps.values()))
+    if any((sky.nside, sky.frame) != (first.nside, first.frame) for sky in maps.values()):
+        raise InputError("the maps of one table must have one nside and one frame")
+    columns = {name: sky.values for name, sky in maps.items()}
+    units = {name: sky.unit for name, sky in maps.items()}
+    return MapTable(columns, first.nside, frame=first.frame, units=units, cards=cards)
