@@ -78,8 +78,8 @@ AnyOrientations = Annotated[
 ]
 Engine = Annotated[Literal["native", "foscat"] | None, Option(help="foscat runs that package itself.")]
 Wavelet = Annotated[
-    Literal["uniform", "foscat"] | None,
-    Option(help="Default: uniform on the sphere's native engine, else foscat."),
+    Literal["sharp", "uniform", "foscat"] | None,
+    Option(help="Default: sharp on the sphere's native engine, else foscat."),
 ]
 Orientations = Annotated[int, Option(help="Wavelets at each scale.")]
 Scales = Annotated[int | None, Option(help="Number of scales, from the finest. Default: all.")]

@@ -35,7 +35,7 @@ class ScatCov(Estimator):
     kernel_size
         3 (the default) or 5 on the sphere, where 5 first doubles nside. Otherwise 5.
     wavelet
-        On the sphere, "uniform" (the default) or "foscat". Otherwise "foscat".
+        On the sphere, "sharp" (the default), "uniform" or "foscat". Otherwise "foscat".
     dtype
         The working precision, "float32" or "float64". Results are always float64.
     nest
@@ -170,7 +170,7 @@ class ScatCov(Estimator):
             orientations = 1
         sphere = self.geometry == "healpix"
         sizes = (3, 5) if sphere else (5,)
-        wavelets = ("uniform", "foscat") if sphere and self.engine == "native" else ("foscat",)
+        wavelets = ("sharp", "uniform", "foscat") if sphere and self.engine == "native" else ("foscat",)
         size = sizes[0] if self.kernel_size is None else self.kernel_size
         wavelet = wavelets[0] if self.wavelet is None else self.wavelet
         check_choice(f"kernel_size, for {self.geometry},", size, sizes)

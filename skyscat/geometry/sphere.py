@@ -23,7 +23,7 @@ from skyscat.kernels.runtime import frozen, jobs, run, summing_kernel
 from skyscat.kernels.tables import Patch, Stencil
 
 BAND_ROWS = 2**18
-RUNS = 64  # stencils of the uniform wavelet along one polar ring of the wedge, at most
+RUNS = 64  # stencils of a kriged wavelet along one polar ring of the wedge, at most
 
 _REFLECTIONS = 4  # classes of lanes that differ by more than a quarter turn
 _SPREAD = 6  # rings to either side that the way down reads, at most
@@ -206,7 +206,7 @@ def _unwrapped(rings: Rings, taps: Array, back: Array) -> tuple[Array, Array]:
 def _wavelet(
     rings: Rings, ring: Array, place: Array, filters: int, name: str, size: int, dtype: str
 ) -> _Sliding:
-    kind, step, middle = _runs(rings, ring, place, name == "uniform", name == "uniform")
+    kind, step, middle = _runs(rings, ring, place, name != "foscat", name != "foscat")
     length, taps, weights = wavelet_weights(rings, ring[middle], place[middle], name, size, filters, dtype)
     return _Sliding(kind, step, length, *_unwrapped(rings, taps, step[middle]), weights)
 

@@ -8,6 +8,8 @@ target is the kernel on blurred nodes, with angles from the meridian. Its weight
 kriging: they are the combination of the nearest pixels that best predicts the target for a field
 of Gaussian covariance, among those that are exact for a constant and for a gradient. They are then
 scaled to give the target's variance on a reference sky, which has C_l ~ l^-2 up to l = 3 nside.
+
+The sharp wavelet differs in giving nothing for a gradient, so that far larger scales stay out.
 """
 
 import functools
@@ -55,10 +57,10 @@ def wavelet_weights(
     weights = np.zeros((*taps.shape, padded_outputs(filters)), dtype)
     longitude = rings.origin[ring] + 2 * np.pi * place / rings.size[ring]
     args = rings, ring, longitude, morlet(size), filters, reach(size), (length, taps, weights)
-    if wavelet == "uniform":
-        run(kriged, *args, *_reference(size), work=20_000 * len(ring))
-    else:
+    if wavelet == "foscat":
         run(_bilinear, *args, work=10_000 * len(ring))
+    else:
+        run(kriged, *args, *_reference(size), wavelet == "uniform", work=20_000 * len(ring))
     return length, taps[:, : length.max()], weights[:, : length.max()]
 
 
@@ -266,6 +268,7 @@ def kriged(
     nearest: int,
     covariance: Array,
     variances: Array,
+    sees_gradient: bool,
 ) -> None:
     """Fill the lengths, taps and weights of the stencils of some pixels."""
     length, taps, weights = stencil
@@ -277,7 +280,7 @@ def kriged(
     for u in range(len(nodes)):
         for v in range(len(nodes)):
             damped[u, v] *= np.exp(-0.5 / (WIDTH**2 + BLUR) * ((u - half) ** 2 + (v - half) ** 2))
-            gradient += nodes[u, v] * u
+            gradient += nodes[u, v] * u * sees_gradient
     for job in jobs(counter, len(ring_of) // _BLOCK + 1):
         for row in range(job * _BLOCK, min((job + 1) * _BLOCK, len(ring_of))):
             size = _nearest(rings, ring_of[row], longitude[row], span, nearest, found, taps[row], place)

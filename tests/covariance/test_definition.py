@@ -27,7 +27,7 @@ def test_double_precision_is_exact_to_rounding():
 
 def test_uniform_wavelet_follows_the_definition():
     x = skewed(12 * 8**2)
-    c = ScatCov(nest=True, orientations=2, scales=2)(x)
+    c = ScatCov(nest=True, wavelet="uniform", orientations=2, scales=2)(x)
     expected = definition.statistics(x, orientations=2, scales=2, wavelet="uniform")
     assert worst_error(without_mean(c), expected) < 1e-3
 

@@ -53,7 +53,7 @@ def test_soft_weights_weight_the_means():
 
 
 def test_several_masks_are_separate_calls():
-    scat, x, gaps = ScatCov(nest=True), skewed((2, 3072)), gappy((3072,))
+    scat, x, gaps = ScatCov(nest=True, dtype="float64"), skewed((2, 3072)), gappy((3072,))
     masks = np.array([gaps, gaps * skewed(3072).clip(max=1), gaps[::-1], np.ones(3072), gaps / 2])
     together = scat(x, mask=masks[:, None])
     assert together.batch_shape == (5, 2)
@@ -80,7 +80,7 @@ def test_bias_under_a_survey_mask():
 
 def test_the_wmap_mask_leaves_usable_scales(data):
     mask = skyscat.read_map(data / "sky/wmap_temperature_analysis_mask_r9_7yr_v4_udgraded32.fits")
-    scat, skies = ScatCov(nest=True, scales=3), gaussian_skies(32, 40)
+    scat, skies = ScatCov(nest=True, wavelet="uniform", scales=3), gaussian_skies(32, 40)
     ratio = scat(skies, mask=mask).iso_mean().S2 / scat(skies).mean().iso_mean().S2
     np.testing.assert_allclose(ratio.mean(axis=0), 1, atol=0.1)
     assert (ratio.std(axis=0) < 0.25).all()

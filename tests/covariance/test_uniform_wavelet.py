@@ -9,14 +9,14 @@ from skyscat import ScatCov
 
 @pytest.fixture(scope="module")
 def cells():
-    return ScatCov(nest=True, scales=3)(gaussian_skies(32, 400), cells=2)
+    return ScatCov(wavelet="uniform", nest=True, scales=3)(gaussian_skies(32, 400), cells=2)
 
 
 @pytest.mark.parametrize("scale", [0, 1, 2])
 def test_latitude_stripes_have_a_direction(scale):
     theta, _ = hp.pix2ang(64, np.arange(12 * 64**2), nest=True)
     stripes = np.cos(1.6 * theta / hp.nside2resol(64 >> scale))
-    power = ScatCov(nest=True)(stripes).S2[scale]
+    power = ScatCov(wavelet="uniform", nest=True)(stripes).S2[scale]
     assert power.argmax() == 0 and power[0] > 10 * power[2]
 
 
@@ -34,7 +34,7 @@ def test_expected_power_is_alike_in_every_cell(slope):
     correlation = np.polynomial.legendre.legval(cosines, np.r_[0, (2 * l + 1) * l ** -float(slope)])
     covariance = np.interp(vectors @ vectors.T, cosines, correlation)
     modes = np.linalg.cholesky(covariance + 1e-5 * correlation[-1] * np.eye(len(vectors))).T
-    power = ScatCov(nest=True, scales=1)(modes, cells=2).S2.sum(axis=0)
+    power = ScatCov(wavelet="uniform", nest=True, scales=1)(modes, cells=2).S2.sum(axis=0)
     np.testing.assert_allclose(power / power.mean(), 1, atol=0.02)
 
 
