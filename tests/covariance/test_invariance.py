@@ -104,7 +104,7 @@ def test_quarter_turn_of_the_sky(wavelet):
 
 @pytest.mark.parametrize("orientations", [2, 4, 6])
 def test_quarter_turn_of_an_image(orientations):
-    x, scat = skewed((64, 96)).cumsum(axis=0), ScatCov(wavelet="uniform", "2d", orientations=orientations)
+    x, scat = skewed((64, 96)).cumsum(axis=0), ScatCov("2d", orientations=orientations)
     np.testing.assert_allclose(invariants(scat, np.rot90(x)), invariants(scat, x), atol=1e-5, rtol=1e-5)
 
 
@@ -113,7 +113,9 @@ def test_a_general_rotation_changes_a_smooth_sky_little():
     alm = hp.map2alm(hp.reorder(skies[0], n2r=True), lmax=128)
     turned = hp.Rotator(rot=(40, 55, 10)).rotate_alm(alm)
     maps = [hp.reorder(hp.alm2map(a, 64), r2n=True) for a in (alm, turned)]
-    original, rotated, unrelated = ScatCov(wavelet="uniform", nest=True, scales=4)([*maps, skies[1]]).iso_mean()
+    original, rotated, unrelated = ScatCov(wavelet="uniform", nest=True, scales=4)(
+        [*maps, skies[1]]
+    ).iso_mean()
     np.testing.assert_allclose(rotated.S2, original.S2, rtol=0.01)
     np.testing.assert_allclose(rotated.S1, original.S1, rtol=0.01)
     change, scatter = (

@@ -53,7 +53,7 @@ def test_soft_weights_weight_the_means():
 
 
 def test_several_masks_are_separate_calls():
-    scat, x, gaps = ScatCov(nest=True, dtype="float64"), skewed((2, 3072)), gappy((3072,))
+    scat, x, gaps = ScatCov(nest=True, wavelet="uniform"), skewed((2, 3072)), gappy((3072,))
     masks = np.array([gaps, gaps * skewed(3072).clip(max=1), gaps[::-1], np.ones(3072), gaps / 2])
     together = scat(x, mask=masks[:, None])
     assert together.batch_shape == (5, 2)
