@@ -1,5 +1,11 @@
-"""Spherical harmonic transforms of NESTED maps, through ducc0."""
+"""Spherical harmonic transforms of NESTED maps, through ducc0.
 
+A scalar is ``[pixel]``, with coefficients ``[n]``. A field of spin 2 is ``[2, pixel]``, Q and U in
+healpy's convention, with coefficients ``[2, n]``, E and B.
+"""
+
+import functools
+import itertools
 import math
 
 import numpy as np
@@ -10,50 +16,88 @@ from skyscat.arrays import Array
 from skyscat.parallel import thread_count
 
 _ITERATIONS = 6
+_LEAST_SHARE = 0.05  # of a beam on present pixels: dividing by less would blow up its ringing
 
 
+@functools.lru_cache(maxsize=4)
 def degrees(lmax: int) -> Array:
     """Give the multipole l of each coefficient: m = 0 first, then m = 1, and so on."""
-    return np.concatenate([np.arange(m, lmax + 1, dtype=np.int32) for m in range(lmax + 1)])
+    multipoles = np.concatenate([np.arange(m, lmax + 1, dtype=np.int32) for m in range(lmax + 1)])
+    multipoles.flags.writeable = False
+    return multipoles
+
+
+def _spin(array: Array) -> int:
+    return 0 if array.ndim == 1 else 2
 
 
 def synthesis(alm: Array, nside: int, lmax: int) -> Array:
-    """Evaluate a real field at the pixel centres."""
+    """Evaluate a real field at the pixel centres, in the precision of `alm`."""
     rings = healpix.ring_geometry(nside)
-    values = sht.synthesis(alm=alm[None], lmax=lmax, spin=0, nthreads=thread_count(), **rings)
-    return healpix.reorder(values[0], to_nest=True)
+    values = sht.synthesis(
+        alm=np.atleast_2d(alm), lmax=lmax, spin=_spin(alm), nthreads=thread_count(), **rings
+    )
+    return healpix.reorder(values.reshape(*alm.shape[:-1], -1), to_nest=True)
+
+
+def quadrature(values: Array, lmax: int) -> Array:
+    """Give the coefficients of a full map as sums over its pixels, in the precision of `values`."""
+    pixels = values.shape[-1]
+    rings = healpix.ring_geometry(healpix.nside_of(pixels))
+    ring = np.atleast_2d(healpix.reorder(values, to_nest=False))
+    alm = sht.adjoint_synthesis(map=ring, lmax=lmax, spin=_spin(values), nthreads=thread_count(), **rings)
+    alm *= 4 * math.pi / pixels
+    return np.asarray(alm.reshape(*values.shape[:-1], -1))
 
 
 def analysis(values: Array, lmax: int) -> Array:
     """Fit coefficients to a full map by least squares."""
-    rings = healpix.ring_geometry(healpix.nside_of(len(values)))
-    ring = healpix.reorder(np.asarray(values, np.float64), to_nest=False)[None]
-    fit = sht.pseudo_analysis(
-        map=ring, lmax=lmax, spin=0, nthreads=thread_count(), maxiter=_ITERATIONS, epsilon=1e-6, **rings
+    rings = healpix.ring_geometry(healpix.nside_of(values.shape[-1]))
+    ring = np.atleast_2d(healpix.reorder(np.asarray(values, np.float64), to_nest=False))
+    alm, *_ = sht.pseudo_analysis(
+        map=ring,
+        lmax=lmax,
+        spin=_spin(values),
+        nthreads=thread_count(),
+        maxiter=_ITERATIONS,
+        epsilon=1e-6,
+        **rings,
     )
-    return np.asarray(fit[0][0])
+    return np.asarray(alm.reshape(*values.shape[:-1], -1))
+
+
+def cross_spectra(alm: Array, lmax: int) -> Array:
+    """Give ``[l, channel, channel]``: the spectrum C_l of every pair in `alm` ``[channel, n]``."""
+    multipoles = degrees(lmax)
+    spectra = np.empty((lmax + 1, len(alm), len(alm)))
+    for a, b in itertools.combinations_with_replacement(range(len(alm)), 2):
+        power = (alm[a] * alm[b].conj()).real.astype(float)
+        power[lmax + 1 :] *= 2  # each m > 0 stands for -m too
+        spectra[:, a, b] = spectra[:, b, a] = np.bincount(multipoles, power)
+    return np.asarray(spectra / (2 * np.arange(lmax + 1) + 1)[:, None, None])
 
 
 def smoothed(values: Array, fwhm: float) -> Array:
-    """Convolve with a Gaussian beam of `fwhm` radians. NaN pixels are not read, and stay NaN.
+    """Convolve a scalar, or Q and U, with a Gaussian beam of `fwhm` radians.
 
-    What the grid holds beyond its band limit is damped as the highest multipole is, so that a
-    beam much smaller than a pixel leaves the map as it is.
+    NaN pixels are not read, and stay NaN. What the grid holds beyond its band limit is damped as the
+    highest multipole is, so that a beam much smaller than a pixel leaves the map as it is.
     """
-    nside, present = healpix.nside_of(len(values)), ~np.isnan(values)
+    nside = healpix.nside_of(values.shape[-1])
+    present = ~np.isnan(np.atleast_2d(values)).any(axis=0)
     sigma = fwhm / math.sqrt(8 * math.log(2))
-    lmax = min(3 * nside - 1, math.ceil(6 / sigma))
+    lmax = max(min(3 * nside - 1, math.ceil(6 / sigma)), _spin(values))
     l = np.arange(lmax + 1)
-    beam = np.exp(-0.5 * l * (l + 1) * sigma**2)
-    excess = (beam - beam[-1])[degrees(lmax)]
 
     def convolve(field: Array) -> Array:
+        beam = np.exp(-0.5 * (l * (l + 1) - _spin(field) ** 2).clip(0) * sigma**2)
+        excess = (beam - beam[-1])[degrees(lmax)]
         return np.asarray(beam[-1] * field + synthesis(excess * analysis(field, lmax), nside, lmax))
 
-    level = values.mean(dtype=np.float64, where=present)
+    level = 0.0 if _spin(values) else values.mean(dtype=np.float64, where=present)
     result = convolve(np.where(present, values - level, 0))
     if not present.all():
-        result /= np.where(present, convolve(present.astype(float)).clip(0.05), np.nan)
+        result /= np.where(present, convolve(present.astype(float)).clip(_LEAST_SHARE), np.nan)
     return np.asarray(result + level)
 
 

@@ -1,0 +1,47 @@
+"""Transforms of scalars and of spin 2, against healpy."""
+
+import healpy as hp
+import numpy as np
+import pytest
+
+from skyscat import harmonics
+
+NSIDE, LMAX = 16, 32
+
+
+@pytest.fixture
+def alm():
+    """Give the coefficients of T, E and B."""
+    random = np.random.default_rng(0)
+    found = random.normal(size=(3, hp.Alm.getsize(LMAX), 2)).view(complex)[..., 0]
+    found[:, : LMAX + 1].imag = 0
+    return found * (harmonics.degrees(LMAX) >= 2)
+
+
+def nested(alm, **options):
+    return hp.reorder(hp.alm2map(alm, NSIDE, **options), r2n=True)
+
+
+def test_transforms_equal_healpys(alm):
+    maps = nested(alm)
+    sums = hp.map2alm(hp.reorder(maps, n2r=True), LMAX, iter=0)
+    for part in (0, slice(1, 3)):
+        assert np.allclose(harmonics.synthesis(alm[part], NSIDE, LMAX), maps[part])
+        assert np.allclose(harmonics.quadrature(maps[part], LMAX), sums[part])
+        assert np.allclose(harmonics.analysis(maps[part], LMAX), alm[part], atol=1e-4)
+    spectra = harmonics.cross_spectra(alm, LMAX)
+    assert np.allclose(spectra[:, [0, 1, 2, 0, 1, 0], [0, 1, 2, 1, 2, 2]].T, hp.alm2cl(alm))
+
+
+def test_beam_on_q_and_u_equals_healpys(alm):
+    expected = nested(alm, fwhm=0.2)[1:]
+    assert np.allclose(harmonics.smoothed(nested(alm)[1:], 0.2), expected, atol=0.01 * expected.std())
+
+
+def test_pixel_missing_from_q_is_not_read_in_u(alm):
+    maps = nested(alm)[1:]
+    maps[0, 100] = np.nan
+    first = harmonics.smoothed(maps, 0.2)
+    maps[1, 100] = 1e9
+    assert np.array_equal(harmonics.smoothed(maps, 0.2), first, equal_nan=True)
+    assert np.isnan(first).sum() == 2
