@@ -8,7 +8,8 @@ From the finest scale j to the coarsest, with psi_l the wavelet of orientation l
 
 S1 to S4 are means of products of W and V, which `layout_of` lists. Then x and every M are
 averaged down to the next scale. So x and the M are the *channels* of one array, and W and V,
-which are that array filtered, are never stored.
+which are that array filtered, are never stored. Several fields are more channels of that array:
+each is filtered once, however many pairs it is in.
 """
 
 import math
@@ -19,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.covariance.layout import layout_of
+from skyscat.covariance.layout import Pairs, layouts_of, wanted_products
 from skyscat.covariance.masking import bridge, bridge_back, covered_patches
 from skyscat.geometry.base import Geometry, cached
 from skyscat.kernels.devices import Kernels
@@ -45,9 +46,11 @@ class Cascade(NamedTuple):
         For each scale, into which of the geometry's regions to split the sums. With None they
         all go to region 0.
     inputs
-        One field, or two for cross statistics.
+        The fields.
     weights
         ``[map or 1, weighting, pixel]``, or None.
+    pairs
+        The pairs of `inputs` whose statistics are wanted. Default: the first with the last.
     """
 
     geometry: Geometry
@@ -55,15 +58,22 @@ class Cascade(NamedTuple):
     divisions: list[int | None]
     inputs: list[Input]
     weights: Array | None
+    pairs: Pairs = ()
+
+    @property
+    def wanted(self) -> Pairs:
+        """The `pairs`, or their default."""
+        return self.pairs or ((0, len(self.inputs) - 1),)
 
 
 def scatter(cascade: Cascade) -> Array:
-    """Give ``[map, weighting, region, element]``: the weighted sums that `layout_of` describes."""
-    geometry, _, divisions, inputs, weights = cascade
-    layout = layout_of(geometry.orientations, len(divisions), len(inputs))
+    """Give ``[map, weighting, region, element]``: the weighted sums of each pair, as `layout_of` lists."""
+    geometry, _, divisions, inputs, weights, _ = cascade
+    layouts = layouts_of(geometry.orientations, len(divisions), cascade.wanted)
+    elements = sum(len(layout.scale_of) for layout in layouts)
     regions = geometry.region_count(divisions[0]) if divisions[0] else 1
     weightings = 1 if weights is None else weights.shape[1]
-    totals = np.zeros((len(inputs[0].values), weightings, regions, len(layout.scale_of)))
+    totals = np.zeros((len(inputs[0].values), weightings, regions, elements))
     for level in _levels(cascade):
         level.add_products(totals)  # S1 to S4, from W and V
         del level  # before the next one takes its memory
@@ -194,10 +204,10 @@ class _Level:
     def _sums(self) -> tuple[Partition, Products]:
         """Give the regions over which this level sums, and the products that it sums."""
         divisions = self.cascade.divisions
-        layout = layout_of(self.geometry.orientations, len(divisions), len(self.x))
+        wanted = wanted_products(self.geometry.orientations, len(divisions), len(self.x), self.cascade.wanted)
         cuts = divisions[self.scale]
         regions = _partition(self.geometry, self.scale, self.band, cuts) if cuts else self.patch.whole
-        return regions, layout.products[self.scale]
+        return regions, wanted[self.scale]
 
 
 @cached

@@ -27,16 +27,16 @@ from skyscat.kernels.lanes import (
     zeros,
     zeros_part,
 )
-from skyscat.kernels.products import Products
+from skyscat.kernels.products import EXTRAS, Products
 from skyscat.kernels.runtime import helper, jobs, kernel, run
 from skyscat.kernels.tables import NEGLIGIBLE_POWER, OUTPUTS, TRUST, WEIGHTS, Partition, Patch, Stencil
 from skyscat.kernels.wavelets import TILE, convolve, cost, scratch
 
 
-def write_moduli_back(fields: Array, sides: int, patch: Patch, slopes: Array) -> None:
+def write_moduli_back(fields: Array, inputs: int, patch: Patch, slopes: Array) -> None:
     """Add to the first channels of `slopes` what its last ones hold for the moduli."""
-    work = 2 * len(fields) * sides * cost(patch.wavelet)
-    sweep(_moduli_back, patch.wavelet, fields, sides, patch.turns, slopes, work=work)
+    work = 2 * len(fields) * inputs * cost(patch.wavelet)
+    sweep(_moduli_back, patch.wavelet, fields, inputs, patch.turns, slopes, work=work)
 
 
 def add_products_back(
@@ -66,32 +66,32 @@ def _over_root(numerator: Any, power: Any) -> Any:
 
 @kernel
 def _moduli_back(
-    counter: Array, spans: Array, wavelet: Stencil, fields: Array, sides: int, turns: Array, slopes: Array
+    counter: Array, spans: Array, wavelet: Stencil, fields: Array, inputs: int, turns: Array, slopes: Array
 ) -> None:
     orientations, filters, _ = turns.shape
-    first = fields.shape[2] - sides * orientations
-    tile, entries = scratch(fields, TILE, wavelet.weights.shape[2], sides), np.empty(TILE, np.uint32)
+    first = fields.shape[2] - inputs * orientations
+    tile, entries = scratch(fields, TILE, wavelet.weights.shape[2], inputs), np.empty(TILE, np.uint32)
     for job in jobs(counter, len(fields) * len(spans)):
         which, span = divmod(job, len(spans))
         for corner in range(spans[span, 0], spans[span, 1], TILE):
             count = min(TILE, spans[span, 1] - corner)
             for i in range(count):
                 entries[i] = corner + i
-            convolve(fields[which], sides, wavelet, entries, count, tile)
+            convolve(fields[which], inputs, wavelet, entries, count, tile)
             for i in range(count):
-                for side in range(sides):
+                for x in range(inputs):
                     for k in range(filters):
                         slope = zeros(fields, 1)
                         for l in range(orientations):
-                            turn, channel = load(turns, (l, k), 1), first + side * orientations + l
+                            turn, channel = load(turns, (l, k), 1), first + x * orientations + l
                             slope = slope + turn * turn * load(
                                 slopes, (which, wavelet.rows[corner + i], channel), 1
                             )
-                        re, im = load(tile, (i, 2 * k, side), 1), load(tile, (i, 2 * k + 1, side), 1)
+                        re, im = load(tile, (i, 2 * k, x), 1), load(tile, (i, 2 * k + 1, x), 1)
                         slope = _over_root(slope, re * re + im * im)
-                        store(tile, (i, 2 * k, side), slope * re)
-                        store(tile, (i, 2 * k + 1, side), slope * im)
-            convolve_back(tile, sides, wavelet, entries, count, slopes[which])
+                        store(tile, (i, 2 * k, x), slope * re)
+                        store(tile, (i, 2 * k + 1, x), slope * im)
+            convolve_back(tile, inputs, wavelet, entries, count, slopes[which])
 
 
 @helper
@@ -116,9 +116,9 @@ def _fill(totals: Array, regions: Array, wanted: Products, turns: Array, work: A
     """Make, for each filter, the Hermitian matrix H whose product with the coefficients is their gradient.
 
     ``matrix[(k, a // 2), b]`` has the real parts of H[a, b] for two a, then the imaginary parts.
-    ``roots[0, 0, k]`` has the weight of S1.
+    ``roots[0, pair, k]`` has the weight of S1.
     """
-    _, blocks, terms, position = wanted
+    pairs, blocks, terms, position = wanted
     matrix, roots, spare = work
     for term in range(len(terms)):
         l, block, entry = terms[term, 0], terms[term, 1], terms[term, 2]
@@ -129,15 +129,17 @@ def _fill(totals: Array, regions: Array, wanted: Products, turns: Array, work: A
             turn = load(turns, (l, k), 1)
             _add(matrix, k, a, b, turn * turn * re, turn * im)
             _add(matrix, k, b, a, turn * turn * re, 0.0 - turn * im)
-    for l in range(len(turns)):
-        weight = _weight(totals, regions, position[2 * len(terms) + l], spare)
-        for k in range(turns.shape[1]):
-            turn = load(turns, (l, k), 1)
-            store(roots, (0, 0, k), load(roots, (0, 0, k), 1) + turn * turn * weight)
+    for pair in range(len(pairs)):
+        start = 2 * len(terms) + pair * (len(turns) + EXTRAS)
+        for l in range(len(turns)):
+            weight = _weight(totals, regions, position[start + l], spare)
+            for k in range(turns.shape[1]):
+                turn = load(turns, (l, k), 1)
+                store(roots, (0, pair, k), load(roots, (0, pair, k), 1) + turn * turn * weight)
 
 
 @helper
-def _differentiate(tile: Array, count: int, shares: Array, sides: int, work: Any, out: Array) -> None:
+def _differentiate(tile: Array, count: int, shares: Array, pairs: Array, work: Any, out: Array) -> None:
     """Set `out` to the gradient with respect to the coefficients in `tile`."""
     matrix, roots, _ = work
     channels = tile.shape[2]
@@ -155,14 +157,15 @@ def _differentiate(tile: Array, count: int, shares: Array, sides: int, work: Any
                     share = load_part(shares, (0, 0, i, lane), 1)
                     store(out, (i, 2 * k, a, lane), share * (rr - ii))
                     store(out, (i, 2 * k + 1, a, lane), share * (ir + ri))
-        for i in range(count):
-            power = load(tile, (i, 2 * k, 0), 1) * load(tile, (i, 2 * k, sides - 1), 1)
-            power = power + load(tile, (i, 2 * k + 1, 0), 1) * load(tile, (i, 2 * k + 1, sides - 1), 1)
-            slope = _over_root(load(roots, (0, 0, k), 1) * load(shares, (0, 0, i), 1) * (1 / sides), power)
-            for output in range(2 * k, 2 * k + 2):
-                for side in range(sides):
-                    partner = load(tile, (i, output, sides - 1 - side), 1)
-                    store(out, (i, output, side), load(out, (i, output, side), 1) + slope * partner)
+        for pair in range(len(pairs)):
+            x, y = pairs[pair, 0], pairs[pair, 1]
+            for i in range(count):
+                power = load(tile, (i, 2 * k, x), 1) * load(tile, (i, 2 * k, y), 1)
+                power = power + load(tile, (i, 2 * k + 1, x), 1) * load(tile, (i, 2 * k + 1, y), 1)
+                slope = _over_root(0.5 * load(roots, (0, pair, k), 1) * load(shares, (0, 0, i), 1), power)
+                for part in range(2 * k, 2 * k + 2):
+                    store(out, (i, part, x), load(out, (i, part, x), 1) + slope * load(tile, (i, part, y), 1))
+                    store(out, (i, part, y), load(out, (i, part, y), 1) + slope * load(tile, (i, part, x), 1))
 
 
 @kernel
@@ -184,7 +187,8 @@ def _products_back(
     channels, filters, outputs = fields.shape[2], turns.shape[1], wavelet.weights.shape[2]
     one, even = np.int64(1), channels + channels % 2
     tile, out = scratch(fields, TILE, outputs, even), scratch(fields, TILE, outputs, even)
-    matrix, roots = scratch(fields, filters * even // 2, even, 4), scratch(fields, one, one, filters)
+    matrix = scratch(fields, filters * even // 2, even, 4)
+    roots = scratch(fields, one, len(wanted.pairs), filters)
     work, shares = (matrix, roots, scratch(fields, one, one, one)), scratch(fields, one, one, TILE)
     entries, filled = np.empty(TILE, np.uint32), (-one, -one)
     for job in jobs(counter, len(fields) * len(spans)):
@@ -206,7 +210,7 @@ def _products_back(
                     _fill(totals[which, 0], regions[part], wanted, turns, work)
                     filled = np.int64(which), np.int64(part)
                 convolve(fields[which], channels, wavelet, entries, count, tile)
-                _differentiate(tile, count, shares, wanted.sides, work, out)
+                _differentiate(tile, count, shares, wanted.pairs, work, out)
                 convolve_back(out, channels, wavelet, entries, count, slopes[which])
                 count = np.int64(0)
 

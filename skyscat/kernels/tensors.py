@@ -44,11 +44,16 @@ def _root(power: Tensor) -> Tensor:
     return torch.where(large, power.sign() * torch.where(large, power.abs(), 1).sqrt(), 0)
 
 
+def _contract(formula: str, left: Tensor, right: Tensor) -> Tensor:
+    """Do an einsum in float64, where a caller's autocast and TF32 cannot round it to three digits."""
+    return torch.einsum(formula, left.double(), right.double()).to(right.dtype)
+
+
 def _coefficients(weights: Tensor, turns: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
     """Give the real and imaginary parts ``[map, entry, orientation, channel, lane]``."""
-    outputs = torch.einsum("eto,metcg->meocg", weights[..., : 2 * turns.shape[1]], taps)
+    outputs = _contract("eto,metcg->meocg", weights[..., : 2 * turns.shape[1]], taps)
     parts = (turns.abs(), outputs[:, :, ::2]), (turns, outputs[:, :, 1::2])
-    re, im = (torch.einsum("lkg,mekcg->melcg", *part) for part in parts)
+    re, im = (_contract("lkg,mekcg->melcg", *part) for part in parts)
     return re, im
 
 
@@ -61,19 +66,27 @@ def _average(weights: Tensor, taps: Tensor) -> Tensor:
     return (weights[:, :, :, None] * taps).sum(2)
 
 
-def _sums(weights: Tensor, turns: Tensor, share: Tensor, terms: Tensor, sides: int, taps: Tensor) -> Tensor:
+def _sums(
+    weights: Tensor, turns: Tensor, share: Tensor, terms: Tensor, pairs: Tensor, taps: Tensor
+) -> Tensor:
     """Give ``[map, weighting, job, lane, sum]``, for a `share` ``[mask, weighting, job, entry, lane]``."""
     re, im = (part.unflatten(1, share.shape[2:4]) for part in _coefficients(weights, turns, taps))
-    both, (l, a, b, sign), channels = torch.cat([re, im], 4), terms, re.shape[4]
+    l, a, b, sign = terms
+    channels = re.shape[4]
+    both = torch.cat([re, im], 4)
     weighted = share[:, :, :, :, None, None] * both[:, None]
-    gram = torch.einsum("mwjelag,mjelbg->mwjglab", weighted, both)
+    gram = _contract("mwjelag,mjelbg->mwjglab", weighted, both)
     real = gram[..., l, a, b] + gram[..., l, a + channels, b + channels]
     imaginary = sign * (gram[..., l, a + channels, b] - gram[..., l, a, b + channels])
-    power = re[..., 0, :] * re[..., sides - 1, :] + im[..., 0, :] * im[..., sides - 1, :]
-    roots = (share[:, :, :, :, None] * _root(power)[:, None]).sum(3).transpose(-1, -2)
-    spread = share * power.abs().sum(3)[:, None]
-    extras = torch.stack([part.expand_as(spread).sum(3) for part in (share, spread, spread**2)], -1)
-    return torch.cat([torch.stack([real, imaginary], -1).flatten(-2), roots, extras], -1)
+    products = torch.stack([real, imaginary], -1).flatten(-2)
+
+    x, y = pairs.T
+    power = re[..., x, :] * re[..., y, :] + im[..., x, :] * im[..., y, :]
+    power = power.permute(0, 1, 2, 5, 4, 3)[:, None]  # [map, 1, job, entry, lane, pair, orientation]
+    roots = (share[..., None, None] * _root(power)).sum(3)
+    spread = share[..., None] * power.abs().sum(-1)
+    extras = [part.expand_as(spread).sum(3) for part in (share[..., None], spread, spread**2)]
+    return torch.cat([products, torch.cat([roots, torch.stack(extras, -1)], -1).flatten(-2)], -1)
 
 
 def _add_gradient(step: Step, taps: Tensor, slope: Tensor, rows: Tensor, slopes: Tensor) -> None:
@@ -141,16 +154,16 @@ class TorchKernels(Kernels):
             target[:, rows] -= slope
             _add_gradient(step, source[:, taps], slope, taps, source)
 
-    def write_moduli(self, fields: Tensor, sides: int, cover: Tensor, patch: Patch) -> None:
-        x, turns = fields[:, :, :sides], self._table(patch.turns)
+    def write_moduli(self, fields: Tensor, inputs: int, cover: Tensor, patch: Patch) -> None:
+        x, turns = fields[:, :, :inputs], self._table(patch.turns)
         for rows, taps, weights in self._steps(x, patch.wavelet):
-            fields[:, rows, -sides * len(turns) :] = _moduli(weights, turns, x[:, taps])
+            fields[:, rows, -inputs * len(turns) :] = _moduli(weights, turns, x[:, taps])
 
-    def write_moduli_back(self, fields: Tensor, sides: int, patch: Patch, slopes: Tensor) -> None:
-        x, turns = fields[:, :, :sides], self._table(patch.turns)
+    def write_moduli_back(self, fields: Tensor, inputs: int, patch: Patch, slopes: Tensor) -> None:
+        x, turns = fields[:, :, :inputs], self._table(patch.turns)
         for rows, taps, weights in self._steps(x, patch.wavelet):
-            step, slope = functools.partial(_moduli, weights, turns), slopes[:, rows, -sides * len(turns) :]
-            _add_gradient(step, x[:, taps], slope, taps, slopes[:, :, :sides])
+            step, slope = functools.partial(_moduli, weights, turns), slopes[:, rows, -inputs * len(turns) :]
+            _add_gradient(step, x[:, taps], slope, taps, slopes[:, :, :inputs])
 
     def add_products(
         self, fields: Tensor, cover: Tensor, patch: Patch, parts: Partition, wanted: Products, totals: Array
@@ -231,7 +244,7 @@ class TorchKernels(Kernels):
             if len(cover):
                 share = share * cover[:, rows, TRUST : TRUST + 1] * cover[:, rows, WEIGHTS:]
             share = share.transpose(1, 2).unflatten(2, index.shape)
-            step = functools.partial(_sums, weights, turns, share, terms, wanted.sides)
+            step = functools.partial(_sums, weights, turns, share, terms, self._table(wanted.pairs))
             yield taps, regions[first : first + size].expand(-1, LANES), step
 
 

@@ -35,10 +35,10 @@ from skyscat.kernels.tables import (
 TILE = 16  # rows whose coefficients are held at once, in the processor's nearest caches
 
 
-def write_moduli(fields: Array, sides: int, cover: Array, patch: Patch) -> None:
-    """Write ``|x * psi_l|`` into the last channels, L for each x of the first `sides` channels."""
-    work = len(fields) * sides * cost(patch.wavelet)
-    run(_moduli, fields, sides, cover, patch.wavelet, patch.turns, work=work)
+def write_moduli(fields: Array, inputs: int, cover: Array, patch: Patch) -> None:
+    """Write ``|x * psi_l|`` into the last channels, L for each x of the first `inputs` channels."""
+    work = len(fields) * inputs * cost(patch.wavelet)
+    run(_moduli, fields, inputs, cover, patch.wavelet, patch.turns, work=work)
 
 
 def cost(stencil: Stencil) -> int:
@@ -107,10 +107,10 @@ def scratch(like: Array, a: int, b: int, c: int) -> Array:
 
 
 @kernel
-def _moduli(counter: Array, fields: Array, sides: int, cover: Array, wavelet: Stencil, turns: Array) -> None:
+def _moduli(counter: Array, fields: Array, inputs: int, cover: Array, wavelet: Stencil, turns: Array) -> None:
     orientations, filters, _ = turns.shape
-    rows, first = wavelet.rows, fields.shape[2] - sides * orientations
-    tile = scratch(fields, TILE, wavelet.weights.shape[2], sides)
+    rows, first = wavelet.rows, fields.shape[2] - inputs * orientations
+    tile = scratch(fields, TILE, wavelet.weights.shape[2], inputs)
     entries = np.empty(TILE, np.uint32)
     for job in jobs(counter, len(fields) * chunk_count(len(rows))):
         which, start, stop = locate(job, len(rows))
@@ -124,14 +124,14 @@ def _moduli(counter: Array, fields: Array, sides: int, cover: Array, wavelet: St
                 else:
                     entries[count] = entry
                     count += 1
-            convolve(field, sides, wavelet, entries, count, tile)
+            convolve(field, inputs, wavelet, entries, count, tile)
             for i in range(count):
-                for side in range(sides):
+                for x in range(inputs):
                     for l in range(orientations):
                         re = im = zeros(field, 1)
                         for k in range(filters):
                             turn = load(turns, (l, k), 1)
-                            re = re + turn * load(tile, (i, 2 * k, side), 1)
-                            im = im + turn * load(tile, (i, 2 * k + 1, side), 1)
-                        channel = first + side * orientations + l
+                            re = re + turn * load(tile, (i, 2 * k, x), 1)
+                            im = im + turn * load(tile, (i, 2 * k + 1, x), 1)
+                        channel = first + x * orientations + l
                         store(field, (rows[entries[i]], channel), sqrt((re * re + im * im,)))

@@ -174,6 +174,16 @@ def test_torch_kernels_equal_numbas(monkeypatch, geometry, shape, options, call,
     np.testing.assert_allclose(found_gradient, gradient, atol=1e-8 * abs(gradient).max())
 
 
+def test_torch_kernels_ignore_the_callers_precision(monkeypatch):
+    scat, fields = ScatCov(nest=True), skewed((1, 768))
+    monkeypatch.setattr(devices, "kernels_for", lambda _: tensors.TorchKernels("cpu"))
+    expected, gradient = evaluate(scat, fields)
+    with torch.autocast("cpu", torch.bfloat16):
+        found, found_gradient = evaluate(scat, fields)
+    assert worst_error(found, expected) == 0
+    np.testing.assert_allclose(found_gradient, gradient, atol=1e-6 * abs(gradient).max())
+
+
 @pytest.mark.parametrize("geometry", SHAPES)
 def test_torch_kernels_keep_every_operand_on_their_device(monkeypatch, geometry):
     """Like a GPU, torch's device without data refuses an operand that was left on the processor."""
