@@ -1,22 +1,23 @@
-"""What instruments do to images, and control images without the structure of real ones.
-
-A seed is anything that ``numpy.random.default_rng`` takes.
-"""
+"""What instruments do to images, and control images without the structure of real ones."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy import fft
 
 from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
 from skyscat.missing import with_nan
+from skyscat.simulate.spectra import Seed
 
 Span = tuple[float, float]
 
+_WINDOW_POWER = 6  # of the taper, which is then flat over the middle half of an image
 
-def as_images(images: Any) -> Array:
+
+def as_images(images: ArrayLike) -> Array:
     """Give floats ``[..., row, column]``, with NaN where missing."""
     values = with_nan(images)
     if values.ndim < 2 or not values.size:
@@ -29,7 +30,7 @@ def _check_span(name: str, span: Span, least: float) -> None:
         raise InputError(f"{name} must be a lower and an upper limit of at least {least:g}, not {span!r}")
 
 
-def _waves(shape: tuple[int, ...], amplitude: Span, period: Span, seed: Any) -> Array:
+def _waves(shape: tuple[int, ...], amplitude: Span, period: Span, seed: Seed) -> Array:
     """Draw a plane wave for each image, with a uniform amplitude, period, direction and phase."""
     _check_span("amplitude", amplitude, 0)
     _check_span("period, in pixels,", period, 2)
@@ -43,16 +44,31 @@ def _waves(shape: tuple[int, ...], amplitude: Span, period: Span, seed: Any) -> 
 
 
 def with_stripes(
-    images: Any, *, amplitude: Span = (0.1, 0.3), period: Span = (2, 25), seed: Any = None
+    images: ArrayLike, *, amplitude: Span = (0.1, 0.3), period: Span = (2, 25), seed: Seed = None
 ) -> Array:
     """Add a random sinusoid, as a scanning detector or a ground loop does.
 
     Parameters
     ----------
+    images
+        ``[..., row, column]``. Each is treated afresh, and its missing pixels stay missing.
     amplitude
         Its limits, as shares of the image's range from least to greatest.
     period
         Its limits, in pixels.
+    seed
+        Anything that ``numpy.random.default_rng`` takes.
+
+    Returns
+    -------
+    Array
+        The images, in the same shape.
+
+    Examples
+    --------
+    >>> striped = skyscat.simulate.with_stripes(np.eye(32), amplitude=(0.2, 0.2), seed=0)
+    >>> float(abs(striped - np.eye(32)).max().round(2))
+    0.2
 
     """
     values = as_images(images)
@@ -61,16 +77,31 @@ def with_stripes(
 
 
 def with_gaps(
-    images: Any, *, amplitude: Span = (0.1, 0.2), period: Span | None = None, seed: Any = None
+    images: ArrayLike, *, amplitude: Span = (0.1, 0.2), period: Span | None = None, seed: Seed = None
 ) -> Array:
     """Set broad bands to NaN: those where a random sinusoid exceeds 0.1.
 
     Parameters
     ----------
+    images
+        ``[..., row, column]``. Each is treated afresh, and its missing pixels stay missing.
     amplitude
         Its limits. An amplitude a removes the share ``arccos(0.1 / a) / pi``: up to a third by default.
     period
         Its limits, in pixels. Default: from a sixth of the longer side to all of it.
+    seed
+        Anything that ``numpy.random.default_rng`` takes.
+
+    Returns
+    -------
+    Array
+        The images, in the same shape.
+
+    Examples
+    --------
+    >>> holed = skyscat.simulate.with_gaps(np.ones((64, 64)), amplitude=(0.2, 0.2), period=(8, 8), seed=0)
+    >>> float(np.isnan(holed).mean().round(1))
+    0.3
 
     """
     values = as_images(images)
@@ -80,12 +111,14 @@ def with_gaps(
 
 
 def with_beam(
-    images: Any, sigma: float, *, aspect: float = 1.0, angle: float = 0.0, periodic: bool = False
+    images: ArrayLike, sigma: float, *, aspect: float = 1.0, angle: float = 0.0, periodic: bool = False
 ) -> Array:
     """Convolve with an elliptical Gaussian, averaging over the pixels that are present.
 
     Parameters
     ----------
+    images
+        ``[..., row, column]``. Each is treated afresh, and its missing pixels stay missing.
     sigma
         The beam's deviation along its long axis, in pixels.
     aspect
@@ -95,9 +128,17 @@ def with_beam(
     periodic
         Whether the images wrap round.
 
-    """
-    from scipy import fft
+    Returns
+    -------
+    Array
+        The images, in the same shape.
 
+    Examples
+    --------
+    >>> float(skyscat.simulate.with_beam(np.eye(32), 2.0, periodic=True).max().round(2))
+    0.14
+
+    """
     values = as_images(images)
     if not (0 < sigma < math.inf and 1 <= aspect < math.inf and math.isfinite(angle)):
         raise InputError("a beam needs a positive sigma, an aspect of at least 1 and a finite angle")
@@ -122,11 +163,27 @@ def with_beam(
     return np.asarray(convolved(np.where(present, values, 0)) / np.where(present, weight, np.nan))
 
 
-_WINDOW_POWER = 6
+def white_noise(shape: tuple[int, ...], *, seed: Seed = None) -> Array:
+    """Simulate images of independent pixels, uniform from 0 to 1.
 
+    Parameters
+    ----------
+    shape
+        ``(..., rows, columns)``.
+    seed
+        Anything that ``numpy.random.default_rng`` takes.
 
-def white_noise(shape: tuple[int, ...], *, seed: Any = None) -> Array:
-    """Give images ``[..., row, column]`` of independent pixels, uniform from 0 to 1."""
+    Returns
+    -------
+    Array
+        The images.
+
+    Examples
+    --------
+    >>> skyscat.simulate.white_noise((3, 16, 16), seed=0).shape
+    (3, 16, 16)
+
+    """
     if np.ndim(shape) != 1 or len(shape) < 2:
         raise InputError(f"the shape must have at least two axes, not {shape!r}")
     sizes = [check_count("each side", size, 1) for size in shape]
@@ -134,25 +191,64 @@ def white_noise(shape: tuple[int, ...], *, seed: Any = None) -> Array:
     return np.random.default_rng(seed).random(sizes)
 
 
-def smoothed_noise(shape: tuple[int, ...], sigma: float = 4.0, *, seed: Any = None) -> Array:
-    """Give periodic `white_noise`, smoothed by a Gaussian of deviation `sigma` pixels."""
+def smoothed_noise(shape: tuple[int, ...], sigma: float = 4.0, *, seed: Seed = None) -> Array:
+    """Simulate periodic `white_noise`, smoothed by a Gaussian.
+
+    Parameters
+    ----------
+    shape
+        ``(..., rows, columns)``.
+    sigma
+        The Gaussian's deviation, in pixels.
+    seed
+        Anything that ``numpy.random.default_rng`` takes.
+
+    Returns
+    -------
+    Array
+        The images.
+
+    Examples
+    --------
+    >>> float(skyscat.simulate.smoothed_noise((64, 64), 4.0, seed=0).std().round(2))
+    0.02
+
+    """
     return with_beam(white_noise(shape, seed=seed), sigma, periodic=True)
 
 
-def phase_randomised_image(images: Any, *, periodic: bool = False, seed: Any = None) -> Array:
+def phase_randomised_image(images: ArrayLike, *, periodic: bool = False, seed: Seed = None) -> Array:
     """Give images with the same means and Fourier amplitudes, and random phases.
 
-    An image that is not `periodic` first has its departures from the mean tapered by
-    ``exp(-(r / (100 / 256 side))^6 / 2)``, so that its edges add no cross to the spectrum; the
-    taper is scaled to keep the power. Missing pixels count as the mean, and stay missing.
-    """
-    from scipy import fft
+    Parameters
+    ----------
+    images
+        ``[..., row, column]``. Each is treated afresh, and its missing pixels stay missing. They count as
+        the mean, and the rest is scaled to keep the observed variance.
+    periodic
+        If not, the departures from the mean are first tapered by ``exp(-(r / (100 / 256 side))^6 / 2)``, so
+        that the edges add no cross to the spectrum. The taper is scaled to keep the power.
+    seed
+        Anything that ``numpy.random.default_rng`` takes.
 
+    Returns
+    -------
+    Array
+        The images, in the same shape.
+
+    Examples
+    --------
+    >>> twin = skyscat.simulate.phase_randomised_image(np.eye(32), periodic=True, seed=0)
+    >>> bool(np.isclose(twin.std(), np.eye(32).std()))
+    True
+
+    """
     values = as_images(images).astype(float)
     present, shape = ~np.isnan(values), values.shape[-2:]
     counts = present.sum(axis=(-2, -1), keepdims=True)
     level = values.sum(axis=(-2, -1), where=present, keepdims=True) / counts.clip(1)
-    departures = np.where(present, values - level, 0)
+    share = counts.clip(1) / math.prod(shape)  # the phases spread the observed power over all pixels
+    departures = np.where(present, values - level, 0) / np.sqrt(share)
     if not periodic:
         rows, columns = ((np.arange(n) - (n - 1) / 2) / (n * 100 / 256) for n in shape)
         window = np.exp(-(np.hypot(rows[:, None], columns) ** _WINDOW_POWER) / 2)

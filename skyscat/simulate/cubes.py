@@ -1,9 +1,9 @@
 """Views of a simulated cube: images, spectral cubes and skies. Cubes are indexed ``[z, y, x]``."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skyscat import healpix, memory
 from skyscat.arrays import Array
@@ -15,7 +15,7 @@ AXES = "zyx"
 _STEP = 0.5  # voxels between the samples of a line of sight
 
 
-def _cube(data: Any, what: str = "the cube") -> Array:
+def _cube(data: ArrayLike, what: str = "the cube") -> Array:
     values = with_nan(data)
     if values.ndim != 3 or not values.size:
         raise InputError(f"{what} must have three axes and some values, not the shape {values.shape}")
@@ -27,46 +27,104 @@ def _along(cube: Array, axis: str) -> Array:
     return np.moveaxis(cube, AXES.index(axis), 0)
 
 
-def slices(cube: Any, axis: str = "z", *, step: int = 1) -> Array:
-    """Give ``[image, row, column]``: every `step`-th plane across the axis "x", "y" or "z"."""
+def slices(cube: ArrayLike, axis: str = "z", *, step: int = 1) -> Array:
+    """Cut a cube into the planes across one axis.
+
+    Parameters
+    ----------
+    cube
+        ``[z, y, x]``.
+    axis
+        "x", "y" or "z".
+    step
+        Take every `step`-th plane.
+
+    Returns
+    -------
+    Array
+        ``[image, row, column]``.
+
+    Examples
+    --------
+    >>> skyscat.simulate.slices(np.ones((4, 6, 8)), "x", step=2).shape
+    (4, 4, 6)
+
+    """
     return _along(_cube(cube), axis)[:: check_count("step", step, 1)].copy()
 
 
-def cumulative_sums(cube: Any, axis: str = "z", *, step: int = 1) -> Array:
-    """Give the column densities up to and including each plane of `slices`."""
+def cumulative_sums(cube: ArrayLike, axis: str = "z", *, step: int = 1) -> Array:
+    """Give the column densities up to and including each plane of `slices`.
+
+    Parameters
+    ----------
+    cube
+        ``[z, y, x]``.
+    axis
+        "x", "y" or "z".
+    step
+        Take every `step`-th plane.
+
+    Returns
+    -------
+    Array
+        ``[image, row, column]``.
+
+    Examples
+    --------
+    >>> skyscat.simulate.cumulative_sums(np.ones((3, 8, 8)))[:, 0, 0].tolist()
+    [1.0, 2.0, 3.0]
+
+    """
     return _along(_cube(cube), axis).cumsum(axis=0, dtype=float)[:: check_count("step", step, 1)].copy()
 
 
 def ppv_cube(
-    density: Any,
-    velocity: Any,
+    density: ArrayLike,
+    velocity: ArrayLike,
     axis: str = "x",
     *,
     channels: int | None = None,
     limits: tuple[float, float] | None = None,
     thermal_width: float = 0.0,
 ) -> Array:
-    """Give ``[channel, row, column]``: the optically thin spectrum of each line of sight.
+    """Give the optically thin spectrum of each line of sight.
 
     A voxel's density is shared between the two channels nearest its velocity, so the channels sum
     to the column density, but for what lies outside `limits`.
 
     Parameters
     ----------
+    density
+        ``[z, y, x]``.
     velocity
         The component along `axis`, in each voxel.
+    axis
+        The line of sight: "x", "y" or "z".
     channels
         Default: as many as there are voxels along the axis.
     limits
-        The velocities of the first and the last channel. Default: the extremes of `velocity`,
-        widened by four thermal widths.
+        The velocities of the first and the last channel. Default: the extremes of `velocity`, widened by
+        four thermal widths.
     thermal_width
         The deviation of a Gaussian line profile, in the units of `velocity`.
+
+    Returns
+    -------
+    Array
+        ``[channel, row, column]``.
 
     Raises
     ------
     InputError
         If the cubes differ in shape or have missing values, or the limits span nothing.
+
+    Examples
+    --------
+    >>> velocity = np.random.default_rng(0).normal(size=(8, 8, 8))
+    >>> spectra = skyscat.simulate.ppv_cube(np.ones((8, 8, 8)), velocity, channels=5)
+    >>> spectra.shape, bool(np.allclose(spectra.sum(axis=0), 8))
+    ((5, 8, 8), True)
 
     """
     mass, speed = _along(_cube(density, "the density"), axis), _along(_cube(velocity, "the velocity"), axis)
@@ -77,7 +135,7 @@ def ppv_cube(
     count = check_count("channels", len(mass) if channels is None else channels, 2)
     low, high = limits or (float(speed.min()) - 4 * thermal_width, float(speed.max()) + 4 * thermal_width)
     if not -math.inf < low < high < math.inf:
-        raise InputError(f"the channels must span some velocities, not {low:g} to {high:g}; set limits")
+        raise InputError(f"the channels must span some velocities, not {low:g} to {high:g}; set `limits=`")
     spacing = (high - low) / (count - 1)
     margin = 1 + math.ceil(4 * thermal_width / spacing)  # lines centred outside still have wings inside
     total, (rows, columns) = count + 2 * margin + 2, np.indices(mass.shape[1:])
@@ -96,7 +154,9 @@ def ppv_cube(
     return spectra[margin : margin + count]
 
 
-def _seen(cube: Any, nside: int, radii: Array, centre: Any, rotation: Any) -> Array:
+def _seen(
+    cube: ArrayLike, nside: int, radii: Array, centre: ArrayLike | None, rotation: ArrayLike | None
+) -> Array:
     """Sum the cube's values at some distances along each pixel's direction."""
     from scipy.ndimage import map_coordinates
 
@@ -118,18 +178,40 @@ def _seen(cube: Any, nside: int, radii: Array, centre: Any, rotation: Any) -> Ar
     return sky
 
 
-def shell_sky(cube: Any, nside: int, radius: float, *, centre: Any = None, rotation: Any = None) -> SkyMap:
+def shell_sky(
+    cube: ArrayLike,
+    nside: int,
+    radius: float,
+    *,
+    centre: ArrayLike | None = None,
+    rotation: ArrayLike | None = None,
+) -> SkyMap:
     """Read a periodic cube on a sphere around an observer, by trilinear interpolation.
 
     Parameters
     ----------
+    cube
+        ``[z, y, x]``.
+    nside
+        The resolution of the sky.
     radius
         In voxels. Beyond half of the box, the sky shows parts of the cube more than once.
     centre
         The observer's (x, y, z), with voxel centres at whole numbers. Default: the middle.
     rotation
-        A 3 x 3 matrix that takes directions on the sky to the cube's (x, y, z). By default the
-        north pole is +z, and longitude zero is +x. The sky is labelled Galactic.
+        A 3 x 3 matrix that takes directions on the sky to the cube's (x, y, z). By default the north pole
+        is +z, and longitude zero is +x.
+
+    Returns
+    -------
+    SkyMap
+        It is labelled Galactic.
+
+    Examples
+    --------
+    >>> height = np.indices((16, 16, 16))[0]
+    >>> float(skyscat.simulate.shell_sky(height, 8, 5.0).values.max().round())
+    13.0
 
     """
     if not 0 < radius < math.inf:
@@ -138,11 +220,37 @@ def shell_sky(cube: Any, nside: int, radius: float, *, centre: Any = None, rotat
 
 
 def column_sky(
-    cube: Any, nside: int, radius: float, *, inner: float = 0.0, centre: Any = None, rotation: Any = None
+    cube: ArrayLike,
+    nside: int,
+    radius: float,
+    *,
+    inner: float = 0.0,
+    centre: ArrayLike | None = None,
+    rotation: ArrayLike | None = None,
 ) -> SkyMap:
-    """Integrate a periodic cube along each line of sight, from `inner` to `radius` voxels away.
+    """Integrate a periodic cube along each line of sight of an observer.
 
-    The observer is placed as in `shell_sky`.
+    Parameters
+    ----------
+    cube
+        ``[z, y, x]``.
+    nside
+        The resolution of the sky.
+    radius, inner
+        Where the lines of sight end and begin, in voxels.
+    centre, rotation
+        As for `shell_sky`.
+
+    Returns
+    -------
+    SkyMap
+        It is labelled Galactic.
+
+    Examples
+    --------
+    >>> float(skyscat.simulate.column_sky(np.ones((16, 16, 16)), 4, 6.0, inner=2.0).values[0].round(6))
+    4.0
+
     """
     if not 0 <= inner < radius < math.inf:
         raise InputError(f"the radii must have 0 <= inner < radius, not {inner} and {radius}")

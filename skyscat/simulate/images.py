@@ -1,7 +1,6 @@
 """Seeded images of exponentiated fractional Brownian motion (fBm), as models of column density."""
 
 import functools
-from typing import Any
 
 import numpy as np
 from scipy import fft
@@ -10,6 +9,7 @@ from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
 from skyscat.simulate.skies import MOST_SLOPE
+from skyscat.simulate.spectra import Seed
 
 PARENT = 4  # an image is cut from a periodic field that is this many times as wide
 MOST_SIGMA = 10.0
@@ -21,11 +21,28 @@ def _log_wavenumbers(size: int) -> Array:
     return np.log(k.clip(1), dtype=np.float32)
 
 
-def fbm_field(size: int, *, beta: float = 3.0, seed: Any = None) -> Array:
-    """Simulate a periodic square of mean 0 and variance 1, in single precision.
+def fbm_field(size: int, *, beta: float = 3.0, seed: Seed = None) -> Array:
+    """Simulate a periodic square whose Fourier modes have random phases and a power law's amplitudes.
 
-    Each Fourier mode has a random phase, and a power exactly proportional to ``k ** -beta``.
-    `seed` is anything that ``numpy.random.default_rng`` takes.
+    Parameters
+    ----------
+    size
+        The side, in pixels.
+    beta
+        The power of each mode is exactly proportional to ``k ** -beta``.
+    seed
+        Anything that ``numpy.random.default_rng`` takes.
+
+    Returns
+    -------
+    Array
+        ``[row, column]``, of mean 0 and variance 1, in single precision.
+
+    Examples
+    --------
+    >>> skyscat.simulate.fbm_field(64, beta=3.0, seed=0).shape
+    (64, 64)
+
     """
     size = check_count("size", size, 3)
     if not 0 <= beta <= MOST_SLOPE:
@@ -51,12 +68,14 @@ def lognormal_image(
     sigma: float = 1.0,
     noise: float = 0.05,
     clip: float | None = 2.5,
-    seed: Any = None,
+    seed: Seed = None,
 ) -> Array:
     """Simulate a noisy image that is not periodic: a corner of ``exp(sigma * fbm_field(4 * size))``.
 
     Parameters
     ----------
+    size
+        The side, in pixels.
     beta
         The index of the power spectrum of the logarithm.
     sigma
@@ -66,8 +85,18 @@ def lognormal_image(
     clip
         Pixels are then limited to this many deviations from the mean. None leaves them alone.
     seed
-        Anything that ``numpy.random.default_rng`` takes. One seed gives one pattern for all
-        values of the other parameters but `size`.
+        Anything that ``numpy.random.default_rng`` takes. One seed gives one pattern for all values of the
+        other parameters but `size`.
+
+    Returns
+    -------
+    Array
+        ``[row, column]``.
+
+    Examples
+    --------
+    >>> bool(skyscat.simulate.lognormal_image(32, noise=0, seed=0).min() > 0)
+    True
 
     """
     size = check_count("size", size, 2)
@@ -92,12 +121,32 @@ def lognormal_images(
     *,
     beta: tuple[float, float] = (2.0, 4.0),
     sigma: tuple[float, float] = (0.0, 3.0),
-    seed: Any = None,
+    seed: Seed = None,
 ) -> tuple[Array, Array]:
-    """Simulate a `lognormal_image` for each of `count` uniform draws of `beta` and `sigma`.
+    """Simulate a `lognormal_image` for each of many uniform draws of `beta` and `sigma`.
 
-    Returns ``[image, row, column]``, in single precision, and ``[image, (beta, sigma)]``.
-    A larger `count` with the same `seed` begins with the same images.
+    Parameters
+    ----------
+    count
+        The number of images. A larger one with the same `seed` begins with the same images.
+    size
+        Their side, in pixels.
+    beta, sigma
+        The limits of each.
+    seed
+        Anything that ``numpy.random.default_rng`` takes.
+
+    Returns
+    -------
+    images, truth : Array
+        ``[image, row, column]``, in single precision, and ``[image, (beta, sigma)]``.
+
+    Examples
+    --------
+    >>> images, truth = skyscat.simulate.lognormal_images(5, 16, seed=0)
+    >>> images.shape, truth.shape
+    ((5, 16, 16), (5, 2))
+
     """
     count, size = check_count("count", count, 1), check_count("size", size, 2)
     for name, span, most in (("beta", beta, MOST_SLOPE), ("sigma", sigma, MOST_SIGMA)):

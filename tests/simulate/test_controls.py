@@ -46,3 +46,9 @@ def test_missing_pixels_stay_missing():
 def test_bad_shapes(shape):
     with pytest.raises(InputError):
         white_noise(shape)
+
+
+def test_random_phases_keep_the_variance_of_the_observed_part():
+    images = white_noise((20, 32, 32), seed=0)
+    images[:, :24] = np.nan
+    assert np.nanvar(phase_randomised_image(images, periodic=True, seed=1)) == pytest.approx(1 / 12, rel=0.1)

@@ -1,0 +1,325 @@
+"""The spectra of Gaussian skies: drawing from them, and fitting them to the observed part of a map.
+
+Arrays are ``[channel, pixel]`` and NESTED. A field of spin 2 takes two channels in a row, which are
+Q and U in a map, and E and B in a spectrum.
+
+The fit inverts no mask. It measures the map's power in narrow bands, measures draws in the very same
+way, and corrects the spectra until the two agree. So the mask, the grid's aliasing and the mixing
+of E with B act alike on both sides.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import j0
+
+from skyscat import harmonics, healpix
+from skyscat.arrays import Array
+
+Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator | None
+
+_TAPER = 2.5  # the deviation, in pixels, of the Gaussian that softens a mask's edges
+_RINGS = 6  # of missing pixels that are filled: beyond them the tapered weight is under 1e-8
+_SWEEPS = 4  # of smoothing that filling
+_BAND_SHARE = 0.3  # a band's width over its l, which a power law's curvature allows
+_WIDEST_BAND = 1 / 16  # in units of nside: narrow enough to follow a beam, or a sharp cut in l
+_LEAST_PIXELS = 150  # observed ones, on the coarsest grid whose bands are measured
+_CORNER_RESPONSE = 2.8  # of the Laplacian in power, averaged over what the checkerboard sees
+_DRAWS = (1, 1, 1, 1, 2, 4, 8)  # in each round of the fit; the last ones set its precision
+_CHEAP_NSIDE = 32  # up to here draws cost so little that the fit takes twice as many
+_ROUNDING = 1e-12  # of a covariance's largest eigenvalue: smaller ones count as zero
+
+
+def fields_of(spins: tuple[int, ...]) -> list[slice]:
+    """Give the channels of each field: one for a scalar, and two for spin 2."""
+    fields, start = [], 0
+    while start < len(spins):
+        stop = start + (2 if spins[start] else 1)
+        fields.append(slice(start, stop))
+        start = stop
+    return fields
+
+
+def _analysed(values: Array, spins: tuple[int, ...], lmax: int) -> Array:
+    """Give the harmonic coefficients ``[channel, n]`` of maps ``[channel, pixel]``."""
+    return np.vstack([harmonics.quadrature(values[field].squeeze(), lmax) for field in fields_of(spins)])
+
+
+def _synthesised(alm: Array, spins: tuple[int, ...], nside: int, lmax: int) -> Array:
+    """Undo `_analysed`."""
+    return np.vstack([harmonics.synthesis(alm[field].squeeze(), nside, lmax) for field in fields_of(spins)])
+
+
+def matrix_power(covariances: Array, exponent: float) -> Array:
+    """Raise symmetric matrices to a power, leaving out their zero and negative eigenvalues."""
+    values, vectors = np.linalg.eigh(covariances)
+    kept = values > _ROUNDING * abs(values).max(axis=-1, keepdims=True)
+    powers = np.where(kept, np.where(kept, values, 1) ** exponent, 0)
+    return np.asarray((vectors * powers[..., None, :]) @ vectors.mT)
+
+
+def gains_between(found: Array, wanted: Array) -> Array:
+    """Give the matrices A for which ``A found A.T`` is `wanted`."""
+    return np.asarray(matrix_power(wanted, 0.5) @ matrix_power(found, -0.5))
+
+
+def _interpolated(x: Array, nodes: Array, matrices: Array) -> Array:
+    """Give ``[x, channel, channel]``: linear between the nodes, and constant beyond them."""
+    shares = np.array([np.interp(x, nodes, row) for row in np.eye(len(nodes))])
+    return np.tensordot(shares, matrices, (0, 0))
+
+
+def _log_multipoles(count: int) -> Array:
+    return np.log(np.arange(count) + 0.5)
+
+
+@dataclass(frozen=True)
+class Spectra:
+    """The auto and cross spectra of isotropic Gaussian skies on a grid.
+
+    Attributes
+    ----------
+    power
+        ``[l, channel, channel]``: C_l for l < 3 nside, with the noise in it.
+    noise
+        ``[channel, channel]``: the C_l of the part that is white from pixel to pixel. It stands for
+        all that the grid holds beyond its band limit.
+    spins
+        0 or 2, for each channel.
+
+    """
+
+    power: Array
+    noise: Array
+    spins: tuple[int, ...]
+
+    @property
+    def nside(self) -> int:
+        """The resolution of the draws."""
+        return len(self.power) // 3
+
+    def scaled(self, multipoles: Array, gains: Array) -> "Spectra":
+        """Mix the channels by matrices that are given at some multipoles, and interpolated in log l."""
+        smooth = _interpolated(_log_multipoles(len(self.power)), np.log(multipoles + 0.5), gains)
+        return dataclasses.replace(self, power=smooth @ self.power @ smooth.mT)
+
+    def with_noise(self, noise: Array) -> "Spectra":
+        """Set the noise, as far as it fits under the finest power and favours no direction on the sky."""
+        noise = noise - matrix_power(noise - self.power[-1], 1)
+        isotropic = np.zeros_like(noise)
+        for a in fields_of(self.spins):
+            for b in fields_of(self.spins):
+                if self.spins[a.start] == self.spins[b.start]:
+                    isotropic[a, b] = noise[a, b].diagonal().mean() * np.eye(a.stop - a.start)
+        return dataclasses.replace(self, noise=matrix_power(isotropic, 1))
+
+    def draw(self, random: np.random.Generator, *, fixed_amplitudes: bool = False) -> Array:
+        """Draw ``[channel, pixel]`` of mean zero, in single precision.
+
+        With `fixed_amplitudes`, only the phases of the harmonics are random.
+        """
+        channels, nside, lmax = len(self.spins), self.nside, len(self.power) - 1
+        l = harmonics.degrees(lmax)
+        unit = random.standard_normal((channels, 2 * len(l)), np.float32).view(np.complex64)
+        unit[:, : lmax + 1] = unit[:, : lmax + 1].real * math.sqrt(2)  # m = 0 is real
+        unit /= abs(unit) if fixed_amplitudes else math.sqrt(2)
+
+        # The noise's own large scales are taken out, so that the power there may lie below it.
+        largest = nside // 2
+        signal = self.power - self.noise * (np.arange(lmax + 1) > largest)[:, None, None]
+        roots = matrix_power(signal, 0.5).astype(np.float32)
+        alm = np.stack([(roots[:, channel].T[:, l] * unit).sum(axis=0) for channel in range(channels)])
+        if not self.noise.any():
+            return _synthesised(alm, self.spins, nside, lmax)
+        deviations = (matrix_power(self.noise, 0.5) / healpix.resolution(nside)).astype(np.float32)
+        noise = np.dot(deviations, random.standard_normal((channels, healpix.count(nside)), np.float32))
+        alm[:, l <= largest] -= _analysed(noise, self.spins, largest)
+        return _synthesised(alm, self.spins, nside, lmax) + noise
+
+
+def _summed_down(values: Array) -> Array:
+    """Add up the four children of each coarser pixel."""
+    return np.asarray(values.reshape(*values.shape[:-1], -1, 4) @ np.ones(4, values.dtype))
+
+
+def _softened(values: Array) -> Array:
+    """Smooth by the taper's Gaussian."""
+    nside = healpix.nside_of(len(values))
+    sigma = _TAPER * healpix.resolution(nside)
+    lmax = math.ceil(5 / sigma)
+    l = harmonics.degrees(lmax)
+    beam = np.exp(-0.5 * l * (l + 1.0) * sigma**2).astype(np.float32)
+    alm = harmonics.quadrature(values.astype(np.float32), lmax)
+    return harmonics.synthesis(alm * beam, nside, lmax).clip(0)
+
+
+class _Window:
+    """Prepares one channel for a harmonic transform, such that its mask's edges leak little power.
+
+    The nearest missing pixels are filled smoothly, and the weights are tapered across the edges.
+    """
+
+    def __init__(self, weights: Array) -> None:
+        nside = healpix.nside_of(len(weights))
+        known = np.append(weights > 0, False)  # the last stands for a neighbour that does not exist
+        self.fillings: list[tuple[Array, Array, Array]] = []
+        taper = np.sqrt(weights / weights.max())
+        if taper.min() < 1:
+            taper = _softened(taper) * _softened(known[:-1]) ** 3
+            self._plan_filling(nside, known)
+        # The four neighbours that share a side with a pixel always exist.
+        pixels = np.flatnonzero(known)
+        sides = healpix.neighbours(nside, pixels)[:, ::2]
+        inner = known[sides].all(axis=1)
+        self.pixels = pixels[inner].astype(np.int32)
+        self.sides = sides[inner].T.astype(np.int32, order="C")
+        self.taper = taper[self.pixels] / math.sqrt(np.sum(taper[self.pixels] ** 2) / len(weights))
+        self.sky_fraction = len(weights) / float(np.sum(self.taper**4))
+
+    def _plan_filling(self, nside: int, known: Array) -> None:
+        """List each ring of missing pixels with its neighbours, and mark it as `known`."""
+        front = np.flatnonzero(known)
+        for _ in range(_RINGS):
+            around = healpix.neighbours(nside, front).ravel()
+            front = np.unique(around[(around >= 0) & ~known[around]])
+            neighbours = healpix.neighbours(nside, front)
+            self.fillings.append((front, neighbours, known[neighbours].sum(axis=1, dtype=np.float32)))
+            known[front] = True
+        pixels, neighbours, _ = map(np.concatenate, zip(*self.fillings, strict=True))
+        self.fillings += [(pixels, neighbours, known[neighbours].sum(axis=1, dtype=np.float32))] * _SWEEPS
+
+    def __call__(self, values: Array, *, laplacian: bool) -> Array:
+        """Fill and taper values that are zero where missing, less their local or their overall mean."""
+        filled = np.append(values, np.float32(0))
+        for pixels, neighbours, counts in self.fillings:
+            filled[pixels] = filled[neighbours] @ np.ones(8, np.float32) / counts
+        inner = filled.take(self.pixels)
+        level = filled.take(self.sides).mean(axis=0) if laplacian else np.average(inner, weights=self.taper)
+        tapered = np.zeros_like(values)
+        tapered[self.pixels] = (inner - level) * self.taper
+        return tapered
+
+
+def _checkerboard() -> Array:
+    """Give a filter of unit norm for 16 NESTED pixels, which sees little below the band limit."""
+    third_difference = np.array([1, -3, 3, -1], np.float32) / math.sqrt(20)
+    pixel = np.arange(16)
+    column = (pixel & 1) | (pixel >> 1 & 2)
+    row = (pixel >> 1 & 1) | (pixel >> 2 & 2)
+    return np.asarray(third_difference[row] * third_difference[column])
+
+
+class _Octave:
+    """Measures the bands of one range of l, on the coarsest grid that holds it.
+
+    So the taper is about as wide as the waves that it serves. Taking a Laplacian first keeps larger
+    scales from leaking in, however steep the spectrum. The lowest range has none to fear.
+    """
+
+    def __init__(self, weights: Array, spins: tuple[int, ...], multipoles: range, widest: float) -> None:
+        self.weights, self.spins = weights, spins
+        self.nside, self.lmax = healpix.nside_of(weights.shape[1]), multipoles[-1]
+        self.laplacian = multipoles[0] > 1
+        first = _Window(weights[0])
+        self.windows = [first if np.array_equal(row, weights[0]) else _Window(row) for row in weights]
+        coupling = 2 / math.sqrt(min(window.sky_fraction for window in self.windows))
+        width = max(coupling, min(_BAND_SHARE * multipoles[0], widest))
+        bands = np.array_split(multipoles, max(1, round(len(multipoles) / width)))
+        l = np.arange(self.lmax + 1)
+        modes = np.array([np.isin(l, band) * (2 * l + 1) for band in bands])
+        self.shares = modes / modes.sum(axis=1, keepdims=True)
+        self.multipoles = self.shares @ l
+        waves = self.multipoles * healpix.resolution(self.nside)
+        self.responses = (1 - j0(waves)) ** 2 if self.laplacian else np.ones(len(bands))
+
+    def tapered(self, values: Array) -> Array:
+        """Apply each channel's window."""
+        pairs = zip(self.windows, values, strict=True)
+        return np.stack([window(row, laplacian=self.laplacian) for window, row in pairs])
+
+    def bands(self, tapered: Array) -> Array:
+        """Give ``[band, channel, channel]``: roughly the C_l."""
+        spectra = harmonics.cross_spectra(_analysed(tapered, self.spins, self.lmax), self.lmax)
+        return np.tensordot(self.shares / self.responses[:, None], spectra, 1)
+
+    def beyond(self, tapered: Array) -> Array:
+        """Give ``[channel, channel]``: roughly the C_l of white noise, from beyond the band limit."""
+        finest = (tapered.reshape(len(tapered), -1, 16) @ _checkerboard()).astype(float)
+        response = _CORNER_RESPONSE if self.laplacian else 1
+        return finest @ finest.T / finest.shape[1] * healpix.resolution(self.nside) ** 2 / response
+
+
+class _Bands:
+    """Measures the power of masked maps in narrow bands of l, and beyond the band limit."""
+
+    def __init__(self, weights: Array, spins: tuple[int, ...]) -> None:
+        self.nside = nside = healpix.nside_of(weights.shape[1])
+        self.spins, self.octaves, stop = spins, list[_Octave](), 3 * nside
+        while stop > 1:
+            coarser = _summed_down(weights)
+            last = np.count_nonzero(coarser, axis=1).min() < _LEAST_PIXELS
+            start = 1 if last else healpix.nside_of(weights.shape[1])
+            self.octaves.append(_Octave(weights, spins, range(start, stop), _WIDEST_BAND * nside))
+            weights, stop = coarser, start
+        self.multipoles = np.concatenate([octave.multipoles for octave in self.octaves[::-1]])
+
+    def __call__(self, values: Array) -> Array:
+        """Give ``[band + 1, channel, channel]``: the bands from the lowest, and then the white noise."""
+        found: list[Array] = []
+        sums = values * self.octaves[0].weights
+        for octave in self.octaves:
+            means = np.divide(sums, octave.weights, out=np.zeros_like(sums), where=octave.weights > 0)
+            tapered = octave.tapered(means)
+            found = [octave.bands(tapered), *(found or [octave.beyond(tapered)[None]])]
+            sums = _summed_down(sums)
+        return np.concatenate(found)
+
+
+def _first_guess(bands: _Bands, measured: Array) -> Spectra:
+    """Join the measured bands by power laws, and their correlations by straight lines."""
+    log_l, nodes = _log_multipoles(3 * bands.nside), np.log(bands.multipoles + 0.5)
+    deviations = np.sqrt(measured[:-1].diagonal(axis1=1, axis2=2)).clip(_ROUNDING)
+    correlations = measured[:-1] / (deviations[:, :, None] * deviations[:, None])
+    smooth = np.exp(_interpolated(log_l, nodes, np.log(deviations)))
+    smooth[0] = 0
+    smooth[1] *= np.equal(bands.spins, 0)
+    power = _interpolated(log_l, nodes, correlations) * smooth[:, :, None] * smooth[:, None]
+    return Spectra(power, np.zeros(power.shape[1:]), bands.spins)
+
+
+def fit_spectra(
+    values: Array, weights: Array, spins: tuple[int, ...], random: np.random.Generator
+) -> Spectra:
+    """Fit the spectra of the observed part of some maps.
+
+    Parameters
+    ----------
+    values
+        ``[channel, pixel]``, of mean zero and a deviation near one. No value of zero weight is read.
+    weights
+        ``[channel, pixel]``.
+    spins
+        0 or 2, for each channel.
+    random
+        For the draws that the fit makes.
+
+    Returns
+    -------
+    Spectra
+        Those of full skies, whose bands under the same weights are the maps' own.
+
+    """
+    bands = _Bands(weights.astype(np.float32), spins)
+    observed = bands(np.where(weights > 0, values, 0).astype(np.float32))
+    spectra = _first_guess(bands, observed)
+    for count in _DRAWS:
+        count *= 2 if bands.nside <= _CHEAP_NSIDE else 1
+        drawn = np.mean([bands(spectra.draw(random)) for _ in range(count)], axis=0)
+        gains = gains_between(drawn[:-1], observed[:-1])
+        # The checkerboard also sees the last bands, whose correction is counted first.
+        expected = spectra.noise + gains[-1] @ (drawn[-1] - spectra.noise) @ gains[-1].T
+        spectra = spectra.scaled(bands.multipoles, gains).with_noise(spectra.noise + observed[-1] - expected)
+    return spectra
