@@ -2,7 +2,12 @@
 
 import lazy_loader
 
+from skyscat import parallel
+
 __version__ = "0.1.0"
 
 # The names of __init__.pyi are imported on first use, so a program pays only for the libraries it needs.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+# A rank may fail before its first call to skyscat.
+parallel.end_job_on_error()

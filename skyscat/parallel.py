@@ -1,52 +1,123 @@
 """Threads and MPI ranks. This is the only module that imports mpi4py.
 
-MPI starts only under a launcher of several ranks, or if the program has started it. Ranks
+MPI starts only under a launcher that offers it, or if the program has started it. Ranks
 exchange plain buffers.
 """
 
 import atexit
+import contextlib
 import functools
+import logging
 import multiprocessing
 import os
+import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from skyscat import launcher
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 
-_SIZE = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_RANK = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
-_RANKS_ON_NODE = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
-_THREADS = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK")
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+MESSAGE_BYTES = 2**30  # Open MPI counts the bytes of an exchange in a signed 32-bit number
+GRACE_SECONDS = 10  # that a rank which has failed waits to learn whether the others have too
+_ALONE = "set SKYSCAT_MPI=0 if each process has a job of its own"
 
 
-def _setting(names: tuple[str, ...], default: int) -> int:
-    """Read the leading number of the first of these environment variables that has one."""
-    for name in names:
-        digits = os.environ.get(name, "").replace("(", ",").split(",")[0]
-        if digits.isdigit():
-            return int(digits)
-    return default
+@dataclass
+class _Place:
+    """What this process has learnt since it was launched."""
+
+    world: "World | None" = None
+    local_rank: int | None = None
+    local_size: int | None = None
+    workers: int = 1
+
+
+_place = _Place()
 
 
 def launched_rank() -> int:
-    """Give this process's rank as its launcher states it, without starting MPI."""
-    return _setting(_RANK, 0)
+    """Give this process's rank in its MPI job, without starting MPI. A process that works alone is 0."""
+    if _place.world:
+        return _place.world.rank
+    launch = launcher.launch()
+    return launch.rank if launch.mpi else 0
 
 
 def launched_size() -> int:
-    """Give the number of ranks as the launcher states it, without starting MPI."""
-    return _setting(_SIZE, 1)
+    """Give the number of ranks without starting MPI. If the launcher states none, it is taken for 2."""
+    if _place.world:
+        return _place.world.size
+    launch = launcher.launch()
+    return (launch.size or 2) if launch.mpi else 1
+
+
+def local_rank() -> int:
+    """Give this process's place among those of its job on this node."""
+    launch = launcher.launch()
+    known = (rank for rank in (_place.local_rank, launch.local_rank) if rank is not None)
+    return next(known, launch.rank)
+
+
+def _local_size() -> int:
+    return _place.local_size or launcher.launch().local_size or 1
+
+
+def neighbours() -> int:
+    """Count the processes that share this node's memory in this job, this one included."""
+    return _local_size() * _place.workers
+
+
+def become_worker(workers: int) -> None:
+    """Keep to an equal share of the threads and memory of the process that forked `workers` like this."""
+    _place.workers = workers
 
 
 def thread_count() -> int:
     """Count the threads to use: as the environment says, or this rank's share of the cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return _setting(_THREADS, 0) or max(cores // max(_setting(_RANKS_ON_NODE, 1), 1), 1)
+    threads = launcher.number("NUMBA_NUM_THREADS", "OMP_NUM_THREADS") or launcher.core_share(_local_size())
+    return max(threads // _place.workers, 1)
+
+
+@functools.cache
+def _pool(process: int, size: int) -> ThreadPoolExecutor:
+    """Keep a pool for each process: a forked child inherits no threads."""
+    return ThreadPoolExecutor(size, thread_name_prefix="skyscat", initializer=use_own_cores)
+
+
+def use_own_cores() -> None:
+    """Free the calling thread from the one core to which OpenMP may have pinned its parent."""
+    if hasattr(os, "sched_setaffinity"):
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, launcher.own_cores())
+
+
+def on_threads(work: Callable[[], object], count: int) -> None:
+    """Call `work` on this thread, and on up to ``count - 1`` others that are free before it returns.
+
+    So `work` must take its jobs from a common stock, until none is left.
+    """
+    helpers: list[Future[object]] = []
+    with contextlib.suppress(RuntimeError):  # the pool closes when the main thread ends
+        if count > 1:
+            pool = _pool(os.getpid(), max(thread_count() - 1, 1))
+            helpers.extend(pool.submit(work) for _ in range(count - 1))
+    try:
+        work()
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
 
 
 class World:
@@ -55,7 +126,7 @@ class World:
     Every rank must make the same calls in the same order.
     """
 
-    def __init__(self, communicator: Any = None) -> None:
+    def __init__(self, communicator: "MPI.Intracomm | None" = None) -> None:
         self._ranks = communicator
         self.rank: int = communicator.Get_rank() if communicator else 0
         self.size: int = communicator.Get_size() if communicator else 1
@@ -65,35 +136,63 @@ class World:
         total = np.array(array, np.float64, order="C")
         if self._ranks:
             if self._count_leaving(False):
-                raise RuntimeError("another rank has ended before the job did")
+                self._ranks.Barrier()  # until the rank that is leaving has said why, and ended the job
             self._ranks.Allreduce(total.copy(), total)
         return total
 
-    def leave(self) -> None:
-        """Wait for the other ranks to end too, and end the job if they still count on this one."""
-        if self._count_leaving(True) < self.size:
-            advice = "every rank must call fit and classify, unless mpi=False"
-            sys.stderr.write(f"skyscat: error: rank {self.rank} ended while others needed it; {advice}\n")
-            self.abort(1)
+    def leave(self, error: str = "") -> None:
+        """Wait for the other ranks to end too, and end the job if they still count on this one.
 
-    def _count_leaving(self, leaving: bool) -> int:
-        """Every exchange starts with this one, so that a rank which exits meets the others in it."""
-        count = np.zeros(1)
-        self._ranks.Allreduce(np.array([float(leaving)]), count)
+        An `error` goes to standard error: once, if several ranks end with the same.
+        """
+        if self._ranks and self._count_leaving(True, GRACE_SECONDS if error else None) < self.size:
+            advice = "every rank must call fit and classify, unless mpi=False"
+            early = f"skyscat: error: rank {self.rank} ended while others needed it; {advice}"
+            sys.stderr.write(f"{error or early}\n")
+            self.abort(1)
+        errors = self.gather(error.encode(errors="replace"))
+        if error and errors.index(errors[self.rank]) == self.rank:
+            sys.stderr.write(f"{error}\n")
+            sys.stderr.flush()
+        self.sum(np.zeros(1))  # a launcher may end all ranks as soon as one has exited
+
+    def _count_leaving(self, leaving: bool, patience: float | None = None) -> int:
+        """Every exchange starts with this one, so that a rank which exits meets the others in it.
+
+        Gives 0 if some have not come after `patience` seconds.
+        """
+        assert self._ranks
+        mine, count = np.array([float(leaving)]), np.zeros(1)
+        request = self._ranks.Iallreduce(mine, count)
+        if patience is None:
+            request.Wait()
+            return int(count[0])
+        deadline = time.monotonic() + patience
+        while not request.Test():
+            if time.monotonic() > deadline:
+                return 0
+            time.sleep(0.001)
         return int(count[0])
 
     def gather(self, data: bytes, *, everywhere: bool = True) -> list[bytes]:
-        """Give the `data` of each rank to all, or to rank 0 alone."""
+        """Give the `data` of each rank, of any length, to all or to rank 0 alone."""
         if not self._ranks:
             return [data]
         sizes = self.sum(np.where(np.arange(self.size) == self.rank, len(data), 0)).astype(int)
-        mine, receives = np.frombuffer(data, np.uint8), everywhere or self.rank == 0
-        joined = np.empty(sizes.sum() if receives else 0, np.uint8)
-        if everywhere:
-            self._ranks.Allgatherv(mine, (joined, sizes))
-        else:
-            self._ranks.Gatherv(mine, (joined, sizes) if receives else None)
-        return [part.tobytes() for part in np.split(joined, sizes.cumsum()[:-1])] if receives else []
+        receives = everywhere or self.rank == 0
+        step = max(MESSAGE_BYTES // self.size, 1)
+        parts: list[list[bytes]] = [[] for _ in range(self.size)]
+        for start in range(0, sizes.max(), step):
+            counts = (sizes - start).clip(0, step)
+            mine = np.frombuffer(data, np.uint8)[start : start + step]
+            joined = np.empty(counts.sum() if receives else 0, np.uint8)
+            if everywhere:
+                self._ranks.Allgatherv(mine, (joined, counts))
+            else:
+                self._ranks.Gatherv(mine, (joined, counts) if receives else None)
+            for part, piece in zip(parts, np.split(joined, counts.cumsum()[:-1]), strict=True):
+                part.append(piece.tobytes())
+        return [b"".join(parts.pop(0)) for _ in range(self.size)] if receives else []
 
     def share(self, count: int) -> Iterator[int]:
         """Yield this rank's share of ``range(count)``, until a rank fails inside `together`."""
@@ -103,7 +202,7 @@ class World:
                 return
             yield index
 
-    @contextmanager
+    @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Raise on every rank if any raises inside. No collective call may come inside."""
         if not self._ranks:
@@ -130,7 +229,8 @@ class World:
     def agree(self, digest: str, what: str) -> None:
         """Refuse to go on if the ranks were given different work."""
         if len(set(self.gather(digest.encode()))) > 1:
-            raise InputError(f"the ranks were given different {what}; give all the same, or set mpi=False")
+            advice = f"give all the same, or {_ALONE} (in Python, mpi=False)"
+            raise InputError(f"the ranks were given different {what}; {advice}")
 
     def abort(self, status: int) -> None:
         """End every rank at once. Alone, do nothing."""
@@ -149,37 +249,89 @@ def world() -> World:
         If the launcher started several ranks that MPI cannot join.
 
     """
-    wanted = launched_size() > 1 or "mpi4py.MPI" in sys.modules
-    return _joined() if wanted and multiprocessing.parent_process() is None else World()
+    if multiprocessing.parent_process() is not None:
+        return World()
+    if _place.world is None:
+        launch = launcher.launch()
+        if launch.mpi and launch.size != 1:
+            _place.world = _join(launch)
+        elif _started() and launcher.number("SKYSCAT_MPI") != 0:
+            _place.world = _join(launcher.Launch())
+        else:
+            _remark_on_task_farm(launch)
+    return _place.world or World()
+
+
+def finish(error: str = "") -> None:
+    """End a command on every rank, and write its `error`, if any, once. This never starts MPI."""
+    (_place.world or World()).leave(error)
 
 
 @functools.cache
-def _joined() -> World:
-    launched = launched_size()
+def _remark_on_task_farm(launch: launcher.Launch) -> None:
+    """Speak up once for a step whose tasks may have been meant to share one job."""
+    if (launch.size or 1) > 1 and launch.rank == 0 and launcher.number("SKYSCAT_MPI") is None:
+        logging.getLogger("skyscat").warning(
+            f"skyscat: this step offers no MPI, so each of its {launch.size} tasks works alone; "
+            f"choose an MPI plugin for srun to share one job, or {_ALONE}"
+        )
+
+
+def _started() -> ModuleType | None:
+    """Give mpi4py's module, if MPI is running."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+def _join(launch: launcher.Launch) -> World:
+    """Start MPI if need be, and check that it sees the ranks that were launched."""
+    started_as = f"started as {launch.size} ranks" if launch.size else f"started as rank {launch.rank}"
+    advice = f"set MPI4PY_LIBMPI to the path of the launcher's own libmpi, or {_ALONE}"
     try:
+        import mpi4py
+
+        mpi4py.rc.initialize = False  # the library is looked at first
+        mpi4py.rc.finalize = True
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        advice = "load your cluster's MPI, or install skyscat[mpich]"
-        raise InputError(f"started as {launched} ranks, but no MPI library loads; {advice}") from error
-    size = MPI.COMM_WORLD.Get_size() if MPI.Is_initialized() else 1
-    if size < launched:
-        raise InputError(
-            f"started as {launched} ranks, but MPI sees {size}: "
-            f"the launcher is not that of the MPI library in use ({MPI.get_vendor()[0]})"
-        )
+        advice = f"load your cluster's MPI, install skyscat[mpich], or {advice}"
+        raise InputError(f"{started_as}, but no MPI library loads; {advice}") from error
+    if not MPI.Is_initialized():
+        if launch.pmix and "pypi.org/p/mpich" in MPI.Get_library_version():  # which would abort
+            raise InputError(f"{started_as}, but the mpich extra cannot join this launcher; {advice}")
+        MPI.Init_thread()
+    size = MPI.COMM_WORLD.Get_size()
+    if size < (launch.size or launch.rank + 1):
+        cause = f"the launcher is not that of the MPI library in use ({MPI.get_vendor()[0]})"
+        raise InputError(f"{started_as}, but MPI sees {size}: {cause}; {advice}")
     if size == 1:
         return World()
-    ranks, report = World(MPI.COMM_WORLD.Dup()), sys.excepthook
-
-    def report_and_abort(*failure: Any) -> None:
-        report(*failure)
-        ranks.abort(1)  # or the other ranks would wait for this one for ever
-
-    sys.excepthook = report_and_abort
+    node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+    _place.local_rank = node.Get_rank()
+    _place.local_size = node.Get_size()
+    node.Free()
+    ranks = World(MPI.COMM_WORLD.Dup())
 
     @atexit.register
-    def leave() -> None:  # sys.exit passes the hook by
-        if not MPI.Is_finalized():
+    def leave() -> None:  # sys.exit passes the hook for errors by
+        if _started():
             ranks.leave()
 
     return ranks
+
+
+def end_job_on_error() -> None:
+    """Make an uncaught error end all ranks, which would otherwise wait for this one for ever."""
+    report = sys.excepthook
+
+    def report_and_end(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        report(kind, error, trace)
+        if mpi := _started():
+            if mpi.COMM_WORLD.Get_size() > 1:
+                World(mpi.COMM_WORLD).abort(1)
+        elif launched_size() > 1:  # before MPI has started, Hydra heeds a signal but no exit status
+            sys.stdout.flush()
+            sys.stderr.flush()
+            signal.raise_signal(signal.SIGTERM)
+
+    sys.excepthook = report_and_end

@@ -16,13 +16,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
-WIDE_REGISTERS = bool(binding.get_host_cpu_features().get("avx512f"))  # and 32 of them, not 16
+# The processor that Numba compiles for: this one, unless NUMBA_CPU_FEATURES describes another.
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+WIDE_REGISTERS = "+avx512f" in _FEATURES.split(",")  # and 32 of them, not 16
 
 _FUSABLE = ("contract",)
 _intrinsic: Callable[[Callable[..., Any]], Any] = intrinsic(prefer_literal=True)

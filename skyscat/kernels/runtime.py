@@ -11,21 +11,20 @@ import contextlib
 import functools
 import hashlib
 import logging
-import os
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from skyscat import __version__
 from skyscat.arrays import Array
-from skyscat.parallel import launched_rank, thread_count
+from skyscat.parallel import launched_rank, on_threads, thread_count
 
 # Waking a thread takes about as long as this many vector operations.
 _WORK_PER_THREAD = 200_000
@@ -87,7 +86,10 @@ class _SharedCache(FunctionCache):
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        found = super().load_overload(sig, target_context)
+        # Numba's own method first imports all that its compiler knows, which takes longer than a
+        # small transform. Compiled code needs only the allocator.
+        rtsys.initialize(target_context)
+        found = self._load_overload(sig, target_context)
         if found is None:
             _announce()
         return found
@@ -140,21 +142,11 @@ def jobs(counter: Array, count: int) -> Iterator[int]:
             job = start + _next_job(counter, share * stride)
 
 
-@functools.cache
-def _pool(process: int, size: int) -> ThreadPoolExecutor:
-    """Keep a pool for each process: a forked child inherits no threads."""
-    return ThreadPoolExecutor(size, thread_name_prefix="skyscat")
-
-
 def run(function: Callable[..., None], *args: Any, work: int) -> None:
     """Call ``function(counter, *args)`` on as many threads as `work` vector operations repay."""
     limit = thread_count() if work >= 2 * _WORK_PER_THREAD else 1
     counter = np.zeros((min(limit, work // _WORK_PER_THREAD) or 1, 16), np.int64)  # a cache line each
-    others = [_pool(os.getpid(), limit - 1).submit(function, counter, *args) for _ in range(len(counter) - 1)]
-    function(counter, *args)
-    for future in others:
-        if not future.cancel():
-            future.result()
+    on_threads(functools.partial(function, counter, *args), len(counter))
 
 
 def frozen(array: Array) -> Array:
