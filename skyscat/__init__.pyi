@@ -19,8 +19,8 @@ from .io.maps import read_mask as read_mask
 from .io.maps import write_map as write_map
 from .io.skymap import SkyMap as SkyMap
 from .learn.classifier import SkyClassifier as SkyClassifier
-from .learn.lda import LDA as LDA
-from .learn.regression import Regressor as Regressor
+from .learn.estimators import LDA as LDA
+from .learn.estimators import Regressor as Regressor
 from .learn.regressor import SkyRegressor as SkyRegressor
 from .loading import load as load
 from .masks import disc_mask as disc_mask

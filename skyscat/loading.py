@@ -11,8 +11,8 @@ from skyscat.io.netcdf import read_dataset
 _READERS = {
     "scattering covariances": "covariance.storage",
     "baseline statistics": "baselines.storage",
-    "classifier": "learn.storage",
-    "regressor": "learn.regress_storage",
+    "classifier": "learn.classifier",
+    "regressor": "learn.regressor",
 }
 
 

@@ -127,13 +127,13 @@ class CNN(Estimator):
 
     def fit(
         self,
-        images: Any,
-        labels: Any,
+        X: Any,
+        y: Any,
         *,
         validation: tuple[Any, Any] | None = None,
         progress: Callable[[int, Array], None] | None = None,
     ) -> Self:
-        """Train on ``[image, row, column]``, with the labels ``[image]`` or ``[image, target]``.
+        """Train on the images `X` ``[image, row, column]``, for `y` ``[image]`` or ``[image, target]``.
 
         With `validation`, other images and their labels, the epoch that does best on them is kept,
         and `progress` is given each epoch's number and rms errors.
@@ -142,8 +142,8 @@ class CNN(Estimator):
             check_count(name, getattr(self, name), 1)
         if not 0 < self.learning_rate < np.inf:
             raise InputError(f"learning_rate must be positive, not {self.learning_rate}")
-        x = _standardised(images)
-        y = _targets(labels, len(x))
+        x = _standardised(X)
+        y = _targets(y, len(x))
         if not np.ptp(y, axis=0).all():
             raise InputError("a label is the same for every image")
         self.shape_, self.level_, self.scale_ = tuple(x.shape[2:]), y.mean(axis=0), y.std(axis=0)
@@ -196,10 +196,16 @@ class CNN(Estimator):
             found = torch.cat([self._forward(batch).cpu() for batch in x.split(self.batch_size)]).numpy()
         return np.asarray(self.level_ + self.scale_ * found.reshape(len(x), *self.level_.shape))
 
-    def predict(self, images: Any) -> Array:
+    def predict(self, X: Any) -> Array:
         """Give ``[image]`` or ``[image, target]``, as the labels were."""
         self._check_fitted()
-        return self._apply(_standardised(images, self.shape_))
+        return self._apply(_standardised(X, self.shape_))
+
+    def score(self, X: Any, y: Any) -> float:
+        """Give R², averaged over the targets."""
+        from sklearn.metrics import r2_score
+
+        return float(r2_score(y, self.predict(X)))
 
     def __sklearn_tags__(self) -> Any:
         from sklearn import utils

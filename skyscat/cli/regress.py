@@ -52,8 +52,8 @@ def regress(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Learn numeric labels with error bars. A label may be several numbers, between spaces."""
-    from skyscat.learn.regression import CENTRES
     from skyscat.learn.regressor import SkyRegressor
+    from skyscat.learn.ridge import CENTRES
     from skyscat.observing import MapFile
 
     world = parallel.world()
@@ -109,7 +109,7 @@ def _labels(rows: Catalog) -> "Array":
     """Read each label's numbers, and refuse a catalogue from which nothing can be learnt."""
     import numpy as np
 
-    from skyscat.learn.regress_training import assign_folds, label_span
+    from skyscat.learn.folds import folds_by_value, label_span
 
     table: list[list[float]] = []
     for path, label in zip(rows.paths, rows.labels, strict=True):
@@ -127,7 +127,7 @@ def _labels(rows: Catalog) -> "Array":
                 f"the label of {path} has {len(numbers)} numbers, and the first has {len(table[0])}"
             )
     labels = np.array(table)
-    assign_folds(labels, np.array(o.groups_of(rows)))
+    folds_by_value(labels, np.array(o.groups_of(rows)))
     label_span(labels)
     return labels if labels.shape[1] > 1 else labels[:, 0]
 

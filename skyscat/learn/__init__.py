@@ -1,1 +1,1 @@
-"""Classifying skies."""
+"""Learning classes and numbers from skies."""

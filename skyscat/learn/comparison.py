@@ -12,10 +12,12 @@ from skyscat.arrays import Array
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.descriptors import DESCRIPTORS, FIELDS, descriptor_names, make_descriptor, parameter_names
 from skyscat.errors import InputError, TooLargeError, check_choice
+from skyscat.learn import folds
+from skyscat.learn.calibration import HeldOut, Options
+from skyscat.learn.classifier import classification_of
 from skyscat.learn.describing import Survey, as_masking, first_sky, on_grid_of
-from skyscat.learn.fitting import Fitting
 from skyscat.learn.panel import Panel, table_for
-from skyscat.learn.training import HeldOut, Options, groups_per_class, numbered
+from skyscat.learn.training import Measuring
 from skyscat.observing import Treatment
 from skyscat.work import Result, Runner, digest
 
@@ -143,9 +145,9 @@ def compare(
     ScatCov("healpix" if geometry == "healpix" else "2d").settings(cells=cells)
     shared, panel = (as_masking(mask, nest, geometry),), Panel(geometry, descriptors, {})
     survey = Survey(list(maps), shared, masks, nest, panel, cells, treatment or Treatment())
-    classes, index = numbered(labels, len(maps), "labels")
-    group = np.arange(len(maps)) if groups is None else numbered(groups, len(maps), "groups")[1]
-    if groups_per_class(index, group).min() < 2:
+    classes, index = folds.class_numbers(labels, len(maps))
+    group = folds.group_numbers(groups, len(maps))
+    if folds.groups_per_class(index, group).min() < 2:
         raise InputError(_ONE_GROUP)
     choices = index, group, options, cells, survey.treatment, panel.get_params()
     world.agree(digest(survey.signature(), *choices), "maps or settings")
@@ -160,21 +162,27 @@ def compare(
     def watch(position: int, result: Result) -> None:
         seconds[position] = result["seconds"]
 
-    fitting = Fitting(
-        survey, classes, index, group, panel.table, 0, float(bool(cells)), options, runner, world, watch
-    )
-    fits, scores = fitting.each(list(panel.parts())), []
-    times = np.median(np.delete(world.sum(seconds), list(runner.skipped), axis=0), axis=0)
-    for (name, descriptor), fit, time in zip(panel.descriptors.items(), fits, times.tolist(), strict=True):
-        if fit.model.held_out is None:
-            raise InputError(f"without copies, skipped maps and masked cells, {_ONE_GROUP}")
-        sees = _view(geometry, descriptor.geometry)
-        scores.append(Score(name, sees, descriptor, int(fit.columns.sum()), time, fit.model.held_out))
+    strata = folds.Strata.of_classes(classes, index)
+    measuring = Measuring(survey, strata, panel.table, float(bool(cells)), runner, world, watch)
+    scores = []
+    with measuring.training_set() as found:
+        times = np.median(world.sum(seconds)[found.used], axis=0).tolist()
+        for (name, descriptor), (run, table), time in zip(
+            panel.descriptors.items(), panel.parts(), times, strict=True
+        ):
+            selection = found.select(table, run=run)
+            model = classification_of(
+                found, selection, classes=classes, labels=index, groups=group, options=options
+            )
+            if model.held_out is None:
+                raise InputError(f"without copies, skipped maps and masked cells, {_ONE_GROUP}")
+            sees = _view(geometry, descriptor.geometry)
+            scores.append(Score(name, sees, descriptor, len(selection.core), time, model.held_out))
     scores.sort(key=lambda score: -score.held_out.accuracy)
-    inputs = {"maps": fits[0].records, **masking, **dataclasses.asdict(survey.treatment), "cells": cells}
+    inputs = {"maps": found.records, **masking, **dataclasses.asdict(survey.treatment), "cells": cells}
     inputs |= {"method": method, "pca": pca, "descriptors": {s.name: repr(s.descriptor) for s in scores}}
     inputs["skipped"] = list(runner.skipped.values())
-    return Comparison(classes, scores, left_out, cells, fits[0].evened, inputs)
+    return Comparison(classes, scores, left_out, cells, found.evened, inputs)
 
 
 def _panel(descriptors: Mapping[str, Any], survey: Survey) -> tuple[Panel, dict[str, str]]:

@@ -1,31 +1,17 @@
 """A Gaussian for each class: likelihoods, probabilities, and distances from the classes."""
 
-import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from skyscat.arrays import Array
 
 METHODS = ("lda", "qda")
 VIEWS = 2
-UNLIKE = 3.0  # deviations of the log distance beyond which a sample is unlike a class
 
 _ROUNDING = 1e-12
 _RIDGE = 1e-3  # of the pooled variance: keeps the covariance of a small class invertible
-
-_blas = functools.cache(ThreadpoolController)
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Keep the BLAS to one thread: these matrices are small, and ranks share the cores."""
-    with _blas().limit(limits=1, user_api="blas"):
-        yield
 
 
 class Scores(NamedTuple):
@@ -38,6 +24,16 @@ class Scores(NamedTuple):
     likelihood: Array
     linear: Array
     distance: Array
+
+    def on_plane(self, positions: Array) -> Array:
+        """Give ``[row, 2]``: the first two LDA axes or, with two classes, the one and the log distance.
+
+        `positions` are the class means on those axes. Scores are comparable between the models of
+        different folds where axes are not, and are linear in the coordinates.
+        """
+        to_axes = np.linalg.pinv(positions - positions.mean(axis=0), 1e-8).T
+        coordinates = (self.linear + (positions**2).sum(axis=1) / 2) @ to_axes
+        return np.asarray(np.c_[coordinates, self.distance[..., 0].min(axis=1)][:, :2])
 
 
 class _Factors(NamedTuple):

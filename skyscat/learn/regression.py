@@ -1,111 +1,282 @@
-"""Regression with error bars, as a scikit-learn estimator of feature arrays."""
+"""Fitting a regression to a dataset, with error bars and scores from its misses on held-out groups."""
 
-from typing import Any, Self
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.estimator import Estimator
-from skyscat.learn.lda import feature_matrix
-from skyscat.learn.regress_training import Options, Verdict, numeric, train
-from skyscat.learn.samples import Block
-from skyscat.learn.training import numbered
-from skyscat.parallel import World
+from skyscat.learn.dataset import Dataset, class_moments, drawn, one_blas_thread, shrunk
+from skyscat.learn.folds import label_span
+from skyscat.learn.ridge import Basis, Options, Reading, Surface, fit_surfaces, read
 
-CENTRES = 800
+SHOWN_POINTS = 1500
+MOST_MISSES = 100_000  # held-out rows that every rank keeps, for the error bars
 
-_ROWS = 4096
-
-
-class RegressingEstimator(Estimator):
-    """An estimator that scikit-learn takes for a regressor of one or several targets."""
-
-    def __sklearn_tags__(self) -> Any:
-        from sklearn import utils
-
-        return utils.Tags(
-            estimator_type="regressor",
-            target_tags=utils.TargetTags(required=True, multi_output=True),
-            regressor_tags=utils.RegressorTags(),
-            input_tags=utils.InputTags(allow_nan=True),
-        )
+_PRIOR = 0.3  # the deviation expected of each term of the log variance, before any miss is seen
+_LEAST_VARIANCE = 1e-16  # of the labels' own
 
 
-class Regressor(RegressingEstimator):
-    """Kernel ridge regression that learns which directions of the features matter.
+class Misses(NamedTuple):
+    """Held-out rows. Labels and readings are ``[row, target]``, in units of the labels' deviation."""
 
-    Its settings and its error bars come from held-out groups. A NaN feature of a sample is
-    integrated out, which widens that sample's error bar.
+    truth: Array
+    reading: Reading
+    exposure: Array
+    group: Array
+    fold: Array
 
-    Parameters
-    ----------
-    centres
-        The most Gaussian bumps to add to a linear fit, if they improve it. 0 keeps it linear.
-    penalty
-        The ridge's. Default: the best on held-out groups, for each target.
+    def where(self, chosen: Array) -> "Misses":
+        """Keep some rows."""
+        reading = Reading(*(column[chosen] for column in self.reading))
+        return Misses(self.truth[chosen], reading, *(column[chosen] for column in self[2:]))
+
+
+def _cues(reading: Reading, exposure: Array) -> Array:
+    """Give what the size of an error may depend on: the estimates, the distance and the sky."""
+    return np.c_[reading.values, reading.distance + np.log(exposure), np.log(exposure)]
+
+
+def _terms(cues: Array, span: Array) -> Array:
+    """Give 1, each cue, and its square and cube. A cue is held to its `span`, then scaled by it."""
+    low, high = span
+    u = (2 * cues.clip(low, high) - low - high) / (high - low).clip(0.1)
+    return np.c_[np.ones(len(u)), 2 * u, 3 * u**2 - 1, 2.5 * u**3 - 1.5 * u]
+
+
+class Spread(NamedTuple):
+    """The variance of an estimate: ``exp(polynomial of its cues) / exposure``, plus its doubt.
+
+    `span` is ``[(low, high), cue]``, and `weights` is ``[term, target]``.
+    """
+
+    span: Array
+    weights: Array
+
+    def __call__(self, reading: Reading, exposure: Array) -> Array:
+        """Give the standard errors ``[row, target]``."""
+        variance = np.exp(_terms(_cues(reading, exposure), self.span) @ self.weights) / exposure[:, None]
+        return np.asarray(np.sqrt(variance + reading.doubt))
+
+
+def independent(squares: Array, groups: Array) -> Array:
+    """Count, for each column, the independent Gaussian misses whose mean square would be as sure."""
+    _, index, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    sums = np.zeros((len(sizes), squares.shape[1]))
+    np.add.at(sums, index, squares / squares.mean(axis=0) - 1)
+    variance = (sums**2).sum(axis=0) / len(squares) ** 2 * len(sizes) / max(len(sizes) - 1, 1)
+    return np.asarray((2 / variance.clip(1e-12)).clip(len(sizes), len(squares)))
+
+
+def fit_spread(misses: Misses) -> Spread:
+    """Fit the variances by Gaussian likelihood. Few misses give nearly equal, and wider, error bars."""
+    from sklearn.linear_model import GammaRegressor
+
+    complete = misses.reading.doubt.max(axis=1) == 0
+    misses = misses.where(complete) if complete.any() else misses
+    cues = _cues(misses.reading, misses.exposure)
+    span = np.quantile(cues, [0.005, 0.995], axis=0)
+    squares = (misses.reading.values - misses.truth) ** 2 * misses.exposure[:, None] + _LEAST_VARIANCE
+    terms, weights = _terms(cues, span)[:, 1:], []
+    for square, count in zip(squares.T, independent(squares, misses.group), strict=True):
+        fit = GammaRegressor(alpha=2 / (_PRIOR**2 * count), solver="newton-cholesky", tol=1e-8)
+        fit.fit(terms, square)
+        # Student's t: two error bars must hold 95%, although their own length is uncertain. Folds share
+        # their training rows, so a held-out miss is worth about half of an independent one.
+        widening = special.stdtrit(max(count / 2, 2), special.ndtr(2)) / 2
+        weights.append(np.r_[fit.intercept_ + 2 * np.log(widening), fit.coef_])
+    return Spread(span, np.transpose(weights))
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOutErrors:
+    """How a regression did on groups that it was not trained on. The last axis is the target.
 
     Attributes
     ----------
-    held_out_
-        The `HeldOutErrors`.
+    rms, bias
+        Of the estimates less the labels.
+    interval
+        ``[(low, high), target]``: a 95% interval for `rms`, which allows for a group's likeness.
+    chance
+        The rms error of always giving the mean label.
+    coverage
+        ``[(1, 2), target]``: the share of labels within one and two error bars; ideally 68% and 95%.
+    points
+        ``[point, (label, estimate, error), target]``: some of the samples, for a plot.
+    samples, groups, folds
+        How many were scored.
 
     """
 
-    def __init__(self, *, centres: int = CENTRES, penalty: float | None = None) -> None:
-        self.centres = centres
-        self.penalty = penalty
+    rms: Array
+    bias: Array
+    interval: Array
+    chance: Array
+    coverage: Array
+    points: Array
+    samples: int
+    groups: int
+    folds: int
 
-    def fit(self, features: Any, labels: Any, groups: Any = None) -> Self:
-        """Fit ``[sample, feature]`` to ``[sample]`` or ``[sample, target]``.
+    def summaries(self) -> list[str]:
+        """Give the scores of each target in a line."""
+        columns = zip(self.rms, *self.interval, self.chance, *self.coverage, strict=True)
+        return [
+            f"held-out rms error {rms:.3g} (95% interval {low:.3g} to {high:.3g}; chance {chance:.3g}; "
+            f"{one:.0%} and {two:.0%} within 1 and 2 error bars; "
+            f"{self.samples} samples in {self.groups} groups)"
+            for rms, low, high, chance, one, two in columns
+        ]
 
-        Samples that are not independent, such as slices of one cube, must share one of the `groups`.
-        By default only copies of a sample do.
+    def __str__(self) -> str:
+        return "\n".join(self.summaries())
+
+
+def evaluate(misses: Misses, level: Array, scale: Array) -> HeldOutErrors:
+    """Score the misses in the labels' units. Each fold gets its error bars from the other folds."""
+    errors, folds = np.empty_like(misses.truth), np.unique(misses.fold)
+    for fold in folds:
+        own = misses.where(misses.fold == fold)
+        errors[misses.fold == fold] = fit_spread(misses.where(misses.fold != fold))(own.reading, own.exposure)
+    miss = misses.reading.values - misses.truth
+    rms, count = np.sqrt(np.mean(miss**2, axis=0)), independent(miss**2 + _LEAST_VARIANCE, misses.group)
+    points = np.stack(
+        [level + scale * misses.truth, level + scale * misses.reading.values, scale * errors], 1
+    )
+    return HeldOutErrors(
+        rms=scale * rms,
+        bias=scale * miss.mean(axis=0),
+        interval=scale * rms * np.sqrt(count / special.chdtri(count, [[0.025], [0.975]])),
+        chance=scale * misses.truth.std(axis=0),
+        coverage=np.array([np.mean(abs(miss) <= bars * errors, axis=0) for bars in (1, 2)]),
+        points=points[:SHOWN_POINTS],
+        samples=len(miss),
+        groups=len(np.unique(misses.group)),
+        folds=len(folds),
+    )
+
+
+class Verdict(NamedTuple):
+    """Estimates and their standard errors ``[row, target]``, and the novelty of each row."""
+
+    values: Array
+    errors: Array
+    novelty: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """A calibrated regression.
+
+    Attributes
+    ----------
+    mean, deviation, correlation
+        Of the features. Those of no deviation are ignored, and are absent from `correlation`.
+    level, scale, span
+        The labels' mean, deviation, and ``[(least, greatest), target]``.
+    surface, spread
+        Give standardised labels and their errors, from standardised features.
+    typical
+        The mean and deviation of the log distance of held-out samples.
+
+    """
+
+    mean: Array
+    deviation: Array
+    correlation: Array
+    level: Array
+    scale: Array
+    span: Array
+    surface: Surface
+    spread: Spread
+    typical: Array
+    held_out: HeldOutErrors
+
+    def arrays(self) -> dict[str, Array]:
+        """Give every array that `judge` uses, by name."""
+        own = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        cues = {"cue_span": self.spread.span, "cue_weights": self.spread.weights}
+        return own | self.surface.basis._asdict() | {"weights": self.surface.weights} | cues
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Array], held_out: HeldOutErrors) -> "Regression":
+        """Undo `arrays`."""
+        own = dict(arrays)
+        surface = Surface(Basis(own.pop("projection"), own.pop("centres")), own.pop("weights"))
+        spread = Spread(own.pop("cue_span"), own.pop("cue_weights"))
+        return cls(surface=surface, spread=spread, held_out=held_out, **own)
+
+    def judge(self, features: Array, exposure: Array) -> Verdict:
+        """Estimate the labels; NaN for a row without features.
+
+        The novelty is the larger of the deviations by which a row lies beyond the typical distance,
+        and the error bars by which an estimate lies outside the labels of the training.
         """
-        options, x = Options(self.centres, self.penalty), feature_matrix(features, None)
-        options.check()
-        y = numeric(labels, len(x))
-        if groups is None:
-            groups = _first_copies(x)
-        group = numbered(groups, len(x), "groups")[1]
-
-        def blocks() -> Any:
-            return (Block(rows, np.ones(len(rows)), x[rows]) for rows in _batches(len(x)))
-
-        self.model_ = train(blocks, x.shape[1], y.reshape(len(x), -1), group, 1, options, World())
-        self.n_features_in_, self.label_shape_, self.held_out_ = x.shape[1], y.shape[1:], self.model_.held_out
-        return self
-
-    def predict(self, features: Any, return_std: bool = False) -> Any:
-        """Give the estimates, shaped as the labels were, and with `return_std` their standard errors."""
-        values, errors = (part.reshape(-1, *self.label_shape_) for part in self._judge(features)[:2])
-        return (values, errors) if return_std else values
-
-    def novelty(self, features: Any) -> Array:
-        """Give how far each sample is from those of the training. Above 3, do not trust its error bar."""
-        return self._judge(features).novelty
-
-    def score(self, features: Any, labels: Any) -> float:
-        """Give R², averaged over the targets."""
-        from sklearn.metrics import r2_score
-
-        return float(r2_score(labels, self.predict(features)))
-
-    def _judge(self, features: Any) -> Verdict:
-        self._check_fitted()
-        x = feature_matrix(features, self.n_features_in_)
-        parts = [self.model_.judge(x[rows], np.ones(len(rows))) for rows in _batches(len(x))]
-        verdict = Verdict(*map(np.concatenate, zip(*parts, strict=True)))
-        if len(empty := np.flatnonzero(np.isnan(verdict.novelty))):
-            raise InputError(f"sample {empty[0]} has no finite feature")
-        return verdict
+        x = _standardised(features, self.mean, self.deviation)
+        with one_blas_thread():
+            reading = read(self.surface, np.zeros(x.shape[1]), self.correlation, x)
+        exposure = np.where(exposure > 0, exposure, np.nan)
+        values, errors = self.level + self.scale * reading.values, self.scale * self.spread(reading, exposure)
+        far = (reading.distance + np.log(exposure) - self.typical[0]) / self.typical[1]
+        outside = (np.maximum(self.span[0] - values, values - self.span[1]) / errors).max(axis=1)
+        return Verdict(values, errors, np.where(outside > 0, np.maximum(far, outside), far))
 
 
-def _batches(count: int) -> list[Array]:
-    return np.array_split(np.arange(count), count // _ROWS + 1)
+def train(data: Dataset, options: Options) -> Regression:
+    """Fit a model to the rows of all ranks, whose labels are ``[item, target]``."""
+    labels = data.labels[data.folds >= 0]
+    span = label_span(labels)
+    level, scale = labels.mean(axis=0), labels.std(axis=0)
+    with one_blas_thread():
+        mean, deviation = _feature_scales(data)
+        data = data.mapped(lambda features: _standardised(features, mean, deviation))
+        data = dataclasses.replace(data, labels=(data.labels - level) / scale)
+        moments = class_moments(data.as_one_class())
+        correlations = shrunk(moments, "auto", data.as_one_class())[:, 0]
+        surfaces = fit_surfaces(data, options)
+        misses = _misses(data, surfaces, moments.means[:, 0], correlations)
+        distances = misses.reading.distance + np.log(misses.exposure)
+        unsure = np.sqrt(1 + 4 / len(np.unique(misses.group)))
+        typical = np.array([distances.mean(), max(distances.std() * unsure, 0.05)])
+        fitted = surfaces[-1], fit_spread(misses), typical, evaluate(misses, level, scale)
+    return Regression(mean, deviation, correlations[-1], level, scale, span, *fitted)
 
 
-def _first_copies(x: Array) -> list[int]:
-    """Give the position of the first row that equals each row."""
-    first: dict[bytes, int] = {}
-    return [first.setdefault(row.tobytes(), position) for position, row in enumerate(x)]
+def _feature_scales(data: Dataset) -> tuple[Array, Array]:
+    """Give each feature's mean and deviation, which is zero for one that is constant but for rounding."""
+    moments = class_moments(data.as_one_class())
+    if not moments.counts.all():
+        raise InputError("fewer than two groups have a sample with every feature")
+    mean = moments.means[-1, 0]
+    deviation = np.sqrt(moments.covariances[-1, 0].diagonal().clip(0))
+    deviation[deviation <= 1e-12 * abs(mean)] = 0
+    if not deviation.any():
+        raise InputError("every feature is constant: the samples are all alike")
+    return mean, deviation
+
+
+def _standardised(features: Array, mean: Array, deviation: Array) -> Array:
+    varying = deviation > 0
+    return np.asarray((features[:, varying] - mean[varying]) / deviation[varying])
+
+
+def _misses(data: Dataset, surfaces: list[Surface], means: Array, covariances: Array) -> Misses:
+    """Read each row on the surface that left its fold out."""
+
+    def parts() -> Iterator[tuple[Array, Array]]:
+        for rows in data:
+            usable = np.isfinite(rows.features).any(axis=1) & (rows.exposure > 0)
+            for fold in np.unique(rows.fold[usable]):
+                own = rows.where(usable & (rows.fold == fold))
+                reading = read(surfaces[fold], means[fold], covariances[fold], own.features)
+                yield own.number, np.column_stack([own.label, *reading, own.exposure, own.group, own.fold])
+
+    table = drawn(parts(), MOST_MISSES, 3 * data.labels.shape[1] + 4, data.world)
+    truth, values, doubt = np.split(table[:, :-4], 3, axis=1)
+    distance, exposure, group, fold = table[:, -4:].T
+    return Misses(truth, Reading(values, doubt, distance), exposure, group, fold)

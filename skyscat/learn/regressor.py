@@ -1,28 +1,97 @@
 """Estimating numbers from whole skies or each of their cells, and from series, images or cubes."""
 
-import dataclasses
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.learn import latitude
-from skyscat.learn.fitting import Fitting, merged_groups
+from skyscat.learn import folds
 from skyscat.learn.model import SkyModel
-from skyscat.learn.regress_errors import HeldOutErrors
-from skyscat.learn.regress_estimates import Estimates, columns_for
-from skyscat.learn.regress_training import Options, assign_folds, label_span, numeric, train
-from skyscat.learn.regression import CENTRES, RegressingEstimator
-from skyscat.learn.samples import Block
-from skyscat.learn.training import numbered
+from skyscat.learn.regression import HeldOutErrors, Regression, train
+from skyscat.learn.ridge import CENTRES, Options
+from skyscat.learn.training import Selection, TrainingSet
+from skyscat.learn.verdicts import Verdicts, is_unlike
 from skyscat.work import Result, Runner
 
+if TYPE_CHECKING:
+    import xarray as xr
+    from sklearn.utils import Tags
 
-class SkyRegressor(SkyModel, RegressingEstimator):
+
+def columns_for(targets: tuple[str, ...]) -> list[str]:
+    """Name the columns of a CSV file of cells, and refuse names that would make two of them alike."""
+    named = [f"{target}{suffix}" for target in targets for suffix in ("", "_error")]
+    columns = ["path", "cell", *named, "unlike", "novelty", "sky"]
+    if len(set(columns)) < len(columns) or not all(map(str.strip, targets)):
+        raise InputError(
+            "the targets need distinct names other than path, cell, unlike, novelty and sky, "
+            f"not {', '.join(map(repr, targets))}"
+        )
+    return columns
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Estimates(Verdicts):
+    """The `Verdicts` of a regression. Its maps are ``VALUE_<position>`` and ``ERROR_<position>``.
+
+    Attributes
+    ----------
+    values, errors
+        The estimates and their standard errors, with a last axis for the `targets` if the labels had
+        one. NaN for a cell with too little sky.
+
+    """
+
+    targets: tuple[str, ...]
+    values: Array
+    errors: Array
+
+    def _pairs(self, index: int) -> Array:
+        """Give one map's ``[row, target, (value, error)]``."""
+        shape = len(self.names), -1, len(self.targets)
+        return np.stack([array.reshape(shape)[index] for array in (self.values, self.errors)], axis=-1)
+
+    def summaries(self) -> list[str]:
+        """Give the estimates for each map in a line."""
+        return [
+            self._summary(self._pairs(i), novelty) for i, novelty in enumerate(self._by_map(self.novelty))
+        ]
+
+    def _summary(self, pairs: Array, novelty: Array) -> str:
+        seen, unlike = ~np.isnan(novelty), is_unlike(novelty).sum()
+        if not seen.any():
+            return "no cell has enough sky"
+        medians = zip(self.targets, np.median(pairs[seen], axis=0), strict=True)
+        text = ", ".join(f"{target} = {_rounded(*pair)}" for target, pair in medians)
+        if self.cells:
+            return f"{text} (medians of {seen.sum()} of {len(seen)} cells; {unlike} unlike the training)"
+        return f"unlike the training; the least bad is {text}" if unlike else text
+
+    def _columns(self, index: int) -> dict[str, Array]:
+        titles = [f"{kind}_{t}" for t in range(len(self.targets)) for kind in ("VALUE", "ERROR")]
+        return dict(zip(titles, self._pairs(index).reshape(-1, len(titles)).T, strict=True))
+
+    def _keywords(self) -> dict[str, str]:
+        return {f"TARGET{t}": target for t, target in enumerate(self.targets)}
+
+    def _header(self) -> list[str]:
+        return [column for column in columns_for(self.targets) if self.cells or column != "cell"]
+
+    def _entries(self, index: int) -> Iterator[list[Any]]:
+        for pairs, novelty in zip(self._pairs(index), self._by_map(self.novelty)[index], strict=True):
+            yield [None] * pairs.size if np.isnan(novelty) else pairs.ravel().tolist()
+
+
+def _rounded(value: float, error: float) -> str:
+    """Write a value and its error, to the error's second digit."""
+    digits = 2 + max(int(np.floor(np.log10(max(abs(value), error))) - np.floor(np.log10(error))), 0)
+    return f"{value:.{digits}g} +/- {error:.2g}"
+
+
+class SkyRegressor(SkyModel):
     """A `Regressor` on a descriptor's features of HEALPix maps, series, images or cubes.
 
     Under ``mpiexec`` every rank makes the same calls, works on a share of the maps, and gets the
@@ -45,6 +114,8 @@ class SkyRegressor(SkyModel, RegressingEstimator):
         As in `SkyClassifier`.
 
     """
+
+    CONTENT = "regressor"
 
     def __init__(
         self,
@@ -77,8 +148,8 @@ class SkyRegressor(SkyModel, RegressingEstimator):
 
     def fit(
         self,
-        maps: Any,
-        labels: Any,
+        X: Any,
+        y: Any,
         *,
         names: Sequence[str] | None = None,
         mask: Any = None,
@@ -90,11 +161,11 @@ class SkyRegressor(SkyModel, RegressingEstimator):
 
         Parameters
         ----------
-        labels
-            Numbers, ``[map]`` or ``[map, target]``.
+        y
+            The labels: numbers, ``[map]`` or ``[map, target]``.
         names
             One for each target. Default: a data frame's columns, or "label", or "label_0" and so on.
-        maps, mask, masks, groups, runner
+        X, mask, masks, groups, runner
             As in `SkyClassifier.fit`. If masks or missing pixels vary with the labels, each map is
             seen through those of maps with other labels too.
 
@@ -106,19 +177,19 @@ class SkyRegressor(SkyModel, RegressingEstimator):
         """
         options, runner = Options(self.centres, self.penalty), runner or Runner()
         options.check()
-        survey = self._training_survey(maps, mask, masks)
+        survey = self._training_survey(X, mask, masks)
         count = len(survey.maps)
-        numbers = numeric(labels, count)
-        y = numbers.reshape(count, -1)
-        targets = _targets(getattr(labels, "columns", None) if names is None else names, y.shape[1])
-        group = np.arange(count) if groups is None else numbered(groups, count, "groups")[1]
-        assign_folds(y, group)  # these two refuse at once what the training would refuse at its end
-        label_span(y)
-        ranges, index = _ranges(y)
-        fitting = functools.partial(
-            _Fitting, classes=ranges, labels=index, groups=group, options=options, y=y
-        )
-        self._fit(survey, numbers, (group, options), fitting, runner)
+        numbers = folds.numeric(y, count)
+        labels = numbers.reshape(count, -1)
+        targets = _targets(getattr(y, "columns", None) if names is None else names, labels.shape[1])
+        group = folds.group_numbers(groups, count)
+        folds.folds_by_value(labels, group)  # these two refuse at once what the training would at its end
+        folds.label_span(labels)
+
+        def fit(found: TrainingSet, selection: Selection) -> Regression:
+            return train(found.dataset(selection, labels, found.merged(group), folds.folds_by_value), options)
+
+        self._fit(survey, numbers, folds.Strata.of_values(labels), (group, options), fit, runner)
         self.targets_, self.label_shape_ = targets, numbers.shape[1:]
         return self
 
@@ -126,7 +197,7 @@ class SkyRegressor(SkyModel, RegressingEstimator):
     def held_out_(self) -> HeldOutErrors:  # noqa: D102
         return self.model_.held_out
 
-    def estimate(self, maps: Any, *, mask: Any = None, runner: Runner | None = None) -> Estimates:
+    def estimate(self, X: Any, *, mask: Any = None, runner: Runner | None = None) -> Estimates:
         """Give the estimates, their errors and the novelty of a map or of a sequence of maps.
 
         A finer map is averaged down to the model's nside and judged without its finest scale.
@@ -137,36 +208,51 @@ class SkyRegressor(SkyModel, RegressingEstimator):
             If a map is coarser than the model, or a whole map has no scale with enough sky.
 
         """
-        values, errors, *shared = self._apply(maps, mask, runner, "values", "errors")
+        values, errors, *shared = self._apply(X, mask, runner, "values", "errors")
         shape = shared[0].shape + self.label_shape_
         return Estimates(
             *shared, targets=self.targets_, values=values.reshape(shape), errors=errors.reshape(shape)
         )
 
-    def predict(self, maps: Any, return_std: bool = False, *, mask: Any = None) -> Any:
+    def predict(self, X: Any, return_std: bool = False, *, mask: Any = None) -> Any:
         """Give `Estimates.values`, and with `return_std` their errors."""
-        found = self.estimate(maps, mask=mask)
+        found = self.estimate(X, mask=mask)
         return (found.values, found.errors) if return_std else found.values
 
-    def score(self, maps: Any, labels: Any, *, mask: Any = None) -> float:
+    def score(self, X: Any, y: Any, *, mask: Any = None) -> float:
         """Give R² over the maps, or over their cells with enough sky, averaged over the targets."""
         from sklearn.metrics import r2_score
 
-        found = self.estimate(maps, mask=mask)
-        truth = numeric(labels, len(found.names)).reshape(len(found.names), -1)
+        found = self.estimate(X, mask=mask)
+        truth = folds.numeric(y, len(found.names)).reshape(len(found.names), -1)
         values, seen = found.values.reshape(-1, len(self.targets_)), np.isfinite(found.novelty).ravel()
         return float(r2_score(truth.repeat(len(values) // len(truth), axis=0)[seen], values[seen]))
 
-    def _to_dataset(self) -> Any:
-        from skyscat.learn.regress_storage import to_dataset
+    def __sklearn_tags__(self) -> "Tags":
+        from sklearn import utils
 
-        return to_dataset(self)
+        targets = utils.TargetTags(required=True, multi_output=True)
+        inputs = utils.InputTags(allow_nan=True)
+        return utils.Tags("regressor", targets, regressor_tags=utils.RegressorTags(), input_tags=inputs)
 
     def _judge(self, features: Array, exposure: Array) -> Result:
         return self.model_.judge(features, exposure)._asdict()
 
-    def _fingerprint(self) -> tuple[Any, ...]:
-        return tuple(self.model_.arrays().values())
+    def _learnt_dataset(self) -> "xr.Dataset":
+        from skyscat.learn.storage import regression_dataset
+
+        dataset = regression_dataset(self.model_).assign_coords(target=list(self.targets_))
+        return dataset.assign_attrs(label_axes=len(self.label_shape_))
+
+    def _restore(self, dataset: "xr.Dataset") -> None:
+        from skyscat.learn.storage import regression_from
+
+        self.targets_ = tuple(dataset["target"].to_numpy().tolist())
+        self.label_shape_ = (len(self.targets_),) * int(dataset.attrs["label_axes"])
+        self.model_ = regression_from(dataset)
+
+
+from_dataset = SkyRegressor.from_dataset
 
 
 def _targets(names: Any, count: int) -> tuple[str, ...]:
@@ -179,31 +265,3 @@ def _targets(names: Any, count: int) -> tuple[str, ...]:
         )
     columns_for(targets)
     return targets
-
-
-def _ranges(y: Array) -> tuple[Array, Array]:
-    """Halve the maps by each target in turn, into classes whose masks `Fitting` keeps alike.
-
-    Gives the names of the classes, and the class of each map.
-    """
-    parts, index = [np.arange(len(y))], np.empty(len(y), int)
-    for depth in range(np.clip(int(math.log2(len(y) / 3)), 1, 2 if y.shape[1] <= 2 else 3)):
-        ordered = (part[np.argsort(y[part, depth % y.shape[1]], kind="stable")] for part in parts)
-        parts = [half for part in ordered for half in np.array_split(part, 2)]
-    for number, part in enumerate(parts):
-        index[part] = number
-    return np.array([f"of labels from {y[part, 0].min():g} to {y[part, 0].max():g}" for part in parts]), index
-
-
-@dataclasses.dataclass(frozen=True)
-class _Fitting(Fitting):
-    """A training whose last step is a regression of `y` ``[map, target]``."""
-
-    options: Any
-    y: Array = dataclasses.field(kw_only=True)
-
-    def _train(self, blocks: Callable[[], Iterator[Block]], core: Array, census: Any) -> Any:
-        used, per_map = census.used, len(latitude.bands(self.survey.cells))
-        groups = merged_groups(self.groups, np.where(used, census.content, -1 - np.arange(len(used))))
-        y = np.where(used[:, None], self.y, np.nan)
-        return train(blocks, len(core), y, groups, per_map, self.options, self.world)

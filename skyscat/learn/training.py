@@ -1,288 +1,238 @@
-"""Fitting a discriminant, and calibrating and scoring it on held-out groups."""
+"""From a survey of maps to a dataset in which nothing but the sky tells the labels apart.
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+Two other things could. Masks that vary with the labels are shared among the maps. And HEALPix
+pixels change shape towards the poles, which moves some features of a cell by about a percent:
+between two close classes, that would tilt the polar cells towards one of them, so it is subtracted.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from skyscat import healpix
 from skyscat.arrays import Array
-from skyscat.errors import InputError, check_choice, check_count
-from skyscat.learn.discriminant import METHODS, UNLIKE, VIEWS, Discriminant, Scores, one_blas_thread
-from skyscat.learn.moments import Labelled, Rows, class_moments, shrunk, total_covariance
-from skyscat.learn.samples import Block
+from skyscat.covariance.features import FeatureTable
+from skyscat.errors import InputError
+from skyscat.learn.dataset import Block, Dataset, Spool
+from skyscat.learn.describing import Description, Survey
+from skyscat.learn.folds import Strata, merged_groups
 from skyscat.parallel import World
+from skyscat.work import Result, Runner
 
-FOLDS = 5
-PLANE_POINTS = 1500
+COMMON = 0.8  # share of a stratum's cells that must have a feature for it to be used
+BASE_PIXELS = 12
 
-_SHARPNESSES = 10 ** np.linspace(-8, 2, 101)
-_BORROWED = 10  # samples' worth of the pooled covariance in each class's core covariance
-_Z = 1.96  # of a 95% interval
-
-
-class Options(NamedTuple):
-    """The choices that `LDA` and `SkyClassifier` share."""
-
-    method: str
-    shrinkage: str | float | None
-    pca: int | None
-
-    def check(self) -> None:
-        """Refuse an unknown choice."""
-        check_choice("method", self.method, METHODS)
-        amount = self.shrinkage
-        if amount not in ("auto", None) and not (isinstance(amount, Real) and 0 <= float(amount) <= 1):
-            raise InputError(f'shrinkage must be "auto", None or from 0 to 1, not {amount!r}')
-        if self.pca is not None:
-            check_count("pca", self.pca, 1)
+_CORE_SCALES = 4  # the finest, which have the most modes, and so the tightest relations
+_SIGNIFICANCE = 0.01  # of a difference between the masks of the strata
+_BAND_EDGES = (0.6, 0.85)  # in |z|: the equatorial belt, the rim of the polar caps, and their centres
+_BANDS = len(_BAND_EDGES) + 1
+_MOST_OFFSET = 0.03  # the grid does less: a larger trend belongs to the training skies, and is kept
+_PRIOR_CELLS = 100  # with fewer cells in a band, a measured offset is mostly noise
 
 
-@dataclass(frozen=True, eq=False)
-class HeldOut:
-    """How a model did on groups that it was not trained on.
+@functools.cache
+def latitude_bands(cells: int | None) -> Array:
+    """Give the band of each cell. A whole map is one row, in band 0."""
+    if not cells:
+        return np.zeros(1, int)
+    z = healpix.vectors(cells, np.arange(healpix.count(cells)))[:, 2]
+    return np.digitize(abs(z), _BAND_EDGES)
 
-    Attributes
-    ----------
-    confusion
-        ``[true class, predicted class]``: counts.
-    interval
-        A 95% interval for `accuracy`, which allows for the likeness of a group's samples.
-    groups, folds
-        How many there were.
-    plane
-        ``[point, 3]``: the class and two coordinates of some held-out samples. These are the
-        first two LDA axes or, with two classes, the one axis and the log distance.
 
+def _departures(features: Array, band: Array) -> Array:
+    """Give ``[2, band, feature]``: the count and the sum of one map's departures from its own mean.
+
+    No label is involved, so nothing about a held-out map's class can reach a model this way.
     """
+    finite = np.isfinite(features)
+    member = (band == np.arange(_BANDS)[:, None]).astype(float)
+    mean = features.sum(axis=0, where=finite) / finite.sum(axis=0).clip(1)
+    return np.stack([member @ finite, member @ np.where(finite, features - mean, 0)])
 
-    confusion: Array
-    interval: tuple[float, float]
-    groups: int
-    folds: int
-    plane: Array
+
+class _Census(NamedTuple):
+    """What a pass over the maps leaves in memory: a few numbers a map, and some sums."""
+
+    content: Array
+    nside: Array
+    footprints: Array
+    rows: Array
+    finite: Array
+    departures: Array
 
     @property
-    def accuracy(self) -> float:
-        """The share of samples that got their own class."""
-        return float(np.trace(self.confusion) / self.confusion.sum())
+    def used(self) -> Array:
+        """Which maps were not skipped."""
+        return np.asarray(self.content > 0)
+
+
+class Selection(NamedTuple):
+    """The `columns` of a table that a model uses, their `offsets` by latitude, and which are `core`."""
+
+    columns: Array
+    offsets: Array
+    core: Array
+    blocks: Callable[[], Iterator[Block]]
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """The features of every map, the `records` of those used, and whether their masks were `evened`."""
+
+    survey: Survey
+    spool: Spool
+    census: _Census
+    records: list[dict[str, Any]]
+    evened: bool
+    world: World
 
     @property
-    def chance(self) -> float:
-        """The accuracy of always naming the largest class."""
-        return float(self.confusion.sum(axis=1).max() / self.confusion.sum())
+    def used(self) -> Array:
+        """Which maps were not skipped."""
+        return self.census.used
 
-    def __str__(self) -> str:
-        low, high = self.interval
-        return (
-            f"held-out accuracy {self.accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; "
-            f"chance {self.chance:.1%}; {self.confusion.sum()} samples in {self.groups} groups)"
+    @property
+    def per_map(self) -> int:
+        """The number of rows that a map can have."""
+        return len(latitude_bands(self.survey.cells))
+
+    @property
+    def degraded(self) -> Array:
+        """Which of the maps that were used came at a finer resolution."""
+        return np.asarray(self.census.nside[self.used] > (self.survey.treatment.nside or 0))
+
+    def merged(self, groups: Array) -> Array:
+        """Join the groups that hold copies of one map."""
+        apart = -1 - np.arange(len(groups))
+        return merged_groups(groups, np.where(self.used, self.census.content, apart))
+
+    def select(self, table: FeatureTable, first_scale: int = 0, run: slice = slice(None)) -> Selection:
+        """Choose the features that all strata have, from the `run` of columns that `table` describes."""
+        if self.degraded.any() and not self.degraded.all():  # averaging leaves its mark on the finest scale
+            first_scale = max(first_scale, 1)
+        wanted = (COMMON if self.survey.cells else 1) * self.census.rows[:, None]
+        columns = (self.census.finite[:, run] >= wanted).all(axis=0) & (table.finest >= first_scale)
+        if not columns.any():
+            raise InputError("no scale is left that has enough sky and some power in every map")
+        count, total = self.census.departures[..., run][..., columns]
+        offsets = (total / (count + _PRIOR_CELLS)).clip(-_MOST_OFFSET, _MOST_OFFSET)
+        by_cell = offsets[latitude_bands(self.survey.cells)]
+
+        def blocks() -> Iterator[Block]:
+            for number, exposure, features in self.spool:
+                yield Block(number, exposure, features[:, run][:, columns] - by_cell[number % len(by_cell)])
+
+        core = table.single & (table.coarsest < table.finest[columns].min() + _CORE_SCALES)
+        return Selection(columns, offsets, core[columns], blocks)
+
+    def dataset(
+        self, selection: Selection, labels: Array, groups: Array, deal: Callable[[Array, Array], Array]
+    ) -> Dataset:
+        """Label the rows, and `deal` their groups to folds. Each map, or each part of one, has a label."""
+        parts = len(labels) // len(self.used)
+        used = self.used.repeat(parts)
+        folds = np.full(len(labels), -1)
+        folds[used] = deal(labels[used], groups[used])
+        width = len(selection.core)
+        return Dataset(selection.blocks, width, labels, groups, folds, self.per_map // parts, self.world)
+
+
+@dataclass(frozen=True)
+class Measuring:
+    """One pass over the training maps, or two if their masks vary with the `strata`."""
+
+    survey: Survey
+    strata: Strata
+    table: FeatureTable
+    min_sky: float
+    runner: Runner
+    world: World
+    watch: Callable[[int, Result], None] | None = None  # sees each result of this rank
+
+    @contextmanager
+    def training_set(self) -> Iterator[TrainingSet]:
+        """Describe every map. The features are kept until the context ends."""
+        with Spool() as spool:
+            census, records = self._describe(functools.partial(Description, self.survey), spool)
+            uneven = _masks_tell_strata(census.footprints[census.used], self.strata.index[census.used])
+            if uneven:
+                spool.clear()
+                census, records = self._describe(self._through_other_masks(census), spool)
+            yield TrainingSet(self.survey, spool, census, records, uneven, self.world)
+
+    def _describe(
+        self, task: Callable[[int], Description], spool: Spool
+    ) -> tuple[_Census, list[dict[str, Any]]]:
+        count, strata, width = len(self.strata.index), len(self.strata.names), len(self.table.names)
+        band = latitude_bands(self.survey.cells)
+        mine = _Census(
+            content=np.zeros(count),
+            nside=np.zeros(count),
+            footprints=np.zeros((count, self.table.coarsest.max() + 1 + BASE_PIXELS)),
+            rows=np.zeros(strata),
+            finite=np.zeros((strata, width)),
+            departures=np.zeros((2, _BANDS, width)),
         )
+        task = functools.lru_cache(maxsize=1)(task)  # so that a map is hashed once
+        records = []
+
+        def take(index: int, result: Result) -> None:
+            rows = np.flatnonzero(result["sky"] >= self.min_sky)
+            features, stratum = result["features"][rows], self.strata.index[index]
+            spool.append(Block(index * len(band) + rows, result["exposure"][rows], features))
+            mine.content[index] = result["content"]
+            mine.nside[index] = result["nside"]
+            mine.footprints[index] = result["footprint"]
+            mine.rows[stratum] += len(rows)
+            mine.finite[stratum] += np.isfinite(features).sum(axis=0)
+            mine.departures[:] += _departures(features, band[rows])
+            records.append(json.dumps([index, task(index).record()]) + "\n")
+            if self.watch:
+                self.watch(index, result)
+
+        self.runner.each(self.world, count, task, take)
+        census = _Census(*map(self.world.sum, mine))
+        if not census.rows.all():
+            of_cells = "cell with enough sky; try smaller ones, with a larger `cells=`"
+            what = of_cells if self.survey.cells else "map that could be used"
+            raise InputError(f"{self.strata.names[census.rows.argmin()]} has no {what}")
+        lines = b"".join(self.world.gather("".join(records).encode())).splitlines()
+        return census, [record for _, record in sorted(map(json.loads, lines))]
+
+    def _through_other_masks(self, census: _Census) -> Callable[[int], Description]:
+        """See each map through a mask drawn from every other stratum too: then all strata see alike."""
+        strata, used = self.strata.index, census.used
+        _, first, kind = np.unique(
+            np.c_[census.footprints, used], axis=0, return_index=True, return_inverse=True
+        )
+        members = [np.flatnonzero(used & (strata == stratum)) for stratum in range(len(self.strata.names))]
+        partner = functools.lru_cache(maxsize=2 * len(members))(functools.partial(Description, self.survey))
+
+        def task(index: int) -> Description:
+            random = np.random.default_rng(index)
+            others = (own for stratum, own in enumerate(members) if stratum != strata[index])
+            drawn = {first[kind[random.choice(own)]] for own in others}
+            return Description(self.survey, index, tuple(map(partner, sorted(drawn))))
+
+        return task
 
 
-@dataclass(frozen=True, eq=False)
-class Model:
-    """A calibrated discriminant.
+def _masks_tell_strata(footprints: Array, strata: Array) -> bool:
+    """Test whether any measure of the maps' footprints differs between strata, by its F ratio."""
+    footprints = footprints[:, np.ptp(footprints, axis=0) > 1e-6]
+    _, index, sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    among, within = len(sizes) - 1, len(strata) - len(sizes)  # degrees of freedom
+    if not footprints.size or not within:
+        return bool(footprints.size)
+    from scipy.special import fdtrc
 
-    Attributes
-    ----------
-    sharpness
-        Multiplies log likelihoods, as does a sample's exposure.
-    typical
-        ``[class, view, 2]``: the mean and deviation of the log distance of a class's own samples.
-    held_out
-        None if some class had only one group.
-
-    """
-
-    discriminant: Discriminant
-    sharpness: float
-    typical: Array
-    held_out: HeldOut | None
-
-    def judge(self, features: Array, exposure: Array) -> tuple[Array, Array]:
-        """Give the probabilities ``[row, class]``, and the novelty of each row.
-
-        That is how many deviations it lies beyond the typical distance, in the worse view, for the
-        class where this is least. It is unlike every class above `UNLIKE`.
-        """
-        with one_blas_thread():
-            scores = self.discriminant.scores(features)
-        sharpness = self.sharpness * exposure[:, None]
-        excess = (_distances(scores, exposure) - self.typical[..., 0]) / self.typical[..., 1]
-        probabilities = np.exp(self.discriminant.posterior(scores.likelihood, sharpness))
-        return probabilities, excess.max(axis=2).min(axis=1)
-
-
-def is_unlike(novelty: Array) -> Array:
-    """Flag the samples that are far from every class."""
-    return np.asarray(novelty > UNLIKE)
-
-
-def _distances(scores: Scores, exposure: Array) -> Array:
-    """Allow for the larger scatter of features that come from less sky."""
-    with np.errstate(divide="ignore"):
-        return np.asarray(scores.distance + np.log(exposure)[:, None, None])
-
-
-def groups_per_class(labels: Array, groups: Array) -> Array:
-    """Count the groups that each class appears in."""
-    return np.bincount(np.unique(np.c_[groups, labels], axis=0)[:, 1])
-
-
-def assign_folds(labels: Array, groups: Array) -> tuple[Array, int]:
-    """Deal the groups to folds, class by class. Gives each group's fold, and the number of folds."""
-    members = np.unique(np.c_[groups, labels], axis=0)
-    count = int(min(FOLDS, groups_per_class(labels, groups).min()))
-    folds, load = np.zeros(groups.max() + 1, int), np.zeros((count, labels.max() + 1))
-    for part in np.split(members, np.flatnonzero(np.diff(members[:, 0])) + 1):
-        fold = np.lexsort((load.sum(axis=1), load[:, part[:, 1]].sum(axis=1)))[0]
-        folds[part[0, 0]] = fold
-        load[fold, part[:, 1]] += 1
-    return folds, count
-
-
-def train(
-    blocks: Callable[[], Iterable[Block]],
-    core: Array,
-    labels: Array,
-    groups: Array | None,
-    per_item: int,
-    options: Options,
-    world: World,
-) -> Model:
-    """Fit a model to this rank's `blocks` and those of the others.
-
-    Row number n belongs to item ``n // per_item``, of which `labels` and `groups` give the class
-    and the group, each numbered from 0, or -1 for an item without rows. Without `groups`, nothing
-    is held out. `core` has a flag for each feature; see `Discriminant`.
-    """
-    used, classes = labels >= 0, labels.max() + 1
-    fold_of, folds = (np.zeros(1, int), 1) if groups is None else assign_folds(labels[used], groups[used])
-    group_of = np.zeros(len(labels), int) if groups is None else groups
-
-    def rows() -> Iterator[Labelled]:
-        for block in blocks():
-            item = block.number // per_item
-            yield Labelled(*block, labels[item], group_of[item], fold_of[group_of[item]])
-
-    with one_blas_thread():
-        moments = class_moments(rows, folds, classes, len(core), world)
-        if not moments.counts[-1].all():
-            raise InputError("a class has no sample with enough sky at every scale")
-        covariances = shrunk(moments, options.shrinkage, rows, world)
-
-        def fitted(kept: int) -> Discriminant:
-            counts, means, raw = (part[kept] for part in moments)
-            total, priors = total_covariance(counts, means, raw), counts / counts.sum()
-            own, weight = raw[:, core][:, :, core], (counts / (counts + _BORROWED))[:, None, None]
-            blended = weight * own + (1 - weight) * np.tensordot(priors, own, 1)
-            choices = options.method, options.pca
-            return Discriminant(means, covariances[kept], priors, total, core, blended, *choices)
-
-        final, honest = fitted(-1), folds > 1 and bool(moments.counts.all())
-        if not final.varying.any():
-            raise InputError("every feature is constant: the samples are all alike")
-        judges = [fitted(fold) if honest else final for fold in range(folds)]
-        sharpness, typical = _calibrate(_scored(rows, judges), moments.counts[-1], world)
-        if not honest:
-            return Model(final, 1.0, typical, None)
-        numbers = len(labels) * per_item
-        held_out = _evaluate(_scored(rows, judges), final, sharpness, numbers, len(fold_of), folds, world)
-    return Model(final, sharpness, typical, held_out)
-
-
-_Scored = Iterator[tuple[Labelled, Discriminant, Scores]]
-
-
-def _scored(rows: Rows, judges: list[Discriminant]) -> _Scored:
-    """Score each row by the model that left its fold out."""
-    for block in rows():
-        for fold, judge in enumerate(judges):
-            chosen = (block.fold == fold) & (np.isfinite(block.features) & judge.varying).any(axis=1)
-            if chosen.any():
-                part = Labelled(*(column[chosen] for column in block))
-                yield part, judge, judge.scores(part.features)
-
-
-def _calibrate(scored: _Scored, counts: Array, world: World) -> tuple[float, Array]:
-    """Choose the sharpness of least cross-entropy, and find each class's typical distance.
-
-    As in Platt's method, a label counts as slightly unsure, so that classes which separate
-    perfectly get no more confidence than their number of samples supports.
-    """
-    classes = len(counts)
-    loss, powers = np.zeros(len(_SHARPNESSES)), np.zeros((classes, VIEWS, 3))
-    for part, judge, scores in scored:
-        own = part.label[:, None] == np.arange(classes)
-        doubt = 1 / (counts.sum() + 2)
-        target = np.where(own, 1 - doubt, doubt / (classes - 1))
-        logs = judge.posterior(scores.likelihood * part.exposure[:, None], _SHARPNESSES[:, None, None])
-        loss -= (target * logs.clip(math.log(doubt) - 10)).sum(axis=(1, 2))
-        np.add.at(powers, part.label, _distances(scores, part.exposure)[own][..., None] ** np.arange(3))
-    loss, (n, first, second) = world.sum(loss), np.moveaxis(world.sum(powers), -1, 0)
-    best = int(np.clip(loss.argmin(), 1, len(loss) - 2))
-    before, at, after = loss[best - 1 : best + 2]
-    step = np.clip((before - after) / (2 * max(before - 2 * at + after, 1e-9)), -1, 1)
-    sharpness = _SHARPNESSES[best] * (_SHARPNESSES[1] / _SHARPNESSES[0]) ** step
-
-    # A small class borrows the pooled scatter, and allows for the error of its own mean.
-    n = n.clip(1)
-    squares = (second - first**2 / n).clip(0)
-    pooled = squares.sum(axis=0) / (n - 1).sum(axis=0) if (n > 1).any() else 1.0
-    variance = (squares + 3 * pooled) / (n + 2) * (1 + 4 / n)
-    return float(sharpness), np.stack([first / n, np.sqrt(variance).clip(0.05)], axis=-1)
-
-
-def _evaluate(
-    scored: _Scored,
-    final: Discriminant,
-    sharpness: float,
-    numbers: int,
-    groups: int,
-    folds: int,
-    world: World,
-) -> HeldOut:
-    classes, positions = len(final.priors), final.class_positions()
-    confusion, tally = np.zeros((classes, classes)), np.zeros((groups, 2))
-    drawn = np.sort(np.random.default_rng(0).choice(numbers, min(PLANE_POINTS, numbers), replace=False))
-    plane = np.zeros((len(drawn), 4))
-    # Scores are comparable between folds where axes are not, and are linear in the coordinates.
-    to_axes = np.linalg.pinv(positions - positions.mean(axis=0), 1e-8).T
-    offsets = (positions**2).sum(axis=1) / 2
-    for part, judge, scores in scored:
-        guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
-        np.add.at(confusion, (part.label, guess), 1)
-        np.add.at(tally, part.group, np.c_[np.ones(len(guess)), guess == part.label])
-        place = np.c_[(scores.linear + offsets) @ to_axes, scores.distance[..., 0].min(axis=1)]
-        points, shown = np.c_[np.ones(len(guess)), part.label, place[:, :2]], np.isin(part.number, drawn)
-        plane[np.searchsorted(drawn, part.number[shown])] = points[shown]
-    plane, tally = world.sum(plane), world.sum(tally)
-    tally, plane = tally[tally[:, 0] > 0], plane[plane[:, 0] > 0, 1:]
-    return HeldOut(world.sum(confusion).astype(int), _interval(*tally.T), len(tally), folds, plane)
-
-
-def _interval(sizes: Array, hits: Array) -> tuple[float, float]:
-    """Give Wilson's interval, for as many independent samples as the scatter between groups implies."""
-    p, n = hits.sum() / sizes.sum(), len(sizes)
-    variance = ((hits - p * sizes) ** 2).sum() / sizes.sum() ** 2 * n / max(n - 1, 1)
-    if variance > 0:
-        n = np.clip(p * (1 - p) / variance, n, sizes.sum())
-    centre, half = p + _Z**2 / (2 * n), _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2))
-    low, high = (np.array([centre - half, centre + half]) / (1 + _Z**2 / n)).clip(0, 1)
-    return float(low), float(high)
-
-
-def numbered(values: object, count: int, what: str) -> tuple[Array, Array]:
-    """Give the distinct labels or groups, sorted, and the number of each of the `count` values."""
-    array = np.array(list(values))  # type: ignore[call-overload]
-    if array.shape != (count,):
-        raise InputError(f"there must be {count} {what}, one for each sample, not {array.shape}")
-    if array.dtype == object or (array != array).any():  # noqa: PLR0124
-        raise InputError(f"the {what} must be text or numbers, and none may be missing")
-    distinct, index = np.unique(array, return_inverse=True)
-    if what == "labels" and len(distinct) < 2:
-        raise InputError(f"a classifier needs at least two classes, and there are {len(distinct)}")
-    return distinct, index
+    means = (index == np.arange(len(sizes))[:, None]) @ footprints / sizes[:, None]
+    signal = sizes @ (means - footprints.mean(axis=0)) ** 2 / among
+    noise = ((footprints - means[index]) ** 2).sum(axis=0) / within
+    chance = fdtrc(among, within, signal / (noise + 1e-18))
+    return bool(chance.min() * len(chance) < _SIGNIFICANCE)

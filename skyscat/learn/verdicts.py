@@ -12,8 +12,14 @@ from skyscat.errors import InputError, about
 from skyscat.io.maps import write_tables
 from skyscat.io.output import FITS_ENDINGS, write_csv
 from skyscat.io.skymap import SkyMap
-from skyscat.learn.training import is_unlike
 from skyscat.work import write_from_any_rank
+
+UNLIKE = 3.0  # the novelty, in deviations, beyond which a sample is unlike the training
+
+
+def is_unlike(novelty: Array) -> Array:
+    """Flag the samples that are far from the training."""
+    return np.asarray(novelty > UNLIKE)
 
 
 def check_output(path: PathLike, cells: int | None) -> None:
@@ -23,7 +29,7 @@ def check_output(path: PathLike, cells: int | None) -> None:
         if not name.endswith((".csv", *FITS_ENDINGS)):
             raise InputError("the output must end in .csv or .fits")
         if name.endswith(FITS_ENDINGS) and not cells:
-            raise InputError("only a model trained with --cells gives maps; write a .csv")
+            raise InputError("only a model trained with `cells=` gives maps; write a .csv")
 
 
 @dataclass(frozen=True, eq=False)

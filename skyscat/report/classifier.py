@@ -11,10 +11,9 @@ from matplotlib.patches import Patch
 
 from skyscat.arrays import Array
 from skyscat.io.skymap import SkyMap
-from skyscat.learn.classifier import SkyClassifier
+from skyscat.learn.calibration import HeldOut
+from skyscat.learn.classifier import Prediction, SkyClassifier
 from skyscat.learn.features import table_of
-from skyscat.learn.prediction import Prediction
-from skyscat.learn.training import HeldOut
 from skyscat.observing import Field
 from skyscat.report.figures import colours
 from skyscat.report.sky import MISSING, mollweide

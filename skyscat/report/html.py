@@ -15,8 +15,7 @@ from skyscat.arrays import PathLike
 from skyscat.covariance.settings import Settings
 from skyscat.io.output import new_file
 from skyscat.io.skymap import SkyMap
-from skyscat.learn.classifier import SkyClassifier
-from skyscat.learn.prediction import Prediction
+from skyscat.learn.classifier import Prediction, SkyClassifier
 from skyscat.observing import Field, values_of
 from skyscat.report import classifier as panels
 from skyscat.report.figures import drawn

@@ -4,6 +4,7 @@ import csv
 
 import healpy
 import numpy as np
+import pandas as pd
 import pytest
 import xarray
 from learn.populations import APART, CLOSE, skies
@@ -69,6 +70,28 @@ def test_maps_may_be_files_or_arrays_in_either_order(whole, tmp_path):
     maps, labels = skies(APART, 12)
     bare = SkyClassifier(nest=False).fit(np.stack([m.ring() for m in maps]), labels)
     np.testing.assert_allclose(bare.predict_proba(sky.ring()), expected, atol=1e-9)
+
+
+def test_columns_of_a_table_are_sequences_whatever_their_index(whole):
+    maps, labels = skies(APART, 12)
+    table = pd.DataFrame({"sky": maps, "label": labels, "group": None}, index=np.arange(24)[::-1] + 100)
+    model = SkyClassifier().fit(X=table.sky, y=table.label, groups=table.group)
+    np.testing.assert_array_equal(model.predict_proba(table.sky[3:]), whole.predict_proba(maps[3:]))
+
+
+def test_a_trained_model_does_not_follow_its_callers_descriptor():
+    scat, (maps, labels) = ScatCov(scales=2), skies(APART, 4)
+    model = SkyClassifier(scat).fit(maps, labels)
+    before = model.predict_proba(maps)
+    scat.set_params(orientations=2)
+    np.testing.assert_array_equal(model.predict_proba(maps), before)
+
+
+def test_two_lists_of_masks_are_refused():
+    maps, labels = skies(APART, 4)
+    masks = [galactic_cut(maps[0], 10)] * 8
+    with pytest.raises(InputError, match="`masks=` cannot be given too"):
+        SkyClassifier().fit(maps, labels, mask=masks, masks=masks)
 
 
 def test_each_half_of_a_joined_sky_gets_its_class(local):

@@ -12,9 +12,10 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from skyscat import LDA, InputError
-from skyscat.learn.training import assign_folds
+from skyscat import LDA, InputError, Regressor
+from skyscat.learn.folds import folds_by_class
 
 
 def blobs(sizes, width, seed=0, apart=1.0):
@@ -103,6 +104,11 @@ def test_grid_search_finds_that_only_qda_sees_a_difference_of_spread():
     assert repr(clone(LDA(pca=2))) == "LDA(pca=2)"
 
 
+@parametrize_with_checks([LDA(), Regressor(centres=0)])
+def test_scikit_learns_contract(estimator, check):
+    check(estimator)
+
+
 def test_groups_keep_near_copies_from_flattering_the_score():
     random = np.random.default_rng(0)
     groups = np.arange(40).repeat(10)
@@ -127,9 +133,10 @@ def test_the_interval_covers_the_accuracy_on_new_samples():
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 9)), max_size=40))
 def test_folds_are_never_empty(pairs):
     labels, groups = np.transpose([*pairs, *((c, 10 + 2 * c + k) for c in range(3) for k in range(2))])
-    fold_of, count = assign_folds(labels, groups)
+    folds = folds_by_class(labels, groups)
+    count = folds.max() + 1
     assert 2 <= count <= 5
-    assert set(fold_of[groups]) == set(range(count))
+    assert set(folds) == set(range(count))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from skyscat import InputError, Regressor
-from skyscat.learn.regress_surface import Basis, Surface
-from skyscat.learn.regress_training import _ridge_path
+from skyscat.learn.ridge import Basis, Surface, _ridge_path
 
 
 def plane(count, seed, width=5, noise=0.5):

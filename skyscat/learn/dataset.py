@@ -1,0 +1,229 @@
+"""The rows of features that a model is trained on, and their moments.
+
+Rows are kept on disk and read in blocks, each rank holding its own, so that memory does not grow
+with their number. Everything is fitted once for each fold's complement, and last for all rows:
+these are the "sets".
+"""
+
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from skyscat.arrays import Array
+from skyscat.parallel import World
+
+_BLOCK_BYTES = 2**20  # small enough for the processor's cache
+_BLOCK_ROWS = 4096  # of an array that is already in memory
+
+_blas = functools.cache(ThreadpoolController)
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep the BLAS to one thread: these matrices are small, and ranks share the cores."""
+    with _blas().limit(limits=1, user_api="blas"):
+        yield
+
+
+class Block(NamedTuple):
+    """Some rows: a number for each, unique among ranks; the sky behind it; and its features."""
+
+    number: Array
+    exposure: Array
+    features: Array
+
+
+class Spool:
+    """Rows that are written once and read many times, in blocks, from a temporary file."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_BLOCK_BYTES)  # noqa: SIM115
+        self._width = 0
+
+    def append(self, block: Block) -> None:
+        """Add rows."""
+        rows = np.column_stack(block).astype(np.float64)
+        self._width = rows.shape[1]
+        self._file.write(rows.tobytes())
+
+    def clear(self) -> None:
+        """Drop all rows."""
+        self._file.seek(0)
+        self._file.truncate()
+
+    def __iter__(self) -> Iterator[Block]:
+        self._file.seek(0)
+        while self._width and (data := self._file.read(_BLOCK_BYTES // (8 * self._width) * 8 * self._width)):
+            rows = np.frombuffer(data).reshape(-1, self._width)
+            yield Block(rows[:, 0].astype(np.int64), rows[:, 1], rows[:, 2:])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+
+def blocks_of(features: Array) -> list[Block]:
+    """Cut ``[sample, feature]`` into blocks of fully observed rows."""
+    parts = np.array_split(np.arange(len(features)), len(features) // _BLOCK_ROWS + 1)
+    return [Block(rows, np.ones(len(rows)), features[rows]) for rows in parts]
+
+
+class Rows(NamedTuple):
+    """The rows of a `Block`, with the label, the group and the fold of each."""
+
+    number: Array
+    exposure: Array
+    features: Array
+    label: Array
+    group: Array
+    fold: Array
+
+    def where(self, chosen: Array) -> "Rows":
+        """Keep some rows."""
+        return Rows(*(column[chosen] for column in self))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One rank's rows, which can be read many times, and what all ranks know of the items behind them.
+
+    Attributes
+    ----------
+    blocks, width
+        Yields the rows, which have that many features.
+    labels, groups, folds
+        Of each item. A label is a class's number, or a row of numbers. An item without rows has fold -1.
+    per_item
+        Row number n belongs to item ``n // per_item``.
+
+    """
+
+    blocks: Callable[[], Iterable[Block]]
+    width: int
+    labels: Array
+    groups: Array
+    folds: Array
+    per_item: int = 1
+    world: World = dataclasses.field(default_factory=World)
+
+    @property
+    def fold_count(self) -> int:
+        """The number of folds."""
+        return int(self.folds.max()) + 1
+
+    def __iter__(self) -> Iterator[Rows]:
+        for block in self.blocks():
+            item = block.number // self.per_item
+            yield Rows(*block, self.labels[item], self.groups[item], self.folds[item])
+
+    def complete(self) -> Iterator[Rows]:
+        """Yield the rows that have every feature."""
+        for rows in self:
+            yield rows.where(np.isfinite(rows.features).all(axis=1))
+
+    def mapped(self, change: Callable[[Array], Array]) -> "Dataset":
+        """Give the same rows, with ``change(features)`` for features."""
+
+        def blocks() -> Iterator[Block]:
+            return (block._replace(features=change(block.features)) for block in self.blocks())
+
+        return dataclasses.replace(self, blocks=blocks, width=change(np.empty((0, self.width))).shape[1])
+
+    def as_one_class(self) -> "Dataset":
+        """Give the same rows, all of class 0."""
+        return dataclasses.replace(self, labels=np.zeros(len(self.labels), int))
+
+
+def drawn(parts: Iterable[tuple[Array, Array]], count: int, width: int, world: World) -> Array:
+    """Give every rank the same `count` rows, spread evenly over their numbers, whoever holds them."""
+
+    def first(table: Array) -> Array:
+        return table[np.argsort(table[:, 0], kind="stable")[:count]]
+
+    kept = [np.empty((0, 1 + width))]
+    for number, values in parts:
+        turn = number * (np.sqrt(5) - 1) / 2 % 1  # the golden ratio fills an interval most evenly
+        kept.append(np.c_[turn, values])
+        if sum(map(len, kept)) > 2 * count:
+            kept = [first(np.vstack(kept))]
+    joined = b"".join(world.gather(first(np.vstack(kept)).tobytes()))
+    return first(np.frombuffer(joined).reshape(-1, 1 + width))[:, 1:]
+
+
+class Moments(NamedTuple):
+    """Each ``[set, class, ...]``. Set f leaves out fold f, and the last leaves out nothing."""
+
+    counts: Array
+    means: Array
+    covariances: Array
+
+
+def _by_fold_and_class(data: Dataset) -> Iterator[tuple[int, int, Array]]:
+    for rows in data.complete():
+        for fold, label in sorted(set(zip(rows.fold.tolist(), rows.label.tolist(), strict=True))):
+            yield fold, label, rows.features[(rows.fold == fold) & (rows.label == label)]
+
+
+def _complements(by_fold: Array) -> Array:
+    """Turn sums over each fold into sums over each set."""
+    kept = np.vstack([1 - np.eye(len(by_fold)), np.ones(len(by_fold))])
+    return np.asarray(np.tensordot(kept, by_fold, 1))
+
+
+def class_moments(data: Dataset) -> Moments:
+    """Take the moments of the complete rows: in two passes, the second about the means, for precision."""
+    shape = data.fold_count, data.labels.max() + 1
+    sums = np.zeros((*shape, 1 + data.width))
+    for fold, label, x in _by_fold_and_class(data):
+        sums[fold, label, 0] += len(x)
+        sums[fold, label, 1:] += x.sum(axis=0)
+    sums = _complements(data.world.sum(sums))
+    counts = sums[..., 0]
+    means = sums[..., 1:] / counts.clip(1)[..., None]
+
+    scatter = np.zeros((*shape, data.width, data.width))
+    for fold, label, x in _by_fold_and_class(data):
+        centred = x - means[-1, label]
+        scatter[fold, label] += centred.T @ centred
+    shift = (means - means[-1]) * (counts > 0)[..., None]
+    covariances = _complements(data.world.sum(scatter)) / counts.clip(1)[..., None, None]
+    return Moments(counts, means, covariances - shift[..., None] * shift[..., None, :])
+
+
+def shrunk(moments: Moments, shrinkage: str | float | None, data: Dataset) -> Array:
+    """Shrink each class's covariance towards a multiple of the identity, as scikit-learn does.
+
+    With "auto", the features are standardised first, and the amount is Ledoit and Wolf's, which
+    takes one more pass.
+    """
+    counts, means, covariances = moments
+    width, amount = means.shape[-1], np.full(counts.shape, 0.0 if shrinkage == "auto" else shrinkage or 0.0)
+    variances = np.diagonal(covariances, axis1=-2, axis2=-1)
+    scale = np.ones_like(means)
+    if shrinkage == "auto":
+        constant = variances <= (1e-12 * means) ** 2 + 1e-14 * variances[-1]
+        scale = np.sqrt(np.where(constant, 1, variances))
+    unit = scale[..., None] * scale[..., None, :]
+    covariances = covariances / unit
+    level = np.trace(covariances, axis1=-2, axis2=-1) / width
+    if shrinkage == "auto":
+        fourth = np.zeros(counts.shape)
+        for fold, label, x in _by_fold_and_class(data):
+            for kept in set(range(len(counts))) - {fold}:
+                lengths = (((x - means[kept, label]) / scale[kept, label]) ** 2).sum(axis=1)
+                fourth[kept, label] += lengths @ lengths
+        square, n = (covariances**2).sum(axis=(-2, -1)), counts.clip(1)
+        noise, departure = (data.world.sum(fourth) / n - square) / n, square - width * level**2
+        amount = np.divide(noise, departure, amount, where=departure > 0).clip(0, 1)
+        amount[counts <= 2] = 1  # two points would claim to know their covariance exactly
+    target = level[..., None, None] * np.eye(width)
+    return np.asarray((covariances + amount[..., None, None] * (target - covariances)) * unit)

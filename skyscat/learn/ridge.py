@@ -1,0 +1,219 @@
+"""Kernel ridge regression: a smooth function from features to numbers, fitted from sums over ranks."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from skyscat.arrays import Array
+from skyscat.errors import InputError, check_count
+from skyscat.learn.dataset import Dataset, drawn
+
+CENTRES = 800
+MOST_CENTRES = 4000
+
+_DRAWS = 64  # of the features that a row lacks
+_ROWS = 64  # with missing features at a time
+_RIDGE = 1e-8
+_PENALTIES = 10 ** np.arange(-10, 2.1, 0.25)  # on the roughness, against the mean squared error
+_REFINEMENTS = 3  # of the projection
+_GAIN = 0.97  # of the held-out squared error, for which a further stage is taken
+_STRETCH = 0.35  # the power of the mean squared slope; at 1/2, a weak direction is lost for good
+
+
+class Options(NamedTuple):
+    """The choices that `Regressor` and `SkyRegressor` share."""
+
+    centres: int
+    penalty: float | None
+
+    def check(self) -> None:
+        """Refuse an impossible choice."""
+        check_count("centres", self.centres, 0, MOST_CENTRES)
+        number = isinstance(self.penalty, int | float | np.number)
+        if self.penalty is not None and not (number and 0 < self.penalty < np.inf):
+            raise InputError(f"penalty must be None or positive, not {self.penalty!r}")
+
+
+def bumps(points: Array, centres: Array) -> Array:
+    """Give ``exp(-|point - centre|^2 / 2)`` as ``[point, centre]``."""
+    logs = points @ centres.T - (points**2).sum(axis=1)[:, None] / 2 - (centres**2).sum(axis=1) / 2
+    return np.asarray(np.exp(logs.clip(-100, 0)))  # subnormal numbers would slow every later product
+
+
+class Basis(NamedTuple):
+    """The functions 1, z and a Gaussian bump at each centre, where ``z = features @ projection``."""
+
+    projection: Array
+    centres: Array
+
+    def __call__(self, x: Array) -> Array:
+        """Give ``[row, function]``."""
+        z = x @ self.projection
+        return np.hstack([np.ones((len(z), 1)), z, bumps(z, self.centres)])
+
+    def roughness(self) -> Array:
+        """Give the penalty on all weights but the constant's: the norm of a linear plus Gaussian kernel."""
+        overlaps = bumps(self.centres, self.centres) + 1e-5 * np.eye(len(self.centres))
+        return np.asarray(linalg.block_diag(np.eye(self.projection.shape[1]), overlaps))
+
+
+class Surface(NamedTuple):
+    """A sum of the functions of a basis, with the weights ``[function, target]``."""
+
+    basis: Basis
+    weights: Array
+
+    def __call__(self, x: Array) -> Array:
+        """Give ``[row, target]``."""
+        return np.asarray(self.basis(x) @ self.weights)
+
+    def sensitivity(self, x: Array) -> Array:
+        """Sum the outer products of the gradients at the rows, as ``[target, axis of z, axis of z]``."""
+        z, centres = x @ self.basis.projection, self.basis.centres
+        near, (slopes, heights) = bumps(z, centres), np.split(self.weights[1:], [z.shape[1]])
+        gradients = (
+            slope + near @ (height[:, None] * centres) - (near @ height)[:, None] * z
+            for slope, height in zip(slopes.T, heights.T, strict=True)
+        )
+        return np.stack([gradient.T @ gradient for gradient in gradients])
+
+
+class Reading(NamedTuple):
+    """A surface's values ``[row, target]``, and their variance over what is missing.
+
+    `distance` is the logarithm of each row's squared Mahalanobis distance per feature. All are NaN
+    for a row without features.
+    """
+
+    values: Array
+    doubt: Array
+    distance: Array
+
+
+def read(surface: Surface, mean: Array, covariance: Array, x: Array) -> Reading:
+    """Evaluate a surface, averaging a NaN feature over its Gaussian distribution given the others."""
+    values, doubt = np.full((2, len(x), surface.weights.shape[1]), np.nan)
+    distance = np.full(len(x), np.nan)
+    covariance = covariance + _RIDGE * np.eye(len(mean))
+    patterns, pattern_of = np.unique(np.packbits(np.isfinite(x), axis=1), axis=0, return_inverse=True)
+    for pattern in np.flatnonzero(patterns.any(axis=1)):
+        rows = np.flatnonzero(pattern_of.ravel() == pattern)
+        present = np.isfinite(x[rows[0]])
+        known, order = present.sum(), np.argsort(~present, kind="stable")
+        # With the known features first, the factor's last rows are the distribution of the others.
+        factor = np.linalg.cholesky(covariance[np.ix_(order, order)])
+        white = linalg.solve_triangular(factor[:known, :known], (x[rows] - mean)[:, present].T, lower=True).T
+        distance[rows] = np.log(np.mean(white**2, axis=1).clip(1e-6))
+        if present.all():
+            values[rows], doubt[rows] = surface(x[rows]), 0
+            continue
+        filled, scatter = x[rows], np.zeros((_DRAWS, len(mean)))
+        filled[:, ~present] = mean[~present] + white @ factor[known:, :known].T
+        scatter[:, ~present] = _normal_draws(len(mean) - known) @ factor[known:, known:].T
+        for start in range(0, len(rows), _ROWS):
+            part = slice(start, start + _ROWS)
+            drawn = surface((filled[part, None] + scatter).reshape(-1, len(mean)))
+            drawn = drawn.reshape(-1, _DRAWS, drawn.shape[1])
+            values[rows[part]], doubt[rows[part]] = drawn.mean(axis=1), drawn.var(axis=1)
+    return Reading(values, doubt, distance)
+
+
+def _normal_draws(count: int) -> Array:
+    """Give fixed draws of `count` variables, with a mean of zero and, if they are few, unit covariance."""
+    left, _, right = np.linalg.svd(
+        np.random.default_rng(0).standard_normal((_DRAWS // 2, count)), full_matrices=False
+    )
+    half = left @ right * np.sqrt(max(_DRAWS // 2, count))
+    return np.vstack([half, -half])
+
+
+def fit_surfaces(data: Dataset, options: Options) -> list[Surface]:
+    """Fit each set of standardised rows: a plane, then bumps, then bumps along the ways that matter."""
+    sets = data.fold_count + 1
+    plain = np.eye(data.width) / np.sqrt(data.width)
+    best, least = _fit(data, [Basis(plain, np.empty((0, data.width)))] * sets, options.penalty)
+    if not options.centres:
+        return best
+    parts = ((rows.number, np.c_[rows.fold, rows.features]) for rows in data.complete())
+    sample = drawn(parts, 2 * options.centres, 1 + data.width, data.world)
+    anchors = [sample[sample[:, 0] != kept, 1:] for kept in range(sets)]
+    projections = [plain] * sets
+    for stage in range(_REFINEMENTS + 1):
+        bases = [_basis(p, a, options.centres) for p, a in zip(projections, anchors, strict=True)]
+        surfaces, errors = _fit(data, bases, options.penalty)
+        for kept in np.flatnonzero(np.log(errors / least).mean(axis=1) < np.log(_GAIN)):
+            best[kept], least[kept] = surfaces[kept], errors[kept]
+        if stage < _REFINEMENTS:
+            projections = [_refined(data, kept, surface) for kept, surface in enumerate(surfaces)]
+    return best
+
+
+def _fit(data: Dataset, bases: list[Basis], penalty: float | None) -> tuple[list[Surface], Array]:
+    """Give each set's surface, and the squared errors ``[set, target]`` that chose its penalties.
+
+    These are the errors of the other folds, so that no fold's score is the best of many tries.
+    """
+    penalties = _PENALTIES if penalty is None else np.array([penalty])
+    paths, errors = [], []
+    for kept, basis in enumerate(bases):
+        inside, outside = _products(data, kept, basis)
+        paths.append(_ridge_path(inside, basis, penalties))
+        errors.append(_squared_errors(outside, paths[-1]))
+    others = np.tensordot(1 - np.eye(len(bases)), errors, 1)
+    surfaces = [
+        Surface(basis, np.take_along_axis(path, error.argmin(axis=0)[None, None], 0)[0])
+        for basis, path, error in zip(bases, paths, others, strict=True)
+    ]
+    return surfaces, others.min(axis=1)
+
+
+def _products(data: Dataset, kept: int, basis: Basis) -> Array:
+    """Sum the products of (functions, labels) over the rows of a set, and over those it leaves out."""
+    size = 1 + sum(basis.centres.shape) + data.labels.shape[1]
+    sums = np.zeros((2, size, size))
+    for rows in data.complete():
+        design = np.hstack([basis(rows.features), rows.label])
+        for total, chosen in zip(sums, (rows.fold != kept, rows.fold == kept), strict=True):
+            part = design[chosen]
+            total += part.T @ part
+    return data.world.sum(sums)
+
+
+def _ridge_path(products: Array, basis: Basis, penalties: Array) -> Array:
+    """Give the weights ``[penalty, function, target]``, from the sums of products of (functions, labels)."""
+    roughness = basis.roughness()
+    size, mean = len(roughness), products[0, 1:] / products[0, 0]
+    covariance = products[1:, 1:] / products[0, 0] - np.outer(mean, mean)
+    variances, axes = linalg.eigh(covariance[:size, :size], roughness)
+    pull = axes.T @ covariance[:size, size:]
+    weights = axes @ (pull / (variances.clip(0) + penalties[:, None])[..., None])
+    return np.concatenate([(mean[size:] - mean[:size] @ weights)[:, None], weights], axis=1)
+
+
+def _squared_errors(products: Array, weights: Array) -> Array:
+    """Give the sums ``[penalty, target]`` over the rows of which `products` are the moments."""
+    size = weights.shape[1]
+    cross = weights * (products[:size, :size] @ weights - 2 * products[:size, size:])
+    return np.asarray((cross.sum(axis=1) + products.diagonal()[size:]).clip(1e-12 * products[0, 0] + 1e-300))
+
+
+def _refined(data: Dataset, kept: int, surface: Surface) -> Array:
+    """Give a projection that stretches each direction by the surface's rms slope along it."""
+    projection = surface.basis.projection
+    sums = surface.sensitivity(np.empty((0, len(projection))))
+    for rows in data.complete():
+        sums += surface.sensitivity(rows.features[rows.fold != kept])
+    metrics = projection @ data.world.sum(sums) @ projection.T
+    sizes = np.trace(metrics, axis1=1, axis2=2)
+    # Targets count alike, but for one that is all but flat because nothing predicts it.
+    stretch, axes = np.linalg.eigh(np.tensordot(1 / (sizes + 0.01 * sizes.max() + 1e-300), metrics, 1))
+    wanted = stretch > 1e-8 * stretch[-1]
+    return axes[:, wanted] * stretch[wanted] ** _STRETCH if wanted.any() else projection
+
+
+def _basis(projection: Array, anchors: Array, centres: int) -> Basis:
+    """Centre bumps on some rows, and make them as wide as the rows' scatter."""
+    z = anchors @ projection
+    width = np.sqrt(np.mean(np.sum(z**2, axis=1))) if z.any() else 1.0
+    return Basis(projection / width, z[:centres] / width)
