@@ -16,7 +16,7 @@ from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.geometry.base import cached
 from skyscat.geometry.rings import FLIPPED, MIRRORED, QUARTER_TURNS, Rings, enumerate_runs, rings_of
-from skyscat.geometry.wavelets import reach, wavelet_weights
+from skyscat.geometry.wavelets import down_weights, reach, wavelet_weights
 from skyscat.kernels import tables
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.runtime import frozen, jobs, run, summing_kernel
@@ -204,10 +204,12 @@ def _unwrapped(rings: Rings, taps: Array, back: Array) -> tuple[Array, Array]:
 
 
 def _wavelet(
-    rings: Rings, ring: Array, place: Array, filters: int, name: str, size: int, dtype: str
+    rings: Rings, ring: Array, place: Array, filters: int, name: str, size: int, dtype: str, finest: bool
 ) -> _Sliding:
     kind, step, middle = _runs(rings, ring, place, name != "foscat", name != "foscat")
-    length, taps, weights = wavelet_weights(rings, ring[middle], place[middle], name, size, filters, dtype)
+    length, taps, weights = wavelet_weights(
+        rings, ring[middle], place[middle], name, size, filters, dtype, finest
+    )
     return _Sliding(kind, step, length, *_unwrapped(rings, taps, step[middle]), weights)
 
 
@@ -223,26 +225,17 @@ def _coarse_entries(coarse: Rings, band: range) -> tuple[Array, ...]:
     return tuple(map(np.concatenate, zip(*entries, strict=True)))
 
 
-def _down(rings: Rings, band: range, exact: bool, dtype: str) -> tuple[_Sliding, Array]:
+def _down(rings: Rings, band: range, wavelet: str, dtype: str) -> tuple[_Sliding, Array]:
     """Average the children of each coarse pixel and of its neighbours, by a Gaussian."""
     coarse = rings_of(rings.nside // 2)
     ring, place, lane, rows = _coarse_entries(coarse, band)
-    kind, step, middle = _runs(coarse, ring, place, True, not exact)
+    kind, step, middle = _runs(coarse, ring, place, True, wavelet != "foscat")
     centres = coarse.start[ring[middle]] + place[middle]
     reflected = np.flatnonzero(lane[middle])
     for k in reflected:
         centres[k] = coarse.images(*coarse.locate(centres[k : k + 1]))[0, lane[middle[k]]]
-    centres = healpix.ring_to_nest(coarse.nside, centres)
-    parents = np.column_stack([centres, healpix.neighbours(coarse.nside, centres)])
-    row, column = np.nonzero(parents < 0)
-    parents[row, column] = parents[row, column - 1]
-    children = (4 * parents[..., None] + np.arange(4)).reshape(len(centres), -1)
-
-    offsets = healpix.vectors(rings.nside, children)
-    offsets -= healpix.vectors(coarse.nside, centres)[:, None]
-    distance = 2 * np.arcsin(np.sqrt(np.einsum("ktx,ktx->kt", offsets, offsets)) / 2)
-    weights = np.exp(-2 * (distance / coarse.resolution) ** 2)
-    weights = (weights / weights.sum(axis=1, keepdims=True)).astype(dtype)[..., None]
+    children, weights = down_weights(rings.nside, healpix.ring_to_nest(coarse.nside, centres), wavelet)
+    weights = weights.astype(dtype)[..., None]
 
     taps = healpix.nest_to_ring(rings.nside, children)
     for k in reflected:  # a reflection undoes itself
@@ -276,8 +269,8 @@ def _patch(
     rings, turns, halo = rings_of(nside), _turns(orientations, name), _DEPTH * reach(size)
     held = range(max(band.start - halo, 0), min(band.stop + halo, 2 * nside))
     ring, place = _wedge(rings, held)
-    wavelet = _wavelet(rings, ring, place, turns.shape[1], name, size, dtype)
-    down = _down(rings, band, name == "foscat", dtype) if nside > 1 else None
+    wavelet = _wavelet(rings, ring, place, turns.shape[1], name, size, dtype, nest is not None)
+    down = _down(rings, band, name, dtype) if nside > 1 else None
 
     low, high = np.full(len(rings.size), nside), np.full(len(rings.size), -4 * nside)
     low[held.start : held.stop], high[held.start : held.stop] = 0, rings.wedge[held.start : held.stop] - 1

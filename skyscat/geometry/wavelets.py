@@ -1,46 +1,53 @@
-"""The weights of the wavelets on the sphere.
+"""The weights of the wavelets on the sphere, and of the way down to the next scale.
 
-Each samples one Morlet kernel on a square of nodes one pixel apart, turned to each orientation.
-foscat's reads the nodes by bilinear interpolation, at angles that turn with longitude.
+foscat's wavelet samples a Morlet kernel on a square of nodes one pixel apart. It reads the nodes
+by bilinear interpolation, at angles that turn with longitude.
 
-The uniform wavelet is the same filter of the sky, whatever the shape of the local grid. Its
-target is the kernel on blurred nodes, with angles from the meridian. Its weights are found by
-kriging: they are the combination of the nearest pixels that best predicts the target for a field
-of Gaussian covariance, among those that are exact for a constant and for a gradient. They are then
-scaled to give the target's variance on a reference sky, which has C_l ~ l^-2 up to l = 3 nside.
+The other two are the same filter of the sky, whatever the shape of the local grid, with angles
+from the meridian. Each has a *target*, a filter of a continuous field:
 
-The sharp wavelet differs in giving nothing for a gradient, so that far larger scales stay out.
+- uniform: foscat's kernel, on blurred nodes;
+- sharp: a Morlet wavelet that gives nothing for a constant or a gradient, so that its power falls
+  as l^4 towards large scales. The uniform wavelet's falls only as l^2.
+
+Their weights are found by kriging: they are the combination of the nearest pixels that best
+predicts the target for a field of Gaussian covariance, among those that are exact for polynomials
+of low degree. They are then scaled to give the target's variance on a reference sky.
 """
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.geometry.rings import Rings
 from skyscat.geometry.wavenumbers import WAVENUMBERS
 from skyscat.kernels.runtime import helper, jobs, kernel, run
 from skyscat.kernels.tables import padded_outputs
 
-DECAY = {3: 1.0, 5: 0.5}  # of the Morlet's envelope, by kernel size
+DECAY = {3: 1.0, 5: 0.5}  # of the envelope of foscat's kernel, by kernel size
+
+# The sharp wavelet's carrier, in radians per pixel, and the variance of its envelope in pixels
+# squared, by kernel size. A slower carrier lets large scales in, and a faster one sees the grid.
+CARRIER = 2.1
+ENVELOPE = {3: 1.4, 5: 2.2}
+
+DOWN_WIDTH = 0.5  # the deviation of the way down's Gaussian, in coarse pixels
+DOWN_VARIANCE = 0.245  # what is left of its square once the Gaussian is cut off at 36 pixels
 
 _MOST_TAPS = {3: 32, 5: 64}
 _BLOCK = 16  # stencils in one job
 
 
 def morlet(size: int) -> Array:
-    """Give the kernel ``[u, v]``, centred: zero-sum, with moduli that sum to one."""
+    """Give foscat's kernel ``[u, v]``, centred: zero-sum, with moduli that sum to one."""
     u, v = np.indices((size, size)) - size // 2
     values = np.exp(-DECAY[size] * (u**2 + v**2) + 1j * WAVENUMBERS["healpix", size] * u)
     values -= values.mean()
     return np.asarray(values / np.abs(values).sum())
-
-
-@functools.cache
-def _reference(size: int) -> tuple[int, Array, Array]:
-    return reference(morlet(size))
 
 
 def reach(size: int) -> int:
@@ -49,19 +56,60 @@ def reach(size: int) -> int:
 
 
 def wavelet_weights(
-    rings: Rings, ring: Array, place: Array, wavelet: str, size: int, filters: int, dtype: str
+    rings: Rings, ring: Array, place: Array, wavelet: str, size: int, filters: int, dtype: str, finest: bool
 ) -> tuple[Array, Array, Array]:
-    """Give the lengths, RING pixels ``[kind, tap]`` and weights of the stencils of some pixels."""
+    """Give the lengths, RING pixels ``[kind, tap]`` and weights of the stencils of some pixels.
+
+    Unless the scale is the `finest`, the fields that they will filter have come by the way down.
+    """
     length = np.zeros(len(ring), np.int32)
     taps = np.repeat((rings.start[ring] + place).astype(np.int32)[:, None], _MOST_TAPS[size], axis=1)
     weights = np.zeros((*taps.shape, padded_outputs(filters)), dtype)
     longitude = rings.origin[ring] + 2 * np.pi * place / rings.size[ring]
-    args = rings, ring, longitude, morlet(size), filters, reach(size), (length, taps, weights)
+    args = rings, ring, longitude, filters, reach(size), (length, taps, weights)
     if wavelet == "foscat":
-        run(_bilinear, *args, work=10_000 * len(ring))
+        run(_bilinear, *args, morlet(size), work=10_000 * len(ring))
     else:
-        run(kriged, *args, *_reference(size), wavelet == "uniform", work=20_000 * len(ring))
+        target = _sharp_target(size, finest) if wavelet == "sharp" else _uniform_target(size)
+        run(_kriged, *args, target, work=20_000 * len(ring))
     return length, taps[:, : length.max()], weights[:, : length.max()]
+
+
+def down_weights(nside: int, centres: Array, wavelet: str) -> tuple[Array, Array]:
+    """Give the NESTED pixels and weights ``[centre, tap]`` that make some pixels of half the nside.
+
+    They are a Gaussian over the children of each of the NESTED `centres` and of its neighbours.
+    """
+    parents = np.column_stack([centres, healpix.neighbours(nside // 2, centres)])
+    absent = parents < 0
+    row, column = np.nonzero(absent)
+    parents[row, column] = parents[row, column - 1]
+    children = (4 * parents[..., None] + np.arange(4)).reshape(len(centres), -1)
+
+    up = healpix.vectors(nside // 2, centres)
+    offsets = healpix.vectors(nside, children) - up[:, None]
+    chord = np.sqrt(np.einsum("ktx,ktx->kt", offsets, offsets))
+    distance = 2 * np.arcsin(chord / 2) / healpix.resolution(nside // 2)
+    weights = np.exp(-0.5 * (distance / DOWN_WIDTH) ** 2)
+    if wavelet == "sharp":
+        weights[absent.repeat(4, axis=1)] = 0
+        east = np.cross([0, 0, 1], up)
+        x, y = np.moveaxis(offsets @ np.stack([np.cross(east, up), east], axis=-1), -1, 0)
+        stretch = distance / np.hypot(x, y)
+        weights = _made_round(weights, x * stretch, y * stretch)
+    return children, weights / weights.sum(axis=1, keepdims=True)
+
+
+def _made_round(weights: Array, x: Array, y: Array) -> Array:
+    """Multiply weights by the quadratic that centres them and gives them one variance in all directions.
+
+    Where the grid is sheared, it cuts a Gaussian off unevenly, which the sharp wavelet would see.
+    """
+    powers = np.stack([np.ones_like(x), x, y, x * x, x * y, y * y], axis=1)
+    weighted = powers * weights[:, None]
+    moments = np.array([1, 0, 0, DOWN_VARIANCE, 0, DOWN_VARIANCE])
+    quadratic = np.linalg.solve(weighted @ powers.swapaxes(1, 2), moments)
+    return np.asarray(np.einsum("km,kmt->kt", quadratic, weighted))
 
 
 @helper
@@ -86,10 +134,10 @@ def _bilinear(
     rings: Rings,
     ring_of: Array,
     longitude: Array,
-    nodes: Array,
     filters: int,
     span: int,
     stencil: Any,
+    nodes: Array,
 ) -> None:
     """Foscat's wavelet: angles turn with longitude, and nodes are read as healpy interpolates."""
     _, resolution, start, size, colatitude, origin, _ = rings
@@ -135,28 +183,88 @@ BLUR = 0.35  # variance of a node's blur, in pixels squared; with less, polar pi
 BAND_LIMIT = math.sqrt(3 * math.pi)  # l = 3 nside, in radians per pixel
 
 _NUGGET = 1e-6
-_EXACT = 3  # fields that the weights get exactly right: 1, x and y
 _TABLE_STEP = 1 / 32  # in pixels squared
 _FARTHEST = 10  # between two taps, in pixels
+_HALF_TURN = np.exp(1j * np.pi * np.arange(16) / 16)  # directions over which a power is averaged
+_QUARTER_TURN = np.exp(1j * np.pi * (np.arange(8) + 0.5) / 16)  # enough for a symmetric one
 
 
-def reference(nodes: Array) -> tuple[int, Array, Array]:
-    """Give the last arguments of `kriged`: the stencil's size, and the reference sky's statistics.
+class _Target(NamedTuple):
+    """The filter that kriged weights imitate. Its carrier runs along its first axis, u.
 
-    Those are its covariance, less the variance, tabulated against squared distance; and the
-    variance on it of the target's real and imaginary parts.
+    Attributes
+    ----------
+    nearest
+        The pixels in a stencil, before ties.
+    envelope
+        The variance of the sharp wavelet's envelope, or 0 for the uniform wavelet.
+    damped
+        The uniform wavelet's nodes, as `_uniform_covariance` wants them.
+    degree, moment
+        The weights are exact for polynomials up to this degree, 1 or 2. The target gives `moment`
+        for u to that power, and nothing for the other terms.
+    covariance
+        The reference sky's covariance, less its variance, tabulated against squared distance.
+    variances
+        The variance on that sky of the target's real and imaginary parts.
+
     """
+
+    nearest: int
+    envelope: float
+    damped: Array
+    degree: int
+    moment: complex
+    covariance: Array
+    variances: Array
+
+
+@functools.cache
+def _uniform_target(size: int) -> _Target:
+    """Describe the uniform wavelet. Its reference sky has C_l ~ l^-2 up to l = 3 nside."""
     square = np.arange(0, _FARTHEST**2, _TABLE_STEP) * BAND_LIMIT**2 / 4
     covariance, term = np.zeros_like(square), np.ones_like(square)
     for m in range(1, 60):  # the integral of (J0(k r) - 1) / k, term by term
         term *= -square / m**2
         covariance += term / (2 * m)
-    k = (np.arange(128)[:, None] + 0.5) * BAND_LIMIT / 128 * np.exp(1j * np.pi * np.arange(16) / 16)
-    u, v = np.indices(nodes.shape).reshape(2, -1)
-    waves = np.exp(1j * (k.real[..., None] * u + k.imag[..., None] * v))
+    nodes = morlet(size)
+    u, v = np.indices(nodes.shape) - size // 2
+    k = (np.arange(128)[:, None] + 0.5) * BAND_LIMIT / 128 * _HALF_TURN
+    waves = np.exp(1j * (k.real[..., None] * u.ravel() + k.imag[..., None] * v.ravel()))
     density = np.exp(-BLUR * abs(k) ** 2) / abs(k) * BAND_LIMIT
     variances = [np.mean(density * abs(waves @ part.ravel()) ** 2) for part in (nodes.real, nodes.imag)]
-    return NEAREST[len(nodes)], covariance, np.array(variances)
+    damped = nodes * np.exp(-0.5 / (WIDTH**2 + BLUR) * (u**2 + v**2))
+    return _Target(NEAREST[size], 0.0, damped, 1, complex((nodes * u).sum()), covariance, np.array(variances))
+
+
+@functools.cache
+def _sharp_target(size: int, finest: bool) -> _Target:
+    """Describe the sharp wavelet: a Gaussian times ``exp(i c u) - offset (1 + i c u)``, for a carrier c.
+
+    Its reference sky has C_l ~ l^-3, up to l = 3 nside at the finest scale, and smoothed as by the
+    way down at the others.
+    """
+    envelope = ENVELOPE[size]
+    offset = math.exp(-envelope * CARRIER**2 / 2)
+    highest = BAND_LIMIT if finest else 2 * BAND_LIMIT
+    abscissae, steps = np.polynomial.legendre.leggauss(32)
+    k = (abscissae + 1) * highest / 2
+    smoothing = 0 if finest else DOWN_VARIANCE * 4 / 3  # the sum of the variances of all finer steps
+    density = steps * np.exp(-smoothing * k**2) / k**2
+
+    along = k[:, None] * _QUARTER_TURN.real
+
+    def covariance(square: Array) -> Array:
+        return np.asarray((np.cos(np.sqrt(square)[:, None, None] * along).mean(axis=-1) - 1) @ density)
+
+    quick = np.polynomial.Chebyshev.interpolate(covariance, 48, [0, _FARTHEST**2])
+    table = quick(np.arange(0, _FARTHEST**2, _TABLE_STEP))
+    phase = envelope * CARRIER * along
+    gaussian = offset * np.exp(-envelope * k[:, None] ** 2 / 2)
+    responses = gaussian * np.array([np.cosh(phase) - 1, np.sinh(phase) - phase])
+    variances = (responses**2).mean(axis=-1) @ density
+    moment = complex(-offset * (envelope * CARRIER) ** 2)
+    return _Target(NEAREST[size], envelope, np.zeros((0, 0), complex), 2, moment, table, variances)
 
 
 @helper
@@ -219,8 +327,8 @@ def _solve(matrix: Array, right: Array, size: int) -> None:
 
 
 @helper
-def _target(damped: Array, x: float, y: float) -> complex:
-    """Give the covariance of the target with the field at (x, y), in the kernel's own axes."""
+def _uniform_covariance(damped: Array, x: float, y: float) -> complex:
+    """Give the covariance of the uniform target with the field at (x, y), in the kernel's own axes."""
     # A Gaussian about node (u, v) is that about the centre times a^u b^v and a constant, which
     # `damped` holds. So the sum over nodes is a polynomial.
     variance = WIDTH**2 + BLUR
@@ -236,74 +344,95 @@ def _target(damped: Array, x: float, y: float) -> complex:
 
 
 @helper
-def _constrain(right: Array, place: Array, size: int, wanted: Array, system: Array) -> None:
-    """Add to each solution the multiples of the last three that give it the moments `wanted`."""
-    outputs = right.shape[1] - _EXACT
-    for m in range(_EXACT):
+def _sharp_covariance(envelope: float, x: float, y: float) -> complex:
+    """Give the covariance of the sharp target with the field at (x, y), in the wavelet's own axes."""
+    variance = WIDTH**2 + envelope
+    shift = envelope * CARRIER
+    phase = shift * x / variance
+    gaussian = WIDTH**2 / variance * np.exp(-0.5 * ((x * x + y * y) / variance + shift * CARRIER))
+    return gaussian * (np.exp(0.5 * shift * shift / variance + 1j * phase) - 1 - 1j * phase)
+
+
+@helper
+def _constrain(right: Array, powers: Array, size: int, wanted: Array, system: Array) -> None:
+    """Add to each solution the multiples of the last few that give it the moments `wanted`."""
+    terms, outputs = wanted.shape
+    for m in range(terms):
         for column in range(right.shape[1]):
             moment = 0.0
             for i in range(size):
-                moment += right[i, column] * (place[i, m - 1] if m else 1.0)
+                moment += right[i, column] * powers[i, m]
             if column < outputs:
                 wanted[m, column] -= moment
             else:
                 system[m, column - outputs] = moment
-    _solve(system, wanted, _EXACT)
+    _solve(system, wanted, terms)
     for i in range(size):
-        for m in range(_EXACT):
+        for m in range(terms):
             for column in range(outputs):
                 right[i, column] += wanted[m, column] * right[i, outputs + m]
 
 
+@helper
+def _set_filter(target: _Target, k: int, angle: float, place: Array, right: Array, wanted: Array) -> None:
+    """Write filter k's covariances with the taps into `right`, and its moments into `wanted`."""
+    sin, cos = np.sin(angle), np.cos(angle)
+    if target.degree == 1:
+        shares = (0.0, cos, sin, 0.0, 0.0, 0.0)
+    else:
+        shares = (0.0, 0.0, 0.0, cos * cos, cos * sin, sin * sin)
+    for m in range(len(wanted)):
+        wanted[m, 2 * k] = shares[m] * target.moment.real
+        wanted[m, 2 * k + 1] = shares[m] * target.moment.imag
+    for i in range(len(place)):
+        u = place[i, 0] * cos + place[i, 1] * sin
+        v = place[i, 1] * cos - place[i, 0] * sin
+        if target.envelope:
+            covariance = _sharp_covariance(target.envelope, u, v)
+        else:
+            covariance = _uniform_covariance(target.damped, u, v)
+        right[i, 2 * k], right[i, 2 * k + 1] = covariance.real, covariance.imag
+
+
 @kernel
-def kriged(
+def _kriged(
     counter: Array,
     rings: Rings,
     ring_of: Array,
     longitude: Array,
-    nodes: Array,
     filters: int,
     span: int,
     stencil: Any,
-    nearest: int,
-    covariance: Array,
-    variances: Array,
-    sees_gradient: bool,
+    target: _Target,
 ) -> None:
     """Fill the lengths, taps and weights of the stencils of some pixels."""
     length, taps, weights = stencil
-    most, half, outputs = taps.shape[1], len(nodes) // 2, 2 * filters
-    found, place = np.empty((4 * (span + 1) ** 2, 4)), np.empty((most, 2))
-    matrix, sky, right = np.empty((most, most)), np.empty((most, most)), np.empty((most, outputs + _EXACT))
-    wanted, system = np.empty((_EXACT, outputs)), np.empty((_EXACT, _EXACT))
-    damped, gradient = nodes.copy(), 0j
-    for u in range(len(nodes)):
-        for v in range(len(nodes)):
-            damped[u, v] *= np.exp(-0.5 / (WIDTH**2 + BLUR) * ((u - half) ** 2 + (v - half) ** 2))
-            gradient += nodes[u, v] * u * sees_gradient
+    most, outputs, terms = taps.shape[1], 2 * filters, 3 * target.degree
+    found, place, powers = np.empty((4 * (span + 1) ** 2, 4)), np.empty((most, 2)), np.empty((most, 6))
+    matrix, sky, right = np.empty((most, most)), np.empty((most, most)), np.empty((most, outputs + terms))
+    wanted, system, table = np.empty((terms, outputs)), np.empty((terms, terms)), target.covariance
     for job in jobs(counter, len(ring_of) // _BLOCK + 1):
         for row in range(job * _BLOCK, min((job + 1) * _BLOCK, len(ring_of))):
-            size = _nearest(rings, ring_of[row], longitude[row], span, nearest, found, taps[row], place)
+            size = _nearest(
+                rings, ring_of[row], longitude[row], span, target.nearest, found, taps[row], place
+            )
             length[row] = size
             for i in range(size):
-                matrix[i, i], right[i, outputs] = 1 + _NUGGET, 1.0
-                right[i, outputs + 1], right[i, outputs + 2] = place[i, 0], place[i, 1]
+                x, y = place[i, 0], place[i, 1]
+                for m, power in enumerate((1.0, x, y, x * x, x * y, y * y)):
+                    powers[i, m] = power
+                for m in range(terms):
+                    right[i, outputs + m] = powers[i, m]
+                matrix[i, i] = 1 + _NUGGET
                 for j in range(i + 1, size):
-                    square = (place[i, 0] - place[j, 0]) ** 2 + (place[i, 1] - place[j, 1]) ** 2
+                    square = (x - place[j, 0]) ** 2 + (y - place[j, 1]) ** 2
                     matrix[i, j] = np.exp(-0.5 / WIDTH**2 * square)
-                    step = min(int(square / _TABLE_STEP), len(covariance) - 2)
-                    rise = covariance[step + 1] - covariance[step]
-                    sky[i, j] = covariance[step] + rise * (square / _TABLE_STEP - step)
+                    step = min(int(square / _TABLE_STEP), len(table) - 2)
+                    sky[i, j] = table[step] + (table[step + 1] - table[step]) * (square / _TABLE_STEP - step)
             for k in range(filters):
-                sin, cos = np.sin(k * np.pi / filters), np.cos(k * np.pi / filters)
-                for m, moment in enumerate((0j, gradient * cos, gradient * sin)):
-                    wanted[m, 2 * k], wanted[m, 2 * k + 1] = moment.real, moment.imag
-                for i in range(size):
-                    x, y = place[i, 0], place[i, 1]
-                    target = _target(damped, x * cos + y * sin, y * cos - x * sin)
-                    right[i, 2 * k], right[i, 2 * k + 1] = target.real, target.imag
+                _set_filter(target, k, k * np.pi / filters, place[:size], right, wanted)
             _solve(matrix, right, size)
-            _constrain(right, place, size, wanted, system)
+            _constrain(right, powers, size, wanted, system)
             for column in range(outputs):
                 variance = 0.0
                 for i in range(size):
@@ -311,6 +440,6 @@ def kriged(
                     for j in range(i + 1, size):
                         partial += sky[i, j] * right[j, column]
                     variance += 2 * right[i, column] * partial
-                gain = np.sqrt(variances[column % 2] / variance)
+                gain = np.sqrt(target.variances[column % 2] / variance)
                 for i in range(size):
                     weights[row, i, column] = gain * right[i, column]

@@ -25,10 +25,11 @@ def test_double_precision_is_exact_to_rounding():
     np.testing.assert_allclose(c.S0[0], definition.root(x * y).mean())
 
 
-def test_uniform_wavelet_follows_the_definition():
-    x = skewed(12 * 8**2)
-    c = ScatCov(nest=True, wavelet="uniform", orientations=2, scales=2)(x)
-    expected = definition.statistics(x, orientations=2, scales=2, wavelet="uniform")
+@pytest.mark.parametrize("wavelet", ["sharp", "uniform"])
+def test_kriged_wavelets_follow_the_definition(wavelet):
+    x = skewed(12 * 4**2)
+    c = ScatCov(nest=True, wavelet=wavelet, orientations=2, scales=2)(x)
+    expected = definition.statistics(x, orientations=2, scales=2, wavelet=wavelet)
     assert worst_error(without_mean(c), expected) < 1e-3
 
 

@@ -49,7 +49,7 @@ def release_tables():
     clear_cache()
 
 
-@pytest.mark.parametrize(("wavelet", "tolerance"), [("foscat", 1e-5), ("uniform", 1e-3)])
+@pytest.mark.parametrize(("wavelet", "tolerance"), [("foscat", 1e-5), ("sharp", 1e-3)])
 def test_wavelet_rows(wavelet, tolerance):
     sphere, checked = Sphere(NSIDE, True, 4, wavelet, 3, "float32"), 0
     for place in PLACES:
@@ -61,7 +61,7 @@ def test_wavelet_rows(wavelet, tolerance):
                     row = definition.foscat_wavelet(NSIDE, np.array([pixel]), l * np.pi / 4)
                     expected = row.indices, row.data
                 else:
-                    expected = definition.uniform_wavelet(NSIDE, pixel, l * np.pi / 4)
+                    expected = definition.sharp_wavelet(NSIDE, pixel, l * np.pi / 4)
                 assert difference(taps, ours, *expected) < tolerance, (place, pixel, l)
             checked += 1
     assert checked >= 8 * len(PLACES)
