@@ -1,6 +1,8 @@
 """What the cascade needs of a geometry, and the cache of its tables."""
 
+import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -8,9 +10,12 @@ import cachetools
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.geometry import store
 from skyscat.kernels.tables import Patch
 
 CACHE_BYTES = 2**30
+LEAST_SECONDS = 0.03  # of building, from which tables are worth a file
+_DISK_BYTES_A_SECOND = 1e9  # tables that are built faster than this are not
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -76,8 +81,20 @@ _lock = threading.Lock()
 
 
 def cached(function: _Function) -> _Function:
-    """Keep the function's results, in one cache of `CACHE_BYTES` for all tables."""
-    return cachetools.cached(_cache, lambda *args: (function, *args), _lock)(function)  # type: ignore[return-value]
+    """Keep the function's tables in memory, in one cache of `CACHE_BYTES`, and on disk if they are slow."""
+
+    @functools.wraps(function)
+    def read_or_build(*arguments: object) -> object:
+        path = store.path_for(function, arguments)
+        if path and (tables := store.read(path)) is not None:
+            return tables
+        start = time.thread_time()
+        tables = function(*arguments)
+        if path and time.thread_time() - start > LEAST_SECONDS + _size(tables) / _DISK_BYTES_A_SECOND:
+            store.write(path, tables)
+        return tables
+
+    return cachetools.cached(_cache, lambda *args: (function, *args), _lock)(read_or_build)  # type: ignore[return-value]
 
 
 def clear_cache() -> None:
