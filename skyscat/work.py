@@ -1,26 +1,49 @@
-"""Going through many maps: shared among ranks, kept on disk, and past bad files if asked."""
+"""Going through many maps: shared among ranks or workers, kept on disk, and past bad files if asked."""
 
+import collections
 import contextlib
+import functools
 import gzip
 import hashlib
 import io
+import itertools
 import json
+import math
+import multiprocessing
+import os
+import signal
+import sys
 import tempfile
-import zipfile
-from collections.abc import Callable, Sequence
+import threading
+import time
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from skyscat import __version__
+from skyscat import __version__, memory, parallel
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, TooLargeError, about
-from skyscat.parallel import World, launched_size
+from skyscat.parallel import World
+
+ROUND_BYTES = 2**27  # of results that `Runner.stream` lets rank 0 receive at once
+_COPIES = 3  # of gathered results: as they arrive, stacked, and as a file
+_CHECKSUM_BYTES = 32
+
+LEAST_SECONDS = 0.5  # of work left, that repay starting the workers
+_CHUNK_SECONDS = 0.05  # of work handed over at once: long beside the hand-over, short beside the job
+_LEAST_TURNS = 4  # chunks for each worker, so that they end at about the same time
+_UNFIT_TO_FORK = ("mpi4py.MPI", "torch")  # their threads, sockets and devices do not survive it
 
 Result = dict[str, Array]
 _T = TypeVar("_T")
+_Remark = tuple[str, type[Warning], str, int]  # a warning's text, kind, file and line
+_inherited: dict[str, Callable[[int], object]] = {}
 
 
 class Task(Protocol):
@@ -33,7 +56,7 @@ class Task(Protocol):
         """Do the work."""
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     """Hash arrays by their content, and anything else by its ``repr``."""
     state = hashlib.sha256()
     for part in parts:
@@ -62,11 +85,34 @@ def _decoded(data: bytes) -> Result:
         return dict(archive)
 
 
+def _size(result: Result) -> int:
+    return sum(np.asarray(array).nbytes for array in result.values())
+
+
+def _exchanged(world: World, results: dict[int, Result], *, everywhere: bool) -> dict[int, Result]:
+    """Give the results of all ranks in order, on every rank or on rank 0 alone."""
+    mine = {f"{index} {name}": array for index, result in results.items() for name, array in result.items()}
+    joined: dict[int, Result] = {}
+    for part in world.gather(_encoded(mine), everywhere=everywhere):
+        for key, array in _decoded(part).items():
+            index, name = key.split(" ", 1)
+            joined.setdefault(int(index), {})[name] = array
+    return dict(sorted(joined.items()))
+
+
+class _Outcome(NamedTuple):
+    """What came of one task: its result, or else the cause for which it was skipped."""
+
+    result: Result | None
+    reused: bool = False
+    cause: str = ""
+
+
 @dataclass
 class Runner:
     """How to go through the maps of one job.
 
-    Attributes
+    Parameters
     ----------
     folder
         Where to keep each map's result, so that a job that is run again does not redo it. Results
@@ -75,83 +121,289 @@ class Runner:
         Leave out a map that raises `InputError`, instead of ending the job.
     progress
         Called with the number of maps done and their total, as estimated on this rank.
+    workers
+        Share the maps of a long job among forked processes, one for each thread. Small maps need
+        that to keep many cores busy. The maps must be paths or arrays, not readers of an open
+        file. It takes effect on Linux, in a process that has loaded neither MPI nor torch.
+
+    Attributes
+    ----------
     skipped
         After a job, the cause for each map left out, by its position.
     reused
         After a job, the number of results that were found in `folder`.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from skyscat.work import Runner
+    >>> slopes = [2, 3] * 4
+    >>> maps = [skyscat.simulate.lognormal_sky(8, slope=s, seed=i) for i, s in enumerate(slopes)]
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     runner = Runner(folder)
+    ...     first = skyscat.SkyClassifier().fit(maps, slopes, runner=runner)
+    ...     again = skyscat.SkyClassifier().fit(maps, slopes, runner=runner)
+    >>> runner.reused, runner.skipped
+    (8, {})
 
     """
 
     folder: PathLike | None = None
     skip_bad: bool = False
     progress: Callable[[int, int], None] | None = None
+    workers: bool = False
     skipped: dict[int, str] = field(default_factory=dict, init=False)
     reused: int = field(default=0, init=False)
 
     def each(
         self, world: World, count: int, task: Callable[[int], Task], take: Callable[[int, Result], None]
     ) -> None:
-        """Pass the result of each of this rank's tasks to `take`. A failure is raised on all ranks."""
-        skipped, self.reused = {}, 0
-        with world.together():
-            for index in world.share(count):
-                try:
-                    result = self._result(task(index))
-                except InputError as error:
-                    if not self.skip_bad or isinstance(error, TooLargeError | _FolderError):
-                        raise
-                    skipped[index] = str(error)
-                else:
-                    take(index, result)
-                if self.progress:
-                    self.progress(min(index + world.size, count), count)
-        found = [json.loads(part) for part in world.gather(json.dumps(skipped).encode())]
-        self.skipped = dict(sorted((int(index), cause) for part in found for index, cause in part.items()))
-        self.reused = int(world.sum(np.array([self.reused]))[0])
-        if len(self.skipped) == count:
-            raise InputError(f"no map could be used; the first: {self.skipped[0]}")
+        """Pass the result of each of this rank's tasks to `take`. A failure is raised on all ranks.
+
+        Parameters
+        ----------
+        world
+            The ranks that share the tasks. All must make this call.
+        count
+            The number of tasks.
+        task
+            Makes the task at a position. It may run in a worker, so all that is wanted of it
+            belongs in its result.
+        take
+            Called in this process with each position and its result, in order.
+
+        """
+        with self._job(world, count):
+            self._run(world, range(count), count, task, take)
 
     def gather(
         self, world: World, count: int, task: Callable[[int], Task], *, everywhere: bool = True
     ) -> dict[int, Result]:
-        """Give the results of all tasks by position, on every rank or on rank 0 alone."""
-        results: dict[int, Result] = {}
-        self.each(world, count, task, results.__setitem__)
-        if world.size == 1:
-            return results
-        mine = {
-            f"{index} {name}": array for index, result in results.items() for name, array in result.items()
-        }
-        results = {}
-        for part in world.gather(_encoded(mine), everywhere=everywhere):
-            for key, array in _decoded(part).items():
-                index, name = key.split(" ", 1)
-                results.setdefault(int(index), {})[name] = array
-        return dict(sorted(results.items()))
+        """Collect the results of all tasks.
 
-    def _result(self, task: Task) -> Result:
-        if self.folder is None:
-            return task()
-        path = Path(self.folder, digest(__version__, task.key()) + ".npz")
-        try:
-            result = _decoded(path.read_bytes())
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # absent, or lost in a crash
-            result = task()
+        Parameters
+        ----------
+        world, count, task
+            As for `each`.
+        everywhere
+            Give the results to every rank, and not to rank 0 alone.
+
+        Returns
+        -------
+        The results by position, in order.
+
+        Raises
+        ------
+        TooLargeError
+            As soon as the first result shows that they would not all fit in memory.
+
+        """
+        results: dict[int, Result] = {}
+
+        def take(index: int, result: Result) -> None:
+            if not results and (everywhere or world.rank == 0):
+                size = _COPIES * (count - 1) * _size(result)
+                memory.require(size, f"holding the results of {count} maps", "take fewer maps at a time")
+            results[index] = result
+
+        self.each(world, count, task, take)
+        return results if world.size == 1 else _exchanged(world, results, everywhere=everywhere)
+
+    def stream(
+        self, world: World, count: int, task: Callable[[int], Task], take: Callable[[int, Result], None]
+    ) -> None:
+        """Pass the results of all ranks to `take` on rank 0, in order, while the job goes on.
+
+        No rank holds more than a round of results, so `take` can write an output of any size.
+
+        Parameters
+        ----------
+        world, count, task, take
+            As for `each`.
+
+        """
+        if world.size == 1:
+            self.each(world, count, task, take)
+            return
+        with self._job(world, count):
+            positions = range(min(world.size, count))
+            while positions:
+                mine: dict[int, Result] = {}
+                self._run(world, positions, count, task, mine.__setitem__)
+                results = _exchanged(world, mine, everywhere=False)
+                with world.together():
+                    for index, result in results.items():
+                        take(index, result)
+                size, done = world.sum(np.array([sum(map(_size, mine.values())), len(mine)]))
+                each_rank = max(int(ROUND_BYTES * done / max(size, 1)) // world.size, 1)
+                positions = range(positions.stop, min(positions.stop + each_rank * world.size, count))
+
+    @contextlib.contextmanager
+    def _job(self, world: World, count: int) -> Iterator[None]:
+        """Count what is skipped and reused inside, over all ranks."""
+        self.skipped = {}
+        self.reused = 0
+        yield
+        found = [json.loads(part) for part in world.gather(json.dumps(self.skipped).encode())]
+        self.skipped = dict(sorted((int(index), cause) for part in found for index, cause in part.items()))
+        self.reused = int(world.sum(np.array([self.reused]))[0])
+        if count and len(self.skipped) == count:
+            raise InputError(f"no map could be used; the first: {self.skipped[0]}")
+
+    def _run(
+        self,
+        world: World,
+        positions: range,
+        count: int,
+        task: Callable[[int], Task],
+        take: Callable[[int, Result], None],
+    ) -> None:
+        """Do this rank's share of some of the job's `count` tasks."""
+        outcome_at = functools.partial(self._outcome, task)
+        if self.workers and world.size == 1:
+            outcomes = _in_workers(outcome_at, positions)
         else:
-            self.reused += 1
-            return result
+            outcomes = (outcome_at(positions[turn]) for turn in world.share(len(positions)))
+        with world.together(), contextlib.closing(outcomes):
+            for index, outcome in zip(positions[world.rank :: world.size], outcomes, strict=False):
+                self.reused += outcome.reused
+                if outcome.result is None:
+                    self.skipped[index] = outcome.cause
+                else:
+                    take(index, outcome.result)
+                if self.progress:
+                    self.progress(min(index + world.size, count), count)
+
+    def _outcome(self, task: Callable[[int], Task], index: int) -> _Outcome:
+        try:
+            return self._kept(task(index))
+        except InputError as error:
+            if not self.skip_bad or isinstance(error, TooLargeError | _FolderError):
+                raise
+            return _Outcome(None, cause=str(error))
+
+    def _kept(self, task: Task) -> _Outcome:
+        """Find a task's result in the folder, or compute it and put it there.
+
+        A checksum closes each file. One that is torn or damaged fails it, and is made again.
+        """
+        if self.folder is None:
+            return _Outcome(task())
+        path = Path(self.folder, digest(__version__, task.key()) + ".npz")
+        with contextlib.suppress(OSError):
+            stored = path.read_bytes()
+            content = stored[:-_CHECKSUM_BYTES]
+            if stored[-_CHECKSUM_BYTES:] == hashlib.sha256(content).digest():
+                return _Outcome(_decoded(content), reused=True)
+        result = task()
+        content = _encoded(result)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(_encoded(result))  # a torn file fails its checksums, and is made again
+            path.write_bytes(content + hashlib.sha256(content).digest())
         except OSError as error:
             raise _FolderError(
-                f"cannot keep finished work in {self.folder}; choose another folder with --work ({error})"
+                f"cannot keep finished work in {self.folder}; choose another folder with `work=` ({error})"
             ) from error
-        return result
+        return _Outcome(result)
 
 
 class _FolderError(InputError):
     """The work folder cannot be written: no fault of the map at hand."""
+
+
+def _in_workers(function: Callable[[int], _T], positions: range) -> Generator[_T, None, None]:
+    """Yield ``function(position)`` for each position, in order.
+
+    Reading a small map and the Python between its kernels hold the interpreter's lock, so threads
+    cannot share them out. A forked worker inherits the kernels and tables, and starts at once.
+
+    The first calls are made here, and show whether workers are worth starting. If a worker fails
+    in any way, this process does the rest itself, and so raises what it would have raised alone.
+    """
+    done = 0
+    for position in positions:
+        start = time.perf_counter()
+        value = function(position)
+        seconds = time.perf_counter() - start
+        yield value
+        done += 1
+        left = positions[done:]
+        # The first call loads the kernels, so its time says nothing of the others'.
+        if done > 1 and seconds * len(left) > LEAST_SECONDS and (workers := _worker_count(len(left))) > 1:
+            chunk = min(math.ceil(_CHUNK_SECONDS / seconds), len(left) // (_LEAST_TURNS * workers))
+            for value in _forked(function, left, workers, chunk):
+                yield value
+                done += 1
+            break
+    yield from map(function, positions[done:])
+
+
+def _worker_count(tasks: int) -> int:
+    """Choose as many workers as the threads, the memory and the tasks allow."""
+    if sys.platform != "linux" or multiprocessing.parent_process() or sys.modules.keys() & _UNFIT_TO_FORK:
+        return 1
+    import resource
+
+    threads = parallel.thread_count()
+    most = min(threads, tasks // _LEAST_TURNS)
+    if most > 1:
+        peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        most = min(most, memory.available() // peak_bytes)
+    threads_each = math.ceil(threads / max(most, 1))
+    return threads // threads_each
+
+
+def _forked(function: Callable[[int], _T], positions: range, workers: int, chunk: int) -> Iterator[_T]:
+    """Yield the workers' values in order, and stop at the first chunk that fails."""
+    chunks = (positions[start : start + chunk] for start in range(0, len(positions), chunk))
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("fork"), _start_worker, (function, workers)
+    )
+    waiting = collections.deque[Future[tuple[list[Any], list[_Remark]]]]()
+    warned: dict[str | tuple[str, type[Warning], int], int] = {}
+    try:
+        while True:
+            try:
+                # A short queue bounds the memory of results that wait for their turn.
+                for part in itertools.islice(chunks, _LEAST_TURNS * workers - len(waiting)):
+                    waiting.append(pool.submit(_work, part))
+                if not waiting:
+                    return
+                values, remarks = waiting.popleft().result()
+            except Exception:  # noqa: BLE001
+                return
+            for remark in remarks:
+                warnings.warn_explicit(*remark, registry=warned)
+            yield from values
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(function: Callable[[int], object], workers: int) -> None:
+    """Set up a worker. A fork passes `function` on as it is, with all that it refers to."""
+    _inherited["function"] = function
+    parallel.become_worker(workers)
+    parallel.use_own_cores()
+    threadpool_limits(parallel.thread_count())
+    sys.stderr = sys.__stderr__  # a progress bar's thread may have held the other's lock
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the job
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """Leave no worker behind if the parent is killed."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
+def _work(positions: range) -> tuple[list[object], list[_Remark]]:
+    """Give a chunk's values, and its warnings for the parent to repeat."""
+    with warnings.catch_warnings(record=True) as caught:
+        values = list(map(_inherited["function"], positions))
+    return values, [(str(w.message), w.category, w.filename, w.lineno) for w in caught]
 
 
 def first_good(read: Callable[[int], _T], count: int, skip_bad: bool) -> _T:
@@ -170,7 +422,7 @@ def write_from_any_rank(path: PathLike, write: Callable[..., None], *, overwrite
     try:
         write(path, overwrite=overwrite)
     except InputError:
-        if launched_size() == 1 or not Path(path).is_file():
+        if parallel.launched_size() == 1 or not Path(path).is_file():
             raise
         with tempfile.TemporaryDirectory() as folder:
             mine = Path(folder, Path(path).name)
