@@ -18,6 +18,7 @@ from .io.maps import read_map as read_map
 from .io.maps import read_mask as read_mask
 from .io.maps import write_map as write_map
 from .io.skymap import SkyMap as SkyMap
+from .io.skymap import Spin2 as Spin2
 from .learn.classifier import SkyClassifier as SkyClassifier
 from .learn.estimators import LDA as LDA
 from .learn.estimators import Regressor as Regressor

@@ -18,6 +18,12 @@ def is_tensor(data: object) -> bool:
     return is_torch_array(data)
 
 
+def is_complex(array: Array) -> bool:
+    """Tell an array or a tensor of complex results."""
+    xp = namespace(array)
+    return array.dtype in (xp.complex64, xp.complex128)
+
+
 def namespace(array: Array) -> ModuleType:
     """Give torch for a tensor, and NumPy for an array."""
     return array_namespace(array, use_compat=False)
@@ -40,4 +46,10 @@ def like(array: Any, model: Any) -> Any:
     """Give an array as a tensor on the device of `model`, if that is a tensor."""
     if is_tensor(array) or not is_tensor(model):
         return array
-    return namespace(model).from_numpy(np.array(array)).to(model.device)
+    torch = namespace(model)
+    tensor = torch.from_numpy(np.array(array))
+    if model.device.type == "mps":  # which has no double precision
+        tensor = tensor.to(
+            {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(tensor.dtype)
+        )
+    return tensor.to(model.device)

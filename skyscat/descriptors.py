@@ -42,7 +42,7 @@ def make_descriptor(name: str, geometry: str, parameters: Mapping[str, Any]) -> 
     known, geometries = parameter_names(name), DESCRIPTORS[name][1]
     if geometry not in geometries:
         own, others = " or ".join(FIELDS[g] for g in geometries), ", ".join(descriptor_names(geometry))
-        raise InputError(f"{name} describes {own}, not {FIELDS[geometry]}; use {others}, or give --geometry")
+        raise InputError(f"{name} describes {own}, not {FIELDS[geometry]}; use {others}, or give `geometry=`")
     if unknown := [key for key in parameters if key not in known]:
         raise InputError(f"{unknown[0]} does not apply to {name}, which takes {', '.join(known)}")
     return descriptor_class(name)(**parameters, **({"geometry": geometry} if len(geometries) > 1 else {}))

@@ -1,17 +1,37 @@
-"""The errors that mean "your input, not a bug"."""
+"""The errors that mean "your input, not a bug", and remarks on input that could be used.
 
+A message names a parameter in backticks, as `name=` or `name=value`. Commands turn those into flags.
+"""
+
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
-from typing import Any
 
 
 class InputError(ValueError):
-    """A file, array or option that skyscat cannot use. The message is one line."""
+    """A file, array or option that skyscat cannot use. The message is one line.
+
+    Examples
+    --------
+    >>> skyscat.SkyMap(np.ones(50), nest=True)
+    Traceback (most recent call last):
+    skyscat.errors.InputError: 50 values are not a HEALPix map, which has 12 nside^2
+
+    """
 
 
 class TooLargeError(InputError, MemoryError):
     """A job that would not fit in memory."""
+
+
+class Remark(UserWarning):
+    """Something that skyscat did with its input, which its user should know."""
+
+
+def remark(text: str) -> None:
+    """Make a `Remark` of one line. Python shows the same text once."""
+    warnings.warn(text, Remark, stacklevel=1)
 
 
 @contextmanager
@@ -33,16 +53,17 @@ def listed(items: Sequence[object], most: int = 20) -> str:
     return ", ".join(map(str, items[:most])) + rest
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Refuse a `value` that is not among `choices`."""
     if value not in tuple(choices):
         raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
 
 
-def check_count(name: str, value: Any, least: int, most: int | None = None) -> int:
+def check_count(name: str, value: object, least: int, most: int | None = None) -> int:
     """Return `value` if it is a whole number in the range."""
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not whole or value < least or (most is not None and value > most):
-        span = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise InputError(f"{name} must be a whole number {span}, not {value!r}")
-    return int(value)
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        count = int(value)
+        if count >= least and (most is None or count <= most):
+            return count
+    span = f"of at least {least}" if most is None else f"from {least} to {most}"
+    raise InputError(f"{name} must be a whole number {span}, not {value!r}")

@@ -15,7 +15,9 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.parallel import thread_count
 
-MAX_NSIDE = 8192
+MAX_NSIDE = 8192  # of a whole sky, which then takes 3 GB
+MAX_SPARSE_NSIDE = 2**17  # of a list of pixels: 1.6 arcseconds, the finest that surveys publish
+_KEPT_ORDER_NSIDE = 256  # up to which the table for reordering is worth keeping: 6 MB
 _BLOCK = 2**16  # pixels whose numbers and directions stay in the processor's cache
 
 
@@ -29,17 +31,18 @@ def resolution(nside: int) -> float:
     return math.sqrt(4 * math.pi / count(nside))
 
 
-def check_nside(nside: int) -> int:
-    """Return `nside` if skyscat can work at it."""
+def check_nside(nside: int, *, sparse: bool = False) -> int:
+    """Return `nside` if skyscat can work at it: on the whole sky or, if `sparse`, on part of it."""
     if not isinstance(nside, int | np.integer) or nside < 1 or nside & (nside - 1):
         raise InputError(f"nside {nside} is not a power of two")
-    return check_limit(nside)
+    return check_limit(nside, sparse=sparse)
 
 
-def check_limit(nside: int) -> int:
+def check_limit(nside: int, *, sparse: bool = False) -> int:
     """Return `nside`, a power of two or not, unless it is too high."""
-    if nside > MAX_NSIDE:
-        raise InputError(f"nside {nside} is above the limit of {MAX_NSIDE}")
+    limit = MAX_SPARSE_NSIDE if sparse else MAX_NSIDE
+    if nside > limit:
+        raise InputError(f"nside {nside} is above the limit of {limit}")
     return int(nside)
 
 
@@ -48,11 +51,11 @@ def is_count(pixels: int) -> bool:
     return pixels > 0 and count(math.isqrt(pixels // 12)) == pixels
 
 
-def nside_of(pixels: int) -> int:
+def nside_of(pixels: int, *, sparse: bool = False) -> int:
     """Give the nside of a map of that many pixels."""
     if not is_count(pixels):
         raise InputError(f"{pixels} values are not a HEALPix map, which has 12 nside^2")
-    return check_nside(math.isqrt(pixels // 12))
+    return check_nside(math.isqrt(pixels // 12), sparse=sparse)
 
 
 def _grid(nside: int, nest: bool = True) -> Any:
@@ -83,9 +86,16 @@ def nest_to_ring(nside: int, pixels: Array) -> Array:
     return np.asarray(_grid(nside).nest2ring(_indices(pixels), _threads(pixels)))
 
 
+@functools.cache
+def _order(nside: int, to_nest: bool) -> Array:
+    return (nest_to_ring if to_nest else ring_to_nest)(nside, np.arange(count(nside)))
+
+
 def reorder(values: Array, *, to_nest: bool) -> Array:
     """Reorder the last axis from RING to NESTED, or back."""
     nside = nside_of(values.shape[-1])
+    if nside <= _KEPT_ORDER_NSIDE:
+        return values.take(_order(nside, to_nest), axis=-1)
     out = np.empty(values.shape, values.dtype)
     for block, pixels in _blocks(nside):  # a run of NESTED pixels lies on few rings
         rings = nest_to_ring(nside, pixels)
@@ -105,6 +115,19 @@ def directions(nside: int, *, where: Array | None = None) -> Iterator[tuple[slic
     """Yield runs of pixels that cover the sphere, with the unit vectors of all or some of their centres."""
     for block, pixels in _blocks(nside):
         yield block, vectors(nside, pixels if where is None else pixels[where[block]])
+
+
+def tangents(directions: Array) -> Array:
+    """Give ``e_theta + i e_phi``, the axes of Q and U, at unit vectors ``[..., 3]`` off the poles."""
+    x, y, z = np.moveaxis(directions, -1, 0)
+    radius = np.hypot(x, y)
+    return np.stack([z * x - 1j * y, z * y + 1j * x, -(radius**2)], axis=-1) / radius[..., None]
+
+
+def spin_phase(source: Array, target: Array) -> Array:
+    """Give what multiplies Q + iU to carry it from the `tangents` `source` to the nearby ones `target`."""
+    overlap = (source.conj() * target).sum(axis=-1)
+    return np.asarray(np.exp(2j * np.angle(overlap)))
 
 
 def containing(nside: int, directions: Array, *, nest: bool = True) -> Array:

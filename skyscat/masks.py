@@ -1,8 +1,8 @@
-"""Masks on the sphere: weights from 0 (missing) to 1, as a `SkyMap`."""
+"""Masks on the sphere: weights, with 0 for missing, as a `SkyMap`."""
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Protocol, SupportsFloat
 
 import numpy as np
 
@@ -10,20 +10,25 @@ from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.healpix import check_frame, rotation
-from skyscat.io.skymap import SkyMap
-from skyscat.missing import as_weights as as_weights
+from skyscat.io.skymap import Origin, SkyMap
+from skyscat.missing import as_weights
 
 
-def _grid(like: SkyMap | int, frame: str | None) -> tuple[int, str | None]:
+def _grid(like: SkyMap | int, frame: str | None) -> tuple[int, str | None, Array | None]:
+    """Give a mask's nside and frame, and its pixels if a whole sky would be too large."""
     frame = check_frame(frame)
     if not isinstance(like, SkyMap):
-        return healpix.check_nside(like), frame
+        return healpix.check_nside(like), frame, None
     if like.frame and frame not in (None, like.frame):
         raise InputError(f"the map's frame is {like.frame}, not {frame}")
-    return like.nside, like.frame or frame
+    return like.nside, like.frame or frame, like.pixels if like.nside >= healpix.MAX_NSIDE else None
 
 
-def _degrees(angle: Any) -> float:
+def _mask(weights: Array, nside: int, frame: str | None, pixels: Array | None) -> SkyMap:
+    return SkyMap(weights, nest=True, frame=frame, pixels=pixels, nside=nside)
+
+
+def _degrees(angle: SupportsFloat) -> float:
     return float(angle.to_value("deg") if hasattr(angle, "to_value") else angle)
 
 
@@ -45,19 +50,47 @@ def check_disc(disc: tuple[float, ...]) -> tuple[float, ...]:
 def galactic_cut(like: SkyMap | int, degrees: float, *, frame: str | None = None) -> SkyMap:
     """Mask the Galactic latitudes ``|b| < degrees``, in a map's own frame.
 
-    `like` is a map, or an nside. `frame` is needed unless the map has one. `degrees` may be an
-    astropy angle in any unit.
+    Parameters
+    ----------
+    like
+        A map, or an nside.
+    degrees
+        A number, or an astropy angle in any unit.
+    frame
+        Needed unless the map has one.
+
+    Returns
+    -------
+    SkyMap
+        1 where the sky is kept, and 0 where it is masked.
+
+    Examples
+    --------
+    >>> float(skyscat.galactic_cut(64, 30, frame="icrs").values.mean().round(2))
+    0.5
+
     """
-    (nside, frame), degrees = _grid(like, frame), _degrees(degrees)
+    nside, frame, pixels = _grid(like, frame)
+    return _mask(cut_weights(nside, frame, _degrees(degrees), pixels), nside, frame, pixels)
+
+
+def cut_weights(nside: int, frame: str | None, degrees: float, pixels: Array | None) -> Array:
+    """Give the weights of `galactic_cut` for some pixels, or with None for all."""
     if frame is None:
-        raise InputError("a Galactic cut needs the map's frame, which is not stated; give --frame (frame=)")
+        raise InputError("a Galactic cut needs the map's frame, which is not stated; give `frame=`")
     check_cut(degrees)
-    pole, weights = rotation("galactic", frame)[:, 2], np.zeros(healpix.count(nside), np.float32)
+    pole = rotation("galactic", frame)[:, 2]
+    weights = np.zeros(healpix.count(nside) if pixels is None else len(pixels), np.float32)
     for x, y, z in (pole, -pole):
         centre = math.atan2(math.hypot(x, y), z), math.atan2(y, x) % (2 * np.pi)
-        for start, stop in healpix.disc(nside, *centre, math.radians(90 - degrees) + 1e-12).tolist():
-            weights[start:stop] = 1
-    return SkyMap(weights, nest=True, frame=frame)
+        _paint(weights, pixels, healpix.disc(nside, *centre, math.radians(90 - degrees) + 1e-12), 1)
+    return weights
+
+
+def _paint(weights: Array, pixels: Array | None, runs: Array, weight: float) -> None:
+    """Set the weight of the pixels whose numbers lie in `runs` ``[run, (first, end)]``."""
+    for start, stop in (runs if pixels is None else np.searchsorted(pixels, runs)).tolist():
+        weights[start:stop] = weight
 
 
 def disc_mask(
@@ -65,48 +98,108 @@ def disc_mask(
 ) -> SkyMap:
     """Mask discs (longitude, latitude, radius), in degrees in the map's own frame.
 
-    A pixel is masked if its centre is in a disc, or if a disc's centre is in it. Each
-    number may be an astropy angle in any unit.
+    A pixel is masked if its centre is in a disc, or if a disc's centre is in it.
+
+    Parameters
+    ----------
+    like
+        A map, or an nside.
+    discs
+        Each number may be an astropy angle in any unit.
+    frame
+        Default: the map's.
+
+    Returns
+    -------
+    SkyMap
+        1 where the sky is kept, and 0 where it is masked.
+
+    Examples
+    --------
+    >>> float(skyscat.disc_mask(64, [(280, -33, 60)]).values.mean().round(2))
+    0.75
+
     """
-    nside, frame = _grid(like, frame)
-    weights = np.ones(healpix.count(nside), np.float32)
+    nside, frame, pixels = _grid(like, frame)
+    return _mask(disc_weights(nside, discs, pixels), nside, frame, pixels)
+
+
+def disc_weights(nside: int, discs: Iterable[tuple[float, float, float]], pixels: Array | None) -> Array:
+    """Give the weights of `disc_mask` for some pixels, or with None for all."""
+    weights = np.ones(healpix.count(nside) if pixels is None else len(pixels), np.float32)
     for given in discs:
-        disc = tuple(map(_degrees, given))
-        longitude, latitude, radius = np.radians(check_disc(disc))
-        for start, stop in healpix.disc(nside, np.pi / 2 - latitude, longitude % (2 * np.pi), radius):
-            weights[start:stop] = 0
+        longitude, latitude, radius = np.radians(check_disc(tuple(map(_degrees, given))))
+        _paint(weights, pixels, healpix.disc(nside, np.pi / 2 - latitude, longitude % (2 * np.pi), radius), 0)
         flat = np.cos(latitude) * np.exp(1j * longitude)
-        weights[healpix.containing(nside, np.array([flat.real, flat.imag, np.sin(latitude)]))] = 0
-    return SkyMap(weights, nest=True, frame=frame)
+        centre = int(healpix.containing(nside, np.array([flat.real, flat.imag, np.sin(latitude)])))
+        _paint(weights, pixels, np.array([[centre, centre + 1]]), 0)
+    return weights
 
 
-def check_frames(mask: SkyMap, sky: SkyMap) -> None:
-    """Refuse a mask and a map that were read from files, if only one of them states a frame."""
-    if sky.origin is None or mask.origin is None or bool(mask.frame) == bool(sky.frame):
+class Framed(Protocol):
+    """A map or a grid."""
+
+    @property
+    def frame(self) -> str | None:
+        """Its frame, if that is known."""
+
+    @property
+    def origin(self) -> Origin | None:
+        """Its file, if it was read."""
+
+
+def check_frames(first: Framed, second: Framed, *, mask: bool = False) -> None:
+    """Refuse two maps of which one states a frame and the other's file does not.
+
+    What was made in memory without a frame is taken to share the other's. So is a `mask`, given
+    as `first`, of a map whose frame its user stated.
+    """
+    if bool(first.frame) == bool(second.frame):
         return
-    name = mask.origin.path
-    if mask.frame:
-        raise InputError(
-            f"the mask {name} is {mask.frame} and the map states no frame; give --frame (frame=)"
-        )
-    if not sky.origin.frame_given:
-        other = "icrs" if sky.frame == "galactic" else "galactic"
-        advice = f"give --frame {sky.frame} if they share it, or add the mask's to its name, such as :{other}"
-        raise InputError(f"the map is {sky.frame} and the mask {name} states no frame; {advice} (frame=)")
+    known, unknown = (first, second) if first.frame else (second, first)
+    stated_by_user = known.origin is None or known.origin.frame_given
+    if unknown.origin is None or (mask and known is second and stated_by_user):
+        return
+    name = unknown.origin.path
+    other = "icrs" if known.frame == "galactic" else "galactic"
+    raise InputError(
+        f"{name} states no frame, and is used with a map or mask that is {known.frame}; "
+        f"give `frame={known.frame}` if they share it, or add its own to its name, such as :{other}"
+    )
 
 
-def weights_for(mask: SkyMap, nside: int, frame: str | None) -> Array:
+def weights_for(
+    mask: SkyMap, nside: int, frame: str | None, pixels: Array | None = None, *, own_frame: str | None = None
+) -> Array:
     """Bring a mask to a map's resolution and, if both frames are known, to its frame.
 
     A coarser pixel is missing if any part of it is, since its value holds what was masked.
+    With `pixels`, only their weights are given. `own_frame` is that of a mask that states none.
     """
-    weights, own = as_weights(mask.values), mask.nside
-    if frame and mask.frame and frame != mask.frame:
-        return _rotated(weights, nside, rotation(mask.frame, frame))
+    own, own_frame = mask.nside, mask.frame or own_frame
+    if frame and own_frame and frame != own_frame:
+        weights = _rotated(as_weights(mask.values), nside, rotation(own_frame, frame))
+        return weights if pixels is None else weights[pixels]
+    if pixels is not None:
+        return _at_pixels(mask, nside, pixels)
+    weights = as_weights(mask.values)
     if own > nside:
         parts = weights.reshape(healpix.count(nside), -1)
         return np.asarray(parts.mean(axis=1) * parts.all(axis=1))
     return weights if own == nside else weights.repeat((nside // own) ** 2)
+
+
+def _at_pixels(mask: SkyMap, nside: int, pixels: Array) -> Array:
+    """Look up the weights of some pixels, without laying out a partial mask on the whole sky."""
+    weights = as_weights(mask.listed)
+    parts = max(mask.nside // nside, 1) ** 2
+    wanted = pixels[:, None] * parts // max(nside // mask.nside, 1) ** 2 + np.arange(parts)
+    if mask.pixels is None:
+        found = weights[wanted]
+    else:
+        places = np.searchsorted(mask.pixels, wanted).clip(max=len(weights) - 1)
+        found = np.where(mask.pixels[places] == wanted, weights[places], 0)
+    return np.asarray(found.mean(axis=1) * found.all(axis=1))
 
 
 def _rotated(weights: Array, nside: int, turn: Array) -> Array:

@@ -1,5 +1,6 @@
 """From a map as it is stored to the field that is measured: mask, resolution, beam, noise, transform."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -8,17 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from skyscat import healpix
+from skyscat import fields, healpix
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, check_choice
+from skyscat.fields import Channel, Grid, weights_on
+from skyscat.io import resampling
 from skyscat.io.containers import open_stored
 from skyscat.io.images import Layout, layout_of, read_field
 from skyscat.io.keywords import qualified
 from skyscat.io.maps import read_mask, read_undegraded
 from skyscat.io.skymap import SkyMap
-from skyscat.masks import check_cut, check_disc, check_frames, disc_mask, galactic_cut, weights_for
+from skyscat.masks import (
+    check_cut,
+    check_disc,
+    check_frames,
+    cut_weights,
+    disc_mask,
+    disc_weights,
+    galactic_cut,
+    weights_for,
+)
 from skyscat.missing import as_weights, with_nan
 from skyscat.transforms import TRANSFORMS, transformed
+from skyscat.units import converted
 from skyscat.work import digest, file_digest
 
 AXES = {"1d": 1, "2d": 2, "3d": 3}
@@ -29,6 +42,7 @@ class MapFile:
     """A map that is read when it is needed, with the arguments of `read_map`.
 
     `nside` serves only a map that cannot be worked on at its own: see `Treatment` for the rest.
+    `stokes` is "Q" or "U" for a component of a field of spin 2.
     """
 
     path: PathLike
@@ -37,6 +51,7 @@ class MapFile:
     nest: bool | None = None
     frame: str | None = None
     nside: int | None = None
+    stokes: str | None = None
 
     def __str__(self) -> str:
         return str(self.path).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
@@ -59,6 +74,8 @@ Source = MapFile | Field
 def file_layout(file: MapFile, geometry: str | None = None) -> Layout:
     """Do as `layout_of`, but tell cubes too: "3d" is an array of three axes of which no plane is chosen."""
     stated = geometry or (None if file.nest is None else "healpix")
+    name = qualified(file.path)
+    file = dataclasses.replace(file, path=name.path, field=name.field or file.field)
     layout = layout_of(file.path, hdu=file.hdu, field=file.field, geometry=stated)
     if geometry == "3d" or (not stated and layout.geometry == "2d"):
         with open_stored(file.path, file.hdu, file.field) as stored:
@@ -72,7 +89,13 @@ def sky_of(source: Source) -> SkyMap:
     if isinstance(source, SkyMap):
         return source
     assert isinstance(source, MapFile)
-    return read_undegraded(**asdict(source))
+    name = qualified(source.path)
+    stated = {key: value for key, value in name._asdict().items() if value is not None}
+    spin = {"stokes": source.stokes} if source.stokes else {}
+    sky = read_undegraded(**{k: v for k, v in asdict(source).items() if k != "stokes"} | stated | spin)
+    # A frame in a file's name speaks for that file alone, and not for its masks or partners.
+    sky.origin = sky.origin and sky.origin._replace(frame_given=source.frame is not None)
+    return sky
 
 
 def field_of(source: Source, geometry: str) -> Field:
@@ -156,6 +179,34 @@ class Masking:
         """A digest of the masks."""
         return digest(*map(content_of, self.parts), self.galactic_cut, self.discs)
 
+    def on(self, grid: Grid) -> Array | None:
+        """Give the weights on a grid, or None if there is no mask."""
+        key = (
+            grid,
+            grid.origin and grid.origin.frame_given,
+            None if grid.pixels is None else digest(grid.pixels),
+        )
+        if self._last[0] != key:
+            masks = [weights_on(grid, self._opened(part, grid), True) for part in self.parts]
+            if not grid.nside and (self.galactic_cut is not None or self.discs):
+                raise InputError("a Galactic cut and discs need a HEALPix map")
+            if grid.nside and self.galactic_cut is not None:
+                masks.append(cut_weights(grid.nside, grid.frame, self.galactic_cut, grid.pixels))
+            if grid.nside and self.discs:
+                masks.append(disc_weights(grid.nside, self.discs, grid.pixels))
+            self._last = key, combined(*masks)
+        return self._last[1]
+
+    @staticmethod
+    def _opened(part: Source, grid: Grid) -> SkyMap | Array | PathLike:
+        if not isinstance(part, MapFile):
+            return part
+        if not grid.nside:
+            return part.path
+        return read_mask(
+            part.path, nest=part.nest, frame=part.frame, nside=min(grid.nside, healpix.MAX_NSIDE)
+        )
+
     def weights(self, sky: Field) -> Array | None:
         """Give the weights on a field's grid, or None if there is no mask.
 
@@ -195,7 +246,7 @@ class Masking:
         if isinstance(part, MapFile):
             part = read_mask(part.path, nest=part.nest, frame=part.frame, nside=sky.nside)
         assert isinstance(part, SkyMap)
-        check_frames(part, sky)
+        check_frames(part, sky, mask=True)
         return part
 
 
@@ -219,6 +270,8 @@ class Treatment:
         Add white noise of this deviation in each pixel, in the map's units.
     transform
         "log", "asinh" or "rank".
+    units
+        Pairs of a channel's name and the unit to which it is converted, before all the rest.
 
     """
 
@@ -226,14 +279,61 @@ class Treatment:
     beam: float | None = None
     noise: float | None = None
     transform: str | None = None
+    units: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         check_choice("the transform", self.transform, (*TRANSFORMS, None))
         if self.nside is not None:
-            healpix.check_nside(self.nside)
+            healpix.check_nside(self.nside, sparse=True)
         for name in ("beam", "noise"):
             if not 0 <= (value := getattr(self, name) or 0) < math.inf:
                 raise InputError(f"{name} must be zero or more, not {value}")
+
+    def resampled(self, field: fields.Field) -> fields.Field:
+        """Convert one NESTED field's units, and average it down."""
+        units = dict(self.units)
+        field = field.mapped(lambda c: (converted(v, c.unit, units.get(c.name)) for v in c.components))
+        channels = tuple(dataclasses.replace(c, unit=units.get(c.name, c.unit)) for c in field.channels)
+        field = fields.Field(field.grid, channels)
+        own = field.grid.nside
+        if own is None:
+            self.check_flat()
+        if own is None or self.nside is None or self.nside == own:
+            return field
+        if self.nside > own:
+            raise InputError(f"nside {own} is too coarse to be brought to nside {self.nside}")
+        coarse = [
+            _degraded(channel, field.grid.pixels, own, self.nside) for channel in field.hidden().channels
+        ]
+        grid = dataclasses.replace(field.grid, shape=(healpix.count(self.nside),), pixels=coarse[0][1])
+        return fields.Field(grid, tuple(channel for channel, _ in coarse))
+
+    def observed(self, field: fields.Field, seed: int = 0) -> fields.Field:
+        """Give a `resampled` field its beam, its noise and its transform. `seed` fixes the noise."""
+        if not (self.beam or self.noise or self.transform):
+            return field
+        random = np.random.default_rng(seed)
+
+        def treated(channel: Channel) -> list[Array]:
+            values = np.stack(channel.components) if channel.spin else channel.components[0]
+            if self.beam and not np.isnan(values).all():
+                from skyscat.harmonics import smoothed
+
+                values = smoothed(values, math.radians(self.beam / 60))
+            if self.noise:
+                values = values + random.normal(0, self.noise, values.shape)
+            if not channel.spin:
+                return [transformed(values, self.transform)]
+            if self.transform:
+                raise InputError(
+                    f"{self.transform} cannot be applied to Q and U, whose signs depend on the frame"
+                )
+            return list(values)
+
+        field = (field.whole() if self.beam else field).hidden().mapped(treated)
+        if not self.transform:
+            return field
+        return fields.Field(field.grid, tuple(dataclasses.replace(c, unit=None) for c in field.channels))
 
     def apply(self, sky: SkyMap, weights: Array | None, seed: int = 0) -> tuple[SkyMap, Array | None]:
         """Give the treated map and its weights. `seed` fixes the noise."""
@@ -272,3 +372,20 @@ class Treatment:
         if self.noise:
             values = values + np.random.default_rng(seed).normal(0, self.noise, values.shape)
         return transformed(values, self.transform)
+
+
+def _degraded(channel: Channel, pixels: Array | None, own: int, nside: int) -> tuple[Channel, Array | None]:
+    """Average a channel down, and give its new pixels. Its weights become the share that was observed."""
+    components = channel.components
+    if channel.spin:
+        aligned = resampling.aligned_to_parents(components[0] + 1j * components[1], pixels, own, nside)
+        components = aligned.real, aligned.imag
+    means, parents = zip(
+        *(resampling.averaged(values, pixels, own, nside) for values in components), strict=True
+    )
+    each = (own // nside) ** 2
+    if pixels is None:
+        weights = channel.footprint.reshape(-1, each).mean(axis=1)
+    else:
+        weights = np.add.reduceat(channel.footprint, np.searchsorted(pixels, parents[0] * each)) / each
+    return dataclasses.replace(channel, components=means, weights=weights), parents[0]

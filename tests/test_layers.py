@@ -11,14 +11,15 @@ import skyscat
 
 ROOT = Path(skyscat.__file__).parent
 LAYERS = [
-    "arrays errors estimator memory parallel healpix missing",
+    "arrays errors estimator launcher memory parallel healpix missing units",
     "io",
     "kernels harmonics masks transforms work",
-    "geometry observing simulate",
+    "fields results",
+    "geometry observing descriptor",
     "covariance",
     "baselines descriptors",
-    "measuring",
-    "learn synthesis",
+    "measuring pipeline simulate",
+    "learn synthesis significance",
     "report loading",
     "demo",
     "cli __main__",

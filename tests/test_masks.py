@@ -49,14 +49,14 @@ def test_angles_in_any_unit():
 
 def test_refusals():
     for call, cause in (
-        (lambda: galactic_cut(8, 20), "--frame"),
+        (lambda: galactic_cut(8, 20), "`frame=`"),
         (lambda: galactic_cut(8, 90, frame="G"), "0 to 90"),
         (lambda: galactic_cut(8, np.nan, frame="G"), "0 to 90"),
         (lambda: galactic_cut(SkyMap(np.ones(12), nest=True, frame="C"), 20, frame="G"), "is icrs"),
         (lambda: disc_mask(8, [(0, 91, 1)]), "latitude"),
         (lambda: disc_mask(8, [(0, 0, 0)]), "radius"),
         (lambda: disc_mask(8, [(0, 0)]), "radius"),
-        (lambda: weights_for(SkyMap(np.full(12, 255), nest=True), 1, None), "from 0 to 1"),
+        (lambda: weights_for(SkyMap(np.arange(-6, 6), nest=True), 1, None), "not negative"),
     ):
         with pytest.raises(InputError, match=cause):
             call()
@@ -64,7 +64,7 @@ def test_refusals():
 
 def test_another_nside():
     rng = np.random.default_rng(0)
-    weights = rng.random(3072) * (rng.random(3072) > 0.02)
+    weights = rng.integers(1, 11, 3072) / 10 * (rng.random(3072) > 0.02)
     mask, order = SkyMap(weights, nest=True), {"order_in": "NESTED"}
     assert_allclose(weights_for(mask, 32, None), hp.ud_grade(weights, 32, **order))
     strict = hp.ud_grade(np.where(weights > 0, weights, hp.UNSEEN), 4, pess=True, **order)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, ScatCov, SkyMap, disc_mask, galactic_cut, read_map
-from skyscat.observing import MapFile, Masking, Treatment, content_of, sky_of
+from skyscat.observing import MapFile, Masking, Treatment, content_of
+from skyscat.pipeline import Reading, Survey
 
 NSIDE = 16
 PIXELS = 12 * NSIDE**2
@@ -27,6 +28,11 @@ def write(path, values, **header):
         path, overwrite=True
     )
     return path
+
+
+def observed(sky, masking, treatment=None, **reading):
+    survey = Survey([sky], reading=Reading(**reading), shared=(masking,), treatment=treatment or Treatment())
+    return survey[0].observed()
 
 
 def assert_like(ours, theirs):
@@ -72,10 +78,9 @@ def test_a_batch_equals_its_maps(seed, count):
 def test_values_under_the_mask_change_no_bit(seed, junk, nside, beam, transform):
     masking = Masking(galactic_cut=15, discs=((seed, 50, 12),))
     clean = SkyMap(field(seed), nest=True, frame="icrs")
-    weights, results = masking.weights(clean), []
+    weights, results = observed(clean, masking).footprint, []
     for sky in (clean, clean.with_values(np.where(weights > 0, clean.values, junk))):
-        treated, own = Treatment(nside, beam, transform=transform).apply(sky, weights)
-        results.append(SCAT(treated, mask=treated.with_values(own)).flatten())
+        results.append(SCAT(observed(sky, masking, Treatment(nside, beam, transform=transform))).flatten())
     assert_array_equal(*results)
 
 
@@ -84,18 +89,21 @@ def test_values_under_the_mask_do_not_enter_a_resampled_map(tmp_path):
     values, kept = rng.normal(size=12 * 24**2), rng.random(12 * 24**2) > 0.01
     masking = Masking((MapFile(write(tmp_path / "mask.fits", kept * 1.0)),))
     for junk in (0, 1e9):
-        sky = sky_of(MapFile(write(tmp_path / "map.fits", np.where(kept, values, junk)), nside=16))
-        results.append(sky.values[masking.weights(sky) > 0])
+        sky = observed(write(tmp_path / "map.fits", np.where(kept, values, junk)), masking, Treatment(16))
+        results.append(sky.scalar.components[0][sky.footprint > 0])
     assert_array_equal(*results)
     assert len(results[0]) > 0.9 * PIXELS
 
 
 def test_masks_multiply(tmp_path):
-    soft, sky = np.random.default_rng(0).random(PIXELS), SkyMap(field(0), nest=True, frame="icrs")
+    soft, sky = (
+        np.random.default_rng(0).integers(5, size=PIXELS) / 4,
+        SkyMap(field(0), nest=True, frame="icrs"),
+    )
     masking = Masking((MapFile(write(tmp_path / "mask.fits", soft)),), 10, ((5, 5, 20),))
     binary = galactic_cut(sky, 10).values * disc_mask(sky, [(5, 5, 20)]).values
-    assert_array_equal(masking.weights(sky), hp.reorder(soft, r2n=True) * binary)
-    assert Masking().weights(sky) is None
+    assert_array_equal(observed(sky, masking).footprint, hp.reorder(soft, r2n=True) * binary)
+    assert observed(sky, Masking()).scalar.weights is None
 
 
 def test_a_frame_that_only_one_file_states_is_asked_for(tmp_path):
@@ -106,10 +114,10 @@ def test_a_frame_that_only_one_file_states_is_asked_for(tmp_path):
     )
 
     def weights(sky, mask, frame=None):
-        return Masking((MapFile(mask),)).weights(sky_of(MapFile(sky, frame=frame)))
+        return observed(sky, Masking((MapFile(mask),)), frame=frame).footprint
 
     for sky, mask in ((stated, silent), (silent, stated)):
-        with pytest.raises(InputError, match="states no frame; give --frame"):
+        with pytest.raises(InputError, match="states no frame, .* give `frame=galactic`"):
             weights(sky, mask)
         assert_array_equal(weights(sky, mask, "galactic"), cut.values)
     assert_array_equal(weights(silent, silent), cut.values)
@@ -124,7 +132,8 @@ def test_a_beam_equals_healpy():
     alm = rng.normal(size=hp.Alm.getsize(20)) + 0j
     sky = SkyMap(hp.alm2map(alm, NSIDE), nest=False)
     expected = hp.alm2map(alm, NSIDE, fwhm=np.radians(10))
-    assert_allclose(Treatment(beam=600).apply(sky, None)[0].ring(), expected, atol=1e-3 * expected.std())
+    (smoothed,) = observed(sky, Masking(), Treatment(beam=600)).scalar.components
+    assert_allclose(hp.reorder(smoothed, n2r=True), expected, atol=1e-3 * expected.std())
 
 
 def test_a_digest_follows_the_content_and_how_it_is_read(tmp_path):

@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from skyscat import harmonics, healpix, memory
 from skyscat.arrays import Array
-from skyscat.baselines.descriptor import Descriptor, check_increasing
-from skyscat.baselines.fields import Fields, Group
+from skyscat.baselines.descriptor import Baseline, Group, check_increasing
 from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms
 from skyscat.baselines.support import Shape
-from skyscat.covariance.inputs import gather
-from skyscat.errors import InputError, check_choice
+from skyscat.errors import InputError
 
 _LEAST_NSIDE = 2
 _LEAST_MODES = 1  # that a band must have on the sky that is left
@@ -40,13 +38,19 @@ class AngularSpectrum(Statistics):
     kind = "angular-power-spectrum"
     AXES: ClassVar = {"power": ("l",), "coupled_power": ("l",), "sky_fraction": ()}
     COEFFICIENTS = ("power",)
+    POWERS = ("power",)
 
     @property
-    def coordinates(self) -> Coordinates:
+    def labels(self) -> Coordinates:
         """The middle, the first and the last multipole of each band."""
         edges = np.array(self.settings["edges"])
         low, high = edges[:-1], edges[1:] - 1
         return {"l": ("l", (low + high) / 2), "l_first": ("l", low), "l_last": ("l", high)}
+
+    @property
+    def lengths(self) -> tuple[str, Array]:
+        """The wavelength of each band, in degrees."""
+        return "l", 360 / self.l
 
     def _features(self) -> Terms:
         power = np.maximum(self.power, _FLOOR * self.coupled_power)
@@ -57,7 +61,7 @@ class AngularSpectrum(Statistics):
         return [Panel("angular power spectrum", "multipole", self.l, self.power[..., None, :])]
 
 
-class AngularPowerSpectrum(Descriptor[AngularSpectrum]):
+class AngularPowerSpectrum(Baseline[AngularSpectrum]):
     """The angular power spectrum of HEALPix maps. Its features are log2 of C_l over the variance.
 
     A mask's edges are softened, and its coupling of the bands is undone by solving a linear
@@ -72,6 +76,13 @@ class AngularPowerSpectrum(Descriptor[AngularSpectrum]):
     nest
         The ordering of maps and masks that are given as bare arrays.
 
+    Examples
+    --------
+    >>> noise = np.random.default_rng(0).normal(size=12288)
+    >>> spectrum = skyscat.AngularPowerSpectrum([2, 64], nest=True)(noise)
+    >>> (spectrum.power * 12288 / (4 * np.pi)).round(1)
+    array([1.])
+
     """
 
     geometry = "healpix"
@@ -81,15 +92,6 @@ class AngularPowerSpectrum(Descriptor[AngularSpectrum]):
     def __init__(self, edges: Sequence[int] | None = None, *, nest: bool | None = None) -> None:
         self.edges = edges
         self.nest = nest
-
-    def _fields(self, field: Any, mask: Any) -> Fields:
-        check_choice("nest", self.nest, (None, True, False))
-        batch = gather("healpix", [field], mask, self.nest, need_nest=True)
-        items = (
-            (batch.fields[0][picks[0]], None if batch.masks is None else batch.masks[picks[1]])
-            for picks in zip(*batch.picks, strict=True)
-        )
-        return Fields(batch.leading, batch.shape, items)
 
     def _resolve(self, shape: Shape) -> Settings:
         nside = healpix.nside_of(shape[0])

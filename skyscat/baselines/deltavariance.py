@@ -10,8 +10,7 @@ from ducc0 import fft
 
 from skyscat import memory
 from skyscat.arrays import Array
-from skyscat.baselines.descriptor import Descriptor, check_increasing
-from skyscat.baselines.fields import Group
+from skyscat.baselines.descriptor import Baseline, Group, check_increasing
 from skyscat.baselines.fourier import threads_for
 from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms
 from skyscat.baselines.support import Shape, Support
@@ -43,11 +42,17 @@ class DeltaSpectrum(Statistics):
     kind = "delta-variance"
     AXES: ClassVar = {"variance": ("lag",), "slope": (), "beta": ()}
     COEFFICIENTS = ("variance",)
+    POWERS = ("variance",)
 
     @property
-    def coordinates(self) -> Coordinates:
+    def labels(self) -> Coordinates:
         """The lags, in pixels."""
         return {"lag": ("lag", np.array(self.settings["lags"]))}
+
+    @property
+    def lengths(self) -> tuple[str, Array]:
+        """The lags, in pixels."""
+        return "lag", self.lag
 
     def _features(self) -> Terms:
         return {"variance": (np.log2(self.variance / self.arrays["deviation"][..., None] ** 2), ("lag",))}
@@ -58,7 +63,7 @@ class DeltaSpectrum(Statistics):
         return [Panel(title, "lag (pixels)", self.lag, self.variance[..., None, :])]
 
 
-class DeltaVariance(Descriptor[DeltaSpectrum]):
+class DeltaVariance(Baseline[DeltaSpectrum]):
     """The delta-variance of images, and its slope.
 
     A whole periodic image is done through its power spectrum. Otherwise the core and the annulus
@@ -75,6 +80,12 @@ class DeltaVariance(Descriptor[DeltaSpectrum]):
     fit_range
         The least and the greatest lag of the fitted slope. Default: all `lags` if they are given,
         and otherwise from 3 pixels to a twelfth of the shorter side, or to 4.
+
+    Examples
+    --------
+    >>> image = np.random.default_rng(0).normal(size=(32, 32))
+    >>> round(abs(skyscat.DeltaVariance(periodic=True)(image).beta))
+    0
 
     """
 

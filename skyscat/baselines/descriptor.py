@@ -1,22 +1,49 @@
-"""What every baseline descriptor does: take batches, and serve as a scikit-learn transformer."""
+"""What the baseline descriptors share: standardising fields, and grouping those that have one mask."""
 
+import functools
+import math
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
+from numpy.typing import ArrayLike
 
-from skyscat.arrays import Array
-from skyscat.baselines.fields import Fields, Group, groups, on_grid
+from skyscat import healpix
+from skyscat.arrays import Array, Shape
 from skyscat.baselines.statistics import Settings, Statistics
-from skyscat.baselines.support import Shape
+from skyscat.baselines.support import Support
+from skyscat.descriptor import Descriptor, Features, FeatureTable, Spins, eroded_fractions
 from skyscat.errors import InputError, check_choice
-from skyscat.estimator import Estimator
+from skyscat.fields import Field, Grid
+from skyscat.missing import is_missing
+from skyscat.results import Arrays
+from skyscat.work import digest
 
-Result = TypeVar("Result", bound=Statistics)
+Measured = TypeVar("Measured", bound=Statistics)
+
+LEAST_SIDE = 4
+MOST_CELL_PIXELS = 2**26  # cells times pixels: each cell's spectrum takes a transform of the whole sky
+_GROUP_PIXELS = 2**16  # small fields go together, to spread the cost of a call
+_CACHED_PIXELS = 2**21
+
+# A cell's support keeps its coupling matrix, which costs far more than a spectrum.
+_cell_supports: LRUCache[str, Support] = LRUCache(MOST_CELL_PIXELS, lambda support: support.shape[0])
 
 
-def check_increasing(name: str, values: Any, least: float, most: float, longest: int = 256) -> list[float]:
+class Group(NamedTuple):
+    """Fields ``[field, ...]`` of zero mean and unit deviation, zero where missing; and what they had."""
+
+    values: Array
+    mean: Array
+    deviation: Array
+    support: Support
+
+
+def check_increasing(
+    name: str, values: ArrayLike, least: float, most: float, longest: int = 256
+) -> list[float]:
     """Return two or more increasing numbers within a range, as a list."""
     try:
         array = np.asarray(values, float)
@@ -29,96 +56,177 @@ def check_increasing(name: str, values: Any, least: float, most: float, longest:
     return [float(value) for value in array]
 
 
-class Descriptor(Estimator, Generic[Result]):
-    """A way to describe fields by a few numbers.
+class Baseline(Descriptor[Measured]):
+    """A descriptor of one scalar field, whose `result` is a kind of `Statistics`."""
 
-    Attributes
-    ----------
-    geometry
-        What it describes: "2d", "3d" or "healpix".
-    result
-        The class of what a call returns.
-
-    """
-
-    geometry: ClassVar[str] = "2d"
-    result: type[Result]
+    geometry = "2d"
+    result: type[Measured]
     periodic: bool
-
-    def __call__(self, field: Any, *, mask: Any = None) -> Result:
-        """Describe a field, or a batch along any leading axes.
-
-        Parameters
-        ----------
-        field
-            NaN, infinity, UNSEEN and a masked array's mask all mean missing.
-        mask
-            Weights from 0 to 1; no value under a zero affects the result. Its leading axes
-            broadcast against the field's.
-
-        Raises
-        ------
-        InputError
-            If a parameter cannot be used, if a field is constant, too small or wholly masked, or
-            if the job would not fit in memory.
-
-        """
-        fields = self._fields(field, mask)
-        return self._described(fields, self.settings(fields.shape), self._measure)
 
     def settings(self, shape: Shape) -> Settings:
         """Check the parameters, and resolve their defaults for fields of that shape."""
         check_choice("periodic", self.periodic, (True, False))
+        if min(shape) < LEAST_SIDE:
+            raise InputError(f"a field of shape {shape} is too small: each side needs {LEAST_SIDE} pixels")
         return {"shape": list(shape), "periodic": bool(self.periodic)} | self._resolve(shape)
 
-    def fit(self, fields: Any, labels: Any = None, *, mask: Any = None) -> Self:
-        """Learn the features' names, and their means, which stand in for any that cannot be measured."""
-        self.fit_transform(fields, mask=mask)
-        return self
+    def measure(self, field: Field) -> Measured:
+        """Measure a field that has been checked."""
+        return self._measured(field, self.settings(field.grid.shape))
 
-    def fit_transform(self, fields: Any, labels: Any = None, *, mask: Any = None) -> Array:
-        """Do `fit` and `transform` in one pass."""
-        result = self(fields, mask=mask)
-        features = result.features()
-        known = np.ma.masked_invalid(features.reshape(-1, features.shape[-1]))
-        self.settings_, self.names_ = result.settings, result.names_of_features()
-        self.means_ = known.mean(axis=0).filled(0)
-        return np.where(np.isnan(features), self.means_, features)
+    def table(self, grid: Grid, cells: int | None = None, spins: Spins | None = None) -> FeatureTable:
+        """Check the parameters, and say what features the fields on a grid have, or each of their cells."""
+        if cells := self.check_cells(cells):
+            if healpix.count(cells) >= grid.shape[0]:
+                raise InputError(f"cells of nside {cells} must be larger than the pixels")
+            if healpix.count(cells) * grid.shape[0] > MOST_CELL_PIXELS:
+                advice = "use fewer cells or a lower nside"
+                raise InputError(f"{self.result.kind} transforms the whole sky for each cell; {advice}")
+        return self.result.blank(self.settings(grid.shape)).table()
 
-    def transform(self, fields: Any, *, mask: Any = None) -> Array:
-        """Give ``[..., feature]``: real and finite features, free of units and zero level."""
-        result = self(fields, mask=mask)
-        if hasattr(self, "settings_"):
-            result.check_settings(self.settings_, ignoring=("shape",))
-        features = result.features()
-        return np.where(np.isnan(features), getattr(self, "means_", 0.0), features)
-
-    def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """Name the columns of `transform`, after `fit`."""
-        if not hasattr(self, "names_"):
-            raise InputError("call fit first: the features depend on the size of the fields")
-        return np.array(self.names_, object)
-
-    def _fields(self, field: Any, mask: Any) -> Fields:
-        return on_grid(field, mask, 3 if self.geometry == "3d" else 2)
+    def describe(self, field: Field, cells: int | None = None) -> Features:
+        """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
+        field = field.whole().nested()
+        settings = self.settings(field.grid.shape)
+        rows = healpix.count(cells) if cells else 1
+        leading = (*field.batch_shape, *([rows] if cells else []))
+        if cells:
+            self.table(field.grid, cells)
+            pieces = (piece for member in _members(field) for piece in _by_cell(*member, rows))
+            result = self._gathered(pieces, leading, settings, _cell_support)
+        else:
+            result = self._measured(field, settings)
+        scales = len(result.lengths[1])
+        footprints = np.broadcast_to(field.footprint, (*field.batch_shape, *field.grid.shape))
+        fractions = [eroded_fractions(footprints[i], rows, scales) for i in np.ndindex(field.batch_shape)]
+        return Features(result.features(), np.reshape(fractions, (*leading, scales)))
 
     @abstractmethod
     def _resolve(self, shape: Shape) -> Settings:
         """Give the settings that are the descriptor's own."""
 
     @abstractmethod
-    def _measure(self, group: Group, settings: Settings) -> dict[str, Array]:
+    def _measure(self, group: Group, settings: Settings) -> Arrays:
         """Give the arrays of the result, in the fields' units, each with a first axis of fields."""
 
-    def _described(
-        self, fields: Fields, settings: Settings, measure: Callable[[Group, Settings], dict[str, Array]]
-    ) -> Result:
-        parts = [
-            {"S0": group.mean, "deviation": group.deviation} | measure(group, settings)
-            for group in groups(fields, settings["periodic"])
-        ]
-        arrays = {
-            name: np.concatenate([part[name] for part in parts]).reshape(fields.leading + first.shape[1:])
-            for name, first in parts[0].items()
-        }
-        return self.result(arrays, settings)
+    def _measured(self, field: Field, settings: Settings) -> Measured:
+        field = field.whole().nested()
+        channel = field.scalar
+        if any(tensor is not None for tensor in channel.tensors):
+            raise InputError("tensors are not supported; pass a NumPy array, such as x.numpy()")
+        if channel.unit:
+            settings = settings | {"unit": channel.unit}
+        result = self._gathered(_members(field), field.batch_shape, settings, _support)
+        if np.isnan(result.arrays["deviation"]).all():
+            if not field.footprint.any():
+                raise InputError("the field has no pixels left: all are masked or missing")
+            raise InputError("the field is constant, so it has no structure to describe")
+        return result
+
+    def _gathered(
+        self,
+        members: Iterable[tuple[Array, Array | None]],
+        leading: Shape,
+        settings: Settings,
+        support_of: Callable[[Shape, Array | None, bool], Support],
+    ) -> Measured:
+        """Measure the members of a batch, group by group. One that has no structure stays blank."""
+        arrays = self.result.blank(settings, (math.prod(leading),)).arrays
+        for places, group in _groups(members, settings["periodic"], support_of):
+            found = {"S0": group.mean, "deviation": group.deviation} | self._measure(group, settings)
+            for name, array in found.items():
+                if np.iscomplexobj(array):
+                    arrays[name] = arrays[name].astype(complex, copy=False)
+                arrays[name][places] = array
+        return self.result({name: a.reshape(leading + a.shape[1:]) for name, a in arrays.items()}, settings)
+
+
+def _members(field: Field) -> Iterator[tuple[Array, Array | None]]:
+    """Yield each member of a batch, and its weights: zero where missing, or None if all are one."""
+    channel, shape = field.scalar, (*field.batch_shape, *field.grid.shape)
+    values = np.broadcast_to(channel.components[0], shape)
+    masks = None if channel.weights is None else np.broadcast_to(channel.weights, shape)
+    for index in np.ndindex(field.batch_shape):
+        missing = is_missing(values[index])
+        if missing.any() or (masks is not None and masks[index].min() < 1):
+            yield values[index], np.where(missing, 0, 1.0 if masks is None else masks[index]).astype(float)
+        else:
+            yield values[index], None
+
+
+def _by_cell(values: Array, weights: Array | None, cells: int) -> Iterator[tuple[Array, Array]]:
+    """Yield each cell as a sky that is masked everywhere else."""
+    for pixels in np.split(np.arange(len(values)), cells):
+        own = np.zeros(len(values))
+        own[pixels] = 1 if weights is None else weights[pixels]
+        yield values, own
+
+
+def _standardised(values: Array, weights: Array | None) -> tuple[Array, float, float] | None:
+    """Give a field of zero mean and unit deviation, and those that it had. None if it has no structure."""
+    known = values if weights is None else values[weights > 0]
+    if not known.size:
+        return None
+    low, high = float(known.min()), float(known.max())
+    if low == high:
+        return None
+    # In the range 0 to 1, neither the units nor the zero level cost precision.
+    result = np.subtract(values if weights is None else np.where(weights > 0, values, low), low, dtype=float)
+    result /= high - low
+    mean = np.average(result, weights=weights)
+    result -= mean
+    deviation = math.sqrt(np.average(result * result, weights=weights))
+    result /= deviation
+    if weights is not None:
+        result[weights == 0] = 0
+    return result, low + mean * (high - low), deviation * (high - low)
+
+
+@functools.lru_cache(maxsize=4)
+def _unmasked(shape: Shape, periodic: bool) -> Support:
+    return Support(shape, None, periodic)
+
+
+def _support(shape: Shape, weights: Array | None, periodic: bool) -> Support:
+    if weights is None and math.prod(shape) <= _CACHED_PIXELS:
+        return _unmasked(shape, periodic)
+    return Support(shape, weights, periodic)
+
+
+def _cell_support(shape: Shape, weights: Array | None, periodic: bool) -> Support:
+    return _cell_supports.setdefault(digest(weights), Support(shape, weights, periodic))
+
+
+def _groups(
+    members: Iterable[tuple[Array, Array | None]],
+    periodic: bool,
+    support_of: Callable[[Shape, Array | None, bool], Support],
+) -> Iterator[tuple[list[int], Group]]:
+    """Go through a batch in order, holding few fields at once. Yields each group with its places."""
+    support = None
+    waiting: dict[int, tuple[Array, float, float]] = {}
+
+    def release() -> tuple[list[int], Group]:
+        assert support is not None
+        places = list(waiting)
+        fields, means, deviations = zip(*map(waiting.pop, places), strict=True)
+        stacked = np.stack(fields) if len(fields) > 1 else fields[0][None]
+        return places, Group(stacked, np.array(means), np.array(deviations), support)
+
+    for place, (values, weights) in enumerate(members):
+        standardised = _standardised(values, weights)
+        if standardised is None:
+            continue
+        if support is None or not _same(weights, support.weights):
+            if waiting:
+                yield release()
+            support = support_of(values.shape, weights, periodic)
+        waiting[place] = standardised
+        if (len(waiting) + 1) * values.size > _GROUP_PIXELS:
+            yield release()
+    if waiting:
+        yield release()
+
+
+def _same(one: Array | None, other: Array | None) -> bool:
+    return one is other if one is None or other is None else np.array_equal(one, other)

@@ -7,7 +7,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.baselines import morlet
-from skyscat.baselines.fields import Group
+from skyscat.baselines.descriptor import Group
 from skyscat.baselines.statistics import Panel, Settings, Terms, by_first_scale
 from skyscat.baselines.wst2d import EXTREMES, MorletDescriptor, MorletStatistics
 
@@ -43,6 +43,7 @@ class ReducedScattering(MorletStatistics):
         **EXTREMES,
     }
     COEFFICIENTS = (*_FIRST, *_SECOND)
+    POWERS = ("S1_iso_step",)
 
     def normalized(self, *, by: str = "mean") -> Self:
         """Make `S1_iso` that of log2 of S1 over the image's "mean" or its "deviation"."""
@@ -104,9 +105,21 @@ def fit_second_order(logs: Array) -> dict[str, Array]:
 class RWST(MorletDescriptor[ReducedScattering]):
     """The reduced wavelet scattering transform of images.
 
-    It has the parameters of `WST2D`, and needs at least three orientations. Its features are the
-    steps of `S1_iso` from log2 of the deviation through the scales, the other isotropic terms, each
-    anisotropic amplitude times the cosine and the sine of twice its angle, and log2 of `depth` and `height`.
+    Its features are the steps of `S1_iso` from log2 of the deviation through the scales, the other
+    isotropic terms, each anisotropic amplitude times the cosine and the sine of twice its angle, and
+    log2 of `depth` and `height`.
+
+    Parameters
+    ----------
+    scales, orientations, periodic, oversampling
+        As for `WST2D`, with at least three orientations.
+
+    Examples
+    --------
+    >>> image = np.random.default_rng(0).normal(size=(32, 32))
+    >>> skyscat.RWST(scales=3)(image).S1_iso.shape
+    (3,)
+
     """
 
     result = ReducedScattering

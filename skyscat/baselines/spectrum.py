@@ -10,8 +10,7 @@ from ducc0 import fft
 
 from skyscat import memory
 from skyscat.arrays import Array
-from skyscat.baselines.descriptor import Descriptor, check_increasing
-from skyscat.baselines.fields import Group
+from skyscat.baselines.descriptor import Baseline, Group, check_increasing
 from skyscat.baselines.fourier import threads_for
 from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms
 from skyscat.baselines.support import Shape
@@ -35,12 +34,18 @@ class PlanarSpectrum(Statistics):
     kind = "power-spectrum"
     AXES: ClassVar = {"power": ("k",), "coverage": ("k",)}
     COEFFICIENTS = ("power",)
+    POWERS = ("power",)
 
     @property
-    def coordinates(self) -> Coordinates:
+    def labels(self) -> Coordinates:
         """The middle and the limits of each band, in cycles per pixel."""
         low, high = np.array(self.settings["edges"][:-1]), np.array(self.settings["edges"][1:])
         return {"k": ("k", (low + high) / 2), "k_low": ("k", low), "k_high": ("k", high)}
+
+    @property
+    def lengths(self) -> tuple[str, Array]:
+        """The wavelength of each band, in pixels."""
+        return "k", 1 / self.k
 
     def _features(self) -> Terms:
         return {"power": (np.log2(self.power / self.arrays["deviation"][..., None] ** 2), ("k",))}
@@ -50,7 +55,7 @@ class PlanarSpectrum(Statistics):
         return [Panel("power spectrum", "k (cycles per pixel)", self.k, self.power[..., None, :])]
 
 
-class PowerSpectrum(Descriptor[PlanarSpectrum]):
+class PowerSpectrum(Baseline[PlanarSpectrum]):
     """The power spectrum of images, in bands. Its features are log2 of the power over the variance.
 
     A whole periodic image gives its periodogram. Otherwise each band's power is averaged over the
@@ -64,6 +69,12 @@ class PowerSpectrum(Descriptor[PlanarSpectrum]):
         octave, from two cycles along the shorter side up to 0.5.
     periodic
         Whether the image wraps round.
+
+    Examples
+    --------
+    >>> image = np.random.default_rng(0).normal(size=(32, 32))
+    >>> skyscat.PowerSpectrum([0.1, 0.3, 0.5], periodic=True)(image).power.round(1)
+    array([1., 1.])
 
     """
 

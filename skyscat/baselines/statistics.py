@@ -2,27 +2,24 @@
 
 import dataclasses
 import itertools
-import json
-import math
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from skyscat.arrays import Array, PathLike
+from skyscat.descriptor import FeatureTable
 from skyscat.descriptors import descriptor_class
 from skyscat.errors import InputError
+from skyscat.results import Arrays, Coordinate, Json, Result
+from skyscat.results import Terms as Terms
 
 if TYPE_CHECKING:
-    import xarray as xr
     from matplotlib.figure import Figure
 
-CONTENT = "baseline statistics"
-
-Settings = dict[str, Any]
-Terms = dict[str, tuple[Array, tuple[str, ...]]]  # arrays by name, with the names of their last axes
+Settings = Json
 Coordinates = dict[str, tuple[str, Array]]  # labels by name, with the axis along which they lie
 
 
@@ -38,11 +35,11 @@ class Panel(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Statistics:
-    """What a descriptor measured in a field, or in a batch of fields.
+class Statistics(Result):
+    """What a baseline descriptor measured in a field, or in a batch of fields.
 
-    Its `arrays` and its `coordinates` are also its attributes. Every array starts with the batch
-    axes, along which indexing selects. Local maps then have the axes y and x.
+    Its `arrays` and its `coordinates` are also its attributes. Local maps have the axes y and x after
+    those of the batch. Batches, arithmetic and files are those of every `Result`.
 
     Attributes
     ----------
@@ -50,23 +47,34 @@ class Statistics:
         Those that the subclass lists, and the field's mean `S0` and its `deviation`.
     settings
         The field's shape and the descriptor's parameters, with defaults resolved. JSON can hold them.
-    names
-        A label for each field of a batch with one axis, or None.
+
+    Examples
+    --------
+    >>> spectra = skyscat.PowerSpectrum(periodic=True)(np.random.default_rng(0).normal(size=(20, 32, 32)))
+    >>> spectra.mean().power.round(1)[-3:]
+    array([1., 1., 1.])
 
     """
 
-    arrays: dict[str, Array]
+    arrays: Arrays  # type: ignore[assignment]
     settings: Settings
-    names: tuple[str, ...] | None = None
 
+    CONTENT = "baseline statistics"
+    DIAGNOSTICS = ("coverage", "sky_fraction")
     kind: ClassVar[str]  # the descriptor's name in `skyscat.descriptors`
     AXES: ClassVar[dict[str, tuple[str, ...]]]  # of each array, after the leading ones
     COEFFICIENTS: ClassVar[tuple[str, ...]]  # the arrays that `flatten` gives
+    POWERS: ClassVar[tuple[str, ...]] = ()  # the families of features that are the power of one scale
 
     @property
     @abstractmethod
-    def coordinates(self) -> Coordinates:
+    def labels(self) -> Coordinates:
         """The labels along the axes. Those named for their axis, or else all, name an entry."""
+
+    @property
+    @abstractmethod
+    def lengths(self) -> tuple[str, Array]:
+        """The axis of the scales, and the length that each stands for: in degrees, or else in pixels."""
 
     @abstractmethod
     def panels(self) -> list[Panel]:
@@ -76,27 +84,15 @@ class Statistics:
     def _features(self) -> Terms:
         """Give the arrays that make the features, with their axes."""
 
-    def _coefficients(self) -> Terms:
-        return {name: (self.arrays[name], self.AXES.get(name, ())) for name in self.COEFFICIENTS}
+    @property
+    def coordinates(self) -> dict[str, Coordinate]:
+        """The `labels`, each with its axis."""
+        return {name: Coordinate(*along) for name, along in self.labels.items()}
 
     @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """The leading axes, without those of local maps."""
-        return self.arrays["S0"].shape[: -2 if self.settings.get("local") else None]
-
-    def dims(self, name: str) -> tuple[str, ...]:
-        """Name the axes of one array."""
-        count = len(self.batch_shape)
-        batch = ["map"] if count == 1 else [f"batch{i}" for i in range(count)]
-        return (*batch, *(("y", "x") if self.settings.get("local") else ()), *self.AXES.get(name, ()))
-
-    def flatten(self) -> Array:
-        """Give ``[..., n]``: the coefficients, which `feature_names` names."""
-        return self._joined(self._coefficients())
-
-    def feature_names(self) -> list[str]:
-        """Name the entries of `flatten`, such as ``S2[j1=0,j2=2,l1=1,l2=3]``."""
-        return self._named(self._coefficients())
+    def unit(self) -> str | None:
+        """The unit of the field, unless it is not stated or has been divided out."""
+        return None if "normalized" in self.settings else self.settings.get("unit")
 
     def features(self) -> Array:
         """Give ``[..., n]``: real features, free of units and zero level; NaN if not measurable."""
@@ -106,53 +102,33 @@ class Statistics:
 
     def names_of_features(self) -> list[str]:
         """Name the entries of `features`."""
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return self._named(self._features())
+        return self.table().names
 
-    def check_settings(self, settings: Settings, *, ignoring: Collection[str] = ()) -> None:
-        """Refuse to be compared with results of other `settings`."""
-        for key in sorted({*settings, *self.settings} - {*ignoring}):
-            if (theirs := settings.get(key)) != (own := self.settings.get(key)):
-                raise InputError(f"the results cannot be compared: {key} is {theirs} and {own}")
+    def table(self) -> FeatureTable:
+        """Say what each of `features` is. One without a scale counts as the finest."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            terms = self._features()
+        families, scales = [], []
+        for family, (_, axes) in terms.items():
+            for positions in itertools.product(*map(self._scales_along, axes)):
+                families.append(family)
+                scales.append([scale for position in positions for scale in position] or [0])
+        finest, coarsest = (np.array([end(own) for own in scales]) for end in (min, max))
+        powers = np.isin(families, self.POWERS)
+        return FeatureTable(
+            self._named(terms), families, finest, coarsest, powers, powers, np.sort(self.lengths[1])
+        )
 
     @classmethod
-    def stack(cls, parts: Sequence[Self], names: Sequence[str] | None = None) -> Self:
-        """Join like results along a new first axis. Fields may differ in shape, if nothing else does."""
-        if not parts or len({(type(part), part.arrays["S0"].shape) for part in parts}) > 1:
-            raise InputError("to be stacked, results must exist, and have one descriptor and one batch shape")
-        first = parts[0]
-        if names is not None and (len(names) != len(parts) or first.batch_shape):
-            raise InputError("names need results of single fields, and one name for each")
-        for part in parts:
-            part.check_settings(first.settings, ignoring=("shape",))
-        alike = all(part.settings == first.settings for part in parts)
-        arrays = {name: np.stack([part.arrays[name] for part in parts]) for name in first.arrays}
-        settings = first.settings if alike else first.settings | {"shape": None}
-        return type(first)(arrays, settings, None if names is None else tuple(map(str, names)))
-
-    def to_arrays(self) -> dict[str, Array]:
-        """Give everything as plain numeric arrays; "header" holds the bytes of a JSON text."""
-        header = json.dumps({"descriptor": self.kind, "settings": self.settings, "names": self.names})
-        return self.arrays | {"header": np.frombuffer(header.encode(), np.uint8)}
-
-    @staticmethod
-    def from_arrays(arrays: Mapping[str, Array]) -> "Statistics":
-        """Undo `to_arrays`."""
-        header = json.loads(arrays["header"].tobytes())
-        own = {name: np.asarray(array) for name, array in arrays.items() if name != "header"}
-        return restored(header["descriptor"], own, header["settings"], header["names"])
-
-    def to_xarray(self) -> "xr.Dataset":
-        """Give a labelled dataset, with real and imaginary parts apart: what `save` writes."""
-        from skyscat.baselines.storage import to_dataset
-
-        return to_dataset(self)
-
-    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write a netCDF file, which `skyscat.load` and xarray read."""
-        from skyscat.io import netcdf
-
-        netcdf.write_dataset(path, self.to_xarray(), overwrite=overwrite)
+    def blank(cls, settings: Settings, leading: tuple[int, ...] = ()) -> Self:
+        """Give the result of fields that could not be measured: NaN, with no weight behind it."""
+        sizes = {axis: len(values) for axis, values in cls({}, settings).labels.values()}
+        places = [len(centres) for centres in settings.get("local", ())]
+        arrays = {}
+        for name, axes in ({"S0": (), "deviation": ()} | cls.AXES).items():
+            shape = (*leading, *places, *(sizes[axis] for axis in axes))
+            arrays[name] = np.full(shape, 0.0 if name in cls.DIAGNOSTICS else np.nan)
+        return cls(arrays, settings)
 
     def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> "Figure":
         """Draw the statistics against scale, and save the figure if given a path."""
@@ -163,72 +139,66 @@ class Statistics:
         )
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and name not in ("arrays", "settings", "coordinates"):
+        if not name.startswith("_") and name not in ("arrays", "settings", "labels"):
             if name in self.arrays:
                 return self.arrays[name][()]
-            if name in self.coordinates:
-                return self.coordinates[name][1]
+            if name in self.labels:
+                return self.labels[name][1]
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self.arrays, *self.coordinates]
-
-    def __getitem__(self, index: Any) -> Self:
-        # Indexing a table of positions keeps every kind of index away from the other axes.
-        chosen = np.arange(math.prod(self.batch_shape)).reshape(self.batch_shape)[index]
-        count, size = len(self.batch_shape), math.prod(self.batch_shape)
-        arrays = {
-            name: np.asarray(a.reshape(size, *a.shape[count:])[chosen]) for name, a in self.arrays.items()
-        }
-        names = tuple(self.names[i] for i in chosen) if self.names and chosen.ndim == 1 else None
-        return dataclasses.replace(self, arrays=arrays, names=names)
-
-    def __iter__(self) -> Iterator[Self]:
-        if not self.batch_shape:
-            raise TypeError("the statistics of a single field have no batch to go through")
-        return map(self.__getitem__, range(self.batch_shape[0]))
+        return [*super().__dir__(), *self.arrays, *self.labels]
 
     def __repr__(self) -> str:
-        shown = {key: value for key, value in self.settings.items() if np.size(value) <= 3}
-        lines = [f"{type(self).__name__}({', '.join(f'{key}={value}' for key, value in shown.items())})"]
-        for name, array in self.arrays.items():
-            sizes = ", ".join(f"{dim}: {n}" for dim, n in zip(self.dims(name), array.shape, strict=True))
-            note = "; NaN where too few pixels are left" if np.isnan(array).any() else ""
-            lines.append(f"  {name} ({sizes}){note}" if array.ndim else f"  {name} = {array:.6g}{note}")
+        shown = [f"{key}={value}" for key, value in self.settings.items() if np.size(value) <= 3]
+        lines = [f"{type(self).__name__}({', '.join(shown)})", *self._shapes()]
+        if any(np.isnan(array).any() for array in self.arrays.values()):
+            lines.append("  NaN where too few pixels are left")
         return "\n".join(lines)
 
-    def _joined(self, terms: Terms) -> Array:
-        leading = self.arrays["S0"].shape
-        flat = [a.reshape(*leading, math.prod(a.shape[len(leading) :])) for a, _ in terms.values()]
-        return np.concatenate(flat, axis=-1)
+    @property
+    def _place_axes(self) -> tuple[str, ...]:
+        return ("y", "x") if self.settings.get("local") else ()
 
-    def _named(self, terms: Terms) -> list[str]:
-        coordinates = self.coordinates
+    def _own_axes(self, name: str) -> tuple[str, ...]:
+        return self.AXES.get(name, ())
 
-        def labels(axis: str) -> list[str]:
-            keys = (
-                [axis] if axis in coordinates else [key for key, (a, _) in coordinates.items() if a == axis]
-            )
-            return [
-                ",".join(f"{key}={value:.4g}" for key, value in zip(keys, row, strict=True))
-                for row in zip(*(coordinates[key][1] for key in keys), strict=True)
-            ]
+    def _coefficients(self) -> Terms:
+        return {name: (self.arrays[name], self._own_axes(name)) for name in self.COEFFICIENTS}
 
-        return [
-            f"{name}[{','.join(index)}]" if axes else name
-            for name, (_, axes) in terms.items()
-            for index in itertools.product(*map(labels, axes))
-        ]
+    def _scales_along(self, axis: str) -> list[tuple[int, ...]]:
+        """Give the scales that each position along an axis stands for: none, one, or the two of a pair."""
+        scale_axis, lengths = self.lengths
+        along = [values for own, values in self.labels.values() if own == axis]
+        if axis == "pair":
+            return list(zip(*along, strict=True))
+        return (
+            [(rank,) for rank in lengths.argsort().argsort()] if axis == scale_axis else [()] * len(along[0])
+        )
 
+    def _with(self, arrays: Arrays, **labels: object) -> Self:
+        changed = {name: np.asarray(array) for name, array in arrays.items()}
+        return dataclasses.replace(self, arrays=self.arrays | changed, **labels)  # type: ignore[arg-type]
 
-def restored(
-    kind: str, arrays: dict[str, Array], settings: Settings, names: Sequence[str] | None
-) -> Statistics:
-    """Rebuild the result of the descriptor that is called `kind`."""
-    result = descriptor_class(kind).result
-    return result(
-        {name: arrays[name] for name in ("S0", "deviation", *result.AXES)}, settings, names and tuple(names)
-    )
+    def _check_like(self, other: Self) -> None:
+        for key in sorted({*self.settings, *other.settings} - {"shape", "unit"}):
+            if (own := self.settings.get(key)) != (theirs := other.settings.get(key)):
+                raise InputError(f"the results cannot be compared: {key} is {own} and {theirs}")
+
+    def _shared(self, parts: Sequence[Self]) -> dict[str, object]:
+        """Fields may differ in shape, if nothing else does."""
+        alike = all(part.settings["shape"] == self.settings["shape"] for part in parts)
+        return {"settings": self.settings if alike else self.settings | {"shape": None}}
+
+    def _attributes(self) -> Json:
+        return {"descriptor": self.kind, "settings": self.settings}
+
+    @classmethod
+    def _restored(cls, arrays: Arrays, attributes: Json) -> Self:
+        result = descriptor_class(attributes["descriptor"]).result
+        return result(
+            {name: arrays[name] for name in ("S0", "deviation", *result.AXES)}, attributes["settings"]
+        )
 
 
 def scale_pairs(scales: int) -> Coordinates:

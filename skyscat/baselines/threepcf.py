@@ -11,8 +11,7 @@ from ducc0 import fft
 
 from skyscat import memory
 from skyscat.arrays import Array
-from skyscat.baselines.descriptor import Descriptor, check_increasing
-from skyscat.baselines.fields import Group
+from skyscat.baselines.descriptor import Baseline, Group, check_increasing
 from skyscat.baselines.filtering import Bank, Workspace, bank_of, convolve, spectra_of, work_of, workspace
 from skyscat.baselines.fourier import Plan, fast_size, new_line, padded, plan, read, transform
 from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms
@@ -46,7 +45,7 @@ class ThreePoint(Statistics):
     AXES: ClassVar = {"zeta": ("m", "b1", "b2"), "coverage": ("b1", "b2")}
 
     @property
-    def coordinates(self) -> Coordinates:
+    def labels(self) -> Coordinates:
         """Multipoles and bins; the bins' limits in pixels."""
         edges = np.array(self.settings["edges"])
         first, second = np.triu_indices(len(edges) - 1)
@@ -58,6 +57,11 @@ class ThreePoint(Statistics):
             "bin1": ("pair", first),
             "bin2": ("pair", second),
         }
+
+    @property
+    def lengths(self) -> tuple[str, Array]:
+        """The outer limit of each bin, in pixels."""
+        return "b1", self.outer
 
     def _coefficients(self) -> Terms:
         return {"zeta": (self.zeta[..., self.bin1, self.bin2], ("m", "pair"))}
@@ -75,7 +79,7 @@ class ThreePoint(Statistics):
         ]
 
 
-class ThreePCF(Descriptor[ThreePoint]):
+class ThreePCF(Baseline[ThreePoint]):
     """The three-point correlation function of images, in multipoles of the angle between two sides.
 
     Parameters
@@ -89,6 +93,12 @@ class ThreePCF(Descriptor[ThreePoint]):
         Whether the image wraps round. If so, each offset counts once, by its shortest way.
     features
         What `transform` gives of each coefficient: its "real" part or its "modulus".
+
+    Examples
+    --------
+    >>> image = np.random.default_rng(0).normal(size=(32, 32))
+    >>> skyscat.ThreePCF([1, 2, 4], max_multipole=3)(image).zeta.shape
+    (4, 2, 2)
 
     """
 

@@ -3,15 +3,14 @@
 import dataclasses
 import functools
 import math
-from typing import Any, ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 
 from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.baselines import morlet
-from skyscat.baselines.descriptor import Descriptor
-from skyscat.baselines.fields import Group
+from skyscat.baselines.descriptor import Baseline, Group
 from skyscat.baselines.filtering import mean_moduli, spectra_of
 from skyscat.baselines.fourier import fast_size
 from skyscat.baselines.statistics import (
@@ -25,6 +24,7 @@ from skyscat.baselines.statistics import (
 )
 from skyscat.baselines.support import Shape, Support
 from skyscat.errors import InputError, check_choice, check_count
+from skyscat.fields import FieldLike, MaskLike, as_field
 from skyscat.parallel import thread_count
 
 MOST_ORIENTATIONS = 32
@@ -44,7 +44,7 @@ class MorletStatistics(Statistics):
     """
 
     @property
-    def coordinates(self) -> Coordinates:
+    def labels(self) -> Coordinates:
         """Scales and orientations; wavelengths and the centres of local windows, in pixels."""
         scales, count = self.settings["scales"], self.settings["orientations"]
         return {
@@ -54,6 +54,11 @@ class MorletStatistics(Statistics):
             "angle": ("l", np.degrees(morlet.angles(count))),
             **{a: (a, np.array(c)) for a, c in zip("yx", self.settings.get("local", ()), strict=False)},
         }
+
+    @property
+    def lengths(self) -> tuple[str, Array]:
+        """The wavelength of each wavelet, in pixels."""
+        return "j", self.wavelength
 
     def _extremes(self) -> Terms:
         """Give what scaling an image from 0 to 1 would keep of its histogram."""
@@ -139,7 +144,7 @@ def _logarithms(first: Array, second: Array, j1: Array) -> tuple[Array, Array]:
 Result = TypeVar("Result", bound=MorletStatistics)
 
 
-class MorletDescriptor(Descriptor[Result]):
+class MorletDescriptor(Baseline[Result]):
     """The parameters and the cascade that `WST2D` and `RWST` share."""
 
     _least_orientations = 1
@@ -157,21 +162,23 @@ class MorletDescriptor(Descriptor[Result]):
         self.periodic = periodic
         self.oversampling = oversampling
 
-    def __call__(self, field: Any, *, mask: Any = None, local: bool = False) -> Result:
+    def __call__(
+        self, field: FieldLike, *, mask: MaskLike = None, keep_zeros: bool = False, local: bool = False
+    ) -> Result:
         """Describe an image or a batch, as `Descriptor` does.
 
         With `local`, give maps of the coefficients: their means under Gaussian windows as wide as
         the coarsest wavelet, every ``2**(scales - oversampling)`` pixels.
         """
-        fields = self._fields(field, mask)
-        settings = self.settings(fields.shape)
+        checked = as_field(field, self.geometry, mask=mask, keep_zeros=keep_zeros)
+        settings = self.settings(checked.grid.shape)
         if local:
             step = 2 ** max(settings["scales"] - settings["oversampling"], 0)
-            settings["local"] = [list(range(0, n, step)) for n in fields.shape]
-            count = math.prod((*fields.leading, *map(len, settings["local"])))
+            settings["local"] = [list(range(0, n, step)) for n in checked.grid.shape]
+            count = math.prod((*checked.batch_shape, *map(len, settings["local"])))
             size = 12 * count * (settings["scales"] * settings["orientations"]) ** 2
             memory.require(size, "a set of local maps", "use more scales, or fewer images at once")
-        return self._described(fields, settings, self._measure)
+        return self._measured(checked, settings)
 
     def _resolve(self, shape: Shape) -> Settings:
         octaves = min(shape).bit_length() - 1
@@ -218,6 +225,12 @@ class WST2D(MorletDescriptor[Scattering2D]):
         Whether the image wraps round.
     oversampling
         Scale j is sampled every ``2**(j - oversampling)`` pixels.
+
+    Examples
+    --------
+    >>> image = np.random.default_rng(0).normal(size=(32, 32))
+    >>> skyscat.WST2D(scales=3, orientations=4)(image).S1.shape
+    (3, 4)
 
     """
 

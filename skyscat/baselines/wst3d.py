@@ -16,8 +16,7 @@ import numpy as np
 
 from skyscat import memory
 from skyscat.arrays import Array
-from skyscat.baselines.descriptor import Descriptor
-from skyscat.baselines.fields import Group
+from skyscat.baselines.descriptor import Baseline, Group
 from skyscat.baselines.filtering import Bank, bank_of, convolve, frequencies, spectra_of, work_of, workspace
 from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read, transform, write
 from skyscat.baselines.statistics import (
@@ -59,7 +58,7 @@ class Scattering3D(Statistics):
     COEFFICIENTS = ("S1", "S2")
 
     @property
-    def coordinates(self) -> Coordinates:
+    def labels(self) -> Coordinates:
         """Scales, the wavelets' widths in voxels, degrees and powers."""
         scales, degrees = self.settings["scales"], np.arange(self.settings["max_degree"] + 1)
         return scale_pairs(scales) | {
@@ -68,6 +67,11 @@ class Scattering3D(Statistics):
             "degree": ("degree", degrees[1:]),
             "q": ("q", np.array(POWERS)),
         }
+
+    @property
+    def lengths(self) -> tuple[str, Array]:
+        """The width of each wavelet, in voxels."""
+        return "j", self.width
 
     def _features(self) -> Terms:
         if not self.settings["max_degree"]:
@@ -89,7 +93,7 @@ class Scattering3D(Statistics):
         ]
 
 
-class WST3D(Descriptor[Scattering3D]):
+class WST3D(Baseline[Scattering3D]):
     """The wavelet scattering transform of cubes, to second order, with solid harmonic wavelets.
 
     Its features are log2 of S1 over the cube's deviation to the power q, and of S2 over S1. They
@@ -104,6 +108,12 @@ class WST3D(Descriptor[Scattering3D]):
         The highest degree l of the harmonics.
     periodic
         Whether the cube wraps round.
+
+    Examples
+    --------
+    >>> cube = np.random.default_rng(0).normal(size=(16, 16, 16))
+    >>> skyscat.WST3D(scales=2, max_degree=2, periodic=True)(cube).S1.shape
+    (2, 3, 3)
 
     """
 

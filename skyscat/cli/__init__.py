@@ -1,14 +1,33 @@
 """The ``skyscat`` command: argument parsing and printing."""
 
+import inspect
 import sys
-from typing import Annotated
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from skyscat import __version__
+from skyscat import __version__, parallel
 from skyscat.cli import compare, learn, regress, simulate, stats, synthesize
-from skyscat.cli.console import note
-from skyscat.errors import InputError
+from skyscat.cli.console import note, with_flags
+from skyscat.cli.groups import grouped
+from skyscat.errors import InputError, Remark
+
+
+class _Strict(TyperCommand):
+    """A command that refuses an option given twice, where the second would silently replace the first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple:
+                raise typer.BadParameter("it can be given only once", ctx, option)
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Scattering covariances of the sky, and a classifier on top. Every command also runs under mpiexec.",
@@ -28,7 +47,8 @@ for command in (
     compare.compare,
     synthesize.synthesize,
 ):
-    app.command()(command)
+    summary = inspect.cleandoc(command.__doc__ or "").partition("\n\n")[0]  # or the list would cut it short
+    app.command(cls=_Strict, short_help=summary)(grouped(command))
 
 
 @app.callback(invoke_without_command=True)
@@ -43,14 +63,36 @@ def _start(
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command, and give its exit status."""
+    words = sys.argv[1:] if arguments is None else arguments
+    message = ""
     try:
-        return app(arguments, prog_name="skyscat", standalone_mode=False) or 0
+        with _remarks_as_notes():
+            parallel.world().agree(repr(words), "commands")
+            status = app(words, prog_name="skyscat", standalone_mode=False) or 0
     except typer.TyperException as error:
         status, message = 2, f"{error.format_message()} (see --help)"
     except (InputError, OSError) as error:
-        status, message = 1, str(error)
+        status, message = 1, with_flags(str(error))
     except MemoryError:
         status, message = 1, "out of memory; use a lower --nside, or fewer --scales or --cells"
-    note("error: " + " ".join(message.splitlines()))
-    sys.stderr.flush()
+    # Every rank comes here, so that an error is printed once, whichever ranks meet it.
+    parallel.finish(message and "skyscat: error: " + " ".join(message.splitlines()))
     return status
+
+
+@contextmanager
+def _remarks_as_notes() -> Iterator[None]:
+    """Print each of the library's remarks once, as a plain line."""
+    said = set()
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if not issubclass(category, Remark):
+            usual(message, category, *place)
+        elif str(message) not in said:
+            said.add(str(message))
+            note(message)
+
+    with warnings.catch_warnings(action="always", category=Remark):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield

@@ -1,5 +1,6 @@
 """Printing, from rank 0 only."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +13,18 @@ Stage = Callable[[str], Callable[[int, int], None]]
 _LOG_SECONDS = 10
 
 
+def with_flags(message: str) -> str:
+    """Respell the parameters that the library names, such as `nside=` or `nest=False`, as flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = match[1].replace("_", "-"), match[2].strip("\"'")
+        if (name, value) == ("nest", "False"):
+            return "--ring"
+        return f"--{name}" if value in ("", "True") else f"--{name} {value}"
+
+    return re.sub(r"`(\w+)=([^`]*)`", flag, message)
+
+
 def say(text: object) -> None:
     """Print a result."""
     if launched_rank() == 0:
@@ -21,7 +34,7 @@ def say(text: object) -> None:
 def note(text: object) -> None:
     """Print a remark, to standard error."""
     if launched_rank() == 0:
-        print(f"skyscat: {text}", file=sys.stderr)
+        print(f"skyscat: {with_flags(str(text))}", file=sys.stderr)
 
 
 @contextmanager

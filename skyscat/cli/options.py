@@ -1,13 +1,13 @@
 """The options that commands share, and the objects that they describe."""
 
-import json
 import os
 import shutil
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 from skyscat import parallel
 from skyscat.cli.console import note, stages
+from skyscat.cli.groups import parameters_of as parameters_of
 from skyscat.descriptors import DESCRIPTORS, descriptor_class, make_descriptor
 from skyscat.errors import InputError, about
 from skyscat.io import catalog as catalogs
@@ -97,29 +98,6 @@ Work = Annotated[
     ),
 ]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained report.")]
-
-
-def parameters_of(settings: list[str] | None, **options: Any) -> dict[str, Any]:
-    """Collect the options that were given, and each ``--set``."""
-    given = {name: value for name, value in options.items() if value is not None}
-    for text in settings or ():
-        name, equals, value = map(str.strip, text.partition("="))
-        head, dot, key = name.rpartition(".")
-        name = head + dot + key.replace("-", "_")
-        if not (name and equals and value):
-            raise InputError(f"--set needs NAME=VALUE, not {text!r}")
-        if name in given:
-            raise InputError(f"{name} is given twice")
-        given[name] = _value(value)
-    return given
-
-
-def _value(text: str) -> Any:
-    """Read JSON, numbers between commas, Python's constants, or else plain text."""
-    for attempt in (text, f"[{text}]", text.lower().replace("none", "null")):
-        with suppress(ValueError):
-            return json.loads(attempt)
-    return text
 
 
 def layout_for(files: Sequence["MapFile"], geometry: str | None, skip_bad: bool) -> "Layout":
@@ -241,7 +219,7 @@ def running(
     """Yield a runner with a progress bar; afterwards say what it reused and skipped."""
     own = _own_folder(output) if work is None and output and count > 1 else None
     with stages() as stage:
-        runner = Runner(work or own, skip_bad, stage(name))
+        runner = Runner(work or own, skip_bad, stage(name), workers=True)
         yield runner
     if own and parallel.world().rank == 0:
         shutil.rmtree(own, ignore_errors=True)
@@ -249,3 +227,22 @@ def running(
         note(f"reused the finished work on {runner.reused} of {count} maps")
     for cause in runner.skipped.values():
         note(f"skipped {cause}")
+
+
+@dataclass(frozen=True)
+class Job:
+    """The options of a command that goes through many files."""
+
+    work: Work = None
+    skip_bad: SkipBad = False
+    overwrite: Overwrite = False
+
+    def check(
+        self, maps: Sequence[Path], others: Sequence[Path | None], outputs: Sequence[Path | None]
+    ) -> None:
+        """Refuse missing inputs and unusable outputs before any work is done."""
+        check_files(maps, others, outputs, overwrite=self.overwrite, skip_bad=self.skip_bad)
+
+    def running(self, name: str, count: int, output: Path | None) -> AbstractContextManager[Runner]:
+        """Yield a runner with a progress bar; afterwards say what it reused and skipped."""
+        return running(name, count, output, self.work, self.skip_bad)

@@ -1,119 +1,171 @@
 """``skyscat stats``."""
 
+import functools
+import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from typer import Argument, Option
 
 from skyscat.cli import options as o
 from skyscat.cli.console import note, say
-from skyscat.errors import InputError, about, check_choice, listed
+from skyscat.cli.groups import Describing, Files, Masks, Treating
+from skyscat.descriptors import descriptor_name
+from skyscat.errors import InputError, about, check_choice, check_count, listed
 from skyscat.io.output import FITS_ENDINGS
+from skyscat.work import digest
 
 if TYPE_CHECKING:
     from skyscat.baselines.statistics import Statistics
     from skyscat.covariance.coefficients import Coefficients
+    from skyscat.descriptor import Descriptor
+    from skyscat.fields import Field, Grid
+    from skyscat.results import Result
 
+MOST_COEFFICIENTS = 2**31
 _FEW_PIXELS = 1000
 _SMALL_SHARE = 0.01
 _MOST_NOTES = 5
 _OTHER_ENDINGS = (".csv", ".npy", ".npz", ".txt", ".json", ".png", ".pdf", ".gz")
 
 
+@dataclass(frozen=True)
+class Asked:
+    """What is computed of each field, beyond the descriptor's own result."""
+
+    iso: Annotated[bool, Option("--iso", help="Average over orientation.")] = False
+    harmonics: Annotated[int | None, Option(metavar="N", help="Keep N angular harmonics.")] = None
+    normalize: Annotated[bool, Option("--normalize", help="Divide out the power, S2.")] = False
+    jackknife: Annotated[
+        bool, Option("--jackknife", "--errors", help="Estimate errors by leaving out regions.")
+    ] = False
+    cells: o.Cells = None
+
+    def check(self, descriptor: "Descriptor[Any]", *, cross: bool) -> None:
+        """Refuse what the descriptor cannot give."""
+        from skyscat.covariance.scatcov import ScatCov
+
+        if self.iso and self.harmonics is not None:
+            raise InputError("choose one compression: the isotropic mean or harmonics")
+        if isinstance(descriptor, ScatCov):
+            count = descriptor.settings(cells=self.cells).orientations
+            check_count(f"harmonics, for {count} orientations,", self.harmonics or 0, 0, count // 2)
+            return
+        given = {
+            "--cross": cross,
+            "--cells": self.cells is not None,
+            "--errors": self.jackknife,
+            "--iso": self.iso,
+            "--harmonics": self.harmonics is not None,
+            "--normalize": self.normalize and not hasattr(descriptor.result, "normalized"),  # type: ignore[attr-defined]
+        }
+        if option := next(filter(given.get, given), None):
+            raise InputError(f"{option} does not apply to {descriptor_name(descriptor)}")
+
+    def check_size(self, descriptor: "Descriptor[Any]", grid: "Grid", maps: int) -> None:
+        """Refuse, before any is read, fields that cannot be measured or whose results cannot be kept."""
+        scales = len(descriptor.table(grid, self.cells).wavelengths)
+        if not self.cells:
+            return
+        angles = descriptor.get_params()["orientations"]
+        each = math.comb(scales + 1, 2) * angles**2 + math.comb(scales + 2, 3) * angles**3
+        total = maps * 12 * self.cells**2 * each // (angles if self.iso else 1)
+        if total > MOST_COEFFICIENTS:
+            advice = "use fewer maps, cells, scales or orientations"
+            raise InputError(f"{total} coefficients are above the limit of {MOST_COEFFICIENTS}; {advice}")
+
+    def of(self, descriptor: "Descriptor[Any]", field: "Field") -> "Result":
+        """Measure one field."""
+        regions = {"cells": self.cells, "jackknife": self.jackknife} if self.cells or self.jackknife else {}
+        result = descriptor.measure(field, **regions)
+        if self.normalize:
+            result = result.normalized()
+        if self.harmonics is not None:
+            return result.fft_ang(self.harmonics)
+        return result.iso_mean() if self.iso else result
+
+
 def stats(
     maps: Annotated[list[Path], Argument(help="Maps, images, series or cubes: FITS, .npy, .npz, HDF5.")],
+    *,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.nc", help="Save the coefficients.")
     ] = None,
-    iso: Annotated[bool, Option("--iso", help="Average over orientation.")] = False,
-    harmonics: Annotated[int | None, Option(metavar="N", help="Keep N angular harmonics.")] = None,
-    normalize: Annotated[bool, Option("--normalize", help="Divide out the power, S2.")] = False,
-    jackknife: Annotated[
-        bool, Option("--jackknife", "--errors", help="Estimate errors by leaving out regions.")
-    ] = False,
+    asked: Asked,
     cross: Annotated[
-        Path | None, Option(metavar="FILE", help="A second field, for cross statistics.")
+        Path | None,
+        Option(
+            metavar="FILE", help="A second field, for cross statistics. Its frame may follow: hi.fits:icrs."
+        ),
     ] = None,
     cross_field: Annotated[str | None, Option(help="Its column. Default: as --field.")] = None,
-    cells: o.Cells = None,
     coefficient: Annotated[
         str | None,
         Option(metavar="S2,J,L", help="With --cells: make -o (FITS) and --plot a sky map of this."),
     ] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw S1 to S4.")] = None,
-    geometry: o.Geometry = None,
-    field: o.Field = None,
-    hdu: o.Hdu = None,
-    nest: o.Nest = None,
-    frame: o.Frame = None,
-    nside: o.Nside = None,
-    transform: o.Transform = None,
-    masks: o.Masks = None,
-    cut: o.Cut = None,
-    discs: o.Discs = None,
-    descriptor: o.Descriptor = "scatcov",
-    settings: o.Settings = None,
-    periodic: o.Periodic = None,
-    engine: o.Engine = None,
-    wavelet: o.Wavelet = None,
-    orientations: o.AnyOrientations = None,
-    scales: o.Scales = None,
-    kernel_size: o.KernelSize = None,
-    dtype: Annotated[Literal["float32", "float64"] | None, Option(help="Default: float32.")] = None,
-    work: o.Work = None,
-    skip_bad: o.SkipBad = False,
-    overwrite: o.Overwrite = False,
+    files: Files,
+    treating: Treating,
+    masks: Masks,
+    describing: Describing,
+    job: o.Job,
 ) -> None:
     """Compute the scattering covariances, or another descriptor, of maps, images, series or cubes."""
-    from skyscat.baselines.statistics import Statistics
-    from skyscat.healpix import count
-    from skyscat.measuring import Measurement, measure_files
-    from skyscat.observing import MapFile, Treatment
+    from skyscat import healpix, pipeline
+    from skyscat.fields import AXES, Grid
 
-    o.check_files(maps, [*(masks or ()), cross], [output, plot], overwrite=overwrite, skip_bad=skip_bad)
+    job.check(maps, [*masks.paths, cross], [output, plot])
     _check_endings(output, plot, as_map=bool(coefficient))
-    chosen = _parse_coefficient(coefficient, possible=bool(cells) and len(maps) == 1) if coefficient else None
-    masking, treatment = o.masking_of(masks, cut, discs, nest), Treatment(nside, transform=transform)
-    files = [MapFile(path, field, hdu, nest, frame, nside) for path in maps]
-    given = o.parameters_of(
-        settings,
-        orientations=orientations,
-        scales=scales,
-        kernel_size=kernel_size,
-        wavelet=wavelet,
-        engine=engine,
-        periodic=periodic,
-        dtype=dtype,
-    )
-    scat, shape = o.descriptor_for(descriptor, given, files, geometry, skip_bad)
-    other = MapFile(cross, cross_field or field, hdu, nest, frame, nside) if cross else None
-    measurement = Measurement(scat, masking, treatment, other, cells, jackknife, normalize, iso, harmonics)
-    if (shape := (count(nside),) if nside else shape) and not skip_bad:
+    chosen = coefficient and _parse_coefficient(coefficient, possible=bool(asked.cells) and len(maps) == 1)
+    items = _with_cross(maps, cross, cross_field, files)
+    layout = treating.layout(items, files, job.skip_bad)
+    descriptor = describing.built(layout, maps[0], stated=bool(treating.geometry))
+    asked.check(descriptor, cross=bool(cross))
+    survey = treating.survey(items, descriptor.geometry, files, masks)
+    if len(maps) > 1 and not (asked.normalize or treating.transform):
+        survey = survey.in_units(survey.first_units(job.skip_bad))
+    shape = (healpix.count(treating.nside),) if treating.nside else layout.shape
+    if shape and not job.skip_bad:
         with about(maps[0]):
-            measurement.check_size(shape, len(maps))
-    with o.running("measuring", len(maps), output or plot, work, skip_bad) as runner:
-        if (measured := measure_files(files, measurement, runner)) is None:
+            asked.check_size(
+                descriptor, Grid(descriptor.geometry, shape[-AXES[descriptor.geometry] :]), len(maps)
+            )
+    key = digest(descriptor_name(descriptor), descriptor.get_params(), asked)
+    measurement = pipeline.Measurement(functools.partial(asked.of, descriptor), key)
+    with job.running("measuring", len(maps), output or plot) as runner:
+        result: Any = pipeline.measure(survey, measurement, runner)
+        if result is None:
             return
-        c = measured.coefficients
-        cell_map = c.to_map(chosen[0], *chosen[1]) if chosen else None
+        kept = result.to_map(chosen[0], *chosen[1]) if chosen else result
         with o.saving():
             if output:
-                (measured if cell_map is None else cell_map).save(output, overwrite=overwrite)
+                kept.save(output, overwrite=job.overwrite)
             if plot:
-                (c if cell_map is None else cell_map).plot(plot, overwrite=overwrite)
-    remarks = _column_remarks(measured.inputs["maps"])
-    if isinstance(c, Statistics):
-        _print_statistics(c)
-    else:
-        _print_table(c)
-        remarks += _remarks(c, measured.inputs["maps"])
+                kept.plot(plot, overwrite=job.overwrite)
+    remarks = _column_remarks(result.inputs["maps"]) + _print(result, result.inputs["maps"])
     for remark in remarks[:_MOST_NOTES]:
         note(remark)
     if len(remarks) > _MOST_NOTES:
         note(f"and {len(remarks) - _MOST_NOTES} more such remarks")
     for path in filter(None, (output, plot)):
         say(f"wrote {path}")
+
+
+def _with_cross(maps: list[Path], cross: Path | None, column: str | None, files: Files) -> list[object]:
+    """Pair each map with the second field, if there is one."""
+    from skyscat.fields import CROSS
+    from skyscat.observing import MapFile
+
+    if cross is None:
+        if column:
+            raise InputError("--cross-field needs --cross; for two columns of one file, give --field twice")
+        return list(maps)
+    if len(files.field or ()) > 1 or files.spin2:
+        raise InputError("--cross takes one scalar field from each file")
+    other = MapFile(cross, column or next(iter(files.field or ()), None), files.hdu, files.nest, files.frame)
+    return [dict(zip(CROSS, (path, other), strict=True)) for path in maps]
 
 
 def _check_endings(output: Path | None, plot: Path | None, *, as_map: bool) -> None:
@@ -140,6 +192,19 @@ def _parse_coefficient(text: str, *, possible: bool) -> tuple[str, list[int]]:
     return name, list(map(int, index))
 
 
+def _print(result: "Result", records: list[dict[str, Any]]) -> list[str]:
+    """Print a summary of any result, and give the remarks that it calls for."""
+    from skyscat.baselines.statistics import Statistics
+    from skyscat.covariance.coefficients import Coefficients
+
+    if isinstance(result, Statistics):
+        _print_statistics(result)
+        return []
+    assert isinstance(result, Coefficients)
+    _print_table(result)
+    return _remarks(result, records)
+
+
 def _print_table(c: "Coefficients") -> None:
     iso, scales = c.iso_mean(), c.settings.scales
     columns = {"S1": iso.S1, "S2": iso.S2} | ({"S2 error": iso.errors.S2} if iso.errors else {})
@@ -149,9 +214,12 @@ def _print_table(c: "Coefficients") -> None:
     over = f", and over {len(rows[0])} maps or cells" if len(rows[0]) > 1 else ""
     say(f"Means over orientation{over}:")
     wavelength = f"wavelength ({c.settings.scale_unit})"
-    say(f"{'j':>2} {wavelength:>20}" + "".join(f"{name:>17}" for name in columns))
+    ell = [f"{text:>7}" for text in ("l", *(f"{l:.0f}" for l in c.multipoles))] if c.settings.nside else None
+    headings = "".join(f"{name:>17}" for name in columns)
+    say(f"{'j':>2} {wavelength:>20}{ell[0] if ell else ''}{headings}")
     for j, size in enumerate(c.wavelengths):
-        say(f"{j:>2} {size:>20.4g}" + "".join(f"{column[j]:>17.5g}" for column in means))
+        numbers = "".join(f"{column[j]:>17.5g}" for column in means)
+        say(f"{j:>2} {size:>20.4g}{ell[j + 1] if ell else ''}{numbers}")
 
 
 def _print_statistics(result: "Statistics") -> None:

@@ -41,6 +41,8 @@ def own_axes(name: str, compression: str | tuple[str, ...] | None) -> tuple[str,
 
     Compression drops the first orientation; the others, such as dl3, become offsets from it.
     """
+    if name == "own_power":
+        return ("field", "j", "l")
     scale, *angles = STATISTICS.get(name, ("j",))
     if not (compression and angles):
         return (scale, *angles)

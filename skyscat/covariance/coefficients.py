@@ -1,57 +1,34 @@
 """Scattering covariances, with their labels."""
 
 import dataclasses
-import itertools
-import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Number
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skyscat import memory
-from skyscat.arrays import Array, PathLike, as_numpy, like, namespace
-from skyscat.covariance import axes
-from skyscat.covariance import compression as angular
-from skyscat.covariance.compression import divided
+from skyscat.arrays import Array, PathLike, as_numpy, is_complex, namespace
+from skyscat.covariance import axes, compression
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.io.skymap import SkyMap
+from skyscat.results import Arrays, Coordinate, Json, Result
 
 if TYPE_CHECKING:
-    import xarray as xr
     from matplotlib.figure import Figure
 
 DIAGNOSTICS = ("sky_fraction", "effective_pixels")
-
-
-def _arithmetic(operation: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
-    def method(self: "Coefficients", other: Any) -> "Coefficients":
-        apply = (lambda a, b: operation(b, a)) if reflected else operation
-        if isinstance(other, Number):
-            return self._changed(lambda c, name: apply(c.statistics[name], other))
-        if not isinstance(other, Coefficients):
-            return NotImplemented
-        self._check_like(other)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            both = ((name, a, other.statistics[name]) for name, a in self.statistics.items())
-            arrays = {name: apply(like(a, b), like(b, a)) for name, a, b in both}
-        arrays |= {name: np.minimum(getattr(self, name), getattr(other, name)) for name in DIAGNOSTICS}
-        larger = max(self, other, key=lambda c: math.prod(c.S0.shape))
-        return dataclasses.replace(larger, **arrays, resamples=None)
-
-    return method
+_ARRAYS = (*axes.STATISTICS, *DIAGNOSTICS, "own_power")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Coefficients:
+class Coefficients(Result):
     """The scattering covariances of a field, or of a batch of fields.
 
-    Every array starts with the batch axes, then the cell axis if there are cells. Arithmetic with
-    a number or with like coefficients acts on every statistic. Indexing selects along the batch.
-    The statistics of a tensor are tensors.
+    Every array starts with the batch axes, then the cell axis if there are cells. The statistics of
+    a tensor are tensors. Batches, arithmetic, errors and files are those of every `Result`.
 
     Attributes
     ----------
@@ -72,11 +49,15 @@ class Coefficients:
         None, "iso", or the labels of a last axis that replaces the first orientation.
     normalization
         None, "self" or "reference".
-    names
-        A label for each map of a batch with one axis, or None.
-    resamples
-        The jackknife's estimates, along one more leading axis, or None. Their squared departures
-        from these coefficients sum to the variance.
+    own_power
+        ``[field, j, l]``: for two fields, the S2 of each. None for one, and after compression.
+
+    Examples
+    --------
+    >>> noise = np.random.default_rng(0).normal(size=(5, 3072))
+    >>> c = skyscat.ScatCov(nest=True, scales=3)(noise)
+    >>> len(c), c.dims("S2"), c.mean().normalized().iso_mean().S4.shape
+    (5, ('map', 'j', 'l'), (10, 4, 4))
 
     """
 
@@ -91,20 +72,25 @@ class Coefficients:
     settings: Settings
     compression: str | tuple[str, ...] | None = None
     normalization: str | None = None
-    names: tuple[str, ...] | None = None
-    resamples: "Coefficients | None" = None
+    own_power: Array | None = None
 
-    __array_ufunc__ = None  # so that a NumPy number on the left defers to this class
+    CONTENT = "scattering covariances"
+    DIAGNOSTICS = DIAGNOSTICS
 
     @property
-    def statistics(self) -> dict[str, Array]:
+    def arrays(self) -> Arrays:
+        """Every array, by name."""
+        return {name: array for name in _ARRAYS if (array := getattr(self, name)) is not None}
+
+    @property
+    def statistics(self) -> Arrays:
         """The arrays from S0 to S4, by name."""
-        return {name: array for name in axes.STATISTICS if (array := getattr(self, name)) is not None}
+        return {name: array for name, array in self.arrays.items() if name in axes.STATISTICS}
 
     @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """The leading axes, without that of the cells."""
-        return tuple(self.S0.shape[: -2 if self.settings.cells else -1])
+    def unit(self) -> str | None:
+        """The unit of the field, unless it is not stated or the power has been divided out."""
+        return None if self.normalization else self.settings.unit
 
     @property
     def pairs(self) -> Array:
@@ -121,11 +107,38 @@ class Coefficients:
         """The size of each scale: in degrees on the sphere, otherwise in pixels or samples."""
         return self.settings.wavelengths
 
-    def dims(self, name: str) -> tuple[str, ...]:
-        """Name the axes of one statistic."""
-        count = len(self.batch_shape)
-        batch = ("map",) if count == 1 else tuple(f"batch{i}" for i in range(count))
-        return (*batch, *(("cell",) if self.settings.cells else ()), *axes.own_axes(name, self.compression))
+    @property
+    def multipoles(self) -> Array:
+        """``[j]``: the multipole at which each scale's `window` peaks."""
+        return self.settings.multipoles
+
+    def window(self, ell: ArrayLike) -> Array:
+        """Give ``[j, len(ell)]``, such that mean S2 is ``window @ ((2 ell + 1) C_ell / 4 pi)``."""
+        return self.settings.window(ell)
+
+    @property
+    def coordinates(self) -> dict[str, Coordinate]:
+        """The labels of the scales, orientations, harmonics and cells."""
+        settings = self.settings
+        length = {"units": settings.scale_unit}
+        orientations = ("l", "l1", "l2", "l3", "dl1", "dl3")
+        found = {
+            "moment": Coordinate("moment", np.array(axes.MOMENTS)),
+            "j": Coordinate("j", np.arange(settings.scales)),
+            "wavelength": Coordinate("j", settings.wavelengths, length),
+            "pixel_size": Coordinate("j", settings.pixel_sizes, length),
+            **{f"pair_j{3 - i}": Coordinate("pair", column) for i, column in enumerate(self.pairs.T)},
+            **{f"triple_j{3 - i}": Coordinate("triple", column) for i, column in enumerate(self.triples.T)},
+            **{axis: Coordinate(axis, np.arange(settings.orientations)) for axis in orientations},
+            "angle": Coordinate("l", settings.angles, {"units": "deg"}),
+        }
+        if settings.nside:
+            found["multipole"] = Coordinate("j", self.multipoles)
+        if isinstance(self.compression, tuple):
+            found["harmonic"] = Coordinate("harmonic", np.array(self.compression))
+        if settings.cells:
+            found["cell"] = Coordinate("cell", np.arange(self.S0.shape[-2]), {"ordering": "NESTED"})
+        return found
 
     def iso_mean(self, repeat: bool = False) -> "Coefficients":
         """Average over the first orientation, keeping the offsets of the others from it.
@@ -140,7 +153,7 @@ class Coefficients:
                 lambda c, name: c.S0 if name == "S0" else c.statistics[name][..., 0], compression="iso"
             )
         return self._compressed(
-            lambda a, n: angular.isotropic(a, n, repeat=repeat), None if repeat else "iso"
+            lambda a, n: compression.isotropic(a, n, repeat=repeat), None if repeat else "iso"
         )
 
     def fft_ang(self, nharm: int = 1, imaginary: bool = True) -> "Coefficients":
@@ -155,8 +168,8 @@ class Coefficients:
             0,
             self.settings.orientations // 2,
         )
-        labels = angular.harmonic_names(nharm, imaginary)
-        return self._compressed(lambda a, n: angular.harmonics(a, n, nharm, imaginary), labels)
+        labels = compression.harmonic_names(nharm, imaginary)
+        return self._compressed(lambda a, n: compression.harmonics(a, n, nharm, imaginary), labels)
 
     def amplitudes(self, nharm: int = 1) -> "Coefficients":
         """Give the mean and each harmonic's amplitude, of the real parts: invariant under rotation.
@@ -166,10 +179,10 @@ class Coefficients:
         source = self if isinstance(self.compression, tuple) else self.fft_ang(nharm)
         assert source.compression is not None
         nharm = len(source.compression) // 2
-        if source.compression != angular.harmonic_names(nharm, True):
+        if source.compression != compression.harmonic_names(nharm, True):
             raise InputError("amplitudes need both cosines and sines: use fft_ang(imaginary=True)")
         return source._changed(
-            lambda c, name: c.S0 if name == "S0" else angular.amplitudes(c.statistics[name]),
+            lambda c, name: c.S0 if name == "S0" else compression.amplitudes(c.statistics[name]),
             compression=("mean", *(f"amplitude{k + 1}" for k in range(nharm))),
         )
 
@@ -178,33 +191,17 @@ class Coefficients:
 
         S1 is divided by the root of the reference's S2, and S2 by that S2. S3 is divided by the
         root of ``S2[j2, l2] S2[j3, l3]``, and S4 by that of ``S2[j1, l1] S2[j2, l2]``. S0 is
-        left as it is. A cross power counts by its magnitude.
+        left as it is. In a cross, each factor takes the power of its own field, so that S2 becomes
+        a correlation coefficient.
         """
-        for c in filter(None, (self, reference)):
-            if c.compression or c.normalization:
-                raise InputError("normalise once, and before compressing: c.normalized().iso_mean()")
-        if reference is not None:
-            self.settings.check_comparable(reference.settings)
-            if not _broadcasts(reference.S0.shape, self.S0.shape):
-                raise InputError(
-                    f"a reference of shape {reference.S0.shape[:-1]} does not fit {self.S0.shape[:-1]}"
-                )
-
-        def divide(c: Coefficients, name: str) -> Array:
-            return divided(name, c.statistics[name], (c if reference is None else reference).S2)
-
-        return self._changed(divide, normalization="self" if reference is None else "reference")
-
-    @property
-    def errors(self) -> "Coefficients | None":
-        """The jackknife's standard errors, or None. Real and imaginary parts each have their own."""
-        if self.resamples is None:
-            return None
-        arrays: dict[str, Any] = {}
-        for name, array in self.statistics.items():
-            departures = np.ascontiguousarray(self.resamples.statistics[name] - array)
-            arrays[name] = np.linalg.norm(departures.view(float), axis=0).view(array.dtype)
-        return dataclasses.replace(self, **arrays, resamples=None)
+        by = self if reference is None else reference
+        if self.compression or self.normalization or by.compression or by.normalization:
+            raise InputError("normalise once, and before compressing: c.normalized().iso_mean()")
+        self.settings.check_comparable(by.settings)
+        self._check_unit(by)
+        if not _broadcasts(by.S0.shape, self.S0.shape):
+            raise InputError(f"a reference of shape {by.S0.shape[:-1]} does not fit {self.S0.shape[:-1]}")
+        return self._divided(by, "self" if reference is None else "reference")
 
     def covariance(self) -> Array:
         """Give the jackknife's covariance ``[..., n, n]`` of the entries of `flatten`."""
@@ -218,24 +215,20 @@ class Coefficients:
     def flatten(self) -> Array:
         """Give ``[..., n]``: every statistic as real numbers, named by `feature_names`."""
         xp = namespace(self.S1)
-        parts = (
-            xp.stack([a.real, a.imag], axis=-1) if _is_complex(a) else a for a in self.statistics.values()
-        )
-        return xp.concatenate([part.reshape(*self.S0.shape[:-1], -1) for part in parts], axis=-1)
+        terms = self._coefficients()
+        split = {
+            name: (xp.stack([a.real, a.imag], axis=-1), ()) for name, (a, _) in terms.items() if is_complex(a)
+        }
+        return self._joined(terms | split)
 
     def feature_names(self) -> list[str]:
         """Name the entries of `flatten`, such as ``S3[j3=2,j2=0,l2=1,l3=3].re``."""
-        names = []
-        for name, array in self.statistics.items():
-            labels = [
-                axes.labels(axis, self.settings, self.compression)
-                for axis in axes.own_axes(name, self.compression)
-            ]
-            parts = (".re", ".im") if _is_complex(array) else ("",)
-            names += [
-                f"{name}[{','.join(index)}]{part}" for index in itertools.product(*labels) for part in parts
-            ]
-        return names
+        return [
+            entry + part
+            for name, term in self._coefficients().items()
+            for entry in self._named({name: term})
+            for part in ((".re", ".im") if is_complex(term[0]) else ("",))
+        ]
 
     def to_map(self, name: str, *index: int, imaginary: bool = False) -> SkyMap:
         """Give one coefficient of every cell as a map: ``c.to_map("S2", j, l)``."""
@@ -248,50 +241,6 @@ class Coefficients:
             check_count(f"the index of {axis}", i, -size, size - 1)
         values = as_numpy(getattr(self, name))[(slice(None), *index)]
         return SkyMap(values.imag if imaginary else values.real, nest=True, frame=self.settings.frame)
-
-    def mean(self, axis: int = 0) -> "Coefficients":
-        """Average over one of the batch axes."""
-        axis = range(len(self.batch_shape))[axis]
-        return self._rebatched(lambda array: array.mean(axis=axis), names=None, resamples=None)
-
-    @staticmethod
-    def stack(parts: Sequence["Coefficients"], names: Sequence[str] | None = None) -> "Coefficients":
-        """Join like coefficients along a new first axis."""
-        first = parts[0]
-        for part in parts:
-            first._check_like(part)
-        arrays: dict[str, Any] = {
-            name: namespace(getattr(first, name)).stack([getattr(p, name) for p in parts])
-            for name in (*first.statistics, *DIAGNOSTICS)
-        }
-        resamples = None
-        if all(part.resamples is not None for part in parts):
-            most = max(len(part.resamples.S0) for part in parts)  # type: ignore[union-attr]
-            padded = [part._padded_resamples(most) for part in parts]
-            resamples = Coefficients.stack(padded)._rebatched(lambda array: array.swapaxes(0, 1))
-        differing = {
-            key: None for key in ("frame", "unit") if len({getattr(p.settings, key) for p in parts}) > 1
-        }
-        settings = dataclasses.replace(first.settings, **differing)  # type: ignore[arg-type]
-        return dataclasses.replace(
-            first, **arrays, settings=settings, names=tuple(names) if names else None, resamples=resamples
-        )
-
-    def numpy(self) -> "Coefficients":
-        """Give the statistics as NumPy arrays, without gradients."""
-        return self._changed(lambda c, name: as_numpy(c.statistics[name]))
-
-    def to_xarray(self) -> "xr.Dataset":
-        """Give a labelled dataset, with real and imaginary parts apart: what `save` writes."""
-        from skyscat.covariance.storage import to_dataset
-
-        return to_dataset(self.numpy())
-
-    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write a netCDF file, which `skyscat.load` and xarray read."""
-        from skyscat.io.netcdf import write_dataset
-
-        write_dataset(path, self.to_xarray(), overwrite=overwrite)
 
     def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> "Figure":
         """Draw S1 to S4 against scale, and save the figure if given a path."""
@@ -318,81 +267,71 @@ class Coefficients:
 
         return from_scat_cov(result, shape, kernel_size)
 
-    def __getitem__(self, index: Any) -> "Coefficients":
-        index = index if isinstance(index, tuple) else (index,)
-        if len(index) >= self.S0.ndim or any(i is Ellipsis or i is None for i in index):
-            raise IndexError(f"only the leading axes {self.S0.shape[:-1]} can be indexed")
-        cells = self.settings.cells if len(index) <= len(self.batch_shape) else None
-        changes: dict[str, Any] = {"settings": dataclasses.replace(self.settings, cells=cells), "names": None}
-        if self.names and np.ndim(names := np.array(self.names)[index[0]]) == len(index) == 1:
-            changes["names"] = tuple(names.tolist())
-        if self.resamples is not None:
-            changes["resamples"] = self.resamples[(slice(None), *index)]
-        return self._rebatched(lambda array: array[index], **changes)
+    def __getitem__(self, index: object) -> Self:
+        """Select along the batch axes, and then along the cells."""
+        reaches_cells = len(index if isinstance(index, tuple) else (index,)) > len(self.batch_shape)
+        return Result.__getitem__(self._cells_as_batch() if reaches_cells else self, index)
 
-    def __iter__(self) -> Iterator["Coefficients"]:
-        if self.S0.ndim == 1:
-            raise TypeError("the coefficients of a single field have no batch to go through")
-        return (self[i] for i in range(len(self.S0)))
-
-    __add__ = __radd__ = _arithmetic(operator.add)
-    __mul__ = __rmul__ = _arithmetic(operator.mul)
-    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, reflected=True)
-    __truediv__ = _arithmetic(operator.truediv)
-    __rtruediv__ = _arithmetic(operator.truediv, reflected=True)
-    __pow__ = _arithmetic(operator.pow)
-
-    def __neg__(self) -> "Coefficients":
-        return self._changed(lambda c, name: -c.statistics[name])
-
-    def __abs__(self) -> "Coefficients":
-        return self._changed(lambda c, name: abs(c.statistics[name]))
+    def __len__(self) -> int:
+        return Result.__len__(self._cells_as_batch())
 
     def __repr__(self) -> str:
-        s = self.settings
-        grid = f"nside {s.nside}" if s.nside else " x ".join(map(str, s.shape))
-        notes = [f"{s.geometry}, {grid}", f"{s.wavelet} wavelet", f"{s.engine} engine"]
-        notes += [f"normalised by {self.normalization}"] * bool(self.normalization)
-        notes += ["jackknife errors"] * (self.resamples is not None)
-        lines = [f"Coefficients({', '.join(notes)})"]
-        lines.append(f"  wavelengths ({s.scale_unit}): " + " ".join(f"{w:.3g}" for w in self.wavelengths))
-        for name, array in self.statistics.items():
-            sizes = ", ".join(f"{dim}: {n}" for dim, n in zip(self.dims(name), array.shape, strict=True))
-            lines.append(f"  {name:3} ({sizes})")
-        if empty := np.flatnonzero((self.sky_fraction == 0).reshape(-1, s.scales).any(axis=0)).tolist():
+        settings = self.settings
+        grid = f"nside {settings.nside}" if settings.nside else " x ".join(map(str, settings.shape))
+        notes = [f"{settings.geometry}, {grid}", f"{settings.wavelet} wavelet", f"{settings.engine} engine"]
+        if self.normalization:
+            notes.append(f"normalised by {self.normalization}")
+        if self.resamples is not None:
+            notes.append("jackknife errors")
+        wavelengths = " ".join(f"{wavelength:.3g}" for wavelength in self.wavelengths)
+        lines = [f"Coefficients({', '.join(notes)})", f"  wavelengths ({settings.scale_unit}): {wavelengths}"]
+        lines += self._shapes()
+        if empty := np.flatnonzero(
+            (self.sky_fraction == 0).reshape(-1, settings.scales).any(axis=0)
+        ).tolist():
             lines.append(f"  NaN where no sky is left, at scales {empty}")
         return "\n".join(lines)
 
-    def _changed(self, change: Callable[["Coefficients", str], Array], **labels: Any) -> "Coefficients":
-        """Replace each statistic, here and in the resamples, by ``change(coefficients, name)``."""
-        with np.errstate(divide="ignore", invalid="ignore"):
-            arrays: dict[str, Any] = {name: change(self, name) for name in self.statistics}
-        resamples = None if self.resamples is None else self.resamples._changed(change, **labels)
-        return dataclasses.replace(self, **arrays, **labels, resamples=resamples)
+    @property
+    def _place_axes(self) -> tuple[str, ...]:
+        return ("cell",) if self.settings.cells else ()
 
-    def _rebatched(self, change: Callable[[Array], Array], **labels: Any) -> "Coefficients":
-        arrays: dict[str, Any] = {
-            name: change(getattr(self, name)) for name in (*self.statistics, *DIAGNOSTICS)
+    def _own_axes(self, name: str) -> tuple[str, ...]:
+        return axes.own_axes(name, self.compression)
+
+    def _labels(self, axis: str) -> list[str]:
+        return axes.labels(axis, self.settings, self.compression)
+
+    def _with(self, arrays: Arrays, **labels: object) -> Self:
+        return dataclasses.replace(self, **arrays, **labels)  # type: ignore[arg-type]
+
+    def _shared(self, parts: Sequence[Self]) -> dict[str, object]:
+        frames = {part.settings.frame for part in parts}
+        units = {part.settings.unit for part in parts}
+        frame = frames.pop() if len(frames) == 1 else None
+        unit = None if self.normalization and len(units) > 1 else next(filter(None, units), None)
+        return {"settings": dataclasses.replace(self.settings, frame=frame, unit=unit)}
+
+    def _same_grid(self, other: Self) -> bool:
+        frames = {self.settings.frame, other.settings.frame} - {None}
+        return self.settings.shape == other.settings.shape and len(frames) < 2
+
+    def _attributes(self) -> Json:
+        compressed = "harmonics" if isinstance(self.compression, tuple) else self.compression
+        state = {"compression": compressed or "none", "normalization": self.normalization or "none"}
+        return dataclasses.asdict(self.settings) | state | {"nside": self.settings.nside}
+
+    @classmethod
+    def _restored(cls, arrays: Arrays, attributes: Json) -> Self:
+        state: Json = {
+            key: attributes[key] for key in ("compression", "normalization") if attributes[key] != "none"
         }
-        return dataclasses.replace(self, **arrays, **labels)
+        if state.get("compression") == "harmonics":
+            state["compression"] = tuple(attributes["harmonic"])
+        given: Json = {name: arrays.get(name) for name in _ARRAYS}
+        return cls(**given, **state, settings=Settings.from_attributes(attributes))
 
-    def _compressed(self, compress: Callable[[Array, int], Array], compression: Any) -> "Coefficients":
-        if self.compression:
-            raise InputError("these coefficients are compressed already")
-        return self._changed(
-            lambda c, name: (
-                compress(c.statistics[name], len(axes.STATISTICS[name]) - 1) if name != "S0" else c.S0
-            ),
-            compression=compression,
-        )
-
-    def _padded_resamples(self, count: int) -> "Coefficients":
-        """Add resamples that equal the estimate, and so add no variance."""
-        assert self.resamples is not None
-        alone = dataclasses.replace(self, resamples=None)
-        return Coefficients.stack([*self.resamples, *[alone] * (count - len(self.resamples.S0))])
-
-    def _check_like(self, other: "Coefficients") -> None:
+    def _check_like(self, other: Self) -> None:
         self.settings.check_comparable(other.settings)
         kinds = [(c.compression, c.S3P is None, bool(c.normalization)) for c in (self, other)]
         cells = {self.settings.cells, other.settings.cells}
@@ -402,9 +341,44 @@ class Coefficients:
                 "the coefficients differ in compression, normalisation, cells or number of fields"
             )
 
+    def _cells_as_batch(self) -> Self:
+        if not self.settings.cells:
+            return self
+        resamples = None if self.resamples is None else self.resamples._cells_as_batch()
+        settings = dataclasses.replace(self.settings, cells=None)
+        return self._with({}, settings=settings, axis_names=None, resamples=resamples)
 
-def _is_complex(array: Array) -> bool:
-    return array.dtype == namespace(array).complex128
+    def _compressed(self, compress: Callable[[Array, int], Array], label: object) -> "Coefficients":
+        """Apply `compress` to each statistic and its number of orientation axes."""
+        if self.compression:
+            raise InputError("these coefficients are compressed already")
+
+        def change(c: Coefficients, name: str) -> Array:
+            angles = len(axes.STATISTICS.get(name, ())) - 1
+            return compress(c.arrays[name], angles) if angles > 0 else c.arrays[name]
+
+        return self._without_own_power()._changed(change, compression=label)
+
+    def _without_own_power(self) -> Self:
+        resamples = None if self.resamples is None else self.resamples._without_own_power()
+        return self._with({}, own_power=None, resamples=resamples)
+
+    def _powers(self) -> tuple[Array, Array]:
+        """Give ``[..., j, l]``: the power of the first field, and that of the second."""
+        if self.own_power is None:
+            return self.S2, self.S2
+        return self.own_power[..., 0, :, :], self.own_power[..., 1, :, :]
+
+    def _divided(self, by: "Coefficients", label: str) -> "Coefficients":
+        with np.errstate(divide="ignore", invalid="ignore"):
+            arrays = {
+                name: compression.divided(name, a, *by._powers()) for name, a in self.statistics.items()
+            }
+        resamples = self.resamples
+        if resamples is not None:
+            mine, theirs = self._paired_resamples(by) or (resamples, by)
+            resamples = mine._divided(theirs, label)
+        return self._with(arrays, own_power=None, normalization=label, resamples=resamples)
 
 
 def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:

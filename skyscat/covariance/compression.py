@@ -47,32 +47,34 @@ def amplitudes(compressed: Array) -> Array:
     return namespace(real).concatenate([real[..., :1], abs(real[..., 1::2] + 1j * real[..., 2::2])], axis=-1)
 
 
-def divided(name: str, statistic: Array, power: Array) -> Array:
-    """Normalise one statistic by the power ``[..., j, l]``; see `Coefficients.normalized`."""
+def divided(name: str, statistic: Array, first: Array, second: Array) -> Array:
+    """Normalise one statistic by the powers ``[..., j, l]`` of its two fields."""
     if name == "S0":
         return statistic
-    statistic, power = like(statistic, power), like(power, statistic)
-    xp = namespace(statistic)
-    if not is_tensor(statistic) or not (statistic.requires_grad or power.requires_grad):
-        return statistic / _divisor(name, abs(power))
+    statistic = like(statistic, first)
+    first, second = abs(like(first, statistic)), abs(like(second, statistic))
+    if not is_tensor(statistic) or not (statistic.requires_grad or first.requires_grad):
+        return statistic / _divisor(name, first, second)
     # A NaN in a product would spoil the gradient of its other factor, even if the loss ignores it.
-    known = abs(power) > 0
+    xp = namespace(statistic)
+    known = (first > 0) & (second > 0)
     if known.all() and not xp.isnan(statistic).any():
-        return statistic / _divisor(name, abs(power))
-    valid = (_divisor(name, known.double()) > 0) & ~xp.isnan(statistic)
-    return xp.where(
-        valid, xp.where(valid, statistic, 0) / _divisor(name, abs(xp.where(known, power, 1))), np.nan
-    )
+        return statistic / _divisor(name, first, second)
+    valid = (_divisor(name, known.double(), known.double()) > 0) & ~xp.isnan(statistic)
+    divisor = _divisor(name, xp.where(known, first, 1), xp.where(known, second, 1))
+    return xp.where(valid, xp.where(valid, statistic, 0) / divisor, np.nan)
 
 
-def _divisor(name: str, power: Array) -> Array:
-    if name == "S2":
-        return power
-    root, scales = power**0.5, power.shape[-2]
+def _divisor(name: str, first: Array, second: Array) -> Array:
+    """Multiply the root powers of a statistic's two factors, as `layout` pairs the fields x and y."""
+    x, y = first**0.5, second**0.5
     if name == "S1":
-        return root
+        return (x * y) ** 0.5
+    if name == "S2":
+        return x * y
     if name == "S4":
-        _, j2, j1 = axes.triples(scales).T.copy()
-        return root[..., j2, :, None, None] * root[..., j1, None, :, None]
-    j3, j2 = axes.pairs(scales).T.copy()
-    return root[..., j2, :, None] * root[..., j3, None, :]
+        _, j2, j1 = axes.triples(x.shape[-2]).T.copy()
+        return y[..., j2, :, None, None] * x[..., j1, None, :, None]
+    j3, j2 = axes.pairs(x.shape[-2]).T.copy()
+    filtered, modulated = (x, y) if name == "S3" else (y, x)
+    return modulated[..., j2, :, None] * filtered[..., j3, None, :]

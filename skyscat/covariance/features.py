@@ -10,24 +10,14 @@ from skyscat.covariance import axes, texture
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.inputs import Batch
 from skyscat.covariance.settings import Settings
+from skyscat.descriptor import FeatureTable
 from skyscat.errors import InputError
 
 WIDEST_GAP = 3  # between the scales of one feature: wider couplings are weak and noisy
 CONTRAST = "contrast"  # the last column, but for cells; it is NaN unless asked for
+_SINGLE = ("slope", "sparsity", "amplitude")  # the families that couple no scales or orientations
+_QUADRATIC = ("slope", "anisotropy", "amplitude", CONTRAST)  # those of second moments alone
 LEAST_PIXELS = 16  # of weight behind a scale; in a cell, a quarter of the cell is enough
-
-
-class FeatureTable(NamedTuple):
-    """The name of each feature, and the finest and coarsest scale that it uses."""
-
-    names: list[str]
-    finest: Array
-    coarsest: Array
-
-    @property
-    def single(self) -> Array:
-        """Which features come from S1 and S2 alone, and so couple no scales or orientations."""
-        return np.array([name.startswith(("slope", "sparsity")) for name in self.names])
 
 
 class _Family(NamedTuple):
@@ -38,7 +28,7 @@ class _Family(NamedTuple):
 
 
 @functools.cache
-def _families(scales: int, orientations: int) -> list[_Family]:
+def _families(scales: int, orientations: int, amplitude: bool) -> list[_Family]:
     single, pair = np.arange(scales).repeat(2).reshape(-1, 2), axes.pairs(scales)[:, ::-1]
     pair = pair[pair[:, 1] - pair[:, 0] <= WIDEST_GAP]
     adjacent = pair[pair[:, 1] > pair[:, 0]]
@@ -52,17 +42,31 @@ def _families(scales: int, orientations: int) -> list[_Family]:
     if orientations > 1:
         families += [_Family("anisotropy", single)]
         families += [_Family(name, pair) for name in ("S3_aligned", "S4_aligned", "S4_angles")]
+    if amplitude:
+        families += [_Family("amplitude", single)]
     return families
 
 
-def feature_table(settings: Settings) -> FeatureTable:
-    """Describe the columns of `invariant_features` and of `ScatCov.features`."""
-    families = _families(settings.scales, settings.orientations)
-    names = [f"{name}[{a},{b}]" for name, scales in families for a, b in scales]
+def feature_table(settings: Settings, *, contrast: bool = False, amplitude: bool = False) -> FeatureTable:
+    """Describe the columns of `invariant_features`."""
+    families = _families(settings.scales, settings.orientations, amplitude)
+    names = [f"{family}[{a},{b}]" for family, scales in families for a, b in scales]
+    kinds = [family for family, scales in families for _ in scales]
+    if _has_texture(settings):
+        names += texture.NAMES
+        kinds += ["texture"] * len(texture.NAMES)
+    if not settings.cells:
+        names.append(CONTRAST)
+        kinds.append(CONTRAST)
     # Those of the pixels count as the finest scale's: resampling a map changes them most.
-    extra = [*(texture.NAMES if _has_texture(settings) else ()), *([] if settings.cells else [CONTRAST])]
-    scales = [*(family.scales for family in families), np.zeros((len(extra), 2), int)]
-    return FeatureTable(names + extra, *np.concatenate(scales).T)
+    scales = np.zeros((len(names), 2), int)
+    of_wavelets = np.concatenate([family.scales for family in families])
+    scales[: len(of_wavelets)] = of_wavelets
+    single, quadratic = np.isin(kinds, _SINGLE), np.isin(kinds, _QUADRATIC)
+    spare = () if contrast or settings.cells else (CONTRAST,)
+    return FeatureTable(
+        names, kinds, scales[:, 0], scales[:, 1], single, quadratic, settings.wavelengths, spare
+    )
 
 
 def _has_texture(settings: Settings) -> bool:
@@ -86,6 +90,8 @@ def _evaluate(c: Coefficients, name: str, a: Array, b: Array) -> Array:
     if name == "slope":
         power = np.log(c.S2).mean(axis=-1)
         return power[..., b] - power[..., a]
+    if name == "amplitude":
+        return np.asarray(np.log(c.S2).mean(axis=-1))
     if name == "sparsity":
         return np.asarray(np.log(c.S2 / c.S1**2).mean(axis=-1))
     if name == "anisotropy":
@@ -117,7 +123,9 @@ def _contrasts(batch: Batch) -> Array:
     return np.asarray(np.log(deviation / mean).reshape(batch.leading))
 
 
-def invariant_features(c: Coefficients, batch: Batch | None = None, *, contrast: bool = False) -> Array:
+def invariant_features(
+    c: Coefficients, batch: Batch | None = None, *, contrast: bool = False, amplitude: bool = False
+) -> Array:
     """Give ``[..., feature]`` for the raw coefficients of one field.
 
     A feature is NaN where one of its scales has too little sky, or no power. Those of the pixels
@@ -129,9 +137,9 @@ def invariant_features(c: Coefficients, batch: Batch | None = None, *, contrast:
         If the contrast is asked of a field whose mean is not positive.
 
     """
-    settings, table = c.settings, feature_table(c.settings)
+    settings, table = c.settings, feature_table(c.settings, amplitude=amplitude)
     with np.errstate(divide="ignore", invalid="ignore"):
-        families = _families(settings.scales, settings.orientations)
+        families = _families(settings.scales, settings.orientations, amplitude)
         parts = [_evaluate(c, name, *scales.T) for name, scales in families]
         if batch and _has_texture(settings):
             parts.append(texture.texture_features(batch))

@@ -3,22 +3,23 @@
 import dataclasses
 from typing import Any, Self
 
-import numpy as np
+from numpy.typing import DTypeLike
 
-from skyscat.arrays import Array, as_numpy, is_tensor, stacked
+from skyscat.arrays import Array
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.features import feature_table, invariant_features
-from skyscat.covariance.inputs import Batch, gather
+from skyscat.covariance.inputs import Batch, batch_of
 from skyscat.covariance.settings import Settings
+from skyscat.descriptor import Descriptor, Features, FeatureTable, Spins
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.estimator import Estimator
-from skyscat.healpix import check_nside, reorder
+from skyscat.fields import CROSS, Field, FieldLike, Grid, MaskLike, Scalars, as_field
+from skyscat.healpix import reorder
 
 GEOMETRIES = ("healpix", "2d", "1d")
 MOST_ORIENTATIONS = 32
 
 
-class ScatCov(Estimator):
+class ScatCov(Descriptor[Coefficients]):
     """Scattering covariances S0 to S4 of HEALPix maps, images or series.
 
     Calling it gives `Coefficients`. It is also a scikit-learn transformer.
@@ -48,6 +49,15 @@ class ScatCov(Estimator):
         More arguments for foscat's ``funct`` and its ``eval``, on its engine.
     contrast
         Add log(deviation / mean) to the features. It depends on the field's zero level.
+    amplitude
+        Add the logarithm of each scale's power to the features. It depends on the field's unit.
+
+    Examples
+    --------
+    >>> sky = skyscat.simulate.lognormal_sky(32, slope=3, contrast=1, seed=0)
+    >>> c = skyscat.ScatCov(scales=4)(sky, mask=skyscat.disc_mask(sky, [(0, 0, 30)]))
+    >>> c.S2.shape, c.iso_mean().S2.shape
+    ((4, 4), (4,))
 
     """
 
@@ -59,12 +69,13 @@ class ScatCov(Estimator):
         scales: int | None = None,
         kernel_size: int | None = None,
         wavelet: str | None = None,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         nest: bool | None = None,
         engine: str = "native",
         device: str | None = None,
         foscat_options: dict[str, Any] | None = None,
         contrast: bool = False,
+        amplitude: bool = False,
     ) -> None:
         self.geometry = geometry
         self.orientations = orientations
@@ -77,33 +88,42 @@ class ScatCov(Estimator):
         self.device = device
         self.foscat_options = foscat_options
         self.contrast = contrast
+        self.amplitude = amplitude
 
     def __call__(
         self,
-        field: Any,
-        other: Any = None,
+        field: FieldLike,
+        other: "Scalars | None" = None,
         *,
-        mask: Any = None,
+        mask: MaskLike = None,
         cells: int | None = None,
         jackknife: bool | int = False,
+        keep_zeros: bool = False,
     ) -> Coefficients:
         """Compute the coefficients of a field, or of a batch along any leading axes.
 
         Parameters
         ----------
         field
-            An array, a `SkyMap` or a list of them. NaN, infinity, UNSEEN and a masked array's
-            mask all mean missing. A torch tensor gives tensors, which can be differentiated.
+            An array, a `SkyMap`, a path or a list of them. NaN, infinity, UNSEEN and a masked
+            array's mask all mean missing. A torch tensor gives tensors, which can be differentiated.
         other
             A second field, for cross statistics.
         mask
-            Weights from 0 to 1; no value under a zero affects the result. On the sphere it may be
+            Relative weights; no value under a zero affects the result. On the sphere it may be
             a `SkyMap` or a file, at any nside. Its leading axes broadcast against the field's.
         cells
             Give a set of coefficients for each HEALPix pixel of this nside.
         jackknife
             Estimate errors by leaving out regions: True, or the regions' nside, or their number
             along each side of an image or series.
+        keep_zeros
+            Count a region of exact zeros as data. By default it is missing.
+
+        Returns
+        -------
+        Coefficients
+            With NaN for a scale, a cell or a member of a batch that has no sky.
 
         Raises
         ------
@@ -112,31 +132,37 @@ class ScatCov(Estimator):
             not fit in memory.
 
         """
-        return self._measured(field, other, mask, cells, jackknife)[0]
+        self.settings(cells=cells)
+        data = field if other is None else dict(zip(CROSS, (field, other), strict=True))
+        checked = as_field(data, self.geometry, mask=mask, nest=self.nest, keep_zeros=keep_zeros)  # type: ignore[arg-type]
+        return self.measure(checked, cells=cells, jackknife=jackknife)
 
-    def _measured(
-        self, field: Any, other: Any, mask: Any, cells: int | None, jackknife: bool | int
-    ) -> tuple[Coefficients, Batch]:
+    def measure(
+        self, field: Field, *, cells: int | None = None, jackknife: bool | int = False
+    ) -> Coefficients:
+        """Measure a field that has been checked."""
+        return self._measured(field, cells, jackknife)[0]
+
+    def _measured(self, field: Field, cells: int | None, jackknife: bool | int) -> tuple[Coefficients, Batch]:
         from skyscat.covariance import estimates, jobs
         from skyscat.kernels.devices import kernels_for
 
-        settings = self.settings(cells=cells)
+        settings = self.settings_on(field.grid, cells)
         if jackknife and cells:
             raise InputError("cells and jackknife cannot be combined")
         if self.engine == "foscat" and (jackknife or cells):
             raise InputError(f'{"cells" if cells else "jackknife"} needs engine="native"')
-        data = [stacked(item) for item in ([field] if other is None else [field, other])]
-        tensors = list(filter(is_tensor, data))
+        sources = [tensor for channel in field.channels for tensor in channel.tensors]
+        tensors = [tensor for tensor in sources if tensor is not None]
         if tensors and jackknife:
             raise InputError("a jackknife has no gradient: pass the field as a NumPy array")
         if self.engine == "foscat" and any(tensor.requires_grad for tensor in tensors):
             raise InputError('gradients need engine="native"')
         on_gpu = [str(tensor.device) for tensor in tensors if tensor.is_cuda]
         kernels = kernels_for(str(self.device or next(iter(on_gpu), "cpu")))
-        arrays, need_nest = list(map(as_numpy, data)), self.engine == "foscat" or settings.doubled
-        batch = gather(self.geometry, arrays, as_numpy(stacked(mask)), self.nest, need_nest=need_nest)
-        settings = dataclasses.replace(settings, shape=batch.shape, frame=batch.frame, unit=batch.unit)
-        settings = dataclasses.replace(settings, scales=jobs.count_scales(settings, self.scales))
+        field = field.whole()
+        batch = batch_of(field.nested() if self.engine == "foscat" or settings.doubled else field)
+        settings = dataclasses.replace(settings, unit=batch.unit)
         divisions = jobs.jackknife_divisions(settings, batch, jackknife) if jackknife else None
         job = estimates.Job(settings, jobs.geometry_for(settings, batch.nest), divisions, kernels)
         result = jobs.run(job, batch, self.foscat_options or {})
@@ -150,7 +176,7 @@ class ScatCov(Estimator):
             found = gradients.pull_back(job, batch, result, slopes)
             return [reorder(gradient, to_nest=False) for gradient in found] if reordered else found
 
-        return autograd.attached(result, data, pull_back), batch
+        return autograd.attached(result, sources, pull_back), batch
 
     def settings(self, *, cells: int | None = None) -> Settings:
         """Check the parameters, and resolve the defaults that do not depend on the field."""
@@ -179,52 +205,49 @@ class ScatCov(Estimator):
             raise InputError(
                 f'the native engine does not do {", ".join(self.foscat_options)}; set engine="foscat"'
             )
-        if cells is not None:
-            if not sphere:
-                raise InputError("cells need a HEALPix map")
-            cells = check_nside(check_count("cells", cells, 1))
+        cells = self.check_cells(cells)
         return Settings(self.geometry, (), orientations, 0, wavelet, int(size), self.engine, dtype, cells)
 
+    def settings_on(self, grid: Grid, cells: int | None = None) -> Settings:
+        """Check the parameters, and resolve every default for the fields on a grid."""
+        from skyscat.covariance.jobs import count_scales
+
+        settings = dataclasses.replace(self.settings(cells=cells), shape=grid.shape, frame=grid.frame)
+        return dataclasses.replace(settings, scales=count_scales(settings, self.scales))
+
+    def resolved(self, grid: Grid, cells: int | None = None) -> Self:
+        """Give a copy that holds its own defaults for a grid, so that it never changes with skyscat's."""
+        settings = self.settings_on(grid, cells)
+        defaults = {key: getattr(settings, key) for key in ("scales", "wavelet", "kernel_size", "dtype")}
+        return super().resolved(grid, cells).set_params(**defaults)
+
+    def table(self, grid: Grid, cells: int | None = None, spins: Spins | None = None) -> FeatureTable:
+        """Check the parameters, and say what features the fields on a grid have, or each of their cells."""
+        self._check_features(cells)
+        return feature_table(self.settings_on(grid, cells), contrast=self.contrast, amplitude=self.amplitude)
+
+    def describe(self, field: Field, cells: int | None = None) -> Features:
+        """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
+        coefficients, features = self.features(field, cells=cells)
+        return Features(features, coefficients.sky_fraction)
+
     def features(
-        self, field: Any, *, mask: Any = None, cells: int | None = None
+        self, field: FieldLike, *, mask: MaskLike = None, cells: int | None = None
     ) -> tuple[Coefficients, Array]:
-        """Give the coefficients, and the features ``[..., feature]`` that `feature_table` describes.
+        """Give the coefficients, and the features ``[..., feature]`` that `table` describes.
 
         A feature is NaN where it has too little sky, and so is the contrast unless it is asked for.
         """
+        self._check_features(cells)
+        checked = as_field(field, self.geometry, mask=mask, nest=self.nest)
+        detached = Field(checked.grid, (dataclasses.replace(checked.scalar, tensors=()),))
+        coefficients, batch = self._measured(detached, cells, False)
+        return coefficients, invariant_features(
+            coefficients, batch, contrast=self.contrast, amplitude=self.amplitude
+        )
+
+    def _check_features(self, cells: int | None) -> None:
         check_choice("contrast", self.contrast, (True, False))
+        check_choice("amplitude", self.amplitude, (True, False))
         if self.contrast and cells:
             raise InputError("contrast=True is for whole maps, and cannot be combined with cells")
-        coefficients, batch = self._measured(as_numpy(stacked(field)), None, mask, cells, False)
-        return coefficients, invariant_features(coefficients, batch, contrast=self.contrast)
-
-    def fit(self, fields: Any, labels: Any = None, *, mask: Any = None) -> Self:
-        """Learn the features' names, and their means, which stand in where a scale has no sky."""
-        self.fit_transform(fields, mask=mask)
-        return self
-
-    def fit_transform(self, fields: Any, labels: Any = None, *, mask: Any = None) -> Array:
-        """Do `fit` and `transform` in one pass."""
-        coefficients, features = self.features(fields, mask=mask)
-        features = self._wanted(features)
-        rows = features.reshape(-1, features.shape[-1])
-        self.settings_ = coefficients.settings
-        self.means_ = np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0).clip(1)
-        return np.where(np.isnan(features), self.means_, features)
-
-    def transform(self, fields: Any, *, mask: Any = None) -> Array:
-        """Give ``[..., feature]``: finite features, free of units, zero level and rotation."""
-        coefficients, features = self.features(fields, mask=mask)
-        if hasattr(self, "settings_"):
-            self.settings_.check_comparable(coefficients.settings)
-        features = self._wanted(features)
-        return np.where(np.isnan(features), getattr(self, "means_", 0.0), features)
-
-    def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """Name the columns of `transform`, after `fit`."""
-        if not hasattr(self, "settings_"):
-            raise InputError("the features depend on the size of the fields: call fit first")
-        return self._wanted(np.array(feature_table(self.settings_).names, object))
-
-    def _wanted(self, columns: Array) -> Array:
-        return columns if self.contrast else columns[..., :-1]

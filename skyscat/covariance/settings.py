@@ -1,13 +1,17 @@
 """What was measured: the settings that a result carries, and the geometry they imply."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.errors import InputError
+from skyscat.geometry import windows
 from skyscat.geometry.wavenumbers import WAVENUMBERS
 
 
@@ -27,10 +31,17 @@ class Settings:
     frame: str | None = None
     unit: str | None = None
 
+    @classmethod
+    def from_attributes(cls, attributes: Mapping[str, object]) -> "Settings":
+        """Pick the settings out of a file's attributes."""
+        keys = [field.name for field in dataclasses.fields(cls) if field.name in attributes]
+        values = {key: np.asarray(attributes[key]).tolist() for key in keys}
+        return cls(**values | {"shape": tuple(np.ravel(values["shape"]).tolist())})
+
     @property
     def nside(self) -> int | None:
         """The resolution of a HEALPix map."""
-        return healpix.nside_of(self.shape[0]) if self.geometry == "healpix" else None
+        return healpix.nside_of(self.shape[0], sparse=True) if self.geometry == "healpix" else None
 
     @property
     def doubled(self) -> bool:
@@ -55,8 +66,25 @@ class Settings:
         return math.prod(self.shape) / shrink ** (np.arange(self.scales) - self.doubled)
 
     @property
+    def multipoles(self) -> Array:
+        """The multipole at which each scale's `window` peaks."""
+        return windows.multipoles(*self._wavelets)
+
+    def window(self, ell: ArrayLike) -> Array:
+        """Give ``[scale, len(ell)]``: the response of each scale to each multipole."""
+        return windows.window(ell, *self._wavelets)
+
+    @property
+    def _wavelets(self) -> tuple[int, str, int, int, int]:
+        if not self.nside:
+            raise InputError("multipoles need a HEALPix map; images and series have `wavelengths`")
+        return self.nside, self.wavelet, self.kernel_size, self.orientations, self.scales
+
+    @property
     def wavelengths(self) -> Array:
-        """The wavelength of each scale's wavelet."""
+        """The wavelength to which each scale responds most."""
+        if self.nside:
+            return 360 / np.sqrt(self.multipoles * (self.multipoles + 1))
         return self.pixel_sizes * (2 * math.pi / WAVENUMBERS[self.geometry, self.kernel_size])
 
     @property

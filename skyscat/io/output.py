@@ -34,7 +34,7 @@ def check_new(path: PathLike, *, overwrite: bool) -> None:
         if target.exists() and not target.is_file():
             raise InputError("is a device or a pipe, not a file")
         if target.exists() and not overwrite:
-            raise InputError("exists already; pass --overwrite (overwrite=True) to replace it")
+            raise InputError("exists already; pass `overwrite=True` to replace it")
         if not target.parent.is_dir():
             raise InputError("its folder does not exist")
         if not os.access(target.parent, os.W_OK | os.X_OK):

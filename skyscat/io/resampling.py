@@ -1,4 +1,4 @@
-"""Bringing cells of mixed sizes, and RING maps of any nside, onto one NESTED grid."""
+"""Bringing maps onto another NESTED grid: coarser, turned, or from cells of mixed sizes."""
 
 import math
 
@@ -9,6 +9,7 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError
 
 DEEPEST = 29  # the order at which MOC ranges are counted
+_BLOCK = 2**16  # pixels whose directions stay in the processor's cache
 _FIRST_UNIQ = 4 * 4 ** np.arange(DEEPEST + 2, dtype=np.uint64)
 
 
@@ -91,3 +92,61 @@ def resampled(ring: Array, nside: int, *, least: float = 0.5) -> Array:
         total[first : first + len(samples)] += samples.sum(axis=1, dtype=np.float64, where=seen)
         present[first : first + len(samples)] += seen.sum(axis=1)
     return np.asarray(total / np.where(present >= least * each, present, np.nan))
+
+
+def averaged(values: Array, pixels: Array | None, own: int, nside: int) -> tuple[Array, Array | None]:
+    """Average a map of nside `own` down, and give its new pixels. Each needs half of its area present."""
+    each = (own // nside) ** 2
+    present = ~np.isnan(values)
+    if pixels is None:
+        parents, present = None, present.reshape(-1, each)
+        count = present.sum(axis=1)
+        total = values.reshape(-1, each).sum(axis=1, dtype=np.float64, where=present)
+    else:
+        parents, first = np.unique(pixels // each, return_index=True)
+        count = np.add.reduceat(present, first, dtype=np.int64)
+        total = np.add.reduceat(np.where(present, values, 0), first, dtype=np.float64)
+    return total / np.where(2 * count >= each, count, np.nan), parents
+
+
+def aligned_to_parents(spin: Array, pixels: Array | None, own: int, nside: int) -> Array:
+    """Refer each Q + iU of a map of nside `own` to the axes of the pixel of `nside` that holds it."""
+    aligned = np.empty_like(spin)
+    for start in range(0, len(spin), _BLOCK):
+        block = slice(start, min(start + _BLOCK, len(spin)))
+        children = np.arange(block.start, block.stop) if pixels is None else pixels[block]
+        source = healpix.tangents(healpix.vectors(own, children))
+        target = healpix.tangents(healpix.vectors(nside, children // (own // nside) ** 2))
+        aligned[block] = spin[block] * healpix.spin_phase(source, target)
+    return aligned
+
+
+def _interpolated(values: Array, turn: Array) -> Array:
+    """Turn a NESTED map by bilinear interpolation. Complex values are Q + iU."""
+    import healpy
+
+    nside = healpix.nside_of(len(values))
+    turned = np.empty_like(values)
+    for block, directions in healpix.directions(nside):
+        donors, weights = healpy.get_interp_weights(nside, *healpy.vec2ang(directions @ turn), nest=True)
+        taken = values[donors]
+        if np.iscomplexobj(values):
+            source = healpix.tangents(healpix.vectors(nside, donors))
+            taken = taken * healpix.spin_phase(source, healpix.tangents(directions) @ turn)
+        turned[block] = (taken * weights).sum(axis=0)
+    return turned
+
+
+def rotated(values: Array, turn: Array) -> Array:
+    """Turn a NESTED map, or one of Q + iU, by the matrix `turn`.
+
+    Interpolation smooths. A trip there and back shows by how much, and half of that loss is added
+    beforehand (back and forth error compensation; Dupont and Liu 2003).
+    """
+    returned = _interpolated(_interpolated(values, turn), turn.T)
+    sharpened = values + np.nan_to_num(values - returned) / 2
+    if not np.iscomplexobj(values):
+        # Beside a bright source the correction would dig a pit, and make positive maps negative.
+        lowest = np.fmin.reduce(values)
+        sharpened = np.maximum(sharpened, (values + lowest) / 2)
+    return _interpolated(sharpened, turn)

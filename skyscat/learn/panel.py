@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.covariance.features import FeatureTable
+from skyscat.descriptor import FeatureTable, eroded_fractions
 from skyscat.healpix import nside_of
 from skyscat.io.skymap import SkyMap
-from skyscat.learn.features import eroded_fractions, features_of, settings_for, table_of
+from skyscat.learn.features import features_of, settings_for, table_of
 from skyscat.learn.patches import clear_patches
 from skyscat.observing import Field, footprint_of
 from skyscat.work import Result
@@ -41,8 +41,7 @@ class Panel:
     @property
     def table(self) -> FeatureTable:
         """The joined columns."""
-        names, finest, coarsest = zip(*self.tables.values(), strict=True)
-        return FeatureTable([n for own in names for n in own], np.hstack(finest), np.hstack(coarsest))
+        return FeatureTable.joined(list(self.tables.values()))
 
     def parts(self) -> Iterator[tuple[slice, FeatureTable]]:
         """Yield each descriptor's run of columns, and its table."""

@@ -165,12 +165,11 @@ def test_unusable_fields_are_refused(descriptor, shape):
     field = lognormal(shape)
     for bad, mask, message in [
         (np.full(shape, 0.1), None, "the field is constant"),
-        ([field, np.zeros(shape)], None, "field 1 is constant"),
         (field, np.zeros(shape), "no pixels left"),
         (field * np.nan, None, "no pixels left"),
-        (field, np.full(shape, 2), "from 0 to 1"),
+        (field, field - field.mean() - 9, "not negative"),
         (field + 0j, None, "real numbers"),
-        ("map.fits", None, "is a path"),
+        ("map.fits", None, "No such file"),
         (lognormal((12,) if len(shape) == 1 else (3,) * len(shape)), None, "too small"),
         ([field] * 3, np.ones((2, *shape)), "not (fit|match)"),
     ]:
@@ -204,7 +203,7 @@ def test_unusable_parameters_are_refused(descriptor, message):
 def test_features_of_other_scales_are_refused():
     fitted = WST2D().fit(batch((32, 32), 2))
     assert fitted.transform(lognormal((40, 36))).shape == fitted.get_feature_names_out().shape
-    with pytest.raises(InputError, match="scales is 3 and 4"):
+    with pytest.raises(InputError, match="cannot be compared: fit had the shape"):
         fitted.transform(lognormal((64, 64)))
 
 

@@ -79,6 +79,7 @@ def test_masks_a_transform_and_the_record_of_them(stats):
         "discs": [[-80, 40, 15]],
         "nside": None,
         "transform": "log",
+        "keep_zeros": False,
         "skipped": [],
     }
 
@@ -164,10 +165,12 @@ def test_a_home_that_cannot_be_written(stats, monkeypatch):
         ("bare.npy --ring --galactic-cut 20", "--frame"),
         ("bare.npy --ring --mask mask.fits", "--frame"),
         ("bare.npy --ring --cross b.fits --nside 8", "b.fits: the header says NESTED"),
-        ("a.fits --cross bare.npy --ring", "only one of it and bare.npy states a frame"),
+        ("a.fits --cross bare.npy --ring", "bare.npy states no frame"),
         ("a.fits --nest", "a.fits: the header says RING"),
         ("a.fits --field C", "no field C; the file has A, B"),
-        ("a.fits --mask b.fits", "b.fits: a mask must hold weights from 0 to 1"),
+        ("a.fits --cross-field B", "needs --cross"),
+        ("a.fits --nside 4 --nside 8", "only once"),
+        ("a.fits --nest --ring", "only once"),
         ("a.fits --mask-disc 1,2", "LON,LAT,RADIUS"),
         ("a.fits --mask-disc 0,0,180", "a.fits: no sky is left"),
         ("a.fits mask.fits", "mask.fits: is unlike the first file"),
@@ -188,7 +191,8 @@ def test_a_home_that_cannot_be_written(stats, monkeypatch):
 )
 def test_bad_input_gets_one_line_and_no_output(capsys, arguments, cause):
     before = sorted(os.listdir())
-    assert main(["stats", "-o", "out.nc", *arguments.split()]) in (1, 2)
+    output = [] if " -o " in arguments else ["-o", "out.nc"]
+    assert main(["stats", *output, *arguments.split()]) in (1, 2)
     printed, said = capsys.readouterr()
     assert cause in said and said.count("\n") == 1 and not printed
     assert sorted(os.listdir()) == before

@@ -20,7 +20,7 @@ def test_shapes_and_labels(c):
     assert c.S3P is None and c.S2.dtype == np.float64 and c.S4.dtype == np.complex128
     assert c.pairs.tolist() == [[0, 0], [1, 0], [1, 1], [2, 0], [2, 1], [2, 2]]
     assert c.triples[:4].tolist() == [[0, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1]]
-    np.testing.assert_allclose(c.wavelengths, np.degrees(hp.nside2resol(16)) * 2**1.5 * np.array([1, 2, 4]))
+    np.testing.assert_allclose(c.wavelengths, 360 / np.sqrt(c.multipoles * (c.multipoles + 1)))
     assert "nside 16" in repr(c) and "triple: 10" in repr(c)
 
 

@@ -15,14 +15,14 @@ from skyscat import InputError, ScatCov, SkyMap, memory
         ({"nest": True}, np.ones(12 * 9), {}, "power of two"),
         ({"nest": True}, np.full(768, np.nan), {}, "no sky"),
         ({"nest": True}, np.ones(768, complex), {}, "complex"),
-        ({}, "map.fits", {}, "read_map"),
+        ({}, "map.fits", {}, "map.fits: No such file"),
         ({"nest": True, "scales": 5}, np.ones(768), {}, "from 1 to 4"),
         ({"nest": True, "orientations": 33}, np.ones(768), {}, "from 1 to 32"),
         ({"nest": True, "kernel_size": 7}, np.ones(768), {}, "kernel_size"),
         ({"nest": True, "engine": "foscat", "wavelet": "uniform"}, np.ones(768), {}, "wavelet"),
         ({"nest": True, "engine": "foscat"}, np.ones(768), {"cells": 1}, "native"),
         ({"nest": True}, np.ones(768), {"cells": 16}, "smaller than the pixels"),
-        ({"nest": True}, np.ones(768), {"other": np.ones(192)}, "shape"),
+        ({"nest": True}, np.ones(768), {"other": np.ones(192)}, "nside 8 and nside 4"),
         ({"geometry": "3d"}, np.ones(768), {}, "geometry"),
         ({"geometry": "2d"}, np.ones(768), {}, "axes"),
         ({"geometry": "2d"}, np.ones((4, 90)), {}, "too small"),
@@ -34,10 +34,10 @@ def test_bad_calls(options, field, call, cause):
         ScatCov(**options)(field, **call)
 
 
-def test_maps_in_two_frames_are_refused():
+def test_a_batch_in_two_frames_is_refused():
     maps = [SkyMap(skewed(48), nest=True, frame=frame) for frame in ("galactic", "icrs")]
     with pytest.raises(InputError, match="frames"):
-        ScatCov()(*maps)
+        ScatCov()(maps)
 
 
 @pytest.mark.parametrize(("options", "nside"), [({}, 1024), ({"engine": "foscat"}, 128)])
@@ -60,7 +60,7 @@ def test_a_constant_field_has_no_power():
 @pytest.mark.parametrize("geometry", SHAPES)
 def test_it_is_a_transformer(geometry):
     scat, x = clone(ScatCov(geometry, nest=True, scales=3)), skewed((4, *SHAPES[geometry]))
-    features = scat.fit_transform(x, mask=gappy(x.shape))
+    features = scat.fit_transform(x, mask=gappy(x.shape[1:]))
     assert features.shape == (4, len(scat.get_feature_names_out())) and np.isfinite(features).all()
     np.testing.assert_allclose(scat.transform(1e20 * x - 3e21), scat.transform(x), atol=1e-4)
 

@@ -1,0 +1,241 @@
+"""The groups of options that commands share. A command takes each as one parameter."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from skyscat import parallel
+from skyscat.descriptors import DESCRIPTORS, descriptor_class, make_descriptor
+from skyscat.errors import InputError, about
+from skyscat.work import first_good
+
+if TYPE_CHECKING:
+    from skyscat.descriptor import Descriptor
+    from skyscat.io.images import Layout
+    from skyscat.observing import Masking
+    from skyscat.pipeline import Reading, Survey
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command an option for each field of those of its parameters that are dataclasses."""
+    groups, options = {}, []
+    for name, parameter in inspect.signature(command).parameters.items():
+        members = [parameter]
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            members = list(inspect.signature(parameter.annotation).parameters.values())  # type: ignore[arg-type]
+        options += [member.replace(kind=member.KEYWORD_ONLY) for member in members]
+
+    @functools.wraps(command)
+    def run(**given: object) -> None:
+        taken = {
+            name: {f.name: given.pop(f.name) for f in dataclasses.fields(g)} for name, g in groups.items()
+        }
+        command(**given, **{name: groups[name](**values) for name, values in taken.items()})  # type: ignore[operator]
+
+    run.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+    run.__annotations__ = {option.name: option.annotation for option in options}
+    return run
+
+
+@dataclass(frozen=True)
+class Files:
+    """How maps are read."""
+
+    field: Annotated[
+        list[str] | None,
+        Option(help="Column, array or plane to read, by name or number from 0. Repeat for several channels."),
+    ] = None
+    spin2: Annotated[
+        list[str] | None,
+        Option(metavar="Q,U", help="Two columns that give the channels E and B. Repeatable."),
+    ] = None
+    hdu: Annotated[str | None, Option(help="HDU to read, by name or number.")] = None
+    nest: Annotated[
+        bool | None, Option("--nest/--ring", help="Ordering of files that state none.", show_default=False)
+    ] = None
+    frame: Annotated[
+        str | None, Option(help="Frame of files that state none: galactic, icrs or ecliptic.")
+    ] = None
+    keep_zeros: Annotated[
+        bool, Option("--keep-zeros", help="Count a region of exact zeros as data, and not as missing.")
+    ] = False
+
+    @property
+    def reading(self) -> "Reading":
+        """The same, for the library."""
+        from skyscat.pipeline import Reading
+
+        pairs = [_pair(text) for text in self.spin2 or ()]
+        return Reading(tuple(self.field or ()), tuple(pairs), self.hdu, self.nest, self.frame)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    names = [name.strip() for name in re.split(r",(?![^[]*\])", text)]  # not at a comma within brackets
+    if len(names) != 2 or not all(names):
+        raise InputError(f"--spin2 needs two columns, such as Q_STOKES,U_STOKES, not {text!r}")
+    return names[0], names[1]
+
+
+@dataclass(frozen=True)
+class Masks:
+    """The masks that all maps share."""
+
+    mask: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            help="Relative weights, with 0 for masked, or a MOC. Repeat to multiply masks. "
+            "Its column, ordering or frame may follow: mask.fits:GAL070:ring:galactic.",
+        ),
+    ] = None
+    galactic_cut: Annotated[
+        float | None, Option(metavar="DEG", help="Mask Galactic latitudes below this.")
+    ] = None
+    mask_disc: Annotated[
+        list[str] | None,
+        Option(metavar="LON,LAT,RADIUS", help="Mask a disc, in degrees in the map's frame. Repeatable."),
+    ] = None
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files among them."""
+        return self.mask or []
+
+    def masking(self, nest: bool | None) -> "Masking":
+        """Give the same for the library. `nest` is the ordering of files that state none."""
+        from skyscat.observing import MapFile, Masking
+
+        discs = []
+        for text in self.mask_disc or ():
+            try:
+                longitude, latitude, radius = map(float, text.split(","))
+            except ValueError:
+                raise InputError(f"--mask-disc needs LON,LAT,RADIUS in degrees, not {text!r}") from None
+            discs.append((longitude, latitude, radius))
+        return Masking(
+            tuple(MapFile(path, nest=nest) for path in self.paths), self.galactic_cut, tuple(discs)
+        )
+
+
+@dataclass(frozen=True)
+class Treating:
+    """What the fields are, and what is done to them after the mask."""
+
+    geometry: Annotated[
+        Literal["healpix", "2d", "1d", "3d"] | None, Option(help="Default: that of the first file.")
+    ] = None
+    nside: Annotated[int | None, Option(help="Average maps down, or resample them, to this nside.")] = None
+    transform: Annotated[
+        Literal["log", "asinh", "rank"] | None, Option(help="Applied to each value, after the mask.")
+    ] = None
+
+    def layout(self, maps: Sequence[object], files: Files, skip_bad: bool = False) -> "Layout":
+        """Tell what the files hold, from the header of the first that can be opened."""
+        from skyscat.observing import MapFile, file_layout
+
+        def look(index: int) -> "tuple[MapFile, Layout]":
+            file = next(iter(files.reading.sources(maps[index], "healpix").values()))[0]
+            assert isinstance(file, MapFile)
+            return file, file_layout(file, self.geometry)
+
+        with parallel.world().together():
+            file, layout = first_good(look, len(maps), skip_bad)
+        spherical = {"--nside": self.nside, "--frame": files.frame, "--nest or --ring": files.nest}
+        for option, value in spherical.items():
+            if value is not None and layout.geometry != "healpix":
+                raise InputError(f"{file}: {option} needs a HEALPix map")
+        return layout
+
+    def survey(self, maps: Sequence[object], geometry: str, files: Files, masks: Masks) -> "Survey":
+        """Put together all that is done to some maps before they are measured."""
+        from skyscat.observing import Treatment
+        from skyscat.pipeline import Survey
+
+        shared = (masks.masking(files.nest),)
+        treatment = Treatment(self.nside, transform=self.transform)
+        return Survey(maps, geometry, files.reading, shared, None, treatment, files.keep_zeros)
+
+
+@dataclass(frozen=True)
+class Wavelets:
+    """The parameters that choose the wavelets."""
+
+    wavelet: Annotated[
+        Literal["sharp", "uniform", "foscat"] | None,
+        Option(help="Default: sharp on the sphere's native engine, else foscat."),
+    ] = None
+    orientations: Annotated[
+        int | None, Option(help="Wavelets at each scale. Default: 4; for wst2d and rwst, 8.")
+    ] = None
+    scales: Annotated[int | None, Option(help="Number of scales, from the finest. Default: all.")] = None
+    kernel_size: Annotated[int | None, Option(help="3 (default) or 5 on the sphere.")] = None
+
+    def parameters(self) -> dict[str, Any]:
+        """Give those that were set."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Describing(Wavelets):
+    """The descriptor and its parameters."""
+
+    descriptor: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(DESCRIPTORS)}.")] = "scatcov"
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set", metavar="NAME=VALUE", help="Any parameter of the descriptor: edges=1,2,4. Repeatable."
+        ),
+    ] = None
+    periodic: Annotated[
+        bool | None, Option("--periodic", help="The images or cubes wrap round.", show_default=False)
+    ] = None
+    engine: Annotated[Literal["native", "foscat"] | None, Option(help="foscat runs that package itself.")] = (
+        None
+    )
+    dtype: Annotated[Literal["float32", "float64"] | None, Option(help="Default: float32.")] = None
+
+    def built(self, layout: "Layout", subject: object, *, stated: bool, **more: object) -> "Descriptor[Any]":
+        """Make the descriptor for what a file holds. `stated` tells that the user gave its geometry."""
+        options = {
+            name: value for name, value in vars(self).items() if name not in ("descriptor", "settings")
+        }
+        parameters = parameters_of(self.settings, **options, **more)
+        descriptor_class(self.descriptor)
+        geometry, known = layout.geometry, DESCRIPTORS[self.descriptor][1]
+        if geometry == "3d" and not stated and "2d" in known:
+            geometry = "2d"  # reading it will ask for a plane
+        with nullcontext() if geometry in known else about(subject):
+            return make_descriptor(self.descriptor, geometry, parameters)
+
+
+def parameters_of(settings: list[str] | None, **options: object) -> dict[str, Any]:
+    """Collect the options that were given, and each ``--set``."""
+    given = {name: value for name, value in options.items() if value is not None}
+    for text in settings or ():
+        name, equals, value = map(str.strip, text.partition("="))
+        head, dot, key = name.rpartition(".")
+        name = head + dot + key.replace("-", "_")
+        if not (name and equals and value):
+            raise InputError(f"--set needs NAME=VALUE, not {text!r}")
+        if name in given:
+            raise InputError(f"{name} is given twice")
+        given[name] = _value(value)
+    return given
+
+
+def _value(text: str) -> object:
+    """Read JSON, numbers between commas, Python's constants, or else plain text."""
+    for attempt in (text, f"[{text}]", text.lower().replace("none", "null")):
+        with suppress(ValueError):
+            return json.loads(attempt)
+    return text
