@@ -1,12 +1,16 @@
 """From a piece of a batch to its statistics: standardising, averaging, and the jackknife."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.covariance.axes import pairs, triples
 from skyscat.covariance.cascade import Cascade, Input, region_labels, scatter
+from skyscat.covariance.jackknife import LEAST_SIDE as LEAST_SIDE
+from skyscat.covariance.jackknife import departure_factors, scale_divisions
 from skyscat.covariance.layout import Layout, layout_of
 from skyscat.covariance.pieces import Piece
 from skyscat.covariance.settings import Settings
@@ -18,7 +22,13 @@ from skyscat.kernels.moments import moments, regional_sums
 
 Arrays = dict[str, Array]
 
-LEAST_SIDE = 8  # pixels across a jackknife's region; narrower ones understate errors by over 25%
+LEAST_PIXELS = 3  # that a mask must leave of a scale; a cell of fewer needs `MOST_OF_A_CELL`
+MOST_OF_A_CELL = 0.75
+
+# Powers, as shares of the field's variance. Rounding leaves about 1e-14 in float32, which is an
+# error of 0.1% in a wavelet coefficient at the first of these, and about 1e-30 in float64.
+FAINTEST_IN_FLOAT32 = 1e-8
+NO_POWER = 1e-24
 
 
 class Job(NamedTuple):
@@ -62,29 +72,100 @@ def estimate(job: Job, piece: Piece) -> tuple[Arrays, Arrays | None]:
 
     The piece is at the finest scale. Without cells there is one; resamples take that axis.
     """
-    settings, geometry, jackknife, kernels = job
-    scales, cuts = range(settings.scales), settings.cells or jackknife
-    divisions = [None if jackknife and geometry.side(j) < LEAST_SIDE * jackknife else cuts for j in scales]
     inputs = [Input(field, standardising(m)) for field, m in zip(piece.fields, piece.moments, strict=True)]
-    sums = scatter(Cascade(geometry, kernels, divisions, inputs, piece.weights))
-    zeroth, centre = _zeroth_sums(geometry, piece, cuts)
+    cascade = Cascade(job.geometry, job.kernels, _divisions(job), inputs, piece.weights)
+    sums = scatter(cascade)
+    layout = layout_of(job.settings.orientations, job.settings.scales, len(inputs))
+    faint = _too_faint(job, layout, sums) & (piece.moments[0][:, 1] * piece.moments[-1][:, 1] > 0)
+    if faint.any():
+        sums[faint] = scatter(_in_float64(cascade, faint))
+    return statistics(job, piece, sums)
 
-    layout = layout_of(geometry.orientations, settings.scales, len(inputs))
+
+def _divisions(job: Job) -> list[int | None]:
+    if job.jackknife:
+        return scale_divisions(job.geometry, job.settings.scales, job.jackknife)
+    return [job.settings.cells] * job.settings.scales
+
+
+def _too_faint(job: Job, layout: Layout, sums: Array) -> Array:
+    """Tell which maps have a scale, in any cell, whose power the working precision does not resolve."""
+    if job.geometry.dtype == "float64":
+        return np.zeros(len(sums), bool)
+    extras = layout.view(sums, "extras")
+    area, power, _ = np.moveaxis(extras.sum(axis=2, keepdims=True) if job.jackknife else extras, -1, 0)
+    return np.asarray((power < FAINTEST_IN_FLOAT32 * area).any(axis=(1, 2, 3)))
+
+
+def _in_float64(cascade: Cascade, chosen: Array) -> Cascade:
+    """Give the cascade of the `chosen` maps alone, so that no map's result depends on its batch."""
+    maps, weights = slice(None) if chosen.all() else chosen, cascade.weights
+    if weights is not None:
+        weights = (weights if len(weights) == 1 else weights[maps]).astype(np.float64)
+    return cascade._replace(
+        geometry=dataclasses.replace(cascade.geometry, dtype="float64"),  # type: ignore[type-var]
+        inputs=[Input(values[maps], scaling[maps]) for values, scaling in cascade.inputs],
+        weights=weights,
+    )
+
+
+def statistics(job: Job, piece: Piece, sums: Array) -> tuple[Arrays, Arrays | None]:
+    """Turn the `sums` of one field, or of two, into what `estimate` gives. They are overwritten."""
+    settings, geometry, jackknife, _ = job
+    layout = layout_of(settings.orientations, settings.scales, len(piece.fields))
+    zeroth, centre = _zeroth_sums(geometry, piece, settings.cells or jackknife)
     power = (piece.moments[0][:, 1] * piece.moments[-1][:, 1])[:, None, None, None]
     pixels = pixel_counts(job)
     with np.errstate(divide="ignore", invalid="ignore"):
-        if not jackknife:
-            return _means(layout, sums, power, pixels) | {"S0": _zeroth(zeroth, centre)}, None
-        whole, whole_zeroth = sums.sum(axis=2, keepdims=True), zeroth.sum(axis=2, keepdims=True)
-        occupied = np.count_nonzero(layout.view(sums, "extras")[..., 0], axis=2, keepdims=True)
-        partial = _means(layout, whole - sums, power, pixels) | {"S0": _zeroth(whole_zeroth - zeroth, centre)}
+        whole, whole_zeroth, partial = sums, zeroth, None
+        if jackknife:
+            whole, whole_zeroth = sums.sum(axis=2, keepdims=True), zeroth.sum(axis=2, keepdims=True)
+            partial = _means(layout, whole - sums, power, pixels)
+            partial["S0"] = _zeroth(whole_zeroth - zeroth, centre)
         full = _means(layout, whole, power, pixels) | {"S0": _zeroth(whole_zeroth, centre)}
-        spread = np.where(occupied > 1, np.sqrt(1 - 1 / occupied), np.nan)
-        per_element = spread.take(layout.scale_of, axis=-1)
-        for name in partial.keys() & layout.parts.keys():
-            partial[name] = full[name] + (partial[name] - full[name]) * layout.view(per_element, name).real
-        partial["S0"] = full["S0"] + (partial["S0"] - full["S0"]) * spread[..., :1]
+
+        if piece.weights is not None:
+            thin = _too_little_sky(job, piece.weights, full["sky_fraction"])
+            full["sky_fraction"][thin] = full["effective_pixels"][thin] = 0
+        silent = (full["S1"] ** 2).max(axis=-1) <= NO_POWER * power
+        blank(full, silent | (full["sky_fraction"] == 0))
+
+        if partial:
+            factors = departure_factors(layout.view(sums, "extras")[..., 0]).take(layout.scale_of, axis=-1)
+            for name in layout.runs:
+                partial[name] = full[name] + (partial[name] - full[name]) * layout.view(factors, name).real
+            partial["S0"] = full["S0"] + (partial["S0"] - full["S0"]) * departure_factors(zeroth[..., :1])
     return full, partial
+
+
+def _too_little_sky(job: Job, weights: Array, sky_fraction: Array) -> Array:
+    """Tell ``[map, weighting, cell, scale]``: where the mask leaves only a pixel or two.
+
+    Weights are relative, so a pixel counts as whole at the weight that is typical of its cell.
+    """
+    cells, typical = job.settings.cells, []
+    for weight in weights.swapaxes(0, 1):
+        if cells:
+            labels, count = region_labels(job.geometry, cells), job.geometry.region_count(cells)
+            sums = regional_sums(weight, weight, np.zeros(len(weight)), labels, count)
+            typical.append(sums[..., 1] / sums[..., 0])
+        else:
+            typical.append(moments(weight, weight)[:, :1])
+    pixels = pixel_counts(job)
+    left = sky_fraction * pixels / np.stack(typical, axis=1)[..., None]
+    return np.asarray(left < np.minimum(LEAST_PIXELS, MOST_OF_A_CELL * pixels))
+
+
+def blank(arrays: Arrays, void: Array) -> None:
+    """Set to NaN every coefficient that uses a scale which is `void` ``[..., scale]``."""
+    if not void.any():
+        return
+    count = void.shape[-1]
+    single = np.arange(count)[:, None]
+    used = {"S1": single, "S2": single, "S3": pairs(count), "S3P": pairs(count), "S4": triples(count)}
+    for name in arrays.keys() & used.keys():
+        nothing = complex(np.nan, np.nan) if np.iscomplexobj(arrays[name]) else np.nan
+        arrays[name][void[..., used[name]].any(axis=-1)] = nothing
 
 
 def pixel_counts(job: Job) -> Array:

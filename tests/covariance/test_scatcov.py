@@ -52,11 +52,6 @@ def test_default_scales_of_an_image_are_never_empty(shape):
     assert np.isfinite(ScatCov("2d")(skewed(shape)).flatten()).all()
 
 
-def test_a_constant_field_has_no_power():
-    c = ScatCov(nest=True)(np.full(768, 3.0))
-    assert c.S0[0] == 3 and not c.flatten()[1:].any()
-
-
 @pytest.mark.parametrize("geometry", SHAPES)
 def test_it_is_a_transformer(geometry):
     scat, x = clone(ScatCov(geometry, nest=True, scales=3)), skewed((4, *SHAPES[geometry]))
