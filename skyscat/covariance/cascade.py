@@ -10,10 +10,13 @@ S1 to S4 are means of products of W and V, which `layout_of` lists. Then x and e
 averaged down to the next scale. So x and the M are the *channels* of one array, and W and V,
 which are that array filtered, are never stored. Several fields are more channels of that array:
 each is filtered once, however many pairs it is in.
+
+A field of spin 2 is two of those fields, E and B. Its Q and U are averaged down beside them, and at
+each scale give E and B the wavelengths that they still lack: see `geometry.spin`.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,11 +26,17 @@ from skyscat.arrays import Array
 from skyscat.covariance.layout import Pairs, layouts_of, wanted_products
 from skyscat.covariance.masking import bridge, bridge_back, covered_patches
 from skyscat.geometry.base import Geometry, cached
+from skyscat.kernels.averages import average
 from skyscat.kernels.devices import Kernels
 from skyscat.kernels.products import Products
-from skyscat.kernels.tables import FIELD, MODULI, Partition, Patch, partition
+from skyscat.kernels.tables import FIELD, MODULI, TRUST, Partition, Patch, empty_fields, partition
 
 _LABEL_BLOCK = 2**20  # pixels labelled at once, which bounds the memory of their 64-bit numbers
+_Q_AND_U = range(2)
+_SPIN_LACK = 0.06  # the share of a wavelet's energy on gaps at which E and B count least
+_SPIN_TRUST = 0.02  # what they count for then, so that a sky full of holes still has means
+
+_Kernel = Callable[..., None]
 
 
 class Input(NamedTuple):
@@ -51,6 +60,8 @@ class Cascade(NamedTuple):
         ``[map or 1, weighting, pixel]``, or None.
     pairs
         The pairs of `inputs` whose statistics are wanted. Default: the first with the last.
+    spins
+        The `inputs` that are a Q, with its U next. In `pairs`, those two stand for E and B.
     """
 
     geometry: Geometry
@@ -59,6 +70,7 @@ class Cascade(NamedTuple):
     inputs: list[Input]
     weights: Array | None
     pairs: Pairs = ()
+    spins: tuple[int, ...] = ()
 
     @property
     def wanted(self) -> Pairs:
@@ -66,9 +78,16 @@ class Cascade(NamedTuple):
         return self.pairs or ((0, len(self.inputs) - 1),)
 
 
+class _Planes(NamedTuple):
+    """Arrays ``[map, row, channel, lane]``: x with its moduli, and the Q and U of each field of spin 2."""
+
+    channels: Array
+    stokes: list[Array]
+
+
 def scatter(cascade: Cascade) -> Array:
     """Give ``[map, weighting, region, element]``: the weighted sums of each pair, as `layout_of` lists."""
-    geometry, _, divisions, inputs, weights, _ = cascade
+    geometry, _, divisions, inputs, weights, *_ = cascade
     layouts = layouts_of(geometry.orientations, len(divisions), cascade.wanted)
     elements = sum(len(layout.scale_of) for layout in layouts)
     regions = geometry.region_count(divisions[0]) if divisions[0] else 1
@@ -86,17 +105,30 @@ def _levels(cascade: Cascade) -> Iterator["_Level"]:
     scales, kernels = len(cascade.divisions), cascade.kernels
     finer = coarser = None  # x and M at rest between two scales
     for scale, band, patch, cover in covered_patches(geometry, scales, cascade.weights):
+        if cascade.spins and len(cover):
+            _distrust_gaps(cover, patch)
         level = _Level(cascade, geometry, scale, band, patch, kernels.put(cover))
         goes_on = scale + 1 < scales
         if band == 0:
             finer = coarser
-            coarser = level.new_store(scale + 1, level.moduli.stop, geometry.partial) if goes_on else None
+            coarser = (
+                level.new_store(scale + 1, level.moduli.stop, clear=geometry.partial) if goes_on else None
+            )
         level.fill(finer)  # x, and M of the finer scales
+        level.separate()  # E and B, from Q and U
         level.take_moduli()  # M = |x * psi|
         yield level
         if coarser is not None:
             level.average_down(coarser)
         del level
+
+
+def _distrust_gaps(cover: Array, patch: Patch) -> None:
+    """Keep the means farther from gaps than a scalar's, since a gap turns E into B around it."""
+    seen = empty_fields(len(cover), patch.rows, FIELD + 1, cover.dtype, clear=True)
+    average(cover, range(FIELD, FIELD + 1), cover[:0], FIELD, patch.envelope, seen)
+    ramp = (1 - (1 - seen[:, :, FIELD]) / _SPIN_LACK).clip(0, 1)
+    cover[:, :, TRUST] *= np.maximum(ramp * ramp, _SPIN_TRUST)
 
 
 def scatter_back(cascade: Cascade, totals: Array) -> list[Array]:
@@ -106,17 +138,18 @@ def scatter_back(cascade: Cascade, totals: Array) -> list[Array]:
     """
     gradients = [np.zeros(values.shape, cascade.geometry.dtype) for values, _ in cascade.inputs]
     levels = list(_levels(cascade))
-    stores: dict[int, Array] = {}  # the gradient of x and M as they come into each scale
+    stores: dict[int, _Planes] = {}  # the gradient of x and M as they come into each scale
     while levels:
         level = levels.pop()
-        slopes = level.new_channels(clear=True)
+        slopes = level.new_planes(level.patch.rows, level.moduli.stop, clear=True)
         stores.pop(level.scale + 2, None)
         if level.scale + 1 in stores:
             level.average_down_back(slopes, stores[level.scale + 1])
-        level.add_products_back(totals, slopes)
-        level.take_moduli_back(slopes)
+        level.add_products_back(totals, slopes.channels)
+        level.take_moduli_back(slopes.channels)
+        level.separate_back(slopes)
         if level.scale and level.scale not in stores:
-            stores[level.scale] = level.new_store(level.scale, level.new_moduli.start, True)
+            stores[level.scale] = level.new_store(level.scale, level.new_moduli.start, clear=True)
         level.fill_back(slopes, stores.get(level.scale), gradients)
     return gradients
 
@@ -146,31 +179,60 @@ class _Level:
         self.new_moduli = range(count - per_scale, count)
         self.kernels = self.cascade.kernels
         self.maps = len(self.cascade.inputs[0].values)
-        self.channels = self.new_channels(clear=False)
+        self.planes = self.new_planes(self.patch.rows, count, clear=False)
+        self.channels = self.planes.channels
 
-    def new_channels(self, *, clear: bool) -> Array:
-        """Allocate the patch's channels."""
-        return self.kernels.allocate(self.maps, self.patch.rows, self.moduli.stop, self.geometry.dtype, clear)
+    def new_planes(self, rows: int, channels: int, *, clear: bool) -> _Planes:
+        """Allocate channels, and Q and U as zeros."""
+        allocate, dtype = self.kernels.allocate, self.geometry.dtype
+        stokes = [allocate(self.maps, rows, len(_Q_AND_U), dtype, True) for _ in self.cascade.spins]
+        return _Planes(allocate(self.maps, rows, channels, dtype, clear), stokes)
 
-    def new_store(self, scale: int, channels: int, clear: bool) -> Array:
+    def new_store(self, scale: int, channels: int, *, clear: bool) -> _Planes:
         """Allocate the store that feeds a scale."""
-        rows = self.geometry.store_rows(scale)
-        return self.kernels.allocate(self.maps, rows, channels, self.geometry.dtype, clear)
+        return self.new_planes(self.geometry.store_rows(scale), channels, clear=clear)
 
-    def fill(self, store: Array | None) -> None:
+    def fill(self, store: _Planes | None) -> None:
         """Take x and the finer moduli from a store or, at the finest scale, x from the input."""
         if store is not None:
-            self.kernels.copy_rows(store, range(self.new_moduli.start), self.patch.sources, self.channels)
+            for source, channels, target in self._stored(store, self.planes):
+                self.kernels.copy_rows(source, channels, self.patch.sources, target)
             return
-        for channel, (values, scaling) in enumerate(self.cascade.inputs):
-            self.kernels.pack(values, self.patch.sources, scaling, self.cover, self.channels, channel)
+        for (values, scaling), place in zip(self.cascade.inputs, self._places(self.planes), strict=True):
+            self.kernels.pack(values, self.patch.sources, scaling, self.cover, *place)
+        for e in self.cascade.spins:
+            self.channels[:, :, e : e + 2] = 0
 
-    def fill_back(self, slopes: Array, store: Array | None, gradients: list[Array]) -> None:
+    def fill_back(self, slopes: _Planes, store: _Planes | None, gradients: list[Array]) -> None:
         if store is not None:
-            self.kernels.copy_rows_back(store, range(self.new_moduli.start), self.patch.sources, slopes)
+            for source, channels, target in self._stored(store, slopes):
+                self.kernels.copy_rows_back(source, channels, self.patch.sources, target)
             return
-        for channel, gradient in enumerate(gradients):
-            self.kernels.pack_back(gradient, self.patch.sources, self.cover, slopes, channel)
+        for gradient, place in zip(gradients, self._places(slopes), strict=True):
+            self.kernels.pack_back(gradient, self.patch.sources, self.cover, *place)
+
+    def separate(self) -> None:
+        """Bridge the gaps in Q and U, and add to E and B what this scale brings within reach."""
+        if (spin := self.patch.spin) is None:
+            return
+        for e, stokes in zip(self.cascade.spins, self.planes.stokes, strict=True):
+            if len(self.cover):
+                self.kernels.combine(stokes, self.cover, spin.bridge, spin.handedness, stokes, 0)
+                self.kernels.copy_rows(stokes, _Q_AND_U, self.patch.ghosts, stokes)
+            self.kernels.combine(stokes, self.cover[:0], spin.separation, spin.handedness, self.channels, e)
+            self.kernels.copy_rows(self.channels, range(e, e + 2), self.patch.ghosts, self.channels)
+
+    def separate_back(self, slopes: _Planes) -> None:
+        if (spin := self.patch.spin) is None:
+            return
+        for e, stokes in zip(self.cascade.spins, slopes.stokes, strict=True):
+            self.kernels.copy_rows_back(slopes.channels, range(e, e + 2), self.patch.ghosts, slopes.channels)
+            self.kernels.combine_back(
+                stokes, self.cover[:0], spin.separation, spin.handedness, slopes.channels, e
+            )
+            if len(self.cover):
+                self.kernels.copy_rows_back(stokes, _Q_AND_U, self.patch.ghosts, stokes)
+                self.kernels.combine_back(stokes, self.cover, spin.bridge, spin.handedness, stokes, 0)
 
     def take_moduli(self) -> None:
         """Set the new moduli to ``|x * psi_l|``. Gaps are bridged in x before, and in all moduli after."""
@@ -192,14 +254,32 @@ class _Level:
     def add_products_back(self, totals: Array, slopes: Array) -> None:
         self.kernels.add_products_back(self.channels, self.cover, self.patch, *self._sums(), totals, slopes)
 
-    def average_down(self, store: Array) -> None:
-        """Average x and the moduli into the next scale's store, each over its own observed pixels."""
-        self.kernels.average(self.channels, self.x, self.cover, FIELD, self.patch.down, store)
-        self.kernels.average(self.channels, self.moduli, self.cover, MODULI, self.patch.down, store)
+    def average_down(self, store: _Planes) -> None:
+        """Average everything into the next scale's store, each over its own observed pixels."""
+        self._average(self.kernels.average, self.kernels.combine, self.planes, store)
 
-    def average_down_back(self, slopes: Array, store: Array) -> None:
-        self.kernels.average_back(slopes, self.x, self.cover, FIELD, self.patch.down, store)
-        self.kernels.average_back(slopes, self.moduli, self.cover, MODULI, self.patch.down, store)
+    def average_down_back(self, slopes: _Planes, store: _Planes) -> None:
+        self._average(self.kernels.average_back, self.kernels.combine_back, slopes, store)
+
+    def _average(self, average: _Kernel, combine: _Kernel, planes: _Planes, store: _Planes) -> None:
+        average(planes.channels, self.x, self.cover, FIELD, self.patch.down, store.channels)
+        average(planes.channels, self.moduli, self.cover, MODULI, self.patch.down, store.channels)
+        if spin := self.patch.spin:
+            for fine, coarse in zip(planes.stokes, store.stokes, strict=True):
+                combine(fine, self.cover, spin.down, spin.handedness, coarse, 0)
+
+    def _stored(self, store: _Planes, planes: _Planes) -> Iterator[tuple[Array, range, Array]]:
+        """Yield each array of a store, the channels that it holds, and the array that it fills."""
+        yield store.channels, range(self.new_moduli.start), planes.channels
+        for source, target in zip(store.stokes, planes.stokes, strict=True):
+            yield source, _Q_AND_U, target
+
+    def _places(self, planes: _Planes) -> list[tuple[Array, int]]:
+        """Give the array and the channel into which each input is packed."""
+        places = [(planes.channels, channel) for channel in self.x]
+        for q, stokes in zip(self.cascade.spins, planes.stokes, strict=True):
+            places[q : q + 2] = [(stokes, channel) for channel in _Q_AND_U]
+        return places
 
     def _sums(self) -> tuple[Partition, Products]:
         """Give the regions over which this level sums, and the products that it sums."""

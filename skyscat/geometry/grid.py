@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.geometry import spin as spin2
 from skyscat.geometry.base import cached
 from skyscat.geometry.wavenumbers import WAVENUMBERS
 from skyscat.kernels import tables
 from skyscat.kernels.lanes import LANES
-from skyscat.kernels.tables import Patch, Stencil
+from skyscat.kernels.tables import Patch, SpinStencils, Stencil
 
 KERNEL_SIZE = 5
 BORDER = KERNEL_SIZE // 2
@@ -54,6 +55,7 @@ class Grid:
     size: tuple[int, ...]
     orientations: int
     dtype: str
+    spin: bool = False
     partial = False
 
     def around(self, weights: Array) -> "Grid":
@@ -63,6 +65,11 @@ class Grid:
     def tiles(self) -> int:
         """The number of tiles along each axis."""
         return LANES if len(self.size) == 1 else math.isqrt(LANES)
+
+    @property
+    def frame(self) -> int:
+        """The width of a tile's frame."""
+        return int(spin2.FARTHEST_TAP) if self.spin else BORDER
 
     def shape(self, scale: int) -> tuple[int, ...]:
         return tuple(n >> scale for n in self.size)
@@ -138,24 +145,25 @@ def _offsets(coordinates: list[Array], shape: tuple[int, ...], tiles: int = 0) -
     return np.asarray(_outer(np.add, terms).clip(-1))
 
 
-def _beyond(coordinate: Array, size: int, reflect: bool) -> Array:
-    """Bring coordinates just beyond the edges inside, or give -1 where the field is zero."""
-    margin = BORDER if reflect else 0
+def _beyond(coordinate: Array, size: int, margin: int) -> Array:
+    """Reflect coordinates within a `margin` beyond the edges, and give -1 where the field is zero."""
     inside = size - 1 - abs(size - 1 - abs(coordinate))
     return np.where((coordinate < -margin) | (coordinate >= size + margin), -1, inside)
 
 
 def _held(grid: Grid, scale: int, *, reflect: bool) -> list[Array]:
     """Give, for each axis, ``[position in the framed tile, tile]``: the coordinate held there, or -1."""
-    framed = _coordinates(grid, scale, BORDER)
-    return [_beyond(c, n, reflect) for c, n in zip(framed, grid.shape(scale), strict=True)]
+    framed = _coordinates(grid, scale, grid.frame)
+    return [_beyond(c, n, grid.frame * reflect) for c, n in zip(framed, grid.shape(scale), strict=True)]
 
 
 def _ghosts(grid: Grid, scale: int, *, reflect: bool) -> Array:
     tile, held = grid.tile(scale), _held(grid, scale, reflect=reflect)
     # A frame moves each coordinate on by one border for its tile's start and two for each tile before.
-    owners = [np.where(c < 0, -1, c + BORDER * (1 + 2 * (c // s))) for c, s in zip(held, tile, strict=True)]
-    return tables.copies(_offsets(owners, tuple(s + 2 * BORDER for s in tile), grid.tiles), in_place=True)
+    owners = [
+        np.where(c < 0, -1, c + grid.frame * (1 + 2 * (c // s))) for c, s in zip(held, tile, strict=True)
+    ]
+    return tables.copies(_offsets(owners, tuple(s + 2 * grid.frame for s in tile), grid.tiles), in_place=True)
 
 
 def _border_weights(size: int, scale: int) -> Array:
@@ -173,12 +181,21 @@ def _sliding(rows: Array, corners: Array, taps: Array, weights: Array) -> Stenci
     return tables.stencil(rows.ravel(), kind, corners.ravel(), length, taps.reshape(1, -1), weights[None])
 
 
+def _spin(grid: Grid, scale: int, rows: Array, inner: Array, down: Stencil) -> SpinStencils:
+    """Make the stencils for Q and U, on the `rows` of a framed tile."""
+    offsets, weights = spin2.plane_weights(scale == 0, grid.dtype)
+    taps = rows[tuple(offsets + grid.frame)]
+    separation, bridge = (_sliding(inner, inner - inner.flat[0], taps, outputs[0]) for outputs in weights)
+    down = down._replace(weights=spin2.averaging(down.weights[..., 0], 1.0, grid.dtype))
+    return SpinStencils(separation, bridge, down, np.ones((1, LANES), grid.dtype))
+
+
 @cached
 def _patch(grid: Grid, scale: int) -> Patch:
     shape, tile, axes = grid.shape(scale), grid.tile(scale), len(grid.size)
-    framed = tuple(s + 2 * BORDER for s in tile)
+    framed = tuple(s + 2 * grid.frame for s in tile)
     rows = np.arange(math.prod(framed)).reshape(framed)
-    inner = rows[(slice(BORDER, -BORDER),) * axes]
+    inner = rows[(slice(grid.frame, -grid.frame),) * axes]
     held = _held(grid, scale, reflect=axes > 1)
     if scale:
         stored = tuple(s // 2 for s in grid.tile(scale - 1))
@@ -190,9 +207,11 @@ def _patch(grid: Grid, scale: int) -> Patch:
     filters = plane_wavelets(grid.orientations) if axes > 1 else line_wavelet()
     weights = np.zeros((filters[0].size, tables.padded_outputs(len(filters))), grid.dtype)
     weights[:, : 2 * len(filters)] = filters.reshape(len(filters), -1).T.copy().view(float)
-    wavelet = _sliding(inner, inner - inner.flat[0], rows[(slice(KERNEL_SIZE),) * axes], weights)
+    square = rows[(slice(grid.frame - BORDER, grid.frame + BORDER + 1),) * axes]
+    wavelet = _sliding(inner, inner - inner.flat[0], square, weights)
     corners = inner[(slice(None, None, 2),) * axes]
     mean = np.full((2**axes, 1), 0.5**axes, grid.dtype)
+    down = _sliding(np.arange(corners.size), corners, rows[(slice(2),) * axes], mean)
 
     patterns, pattern_of = [], np.zeros((), np.intp)
     for c, n, size in zip(_coordinates(grid, scale, 0), shape, grid.size, strict=True):
@@ -208,8 +227,9 @@ def _patch(grid: Grid, scale: int) -> Patch:
         wavelet=wavelet,
         turns=np.eye(len(filters), dtype=grid.dtype)[..., None].repeat(LANES, axis=2),
         envelope=tables.envelope_of(wavelet),
-        down=_sliding(np.arange(corners.size), corners, rows[(slice(2),) * axes], mean),
+        down=down,
         areas=np.ascontiguousarray(_outer(np.multiply, patterns), grid.dtype),
         area_of=pattern_of.ravel().astype(np.uint32),
         whole=tables.partition(np.arange(inner.size)),
+        spin=_spin(grid, scale, rows, inner, down) if grid.spin else None,
     )

@@ -14,13 +14,14 @@ import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import Array
+from skyscat.geometry import spin as spin2
 from skyscat.geometry.base import cached
 from skyscat.geometry.rings import FLIPPED, MIRRORED, QUARTER_TURNS, Rings, enumerate_runs, rings_of
 from skyscat.geometry.wavelets import down_weights, reach, wavelet_weights
 from skyscat.kernels import tables
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.runtime import frozen, jobs, run, summing_kernel
-from skyscat.kernels.tables import Patch, Stencil
+from skyscat.kernels.tables import Patch, SpinStencils, Stencil
 
 BAND_ROWS = 2**18
 RUNS = 64  # stencils of a kriged wavelet along one polar ring of the wedge, at most
@@ -43,6 +44,7 @@ class Sphere:
     wavelet: str
     kernel_size: int
     dtype: str
+    spin: bool = False
     extent: range | None = None
 
     @property
@@ -69,7 +71,9 @@ class Sphere:
 
     def patch(self, scale: int, band: int) -> Patch:
         nside, settings = self.side(scale), (self.orientations, self.wavelet, self.kernel_size)
-        return _patch(nside, self._bands(scale)[band], None if scale else self.nest, *settings, self.dtype)
+        return _patch(
+            nside, self._bands(scale)[band], None if scale else self.nest, *settings, self.dtype, self.spin
+        )
 
     def store_rows(self, scale: int) -> int:
         return _store(self.side(scale)).rows
@@ -131,6 +135,14 @@ class _Store(NamedTuple):
         ring, place = self.corners
         extra = np.arange(self.zero[-1], self.rows).reshape(len(ring), -1)
         return np.column_stack([self.zero[ring] + place, extra])
+
+    def pixels(self, rows: Array) -> tuple[Array, Array]:
+        """Give the ring and the place of some rows."""
+        extra = rows >= self.zero[-1]
+        rows = rows.copy()
+        rows[extra] = self.corner_rows()[(rows[extra] - self.zero[-1]) // (_REFLECTIONS - 1), 0]
+        ring = np.searchsorted(self.zero, rows, side="right") - 1
+        return ring, rows - self.zero[ring]
 
     def slots(self, rings: Rings, ring: Array, place: Array) -> Array:
         """Give ``[pixel, lane]``: where the store holds each image."""
@@ -244,6 +256,24 @@ def _down(rings: Rings, band: range, wavelet: str, dtype: str) -> tuple[_Sliding
     return _Sliding(kind, 2 * step, length, *_unwrapped(rings, taps, 2 * step[middle]), weights), rows
 
 
+def _spin(
+    rings: Rings, ring: Array, place: Array, down: tuple[_Sliding, Array] | None, finest: bool, dtype: str
+) -> tuple[_Sliding, Array, Array | None]:
+    """Give the stencil that separates E from B, and the weights that bridge Q and U and take them down."""
+    kind, step, middle = _runs(rings, ring, place, True, True)
+    length, tap_ring, tap_place, (weights, bridge) = spin2.sphere_weights(
+        rings, ring[middle], place[middle], finest, dtype
+    )
+    separation = _Sliding(kind, step, length, tap_ring, tap_place - step[middle, None], weights)
+    if down is None:
+        return separation, bridge, None
+    sliding, rows = down
+    coarse = rings_of(rings.nside // 2)
+    centres = spin2.angles(coarse, *_store(coarse.nside).pixels(rows[sliding.shift == 0, None]))
+    factors = spin2.transport(spin2.angles(rings, sliding.ring, sliding.place), centres)
+    return separation, bridge, spin2.averaging(sliding.weights[..., 0], factors, dtype)
+
+
 def _turns(orientations: int, wavelet: str) -> Array:
     """Work out which of a row's filters each lane sees as each orientation.
 
@@ -263,10 +293,18 @@ def _turns(orientations: int, wavelet: str) -> Array:
 
 @cached
 def _patch(
-    nside: int, band: range, nest: bool | None, orientations: int, name: str, size: int, dtype: str
+    nside: int,
+    band: range,
+    nest: bool | None,
+    orientations: int,
+    name: str,
+    size: int,
+    dtype: str,
+    spin: bool,
 ) -> Patch:
     """Build the patch of a band of rings. `nest` is the input's ordering, or None for a store."""
     rings, turns, halo = rings_of(nside), _turns(orientations, name), _DEPTH * reach(size)
+    halo += 2 * spin2.REACH * spin  # Q and U are bridged, then separated
     held = range(max(band.start - halo, 0), min(band.stop + halo, 2 * nside))
     ring, place = _wedge(rings, held)
     wavelet = _wavelet(rings, ring, place, turns.shape[1], name, size, dtype, nest is not None)
@@ -277,6 +315,9 @@ def _patch(
     wavelet.widen(low, high)
     if down:
         down[0].widen(low, high)
+    if spin:
+        separation, bridge, turning = _spin(rings, ring, place, down, nest is not None, dtype)
+        separation.widen(low, high)
     counts = (high - low + 1).clip(0)
     zero = np.cumsum(counts) - counts - low
     row_ring, row_place = enumerate_runs(counts)
@@ -296,7 +337,7 @@ def _patch(
     areas, area_of[edge] = np.unique(owned, axis=0, return_inverse=True)
     area_of[edge] += 1
     stencil, ghosts = wavelet.stencil(rows, zero), tables.copies(owners, in_place=True)
-    return Patch(
+    patch = Patch(
         rows=len(owners),
         sources=sources,
         ghosts=ghosts,
@@ -309,6 +350,12 @@ def _patch(
         area_of=area_of,
         whole=tables.partition(np.flatnonzero((band.start <= ring) & (ring < band.stop))),
     )
+    if not spin:
+        return patch
+    stencil = separation.stencil(rows, zero)
+    handedness = np.where(MIRRORED == FLIPPED, 1, -1)[None].astype(dtype)
+    turned = patch.down._replace(weights=turning) if patch.down else None
+    return patch._replace(spin=SpinStencils(stencil, stencil._replace(weights=bridge), turned, handedness))
 
 
 STEPS = 32  # an extent is rounded to rings of this nside, so that like masks share their tables

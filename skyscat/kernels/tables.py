@@ -57,6 +57,18 @@ class Partition(NamedTuple):
     region: Array
 
 
+class SpinStencils(NamedTuple):
+    """What a patch needs for Q and U: stencils with complex weights, as `stokes.combine` takes them.
+
+    `separation` gives E and B. `bridge` fills gaps, and `down` is the patch's own with parallel transport.
+    """
+
+    separation: Stencil
+    bridge: Stencil
+    down: Stencil | None
+    handedness: Array
+
+
 class Patch(NamedTuple):
     """Part of a geometry at one scale.
 
@@ -87,6 +99,8 @@ class Patch(NamedTuple):
         entry e: zero in a ghost slot.
     whole
         The entries that count in the means, as one region. The others belong to other patches.
+    spin
+        None, unless the geometry was made for spin 2.
 
     """
 
@@ -101,6 +115,7 @@ class Patch(NamedTuple):
     areas: Array
     area_of: Array
     whole: Partition
+    spin: SpinStencils | None = None
 
 
 def stencil(rows: Array, kind: Array, shift: Array, length: Array, taps: Array, weights: Array) -> Stencil:

@@ -15,11 +15,11 @@ from numpy.typing import DTypeLike
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.kernels.devices import NUMBA, Kernels
+from skyscat.kernels import linear_back, packing, tables
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.products import Products
 from skyscat.kernels.tables import FIELD, NEGLIGIBLE_POWER, TRUST, WEIGHTS, Partition, Patch, Stencil
-from skyscat.parallel import launched_rank
+from skyscat.parallel import local_rank
 
 STEP_VALUES = 2**26
 TABLE_BYTES = 2**31
@@ -29,13 +29,13 @@ Step = Callable[[Tensor], Tensor]
 
 
 def cuda_device(name: str) -> Any:
-    """Check a CUDA device. Without a number, the ranks of a job take the cards in turn."""
+    """Check a CUDA device. Without a number, the ranks of a node take the cards in turn."""
     kind, _, number = name.partition(":")
     if kind != "cuda" or (number and not number.isdigit()):
         raise InputError(f'device must be "cpu", "cuda" or "cuda:N", not {name!r}')
     if int(number or 0) >= (count := torch.cuda.device_count()):
         raise InputError(f"there is no device {name}: torch finds {count} CUDA devices")
-    return torch.device("cuda", int(number or launched_rank() % count))
+    return torch.device("cuda", int(number or local_rank() % count))
 
 
 def _root(power: Tensor) -> Tensor:
@@ -64,6 +64,13 @@ def _moduli(weights: Tensor, turns: Tensor, taps: Tensor) -> Tensor:
 
 def _average(weights: Tensor, taps: Tensor) -> Tensor:
     return (weights[:, :, :, None] * taps).sum(2)
+
+
+def _combination(weights: Tensor, handedness: Tensor, taps: Tensor) -> Tensor:
+    """Sum Q + iU over the taps, with weights ``[map, entry, tap, (real, imaginary), lane]``."""
+    real, imaginary = weights[:, :, :, 0], handedness * weights[:, :, :, 1]
+    q, u = taps.unbind(3)
+    return torch.stack([(real * q - imaginary * u).sum(2), (real * u + imaginary * q).sum(2)], 2)
 
 
 def _sums(
@@ -100,8 +107,8 @@ def _slice(channels: range) -> slice:
     return slice(channels.start, channels.stop)
 
 
-class TorchKernels(Kernels):
-    """The kernels of a torch device. Each method does what Numba's of that name does."""
+class TorchKernels:
+    """The kernels of a torch device. Each method does what that of `devices.Kernels` does."""
 
     def __init__(self, device: Any) -> None:
         self.device = device
@@ -120,13 +127,13 @@ class TorchKernels(Kernels):
     def pack(
         self, values: Array, pixels: Array, scaling: Array, cover: Tensor, out: Tensor, channel: int
     ) -> None:
-        packed = NUMBA.allocate(len(out), len(pixels), 1, str(out.dtype).removeprefix("torch."))
-        NUMBA.pack(values, pixels, scaling, packed[:0], packed, 0)
+        packed = tables.empty_fields(len(out), len(pixels), 1, str(out.dtype).removeprefix("torch."))
+        packing.pack(values, pixels, scaling, packed[:0], packed, 0)
         out[:, :, channel] = self._seen(self.put(packed)[:, :, 0], cover)
 
     def pack_back(self, values: Array, pixels: Array, cover: Tensor, out: Tensor, channel: int) -> None:
         packed = self.get(self._seen(out[:, :, channel], cover))[:, :, None]
-        NUMBA.pack_back(values, pixels, packed[:0], packed, 0)
+        linear_back.pack_back(values, pixels, packed[:0], packed, 0)
 
     def copy_rows(self, source: Tensor, channels: range, copies: Array, out: Tensor) -> None:
         (row, lane, origin, its_lane), c = self._table(copies, _slots), _slice(channels)
@@ -153,6 +160,22 @@ class TorchKernels(Kernels):
             slope = target[:, rows] * written
             target[:, rows] -= slope
             _add_gradient(step, source[:, taps], slope, taps, source)
+
+    def combine(
+        self, stokes: Tensor, cover: Tensor, stencil: Stencil, handedness: Array, out: Tensor, first: int
+    ) -> None:
+        target = out[:, :, first : first + 2]
+        for rows, taps, kept, step in self._combinations(stokes, cover, stencil, handedness, out is stokes):
+            target[:, rows] = kept * target[:, rows] + step(stokes[:, taps])
+
+    def combine_back(
+        self, stokes: Tensor, cover: Tensor, stencil: Stencil, handedness: Array, out: Tensor, first: int
+    ) -> None:
+        target = out[:, :, first : first + 2]
+        for rows, taps, kept, step in self._combinations(stokes, cover, stencil, handedness, out is stokes):
+            slope = target[:, rows]
+            target[:, rows] = kept * slope
+            _add_gradient(step, stokes[:, taps], slope, taps, stokes)
 
     def write_moduli(self, fields: Tensor, inputs: int, cover: Tensor, patch: Patch) -> None:
         x, turns = fields[:, :, :inputs], self._table(patch.turns)
@@ -220,6 +243,20 @@ class TorchKernels(Kernels):
                 weights = weights / weights.sum(2, keepdim=True).clamp(min=1e-30)
                 written = cover[:, rows, of : of + 1] <= 0 if in_place else written
             yield rows, taps, written, functools.partial(_average, weights)
+
+    def _combinations(
+        self, stokes: Tensor, cover: Tensor, stencil: Stencil, handedness: Array, in_place: bool
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, Step]]:
+        """Yield the rows, the taps' rows, which slots keep their values, and what the taps add to them."""
+        for rows, taps, weights in self._steps(stokes, stencil):
+            weights, kept = weights[None, ..., None], True
+            if len(cover):
+                weights = weights * cover[:, taps, FIELD : FIELD + 1]
+                weights = weights / weights[:, :, :, 2:].sum(2, keepdim=True).clamp(min=1e-30)
+            if in_place:
+                kept = cover[:, rows, FIELD : FIELD + 1] > 0
+                weights = weights * ~kept[:, :, None]
+            yield rows, taps, kept, functools.partial(_combination, weights, self._table(handedness))
 
     def _jobs(
         self, fields: Tensor, cover: Tensor, patch: Patch, parts: Partition, wanted: Products

@@ -214,7 +214,9 @@ def test_cuda_equals_the_processor(geometry, shape, options, call):
 
 def test_ranks_take_the_cards_in_turn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setenv("PMI_RANK", "6")
+    monkeypatch.setenv("PMI_RANK", "9")
+    monkeypatch.setenv("MPI_LOCALNRANKS", "8")
+    monkeypatch.setenv("MPI_LOCALRANKID", "6")
     assert (tensors.cuda_device("cuda").index, tensors.cuda_device("cuda:1").index) == (2, 1)
     with pytest.raises(InputError, match="no device cuda:4"):
         ScatCov(nest=True, device="cuda:4")(skewed(48))
