@@ -1,58 +1,134 @@
-"""Maps in the Mollweide projection, with longitude 0 at the centre and growing to the left."""
+"""Pictures of maps: the whole sky in the Mollweide projection, or a small footprint in the gnomonic one.
+
+Longitude grows to the left.
+"""
 
 import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple, Protocol, Self
 
 import matplotlib as mpl
 import numpy as np
+from healpy import projector
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Ellipse
+from matplotlib.patches import Ellipse, Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from skyscat import healpix
 from skyscat.arrays import Array
-from skyscat.io.skymap import SkyMap
 
 MISSING = "0.82"
-_HEIGHT = 360
-_FINEST = 256
+_HEIGHT = 360  # picture elements
+_WIDEST_ZOOM = math.radians(45)  # from a footprint's centre; beyond it a tangent plane distorts too much
+_MARGIN = 1.08
+_SAMPLE = 2**14  # pixels that tell a footprint's extent
+
+
+class Sky(Protocol):
+    """What is drawn of a `SkyMap`."""
+
+    nside: int
+    frame: str | None
+    unit: str | None
+    pixels: Array | None
+    listed: Array
+
+    def degraded(self, nside: int) -> Self:
+        """Average down."""
+
+
+class View(NamedTuple):
+    """The direction ``[y, x, 3]`` of each picture element, NaN off the sky, and words for the view."""
+
+    directions: Array
+    element: float  # in radians
+    zoomed: bool
+    caption: str
+
+
+def _directions(projection: Any) -> Array:
+    x, y = projection.ij2xy()
+    on_sky = ~np.ma.getmaskarray(x)
+    directions = np.full((*x.shape, 3), np.nan)
+    directions[on_sky] = np.transpose(projection.xy2vec(np.asarray(x[on_sky]), np.asarray(y[on_sky])))
+    return directions
 
 
 @functools.cache
-def _view() -> tuple[Array, Array]:
-    """Give which picture elements are on the sky, and the direction of those."""
-    y, x = (np.indices((_HEIGHT, 2 * _HEIGHT)) + 0.5) / [[[_HEIGHT / 2]], [[_HEIGHT]]] - 1
-    inside = x**2 + y**2 < 1
-    angle = np.arcsin(y[inside])
-    z = (2 * angle + np.sin(2 * angle)) / np.pi
-    flat = np.sqrt(1 - z**2) * np.exp(-1j * np.pi * x[inside] / np.cos(angle))
-    return inside, np.c_[flat.real, flat.imag, z]
+def _whole_sky() -> View:
+    directions = _directions(projector.MollweideProj(xsize=2 * _HEIGHT))
+    return View(directions, math.pi / _HEIGHT, False, "longitude 0 is central and grows to the left")
 
 
-def mollweide(axes: Axes, sky: SkyMap, title: str = "", *, bar: bool = True, **style: Any) -> None:
+def view_of(sky: Sky) -> View:
+    """Choose the whole sky or, if the observed pixels lie close together, the square that holds them."""
+    seen = np.flatnonzero(~np.isnan(sky.listed))
+    if not 0 < len(seen) < healpix.count(sky.nside) // 2:
+        return _whole_sky()
+    sample = seen[:: len(seen) // _SAMPLE + 1]
+    vectors = healpix.vectors(sky.nside, sample if sky.pixels is None else sky.pixels[sample])
+    x, y, z = centre = vectors.sum(axis=0)
+    cosines = vectors @ centre / (np.linalg.norm(centre) or np.inf)
+    radius = math.acos(min(cosines.min(), 1)) + healpix.resolution(sky.nside)
+    if radius > _WIDEST_ZOOM:
+        return _whole_sky()
+    longitude = math.degrees(math.atan2(y, x)) % 360
+    latitude = math.degrees(math.atan2(z, math.hypot(x, y)))
+    element = 2 * _MARGIN * math.tan(radius) / _HEIGHT
+    projection = projector.GnomonicProj((longitude, latitude), xsize=_HEIGHT, reso=60 * math.degrees(element))
+    width = 2 * math.degrees(math.atan(element * _HEIGHT / 2))
+    caption = f"{width:.3g}° wide, about longitude {longitude:.1f}° and latitude {latitude:.1f}°"
+    return View(_directions(projection), element, True, caption)
+
+
+def _picture(sky: Sky, view: View) -> Array:
+    """Sample a map, after averaging it down to about the size of the picture's elements."""
+    finest = 2 ** math.ceil(math.log2(healpix.resolution(1) / view.element))
+    sky = sky.degraded(min(sky.nside, finest))
+    on_sky = ~np.isnan(view.directions[..., 0])
+    wanted = healpix.containing(sky.nside, view.directions[on_sky])
+    picture = np.full(on_sky.shape, np.nan)
+    if sky.pixels is None:
+        picture[on_sky] = sky.listed[wanted]
+    else:
+        places = np.searchsorted(sky.pixels, wanted).clip(max=len(sky.pixels) - 1)
+        picture[on_sky] = np.where(sky.pixels[places] == wanted, sky.listed[places], np.nan)
+    return picture
+
+
+def mollweide(
+    axes: Axes, sky: Sky, title: str = "", *, bar: bool = True, view: View | None = None, **style: Any
+) -> None:
     """Draw a map, grey where it is missing. `style` goes to ``imshow``.
 
-    By default the colours span the 1st to the 99th percentile.
+    By default the colours span the 1st to the 99th percentile, and the view is that of `view_of`.
     """
-    sky, (inside, directions) = sky.degraded(min(sky.nside, _FINEST)), _view()
-    picture = np.full(inside.shape, np.nan)
-    picture[inside] = sky.values[healpix.containing(sky.nside, directions)]
-    if "vmin" not in style and np.isfinite(picture).any():
+    view = view or view_of(sky)
+    picture = _picture(sky, view)
+    if not {"vmin", "norm"} & style.keys() and np.isfinite(picture).any():
         style["vmin"], style["vmax"] = np.nanpercentile(picture, [1, 99])
     style.setdefault("cmap", mpl.colormaps["inferno"])
-    axes.add_patch(Ellipse((0, 0), 4, 2, facecolor=MISSING, zorder=-1))
-    image = axes.imshow(picture, origin="lower", extent=(-2, 2, -1, 1), interpolation="nearest", **style)
+    half = 1 if view.zoomed else 2
+    ground = Rectangle((-1, -1), 2, 2) if view.zoomed else Ellipse((0, 0), 4, 2)
+    ground.set(facecolor=MISSING, zorder=-1)
+    axes.add_patch(ground)
+    image = axes.imshow(
+        picture, origin="lower", extent=(-half, half, -1, 1), interpolation="nearest", **style
+    )
     axes.set_axis_off()
     axes.set_title(title)
     if bar:
         place: dict[str, Any] = {"ax": axes, "location": "bottom", "shrink": 0.6, "aspect": 35, "pad": 0.03}
-        axes.figure.colorbar(image, label=sky.unit or "", ticks=MaxNLocator(4), **place)
+        ticks = None if "norm" in style else MaxNLocator(4)
+        axes.figure.colorbar(image, label=sky.unit or "", ticks=ticks, **place)
 
 
-def draw_map(figure: Figure, sky: SkyMap, title: str) -> None:
+def draw_map(figure: Figure, sky: Sky, title: str) -> None:
     """Fill a figure with one map, and say how to read it."""
-    figure.set_size_inches(8, 5)
+    view = view_of(sky)
+    figure.set_size_inches(*((6.5, 6.5) if view.zoomed else (8, 5)))
     frame = f"{sky.frame} frame" if sky.frame else "frame not stated"
-    grid = f"nside {sky.nside}, {frame}; longitude 0 is central and grows to the left"
-    mollweide(figure.add_subplot(), sky, f"{title}\n{grid}".strip())
+    mollweide(
+        figure.add_subplot(), sky, f"{title}\nnside {sky.nside}, {frame}; {view.caption}".strip(), view=view
+    )
