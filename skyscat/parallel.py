@@ -7,17 +7,18 @@ exchange plain buffers.
 import atexit
 import contextlib
 import functools
+import io
 import logging
 import multiprocessing
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import ModuleType, TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -28,9 +29,12 @@ from skyscat.errors import InputError
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-MESSAGE_BYTES = 2**30  # Open MPI counts the bytes of an exchange in a signed 32-bit number
+MESSAGE_BYTES = 2**28  # in one exchange: Open MPI cannot count beyond 2 GiB
 GRACE_SECONDS = 10  # that a rank which has failed waits to learn whether the others have too
+_FORWARDING_SECONDS = 0.3  # for a launcher on a busy node to pass on a last message
 _ALONE = "set SKYSCAT_MPI=0 if each process has a job of its own"
+
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -120,6 +124,17 @@ def on_threads(work: Callable[[], object], count: int) -> None:
                 helper.result()
 
 
+def for_each(work: Callable[[_T], object], items: Sequence[_T]) -> None:
+    """Call `work` with each item, on all threads. It gains if `work` is a few long calls to NumPy."""
+    stock = iter(items)  # a sequence's iterator hands out each item once, to whichever thread asks
+
+    def work_through() -> None:
+        for item in stock:
+            work(item)
+
+    on_threads(work_through, min(thread_count(), len(items)))
+
+
 class World:
     """The ranks that share a job; without a communicator, one process.
 
@@ -181,7 +196,7 @@ class World:
         sizes = self.sum(np.where(np.arange(self.size) == self.rank, len(data), 0)).astype(int)
         receives = everywhere or self.rank == 0
         step = max(MESSAGE_BYTES // self.size, 1)
-        parts: list[list[bytes]] = [[] for _ in range(self.size)]
+        parts = [io.BytesIO() for _ in range(self.size)]
         for start in range(0, sizes.max(), step):
             counts = (sizes - start).clip(0, step)
             mine = np.frombuffer(data, np.uint8)[start : start + step]
@@ -191,8 +206,8 @@ class World:
             else:
                 self._ranks.Gatherv(mine, (joined, counts) if receives else None)
             for part, piece in zip(parts, np.split(joined, counts.cumsum()[:-1]), strict=True):
-                part.append(piece.tobytes())
-        return [b"".join(parts.pop(0)) for _ in range(self.size)] if receives else []
+                part.write(piece.data)
+        return [part.getvalue() for part in parts] if receives else []
 
     def share(self, count: int) -> Iterator[int]:
         """Yield this rank's share of ``range(count)``, until a rank fails inside `together`."""
@@ -235,9 +250,15 @@ class World:
     def abort(self, status: int) -> None:
         """End every rank at once. Alone, do nothing."""
         if self._ranks:
-            sys.stdout.flush()
-            sys.stderr.flush()
+            _flush()
             self._ranks.Abort(status)
+
+
+def _flush() -> None:
+    """Get what was printed to the launcher, which drops the rest when it ends a job."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(_FORWARDING_SECONDS)
 
 
 def world() -> World:
@@ -330,8 +351,7 @@ def end_job_on_error() -> None:
             if mpi.COMM_WORLD.Get_size() > 1:
                 World(mpi.COMM_WORLD).abort(1)
         elif launched_size() > 1:  # before MPI has started, Hydra heeds a signal but no exit status
-            sys.stdout.flush()
-            sys.stderr.flush()
+            _flush()
             signal.raise_signal(signal.SIGTERM)
 
     sys.excepthook = report_and_end

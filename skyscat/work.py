@@ -41,6 +41,7 @@ _LEAST_TURNS = 4  # chunks for each worker, so that they end at about the same t
 _UNFIT_TO_FORK = ("mpi4py.MPI", "torch")  # their threads, sockets and devices do not survive it
 
 Result = dict[str, Array]
+Progress = Callable[[int, int], object]
 _T = TypeVar("_T")
 _Remark = tuple[str, type[Warning], str, int]  # a warning's text, kind, file and line
 _inherited: dict[str, Callable[[int], object]] = {}
@@ -100,6 +101,15 @@ def _exchanged(world: World, results: dict[int, Result], *, everywhere: bool) ->
     return dict(sorted(joined.items()))
 
 
+@contextlib.contextmanager
+def _bar() -> Iterator[Progress]:
+    from rich import console, progress
+
+    with progress.Progress(console=console.Console(stderr=True), transient=True) as bars:
+        bar = bars.add_task("maps", total=None)
+        yield lambda done, total: bars.update(bar, completed=done, total=total)
+
+
 class _Outcome(NamedTuple):
     """What came of one task: its result, or else the cause for which it was skipped."""
 
@@ -120,7 +130,8 @@ class Runner:
     skip_bad
         Leave out a map that raises `InputError`, instead of ending the job.
     progress
-        Called with the number of maps done and their total, as estimated on this rank.
+        Called with the number of maps done and their total, as estimated on this rank. True draws
+        a bar on a terminal or in a notebook.
     workers
         Share the maps of a long job among forked processes, one for each thread. Small maps need
         that to keep many cores busy. The maps must be paths or arrays, not readers of an open
@@ -150,7 +161,7 @@ class Runner:
 
     folder: PathLike | None = None
     skip_bad: bool = False
-    progress: Callable[[int, int], None] | None = None
+    progress: Progress | bool | None = None
     workers: bool = False
     skipped: dict[int, str] = field(default_factory=dict, init=False)
     reused: int = field(default=0, init=False)
@@ -173,8 +184,8 @@ class Runner:
             Called in this process with each position and its result, in order.
 
         """
-        with self._job(world, count):
-            self._run(world, range(count), count, task, take)
+        with self._job(world, count) as report:
+            self._run(world, range(count), task, take, report)
 
     def gather(
         self, world: World, count: int, task: Callable[[int], Task], *, everywhere: bool = True
@@ -225,11 +236,11 @@ class Runner:
         if world.size == 1:
             self.each(world, count, task, take)
             return
-        with self._job(world, count):
+        with self._job(world, count) as report:
             positions = range(min(world.size, count))
             while positions:
                 mine: dict[int, Result] = {}
-                self._run(world, positions, count, task, mine.__setitem__)
+                self._run(world, positions, task, mine.__setitem__, report)
                 results = _exchanged(world, mine, everywhere=False)
                 with world.together():
                     for index, result in results.items():
@@ -239,11 +250,13 @@ class Runner:
                 positions = range(positions.stop, min(positions.stop + each_rank * world.size, count))
 
     @contextlib.contextmanager
-    def _job(self, world: World, count: int) -> Iterator[None]:
-        """Count what is skipped and reused inside, over all ranks."""
+    def _job(self, world: World, count: int) -> Iterator[Callable[[int], object]]:
+        """Yield a function to tell of the number done. Then count what all ranks skipped and reused."""
         self.skipped = {}
         self.reused = 0
-        yield
+        drawn = _bar() if self.progress is True and world.rank == 0 else contextlib.nullcontext(self.progress)
+        with drawn as progress:
+            yield lambda done: callable(progress) and progress(min(done, count), count)
         found = [json.loads(part) for part in world.gather(json.dumps(self.skipped).encode())]
         self.skipped = dict(sorted((int(index), cause) for part in found for index, cause in part.items()))
         self.reused = int(world.sum(np.array([self.reused]))[0])
@@ -254,11 +267,11 @@ class Runner:
         self,
         world: World,
         positions: range,
-        count: int,
         task: Callable[[int], Task],
         take: Callable[[int, Result], None],
+        report: Callable[[int], object],
     ) -> None:
-        """Do this rank's share of some of the job's `count` tasks."""
+        """Do this rank's share of some of the job's tasks."""
         outcome_at = functools.partial(self._outcome, task)
         if self.workers and world.size == 1:
             outcomes = _in_workers(outcome_at, positions)
@@ -271,8 +284,7 @@ class Runner:
                     self.skipped[index] = outcome.cause
                 else:
                     take(index, outcome.result)
-                if self.progress:
-                    self.progress(min(index + world.size, count), count)
+                report(index + world.size)
 
     def _outcome(self, task: Callable[[int], Task], index: int) -> _Outcome:
         try:

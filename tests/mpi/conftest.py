@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -21,13 +22,17 @@ def sims(tmp_path_factory):
 
 @pytest.fixture
 def launch(tmp_path, monkeypatch):
-    """Give a function that runs Python on some ranks, in the test's folder."""
+    """Give a function that runs Python on some ranks, in the test's folder.
+
+    SKYSCAT_MPIEXEC names another launcher, with its options, and MPI4PY_LIBMPI its library.
+    """
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    mpiexec = shutil.which("mpiexec", path=search) or pytest.skip("there is no mpiexec")
+    name, *always = shlex.split(os.environ.get("SKYSCAT_MPIEXEC", "mpiexec"))
+    mpiexec = shutil.which(name, path=search) or pytest.skip("there is no mpiexec")
     monkeypatch.chdir(tmp_path)
 
-    def run(ranks, *arguments):
-        command = [mpiexec, "-n", str(ranks), sys.executable, *map(str, arguments)]
+    def run(ranks, *arguments, options=()):
+        command = [mpiexec, *always, *options, "-n", str(ranks), sys.executable, *map(str, arguments)]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen(command, text=True, **pipes) as job:
             try:

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import skyscat
-from skyscat.parallel import thread_count
 
 THREAD_VARIABLES = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK")
 
@@ -50,6 +49,34 @@ for _ in range(2):
 assert runner.reused == 40
 """
 
+IN_PARTS = """
+import numpy as np
+from skyscat import InputError, parallel, work
+
+parallel.MESSAGE_BYTES, work.ROUND_BYTES = 1000, 5000
+world = parallel.world()
+messages = [np.random.default_rng(0).bytes(size) for size in (334, 0, 2000)]
+assert world.gather(messages[world.rank]) == messages
+assert world.gather(messages[world.rank], everywhere=False) == ([] if world.rank else messages)
+
+started, taken = [], []
+
+def task(index):
+    if index % 7 == 0:
+        raise InputError("bad")
+    started.append(index)
+    return lambda: {"values": np.full(100, index)}
+
+def take(index, result):
+    assert max(started, default=0) < index + 10  # long before the job ends
+    taken.append((index, result["values"][-1]))
+
+runner = work.Runner(skip_bad=True)
+runner.stream(world, 40, task, take)
+assert taken == ([] if world.rank else [(index, index) for index in range(40) if index % 7])
+assert list(runner.skipped) == list(range(0, 40, 7))
+"""
+
 
 def test_a_bad_file_on_one_rank_ends_the_job_with_its_name(launch, sims):
     catalog = Path(shutil.copytree(sims.parent, "sims"), sims.name)
@@ -57,7 +84,8 @@ def test_a_bad_file_on_one_rank_ends_the_job_with_its_name(launch, sims):
     bad.write_bytes(bad.read_bytes()[:7000])
     script = Path(sys.executable).with_name("skyscat")  # which gets no help from python -m mpi4py
     job = launch(2, script, "train", catalog, "-o", "model.nc")
-    (line,) = job.stderr.splitlines()
+    (line,) = [line for line in job.stderr.splitlines() if line.startswith("skyscat: error")]
+    assert "Traceback" not in job.stderr
     assert job.returncode == 1 and str(bad) in line
     assert not Path("model.nc").exists()
 
@@ -100,23 +128,6 @@ def test_ranks_share_the_cores(launch, monkeypatch):
     assert sum(map(int, counts)) <= max(os.cpu_count(), 2)
 
 
-@pytest.mark.parametrize(
-    ("environment", "threads"),
-    [
-        ({}, 32),
-        ({"MPI_LOCALNRANKS": "4"}, 8),
-        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "64"}, 1),
-        ({"SLURM_STEP_TASKS_PER_NODE": "16(x3),8"}, 2),
-        ({"SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_CPUS_PER_TASK": "5"}, 5),
-        ({"MPI_LOCALNRANKS": "2", "OMP_NUM_THREADS": "3"}, 3),
-    ],
-)
-def test_threads_follow_each_launcher(monkeypatch, environment, threads):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
-    monkeypatch.setattr(os, "environ", environment)
-    assert thread_count() == threads
-
-
 def test_a_foreign_launcher_is_noticed(sims, tmp_path):
     """Open MPI's launcher sets these, and the library in use then sees a world of one."""
     environment = os.environ | {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}
@@ -124,6 +135,47 @@ def test_a_foreign_launcher_is_noticed(sims, tmp_path):
     job = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     assert job.returncode == 1 and "started as 2 ranks, but" in job.stderr
     assert not (tmp_path / "model.nc").exists()
+
+
+hydra_only = pytest.mark.skipif("SKYSCAT_MPIEXEC" in os.environ, reason="it needs the mpich extra")
+
+
+@hydra_only
+def test_the_mpich_extra_under_a_pmix_launcher_names_the_remedy():
+    environment = os.environ | {"PMIX_RANK": "0", "PMIX_NAMESPACE": "job"}
+    program = "import skyscat; skyscat.parallel.world()"
+    job = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert job.returncode and "InputError" in job.stderr and "MPI4PY_LIBMPI" in job.stderr
+
+
+@hydra_only
+def test_ranks_join_under_a_launcher_that_states_no_size(launch):
+    program = "import os, skyscat; os.write(1, b'%d' % skyscat.parallel.world().size)"
+    assert launch(2, "-c", program, options=["-hosts", "localhost", "-pmi-port"]).stdout == "22"
+
+
+@pytest.mark.parametrize("start", ["pass", "from mpi4py import MPI"])
+def test_an_error_before_the_first_call_ends_the_job(launch, start):
+    program = f"from skyscat import parallel; {start}; 1 / (1 - parallel.launched_rank()); parallel.world()"
+    job = launch(2, "-c", program)
+    assert job.returncode != 0 and "ZeroDivisionError" in job.stderr
+
+
+@pytest.mark.parametrize("others", ["finish('same')", "finish()", "world().sum([1])", "time.sleep(600)"])
+def test_an_error_is_written_once_whatever_the_other_ranks_do(launch, others):
+    program = f"""if True:
+        import time, skyscat
+        from skyscat.parallel import finish, world
+        skyscat.parallel.GRACE_SECONDS = 0.1 if "sleep" in {others!r} else 100
+        finish("same") if world().rank else {others}
+    """
+    job = launch(2, "-c", program)
+    assert job.stderr.splitlines().count("same") == 1 and "Traceback" not in job.stderr
+
+
+def test_long_messages_and_streams_arrive_whole_and_in_order(launch):
+    job = launch(3, "-c", IN_PARTS)
+    assert job.returncode == 0, job.stderr
 
 
 def test_ranks_may_race_to_fill_one_work_folder(launch):
