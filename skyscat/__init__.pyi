@@ -15,6 +15,7 @@ from .io.catalog import read_catalog as read_catalog
 from .io.images import read_cube as read_cube
 from .io.images import read_field as read_field
 from .io.maps import read_map as read_map
+from .io.maps import read_maps as read_maps
 from .io.maps import read_mask as read_mask
 from .io.maps import write_map as write_map
 from .io.skymap import SkyMap as SkyMap

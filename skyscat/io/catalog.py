@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,39 +15,80 @@ from skyscat.errors import InputError, about, listed
 from skyscat.io.keywords import qualified
 
 _COLUMNS = ("path", "label", "group", "mask")
+_OF_A_CHANNEL = re.compile(r"(?P<kind>path|mask)[_:]\s*(?P<channel>.+)", re.IGNORECASE)
+_HALF = re.compile(r"((?P<pair>.+)\.)?(?P<letter>[QU])", re.IGNORECASE)
 _DELIMITERS = ",;\t|"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f]")
 _SURPLUS = "more cells than the header (quote a cell that holds a separator)"
 _MOST_OF_A_KIND = 10
 
 
-class Catalog(NamedTuple):
-    """The columns of a catalogue. A group or a mask is None where the row has none."""
+Files = Path | dict[str, Path | tuple[Path, Path]]  # one file, or one for each channel: two for Q and U
 
-    paths: list[Path]
+
+class Catalog(NamedTuple):
+    """The columns of a catalogue.
+
+    Attributes
+    ----------
+    paths, masks
+        Each row's file, or a dict of them by channel. A mask is None where the row has none.
+    labels, groups
+        Text. A group is None where the row has none.
+
+    """
+
+    paths: list[Files]
     labels: list[str]
     groups: list[str | None]
-    masks: list[Path | None]
+    masks: list[Files | None]
+
+    def files(self) -> list[Path]:
+        """List every map and mask."""
+        return [file for entry in (*self.paths, *self.masks) for file in _files(entry)]
+
+
+def _files(entry: Files | tuple[Path, Path] | None) -> list[Path]:
+    if isinstance(entry, dict):
+        return [file for part in entry.values() for file in _files(part)]
+    return [entry] if isinstance(entry, Path) else list(entry or ())
 
 
 def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = False) -> Catalog:
     """Read a UTF-8 catalogue with the columns ``path``, ``label`` and perhaps ``group``, ``mask``.
 
-    Paths are relative to the catalogue. Cells are separated by commas, semicolons, tabs or bars.
-    Lines above the header, other columns, blank rows and the spaces around a cell are ignored.
+    Cells are separated by commas, semicolons, tabs or bars. Lines above the header, other columns,
+    blank rows and the spaces around a cell are ignored.
+
+    In place of ``path``, columns such as ``path_dust`` and ``path_hi`` give a file for each channel, and
+    ``mask_dust`` that channel's mask. ``path_Q`` and ``path_U`` make the spin-2 channel "P", and
+    ``path_g.Q`` and ``path_g.U`` one named "g".
 
     Parameters
     ----------
+    path
+        The catalogue. The paths in it are relative to its folder.
     check
         Also refuse what would spoil a training: a file that is missing or listed twice, and a
         class with one member.
     skip_missing
         With `check`, let missing files pass.
 
+    Returns
+    -------
+    Catalog
+        Its ``paths``, ``labels``, ``groups`` and ``masks``.
+
     Raises
     ------
     InputError
         With all the faults that were found.
+
+    Examples
+    --------
+    >>> np.savetxt("maps.csv", ["path,label", "a.fits,0.70", "b.fits,2.0"], fmt="%s")
+    >>> skyscat.read_catalog("maps.csv").labels
+    ['0.70', '2.0']
 
     """
     with about(path):
@@ -59,16 +101,20 @@ def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = Fa
         for number, row, surplus in _rows(lines):
             if surplus:
                 faults[_SURPLUS].append(f"line {number}")
-            elif empty := [name for name in ("path", "label") if not row.get(name)]:
+            elif empty := [
+                name for name, cell in row.items() if not cell and name.startswith(("path", "label"))
+            ]:
                 faults[f"no {empty[0]}"].append(f"line {number}")
-            elif any(_CONTROL.search(row.get(name, "")) for name in _COLUMNS):
+            elif any(map(_CONTROL.search, row.values())):
                 faults["a control character"].append(f"line {number}")
+            elif row.get("mask") and any(cell for name, cell in row.items() if name.startswith("mask_")):
+                faults["both a shared mask and a channel's own"].append(f"line {number}")
             else:
                 numbers.append(number)
-                catalog.paths.append(_located(path, row["path"]))
+                catalog.paths.append(_entry(path, row, "path"))
                 catalog.labels.append(_label(row["label"]))
                 catalog.groups.append(_label(row.get("group", "")) or None)
-                catalog.masks.append(_located(path, row["mask"]) if row.get("mask") else None)
+                catalog.masks.append(_entry(path, row, "mask") or None)
         if check:
             faults |= _training_faults(catalog, numbers, skip_missing)
         if found := [
@@ -80,8 +126,42 @@ def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = Fa
         return catalog
 
 
+def _entry(catalog: PathLike, row: dict[str, str], kind: str) -> Files:
+    """Give a row's "path" or "mask": one file, or those of its channels."""
+    if row.get(kind):
+        return _located(catalog, row[kind])
+    cells = {name.removeprefix(f"{kind}_"): cell for name, cell in row.items() if name.startswith(f"{kind}_")}
+    files = {channel: _located(catalog, cell) for channel, cell in cells.items() if cell}
+    return {
+        channel: files[parts[0]] if len(parts) == 1 else (files[parts[0]], files[parts[1]])
+        for channel, parts in (_channels(list(files)) if kind == "path" else {n: [n] for n in files}).items()
+    }
+
+
+def _channels(names: list[str]) -> dict[str, list[str]]:
+    """Group the names after ``path_`` into channels, with Q before U."""
+    channels: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        half = _HALF.fullmatch(name)
+        channels[half["pair"] or "P" if half else name].append(name)
+    for channel, parts in channels.items():
+        parts.sort(key=str.upper)
+        letters = "".join(name[-1].upper() if _HALF.fullmatch(name) else "-" for name in parts)
+        if letters not in ("-", "QU"):
+            raise InputError(f"the channel {channel} needs one column, or one for Q and one for U")
+    return channels
+
+
 def _names(cells: list[str]) -> list[str]:
-    return [cell.lstrip("#").strip().lower() for cell in cells]  # NumPy's savetxt puts # before a header
+    """Give the names of the columns that are read, and "" for the others."""
+    bare = [cell.lstrip("#").strip() for cell in cells]  # NumPy's savetxt puts # before a header
+    names = [cell.lower() if cell.lower() in _COLUMNS else "" for cell in bare]
+    if "path" in names:
+        return names
+    matches = map(_OF_A_CHANNEL.fullmatch, bare)
+    return [
+        f"{m['kind'].lower()}_{m['channel']}" if m else name for name, m in zip(names, matches, strict=True)
+    ]
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]]:
@@ -89,12 +169,20 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS if "path" in line.lower() else ():
             names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-            if {"path", "label"} <= set(names):
-                if repeated := [name for name in _COLUMNS if names.count(name) > 1]:
-                    raise InputError(f"there are two columns named {repeated[0]}")
+            if "label" in names and any(name.startswith("path") for name in names):
+                _check_columns(names)
                 return number, delimiter, names
     first = next(filter(str.strip, lines), "")
     raise InputError(f"no row names the columns path and label; the first is {first[:80]!r}")
+
+
+def _check_columns(names: list[str]) -> None:
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"there are two columns named {repeated[0]}")
+    channels = _channels([name.removeprefix("path_") for name in names if name.startswith("path_")])
+    for name in names:
+        if name.startswith("mask_") and name.removeprefix("mask_") not in channels:
+            raise InputError(f"the column {name} belongs to none of the channels {listed(list(channels))}")
 
 
 def _rows(lines: list[str]) -> Iterator[tuple[int, dict[str, str], bool]]:
@@ -107,8 +195,8 @@ def _rows(lines: list[str]) -> Iterator[tuple[int, dict[str, str], bool]]:
         reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
         for cells in reader:
             number, done = above + done + 1, reader.line_num
-            row = dict(zip(names, map(str.strip, cells), strict=False))
-            if any("\n" in row.get(name, "") for name in _COLUMNS) or (done == len(body) and cells):
+            row = {name: cell.strip() for name, cell in zip_longest(names, cells, fillvalue="") if name}
+            if any("\n" in cell for cell in row.values()) or (done == len(body) and cells):
                 raise InputError(f"line {number}: a quote is not closed, or a cell holds a line break")
             if "".join(cells).strip() and _names(cells) != names:
                 yield number, row, bool("".join(cells[len(names) :]).strip())
@@ -117,13 +205,14 @@ def _rows(lines: list[str]) -> Iterator[tuple[int, dict[str, str], bool]]:
 
 
 def _training_faults(catalog: Catalog, numbers: list[int], skip_missing: bool) -> dict[str, list[str]]:
-    lines: dict[str, list[int]] = defaultdict(list)
+    lines: dict[tuple[str, ...], list[int]] = defaultdict(list)
     missing, repeated = [], []
     for number, path, mask in zip(numbers, catalog.paths, catalog.masks, strict=True):
-        if earlier := lines[os.path.realpath(path)]:
-            repeated.append(f"{path} (lines {earlier[0]} and {number})")
+        maps = _files(path)  # rows may share one channel's file, such as a template, but not all
+        if earlier := lines[tuple(map(os.path.realpath, maps))]:
+            repeated.append(f"{maps[0]} (lines {earlier[0]} and {number})")
         earlier.append(number)
-        files = [path] if mask is None else [path, qualified(mask).path]
+        files = [*maps, *(qualified(file).path for file in _files(mask))]
         missing += [f"{file} (line {number})" for file in files if not os.path.isfile(file)]
     return {
         "missing files": [] if skip_missing else missing,

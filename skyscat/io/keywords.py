@@ -1,30 +1,86 @@
 """What a file's keywords and column names, and the words after its name, say about the map in it."""
 
+import functools
 import os
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError
 from skyscat.healpix import frame_named
-from skyscat.io.containers import Stored
+from skyscat.io.stored import Header, Stored
 
-_PIXEL_COLUMNS = {"PIX", "PIXEL", "IPIX", "HPXPIX", "HPXPIXEL", "HPX", "HEALPIX", "HPIX"}
-_ORDERINGS = {"NESTED": True, "NEST": True, "RING": False}
+# Surveys put HPX, HP or HEALPIX before the usual words. Names are matched without their punctuation.
+_GRID_KEYWORD = re.compile(
+    r"(?P<prefix>HEALPIX|HPIX|HPX|HP|PIXEL|PIX|INDEXING|REFINEMENT|IS)?"
+    r"(?P<word>NSIDE|ORDERING|ORDER|SCHEME|NESTED|NEST|RING|LEVEL|DEPTH|RESOLUTION|ZOOM)"
+)
+_PIXEL_NUMBERS = re.compile(
+    r"(?P<before>NEST|NESTED|RING)?((HEALPIX|HPIX|HPX|HP)(PIX|PIXEL)?|I?PIX|I?PIXEL|CELL(?=ID))S?"
+    r"(IDS?|IDX|INDS?|INDEX|INDICES|NO|NUM|NUMBERS?)?"
+    r"(?P<after>NEST|NESTED|RING)?(NSIDE|N)?(?P<nside>\d+)?(?P<last>NEST|NESTED|RING)?"
+)
+_ALWAYS_PIXELS = {"PIX", "PIXEL", "IPIX", "HPXPIX", "HPXPIXEL", "HPX", "HEALPIX", "HPIX"}  # even as floats
+_PERHAPS_PIXELS = {"INDEX", "INDICES", "IDX", "INDS", "CELL", "CELLS", "NCELLS"}  # on a HEALPix grid
+_DEEPEST_LEVEL = 29
+_SCHEMES = ("NESTED", "NEST", "RING", "NUNIQ", "ZUNIQ", "RANGE")
 _TRUTHS = {"TRUE": True, "T": True, "1": True, "FALSE": False, "F": False, "0": False}
 _FRAME_KEYWORDS = ("COORDSYS", "FRAME", "COORD", "SKYCOORD")
 _LONGITUDES = ("RA--", "GLON", "ELON")
-_LEAST_ASPECT = 64  # of a stack of maps; an array that is squarer is an image
+_STOKES = re.compile(
+    r"((?P<prefix>.+)_(?=[QU]_STOKES$)|STOKES_?)?(?P<letter>[IQUT]|TEMPERATURE)([_-]STOKES|[_-]POLARI[SZ]ATION)?"
+    r"(?P<ending>_INP|_ML|_MEAN)?",  # Planck's inpainted, maximum-likelihood and mean maps
+    re.IGNORECASE,
+)
+LEAST_ASPECT = 64  # of a stack of maps or series; an array that is squarer is an image
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.upper())
+
+
+@functools.lru_cache(maxsize=1024)
+def _grid_word(keyword: str) -> tuple[str, bool] | None:
+    """Give the usual word in a keyword, and whether it has a prefix."""
+    match = _GRID_KEYWORD.fullmatch(_bare(keyword))
+    return match and (match["word"], bool(match["prefix"]))
+
+
+def _grid_keywords(header: Header) -> dict[str, str]:
+    """Give what a header says of "NSIDE", "LEVEL" and "SCHEME". The standard keywords outrank the rest."""
+    declared = any(
+        str(header.get(key)).upper() == "HEALPIX" for key in ("PIXTYPE", "GRID_NAME", "GRID_MAPPING_NAME")
+    )
+    found = {"PIXTYPE": "HEALPIX"} if declared else {}
+    for keyword in sorted(filter(_grid_word, header), key=lambda key: key in ("NSIDE", "ORDERING")):
+        word, prefixed = _grid_word(keyword) or ("", False)
+        text = str(header[keyword]).strip().upper().removesuffix(".0")
+        if word == "NSIDE":
+            found["NSIDE"] = text
+        elif word in ("NESTED", "NEST", "RING"):
+            if text in _TRUTHS and (word != "RING" or prefixed or text.isalpha()):
+                found["SCHEME"] = "RING" if _TRUTHS[text] == (word == "RING") else "NESTED"
+        elif text in _SCHEMES:
+            found["SCHEME"] = text
+        elif (
+            text.isdecimal() and word not in ("ORDERING", "SCHEME") and (declared or keyword.startswith("H"))
+        ):
+            found["LEVEL"] = text
+    return found
 
 
 def is_healpix(stored: Stored) -> bool:
     """Tell whether the header describes a HEALPix map."""
-    return bool({"NSIDE", "ORDERING", "PIXTYPE", "NESTED", "NEST"} & stored.header.keys())
+    return bool({"ORDERING", "PIXTYPE"} & stored.header.keys() or _grid_keywords(stored.header))
 
 
 def is_projected(stored: Stored) -> bool:
     """Tell an image with celestial axes, even one that kept the keywords of the map it was cut from."""
-    return len(stored.shape) > 1 and stored.text("CTYPE1").startswith(_LONGITUDES)
+    mapped = stored.text("GRID_MAPPING_NAME") not in ("", "HEALPIX")
+    return len(stored.shape) > 1 and (mapped or stored.text("CTYPE1").startswith(_LONGITUDES))
 
 
 def is_harmonic(stored: Stored) -> bool:
@@ -37,55 +93,105 @@ def is_harmonic(stored: Stored) -> bool:
     return by_header or by_columns or stored.text("CREATOR") == "HEALPY"  # as only write_cl signs
 
 
-def is_multi_order(stored: Stored) -> bool:
-    """Tell a table of cells of mixed sizes."""
-    named = "UNIQ" in (name.upper() for name in stored.columns)
-    return named or (bool(stored.columns) and stored.text("ORDERING") in ("NUNIQ", "RANGE"))
+def cell_scheme(stored: Stored) -> str | None:
+    """Give "NUNIQ", "ZUNIQ" or "RANGE" for cells of mixed sizes, and None for pixels of one nside."""
+    scheme = _grid_keywords(stored.header).get("SCHEME")
+    if scheme in ("NUNIQ", "ZUNIQ", "RANGE") and (stored.columns or stored.coordinates):
+        return scheme
+    return "NUNIQ" if "UNIQ" in map(str.upper, (*stored.columns, *stored.coordinates)) else None
 
 
-def index_column(stored: Stored) -> str | None:
-    """Name the column that numbers the pixels or cells, if there is one."""
-    names = stored.columns
-    if is_multi_order(stored):
-        return next((name for name in names if name.upper() == "UNIQ"), names[0])
-    if len(names) < 2:
-        return None
+@functools.lru_cache(maxsize=1024)
+def numbers_pixels(name: str, dtype: np.dtype[Any]) -> bool:
+    """Tell pixel numbers by their name: PIXEL, HPXPIXEL, hpx_inds, cell_ids, HPIX_4096, PIX_RING..."""
+    whole = dtype.kind in "iu"
+    return name.upper() in _ALWAYS_PIXELS or (whole and bool(_PIXEL_NUMBERS.fullmatch(_bare(name))))
+
+
+def may_number_pixels(name: str, dtype: np.dtype[Any]) -> bool:
+    """Tell those too whose name, such as INDEX, means pixel numbers only on a HEALPix grid."""
+    return numbers_pixels(name, dtype) or (name.upper() in _PERHAPS_PIXELS and dtype.kind in "iu")
+
+
+def index_columns(stored: Stored) -> list[str]:
+    """Name the columns or coordinates that number the pixels or cells, with the one to use first."""
+    if stored.index:
+        return [stored.index]
+    names = [*stored.columns, *reversed(stored.coordinates)]
+    if cell_scheme(stored):
+        cells = [name for name in names if name.upper() == "UNIQ" or numbers_pixels(name, stored[name].dtype)]
+        return sorted(cells, key=lambda name: name.upper() != "UNIQ") or names[:1]
+    found = [name for name in names if numbers_pixels(name, stored[name].dtype)]
+    if len(stored.columns) == 1 and not stored.coordinates:  # a map with such a name, or else a footprint
+        lone = stored[names[0]]
+        return found if lone.dtype.kind in "iu" and not healpix.is_count(lone.size) else []
+    if found:
+        return sorted(found, key=lambda name: name.upper() not in _ALWAYS_PIXELS)
     for name in names:
-        counted = name.upper() == "INDEX" and stored.types[name].kind in "iu" and is_healpix(stored)
-        if counted or name.upper() in _PIXEL_COLUMNS:
-            return name
+        counter = may_number_pixels(name, stored[name].dtype)
+        if counter and (is_healpix(stored) or healpix.is_count(stored[name].size)):
+            return [name]
     explicit = stored.text("INDXSCHM") == "EXPLICIT"
     partial = stored.text("OBJECT") == "PARTIAL" and "INDXSCHM" not in stored.header
-    return names[0] if explicit or partial else None
+    return stored.columns[:1] if explicit or partial else []
 
 
-def pixel_axis(shape: tuple[int, ...]) -> int | None:
-    """Find the axis of pixels in one map or in a stack of a few."""
-    if len(shape) == 1 or (len(shape) == 2 and max(shape) >= _LEAST_ASPECT * min(shape)):
-        return shape.index(max(shape))
-    return None
+def _index_name(stored: Stored) -> re.Match[str] | None:
+    return _PIXEL_NUMBERS.fullmatch(_bare(next(iter(index_columns(stored)), "")))
 
 
 def stated_nside(stored: Stored) -> int | None:
-    """Give the header's nside, which need not be a power of two."""
-    if not (text := stored.text("NSIDE").removesuffix(".0")):
-        return None
-    if not text.isdecimal() or not int(text):
-        raise InputError(f"NSIDE must be a positive whole number, not {text}")
-    return healpix.check_limit(int(text))
+    """Give the nside of the header, or of a name such as HPIX_4096. It need not be a power of two."""
+    name = _index_name(stored)
+    named = int(name["nside"] or 0) if name else 0
+    if named > _DEEPEST_LEVEL and named.bit_count() == 1:  # a lower number may be a level
+        return healpix.check_limit(named, sparse=True)
+    grid = _grid_keywords(stored.header)
+    if text := grid.get("NSIDE"):
+        if not text.isdecimal() or not int(text):
+            raise InputError(f"NSIDE must be a positive whole number, not {text}")
+        return healpix.check_limit(int(text), sparse=True)
+    if "LEVEL" in grid and int(grid["LEVEL"]) <= _DEEPEST_LEVEL:
+        return healpix.check_limit(2 ** int(grid["LEVEL"]), sparse=True)
+    return None
 
 
 def stated_nest(stored: Stored) -> bool | None:
-    """Tell whether the header says NESTED, RING or neither."""
-    flag = _TRUTHS.get(stored.text("NESTED") or stored.text("NEST"))
-    return _ORDERINGS.get(stored.text("ORDERING"), flag)
+    """Tell whether the header, or a name such as PIX_RING, says NESTED, RING or neither."""
+    name = _index_name(stored)
+    scheme = name and (name["before"] or name["after"] or name["last"])
+    return _ORDERING_WORDS.get((scheme or _grid_keywords(stored.header).get("SCHEME", "")).lower())
 
 
 def stated_frame(stored: Stored) -> str | None:
     """Give the header's frame. The MOC standard fixes that of a coverage map."""
     named = (frame_named(stored.text(keyword)) for keyword in _FRAME_KEYWORDS)
-    coverage = is_multi_order(stored) and len(stored.columns) == 1
+    coverage = len(stored.columns) == 1 and cell_scheme(stored)
     return next(filter(None, named), "icrs" if coverage else None)
+
+
+class Stokes(NamedTuple):
+    """A Stokes parameter, "I", "Q", "U" or "" for none, and the name of its spin-2 field."""
+
+    letter: str = ""
+    pair: str = ""
+
+
+def stokes_of(name: str) -> Stokes:
+    """Tell a Stokes parameter by its name: Q, Q_STOKES, Q_POLARISATION, stokes_q..."""
+    if not (match := _STOKES.fullmatch(name.rpartition("/")[2])):
+        return Stokes()
+    return Stokes(
+        match["letter"][0].upper().replace("T", "I"), match["prefix"] or f"P{match['ending'] or ''}"
+    )
+
+
+def follows_iau(stored: Stored) -> bool:
+    """Tell whether U has the IAU's sign, the opposite of HEALPix's."""
+    convention = stored.text("POLCCONV") or stored.text("POLCONV")
+    if convention not in ("", "COSMO", "HEALPIX", "IAU"):
+        raise InputError(f"POLCCONV is {convention}, so the sign of U is unknown; it must be COSMO or IAU")
+    return convention == "IAU"
 
 
 _ORDERING_WORDS = {"nest": True, "nested": True, "ring": False}

@@ -1,24 +1,36 @@
 """Reading and writing HEALPix maps."""
 
-import math
+import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError, about, listed
+from skyscat.errors import InputError, about, listed, remark
 from skyscat.healpix import check_frame
-from skyscat.io import keywords, resampling
-from skyscat.io.containers import Choice, Stored, choose, choose_plane, open_stored
+from skyscat.io import keywords, ordering, resampling
+from skyscat.io.containers import open_file, open_stored
 from skyscat.io.fits_writer import MapTable, write_map_tables
-from skyscat.io.keywords import qualified
-from skyscat.io.skymap import Origin, SkyMap
+from skyscat.io.resampling import Pixels
+from skyscat.io.skymap import Origin, SkyMap, Spin2
+from skyscat.io.stacks import Fields, Plane, Stack, channels_of
+from skyscat.io.stored import Choice, Stored
 from skyscat.missing import as_weights
 
-_INTENSITIES = ("I", "T", "I_STOKES", "TEMPERATURE", "TMASK")
 _RANGE_ORDERS = {8: 29, 4: 13, 2: 5}  # the order at which a MOC counts, by the bytes of its integers
-_MASK_NSIDE = 2048
+_MASK_NSIDE = 2048  # a MOC may go to order 29, which no map does
+
+
+class _Given(NamedTuple):
+    """What the user said about a file."""
+
+    path: PathLike
+    nside: int | None
+    nest: bool | None
+    frame: str | None
+    overrules: bool = False  # whether `nest` is already known to correct the header
 
 
 def read_map(
@@ -30,26 +42,41 @@ def read_map(
     nest: bool | None = None,
     frame: str | None = None,
 ) -> SkyMap:
-    """Read a HEALPix map from a FITS, ``.npy``, ``.npz`` or HDF5 file.
+    """Read a HEALPix map from a FITS, HealSparse, NumPy, HDF5 or netCDF file.
 
     Parameters
     ----------
+    path
+        The file. Its content tells its format.
     field
-        The column's name or position, not counting a column of pixel numbers; or the array of a
-        ``.npz`` or HDF5 file. It defaults to the first only under a HEALPix header.
+        The name or position of a column or an array, not counting pixel numbers. A map within a stack
+        follows in brackets: ``"SPECTRA[3]"``. It defaults to the first only under a HEALPix header.
     hdu
         The HDU's name or number. Default: the first with data.
     nside
         Average down to this resolution. A multi-order map needs it, and so does a RING map whose
         nside is no power of two.
     nest, frame
-        The file's ordering and frame, if it does not state them.
+        The file's ordering and frame, if it does not state them. `nest` also overrules a header that
+        the values show to be wrong.
+
+    Returns
+    -------
+    SkyMap
+        That of a partial file holds only the pixels that the file lists.
 
     Raises
     ------
     InputError
         If the file is not a map, if its ordering or field is unknown, or if the header
-        contradicts `nest` or `frame`.
+        contradicts the values, `nest` or `frame`.
+
+    Examples
+    --------
+    >>> np.save("counts.npy", np.arange(768.0))
+    >>> sky = skyscat.read_map("counts.npy", nest=True, nside=4)
+    >>> sky.nside, sky.values[:2]
+    (4, array([1.5, 5.5]))
 
     """
     with about(path):
@@ -58,101 +85,123 @@ def read_map(
 
 
 def read_undegraded(
-    path: PathLike, *, field: Choice, hdu: Choice, nside: int | None, nest: bool | None, frame: str | None
+    path: PathLike,
+    *,
+    field: Choice,
+    hdu: Choice,
+    nside: int | None,
+    nest: bool | None,
+    frame: str | None,
+    stokes: str | None = None,
 ) -> SkyMap:
-    """Do as `read_map`, but use `nside` only for a map that cannot be worked on at its own."""
+    """Read a map as `read_map` does, but use `nside` only if it cannot be worked on at its own.
+
+    `stokes` is "Q" or "U" if the map is to be one half of a `Spin2`.
+    """
     with open_stored(path, hdu, field) as stored:
-        nside = None if nside is None else healpix.check_nside(nside)
-        _check_kind(stored)
-        column, others = _column(stored, keywords.is_healpix(stored), "with --field (field=)")
-        origin = Origin(str(path), column, others, frame_given=frame is not None)
-        frame = _frame(stored, frame)
-        if keywords.is_multi_order(stored):
-            values, nest = _multi_order_map(stored, column, nside), True
-        else:
-            advice = "give --nest or --ring (nest=True or False)"
-            if not keywords.is_healpix(stored) and len(stored.shape) == 1:
-                advice += ", or --geometry 1d if it is a series"
-            values, nest = _pixels(stored, column), _nest(stored, nest, advice)
-            origin = origin._replace(nest=nest)
-            if own := _odd_nside(values, nest):
-                if nside is None or nside > own:
-                    advice = f"resample it with --nside {1 << own.bit_length() - 1} (nside=) or lower"
-                    raise InputError(f"nside {own} is not a power of two; {advice}")
-                values, nest = resampling.resampled(values, nside), True
-        return SkyMap(values, nest=nest, frame=frame, unit=stored.units.get(column) or None, origin=origin)
+        stack = Stack(stored)
+        plane, others = stack.choose(first_is_default=keywords.is_healpix(stored))
+        return _sky(stack, plane, _Given(path, nside, nest, frame), others, stokes)
 
 
-def read_mask(
-    path: PathLike, *, nest: bool | None = None, frame: str | None = None, nside: int | None = None
-) -> SkyMap:
-    """Read weights from 0 to 1: any file that `read_map` reads, or a coverage map (MOC).
+def read_unit(path: PathLike, *, field: Choice, hdu: Choice) -> str | None:
+    """Give the unit of the map that `read_map` would read, from the header alone."""
+    with open_stored(path, hdu, field) as stored:
+        plane, _ = Stack(stored).choose(first_is_default=keywords.is_healpix(stored))
+        return stored[plane.column].unit or None
+
+
+def read_maps(
+    path: PathLike,
+    fields: Fields = None,
+    *,
+    hdu: Choice = None,
+    nside: int | None = None,
+    nest: bool | None = None,
+    frame: str | None = None,
+) -> dict[str, SkyMap | Spin2]:
+    """Read several maps of one file, as the channels that `ScatCov` takes.
 
     Parameters
     ----------
-    path
-        It may be followed by a column, an ordering and a frame: ``mask.fits:GAL070:galactic``.
-    nest, frame
-        These count only if neither the file nor its name states them.
-    nside
-        The resolution for a file of mixed orders, or whose nside is no power of two. Default: the
-        file's finest, up to 2048. A pixel that is masked in part is masked.
+    path, hdu, nside, nest, frame
+        As for `read_map`.
+    fields
+        A list of what `read_map` takes as a field; by default all. Or a dict that gives each
+        channel's name and its field, or the two fields of a `Spin2`: ``{"shear": ("G1", "G2")}``.
+
+    Returns
+    -------
+    dict
+        The maps by name. Unless `fields` is a dict, Stokes Q and U become the `Spin2` "P", and their I
+        is then "T". U has HEALPix's sign: it is flipped if the header has ``POLCCONV = 'IAU'``.
+
+    Examples
+    --------
+    >>> i, q, u = np.random.default_rng(0).normal(size=(3, 768))
+    >>> np.savez("stokes.npz", I=i, Q=q, U=u, nest=True)
+    >>> {name: type(sky).__name__ for name, sky in skyscat.read_maps("stokes.npz").items()}
+    {'T': 'SkyMap', 'P': 'Spin2'}
 
     """
-    name = qualified(path)
-    with open_stored(name.path, None, name.field) as stored:
-        nside = None if nside is None else healpix.check_nside(nside)
-        _check_kind(stored)
-        first = next(iter(_fields(stored)), "").upper()
-        column, _ = _column(stored, first in _INTENSITIES, f"by writing {name.path}:COLUMN")
-        frame, origin = _frame(stored, name.frame) or frame, Origin(str(path))
-        if keywords.is_multi_order(stored):
-            return SkyMap(_multi_order_mask(stored, column, nside), nest=True, frame=frame, origin=origin)
-        if name.nest is not None or keywords.stated_nest(stored) is not None:
-            nest = name.nest
-        weights = as_weights(_pixels(stored, column))
-        nest = _nest(stored, nest, f"write {name.path}:nest or {name.path}:ring")
-        if own := _odd_nside(weights, nest):
-            kept = np.where(weights > 0, weights, np.nan)
-            resampled = resampling.resampled(kept, nside or min(1 << own.bit_length(), _MASK_NSIDE), least=1)
-            weights, nest = as_weights(resampled), True
-        return SkyMap(weights, nest=nest, frame=frame, origin=origin)
+    with about(path):
+        maps = read_channels(path, fields, hdu=hdu, nside=nside, nest=nest, frame=frame)
+        return maps if nside is None else {name: sky.degraded(nside) for name, sky in maps.items()}
 
 
-def _check_kind(stored: Stored) -> None:
-    """Refuse, by what it is, a file that holds no map."""
-    if keywords.is_harmonic(stored):
-        raise InputError("holds a power spectrum or harmonic coefficients, not a map")
-    if keywords.is_projected(stored) or (keywords.pixel_axis(stored.shape) is None and not _in_rows(stored)):
-        advice = "use --geometry 2d without --nest or --ring (read_field)"
-        raise InputError(f"holds a flat image or a cube of shape {stored.shape}, not a HEALPix map; {advice}")
-    for keyword, known in (
-        ("PIXTYPE", ("HEALPIX",)),
-        ("INDXSCHM", ("IMPLICIT", "EXPLICIT")),
-        ("MOCDIM", ("SPACE",)),
-    ):
-        if stored.text(keyword) not in ("", *known):
-            raise InputError(f"{keyword} is {stored.text(keyword)}, and only {' or '.join(known)} is read")
+def read_channels(
+    path: PathLike, fields: Fields, *, hdu: Choice, nside: int | None, nest: bool | None, frame: str | None
+) -> dict[str, SkyMap | Spin2]:
+    """Read maps as `read_maps` does, but use `nside` only if they cannot be worked on at their own."""
+    given = _Given(path, nside, nest, frame)
+    with open_file(path, hdu) as contents:
+        maps: dict[str, SkyMap | Spin2] = {}
+        for name, places in channels_of(contents, fields).items():
+            parts = []
+            for (stack, plane), stokes in zip(places, "QU" if len(places) == 2 else [None], strict=True):
+                parts.append(sky := _sky(stack, plane, given, stokes=stokes))
+                # One file has one ordering, which its intensity may show where its noisy Q and U do not.
+                if nest is not None and keywords.stated_nest(stack.stored) not in (None, nest):
+                    given = given._replace(overrules=True)
+            maps[name] = Spin2(*parts) if len(parts) == 2 else sky
+        return maps
 
 
-def _in_rows(stored: Stored) -> bool:
-    """Tell whether all the rows of an array together make up the map of its header."""
-    return math.prod(stored.shape) == healpix.count(keywords.stated_nside(stored) or 0)
+def _sky(
+    stack: Stack, plane: Plane, given: _Given, others: tuple[str, ...] = (), stokes: str | None = None
+) -> SkyMap:
+    """Read one map, with U in HEALPix's convention."""
+    stored, values = stack.stored, stack.values(plane)
+    nside = None if given.nside is None else healpix.check_nside(given.nside, sparse=True)
+    letter = stokes or stack.stokes(plane).letter
+    if letter in ("Q", "U") and not stokes:
+        advice = "pair Q and U (`spin2=`, or read_maps) to measure their E and B parts"
+        remark(f"Stokes {letter} was read alone as a scalar, though it depends on the frame's axes; {advice}")
+    if letter == "U" and keywords.follows_iau(stored):
+        values = -values
+    if keywords.cell_scheme(stored):
+        pixels, nest = _multi_order_map(stack, values, nside), True
+    else:
+        pixels = stack.pixels(values)
+        advice = "give `nest=True` or `nest=False`"
+        if len(stored.shape) == 1 and not keywords.is_healpix(stored):
+            advice += ', or `geometry="1d"` if it is a series'
+        nest = bool(given.nest) if given.overrules else _ordering(stored, pixels, given.nest, advice)
+    name = plane.name if plane.column or plane.positions else ""
+    origin = Origin(str(given.path), name, others, frame_given=given.frame is not None, nest=nest)
+    if _is_odd(pixels, nest):
+        if nside is None or nside > pixels.nside:
+            advice = f"resample it with `nside={1 << pixels.nside.bit_length() - 1}` or lower"
+            raise InputError(f"nside {pixels.nside} is not a power of two; {advice}")
+        pixels, nest = resampling.resampled(pixels.whole(np.nan), nside), True
+    return _as_map(pixels, nest, _frame(stored, given.frame), origin, stored[plane.column].unit)
 
 
-def _fields(stored: Stored) -> list[str]:
-    index = keywords.index_column(stored)
-    return [name for name in stored.columns if name != index]
-
-
-def _column(stored: Stored, first_is_default: bool, how: str) -> tuple[str, tuple[str, ...]]:
-    """Choose a table's column, or "" if it has none, and list those passed over by default."""
-    if not (names := _fields(stored)):
-        return "", ()
-    others = tuple(names[1:]) if stored.field is None else ()
-    if others and not first_is_default:
-        raise InputError(f"choose a column {how}: {listed(names)}")
-    return names[choose(names, stored.field)], others
+def _as_map(pixels: Pixels, nest: bool, frame: str | None, origin: Origin, unit: str | None = None) -> SkyMap:
+    values, numbers, nside = pixels
+    return SkyMap(
+        values, nest=nest, pixels=numbers, nside=nside, frame=frame, unit=unit or None, origin=origin
+    )
 
 
 def _frame(stored: Stored, given: str | None) -> str | None:
@@ -162,108 +211,167 @@ def _frame(stored: Stored, given: str | None) -> str | None:
     return stated or given
 
 
-def _nest(stored: Stored, given: bool | None, advice: str) -> bool:
-    stated = keywords.stated_nest(stored)
+def _ordering(stored: Stored, pixels: Pixels, given: bool | None, advice: str) -> bool:
+    """Tell whether a map is NESTED. Two of the header, the user and the values outvote the third."""
+    stated, names = keywords.stated_nest(stored), {True: "NESTED", False: "RING"}
     if stated is None:
         if given is None:
             raise InputError(f"the file does not state its ordering; {advice}")
+        if ordering.doubt(pixels, given) > ordering.CERTAIN:
+            remark(f"a map was read as {names[given]}, as asked, but its values look {names[not given]}")
         return given
-    if given not in (None, stated):
-        raise InputError(
-            f"the header says {'NESTED' if stated else 'RING'}, which contradicts the ordering given"
-        )
-    return stated
+    if given == stated:
+        return stated
+    doubt = ordering.doubt(pixels, stated)
+    if given is None and doubt > ordering.CERTAIN:
+        found = f"the header says {names[stated]}, but neighbours are alike only if it is {names[not stated]}"
+        raise InputError(f"{found}; to settle it, {advice}")
+    if given is not None and doubt < ordering.LIKELY:
+        raise InputError(f"the header says {names[stated]}, which contradicts the ordering given")
+    return stated if given is None else given
 
 
-def _odd_nside(values: Array, nest: bool) -> int | None:
-    """Give the nside of a whole map if it is no power of two."""
-    nside = math.isqrt(len(values) // 12)
-    if nside.bit_count() == 1:
-        return None
-    if nest:
-        raise InputError(f"nside {nside} is not a power of two, so the map cannot be NESTED")
-    return nside
+def _is_odd(pixels: Pixels, nest: bool) -> bool:
+    """Tell whether the nside is no power of two."""
+    if pixels.nside.bit_count() > 1 and nest:
+        raise InputError(f"nside {pixels.nside} is not a power of two, so the map cannot be NESTED")
+    return pixels.nside.bit_count() > 1
 
 
-def _pixels(stored: Stored, column: str) -> Array:
-    """Give a value for every pixel of the sphere, in the file's ordering."""
-    nside, index = keywords.stated_nside(stored), keywords.index_column(stored)
-    count = math.prod(stored.shapes[column]) if column or _in_rows(stored) else max(stored.shape)
-    if nside is None:
-        if not healpix.is_count(count):
-            raise InputError(f"not a HEALPix map: NSIDE is not stated, and {count} values are not 12 nside^2")
-        nside = healpix.check_limit(math.isqrt(count // 12))
-    first, last = stored.header.get("FIRSTPIX", 0), stored.header.get("LASTPIX")
-    ranged = isinstance(first, int) and last == first + count - 1
-    if not (index or ranged or count == healpix.count(nside)):
-        raise InputError(f"not a HEALPix map: NSIDE is {nside} but there are {count} values")
-    values = stored.column(column) if column else _one_map(stored)
-    if index:
-        numbers = stored.column(index) if stored.types[index].kind == "f" else np.ravel(stored.raw(index))
-        with about(f"column {index}"):
-            return resampling.scattered(values, numbers, nside)
-    if count == healpix.count(nside):
-        return values
-    with about("the run from FIRSTPIX to LASTPIX"):
-        return resampling.scattered(values, first + np.arange(count), nside)
+def _cells(stack: Stack) -> tuple[Array, Array]:
+    zuniq = keywords.cell_scheme(stack.stored) == "ZUNIQ"
+    return resampling.from_zuniq(stack.numbers) if zuniq else resampling.from_uniq(stack.numbers)
 
 
-def _one_map(stored: Stored) -> Array:
-    if len(stored.shape) == 1 or _in_rows(stored):
-        choose_plane(1, stored.field)
-        return stored.array().ravel()
-    count = min(stored.shape)
-    if stored.field is None and not keywords.is_healpix(stored):
-        how = "--hdu NAME --field N" if stored.keyed else "--field N (field=)"
-        raise InputError(f"holds {count} maps; choose one with {how}, or use --geometry 2d if it is an image")
-    return stored.array(choose_plane(count, stored.field), axis=stored.shape.index(count))
-
-
-def _cell_numbers(stored: Stored) -> Array:
-    return np.ravel(stored.raw(keywords.index_column(stored)))
-
-
-def _multi_order_map(stored: Stored, column: str, nside: int | None) -> Array:
-    if not column:
-        raise InputError("is a coverage map (MOC), which has no values; use it with --mask (mask=)")
-    orders, numbers = resampling.cells_of(_cell_numbers(stored))
+def _multi_order_map(stack: Stack, values: Array, nside: int | None) -> Pixels:
+    orders, numbers = _cells(stack)
     if nside is None:
         span = f"from nside {1 << orders.min()} to {1 << orders.max()}"
-        raise InputError(f"is a multi-order map, with cells {span}; choose one with --nside (nside=)")
-    return resampling.flattened(orders, numbers, stored.column(column), nside)
+        raise InputError(f"is a multi-order map, with cells {span}; choose one with `nside=`")
+    return resampling.flattened(orders, numbers, values, nside)
 
 
-def _multi_order_mask(stored: Stored, column: str, nside: int | None) -> Array:
-    listing = _cell_numbers(stored)
-    if stored.text("ORDERING") == "RANGE":
-        shift = 2 * (resampling.DEEPEST - _RANGE_ORDERS[listing.itemsize])
+def read_mask(
+    path: PathLike, *, nest: bool | None = None, frame: str | None = None, nside: int | None = None
+) -> SkyMap:
+    """Read a mask: any file that `read_map` reads, a coverage map (MOC), or a list of pixels.
+
+    Parameters
+    ----------
+    path
+        It may be followed by a column, an ordering and a frame: ``mask.fits:GAL070:galactic``.
+    nest, frame
+        These count only if neither the file nor its name states them.
+    nside
+        The resolution for a file of mixed orders, a HealSparse footprint, or an nside that is no power
+        of two. Default: the file's finest, up to 2048 for mixed orders. A pixel that is masked in part
+        is masked.
+
+    Returns
+    -------
+    SkyMap
+        Weights from 0 to 1. Above nside 1024, a small footprint holds only its own pixels.
+
+    Examples
+    --------
+    >>> np.save("hits.npy", np.arange(48) % 3)
+    >>> skyscat.read_mask("hits.npy:nest").values[:3]
+    array([0. , 0.5, 1. ])
+
+    """
+    name = keywords.qualified(path)
+    with open_stored(name.path, None, name.field) as stored:
+        nside = None if nside is None else healpix.check_nside(nside, sparse=True)
+        stack, origin = Stack(stored), Origin(str(path))
+        frame = _frame(stored, name.frame) or frame
+        if name.field is not None and not stack.columns:
+            raise InputError(f"is a coverage map, which has no column {name.field}")
+        if keywords.cell_scheme(stored) or (stored.covered and not stack.columns):
+            return _as_map(_mask_of_cells(stack, name.path, nside), True, frame, origin)
+        pixels = stack.pixels(_weights(stack, name.path))
+        if name.nest is not None or keywords.stated_nest(stored) is not None:
+            nest = name.nest
+        nest = _ordering(stored, pixels, nest, f"write {name.path}:nest or {name.path}:ring")
+        if _is_odd(pixels, nest):
+            weights = pixels.whole(0)
+            nside = nside or min(1 << pixels.nside.bit_length(), _MASK_NSIDE)
+            pixels, nest = resampling.resampled(np.where(weights > 0, weights, np.nan), nside, least=1), True
+            pixels = pixels._replace(values=as_weights(pixels.values))
+        if not resampling.worth_listing(len(pixels.values), pixels.nside):
+            pixels = Pixels(pixels.whole(0), None, pixels.nside)
+        return _as_map(pixels, nest, frame, origin)
+
+
+def _weights(stack: Stack, path: PathLike) -> Array:
+    """Read a mask's column. That of the intensity is the default, and without one each pixel counts."""
+    if not stack.columns:
+        return np.ones(len(stack.numbers), np.float32)
+    first = stack.columns[0].upper()
+    intensity = first == "TMASK" or keywords.stokes_of(first).letter == "I"
+    default = intensity or (not first and keywords.is_healpix(stack.stored))
+    plane, _ = stack.choose(first_is_default=default, how=f"by writing {path}:COLUMN")
+    return as_weights(stack.values(plane))
+
+
+def _mask_of_cells(stack: Stack, path: PathLike, nside: int | None) -> Pixels:
+    stored = stack.stored
+    if stored.covered:
+        if stored.header["WIDEMASK"]:
+            remark("a HealSparse wide mask was taken to keep the pixels that have any bit set")
+        nside = min(nside or healpix.MAX_SPARSE_NSIDE, stored.header["NSIDE"])
+        numbers, own = stored.covered(nside)
+        return resampling.covered(resampling.ranges_of(np.array([own.bit_length() - 1]), numbers), nside)
+    if keywords.cell_scheme(stored) == "RANGE":
+        shift = 2 * (resampling.DEEPEST - _RANGE_ORDERS[stack.numbers.itemsize])
         finest = 1 << min(int(stored.header.get("MOCORD_S", resampling.DEEPEST)), resampling.DEEPEST)
-        ranges = listing.astype(np.int64).reshape(-1, 2) << shift
+        ranges = stack.numbers.astype(np.int64).reshape(-1, 2) << shift
         return resampling.covered(ranges, nside or min(finest, _MASK_NSIDE))
-    orders, numbers = resampling.cells_of(listing)
-    ranges, nside = resampling.ranges_of(orders, numbers), nside or min(1 << int(orders.max()), _MASK_NSIDE)
-    if not column:
-        return resampling.covered(ranges, nside)
-    weights = as_weights(stored.column(column))
-    means = as_weights(resampling.flattened(orders, numbers, weights, nside))
-    return np.asarray(means * resampling.covered(ranges[weights > 0], nside))
+    orders, numbers = _cells(stack)
+    nside = nside or min(1 << int(orders.max()), _MASK_NSIDE)
+    if not stack.columns:
+        return resampling.covered(resampling.ranges_of(orders, numbers), nside)
+    weights = _weights(stack, path)
+    means = resampling.flattened(orders, numbers, np.where(weights > 0, weights, np.nan), nside, least=1)
+    return means._replace(values=np.nan_to_num(means.values))
 
 
 def write_map(
-    path: PathLike, maps: SkyMap | Mapping[str, SkyMap], *, nest: bool = True, overwrite: bool = False
+    path: PathLike,
+    maps: SkyMap | Spin2 | Mapping[str, SkyMap | Spin2],
+    *,
+    nest: bool = True,
+    overwrite: bool = False,
 ) -> None:
-    """Write a map, or named maps of one nside as columns, as NESTED or RING HEALPix FITS.
+    """Write maps as HEALPix FITS, with UNSEEN for missing pixels.
 
-    Missing pixels become UNSEEN.
+    Parameters
+    ----------
+    path
+        It is gzipped if it ends in ``.gz``.
+    maps
+        A map, or maps of one nside and frame by the names of their columns. A `Spin2` alone or named "P"
+        gives the columns Q_STOKES and U_STOKES, and any other name goes before those. Maps that list
+        their pixels give a partial file.
+    nest
+        Whether the file is NESTED or RING.
+    overwrite
+        Whether an existing file may be replaced.
+
+    Examples
+    --------
+    >>> patch = skyscat.SkyMap([1.0, 2.0], pixels=[70, 71], nside=65536, nest=True)
+    >>> skyscat.write_map("patch.fits", patch)
+    >>> skyscat.read_map("patch.fits").pixels
+    array([70, 71])
+
     """
-    write_tables(
-        path, [({"VALUE": maps} if isinstance(maps, SkyMap) else maps, {})], overwrite=overwrite, nest=nest
-    )
+    named = maps if isinstance(maps, Mapping) else {"P" if isinstance(maps, Spin2) else "VALUE": maps}
+    write_tables(path, [(named, {})], overwrite=overwrite, nest=nest)
 
 
 def write_tables(
     path: PathLike,
-    tables: Sequence[tuple[Mapping[str, SkyMap], Mapping[str, str]]],
+    tables: Sequence[tuple[Mapping[str, SkyMap | Spin2], Mapping[str, str]]],
     *,
     overwrite: bool,
     nest: bool = True,
@@ -272,10 +380,42 @@ def write_tables(
     write_map_tables(path, [_table(maps, cards) for maps, cards in tables], nest=nest, overwrite=overwrite)
 
 
-def _table(maps: Mapping[str, SkyMap], cards: Mapping[str, str]) -> MapTable:
-    first = next(iter(maps.values()))
-    if any((sky.nside, sky.frame) != (first.nside, first.frame) for sky in maps.values()):
+def _table(maps: Mapping[str, SkyMap | Spin2], cards: Mapping[str, str]) -> MapTable:
+    columns = [column for name, sky in maps.items() for column in _columns(name, sky)]
+    names, skies = [name for name, _ in columns], [sky for _, sky in columns if isinstance(sky, SkyMap)]
+    if not skies or len(skies) < len(names):
+        raise InputError("only SkyMaps can be written, since an array has no ordering")
+    if len(set(names)) < len(names):
+        raise InputError(f"two of the columns {listed(names)} have one name")
+    first = skies[0]
+    if any((sky.nside, sky.frame) != (first.nside, first.frame) for sky in skies):
         raise InputError("the maps of one table must have one nside and one frame")
-    columns = {name: sky.values for name, sky in maps.items()}
-    units = {name: sky.unit for name, sky in maps.items()}
-    return MapTable(columns, first.nside, frame=first.frame, units=units, cards=cards)
+    if any(
+        isinstance(sky, Spin2) or keywords.stokes_of(name).letter in ("Q", "U") for name, sky in maps.items()
+    ):
+        cards = {"POLCCONV": "COSMO", **cards}
+    lists = [sky.pixels for sky in skies if sky.pixels is not None]
+    pixels = functools.reduce(_union, lists) if len(lists) == len(skies) else None
+    values = {name: _at(sky, pixels) for name, sky in zip(names, skies, strict=True)}
+    units = {name: sky.unit for name, sky in zip(names, skies, strict=True)}
+    return MapTable(values, first.nside, pixels, first.frame, units, cards)
+
+
+def _columns(name: str, sky: SkyMap | Spin2) -> list[tuple[str, object]]:
+    if not isinstance(sky, Spin2):
+        return [(name, sky)]
+    prefix = "" if name == "P" else f"{name}_"
+    return [(f"{prefix}Q_STOKES", sky.q), (f"{prefix}U_STOKES", sky.u)]
+
+
+def _union(pixels: Array, others: Array) -> Array:
+    return pixels if np.array_equal(pixels, others) else np.union1d(pixels, others)
+
+
+def _at(sky: SkyMap, pixels: Array | None) -> Array:
+    """Give a map's values at `pixels`, which include all its own."""
+    if pixels is None or sky.pixels is None:
+        return sky.values
+    values = np.full(len(pixels), np.nan, sky.listed.dtype)
+    values[pixels.searchsorted(sky.pixels)] = sky.listed
+    return values

@@ -1,6 +1,7 @@
 """Bringing maps onto another NESTED grid: coarser, turned, or from cells of mixed sizes."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,11 +10,52 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError
 
 DEEPEST = 29  # the order at which MOC ranges are counted
-_BLOCK = 2**16  # pixels whose directions stay in the processor's cache
 _FIRST_UNIQ = 4 * 4 ** np.arange(DEEPEST + 2, dtype=np.uint64)
+_BLOCK = 2**16  # pixels whose directions stay in the processor's cache
+_CHEAP_NSIDE = 1024  # up to which a whole sky takes 50 MB, and is not worth avoiding
+_LISTED_SHARE = 0.25  # of the sky, above which pixel numbers take more room than the gaps
 
 
-def cells_of(uniq: Array) -> tuple[Array, Array]:
+class Pixels(NamedTuple):
+    """The values of a map, and their pixel numbers unless they fill the sky in order."""
+
+    values: Array
+    numbers: Array | None
+    nside: int
+
+    def whole(self, fill: float) -> Array:
+        """Give a value for every pixel of the sphere."""
+        return self.values if self.numbers is None else scattered(self.values, self.numbers, self.nside, fill)
+
+
+def scattered(values: Array, numbers: Array, nside: int, fill: float = np.nan) -> Array:
+    """Lay out the values of a partial sky on the whole one."""
+    full = _empty_map(nside, fill, values.dtype.type)
+    full[numbers] = values
+    return full
+
+
+def worth_listing(count: float, nside: int) -> bool:
+    """Tell whether `count` pixels are better kept as a list than within a whole sky."""
+    small = nside > _CHEAP_NSIDE and 0 < count < _LISTED_SHARE * healpix.count(nside)
+    return small or nside > healpix.MAX_NSIDE
+
+
+def _empty_map(nside: int, value: float, dtype: type) -> Array:
+    size = 3 * healpix.count(healpix.check_limit(nside)) * np.dtype(dtype).itemsize
+    memory.require(size, f"a map of nside {nside}", "choose a lower `nside=`")
+    return np.full(healpix.count(nside), value, dtype)
+
+
+def _runs(firsts: Array, ends: Array) -> Array:
+    """List the numbers from each of `firsts` up to its end."""
+    lengths = ends - firsts
+    total = int(lengths.sum())
+    memory.require(4 * 8 * total, f"listing {total} pixels", "choose a lower `nside=`")
+    return np.asarray(np.arange(total) + np.repeat(ends - lengths.cumsum(), lengths))
+
+
+def from_uniq(uniq: Array) -> tuple[Array, Array]:
     """Give the order and the NESTED number of each cell, from ``uniq = 4 * 4**order + number``."""
     if uniq.dtype.kind not in "iu" or uniq.min() < 4 or int(uniq.max()) >= int(_FIRST_UNIQ[-1]):
         raise InputError("its UNIQ column does not hold the numbers of HEALPix cells")
@@ -22,61 +64,65 @@ def cells_of(uniq: Array) -> tuple[Array, Array]:
     return orders, (uniq - _FIRST_UNIQ[orders]).astype(np.int64)
 
 
+def from_zuniq(zuniq: Array) -> tuple[Array, Array]:
+    """Give the same, from ``zuniq = (2 * number + 1) * 4**(29 - order)``."""
+    if zuniq.dtype.kind in "iu" and zuniq.min() > 0 and int(zuniq.max()) < 24 * 4**DEEPEST:
+        zuniq = zuniq.astype(np.int64)
+        zeros = np.bitwise_count((zuniq & -zuniq) - 1).astype(np.int64)
+        if not (zeros % 2).any() and zeros.max() <= 2 * DEEPEST:
+            return DEEPEST - zeros // 2, zuniq >> zeros + 1
+    raise InputError("its zuniq numbers are not those of HEALPix cells")
+
+
 def ranges_of(orders: Array, numbers: Array) -> Array:
     """Give ``[cell, 2]``: the first pixel of the deepest order in each cell, and the first after it."""
     return np.asarray(np.c_[numbers, numbers + 1] << 2 * (DEEPEST - orders)[:, None])
 
 
-def _empty_map(nside: int, value: float, dtype: type) -> Array:
-    size = 3 * healpix.count(nside) * np.dtype(dtype).itemsize
-    memory.require(size, f"a map of nside {nside}", "choose a lower nside")
-    return np.full(healpix.count(nside), value, dtype)
-
-
-def scattered(values: Array, index: Array, nside: int) -> Array:
-    """Lay out the values of a partial sky, with NaN elsewhere."""
-    whole = len(index) == len(values) and not (index % 1).any()
-    if not whole or index.min() < 0 or index.max() >= healpix.count(nside):
-        raise InputError(f"does not hold pixel numbers of nside {nside}")
-    full, index = _empty_map(nside, np.nan, values.dtype.type), index.astype(np.int64)
-    full[index] = 0
-    if np.count_nonzero(full == 0) < len(index):
-        raise InputError("lists a pixel twice")
-    full[index] = values
-    return full
-
-
-def covered(ranges: Array, nside: int) -> Array:
-    """Give 1 for the pixels that lie wholly within the union of `ranges`, and 0 for the rest."""
+def covered(ranges: Array, nside: int) -> Pixels:
+    """Give 1 for the pixels that lie wholly within the union of `ranges`. The rest are 0, or not listed."""
     if (ranges < 0).any() or (ranges > 12 * 4**DEEPEST).any() or (np.diff(ranges) < 0).any():
         raise InputError("its ranges are not those of HEALPix cells")
     starts, stops = np.sort(ranges, axis=0).T
     gaps = np.flatnonzero(starts[1:] > stops[:-1])
     size = 4**DEEPEST // nside**2
-    firsts, ends = -(-np.r_[starts[:1], starts[gaps + 1]] // size), np.r_[stops[gaps], stops[-1:]] // size
-    whole, steps = firsts < ends, _empty_map(nside, 0, np.float32)
-    steps[firsts[whole]] = 1
-    steps[ends[whole & (ends < len(steps))]] -= 1
-    return np.cumsum(steps, out=steps)
+    firsts = -(-np.r_[starts[:1], starts[gaps + 1]] // size)
+    ends = np.r_[stops[gaps], stops[-1:]] // size
+    firsts, ends = firsts[firsts < ends], ends[firsts < ends]
+    if worth_listing((ends - firsts).sum(), nside):
+        numbers = _runs(firsts, ends)
+        return Pixels(np.ones(len(numbers), np.float32), numbers, nside)
+    steps = _empty_map(nside, 0, np.float32)
+    steps[firsts] = 1
+    steps[ends[ends < len(steps)]] -= 1
+    return Pixels(np.cumsum(steps, out=steps), None, nside)
 
 
-def flattened(orders: Array, numbers: Array, values: Array, nside: int) -> Array:
-    """Repeat large cells and average small ones by area. A pixel needs half of its area present."""
+def flattened(orders: Array, numbers: Array, values: Array, nside: int, *, least: float = 0.5) -> Pixels:
+    """Repeat large cells and average small ones by area. A pixel needs the share `least` of its area."""
     starts, stops = np.sort(ranges_of(orders, numbers), axis=0).T
     if (starts[1:] < stops[:-1]).any():
         raise InputError("its cells overlap")
-    full, target = _empty_map(nside, np.nan, np.float64), nside.bit_length() - 1
-    for order in np.unique(orders[orders <= target]).tolist():
+    depths = orders - (nside.bit_length() - 1)
+    small = (depths > 0) & ~np.isnan(values)
+    parents, parent = np.unique(numbers[small] >> 2 * depths[small], return_inverse=True)
+    area = np.bincount(parent, 0.25 ** depths[small])
+    total = np.bincount(parent, 0.25 ** depths[small] * values[small])
+    means = np.where(area >= least, total / area, np.nan)
+
+    large = depths <= 0
+    sizes = 4 ** -depths[large]
+    if worth_listing(sizes.sum() + len(parents), nside):
+        children = _runs(numbers[large] * sizes, (numbers[large] + 1) * sizes)
+        return Pixels(np.r_[values[large].repeat(sizes), means], np.r_[children, parents], nside)
+    full = _empty_map(nside, np.nan, np.float64)
+    for order in np.unique(orders[large]).tolist():
         full.reshape(12 * 4**order, -1)[numbers[orders == order]] = values[orders == order, None]
-    small = (orders > target) & ~np.isnan(values)
-    depths = orders[small] - target
-    parents, parent = np.unique(numbers[small] >> 2 * depths, return_inverse=True)
-    area, total = np.bincount(parent, 0.25**depths), np.bincount(parent, 0.25**depths * values[small])
-    full[parents] = np.where(area >= 0.5, total / area, np.nan)
-    return full
+    full[parents] = means
+    return Pixels(full, None, nside)
 
 
-def resampled(ring: Array, nside: int, *, least: float = 0.5) -> Array:
+def resampled(ring: Array, nside: int, *, least: float = 0.5) -> Pixels:
     """Average a RING map of any nside over NESTED pixels, from samples on a finer grid.
 
     A pixel needs the share `least` of its samples present.
@@ -91,7 +137,7 @@ def resampled(ring: Array, nside: int, *, least: float = 0.5) -> Array:
         seen, first = ~np.isnan(samples), block.start // each
         total[first : first + len(samples)] += samples.sum(axis=1, dtype=np.float64, where=seen)
         present[first : first + len(samples)] += seen.sum(axis=1)
-    return np.asarray(total / np.where(present >= least * each, present, np.nan))
+    return Pixels(total / np.where(present >= least * each, present, np.nan), None, nside)
 
 
 def averaged(values: Array, pixels: Array | None, own: int, nside: int) -> tuple[Array, Array | None]:

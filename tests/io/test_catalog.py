@@ -103,3 +103,27 @@ def test_refusals_name_the_cause(tmp_path, content, cause):
 def test_a_real_catalogue(data):
     catalog = read_catalog(data / "mhd/catalog.csv", check=True)
     assert (len(catalog.paths), len(set(catalog.labels)), len(set(catalog.groups))) == (48, 8, 6)
+
+
+def test_a_file_for_each_channel(tmp_path):
+    header = "path_Dust,Path_U,path_Q,path:g.Q,path:g.U,label,mask_P\n"
+    catalog = read_catalog(written(tmp_path, header + "d,u,q,g1,g2,a,m\nd,u2,q2,g3,g4,b,\n"))
+    d, q, u, g1, g2, m = (tmp_path / name for name in ("d", "q", "u", "g1", "g2", "m"))
+    assert catalog.paths[0] == {"Dust": d, "P": (q, u), "g": (g1, g2)}
+    assert (catalog.masks, len(catalog.files())) == ([{"P": m}, None], 11)
+    assert read_catalog(written(tmp_path, "path,path_old,label\nd,q,a\n")).paths == [d]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("path_T,path_Q,label\nt,q,a", "one for Q and one for U"),
+        ("path_P,path_Q,path_U,label\np,q,u,a", "the channel P"),
+        ("path_A,path_B,label\nt,,a", "no path_B: line 2"),
+        ("path_A,mask_B,label\nt,m,a", "mask_B belongs to none of the channels A"),
+        ("path_A,mask_A,mask,label\nt,m,n,a", "both a shared mask"),
+    ],
+)
+def test_faulty_channels(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read_catalog(written(tmp_path, text))

@@ -33,7 +33,7 @@ def test_an_image_wherever_it_is(path, shape, kind):
     )
     assert_array_equal(read_field(path), image.squeeze())
     assert_array_equal(read_field(path, hdu=0 if kind == "primary" else "sci", field=0), image.squeeze())
-    assert layout_of(path) == ("2d", (30, 40))
+    assert layout_of(path) == ("2d", (30, 40), 1)
 
 
 @pytest.mark.parametrize("blank", [-32768, 0])
@@ -55,7 +55,7 @@ def test_cubes_and_their_planes(tmp_path, path):
     for file in (path, tmp_path / "cube.npy", tmp_path / "cube.npz"):
         assert_array_equal(read_cube(file), CUBE)
         assert_array_equal(read_field(file, field=1), IMAGE)
-        with pytest.raises(InputError, match="choose a plane with .*--field"):
+        with pytest.raises(InputError, match="choose a plane with .*`field="):
             read_field(file)
         with pytest.raises(InputError, match="no field 4.*0 to 3"):
             read_field(file, field=4)
@@ -78,7 +78,7 @@ def test_arrays_by_key(tmp_path, name):
     assert_array_equal(read_field(path, hdu="gas/density", field=1), IMAGE)
     for key in ("slice", "B", "b"):
         assert_array_equal(read_field(path, field=key), arrays[key])
-    with pytest.raises(InputError, match="choose an array with --field.*gas/density"):
+    with pytest.raises(InputError, match="choose an array with `field=.*gas/density"):
         read_field(path)
     with pytest.raises(InputError, match="no array rho; the file has .*slice"):
         read_field(path, field="rho")
@@ -111,7 +111,7 @@ def test_a_column_as_a_series(path):
     counts = MaskedColumn(np.arange(50), mask=np.arange(50) == 9)
     Table({"TIME": np.arange(50.0), "COUNTS": counts}).write(path)
     assert_array_equal(read_field(path, field="counts"), counts.astype(float).filled(np.nan))
-    with pytest.raises(InputError, match="--field.*TIME, COUNTS"):
+    with pytest.raises(InputError, match="`field=.*TIME, COUNTS"):
         read_field(path)
 
 

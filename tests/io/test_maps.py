@@ -17,6 +17,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from skyscat import InputError, SkyMap, read_map, write_map
 from skyscat.io.maps import read_mask
 
+pytestmark = pytest.mark.filterwarnings("ignore:Stokes Q was read alone")
+
 NSIDE = 16
 RING = np.random.default_rng(0).normal(size=12 * NSIDE**2)
 NESTED = hp.reorder(RING, r2n=True)
@@ -83,11 +85,11 @@ def test_spellings_of_a_frame(path, keyword):
 
 def test_what_is_not_stated_is_asked_for(path):
     table(path, {"HPXPIXEL": np.arange(len(RING)), "A": RING, "B": 2 * RING})
-    refused(path, "--field.*A, B", nest=False)
-    refused(path, "--nest or --ring", field="B")
+    refused(path, "`field=.*A, B", nest=False)
+    refused(path, "`nest=True` or `nest=False`", field="B")
     refused(path, "no field C; the file has A, B", field="C", nest=False)
     assert_array_equal(read_map(path, field=1, nest=False).values, 2 * NESTED)
-    refused(table(path, {"T": RING}, ORDERING="XY", NSIDE=NSIDE), "--nest or --ring")
+    refused(table(path, {"T": RING}, ORDERING="XY", NSIDE=NSIDE), "`nest=True` or `nest=False`")
 
 
 def test_options_may_not_contradict_the_header(path):
@@ -113,7 +115,7 @@ def test_only_an_empty_primary_hdu_lends_its_keywords(path):
     fits.HDUList([fits.PrimaryHDU(header=fits.Header(HEALPIX)), extension]).writeto(path)
     assert_array_equal(read_map(path).values, NESTED)
     fits.HDUList([fits.PrimaryHDU(RING, fits.Header(HEALPIX)), extension]).writeto(path, overwrite=True)
-    refused(path, "--nest or --ring", hdu=1)
+    refused(path, "`nest=True` or `nest=False`", hdu=1)
 
 
 @pytest.mark.parametrize("shape", [(-1,), (1, 1, -1), (3, 1024), (48, 64)])
@@ -146,8 +148,8 @@ def test_every_mark_of_a_missing_pixel(path, dtype, bad):
     values = NESTED.astype(dtype)
     values[:7] = hp.UNSEEN, np.float32(hp.UNSEEN), np.nan, np.inf, -np.inf, -999.9, -1.6e30
     sky = read_map(table(path, {"T": values}, ORDERING="NESTED", BAD_DATA=bad))
-    assert np.isnan(sky.values[:6]).all()
-    assert_array_equal(sky.values[6:], values[6:])
+    assert np.isnan(sky.values[:7]).all()
+    assert_array_equal(sky.values[7:], values[7:])
 
 
 @given(nest=st.booleans(), share=st.floats(0.01, 1), seed=st.integers(0, 99))
@@ -194,10 +196,10 @@ def test_numpy_and_hdf5_files(tmp_path):
     np.save(tmp_path / "records.npy", np.rec.fromarrays(stack, names="I,Q,U"))
     np.savez(tmp_path / "named.npz", I=RING, Q=2 * RING)
     assert_array_equal(read_map(tmp_path / "one.npy", nest=False).values, NESTED)
-    refused(tmp_path / "one.npy", "--nest or --ring")
+    refused(tmp_path / "one.npy", "`nest=True` or `nest=False`")
     for name, field in (("rows.npy", 1), ("columns.npy", 1), ("records.npy", "q"), ("named.npz", "Q")):
         assert_array_equal(read_map(tmp_path / name, field=field, nest=False).values, 2 * NESTED)
-        refused(tmp_path / name, "--field", nest=False)
+        refused(tmp_path / name, "`field=", nest=False)
     np.savez(tmp_path / "stated.npz", sky=NESTED, nest=True, frame="G")
     with h5py.File(tmp_path / "stated.h5", "w") as file:
         file["maps/sky"] = RING
@@ -215,8 +217,8 @@ def smooth(nside, nest):
 @pytest.mark.parametrize(("own", "nside"), [(48, 32), (96, 16), (100, 1)])
 def test_an_nside_that_is_no_power_of_two(path, own, nside):
     table(path, {"T": smooth(own, False)}, ORDERING="RING", NSIDE=own)
-    refused(path, f"nside {own} is not a power of two; resample it with --nside")
-    refused(path, "--nside", nside=128)
+    refused(path, f"nside {own} is not a power of two; resample it with `nside=")
+    refused(path, "`nside=", nside=128)
     exact = smooth(256, True).reshape(12 * nside**2, -1).mean(axis=1)
     # The field changes by about one a radian, and a value may be misplaced by part of a pixel.
     assert_allclose(read_map(path, nside=nside).values, exact, atol=hp.nside2resol(own) / 2)
@@ -246,12 +248,13 @@ def painted(orders, numbers, values, nside):
 @given(seed=st.integers(0, 99), nside=st.sampled_from([1, 4, 8, 32, 64]))
 def test_a_multi_order_map(tmp_path_factory, seed, nside):
     path, (orders, numbers) = tmp_path_factory.mktemp("maps") / "map.fits", cells(seed)
-    values = np.random.default_rng(seed).uniform(0, 1, len(orders)) * (numbers % 7 > 0)
+    values = np.random.default_rng(seed).uniform(0.1, 1, len(orders)) * (numbers % 7 > 0)
     table(path, {"UNIQ": 4 * 4**orders + numbers, "P": values}, ORDERING="NUNIQ")
     parts = painted(orders, numbers, values, nside)
     assert_allclose(read_map(path, nside=nside).values, parts.mean(axis=1))
-    assert_allclose(read_mask(path, nside=nside).values, parts.mean(axis=1) * parts.all(axis=1))
-    refused(path, "multi-order.*to 32.*--nside")
+    weights = parts.mean(axis=1) * parts.all(axis=1) / values.max()
+    assert_allclose(read_mask(path, nside=nside).values, weights)
+    refused(path, "multi-order.*to 32.*`nside=")
 
 
 @given(seed=st.integers(0, 99), nside=st.sampled_from([4, 8, 32, 64]), ranged=st.booleans())
@@ -266,7 +269,7 @@ def test_a_coverage_map(tmp_path_factory, seed, nside, ranged):
     mask = read_mask(path, nside=nside)
     assert_array_equal(mask.values, painted(orders, numbers, np.ones(len(orders)), nside).all(axis=1))
     assert (mask.frame, read_mask(path).nside) == ("icrs", 32)
-    refused(path, "coverage map.*--mask", nside=nside)
+    refused(path, "coverage map.*`mask=", nside=nside)
 
 
 def test_bad_cells(path):
@@ -289,7 +292,7 @@ def test_other_things_are_told_apart(tmp_path, path):
     refused(table(path, {"T": RING}, **HEALPIX, INDXSCHM="SPARSE"), "INDXSCHM is SPARSE")
     refused(table(path, {"T": RING}, **HEALPIX | {"PIXTYPE": "HEALSPARSE"}), "PIXTYPE is HEALSPARSE")
     refused(table(path, {"T": RING.astype(str)}, **HEALPIX), "real numbers")
-    refused(table(path, {"T": RING}, ORDERING="RING", NSIDE=2**20), "above the limit of 8192")
+    refused(table(path, {"T": RING}, ORDERING="RING", NSIDE=2**20), "above the limit of 131072")
     refused(tmp_path / "absent.fits", "No such file")
     refused(tmp_path, "directory")
 
@@ -349,7 +352,7 @@ def test_real_maps_that_healpy_misreads(data):
     assert_array_equal(read_map(planck).ring(), fits.getdata(planck))
     assert read_map(planck).frame == "icrs"
     stars = data / "formats/stardens-128.fits"
-    refused(stars, "--nest or --ring")
+    refused(stars, "`nest=True` or `nest=False`")
     assert_array_equal(read_map(stars, nest=True).values, fits.getdata(stars)["STARDENS"])
     explicit = data / "formats/hpx_ccube_explicit.fits"
     sky, rows = read_map(explicit, field=2), fits.getdata(explicit)

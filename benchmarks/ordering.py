@@ -1,0 +1,92 @@
+"""How surely a map in the wrong ordering is caught, and how near honest maps come to being refused."""
+
+import os
+from pathlib import Path
+
+import healpy as hp
+import numpy as np
+
+from skyscat.io import ordering
+from skyscat.io.resampling import Pixels
+
+DATA = Path(os.environ.get("SKYSCAT_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def gaussian(nside, spectrum):
+    ell = np.arange(3.0 * nside)
+    return hp.reorder(hp.synfast(spectrum(np.maximum(ell, 1)), nside), r2n=True)
+
+
+def skies(nside, rng):
+    """Yield NESTED maps of the kinds that people measure."""
+    for slope in (1, 2, 3, 4):
+        yield f"slope {slope}", gaussian(nside, lambda ell, slope=slope: ell**-slope)
+    steep = gaussian(nside, lambda ell: ell**-3)
+    steep /= steep.std()
+    for noise in (0.3, 1):
+        yield f"slope 3, noise {noise}", steep + noise * rng.normal(size=steep.size)
+    yield "a mask of blobs", 1.0 * (steep > 0)
+    disc = hp.query_disc(nside, hp.ang2vec(1.2, 1), 0.65, nest=True)
+    yield "slope 3 on a tenth of the sky", np.where(np.isin(np.arange(steep.size), disc), steep, np.nan)
+
+
+def patterns(nside, rng):
+    """Yield arrays that are honest in either ordering, and made to look suspect."""
+    number = np.arange(12 * nside**2)
+    noise = rng.normal(size=number.size)
+    yield from (noise, 1.0 * number, 1.0 * rng.poisson(0.1, number.size), noise * (number < number.size // 7))
+    yield from (np.sin(number / length) for length in np.geomspace(0.5, 3000, 100))
+    for period in (2, 3, 4, 5, 7, 8, 11, 16):
+        yield from (
+            1.0 * (number % period > 0),
+            np.where(number % period, np.nan, noise),
+            1.0 * (number % period),
+        )
+
+
+def grid_patterns(nside, rng):
+    """Yield NESTED maps with sharp or regular structure."""
+    number = np.arange(12 * nside**2)
+    colatitude, longitude = hp.pix2ang(nside, number, nest=True)
+    ring = np.unique(colatitude, return_inverse=True)[1]
+    x, y, _ = hp.pix2xyf(nside, number, nest=True)
+    yield from (rng.normal(size=4 * nside)[ring], 1.0 * (ring % 2), (x + y) % 2 + np.cos(colatitude))
+    yield from (rng.normal(size=nside)[x], rng.normal(size=nside)[y], np.cos(2 * nside * longitude))
+    yield gaussian(nside, lambda ell: 1.0 * (ell > 2.5 * nside))
+    yield rng.normal(size=number.size) * np.exp(8 * np.cos(colatitude))
+    for side in (2, 4, nside // 2, nside):
+        yield rng.normal(size=number.size)[number // side**2]
+
+
+def doubts(nested, nside):
+    """Give the doubt of the true ordering, then of the wrong one, for NESTED and for RING values."""
+    both = {True: nested, False: hp.reorder(nested, n2r=True)}
+    return [
+        [ordering.doubt(Pixels(values, None, nside), nest == honest) for nest, values in both.items()]
+        for honest in (True, False)
+    ]
+
+
+def main():
+    rng, honest = np.random.default_rng(0), []
+    np.random.seed(0)
+    print(f"doubt of the wrong ordering, for NESTED and RING values; refused above {ordering.CERTAIN}")
+    for nside in (8, 16, 32, 64, 128, 256):
+        for name, sky in skies(nside, rng):
+            true, wrong = doubts(sky, nside)
+            honest += true
+            print(f"nside {nside:4} {name:32} {wrong[0]:6.1f} {wrong[1]:6.1f}")
+        for sky in grid_patterns(nside, rng):
+            honest += doubts(sky, nside)[0]
+        for values in patterns(nside, rng):
+            honest += [ordering.doubt(Pixels(values, None, nside), nest) for nest in (True, False)]
+    for path in sorted(DATA.glob("sky/*.fits")):
+        sky = hp.ma(hp.read_map(path, nest=True).astype(float)).filled(np.nan)
+        true, wrong = doubts(sky, hp.get_nside(sky))
+        honest += true
+        print(f"{path.name[:43]:43} {wrong[0]:6.1f} {wrong[1]:6.1f}")
+    print(f"greatest doubt of {len(honest)} honest maps: {max(honest):.1f}")
+
+
+if __name__ == "__main__":
+    main()

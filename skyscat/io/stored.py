@@ -1,0 +1,190 @@
+"""An array or a table in an open file, whatever the file's format, and the words that choose a part of it."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skyscat import memory
+from skyscat.arrays import Array
+from skyscat.errors import InputError, about, listed
+from skyscat.missing import as_floats, with_nan
+
+Choice = int | str | None
+Index = tuple[int | slice, ...]
+Header = dict[str, Any]  # keywords, in upper case
+
+MOST_VALUES = 2**30
+_COPIES = 3  # of the values while they are read: as stored, converted, and reordered
+_BRACKETED = re.compile(r"(?P<name>.+?)\s*\[(?P<within>[^\[\]]*)\]")
+
+
+@dataclass(frozen=True)
+class Variable:
+    """An array or a column whose values are not yet read.
+
+    Attributes
+    ----------
+    raw
+        Gives the part at an index, which names every axis, in the file's own type.
+    null
+        The value that means missing, if there is one.
+    labels
+        The names of the positions along an axis, such as the Stokes parameters.
+
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    raw: Callable[[Index], Array]
+    unit: str | None = None
+    null: float | None = None
+    labels: Mapping[int, Sequence[str]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return math.prod(self.shape)
+
+    @property
+    def axes(self) -> list[int]:
+        """The axes that are longer than one."""
+        return [axis for axis, length in enumerate(self.shape) if length != 1]
+
+    def part(self, positions: Mapping[int, int] | None = None) -> Array:
+        """Read all the values, or those at a position along some axes, without the axes of length one."""
+        fixed = {axis: 0 for axis, length in enumerate(self.shape) if length == 1} | dict(positions or {})
+        count = math.prod(length for axis, length in enumerate(self.shape) if axis not in fixed)
+        if count > MOST_VALUES:
+            raise InputError(f"its {count} values are above the limit of {MOST_VALUES}")
+        size = _COPIES * count * max(self.dtype.itemsize, 4)
+        memory.require(size, f"reading {count} values", "use a machine with more")
+        return np.atleast_1d(self.raw(tuple(fixed.get(axis, slice(None)) for axis in range(len(self.shape)))))
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array or a table in an open file.
+
+    Attributes
+    ----------
+    variables
+        The columns of a table. An array is one variable, with the name "".
+    field
+        What is left of the user's choice once it has named this array or table.
+    key
+        Its name, in a file that holds arrays by name.
+    coordinates
+        The arrays of that file that run along one of its axes, such as pixel numbers or times.
+    index
+        The coordinate that the file declares to hold pixel numbers.
+    covered
+        Lists the NESTED pixels that lie wholly in the footprint, near an nside, and gives their own nside.
+
+    """
+
+    header: Header
+    variables: dict[str, Variable]
+    field: Choice = None
+    key: str = ""
+    coordinates: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    index: str | None = None
+    covered: Callable[[int], tuple[Array, int]] | None = None
+
+    def __getitem__(self, name: str) -> Variable:
+        return self.variables.get(name) or self.coordinates[name]
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of a table's columns; none for an array."""
+        return [name for name in self.variables if name]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of an array without its axes of length one, or the length of the first column."""
+        first = next(iter(self.variables.values()))
+        return (first.size,) if self.columns else tuple(first.shape[axis] for axis in first.axes)
+
+    def text(self, keyword: str) -> str:
+        """Give a keyword's value in upper case, or "" if it is absent."""
+        return str(self.header.get(keyword, "")).strip().upper()
+
+    def read(self, name: str = "", positions: Mapping[int, int] | None = None) -> Array:
+        """Read `Variable.part` as floats that outlive the file, with NaN where missing."""
+        if not name:
+            return self._floats(self[name], positions)
+        with about(f"column {name}"):
+            return self._floats(self[name], positions)
+
+    def _floats(self, variable: Variable, positions: Mapping[int, int] | None) -> Array:
+        raw = variable.part(positions)
+        values = as_floats(raw)
+        if np.may_share_memory(values, raw):  # which may be the file itself
+            values = np.array(values)
+        for null in (variable.null, self.header.get("BAD_DATA")):
+            if isinstance(null, str) and null.lstrip("+-")[:1].isdigit():
+                null = float(null)
+            if isinstance(null, int | float):
+                values[values == null] = np.nan
+        return with_nan(values)
+
+
+class Contents(NamedTuple):
+    """An open file: its arrays, if it holds several by name, and the way from a choice to a `Stored`."""
+
+    keys: list[str]
+    select: Callable[[Choice], Stored]
+
+    @classmethod
+    def of(cls, stored: Stored) -> "Contents":
+        """Describe a file with one array or table, within which every choice is made."""
+        return cls([], lambda field: dataclasses.replace(stored, field=field))
+
+
+def find(names: Sequence[str], field: Choice) -> str | None:
+    """Find one of `names`: as it is, in another letter case, or without the groups that lead to it."""
+    wanted = str(field).strip().lstrip("/")
+    if wanted in names:
+        return wanted
+    alike = [name for name in names if name.upper() == wanted.upper()]
+    ending = [name for name in names if name.upper().endswith(f"/{wanted.upper()}")]
+    return next(iter(alike), ending[0] if len(ending) == 1 else None)
+
+
+def choose(names: Sequence[str], field: Choice, what: str = "field") -> str:
+    """Give one of `names`, by `find` or by its position. None means the first."""
+    wanted = str(0 if field is None else field).strip()
+    if (name := find(names, wanted)) is not None:
+        return name
+    if wanted.isdecimal() and int(wanted) < len(names):
+        return names[int(wanted)]
+    raise InputError(f"there is no {what} {wanted}; the file has {listed(names) or 'none'}")
+
+
+def choose_within(names: Sequence[str], field: Choice, what: str = "field") -> tuple[str, Choice]:
+    """Give one of `names`, and the choice within it: that in brackets, or all of `field` for a lone name."""
+    if field is not None and find(names, field) is None:
+        if match := _BRACKETED.fullmatch(str(field).strip()):
+            return choose(names, match["name"], what), match["within"]
+        if len(names) == 1:
+            return names[0], field
+    return choose(names, field, what), None
+
+
+def choose_plane(count: int, field: Choice, labels: Sequence[str] = ()) -> int:
+    """Check a position along an axis, which may be given by its label. None means the first."""
+    wanted = str(0 if field is None else field).strip()
+    if wanted.isdecimal() and int(wanted) < count:
+        return int(wanted)
+    if labels:
+        return labels.index(choose(labels, wanted))
+    raise InputError(f"there is no field {wanted}; the file's are numbered from 0 to {count - 1}")
+
+
+def split_choices(text: str) -> list[str]:
+    """Split a list of choices at the commas that are outside brackets."""
+    return [choice.strip() for choice in re.split(r",(?![^\[]*\])", text)]
