@@ -1,6 +1,8 @@
 """Imports point one way, and each heavy dependency has one door."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +50,27 @@ def test_imports_point_down():
             if package == "skyscat" and other in LEVEL.keys() - {own} and function != "plot":
                 upward += [(path.name, name)] * (LEVEL[other] > LEVEL[own])
     assert not upward
+
+
+def test_imports_have_no_circles():
+    """Within folders too, and counting imports inside functions and for type checking."""
+    names = {
+        ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in MODULES
+    }
+    graph = {}
+    for module, path in names.items():
+        imported = [name for name, _ in imports(ast.parse(path.read_text(encoding="utf-8")))]
+        graph[module] = {
+            name if name in names else name.rpartition(".")[0] for name in imported
+        } & names.keys()
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_the_library_spells_no_flags():
+    library = [path for path in MODULES if "cli" not in path.relative_to(ROOT).parts]
+    flag = re.compile(r"(?<![\w(-])--[a-z]{3,}")
+    assert not [path.name for path in library if flag.search(path.read_text(encoding="utf-8"))]
 
 
 @pytest.mark.parametrize(("library", "door"), [("foscat", "foscat_engine.py"), ("mpi4py", "parallel.py")])
