@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from ducc0 import fft
@@ -12,12 +12,12 @@ from ducc0 import fft
 from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.baselines.descriptor import Baseline, Group, check_increasing
-from skyscat.baselines.filtering import Bank, Workspace, bank_of, convolve, spectra_of, work_of, workspace
-from skyscat.baselines.fourier import Plan, fast_size, new_line, padded, plan, read, transform
+from skyscat.baselines.filtering import Bank, Workspace, convolve, frequencies, spectra_of, work_of, workspace
+from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read, transform, transpose, write
 from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms
 from skyscat.baselines.support import Shape
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.kernels.lanes import LANES, load, total, zeros
+from skyscat.kernels.lanes import LANES, load, store, total, zeros
 from skyscat.kernels.runtime import jobs, kernel, run
 
 MOST_MULTIPOLE = 64
@@ -130,7 +130,7 @@ class ThreePCF(Baseline[ThreePoint]):
         support, edges = group.support, tuple(settings["edges"])
         box, reach = support.shape, tuple(min(math.ceil(edges[-1]) - 1, n - 1) for n in support.shape)
         if not support.periodic:
-            box = tuple(fast_size(n + r) for n, r in zip(box, reach, strict=True))
+            box = tuple(_fast_length(n + r) for n, r in zip(box, reach, strict=True))
         memory.require(
             48 * math.prod(box) * len(edges), f"an image of shape {support.shape}", "use fewer bins"
         )
@@ -156,28 +156,86 @@ class ThreePCF(Baseline[ThreePoint]):
         return {"zeta": zeta, "coverage": np.tile(coverage, (len(zeta), 1, 1))}
 
 
-_CACHED_BYTES = 2**29
+_CACHED_BYTES = 2**28
+
+
+def _fast_length(least: int) -> int:
+    """Give the first length from `least` that is whole vectors, and has no prime factor above 5."""
+    return LANES * int(fft.good_size(padded(least) // LANES, True))
 
 
 def _banks(box: Shape, reach: Shape, edges: tuple[float, ...], multipoles: int) -> Iterator[Bank]:
-    dy, dx = np.ix_(*(np.fft.ifftshift(np.arange(n) - n // 2) for n in box))
-    bins = np.searchsorted(edges, np.sqrt(dy**2 + dx**2), side="right") - 1
-    bins[(abs(dy) > reach[0]) | (abs(dx) > reach[1])] = -1
-    rings = np.equal.outer(np.arange(len(edges) - 1), bins)
-    counts = rings.sum(axis=(1, 2), keepdims=True)
+    """Yield the filters of each m, all in the same memory."""
+    height, width = box
+    dy, dx = (frequencies(n)[abs(frequencies(n)) <= most] for n, most in zip(box, reach, strict=True))
+    bins = np.searchsorted(edges, np.sqrt(dy[:, None] ** 2 + dx**2), side="right") - 1
+    counts = np.bincount(bins.ravel() + 1, minlength=len(edges))[1 : len(edges)]
     if not counts.all():
         b = int(counts.argmin())
         raise InputError(f"no two pixels of the image are from {edges[b]:g} to {edges[b + 1]:g} apart")
-    angles = np.arctan2(dy, dx)
-    for m in range(multipoles):
-        kernels = rings / counts.astype(np.float32) * np.exp(-1j * m * angles).astype(np.complex64)
-        fft.c2c(kernels, axes=(1, 2), forward=False, out=kernels)
-        yield bank_of(np.fft.fftshift(kernels, axes=(1, 2)))
+    rings = _Rings(dy, dx, bins, np.array(edges[1:], float), 1 / counts)
+    turn = np.exp(-1j * np.arctan2(dy[:, None], dx))
+    phases = np.ones_like(turn)
+    span = -(width // 2), (width + 1) // 2, -(height // 2), (height + 1) // 2
+    bands = np.zeros((len(counts), 2, width, height + LANES), np.float32)
+    for _ in range(multipoles):
+        run(_ring_spectra, rings, phases, plan(height), plan(width), bands, work=work_of(len(counts), box))
+        yield Bank(bands, np.tile(span, (len(counts), 1)))
+        phases *= turn
+
+
+class _Rings(NamedTuple):
+    """The offsets `dy` and `dx`, and the `bins` ``[dy, dx]`` of each; a bin's `outer` radius and `weight`."""
+
+    dy: Array
+    dx: Array
+    bins: Array
+    outer: Array
+    weight: Array
+
+
+@kernel
+def _ring_spectra(
+    counter: Array, rings: _Rings, phases: Array, along_y: Plan, along_x: Plan, bands: Array
+) -> None:
+    """Set ``bands[b]`` to the sum over ring b of ``weight[b] phases[r] exp(2 pi i k . r / box)``.
+
+    Only the columns that the ring crosses are transformed along y, and most rings are small.
+    """
+    strips, line, tile, spare = workspace(along_y, along_x)
+    height, width = len(along_y.places), len(along_x.places)
+    for b in jobs(counter, len(bands)):
+        rows = np.flatnonzero(np.abs(rings.dy) < rings.outer[b])
+        columns = np.flatnonzero(np.abs(rings.dx) < rings.outer[b])
+        used = -(-len(columns) // LANES)
+        for i in range(used):
+            clear(strips[i])
+            for y in rows:
+                sample = strips[i, along_y.places[rings.dy[y] % height]]
+                for lane, x in enumerate(columns[i * LANES : (i + 1) * LANES]):
+                    if rings.bins[y, x] == b:
+                        sample[0, lane] = rings.weight[b] * phases[y, x].real
+                        sample[1, lane] = rings.weight[b] * phases[y, x].imag
+            transform(strips[i], along_y, spare)
+        for first in range(0, height, LANES):
+            clear(line)
+            for i in range(used):
+                for k in range(LANES):
+                    store(spare, (k,), load(strips[i], ((first + k - height // 2) % height,), 2))
+                transpose(spare, 0, tile)
+                for lane, x in enumerate(columns[i * LANES : (i + 1) * LANES]):
+                    place = along_x.places[rings.dx[x] % width]
+                    write(line, place, load(tile, (0, lane), 1), load(tile, (1, lane), 1))
+            transform(line, along_x, spare)
+            for kx in range(width):
+                real, imag = read(line, kx - width // 2 + (width if kx < width // 2 else 0))
+                store(bands, (b, 0, kx, first), real)
+                store(bands, (b, 1, kx, first), imag)
 
 
 @functools.lru_cache(maxsize=2)
 def _kept_banks(box: Shape, reach: Shape, edges: tuple[float, ...], multipoles: int) -> list[Bank]:
-    return list(_banks(box, reach, edges, multipoles))
+    return [Bank(bank.bands.copy(), bank.spans) for bank in _banks(box, reach, edges, multipoles)]
 
 
 def ring_filters(box: Shape, reach: Shape, edges: tuple[float, ...], multipoles: int) -> Iterable[Bank]:
@@ -195,7 +253,8 @@ def triangle_sums(image: Array, box: Shape, banks: Iterable[Bank]) -> Array:
     field = np.zeros((height, padded(width)), np.float32)
     field[: image.shape[0], : image.shape[1]] = image
     spectrum = spectra_of(field[None], box, box)[0]
-    strips = np.ascontiguousarray(field.reshape(height, -1, LANES).swapaxes(0, 1))
+    apexes = field[: image.shape[0], : padded(image.shape[1])]  # the rest of the box is zero
+    strips = np.ascontiguousarray(apexes.reshape(len(apexes), -1, LANES).swapaxes(0, 1))
     results, rings = [], None
     for bank in banks:
         bins = len(bank.bands)
@@ -227,7 +286,7 @@ def _convolve_rings(
 @kernel
 def _triple_products(counter: Array, field: Array, rings: Array, along_y: Plan, sums: Array) -> None:
     """Finish the convolutions of a strip, and sum the field times each product of two over it."""
-    spare = new_line(field.shape[1])
+    spare = new_line(rings.shape[2])
     for i in jobs(counter, len(field)):
         for b1 in range(len(rings)):
             first = rings[b1, i]
@@ -235,7 +294,7 @@ def _triple_products(counter: Array, field: Array, rings: Array, along_y: Plan, 
             for b2 in range(b1 + 1):
                 second = rings[b2, i]
                 real = imag = zeros(field, 1)
-                for y in range(len(first)):
+                for y in range(field.shape[1]):
                     (ar, ai), (br, bi), apex = read(first, y), read(second, y), load(field, (i, y), 1)
                     real, imag = real + apex * (ar * br + ai * bi), imag + apex * (ai * br - ar * bi)
                 sums[i, b1, b2] = complex(total(real), total(imag) if b1 != b2 else 0)
