@@ -1,132 +1,122 @@
-"""S1 to S4 against scale."""
+"""Scattering covariances against scale, in the forms that a paper shows."""
 
-from pathlib import PurePath
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, Self
 
-import matplotlib as mpl
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from skyscat.arrays import Array
-from skyscat.covariance.coefficients import Coefficients
-from skyscat.report.figures import colours
+from skyscat.covariance import axes
+from skyscat.covariance.settings import Settings
+from skyscat.report.curves import MULTIPOLE, Batched, Series, draw_series, series_of
 
-_MOST_MAPS = 8  # that get a line each
+POWER = "power: S2"
+SPARSITY = "sparsity: S2 / S1²"
+THIRD = "S3 / √(S2 S2), with the next finer scale"
+FOURTH = "S4 / S2, of the next finer scale"
+CORRELATION = "correlation: S2 of the pair / √(S2 S2)"
+_FAR_APART = 1e6  # powers that differ by more are in different units, whatever their files say
 
 
-def _curves(c: Coefficients, by_orientation: bool) -> dict[str, Array]:
-    """Give ``[..., line, scale]`` for each panel. A line of S3 or S4 is that of one finer scale."""
-    arrays = c.iso_mean().statistics
-    curves = {
-        n: c.statistics[n].swapaxes(-1, -2) if by_orientation else arrays[n][..., None, :]
-        for n in ("S1", "S2")
-    }
-    (j3, j2), power = c.pairs.T, np.ones_like(arrays["S2"]) if c.normalization else abs(arrays["S2"])
-    diagonal = arrays["S4"].real[..., c.triples[:, 1] == c.triples[:, 2], 0, :]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        third = arrays["S3"].real.mean(axis=-1) / np.sqrt(power[..., j3] * power[..., j2])
-        for name, values in (("S3", third), ("S4", diagonal.mean(axis=-1) / power[..., j2])):
-            curves[name] = np.full((*power.shape, power.shape[-1]), np.nan)
-            curves[name][..., j2, j3] = values
+class Drawn(Batched, Protocol):
+    """What the figure reads of the coefficients of one field, or of one pair."""
+
+    @property
+    def statistics(self) -> dict[str, Array]: ...  # noqa: D102
+    @property
+    def own_power(self) -> Array | None: ...  # noqa: D102
+    @property
+    def settings(self) -> Settings: ...  # noqa: D102
+    @property
+    def normalization(self) -> str | None: ...  # noqa: D102
+    @property
+    def unit(self) -> str | None: ...  # noqa: D102
+    def iso_mean(self) -> Self: ...  # noqa: D102
+
+
+class _Panel(NamedTuple):
+    title: str
+    x_label: str
+    x: Array
+    curves: Array
+    lines: tuple[str, ...] = ("",)
+    logarithmic: bool = False
+
+
+def _curves(c: Drawn) -> dict[str, Array]:
+    """Give ``[..., scale]`` for each panel, averaged over orientations."""
+    means, count = c.iso_mean().statistics, c.settings.scales
+    if "S3P" not in means:
+        curves = {POWER: means["S2"], SPARSITY: means["S2"] / means["S1"] ** 2}
+        first = second = abs(means["S2"])
+    elif c.own_power is not None or c.normalization:
+        own = np.ones((2, count)) if c.own_power is None else c.own_power.mean(axis=-1)
+        first, second = own[..., 0, :], own[..., 1, :]
+        curves = {CORRELATION: means["S2"] / np.sqrt(first * second)}
+    else:  # compression has dropped the two fields' own powers
+        return {POWER: means["S2"]}
+
+    j3, j2 = axes.pairs(count).T
+    third = means["S3"].real[..., j2 == j3 - 1, :].mean(axis=-1)
+    j3, j2, j1 = axes.triples(count).T
+    fourth = means["S4"].real[..., (j2 == j3 - 1) & (j1 == j2), 0, :].mean(axis=-1)
+    nothing_finer = np.full((*third.shape[:-1], 1), np.nan)
+    curves[THIRD] = np.concatenate([nothing_finer, third / np.sqrt(first[..., 1:] * second[..., :-1])], -1)
+    curves[FOURTH] = np.concatenate([nothing_finer, fourth / np.sqrt(first * second)[..., :-1]], -1)
     return curves
 
 
-def _scale_axis(axes: Axes, c: Coefficients) -> None:
-    sizes, unit = c.wavelengths, c.settings.scale_unit
-    axes.set_xscale("log")
-    axes.set_xticks(sizes[:: len(sizes) // 9 + 1])
-    axes.set_xlim(sizes[0] / 1.3, sizes[-1] * 1.3)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:.0f}" if x >= 10 else f"{x:.2g}"))
-    axes.minorticks_off()
-    axes.set_xlabel(f"wavelength ({unit if unit == 'deg' else unit + 's'})")
-    axes.grid(alpha=0.25)
-
-
-def plot_coefficients(c: Coefficients, figure: Figure) -> None:
-    """Draw one field with its errors, a few fields side by side, or the spread of many."""
-    settings, count = c.settings, c.S0[..., 0].size
-    by_orientation = count == 1 and not c.compression and settings.orientations > 1
-    curves = _curves(c, by_orientation)
-    resampled = None if c.resamples is None else _curves(c.resamples, by_orientation)
-    names = [PurePath(name).name for name in c.names] if c.names else [f"map {i}" for i in range(count)]
-    few, gap = 1 < count <= _MOST_MAPS, min(1, settings.scales - 1)
-    unit = f" ({settings.unit}{{}})" if settings.unit and not c.normalization else ""
-    titles = {
-        "S1": ("S1: mean modulus", "S1" + unit.replace("{}", "")),
-        "S2": ("S2: mean power", "S2" + unit.replace("{}", ", squared")),
-        "S3": ("S3: the field with a finer scale's modulus", "Re S3 / √(S2 S2)"),
-        "S4": ("S4: power in a finer scale's modulus", "S4 / S2"),
-    }
-    figure.set_size_inches(11, 7.5)
-    for (name, values), axes in zip(curves.items(), figure.subplots(2, 2).flat, strict=True):
-        lines, x = values.reshape(count, *values.shape[-2:]), c.wavelengths
-        errors = (
-            np.zeros_like(lines)
-            if resampled is None
-            else np.linalg.norm(resampled[name] - values, axis=0).reshape(lines.shape)
-        )
-        palette: Any = colours(lines.shape[1])
-        labels, legend = (
-            [f"{angle:g}°" for angle in settings.angles],
-            "orientation" if by_orientation else None,
-        )
-        if name in ("S3", "S4"):
-            palette = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(x)))
-            labels, legend = [f"{size:.3g}" for size in x], "finer scale"
-        if few:
-            if name in ("S3", "S4"):
-                lines, errors, x = (
-                    lines.diagonal(gap, 1, 2)[:, None],
-                    errors.diagonal(gap, 1, 2)[:, None],
-                    x[gap:],
-                )
-            lines, errors, palette, labels = lines[:, 0], errors[:, 0], colours(count), names
-            legend = "" if name == "S1" else None
-        elif count > 1:
-            low, lines, high = np.ma.filled(_quantiles(lines), np.nan)
-            errors = np.zeros_like(lines)
-            for bottom, top, colour in zip(low, high, palette, strict=False):
-                axes.fill_between(x, bottom, top, color=colour, alpha=0.15, linewidth=0)
-        else:
-            lines, errors = lines[0], errors[0]
-        handles = [
-            axes.errorbar(
-                x, y, error if resampled else None, color=colour, marker="o", markersize=3.5, capsize=2
-            )
-            for y, error, colour in zip(lines, errors, palette, strict=False)
-        ]
-        shown = lines[np.isfinite(lines)]
-        if name != "S3" and shown.size and shown.min() > 0 and shown.max() > 5 * shown.min():
-            axes.set_yscale("log")
-            axes.yaxis.set_major_locator(
-                LogLocator(subs=(1, 2, 5) if shown.max() < 300 * shown.min() else (1,))
-            )
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(NullFormatter())
-        elif name == "S3":
-            axes.axhline(0, color="0.5", linewidth=0.8)
-        _scale_axis(axes, c)
-        axes.set_title(titles[name][0].replace("a finer", "the next finer") if few else titles[name][0])
-        axes.set_ylabel(f"{name}, normalised" if c.normalization else titles[name][1])
-        if legend is not None and name != "S3":
-            outside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if not few else {}
-            axes.legend(handles, labels, title=legend, fontsize=8, **outside)
-    grid = f"nside {settings.nside}" if settings.nside else " × ".join(map(str, settings.shape))
-    notes = [
-        f"{'Cross scattering' if c.S3P is not None else 'Scattering'} covariances",
-        grid,
-        f"{settings.wavelet} wavelet",
+def _panels(c: Drawn) -> list[_Panel]:
+    settings = c.settings
+    if settings.nside:
+        x_label, x = MULTIPOLE, settings.multipoles
+    else:
+        x_label, x = f"wavelength ({settings.scale_unit}s)", settings.wavelengths
+    return [
+        _Panel(title, x_label, x, curve[..., None, :], logarithmic=title == POWER)
+        for title, curve in _curves(c).items()
     ]
-    if count > _MOST_MAPS:
-        notes.append(f"median and 68% range of {count}")
-    elif resampled and (known := np.isfinite(resampled["S2"]).reshape(-1, settings.scales).any(axis=0)).any():
-        notes.append(f"jackknife errors up to {c.wavelengths[known][-1]:.3g} {settings.scale_unit}")
-    figure.suptitle(", ".join(notes))
 
 
-def _quantiles(lines: Array) -> Array:
-    """Give the 16th, 50th and 84th percentiles along the first axis, of the values that exist."""
-    known = np.isfinite(lines).any(axis=0)
-    return np.where(known, np.nanpercentile(np.where(known, lines, 0), [16, 50, 84], axis=0), np.nan)
+def _with_power_titled(series: list[Series], units: set[str | None]) -> list[Series]:
+    """Name the unit of the power. If there are several, divide each series by its finest power."""
+
+    def finest(one: Series) -> float:
+        powers = one.panels[POWER].curves.ravel() if POWER in one.panels else np.empty(0)
+        return float(next(iter(powers[powers > 0]), np.nan))
+
+    levels = np.ma.masked_invalid([finest(one) for one in series])
+    relative = len(units) > 1 or bool(levels.max() > _FAR_APART * levels.min())
+    title = f"{POWER} over its finest" if relative else POWER
+    if units and not relative:
+        title += f", in ({min(map(str, units))})²"
+
+    def changed(panels: dict[str, _Panel], level: float) -> dict[str, _Panel]:
+        return {
+            title if name == POWER else name: panel._replace(curves=panel.curves / level)
+            if name == POWER
+            else panel
+            for name, panel in panels.items()
+        }
+
+    return [
+        Series(one.label, *(changed(panels, level if relative else 1) for panels in one[1:]))  # type: ignore[arg-type]
+        for one, level in zip(series, levels.filled(1), strict=True)
+    ]
+
+
+def plot_coefficients(figure: Figure, results: Mapping[str, Drawn], bands: Mapping[str, Drawn]) -> None:
+    """Draw results by their labels, and the bands of simulations that go with some of them."""
+    series = series_of(results, bands, _panels)
+    units = {c.unit for c in results.values() if c.unit and "S3P" not in c.statistics}
+    grids = (c.settings for c in results.values())
+    notes = [f"nside {s.nside}" if s.nside else " × ".join(map(str, s.shape)) for s in grids]
+    notes += [f"{c.settings.wavelet} wavelet" for c in results.values()]
+    if any(one.resampled for one in series):
+        notes.append("jackknife errors")
+    draw_series(
+        figure,
+        _with_power_titled(series, units),
+        ", ".join(["Scattering covariances", *dict.fromkeys(notes)]),
+    )

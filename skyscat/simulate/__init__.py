@@ -9,13 +9,15 @@ from skyscat.simulate.artifacts import (
     with_stripes,
 )
 from skyscat.simulate.cubes import column_sky, cumulative_sums, ppv_cube, shell_sky, slices
+from skyscat.simulate.gaussian import gaussian_like, phase_randomised
 from skyscat.simulate.images import fbm_field, lognormal_image, lognormal_images
-from skyscat.simulate.skies import gaussian_sky, lognormal_sky, phase_randomised
+from skyscat.simulate.skies import gaussian_sky, lognormal_sky
 
 __all__ = [
     "column_sky",
     "cumulative_sums",
     "fbm_field",
+    "gaussian_like",
     "gaussian_sky",
     "lognormal_image",
     "lognormal_images",

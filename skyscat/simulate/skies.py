@@ -74,20 +74,3 @@ def lognormal_sky(nside: int, *, slope: float = 2.5, contrast: float = 1.0, seed
 def gaussian_sky(nside: int, *, slope: float = 2.5, contrast: float = 1.0, seed: Any = None) -> SkyMap:
     """Simulate a Gaussian sky with the mean and the power spectrum of `lognormal_sky`."""
     return SkyMap(1 + _realise(_spectrum(nside, slope, contrast), nside, seed), nest=True, frame="galactic")
-
-
-def phase_randomised(sky: SkyMap, *, seed: Any = None) -> SkyMap:
-    """Give a map with the same harmonic amplitudes and random phases.
-
-    Missing pixels count as the mean, and stay missing. Power beyond the band limit 3 nside - 1
-    comes back as white noise.
-    """
-    random, lmax, present = np.random.default_rng(seed), 3 * sky.nside - 1, ~np.isnan(sky.values)
-    level = sky.values.mean(dtype=float, where=present)
-    values = np.where(present, sky.values - level, 0)
-    alm = harmonics.analysis(values, lmax)
-    rest = np.std(values - harmonics.synthesis(alm, sky.nside, lmax))
-    phases = np.exp(2j * np.pi * random.random(len(alm)))
-    phases[: lmax + 1] = np.sign(phases[: lmax + 1].real)
-    values = harmonics.synthesis(alm * phases, sky.nside, lmax) + random.normal(0, rest, len(values))
-    return sky.with_values(np.where(present, values + level, np.nan))

@@ -129,7 +129,6 @@ def test_xarray_opens_the_file_without_skyscat(c, tmp_path):
 def test_plots(kind, tmp_path):
     c = RESULTS[kind]()
     figure = c.plot(tmp_path / "c.png")
-    assert [axes.get_title()[:2] for axes in figure.axes] == ["S1", "S2", "S3", "S4"]
-    curve = figure.axes[1].containers[0]
-    np.testing.assert_allclose(curve.lines[0].get_xdata().astype(float), c.wavelengths)
-    assert curve.has_yerr == (c.errors is not None)
+    titles = [axes.get_title().split()[0] for axes in figure.axes]
+    assert titles[-2:] == ["S3", "S4"] and (c.S3P is not None or titles[:2] == ["power:", "sparsity:"])
+    assert bool(figure.axes[0].containers) == (c.errors is not None)

@@ -1,0 +1,246 @@
+"""Curves against scale: several results on shared panels, with their errors and a band of simulations."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import PurePath
+from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from skyscat.arrays import Array, Shape
+from skyscat.errors import InputError
+from skyscat.report.figures import colours
+
+MULTIPOLE = "multipole ℓ"  # the label of an axis that also gets a scale of degrees
+_MOST_MAPS = 8  # of a batch, that get a line each
+_MOST_LINES = 10  # of a panel, that get an entry in its legend
+_RANGES = ((2.5, 97.5), (16, 84))  # percentiles of a band
+_DASHES = ("-", "--", ":", "-.")
+_GREY = "0.45"
+
+
+class Panel(Protocol):
+    """Curves ``[..., line, x]`` to draw, and a label for each line."""
+
+    @property
+    def title(self) -> str: ...  # noqa: D102
+    @property
+    def x_label(self) -> str: ...  # noqa: D102
+    @property
+    def x(self) -> Array: ...  # noqa: D102
+    @property
+    def curves(self) -> Array: ...  # noqa: D102
+    @property
+    def lines(self) -> Sequence[str]: ...  # noqa: D102
+    @property
+    def logarithmic(self) -> bool: ...  # noqa: D102
+
+
+class Batched(Protocol):
+    """A result, which may be a batch and may have a jackknife."""
+
+    CONTENT: ClassVar[str]
+
+    @property
+    def batch_shape(self) -> Shape: ...  # noqa: D102
+    @property
+    def names(self) -> tuple[str, ...] | None: ...  # noqa: D102
+    @property
+    def resamples(self) -> Self | None: ...  # noqa: D102
+    def __getitem__(self, index: object) -> Self: ...
+
+
+class Described(Batched, Protocol):
+    """The result of a baseline descriptor."""
+
+    @property
+    def kind(self) -> str: ...  # noqa: D102
+    def panels(self) -> Sequence[Panel]: ...  # noqa: D102
+
+
+_Result = TypeVar("_Result", bound=Batched)
+
+
+class Series(NamedTuple):
+    """What one colour shows: a result, its jackknife's resamples and its band, each by panel."""
+
+    label: str
+    panels: dict[str, Panel]
+    resampled: dict[str, Panel]
+    band: dict[str, Panel]
+
+
+def series_of(
+    results: Mapping[str, _Result],
+    bands: Mapping[str, _Result],
+    panels_of: Callable[[_Result], Sequence[Panel]],
+) -> list[Series]:
+    """Give each result a series, and each map of a small batch its own."""
+    if any(math.prod(simulations.batch_shape) < 2 for simulations in bands.values()):
+        raise InputError("`band=` needs the results of a batch of simulations")
+
+    def titled(result: _Result | None) -> dict[str, Panel]:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return {} if result is None else {panel.title: panel for panel in panels_of(result)}
+
+    return [
+        Series(name, titled(member), titled(member.resamples), titled(None if i else bands.get(label)))
+        for label, result in results.items()
+        for i, (name, member) in enumerate(_members(label, result))
+    ]
+
+
+def _members(label: str, result: _Result) -> Iterator[tuple[str, _Result]]:
+    if len(result.batch_shape) != 1 or result.batch_shape[0] > _MOST_MAPS:
+        yield label, result
+        return
+    for i in range(result.batch_shape[0]):
+        name = PurePath(result.names[i]).name if result.names else f"map {i}"
+        yield f"{label} {name}".strip(), result[i]
+
+
+def _samples(panel: Panel) -> Array:
+    """Give ``[sample, line, x]``, with NaN for whatever is not finite."""
+    curves = panel.curves.reshape(-1, len(panel.lines), len(panel.x))
+    return np.where(np.isfinite(curves), curves, np.nan)
+
+
+def percentiles(samples: Array, levels: Sequence[float]) -> Array:
+    """Give percentiles along the first axis, of the values that exist."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # where none does
+        return np.asarray(np.nanpercentile(samples, levels, axis=0))
+
+
+def shade(axes: Axes, x: Array, samples: Array, colour: object = _GREY) -> None:
+    """Shade the central 68% and 95% of ``[sample, x]``."""
+    for levels in _RANGES:
+        axes.fill_between(x, *percentiles(samples, levels), color=colour, alpha=0.2, linewidth=0)
+
+
+def scale_axis(axes: Axes, label: str) -> None:
+    """Make the x axis logarithmic. Multipoles get their wavelengths along the top."""
+    axes.set_xscale("log")
+    axes.set_xlabel(label)
+    axes.grid(alpha=0.25)
+    scales = [axes.xaxis]
+    if label == MULTIPOLE:
+        top = axes.secondary_xaxis("top", functions=(_degrees, _multipoles))
+        top.set_xlabel("wavelength (degrees)", fontsize="small")
+        scales.append(top.xaxis)
+    low, high = axes.get_xlim()
+    for axis in scales:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1, 3)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
+
+
+def _degrees(multipoles: Array) -> Array:
+    return np.asarray(360 / np.sqrt(np.clip(multipoles * (multipoles + 1), 1e-9, None)))
+
+
+def _multipoles(degrees: Array) -> Array:
+    return np.asarray(np.hypot(360 / np.clip(degrees, 1e-9, None), 0.5) - 0.5)
+
+
+def _draw_series(axes: Axes, title: str, one: Series, colour: object, *, alone: bool, tinted: bool) -> None:
+    """Draw a series. Alone, its lines differ in colour; among others, in their dashes."""
+    panel = one.panels[title]
+    samples = _samples(panel)
+    low, middle, high = percentiles(samples, [16, 50, 84])
+    errors = [None] * len(middle)
+    if title in one.resampled and len(samples) == 1:
+        errors = list(np.linalg.norm(_samples(one.resampled[title]) - middle, axis=0))
+    for i, own in enumerate(colours(len(middle)) if alone else [colour] * len(middle)):
+        if title in one.band and i < len(one.band[title].lines):
+            band = one.band[title]
+            shade(axes, band.x, _samples(band)[:, i], own if tinted or len(middle) > 1 else _GREY)
+        if len(samples) > 1:
+            axes.fill_between(panel.x, low[i], high[i], color=own, alpha=0.2, linewidth=0)
+        dashes = "-" if alone else _DASHES[i % len(_DASHES)]
+        axes.plot(panel.x, middle[i], "o", linestyle=dashes, color=own, markersize=3.5, label=panel.lines[i])
+        if errors[i] is not None:
+            axes.errorbar(panel.x, middle[i], errors[i], fmt="none", color=own, capsize=2)
+
+
+def _draw_panel(axes: Axes, title: str, series: list[Series]) -> None:
+    shown = [
+        (one, colour) for one, colour in zip(series, colours(len(series)), strict=True) if title in one.panels
+    ]
+    tinted = sum(bool(one.band) for one in series) > 1
+    for one, colour in shown:
+        _draw_series(axes, title, one, colour, alone=len(series) == 1, tinted=tinted)
+    panels = [one.panels[title] for one, _ in shown]
+    if len({panel.x_label for panel in panels}) > 1:
+        raise InputError("results on the sphere and on a flat grid cannot share a figure")
+    measured = np.concatenate([p.x[np.isfinite(_samples(p)).any(axis=(0, 1))] for p in panels])
+    if len(measured := measured[measured > 0]):
+        axes.set_xlim(measured.min() / 1.25, measured.max() * 1.25)
+    values = np.concatenate([percentiles(_samples(panel), [50]).ravel() for panel in panels])
+    if panels[0].logarithmic and len(positive := values[values > 0]) and positive.max() > 5 * positive.min():
+        axes.set_yscale("log", nonpositive="mask")
+    elif values[values < 0].size:
+        axes.axhline(0, color=_GREY, linewidth=0.8)
+    scale_axis(axes, panels[0].x_label)
+    axes.set_title(title)
+    if 1 < len(lines := panels[0].lines) <= _MOST_LINES:
+        axes.legend(axes.lines[: len(lines)], lines, fontsize="small", ncols=1 + len(lines) // 5)
+
+
+def _varies(panel: Panel) -> bool:
+    """Tell whether a panel has anything to show: a value that exists, and not the same one throughout."""
+    values = panel.curves[np.isfinite(panel.curves)]
+    return bool(len(values) == 1 or (len(values) and np.ptp(values) > 1e-9 * abs(values).max()))
+
+
+def draw_series(figure: Figure, series: list[Series], title: str) -> None:
+    """Fill a figure with a panel for each title under which some series varies."""
+    series = [one._replace(panels={t: p for t, p in one.panels.items() if _varies(p)}) for one in series]
+    titles = list(dict.fromkeys(name for one in series for name in one.panels))
+    if not titles:
+        raise InputError("there is nothing to draw: every statistic is constant, or was not measured")
+    columns = 2 if len(titles) == 4 else min(len(titles), 3)
+    rows = math.ceil(len(titles) / columns)
+    figure.set_size_inches(max(0.6 + 4.3 * columns, 7), 0.7 + 3.5 * rows)
+    for i, name in enumerate(titles, 1):
+        _draw_panel(figure.add_subplot(rows, columns, i), name, series)
+    keys: dict[str, Line2D | Patch] = {}
+    for i, (one, colour) in enumerate(zip(series, colours(len(series)), strict=True)):
+        count = max((len(_samples(panel)) for panel in one.panels.values()), default=0)
+        label = f"{one.label}: median and 68% of {count}".lstrip(": ") if count > 1 else one.label
+        if label or len(series) > 1:
+            keys[label + " " * i or "this result"] = Line2D([], [], color=colour, marker="o", markersize=3.5)
+    if any(one.band for one in series):
+        keys["68% and 95% of the simulations"] = Patch(color=_GREY, alpha=0.35, linewidth=0)
+    if keys:
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=min(len(keys), 2 * columns))
+    figure.suptitle(title)
+
+
+def plot_statistics(figure: Figure, results: Mapping[str, Described], bands: Mapping[str, Described]) -> None:
+    """Draw results of baseline descriptors by their labels, and the bands that go with some of them."""
+    series = series_of(results, bands, lambda result: [p for p in result.panels() if len(p.lines)])
+    draw_series(figure, series, ", ".join(dict.fromkeys(result.kind for result in results.values())))
+
+
+def overlaid(
+    result: _Result,
+    label: str,
+    others: Mapping[str, _Result] | None,
+    band: _Result | Mapping[str, _Result] | None,
+) -> tuple[dict[str, _Result], dict[str, _Result]]:
+    """Check the arguments of a `plot` method, and give the results and their bands by label."""
+    if not isinstance(others, Mapping | None) or label in (others or {}):
+        raise InputError("`others=` must be a dict of results, by labels that differ from `label=`")
+    results = {label: result, **(others or {})}
+    bands = dict(band) if isinstance(band, Mapping) else {} if band is None else {label: band}
+    if unknown := bands.keys() - results.keys():
+        raise InputError(f"`band=` names {min(unknown)!r}, which is not among the labels {list(results)}")
+    if not all(getattr(one, "CONTENT", "") == result.CONTENT for one in (*results.values(), *bands.values())):
+        raise InputError(f"`others=` and `band=` must hold {result.CONTENT}, as this result does")
+    return results, bands

@@ -1,0 +1,272 @@
+"""Gaussian skies with the spectra of the observed part of a given one."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from skyscat import harmonics, healpix, memory
+from skyscat.arrays import Array
+from skyscat.covariance.coefficients import Coefficients
+from skyscat.covariance.scatcov import ScatCov
+from skyscat.errors import InputError, check_count
+from skyscat.fields import Field, FieldLike, MaskLike, SkyMap, Spin2, as_field
+from skyscat.simulate.spectra import Seed, Spectra, fields_of, fit_spectra, gains_between
+
+Sky = SkyMap | Spin2 | dict[str, SkyMap | Spin2]
+
+LEAST_NSIDE = 4  # the noise is read from blocks of 16 pixels
+LEAST_PIXELS = 32  # observed ones, for a spectrum and for a scale's S2 to be worth matching
+_CHECKS = 8  # draws that measure what the mask does to S2
+_DOUBT = 2  # a bias counts in so far as its square exceeds this many times its variance
+_SURROGATE_ROUNDS = 3  # of matching one draw's own S2, which then agrees to a few percent
+_STEPS = 20  # of matching S2: the windows overlap, so each step removes only part of the difference
+_BYTES = 200  # that a fit takes for each pixel of a channel
+
+
+class _Scales:
+    """The S2 of each well-observed scale, as ``[scale, channel, channel]``: measured, or from spectra."""
+
+    def __init__(self, field: Field, values: Array) -> None:
+        self.field = field
+        c = self._coefficients(values)
+        counts = (c.sky_fraction * c.settings.pixel_counts).reshape(-1, c.settings.scales)
+        self.observed = self._power(c)
+        self.used = (counts.min(axis=0) >= LEAST_PIXELS) & np.isfinite(self.observed).all(axis=(1, 2))
+        self.observed = self.observed[self.used]
+        self.multipoles = c.multipoles[self.used]
+        l = np.arange(math.isqrt(field.grid.shape[0]))  # as many modes as pixels
+        self.windows = c.window(l)[self.used] * (2 * l + 1) / (4 * np.pi)
+
+    def measured(self, values: Array) -> Array:
+        """Measure values ``[channel, pixel]`` under the field's weights."""
+        return np.asarray(self._power(self._coefficients(values))[self.used])
+
+    def expected(self, spectra: Spectra) -> Array:
+        """Give the mean over full skies."""
+        limited, beyond = np.split(self.windows, [len(spectra.power)], axis=1)
+        return np.asarray(
+            np.tensordot(limited, spectra.power, 1) + beyond.sum(axis=1)[:, None, None] * spectra.noise
+        )
+
+    def matched(self, spectra: Spectra, bias: Array | None = None) -> Spectra:
+        """Tilt spectra until they give the observed S2, if a mask multiplies it by ``[scale, channel]``."""
+        wanted = self.observed if bias is None else self.observed / np.sqrt(bias[:, None] * bias[..., None])
+        for _ in range(_STEPS if len(wanted) else 0):
+            gains = gains_between(self.expected(spectra), wanted)
+            spectra = spectra.scaled(self.multipoles[::-1], gains[::-1])
+            spectra = spectra.with_noise(gains[0] @ spectra.noise @ gains[0].T)
+        return spectra
+
+    def bias(self, spectra: Spectra, values: Array) -> Array:
+        """Give ``[scale, channel]``: the S2 of one draw over the mean of full skies."""
+        found, expected = (
+            power.diagonal(0, 1, 2) for power in (self.measured(values), self.expected(spectra))
+        )
+        return np.divide(found, expected, out=np.ones_like(found), where=(found > 0) & (expected > 0))
+
+    def _coefficients(self, values: Array) -> Coefficients:
+        return ScatCov().measure(_with_values(self.field, values))
+
+    def _power(self, c: Coefficients) -> Array:
+        return np.asarray(c.S2.mean(axis=-1)[:, None, None])
+
+
+def _with_values(field: Field, values: Array) -> Field:
+    """Put the rows of ``[channel, pixel]`` in place of a field's own."""
+    rows = iter(values)
+    channels = [
+        dataclasses.replace(c, components=tuple(next(rows) for _ in c.components)) for c in field.channels
+    ]
+    return Field(field.grid, tuple(channels))
+
+
+def _evident(biases: Array) -> Array:
+    """Average the biases of some draws, but shrink to one whatever their own scatter could explain."""
+    mean = biases.mean(axis=0)
+    variance = biases.var(axis=0, ddof=1) / len(biases) / mean**2
+    excess = np.log(mean) ** 2 - _DOUBT * variance
+    return np.asarray(mean ** np.divide(excess, np.log(mean) ** 2, out=np.zeros_like(mean), where=excess > 0))
+
+
+class GaussianSkies:
+    """The isotropic Gaussian skies that are most like one observed field.
+
+    Their spectra take their shape from narrow bands of l. They are then tilted smoothly, until each
+    scale's S2 under the field's mask is the field's own. That matters on a sky such as dust, whose
+    power depends on just how its parts are weighted.
+
+    Attributes
+    ----------
+    field
+        The observed one, in NESTED order, with its missing pixels in its weights.
+    means, deviations
+        ``[channel]``, of the observed part.
+    spectra
+        Those of the channels over their `deviations`.
+
+    """
+
+    def __init__(self, field: Field, seed: Seed) -> None:
+        self.field = observed_sky(field)
+        channels, random = self.field.channels, np.random.default_rng(seed)
+        spins = tuple(channel.spin for channel in channels for _ in channel.components)
+        memory.require(_BYTES * len(spins) * field.grid.shape[0], "fitting the spectra", "use a lower nside")
+        weights = np.stack([channel.footprint for channel in channels for _ in channel.components])
+        if weights.shape[1] < healpix.count(LEAST_NSIDE) or (weights > 0).sum(axis=1).min() < LEAST_PIXELS:
+            raise InputError(
+                f"a spectrum needs at least nside {LEAST_NSIDE} and {LEAST_PIXELS} observed pixels"
+            )
+
+        values = np.where(weights > 0, [part for channel in channels for part in channel.components], 0)
+        self._dtype = values.dtype
+        self.means = np.average(values, axis=1, weights=weights.astype(float)) * np.equal(spins, 0)
+        values = values - self.means[:, None]
+        self.deviations = np.empty(len(values))
+        for rows in fields_of(spins):
+            if not np.ptp(values[rows][weights[rows] > 0]):
+                raise InputError("the observed part is constant, and so has no spectrum")
+            self.deviations[rows] = math.sqrt(np.average(values[rows] ** 2, weights=weights[rows]))
+        values /= self.deviations[:, None]
+
+        self._scales = _Scales(self.field, values)
+        spectra = self._scales.matched(fit_spectra(values, weights, spins, random))
+        biases = [self._scales.bias(spectra, spectra.draw(random)) for _ in range(_CHECKS)]
+        self.spectra = self._scales.matched(spectra, _evident(np.array(biases)))
+
+    def draw(self, seed: Seed) -> Field:
+        """Draw one sky. It has values everywhere, and the weights of the observed field."""
+        return self._in_units(self.spectra.draw(np.random.default_rng(seed)))
+
+    def surrogate(self, seed: int) -> Field:
+        """Draw one sky of random phases, whose very own S2 under the mask is the observed field's."""
+        spectra = self.spectra
+        for _ in range(_SURROGATE_ROUNDS):
+            values = spectra.draw(np.random.default_rng(seed), fixed_amplitudes=True)
+            spectra = self._scales.matched(spectra, self._scales.bias(spectra, values))
+        values = spectra.draw(np.random.default_rng(seed), fixed_amplitudes=True)
+        values -= np.average(values[0], weights=self.field.scalar.weights)
+        return self._in_units(values)
+
+    def _in_units(self, values: Array) -> Field:
+        deviations, means = (column[:, None].astype(self._dtype) for column in (self.deviations, self.means))
+        return _with_values(self.field, values * deviations + means)
+
+
+def observed_sky(field: Field) -> Field:
+    """Give one whole NESTED sky, whose weights are zero wherever a value is missing."""
+    if field.batch_shape:
+        raise InputError(f"this takes one sky and one mask, not a batch of shape {field.batch_shape}")
+    field = field.whole().nested()
+    channels = [dataclasses.replace(c, weights=c.footprint, tensors=()) for c in field.channels]
+    return Field(field.grid, tuple(channels))
+
+
+def _as_sky(field: Field) -> Sky:
+    """Give a field in the form that users pass."""
+    skies: dict[str, SkyMap | Spin2] = {}
+    for channel in field.channels:
+        maps = [SkyMap(x, nest=True, frame=field.grid.frame, unit=channel.unit) for x in channel.components]
+        skies[channel.name] = Spin2(*maps) if channel.spin else maps[0]
+    return skies.get("", skies)
+
+
+def gaussian_like(
+    sky: FieldLike, mask: MaskLike = None, count: int = 1, seed: Seed = 0, *, nest: bool | None = None
+) -> list[Sky]:
+    """Draw isotropic Gaussian skies with the mean and the spectra of the observed part of a sky.
+
+    Under the same mask, their mean S2 is the sky's at each scale that is well measured.
+
+    Parameters
+    ----------
+    sky
+        A `SkyMap`, a path or an array; a `Spin2`; or a dict of them, whose cross spectra are kept too.
+    mask
+        Weights, as for `ScatCov`. No value under a zero affects the result.
+    count
+        The number of skies. A larger one with the same `seed` begins with the same skies.
+    seed
+        Anything that ``numpy.random.default_rng`` takes.
+    nest
+        The ordering of bare arrays.
+
+    Returns
+    -------
+    list
+        A `SkyMap`, a `Spin2` or a dict for each draw, in the sky's frame and unit. They cover the
+        whole sphere.
+
+    Raises
+    ------
+    InputError
+        If the sky is a batch, is constant or has too few pixels, or the draws would not fit in memory.
+
+    Examples
+    --------
+    >>> sky = skyscat.simulate.lognormal_sky(16, seed=0)
+    >>> mask = skyscat.galactic_cut(sky, 20)
+    >>> twins = skyscat.simulate.gaussian_like(sky, mask, count=50)
+    >>> scat = skyscat.ScatCov(scales=1)
+    >>> float((scat(twins, mask=mask).S2.mean() / scat(sky, mask=mask).S2.mean()).round(1))
+    1.0
+
+    """
+    check_count("`count=`", count, 1)
+    field = as_field(sky, "healpix", mask=mask, nest=nest)
+    size = sum(part.itemsize for c in field.channels for part in c.components) * field.grid.shape[0]
+    memory.require(count * size, f"drawing {count} skies", "ask for fewer at a time")
+    for_fit, *for_draws = np.random.default_rng(seed).spawn(1 + count)
+    skies = GaussianSkies(field, for_fit)
+    return [_as_sky(skies.draw(random)) for random in for_draws]
+
+
+def phase_randomised(sky: SkyMap, *, mask: MaskLike = None, seed: Seed = None) -> SkyMap:
+    """Give a map with the power of the observed part of another, and random phases.
+
+    A full sky keeps each of its harmonic amplitudes, and its power beyond the band limit
+    3 nside - 1 comes back as white noise. A part of the sky has no such amplitudes. It takes those
+    of `gaussian_like`, adjusted so that the observed pixels keep their mean and each scale's S2.
+
+    Parameters
+    ----------
+    sky
+        Its missing pixels stay missing.
+    mask
+        Weights, as for `ScatCov`. Pixels of zero weight become missing.
+    seed
+        Anything that ``numpy.random.default_rng`` takes.
+
+    Returns
+    -------
+    SkyMap
+        In the same frame and unit.
+
+    Examples
+    --------
+    >>> sky = skyscat.simulate.lognormal_sky(16, seed=0)
+    >>> twin = skyscat.simulate.phase_randomised(sky, seed=1)
+    >>> float((twin.values.std() / sky.values.std()).round(1))
+    1.0
+
+    """
+    field, random = observed_sky(as_field(sky, "healpix", mask=mask)), np.random.default_rng(seed)
+    weights = field.scalar.footprint
+    if weights.min() < 1:
+        twin = GaussianSkies(field, random).surrogate(int(random.integers(2**63)))
+        values = np.where(weights > 0, twin.scalar.components[0], np.nan)
+    else:
+        values = _with_random_phases(field.scalar.components[0], random)
+    return SkyMap(values, nest=True, frame=field.grid.frame, unit=field.scalar.unit)
+
+
+def _with_random_phases(values: Array, random: np.random.Generator) -> Array:
+    nside, level = healpix.nside_of(len(values)), values.mean(dtype=float)
+    lmax = 3 * nside - 1
+    alm = harmonics.analysis(values - level, lmax)
+    beyond = np.std(values - level - harmonics.synthesis(alm, nside, lmax))
+    phases = np.exp(2j * np.pi * random.random(len(alm)))
+    phases[: lmax + 1] = np.sign(phases[: lmax + 1].real)  # m = 0 is real
+    return np.asarray(
+        harmonics.synthesis(alm * phases, nside, lmax) + random.normal(level, beyond, len(values))
+    )
