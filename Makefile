@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint docs benchmark
 
 install: $(READY)
 
@@ -21,6 +21,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 benchmark: $(READY)
 	for name in ratios resolution gradients baselines interfaces ranks; do \

@@ -11,10 +11,11 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.estimator import Estimator
-from skyscat.fields import AXES, Field, FieldLike, Grid, MaskLike, as_field, samples_of
+from skyscat.fields import AXES, Field, FieldLike, Grid, MaskLike, SkyMap, as_field, samples_of
 from skyscat.healpix import check_nside
 from skyscat.results import Result
 
+Units = Mapping[str, str | None]
 Spins = Mapping[str, int]
 Measured = TypeVar("Measured", bound=Result)
 
@@ -78,6 +79,15 @@ class Features(NamedTuple):
 
     values: Array
     fractions: Array
+
+
+class _Columns(NamedTuple):
+    """What `transform` gives, and what it was made of."""
+
+    values: Array
+    table: FeatureTable
+    grid: Grid
+    units: Units
 
 
 class Descriptor(Estimator, ABC, Generic[Measured]):
@@ -163,10 +173,7 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         self, X: FieldLike, y: object = None, *, mask: MaskLike = None, keep_zeros: bool = False
     ) -> Array:
         """Do `fit` and `transform` in one pass."""
-        features = self._fitted(X, mask, keep_zeros)
-        return self._as_output(
-            np.where(np.isnan(features), self.means_, features), self.get_feature_names_out, X
-        )
+        return self._filled(self._fitted(X, mask, keep_zeros), X)
 
     def transform(self, X: FieldLike, *, mask: MaskLike = None) -> Array:
         """Give ``[..., feature]``: real features, free of units and zero level.
@@ -174,21 +181,15 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         One that cannot be measured is its mean in `fit`, or NaN if there was no fit.
         """
         if not self.__sklearn_is_fitted__():
-            features, table, _, _ = self._features(X, mask, False)
-            return self._as_output(features, lambda: np.array(table.names, object), X)
+            found = self._columns(X, mask, False, {})
+            return self._as_output(found.values, lambda: np.array(found.table.names, object), X)
         if mask is None and self._masked_one_by_one:
             raise InputError("fit had a mask for each field, so transform needs masks too: give `mask=`")
-        features, table, grid, _ = self._features(X, self._mask if mask is None else mask, self._keep_zeros)
-        if grid.nside != self.grid_.nside or table.names != self.table_.names:
-            mine, theirs = (
-                f"nside {g.nside}" if g.nside else f"the shape {g.shape}" for g in (self.grid_, grid)
-            )
-            raise InputError(
-                f"the features cannot be compared: fit had {mine}, and these fields have {theirs}"
-            )
-        return self._as_output(
-            np.where(np.isnan(features), self.means_, features), self.get_feature_names_out, X
-        )
+        found = self._columns(X, self._mask if mask is None else mask, self._keep_zeros, self.units_)
+        if found.grid.nside != self.grid_.nside or found.table.names != self.table_.names:
+            sizes = f"fit had {self.grid_.size}, and these fields have {found.grid.size}"
+            raise InputError(f"the features cannot be compared: {sizes}")
+        return self._filled(found.values, X)
 
     def get_feature_names_out(self, input_features: object = None) -> Array:
         """Name the columns of `transform`, after `fit`."""
@@ -196,20 +197,26 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         return np.array(self.table_.names, object)
 
     def _fitted(self, samples: FieldLike, mask: MaskLike, keep_zeros: bool) -> Array:
-        features, self.table_, self.grid_, self._masked_one_by_one = self._features(samples, mask, keep_zeros)
+        found = self._columns(samples, mask, keep_zeros, {})
+        rows = found.values.reshape(-1, found.values.shape[-1])
+        self.means_ = np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0).clip(1)
+        self.table_ = found.table
+        self.grid_ = found.grid
+        self.units_ = found.units
+        self._masked_one_by_one = _is_batch(mask, AXES[self.geometry])
         self._mask = None if self._masked_one_by_one else mask
         self._keep_zeros = keep_zeros
-        rows = features.reshape(-1, features.shape[-1])
-        self.means_ = np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0).clip(1)
-        return features
+        return found.values
 
-    def _features(
-        self, samples: FieldLike, mask: MaskLike, keep_zeros: bool
-    ) -> tuple[Array, FeatureTable, Grid, bool]:
-        """Give the columns of `transform`, their table and grid, and whether each field had its own mask."""
+    def _filled(self, features: Array, samples: FieldLike) -> Array:
+        filled = np.where(np.isnan(features), self.means_, features)
+        return self._as_output(filled, self.get_feature_names_out, samples)
+
+    def _columns(self, samples: FieldLike, mask: MaskLike, keep_zeros: bool, units: Units) -> _Columns:
+        """Give the columns of `transform`. Where amplitudes count, fields are first put in `units`."""
         paths = samples_of(samples)
         if paths and all(isinstance(path, str | os.PathLike) for path in paths):
-            return self._features_of_files(paths, mask, keep_zeros)
+            return self._columns_of_files(paths, mask, keep_zeros, units)
         field = as_field(
             samples,
             self.geometry,
@@ -218,30 +225,36 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
             keep_zeros=keep_zeros,
             any_units=not self.amplitude,
         )
+        field = field.in_units(units) if self.amplitude else field
         table = self.table(field.grid, spins=field.spins)
         used = np.flatnonzero([name not in table.spare for name in table.names])
-        masks = [channel.weights for channel in field.channels if channel.weights is not None]
-        several = any(weights.ndim > AXES[self.geometry] for weights in masks)
-        return self.describe(field).values[..., used], table.chosen(used), field.grid, several
+        return _Columns(self.describe(field).values[..., used], table.chosen(used), field.grid, field.units)
 
-    def _features_of_files(
-        self, paths: list[FieldLike], mask: MaskLike, keep_zeros: bool
-    ) -> tuple[Array, FeatureTable, Grid, bool]:
+    def _columns_of_files(
+        self, paths: list[FieldLike], mask: MaskLike, keep_zeros: bool, units: Units
+    ) -> _Columns:
         """Read one file at a time, so that any number fit in memory."""
-        several = isinstance(mask, list | tuple) or np.ndim(mask) > AXES[self.geometry]  # type: ignore[arg-type]
-        several = several or samples_of(mask) is not None
-        masks = list(mask) if several else [mask] * len(paths)  # type: ignore[arg-type]
+        masks = list(mask) if _is_batch(mask, AXES[self.geometry]) else [mask] * len(paths)  # type: ignore[arg-type]
         if len(masks) != len(paths):
             raise InputError(f"there are {len(paths)} files and {len(masks)} masks")
-        rows, grids = [], []
+        each: list[_Columns] = []
         for path, own in zip(paths, masks, strict=True):
             with about(path):
-                row, table, grid, _ = self._features(path, own, keep_zeros)
-                if grids and grid.shape != grids[0].shape:
-                    raise InputError(f"has the shape {grid.shape} where the first file has {grids[0].shape}")
-            rows.append(row)
-            grids.append(grid)
-        return np.stack(rows), table, grid, several
+                found = self._columns(path, own, keep_zeros, each[0].units if each else units)
+                if each and found.grid.shape != each[0].grid.shape:
+                    raise InputError(f"has {found.grid.size} where the first file has {each[0].grid.size}")
+            each.append(found)
+        return each[0]._replace(values=np.stack([found.values for found in each]))
+
+
+def _is_batch(mask: object, axes: int) -> bool:
+    """Tell several masks from one."""
+    if isinstance(mask, Mapping):
+        return any(_is_batch(own, axes) for own in mask.values())
+    items = samples_of(mask)
+    if items and isinstance(items[0], SkyMap | str | os.PathLike):
+        return True
+    return np.ndim(mask) > axes  # type: ignore[arg-type]
 
 
 def eroded_fractions(footprint: Array, rows: int, scales: int) -> Array:

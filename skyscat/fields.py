@@ -66,6 +66,11 @@ class Grid:
         """The resolution of a sphere."""
         return healpix.nside_of(self.shape[0], sparse=True) if self.geometry == "healpix" else None
 
+    @property
+    def size(self) -> str:
+        """The nside or the shape, in words."""
+        return f"nside {self.nside}" if self.nside else f"the shape {self.shape}"
+
 
 @dataclass(frozen=True, eq=False)
 class Channel:
@@ -130,6 +135,11 @@ class Field:
     def spins(self) -> dict[str, int]:
         """The spin of each channel, by name."""
         return {channel.name: channel.spin for channel in self.channels}
+
+    @property
+    def units(self) -> dict[str, str | None]:
+        """The unit of each channel, by name."""
+        return {channel.name: channel.unit for channel in self.channels}
 
     @property
     def scalar(self) -> Channel:
@@ -199,6 +209,15 @@ class Field:
         return Field(
             self.grid, tuple(dataclasses.replace(c, components=tuple(change(c))) for c in self.channels)
         )
+
+    def in_units(self, units: Mapping[str, str | None]) -> "Field":
+        """Convert the channels that `units` names."""
+        channels = []
+        for channel in self.channels:
+            unit = units.get(channel.name) or channel.unit
+            components = tuple(converted(values, channel.unit, unit) for values in channel.components)
+            channels.append(dataclasses.replace(channel, components=components, unit=unit))
+        return Field(self.grid, tuple(channels))
 
     def masked(self, weights: Array | None) -> "Field":
         """Multiply every channel's weights by more, which are on this grid."""
@@ -282,12 +301,8 @@ def joined(fields: Sequence[Field]) -> Field:
     first = fields[0].grid
     for field in fields[1:]:
         if field.grid.shape != first.shape:
-            sizes = (
-                f"nside {grid.nside}" if grid.nside else f"the shape {grid.shape}"
-                for grid in (first, field.grid)
-            )
             advice = "; bring them to one with `nside=` or degraded()" if first.nside else ""
-            raise InputError(f"the fields have {' and '.join(sizes)}{advice}")
+            raise InputError(f"the fields have {first.size} and {field.grid.size}{advice}")
         check_frames(first, field.grid)
     if frame := next(filter(None, (field.grid.frame for field in fields)), None):
         fields = [field.rotated(frame) for field in fields]

@@ -14,10 +14,9 @@ from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, check_choice
 from skyscat.fields import Channel, Grid, weights_on
 from skyscat.io import resampling
-from skyscat.io.containers import open_stored
 from skyscat.io.images import Layout, layout_of, read_field
 from skyscat.io.keywords import qualified
-from skyscat.io.maps import read_mask, read_undegraded
+from skyscat.io.maps import read_mask, read_undegraded, read_unit
 from skyscat.io.skymap import SkyMap
 from skyscat.masks import (
     check_cut,
@@ -31,7 +30,7 @@ from skyscat.masks import (
 )
 from skyscat.missing import as_weights, with_nan
 from skyscat.transforms import TRANSFORMS, transformed
-from skyscat.units import converted
+from skyscat.units import unit_of
 from skyscat.work import digest, file_digest
 
 AXES = {"1d": 1, "2d": 2, "3d": 3}
@@ -72,16 +71,18 @@ Source = MapFile | Field
 
 
 def file_layout(file: MapFile, geometry: str | None = None) -> Layout:
-    """Do as `layout_of`, but tell cubes too: "3d" is an array of three axes of which no plane is chosen."""
-    stated = geometry or (None if file.nest is None else "healpix")
+    """Tell what a file holds. One that is given an ordering is a HEALPix map."""
     name = qualified(file.path)
-    file = dataclasses.replace(file, path=name.path, field=name.field or file.field)
-    layout = layout_of(file.path, hdu=file.hdu, field=file.field, geometry=stated)
-    if geometry == "3d" or (not stated and layout.geometry == "2d"):
-        with open_stored(file.path, file.hdu, file.field) as stored:
-            if geometry or (len(stored.shape) > 2 and (stored.field is None or len(stored.shape) > 3)):
-                return Layout("3d", stored.shape[-3:] if len(stored.shape) > 2 else None)
-    return layout
+    stated = geometry or (None if file.nest is None and name.nest is None else "healpix")
+    return layout_of(name.path, hdu=file.hdu, field=name.field or file.field, geometry=stated)
+
+
+def unit_in(source: Source) -> str | None:
+    """Give the unit of a map, without reading the values of a file."""
+    if not isinstance(source, MapFile):
+        return unit_of(source)
+    name = qualified(source.path)
+    return read_unit(name.path, field=name.field or source.field, hdu=source.hdu)
 
 
 def sky_of(source: Source) -> SkyMap:
@@ -90,9 +91,8 @@ def sky_of(source: Source) -> SkyMap:
         return source
     assert isinstance(source, MapFile)
     name = qualified(source.path)
-    stated = {key: value for key, value in name._asdict().items() if value is not None}
-    spin = {"stokes": source.stokes} if source.stokes else {}
-    sky = read_undegraded(**{k: v for k, v in asdict(source).items() if k != "stokes"} | stated | spin)
+    in_name = {key: value for key, value in name._asdict().items() if value is not None}
+    sky = read_undegraded(**asdict(source) | in_name)
     # A frame in a file's name speaks for that file alone, and not for its masks or partners.
     sky.origin = sky.origin and sky.origin._replace(frame_given=source.frame is not None)
     return sky
@@ -103,7 +103,8 @@ def field_of(source: Source, geometry: str) -> Field:
     if geometry == "healpix":
         return sky_of(source)
     if isinstance(source, MapFile):
-        return read_field(source.path, field=source.field, hdu=source.hdu, axes=AXES[geometry])
+        name = qualified(source.path)
+        return read_field(name.path, field=name.field or source.field, hdu=source.hdu, axes=AXES[geometry])
     if isinstance(source, SkyMap):
         raise InputError(f'is a HEALPix map, and the descriptor is for "{geometry}" fields, not "healpix"')
     if source.ndim != AXES[geometry]:
@@ -291,10 +292,7 @@ class Treatment:
 
     def resampled(self, field: fields.Field) -> fields.Field:
         """Convert one NESTED field's units, and average it down."""
-        units = dict(self.units)
-        field = field.mapped(lambda c: (converted(v, c.unit, units.get(c.name)) for v in c.components))
-        channels = tuple(dataclasses.replace(c, unit=units.get(c.name, c.unit)) for c in field.channels)
-        field = fields.Field(field.grid, channels)
+        field = field.in_units(dict(self.units))
         own = field.grid.nside
         if own is None:
             self.check_flat()

@@ -17,7 +17,17 @@ from skyscat import parallel
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError, about
 from skyscat.fields import AXES, CROSS, Field, Grid, SkyMap, Spin2, joined, unmasked_field, without_gaps
-from skyscat.observing import MapFile, Masking, Source, Treatment, as_source, content_of, field_of, record_of
+from skyscat.observing import (
+    MapFile,
+    Masking,
+    Source,
+    Treatment,
+    as_source,
+    content_of,
+    field_of,
+    record_of,
+    unit_in,
+)
 from skyscat.results import Arrays, Json, Result
 from skyscat.work import Runner, digest, first_good
 
@@ -170,11 +180,7 @@ class Survey:
         """Give the unit of each channel of the first map that can be read."""
 
         def units(index: int) -> dict[str, str | None]:
-            sources = self[index].sources
-            return {
-                name: getattr(field_of(parts[0], self.geometry), "unit", None)
-                for name, parts in sources.items()
-            }
+            return {name: unit_in(parts[0]) for name, parts in self[index].sources.items()}
 
         with parallel.world().together():
             return first_good(units, len(self), skip_bad) if self.geometry == "healpix" else {}

@@ -126,3 +126,18 @@ def test_a_pipeline_takes_paths_routes_masks_and_gives_tables(tmp_path):
         pipeline[0].get_feature_names_out()
     )
     assert_allclose(table, ScatCov(scales=2).transform([*map(skyscat.read_map, paths)], mask=mask), rtol=1e-6)
+
+
+def test_amplitudes_are_in_the_unit_of_fit():
+    kelvin, micro = (SkyMap(g * lognormal(PIXELS), nest=True, unit=u) for g, u in ((1, "K"), (1e6, "uK")))
+    fitted = ScatCov(scales=2, amplitude=True).fit([kelvin])
+    assert_allclose(fitted.transform([micro]), fitted.transform([kelvin]), atol=1e-4)
+
+
+def test_stats_measures_each_row_of_a_set_of_series(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("curves.npy", lognormal(3, 2000))
+    assert main(["stats", "curves.npy", "-o", "out.nc"]) == 0
+    result = skyscat.load("out.nc")
+    assert result.names == ("curves.npy:0", "curves.npy:1", "curves.npy:2")
+    assert_allclose(result.S2, ScatCov("1d")(lognormal(3, 2000)).S2, rtol=1e-6)

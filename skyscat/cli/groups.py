@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import json
-import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -80,7 +79,9 @@ class Files:
 
 
 def _pair(text: str) -> tuple[str, str]:
-    names = [name.strip() for name in re.split(r",(?![^[]*\])", text)]  # not at a comma within brackets
+    from skyscat.io.stored import split_choices
+
+    names = split_choices(text)
     if len(names) != 2 or not all(names):
         raise InputError(f"--spin2 needs two columns, such as Q_STOKES,U_STOKES, not {text!r}")
     return names[0], names[1]

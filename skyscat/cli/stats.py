@@ -121,6 +121,8 @@ def stats(
     chosen = coefficient and _parse_coefficient(coefficient, possible=bool(asked.cells) and len(maps) == 1)
     items = _with_cross(maps, cross, cross_field, files)
     layout = treating.layout(items, files, job.skip_bad)
+    if layout.rows > 1 and not cross:
+        items = [row for path in maps for row in _rows(path, treating, files)]
     descriptor = describing.built(layout, maps[0], stated=bool(treating.geometry))
     asked.check(descriptor, cross=bool(cross))
     survey = treating.survey(items, descriptor.geometry, files, masks)
@@ -134,7 +136,7 @@ def stats(
             )
     key = digest(descriptor_name(descriptor), descriptor.get_params(), asked)
     measurement = pipeline.Measurement(functools.partial(asked.of, descriptor), key)
-    with job.running("measuring", len(maps), output or plot) as runner:
+    with job.running("measuring", len(items), output or plot) as runner:
         result: Any = pipeline.measure(survey, measurement, runner)
         if result is None:
             return
@@ -166,6 +168,11 @@ def _with_cross(maps: list[Path], cross: Path | None, column: str | None, files:
         raise InputError("--cross takes one scalar field from each file")
     other = MapFile(cross, column or next(iter(files.field or ()), None), files.hdu, files.nest, files.frame)
     return [dict(zip(CROSS, (path, other), strict=True)) for path in maps]
+
+
+def _rows(path: Path, treating: Treating, files: Files) -> list[object]:
+    """List the series of a file that holds one in each row, each named by its row."""
+    return [f"{path}:{row}" for row in range(treating.layout([path], files).rows)]
 
 
 def _check_endings(output: Path | None, plot: Path | None, *, as_map: bool) -> None:
