@@ -1,9 +1,8 @@
 site_name: skyscat
 use_directory_urls: false  # so that the site can be read from its folder, without a server
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
+  highlightjs: false  # it would be fetched from the network
 hooks: [scripts/site_pages.py]  # the front page, the two references, and the order of the pages
 plugins:
   - search
@@ -22,6 +21,7 @@ plugins:
             inherited_members: true
             filters: ["!^_", "!^set_.*_request$"]
 markdown_extensions:
+  - pymdownx.highlight: {noclasses: true, pygments_style: default}
   - pymdownx.superfences
   - tables
   - toc: {permalink: true}

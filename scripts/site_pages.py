@@ -13,7 +13,7 @@ from mkdocs.structure.files import File, Files
 
 import skyscat
 from skyscat.cli import app
-from skyscat.learn.verdicts import Prediction
+from skyscat.learn.classifier import Prediction
 from skyscat.results import Result
 from skyscat.work import Runner
 
