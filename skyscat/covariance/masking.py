@@ -4,6 +4,11 @@ Missing pixels are never read. Those next to present ones are bridged by a local
 that a stencil which lacks a little still gives a coefficient; that coefficient then counts for
 less, and for nothing once the stencil lacks too much. Moduli are treated in the same way, or a
 hole in them would pass for non-Gaussianity.
+
+The sharp wavelet judges a coarse pixel against its neighbours. One that was observed less than
+they were lies at an edge, and is an average of the wrong place. One that was observed as little as
+they were lies among scattered holes, and is a fair average, only of fewer values. The other
+wavelets ask for a fixed cover, so that scattered holes leave them nothing.
 """
 
 from collections.abc import Iterator
@@ -22,6 +27,17 @@ from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Patch, empty_f
 PRESENT = 0.2  # cover above which a coarse pixel has a value of its own
 COMPLETE = 0.7  # cover from which that value is fully trusted
 LEAST_ENERGY = 0.7  # share of a wavelet's energy that must fall on trusted pixels
+
+# The sharp wavelet's rules, set by the biases that benchmarks/accuracy.py measures.
+SHARP_COMPLETE = 0.85
+SHARP_LEAST_ENERGY = 0.87
+LEAST_COVER = 0.02  # below which a coarse pixel has no value of its own
+EDGE = 0.6  # share of its neighbours' cover below which a pixel lies beyond an edge
+DENSE = 0.7  # the least cover of the neighbours that counts as whole; at less, S2 is biased by 10%
+MOST_GAIN = 2.0  # of cover from one scale to the next, as the bias from scattered holes halves or better
+LEAST_KEPT = 0.2  # share of the observed sky that must be trusted at a scale, or at a finer one
+
+_MODULI = range(MODULI, MODULI + 1)
 
 
 def covered_patches(
@@ -52,14 +68,55 @@ def covered_patches(
                 as_is = np.full((masks, 2), (0.0, 1.0))
                 for k in range(weights.shape[1]):
                     pack(weights[:, k], patch.sources, as_is, no_cover, cover, WEIGHTS + k)
-            settle_cover(cover, scale == 0, PRESENT, COMPLETE)
-            _pad(cover, patch)
-            reliability(cover, FIELD, patch.envelope, COMPLETE, LEAST_ENERGY)
-            copy_rows(cover, range(MODULI, MODULI + 1), patch.cover_ghosts, cover)
-            reliability(cover, MODULI, patch.envelope, COMPLETE, LEAST_ENERGY)
+            if geometry.wavelet == "sharp":
+                _judge_against_neighbours(cover, scale == 0, patch)
+            else:
+                _judge_by_fixed_cover(cover, scale == 0, patch)
             yield scale, band, patch, cover
             if scale + 1 < scales and patch.down:
                 average(cover, channels, no_cover, FIELD, patch.down, coarse)
+
+
+def _judge_by_fixed_cover(cover: Array, finest: bool, patch: Patch) -> None:
+    """Settle which pixels of the field and the moduli have values, and how far coefficients are trusted."""
+    settle_cover(cover, finest, PRESENT, COMPLETE)
+    _pad(cover, patch)
+    reliability(cover, FIELD, patch.envelope, COMPLETE, LEAST_ENERGY)
+    copy_rows(cover, _MODULI, patch.cover_ghosts, cover)
+    reliability(cover, MODULI, patch.envelope, COMPLETE, LEAST_ENERGY)
+
+
+def _judge_against_neighbours(cover: Array, finest: bool, patch: Patch) -> None:
+    """Settle the same for the sharp wavelet.
+
+    The field's cover stays the share that was observed. That of the moduli is relative to its
+    neighbours', so that among scattered holes it grows to 1 within a few scales.
+    """
+    if finest:
+        settle_cover(cover, finest, PRESENT, COMPLETE)
+        reliability(cover, MODULI, patch.envelope, SHARP_COMPLETE, SHARP_LEAST_ENERGY)
+        return
+    # The neighbours' cover is weighted by itself, so that those beyond an edge hardly lower it.
+    averaged = empty_fields(len(cover), patch.rows, MODULI + 1, cover.dtype, clear=True)
+    average(cover, _MODULI, cover, MODULI, patch.envelope, averaged)
+    copy_rows(averaged, _MODULI, patch.cover_ghosts, averaged)
+    own, around = cover[:, :, MODULI].copy(), averaged[:, :, MODULI]
+    cover[:, :, FIELD] *= own > LEAST_COVER
+    own *= own > np.maximum(EDGE * around, LEAST_COVER)
+
+    cover[:, :, TRUST] = 1
+    cover[:, :, MODULI] = own / np.maximum(around, DENSE)
+    reliability(cover, MODULI, patch.envelope, SHARP_COMPLETE, SHARP_LEAST_ENERGY)
+    cover[:, :, MODULI] = np.minimum(own / np.maximum(around, 1 / MOST_GAIN), 1)
+
+
+def finer_than_the_gaps(wavelet: str, kept: Array) -> Array:
+    """Tell ``[..., scale]``: which scales are too fine to be measured between scattered holes.
+
+    `kept` is each scale's trusted weight, as a share of the weight that was observed. Little of it
+    means that even the trusted coefficients lack many pixels, and that the moduli are biased.
+    """
+    return np.logical_and.accumulate(kept < LEAST_KEPT, axis=-1) & (wavelet == "sharp")
 
 
 def _pad(cover: Array, patch: Patch) -> None:

@@ -57,6 +57,7 @@ class Grid:
     dtype: str
     spin: bool = False
     partial = False
+    wavelet = "foscat"
 
     def around(self, weights: Array) -> "Grid":
         return self
