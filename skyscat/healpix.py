@@ -13,7 +13,7 @@ from ducc0.healpix import Healpix_Base
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.parallel import thread_count
+from skyscat.parallel import for_each, thread_count
 
 MAX_NSIDE = 8192  # of a whole sky, which then takes 3 GB
 MAX_SPARSE_NSIDE = 2**17  # of a list of pixels: 1.6 arcseconds, the finest that surveys publish
@@ -97,12 +97,16 @@ def reorder(values: Array, *, to_nest: bool) -> Array:
     if nside <= _KEPT_ORDER_NSIDE:
         return values.take(_order(nside, to_nest), axis=-1)
     out = np.empty(values.shape, values.dtype)
-    for block, pixels in _blocks(nside):  # a run of NESTED pixels lies on few rings
-        rings = nest_to_ring(nside, pixels)
+
+    def move(start: int) -> None:  # a run of NESTED pixels lies on few rings
+        block = slice(start, min(start + _BLOCK, count(nside)))
+        rings = _grid(nside).nest2ring(np.arange(block.start, block.stop))
         if to_nest:
-            out[..., block] = values[..., rings]
+            out[..., block] = values.take(rings, axis=-1)
         else:
             out[..., rings] = values[..., block]
+
+    for_each(move, range(0, count(nside), _BLOCK))
     return out
 
 
