@@ -13,10 +13,10 @@ import skyscat
 
 ROOT = Path(skyscat.__file__).parent
 LAYERS = [
-    "arrays errors estimator launcher memory parallel healpix missing units",
+    "arrays errors estimator launcher memory parallel healpix missing units workers",
     "io",
     "kernels harmonics masks transforms work",
-    "fields results",
+    "collecting fields results",
     "geometry observing descriptor",
     "covariance",
     "baselines descriptors",

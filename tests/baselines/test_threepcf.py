@@ -75,6 +75,6 @@ def test_bins_without_triangles():
     assert np.isfinite(result.zeta[:, :2, :2]).all()
     assert np.isnan(result.zeta[:, 2]).all() and not result.coverage[2].any()
     assert "NaN where" in repr(result)
-    assert np.isfinite(descriptor.transform(image, mask=mask)).all()
+    assert np.isfinite(descriptor.fit_transform(image, mask=mask)).all()
     with pytest.raises(InputError, match="from 64 to 128 apart"):
         ThreePCF([1, 64, 128])(image)

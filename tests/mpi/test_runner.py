@@ -18,9 +18,9 @@ from skyscat.work import Runner
 WORKERS = """
 import os, signal, sys, warnings
 import numpy as np
-from skyscat import InputError, parallel, work
+from skyscat import InputError, parallel, work, workers
 
-work.LEAST_SECONDS, parent = 0, os.getpid()
+workers.LEAST_SECONDS, parent = 0, os.getpid()
 
 def run(special, **options):
     def task(index):
