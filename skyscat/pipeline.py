@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from skyscat import parallel
-from skyscat.arrays import Array, Shape
+from skyscat.arrays import Array, PathLike, Shape
+from skyscat.collecting import Collection
 from skyscat.errors import InputError, about
 from skyscat.fields import AXES, CROSS, Field, Grid, SkyMap, Spin2, joined, unmasked_field, without_gaps
 from skyscat.observing import (
@@ -340,27 +341,35 @@ class _Task:
         return dataclasses.replace(result, inputs=self.observation.record()).to_arrays()
 
 
-def measure(survey: Survey, measurement: Measurement, runner: Runner) -> Result | None:
+def measure(
+    survey: Survey,
+    measurement: Measurement,
+    runner: Runner,
+    output: PathLike | None = None,
+    *,
+    overwrite: bool = False,
+) -> Result | None:
     """Measure every map, shared among ranks. Only rank 0 gets the result, which records its inputs.
 
-    Several maps make a batch, named by their files.
+    Several maps make a batch, named by their files. It is saved to `output`, if there is one. A
+    large batch is then written as it comes, and only its first maps are returned.
     """
-    found = runner.gather(
-        parallel.world(), len(survey), lambda i: _Task(survey[i], measurement), everywhere=False
-    )
-    if not found:
-        return None
-    parts = [Result.from_arrays(arrays) for arrays in found.values()]
-    names = [survey.name(index) for index in found]
-    for name, part in zip(names[1:], parts[1:], strict=True):
-        with about(f"{name}: is unlike the first file"):
-            parts[0].check_stacks_with(part)
-    records = [part.inputs or {} for part in parts]
-    crosses = [record.pop("cross", None) for record in records]
-    inputs: Json = {"maps": records, "cross": crosses[0]}
-    for masking in survey.shared:
-        inputs |= masking.record()
-    inputs |= {"nside": survey.treatment.nside, "transform": survey.treatment.transform}
-    inputs |= {"keep_zeros": survey.keep_zeros, "skipped": list(runner.skipped.values())}
-    result = parts[0] if len(survey) == 1 else type(parts[0]).stack(parts, names)
-    return dataclasses.replace(result, inputs=inputs)
+    world = parallel.world()
+    records: list[Json] = []
+    with Collection(len(survey), output, overwrite=overwrite) as collection:
+
+        def take(index: int, arrays: Arrays) -> None:
+            part = Result.from_arrays(arrays)
+            records.append(part.inputs or {})
+            collection.add(part, survey.name(index), sum(array.nbytes for array in arrays.values()))
+
+        runner.stream(world, len(survey), lambda index: _Task(survey[index], measurement), take)
+        if world.rank:
+            return None
+        crosses = [record.pop("cross", None) for record in records]
+        inputs: Json = {"maps": records, "cross": crosses[0]}
+        for masking in survey.shared:
+            inputs |= masking.record()
+        inputs |= {"nside": survey.treatment.nside, "transform": survey.treatment.transform}
+        inputs |= {"keep_zeros": survey.keep_zeros, "skipped": list(runner.skipped.values())}
+        return collection.finish(inputs)

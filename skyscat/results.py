@@ -32,7 +32,7 @@ CONTENTS = {
     "scattering covariances": "skyscat.covariance.coefficients:Coefficients",
     "baseline statistics": "skyscat.baselines.statistics:Statistics",
 }
-_RESAMPLES = "_jackknife"  # ends the name of an array's resamples, in a file
+RESAMPLES = "_jackknife"  # ends the name of an array's resamples, in a file
 _JSON_ATTRIBUTES = ("settings", "inputs")  # netCDF holds no dicts
 
 
@@ -260,9 +260,13 @@ class Result(ABC):
         """Give a labelled dataset, with real and imaginary parts apart: what `save` writes."""
         import xarray as xr
 
+        return xr.Dataset(*self.contents())
+
+    def contents(self) -> netcdf.Contents:
+        """Give the variables, coordinates and attributes of `to_xarray`, without importing xarray."""
         variables = {}
         for name, array in self._all_arrays().items():
-            own = name.removesuffix(_RESAMPLES)
+            own = name.removesuffix(RESAMPLES)
             dims = self.dims(own) if own == name else ("resample", *self.dims(own))
             parts = {"_real": array.real, "_imag": array.imag} if is_complex(array) else {"": array}
             variables |= {name + ending: (dims, part) for ending, part in parts.items()}
@@ -272,7 +276,7 @@ class Result(ABC):
             coordinates[self.batch_axes[0]] = self.batch_axes[0], list(self.names)
         labels = self._attributes() | {"inputs": self.inputs, "axis_names": self.axis_names}
         given = {k: json.dumps(v) if k in _JSON_ATTRIBUTES else v for k, v in labels.items() if v is not None}
-        return xr.Dataset(variables, coordinates, netcdf.stamp(self.CONTENT) | given)
+        return netcdf.Contents(variables, coordinates, netcdf.stamp(self.CONTENT) | given)
 
     @classmethod
     def from_xarray(cls, dataset: "xr.Dataset") -> Self:
@@ -293,7 +297,7 @@ class Result(ABC):
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a netCDF file, which `skyscat.load` and xarray read."""
-        netcdf.write_dataset(path, self.to_xarray(), overwrite=overwrite)
+        netcdf.write_dataset(path, self.contents(), overwrite=overwrite)
 
     def __getitem__(self, index: object) -> Self:
         index = index if isinstance(index, tuple) else (index,)
@@ -382,15 +386,13 @@ class Result(ABC):
 
     def _all_arrays(self) -> Arrays:
         resamples = {} if self.resamples is None else self.resamples.arrays
-        return self.numpy().arrays | {name + _RESAMPLES: array for name, array in resamples.items()}
+        return self.numpy().arrays | {name + RESAMPLES: array for name, array in resamples.items()}
 
     @classmethod
     def _assembled(cls, arrays: Arrays, attributes: Json) -> Self:
         """Undo `_all_arrays`."""
-        partial = {
-            name.removesuffix(_RESAMPLES): a for name, a in arrays.items() if name.endswith(_RESAMPLES)
-        }
-        whole = {name: array for name, array in arrays.items() if not name.endswith(_RESAMPLES)}
+        partial = {name.removesuffix(RESAMPLES): a for name, a in arrays.items() if name.endswith(RESAMPLES)}
+        whole = {name: array for name, array in arrays.items() if not name.endswith(RESAMPLES)}
         labels = {key: tuple(attributes[key]) for key in ("names", "axis_names") if attributes.get(key)}
         resamples = cls._restored(partial, attributes) if partial else None
         result = cls._restored(whole, attributes)

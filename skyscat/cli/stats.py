@@ -131,22 +131,25 @@ def stats(
     shape = (healpix.count(treating.nside),) if treating.nside else layout.shape
     if shape and not job.skip_bad:
         with about(maps[0]):
-            asked.check_size(
-                descriptor, Grid(descriptor.geometry, shape[-AXES[descriptor.geometry] :]), len(maps)
-            )
+            grid = Grid(descriptor.geometry, shape[-AXES[descriptor.geometry] :])
+            asked.check_size(descriptor, grid, 1 if output else len(maps))  # a file is written as it comes
     key = digest(descriptor_name(descriptor), descriptor.get_params(), asked)
     measurement = pipeline.Measurement(functools.partial(asked.of, descriptor), key)
-    with job.running("measuring", len(items), output or plot) as runner:
-        result: Any = pipeline.measure(survey, measurement, runner)
+    with job.running("measuring", len(items), output or plot) as runner, o.saving():
+        batch_file = None if chosen else output
+        result: Any = pipeline.measure(survey, measurement, runner, batch_file, overwrite=job.overwrite)
         if result is None:
             return
         kept = result.to_map(chosen[0], *chosen[1]) if chosen else result
-        with o.saving():
-            if output:
-                kept.save(output, overwrite=job.overwrite)
-            if plot:
-                kept.plot(plot, overwrite=job.overwrite)
-    remarks = _column_remarks(result.inputs["maps"]) + _print(result, result.inputs["maps"])
+        if chosen and output:
+            kept.save(output, overwrite=job.overwrite)
+        if plot:
+            kept.plot(plot, overwrite=job.overwrite)
+    records = result.inputs["maps"]
+    shown = len(result.names or records)
+    if shown < len(records):
+        note(f"{output} holds all {len(records)} maps; the summary and any plot are of the first {shown}")
+    remarks = _column_remarks(records) + _print(result, records[:shown])
     for remark in remarks[:_MOST_NOTES]:
         note(remark)
     if len(remarks) > _MOST_NOTES:

@@ -2,13 +2,20 @@
 
 import io
 import json
-from typing import TYPE_CHECKING, Any
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
 
 from skyscat import memory
 from skyscat.arrays import PathLike
-from skyscat.errors import InputError
+from skyscat.errors import InputError, about
 from skyscat.io.containers import parsing
-from skyscat.io.output import new_file
+from skyscat.io.output import check_new, new_file
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -28,16 +35,148 @@ def with_inputs(dataset: "xr.Dataset", inputs: dict[str, Any]) -> "xr.Dataset":
     return dataset.assign_attrs(inputs=json.dumps(inputs))
 
 
-def write_dataset(path: PathLike, dataset: "xr.Dataset", *, overwrite: bool) -> None:
+class Contents(NamedTuple):
+    """The arguments of an ``xarray.Dataset``. Importing xarray takes as long as a small job.
+
+    A variable or a coordinate is a tuple: its axes and values, then any attributes and encoding.
+    """
+
+    variables: Mapping[str, tuple[Any, ...]]
+    coordinates: Mapping[str, tuple[Any, ...]]
+    attributes: Mapping[str, object]
+
+
+def write_dataset(path: PathLike, dataset: "Contents | xr.Dataset", *, overwrite: bool) -> None:
     """Write a dataset, whole or not at all, with a checksum on each array of numbers."""
-    dataset = dataset.copy()
-    for variable in dataset.variables.values():
-        if variable.ndim and variable.size and variable.dtype.kind in "biuf":
-            variable.encoding = variable.encoding | {"fletcher32": True, "contiguous": False}
-    with new_file(path, overwrite=overwrite) as draft:
-        image = io.BytesIO()  # HDF5 does not recover from a failed write, as on a full disk
-        dataset.to_netcdf(image, engine="h5netcdf")
-        draft.write_bytes(image.getbuffer())
+    if not isinstance(dataset, Contents):
+        variables, coordinates = (
+            {str(name): (v.dims, v.to_numpy(), v.attrs, v.encoding) for name, v in group.items()}
+            for group in (dataset.data_vars, dataset.coords)
+        )
+        dataset = Contents(variables, coordinates, dataset.attrs)
+    with Writer(path, overwrite=overwrite) as writer:
+        writer.append(dataset)
+        writer.finish(dataset.attributes)
+
+
+class _Patient(io.FileIO):
+    """A file that keeps a failure to write, as on a full disk, from HDF5, which does not recover."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = error
+            return size or 0
+
+
+class Writer:
+    """A netCDF file in the making, which takes the place of `path` only at `finish`.
+
+    Along the axes that are `growing`, `append` may be called again and again.
+    """
+
+    def __init__(self, path: PathLike, *, overwrite: bool, growing: tuple[str, ...] = ()) -> None:
+        import h5netcdf
+
+        check_new(path, overwrite=overwrite)
+        self._path = path
+        self._overwrite = overwrite
+        self._growing = growing
+        with about(path), ExitStack() as stack:
+            beside = Path(os.path.realpath(path)).parent
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".skyscat-", dir=beside))
+            self._draft = Path(folder, "draft")
+            self._raw = stack.enter_context(_Patient(self._draft, "w+"))
+            self.file = stack.enter_context(h5netcdf.File(self._raw, "w"))
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._cleanup.close()
+
+    def append(self, contents: Contents) -> None:
+        """Add the contents' rows along the first growing axis. All else is written only once."""
+        axis = self._growing[0] if self._growing else None
+        start = self.file.dimensions[axis].size if axis in self.file.dimensions else 0
+        labels = {name: _axes(parts[0]) for name, parts in contents.coordinates.items()}
+        for name, (given, values, *options) in {**contents.variables, **contents.coordinates}.items():
+            axes, values = _axes(given), np.asarray(values)
+            if name in self.file.variables and axis not in axes:
+                continue
+            spans = [
+                slice(start, start + size) if along == axis else slice(size)
+                for along, size in zip(axes, values.shape, strict=True)
+            ]
+            for along, span in zip(axes, spans, strict=True):
+                self._extend(along, span.stop)
+            if name not in self.file.variables:
+                self._create(name, axes, values.dtype, *options)
+                own = [label for label, along in labels.items() if {*along} <= {*axes} and (label,) != along]
+                if own and name not in labels:
+                    self.file[name].attrs["coordinates"] = " ".join(own)
+            self.file[name][tuple(spans)] = values.astype(object) if values.dtype.kind == "U" else values
+            self._check()
+
+    def finish(self, attributes: Mapping[str, object]) -> None:
+        """Set the file's attributes, and put it in its place."""
+        self.file.attrs.update(attributes)
+        self.file.close()
+        self._raw.close()
+        self._check()
+        with new_file(self._path, overwrite=self._overwrite) as draft:
+            self._draft.replace(draft)
+
+    def _extend(self, axis: str, size: int) -> None:
+        if axis not in self.file.dimensions:
+            self.file.dimensions[axis] = None if axis in self._growing else size
+        if self.file.dimensions[axis].size < size:
+            self.file.resize_dimension(axis, size)
+
+    def _create(
+        self,
+        name: str,
+        axes: tuple[str, ...],
+        dtype: np.dtype[Any],
+        attributes: Mapping[str, object] | None = None,
+        encoding: Mapping[str, object] | None = None,
+    ) -> None:
+        import h5py
+
+        attributes = dict(attributes or {})
+        options: dict[str, object] = {}
+        if dtype.kind in "OU":
+            dtype = h5py.string_dtype()
+        elif axes and all(self.file.dimensions[axis].size for axis in axes):
+            options = {"fletcher32": True, "chunks": True, "chunking_heuristic": "h5py"}
+            if encoding and encoding.get("zlib"):
+                options["compression"] = "gzip"
+        if dtype.kind == "b":  # which netCDF lacks; xarray knows this mark
+            dtype, attributes["dtype"] = np.dtype(np.int8), "bool"
+        self.file.create_variable(name, axes, dtype, **options).attrs.update(attributes)
+
+    def _check(self) -> None:
+        if self._raw.failure:
+            with about(self._path):
+                raise self._raw.failure
+
+
+def _axes(given: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def read_dataset(path: PathLike) -> "xr.Dataset":
