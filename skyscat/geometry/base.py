@@ -32,6 +32,10 @@ class Geometry(Protocol):
         """The number of wavelets."""
 
     @property
+    def wavelet(self) -> str:
+        """The name of the wavelet."""
+
+    @property
     def dtype(self) -> str:
         """The working precision."""
 
