@@ -16,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError, about, listed
+from skyscat.errors import InputError, Remark, about, listed
 from skyscat.io import keywords
 from skyscat.io.fits_reader import healsparse_table, open_fits
 from skyscat.io.stored import Choice, Contents, Header, Index, Stored, Variable, choose, choose_within, find
@@ -25,7 +25,9 @@ Attributes = Mapping[str, Any]
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _HDF5_STARTS = (0, 512, 1024, 2048)  # a block of the user's may come first
-_NETCDF_FILL = 9.969209968386869e36  # what netCDF leaves in floats that were never written
+# What netCDF leaves where nothing was written, unless a _FillValue says otherwise.
+_FLOAT_FILL = 9.969209968386869e36
+_INTEGER_FILLS = {"int16": -32767, "uint16": 65535, "int32": -2147483647, "uint32": 4294967295}
 _PACKING = ("scale_factor", "add_offset", "_Unsigned")
 _MARKS = ("_FillValue", "missing_value")
 _OWN_ONLY = ("UNITS", "_FILLVALUE", "STANDARD_NAME")  # attributes that say nothing of other arrays
@@ -38,7 +40,7 @@ def parsing(path: PathLike, kind: str) -> Iterator[None]:
     with about(path), np.errstate(all="ignore"):
         try:
             yield
-        except (InputError, FileNotFoundError, IsADirectoryError, PermissionError, MemoryError):
+        except (InputError, FileNotFoundError, IsADirectoryError, PermissionError, MemoryError, Remark):
             raise
         except Exception as error:
             cause = str(error).split(". ")[0].split(", this")[0].splitlines() or [type(error).__name__]
@@ -117,6 +119,8 @@ class _Archive:
             raise InputError(f"choose an array with `field=`: {listed(self.fields)}")
         if field is not None and not str(field).isdecimal() and (key := find(list(self.arrays), field)):
             return self.stored(key, None)
+        if not self.fields:
+            raise InputError("holds no array of numbers")
         return self.stored(*choose_within(self.fields, field, "array"))
 
     @functools.cached_property
@@ -127,14 +131,19 @@ class _Archive:
         for key in numeric:
             names = f"{self.attribute(key, 'coordinates')} {self.attribute(key, 'bounds')}".split()
             helpers |= {posixpath.join(posixpath.dirname(key), name) for name in names}
-            numbers = keywords.may_number_pixels(posixpath.basename(key), self.arrays[key].dtype)
-            if (numbers and len(self.arrays[key].axes) == 1) or self.declares_pixels(key) or _in_header(key):
+            if self.numbers_pixels(key) or _in_header(key):
                 helpers.add(key)
         return [key for key in numeric if key not in helpers] or numeric
 
     def attribute(self, key: str, name: str) -> str:
         """Give one attribute of an array as text, or ""."""
         return str(_plain(self.attributes.get(key, {}).get(name, "")))
+
+    def numbers_pixels(self, key: str) -> bool:
+        """Tell pixel numbers, by their name or their attributes."""
+        array = self.arrays[key]
+        named = len(array.axes) == 1 and keywords.may_number_pixels(posixpath.basename(key), array.dtype)
+        return named or self.declares_pixels(key)
 
     def declares_pixels(self, key: str) -> bool:
         """Tell pixel numbers by their attributes, under the CF conventions or those of xdggs."""
@@ -151,7 +160,7 @@ class _Archive:
         unit = header.get("BUNIT") or header.get("UNITS") or header.get("UNIT")
         described = replace(self.decoded(key), unit=unit, labels=self.labels(key, header))
         if "_FillValue" not in self.attributes.get(key, {}):
-            described = replace(described, null=header.get("_FILLVALUE", _NETCDF_FILL))
+            described = replace(described, null=header.get("_FILLVALUE", _FLOAT_FILL))
         coordinates = {posixpath.basename(other): self.decoded(other) for other in along}
         variables = _variables(array) if array.dtype.names or array.dtype.hasobject else {"": described}
         return Stored(header, variables, field, key, coordinates, index and posixpath.basename(index))
@@ -209,6 +218,10 @@ class _Archive:
     def decoded(self, key: str) -> Variable:
         """Give an array that reads as its attributes say."""
         array, attributes = self.arrays[key], self.attributes.get(key, {})
+        if self.numbers_pixels(key):
+            return array  # floats could not hold them all
+        if self.dimensions.get(key) and array.dtype.name in _INTEGER_FILLS and "_Unsigned" not in attributes:
+            attributes = {"_FillValue": _INTEGER_FILLS[array.dtype.name], **attributes}
         return replace(array, raw=lambda index: _unpacked(array.raw(index), attributes))
 
 
@@ -401,7 +414,10 @@ def _netcdf3(stream: io.BufferedReader, hdu: Choice) -> Iterator[Contents]:
     if stream.peek().startswith(b"CDF\x05"):
         raise InputError("is in netCDF's format CDF-5; convert it with: nccopy -k nc4 OLD NEW")
     # SciPy warns on closing that arrays still map the file; they are copied before they leave.
-    with warnings.catch_warnings(action="ignore"), netcdf_file(stream, mmap=True) as file:
+    with (
+        warnings.catch_warnings(action="ignore", category=RuntimeWarning),
+        netcdf_file(stream, mmap=True) as file,
+    ):
         attributes = {"": file._attributes} | {key: own._attributes for key, own in file.variables.items()}
         dimensions = {key: own.dimensions for key, own in file.variables.items()}
         yield _Archive({key: array(key) for key in file.variables}, attributes, dimensions).contents(hdu)

@@ -17,10 +17,14 @@ import numpy as np
 from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError
+from skyscat.io import resampling
 from skyscat.io.stored import Choice, Contents, Header, Index, Stored, Variable, choose
 
 if TYPE_CHECKING:
     from astropy.io.fits import BinTableHDU, Column, ImageHDU
+    from healsparse import HealSparseMap
+
+_BYTES_EACH = 64  # while a mask's pixels are listed, sorted and joined into runs
 
 
 @contextmanager
@@ -61,7 +65,10 @@ def _plain_hdu(stream: io.BufferedReader) -> Stored | None:
     """Map the first HDU with data, or give None unless it is whole and needs no decoding."""
     if not stream.peek().startswith(b"SIMPLE  ="):
         return None
-    content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError:  # some network file systems cannot be mapped
+        return None
     header, start = _plain_header(content, 0)
     if header.get("NAXIS") == 0:
         extension, start = _plain_header(content, start)
@@ -132,9 +139,13 @@ def _plain_layout(header: Header) -> np.dtype[Any] | None:
 @contextmanager
 def _by_astropy(stream: io.BufferedReader, hdu: Choice) -> Iterator[Stored]:
     from astropy.io import fits
+    from astropy.utils.exceptions import AstropyWarning
 
     unpacked = Unpacked(fileobj=stream) if stream.peek().startswith(b"\x1f\x8b") else None
-    with warnings.catch_warnings(action="ignore"), fits.open(unpacked or stream) as file:
+    with (
+        warnings.catch_warnings(action="ignore", category=AstropyWarning),
+        fits.open(unpacked or stream) as file,
+    ):
         if hdu is None:
             found = next((candidate for candidate in file if candidate.size), None)
         else:
@@ -188,7 +199,10 @@ def _column(hdu: "BinTableHDU", column: "Column") -> Variable:
     shape = (hdu.header["NAXIS2"], *(dimensions if math.prod(dimensions) == width else [width]))
 
     def raw(index: Index) -> Array:
-        return hdu.data[column.name].reshape(shape)[index]
+        values = hdu.data[column.name]
+        if values.dtype.hasobject:
+            raise InputError("has rows of varying length")
+        return values.reshape(shape)[index]
 
     return Variable(
         shape, column.dtype.base, raw, column.unit, _null(column.null, column.bscale, column.bzero)
@@ -225,9 +239,6 @@ class Unpacked(gzip.GzipFile):
         super().seek(0, io.SEEK_END)
 
 
-_BYTES_EACH = 64  # while a mask's pixels are listed, sorted and joined into runs
-
-
 def healsparse_table(path: str, group: str = "map") -> Stored:
     """Present a HealSparse map as a partial sky. One of booleans or bits has pixels and no values.
 
@@ -252,16 +263,8 @@ def healsparse_table(path: str, group: str = "map") -> Stored:
         dtype = np.dtype(sky.dtype[name] if sky.is_rec_array else sky.dtype)
         return Variable((count,), dtype, raw, None if sky.is_rec_array else header.get("BUNIT"))
 
-    def covered(nside: int) -> tuple[Array, int]:
-        nside = max(nside, sky.nside_coverage)
-        # Packed bits are counted by the byte, so only over pixels at least four times as wide.
-        shares = sky.fracdet_map(nside) if 4 * nside <= sky.nside_sparse else sky
-        memory.require(_BYTES_EACH * shares.n_valid, "listing the mask's pixels", "choose a lower `nside=`")
-        touched = shares.valid_pixels
-        return (touched if shares is sky else touched[shares[touched] == 1]), shares.nside_sparse
-
     header = {key.upper(): value for key, value in (sky.metadata or {}).items()}
-    header |= {"PIXTYPE": "HEALPIX", "NSIDE": sky.nside_sparse, "ORDERING": "NESTED"}
+    header |= {"PIXTYPE": "HEALPIX", "NSIDE": int(sky.nside_sparse), "ORDERING": "NESTED"}
     header["WIDEMASK"] = sky.is_wide_mask_map
     if sky.is_rec_array:
         names = sorted(sky.dtype.names, key=lambda name: name != sky.primary)
@@ -269,4 +272,25 @@ def healsparse_table(path: str, group: str = "map") -> Stored:
         names = [] if sky.is_wide_mask_map or sky.dtype == bool else ["VALUE"]
     numbers = Variable((count,), np.dtype(np.int64), lambda index: pixels()[index])
     columns = {"HEALSPARSE_PIXEL": numbers} | {name: column(name) for name in names}
-    return Stored(header, columns, index="HEALSPARSE_PIXEL", covered=covered)
+    return Stored(header, columns, index="HEALSPARSE_PIXEL", covered=functools.partial(_footprint, sky))
+
+
+def _footprint(sky: "HealSparseMap", nside: int, wanted: Array | None) -> resampling.Pixels:
+    """Give 1 for the pixels whose whole area is valid, as `resampling.covered` does."""
+    own = int(sky.nside_sparse)
+    if wanted is not None and own <= 2 * nside:
+        depth = 2 * (own.bit_length() - nside.bit_length())
+        parts = [wanted >> -depth] if depth <= 0 else [4 * wanted + child for child in range(4)]
+        inside = np.all([sky.get_values_pix(part, valid_mask=True) for part in parts], axis=0)
+        return resampling.Pixels(inside.astype(np.float32), wanted, nside)
+    nside = min(nside, own)
+    coarse = max(nside, sky.nside_coverage)
+    # Packed bits are counted by the byte, so only over pixels at least four times as wide.
+    shares = sky.fracdet_map(coarse) if 4 * coarse <= own else sky
+    if wanted is not None and shares is not sky and coarse == nside:
+        return resampling.Pixels((shares[wanted] == 1).astype(np.float32), wanted, nside)
+    memory.require(_BYTES_EACH * shares.n_valid, "listing the mask's pixels", "choose a lower `nside=`")
+    touched = shares.valid_pixels
+    whole = touched if shares is sky else touched[shares[touched] == 1]
+    order = np.array([int(shares.nside_sparse).bit_length() - 1])
+    return resampling.covered(resampling.ranges_of(order, whole), nside, wanted)

@@ -129,7 +129,7 @@ def _keeps_time(cadences: Array, times: Array) -> bool:
     """
     known = ~np.isnan(times + cadences)
     if known.sum() < 2:
-        return np.count_nonzero(~np.isnan(times)) < 2
+        return bool(np.count_nonzero(~np.isnan(times)) < 2)
     counts, spans = np.diff(cadences[known].astype(float)), np.diff(times[known].astype(float))
     if (counts <= 0).any():
         return False
@@ -214,13 +214,13 @@ def layout_of(
 def _could_be_map(stored: Stored) -> bool:
     if keywords.is_projected(stored):
         return False
-    if keywords.is_harmonic(stored) or keywords.index_columns(stored):
+    elongated = long_axis(stored.shape) is not None
+    if keywords.is_harmonic(stored) or (elongated and keywords.index_columns(stored)):
         return True
     if keywords.is_healpix(stored) and "HPXPIXEL" not in stored.header:  # which marks a survey's tile
         return True
     rows = stored[stored.columns[0]].shape[0] if stored.columns else 0
-    stacked = long_axis(stored.shape) is not None and healpix.is_count(max(stored.shape))
-    return stacked or healpix.is_count(rows)
+    return (elongated and healpix.is_count(max(stored.shape))) or healpix.is_count(rows)
 
 
 def write_field(path: PathLike, values: Array, *, overwrite: bool = False) -> None:

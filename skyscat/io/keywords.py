@@ -35,7 +35,6 @@ _STOKES = re.compile(
     r"(?P<ending>_INP|_ML|_MEAN)?",  # Planck's inpainted, maximum-likelihood and mean maps
     re.IGNORECASE,
 )
-LEAST_ASPECT = 64  # of a stack of maps or series; an array that is squarer is an image
 
 
 def _bare(name: str) -> str:

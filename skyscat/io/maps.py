@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from skyscat.io.containers import open_file, open_stored
 from skyscat.io.fits_writer import MapTable, write_map_tables
 from skyscat.io.resampling import Pixels
 from skyscat.io.skymap import Origin, SkyMap, Spin2
-from skyscat.io.stacks import Fields, Plane, Stack, channels_of
+from skyscat.io.stacks import Fields, Place, Plane, Stack, channels_of
 from skyscat.io.stored import Choice, Stored
 from skyscat.missing import as_weights
 
@@ -30,7 +30,6 @@ class _Given(NamedTuple):
     nside: int | None
     nest: bool | None
     frame: str | None
-    overrules: bool = False  # whether `nest` is already known to correct the header
 
 
 def read_map(
@@ -127,7 +126,7 @@ def read_maps(
     path, hdu, nside, nest, frame
         As for `read_map`.
     fields
-        A list of what `read_map` takes as a field; by default all. Or a dict that gives each
+        A list of what `read_map` takes as a field, or of whole stacks; by default all. Or a dict of each
         channel's name and its field, or the two fields of a `Spin2`: ``{"shear": ("G1", "G2")}``.
 
     Returns
@@ -155,16 +154,14 @@ def read_channels(
     """Read maps as `read_maps` does, but use `nside` only if they cannot be worked on at their own."""
     given = _Given(path, nside, nest, frame)
     with open_file(path, hdu) as contents:
-        maps: dict[str, SkyMap | Spin2] = {}
-        for name, places in channels_of(contents, fields).items():
-            parts = []
-            for (stack, plane), stokes in zip(places, "QU" if len(places) == 2 else [None], strict=True):
-                parts.append(sky := _sky(stack, plane, given, stokes=stokes))
-                # One file has one ordering, which its intensity may show where its noisy Q and U do not.
-                if nest is not None and keywords.stated_nest(stack.stored) not in (None, nest):
-                    given = given._replace(overrules=True)
-            maps[name] = Spin2(*parts) if len(parts) == 2 else sky
-        return maps
+        return {name: _channel(places, given) for name, places in channels_of(contents, fields).items()}
+
+
+def _channel(places: list[Place], given: _Given) -> SkyMap | Spin2:
+    if len(places) == 1:
+        return _sky(*places[0], given)
+    q, u = places
+    return Spin2(_sky(*q, given, stokes="Q"), _sky(*u, given, stokes="U"))
 
 
 def _sky(
@@ -186,7 +183,7 @@ def _sky(
         advice = "give `nest=True` or `nest=False`"
         if len(stored.shape) == 1 and not keywords.is_healpix(stored):
             advice += ', or `geometry="1d"` if it is a series'
-        nest = bool(given.nest) if given.overrules else _ordering(stored, pixels, given.nest, advice)
+        nest = _ordering(stack, pixels, given.nest, advice)
     name = plane.name if plane.column or plane.positions else ""
     origin = Origin(str(given.path), name, others, frame_given=given.frame is not None, nest=nest)
     if _is_odd(pixels, nest):
@@ -211,9 +208,10 @@ def _frame(stored: Stored, given: str | None) -> str | None:
     return stated or given
 
 
-def _ordering(stored: Stored, pixels: Pixels, given: bool | None, advice: str) -> bool:
+def _ordering(stack: Stack, pixels: Pixels, given: bool | None, advice: str) -> bool:
     """Tell whether a map is NESTED. Two of the header, the user and the values outvote the third."""
-    stated, names = keywords.stated_nest(stored), {True: "NESTED", False: "RING"}
+    stated = keywords.stated_nest(stack.stored)
+    names = {True: "NESTED", False: "RING"}
     if stated is None:
         if given is None:
             raise InputError(f"the file does not state its ordering; {advice}")
@@ -226,6 +224,10 @@ def _ordering(stored: Stored, pixels: Pixels, given: bool | None, advice: str) -
     if given is None and doubt > ordering.CERTAIN:
         found = f"the header says {names[stated]}, but neighbours are alike only if it is {names[not stated]}"
         raise InputError(f"{found}; to settle it, {advice}")
+    if given is not None and doubt < ordering.LIKELY and stack.columns:
+        doubt = ordering.doubt(
+            stack.pixels(stack.values(stack.first)), stated
+        )  # I shows what noisy Q does not
     if given is not None and doubt < ordering.LIKELY:
         raise InputError(f"the header says {names[stated]}, which contradicts the ordering given")
     return stated if given is None else given
@@ -279,6 +281,28 @@ def read_mask(
     array([0. , 0.5, 1. ])
 
     """
+    return _mask(path, nest, frame, nside, None)
+
+
+class _Footprint(Protocol):
+    """The pixels of a map, as a `SkyMap` or a grid describes them."""
+
+    @property
+    def frame(self) -> str | None: ...
+    @property
+    def pixels(self) -> Array | None: ...
+
+
+def read_mask_for(
+    path: PathLike, sky: _Footprint, nside: int, *, nest: bool | None = None, frame: str | None = None
+) -> SkyMap:
+    """Read a mask as `read_mask` does, but lay out a coverage map only on the pixels of a partial `sky`."""
+    return _mask(path, nest, frame, nside, sky)
+
+
+def _mask(
+    path: PathLike, nest: bool | None, frame: str | None, nside: int | None, sky: _Footprint | None
+) -> SkyMap:
     name = keywords.qualified(path)
     with open_stored(name.path, None, name.field) as stored:
         nside = None if nside is None else healpix.check_nside(nside, sparse=True)
@@ -287,14 +311,18 @@ def read_mask(
         if name.field is not None and not stack.columns:
             raise InputError(f"is a coverage map, which has no column {name.field}")
         if keywords.cell_scheme(stored) or (stored.covered and not stack.columns):
-            return _as_map(_mask_of_cells(stack, name.path, nside), True, frame, origin)
+            unturned = sky and (not frame or sky.frame in (None, check_frame(frame)))
+            wanted = sky.pixels if sky and unturned and not stack.columns else None
+            if sky and nside and wanted is None:
+                nside = min(nside, healpix.MAX_NSIDE)
+            return _as_map(_mask_of_cells(stack, name.path, nside, wanted), True, frame, origin)
         pixels = stack.pixels(_weights(stack, name.path))
         if name.nest is not None or keywords.stated_nest(stored) is not None:
             nest = name.nest
-        nest = _ordering(stored, pixels, nest, f"write {name.path}:nest or {name.path}:ring")
+        nest = _ordering(stack, pixels, nest, f"write {name.path}:nest or {name.path}:ring")
         if _is_odd(pixels, nest):
             weights = pixels.whole(0)
-            nside = nside or min(1 << pixels.nside.bit_length(), _MASK_NSIDE)
+            nside = min(nside or min(1 << pixels.nside.bit_length(), _MASK_NSIDE), healpix.MAX_NSIDE)
             pixels, nest = resampling.resampled(np.where(weights > 0, weights, np.nan), nside, least=1), True
             pixels = pixels._replace(values=as_weights(pixels.values))
         if not resampling.worth_listing(len(pixels.values), pixels.nside):
@@ -313,23 +341,21 @@ def _weights(stack: Stack, path: PathLike) -> Array:
     return as_weights(stack.values(plane))
 
 
-def _mask_of_cells(stack: Stack, path: PathLike, nside: int | None) -> Pixels:
+def _mask_of_cells(stack: Stack, path: PathLike, nside: int | None, wanted: Array | None) -> Pixels:
     stored = stack.stored
     if stored.covered:
         if stored.header["WIDEMASK"]:
             remark("a HealSparse wide mask was taken to keep the pixels that have any bit set")
-        nside = min(nside or healpix.MAX_SPARSE_NSIDE, stored.header["NSIDE"])
-        numbers, own = stored.covered(nside)
-        return resampling.covered(resampling.ranges_of(np.array([own.bit_length() - 1]), numbers), nside)
+        return stored.covered(nside or healpix.MAX_SPARSE_NSIDE, wanted)
     if keywords.cell_scheme(stored) == "RANGE":
         shift = 2 * (resampling.DEEPEST - _RANGE_ORDERS[stack.numbers.itemsize])
         finest = 1 << min(int(stored.header.get("MOCORD_S", resampling.DEEPEST)), resampling.DEEPEST)
         ranges = stack.numbers.astype(np.int64).reshape(-1, 2) << shift
-        return resampling.covered(ranges, nside or min(finest, _MASK_NSIDE))
+        return resampling.covered(ranges, nside or min(finest, _MASK_NSIDE), wanted)
     orders, numbers = _cells(stack)
     nside = nside or min(1 << int(orders.max()), _MASK_NSIDE)
     if not stack.columns:
-        return resampling.covered(resampling.ranges_of(orders, numbers), nside)
+        return resampling.covered(resampling.ranges_of(orders, numbers), nside, wanted)
     weights = _weights(stack, path)
     means = resampling.flattened(orders, numbers, np.where(weights > 0, weights, np.nan), nside, least=1)
     return means._replace(values=np.nan_to_num(means.values))

@@ -79,8 +79,11 @@ def ranges_of(orders: Array, numbers: Array) -> Array:
     return np.asarray(np.c_[numbers, numbers + 1] << 2 * (DEEPEST - orders)[:, None])
 
 
-def covered(ranges: Array, nside: int) -> Pixels:
-    """Give 1 for the pixels that lie wholly within the union of `ranges`. The rest are 0, or not listed."""
+def covered(ranges: Array, nside: int, wanted: Array | None = None) -> Pixels:
+    """Give 1 for the pixels that lie wholly within the union of `ranges`. The rest are 0, or not listed.
+
+    If some pixels are `wanted`, only those are listed.
+    """
     if (ranges < 0).any() or (ranges > 12 * 4**DEEPEST).any() or (np.diff(ranges) < 0).any():
         raise InputError("its ranges are not those of HEALPix cells")
     starts, stops = np.sort(ranges, axis=0).T
@@ -89,7 +92,12 @@ def covered(ranges: Array, nside: int) -> Pixels:
     firsts = -(-np.r_[starts[:1], starts[gaps + 1]] // size)
     ends = np.r_[stops[gaps], stops[-1:]] // size
     firsts, ends = firsts[firsts < ends], ends[firsts < ends]
+    if wanted is not None:
+        inside = firsts.searchsorted(wanted, "right") > ends.searchsorted(wanted, "right")
+        return Pixels(inside.astype(np.float32), wanted, nside)
     if worth_listing((ends - firsts).sum(), nside):
+        if not len(firsts):
+            raise InputError(f"covers no whole pixel of nside {nside}")
         numbers = _runs(firsts, ends)
         return Pixels(np.ones(len(numbers), np.float32), numbers, nside)
     steps = _empty_map(nside, 0, np.float32)

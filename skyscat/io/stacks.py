@@ -10,13 +10,16 @@ import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import Array
-from skyscat.errors import InputError, about, listed
+from skyscat.errors import InputError, about, listed, remark
 from skyscat.io import keywords
 from skyscat.io.keywords import Stokes
 from skyscat.io.resampling import Pixels
 from skyscat.io.stored import Choice, Contents, Stored, choose, choose_plane, choose_within, find
 
 Fields = Choice | Sequence[Choice] | Mapping[str, Choice | tuple[Choice, Choice]]
+
+_LEAST_ASPECT = 64  # of a stack; an array that is squarer is an image
+_LEAST_SKY_ASPECT = 8  # where the length is 12 x 4^k, as few images' is: 100 shells of nside 16 are a stack
 
 
 class Plane(NamedTuple):
@@ -28,13 +31,11 @@ class Plane(NamedTuple):
 
 
 def long_axis(shape: tuple[int, ...]) -> int | None:
-    """Find the axis that is far longer than the others, as in a stack of a few maps or series."""
-    *others, longest = sorted(shape) or [0]
-    return (
-        shape.index(longest)
-        if longest and longest >= keywords.LEAST_ASPECT * max(others, default=0)
-        else None
-    )
+    """Find the axis that is far longer than the others, as in a stack of maps or series."""
+    *others, longest = sorted(shape) or [1]
+    usual_sky = healpix.is_count(longest) and (longest // 12).bit_count() == 1
+    aspect = _LEAST_SKY_ASPECT if usual_sky else _LEAST_ASPECT
+    return shape.index(longest) if shape and longest >= aspect * max(others, default=0) else None
 
 
 @dataclass(frozen=True)
@@ -153,10 +154,21 @@ class Stack:
     def _count(self, column: str) -> int:
         return math.prod(self.stored[column].shape[axis] for axis in self._axes(column))
 
+    @property
+    def first(self) -> Plane:
+        """The first map."""
+        return self._numbered(self.columns[0], 0)
+
     def planes(self) -> list[Plane]:
-        """List every map, leaving out the columns of text."""
-        numeric = [name for name in self.columns if self.stored[name].dtype.kind not in "SU"]
-        return [self._numbered(name, number) for name in numeric for number in range(self._count(name))]
+        """List the maps that were chosen, which may be a whole stack. No choice means all."""
+        field, columns = self.stored.field, self.columns
+        if field is None:
+            columns = [name for name in columns if self.stored[name].dtype.kind not in "SU"]
+        elif column := find(columns, field):
+            columns = [column]
+        else:
+            return [self.choose(first_is_default=False)[0]]
+        return [self._numbered(name, number) for name in columns for number in range(self._count(name))]
 
     def choose(self, *, first_is_default: bool, how: str = "with `field=`") -> tuple[Plane, tuple[str, ...]]:
         """Find the map that the user chose, and name those passed over if there was no choice."""
@@ -168,7 +180,7 @@ class Stack:
         column, *others = self.columns
         if others and not first_is_default:
             raise InputError(f"choose a column {how}: {listed(self.columns)}")
-        first, count = self._numbered(column, 0), self._count(column)
+        first, count = self.first, self._count(column)
         if count > 1:
             last = self._numbered(column, count - 1).name
             if len(first.positions) > 1 or not first_is_default:
@@ -252,18 +264,38 @@ def channels_of(contents: Contents, fields: Fields) -> dict[str, list[Place]]:
         return stack, stack.choose(first_is_default=False)[0]
 
     if fields is None:
-        stacks = [Stack(contents.select(key)) for key in contents.keys or [None]]
-        channels = _paired([(stack, plane) for stack in stacks for plane in stack.planes()])
+        channels = _paired(_every_map(contents))
     elif isinstance(fields, Mapping):
         chosen = {name: own if isinstance(own, tuple | list) else [own] for name, own in fields.items()}
         if odd := [name for name, own in chosen.items() if len(own) not in (1, 2)]:
             raise InputError(f"{odd[0]} must be given one field, or the two of a Spin2")
         channels = {name: [*map(place, own)] for name, own in chosen.items()}
     else:
-        channels = _paired([*map(place, [fields] if isinstance(fields, str | int) else fields)])
+        several = [fields] if isinstance(fields, str | int) else fields
+        channels = _paired([found for field in several for found in _places(contents, field)])
     if not channels:
         raise InputError("there is no field to read")
     return channels
+
+
+def _places(contents: Contents, field: Choice) -> list[Place]:
+    stack = Stack(contents.select(field))
+    return [(stack, plane) for plane in stack.planes()]
+
+
+def _every_map(contents: Contents) -> list[Place]:
+    """Find all the maps of a file, which may hold other arrays too, such as their frequencies."""
+    places, others = [], {}
+    for key in contents.keys:
+        try:
+            places += _places(contents, key)
+        except InputError as error:
+            others[key] = error
+    if others and not places:
+        raise next(iter(others.values()))
+    if others:
+        remark(f"arrays that are not maps were left out: {listed(list(others))}")
+    return places or _places(contents, None)
 
 
 def _paired(places: list[Place]) -> dict[str, list[Place]]:

@@ -12,6 +12,7 @@ import numpy as np
 from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, listed
+from skyscat.io.resampling import Pixels
 from skyscat.missing import as_floats, with_nan
 
 Choice = int | str | None
@@ -83,7 +84,7 @@ class Stored:
     index
         The coordinate that the file declares to hold pixel numbers.
     covered
-        Lists the NESTED pixels that lie wholly in the footprint, near an nside, and gives their own nside.
+        For a HealSparse footprint: its weights at an nside, for some wanted pixels or for all.
 
     """
 
@@ -93,7 +94,7 @@ class Stored:
     key: str = ""
     coordinates: dict[str, Variable] = dataclasses.field(default_factory=dict)
     index: str | None = None
-    covered: Callable[[int], tuple[Array, int]] | None = None
+    covered: Callable[[int, Array | None], Pixels] | None = None
 
     def __getitem__(self, name: str) -> Variable:
         return self.variables.get(name) or self.coordinates[name]

@@ -20,6 +20,7 @@ from skyscat import InputError, SkyMap, Spin2, read_field, read_map, read_maps, 
 from skyscat.errors import Remark
 from skyscat.io.containers import open_stored
 from skyscat.io.images import layout_of
+from skyscat.io.maps import read_mask_for
 
 NSIDE = 16
 COUNT = 12 * NSIDE**2
@@ -96,6 +97,11 @@ def test_a_healsparse_mask(kind):
     for nside in (4, 32):
         whole = inside.reshape(12 * nside**2, -1).all(axis=1)
         assert_array_equal(read_mask("mask.hsp", nside=nside).values, whole)
+    for nside in (4, 32, 64, 128, 512):
+        wanted = patch(nside, 40)
+        sky = SkyMap(np.ones(len(wanted)), pixels=wanted, nside=nside, nest=True)
+        whole = inside.repeat(16).reshape(12 * nside**2, -1).all(axis=1)
+        assert_lists(read_mask_for("mask.hsp", sky, nside), nside, wanted, whole[wanted])
     with pytest.raises(InputError, match="coverage map.*`mask=`"):
         read_map("mask.hsp")
 
@@ -161,6 +167,14 @@ def test_packed_values(engine, scale):
     stored = np.round((image - 280) / scale)
     expected = np.where((stored >= -100) & (stored <= 200), 280 + scale * stored, np.nan)
     assert_allclose(read_field("image.nc"), expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_integers_that_were_never_written(engine):
+    xr.Dataset({"t": ("x", np.array([1, -32767, 3], "i2"), {"scale_factor": 2.0})}).to_netcdf(
+        "t.nc", engine=engine
+    )
+    assert_array_equal(read_field("t.nc"), [2, np.nan, 6])
 
 
 def test_marks_in_hdf5():
@@ -246,6 +260,10 @@ def test_small_cells_at_a_high_nside():
     assert_lists(read_map(path, nside=2**14), 2**14, [0, *range(80, 96)], [1, *[0.5] * 16])
     moc = table({"UNIQ": [4**13 + 5, 4**16 + 1]}, ORDERING="NUNIQ")
     assert_lists(read_mask(moc, nside=2**14), 2**14, range(80, 96), np.ones(16))
+    hemisphere = table({"UNIQ": [4, 5, 6, 7, 8, 9]}, ORDERING="NUNIQ")
+    edge = 6 * 4**17 + np.arange(-2, 2)
+    sky = SkyMap(np.ones(4), pixels=edge, nside=2**17, nest=True, frame="icrs")
+    assert_lists(read_mask_for(hemisphere, sky, sky.nside), 2**17, edge, [1, 1, 0, 0])
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (0, 2, 1)])
@@ -284,6 +302,14 @@ def test_one_shell_is_read_without_the_rest(save):
     assert peak_bytes(lambda: read_map("shells.npz", field="shells[3]")) < shells.nbytes / 10
 
 
+def test_a_hundred_small_shells_beside_their_redshifts():
+    np.savez("shells.npz", shells=np.arange(100.0)[:, None] + NOISE[0], z=np.arange(100.0))
+    assert layout_of("shells.npz", field="shells[3]").geometry == "healpix"
+    with pytest.warns(Remark, match="left out: z"):
+        assert_array_equal(read_maps("shells.npz", nest=True)["shells[99]"].values, 99 + NOISE[0])
+    assert len(read_maps("shells.npz", ["shells"], nest=True)) == 100
+
+
 def test_labelled_axes():
     data = xr.Dataset({"sky": (("band", "stokes", "pix"), NOISE.reshape(2, 3, -1))}, {"stokes": list("IQU")})
     data.assign_attrs(NESTED).to_netcdf("sky.nc", engine="h5netcdf")
@@ -298,13 +324,13 @@ def test_labelled_axes():
     ("convention", "sign"), [({}, 1), ({"POLCCONV": "COSMO"}, 1), ({"POLCCONV": "IAU"}, -1)]
 )
 def test_stokes_parameters(convention, sign):
-    hp.write_map("iqu.fits", NOISE[:3], nest=True, dtype=float, extra_header=convention.items())
-    maps = read_maps("iqu.fits")
+    hp.write_map("iqu.fits.gz", NOISE[:3], nest=True, dtype=float, extra_header=convention.items())
+    maps = read_maps("iqu.fits.gz")
     assert list(maps) == ["T", "P"]
     assert_array_equal([maps["T"].values, maps["P"].q.values, sign * maps["P"].u.values], NOISE[:3])
-    assert_array_equal(read_maps("iqu.fits", {"g": (0, 1)})["g"].u.values, sign * NOISE[1])
+    assert_array_equal(read_maps("iqu.fits.gz", {"g": (0, 1)})["g"].u.values, sign * NOISE[1])
     with pytest.warns(Remark, match="Stokes U was read alone"):
-        assert_array_equal(read_map("iqu.fits", field=2).values, sign * NOISE[2])
+        assert_array_equal(read_map("iqu.fits.gz", field=2).values, sign * NOISE[2])
     write_map("again.fits", maps | {"shear": Spin2(maps["T"], maps["T"])})
     assert fits.getval("again.fits", "POLCCONV", 1) == "COSMO"
     assert_array_equal(hp.read_map("again.fits", 2, nest=True), sign * NOISE[2])
@@ -366,6 +392,7 @@ def test_a_small_patch_in_the_other_ordering():
 def test_the_intensity_settles_the_ordering_of_noisy_columns():
     hp.write_map("iqu.fits", [smooth(NSIDE, 0), *NOISE[:2]], nest=False, dtype=float)
     assert_array_equal(read_maps("iqu.fits", nest=True)["P"].u.values, NOISE[1])
+    assert_array_equal(read_maps("iqu.fits", {"P": (1, 2)}, nest=True)["P"].q.values, NOISE[0])
 
 
 @given(
