@@ -15,7 +15,7 @@ from skyscat.errors import InputError, about, check_choice
 from skyscat.io import resampling
 from skyscat.io.images import read_field
 from skyscat.io.keywords import qualified
-from skyscat.io.maps import read_map, read_mask
+from skyscat.io.maps import read_map, read_mask_for
 from skyscat.io.skymap import Origin
 from skyscat.io.skymap import SkyMap as SkyMap
 from skyscat.io.skymap import Spin2 as Spin2
@@ -354,7 +354,7 @@ def weights_on(grid: Grid, mask: Scalars, nest: bool | None, frame: str | None =
         if weights.shape[-axes:] != grid.shape:
             raise InputError(f"a mask of shape {weights.shape} does not fit a field of shape {grid.shape}")
         return as_weights(weights, axes)
-    mask = _read(mask, lambda path: read_mask(path, nest=nest, nside=min(nside, healpix.MAX_NSIDE)))
+    mask = _read(mask, lambda path: read_mask_for(path, grid, nside, nest=nest))
     leading: Shape = () if isinstance(mask, SkyMap) else (-1,)
     if not (maps := _skymaps(mask)):
         weights, nest = _array(mask, 1, "the mask"), _stated(nest, "the mask")

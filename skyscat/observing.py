@@ -16,7 +16,7 @@ from skyscat.fields import Channel, Grid, weights_on
 from skyscat.io import resampling
 from skyscat.io.images import Layout, layout_of, read_field
 from skyscat.io.keywords import qualified
-from skyscat.io.maps import read_mask, read_undegraded, read_unit
+from skyscat.io.maps import read_mask, read_mask_for, read_undegraded, read_unit
 from skyscat.io.skymap import SkyMap
 from skyscat.masks import (
     check_cut,
@@ -204,9 +204,7 @@ class Masking:
             return part
         if not grid.nside:
             return part.path
-        return read_mask(
-            part.path, nest=part.nest, frame=part.frame, nside=min(grid.nside, healpix.MAX_NSIDE)
-        )
+        return read_mask_for(part.path, grid, grid.nside, nest=part.nest, frame=part.frame)
 
     def weights(self, sky: Field) -> Array | None:
         """Give the weights on a field's grid, or None if there is no mask.

@@ -1,9 +1,10 @@
 """The labelled result of a baseline descriptor."""
 
 import dataclasses
+import html
 import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -130,13 +131,26 @@ class Statistics(Result):
             arrays[name] = np.full(shape, 0.0 if name in cls.DIAGNOSTICS else np.nan)
         return cls(arrays, settings)
 
-    def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> "Figure":
-        """Draw the statistics against scale, and save the figure if given a path."""
-        from skyscat.report import baselines, figures
+    def plot(
+        self,
+        path: PathLike | None = None,
+        *,
+        label: str = "",
+        others: Mapping[str, Self] | None = None,
+        band: Self | Mapping[str, Self] | None = None,
+        overwrite: bool = False,
+    ) -> "Figure":
+        """Draw the statistics against scale. The arguments are those of `Coefficients.plot`."""
+        from skyscat.report import curves, figures
 
+        results, bands = curves.overlaid(self, label, others, band)
         return figures.deliver(
-            lambda figure: baselines.plot_statistics(self, figure), path, overwrite=overwrite
+            lambda figure: curves.plot_statistics(figure, results, bands), path, overwrite=overwrite
         )
+
+    def _repr_html_(self) -> str:
+        table = self.to_pandas().to_html(max_rows=10, max_cols=12, float_format="{:.4g}".format)
+        return f"<pre>{html.escape(repr(self))}</pre>{table}"
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name not in ("arrays", "settings", "labels"):

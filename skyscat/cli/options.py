@@ -122,7 +122,7 @@ def descriptor_for(
 ) -> tuple[Any, tuple[int, ...] | None]:
     """Build a descriptor for what the files hold. Gives a field's shape too, if a header tells it."""
     descriptor_class(name)
-    kind, shape = layout_for(files, geometry, skip_bad)
+    kind, shape, _ = layout_for(files, geometry, skip_bad)
     if kind == "3d" and not geometry and "2d" in DESCRIPTORS[name][1]:
         kind, shape = "2d", shape and shape[1:]  # reading it will ask for a plane
     with about(files[0]) if kind not in DESCRIPTORS[name][1] else nullcontext():

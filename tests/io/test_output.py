@@ -34,7 +34,7 @@ def test_nothing_is_replaced_unasked_or_by_a_failed_write(tmp_path, name):
     path = tmp_path / name
     path.write_text("old")
     path.chmod(0o640)
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="overwrite=True"):
         WRITERS[name](path, overwrite=False)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     WRITERS[name](tmp_path / f"trial-{name}", overwrite=False)  # imports may write files of their own
