@@ -1,7 +1,10 @@
 """Fields, masks and comparisons that the tests of the transform share."""
 
+import functools
+
 import healpy as hp
 import numpy as np
+from scipy import special
 
 from skyscat import disc_mask
 
@@ -29,6 +32,16 @@ def gaussian_skies(nside, count, slope=2.0, seed=0, lmax=None):
         alm[: len(l)] = alm[: len(l)].real * np.sqrt(2)
         skies.append(hp.reorder(hp.alm2map(alm, nside), r2n=True))
     return np.array(skies)
+
+
+@functools.cache
+def harmonics(nside, l):
+    """Give the 2 l + 1 orthonormal real harmonics of one multipole, as NESTED maps."""
+    theta, phi = hp.pix2ang(nside, np.arange(12 * nside**2), nest=True)
+    rings, ring = np.unique(theta, return_inverse=True)
+    m = np.arange(l + 1)[:, None]
+    waves = special.sph_legendre_p(l, m, rings)[0][:, ring] * np.exp(1j * m * phi)
+    return np.concatenate([waves[:1].real, np.sqrt(2) * waves[1:].real, np.sqrt(2) * waves[1:].imag])
 
 
 def survey_mask(nside, seed=1):

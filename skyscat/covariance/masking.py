@@ -20,9 +20,21 @@ from skyscat.arrays import Array
 from skyscat.geometry.base import Geometry
 from skyscat.kernels.averages import average, reliability, settle_cover
 from skyscat.kernels.devices import NUMBA, Kernels
-from skyscat.kernels.lanes import LANES
+from skyscat.kernels.lanes import LANES, load, select, store, total
 from skyscat.kernels.packing import copy_rows, pack
-from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Patch, empty_fields
+from skyscat.kernels.runtime import jobs, kernel, run
+from skyscat.kernels.tables import (
+    FIELD,
+    MODULI,
+    TRUST,
+    WEIGHTS,
+    Patch,
+    Stencil,
+    chunk_count,
+    empty_fields,
+    locate,
+)
+from skyscat.kernels.wavelets import cost
 
 PRESENT = 0.2  # cover above which a coarse pixel has a value of its own
 COMPLETE = 0.7  # cover from which that value is fully trusted
@@ -48,11 +60,11 @@ def covered_patches(
     `weights` is ``[mask, weighting, pixel]``. The weightings of a mask are zero at the same pixels.
     """
     no_cover = np.empty((0, 1, 1, LANES), geometry.dtype)
-    store = coarse = no_cover
+    finer = coarse = no_cover
     for scale in range(scales):
         if weights is not None:
             masks, channels = len(weights), range(WEIGHTS + weights.shape[1])
-            store = coarse
+            finer = coarse
             if scale + 1 < scales:
                 rows = geometry.store_rows(scale + 1)
                 coarse = empty_fields(masks, rows, len(channels), geometry.dtype, geometry.partial)
@@ -63,7 +75,7 @@ def covered_patches(
                 continue
             cover = empty_fields(masks, patch.rows, len(channels), geometry.dtype)
             if scale:
-                copy_rows(store, channels, patch.sources, cover)
+                copy_rows(finer, channels, patch.sources, cover)
             else:
                 as_is = np.full((masks, 2), (0.0, 1.0))
                 for k in range(weights.shape[1]):
@@ -94,6 +106,7 @@ def _judge_against_neighbours(cover: Array, finest: bool, patch: Patch) -> None:
     """
     if finest:
         settle_cover(cover, finest, PRESENT, COMPLETE)
+        _drop_moduli_beyond_bridges(cover, patch)
         reliability(cover, MODULI, patch.envelope, SHARP_COMPLETE, SHARP_LEAST_ENERGY)
         return
     # The neighbours' cover is weighted by itself, so that those beyond an edge hardly lower it.
@@ -104,10 +117,54 @@ def _judge_against_neighbours(cover: Array, finest: bool, patch: Patch) -> None:
     cover[:, :, FIELD] *= own > LEAST_COVER
     own *= own > np.maximum(EDGE * around, LEAST_COVER)
 
-    cover[:, :, TRUST] = 1
     cover[:, :, MODULI] = own / np.maximum(around, DENSE)
+    _drop_moduli_beyond_bridges(cover, patch)
     reliability(cover, MODULI, patch.envelope, SHARP_COMPLETE, SHARP_LEAST_ENERGY)
-    cover[:, :, MODULI] = np.minimum(own / np.maximum(around, 1 / MOST_GAIN), 1)
+    gain = np.maximum(around, DENSE) / np.maximum(around, 1 / MOST_GAIN)
+    cover[:, :, MODULI] = np.minimum(cover[:, :, MODULI] * gain, 1)
+
+
+def _drop_moduli_beyond_bridges(cover: Array, patch: Patch) -> None:
+    """Uncover the moduli whose wavelet reads a pixel that is neither present nor bridged.
+
+    A pixel may be among another's nearest without that one being among its own. This also starts
+    the trust at 1 wherever the field is present or bridged.
+    """
+    work = len(cover) * cost(patch.envelope)
+    run(_mark_bridged, cover, patch.envelope, work=work)
+    copy_rows(cover, range(TRUST, TRUST + 1), patch.cover_ghosts, cover)
+    run(_require_bridged, cover, patch.envelope, work=work)
+    copy_rows(cover, _MODULI, patch.cover_ghosts, cover)
+
+
+@kernel
+def _mark_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
+    """Set the trust to 1 where any tap has some of the field, and to 0 elsewhere."""
+    rows, kinds, shifts, length, taps, _ = stencil
+    for job in jobs(counter, len(cover) * chunk_count(len(rows))):
+        which, start, stop = locate(job, len(rows))
+        for entry in range(start, stop):
+            kind, shift = kinds[entry], shifts[entry]
+            nearby = load(cover, (which, rows[entry], FIELD), 1)
+            if total(select((nearby, 0.0, 0.0, 1.0))) > 0:
+                for tap in range(np.uint64(length[kind])):
+                    nearby = nearby + load(cover, (which, taps[kind, tap] + shift, FIELD), 1)
+            store(cover, (which, rows[entry], TRUST), select((nearby, 0.0, 1.0, 0.0)))
+
+
+@kernel
+def _require_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
+    """Multiply the moduli's cover by the trust of every tap."""
+    rows, kinds, shifts, length, taps, _ = stencil
+    for job in jobs(counter, len(cover) * chunk_count(len(rows))):
+        which, start, stop = locate(job, len(rows))
+        for entry in range(start, stop):
+            kind, shift = kinds[entry], shifts[entry]
+            moduli = load(cover, (which, rows[entry], MODULI), 1)
+            if total(moduli) > 0:
+                for tap in range(np.uint64(length[kind])):
+                    moduli = moduli * load(cover, (which, taps[kind, tap] + shift, TRUST), 1)
+                store(cover, (which, rows[entry], MODULI), moduli)
 
 
 def finer_than_the_gaps(wavelet: str, kept: Array) -> Array:

@@ -38,7 +38,12 @@ def test_a_batch_is_its_members(geometry, seed, leading, masks):
         assert_identical(batch[index], scat(x[index], mask=mask[index] if masks == "each" else mask))
 
 
-@given(seeds, st.sampled_from([1, 2, 8]), st.sampled_from(["uniform", "foscat"]), st.sampled_from([None, 1]))
+@given(
+    seeds,
+    st.sampled_from([1, 2, 8]),
+    st.sampled_from(["sharp", "uniform", "foscat"]),
+    st.sampled_from([None, 1]),
+)
 def test_ordering(seed, nside, wavelet, cells):
     x, mask = skewed(12 * nside**2, seed), np.random.default_rng(seed).uniform(0.1, 1, 12 * nside**2)
     ring, ring_mask = hp.reorder([x, mask], n2r=True)
@@ -95,7 +100,7 @@ def invariants(scat, field):
     return np.r_[scat.transform(field), scat(field).normalized().amplitudes().flatten()]
 
 
-@pytest.mark.parametrize("wavelet", ["uniform", "foscat"])
+@pytest.mark.parametrize("wavelet", ["sharp", "uniform", "foscat"])
 def test_quarter_turn_of_the_sky(wavelet):
     x, scat = skewed(12 * 16**2), ScatCov(nest=True, wavelet=wavelet)
     turned = np.roll(x.reshape(3, 4, -1), 1, axis=1).ravel()
@@ -113,9 +118,7 @@ def test_a_general_rotation_changes_a_smooth_sky_little():
     alm = hp.map2alm(hp.reorder(skies[0], n2r=True), lmax=128)
     turned = hp.Rotator(rot=(40, 55, 10)).rotate_alm(alm)
     maps = [hp.reorder(hp.alm2map(a, 64), r2n=True) for a in (alm, turned)]
-    original, rotated, unrelated = ScatCov(wavelet="uniform", nest=True, scales=4)(
-        [*maps, skies[1]]
-    ).iso_mean()
+    original, rotated, unrelated = ScatCov(nest=True, scales=4)([*maps, skies[1]]).iso_mean()
     np.testing.assert_allclose(rotated.S2, original.S2, rtol=0.01)
     np.testing.assert_allclose(rotated.S1, original.S1, rtol=0.01)
     change, scatter = (

@@ -53,7 +53,7 @@ def test_soft_weights_weight_the_means():
 
 
 def test_several_masks_are_separate_calls():
-    scat, x, gaps = ScatCov(nest=True, wavelet="uniform"), skewed((2, 3072)), gappy((3072,))
+    scat, x, gaps = ScatCov(nest=True), skewed((2, 3072)), gappy((3072,))
     masks = np.array([gaps, gaps * skewed(3072).clip(max=1), gaps[::-1], np.ones(3072), gaps / 2])
     together = scat(x, mask=masks[:, None])
     assert together.batch_shape == (5, 2)
@@ -80,7 +80,7 @@ def test_bias_under_a_survey_mask():
 
 def test_the_wmap_mask_leaves_usable_scales(data):
     mask = skyscat.read_map(data / "sky/wmap_temperature_analysis_mask_r9_7yr_v4_udgraded32.fits")
-    scat, skies = ScatCov(nest=True, wavelet="uniform", scales=3), gaussian_skies(32, 40)
+    scat, skies = ScatCov(nest=True, scales=3), gaussian_skies(32, 40)
     ratio = scat(skies, mask=mask).iso_mean().S2 / scat(skies).mean().iso_mean().S2
     np.testing.assert_allclose(ratio.mean(axis=0), 1, atol=0.1)
     assert (ratio.std(axis=0) < 0.25).all()
@@ -113,7 +113,6 @@ def test_effective_pixels_find_a_bright_source():
     ("mask", "cause"),
     [
         (np.zeros(768), "no sky"),
-        (np.full(768, 2.0), "from 0 to 1"),
         (np.ones(100), "mask"),
         (np.ones((3, 768)), "batch"),
     ],
@@ -133,3 +132,14 @@ def test_a_mask_file_of_no_frame_is_not_taken_to_share_the_maps(tmp_path):
     assert_identical(
         ScatCov()(sky, mask=skyscat.read_map(path, frame="icrs")), ScatCov()(sky, mask=f"{path}:icrs")
     )
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_a_bright_region_does_not_leak_into_the_edge_of_a_far_mask(size):
+    """The map's mean is then far from the faint values, so that no gap may be filled with it."""
+    scat, x = ScatCov(nest=True, scales=2, kernel_size=size, dtype="float64"), skewed(12 * 32**2)
+    mask = skyscat.disc_mask(32, [(40, -45, 25), (200, -30, 15), (300, -70, 12)]).values
+    bright = x * np.where(hp.pix2vec(32, np.arange(len(x)), nest=True)[2] > 0.9, 1e6, 1)
+    south = slice(8, 12)
+    found, expected = (scat(field, mask=mask, cells=1).S4[south] for field in (bright, x))
+    np.testing.assert_allclose(found, expected, atol=1e-6 * abs(expected).max())
