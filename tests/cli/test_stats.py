@@ -227,7 +227,7 @@ def test_limits_are_refused_under_a_cap_on_memory():
     header.update(NAXIS1=10**6, NAXIS2=10**6)
     header.tofile("wide.fits")
     cases = {
-        "huge.fits": "above the limit of 8192",
+        "huge.fits": "above the limit of 131072",
         "large.fits": "needs about",
         "wide.fits": "above the limit",
         "cells.fits --nside 8192": "needs about",
