@@ -8,6 +8,7 @@ from .baselines.statistics import Statistics as Statistics
 from .baselines.threepcf import ThreePCF as ThreePCF
 from .baselines.wst2d import WST2D as WST2D
 from .baselines.wst3d import WST3D as WST3D
+from .covariance.channels import ChannelCoefficients as ChannelCoefficients
 from .covariance.coefficients import Coefficients as Coefficients
 from .covariance.scatcov import ScatCov as ScatCov
 from .errors import InputError as InputError

@@ -30,6 +30,7 @@ Operation: TypeAlias = Callable[[Any, Any], Array]
 # The class that reads each kind of result. It is imported on use, since some need the kernels.
 CONTENTS = {
     "scattering covariances": "skyscat.covariance.coefficients:Coefficients",
+    "scattering covariances of channels": "skyscat.covariance.channels:ChannelCoefficients",
     "baseline statistics": "skyscat.baselines.statistics:Statistics",
 }
 RESAMPLES = "_jackknife"  # ends the name of an array's resamples, in a file

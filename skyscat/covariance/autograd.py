@@ -1,45 +1,60 @@
-"""Coefficients as tensors, joined to torch's graph."""
+"""Statistics as tensors, joined to torch's graph."""
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from skyscat.arrays import Array, as_numpy
-from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.estimates import Arrays
+from skyscat.arrays import Array, as_numpy, like
+from skyscat.covariance.estimates import DIAGNOSTICS, Arrays
+
+PullBack = Callable[[list[Arrays]], list[Array]]
 
 
 class _Scattering(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, statistics: Arrays, pull_back: Callable[[Arrays], list[Array]], *fields: Any
-    ) -> tuple[Any, ...]:
-        tensors = [field if torch.is_tensor(field) else None for field in fields]
-        context.names, context.pull_back = list(statistics), pull_back
+        context: Any, statistics: list[Arrays], pull_back: PullBack, *fields: torch.Tensor | None
+    ) -> tuple[torch.Tensor, ...]:
+        context.names = [list(arrays) for arrays in statistics]
+        context.pull_back = pull_back
         context.set_materialize_grads(False)
-        context.save_for_backward(*tensors)  # so that torch refuses a field that has changed since
-        device = next(tensor.device for tensor in tensors if tensor is not None)
-        return tuple(torch.from_numpy(array.copy()).to(device) for array in statistics.values())
+        context.save_for_backward(*fields)  # so that torch refuses a field that has changed since
+        model = next(field for field in fields if field is not None)
+        return tuple(like(array, model) for arrays in statistics for array in arrays.values())
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
-    def backward(context: Any, *slopes: Any) -> tuple[Any, ...]:
-        fields = context.saved_tensors
-        given = {name: as_numpy(s) for name, s in zip(context.names, slopes, strict=True) if s is not None}
+    def backward(context: Any, *slopes: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        given = [
+            {name: as_numpy(slope) for name, slope in of_pair.items() if slope is not None}
+            for of_pair in _by_pair(context.names, slopes)
+        ]
         gradients = [
-            torch.from_numpy(gradient).reshape(field.shape).to(field) if needed else None
+            torch.from_numpy(gradient).reshape(field.shape).to(field.dtype).to(field.device)
+            if needed
+            else None
             for field, gradient, needed in zip(
-                fields, context.pull_back(given), context.needs_input_grad[2:], strict=True
+                context.saved_tensors, context.pull_back(given), context.needs_input_grad[2:], strict=True
             )
         ]
         return None, None, *gradients
 
 
+def _by_pair(names: Sequence[Sequence[str]], tensors: Sequence[Any]) -> list[dict[str, Any]]:
+    """Deal out a flat list of tensors to each pair's names."""
+    remaining = iter(tensors)
+    return [{name: next(remaining) for name in of_pair} for of_pair in names]
+
+
 def attached(
-    result: Coefficients, fields: list[Any], pull_back: Callable[[Arrays], list[Array]]
-) -> Coefficients:
-    """Give the statistics as tensors on the fields' device, whose gradient `pull_back` computes."""
-    tensors = _Scattering.apply(result.statistics, pull_back, *fields)
-    return dataclasses.replace(result, **dict(zip(result.statistics, tensors, strict=True)))
+    results: list[Arrays], fields: Sequence[torch.Tensor | None], pull_back: PullBack, model: torch.Tensor
+) -> list[Arrays]:
+    """Give each pair's statistics as tensors on the device of `model`; `pull_back` gives their gradient."""
+    statistics = [{name: a for name, a in arrays.items() if name not in DIAGNOSTICS} for arrays in results]
+    if all(field is None for field in fields):
+        tensors = [like(array, model) for arrays in statistics for array in arrays.values()]
+    else:
+        tensors = _Scattering.apply(statistics, pull_back, *fields)
+    found = _by_pair([list(arrays) for arrays in statistics], tensors)
+    return [arrays | of_pair for arrays, of_pair in zip(results, found, strict=True)]

@@ -125,9 +125,9 @@ def _levels(cascade: Cascade) -> Iterator["_Level"]:
 
 def _distrust_gaps(cover: Array, patch: Patch) -> None:
     """Keep the means farther from gaps than a scalar's, since a gap turns E into B around it."""
-    seen = empty_fields(len(cover), patch.rows, FIELD + 1, cover.dtype, clear=True)
-    average(cover, range(FIELD, FIELD + 1), cover[:0], FIELD, patch.envelope, seen)
-    ramp = (1 - (1 - seen[:, :, FIELD]) / _SPIN_LACK).clip(0, 1)
+    seen = empty_fields(len(cover), patch.rows, MODULI + 1, cover.dtype, clear=True)
+    average(cover, range(MODULI, MODULI + 1), cover[:0], MODULI, patch.envelope, seen)
+    ramp = (1 - (1 - seen[:, :, MODULI]) / _SPIN_LACK).clip(0, 1)
     cover[:, :, TRUST] *= np.maximum(ramp * ramp, _SPIN_TRUST)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import html
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -26,8 +27,147 @@ DIAGNOSTICS = ("sky_fraction", "effective_pixels")
 _ARRAYS = (*axes.STATISTICS, *DIAGNOSTICS, "own_power")
 
 
+class Covariances(Result):
+    """What the coefficients of one field, and those of several channels, do alike."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def settings(self) -> Settings:
+            """What was measured."""
+
+    @property
+    def wavelengths(self) -> Array:
+        """The size of each scale: in degrees on the sphere, otherwise in pixels or samples."""
+        return self.settings.wavelengths
+
+    @property
+    def multipoles(self) -> Array:
+        """``[j]``: the multipole at which each scale's `window` peaks."""
+        return self.settings.multipoles
+
+    def vector(self, *, orders: Orders = None, scales: Scales = None) -> Array:
+        """Give the data vector: real, finite, and with no entry that is constant or repeats another.
+
+        It leaves out S0, and what any map of the batch lacks. So it depends on the mask, and lines
+        up between results with the same one. Compress or normalise first, for a shorter vector.
+
+        Parameters
+        ----------
+        orders
+            Which of S1 to S4 to keep, such as ``(2, 3)``. Default: all.
+        scales
+            The first and the last scale that an entry may use. Default: all.
+
+        Returns
+        -------
+        Array
+            ``[*batch, n]``. Cells, channels and pairs follow each other along its last axis.
+
+        Examples
+        --------
+        >>> c = skyscat.ScatCov(scales=3)(skyscat.simulate.lognormal_sky(16, seed=0)).iso_mean()
+        >>> c.vector(orders=(1, 2), scales=(1, 2)).shape, c.vector_names(orders=2)
+        ((4,), ['S2[j=0]', 'S2[j=1]', 'S2[j=2]'])
+
+        """
+        return vectors.vector(self._parts(), orders, scales)
+
+    def vector_names(self, *, orders: Orders = None, scales: Scales = None) -> list[str]:
+        """Name the entries of `vector`, for the same `orders` and `scales`."""
+        return vectors.vector_names(self._parts(), orders, scales)
+
+    def covariance(self, *, orders: Orders = None, scales: Scales = None) -> Array:
+        """Give the covariance of `vector` between the maps of a batch, or each map's own from its jackknife.
+
+        Parameters
+        ----------
+        orders, scales
+            As for `vector`. A jackknife that is given neither covers every entry of `flatten`.
+
+        Returns
+        -------
+        Array
+            ``[..., n, n]``. Without a jackknife, the first batch axis is the one that is used up.
+
+        Examples
+        --------
+        >>> noise = np.random.default_rng(0).normal(size=(20, 768))
+        >>> skyscat.ScatCov(nest=True, scales=2)(noise).iso_mean().covariance(orders=(1, 2)).shape
+        (4, 4)
+
+        """
+        if self.resamples is not None and orders is None and scales is None:
+            return vectors.products(self.resamples.flatten() - self.flatten())
+        return vectors.covariance(self._parts(), orders, scales)
+
+    def plot(
+        self,
+        path: PathLike | None = None,
+        *,
+        label: str = "",
+        others: Mapping[str, Self] | None = None,
+        band: Self | Mapping[str, Self] | None = None,
+        overwrite: bool = False,
+    ) -> "Figure":
+        """Draw the power, the sparsity, S3, S4 and any correlation against scale, with their errors.
+
+        Parameters
+        ----------
+        path
+            Where to save the figure. Without one, pyplot can show it.
+        label
+            The name of this result in the legend.
+        others
+            More results to draw over it, by label. They may differ in nside and unit.
+        band
+            The coefficients of a batch of simulations, whose central 68% and 95% are shaded; or a
+            dict of such batches, by the label of the result that each goes with.
+        overwrite
+            Replace an existing file.
+
+        Returns
+        -------
+        Figure
+            Scales and panels that have nothing to show are left out.
+
+        """
+        from skyscat.report import coefficients, curves, figures
+
+        results, bands = (
+            {
+                f"{name} {own}".strip(): part
+                for name, result in labelled.items()
+                for own, part in result.numpy()._parts().items()
+            }
+            for labelled in curves.overlaid(self, label, others, band)
+        )
+        draw = functools.partial(coefficients.plot_coefficients, results=results, bands=bands)
+        return figures.deliver(draw, path, overwrite=overwrite)
+
+    def _repr_html_(self) -> str:
+        """Give a notebook the heading, and a row for each scale with its means over all other axes."""
+        import pandas as pd
+
+        columns = {"multipole": self.multipoles} if self.settings.nside else {}
+        columns[f"wavelength ({self.settings.scale_unit})"] = self.wavelengths
+        for label, part in self.numpy()._parts().items():
+            means = part.iso_mean().arrays
+            for name in ("S1", "S2", "sky_fraction"):
+                rows = np.ma.masked_invalid(means[name].reshape(-1, self.settings.scales))
+                columns[f"{label} {name}".strip()] = rows.mean(axis=0).filled(np.nan)
+        table = (
+            pd.DataFrame(columns).rename_axis(columns="j").to_html(float_format="{:.4g}".format, na_rep="")
+        )
+        return f"<pre>{html.escape(repr(self))}</pre>{table}"
+
+    @abstractmethod
+    def _parts(self) -> Mapping[str, "Coefficients"]:
+        """Give the coefficients of each channel and of each pair, by a label such as "T" or "T x E"."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Coefficients(Result):
+class Coefficients(Covariances):
     """The scattering covariances of a field, or of a batch of fields.
 
     Every array starts with the batch axes, then the cell axis if there are cells. The statistics of
@@ -104,16 +244,6 @@ class Coefficients(Result):
     def triples(self) -> Array:
         """``[triple, 3]``: the scales (j3, j2, j1) of each row of S4."""
         return axes.triples(self.settings.scales)
-
-    @property
-    def wavelengths(self) -> Array:
-        """The size of each scale: in degrees on the sphere, otherwise in pixels or samples."""
-        return self.settings.wavelengths
-
-    @property
-    def multipoles(self) -> Array:
-        """``[j]``: the multipole at which each scale's `window` peaks."""
-        return self.settings.multipoles
 
     def window(self, ell: ArrayLike) -> Array:
         """Give ``[j, len(ell)]``, such that mean S2 is ``window @ ((2 ell + 1) C_ell / 4 pi)``."""
@@ -206,61 +336,6 @@ class Coefficients(Result):
             raise InputError(f"a reference of shape {by.S0.shape[:-1]} does not fit {self.S0.shape[:-1]}")
         return self._divided(by, "self" if reference is None else "reference")
 
-    def vector(self, *, orders: Orders = None, scales: Scales = None) -> Array:
-        """Give the data vector: real, finite, and with no entry that is constant or repeats another.
-
-        It leaves out S0, and what any map of the batch lacks. So it depends on the mask, and lines
-        up between results with the same one. Compress or normalise first, for a shorter vector.
-
-        Parameters
-        ----------
-        orders
-            Which of S1 to S4 to keep, such as ``(2, 3)``. Default: all.
-        scales
-            The first and the last scale that an entry may use. Default: all.
-
-        Returns
-        -------
-        Array
-            ``[*batch, n]``. Cells, channels and pairs follow each other along its last axis.
-
-        Examples
-        --------
-        >>> c = skyscat.ScatCov(scales=3)(skyscat.simulate.lognormal_sky(16, seed=0)).iso_mean()
-        >>> c.vector(orders=(1, 2), scales=(1, 2)).shape, c.vector_names(orders=2)
-        ((4,), ['S2[j=0]', 'S2[j=1]', 'S2[j=2]'])
-
-        """
-        return vectors.vector(self._parts(), orders, scales)
-
-    def vector_names(self, *, orders: Orders = None, scales: Scales = None) -> list[str]:
-        """Name the entries of `vector`, for the same `orders` and `scales`."""
-        return vectors.vector_names(self._parts(), orders, scales)
-
-    def covariance(self, *, orders: Orders = None, scales: Scales = None) -> Array:
-        """Give the covariance of `vector` between the maps of a batch, or each map's own from its jackknife.
-
-        Parameters
-        ----------
-        orders, scales
-            As for `vector`. A jackknife that is given neither covers every entry of `flatten`.
-
-        Returns
-        -------
-        Array
-            ``[..., n, n]``. Without a jackknife, the first batch axis is the one that is used up.
-
-        Examples
-        --------
-        >>> noise = np.random.default_rng(0).normal(size=(20, 768))
-        >>> skyscat.ScatCov(nest=True, scales=2)(noise).iso_mean().covariance(orders=(1, 2)).shape
-        (4, 4)
-
-        """
-        if self.resamples is not None and orders is None and scales is None:
-            return vectors.products(self.resamples.flatten() - self.flatten())
-        return vectors.covariance(self._parts(), orders, scales)
-
     def flatten(self) -> Array:
         """Give ``[..., n]``: every statistic as real numbers, named by `feature_names`."""
         xp = namespace(self.S1)
@@ -291,55 +366,11 @@ class Coefficients(Result):
         values = as_numpy(getattr(self, name))[(slice(None), *index)]
         return SkyMap(values.imag if imaginary else values.real, nest=True, frame=self.settings.frame)
 
-    def plot(
-        self,
-        path: PathLike | None = None,
-        *,
-        label: str = "",
-        others: Mapping[str, Self] | None = None,
-        band: Self | Mapping[str, Self] | None = None,
-        overwrite: bool = False,
-    ) -> "Figure":
-        """Draw the power, the sparsity, S3, S4 and any correlation against scale, with their errors.
-
-        Parameters
-        ----------
-        path
-            Where to save the figure. Without one, pyplot can show it.
-        label
-            The name of this result in the legend.
-        others
-            More results to draw over it, by label. They may differ in nside and unit.
-        band
-            The coefficients of a batch of simulations, whose central 68% and 95% are shaded; or a
-            dict of such batches, by the label of the result that each goes with.
-        overwrite
-            Replace an existing file.
-
-        Returns
-        -------
-        Figure
-            Scales and panels that have nothing to show are left out.
-
-        """
-        from skyscat.report import coefficients, curves, figures
-
-        results, bands = (
-            {
-                f"{name} {own}".strip(): part
-                for name, result in labelled.items()
-                for own, part in result.numpy()._parts().items()
-            }
-            for labelled in curves.overlaid(self, label, others, band)
-        )
-        draw = functools.partial(coefficients.plot_coefficients, results=results, bands=bands)
-        return figures.deliver(draw, path, overwrite=overwrite)
-
     def to_foscat(self) -> Any:
         """Give foscat's ``scat_cov``, with the batch flattened and one mask."""
         from skyscat.covariance.foscat_engine import to_scat_cov
 
-        return to_scat_cov(self)
+        return to_scat_cov(self.numpy().statistics, self.settings.geometry == "1d")
 
     @staticmethod
     def from_foscat(
@@ -351,7 +382,7 @@ class Coefficients(Result):
         """
         from skyscat.covariance.foscat_engine import from_scat_cov
 
-        return from_scat_cov(result, shape, kernel_size)
+        return Coefficients(**from_scat_cov(result, shape, kernel_size))
 
     def __getitem__(self, index: object) -> Self:
         """Select along the batch axes, and then along the cells."""
@@ -378,24 +409,7 @@ class Coefficients(Result):
             lines.append(f"  NaN where no sky is left, at scales {empty}")
         return "\n".join(lines)
 
-    def _repr_html_(self) -> str:
-        """Give a notebook the heading, and a row for each scale with its means over all other axes."""
-        import pandas as pd
-
-        columns = {"multipole": self.multipoles} if self.settings.nside else {}
-        columns[f"wavelength ({self.settings.scale_unit})"] = self.wavelengths
-        for label, part in self.numpy()._parts().items():
-            means = part.iso_mean().arrays
-            for name in ("S1", "S2", "sky_fraction"):
-                rows = np.ma.masked_invalid(means[name].reshape(-1, self.settings.scales))
-                columns[f"{label} {name}".strip()] = rows.mean(axis=0).filled(np.nan)
-        table = (
-            pd.DataFrame(columns).rename_axis(columns="j").to_html(float_format="{:.4g}".format, na_rep="")
-        )
-        return f"<pre>{html.escape(repr(self))}</pre>{table}"
-
     def _parts(self) -> Mapping[str, "Coefficients"]:
-        """Give the coefficients of each channel and of each pair, by a label such as "T" or "T x E"."""
         return {"": self}
 
     @property
@@ -471,6 +485,8 @@ class Coefficients(Result):
 
     def _powers(self) -> tuple[Array, Array]:
         """Give ``[..., j, l]``: the power of the first field, and that of the second."""
+        if self.own_power is None and self.S3P is not None:
+            raise InputError("this cross does not hold its two fields' own powers; measure it again")
         if self.own_power is None:
             return self.S2, self.S2
         return self.own_power[..., 0, :, :], self.own_power[..., 1, :, :]

@@ -9,9 +9,9 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.covariance.axes import pairs, triples
 from skyscat.covariance.cascade import Cascade, Input, region_labels, scatter
-from skyscat.covariance.jackknife import LEAST_SIDE as LEAST_SIDE
 from skyscat.covariance.jackknife import departure_factors, scale_divisions
-from skyscat.covariance.layout import Layout, layout_of
+from skyscat.covariance.layout import Layout, Pairs, layout_of, layouts_of, split_sums
+from skyscat.covariance.masking import finer_than_the_gaps
 from skyscat.covariance.pieces import Piece
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError
@@ -19,8 +19,11 @@ from skyscat.geometry.base import Geometry
 from skyscat.geometry.doubling import double
 from skyscat.kernels.devices import Kernels
 from skyscat.kernels.moments import moments, regional_sums
+from skyscat.kernels.products import root_product
 
 Arrays = dict[str, Array]
+
+DIAGNOSTICS = ("sky_fraction", "effective_pixels")
 
 LEAST_PIXELS = 3  # that a mask must leave of a scale; a cell of fewer needs `MOST_OF_A_CELL`
 MOST_OF_A_CELL = 0.75
@@ -48,12 +51,8 @@ def at_finest_scale(job: Job, piece: Piece) -> Piece:
     fields = [double(f, None if weights is None else weights[:, 0], job.geometry) for f in piece.fields]
     if weights is not None:
         weights = weights.repeat(fields[0].shape[1] // weights.shape[2], axis=2)
-    return Piece(
-        piece.results,
-        fields,
-        [moments(f, None if weights is None else weights[:, 0]) for f in fields],
-        weights,
-    )
+    found = [moments(f, None if weights is None else weights[:, 0]) for f in fields]
+    return piece._replace(fields=fields, moments=found, weights=weights)
 
 
 def standardising(measured: Array) -> Array:
@@ -67,19 +66,29 @@ def standardising(measured: Array) -> Array:
     return scaling
 
 
-def estimate(job: Job, piece: Piece) -> tuple[Arrays, Arrays | None]:
-    """Give the statistics ``[map, weighting, cell, ...]``, and the jackknife's resamples.
+def estimate(job: Job, piece: Piece, wanted: Pairs) -> list[tuple[Arrays, Arrays | None]]:
+    """Give, for each pair, the statistics ``[map, weighting, cell, ...]`` and the jackknife's resamples.
 
     The piece is at the finest scale. Without cells there is one; resamples take that axis.
     """
     inputs = [Input(field, standardising(m)) for field, m in zip(piece.fields, piece.moments, strict=True)]
-    cascade = Cascade(job.geometry, job.kernels, _divisions(job), inputs, piece.weights)
+    cascade = Cascade(job.geometry, job.kernels, _divisions(job), inputs, piece.weights, wanted, piece.stokes)
     sums = scatter(cascade)
-    layout = layout_of(job.settings.orientations, job.settings.scales, len(inputs))
-    faint = _too_faint(job, layout, sums) & (piece.moments[0][:, 1] * piece.moments[-1][:, 1] > 0)
+    layouts = layouts_of(job.settings.orientations, job.settings.scales, wanted)
+    each = list(zip(map(piece.of_pair, wanted), layouts, split_sums(sums, layouts), strict=True))
+    faint = np.any(
+        [_too_faint(job, layout, own) & (sizes(pair)["S2"] > 0) for pair, layout, own in each], axis=0
+    )
     if faint.any():
         sums[faint] = scatter(_in_float64(cascade, faint))
-    return statistics(job, piece, sums)
+    return [statistics(job, pair, own) for pair, _, own in each]
+
+
+def sizes(pair: Piece) -> Arrays:
+    """Give ``[map]``: what each statistic of one standardised field, or of two, is to be multiplied by."""
+    x, y = pair.moments[0][:, 1], pair.moments[-1][:, 1]
+    products = dict.fromkeys(("S2", "S3", "S3P", "S4", "S4P"), x * y)
+    return products | {"S1": np.sqrt(x * y), "S2X": x * x, "S2Y": y * y}
 
 
 def _divisions(job: Job) -> list[int | None]:
@@ -114,20 +123,22 @@ def statistics(job: Job, piece: Piece, sums: Array) -> tuple[Arrays, Arrays | No
     settings, geometry, jackknife, _ = job
     layout = layout_of(settings.orientations, settings.scales, len(piece.fields))
     zeroth, centre = _zeroth_sums(geometry, piece, settings.cells or jackknife)
-    power = (piece.moments[0][:, 1] * piece.moments[-1][:, 1])[:, None, None, None]
+    size = {name: array[:, None, None, None] for name, array in sizes(piece).items()}
     pixels = pixel_counts(job)
     with np.errstate(divide="ignore", invalid="ignore"):
         whole, whole_zeroth, partial = sums, zeroth, None
         if jackknife:
             whole, whole_zeroth = sums.sum(axis=2, keepdims=True), zeroth.sum(axis=2, keepdims=True)
-            partial = _means(layout, whole - sums, power, pixels)
+            partial = _means(layout, whole - sums, size, pixels)
             partial["S0"] = _zeroth(whole_zeroth - zeroth, centre)
-        full = _means(layout, whole, power, pixels) | {"S0": _zeroth(whole_zeroth, centre)}
+        full = _means(layout, whole, size, pixels) | {"S0": _zeroth(whole_zeroth, centre)}
 
         if piece.weights is not None:
             thin = _too_little_sky(job, piece.weights, full["sky_fraction"])
+            observed = whole_zeroth[..., :1] / pixels[0]
+            thin |= finer_than_the_gaps(settings.wavelet, full["sky_fraction"] / observed)
             full["sky_fraction"][thin] = full["effective_pixels"][thin] = 0
-        silent = (full["S1"] ** 2).max(axis=-1) <= NO_POWER * power
+        silent = (full["S1"] ** 2).max(axis=-1) <= NO_POWER * size["S2"]
         blank(full, silent | (full["sky_fraction"] == 0))
 
         if partial:
@@ -153,7 +164,7 @@ def _too_little_sky(job: Job, weights: Array, sky_fraction: Array) -> Array:
             typical.append(moments(weight, weight)[:, :1])
     pixels = pixel_counts(job)
     left = sky_fraction * pixels / np.stack(typical, axis=1)[..., None]
-    return np.asarray(left < np.minimum(LEAST_PIXELS, MOST_OF_A_CELL * pixels))
+    return np.asarray(~(left >= np.minimum(LEAST_PIXELS, MOST_OF_A_CELL * pixels)))  # NaN is too little
 
 
 def blank(arrays: Arrays, void: Array) -> None:
@@ -162,7 +173,8 @@ def blank(arrays: Arrays, void: Array) -> None:
         return
     count = void.shape[-1]
     single = np.arange(count)[:, None]
-    used = {"S1": single, "S2": single, "S3": pairs(count), "S3P": pairs(count), "S4": triples(count)}
+    used = {"S1": single, "S2": single, "S3": pairs(count), "S4": triples(count)}
+    used |= {"S2X": single, "S2Y": single, "S3P": used["S3"], "S4P": used["S4"]}
     for name in arrays.keys() & used.keys():
         nothing = complex(np.nan, np.nan) if np.iscomplexobj(arrays[name]) else np.nan
         arrays[name][void[..., used[name]].any(axis=-1)] = nothing
@@ -176,30 +188,30 @@ def pixel_counts(job: Job) -> Array:
 
 def zeroth_field(piece: Piece) -> Array:
     """Give the field whose moments are S0: for two fields, the signed root of their product."""
-    if len(piece.fields) == 1:
-        return piece.fields[0]
-    with np.errstate(all="ignore"):
-        product = np.multiply(*piece.fields, dtype=np.float64)
-        return np.copysign(np.sqrt(abs(product)), product, out=product)
+    return piece.fields[0] if len(piece.fields) == 1 else root_product(*piece.fields)
 
 
-def _means(layout: Layout, sums: Array, power: Array, pixels: Array) -> Arrays:
+def _means(layout: Layout, sums: Array, size: Arrays, pixels: Array) -> Arrays:
     """Turn sums into means in the fields' units, in place. They are NaN where there is no sky."""
     area, first, second = np.moveaxis(layout.view(sums, "extras").copy(), -1, 0)
     norm = np.where(area > 0, 1 / area, np.nan)
     for name, runs in layout.runs.items():
-        factor = norm * (np.sqrt(power) if name == "S1" else power)
+        factor = norm * size[name]
         for j, run in enumerate(runs):
             sums[..., run] *= factor[..., j, None]
     concentration = np.where(second > 0, first * first / second, 0)
     means = {name: layout.view(sums, name) for name in layout.runs}
-    return means | {"S2": means["S2"].real, "sky_fraction": area / pixels, "effective_pixels": concentration}
+    powers = {name: array.real for name, array in means.items() if name.startswith("S2")}
+    return means | powers | {"sky_fraction": area / pixels, "effective_pixels": concentration}
 
 
 def _zeroth_sums(geometry: Geometry, piece: Piece, divisions: int | None) -> tuple[Array, Array]:
     """Give ``[map, weighting, region, 3]``: the sums for S0; and the centre ``[map]`` they are about."""
-    values = zeroth_field(piece)
     weights = [None] if piece.weights is None else list(piece.weights.swapaxes(0, 1))
+    if any(piece.spins):  # E and B have no monopole, so S0 is that of zeros, with the same weights
+        sums, centre = _zeroth_sums(geometry, piece.of_pair((0, 0))._replace(spins=[0]), divisions)
+        return sums * [1, 0, 0], np.zeros_like(centre)
+    values = zeroth_field(piece)
     first = piece.moments[0] if len(piece.fields) == 1 else moments(values, weights[0])
     centre = first[:, 0].copy()
     if divisions:
@@ -212,5 +224,7 @@ def _zeroth_sums(geometry: Geometry, piece: Piece, divisions: int | None) -> tup
 
 def _zeroth(sums: Array, centre: Array) -> Array:
     area, first, second = np.moveaxis(sums, -1, 0)
-    variance = np.maximum(second / area - (first / area) ** 2, 0)
+    mean_square = second / area
+    variance = mean_square - (first / area) ** 2
+    variance[variance < 1e-14 * mean_square] = 0  # rounding, whose root would pass for a deviation
     return np.stack([centre[:, None, None] + first / area, np.sqrt(variance / area)], axis=-1)

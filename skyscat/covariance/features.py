@@ -1,22 +1,29 @@
 """The default features: few, real, and free of a field's units, zero level and rotation."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.covariance import axes, texture
+from skyscat.covariance.channels import ChannelCoefficients
 from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.inputs import Batch
+from skyscat.covariance.inputs import Batch, batch_of
 from skyscat.covariance.settings import Settings
-from skyscat.descriptor import FeatureTable
+from skyscat.descriptor import FeatureTable, Spins
 from skyscat.errors import InputError
+from skyscat.fields import Field
+from skyscat.pairs import Pair, channel_names, labelled
 
 WIDEST_GAP = 3  # between the scales of one feature: wider couplings are weak and noisy
 CONTRAST = "contrast"  # the last column, but for cells; it is NaN unless asked for
-_SINGLE = ("slope", "sparsity", "amplitude")  # the families that couple no scales or orientations
-_QUADRATIC = ("slope", "anisotropy", "amplitude", CONTRAST)  # those of second moments alone
+MOST_FEATURES = 600  # of several channels: the gap narrows, and then the couplings go, to stay below it
+_POWERS = ("slope", "amplitude", "correlation", "share", "B_over_E")
+_SINGLE = (*_POWERS, "sparsity")  # the families that couple no scales or orientations
+_QUADRATIC = (*_POWERS, "anisotropy", CONTRAST)  # those of second moments alone
 LEAST_PIXELS = 16  # of weight behind a scale; in a cell, a quarter of the cell is enough
 
 
@@ -27,10 +34,15 @@ class _Family(NamedTuple):
     scales: Array
 
 
+def _scales(count: int, gap: int) -> tuple[Array, Array]:
+    """Give ``[feature, (finest, coarsest)]`` for each scale alone, and for the pairs within a gap."""
+    pair = axes.pairs(count)[:, ::-1]
+    return np.arange(count).repeat(2).reshape(-1, 2), pair[pair[:, 1] - pair[:, 0] <= gap]
+
+
 @functools.cache
-def _families(scales: int, orientations: int, amplitude: bool) -> list[_Family]:
-    single, pair = np.arange(scales).repeat(2).reshape(-1, 2), axes.pairs(scales)[:, ::-1]
-    pair = pair[pair[:, 1] - pair[:, 0] <= WIDEST_GAP]
+def _families(scales: int, orientations: int, amplitude: bool, gap: int = WIDEST_GAP) -> list[_Family]:
+    single, pair = _scales(scales, gap)
     adjacent = pair[pair[:, 1] > pair[:, 0]]
     families = [
         _Family("slope", single[1:] - [1, 0]),
@@ -47,26 +59,31 @@ def _families(scales: int, orientations: int, amplitude: bool) -> list[_Family]:
     return families
 
 
+def _table(settings: Settings, families: Sequence[_Family], pair: Pair | None = None) -> FeatureTable:
+    """Describe some families of one field, or of a `pair` of channels."""
+    kinds = [family for family, scales in families for _ in scales]
+    finest, coarsest = np.concatenate([family.scales for family in families]).T
+    labels = [labelled(kind, pair) for kind in kinds] if pair else kinds
+    names = [f"{label}[{a},{b}]" for label, a, b in zip(labels, finest, coarsest, strict=True)]
+    single, quadratic = np.isin(kinds, _SINGLE), np.isin(kinds, _QUADRATIC)
+    return FeatureTable(names, labels, finest, coarsest, single, quadratic, settings.wavelengths)
+
+
+def _pixel_table(settings: Settings, kind: str, names: Sequence[str]) -> FeatureTable:
+    """Describe features of the pixels. They count as the finest scale's: resampling changes them most."""
+    table = _table(settings, [_Family(kind, np.zeros((len(names), 2), int))])
+    return dataclasses.replace(table, names=list(names))
+
+
 def feature_table(settings: Settings, *, contrast: bool = False, amplitude: bool = False) -> FeatureTable:
     """Describe the columns of `invariant_features`."""
-    families = _families(settings.scales, settings.orientations, amplitude)
-    names = [f"{family}[{a},{b}]" for family, scales in families for a, b in scales]
-    kinds = [family for family, scales in families for _ in scales]
+    tables = [_table(settings, _families(settings.scales, settings.orientations, amplitude))]
     if _has_texture(settings):
-        names += texture.NAMES
-        kinds += ["texture"] * len(texture.NAMES)
+        tables.append(_pixel_table(settings, "texture", texture.NAMES))
     if not settings.cells:
-        names.append(CONTRAST)
-        kinds.append(CONTRAST)
-    # Those of the pixels count as the finest scale's: resampling a map changes them most.
-    scales = np.zeros((len(names), 2), int)
-    of_wavelets = np.concatenate([family.scales for family in families])
-    scales[: len(of_wavelets)] = of_wavelets
-    single, quadratic = np.isin(kinds, _SINGLE), np.isin(kinds, _QUADRATIC)
+        tables.append(_pixel_table(settings, CONTRAST, [CONTRAST]))
     spare = () if contrast or settings.cells else (CONTRAST,)
-    return FeatureTable(
-        names, kinds, scales[:, 0], scales[:, 1], single, quadratic, settings.wavelengths, spare
-    )
+    return dataclasses.replace(FeatureTable.joined(tables), spare=spare)
 
 
 def _has_texture(settings: Settings) -> bool:
@@ -150,6 +167,12 @@ def invariant_features(
         features[..., : found.shape[-1]] = found
         if batch and contrast and not settings.cells:
             features[..., -1] = _contrasts(batch)
+    return _where_measured(c, table, features)
+
+
+def _where_measured(c: Coefficients, table: FeatureTable, features: Array) -> Array:
+    """Put NaN where a feature is not finite, or one of its scales has too little sky."""
+    settings = c.settings
     pixels = settings.pixel_counts
     if settings.cells:
         least = np.minimum(LEAST_PIXELS * 12 * settings.cells**2 / pixels, 0.25)
@@ -158,3 +181,99 @@ def invariant_features(
     enough = c.sky_fraction >= least
     usable = np.isfinite(features) & enough[..., table.finest] & enough[..., table.coarsest]
     return np.where(usable, features, np.nan)
+
+
+def _plan(
+    settings: Settings, spins: Spins, pairs: Sequence[Pair], amplitude: bool
+) -> dict[Pair, list[_Family]]:
+    """Choose the families of each channel and pair, with the widest gap that keeps the features few."""
+    owners = channel_names(spins)
+
+    def families_of(a: str, b: str, gap: int) -> list[_Family]:
+        single, coupled = _scales(settings.scales, gap)
+        if a == b:
+            families = _families(settings.scales, settings.orientations, amplitude, gap)
+            is_b = spins[owners[a]] and a.endswith("B") and (_e_of(a),) * 2 in pairs
+            return families + [_Family("B_over_E", single)] if is_b else families
+        if (a, a) in pairs and (b, b) in pairs:
+            families = [_Family("correlation", single)] + [_Family(n, coupled) for n in ("S3", "S3P", "S4")]
+        else:  # a cross alone is asked for because it is free of each channel's noise, so it stays so
+            families = [_Family("share", single)] + [_Family(n, coupled) for n in ("skew", "skewP")]
+        return families + [_Family("amplitude", single)] if amplitude else families
+
+    for gap in range(WIDEST_GAP, -2, -1):
+        plan = {(a, b): families_of(a, b, gap) for a, b in pairs}
+        if sum(len(family.scales) for families in plan.values() for family in families) <= MOST_FEATURES:
+            break
+    return plan
+
+
+def _e_of(name: str) -> str:
+    """Name the E that goes with a B."""
+    return name.removesuffix("B") + "E"
+
+
+def _with_contrast(spins: Spins, pairs: Sequence[Pair]) -> list[str]:
+    """Name the channels that have a contrast."""
+    names = [a for a, b in pairs if a == b and spins.get(a) == 0]
+    if not names:
+        raise InputError("`contrast=True` needs a scalar channel that is measured by itself")
+    return names
+
+
+def channel_table(
+    settings: Settings, spins: Spins, pairs: Sequence[Pair], *, contrast: bool, amplitude: bool
+) -> FeatureTable:
+    """Describe the columns of `channel_features`."""
+    plan = _plan(settings, spins, pairs, amplitude)
+    tables = [_table(settings, families, pair) for pair, families in plan.items()]
+    if contrast:
+        names = [labelled(CONTRAST, (name, name)) for name in _with_contrast(spins, pairs)]
+        tables.append(_pixel_table(settings, CONTRAST, names))
+    return FeatureTable.joined(tables)
+
+
+def _evaluate_cross(c: Coefficients, name: str, a: Array, b: Array) -> Array:
+    """Compute a family of two channels at the finer scales `a` and the coarser scales `b`."""
+    assert c.own_power is not None
+    power = c.S2.mean(axis=-1)
+    x, y = np.moveaxis(c.own_power.mean(axis=-1), -2, 0)
+    # The typical size of the cross power. Coarse scales have few modes, and count for less.
+    size = np.ma.average(np.ma.masked_invalid(abs(power)), -1, c.settings.pixel_counts, keepdims=True)
+    size = size.filled(np.nan)
+    if name == "amplitude":  # a cross power can be negative, and has no logarithm
+        return np.asarray(np.sign(power) * np.sqrt(abs(power)))
+    if name == "correlation":
+        return np.asarray(power / np.sqrt(x * y))
+    if name == "share":
+        return np.asarray(power / size)
+    if name == "S4":
+        l = np.arange(c.settings.orientations)
+        diagonal = c.S4.real[..., _triple(b, a, a)[:, None], l, l, :]
+        return np.asarray(diagonal.mean(axis=(-2, -1)) / np.sqrt(x * y)[..., a])
+    swapped = name.endswith("P")
+    third = c.arrays["S3P" if swapped else "S3"].real[..., b * (b + 1) // 2 + a, :, :].mean(axis=(-2, -1))
+    filtered, modulated = (y, x) if swapped else (x, y)
+    return np.asarray(
+        third / (size if name.startswith("skew") else np.sqrt(modulated[..., a] * filtered[..., b]))
+    )
+
+
+def channel_features(c: ChannelCoefficients, field: Field, *, contrast: bool, amplitude: bool) -> Array:
+    """Give ``[..., feature]`` for the raw coefficients of a field's channels. NaN means not measured."""
+
+    def evaluate(pair: Pair, name: str, a: Array, b: Array) -> Array:
+        if name == "B_over_E":
+            return _evaluate(c[pair], "amplitude", a, b) - _evaluate(c[_e_of(pair[0])], "amplitude", a, b)
+        return (_evaluate if pair[0] == pair[1] else _evaluate_cross)(c[pair], name, a, b)
+
+    parts = []
+    for pair, families in _plan(c.settings, field.spins, c.channel_pairs, amplitude).items():
+        with np.errstate(divide="ignore", invalid="ignore"):
+            found = np.concatenate([evaluate(pair, name, *scales.T) for name, scales in families], axis=-1)
+        parts.append(_where_measured(c[pair], _table(c.settings, families), found))
+    channels = {channel.name: channel for channel in field.channels}
+    for name in _with_contrast(field.spins, c.channel_pairs) if contrast else ():
+        batch = batch_of(Field(field.grid, (channels[name],)).whole(), leading=field.batch_shape)
+        parts.append(_contrasts(batch)[..., None])
+    return np.concatenate(parts, axis=-1)

@@ -5,7 +5,6 @@ tables in memory, never shows it a missing pixel, and pairs the axes of the plan
 """
 
 import contextlib
-import dataclasses
 import functools
 import io
 import math
@@ -13,14 +12,14 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.covariance import axes
-from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.estimates import Arrays, Job, standardising
+from skyscat.covariance.estimates import Arrays, Job, blank, standardising
 from skyscat.covariance.inputs import Batch
 from skyscat.covariance.masking import PixelCover, bridged, pixel_covers
 from skyscat.covariance.pieces import Piece
@@ -50,8 +49,10 @@ _BYTES = {("healpix", 3): 29_000, ("healpix", 5): 76_000, ("2d", 5): 4_000, ("1d
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+def _contained(on_gpu: bool) -> Iterator[None]:
+    """Keep foscat quiet, and off any GPU unless asked: it takes one whenever torch says that there is one."""
+    hidden = contextlib.nullcontext() if on_gpu else mock.patch("torch.cuda.is_available", return_value=False)
+    with hidden, contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 
@@ -124,7 +125,7 @@ class _Repairs:
 
 @functools.lru_cache(maxsize=2)
 def _operator(geometry: str, options: tuple[tuple[str, Any], ...]) -> Any:
-    with _quiet():
+    with _contained("gpupos" in dict(options)):
         from foscat import scat_cov, scat_cov1D, scat_cov2D
 
         base = {"healpix": scat_cov, "2d": scat_cov2D, "1d": scat_cov1D}[geometry].funct
@@ -144,8 +145,8 @@ class Foscat:
     ----------
     bundle
         The number of maps that make one field: two, Q and U, with a spin.
-    settings
-        Those of the result.
+    orientations
+        Those of the result: foscat's option DODIV adds two.
 
     """
 
@@ -163,19 +164,30 @@ class Foscat:
         if options.get("spin") and not (settings.nside and batch.leading[-1:] == (2,)):
             raise InputError("spin needs HEALPix maps of the shape (..., 2, pixels): Q and U")
         added = 2 if options.get("DODIV") and settings.geometry != "1d" else 0
-        self.settings = dataclasses.replace(settings, orientations=settings.orientations + added)
+        self.orientations = settings.orientations + added
 
     def footprint(self) -> float:
         """Estimate foscat's peak memory, in bytes."""
-        s = self.settings
-        growth = (
-            max(s.orientations / 4, 0.5 * (s.orientations / 4) ** 3, 0.5) * np.dtype(s.dtype).itemsize / 4
-        )
-        return (
-            _BYTES[s.geometry, s.kernel_size] * math.prod(self.job.geometry.shape(0)) * growth * self.bundle
-        )
+        settings, share = self.job.settings, self.orientations / 4
+        growth = max(share, 0.5 * share**3, 0.5) * np.dtype(settings.dtype).itemsize / 4
+        pixels = math.prod(self.job.geometry.shape(0)) * self.bundle
+        return _BYTES[settings.geometry, settings.kernel_size] * pixels * growth
 
-    def statistics(self, piece: Piece, fine: Piece) -> Arrays:
+    def replacing(self, native: Arrays, piece: Piece, fine: Piece, both_orders: bool) -> Arrays:
+        """Put foscat's statistics of one field or two in place of the `native` ones, but for empty scales."""
+
+        def of(pair: tuple[int, int]) -> Arrays:
+            return self._statistics(piece.of_pair(pair), fine.of_pair(pair))
+
+        found = self._statistics(piece, fine)
+        if len(piece.fields) > 1 and self.options:  # without options, the native powers are foscat's
+            found |= {"S2X": of((0, 0))["S2"], "S2Y": of((1, 1))["S2"]}
+        if len(piece.fields) > 1 and both_orders:
+            found["S4P"] = of((1, 0))["S4"]
+        blank(found, np.isnan(native["S2"]).all(axis=-1))
+        return native | found
+
+    def _statistics(self, piece: Piece, fine: Piece) -> Arrays:
         """Give S1 to S4 as ``[map, 1, 1, ...]``, for one field and that field at the finest scale."""
         settings, geometry, *_ = self.job
         arguments = {"NORIENT": settings.orientations, "all_type": settings.dtype}
@@ -197,7 +209,7 @@ class Foscat:
             operator.covers, operator.tables = {cover.field.shape: cover for cover in covers}, {}
             operator.present = None if present is None else present.astype(settings.dtype)
             scales = settings.scales - bool(settings.nside and settings.doubled)  # foscat adds that one
-            with _quiet():
+            with _contained("gpupos" in self.options):
                 result = operator.eval(
                     *images, Jmax=scales, **{k: v for k, v in self.options.items() if k in _EVAL}
                 )
@@ -211,7 +223,10 @@ class Foscat:
         if result is None:
             raise InputError(f"foscat refuses a field of the shape {settings.shape}")
 
-        power, arrays = deviations[0] * deviations[-1], _arrays(result, self.settings, (self.bundle, 1, 1))
+        power, arrays = (
+            deviations[0] * deviations[-1],
+            _arrays(result, self.orientations, (self.bundle, 1, 1)),
+        )
         zeroth = arrays.pop("S0")
         arrays = {
             name: array * (math.sqrt(power) if name == "S1" else power) for name, array in arrays.items()
@@ -221,33 +236,33 @@ class Foscat:
         return arrays
 
 
-def _arrays(result: Any, settings: Settings, leading: tuple[int, ...]) -> Arrays:
+def _arrays(result: Any, orientations: int, leading: tuple[int, ...]) -> Arrays:
     """Give the statistics of a ``scat_cov`` in double precision, in skyscat's shapes."""
     arrays = {}
     for name, (_, *angles) in axes.STATISTICS.items():
         if (tensor := getattr(result, name)) is not None and len(tensor):
             array = tensor.detach().resolve_conj().cpu().numpy().astype(complex)
-            array = array.reshape(*leading, -1, *[settings.orientations] * len(angles))
+            array = array.reshape(*leading, -1, *[orientations] * len(angles))
             arrays[name] = array if len(angles) > 1 else array.real
     return arrays
 
 
-def to_scat_cov(c: Coefficients) -> Any:
-    """Convert to foscat's ``scat_cov``."""
+def to_scat_cov(statistics: Arrays, series: bool) -> Any:
+    """Convert the statistics of `Coefficients`, as NumPy arrays, to foscat's ``scat_cov``."""
     operator = _operator("healpix", (("all_type", "float64"),))
     from foscat.scat_cov import scat_cov
 
-    series, tensors = c.settings.geometry == "1d", {}
-    for name, array in c.numpy().statistics.items():
-        own = array.shape[c.S0.ndim - 1 :]
+    tensors = {}
+    for name, array in statistics.items():
+        own = array.shape[statistics["S0"].ndim - 1 :]
         tensors[name.lower()] = operator.backend.bk_cast(
             np.array(array).reshape(-1, 1, *(own[:1] if series else own))
         )
     return scat_cov(**tensors, backend=operator.backend, use_1D=series)
 
 
-def from_scat_cov(result: Any, shape: int | tuple[int, ...], kernel_size: int | None) -> Coefficients:
-    """Convert from foscat's ``scat_cov``. What it does not record is NaN."""
+def from_scat_cov(result: Any, shape: int | tuple[int, ...], kernel_size: int | None) -> dict[str, Any]:
+    """Give the arguments of `Coefficients` for foscat's ``scat_cov``. What it does not record is NaN."""
     geometry = "1d" if result.use_1D else "2d" if isinstance(shape, tuple) else "healpix"
     sizes = tuple(np.ravel(shape).tolist())
     if geometry == "healpix":
@@ -260,5 +275,5 @@ def from_scat_cov(result: Any, shape: int | tuple[int, ...], kernel_size: int | 
     settings = Settings(geometry, sizes, orientations, scales, "foscat", size, "foscat", dtype)
     leading = tuple(n for n in result.S2.shape[:2] if n > 1)
     unknown = np.full((*leading, scales), np.nan)
-    arrays: dict[str, Any] = {"S3P": None, **_arrays(result, settings, leading)}
-    return Coefficients(**arrays, sky_fraction=unknown, effective_pixels=unknown, settings=settings)
+    diagnostics = {"sky_fraction": unknown, "effective_pixels": unknown}
+    return {"S3P": None, **_arrays(result, orientations, leading), **diagnostics, "settings": settings}

@@ -4,74 +4,93 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.covariance.cascade import Cascade, Input, region_labels, scatter_back
-from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.estimates import Arrays, Job, at_finest_scale, pixel_counts, zeroth_field
+from skyscat.covariance.estimates import Arrays, Job, at_finest_scale, pixel_counts, sizes, zeroth_field
 from skyscat.covariance.inputs import Batch
 from skyscat.covariance.jobs import piece_size
-from skyscat.covariance.layout import layout_of
+from skyscat.covariance.layout import Pairs, layouts_of, split_sums
 from skyscat.covariance.pieces import Piece, pieces
 from skyscat.geometry.doubling import double_back
 
 
-def pull_back(job: Job, batch: Batch, result: Coefficients, slopes: Arrays) -> list[Array]:
+def pull_back(job: Job, batch: Batch, results: list[Arrays], slopes: list[Arrays]) -> list[Array]:
     """Give the gradient ``[item, pixel]`` of each field of the batch, which is zero at missing pixels.
 
-    `slopes` has the gradient for some statistics of `result`. Where one has no sky, it is ignored.
+    For each pair, `slopes` has the gradient for some of its `results`. Where one is NaN, it is ignored.
     """
     settings, count = job.settings, len(batch.picks[0])
-    own = result.S0.ndim - 1
+    own = len(batch.leading) + bool(settings.cells)
 
-    def flat(array: Array) -> Array:
-        return array.reshape(count, 1, -1, *array.shape[own:])
+    def of_piece(each: list[Arrays], chosen: Array) -> list[Arrays]:
+        return [{n: a.reshape(count, 1, -1, *a.shape[own:])[chosen] for n, a in one.items()} for one in each]
 
+    slopes = [
+        {name: np.where(np.isnan(result[name]), 0, slope) for name, slope in given.items()}
+        for result, given in zip(results, slopes, strict=True)
+    ]
+    needed = [{name: result[name] for name in ("S0", "sky_fraction")} for result in results]
     gradients = [np.zeros(field.shape) for field in batch.fields]
     most = piece_size(job, batch, backwards=True)
     for piece in pieces(batch, most, settings.dtype, weightings=False, joint=False):
         fine, chosen = at_finest_scale(job, piece), piece.results[:, 0]
-        mine = {name: flat(slope)[chosen] for name, slope in slopes.items()}
-        zeroth = mine.pop("S0", None)
-        found = _of_scales(job, fine, flat(result.sky_fraction)[chosen] * pixel_counts(job), mine)
-        if zeroth is not None and zeroth.any():
-            for gradient, more in zip(
-                found, _of_zeroth(job, fine, flat(result.S0)[chosen], zeroth), strict=True
-            ):
-                gradient += more
+        found = _of_piece(job, fine, batch.pairs, of_piece(needed, chosen), of_piece(slopes, chosen))
         for total, gradient, pick in zip(gradients, found, batch.picks, strict=False):
             if settings.doubled:
-                gradient = double_back(
-                    gradient, None if piece.weights is None else piece.weights[:, 0], job.geometry
-                )
+                weights = None if piece.weights is None else piece.weights[:, 0]
+                gradient = double_back(gradient, weights, job.geometry)
             for item, row in zip(pick[chosen], gradient, strict=True):
                 total[item] += row
     return gradients
 
 
-def _of_scales(job: Job, piece: Piece, areas: Array, slopes: Arrays) -> list[Array]:
+def _of_piece(
+    job: Job, piece: Piece, pairs: Pairs, results: list[Arrays], slopes: list[Arrays]
+) -> list[Array]:
+    """Differentiate every statistic of every pair, for each field of a piece at the finest scale."""
+    of_zeroth = [given.pop("S0", None) for given in slopes]
+    gradients = _of_scales(job, piece, pairs, results, slopes)
+    for pair, result, slope in zip(pairs, results, of_zeroth, strict=True):
+        fields = piece.of_pair(pair)
+        if slope is not None and slope.any() and not any(fields.spins):
+            for field, gradient in zip(pair, _of_zeroth(job, fields, result["S0"], slope), strict=False):
+                gradients[field] += gradient
+    return gradients
+
+
+def _of_scales(
+    job: Job, piece: Piece, pairs: Pairs, results: list[Arrays], slopes: list[Arrays]
+) -> list[Array]:
     """Differentiate S1 to S4. They are homogeneous, so a field's deviation counts as a constant."""
     settings = job.settings
-    layout = layout_of(settings.orientations, settings.scales, len(piece.fields))
+    layouts = layouts_of(settings.orientations, settings.scales, pairs)
+    elements = sum(len(layout.scale_of) for layout in layouts)
+    totals = np.zeros((*results[0]["S0"].shape[:3], elements))
+    for pair, layout, own, result, given in zip(
+        pairs, layouts, split_sums(totals, layouts), results, slopes, strict=True
+    ):
+        size = sizes(piece.of_pair(pair))
+        for name, slope in given.items():
+            layout.view(own, name)[...] = slope * np.nan_to_num(size[name]).reshape(
+                -1, *[1] * (slope.ndim - 1)
+            )
+        area = (result["sky_fraction"] * pixel_counts(job))[..., layout.scale_of]
+        own /= np.where(area > 0, area, np.inf)
+    largest = abs(totals).max(axis=(1, 2, 3)).clip(np.finfo(float).tiny)  # keeps float32 in range
+
     deviations = [np.where(m[:, 1] > 0, m[:, 1], 1) for m in piece.moments]
-    power = (deviations[0] * deviations[-1])[:, None, None, None, None]
-    totals = np.zeros((*areas.shape[:3], len(layout.scale_of)))
-    for name, slope in slopes.items():
-        view = layout.view(totals, name)
-        view[...] = slope
-        view *= (np.sqrt(power) if name == "S1" else power).reshape(-1, *[1] * (view.ndim - 1))
-    area = areas[..., layout.scale_of]
-    totals = np.divide(totals, area, np.zeros_like(totals), where=area > 0)
-    size = abs(totals).max(axis=(1, 2, 3)).clip(np.finfo(float).tiny)  # keeps float32 in range
     inputs = [
         Input(field, np.c_[np.nan_to_num(m[:, 0]), 1 / deviation])
         for field, m, deviation in zip(piece.fields, piece.moments, deviations, strict=True)
     ]
-    cascade = Cascade(job.geometry, job.kernels, [settings.cells] * settings.scales, inputs, piece.weights)
+    divisions = [settings.cells] * settings.scales
+    cascade = Cascade(job.geometry, job.kernels, divisions, inputs, piece.weights, pairs, piece.stokes)
+    standard = scatter_back(cascade, totals / largest[:, None, None, None])
+    area = piece.moments[0][:, 2].clip(np.finfo(float).tiny)
     gradients = []
-    for standard, deviation in zip(
-        scatter_back(cascade, totals / size[:, None, None, None]), deviations, strict=True
-    ):
-        gradient = standard * (size / deviation)[:, None]
-        through_mean = (gradient.sum(axis=1) / piece.moments[0][:, 2].clip(np.finfo(float).tiny))[:, None]
-        gradient -= through_mean if piece.weights is None else through_mean * piece.weights[:, 0]
+    for of_standard, deviation, spin in zip(standard, deviations, piece.spins, strict=True):
+        gradient = of_standard * (largest / deviation)[:, None]
+        if not spin:  # a scalar's mean was subtracted
+            through_mean = (gradient.sum(axis=1) / area)[:, None]
+            gradient -= through_mean if piece.weights is None else through_mean * piece.weights[:, 0]
         gradients.append(gradient)
     return gradients
 

@@ -1,13 +1,19 @@
-"""A `Field` as the engines take it: flat batches of values and weights."""
+"""A `Field` as the engines take it: the pairs of channels that are wanted, and flat batches of values."""
 
+import functools
+import itertools
 import math
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.errors import InputError
-from skyscat.fields import CROSS, Field, as_field
+from skyscat.fields import CROSS, Channel, Field, as_field
+from skyscat.missing import is_missing
+from skyscat.pairs import Pair, channel_names
+
+_MOST_CHANNELS = 6  # in one pass, which bounds its memory
 
 
 class Batch(NamedTuple):
@@ -15,43 +21,94 @@ class Batch(NamedTuple):
 
     Attributes
     ----------
-    fields
-        One array, or two for cross statistics.
+    fields, spins, units
+        One for each scalar, and two in a row for Q and U.
     picks
         For each of `fields`, then for `masks` if there are any, the item of each result.
     leading, shape
         The shape of the batch of results, and of one field.
+    pairs
+        The positions in `fields` of each pair to measure. Those of Q and U stand for E and B.
 
     """
 
     fields: list[Array]
+    spins: list[int]
+    units: list[str | None]
     masks: Array | None
     picks: list[Array]
     leading: tuple[int, ...]
     shape: tuple[int, ...]
     nest: bool
     frame: str | None
-    unit: str | None
+    pairs: tuple[tuple[int, int], ...]
 
 
-def batch_of(field: Field) -> Batch:
-    """Flatten one scalar channel, or the two of a cross."""
-    if any(field.spins.values()) or len(field.channels) > 1 and tuple(field.spins) != CROSS:
-        raise InputError("this takes one scalar field, or two for their cross")
-    grid, leading = field.grid, field.batch_shape
-    masks = {id(c.weights): c.weights for c in field.channels if c.weights is not None}.values()
-    arrays = [channel.components[0] for channel in field.channels]
-    if masks:
-        arrays.append(np.minimum(*masks) if len(masks) > 1 else next(iter(masks)))
+def batch_of(field: Field, pairs: Sequence[Pair] = (), leading: tuple[int, ...] | None = None) -> Batch:
+    """Flatten a field, under the least of its channels' weights.
+
+    By default the pair is the first channel with the last, and the batch's shape is the field's.
+    """
+    grid, names = field.grid, list(channel_names(field.spins))
+    leading = field.batch_shape if leading is None else leading
+    owners = [channel for channel in field.channels for _ in channel.components]
+    arrays = [values for channel in field.channels for values in channel.components]
+    if masks := {id(c.weights): c.weights for c in field.channels if c.weights is not None}:
+        arrays.append(functools.reduce(np.minimum, masks.values()))
     batches = [array.shape[: -len(grid.shape)] for array in arrays]
-    picks = [(np.arange(math.prod(b)).reshape(b) + np.zeros(leading, int)).ravel() for b in batches]
     flat = [array.reshape(-1, math.prod(grid.shape)) for array in arrays]
-    first, last = field.channels[0].unit, field.channels[-1].unit
-    unit = first if first == last else first and last and f"({first} {last})^(1/2)"
-    count = len(field.channels)
     return Batch(
-        flat[:count], flat[-1] if masks else None, picks, leading, grid.shape, grid.nest, grid.frame, unit
+        fields=flat[: len(owners)],
+        spins=[channel.spin for channel in owners],
+        units=[channel.unit for channel in owners],
+        masks=flat[-1] if masks else None,
+        picks=[(np.arange(math.prod(b)).reshape(b) + np.zeros(leading, int)).ravel() for b in batches],
+        leading=leading,
+        shape=grid.shape,
+        nest=grid.nest,
+        frame=grid.frame,
+        pairs=tuple((names.index(a), names.index(b)) for a, b in pairs) or ((0, len(owners) - 1),),
     )
+
+
+def passes(field: Field, pairs: Sequence[Pair], *, apart: bool) -> Iterator[tuple[Field, list[Pair]]]:
+    """Group the pairs that one pass of the cascade can take, and give each group the channels it needs.
+
+    A pair is measured where both its channels were observed, so only pairs of one footprint go together.
+    With `apart`, only those of the same fields do.
+    """
+    positions = {name: position for position, name in enumerate(field.spins)}
+    owners = {name: positions[owner] for name, owner in channel_names(field.spins).items()}
+    masks = _masks_of(field.channels) if len(pairs) > 1 else [frozenset[Hashable]()] * len(field.channels)
+    block = len(field.channels) if len(field.channels) <= _MOST_CHANNELS else _MOST_CHANNELS // 2
+    block = 1 if apart else block
+    groups: dict[Hashable, list[Pair]] = {}
+    for pair in pairs:
+        a, b = sorted(owners[name] for name in pair)
+        footprint = masks[a] | masks[b]
+        wary = bool(footprint and (field.channels[a].spin or field.channels[b].spin))  # of gaps, for E and B
+        groups.setdefault((footprint, wary, a // block, b // block), []).append(pair)
+    for group in groups.values():
+        needed = sorted({owners[name] for name in itertools.chain(*group)})
+        yield Field(field.grid, tuple(field.channels[position] for position in needed)), group
+
+
+def _masks_of(channels: Sequence[Channel]) -> list[frozenset[Hashable]]:
+    """Give each channel a token for its weights and one for its missing values. Equal ones share a token."""
+    weights = [channel.weights for channel in channels if channel.weights is not None]
+    found = []
+    for channel in channels:
+        tokens: set[Hashable] = set()
+        missing = functools.reduce(np.logical_or, map(is_missing, channel.components))
+        if (own := channel.weights) is not None:
+            tokens.add(
+                next(i for i, other in enumerate(weights) if other is own or np.array_equal(other, own))
+            )
+            missing = missing & (own > 0)
+        if missing.any():
+            tokens.add((missing.shape, np.packbits(missing).tobytes()))
+        found.append(frozenset(tokens))
+    return found
 
 
 def gather(geometry: str, data: list[Any], mask: Any, nest: bool | None, *, need_nest: bool) -> Batch:

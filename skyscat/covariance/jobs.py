@@ -6,9 +6,9 @@ import numpy as np
 
 from skyscat import memory
 from skyscat.arrays import Array
-from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.estimates import LEAST_SIDE, Arrays, Job, at_finest_scale, estimate
+from skyscat.covariance.estimates import Arrays, Job, at_finest_scale, estimate
 from skyscat.covariance.inputs import Batch
+from skyscat.covariance.jackknife import choose_divisions
 from skyscat.covariance.pieces import pieces
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_count
@@ -23,22 +23,20 @@ from skyscat.missing import is_missing
 CELL_SIDE = 4  # pixels along a cell's side at its coarsest default scale: a wavelet just fits
 
 _PIECE_BYTES = 2**24  # larger pieces leave the processor's cache, and gain nothing
-_REGIONS = 10, 100  # for a jackknife: the fewest, and as many as help
-_REGION_SIDE = 32  # in pixels, if that leaves enough regions
 
 
-def geometry_for(settings: Settings, nest: bool) -> Geometry:
-    """Give the geometry of the finest scale."""
+def geometry_for(settings: Settings, nest: bool, spin: bool = False) -> Geometry:
+    """Give the geometry of the finest scale; with `spin`, one that also takes Q and U."""
     factor = 2 if settings.doubled else 1
     if settings.nside:
         nside = check_nside(settings.nside * factor)
         return Sphere(
-            nside, nest, settings.orientations, settings.wavelet, settings.kernel_size, settings.dtype
+            nside, nest, settings.orientations, settings.wavelet, settings.kernel_size, settings.dtype, spin
         )
     size = tuple(n * factor for n in settings.shape)
     if math.prod(size) > MOST_PIXELS:
         raise InputError(f"the shape {settings.shape} is above the limit of {MOST_PIXELS // factor} values")
-    return Grid(size, settings.orientations, settings.dtype)
+    return Grid(size, settings.orientations, settings.dtype, spin)
 
 
 def count_scales(settings: Settings, wanted: int | None) -> int:
@@ -62,15 +60,8 @@ def count_scales(settings: Settings, wanted: int | None) -> int:
 
 def jackknife_divisions(settings: Settings, batch: Batch, wanted: bool | int) -> int:
     """Check the number of divisions that make a jackknife's regions, or choose one."""
-    side = settings.nside or min(settings.shape)
-    if wanted is not True:
-        count = check_count("jackknife", wanted, 1 if settings.nside else 2, max(side // LEAST_SIDE, 1))
-        return check_nside(count) if settings.nside else count
-    seen = ~is_missing(batch.fields[0][0]) & (True if batch.masks is None else batch.masks[0] > 0)
-    base, axes = (12, 2) if settings.nside else (1, len(settings.shape))
-    fewest, ample = ((n / base / max(seen.mean(), 1e-6)) ** (1 / axes) for n in _REGIONS)
-    count = max(min(max(min(ample, side // _REGION_SIDE), math.ceil(fewest)), side // LEAST_SIDE), 1)
-    return 2 ** round(math.log2(count)) if settings.nside else max(round(count), 2)
+    weight = ~is_missing(batch.fields[0][0]) * (True if batch.masks is None else batch.masks[0])
+    return choose_divisions(geometry_for(settings, batch.nest), wanted, weight)
 
 
 def footprint(job: Job, batch: Batch) -> tuple[float, float]:
@@ -78,11 +69,13 @@ def footprint(job: Job, batch: Batch) -> tuple[float, float]:
     settings, geometry, jackknife, _ = job
     pixels, sides, size = math.prod(geometry.shape(0)), len(batch.fields), np.dtype(settings.dtype).itemsize
     held = min(pixels, 1.5 * BAND_ROWS * LANES) if settings.nside else 1.2 * pixels
-    channels, cover = sides * (1 + settings.orientations), WEIGHTS + 1
+    channels = sides * (1 + settings.orientations) + np.count_nonzero(batch.spins)
+    cover, crossed = WEIGHTS + 1, any(x != y for x, y in batch.pairs)
     working = size * (held * (2 * channels + cover) + 0.4 * pixels * (channels + cover))
-    working += pixels * (size + 8 * sides * (2 * settings.doubled + sides - 1))
+    working += pixels * (size + 16 * (sides * settings.doubled + crossed))
     scales, count = settings.scales, settings.orientations
-    sums = 16 * math.comb(scales + 2, 3) * count**3 + 16 * sides * math.comb(scales + 1, 2) * count**2
+    orders = sum(len(set(pair)) for pair in batch.pairs)  # a cross has S3 and S4 both ways round
+    sums = 16 * orders * (math.comb(scales + 2, 3) * count**3 + math.comb(scales + 1, 2) * count**2)
     cuts = settings.cells or jackknife
     kept = sums * (geometry.region_count(cuts) if cuts else 1)
     per_row = (
@@ -113,42 +106,70 @@ def piece_size(job: Job, batch: Batch, *, backwards: bool = False) -> int:
     return max(int(_PIECE_BYTES * 4 // each), 1)
 
 
-def run(job: Job, batch: Batch, foscat_options: dict[str, object]) -> Coefficients:
-    """Compute the coefficients of a whole batch."""
+def run(
+    job: Job, batch: Batch, foscat_options: dict[str, object], *, both_orders: bool
+) -> list[tuple[Arrays, Arrays | None]]:
+    """Give each pair's statistics for a whole batch, and their resamples along a first axis.
+
+    Unless `both_orders`, a cross may lack S4P, the S4 of its fields the other way round.
+    """
     settings, count = job.settings, len(batch.picks[0])
     most, wrapped = piece_size(job, batch), None
     if settings.engine == "foscat":
         from skyscat.covariance.foscat_engine import Foscat
 
+        if any(batch.spins):
+            return _by_foscats_spin(job, batch, foscat_options)
         wrapped = Foscat(job, batch, foscat_options)
         most = wrapped.bundle
         memory.require(sum(footprint(job, batch)) + wrapped.footprint(), "foscat", 'use engine="native"')
 
-    outputs: tuple[Arrays, Arrays] = {}, {}
+    outputs: list[tuple[Arrays, Arrays]] = [({}, {}) for _ in batch.pairs]
     joint = wrapped is not None and wrapped.bundle > 1
     for piece in pieces(batch, most, settings.dtype, weightings=wrapped is None, joint=joint):
         fine = at_finest_scale(job, piece)
-        estimates = estimate(job, fine)
-        if wrapped:
-            estimates[0].update(wrapped.statistics(piece, fine))
-        for output, arrays in zip(outputs, estimates, strict=True):
-            for name, array in (arrays or {}).items():
-                if piece.results.size == count:
-                    output[name] = array.reshape(count, *array.shape[2:])
-                else:
-                    output.setdefault(name, np.empty((count, *array.shape[2:]), array.dtype))
-                    output[name][piece.results] = array
+        for pair, output, (full, partial) in zip(
+            batch.pairs, outputs, estimate(job, fine, batch.pairs), strict=True
+        ):
+            if wrapped:
+                full = wrapped.replacing(full, piece.of_pair(pair), fine.of_pair(pair), both_orders)
+            _place(full, piece.results, count, output[0])
+            _place(partial or {}, piece.results, count, output[1])
 
     def shaped(array: Array, regions: bool) -> Array:
         return array.reshape(*batch.leading, *array.shape[1 if regions else 2 :])
 
-    full, partial = outputs
-    if not full["sky_fraction"].any():
-        raise InputError("no sky is left: every pixel is masked or missing, or too near one that is")
-    settings = wrapped.settings if wrapped else settings
-    resamples = None
-    if partial:
-        arrays = {name: np.moveaxis(shaped(a, True), len(batch.leading), 0) for name, a in partial.items()}
-        resamples = Coefficients(**{"S3P": None, **arrays}, settings=settings)  # type: ignore[arg-type]
-    arrays = {name: shaped(a, bool(settings.cells)) for name, a in full.items()}
-    return Coefficients(**{"S3P": None, **arrays}, settings=settings, resamples=resamples)  # type: ignore[arg-type]
+    return [
+        (
+            {name: shaped(a, bool(settings.cells)) for name, a in full.items()},
+            {name: np.moveaxis(shaped(a, True), len(batch.leading), 0) for name, a in partial.items()}
+            or None,
+        )
+        for full, partial in outputs
+    ]
+
+
+def _by_foscats_spin(
+    job: Job, batch: Batch, options: dict[str, object]
+) -> list[tuple[Arrays, Arrays | None]]:
+    """Do `run` for the Q and U of one field, which foscat takes as a batch of two and turns into E and B."""
+    of_q = batch.picks[0]
+    picks = [np.c_[2 * of_q, 2 * of_q + 1].ravel(), *(pick.repeat(2) for pick in batch.picks[2:])]
+    values = np.stack(batch.fields, axis=1).reshape(2 * len(batch.fields[0]), -1)
+    both = batch._replace(
+        fields=[values], spins=[0], picks=picks, leading=(*batch.leading, 2), pairs=((0, 0),)
+    )
+    ((arrays, _),) = run(job, both, options | {"spin": 2}, both_orders=False)
+    arrays["S0"][:] = 0
+    axis = len(batch.leading)
+    return [({name: array.take(x, axis) for name, array in arrays.items()}, None) for x, _ in batch.pairs]
+
+
+def _place(arrays: Arrays, places: Array, count: int, output: Arrays) -> None:
+    """Write a piece's arrays ``[map, weighting, ...]`` at their `places` among `count` results."""
+    for name, array in arrays.items():
+        if places.size == count:
+            output[name] = array.reshape(count, *array.shape[2:])
+        else:
+            output.setdefault(name, np.empty((count, *array.shape[2:]), array.dtype))
+            output[name][places] = array

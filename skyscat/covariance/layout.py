@@ -64,6 +64,9 @@ def _products(orientations: int, scales: int, fields: int, x: int, y: int) -> di
     j3 = np.arange(scales)[:, None]
     products = {"S2": mean(W(x), W(y), j3)}
 
+    if x != y:  # each field's own power, on the sky that the two share
+        products |= {"S2X": mean(W(x), W(x), j3), "S2Y": mean(W(y), W(y), j3)}
+
     j3, j2 = pairs(scales).T[..., None, None]
     l2 = l3[:, None]
     products["S3"] = mean(W(x), V(y, j2, l2), j3)
@@ -73,6 +76,8 @@ def _products(orientations: int, scales: int, fields: int, x: int, y: int) -> di
     j3, j2, j1 = triples(scales).T[..., None, None, None]
     l2, l1 = l3[:, None, None], l3[:, None]
     products["S4"] = mean(V(x, j1, l1), V(y, j2, l2), j3)
+    if x != y:
+        products["S4P"] = mean(V(y, j1, l1), V(x, j2, l2), j3)
     return products
 
 

@@ -20,8 +20,8 @@ class Piece(NamedTuple):
     ----------
     results
         ``[map, weighting]``: the place of each result in the flattened batch.
-    fields, moments
-        For one field or two: the values ``[map, pixel]``, and their `moments`.
+    fields, spins, moments
+        The values ``[map, pixel]`` of each field, its spin, and its `moments`.
     weights
         ``[map or 1, weighting, pixel]``: zero wherever a field is missing. None for all ones.
 
@@ -29,8 +29,23 @@ class Piece(NamedTuple):
 
     results: Array
     fields: list[Array]
+    spins: list[int]
     moments: list[Array]
     weights: Array | None
+
+    def of_pair(self, pair: tuple[int, int]) -> "Piece":
+        """Keep the one field or the two of a pair."""
+        kept = list(dict.fromkeys(pair))
+        return self._replace(
+            fields=[self.fields[i] for i in kept],
+            spins=[self.spins[i] for i in kept],
+            moments=[self.moments[i] for i in kept],
+        )
+
+    @property
+    def stokes(self) -> tuple[int, ...]:
+        """The position of each Q, which its U follows."""
+        return tuple(np.flatnonzero(self.spins)[::2].tolist())
 
 
 def _rows(array: Array, index: Array) -> Array:
@@ -45,6 +60,11 @@ def pieces(batch: Batch, most: int, dtype: str, *, weightings: bool, joint: bool
     `joint`, a pixel missing from any field of a piece is missing from all.
     """
     count, sides = len(batch.picks[0]), len(batch.fields)
+
+    def settled(results: Array, fields: list[Array], weights: Array | None) -> Iterator[Piece]:
+        weights = None if weights is None else weights.astype(dtype, copy=False)
+        return map(_about_zero, _settled(Piece(results, fields, batch.spins, [], weights), dtype, joint))
+
     if weightings and batch.masks is not None and len(batch.masks) > 1:
         # A mask of ones is no mask, and shares with none.
         keys = [b"" if mask.min() == 1 else np.packbits(mask > 0).tobytes() for mask in batch.masks]
@@ -57,9 +77,7 @@ def pieces(batch: Batch, most: int, dtype: str, *, weightings: bool, joint: bool
                 for results in np.array_split(members, -(-len(members) // _MOST_WEIGHTINGS)):
                     fields = [field[i : i + 1] for field, i in zip(batch.fields, key, strict=False)]
                     weights = _rows(batch.masks, batch.picks[sides][results])[None]
-                    yield from _settled(
-                        results[None], fields, weights.astype(dtype, copy=False), dtype, joint
-                    )
+                    yield from settled(results[None], fields, weights)
             return
     for start in range(0, count, most):
         results = np.arange(start, min(start + most, count))
@@ -67,16 +85,22 @@ def pieces(batch: Batch, most: int, dtype: str, *, weightings: bool, joint: bool
         masks = None
         if batch.masks is not None:
             pick = batch.picks[sides][results]
-            masks = _rows(batch.masks, pick[:1] if (pick == pick[0]).all() else pick)[:, None].astype(
-                dtype, copy=False
-            )
-        yield from _settled(results[:, None], fields, masks, dtype, joint)
+            masks = _rows(batch.masks, pick[:1] if (pick == pick[0]).all() else pick)[:, None]
+        yield from settled(results[:, None], fields, masks)
 
 
-def _settled(
-    results: Array, fields: list[Array], weights: Array | None, dtype: str, joint: bool
-) -> Iterator[Piece]:
-    """Fold missing values into the weights, and take the fields that have none apart."""
+def _about_zero(piece: Piece) -> Piece:
+    """Give Q and U a mean of zero and one deviation: an offset or a gain of its own would mix E and B."""
+    for q in piece.stokes:
+        of_q, of_u = piece.moments[q : q + 2]
+        size = np.hypot.reduce(np.c_[of_q[:, :2], of_u[:, :2]], axis=1) / np.sqrt(2)
+        of_q[:, :2] = of_u[:, :2] = np.c_[np.zeros_like(size), size]
+    return piece
+
+
+def _settled(piece: Piece, dtype: str, joint: bool) -> Iterator[Piece]:
+    """Fold missing values into the weights, take the moments, and take the fields that lack nothing apart."""
+    results, fields, spins, _, weights = piece
 
     def measured() -> list[Array]:
         return [moments(field, None if weights is None else weights[:, 0]) for field in fields]
@@ -92,17 +116,17 @@ def _settled(
         weights = weights.min(axis=0, keepdims=True)
         found = measured()
     if weights is None:
-        yield Piece(results, fields, found, None)
+        yield Piece(results, fields, spins, found, None)
         return
     whole = found[0][:, 2] == fields[0].shape[1]
     if whole.any() and weights.shape[1] > 1:
         whole &= weights.min() == 1
     if not whole.any():
-        yield Piece(results, fields, found, weights)
+        yield Piece(results, fields, spins, found, weights)
         return
     for result in results[whole].T:
-        yield from _settled(
-            result[:, None], [_rows(f, np.flatnonzero(whole)) for f in fields], None, dtype, joint
-        )
+        kept = [_rows(field, np.flatnonzero(whole)) for field in fields]
+        yield from _settled(Piece(result[:, None], kept, spins, [], None), dtype, joint)
     if not whole.all():
-        yield Piece(results[~whole], [f[~whole] for f in fields], [m[~whole] for m in found], weights[~whole])
+        rest = ~whole
+        yield Piece(results[rest], [f[rest] for f in fields], spins, [m[rest] for m in found], weights[rest])

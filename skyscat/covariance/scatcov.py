@@ -6,23 +6,28 @@ from typing import Any, Self
 from numpy.typing import DTypeLike
 
 from skyscat.arrays import Array
+from skyscat.covariance.channels import ChannelCoefficients
 from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.features import feature_table, invariant_features
-from skyscat.covariance.inputs import Batch, batch_of
+from skyscat.covariance.features import channel_features, channel_table, feature_table, invariant_features
+from skyscat.covariance.inputs import batch_of
 from skyscat.covariance.settings import Settings
 from skyscat.descriptor import Descriptor, Features, FeatureTable, Spins
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.fields import CROSS, Field, FieldLike, Grid, MaskLike, Scalars, as_field
-from skyscat.healpix import reorder
+from skyscat.pairs import Pair, Wanted, wanted_pairs
 
 GEOMETRIES = ("healpix", "2d", "1d")
 MOST_ORIENTATIONS = 32
 
 
-class ScatCov(Descriptor[Coefficients]):
+_ONE_SCALAR = {"": 0}
+
+
+class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
     """Scattering covariances S0 to S4 of HEALPix maps, images or series.
 
-    Calling it gives `Coefficients`. It is also a scikit-learn transformer.
+    Calling it gives `Coefficients`, or `ChannelCoefficients` for a dict of fields or a `Spin2`.
+    It is also a scikit-learn transformer.
 
     Parameters
     ----------
@@ -51,6 +56,9 @@ class ScatCov(Descriptor[Coefficients]):
         Add log(deviation / mean) to the features. It depends on the field's zero level.
     amplitude
         Add the logarithm of each scale's power to the features. It depends on the field's unit.
+    channels
+        What to measure in a dict of fields or a `Spin2`: "all" for each channel and each pair, "auto"
+        for the channels alone, "cross" for the pairs alone, or a list of names and pairs of names.
 
     Examples
     --------
@@ -76,6 +84,7 @@ class ScatCov(Descriptor[Coefficients]):
         foscat_options: dict[str, Any] | None = None,
         contrast: bool = False,
         amplitude: bool = False,
+        channels: Wanted = "all",
     ) -> None:
         self.geometry = geometry
         self.orientations = orientations
@@ -89,6 +98,7 @@ class ScatCov(Descriptor[Coefficients]):
         self.foscat_options = foscat_options
         self.contrast = contrast
         self.amplitude = amplitude
+        self.channels = channels
 
     def __call__(
         self,
@@ -99,7 +109,7 @@ class ScatCov(Descriptor[Coefficients]):
         cells: int | None = None,
         jackknife: bool | int = False,
         keep_zeros: bool = False,
-    ) -> Coefficients:
+    ) -> Any:
         """Compute the coefficients of a field, or of a batch along any leading axes.
 
         Parameters
@@ -107,11 +117,13 @@ class ScatCov(Descriptor[Coefficients]):
         field
             An array, a `SkyMap`, a path or a list of them. NaN, infinity, UNSEEN and a masked
             array's mask all mean missing. A torch tensor gives tensors, which can be differentiated.
+            A dict of such fields, or of `Spin2`, gives the statistics of each and of every pair.
         other
             A second field, for cross statistics.
         mask
             Relative weights; no value under a zero affects the result. On the sphere it may be
             a `SkyMap` or a file, at any nside. Its leading axes broadcast against the field's.
+            A dict gives each channel its own.
         cells
             Give a set of coefficients for each HEALPix pixel of this nside.
         jackknife
@@ -122,7 +134,7 @@ class ScatCov(Descriptor[Coefficients]):
 
         Returns
         -------
-        Coefficients
+        Coefficients or ChannelCoefficients
             With NaN for a scale, a cell or a member of a batch that has no sky.
 
         Raises
@@ -139,44 +151,31 @@ class ScatCov(Descriptor[Coefficients]):
 
     def measure(
         self, field: Field, *, cells: int | None = None, jackknife: bool | int = False
-    ) -> Coefficients:
+    ) -> Coefficients | ChannelCoefficients:
         """Measure a field that has been checked."""
-        return self._measured(field, cells, jackknife)[0]
-
-    def _measured(self, field: Field, cells: int | None, jackknife: bool | int) -> tuple[Coefficients, Batch]:
-        from skyscat.covariance import estimates, jobs
-        from skyscat.kernels.devices import kernels_for
+        from skyscat.covariance.measurement import measured
 
         settings = self.settings_on(field.grid, cells)
-        if jackknife and cells:
-            raise InputError("cells and jackknife cannot be combined")
-        if self.engine == "foscat" and (jackknife or cells):
-            raise InputError(f'{"cells" if cells else "jackknife"} needs engine="native"')
-        sources = [tensor for channel in field.channels for tensor in channel.tensors]
-        tensors = [tensor for tensor in sources if tensor is not None]
-        if tensors and jackknife:
-            raise InputError("a jackknife has no gradient: pass the field as a NumPy array")
-        if self.engine == "foscat" and any(tensor.requires_grad for tensor in tensors):
-            raise InputError('gradients need engine="native"')
-        on_gpu = [str(tensor.device) for tensor in tensors if tensor.is_cuda]
-        kernels = kernels_for(str(self.device or next(iter(on_gpu), "cpu")))
-        field = field.whole()
-        batch = batch_of(field.nested() if self.engine == "foscat" or settings.doubled else field)
-        settings = dataclasses.replace(settings, unit=batch.unit)
-        divisions = jobs.jackknife_divisions(settings, batch, jackknife) if jackknife else None
-        job = estimates.Job(settings, jobs.geometry_for(settings, batch.nest), divisions, kernels)
-        result = jobs.run(job, batch, self.foscat_options or {})
-        if not tensors:
-            return result, batch
-        from skyscat.covariance import autograd, gradients
+        crossed = field.spins == dict.fromkeys(CROSS, 0) and self.channels in ("all", "cross")
+        pairs = [CROSS] if crossed else self._pairs(field.spins, settings)
+        ordinary = crossed or field.spins == _ONE_SCALAR
+        options = self.foscat_options or {}
+        parts = measured(field, pairs, settings, jackknife, self.device, options, both_orders=not ordinary)
+        return parts[pairs[0]] if ordinary else ChannelCoefficients.of(parts, pairs)
 
-        reordered = self.geometry == "healpix" and batch.nest != self.nest
-
-        def pull_back(slopes: dict[str, Array]) -> list[Array]:
-            found = gradients.pull_back(job, batch, result, slopes)
-            return [reorder(gradient, to_nest=False) for gradient in found] if reordered else found
-
-        return autograd.attached(result, sources, pull_back), batch
+    def _pairs(self, spins: Spins, settings: Settings) -> list[Pair]:
+        """Resolve `channels`, and refuse a spin that cannot be measured."""
+        pairs = wanted_pairs(spins, self.channels)
+        if any(spins.values()) and self.geometry == "1d":
+            raise InputError("a series has no directions, so it cannot have a Q and a U")
+        if any(spins.values()) and settings.doubled:
+            raise InputError("Q and U cannot be brought to twice their nside: use `kernel_size=3`")
+        if self.engine == "native":
+            return pairs
+        possible = [(a, b) for a, b in pairs if a == b or spins.get(a) == spins.get(b) == 0]
+        if possible != pairs and self.channels != "all":
+            raise InputError('foscat cannot cross E or B with another channel; use `engine="native"`')
+        return possible
 
     def settings(self, *, cells: int | None = None) -> Settings:
         """Check the parameters, and resolve the defaults that do not depend on the field."""
@@ -201,6 +200,8 @@ class ScatCov(Descriptor[Coefficients]):
         wavelet = wavelets[0] if self.wavelet is None else self.wavelet
         check_choice(f"kernel_size, for {self.geometry},", size, sizes)
         check_choice(f"wavelet, for {self.geometry} on the {self.engine} engine,", wavelet, wavelets)
+        if self.device is not None and "gpupos" in (self.foscat_options or {}):
+            raise InputError("foscat's gpupos chooses a GPU, so leave `device=` out")
         if self.foscat_options and self.engine == "native":
             raise InputError(
                 f'the native engine does not do {", ".join(self.foscat_options)}; set engine="foscat"'
@@ -224,7 +225,11 @@ class ScatCov(Descriptor[Coefficients]):
     def table(self, grid: Grid, cells: int | None = None, spins: Spins | None = None) -> FeatureTable:
         """Check the parameters, and say what features the fields on a grid have, or each of their cells."""
         self._check_features(cells)
-        return feature_table(self.settings_on(grid, cells), contrast=self.contrast, amplitude=self.amplitude)
+        settings, spins = self.settings_on(grid, cells), spins or _ONE_SCALAR
+        pairs = self._pairs(spins, settings)
+        if spins == _ONE_SCALAR:
+            return feature_table(settings, contrast=self.contrast, amplitude=self.amplitude)
+        return channel_table(settings, spins, pairs, contrast=self.contrast, amplitude=self.amplitude)
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
@@ -233,18 +238,21 @@ class ScatCov(Descriptor[Coefficients]):
 
     def features(
         self, field: FieldLike, *, mask: MaskLike = None, cells: int | None = None
-    ) -> tuple[Coefficients, Array]:
+    ) -> tuple[Coefficients | ChannelCoefficients, Array]:
         """Give the coefficients, and the features ``[..., feature]`` that `table` describes.
 
         A feature is NaN where it has too little sky, and so is the contrast unless it is asked for.
         """
         self._check_features(cells)
         checked = as_field(field, self.geometry, mask=mask, nest=self.nest)
-        detached = Field(checked.grid, (dataclasses.replace(checked.scalar, tensors=()),))
-        coefficients, batch = self._measured(detached, cells, False)
-        return coefficients, invariant_features(
-            coefficients, batch, contrast=self.contrast, amplitude=self.amplitude
-        )
+        detached = Field(checked.grid, tuple(dataclasses.replace(c, tensors=()) for c in checked.channels))
+        if detached.spins == dict.fromkeys(CROSS, 0):
+            raise InputError("the features of two fields need their names: pass a dict of them")
+        c = self.measure(detached, cells=cells)
+        wanted = {"contrast": self.contrast, "amplitude": self.amplitude}
+        if isinstance(c, ChannelCoefficients):
+            return c, channel_features(c, detached, **wanted)
+        return c, invariant_features(c, batch_of(detached.whole()), **wanted)
 
     def _check_features(self, cells: int | None) -> None:
         check_choice("contrast", self.contrast, (True, False))

@@ -17,7 +17,10 @@ from skyscat.geometry.wavenumbers import WAVENUMBERS
 
 @dataclass(frozen=True)
 class Settings:
-    """The field's grid and the descriptor's parameters, with every default resolved."""
+    """The field's grid and the descriptor's parameters, with every default resolved.
+
+    `spins` are those of the two channels of a pair, or twice that of one channel.
+    """
 
     geometry: str
     shape: tuple[int, ...]
@@ -30,13 +33,15 @@ class Settings:
     cells: int | None = None
     frame: str | None = None
     unit: str | None = None
+    spins: tuple[int, ...] = (0, 0)
 
     @classmethod
     def from_attributes(cls, attributes: Mapping[str, object]) -> "Settings":
         """Pick the settings out of a file's attributes."""
         keys = [field.name for field in dataclasses.fields(cls) if field.name in attributes]
         values = {key: np.asarray(attributes[key]).tolist() for key in keys}
-        return cls(**values | {"shape": tuple(np.ravel(values["shape"]).tolist())})
+        lists = {key: tuple(np.ravel(values[key]).tolist()) for key in values.keys() & {"shape", "spins"}}
+        return cls(**values | lists)
 
     @property
     def nside(self) -> int | None:
@@ -72,7 +77,18 @@ class Settings:
 
     def window(self, ell: ArrayLike) -> Array:
         """Give ``[scale, len(ell)]``: the response of each scale to each multipole."""
-        return windows.window(ell, *self._wavelets)
+        window = windows.window(ell, *self._wavelets)
+        if not any(self.spins):
+            return window
+        if self.engine == "foscat":
+            raise InputError('foscat mixes E and B, so they have no window; use `engine="native"`')
+        from skyscat.geometry.spin import response
+
+        multipoles = np.atleast_1d(ell).astype(float)
+        wavenumbers = (
+            np.sqrt(((multipoles - 1) * (multipoles + 2)).clip(0)) * np.radians(self.pixel_sizes)[:, None]
+        )
+        return np.asarray(window * response(wavenumbers) ** np.count_nonzero(self.spins))
 
     @property
     def _wavelets(self) -> tuple[int, str, int, int, int]:

@@ -26,6 +26,7 @@ _PURITY = 20  # how much more a leak counts than an error of gain. More makes th
 _PEAK, _PEAK_WIDTH = 2.2, 0.6  # the band of the wavelets, in radians per pixel, whose mean gain is exact
 _BRIDGE_POWER = 4  # a gap takes the mean of the pixels around it, by this inverse power of their distance
 
+_HIGHEST = 5.0  # wavenumber, in radians per pixel, that counts for anything
 _TABLE_STEP = 1 / 256  # in pixels squared
 _BLOCK = 8  # stencils fitted at once, whose matrices stay in the processor's cache
 _FIRST_SHARED_RING = 64
@@ -44,7 +45,9 @@ def response(wavenumber: Array) -> Array:
     nodes, steps = np.polynomial.legendre.leggauss(48)
     radius = (nodes + 1) / 2
     taper = 1 - radius**6
-    return np.asarray(special.jv(2, wavenumber[..., None] * RADIUS * radius) @ (steps * taper / radius))
+    known = np.linspace(0, np.sqrt(_HIGHEST), 512) ** 2
+    shares = special.jv(2, known[:, None] * RADIUS * radius) @ (steps * taper / radius)
+    return np.asarray(np.interp(wavenumber, known, shares))
 
 
 class _Reference(NamedTuple):
@@ -73,7 +76,7 @@ def _reference(finest: bool) -> _Reference:
     It steepens at large scales, which coarser wavelets will read, and has a floor of pixel noise.
     """
     nodes, steps = np.polynomial.legendre.leggauss(64)
-    k = (nodes + 1) * 2.5
+    k = (nodes + 1) * _HIGHEST / 2
     power = steps / k * (1 + (0.3 / (k + 0.05)) ** 2) * (np.exp(-((k / 2.9) ** 30)) + 1e-3)
     wanted = response(k) if finest else response(k) - response(k / 2)
     band = np.exp(-(((k - _PEAK) / _PEAK_WIDTH) ** 2))

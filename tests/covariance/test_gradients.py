@@ -174,6 +174,16 @@ def test_torch_kernels_equal_numbas(monkeypatch, geometry, shape, options, call,
     np.testing.assert_allclose(found_gradient, gradient, atol=1e-8 * abs(gradient).max())
 
 
+def test_a_cell_of_one_pixel_has_no_deviation_and_the_right_slope():
+    scat, fields = ScatCov(nest=True, dtype="float64"), skewed((1, 192))
+    call = {"mask": skewed(192, 5).clip(max=1), "cells": 4}
+    c, gradient = evaluate(scat, fields, **call)
+    assert not c.S0[:, 1].any()
+    step = 1e-7 * np.random.default_rng(2).standard_normal(fields.shape)
+    above, below = (random_loss(scat(*torch.tensor(fields + sign * step), **call)) for sign in (1, -1))
+    np.testing.assert_allclose(np.vdot(gradient, step), (above - below) / 2, rtol=1e-5)
+
+
 def test_torch_kernels_ignore_the_callers_precision(monkeypatch):
     scat, fields = ScatCov(nest=True), skewed((1, 768))
     monkeypatch.setattr(devices, "kernels_for", lambda _: tensors.TorchKernels("cpu"))
@@ -191,7 +201,7 @@ def test_torch_kernels_keep_every_operand_on_their_device(monkeypatch, geometry)
 
     def get(tensor):
         fetched.append(tensor.device.type)
-        return np.ones(tensor.shape)
+        return np.full(tensor.shape, 1e3)
 
     monkeypatch.setattr(kernels, "get", get)
     monkeypatch.setattr(devices, "kernels_for", lambda _: kernels)

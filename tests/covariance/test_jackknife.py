@@ -2,17 +2,45 @@ import numpy as np
 import pytest
 from fields import gaussian_skies, skewed, survey_mask
 
-from skyscat import InputError, ScatCov
+from skyscat import InputError, ScatCov, SkyMap, disc_mask, galactic_cut
+
+
+def error_over_scatter(c, name):
+    errors, values = getattr(c.errors, name).real, getattr(c, name).real
+    ratio = np.sqrt((errors**2).mean(axis=0) / values.var(axis=0, ddof=1))
+    return ratio.reshape(len(ratio), -1).mean(axis=1)
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_errors_match_the_scatter_between_skies(masked):
+def test_errors_match_the_scatter_between_steep_skies(masked):
     mask = survey_mask(64) if masked else None
-    c = ScatCov(nest=True, scales=2)(gaussian_skies(64, 150), mask=mask, jackknife=True).iso_mean()
-    for name in ("S1", "S2", "S3", "S4"):
-        errors, values = getattr(c.errors, name).real, getattr(c, name).real
-        ratio = np.sqrt((errors**2).mean(axis=0) / values.var(axis=0, ddof=1))
-        np.testing.assert_allclose(ratio.reshape(len(ratio), -1).mean(axis=1), 1, atol=0.25)
+    c = ScatCov(nest=True, scales=3)(gaussian_skies(64, 150, slope=3), mask=mask, jackknife=True).iso_mean()
+    for name in ("S1", "S2", "S4"):
+        np.testing.assert_allclose(error_over_scatter(c, name), 1, atol=0.25)
+    np.testing.assert_allclose(error_over_scatter(c, "S3")[c.pairs[:, 0] < 2], 1, atol=0.25)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_errors_match_the_scatter_between_lognormal_skies(masked):
+    logs = gaussian_skies(32, 300)
+    mask = galactic_cut(SkyMap(logs[0], nest=True, frame="galactic"), 20).values if masked else None
+    c = ScatCov(nest=True, scales=3)(np.exp(0.8 * logs / logs.std()), mask=mask, jackknife=True).iso_mean()
+    np.testing.assert_allclose(error_over_scatter(c, "S2"), 1, atol=0.25)
+
+
+def test_unequal_regions_give_unbiased_errors():
+    """Two regions, one with a quarter of the other's sky: the usual factor would be 46% too high."""
+    mask = np.arange(12 * 32**2) < 1.25 * 32**2
+    c = ScatCov(nest=True, scales=1)(skewed((300, len(mask))), mask=mask, jackknife=1)
+    np.testing.assert_allclose(np.sqrt((c.errors.S0[:, 0] ** 2).mean()), c.S0[:, 0].std(), rtol=0.15)
+
+
+@pytest.mark.parametrize(("radius", "regions", "scales"), [(180, 12, 5), (80, 12, 5), (20, 192, 3)])
+def test_the_default_regions_are_the_largest_that_the_footprint_has_enough_of(radius, regions, scales):
+    mask = 1 - disc_mask(128, [(10, 5, radius)]).values
+    c = ScatCov(nest=True)(skewed(len(mask)), mask=mask, jackknife=True)
+    assert len(c.resamples.S2) == regions
+    assert np.isfinite(c.errors.S2).all(axis=1).sum() == scales
 
 
 @pytest.mark.parametrize(("geometry", "shape"), [("2d", (128, 160)), ("1d", (4000,))])

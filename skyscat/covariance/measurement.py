@@ -1,0 +1,112 @@
+"""From a `Field` to the `Coefficients` of its pairs of channels, a pass of the cascade at a time."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from skyscat.arrays import Array, namespace
+from skyscat.covariance import gradients, jobs
+from skyscat.covariance.channels import swapped
+from skyscat.covariance.coefficients import Coefficients
+from skyscat.covariance.estimates import Arrays, Job
+from skyscat.covariance.inputs import Batch, batch_of, passes
+from skyscat.covariance.settings import Settings
+from skyscat.errors import InputError
+from skyscat.fields import Field
+from skyscat.healpix import reorder
+from skyscat.kernels import devices
+from skyscat.pairs import Pair
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def measured(
+    field: Field,
+    pairs: Sequence[Pair],
+    settings: Settings,
+    jackknife: bool | int,
+    device: str | None,
+    foscat_options: dict[str, object],
+    *,
+    both_orders: bool,
+) -> dict[Pair, Coefficients]:
+    """Give the coefficients of the `pairs` and, if `both_orders`, of each cross the other way round."""
+    tensors = [tensor for tensor in _sources(field) if tensor is not None]
+    _check(settings, jackknife, tensors)
+    on_gpu = [str(tensor.device) for tensor in tensors if tensor.is_cuda]
+    kernels = devices.kernels_for(str(device or next(iter(on_gpu), "cpu")))
+    given_nested = field.grid.nest
+    field = field.whole()
+    if settings.engine == "foscat" or settings.doubled:
+        field = field.nested()
+    divisions = jobs.jackknife_divisions(settings, batch_of(field), jackknife) if jackknife else None
+
+    parts = {}
+    for needed, group in passes(field, pairs, apart=settings.engine == "foscat"):
+        batch = batch_of(needed, group, field.batch_shape)
+        spin = any(batch.spins) and settings.engine == "native"
+        job = Job(settings, jobs.geometry_for(settings, batch.nest, spin), divisions, kernels)
+        found = jobs.run(job, batch, foscat_options, both_orders=both_orders)
+        results = [full for full, _ in found]
+        if tensors:
+            results = _attached(job, batch, results, _sources(needed), tensors[0], given_nested)
+        for pair, positions, full, (_, partial) in zip(group, batch.pairs, results, found, strict=True):
+            own = _settings_of(settings, batch, positions, full)
+            parts[pair] = _coefficients(full, partial, own, reverse=False)
+            if both_orders and pair[0] != pair[1]:
+                own = _settings_of(settings, batch, positions[::-1], full)
+                parts[pair[::-1]] = _coefficients(full, partial, own, reverse=True)
+    if not any(part.sky_fraction.any() for part in parts.values()):
+        raise InputError("no sky is left: every pixel is masked or missing, or too near one that is")
+    return {pair: parts[pair] for pair in pairs} | parts
+
+
+def _sources(field: Field) -> "list[Tensor | None]":
+    """Give the tensor, if any, behind each component of each channel."""
+    return [t for channel in field.channels for t in channel.tensors or [None] * len(channel.components)]
+
+
+def _check(settings: Settings, jackknife: bool | int, tensors: "list[Tensor]") -> None:
+    if jackknife and settings.cells:
+        raise InputError("cells and jackknife cannot be combined")
+    if settings.engine == "foscat" and (jackknife or settings.cells):
+        raise InputError(f'{"cells" if settings.cells else "jackknife"} needs engine="native"')
+    if tensors and jackknife:
+        raise InputError("a jackknife has no gradient: pass the field as a NumPy array")
+    if settings.engine == "foscat" and any(tensor.requires_grad for tensor in tensors):
+        raise InputError('gradients need engine="native"')
+
+
+def _attached(
+    job: Job, batch: Batch, results: list[Arrays], sources: "list[Tensor | None]", model: "Tensor", nest: bool
+) -> list[Arrays]:
+    """Join the results to torch's graph. `nest` is the ordering of the `sources`."""
+    from skyscat.covariance import autograd
+
+    def pull_back(slopes: list[Arrays]) -> list[Array]:
+        found = gradients.pull_back(job, batch, results, slopes)
+        return found if batch.nest == nest else [reorder(gradient, to_nest=nest) for gradient in found]
+
+    return autograd.attached(results, sources, pull_back, model)
+
+
+def _settings_of(settings: Settings, batch: Batch, pair: tuple[int, int], arrays: Arrays) -> Settings:
+    """Add what depends on the pair, and the orientations that an option of foscat's may have added."""
+    first, last = (batch.units[i] for i in sorted(pair))
+    unit = first if first == last else first and last and f"({first} {last})^(1/2)"
+    spins = tuple(batch.spins[i] for i in pair)
+    return dataclasses.replace(settings, unit=unit, spins=spins, orientations=arrays["S2"].shape[-1])
+
+
+def _coefficients(full: Arrays, partial: Arrays | None, settings: Settings, *, reverse: bool) -> Coefficients:
+    """Label the arrays of a pair, or those of its two fields the other way round."""
+    arrays = dict(full)
+    other_s4 = arrays.pop("S4P", None)
+    if "S2X" in arrays:
+        powers = arrays.pop("S2X"), arrays.pop("S2Y")
+        arrays["own_power"] = namespace(powers[0]).stack(powers, axis=-3)
+    if reverse:
+        arrays = swapped(arrays, other_s4)
+    resamples = None if partial is None else _coefficients(partial, None, settings, reverse=reverse)
+    return Coefficients(**{"S3P": None, **arrays}, settings=settings, resamples=resamples)  # type: ignore[arg-type]
