@@ -12,7 +12,7 @@ import numpy as np
 from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.kernels.lanes import LANES
-from skyscat.kernels.runtime import helper, kernel
+from skyscat.kernels.runtime import helper, inlined, kernel
 
 # Lane g of a row holds the image of the row's pixel under symmetry g: longitude is reversed if
 # MIRRORED[g], then advanced by QUARTER_TURNS[g], and north and south are swapped if FLIPPED[g].
@@ -39,8 +39,21 @@ class Rings(NamedTuple):
 
     def images(self, ring: Array, place: Array) -> Array:
         """Give ``[pixel, lane]``: the RING pixels that are the images under every symmetry."""
-        out = np.empty((len(ring), LANES), np.int32)
+        out = np.empty((len(ring), LANES), np.int32 if self.nside <= healpix.MAX_NSIDE else np.int64)
         _images(self, ring, place % self.size[ring], out)
+        return out
+
+    def image(self, ring: Array, place: Array, symmetry: Array) -> Array:
+        """Give the RING pixel that is each pixel's image under a symmetry of its own; -1 beyond a pole."""
+        arrays = np.broadcast_arrays(ring, place, symmetry)
+        out = np.empty(arrays[0].shape, np.int64)
+        _image_of_each(self, *(np.array(array, np.int64).ravel() for array in arrays), out.ravel())
+        return out
+
+    def fold(self, pixels: Array) -> Array:
+        """Give ``[(ring, place, symmetry), pixel]``: the image of the wedge that owns each RING pixel."""
+        out = np.empty((3, len(pixels)), np.int64)
+        _fold_each(self, np.ascontiguousarray(pixels, np.int64), out)
         return out
 
     def owners(self, ring: Array, place: Array, zero: Array, held: range) -> Array:
@@ -87,10 +100,51 @@ def _images(rings: Rings, ring_of: Array, place_of: Array, out: Array) -> None:
 
 
 @kernel
+def _image_of_each(rings: Rings, ring_of: Array, place_of: Array, symmetry: Array, out: Array) -> None:
+    last = len(rings.start) - 1
+    for i, ring in enumerate(ring_of):
+        if not 0 <= ring <= last:
+            out[i] = -1
+            continue
+        size, place = rings.size[ring], place_of[i]
+        if not 0 <= place < size:
+            place %= size
+        start = rings.start[last - ring if FLIPPED[symmetry[i]] else ring]
+        out[i] = start + _image(place, size, int(rings.origin[ring] > 0), symmetry[i])
+
+
+@inlined
+def _fold(rings: Rings, ring: int, place: int) -> Any:
+    """Prefer the unreflected lane, so that the equator is northern, as foscat's angles need."""
+    equator, quarter = 2 * rings.nside - 1, rings.size[ring] // 4
+    folded = min(ring, 2 * equator - ring)
+    turns, step = divmod(place, quarter)
+    if step >= rings.wedge[folded]:
+        turns, step = 4 + (turns + 1) % 4, quarter - step - int(rings.origin[ring] > 0)
+    return folded, step, turns + 8 * (ring > equator)
+
+
+@kernel
+def _fold_each(rings: Rings, pixels: Array, out: Array) -> None:
+    for i, pixel in enumerate(pixels):
+        ring = _ring_of(rings.nside, pixel)
+        out[0, i], out[1, i], out[2, i] = _fold(rings, ring, pixel - rings.start[ring])
+
+
+@inlined
+def _ring_of(nside: int, pixel: int) -> int:
+    """Give the ring of a RING pixel. The first i rings of a cap hold 2 i (i + 1) pixels."""
+    cap, from_south = 2 * nside * (nside - 1), 12 * nside * nside - 1 - pixel
+    if min(pixel, from_south) >= cap:
+        return nside - 1 + (pixel - cap) // (4 * nside)
+    ring = (int(np.sqrt(1 + 2 * min(pixel, from_south))) - 1) // 2
+    return ring if pixel < cap else 4 * nside - 2 - ring
+
+
+@kernel
 def _owners(
     rings: Rings, ring_of: Array, place_of: Array, zero: Array, first: int, end: int, out: Array
 ) -> None:
-    """Prefer the unreflected lane, so that the equator is northern, as foscat's angles need."""
     equator = 2 * rings.nside - 1
     for row in range(len(out)):
         ring, place = ring_of[row], place_of[row]
@@ -102,8 +156,6 @@ def _owners(
             elif ring < equator and 0 < place < wedge - 1:
                 out[row, lane] = (zero[ring] + place) * LANES + lane
             else:
-                turns, step = divmod(_image(place, size, shifted, lane), size // 4)
-                if step >= wedge:
-                    turns, step = 4 + (turns + 1) % 4, size // 4 - step - shifted
-                south = ring != equator and (ring > equator) != FLIPPED[lane]
-                out[row, lane] = (zero[folded] + step) * LANES + turns + 8 * south
+                its_ring = 2 * equator - ring if FLIPPED[lane] else ring
+                _, step, owner = _fold(rings, its_ring, _image(place, size, shifted, lane))
+                out[row, lane] = (zero[folded] + step) * LANES + owner

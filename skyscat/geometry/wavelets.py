@@ -63,7 +63,7 @@ def wavelet_weights(
     Unless the scale is the `finest`, the fields that they will filter have come by the way down.
     """
     length = np.zeros(len(ring), np.int32)
-    taps = np.repeat((rings.start[ring] + place).astype(np.int32)[:, None], _MOST_TAPS[size], axis=1)
+    taps = np.repeat((rings.start[ring] + place)[:, None], _MOST_TAPS[size], axis=1)
     weights = np.zeros((*taps.shape, padded_outputs(filters)), dtype)
     longitude = rings.origin[ring] + 2 * np.pi * place / rings.size[ring]
     args = rings, ring, longitude, filters, reach(size), (length, taps, weights)

@@ -273,7 +273,8 @@ def _spreader(width: int) -> Callable[..., None]:
                     c = load_part(tile, (i, output + 2, channel, lane), width)
                     d = load_part(tile, (i, output + 3, channel, lane), width)
                     for tap in range(np.uint64(length[kind])):
-                        p, q, r, s = split(spread_part(weights, (kind, tap, output), OUTPUTS), OUTPUTS)
+                        factors = spread_part(weights, (kind, tap, output, lane), OUTPUTS)
+                        p, q, r, s = split(factors, OUTPUTS)
                         place = taps[kind, tap] + shift, channel, lane
                         store(field, place, load_part(field, place, width) + (p * a + q * b + r * c + s * d))
 

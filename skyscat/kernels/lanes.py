@@ -56,7 +56,7 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         context.cast(builder, value, kind, types.intp)
         for value, kind in zip(cgutils.unpack_tuple(builder, args[1]), index, strict=True)
     ]
-    indices += [context.get_constant(types.intp, 0)] * (array.ndim - len(indices))
+    indices = indices[: array.ndim] + [context.get_constant(types.intp, 0)] * (array.ndim - len(indices))
     struct = context.make_array(array)(context, builder, args[0])
     return cgutils.get_item_pointer(context, builder, array, struct, indices)
 
@@ -87,6 +87,18 @@ def _call(builder: Any, name: str, result: Any, args: Sequence[Any], **flags: An
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **flags)
 
 
+def _read_vectors(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    stack, start = signature.return_type, _address(context, builder, signature, args)
+    addresses = _vector_addresses(builder, start, stack.size, stack.lanes)
+    return cgutils.pack_array(builder, [builder.load(address, align=4) for address in addresses])
+
+
+def _read_scalars(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    stack, start = signature.return_type, _address(context, builder, signature, args)
+    scalars = [builder.load(cgutils.gep(builder, start, i)) for i in range(stack.size)]
+    return cgutils.pack_array(builder, [_repeat(builder, scalar, stack.lanes) for scalar in scalars])
+
+
 def _makers(lanes_of: Callable[[Any], int]) -> tuple[Any, Any, Any]:
     """Define the three ways to make a stack, for a number of lanes that depends on the precision."""
 
@@ -100,25 +112,16 @@ def _makers(lanes_of: Callable[[Any], int]) -> tuple[Any, Any, Any]:
     def load(_: Any, array: Any, index: Any, size: Any) -> Any:
         """Read `size` consecutive vectors."""
         stack = Stack(array.dtype, size.literal_value, lanes_of(array.dtype))
-
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            start = _address(context, builder, signature, args)
-            addresses = _vector_addresses(builder, start, stack.size, stack.lanes)
-            return cgutils.pack_array(builder, [builder.load(a, align=4) for a in addresses])
-
-        return stack(array, index, size), emit
+        return stack(array, index, size), _read_vectors
 
     @_intrinsic
     def spread(_: Any, array: Any, index: Any, size: Any) -> Any:
-        """Read `size` consecutive scalars, each into every lane of a vector."""
+        """Read `size` consecutive outputs of a stencil's weights ``[kind, tap, output]`` into vectors.
+
+        Each fills every lane, and an index of the lane is ignored, unless the weights have a fourth axis.
+        """
         stack = Stack(array.dtype, size.literal_value, lanes_of(array.dtype))
-
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            start = _address(context, builder, signature, args)
-            scalars = [builder.load(cgutils.gep(builder, start, i)) for i in range(stack.size)]
-            return cgutils.pack_array(builder, [_repeat(builder, s, stack.lanes) for s in scalars])
-
-        return stack(array, index, size), emit
+        return stack(array, index, size), _read_vectors if array.ndim == 4 else _read_scalars
 
     return zeros, load, spread
 

@@ -1,5 +1,6 @@
 """Weighted sums of products of wavelet coefficients, which are never stored."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ from skyscat.kernels.wavelets import TILE, convolve, cost, scratch
 EXTRAS = 3  # sums that follow those of S1: of the weight w, of w P, and of (w P)^2
 
 _RUN = 2**16  # values in one job of `root_product`
+_MOST_SUMS = 2**22  # held at once for a map; small regions make many jobs, each with sums of its own
+_LEAST_JOBS = 32  # run at once even so, to keep threads busy
 
 
 class Products(NamedTuple):
@@ -58,11 +61,15 @@ def add_products(
     """Add the patch's sums to `totals` ``[map, weighting, region, position]``."""
     maps, weightings = totals.shape[:2]
     count, width = parts.region.shape
-    sums = np.empty((maps, count, weightings, len(wanted.position), width))
+    each = weightings, len(wanted.position), width
+    step = max(_MOST_SUMS // math.prod(each), _LEAST_JOBS)
     work = maps * (cost(patch.wavelet) * fields.shape[2] + 4 * count * len(wanted.position))
-    tables = patch.wavelet, patch.turns, patch.areas, patch.area_of, parts, wanted
-    run(_sum, fields, cover, *tables, sums, work=work)
-    _collect(sums, parts.region, wanted.position, totals)
+    for first in range(0, count, step):
+        some = Partition(parts.order, parts.bounds[first : first + step + 1], parts.region[first:][:step])
+        sums = np.empty((maps, len(some.region), *each))
+        tables = patch.wavelet, patch.turns, patch.areas, patch.area_of, some, wanted
+        run(_sum, fields, cover, *tables, sums, work=work * len(some.region) // count)
+        _collect(sums, some.region, wanted.position, totals)
 
 
 def root_product(x: Array, y: Array) -> Array:

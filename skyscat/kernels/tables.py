@@ -36,6 +36,8 @@ class Stencil(NamedTuple):
     Its entry e, of kind ``k = kind[e]``, computes for each output o::
 
         out[rows[e], o] = sum(weights[k, t, o] * field[taps[k, t] + shift[e]] for t < length[k])
+
+    The lanes share their weights, unless those have a fourth axis, of the lanes.
     """
 
     rows: Array
@@ -126,8 +128,13 @@ def stencil(rows: Array, kind: Array, shift: Array, length: Array, taps: Array, 
 
 def envelope_of(wavelet: Stencil) -> Stencil:
     """Give the stencil of the wavelets' energy, normalised."""
-    energy = np.einsum("kto,kto->kt", wavelet.weights, wavelet.weights)[..., None]
-    return wavelet._replace(weights=energy / energy.sum(axis=1, keepdims=True))
+    return wavelet._replace(weights=energies(wavelet.weights))
+
+
+def energies(weights: Array) -> Array:
+    """Give ``[kind, tap, 1]``: each tap's share of the energy of weights ``[kind, tap, output]``."""
+    energy = np.einsum("kto,kto->kt", weights, weights)[..., None]
+    return np.asarray(energy / energy.sum(axis=1, keepdims=True))
 
 
 def padded_outputs(filters: int) -> int:

@@ -51,7 +51,7 @@ def _contract(formula: str, left: Tensor, right: Tensor) -> Tensor:
 
 def _coefficients(weights: Tensor, turns: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
     """Give the real and imaginary parts ``[map, entry, orientation, channel, lane]``."""
-    outputs = _contract("eto,metcg->meocg", weights[..., : 2 * turns.shape[1]], taps)
+    outputs = _contract("etog,metcg->meocg", weights[:, :, : 2 * turns.shape[1]], taps)
     parts = (turns.abs(), outputs[:, :, ::2]), (turns, outputs[:, :, 1::2])
     re, im = (_contract("lkg,mekcg->melcg", *part) for part in parts)
     return re, im
@@ -224,12 +224,13 @@ class TorchKernels:
         return torch.where(cover[:, :, FIELD] > 0, values, 0) if len(cover) else values
 
     def _entries(self, stencil: Stencil, entries: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """Give the rows, the taps' rows ``[entry, tap]`` and the weights of some entries."""
+        """Give the rows, the taps' rows ``[entry, tap]`` and the weights ``[entry, tap, output, lane]``."""
         rows, kind, shift, _, taps, weights = map(self._table, stencil)
+        weights = weights.view(*weights.shape[:3], -1)
         return rows[entries], taps[kind[entries]] + shift[entries, None], weights[kind[entries]]
 
     def _steps(self, fields: Tensor, stencil: Stencil) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        size = max(STEP_VALUES // (fields[:, 0].numel() * sum(stencil.weights.shape[1:])), 1)
+        size = max(STEP_VALUES // (fields[:, 0].numel() * sum(stencil.weights.shape[1:3])), 1)
         return (self._entries(stencil, slice(i, i + size)) for i in range(0, len(stencil.rows), size))
 
     def _averages(
@@ -237,7 +238,7 @@ class TorchKernels:
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Step]]:
         """Yield the rows, the taps' rows, which slots are written, and the average of the taps."""
         for rows, taps, weights in self._steps(fields, stencil):
-            weights, written = weights[None], torch.ones((), dtype=torch.bool, device=self.device)
+            weights, written = weights[None, :, :, 0], torch.ones((), dtype=torch.bool, device=self.device)
             if len(cover):
                 weights = weights * cover[:, taps, of]
                 weights = weights / weights.sum(2, keepdim=True).clamp(min=1e-30)
@@ -249,7 +250,7 @@ class TorchKernels:
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Step]]:
         """Yield the rows, the taps' rows, which slots keep their values, and what the taps add to them."""
         for rows, taps, weights in self._steps(stokes, stencil):
-            weights, kept = weights[None, ..., None], True
+            weights, kept = weights[None], True
             if len(cover):
                 weights = weights * cover[:, taps, FIELD : FIELD + 1]
                 weights = weights / weights[:, :, :, 2:].sum(2, keepdim=True).clamp(min=1e-30)

@@ -66,7 +66,7 @@ def _convolver(width: int) -> Callable[..., None]:
                     sums = start(field, block)
                     for tap in range(np.uint64(length[kind])):
                         values = read(field, (taps[kind, tap] + shift, channel, lane), width)
-                        sums = sums + outer(repeat(weights, (kind, tap, output), OUTPUTS), values)
+                        sums = sums + outer(repeat(weights, (kind, tap, output, lane), OUTPUTS), values)
                     a, b, c, d = split(sums, OUTPUTS)
                     store(tile, (i, output, channel, lane), a)
                     store(tile, (i, output + 1, channel, lane), b)
