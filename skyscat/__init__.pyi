@@ -28,6 +28,8 @@ from .learn.regressor import SkyRegressor as SkyRegressor
 from .loading import load as load
 from .masks import disc_mask as disc_mask
 from .masks import galactic_cut as galactic_cut
+from .significance import NullTest as NullTest
+from .significance import null_test as null_test
 from .synthesis.distance import Distance as Distance
 from .synthesis.synthesis import synthesize as synthesize
 

@@ -15,7 +15,7 @@ ROOT = Path(skyscat.__file__).parent
 LAYERS = [
     "arrays errors estimator launcher memory parallel healpix missing pairs units workers",
     "io",
-    "kernels harmonics masks transforms work",
+    "kernels harmonics masks ranking transforms work",
     "collecting fields results",
     "geometry observing descriptor",
     "covariance",

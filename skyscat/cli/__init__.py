@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from skyscat import __version__, parallel
-from skyscat.cli import compare, learn, regress, simulate, stats, synthesize
+from skyscat.cli import compare, learn, regress, significance, simulate, stats, synthesize
 from skyscat.cli.console import note, with_flags
 from skyscat.cli.groups import grouped
 from skyscat.errors import InputError, Remark
@@ -39,6 +39,7 @@ app = typer.Typer(
 for command in (
     simulate.demo,
     stats.stats,
+    significance.test,
     simulate.simulate,
     learn.train,
     learn.classify,

@@ -16,7 +16,8 @@ from skyscat.simulate.spectra import Seed, Spectra, fields_of, fit_spectra, gain
 Sky = SkyMap | Spin2 | dict[str, SkyMap | Spin2]
 
 LEAST_NSIDE = 4  # the noise is read from blocks of 16 pixels
-LEAST_PIXELS = 32  # observed ones, for a spectrum and for a scale's S2 to be worth matching
+LEAST_PIXELS = 32  # observed ones, for a spectrum
+_LEAST_WEIGHT = 10  # in pixels, behind a scale whose S2 is worth matching
 _CHECKS = 8  # draws that measure what the mask does to S2
 _DOUBT = 2  # a bias counts in so far as its square exceeds this many times its variance
 _SURROGATE_ROUNDS = 3  # of matching one draw's own S2, which then agrees to a few percent
@@ -32,7 +33,7 @@ class _Scales:
         c = self._coefficients(values)
         counts = (c.sky_fraction * c.settings.pixel_counts).reshape(-1, c.settings.scales)
         self.observed = self._power(c)
-        self.used = (counts.min(axis=0) >= LEAST_PIXELS) & np.isfinite(self.observed).all(axis=(1, 2))
+        self.used = (counts.min(axis=0) >= _LEAST_WEIGHT) & np.isfinite(self.observed).all(axis=(1, 2))
         self.observed = self.observed[self.used]
         self.multipoles = c.multipoles[self.used]
         l = np.arange(math.isqrt(field.grid.shape[0]))  # as many modes as pixels
@@ -107,7 +108,7 @@ class GaussianSkies:
 
     """
 
-    def __init__(self, field: Field, seed: Seed) -> None:
+    def __init__(self, field: Field, seed: Seed, *, tilted: bool = True) -> None:
         self.field = observed_sky(field)
         channels, random = self.field.channels, np.random.default_rng(seed)
         spins = tuple(channel.spin for channel in channels for _ in channel.components)
@@ -129,8 +130,11 @@ class GaussianSkies:
             self.deviations[rows] = math.sqrt(np.average(values[rows] ** 2, weights=weights[rows]))
         values /= self.deviations[:, None]
 
+        self.spectra = fit_spectra(values, weights, spins, random)
+        if not tilted:
+            return
         self._scales = _Scales(self.field, values)
-        spectra = self._scales.matched(fit_spectra(values, weights, spins, random))
+        spectra = self._scales.matched(self.spectra)
         biases = [self._scales.bias(spectra, spectra.draw(random)) for _ in range(_CHECKS)]
         self.spectra = self._scales.matched(spectra, _evident(np.array(biases)))
 
@@ -225,7 +229,7 @@ def phase_randomised(sky: SkyMap, *, mask: MaskLike = None, seed: Seed = None) -
     """Give a map with the power of the observed part of another, and random phases.
 
     A full sky keeps each of its harmonic amplitudes, and its power beyond the band limit
-    3 nside - 1 comes back as white noise. A part of the sky has no such amplitudes. It takes those
+    3 nside - 1 comes back as noise beyond it. A part of the sky has no such amplitudes. It takes those
     of `gaussian_like`, adjusted so that the observed pixels keep their mean and each scale's S2.
 
     Parameters
@@ -267,6 +271,6 @@ def _with_random_phases(values: Array, random: np.random.Generator) -> Array:
     beyond = np.std(values - level - harmonics.synthesis(alm, nside, lmax))
     phases = np.exp(2j * np.pi * random.random(len(alm)))
     phases[: lmax + 1] = np.sign(phases[: lmax + 1].real)  # m = 0 is real
-    return np.asarray(
-        harmonics.synthesis(alm * phases, nside, lmax) + random.normal(level, beyond, len(values))
-    )
+    noise = random.standard_normal(len(values))
+    noise -= harmonics.synthesis(harmonics.analysis(noise, lmax), nside, lmax)
+    return np.asarray(level + harmonics.synthesis(alm * phases, nside, lmax) + noise * (beyond / noise.std()))

@@ -1,0 +1,92 @@
+"""``skyscat test``."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from skyscat import parallel
+from skyscat.cli.console import say
+from skyscat.cli.groups import Describing, Files, Masks, Treating
+from skyscat.cli.options import Cells, Job, saving
+from skyscat.errors import InputError
+
+
+def test(
+    sky: Annotated[Path, Argument(metavar="MAP", help="The map to test; or an image, with simulations.")],
+    more: Annotated[list[Path] | None, Argument(metavar="[--against SIM...]", hidden=True)] = None,
+    against: Annotated[
+        list[Path] | None,
+        Option(metavar="SIM...", help="Simulations to compare it with. Default: Gaussian skies."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE.csv", help="Save each feature's deviation.")
+    ] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the verdict.")] = None,
+    cells: Cells = None,
+    where: Annotated[
+        Path | None, Option(metavar="FILE.fits", help="With --cells: save the map of their p-values.")
+    ] = None,
+    draws: Annotated[int | None, Option(help="Number of Gaussian skies. Default: 200.")] = None,
+    seed: Annotated[int, Option(help="Another seed gives other Gaussian skies.")] = 0,
+    *,
+    files: Files,
+    masks: Masks,
+    treating: Treating,
+    describing: Describing,
+    job: Job,
+) -> None:
+    """Test whether a map differs from Gaussian skies, or from simulations."""
+    from skyscat.significance import DRAWS, compare_with_null
+
+    if more and not against:
+        raise InputError("this tests one map; put --against before its simulations")
+    simulations = [*(against or ()), *(more or ())]
+    if simulations == [Path("gaussian")]:
+        simulations = []
+    if job.skip_bad and not simulations:
+        raise InputError("--skip-bad is for the files of --against")
+    _check_outputs(output, plot, where, cells)
+    job.check(simulations, [sky, *masks.paths], [output, plot, where])
+    layout = treating.layout([sky], files)
+    descriptor = describing.built(layout, sky, stated=treating.geometry is not None)
+    if "amplitude" in descriptor.get_params() and not any(
+        "amplitude" in s for s in describing.settings or ()
+    ):
+        descriptor.set_params(amplitude=True)
+    survey = treating.survey([sky], descriptor.geometry, files, masks)
+    world = parallel.world()
+    with job.running(
+        "null skies", len(simulations) or draws or DRAWS, output or plot or where or sky
+    ) as runner:
+        verdict = compare_with_null(
+            survey, simulations or None, descriptor, runner, world, draws=draws, cells=cells, seed=seed
+        )
+        with world.together(), saving():
+            if output and world.rank == 0:
+                verdict.save(output, overwrite=job.overwrite)
+            if plot and world.rank == 0:
+                verdict.plot(plot, overwrite=job.overwrite)
+            if where and verdict.where is not None and world.rank == 0:
+                verdict.where.save(where, overwrite=job.overwrite)
+    wavelengths = verdict.features.groupby("scale")["wavelength"].first().map("{:.3g}".format)
+    table = verdict.deviations.rename(columns=wavelengths).rename_axis(index=None, columns=None)
+    say(f"Deviations from the {verdict.against}, by family and wavelength ({verdict.length_unit}):")
+    say(table.to_string(float_format="{:+.1f}".format, na_rep=""))
+    say(verdict.summary())
+    for path in filter(None, (output, plot, where)):
+        say(f"wrote {path}")
+
+
+def _check_outputs(output: Path | None, plot: Path | None, where: Path | None, cells: int | None) -> None:
+    """Refuse a name that promises another format than the one that would be written."""
+    from skyscat.io.output import FITS_ENDINGS
+
+    if output and output.suffix.lower() != ".csv":
+        raise InputError(f"{output}: the deviations are saved as CSV; use the ending .csv")
+    if where and not (cells and where.name.lower().endswith(FITS_ENDINGS)):
+        raise InputError("--where needs --cells, and the ending .fits")
+    if plot:
+        from skyscat.report.figures import check_format
+
+        check_format(plot)

@@ -1,0 +1,83 @@
+"""The verdict of a null test, as one figure."""
+
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from skyscat.arrays import Array
+from skyscat.io.skymap import SkyMap
+from skyscat.report.curves import scale_axis, shade
+from skyscat.report.figures import colours
+from skyscat.report.sky import mollweide
+
+_FAMILIES = 3  # that get a panel of their own
+_MOST_ROWS = 16  # of the table: the families that deviate most
+
+
+class Tested(Protocol):
+    """What the figure reads of a `NullTest`."""
+
+    @property
+    def features(self) -> pd.DataFrame: ...  # noqa: D102
+    @property
+    def deviations(self) -> pd.DataFrame: ...  # noqa: D102
+    @property
+    def threshold(self) -> float: ...  # noqa: D102
+    @property
+    def samples(self) -> Array: ...  # noqa: D102
+    @property
+    def cell_deviations(self) -> SkyMap | None: ...  # noqa: D102
+    @property
+    def where(self) -> SkyMap | None: ...  # noqa: D102
+    @property
+    def length_unit(self) -> str: ...  # noqa: D102
+    def summary(self) -> str: ...  # noqa: D102
+
+
+def _draw_table(axes: Axes, test: Tested) -> None:
+    table = test.deviations
+    table = table[table.index.isin(table.abs().max(axis=1).nlargest(_MOST_ROWS).index)]
+    limit = 2 * test.threshold
+    axes.imshow(table, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
+    for (row, column), value in np.ndenumerate(table.to_numpy()):
+        if not np.isnan(value):
+            beyond = abs(value) > test.threshold
+            style = {"color": "white" if beyond else "black", "weight": "bold" if beyond else "normal"}
+            axes.text(column, row, f"{value:+.{int(abs(value) < 100)}f}", style, ha="center", va="center")
+    wavelengths = test.features.groupby("scale")["wavelength"].first()[table.columns]
+    axes.set_xticks(range(table.shape[1]), [f"{wavelength:.3g}" for wavelength in wavelengths])
+    axes.set_yticks(range(len(table)), table.index)
+    axes.set(xlabel=f"wavelength ({test.length_unit})", title="deviations; in bold if beyond chance")
+
+
+def _draw_family(axes: Axes, test: Tested, family: str) -> None:
+    """Draw the family's most deviant feature at each scale, among those of one span of scales."""
+    features = test.features.assign(column=range(len(test.features)), size=test.features["deviation"].abs())
+    features = features[features["family"] == family].sort_values("size", ascending=False)
+    spans = features["scale"] - features["finest"]
+    shown = features[spans == spans.iloc[0]].drop_duplicates("scale").sort_values("scale")
+    x, samples = shown["wavelength"].to_numpy(), test.samples[:, shown["column"]]
+    if len(x) == 1:  # a band needs a width
+        x, samples = x * [0.9, 1.1], samples.repeat(2, axis=1)
+    shade(axes, x, samples)
+    axes.plot(shown["wavelength"], shown["value"], "o-", color=colours(1)[0], markersize=3.5)
+    scale_axis(axes, f"wavelength ({test.length_unit})")
+    axes.set_title(family + (f", {spans.iloc[0]} scale(s) apart" if spans.iloc[0] else ""))
+
+
+def plot_test(figure: Figure, test: Tested) -> None:
+    """Draw the deviations, any map of cells, and the families that deviate most."""
+    figure.set_size_inches(12, 8)
+    figure.suptitle(test.summary())
+    top, bottom = figure.subfigures(2, 1, height_ratios=(4, 3))
+    mapped = test.where is not None and test.cell_deviations is not None
+    _draw_table(top.add_subplot(1, 1 + mapped, 1), test)
+    if test.cell_deviations is not None:
+        mollweide(top.add_subplot(1, 2, 2), test.cell_deviations, "largest deviation in each cell")
+    families = test.deviations.abs().max(axis=1).nlargest(_FAMILIES).index
+    for i, family in enumerate(families, 1):
+        _draw_family(bottom.add_subplot(1, len(families), i), test, family)
+    bottom.supxlabel("the sky, over the central 68% and 95% of the null skies", fontsize="medium")
