@@ -4,7 +4,8 @@
 
 Each contender runs in a new process. "First" is its imports, set-up and first call, with skyscat's
 kernels already on disk; "later" is the median of further calls, for one field. The ratio is of
-"later", to the first row of the case. The peers come with ``pip install '.[benchmark]'``.
+"later", to the first row of the case. The peers come with ``pip install '.[benchmark]'``, but for
+S. Cheng's ``scattering``: put a clone of github.com/SihaoCheng/scattering_transform on PYTHONPATH.
 """
 
 import argparse
@@ -26,7 +27,7 @@ import skyscat
 
 Call = Callable[[], object]
 Contender = Callable[[np.ndarray], Call]  # sets up for a field, and gives the call to time
-PEERS = ("kymatio", "pywst", "sarabande", "turbustat")
+PEERS = ("kymatio", "pywst", "sarabande", "scattering", "turbustat")
 
 
 def octaves(field: np.ndarray) -> int:
@@ -73,6 +74,14 @@ def pywst_2d(field: np.ndarray) -> Call:
     return partial(pywst.WSTOp(*field.shape[-2:], octaves(field) - 1, 8, OS=1).apply, field)
 
 
+def cheng_2d(field: np.ndarray) -> Call:
+    import scattering
+
+    calculator = scattering.Scattering2d(*field.shape[-2:], J=octaves(field) - 1, L=8, device="cpu")
+    images = field.reshape(-1, *field.shape[-2:])
+    return partial(calculator.scattering_coef, images, j1j2_criteria="j2>j1")
+
+
 def sarabande_2d(field: np.ndarray) -> Call:
     supply_pkg_resources()
     import sarabande
@@ -117,6 +126,7 @@ def cases(quick: bool) -> dict[str, tuple[tuple[int, ...], int, dict[str, Conten
         "WST2D, not periodic": own("WST2D", j - 1),
         "kymatio": kymatio_2d,
         "pywst": pywst_2d,
+        "scattering": cheng_2d,
     }
     triangles = {
         "ThreePCF": own("ThreePCF", edges, periodic=True),

@@ -23,7 +23,7 @@ from timing import machine, peak_gigabytes, seconds
 
 from skyscat import cli, parallel, read_catalog
 from skyscat.io.output import write_csv
-from skyscat.learn import training
+from skyscat.learn import calibration
 from skyscat.simulate.catalog import SkyClass, write_simulations
 from skyscat.work import Runner
 
@@ -49,8 +49,8 @@ def train_and_account(arguments: list[str]) -> dict[str, float]:
         return add(world, array)
 
     Runner.each, parallel.World.sum = timed(Runner.each), counted
-    for name in ("class_moments", "shrunk", "_calibrate", "_evaluate"):
-        setattr(training, name, timed(getattr(training, name)))
+    for name in ("class_moments", "shrunk", "_scored", "_calibrate", "_evaluate"):
+        setattr(calibration, name, timed(getattr(calibration, name)))
     if status := cli.main(["train", *arguments]):
         sys.exit(status)
     return {**account, "gigabytes": peak_gigabytes()}

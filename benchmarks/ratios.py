@@ -55,7 +55,7 @@ def main() -> None:
     )
     for case, (geometry, _) in CASES.items():
         peer = in_new_process(__file__, case, "peer")
-        for wavelet in ("uniform", "foscat") if geometry == "healpix" else ("foscat",):
+        for wavelet in ("sharp", "foscat") if geometry == "healpix" else ("foscat",):
             in_new_process(__file__, case, wavelet)
             ours = in_new_process(__file__, case, wavelet)
             ratio = {key: peer[key] / ours[key] for key in peer}

@@ -10,13 +10,13 @@ from timing import holes, in_new_process, machine, noise, peak_gigabytes, second
 import skyscat
 
 CASES = [
-    (256, "uniform", 3),
-    (512, "uniform", 3),
-    (1024, "uniform", 3),
-    (2048, "uniform", 3),
-    (4096, "uniform", 3),
+    (256, "sharp", 3),
+    (512, "sharp", 3),
+    (1024, "sharp", 3),
+    (2048, "sharp", 3),
+    (4096, "sharp", 3),
     (2048, "foscat", 3),
-    (512, "uniform", 5),
+    (512, "sharp", 5),
     (512, "foscat", 5),
 ]
 

@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import json
+import os
 import platform
 import resource
 import subprocess
@@ -46,12 +47,17 @@ def peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
 
 
-def in_new_process(script: str, *arguments: object) -> dict[str, float]:
+def output_of(line: list[str], **variables: str) -> str:
+    """Run a program with more environment `variables`, and give what it prints."""
+    ended = subprocess.run(line, env=os.environ | variables, capture_output=True, text=True)
+    if ended.returncode:
+        raise SystemExit(f"{' '.join(line)} failed:\n{ended.stderr}")
+    return ended.stdout
+
+
+def in_new_process(script: str, *arguments: object, **variables: str) -> dict[str, float]:
     """Run a script, and read the JSON on the last line that it prints."""
-    output = subprocess.run(
-        [sys.executable, script, *map(str, arguments)], check=True, capture_output=True, text=True
-    )
-    return json.loads(output.stdout.splitlines()[-1])
+    return json.loads(output_of([sys.executable, script, *map(str, arguments)], **variables).splitlines()[-1])
 
 
 def noise(*shape: int) -> np.ndarray:
