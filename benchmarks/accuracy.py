@@ -1,24 +1,40 @@
-"""What masks, the wavelets and the jackknife do to the coefficients of simulated skies.
+"""What the wavelets, masks and the jackknife do to the coefficients of simulated skies.
 
-python benchmarks/accuracy.py [MASK.fits]    # a mask with dense holes, such as WMAP's
+python benchmarks/accuracy.py wavelets
+python benchmarks/accuracy.py masks [MASK.fits ...]    # more masks, such as WMAP's
+python benchmarks/accuracy.py jackknife
 """
 
-import sys
+import argparse
+import functools
 
 import healpy as hp
 import numpy as np
+from scipy import special
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import skyscat
-from skyscat.simulate import lognormal_sky
+from skyscat.simulate import gaussian_sky, lognormal_sky
 
-WAVELETS = "uniform", "foscat"
+WAVELETS = "sharp", "uniform", "foscat"
+SLOPES = 0, 2, 3, 4  # of C_l ~ l^-slope
+SKIES = 300
+FAINT_WEIGHT = 0.002  # a weight that hardly counts in a mean, but still shows its pixel to the wavelets
 
 
-def skies(nside: int, count: int, slope: float = 2) -> np.ndarray:
-    """Give Gaussian skies of unit variance."""
-    logs = np.log([lognormal_sky(nside, slope=slope, seed=[7, seed]).values for seed in range(count)])
-    return logs / np.sqrt(np.log(2))
+@functools.cache
+def skies(nside: int, slope: float, count: int = SKIES, simulate=gaussian_sky) -> np.ndarray:
+    made = (simulate(nside, slope=slope, seed=[7, seed]).values for seed in range(count))
+    return np.array([sky.astype(np.float32) for sky in made])
+
+
+def harmonics(nside: int, l: int) -> np.ndarray:
+    """Give the orthonormal real harmonics of one multipole. A sum over them is a mean over skies."""
+    theta, phi = hp.pix2ang(nside, np.arange(12 * nside**2), nest=True)
+    rings, ring = np.unique(theta, return_inverse=True)
+    m = np.arange(l + 1)[:, None]
+    waves = special.sph_legendre_p(l, m, rings)[0][:, ring] * np.exp(1j * m * phi)
+    return np.concatenate([waves[:1].real, np.sqrt(2) * waves[1:].real, np.sqrt(2) * waves[1:].imag])
 
 
 def survey(nside: int) -> np.ndarray:
@@ -31,57 +47,104 @@ def survey(nside: int) -> np.ndarray:
 
 
 def row(name: str, values: np.ndarray, form: str = "8.1%") -> None:
-    print(f"  {name:32}" + "".join(format(value, form) for value in values))
+    print(f"  {name:44}" + "".join(format(value, form) for value in values), flush=True)
 
 
-def mask_bias(name: str, mask: np.ndarray) -> None:
-    scat, maps = skyscat.ScatCov(nest=True, scales=4), skies(hp.npix2nside(len(mask)), 200)
-    masked, full = scat(maps, mask=mask).iso_mean(), scat(maps).mean().iso_mean()
-    same = full.triples[:, 1] == full.triples[:, 2]
-    diagonal = masked.mean().S4[same, 0].real.mean(axis=-1) / full.S4[same, 0].real.mean(axis=-1) - 1
-    print(f"{name}, {mask.mean():.0%} of the sky, by scale:")
-    row("sky_fraction", masked.sky_fraction[0])
-    row("bias of S2", (masked.S2 / full.S2).mean(axis=0) - 1)
-    row("mean |bias| of S4's diagonal", np.bincount(full.pairs[:, 0], abs(diagonal)) / np.arange(1, 5))
-    row("scatter of one sky's S2", (masked.S2 / full.S2).std(axis=0))
+def leakage(wavelet: str, size: int) -> None:
+    c = skyscat.ScatCov(wavelet=wavelet, kernel_size=size)(gaussian_sky(256, seed=0))
+    ell = np.arange(2, 3 * 256)
+    row(f"kernel size {size}: multipoles at nside 256", c.multipoles, "8.1f")
+    for slope in (3, 4):
+        power = c.window(ell) * (2 * ell + 1) * ell ** -float(slope)
+        leak = (power * (ell < c.multipoles[:, None] / 3)).sum(axis=1) / power.sum(axis=1)
+        row(f"  S2 from over 3 wavelengths, l^-{slope}", leak)
 
 
-def uniformity() -> None:
+def imprint(wavelet: str) -> None:
+    """Work out the expected S2 of every cell exactly, and compare its mean with the window's."""
+    scat, ell = skyscat.ScatCov(nest=True, wavelet=wavelet, scales=3), np.arange(1, 96)
+    responses = np.array([np.nansum(scat(harmonics(32, l), cells=2).S2, axis=0) for l in ell])
+    window = scat(harmonics(32, 5)[0]).window(ell)
+    for slope in SLOPES:
+        spectrum = ell ** -float(slope)
+        power = np.tensordot(spectrum, responses, axes=1)
+        mean = power.mean(axis=(0, 2))
+        row(f"l^-{slope}: worst cell and orientation", abs(power / mean[:, None] - 1).max(axis=(0, 2)))
+        row("      error of the window", window @ ((2 * ell + 1) * spectrum / (4 * np.pi)) / mean - 1)
+
+
+def direction_and_place(wavelet: str) -> None:
+    scat = skyscat.ScatCov(nest=True, wavelet=wavelet, scales=3)
     theta, _ = hp.pix2ang(64, np.arange(12 * 64**2), nest=True)
-    height, maps = abs(hp.pix2vec(2, np.arange(48), nest=True)[2]), skies(32, 2000)
+    stripes = scat(np.cos(1.6 * theta / hp.nside2resol(64))).S2[0]
+    row("contrast of orientations on stripes", [stripes.max() / stripes.min()], "8.1f")
+
+    height = abs(hp.pix2vec(2, np.arange(48), nest=True)[2])
     chosen = (height > 0.9) | (height < 0.1)
-    polar = np.tile(height[chosen] > 0.9, 1000)
+    polar = np.tile(height[chosen] > 0.9, 500)
+    c = scat(skies(32, 2, 1000), cells=2)
+    train, test = np.log(np.concatenate([c.S1, c.S2], axis=2))[:, chosen].reshape(2, -1, 24)
+    guess = LinearDiscriminantAnalysis(priors=[0.5, 0.5]).fit(train, polar).predict(test)
+    row("polar told from equatorial cells", [(guess[polar].mean() + (~guess[~polar]).mean()) / 2])
+
+
+def wavelets() -> None:
     for wavelet in WAVELETS:
-        scat = skyscat.ScatCov(nest=True, wavelet=wavelet, scales=3)
-        stripes, c = scat(np.cos(1.6 * theta / hp.nside2resol(64))).S2[0], scat(maps, cells=2)
-        power = c.S2[:, :, 0].mean(axis=0) / c.S2[:, :, 0].mean()
-        features = np.log(np.concatenate([c.S1, c.S2], axis=2))[:, chosen].reshape(2, -1, 24)
-        guess = LinearDiscriminantAnalysis(priors=[0.5, 0.5]).fit(features[0], polar).predict(features[1])
-        right = (guess[polar].mean() + (~guess[~polar]).mean()) / 2
-        print(f"{wavelet} wavelet: stripes {stripes.max() / stripes.min():.1f}:1;")
-        print(
-            f"  S2 of the orientations within {abs(power.mean(axis=0) - 1).max():.2%}, of the cells", end=" "
-        )
-        print(f"{power.min():.3f} to {power.max():.3f}; polar told from equatorial {right:.0%}")
+        print(f"{wavelet} wavelet, by scale:")
+        leakage(wavelet, 3)
+        leakage(wavelet, 5)
+        imprint(wavelet)
+        direction_and_place(wavelet)
+
+
+def mask_bias(name: str, mask: np.ndarray, slope: float, count: int = SKIES) -> None:
+    """Compare with the same skies seen whole, and weighted to the same footprint."""
+    scat, maps = skyscat.ScatCov(nest=True, scales=4), skies(hp.npix2nside(len(mask)), slope)[:count]
+    masked, whole = (scat(maps, mask=weights).mean() for weights in (mask, mask + FAINT_WEIGHT))
+    same = whole.triples[:, 1] == whole.triples[:, 2]
+    found, expected = (np.einsum("taab->t", c.S4.real[same]) for c in (masked, whole))
+    bias = abs(found / expected - 1)
+    print(f"{name}, {mask.mean():.0%} of the sky, l^-{slope}, by scale:")
+    row("sky_fraction", masked.sky_fraction, "8.2f")
+    row("bias of S2", masked.S2.mean(axis=1) / whole.S2.mean(axis=1) - 1)
+    row("mean |bias| of S4's diagonal", [_finite_mean(bias[whole.pairs[:, 0] == j]) for j in range(4)])
+
+
+def _finite_mean(values: np.ndarray) -> float:
+    return values[np.isfinite(values)].mean() if np.isfinite(values).any() else np.nan
+
+
+def masks(*paths: str) -> None:
+    chance = np.random.default_rng(0).random(12 * 64**2)
+    for slope in (2, 3):
+        mask_bias("a survey with holes", survey(64), slope)
+        mask_bias("a disc of radius 30 degrees", 1 - skyscat.disc_mask(64, [(30, 20, 30)]).values, slope)
+        for path in paths:
+            mask_bias(path, skyscat.read_map(path).values, slope)
+    for slope in (0, 2, 3):
+        for empty in (0.05, 0.2, 0.4, 0.6, 0.8):
+            mask_bias(f"{empty:.0%} empty at random", 1.0 * (chance > empty), slope, count=40)
 
 
 def jackknife() -> None:
-    scat, gaussian = skyscat.ScatCov(nest=True, scales=2), skies(64, 300)
-    cases = {"Gaussian, l^-2": (gaussian, None), "  under the survey": (gaussian, survey(64))}
-    cases |= {"Gaussian, l^-3": (skies(64, 300, 3), None), "lognormal, l^-2": (np.exp(0.83 * gaussian), None)}
-    print("jackknife error over the scatter between skies: S1 to S4, at the two finest scales")
-    for name, (maps, mask) in cases.items():
-        c = scat(maps, mask=mask, jackknife=True).iso_mean()
-        pairs = zip(c.errors.statistics.values(), c.statistics.values(), strict=True)
-        ratios = [
-            np.sqrt((error.real**2).mean(axis=0) / value.real.var(axis=0)).mean() for error, value in pairs
-        ]
-        row(name, ratios[1:], "8.2f")
+    scat = skyscat.ScatCov(nest=True, scales=4)
+    cases = {"Gaussian, l^-3": skies(64, 3)}
+    cases |= {f"lognormal, l^-{slope}": skies(64, slope, SKIES, lognormal_sky) for slope in (2, 2.5, 3)}
+    cut = skyscat.galactic_cut(gaussian_sky(64, seed=0), 20).values
+    print("jackknife error of S2, by scale: its rms over the scatter between skies; then its median")
+    for name, maps in cases.items():
+        for where, mask in (("whole", None), ("20 degree cut", cut), ("survey", survey(64))):
+            results = [scat(part, mask=mask, jackknife=True).iso_mean() for part in np.array_split(maps, 10)]
+            errors = np.concatenate([c.errors.S2 for c in results])
+            scatter = np.concatenate([c.S2 for c in results]).std(axis=0, ddof=1)
+            summaries = np.sqrt((errors**2).mean(axis=0)), np.median(errors, axis=0)
+            row(f"{name}, {where}", (summaries / scatter).ravel(), "7.2f")
 
 
 if __name__ == "__main__":
-    mask_bias("a survey with holes", survey(64))
-    for path in sys.argv[1:]:
-        mask_bias(path, skyscat.read_map(path).values)
-    uniformity()
-    jackknife()
+    parts = {part.__name__: part for part in (wavelets, masks, jackknife)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("paths", nargs="*", help="masks to add, for the part `masks`")
+    arguments = parser.parse_args()
+    parts[arguments.part](*arguments.paths)
