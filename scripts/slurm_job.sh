@@ -22,7 +22,9 @@ catalog=$1 results=$2
 shift 2
 mkdir -p "$results"
 
-# Add your cluster's --mpi=pmix or --mpi=pmi2 if it needs one.
+# Add your cluster's --mpi=pmix or --mpi=pmi2 if it needs one. Without it, the tasks then refuse,
+# instead of each doing the whole job.
+export SKYSCAT_MPI=1
 launch=(srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1)
 
 "${launch[@]}" skyscat train "$catalog" -o "$results/model.nc" --overwrite --work "$results/work" \
