@@ -124,6 +124,14 @@ def _zeros_are_gaps(values: Array) -> bool:
     return bool(abs(levels).min() > np.ptp(levels)) or _has_run(zeros)
 
 
+def _zeros_are_chance(values: Array, visible: Array) -> bool:
+    """Tell, at little cost, a field of both signs in which a few values happen to be zero."""
+    count = np.count_nonzero(visible.flat[np.flatnonzero(values == 0)])
+    sampled = slice(None, None, values.size // _SAMPLE + 1)
+    low, high = _extremes(values.flat[sampled][visible.flat[sampled]])
+    return bool(not count or (count < _RUN and low < 0 < high))
+
+
 def without_fill(values: Array, seen: Array | None, axes: int, *, keep_zeros: bool) -> Array:
     """Put NaN where a survey has filled the gaps of fields ``[..., *shape]``, with UNSEEN or with zeros.
 
@@ -138,11 +146,11 @@ def without_fill(values: Array, seen: Array | None, axes: int, *, keep_zeros: bo
     zeroed = np.zeros(len(rows), bool) if keep_zeros else (flat == 0).any(axis=1)
     if not (marked | zeroed).any():
         return values
-    visible = np.True_ if seen is None else _seen_through_any(seen > 0, values.shape)
+    visible = np.broadcast_to(True, values.shape) if seen is None else _seen_through_any(seen > 0, values.shape)
     mended = values
     for index in np.ndindex(leading):
         row = np.ravel_multi_index(index, leading) if leading else 0
-        if not (marked[row] or zeroed[row]):
+        if not marked[row] and (not zeroed[row] or _zeros_are_chance(values[index], visible[index])):
             continue
         field = values[index] if seen is None else np.where(visible[index], values[index], np.nan)
         field = with_nan(field) if marked[row] else field
