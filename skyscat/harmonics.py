@@ -112,6 +112,21 @@ def correlation(spectrum: Array) -> Array:
     )
 
 
+def polarised_coupling(spectrum: Array, weights: Array, m: int, lmax: int) -> Array:
+    """Give ``[2, l]``: the spectra that are seen when the correlation function of a spectrum is weighted.
+
+    `weights` is given as `correlation` gives it. With ``m=0`` the spectrum is of a scalar and E, and the
+    second row is zero. With ``m=2`` it is of E and E, and the second row is what turns into B and B.
+    """
+    top, grid = len(spectrum) - 1, {"mmax": m, "spin": 2, "geometry": "GL"}
+    norm = np.sqrt(2 * np.arange(top + 1) + 1)
+    alm = np.zeros((2, (m + 1) * (top + 1) - m * (m + 1) // 2), complex)
+    alm[0, m - top - 1 :] = (spectrum * norm)[m:]  # at this m, spin harmonics are the Wigner d that we need
+    field = sht.synthesis_2d(alm=alm, lmax=top, ntheta=top + 1, nphi=2 * m + 1, **grid)
+    e, b = sht.analysis_2d(map=field * weights[:, None], lmax=lmax, **grid)[:, m - lmax - 1 :]
+    return np.asarray(np.pad([e.real, abs(b.imag)], ((0, 0), (m, 0))) / norm[: lmax + 1])
+
+
 def spectrum(correlation: Array, lmax: int) -> Array:
     """Undo `correlation`."""
     alm = sht.analysis_2d(map=correlation[None, :, None], lmax=lmax, mmax=0, spin=0, geometry="GL")[0].real

@@ -93,7 +93,7 @@ class Baseline(Descriptor[Measured]):
         if cells:
             self.table(field.grid, cells)
             pieces = (piece for member in _members(field) for piece in _by_cell(*member, rows))
-            result = self._gathered(pieces, leading, settings, _cell_support)
+            result = self._gathered(pieces, leading, settings, cell_support)
         else:
             result = self._measured(field, settings)
         scales = len(result.lengths[1])
@@ -162,7 +162,7 @@ def _by_cell(values: Array, weights: Array | None, cells: int) -> Iterator[tuple
         yield values, own
 
 
-def _standardised(values: Array, weights: Array | None) -> tuple[Array, float, float] | None:
+def standardised_of(values: Array, weights: Array | None) -> tuple[Array, float, float] | None:
     """Give a field of zero mean and unit deviation, and those that it had. None if it has no structure."""
     known = values if weights is None else values[weights > 0]
     if not known.size:
@@ -193,7 +193,8 @@ def _support(shape: Shape, weights: Array | None, periodic: bool) -> Support:
     return Support(shape, weights, periodic)
 
 
-def _cell_support(shape: Shape, weights: Array | None, periodic: bool) -> Support:
+def cell_support(shape: Shape, weights: Array | None, periodic: bool) -> Support:
+    """Give a support that is kept for the next field with the same weights."""
     return _cell_supports.setdefault(digest(weights), Support(shape, weights, periodic))
 
 
@@ -214,7 +215,7 @@ def _groups(
         return places, Group(stacked, np.array(means), np.array(deviations), support)
 
     for place, (values, weights) in enumerate(members):
-        standardised = _standardised(values, weights)
+        standardised = standardised_of(values, weights)
         if standardised is None:
             continue
         if support is None or not _same(weights, support.weights):

@@ -111,4 +111,4 @@ def test_a_small_patch_has_no_low_multipoles():
     mask = sky.with_values(1 - disc_mask(32, [(0, 0, 20)]).values)
     result = AngularPowerSpectrum()(sky, mask=mask)
     assert np.isnan(result.power[0]) and (result.power[-2:] > 0).all()
-    assert np.isfinite(AngularPowerSpectrum().transform(sky, mask=mask)).all()
+    assert np.isfinite(AngularPowerSpectrum().fit_transform(sky, mask=mask)).all()
