@@ -35,19 +35,19 @@ def deviations(features: Array, floors: Array, covariates: Array, covariate_floo
     centred = np.where(usable, flat - flat.mean(axis=0), 0)
 
     # A ridge regression, which leans on a covariate less as its floor nears its scatter.
-    design = covariates - covariates.mean(axis=0)
-    ridge = count * covariate_floors**2 + design.shape[1] * design.var(axis=0)
-    inverse = np.linalg.pinv(design.T @ design + np.diag(ridge), hermitian=True)
-    leverages = 1 / count + ((design @ inverse) * design).sum(axis=1)
-    residuals = centred - design @ (inverse @ (design.T @ centred))
+    spread = np.hypot(covariates.std(axis=0), np.finfo(float).tiny)
+    design = (covariates - covariates.mean(axis=0)) / spread
+    ridge = design.shape[1] + count * (covariate_floors / spread.clip(_ROUNDING * covariate_floors)) ** 2
+    solver = np.linalg.solve(design.T @ design + np.diag(ridge), design.T)
+    leverages = 1 / count + (design * solver.T).sum(axis=1)
+    residuals = centred - design @ (solver @ centred)
 
-    squares = (residuals**2).sum(axis=0)
+    # Leaving a sky out takes exactly its own scaled square from the regression's loss.
+    loss = (residuals * centred).sum(axis=0)
     residuals /= np.sqrt(1 - leverages)[:, None]
-    scatter = np.sqrt((squares - residuals**2).clip(_ROUNDING**2 * squares) / (count - 1 - leverages.sum()))
-    errors = np.hypot(scatter.reshape(features.shape), floors)
-    return np.asarray(
-        residuals.reshape(features.shape) / np.where(usable.reshape(errors.shape[1:]), errors, np.nan)
-    )
+    variances = (loss - residuals**2).clip(_ROUNDING**2 * loss) / (count - 2)
+    errors = np.hypot(np.sqrt(np.where(usable, variances, np.nan)).reshape(features.shape), floors)
+    return np.asarray(residuals.reshape(features.shape) / errors)
 
 
 def largest(scores: Array) -> Array:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import html
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -29,12 +30,13 @@ DRAWS = 200
 LEAST_SKIES = 4  # null ones: fewer give no scatter
 MOST_DRAWS = 10**6
 LEVEL = 0.05
+_LEAST_B_OVER_E = 0.03  # in power: a mask or the grid leaks a tenth of this, and not as a Gaussian field
 _LOST_SHARE = 0.01  # of the sky's weight, that a simulation may lack without a remark
 
 # No spectrum says how a map was pixelised. Averaging a Gaussian sky down moves the features of the
 # finest scale by up to this much, and those of each next scale by a quarter of that. The odd ones,
 # S3, are zero for any Gaussian field.
-_PIXEL_ERRORS = {"S3": 0.0, "S3P": 0.0, "S3_aligned": 0.0, "sparsity": 0.002}
+_PIXEL_ERRORS = {"S3": 0.0, "S3P": 0.0, "S3_aligned": 0.0, "skew": 0.0, "skewP": 0.0, "sparsity": 0.002}
 _PIXEL_ERROR = 0.025  # of all other families
 
 
@@ -51,8 +53,8 @@ class NullTest:
         A table with a row for each feature: its `family`; its coarsest `scale`, that scale's
         `wavelength` and its `finest` scale; its `value`; the `expected` one and its `scatter`; its
         `deviation`, in standard deviations; and its `p_value`, corrected for the number of features.
-    threshold
-        The deviation that one null sky in twenty reaches in some feature.
+    threshold, cell_threshold
+        The deviation that one null sky in twenty reaches in some feature, and in some cell.
     samples
         ``[null sky, feature]``: the values of the null skies.
     where, cell_deviations
@@ -74,6 +76,7 @@ class NullTest:
     p_value: float
     features: pd.DataFrame
     threshold: float
+    cell_threshold: float
     samples: Array
     where: SkyMap | None
     cell_deviations: SkyMap | None
@@ -94,7 +97,7 @@ class NullTest:
     def summary(self) -> str:
         """Give the verdict in a few lines."""
         least = self.p_value <= 1 / (self.count + 1)
-        verdict = "differs from" if self.p_value <= LEVEL else "is consistent with"
+        verdict = "differs from" if self.p_value <= LEVEL else "cannot be told from"
         lines = [f"p = {self.p_value:.3g}: the sky {verdict} {self.count} {self.against} at the 5% level"]
         lines[0] += "; none is as unusual" if least else ""
         name = self.features["deviation"].abs().idxmax()
@@ -222,9 +225,57 @@ def _under_one_mask(sky: Survey, against: Sequence[object], skip_bad: bool) -> t
     return dataclasses.replace(sky, shared=(), masks=[both])[0].observed(), simulations
 
 
+def _formulas(table: FeatureTable) -> Array:
+    """Give each feature's family, without the channels that may follow it in brackets."""
+    return np.array([family.partition("(")[0] for family in table.families])
+
+
 def _pixel_errors(table: FeatureTable) -> Array:
-    formulas = (family.split()[-1] for family in table.families)  # a channel's name may come first
-    return np.asarray([_PIXEL_ERRORS.get(formula, _PIXEL_ERROR) for formula in formulas] / 4.0**table.finest)
+    errors = np.array([_PIXEL_ERRORS.get(formula, _PIXEL_ERROR) for formula in _formulas(table)])
+    # The amplitude of a pair has a unit, and adds nothing to its correlation and the two fields' own.
+    of_pair = np.strings.count(table.families, ",") > 0
+    errors[of_pair & (_formulas(table) == "amplitude")] = np.inf
+    return np.asarray(errors / 4.0**table.finest)
+
+
+def _channels(family: str) -> list[str]:
+    """Give the channels in a family's brackets."""
+    return family.partition("(")[2].removesuffix(")").split(",")
+
+
+def _faint_b(table: FeatureTable, values: Array) -> set[tuple[str, int]]:
+    """List each B channel and scale whose power may be no more than what leaks from E."""
+    faint = np.flatnonzero((_formulas(table) == "B_over_E") & (values < np.log(_LEAST_B_OVER_E)))
+    if len(faint):
+        remark(
+            f"B is not tested where it has under {_LEAST_B_OVER_E:.0%} of E's power, since E leaks into it"
+        )
+    return {(_channels(table.families[i])[0], int(table.finest[i])) for i in faint}
+
+
+def _of_leaked_b(table: FeatureTable, faint: set[tuple[str, int]]) -> Array:
+    """Mark the features that use such a channel at such a scale."""
+    rows = zip(table.families, table.finest, table.coarsest, strict=True)
+    return np.array(
+        [bool(faint & {*itertools.product(_channels(family), scales)}) for family, *scales in rows]
+    )
+
+
+def _roles(
+    table: FeatureTable, values: Array, faint: set[tuple[str, int]], *, gaussian: bool
+) -> tuple[Array, Array]:
+    """Mark the features that are tested, and those that are taken as given."""
+    known = np.isfinite(values).all(axis=0) & ~np.isin(table.names, table.spare)
+    if not gaussian:
+        return known, np.zeros_like(known)
+    # The draws have the sky's spectra, but not its pixelisation, which is what texture sees.
+    known &= (_formulas(table) != "texture") & np.isfinite(_pixel_errors(table))
+    known &= ~_of_leaked_b(table, faint)
+    given = known & table.quadratic & (_formulas(table) != "anisotropy")
+    if (known & ~given).any():
+        return known & ~given, given
+    remark("this descriptor sees only the spectrum, which Gaussian skies share with the sky")
+    return known, np.zeros_like(known)
 
 
 def _verdict(null: _Null, found: list[dict[str, Array]], *, gaussian: bool) -> NullTest:
@@ -232,33 +283,28 @@ def _verdict(null: _Null, found: list[dict[str, Array]], *, gaussian: bool) -> N
     grid, spins = null.sky.grid, null.sky.spins
     table = null.descriptor.table(grid, spins=spins)
     values = np.array([features["whole"] for features in found])
-    formulas = np.array([family.split()[-1] for family in table.families])
-    tested = np.isfinite(values).all(axis=0) & ~np.isin(table.names, table.spare)
-    given = np.zeros_like(tested)
-    if gaussian:
-        # The draws have the sky's spectra, so those are given. Texture is that of the pixelisation.
-        tested &= formulas != "texture"
-        given = tested & table.quadratic & (formulas != "anisotropy")
-        if not (tested & ~given).any():
-            remark("this descriptor sees only the spectrum, which Gaussian skies share with the sky")
-            given[:] = False
-        tested &= ~given
+    faint = _faint_b(table, values[0]) if gaussian else set()
+    tested, given = _roles(table, values, faint, gaussian=gaussian)
+    if not tested.any():
+        raise InputError("no feature could be measured in the sky and in all the null skies")
     covariates = values[:, given], _pixel_errors(table)[given]
 
     def scored(features: Array, own: FeatureTable) -> tuple[Array, Array]:
-        scores = ranking.deviations(features, _pixel_errors(own) * gaussian, *covariates)
+        scores = ranking.deviations(features, _pixel_errors(own) if gaussian else np.zeros(1), *covariates)
         # A scale's signal-to-noise ratio goes as the root of its number of modes.
         return scores, ranking.coherent(scores, own.families, 1 / own.wavelengths[own.coarsest])
 
     table, values = table.chosen(np.flatnonzero(tested)), values[:, tested]
     scores, sums = scored(values, table)
     if np.isnan(scores).all():
-        raise InputError("no feature varies between the skies and is measured in all of them")
+        raise InputError("the simulations and the sky are all alike; give independent simulations")
     maxima = ranking.largest(scores)
     statistics = [maxima, ranking.largest(sums), ranking.distances(scores)]
     where = cell_deviations = None
     if null.cells:
-        local = scored(np.array([f["cells"] for f in found]), null.descriptor.table(grid, null.cells, spins))
+        of_cells = null.descriptor.table(grid, null.cells, spins)
+        in_cells = np.array([features["cells"] for features in found])
+        local = scored(np.where(_of_leaked_b(of_cells, faint), np.nan, in_cells), of_cells)
         by_cell = ranking.largest(np.concatenate(local, axis=-1))
         statistics.append(by_cell.max(axis=1))
         own = np.where(by_cell[0] > 0, by_cell[0], np.nan)
@@ -281,6 +327,7 @@ def _verdict(null: _Null, found: list[dict[str, Array]], *, gaussian: bool) -> N
         p_value=ranking.p_value(statistics),
         features=pd.DataFrame(columns, pd.Index(table.names, name="feature"))[varies],
         threshold=float(np.quantile(maxima[1:], 1 - LEVEL)),
+        cell_threshold=float(np.quantile(statistics[-1][1:], 1 - LEVEL)) if null.cells else np.nan,
         samples=values[1:, varies],
         where=where,
         cell_deviations=cell_deviations,
@@ -408,5 +455,12 @@ def null_test(
     world = parallel.world() if mpi else parallel.World()
     simulations = None if gaussian else list(against)
     return compare_with_null(
-        survey, simulations, descriptor, runner or Runner(), world, draws=draws, cells=cells, seed=seed
+        survey,
+        simulations,
+        descriptor,
+        runner or Runner(workers=gaussian),
+        world,
+        draws=draws,
+        cells=cells,
+        seed=seed,
     )

@@ -1,5 +1,6 @@
 """``skyscat simulate`` and ``skyscat demo``."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,7 @@ from typer import Option
 
 from skyscat.cli import options as o
 from skyscat.cli.console import say, stages
+from skyscat.errors import InputError
 
 
 def simulate(
@@ -20,6 +22,11 @@ def simulate(
     gaussian: Annotated[
         bool, Option("--gaussian", help="Add a Gaussian class with the spectrum of each.")
     ] = False,
+    bins: Annotated[int, Option(help="Correlated maps in each file, in the columns bin1, bin2...")] = 1,
+    correlation: Annotated[
+        list[float] | None, Option(help="That of adjacent bins. Repeat for more classes. Default: 0.8.")
+    ] = None,
+    polarised: Annotated[bool, Option("--polarised", help="Give each sky Q and U columns too.")] = False,
     count: Annotated[int, Option("--count", "-n", help="Skies in each class.")] = 20,
     nside: Annotated[int, Option(help="Resolution.")] = 64,
     seed: Annotated[int, Option(help="Another seed gives independent skies.")] = 0,
@@ -28,9 +35,13 @@ def simulate(
     """Simulate lognormal skies, a class for each slope and contrast, with their catalogue."""
     from skyscat.simulate.catalog import SkyClass, write_simulations
 
-    classes = [
-        SkyClass(s, c, twin) for s in slope for c in contrast for twin in (False, True)[: 1 + gaussian]
-    ]
+    if correlation and bins < 2:
+        raise InputError("--correlation needs --bins 2 or more")
+    twins = (False, True) if gaussian else (False,)
+    choices = itertools.product(
+        slope, contrast, correlation or [SkyClass._field_defaults["correlation"]], twins
+    )
+    classes = [SkyClass(s, c, twin, bins, tied, polarised) for s, c, tied, twin in choices]
     with stages() as stage:
         path = write_simulations(
             output,

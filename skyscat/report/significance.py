@@ -31,7 +31,7 @@ class Tested(Protocol):
     @property
     def cell_deviations(self) -> SkyMap | None: ...  # noqa: D102
     @property
-    def where(self) -> SkyMap | None: ...  # noqa: D102
+    def cell_threshold(self) -> float: ...  # noqa: D102
     @property
     def length_unit(self) -> str: ...  # noqa: D102
     def summary(self) -> str: ...  # noqa: D102
@@ -65,7 +65,7 @@ def _draw_family(axes: Axes, test: Tested, family: str) -> None:
     shade(axes, x, samples)
     axes.plot(shown["wavelength"], shown["value"], "o-", color=colours(1)[0], markersize=3.5)
     scale_axis(axes, f"wavelength ({test.length_unit})")
-    axes.set_title(family + (f", {spans.iloc[0]} scale(s) apart" if spans.iloc[0] else ""))
+    axes.set_title(f"{family}, of scales j - {spans.iloc[0]} and j" if spans.iloc[0] else family)
 
 
 def plot_test(figure: Figure, test: Tested) -> None:
@@ -73,10 +73,14 @@ def plot_test(figure: Figure, test: Tested) -> None:
     figure.set_size_inches(12, 8)
     figure.suptitle(test.summary())
     top, bottom = figure.subfigures(2, 1, height_ratios=(4, 3))
-    mapped = test.where is not None and test.cell_deviations is not None
-    _draw_table(top.add_subplot(1, 1 + mapped, 1), test)
-    if test.cell_deviations is not None:
-        mollweide(top.add_subplot(1, 2, 2), test.cell_deviations, "largest deviation in each cell")
+    if test.cell_deviations is None:
+        _draw_table(top.add_subplot(), test)
+    else:
+        _draw_table(top.add_subplot(1, 2, 1), test)
+        cells, limit = test.cell_deviations, test.cell_threshold
+        title = f"largest deviation in each cell; chance gives up to {limit:.1f}"
+        most = max(float(np.nanpercentile(cells.values, 90)), 2 * limit)
+        mollweide(top.add_subplot(1, 2, 2), cells, title, vmin=0, vmax=most)
     families = test.deviations.abs().max(axis=1).nlargest(_FAMILIES).index
     for i, family in enumerate(families, 1):
         _draw_family(bottom.add_subplot(1, len(families), i), test, family)

@@ -11,7 +11,7 @@ from skyscat.simulate.artifacts import (
 from skyscat.simulate.cubes import column_sky, cumulative_sums, ppv_cube, shell_sky, slices
 from skyscat.simulate.gaussian import gaussian_like, phase_randomised
 from skyscat.simulate.images import fbm_field, lognormal_image, lognormal_images
-from skyscat.simulate.skies import gaussian_sky, lognormal_sky
+from skyscat.simulate.skies import gaussian_sky, lognormal_bins, lognormal_sky, polarised_sky
 
 __all__ = [
     "column_sky",
@@ -19,11 +19,13 @@ __all__ = [
     "fbm_field",
     "gaussian_like",
     "gaussian_sky",
+    "lognormal_bins",
     "lognormal_image",
     "lognormal_images",
     "lognormal_sky",
     "phase_randomised",
     "phase_randomised_image",
+    "polarised_sky",
     "ppv_cube",
     "shell_sky",
     "slices",

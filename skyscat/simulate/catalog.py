@@ -1,9 +1,9 @@
 """A folder of labelled simulations, with its catalogue."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,29 +12,67 @@ from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about, check_count
 from skyscat.io.maps import write_map
 from skyscat.io.output import check_new, write_csv
-from skyscat.io.skymap import SkyMap
-from skyscat.simulate.skies import check_sky, gaussian_sky, lognormal_sky
+from skyscat.io.skymap import SkyMap, Spin2
+from skyscat.simulate.gaussian import gaussian_like
+from skyscat.simulate.skies import (
+    check_bins,
+    check_sky,
+    gaussian_sky,
+    lognormal_bins,
+    lognormal_sky,
+    polarised_sky,
+)
 
 CATALOG = "catalog.csv"
 
 
 class SkyClass(NamedTuple):
-    """One class of skies."""
+    """One class of skies: single maps, or several `bins` of one `correlation`, or `polarised` ones."""
 
     slope: float
     contrast: float
     gaussian: bool = False
+    bins: int = 1
+    correlation: float = 0.8
+    polarised: bool = False
 
     @property
     def label(self) -> str:
         """Its name in catalogues and files."""
         kind = "gaussian" if self.gaussian else "lognormal"
-        return f"{kind}_slope{abs(self.slope):g}_contrast{self.contrast:g}"
+        tied = f"_correlation{self.correlation:g}" if self.bins > 1 else ""
+        return f"{kind}_slope{abs(self.slope):g}_contrast{self.contrast:g}{tied}"
 
-    def sky(self, nside: int, seed: int, index: int) -> SkyMap:
-        """Simulate one sky, whose random numbers no other class, seed or index shares."""
-        make = gaussian_sky if self.gaussian else lognormal_sky
-        return make(nside, slope=self.slope, contrast=self.contrast, seed=[seed, index, *self.label.encode()])
+    def check(self, nside: int) -> None:
+        """Refuse a class that cannot be simulated."""
+        check_sky(nside, self.slope, self.contrast)
+        check_bins(self.bins, self.correlation)
+        if self.polarised and self.bins > 1:
+            raise InputError("a sky can have `bins=` or be `polarised=True`, but not both")
+
+    def sky(self, nside: int, seed: int, index: int) -> Any:
+        """Simulate one sky, or a dict of its channels, whose random numbers no other one shares."""
+        random = np.random.default_rng([seed, index, *self.label.encode()])
+        slope, contrast = self.slope, self.contrast
+        channels: Mapping[str, SkyMap | Spin2]
+        if self.polarised:
+            channels = polarised_sky(nside, slope=slope, contrast=contrast, seed=random)
+        elif self.bins > 1:
+            channels = lognormal_bins(
+                nside, self.bins, correlation=self.correlation, slope=slope, contrast=contrast, seed=random
+            )
+        else:
+            make = gaussian_sky if self.gaussian else lognormal_sky
+            return make(nside, slope=slope, contrast=contrast, seed=random)
+        return gaussian_like(channels, seed=random)[0] if self.gaussian else channels
+
+
+def _in_single_precision(sky: Any) -> Any:
+    if isinstance(sky, Mapping):
+        return {name: _in_single_precision(part) for name, part in sky.items()}
+    if isinstance(sky, Spin2):
+        return Spin2(_in_single_precision(sky.q), _in_single_precision(sky.u))
+    return sky.with_values(sky.values.astype(np.float32))
 
 
 def write_simulations(
@@ -55,7 +93,7 @@ def write_simulations(
     check_count("the count", count, 1, 10**6)
     check_count("the seed", seed, 0)
     for kind in classes:
-        check_sky(nside, kind.slope, kind.contrast)
+        kind.check(nside)
     skies = {f"{kind.label}_{index:04d}.fits": (kind, index) for kind in classes for index in range(count)}
     names = list(skies)
     with world.together(), about(target):
@@ -68,8 +106,7 @@ def write_simulations(
         with world.together():
             for position in world.share(len(names)):
                 kind, index = skies[names[position]]
-                sky = kind.sky(nside, seed, index)
-                write_map(Path(drafts, names[position]), sky.with_values(sky.values.astype(np.float32)))
+                write_map(Path(drafts, names[position]), _in_single_precision(kind.sky(nside, seed, index)))
                 if progress:
                     progress(min(position + world.size, len(names)), len(names))
         with world.together():

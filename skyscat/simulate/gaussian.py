@@ -7,6 +7,7 @@ import numpy as np
 
 from skyscat import harmonics, healpix, memory
 from skyscat.arrays import Array
+from skyscat.covariance.channels import ChannelCoefficients
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, check_count
@@ -66,11 +67,13 @@ class _Scales:
         )
         return np.divide(found, expected, out=np.ones_like(found), where=(found > 0) & (expected > 0))
 
-    def _coefficients(self, values: Array) -> Coefficients:
+    def _coefficients(self, values: Array) -> Coefficients | ChannelCoefficients:
         return ScatCov().measure(_with_values(self.field, values))
 
-    def _power(self, c: Coefficients) -> Array:
-        return np.asarray(c.S2.mean(axis=-1)[:, None, None])
+    def _power(self, c: Coefficients | ChannelCoefficients) -> Array:
+        if isinstance(c, Coefficients):
+            return np.asarray(c.S2.mean(axis=-1)[:, None, None])
+        return np.transpose([[c[a, b].S2.mean(axis=-1) for a in c.channels] for b in c.channels])
 
 
 def _with_values(field: Field, values: Array) -> Field:
@@ -95,7 +98,7 @@ class GaussianSkies:
 
     Their spectra take their shape from narrow bands of l. They are then tilted smoothly, until each
     scale's S2 under the field's mask is the field's own. That matters on a sky such as dust, whose
-    power depends on just how its parts are weighted.
+    power depends on just how its parts are weighted. Without `tilted`, the bands alone decide.
 
     Attributes
     ----------
