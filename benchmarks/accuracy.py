@@ -60,11 +60,12 @@ def leakage(wavelet: str, size: int) -> None:
         row(f"  S2 from over 3 wavelengths, l^-{slope}", leak)
 
 
-def imprint(wavelet: str) -> None:
+def imprint(wavelet: str, size: int, nside: int) -> None:
     """Work out the expected S2 of every cell exactly, and compare its mean with the window's."""
-    scat, ell = skyscat.ScatCov(nest=True, wavelet=wavelet, scales=3), np.arange(1, 96)
-    responses = np.array([np.nansum(scat(harmonics(32, l), cells=2).S2, axis=0) for l in ell])
-    window = scat(harmonics(32, 5)[0]).window(ell)
+    scat = skyscat.ScatCov(nest=True, wavelet=wavelet, kernel_size=size, scales=3)
+    ell = np.arange(1, 3 * nside)
+    responses = np.array([np.nansum(scat(harmonics(nside, l), cells=2).S2, axis=0) for l in ell])
+    window = scat(harmonics(nside, 5)[0]).window(ell)
     for slope in SLOPES:
         spectrum = ell ** -float(slope)
         power = np.tensordot(spectrum, responses, axes=1)
@@ -91,9 +92,9 @@ def direction_and_place(wavelet: str) -> None:
 def wavelets() -> None:
     for wavelet in WAVELETS:
         print(f"{wavelet} wavelet, by scale:")
-        leakage(wavelet, 3)
-        leakage(wavelet, 5)
-        imprint(wavelet)
+        for size, nside in ((3, 32), (5, 16)):
+            leakage(wavelet, size)
+            imprint(wavelet, size, nside)
         direction_and_place(wavelet)
 
 

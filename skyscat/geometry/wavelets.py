@@ -34,6 +34,7 @@ DECAY = {3: 1.0, 5: 0.5}  # of the envelope of foscat's kernel, by kernel size
 # squared, by kernel size. A slower carrier lets large scales in, and a faster one sees the grid.
 CARRIER = 2.1
 ENVELOPE = {3: 1.4, 5: 2.2}
+DOUBLED_CARRIER = 1.3  # on a doubled map, where a faster one would see the ripple that doubling leaves
 
 DOWN_WIDTH = 0.5  # the deviation of the way down's Gaussian, in coarse pixels
 DOWN_VARIANCE = 0.245  # what is left of its square once the Gaussian is cut off at 36 pixels
@@ -196,8 +197,8 @@ class _Target(NamedTuple):
     ----------
     nearest
         The pixels in a stencil, before ties.
-    envelope
-        The variance of the sharp wavelet's envelope, or 0 for the uniform wavelet.
+    carrier, envelope
+        The sharp wavelet's wavenumber and the variance of its envelope, or 0 for the uniform wavelet.
     damped
         The uniform wavelet's nodes, as `_uniform_covariance` wants them.
     degree, moment
@@ -211,6 +212,7 @@ class _Target(NamedTuple):
     """
 
     nearest: int
+    carrier: float
     envelope: float
     damped: Array
     degree: int
@@ -234,7 +236,9 @@ def _uniform_target(size: int) -> _Target:
     density = np.exp(-BLUR * abs(k) ** 2) / abs(k) * BAND_LIMIT
     variances = [np.mean(density * abs(waves @ part.ravel()) ** 2) for part in (nodes.real, nodes.imag)]
     damped = nodes * np.exp(-0.5 / (WIDTH**2 + BLUR) * (u**2 + v**2))
-    return _Target(NEAREST[size], 0.0, damped, 1, complex((nodes * u).sum()), covariance, np.array(variances))
+    return _Target(
+        NEAREST[size], 0.0, 0.0, damped, 1, complex((nodes * u).sum()), covariance, np.array(variances)
+    )
 
 
 @functools.cache
@@ -245,7 +249,8 @@ def _sharp_target(size: int, finest: bool) -> _Target:
     way down at the others.
     """
     envelope = ENVELOPE[size]
-    offset = math.exp(-envelope * CARRIER**2 / 2)
+    carrier = DOUBLED_CARRIER if finest and size > 3 else CARRIER
+    offset = math.exp(-envelope * carrier**2 / 2)
     highest = BAND_LIMIT if finest else 2 * BAND_LIMIT
     abscissae, steps = np.polynomial.legendre.leggauss(32)
     k = (abscissae + 1) * highest / 2
@@ -259,12 +264,12 @@ def _sharp_target(size: int, finest: bool) -> _Target:
 
     quick = np.polynomial.Chebyshev.interpolate(covariance, 48, [0, _FARTHEST**2])
     table = quick(np.arange(0, _FARTHEST**2, _TABLE_STEP))
-    phase = envelope * CARRIER * along
+    phase = envelope * carrier * along
     gaussian = offset * np.exp(-envelope * k[:, None] ** 2 / 2)
     responses = gaussian * np.array([np.cosh(phase) - 1, np.sinh(phase) - phase])
     variances = (responses**2).mean(axis=-1) @ density
-    moment = complex(-offset * (envelope * CARRIER) ** 2)
-    return _Target(NEAREST[size], envelope, np.zeros((0, 0), complex), 2, moment, table, variances)
+    moment = complex(-offset * (envelope * carrier) ** 2)
+    return _Target(NEAREST[size], carrier, envelope, np.zeros((0, 0), complex), 2, moment, table, variances)
 
 
 @helper
@@ -344,12 +349,12 @@ def _uniform_covariance(damped: Array, x: float, y: float) -> complex:
 
 
 @helper
-def _sharp_covariance(envelope: float, x: float, y: float) -> complex:
+def _sharp_covariance(carrier: float, envelope: float, x: float, y: float) -> complex:
     """Give the covariance of the sharp target with the field at (x, y), in the wavelet's own axes."""
     variance = WIDTH**2 + envelope
-    shift = envelope * CARRIER
+    shift = envelope * carrier
     phase = shift * x / variance
-    gaussian = WIDTH**2 / variance * np.exp(-0.5 * ((x * x + y * y) / variance + shift * CARRIER))
+    gaussian = WIDTH**2 / variance * np.exp(-0.5 * ((x * x + y * y) / variance + shift * carrier))
     return gaussian * (np.exp(0.5 * shift * shift / variance + 1j * phase) - 1 - 1j * phase)
 
 
@@ -388,7 +393,7 @@ def _set_filter(target: _Target, k: int, angle: float, place: Array, right: Arra
         u = place[i, 0] * cos + place[i, 1] * sin
         v = place[i, 1] * cos - place[i, 0] * sin
         if target.envelope:
-            covariance = _sharp_covariance(target.envelope, u, v)
+            covariance = _sharp_covariance(target.carrier, target.envelope, u, v)
         else:
             covariance = _uniform_covariance(target.damped, u, v)
         right[i, 2 * k], right[i, 2 * k + 1] = covariance.real, covariance.imag

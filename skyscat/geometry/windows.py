@@ -19,7 +19,7 @@ from skyscat.errors import InputError
 # The last figure holds for every coarser scale. The tests hold them to `window`.
 PEAKS = {
     ("sharp", 3): (2.08, 1.78, 1.72, 1.70),
-    ("sharp", 5): (1.49, 1.66, 1.73, 1.76),
+    ("sharp", 5): (1.04, 1.66, 1.73, 1.76),
     ("uniform", 3): (1.56, 1.27, 1.22, 1.20),
     ("uniform", 5): (1.06, 1.25, 1.32, 1.35),
     ("foscat", 3): (2.46, 1.61, 1.51, 1.48),

@@ -69,13 +69,54 @@ def test_a_mask_file_at_another_nside_and_ordering(tmp_path):
         assert_identical(scat(sky, mask=tmp_path / name), expected)
 
 
-def test_bias_under_a_survey_mask():
-    scat, skies = ScatCov(nest=True, scales=4), gaussian_skies(64, 40)
-    full, masked = scat(skies).mean(), scat(skies, mask=survey_mask(64)).mean()
-    assert abs(masked.S2.mean(axis=1) / full.S2.mean(axis=1) - 1).mean() < 0.05
-    same = full.triples[:, 1] == full.triples[:, 2]
-    found, expected = (np.einsum("taab->t", c.S4.real[same]) for c in (masked, full))
-    assert abs(found / expected - 1).mean() < 0.15
+def power_in_moduli(c):
+    """Give S4's diagonal for each pair of scales, summed over orientations."""
+    return np.einsum("taab->t", c.S4.real[c.triples[:, 1] == c.triples[:, 2]])
+
+
+@pytest.mark.parametrize("slope", [2, 3])
+def test_bias_under_a_survey_mask(slope):
+    """A faint weight shows the wavelets the whole sky, and keeps the means to the footprint."""
+    scat, skies, mask = ScatCov(nest=True, scales=3), gaussian_skies(64, 80, slope), survey_mask(64)
+    masked, whole = (scat(skies, mask=weights).mean() for weights in (mask, mask + 0.002))
+    np.testing.assert_allclose(masked.S2.mean(axis=1), whole.S2.mean(axis=1), rtol=0.02)
+    np.testing.assert_allclose(power_in_moduli(masked), power_in_moduli(whole), rtol=0.05)
+
+
+@pytest.mark.parametrize(("empty", "first"), [(0.05, 0), (0.2, 1), (0.6, 2), (0.8, 3)])
+@pytest.mark.parametrize("size", [3, 5])
+def test_scattered_holes_leave_the_scales_that_they_hardly_bias(empty, first, size):
+    skies = np.exp(0.1 * gaussian_skies(64, 4, slope=2.5))
+    mask, first = np.random.default_rng(0).random(skies.shape) > empty, first + (size == 5)
+    scat = ScatCov(nest=True, kernel_size=size, scales=first + 2)
+    masked, whole = scat(skies, mask=mask).mean(), scat(skies).mean()
+    measured = np.isfinite(masked.S2).all(axis=1)
+    assert measured[first:].all() and (masked.sky_fraction[first:] > 0.3 * (1 - empty)).all()
+    np.testing.assert_allclose(masked.S2[measured].mean(axis=1), whole.S2[measured].mean(axis=1), rtol=0.1)
+    np.testing.assert_array_equal(
+        np.isfinite(masked.S4).all(axis=(1, 2, 3)), measured[masked.triples].all(axis=1)
+    )
+
+
+def test_each_cell_keeps_the_scales_that_its_own_depth_allows():
+    x = gaussian_skies(64, 1)[0]
+    shallow = np.arange(len(x)) >= 8 * 64**2
+    mask = np.random.default_rng(0).random(len(x)) > 0.6 * shallow
+    measured = np.isfinite(ScatCov(nest=True, scales=4)(x, mask=mask, cells=1).S2).all(axis=-1)
+    assert measured[:8].all()
+    np.testing.assert_array_equal(measured[8:], np.tile([False, False, True, True], (4, 1)))
+
+
+def test_scales_lost_to_scattered_holes_spoil_no_gradient():
+    torch = pytest.importorskip("torch")
+    scat, x = ScatCov(nest=True, scales=3, dtype="float64"), skewed(3072)
+    mask, step = np.random.default_rng(0).random(3072) > 0.3, 1e-7 * np.log(skewed(3072, 1))
+    leaf = torch.tensor(x, requires_grad=True)
+    c = scat(leaf, mask=mask)
+    assert c.S2[0].isnan().all()
+    c.normalized().S4.real.nansum().backward()
+    above, below = (np.nansum(scat(x + sign * step, mask=mask).normalized().S4.real) for sign in (1, -1))
+    np.testing.assert_allclose(leaf.grad.numpy() @ step, (above - below) / 2, rtol=1e-4)
 
 
 def test_the_wmap_mask_leaves_usable_scales(data):

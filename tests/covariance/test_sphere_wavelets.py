@@ -74,6 +74,12 @@ def test_expected_power_is_alike_in_every_cell(wavelet, slope, scales, most):
     np.testing.assert_allclose((power / power.mean(axis=(0, 2), keepdims=True))[:, :scales], 1, atol=most)
 
 
+@pytest.mark.parametrize("slope", [2, 3, 4])
+def test_doubling_leaves_little_of_the_grid(slope):
+    power = np.tensordot(np.arange(1, 24) ** -float(slope), responses(8, size=5, scales=2, cells=2), axes=1)
+    np.testing.assert_allclose(power / power.mean(axis=(0, 2), keepdims=True), 1, atol=0.08)
+
+
 @pytest.mark.parametrize(("wavelet", "contrast"), [("sharp", 500), ("uniform", 10)])
 @pytest.mark.parametrize("scale", [0, 1, 2])
 def test_latitude_stripes_have_a_direction(wavelet, contrast, scale):
