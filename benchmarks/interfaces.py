@@ -37,12 +37,22 @@ def calls(nside: int, folder: str) -> dict:
         scat()(sky).save(Path(folder, "c.nc"), overwrite=True)
         skyscat.load(Path(folder, "c.nc"))
 
+    def on_a_footprint() -> None:
+        pixels = np.arange(len(sky)) + 4 * (8 * nside) ** 2
+        scat()(skyscat.SkyMap(sky, pixels=pixels, nside=8 * nside, nest=True))
+
+    second, third = sky[::-1].copy(), np.roll(sky, 1000)
+    located = skyscat.SkyMap(sky, nest=True, frame="galactic")
     return {
         "ScatCov": lambda: scat()(sky),
         "with a mask": lambda: scat()(sky, mask=mask),
         "with cells 64 pixels wide or more": lambda: scat()(sky, cells=max(nside // 64, 1)),
         "with a jackknife": lambda: scat()(sky, jackknife=True),
         "two fields": lambda: scat()(sky, sky[::-1]),
+        "three channels": lambda: scat()({"a": sky, "b": second, "c": third}),
+        "spin 2": lambda: scat()(skyscat.Spin2(sky, second)),
+        "spin 2, with a mask": lambda: scat()(skyscat.Spin2(sky, second), mask=mask),
+        "as many pixels, at 8 times the nside": on_a_footprint,
         "float64": lambda: scat(dtype="float64")(sky),
         "3 orientations": lambda: scat(orientations=3)(sky),
         "8 orientations": lambda: scat(orientations=8)(sky),
@@ -50,6 +60,8 @@ def calls(nside: int, folder: str) -> dict:
         "loss and gradient": gradient,
         "transform, save and load": save_and_load,
         "write and read a RING map": write_and_read,
+        "rotate a map": lambda: located.rotated("equatorial"),
+        "a Gaussian sky like a masked one": lambda: skyscat.simulate.gaussian_like(located, mask, nest=True),
         "simulate a sky": lambda: skyscat.simulate.lognormal_sky(nside, seed=0),
     }
 
@@ -103,6 +115,8 @@ def on_the_command_line() -> None:
             "train on the 1,000": "train sims/catalog.csv -o model.nc --overwrite",
             "classify 500": f"classify model.nc {many} -o classes.csv --overwrite",
             "train on their 192,000 cells": "train sims/catalog.csv --cells 4 -o cells.nc --overwrite",
+            "test one against Gaussian skies": f"test {one}",
+            "synthesize one, 50 iterations": f"synthesize {one} --iterations 50 -o new.fits --overwrite",
             "simulate, 20 maps": "simulate -o few -n 10 --overwrite",
             "compare, on those": "compare few/catalog.csv -o comparison --overwrite",
             "demo": "demo --overwrite",

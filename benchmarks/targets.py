@@ -7,6 +7,7 @@ figure has a process of its own, with the kernels on disk. The tables start from
 """
 
 import argparse
+import compileall
 import contextlib
 import io
 import json
@@ -220,6 +221,7 @@ def main() -> None:
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     print(machine() + "; small sizes, not those named" * given.quick)
     print("\n| | measured | target |\n|---|---|---|")
+    compileall.compile_dir(Path(skyscat.__file__).parent, quiet=1)  # as pip does when it installs
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
         targets = Targets(Path(folder), given.quick)
