@@ -146,7 +146,9 @@ def without_fill(values: Array, seen: Array | None, axes: int, *, keep_zeros: bo
     zeroed = np.zeros(len(rows), bool) if keep_zeros else (flat == 0).any(axis=1)
     if not (marked | zeroed).any():
         return values
-    visible = np.broadcast_to(True, values.shape) if seen is None else _seen_through_any(seen > 0, values.shape)
+    visible = (
+        np.broadcast_to(True, values.shape) if seen is None else _seen_through_any(seen > 0, values.shape)
+    )
     mended = values
     for index in np.ndindex(leading):
         row = np.ravel_multi_index(index, leading) if leading else 0

@@ -1,5 +1,7 @@
 """The ``skyscat`` command: argument parsing and printing."""
 
+import atexit
+import gc
 import inspect
 import sys
 import warnings
@@ -64,6 +66,9 @@ def _start(
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command, and give its exit status."""
+    if arguments is None:  # the process is the command
+        gc.set_threshold(100_000)  # imports make objects by the hundred thousand, and hardly any garbage
+        atexit.register(gc.freeze)  # or Python would go through them all again on its way out
     words = sys.argv[1:] if arguments is None else arguments
     message = ""
     try:

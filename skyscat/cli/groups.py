@@ -204,6 +204,10 @@ class Describing(Wavelets):
         None
     )
     dtype: Annotated[Literal["float32", "float64"] | None, Option(help="Default: float32.")] = None
+    channels: Annotated[
+        Literal["all", "auto", "cross"] | None,
+        Option(help="Of several fields, measure each and every pair (the default), or only one kind."),
+    ] = None
 
     def built(self, layout: "Layout", subject: object, *, stated: bool, **more: object) -> "Descriptor[Any]":
         """Make the descriptor for what a file holds. `stated` tells that the user gave its geometry."""

@@ -6,28 +6,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
 from typer import Argument, Option
 
 from skyscat.cli import options as o
 from skyscat.cli.console import note, say
 from skyscat.cli.groups import Describing, Files, Masks, Treating
+from skyscat.cli.summaries import summarise
 from skyscat.descriptors import descriptor_name
-from skyscat.errors import InputError, about, check_choice, check_count, listed
+from skyscat.errors import InputError, about, check_choice, check_count
 from skyscat.io.output import FITS_ENDINGS
 from skyscat.work import digest
 
 if TYPE_CHECKING:
-    from skyscat.baselines.statistics import Statistics
-    from skyscat.covariance.coefficients import Coefficients
     from skyscat.descriptor import Descriptor
     from skyscat.fields import Field, Grid
     from skyscat.results import Result
 
 MOST_COEFFICIENTS = 2**31
-_FEW_PIXELS = 1000
-_SMALL_SHARE = 0.01
-_MOST_NOTES = 5
 _OTHER_ENDINGS = (".csv", ".npy", ".npz", ".txt", ".json", ".png", ".pdf", ".gz")
 
 
@@ -119,6 +114,8 @@ def stats(
     job.check(maps, [*masks.paths, cross], [output, plot])
     _check_endings(output, plot, as_map=bool(coefficient))
     chosen = coefficient and _parse_coefficient(coefficient, possible=bool(asked.cells) and len(maps) == 1)
+    if chosen and (len(files.field or ()) > 1 or files.spin2):
+        raise InputError("--coefficient maps one field or one --cross; save several channels as netCDF")
     items = _with_cross(maps, cross, cross_field, files)
     layout = treating.layout(items, files, job.skip_bad)
     if layout.rows > 1 and not cross:
@@ -149,11 +146,7 @@ def stats(
     shown = len(result.names or records)
     if shown < len(records):
         note(f"{output} holds all {len(records)} maps; the summary and any plot are of the first {shown}")
-    remarks = _column_remarks(records) + _print(result, records[:shown])
-    for remark in remarks[:_MOST_NOTES]:
-        note(remark)
-    if len(remarks) > _MOST_NOTES:
-        note(f"and {len(remarks) - _MOST_NOTES} more such remarks")
+    summarise(result, records, shown)
     for path in filter(None, (output, plot)):
         say(f"wrote {path}")
 
@@ -200,78 +193,3 @@ def _parse_coefficient(text: str, *, possible: bool) -> tuple[str, list[int]]:
         raise InputError("--coefficient needs --cells, one map, and a name with its indices, such as S2,0,1")
     check_choice("the statistic", name, [*STATISTICS, *DIAGNOSTICS])
     return name, list(map(int, index))
-
-
-def _print(result: "Result", records: list[dict[str, Any]]) -> list[str]:
-    """Print a summary of any result, and give the remarks that it calls for."""
-    from skyscat.baselines.statistics import Statistics
-    from skyscat.covariance.coefficients import Coefficients
-
-    if isinstance(result, Statistics):
-        _print_statistics(result)
-        return []
-    assert isinstance(result, Coefficients)
-    _print_table(result)
-    return _remarks(result, records)
-
-
-def _print_table(c: "Coefficients") -> None:
-    iso, scales = c.iso_mean(), c.settings.scales
-    columns = {"S1": iso.S1, "S2": iso.S2} | ({"S2 error": iso.errors.S2} if iso.errors else {})
-    columns |= {"sky fraction": c.sky_fraction, "effective pixels": c.effective_pixels}
-    rows = [np.ma.masked_invalid(array.reshape(-1, scales)) for array in columns.values()]
-    means = [row.mean(axis=0).filled(np.nan) for row in rows]
-    over = f", and over {len(rows[0])} maps or cells" if len(rows[0]) > 1 else ""
-    say(f"Means over orientation{over}:")
-    wavelength = f"wavelength ({c.settings.scale_unit})"
-    ell = [f"{text:>7}" for text in ("l", *(f"{l:.0f}" for l in c.multipoles))] if c.settings.nside else None
-    headings = "".join(f"{name:>17}" for name in columns)
-    say(f"{'j':>2} {wavelength:>20}{ell[0] if ell else ''}{headings}")
-    for j, size in enumerate(c.wavelengths):
-        numbers = "".join(f"{column[j]:>17.5g}" for column in means)
-        say(f"{j:>2} {size:>20.4g}{ell[j + 1] if ell else ''}{numbers}")
-
-
-def _print_statistics(result: "Statistics") -> None:
-    """Print the axes of the arrays, and the curves of the plot's first panel."""
-    say(result)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        panel = result.panels()[0]
-    curves = np.ma.masked_invalid(panel.curves.reshape(-1, len(panel.lines), len(panel.x)))
-    say(panel.title + (f", the mean over {len(curves)} files:" if len(curves) > 1 else ":"))
-    say(f"{panel.x_label:>22}" + "".join(f"{line:>12}" for line in panel.lines))
-    for x, row in zip(panel.x, curves.mean(axis=0).filled(np.nan).T, strict=True):
-        say(f"{x:>22.4g}" + "".join(f"{value:>12.4g}" for value in row))
-
-
-def _column_remarks(records: list[dict[str, Any]]) -> list[str]:
-    """Say which column was read by default."""
-    if first := next((record for record in records if record.get("passed_over")), None):
-        others = listed(first["passed_over"], 5)
-        return [f"{first['path']}: read the column {first['column']}; --field chooses from {others} too"]
-    return []
-
-
-def _remarks(c: "Coefficients", records: list[dict[str, Any]]) -> list[str]:
-    """Say where a scale has no sky, and where few pixels hold its power."""
-    remarks, shape = [], (len(records), -1, c.settings.scales)
-    fractions, concentrations = c.sky_fraction.reshape(shape), c.effective_pixels.reshape(shape)
-    for record, sky, effective in zip(records, fractions, concentrations, strict=True):
-        name = record["path"]
-        if empty := np.flatnonzero(~sky.any(axis=0)).tolist():
-            remarks.append(f"{name}: no sky is left at scales {empty}, whose coefficients are NaN")
-        pixels = sky[0] * c.settings.pixel_counts
-        few = (effective[0] > 0) & (effective[0] < np.minimum(_FEW_PIXELS, _SMALL_SHARE * pixels))
-        if few.any() and not c.settings.cells:
-            j = int(few.argmax())
-            remarks.append(
-                f"{name}: a few pixels dominate scales {np.flatnonzero(few).tolist()} "
-                f"(about {effective[0, j]:.0f} of {pixels[j]:.0f} at scale {j}); "
-                "mask bright sources or use --transform"
-            )
-    if errors := c.resamples and c.iso_mean().errors:
-        unknown = np.flatnonzero(np.isnan(errors.S2).reshape(-1, c.settings.scales).all(axis=0)).tolist()
-        remarks += [f"scales {unknown} are wider than the jackknife allows, so their errors are NaN"] * bool(
-            unknown
-        )
-    return remarks

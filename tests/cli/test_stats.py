@@ -303,3 +303,14 @@ def test_the_wmap_mask_equals_unseen_pixels(stats, data):
 def test_real_files(stats, data, arguments, geometry, remark):
     c, said = stats(*(data / word if "/" in word else word for word in arguments.split()))
     assert c.settings.geometry == geometry and (c.S2[0] > 0).all() and remark in said
+
+
+def test_several_columns_are_channels(capsys):
+    t, q, u = np.random.default_rng(0).normal(size=(3, 3072))
+    hp.write_map("iqu.fits", [t, q, u, t + u], column_names=["T", "Q", "U", "X"], dtype=float)
+    assert main(["stats", "iqu.fits", "--field", "T", "--field", "X", "--spin2", "Q,U", "-o", "c.nc"]) == 0
+    expected = ScatCov(nest=False)({"T": t, "X": t + u, "P": skyscat.Spin2(q, u)})
+    assert_allclose(skyscat.load("c.nc").flatten(), expected.flatten(), atol=1e-6)
+    heading, finest = capsys.readouterr().out.partition("Correlations")[2].splitlines()[1:3]
+    assert heading.split()[4:7] == ["T", "x", "X"]
+    assert float(finest.split()[3]) == pytest.approx(0.5**0.5, abs=0.05)

@@ -1,0 +1,125 @@
+"""The tables and remarks that ``skyscat stats`` prints."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.cli.console import note, say
+from skyscat.errors import listed
+
+if TYPE_CHECKING:
+    from skyscat.baselines.statistics import Statistics
+    from skyscat.covariance.coefficients import Coefficients
+    from skyscat.results import Json, Result
+
+# A scale's power is held by a few pixels if they are fewer than this, and under this share of all.
+_FEW_PIXELS = 1000
+_SMALL_SHARE = 0.01
+_MOST_NOTES = 5  # more would bury the table
+
+
+def summarise(result: "Result", records: "list[Json]", shown: int) -> None:
+    """Print any result, and the remarks that it calls for. It holds the first `shown` of the `records`."""
+    from skyscat.baselines.statistics import Statistics
+    from skyscat.covariance.channels import ChannelCoefficients
+    from skyscat.covariance.coefficients import Coefficients
+
+    paths = [record["path"] for record in records[:shown]]
+    remarks = _column_remarks(records)
+    if isinstance(result, Statistics):
+        _print_statistics(result)
+    elif isinstance(result, ChannelCoefficients):
+        alone = {a: result[a] for a, b in result.channel_pairs if a == b}
+        crosses = {f"{a} x {b}": result[a, b] for a, b in result.channel_pairs if a != b}
+        for name, part in alone.items():
+            _print_table(f"{name}: means", part, _columns(part))
+            remarks += _remarks(part, [f"{path}, {name}" for path in paths])
+        if crosses:
+            correlations = {name: _correlation(part) for name, part in crosses.items()}
+            _print_table("Correlations: means", next(iter(crosses.values())), correlations)
+    elif isinstance(result, Coefficients):
+        _print_table("Means", result, _columns(result))
+        remarks += _remarks(result, paths)
+    remarks = list(dict.fromkeys(remarks))
+    for remark in remarks[:_MOST_NOTES]:
+        note(remark)
+    if len(remarks) > _MOST_NOTES:
+        note(f"and {len(remarks) - _MOST_NOTES} more such remarks")
+
+
+def _correlation(cross: "Coefficients") -> Array:
+    """Give ``[..., j]``: the correlation of two fields or, once their powers are gone, their S2."""
+    return (cross if cross.own_power is None else cross.normalized()).iso_mean().S2
+
+
+def _columns(c: "Coefficients") -> dict[str, Array]:
+    iso = c.iso_mean()
+    columns = {"S1": iso.S1, "S2": iso.S2}
+    if iso.errors is not None:
+        columns["S2 error"] = iso.errors.S2
+    if c.own_power is not None:
+        columns["correlation"] = _correlation(c)
+    return columns | {"sky fraction": c.sky_fraction, "effective pixels": c.effective_pixels}
+
+
+def _print_table(title: str, c: "Coefficients", columns: dict[str, Array]) -> None:
+    """Print a line for each scale of `c`, with the mean of each column ``[..., j]`` over the batch."""
+    settings = c.settings
+    count = c.sky_fraction.size // settings.scales
+    say(f"{title} over orientation" + (f", and over {count} maps or cells:" if count > 1 else ":"))
+    table = {"j": [f"{j}" for j in range(settings.scales)]}
+    table[f"wavelength ({settings.scale_unit})"] = [f"{length:.4g}" for length in c.wavelengths]
+    if settings.nside:
+        table["l"] = [f"{l:.0f}" for l in c.multipoles]
+    for name, array in columns.items():
+        means = np.ma.masked_invalid(array.reshape(count, -1)).mean(axis=0).filled(np.nan)
+        table[name] = [f"{mean:.5g}" for mean in means]
+    widths = [max(map(len, [name, *cells])) + 2 for name, cells in table.items()]
+    for row in (table, *zip(*table.values(), strict=True)):
+        say(" ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+
+
+def _print_statistics(result: "Statistics") -> None:
+    """Print the axes of the arrays, and the curves of the plot's first panel."""
+    say(result)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        panel = result.panels()[0]
+    curves = np.ma.masked_invalid(panel.curves.reshape(-1, len(panel.lines), len(panel.x)))
+    say(panel.title + (f", the mean over {len(curves)} files:" if len(curves) > 1 else ":"))
+    say(f"{panel.x_label:>22}" + "".join(f"{line:>12}" for line in panel.lines))
+    for x, row in zip(panel.x, curves.mean(axis=0).filled(np.nan).T, strict=True):
+        say(f"{x:>22.4g}" + "".join(f"{value:>12.4g}" for value in row))
+
+
+def _column_remarks(records: "list[Json]") -> list[str]:
+    """Say which column was read by default."""
+    if first := next((record for record in records if record.get("passed_over")), None):
+        others = listed(first["passed_over"], 5)
+        return [f"{first['path']}: read the column {first['column']}; --field chooses from {others} too"]
+    return []
+
+
+def _remarks(c: "Coefficients", names: list[str]) -> list[str]:
+    """Say where a scale has no sky or no error, and where few pixels hold its power."""
+    remarks = []
+    shape = len(names), -1, c.settings.scales
+    fractions = c.sky_fraction.reshape(shape)
+    concentrations = c.effective_pixels.reshape(shape)
+    for name, sky, effective in zip(names, fractions, concentrations, strict=True):
+        if empty := np.flatnonzero(~sky.any(axis=0)).tolist():
+            remarks.append(f"{name}: no sky is left at scales {empty}, whose coefficients are NaN")
+        pixels = sky[0] * c.settings.pixel_counts
+        few = (effective[0] > 0) & (effective[0] < np.minimum(_FEW_PIXELS, _SMALL_SHARE * pixels))
+        if few.any() and not c.settings.cells:
+            j = int(few.argmax())
+            remarks.append(
+                f"{name}: a few pixels dominate scales {np.flatnonzero(few).tolist()} "
+                f"(about {effective[0, j]:.0f} of {pixels[j]:.0f} at scale {j}); "
+                "mask bright sources or use --transform"
+            )
+    if (errors := c.iso_mean().errors) is not None:
+        without = np.isnan(errors.S2).reshape(shape).all(axis=(0, 1)) & fractions.any(axis=(0, 1))
+        if unknown := np.flatnonzero(without).tolist():
+            remarks.append(f"scales {unknown} are wider than the jackknife allows, so their errors are NaN")
+    return remarks
