@@ -33,8 +33,8 @@ from skyscat.kernels.tables import FIELD, MODULI, TRUST, Partition, Patch, empty
 
 _LABEL_BLOCK = 2**20  # pixels labelled at once, which bounds the memory of their 64-bit numbers
 _Q_AND_U = range(2)
-_SPIN_LACK = 0.06  # the share of a wavelet's energy on gaps at which E and B count least
-_SPIN_TRUST = 0.02  # what they count for then, so that a sky full of holes still has means
+_SPIN_LACK = 0.025  # the share of a wavelet's energy on gaps at which E and B count least
+_SPIN_TRUST = 0.05  # what they count for then, so that a sky full of holes still has means
 
 _Kernel = Callable[..., None]
 

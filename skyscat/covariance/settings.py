@@ -82,13 +82,10 @@ class Settings:
             return window
         if self.engine == "foscat":
             raise InputError('foscat mixes E and B, so they have no window; use `engine="native"`')
-        from skyscat.geometry.spin import response
+        from skyscat.geometry.spin import kept_power
 
-        multipoles = np.atleast_1d(ell).astype(float)
-        wavenumbers = (
-            np.sqrt(((multipoles - 1) * (multipoles + 2)).clip(0)) * np.radians(self.pixel_sizes)[:, None]
-        )
-        return np.asarray(window * response(wavenumbers) ** np.count_nonzero(self.spins))
+        kept = kept_power(np.atleast_1d(ell), np.radians(self.pixel_sizes))
+        return np.asarray(window * kept ** (np.count_nonzero(self.spins) / 2))
 
     @property
     def _wavelets(self) -> tuple[int, str, int, int, int]:

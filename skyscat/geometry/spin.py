@@ -13,7 +13,6 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from skyscat.arrays import Array
 from skyscat.geometry.rings import Rings
@@ -25,6 +24,10 @@ FARTHEST_TAP = 4.7  # in pixels: 69 taps. With 45, seven times as much E leaks i
 _PURITY = 20  # how much more a leak counts than an error of gain. More makes the poles unlike the equator
 _PEAK, _PEAK_WIDTH = 2.2, 0.6  # the band of the wavelets, in radians per pixel, whose mean gain is exact
 _BRIDGE_POWER = 4  # a gap takes the mean of the pixels around it, by this inverse power of their distance
+
+# The power that the fitted weights keep of what `response` gives, by wavenumber, as measured at the
+# finest scale. Near l = 3 nside the grid confuses waves of different directions.
+_AT_THE_BAND_LIMIT = (1.8, 1.0), (2.2, 1.027), (2.4, 1.018), (2.6, 0.955), (2.8, 0.81), (3.07, 0.57)
 
 _HIGHEST = 5.0  # wavenumber, in radians per pixel, that counts for anything
 _TABLE_STEP = 1 / 256  # in pixels squared
@@ -40,14 +43,28 @@ class Weights(NamedTuple):
     bridge: Array
 
 
+def _bessel(order: int, x: Array) -> Array:
+    from scipy import special  # which takes a tenth of a second that scalars need not wait for
+
+    return np.asarray(special.jv(order, x))
+
+
 def response(wavenumber: Array) -> Array:
     """Give the share of E's or B's amplitude that a scale holds, at wavenumbers in radians per pixel."""
     nodes, steps = np.polynomial.legendre.leggauss(48)
     radius = (nodes + 1) / 2
     taper = 1 - radius**6
     known = np.linspace(0, np.sqrt(_HIGHEST), 512) ** 2
-    shares = special.jv(2, known[:, None] * RADIUS * radius) @ (steps * taper / radius)
+    shares = _bessel(2, known[:, None] * RADIUS * radius) @ (steps * taper / radius)
     return np.asarray(np.interp(wavenumber, known, shares))
+
+
+def kept_power(multipoles: Array, pixel_sizes: Array) -> Array:
+    """Give ``[scale, l]``: the window of E or B over that of a scalar, for pixel sizes in radians."""
+    wavenumbers = np.sqrt(((multipoles - 1.0) * (multipoles + 2)).clip(0)) * pixel_sizes[:, None]
+    kept = response(wavenumbers) ** 2
+    kept[0] *= np.interp(wavenumbers[0], *np.transpose(_AT_THE_BAND_LIMIT))
+    return kept
 
 
 class _Reference(NamedTuple):
@@ -83,7 +100,7 @@ def _reference(finest: bool) -> _Reference:
 
     def tabulated(order: int, spectrum: Array) -> Array:
         def exact(square: Array) -> Array:
-            return np.asarray(special.jv(order, np.sqrt(square)[:, None] * k) @ spectrum)
+            return np.asarray(_bessel(order, np.sqrt(square)[:, None] * k) @ spectrum)
 
         widest = (2 * FARTHEST_TAP) ** 2 + 1
         return np.polynomial.Chebyshev.interpolate(exact, 48, [0, widest])(np.arange(0, widest, _TABLE_STEP))

@@ -1,0 +1,129 @@
+"""How well E and B are kept apart on simulated skies, and what channels and spin 2 cost.
+
+python benchmarks/polarisation.py accuracy | channels | foscat [NSIDE] | large [NSIDE]
+"""
+
+import contextlib
+import io
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import healpy as hp
+import numpy as np
+
+import skyscat
+
+NSIDE, SCALES, SKIES = 128, 4, 8
+
+
+def survey(nside: int) -> skyscat.SkyMap:
+    """Give a Galactic cut at 20 degrees, with 200 holes of radius one degree outside it."""
+    random = np.random.default_rng(0)
+    latitudes = np.degrees(np.arcsin(random.uniform(np.sin(np.radians(20)), 1, 200))) * random.choice(
+        [-1, 1], 200
+    )
+    holes = skyscat.disc_mask(nside, np.c_[random.uniform(0, 360, 200), latitudes, np.ones(200)].tolist())
+    return holes.with_values(holes.values * skyscat.galactic_cut(nside, 20, frame="galactic").values)
+
+
+def fields(alm: np.ndarray) -> dict:
+    """Give the RING maps of the coefficients of T, E and B."""
+    t, q, u = hp.alm2map(alm, NSIDE)
+    return {"T": t, "P": skyscat.Spin2(q, u)}
+
+
+def figures(slope: float, seed: int, mask: skyscat.SkyMap) -> dict[str, np.ndarray]:
+    """Give each figure, by scale, for one sky of C_l ~ l^-slope up to l = 3 nside."""
+    ell, (l, m) = np.arange(3 * NSIDE), hp.Alm.getlm(3 * NSIDE - 1)
+    white = np.random.default_rng(seed).normal(size=(3, len(l), 2)).view(complex)[..., 0]
+    t, e, b = np.where(m == 0, white.real * np.sqrt(2), white) * (l >= 2) / l.clip(1) ** (slope / 2)
+    t, b = 0.6 * e + 0.8 * t, np.sqrt(0.05) * b
+    turned = np.array([t, e, b])
+    hp.rotate_alm(turned, 0.3, 1.1, 2.0)
+    scat = skyscat.ScatCov(nest=False, scales=SCALES)
+    skies = [fields(np.array(alm)) for alm in ((e, e, 0 * b), (t, 0 * e, b), (t, e, b), turned)]
+    whole, masked, cells = scat(skies), scat(skies[:3], mask=mask), scat(skies[0], cells=2)
+
+    def power(c: skyscat.ChannelCoefficients, *pair: str) -> np.ndarray:
+        return c[pair[0], pair[-1]].iso_mean().S2
+
+    expected = whole["E"].window(ell) @ ((2 * ell + 1) * hp.alm2cl(e) / (4 * np.pi))
+    height = abs(hp.pix2vec(2, np.arange(48), nest=True)[2])
+    polar, equatorial = (
+        power(cells, "E")[at].mean(0) / power(cells, "T")[at].mean(0) for at in (height > 0.9, height < 0.4)
+    )
+    return {
+        "B / E on skies of E, whole": power(whole, "B")[0] / power(whole, "E")[0],
+        "the same, masked": power(masked, "B")[0] / power(masked, "E")[0],
+        "5% of B beside E, over that B alone, masked": power(masked, "B")[2] / power(masked, "B")[1],
+        "S2 of E, over its window's": power(whole, "E")[0] / expected,
+        "S2 of E, over that of the E map": power(whole, "E")[0] / power(whole, "T")[0],
+        "TE correlation (true: 0.6), masked": power(masked.normalized(), "T", "E")[2],
+        "polar over equatorial cells, beside a scalar's": polar / equatorial,
+        "S2 of E in another frame, over this one": power(whole, "E")[3] / power(whole, "E")[2],
+    }
+
+
+def accuracy() -> None:
+    """Print the mean figures over a few skies."""
+    mask = survey(NSIDE)
+    for slope in (2, 3, 0):
+        print(f"C_l ~ l^-{slope}, nside {NSIDE}, scales 0 to {SCALES - 1}")
+        each = [figures(slope, seed, mask) for seed in range(SKIES)]
+        for name in each[0]:
+            print(
+                f"  {name:48}" + "".join(f"{x:10.3g}" for x in np.mean([one[name] for one in each], axis=0))
+            )
+
+
+def fastest(call: Callable[[], object], repeats: int = 5) -> float:
+    """Give the shortest time of some calls, after one that builds the tables."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def noise(count: int, nside: int) -> np.ndarray:
+    """Give white maps in float32."""
+    return np.random.default_rng(0).standard_normal((count, 12 * nside**2), np.float32)
+
+
+def channels() -> None:
+    """Time four fields with all their pairs, against one field."""
+    scat = skyscat.ScatCov(nest=True)
+    for nside in (64, 128, 256, 512):
+        four = dict(zip("abcd", noise(4, nside), strict=True))
+        one, together = (fastest(lambda field=field: scat(field)) for field in (four["a"], four))
+        print(f"nside {nside}: one field {one:.3g} s, four with all pairs {together / one:.1f} times that")
+
+
+def foscat(nside: int = 64) -> None:
+    """Time E, B and their cross, against foscat's E and B."""
+    from foscat import scat_cov
+
+    stokes, scat = noise(2, nside), skyscat.ScatCov(nest=True)
+    with contextlib.redirect_stdout(io.StringIO()), tempfile.TemporaryDirectory() as folder:
+        operator = scat_cov.funct(TEMPLATE_PATH=folder)
+        theirs = fastest(lambda: operator.eval(stokes[None], spin=2), 1)
+    ours = fastest(lambda: scat(skyscat.Spin2(*stokes)))
+    print(f"nside {nside}: foscat {theirs:.3g} s, skyscat {ours:.3g} s: {theirs / ours:.0f} times")
+
+
+def large(nside: int = 2048) -> None:
+    """Time the first call on a masked I, Q, U map, with all pairs."""
+    (t, q, u), mask = noise(3, nside), survey(nside).values.astype(np.float32)
+    start = time.perf_counter()
+    skyscat.ScatCov(nest=True)({"T": t, "P": skyscat.Spin2(q, u)}, mask=mask)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"nside {nside}: {time.perf_counter() - start:.1f} s, peak memory {peak:.1f} GB")
+
+
+if __name__ == "__main__":
+    task = {function.__name__: function for function in (accuracy, channels, foscat, large)}[sys.argv[1]]
+    task(*map(int, sys.argv[2:]))
