@@ -120,7 +120,7 @@ def test_distance_refuses_coefficients_of_another_kind():
     ("target", "options", "cause"),
     [
         (np.ones(768), {}, "constant"),
-        (skewed((2, 768)), {}, "one field"),
+        (skewed((2, 768)), {"fill_holes": True}, "one field"),
         (skewed(768), {"fill_holes": True}, "no holes"),
         (skewed(768), {"compression": "fft"}, "compression"),
         (skewed(768), {"loss": lambda field: field}, "one finite number"),

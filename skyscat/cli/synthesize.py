@@ -1,79 +1,115 @@
-"""``skyscat synthesize``."""
+"""``skyscat synthesize`` and ``skyscat separate``."""
 
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from skyscat import parallel
 from skyscat.cli import options as o
 from skyscat.cli.console import say, stages
+from skyscat.cli.groups import Files, Masks, Treating, Wavelets
 from skyscat.errors import InputError, about
 from skyscat.io.output import FITS_ENDINGS
 
+if TYPE_CHECKING:
+    from skyscat.covariance.scatcov import ScatCov
+    from skyscat.fields import Field
+
+Output = Annotated[Path, Option("--output", "-o", metavar="OUT.fits", help="Or .npy, if not a sky.")]
+
+
+@dataclass(frozen=True)
+class Fitting(Wavelets):
+    """How a field is fitted."""
+
+    iterations: Annotated[
+        int | None, Option(help="Of L-BFGS, at the full resolution. Default: fewer for larger maps.")
+    ] = None
+    seed: Annotated[int, Option(help="Another seed gives other fields.")] = 0
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None
+
+    def descriptor(self, geometry: str) -> "ScatCov":
+        """Make the descriptor whose statistics are fitted."""
+        from skyscat.covariance.scatcov import ScatCov
+
+        own = {name: value for name, value in self.parameters().items() if name not in ("iterations", "seed")}
+        return ScatCov(geometry, **own)
+
 
 def synthesize(
-    target: Annotated[Path, Argument(help="A HEALPix map, an image or a series.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="OUT.fits", help="Or .npy, if not a sky.")],
-    iterations: Annotated[int, Option(help="Of L-BFGS, at the full resolution.")] = 300,
-    seed: Annotated[int, Option(help="Another seed gives other fields.")] = 0,
+    targets: Annotated[
+        list[Path],
+        Argument(help="A HEALPix map, an image or a series; or several, for their mean statistics."),
+    ],
+    *,
+    output: Output,
     count: Annotated[int, Option("--count", "-n", help="Realisations: columns, or a leading axis.")] = 1,
+    template: Annotated[
+        Path | None, Option(metavar="FILE", help="Add the target's small scales to this coarser map.")
+    ] = None,
     fill_holes: Annotated[bool, Option("--fill-holes", help="Keep the observed pixels.")] = False,
-    iso: Annotated[bool, Option("--iso", help="Match only means over orientation.")] = False,
+    iso: Annotated[
+        bool, Option("--iso", help="Make an isotropic field, from means over orientation.")
+    ] = False,
     harmonics: Annotated[int | None, Option(metavar="N", help="Match only N angular harmonics.")] = None,
     history: Annotated[Path | None, Option(metavar="FILE.csv", help="Save the loss at each step.")] = None,
-    geometry: Annotated[Literal["healpix", "2d", "1d"] | None, Option(help="Default: the file's.")] = None,
-    field: o.Field = None,
-    hdu: o.Hdu = None,
-    nest: o.Nest = None,
-    frame: o.Frame = None,
-    nside: o.Nside = None,
-    transform: o.Transform = None,
-    masks: o.Masks = None,
-    cut: o.Cut = None,
-    discs: o.Discs = None,
-    wavelet: o.Wavelet = None,
-    orientations: o.Orientations = 4,
-    scales: o.Scales = None,
-    kernel_size: o.KernelSize = None,
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
+    fitting: Fitting,
+    files: Files,
+    treating: Treating,
+    masks: Masks,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Make new fields with a target's scattering covariances, in its units and ordering."""
-    from skyscat.covariance.scatcov import ScatCov
-    from skyscat.io.images import layout_of
-    from skyscat.measuring import Measurement
-    from skyscat.observing import MapFile, Treatment
+    """Make new fields with a target's statistics, in its units and ordering."""
+    o.Job(overwrite=overwrite).check(targets, [*masks.paths, template], [output, history])
+    if iso and harmonics is not None:
+        raise InputError("choose one compression: --iso or --harmonics")
+    geometry = _geometry(targets, output, files, treating)
+    target = _read(targets, geometry, files, treating, masks)
+    coarse = template and _read([template], geometry, files, Treating(), Masks())
 
-    o.check_files([target], masks or (), [output, history], overwrite=overwrite, skip_bad=False)
-    stated = geometry or (None if nest is None else "healpix")
-    kind, _ = layout_of(target, hdu=hdu, field=field, geometry=stated)
-    endings = (*FITS_ENDINGS, *[".npy"] * (kind != "healpix"))
-    if not output.name.endswith(endings):
-        raise InputError(f"{output}: must end in one of {', '.join(endings)}")
-    scat = ScatCov(
-        kind,
-        orientations=orientations,
-        scales=scales,
-        kernel_size=kernel_size,
-        wavelet=wavelet,
-        device=device,
-    )
-    masking, treatment = o.masking_of(masks, cut, discs, nest), Treatment(nside, transform=transform)
-    measurement = Measurement(scat, masking, treatment, iso=iso, harmonics=harmonics)
+    from skyscat.synthesis.files import save_fields, save_histories, synthesize_transformed
 
-    from skyscat.synthesis.files import synthesize_file
-
-    with stages() as stage, about(target):
-        file = MapFile(target, field, hdu, nest, frame, nside)
-        options = {"iterations": iterations, "seed": seed, "count": count, "fill_holes": fill_holes}
-        made = synthesize_file(file, measurement, progress=stage("synthesising"), **options)
+    with stages() as stage, about(targets[0]):
+        made, histories = synthesize_transformed(
+            target,
+            treating.transform,
+            descriptor=fitting.descriptor(geometry),
+            iterations=fitting.iterations,
+            seed=fitting.seed,
+            template=coarse,
+            fill_holes=fill_holes,
+            compression="iso" if iso else harmonics,
+            count=count,
+            progress=stage("synthesising"),
+        )
     with parallel.world().together(), o.saving():
         if parallel.world().rank == 0:
-            made.save(output, overwrite=overwrite)
+            save_fields(output, made, overwrite=overwrite)
             if history:
-                made.save_histories(history, overwrite=overwrite)
-    for index, losses in enumerate(made.histories):
+                save_histories(history, histories, overwrite=overwrite)
+    for index, losses in enumerate(histories):
         say(f"realisation {index}: the loss fell from {losses[0]:.3g} to {losses.min():.3g}")
     for path in filter(None, (output, history)):
         say(f"wrote {path}")
+
+
+def _geometry(maps: Sequence[Path], output: Path, files: Files, treating: Treating) -> str:
+    """Tell what the files hold, and refuse an output that cannot hold the same."""
+    geometry = treating.layout(maps, files).geometry
+    geometry = treating.geometry or geometry.replace("3d", "2d")  # reading a cube will ask for a plane
+    endings = FITS_ENDINGS if geometry == "healpix" else (*FITS_ENDINGS, ".npy")
+    if not output.name.endswith(endings):
+        raise InputError(f"{output}: must end in one of {', '.join(endings)}")
+    return geometry
+
+
+def _read(maps: Sequence[Path], geometry: str, files: Files, treating: Treating, masks: Masks) -> "Field":
+    """Read files as one batch, masked and averaged down, but not transformed."""
+    from skyscat.synthesis.files import read_batch
+
+    with parallel.world().together():
+        return read_batch(dataclasses.replace(treating, transform=None).survey(maps, geometry, files, masks))

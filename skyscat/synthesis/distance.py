@@ -1,13 +1,17 @@
 """How far coefficients are from those of a target: the loss of a synthesis."""
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from skyscat.arrays import Array, like
+from skyscat.arrays import Array, is_complex, like
+from skyscat.covariance.channels import ChannelCoefficients
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.errors import InputError, check_count
+from skyscat.pairs import Pair
+
+Compression: TypeAlias = str | int | None
+Measured: TypeAlias = Coefficients | ChannelCoefficients
 
 EMPHASIS = 0.5  # a scale counts as this power of its number of pixels
 FEW_PIXELS = 100  # below this, a scale's coefficients would fix its every pixel
@@ -18,19 +22,20 @@ class Distance:
 
     Each difference is relative to the largest value that the target's power allows for that
     entry, so that every statistic counts alike. Finer scales, which are better measured, count
-    more. At scales of few pixels only the mean S2 counts, or a match would be a copy. Entries
-    where the target is NaN or has no power are left out, as is S0. A batch gives
-    its mean.
+    more. At scales of few observed pixels only the mean S2 counts, or a match would be a copy.
+    Entries where the target is NaN or has no power are left out, as are S0 and a cross S1. A batch
+    gives its mean, and several channels the sum over their pairs.
 
     Parameters
     ----------
     target
-        The raw coefficients of one field or pair of fields, without cells.
+        The raw coefficients of one field, one pair of fields or one set of channels, without cells.
     compression
         None to compare every orientation, "iso" for `iso_mean`, or a number of harmonics.
     power
         The coefficients whose power sets the scale. Default: the target's. Give those of a field
-        alone to compare cross statistics, which may have no power.
+        alone to compare cross statistics, which may have no power. Among channels, a cross takes
+        the power of its two channels.
 
     Examples
     --------
@@ -43,81 +48,143 @@ class Distance:
     """
 
     def __init__(
-        self, target: Coefficients, compression: str | int | None = None, power: Coefficients | None = None
+        self, target: Measured, compression: Compression = None, power: Measured | None = None
     ) -> None:
-        if target.S0.ndim > 1 or target.compression or target.normalization:
-            raise InputError("the target must be the raw coefficients of one field")
         if compression not in (None, "iso"):
             check_count('compression, if not None or "iso",', compression, 0)
-        if power is not None:
-            target.settings.check_comparable(power.settings)
-            if power.S0.ndim > 1 or power.compression or power.normalization:
-                raise InputError("`power=` must be the raw coefficients of one field")
         self.settings = target.settings
         self.compression = compression
-        self._crossed = target.S3P is not None
-        wanted = self._compressed(target.numpy())
-        with np.errstate(divide="ignore", invalid="ignore"):
-            weights, coarse = _weights((power or target).numpy())
-        self._coarse = np.flatnonzero(np.isfinite(coarse))
-        self._power, self._power_weights = wanted.iso_mean().S2[self._coarse], coarse[self._coarse]
-        arrays: dict[str, Any] = {}
-        for name, array in wanted.statistics.items():
-            row = weights[name.rstrip("P")].reshape(-1, *[1] * (array.ndim - 1)) / array[0].size
-            arrays[name] = row * np.full_like(array, 1 + 1j if np.iscomplexobj(array) else 1)
-        values, flat = wanted.flatten(), dataclasses.replace(wanted, **arrays).flatten()
-        self._used = np.flatnonzero(np.isfinite(values) & np.isfinite(flat))
-        self._values, self._weights = values[self._used], flat[self._used]
+        wanted = _parts(target.numpy())
+        powers = wanted if power is None else _parts(power.numpy())
+        if powers.keys() != wanted.keys():
+            raise InputError("`power=` must have the target's channels")
+        for what, parts in ("the target", wanted), ("`power=`", powers):
+            for part in parts.values():
+                self.settings.check_comparable(part.settings)
+                if part.S0.ndim > 1 or part.compression or part.normalization:
+                    raise InputError(f"{what} must be the raw coefficients of one field")
+        self._pairs = {}
+        for pair, part in wanted.items():
+            sides = [powers.get((name, name), powers[pair]) for name in pair]
+            self._pairs[pair] = _PairDistance(part, compression, sides)
+        if not any(distance.scales for distance in self._pairs.values()):
+            raise InputError("the target has no scale with enough observed pixels and some power")
 
-    def __call__(self, c: Coefficients) -> Any:
+    def __call__(self, c: Measured) -> Any:
         """Measure how far coefficients are from the target's.
 
         Parameters
         ----------
         c
-            Raw coefficients with the target's settings, and cross statistics only if it has them.
+            Raw coefficients with the target's settings and channels, and cross statistics only if
+            it has them.
 
         Returns
         -------
         One number, which is a tensor if the coefficients are tensors.
 
         """
-        self.settings.check_comparable(c.settings)
+        parts = _parts(c)
+        if parts.keys() != self._pairs.keys():
+            raise InputError("the coefficients must have the target's channels")
+        return sum(distance(parts[pair]) for pair, distance in self._pairs.items())
+
+    def anisotropy(self, c: Measured) -> Any:
+        """Measure how far each orientation's S2 is from their mean, with this distance's weights.
+
+        Parameters
+        ----------
+        c
+            As for a call.
+
+        Returns
+        -------
+        One number, to add to a distance of orientation means if the field is to be isotropic.
+
+        """
+        return sum(self._pairs[pair].anisotropy(part) for pair, part in _parts(c).items())
+
+
+def _parts(c: Measured) -> dict[Pair, Coefficients]:
+    if isinstance(c, ChannelCoefficients):
+        return {pair: c.parts[pair] for pair in c.channel_pairs}
+    return {("", ""): c}
+
+
+class _PairDistance:
+    """The distance for one field, or one cross. `sides` set the power of its two fields."""
+
+    def __init__(self, target: Coefficients, compression: Compression, sides: list[Coefficients]) -> None:
+        self._target = target
+        self._compression = compression
+        counts = target.settings.pixel_counts * target.sky_fraction
+        few = counts < min(FEW_PIXELS, counts.max())
+        with np.errstate(divide="ignore", invalid="ignore"):
+            shares = (counts / counts.max()) ** EMPHASIS
+            first, second = (_weights(side, shares) for side in sides)
+            weights = {name: np.sqrt(first[name] * second[name]) for name in first}
+        scale_of = {"S1": ..., "S2": ..., "S3": target.pairs[:, 0], "S4": target.triples[:, 0]}
+        fine = {name: np.where(few[scale_of[name]], np.nan, rows) for name, rows in weights.items()}
+        # A cross S1 is a mean of roots, whose gradient has no bound where the two fields are unrelated.
+        names = ("S1", "S2", "S3", "S4") if target.S3P is None else ("S2", "S3", "S3P", "S4")
+        wanted = self._compressed(target)
+        self._rows = {name: _Rows.of(getattr(wanted, name), fine[name.rstrip("P")]) for name in names}
+        self._coarse = _Rows.of(target.S2.mean(axis=-1), np.where(few, weights["S2"], np.nan))
+        self.scales = len(self._rows["S2"].used) + len(self._coarse.used)
+
+    def __call__(self, c: Coefficients) -> Any:
+        self._target.settings.check_comparable(c.settings)
         if c.compression or c.normalization:
             raise InputError("a Distance takes raw coefficients: do not normalise or compress them first")
-        if (c.S3P is not None) != self._crossed:
-            raise InputError(
-                "the statistics of one field cannot be compared with the cross statistics of two"
-            )
-        found = self._compressed(c).flatten()[..., self._used]
-        coarse = c.S2[..., self._coarse, :].mean(axis=-1)
-        return _squares(found, self._values, self._weights) + _squares(
-            coarse, self._power, self._power_weights
-        )
+        if (c.S3P is None) != (self._target.S3P is None):
+            raise InputError("the statistics of one field cannot be compared with cross statistics")
+        found, leading = self._compressed(c), c.S0.ndim - 1
+        fine = sum(rows.squares(getattr(found, name), leading) for name, rows in self._rows.items())
+        return fine + self._coarse.squares(c.S2.mean(axis=-1), leading)
+
+    def anisotropy(self, c: Coefficients) -> Any:
+        rows = self._rows["S2"]
+        power = c.S2[..., rows.used, :]
+        departures = ((power - power.mean(axis=-1)[..., None]) ** 2).mean(axis=-1)
+        return (departures * like(rows.weights, departures)).sum(axis=-1).mean()
 
     def _compressed(self, c: Coefficients) -> Coefficients:
-        if isinstance(self.compression, str):
+        if isinstance(self._compression, str):
             return c.iso_mean()
-        return c if self.compression is None else c.fft_ang(self.compression)
+        return c if self._compression is None else c.fft_ang(self._compression)
 
 
-def _squares(found: Any, wanted: Array, weights: Array) -> Any:
-    return (like(weights, found) * (found - like(wanted, found)) ** 2).sum(axis=-1).mean()
+class _Rows(NamedTuple):
+    """The rows of one statistic that count, their `wanted` values ``[row, entry]``, and their weights."""
+
+    used: Array
+    wanted: Array
+    weights: Array
+
+    @classmethod
+    def of(cls, wanted: Array, weights: Array) -> "_Rows":
+        """Leave out the rows whose weight or values are NaN."""
+        wanted = wanted.reshape(len(wanted), -1)
+        used = np.flatnonzero(np.isfinite(weights) & np.isfinite(wanted).all(axis=1))
+        return cls(used, wanted[used], weights[used])
+
+    def squares(self, found: Any, leading: int) -> Any:
+        """Sum the weighted mean squares of the rows, and average over the `leading` axes."""
+        found = found.reshape(*found.shape[: leading + 1], -1)[..., self.used, :]
+        difference = found - like(self.wanted, found)
+        squares = (difference * difference.conj()).real if is_complex(found) else difference**2
+        return (squares.mean(axis=-1) * like(self.weights, squares)).sum(axis=-1).mean()
 
 
-def _weights(c: Coefficients) -> tuple[dict[str, Array], Array]:
-    """Give the weight of each row of each statistic, and of each scale's mean S2; NaN to leave it out."""
+def _weights(c: Coefficients, share: Array) -> dict[str, Array]:
+    """Divide each scale's share by the squared bound that the power of `c` sets on each row."""
     (p3, p2), (t3, t2, t1) = c.pairs.T, c.triples.T
-    power, moduli = abs(c.S2).mean(axis=-1), np.zeros((c.settings.scales,) * 2)
+    power = abs(c.S2).mean(axis=-1)
+    moduli = np.zeros((c.settings.scales,) * 2)  # the power of each finer scale's modulus, at each scale
     moduli[p3, p2] = abs(np.einsum("taab->tab", c.S4[t1 == t2])).mean(axis=(1, 2))
-    counts = c.settings.pixel_counts
-    share, few = (counts / counts[0]) ** EMPHASIS, counts < min(FEW_PIXELS, counts[0])
-    coarse, share = np.where(few, share / power**2, np.nan), np.where(few, np.nan, share)
-    rows = {
-        "S0": np.full(2, np.nan),
+    return {
         "S1": share / power,
         "S2": share / power**2,
         "S3": share[p3] / (power[p3] * moduli[p3, p2] * (p3 + 1)),
         "S4": share[t3] / (moduli[t3, t2] * moduli[t3, t1] * (t3 + 1)),
     }
-    return rows, coarse

@@ -1,64 +1,99 @@
-"""Synthesis from a file to a file."""
+"""Synthesis and separation from files to a file."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from skyscat.arrays import Array, PathLike
-from skyscat.errors import check_count
+from skyscat.errors import InputError, about, check_count
+from skyscat.fields import Channel, Field, SkyMap, Spin2
 from skyscat.io.images import write_field
 from skyscat.io.maps import write_map
 from skyscat.io.output import write_csv
-from skyscat.io.skymap import SkyMap
-from skyscat.measuring import Measurement
-from skyscat.observing import MapFile, Treatment
+from skyscat.pipeline import Survey
+from skyscat.synthesis.maps import Form, Maps, conformed
 from skyscat.synthesis.synthesis import synthesize
 from skyscat.transforms import restored, transformed
 
-MOST_REALISATIONS = 999  # the columns of a FITS table
+MOST_COLUMNS = 999  # of a FITS table
 
 
-class Made(NamedTuple):
-    """Realisations ``[count, ...]`` and their losses; for a sky, the target too."""
-
-    fields: Array
-    histories: list[Array]
-    sky: SkyMap | None
-
-    def save(self, path: PathLike, *, overwrite: bool) -> None:
-        """Write a column for each sky; or an array, with a leading axis if there are several."""
-        if self.sky is None:
-            write_field(path, self.fields if len(self.fields) > 1 else self.fields[0], overwrite=overwrite)
-        else:
-            maps = {f"MAP{index}": self.sky.with_values(field) for index, field in enumerate(self.fields)}
-            write_map(path, maps, nest=self.sky.origin is None or self.sky.origin.nest, overwrite=overwrite)
-
-    def save_histories(self, path: PathLike, *, overwrite: bool) -> None:
-        """Write the losses as CSV."""
-        rows = [(i, *step) for i, losses in enumerate(self.histories) for step in enumerate(losses.tolist())]
-        write_csv(path, [("realisation", "evaluation", "loss"), *rows], overwrite=overwrite)
+def read_batch(survey: Survey) -> Field:
+    """Read and mask every map of a survey, and stack them in the first one's frame and units."""
+    first = survey[0].masked().whole()
+    batch = []
+    for index in range(len(survey)):
+        field = survey[index].masked() if index else first
+        with about(survey.name(index)):
+            batch.append(conformed(field, first, "it"))
+    values = np.concatenate([np.where(maps.seen, maps.values, np.nan) for maps in batch])
+    weights = np.concatenate([maps.weights for maps in batch])
+    channels = [
+        Channel(channel.name, tuple(values[:, own].swapaxes(0, 1)), weights[:, own.start], channel.unit)
+        for channel, own in zip(first.channels, batch[0].space.channels, strict=True)
+    ]
+    return Field(dataclasses.replace(first.grid, nest=True), tuple(channels))
 
 
-def synthesize_file(file: MapFile, measurement: Measurement, **options: Any) -> Made:
-    """Match the statistics of a file as `measurement` takes them, then undo its transform.
+def synthesize_transformed(
+    target: Field, transform: str | None, **options: Any
+) -> tuple[list[Any], list[Array]]:
+    """Make fields like the transformed target, and undo the transform. Gives their losses too.
 
-    `options` are those of `synthesize`, and include `count` and `fill_holes`.
+    `options` are those of `synthesize`, and include `count`, `fill_holes` and `template`.
     """
-    check_count("the count", options["count"], 1, MOST_REALISATIONS)
-    transform, plain = measurement.treatment.transform, Treatment(measurement.treatment.nside)
-    (field,), mask = dataclasses.replace(measurement, treatment=plain).prepared(file)
-    sky, weights = field if isinstance(field, SkyMap) else None, getattr(mask, "values", mask)
-    original = np.where(True if weights is None else weights > 0, sky.values if sky else field, np.nan)
-    made, histories = synthesize(
-        transformed(original, transform),
-        measurement.descriptor.set_params(nest=True),
-        mask=weights,
-        compression="iso" if measurement.iso else measurement.harmonics,
-        return_history=True,
-        **options,
-    )
-    made = restored(made, original, transform)
-    if options["fill_holes"]:
-        made = np.where(np.isnan(original), made, original)
-    return Made(made, histories, sky)
+    components = sum(len(channel.components) for channel in target.channels)
+    check_count("the count", options["count"], 1, MOST_COLUMNS // components)
+    if transform is None:
+        made, histories = synthesize(target, return_history=True, **options)
+        return list(made), histories
+    if any(target.spins.values()):
+        raise InputError(f"{transform} cannot be applied to Q and U, whose signs depend on the frame")
+    if options["template"] is not None:
+        raise InputError("`template=` takes no `transform=`: positive maps are fitted in logarithms anyway")
+    changed = target.mapped(lambda channel: [transformed(channel.components[0], transform)])
+    made, histories = synthesize(changed, return_history=True, **options)
+    original = Maps.of(target)
+
+    def undone(field: Any) -> Any:
+        rows = zip(columns_of(field).values(), target.channels, strict=True)
+        values = [restored(getattr(row, "values", row), c.components[0], transform) for row, c in rows]
+        kept = original.seen[0] & options["fill_holes"]
+        return Form(target, target)(np.where(kept, original.values[0], values))
+
+    return list(map(undone, made)), histories
+
+
+def columns_of(field: Any, name: str = "") -> dict[str, Any]:
+    """Name each map of a field, which may be a dict of channels or a `Spin2`."""
+    if isinstance(field, Mapping):
+        return {key: row for own, part in field.items() for key, row in columns_of(part, own).items()}
+    if isinstance(field, Spin2):
+        prefix = f"{name}_" if name not in ("", "P") else ""
+        return {f"{prefix}Q": field.q, f"{prefix}U": field.u}
+    return {name: field}
+
+
+def save_fields(path: PathLike, fields: Sequence[Any], *, overwrite: bool) -> None:
+    """Write a column for each sky and channel; or one array, with leading axes if there are several."""
+    each = list(map(columns_of, fields))
+    first = next(iter(each[0].values()))
+    if not isinstance(first, SkyMap):
+        array = np.array([list(columns.values()) for columns in each])
+        single = tuple(axis for axis in (0, 1) if array.shape[axis] == 1)
+        write_field(path, array.squeeze(single), overwrite=overwrite)
+        return
+
+    def column(name: str, index: int) -> str:
+        return f"MAP{index}" if not name else f"{name}_{index}" if len(fields) > 1 else name
+
+    maps = {column(name, index): sky for index, own in enumerate(each) for name, sky in own.items()}
+    write_map(path, maps, nest=first.origin is None or first.origin.nest, overwrite=overwrite)
+
+
+def save_histories(path: PathLike, histories: Sequence[Array], *, overwrite: bool) -> None:
+    """Write the losses of each realisation as CSV."""
+    rows = [(index, *step) for index, losses in enumerate(histories) for step in enumerate(losses.tolist())]
+    write_csv(path, [("realisation", "evaluation", "loss"), *rows], overwrite=overwrite)

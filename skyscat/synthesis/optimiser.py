@@ -1,23 +1,93 @@
-"""Minimising a loss over the pixels of a field, with torch's L-BFGS."""
+"""Minimising a loss over a field, with torch's L-BFGS."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
+from skyscat.synthesis.spaces import Space
 
-Loss = Callable[[Any], Any]
+Loss = Callable[[Tensor], Tensor]
+Linear = Callable[[Array], Array]
 
 _HISTORY = 10  # pairs of vectors that L-BFGS keeps; 40 did no better
+_WAVES_UP_TO = 2.0  # radians per pixel, or l = 2 nside: finer structure is moved pixel by pixel
+_TILT = 0.8  # a few large waves hold the loss more stiffly than many small ones, so they move less
+
+
+def usual_iterations(space: Space) -> int:
+    """Give 150 up to nside 64 and 50 from nside 256, where coarser stages have done most of the work."""
+    return round(np.interp(np.log2(space.size), np.log2([12 * 64**2, 12 * 256**2]), [150, 50]))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, apply: Linear, transpose: Linear) -> Tensor:
+        context.transpose = transpose
+        return torch.from_numpy(apply(values.numpy(force=True)))
+
+    @staticmethod
+    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None, None]:
+        return torch.from_numpy(context.transpose(slopes.numpy(force=True))), None, None
+
+
+def linear(values: Tensor, apply: Linear, transpose: Linear) -> Tensor:
+    """Apply a linear function of arrays to a tensor, such that gradients pass through it."""
+    return _Linear.apply(values, apply, transpose)
+
+
+class Moves(NamedTuple):
+    """How far a unit step of the optimiser moves each wave, and each pixel.
+
+    Moving each wave according to its usual amplitude lets all scales converge together. It
+    also keeps out of the field the pixels of the cascade's coarse grids, which its gradient has.
+
+    Attributes
+    ----------
+    waves
+        ``[component, wave]``, for the waves of `space`.
+    pixels
+        ``[component, 1, ...]``.
+    gain
+        Multiplies the whole move in each pixel. A pixel of zero gain is fixed.
+
+    """
+
+    space: Space
+    waves: Tensor
+    pixels: Tensor
+    gain: Tensor | float = 1.0
+
+    @classmethod
+    def following(cls, space: Space, spectra: Array, above: float = 0.0) -> "Moves":
+        """Follow spectra ``[band, component, component]``, and level them below the wavenumber `above`."""
+        wavenumbers = space.band_wavenumbers
+        power = spectra.diagonal(axis1=1, axis2=2).T * (wavenumbers / _WAVES_UP_TO) ** (
+            _TILT * space.dimensions
+        )
+        first = np.searchsorted(wavenumbers, above).clip(1, len(wavenumbers) - 1)
+        power[:, :first] = power[:, first, None]
+        floor = power[:, np.searchsorted(wavenumbers[:-1], _WAVES_UP_TO), None]
+        floor = np.maximum(floor, np.finfo(np.float32).eps ** 2 * power.max())
+        lower = space.up_to(_WAVES_UP_TO)
+        waves = np.sqrt((power - floor).clip(0))[:, lower.bands]
+        pixels = np.sqrt(floor).reshape(-1, *[1] * len(space.shape))
+        return cls(lower, torch.from_numpy(waves).float(), torch.from_numpy(pixels).float())
+
+    def __call__(self, waves: Tensor, pixels: Tensor) -> Tensor:
+        """Give the change of the field."""
+        smooth = linear(self.waves * waves, self.space.synthesised, self.space.analysed)
+        return self.gain * (smooth + self.pixels * pixels)
 
 
 @contextlib.contextmanager
-def _one_torch_thread() -> Iterator[None]:
-    """Keep torch's idle threads from spinning against the kernels'."""
+def one_torch_thread() -> Iterator[None]:
+    """Keep torch's idle threads from spinning against the kernels', and its sums in one order."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -27,14 +97,15 @@ def _one_torch_thread() -> Iterator[None]:
 
 
 def minimised(
-    loss: Loss, first: Array, free: Array, step: float, iterations: int, report: Callable[[int], None] | None
+    loss: Loss, first: Array, moves: Moves, iterations: int, report: Callable[[int], None] | None = None
 ) -> tuple[Array, list[float]]:
-    """Minimise over the free pixels, in units of `step`. Gives the field, and the loss at each evaluation."""
-    base, gain = torch.from_numpy(first), torch.from_numpy(free * step)
-    change = torch.zeros(first.shape, requires_grad=True)
+    """Minimise a loss from a first field. Gives the last field, and the loss at each evaluation."""
+    base = torch.from_numpy(first).float()
+    waves = torch.zeros(moves.waves.shape, requires_grad=True)
+    pixels = torch.zeros(first.shape, requires_grad=True)
     history: list[float] = []
     optimiser = torch.optim.LBFGS(
-        [change],
+        [waves, pixels],
         max_iter=iterations,
         max_eval=3 * iterations,
         history_size=_HISTORY,
@@ -43,19 +114,19 @@ def minimised(
         line_search_fn="strong_wolfe",
     )
 
-    def evaluate() -> Any:
+    def evaluate() -> Tensor:
         optimiser.zero_grad()
-        value = loss(base + gain * change)
+        value = loss(base + moves(waves, pixels))
         if not (torch.is_tensor(value) and value.numel() == 1 and value.requires_grad and value.isfinite()):
             raise InputError("the loss must be one finite number, computed from the field by torch")
         history.append(value.item())
         if report:
-            report(optimiser.state[change].get("n_iter", 0))
+            report(optimiser.state[waves].get("n_iter", 0))
         # The optimiser's thresholds are absolute, and suit a loss that is a sum over pixels.
         scaled = value * (first.size / (abs(history[0]) or 1))
         scaled.backward()
         return scaled
 
-    with _one_torch_thread(), torch.enable_grad():
+    with torch.enable_grad():
         optimiser.step(evaluate)
-    return np.where(free, first + step * change.numpy(force=True), first), history
+    return first + moves(waves, pixels).numpy(force=True), history

@@ -1,174 +1,279 @@
-"""What a synthesis minimises, at which resolutions, and from where."""
+"""What a synthesis minimises at one resolution, and where it starts."""
 
-import copy
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import contextlib
 
 import numpy as np
+import scipy.sparse.linalg
 import torch
+from torch import Tensor
 
-from skyscat import healpix
-from skyscat.arrays import Array, as_numpy, like
-from skyscat.covariance.inputs import gather
+from skyscat.arrays import Array
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError
-from skyscat.geometry.doubling import double
-from skyscat.geometry.sphere import Sphere
-from skyscat.missing import is_missing
-from skyscat.synthesis.distance import Distance
-from skyscat.synthesis.optimiser import Loss, minimised
+from skyscat.synthesis.distance import FEW_PIXELS, Compression, Distance
+from skyscat.synthesis.levels import Coding, Levels, Link, curvature_term
+from skyscat.synthesis.maps import Maps, changed, measured
+from skyscat.synthesis.optimiser import Loss, Moves, linear, minimised
+from skyscat.synthesis.spaces import Space, Sphere
+from skyscat.synthesis.terms import scattering_term, spectrum_term
 
-_LEAST_PIXELS = {1: 60, 2: 700}  # observed, at the coarsest stage, of a line and of a surface
-_LEAST_SIDE = 20
-_MOST_STAGES = 8
-_SMOOTHING_ITERATIONS = 100
-_MOMENTS = 0.1  # the weight of the mean and the deviation in the loss
+# Weights in the loss. Each is about the least that holds its statistic against the others' pull.
+_HISTOGRAM = 10.0
+_ROUGHNESS = 3.0
+_MOMENTS = 0.1
+_HEAVY_TAILED = 0.3  # the least, for the coefficients of values that are far from Gaussian
+_TEMPLATE = 3.0
+
+_GAUSSIAN_ENOUGH = 0.9  # the correlation of values and latent field above which they say the same
+_HANDOVER = (1.6, 3.0)  # radians per coarse pixel, over which new waves take over; a sharp cut would ring
+_FAINTEST = 1e-4  # local power, over the mean: below it the transforms' own errors show
+_ENVELOPE_WIDTH = 2.0  # coarse pixels over which the strength of the small scales is averaged
+_GAIN_WIDTH = 1.5  # pixels over which a move's gain is smoothed, so that it leaves no mark
+_RIM = 1e-4  # the weight of observed pixels while holes are fitted: the wavelets must see across the edges
+_SPREAD = 0.5  # of a template's pixel: wide enough that a correction has no steps, and still invertible
+_CORRECTIONS = 4  # of the averages, through the link: each leaves about a tenth of the error
 
 
-class Stage(NamedTuple):
-    """A loss on the `free` pixels of a field.
+class Stage:
+    """The statistics of a target at one resolution, as a loss on a latent field.
 
-    `step` is the deviation of white noise that has the target's power at the finest scale.
+    The loss compares scattering covariances and spectra, and the `Levels` of each scalar.
     """
 
-    loss: Loss
-    free: Array
-    step: float
+    def __init__(self, maps: Maps, scat: ScatCov, compression: Compression) -> None:
+        self.space = maps.space
+        self._scat = scat
+        self._compression = compression
+        if not (maps.deviations > 1e-14 * abs(maps.means).max(axis=0)).all():
+            raise InputError("the target is constant")
+        # Maps that differ in their means would pool to a wider histogram than any of them has.
+        self._target = maps.with_values(maps.values - maps.means + maps.means.mean(axis=0))
+        self.coding = Coding.of(
+            self._target, {index: self._link(maps, index) for index in self.space.scalars}
+        )
+        self._latent = maps.with_values(
+            np.array([self.coding.latent(field) for field in self._target.values])
+        )
+        self._levels = {index: Levels(link, self._latent, index) for index, link in self.coding.links.items()}
+        self.spectra = self._latent.rough_spectra()
+        polarised = [channel for channel in self.space.channels if self.space.spins[channel.start]]
+        self._curvatures = [curvature_term(self._latent, channel) for channel in polarised]
+        self._on_values, self._on_latent = self._terms()
+
+    def _link(self, maps: Maps, index: int) -> Link:
+        return Link.of_quantiles(self._target.observed(index).clip(maps.observed(index).min()))
+
+    def _terms(self) -> tuple[list[Loss], list[Loss]]:
+        """Give the terms of the loss that take the standard values, and those that take the latent field."""
+        standard = self.coding.standardised(self._target)
+        on_values = [
+            self._moments,
+        ]
+        if isinstance(self.space, Sphere):
+            with contextlib.suppress(InputError):  # too few pixels for a spectrum
+                on_values.append(spectrum_term(standard))
+
+        def term(maps: Maps, weight: float = 1.0) -> Loss:
+            return scattering_term(
+                maps.coefficients(self._scat), self.space, self._scat, self._compression, weight
+            )
+
+        components = range(len(self.space.spins))
+        likeness = min(np.corrcoef(standard.observed(i), self._latent.observed(i))[0, 1] for i in components)
+        if likeness > _GAUSSIAN_ENOUGH:
+            return [*on_values, term(standard)], []
+        # A few bright pixels make up the values' coefficients, so the latent ones look after the rest.
+        return [*on_values, term(standard, max(likeness, _HEAVY_TAILED))], [term(self._latent)]
+
+    def _moments(self, standard: Tensor) -> Tensor:
+        scalars = standard[self.space.scalars].flatten(1)
+        return _MOMENTS * (scalars.mean(dim=1) ** 2 + (scalars.square().mean(dim=1).sqrt() - 1) ** 2).sum()
+
+    def loss(self, latent: Tensor) -> Tensor:
+        """Measure how far a latent field is from the target."""
+        standard = self.coding.standard(latent)
+        terms = [term(standard) for term in self._on_values] + [term(latent) for term in self._on_latent]
+        terms += [_ROUGHNESS * term(latent) for term in self._curvatures]
+        return torch.stack(terms + self._level_terms(latent)).sum()
+
+    def _level_terms(self, latent: Tensor) -> list[Tensor]:
+        pairs = [levels(latent[index]) for index, levels in self._levels.items()]
+        return [_HISTOGRAM * histogram + _ROUGHNESS * roughness for histogram, roughness in pairs]
+
+    def start(self, random: np.random.Generator, coarse: Maps | None) -> Array:
+        """Draw a Gaussian latent field, whose large scales are those of a coarser map if one is given."""
+        field = self.space.gaussian(self.spectra, random)
+        if coarse is None:
+            return field
+        # Ridges settle along the lines of a coarse grid, so a sky is turned away from them.
+        return self._refined(field, coarse, random.uniform(0, 2 * np.pi))
+
+    def _refined(self, field: Array, coarse: Maps, angle: float) -> Array:
+        """Give a field the large scales of a coarser map, and small scales strong where those are."""
+        ratio = self.space.ratio(coarse.space)
+        lower = self.space.up_to(_HANDOVER[1] / ratio)
+        wavenumbers = (lower.wavenumbers * ratio).clip(max=_HANDOVER[1])
+        handover = np.interp(wavenumbers, _HANDOVER, (0, np.pi / 2))
+        # Averaging down and repeating the pixels have each damped the waves by a pixel's window.
+        window = np.sinc(wavenumbers / (2 * np.pi)) ** 2
+        repeated = self.space.repeated(self.coding.latent(coarse.values[0]), coarse.space)
+        large = lower.turned(lower.fitted(repeated) / window, angle)
+        drawn = lower.fitted(field)
+        small = field - lower.synthesised(drawn * (1 - np.sin(handover)))
+
+        def log_power(waves: Array) -> Array:
+            """Give the local power in the coarse map's finest octave, with that of Q and U together."""
+            octave = lower.synthesised(waves * np.sin(np.pi * (wavenumbers / _HANDOVER[1]) ** 2) ** 2)
+            power = self.space.as_scalars().blurred(octave**2, _ENVELOPE_WIDTH * ratio)
+            for channel in self.space.channels:
+                power[channel] = power[channel].mean(axis=0) / (power[channel].mean() or 1)
+            return np.asarray(np.log(power.clip(_FAINTEST)))
+
+        # Even a Gaussian field's local power varies by chance. Only what exceeds that is passed on.
+        axes = tuple(range(1, field.ndim))
+        found = log_power(large)
+        chance = log_power(drawn).var(axis=axes, keepdims=True)
+        power = np.exp(found * (1 - chance / np.maximum(found.var(axis=axes, keepdims=True), chance + 1e-9)))
+        small *= np.sqrt(power / power.mean(axis=axes, keepdims=True))
+        return np.asarray(lower.synthesised(large * np.cos(handover)) + small)
+
+    def moves(self, latent: Array) -> Moves:
+        """Move a pixel less where the link is steep, or the brightest few would set the pace of all."""
+        slopes = self.coding.slopes(self.space.blurred(latent, _GAIN_WIDTH)) / self.coding.deviations
+        gain = ((1 + slopes**2) ** -0.25).astype(np.float32)
+        return Moves.following(self.space, self.spectra)._replace(gain=torch.from_numpy(gain))
+
+    def fitted_in_holes(self, latent: Array, holes: Array, iterations: int) -> Array:
+        """Give the `holes` by themselves the target's texture, at the scales that have room in them."""
+        counts = holes[0].mean() * self._scat.settings_on(self.space.grid).pixel_counts
+        if not (scales := np.count_nonzero(counts >= FEW_PIXELS)):
+            return latent
+        scat = changed(self._scat, scales=scales)
+        # Where brightness varies widely, a hole's texture must go with that of its surroundings.
+        target = self._latent if self._on_latent else self.coding.standardised(self._target)
+        distance = Distance(target.coefficients(scat), self._compression)
+        weights = np.where(holes, 1, _RIM)
+
+        def loss(field: Tensor) -> Tensor:
+            field = field if self._on_latent else self.coding.standard(field)
+            return distance(measured(scat, self.space, field, weights))
+
+        moves = Moves.following(self.space, self.spectra)._replace(gain=torch.from_numpy(holes))
+        return minimised(loss, latent, moves, iterations)[0]
+
+    def finished(self, latent: Array) -> Array:
+        """Give the field that the optimiser has found, in the target's units."""
+        return self.coding.values(latent)
 
 
-class Plan(NamedTuple):
-    """The stages, coarsest first; the field to start from; and what to do with the last.
+class TemplateStage(Stage):
+    """A stage whose field must average down to a template. Only the finer scales are fitted.
 
-    `nest` is None but on the sphere.
+    If the target and the template are positive, the latent field is the logarithm, so the small
+    scales are in proportion to the template's brightness.
     """
 
-    stages: list[Stage]
-    first: Array
-    noisy: bool
-    nest: bool | None
-    finish: Callable[[Array], Array] | None
+    def __init__(self, maps: Maps, scat: ScatCov, compression: Compression, template: Maps) -> None:
+        self._template = template
+        self._ratio = maps.space.ratio(template.space)
+        finer = round(np.log2(self._ratio)) + scat.settings().doubled
+        scat = changed(scat, scales=min(scat.scales or finer, finer))
+        super().__init__(_at_level_of(template, maps), scat, compression)
 
-    def resized(self, field: Array, shape: tuple[int, ...]) -> Array:
-        """Average a field down to any shape, or interpolate it up by one stage."""
-        return _resized(field, shape, self.nest)
+    def _link(self, maps: Maps, index: int) -> Link:
+        return Link.spanning(np.r_[self._target.observed(index), self._template.observed(index)])
+
+    def _terms(self) -> tuple[list[Loss], list[Loss]]:
+        # The template shows a little at the finer scales too. Its share takes the place of the target's own.
+        own = self._target.averaged(self._template.space)
+        shares = [self._smooth(self._template), self._latent.with_values(self._smooth(own).values)]
+        added, removed = (share.coefficients(self._scat) for share in shares)
+        target = self._latent.coefficients(self._scat) + added - removed
+        return [self._template_term()], [scattering_term(target, self.space, self._scat, self._compression)]
+
+    def _smooth(self, coarse: Maps) -> Maps:
+        """Interpolate the latent form of coarse maps."""
+        pairs = zip(coarse.values, coarse.seen, strict=True)
+        filled = [coarse.space.filled(self.coding.latent(field), seen) for field, seen in pairs]
+        return Maps.full(
+            self.space, np.array([_smooth_with_averages(self.space, coarse.space, f, 0.002) for f in filled])
+        )
+
+    def _template_term(self) -> Loss:
+        """Compare a field's averages with the template, in units of the small scales that are added."""
+        space, coarse = self.space, self._template.space
+        template = self._template.values[0]
+        latent = self.coding.latent(template)
+        added = self._latent.values[0] - space.repeated(self._latent.averaged(coarse).values[0], coarse)
+        step = self._latent.with_values(added).deviations
+        local_step = step * self.coding.slopes(latent)
+        weights = torch.from_numpy(self.coding.deviations / local_step)
+        wanted = torch.from_numpy((template - self.coding.means) / self.coding.deviations)
+
+        def loss(standard: Tensor) -> Tensor:
+            share = coarse.size / space.size
+            found = linear(
+                standard, lambda x: space.averaged(x, coarse), lambda x: share * space.repeated(x, coarse)
+            )
+            return _TEMPLATE * (weights * (found - wanted)).square().mean()
+
+        return loss
+
+    def _level_terms(self, latent: Tensor) -> list[Tensor]:
+        return [_ROUGHNESS * levels(latent[index])[1] for index, levels in self._levels.items()]
+
+    def start(self, random: np.random.Generator, coarse: Maps | None) -> Array:
+        """Add Gaussian small scales to the template, or to what a coarser stage has made of it."""
+        field = self.space.gaussian(self.spectra, random)
+        return self._corrected(self._refined(field, coarse or self._template, 0.0))
+
+    def moves(self, latent: Array) -> Moves:
+        """Move the template's own scales no more than the finest of them."""
+        return Moves.following(self.space, self.spectra, above=np.pi / self._ratio)
+
+    def finished(self, latent: Array) -> Array:
+        """Correct the averages smoothly, and then what little is left pixel by pixel."""
+        field = self.coding.values(self._corrected(latent))
+        coarse, template = self._template.space, self._template.values[0]
+        found = self.space.averaged(field, coarse)
+        finished = field + self.space.repeated(template - found, coarse)
+        for index, link in self.coding.links.items():
+            if link.values[0] > 0:
+                finished[index] = field[index] * self.space.resized(template[index] / found[index])
+        return np.asarray(finished)
+
+    def _corrected(self, latent: Array) -> Array:
+        """Add a smooth field, after which the values average down to the template."""
+        coarse = self._template.space
+        wanted = self.coding.latent(self._template.values[0])
+        for _ in range(_CORRECTIONS):
+            found = self.coding.latent(self.space.averaged(self.coding.values(latent), coarse))
+            latent = latent + _smooth_with_averages(self.space, coarse, wanted - found, 0.05)
+        return latent
 
 
-def planned(
-    target: Any,
-    descriptor: ScatCov,
-    mask: Any,
-    fill_holes: bool,
-    compression: Any,
-    loss: Loss | None,
-    start: Any,
-) -> Plan:
-    """Check the arguments of `synthesize`, and lay out its work."""
-    if not isinstance(descriptor, ScatCov) or descriptor.engine != "native":
-        raise InputError("synthesis needs a ScatCov on the native engine")
-    fields = [as_numpy(field) for field in (target, start) if field is not None]
-    batch = gather(descriptor.geometry, fields, as_numpy(mask), descriptor.nest, need_nest=False)
-    if batch.leading:
-        raise InputError("the target must be one field, with one mask and one start at most")
-    scat, nest = (
-        _changed(descriptor, nest=batch.nest),
-        batch.nest if descriptor.geometry == "healpix" else None,
+def _smooth_with_averages(space: Space, coarse: Space, averages: Array, tolerance: float) -> Array:
+    """Give a field without steps that has these averages, to a relative `tolerance`."""
+
+    def spread(amounts: Array) -> Array:
+        repeated = space.repeated(amounts.reshape(averages.shape), coarse)
+        return space.blurred(repeated, _SPREAD * space.ratio(coarse))
+
+    operator = scipy.sparse.linalg.LinearOperator(
+        (averages.size,) * 2, lambda amounts: space.averaged(spread(amounts), coarse).ravel(), dtype=float
     )
-    values, *given = (field.reshape(batch.shape).astype(float) for field in batch.fields)
-    weights = np.where(is_missing(values), 0.0, 1.0)
-    weights *= 1 if batch.masks is None else batch.masks.reshape(batch.shape)
-    seen = weights > 0
-    if fill_holes and seen.all():
-        raise InputError("there are no holes to fill: give a mask, or a target with missing pixels")
-    if given and is_missing(given[0]).any():
-        raise InputError("the start has missing pixels")
-
-    values = np.where(seen, values, 0)
-    stage = _whole(scat, values, weights, compression)
-    first = given[0] if given else np.full(values.shape, np.average(values, weights=weights))
-    join = functools.partial(_joined, scat, values, seen, stage.step)
-    if not (given or loss):
-        stages = [*_coarser(scat, values, weights, nest, compression)[::-1], stage]
-        return Plan(stages, first, True, nest, join if fill_holes else None)
-    if fill_holes:
-        first, stage = np.where(seen, values, first) if given else join(first), stage._replace(free=~seen)
-    return Plan([stage._replace(loss=loss or stage.loss)], first, not given, nest, None)
+    return spread(scipy.sparse.linalg.cg(operator, averages.ravel(), rtol=tolerance, maxiter=20)[0])
 
 
-def _changed(scat: ScatCov, **parameters: Any) -> ScatCov:
-    return copy.copy(scat).set_params(**parameters)
-
-
-def _whole(scat: ScatCov, values: Array, weights: Array, compression: Any) -> Stage:
-    """Match a whole field to the observed part of the target: its coefficients, mean and deviation."""
-    target = scat(values, mask=weights)
-    if not target.S2[0].mean() > 0:
-        raise InputError("the target is constant")
-    distance = Distance(target, compression)
-    white = _changed(scat, scales=1)(np.random.default_rng(0).standard_normal(values.shape))
-    mean = np.average(values, weights=weights)
-    deviation = np.sqrt(np.average((values - mean) ** 2, weights=weights))
-
-    def loss(field: Any) -> Any:
-        standard = (field - mean) / deviation
-        moments = standard.mean() ** 2 + (standard.std() - 1) ** 2
-        if not target.settings.nside:  # the means leave out the borders, so match a rolled copy too
-            field = torch.stack([field, field.roll([n // 3 for n in field.shape], list(range(field.ndim)))])
-        return distance(scat(field)) + _MOMENTS * moments
-
-    return Stage(loss, np.ones(values.shape, bool), float(np.sqrt(target.S2[0].mean() / white.S2.mean())))
-
-
-def _coarser(
-    scat: ScatCov, values: Array, weights: Array, nest: bool | None, compression: Any
-) -> list[Stage]:
-    """Halve the target's resolution again and again. Large scales settle there, without local minima."""
-    stages: list[Stage] = []
-    least = _LEAST_PIXELS[values.ndim if nest is None else 2]
-    for halvings in range(1, _MOST_STAGES):
-        shape = tuple(n >> (halvings if nest is None else 2 * halvings) for n in values.shape)
-        if min(shape) < _LEAST_SIDE or np.prod(shape) * weights.mean() < least:
-            break
-        cover = _resized(weights, shape, nest)
-        coarse = _resized(values * weights, shape, nest) / np.where(cover > 0, cover, 1)
-        lower = _changed(scat, scales=scat.scales and max(scat.scales - halvings, 1))
-        try:
-            stages.append(_whole(lower, coarse, cover, compression))
-        except InputError:  # too little sky, no power or too many scales, at this resolution
-            break
-    return stages
-
-
-def _resized(field: Array, shape: tuple[int, ...], nest: bool | None) -> Array:
-    if field.shape == shape:
-        return field
-    if nest is False:
-        return healpix.reorder(_resized(healpix.reorder(field, to_nest=True), shape, True), to_nest=False)
-    if nest and shape > field.shape:
-        return double(
-            field[None], None, Sphere(healpix.nside_of(shape[0]), True, 4, "uniform", 3, "float32")
-        )[0]
-    mode = "area" if shape < field.shape else "linear" if len(shape) == 1 else "bicubic"
-    return torch.nn.functional.interpolate(torch.from_numpy(field)[None, None], shape, mode=mode)[
-        0, 0
-    ].numpy()
-
-
-def _joined(scat: ScatCov, values: Array, seen: Array, step: float, made: Array) -> Array:
-    """Put a made field in the holes, plus the smoothest continuation of what it lacks around them.
-
-    Smoothest means of least power at all scales, under foscat's wavelet, which sees single pixels.
-    """
-    scat, lack = _changed(scat, wavelet="foscat", scales=None, kernel_size=None), values - made
-    observed = scat(lack, mask=seen)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        weights = observed.settings.pixel_counts / seen.size / observed.S2.mean(axis=1)
-    weights = np.nan_to_num(weights, posinf=0)[:, None]
-
-    def roughness(field: Any) -> Any:
-        return (scat(field).S2 * like(weights, field)).sum()
-
-    first = np.where(seen, lack, observed.S0[0])
-    return np.where(
-        seen, values, made + minimised(roughness, first, ~seen, step, _SMOOTHING_ITERATIONS, None)[0]
-    )
+def _at_level_of(template: Maps, maps: Maps) -> Maps:
+    """Scale positive maps, and shift any others, to the template's brightness where they have data."""
+    coarse = maps.averaged(template.space)
+    values = maps.values.copy()
+    for index in maps.space.scalars:
+        own = coarse.observed(index)
+        wanted = coarse.with_values(template.values).observed(index)
+        if min(maps.observed(index).min(), template.observed(index).min()) > 0:
+            values[:, index] *= np.exp(np.log(wanted / own).mean())
+        else:
+            values[:, index] += (wanted - own).mean()
+    return maps.with_values(values)

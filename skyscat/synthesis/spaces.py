@@ -1,0 +1,340 @@
+"""The grids on which fields are made, with their waves: harmonics of the sphere, or Fourier modes.
+
+A field is ``[component, *shape]``, NESTED on the sphere. A scalar has one component. A field of
+spin 2 has two in a row, which are Q and U in pixels, and E and B in waves.
+"""
+# ruff: noqa: D102  (the methods of `Sphere` and `Flat` are those of `Space`)
+
+import abc
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import scipy.fft
+import scipy.sparse.linalg
+import torch
+
+from skyscat import harmonics, healpix
+from skyscat.arrays import Array, Shape
+from skyscat.fields import Grid
+from skyscat.io.resampling import aligned_to_parents
+from skyscat.simulate.spectra import fields_of, matrix_power
+
+_BANDS_PER_OCTAVE = 8  # of Fourier modes: enough modes to average, over a range where power changes little
+_LARGEST = slice(1, 6)  # the bands that stand for the largest scales
+_POLAR = math.cos(math.radians(15))  # the caps, in which the meridians converge quickly
+_REFINEMENTS = 2  # each leaves an eighth of the error
+_SOLVER_TOLERANCE = 1e-4  # what is left of a filling is far below the step between pixels
+
+
+@dataclass(frozen=True)
+class Space(abc.ABC):
+    """A grid, the spin of each component and the name of each channel, and waves up to a `limit`.
+
+    Wavenumbers are in radians per pixel. Waves are real, and white noise of unit variance gives
+    them unit variance. They are grouped in bands of about one wavenumber.
+    """
+
+    shape: Shape
+    spins: tuple[int, ...]
+    names: tuple[str, ...] = ("",)
+    limit: float = math.inf
+
+    @property
+    @abc.abstractmethod
+    def dimensions(self) -> int:
+        """1 or 2."""
+
+    @property
+    @abc.abstractmethod
+    def wavenumbers(self) -> Array:
+        """``[wave]``."""
+
+    @property
+    @abc.abstractmethod
+    def bands(self) -> Array:
+        """``[wave]``: the band of each. Band 0 holds the mean."""
+
+    @property
+    @abc.abstractmethod
+    def sides(self) -> Array:
+        """``[side, pixel]``: the neighbours that share a side with each pixel."""
+
+    @property
+    def adjacent(self) -> Array | bool:
+        """``[side, pixel]``: false where a neighbour lies across the grid's border."""
+        return True
+
+    @property
+    def parallel(self) -> Array | bool:
+        """``[pixel]``: false where the axes of Q and U turn much from one pixel to the next."""
+        return True
+
+    @abc.abstractmethod
+    def analysed(self, field: Array) -> Array:
+        """Give the waves ``[component, wave]`` of a field, in single precision."""
+
+    @abc.abstractmethod
+    def synthesised(self, waves: Array) -> Array:
+        """Add up waves to a field. This is the transpose of `analysed`."""
+
+    @abc.abstractmethod
+    def halved(self) -> Self:
+        """Give the grid of half the resolution."""
+
+    @abc.abstractmethod
+    def window(self) -> Array | float:
+        """Give a taper of unit mean square, for data that do not join up across the grid's borders."""
+
+    @property
+    def size(self) -> int:
+        """The number of pixels."""
+        return math.prod(self.shape)
+
+    @property
+    def grid(self) -> Grid:
+        """The same grid, as descriptors take it."""
+        return Grid("healpix" if isinstance(self, Sphere) else f"{self.dimensions}d", self.shape)
+
+    @property
+    def scalars(self) -> list[int]:
+        """The components of spin 0."""
+        return [index for index, spin in enumerate(self.spins) if not spin]
+
+    @property
+    def channels(self) -> list[slice]:
+        """The components of each channel."""
+        return fields_of(self.spins)
+
+    @functools.cached_property
+    def counts(self) -> Array:
+        """``[band]``: how many waves each has."""
+        return np.bincount(self.bands)
+
+    @functools.cached_property
+    def band_wavenumbers(self) -> Array:
+        """``[band]``: the mean of each."""
+        return np.bincount(self.bands, self.wavenumbers) / self.counts
+
+    def up_to(self, limit: float) -> Self:
+        """Give the same grid with fewer waves, whose transforms may cost less."""
+        return dataclasses.replace(self, limit=limit)
+
+    def as_scalars(self) -> Self:
+        """Give the same grid, with Q and U taken for scalars."""
+        return dataclasses.replace(self, spins=(0,) * len(self.spins))
+
+    def ratio(self, coarse: "Space") -> float:
+        """Give the width of a coarser grid's pixels, in this one's."""
+        return float((self.size / coarse.size) ** (1 / self.dimensions))
+
+    def resized(self, field: Array) -> Array:
+        """Bring a field of another resolution to this grid, by averaging or by repeating pixels."""
+        leading = field.shape[: -len(self.shape)]
+        rows = torch.from_numpy(np.ascontiguousarray(field)).reshape(1, -1, *field.shape[len(leading) :])
+        return (
+            torch.nn.functional.interpolate(rows, self.shape, mode="area")
+            .reshape(*leading, *self.shape)
+            .numpy()
+        )
+
+    def fitted(self, field: Array) -> Array:
+        """Do as `analysed`, but correct the sums over pixels, which are 5% off at a sphere's poles."""
+        waves = self.analysed(field)
+        for _ in range(_REFINEMENTS):
+            waves += self.analysed(field - self.synthesised(waves))
+        return waves
+
+    def averaged(self, field: Array, coarse: "Space") -> Array:
+        """Average a field down to a coarser grid."""
+        return coarse.resized(field)
+
+    def repeated(self, field: Array, coarse: "Space") -> Array:
+        """Give each pixel the value of the coarser one that holds it."""
+        return self.resized(field)
+
+    def turned(self, waves: Array, angle: float) -> Array:
+        """Turn the waves of a sky about its poles, which keeps its orientations. Any other field stays."""
+        return waves
+
+    def gaussian(self, spectra: Array, random: np.random.Generator) -> Array:
+        """Draw a field with spectra ``[band, component, component]``, level beyond the last band."""
+        white = random.standard_normal((len(self.spins), *self.shape))
+        roots = matrix_power(spectra, 0.5)
+        roots[0] = 0
+        floor = np.diag(roots[-1].diagonal())
+        waves = np.einsum("wab,bw->aw", (roots - floor)[self.bands], self.analysed(white))
+        return np.asarray(self.synthesised(waves) + np.tensordot(floor, white, 1))
+
+    def spectra(self, field: Array) -> Array:
+        """Give ``[band, component, component]``: the mean products of a field's waves."""
+        waves = self.analysed(field)
+        sums = np.array([[np.bincount(self.bands, a * b) for a in waves] for b in waves])
+        return np.asarray((sums / self.counts.clip(1)).T)
+
+    def blurred(self, field: Array, width: float) -> Array:
+        """Convolve a field with a Gaussian whose deviation is `width` pixels."""
+        space = _up_to(self, 4 / width)  # beyond it the response is under 4e-4
+        response = np.exp(-0.5 * (space.wavenumbers * width) ** 2)
+        return space.synthesised(space.analysed(field) * response)
+
+    def filled(self, field: Array, seen: Array, spectra: Array | None = None) -> Array:
+        """Make each pixel that is not `seen` the mean of its neighbours, as on a soap film.
+
+        That is the best guess for power that falls as 1 / k^2. If `spectra` have less at the largest
+        scales, like 1 / (k^2 + m^2), the film sinks back to zero within 1 / m pixels of the edge.
+        """
+        sinking = np.zeros(len(field))
+        if spectra is not None:
+            power = spectra.diagonal(axis1=1, axis2=2)
+            middle = power[np.searchsorted(self.band_wavenumbers[:-1], 1)]
+            sinking = (
+                middle / power[_LARGEST].mean(axis=0) - self.band_wavenumbers[_LARGEST].mean() ** 2
+            ).clip(0)
+        rows = np.where(seen, field, 0).reshape(len(field), -1).astype(float)
+        for row, known, sink in zip(rows, seen.reshape(rows.shape), sinking, strict=True):
+            holes = np.flatnonzero(~known)
+            around = self.sides[:, holes].T
+            starts = np.arange(len(holes) + 1) * len(self.sides)
+            shares = np.full(around.size, 1 / len(self.sides))
+            means = scipy.sparse.csr_array((shares, around.ravel(), starts), (len(holes), self.size))
+            laplacian = (1 + sink / len(self.sides)) * scipy.sparse.eye_array(len(holes)) - means[:, holes]
+            row[holes] = scipy.sparse.linalg.cg(laplacian, means @ row, rtol=_SOLVER_TOLERANCE)[0]
+        return rows.reshape(field.shape)
+
+
+@functools.lru_cache(maxsize=2)
+def _up_to(space: Space, limit: float) -> Space:
+    return space.up_to(limit)
+
+
+@functools.lru_cache(maxsize=1)
+def _phases(nside: int, coarse: int) -> Array:
+    return aligned_to_parents(np.ones(healpix.count(nside), complex), None, nside, coarse)
+
+
+@dataclass(frozen=True)
+class Sphere(Space):
+    """HEALPix pixels and spherical harmonics. Each multipole is a band."""
+
+    dimensions = 2
+
+    @property
+    def nside(self) -> int:
+        """The resolution."""
+        return healpix.nside_of(self.size)
+
+    @property
+    def lmax(self) -> int:
+        """The highest multipole."""
+        return max(int(min(3 * self.nside - 1, self.limit / healpix.resolution(self.nside))), 2)
+
+    @functools.cached_property
+    def bands(self) -> Array:
+        real_and_imaginary = harmonics.degrees(self.lmax).repeat(2).astype(np.int64)
+        real_and_imaginary[1 : 2 * (self.lmax + 1) : 2] = 0  # at m = 0 these waves are always zero
+        return real_and_imaginary
+
+    @functools.cached_property
+    def wavenumbers(self) -> Array:
+        return (self.bands * healpix.resolution(self.nside)).astype(np.float32)
+
+    @functools.cached_property
+    def sides(self) -> Array:
+        return np.ascontiguousarray(healpix.neighbours(self.nside, np.arange(self.size))[:, ::2].T)
+
+    @property
+    def parallel(self) -> Array:
+        return np.asarray(abs(healpix.vectors(self.nside, np.arange(self.size))[:, 2]) < _POLAR)
+
+    def analysed(self, field: Array) -> Array:
+        parts = [field[channel].astype(np.float32).squeeze() for channel in self.channels]
+        alm = np.vstack([harmonics.quadrature(part, self.lmax) for part in parts])
+        alm[:, self.lmax + 1 :] *= math.sqrt(2)  # each m > 0 stands for -m too
+        return np.asarray(alm.view(np.float32) / healpix.resolution(self.nside))
+
+    def synthesised(self, waves: Array) -> Array:
+        alm = (waves * healpix.resolution(self.nside)).astype(np.float32, order="C").view(np.complex64)
+        alm[:, self.lmax + 1 :] /= math.sqrt(2)
+        parts = [alm[channel].squeeze() for channel in self.channels]
+        return np.vstack([harmonics.synthesis(part, self.nside, self.lmax) for part in parts])
+
+    def halved(self) -> Self:
+        return dataclasses.replace(self, shape=(self.size // 4,))
+
+    def turned(self, waves: Array, angle: float) -> Array:
+        orders = np.arange(self.lmax + 1).repeat(np.arange(self.lmax + 1, 0, -1))
+        alm = np.ascontiguousarray(waves, np.float32).view(np.complex64)
+        return np.asarray((alm * np.exp(1j * angle * orders)).view(float))
+
+    def averaged(self, field: Array, coarse: Space) -> Array:
+        return coarse.resized(self._carried(field, coarse, back=False))
+
+    def repeated(self, field: Array, coarse: Space) -> Array:
+        return self._carried(self.resized(field), coarse, back=True)
+
+    def _carried(self, field: Array, coarse: Space, *, back: bool) -> Array:
+        """Refer each Q and U to the axes of the coarser pixel that holds it, or `back` to its own."""
+        field = field.copy()
+        for channel in self.channels:
+            if self.spins[channel.start]:
+                phases = _phases(self.nside, healpix.nside_of(coarse.size))
+                q, u = field[channel]
+                spin = (q + 1j * u) * (phases.conj() if back else phases)
+                field[channel] = spin.real, spin.imag
+        return field
+
+    def window(self) -> float:
+        return 1.0
+
+
+@dataclass(frozen=True)
+class Flat(Space):
+    """A periodic image or series, and its Fourier modes. All of them are kept, whatever the limit."""
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.shape)
+
+    @functools.cached_property
+    def wavenumbers(self) -> Array:
+        frequencies = np.meshgrid(*map(np.fft.fftfreq, self.shape), indexing="ij")
+        return np.asarray(2 * np.pi * np.linalg.norm(frequencies, axis=0), np.float32).ravel()
+
+    @functools.cached_property
+    def bands(self) -> Array:
+        cycles = self.wavenumbers * max(self.shape) / (2 * np.pi)
+        return np.unique(np.round(_BANDS_PER_OCTAVE * np.log2(1 + cycles)), return_inverse=True)[1]
+
+    @functools.cached_property
+    def sides(self) -> Array:
+        pixels = np.arange(self.size).reshape(self.shape)
+        return np.array(
+            [np.roll(pixels, step, axis).ravel() for axis in range(pixels.ndim) for step in (1, -1)]
+        )
+
+    @property
+    def adjacent(self) -> Array:
+        here = np.array(np.unravel_index(np.arange(self.size), self.shape))
+        return np.asarray(abs(np.unravel_index(self.sides, self.shape) - here[:, None]).sum(axis=0) == 1)
+
+    def analysed(self, field: Array) -> Array:
+        return self._hartley(field).reshape(len(field), -1)
+
+    def synthesised(self, waves: Array) -> Array:
+        return self._hartley(waves.reshape(-1, *self.shape))
+
+    def halved(self) -> Self:
+        return dataclasses.replace(self, shape=tuple(side // 2 for side in self.shape))
+
+    def window(self) -> Array:
+        taper = functools.reduce(np.multiply.outer, [np.hanning(side + 2)[1:-1] for side in self.shape])
+        return np.asarray(taper / np.sqrt(np.mean(taper**2)))
+
+    def _hartley(self, field: Array) -> Array:
+        """Apply the Hartley transform: a real form of the Fourier transform, and its own inverse."""
+        modes = scipy.fft.fftn(field.astype(np.float32), axes=range(1, field.ndim), norm="ortho")
+        return np.asarray(modes.real - modes.imag)
