@@ -2,6 +2,7 @@
 
 python benchmarks/accuracy.py wavelets
 python benchmarks/accuracy.py masks [MASK.fits ...]    # more masks, such as WMAP's
+python benchmarks/accuracy.py holes [MAP.fits ...]     # more maps, such as a lensing map
 python benchmarks/accuracy.py jackknife
 """
 
@@ -122,9 +123,21 @@ def masks(*paths: str) -> None:
         mask_bias("a disc of radius 30 degrees", 1 - skyscat.disc_mask(64, [(30, 20, 30)]).values, slope)
         for path in paths:
             mask_bias(path, skyscat.read_map(path).values, slope)
-    for slope in (0, 2, 3):
-        for empty in (0.05, 0.2, 0.4, 0.6, 0.8):
+        for empty in (0.1, 0.2, 0.6):
             mask_bias(f"{empty:.0%} empty at random", 1.0 * (chance > empty), slope, count=40)
+
+
+def holes(*paths: str) -> None:
+    """Empty some pixels at random, in simulated skies and in the maps at `paths`."""
+    cases = {f"l^-{slope}": gaussian_sky(256, slope=slope, seed=0) for slope in (3, 2, 0)}
+    cases |= {path: skyscat.read_map(path) for path in paths}
+    scat, random = skyscat.ScatCov(scales=6), np.random.default_rng(0)
+    for name, sky in cases.items():
+        print(f"{name}: bias of S2, by scale")
+        whole = scat(sky).iso_mean().S2
+        for empty in (0.05, 0.2, 0.4, 0.6, 0.8):
+            masks = [sky.with_values(random.random(sky.values.size) > empty) for _ in range(10)]
+            row(f"{empty:.0%} empty", scat(sky, mask=masks).mean().iso_mean().S2 / whole - 1)
 
 
 def jackknife() -> None:
@@ -143,9 +156,9 @@ def jackknife() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (wavelets, masks, jackknife)}
+    parts = {part.__name__: part for part in (wavelets, masks, holes, jackknife)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("paths", nargs="*", help="masks to add, for the part `masks`")
+    parser.add_argument("paths", nargs="*", help="masks or maps to add")
     arguments = parser.parse_args()
     parts[arguments.part](*arguments.paths)
