@@ -75,7 +75,7 @@ def accuracy() -> None:
         each = [figures(slope, seed, mask) for seed in range(SKIES)]
         for name in each[0]:
             print(
-                f"  {name:48}" + "".join(f"{x:10.3g}" for x in np.mean([one[name] for one in each], axis=0))
+                f"  {name:48}" + "".join(f"{x:10.4g}" for x in np.mean([one[name] for one in each], axis=0))
             )
 
 

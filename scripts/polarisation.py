@@ -68,7 +68,7 @@ if __name__ == "__main__":
     figure = Figure(figsize=(12, 4), layout="constrained")
     first, second, third = figure.subplots(1, 3)
     compare("dust", skyscat.read_maps(dust), {"B / E": first, "correlation of T with E": second})
-    synchrotron = skyscat.Spin2(*(skyscat.read_map(path, frame="galactic") for path in (q_path, u_path)))
+    synchrotron = skyscat.Spin2(*(skyscat.SkyMap(hp.read_map(path), nest=False) for path in (q_path, u_path)))
     compare("synchrotron", {"P": synchrotron}, {"B / E": third})
     figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(out, dpi=100)

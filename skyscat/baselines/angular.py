@@ -279,7 +279,7 @@ def _spectra(field: Field, settings: Settings) -> AngularSpectrum:
 
 def _of_member(
     fields: dict[str, Array], weights: Array | None, pairs: Sequence[Pair], edges: list[int]
-) -> Iterator[tuple[Pair, Arrays]]:
+) -> Iterator[tuple[Pair, dict[str, Array | float]]]:
     """Yield the arrays of each pair that has any structure, for `fields` ``[component, pixel]``."""
     if weights is not None and not weights.any():
         return

@@ -90,7 +90,7 @@ def band_means(spectrum: Array, edges: Sequence[int]) -> Array:
 def window_of(support: Support, edges: list[int]) -> Window:
     """Give the window of a mask, which its support keeps."""
     nside = healpix.nside_of(support.shape[0])
-    return support.once(("window", *edges), lambda: _window(support.weights, nside, edges))  # type: ignore[no-any-return]
+    return support.once(("window", *edges), lambda: _window(support.weights, nside, edges))
 
 
 def _window(weights: Array | None, nside: int, edges: list[int]) -> Window:
@@ -147,4 +147,4 @@ def _coupling(window: Window, spins: int) -> Array:
             covariance = cross_spectrum(np.atleast_2d(harmonics.analysis(shared, lmax))[0], lmax, alm)
             seen[0] += -covariance if spins else shared.mean() / weights.mean() * power - 2 * covariance
         columns.append([band_means(row, limits) / size for row in seen])
-    return np.moveaxis(columns, 0, -1)
+    return np.moveaxis(np.array(columns), 0, -1)

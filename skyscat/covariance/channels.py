@@ -7,7 +7,8 @@ from typing import Self, overload
 from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, namespace
-from skyscat.covariance.coefficients import Coefficients, Covariances
+from skyscat.covariance.base import Covariances
+from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError
 from skyscat.pairs import Pair, as_pair, labelled

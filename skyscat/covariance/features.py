@@ -239,8 +239,8 @@ def _evaluate_cross(c: Coefficients, name: str, a: Array, b: Array) -> Array:
     power = c.S2.mean(axis=-1)
     x, y = np.moveaxis(c.own_power.mean(axis=-1), -2, 0)
     # The typical size of the cross power. Coarse scales have few modes, and count for less.
-    size = np.ma.average(np.ma.masked_invalid(abs(power)), -1, c.settings.pixel_counts, keepdims=True)
-    size = size.filled(np.nan)
+    typical = np.ma.average(np.ma.masked_invalid(abs(power)), -1, c.settings.pixel_counts, keepdims=True)
+    size = typical.filled(np.nan)
     if name == "amplitude":  # a cross power can be negative, and has no logarithm
         return np.asarray(np.sign(power) * np.sqrt(abs(power)))
     if name == "correlation":

@@ -184,7 +184,7 @@ class Foscat:
             found |= {"S2X": of((0, 0))["S2"], "S2Y": of((1, 1))["S2"]}
         if len(piece.fields) > 1 and both_orders:
             found["S4P"] = of((1, 0))["S4"]
-        blank(found, np.isnan(native["S2"]).all(axis=-1))
+        blank(found, np.asarray(np.isnan(native["S2"]).all(axis=-1)))
         return native | found
 
     def _statistics(self, piece: Piece, fine: Piece) -> Arrays:

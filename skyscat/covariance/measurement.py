@@ -58,7 +58,10 @@ def measured(
                 own = _settings_of(settings, batch, positions[::-1], full)
                 parts[pair[::-1]] = _coefficients(full, partial, own, reverse=True)
     if not any(part.sky_fraction.any() for part in parts.values()):
-        raise InputError("no sky is left: every pixel is masked or missing, or too near one that is")
+        advice = "between scattered holes, only coarser scales can be measured"
+        raise InputError(
+            f"no sky is left: every pixel is masked or missing, or too near one that is; {advice}"
+        )
     return {pair: parts[pair] for pair in pairs} | parts
 
 

@@ -1,7 +1,8 @@
 """The scattering covariance descriptor."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, Self, overload
 
 from numpy.typing import DTypeLike
 
@@ -13,7 +14,7 @@ from skyscat.covariance.inputs import batch_of
 from skyscat.covariance.settings import Settings
 from skyscat.descriptor import Descriptor, Features, FeatureTable, Spins
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.fields import CROSS, Field, FieldLike, Grid, MaskLike, Scalars, as_field
+from skyscat.fields import CROSS, Channels, Field, FieldLike, Grid, MaskLike, Scalars, Spin2, as_field
 from skyscat.pairs import Pair, Wanted, wanted_pairs
 
 GEOMETRIES = ("healpix", "2d", "1d")
@@ -100,6 +101,37 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         self.amplitude = amplitude
         self.channels = channels
 
+    @overload
+    def __call__(
+        self,
+        field: Scalars,
+        other: "Scalars | None" = None,
+        *,
+        mask: MaskLike = None,
+        cells: int | None = None,
+        jackknife: bool | int = False,
+        keep_zeros: bool = False,
+    ) -> Coefficients: ...
+    @overload
+    def __call__(
+        self,
+        field: "Spin2 | Channels | Sequence[Spin2] | Sequence[Channels]",
+        *,
+        mask: MaskLike = None,
+        cells: int | None = None,
+        jackknife: bool | int = False,
+        keep_zeros: bool = False,
+    ) -> ChannelCoefficients: ...
+    @overload
+    def __call__(
+        self,
+        field: FieldLike,
+        *,
+        mask: MaskLike = None,
+        cells: int | None = None,
+        jackknife: bool | int = False,
+        keep_zeros: bool = False,
+    ) -> Coefficients | ChannelCoefficients: ...
     def __call__(
         self,
         field: FieldLike,
@@ -109,7 +141,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         cells: int | None = None,
         jackknife: bool | int = False,
         keep_zeros: bool = False,
-    ) -> Any:
+    ) -> Coefficients | ChannelCoefficients:
         """Compute the coefficients of a field, or of a batch along any leading axes.
 
         Parameters

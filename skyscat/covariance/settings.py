@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,7 +41,9 @@ class Settings:
         """Pick the settings out of a file's attributes."""
         keys = [field.name for field in dataclasses.fields(cls) if field.name in attributes]
         values = {key: np.asarray(attributes[key]).tolist() for key in keys}
-        lists = {key: tuple(np.ravel(values[key]).tolist()) for key in values.keys() & {"shape", "spins"}}
+        lists: dict[str, Any] = {
+            key: tuple(np.ravel(values[key]).tolist()) for key in values.keys() & {"shape", "spins"}
+        }
         return cls(**values | lists)
 
     @property

@@ -16,11 +16,13 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.geometry.rings import Rings
+from skyscat.parallel import for_each
 
-RADIUS = 5.0  # in pixels; with the taper, it keeps the power that a wavelet sees on a sky of C_l ~ l^-2.5
+RADIUS = 5.0  # in pixels, where the kernel has tapered to nothing
 REACH = 7  # rings, or pixels along a ring, that the taps span to either side
 
 FARTHEST_TAP = 4.7  # in pixels: 69 taps. With 45, seven times as much E leaks into B
+_GAIN = 1.0065  # keeps S2 within 3% of a scalar's, on skies from white to C_l ~ l^-3
 _PURITY = 20  # how much more a leak counts than an error of gain. More makes the poles unlike the equator
 _PEAK, _PEAK_WIDTH = 2.2, 0.6  # the band of the wavelets, in radians per pixel, whose mean gain is exact
 _BRIDGE_POWER = 4  # a gap takes the mean of the pixels around it, by this inverse power of their distance
@@ -33,7 +35,7 @@ _HIGHEST = 5.0  # wavenumber, in radians per pixel, that counts for anything
 _TABLE_STEP = 1 / 256  # in pixels squared
 _BLOCK = 8  # stencils fitted at once, whose matrices stay in the processor's cache
 _FIRST_SHARED_RING = 64
-_LONGITUDES = 32  # stencils fitted along one polar ring of the wedge, at most
+_LONGITUDES = 24  # stencils fitted along one polar ring of the wedge, at most
 
 
 class Weights(NamedTuple):
@@ -53,7 +55,7 @@ def response(wavenumber: Array) -> Array:
     """Give the share of E's or B's amplitude that a scale holds, at wavenumbers in radians per pixel."""
     nodes, steps = np.polynomial.legendre.leggauss(48)
     radius = (nodes + 1) / 2
-    taper = 1 - radius**6
+    taper = _GAIN * (1 - radius**6)
     known = np.linspace(0, np.sqrt(_HIGHEST), 512) ** 2
     shares = _bessel(2, known[:, None] * RADIUS * radius) @ (steps * taper / radius)
     return np.asarray(np.interp(wavenumber, known, shares))
@@ -162,8 +164,13 @@ def _weights(
 ) -> Weights:
     """Weigh the taps at `offsets` ``[stencil, tap]``, in pixels of that `resolution`: 0 in a plane."""
     used = abs(offsets) < FARTHEST_TAP
-    blocks = (slice(start, start + _BLOCK) for start in range(0, len(used), _BLOCK))
-    fitted = np.concatenate([_fit(offsets[block], used[block], finest) for block in blocks])
+    fitted = np.empty_like(offsets)
+
+    def fit_block(start: int) -> None:
+        block = slice(start, start + _BLOCK)
+        fitted[block] = _fit(offsets[block], used[block], finest)
+
+    for_each(fit_block, range(0, len(used), _BLOCK))
     fitted *= transport * _curvature(used * abs(offsets) * resolution)
     closeness = used * abs(offsets).clip(0.5) ** -_BRIDGE_POWER
     separation = np.stack([fitted.real, fitted.imag], axis=-1, dtype=dtype)
@@ -204,8 +211,9 @@ def _offsets(pixels: tuple[Array, Array], centres: tuple[Array, Array]) -> Array
 def _stand_ins(rings: Rings, ring: Array, place: Array) -> tuple[Array, Array]:
     """Give a nearby pixel, one of few, about which the grid has the same shape as about each of these."""
     nside = rings.nside
-    step = 2 ** np.log2(ring.clip(1, nside)).astype(int) // 16
-    shared = ring - ring % step.clip(1) + step // 2 + ring % 2  # the belt's rings are staggered in turn
+    in_belt = ring >= nside
+    step = np.where(in_belt, nside // 16, 2 ** np.log2(ring.clip(1)).astype(int) // 8)
+    shared = ring - ring % step.clip(1) + step // 2 + ring % 2 * in_belt  # its rings are staggered in turn
     at_belt_edge = np.minimum(abs(ring - nside), abs(shared - nside)) <= REACH
     early = (ring < _FIRST_SHARED_RING) | (nside < _FIRST_SHARED_RING)
     shared = np.where(early | at_belt_edge, ring, shared)
@@ -234,9 +242,9 @@ def sphere_weights(
     used = abs(offsets) < FARTHEST_TAP
     length = used.sum(axis=1)
     order = np.argsort(~used, axis=1, kind="stable")[:, : length.max()]
-    offsets, used, near_ring, near_place = (
-        np.take_along_axis(array, order, axis=1) for array in (offsets, used, near_ring, near_place)
-    )
+    chosen = np.arange(len(order))[:, None], order
+    offsets, used = offsets[chosen], used[chosen]
+    near_ring, near_place = near_ring[chosen], near_place[chosen]
     turns = transport(angles(rings, near_ring, near_place), centres)
     weights = _weights(offsets, turns, rings.resolution, finest, dtype)
     tap_ring = ring[:, None] + (used * (near_ring - own_ring))[which]

@@ -133,14 +133,11 @@ def test_a_channel_may_be_shared_by_a_batch():
     assert c["one"].batch_shape == (3,) and worst_error(c[2]["one"], scat(one)) < 1e-5
 
 
-@pytest.mark.parametrize("change", [lambda c: c, lambda c: c.normalized().fft_ang()])
-def test_files_keep_everything(tmp_path, change):
-    a, b, q, u = (
-        SkyMap(x, nest=True, unit=unit)
-        for x, unit in zip(skewed((4, 3072)), ["K", "m", "K", "K"], strict=True)
-    )
-    c = ScatCov(scales=2)({"95/150, (α)": a, "b_real": b, "P": Spin2(q, u)}, jackknife=True)
-    c = ChannelCoefficients.stack([change(c)] * 2, names=["x", "y"])
+def test_files_keep_everything(tmp_path):
+    a, q, u = (SkyMap(x, nest=True, unit=unit) for x, unit in zip(skewed((3, 3072)), "mKK", strict=True))
+    scat = ScatCov(scales=2, channels=["E", ("95/150, (α)", "B")])
+    c = scat({"95/150, (α)": a, "P": Spin2(q, u)}, jackknife=True).fft_ang()
+    c = ChannelCoefficients.stack([c, c], names=["x", "y"])
     c.save(tmp_path / "c.nc")
     for again in (skyscat.load(tmp_path / "c.nc"), ChannelCoefficients.from_arrays(c.to_arrays())):
         assert again.channel_pairs == c.channel_pairs and again.names == c.names

@@ -159,3 +159,11 @@ def test_options_that_would_do_nothing_are_refused(name):
 def test_native_engine_refuses_options_by_name():
     with pytest.raises(InputError, match="use_median"):
         ours("healpix", "native", foscat_options={"use_median": True})(skewed(SKY))
+
+
+def test_foscat_leaves_a_gpu_alone(monkeypatch):
+    """Were foscat to believe in this card, torch would fail to reach it."""
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert np.isfinite(ours("healpix", "foscat", orientations=2, device="cpu")(skewed(48)).S2).all()
+    with pytest.raises(InputError, match="gpupos"):
+        ours("healpix", "foscat", device="cpu", foscat_options={"gpupos": 0})(skewed(48))

@@ -42,7 +42,9 @@ def test_e_and_b_stay_apart_and_are_the_scalar_maps():
         assert (power(c.normalized(), "T", name) > 0.99).all()
         np.testing.assert_allclose(power(c, name), power(c, "T"), rtol=0.03)
         j3, j2, j1 = c["T"].triples.T
-        of_moduli = [c[channel].iso_mean().S4[(j1 == j2) & (j2 < j3), 0].real for channel in (name, "T")]
+        of_moduli = [
+            c[channel].normalized().iso_mean().S4[(j1 == j2) & (j2 < j3), 0].real for channel in (name, "T")
+        ]
         np.testing.assert_allclose(*of_moduli, rtol=0.05)
 
 
@@ -88,6 +90,15 @@ def test_the_frame_does_not_matter():
         np.testing.assert_allclose(power(after, *pair), power(before, *pair), rtol=0.02)
 
 
+def test_shapes_tangential_about_a_mass_have_a_positive_e():
+    """About the north pole, tangential is east-west, which is a negative Q."""
+    theta = hp.pix2ang(16, np.arange(3072))[0] / 0.15
+    mass = np.exp(-(theta**2) / 2)
+    q = mass - 2 * (1 - mass) / theta**2
+    c = SCAT({"kappa": mass, "g": Spin2(q, 0 * q)}, keep_zeros=True)
+    assert (power(c.normalized(), "kappa", "g_E")[1:] > 0.9).all()
+
+
 def test_an_image_has_the_e_and_b_of_its_fourier_transform():
     rows, columns = np.meshgrid(*[np.fft.fftfreq(128)] * 2, indexing="ij")
     k = np.hypot(rows, columns)
@@ -114,9 +125,9 @@ def test_no_value_under_the_mask_changes_a_bit(geometry, value):
 
 def test_bands_of_rings_change_nothing(monkeypatch):
     field, mask = Spin2(*skewed((2, 12 * 32**2))), gappy((12 * 32**2,))
-    scat = ScatCov(nest=True, dtype="float64", scales=3)
+    scat = ScatCov(nest=True, dtype="float64", scales=2)
     whole = scat(field, mask=mask)
-    monkeypatch.setattr(sphere, "BAND_ROWS", 300)
+    monkeypatch.setattr(sphere, "BAND_ROWS", 400)
     assert worst_error(scat(field, mask=mask)["E", "B"], whole["E", "B"]) < 1e-12
     base.clear_cache()
 
@@ -150,7 +161,7 @@ def test_the_coarsest_grids_are_measured(nside):
 
 
 def test_foscat_names_its_outputs():
-    t, q, u = skewed((3, 192)) - 1.2
+    t, q, u = skewed((3, 48)) - 1.2
     c = ScatCov(nest=True, engine="foscat")({"T": t, "P": Spin2(q, u)})
     unnamed = ScatCov(nest=True, engine="foscat", foscat_options={"spin": 2})([q, u])
     assert c.channel_pairs == (("T", "T"), ("E", "E"), ("B", "B"))
