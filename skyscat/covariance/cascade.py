@@ -15,27 +15,32 @@ A field of spin 2 is two of those fields, E and B. Its Q and U are averaged down
 each scale give E and B the wavelengths that they still lack: see `geometry.spin`.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Shape
 from skyscat.covariance.layout import Pairs, layouts_of, wanted_products
 from skyscat.covariance.masking import bridge, bridge_back, covered_patches
 from skyscat.geometry.base import Geometry, cached
+from skyscat.geometry.footprint import Footprint
 from skyscat.kernels.averages import average
 from skyscat.kernels.devices import Kernels
 from skyscat.kernels.products import Products
 from skyscat.kernels.tables import FIELD, MODULI, TRUST, Partition, Patch, empty_fields, partition
 
 _LABEL_BLOCK = 2**20  # pixels labelled at once, which bounds the memory of their 64-bit numbers
+_KEPT_MASK_BYTES = 2**25  # of the largest mask whose covers are kept, which take eight times as much
 _Q_AND_U = range(2)
 _SPIN_LACK = 0.025  # the share of a wavelet's energy on gaps at which E and B count least
 _SPIN_TRUST = 0.05  # what they count for then, so that a sky full of holes still has means
 
+_Covered = tuple[int, int, Patch, Array]  # a scale, a band, its patch and its cover
 _Kernel = Callable[..., None]
 
 
@@ -104,9 +109,7 @@ def _levels(cascade: Cascade) -> Iterator["_Level"]:
     geometry = cascade.geometry if cascade.weights is None else cascade.geometry.around(cascade.weights)
     scales, kernels = len(cascade.divisions), cascade.kernels
     finer = coarser = None  # x and M at rest between two scales
-    for scale, band, patch, cover in covered_patches(geometry, scales, cascade.weights):
-        if cascade.spins and len(cover):
-            _distrust_gaps(cover, patch)
+    for scale, band, patch, cover in _covers(geometry, scales, cascade.weights, bool(cascade.spins)):
         level = _Level(cascade, geometry, scale, band, patch, kernels.put(cover))
         goes_on = scale + 1 < scales
         if band == 0:
@@ -121,6 +124,27 @@ def _levels(cascade: Cascade) -> Iterator["_Level"]:
         if coarser is not None:
             level.average_down(coarser)
         del level
+
+
+def _covers(geometry: Geometry, scales: int, weights: Array | None, spin: bool) -> Iterable[_Covered]:
+    """Give the `covered_patches`. A footprint's are kept, for the next map under the same mask."""
+    if isinstance(geometry, Footprint) and weights is not None and weights.nbytes <= _KEPT_MASK_BYTES:
+        return _kept_covers(geometry, scales, weights.tobytes(), weights.shape, weights.dtype, spin)
+    return _new_covers(geometry, scales, weights, spin)
+
+
+@functools.lru_cache(maxsize=1)
+def _kept_covers(
+    geometry: Geometry, scales: int, weights: bytes, shape: Shape, dtype: DTypeLike, spin: bool
+) -> list[_Covered]:
+    return list(_new_covers(geometry, scales, np.frombuffer(weights, dtype).reshape(shape), spin))
+
+
+def _new_covers(geometry: Geometry, scales: int, weights: Array | None, spin: bool) -> Iterator[_Covered]:
+    for scale, band, patch, cover in covered_patches(geometry, scales, weights):
+        if spin and len(cover):
+            _distrust_gaps(cover, patch)
+        yield scale, band, patch, cover
 
 
 def _distrust_gaps(cover: Array, patch: Patch) -> None:
@@ -300,6 +324,8 @@ def _partition(geometry: Geometry, scale: int, band: int, divisions: int) -> Par
 def region_labels(geometry: Geometry, divisions: int) -> Array:
     """Give the region of each pixel of the input."""
     dtype = np.min_scalar_type(max(geometry.region_count(divisions), 256))
+    if (listed := geometry.input_pixels()) is not None:
+        return geometry.regions(0, listed, divisions).astype(dtype)
     labels = np.empty(math.prod(geometry.shape(0)), dtype)
     for start in range(0, len(labels), _LABEL_BLOCK):
         block = labels[start : start + _LABEL_BLOCK]

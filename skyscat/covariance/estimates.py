@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.covariance.axes import pairs, triples
 from skyscat.covariance.cascade import Cascade, Input, region_labels, scatter
@@ -182,7 +183,7 @@ def blank(arrays: Arrays, void: Array) -> None:
 
 def pixel_counts(job: Job) -> Array:
     """Count the pixels of each scale in the whole field, or in a cell."""
-    cells = job.geometry.region_count(job.settings.cells) if job.settings.cells else 1
+    cells = healpix.count(job.settings.cells) if job.settings.cells else 1
     return np.array([math.prod(job.geometry.shape(j)) for j in range(job.settings.scales)]) / cells
 
 

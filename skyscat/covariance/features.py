@@ -274,6 +274,6 @@ def channel_features(c: ChannelCoefficients, field: Field, *, contrast: bool, am
         parts.append(_where_measured(c[pair], _table(c.settings, families), found))
     channels = {channel.name: channel for channel in field.channels}
     for name in _with_contrast(field.spins, c.channel_pairs) if contrast else ():
-        batch = batch_of(Field(field.grid, (channels[name],)).whole(), leading=field.batch_shape)
+        batch = batch_of(Field(field.grid, (channels[name],)), leading=field.batch_shape)
         parts.append(_contrasts(batch)[..., None])
     return np.concatenate(parts, axis=-1)

@@ -102,7 +102,7 @@ def _of_zeroth(job: Job, piece: Piece, zeroth: Array, slope: Array) -> list[Arra
     labels = region_labels(job.geometry, job.settings.cells) if job.settings.cells else np.zeros(1, int)
     area = piece.moments[0][:, 2:3]
     if job.settings.cells:
-        area = np.array([np.bincount(labels, row) for row in weights])
+        area = np.array([np.bincount(labels, row, zeroth.shape[2]) for row in weights])
     (mean, error), (of_mean, of_error) = np.moveaxis(zeroth[:, 0], -1, 0), np.moveaxis(slope[:, 0], -1, 0)
     with np.errstate(all="ignore"):
         per_departure = np.where(error > 0, of_error / (error * area**2), 0)

@@ -27,6 +27,8 @@ class Batch(NamedTuple):
         For each of `fields`, then for `masks` if there are any, the item of each result.
     leading, shape
         The shape of the batch of results, and of one field.
+    pixels
+        The NESTED pixels of a partial sky, or None.
     pairs
         The positions in `fields` of each pair to measure. Those of Q and U stand for E and B.
 
@@ -41,6 +43,7 @@ class Batch(NamedTuple):
     shape: tuple[int, ...]
     nest: bool
     frame: str | None
+    pixels: Array | None
     pairs: tuple[tuple[int, int], ...]
 
 
@@ -56,7 +59,7 @@ def batch_of(field: Field, pairs: Sequence[Pair] = (), leading: tuple[int, ...] 
     if masks := {id(c.weights): c.weights for c in field.channels if c.weights is not None}:
         arrays.append(functools.reduce(np.minimum, masks.values()))
     batches = [array.shape[: -len(grid.shape)] for array in arrays]
-    flat = [array.reshape(-1, math.prod(grid.shape)) for array in arrays]
+    flat = [array.reshape(-1, math.prod(array.shape[-len(grid.shape) :])) for array in arrays]
     return Batch(
         fields=flat[: len(owners)],
         spins=[channel.spin for channel in owners],
@@ -67,6 +70,7 @@ def batch_of(field: Field, pairs: Sequence[Pair] = (), leading: tuple[int, ...] 
         shape=grid.shape,
         nest=grid.nest,
         frame=grid.frame,
+        pixels=grid.pixels,
         pairs=tuple((names.index(a), names.index(b)) for a, b in pairs) or ((0, len(owners) - 1),),
     )
 
@@ -86,7 +90,8 @@ def passes(field: Field, pairs: Sequence[Pair], *, apart: bool) -> Iterator[tupl
     for pair in pairs:
         a, b = sorted(owners[name] for name in pair)
         footprint = masks[a] | masks[b]
-        wary = bool(footprint and (field.channels[a].spin or field.channels[b].spin))  # of gaps, for E and B
+        has_gaps = bool(footprint) or field.grid.pixels is not None
+        wary = has_gaps and bool(field.channels[a].spin or field.channels[b].spin)  # as E and B must be
         groups.setdefault((footprint, wary, a // block, b // block), []).append(pair)
     for group in groups.values():
         needed = sorted({owners[name] for name in itertools.chain(*group)})

@@ -32,13 +32,15 @@ def choose_divisions(geometry: Geometry, wanted: bool | int, weight: Array | Non
     sphere, most = isinstance(geometry, Sphere), max(geometry.side(0) // LEAST_SIDE, 1)
     if wanted is not True:
         count = check_count("jackknife", wanted, 1 if sphere else 2, most)
-        return check_nside(count) if sphere else count
-    total = math.prod(geometry.shape(0))
+        return check_nside(count, sparse=True) if sphere else count
+    listed = geometry.input_pixels()
+    total = math.prod(geometry.shape(0)) if listed is None else len(listed)
     if weight is None:
         weight = np.broadcast_to(1.0, total)
     stride = np.count_nonzero(weight) // _SAMPLE | 1
     pixels = np.flatnonzero(weight[::stride]) * stride
     shares, finer = weight[pixels] / weight[pixels].sum(), pixels * (total // len(weight))
+    finer = finer if listed is None else listed[finer]
 
     def too_few(count: int) -> bool:
         in_regions = np.bincount(geometry.regions(0, finer, count), shares)

@@ -13,6 +13,7 @@ from skyscat.covariance.pieces import pieces
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_count
 from skyscat.geometry.base import CACHE_BYTES, Geometry
+from skyscat.geometry.footprint import Footprint, PixelList
 from skyscat.geometry.grid import KERNEL_SIZE, MOST_PIXELS, Grid
 from skyscat.geometry.sphere import BAND_ROWS, Sphere
 from skyscat.healpix import check_nside
@@ -23,16 +24,22 @@ from skyscat.missing import is_missing
 CELL_SIDE = 4  # pixels along a cell's side at its coarsest default scale: a wavelet just fits
 
 _PIECE_BYTES = 2**24  # larger pieces leave the processor's cache, and gain nothing
+_TILE_BYTES = 80  # of a footprint's tables for each pixel, about
 
 
-def geometry_for(settings: Settings, nest: bool, spin: bool = False) -> Geometry:
-    """Give the geometry of the finest scale; with `spin`, one that also takes Q and U."""
+def geometry_for(settings: Settings, nest: bool, spin: bool = False, pixels: Array | None = None) -> Geometry:
+    """Give the geometry of the finest scale, for a whole field or for some `pixels` of the sphere.
+
+    With `spin`, it also takes Q and U.
+    """
     factor = 2 if settings.doubled else 1
     if settings.nside:
-        nside = check_nside(settings.nside * factor)
-        return Sphere(
-            nside, nest, settings.orientations, settings.wavelet, settings.kernel_size, settings.dtype, spin
-        )
+        nside = check_nside(settings.nside * factor, sparse=pixels is not None)
+        options = nest, settings.orientations, settings.wavelet, settings.kernel_size, settings.dtype, spin
+        if pixels is None:
+            return Sphere(nside, *options)
+        listed = PixelList.of(settings.nside, pixels)
+        return Footprint(nside, *options, listed=listed.doubled() if settings.doubled else listed)
     size = tuple(n * factor for n in settings.shape)
     if math.prod(size) > MOST_PIXELS:
         raise InputError(f"the shape {settings.shape} is above the limit of {MOST_PIXELS // factor} values")
@@ -41,8 +48,8 @@ def geometry_for(settings: Settings, nest: bool, spin: bool = False) -> Geometry
 
 def count_scales(settings: Settings, wanted: int | None) -> int:
     """Check a number of scales, or choose one."""
-    side = geometry_for(settings, True).side(0)
     if settings.nside:
+        side = settings.nside * (2 if settings.doubled else 1)
         if settings.cells and settings.cells > settings.nside:
             raise InputError(
                 f"cells of nside {settings.cells} are smaller than the pixels of nside {settings.nside}"
@@ -50,6 +57,7 @@ def count_scales(settings: Settings, wanted: int | None) -> int:
         most = (side // (settings.cells or 1)).bit_length()
         usual = max((side // (settings.cells * CELL_SIDE)).bit_length(), 1) if settings.cells else most
     else:
+        side = geometry_for(settings, True).side(0)
         most = (side // KERNEL_SIZE).bit_length()
         if not most:
             raise InputError(f"the shape {settings.shape} is too small for the wavelet")
@@ -61,13 +69,17 @@ def count_scales(settings: Settings, wanted: int | None) -> int:
 def jackknife_divisions(settings: Settings, batch: Batch, wanted: bool | int) -> int:
     """Check the number of divisions that make a jackknife's regions, or choose one."""
     weight = ~is_missing(batch.fields[0][0]) * (True if batch.masks is None else batch.masks[0])
-    return choose_divisions(geometry_for(settings, batch.nest), wanted, weight)
+    return choose_divisions(geometry_for(settings, batch.nest, pixels=batch.pixels), wanted, weight)
+
+
+def _held_pixels(geometry: Geometry) -> int:
+    return geometry.listed.tiled_size() if isinstance(geometry, Footprint) else math.prod(geometry.shape(0))
 
 
 def footprint(job: Job, batch: Batch) -> tuple[float, float]:
     """Estimate the bytes that each field takes while it is worked on, and all the rest."""
     settings, geometry, jackknife, _ = job
-    pixels, sides, size = math.prod(geometry.shape(0)), len(batch.fields), np.dtype(settings.dtype).itemsize
+    pixels, sides, size = _held_pixels(geometry), len(batch.fields), np.dtype(settings.dtype).itemsize
     held = min(pixels, 1.5 * BAND_ROWS * LANES) if settings.nside else 1.2 * pixels
     channels = sides * (1 + settings.orientations) + np.count_nonzero(batch.spins)
     cover, crossed = WEIGHTS + 1, any(x != y for x, y in batch.pairs)
@@ -84,6 +96,8 @@ def footprint(job: Job, batch: Batch) -> tuple[float, float]:
         else 0
     )
     tables = min(CACHE_BYTES, pixels * (20 + per_row / LANES)) + held * (30 + 2 * per_row / LANES)
+    if isinstance(geometry, Footprint):
+        tables = min(CACHE_BYTES, pixels * (_TILE_BYTES + per_row)) + held * (_TILE_BYTES + per_row)
     return working + 3 * kept, tables + 8 * sums + kept * len(batch.picks[0])
 
 
@@ -99,7 +113,7 @@ def piece_size(job: Job, batch: Batch, *, backwards: bool = False) -> int:
     each, rest = footprint(job, batch)
     if backwards:  # every patch is kept, and the gradient has a few copies
         channels = len(batch.fields) * (2 + 2 * job.settings.orientations) + 2 * (WEIGHTS + 1)
-        each += math.prod(job.geometry.shape(0)) * (channels * np.dtype(job.settings.dtype).itemsize + 24)
+        each += _held_pixels(job.geometry) * (channels * np.dtype(job.settings.dtype).itemsize + 24)
     memory.require(
         each + rest, "this transform", "use fewer scales, orientations or cells, or a lower resolution"
     )

@@ -20,7 +20,7 @@ from skyscat.arrays import Array
 from skyscat.geometry.base import Geometry
 from skyscat.kernels.averages import average, reliability, settle_cover
 from skyscat.kernels.devices import NUMBA, Kernels
-from skyscat.kernels.lanes import LANES, load, select, store, total
+from skyscat.kernels.lanes import LANES, load, select, spread, store, total
 from skyscat.kernels.packing import copy_rows, pack
 from skyscat.kernels.runtime import jobs, kernel, run
 from skyscat.kernels.tables import (
@@ -45,8 +45,9 @@ SHARP_COMPLETE = 0.85
 SHARP_LEAST_ENERGY = 0.87
 LEAST_COVER = 0.02  # below which a coarse pixel has no value of its own
 EDGE = 0.6  # share of its neighbours' cover below which a pixel lies beyond an edge
-DENSE = 0.7  # the least cover of the neighbours that counts as whole; at less, S2 is biased by 10%
-MOST_GAIN = 2.0  # of cover from one scale to the next, as the bias from scattered holes halves or better
+# These two keep the bias from scattered holes under 10% on a lensing map, whose spectrum is shallow.
+DENSE = 0.83  # the least cover of the neighbours that counts as whole
+MOST_GAIN = 1.45  # of cover from one scale to the next
 LEAST_KEPT = 0.2  # share of the observed sky that must be trusted at a scale, or at a finer one
 
 _MODULI = range(MODULI, MODULI + 1)
@@ -140,7 +141,7 @@ def _drop_moduli_beyond_bridges(cover: Array, patch: Patch) -> None:
 @kernel
 def _mark_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
     """Set the trust to 1 where any tap has some of the field, and to 0 elsewhere."""
-    rows, kinds, shifts, length, taps, _ = stencil
+    rows, kinds, shifts, length, taps, weights = stencil
     for job in jobs(counter, len(cover) * chunk_count(len(rows))):
         which, start, stop = locate(job, len(rows))
         for entry in range(start, stop):
@@ -148,14 +149,15 @@ def _mark_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
             nearby = load(cover, (which, rows[entry], FIELD), 1)
             if total(select((nearby, 0.0, 0.0, 1.0))) > 0:
                 for tap in range(np.uint64(length[kind])):
-                    nearby = nearby + load(cover, (which, taps[kind, tap] + shift, FIELD), 1)
+                    seen = load(cover, (which, taps[kind, tap] + shift, FIELD), 1)
+                    nearby = nearby + spread(weights, (kind, tap), 1) * seen
             store(cover, (which, rows[entry], TRUST), select((nearby, 0.0, 1.0, 0.0)))
 
 
 @kernel
 def _require_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
-    """Multiply the moduli's cover by the trust of every tap."""
-    rows, kinds, shifts, length, taps, _ = stencil
+    """Multiply the moduli's cover by the trust of every tap that has any weight."""
+    rows, kinds, shifts, length, taps, weights = stencil
     for job in jobs(counter, len(cover) * chunk_count(len(rows))):
         which, start, stop = locate(job, len(rows))
         for entry in range(start, stop):
@@ -163,7 +165,8 @@ def _require_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
             moduli = load(cover, (which, rows[entry], MODULI), 1)
             if total(moduli) > 0:
                 for tap in range(np.uint64(length[kind])):
-                    moduli = moduli * load(cover, (which, taps[kind, tap] + shift, TRUST), 1)
+                    trust = load(cover, (which, taps[kind, tap] + shift, TRUST), 1)
+                    moduli = moduli * select((spread(weights, (kind, tap), 1), 0.0, trust, 1.0))
                 store(cover, (which, rows[entry], MODULI), moduli)
 
 

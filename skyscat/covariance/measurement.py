@@ -1,19 +1,23 @@
 """From a `Field` to the `Coefficients` of its pairs of channels, a pass of the cascade at a time."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from skyscat.arrays import Array, namespace
+import numpy as np
+
+from skyscat import healpix, memory
+from skyscat.arrays import Array, is_complex, namespace
 from skyscat.covariance import gradients, jobs
 from skyscat.covariance.channels import swapped
 from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.estimates import Arrays, Job
+from skyscat.covariance.cropping import cropped
+from skyscat.covariance.estimates import DIAGNOSTICS, Arrays, Job
 from skyscat.covariance.inputs import Batch, batch_of, passes
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError
 from skyscat.fields import Field
-from skyscat.healpix import reorder
+from skyscat.geometry.footprint import Footprint
 from skyscat.kernels import devices
 from skyscat.pairs import Pair
 
@@ -36,21 +40,35 @@ def measured(
     _check(settings, jackknife, tensors)
     on_gpu = [str(tensor.device) for tensor in tensors if tensor.is_cuda]
     kernels = devices.kernels_for(str(device or next(iter(on_gpu), "cpu")))
-    given_nested = field.grid.nest
-    field = field.whole()
+    given = field.grid
+    field, places = cropped(field, settings)
     if settings.engine == "foscat" or settings.doubled:
         field = field.nested()
     divisions = jobs.jackknife_divisions(settings, batch_of(field), jackknife) if jackknife else None
+
+    def to_given(gradient: Array) -> Array:
+        """Lay a gradient ``[item, pixel]`` out as the field was given."""
+        if places is not None:
+            whole = np.zeros((len(gradient), *given.shape))
+            whole[:, places] = gradient
+            return whole
+        if given.pixels is not None and field.grid.pixels is None:
+            return gradient[:, given.pixels]
+        return gradient if field.grid.nest == given.nest else healpix.reorder(gradient, to_nest=given.nest)
 
     parts = {}
     for needed, group in passes(field, pairs, apart=settings.engine == "foscat"):
         batch = batch_of(needed, group, field.batch_shape)
         spin = any(batch.spins) and settings.engine == "native"
-        job = Job(settings, jobs.geometry_for(settings, batch.nest, spin), divisions, kernels)
+        job = Job(settings, jobs.geometry_for(settings, batch.nest, spin, batch.pixels), divisions, kernels)
         found = jobs.run(job, batch, foscat_options, both_orders=both_orders)
         results = [full for full, _ in found]
         if tensors:
-            results = _attached(job, batch, results, _sources(needed), tensors[0], given_nested)
+            results = _attached(job, batch, results, _sources(needed), tensors[0], to_given)
+        if settings.cells and isinstance(job.geometry, Footprint):
+            results = [
+                _in_every_cell(full, job.geometry, settings.cells, len(batch.leading)) for full in results
+            ]
         for pair, positions, full, (_, partial) in zip(group, batch.pairs, results, found, strict=True):
             own = _settings_of(settings, batch, positions, full)
             parts[pair] = _coefficients(full, partial, own, reverse=False)
@@ -82,16 +100,34 @@ def _check(settings: Settings, jackknife: bool | int, tensors: "list[Tensor]") -
 
 
 def _attached(
-    job: Job, batch: Batch, results: list[Arrays], sources: "list[Tensor | None]", model: "Tensor", nest: bool
+    job: Job,
+    batch: Batch,
+    results: list[Arrays],
+    sources: "list[Tensor | None]",
+    model: "Tensor",
+    to_given: Callable[[Array], Array],
 ) -> list[Arrays]:
-    """Join the results to torch's graph. `nest` is the ordering of the `sources`."""
+    """Join the results to torch's graph. `to_given` lays a gradient out as the `sources` are."""
     from skyscat.covariance import autograd
 
     def pull_back(slopes: list[Arrays]) -> list[Array]:
-        found = gradients.pull_back(job, batch, results, slopes)
-        return found if batch.nest == nest else [reorder(gradient, to_nest=nest) for gradient in found]
+        return [to_given(gradient) for gradient in gradients.pull_back(job, batch, results, slopes)]
 
     return autograd.attached(results, sources, pull_back, model)
+
+
+def _in_every_cell(arrays: Arrays, geometry: Footprint, cells: int, axis: int) -> Arrays:
+    """Extend the `axis` of a footprint's own cells to all those of the sphere, with no sky in the others."""
+    own, count = geometry.region_numbers(cells), healpix.count(cells)
+    size = sum(array.nbytes for array in arrays.values()) * count / len(own)
+    memory.require(size, "a result for every cell", "use larger cells, or fewer scales or orientations")
+    extended = {}
+    for name, array in arrays.items():
+        nothing = 0 if name in DIAGNOSTICS else complex(np.nan, np.nan) if is_complex(array) else np.nan
+        shape = (*array.shape[:axis], count, *array.shape[axis + 1 :])
+        extended[name] = namespace(array).full(shape, nothing, dtype=array.dtype, device=array.device)
+        extended[name][(*[slice(None)] * axis, own)] = array
+    return extended
 
 
 def _settings_of(settings: Settings, batch: Batch, pair: tuple[int, int], arrays: Arrays) -> Settings:

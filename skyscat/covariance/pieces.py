@@ -63,7 +63,10 @@ def pieces(batch: Batch, most: int, dtype: str, *, weightings: bool, joint: bool
 
     def settled(results: Array, fields: list[Array], weights: Array | None) -> Iterator[Piece]:
         weights = None if weights is None else weights.astype(dtype, copy=False)
-        return map(_about_zero, _settled(Piece(results, fields, batch.spins, [], weights), dtype, joint))
+        for piece in _settled(Piece(results, fields, batch.spins, [], weights), dtype, joint):
+            if piece.weights is None and batch.pixels is not None:  # the edge of a partial sky is a mask's
+                piece = piece._replace(weights=np.ones((1, 1, len(batch.pixels)), dtype))
+            yield _about_zero(piece)
 
     if weightings and batch.masks is not None and len(batch.masks) > 1:
         # A mask of ones is no mask, and shares with none.

@@ -284,7 +284,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         wanted = {"contrast": self.contrast, "amplitude": self.amplitude}
         if isinstance(c, ChannelCoefficients):
             return c, channel_features(c, detached, **wanted)
-        return c, invariant_features(c, batch_of(detached.whole()), **wanted)
+        return c, invariant_features(c, batch_of(detached), **wanted)
 
     def _check_features(self, cells: int | None) -> None:
         check_choice("contrast", self.contrast, (True, False))

@@ -9,6 +9,7 @@ waves from shocks, and ridges from peaks.
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +17,17 @@ import numpy as np
 from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.covariance.inputs import Batch
+from skyscat.geometry.footprint import PixelList
 from skyscat.kernels.moments import usable
 from skyscat.kernels.runtime import frozen, jobs, kernel, run, summing_kernel
+from skyscat.missing import is_missing
 
 SIZES = ("gradient", "curvature", "residual")
 RATIOS = ("bowl", "along", "bend", "rough", "strong")
 LEAST_SITES = 64
 
 _SITES_NSIDE = 32  # a finer map is read at the four central pixels of each pixel of this nside
+_ENOUGH_SITES = 3072  # a footprint that would have fewer is read more closely
 _SITES_SIDE = 256  # a larger image is read on this many rows and columns
 _RING = np.array([(0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1), (-1, 0), (-1, 1)])
 
@@ -61,26 +65,70 @@ def _fits(u: Array, v: Array) -> Array:
     return np.asarray(rows * weights[..., None, :])
 
 
-@functools.lru_cache(maxsize=2)
-def _sphere_sites(nside: int, nest: bool) -> _Sites:
-    centres = np.arange(healpix.count(min(nside, _SITES_NSIDE)))
-    if nside > _SITES_NSIDE:
-        quarter = (nside // _SITES_NSIDE) ** 2 // 4
+def _site_pixels(nside: int, parents: Array, parents_nside: int) -> Array:
+    """Give ``[site, 9]``: the four central NESTED pixels of some coarser `parents`, and their neighbours."""
+    centres = parents
+    if nside > parents_nside:
+        quarter = (nside // parents_nside) ** 2 // 4
         inner = np.arange(4) * quarter + np.arange(4)[::-1] * (quarter - 1) // 3
-        centres = (centres[:, None] * 4 * quarter + inner).ravel()
+        centres = (parents[:, None] * 4 * quarter + inner).ravel()
     pixels = np.c_[centres, healpix.neighbours(nside, centres)]
-    pixels = pixels[(pixels >= 0).all(axis=1)]
-    # The four base pixels of a row are copies of each other, turned about the poles.
-    first = np.arange(len(pixels)).reshape(3, 4, -1)[:, 0]
-    points = healpix.vectors(nside, pixels[first.ravel()])
+    return pixels[(pixels >= 0).all(axis=1)]
+
+
+def _sphere_fits(nside: int, pixels: Array) -> Array:
+    points = healpix.vectors(nside, pixels)
     east = np.cross([0, 0, 1], points[:, 0])
     east /= np.linalg.norm(east, axis=1, keepdims=True)
     u, v = (
         np.einsum("snx,sx->sn", points[:, 1:], axis) / healpix.resolution(nside)
         for axis in (east, np.cross(points[:, 0], east))
     )
+    return _fits(u, v)
+
+
+@functools.lru_cache(maxsize=2)
+def _sphere_sites(nside: int, nest: bool) -> _Sites:
+    coarse = min(nside, _SITES_NSIDE)
+    pixels = _site_pixels(nside, np.arange(healpix.count(coarse)), coarse)
+    # The four base pixels of a row are copies of each other, turned about the poles.
+    first = np.arange(len(pixels)).reshape(3, 4, -1)[:, 0]
     fit = np.arange(first.size).reshape(3, 1, -1).repeat(4, axis=1).ravel()
-    return _Sites(pixels if nest else healpix.nest_to_ring(nside, pixels), fit, _fits(u, v))
+    fits = _sphere_fits(nside, pixels[first.ravel()])
+    return _Sites(pixels if nest else healpix.nest_to_ring(nside, pixels), fit, fits)
+
+
+@functools.lru_cache(maxsize=2)
+def _footprint_sites(seen: PixelList) -> _Sites:
+    """Give sites among some NESTED pixels, close enough together to be `_ENOUGH_SITES`."""
+    nside = seen.nside
+    coarse = min(nside, _SITES_NSIDE)
+    while 2 * coarse < nside and 4 * len(seen) * (coarse / nside) ** 2 < _ENOUGH_SITES:
+        coarse *= 2
+    pixels = _site_pixels(nside, seen.parents(coarse), coarse)
+    pixels = pixels[(seen.index(pixels) >= 0).all(axis=1)]
+    return _Sites(pixels, np.arange(len(pixels)), _sphere_fits(nside, pixels))
+
+
+def _sites_of(batch: Batch, values: Array, weights: Array | None) -> _Sites:
+    """Choose the sites of one field under its weights."""
+    if len(batch.shape) > 1:
+        return _image_sites(*batch.shape)
+    nside, listed = healpix.nside_of(batch.shape[0], sparse=True), batch.pixels
+
+    def seen(step: int) -> Array:
+        present = ~is_missing(values[::step])
+        return present if weights is None else present & (weights[::step] > 0)
+
+    # The usual sites serve a sixteenth of the sky, and a sample shows a quarter beyond doubt.
+    if listed is None and (nside <= 2 * _SITES_NSIDE or seen(len(values) // _ENOUGH_SITES | 1).mean() > 0.25):
+        return _sphere_sites(nside, batch.nest)
+    pixels = np.flatnonzero(seen(1)) if listed is None else listed[seen(1)]
+    pixels = pixels if batch.nest else np.sort(healpix.ring_to_nest(nside, pixels))
+    sites = _footprint_sites(PixelList.of(nside, pixels))
+    if listed is not None:
+        return sites._replace(pixels=np.searchsorted(listed, sites.pixels))
+    return sites if batch.nest else sites._replace(pixels=healpix.nest_to_ring(nside, sites.pixels))
 
 
 def _lines(size: int) -> Array:
@@ -106,14 +154,7 @@ def texture_features(batch: Batch) -> Array:
     """
     features = np.full((len(batch.picks[0]), len(NAMES)), np.nan)
     if batch.fields[0].shape[1] >= LEAST_SITES:
-        sphere = len(batch.shape) == 1
-        sites = (
-            _sphere_sites(healpix.nside_of(batch.shape[0]), batch.nest)
-            if sphere
-            else _image_sites(*batch.shape)
-        )
-        picks = batch.picks[0], batch.picks[-1]
-        counts, sizes, moments = local_moments(batch.fields[0], batch.masks, *picks, *sites)
+        counts, sizes, moments = map(np.array, zip(*_each_results_moments(batch), strict=True))
         with np.errstate(divide="ignore", invalid="ignore"):
             root, mean, square = np.moveaxis(np.log(sizes) / (0.5, 1, 2), -1, 0)
             found = np.c_[np.diff(root), mean - root, square - mean, moments]
@@ -128,10 +169,16 @@ _MOMENTS = math.comb(_RATIOS + 3, 3) - 1  # of the orders 1 to 3
 _SOFTENING = 1e-4  # of the usual gradient: keeps rounding from giving a flat patch a shape
 
 
+def _each_results_moments(batch: Batch) -> Iterator[tuple[int, Array, Array]]:
+    for field, mask in zip(batch.picks[0], batch.picks[-1], strict=True):
+        values, weights = batch.fields[0][field], None if batch.masks is None else batch.masks[mask]
+        yield local_moments(values, weights, *_sites_of(batch, values, weights))
+
+
 def local_moments(
-    values: Array, weights: Array | None, field: Array, mask: Array, pixels: Array, fit: Array, fits: Array
-) -> tuple[Array, Array, Array]:
-    """Average over the sites of ``values[field[i]]`` under ``weights[mask[i]]``, for each i.
+    values: Array, weights: Array | None, pixels: Array, fit: Array, fits: Array
+) -> tuple[int, Array, Array]:
+    """Average over the sites of one field, under its weights.
 
     Site s has the pixels ``pixels[s]``, its centre first, and the matrix ``fits[fit[s]]``. That takes
     the neighbours' differences from the centre to a gradient g, half a Hessian's trace L, its
@@ -141,26 +188,19 @@ def local_moments(
 
     Returns
     -------
-    counts
-        ``[i]``: the sites whose pixels are all present.
+    count
+        The sites whose pixels are all present.
     sizes
-        ``[i, (G, H, R), power]``: the means of the powers 1/2, 1 and 2.
+        ``[(G, H, R), power]``: the means of the powers 1/2, 1 and 2.
     moments
-        ``[i, moment]``: the ratios' means, then their central moments of orders 2 and 3.
+        The ratios' means, then their central moments of orders 2 and 3.
 
     """
-    counts, sizes, moments = (
-        np.zeros(len(field)),
-        np.zeros((len(field), 3, 3)),
-        np.zeros((len(field), _MOMENTS)),
-    )
-    terms = np.empty((6, len(fit)))
-    for i, (which, under) in enumerate(zip(field, mask, strict=True)):
-        weight = None if weights is None else frozen(weights[under])
-        run(_fit_sites, frozen(values[which]), weight, pixels, fit, fits, terms, work=60 * len(fit))
-        counts[i] = np.count_nonzero(terms[5])
-        _average(terms, len(fit), sizes[i], moments[i])
-    return counts, sizes, moments
+    sizes, moments, terms = np.zeros((3, 3)), np.zeros(_MOMENTS), np.empty((6, len(fit)))
+    weights = None if weights is None else frozen(weights)
+    run(_fit_sites, frozen(values), weights, pixels, fit, fits, terms, work=60 * len(fit))
+    _average(terms, len(fit), sizes, moments)
+    return np.count_nonzero(terms[5]), sizes, moments
 
 
 @summing_kernel

@@ -23,7 +23,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Geometry(Protocol):
     """A grid, its wavelets, and the ever coarser grids below it. It is hashable.
 
-    Scale 0 is the finest. Pixels are numbered as in the flattened input at scale 0, and in the
+    Scale 0 is the finest. Pixels are numbered as in a whole flattened input at scale 0, and in the
     grid's own order at the others.
     """
 
@@ -46,8 +46,11 @@ class Geometry(Protocol):
     def around(self, weights: Array) -> "Geometry":
         """Give a geometry whose patches may leave out what has no weight in ``[..., pixel]``."""
 
+    def input_pixels(self) -> Array | None:
+        """List the pixels that the input holds, unless it holds all."""
+
     def shape(self, scale: int) -> tuple[int, ...]:
-        """Give the shape of a field."""
+        """Give the shape of a whole field."""
 
     def coarsened(self, scale: int) -> "Geometry":
         """Give the geometry whose finest scale is that one."""

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.geometry.base import Geometry
 from skyscat.geometry.sphere import Sphere
@@ -23,7 +22,7 @@ def double(values: Array, weight: Array | None, fine: Geometry) -> Array:
     `weight` is ``[map or 1, pixel]``; pixels of zero weight are not read.
     """
     present = np.ones((1, values.shape[1]), bool) if weight is None else weight > 0
-    out = np.zeros((len(values), *fine.shape(0)))
+    out = np.zeros((len(values), values.shape[1] * (4 if isinstance(fine, Sphere) else 2)))
     if not isinstance(fine, Sphere):
         _double_series(frozen(values), present, out)
         return out
@@ -53,13 +52,17 @@ def double_back(slopes: Array, weight: Array | None, fine: Geometry) -> Array:
     return out * present
 
 
-def _bands(fine: Sphere) -> Iterator[tuple[Array, Stencil | None, Array]]:
-    """Yield the NESTED pixels that each band's way down computes, that stencil, and the pixels it reads."""
+def _bands(fine: Sphere) -> Iterator[tuple[Array, Stencil, Array]]:
+    """Yield the NESTED pixels that each band's way down computes, that stencil, and the pixels it reads.
+
+    The stencil's weights are ``[kind, tap, lane or 1]``.
+    """
     fine = dataclasses.replace(fine, nest=True)
     for band in range(fine.bands(0)):
-        patch, coarse = fine.patch(0, band), fine.coarse_pixels(band)
-        coarse[coarse >= 0] = healpix.ring_to_nest(fine.nside // 2, coarse[coarse >= 0])
-        yield coarse, patch.down, patch.sources
+        patch = fine.patch(0, band)
+        assert patch.down
+        weights = patch.down.weights.reshape(*patch.down.taps.shape, -1)
+        yield fine.coarse_pixels(band), patch.down._replace(weights=weights), patch.sources
 
 
 @kernel
@@ -82,16 +85,18 @@ def _spread(
     _, kinds, shifts, length, taps, weights = down
     for which in range(len(values)):
         for lane in range(LANES):
+            own = lane % weights.shape[2]
             for entry in range(len(coarse)):
                 pixel, kind = coarse[entry, lane], kinds[entry]
                 if pixel < 0 or not present[which % len(present), pixel]:
                     continue
                 value = np.float64(values[which, pixel])
                 for tap in range(length[kind]):
-                    target = np.uint32(fine[taps[kind, tap] + shifts[entry], lane])
-                    out[which, target] += weights[kind, tap, 0] * value
-                    if which < len(norm):
-                        norm[which, target] += weights[kind, tap, 0]
+                    target = fine[taps[kind, tap] + shifts[entry], lane]
+                    if target >= 0:
+                        out[which, np.uint32(target)] += weights[kind, tap, own] * value
+                        if which < len(norm):
+                            norm[which, np.uint32(target)] += weights[kind, tap, own]
 
 
 @kernel
@@ -100,6 +105,6 @@ def _spread_back(slopes: Array, coarse: Array, down: Stencil, fine: Array, out: 
     for which, entry, lane in np.ndindex(len(slopes), len(coarse), LANES):
         pixel, kind = coarse[entry, lane], kinds[entry]
         for tap in range(length[kind] if pixel >= 0 else 0):
-            out[which, pixel] += (
-                weights[kind, tap, 0] * slopes[which, fine[taps[kind, tap] + shifts[entry], lane]]
-            )
+            target = fine[taps[kind, tap] + shifts[entry], lane]
+            if target >= 0:
+                out[which, pixel] += weights[kind, tap, lane % weights.shape[2]] * slopes[which, target]

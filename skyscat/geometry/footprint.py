@@ -14,7 +14,7 @@ import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import Array
-from skyscat.geometry import sphere, tiles
+from skyscat.geometry import sphere, stencils, tiles
 from skyscat.geometry.base import cached
 from skyscat.geometry.rings import enumerate_runs, rings_of
 from skyscat.geometry.sphere import Sphere, Store
@@ -27,9 +27,10 @@ from skyscat.kernels.tables import Patch
 WHOLE_NSIDE = 64  # up to which the whole sphere is no larger than one block of tiles
 
 _MARGIN = 8  # in pixels: the way down spreads a footprint by up to 2, and gaps are bridged over up to 6
+_FEW_DIVISIONS = 4  # up to which every region is kept, so that the results of unlike footprints stack
 _CHUNK = 2**11  # squares of the margin's side whose pixels are listed at once
-# The cost of a tile's row, against a folded one: its frame, and reading 16 stencils for each run.
-_TILE_COST, _RUN_COST = 1.3, 8
+# The cost of a tile's row with its frame, and of holding and reading a kind's 16 stencils, in folded rows.
+_TILE_COST, _KIND_COST = 1.3, 24
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,9 @@ class PixelList:
     @classmethod
     def of(cls, nside: int, pixels: Array) -> "PixelList":
         """Describe an array of pixels."""
-        ends = np.flatnonzero(np.diff(pixels) != 1)
-        ranges = np.array([pixels[np.r_[0, ends + 1]], pixels[np.r_[ends, -1]] + 1], np.int64)
-        return cls(nside, ranges.tobytes())
+        gaps = np.flatnonzero(np.diff(pixels) != 1)
+        firsts, lasts = np.r_[pixels[:1], pixels[gaps + 1]], np.r_[pixels[gaps], pixels[-1:]]
+        return cls(nside, np.array([firsts, lasts + 1], np.int64).tobytes())
 
     @property
     def ranges(self) -> Array:
@@ -73,6 +74,14 @@ class PixelList:
         which, step = enumerate_runs(last - first + 1)
         return np.asarray(first[which] + step)
 
+    def tiled_size(self) -> int:
+        """Estimate the pixels of the tiles that hold these."""
+        return len(self.parents(max(self.nside // tiles.WIDTH, 1))) * tiles.WIDTH**2
+
+    def doubled(self) -> "PixelList":
+        """List the children of these pixels."""
+        return PixelList(2 * self.nside, (4 * self.ranges).tobytes())
+
     def surroundings(self, nside: int) -> Array:
         """List the `parents` with their neighbours."""
         parents = self.parents(nside)
@@ -84,7 +93,7 @@ class PixelList:
 class Footprint(Sphere):
     """The `Geometry` of NESTED maps that hold only the `listed` pixels. It always needs weights.
 
-    Its regions are only those in and around the footprint.
+    Unless they are few, its regions are only those in and around the footprint.
     """
 
     listed: PixelList = dataclasses.field(kw_only=True)
@@ -100,7 +109,7 @@ class Footprint(Sphere):
         return scale > 0 and self.side(scale - 1) <= WHOLE_NSIDE
 
     def _plan(self, scale: int) -> "_Plan":
-        return _plan(self.listed, self.side(scale), self.filters(scale).kriged)
+        return _plan(self.listed, self.side(scale), self.wavelet)
 
     def bands(self, scale: int) -> int:
         if self._is_whole(scale):
@@ -126,8 +135,22 @@ class Footprint(Sphere):
             return healpix.ring_to_nest(rings.nside, plan.tiling.pixels(part.blocks))
         return healpix.ring_to_nest(rings.nside, rings.images(*sphere.wedge_pixels(rings, part)))
 
+    def coarse_pixels(self, band: int) -> Array:
+        plan, coarse = self._plan(0), rings_of(self.nside // 2)
+        part = plan.parts[band]
+        if isinstance(part, Rows):
+            pixels = plan.tiling.pixels(part.blocks, zoom=2)
+            slots = np.arange(part.origin[0] * LANES, part.count * LANES).reshape(pixels.shape)
+            pixels[plan.slots(pixels.ravel()).reshape(pixels.shape) != slots] = -1
+        else:
+            pixels = sphere.computed_pixels(coarse, part, plan.folded_store)
+        first_children = 4 * healpix.ring_to_nest(coarse.nside, pixels.clip(0))
+        return np.where(pixels < 0, -1, self.listed.index(first_children) // 4)
+
     def region_numbers(self, divisions: int) -> Array:
         """List the regions, as NESTED pixels of the nside `divisions`."""
+        if divisions <= _FEW_DIVISIONS:
+            return np.arange(healpix.count(divisions))
         return _surroundings(self.listed, divisions)
 
     def region_count(self, divisions: int) -> int:
@@ -174,12 +197,12 @@ class _Plan(NamedTuple):
 
 
 @cached
-def _plan(listed: PixelList, nside: int, kriged: bool) -> _Plan:
-    tiling = tiles.tiling_of(nside, kriged)
+def _plan(listed: PixelList, nside: int, wavelet: str) -> _Plan:
+    tiling = tiles.tiling_of(nside, wavelet)
     keys, folded = np.empty(0, np.int64), range(2 * nside)
     if nside > WHOLE_NSIDE:
         keys = _tiles_under(tiling, listed.surroundings(nside // _MARGIN))
-        folded = _rings_to_fold(tiling, keys)
+        folded = _rings_to_fold(tiling, keys, wavelet)
     folded_store = sphere.store_of(nside // 2, range(folded.start // 2, folded.stop // 2))
     parts: list[range | Rows] = [*sphere.split_rings(tiling.rings, folded, sphere.BAND_ROWS)]
 
@@ -207,15 +230,16 @@ def _tiles_under(tiling: Tiling, squares: Array) -> Array:
     return np.unique(np.concatenate(found))
 
 
-def _rings_to_fold(tiling: Tiling, keys: Array) -> range:
+def _rings_to_fold(tiling: Tiling, keys: Array, wavelet: str) -> range:
     """Choose the rings, from those of the tiles nearest a pole, that cost less folded. They may be none."""
     band = tiling.unpack(keys)[0]
     first, end = band[0], band[-1] + 1
     folded = (
         tiling.rings.wedge[first * tiles.HEIGHT : end * tiles.HEIGHT].reshape(end - first, -1).sum(axis=1)
     )
-    widths, runs = tiling.widths[band], tiling.runs[band]
-    cost = tiles.HEIGHT * widths / LANES * (_TILE_COST + _RUN_COST / np.where(runs, runs, widths))
+    widths, shared = tiling.widths[band], stencils.sharing(tiling.rings, band * tiles.HEIGHT, wavelet)
+    rows_of_a_kind = np.where(shared.length, shared.length, widths) * (shared.last - shared.first + 1)
+    cost = tiles.HEIGHT * widths / LANES * (_TILE_COST + _KIND_COST / rows_of_a_kind)
     tiled = np.bincount(band - first, cost)
     last = first + np.r_[0, np.cumsum(folded - tiled)].argmin()
     return range(int(first) * tiles.HEIGHT, int(last) * tiles.HEIGHT)
@@ -232,9 +256,9 @@ def _split_tiles(tiling: Tiling, keys: Array) -> list[Array]:
 
 @cached
 def _patch(listed: PixelList, nside: int, band: int, filters: Filters) -> Patch:
-    plan = _plan(listed, nside, filters.kriged)
+    plan = _plan(listed, nside, filters.wavelet)
     part, rings = plan.parts[band], plan.tiling.rings
-    finer = None if filters.finest else _plan(listed, 2 * nside, filters.kriged)
+    finer = None if filters.finest else _plan(listed, 2 * nside, filters.wavelet)
 
     def sources(pixels: Array) -> Array:
         """Give the place in the list, or the slot in the store, of RING pixels."""

@@ -59,6 +59,9 @@ class Grid:
     partial = False
     wavelet = "foscat"
 
+    def input_pixels(self) -> None:
+        return None
+
     def around(self, weights: Array) -> "Grid":
         return self
 

@@ -53,6 +53,9 @@ class Sphere:
     def around(self, weights: Array) -> "Sphere":
         return replace(self, extent=occupied_rings(rings_of(self.nside), self.nest, weights))
 
+    def input_pixels(self) -> Array | None:
+        return None
+
     def _bands(self, scale: int) -> list[range]:
         return _bands(self.nside, self.extent, scale, BAND_ROWS)
 
@@ -93,11 +96,13 @@ class Sphere:
         return pixels // (self.side(scale) // divisions) ** 2
 
     def coarse_pixels(self, band: int) -> Array:
-        """Give ``[entry, lane]``: the RING pixels that the finest patch's `down` computes, or -1."""
-        coarse, store = rings_of(self.nside // 2), store_of(self.nside // 2)
-        ring, place, lane, rows = _coarse_entries(coarse, self._bands(0)[band], store)
-        slots = rows[:, None] * LANES + np.arange(LANES)
-        return np.where(store.slots(coarse, ring, place) == slots, coarse.images(ring, place), -1)
+        """Give ``[entry, lane]``: the NESTED pixels that the finest patch's `down` computes, or -1.
+
+        They are numbered as in a map of half the nside that covers the same sky as the input.
+        """
+        coarse = rings_of(self.nside // 2)
+        pixels = computed_pixels(coarse, self._bands(0)[band], store_of(coarse.nside))
+        return np.where(pixels < 0, -1, healpix.ring_to_nest(coarse.nside, pixels.clip(0)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -181,6 +186,13 @@ def _coarse_entries(coarse: Rings, band: range, store: Store) -> tuple[Array, ..
         if r in band:
             entries.append((np.full_like(lanes, r), np.full_like(lanes, p), lanes, rows[1:]))
     return tuple(map(np.concatenate, zip(*entries, strict=True)))
+
+
+def computed_pixels(coarse: Rings, band: range, store: Store) -> Array:
+    """Give ``[entry, lane]``: the RING pixels that a fine band's way down computes, or -1 for a ghost."""
+    ring, place, _, rows = _coarse_entries(coarse, band, store)
+    slots = rows[:, None] * LANES + np.arange(LANES)
+    return np.where(store.slots(coarse, ring, place) == slots, coarse.images(ring, place), -1)
 
 
 @cached

@@ -20,6 +20,8 @@ RUNS = 64  # stencils of a kriged wavelet along one polar ring of the wedge, at 
 HANDEDNESS = np.where(MIRRORED == FLIPPED, 1, -1)  # of each symmetry: -1 for a mirror image
 
 _DEPTH = 4  # stencils in sequence between a masked field and its products
+_MOST_RINGS = 32  # that share a stencil: the coarse rings of a tile
+_EDGE = reach(5)  # rings to either side of the edge of a cap whose stencils may straddle it
 _LONE_PLACES = 2  # at the start of a polar ring, which have stencils of their own: base pixels meet there
 
 
@@ -38,11 +40,6 @@ class Filters(NamedTuple):
         """The rings beyond a patch's own on which its sums depend. Q and U are bridged, then separated."""
         return _DEPTH * reach(self.kernel_size) + 2 * spin2.REACH * self.spin
 
-    @property
-    def kriged(self) -> bool:
-        """Whether the wavelet keeps its angle to the meridian, so that neighbours can share a stencil."""
-        return self.wavelet != "foscat"
-
     def turns(self) -> Array:
         """Work out which of the wedge's filters each symmetry sees as each orientation: see `Patch`.
 
@@ -52,7 +49,7 @@ class Filters(NamedTuple):
         half_turn = 2 * self.orientations
         wanted = np.arange(0, half_turn, 2)[:, None, None]
         step = 2
-        if not self.kriged:
+        if self.wavelet == "foscat":
             wanted = (wanted - self.orientations * QUARTER_TURNS) * np.where(FLIPPED, -1, 1)
             step -= self.orientations % 2
         seen = np.arange(0, half_turn, step)[:, None] * np.where(MIRRORED, -1, 1)
@@ -86,71 +83,113 @@ class Sliding(NamedTuple):
         return tables.stencil(rows, self.kind, self.shift, self.length, taps, self.weights)
 
 
-def run_lengths(rings: Rings, ring: Array, *, belt: bool, caps: bool) -> Array:
-    """Count the neighbours along each ring that share a stencil; 0 stands for the whole ring.
+class Sharing(NamedTuple):
+    """Which pixels share a stencil: runs of some `length` along the rings from `first` to `last`.
 
-    In the equatorial `belt` a ring has one stencil, exactly. In the `caps` the grid shears slowly
-    with longitude, and a run spans less than 0.7 degrees.
+    A length of 0 stands for a whole ring.
     """
-    length = ((rings.wedge[ring] - _LONE_PLACES) // RUNS | 1).clip(1) if caps else np.ones_like(ring)
-    return np.where(belt & (ring >= rings.nside + reach(5)), 0, length)
+
+    length: Array
+    first: Array
+    last: Array
+
+    def starts(self, place: Array) -> Array:
+        """Give the first place of the run in which each place lies."""
+        start = np.where(place < _LONE_PLACES, place, place - (place - _LONE_PLACES) % self.length.clip(1))
+        return np.asarray(start * (self.length > 0))
 
 
-def run_starts(place: Array, length: Array) -> Array:
-    """Give the first place of the run in which each place lies, for rings of those `run_lengths`."""
-    start = np.where(place < _LONE_PLACES, place, place - (place - _LONE_PLACES) % length.clip(1))
-    return np.asarray(start * (length > 0))
+def sharing(rings: Rings, ring: Array, wavelet: str, stencil: str = "wavelet") -> Sharing:
+    """Say which pixels of some rings share a `stencil`: the "wavelet", "down" or "spin".
+
+    In the equatorial belt a ring has one stencil, exactly, unless its angles turn with longitude.
+    In the caps the grid shears slowly with longitude, and a run spans less than 0.7 degrees. The shear
+    changes half as fast from ring to ring, so under the sharp wavelet about as many rings share too.
+    """
+    length, first, last = ((rings.wedge[ring] - _LONE_PLACES) // RUNS | 1).clip(1), ring, ring
+    if wavelet == "sharp":
+        length = np.minimum(ring, rings.nside - 1) // (2 * RUNS) | 1
+        height = np.where(length > 1, 2 ** np.log2(length + 1).astype(int), 1).clip(max=_MOST_RINGS)
+        end_of_cap = rings.nside - 1 - _EDGE
+        first = np.where(ring < end_of_cap, ring - ring % height, ring)
+        last = np.where(ring < end_of_cap, np.minimum(first + height, end_of_cap) - 1, ring)
+    elif wavelet == "foscat" and stencil != "spin":
+        length = np.ones_like(ring)
+    in_belt = (ring >= rings.nside + _EDGE) & (wavelet != "foscat" or stencil != "wavelet")
+    return Sharing(np.where(in_belt, 0, length), first, last)
 
 
 class _Runs(NamedTuple):
-    """Each entry's `kind` and its `step` into the run; and each kind's middle pixel, whose stencil it has.
+    """Pixels sorted into kinds, each a run along one ring; and the kinds into groups that share a stencil.
 
-    The middle lies `back` places into the run, and stands for its image under `symmetry`.
+    Attributes
+    ----------
+    kind, step
+        For each pixel: its kind, and how many places into the run it lies.
+    group, kind_ring, kind_start
+        For each kind: its group, and its first pixel.
+    ring, place, symmetry
+        For each group: the middle pixel, whose stencil it has, and which image of that is meant.
+
     """
 
     kind: Array
     step: Array
+    group: Array
+    kind_ring: Array
+    kind_start: Array
     ring: Array
     place: Array
-    back: Array
     symmetry: Array
 
+    def sliding(self, length: Array, ring: Array, place: Array, weights: Array, zoom: int = 1) -> Sliding:
+        """Move each group's stencil, whose taps are on a grid `zoom` times as fine, to its kinds."""
+        group = self.group
+        ring = ring[group] + zoom * (self.kind_ring - self.ring[group])[:, None]
+        place = place[group] + zoom * (self.kind_start - self.place[group])[:, None]
+        return Sliding(self.kind, zoom * self.step, length[group], ring, place, weights[group])
 
-def _runs(rings: Rings, ring: Array, place: Array, length: Array, symmetry: Array | int = 0) -> _Runs:
-    start = run_starts(place, length)
+
+def _runs(
+    rings: Rings, ring: Array, place: Array, wavelet: str, stencil: str, symmetry: Array | int = 0
+) -> _Runs:
+    start = sharing(rings, ring, wavelet, stencil).starts(place)
     keys = (ring * rings.nside + start) * LANES + symmetry
-    keys, first, kind = np.unique(keys, return_index=True, return_inverse=True)
-    step, ring, start, length = place - start, ring[first], start[first], length[first]
-    end = np.where(start < _LONE_PLACES, start + 1, np.minimum(start + length, rings.wedge[ring]))
-    middle = (start + np.where(length > 0, end, rings.wedge[ring]) - 1) // 2
-    return _Runs(kind, step, ring, middle, middle - start, keys % LANES)
+    keys, example, kind = np.unique(keys, return_index=True, return_inverse=True)
+    step, ring, start = place - start, ring[example], start[example]
+
+    length, first, last = sharing(rings, ring, wavelet, stencil)
+    end = np.where(start < _LONE_PLACES, start + 1, np.minimum(start + length, rings.wedge[last]))
+    middle = (start + np.where(length > 0, end, rings.wedge[last]) - 1) // 2
+    keys = ((first + last + 1) // 2 * rings.nside + middle) * LANES + keys % LANES
+    keys, group = np.unique(keys, return_inverse=True)
+    return _Runs(kind, step, group, ring, start, *np.divmod(keys // LANES, rings.nside), keys % LANES)
 
 
-def _unwrapped(rings: Rings, taps: Array, back: Array) -> tuple[Array, Array]:
-    """Give the rings of RING pixels, and their places about the wedge, less `back`."""
+def _unwrapped(rings: Rings, taps: Array) -> tuple[Array, Array]:
+    """Give the rings of RING pixels, and their places about the wedge."""
     ring, place = rings.locate(taps)
     size = rings.size[ring]
-    return ring, np.where(2 * place < size, place, place - size) - back[:, None]
+    return ring, np.where(2 * place < size, place, place - size)
 
 
 def wavelet(rings: Rings, ring: Array, place: Array, filters: Filters) -> Sliding:
     """Give the wavelets about some pixels."""
     _, name, size, dtype, _, finest = filters
-    runs = _runs(rings, ring, place, run_lengths(rings, ring, belt=filters.kriged, caps=filters.kriged))
+    runs = _runs(rings, ring, place, name, "wavelet")
     count = filters.turns().shape[1]
     length, taps, weights = wavelet_weights(rings, runs.ring, runs.place, name, size, count, dtype, finest)
-    return Sliding(runs.kind, runs.step, length, *_unwrapped(rings, taps, runs.back), weights)
+    return runs.sliding(length, *_unwrapped(rings, taps), weights)
 
 
 def spin(rings: Rings, ring: Array, place: Array, filters: Filters) -> tuple[Sliding, Sliding]:
     """Give the stencils that separate E from B, and that bridge Q and U. They have the same taps."""
-    runs = _runs(rings, ring, place, run_lengths(rings, ring, belt=True, caps=True))
+    runs = _runs(rings, ring, place, filters.wavelet, "spin")
     length, tap_ring, tap_place, weights = spin2.sphere_weights(
         rings, runs.ring, runs.place, filters.finest, filters.dtype
     )
-    tap_place = tap_place - runs.back[:, None]
-    separation = Sliding(runs.kind, runs.step, length, tap_ring, tap_place, weights.separation)
-    return separation, separation._replace(weights=weights.bridge)
+    separation = runs.sliding(length, tap_ring, tap_place, weights.separation)
+    return separation, separation._replace(weights=weights.bridge[runs.group])
 
 
 def down(
@@ -162,7 +201,7 @@ def down(
     mirror-symmetric at a corner, which may be given the reflection whose image is meant as its `symmetry`.
     """
     coarse = rings_of(rings.nside // 2)
-    runs = _runs(coarse, ring, place, run_lengths(coarse, ring, belt=True, caps=filters.kriged), symmetry)
+    runs = _runs(coarse, ring, place, filters.wavelet, "down", symmetry)
     centres = healpix.ring_to_nest(coarse.nside, coarse.image(runs.ring, runs.place, runs.symmetry))
     children, weights = down_weights(rings.nside, centres, filters.wavelet)
     weights = weights.astype(filters.dtype)
@@ -171,10 +210,10 @@ def down(
     for k in np.flatnonzero(runs.symmetry):  # a reflection undoes itself
         taps[k] = rings.image(*rings.locate(taps[k]), runs.symmetry[k])
     length = np.full(len(taps), taps.shape[1])
-    pixels = _unwrapped(rings, taps, 2 * runs.back)
-    scalar = Sliding(runs.kind, 2 * runs.step, length, *pixels, weights[..., None])
+    pixels = _unwrapped(rings, taps)
+    scalar = runs.sliding(length, *pixels, weights[..., None], zoom=2)
     if not filters.spin:
         return (scalar,)
-    firsts = spin2.angles(coarse, runs.ring[:, None], (runs.place - runs.back)[:, None])
-    transport = spin2.transport(spin2.angles(rings, *pixels), firsts)
-    return scalar, scalar._replace(weights=spin2.averaging(weights, transport, filters.dtype))
+    middles = spin2.angles(coarse, runs.ring[:, None], runs.place[:, None])
+    transport = spin2.transport(spin2.angles(rings, *pixels), middles)
+    return scalar, scalar._replace(weights=spin2.averaging(weights, transport, filters.dtype)[runs.group])

@@ -13,7 +13,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.geometry import stencils
-from skyscat.geometry.rings import Rings, enumerate_runs, rings_of
+from skyscat.geometry.rings import Rings, rings_of
 from skyscat.geometry.sphere import store_of
 from skyscat.geometry.stencils import HANDEDNESS, Filters, Sliding
 from skyscat.kernels import tables
@@ -73,10 +73,10 @@ class Tiling(NamedTuple):
         return np.concatenate(found)
 
 
-def tiling_of(nside: int, kriged: bool) -> Tiling:
+def tiling_of(nside: int, wavelet: str) -> Tiling:
     """Cut a grid into tiles. Their widths are even, as the way down needs."""
     rings = rings_of(nside)
-    runs = stencils.run_lengths(rings, np.arange(HEIGHT - 1, 2 * nside, HEIGHT), belt=kriged, caps=kriged)
+    runs = stencils.sharing(rings, np.arange(HEIGHT - 1, 2 * nside, HEIGHT), wavelet).length
     step = 2 * np.where(runs <= _LONGEST_RUN, runs, 1).clip(1)
     return Tiling(rings, runs, step * np.rint(WIDTH / step).clip(1).astype(int))
 
@@ -112,41 +112,49 @@ def store_rows(tiling: Tiling, blocks: Array, first: int) -> Rows:
 
 
 class _Kinds(NamedTuple):
-    """The stretches of rows along which no lane changes its stencil, on a grid `zoom` times as coarse.
+    """The rectangles of blocks in which no lane changes its stencil, on a grid `zoom` times as coarse.
 
     Attributes
     ----------
-    block, down, along, size
-        ``[kind]``: where each starts, and its number of entries.
+    kind, down, along
+        ``[entry]``: its rectangle, and its place in its block.
+    block
+        ``[kind]``.
     ring, place, symmetry
-        ``[kind, lane]``: the wedge's pixels at its start. A lane beyond the wedge, which holds
-        only ghosts, has the last pixel of its ring.
+        ``[kind, lane]``: a pixel of the wedge that has the stencil. A lane beyond the wedge, which
+        holds only ghosts, has the last pixel of its ring.
 
     """
 
     zoom: int
-    block: Array
+    kind: Array
     down: Array
     along: Array
-    size: Array
+    block: Array
     ring: Array
     place: Array
     symmetry: Array
 
 
-def _kinds(tiling: Tiling, blocks: Array, zoom: int, *, belt: bool, caps: bool) -> _Kinds:
-    rings, found = rings_of(tiling.rings.nside // zoom), []
+def _kinds(tiling: Tiling, blocks: Array, zoom: int, wavelet: str, stencil: str) -> _Kinds:
+    rings, found, count = rings_of(tiling.rings.nside // zoom), [], 0
     for index, (block, width) in enumerate(zip(blocks, tiling.block_widths(blocks) // zoom, strict=True)):
         first_ring, first_place, symmetry = tiling.corners(block)
         down, along = _indices(range(HEIGHT // zoom), range(width))
-        ring = first_ring // zoom + down
+        ring = stencils.sharing(rings, first_ring // zoom + down, wavelet, stencil).last
+        new_ring = np.diff(ring, axis=0, prepend=-1).any(axis=(1, 2))
+        ring = ring[new_ring]
         place = np.minimum(first_place // zoom + along, rings.wedge[ring] - 1)
-        runs = stencils.run_starts(place, stencils.run_lengths(rings, ring, belt=belt, caps=caps))
-        starts = np.flatnonzero(np.diff(runs, axis=1, prepend=-1).any(axis=2))
-        down, along = np.divmod(starts, width)
-        size = np.diff(starts, append=HEIGHT // zoom * width)
-        lanes = ring[down, 0], place[down, along], np.tile(symmetry, (len(starts), 1))
-        found.append((np.full(len(starts), index), down, along, size, *lanes))
+        runs = stencils.sharing(rings, ring, wavelet, stencil).starts(place)
+        new_run = np.diff(runs, axis=1, prepend=-1).any(axis=2)
+
+        kind = (count + new_run.cumsum() - 1).reshape(new_run.shape)[new_ring.cumsum() - 1]
+        stripe, _ = np.nonzero(new_run)
+        lanes = ring[stripe, 0], place[new_run], np.tile(symmetry, (len(stripe), 1))
+        found.append(
+            (kind.ravel(), *np.indices(kind.shape).reshape(2, -1), np.full_like(stripe, index), *lanes)
+        )
+        count += len(stripe)
     return _Kinds(zoom, *map(np.concatenate, zip(*found, strict=True)))
 
 
@@ -179,12 +187,12 @@ class _Merged(NamedTuple):
 
     def stencil(self, layout: Rows, weights: Array) -> Stencil:
         """Make the stencil that reads from `layout`, and writes to the rows of its own pixels."""
-        zoom, block, down, along, size, *_ = self.kinds
+        zoom, kind, down, along, block, *_ = self.kinds
         stride = layout.stride[block]
-        first = layout.origin[block] + zoom * (down * stride + along)
-        kind, step = enumerate_runs(size)
+        rows = layout.origin[block[kind]] + zoom * (down * stride[kind] + along)
+        first = rows[np.unique(kind, return_index=True)[1]]
         taps = first[:, None] + self.down * stride[:, None] + self.along
-        return tables.stencil(first[kind] + zoom * step, kind, zoom * step, self.length, taps, weights)
+        return tables.stencil(rows, kind, rows - first[kind], self.length, taps, weights)
 
 
 def _merged(kinds: _Kinds, sliding: Sliding) -> _Merged:
@@ -240,7 +248,7 @@ _AS_IT_IS = np.ones((1, 1, LANES))
 
 
 def _ways_down(tiling: Tiling, blocks: Array, filters: Filters) -> tuple[_Merged, tuple[Sliding, ...]]:
-    kinds = _kinds(tiling, blocks, 2, belt=True, caps=filters.kriged)
+    kinds = _kinds(tiling, blocks, 2, filters.wavelet, "down")
     ring, place = kinds.ring.ravel(), kinds.place.ravel()
     reflection = np.zeros_like(ring)
     for corner_ring, corner_place in zip(*store_of(tiling.rings.nside // 2).corners, strict=True):
@@ -300,13 +308,13 @@ def tiled_patch(
     """
     rings, own = tiling.rings, store.blocks
     blocks = np.vstack([own, tiling.blocks(halo)])
-    kinds = _kinds(tiling, blocks, 1, belt=filters.kriged, caps=filters.kriged)
+    kinds = _kinds(tiling, blocks, 1, filters.wavelet, "wavelet")
     wavelet = stencils.wavelet(rings, kinds.ring.ravel(), kinds.place.ravel(), filters)
     of_wavelet = _merged(kinds, wavelet)
     of_down, down = _ways_down(tiling, own, filters)
     merged = [of_wavelet, of_down]
     if filters.spin:
-        kinds = _kinds(tiling, blocks, 1, belt=True, caps=True)
+        kinds = _kinds(tiling, blocks, 1, filters.wavelet, "spin")
         separation, bridge = stencils.spin(rings, kinds.ring.ravel(), kinds.place.ravel(), filters)
         merged.append(_merged(kinds, separation))
     frame = _frame_for(merged)

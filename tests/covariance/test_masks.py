@@ -83,7 +83,7 @@ def test_bias_under_a_survey_mask(slope):
     np.testing.assert_allclose(power_in_moduli(masked), power_in_moduli(whole), rtol=0.05)
 
 
-@pytest.mark.parametrize(("empty", "first"), [(0.05, 0), (0.2, 1), (0.6, 2), (0.8, 3)])
+@pytest.mark.parametrize(("empty", "first"), [(0.05, 0), (0.2, 1), (0.4, 2), (0.6, 3)])
 @pytest.mark.parametrize("size", [3, 5])
 def test_scattered_holes_leave_the_scales_that_they_hardly_bias(empty, first, size):
     skies = np.exp(0.1 * gaussian_skies(64, 4, slope=2.5))
@@ -98,13 +98,23 @@ def test_scattered_holes_leave_the_scales_that_they_hardly_bias(empty, first, si
     )
 
 
+@pytest.mark.parametrize("empty", [0.2, 0.6, 0.8])
+def test_scattered_holes_in_a_lensing_map(data, empty):
+    scat, kappa = ScatCov(scales=6), skyscat.read_map(data / "sky/takahashi_kappa_nside256.fits")
+    masks = np.random.default_rng(1).random((6, kappa.values.size)) > empty  # each one adds noise of its own
+    ratio = (
+        scat(kappa, mask=list(map(kappa.with_values, masks))).mean().iso_mean().S2 / scat(kappa).iso_mean().S2
+    )
+    assert np.nanmax(abs(ratio - 1)) < 0.1
+
+
 def test_each_cell_keeps_the_scales_that_its_own_depth_allows():
     x = gaussian_skies(64, 1)[0]
     shallow = np.arange(len(x)) >= 8 * 64**2
     mask = np.random.default_rng(0).random(len(x)) > 0.6 * shallow
     measured = np.isfinite(ScatCov(nest=True, scales=4)(x, mask=mask, cells=1).S2).all(axis=-1)
     assert measured[:8].all()
-    np.testing.assert_array_equal(measured[8:], np.tile([False, False, True, True], (4, 1)))
+    np.testing.assert_array_equal(measured[8:], np.tile([False, False, False, True], (4, 1)))
 
 
 def test_scales_lost_to_scattered_holes_spoil_no_gradient():

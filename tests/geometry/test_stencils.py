@@ -69,14 +69,14 @@ def test_wavelet_rows(wavelet, tolerance):
 
 def test_rows_of_the_way_down():
     sphere, checked = Sphere(NSIDE, True, 4, "foscat", 3, "float32"), set()
-    centres = hp.ang2pix(NSIDE // 2, *np.transpose(PLACES), lonlat=True)
-    wanted = set(np.r_[centres, hp.get_all_neighbours(NSIDE // 2, centres).ravel()]) - {-1}
+    centres = hp.ang2pix(NSIDE // 2, *np.transpose(PLACES), nest=True, lonlat=True)
+    wanted = set(np.r_[centres, hp.get_all_neighbours(NSIDE // 2, centres, nest=True).ravel()]) - {-1}
     for band in range(sphere.bands(0)):
         coarse = sphere.coarse_pixels(band)
         for entry, lane in np.argwhere(np.isin(coarse, list(wanted))):
             patch = sphere.patch(0, band)
             taps, weights = row_of(patch, patch.down, entry, lane)
-            row = definition.down(NSIDE, hp.ring2nest(NSIDE // 2, coarse[entry, lane : lane + 1]))
+            row = definition.down(NSIDE, coarse[entry, lane : lane + 1])
             assert difference(taps, weights[:, 0], row.indices, row.data) < 1e-6
             checked.add(coarse[entry, lane])
     assert checked == wanted
