@@ -235,6 +235,8 @@ def _pixel_errors(table: FeatureTable) -> Array:
     # The amplitude of a pair has a unit, and adds nothing to its correlation and the two fields' own.
     of_pair = np.strings.count(table.families, ",") > 0
     errors[of_pair & (_formulas(table) == "amplitude")] = np.inf
+    # S4 of a scale with itself tells the spectrum's shape within that scale, and little else.
+    errors[np.strings.startswith(_formulas(table), "S4") & (table.finest == table.coarsest)] = np.inf
     return np.asarray(errors / 4.0**table.finest)
 
 

@@ -26,7 +26,9 @@ _RINGS = 6  # of missing pixels that are filled: beyond them the tapered weight 
 _SWEEPS = 4  # of smoothing that filling
 _BAND_SHARE = 0.3  # a band's width over its l, which a power law's curvature allows
 _WIDEST_BAND = 1 / 16  # in units of nside: narrow enough to follow a beam, or a sharp cut in l
+_NARROWEST_BAND = 4  # over the root of the sky fraction: twice the coupling, or the fit turns jagged
 _LEAST_PIXELS = 150  # observed ones, on the coarsest grid whose bands are measured
+_STEEPEST = 4.0  # the fall of C_l with l, where it is extrapolated
 _CORNER_RESPONSE = 2.8  # of the Laplacian in power, averaged over what the checkerboard sees
 _DRAWS = (1, 1, 1, 1, 2, 4, 8)  # in each round of the fit; the last ones set its precision
 _CHEAP_NSIDE = 32  # up to here draws cost so little that the fit takes twice as many
@@ -212,78 +214,92 @@ def _checkerboard() -> Array:
     return np.asarray(third_difference[row] * third_difference[column])
 
 
-class _Octave:
-    """Measures the bands of one range of l, on the coarsest grid that holds it.
+class _Grid:
+    """Measures the bands of about an octave of l, on the coarsest grid that holds them.
 
     So the taper is about as wide as the waves that it serves. Taking a Laplacian first keeps larger
-    scales from leaking in, however steep the spectrum. The lowest range has none to fear.
+    scales from leaking in, however steep the spectrum.
     """
 
     def __init__(self, weights: Array, spins: tuple[int, ...], multipoles: range, widest: float) -> None:
         self.weights, self.spins = weights, spins
         self.nside, self.lmax = healpix.nside_of(weights.shape[1]), multipoles[-1]
-        self.laplacian = multipoles[0] > 1
+        self.lowest = multipoles[0]
         first = _Window(weights[0])
         self.windows = [first if np.array_equal(row, weights[0]) else _Window(row) for row in weights]
-        coupling = 2 / math.sqrt(min(window.sky_fraction for window in self.windows))
-        width = max(coupling, min(_BAND_SHARE * multipoles[0], widest))
+        coupling = _NARROWEST_BAND / math.sqrt(min(window.sky_fraction for window in self.windows))
+        width = max(coupling, min(_BAND_SHARE * self.lowest, widest))
         bands = np.array_split(multipoles, max(1, round(len(multipoles) / width)))
         l = np.arange(self.lmax + 1)
         modes = np.array([np.isin(l, band) * (2 * l + 1) for band in bands])
-        self.shares = modes / modes.sum(axis=1, keepdims=True)
-        self.multipoles = self.shares @ l
-        waves = self.multipoles * healpix.resolution(self.nside)
-        self.responses = (1 - j0(waves)) ** 2 if self.laplacian else np.ones(len(bands))
+        self.multipoles = modes @ l / modes.sum(axis=1)
+        laplacian = 1 - j0(l * healpix.resolution(self.nside))
+        self.shares = modes / (modes @ laplacian**2)[:, None]
 
-    def tapered(self, values: Array) -> Array:
-        """Apply each channel's window."""
+    def tapered(self, sums: Array, *, laplacian: bool = True) -> Array:
+        """Apply each channel's window to its values, which are given times their weights."""
+        values = np.divide(sums, self.weights, out=np.zeros_like(sums), where=self.weights > 0)
         pairs = zip(self.windows, values, strict=True)
-        return np.stack([window(row, laplacian=self.laplacian) for window, row in pairs])
+        return np.stack([window(row, laplacian=laplacian) for window, row in pairs])
 
     def bands(self, tapered: Array) -> Array:
         """Give ``[band, channel, channel]``: roughly the C_l."""
-        spectra = harmonics.cross_spectra(_analysed(tapered, self.spins, self.lmax), self.lmax)
-        return np.tensordot(self.shares / self.responses[:, None], spectra, 1)
+        return np.tensordot(self.shares, self._spectra(tapered, self.lmax), 1)
+
+    def below(self, sums: Array) -> Array:
+        """Give ``[channel, channel]``: the variance of all larger scales than the bands'."""
+        spectra = self._spectra(self.tapered(sums, laplacian=False), self.lowest)
+        return np.tensordot(2 * np.arange(self.lowest + 1) + 1, spectra, 1) / (4 * np.pi)
 
     def beyond(self, tapered: Array) -> Array:
         """Give ``[channel, channel]``: roughly the C_l of white noise, from beyond the band limit."""
         finest = (tapered.reshape(len(tapered), -1, 16) @ _checkerboard()).astype(float)
-        response = _CORNER_RESPONSE if self.laplacian else 1
-        return finest @ finest.T / finest.shape[1] * healpix.resolution(self.nside) ** 2 / response
+        return finest @ finest.T / finest.shape[1] * healpix.resolution(self.nside) ** 2 / _CORNER_RESPONSE
+
+    def _spectra(self, tapered: Array, lmax: int) -> Array:
+        return harmonics.cross_spectra(_analysed(tapered, self.spins, lmax), lmax)
 
 
 class _Bands:
-    """Measures the power of masked maps in narrow bands of l, and beyond the band limit."""
+    """Measures the power of masked maps in narrow bands of l, below them, and beyond the band limit."""
 
     def __init__(self, weights: Array, spins: tuple[int, ...]) -> None:
-        self.nside = nside = healpix.nside_of(weights.shape[1])
-        self.spins, self.octaves, stop = spins, list[_Octave](), 3 * nside
-        while stop > 1:
+        self.nside, self.spins = healpix.nside_of(weights.shape[1]), spins
+        self.grids: list[_Grid] = []
+        stop, last = 3 * self.nside, False
+        while not last:
             coarser = _summed_down(weights)
             last = np.count_nonzero(coarser, axis=1).min() < _LEAST_PIXELS
-            start = 1 if last else healpix.nside_of(weights.shape[1])
-            self.octaves.append(_Octave(weights, spins, range(start, stop), _WIDEST_BAND * nside))
+            start = healpix.nside_of(weights.shape[1]) // (2 if last else 1)
+            self.grids.append(_Grid(weights, spins, range(start, stop), _WIDEST_BAND * self.nside))
             weights, stop = coarser, start
-        self.multipoles = np.concatenate([octave.multipoles for octave in self.octaves[::-1]])
+        self.multipoles = np.concatenate([[stop / 2], *(grid.multipoles for grid in self.grids[::-1])])
 
     def __call__(self, values: Array) -> Array:
         """Give ``[band + 1, channel, channel]``: the bands from the lowest, and then the white noise."""
-        found: list[Array] = []
-        sums = values * self.octaves[0].weights
-        for octave in self.octaves:
-            means = np.divide(sums, octave.weights, out=np.zeros_like(sums), where=octave.weights > 0)
-            tapered = octave.tapered(means)
-            found = [octave.bands(tapered), *(found or [octave.beyond(tapered)[None]])]
+        sums = values * self.grids[0].weights
+        tapered = self.grids[0].tapered(sums)
+        found = [self.grids[0].bands(tapered), self.grids[0].beyond(tapered)[None]]
+        for grid in self.grids[1:]:
             sums = _summed_down(sums)
-        return np.concatenate(found)
+            found.insert(0, grid.bands(grid.tapered(sums)))
+        return np.concatenate([self.grids[-1].below(sums)[None], *found])
 
 
 def _first_guess(bands: _Bands, measured: Array) -> Spectra:
-    """Join the measured bands by power laws, and their correlations by straight lines."""
+    """Join the measured bands by power laws, and their correlations by straight lines.
+
+    The largest scales are hardly resolved, so they go on with the slope of the next two octaves.
+    """
     log_l, nodes = _log_multipoles(3 * bands.nside), np.log(bands.multipoles + 0.5)
     deviations = np.sqrt(measured[:-1].diagonal(axis1=1, axis2=2)).clip(_ROUNDING)
     correlations = measured[:-1] / (deviations[:, :, None] * deviations[:, None])
-    smooth = np.exp(_interpolated(log_l, nodes, np.log(deviations)))
+    logs = _interpolated(log_l, nodes[1:], np.log(deviations[1:]))
+    near = (nodes > nodes[0]) & (nodes <= nodes[1] + math.log(4))
+    if near.sum() > 1:
+        slopes = np.polyfit(nodes[near], np.log(deviations[near]), 1)[0].clip(-_STEEPEST / 2, 0)
+        logs += np.outer((log_l - nodes[1]).clip(None, 0), slopes)
+    smooth = np.exp(logs)
     smooth[0] = 0
     smooth[1] *= np.equal(bands.spins, 0)
     power = _interpolated(log_l, nodes, correlations) * smooth[:, :, None] * smooth[:, None]
