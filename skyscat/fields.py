@@ -157,7 +157,7 @@ class Field:
         """Give a sphere in NESTED order."""
         if self.grid.nest:
             return self
-        return self._moved(lambda array, _: healpix.reorder(array, to_nest=True), nest=True)
+        return self.moved(lambda array, _: healpix.reorder(array, to_nest=True), nest=True)
 
     def whole(self) -> "Field":
         """Lay out a partial sky on the whole sphere."""
@@ -170,7 +170,7 @@ class Field:
             full[..., pixels] = array
             return full
 
-        return self._moved(spread, pixels=None)
+        return self.moved(spread, pixels=None)
 
     def hidden(self) -> "Field":
         """Put NaN under the masks, so that no later step can read what they hide."""
@@ -227,7 +227,7 @@ class Field:
         pairs = zip(self.channels, products, strict=True)
         return Field(self.grid, tuple(dataclasses.replace(c, weights=product) for c, product in pairs))
 
-    def _moved(self, move: Callable[[Array, float], Array], **grid: bool | None) -> "Field":
+    def moved(self, move: Callable[[Array, float], Array], **grid: bool | None) -> "Field":
         """Change the grid. `move` takes each array, and the value that stands for nothing in it."""
         masks = {id(c.weights): c.weights for c in self.channels if c.weights is not None}
         moved = {key: move(weights, 0) for key, weights in masks.items()}  # shared masks stay shared

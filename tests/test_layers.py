@@ -20,7 +20,7 @@ LAYERS = [
     "geometry observing descriptor",
     "covariance",
     "baselines descriptors",
-    "measuring pipeline simulate",
+    "pipeline simulate",
     "learn synthesis significance",
     "report loading",
     "demo",

@@ -42,7 +42,7 @@ def cropped(field: Field, settings: Settings) -> tuple[Field, Array | None]:
     if (found := _listing(nside, field.grid.nest, seen.tobytes())) is None:
         return field, None
     pixels, places = found
-    return field._moved(lambda array, _: array.take(places, axis=-1), pixels=pixels, nest=True), places
+    return field.moved(lambda array, _: array.take(places, axis=-1), pixels=pixels, nest=True), places
 
 
 def _is_small(nside: int, pixels: Array) -> bool:
@@ -52,7 +52,7 @@ def _is_small(nside: int, pixels: Array) -> bool:
 def _seen_runs(field: Field) -> Array | None:
     """List the runs of `_RUN` pixels in which any map has any weight. None if they are none, or many."""
     count = field.grid.shape[0]
-    sample = field._moved(lambda array, _: array[..., :: count // _SAMPLE | 1])
+    sample = field.moved(lambda array, _: array[..., :: count // _SAMPLE | 1])
     seen = np.zeros(count // _RUN, bool)
     for channel, sampled in zip(field.channels, sample.channels, strict=True):
         masked = sampled.weights is not None and _anywhere(sampled.weights).mean() < MOST_SKY
