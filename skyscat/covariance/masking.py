@@ -35,6 +35,7 @@ from skyscat.kernels.tables import (
     locate,
 )
 from skyscat.kernels.wavelets import cost
+from skyscat.parallel import for_each
 
 PRESENT = 0.2  # cover above which a coarse pixel has a value of its own
 COMPLETE = 0.7  # cover from which that value is fully trusted
@@ -50,6 +51,7 @@ DENSE = 0.83  # the least cover of the neighbours that counts as whole
 MOST_GAIN = 1.45  # of cover from one scale to the next
 LEAST_KEPT = 0.2  # share of the observed sky that must be trusted at a scale, or at a finer one
 
+_BLOCK_ROWS = 8192  # half a megabyte of one channel: long beside the Python around it
 _MODULI = range(MODULI, MODULI + 1)
 
 
@@ -114,13 +116,27 @@ def _judge_against_neighbours(cover: Array, finest: bool, patch: Patch) -> None:
     averaged = empty_fields(len(cover), patch.rows, MODULI + 1, cover.dtype, clear=True)
     average(cover, _MODULI, cover, MODULI, patch.envelope, averaged)
     copy_rows(averaged, _MODULI, patch.cover_ghosts, averaged)
-    own, around = cover[:, :, MODULI].copy(), averaged[:, :, MODULI]
-    cover[:, :, FIELD] *= own > LEAST_COVER
-    own *= own > np.maximum(EDGE * around, LEAST_COVER)
-
-    cover[:, :, MODULI] = own / np.maximum(around, DENSE)
+    # In blocks, which threads share and the processor's cache holds.
+    blocks = [
+        (cover[:, start : start + _BLOCK_ROWS], averaged[:, start : start + _BLOCK_ROWS, MODULI])
+        for start in range(0, patch.rows, _BLOCK_ROWS)
+    ]
+    for_each(lambda block: _relate_to_neighbours(*block), blocks)
     _drop_moduli_beyond_bridges(cover, patch)
     reliability(cover, MODULI, patch.envelope, SHARP_COMPLETE, SHARP_LEAST_ENERGY)
+    for_each(lambda block: _gain_among_holes(*block), blocks)
+
+
+def _relate_to_neighbours(cover: Array, around: Array) -> None:
+    """Drop the pixels beyond an edge, and take the moduli's cover relative to that `around` them."""
+    own = cover[:, :, MODULI].copy()
+    cover[:, :, FIELD] *= own > LEAST_COVER
+    own *= own > np.maximum(EDGE * around, LEAST_COVER)
+    cover[:, :, MODULI] = own / np.maximum(around, DENSE)
+
+
+def _gain_among_holes(cover: Array, around: Array) -> None:
+    """Raise the moduli's cover for the next scale, where that `around` them is not yet dense."""
     gain = np.maximum(around, DENSE) / np.maximum(around, 1 / MOST_GAIN)
     cover[:, :, MODULI] = np.minimum(cover[:, :, MODULI] * gain, 1)
 

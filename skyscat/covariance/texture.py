@@ -18,6 +18,7 @@ from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.covariance.inputs import Batch
 from skyscat.geometry.footprint import PixelList
+from skyscat.kernels.lanes import load_part, part_lanes, store, zeros_part
 from skyscat.kernels.moments import usable
 from skyscat.kernels.runtime import frozen, jobs, kernel, run, summing_kernel
 from skyscat.missing import is_missing
@@ -52,7 +53,7 @@ class _Sites(NamedTuple):
 
 
 def _fits(u: Array, v: Array) -> Array:
-    """Give ``[..., term, neighbour]``, for neighbours at (u, v), weighted by 1 / distance^2.
+    """Give ``[..., neighbour, term]``, for neighbours at (u, v), weighted by 1 / distance^2.
 
     The terms are the gradient (2), half the Hessian's trace, its traceless part (2), and the
     residual in an orthonormal basis (3).
@@ -62,7 +63,7 @@ def _fits(u: Array, v: Array) -> Array:
     basis, triangle = np.linalg.qr(design, mode="complete")
     rows = basis.swapaxes(-1, -2).copy()
     rows[..., :5, :] = np.linalg.solve(triangle[..., :5, :], rows[..., :5, :])
-    return np.asarray(rows * weights[..., None, :])
+    return np.ascontiguousarray(rows.swapaxes(-1, -2) * weights[..., None])
 
 
 def _site_pixels(nside: int, parents: Array, parents_nside: int) -> Array:
@@ -91,10 +92,11 @@ def _sphere_fits(nside: int, pixels: Array) -> Array:
 def _sphere_sites(nside: int, nest: bool) -> _Sites:
     coarse = min(nside, _SITES_NSIDE)
     pixels = _site_pixels(nside, np.arange(healpix.count(coarse)), coarse)
-    # The four base pixels of a row are copies of each other, turned about the poles.
-    first = np.arange(len(pixels)).reshape(3, 4, -1)[:, 0]
-    fit = np.arange(first.size).reshape(3, 1, -1).repeat(4, axis=1).ravel()
-    fits = _sphere_fits(nside, pixels[first.ravel()])
+    # The four base pixels of a row are copies of each other, turned about the poles. Their sites
+    # follow each other, so that a fit is read from memory once.
+    pixels = pixels.reshape(3, 4, -1, 9).swapaxes(1, 2).reshape(-1, 9)
+    fit = np.arange(len(pixels)) // 4
+    fits = _sphere_fits(nside, pixels[::4])
     return _Sites(pixels if nest else healpix.nest_to_ring(nside, pixels), fit, fits)
 
 
@@ -164,7 +166,7 @@ def texture_features(batch: Batch) -> Array:
 
 
 _RATIOS = 5
-_BLOCK = 1024  # sites in one job
+_BLOCK = 512  # sites in one job
 _MOMENTS = math.comb(_RATIOS + 3, 3) - 1  # of the orders 1 to 3
 _SOFTENING = 1e-4  # of the usual gradient: keeps rounding from giving a flat patch a shape
 
@@ -218,17 +220,21 @@ def _fit_sites(
                     whole &= weights[np.uint64(pixels[site, k])] > 0
             for k in range(8):
                 steps[k] = np.float64(values[np.uint64(pixels[site, k + 1])]) - values[centre] if whole else 0
-            for term in range(8):
-                total = 0.0
+            for first in range(0, 8, part_lanes(fits)):
+                some = zeros_part(fits, 1)
                 for k in range(8):
-                    total += fits[matrix, term, k] * steps[k]
-                t[term] = total
-            terms[0, site] = math.sqrt(t[0] ** 2 + t[1] ** 2)
-            terms[1, site] = math.sqrt(t[2] ** 2 + t[3] ** 2 + t[4] ** 2)
-            terms[2, site] = math.sqrt(t[5] ** 2 + t[6] ** 2 + t[7] ** 2)
+                    some = some + load_part(fits, (matrix, k, first), 1) * steps[k]
+                store(t, (first,), some)
+            terms[0, site] = t[0] ** 2 + t[1] ** 2
+            terms[1, site] = t[2] ** 2 + t[3] ** 2 + t[4] ** 2
+            terms[2, site] = t[5] ** 2 + t[6] ** 2 + t[7] ** 2
             terms[3, site] = t[2]
             terms[4, site] = t[3] * (t[0] ** 2 - t[1] ** 2) + 2 * t[4] * t[0] * t[1]
             terms[5, site] = whole * (1.0 if weights is None else weights[centre])
+        for size in range(3):  # apart, so that the roots are taken a vector at a time
+            squares = terms[size, job * _BLOCK : (job + 1) * _BLOCK]
+            for i in range(len(squares)):
+                squares[i] = math.sqrt(squares[i])
 
 
 @summing_kernel
@@ -263,11 +269,16 @@ def _average(terms: Array, n: int, sizes: Array, moments: Array) -> None:
         moments[a] = mean = _total(ratios[a], one, one, w, n) / area
         for site in range(n):
             ratios[a, site] -= mean
-    second, third = _RATIOS, _RATIOS * (_RATIOS + 3) // 2
-    for a in range(_RATIOS):
-        for b in range(a, _RATIOS):
-            moments[second] = _total(ratios[a], ratios[b], one, w, n) / area
-            second += 1
-            for c in range(b, _RATIOS):
-                moments[third] = _total(ratios[a], ratios[b], ratios[c], w, n) / area
-                third += 1
+    moments[_RATIOS:] = 0
+    for start in range(0, n, _BLOCK):  # a block stays in the cache for all its products
+        stop = min(start + _BLOCK, n)
+        second, third = _RATIOS, _RATIOS * (_RATIOS + 3) // 2
+        for a in range(_RATIOS):
+            first, weight = ratios[a, start:stop], w[start:stop]
+            for b in range(a, _RATIOS):
+                other = ratios[b, start:stop]
+                moments[second] += _total(first, other, one, weight, len(weight)) / area
+                second += 1
+                for c in range(b, _RATIOS):
+                    moments[third] += _total(first, other, ratios[c, start:stop], weight, len(weight)) / area
+                    third += 1
