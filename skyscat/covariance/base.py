@@ -131,7 +131,7 @@ class Covariances(Result):
                 for name, result in labelled.items()
                 for own, part in result.numpy()._parts().items()
             }
-            for labelled in curves.overlaid(self, label, others, band)
+            for labelled in curves.overlaid(self, label, others, band)  # type: ignore[type-var]
         )
         draw = functools.partial(coefficients.plot_coefficients, results=results, bands=bands)
         return figures.deliver(draw, path, overwrite=overwrite)

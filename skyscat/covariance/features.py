@@ -75,6 +75,7 @@ def _pixel_table(settings: Settings, kind: str, names: Sequence[str]) -> Feature
     return dataclasses.replace(table, names=list(names))
 
 
+@functools.lru_cache(maxsize=8)
 def feature_table(settings: Settings, *, contrast: bool = False, amplitude: bool = False) -> FeatureTable:
     """Describe the columns of `invariant_features`."""
     tables = [_table(settings, _families(settings.scales, settings.orientations, amplitude))]
@@ -197,8 +198,9 @@ def _plan(
             return families + [_Family("B_over_E", single)] if is_b else families
         if (a, a) in pairs and (b, b) in pairs:
             families = [_Family("correlation", single)] + [_Family(n, coupled) for n in ("S3", "S3P", "S4")]
-        else:  # a cross alone is asked for because it is free of each channel's noise, so it stays so
-            families = [_Family("share", single)] + [_Family(n, coupled) for n in ("skew", "skewP")]
+        else:  # a cross alone is wanted for being free of each channel's noise, so no own power divides it
+            third = "bispectrum" if amplitude else "skew"  # noise biases the first less, but it has a unit
+            families = [_Family("share", single), _Family(third, coupled), _Family(f"{third}P", coupled)]
         return families + [_Family("amplitude", single)] if amplitude else families
 
     for gap in range(WIDEST_GAP, -2, -1):
@@ -254,9 +256,11 @@ def _evaluate_cross(c: Coefficients, name: str, a: Array, b: Array) -> Array:
     swapped = name.endswith("P")
     third = c.arrays["S3P" if swapped else "S3"].real[..., b * (b + 1) // 2 + a, :, :].mean(axis=(-2, -1))
     filtered, modulated = (y, x) if swapped else (x, y)
-    return np.asarray(
-        third / (size if name.startswith("skew") else np.sqrt(modulated[..., a] * filtered[..., b]))
-    )
+    if name.startswith("bispectrum"):  # a modulus responds to the sky as one over the root of its power
+        return np.asarray(third * np.sqrt(modulated[..., a]) / size)
+    if name.startswith("skew"):
+        return np.asarray(third / size)
+    return np.asarray(third / np.sqrt(modulated[..., a] * filtered[..., b]))
 
 
 def channel_features(c: ChannelCoefficients, field: Field, *, contrast: bool, amplitude: bool) -> Array:

@@ -4,12 +4,12 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.fields import CROSS, Channel, Field, as_field
+from skyscat.fields import Channel, Field
 from skyscat.missing import is_missing
 from skyscat.pairs import Pair, channel_names
 
@@ -114,11 +114,3 @@ def _masks_of(channels: Sequence[Channel]) -> list[frozenset[Hashable]]:
             tokens.add((missing.shape, np.packbits(missing).tobytes()))
         found.append(frozenset(tokens))
     return found
-
-
-def gather(geometry: str, data: list[Any], mask: Any, nest: bool | None, *, need_nest: bool) -> Batch:
-    """Do `as_field` and `batch_of` for one field or two."""
-    field = as_field(
-        data[0] if len(data) == 1 else dict(zip(CROSS, data, strict=True)), geometry, mask=mask, nest=nest
-    )
-    return batch_of(field.whole().nested() if need_nest else field.whole())

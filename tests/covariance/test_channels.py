@@ -179,6 +179,16 @@ def test_features_are_named_and_ignore_units(wanted):
     np.testing.assert_allclose(scat.transform([fields | {"b": 1e9 * fields["b"] + 5}]), features, atol=1e-4)
 
 
+def test_the_features_of_a_cross_alone_are_not_biased_by_noise():
+    signal = skewed((30, 3072))
+    noise = signal.std() * np.random.default_rng(5).normal(size=(2, *signal.shape))
+    scat = ScatCov(nest=True, scales=1, channels="cross", amplitude=True)
+    quiet, noisy = (
+        scat.transform(dict(zip("ab", signal + level * noise, strict=True))) for level in (1, 1.5)
+    )
+    np.testing.assert_allclose(noisy.mean(axis=0), quiet.mean(axis=0), rtol=0.15)
+
+
 @pytest.mark.parametrize("count", [2, 3, 4, 6, 9])
 def test_features_stay_in_the_hundreds(count):
     grid = skyscat.fields.Grid("healpix", (12 * 256**2,))

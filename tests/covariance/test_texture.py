@@ -10,13 +10,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, ScatCov, SkyMap, healpix
 from skyscat.covariance.features import feature_table
-from skyscat.covariance.inputs import gather
+from skyscat.covariance.inputs import batch_of
 from skyscat.covariance.texture import NAMES, texture_features
+from skyscat.fields import as_field
 
 
 def texture(field, mask=None, nest=True):
     geometry = "healpix" if field.ndim == 1 else "2d"
-    return texture_features(gather(geometry, [field], mask, nest, need_nest=False))
+    return texture_features(batch_of(as_field(field, geometry, mask=mask, nest=nest)))
 
 
 def by_definition(sites):
