@@ -42,6 +42,7 @@ class _Place:
     """What this process has learnt since it was launched."""
 
     world: "World | None" = None
+    team: "Team | None" = None
     local_rank: int | None = None
     local_size: int | None = None
     workers: int = 1
@@ -150,10 +151,30 @@ class World:
         """Give every rank the sum over ranks, in float64."""
         total = np.array(array, np.float64, order="C")
         if self._ranks:
-            if self._count_leaving(False):
-                self._ranks.Barrier()  # until the rank that is leaving has said why, and ended the job
+            self._meet()
             self._ranks.Allreduce(total.copy(), total)
         return total
+
+    def _meet(self) -> None:
+        """Wait for the others, before an exchange."""
+        assert self._ranks
+        if self._count_leaving(False):
+            self._ranks.Barrier()  # until the rank that is leaving has said why, and ended the job
+
+    @contextlib.contextmanager
+    def teams(self, leaders: int) -> "Iterator[Team | None]":
+        """Deal the other ranks out to the first `leaders`. Yield this rank's team, or None if it has none."""
+        if not self._ranks or not 0 < leaders < self.size:
+            yield None
+            return
+        self._meet()
+        team = Team(self._ranks.Split(self.rank % leaders))
+        _place.team = team if team.size > 1 else None
+        try:
+            yield _place.team
+        finally:
+            _place.team = None
+            team.disband()
 
     def leave(self, error: str = "") -> None:
         """Wait for the other ranks to end too, and end the job if they still count on this one.
@@ -252,6 +273,39 @@ class World:
         if self._ranks:
             _flush()
             self._ranks.Abort(status)
+
+
+class Disbanded(Exception):  # noqa: N818
+    """A rank has left a team, because it is done or has failed."""
+
+
+class Team(World):
+    """Ranks that share the task of their rank 0. Once any has left, every exchange raises `Disbanded`."""
+
+    _disbanded = False
+
+    def _meet(self) -> None:
+        self._disbanded = self._disbanded or self._count_leaving(False) > 0
+        if self._disbanded:
+            raise Disbanded
+
+    def swap(self, sent: Array, target: int, received: Array, source: int) -> None:
+        """Send an array to one rank, and fill another from a second. Every rank must do so at once."""
+        assert self._ranks
+        self._meet()
+        self._ranks.Sendrecv(sent, target, recvbuf=received, source=source)
+
+    def disband(self) -> None:
+        """Leave the team."""
+        assert self._ranks
+        if not self._disbanded:
+            self._count_leaving(True)
+        self._ranks.Free()
+
+
+def own_team() -> Team | None:
+    """Give the team that this rank is in, if any."""
+    return _place.team
 
 
 def _flush() -> None:

@@ -253,13 +253,17 @@ class Runner:
         take: Callable[[int, Result], None],
         report: Callable[[int], object],
     ) -> None:
-        """Do this rank's share of some of the job's tasks."""
+        """Do this rank's share of some of the job's tasks. A rank that has none assists another."""
         outcome_at = functools.partial(self._outcome, task)
         if self.workers and world.size == 1:
             outcomes = in_workers(outcome_at, positions)
         else:
             outcomes = (outcome_at(positions[turn]) for turn in world.share(len(positions)))
-        with world.together(), contextlib.closing(outcomes):
+        with world.together(), world.teams(len(positions)) as team, contextlib.closing(outcomes):
+            if team and team.rank:
+                from skyscat.covariance.sharing import assist  # with the kernels, which are slow to import
+
+                assist(team)
             for index, outcome in zip(positions[world.rank :: world.size], outcomes, strict=False):
                 self.reused += outcome.reused
                 if outcome.result is None:

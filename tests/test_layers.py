@@ -15,10 +15,11 @@ ROOT = Path(skyscat.__file__).parent
 LAYERS = [
     "arrays errors estimator launcher memory parallel healpix missing pairs units workers",
     "io",
-    "kernels harmonics masks ranking transforms work",
+    "kernels harmonics masks ranking transforms",
     "collecting fields results",
-    "geometry observing descriptor",
+    "geometry descriptor",
     "covariance",
+    "observing work",
     "baselines descriptors",
     "pipeline simulate",
     "learn synthesis significance",

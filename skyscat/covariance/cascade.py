@@ -114,6 +114,8 @@ def _levels(cascade: Cascade) -> Iterator["_Level"]:
         goes_on = scale + 1 < scales
         if band == 0:
             finer = coarser
+            if finer is not None:
+                geometry.complete(scale, [finer.channels, *finer.stokes])
             coarser = (
                 level.new_store(scale + 1, level.moduli.stop, clear=geometry.partial) if goes_on else None
             )

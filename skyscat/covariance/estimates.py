@@ -9,12 +9,13 @@ import numpy as np
 from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.covariance.axes import pairs, triples
-from skyscat.covariance.cascade import Cascade, Input, region_labels, scatter
+from skyscat.covariance.cascade import Cascade, Input, region_labels
 from skyscat.covariance.jackknife import departure_factors, scale_divisions
 from skyscat.covariance.layout import Layout, Pairs, layout_of, layouts_of, split_sums
 from skyscat.covariance.masking import finer_than_the_gaps
 from skyscat.covariance.pieces import Piece
 from skyscat.covariance.settings import Settings
+from skyscat.covariance.sharing import shared_scatter
 from skyscat.errors import InputError
 from skyscat.geometry.base import Geometry
 from skyscat.geometry.doubling import double
@@ -74,14 +75,14 @@ def estimate(job: Job, piece: Piece, wanted: Pairs) -> list[tuple[Arrays, Arrays
     """
     inputs = [Input(field, standardising(m)) for field, m in zip(piece.fields, piece.moments, strict=True)]
     cascade = Cascade(job.geometry, job.kernels, _divisions(job), inputs, piece.weights, wanted, piece.stokes)
-    sums = scatter(cascade)
+    sums = shared_scatter(cascade)
     layouts = layouts_of(job.settings.orientations, job.settings.scales, wanted)
     each = list(zip(map(piece.of_pair, wanted), layouts, split_sums(sums, layouts), strict=True))
     faint = np.any(
         [_too_faint(job, layout, own) & (sizes(pair)["S2"] > 0) for pair, layout, own in each], axis=0
     )
     if faint.any():
-        sums[faint] = scatter(_in_float64(cascade, faint))
+        sums[faint] = shared_scatter(_in_float64(cascade, faint))
     return [statistics(job, pair, own) for pair, _, own in each]
 
 

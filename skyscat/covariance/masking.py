@@ -68,6 +68,8 @@ def covered_patches(
         if weights is not None:
             masks, channels = len(weights), range(WEIGHTS + weights.shape[1])
             finer = coarse
+            if scale:
+                geometry.complete(scale, [finer])
             if scale + 1 < scales:
                 rows = geometry.store_rows(scale + 1)
                 coarse = empty_fields(masks, rows, len(channels), geometry.dtype, geometry.partial)

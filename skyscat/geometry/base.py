@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import cachetools
@@ -63,6 +63,9 @@ class Geometry(Protocol):
 
     def store_rows(self, scale: int) -> int:
         """Count the rows of the store that feeds a scale other than the finest."""
+
+    def complete(self, scale: int, stores: Sequence[Array]) -> None:
+        """Fill the rows of a scale's stores that other ranks have computed, if they share the patches."""
 
     def pixels(self, scale: int, band: int) -> Array:
         """Give ``[entry, lane]``: the pixels of the entries in ``patch.whole.order``, or -1."""

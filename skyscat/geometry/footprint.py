@@ -109,17 +109,17 @@ class Footprint(Sphere):
         return scale > 0 and self.side(scale - 1) <= WHOLE_NSIDE
 
     def _plan(self, scale: int) -> "_Plan":
-        return _plan(self.listed, self.side(scale), self.wavelet)
+        return _plan(self.listed, self.side(scale), self.wavelet, self.ranks)
 
     def bands(self, scale: int) -> int:
         if self._is_whole(scale):
             return super().bands(scale)
-        return len(self._plan(scale).parts)
+        return len(self._plan(scale).patches)
 
     def patch(self, scale: int, band: int) -> Patch:
         if self._is_whole(scale):
             return super().patch(scale, band)
-        return _patch(self.listed, self.side(scale), band, self.filters(scale))
+        return _patch(self.listed, self.side(scale), band, self.filters(scale), self.ranks)
 
     def store_rows(self, scale: int) -> int:
         if self._is_whole(scale):
@@ -130,14 +130,14 @@ class Footprint(Sphere):
         if self._is_whole(scale):
             return super().pixels(scale, band)
         plan = self._plan(scale)
-        part, rings = plan.parts[band], plan.tiling.rings
+        part, rings = plan.patches[band], plan.tiling.rings
         if isinstance(part, Rows):
             return healpix.ring_to_nest(rings.nside, plan.tiling.pixels(part.blocks))
         return healpix.ring_to_nest(rings.nside, rings.images(*sphere.wedge_pixels(rings, part)))
 
     def coarse_pixels(self, band: int) -> Array:
         plan, coarse = self._plan(0), rings_of(self.nside // 2)
-        part = plan.parts[band]
+        part = plan.patches[band]
         if isinstance(part, Rows):
             pixels = plan.tiling.pixels(part.blocks, zoom=2)
             slots = np.arange(part.origin[0] * LANES, part.count * LANES).reshape(pixels.shape)
@@ -171,7 +171,7 @@ class _Plan(NamedTuple):
     ----------
     keys
         All the tiles that hold the footprint, those in folded rings included.
-    parts
+    patches
         For each patch, its band of folded rings, or its blocks with their rows in the next store.
     folded_store, tiled_store
         The first rows of that store, and the rest.
@@ -180,7 +180,7 @@ class _Plan(NamedTuple):
 
     tiling: Tiling
     keys: Array
-    parts: tuple[range | Rows, ...]
+    patches: tuple[range | Rows, ...]
     folded_store: Store
     tiled_store: Rows
 
@@ -197,24 +197,26 @@ class _Plan(NamedTuple):
 
 
 @cached
-def _plan(listed: PixelList, nside: int, wavelet: str) -> _Plan:
+def _plan(listed: PixelList, nside: int, wavelet: str, ranks: int) -> _Plan:
     tiling = tiles.tiling_of(nside, wavelet)
     keys, folded = np.empty(0, np.int64), range(2 * nside)
     if nside > WHOLE_NSIDE:
         keys = _tiles_under(tiling, listed.surroundings(nside // _MARGIN))
         folded = _rings_to_fold(tiling, keys, wavelet)
     folded_store = sphere.store_of(nside // 2, range(folded.start // 2, folded.stop // 2))
-    parts: list[range | Rows] = [*sphere.split_rings(tiling.rings, folded, sphere.BAND_ROWS)]
-
     tiled = keys[tiling.unpack(keys)[0] * tiles.HEIGHT >= folded.stop]
+    total = tiling.rings.wedge[folded.start : folded.stop].sum() + _rows_of(tiling, tiled).sum()
+    size = sphere.band_size(total, sphere.BAND_ROWS, ranks)
+
+    patches: list[range | Rows] = [*sphere.split_rings(tiling.rings, folded, size)]
     blocks, rows = [np.empty((0, LANES), np.int64)], folded_store.rows
-    for group in _split_tiles(tiling, tiled):
+    for group in _split_tiles(tiling, tiled, size):
         part = tiles.store_rows(tiling, tiling.blocks(group), rows)
-        parts.append(part)
+        patches.append(part)
         blocks.append(part.blocks)
         rows = part.count
     tiled_store = tiles.store_rows(tiling, np.vstack(blocks), folded_store.rows)
-    return _Plan(tiling, keys, tuple(parts), folded_store, tiled_store)
+    return _Plan(tiling, keys, tuple(patches), folded_store, tiled_store)
 
 
 def _tiles_under(tiling: Tiling, squares: Array) -> Array:
@@ -239,26 +241,31 @@ def _rings_to_fold(tiling: Tiling, keys: Array, wavelet: str) -> range:
     )
     widths, shared = tiling.widths[band], stencils.sharing(tiling.rings, band * tiles.HEIGHT, wavelet)
     rows_of_a_kind = np.where(shared.length, shared.length, widths) * (shared.last - shared.first + 1)
-    cost = tiles.HEIGHT * widths / LANES * (_TILE_COST + _KIND_COST / rows_of_a_kind)
+    cost = _rows_of(tiling, keys) * (_TILE_COST + _KIND_COST / rows_of_a_kind)
     tiled = np.bincount(band - first, cost)
     last = first + np.r_[0, np.cumsum(folded - tiled)].argmin()
     return range(int(first) * tiles.HEIGHT, int(last) * tiles.HEIGHT)
 
 
-def _split_tiles(tiling: Tiling, keys: Array) -> list[Array]:
-    """Split tiles, between bands, into patches of about `BAND_ROWS` rows."""
+def _rows_of(tiling: Tiling, keys: Array) -> Array:
+    """Give the rows that each tile takes, with the others of its block."""
+    return np.asarray(tiling.widths[tiling.unpack(keys)[0]] * tiles.HEIGHT // LANES)
+
+
+def _split_tiles(tiling: Tiling, keys: Array, size: float) -> list[Array]:
+    """Split tiles, between bands, into patches of about `size` rows."""
     band = tiling.unpack(keys)[0]
-    rows = np.cumsum(tiling.widths[band]) * tiles.HEIGHT / LANES
+    rows = np.cumsum(_rows_of(tiling, keys))
     total = rows.max(initial=0)
-    cuts = np.searchsorted(rows, np.linspace(0, total, round(total / sphere.BAND_ROWS) + 1)[1:-1])
+    cuts = np.searchsorted(rows, np.linspace(0, total, round(total / size) + 1)[1:-1])
     return [group for group in np.split(keys, np.searchsorted(band, band[cuts])) if len(group)]
 
 
 @cached
-def _patch(listed: PixelList, nside: int, band: int, filters: Filters) -> Patch:
-    plan = _plan(listed, nside, filters.wavelet)
-    part, rings = plan.parts[band], plan.tiling.rings
-    finer = None if filters.finest else _plan(listed, 2 * nside, filters.wavelet)
+def _patch(listed: PixelList, nside: int, band: int, filters: Filters, ranks: int) -> Patch:
+    plan = _plan(listed, nside, filters.wavelet, ranks)
+    part, rings = plan.patches[band], plan.tiling.rings
+    finer = None if filters.finest else _plan(listed, 2 * nside, filters.wavelet, ranks)
 
     def sources(pixels: Array) -> Array:
         """Give the place in the list, or the slot in the store, of RING pixels."""

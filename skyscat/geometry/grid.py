@@ -7,6 +7,7 @@ out stays out at the coarser ones.
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -96,6 +97,9 @@ class Grid:
 
     def store_rows(self, scale: int) -> int:
         return math.prod(s // 2 for s in self.tile(scale - 1))
+
+    def complete(self, scale: int, stores: Sequence[Array]) -> None:
+        pass
 
     def pixels(self, scale: int, band: int) -> Array:
         shape, axes = self.shape(scale), _coordinates(self, scale, 0)

@@ -7,7 +7,7 @@ of rings.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from skyscat.kernels.tables import Patch, SpinStencils
 
 BAND_ROWS = 2**18
 
+_LEAST_ROWS = 2**11  # of a band that a rank takes; a thinner one is mostly halo
 _REFLECTIONS = 4  # classes of lanes that differ by more than a quarter turn
 _SPREAD = 6  # rings to either side that the way down reads, at most
 
@@ -34,7 +35,8 @@ _SPREAD = 6  # rings to either side that the way down reads, at most
 class Sphere:
     """The `Geometry` of a HEALPix map. Below the finest scale, pixels are NESTED.
 
-    With an `extent`, only those northern rings and their southern images have any weight.
+    With an `extent`, only those northern rings and their southern images have any weight. The
+    patches of a scale can be dealt out evenly to a number of `ranks`.
     """
 
     nside: int
@@ -45,6 +47,7 @@ class Sphere:
     dtype: str
     spin: bool = False
     extent: range | None = None
+    ranks: int = 1
 
     @property
     def partial(self) -> bool:
@@ -57,7 +60,7 @@ class Sphere:
         return None
 
     def _bands(self, scale: int) -> list[range]:
-        return _bands(self.nside, self.extent, scale, BAND_ROWS)
+        return _bands(self.nside, self.extent, scale, BAND_ROWS, self.ranks)
 
     def shape(self, scale: int) -> tuple[int, ...]:
         return (healpix.count(self.side(scale)),)
@@ -81,6 +84,9 @@ class Sphere:
 
     def store_rows(self, scale: int) -> int:
         return store_of(self.side(scale)).rows
+
+    def complete(self, scale: int, stores: Sequence[Array]) -> None:
+        pass
 
     def pixels(self, scale: int, band: int) -> Array:
         rings = rings_of(self.side(scale))
@@ -106,7 +112,7 @@ class Sphere:
 
 
 @functools.lru_cache(maxsize=1024)
-def _bands(nside: int, extent: range | None, scale: int, most: int) -> list[range]:
+def _bands(nside: int, extent: range | None, scale: int, most: int, ranks: int) -> list[range]:
     """Split a scale's northern rings into bands.
 
     They hold the `extent` of the finest scale, and all that the way down spreads it over.
@@ -114,14 +120,22 @@ def _bands(nside: int, extent: range | None, scale: int, most: int) -> list[rang
     first, end = (extent.start, extent.stop) if extent else (0, 2 * nside)
     for j in range(scale + 1):
         first, end = max(first - _SPREAD, 0) // 2, -(-min(end + _SPREAD, 2 * nside >> j) // 2)
-    return split_rings(rings_of(nside >> scale), range(2 * first, 2 * end), most)
+    rings = rings_of(nside >> scale)
+    size = band_size(rings.wedge[2 * first : 2 * end].sum(), most, ranks)
+    return split_rings(rings, range(2 * first, 2 * end), size)
 
 
-def split_rings(rings: Rings, span: range, most: int) -> list[range]:
-    """Split some northern rings, in pairs, into equal bands of about `most` rows."""
+def band_size(rows: int, most: int, ranks: int) -> float:
+    """Give the size, about `most` or less, of the bands into which `rows` split evenly among `ranks`."""
+    ranks = max(min(ranks, rows // _LEAST_ROWS), 1)
+    return rows / (ranks * max(round(rows / most / ranks), 1))
+
+
+def split_rings(rings: Rings, span: range, size: float) -> list[range]:
+    """Split some northern rings, in pairs, into equal bands of about `size` rows."""
     ends = np.cumsum(rings.wedge[span.start : span.stop])[1::2]
     rows = ends.max(initial=0)
-    cuts = span.start + 2 * np.searchsorted(ends, np.linspace(0, rows, round(rows / most) + 1)[1:-1])
+    cuts = span.start + 2 * np.searchsorted(ends, np.linspace(0, rows, round(rows / size) + 1)[1:-1])
     edges = np.unique([span.start, *cuts, span.stop]).tolist()
     return [range(a, b) for a, b in zip(edges, edges[1:], strict=False)]
 
