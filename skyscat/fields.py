@@ -1,6 +1,7 @@
 """`Field`, the one form in which data reach a descriptor, and `as_field`, which makes one of anything."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -161,16 +162,18 @@ class Field:
 
     def whole(self) -> "Field":
         """Lay out a partial sky on the whole sphere."""
-        if (pixels := self.grid.pixels) is None:
+        return self.widened(None)
+
+    def widened(self, pixels: Array | None) -> "Field":
+        """Lay out a partial sky on a list of pixels that holds its own, or with None on the whole sphere."""
+        own = self.grid.pixels
+        if own is None or own is pixels:
             return self
-        healpix.nside_of(self.grid.shape[0])
-
-        def spread(array: Array, outside: float) -> Array:
-            full = np.full((*array.shape[:-1], *self.grid.shape), outside, array.dtype)
-            full[..., pixels] = array
-            return full
-
-        return self.moved(spread, pixels=None)
+        if pixels is None:
+            healpix.nside_of(self.grid.shape[0])
+        size = self.grid.shape[0] if pixels is None else len(pixels)
+        places = own if pixels is None else np.searchsorted(pixels, own)
+        return self.moved(lambda array, outside: _spread(array, places, size, outside), pixels=pixels)
 
     def hidden(self) -> "Field":
         """Put NaN under the masks, so that no later step can read what they hide."""
@@ -227,7 +230,7 @@ class Field:
         pairs = zip(self.channels, products, strict=True)
         return Field(self.grid, tuple(dataclasses.replace(c, weights=product) for c, product in pairs))
 
-    def moved(self, move: Callable[[Array, float], Array], **grid: bool | None) -> "Field":
+    def moved(self, move: Callable[[Array, float], Array], **grid: bool | Array | None) -> "Field":
         """Change the grid. `move` takes each array, and the value that stands for nothing in it."""
         masks = {id(c.weights): c.weights for c in self.channels if c.weights is not None}
         moved = {key: move(weights, 0) for key, weights in masks.items()}  # shared masks stay shared
@@ -306,8 +309,8 @@ def joined(fields: Sequence[Field]) -> Field:
         check_frames(first, field.grid)
     if frame := next(filter(None, (field.grid.frame for field in fields)), None):
         fields = [field.rotated(frame) for field in fields]
-    if not all(_same_pixels(field.grid.pixels, fields[0].grid.pixels) for field in fields):
-        fields = [field.whole() for field in fields]
+    pixels = _union([field.grid.pixels for field in fields])
+    fields = [field if _same_pixels(field.grid.pixels, pixels) else field.widened(pixels) for field in fields]
     if len({field.grid.nest for field in fields}) > 1:
         fields = [field.nested() for field in fields]
     field = Field(fields[0].grid, tuple(channel for field in fields for channel in field.channels))
@@ -423,7 +426,7 @@ def _component(
         raise InputError(f'a SkyMap is a HEALPix map, and this descriptor is for "{geometry}" fields')
     if maps:
         grid = _grid_of(maps)
-        rows = [sky.values if grid.pixels is None else sky.listed for sky in maps]
+        rows = [_values_on(sky, grid.pixels) for sky in maps]
         rows, unit = (rows, None) if any_units else _in_one_unit(rows, [sky.unit for sky in maps])
         return grid, rows[0] if isinstance(data, SkyMap) else np.stack(rows), unit
     values = _array(data, axes, "the field")
@@ -442,7 +445,7 @@ def _grid_of(maps: list[SkyMap]) -> Grid:
     if len(frames) > 1:
         raise InputError(f"a batch is in different frames, {' and '.join(frames)}; turn it with rotated()")
     first = next((sky for sky in maps if sky.frame), maps[0])
-    pixels = first.pixels if all(_same_pixels(sky.pixels, first.pixels) for sky in maps) else None
+    pixels = _union([sky.pixels for sky in maps])
     return Grid("healpix", (healpix.count(first.nside),), True, first.frame, pixels, first.origin)
 
 
@@ -501,6 +504,28 @@ def _stated(nest: bool | None, what: str) -> bool:
 
 def _same_pixels(one: Array | None, other: Array | None) -> bool:
     return one is other or (one is not None and other is not None and np.array_equal(one, other))
+
+
+def _union(lists: Sequence[Array | None]) -> Array | None:
+    """Give the pixels that any of some partial skies holds, or None if one is whole."""
+    partial = [pixels for pixels in lists if pixels is not None]
+    if len(partial) < len(lists):
+        return None
+    return functools.reduce(lambda a, b: a if _same_pixels(a, b) else np.union1d(a, b), partial)
+
+
+def _spread(array: Array, places: Array, size: int, outside: float) -> Array:
+    spread = np.full((*array.shape[:-1], size), outside, array.dtype)
+    spread[..., places] = array
+    return spread
+
+
+def _values_on(sky: SkyMap, pixels: Array | None) -> Array:
+    if pixels is None or sky.pixels is None:
+        return sky.values
+    if len(pixels) == len(sky.pixels):
+        return sky.listed
+    return _spread(sky.listed, np.searchsorted(pixels, sky.pixels), len(pixels), np.nan)
 
 
 def _ordered(values: Array, nest: bool, grid: Grid) -> Array:

@@ -131,7 +131,8 @@ def record_of(source: Source) -> dict[str, Any]:
 def content_of(source: Source) -> str:
     """Give a digest of a map's content."""
     if isinstance(source, SkyMap):
-        return digest(source.values, source.frame, source.unit)
+        partial = () if source.pixels is None else (source.pixels, source.nside)
+        return digest(source.listed, source.frame, source.unit, *partial)
     if isinstance(source, np.ndarray):
         return digest(source)
     more = [choice for choice in (source.nside, *qualified(source.path)[1:]) if choice is not None]

@@ -214,3 +214,16 @@ def test_a_small_footprint_is_drawn_close_up_and_the_right_way_round():
     ]
     assert 0.5 < pictures[0].count() / pictures[0].size < 0.8
     assert pictures[0][180, 60] > pictures[0][180, 300] and pictures[1][60, 180] < pictures[1][300, 180]
+
+
+def test_partial_maps_of_different_pixels_stay_partial():
+    pixels = np.arange(4096) + 2**30
+    first, second = (
+        SkyMap(1.0 + own, pixels=own, nside=2**15, nest=True) for own in (pixels[9:], pixels[:-5])
+    )
+    for data in ([first, second], {"a": first, "b": second}):
+        field = as_field(data, "healpix")
+        assert_array_equal(field.grid.pixels, pixels)
+        values = np.vstack([channel.components[0] for channel in field.channels])
+        assert np.isnan(values).sum(axis=1).tolist() == [9, 5]
+        assert_array_equal(np.nanmax(values, axis=0), 1.0 + pixels)
