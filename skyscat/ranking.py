@@ -1,19 +1,75 @@
 """Scoring a sky and its null skies as equals, each one against all the others.
 
-Every array starts with the axis of the skies, and the observed one is first. No function treats it
-differently. So if it comes from the same distribution as the rest, its rank is uniform, whatever that
+Scores start with the axis of the skies. The observed one is first, and is scored like any
+other. So if it comes from the same distribution as the rest, its rank is uniform, whatever that
 distribution is and however few the skies are.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.stats import rankdata
 
 from skyscat.arrays import Array
+from skyscat.descriptor import FeatureTable
+from skyscat.errors import remark
 
 _SHRINKAGE = 0.3  # of the features' correlations, for any number of skies; it grows when they are few
 _ROUNDING = 1e-6  # a scatter below this share of a feature's size is that of single precision
+_LEAST_B_OVER_E = 0.03  # in power: a mask or the grid leaks a tenth of this, and not as a Gaussian field
+
+# No spectrum says how a map was pixelised. Averaging a Gaussian sky down moves the features of the
+# finest scale by up to this much, and those of each next scale by a quarter of that. The odd ones,
+# such as S3, are zero for any Gaussian field.
+_PIXEL_ERRORS = {"S3": 0.0, "S3P": 0.0, "S3_aligned": 0.0, "skew": 0.0, "skewP": 0.0, "sparsity": 0.002}
+_PIXEL_ERROR = 0.025  # of all other families
+
+
+def _formulas(table: FeatureTable) -> Array:
+    """Give each feature's family, without the channels that may follow it in brackets."""
+    return np.array([family.partition("(")[0] for family in table.families])
+
+
+def _channels(family: str) -> list[str]:
+    """Give the channels in a family's brackets."""
+    return family.partition("(")[2].removesuffix(")").split(",")
+
+
+def pixel_errors(table: FeatureTable) -> Array:
+    """Give ``[feature]``: how far the pixelisation of a Gaussian sky can move each one."""
+    errors = [_PIXEL_ERRORS.get(formula, _PIXEL_ERROR) for formula in _formulas(table)]
+    return np.asarray(errors / 4.0**table.finest)
+
+
+def faint_b(table: FeatureTable, values: Array) -> set[tuple[str, int]]:
+    """List each B channel and scale of a sky whose power may be no more than what leaks from E."""
+    faint = np.flatnonzero((_formulas(table) == "B_over_E") & (values < np.log(_LEAST_B_OVER_E)))
+    if len(faint):
+        remark(f"B is not tested where it has under {_LEAST_B_OVER_E:.0%} of E's power, as E leaks into it")
+    return {(_channels(table.families[i])[0], int(table.finest[i])) for i in faint}
+
+
+def comparable(table: FeatureTable, faint: set[tuple[str, int]]) -> Array:
+    """Mark the features in which a Gaussian sky is like draws from its fitted spectra."""
+    formulas, channels = _formulas(table), list(map(_channels, table.families))
+    of_pixels = formulas == "texture"
+    # S4 of a scale with itself tells the spectrum's shape within that scale, and little else.
+    of_shape = np.strings.startswith(formulas, "S4") & (table.finest == table.coarsest)
+    # The amplitude of a pair has a unit, and adds nothing to its correlation.
+    with_unit = (formulas == "amplitude") & [len(names) > 1 for names in channels]
+    rows = zip(channels, table.finest, table.coarsest, strict=True)
+    leaked = [not faint.isdisjoint(itertools.product(names, scales)) for names, *scales in rows]
+    return np.asarray(~(of_pixels | of_shape | with_unit | leaked))
+
+
+def gaussian_roles(table: FeatureTable, known: Array) -> tuple[Array, Array]:
+    """Part the `known` features into those that are tested, and the spectrum, which is taken as given."""
+    given = known & table.quadratic & (_formulas(table) != "anisotropy")
+    if known.any() and not (known & ~given).any():
+        remark("this descriptor sees only the spectrum, which Gaussian skies share with the sky")
+        given[:] = False
+    return known & ~given, given
 
 
 def deviations(features: Array, floors: Array, covariates: Array, covariate_floors: Array) -> Array:
@@ -55,12 +111,13 @@ def largest(scores: Array) -> Array:
     return np.asarray(np.fmax.reduce(abs(scores), axis=-1, initial=0))
 
 
-def coherent(scores: Array, families: Sequence[str], weights: Array) -> Array:
+def coherent(scores: Array, table: FeatureTable) -> Array:
     """Give ``[sky, ..., family]``: the deviation of each family's weighted sum.
 
     It finds a weak effect that moves all of a family's features one way.
     """
-    members = np.equal.outer(families, np.unique(families)) * weights[:, None]
+    weights = 1 / table.wavelengths[table.coarsest]  # the root of a scale's number of modes
+    members = np.equal.outer(table.families, np.unique(table.families)) * weights[:, None]
     sums = np.nan_to_num(scores) @ members
     return deviations(sums, np.zeros(1), np.empty((len(sums), 0)), np.empty(0))
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import html
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -30,14 +29,7 @@ DRAWS = 200
 LEAST_SKIES = 4  # null ones: fewer give no scatter
 MOST_DRAWS = 10**6
 LEVEL = 0.05
-_LEAST_B_OVER_E = 0.03  # in power: a mask or the grid leaks a tenth of this, and not as a Gaussian field
 _LOST_SHARE = 0.01  # of the sky's weight, that a simulation may lack without a remark
-
-# No spectrum says how a map was pixelised. Averaging a Gaussian sky down moves the features of the
-# finest scale by up to this much, and those of each next scale by a quarter of that. The odd ones,
-# S3, are zero for any Gaussian field.
-_PIXEL_ERRORS = {"S3": 0.0, "S3P": 0.0, "S3_aligned": 0.0, "skew": 0.0, "skewP": 0.0, "sparsity": 0.002}
-_PIXEL_ERROR = 0.025  # of all other families
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -225,76 +217,23 @@ def _under_one_mask(sky: Survey, against: Sequence[object], skip_bad: bool) -> t
     return dataclasses.replace(sky, shared=(), masks=[both])[0].observed(), simulations
 
 
-def _formulas(table: FeatureTable) -> Array:
-    """Give each feature's family, without the channels that may follow it in brackets."""
-    return np.array([family.partition("(")[0] for family in table.families])
-
-
-def _pixel_errors(table: FeatureTable) -> Array:
-    errors = np.array([_PIXEL_ERRORS.get(formula, _PIXEL_ERROR) for formula in _formulas(table)])
-    # The amplitude of a pair has a unit, and adds nothing to its correlation and the two fields' own.
-    of_pair = np.strings.count(table.families, ",") > 0
-    errors[of_pair & (_formulas(table) == "amplitude")] = np.inf
-    # S4 of a scale with itself tells the spectrum's shape within that scale, and little else.
-    errors[np.strings.startswith(_formulas(table), "S4") & (table.finest == table.coarsest)] = np.inf
-    return np.asarray(errors / 4.0**table.finest)
-
-
-def _channels(family: str) -> list[str]:
-    """Give the channels in a family's brackets."""
-    return family.partition("(")[2].removesuffix(")").split(",")
-
-
-def _faint_b(table: FeatureTable, values: Array) -> set[tuple[str, int]]:
-    """List each B channel and scale whose power may be no more than what leaks from E."""
-    faint = np.flatnonzero((_formulas(table) == "B_over_E") & (values < np.log(_LEAST_B_OVER_E)))
-    if len(faint):
-        remark(
-            f"B is not tested where it has under {_LEAST_B_OVER_E:.0%} of E's power, since E leaks into it"
-        )
-    return {(_channels(table.families[i])[0], int(table.finest[i])) for i in faint}
-
-
-def _of_leaked_b(table: FeatureTable, faint: set[tuple[str, int]]) -> Array:
-    """Mark the features that use such a channel at such a scale."""
-    rows = zip(table.families, table.finest, table.coarsest, strict=True)
-    return np.array(
-        [bool(faint & {*itertools.product(_channels(family), scales)}) for family, *scales in rows]
-    )
-
-
-def _roles(
-    table: FeatureTable, values: Array, faint: set[tuple[str, int]], *, gaussian: bool
-) -> tuple[Array, Array]:
-    """Mark the features that are tested, and those that are taken as given."""
-    known = np.isfinite(values).all(axis=0) & ~np.isin(table.names, table.spare)
-    if not gaussian:
-        return known, np.zeros_like(known)
-    # The draws have the sky's spectra, but not its pixelisation, which is what texture sees.
-    known &= (_formulas(table) != "texture") & np.isfinite(_pixel_errors(table))
-    known &= ~_of_leaked_b(table, faint)
-    given = known & table.quadratic & (_formulas(table) != "anisotropy")
-    if (known & ~given).any():
-        return known & ~given, given
-    remark("this descriptor sees only the spectrum, which Gaussian skies share with the sky")
-    return known, np.zeros_like(known)
-
-
 def _verdict(null: _Null, found: list[dict[str, Array]], *, gaussian: bool) -> NullTest:
     """Rank the first of the skies' features among all of them."""
     grid, spins = null.sky.grid, null.sky.spins
     table = null.descriptor.table(grid, spins=spins)
     values = np.array([features["whole"] for features in found])
-    faint = _faint_b(table, values[0]) if gaussian else set()
-    tested, given = _roles(table, values, faint, gaussian=gaussian)
+    faint = ranking.faint_b(table, values[0]) if gaussian else set()
+    tested = np.isfinite(values).all(axis=0) & ~np.isin(table.names, table.spare)
+    given = np.zeros_like(tested)
+    if gaussian:
+        tested, given = ranking.gaussian_roles(table, tested & ranking.comparable(table, faint))
     if not tested.any():
         raise InputError("no feature could be measured in the sky and in all the null skies")
-    covariates = values[:, given], _pixel_errors(table)[given]
+    covariates = values[:, given], ranking.pixel_errors(table)[given]
 
     def scored(features: Array, own: FeatureTable) -> tuple[Array, Array]:
-        scores = ranking.deviations(features, _pixel_errors(own) if gaussian else np.zeros(1), *covariates)
-        # A scale's signal-to-noise ratio goes as the root of its number of modes.
-        return scores, ranking.coherent(scores, own.families, 1 / own.wavelengths[own.coarsest])
+        scores = ranking.deviations(features, ranking.pixel_errors(own) * gaussian, *covariates)
+        return scores, ranking.coherent(scores, own)
 
     table, values = table.chosen(np.flatnonzero(tested)), values[:, tested]
     scores, sums = scored(values, table)
@@ -306,7 +245,9 @@ def _verdict(null: _Null, found: list[dict[str, Array]], *, gaussian: bool) -> N
     if null.cells:
         of_cells = null.descriptor.table(grid, null.cells, spins)
         in_cells = np.array([features["cells"] for features in found])
-        local = scored(np.where(_of_leaked_b(of_cells, faint), np.nan, in_cells), of_cells)
+        if gaussian:
+            in_cells[..., ~ranking.comparable(of_cells, faint)] = np.nan
+        local = scored(in_cells, of_cells)
         by_cell = ranking.largest(np.concatenate(local, axis=-1))
         statistics.append(by_cell.max(axis=1))
         own = np.where(by_cell[0] > 0, by_cell[0], np.nan)

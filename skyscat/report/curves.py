@@ -209,16 +209,16 @@ def draw_series(figure: Figure, series: list[Series], title: str) -> None:
     figure.set_size_inches(max(0.6 + 4.3 * columns, 7), 0.7 + 3.5 * rows)
     for i, name in enumerate(titles, 1):
         _draw_panel(figure.add_subplot(rows, columns, i), name, series)
-    keys: dict[str, Line2D | Patch] = {}
-    for i, (one, colour) in enumerate(zip(series, colours(len(series)), strict=True)):
+    keys: list[Line2D | Patch] = []
+    for one, colour in zip(series, colours(len(series)), strict=True):
         count = max((len(_samples(panel)) for panel in one.panels.values()), default=0)
-        label = f"{one.label}: median and 68% of {count}".lstrip(": ") if count > 1 else one.label
+        label = ": ".join(filter(None, [one.label, f"median and 68% of {count}" if count > 1 else ""]))
         if label or len(series) > 1:
-            keys[label + " " * i or "this result"] = Line2D([], [], color=colour, marker="o", markersize=3.5)
+            keys.append(Line2D([], [], color=colour, marker="o", markersize=3.5, label=label or "this one"))
     if any(one.band for one in series):
-        keys["68% and 95% of the simulations"] = Patch(color=_GREY, alpha=0.35, linewidth=0)
+        keys.append(Patch(color=_GREY, alpha=0.35, linewidth=0, label="68% and 95% of the simulations"))
     if keys:
-        figure.legend(keys.values(), keys, loc="outside lower center", ncols=min(len(keys), 2 * columns))
+        figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 2 * columns))
     figure.suptitle(title)
 
 

@@ -127,19 +127,23 @@ class Spectra:
         l = harmonics.degrees(lmax)
         unit = random.standard_normal((channels, 2 * len(l)), np.float32).view(np.complex64)
         unit[:, : lmax + 1] = unit[:, : lmax + 1].real * math.sqrt(2)  # m = 0 is real
-        unit /= abs(unit) if fixed_amplitudes else math.sqrt(2)
+        unit *= 1 / abs(unit) if fixed_amplitudes else math.sqrt(0.5)
 
         # The noise's own large scales are taken out, so that the power there may lie below it.
         largest = nside // 2
         signal = self.power - self.noise * (np.arange(lmax + 1) > largest)[:, None, None]
         roots = matrix_power(signal, 0.5).astype(np.float32)
-        alm = np.stack([(roots[:, channel].T[:, l] * unit).sum(axis=0) for channel in range(channels)])
+        alm = np.zeros_like(unit)
+        for column in range(channels):
+            alm += roots[..., column].T.take(l, axis=1) * unit[column]
         if not self.noise.any():
             return _synthesised(alm, self.spins, nside, lmax)
         deviations = (matrix_power(self.noise, 0.5) / healpix.resolution(nside)).astype(np.float32)
-        noise = np.dot(deviations, random.standard_normal((channels, healpix.count(nside)), np.float32))
+        white = random.standard_normal((channels, healpix.count(nside)), np.float32)
+        noise = np.einsum("ab,bp->ap", deviations, white)
         alm[:, l <= largest] -= _analysed(noise, self.spins, largest)
-        return _synthesised(alm, self.spins, nside, lmax) + noise
+        noise += _synthesised(alm, self.spins, nside, lmax)
+        return np.asarray(noise)
 
 
 def _summed_down(values: Array) -> Array:

@@ -1,0 +1,84 @@
+"""From simulations to a Fisher forecast and a posterior, for scattering covariances and for C_l.
+
+    python scripts/forecast.py SIMULATOR.py
+
+The simulator is a Python file of yours, with ``observe(sigma_8, omega_m, seed, nside)``. That gives
+noisy convergence maps ``[bin, pixel]`` in RING order, with UNSEEN outside the survey. This needs emcee.
+"""
+
+import argparse
+import runpy
+
+import emcee
+import numpy as np
+from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import PolynomialFeatures
+
+import skyscat
+
+FIDUCIAL = np.array([0.8, 0.3])
+LOW, HIGH = np.array([0.6, 0.2]), np.array([1.0, 0.4])  # the flat prior on sigma_8 and Omega_m
+WALKERS, STEPS = 16, 300
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("simulator")
+parser.add_argument("--nside", type=int, default=128)
+parser.add_argument(
+    "--count", type=int, default=300, help="Skies for the covariance, and as many for the mean."
+)
+parser.add_argument("--tests", type=int, default=100, help="Skies for the coverage.")
+options = parser.parse_args()
+observe = runpy.run_path(options.simulator)["observe"]
+
+# Three sets of skies: at the fiducial point, over the prior, and over the prior again as a test.
+random = np.random.default_rng(0)
+spread = random.uniform(LOW, HIGH, (options.count + options.tests, 2))
+points = np.concatenate([np.tile(FIDUCIAL, (options.count, 1)), spread])
+fiducial, training, test = np.split(np.arange(len(points)), [options.count, 2 * options.count])
+
+scat, spectrum = skyscat.ScatCov(scales=4, nest=False), skyscat.AngularPowerSpectrum(nest=False)
+coefficients, spectra = [], []
+for seed, point in enumerate(points):
+    bins = {f"bin{i + 1}": row for i, row in enumerate(observe(*point, seed, options.nside))}
+    coefficients.append(scat(bins).iso_mean())
+    spectra.append(spectrum(bins).flatten())
+batch = type(coefficients[0]).stack(coefficients)
+spectra = np.array(spectra)[:, np.isfinite(spectra).all(axis=0)]
+
+
+def analyse(name, vectors, covariance):
+    """Print the forecast, and how often the posterior's credible regions hold the truth."""
+    count, size = len(fiducial), len(covariance)
+    precision = np.linalg.inv(covariance) * (count - size - 2) / (count - 1)  # Hartlap's correction
+    emulator = make_pipeline(PolynomialFeatures(2), LinearRegression()).fit(
+        points[training], vectors[training]
+    )
+    steps = 1e-3 * np.eye(2)
+    slopes = (emulator.predict(FIDUCIAL + steps) - emulator.predict(FIDUCIAL - steps)) / 2e-3
+    forecast = np.sqrt(np.diag(np.linalg.inv(slopes @ precision @ slopes.T)))
+    # The noise of an estimated covariance scatters the best fit (Dodelson and Schneider 2013).
+    widening = 1 + (size - 2) * (count - size - 2) / ((count - size - 1) * (count - size - 4))
+
+    def log_posterior(walkers, data):
+        residuals = data - emulator.predict(walkers)
+        inside = ((walkers > LOW) & (walkers < HIGH)).all(axis=1)
+        return np.where(inside, -((residuals @ precision) * residuals).sum(axis=1) / 2 / widening, -np.inf)
+
+    levels, widths = [], []
+    np.random.seed(0)  # emcee's generator starts from NumPy's own
+    for truth, data in zip(points[test], vectors[test], strict=True):
+        sampler = emcee.EnsembleSampler(WALKERS, 2, log_posterior, args=[data], vectorize=True)
+        best = np.argsort(log_posterior(points[training], data))[-WALKERS:]
+        sampler.run_mcmc(points[training][best], STEPS)
+        levels.append(np.mean(sampler.get_log_prob(discard=STEPS // 3) > log_posterior(truth[None], data)))
+        widths.append(sampler.get_chain(discard=STEPS // 3, flat=True).std(axis=0))
+    errors = [f"{s8:.3f}, {om:.3f}" for s8, om in (forecast, np.median(widths, axis=0))]
+    coverage = [f"{np.mean(np.less(levels, level)):.0%}" for level in (0.68, 0.95)]
+    print("", name, size, *errors, *coverage, "", sep=" | ", flush=True)
+
+
+print("| vector | entries | Fisher errors | posterior errors | truth in 68% | in 95% |")
+analyse("C_l", spectra, np.cov(spectra[fiducial].T))
+analyse("S2", batch.vector(orders=2), batch[fiducial].covariance(orders=2))
+analyse("S1 and S2", batch.vector(orders=(1, 2)), batch[fiducial].covariance(orders=(1, 2)))
