@@ -23,12 +23,14 @@ WALKERS, STEPS = 16, 300
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("simulator")
-parser.add_argument("--nside", type=int, default=128)
+parser.add_argument("--nside", type=int, default=64)
 parser.add_argument(
     "--count", type=int, default=300, help="Skies for the covariance, and as many for the mean."
 )
 parser.add_argument("--tests", type=int, default=100, help="Skies for the coverage.")
 options = parser.parse_args()
+if options.count < 100:
+    parser.error("the covariance needs a --count of 100 or more")
 observe = runpy.run_path(options.simulator)["observe"]
 
 # Three sets of skies: at the fiducial point, over the prior, and over the prior again as a test.
@@ -75,7 +77,7 @@ def analyse(name, vectors, covariance):
         widths.append(sampler.get_chain(discard=STEPS // 3, flat=True).std(axis=0))
     errors = [f"{s8:.3f}, {om:.3f}" for s8, om in (forecast, np.median(widths, axis=0))]
     coverage = [f"{np.mean(np.less(levels, level)):.0%}" for level in (0.68, 0.95)]
-    print("", name, size, *errors, *coverage, "", sep=" | ", flush=True)
+    print(f"| {name}", size, *errors, *coverage, sep=" | ", end=" |\n", flush=True)
 
 
 print("| vector | entries | Fisher errors | posterior errors | truth in 68% | in 95% |")
