@@ -24,6 +24,7 @@ from .io.skymap import Spin2 as Spin2
 from .learn.classifier import SkyClassifier as SkyClassifier
 from .learn.estimators import LDA as LDA
 from .learn.estimators import Regressor as Regressor
+from .learn.patches import Patches as Patches
 from .learn.regressor import SkyRegressor as SkyRegressor
 from .loading import load as load
 from .masks import disc_mask as disc_mask

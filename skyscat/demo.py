@@ -16,6 +16,7 @@ from skyscat.observing import Masking
 from skyscat.report import classifier as panels
 from skyscat.report.figures import deliver
 from skyscat.report.html import write_report
+from skyscat.report.verdicts import draw_skies
 from skyscat.simulate.catalog import SkyClass, write_simulations
 from skyscat.work import Runner
 
@@ -72,7 +73,7 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
         figure.set_size_inches(12, 10.5)
         top, bottom = np.asarray(figure.subfigures(2, height_ratios=(3, 2)))
         top.suptitle("Unseen masked skies", fontweight="bold")
-        panels.draw_skies(top, skies)
+        draw_skies(top, skies)
         left, right = bottom.subplots(1, 2, width_ratios=(2, 3))
         panels.draw_confusion(left, confusion, classes)
         left.set_title("All unseen skies")

@@ -104,6 +104,12 @@ class CNN(Estimator):
     errors_
         ``[epoch, target]``: the rms errors on the validation images, if there were any.
 
+    Examples
+    --------
+    >>> images = np.random.default_rng(0).normal(size=(4, 94, 94))
+    >>> skyscat.CNN(width=2, epochs=1).fit(images, [1, 2, 3, 4]).predict(images).shape
+    (4,)
+
     """
 
     def __init__(
@@ -198,7 +204,7 @@ class CNN(Estimator):
 
     def predict(self, X: Any) -> Array:
         """Give ``[image]`` or ``[image, target]``, as the labels were."""
-        self._check_fitted()
+        self.check_fitted()
         return self._apply(_standardised(X, self.shape_))
 
     def score(self, X: Any, y: Any) -> float:

@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperCommand
 
 from skyscat import __version__, parallel
-from skyscat.cli import compare, learn, regress, significance, simulate, stats, synthesize
+from skyscat.cli import compare, learn, significance, simulate, stats, synthesize
 from skyscat.cli.console import note, with_flags
 from skyscat.cli.groups import grouped
 from skyscat.errors import InputError, Remark
@@ -45,8 +45,8 @@ for command in (
     simulate.simulate,
     learn.train,
     learn.classify,
-    regress.regress,
-    regress.predict,
+    learn.regress,
+    learn.predict,
     compare.compare,
     synthesize.synthesize,
 ):

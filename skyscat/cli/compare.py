@@ -11,6 +11,8 @@ from typer import Option
 from skyscat import parallel
 from skyscat.cli import options as o
 from skyscat.cli.console import note, say
+from skyscat.cli.groups import Files, Masks, Treating, Wavelets, parameters_of
+from skyscat.cli.learn import EVENED, Amplitude, CatalogFile, Deciding, Observing, read_training
 from skyscat.errors import about
 from skyscat.io.output import new_file, write_csv
 
@@ -21,7 +23,8 @@ _FILES = ("comparison.csv", "confusion.csv", "inputs.json", "comparison.html")
 
 
 def compare(
-    catalog: o.Catalog,
+    catalog: CatalogFile,
+    *,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="For the tables and the report.")],
     descriptors: Annotated[
         list[str] | None, Option("--descriptor", metavar="NAME", help="Repeatable. Default: all that apply.")
@@ -29,61 +32,54 @@ def compare(
     cells: Annotated[
         int | None, Option(metavar="NSIDE", help="The samples of a sky. Default: cells 32 pixels wide.")
     ] = None,
-    method: o.Method = "lda",
-    pca: o.Pca = None,
-    geometry: o.Geometry = None,
-    field: o.Field = None,
-    hdu: o.Hdu = None,
-    nest: o.Nest = None,
-    frame: o.Frame = None,
-    nside: o.Nside = None,
-    transform: o.Transform = None,
-    masks: o.Masks = None,
-    cut: o.Cut = None,
-    discs: o.Discs = None,
-    orientations: o.AnyOrientations = None,
-    scales: o.Scales = None,
-    periodic: o.Periodic = None,
+    observing: Observing,
+    deciding: Deciding,
+    files: Files,
+    treating: Treating,
+    masks: Masks,
+    wavelets: Wavelets,
+    amplitude: Amplitude = None,
+    periodic: Annotated[
+        bool | None, Option("--periodic", help="The images or cubes wrap round.", show_default=False)
+    ] = None,
     settings: Annotated[
         list[str] | None,
         Option(
             "--set", metavar="NAME=VALUE", help="For all descriptors that have it, or one: rwst.scales=3."
         ),
     ] = None,
-    work: o.Work = None,
-    skip_bad: o.SkipBad = False,
-    overwrite: o.Overwrite = False,
+    job: o.Job,
 ) -> None:
     """Score every descriptor that applies, with the same samples, masks, folds and classifier."""
     from skyscat.learn import comparison
-    from skyscat.observing import MapFile, Treatment
+    from skyscat.observing import Treatment
 
-    paths, listed = [output / name for name in _FILES], o.read_training(catalog, skip_bad)
+    paths, rows = [output / name for name in _FILES], read_training(catalog, job.skip_bad)
+    instrument = observing.parameters()
     with _folder(output):
-        o.check_files(
-            o.files_of(listed), [catalog, *(masks or ())], paths, overwrite=overwrite, skip_bad=skip_bad
-        )
-        files = [MapFile(path, field, hdu, nest, frame, nside) for path in listed.paths]
-        kind = o.layout_for(files, geometry, skip_bad).geometry
-        given = o.parameters_of(settings, orientations=orientations, scales=scales, periodic=periodic)
-        with o.running("comparing", len(files), paths[0], work, skip_bad) as runner:
+        job.check(rows.files(), [catalog, *masks.paths, *observing.paths], paths)
+        geometry = treating.layout(rows.paths, files, job.skip_bad).geometry
+        given = parameters_of(settings, periodic=periodic, amplitude=amplitude, **wavelets.parameters())
+        with job.running("comparing", len(rows.paths), paths[0]) as runner:
             result = comparison.compare(
-                files,
-                listed.labels,
-                kind,
-                comparison.contenders(kind, descriptors or (), given),
-                groups=o.groups_of(listed),
-                mask=o.masking_of(masks, cut, discs, nest),
-                masks=[MapFile(path, nest=nest) if path else None for path in listed.masks],
+                rows.paths,
+                rows.labels,
+                geometry,
+                comparison.contenders(geometry, descriptors or (), given),
+                groups=rows.groups,
+                mask=masks.masking(files.nest),
+                masks=rows.masks,
                 cells=cells,
-                treatment=Treatment(nside, transform=transform),
-                method=method,
-                pca=pca,
+                treatment=Treatment(treating.nside, transform=treating.transform),
+                reading=files.reading,
+                keep_zeros=files.keep_zeros,
                 runner=runner,
+                **instrument,
+                **vars(deciding),
             )
             if parallel.world().rank:
                 return
-            _save(result, paths, overwrite)
+            _save(result, paths, job.overwrite)
     _print_table(result)
     say("A perfect score has a wide interval: without an error, each map or group counts as one sample.")
     for path in paths:
@@ -121,11 +117,14 @@ def _save(result: "Comparison", paths: list[Path], overwrite: bool) -> None:
 def _print_table(result: "Comparison") -> None:
     first = result.scores[0].held_out
     say(f"{first.confusion.sum()} samples in {first.groups} groups; chance {first.chance:.1%}")
-    say(f"{'descriptor':<24}{'sees':<9}{'accuracy':>8}{'95% interval':>18}{'features':>10}{'s/file':>9}")
+    heads = f"{'accuracy':>8}{'95% interval':>18}{'if exact':>10}{'loss':>7}{'features':>10}{'s/file':>9}"
+    say(f"{'descriptor':<24}{'sees':<9}{heads}")
     for s in result.scores:
-        accuracy, interval = s.held_out.accuracy, "{:.1%} to {:.1%}".format(*s.held_out.interval)
-        say(f"{s.name:<24}{s.sees:<9}{accuracy:>8.1%}{interval:>18}{s.features:>10}{s.seconds:>9.2g}")
+        interval = "{:.1%} to {:.1%}".format(*s.held_out.interval)
+        shares = f"{s.held_out.accuracy:>8.1%}{interval:>18}{s.exact_accuracy:>10.1%}{s.loss:>7.1%}"
+        say(f"{s.name:<24}{s.sees:<9}{shares}{s.features:>10}{s.seconds:>9.2g}")
+    say("The loss is to an unknown instrument: up to two more pixels of beam, and noise of up to 10%.")
     for name, cause in result.left_out.items():
         note(f"left out {name}: {cause}")
     if result.evened:
-        note(o.EVENED)
+        note(EVENED)

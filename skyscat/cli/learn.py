@@ -1,181 +1,416 @@
-"""``skyscat train`` and ``skyscat classify``."""
+"""``skyscat train``, ``classify``, ``regress`` and ``predict``."""
 
-from collections.abc import Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from skyscat import parallel
-from skyscat.cli import models
 from skyscat.cli import options as o
-from skyscat.cli.console import note, say
-from skyscat.errors import InputError
+from skyscat.cli.console import note, say, with_flags
+from skyscat.cli.groups import Describing, Files, Masks, Treating
+from skyscat.descriptors import DESCRIPTORS
+from skyscat.errors import InputError, about
+from skyscat.io.catalog import Catalog, read_catalog
 
 if TYPE_CHECKING:
-    from skyscat.learn.classifier import SkyClassifier
-    from skyscat.observing import MapFile
+    from skyscat.arrays import Array
+    from skyscat.descriptor import Descriptor
+    from skyscat.learn.model import SkyModel
+    from skyscat.learn.verdicts import Verdicts
+
+EVENED = "the labels came with different masks, so each map was seen through those of other labels too"
 
 _NOT_HELD_OUT = "a class has only one map or group, so probabilities are not calibrated on independent skies"
+_MOST_LINES = 50
+
+CatalogFile = Annotated[
+    Path, Argument(help="CSV with the columns path and label, and perhaps group and mask.")
+]
+Output = Annotated[Path, Option("--output", "-o", metavar="MODEL.nc", help="Where to save the model.")]
+Maps = Annotated[list[Path], Argument(help="Fields of the kind that the model was trained on.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained report.")]
+Amplitude = Annotated[
+    bool | None,
+    Option("--amplitude", help="Keep the maps' amplitude among the features.", show_default=False),
+]
+
+
+@dataclass(frozen=True)
+class Observing:
+    """The instrument that the training maps are given."""
+
+    beam: Annotated[
+        str | None,
+        Option(
+            metavar="ARCMIN|LOW:HIGH", help="Smooth the training maps by this FWHM. Off the sphere, pixels."
+        ),
+    ] = None
+    noise: Annotated[
+        str | None,
+        Option(
+            metavar="RMS|LOW:HIGH|FILE", help="Then add white noise: this much in each pixel, in map units."
+        ),
+    ] = None
+    exact: Annotated[
+        bool, Option("--exact", help="Tolerate no other beam or noise than that of the training.")
+    ] = False
+
+    @property
+    def paths(self) -> list[Path]:
+        """The map of noise, if there is one."""
+        return [Path(self.noise)] if self.noise and _numbers(self.noise) is None else []
+
+    def parameters(self) -> dict[str, Any]:
+        """Give the same, for the library."""
+        beam = self.beam and _numbers(self.beam)
+        if self.beam is not None and (beam is None or beam == ""):
+            raise InputError(f"--beam needs a FWHM or a range, such as 60 or 30:90, not {self.beam!r}")
+        noise = self.paths[0] if self.paths else _numbers(self.noise or "")
+        return {"beam": beam, "noise": noise, "exact": self.exact}
+
+
+def _numbers(text: str) -> float | tuple[float, ...] | None:
+    try:
+        numbers = tuple(map(float, text.split(":")))
+    except ValueError:
+        return None
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
+@dataclass(frozen=True)
+class Deciding:
+    """The discriminant."""
+
+    method: Annotated[Literal["lda", "qda"], Option(help="qda gives each class its own covariance.")] = "lda"
+    pca: Annotated[int | None, Option(metavar="N", help="Decide on N principal components.")] = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What a model's samples and features are."""
+
+    cells: o.Cells = None
+    min_sky: Annotated[float, Option(help="Share of a cell that must be observed.")] = 0.5
+    min_scale: Annotated[
+        float | None,
+        Option(metavar="ARCMIN", help="Leave out shorter wavelengths. Off the sphere, in pixels."),
+    ] = None
+    amplitude: Amplitude = None
+
+
+def read_training(catalog: Path, skip_bad: bool) -> Catalog:
+    """Read a catalogue of classes, and refuse what would spoil a training."""
+    world = parallel.world()
+    with world.together():
+        if catalog.is_dir():
+            raise InputError(f"{catalog}: is a folder; name its catalogue, such as {catalog / 'catalog.csv'}")
+        # One rank checks for all: a shared disk would not thank a thousand for it.
+        return read_catalog(catalog, check=world.rank == 0, skip_missing=skip_bad)
+
+
+@dataclass(frozen=True)
+class _Training:
+    """The options that `train` and `regress` share."""
+
+    sampling: Sampling
+    observing: Observing
+    files: Files
+    treating: Treating
+    masks: Masks
+    describing: Describing
+    job: o.Job
+
+    def run(
+        self,
+        kind: Any,
+        own: dict[str, Any],
+        catalog: Path,
+        rows: Catalog,
+        output: Path,
+        report: Path | None,
+        **fit: Any,
+    ) -> Any:
+        """Train a model of some `kind` with its `own` parameters, and save it. Only rank 0 gets it."""
+        job, files, sampling = self.job, self.files, self.sampling
+        parameters = own | self.observing.parameters() | {"nside": self.treating.nside}
+        parameters |= {"min_sky": sampling.min_sky, "min_scale": sampling.min_scale}
+        parameters |= {"map_transform": self.treating.transform, "keep_zeros": files.keep_zeros}
+        job.check(rows.files(), [catalog, *self.masks.paths, *self.observing.paths], [output, report])
+        model = kind(self._descriptor(rows), sampling.cells, **parameters)
+        shared = {"mask": self.masks.masking(files.nest), "masks": rows.masks, "reading": files.reading}
+        with job.running("training", len(rows.paths), output) as runner:
+            model.fit(rows.paths, groups=rows.groups, runner=runner, **shared, **fit)
+            if parallel.world().rank:
+                return None
+            with o.saving():
+                model.save(output, overwrite=job.overwrite)
+                if report:
+                    used = [index for index in range(len(rows.paths)) if index not in runner.skipped]
+                    self._report(report, model, rows, used)
+        if model.evened_:
+            note(EVENED)
+        return model
+
+    def _descriptor(self, rows: Catalog) -> "Descriptor[Any]":
+        """Build the descriptor. One of images gets the patches of skies, or the slices of stated cubes."""
+        from skyscat.learn.patches import WRAPPERS
+
+        layout, name = (
+            self.treating.layout(rows.paths, self.files, self.job.skip_bad),
+            self.describing.descriptor,
+        )
+        stated = bool(self.treating.geometry)
+        planar = name == "scatcov-2d" or DESCRIPTORS.get(name, ("", ()))[1] == ("2d",)
+        wrapped = planar and (layout.geometry == "healpix" or self.treating.geometry == "3d")
+        describing = dataclasses.replace(self.describing, descriptor=name.removesuffix("-2d"))
+        seen = layout._replace(geometry="2d") if wrapped else layout
+        descriptor = describing.built(seen, rows.files()[0], stated=stated, amplitude=self.sampling.amplitude)
+        return WRAPPERS[layout.geometry](descriptor) if wrapped else descriptor
+
+    def _report(self, path: Path, model: "SkyModel[Any]", rows: Catalog, used: list[int]) -> None:
+        """Write the report, with the first map of each of some labels."""
+        from skyscat.report.html import MOST_MAPS, write_report
+
+        first = {rows.labels[index]: index for index in reversed(used)}
+        titles = sorted(first)[:: math.ceil(len(first) / (2 * MOST_MAPS))]
+        maps, masks = ([column[first[title]] for title in titles] for column in (rows.paths, rows.masks))
+        skies = model.measured(maps, mask=masks, simulated=True, reading=self.files.reading)
+        write_report(path, model, list(zip(titles, skies, strict=True)), overwrite=self.job.overwrite)
 
 
 def train(
-    catalog: o.Catalog,
-    output: models.Output,
-    cells: o.Cells = None,
-    report: o.Report = None,
-    beam: models.Beam = None,
-    noise: models.Noise = None,
-    min_scale: models.MinScale = None,
-    min_sky: models.MinSky = 0.5,
-    method: o.Method = "lda",
-    pca: o.Pca = None,
-    geometry: o.Geometry = None,
-    field: o.Field = None,
-    hdu: o.Hdu = None,
-    nest: o.Nest = None,
-    frame: o.Frame = None,
-    nside: o.Nside = None,
-    transform: o.Transform = None,
-    masks: o.Masks = None,
-    cut: o.Cut = None,
-    discs: o.Discs = None,
-    descriptor: o.Descriptor = "scatcov",
-    settings: o.Settings = None,
-    periodic: o.Periodic = None,
-    engine: o.Engine = None,
-    wavelet: o.Wavelet = None,
-    orientations: o.AnyOrientations = None,
-    scales: o.Scales = None,
-    kernel_size: o.KernelSize = None,
-    work: o.Work = None,
-    skip_bad: o.SkipBad = False,
-    overwrite: o.Overwrite = False,
+    catalog: CatalogFile,
+    *,
+    output: Output,
+    report: Report = None,
+    sampling: Sampling,
+    observing: Observing,
+    deciding: Deciding,
+    files: Files,
+    treating: Treating,
+    masks: Masks,
+    describing: Describing,
+    job: o.Job,
 ) -> None:
     """Train a classifier on labelled maps, images, series or cubes, and score it on held-out ones."""
     from skyscat.learn.classifier import SkyClassifier
-    from skyscat.observing import MapFile
 
-    world, listed = parallel.world(), o.read_training(catalog, skip_bad)
-    others = [catalog, *(masks or ())]
-    o.check_files(o.files_of(listed), others, [output, report], overwrite=overwrite, skip_bad=skip_bad)
-    files = [MapFile(path, field, hdu, nest, frame, nside) for path in listed.paths]
-    given = o.parameters_of(
-        settings,
-        orientations=orientations,
-        scales=scales,
-        kernel_size=kernel_size,
-        wavelet=wavelet,
-        engine=engine,
-        periodic=periodic,
-    )
-    model = SkyClassifier(
-        o.descriptor_for(descriptor, given, files, geometry, skip_bad)[0],
-        cells,
-        method=method,
-        pca=pca,
-        nside=nside,
-        beam=beam,
-        noise=noise,
-        min_scale=min_scale,
-        map_transform=transform,
-        min_sky=min_sky,
-    )
-    own = [MapFile(path, nest=nest) if path else None for path in listed.masks]
-    with o.running("training", len(files), output, work, skip_bad) as runner:
-        model.fit(
-            files,
-            listed.labels,
-            mask=o.masking_of(masks, cut, discs, nest),
-            masks=own,
-            groups=o.groups_of(listed),
-            runner=runner,
-        )
-        if world.rank:
-            return
-        with o.saving():
-            model.save(output, overwrite=overwrite)
-            if report:
-                kept = {i: label for i, label in enumerate(listed.labels) if i not in runner.skipped}
-                _report_training(report, model, kept, files, own, overwrite)
-    used = len(files) - len(runner.skipped)
-    say(f"{len(model.classes_)} classes, {used} maps, {len(model.feature_names_)} features")
-    say(model.held_out_ or f"no held-out accuracy: {_NOT_HELD_OUT}")
-    if model.evened_:
-        note(o.EVENED)
-    for path in filter(None, (output, report)):
-        say(f"wrote {path}")
+    rows = read_training(catalog, job.skip_bad)
+    training = _Training(sampling, observing, files, treating, masks, describing, job)
+    if model := training.run(SkyClassifier, vars(deciding), catalog, rows, output, report, y=rows.labels):
+        maps, features = len(model.inputs_["maps"]), len(model.feature_names_)
+        say(f"{len(model.classes_)} classes, {maps} maps, {features} features")
+        say(model.held_out_ or f"no held-out accuracy: {_NOT_HELD_OUT}")
+        _say_written(output, report)
 
 
-def _report_training(
-    path: Path,
-    model: "SkyClassifier",
-    labels: dict[int, str],
-    files: Sequence["MapFile"],
-    masks: Sequence["MapFile | None"],
-    overwrite: bool,
+def regress(
+    catalog: CatalogFile,
+    *,
+    output: Output,
+    report: Report = None,
+    names: Annotated[
+        list[str] | None, Option("--name", help="What the label is. Repeat for each of its numbers.")
+    ] = None,
+    linear: Annotated[bool, Option("--linear", help="Fit a plane, and no curved surface.")] = False,
+    sampling: Sampling,
+    observing: Observing,
+    files: Files,
+    treating: Treating,
+    masks: Masks,
+    describing: Describing,
+    job: o.Job,
 ) -> None:
-    """Write the report with the first map of each class. `labels` is by position in `files`."""
-    from skyscat.report.html import MOST_MAPS, write_report
+    """Learn numeric labels with error bars. A label may be several numbers, between spaces."""
+    from skyscat.learn.regressor import SkyRegressor
 
-    first = {label: index for index, label in reversed(labels.items())}
-    titles = sorted(first)[: 2 * MOST_MAPS]
-    shown = [first[title] for title in titles]
-    skies = model.measured([files[i] for i in shown], mask=[masks[i] for i in shown], simulated=True)
-    write_report(path, model, list(zip(titles, skies, strict=True)), overwrite=overwrite)
+    with parallel.world().together(), about(catalog):
+        rows = read_catalog(catalog)
+        labels = _numeric_labels(rows)
+    training = _Training(sampling, observing, files, treating, masks, describing, job)
+    own = {"centres": 0} if linear else {}
+    if model := training.run(SkyRegressor, own, catalog, rows, output, report, y=labels, names=names or None):
+        say(f"{len(model.inputs_['maps'])} maps, {len(model.feature_names_)} features")
+        for target, summary in zip(model.targets_, model.held_out_.summaries(), strict=True):
+            say(f"{target}: {summary}")
+        _say_written(output, report)
+
+
+def _numeric_labels(rows: Catalog) -> "Array":
+    """Read each label's numbers, and refuse a catalogue from which nothing can be learnt."""
+    import numpy as np
+
+    from skyscat.learn import folds
+
+    table: list[list[float]] = []
+    for path, label in zip(rows.paths, rows.labels, strict=True):
+        try:
+            numbers = [float(word) for word in label.split()]
+        except ValueError:
+            numbers = [math.nan]
+        if "_" in label or not all(map(math.isfinite, numbers)):
+            raise InputError(
+                f"the label of {path} is {label!r}, not a finite number; skyscat train takes classes"
+            )
+        table.append(numbers)
+        if len(numbers) != len(table[0]):
+            raise InputError(
+                f"the label of {path} has {len(numbers)} numbers, and the first has {len(table[0])}"
+            )
+    labels = np.array(table)
+    folds.folds_by_value(labels, folds.group_numbers(rows.groups, len(labels)))
+    folds.label_span(labels)
+    return labels if labels.shape[1] > 1 else labels[:, 0]
 
 
 def classify(
     model: Annotated[Path, Argument(help="A model from skyscat train.")],
-    maps: models.Maps,
+    maps: Maps,
+    *,
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the classes and probabilities."),
     ] = None,
-    report: o.Report = None,
-    field: o.Field = None,
-    hdu: o.Hdu = None,
-    nest: o.Nest = None,
-    frame: o.Frame = None,
-    masks: o.Masks = None,
-    cut: o.Cut = None,
-    discs: o.Discs = None,
+    report: Report = None,
+    files: Files,
+    masks: Masks,
     nside: Annotated[int | None, Option(help="Must be the model's, which is used anyway.")] = None,
     transform: Annotated[str | None, Option(help="Must be the model's, which is used anyway.")] = None,
-    work: o.Work = None,
-    skip_bad: o.SkipBad = False,
-    overwrite: o.Overwrite = False,
+    job: o.Job,
 ) -> None:
     """Classify maps, or each of their cells, with the settings and the mask stored in a model."""
-    from skyscat.observing import MapFile
-
-    world = parallel.world()
-    o.check_files(maps, [model, *(masks or ())], [output, report], overwrite=overwrite, skip_bad=skip_bad)
-    classifier = models.opened(model, "classify", output, oriented=nest is not None or bool(frame))
-    fixed = {"nside": (nside, classifier.settings_.nside), "transform": (transform, classifier.map_transform)}
+    job.check(maps, [model, *masks.paths], [output, report])
+    classifier = _opened(model, "classify", output, files)
+    fixed = {"nside": (nside, classifier.grid_.nside), "transform": (transform, classifier.map_transform)}
     for name, (given, stored) in fixed.items():
         if given not in (None, stored):
             raise InputError(f"{model}: was trained with {name} {stored}, not {given}")
-    files = [MapFile(path, field, hdu, nest, frame, classifier.settings_.nside) for path in maps]
-    masking = o.masking_of(masks, cut, discs, nest)
-    with o.running("classifying", len(files), output, work, skip_bad) as runner:
-        prediction = classifier.classify(files, mask=masking, runner=runner)
-        if world.rank:
+    doubt = "do not trust the labels; a class may be missing"
+    _judge(classifier, classifier.classify, maps, output, report, files, masks, job, doubt)
+    if not classifier.held_out_:
+        note(_NOT_HELD_OUT)
+
+
+def predict(
+    model: Annotated[Path, Argument(help="A model from skyscat regress.")],
+    maps: Maps,
+    *,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the estimates and their errors."),
+    ] = None,
+    report: Report = None,
+    files: Files,
+    masks: Masks,
+    job: o.Job,
+) -> None:
+    """Estimate a model's numbers for maps, or each of their cells, with its settings and its mask."""
+    job.check(maps, [model, *masks.paths], [output, report])
+    regressor = _opened(model, "predict", output, files)
+    doubt = "do not trust the estimates or their errors; the labels may be too narrow"
+    _judge(regressor, regressor.estimate, maps, output, report, files, masks, job, doubt)
+
+
+def _opened(path: Path, command: str, output: Path | None, files: Files) -> Any:
+    """Load a model for `command`, and check the other options against it."""
+    from skyscat.learn.verdicts import check_output
+    from skyscat.loading import load
+
+    with parallel.world().together():
+        model = load(path)
+    if not hasattr(model, "model_"):
+        raise InputError(f"{path}: holds coefficients, not a model; make one with skyscat train or regress")
+    kind, right = (
+        ("a classifier", "classify") if hasattr(model, "classes_") else ("a regression model", "predict")
+    )
+    if command != right:
+        raise InputError(f"{path}: is {kind}; use skyscat {right}")
+    if (files.nest is not None or files.frame) and not model.grid_.nside:
+        raise InputError(f"{path}: is not for HEALPix maps, so --nest, --ring and --frame do not apply")
+    if output:
+        check_output(output, model.cells)
+    return model.set_params(keep_zeros=model.keep_zeros or files.keep_zeros)
+
+
+def _judge(
+    model: "SkyModel[Any]",
+    method: Callable[..., "Verdicts"],
+    maps: list[Path],
+    output: Path | None,
+    report: Path | None,
+    files: Files,
+    masks: Masks,
+    job: o.Job,
+    doubt: str,
+) -> None:
+    """Apply a `method` of a model, and save and print what it finds. `doubt` is the advice for novel maps."""
+    given = {"mask": masks.masking(files.nest), "reading": files.reading}
+    items = _by_channel(maps, model, files)
+    with job.running("judging", len(items), output) as runner:
+        verdicts = method(items, runner=runner, **given)
+        if parallel.world().rank:
             return
-        doubts = models.doubts(classifier, prediction, "do not trust the labels; a class may be missing")
+        doubts = _doubts(model, verdicts, doubt)
         with o.saving():
             if output:
-                prediction.save(output, overwrite=overwrite)
+                verdicts.save(output, overwrite=job.overwrite)
             if report:
                 from skyscat.report.html import MOST_MAPS, write_report
 
-                shown = [file for i, file in enumerate(files) if i not in runner.skipped][:MOST_MAPS]
-                titled = list(zip(prediction.names, classifier.measured(shown, mask=masking), strict=False))
-                write_report(report, classifier, titled, prediction, warnings=doubts, overwrite=overwrite)
-    models.say_summaries(prediction, saved=bool(output))
-    if not classifier.held_out_:
-        note(_NOT_HELD_OUT)
-    for doubt in doubts:
-        note(doubt)
-    for path in filter(None, (output, report)):
+                shown = [item for index, item in enumerate(items) if index not in runner.skipped][:MOST_MAPS]
+                titled = list(zip(verdicts.names, model.measured(shown, **given), strict=False))
+                warnings = list(map(with_flags, doubts))
+                write_report(report, model, titled, verdicts, warnings=warnings, overwrite=job.overwrite)
+    if len(verdicts.names) <= _MOST_LINES or not output:
+        for name, summary in zip(verdicts.names, verdicts.summaries(), strict=True):
+            say(f"{name}: {summary}")
+    for text in doubts:
+        note(text)
+    _say_written(output, report)
+
+
+def _by_channel(maps: list[Path], model: "SkyModel[Any]", files: Files) -> list[Any]:
+    """Group the files of a model that was trained on a file for each channel, unless columns are chosen."""
+    in_columns = (
+        len(model.reading_.fields) > 1 or model.reading_.spin2 or len(files.field or ()) > 1 or files.spin2
+    )
+    names = [name for name, spin in model.spins_.items() for _ in range(1 + bool(spin))]
+    if in_columns or len(names) == 1:
+        return list(maps)
+    if len(maps) % len(names):
+        order = ", ".join(f"{name} (Q, U)" if spin else name for name, spin in model.spins_.items())
+        raise InputError(f"the model needs {len(names)} files for each map, in the order {order}")
+    files_left = iter(maps)
+    return [
+        {
+            name: (next(files_left), next(files_left)) if spin else next(files_left)
+            for name, spin in model.spins_.items()
+        }
+        for _ in range(len(maps) // len(names))
+    ]
+
+
+def _doubts(model: "SkyModel[Any]", verdicts: "Verdicts", doubt: str) -> list[str]:
+    """Say where a verdict rests on less than the held-out score did."""
+    from skyscat.learn.verdicts import MANY_UNLIKE
+
+    nside, found = model.grid_.nside or 0, []
+
+    def note_about(chosen: Iterable[bool], text: str) -> None:
+        if names := [name for name, wanted in zip(verdicts.names, chosen, strict=True) if wanted]:
+            found.append(f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {text}")
+
+    note_about((own > nside for own in verdicts.nsides), f"averaged down to the model's nside {nside}")
+    advice = "the model may need a range for --beam or --noise, or --min-scale"
+    note_about(verdicts.unlike_shares > MANY_UNLIKE, f"unlike the training skies, so {doubt}, or {advice}")
+    return found
+
+
+def _say_written(*paths: Path | None) -> None:
+    for path in filter(None, paths):
         say(f"wrote {path}")

@@ -1,8 +1,9 @@
 """Fitting a discriminant to a dataset, and calibrating and scoring it on held-out groups."""
 
+import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -11,13 +12,14 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.learn.dataset import Dataset, Rows, class_moments, one_blas_thread, shrunk
-from skyscat.learn.discriminant import METHODS, VIEWS, Discriminant, Scores
+from skyscat.learn.discriminant import METHODS, VIEWS, Discriminant, Scores, scores_by_instrument
 from skyscat.parallel import World
 
 PLANE_POINTS = 1500
 
 _SHARPNESSES = 10 ** np.linspace(-8, 2, 101)
 _BORROWED = 10  # samples' worth of the pooled covariance in each class's core covariance
+_SHARE_STEPS = 8  # of the sky, for each of which the covariances are factored anew
 _Z = 1.96  # of a 95% interval
 
 
@@ -53,6 +55,10 @@ class HeldOut:
     plane
         ``[point, 3]``: the class and two coordinates of some held-out samples. These are the
         first two LDA axes or, with two classes, the one axis and the log distance.
+    exact_accuracy
+        That of a model which takes the instrument of the training to be exact; None if this one does.
+    trial_accuracy
+        In a comparison, this model's on skies with a beam and noise that it was not told of.
 
     """
 
@@ -61,6 +67,8 @@ class HeldOut:
     groups: int
     folds: int
     plane: Array
+    exact_accuracy: float | None = None
+    trial_accuracy: float | None = None
 
     @property
     def accuracy(self) -> float:
@@ -74,15 +82,48 @@ class HeldOut:
 
     def __str__(self) -> str:
         low, high = self.interval
+        exact = self.exact_accuracy
         return (
             f"held-out accuracy {self.accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; "
             f"chance {self.chance:.1%}; {self.confusion.sum()} samples in {self.groups} groups)"
-        )
+        ) + ("" if exact is None else f"; {exact:.1%} for an exactly known instrument")
+
+
+class Judgement(NamedTuple):
+    """Probabilities ``[row, class]``, novelties, and places ``[row, 2]`` on the plane of `HeldOut`.
+
+    The novelty is how many deviations a row lies beyond the typical distance, in the worse view, for
+    the class where this is least.
+    """
+
+    probabilities: Array
+    novelty: Array
+    plane: Array
+
+
+class Tolerance(NamedTuple):
+    """Covariances of the features that the training rows do not show.
+
+    Attributes
+    ----------
+    instrument
+        That of an instrument which is not known exactly.
+    wide
+        That of one which is far from the training's; or None.
+    mask
+        That of a map of which little is seen, scaled to the `exposure` of the training; or None.
+
+    """
+
+    instrument: Array
+    wide: Array | None = None
+    mask: Array | None = None
+    exposure: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
 class Classification:
-    """A calibrated discriminant.
+    """Calibrated discriminants: one for each instrument of the training.
 
     Attributes
     ----------
@@ -92,31 +133,69 @@ class Classification:
         ``[class, view, 2]``: the mean and deviation of the log distance of a class's own samples.
     held_out
         None if some class had only one group.
+    tolerance
+        Its `instrument` is part of the discriminants' covariances. None for an exact model.
 
     """
 
-    discriminant: Discriminant
+    discriminants: tuple[Discriminant, ...]
     sharpness: float
     typical: Array
     held_out: HeldOut | None
+    tolerance: Tolerance | None = None
+    _variants: dict[tuple[float, bool], list[Discriminant]] = field(default_factory=dict, init=False)
+
+    @property
+    def discriminant(self) -> Discriminant:
+        """That of the sharpest and quietest instrument."""
+        return self.discriminants[0]
 
     def arrays(self) -> dict[str, Any]:
         """Give all that `judge` depends on, by name."""
-        gaussians = {name: value for name, value in vars(self.discriminant).items() if name[0] != "_"}
-        return gaussians | {"sharpness": self.sharpness, "typical": self.typical}
+        arrays = {"sharpness": self.sharpness, "typical": self.typical}
+        arrays |= self.tolerance._asdict() if self.tolerance else {}
+        for index, own in enumerate(self.discriminants):
+            arrays |= {f"{name} {index}": value for name, value in vars(own).items() if name[0] != "_"}
+        return arrays
 
-    def judge(self, features: Array, exposure: Array) -> tuple[Array, Array]:
-        """Give the probabilities ``[row, class]``, and the novelty of each row.
+    def distance(self, features: Array) -> Array:
+        """Give the log of each row's squared Mahalanobis distance from the nearest class, per feature."""
+        with one_blas_thread():
+            return np.asarray(scores_by_instrument(self.discriminants, features).distance[..., 0].min(axis=1))
 
-        That is how many deviations it lies beyond the typical distance, in the worse view, for the
-        class where this is least.
+    def judge(self, features: Array, exposure: Array, *, wary: bool = False) -> Judgement:
+        """Judge rows, each of which has the share `exposure` of its sky.
+
+        If `wary`, the probabilities ignore all that a beam or noise far from the training's could do.
         """
         with one_blas_thread():
-            scores = self.discriminant.scores(features)
-        sharpness = self.sharpness * exposure[:, None]
+            scores = scores_by_instrument(self.discriminants, features)
+            if self.tolerance:
+                shares = np.ceil(exposure / self.tolerance.exposure * _SHARE_STEPS) / _SHARE_STEPS
+                shares = np.ones(len(shares)) if self.tolerance.mask is None else shares.clip(max=1)
+                for share in np.unique(shares[(shares < 1) | wary]):
+                    rows, adapted = shares == share, self._adapted(share, wary)
+                    scores.likelihood[rows] = scores_by_instrument(adapted, features[rows], distances=False)[
+                        0
+                    ]
+        logs = self.discriminant.posterior(scores.likelihood, self.sharpness * exposure[:, None])
         excess = (_distances(scores, exposure) - self.typical[..., 0]) / self.typical[..., 1]
-        probabilities = np.exp(self.discriminant.posterior(scores.likelihood, sharpness))
-        return probabilities, excess.max(axis=2).min(axis=1)
+        return Judgement(np.exp(logs), excess.max(axis=2).min(axis=1), scores.on_plane(self._positions))
+
+    @functools.cached_property
+    def _positions(self) -> Array:
+        return self.discriminant.class_positions()
+
+    def _adapted(self, share: float, wary: bool) -> list[Discriminant]:
+        """Give the models for a `share` of the sky, on which relations that hold for the whole are looser."""
+        assert self.tolerance
+        if (share, wary) not in self._variants:
+            _, wide, mask, _ = self.tolerance
+            added = (0 if mask is None else (1 - share) * mask) + (wide if wary and wide is not None else 0)
+            self._variants[share, wary] = [
+                replace(own, covariances=share * own.covariances + added) for own in self.discriminants
+            ]
+        return self._variants[share, wary]
 
 
 def _distances(scores: Scores, exposure: Array) -> Array:
@@ -125,50 +204,80 @@ def _distances(scores: Scores, exposure: Array) -> Array:
         return np.asarray(scores.distance + np.log(exposure)[:, None, None])
 
 
-def train(data: Dataset, core: Array, options: Options) -> Classification:
-    """Fit a model to the rows of all ranks. `core` has a flag for each feature; see `Discriminant`.
+def train(
+    data: Dataset,
+    core: Array,
+    options: Options,
+    tolerance: Tolerance | None = None,
+    trial: Dataset | None = None,
+) -> Classification:
+    """Fit a model to the rows of all ranks. With one fold, it is neither calibrated nor scored.
 
-    With one fold nothing is held out, and the model is neither calibrated nor scored.
+    `core` has a flag for each feature; see `Discriminant`. The rows of `trial` are only scored.
     """
     with one_blas_thread():
-        moments = class_moments(data)
-        if not moments.counts[-1].all():
-            raise InputError("a class has no sample with enough sky at every scale")
-        covariances = shrunk(moments, options.shrinkage, data)
-
-        def fitted(kept: int) -> Discriminant:
-            counts, means, raw = (part[kept] for part in moments)
-            priors = counts / counts.sum()
-            spread = means - priors @ means
-            total = np.tensordot(priors, raw, 1) + (spread.T * priors) @ spread
-            own = raw[:, core][:, :, core]
-            weight = (counts / (counts + _BORROWED))[:, None, None]
-            blended = weight * own + (1 - weight) * np.tensordot(priors, own, 1)
-            choices = options.method, options.pca
-            return Discriminant(means, covariances[kept], priors, total, core, blended, *choices)
-
-        final = fitted(-1)
-        if not final.varying.any():
-            raise InputError("every feature is constant: the samples are all alike")
-        honest = data.fold_count > 1 and bool(moments.counts.all())
-        judges = [fitted(fold) if honest else final for fold in range(data.fold_count)]
-        sharpness, typical = _calibrate(_scored(data, judges), moments.counts[-1], data.world)
+        sets, counts = zip(*(_fit_sets(data.copy(k), core, options) for k in range(data.copies)), strict=True)
+        honest = data.fold_count > 1 and bool(np.all(counts))
+        exact = [[own[kept if honest else -1] for own in sets] for kept in range(data.fold_count + 1)]
+        *judges, final = (
+            [[d.widened(tolerance.instrument) for d in own] for own in exact] if tolerance else exact
+        )
+        varied = data.shifted(tolerance.instrument) if tolerance else data
+        sharpness, typical = _calibrate(_scored(varied, judges), counts[0][-1], data.world)
         if not honest:
-            return Classification(final, 1.0, typical, None)
-        return Classification(final, sharpness, typical, _evaluate(data, judges, final, sharpness))
+            return Classification(tuple(final), 1.0, typical, None, tolerance)
+        held_out = replace(
+            _evaluate(data, judges, final[0], sharpness),
+            exact_accuracy=_accuracy(data, exact[:-1], sharpness) if tolerance else None,
+            trial_accuracy=_accuracy(trial, judges, sharpness) if trial else None,
+        )
+    return Classification(tuple(final), sharpness, typical, held_out, tolerance)
 
 
+def _fit_sets(data: Dataset, core: Array, options: Options) -> tuple[list[Discriminant], Array]:
+    """Give the discriminant of each set, and the counts ``[set, class]`` of its rows."""
+    moments = class_moments(data)
+    if not moments.counts[-1].all():
+        raise InputError("a class has no sample with enough sky at every scale")
+    fitted = []
+    for counts, means, raw, covariances in zip(
+        *moments, shrunk(moments, options.shrinkage, data), strict=True
+    ):
+        priors = counts / max(counts.sum(), 1)
+        spread = means - priors @ means
+        total = np.tensordot(priors, raw, 1) + (spread.T * priors) @ spread
+        own = raw[:, core][:, :, core]
+        weight = (counts / (counts + _BORROWED))[:, None, None]
+        blended = weight * own + (1 - weight) * np.tensordot(priors, own, 1)
+        fitted.append(
+            Discriminant(means, covariances, priors, total, core, blended, options.method, options.pca)
+        )
+    if not fitted[-1].varying.any():
+        raise InputError("every feature is constant: the samples are all alike")
+    return fitted, moments.counts
+
+
+_Judges = list[list[Discriminant]]  # for each fold, those of each instrument that left it out
 _Scored = Iterator[tuple[Rows, Discriminant, Scores]]
 
 
-def _scored(data: Dataset, judges: list[Discriminant]) -> _Scored:
-    """Score each row by the model that left its fold out."""
+def _scored(data: Dataset, judges: _Judges, *, distances: bool = True) -> _Scored:
+    """Score each row by the models that left its fold out."""
     for rows in data:
-        for fold, judge in enumerate(judges):
-            chosen = (rows.fold == fold) & (np.isfinite(rows.features) & judge.varying).any(axis=1)
+        for fold, own in enumerate(judges):
+            chosen = (rows.fold == fold) & (np.isfinite(rows.features) & own[0].varying).any(axis=1)
             if chosen.any():
                 part = rows.where(chosen)
-                yield part, judge, judge.scores(part.features)
+                yield part, own[0], scores_by_instrument(own, part.features, distances=distances)
+
+
+def _accuracy(data: Dataset, judges: _Judges, sharpness: float) -> float:
+    tally = np.zeros(2)
+    for part, judge, scores in _scored(data, judges, distances=False):
+        guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
+        tally += (guess == part.label).sum(), len(guess)
+    hits, count = data.world.sum(tally)
+    return float(hits / max(count, 1))
 
 
 def _calibrate(scored: _Scored, counts: Array, world: World) -> tuple[float, Array]:
@@ -200,7 +309,7 @@ def _calibrate(scored: _Scored, counts: Array, world: World) -> tuple[float, Arr
     return float(sharpness), np.stack([first / n, np.sqrt(variance).clip(0.05)], axis=-1)
 
 
-def _evaluate(data: Dataset, judges: list[Discriminant], final: Discriminant, sharpness: float) -> HeldOut:
+def _evaluate(data: Dataset, judges: _Judges, final: Discriminant, sharpness: float) -> HeldOut:
     classes = len(final.priors)
     confusion = np.zeros((classes, classes))
     tally = np.zeros((data.groups.max() + 1, 2))

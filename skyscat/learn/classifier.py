@@ -9,19 +9,29 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.descriptor import Descriptor
 from skyscat.errors import InputError
+from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
 from skyscat.learn.calibration import Classification, HeldOut, Options, train
+from skyscat.learn.describing import REGIONS
+from skyscat.learn.instrument import Noise, Range
 from skyscat.learn.model import SkyModel
-from skyscat.learn.training import BASE_PIXELS, Selection, TrainingSet
+from skyscat.learn.storage import classification_contents, classification_from
+from skyscat.learn.training import Selection, TrainingSet
 from skyscat.learn.verdicts import Verdicts, is_unlike
+from skyscat.pipeline import Reading
 from skyscat.work import Result, Runner
 
 if TYPE_CHECKING:
     import xarray as xr
 
+_GOOD = 0.95  # a held-out accuracy that calls for no advice
+_SURE = 0.9  # a probability
+_MINORITY = 0.15  # of a sky's cells; of a sky of one class, far fewer are sure of another
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Prediction(Verdicts):
     """The `Verdicts` of a classifier. Its maps are CLASS (a position in `classes`) and ``P_<position>``.
 
@@ -29,11 +39,14 @@ class Prediction(Verdicts):
     ----------
     probabilities
         ``[..., class]``, in the order of `classes`. NaN for a cell with too little sky.
+    plane
+        ``[..., 2]``: the place on the plane of `HeldOut`.
 
     """
 
     classes: Array
     probabilities: Array
+    plane: Array
 
     @property
     def labels(self) -> Any:
@@ -44,8 +57,8 @@ class Prediction(Verdicts):
         nothing: Any = {"U": "", "f": np.nan, "i": -1}.get(labels.dtype.kind, labels.dtype.type())
         return np.ma.array(np.where(self.seen, labels, nothing), mask=~self.seen, fill_value=nothing)
 
-    def summaries(self) -> list[str]:
-        """Give the verdict on each map in a line."""
+    def findings(self) -> list[str]:
+        """Give the label of each map, or a count of its cells' labels, in a line."""
         return list(map(self._summary, self._probabilities, self._by_map(self.novelty)))
 
     @property
@@ -70,8 +83,7 @@ class Prediction(Verdicts):
         return {f"CLASS{c}": str(label) for c, label in enumerate(self.classes)}
 
     def _header(self) -> list[str]:
-        own = ["label", *(f"p_{c}" for c in self.classes)]
-        return ["path", *["cell"] * bool(self.cells), *own, "unlike", "novelty", "sky"]
+        return ["label", *(f"p_{c}" for c in self.classes)]
 
     def _entries(self, index: int) -> Iterator[list[Any]]:
         for p, novelty in zip(self._probabilities[index], self._by_map(self.novelty)[index], strict=True):
@@ -82,7 +94,7 @@ class Prediction(Verdicts):
             )
 
 
-class SkyClassifier(SkyModel):
+class SkyClassifier(SkyModel[Classification]):
     """A discriminant on a descriptor's features of HEALPix maps, series, images or cubes.
 
     Under ``mpiexec`` every rank makes the same calls, works on a share of the maps, and gets the
@@ -92,16 +104,22 @@ class SkyClassifier(SkyModel):
     ----------
     descriptor
         Any of skyscat's, whose geometry says what the "maps" are. Default: ``ScatCov("healpix")``.
-        Series, images and cubes must all have one shape, and take no `cells`, `nside` or `beam`.
+        Series, images and cubes must all have one shape, and take no `cells` or `nside`.
     cells
         Classify each HEALPix pixel of this nside, and not whole maps.
     method, shrinkage, pca
         As in `LDA`.
     nside
         Average every map down to this resolution. Default: that of the training maps.
-    beam, noise
-        Smooth the training maps by this FWHM in arcminutes, then add white noise of this deviation
-        in each pixel, so that they resemble the maps to be classified.
+    beam
+        Smooth the training maps by this FWHM: in arcminutes, or off the sphere in pixels. A pair
+        is a range, for a beam that is known only that well.
+    noise
+        Then add white noise of this deviation in each pixel, in the maps' unit. It may be a range
+        too, or a map of the deviation in each pixel.
+    exact
+        Take the data to have just the instrument of the training. By default a model tolerates a
+        pixel of further smoothing, noise of 3% of a map's deviation, and 10% in the noise it holds.
     min_scale
         Leave out the wavelengths below this: in arcminutes, or off the sphere in pixels.
     map_transform
@@ -110,6 +128,8 @@ class SkyClassifier(SkyModel):
         The share of a cell that must be observed for it to be used.
     nest
         The ordering of bare arrays and of files that state none. Default: the descriptor's.
+    keep_zeros
+        Count a region of exact zeros as data. By default it is missing.
     mpi
         False makes each rank work alone.
 
@@ -126,25 +146,35 @@ class SkyClassifier(SkyModel):
     inputs_
         The record of the training maps and masks, with their digests.
 
+    Examples
+    --------
+    >>> slopes = [2, 3] * 6
+    >>> skies = [skyscat.simulate.lognormal_sky(16, slope=s, seed=i) for i, s in enumerate(slopes)]
+    >>> model = skyscat.SkyClassifier().fit(skies[2:], slopes[2:])
+    >>> model.predict(skies[:2]).tolist()
+    [2, 3]
+
     """
 
     CONTENT = "classifier"
 
     def __init__(
         self,
-        descriptor: Any = None,
+        descriptor: Descriptor[Any] | None = None,
         cells: int | None = None,
         *,
         method: str = "lda",
         shrinkage: str | float | None = "auto",
         pca: int | None = None,
         nside: int | None = None,
-        beam: float | None = None,
-        noise: float | None = None,
+        beam: Range = None,
+        noise: Noise = None,
+        exact: bool = False,
         min_scale: float | None = None,
         map_transform: str | None = None,
         min_sky: float = 0.5,
         nest: bool | None = None,
+        keep_zeros: bool = False,
         mpi: bool = True,
     ) -> None:
         self.descriptor = descriptor
@@ -155,10 +185,12 @@ class SkyClassifier(SkyModel):
         self.nside = nside
         self.beam = beam
         self.noise = noise
+        self.exact = exact
         self.min_scale = min_scale
         self.map_transform = map_transform
         self.min_sky = min_sky
         self.nest = nest
+        self.keep_zeros = keep_zeros
         self.mpi = mpi
 
     def fit(
@@ -169,6 +201,7 @@ class SkyClassifier(SkyModel):
         mask: Any = None,
         masks: Any = None,
         groups: Any = None,
+        reading: Reading | None = None,
         runner: Runner | None = None,
     ) -> Self:
         """Train, then calibrate and score on held-out groups.
@@ -184,8 +217,10 @@ class SkyClassifier(SkyModel):
             A mask for all maps, and one or None for each. A sequence given as `mask` counts as
             `masks`. If masks or missing pixels differ between classes, each map is seen through
             those of the other classes too.
+        reading
+            Which columns of the files to read. The model keeps that choice.
         runner
-            For resuming, skipping bad files and progress.
+            For resuming, skipping bad files and progress: ``Runner(progress=True)`` shows a bar.
 
         Raises
         ------
@@ -195,7 +230,7 @@ class SkyClassifier(SkyModel):
         """
         options, runner = Options(self.method, self.shrinkage, self.pca), runner or Runner()
         options.check()
-        survey = self._training_survey(X, mask, masks)
+        survey = self._training_survey(X, mask, masks, reading)
         classes, index = folds.class_numbers(y, len(survey.maps))
         group = folds.group_numbers(groups, len(survey.maps))
         if not self.cells and (lone := folds.lone_classes(classes[index])):
@@ -203,9 +238,7 @@ class SkyClassifier(SkyModel):
         fit = functools.partial(
             classification_of, classes=classes, labels=index, groups=group, options=options
         )
-        self._fit(
-            survey, classes[index], folds.Strata.of_classes(classes, index), (group, options), fit, runner
-        )
+        self._fit(survey, classes[index], group, folds.Strata.of_classes(classes, index), fit, runner)
         self.classes_ = classes
         return self
 
@@ -213,10 +246,13 @@ class SkyClassifier(SkyModel):
     def held_out_(self) -> HeldOut | None:  # noqa: D102
         return self.model_.held_out
 
-    def classify(self, X: Any, *, mask: Any = None, runner: Runner | None = None) -> Prediction:
+    def classify(
+        self, X: Any, *, mask: Any = None, reading: Reading | None = None, runner: Runner | None = None
+    ) -> Prediction:
         """Give the probabilities, the novelty and the labels of a map or of a sequence of maps.
 
-        A finer map is averaged down to the model's nside and judged without its finest scale.
+        A finer map is averaged down to the model's nside. Files are read from the columns that the
+        training's were, unless `reading` chooses others.
 
         Raises
         ------
@@ -224,8 +260,8 @@ class SkyClassifier(SkyModel):
             If a map is coarser than the model, or a whole map has no scale with enough sky.
 
         """
-        probabilities, *shared = self._apply(X, mask, runner, "probabilities")
-        return Prediction(*shared, classes=self.classes_, probabilities=probabilities)
+        found = self._apply(X, mask, reading, runner, "probabilities", "plane")
+        return Prediction(classes=self.classes_, **found)
 
     def predict(self, X: Any, *, mask: Any = None) -> Any:
         """Give `Prediction.labels`: ``[map]``, or ``[map, cell]`` masked where there is too little sky."""
@@ -240,18 +276,28 @@ class SkyClassifier(SkyModel):
         truth = np.asarray(y)[..., None] if self.cells else np.asarray(y)
         return float((self.predict(X, mask=mask) == truth).mean())
 
-    def _judge(self, features: Array, exposure: Array) -> Result:
-        probabilities, novelty = self.model_.judge(features, exposure)
-        return {"probabilities": probabilities, "novelty": novelty}
+    def _judge(self, features: Array, exposure: Array, stretch: float) -> Result:
+        usual = self.model_.judge(features, exposure)
+        if (weight := min(stretch - 1, 1)) > 0:
+            wary = self.model_.judge(features, exposure, wary=True).probabilities
+            usual = usual._replace(probabilities=(1 - weight) * usual.probabilities + weight * wary)
+        return usual._asdict()
 
-    def _learnt_dataset(self) -> "xr.Dataset":
-        from skyscat.learn.storage import classification_dataset
+    def _softened(self, verdict: Result, trust: float) -> Result:
+        weights = verdict["probabilities"].clip(np.finfo(float).tiny) ** trust
+        return verdict | {"probabilities": weights / weights.sum(axis=1, keepdims=True)}
 
-        return classification_dataset(self.model_).assign_coords({"class": self.classes_})
+    def _is_mixed(self, verdict: Result) -> bool:
+        sure = (verdict["probabilities"] > _SURE).sum(axis=0)
+        return bool(sure.sum() - sure.max() > _MINORITY * np.isfinite(verdict["novelty"]).sum())
+
+    def _room_to_improve(self) -> bool:
+        return self.held_out_ is not None and self.held_out_.accuracy < _GOOD
+
+    def _contents(self) -> Contents:
+        return classification_contents(self.model_)._replace(coordinates={"class": ("class", self.classes_)})
 
     def _restore(self, dataset: "xr.Dataset") -> None:
-        from skyscat.learn.storage import classification_from
-
         self.classes_ = np.array(dataset["class"].to_numpy().tolist())
         self.model_ = classification_from(dataset, self.method, self.pca)
 
@@ -267,21 +313,23 @@ def classification_of(
     labels: Array,
     groups: Array,
     options: Options,
+    trial: bool = False,
 ) -> Classification:
-    """Train a discriminant. `labels` and `groups` are numbers, one for each map."""
-    groups, used = found.merged(groups), found.used
+    """Train a discriminant, and score it on the `trial` if asked. `labels` and `groups` are by map."""
+    groups, used, tolerance = found.merged(groups), found.used, found.tolerance(selection)
     if folds.groups_per_class(labels[used], groups[used]).min() > 1:
-        return train(found.dataset(selection, labels, groups, folds.folds_by_class), selection.core, options)
+        dataset = functools.partial(found.dataset, selection, labels, groups, folds.folds_by_class)
+        return train(dataset(), selection.core, options, tolerance, dataset(trial=True) if trial else None)
 
     # No group can be held out. Parts of groups still tell how far a class scatters, which the
     # novelty needs, but an accuracy on them would flatter.
-    if found.survey.cells:
-        labels = labels.repeat(BASE_PIXELS)
-        groups = np.arange(len(labels)) % BASE_PIXELS
+    if found.study.cells:
+        labels = labels.repeat(REGIONS)
+        groups = np.arange(len(labels)) % REGIONS
     else:
         groups = found.merged(np.arange(len(labels)))
         distinct = np.unique(np.c_[labels, groups][used], axis=0)
         if lone := folds.lone_classes(classes[distinct[:, 0]]):
             raise InputError("without copies and skipped maps, " + "; ".join(lone))
-    model = train(found.dataset(selection, labels, groups, folds.folds_by_class), selection.core, options)
-    return dataclasses.replace(model, held_out=None)
+    data = found.dataset(selection, labels, groups, folds.folds_by_class)
+    return dataclasses.replace(train(data, selection.core, options, tolerance), held_out=None)

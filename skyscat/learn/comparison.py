@@ -1,27 +1,32 @@
 """Scoring descriptors against each other, on the same samples, masks and folds."""
 
 import dataclasses
+import functools
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat import parallel
+from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.covariance.scatcov import ScatCov
+from skyscat.descriptor import Descriptor, Features, FeatureTable, eroded_fractions
 from skyscat.descriptors import DESCRIPTORS, FIELDS, descriptor_names, make_descriptor, parameter_names
 from skyscat.errors import InputError, TooLargeError, check_choice
+from skyscat.fields import Field
 from skyscat.learn import folds
 from skyscat.learn.calibration import HeldOut, Options
 from skyscat.learn.classifier import classification_of
-from skyscat.learn.describing import Survey, as_masking, first_sky, on_grid_of
-from skyscat.learn.panel import Panel, table_for
+from skyscat.learn.describing import Description, Study
+from skyscat.learn.instrument import Instrument, Noise, Range
+from skyscat.learn.model import agreed_world, fixed_by_first, survey_of
+from skyscat.learn.patches import WRAPPERS, Patches, patches_of, usual_cells, varies
 from skyscat.learn.training import Measuring
 from skyscat.observing import Treatment
-from skyscat.work import Result, Runner, digest
-
-CELL_SIDE = 32  # pixels, by default
+from skyscat.pipeline import Reading
+from skyscat.work import Result, Runner
 
 _ONE_GROUP = "a class has only one map or group, so nothing can be held out and no descriptor scored"
 
@@ -35,6 +40,18 @@ class Score(NamedTuple):
     features: int
     seconds: float
     held_out: HeldOut
+
+    @property
+    def exact_accuracy(self) -> float:
+        """The accuracy for an instrument that is known exactly."""
+        return (
+            self.held_out.accuracy if self.held_out.exact_accuracy is None else self.held_out.exact_accuracy
+        )
+
+    @property
+    def loss(self) -> float:
+        """The accuracy that is lost to a further beam of up to two pixels, and noise of up to 10%."""
+        return self.held_out.accuracy - (self.held_out.trial_accuracy or 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,19 +78,15 @@ class Comparison:
             "groups",
             "features",
             "seconds",
+            "exact",
+            "loss",
         ]
         for s in self.scores:
             h = s.held_out
             shares = [round(share, 4) for share in (h.accuracy, *h.interval, h.chance)]
-            yield [
-                s.name,
-                s.sees,
-                *shares,
-                int(h.confusion.sum()),
-                h.groups,
-                s.features,
-                float(f"{s.seconds:.3g}"),
-            ]
+            counts = int(h.confusion.sum()), h.groups, s.features
+            instrument = round(s.exact_accuracy, 4), round(s.loss, 4)
+            yield [s.name, s.sees, *shares, *counts, float(f"{s.seconds:.3g}"), *instrument]
 
     def confusion_rows(self) -> Iterator[list[Any]]:
         """Yield every entry of every confusion matrix, with a header."""
@@ -115,14 +128,19 @@ def compare(
     maps: Sequence[Any],
     labels: Any,
     geometry: str,
-    descriptors: Mapping[str, Any] | None = None,
+    descriptors: Mapping[str, Descriptor[Any]] | None = None,
     *,
     groups: Any = None,
     mask: Any = None,
     masks: Sequence[Any] | None = None,
     cells: int | None = None,
     treatment: Treatment | None = None,
+    beam: Range = None,
+    noise: Noise = None,
+    exact: bool = False,
     nest: bool | None = None,
+    reading: Reading | None = None,
+    keep_zeros: bool = False,
     method: str = "lda",
     pca: int | None = None,
     runner: Runner | None = None,
@@ -130,8 +148,9 @@ def compare(
     """Score descriptors by the held-out accuracy of one kind of discriminant. Under MPI, all ranks call this.
 
     The arguments are those of `SkyClassifier` and its ``fit``, and `descriptors` defaults to the
-    `contenders`. The samples of a sky are its `cells`, by default 32 pixels wide. A descriptor
-    with default parameters for which the fields are too small is left out.
+    `contenders`. `treatment` has the nside and the transform. The samples of a sky are its `cells`,
+    by default 32 pixels wide. A descriptor with default parameters that the fields do not suit is
+    left out.
 
     Raises
     ------
@@ -139,58 +158,137 @@ def compare(
         If a map or a descriptor cannot be used, or if a class has only one group.
 
     """
-    options, runner, world = Options(method, "auto", pca), runner or Runner(), parallel.world()
+    options, runner, treatment = Options(method, "auto", pca), runner or Runner(), treatment or Treatment()
     options.check()
+    if (beam and treatment.beam) or (noise is not None and treatment.noise):
+        raise InputError("the beam or the noise is given twice: as a parameter, and in the treatment")
+    beam, noise = treatment.beam or beam, treatment.noise or noise
+    treatment = dataclasses.replace(treatment, beam=None, noise=None)
     descriptors = contenders(geometry) if descriptors is None else descriptors
-    ScatCov("healpix" if geometry == "healpix" else "2d").settings(cells=cells)
-    shared, panel = (as_masking(mask, nest, geometry),), Panel(geometry, descriptors, {})
-    survey = Survey(list(maps), shared, masks, nest, panel, cells, treatment or Treatment())
-    classes, index = folds.class_numbers(labels, len(maps))
-    group = folds.group_numbers(groups, len(maps))
+    ScatCov("healpix" if geometry == "healpix" else "2d").check_cells(cells)
+    reading = reading or Reading()
+    reading = reading if nest is None else dataclasses.replace(reading, nest=nest)
+    survey = survey_of(maps, mask, masks, geometry, reading, treatment, keep_zeros)
+    classes, index = folds.class_numbers(labels, len(survey))
+    group = folds.group_numbers(groups, len(survey))
     if folds.groups_per_class(index, group).min() < 2:
         raise InputError(_ONE_GROUP)
-    choices = index, group, options, cells, survey.treatment, panel.get_params()
-    world.agree(digest(survey.signature(), *choices), "maps or settings")
+    world = agreed_world(survey, index, group, options, cells, beam, exact, descriptors)
     with world.together():
-        survey = on_grid_of(survey, first_sky(survey, runner.skip_bad)[0])
-        if nside := survey.treatment.nside:
-            cells = cells or max(nside // CELL_SIDE, 1)
-        panel, left_out = _panel(descriptors, dataclasses.replace(survey, cells=cells))
-        survey, masking = dataclasses.replace(survey, descriptor=panel, cells=cells), shared[0].record()
-    seconds = np.zeros((len(maps), len(panel.tables)))
+        survey, first, _ = fixed_by_first(survey, runner.skip_bad)
+        if nside := first.grid.nside:
+            cells = cells or usual_cells(nside)
+        rivals, left_out = _rivals(descriptors, first, cells)
+        instrument = Instrument.of(beam, noise, exact, first.grid, reading.nest)
+        masking = survey.shared[0].record()
+    if instrument.noise[1] or any(descriptor.amplitude for descriptor in descriptors.values()):
+        survey = survey.in_units({channel.name: channel.unit for channel in first.channels})
+    seconds = np.zeros((len(survey), len(rivals.tables)))
 
     def watch(position: int, result: Result) -> None:
         seconds[position] = result["seconds"]
 
-    strata = folds.Strata.of_classes(classes, index)
-    measuring = Measuring(survey, strata, panel.table, float(bool(cells)), runner, world, watch)
-    scores = []
+    study = Study(survey, rivals, cells, 0, instrument, first.spins)
+    strata, table = folds.Strata.of_classes(classes, index), FeatureTable.joined(list(rivals.tables.values()))
+    measuring = Measuring(study, strata, table, runner, world, ("beam", "noise", "trial"), _Timed, watch)
+    fit = functools.partial(classification_of, classes=classes, labels=index, groups=group, options=options)
+    scores, start = [], 0
     with measuring.training_set() as found:
         times = np.median(world.sum(seconds)[found.used], axis=0).tolist()
-        for (name, descriptor), (run, table), time in zip(
-            panel.descriptors.items(), panel.parts(), times, strict=True
-        ):
-            selection = found.select(table, run=run)
-            model = classification_of(
-                found, selection, classes=classes, labels=index, groups=group, options=options
-            )
-            if model.held_out is None:
+        for (name, own), median in zip(rivals.tables.items(), times, strict=True):
+            selection = found.select(own, start=start)
+            start += len(own.names)
+            held_out = fit(found, selection, trial=True).held_out
+            if held_out is None:
                 raise InputError(f"without copies, skipped maps and masked cells, {_ONE_GROUP}")
-            sees = _view(geometry, descriptor.geometry)
-            scores.append(Score(name, sees, descriptor, len(selection.core), time, model.held_out))
+            sees = _view(geometry, descriptors[name].geometry)
+            scores.append(Score(name, sees, descriptors[name], len(selection.places), median, held_out))
     scores.sort(key=lambda score: -score.held_out.accuracy)
-    inputs = {"maps": found.records, **masking, **dataclasses.asdict(survey.treatment), "cells": cells}
-    inputs |= {"method": method, "pca": pca, "descriptors": {s.name: repr(s.descriptor) for s in scores}}
-    inputs["skipped"] = list(runner.skipped.values())
+    inputs = {
+        "maps": found.records,
+        **masking,
+        "nside": survey.treatment.nside,
+        "transform": treatment.transform,
+    }
+    inputs |= {"beam": beam, "noise": noise if instrument.depth is None else "a map", "exact": exact}
+    inputs |= {"cells": cells, "method": method, "pca": pca, "skipped": list(runner.skipped.values())}
+    inputs["descriptors"] = {score.name: repr(score.descriptor) for score in scores}
     return Comparison(classes, scores, left_out, cells, found.evened, inputs)
 
 
-def _panel(descriptors: Mapping[str, Any], survey: Survey) -> tuple[Panel, dict[str, str]]:
-    assert survey.shape
-    tables, left_out = {}, {}
+@dataclass(frozen=True)
+class Rivals:
+    """Descriptors by name, with their `tables`, that see the same samples. Their features are joined.
+
+    A cell counts only if it and its patch are clear of the mask. Each descriptor sees it alone: the
+    sky around is masked, as it is absent from a patch. `seconds` are those of the last field.
+    """
+
+    descriptors: Mapping[str, Descriptor[Any]]
+    tables: Mapping[str, FeatureTable]
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def get_params(self) -> dict[str, Any]:
+        """Give all that the features depend on."""
+        return {name: (type(d).__name__, d.get_params()) for name, d in self.descriptors.items()}
+
+    def describe(self, field: Field, cells: int | None = None) -> Features:
+        """Give the features ``[row, feature]`` of one field, with a row for each cell."""
+        kept = np.ones(1, bool)
+        if cells:
+            field = field.whole().hidden()
+            field = Field(field.grid, tuple(dataclasses.replace(c, weights=None) for c in field.channels))
+            kept = field.footprint.reshape(healpix.count(cells), -1).all(axis=1)
+            if not any(field.spins.values()):
+                kept &= [patch.footprint.all() and varies(patch) for patch in patches_of(field, cells)]
+        parts = []
+        for name, descriptor in self.descriptors.items():
+            start = time.perf_counter()
+            values = np.full((len(kept), len(self.tables[name].names)), np.nan)
+            for chosen in _apart(cells, kept) if isinstance(descriptor, ScatCov) else [kept]:
+                weights = chosen.astype(np.float32).repeat(field.grid.shape[0] // len(kept))
+                seen = field.masked(weights) if cells and not isinstance(descriptor, Patches) else field
+                if chosen.any():
+                    values[chosen] = np.atleast_2d(descriptor.describe(seen, cells).values)[chosen]
+            parts.append(values)
+            self.seconds[name] = time.perf_counter() - start
+        scales = max(len(table.wavelengths) for table in self.tables.values())
+        fractions = np.outer(kept, np.ones(scales)) if cells else eroded_fractions(field.footprint, 1, scales)
+        return Features(np.hstack(parts), fractions)
+
+
+def _apart(cells: int | None, kept: Array) -> list[Array]:
+    """Split the cells that are `kept` into a few sets, in each of which no two touch."""
+    if not cells:
+        return [kept]
+    colours = np.full(len(kept) + 1, -1)  # the last is that of the neighbour -1, which does not exist
+    for cell, around in enumerate(healpix.neighbours(cells, np.arange(len(kept)))):
+        colours[cell] = min(set(range(9)) - set(colours[around].tolist()))
+    return [kept & (colours[:-1] == colour) for colour in range(colours.max() + 1)]
+
+
+class _Timed(Description):
+    """The task of describing one map by `Rivals`, which also gives the seconds that each took."""
+
+    def __call__(self) -> Result:
+        result, rivals = super().__call__(), self.study.descriptor
+        assert isinstance(rivals, Rivals)
+        return result | {"seconds": np.array(list(rivals.seconds.values()))}
+
+
+def _rivals(
+    descriptors: Mapping[str, Descriptor[Any]], first: Field, cells: int | None
+) -> tuple[Rivals, dict[str, str]]:
+    """Give the descriptors that suit the `first` field, and why each of the others does not."""
+    grid, usable, tables, left_out = first.grid, {}, {}, {}
     for name, descriptor in descriptors.items():
+        wrapped = descriptor.geometry != grid.geometry and grid.geometry in WRAPPERS
+        own = WRAPPERS[grid.geometry](descriptor) if wrapped else descriptor
         try:
-            tables[name] = table_for(descriptor, survey.geometry, survey.shape, survey.cells)
+            if wrapped and any(first.spins.values()):
+                raise InputError("patches are not cut from Q and U")
+            tables[name] = own.table(grid, cells, first.spins)
+            usable[name] = own.resolved(grid, cells)
         except InputError as error:
             usual = type(descriptor)().get_params() | {"geometry": descriptor.geometry}
             chosen = any(not np.array_equal(v, usual[key]) for key, v in descriptor.get_params().items())
@@ -199,7 +297,7 @@ def _panel(descriptors: Mapping[str, Any], survey: Survey) -> tuple[Panel, dict[
             left_out[name] = str(error)
     if not tables:
         raise InputError(f"no descriptor can be used: {next(iter(left_out.values()), 'none was given')}")
-    return Panel(survey.geometry, {name: descriptors[name] for name in tables}, tables), left_out
+    return Rivals(usable, tables), left_out
 
 
 def _view(geometry: str, own: str) -> str:

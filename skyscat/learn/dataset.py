@@ -19,8 +19,11 @@ from threadpoolctl import ThreadpoolController
 from skyscat.arrays import Array
 from skyscat.parallel import World
 
+GOLDEN = (np.sqrt(5) - 1) / 2  # its multiples, less their whole parts, fill an interval most evenly
+
 _BLOCK_BYTES = 2**20  # small enough for the processor's cache
 _BLOCK_ROWS = 4096  # of an array that is already in memory
+_SHIFTS = 509  # a prime, so that no cell or copy always gets the same few
 
 _blas = functools.cache(ThreadpoolController)
 
@@ -92,6 +95,24 @@ class Rows(NamedTuple):
         return Rows(*(column[chosen] for column in self))
 
 
+class Shifts(NamedTuple):
+    """Draws ``[draw, feature]`` from a Gaussian. A row gets the same one, whichever rank holds it."""
+
+    draws: Array
+
+    @classmethod
+    def drawn_from(cls, covariance: Array) -> "Shifts":
+        """Draw with a mean of zero."""
+        scale = np.sqrt(covariance.diagonal()).clip(1e-150)
+        variances, axes = np.linalg.eigh(covariance / np.outer(scale, scale))
+        root = (axes * np.sqrt(np.where(variances > 1e-9, variances, 0))) @ axes.T
+        return cls(np.random.default_rng(0).standard_normal((_SHIFTS, len(root))) @ root * scale)
+
+    def of(self, numbers: Array) -> Array:
+        """Give the draws of some rows."""
+        return np.asarray(self.draws[numbers % _SHIFTS])
+
+
 @dataclass(frozen=True)
 class Dataset:
     """One rank's rows, which can be read many times, and what all ranks know of the items behind them.
@@ -104,6 +125,8 @@ class Dataset:
         Of each item. A label is a class's number, or a row of numbers. An item without rows has fold -1.
     per_item
         Row number n belongs to item ``n // per_item``.
+    copies
+        Each sample has this many rows, one for each instrument. Row n has instrument ``n % copies``.
 
     """
 
@@ -114,6 +137,7 @@ class Dataset:
     folds: Array
     per_item: int = 1
     world: World = dataclasses.field(default_factory=World)
+    copies: int = 1
 
     @property
     def fold_count(self) -> int:
@@ -138,6 +162,25 @@ class Dataset:
 
         return dataclasses.replace(self, blocks=blocks, width=change(np.empty((0, self.width))).shape[1])
 
+    def copy(self, instrument: int) -> "Dataset":
+        """Keep the rows of one instrument."""
+
+        def blocks() -> Iterator[Block]:
+            for block in self.blocks():
+                chosen = block.number % self.copies == instrument
+                yield Block(*(column[chosen] for column in block))
+
+        return self if self.copies == 1 else dataclasses.replace(self, blocks=blocks)
+
+    def shifted(self, covariance: Array) -> "Dataset":
+        """Move each row by a fixed draw from a Gaussian of this covariance."""
+        shifts = Shifts.drawn_from(covariance)
+
+        def blocks() -> Iterator[Block]:
+            return (b._replace(features=b.features + shifts.of(b.number)) for b in self.blocks())
+
+        return dataclasses.replace(self, blocks=blocks)
+
     def as_one_class(self) -> "Dataset":
         """Give the same rows, all of class 0."""
         return dataclasses.replace(self, labels=np.zeros(len(self.labels), int))
@@ -151,7 +194,7 @@ def drawn(parts: Iterable[tuple[Array, Array]], count: int, width: int, world: W
 
     kept = [np.empty((0, 1 + width))]
     for number, values in parts:
-        turn = number * (np.sqrt(5) - 1) / 2 % 1  # the golden ratio fills an interval most evenly
+        turn = number * GOLDEN % 1
         kept.append(np.c_[turn, values])
         if sum(map(len, kept)) > 2 * count:
             kept = [first(np.vstack(kept))]

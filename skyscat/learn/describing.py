@@ -1,247 +1,327 @@
-"""The features of each map, series, image or cube of a list, as tasks for a `Runner`."""
+"""The features of one map of a survey, as a task for a `Runner`."""
 
 import dataclasses
 import functools
-import os
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import Array
+from skyscat.descriptor import Features, Spins
 from skyscat.errors import InputError, about
-from skyscat.io.skymap import SkyMap
-from skyscat.learn.features import check_descriptor, features_of
-from skyscat.observing import (
-    AXES,
-    Field,
-    MapFile,
-    Masking,
-    Source,
-    Treatment,
-    as_source,
-    combined,
-    content_of,
-    field_of,
-    footprint_of,
-    record_of,
-    values_of,
-)
-from skyscat.work import Result, digest, first_good
+from skyscat.fields import Field, Grid
+from skyscat.learn import instrument as instruments
+from skyscat.learn.instrument import Instrument, Setting
+from skyscat.observing import Treatment
+from skyscat.pipeline import Survey, seed_of
+from skyscat.work import Result, digest
 
-_REGIONS = {1: (12,), 2: (3, 4), 3: (2, 2, 3)}  # twelve parts of a field: of a map, its base pixels
+REGIONS = 12  # into which a field is cut, to compare masks: of a sky, its base pixels
+SIGNATURE = 31  # means over runs of pixels; a prime, so that no symmetry of a field makes them equal
+
+_REGIONS = {2: (3, 4), 3: (2, 2, 3)}
+_PLASTIC = 1.324717957  # the multiples of its first two inverse powers fill a square evenly
+_CAPS, _BELT = 0.65, 0.35  # the |z| above and below which a third of the sphere lies
+_CUT_SHARES = (0.1, 0.7)  # of a map's sky, that a cut must leave to be of use
+
+Kind = Literal["beam", "noise", "wide", "cut", "trial"]
+KINDS = get_args(Kind)
 
 
-def is_one_map(maps: Any, geometry: str = "healpix") -> bool:
-    """Tell one field from a sequence of them."""
-    if isinstance(maps, SkyMap | MapFile | Masking | str | os.PathLike):
-        return True
-    for _ in range(AXES.get(geometry, 1)):
-        if isinstance(maps, str | bytes) or not hasattr(maps, "__len__") or not len(maps):
-            return False
-        maps = maps[0]
-    return isinstance(maps, int | float | np.number | np.bool_) or getattr(maps, "ndim", None) == 0
+class Probe(NamedTuple):
+    """One more measurement of a map, the `turn`-th of its kind in the training.
+
+    "beam" and "noise" add what is tolerated. "wide" takes an instrument from far beyond the training's.
+    "cut" hides two thirds of the sky. "trial" adds an instrument to score a model under.
+    """
+
+    kind: Kind
+    turn: int
 
 
-def as_masking(mask: Any, nest: bool | None, geometry: str = "healpix") -> Masking:
-    """Accept None, a `Masking`, or whatever `as_source` does."""
-    if isinstance(mask, Masking):
-        return mask
-    return Masking(() if mask is None else (as_source(mask, nest, "the mask", geometry),))
+class Describer(Protocol):
+    """The part of a `Descriptor` that a task needs."""
+
+    def describe(self, field: Field, cells: int | None = None) -> Features:
+        """Give the features of a field, or of each of its cells."""
+
+    def get_params(self) -> dict[str, Any]:
+        """Give all that they depend on."""
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Fields, the masks that they share and that each has, and how they are all measured.
+class Study:
+    """A survey, and what is measured of each of its maps.
 
-    The descriptor's geometry says what the fields are. Those off the sphere must have `shape`.
+    A cell counts if the share `min_sky` of it is observed, and it is not constant. Every map must
+    have the channels of `spins`, if those are given.
     """
 
-    maps: Sequence[Any]
-    shared: tuple[Masking, ...]
-    masks: Sequence[Any] | None
-    nest: bool | None
-    descriptor: Any
-    cells: int | None
-    treatment: Treatment
-    resamples: bool = True
-    shape: tuple[int, ...] | None = None
-
-    def __post_init__(self) -> None:
-        if not len(self.maps):
-            raise InputError("there are no maps")
-        if self.masks is not None and len(self.masks) != len(self.maps):
-            raise InputError(f"there are {len(self.maps)} maps and {len(self.masks)} masks")
-        if self.geometry != "healpix":
-            self.treatment.check_flat()
+    survey: Survey
+    descriptor: Describer
+    cells: int | None = None
+    min_sky: float = 0.5
+    instrument: Instrument = Instrument()
+    spins: Spins | None = None
 
     @property
-    def geometry(self) -> str:
-        """What the fields are: "healpix", "1d", "2d" or "3d"."""
-        return str(self.descriptor.geometry)
-
-    def name(self, index: int) -> str:
-        """Name a map by its file, or else by its position."""
-        item = self.maps[index]
-        return str(item) if isinstance(item, MapFile | str | os.PathLike) else f"map {index}"
-
-    def signature(self) -> str:
-        """Give a quick digest of the list, from the names of files and a sample of each array."""
-        arrays = (m.values if isinstance(m, SkyMap) else m for m in self.maps)
-        samples = (m.flat[:: m.size // 64 + 1] if isinstance(m, np.ndarray) else m for m in arrays)
-        return digest(*(_rounded(m) if isinstance(m, np.ndarray) else str(m) for m in samples))
-
-
-def survey_of(
-    maps: Any,
-    mask: Any,
-    masks: Any,
-    nest: bool | None,
-    descriptor: Any,
-    cells: int | None,
-    treatment: Treatment,
-) -> Survey:
-    """Check the arguments of an estimator. A sequence given as `mask` counts as `masks`."""
-    check_descriptor(descriptor, cells)
-    nest = getattr(descriptor, "nest", None) if nest is None else nest
-    if mask is not None and not is_one_map(mask, descriptor.geometry):
-        mask, masks = None, mask
-    shared, own = (as_masking(mask, nest, descriptor.geometry),), None if masks is None else list(masks)
-    return Survey(list(maps), shared, own, nest, descriptor, cells, treatment)
+    def rows(self) -> int:
+        """The number of cells, or 1."""
+        return healpix.count(self.cells) if self.cells else 1
 
 
 class Description:
-    """The task of describing one map of a survey, through its own masks and those of `partners`."""
+    """The task of describing one map, through its own masks and those of `partners`."""
 
-    def __init__(self, survey: Survey, index: int, partners: tuple["Description", ...] = ()) -> None:
-        self.survey, self.partners, self.name = survey, partners, survey.name(index)
-        with about(self.name):
-            self.source: Source = as_source(survey.maps[index], survey.nest, "it", survey.geometry)
-            if isinstance(self.source, MapFile):  # a copy, so that the file is hashed as it is now
-                nside = self.source.nside or survey.treatment.nside
-                self.source = dataclasses.replace(self.source, nside=nside)
-            own = as_masking(
-                None if survey.masks is None else survey.masks[index], survey.nest, survey.geometry
-            )
-        self.maskings = (*survey.shared, own)
-
-    @functools.cached_property
-    def content(self) -> str:
-        """A digest of the map."""
-        return content_of(self.source)
-
-    def record(self) -> dict[str, Any]:
-        """Describe the map and its own mask, as models keep them."""
-        record = record_of(self.source) if isinstance(self.source, MapFile) else {"sha256": self.content}
-        return record | ({"mask": self.maskings[-1].record()} if self.maskings[-1].parts else {})
+    def __init__(
+        self, study: Study, index: int, probes: Sequence[Probe] = (), partners: Sequence["Description"] = ()
+    ) -> None:
+        self.study, self.probes, self.partners = study, probes, partners
+        self.observation = study.survey[index]
+        self.name = self.observation.name
 
     def key(self) -> str:
         """Give a digest of everything that the result depends on."""
-        s, masks = self.survey, [masking.key for masking in self.maskings]
-        partners = [partner.key() for partner in self.partners]
-        settings = (
-            type(s.descriptor).__name__,
-            s.descriptor.get_params(),
-            s.cells,
-            s.treatment,
-            s.resamples,
-            s.shape,
-        )
-        return digest("features", self.content, masks, partners, *settings)
+        study, known = self.study, self.study.instrument
+        descriptor = type(study.descriptor).__name__, study.descriptor.get_params()
+        instrument = known.beam, known.noise, known.depth, known.exact, *self.probes
+        partners = [partner.observation.key() for partner in self.partners]
+        own = self.observation.key(), self.name, partners, study.cells, study.min_sky
+        return digest("features", *own, *descriptor, *instrument)
 
-    def observed(self, treatment: Treatment | None = None) -> tuple[Any, Array | None, int]:
-        """Give the treated `Field`, its weights, and the nside that it came at: 0 off the sphere."""
-        treatment = treatment or self.survey.treatment
-        with about(self.name):
-            field = field_of(self.source, self.survey.geometry)
-            self._check_grid(field, treatment.nside)
-            weights = combined(*(masking.weights(field) for masking in self.maskings))
-            for partner in self.partners:
-                theirs = partner.footprint.repeat(len(values_of(field)) // len(partner.footprint), axis=0)
-                weights = theirs if weights is None else np.minimum(weights, theirs)
-            seed = _seed(field, weights) if treatment.noise else 0
-            return *treatment.apply_to(field, weights, seed), getattr(field, "nside", 0)
-
-    def _check_grid(self, field: Field, nside: int | None) -> None:
-        if not isinstance(field, SkyMap):
-            if self.survey.shape not in (None, field.shape):
+    def masked(self) -> Field:
+        """Give the field before any instrument, with NaN where it is not seen."""
+        field = self.observation.masked()
+        if self.study.spins:
+            with about(self.name):
+                field = _with_channels(field, self.study.spins)
+        if self.partners:
+            theirs = np.minimum.reduce([partner.footprint for partner in self.partners])
+            field = field.whole()
+            channels = (
+                dataclasses.replace(c, weights=np.minimum(c.footprint, theirs)) for c in field.channels
+            )
+            field = Field(field.grid, tuple(channels))
+            if not field.footprint.any():
                 raise InputError(
-                    f"has the shape {field.shape} where training has {self.survey.shape}; "
-                    "features depend on the size, so cut all fields to one"
+                    f"{self.name}: its mask shares no sky with those of the other classes, "
+                    "so the masks alone would tell the classes apart"
                 )
-        elif not self.survey.resamples and nside not in (None, field.nside):
-            advice = "choose one with --nside (nside=)"
-            raise InputError(f"has nside {field.nside} where the first map has {nside}; {advice}")
-        elif field.nside < (nside or 0):
-            raise InputError(f"has nside {field.nside}, too coarse for a model of nside {nside}")
+        return field.hidden()
 
     @functools.cached_property
     def footprint(self) -> Array:
-        """The map's weights at the survey's nside, with zero where it is missing."""
-        return footprint_of(*self.observed(Treatment(self.survey.treatment.nside))[:2])
+        """The map's own weights, with zero where it is missing."""
+        return self.observation.masked().whole().footprint
+
+    def observed(self, instrument: Instrument) -> Field:
+        """Give the field as it is measured through an instrument: its last copy, if there are several."""
+        field = self.masked()
+        random = np.random.default_rng(seed_of(field))
+        with about(self.name):
+            (copy,) = instrument.copied(field, instrument.settings(random)[-1:], random)
+            return self._transformed(copy)
 
     def __call__(self) -> Result:
-        """Give the features ``[row, feature]``, a row for each cell, and what training must know."""
-        field, weights, nside = self.observed()
-        footprint = footprint_of(field, weights)
+        """Give the "features" ``[cell, copy, feature]``, and what else training must know.
+
+        "levels" has a row of `_levels` for each copy. Each probe adds its own features and levels.
+        """
+        field, study = self.masked(), self.study
+        footprint, instrument = field.footprint, study.instrument
+        sky = _by_part(np.add, footprint, field.grid, study.rows) * study.rows / math.prod(field.grid.shape)
+        if study.cells:
+            sky[_constant_cells(field, study.rows)] = 0
+        seed = seed_of(field) if self.probes or instrument.noise[1] or instrument.ranged else 0
+        settings = instrument.settings(np.random.default_rng([seed, 1]))
+        result: Result = {}
+        described, levels = [], []
         with about(self.name):
-            if self.partners and not footprint.any():
-                raise InputError(
-                    "its mask shares no sky with those of the other classes, "
-                    "so the masks alone would tell the classes apart"
-                )
-            result = features_of(self.survey.descriptor, field, weights, self.survey.cells)
-        fractions = result.pop("fractions")
+            for index, copy in enumerate(instrument.copied(field, settings, np.random.default_rng(seed))):
+                described.append(self._features(copy, sky))
+                levels.append(self._levels(copy, settings[index]))
+                for probe in self.probes:
+                    if probe.turn % instrument.copies == index:
+                        random = np.random.default_rng([seed, 2, *probe.kind.encode(), probe.turn])
+                        result |= self._probed(probe, field, copy, settings[index], sky, random)
+        fractions = described[0].fractions
+        came_on = next(iter(self.observation.grids.values()))
+        return (
+            result
+            | {
+                "features": np.stack([features.values for features in described], axis=1),
+                "levels": np.array(levels),
+                "exposure": fractions[:, fractions.any(axis=0).argmax()],
+                "sky": sky,
+                "footprint": np.r_[fractions.mean(axis=0), _regions(footprint, field.grid)],
+                "nside": np.array(came_on.nside or 0),
+                "frame": np.array(field.grid.frame or ""),
+            }
+            | self._more(field, copy)
+        )
+
+    def _more(self, field: Field, copy: Field) -> Result:
+        """Give what tells copies of a map, its record, and the log of each channel's deviation."""
+        deviations = [instruments.deviation_of(channel, typical=False) for channel in copy.channels]
         return {
-            "exposure": fractions[:, 0],
-            "sky": footprint.reshape(len(fractions), -1).mean(axis=1, dtype=float),
-            "footprint": np.r_[fractions.mean(axis=0), _regions(footprint)],
-            "content": np.array(int(self.content[:12], 16)),  # short enough for a float64
-            "nside": np.array(nside),
-            "frame": np.array(getattr(field, "frame", None) or ""),
-        } | result
+            "content": np.array(int(self.observation.content[:12], 16)),  # short enough for a float64
+            "signature": _signature(field),
+            "record": np.array(json.dumps(self.observation.record())),
+            "amplitude": np.log(np.clip(deviations, np.finfo(float).tiny, None)),
+        }
+
+    def _transformed(self, field: Field) -> Field:
+        return Treatment(transform=self.study.survey.treatment.transform).observed(field)
+
+    def _features(self, field: Field, sky: Array) -> Features:
+        values, fractions = map(
+            np.atleast_2d, self.study.descriptor.describe(self._transformed(field), self.study.cells)
+        )
+        if self.study.cells:
+            values = np.where(sky[:, None] >= self.study.min_sky, values, np.nan)
+        return Features(values, fractions)
+
+    def deviations(self, field: Field) -> list[float]:
+        """Give what each channel's noise is set against. Cells and transforms heed the faint sky too."""
+        typical = bool(self.study.cells or self.study.survey.treatment.transform)
+        return [instruments.deviation_of(channel, typical=typical) for channel in field.channels]
+
+    def _levels(self, field: Field, setting: Setting) -> tuple[float, float]:
+        """Give what a `Gauge` learns: the beam, and the root of the noise over the deviation."""
+        deviation = self.deviations(field)[0] if setting.noise else 1
+        return setting.beam, math.sqrt(setting.noise / (deviation or 1))
+
+    def _probed(
+        self,
+        probe: Probe,
+        source: Field,
+        copy: Field,
+        setting: Setting,
+        sky: Array,
+        random: np.random.Generator,
+    ) -> Result:
+        """Measure a change of one `copy`, which the instrument `setting` made of the `source`."""
+        place = (0.5 + probe.turn / _PLASTIC ** np.array([1, 2])) % 1
+        name = f"{probe.kind} {probe.turn}"
+        if probe.kind == "cut":
+            cut = copy.masked(_third_of_the_sky(copy.grid, caps=probe.turn % 2 == 0))
+            share = cut.footprint.sum() / copy.footprint.sum()
+            if not _CUT_SHARES[0] < share < _CUT_SHARES[1]:
+                return {}
+            return {name: self._features(cut, sky).values, f"{name} share": np.array(share)}
+        deviations = self.deviations(copy)
+        if probe.kind == "wide":
+            setting = self.study.instrument.wide_setting(place, deviations[0])
+            (changed,) = self.study.instrument.copied(source, [setting], random)
+        else:
+            beam, noises = _extra(probe.kind, place, copy, deviations, random)
+            changed = instruments.smoothed(copy, beam)
+            changed = instruments.with_noise(changed, noises, random) if any(noises) else changed
+            setting = Setting(math.hypot(setting.beam, beam), math.hypot(setting.noise, noises[0]))
+        if self.study.survey.treatment.transform == "log":  # which needs positive values
+            least = {channel.name: np.nanmin(channel.components[0]) for channel in copy.channels}
+            changed = changed.mapped(lambda channel: [channel.components[0].clip(least[channel.name])])
+        return {
+            name: self._features(changed, sky).values,
+            f"{name} levels": np.array(self._levels(changed, setting)),
+        }
 
 
-def _regions(footprint: Array) -> list[float]:
+def _with_channels(field: Field, spins: Spins) -> Field:
+    """Put a field's channels in the order of `spins`. Of a lone channel, the name does not matter."""
+    if len(spins) == 1 and list(field.spins.values()) == list(spins.values()):
+        return Field(field.grid, (dataclasses.replace(field.channels[0], name=next(iter(spins))),))
+    if field.spins != dict(spins):
+        own, wanted = (
+            ", ".join(f"{name or 'one field'}{' of spin 2' * bool(spin)}" for name, spin in each.items())
+            for each in (field.spins, spins)
+        )
+        raise InputError(f"has {own}, where the training has {wanted}")
+    by_name = {channel.name: channel for channel in field.channels}
+    return Field(field.grid, tuple(by_name[name] for name in spins))
+
+
+def _extra(
+    kind: Kind, place: Array, field: Field, deviations: list[float], random: np.random.Generator
+) -> tuple[float, list[float]]:
+    """Give the beam that a probe adds, and its noise in each channel. Variances scatter about the nominal."""
+    if kind == "trial":
+        return instruments.TRIAL_BEAM * place[0], [instruments.TRIAL_NOISE * place[1] * d for d in deviations]
+    if kind == "beam":
+        return instruments.EXTRA_BEAM * math.sqrt(0.4 + 1.2 * place[0]), [0.0] * len(deviations)
+    factors = 0.2 + 1.6 * np.r_[place[0], random.random(len(deviations) - 1)]
+    tolerated = (tolerated_noise(field, index, deviation) for index, deviation in enumerate(deviations))
+    return 0.0, [noise * math.sqrt(factor) for noise, factor in zip(tolerated, factors, strict=True)]
+
+
+def tolerated_noise(field: Field, channel: int, deviation: float) -> float:
+    """Give the further noise that a model tolerates in a channel of this `deviation`."""
+    held = instruments.white_noise_of(field.channels[channel], field.grid)
+    return math.hypot(instruments.EXTRA_NOISE * deviation, instruments.HELD_NOISE * held)
+
+
+def mean_cell(features: Array) -> Array:
+    """Average ``[cell, ..., feature]`` over the cells that have each feature."""
+    finite = np.isfinite(features)
+    count = finite.sum(axis=0)
+    return np.asarray(features.sum(axis=0, where=finite) / np.where(count, count, np.nan))
+
+
+def whole_exposure(features: Array, exposure: Array) -> float:
+    """Give the share of the sky behind the `mean_cell` of ``[cell, feature]``."""
+    return float(np.mean(exposure * np.isfinite(features).any(axis=1)))
+
+
+def _third_of_the_sky(grid: Grid, *, caps: bool) -> Array:
+    assert grid.nside
+    coarse = min(grid.nside, 32)
+    height = abs(healpix.vectors(coarse, np.arange(healpix.count(coarse)))[:, 2])
+    kept, children = (
+        (height > _CAPS if caps else height < _BELT).astype(np.float32),
+        (grid.nside // coarse) ** 2,
+    )
+    return kept.repeat(children) if grid.pixels is None else kept[grid.pixels // children]
+
+
+def _by_part(reduction: np.ufunc, values: Array, grid: Grid, parts: int) -> Array:
+    """Reduce the values of each of some equal runs of pixels. A run that a partial sky lacks gets 0."""
+    if grid.pixels is None:
+        return np.asarray(reduction.reduce(values.reshape(parts, -1), axis=1, dtype=float))
+    present, starts = np.unique(grid.pixels // (grid.shape[0] // parts), return_index=True)
+    result = np.zeros(parts)
+    result[present] = reduction.reduceat(values, starts, dtype=float)
+    return result
+
+
+def _constant_cells(field: Field, cells: int) -> Array:
+    """Find the cells in which a channel varies by no more than rounding, whose features would be noise."""
+    constant = np.zeros(cells, bool)
+    for channel in field.channels:
+        values = channel.components[0]
+        low, high = (_by_part(reduction, values, field.grid, cells) for reduction in (np.fmin, np.fmax))
+        constant |= high - low <= 4 * np.finfo(values.dtype).eps * abs(high)
+    return constant
+
+
+def _regions(footprint: Array, grid: Grid) -> Array:
+    """Give the share that is observed of each of the `REGIONS`."""
+    if grid.nside:
+        return _by_part(np.add, footprint, grid, REGIONS) * REGIONS / grid.shape[0]
     parts = [footprint]
-    for axis, count in enumerate(_REGIONS[footprint.ndim]):
+    for axis, count in enumerate(_REGIONS.get(footprint.ndim, (REGIONS,))):
         parts = [piece for part in parts for piece in np.array_split(part, count, axis)]
-    return [part.sum(dtype=float) / max(part.size, 1) for part in parts]
+    return np.array([part.sum(dtype=float) / max(part.size, 1) for part in parts])
 
 
-def _rounded(values: Array) -> Array:
-    """Keep the leading digits: a map that two processes compute may differ in its last bits."""
-    return np.asarray(np.frexp(values)[0], np.float32) if values.dtype.kind == "f" else values
-
-
-def _seed(field: Field, weights: Array | None) -> int:
-    """Give each map noise of its own, whatever its place in the list and whatever its mask hides."""
-    return int(digest(_rounded(values_of(field)[footprint_of(field, weights) > 0]))[:16], 16)
-
-
-def first_sky(survey: Survey, skip_bad: bool) -> tuple[Any, Array | None]:
-    """Read the first `Field` that can be read, and the weights that all share."""
-
-    def read(index: int) -> tuple[Field, Array | None]:
-        with about(survey.name(index)):
-            field = field_of(Description(survey, index).source, survey.geometry)
-            return field, combined(*(masking.weights(field) for masking in survey.shared))
-
-    return first_good(read, len(survey.maps), skip_bad)
-
-
-def at_nside(survey: Survey, nside: int) -> Survey:
-    """Fix the resolution. Only a resolution that the user chose lets maps be brought to it."""
-    chosen = survey.treatment.nside is not None
-    treatment = survey.treatment if chosen else dataclasses.replace(survey.treatment, nside=nside)
-    return dataclasses.replace(survey, treatment=treatment, resamples=chosen)
-
-
-def on_grid_of(survey: Survey, first: Field) -> Survey:
-    """Fix the resolution and the `shape` of a survey by its first field."""
-    if not isinstance(first, SkyMap):
-        return dataclasses.replace(survey, shape=first.shape)
-    shape = (healpix.count(survey.treatment.nside or first.nside),)
-    return dataclasses.replace(at_nside(survey, first.nside), shape=shape)
+def _signature(field: Field) -> Array:
+    """Give numbers that copies of a map share, whatever their file, precision, unit or zero level."""
+    values = field.channels[0].components[0]
+    seen = values[~np.isnan(values)]
+    runs = seen[: len(seen) // SIGNATURE * SIGNATURE].reshape(SIGNATURE, -1).sum(axis=1, dtype=float)
+    runs -= runs.mean()
+    return np.asarray(runs / runs.std() if runs.any() else runs)

@@ -1,6 +1,8 @@
 """A Gaussian for each class: likelihoods, probabilities, and distances from the classes."""
 
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ VIEWS = 2
 
 _ROUNDING = 1e-12
 _RIDGE = 1e-3  # of the pooled variance: keeps the covariance of a small class invertible
+_MOST_PATTERNS = 32  # of missing features, whose factors are kept
 
 
 class Scores(NamedTuple):
@@ -25,6 +28,11 @@ class Scores(NamedTuple):
     linear: Array
     distance: Array
 
+    @classmethod
+    def blank(cls, rows: int, classes: int) -> "Scores":
+        """Make scores that are all NaN."""
+        return cls(*(np.full((rows, classes, *more), np.nan) for more in ((), (), (VIEWS,))))
+
     def on_plane(self, positions: Array) -> Array:
         """Give ``[row, 2]``: the first two LDA axes or, with two classes, the one and the log distance.
 
@@ -34,17 +42,6 @@ class Scores(NamedTuple):
         to_axes = np.linalg.pinv(positions - positions.mean(axis=0), 1e-8).T
         coordinates = (self.linear + (positions**2).sum(axis=1) / 2) @ to_axes
         return np.asarray(np.c_[coordinates, self.distance[..., 0].min(axis=1)][:, :2])
-
-
-class _Factors(NamedTuple):
-    """A model restricted to some columns, which are centred and scaled."""
-
-    centre: Array
-    scale: Array
-    means: Array
-    linear: Array
-    quadratic: list[tuple[Array, float]]
-    views: list[tuple[Array, list[Array]]]
 
 
 @dataclass(eq=False)
@@ -67,36 +64,48 @@ class Discriminant:
     core_covariances: Array
     method: str = "lda"
     pca: int | None = None
-    _factored: dict[bytes, _Factors] = field(default_factory=dict, init=False, repr=False)
+    _factored: dict[bytes, "_Factors"] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def varying(self) -> Array:
         """Which features are not constant."""
         return np.asarray(np.diag(self.total) > (_ROUNDING * (self.priors @ self.means)) ** 2)
 
-    def scores(self, features: Array) -> Scores:
-        """Score rows ``[row, feature]``. Rows without a usable feature get NaN."""
-        shape = len(features), len(self.priors)
-        scores = Scores(*(np.full(size, np.nan) for size in (shape, shape, (*shape, VIEWS))))
-        usable = np.isfinite(features) & self.varying
-        packed = np.ascontiguousarray(np.packbits(usable, axis=1))
-        patterns = packed.view(f"V{packed.shape[1]}")[:, 0]
-        _, first, pattern = np.unique(patterns, return_index=True, return_inverse=True)
-        for i, columns in enumerate(usable[first]):
-            if not columns.any():
-                continue
-            rows, f = pattern == i, self._factors(columns)
-            z = (features[rows][:, columns] - f.centre) / f.scale
-            intercept = (f.means * f.linear.T).sum(axis=1) / 2
-            scores.linear[rows] = scores.likelihood[rows] = z @ f.linear - intercept
-            for c, mean in enumerate(f.means):
-                for view, (part, whitening) in enumerate(f.views):
+    def scores(self, features: Array, *, distances: bool = True) -> Scores:
+        """Score ``[row, feature]``. A row without a usable feature gets NaN, as do unwanted `distances`."""
+        scores = Scores.blank(len(features), len(self.priors))
+        for rows, factors, z in self._by_pattern(features):
+            intercept = (factors.means * factors.linear.T).sum(axis=1) / 2
+            scores.linear[rows] = scores.likelihood[rows] = z @ factors.linear - intercept
+            for c, mean in enumerate(factors.means):
+                for view, (part, whitening) in enumerate(factors.views if distances else ()):
                     square = (((z - mean)[:, part] @ whitening[c]) ** 2).mean(axis=1)
                     scores.distance[rows, c, view] = np.log(square + _ROUNDING)
                 if self.method == "qda":
-                    root, constant = f.quadratic[c]
+                    root, constant = factors.quadratic[c]
                     scores.likelihood[rows, c] = constant - (((z - mean) @ root) ** 2).sum(axis=1) / 2
         return scores
+
+    def evidence(self, features: Array) -> Array:
+        """Give each row's log density in its likeliest class, under the pooled covariance."""
+        evidence = np.full(len(features), -np.inf)
+        for rows, factors, z in self._by_pattern(features):
+            root = factors.pooled_root
+            white, means = z @ root, factors.means @ root
+            nearest = (white @ means.T - (means**2).sum(axis=1) / 2).max(axis=1)
+            volume = np.log(abs(np.diag(root)) / factors.scale).sum()
+            evidence[rows] = nearest - (white**2).sum(axis=1) / 2 + volume
+        return evidence
+
+    def widened(self, covariance: Array) -> "Discriminant":
+        """Add a covariance to that of every class."""
+        core = covariance[np.ix_(self.core, self.core)]
+        return replace(
+            self,
+            covariances=self.covariances + covariance,
+            core_covariances=self.core_covariances + core,
+            total=self.total + covariance,
+        )
 
     def posterior(self, likelihood: Array, sharpness: Any = 1.0) -> Array:
         """Give the log probabilities ``[..., class]``, for likelihoods multiplied by `sharpness`."""
@@ -115,36 +124,94 @@ class Discriminant:
         positions = (vectors * np.sqrt(values.clip(0)))[:, :0:-1]
         return np.asarray(positions * np.where(positions[0] > 0, -1, 1))
 
-    def _factors(self, columns: Array) -> _Factors:
+    def _by_pattern(self, features: Array) -> Iterator[tuple[Array, "_Factors", Array]]:
+        """Yield the rows that have the same usable features, the model for those, and their scaled values."""
+        usable = np.isfinite(features) & self.varying
+        packed = np.ascontiguousarray(np.packbits(usable, axis=1))
+        patterns = packed.view(f"V{packed.shape[1]}")[:, 0]
+        _, first, pattern = np.unique(patterns, return_index=True, return_inverse=True)
+        for i, columns in enumerate(usable[first]):
+            if columns.any():
+                rows, factors = pattern == i, self._factors(columns)
+                yield rows, factors, (features[rows][:, columns] - factors.centre) / factors.scale
+
+    def _factors(self, columns: Array) -> "_Factors":
         key = columns.tobytes()
         if key not in self._factored:
-            if len(self._factored) > 32:
+            if len(self._factored) > _MOST_PATTERNS:
                 self._factored.clear()
-            self._factored[key] = self._factor(columns)
+            self._factored[key] = _Factors(self, columns)
         return self._factored[key]
 
-    def _factor(self, columns: Array) -> _Factors:
-        total, centre = self.total[columns][:, columns], self.priors @ self.means[:, columns]
-        scale = np.sqrt(np.diag(total))
-        means, unit = (self.means[:, columns] - centre) / scale, np.outer(scale, scale)
-        covariances = self.covariances[:, columns][:, :, columns] / unit
-        pooled = np.tensordot(self.priors, covariances, 1)
-        pooled += np.diag(np.where(np.diag(pooled) < _ROUNDING, np.sqrt(_ROUNDING), 0))
-        ridge = _RIDGE * np.diag(np.diag(pooled))
-        covariances = covariances + ridge
-        basis = np.linalg.eigh(total / unit)[1][:, ::-1][:, : self.pca] if self.pca else np.eye(len(scale))
-        precision = np.linalg.pinv(basis.T @ pooled @ basis, _ROUNDING, hermitian=True)
-        linear = basis @ precision @ basis.T @ means.T
-        quadratic = []
-        for covariance in covariances if self.method == "qda" else ():
-            root = _inverse_root(basis.T @ covariance @ basis)
-            quadratic.append((basis @ root, np.log(abs(np.diag(root))).sum()))
-        views = [(np.ones(len(scale), bool), list(map(_inverse_root, covariances)))] * VIEWS
-        if (core := self.core[columns]).any():
-            kept, block = columns[self.core], np.ix_(core, core)
-            small = self.core_covariances[:, kept][:, :, kept] / unit[block] + ridge[block]
-            views[1] = core, list(map(_inverse_root, small))
-        return _Factors(centre, scale, means, linear, quadratic, views)
+
+def scores_by_instrument(
+    models: Sequence[Discriminant], features: Array, *, distances: bool = True
+) -> Scores:
+    """Score each row by the one of several instruments' models under which it is likeliest."""
+    if len(models) == 1:
+        return models[0].scores(features, distances=distances)
+    best = np.argmax([model.evidence(features) for model in models], axis=0)
+    scores = Scores.blank(len(features), len(models[0].priors))
+    for index in np.unique(best):
+        own = models[index].scores(features[best == index], distances=distances)
+        for column, part in zip(scores, own, strict=True):
+            column[best == index] = part
+    return scores
+
+
+class _Factors:
+    """A model restricted to some columns, which are centred and scaled. Each factor is made when needed."""
+
+    def __init__(self, model: Discriminant, columns: Array) -> None:
+        self.model, self.columns = model, columns
+        self.centre = model.priors @ model.means[:, columns]
+        self.scale = np.sqrt(np.diag(model.total)[columns])
+        self.means = (model.means[:, columns] - self.centre) / self.scale
+        self.pooled = self._scaled(np.tensordot(model.priors, model.covariances, 1))
+        self.pooled += np.diag(np.where(np.diag(self.pooled) < _ROUNDING, np.sqrt(_ROUNDING), 0))
+        self.ridge = _RIDGE * np.diag(np.diag(self.pooled))
+
+    def _scaled(self, covariance: Array) -> Array:
+        return np.asarray(covariance[np.ix_(self.columns, self.columns)] / np.outer(self.scale, self.scale))
+
+    def _covariances(self) -> Iterator[Array]:
+        return (self._scaled(covariance) + self.ridge for covariance in self.model.covariances)
+
+    @functools.cached_property
+    def basis(self) -> Array:
+        """The directions that decisions use."""
+        if not self.model.pca:
+            return np.eye(len(self.scale))
+        return np.asarray(np.linalg.eigh(self._scaled(self.model.total))[1][:, ::-1][:, : self.model.pca])
+
+    @functools.cached_property
+    def linear(self) -> Array:
+        """``[feature, class]``: the weights of the LDA."""
+        precision = np.linalg.pinv(self.basis.T @ self.pooled @ self.basis, _ROUNDING, hermitian=True)
+        return np.asarray(self.basis @ (precision @ (self.means @ self.basis).T))
+
+    @functools.cached_property
+    def pooled_root(self) -> Array:
+        """What whitens the pooled covariance."""
+        return _inverse_root(self.pooled + self.ridge)
+
+    @functools.cached_property
+    def quadratic(self) -> list[tuple[Array, float]]:
+        """For each class, what whitens it, and the log of that matrix's determinant."""
+        roots = [_inverse_root(self.basis.T @ covariance @ self.basis) for covariance in self._covariances()]
+        return [(self.basis @ root, np.log(abs(np.diag(root))).sum()) for root in roots]
+
+    @functools.cached_property
+    def views(self) -> list[tuple[Array, list[Array]]]:
+        """For each view, its features and what whitens them in each class."""
+        whole = np.ones(len(self.scale), bool), list(map(_inverse_root, self._covariances()))
+        core, kept = self.model.core[self.columns], self.columns[self.model.core]
+        if not core.any():
+            return [whole, whole]
+        small = self.model.core_covariances[:, kept][:, :, kept] / np.outer(
+            self.scale[core], self.scale[core]
+        )
+        return [whole, (core, list(map(_inverse_root, small + self.ridge[np.ix_(core, core)])))]
 
 
 def _inverse_root(covariance: Array) -> Array:

@@ -7,23 +7,24 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
+from skyscat.estimator import Estimator
 from skyscat.learn import calibration, folds, regression, ridge
 from skyscat.learn.dataset import Dataset, blocks_of
 
 
-class _NotFittedError(InputError, exceptions.NotFittedError):
-    """A model that is used before it is trained."""
-
-
 class _OnFeatures(BaseEstimator):
     """An estimator of ``[sample, feature]``, in which NaN is a missing feature."""
+
+    check_fitted = Estimator.check_fitted
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -31,8 +32,8 @@ class _OnFeatures(BaseEstimator):
         return tags
 
     def _features(self, X: ArrayLike, *, fitting: bool = False) -> Array:
-        if not fitting and not hasattr(self, "model_"):
-            raise _NotFittedError(f"the {type(self).__name__} is not trained: call fit first")
+        if not fitting:
+            self.check_fitted()
         checks = {"dtype": np.float64, "ensure_all_finite": False, "ensure_min_samples": 2 if fitting else 1}
         try:
             return validate_data(self, X, reset=fitting, **checks)
@@ -108,7 +109,7 @@ class LDA(ClassifierMixin, _OnFeatures):
     def predict_proba(self, X: ArrayLike) -> Array:
         """Give the probabilities ``[sample, class]``."""
         x = self._features(X)
-        return self.model_.judge(x, np.ones(len(x)))[0]
+        return self.model_.judge(x, np.ones(len(x))).probabilities
 
     def predict(self, X: ArrayLike) -> Array:
         """Give the most probable label of each sample."""
@@ -177,6 +178,11 @@ class Regressor(RegressorMixin, _OnFeatures):
         """Give the estimates, shaped as the labels were, and with `return_std` their standard errors."""
         values, errors = (part.reshape(-1, *self.label_shape_) for part in self._judge(X)[:2])
         return (values, errors) if return_std else values
+
+    def covariance(self, X: ArrayLike) -> Array:
+        """Give ``[sample, target, target]``: that of each sample's estimates."""
+        errors = self._judge(X).errors
+        return np.asarray(errors[:, :, None] * self.model_.error_correlation * errors[:, None, :])
 
     def novelty(self, X: ArrayLike) -> Array:
         """Give how far each sample is from those of the training. Above 3, do not trust its error bar."""

@@ -13,6 +13,8 @@ from skyscat.errors import InputError
 FOLDS = 5
 LEAST_GROUPS = 3  # of a regression: each fold's error bars come from the misses of two others
 
+_ROUNDING = 3e-5  # of a signature: float32 with a zero level of a thousand deviations
+
 
 def numbered(values: Iterable[Any], count: int, what: str) -> tuple[Array, Array]:
     """Give the distinct labels or groups, sorted, and the number of each of the `count` values."""
@@ -78,6 +80,19 @@ def groups_per_class(labels: Array, groups: Array) -> Array:
     return np.bincount(np.unique(np.c_[groups, labels], axis=0)[:, 1])
 
 
+def originals(signatures: Array) -> Array:
+    """Give one number to the rows ``[map, ...]`` that agree but for rounding. Rows of zeros stay apart."""
+    order = np.argsort(signatures[:, 0], kind="stable")
+    ordered = signatures[order]
+    numbers = np.arange(len(order))
+    reach = np.searchsorted(ordered[:, 0], ordered[:, 0] - _ROUNDING)
+    for row in np.flatnonzero((reach < numbers) & ordered.any(axis=1)):
+        alike = abs(ordered[reach[row] : row] - ordered[row]).max(axis=1) < _ROUNDING
+        if alike.any():
+            numbers[row] = numbers[reach[row] + alike.argmax()]
+    return np.asarray(numbers[np.argsort(order)])
+
+
 def merged_groups(groups: Array, originals: Array) -> Array:
     """Join the groups that hold copies of one map. `originals` has the same number for all its copies."""
     _, same = np.unique(originals, return_inverse=True)
@@ -117,15 +132,19 @@ def folds_by_value(labels: Array, groups: Array) -> Array:
 
 
 class Strata(NamedTuple):
-    """Parts of a training set that only the sky may tell apart: a name for each, and each map's part."""
+    """Parts of a training set that only the sky may tell apart: a name for each, and each map's part.
+
+    `targets` are the labels as numbers ``[map, target]``: a class is 1 in its own column.
+    """
 
     names: list[str]
     index: Array
+    targets: Array
 
     @classmethod
     def of_classes(cls, classes: Array, index: Array) -> "Strata":
         """Make a stratum of each class."""
-        return cls([f"the class {name}" for name in classes], index)
+        return cls([f"the class {name}" for name in classes], index, np.eye(len(classes))[index])
 
     @classmethod
     def of_values(cls, labels: Array) -> "Strata":
@@ -139,4 +158,4 @@ class Strata(NamedTuple):
         for number, part in enumerate(parts):
             index[part] = number
         ends = ((labels[part, 0].min(), labels[part, 0].max()) for part in parts)
-        return cls([f"the range of labels from {low:g} to {high:g}" for low, high in ends], index)
+        return cls([f"the range of labels from {low:g} to {high:g}" for low, high in ends], index, labels)

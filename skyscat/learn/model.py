@@ -1,234 +1,416 @@
 """What classifying and regressing share: from maps to the features that a model sees."""
 
-import copy
+import contextlib
 import dataclasses
 import functools
-import json
 import math
+import os
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
 from skyscat import parallel
 from skyscat.arrays import Array, PathLike
 from skyscat.covariance.scatcov import ScatCov
-from skyscat.covariance.settings import Settings
-from skyscat.errors import InputError
+from skyscat.descriptor import Descriptor, FeatureTable
+from skyscat.descriptors import descriptor_name
+from skyscat.errors import InputError, remark
 from skyscat.estimator import Estimator
-from skyscat.io.netcdf import stamp, with_inputs, write_dataset
-from skyscat.io.skymap import SkyMap
-from skyscat.learn.describing import Description, Survey, first_sky, is_one_map, on_grid_of, survey_of
-from skyscat.learn.features import AnySettings, check_descriptor, settings_for, table_of
+from skyscat.fields import Field, Grid, SkyMap
+from skyscat.io.netcdf import Contents, write_dataset
+from skyscat.learn import gauge
+from skyscat.learn.calibration import Classification
+from skyscat.learn.describing import Description, Study, mean_cell, tolerated_noise, whole_exposure
 from skyscat.learn.folds import Strata
+from skyscat.learn.instrument import Instrument, Noise, Range
+from skyscat.learn.patches import WRAPPERS
+from skyscat.learn.regression import Regression
+from skyscat.learn.storage import model_contents, model_from
 from skyscat.learn.training import Measuring, Selection, TrainingSet, latitude_bands
-from skyscat.observing import Field, Masking, Treatment, values_of
-from skyscat.work import Result, Runner, digest, write_from_any_rank
+from skyscat.learn.verdicts import UNLIKE
+from skyscat.observing import MapFile, Masking, Treatment
+from skyscat.pipeline import Reading, Survey, as_masking, is_one_map
+from skyscat.work import Result, Runner, digest, first_good, write_from_any_rank
 
 if TYPE_CHECKING:
     import xarray as xr
 
+Learnt = TypeVar("Learnt", Classification, Regression)
 
-class SkyModel(Estimator):
+# Novelties of a map as a whole. Of the training's own kind, 10% exceed 1.25 and 2% exceed 2.
+_SUSPECT = (1.25, 2.25)  # over which its instrument is taken to go from the tolerated one to twice that
+_TRUSTED = 2.0  # beyond which its verdict is softened
+_MOST_ODD = 1 / 3  # of a map's cells, that are left out of its mean for being beyond that themselves
+
+
+def survey_of(
+    maps: Any, mask: Any, masks: Any, geometry: str, reading: Reading, treatment: Treatment, keep_zeros: bool
+) -> Survey:
+    """Check the maps and masks that a model is given. A sequence given as `mask` counts as `masks`."""
+    if is_one_map(maps, geometry):
+        raise InputError("training needs a sequence of maps")
+    if isinstance(mask, dict):  # by channel, and the same for all maps
+        mask = [mask] * len(maps)
+    if mask is not None and not is_one_map(mask, geometry):
+        if masks is not None:
+            raise InputError("`mask=` has a mask for each map or channel, so `masks=` cannot be given too")
+        mask, masks = None, mask
+    shared, own = (as_masking(mask, reading.nest, geometry),), None if masks is None else list(masks)
+    return Survey(list(maps), geometry, reading, shared, own, treatment, keep_zeros)
+
+
+def fixed_by_first(survey: Survey, skip_bad: bool) -> tuple[Survey, Field, Grid]:
+    """Fix a survey's grid by the first map that can be read. Gives that map too, and the grid it came on."""
+
+    def read(index: int) -> tuple[Field, Grid]:
+        observation = dataclasses.replace(survey, masks=None)[index]
+        return observation.masked(), next(iter(observation.grids.values()))
+
+    first, came_on = first_good(read, len(survey), skip_bad)
+    return survey.on_grid_of(first), first, came_on
+
+
+def agreed_world(survey: Survey, *settings: object, mpi: bool = True) -> parallel.World:
+    """Give the ranks that share a job, once it is sure that all were given the same."""
+    world = parallel.world() if mpi else parallel.World()
+    if world.size > 1:
+        world.agree(
+            digest(survey.signature(), survey.treatment, survey.reading, *settings), "maps or settings"
+        )
+    return world
+
+
+class SkyModel(Estimator, Generic[Learnt]):
     """A model of maps or cells. `SkyClassifier` describes the parameters and what is learnt."""
 
     CONTENT: ClassVar[str]  # what its file says that it holds
 
-    descriptor: Any
+    descriptor: Descriptor[Any] | None
     cells: int | None
     nside: int | None
-    beam: float | None
-    noise: float | None
+    beam: Range
+    noise: Noise
+    exact: bool
     min_scale: float | None
     map_transform: str | None
     min_sky: float
     nest: bool | None
+    keep_zeros: bool
     mpi: bool
-    model_: Any
+
+    model_: Learnt
+    descriptor_: Descriptor[Any]
+    grid_: Grid
+    spins_: dict[str, int]
+    units_: dict[str, str | None]
+    reading_: Reading
+    instrument_: Instrument
+    columns_: Array
+    offsets_: Array
+    gauge_: gauge.Gauge | None
+    likeness_: Classification | None
+    mask_: SkyMap | Array | None
+    evened_: bool
+    inputs_: dict[str, Any]
+
+    @property
+    def table_(self) -> FeatureTable:
+        """What each of the features in use is."""
+        table = self.descriptor_.table(self.grid_, self.cells, self.spins_)
+        return table.chosen(np.flatnonzero(self.columns_))
 
     @property
     def feature_names_(self) -> list[str]:
         """The features in use."""
-        return np.array(table_of(self.settings_).names)[self.columns_].tolist()
+        return self.table_.names
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a netCDF file, which `skyscat.load` reads. Under MPI, any or all ranks may call this."""
-        from skyscat.learn import storage
-
-        self._check_fitted()
-        parameters = {k: v for k, v in self.get_params(deep=False).items() if k not in ("descriptor", "mpi")}
-        dataset = self._learnt_dataset().assign_coords(feature=self.feature_names_)
-        dataset["grid_offset"] = ("band", "feature"), self.offsets_
-        if self.mask_ is not None:
-            dataset["mask"] = storage.mask_variable(self.mask_)
-        dataset.attrs |= stamp(self.CONTENT) | storage.descriptor_attributes(self.descriptor_, self.settings_)
-        dataset.attrs["parameters"] = storage.as_json(parameters)
-        dataset.attrs |= {"degraded": int(self.degraded_), "evened": int(self.evened_)}
-        write = functools.partial(write_dataset, dataset=with_inputs(dataset, self.inputs_))
+        self.check_fitted()
+        contents = model_contents(self.CONTENT, self.get_params(deep=False), vars(self), self._contents())
+        coordinates = {**contents.coordinates, "feature": ("feature", np.array(self.feature_names_))}
+        write = functools.partial(write_dataset, dataset=contents._replace(coordinates=coordinates))
         write_from_any_rank(path, write, overwrite=overwrite)
 
     @classmethod
     def from_dataset(cls, dataset: "xr.Dataset") -> Self:
         """Rebuild the model that `save` wrote."""
-        from skyscat.learn import storage
-
-        stored = dataset.attrs
-        descriptor, settings = storage.descriptor_from(stored)
-        model = cls().set_params(descriptor=copy.deepcopy(descriptor), **json.loads(stored["parameters"]))
-        model.descriptor_, model.settings_ = descriptor, settings
-        model.inputs_ = json.loads(stored["inputs"])
-        model.columns_ = np.isin(table_of(settings).names, dataset["feature"].to_numpy().tolist())
-        model.offsets_ = dataset["grid_offset"].to_numpy()
-        model.mask_ = storage.mask_from(dataset)
-        model.degraded_, model.evened_ = bool(stored["degraded"]), bool(stored["evened"])
+        parameters, learnt = model_from(dataset)
+        model = cls(**parameters)
+        vars(model).update(learnt)
         model._restore(dataset)
         return model
 
-    def measured(self, maps: Any, *, mask: Any = None, simulated: bool = False) -> list[Field]:
-        """Give a sequence of maps as the model measures them; if `simulated`, with its beam and noise."""
-        survey = self.survey(maps, mask)
-        instrument = {"beam": self.beam, "noise": self.noise} if simulated else {}
-        treatment = Treatment(self.settings_.nside, transform=self.map_transform, **instrument)
-        observed = (Description(survey, index).observed(treatment) for index in range(len(survey.maps)))
-        return [_hidden(field, weights) for field, weights, _ in observed]
+    def measured(
+        self, maps: Any, *, mask: Any = None, simulated: bool = False, reading: Reading | None = None
+    ) -> list[SkyMap | Array]:
+        """Give a sequence of maps as the model measures them; if `simulated`, with its beam and noise.
 
-    def survey(self, maps: Any, mask: Any = None) -> Survey:
-        """Prepare maps for the trained model. They have their own beam and noise."""
-        self._check_fitted()
-        treatment = Treatment(self.settings_.nside, transform=self.map_transform)
-        survey = survey_of(list(maps), mask, None, self.nest, self.descriptor_, self.cells, treatment)
-        stored = Masking(() if self.mask_ is None else (self.mask_,))
-        return dataclasses.replace(survey, shared=(*survey.shared, stored), shape=self.settings_.shape)
+        Of several channels, it gives the first.
+        """
+        study = self._study(maps, mask, reading)
+        tasks = (_Verdict(self, "", study, index) for index in range(len(study.survey)))
+        fields = (task.observed(self.instrument_ if simulated else Instrument()).whole() for task in tasks)
+        return [_shown(field) for field in fields]
+
+    def departures(self, features: Array) -> Array:
+        """Give ``[scale]``: how far a map's `features` of each scale lie from the training's, in deviations.
+
+        That is the rms over them, in the nearest class. A feature belongs to its coarsest scale.
+        """
+        table = self.table_
+        by_scale = table.coarsest == np.arange(len(table.wavelengths))[:, None]
+        return np.exp((self.likeness_ or self.model_).distance(np.where(by_scale, features, np.nan)) / 2)
 
     @abstractmethod
-    def _learnt_dataset(self) -> "xr.Dataset":
+    def _contents(self) -> Contents:
         """Lay out `model_` and its labels."""
 
     @abstractmethod
     def _restore(self, dataset: "xr.Dataset") -> None:
-        """Undo `_learnt_dataset`."""
+        """Undo `_contents`."""
 
     @abstractmethod
-    def _judge(self, features: Array, exposure: Array) -> Result:
-        """Give arrays with a row for each sample, among them "novelty"."""
+    def _judge(self, features: Array, exposure: Array, stretch: float) -> Result:
+        """Give arrays with a row for each sample, among them "novelty". `stretch` is as in `Apparent`."""
 
-    def _first_scale(self, settings: AnySettings) -> int:
-        """Give the first scale that `min_scale` leaves."""
-        sizes, unit = (
-            (settings.wavelengths * 60, "arcmin") if settings.nside else (settings.wavelengths, "pixels")
-        )
-        if sizes[-1] < (self.min_scale or 0):
-            raise InputError(f"min_scale leaves no scale: the largest is {sizes[-1]:.0f} {unit}")
-        return int((sizes < (self.min_scale or 0)).sum())
+    @abstractmethod
+    def _softened(self, verdict: Result, trust: float) -> Result:
+        """Weigh the evidence behind a verdict by `trust`, which is below 1."""
 
-    def _world(self, survey: Survey, *others: Any) -> parallel.World:
-        world = parallel.world() if self.mpi else parallel.World()
-        if world.size > 1:
-            world.agree(digest(survey.signature(), survey.treatment, self.cells, *others), "maps or settings")
-        return world
+    @abstractmethod
+    def _is_mixed(self, verdict: Result) -> bool:
+        """Tell whether a map's cells clearly differ in their labels, so that their mean stands for none."""
 
-    def _training_survey(self, maps: Any, mask: Any, masks: Any) -> Survey:
+    @abstractmethod
+    def _room_to_improve(self) -> bool:
+        """Tell whether the held-out score is one that more features could clearly better."""
+
+    def _training_survey(self, maps: Any, mask: Any, masks: Any, reading: Reading | None) -> Survey:
         if not 0 < self.min_sky <= 1 or not 0 <= (self.min_scale or 0) < math.inf:
             raise InputError("min_sky must be above 0 and at most 1, and min_scale must be zero or more")
         descriptor = ScatCov() if self.descriptor is None else self.descriptor
-        check_descriptor(descriptor, self.cells)
-        maps, mask = _by_position(maps), _by_position(mask)
-        if masks is not None and mask is not None and not is_one_map(mask, descriptor.geometry):
-            raise InputError("`mask=` is a list, with a mask for each map, so `masks=` cannot be given too")
-        if is_one_map(maps, descriptor.geometry):
-            raise InputError("training needs a sequence of maps")
-        treatment = Treatment(self.nside, self.beam, self.noise, self.map_transform)
-        return survey_of(maps, mask, masks, self.nest, descriptor, self.cells, treatment)
+        if not isinstance(descriptor, tuple(WRAPPERS.values())):
+            descriptor_name(descriptor)
+        descriptor.check_cells(self.cells)
+        treatment = Treatment(self.nside, transform=self.map_transform)
+        reading = self._with_ordering(reading or Reading(), descriptor)
+        return survey_of(maps, mask, masks, descriptor.geometry, reading, treatment, self.keep_zeros)
+
+    def _with_ordering(self, reading: Reading, descriptor: Descriptor[Any]) -> Reading:
+        stated = (nest for nest in (reading.nest, self.nest, descriptor.nest) if nest is not None)
+        return dataclasses.replace(reading, nest=next(stated, None))
+
+    def _first_scale(self, wavelengths: Array, sphere: bool) -> int:
+        """Give the first scale that `min_scale` leaves."""
+        sizes, unit = (wavelengths * 60, "arcmin") if sphere else (wavelengths, "pixels")
+        if sizes[-1] < (self.min_scale or 0):
+            raise InputError(f"min_scale leaves no scale: the largest is {sizes[-1]:.0f} {unit}")
+        return int((sizes < (self.min_scale or 0)).sum())
 
     def _fit(
         self,
         survey: Survey,
         labels: Array,
+        groups: Array,
         strata: Strata,
-        agreed: tuple[Any, ...],
-        train: Callable[[TrainingSet, Selection], Any],
+        train: Callable[[TrainingSet, Selection], Learnt],
         runner: Runner,
     ) -> None:
-        """Measure the maps, and `train` on their features. The ranks must share what is `agreed`."""
-        world = self._world(survey, labels, *agreed, self.min_scale, self.min_sky)
+        """Measure the maps, and `train` on their features."""
+        plain = {name: value for name, value in self.get_params().items() if name != "noise"}
+        world = agreed_world(survey, labels, groups, plain, mpi=self.mpi)
         with world.together():
-            sky, weights = first_sky(survey, runner.skip_bad)
-            survey = on_grid_of(survey, sky)
-            assert survey.shape
-            settings = settings_for(survey.descriptor, survey.shape, self.cells)
-            first_scale = self._first_scale(settings)
-            shared = survey.shared[0].record()
-        descriptor = copy.deepcopy(survey.descriptor)
-        if isinstance(settings, Settings):  # a later release may have other defaults
-            descriptor.set_params(dtype=settings.dtype, wavelet=settings.wavelet)
-        survey, table = dataclasses.replace(survey, descriptor=descriptor), table_of(settings)
-        min_sky = self.min_sky if self.cells else 0
-        with Measuring(survey, strata, table, min_sky, runner, world).training_set() as found:
+            survey, first, came_on = fixed_by_first(survey, runner.skip_bad)
+            grid = Grid(survey.geometry, first.grid.shape)
+            descriptor = (self.descriptor or ScatCov()).resolved(grid, self.cells)
+            table = descriptor.table(grid, self.cells, first.spins)
+            first_scale = self._first_scale(table.wavelengths, bool(grid.nside))
+            instrument = Instrument.of(self.beam, self.noise, self.exact, first.grid, survey.reading.nest)
+            mask, masking = _shared_mask(survey.shared[0], came_on), survey.shared[0].record()
+        units = {c.name: c.unit for c in first.channels if descriptor.amplitude or instrument.noise[1]}
+        study = Study(survey.in_units(units), descriptor, self.cells, self.min_sky, instrument, first.spins)
+        if world.size > 1:
+            world.agree(digest(instrument.noise, instrument.depth is None), "noise")
+        with Measuring(study, strata, table, runner, world).training_set() as found:
             selection = found.select(table, first_scale)
             self.model_ = train(found, selection)
-        self.descriptor_, self.settings_ = descriptor, settings
+        wholes, groups = found.wholes_of(selection), found.merged(groups)
+        self.gauge_ = (
+            gauge.fit_gauge(wholes, selection.fine, groups, instrument) if wholes.probed.any() else None
+        )
+        self.likeness_ = None
+        if self.cells:
+            tolerance = found.tolerance(selection, of_wholes=True)
+            shifts = tolerance.instrument if tolerance else 0
+            self.likeness_ = gauge.fit_likeness(wholes, selection.core, strata.index, groups, shifts)
+        self.descriptor_, self.grid_, self.spins_, self.instrument_ = (
+            descriptor,
+            grid,
+            first.spins,
+            instrument,
+        )
+        self.units_ = units if descriptor.amplitude else {}
         self.columns_, self.offsets_ = selection.columns, selection.offsets
-        self.degraded_, self.evened_ = bool(found.degraded.all()), found.evened
+        self.mask_, self.evened_ = mask, found.evened
+        self.reading_ = _choices(survey)
         kept = zip(found.records, labels[found.used], strict=True)
         records = [record | {"label": label.tolist()} for record, label in kept]
         treated = {"nside": self.nside, "transform": self.map_transform}
-        self.inputs_ = {"maps": records, **shared, **treated, "skipped": list(runner.skipped.values())}
-        self.mask_: Any = weights
-        if weights is not None and isinstance(sky, SkyMap):
-            self.mask_ = SkyMap(weights, nest=True, frame=sky.frame)
+        self.inputs_ = {"maps": records, **masking, **treated, "skipped": list(runner.skipped.values())}
+        offered = descriptor.get_params().get("amplitude") is False and self._room_to_improve()
+        if offered and gauge.amplitude_helps(wholes, strata.targets):
+            remark(
+                "the maps' amplitude tells much of their labels, and the features leave it out; "
+                "if the data are calibrated as the simulations are, train with `amplitude=True`"
+            )
 
-    def _apply(self, maps: Any, mask: Any, runner: Runner | None, *names: str) -> tuple[Any, ...]:
-        """Judge maps. Gives those arrays, then the fields of `Verdicts`."""
-        self._check_fitted()
-        maps, mask = _by_position(maps), _by_position(mask)
-        single = is_one_map(maps, self.descriptor_.geometry)
-        survey = self.survey([maps] if single else maps, mask)
-        world, runner = self._world(survey), runner or Runner()
-        key = digest(
-            *self.model_.arrays().values(), self.columns_, self.offsets_, self.degraded_, self.min_sky
+    def _study(self, maps: Any, mask: Any, reading: Reading | None) -> Study:
+        """Prepare maps for the trained model. They have their own beam and noise."""
+        self.check_fitted()
+        reading = self._with_ordering(reading or Reading(), self.descriptor_)
+        treatment = Treatment(self.grid_.nside, transform=self.map_transform)
+        survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, self.keep_zeros)
+        stored = Masking(() if self.mask_ is None else (self.mask_,))
+        survey = dataclasses.replace(survey, shared=(*survey.shared, stored), shape=self.grid_.shape)
+        return Study(
+            survey.in_units(self.units_), self.descriptor_, self.cells, self.min_sky, spins=self.spins_
         )
-        results = runner.gather(world, len(survey.maps), functools.partial(_Verdict, self, key, survey))
-        kept = 0 if single else slice(None), slice(None) if self.cells else 0
-        arrays = (
-            np.asarray(np.stack([result[name] for result in results.values()])[kept])
-            for name in (*names, "novelty", "sky")
-        )
-        frames = tuple(str(result["frame"]) or None for result in results.values())
-        nsides = tuple(int(result["nside"]) for result in results.values())
-        return *arrays, self.cells, tuple(map(survey.name, results)), frames, nsides
+
+    def _apply(
+        self, maps: Any, mask: Any, reading: Reading | None, runner: Runner | None, *names: str
+    ) -> dict[str, Any]:
+        """Judge maps. Gives the arrays of those `names`, and the fields of `Verdicts`."""
+        self.check_fitted()
+        single = is_one_map(maps, self.grid_.geometry)
+        study = self._study([maps] if single else maps, mask, reading)
+        world = agreed_world(study.survey, self.cells, mpi=self.mpi)
+        judges = *self.model_.arrays().values(), *(self.gauge_ or ())
+        likeness = self.likeness_.arrays().values() if self.likeness_ else ()
+        key = digest(*judges, *likeness, self.columns_, self.offsets_, self.reading_)
+        task = functools.partial(_Verdict, self, key, study)
+        results = (runner or Runner()).gather(world, len(study.survey), task)
+
+        def stacked(name: str) -> Array:
+            return np.stack([result[name] for result in results.values()])
+
+        maps_kept, cells_kept = 0 if single else slice(None), slice(None) if self.cells else 0
+        return {
+            **{name: np.asarray(stacked(name)[maps_kept, cells_kept]) for name in (*names, "novelty", "sky")},
+            **{name: np.asarray(stacked(name)[maps_kept]) for name in ("beam", "noise", "features")},
+            "cells": self.cells,
+            "names": tuple(map(study.survey.name, results)),
+            "frames": tuple(frame or None for frame in stacked("frame").tolist()),
+            "nsides": tuple(stacked("nside").tolist()),
+            "outside": tuple(stacked("outside").tolist()),
+        }
 
 
-def _by_position(items: Any) -> Any:
-    """Make a column of pandas, whose index need not start at 0, a plain sequence."""
-    return items.to_numpy() if hasattr(items, "iloc") else items
+def _shared_mask(masking: Masking, grid: Grid) -> SkyMap | Array | None:
+    weights = masking.on(grid)
+    if weights is None or not grid.nside:
+        return weights
+    listed_pixels = {} if grid.pixels is None else {"pixels": grid.pixels, "nside": grid.nside}
+    return SkyMap(weights, nest=True, frame=grid.frame, **listed_pixels)
 
 
-def _hidden(field: Field, weights: Array | None) -> Field:
-    if weights is None:
-        return field
-    values = np.where(weights > 0, values_of(field), np.nan)
-    return field.with_values(values) if isinstance(field, SkyMap) else values
+def _choices(survey: Survey) -> Reading:
+    """Give the columns and the HDU from which all the files of a survey are read."""
+    given = {(m.field, m.hdu) if isinstance(m, MapFile) else None for m in survey.maps}
+    if len(given) == 1 and (choice := given.pop()):
+        return Reading(() if choice[0] is None else (choice[0],), hdu=choice[1])
+    return Reading(survey.reading.fields, survey.reading.spin2, survey.reading.hdu)
+
+
+def _shown(field: Field) -> SkyMap | Array:
+    channel = field.hidden().channels[0]
+    if not field.grid.nside:
+        return channel.components[0]
+    return SkyMap(channel.components[0], nest=True, frame=field.grid.frame, unit=channel.unit)
 
 
 class _Verdict(Description):
-    """The task of judging one map."""
+    """The task of judging one map. A file is read as the training's were, unless the user chooses."""
 
-    def __init__(self, model: SkyModel, model_key: str, survey: Survey, index: int) -> None:
-        super().__init__(survey, index)
-        self.model, self.model_key = model, model_key
+    def __init__(self, model: SkyModel[Any], model_key: str, study: Study, index: int) -> None:
+        super().__init__(study, index)
+        self.model, self.model_key, self.unchosen = model, model_key, self.observation
+        survey, trained = study.survey, model.reading_
+        item, reading = survey.maps[index], survey.reading
+        if isinstance(item, MapFile) and item.field is None:
+            reading = dataclasses.replace(reading, hdu=item.hdu, nest=item.nest, frame=item.frame)
+            item = item.path
+        if reading.hdu is None:
+            reading = dataclasses.replace(reading, hdu=trained.hdu)
+        in_one_file = len(trained.fields) > 1 or trained.spin2
+        if not (reading.fields or reading.spin2 or (in_one_file and isinstance(item, dict))):
+            reading = dataclasses.replace(reading, fields=trained.fields, spin2=trained.spin2)
+        if reading != survey.reading and isinstance(item, str | os.PathLike | dict):
+            masks = survey.masks and [survey.masks[index]]
+            self.observation = dataclasses.replace(survey, maps=[item], masks=masks, reading=reading)[0]
 
     def key(self) -> str:
         return digest(super().key(), self.model_key)
 
+    def masked(self) -> Field:
+        try:
+            return super().masked()
+        except InputError as error:
+            if self.observation is self.unchosen or len(self.model.spins_) > 1:
+                raise
+            # A file that holds only one field leaves no doubt, whatever that is called.
+            self.observation = self.unchosen
+            with contextlib.suppress(InputError):
+                field = super().masked()
+                if not any(
+                    grid.origin and grid.origin.passed_over for grid in self.observation.grids.values()
+                ):
+                    return field
+            raise InputError(
+                f"{error}; the model was trained on that one, and `field=` chooses another"
+            ) from error
+
+    def _more(self, field: Field, copy: Field) -> Result:
+        deviation = self.deviations(copy)[0] if self.model.gauge_ else 0
+        tolerated = (
+            tolerated_noise(copy, 0, deviation) if deviation and not self.model.instrument_.exact else 0
+        )
+        return {"deviation": np.array(deviation), "tolerated": np.array(tolerated)}
+
     def __call__(self) -> Result:
-        m, result = self.model, super().__call__()
-        features = result.pop("features")
-        if (result["nside"] > (m.settings_.nside or 0)) != m.degraded_:
-            features[:, table_of(m.settings_).finest == 0] = np.nan
-        if m.cells:
-            features[result["sky"] < m.min_sky] = np.nan
-        verdict = m._judge(features[:, m.columns_] - m.offsets_[latitude_bands(m.cells)], result["exposure"])
-        if not m.cells and np.isnan(verdict["novelty"]).any():
+        model, result = self.model, super().__call__()
+        features, exposure = result["features"][:, 0, model.columns_], result["exposure"]
+        features = features - model.offsets_[latitude_bands(model.cells)]
+        whole, seen = mean_cell(features), whole_exposure(features, exposure)
+        apparent = gauge.Apparent()
+        if model.gauge_:
+            noises = float(result["deviation"]), float(result["tolerated"])
+            apparent = model.gauge_.read(whole, seen, *noises, model.grid_)
+        verdict = model._judge(features, exposure, apparent.stretch)
+        novelty, doubt = verdict["novelty"], apparent.novelty
+        if not model.cells and np.isnan(novelty).any():
             raise InputError(f"{self.name}: has too little sky, or no power, at every scale of the model")
-        return result | verdict
+        if model.likeness_ and np.isfinite(novelty).any() and not model._is_mixed(verdict):
+            # A few odd cells, such as those of a nearby galaxy, say nothing against the others.
+            odd = novelty > _TRUSTED
+            usual = features if odd.sum() > _MOST_ODD * np.isfinite(novelty).sum() else features[~odd]
+            doubt = np.fmax(doubt, model.likeness_.judge(mean_cell(usual)[None], np.array([seen])).novelty[0])
+        if model.gauge_ and not model.cells:
+            doubt = max(doubt, novelty[0])
+        suspected = float(np.interp(doubt, _SUSPECT, (1, 2)))  # a gauge may not know an instrument for one
+        if suspected > apparent.stretch and model.gauge_:
+            verdict = model._judge(features, exposure, suspected)
+        verdict["novelty"] = np.maximum(novelty, doubt) if doubt > UNLIKE or not model.cells else novelty
+        if doubt > _TRUSTED:
+            verdict = model._softened(verdict, 1 / (1 + (doubt - _TRUSTED) ** 2))
+        outside = apparent.outside if doubt > UNLIKE else ""
+        own = {
+            "beam": np.array(apparent.beam),
+            "noise": np.array(apparent.noise),
+            "outside": np.array(outside),
+        }
+        return (
+            verdict | own | {name: result[name] for name in ("sky", "nside", "frame")} | {"features": whole}
+        )

@@ -110,6 +110,9 @@ class HeldOutErrors:
         ``[point, (label, estimate, error), target]``: some of the samples, for a plot.
     samples, groups, folds
         How many were scored.
+    exact_rms
+        About the `rms` of a model which takes the instrument of the training to be exact; None if
+        this one does.
 
     """
 
@@ -122,27 +125,42 @@ class HeldOutErrors:
     samples: int
     groups: int
     folds: int
+    exact_rms: Array | None = None
+
+    def correlation(self) -> Array:
+        """Give ``[target, target]``: that of the misses of the `points`, each over its error bar."""
+        label, estimate, error = self.points.transpose(1, 0, 2)
+        return _correlation((estimate - label) / error)
 
     def summaries(self) -> list[str]:
         """Give the scores of each target in a line."""
         columns = zip(self.rms, *self.interval, self.chance, *self.coverage, strict=True)
-        return [
+        lines = [
             f"held-out rms error {rms:.3g} (95% interval {low:.3g} to {high:.3g}; chance {chance:.3g}; "
             f"{one:.0%} and {two:.0%} within 1 and 2 error bars; "
             f"{self.samples} samples in {self.groups} groups)"
             for rms, low, high, chance, one, two in columns
         ]
+        if self.exact_rms is None:
+            return lines
+        pairs = zip(lines, self.exact_rms, strict=True)
+        return [f"{line}; about {rms:.2g} for an exactly known instrument" for line, rms in pairs]
 
     def __str__(self) -> str:
         return "\n".join(self.summaries())
 
 
-def evaluate(misses: Misses, level: Array, scale: Array) -> HeldOutErrors:
-    """Score the misses in the labels' units. Each fold gets its error bars from the other folds."""
+def _correlation(pulls: Array) -> Array:
+    unit = pulls / np.linalg.norm(pulls, axis=0).clip(_LEAST_VARIANCE)
+    return np.asarray(unit.T @ unit)
+
+
+def evaluate(misses: Misses, varied: Misses, level: Array, scale: Array) -> HeldOutErrors:
+    """Score the misses in the labels' units. A fold's error bars are from the others' `varied` misses."""
     errors, folds = np.empty_like(misses.truth), np.unique(misses.fold)
     for fold in folds:
         own = misses.where(misses.fold == fold)
-        errors[misses.fold == fold] = fit_spread(misses.where(misses.fold != fold))(own.reading, own.exposure)
+        errors[misses.fold == fold] = fit_spread(varied.where(varied.fold != fold))(own.reading, own.exposure)
     miss = misses.reading.values - misses.truth
     rms, count = np.sqrt(np.mean(miss**2, axis=0)), independent(miss**2 + _LEAST_VARIANCE, misses.group)
     points = np.stack(
@@ -183,6 +201,10 @@ class Regression:
         Give standardised labels and their errors, from standardised features.
     typical
         The mean and deviation of the log distance of held-out samples.
+    error_correlation
+        ``[target, target]``: that of the held-out misses, each over its error bar. None if unknown.
+    sway
+        The rms change in each estimate under the tolerated shifts. None for an exact model.
 
     """
 
@@ -196,6 +218,8 @@ class Regression:
     spread: Spread
     typical: Array
     held_out: HeldOutErrors
+    error_correlation: Array | None = None
+    sway: Array | None = None
 
     def arrays(self) -> dict[str, Array]:
         """Give every array that `judge` uses, by name."""
@@ -211,43 +235,68 @@ class Regression:
         spread = Spread(own.pop("cue_span"), own.pop("cue_weights"))
         return cls(surface=surface, spread=spread, held_out=held_out, **own)
 
-    def judge(self, features: Array, exposure: Array) -> Verdict:
-        """Estimate the labels; NaN for a row without features.
+    def distance(self, features: Array) -> Array:
+        """Give the logarithm of each row's squared Mahalanobis distance from the training, per feature."""
+        return self._read(features).distance
+
+    def _read(self, features: Array) -> Reading:
+        x = standardised(features, self.mean, self.deviation)
+        with one_blas_thread():
+            return read(self.surface, np.zeros(x.shape[1]), self.correlation, x)
+
+    def judge(self, features: Array, exposure: Array, stretch: float = 1.0) -> Verdict:
+        """Estimate the labels; NaN for a row without features. Tolerated shifts count `stretch` times.
 
         The novelty is the larger of the deviations by which a row lies beyond the typical distance,
         and the error bars by which an estimate lies outside the labels of the training.
         """
-        x = _standardised(features, self.mean, self.deviation)
-        with one_blas_thread():
-            reading = read(self.surface, np.zeros(x.shape[1]), self.correlation, x)
+        reading = self._read(features)
         exposure = np.where(exposure > 0, exposure, np.nan)
         values, errors = self.level + self.scale * reading.values, self.scale * self.spread(reading, exposure)
+        if self.sway is not None:
+            errors = np.sqrt(errors**2 + max(stretch**2 - 1, 0) * self.sway**2)
         far = (reading.distance + np.log(exposure) - self.typical[0]) / self.typical[1]
         outside = (np.maximum(self.span[0] - values, values - self.span[1]) / errors).max(axis=1)
         return Verdict(values, errors, np.where(outside > 0, np.maximum(far, outside), far))
 
 
-def train(data: Dataset, options: Options) -> Regression:
-    """Fit a model to the rows of all ranks, whose labels are ``[item, target]``."""
+def train(data: Dataset, options: Options, tolerance: Array | None = None) -> Regression:
+    """Fit a model to the rows of all ranks, whose labels are ``[item, target]``.
+
+    The estimates resist shifts of the features that have the covariance `tolerance`, and the error
+    bars allow for them.
+    """
     labels = data.labels[data.folds >= 0]
     span = label_span(labels)
     level, scale = labels.mean(axis=0), labels.std(axis=0)
     with one_blas_thread():
-        mean, deviation = _feature_scales(data)
-        data = data.mapped(lambda features: _standardised(features, mean, deviation))
+        mean, deviation = feature_scales(data)
+        data = data.mapped(lambda features: standardised(features, mean, deviation))
         data = dataclasses.replace(data, labels=(data.labels - level) / scale)
         moments = class_moments(data.as_one_class())
-        correlations = shrunk(moments, "auto", data.as_one_class())[:, 0]
-        surfaces = fit_surfaces(data, options)
-        misses = _misses(data, surfaces, moments.means[:, 0], correlations)
-        distances = misses.reading.distance + np.log(misses.exposure)
-        unsure = np.sqrt(1 + 4 / len(np.unique(misses.group)))
+        means, correlations = moments.means[:, 0], shrunk(moments, "auto", data.as_one_class())[:, 0]
+        if tolerance is not None:
+            tolerance = standardised(standardised(tolerance, 0, deviation).T, 0, deviation)
+            correlations += tolerance
+        surfaces = fit_surfaces(data, options, tolerance)
+        misses = varied = _misses(data, surfaces, means, correlations)
+        exact_rms = sway = None
+        if tolerance is not None:
+            varied = _misses(data.shifted(tolerance), surfaces, means, correlations)
+            sway = scale * np.sqrt(np.mean((varied.reading.values - misses.reading.values) ** 2, axis=0))
+            exact = _misses(data, fit_surfaces(data, options, like=surfaces), means, correlations)
+            exact_rms = scale * np.sqrt(np.mean((exact.reading.values - exact.truth) ** 2, axis=0))
+        distances = varied.reading.distance + np.log(varied.exposure)
+        unsure = np.sqrt(1 + 4 / len(np.unique(varied.group)))
         typical = np.array([distances.mean(), max(distances.std() * unsure, 0.05)])
-        fitted = surfaces[-1], fit_spread(misses), typical, evaluate(misses, level, scale)
+        spread = fit_spread(varied)
+        held_out = dataclasses.replace(evaluate(misses, varied, level, scale), exact_rms=exact_rms)
+    pulls = (varied.reading.values - varied.truth) / spread(varied.reading, varied.exposure)
+    fitted = surfaces[-1], spread, typical, held_out, _correlation(pulls), sway
     return Regression(mean, deviation, correlations[-1], level, scale, span, *fitted)
 
 
-def _feature_scales(data: Dataset) -> tuple[Array, Array]:
+def feature_scales(data: Dataset) -> tuple[Array, Array]:
     """Give each feature's mean and deviation, which is zero for one that is constant but for rounding."""
     moments = class_moments(data.as_one_class())
     if not moments.counts.all():
@@ -260,9 +309,10 @@ def _feature_scales(data: Dataset) -> tuple[Array, Array]:
     return mean, deviation
 
 
-def _standardised(features: Array, mean: Array, deviation: Array) -> Array:
+def standardised(features: Array, mean: Array | float, deviation: Array) -> Array:
+    """Give the features that vary, with a mean of zero and a deviation of one."""
     varying = deviation > 0
-    return np.asarray((features[:, varying] - mean[varying]) / deviation[varying])
+    return np.asarray((features - mean)[:, varying] / deviation[varying])
 
 
 def _misses(data: Dataset, surfaces: list[Surface], means: Array, covariances: Array) -> Misses:

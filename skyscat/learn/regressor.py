@@ -1,5 +1,6 @@
 """Estimating numbers from whole skies or each of their cells, and from series, images or cubes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -7,33 +8,39 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.descriptor import Descriptor
 from skyscat.errors import InputError
+from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
+from skyscat.learn.instrument import Noise, Range
 from skyscat.learn.model import SkyModel
 from skyscat.learn.regression import HeldOutErrors, Regression, train
 from skyscat.learn.ridge import CENTRES, Options
+from skyscat.learn.storage import regression_contents, regression_from
 from skyscat.learn.training import Selection, TrainingSet
-from skyscat.learn.verdicts import Verdicts, is_unlike
+from skyscat.learn.verdicts import SHARED_COLUMNS, Verdicts, is_unlike
+from skyscat.pipeline import Reading
 from skyscat.work import Result, Runner
 
 if TYPE_CHECKING:
     import xarray as xr
     from sklearn.utils import Tags
 
+_MIXED = 1.7  # error bars, by which the cells of a sky scatter if it has more than one label
+
 
 def columns_for(targets: tuple[str, ...]) -> list[str]:
-    """Name the columns of a CSV file of cells, and refuse names that would make two of them alike."""
+    """Name the targets' columns of a CSV file, and refuse names that would make two columns alike."""
     named = [f"{target}{suffix}" for target in targets for suffix in ("", "_error")]
-    columns = ["path", "cell", *named, "unlike", "novelty", "sky"]
-    if len(set(columns)) < len(columns) or not all(map(str.strip, targets)):
-        raise InputError(
-            "the targets need distinct names other than path, cell, unlike, novelty and sky, "
-            f"not {', '.join(map(repr, targets))}"
-        )
-    return columns
+    named += [f"correlation({a},{b})" for a, b in itertools.combinations(targets, 2)]
+    taken = "path", "cell", *SHARED_COLUMNS
+    if len({*named, *taken}) < len(named) + len(taken) or not all(map(str.strip, targets)):
+        given = ", ".join(map(repr, targets))
+        raise InputError(f"the targets need distinct names other than {', '.join(taken)}, not {given}")
+    return named
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Estimates(Verdicts):
     """The `Verdicts` of a regression. Its maps are ``VALUE_<position>`` and ``ERROR_<position>``.
 
@@ -42,19 +49,28 @@ class Estimates(Verdicts):
     values, errors
         The estimates and their standard errors, with a last axis for the `targets` if the labels had
         one. NaN for a cell with too little sky.
+    correlation
+        ``[target, target]``: that of the errors of one sample's estimates.
 
     """
 
     targets: tuple[str, ...]
     values: Array
     errors: Array
+    correlation: Array
+
+    @property
+    def covariance(self) -> Array:
+        """``[..., target, target]``: that of each sample's estimates."""
+        errors = self.errors.reshape(*self.novelty.shape, len(self.targets))
+        return np.asarray(errors[..., :, None] * self.correlation * errors[..., None, :])
 
     def _pairs(self, index: int) -> Array:
         """Give one map's ``[row, target, (value, error)]``."""
         shape = len(self.names), -1, len(self.targets)
         return np.stack([array.reshape(shape)[index] for array in (self.values, self.errors)], axis=-1)
 
-    def summaries(self) -> list[str]:
+    def findings(self) -> list[str]:
         """Give the estimates for each map in a line."""
         return [
             self._summary(self._pairs(i), novelty) for i, novelty in enumerate(self._by_map(self.novelty))
@@ -74,15 +90,19 @@ class Estimates(Verdicts):
         titles = [f"{kind}_{t}" for t in range(len(self.targets)) for kind in ("VALUE", "ERROR")]
         return dict(zip(titles, self._pairs(index).reshape(-1, len(titles)).T, strict=True))
 
-    def _keywords(self) -> dict[str, str]:
-        return {f"TARGET{t}": target for t, target in enumerate(self.targets)}
+    def _keywords(self) -> dict[str, Any]:
+        pairs = itertools.combinations(range(len(self.targets)), 2)
+        between = {f"COR{a}_{b}": f"{self.correlation[a, b]:.3f}" for a, b in pairs}
+        return {f"TARGET{t}": target for t, target in enumerate(self.targets)} | between
 
     def _header(self) -> list[str]:
-        return [column for column in columns_for(self.targets) if self.cells or column != "cell"]
+        return columns_for(self.targets)
 
     def _entries(self, index: int) -> Iterator[list[Any]]:
+        between = self.correlation[np.triu_indices(len(self.targets), 1)].round(3)
         for pairs, novelty in zip(self._pairs(index), self._by_map(self.novelty)[index], strict=True):
-            yield [None] * pairs.size if np.isnan(novelty) else pairs.ravel().tolist()
+            entries = [*pairs.ravel().tolist(), *between.tolist()]
+            yield [None] * len(entries) if np.isnan(novelty) else entries
 
 
 def _rounded(value: float, error: float) -> str:
@@ -91,7 +111,7 @@ def _rounded(value: float, error: float) -> str:
     return f"{value:.{digits}g} +/- {error:.2g}"
 
 
-class SkyRegressor(SkyModel):
+class SkyRegressor(SkyModel[Regression]):
     """A `Regressor` on a descriptor's features of HEALPix maps, series, images or cubes.
 
     Under ``mpiexec`` every rank makes the same calls, works on a share of the maps, and gets the
@@ -99,7 +119,7 @@ class SkyRegressor(SkyModel):
 
     Parameters
     ----------
-    descriptor, cells, nside, beam, noise, min_scale, map_transform, min_sky, nest, mpi
+    descriptor, cells, nside, beam, noise, exact, min_scale, map_transform, min_sky, nest, keep_zeros, mpi
         As in `SkyClassifier`.
     centres, penalty
         As in `Regressor`.
@@ -113,24 +133,35 @@ class SkyRegressor(SkyModel):
     feature_names_, mask_, inputs_
         As in `SkyClassifier`.
 
+    Examples
+    --------
+    >>> slopes = np.linspace(2, 3, 21)
+    >>> skies = [skyscat.simulate.lognormal_sky(16, slope=s, seed=i) for i, s in enumerate(slopes)]
+    >>> model = skyscat.SkyRegressor().fit(skies, slopes, names=["slope"])
+    >>> found = model.estimate(skyscat.simulate.lognormal_sky(16, slope=2.5, seed=99))
+    >>> bool(abs(found.values - 2.5) < 3 * found.errors)
+    True
+
     """
 
     CONTENT = "regressor"
 
     def __init__(
         self,
-        descriptor: Any = None,
+        descriptor: Descriptor[Any] | None = None,
         cells: int | None = None,
         *,
         centres: int = CENTRES,
         penalty: float | None = None,
         nside: int | None = None,
-        beam: float | None = None,
-        noise: float | None = None,
+        beam: Range = None,
+        noise: Noise = None,
+        exact: bool = False,
         min_scale: float | None = None,
         map_transform: str | None = None,
         min_sky: float = 0.5,
         nest: bool | None = None,
+        keep_zeros: bool = False,
         mpi: bool = True,
     ) -> None:
         self.descriptor = descriptor
@@ -140,10 +171,12 @@ class SkyRegressor(SkyModel):
         self.nside = nside
         self.beam = beam
         self.noise = noise
+        self.exact = exact
         self.min_scale = min_scale
         self.map_transform = map_transform
         self.min_sky = min_sky
         self.nest = nest
+        self.keep_zeros = keep_zeros
         self.mpi = mpi
 
     def fit(
@@ -155,6 +188,7 @@ class SkyRegressor(SkyModel):
         mask: Any = None,
         masks: Any = None,
         groups: Any = None,
+        reading: Reading | None = None,
         runner: Runner | None = None,
     ) -> Self:
         """Train, then fit the error bars and score on held-out groups.
@@ -165,7 +199,7 @@ class SkyRegressor(SkyModel):
             The labels: numbers, ``[map]`` or ``[map, target]``.
         names
             One for each target. Default: a data frame's columns, or "label", or "label_0" and so on.
-        X, mask, masks, groups, runner
+        X, mask, masks, groups, reading, runner
             As in `SkyClassifier.fit`. If masks or missing pixels vary with the labels, each map is
             seen through those of maps with other labels too.
 
@@ -177,7 +211,7 @@ class SkyRegressor(SkyModel):
         """
         options, runner = Options(self.centres, self.penalty), runner or Runner()
         options.check()
-        survey = self._training_survey(X, mask, masks)
+        survey = self._training_survey(X, mask, masks, reading)
         count = len(survey.maps)
         numbers = folds.numeric(y, count)
         labels = numbers.reshape(count, -1)
@@ -187,9 +221,11 @@ class SkyRegressor(SkyModel):
         folds.label_span(labels)
 
         def fit(found: TrainingSet, selection: Selection) -> Regression:
-            return train(found.dataset(selection, labels, found.merged(group), folds.folds_by_value), options)
+            data = found.dataset(selection, labels, found.merged(group), folds.folds_by_value)
+            tolerance = found.tolerance(selection)
+            return train(data, options, tolerance.instrument if tolerance else None)
 
-        self._fit(survey, numbers, folds.Strata.of_values(labels), (group, options), fit, runner)
+        self._fit(survey, numbers, group, folds.Strata.of_values(labels), fit, runner)
         self.targets_, self.label_shape_ = targets, numbers.shape[1:]
         return self
 
@@ -197,10 +233,13 @@ class SkyRegressor(SkyModel):
     def held_out_(self) -> HeldOutErrors:  # noqa: D102
         return self.model_.held_out
 
-    def estimate(self, X: Any, *, mask: Any = None, runner: Runner | None = None) -> Estimates:
+    def estimate(
+        self, X: Any, *, mask: Any = None, reading: Reading | None = None, runner: Runner | None = None
+    ) -> Estimates:
         """Give the estimates, their errors and the novelty of a map or of a sequence of maps.
 
-        A finer map is averaged down to the model's nside and judged without its finest scale.
+        A finer map is averaged down to the model's nside. Files are read from the columns that the
+        training's were, unless `reading` chooses others.
 
         Raises
         ------
@@ -208,11 +247,13 @@ class SkyRegressor(SkyModel):
             If a map is coarser than the model, or a whole map has no scale with enough sky.
 
         """
-        values, errors, *shared = self._apply(X, mask, runner, "values", "errors")
-        shape = shared[0].shape + self.label_shape_
-        return Estimates(
-            *shared, targets=self.targets_, values=values.reshape(shape), errors=errors.reshape(shape)
-        )
+        found = self._apply(X, mask, reading, runner, "values", "errors")
+        for name in ("values", "errors"):
+            found[name] = found[name].reshape(found["novelty"].shape + self.label_shape_)
+        correlation = self.model_.error_correlation
+        if correlation is None:  # a file of the first format
+            correlation = self.held_out_.correlation()
+        return Estimates(targets=self.targets_, correlation=correlation, **found)
 
     def predict(self, X: Any, return_std: bool = False, *, mask: Any = None) -> Any:
         """Give `Estimates.values`, and with `return_std` their errors."""
@@ -235,18 +276,25 @@ class SkyRegressor(SkyModel):
         inputs = utils.InputTags(allow_nan=True)
         return utils.Tags("regressor", targets, regressor_tags=utils.RegressorTags(), input_tags=inputs)
 
-    def _judge(self, features: Array, exposure: Array) -> Result:
-        return self.model_.judge(features, exposure)._asdict()
+    def _judge(self, features: Array, exposure: Array, stretch: float) -> Result:
+        return self.model_.judge(features, exposure, stretch)._asdict()
 
-    def _learnt_dataset(self) -> "xr.Dataset":
-        from skyscat.learn.storage import regression_dataset
+    def _softened(self, verdict: Result, trust: float) -> Result:
+        return verdict | {"errors": verdict["errors"] / np.sqrt(trust)}
 
-        dataset = regression_dataset(self.model_).assign_coords(target=list(self.targets_))
-        return dataset.assign_attrs(label_axes=len(self.label_shape_))
+    def _is_mixed(self, verdict: Result) -> bool:
+        pulls = (verdict["values"] - np.nanmedian(verdict["values"], axis=0)) / verdict["errors"]
+        return bool((np.nanmean(pulls**2, axis=0) > _MIXED**2).any())
+
+    def _room_to_improve(self) -> bool:
+        return True
+
+    def _contents(self) -> Contents:
+        variables, _, attributes = regression_contents(self.model_)
+        targets = {"target": ("target", np.array(self.targets_))}
+        return Contents(variables, targets, {**attributes, "label_axes": len(self.label_shape_)})
 
     def _restore(self, dataset: "xr.Dataset") -> None:
-        from skyscat.learn.storage import regression_from
-
         self.targets_ = tuple(dataset["target"].to_numpy().tolist())
         self.label_shape_ = (len(self.targets_),) * int(dataset.attrs["label_axes"])
         self.model_ = regression_from(dataset)

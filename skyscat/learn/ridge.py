@@ -1,5 +1,7 @@
 """Kernel ridge regression: a smooth function from features to numbers, fitted from sums over ranks."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +9,7 @@ from scipy import linalg
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
-from skyscat.learn.dataset import Dataset, drawn
+from skyscat.learn.dataset import GOLDEN, Dataset, Shifts, drawn
 
 CENTRES = 800
 MOST_CENTRES = 4000
@@ -19,6 +21,8 @@ _PENALTIES = 10 ** np.arange(-10, 2.1, 0.25)  # on the roughness, against the me
 _REFINEMENTS = 3  # of the projection
 _GAIN = 0.97  # of the held-out squared error, for which a further stage is taken
 _STRETCH = 0.35  # the power of the mean squared slope; at 1/2, a weak direction is lost for good
+_UPDATES = 6  # of the relevances: more change the held-out error by under a percent
+_SHIFTED_ROWS = 1000  # about as many are shifted in each pass
 
 
 class Options(NamedTuple):
@@ -128,63 +132,131 @@ def _normal_draws(count: int) -> Array:
     return np.vstack([half, -half])
 
 
-def fit_surfaces(data: Dataset, options: Options) -> list[Surface]:
-    """Fit each set of standardised rows: a plane, then bumps, then bumps along the ways that matter."""
+def fit_surfaces(
+    data: Dataset,
+    options: Options,
+    tolerance: Array | None = None,
+    *,
+    like: list[Surface] | None = None,
+    refinements: int = _REFINEMENTS,
+) -> list[Surface]:
+    """Fit each set of standardised rows, in stages, of which each is kept if it does clearly better.
+
+    They are a plane, a plane in the few features that matter, then bumps, which are stretched along
+    the directions that matter. The fit is kept level under shifts of the covariance `tolerance`.
+    Given surfaces `like` those wanted, their bumps are used and no others are sought.
+    """
+    fitter = _Fitter(data, options.penalty, None if tolerance is None else Shifts.drawn_from(tolerance))
     sets = data.fold_count + 1
     plain = np.eye(data.width) / np.sqrt(data.width)
-    best, least = _fit(data, [Basis(plain, np.empty((0, data.width)))] * sets, options.penalty)
-    if not options.centres:
+    planes = [Basis(plain, np.empty((0, data.width)))] * sets
+    products = [fitter.products(kept, basis) for kept, basis in enumerate(planes)]
+    best, least = fitter.fit(planes, products)
+
+    def attempt(bases: list[Basis]) -> list[Surface]:
+        surfaces, errors = fitter.fit(bases, (fitter.products(*pair) for pair in enumerate(bases)))
+        for kept in np.flatnonzero(np.log(errors / least).mean(axis=1) < np.log(_GAIN)):
+            best[kept], least[kept] = surfaces[kept], errors[kept]
+        return surfaces
+
+    if options.penalty is None:
+        attempt([_relevant_plane(inside, data.width) for inside, _ in products])
+    if like and any(len(surface.basis.centres) for surface in like):
+        attempt([surface.basis for surface in like])
+    if like or not options.centres:
         return best
     parts = ((rows.number, np.c_[rows.fold, rows.features]) for rows in data.complete())
     sample = drawn(parts, 2 * options.centres, 1 + data.width, data.world)
     anchors = [sample[sample[:, 0] != kept, 1:] for kept in range(sets)]
     projections = [plain] * sets
-    for stage in range(_REFINEMENTS + 1):
-        bases = [_basis(p, a, options.centres) for p, a in zip(projections, anchors, strict=True)]
-        surfaces, errors = _fit(data, bases, options.penalty)
-        for kept in np.flatnonzero(np.log(errors / least).mean(axis=1) < np.log(_GAIN)):
-            best[kept], least[kept] = surfaces[kept], errors[kept]
-        if stage < _REFINEMENTS:
+    for stage in range(refinements + 1):
+        surfaces = attempt([_basis(p, a, options.centres) for p, a in zip(projections, anchors, strict=True)])
+        if stage < refinements:
             projections = [_refined(data, kept, surface) for kept, surface in enumerate(surfaces)]
     return best
 
 
-def _fit(data: Dataset, bases: list[Basis], penalty: float | None) -> tuple[list[Surface], Array]:
-    """Give each set's surface, and the squared errors ``[set, target]`` that chose its penalties.
+@dataclass(frozen=True)
+class _Fitter:
+    """Fits the weights of given bases, one for each set."""
 
-    These are the errors of the other folds, so that no fold's score is the best of many tries.
+    data: Dataset
+    penalty: float | None
+    shifts: Shifts | None
+
+    def fit(self, bases: list[Basis], products: Iterable[Array]) -> tuple[list[Surface], Array]:
+        """Give each set's surface, and the squared errors ``[set, target]`` that chose its penalties.
+
+        These are the errors of the other folds, so that no fold's score is the best of many tries.
+        """
+        penalties = _PENALTIES if self.penalty is None else np.array([self.penalty])
+        paths, errors = [], []
+        for basis, (inside, outside) in zip(bases, products, strict=True):
+            paths.append(_ridge_path(inside, basis, penalties))
+            errors.append(_squared_errors(outside, paths[-1]))
+        others = np.tensordot(1 - np.eye(len(bases)), errors, 1)
+        surfaces = [
+            Surface(basis, np.take_along_axis(path, error.argmin(axis=0)[None, None], 0)[0])
+            for basis, path, error in zip(bases, paths, others, strict=True)
+        ]
+        return surfaces, others.min(axis=1)
+
+    def products(self, kept: int, basis: Basis) -> Array:
+        """Sum the products of (functions, labels) over the rows of a set, and over those it leaves out.
+
+        Some rows also add the change in the functions under their shift, with no change in the labels.
+        """
+        size = 1 + sum(basis.centres.shape) + self.data.labels.shape[1]
+        stride = len(self.data.labels) * self.data.per_item // _SHIFTED_ROWS | 1
+        sums = np.zeros((2, size, size))
+        for rows in self.data.complete():
+            functions = basis(rows.features)
+            design, folds = np.hstack([functions, rows.label]), rows.fold
+            if self.shifts:
+                chosen = rows.number * GOLDEN % 1 < 1 / stride
+                some = rows.where(chosen)
+                change = basis(some.features + self.shifts.of(some.number)) - functions[chosen]
+                design = np.vstack([design, np.hstack([np.sqrt(stride) * change, 0 * some.label])])
+                folds = np.r_[folds, some.fold]
+            for total, chosen in zip(sums, (folds != kept, folds == kept), strict=True):
+                part = design[chosen]
+                total += part.T @ part
+        return self.data.world.sum(sums)
+
+
+def _covariance(products: Array) -> tuple[Array, Array]:
+    """Give the mean and the covariance of all but the constant, from sums of products."""
+    mean = products[0, 1:] / products[0, 0]
+    return mean, products[1:, 1:] / products[0, 0] - np.outer(mean, mean)
+
+
+def _relevant_plane(products: Array, width: int) -> Basis:
+    """Scale each feature by its relevance, so that many weak ones do not drown a few strong ones.
+
+    Each weight has a Gaussian prior of its own variance, which MacKay's updates fit to the evidence.
     """
-    penalties = _PENALTIES if penalty is None else np.array([penalty])
-    paths, errors = [], []
-    for kept, basis in enumerate(bases):
-        inside, outside = _products(data, kept, basis)
-        paths.append(_ridge_path(inside, basis, penalties))
-        errors.append(_squared_errors(outside, paths[-1]))
-    others = np.tensordot(1 - np.eye(len(bases)), errors, 1)
-    surfaces = [
-        Surface(basis, np.take_along_axis(path, error.argmin(axis=0)[None, None], 0)[0])
-        for basis, path, error in zip(bases, paths, others, strict=True)
-    ]
-    return surfaces, others.min(axis=1)
-
-
-def _products(data: Dataset, kept: int, basis: Basis) -> Array:
-    """Sum the products of (functions, labels) over the rows of a set, and over those it leaves out."""
-    size = 1 + sum(basis.centres.shape) + data.labels.shape[1]
-    sums = np.zeros((2, size, size))
-    for rows in data.complete():
-        design = np.hstack([basis(rows.features), rows.label])
-        for total, chosen in zip(sums, (rows.fold != kept, rows.fold == kept), strict=True):
-            part = design[chosen]
-            total += part.T @ part
-    return data.world.sum(sums)
+    count, covariance = products[0, 0], _covariance(products)[1]
+    between, pulls = covariance[:width, :width], covariance[width:, :width]
+    relevance = np.zeros(width)
+    for pull, variance in zip(pulls, covariance.diagonal()[width:].clip(_RIDGE), strict=True):
+        prior, noise = np.full(width, variance), variance / 10
+        for _ in range(_UPDATES):
+            root = np.sqrt(prior * count / noise)
+            shrinking = np.linalg.inv(np.eye(width) + between * np.outer(root, root))
+            weights = root * (shrinking @ (root * pull))
+            determined = (1 - shrinking.diagonal()).clip(_RIDGE)  # by the data, and not by the prior
+            prior = weights**2 / determined
+            residual = variance - 2 * weights @ pull + weights @ between @ weights
+            noise = max(residual * count / max(count - determined.sum(), 1), _RIDGE * variance)
+        relevance += prior / (prior.sum() or 1)
+    return Basis(np.diag(np.sqrt(relevance / len(pulls))), np.empty((0, width)))
 
 
 def _ridge_path(products: Array, basis: Basis, penalties: Array) -> Array:
     """Give the weights ``[penalty, function, target]``, from the sums of products of (functions, labels)."""
     roughness = basis.roughness()
-    size, mean = len(roughness), products[0, 1:] / products[0, 0]
-    covariance = products[1:, 1:] / products[0, 0] - np.outer(mean, mean)
+    size = len(roughness)
+    mean, covariance = _covariance(products)
     variances, axes = linalg.eigh(covariance[:size, :size], roughness)
     pull = axes.T @ covariance[:size, size:]
     weights = axes @ (pull / (variances.clip(0) + penalties[:, None])[..., None])

@@ -1,22 +1,31 @@
-"""The parts of a trained model as labelled datasets, and back."""
+"""Trained models as labelled datasets, and back."""
 
+import copy
 import dataclasses
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 
-from skyscat.covariance.settings import Settings
-from skyscat.covariance.storage import settings_from_attributes, settings_to_attributes
+from skyscat.arrays import Array
+from skyscat.covariance.scatcov import ScatCov
+from skyscat.descriptor import Descriptor
 from skyscat.descriptors import descriptor_class, descriptor_name
 from skyscat.errors import InputError
-from skyscat.io.skymap import SkyMap
-from skyscat.learn.calibration import Classification, HeldOut
+from skyscat.fields import Grid, SkyMap
+from skyscat.io.netcdf import Contents, stamp
+from skyscat.learn.calibration import Classification, HeldOut, Tolerance
 from skyscat.learn.discriminant import Discriminant
-from skyscat.learn.features import AnySettings, BaselineSettings
+from skyscat.learn.gauge import Gauge
+from skyscat.learn.instrument import Instrument, is_depth_map
+from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import HeldOutErrors, Regression
+from skyscat.pipeline import Reading
 
+if TYPE_CHECKING:
+    import xarray as xr
+
+_WHOLE = "whole_"  # begins the names of the arrays that judge a map's mean cell
 _DISCRIMINANT = {
     "means": ("class", "feature"),
     "covariances": ("class", "feature", "feature2"),
@@ -38,6 +47,8 @@ _REGRESSION = {
     "cue_span": ("end", "cue"),
     "cue_weights": ("term", "target"),
     "typical": ("moment",),
+    "sway": ("target",),
+    "error_correlation": ("target", "target2"),
 }
 _SCORES = {
     "rms": ("target",),
@@ -45,100 +56,209 @@ _SCORES = {
     "interval": ("end", "target"),
     "chance": ("target",),
     "coverage": ("error_bars", "target"),
+    "exact_rms": ("target",),
     "points": ("point", "column", "target"),
 }
+_TOLERANCE = ("tolerated_covariance", "wide_covariance", "mask_covariance")
+_GAUGE = {
+    "columns": ("feature",),
+    "mean": ("gauge_feature",),
+    "deviation": ("gauge_feature",),
+    "correlation": ("gauge_varying", "gauge_varying2"),
+    "projection": ("gauge_varying", "gauge_axis"),
+    "centres": ("gauge_centre", "gauge_axis"),
+    "weights": ("gauge_function", "gauge_level"),
+    "errors": ("gauge_level",),
+    "exposure": (),
+    "span": ("end", "gauge_level"),
+}
+_SETTINGS = ("orientations", "scales", "wavelet", "kernel_size", "engine", "dtype", "cells")
 _COUNTS = ("samples", "groups", "folds")
 
 
-def as_json(parameters: dict[str, Any]) -> str:
-    """Write parameters as an attribute can hold them."""
-    return json.dumps(parameters, default=_plain_value)
-
-
-def _plain_value(value: Any) -> Any:
-    if not isinstance(value, np.generic | np.ndarray | range):
-        raise InputError(f"a model cannot store the setting {value!r}")
-    return np.asarray(value).tolist()
-
-
-def descriptor_attributes(descriptor: Any, settings: AnySettings) -> dict[str, Any]:
-    """Give a descriptor and its resolved settings as netCDF attributes."""
-    parameters = descriptor.get_params()
-    if isinstance(settings, Settings):
-        attributes = settings_to_attributes(settings)
-    else:
-        attributes = {"geometry": settings.geometry, "settings": json.dumps(dataclasses.asdict(settings))}
-    named = {
-        "descriptor_name": descriptor_name(descriptor),
-        "descriptor": as_json(parameters),
+def model_contents(
+    content: str, parameters: dict[str, Any], learnt: dict[str, Any], own: Contents
+) -> Contents:
+    """Lay out a model: its parameters, its `learnt` attributes, and what is its kind's `own`."""
+    variables = {**own.variables, "grid_offset": (("band", "feature"), learnt["offsets_"])}
+    parameters = {name: value for name, value in parameters.items() if name not in ("descriptor", "mpi")}
+    if is_depth_map(parameters["noise"]):
+        deviations = learnt["instrument_"].depth * learnt["instrument_"].noise[0]
+        variables["noise"] = ("noise_z", "noise_y", "noise_x")[-deviations.ndim :], deviations
+        parameters["noise"] = None
+    if learnt["mask_"] is not None:
+        variables["mask"] = _mask_variable(learnt["mask_"])
+    if gauge := learnt["gauge_"]:
+        variables |= {f"gauge_{name}": (axes, getattr(gauge, name)) for name, axes in _GAUGE.items()}
+    if likeness := learnt["likeness_"]:
+        for name, (axes, values) in classification_contents(likeness).variables.items():
+            variables[_WHOLE + name] = tuple("stratum" if axis == "class" else axis for axis in axes), values
+    read = {"spins": learnt["spins_"], "units": learnt["units_"], **dataclasses.asdict(learnt["reading_"])}
+    attributes = {
+        **stamp(content),
+        **own.attributes,
+        **_descriptor_attributes(learnt["descriptor_"], learnt["grid_"], parameters["cells"]),
+        "parameters": _as_json(parameters),
+        "evened": int(learnt["evened_"]),
+        "reading": _as_json(read),
+        "inputs": json.dumps(learnt["inputs_"]),
     }
-    return attributes | named
+    return Contents(variables, own.coordinates, attributes)
 
 
-def descriptor_from(stored: dict[Any, Any]) -> tuple[Any, AnySettings]:
-    """Undo `descriptor_attributes`."""
+def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
+    """Undo `model_contents`: give the parameters, and the learnt attributes that all models have."""
+    stored, inputs = dataset.attrs, json.loads(dataset.attrs["inputs"])
+    descriptor, grid = _descriptor_from(stored)
+    parameters = {"exact": True} | json.loads(stored["parameters"])  # as every model of format 1 is
+    parameters = {name: tuple(v) if isinstance(v, list) else v for name, v in parameters.items()}
+    if "noise" in dataset:
+        deviations = dataset["noise"].to_numpy()
+        parameters["noise"] = SkyMap(deviations, nest=True) if grid.nside else deviations
+    read = json.loads(stored["reading"]) if "reading" in stored else _reading_from(inputs["maps"])
+    names = descriptor.table(grid, parameters["cells"], read["spins"]).names
+    columns = np.isin(names, dataset["feature"].to_numpy().tolist())
+    if np.array(names)[columns].tolist() != dataset["feature"].to_numpy().tolist():
+        raise InputError("its features are not those that its descriptor gives")
+    learnt = {
+        "descriptor_": descriptor,
+        "grid_": grid,
+        "spins_": read["spins"],
+        "units_": read["units"],
+        "reading_": Reading(tuple(read["fields"]), tuple(map(tuple, read["spin2"])), read["hdu"]),
+        "instrument_": Instrument.of(
+            parameters["beam"], parameters["noise"], parameters["exact"], grid, True
+        ),
+        "columns_": columns,
+        "offsets_": dataset["grid_offset"].to_numpy(),
+        "gauge_": None,
+        "likeness_": None,
+        "mask_": _mask_from(dataset["mask"]) if "mask" in dataset else None,
+        "evened_": bool(stored["evened"]),
+        "inputs_": inputs,
+    }
+    if "gauge_errors" in dataset:
+        learnt["gauge_"] = Gauge(**{name: dataset[f"gauge_{name}"].to_numpy() for name in _GAUGE})
+    if f"{_WHOLE}means" in dataset:
+        learnt["likeness_"] = classification_from(dataset, "lda", None, _WHOLE)
+    return parameters | {"descriptor": copy.deepcopy(descriptor)}, learnt
+
+
+def _reading_from(records: list[dict[str, Any]]) -> dict[str, Any]:
+    """Tell how the files of a model of format 1 were read, from its record of them."""
+    choices = {(record.get("field"), record.get("hdu")) for record in records}
+    field, hdu = choices.pop() if len(choices) == 1 else (None, None)
+    return {
+        "spins": {"": 0},
+        "units": {},
+        "fields": [] if field is None else [field],
+        "spin2": [],
+        "hdu": hdu,
+    }
+
+
+def _as_json(parameters: dict[str, Any]) -> str:
+    def plain(value: object) -> object:
+        if not isinstance(value, np.generic | np.ndarray | range):
+            raise InputError(f"a model cannot store the setting {value!r}")
+        return np.asarray(value).tolist()
+
+    return json.dumps(parameters, default=plain)
+
+
+def _descriptor_attributes(descriptor: Descriptor[Any], grid: Grid, cells: int | None) -> dict[str, Any]:
+    """Give a descriptor and its fields' grid as attributes. Of patches, it is the images' descriptor."""
+    attributes: dict[str, Any] = {"geometry": grid.geometry, "shape": grid.shape, "nside": grid.nside}
+    if isinstance(descriptor, ScatCov):
+        settings = descriptor.settings_on(grid, cells)
+        attributes |= {name: getattr(settings, name) for name in _SETTINGS}
+    descriptor = getattr(descriptor, "descriptor", descriptor)
+    attributes["descriptor_name"] = descriptor_name(descriptor)
+    attributes["descriptor"] = _as_json(descriptor.get_params())
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _descriptor_from(stored: dict[Any, Any]) -> tuple[Descriptor[Any], Grid]:
+    """Undo `_descriptor_attributes`. Format 1 has a baseline's shape among its "settings"."""
     descriptor = descriptor_class(stored["descriptor_name"])(**json.loads(stored["descriptor"]))
-    if "settings" not in stored:
-        return descriptor, settings_from_attributes(stored)
-    settings = json.loads(stored["settings"])
-    return descriptor, BaselineSettings(**settings | {"shape": tuple(settings["shape"])})
+    shape = stored["shape"] if "shape" in stored else json.loads(stored["settings"])["shape"]
+    grid = Grid(stored["geometry"], tuple(np.ravel(shape).tolist()))
+    if "scales" in stored:
+        descriptor.set_params(scales=int(stored["scales"]))
+    return descriptor if descriptor.geometry == grid.geometry else WRAPPERS[grid.geometry](descriptor), grid
 
 
-def mask_variable(mask: Any) -> xr.Variable:
-    """Lay out the mask that a model's maps shared: a `SkyMap` or an array."""
+def _mask_variable(mask: SkyMap | Array) -> tuple[Any, ...]:
+    """Lay out the mask that a model's maps shared."""
     if not isinstance(mask, SkyMap):
-        return xr.Variable(("z", "y", "x")[-mask.ndim :], mask.astype(float), encoding={"zlib": True})
-    described = {"ordering": "NESTED", "frame": mask.frame or "unknown"}
-    return xr.Variable("pixel", mask.values, described, {"zlib": True})
+        return ("z", "y", "x")[-mask.ndim :], mask.astype(float), {}, {"zlib": True}
+    return ("pixel",), mask.values, {"ordering": "NESTED", "frame": mask.frame or "unknown"}, {"zlib": True}
 
 
-def mask_from(dataset: xr.Dataset) -> Any:
-    """Undo `mask_variable`, or give None if there is no mask."""
-    if "mask" not in dataset:
-        return None
-    values, frame = dataset["mask"].to_numpy(), dataset["mask"].attrs.get("frame")
+def _mask_from(variable: "xr.DataArray") -> SkyMap | Array:
+    values, frame = variable.to_numpy(), variable.attrs.get("frame")
     return SkyMap(values, nest=True, frame=None if frame == "unknown" else frame) if frame else values
 
 
-def classification_dataset(model: Classification) -> xr.Dataset:
-    """Lay out a discriminant, its calibration and its held-out scores."""
-    dataset = xr.Dataset(
-        {name: (dims, getattr(model.discriminant, name)) for name, dims in _DISCRIMINANT.items()}
-    )
-    dataset["typical_distance"] = ("class", "view", "moment"), model.typical
-    dataset.attrs["sharpness"] = model.sharpness
+def classification_contents(model: Classification) -> Contents:
+    """Lay out discriminants, their calibration and their scores. Several get the first axis "instrument"."""
+    variables: dict[str, tuple[Any, ...]] = {}
+    for name, axes in _DISCRIMINANT.items():
+        each = np.array([getattr(own, name) for own in model.discriminants])
+        variables[name] = (("instrument", *axes), each) if len(each) > 1 else (axes, each[0])
+    variables["typical_distance"] = ("class", "view", "moment"), model.typical
+    attributes: dict[str, object] = {"sharpness": model.sharpness}
+    if tolerance := model.tolerance:
+        attributes["exposure"] = tolerance.exposure
+        for name, covariance in zip(_TOLERANCE, tolerance, strict=False):
+            if covariance is not None:
+                variables[name] = ("feature", "feature2"), covariance
     if scores := model.held_out:
-        dataset["confusion"] = ("class", "predicted"), scores.confusion
-        dataset["plane"] = ("point", "column"), scores.plane
-        dataset.attrs |= {"interval": scores.interval, "groups": scores.groups, "folds": scores.folds}
-    return dataset
+        variables["confusion"] = ("class", "predicted"), scores.confusion
+        variables["plane"] = ("point", "column"), scores.plane
+        attributes |= {"interval": scores.interval, "groups": scores.groups, "folds": scores.folds}
+        if scores.exact_accuracy is not None:
+            attributes["exact_accuracy"] = scores.exact_accuracy
+    return Contents(variables, {}, attributes)
 
 
-def classification_from(dataset: xr.Dataset, method: str, pca: int | None) -> Classification:
-    """Undo `classification_dataset`."""
-    stored, scores = dataset.attrs, None
-    if "confusion" in dataset:
+def classification_from(
+    dataset: "xr.Dataset", method: str, pca: int | None, prefix: str = ""
+) -> Classification:
+    """Undo `classification_contents`, for the variables whose names start with `prefix`."""
+    stored, scores, tolerance = dataset.attrs, None, None
+    arrays = {
+        str(n).removeprefix(prefix): v.to_numpy() for n, v in dataset.items() if str(n).startswith(prefix)
+    }
+    if "confusion" in arrays:
         low, high = stored["interval"].tolist()
         counts = int(stored["groups"]), int(stored["folds"])
-        scores = HeldOut(dataset["confusion"].to_numpy(), (low, high), *counts, dataset["plane"].to_numpy())
-    arrays = {name: dataset[name].to_numpy() for name in _DISCRIMINANT}
-    discriminant = Discriminant(**arrays, method=method, pca=pca)
-    return Classification(
-        discriminant, float(stored["sharpness"]), dataset["typical_distance"].to_numpy(), scores
+        scores = HeldOut(
+            arrays["confusion"], (low, high), *counts, arrays["plane"], stored.get("exact_accuracy")
+        )
+    if _TOLERANCE[0] in arrays:
+        instrument, wide, mask = map(arrays.get, _TOLERANCE)
+        tolerance = Tolerance(np.asarray(instrument), wide, mask, float(stored.get("exposure", 1)))
+    instruments = range(len(arrays["priors"])) if arrays["priors"].ndim > 1 else [...]
+    discriminants = tuple(
+        Discriminant(**{name: arrays[name][k] for name in _DISCRIMINANT}, method=method, pca=pca)
+        for k in instruments
     )
+    sharpness = 1.0 if prefix else float(stored["sharpness"])
+    return Classification(discriminants, sharpness, arrays["typical_distance"], scores, tolerance)
 
 
-def regression_dataset(model: Regression) -> xr.Dataset:
+def regression_contents(model: Regression) -> Contents:
     """Lay out a regression and its held-out scores."""
     variables = {name: (_REGRESSION[name], array) for name, array in model.arrays().items()}
-    variables |= {name: (dims, getattr(model.held_out, name)) for name, dims in _SCORES.items()}
-    return xr.Dataset(variables, attrs={name: getattr(model.held_out, name) for name in _COUNTS})
+    scores = {name: (axes, getattr(model.held_out, name)) for name, axes in _SCORES.items()}
+    variables |= {name: variable for name, variable in scores.items() if variable[1] is not None}
+    return Contents(variables, {}, {name: getattr(model.held_out, name) for name in _COUNTS})
 
 
-def regression_from(dataset: xr.Dataset) -> Regression:
-    """Undo `regression_dataset`."""
-    scores: dict[str, Any] = {name: dataset[name].to_numpy() for name in _SCORES}
+def regression_from(dataset: "xr.Dataset") -> Regression:
+    """Undo `regression_contents`."""
+    scores: dict[str, Any] = {name: dataset[name].to_numpy() for name in _SCORES if name in dataset}
     scores |= {name: int(dataset.attrs[name]) for name in _COUNTS}
-    return Regression.from_arrays(
-        {name: dataset[name].to_numpy() for name in _REGRESSION}, HeldOutErrors(**scores)
-    )
+    arrays = {name: dataset[name].to_numpy() for name in _REGRESSION if name in dataset}
+    return Regression.from_arrays(arrays, HeldOutErrors(**scores))

@@ -15,6 +15,10 @@ from skyscat.io.skymap import SkyMap
 from skyscat.work import write_from_any_rank
 
 UNLIKE = 3.0  # the novelty, in deviations, beyond which a sample is unlike the training
+MANY_UNLIKE = 0.1  # of a map's cells; of the training's own kind, about 0.01 are flagged
+SHARED_COLUMNS = ("unlike", "novelty", "sky", "apparent_beam", "apparent_noise")
+
+_SHOWN = 5  # maps in a repr
 
 
 def is_unlike(novelty: Array) -> Array:
@@ -32,7 +36,7 @@ def check_output(path: PathLike, cells: int | None) -> None:
             raise InputError("only a model trained with `cells=` gives maps; write a .csv")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Verdicts:
     """Arrays ``[map, ...]``, or ``[map, cell, ...]`` in NESTED order, without `map` for one map.
 
@@ -42,6 +46,13 @@ class Verdicts:
         How far a sample lies beyond those of the training, in deviations. NaN without enough sky.
     sky
         The share of the map or cell that was observed.
+    beam, noise
+        ``[map]``: the FWHM and the rms that each map appears to have beyond what the simulations
+        held. The beam is in arcminutes, or off the sphere in pixels. NaN for an exact model.
+    outside
+        For each map, names its beam or noise if that lies outside what the model allows; else "".
+    features
+        ``[map, feature]``: those of the model's `feature_names_`, or their means over the cells.
     names, frames, nsides
         Of each map, as it came.
 
@@ -49,6 +60,10 @@ class Verdicts:
 
     novelty: Array
     sky: Array
+    beam: Array
+    noise: Array
+    outside: tuple[str, ...]
+    features: Array
     cells: int | None
     names: tuple[str, ...]
     frames: tuple[str | None, ...]
@@ -70,6 +85,48 @@ class Verdicts:
         unlike, seen = (self._by_map(flags).sum(axis=1) for flags in (self.unlike, self.seen))
         return np.asarray(unlike / seen.clip(1))
 
+    def summaries(self) -> list[str]:
+        """Give the verdict on each map in a line."""
+        return [
+            "; ".join(filter(None, pair)) for pair in zip(self.findings(), self.instruments(), strict=True)
+        ]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"  {name}: {summary}"
+            for name, summary in zip(self.names[:_SHOWN], self.summaries(), strict=False)
+        ]
+        more = [f"  and {len(self.names) - _SHOWN} more"] * (len(self.names) > _SHOWN)
+        return "\n".join([f"<{type(self).__name__}>", *lines, *more])
+
+    def _repr_html_(self) -> str:
+        import pandas as pd
+
+        columns = {
+            "verdict": self.findings(),
+            "share unlike": self.unlike_shares,
+            "instrument": self.instruments(),
+        }
+        return str(pd.DataFrame(columns, self.names).to_html(max_rows=20, float_format="{:.3g}".format))
+
+    def instruments(self) -> list[str]:
+        """Say what beam and noise each map appears to have, or give "" if the model cannot tell."""
+        texts = []
+        for beam, noise, nside, outside in zip(
+            self.beam.flat, self.noise.flat, self.nsides, self.outside, strict=True
+        ):
+            both = f"a beam of {beam:.0f} arcmin" if nside else f"a beam of {beam:.1f} pixels"
+            texts.append(
+                ""
+                if np.isnan(beam)
+                else f"it appears to have {outside or f'{both} and noise of {noise:.1g}'}"
+            )
+        return texts
+
+    @abstractmethod
+    def findings(self) -> list[str]:
+        """Give the label or the estimates of each map in a line."""
+
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write CSV or, for cells, HEALPix FITS with one HDU for each map. Any or all ranks may call this."""
         check_output(path, self.cells)
@@ -79,7 +136,11 @@ class Verdicts:
         if str(path).lower().endswith(".csv"):
             write_csv(path, self._rows(), overwrite=overwrite)
             return
-        tables = [(self.maps(i), self._keywords() | {"SOURCE": name}) for i, name in enumerate(self.names)]
+        tables = []
+        for index, name in enumerate(self.names):
+            apparent = zip(("APPBEAM", "APPNOISE"), self._apparent(index), strict=True)
+            keywords = {"SOURCE": name} | {key: str(value) for key, value in apparent if value is not None}
+            tables.append((self.maps(index), self._keywords() | keywords))
         write_tables(path, tables, overwrite=overwrite)
 
     def maps(self, index: int = 0) -> dict[str, SkyMap]:
@@ -94,11 +155,15 @@ class Verdicts:
             for name, values in (columns | {"SKY": sky}).items()
         }
 
+    def _apparent(self, index: int) -> list[Any]:
+        pair = self.beam.flat[index], self.noise.flat[index]
+        return [None if np.isnan(value) else float(f"{value:.3g}") for value in pair]
+
     def _by_map(self, array: Array) -> Array:
         return array.reshape(len(self.names), -1)
 
     def _rows(self) -> Iterator[list[Any]]:
-        yield self._header()
+        yield ["path", *["cell"] * bool(self.cells), *self._header(), *SHARED_COLUMNS]
         for index, name in enumerate(self.names):
             novelties, skies = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
             rows = zip(self._entries(index), novelties, skies, strict=True)
@@ -106,19 +171,26 @@ class Verdicts:
                 flags = (
                     [None, None] if np.isnan(novelty) else [int(is_unlike(novelty)), round(float(novelty), 3)]
                 )
-                yield [name, *[cell] * bool(self.cells), *own, *flags, round(float(sky), 4)]
+                yield [
+                    name,
+                    *[cell] * bool(self.cells),
+                    *own,
+                    *flags,
+                    round(float(sky), 4),
+                    *self._apparent(index),
+                ]
 
     @abstractmethod
     def _columns(self, index: int) -> dict[str, Array]:
         """Give the model's own FITS columns for one map."""
 
     @abstractmethod
-    def _keywords(self) -> dict[str, str]:
+    def _keywords(self) -> dict[str, Any]:
         """Give the FITS keywords that name what those columns number."""
 
     @abstractmethod
     def _header(self) -> list[str]:
-        """Name all the columns of a CSV file."""
+        """Name the model's own columns of a CSV file."""
 
     @abstractmethod
     def _entries(self, index: int) -> Iterator[list[Any]]:

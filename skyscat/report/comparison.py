@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from skyscat import __version__
 from skyscat.arrays import Array, PathLike
 from skyscat.learn.comparison import Comparison, Score
-from skyscat.report.classifier import draw_confusion
+from skyscat.report.classifier import class_names, draw_confusion
 from skyscat.report.figures import colours
 from skyscat.report.html import panel_picture, picture_of, write_page
 
@@ -22,6 +22,8 @@ def draw_accuracies(axes: Axes, scores: Sequence[Score]) -> None:
         low, high = score.held_out.interval
         axes.hlines(row, 100 * low, 100 * high, color=palette[score.sees])
         axes.plot(100 * score.held_out.accuracy, row, "o", color=palette[score.sees], label=score.sees)
+        unknown = 100 * (score.held_out.accuracy - score.loss)
+        axes.plot(unknown, row, "x", color="0.2", label="unknown instrument")
     axes.axvline(100 * scores[0].held_out.chance, color="0.4", linestyle=":", label="chance")
     axes.set_yticks(range(len(scores)), [score.name for score in scores])
     axes.set(xlabel="held-out accuracy (%)", xlim=(0, 101), ylim=(len(scores) - 0.5, -0.5))
@@ -45,13 +47,15 @@ def write_comparison(path: PathLike, comparison: Comparison, *, overwrite: bool 
     c, inputs = comparison, comparison.inputs
     accuracies = panel_picture(lambda axes: draw_accuracies(axes, c.scores), 1.2 + 0.35 * len(c.scores))
     confusions = picture_of(functools.partial(_draw_confusions, scores=c.scores, classes=c.classes))
+    labels, shown = list(map(str, c.classes)), class_names(c.classes)
     settings = {
-        "classes": ", ".join(map(str, c.classes)),
+        "classes": labels == shown and ", ".join(labels),
         "files": len(inputs["maps"]),
         "samples": c.cells
         and f"the nside-{c.cells} cells of nside-{inputs['nside']} maps that are clear of the mask",
         "method": inputs["method"].upper()
         + (f" on {inputs['pca']} principal components" if inputs["pca"] else ""),
+        **{name: inputs[name] for name in ("beam", "noise", "exact")},
         "transform": inputs["transform"],
         "masks of the classes": c.evened and "differed, so each map was seen through those of all classes",
         **inputs["descriptors"],
@@ -64,6 +68,7 @@ def write_comparison(path: PathLike, comparison: Comparison, *, overwrite: bool 
         overwrite=overwrite,
         title="skyscat comparison of descriptors",
         scores=c.scores,
+        key=labels != shown and dict(zip(labels, shown, strict=True)),
         sections=[
             (
                 "Accuracy",

@@ -1,28 +1,44 @@
-"""One self-contained HTML page about a classifier."""
+"""One self-contained HTML page about a model, which leads with its verdicts if it has given any."""
 
 import base64
 import functools
 import io
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import PurePath
+from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from skyscat import __version__
 from skyscat.arrays import PathLike
-from skyscat.covariance.settings import Settings
 from skyscat.io.output import new_file
 from skyscat.io.skymap import SkyMap
 from skyscat.learn.classifier import Prediction, SkyClassifier
-from skyscat.observing import Field, values_of
-from skyscat.report import classifier as panels
+from skyscat.learn.instrument import pixel_size
+from skyscat.learn.model import SkyModel
+from skyscat.learn.regressor import Estimates, SkyRegressor
+from skyscat.learn.verdicts import MANY_UNLIKE, UNLIKE, Verdicts
+from skyscat.report import classifier as classes
+from skyscat.report import verdicts as panels
 from skyscat.report.figures import drawn
+from skyscat.report.verdicts import Picture
 
 MOST_MAPS = 6
 
 Section = tuple[str, str, str]  # a heading, a note, and a PNG in base 64
+
+
+class _Judged(NamedTuple):
+    """What the page says of one map."""
+
+    name: str
+    finding: str
+    trusted: bool
+    novelty: str
+    instrument: str
+    pictures: list[str]
 
 
 def picture_of(draw: Callable[[Figure], None]) -> str:
@@ -32,54 +48,94 @@ def picture_of(draw: Callable[[Figure], None]) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def panel_picture(draw: Callable[[Axes], None], height: float = 4.2) -> str:
+def panel_picture(draw: Callable[[Axes], None], height: float = 4.2, width: float = 8.5) -> str:
     """Do `picture_of` for one set of axes."""
 
     def on(figure: Figure) -> None:
-        figure.set_size_inches(8.5, height)
+        figure.set_size_inches(width, height)
         draw(figure.add_subplot())
 
     return picture_of(on)
 
 
-def _settings(c: SkyClassifier) -> dict[str, object]:
-    s = c.settings_
-    grid = f"nside {s.nside}" if s.nside else " × ".join(map(str, s.shape)) + " pixels"
-    if isinstance(s, Settings):
-        descriptor = f"{s.wavelet} wavelet, {s.orientations} orientations, {s.scales} scales"
-    else:
-        descriptor = f"{c.descriptor!r}, {s.scales} scales"
+def _span(ends: Sequence[float]) -> str:
+    return f"{ends[0]:.3g}" if ends[0] == ends[1] else "{:.3g} to {:.3g}".format(*ends)
+
+
+def _settings(model: SkyModel[Any]) -> dict[str, object]:
+    grid, instrument = model.grid_, model.instrument_
+    size = f"nside {grid.nside}" if grid.nside else " × ".join(map(str, grid.shape)) + " pixels"
+    unit = "arcmin" if grid.nside else "pixels"
+    mask = model.mask_.values if isinstance(model.mask_, SkyMap) else model.mask_
+    tolerated = (
+        "a pixel of further smoothing, noise of 3% of a map's deviation, and 10% in the noise it holds"
+    )
     rows = {
-        "classes": ", ".join(map(str, c.classes_)),
-        "resolution": grid + (f", in cells of nside {c.cells}" if c.cells else ", whole maps"),
-        "descriptor": descriptor,
-        "features": len(c.feature_names_),
-        "method": c.method.upper() + (f" on {c.pca} principal components" if c.pca else ""),
-        "transform": c.map_transform,
-        "beam": c.beam and f"{c.beam:g} arcmin",
-        "noise": c.noise and f"{c.noise:g} in each pixel",
-        "smallest scale": c.min_scale and f"{c.min_scale:g} {'arcmin' if s.nside else 'pixels'}",
-        "mask": c.mask_ is not None and f"leaves {values_of(c.mask_).mean():.0%} of the sky",
-        "masks of the classes": c.evened_ and "differed, so each map was seen through those of all classes",
+        "resolution": size + (f", in cells of nside {model.cells}" if model.cells else ", whole maps"),
+        "channels": ", ".join(model.spins_),
+        "descriptor": repr(model.descriptor_),
+        "features": len(model.feature_names_),
+        "transform": model.map_transform,
+        "beam": instrument.beam[1] and f"{_span(np.multiply(instrument.beam, pixel_size(grid)))} {unit}",
+        "noise": instrument.noise[1]
+        and f"{_span(instrument.noise)} in each pixel" + ("" if instrument.depth is None else ", from a map"),
+        "tolerates": "no other beam or noise" if instrument.exact else tolerated,
+        "smallest scale": model.min_scale and f"{model.min_scale:g} {unit}",
+        "mask": mask is not None and f"leaves {mask.mean():.0%} of the sky",
+        "masks of the maps": model.evened_
+        and "varied with the labels, so each map was seen through others' too",
         "skyscat": __version__,
     }
+    if isinstance(model, SkyClassifier):
+        method = model.method.upper() + (f" on {model.pca} principal components" if model.pca else "")
+        rows = {"method": method} | rows
     return {name: value for name, value in rows.items() if value}
 
 
-def _cell_sections(prediction: Prediction, skies: Sequence[tuple[str, Field]]) -> Iterator[Section]:
-    for index, ((title, sky), summary) in enumerate(zip(skies, prediction.summaries(), strict=False)):
-        assert isinstance(sky, SkyMap)
-        draw = functools.partial(panels.draw_cells, prediction=prediction, index=index, sky=sky)
-        yield PurePath(title).name, summary, picture_of(draw)
+def _pictures(model: SkyModel[Any], verdicts: Verdicts, index: int, sky: Picture) -> Iterator[str]:
+    """Draw one map, the scales at which it is novel, and its place among the training's samples."""
+
+    def overview(figure: Figure) -> None:
+        figure.set_size_inches(10, 3.5)
+        left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+        panels.draw_field(left, sky, "the map, as measured")
+        panels.draw_departures(right, model, verdicts.features.reshape(len(verdicts.names), -1)[index])
+
+    if verdicts.cells:
+        draw: Any = classes.draw_cells if isinstance(verdicts, Prediction) else panels.draw_cell_estimates
+        yield picture_of(lambda figure: draw(figure, verdicts, index, sky))
+    yield picture_of(overview)
+    scores = model.model_.held_out
+    if isinstance(verdicts, Prediction) and scores:
+        places = verdicts.plane.reshape(len(verdicts.names), -1, 2)[index]
+        yield panel_picture(lambda axes: classes.draw_plane(axes, scores, verdicts.classes, places))
+    if isinstance(verdicts, Estimates) and not verdicts.cells:
+        yield panel_picture(lambda axes: panels.draw_estimates(axes, scores, verdicts, index), 3.8, 6)
 
 
-def _model_sections(classifier: SkyClassifier) -> Iterator[Section]:
-    scores, classes = classifier.held_out_, classifier.classes_
+def _judged(
+    model: SkyModel[Any], verdicts: Verdicts, skies: Sequence[tuple[str, Picture]]
+) -> Iterator[_Judged]:
+    novelties = verdicts.novelty.reshape(len(verdicts.names), -1)
+    columns = verdicts.names, verdicts.findings(), verdicts.unlike_shares, novelties, verdicts.instruments()
+    for index, (name, finding, share, novelty, instrument) in enumerate(zip(*columns, strict=True)):
+        seen = bool(np.isfinite(novelty).any())
+        if verdicts.cells:
+            text = f"{share:.0%} of its cells with enough sky are unlike the training"
+        else:
+            text = f"Its novelty is {novelty[0]:.1f}, and above {UNLIKE:g} a map is unlike the training"
+        pictures = list(_pictures(model, verdicts, index, skies[index][1])) if index < len(skies) else []
+        yield _Judged(name, finding, seen and share <= MANY_UNLIKE, text, instrument, pictures)
+
+
+def _classifier_sections(classifier: SkyClassifier, *, plane: bool) -> Iterator[Section]:
+    scores, labels = classifier.held_out_, classifier.classes_
     if scores:
-        height = 2.8 + 0.45 * len(classes)
-        picture = panel_picture(lambda axes: panels.draw_confusion(axes, scores.confusion, classes), height)
+        height = min(2.8 + 0.45 * len(labels), 7.5)
+        picture = panel_picture(lambda axes: classes.draw_confusion(axes, scores.confusion, labels), height)
         yield "Confusion matrix", "Held-out samples, by true and predicted class.", picture
-        picture = panel_picture(lambda axes: panels.draw_plane(axes, scores, classes))
+    if scores and plane:
+        picture = panel_picture(lambda axes: classes.draw_plane(axes, scores, labels))
         yield "The LDA plane", "Held-out samples, each placed by the model that did not see it.", picture
     note = (
         "How far each class lies from its nearest rival by the features of one scale alone. "
@@ -88,41 +144,53 @@ def _model_sections(classifier: SkyClassifier) -> Iterator[Section]:
     yield (
         "Scales that separate the classes",
         note,
-        panel_picture(lambda axes: panels.draw_scales(axes, classifier)),
+        panel_picture(lambda a: classes.draw_scales(a, classifier)),
     )
 
 
 def write_report(
     path: PathLike,
-    classifier: SkyClassifier,
-    skies: Sequence[tuple[str, Field]] = (),
-    prediction: Prediction | None = None,
+    model: SkyModel[Any],
+    skies: Sequence[tuple[str, Picture]] = (),
+    prediction: Verdicts | None = None,
     *,
     warnings: Sequence[str] = (),
     overwrite: bool = False,
 ) -> None:
-    """Write the held-out scores, what separates the classes, and some maps.
+    """Write a model's verdicts and whether to trust them, then its held-out scores and its settings.
 
-    `skies` are maps with their titles. With a `prediction`, they are its first maps. `warnings` come first.
+    `skies` are maps with their titles. With a `prediction`, they are its first maps.
     """
-    of_cells = prediction is not None and bool(prediction.cells)
-    sections = [*_cell_sections(prediction, skies)] if prediction and of_cells else []
-    sections += _model_sections(classifier)
-    if skies and not of_cells:
-        titled = [(PurePath(title).name if prediction else title, sky) for title, sky in skies]
+    sections: list[Section] = []
+    if isinstance(model, SkyClassifier):
+        labels, shown = list(map(str, model.classes_)), classes.class_names(model.classes_)
+        sections += _classifier_sections(model, plane=not (prediction and skies))
+        scores: dict[str, Any] = {"held_out": model.held_out_}
+    else:
+        assert isinstance(model, SkyRegressor)
+        labels, shown = list(model.targets_), panels.target_names(model.targets_)
+        picture = picture_of(
+            functools.partial(panels.draw_recovery, held_out=model.held_out_, targets=labels)
+        )
+        sections.append(("Held-out estimates", "Each by a model that saw nothing of its group.", picture))
+        scores = {"errors": list(zip(labels, model.held_out_.summaries(), strict=True))}
+    key = dict(zip(labels, shown, strict=True)) if shown != labels else {}
+    if skies and not prediction:
+        titled = [(key.get(title, title), sky) for title, sky in skies]
         picture = picture_of(functools.partial(panels.draw_skies, skies=titled))
         sections.append(("Maps", "As measured: masked, and with any beam, noise and transform.", picture))
     write_page(
         path,
         "page.html",
         overwrite=overwrite,
-        title="skyscat classifier report",
+        title=f"skyscat {model.CONTENT} report",
+        judged=list(_judged(model, prediction, skies)) if prediction else [],
         warnings=warnings,
-        held_out=classifier.held_out_,
-        samples="cells" if classifier.cells else "maps",
-        verdicts=prediction and list(zip(prediction.names, prediction.summaries(), strict=True)),
+        samples="cells" if model.cells else "maps",
         sections=sections,
-        settings=_settings(classifier),
+        key=key,
+        settings=({} if key else {"labels": ", ".join(labels)}) | _settings(model),
+        **scores,
     )
 
 

@@ -13,6 +13,7 @@ from matplotlib.image import imread
 
 import skyscat
 from skyscat.cli import main
+from skyscat.learn.verdicts import SHARED_COLUMNS
 
 LABELS = ["lognormal_slope2_contrast1", "lognormal_slope3_contrast1"]
 MARKUP, FORMULA = '<script>alert("x")</script> $\\frac$', "=1+1"
@@ -86,7 +87,7 @@ def test_simulate_is_seeded_and_lists_what_it_writes(run):
 def test_whole_maps_get_their_labels_in_a_csv(run):
     printed = run("classify whole.nc NEW -o out.csv")
     rows = rows_of("out.csv")
-    assert list(rows[0]) == ["path", "label", *(f"p_{label}" for label in LABELS), "unlike", "novelty", "sky"]
+    assert list(rows[0]) == ["path", "label", *(f"p_{label}" for label in LABELS), *SHARED_COLUMNS]
     assert [row["label"] for row in rows] == np.repeat(LABELS, 2).tolist()
     assert all(float(row[f"p_{row['label']}"]) > 0.8 for row in rows)
     assert f"{rows[0]['path']}: {LABELS[0]}" in printed.out
@@ -127,13 +128,13 @@ def test_groups_and_masks_come_from_the_catalogue(run):
 def test_doubtful_verdicts_are_pointed_out(run):
     run("simulate -o odd -n 1 --nside 64 --slope 6")
     healpy.write_map("bare.fits", healpy.read_map(f"new/{LABELS[0]}_0000.fits"), dtype=np.float32)
-    printed = run("classify cells.nc odd/lognormal_slope6_contrast1_0000.fits bare.fits --report odd.html")
+    assert "bare.fits states no frame" in run("classify cells.nc bare.fits", 1).err
+    printed = run("classify cells.nc odd/lognormal_slope6_contrast1_0000.fits --report odd.html")
     notes = printed.err.splitlines()
     with open("odd.html", encoding="utf-8") as report:
-        assert len(notes) == report.read().count("Warning:") == 3
+        assert len(notes) == report.read().count("Warning:") == 2
     assert "odd/" in notes[0] and "averaged down to the model's nside 32" in notes[0]
-    assert "bare.fits: states no frame" in notes[1]
-    assert "odd/" in notes[2] and "unlike the training skies" in notes[2]
+    assert "odd/" in notes[1] and "unlike the training skies" in notes[1]
 
 
 def test_reports_are_self_contained_and_labels_stay_text(run, tmp_path):
@@ -146,12 +147,24 @@ def test_reports_are_self_contained_and_labels_stay_text(run, tmp_path):
         links = [value for _, given in page.tags for key, value in given.items() if key in ("src", "href")]
         assert all(link.startswith("data:") for link in links)
         pictures = [imread(io.BytesIO(base64.b64decode(link.partition(",")[2]))) for link in links[1:]]
-        assert len(pictures) == 4 and all(picture.std() > 0.05 for picture in pictures)
+        assert len(pictures) >= 4 and all(picture.std() > 0.05 for picture in pictures)
         assert "script" not in dict(page.tags)
-        for wanted in (MARKUP, "95% interval", "Confusion matrix", "LDA plane", "Scales that separate"):
+        for wanted in (MARKUP, "95% interval", "Confusion matrix", "Scales that separate"):
             assert wanted in page.text
         assert f"{skyscat.load('own.nc').held_out_.accuracy:.1%}" in page.text
     assert {row["label"] for row in rows_of("out.csv")} == {"'" + FORMULA}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_report_leads_with_the_verdict_and_takes_any_labels(run, tmp_path):
+    labels = [f"星間物質 {number} {'long ' * 20}".strip() for number in range(10)]
+    write_catalog([(row["path"], labels[i // 2]) for i, row in enumerate(rows_of("sims/catalog.csv"))])
+    run("train sims/own.csv -o own.nc --beam 0:100 --noise 0.01:0.02")
+    assert skyscat.load("own.nc").noise == (0.01, 0.02)
+    run(f"classify own.nc new/{LABELS[1]}_0000.fits --report classify.html")
+    text = Page(tmp_path / "classify.html").text
+    assert text.index("(p = ") < text.index("appears to have") < text.index("held-out accuracy")
+    assert all(label in text for label in labels)
 
 
 def test_all_of_a_catalogues_faults_come_in_one_line(run):
@@ -171,6 +184,8 @@ def test_all_of_a_catalogues_faults_come_in_one_line(run):
         ("train sims/catalog.csv -o m.nc --noise 5 --transform log", "log needs positive"),
         ("train sims/catalog.csv -o m.nc --nside 64", "too coarse"),
         ("classify whole.nc NEW -o out.fits", "out.fits: only a model trained with --cells"),
+        ("train sims/catalog.csv -o m.nc --beam wide", "--beam needs"),
+        ("train sims/catalog.csv -o m.nc --noise depth.fits", "depth.fits"),
         ("classify whole.nc NEW -o out.txt", "out.txt"),
         ("classify whole.nc NEW sims/catalog.csv -o out.csv", "sims/catalog.csv"),
         ("classify sims/catalog.csv NEW", "sims/catalog.csv"),

@@ -36,7 +36,7 @@ def test_it_tells_a_lognormal_sky_from_its_gaussian_twin_under_a_mask():
 
 def test_its_decisions_are_those_of_scikit_learn_on_the_features():
     (maps, labels), (new, _) = skies(CLOSE, 12), skies(CLOSE, 12, seed=1)
-    model = SkyClassifier().fit(maps, labels)
+    model = SkyClassifier(exact=True).fit(maps, labels)
     x, new_x = (ScatCov().features(batch)[1][:, model.columns_] for batch in (maps, new))
     odds = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto").fit(x, labels).decision_function(new_x)
     p = model.predict_proba(new)
@@ -55,7 +55,7 @@ def test_pipeline_grid_search_and_clone():
     grid = {"skyclassifier__descriptor__scales": [2, 3]}
     search = GridSearchCV(make_pipeline(SkyClassifier(ScatCov())), grid, cv=2).fit(maps, labels)
     assert search.cv_results_["mean_test_score"].tolist() == [1, 1]
-    assert search.best_estimator_[0].settings_.scales == 2
+    assert search.best_estimator_[0].descriptor_.scales == 2
     assert not hasattr(clone(search.best_estimator_[0]), "classes_")
 
 

@@ -8,52 +8,58 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skyscat
 from skyscat import InputError, SkyClassifier
-from skyscat.learn.comparison import compare, contenders
-from skyscat.learn.panel import Panel, table_for
-from skyscat.learn.patches import clear_patches, patch_wcs
+from skyscat.fields import as_field
+from skyscat.learn.comparison import Rivals, compare, contenders
+from skyscat.learn.patches import Patches, Slices, patch_directions, patches_of
 
 
 @pytest.mark.parametrize(("cells", "cell"), [(1, 0), (1, 5), (4, 100)])
 def test_a_patch_has_the_area_of_its_cell_and_mostly_covers_it(cells, cell):
-    pixels = np.arange(hp.nside2npix(128))
-    lon, lat = hp.pix2ang(128, pixels, nest=True, lonlat=True)
-    x, y = patch_wcs(cells, cell, 16).wcs_world2pix(lon, lat, 0)
-    near = hp.ang2vec(lon, lat, lonlat=True) @ hp.pix2vec(cells, cell, nest=True) > 0
-    inside, own = near & (abs(x - 7.5) < 8) & (abs(y - 7.5) < 8), pixels // (128 // cells) ** 2 == cell
-    assert inside.sum() == pytest.approx(own.sum(), rel=0.03)
-    assert (inside & own).sum() > 0.8 * own.sum()
+    directions = patch_directions(cells, cell, 200)
+    steps = np.gradient(directions, axis=(1, 2))
+    areas = np.linalg.norm(np.cross(*steps, axis=0), axis=0)
+    assert areas.sum() == pytest.approx(hp.nside2pixarea(cells), rel=0.01)
+    assert areas[hp.vec2pix(cells, *directions, nest=True) == cell].sum() > 0.8 * areas.sum()
 
 
 def test_a_patch_shows_the_sky_where_it_says():
     direction = np.array([0.3, -0.5, 0.8])
-    patches = clear_patches(direction @ hp.pix2vec(32, np.arange(12288), nest=True), 1)
-    for cell, patch in patches.items():
-        lon, lat = patch_wcs(1, cell, 32).wcs_pix2world(*np.indices((32, 32))[::-1], 0)
-        assert_allclose(
-            patch, hp.ang2vec(lon.ravel(), lat.ravel(), lonlat=True).dot(direction).reshape(32, 32), atol=5e-3
-        )
-    assert len(patches) == 12
+    sky = as_field(direction @ hp.pix2vec(32, np.arange(12288), nest=True), "healpix", nest=True)
+    for cell, patch in zip(range(12), patches_of(sky, 1), strict=True):
+        expected = np.tensordot(direction, patch_directions(1, cell, 32), 1)
+        assert_allclose(patch.scalar.components[0], expected, atol=5e-3)
+
+
+def rivals_of(field):
+    descriptors = contenders("healpix", ["scatcov", "angular-power-spectrum"])
+    descriptors["planar"] = Patches(skyscat.PowerSpectrum())
+    return Rivals(descriptors, {name: d.table(field.grid, 1) for name, d in descriptors.items()})
 
 
 def test_every_descriptor_loses_the_same_cells_and_sees_nothing_under_the_mask():
-    descriptors = contenders("healpix", ["scatcov", "angular-power-spectrum", "power-spectrum"])
-    sky = skies(APART, 4)[0][0]
-    panel = Panel(
-        "healpix", descriptors, {n: table_for(d, "healpix", (12288,), 1) for n, d in descriptors.items()}
-    )
-    weights = (abs(hp.pix2ang(32, np.arange(12288), nest=True, lonlat=True)[1]) < 60).astype(float)
-    first, second = (
-        panel.described(sky.with_values(np.where(weights, sky.values, v)), weights, 1) for v in (0, 1e9)
-    )
-    assert_array_equal(first["features"], second["features"])
-    assert np.flatnonzero(first["sky"]).tolist() == [
-        4,
-        5,
-        6,
-        7,
-    ]  # the equatorial base pixels end at 42 degrees
-    for run, _ in panel.parts():
-        assert_array_equal(np.isfinite(first["features"][:, run]).any(axis=1), first["sky"] > 0)
+    sky = skies(APART, 4)[0][0].values
+    weights = abs(hp.pix2ang(32, np.arange(12288), nest=True, lonlat=True)[1]) < 60
+    given = [as_field(np.where(weights, sky, v), "healpix", mask=weights, nest=True) for v in (1, 1e9)]
+    first, second = (rivals_of(field).describe(field, 1).values for field in given)
+    assert_array_equal(first, second)
+    for column in (0, -1):  # the equatorial base pixels end at 42 degrees
+        assert np.flatnonzero(np.isfinite(first[:, column])).tolist() == [4, 5, 6, 7]
+
+
+def test_the_sphere_reads_nothing_past_a_cells_edge():
+    sky, other = (each.values for each in skies(APART, 1)[0])
+    changed = np.where(np.isin(np.arange(12288) // 1024, [0, 1, 8, 9, 4, 6]), other, sky)  # around cell 5
+    given = [as_field(values, "healpix", nest=True) for values in (sky, changed)]
+    first, second = (rivals_of(field).describe(field, 1).values[5, :60] for field in given)
+    assert np.isfinite(first).sum() > 30
+    assert_allclose(first, second, atol=2e-3)
+
+
+@pytest.mark.parametrize("cells", [None, 1])
+def test_a_descriptor_of_images_classifies_skies_through_patches(cells, tmp_path):
+    SkyClassifier(Patches(skyscat.PowerSpectrum()), cells).fit(*skies(APART, 4)).save(tmp_path / "m.nc")
+    maps, labels = skies(APART, 1, seed=1)
+    assert skyscat.load(tmp_path / "m.nc").score(maps, labels, mask=skyscat.galactic_cut(maps[0], 5)) > 0.85
 
 
 def test_each_score_is_that_of_a_classifier_trained_alone():
@@ -71,12 +77,7 @@ def test_each_score_is_that_of_a_classifier_trained_alone():
 
 def test_a_cube_is_the_mean_of_its_slices_and_too_small_a_field_is_named():
     (cubes, labels), spectrum = fields("3d", 3), skyscat.PowerSpectrum()
-    panel = Panel("3d", {"it": spectrum}, {"it": table_for(spectrum, "3d", cubes[0].shape, None)})
-    assert_allclose(
-        panel.described(cubes[0], None, None)["features"][0],
-        spectrum.transform(cubes[0]).mean(axis=0),
-        atol=1e-5,
-    )
+    assert_allclose(Slices(spectrum).transform(cubes), spectrum.transform(cubes).mean(axis=1), atol=1e-5)
     result = compare(cubes, labels, "3d", contenders("3d", ["power-spectrum", "delta-variance"]))
     assert [score.name for score in result.scores] == ["power-spectrum"]
     assert "too small" in result.left_out["delta-variance"]

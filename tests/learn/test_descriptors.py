@@ -13,7 +13,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 import skyscat
 from skyscat import InputError, SkyClassifier
 from skyscat.descriptors import DESCRIPTORS, make_descriptor
-from skyscat.learn.features import features_of
+from skyscat.fields import as_field
 from skyscat.work import Runner
 
 SMALL = {"wst3d": {"max_degree": 2, "scales": 2}, "wst2d": {"orientations": 2}, "3pcf": {"max_multipole": 1}}
@@ -61,7 +61,7 @@ def test_descriptors_with_the_same_parameters_do_not_share_work(tmp_path):
 
 def test_what_images_cannot_have_is_refused():
     images, labels = fields("2d", 3)
-    for options in ({"cells": 1}, {"beam": 5}, {"nside": 8}):
+    for options in ({"cells": 1}, {"nside": 8}):
         with pytest.raises(InputError, match=f"{next(iter(options))} needs? a HEALPix"):
             SkyClassifier(skyscat.RWST(), **options).fit(images, labels)
     with pytest.raises(InputError, match="the descriptor must be one of"):
@@ -88,4 +88,4 @@ def test_the_spectrum_of_a_cell_is_that_of_the_sky_masked_to_it():
     for sky in skies(APART, 1, nside=8)[0]:
         expected = spectrum(sky, mask=sky.with_values(1.0 * (np.arange(768) // 64 == 5))).features()
         assert np.isfinite(expected).any()
-        assert_allclose(features_of(spectrum, sky, None, 1)["features"][5], expected)
+        assert_allclose(spectrum.describe(as_field(sky, "healpix"), 1).values[5], expected)

@@ -5,6 +5,7 @@ import pytest
 from learn.populations import APART, CLOSE, ONE, skies
 
 from skyscat import LDA, InputError, ScatCov, SkyClassifier, disc_mask, galactic_cut, healpix
+from skyscat.fields import as_field
 from skyscat.observing import Treatment
 from skyscat.simulate.catalog import SkyClass
 
@@ -90,7 +91,8 @@ def test_one_group_a_class_trains_but_claims_no_accuracy(cells, count):
 
 
 def test_probabilities_are_calibrated_on_new_skies():
-    model, (maps, labels) = SkyClassifier(cells=2).fit(*skies(CLOSE, 12)), skies(CLOSE, 40, seed=1)
+    maps, labels = skies(CLOSE, 40, seed=1)
+    model = SkyClassifier(cells=2, exact=True).fit(*skies(CLOSE, 12))
     prediction = model.classify(maps)
     stated, right = prediction.probabilities.max(axis=-1), prediction.labels == labels[:, None]
     for low, high in [(0.5, 0.7), (0.7, 0.9), (0.9, 1)]:
@@ -115,7 +117,8 @@ def test_a_mask_alone_raises_no_flags(cells):
 
 def test_beam_and_noise_restore_accuracy_and_their_absence_is_flagged():
     instrument, (maps, labels) = {"beam": 300.0, "noise": 0.2}, skies(APART, 10, seed=1)
-    observed = [Treatment(**instrument).apply(sky, None, seed)[0] for seed, sky in enumerate(maps)]
+    seen = (Treatment(**instrument).observed(as_field(sky, "healpix"), seed) for seed, sky in enumerate(maps))
+    observed = [maps[0].with_values(field.scalar.components[0]) for field in seen]
     naive = SkyClassifier().fit(*skies(APART, 40))
     assert naive.score(observed, labels) < 0.7
     assert naive.classify(observed).unlike.mean() > 0.9

@@ -74,6 +74,18 @@ def test_curves_among_idle_features_are_learnt_to_the_noise():
     np.testing.assert_allclose(model.held_out_.rms, errors, rtol=0.15)
 
 
+def test_many_weak_features_do_not_drown_a_few_strong_ones():
+    (x, y), (unseen, truth) = (plane(count, count, width=100) for count in (150, 1000))
+    assert rms(Regressor(centres=0).fit(x, y).predict(unseen) - truth) < 0.62  # the noise is 0.5
+
+
+def test_the_covariance_is_that_of_the_noise():
+    random, noise = np.random.default_rng(0), np.array([[1, -1.6], [-1.6, 4]]) / 100
+    x = random.normal(size=(2000, 2))
+    model = Regressor(centres=0).fit(x, x + random.multivariate_normal([0, 0], noise, 2000))
+    np.testing.assert_allclose(model.covariance(x).mean(axis=0), noise, rtol=0.1)
+
+
 def test_error_bars_follow_the_noise():
     random = np.random.default_rng(0)
     x = random.uniform(-1, 1, size=(8000, 3))

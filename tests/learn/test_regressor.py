@@ -15,6 +15,7 @@ from astropy.io import fits
 
 import skyscat
 from skyscat import InputError, Regressor, ScatCov, SkyRegressor, cli
+from skyscat.learn.verdicts import SHARED_COLUMNS
 from skyscat.simulate import lognormal_sky
 from skyscat.simulate.images import lognormal_images
 from skyscat.work import Runner
@@ -98,7 +99,7 @@ def test_masks_that_follow_the_label_teach_nothing():
 @pytest.mark.parametrize("descriptor", [ScatCov("2d"), skyscat.PowerSpectrum()], ids=repr)
 def test_images_give_what_their_features_give(descriptor, tmp_path):
     images, labels = lognormal_images(36, 32, seed=0)
-    SkyRegressor(descriptor).fit(images[:30], labels[:30]).save(tmp_path / "model.nc")
+    SkyRegressor(descriptor, exact=True).fit(images[:30], labels[:30]).save(tmp_path / "model.nc")
     features = descriptor.transform(images)
     expected = Regressor().fit(features[:30], labels[:30]).predict(features[30:], True)
     np.testing.assert_allclose(skyscat.load(tmp_path / "model.nc").predict(images[30:], True), expected, 1e-3)
@@ -156,9 +157,19 @@ def run(folder, tmp_path, monkeypatch, capsys):
 def test_the_commands_give_what_the_library_gives(run):
     status, out, _ = run("regress catalog.csv -o model.nc --name slope --name =1+1")
     assert status == 0 and "slope: held-out rms error" in out
-    assert run("predict model.nc 0.fits 1.fits -o out.csv")[0] == 0
+    assert run("predict model.nc 0.fits 1.fits -o out.csv --report out.html")[0] == 0
+    page = Path("out.html").read_text()
+    assert page.index("slope = ") < page.index("<img") < page.index("held-out rms error")
     header, *rows = csv.reader(Path("out.csv").read_text().splitlines())
-    assert header == ["path", "slope", "slope_error", "'=1+1", "'=1+1_error", "unlike", "novelty", "sky"]
+    assert header == [
+        "path",
+        "slope",
+        "slope_error",
+        "'=1+1",
+        "'=1+1_error",
+        "correlation(slope,=1+1)",
+        *SHARED_COLUMNS,
+    ]
     expected = np.stack(SkyRegressor().fit(*skies(24)).predict(skies(24)[0][:2], True), axis=-1)
     np.testing.assert_allclose(np.array(rows)[:, 1:5].astype(float), expected.reshape(2, 4), rtol=1e-4)
 

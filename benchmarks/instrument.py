@@ -1,0 +1,164 @@
+"""Measure how verdicts survive an instrument that the training did not know.
+
+    python benchmarks/instrument.py CUBES [SECTION...] [--rehearse]
+
+CUBES is a folder of MHD cubes with a catalog.csv, as in docs/experiments.md. Each of 20 observers in a
+cube sees a shell at nside 32, scaled to unit deviation. The last two snapshots are the test.
+With --rehearse they stay unread, and the last of the others is judged.
+"""
+
+import argparse
+import functools
+import time
+from pathlib import Path
+
+import numpy as np
+
+import skyscat
+from skyscat import SkyClassifier, SkyMap, simulate
+from skyscat.harmonics import smoothed
+
+NSIDE, RADIUS, OBSERVERS = 32, 32, 20
+PIXEL = 110  # arcminutes
+RANGES = {"beam": (0, 330), "noise": (0, 0.15)}
+
+
+class Skies:
+    """The shells of the training and of the test, and the latter's through other instruments."""
+
+    def __init__(self, folder, rehearse):
+        catalog, random = skyscat.read_catalog(folder / "catalog.csv"), np.random.default_rng(0)
+        times = sorted(set(catalog.groups))
+        tested = times[-3:-2] if rehearse else times[-2:]
+        self.training, self.labels, self.groups, self.views, self.truth = [], [], [], [], []
+        for path, label, group in zip(catalog.paths, catalog.labels, catalog.groups, strict=True):
+            centres = random.uniform(0, 2 * RADIUS, (OBSERVERS, 3))
+            if group > tested[-1]:
+                continue
+            cube = skyscat.read_cube(path, hdu="density")
+            if group in tested:
+                self.views += [(cube, centre) for centre in centres]
+                self.truth += [label] * OBSERVERS
+            else:
+                self.training += [view(cube, centre) for centre in centres]
+                self.labels += [label] * OBSERVERS
+                self.groups += [group] * OBSERVERS
+
+    def fit(self, mask=None, **options):
+        """Train a classifier."""
+        return SkyClassifier(**options).fit(self.training, self.labels, groups=self.groups, mask=mask)
+
+    @functools.cache  # noqa: B019
+    def seen(self, beam=0, nside=NSIDE, look=simulate.shell_sky):
+        """Give the test skies through a beam, in pixels."""
+        if not beam:
+            return [view(cube, centre, nside, look) for cube, centre in self.views]
+        return [sky.with_values(smoothed(sky.values, np.radians(beam * PIXEL / 60))) for sky in self.seen()]
+
+    def observed(self, beam, noise):
+        """Give them with noise too."""
+        random = np.random.default_rng(1)
+        return [
+            sky.with_values(sky.values + random.normal(0, noise, 12 * NSIDE**2)) for sky in self.seen(beam)
+        ]
+
+    def report(self, name, model, skies, mask=None):
+        """Print a model's scores, and the instrument that it finds."""
+        verdict = model.classify(skies, mask=mask)
+        right = (self.truth == verdict.labels.T).T
+        misled = ~right & (verdict.probabilities.max(axis=-1) > 0.9) & ~verdict.unlike
+        print(
+            f"  {name:44}{right.mean():7.1%} right{misled.mean():7.1%} misled"
+            f"{verdict.unlike.mean():7.1%} flagged"
+            f"   beam {np.median(verdict.beam) / PIXEL:.2f} +- {verdict.beam.std() / PIXEL:.2f}"
+            f"   noise {np.median(verdict.noise):.3f} +- {verdict.noise.std():.3f}",
+            flush=True,
+        )
+
+
+def view(cube, centre, nside=NSIDE, look=simulate.shell_sky):
+    sky = look(cube, nside, RADIUS, centre=centre)
+    return sky.with_values(sky.values / sky.values.std())
+
+
+def default(skies, exact=False):
+    """Score the default model. Beams are in pixels. "Misled" is wrong at p > 0.9 and not flagged."""
+    model = skies.fit(exact=exact)
+    print(f"  {model.held_out_}")
+    skies.report("clean", model, skies.seen())
+    skies.report("a pixel window: nside 64, averaged down", model, skies.seen(nside=2 * NSIDE))
+    turned = [SkyMap(sky.rotated("icrs").values, nest=True) for sky in skies.seen()]
+    skies.report("a rotation", model, turned)
+    for beam in (0, 1, 1.5, 2, 3):
+        for noise in (0, 0.02, 0.05, 0.1, 0.15)[not beam :]:
+            skies.report(f"beam {beam}, noise {noise}", model, skies.observed(beam, noise))
+
+
+def exact(skies):
+    """Do the same with exact=True."""
+    default(skies, exact=True)
+
+
+def ranges(skies):
+    """Score a model of beams to 330 arcmin and noise to 0.15, and models that are told the truth."""
+    model = skies.fit(**RANGES)
+    print(f"  {model.held_out_}")
+    for beam, noise in [(0, 0), (0, 0.02), (0, 0.15), (1, 0.05), (2, 0), (2, 0.05), (3, 0.1), (3, 0.15)]:
+        observed = skies.observed(beam, noise)
+        skies.report(f"beam {beam}, noise {noise}", model, observed)
+        skies.report("    told the truth", skies.fit(beam=beam * PIXEL, noise=noise, exact=True), observed)
+    for beam, noise in [(5, 0.05), (1, 0.3)]:
+        skies.report(f"outside: beam {beam}, noise {noise}", model, skies.observed(beam, noise))
+
+
+def cells(skies):
+    """Score the twelve base pixels of each sky."""
+    for name, options in {"default": {}, "exact": {"exact": True}}.items():
+        model = skies.fit(cells=1, **options)
+        print(f"  {name}: {model.held_out_}")
+        for beam, noise in [(0, 0), (1, 0.02), (2, 0), (3, 0), (0, 0.15), (3, 0.15)]:
+            skies.report(f"beam {beam}, noise {noise}", model, skies.observed(beam, noise))
+        skies.report("columns, not shells", model, skies.seen(look=simulate.column_sky))
+        skies.report(
+            "under a 30 degree cut", model, skies.seen(), skyscat.galactic_cut(skies.training[0], 30)
+        )
+
+
+def masks(skies):
+    """Test skies under a Galactic cut."""
+    models = {"default": skies.fit(), "exact": skies.fit(exact=True)}
+    for cut in (20, 45):
+        mask = skyscat.galactic_cut(skies.training[0], cut)
+        for name, model in (models | {"trained under the cut": skies.fit(mask)}).items():
+            skies.report(f"{cut} degrees, {name}", model, skies.seen(), mask)
+
+
+def cost(skies):
+    """Give the processor time of the default training over that of an exact one."""
+    mach = [float(label[2:5]) for label in skies.labels]
+    for name, fit in {
+        "classifier": skies.fit,
+        "classifier of cells": functools.partial(skies.fit, cells=1),
+        "regressor": lambda **o: skyscat.SkyRegressor(**o).fit(skies.training, mach, groups=skies.groups),
+    }.items():
+        seconds = {False: [], True: []}
+        for choice in (False, True) * 2:
+            start = time.process_time()
+            fit(exact=choice)
+            seconds[choice].append(time.process_time() - start)
+        print(f"  {name}: {min(seconds[False]):.2f} s over {min(seconds[True]):.2f} s is", end=" ")
+        print(f"{min(seconds[False]) / min(seconds[True]):.2f}")
+
+
+SECTIONS = {f.__name__: f for f in (default, exact, ranges, cells, masks, cost)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cubes", type=Path)
+    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    parser.add_argument("--rehearse", action="store_true")
+    options = parser.parse_args()
+    prepared = Skies(options.cubes, options.rehearse)
+    for section in options.sections or SECTIONS:
+        print(f"{section}: {SECTIONS[section].__doc__}", flush=True)
+        SECTIONS[section](prepared)

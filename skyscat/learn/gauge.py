@@ -1,0 +1,236 @@
+"""Judging a map as a whole: the beam and noise that it appears to have, and how novel its mean cell is."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.fields import Grid
+from skyscat.learn import calibration, folds, regression, ridge
+from skyscat.learn.calibration import Classification
+from skyscat.learn.dataset import GOLDEN, Dataset, blocks_of, class_moments, one_blas_thread, shrunk
+from skyscat.learn.instrument import EXTRA_BEAM, Instrument, pixel_size
+
+_CENTRES = 48  # bumps of a gauge
+_PROBE_ROWS = 100  # that a gauge needs, to tell a hundred features apart
+_LEAST_ERROR = 0.1  # of the levels' own scatter: no real instrument is just like a probe's
+_MARGIN = 1.2  # of what is tolerated, within which a verdict has been found to hold
+_LEAST_MAPS = 4  # of each stratum, from which the scatter of a map's mean cell can be told
+_MIXING = 0.3  # of the covariance of the strata's means: half of one and half of another is then 2 deviations
+_LEAST_FOR_AMPLITUDE = 20  # maps
+_CLEARLY = 0.4  # of the variance that the features leave, which the amplitude must explain
+
+
+class Wholes(NamedTuple):
+    """Some maps, the same on every rank, each as one row: its features, or their means over its cells.
+
+    `levels` are ``[row, (beam in pixels, root of the noise over the deviation)]``, and `amplitude`
+    is ``[row, channel]``. A row is `probed` if its instrument is not the training's, and `wide` if that
+    was drawn from far beyond it.
+    """
+
+    index: Array
+    probed: Array
+    wide: Array
+    exposure: Array
+    levels: Array
+    amplitude: Array
+    features: Array
+
+    def where(self, chosen: Array) -> "Wholes":
+        """Keep some rows."""
+        return Wholes(*(column[chosen] for column in self))
+
+
+class Apparent(NamedTuple):
+    """The instrument that a map appears to have, beyond what the simulations hold.
+
+    Attributes
+    ----------
+    beam, noise
+        The FWHM in arcminutes, or off the sphere in pixels; and the rms in the map's unit.
+    novelty
+        One more than the errors by which either lies outside the model's range, if it does.
+    outside
+        Names those that do.
+    stretch
+        How many times the tolerated shift it takes to reach them.
+
+    """
+
+    beam: float = math.nan
+    noise: float = math.nan
+    novelty: float = -math.inf
+    outside: str = ""
+    stretch: float = 1.0
+
+
+class Gauge(NamedTuple):
+    """A regression of the `levels` of `Wholes` on the `columns` of their fine scales.
+
+    `errors` are those of held-out skies that the model allows, at the training's `exposure`. `span` is
+    ``[(low, high), level]``: what the model allows, but for the noise that it tolerates.
+    """
+
+    columns: Array
+    mean: Array
+    deviation: Array
+    correlation: Array
+    projection: Array
+    centres: Array
+    weights: Array
+    errors: Array
+    exposure: Array
+    span: Array
+
+    def read(
+        self, features: Array, exposure: float, deviation: float, tolerated: float, grid: Grid
+    ) -> Apparent:
+        """Read one map, which has that `deviation`, and in which so much more noise is `tolerated`."""
+        x = regression.standardised(features[None, self.columns], self.mean, self.deviation)
+        if not (np.isfinite(x).any() and exposure and deviation):
+            return Apparent()
+        surface = ridge.Surface(ridge.Basis(self.projection, self.centres), self.weights)
+        with one_blas_thread():
+            reading = ridge.read(surface, np.zeros(x.shape[1]), self.correlation, x)
+        levels = reading.values[0].clip(0)
+        errors = np.sqrt(self.errors**2 * max(self.exposure / exposure, 1) + reading.doubt[0])
+        low, high = self.span.copy()
+        high[1] = math.sqrt(math.hypot(high[1] ** 2, _MARGIN * tolerated / deviation))
+        beyond = np.maximum(low - levels, levels - high) / errors
+        novelties = np.where(beyond > 0, 1 + beyond, -np.inf)
+        beams = np.array([levels[0], low[0], high[0]]) * pixel_size(grid)
+        noises = np.array([levels[1], low[1], high[1]]) ** 2 * deviation
+        unit = "arcmin" if grid.nside else "pixels"
+        texts = (
+            "a beam of {:.3g} {unit}, where the model allows {:.3g} to {:.3g}".format(*beams, unit=unit),
+            "noise of {:.2g}, where the model allows {:.2g} to {:.2g}".format(*noises),
+        )
+        outside = ", and ".join(text for text, novelty in zip(texts, novelties, strict=True) if novelty > 0)
+        # A shift grows as the square of the beam or the noise.
+        more_beam = (levels[0] ** 2 - high[0] ** 2) / EXTRA_BEAM**2 + _MARGIN**2
+        more_noise = (noises[0] ** 2 - noises[2] ** 2) / (tolerated or np.inf) ** 2 + _MARGIN**2
+        return Apparent(beams[0], noises[0], novelties.max(), outside, max(more_beam, more_noise, 1))
+
+
+def fit_gauge(wholes: Wholes, columns: Array, groups: Array, instrument: Instrument) -> Gauge | None:
+    """Train a gauge, if there are maps enough. `groups` has one for each map."""
+    wholes = wholes.where(np.isfinite(wholes.features[:, columns]).all(axis=1))
+    if wholes.probed.all() or not wholes.probed.any():
+        return None
+    trained = wholes.levels[~wholes.probed, 1]
+    span = np.array([instrument.beam, (trained.min() * bool(instrument.noise[0]), trained.max())]).T
+    if not instrument.exact:
+        span[0] /= _MARGIN
+        span[1, 0] = math.hypot(span[1, 0], _MARGIN * EXTRA_BEAM)
+    if not instrument.ranged:
+        wholes = _balanced(wholes)
+    if len(np.unique(groups[wholes.index])) < folds.LEAST_GROUPS:
+        groups = np.arange(len(groups))
+    group = groups[wholes.index]
+    count = len(np.unique(group))
+    if count < folds.LEAST_GROUPS or not np.ptp(wholes.features[:, columns], axis=0).any():
+        return None
+    blocks, scale = blocks_of(wholes.features[:, columns]), wholes.levels.std(axis=0).clip(1e-6)
+    dealt = folds.folds_by_value(wholes.levels, group)
+    data = Dataset(lambda: blocks, int(columns.sum()), wholes.levels / scale, group, dealt)
+    with one_blas_thread():
+        mean, deviation = regression.feature_scales(data)
+        data = data.mapped(lambda features: regression.standardised(features, mean, deviation))
+        correlation = shrunk(class_moments(data.as_one_class()), "auto", data.as_one_class())[-1, 0]
+        surfaces = ridge.fit_surfaces(data, ridge.Options(_CENTRES, None), refinements=1)
+        x = regression.standardised(wholes.features[:, columns], mean, deviation)
+        misses = -data.labels
+        for fold in range(data.fold_count):
+            misses[dealt == fold] += surfaces[fold](x[dealt == fold])
+    # What matters is how far a sky that the model allows is read too high.
+    unsure = 1 + 4 / len(np.unique(wholes.index[~wholes.wide]))
+    errors = scale * np.sqrt(2 * np.mean(misses[~wholes.wide].clip(0) ** 2, axis=0) * unsure).clip(
+        _LEAST_ERROR
+    )
+    basis, weights = map(np.ascontiguousarray, surfaces[-1].basis), np.ascontiguousarray(surfaces[-1].weights)
+    return Gauge(
+        columns,
+        mean,
+        deviation,
+        correlation,
+        *basis,
+        weights * scale,
+        errors,
+        np.array(wholes.exposure.mean()),
+        span,
+    )
+
+
+def _balanced(wholes: Wholes) -> Wholes:
+    """Keep a few rows of the training's one instrument, and if the probes are few, lend them to other maps.
+
+    A probe's change, added to another map's features, shows what is the instrument and what the sky.
+    """
+    plain, probed = wholes.where(~wholes.probed), wholes.where(wholes.probed)
+    own = np.searchsorted(plain.index, probed.index).clip(max=len(plain.index) - 1)
+    lenders = np.flatnonzero(plain.index[own] == probed.index).repeat(_PROBE_ROWS // len(own))
+    others = (np.arange(len(lenders)) * GOLDEN % 1 * len(plain.index)).astype(int)
+    lent = probed.where(lenders)
+    lent = lent._replace(features=lent.features - plain.features[own[lenders]] + plain.features[others])
+    share = (len(own) + len(lenders)) / (3 * len(plain.index))
+    parts = plain.where(plain.index * GOLDEN % 1 < share), probed, lent
+    return Wholes(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def fit_likeness(
+    wholes: Wholes, core: Array, strata: Array, groups: Array, tolerance: Array | float
+) -> Classification | None:
+    """Train the novelty of a map's mean cell, if there are maps enough. `strata` and `groups` are by map.
+
+    A cell scatters too much to show a small shift, which the mean of many does. The cells of a sky
+    may be of different classes, so any mixture of the strata's means is tolerated.
+    """
+    wholes = wholes.where(~wholes.probed & np.isfinite(wholes.features).all(axis=1))
+    _, stratum, sizes = np.unique(strata[wholes.index], return_inverse=True, return_counts=True)
+    group = groups[wholes.index]
+    if len(sizes) < 2 or folds.groups_per_class(stratum, wholes.index).min() < _LEAST_MAPS:
+        return None
+    if folds.groups_per_class(stratum, group).min() < 2:
+        group = wholes.index
+    means = (stratum == np.arange(len(sizes))[:, None]) @ wholes.features / sizes[:, None]
+    between = np.cov(means.T, bias=True)
+    blocks = [b._replace(exposure=wholes.exposure[b.number]) for b in blocks_of(wholes.features)]
+    data = Dataset(lambda: blocks, len(core), stratum, group, folds.folds_by_class(stratum, group))
+    options = calibration.Options("lda", "auto", None)
+    model = calibration.train(data, core, options, calibration.Tolerance(_MIXING * between + tolerance))
+    return dataclasses.replace(model, held_out=None)
+
+
+def amplitude_helps(wholes: Wholes, labels: Array) -> bool:
+    """Test whether the maps' amplitudes tell much of what their features leave of `labels` ``[map, target]``.
+
+    A ridge predicts both the labels and the amplitudes of each map from the features of the others.
+    """
+    wholes = wholes.where(~wholes.probed & np.isfinite(wholes.features).all(axis=1))
+    wholes = wholes.where(np.unique(wholes.index, return_index=True)[1])
+    count, targets = len(wholes.index), labels.shape[1]
+    if count < max(_LEAST_FOR_AMPLITUDE, 10 * targets) or np.ptp(wholes.amplitude, axis=0).max() < 1e-6:
+        return False
+    x, y = (
+        _unit_columns(array) for array in (wholes.features, np.c_[labels[wholes.index], wholes.amplitude])
+    )
+    with one_blas_thread():
+        variances, axes = np.linalg.eigh(x.T @ x)
+        scores = x @ axes
+        tries = []
+        for penalty in x.shape[1] * 10.0 ** np.arange(-2, 2):
+            weighted = scores / (variances + penalty)
+            leverage = (weighted * scores).sum(axis=1, keepdims=True) + 1 / count
+            tries.append((y - weighted @ (scores.T @ y)) / (1 - leverage))
+    misses, amplitudes = np.split(
+        min(tries, key=lambda left: np.sum(left[:, :targets] ** 2)), [targets], axis=1
+    )
+    unexplained = amplitudes - misses @ np.linalg.lstsq(misses, amplitudes, rcond=1e-6)[0]
+    return bool((np.sum(unexplained**2, axis=0) < (1 - _CLEARLY) * np.sum(amplitudes**2, axis=0)).any())
+
+
+def _unit_columns(array: Array) -> Array:
+    return np.asarray((array - array.mean(axis=0)) / array.std(axis=0).clip(1e-12))
