@@ -16,6 +16,7 @@ from skyscat.learn.instrument import EXTRA_BEAM, Instrument, pixel_size
 _CENTRES = 48  # bumps of a gauge
 _PROBE_ROWS = 100  # that a gauge needs, to tell a hundred features apart
 _LEAST_ERROR = 0.1  # of the levels' own scatter: no real instrument is just like a probe's
+_SPARED = 0.4  # of the maps
 _MARGIN = 1.2  # of what is tolerated, within which a verdict has been found to hold
 _LEAST_MAPS = 4  # of each stratum, from which the scatter of a map's mean cell can be told
 _MIXING = 0.3  # of the covariance of the strata's means: half of one and half of another is then 2 deviations
@@ -52,7 +53,7 @@ class Apparent(NamedTuple):
     beam, noise
         The FWHM in arcminutes, or off the sphere in pixels; and the rms in the map's unit.
     novelty
-        One more than the errors by which either lies outside the model's range, if it does.
+        By about how many errors either lies outside the model's range, if it does.
     outside
         Names those that do.
     stretch
@@ -96,11 +97,16 @@ class Gauge(NamedTuple):
         with one_blas_thread():
             reading = ridge.read(surface, np.zeros(x.shape[1]), self.correlation, x)
         levels = reading.values[0].clip(0)
-        errors = np.sqrt(self.errors**2 * max(self.exposure / exposure, 1) + reading.doubt[0])
+        scatter = max(
+            self.exposure / exposure, math.exp(reading.distance[0]), 1
+        )  # of little sky, or an odd one
+        errors = np.sqrt(self.errors**2 * scatter + reading.doubt[0])
         low, high = self.span.copy()
         high[1] = math.sqrt(math.hypot(high[1] ** 2, _MARGIN * tolerated / deviation))
         beyond = np.maximum(low - levels, levels - high) / errors
-        novelties = np.where(beyond > 0, 1 + beyond, -np.inf)
+        # The training's own instrument lies near the ends of the span, unless it had none.
+        trained = np.array([math.sqrt(max(high[0] ** 2 - (_MARGIN * EXTRA_BEAM) ** 2, 0)), self.span[1, 1]])
+        novelties = np.where(beyond > 0, beyond + (trained < 1e-6), -np.inf)
         beams = np.array([levels[0], low[0], high[0]]) * pixel_size(grid)
         noises = np.array([levels[1], low[1], high[1]]) ** 2 * deviation
         unit = "arcmin" if grid.nside else "pixels"
@@ -109,9 +115,10 @@ class Gauge(NamedTuple):
             "noise of {:.2g}, where the model allows {:.2g} to {:.2g}".format(*noises),
         )
         outside = ", and ".join(text for text, novelty in zip(texts, novelties, strict=True) if novelty > 0)
-        # A shift grows as the square of the beam or the noise.
-        more_beam = (levels[0] ** 2 - high[0] ** 2) / EXTRA_BEAM**2 + _MARGIN**2
-        more_noise = (noises[0] ** 2 - noises[2] ** 2) / (tolerated or np.inf) ** 2 + _MARGIN**2
+        # A shift grows as the square of the beam or the noise. Those of the training are read with an error.
+        usual = trained + 1.5 * errors * (trained > 1e-6)
+        more_beam = (levels[0] ** 2 - usual[0] ** 2) / EXTRA_BEAM**2
+        more_noise = (levels[1] ** 4 - usual[1] ** 4) * (deviation / (tolerated or np.inf)) ** 2
         return Apparent(beams[0], noises[0], novelties.max(), outside, max(more_beam, more_noise, 1))
 
 
@@ -125,7 +132,10 @@ def fit_gauge(wholes: Wholes, columns: Array, groups: Array, instrument: Instrum
     if not instrument.exact:
         span[0] /= _MARGIN
         span[1, 0] = math.hypot(span[1, 0], _MARGIN * EXTRA_BEAM)
-    if not instrument.ranged:
+    # Some maps are kept out, to tell how well the last fit reads a sky that the model allows.
+    spared = (wholes.index * GOLDEN % 1 > 1 - _SPARED) & ~np.isin(wholes.index, wholes.index[wholes.probed])
+    spare, wholes = wholes.where(spared), wholes.where(~spared)
+    if not instrument.ranged and not wholes.probed.all():
         wholes = _balanced(wholes)
     if len(np.unique(groups[wholes.index])) < folds.LEAST_GROUPS:
         groups = np.arange(len(groups))
@@ -145,11 +155,13 @@ def fit_gauge(wholes: Wholes, columns: Array, groups: Array, instrument: Instrum
         misses = -data.labels
         for fold in range(data.fold_count):
             misses[dealt == fold] += surfaces[fold](x[dealt == fold])
-    # What matters is how far a sky that the model allows is read too high.
-    unsure = 1 + 4 / len(np.unique(wholes.index[~wholes.wide]))
-    errors = scale * np.sqrt(2 * np.mean(misses[~wholes.wide].clip(0) ** 2, axis=0) * unsure).clip(
-        _LEAST_ERROR
-    )
+        x = regression.standardised(spare.features[:, columns], mean, deviation)
+        spare_misses = surfaces[-1](x).clip(0) - spare.levels / scale
+    # Of a sky with no beam or noise, only how far it is read too high matters.
+    variance = 2 * np.mean(misses[~wholes.wide].clip(0) ** 2, axis=0)
+    variance = np.maximum(variance, np.sum(spare_misses**2, axis=0) / max(len(x), 1))
+    unsure = 1 + 4 / (len(x) + len(np.unique(wholes.index[~wholes.wide])))
+    errors = scale * np.sqrt(variance * unsure).clip(_LEAST_ERROR)
     basis, weights = map(np.ascontiguousarray, surfaces[-1].basis), np.ascontiguousarray(surfaces[-1].weights)
     return Gauge(
         columns,
@@ -175,8 +187,8 @@ def _balanced(wholes: Wholes) -> Wholes:
     others = (np.arange(len(lenders)) * GOLDEN % 1 * len(plain.index)).astype(int)
     lent = probed.where(lenders)
     lent = lent._replace(features=lent.features - plain.features[own[lenders]] + plain.features[others])
-    share = (len(own) + len(lenders)) / (3 * len(plain.index))
-    parts = plain.where(plain.index * GOLDEN % 1 < share), probed, lent
+    stride = max(3 * len(plain.index) // (len(own) + len(lenders)), 1)
+    parts = plain.where(np.arange(0, len(plain.index), stride)), probed, lent
     return Wholes(*map(np.concatenate, zip(*parts, strict=True)))
 
 
