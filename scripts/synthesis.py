@@ -1,6 +1,6 @@
-"""Synthesise a sky, and show what was not fitted beside the target and a Gaussian surrogate.
+"""Synthesise a sky, measure it against its target, and draw the two side by side.
 
-python scripts/synthesis.py LSS_map_nside128.npy --nest -o synthesis.png
+python scripts/synthesis.py dust.fits --nside 64 --transform log --galactic-cut 20 --iso -o views.jpg
 """
 
 import argparse
@@ -10,79 +10,110 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import skyscat
-from skyscat.report.sky import mollweide
-from skyscat.simulate import phase_randomised
 from skyscat.transforms import transformed
 
-LEVELS = np.linspace(-3, 4, 36)
-COLOURS = "black", "#d55e00", "#0072b2"
+LEVELS = np.linspace(-3, 4, 36)  # in the target's deviations
+VIEWS = {"a pole": (0, 90), "a corner of three base pixels": (90, -41.8), "the equator": (45, 0)}
+VIEW_PIXELS = 70  # across a view
 
 
 def minkowski(sky: skyscat.SkyMap, levels: np.ndarray) -> np.ndarray:
     """Give the area, boundary and Euler characteristic, per pixel, of the regions above each level.
 
     Pixels are the vertices of a mesh, whose edges join those that share a side. A face of the mesh
-    is the four pixels around the northern corner of one.
+    is the four pixels around the northern corner of one. Pixels next to a missing one are left out.
     """
-    pixels = np.arange(len(sky.values))
-    around = hp.get_all_neighbours(sky.nside, pixels, nest=True)
-    here, sides = sky.values, sky.values[around[::2]]
-    corners = [sky.values[around[k : k + 3]].min(axis=0) for k in (0, 2, 4)]
-    corners.append(sky.values[around[[6, 7, 0]]].min(axis=0))
+    around = sky.values[hp.get_all_neighbours(sky.nside, np.arange(len(sky.values)), nest=True)]
+    inner = ~np.isnan(sky.values + around.sum(axis=0))
+    here, around = sky.values[inner], around[:, inner]
+    corners = [around[[k, k + 1, (k + 2) % 8]].min(axis=0) for k in (0, 2, 4, 6)]
 
     def above(values: np.ndarray) -> np.ndarray:
         return 1 - np.searchsorted(np.sort(values, axis=None), levels, side="right") / values.size
 
-    area, edges, faces = above(here), above(np.minimum(here, sides)), above(np.minimum(here, corners))
+    area, edges, faces = above(here), above(np.minimum(here, around[::2])), above(np.minimum(here, corners))
     return np.array([area, 4 * (area - edges), area - 2 * edges + faces])
 
 
+def step_across(values: np.ndarray, side: int) -> float:
+    """Give the mean squared step across the edges of blocks of `side` pixels, over that between siblings."""
+    pixel = np.arange(len(values))
+    near = hp.get_all_neighbours(hp.npix2nside(len(values)), pixel, nest=True)[::2]
+    steps = (values[near] - values) ** 2
+    return np.nanmean(steps[near // side**2 != pixel // side**2]) / np.nanmean(steps[near // 4 == pixel // 4])
+
+
+def shown(sky: skyscat.SkyMap) -> np.ndarray:
+    """Give the logarithm of a positive sky, or else its values."""
+    return np.log(sky.values) if np.nanmin(sky.values) > 0 else sky.values
+
+
+def report(target: skyscat.SkyMap, made: skyscat.SkyMap, template: int | None) -> None:
+    side = target.nside // (template or 1)
+    steps = [step_across(shown(sky), side) for sky in (made, target)]
+    print(f"step across the edges of nside {template or 1}: {steps[0]:.2f}; the target's: {steps[1]:.2f}")
+    made_levels, levels = (np.nanpercentile(sky.values, [5, 50, 95]) for sky in (made, target))
+    print("5th, 50th and 95th percentiles:", made_levels, "; the target's:", levels)
+    edges = np.unique(np.round(20 * 1.2 ** np.arange(40)).clip(max=2 * target.nside + 1)).astype(int)
+    spectrum = skyscat.AngularPowerSpectrum(edges.tolist())
+    print(
+        f"largest error of the spectrum: {abs(spectrum(made).power / spectrum(target).power - 1).max():.1%}"
+    )
+
+    thresholds = np.nanmean(target.values) + np.nanstd(target.values) * LEVELS
+    wanted = minkowski(target, thresholds)
+    print("errors of the area, boundary and Euler characteristic, in norm:")
+    for name, sky in (
+        ("synthesis", made),
+        ("Gaussian surrogate", skyscat.simulate.phase_randomised(target, seed=0)),
+    ):
+        errors = np.linalg.norm(minkowski(sky, thresholds) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+        print(f"  {name:20}" + "".join(f"{error:9.1%}" for error in errors))
+
+
 def draw(skies: dict[str, skyscat.SkyMap]) -> Figure:
-    figure = Figure(figsize=(15, 10), layout="constrained")
-    pictures, curves = figure.subfigures(2, height_ratios=(1, 2))
-    panels, target = curves.subplots(2, 3).ravel(), skies["target"].values
-    low, high = np.percentile(target, [0.5, 99.5])
-    spectrum = hp.anafast(skies["target"].ring() - target.mean())
-    for (name, sky), picture, colour in zip(skies.items(), pictures.subplots(1, 3), COLOURS, strict=True):
-        mollweide(picture, sky, name, bar=False, vmin=low, vmax=high)
-        standard = sky.with_values((sky.values - target.mean()) / target.std())
-        power, style = hp.anafast(sky.ring() - sky.values.mean()), {"color": colour, "label": name}
-        bands = np.unique(np.geomspace(2, len(power) - 1, 25).astype(int))
-        panels[0].loglog(np.arange(2, len(power)), power[2:], linewidth=0.8, **style)
-        panels[1].semilogx(bands, np.add.reduceat(power, bands) / np.add.reduceat(spectrum, bands), **style)
-        panels[2].hist(
-            standard.values, np.linspace(-5, 8, 80), histtype="step", density=True, log=True, **style
-        )
-        for panel, functional in zip(panels[3:], minkowski(standard, LEVELS), strict=True):
-            panel.plot(LEVELS, functional, **style)
-    titles = "power spectrum", "over the target's", "histogram", "area", "boundary", "Euler characteristic"
-    for index, (panel, title) in enumerate(zip(panels, titles, strict=True)):
-        panel.set(title=title, xlabel="multipole" if index < 2 else "level, in the target's deviations")
-    panels[0].legend()
+    """Draw a row for each sky: all of it, and gnomonic views that each have their own range."""
+    figure = Figure(figsize=(12.5, 2.6 * len(skies)), layout="constrained")
+    rows = figure.subplots(len(skies), 4, width_ratios=[2, 1, 1, 1])
+    arcminutes = VIEW_PIXELS * hp.nside2resol(skies["target"].nside, arcmin=True) / 280
+    projectors = {
+        name: hp.projector.GnomonicProj(rot=at, xsize=280, reso=arcminutes) for name, at in VIEWS.items()
+    }
+    for row, (label, sky) in zip(rows, skies.items(), strict=True):
+        views = {label: hp.projector.MollweideProj(xsize=560), **projectors}
+        for axes, (title, projector) in zip(row, views.items(), strict=True):
+            image = projector.projmap(shown(sky), lambda *at, n=sky.nside: hp.vec2pix(n, *at, nest=True))
+            low, high = np.percentile(image[np.isfinite(image)], [0.5, 99.5])
+            axes.imshow(image, vmin=low, vmax=high, cmap="inferno", origin="lower")
+            axes.set_title(title, fontsize=10)
+            axes.set_axis_off()
     return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("map", help="a full sky")
-    parser.add_argument("-o", "--output", default="synthesis.png")
+    parser.add_argument("map")
+    parser.add_argument("-o", "--output", help="a picture")
     parser.add_argument("--nest", action=argparse.BooleanOptionalAction, help="if the file does not say")
+    parser.add_argument("--frame", help="if the file does not say")
     parser.add_argument("--nside", type=int)
     parser.add_argument("--transform", choices=["log", "asinh", "rank"])
-    parser.add_argument("--iterations", type=int, default=300)
+    parser.add_argument("--galactic-cut", type=float, metavar="DEG")
+    parser.add_argument("--iso", action="store_true")
+    parser.add_argument("--template", type=int, metavar="NSIDE", help="start from the map at this nside")
     options = parser.parse_args()
 
-    target = skyscat.read_map(options.map, nest=options.nest, nside=options.nside)
-    target = target.with_values(transformed(target.values, options.transform))
-    made = skyscat.synthesize(target, iterations=options.iterations)
-    skies = {"target": target, "synthesis": made, "Gaussian surrogate": phase_randomised(target, seed=0)}
-    levels = target.values.mean() + target.values.std() * LEVELS
-    wanted = minkowski(target, levels)
-    print("errors of the area, boundary and Euler characteristic, in norm:")
-    for name, sky in list(skies.items())[1:]:
-        errors = np.linalg.norm(minkowski(sky, levels) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-        print(f"  {name:20}" + "".join(f"{error:8.1%}" for error in errors))
-    draw(skies).savefig(options.output, dpi=90)
+    sky = skyscat.read_map(options.map, nest=options.nest, nside=options.nside, frame=options.frame)
+    values = sky.values.astype(float)
+    if options.galactic_cut:
+        values[skyscat.galactic_cut(sky, options.galactic_cut).values == 0] = np.nan
+    target = sky.with_values(transformed(values, options.transform))
+    template = target.degraded(options.template) if options.template else None
+    made = skyscat.synthesize(target, template=template, compression="iso" if options.iso else None)
+    report(target, made, options.template)
+    if options.output:
+        skies = {"target": target, "template": template, "synthesis": made}
+        draw({name: sky for name, sky in skies.items() if sky is not None}).savefig(options.output, dpi=85)
 
 
 if __name__ == "__main__":

@@ -35,3 +35,4 @@ from .synthesis.distance import Distance as Distance
 from .synthesis.synthesis import synthesize as synthesize
 
 __version__: str
+from .synthesis.separation import separate as separate

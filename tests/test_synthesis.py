@@ -15,6 +15,7 @@ from fields import gaussian_skies, skewed
 import skyscat
 from skyscat import Distance, InputError, ScatCov, SkyMap, synthesize
 from skyscat.cli import main
+from skyscat.synthesis.spaces import Flat, Sphere
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -124,6 +125,11 @@ def test_distance_refuses_coefficients_of_another_kind():
         (skewed(768), {"fill_holes": True}, "no holes"),
         (skewed(768), {"compression": "fft"}, "compression"),
         (skewed(768), {"loss": lambda field: field}, "one finite number"),
+        (skewed(768), {"template": skewed(768)}, "coarser"),
+        (skewed(768), {"template": {"a": skewed(192)}}, "same channels"),
+        (skewed(768), {"template": np.r_[np.nan, skewed(191)]}, "missing"),
+        (skewed(768), {"template": skewed(192), "fill_holes": True}, "combined"),
+        (skewed(768), {"start": skewed(192)}, "same resolution"),
         (skewed(768), {"iterations": 0}, "iterations"),
     ],
 )
@@ -172,19 +178,88 @@ def test_the_command_takes_an_image(tmp_path):
     np.testing.assert_allclose(np.median(made), np.median(image), rtol=0.1)
 
 
-def test_separation_beats_a_wiener_filter():
-    script, truth, scat = (
-        runpy.run_path(SCRIPTS / "separate_dust.py"),
-        lognormal(32),
-        ScatCov(nest=True, scales=2),
+@pytest.mark.parametrize(
+    ("space", "limit"), [(Sphere((768,), (0, 2, 2)), 1.5), (Flat((9, 14), (0,)), np.inf)]
+)
+def test_synthesising_waves_is_the_transpose_of_analysing(space, limit):
+    space, random = space.up_to(limit), np.random.default_rng(0)
+    field = random.normal(size=(len(space.spins), *space.shape))
+    waves = space.analysed(random.normal(size=field.shape))
+    np.testing.assert_allclose(
+        np.sum(space.analysed(field) * waves), np.sum(field * space.synthesised(waves)), 1e-3
     )
-    noise, *noises = 0.4 * np.random.default_rng(1).standard_normal((17, len(truth)))
-    estimates = (
-        script["separate"](scat, truth + noise, np.array(noises), 3),
-        script["wiener"](truth + noise, noises),
-    )
-    ours, filtered = (script["errors"](scat, estimate, truth) for estimate in estimates)
-    assert ours[1] < filtered[1] and ours[2] < filtered[2]
+
+
+@pytest.fixture(scope="module")
+def steep():
+    """A positive sky with a heavy tail and a spectrum like dust's, and its synthesis."""
+    sky = gaussian_skies(32, 1, slope=2.7, seed=1)[0]
+    target = np.exp(1.2 * sky / sky.std())
+    return target, synthesize(target, ScatCov(nest=True), 60)
+
+
+def test_a_positive_sky_keeps_its_percentiles_and_spectrum(steep):
+    target, made = steep
+    levels = [np.percentile(sky, [5, 50, 95]) for sky in steep]
+    bands = [
+        np.add.reduceat(hp.anafast(hp.reorder(sky, n2r=True))[:65], [20, 24, 29, 35, 42, 50]) for sky in steep
+    ]
+    assert made.min() > 0 and abs(np.corrcoef(np.diff(made), np.diff(target))[0, 1]) < 0.1
+    np.testing.assert_allclose(*levels, rtol=0.1)
+    np.testing.assert_allclose(*bands, rtol=0.1)
+
+
+def step_across(sky, side):
+    """The mean squared step across the edges of blocks of `side` pixels, over that between siblings."""
+    pixel = np.arange(sky.size)
+    near = hp.get_all_neighbours(hp.npix2nside(sky.size), pixel, nest=True)[::2]
+    steps = (sky[near] - sky) ** 2
+    return steps[near // side**2 != pixel // side**2].mean() / steps[near // 4 == pixel // 4].mean()
+
+
+@pytest.mark.parametrize("side", [2, 4, 8, 32])
+def test_no_coarser_grid_shows(steep, side):
+    np.testing.assert_allclose(*(step_across(np.log(sky), side) for sky in steep), rtol=0.2)
+
+
+def test_a_template_gains_small_scales_in_proportion_to_its_brightness(steep):
+    target = SkyMap(steep[0], nest=True)
+    template = SkyMap(1e3 * steep[1], nest=True).degraded(8)
+    made = synthesize(target, template=template, iterations=15)
+    blocks = made.values.reshape(-1, 16)
+    np.testing.assert_allclose(blocks.mean(axis=1), template.values)
+    assert blocks.min() > 0 and np.corrcoef(np.log([blocks.std(axis=1), template.values]))[0, 1] > 0.8
+    assert abs(step_across(np.log(made.values), 4) - 1) < 0.15
+    scat = ScatCov(nest=True, scales=1)
+    np.testing.assert_allclose(scat(np.log(made.values)).S2, scat(np.log(target.values)).S2, rtol=0.1)
+
+
+def test_a_template_of_an_image_may_be_negative():
+    target = np.cumsum(np.random.default_rng(0).normal(size=(48, 64)), axis=0)
+    template = target[::-1].reshape(24, 2, 32, 2).mean(axis=(1, 3))
+    made = synthesize(target, ScatCov("2d"), 5, template=template)
+    np.testing.assert_allclose(made.reshape(24, 2, 32, 2).mean(axis=(1, 3)), template, atol=1e-9)
+
+
+def test_several_targets_stand_for_their_mean():
+    targets, scat = [lognormal(16), 2 * lognormal(16, seed=1)], ScatCov(nest=True, scales=2)
+    made = synthesize(targets, scat, 40)
+    np.testing.assert_allclose(scat(made).S2, scat(targets).mean().S2, rtol=0.05)
+    np.testing.assert_allclose(made.mean(), np.mean(targets), rtol=0.03)
+
+
+def test_channels_keep_their_correlations_and_polarisation_its_intensity():
+    np.random.seed(0)
+    power = np.r_[0, 0, np.arange(2, 48) ** -2.0]
+    t, q, u = hp.reorder(hp.synfast([power, power, power / 2, 0.6 * power], 16, new=True), r2n=True)
+    intensity = np.exp(t / t.std())
+    target = {"T": intensity, "P": skyscat.Spin2(0.1 * q * intensity, 0.1 * u * intensity)}
+    scat = ScatCov(nest=True, scales=3)
+    made = synthesize(target, scat, 50)
+    found, expected = (scat(sky).normalized().iso_mean() for sky in (made, target))
+    for pair in ("T", "E"), ("T", "B"), ("E", "B"):
+        np.testing.assert_allclose(found[pair].S2, expected[pair].S2, atol=0.03)
+    assert np.corrcoef(np.log([made["T"], np.hypot(made["P"].q, made["P"].u)]))[0, 1] > 0.6
 
 
 def test_minkowski_functionals_count_islands():

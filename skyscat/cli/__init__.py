@@ -49,6 +49,7 @@ for command in (
     learn.predict,
     compare.compare,
     synthesize.synthesize,
+    synthesize.separate,
 ):
     summary = inspect.cleandoc(command.__doc__ or "").partition("\n\n")[0]  # or the list would cut it short
     app.command(cls=_Strict, short_help=summary)(grouped(command))

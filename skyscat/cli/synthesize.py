@@ -27,7 +27,7 @@ class Fitting(Wavelets):
     """How a field is fitted."""
 
     iterations: Annotated[
-        int | None, Option(help="Of L-BFGS, at the full resolution. Default: fewer for larger maps.")
+        int | None, Option(help="Of L-BFGS. Default: 40 to 150 for a synthesis, 30 for a separation.")
     ] = None
     seed: Annotated[int, Option(help="Another seed gives other fields.")] = 0
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None
@@ -69,7 +69,7 @@ def synthesize(
         raise InputError("choose one compression: --iso or --harmonics")
     geometry = _geometry(targets, output, files, treating)
     target = _read(targets, geometry, files, treating, masks)
-    coarse = template and _read([template], geometry, files, Treating(), Masks())
+    coarse = _read([template], geometry, files, Treating(), Masks()) if template else None
 
     from skyscat.synthesis.files import save_fields, save_histories, synthesize_transformed
 
@@ -95,6 +95,67 @@ def synthesize(
         say(f"realisation {index}: the loss fell from {losses[0]:.3g} to {losses.min():.3g}")
     for path in filter(None, (output, history)):
         say(f"wrote {path}")
+
+
+def separate(
+    data: Annotated[Path, Argument(help="A HEALPix map, an image or a series, with its contaminant.")],
+    realisations: Annotated[
+        list[Path] | None, Argument(help="Realisations of the contaminant, read as the data are.")
+    ] = None,
+    *,
+    output: Output,
+    noise: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="One more realisation. Repeatable.")
+    ] = None,
+    half: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The other half-mission map. Realisations are then optional."),
+    ] = None,
+    tracer: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="A map that goes with the signal alone. Its frame may follow: hi.fits:icrs."
+        ),
+    ] = None,
+    regions: Annotated[int, Option(help="Of different brightness, each with its own statistics.")] = 3,
+    fitting: Fitting,
+    files: Files,
+    treating: Treating,
+    masks: Masks,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Find the signal in a map, given realisations of its contaminant."""
+    maps = [data, half] if half else [data]
+    realisations = [*(noise or ()), *(realisations or ())]
+    o.Job(overwrite=overwrite).check([*maps, *realisations], [*masks.paths, tracer], [output])
+    if treating.transform:
+        raise InputError("--transform does not apply: the contaminant adds to the values themselves")
+    if not (realisations or half):
+        raise InputError("give files with realisations of the contaminant, or a second map with --half")
+    geometry = _geometry(maps, output, files, treating)
+    observed = _read(maps, geometry, files, treating, masks)
+    contaminant = _read(realisations, geometry, files, treating, masks) if realisations else None
+    plain = Files(nest=files.nest, frame=files.frame, keep_zeros=files.keep_zeros)
+    guide = _read([tracer], geometry, plain, Treating(nside=observed.grid.nside), Masks()) if tracer else None
+
+    from skyscat.synthesis import separation
+    from skyscat.synthesis.files import save_fields
+
+    with stages() as stage, about(data):
+        signal = separation.separate(
+            observed,
+            contaminant,
+            tracer=guide,
+            regions=regions,
+            descriptor=fitting.descriptor(geometry),
+            iterations=fitting.iterations,
+            seed=fitting.seed,
+            progress=stage("separating"),
+        )
+    with parallel.world().together(), o.saving():
+        if parallel.world().rank == 0:
+            save_fields(output, [signal], overwrite=overwrite)
+    say(f"wrote {output}")
 
 
 def _geometry(maps: Sequence[Path], output: Path, files: Files, treating: Treating) -> str:

@@ -21,8 +21,8 @@ _TILT = 0.8  # a few large waves hold the loss more stiffly than many small ones
 
 
 def usual_iterations(space: Space) -> int:
-    """Give 150 up to nside 64 and 50 from nside 256, where coarser stages have done most of the work."""
-    return round(np.interp(np.log2(space.size), np.log2([12 * 64**2, 12 * 256**2]), [150, 50]))
+    """Give 150 up to nside 64 and 40 from nside 256, where coarser stages have done most of the work."""
+    return round(np.interp(np.log2(space.size), np.log2([12 * 64**2, 12 * 256**2]), [150, 40]))
 
 
 class _Linear(torch.autograd.Function):

@@ -26,6 +26,7 @@ from skyscat.simulate.spectra import fields_of, matrix_power
 _BANDS_PER_OCTAVE = 8  # of Fourier modes: enough modes to average, over a range where power changes little
 _LARGEST = slice(1, 6)  # the bands that stand for the largest scales
 _POLAR = math.cos(math.radians(15))  # the caps, in which the meridians converge quickly
+_LEAST_COVER = 0.01  # of a Gaussian on observed pixels: dividing by less would blow up its ringing
 _REFINEMENTS = 2  # each leaves an eighth of the error
 _SOLVER_TOLERANCE = 1e-4  # what is left of a filling is far below the step between pixels
 
@@ -123,9 +124,12 @@ class Space(abc.ABC):
         """Give the same grid with fewer waves, whose transforms may cost less."""
         return dataclasses.replace(self, limit=limit)
 
-    def as_scalars(self) -> Self:
-        """Give the same grid, with Q and U taken for scalars."""
-        return dataclasses.replace(self, spins=(0,) * len(self.spins))
+    def shared(self, products: Array) -> Array:
+        """Give each Q and U the mean of their two `products`, which does not depend on the frame."""
+        shared = products.copy()
+        for channel in self.channels:
+            shared[channel] = products[channel].mean(axis=0)
+        return shared
 
     def ratio(self, coarse: "Space") -> float:
         """Give the width of a coarser grid's pixels, in this one's."""
@@ -180,6 +184,12 @@ class Space(abc.ABC):
         space = _up_to(self, 4 / width)  # beyond it the response is under 4e-4
         response = np.exp(-0.5 * (space.wavenumbers * width) ** 2)
         return space.synthesised(space.analysed(field) * response)
+
+    def local_mean(self, values: Array, seen: Array | bool, width: float) -> Array:
+        """Average the values that are `seen` around each pixel, by a Gaussian. Q and U count as scalars."""
+        scalars = dataclasses.replace(self, spins=(0,) * len(values))
+        cover = scalars.blurred(np.asarray(seen), width).clip(_LEAST_COVER) if not np.all(seen) else 1
+        return np.asarray(scalars.blurred(values * seen, width) / cover)
 
     def filled(self, field: Array, seen: Array, spectra: Array | None = None) -> Array:
         """Make each pixel that is not `seen` the mean of its neighbours, as on a soap film.

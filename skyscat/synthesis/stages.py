@@ -121,16 +121,16 @@ class Stage:
         drawn = lower.fitted(field)
         small = field - lower.synthesised(drawn * (1 - np.sin(handover)))
 
+        axes = tuple(range(1, field.ndim))
+
         def log_power(waves: Array) -> Array:
             """Give the local power in the coarse map's finest octave, with that of Q and U together."""
             octave = lower.synthesised(waves * np.sin(np.pi * (wavenumbers / _HANDOVER[1]) ** 2) ** 2)
-            power = self.space.as_scalars().blurred(octave**2, _ENVELOPE_WIDTH * ratio)
-            for channel in self.space.channels:
-                power[channel] = power[channel].mean(axis=0) / (power[channel].mean() or 1)
+            power = self.space.local_mean(self.space.shared(octave**2), True, _ENVELOPE_WIDTH * ratio)
+            power /= power.mean(axis=axes, keepdims=True).clip(np.finfo(np.float32).tiny)
             return np.asarray(np.log(power.clip(_FAINTEST)))
 
         # Even a Gaussian field's local power varies by chance. Only what exceeds that is passed on.
-        axes = tuple(range(1, field.ndim))
         found = log_power(large)
         chance = log_power(drawn).var(axis=axes, keepdims=True)
         power = np.exp(found * (1 - chance / np.maximum(found.var(axis=axes, keepdims=True), chance + 1e-9)))

@@ -61,7 +61,7 @@ def synthesize(
         Default: ``ScatCov("healpix")``.
     iterations
         At the full resolution; each coarser one takes half as many. Default: 150 up to nside 64,
-        falling to 50 at nside 256.
+        falling to 40 at nside 256.
     seed
         Realisation i depends on the seed and on i alone.
     mask

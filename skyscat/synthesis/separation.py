@@ -1,0 +1,332 @@
+"""Separating a signal from a contaminant of which there are realisations."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.stats import rankdata
+from torch import Tensor
+
+from skyscat import parallel
+from skyscat.arrays import Array
+from skyscat.covariance.channels import ChannelCoefficients
+from skyscat.covariance.coefficients import Coefficients
+from skyscat.covariance.scatcov import ScatCov
+from skyscat.errors import InputError, about, check_count
+from skyscat.fields import Field, FieldLike, MaskLike, as_field
+from skyscat.pairs import Pair, channel_names
+from skyscat.simulate.gaussian import GaussianSkies
+from skyscat.synthesis.distance import FEW_PIXELS, Distance
+from skyscat.synthesis.maps import Form, Maps, as_channels, changed, checked_descriptor, conformed, measured
+from skyscat.synthesis.optimiser import Loss, Moves, linear, minimised, one_torch_thread
+from skyscat.synthesis.spaces import Space, Sphere
+from skyscat.synthesis.wiener import DOUBTFUL, Guess, first_guess
+from skyscat.work import digest
+
+MOST_REGIONS = 16
+_ITERATIONS = 30  # the first guess is close, and more change little
+_LEAST_REALISATIONS = 8  # for the scatter of a coefficient; fewer are made up with Gaussian ones
+_LEAST_REGION = 10 * FEW_PIXELS
+_REGION_WIDTH = 3.0  # pixels over which the regions' borders are smoothed
+_DEPTH_WIDTH = 12.0  # pixels over which one realisation shows the depth of a survey, to about 3%
+_RIM = 1e-6  # the weight of the other regions, so that the wavelets see across the borders
+
+
+def separate(
+    data: FieldLike,
+    noise: "FieldLike | None" = None,
+    mask: MaskLike = None,
+    *,
+    tracer: "FieldLike | None" = None,
+    regions: int = 3,
+    descriptor: ScatCov | None = None,
+    iterations: int | None = None,
+    seed: int = 0,
+    keep_zeros: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+    mpi: bool = True,
+) -> Any:
+    """Find the signal in a map to which a contaminant, such as noise, has been added.
+
+    The result has the signal's statistics, and ``data - result`` has the contaminant's. Where the
+    contaminant hides the signal, the result is one of many that fit, and not the best guess of each
+    pixel.
+
+    Parameters
+    ----------
+    data
+        A sky, an image or a series; a `Spin2`; or a dict of those. A list of two is a pair of
+        half-mission maps, with one signal and independent noise.
+    noise
+        Realisations of the contaminant: a list or a batch of fields like `data`, the more the better.
+        Half-mission maps need none. With them, the realisations are scaled to their difference.
+    mask
+        As in `ScatCov`. No value under a zero is read, and those pixels are missing in the result.
+    tracer
+        A field that goes with the signal and not with the contaminant, as HI does with dust.
+    regions
+        Into how many regions of different brightness the field is divided. Each has its own statistics.
+    descriptor
+        Default: ``ScatCov("healpix")``.
+    iterations
+        Of L-BFGS. Default: 30.
+    seed
+        Another seed gives another signal that fits.
+    keep_zeros
+        Count a region of exact zeros as data. By default it is missing.
+    progress
+        Called with the number of iterations done and their total.
+    mpi
+        Under MPI, share the regions among the ranks. Each rank gets the result.
+
+    Returns
+    -------
+    The signal, in the type, units and ordering of one map of `data`.
+
+    Raises
+    ------
+    InputError
+        If there are neither realisations nor half-mission maps, or if the fields do not fit each other.
+
+    Examples
+    --------
+    >>> truth = skyscat.simulate.lognormal_sky(16, seed=0).values
+    >>> noise = np.random.default_rng(0).normal(0, 0.5, (9, 3072))
+    >>> scat = skyscat.ScatCov(nest=True, scales=1)
+    >>> signal = skyscat.separate(truth + noise[0], noise[1:], descriptor=scat, iterations=3)
+    >>> float(np.std(truth + noise[0] - signal).round(1))
+    0.5
+
+    """
+    check_count("`regions=`", regions, 1, MOST_REGIONS)
+    steps = check_count("iterations", _ITERATIONS if iterations is None else iterations, 1)
+    random = np.random.default_rng(check_count("the seed", seed, 0))
+    world = parallel.world() if mpi else parallel.World()
+    with one_torch_thread():
+        with world.together():
+            scat = checked_descriptor(descriptor)
+            if scat.channels != "all":
+                raise InputError(
+                    "a separation chooses its own pairs: leave `channels=` out of the descriptor"
+                )
+            field = as_field(data, scat.geometry, mask=mask, nest=scat.nest, keep_zeros=keep_zeros)
+            problem = _problem(field, noise, tracer, scat, random)
+        given = (maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps)
+        world.agree(digest(*given, regions, steps, seed), "maps or settings")
+        with world.together():
+            guess = first_guess(problem.data, problem.noise, problem.draw, problem.tracer)
+            first = problem.data.values[0] - guess.contaminant
+            weights = _regions(problem.data, guess, regions)
+            losses = [problem.loss(first, region, scat) for region in weights[world.rank :: world.size]]
+        if weights:
+            report = (lambda done: progress(done, steps)) if progress else None
+            first += problem.refinement(first, guess, losses, world, steps, report)
+    signal = first * problem.unit + problem.level
+    return Form(data, field)(np.where(problem.data.seen[0], signal, np.nan))
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """The data less their `level`, and realisations of the contaminant, in a `unit` that is its deviation.
+
+    `draw` is a Gaussian field like the contaminant, and unrelated to the realisations.
+    """
+
+    data: Maps
+    noise: Maps
+    draw: Array
+    tracer: Maps | None
+    level: Array
+    unit: Array
+
+    def loss(self, first: Array, weights: Array, scat: ScatCov) -> Loss:
+        """Give the loss on a change of the signal in one region.
+
+        The signal must have the data's coefficients, less what the contaminant adds to them. What is
+        removed must have the contaminant's, alone and crossed with the signal and the tracer.
+        """
+        data, noise = self.data.values[0], self.noise.values
+        space, (own, others) = self._joint_space(), self._pairs()
+        fixed = self.tracer.values[0] if self.tracer else data[:0]
+        fixed_weights = weights.max(axis=0) * self.tracer.weights[0] if self.tracer else weights[:0]
+        joint = np.concatenate([weights, weights, fixed_weights])
+
+        def measure(signal: Any, rest: Any, pairs: list[Pair]) -> ChannelCoefficients:
+            stacked = torch.cat([torch.as_tensor(part) for part in (signal, rest, fixed)])
+            values = stacked if stacked.requires_grad else stacked.numpy()
+            c = measured(changed(scat, channels=pairs), space, values, joint)
+            assert isinstance(c, ChannelCoefficients)
+            return c
+
+        start = measure(first, data - first, own + others)
+        observed = measure(data, data, own)
+        noisy = ChannelCoefficients.stack([measure(first + one, one, own) for one in noise])
+        apart = ChannelCoefficients.stack([measure(first, one, others) for one in noise])
+        targets = {pair: _corrected(start[pair], observed[pair] - noisy[pair]) for pair in own}
+        targets |= {pair: _corrected(start[pair], apart[pair] - start[pair]) for pair in others}
+        powers = ChannelCoefficients.of({**start.parts, **observed.parts}, own + others)
+        distance = Distance(ChannelCoefficients.of(targets, own + others), power=powers)
+
+        def loss(change: Tensor) -> Tensor:
+            signal = torch.from_numpy(first) + change
+            return distance(measure(signal, torch.from_numpy(data) - signal, own + others))
+
+        return loss
+
+    def refinement(
+        self,
+        first: Array,
+        guess: Guess,
+        losses: list[Loss],
+        world: parallel.World,
+        iterations: int,
+        report: Callable[[int], None] | None,
+    ) -> Array:
+        """Minimise the losses of all ranks, and give the change of the signal."""
+
+        def loss(change: Tensor) -> Tensor:
+            shared = linear(change, np.copy, lambda slopes: world.sum(slopes).astype(slopes.dtype))
+            mine = sum((term(shared) for term in losses), 0 * shared.sum()).reshape(1)
+            return linear(mine.double(), world.sum, np.copy)[0]
+
+        # A pixel may move as far as it is uncertain, which is little where either part is faint.
+        doubt = np.sqrt(guess.contrast / (1 + guess.contrast)) * self.data.seen[0]
+        spectra = Maps.full(self.data.space, self.draw[None]).rough_spectra()
+        moves = Moves.following(self.data.space, spectra)._replace(gain=torch.from_numpy(doubt).float())
+        return minimised(loss, np.zeros_like(first), moves, iterations, report)[0]
+
+    def _joint_space(self) -> Space:
+        """Lay out the channels of the signal, of what is removed, and of the tracer."""
+        spaces = {"signal": self.data.space, "rest": self.data.space}
+        spaces |= {"tracer": self.tracer.space} if self.tracer else {}
+        names = tuple(f"{part} {name}" for part, space in spaces.items() for name in space.names)
+        spins = tuple(spin for space in spaces.values() for spin in space.spins)
+        return dataclasses.replace(self.data.space, names=names, spins=spins)
+
+    def _pairs(self) -> tuple[list[Pair], list[Pair]]:
+        """List the pairs of the signal's channels, and then those that involve what is removed."""
+        space = self._joint_space()
+        names = channel_names(
+            {name: space.spins[own.start] for name, own in zip(space.names, space.channels, strict=True)}
+        )
+        signal, rest, tracer = (
+            [n for n in names if n.startswith(part)] for part in ("signal", "rest", "tracer")
+        )
+        others = [
+            *zip(rest, rest, strict=True),
+            *zip(signal, rest, strict=True),
+            *itertools.product(rest, tracer),
+        ]
+        return list(itertools.combinations_with_replacement(signal, 2)), others
+
+
+def _corrected(start: Coefficients, corrections: Coefficients) -> Coefficients:
+    """Add to the coefficients of the `start` the mean of some corrections, one from each realisation.
+
+    A correction that one realisation's scatter could explain says nothing. So each row is shrunk by
+    the share of it that could be such chance (the James-Stein estimate).
+    """
+    arrays = {}
+    for name in start.statistics.keys() - {"S0"}:
+        each = corrections.statistics[name]
+        difference = each.mean(axis=0)
+        axes = tuple(range(1, difference.ndim))
+        chance = each.var(axis=0, ddof=1).sum(axis=axes, keepdims=True) * (1 + 1 / len(each))
+        found = (abs(difference) ** 2).sum(axis=axes, keepdims=True)
+        real = np.divide(found - chance, found, out=np.zeros_like(found), where=found > chance)
+        arrays[name] = start.statistics[name] + real * difference
+    return dataclasses.replace(start, **arrays)
+
+
+def _regions(data: Maps, guess: Guess, count: int) -> list[Array]:
+    """Give the weights of overlapping regions, from faint to bright. Places without doubt are left out."""
+    logs = data.space.local_mean(np.log(guess.contrast), True, _REGION_WIDTH).mean(axis=0)
+    doubtful = (guess.contrast.min(axis=0) < DOUBTFUL) & data.seen[0].any(axis=0)
+    count = min(count, int(doubtful.sum()) // _LEAST_REGION) or int(doubtful.sum() > FEW_PIXELS)
+    position = np.zeros(logs.shape)
+    position[doubtful] = rankdata(logs[doubtful]) / doubtful.sum() * count - 0.5
+    shares = [(1 - abs(position.clip(0, count - 1) - index)).clip(_RIM) for index in range(count)]
+    return [share * doubtful * data.weights[0] for share in shares]
+
+
+def _problem(
+    field: Field,
+    noise: "FieldLike | None",
+    tracer: "FieldLike | None",
+    scat: ScatCov,
+    random: np.random.Generator,
+) -> _Problem:
+    """Check the arguments of `separate`, and bring them to one grid and one unit."""
+    maps = Maps.of(field)
+    if len(maps.values) > 2:
+        raise InputError(f"the data must be one map or two half-mission maps, not {len(maps.values)}")
+    weights = maps.weights.min(axis=0, keepdims=True)
+    difference = Maps(maps.space, (maps.values[:1] - maps.values[1:]) / 2, weights)
+    if noise is None and not len(difference.values):
+        raise InputError("give realisations of the contaminant with `noise=`, or two half-mission maps")
+    realisations = difference
+    if noise is not None:
+        with about("the noise"):
+            realisations = conformed(
+                as_field(noise, scat.geometry, nest=scat.nest, keep_zeros=True), field, "it"
+            )
+        if (realisations.seen < (weights > 0)).any():
+            raise InputError(
+                "the noise has missing pixels where the data have none; mask them in the data too"
+            )
+    realisations = _under(realisations.space, realisations.values, weights)
+    mean, unit = realisations.means.mean(axis=0), realisations.deviations
+    if not unit.all():
+        raise InputError("the contaminant is constant, so there is nothing to separate")
+    realisations = realisations.with_values((realisations.values - mean) / unit)
+    if len(difference.values):
+        unit = _under(maps.space, difference.values, weights).deviations
+        mean = np.zeros_like(mean)
+        if not unit.all():
+            raise InputError("the two half-mission maps are the same")
+    data = _under(maps.space, maps.values.mean(axis=0, keepdims=True), weights)
+    level = data.means[0]
+    draw, *more = _gaussian_twins(
+        realisations, 1 + max(_LEAST_REALISATIONS - len(realisations.values), 0), random
+    )
+    return _Problem(
+        data.with_values((data.values - level) / unit),
+        _under(maps.space, np.array([*realisations.values, *more]), weights),
+        draw,
+        None if tracer is None else _tracer(tracer, field, scat),
+        level - mean,
+        unit,
+    )
+
+
+def _under(space: Space, values: Array, weights: Array) -> Maps:
+    """Give all the maps the same weights."""
+    return Maps(space, np.where(weights > 0, values, 0), np.broadcast_to(weights, values.shape))
+
+
+def _tracer(tracer: FieldLike, data: Field, scat: ScatCov) -> Maps:
+    with about("the tracer"):
+        field = as_field(tracer, scat.geometry, nest=scat.nest)
+        maps = Maps.of(field.rotated(data.grid.frame) if data.grid.frame else field)
+        if len(maps.values) > 1 or field.grid.shape != data.grid.shape:
+            raise InputError("must be one field, of the data's resolution and shape")
+        if not maps.deviations.all():
+            raise InputError("is constant")
+    return maps.with_values((maps.values - maps.means) / maps.deviations)
+
+
+def _gaussian_twins(noise: Maps, count: int, random: np.random.Generator) -> list[Array]:
+    """Draw Gaussian fields with the spectra of the first realisation, and the depth of all."""
+    space = noise.space
+    squares = space.shared((noise.values**2).mean(axis=0))
+    depth = np.sqrt(space.local_mean(squares, noise.seen[0], _DEPTH_WIDTH).clip(1e-3))
+    even = _under(space, noise.values[:1] / depth, noise.weights[:1])
+    if not isinstance(space, Sphere):
+        spectra = even.rough_spectra()
+        return [depth * space.gaussian(spectra, random) for _ in range(count)]
+    skies = GaussianSkies(as_channels(space, even.values[0], even.weights[0]), random)
+    return [depth * skies.deviations[:, None] * skies.spectra.draw(random) for _ in range(count)]

@@ -1,0 +1,159 @@
+"""A first separation: a Wiener filter whose signal and noise vary over the field, band by band.
+
+A Wiener filter alone gives too smooth a signal. So a draw of what it cannot know is added, which
+leaves both parts with their full power, and unrelated to each other.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+
+from skyscat.arrays import Array
+from skyscat.synthesis.maps import Maps
+from skyscat.synthesis.spaces import Space
+
+_FINEST_WIDTH = 0.75  # pixels: this filter is flat at the grid's limit, so bright ridges do not ring
+_WIDTH_RATIO = 1.6  # from one band to the next
+_NOISE_WAVES = 4000  # behind each local variance of the noise, which is then known to 2%
+_MOST_REALISATIONS = 16  # that are kept in memory for those variances
+_SIGNAL_WIDTH = 1.25  # in a band's widths: the reach of each local variance of the signal
+_LEAST_WIDTH = 1.5  # pixels: a narrower Gaussian does not fit under the grid's band limit
+_UPDATES = 2  # of that variance from the data: bright places get there at once, faint ones stay near the fit
+_OUTLIER = 16  # a squared value over its variance, beyond which the variance must be too low
+_UNRELATED = 3.0  # in a band's widths: the reach over which a draw is made unrelated to the signal
+DOUBTFUL = 50.0  # a contrast, or the signal's variance over the noise's, up to which the noise matters
+_BRIGHTEST = 2 * DOUBTFUL  # contrasts are capped, or a bright ridge would ring through the smoothing
+
+
+class Guess(NamedTuple):
+    """The contaminant ``[component, *shape]``, and the signal's variance over it at the finest scale."""
+
+    contaminant: Array
+    contrast: Array
+
+
+@dataclass(frozen=True)
+class _Band:
+    """A filter. The squares of all the bands' responses sum to one."""
+
+    space: Space
+    response: Array
+    width: float
+    beyond: float  # the response to what lies past the last wave
+
+    def __call__(self, field: Array, waves: Array | None = None) -> Array:
+        waves = self.space.fitted(field) if waves is None else waves
+        return np.asarray(self.space.synthesised(waves * (self.response - self.beyond)) + self.beyond * field)
+
+
+def _bands(space: Space) -> Iterator[_Band]:
+    """Yield the bands from the coarsest to the finest. They leave out the field's mean."""
+    count = math.ceil(math.log(space.size ** (1 / space.dimensions) / 4, _WIDTH_RATIO))
+    passed = (space.wavenumbers == 0).astype(np.float32)
+    for index in reversed(range(max(count, 1))):
+        width = _FINEST_WIDTH * _WIDTH_RATIO**index
+        finer = np.exp(-((space.wavenumbers * width / _WIDTH_RATIO) ** 4)) if index else np.ones_like(passed)
+        yield _Band(space, np.sqrt(finer - passed), width, 0.0 if index else 1.0)
+        passed = finer
+
+
+def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Guess:
+    """Draw the contaminant in some data, given its realisations and one more, unrelated `draw`."""
+    space, seen = data.space, data.seen[0]
+    fields = [
+        space.filled(field, seen) for field in (data.values[0], draw, *noise.values[:_MOST_REALISATIONS])
+    ]
+    waves = list(map(space.fitted, fields))
+    guides = tracer.space.filled(tracer.values[0], tracer.seen[0]) if tracer else None
+    contaminant = np.zeros_like(draw)
+    coarser = np.ones_like(draw)
+    for band in _bands(space):
+        observed, drawn, *realisations = map(band, fields, waves)
+        variance = _noise_variance(band, realisations, seen)
+        squares = space.shared(observed**2) / variance
+        contrast = _contrast(band, squares, seen, coarser)
+        if tracer and guides is not None:
+            guide = dataclasses.replace(band, space=tracer.space)(guides)
+            usable = seen & tracer.seen[0].all(axis=0) & (contrast < DOUBTFUL)
+            observed -= _explained(
+                space, observed, tracer.space, guide, usable / (variance * (1 + contrast) ** 2)
+            )
+            squares = space.shared(observed**2) / variance
+            contrast = _contrast(band, squares, seen, coarser)
+        noise_share = 1 / np.maximum(1 + contrast, squares / _OUTLIER)
+        signal = (1 - noise_share) * observed * (contrast < DOUBTFUL)
+        unknown = _unrelated(band, np.sqrt(1 - noise_share) * drawn, signal, seen)
+        contaminant += band(noise_share * observed + unknown)
+        coarser = contrast
+    return Guess(contaminant, contrast)
+
+
+def _unrelated(band: _Band, draw: Array, signal: Array, seen: Array) -> Array:
+    """Take out of a draw its chance likeness to the signal nearby, which would scatter their joint power."""
+    width = _UNRELATED * band.width
+    products = band.space.local_mean(band.space.shared(draw * signal), seen, width)
+    squares = band.space.local_mean(band.space.shared(signal**2), seen, width)
+    return np.asarray(draw - signal * products / np.maximum(squares, 1e-3 * squares.mean() + 1e-30))
+
+
+def _noise_variance(band: _Band, realisations: list[Array], seen: Array) -> Array:
+    """Give the local variance of the noise in a band."""
+    squares = np.mean([band.space.shared(realisation**2) for realisation in realisations], axis=0)
+    pixels = _NOISE_WAVES / (len(realisations) * np.mean(band.response**2))
+    width = (pixels ** (1 / band.space.dimensions)) / math.sqrt(4 * math.pi)
+    variance = band.space.local_mean(squares, seen, width)
+    return np.maximum(variance, 1e-3 * squares.mean(axis=tuple(range(1, squares.ndim)), keepdims=True))
+
+
+def _contrast(band: _Band, squares: Array, seen: Array, coarser: Array) -> Array:
+    """Give the signal's local variance over the noise's, from the data's `squares` over the latter.
+
+    Where the noise hides the signal, its strength at the `coarser` scale says the most. So the
+    contrast is first fitted as a power of that, and then updated from the data around each pixel.
+    """
+    contrast = np.array([_power_law(*rows) for rows in zip(squares, coarser, seen, strict=True)])
+    width = max(_SIGNAL_WIDTH * band.width, _LEAST_WIDTH)
+    for _ in range(_UPDATES):
+        share = contrast / (1 + contrast)
+        expected = (share**2 * squares + share).clip(max=_BRIGHTEST)
+        contrast = np.maximum(band.space.local_mean(expected, seen, width), 0.1 * contrast.clip(max=10))
+    return contrast
+
+
+def _power_law(squares: Array, guide: Array, seen: Array) -> Array:
+    """Fit ``contrast = a guide^b`` to squares of variance ``1 + contrast``, by maximum likelihood."""
+    usable = seen & (guide < DOUBTFUL)
+    if not usable.any():
+        return np.full(guide.shape, _BRIGHTEST)
+    weights = 1 / (1 + guide[usable])  # the fit matters where the signal is faint
+    used = squares[usable].clip(max=_OUTLIER * _BRIGHTEST)
+    logs = np.log(guide[usable])
+    terms = np.array([np.ones_like(logs), logs - logs.mean()])
+
+    def cost(parameters: Array) -> tuple[float, Array]:
+        contrast = np.exp((parameters @ terms).clip(-20, 20))
+        slopes = contrast / (1 + contrast) * (1 - used / (1 + contrast))
+        misfit = np.log1p(contrast) + used / (1 + contrast)
+        return np.average(misfit, weights=weights), np.average(terms * slopes, axis=1, weights=weights)
+
+    first = [math.log(np.median(used) + 0.1), 1.0]
+    level, exponent = scipy.optimize.minimize(cost, first, jac=True, bounds=[(-9, 9), (0, 2)]).x
+    return np.asarray(np.exp(level + exponent * (np.log(guide) - logs.mean())).clip(1e-4, _BRIGHTEST))
+
+
+def _explained(space: Space, observed: Array, guide_space: Space, guide: Array, weights: Array) -> Array:
+    """Fit each channel by the tracer's channels of the same spin."""
+    explained = np.zeros_like(observed)
+    for channel in space.channels:
+        alike = [guide[own] for own in guide_space.channels if guide[own].shape == observed[channel].shape]
+        if alike:
+            roots = np.sqrt(weights[channel]).ravel()
+            columns = np.reshape(alike, (len(alike), -1)).T * roots[:, None]
+            factors = np.linalg.lstsq(columns, observed[channel].ravel() * roots)[0]
+            explained[channel] = np.tensordot(factors, alike, 1)
+    return explained
