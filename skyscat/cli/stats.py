@@ -20,6 +20,7 @@ from skyscat.work import digest
 if TYPE_CHECKING:
     from skyscat.descriptor import Descriptor
     from skyscat.fields import Field, Grid
+    from skyscat.pipeline import Survey
     from skyscat.results import Result
 
 MOST_COEFFICIENTS = 2**31
@@ -59,7 +60,7 @@ class Asked:
         if option := next(filter(given.get, given), None):
             raise InputError(f"{option} does not apply to {descriptor_name(descriptor)}")
 
-    def check_size(self, descriptor: "Descriptor[Any]", grid: "Grid", maps: int) -> None:
+    def check_size(self, descriptor: "Descriptor[Any]", grid: "Grid", survey: "Survey", maps: int) -> None:
         """Refuse, before any is read, fields that cannot be measured or whose results cannot be kept."""
         scales = len(descriptor.table(grid, self.cells).wavelengths)
         if not self.cells:
@@ -67,7 +68,7 @@ class Asked:
         angles = descriptor.get_params()["orientations"]
         each = math.comb(scales + 1, 2) * angles**2 + math.comb(scales + 2, 3) * angles**3
         total = maps * 12 * self.cells**2 * each // (angles if self.iso else 1)
-        if total > MOST_COEFFICIENTS:
+        if total > MOST_COEFFICIENTS and survey.first().grid.pixels is None:  # a partial map has fewer cells
             advice = "use fewer maps, cells, scales or orientations"
             raise InputError(f"{total} coefficients are above the limit of {MOST_COEFFICIENTS}; {advice}")
 
@@ -129,7 +130,7 @@ def stats(
     if shape and not job.skip_bad:
         with about(maps[0]):
             grid = Grid(descriptor.geometry, shape[-AXES[descriptor.geometry] :])
-            asked.check_size(descriptor, grid, 1 if output else len(maps))  # a file is written as it comes
+            asked.check_size(descriptor, grid, survey, 1 if output else len(maps))  # a file is streamed
     key = digest(descriptor_name(descriptor), descriptor.get_params(), asked)
     measurement = pipeline.Measurement(functools.partial(asked.of, descriptor), key)
     with job.running("measuring", len(items), output or plot) as runner, o.saving():

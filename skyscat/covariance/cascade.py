@@ -18,7 +18,7 @@ each scale give E and B the wavelengths that they still lack: see `geometry.spin
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,6 @@ from skyscat.arrays import Array, Shape
 from skyscat.covariance.layout import Pairs, layouts_of, wanted_products
 from skyscat.covariance.masking import bridge, bridge_back, covered_patches
 from skyscat.geometry.base import Geometry, cached
-from skyscat.geometry.footprint import Footprint
 from skyscat.kernels.averages import average
 from skyscat.kernels.devices import Kernels
 from skyscat.kernels.products import Products
@@ -129,17 +128,27 @@ def _levels(cascade: Cascade) -> Iterator["_Level"]:
 
 
 def _covers(geometry: Geometry, scales: int, weights: Array | None, spin: bool) -> Iterable[_Covered]:
-    """Give the `covered_patches`. A footprint's are kept, for the next map under the same mask."""
-    if isinstance(geometry, Footprint) and weights is not None and weights.nbytes <= _KEPT_MASK_BYTES:
-        return _kept_covers(geometry, scales, weights.tobytes(), weights.shape, weights.dtype, spin)
+    """Give the `covered_patches`. Those of a small mask are kept, for the next map under it."""
+    if weights is not None and weights.nbytes <= _KEPT_MASK_BYTES:
+        mask = _Mask(weights.shape, weights.dtype, geometry.bands(0), weights.tobytes())
+        return _kept_covers(geometry, scales, mask, spin)
     return _new_covers(geometry, scales, weights, spin)
 
 
+@dataclass(frozen=True)
+class _Mask:
+    """Weights and their patches, as a key. The bytes are compared, since a hash takes far longer."""
+
+    shape: Shape
+    dtype: DTypeLike
+    bands: int
+    content: bytes = field(hash=False)
+
+
 @functools.lru_cache(maxsize=1)
-def _kept_covers(
-    geometry: Geometry, scales: int, weights: bytes, shape: Shape, dtype: DTypeLike, spin: bool
-) -> list[_Covered]:
-    return list(_new_covers(geometry, scales, np.frombuffer(weights, dtype).reshape(shape), spin))
+def _kept_covers(geometry: Geometry, scales: int, mask: _Mask, spin: bool) -> list[_Covered]:
+    weights = np.frombuffer(mask.content, mask.dtype).reshape(mask.shape)
+    return list(_new_covers(geometry, scales, weights, spin))
 
 
 def _new_covers(geometry: Geometry, scales: int, weights: Array | None, spin: bool) -> Iterator[_Covered]:

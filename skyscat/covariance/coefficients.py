@@ -124,7 +124,7 @@ class Coefficients(Covariances):
         if isinstance(self.compression, tuple):
             found["harmonic"] = Coordinate("harmonic", np.array(self.compression))
         if settings.cells:
-            found["cell"] = Coordinate("cell", np.arange(self.S0.shape[-2]), {"ordering": "NESTED"})
+            found["cell"] = Coordinate("cell", settings.cell_numbers, {"ordering": "NESTED"})
         return found
 
     def iso_mean(self, repeat: bool = False) -> "Coefficients":
@@ -218,7 +218,10 @@ class Coefficients(Covariances):
         for axis, i, size in zip(own, index, getattr(self, name).shape[1:], strict=True):
             check_count(f"the index of {axis}", i, -size, size - 1)
         values = as_numpy(getattr(self, name))[(slice(None), *index)]
-        return SkyMap(values.imag if imaginary else values.real, nest=True, frame=self.settings.frame)
+        values, settings = values.imag if imaginary else values.real, self.settings
+        return SkyMap(
+            values, nest=True, frame=settings.frame, pixels=settings.own_cells, nside=settings.cells
+        )
 
     def to_foscat(self) -> Any:
         """Give foscat's ``scat_cov``, with the batch flattened and one mask."""
@@ -308,7 +311,7 @@ class Coefficients(Covariances):
     def _check_like(self, other: Self) -> None:
         self.settings.check_comparable(other.settings)
         kinds = [(c.compression, c.S3P is None, bool(c.normalization)) for c in (self, other)]
-        cells = {self.settings.cells, other.settings.cells}
+        cells = {(c.settings.cells, c.settings.own_cells) for c in (self, other)}
         whole = any(c.S0.ndim == 1 for c in (self, other))
         if kinds[0] != kinds[1] or (len(cells) > 1 and not whole):
             raise InputError(
@@ -319,7 +322,7 @@ class Coefficients(Covariances):
         if not self.settings.cells:
             return self
         resamples = None if self.resamples is None else self.resamples._cells_as_batch()
-        settings = dataclasses.replace(self.settings, cells=None)
+        settings = dataclasses.replace(self.settings, cells=None, own_cells=None)
         return self._with({}, settings=settings, axis_names=None, resamples=resamples)
 
     def _compressed(self, compress: Callable[[Array, int], Array], label: object) -> "Coefficients":

@@ -1,6 +1,7 @@
 """From a `Field` to the `Coefficients` of its pairs of channels, a pass of the cascade at a time."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,8 @@ from skyscat.pairs import Pair
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_MOST_CELL_BYTES = 2**28  # beyond which a partial map's result leaves out the cells that are far from it
 
 
 def measured(
@@ -66,9 +69,13 @@ def measured(
         if tensors:
             results = _attached(job, batch, results, _sources(needed), tensors[0], to_given)
         if settings.cells and isinstance(job.geometry, Footprint):
-            results = [
-                _in_every_cell(full, job.geometry, settings.cells, len(batch.leading)) for full in results
-            ]
+            own_cells = job.geometry.region_numbers(settings.cells)
+            if given.pixels is not None and _bytes_of_every_cell(settings) > _MOST_CELL_BYTES:
+                settings = dataclasses.replace(settings, own_cells=tuple(own_cells.tolist()))
+            else:
+                results = [
+                    in_every_cell(full, own_cells, settings.cells, len(batch.leading)) for full in results
+                ]
         for pair, positions, full, (_, partial) in zip(group, batch.pairs, results, found, strict=True):
             own = _settings_of(settings, batch, positions, full)
             parts[pair] = _coefficients(full, partial, own, reverse=False)
@@ -116,9 +123,16 @@ def _attached(
     return autograd.attached(results, sources, pull_back, model)
 
 
-def _in_every_cell(arrays: Arrays, geometry: Footprint, cells: int, axis: int) -> Arrays:
-    """Extend the `axis` of a footprint's own cells to all those of the sphere, with no sky in the others."""
-    own, count = geometry.region_numbers(cells), healpix.count(cells)
+def _bytes_of_every_cell(settings: Settings) -> int:
+    """Give the size of one field's S4, if it has all the cells of the sphere."""
+    return (
+        healpix.count(settings.cells or 1) * 16 * math.comb(settings.scales + 2, 3) * settings.orientations**3
+    )
+
+
+def in_every_cell(arrays: Arrays, own: Array, cells: int, axis: int) -> Arrays:
+    """Extend the `axis` of a footprint's `own` cells to the whole sphere, with no sky in the others."""
+    count = healpix.count(cells)
     size = sum(array.nbytes for array in arrays.values()) * count / len(own)
     memory.require(size, "a result for every cell", "use larger cells, or fewer scales or orientations")
     extended = {}

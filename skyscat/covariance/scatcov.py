@@ -157,7 +157,8 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
             a `SkyMap` or a file, at any nside. Its leading axes broadcast against the field's.
             A dict gives each channel its own.
         cells
-            Give a set of coefficients for each HEALPix pixel of this nside.
+            Give a set of coefficients for each HEALPix pixel of this nside. If those of a partial
+            map would exceed 256 MB, only the cells in and around it are kept: ``c.settings.cell_numbers``.
         jackknife
             Estimate errors by leaving out regions: True, or the regions' nside, or their number
             along each side of an image or series.
@@ -266,7 +267,12 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
         coefficients, features = self.features(field, cells=cells)
-        return Features(features, coefficients.sky_fraction)
+        found = {"features": features, "sky_fraction": coefficients.sky_fraction}
+        if cells and coefficients.settings.own_cells:
+            from skyscat.covariance.measurement import in_every_cell
+
+            found = in_every_cell(found, coefficients.settings.cell_numbers, cells, features.ndim - 2)
+        return Features(*found.values())
 
     def features(
         self, field: FieldLike, *, mask: MaskLike = None, cells: int | None = None

@@ -20,7 +20,8 @@ from skyscat.geometry.wavenumbers import WAVENUMBERS
 class Settings:
     """The field's grid and the descriptor's parameters, with every default resolved.
 
-    `spins` are those of the two channels of a pair, or twice that of one channel.
+    `spins` are those of the two channels of a pair, or twice that of one channel. `own_cells` lists
+    the cells in and around a partial map, if the result holds only those.
     """
 
     geometry: str
@@ -35,14 +36,16 @@ class Settings:
     frame: str | None = None
     unit: str | None = None
     spins: tuple[int, ...] = (0, 0)
+    own_cells: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
     def from_attributes(cls, attributes: Mapping[str, object]) -> "Settings":
         """Pick the settings out of a file's attributes."""
-        keys = [field.name for field in dataclasses.fields(cls) if field.name in attributes]
+        keys = [field.name for field in dataclasses.fields(cls) if attributes.get(field.name) is not None]
         values = {key: np.asarray(attributes[key]).tolist() for key in keys}
         lists: dict[str, Any] = {
-            key: tuple(np.ravel(values[key]).tolist()) for key in values.keys() & {"shape", "spins"}
+            key: tuple(np.ravel(values[key]).tolist())
+            for key in values.keys() & {"shape", "spins", "own_cells"}
         }
         return cls(**values | lists)
 
@@ -50,6 +53,11 @@ class Settings:
     def nside(self) -> int | None:
         """The resolution of a HEALPix map."""
         return healpix.nside_of(self.shape[0], sparse=True) if self.geometry == "healpix" else None
+
+    @property
+    def cell_numbers(self) -> Array:
+        """The NESTED pixel that each cell of a result is."""
+        return np.array(self.own_cells) if self.own_cells else np.arange(healpix.count(self.cells or 0))
 
     @property
     def doubled(self) -> bool:

@@ -122,8 +122,9 @@ def vector_names(parts: Mapping[str, Scattering], orders: Orders = None, scales:
     found = []
     for (label, c), positions in zip(parts.items(), _positions(parts, orders, scales), strict=True):
         names = c.feature_names()
+        numbers = c.settings.cell_numbers
         for cell, entry in zip(*np.divmod(positions, len(names)), strict=True):
-            words = [label, f"cell {cell}" if c.settings.cells else "", names[entry]]
+            words = [label, f"cell {numbers[cell]}" if c.settings.cells else "", names[entry]]
             found.append(": ".join(filter(None, words)))
     return found
 

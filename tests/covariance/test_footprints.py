@@ -9,7 +9,8 @@ import torch
 
 import skyscat
 from skyscat import ScatCov, SkyMap, Spin2
-from skyscat.covariance import cascade, cropping
+from skyscat.covariance import cascade, cropping, measurement
+from skyscat.fields import as_field
 from skyscat.geometry import base, footprint, sphere, tiles
 
 CORNER = 41.81  # the latitude at which three base pixels meet
@@ -157,3 +158,17 @@ def test_pixels_scattered_over_a_fine_sky_are_refused():
     pixels = np.arange(2 * 10**6) * 100003
     with pytest.raises(skyscat.InputError, match="memory|GB"):
         ScatCov()(SkyMap(np.random.default_rng(0).random(len(pixels)), pixels=pixels, nside=2**17, nest=True))
+
+
+def test_fine_cells_are_only_those_of_the_footprint(tmp_path, monkeypatch):
+    sky, scat = partial(256, PLACES["separate patches"]), ScatCov()
+    every, features = scat(sky, cells=16), scat.describe(as_field(sky, "healpix"), 16)
+    monkeypatch.setattr(measurement, "_MOST_CELL_BYTES", 0)
+    scat(sky, cells=16).save(tmp_path / "cells.nc")
+    own = skyscat.load(tmp_path / "cells.nc")
+    assert len(own) < len(every) / 10
+    np.testing.assert_array_equal(own.S4, every.S4[own.settings.cell_numbers])
+    np.testing.assert_array_equal(own.to_map("S2", 0, 1).values, every.to_map("S2", 0, 1).values)
+    np.testing.assert_array_equal(scat.describe(as_field(sky, "healpix"), 16).values, features.values)
+    with pytest.raises(skyscat.InputError, match="differ in"):
+        own - every
