@@ -3,13 +3,12 @@
 import dataclasses
 import json
 import os
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
 from skyscat import memory
 from skyscat.arrays import PathLike
-from skyscat.errors import TooLargeError, about
+from skyscat.errors import about
 from skyscat.io.netcdf import Writer
 from skyscat.results import RESAMPLES, Json, Result
 
@@ -76,9 +75,9 @@ class Collection(ExitStack):
         job = f"keeping the results of {self._count} maps"
         if not self._output:
             memory.require(_COPIES * size, job, "write them to a file with `output=`")
-        elif size > (free := shutil.disk_usage(Path(os.path.realpath(self._output)).parent).free):
-            needs = f"needs about {size / 1e9:.1f} GB of disk and {free / 1e9:.1f} GB is free"
-            raise TooLargeError(f"{self._output}: {job} {needs}; choose another disk, or fewer maps or cells")
+        else:
+            with about(self._output):
+                memory.require_disk(size, Path(os.path.realpath(self._output)).parent, job)
 
     def _write_block(self, output: PathLike) -> Json:
         """Write the results that are held, and give the file's attributes so far."""

@@ -1,6 +1,7 @@
-"""Refusing a job that cannot fit in memory, before it starts."""
+"""Refusing a job that cannot fit in memory or on disk, before it starts."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -71,3 +72,10 @@ def require(size: float, job: str, advice: str) -> None:
             free += f" for each of the {ranks} ranks on this node"
             advice = f"start fewer ranks on a node, or {advice}"
         raise TooLargeError(f"{job} needs about {size / 1e9:.1f} GB of memory and {free}; {advice}")
+
+
+def require_disk(size: float, folder: Path, job: str) -> None:
+    """Raise `TooLargeError` unless the disk of `folder` has `size` more bytes for `job`."""
+    if size > (free := shutil.disk_usage(folder).free):
+        needs = f"needs about {size / 1e9:.1f} GB of disk and {free / 1e9:.1f} GB is free"
+        raise TooLargeError(f"{job} {needs}; choose another disk, or fewer maps or cells")

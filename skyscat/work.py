@@ -231,6 +231,37 @@ class Runner:
                 each_rank = max(int(ROUND_BYTES * done / max(size, 1)) // world.size, 1)
                 positions = range(positions.stop, min(positions.stop + each_rank * world.size, count))
 
+    def in_parts(self, count: int, most: int, job: Callable[[slice, "Runner"], _T]) -> Iterator[_T]:
+        """Do a job in parts, so that its output can be written as it goes.
+
+        Parameters
+        ----------
+        count, most
+            The number of maps in all, and the most in a part.
+        job
+            Called with each part's slice of the maps, and a runner like this one for it to use.
+
+        Yields
+        ------
+        What `job` gives, for each part that has a usable map.
+
+        """
+        self.skipped = {}
+        self.reused = 0
+        for start in range(0, count, most):
+            runner = Runner(self.folder, self.skip_bad, self._progress_from(start, count), self.workers)
+            try:
+                yield job(slice(start, start + most), runner)
+            except _NoMapError:
+                if len(self.skipped) + len(runner.skipped) == count:
+                    raise
+            self.skipped |= {start + index: cause for index, cause in runner.skipped.items()}
+            self.reused += runner.reused
+
+    def _progress_from(self, start: int, count: int) -> Progress | bool | None:
+        progress = self.progress
+        return (lambda done, _: progress(start + done, count)) if callable(progress) else progress
+
     @contextlib.contextmanager
     def _job(self, world: World, count: int) -> Iterator[Callable[[int], object]]:
         """Yield a function to tell of the number done. Then count what all ranks skipped and reused."""
@@ -243,7 +274,7 @@ class Runner:
         self.skipped = dict(sorted((int(index), cause) for part in found for index, cause in part.items()))
         self.reused = int(world.sum(np.array([self.reused]))[0])
         if count and len(self.skipped) == count:
-            raise InputError(f"no map could be used; the first: {self.skipped[0]}")
+            raise _NoMapError(f"no map could be used; the first: {self.skipped[0]}")
 
     def _run(
         self,
@@ -303,6 +334,10 @@ class Runner:
                 f"cannot keep finished work in {self.folder}; choose another folder with `work=` ({error})"
             ) from error
         return _Outcome(result)
+
+
+class _NoMapError(InputError):
+    """Every map was skipped."""
 
 
 class _FolderError(InputError):

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -27,6 +28,8 @@ EVENED = "the labels came with different masks, so each map was seen through tho
 
 _NOT_HELD_OUT = "a class has only one map or group, so probabilities are not calibrated on independent skies"
 _MOST_LINES = 50
+_SAMPLES_AT_ONCE = 2**21  # cells whose verdicts are held before they are written: about 100 MB
+_FEATURES_AS_SAMPLES = 32  # a whole map's features take the memory of so many
 
 CatalogFile = Annotated[
     Path, Argument(help="CSV with the columns path and label, and perhaps group and mask.")
@@ -349,26 +352,39 @@ def _judge(
     doubt: str,
 ) -> None:
     """Apply a `method` of a model, and save and print what it finds. `doubt` is the advice for novel maps."""
+    from skyscat.learn.verdicts import VerdictFile
+
     given = {"mask": masks.masking(files.nest), "reading": files.reading}
     items = _by_channel(maps, model, files)
-    with job.running("judging", len(items), output) as runner:
-        verdicts = method(items, runner=runner, **given)
-        if parallel.world().rank:
+    world = parallel.world()
+    most = max(_SAMPLES_AT_ONCE // (12 * model.cells**2 if model.cells else _FEATURES_AS_SAMPLES), world.size)
+    first, doubts = None, []
+    with job.running("judging", len(items), output) as runner, ExitStack() as stack:
+        file = stack.enter_context(VerdictFile(output, len(items))) if output and not world.rank else None
+        parts = runner.in_parts(len(items), most, lambda part, own: method(items[part], runner=own, **given))
+        for verdicts in parts:
+            first = first or verdicts
+            doubts += _doubts(model, verdicts, doubt)
+            with world.together():
+                if file:
+                    file.add(verdicts)
+            if len(items) <= _MOST_LINES or not output:
+                for name, summary in zip(verdicts.names, verdicts.summaries(), strict=True):
+                    say(f"{name}: {summary}")
+        if world.rank:
             return
-        doubts = _doubts(model, verdicts, doubt)
         with o.saving():
-            if output:
-                verdicts.save(output, overwrite=job.overwrite)
-            if report:
+            if file:
+                file.finish(overwrite=job.overwrite)
+            if report and first:
                 from skyscat.report.html import MOST_MAPS, write_report
 
-                shown = [item for index, item in enumerate(items) if index not in runner.skipped][:MOST_MAPS]
-                titled = list(zip(verdicts.names, model.measured(shown, **given), strict=False))
+                kept = [item for index, item in enumerate(items) if index not in runner.skipped]
+                if len(first.names) < len(kept):
+                    doubts.append(f"the report is of the first {len(first.names)} maps of {len(kept)}")
+                titled = list(zip(first.names, model.measured(kept[:MOST_MAPS], **given), strict=False))
                 warnings = list(map(with_flags, doubts))
-                write_report(report, model, titled, verdicts, warnings=warnings, overwrite=job.overwrite)
-    if len(verdicts.names) <= _MOST_LINES or not output:
-        for name, summary in zip(verdicts.names, verdicts.summaries(), strict=True):
-            say(f"{name}: {summary}")
+                write_report(report, model, titled, first, warnings=warnings, overwrite=job.overwrite)
     for text in doubts:
         note(text)
     _say_written(output, report)

@@ -1,16 +1,24 @@
 """What any model says of maps or their cells, and how that is written."""
 
+import gzip
+import itertools
+import os
+import shutil
+import tempfile
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from skyscat import memory
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about
 from skyscat.io.maps import write_tables
-from skyscat.io.output import FITS_ENDINGS, write_csv
+from skyscat.io.output import FITS_ENDINGS, new_file, write_csv
 from skyscat.io.skymap import SkyMap
 from skyscat.work import write_from_any_rank
 
@@ -18,6 +26,7 @@ UNLIKE = 3.0  # the novelty, in deviations, beyond which a sample is unlike the 
 MANY_UNLIKE = 0.1  # of a map's cells; of the training's own kind, about 0.01 are flagged
 SHARED_COLUMNS = ("unlike", "novelty", "sky", "apparent_beam", "apparent_noise")
 
+_FITS_BLOCK = 2880  # bytes, and those of an empty primary HDU
 _SHOWN = 5  # maps in a repr
 
 
@@ -132,9 +141,9 @@ class Verdicts:
         check_output(path, self.cells)
         write_from_any_rank(path, self._write, overwrite=overwrite)
 
-    def _write(self, path: PathLike, *, overwrite: bool) -> None:
+    def _write(self, path: PathLike, *, overwrite: bool, heading: bool = True) -> None:
         if str(path).lower().endswith(".csv"):
-            write_csv(path, self._rows(), overwrite=overwrite)
+            write_csv(path, itertools.islice(self._rows(), 0 if heading else 1, None), overwrite=overwrite)
             return
         tables = []
         for index, name in enumerate(self.names):
@@ -195,3 +204,40 @@ class Verdicts:
     @abstractmethod
     def _entries(self, index: int) -> Iterator[list[Any]]:
         """Yield the model's own part of each CSV row of one map."""
+
+
+class VerdictFile(ExitStack):
+    """The output of a job on `count` maps, written a part at a time. Use it in a ``with`` block."""
+
+    def __init__(self, path: PathLike, count: int) -> None:
+        super().__init__()
+        self._path = path
+        self._count = count
+        self._ending = ".csv" if str(path).lower().endswith(".csv") else ".fits"
+        with about(path):
+            beside = Path(os.path.realpath(path)).parent
+            self._folder = Path(
+                self.enter_context(tempfile.TemporaryDirectory(prefix=".skyscat-", dir=beside))
+            )
+        self._parts: list[Path] = []
+
+    def add(self, verdicts: Verdicts) -> None:
+        """Write the next part. After the first, refuse a job for which the disk has no room."""
+        part = self._folder / f"{len(self._parts)}{self._ending}"
+        with about(self._path):
+            verdicts._write(part, overwrite=False, heading=not self._parts)
+            if not self._parts:
+                size = part.stat().st_size * self._count / len(verdicts.names)
+                memory.require_disk(size, self._folder, f"the output for {self._count} maps")
+        self._parts.append(part)
+
+    def finish(self, *, overwrite: bool) -> None:
+        """Join the parts. The rows of a CSV file, like the extensions of a FITS file, follow each other."""
+        with new_file(self._path, overwrite=overwrite) as draft:
+            opened = gzip.open if draft.suffix.lower() == ".gz" else open
+            with opened(draft, "wb") as whole:
+                for part in self._parts:
+                    with part.open("rb") as stream:
+                        stream.seek(_FITS_BLOCK if self._ending == ".fits" and part != self._parts[0] else 0)
+                        shutil.copyfileobj(stream, whole)
+                    part.unlink()

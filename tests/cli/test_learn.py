@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import gzip
 import io
 import shutil
 from html.parser import HTMLParser
@@ -228,3 +229,16 @@ def test_the_demo_classifies_unseen_masked_skies(run):
         row["label"] for row in rows
     }
     assert imread("demo/demo.png").std() > 0.05
+
+
+@pytest.mark.parametrize("ending", ["csv", "fits", "fits.gz"])
+def test_an_output_written_in_parts_is_the_same(run, monkeypatch, ending):
+    line = "classify cells.nc absent.fits NEW absent.fits absent.fits --skip-bad -o"
+    whole = run(f"{line} whole.{ending}")
+    monkeypatch.setattr("skyscat.cli.learn._SAMPLES_AT_ONCE", 2 * 48)
+    in_parts = run(f"{line} parts.{ending}")
+    opened = gzip.open if ending.endswith("gz") else open
+    with opened(f"whole.{ending}", "rb") as one, opened(f"parts.{ending}", "rb") as other:
+        assert one.read() == other.read()
+    assert in_parts.out.replace("parts", "whole") == whole.out
+    assert in_parts.err.count("skipped absent.fits") == 3

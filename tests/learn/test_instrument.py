@@ -163,8 +163,7 @@ def noisy_fields(count, seed, noise=1.0):
     labels = random.uniform(-0.3, 0.3, count)
     signals = (gaussian_sky(NSIDE, slope=1, seed=random).values - 1 for _ in labels)
     maps = (
-        np.exp(a) * s / s.std() + random.normal(0, noise, 3072)
-        for a, s in zip(labels, signals, strict=True)
+        np.exp(a) * s / s.std() + random.normal(0, noise, 3072) for a, s in zip(labels, signals, strict=True)
     )
     return [SkyMap(values, nest=True, unit="K") for values in maps], labels
 
