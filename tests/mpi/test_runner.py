@@ -8,8 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes, unicode_string_dtypes
 
-from skyscat import memory
+from skyscat import memory, work
 from skyscat.errors import TooLargeError
 from skyscat.parallel import World
 from skyscat.work import Runner
@@ -100,7 +103,7 @@ def test_an_entry_with_any_byte_damaged_is_made_again(tmp_path):
     runner.gather(World(), 1, Counting)
     (path,) = tmp_path.iterdir()
     whole = path.read_bytes()
-    for place in range(0, len(whole), 3):
+    for place in range(len(whole)):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
         assert runner.gather(World(), 1, Counting)[0]["values"].tolist() == [0, 1, 2]
         assert runner.reused == 0
@@ -124,3 +127,12 @@ def test_progress_is_told_or_drawn(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     Runner(progress=True).gather(World(), 2, Counting)
     assert "100%" in capsys.readouterr().err
+
+
+@given(st.lists(arrays(scalar_dtypes() | unicode_string_dtypes(), array_shapes(min_dims=0, min_side=0))))
+def test_any_plain_arrays_are_kept_as_they_are(values):
+    result = {f"array {index}\n": array.T for index, array in enumerate(values)}
+    kept = work._decoded(work._encoded(result))
+    assert [(name, a.dtype, a.shape, a.tobytes()) for name, a in kept.items()] == [
+        (name, a.dtype, a.shape, a.tobytes()) for name, a in result.items()
+    ]
