@@ -221,6 +221,9 @@ def test_limits_are_refused_under_a_cap_on_memory():
         fits.BinTableHDU(Table({"PIXEL": [0, 1], "T": [1.0, 2]}), header).writeto(name)
 
     partial("huge.fits", 2**20)
+    fits.BinTableHDU(
+        Table({"T": np.ones(12 * 256**2)}), fits.Header({"NSIDE": 256, "ORDERING": "NESTED"})
+    ).writeto("wide_sky.fits")
     fits.BinTableHDU(Table({"UNIQ": [4], "P": [1.0]})).writeto("cells.fits")
     header = fits.getheader("image.fits")
     header.update(NAXIS1=10**6, NAXIS2=10**6)
@@ -229,10 +232,10 @@ def test_limits_are_refused_under_a_cap_on_memory():
         "huge.fits": "above the limit of 131072",
         "wide.fits": "above the limit",
         "cells.fits --nside 8192": "needs about",
-        "a.fits --nside 16384": "above the limit of 8192",
+        "a.fits --nside 262144": "above the limit of 131072",
         "a.fits --orientations 1000": "from 1 to 32",
         "a.fits --cells 4096": "smaller than the pixels",
-        "a.fits --cells 8 --orientations 32 --nside 512": "coefficients are above the limit",
+        "wide_sky.fits --cells 64 --orientations 32": "coefficients are above the limit",
         "a.fits --cells 4 --orientations 32 --scales 3": "needs about",
     }
     program = """
