@@ -113,8 +113,10 @@ def plot_coefficients(figure: Figure, results: Mapping[str, Drawn], bands: Mappi
     grids = (c.settings for c in results.values())
     notes = [f"nside {s.nside}" if s.nside else " × ".join(map(str, s.shape)) for s in grids]
     notes += [f"{c.settings.wavelet} wavelet" for c in results.values()]
-    if any(one.resampled for one in series):
-        notes.append("jackknife errors")
+    if resampled := [panel for one in series for panel in one.resampled.values()]:
+        # A point without a bar must not pass for a precise one.
+        lacking = any(np.isnan(panel.curves[..., -1]).all() for panel in resampled)
+        notes.append("jackknife errors" + (" but for the largest scales" if lacking else ""))
     draw_series(
         figure,
         _with_power_titled(series, units),

@@ -112,10 +112,10 @@ class GaussianSkies:
     """
 
     def __init__(self, field: Field, seed: Seed, *, tilted: bool = True) -> None:
+        spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
+        memory.require(_BYTES * len(spins) * field.grid.shape[0], "fitting the spectra", "use a lower nside")
         self.field = observed_sky(field)
         channels, random = self.field.channels, np.random.default_rng(seed)
-        spins = tuple(channel.spin for channel in channels for _ in channel.components)
-        memory.require(_BYTES * len(spins) * field.grid.shape[0], "fitting the spectra", "use a lower nside")
         weights = np.stack([channel.footprint for channel in channels for _ in channel.components])
         if weights.shape[1] < healpix.count(LEAST_NSIDE) or (weights > 0).sum(axis=1).min() < LEAST_PIXELS:
             raise InputError(
