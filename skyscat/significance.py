@@ -193,8 +193,10 @@ def _footprints(field: Field, *, weighted: bool) -> dict[str, SkyMap | Array]:
     grid, found = field.grid, {}
     for channel in field.channels:
         weights = channel.footprint if weighted else (channel.footprint > 0).astype(np.float32)
-        listed = {} if grid.pixels is None else {"pixels": grid.pixels, "nside": grid.nside}
-        found[channel.name] = SkyMap(weights, nest=True, **listed) if grid.nside else weights
+        nside = None if grid.pixels is None else grid.nside
+        found[channel.name] = (
+            SkyMap(weights, nest=True, pixels=grid.pixels, nside=nside) if grid.nside else weights
+        )
     return found
 
 

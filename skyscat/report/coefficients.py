@@ -79,7 +79,7 @@ def _panels(c: Drawn) -> list[_Panel]:
     ]
 
 
-def _with_power_titled(series: list[Series], units: set[str | None]) -> list[Series]:
+def _with_power_titled(series: list[Series], units: set[str]) -> list[Series]:
     """Name the unit of the power. If there are several, divide each series by its finest power."""
 
     def finest(one: Series) -> float:
@@ -90,7 +90,7 @@ def _with_power_titled(series: list[Series], units: set[str | None]) -> list[Ser
     relative = len(units) > 1 or bool(levels.max() > _FAR_APART * levels.min())
     title = f"{POWER} over its finest" if relative else POWER
     if units and not relative:
-        title += f", in ({min(map(str, units))})²"
+        title += f", in ({min(units)})²"
 
     def changed(panels: dict[str, _Panel], level: float) -> dict[str, _Panel]:
         return {

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter
+from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError
@@ -140,11 +141,12 @@ def scale_axis(axes: Axes, label: str) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
-def _degrees(multipoles: Array) -> Array:
-    return np.asarray(360 / np.sqrt(np.clip(multipoles * (multipoles + 1), 1e-9, None)))
+def _degrees(multipoles: ArrayLike) -> Array:
+    l = np.clip(multipoles, 1e-9, None)  # matplotlib also asks about zero
+    return np.asarray(360 / np.sqrt(l * (l + 1)))
 
 
-def _multipoles(degrees: Array) -> Array:
+def _multipoles(degrees: ArrayLike) -> Array:
     return np.asarray(np.hypot(360 / np.clip(degrees, 1e-9, None), 0.5) - 0.5)
 
 

@@ -72,7 +72,7 @@ def plot_test(figure: Figure, test: Tested) -> None:
     """Draw the deviations, any map of cells, and the families that deviate most."""
     figure.set_size_inches(12, 8)
     figure.suptitle(test.summary())
-    top, bottom = figure.subfigures(2, 1, height_ratios=(4, 3))
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(4, 3)).flat
     if test.cell_deviations is None:
         _draw_table(top.add_subplot(), test)
     else:
