@@ -15,8 +15,11 @@ from skyscat.arrays import Array
 from skyscat.descriptor import FeatureTable
 from skyscat.errors import remark
 
-_SHRINKAGE = 0.3  # of the features' correlations, for any number of skies; it grows when they are few
+_SHRINKAGE = 0.3  # of the features' correlations, for any number of skies
+_NOISE_SHRINKAGE = 2  # times the features over the skies, squared, is added to that
 _ROUNDING = 1e-6  # a scatter below this share of a feature's size is that of single precision
+_LEAST_VARIANCE = 0.05  # of a direction of the standardised covariates: less is a repeat, or is all floor
+_SKIES_EACH = 5  # for each such direction, so that most skies are left to measure the scatter
 _LEAST_B_OVER_E = 0.03  # in power: a mask or the grid leaks a tenth of this, and not as a Gaussian field
 
 # No spectrum says how a map was pixelised. Averaging a Gaussian sky down moves the features of the
@@ -24,6 +27,7 @@ _LEAST_B_OVER_E = 0.03  # in power: a mask or the grid leaks a tenth of this, an
 # such as S3, are zero for any Gaussian field.
 _PIXEL_ERRORS = {"S3": 0.0, "S3P": 0.0, "S3_aligned": 0.0, "skew": 0.0, "skewP": 0.0, "sparsity": 0.002}
 _PIXEL_ERROR = 0.025  # of all other families
+_TYPICAL_S4 = 0.004  # over S2: that of a pair is no logarithm, so its error is relative to this
 
 
 def _formulas(table: FeatureTable) -> Array:
@@ -38,7 +42,9 @@ def _channels(family: str) -> list[str]:
 
 def pixel_errors(table: FeatureTable) -> Array:
     """Give ``[feature]``: how far the pixelisation of a Gaussian sky can move each one."""
-    errors = [_PIXEL_ERRORS.get(formula, _PIXEL_ERROR) for formula in _formulas(table)]
+    formulas = _formulas(table)
+    errors = np.array([_PIXEL_ERRORS.get(formula, _PIXEL_ERROR) for formula in formulas])
+    errors[(formulas == "S4") & [len(_channels(family)) > 1 for family in table.families]] *= _TYPICAL_S4
     return np.asarray(errors / 4.0**table.finest)
 
 
@@ -72,6 +78,14 @@ def gaussian_roles(table: FeatureTable, known: Array) -> tuple[Array, Array]:
     return known & ~given, given
 
 
+def _leading_directions(covariates: Array, floors: Array) -> Array:
+    """Give ``[sky, direction]``: an orthonormal basis of what the covariates vary in beyond their floors."""
+    count = len(covariates)
+    sizes = np.hypot(covariates.std(axis=0), floors).clip(np.finfo(float).tiny)
+    basis, strengths, _ = np.linalg.svd((covariates - covariates.mean(axis=0)) / sizes, full_matrices=False)
+    return np.asarray(basis[:, strengths**2 > _LEAST_VARIANCE * count][:, : count // _SKIES_EACH])
+
+
 def deviations(features: Array, floors: Array, covariates: Array, covariate_floors: Array) -> Array:
     """Give how far each feature lies from what the other skies predict, in units of their scatter.
 
@@ -90,18 +104,14 @@ def deviations(features: Array, floors: Array, covariates: Array, covariate_floo
     usable = flat.std(axis=0) > _ROUNDING * abs(flat).mean(axis=0)
     centred = np.where(usable, flat - flat.mean(axis=0), 0)
 
-    # A ridge regression, which leans on a covariate less as its floor nears its scatter.
-    spread = np.hypot(covariates.std(axis=0), np.finfo(float).tiny)
-    design = (covariates - covariates.mean(axis=0)) / spread
-    ridge = design.shape[1] + count * (covariate_floors / spread.clip(_ROUNDING * covariate_floors)) ** 2
-    solver = np.linalg.solve(design.T @ design + np.diag(ridge), design.T)
-    leverages = 1 / count + (design * solver.T).sum(axis=1)
-    residuals = centred - design @ (solver @ centred)
+    basis = _leading_directions(covariates, covariate_floors)
+    leverages = 1 / count + (basis**2).sum(axis=1)
+    residuals = centred - basis @ (basis.T @ centred)
 
-    # Leaving a sky out takes exactly its own scaled square from the regression's loss.
-    loss = (residuals * centred).sum(axis=0)
-    residuals /= np.sqrt(1 - leverages)[:, None]
-    variances = (loss - residuals**2).clip(_ROUNDING**2 * loss) / (count - 2)
+    # Leaving a sky out takes exactly its own scaled square from the sum of squares.
+    squares = (residuals**2).sum(axis=0)
+    residuals /= np.sqrt((1 - leverages).clip(_ROUNDING))[:, None]
+    variances = (squares - residuals**2).clip(_ROUNDING**2 * squares) / (count - 2 - basis.shape[1])
     errors = np.hypot(np.sqrt(np.where(usable, variances, np.nan)).reshape(features.shape), floors)
     return np.asarray(residuals.reshape(features.shape) / errors)
 
@@ -128,7 +138,8 @@ def distances(scores: Array) -> Array:
     known = scores[:, np.isfinite(scores[0])]
     bounded = known / np.sqrt(1 + known**2 / count)  # in units of the scatter of all skies, its own included
     left, singular, _ = np.linalg.svd(bounded, full_matrices=False)
-    ridge = _SHRINKAGE * max(count, known.shape[1])
+    # With more features than skies, the correlations are mostly noise, and this is nearly a sum of squares.
+    ridge = count * (_SHRINKAGE + (_NOISE_SHRINKAGE * known.shape[1] / count) ** 2)
     return np.asarray(left**2 @ (singular**2 / (singular**2 + ridge)))
 
 
