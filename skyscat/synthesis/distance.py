@@ -123,8 +123,8 @@ class _PairDistance:
             shares = (counts / counts.max()) ** EMPHASIS
             first, second = (_weights(side, shares) for side in sides)
             weights = {name: np.sqrt(first[name] * second[name]) for name in first}
-        scale_of = {"S1": ..., "S2": ..., "S3": target.pairs[:, 0], "S4": target.triples[:, 0]}
-        fine = {name: np.where(few[scale_of[name]], np.nan, rows) for name, rows in weights.items()}
+        too_few = {"S1": few, "S2": few, "S3": few[target.pairs[:, 0]], "S4": few[target.triples[:, 0]]}
+        fine = {name: np.where(too_few[name], np.nan, rows) for name, rows in weights.items()}
         # A cross S1 is a mean of roots, whose gradient has no bound where the two fields are unrelated.
         names = ("S1", "S2", "S3", "S4") if target.S3P is None else ("S2", "S3", "S3P", "S4")
         wanted = self._compressed(target)

@@ -225,21 +225,26 @@ class _Problem:
 
 
 def _corrected(start: Coefficients, corrections: Coefficients) -> Coefficients:
-    """Add to the coefficients of the `start` the mean of some corrections, one from each realisation.
-
-    A correction that one realisation's scatter could explain says nothing. So each row is shrunk by
-    the share of it that could be such chance (the James-Stein estimate).
-    """
+    """Add what is significant in some corrections, one from each realisation."""
     arrays = {}
     for name in start.statistics.keys() - {"S0"}:
         each = corrections.statistics[name]
-        difference = each.mean(axis=0)
-        axes = tuple(range(1, difference.ndim))
-        chance = each.var(axis=0, ddof=1).sum(axis=axes, keepdims=True) * (1 + 1 / len(each))
-        found = (abs(difference) ** 2).sum(axis=axes, keepdims=True)
-        real = np.divide(found - chance, found, out=np.zeros_like(found), where=found > chance)
-        arrays[name] = start.statistics[name] + real * difference
+        # The mean over orientations is better known than any one of them, and is judged apart.
+        common = each.mean(axis=tuple(range(2, each.ndim)), keepdims=True)
+        arrays[name] = start.statistics[name] + _significant(common) + _significant(each - common)
     return dataclasses.replace(start, **arrays)
+
+
+def _significant(each: Array) -> Array:
+    """Average ``[realisation, row, ...]``, and shrink each row by the share that chance could explain.
+
+    This is the James-Stein estimate. The data hold one realisation, whose own scatter cannot be removed.
+    """
+    mean = each.mean(axis=0)
+    axes = tuple(range(1, mean.ndim))
+    chance = each.var(axis=0, ddof=1).sum(axis=axes, keepdims=True) * (1 + 1 / len(each))
+    found = (abs(mean) ** 2).sum(axis=axes, keepdims=True)
+    return np.asarray(mean * np.divide(found - chance, found, out=np.zeros_like(found), where=found > chance))
 
 
 def _regions(data: Maps, guess: Guess, count: int) -> list[Array]:

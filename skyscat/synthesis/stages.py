@@ -66,7 +66,7 @@ class Stage:
     def _terms(self) -> tuple[list[Loss], list[Loss]]:
         """Give the terms of the loss that take the standard values, and those that take the latent field."""
         standard = self.coding.standardised(self._target)
-        on_values = [
+        on_values: list[Loss] = [
             self._moments,
         ]
         if isinstance(self.space, Sphere):
@@ -145,7 +145,7 @@ class Stage:
 
     def fitted_in_holes(self, latent: Array, holes: Array, iterations: int) -> Array:
         """Give the `holes` by themselves the target's texture, at the scales that have room in them."""
-        counts = holes[0].mean() * self._scat.settings_on(self.space.grid).pixel_counts
+        counts = holes.any(axis=0).mean() * self._scat.settings_on(self.space.grid).pixel_counts
         if not (scales := np.count_nonzero(counts >= FEW_PIXELS)):
             return latent
         scat = changed(self._scat, scales=scales)

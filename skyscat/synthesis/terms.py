@@ -56,9 +56,8 @@ def _correlations(c: Measured) -> list[Any]:
     if not isinstance(c, ChannelCoefficients):
         return []
     crosses = [c[a, b] for a, b in c.channel_pairs if a != b]
-    return [
-        (x.S2 / (x.own_power[..., 0, :, :] * x.own_power[..., 1, :, :]) ** 0.5).mean(axis=-1) for x in crosses
-    ]
+    powers = [cross.own_power for cross in crosses if cross.own_power is not None]
+    return [(x.S2 / own.prod(axis=-3) ** 0.5).mean(axis=-1) for x, own in zip(crosses, powers, strict=True)]
 
 
 def spectrum_term(maps: Maps) -> Loss:

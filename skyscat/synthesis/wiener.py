@@ -39,16 +39,23 @@ class Guess(NamedTuple):
 
 @dataclass(frozen=True)
 class _Band:
-    """A filter. The squares of all the bands' responses sum to one."""
+    """A filter, for one `half` of the polarisation or for all. The bands' squared responses sum to one."""
 
     space: Space
     response: Array
     width: float
     beyond: float  # the response to what lies past the last wave
+    half: int | None  # 0 for E, and 1 for B
 
     def __call__(self, field: Array, waves: Array | None = None) -> Array:
         waves = self.space.fitted(field) if waves is None else waves
-        return np.asarray(self.space.synthesised(waves * (self.response - self.beyond)) + self.beyond * field)
+        common = 1.0 if self.half is None else math.sqrt(0.5)  # for what is neither E nor B
+        gains = np.full((len(field), 1), common)
+        for channel in self.space.channels:
+            if self.half is not None and self.space.spins[channel.start]:
+                gains[channel, 0] = np.arange(2) == self.half
+        beyond = common * self.beyond
+        return np.asarray(self.space.synthesised(waves * (gains * self.response - beyond)) + beyond * field)
 
 
 def _bands(space: Space) -> Iterator[_Band]:
@@ -58,7 +65,8 @@ def _bands(space: Space) -> Iterator[_Band]:
     for index in reversed(range(max(count, 1))):
         width = _FINEST_WIDTH * _WIDTH_RATIO**index
         finer = np.exp(-((space.wavenumbers * width / _WIDTH_RATIO) ** 4)) if index else np.ones_like(passed)
-        yield _Band(space, np.sqrt(finer - passed), width, 0.0 if index else 1.0)
+        for half in (0, 1) if any(space.spins) else (None,):
+            yield _Band(space, np.sqrt(finer - passed), width, 0.0 if index else 1.0, half)
         passed = finer
 
 
@@ -71,10 +79,11 @@ def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Gu
     waves = list(map(space.fitted, fields))
     guides = tracer.space.filled(tracer.values[0], tracer.seen[0]) if tracer else None
     contaminant = np.zeros_like(draw)
-    coarser = np.ones_like(draw)
+    contrasts: dict[int | None, Array] = {}
     for band in _bands(space):
         observed, drawn, *realisations = map(band, fields, waves)
         variance = _noise_variance(band, realisations, seen)
+        coarser = contrasts.get(band.half, np.ones_like(draw))
         squares = space.shared(observed**2) / variance
         contrast = _contrast(band, squares, seen, coarser)
         if tracer and guides is not None:
@@ -89,8 +98,8 @@ def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Gu
         signal = (1 - noise_share) * observed * (contrast < DOUBTFUL)
         unknown = _unrelated(band, np.sqrt(1 - noise_share) * drawn, signal, seen)
         contaminant += band(noise_share * observed + unknown)
-        coarser = contrast
-    return Guess(contaminant, contrast)
+        contrasts[band.half] = contrast
+    return Guess(contaminant, np.mean(list(contrasts.values()), axis=0))
 
 
 def _unrelated(band: _Band, draw: Array, signal: Array, seen: Array) -> Array:
