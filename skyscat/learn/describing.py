@@ -12,6 +12,7 @@ import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import Array
+from skyscat.covariance.scatcov import ScatCov
 from skyscat.descriptor import Features, Spins
 from skyscat.errors import InputError, about
 from skyscat.fields import Field, Grid
@@ -74,6 +75,19 @@ class Study:
         """The number of cells, or 1."""
         return healpix.count(self.cells) if self.cells else 1
 
+    def rows_on(self, grid: Grid) -> Array:
+        """List the rows that a field has: of a partial sky, only the cells that it touches."""
+        if grid.pixels is None or not self.cells:
+            return np.arange(self.rows)
+        return np.unique(grid.pixels // (grid.shape[0] // self.rows))
+
+
+class _Sky(NamedTuple):
+    """The `rows` that a field has, and the share of each that is observed."""
+
+    rows: Array
+    shares: Array
+
 
 class Description:
     """The task of describing one map, through its own masks and those of `partners`."""
@@ -101,8 +115,7 @@ class Description:
             with about(self.name):
                 field = _with_channels(field, self.study.spins)
         if self.partners:
-            theirs = np.minimum.reduce([partner.footprint for partner in self.partners])
-            field = field.whole()
+            theirs = np.minimum.reduce([partner.footprint_on(field.grid) for partner in self.partners])
             channels = (
                 dataclasses.replace(c, weights=np.minimum(c.footprint, theirs)) for c in field.channels
             )
@@ -115,9 +128,18 @@ class Description:
         return field.hidden()
 
     @functools.cached_property
-    def footprint(self) -> Array:
-        """The map's own weights, with zero where it is missing."""
-        return self.observation.masked().whole().footprint
+    def _footprint(self) -> tuple[Array, Array | None]:
+        field = self.observation.masked()
+        return field.footprint, field.grid.pixels
+
+    def footprint_on(self, grid: Grid) -> Array:
+        """Give the map's own weights at the pixels of another map, with zero where it is missing."""
+        weights, own = self._footprint
+        if own is None:
+            return weights if grid.pixels is None else weights[grid.pixels]
+        wanted = np.arange(grid.shape[0]) if grid.pixels is None else grid.pixels
+        places = np.searchsorted(own, wanted).clip(max=len(own) - 1)
+        return np.where(own[places] == wanted, weights[places], 0)
 
     def observed(self, instrument: Instrument) -> Field:
         """Give the field as it is measured through an instrument: its last copy, if there are several."""
@@ -130,13 +152,18 @@ class Description:
     def __call__(self) -> Result:
         """Give the "features" ``[cell, copy, feature]``, and what else training must know.
 
-        "levels" has a row of `_levels` for each copy. Each probe adds its own features and levels.
+        "cells" numbers its rows. "levels" has a row of `_levels` for each copy. Each probe adds its
+        own features and levels.
         """
         field, study = self.masked(), self.study
         footprint, instrument = field.footprint, study.instrument
-        sky = _by_part(np.add, footprint, field.grid, study.rows) * study.rows / math.prod(field.grid.shape)
+        rows = study.rows_on(field.grid)
+        shares = (
+            _by_part(np.add, footprint, field.grid, study.rows) * study.rows / math.prod(field.grid.shape)
+        )
         if study.cells:
-            sky[_constant_cells(field, study.rows)] = 0
+            shares[_constant_cells(field, study.rows)] = 0
+        sky = _Sky(rows, shares[rows])
         seed = seed_of(field) if self.probes or instrument.noise[1] or instrument.ranged else 0
         settings = instrument.settings(np.random.default_rng([seed, 1]))
         result: Result = {}
@@ -157,8 +184,9 @@ class Description:
                 "features": np.stack([features.values for features in described], axis=1),
                 "levels": np.array(levels),
                 "exposure": fractions[:, fractions.any(axis=0).argmax()],
-                "sky": sky,
-                "footprint": np.r_[fractions.mean(axis=0), _regions(footprint, field.grid)],
+                "cells": rows,
+                "sky": sky.shares,
+                "footprint": np.r_[fractions.sum(axis=0) / study.rows, _regions(footprint, field.grid)],
                 "nside": np.array(came_on.nside or 0),
                 "frame": np.array(field.grid.frame or ""),
             }
@@ -178,13 +206,18 @@ class Description:
     def _transformed(self, field: Field) -> Field:
         return Treatment(transform=self.study.survey.treatment.transform).observed(field)
 
-    def _features(self, field: Field, sky: Array) -> Features:
-        values, fractions = map(
-            np.atleast_2d, self.study.descriptor.describe(self._transformed(field), self.study.cells)
-        )
-        if self.study.cells:
-            values = np.where(sky[:, None] >= self.study.min_sky, values, np.nan)
-        return Features(values, fractions)
+    def _features(self, field: Field, sky: _Sky) -> Features:
+        descriptor, cells, field = self.study.descriptor, self.study.cells, self._transformed(field)
+        if not cells:
+            return Features(*map(np.atleast_2d, descriptor.describe(field)))
+        rows = sky.rows
+        if isinstance(descriptor, ScatCov):  # which can leave out the cells that are far from a partial sky
+            c, values = descriptor.features(field, cells=cells)
+            fractions, rows = c.sky_fraction, np.searchsorted(c.settings.cell_numbers, rows)
+        else:
+            values, fractions = descriptor.describe(field, cells)
+        enough = sky.shares[:, None] >= self.study.min_sky
+        return Features(np.where(enough, values[rows], np.nan), fractions[rows])
 
     def deviations(self, field: Field) -> list[float]:
         """Give what each channel's noise is set against. Cells and transforms heed the faint sky too."""
@@ -202,7 +235,7 @@ class Description:
         source: Field,
         copy: Field,
         setting: Setting,
-        sky: Array,
+        sky: _Sky,
         random: np.random.Generator,
     ) -> Result:
         """Measure a change of one `copy`, which the instrument `setting` made of the `source`."""
@@ -272,9 +305,9 @@ def mean_cell(features: Array) -> Array:
     return np.asarray(features.sum(axis=0, where=finite) / np.where(count, count, np.nan))
 
 
-def whole_exposure(features: Array, exposure: Array) -> float:
-    """Give the share of the sky behind the `mean_cell` of ``[cell, feature]``."""
-    return float(np.mean(exposure * np.isfinite(features).any(axis=1)))
+def whole_exposure(features: Array, exposure: Array, rows: int) -> float:
+    """Give the share of the sky behind the `mean_cell` of ``[cell, feature]``, some of all `rows`."""
+    return float(np.sum(exposure * np.isfinite(features).any(axis=1)) / rows)
 
 
 def _third_of_the_sky(grid: Grid, *, caps: bool) -> Array:

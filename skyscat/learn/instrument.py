@@ -186,10 +186,13 @@ def smoothed(field: Field, beam: float, *, roughly: bool = True) -> Field:
         return field.mapped(
             lambda channel: [_filtered(values, beam / _FWHM) for values in channel.components]
         )
-    if not roughly or any(field.spins.values()):
+    # Among neighbours Q and U are not turned, which only a partial sky, spared the whole one, is worth.
+    if not roughly or (any(field.spins.values()) and field.grid.pixels is None):
         return Treatment(beam=beam * pixel_size(field.grid)).observed(field)
     return field.mapped(
-        lambda channel: [_diffused(channel.components[0], field.grid, float(beam / _FWHM) ** 2)]
+        lambda channel: [
+            _diffused(values, field.grid, float(beam / _FWHM) ** 2) for values in channel.components
+        ]
     )
 
 

@@ -152,7 +152,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         """
         study = self._study(maps, mask, reading)
         tasks = (_Verdict(self, "", study, index) for index in range(len(study.survey)))
-        fields = (task.observed(self.instrument_ if simulated else Instrument()).whole() for task in tasks)
+        fields = (task.observed(self.instrument_ if simulated else Instrument()) for task in tasks)
         return [_shown(field) for field in fields]
 
     def departures(self, features: Array) -> Array:
@@ -328,7 +328,15 @@ def _shown(field: Field) -> SkyMap | Array:
     channel = field.hidden().channels[0]
     if not field.grid.nside:
         return channel.components[0]
-    return SkyMap(channel.components[0], nest=True, frame=field.grid.frame, unit=channel.unit)
+    grid = field.grid
+    return SkyMap(
+        channel.components[0],
+        nest=True,
+        frame=grid.frame,
+        unit=channel.unit,
+        pixels=grid.pixels,
+        nside=grid.nside,
+    )
 
 
 class _Verdict(Description):
@@ -382,8 +390,8 @@ class _Verdict(Description):
     def __call__(self) -> Result:
         model, result = self.model, super().__call__()
         features, exposure = result["features"][:, 0, model.columns_], result["exposure"]
-        features = features - model.offsets_[latitude_bands(model.cells)]
-        whole, seen = mean_cell(features), whole_exposure(features, exposure)
+        features = features - model.offsets_[latitude_bands(model.cells, result["cells"])]
+        whole, seen = mean_cell(features), whole_exposure(features, exposure, self.study.rows)
         apparent = gauge.Apparent()
         if model.gauge_:
             noises = float(result["deviation"]), float(result["tolerated"])
@@ -411,6 +419,12 @@ class _Verdict(Description):
             "noise": np.array(apparent.noise),
             "outside": np.array(outside),
         }
-        return (
-            verdict | own | {name: result[name] for name in ("sky", "nside", "frame")} | {"features": whole}
-        )
+        rows = {name: self._in_every_row(array, result["cells"], np.nan) for name, array in verdict.items()}
+        rows["sky"] = self._in_every_row(result["sky"], result["cells"], 0)
+        return rows | own | {name: result[name] for name in ("nside", "frame")} | {"features": whole}
+
+    def _in_every_row(self, array: Array, rows: Array, elsewhere: float) -> Array:
+        """Extend an array from the cells of a partial sky to all."""
+        every = np.full((self.study.rows, *array.shape[1:]), elsewhere, array.dtype)
+        every[rows] = array
+        return every

@@ -88,6 +88,8 @@ def model_contents(
         parameters["noise"] = None
     if learnt["mask_"] is not None:
         variables["mask"] = _mask_variable(learnt["mask_"])
+    if (pixels := getattr(learnt["mask_"], "pixels", None)) is not None:
+        variables["mask_pixel"] = ("pixel",), pixels, {}, {"zlib": True}
     if gauge := learnt["gauge_"]:
         variables |= {f"gauge_{name}": (axes, getattr(gauge, name)) for name, axes in _GAUGE.items()}
     if likeness := learnt["likeness_"]:
@@ -133,7 +135,7 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
         "offsets_": dataset["grid_offset"].to_numpy(),
         "gauge_": None,
         "likeness_": None,
-        "mask_": _mask_from(dataset["mask"]) if "mask" in dataset else None,
+        "mask_": _mask_from(dataset) if "mask" in dataset else None,
         "evened_": bool(stored["evened"]),
         "inputs_": inputs,
     }
@@ -192,12 +194,17 @@ def _mask_variable(mask: SkyMap | Array) -> tuple[Any, ...]:
     """Lay out the mask that a model's maps shared."""
     if not isinstance(mask, SkyMap):
         return ("z", "y", "x")[-mask.ndim :], mask.astype(float), {}, {"zlib": True}
-    return ("pixel",), mask.values, {"ordering": "NESTED", "frame": mask.frame or "unknown"}, {"zlib": True}
+    grid = {"ordering": "NESTED", "frame": mask.frame or "unknown", "nside": mask.nside}
+    return ("pixel",), mask.listed, grid, {"zlib": True}
 
 
-def _mask_from(variable: "xr.DataArray") -> SkyMap | Array:
-    values, frame = variable.to_numpy(), variable.attrs.get("frame")
-    return SkyMap(values, nest=True, frame=None if frame == "unknown" else frame) if frame else values
+def _mask_from(dataset: "xr.Dataset") -> SkyMap | Array:
+    values, attributes = dataset["mask"].to_numpy(), dataset["mask"].attrs
+    if not (frame := attributes.get("frame")):
+        return values
+    pixels = dataset["mask_pixel"].to_numpy() if "mask_pixel" in dataset else None
+    frame = None if frame == "unknown" else frame
+    return SkyMap(values, nest=True, frame=frame, pixels=pixels, nside=attributes.get("nside"))
 
 
 def classification_contents(model: Classification) -> Contents:

@@ -60,13 +60,11 @@ _UNFORESEEN = 0.02  # of each feature's tolerated variance, for beams and noise 
 _CUT_SHRINKAGE = 0.4  # towards the diagonal; about Ledoit and Wolf's for so few samples
 
 
-@functools.cache
-def latitude_bands(cells: int | None) -> Array:
-    """Give the band of each cell. A whole map is one row, in band 0."""
+def latitude_bands(cells: int | None, numbers: Array) -> Array:
+    """Give the band of some cells. A whole map is one row, in band 0."""
     if not cells:
-        return np.zeros(1, int)
-    z = healpix.vectors(cells, np.arange(healpix.count(cells)))[:, 2]
-    return np.digitize(abs(z), _BAND_EDGES)
+        return np.zeros(len(numbers), int)
+    return np.digitize(abs(healpix.vectors(cells, numbers)[:, 2]), _BAND_EDGES)
 
 
 def _departures(features: Array, band: Array) -> Array:
@@ -195,11 +193,11 @@ class TrainingSet:
         Each map has a label, or each of its equal parts.
         """
         copies, places = self.study.instrument.copies, selection.places
-        offsets = selection.offsets[latitude_bands(self.study.cells)]
 
         def blocks() -> Iterator[Block]:
             for number, exposure, features in self.trials if trial else self.spool:
-                yield Block(number, exposure, features[:, places] - offsets[number // copies % len(offsets)])
+                band = latitude_bands(self.study.cells, number // copies % self.study.rows)
+                yield Block(number, exposure, features[:, places] - selection.offsets[band])
 
         parts = len(labels) // len(self.used)
         used = self.used.repeat(parts)
@@ -306,14 +304,13 @@ class Measuring:
 
     def _keep_rows(self, index: int, result: Result, census: _Census, spool: Spool, trials: Spool) -> None:
         features, exposure, stratum = result["features"], result["exposure"], self.strata.index[index]
-        rows, copies = features.shape[:2]
+        copies = features.shape[1]
         cells = np.flatnonzero(np.isfinite(features).any(axis=(1, 2))) if self.study.cells else np.array([0])
-        numbers = (index * rows + cells) * copies
+        numbers = (index * self.study.rows + result["cells"][cells]) * copies
+        band = latitude_bands(self.study.cells, result["cells"][cells])
         for copy in range(copies):
             spool.append(Block(numbers + copy, exposure[cells], features[cells, copy]))
-            census.departures[:] += _departures(
-                features[cells, copy], latitude_bands(self.study.cells)[cells]
-            )
+            census.departures[:] += _departures(features[cells, copy], band)
         for probe in self._probes.get(index, ()):
             if probe.kind == "trial":
                 trials.append(Block(numbers, exposure[cells], result[f"trial {probe.turn}"][cells]))
@@ -344,7 +341,7 @@ class Measuring:
     def _wholes(self, index: int, result: Result) -> Iterator[Array]:
         """Yield the rows of `Wholes` that one map gives, each as one array."""
         copies = self.study.instrument.copies
-        exposure = whole_exposure(result["features"][:, 0], result["exposure"])
+        exposure = whole_exposure(result["features"][:, 0], result["exposure"], self.study.rows)
         if index in self._probes or index * GOLDEN % 1 < _MOST_WHOLES / (
             len(self.strata.index) * min(copies, 2)
         ):
