@@ -235,7 +235,7 @@ def test_limits_are_refused_under_a_cap_on_memory():
         "a.fits --nside 262144": "above the limit of 131072",
         "a.fits --orientations 1000": "from 1 to 32",
         "a.fits --cells 4096": "smaller than the pixels",
-        "wide_sky.fits --cells 64 --orientations 32": "coefficients are above the limit",
+        "wide_sky.fits --cells 128 --scales 2 --orientations 32": "coefficients are above the limit",
         "a.fits --cells 4 --orientations 32 --scales 3": "needs about",
     }
     program = """
