@@ -68,8 +68,6 @@ class Estimator:
         if not self.__sklearn_is_fitted__():
             raise _not_fitted_error()(f"the {type(self).__name__} is not trained: call fit first")
 
-    _check_fitted = check_fitted
-
     def get_metadata_routing(self) -> "MetadataRequest":
         """Tell scikit-learn which arguments each method takes beside X and y, and which it wants."""
         from sklearn.utils.metadata_routing import MetadataRequest

@@ -81,10 +81,17 @@ def cut_weights(nside: int, frame: str | None, degrees: float, pixels: Array | N
     check_cut(degrees)
     pole = rotation("galactic", frame)[:, 2]
     weights = np.zeros(healpix.count(nside) if pixels is None else len(pixels), np.float32)
-    for x, y, z in (pole, -pole):
-        centre = math.atan2(math.hypot(x, y), z), math.atan2(y, x) % (2 * np.pi)
-        _paint(weights, pixels, healpix.disc(nside, *centre, math.radians(90 - degrees) + 1e-12), 1)
+    for direction in (pole, -pole):
+        _paint(
+            weights, pixels, healpix.disc(nside, *_angles(direction), math.radians(90 - degrees) + 1e-12), 1
+        )
     return weights
+
+
+def _angles(direction: Array) -> tuple[float, float]:
+    """Give the colatitude and the longitude of a unit vector."""
+    x, y, z = direction
+    return math.atan2(math.hypot(x, y), z), math.atan2(y, x) % (2 * np.pi)
 
 
 def _paint(weights: Array, pixels: Array | None, runs: Array, weight: float) -> None:
@@ -124,14 +131,18 @@ def disc_mask(
     return _mask(disc_weights(nside, discs, pixels), nside, frame, pixels)
 
 
-def disc_weights(nside: int, discs: Iterable[tuple[float, float, float]], pixels: Array | None) -> Array:
-    """Give the weights of `disc_mask` for some pixels, or with None for all."""
+def disc_weights(
+    nside: int, discs: Iterable[tuple[float, float, float]], pixels: Array | None, turn: Array | None = None
+) -> Array:
+    """Give the weights of `disc_mask` for some pixels, or with None for all. `turn` rotates the discs."""
     weights = np.ones(healpix.count(nside) if pixels is None else len(pixels), np.float32)
     for given in discs:
         longitude, latitude, radius = np.radians(check_disc(tuple(map(_degrees, given))))
-        _paint(weights, pixels, healpix.disc(nside, np.pi / 2 - latitude, longitude % (2 * np.pi), radius), 0)
         flat = np.cos(latitude) * np.exp(1j * longitude)
-        centre = int(healpix.containing(nside, np.array([flat.real, flat.imag, np.sin(latitude)])))
+        direction = np.array([flat.real, flat.imag, np.sin(latitude)])
+        direction = direction if turn is None else turn @ direction
+        _paint(weights, pixels, healpix.disc(nside, *_angles(direction), radius), 0)
+        centre = int(healpix.containing(nside, direction))
         _paint(weights, pixels, np.array([[centre, centre + 1]]), 0)
     return weights
 

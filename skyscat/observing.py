@@ -5,35 +5,29 @@ import functools
 import math
 import os
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 import numpy as np
 
-from skyscat import fields, healpix
+from skyscat import healpix
 from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError, about, check_choice
-from skyscat.fields import Channel, Grid, weights_on
+from skyscat.errors import InputError, check_choice
+from skyscat.fields import AXES, Channel, Field, Grid, weights_on
 from skyscat.io import resampling
 from skyscat.io.images import Layout, layout_of, read_field
 from skyscat.io.keywords import qualified
-from skyscat.io.maps import read_mask, read_mask_for, read_undegraded, read_unit
+from skyscat.io.maps import read_mask_for, read_undegraded, read_unit
 from skyscat.io.skymap import SkyMap
 from skyscat.masks import (
     check_cut,
     check_disc,
-    check_frames,
     cut_weights,
-    disc_mask,
     disc_weights,
-    galactic_cut,
-    weights_for,
 )
-from skyscat.missing import as_weights, with_nan
+from skyscat.missing import with_nan
+from skyscat.results import Json
 from skyscat.transforms import TRANSFORMS, transformed
 from skyscat.units import unit_of
 from skyscat.work import digest, file_digest
-
-AXES = {"1d": 1, "2d": 2, "3d": 3}
 
 
 @dataclass(frozen=True)
@@ -60,14 +54,13 @@ class MapFile:
         """The digest of the file."""
         return file_digest(qualified(self.path).path)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Json:
         """Describe the file and how it is read, as results keep it."""
         given = {key: value for key, value in asdict(self).items() if value is not None}
         return given | {"path": str(self), "sha256": self.sha256}
 
 
-Field = SkyMap | Array  # an array is a series, an image or a cube
-Source = MapFile | Field
+Source = MapFile | SkyMap | Array  # an array is a series, an image or a cube
 
 
 def file_layout(file: MapFile, geometry: str | None = None) -> Layout:
@@ -85,7 +78,7 @@ def unit_in(source: Source) -> str | None:
     return read_unit(name.path, field=name.field or source.field, hdu=source.hdu)
 
 
-def sky_of(source: Source) -> SkyMap:
+def _sky_of(source: Source) -> SkyMap:
     """Give the map itself."""
     if isinstance(source, SkyMap):
         return source
@@ -98,10 +91,10 @@ def sky_of(source: Source) -> SkyMap:
     return sky
 
 
-def field_of(source: Source, geometry: str) -> Field:
+def opened(source: Source, geometry: str) -> SkyMap | Array:
     """Give the map, series, image or cube itself, with NaN where it is missing."""
     if geometry == "healpix":
-        return sky_of(source)
+        return _sky_of(source)
     if isinstance(source, MapFile):
         name = qualified(source.path)
         return read_field(name.path, field=name.field or source.field, hdu=source.hdu, axes=AXES[geometry])
@@ -112,18 +105,7 @@ def field_of(source: Source, geometry: str) -> Field:
     return source
 
 
-def values_of(field: Field) -> Array:
-    """Give the array of a field."""
-    return field.values if isinstance(field, SkyMap) else field
-
-
-def footprint_of(field: Field, weights: Array | None) -> Array:
-    """Give the weights of a field, with zero where it is missing."""
-    seen = ~np.isnan(values_of(field))
-    return seen.astype(np.float32) if weights is None else seen * weights
-
-
-def record_of(source: Source) -> dict[str, Any]:
+def record_of(source: Source) -> Json:
     """Describe a file or an array, as results keep it."""
     return source.record() if isinstance(source, MapFile) else {"sha256": content_of(source)}
 
@@ -139,7 +121,7 @@ def content_of(source: Source) -> str:
     return digest(source.sha256, source.field, source.hdu, source.nest, source.frame, *more)
 
 
-def as_source(item: Any, nest: bool | None, what: str, geometry: str = "healpix") -> Source:
+def as_source(item: object, nest: bool | None, what: str, geometry: str = "healpix") -> Source:
     """Accept a `SkyMap`, a `MapFile`, a path, or an array, which on the sphere has the ordering `nest`."""
     if isinstance(item, SkyMap | MapFile):
         return item
@@ -151,7 +133,7 @@ def as_source(item: Any, nest: bool | None, what: str, geometry: str = "healpix"
         raise InputError(
             f"{what} is a bare array, which has no ordering: set nest=True or nest=False, or pass a SkyMap"
         )
-    return SkyMap(item, nest=nest)
+    return SkyMap(item, nest=nest)  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)
@@ -161,14 +143,14 @@ class Masking:
     parts: tuple[Source, ...] = ()
     galactic_cut: float | None = None
     discs: tuple[tuple[float, float, float], ...] = ()
-    _last: tuple[Any, Array | None] = field(default=(None, None), init=False, repr=False)
+    _last: tuple[object, Array | None] = field(default=(None, None), init=False, repr=False)
 
     def __post_init__(self) -> None:
         check_cut(self.galactic_cut or 0)
         for disc in self.discs:
             check_disc(disc)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Json:
         """Describe the masks, as results keep them."""
         return {
             "masks": [*map(record_of, self.parts)],
@@ -181,22 +163,23 @@ class Masking:
         """A digest of the masks."""
         return digest(*map(content_of, self.parts), self.galactic_cut, self.discs)
 
-    def on(self, grid: Grid) -> Array | None:
-        """Give the weights on a grid, or None if there is no mask."""
-        key = (
-            grid,
-            grid.origin and grid.origin.frame_given,
-            None if grid.pixels is None else digest(grid.pixels),
-        )
+    def on(self, grid: Grid, frame: str | None = None) -> Array | None:
+        """Give the weights on a grid, or None if there is no mask.
+
+        `frame` is that of the discs, and of a mask that states none. Default: the grid's.
+        """
+        pixels = None if grid.pixels is None else digest(grid.pixels)
+        key = grid, pixels, frame, grid.origin and grid.origin.frame_given
         if self._last[0] != key:
-            masks = [weights_on(grid, self._opened(part, grid), True) for part in self.parts]
+            masks = [weights_on(grid, self._opened(part, grid), True, frame) for part in self.parts]
             if not grid.nside and (self.galactic_cut is not None or self.discs):
                 raise InputError("a Galactic cut and discs need a HEALPix map")
             if grid.nside and self.galactic_cut is not None:
                 masks.append(cut_weights(grid.nside, grid.frame, self.galactic_cut, grid.pixels))
             if grid.nside and self.discs:
-                masks.append(disc_weights(grid.nside, self.discs, grid.pixels))
-            self._last = key, combined(*masks)
+                turn = healpix.rotation(frame, grid.frame) if frame and grid.frame else None
+                masks.append(disc_weights(grid.nside, self.discs, grid.pixels, turn))
+            self._last = key, _product(*masks)
         return self._last[1]
 
     @staticmethod
@@ -207,50 +190,8 @@ class Masking:
             return part.path
         return read_mask_for(part.path, grid, grid.nside, nest=part.nest, frame=part.frame)
 
-    def weights(self, sky: Field) -> Array | None:
-        """Give the weights on a field's grid, or None if there is no mask.
 
-        For a map they are NESTED, at its nside and in its frame.
-        """
-        if not isinstance(sky, SkyMap):
-            return self._flat_weights(sky.shape)
-        grid = sky.nside, sky.frame, sky.origin and sky.origin.frame_given
-        if self._last[0] != grid:
-            masks = [self._part(part, sky) for part in self.parts]
-            masks += [] if self.galactic_cut is None else [galactic_cut(sky, self.galactic_cut)]
-            masks += [disc_mask(sky, self.discs)] if self.discs else []
-            self._last = grid, combined(*(weights_for(mask, sky.nside, sky.frame) for mask in masks))
-        return self._last[1]
-
-    def _flat_weights(self, shape: tuple[int, ...]) -> Array | None:
-        if self._last[0] != shape:
-            if self.galactic_cut is not None or self.discs:
-                raise InputError("a Galactic cut and discs need a HEALPix map")
-            self._last = shape, combined(*(self._flat_part(part, shape) for part in self.parts))
-        return self._last[1]
-
-    @staticmethod
-    def _flat_part(part: Source, shape: tuple[int, ...]) -> Array:
-        if isinstance(part, MapFile):
-            name = qualified(part.path)
-            with about(name.path):
-                mask = as_weights(read_field(name.path, field=name.field, axes=len(shape)))
-        else:
-            mask = as_weights(values_of(part))
-        if mask.shape != shape:
-            raise InputError(f"has the shape {shape} and the mask has {mask.shape}")
-        return mask
-
-    @staticmethod
-    def _part(part: Source, sky: SkyMap) -> SkyMap:
-        if isinstance(part, MapFile):
-            part = read_mask(part.path, nest=part.nest, frame=part.frame, nside=sky.nside)
-        assert isinstance(part, SkyMap)
-        check_frames(part, sky, mask=True)
-        return part
-
-
-def combined(*weights: Array | None) -> Array | None:
+def _product(*weights: Array | None) -> Array | None:
     """Multiply the weights that are not None."""
     given = [w for w in weights if w is not None]
     return functools.reduce(np.multiply, given) if given else None
@@ -289,7 +230,7 @@ class Treatment:
             if not 0 <= (value := getattr(self, name) or 0) < math.inf:
                 raise InputError(f"{name} must be zero or more, not {value}")
 
-    def resampled(self, field: fields.Field) -> fields.Field:
+    def resampled(self, field: Field) -> Field:
         """Convert one NESTED field's units, and average it down."""
         field = field.in_units(dict(self.units))
         own = field.grid.nside
@@ -303,12 +244,17 @@ class Treatment:
             _degraded(channel, field.grid.pixels, own, self.nside) for channel in field.hidden().channels
         ]
         grid = dataclasses.replace(field.grid, shape=(healpix.count(self.nside),), pixels=coarse[0][1])
-        return fields.Field(grid, tuple(channel for channel, _ in coarse))
+        return Field(grid, tuple(channel for channel, _ in coarse))
 
-    def observed(self, field: fields.Field, seed: int = 0) -> fields.Field:
+    def observed(self, field: Field, seed: int = 0) -> Field:
         """Give a `resampled` field its beam, its noise and its transform. `seed` fixes the noise."""
         if not (self.beam or self.noise or self.transform):
             return field
+        if self.beam and (field.grid.nside or 0) > healpix.MAX_NSIDE:
+            advice = "choose a lower `nside=`, or smooth the maps beforehand"
+            raise InputError(
+                f"a beam is applied on the whole sphere, up to nside {healpix.MAX_NSIDE}; {advice}"
+            )
         random = np.random.default_rng(seed)
 
         def treated(channel: Channel) -> list[Array]:
@@ -330,45 +276,12 @@ class Treatment:
         field = (field.whole() if self.beam else field).hidden().mapped(treated)
         if not self.transform:
             return field
-        return fields.Field(field.grid, tuple(dataclasses.replace(c, unit=None) for c in field.channels))
-
-    def apply(self, sky: SkyMap, weights: Array | None, seed: int = 0) -> tuple[SkyMap, Array | None]:
-        """Give the treated map and its weights. `seed` fixes the noise."""
-        if (self.nside or sky.nside) == sky.nside and not (self.beam or self.noise or self.transform):
-            return sky, weights
-        if weights is not None:
-            sky = sky.with_values(np.where(weights > 0, sky.values, np.nan))
-        if self.nside and self.nside != sky.nside:
-            seen = ~np.isnan(sky.values)
-            sky = sky.degraded(self.nside)
-            weights = (seen if weights is None else seen * weights).reshape(len(sky.values), -1).mean(axis=1)
-        values = sky.values
-        if self.beam and not np.isnan(values).all():
-            from skyscat.harmonics import smoothed
-
-            values = smoothed(values, math.radians(self.beam / 60))
-        treated = sky.with_values(self._pointwise(values, seed))
-        treated.unit = None if self.transform else sky.unit
-        return treated, weights
-
-    def apply_to(self, field: Field, weights: Array | None, seed: int = 0) -> tuple[Field, Array | None]:
-        """Do `apply` to a map, a series, an image or a cube."""
-        if isinstance(field, SkyMap):
-            return self.apply(field, weights, seed)
-        self.check_flat()
-        return self._pointwise(
-            field if weights is None else np.where(weights > 0, field, np.nan), seed
-        ), weights
+        return Field(field.grid, tuple(dataclasses.replace(c, unit=None) for c in field.channels))
 
     def check_flat(self) -> None:
         """Refuse the steps that exist only on the sphere."""
         if self.nside or self.beam:
             raise InputError(f"{'an nside' if self.nside else 'a beam'} needs a HEALPix map")
-
-    def _pointwise(self, values: Array, seed: int) -> Array:
-        if self.noise:
-            values = values + np.random.default_rng(seed).normal(0, self.noise, values.shape)
-        return transformed(values, self.transform)
 
 
 def _degraded(channel: Channel, pixels: Array | None, own: int, nside: int) -> tuple[Channel, Array | None]:

@@ -25,7 +25,7 @@ from skyscat.observing import (
     Treatment,
     as_source,
     content_of,
-    field_of,
+    opened,
     record_of,
     unit_in,
 )
@@ -271,13 +271,12 @@ class Observation:
     def _channel(self, name: str) -> Field:
         survey, sources = self.survey, self.sources[name]
         with about(sources[0] if isinstance(sources[0], MapFile) else self.name):
-            field = unmasked_field(
-                name, [field_of(s, survey.geometry) for s in sources], survey.geometry, True
-            )
+            field = unmasked_field(name, [opened(s, survey.geometry) for s in sources], survey.geometry, True)
             self.grids[name] = field.grid
             self._check_grid(field)
+            frame = next(iter(self.grids.values())).frame  # the first channel's
             for masking in (*survey.shared, self._maskings[name]):
-                field = field.masked(masking.on(field.grid))
+                field = field.masked(masking.on(field.grid, frame))
             return survey.treatment.resampled(without_gaps(field, keep_zeros=survey.keep_zeros))
 
     def _check_grid(self, field: Field) -> None:

@@ -146,3 +146,10 @@ def test_a_digest_follows_the_content_and_how_it_is_read(tmp_path):
         MapFile(f"{first}:icrs"),
     ]
     assert len({content_of(source) for source in (MapFile(first), *others)}) == 5
+
+
+def test_a_disc_is_in_the_frame_of_the_first_channel():
+    skies = {frame: SkyMap(field(0), nest=True, frame=frame) for frame in ("galactic", "icrs")}
+    found = observed(skies, Masking(discs=((100, 20, 15),))).footprint
+    assert (found >= disc_mask(NSIDE, [(100, 20, 28)]).values).all()
+    assert (found <= disc_mask(NSIDE, [(100, 20, 15)]).values).all()
