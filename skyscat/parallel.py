@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 MESSAGE_BYTES = 2**28  # in one exchange: Open MPI cannot count beyond 2 GiB
 GRACE_SECONDS = 10  # that a rank which has failed waits to learn whether the others have too
 _FORWARDING_SECONDS = 0.3  # for a launcher on a busy node to pass on a last message
+_BLOCK = 2**18  # values: they stay in the processor's cache from one pass to the next
 _ALONE = "set SKYSCAT_MPI=0 if each process has a job of its own"
 
 _T = TypeVar("_T")
@@ -134,6 +135,14 @@ def for_each(work: Callable[[_T], object], items: Sequence[_T]) -> None:
             work(item)
 
     on_threads(work_through, min(thread_count(), len(items)))
+
+
+def by_blocks(summary: Callable[[Array], _T], array: Array) -> list[_T]:
+    """Give a `summary` of each block of a large array's last axis, worked out on all threads."""
+    starts = range(0, max(array.shape[-1], 1), _BLOCK)
+    found: dict[int, _T] = {}
+    for_each(lambda start: found.__setitem__(start, summary(array[..., start : start + _BLOCK])), starts)
+    return [found[start] for start in starts]
 
 
 class World:

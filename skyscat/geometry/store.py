@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from skyscat import launcher
+from skyscat import launcher, parallel
 from skyscat.arrays import Array
 
 GIGABYTES = 4  # unless SKYSCAT_CACHE_GB says otherwise: the tables of nside 4096 take about half
@@ -155,7 +155,8 @@ def _pieces(tree: object, arrays: list[Array]) -> Iterator[bytes | memoryview]:
 def _checksum(header: bytes, blocks: list[Array]) -> int:
     """Add up the words, at the speed of memory. Kernels check no index, so none may be damaged."""
     length = sum(map(len, blocks))
-    return (zlib.crc32(header) + length + sum(int(block.sum()) for block in blocks)) % 2**64
+    sums = (int(part) for block in blocks for part in parallel.by_blocks(np.sum, block))
+    return (zlib.crc32(header) + length + sum(sums)) % 2**64
 
 
 def _make_room(folder: Path, size: int) -> bool:
