@@ -26,6 +26,6 @@ docs: $(READY)
 	$(BIN)/mkdocs build --strict
 
 benchmark: $(READY)
-	for name in ratios resolution gradients baselines interfaces ranks; do \
+	for name in ratios resolution gradients baselines interfaces ranks targets; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
