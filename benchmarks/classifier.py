@@ -14,6 +14,7 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 import skyscat
 from skyscat import SkyClassifier, healpix
 from skyscat.covariance.features import invariant_features
+from skyscat.fields import as_field
 from skyscat.observing import Treatment
 from skyscat.simulate.catalog import SkyClass
 
@@ -109,7 +110,9 @@ def instrument():
     """Skies with a beam of 120 arcmin and noise of 0.1 in each pixel."""
     beam, noise = 120.0, 0.1
     training, (clean, labels) = skies(SLOPES, 30, seed=0), skies(SLOPES, 30, seed=2)
-    observed = [Treatment(beam=beam, noise=noise).apply(sky, None, seed)[0] for seed, sky in enumerate(clean)]
+    observe = Treatment(beam=beam, noise=noise).observed
+    fields = (observe(as_field(sky, "healpix"), seed) for seed, sky in enumerate(clean))
+    observed = [clean[0].with_values(field.scalar.components[0]) for field in fields]
     choices = {
         "nothing": {},
         "beam, noise": {"beam": beam, "noise": noise},

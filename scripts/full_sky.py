@@ -16,8 +16,8 @@ from skyscat.work import Runner
 
 CELLS = 2  # the nside of the cells; 32 or more pixels across a cell serve well
 GALACTIC_CUT = 15  # degrees
-BEAM = None  # the survey's FWHM in arcminutes
-NOISE = None  # its deviation in each pixel, in the units of the simulations
+BEAM = None  # the survey's FWHM in arcminutes, or a range such as (30, 60)
+NOISE = None  # its deviation in each pixel, in the simulations' units; a range; or a map of it
 MIN_SCALE = None  # the shortest wavelength that you trust, in arcminutes
 TRANSFORM = None  # "log", "asinh" or "rank", if bright sources dominate
 
@@ -25,7 +25,6 @@ TRANSFORM = None  # "log", "asinh" or "rank", if bright sources dominate
 def analyse(catalog: Path, observed: Path, folder: Path) -> None:
     simulations, sky = skyscat.read_catalog(catalog), skyscat.read_map(observed)
     mask = skyscat.galactic_cut(sky, GALACTIC_CUT)
-    groups = [group or str(path) for group, path in zip(simulations.groups, simulations.paths, strict=True)]
     folder.mkdir(parents=True, exist_ok=True)
 
     # Every rank makes these calls, and they share the maps.
@@ -37,7 +36,7 @@ def analyse(catalog: Path, observed: Path, folder: Path) -> None:
         simulations.labels,
         mask=mask,
         masks=simulations.masks,
-        groups=groups,
+        groups=simulations.groups,
         runner=Runner(folder / "work"),
     )
     verdict = model.classify(sky)

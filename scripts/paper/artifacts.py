@@ -32,9 +32,8 @@ def main(arguments: list[str] | None = None) -> None:
         random = np.random.default_rng([options.seed, experiment.snapshots.index(snapshot)])
         return ARTIFACTS[kind](experiment.images(snapshot), seed=random)
 
-    # A fit gives the means that stand in for a scale which the gaps leave no room for.
-    few = np.concatenate([experiment.images(s)[::16] for s in experiment.snapshots if not s.tested])
-    descriptors = {name: d.fit(few) for name, d in experiment.descriptors("WST", "ScatCov").items()}
+    # Unfitted, they give NaN for a scale that the gaps leave no room for, and the LDA leaves it out.
+    descriptors = experiment.descriptors("WST", "ScatCov")
     for kind in ARTIFACTS:
         scores = [
             experiment.score(f"{kind}, {name}", experiment.each(functools.partial(spoilt, kind), d.transform))

@@ -19,6 +19,7 @@ from threadpoolctl import ThreadpoolController
 from skyscat.arrays import Array
 from skyscat.parallel import World
 
+COMMON = 0.8  # share of the training samples that must have a feature for it to be used
 GOLDEN = (np.sqrt(5) - 1) / 2  # its multiples, less their whole parts, fill an interval most evenly
 
 _BLOCK_BYTES = 2**20  # small enough for the processor's cache

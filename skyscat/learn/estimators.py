@@ -15,7 +15,7 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.estimator import Estimator
 from skyscat.learn import calibration, folds, regression, ridge
-from skyscat.learn.dataset import Dataset, blocks_of
+from skyscat.learn.dataset import COMMON, Dataset, blocks_of
 
 
 class _OnFeatures(BaseEstimator):
@@ -36,9 +36,11 @@ class _OnFeatures(BaseEstimator):
             self.check_fitted()
         checks = {"dtype": np.float64, "ensure_all_finite": False, "ensure_min_samples": 2 if fitting else 1}
         try:
-            return validate_data(self, X, reset=fitting, **checks)
+            x = validate_data(self, X, reset=fitting, **checks)
         except ValueError as error:
             raise InputError(f"X must be numbers of the shape (samples, features): {error}") from error
+        # Training needs complete rows. A constant stands for a feature that many lack, and is ignored.
+        return np.where(np.isfinite(x).mean(axis=0) < COMMON, 0, x) if fitting else x
 
     def _check_given(self, y: ArrayLike | None) -> None:
         if y is None:
@@ -48,8 +50,8 @@ class _OnFeatures(BaseEstimator):
 class LDA(ClassifierMixin, _OnFeatures):
     """Shrinkage discriminant analysis. A NaN feature of a sample is integrated out.
 
-    Without `groups` in `fit`, it equals scikit-learn's
-    ``LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage)``.
+    A feature that over a fifth of the training samples lack is left out. Without `groups` in `fit`,
+    it equals scikit-learn's ``LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage)``.
 
     Parameters
     ----------

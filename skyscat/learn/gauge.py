@@ -9,7 +9,7 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.fields import Grid
 from skyscat.learn import calibration, folds, regression, ridge
-from skyscat.learn.calibration import Classification
+from skyscat.learn.calibration import Classification, Tolerance
 from skyscat.learn.dataset import GOLDEN, Dataset, blocks_of, class_moments, one_blas_thread, shrunk
 from skyscat.learn.instrument import EXTRA_BEAM, Instrument, pixel_size
 
@@ -19,7 +19,6 @@ _LEAST_ERROR = 0.1  # of the levels' own scatter: no real instrument is just lik
 _SPARED = 0.4  # of the maps
 _MARGIN = 1.2  # of what is tolerated, within which a verdict has been found to hold
 _LEAST_MAPS = 4  # of each stratum, from which the scatter of a map's mean cell can be told
-_MIXING = 0.3  # of the covariance of the strata's means: half of one and half of another is then 2 deviations
 _LEAST_FOR_AMPLITUDE = 20  # maps
 _CLEARLY = 0.4  # of the variance that the features leave, which the amplitude must explain
 
@@ -193,12 +192,11 @@ def _balanced(wholes: Wholes) -> Wholes:
 
 
 def fit_likeness(
-    wholes: Wholes, core: Array, strata: Array, groups: Array, tolerance: Array | float
+    wholes: Wholes, core: Array, strata: Array, groups: Array, tolerance: Tolerance | None
 ) -> Classification | None:
     """Train the novelty of a map's mean cell, if there are maps enough. `strata` and `groups` are by map.
 
-    A cell scatters too much to show a small shift, which the mean of many does. The cells of a sky
-    may be of different classes, so any mixture of the strata's means is tolerated.
+    A cell scatters too much to show a small shift, which the mean of many does.
     """
     wholes = wholes.where(~wholes.probed & np.isfinite(wholes.features).all(axis=1))
     _, stratum, sizes = np.unique(strata[wholes.index], return_inverse=True, return_counts=True)
@@ -207,13 +205,24 @@ def fit_likeness(
         return None
     if folds.groups_per_class(stratum, group).min() < 2:
         group = wholes.index
-    means = (stratum == np.arange(len(sizes))[:, None]) @ wholes.features / sizes[:, None]
-    between = np.cov(means.T, bias=True)
     blocks = [b._replace(exposure=wholes.exposure[b.number]) for b in blocks_of(wholes.features)]
     data = Dataset(lambda: blocks, len(core), stratum, group, folds.folds_by_class(stratum, group))
     options = calibration.Options("lda", "auto", None)
-    model = calibration.train(data, core, options, calibration.Tolerance(_MIXING * between + tolerance))
-    return dataclasses.replace(model, held_out=None)
+    model = calibration.train(data, core, options, tolerance)
+    return dataclasses.replace(model, held_out=None, tolerance=None)
+
+
+def novelty_of_mean(likeness: Classification, features: Array, exposure: float) -> float:
+    """Give the deviations by which a mean cell lies beyond the usual distance from its likeliest stratum."""
+    with one_blas_thread():
+        scores = likeness.discriminant.scores(features[None])
+    if np.isnan(scores.likelihood).any():
+        return -math.inf
+    stratum = scores.likelihood.argmax()
+    typical, deviation = likeness.typical[stratum].T
+    # The root of a distance is nearly Gaussian. Over few features its log is not, and hides a large one.
+    ratio = np.exp(scores.distance[0, stratum] + math.log(exposure) - typical)
+    return float(np.max((np.sqrt(ratio) - 1) / (deviation / 2)))
 
 
 def amplitude_helps(wholes: Wholes, labels: Array) -> bool:

@@ -1,6 +1,5 @@
 """What classifying and regressing share: from maps to the features that a model sees."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -42,7 +41,7 @@ Learnt = TypeVar("Learnt", Classification, Regression)
 # Novelties of a map as a whole. Of the training's own kind, 10% exceed 1.25 and 2% exceed 2.
 _SUSPECT = (1.25, 2.25)  # over which its instrument is taken to go from the tolerated one to twice that
 _TRUSTED = 2.0  # beyond which its verdict is softened
-_MOST_ODD = 1 / 3  # of a map's cells, that are left out of its mean for being beyond that themselves
+_MOST_ODD = 1 / 3  # of a map's cells, that are left out of its mean for being flagged themselves
 
 
 def survey_of(
@@ -244,8 +243,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         self.likeness_ = None
         if self.cells:
             tolerance = found.tolerance(selection, of_wholes=True)
-            shifts = tolerance.instrument if tolerance else 0
-            self.likeness_ = gauge.fit_likeness(wholes, selection.core, strata.index, groups, shifts)
+            self.likeness_ = gauge.fit_likeness(wholes, selection.core, strata.index, groups, tolerance)
         self.descriptor_, self.grid_, self.spins_, self.instrument_ = (
             descriptor,
             grid,
@@ -368,17 +366,16 @@ class _Verdict(Description):
         except InputError as error:
             if self.observation is self.unchosen or len(self.model.spins_) > 1:
                 raise
-            # A file that holds only one field leaves no doubt, whatever that is called.
             self.observation = self.unchosen
-            with contextlib.suppress(InputError):
+            try:
                 field = super().masked()
-                if not any(
-                    grid.origin and grid.origin.passed_over for grid in self.observation.grids.values()
-                ):
-                    return field
-            raise InputError(
-                f"{error}; the model was trained on that one, and `field=` chooses another"
-            ) from error
+            except InputError:
+                raise error from None
+            # A file that holds only one field leaves no doubt, whatever that is called.
+            if any(grid.origin and grid.origin.passed_over for grid in self.observation.grids.values()):
+                advice = "the model was trained on that one, and `field=` chooses another"
+                raise InputError(f"{error}; {advice}") from error
+            return field
 
     def _more(self, field: Field, copy: Field) -> Result:
         deviation = self.deviations(copy)[0] if self.model.gauge_ else 0
@@ -402,9 +399,9 @@ class _Verdict(Description):
             raise InputError(f"{self.name}: has too little sky, or no power, at every scale of the model")
         if model.likeness_ and np.isfinite(novelty).any() and not model._is_mixed(verdict):
             # A few odd cells, such as those of a nearby galaxy, say nothing against the others.
-            odd = novelty > _TRUSTED
+            odd = novelty > UNLIKE
             usual = features if odd.sum() > _MOST_ODD * np.isfinite(novelty).sum() else features[~odd]
-            doubt = np.fmax(doubt, model.likeness_.judge(mean_cell(usual)[None], np.array([seen])).novelty[0])
+            doubt = max(doubt, gauge.novelty_of_mean(model.likeness_, mean_cell(usual), seen))
         if model.gauge_ and not model.cells:
             doubt = max(doubt, novelty[0])
         suspected = float(np.interp(doubt, _SUSPECT, (1, 2)))  # a gauge may not know an instrument for one

@@ -21,7 +21,7 @@ from skyscat.arrays import Array
 from skyscat.descriptor import FeatureTable
 from skyscat.errors import InputError
 from skyscat.learn.calibration import Tolerance
-from skyscat.learn.dataset import GOLDEN, Block, Dataset, Spool
+from skyscat.learn.dataset import COMMON, GOLDEN, Block, Dataset, Spool
 from skyscat.learn.describing import (
     KINDS,
     REGIONS,
@@ -37,8 +37,6 @@ from skyscat.learn.folds import Strata, merged_groups, originals
 from skyscat.learn.gauge import Wholes
 from skyscat.parallel import World
 from skyscat.work import Result, Runner
-
-COMMON = 0.8  # share of a stratum's cells that must have a feature for it to be used
 
 _CORE_SCALES = 4  # the finest, which have the most modes, and so the tightest relations
 _SIGNIFICANCE = 0.01  # of a difference between the masks of the strata

@@ -27,6 +27,7 @@ MANY_UNLIKE = 0.1  # of a map's cells; of the training's own kind, about 0.01 ar
 SHARED_COLUMNS = ("unlike", "novelty", "sky", "apparent_beam", "apparent_noise")
 
 _FITS_BLOCK = 2880  # bytes, and those of an empty primary HDU
+_LISTED_CELLS = 32  # the nside beyond which a CSV file leaves out the cells without sky
 _SHOWN = 5  # maps in a repr
 
 
@@ -177,6 +178,8 @@ class Verdicts:
             novelties, skies = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
             rows = zip(self._entries(index), novelties, skies, strict=True)
             for cell, (own, novelty, sky) in enumerate(rows):
+                if not sky and (self.cells or 0) > _LISTED_CELLS:
+                    continue
                 flags = (
                     [None, None] if np.isnan(novelty) else [int(is_unlike(novelty)), round(float(novelty), 3)]
                 )

@@ -93,6 +93,13 @@ def test_a_missing_feature_is_integrated_out():
     np.testing.assert_allclose(LDA(shrinkage=None).fit(x, y).predict_proba(new), expected, atol=1e-9)
 
 
+def test_a_feature_that_most_samples_lack_is_left_out():
+    x, y, new = blobs((60, 60), 5)
+    expected = peer(None).fit(x[:, 1:], y).predict_proba(new[:, 1:])
+    x[3:, 0] = np.nan
+    np.testing.assert_allclose(LDA(shrinkage=None).fit(x, y).predict_proba(new), expected, atol=1e-9)
+
+
 def test_grid_search_finds_that_only_qda_sees_a_difference_of_spread():
     x, y, _ = blobs((100, 100), 4, apart=0)
     x[y == 1] *= 4

@@ -173,7 +173,7 @@ def test_bad_input_is_refused(linear):
         (lambda: Regressor().fit(x, np.c_[y, np.full(10, 2)]), "is 2 for every sample"),
         (lambda: Regressor().fit(x, y, np.arange(10) % 2), "at least 3 independent groups"),
         (lambda: Regressor().fit(0 * x, y, np.arange(10)), "constant"),
-        (lambda: Regressor().fit(np.c_[x, np.nan * y], y), "every feature"),
+        (lambda: Regressor().fit(np.where(np.eye(10), np.nan, np.c_[x, x]), y), "every feature"),
         (lambda: linear.predict(x[:, 1:]), "shape"),
         (lambda: linear.predict(np.nan * x), "sample 0 has no finite feature"),
     ]:

@@ -1,0 +1,106 @@
+"""Measure classes and estimates on toy lensing skies, whose noise is not known exactly.
+
+    python benchmarks/lensing.py TOY.py [SECTION...]
+
+TOY.py is a module with `plan`, `kappa`, `noise` and `survey`: shifted-lognormal convergence in three
+source bins at nside 128, with shape noise over 12% of the sky. Its 300 maps on a grid of cosmologies
+are the training, and 100 at random ones the test.
+"""
+
+import functools
+import runpy
+import sys
+
+import numpy as np
+
+from skyscat import ScatCov, SkyClassifier, SkyMap, SkyRegressor
+
+TARGETS = ("sigma_8", "Omega_m", "S_8")
+FACTORS = (1.0, 0.9, 1.1)  # of the noise of the test maps
+
+
+@functools.cache
+def simulated(sigma_8, omega_m, seed):
+    seen = toy["survey"]()[0]
+    return toy["kappa"](sigma_8, omega_m, seed)[:, seen].astype("f4"), toy["noise"](seed)[:, seen].astype(
+        "f4"
+    )
+
+
+def maps_of(cosmologies, factor=1.0, *, bins):
+    pixels = np.flatnonzero(toy["survey"]()[0])
+
+    def observed(signal, noise):
+        skies = {
+            f"bin{b + 1}": SkyMap(signal[b] + factor * noise[b], pixels=pixels, nside=128, nest=False)
+            for b in bins
+        }
+        return skies if len(bins) > 1 else skies[f"bin{bins[0] + 1}"]
+
+    return [observed(*simulated(*cosmology)) for cosmology in cosmologies]
+
+
+def planned(name):
+    rows = [row[1:] for row in toy["plan"]() if row[0] == name]
+    sigma_8, omega_m, _ = np.transpose(rows)
+    return rows, np.c_[sigma_8, omega_m, sigma_8 * np.sqrt(omega_m / 0.3)]
+
+
+def regress(name, descriptor, bins, **options):
+    (training, labels), (test, truth) = planned("grid"), planned("test")
+    model = SkyRegressor(descriptor, **options).fit(maps_of(training, bins=bins), labels, names=TARGETS)
+    print(f"  {name}: held out {model.held_out_.rms.round(4)}; if exact about {model.held_out_.exact_rms}")
+    for factor in FACTORS:
+        found = model.estimate(maps_of(test, factor, bins=bins))
+        misses = found.values - truth
+        rms, covered = np.sqrt(np.mean(misses**2, axis=0)), np.mean(abs(misses) < 2 * found.errors, axis=0)
+        print(
+            f"    noise x {factor}: rms {rms.round(4)}, bias {misses.mean(axis=0).round(4)},"
+            f" within 2 bars {covered}, flagged {found.unlike.mean():.0%}; correlation {found.correlation[0, 1]:.2f}",
+            flush=True,
+        )
+
+
+def one_bin():
+    """Estimate sigma_8, Omega_m and S_8 from the third bin."""
+    regress("amplitude", ScatCov(amplitude=True), (2,))
+    regress("amplitude, exact", ScatCov(amplitude=True), (2,), exact=True)
+    regress("no amplitude", ScatCov(), (2,))
+
+
+def three_bins():
+    """Estimate them from all three bins, with amplitude."""
+    regress("all pairs", ScatCov(amplitude=True), (0, 1, 2))
+    regress("all pairs, exact", ScatCov(amplitude=True), (0, 1, 2), exact=True)
+    regress("crosses", ScatCov(amplitude=True, channels="cross"), (0, 1, 2))
+
+
+def classes():
+    """Tell sigma_8 = 0.76 from 0.83 by the third bin. "Misled" is wrong at p > 0.9 and not flagged."""
+    training, test = (
+        [((0.76, 0.83)[s % 2], 0.3, s) for s in seeds] for seeds in (range(120), range(200, 300))
+    )
+    labels, truth = ([cosmology[0] for cosmology in rows] for rows in (training, test))
+    for amplitude in (False, True):
+        for exact in (False, True):
+            model = SkyClassifier(ScatCov(amplitude=amplitude), exact=exact)
+            print(f"  {amplitude=}, {exact=}: {model.fit(maps_of(training, bins=(2,)), labels).held_out_}")
+            for factor in FACTORS:
+                found = model.classify(maps_of(test, factor, bins=(2,)))
+                right = found.labels == truth
+                misled = ~right & (found.probabilities.max(axis=1) > 0.9) & ~found.unlike
+                shares = right.mean(), misled.mean(), found.unlike.mean()
+                print(
+                    f"    noise x {factor}:",
+                    "{:.0%} right, {:.0%} misled, {:.0%} flagged".format(*shares),
+                    flush=True,
+                )
+
+
+SECTIONS = {f.__name__: f for f in (one_bin, three_bins, classes)}
+
+if __name__ == "__main__":
+    toy = runpy.run_path(sys.argv[1]) if sys.argv[1:] else sys.exit(__doc__)
+    for section in sys.argv[2:] or SECTIONS:
+        print(f"{section}: {SECTIONS[section].__doc__}", flush=True)
+        SECTIONS[section]()
