@@ -154,3 +154,9 @@ def corrected(observed: Array, maxima: Array) -> Array:
     """Give the share of skies whose largest deviation anywhere reaches each `observed` one."""
     reached = len(maxima) - np.searchsorted(np.sort(maxima), abs(observed))
     return np.where(np.isnan(observed), np.nan, reached / len(maxima))
+
+
+def threshold(maxima: Array, level: float) -> float:
+    """Give the deviation beyond which `corrected` is at most `level`, or else the null skies' largest."""
+    allowed = max(int(level * len(maxima)), 1)
+    return float(np.sort(maxima[1:])[-allowed])

@@ -271,8 +271,8 @@ def _verdict(null: _Null, found: list[dict[str, Array]], *, gaussian: bool) -> N
     return NullTest(
         p_value=ranking.p_value(statistics),
         features=pd.DataFrame(columns, pd.Index(table.names, name="feature"))[varies],
-        threshold=float(np.quantile(maxima[1:], 1 - LEVEL)),
-        cell_threshold=float(np.quantile(statistics[-1][1:], 1 - LEVEL)) if null.cells else np.nan,
+        threshold=ranking.threshold(maxima, LEVEL),
+        cell_threshold=ranking.threshold(statistics[-1], LEVEL) if null.cells else np.nan,
         samples=values[1:, varies],
         where=where,
         cell_deviations=cell_deviations,

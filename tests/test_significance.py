@@ -67,6 +67,9 @@ def test_cells_show_where_and_the_verdict_is_drawn(tmp_path):
     test = null_test(SkyMap(values, nest=True), cells=1, draws=39)
     assert test.cell_deviations.values.argmax() == 4 and test.where.values[4] == 0.025
     assert np.median(test.where.values) > 0.5
+    np.testing.assert_array_equal(
+        test.where.values <= 0.05, test.cell_deviations.values > test.cell_threshold
+    )
     assert len(test.plot(tmp_path / "test.png").axes) >= 5
     assert len(repr(test).splitlines()) == 3 and "<table" in test._repr_html_()
 
@@ -96,8 +99,10 @@ def test_images_go_through_any_descriptor():
 def test_polarisation_is_tested_but_not_a_b_that_is_only_leakage():
     assert null_test(polarised_sky(16, seed=0)["P"], draws=19).p_value == 0.05
     with pytest.warns(UserWarning, match="B is not tested"):
-        pure = null_test(polarised_sky(16, b_over_e=0, gaussian=True, seed=0), mask=CUT, draws=19)
-    assert pure.p_value > 0.05 and "S3(T,E)" in pure.deviations.index
+        skies = [polarised_sky(16, b_over_e=0, gaussian=True, seed=seed) for seed in range(3)]
+        tests = [null_test(sky, mask=CUT, draws=19) for sky in skies]
+    assert np.median([test.p_value for test in tests]) > 0.05
+    assert "S3(T,E)" in tests[0].deviations.index and "sparsity(B)[0,0]" not in tests[0].features.index
 
 
 def test_a_rerun_reuses_its_draws_and_another_sky_does_not(tmp_path):

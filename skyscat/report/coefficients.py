@@ -111,7 +111,9 @@ def plot_coefficients(figure: Figure, results: Mapping[str, Drawn], bands: Mappi
     series = series_of(results, bands, _panels)
     units = {c.unit for c in results.values() if c.unit and "S3P" not in c.statistics}
     grids = (c.settings for c in results.values())
-    notes = [f"nside {s.nside}" if s.nside else " × ".join(map(str, s.shape)) for s in grids]
+    notes = [
+        f"nside {s.nside}" if s.nside else f"{' × '.join(map(str, s.shape))} {s.scale_unit}s" for s in grids
+    ]
     notes += [f"{c.settings.wavelet} wavelet" for c in results.values()]
     if resampled := [panel for one in series for panel in one.resampled.values()]:
         # A point without a bar must not pass for a precise one.

@@ -1,5 +1,6 @@
 """Curves against scale: several results on shared panels, with their errors and a band of simulations."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +24,9 @@ _MOST_MAPS = 8  # of a batch, that get a line each
 _MOST_LINES = 10  # of a panel, that get an entry in its legend
 _RANGES = ((2.5, 97.5), (16, 84))  # percentiles of a band
 _DASHES = ("-", "--", ":", "-.")
+_COLOURS = 8  # that colour-blind readers can tell apart
+_MARKERS = "oxs^"
+_WIDEST_SHIFT = 1.08  # of a point along x: a ninth of the way to the next scale
 _GREY = "0.45"
 
 
@@ -150,33 +154,48 @@ def _multipoles(degrees: ArrayLike) -> Array:
     return np.asarray(np.hypot(360 / np.clip(degrees, 1e-9, None), 0.5) - 0.5)
 
 
-def _draw_series(axes: Axes, title: str, one: Series, colour: object, *, alone: bool, tinted: bool) -> None:
+class _Style(NamedTuple):
+    """How one series is told from the others. Its points are moved aside by the factor `shift`."""
+
+    colour: object
+    marker: str
+    shift: float
+
+
+def _styles(series: list[Series]) -> list[_Style]:
+    """Go through the safe colours with one marker after another, and keep error bars apart."""
+    palette = colours(min(len(series), _COLOURS))
+    crowded = sum(bool(one.resampled) for one in series) > 2
+    shifts = _WIDEST_SHIFT ** np.linspace(-1, 1, len(series)) if crowded else np.ones(len(series))
+    markers = [_MARKERS[i // _COLOURS % len(_MARKERS)] for i in range(len(series))]
+    return list(map(_Style, itertools.cycle(palette), markers, shifts))
+
+
+def _draw_series(axes: Axes, title: str, one: Series, style: _Style, *, alone: bool, tinted: bool) -> None:
     """Draw a series. Alone, its lines differ in colour; among others, in their dashes."""
     panel = one.panels[title]
-    samples = _samples(panel)
+    x, samples = panel.x * style.shift, _samples(panel)
     low, middle, high = percentiles(samples, [16, 50, 84])
     errors = [None] * len(middle)
     if title in one.resampled and len(samples) == 1:
         errors = list(np.linalg.norm(_samples(one.resampled[title]) - middle, axis=0))
-    for i, own in enumerate(colours(len(middle)) if alone else [colour] * len(middle)):
+    for i, own in enumerate(colours(len(middle)) if alone else [style.colour] * len(middle)):
         if title in one.band and i < len(one.band[title].lines):
             band = one.band[title]
             shade(axes, band.x, _samples(band)[:, i], own if tinted or len(middle) > 1 else _GREY)
         if len(samples) > 1:
-            axes.fill_between(panel.x, low[i], high[i], color=own, alpha=0.2, linewidth=0)
+            axes.fill_between(x, low[i], high[i], color=own, alpha=0.2, linewidth=0)
         dashes = "-" if alone else _DASHES[i % len(_DASHES)]
-        axes.plot(panel.x, middle[i], "o", linestyle=dashes, color=own, markersize=3.5, label=panel.lines[i])
+        axes.plot(x, middle[i], style.marker, linestyle=dashes, color=own, markersize=4, label=panel.lines[i])
         if errors[i] is not None:
-            axes.errorbar(panel.x, middle[i], errors[i], fmt="none", color=own, capsize=2)
+            axes.errorbar(x, middle[i], errors[i], fmt="none", color=own, capsize=2)
 
 
 def _draw_panel(axes: Axes, title: str, series: list[Series]) -> None:
-    shown = [
-        (one, colour) for one, colour in zip(series, colours(len(series)), strict=True) if title in one.panels
-    ]
+    shown = [(one, style) for one, style in zip(series, _styles(series), strict=True) if title in one.panels]
     tinted = sum(bool(one.band) for one in series) > 1
-    for one, colour in shown:
-        _draw_series(axes, title, one, colour, alone=len(series) == 1, tinted=tinted)
+    for one, style in shown:
+        _draw_series(axes, title, one, style, alone=len(series) == 1, tinted=tinted)
     panels = [one.panels[title] for one, _ in shown]
     if len({panel.x_label for panel in panels}) > 1:
         raise InputError("results on the sphere and on a flat grid cannot share a figure")
@@ -212,11 +231,11 @@ def draw_series(figure: Figure, series: list[Series], title: str) -> None:
     for i, name in enumerate(titles, 1):
         _draw_panel(figure.add_subplot(rows, columns, i), name, series)
     keys: list[Line2D | Patch] = []
-    for one, colour in zip(series, colours(len(series)), strict=True):
+    for one, (colour, marker, _) in zip(series, _styles(series), strict=True):
         count = max((len(_samples(panel)) for panel in one.panels.values()), default=0)
         label = ": ".join(filter(None, [one.label, f"median and 68% of {count}" if count > 1 else ""]))
         if label or len(series) > 1:
-            keys.append(Line2D([], [], color=colour, marker="o", markersize=3.5, label=label or "this one"))
+            keys.append(Line2D([], [], color=colour, marker=marker, markersize=4, label=label or "this one"))
     if any(one.band for one in series):
         keys.append(Patch(color=_GREY, alpha=0.35, linewidth=0, label="68% and 95% of the simulations"))
     if keys:

@@ -38,7 +38,7 @@ class Tested(Protocol):
 
 
 def _draw_table(axes: Axes, test: Tested) -> None:
-    table = test.deviations
+    table = test.deviations.iloc[:, ::-1]  # large scales on the left, as along an axis of multipoles
     table = table[table.index.isin(table.abs().max(axis=1).nlargest(_MOST_ROWS).index)]
     limit = 2 * test.threshold
     axes.imshow(table, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
@@ -65,6 +65,8 @@ def _draw_family(axes: Axes, test: Tested, family: str) -> None:
     shade(axes, x, samples)
     axes.plot(shown["wavelength"], shown["value"], "o-", color=colours(1)[0], markersize=3.5)
     scale_axis(axes, f"wavelength ({test.length_unit})")
+    axes.invert_xaxis()
+    axes.set_ylabel("ln(S2 / S1²)" if family.startswith("sparsity") else "the descriptor's feature")
     axes.set_title(f"{family}, of scales j - {spans.iloc[0]} and j" if spans.iloc[0] else family)
 
 
