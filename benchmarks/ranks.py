@@ -37,8 +37,8 @@ def train_and_account(arguments: list[str]) -> dict[str, float]:
     account: Counter[str] = Counter()
 
     def timed(function):
-        def call(*given):
-            start, result = time.perf_counter(), function(*given)
+        def call(*given, **named):
+            start, result = time.perf_counter(), function(*given, **named)
             account["shared"] += time.perf_counter() - start
             return result
 

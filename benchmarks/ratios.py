@@ -70,7 +70,7 @@ def main() -> None:
     for nside in (64, 128, 512):
         sky, mask = noise(12 * nside**2), holes(nside)
         cost = warm(lambda: scat(sky, mask=mask)) / warm(lambda: scat(sky))  # noqa: B023
-        print(f"a mask at nside {nside} costs {cost:.2f}x")
+        print(f"the same mask again at nside {nside} costs {cost:.2f}x")
 
 
 if __name__ == "__main__":

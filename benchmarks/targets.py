@@ -10,6 +10,7 @@ import argparse
 import compileall
 import contextlib
 import io
+import itertools
 import json
 import os
 import shutil
@@ -57,7 +58,9 @@ def transform(nside: int, wavelet: str | None) -> dict[str, float]:
 
 def mask_cost(nside: int) -> dict[str, float]:
     call = partial(skyscat.ScatCov(nest=True), noise(12 * nside**2))
-    return {"ratio": warm(partial(call, mask=holes(nside)), 0.3) / warm(call, 0.3)}
+    masks = itertools.cycle([holes(nside), holes(nside)[::-1].copy()])  # only the last one's covers are kept
+    calls = {"same": partial(call, mask=next(masks)), "new": lambda: call(mask=next(masks))}
+    return {name: warm(masked, 0.3) / warm(call, 0.3) for name, masked in calls.items()}
 
 
 def three_point(side: int) -> dict[str, float]:
@@ -157,8 +160,10 @@ class Targets:
 
     def mask(self) -> Iterator[Row]:
         """Compare a mask of 200 holes with none."""
-        costs = [f"{probe(mask_cost, self.side(nside))['ratio']:.2f}x" for nside in (128, 256, 512)]
-        yield "a mask's cost at nside 128, 256, 512", ", ".join(costs), "1.3x"
+        costs = [probe(mask_cost, self.side(nside)) for nside in (128, 256, 512)]
+        for which, name in (("same", "the last map's mask"), ("new", "a new mask")):
+            figures = ", ".join(f"{cost[which]:.2f}x" for cost in costs)
+            yield f"the cost of {name} at nside 128, 256, 512", figures, "1.3x"
 
     def finest(self) -> Iterator[Row]:
         """Transform maps whose tables outgrow the cache in memory."""

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import ModuleType, TracebackType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
@@ -177,7 +177,7 @@ class World:
             yield None
             return
         self._meet()
-        team = Team(self._ranks.Split(self.rank % leaders))
+        team = Team(cast("MPI.Intracomm", self._ranks.Split(self.rank % leaders)))
         _place.team = team if team.size > 1 else None
         try:
             yield _place.team

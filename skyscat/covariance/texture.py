@@ -202,7 +202,7 @@ def local_moments(
     weights = None if weights is None else frozen(weights)
     run(_fit_sites, frozen(values), weights, pixels, fit, fits, terms, work=60 * len(fit))
     _average(terms, len(fit), sizes, moments)
-    return np.count_nonzero(terms[5]), sizes, moments
+    return int(np.count_nonzero(terms[5])), sizes, moments
 
 
 @summing_kernel
