@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from skyscat.arrays import PathLike
@@ -43,7 +44,17 @@ def drawn(draw: Callable[[Figure], None], figure: Figure | None = None) -> Figur
     with mpl.rc_context(_STYLE):
         figure = figure or Figure(layout="constrained", dpi=_DPI)
         draw(figure)
+        for axes in figure.axes:
+            _parse_powers(axes.xaxis)
+            _parse_powers(axes.yaxis)
     return figure
+
+
+def _parse_powers(axis: Axis) -> None:
+    """Let a logarithmic axis have formulas again, since matplotlib writes its powers of ten as such."""
+    if axis.get_scale() == "log":
+        for label in axis.get_ticklabels(which="both"):
+            label.set_parse_math(True)
 
 
 def deliver(draw: Callable[[Figure], None], path: PathLike | None, *, overwrite: bool) -> Figure:

@@ -11,6 +11,7 @@ import matplotlib as mpl
 import numpy as np
 from healpy import projector
 from matplotlib.axes import Axes
+from matplotlib.colors import FuncNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse, Rectangle
 from matplotlib.ticker import MaxNLocator
@@ -23,6 +24,7 @@ _HEIGHT = 360  # picture elements
 _WIDEST_ZOOM = math.radians(45)  # from a footprint's centre; beyond it a tangent plane distorts too much
 _MARGIN = 1.08
 _SAMPLE = 2**14  # pixels that tell a footprint's extent
+_SKEWED = 6  # the range of the colours over that of the fainter half: 2 for a Gaussian field
 
 
 class Sky(Protocol):
@@ -78,7 +80,7 @@ def view_of(sky: Sky) -> View:
     element = 2 * _MARGIN * math.tan(radius) / _HEIGHT
     projection = projector.GnomonicProj((longitude, latitude), xsize=_HEIGHT, reso=60 * math.degrees(element))
     width = 2 * math.degrees(math.atan(element * _HEIGHT / 2))
-    caption = f"{width:.3g}° wide, about longitude {longitude:.1f}° and latitude {latitude:.1f}°"
+    caption = f"{width:.3g}° wide, about longitude {longitude:.1f}° and latitude {latitude:z.1f}°"
     return View(_directions(projection), element, True, caption)
 
 
@@ -97,17 +99,27 @@ def _picture(sky: Sky, view: View) -> Array:
     return picture
 
 
+def colour_scale(values: Array) -> Normalize:
+    """Span the 1st to the 99th percentile; by asinh if bright parts would leave the rest black."""
+    seen = values[np.isfinite(values)]
+    low, median, high = np.percentile(seen, [1, 50, 99]) if seen.size else (0, 0, 1)
+    if not high - low > _SKEWED * (median - low) > 0:
+        return Normalize(low, high)
+    knee = (median - low) / 2
+    return FuncNorm((lambda x: np.arcsinh((x - low) / knee), lambda y: low + knee * np.sinh(y)), low, high)
+
+
 def mollweide(
     axes: Axes, sky: Sky, title: str = "", *, bar: bool = True, view: View | None = None, **style: Any
 ) -> None:
     """Draw a map, grey where it is missing. `style` goes to ``imshow``.
 
-    By default the colours span the 1st to the 99th percentile, and the view is that of `view_of`.
+    By default the colours are those of `colour_scale`, and the view is that of `view_of`.
     """
     view = view or view_of(sky)
     picture = _picture(sky, view)
-    if not {"vmin", "norm"} & style.keys() and np.isfinite(picture).any():
-        style["vmin"], style["vmax"] = np.nanpercentile(picture, [1, 99])
+    if not {"vmin", "norm"} & style.keys():
+        style["norm"] = colour_scale(picture)
     style.setdefault("cmap", mpl.colormaps["inferno"])
     half = 1 if view.zoomed else 2
     ground = Rectangle((-1, -1), 2, 2) if view.zoomed else Ellipse((0, 0), 4, 2)
@@ -120,8 +132,11 @@ def mollweide(
     axes.set_title(title)
     if bar:
         place: dict[str, Any] = {"ax": axes, "location": "bottom", "shrink": 0.6, "aspect": 35, "pad": 0.03}
-        ticks = None if "norm" in style else MaxNLocator(4)
-        axes.figure.colorbar(image, label=sky.unit or "", ticks=ticks, **place)
+        if isinstance(image.norm, FuncNorm):
+            place |= {"ticks": image.norm.inverse(np.linspace(0, 1, 4)), "format": "{x:.3g}"}
+        elif type(image.norm) is Normalize:
+            place["ticks"] = MaxNLocator(4)
+        axes.figure.colorbar(image, label=sky.unit or "", **place)
 
 
 def draw_map(figure: Figure, sky: Sky, title: str) -> None:

@@ -1,0 +1,39 @@
+"""The colours of maps, and the lettering of every figure."""
+
+import numpy as np
+
+import skyscat
+from skyscat.report.figures import drawn
+from skyscat.simulate import gaussian_sky, lognormal_sky
+
+
+def shades(sky, path):
+    image = sky.plot(path).axes[0].images[0]
+    return image.norm(image.get_array()).compressed()
+
+
+def test_bright_parts_leave_the_rest_of_a_map_visible(tmp_path):
+    assert np.median(shades(lognormal_sky(16, contrast=5, seed=0), tmp_path / "dust.png")) > 0.2
+
+
+def test_a_gaussian_map_has_linear_colours(tmp_path):
+    sky = gaussian_sky(16, slope=1, seed=0)
+    norm = sky.plot(tmp_path / "cmb.png").axes[0].images[0].norm
+    np.testing.assert_allclose(norm(np.linspace(norm.vmin, norm.vmax, 5)), np.linspace(0, 1, 5))
+
+
+def test_a_patch_on_the_equator_has_no_negative_zero(tmp_path):
+    sky = gaussian_sky(16, seed=0)
+    inside = skyscat.disc_mask(sky, [(45, 0, 12)]).values == 0
+    figure = sky.with_values(np.where(inside, sky.values, np.nan)).plot(tmp_path / "patch.png")
+    assert figure.axes[0].get_title().endswith("latitude 0.0°")
+
+
+def test_powers_of_ten_are_formulas_and_titles_are_not():
+    def draw(figure):
+        axes = figure.add_subplot(title="$dust$", yscale="log")
+        axes.plot([0.15, 3])
+
+    (axes,) = drawn(draw).axes
+    assert all(label.get_parse_math() for label in axes.get_yticklabels(which="both"))
+    assert not axes.title.get_parse_math()
