@@ -170,7 +170,10 @@ def _sky(
     """Read one map, with U in HEALPix's convention."""
     stored, values = stack.stored, stack.values(plane)
     nside = None if given.nside is None else healpix.check_nside(given.nside, sparse=True)
-    letter = stokes or stack.stokes(plane).letter
+    named = stack.stokes(plane).letter
+    letter = stokes or named
+    if (named, letter) == ("U", "Q"):
+        remark(f"{plane.name} was read as the Q of a pair, against its name; give Q first, and then U")
     if letter in ("Q", "U") and not stokes:
         advice = "pair Q and U (`spin2=`, or read_maps) to measure their E and B parts"
         remark(f"Stokes {letter} was read alone as a scalar, though it depends on the frame's axes; {advice}")

@@ -192,6 +192,7 @@ class Stack:
     def _chosen(self, field: Choice) -> Plane:
         if find(self._indices, field) and self.stored.columns:
             raise InputError(f"{field} holds pixel numbers, not a field; the file has {listed(self.columns)}")
+        field = self._spelled_out(field)
         column, within = choose_within(self.columns, field) if self.stored.columns else ("", field)
         axes, count, variable = self._axes(column), self._count(column), self.stored[column]
         if within is None and count > 1:
@@ -209,6 +210,12 @@ class Stack:
         if len(words) > 1:
             raise InputError(f"{field} gives {len(words)} positions, and the maps lie along {len(axes)} axes")
         return self._numbered(column, choose_plane(count, words[0]))
+
+    def _spelled_out(self, field: Choice) -> Choice:
+        """Let "Q" stand for the one column that holds Stokes Q, whatever the survey calls it; I and U too."""
+        letter = str(field).strip().upper()
+        holders = [name for name in self.columns if keywords.stokes_of(name).letter == letter]
+        return holders[0] if len(holders) == 1 and not find(self.columns, field) else field
 
     def stokes(self, plane: Plane) -> Stokes:
         """Tell a map's Stokes parameter, by a label of its stack, by its name or by the header."""

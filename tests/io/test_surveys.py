@@ -478,3 +478,15 @@ def test_real_survey_files(data):
         read_map(model)
     dust = read_maps(data / "sky/pysm_dust_353GHz_iqu.fits")
     assert_array_equal(dust["P"].u.ring(), hp.read_map(data / "sky/pysm_dust_353GHz_iqu.fits", 2))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "names", [["I_STOKES", "Q_STOKES", "U_STOKES"], ["TEMPERATURE", "Q_POLARISATION", "U_POLARISATION"]]
+)
+def test_a_letter_chooses_a_stokes_parameter_and_a_swapped_pair_draws_a_remark(names):
+    hp.write_map("iqu.fits", NOISE[:3], nest=True, dtype=float, column_names=names)
+    maps = read_maps("iqu.fits", ["I", "q", "U"])
+    assert_array_equal([maps["T"].values, maps["P"].q.values, maps["P"].u.values], NOISE[:3])
+    with pytest.warns(Remark, match="give Q first"):
+        read_maps("iqu.fits", {"P": ("U", "Q")})
