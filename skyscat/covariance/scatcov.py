@@ -1,7 +1,7 @@
 """The scattering covariance descriptor."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, overload
 
 from numpy.typing import DTypeLike
@@ -13,7 +13,7 @@ from skyscat.covariance.features import channel_features, channel_table, feature
 from skyscat.covariance.inputs import batch_of
 from skyscat.covariance.settings import Settings
 from skyscat.descriptor import Descriptor, Features, FeatureTable, Spins
-from skyscat.errors import InputError, check_choice, check_count
+from skyscat.errors import InputError, check_choice, check_count, remark
 from skyscat.fields import CROSS, Channels, Field, FieldLike, Grid, MaskLike, Scalars, Spin2, as_field
 from skyscat.pairs import Pair, Wanted, wanted_pairs
 
@@ -178,6 +178,10 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
 
         """
         self.settings(cells=cells)
+        if self.nest is not None and self.geometry != "healpix":
+            remark(f'`nest=` has no effect on "{self.geometry}" fields: it is the ordering of HEALPix maps')
+        if other is not None and (isinstance(field, Mapping) or isinstance(other, Mapping)):
+            raise InputError("a dict of channels takes no second field; add it to the dict, under a name")
         data = field if other is None else dict(zip(CROSS, (field, other), strict=True))
         checked = as_field(data, self.geometry, mask=mask, nest=self.nest, keep_zeros=keep_zeros)  # type: ignore[arg-type]
         return self.measure(checked, cells=cells, jackknife=jackknife)

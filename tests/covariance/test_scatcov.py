@@ -70,3 +70,11 @@ def test_dust_and_hydrogen_are_correlated(data):
     )
     assert (correlation > 0.7).all() and (correlation < 1).all()
     assert np.isfinite(scat(dust, gas).flatten()).all()
+
+
+def test_arguments_that_do_not_apply_are_named():
+    image = np.random.default_rng(0).normal(size=(32, 32))
+    with pytest.warns(skyscat.errors.Remark, match="`nest=` has no effect"):
+        ScatCov("2d", nest=True)(image)
+    with pytest.raises(InputError, match="add it to the dict"):
+        ScatCov("2d")({"a": image, "b": image}, image)
