@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.ndimage import gaussian_filter1d
 from scipy.special import ndtr, ndtri
 from scipy.stats import variation
 from torch import Tensor
@@ -18,11 +19,15 @@ from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.optimiser import Loss, linear
 from skyscat.synthesis.spaces import Space
 
-_INTERVALS = 48  # between the knots of a link: about a fifth of a deviation each
-_KNOTS_PER_LEVEL = 2  # roughness is noisier than the histogram, and is averaged over wider levels
+_BINS = 48  # of the histogram: about a fifth of a deviation each
+_KNOTS_PER_BIN = 4  # so that the link's corners add no small scales to a smooth field
+_KNOTS = _BINS * _KNOTS_PER_BIN + 1
+_BINS_PER_LEVEL = 2  # roughness is noisier than the histogram, and is averaged over wider levels
+_LINK_WIDTH = 0.25  # latent deviations over which a link is smoothed
+_OFFSET = 0.5  # of the way from the least value to the median: a link is smoothed in logarithms above it
 _LEAST_PIXELS = 150  # at a level, for its roughness to count
 _MARGIN = 0.25  # of a range, left on each side of it for what the small scales add
-_RAREST = 0.005  # a smaller share of the pixels between two knots counts no more, or single pixels would
+_RAREST = 0.005  # a smaller share of the pixels in a bin counts no more, or single pixels would
 _SMOOTHEST = 1e-8  # keeps the logarithm of a flat level finite
 
 
@@ -37,8 +42,17 @@ class Link:
     def of_quantiles(cls, values: Array) -> "Link":
         """Give the link that takes a unit Gaussian to the distribution of `values`."""
         top = -ndtri(0.5 / max(len(values), 2))
-        knots = np.linspace(-top, top, _INTERVALS + 1)
-        return cls(knots, np.quantile(values, ndtr(knots), method="hazen"))
+        knots = np.linspace(-top, top, _KNOTS)
+        quantiles = np.quantile(values, ndtr(knots), method="hazen")
+        if not np.diff(
+            quantiles[::_KNOTS_PER_BIN]
+        ).all():  # values that many pixels share are kept as they are
+            return cls(knots, quantiles)
+        # The quantiles' chance kinks would add small scales. The histogram makes up for what is smoothed.
+        lowest = quantiles[0] - _OFFSET * (np.median(quantiles) - quantiles[0])
+        logs = np.pad(np.log(quantiles - lowest), _KNOTS - 1, "reflect", reflect_type="odd")
+        smooth = gaussian_filter1d(logs, _LINK_WIDTH / (knots[1] - knots[0]))[_KNOTS - 1 : 1 - _KNOTS]
+        return cls(knots, (lowest + np.exp(smooth)).clip(quantiles[0], quantiles[-1]))
 
     @classmethod
     def spanning(cls, values: Array) -> "Link":
@@ -46,7 +60,7 @@ class Link:
         positive = values.min() > 0
         levels = np.log(values) if positive else values
         margin = _MARGIN * np.ptp(levels)
-        knots = np.linspace(levels.min() - margin, levels.max() + margin, _INTERVALS + 1)
+        knots = np.linspace(levels.min() - margin, levels.max() + margin, _KNOTS)
         return cls((knots - levels.mean()) / levels.std(), np.exp(knots) if positive else knots)
 
     def __call__(self, latent: Array) -> Array:
@@ -58,15 +72,15 @@ class Link:
         distinct, which = np.unique(self.values, return_inverse=True)
         return np.interp(values, distinct, np.bincount(which, self.knots) / np.bincount(which))
 
-    def placed(self, latent: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the knot below each pixel, and how far the pixel is towards the next."""
-        position = ((latent - self.knots[0]) / (self.knots[1] - self.knots[0])).clamp(0, _INTERVALS)
-        below = position.detach().long().clamp(max=_INTERVALS - 1)
+    def placed(self, latent: Tensor, bins: int) -> tuple[Tensor, Tensor]:
+        """Give each pixel's place among equal `bins` of the knots' range, and how far it is through its bin."""
+        position = ((latent - self.knots[0]) * (bins / np.ptp(self.knots))).clamp(0, bins)
+        below = position.detach().long().clamp(max=bins - 1)
         return below, position - below
 
     def standard(self, latent: Tensor, mean: float, deviation: float) -> Tensor:
         """Give the values, less `mean` and over `deviation`, with their gradient."""
-        below, share = self.placed(latent)
+        below, share = self.placed(latent, _KNOTS - 1)
         values = torch.from_numpy((self.values - mean) / deviation).float()
         return values[below] + share * values.diff()[below]
 
@@ -168,14 +182,15 @@ class Levels:
     def __init__(self, link: Link, latent: Maps, component: int) -> None:
         self._link = link
         self._sides = torch.from_numpy(latent.space.sides)
-        knots = torch.arange(_INTERVALS + 1, dtype=torch.float64)
-        self._merge = (1 - (knots[:, None] - knots[::_KNOTS_PER_LEVEL]).abs() / _KNOTS_PER_LEVEL).clamp(min=0)
+        edges = torch.arange(_BINS + 1, dtype=torch.float64)
+        self._merge = (1 - (edges[:, None] - edges[::_BINS_PER_LEVEL]).abs() / _BINS_PER_LEVEL).clamp(min=0)
         tallies = self._of_target(latent.space, latent.values[:, component], latent.weights[:, component])
         self._cumulative = self._distribution(tallies[0])
         self._counts, self._roughness = self._by_level(tallies[1])
         # These weights make the histogram's term the mean squared shift of a pixel's latent value.
-        spacing = link.knots[1] - link.knots[0]
-        self._histogram_weights = torch.from_numpy(spacing**2 / np.diff(ndtr(link.knots)).clip(_RAREST))
+        limits = link.knots[::_KNOTS_PER_BIN]
+        spacing = limits[1] - limits[0]
+        self._histogram_weights = torch.from_numpy(spacing**2 / np.diff(ndtr(limits)).clip(_RAREST))
 
     def __call__(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         """Give the distance between the histograms, and that between the roughnesses."""
@@ -208,12 +223,12 @@ class Levels:
         )
 
     def _tallied(self, field: Tensor, quantities: Tensor) -> Tensor:
-        """Give ``[quantity, knot]``: sums in which each pixel is shared between the knots around it."""
-        below, share = self._link.placed(field)
+        """Give ``[quantity, edge]``: sums in which each pixel is shared between the edges of its bin."""
+        below, share = self._link.placed(field, _BINS)
         index = below.numpy()
 
         def summed(rows: Array) -> Array:
-            return np.array([np.bincount(index, row, _INTERVALS) for row in rows])
+            return np.array([np.bincount(index, row, _BINS) for row in rows])
 
         def spread(sums: Array) -> Array:
             return sums.astype(np.float32).take(index, axis=1)

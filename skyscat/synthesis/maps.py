@@ -150,9 +150,9 @@ def measured(scat: ScatCov, space: Space, fields: Array | Tensor, weights: Array
 def conformed(field: Field, model: Field, what: str, *, any_size: bool = False) -> Maps:
     """Give a field that has the channels of `model` in their order, their units and their frame."""
     if field.spins != model.spins:
-        raise InputError(f"{what} must have the same channels as the first argument")
+        raise InputError(f"{what} must have the same channels as the first map")
     if not any_size and field.grid.shape != model.grid.shape:
-        raise InputError(f"{what} must have the same resolution and shape as the first argument")
+        raise InputError(f"{what} must have the same resolution and shape as the first map")
     if model.grid.frame:
         field = field.rotated(model.grid.frame)
     units = {channel.name: channel.unit for channel in model.channels}

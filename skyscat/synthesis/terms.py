@@ -21,7 +21,7 @@ from skyscat.synthesis.spaces import Space, Sphere
 _SPECTRUM_UP_TO = 2.6  # radians per pixel, or l = 2.5 nside: beyond it the grid aliases much of the power
 _CORRELATION = 3.0  # its weight in the loss, which holds it to about 0.01
 _LEAST_WAVES = 30  # in a band of the spectrum; the coarsest S2 looks after the others
-_FAINTEST = 1e-8  # of the strongest band: less power than this is lost in single precision
+_FAINTEST = 1e-4  # of the strongest octave's variance: what a beam has damped further counts less
 
 
 def scattering_term(
@@ -65,7 +65,10 @@ def spectrum_term(maps: Maps) -> Loss:
     space = maps.space.up_to(_SPECTRUM_UP_TO)
     assert isinstance(space, Sphere)
     spectra = torch.from_numpy(_spectra(maps, space))
-    floor = _FAINTEST * spectra.diagonal(dim1=1, dim2=2).amax(dim=0)
+    octaves = torch.from_numpy(space.counts.astype(float) ** 2)  # turns C_l into the variance in an octave
+    floor = (
+        _FAINTEST * (spectra.diagonal(dim1=1, dim2=2).T * octaves)[:, 1:].amax(dim=1, keepdim=True) / octaves
+    )
     counted = (space.counts >= _LEAST_WAVES) & (space.band_wavenumbers > 0)
     weights = torch.from_numpy(counted * np.sqrt(space.counts / space.size))
     components = range(len(space.spins))
