@@ -73,7 +73,7 @@ class Link:
         return np.interp(values, distinct, np.bincount(which, self.knots) / np.bincount(which))
 
     def placed(self, latent: Tensor, bins: int) -> tuple[Tensor, Tensor]:
-        """Give each pixel's place among equal `bins` of the knots' range, and how far it is through its bin."""
+        """Cut the knots' range into equal `bins`. Gives the bin of each pixel, and how far through it is."""
         position = ((latent - self.knots[0]) * (bins / np.ptp(self.knots))).clamp(0, bins)
         below = position.detach().long().clamp(max=bins - 1)
         return below, position - below
