@@ -26,6 +26,7 @@ from skyscat.arrays import Array
 
 GIGABYTES = 4  # unless SKYSCAT_CACHE_GB says otherwise: the tables of nside 4096 take about half
 _IN_USE_SECONDS = 86400  # since a file was opened: a job, on any node, may still have it mapped
+_OUTDATED_SECONDS = 3600  # the same for another version's file, which is seldom wanted again
 _MAPPED_BYTES = 2**23  # smaller files are read, since each mapping holds a file descriptor
 _ALIGNMENT = 64
 _WORD = np.dtype("<u8")
@@ -168,7 +169,8 @@ def _make_room(folder: Path, size: int) -> bool:
     used = sum(status.st_size for status in files.values())
     limit = min(_limit(), (used + shutil.disk_usage(folder).free) // 4)  # the user's outputs come first
     for path, status in sorted(files.items(), key=lambda item: item[1].st_mtime):
-        idle = time.time() - status.st_mtime > _IN_USE_SECONDS
+        patience = _IN_USE_SECONDS if path.name.startswith(_SOURCE) else _OUTDATED_SECONDS
+        idle = time.time() - status.st_mtime > patience
         if idle and (used + size > limit or path.suffix == ".draft"):
             path.unlink(missing_ok=True)
             used -= status.st_size
