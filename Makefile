@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint docs benchmark
+.PHONY: install demo test lint docs notebook benchmark
 
 install: $(READY)
 
@@ -24,6 +24,9 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict
+
+notebook: $(READY)
+	$(BIN)/python scripts/notebook.py
 
 benchmark: $(READY)
 	for name in ratios resolution gradients baselines interfaces ranks targets; do \

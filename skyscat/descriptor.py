@@ -15,6 +15,9 @@ from skyscat.fields import AXES, Field, FieldLike, Grid, MaskLike, SkyMap, as_fi
 from skyscat.healpix import check_nside
 from skyscat.results import Result
 
+# A feature that is mostly filled in has next to no variance, and a linear model would give it a huge weight.
+_LEAST_MEASURED = 0.8
+
 Units = Mapping[str, str | None]
 Spins = Mapping[str, int]
 Measured = TypeVar("Measured", bound=Result)
@@ -164,6 +167,7 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
     def fit(self, X: FieldLike, y: object = None, *, mask: MaskLike = None, keep_zeros: bool = False) -> Self:
         """Learn the features' names, and their means, which stand in for any that cannot be measured.
 
+        A feature that is missing in over a fifth of the fields is always its mean.
         `mask` and `keep_zeros` are kept, and `transform` applies them too.
         """
         self._fitted(X, mask, keep_zeros)
@@ -200,6 +204,7 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         found = self._columns(samples, mask, keep_zeros, {})
         rows = found.values.reshape(-1, found.values.shape[-1])
         self.means_ = np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0).clip(1)
+        self._rare = np.isfinite(rows).mean(axis=0) < _LEAST_MEASURED
         self.table_ = found.table
         self.grid_ = found.grid
         self.units_ = found.units
@@ -209,7 +214,7 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         return found.values
 
     def _filled(self, features: Array, samples: FieldLike) -> Array:
-        filled = np.where(np.isnan(features), self.means_, features)
+        filled = np.where(np.isnan(features) | self._rare, self.means_, features)
         return self._as_output(filled, self.get_feature_names_out, samples)
 
     def _columns(self, samples: FieldLike, mask: MaskLike, keep_zeros: bool, units: Units) -> _Columns:

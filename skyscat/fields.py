@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from skyscat import healpix
 from skyscat.arrays import Array, PathLike, Shape, as_numpy, is_tensor, stacked
-from skyscat.errors import InputError, about, check_choice
+from skyscat.errors import InputError, about, check_choice, remark
 from skyscat.io import resampling
 from skyscat.io.images import read_field
 from skyscat.io.keywords import qualified
@@ -340,6 +340,9 @@ def unmasked_field(
     parts = [stacked(part) for part in parts]
     found = [_component(as_numpy(part), geometry, nest, any_units) for part in parts]
     grids, arrays, units = zip(*found, strict=True)
+    if len(parts) == 1 and (origin := grids[0].origin) and origin.stokes:
+        advice = "pair Q and U (`spin2=`, or `Spin2`) to measure their E and B parts"
+        remark(f"Stokes {origin.stokes} was read alone as a scalar, but depends on the axes; {advice}")
     alike = len(set(grids)) == 1 and _same_pixels(grids[0].pixels, grids[-1].pixels)
     if not alike or arrays[0].shape != arrays[-1].shape:
         raise InputError("Q and U must have one shape, ordering and frame, and the same pixels")

@@ -1,7 +1,7 @@
 """Masks on the sphere: weights, with 0 for missing, as a `SkyMap`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Protocol, SupportsFloat
 
 import numpy as np
@@ -10,15 +10,26 @@ from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.healpix import check_frame, rotation
-from skyscat.io.skymap import Origin, SkyMap
+from skyscat.io.skymap import Origin, SkyMap, Spin2
 from skyscat.missing import as_weights
 
+Like = SkyMap | Spin2 | Mapping[str, SkyMap | Spin2] | int
 
-def _grid(like: SkyMap | int, frame: str | None) -> tuple[int, str | None, Array | None]:
+
+def _grid(like: Like, frame: str | None) -> tuple[int, str | None, Array | None]:
     """Give a mask's nside and frame, and its pixels if a whole sky would be too large."""
     frame = check_frame(frame)
-    if not isinstance(like, SkyMap):
-        return healpix.check_nside(like), frame, None
+    if isinstance(like, Mapping) and like:
+        like = next(iter(like.values()))
+    sky = like.q if isinstance(like, Spin2) else like
+    if isinstance(sky, SkyMap):
+        return _grid_of(sky, frame)
+    if not isinstance(sky, int | np.integer):
+        raise InputError(f"a mask is made for a SkyMap or an nside, not for a {type(sky).__name__}")
+    return healpix.check_nside(int(sky)), frame, None
+
+
+def _grid_of(like: SkyMap, frame: str | None) -> tuple[int, str | None, Array | None]:
     if like.frame and frame not in (None, like.frame):
         raise InputError(f"the map's frame is {like.frame}, not {frame}")
     return like.nside, like.frame or frame, like.pixels if like.nside >= healpix.MAX_NSIDE else None
@@ -47,13 +58,13 @@ def check_disc(disc: tuple[float, ...]) -> tuple[float, ...]:
     return disc
 
 
-def galactic_cut(like: SkyMap | int, degrees: float, *, frame: str | None = None) -> SkyMap:
+def galactic_cut(like: Like, degrees: float, *, frame: str | None = None) -> SkyMap:
     """Mask the Galactic latitudes ``|b| < degrees``, in a map's own frame.
 
     Parameters
     ----------
     like
-        A map, or an nside.
+        A map, a `Spin2`, a dict of them, or an nside.
     degrees
         A number, or an astropy angle in any unit.
     frame
@@ -100,9 +111,7 @@ def _paint(weights: Array, pixels: Array | None, runs: Array, weight: float) -> 
         weights[start:stop] = weight
 
 
-def disc_mask(
-    like: SkyMap | int, discs: Iterable[tuple[float, float, float]], *, frame: str | None = None
-) -> SkyMap:
+def disc_mask(like: Like, discs: Iterable[tuple[float, float, float]], *, frame: str | None = None) -> SkyMap:
     """Mask discs (longitude, latitude, radius), in degrees in the map's own frame.
 
     A pixel is masked if its centre is in a disc, or if a disc's centre is in it.
@@ -110,7 +119,7 @@ def disc_mask(
     Parameters
     ----------
     like
-        A map, or an nside.
+        A map, a `Spin2`, a dict of them, or an nside.
     discs
         Each number may be an astropy angle in any unit.
     frame
@@ -174,7 +183,7 @@ def check_frames(first: Framed, second: Framed, *, mask: bool = False) -> None:
     name = unknown.origin.path
     other = "icrs" if known.frame == "galactic" else "galactic"
     raise InputError(
-        f"{name} states no frame, and is used with a map or mask that is {known.frame}; "
+        f"{name}: states no frame, and is used with a map or mask that is {known.frame}; "
         f"give `frame={known.frame}` if they share it, or add its own to its name, such as :{other}"
     )
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError, check_choice
+from skyscat.errors import InputError, check_choice, remark
 from skyscat.fields import AXES, Channel, Field, Grid, weights_on
 from skyscat.io import resampling
 from skyscat.io.images import Layout, layout_of, read_field
@@ -255,6 +255,12 @@ class Treatment:
             raise InputError(
                 f"a beam is applied on the whole sphere, up to nside {healpix.MAX_NSIDE}; {advice}"
             )
+        if self.transform and any(field.spins.values()):
+            if all(field.spins.values()):
+                raise InputError(
+                    f"{self.transform} cannot be applied to Q and U, whose signs depend on the frame"
+                )
+            remark(f"{self.transform} was applied to the scalar fields alone, and not to Q and U")
         random = np.random.default_rng(seed)
 
         def treated(channel: Channel) -> list[Array]:
@@ -265,18 +271,14 @@ class Treatment:
                 values = smoothed(values, math.radians(self.beam / 60))
             if self.noise:
                 values = values + random.normal(0, self.noise, values.shape)
-            if not channel.spin:
-                return [transformed(values, self.transform)]
-            if self.transform:
-                raise InputError(
-                    f"{self.transform} cannot be applied to Q and U, whose signs depend on the frame"
-                )
-            return list(values)
+            return list(values) if channel.spin else [transformed(values, self.transform)]
 
         field = (field.whole() if self.beam else field).hidden().mapped(treated)
         if not self.transform:
             return field
-        return Field(field.grid, tuple(dataclasses.replace(c, unit=None) for c in field.channels))
+        return Field(
+            field.grid, tuple(c if c.spin else dataclasses.replace(c, unit=None) for c in field.channels)
+        )
 
     def check_flat(self) -> None:
         """Refuse the steps that exist only on the sphere."""

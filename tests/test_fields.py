@@ -156,7 +156,7 @@ def test_a_file_of_no_frame_cannot_meet_a_known_one(tmp_path):
     SkyMap(lognormal(), nest=True).save(tmp_path / "silent.fits")
     silent, known = skyscat.read_map(tmp_path / "silent.fits"), SkyMap(lognormal(1), nest=True, frame="icrs")
     for call in (lambda: SCAT(silent, known), lambda: SCAT(known, silent), lambda: SCAT(silent, mask=known)):
-        with pytest.raises(InputError, match="silent.fits states no frame"):
+        with pytest.raises(InputError, match="silent.fits: states no frame"):
             call()
 
 

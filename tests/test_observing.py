@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from skyscat import InputError, ScatCov, SkyMap, disc_mask, galactic_cut, read_map
+from skyscat import InputError, ScatCov, SkyMap, Spin2, disc_mask, galactic_cut, read_map
+from skyscat.errors import Remark
 from skyscat.observing import MapFile, Masking, Treatment, content_of
 from skyscat.pipeline import Reading, Survey
 
@@ -153,3 +154,14 @@ def test_a_disc_is_in_the_frame_of_the_first_channel():
     found = observed(skies, Masking(discs=((100, 20, 15),))).footprint
     assert (found >= disc_mask(NSIDE, [(100, 20, 28)]).values).all()
     assert (found <= disc_mask(NSIDE, [(100, 20, 15)]).values).all()
+
+
+def test_a_transform_spares_q_and_u():
+    t, q, u = (SkyMap(field(seed), nest=True, frame="icrs") for seed in range(3))
+    skies = {"T": t, "P": Spin2(q, u)}
+    with pytest.warns(Remark, match="not to Q and U"):
+        scalar, spin = observed(skies, Masking(), Treatment(transform="log")).channels
+    assert_array_equal([*scalar.components, *spin.components], [np.log(t.values), q.values, u.values])
+    with pytest.raises(InputError, match="cannot be applied to Q and U"):
+        observed(skies["P"], Masking(), Treatment(transform="log"))
+    assert_array_equal(galactic_cut(skies, 20).values, galactic_cut(skies["P"], 20).values)

@@ -142,7 +142,8 @@ def stats(
         if chosen and output:
             kept.save(output, overwrite=job.overwrite)
         if plot:
-            kept.plot(plot, overwrite=job.overwrite)
+            title = {"title": f"{chosen[0]}{chosen[1]}"} if chosen else {}
+            kept.plot(plot, overwrite=job.overwrite, **title)
     records = result.inputs["maps"]
     shown = len(result.names or records)
     if shown < len(records):
@@ -162,7 +163,9 @@ def _with_cross(maps: list[Path], cross: Path | None, column: str | None, files:
             raise InputError("--cross-field needs --cross; for two columns of one file, give --field twice")
         return list(maps)
     if len(files.field or ()) > 1 or files.spin2:
-        raise InputError("--cross takes one scalar field from each file")
+        raise InputError(
+            "--cross takes one scalar field from each file; for more, give ScatCov a dict in Python"
+        )
     other = MapFile(cross, column or next(iter(files.field or ()), None), files.hdu, files.nest, files.frame)
     return [dict(zip(CROSS, (path, other), strict=True)) for path in maps]
 

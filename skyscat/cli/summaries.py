@@ -34,10 +34,9 @@ def summarise(result: "Result", records: "list[Json]", shown: int) -> None:
         crosses = {f"{a} x {b}": result[a, b] for a, b in result.channel_pairs if a != b}
         for name, part in alone.items():
             _print_table(f"{name}: means", part, _columns(part))
-            remarks += _remarks(part, [f"{path}, {name}" for path in paths])
+            remarks += _remarks(part, paths, name)
         if crosses:
-            correlations = {name: _correlation(part) for name, part in crosses.items()}
-            _print_table("Correlations: means", next(iter(crosses.values())), correlations)
+            _print_crosses(crosses)
     elif isinstance(result, Coefficients):
         _print_table("Means", result, _columns(result))
         remarks += _remarks(result, paths)
@@ -48,9 +47,17 @@ def summarise(result: "Result", records: "list[Json]", shown: int) -> None:
         note(f"and {len(remarks) - _MOST_NOTES} more such remarks")
 
 
-def _correlation(cross: "Coefficients") -> Array:
-    """Give ``[..., j]``: the correlation of two fields or, once their powers are gone, their S2."""
-    return (cross if cross.own_power is None else cross.normalized()).iso_mean().S2
+def _print_crosses(crosses: "dict[str, Coefficients]") -> None:
+    """Print each pair's correlation or, if compression has dropped the channels' own powers, its S2."""
+    first = next(iter(crosses.values()))
+    columns = {}
+    for name, cross in crosses.items():
+        iso = (cross if cross.own_power is None else cross.normalized()).iso_mean()
+        columns[name] = iso.S2
+        if iso.errors is not None:
+            columns[f"{name} error"] = iso.errors.S2
+    raw = first.own_power is None and first.normalization is None
+    _print_table("Cross S2: means" if raw else "Correlations: means", first, columns)
 
 
 def _columns(c: "Coefficients") -> dict[str, Array]:
@@ -59,7 +66,7 @@ def _columns(c: "Coefficients") -> dict[str, Array]:
     if iso.errors is not None:
         columns["S2 error"] = iso.errors.S2
     if c.own_power is not None:
-        columns["correlation"] = _correlation(c)
+        columns["correlation"] = c.normalized().iso_mean().S2
     return columns | {"sky fraction": c.sky_fraction, "effective pixels": c.effective_pixels}
 
 
@@ -100,9 +107,10 @@ def _column_remarks(records: "list[Json]") -> list[str]:
     return []
 
 
-def _remarks(c: "Coefficients", names: list[str]) -> list[str]:
+def _remarks(c: "Coefficients", names: list[str], channel: str = "") -> list[str]:
     """Say where a scale has no sky or no error, and where few pixels hold its power."""
     remarks = []
+    pixels_of = f"a few pixels of {channel}" if channel else "a few pixels"
     shape = len(names), -1, c.settings.scales
     fractions = c.sky_fraction.reshape(shape)
     concentrations = c.effective_pixels.reshape(shape)
@@ -114,7 +122,7 @@ def _remarks(c: "Coefficients", names: list[str]) -> list[str]:
         if few.any() and not c.settings.cells:
             j = int(few.argmax())
             remarks.append(
-                f"{name}: a few pixels dominate scales {np.flatnonzero(few).tolist()} "
+                f"{name}: {pixels_of} dominate scales {np.flatnonzero(few).tolist()} "
                 f"(about {effective[0, j]:.0f} of {pixels[j]:.0f} at scale {j}); "
                 "mask bright sources or use --transform"
             )

@@ -27,6 +27,7 @@ class Origin(NamedTuple):
     passed_over: tuple[str, ...] = ()
     frame_given: bool = False
     nest: bool = True
+    stokes: str = ""  # "Q" or "U", if the file says so
 
 
 class SkyMap:

@@ -129,7 +129,7 @@ def test_groups_and_masks_come_from_the_catalogue(run):
 def test_doubtful_verdicts_are_pointed_out(run):
     run("simulate -o odd -n 1 --nside 64 --slope 6")
     healpy.write_map("bare.fits", healpy.read_map(f"new/{LABELS[0]}_0000.fits"), dtype=np.float32)
-    assert "bare.fits states no frame" in run("classify cells.nc bare.fits", 1).err
+    assert "bare.fits: states no frame" in run("classify cells.nc bare.fits", 1).err
     printed = run("classify cells.nc odd/lognormal_slope6_contrast1_0000.fits --report odd.html")
     notes = printed.err.splitlines()
     with open("odd.html", encoding="utf-8") as report:

@@ -165,7 +165,7 @@ def test_a_home_that_cannot_be_written(stats, monkeypatch):
         ("bare.npy --ring --galactic-cut 20", "--frame"),
         ("bare.npy --ring --mask mask.fits", "--frame"),
         ("bare.npy --ring --cross b.fits --nside 8", "b.fits: the header says NESTED"),
-        ("a.fits --cross bare.npy --ring", "bare.npy states no frame"),
+        ("a.fits --cross bare.npy --ring", "bare.npy: states no frame"),
         ("a.fits --nest", "a.fits: the header says RING"),
         ("a.fits --field C", "no field C; the file has A, B"),
         ("a.fits --cross-field B", "needs --cross"),

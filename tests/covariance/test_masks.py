@@ -178,7 +178,7 @@ def test_a_mask_file_of_no_frame_is_not_taken_to_share_the_maps(tmp_path):
     hp.write_map(path := tmp_path / "mask.fits", gappy((768,)), dtype=float)
     sky = skyscat.read_map(tmp_path / "sky.fits")
     for mask in (path, skyscat.read_map(path), [skyscat.read_mask(path)]):
-        with pytest.raises(InputError, match="mask.fits states no frame"):
+        with pytest.raises(InputError, match="mask.fits: states no frame"):
             ScatCov()(sky, mask=mask)
     assert_identical(
         ScatCov()(sky, mask=skyscat.read_map(path, frame="icrs")), ScatCov()(sky, mask=f"{path}:icrs")
