@@ -24,7 +24,7 @@ from skyscat.kernels import tables
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.tables import Patch
 
-WHOLE_NSIDE = 64  # up to which the whole sphere is no larger than one block of tiles
+WHOLE_NSIDE = 64  # up to which the whole sphere costs no more than a few blocks of tiles
 
 _MARGIN = 8  # in pixels: the way down spreads a footprint by up to 2, and gaps are bridged over up to 6
 _FEW_DIVISIONS = 4  # up to which every region is kept, so that the results of unlike footprints stack

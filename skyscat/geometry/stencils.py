@@ -20,7 +20,7 @@ RUNS = 64  # stencils of a kriged wavelet along one polar ring of the wedge, at 
 HANDEDNESS = np.where(MIRRORED == FLIPPED, 1, -1)  # of each symmetry: -1 for a mirror image
 
 _DEPTH = 4  # stencils in sequence between a masked field and its products
-_MOST_RINGS = 32  # that share a stencil: the coarse rings of a tile
+_MOST_RINGS = 32  # that share a stencil: as many as a tile has
 _EDGE = reach(5)  # rings to either side of the edge of a cap whose stencils may straddle it
 _LONE_PLACES = 2  # at the start of a polar ring, which have stencils of their own: base pixels meet there
 

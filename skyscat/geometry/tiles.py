@@ -22,7 +22,7 @@ from skyscat.kernels.runtime import kernel
 from skyscat.kernels.tables import Patch, SpinStencils, Stencil
 
 # In rings and places. Larger tiles overhang a footprint, and smaller ones are mostly frame.
-HEIGHT, WIDTH = 64, 64
+HEIGHT, WIDTH = 32, 32
 _LONGEST_RUN = 64  # to which tiles are fitted; longer ones seldom end inside a tile
 
 

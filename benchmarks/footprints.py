@@ -1,0 +1,138 @@
+"""Time partial skies against the whole one, and one map on two ranks.
+
+    python benchmarks/footprints.py [patch] [masks] [ranks] [agreement]
+
+patch: 100 square degrees at nside 8192, each latitude in a new process.
+masks: 5% of the sky at nside 2048, as a partial map and as a mask on a whole one.
+ranks: ``skyscat stats`` of one map of nside 2048, on one rank and on two, each of one thread.
+agreement: the largest difference from the masked whole sphere, at nside 1024.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from timing import in_new_process, machine, noise, output_of, peak_gigabytes, seconds, warm
+
+import skyscat
+from skyscat import healpix
+
+LATITUDES = (0, 30, 45, 60, 75, 90)
+PLACES = {
+    "across longitude 0": [(0, 10, 12)],
+    "a pole": [(0, -90, 12)],
+    "a corner": [(90, 41.8, 12)],
+    "three patches": [(45, 60, 8), (200, -30, 8), (300, -70, 8)],
+}
+
+
+def disc(nside: int, longitude: float, latitude: float, radius: float) -> np.ndarray:
+    runs = healpix.disc(nside, *np.radians([90 - latitude, longitude, radius]))
+    return np.concatenate([np.arange(*run) for run in runs])
+
+
+def partial(nside: int, pixels: np.ndarray) -> skyscat.SkyMap:
+    return skyscat.SkyMap(noise(len(pixels)), pixels=pixels, nside=nside, nest=True)
+
+
+def time_patch(latitude: str) -> dict[str, float]:
+    scat = skyscat.ScatCov()
+    scat(partial(256, disc(256, 0, 0, 5)))  # loads the kernels
+    sky = partial(8192, disc(8192, 30, float(latitude), (100 / np.pi) ** 0.5))
+    return {"first": seconds(lambda: scat(sky)), "warm": warm(lambda: scat(sky), 0.5), "GB": peak_gigabytes()}
+
+
+def patch() -> None:
+    print("100 square degrees at nside 8192 (targets: 2 s, 0.25 s, 0.7 GB)")
+    for latitude in LATITUDES:
+        found = in_new_process(__file__, "time_patch", latitude, SKYSCAT_CACHE_GB="0")
+        print(
+            "  latitude {:2}: first {first:.2f} s, warm {warm:.3f} s, {GB:.2f} GB".format(latitude, **found)
+        )
+
+
+def masks(nside: int = 2048) -> None:
+    scat, values = skyscat.ScatCov(nest=True), noise(healpix.count(nside))
+    whole = warm(lambda: scat(values))
+    print(f"5% of the sky at nside {nside}, over the whole sky's {whole:.2f} s (target: 0.15)")
+    for latitude in LATITUDES:
+        sky = partial(nside, disc(nside, 30, latitude, np.degrees(np.arccos(0.9))))
+        mask = np.zeros_like(values)
+        mask[sky.pixels] = 1
+        listed = warm(lambda sky=sky: scat(sky), 0.5)
+        masked = warm(lambda mask=mask: scat(values, mask=mask), 0.5)
+        print(f"  latitude {latitude:2}: partial map {listed / whole:.3f}, mask {masked / whole:.3f}")
+
+
+def time_stats(*arguments: str) -> dict[str, float] | None:
+    from skyscat import cli, parallel
+    from skyscat.covariance import estimates
+
+    def timed(*given, scatter=estimates.shared_scatter):
+        sums = []
+        found["cascade"] = seconds(lambda: sums.append(scatter(*given)))
+        return sums[0]
+
+    found, world, estimates.shared_scatter = {}, parallel.world(), timed
+    found["command"] = seconds(lambda: cli.main(["stats", *arguments]))
+    peaks = [float(peak) for peak in world.gather(str(peak_gigabytes()).encode())]
+    return None if world.rank else found | {"most": max(peaks), "least": min(peaks)}
+
+
+def ranks(nside: int = 2048) -> None:
+    mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    with tempfile.TemporaryDirectory() as folder:
+        skyscat.SkyMap(noise(healpix.count(nside)), nest=True).save(path := Path(folder, "sky.fits"))
+        runs = {}
+        for count in (1, 2, 1, 2):  # the first run of each leaves its tables on disk
+            stats = "time_stats", path, "-o", Path(folder, f"{count}.nc"), "--overwrite"
+            line = [*map(str, (mpiexec, "-n", count, sys.executable, __file__, *stats))]
+            printed = output_of(line, OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
+            runs[count] = json.loads(printed.splitlines()[-1])
+        one, two = (skyscat.load(Path(folder, f"{count}.nc")) for count in (1, 2))
+    print(f"one map of nside {nside} on two ranks (targets: 1.6 times as fast, 65% of the memory, 1e-6)")
+    for name in ("cascade", "command"):
+        print(f"  {name}: {runs[1][name]:.2f} s on one; {runs[1][name] / runs[2][name]:.2f} times as fast")
+    leader, assistant = (runs[2][name] / runs[1]["most"] for name in ("most", "least"))
+    print(f"  memory: {runs[1]['most']:.2f} GB on one; {leader:.0%} and {assistant:.0%} of that on two")
+    print(f"  largest difference: {difference(two, one):.0e}")
+
+
+def difference(c: skyscat.Coefficients, reference: skyscat.Coefficients) -> float:
+    """Give the largest of the relative differences of S1 and S2, and those of S3 and S4 once normalised."""
+    mine, theirs = c.normalized(), reference.normalized()
+    gaps = c.S1 / reference.S1 - 1, c.S2 / reference.S2 - 1, mine.S3 - theirs.S3, mine.S4 - theirs.S4
+    return max(np.nanmax(abs(gap)) for gap in gaps)
+
+
+def agreement(nside: int = 1024) -> None:
+    from skyscat.covariance import cropping
+
+    values, scat = (
+        skyscat.simulate.lognormal_sky(nside, slope=3, contrast=1, seed=0).values,
+        skyscat.ScatCov(),
+    )
+    print(f"largest difference from the masked whole sphere, at nside {nside} (target: 1e-5)")
+    for name, discs in PLACES.items():
+        pixels = np.unique(np.concatenate([disc(nside, *place) for place in discs]))
+        sky, found = skyscat.SkyMap(values[pixels], pixels=pixels, nside=nside, nest=True), []
+        for cropping.LEAST_NSIDE in (nside, 2 * nside):
+            found.append(scat(sky))
+        print(f"  {name}: {difference(*found):.0e}")
+
+
+PARTS = {part.__name__: part for part in (patch, masks, ranks, agreement)}
+WORKERS = {worker.__name__: worker for worker in (time_patch, time_stats)}
+
+if __name__ == "__main__":
+    if sys.argv[1:] and sys.argv[1] in WORKERS:
+        if answer := WORKERS[sys.argv[1]](*sys.argv[2:]):
+            print(json.dumps(answer))
+    else:
+        print(machine())
+        for name in sys.argv[1:] or PARTS:
+            PARTS[name]()
