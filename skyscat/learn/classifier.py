@@ -72,7 +72,9 @@ class Prediction(Verdicts):
             return f"unlike every class; the least bad is {best}" if unlike[0] else best
         counts = np.bincount(p[~unseen & ~unlike].argmax(axis=1), minlength=len(self.classes))
         tally = [*zip(counts, self.classes, strict=True)]
-        tally += [(unlike.sum(), "unlike every class"), (unseen.sum(), "with too little sky")]
+        nearest = np.bincount(p[unlike].argmax(axis=1), minlength=len(self.classes))
+        novel = f"unlike every class ({nearest.max()} of them nearest to {self.classes[nearest.argmax()]})"
+        tally += [(unlike.sum(), novel), (unseen.sum(), "with too little sky")]
         return f"of {len(p)} cells, " + ", ".join(f"{count} {label}" for count, label in tally if count)
 
     def _columns(self, index: int) -> dict[str, Array]:

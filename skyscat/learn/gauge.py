@@ -55,6 +55,8 @@ class Apparent(NamedTuple):
         By about how many errors either lies outside the model's range, if it does.
     outside
         Names those that do.
+    found
+        Names those that differ from zero by more than chance.
     stretch
         How many times the tolerated shift it takes to reach them.
 
@@ -64,6 +66,7 @@ class Apparent(NamedTuple):
     noise: float = math.nan
     novelty: float = -math.inf
     outside: str = ""
+    found: str = ""
     stretch: float = 1.0
 
 
@@ -109,16 +112,17 @@ class Gauge(NamedTuple):
         beams = np.array([levels[0], low[0], high[0]]) * pixel_size(grid)
         noises = np.array([levels[1], low[1], high[1]]) ** 2 * deviation
         unit = "arcmin" if grid.nside else "pixels"
-        texts = (
-            "a beam of {:.3g} {unit}, where the model allows {:.3g} to {:.3g}".format(*beams, unit=unit),
-            "noise of {:.2g}, where the model allows {:.2g} to {:.2g}".format(*noises),
+        names = f"a beam of {beams[0]:.3g} {unit}", f"noise of {noises[0]:.2g}"
+        spans = "{:.3g} to {:.3g}".format(*beams[1:]), "{:.2g} to {:.2g}".format(*noises[1:])
+        outside = ", and ".join(
+            f"{names[k]}, where the model allows {spans[k]}" for k in np.flatnonzero(beyond > 0)
         )
-        outside = ", and ".join(text for text, novelty in zip(texts, novelties, strict=True) if novelty > 0)
+        found = " and ".join(names[k] for k in np.flatnonzero(levels > 2 * errors)) or "no beam or noise"
         # A shift grows as the square of the beam or the noise. Those of the training are read with an error.
         usual = trained + 1.5 * errors * (trained > 1e-6)
         more_beam = (levels[0] ** 2 - usual[0] ** 2) / EXTRA_BEAM**2
         more_noise = (levels[1] ** 4 - usual[1] ** 4) * (deviation / (tolerated or np.inf)) ** 2
-        return Apparent(beams[0], noises[0], novelties.max(), outside, max(more_beam, more_noise, 1))
+        return Apparent(beams[0], noises[0], novelties.max(), outside, found, max(more_beam, more_noise, 1))
 
 
 def fit_gauge(wholes: Wholes, columns: Array, groups: Array, instrument: Instrument) -> Gauge | None:

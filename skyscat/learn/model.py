@@ -297,12 +297,15 @@ class SkyModel(Estimator, Generic[Learnt]):
         maps_kept, cells_kept = 0 if single else slice(None), slice(None) if self.cells else 0
         return {
             **{name: np.asarray(stacked(name)[maps_kept, cells_kept]) for name in (*names, "novelty", "sky")},
-            **{name: np.asarray(stacked(name)[maps_kept]) for name in ("beam", "noise", "features")},
+            **{
+                name: np.asarray(stacked(name)[maps_kept])
+                for name in ("beam", "noise", "outside", "features")
+            },
             "cells": self.cells,
             "names": tuple(map(study.survey.name, results)),
             "frames": tuple(frame or None for frame in stacked("frame").tolist()),
             "nsides": tuple(stacked("nside").tolist()),
-            "outside": tuple(stacked("outside").tolist()),
+            "instruments": tuple(stacked("instrument").tolist()),
         }
 
 
@@ -410,12 +413,13 @@ class _Verdict(Description):
         verdict["novelty"] = np.maximum(novelty, doubt) if doubt > UNLIKE or not model.cells else novelty
         if doubt > _TRUSTED:
             verdict = model._softened(verdict, 1 / (1 + (doubt - _TRUSTED) ** 2))
-        outside = apparent.outside if doubt > UNLIKE else ""
-        own = {
-            "beam": np.array(apparent.beam),
-            "noise": np.array(apparent.noise),
-            "outside": np.array(outside),
-        }
+        own = {"beam": np.array(apparent.beam), "noise": np.array(apparent.noise)}
+        # A sky that is unlike the training for another reason cannot be read by a gauge of the training.
+        named = apparent.outside if doubt > UNLIKE else apparent.found
+        own["instrument"] = np.array(
+            named and f"beyond what the simulations held, it appears to have {named}"
+        )
+        own["outside"] = np.array(bool(apparent.outside and doubt > UNLIKE))
         rows = {name: self._in_every_row(array, result["cells"], np.nan) for name, array in verdict.items()}
         rows["sky"] = self._in_every_row(result["sky"], result["cells"], 0)
         return rows | own | {name: result[name] for name in ("nside", "frame")} | {"features": whole}

@@ -60,7 +60,9 @@ class Verdicts:
         ``[map]``: the FWHM and the rms that each map appears to have beyond what the simulations
         held. The beam is in arcminutes, or off the sphere in pixels. NaN for an exact model.
     outside
-        For each map, names its beam or noise if that lies outside what the model allows; else "".
+        ``[map]``: whether it is unlike the training with one of those outside what the model allows.
+    instruments
+        For each map, the same in words; "" if the model cannot tell.
     features
         ``[map, feature]``: those of the model's `feature_names_`, or their means over the cells.
     names, frames, nsides
@@ -72,7 +74,8 @@ class Verdicts:
     sky: Array
     beam: Array
     noise: Array
-    outside: tuple[str, ...]
+    outside: Array
+    instruments: tuple[str, ...]
     features: Array
     cells: int | None
     names: tuple[str, ...]
@@ -97,9 +100,7 @@ class Verdicts:
 
     def summaries(self) -> list[str]:
         """Give the verdict on each map in a line."""
-        return [
-            "; ".join(filter(None, pair)) for pair in zip(self.findings(), self.instruments(), strict=True)
-        ]
+        return ["; ".join(filter(None, pair)) for pair in zip(self.findings(), self.instruments, strict=True)]
 
     def __repr__(self) -> str:
         lines = [
@@ -115,23 +116,9 @@ class Verdicts:
         columns = {
             "verdict": self.findings(),
             "share unlike": self.unlike_shares,
-            "instrument": self.instruments(),
+            "instrument": self.instruments,
         }
         return str(pd.DataFrame(columns, self.names).to_html(max_rows=20, float_format="{:.3g}".format))
-
-    def instruments(self) -> list[str]:
-        """Say what beam and noise each map appears to have, or give "" if the model cannot tell."""
-        texts = []
-        for beam, noise, nside, outside in zip(
-            self.beam.flat, self.noise.flat, self.nsides, self.outside, strict=True
-        ):
-            both = f"a beam of {beam:.0f} arcmin" if nside else f"a beam of {beam:.1f} pixels"
-            texts.append(
-                ""
-                if np.isnan(beam)
-                else f"it appears to have {outside or f'{both} and noise of {noise:.1g}'}"
-            )
-        return texts
 
     @abstractmethod
     def findings(self) -> list[str]:

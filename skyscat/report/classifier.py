@@ -75,7 +75,7 @@ def draw_plane(axes: Axes, held_out: HeldOut, classes: Array, places: Array | No
     if handles:
         legend = axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1))
         for handle in legend.legend_handles:
-            handle.set_sizes([60])  # type: ignore[union-attr]
+            handle.set_sizes([90])  # type: ignore[union-attr]
     axes.set_xlabel("first LDA axis (deviations within a class)")
     axes.set_ylabel("second LDA axis" if len(classes) > 2 else "log distance from the nearer class")
 

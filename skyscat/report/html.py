@@ -117,7 +117,7 @@ def _judged(
     model: SkyModel[Any], verdicts: Verdicts, skies: Sequence[tuple[str, Picture]]
 ) -> Iterator[_Judged]:
     novelties = verdicts.novelty.reshape(len(verdicts.names), -1)
-    columns = verdicts.names, verdicts.findings(), verdicts.unlike_shares, novelties, verdicts.instruments()
+    columns = verdicts.names, verdicts.findings(), verdicts.unlike_shares, novelties, verdicts.instruments
     for index, (name, finding, share, novelty, instrument) in enumerate(zip(*columns, strict=True)):
         seen = bool(np.isfinite(novelty).any())
         if verdicts.cells:

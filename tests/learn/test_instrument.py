@@ -64,7 +64,7 @@ def test_a_wrong_instrument_is_not_believed(tolerant, new, beam, noise, named):
     assert misled(verdict, new[1]) == 0
     assert np.median(verdict.beam) == pytest.approx(beam * PIXEL, abs=0.8 * PIXEL)
     if named:
-        assert verdict.unlike.all() and all(named in text for text in verdict.outside)
+        assert verdict.unlike.all() and verdict.outside.all()
         assert named in verdict.summaries()[0]
 
 
