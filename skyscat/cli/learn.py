@@ -354,7 +354,7 @@ def _judge(
     """Apply a `method` of a model, and save and print what it finds. `doubt` is the advice for novel maps."""
     from skyscat.learn.verdicts import VerdictFile
 
-    given = {"mask": masks.masking(files.nest), "reading": files.reading}
+    given: dict[str, Any] = {"mask": masks.masking(files.nest), "reading": files.reading}
     items = _by_channel(maps, model, files)
     world = parallel.world()
     most = max(_SAMPLES_AT_ONCE // (12 * model.cells**2 if model.cells else _FEATURES_AS_SAMPLES), world.size)

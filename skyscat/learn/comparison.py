@@ -234,11 +234,11 @@ class Rivals:
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features ``[row, feature]`` of one field, with a row for each cell."""
-        kept = np.ones(1, bool)
+        kept: Array = np.ones(1, bool)
         if cells:
             field = field.whole().hidden()
             field = Field(field.grid, tuple(dataclasses.replace(c, weights=None) for c in field.channels))
-            kept = field.footprint.reshape(healpix.count(cells), -1).all(axis=1)
+            kept = np.asarray(field.footprint.reshape(healpix.count(cells), -1).all(axis=1))
             if not any(field.spins.values()):
                 kept &= [patch.footprint.all() and varies(patch) for patch in patches_of(field, cells)]
         parts = []

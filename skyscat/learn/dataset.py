@@ -153,7 +153,7 @@ class Dataset:
     def complete(self) -> Iterator[Rows]:
         """Yield the rows that have every feature."""
         for rows in self:
-            yield rows.where(np.isfinite(rows.features).all(axis=1))
+            yield rows.where(np.flatnonzero(np.isfinite(rows.features).all(axis=1)))
 
     def mapped(self, change: Callable[[Array], Array]) -> "Dataset":
         """Give the same rows, with ``change(features)`` for features."""

@@ -48,7 +48,7 @@ def group_numbers(groups: Iterable[Any] | None, count: int) -> Array:
 def numeric(labels: ArrayLike, count: int) -> Array:
     """Check labels, and give them as floats: ``[sample]`` or ``[sample, target]``."""
     try:
-        values = np.ma.filled(np.ma.array(labels, subok=False), 0)
+        values: Array = np.ma.filled(np.ma.array(labels, subok=False), 0)
         if values.dtype.kind == "c":
             raise TypeError
         values = np.where(np.ma.getmask(labels), np.nan, values.astype(np.float64))
@@ -132,13 +132,13 @@ def folds_by_value(labels: Array, groups: Array) -> Array:
 
 
 class Strata(NamedTuple):
-    """Parts of a training set that only the sky may tell apart: a name for each, and each map's part.
+    """Parts of a training set that only the sky may tell apart: their `names`, and each map's `number`.
 
     `targets` are the labels as numbers ``[map, target]``: a class is 1 in its own column.
     """
 
     names: list[str]
-    index: Array
+    number: Array
     targets: Array
 
     @classmethod

@@ -26,12 +26,20 @@ _CLEARLY = 0.4  # of the variance that the features leave, which the amplitude m
 class Wholes(NamedTuple):
     """Some maps, the same on every rank, each as one row: its features, or their means over its cells.
 
-    `levels` are ``[row, (beam in pixels, root of the noise over the deviation)]``, and `amplitude`
-    is ``[row, channel]``. A row is `probed` if its instrument is not the training's, and `wide` if that
-    was drawn from far beyond it.
+    Attributes
+    ----------
+    source
+        The position of the row's map.
+    probed, wide
+        Whether its instrument is not the training's, and whether it was drawn from far beyond that.
+    levels
+        ``[row, 2]``: the beam in pixels, and the root of the noise over the map's deviation.
+    amplitude
+        ``[row, channel]``: the log of the deviation.
+
     """
 
-    index: Array
+    source: Array
     probed: Array
     wide: Array
     exposure: Array
@@ -127,7 +135,7 @@ class Gauge(NamedTuple):
 
 def fit_gauge(wholes: Wholes, columns: Array, groups: Array, instrument: Instrument) -> Gauge | None:
     """Train a gauge, if there are maps enough. `groups` has one for each map."""
-    wholes = wholes.where(np.isfinite(wholes.features[:, columns]).all(axis=1))
+    wholes = wholes.where(np.flatnonzero(np.isfinite(wholes.features[:, columns]).all(axis=1)))
     if wholes.probed.all() or not wholes.probed.any():
         return None
     trained = wholes.levels[~wholes.probed, 1]
@@ -136,13 +144,15 @@ def fit_gauge(wholes: Wholes, columns: Array, groups: Array, instrument: Instrum
         span[0] /= _MARGIN
         span[1, 0] = math.hypot(span[1, 0], _MARGIN * EXTRA_BEAM)
     # Some maps are kept out, to tell how well the last fit reads a sky that the model allows.
-    spared = (wholes.index * GOLDEN % 1 > 1 - _SPARED) & ~np.isin(wholes.index, wholes.index[wholes.probed])
+    spared = (wholes.source * GOLDEN % 1 > 1 - _SPARED) & ~np.isin(
+        wholes.source, wholes.source[wholes.probed]
+    )
     spare, wholes = wholes.where(spared), wholes.where(~spared)
     if not instrument.ranged and not wholes.probed.all():
         wholes = _balanced(wholes)
-    if len(np.unique(groups[wholes.index])) < folds.LEAST_GROUPS:
+    if len(np.unique(groups[wholes.source])) < folds.LEAST_GROUPS:
         groups = np.arange(len(groups))
-    group = groups[wholes.index]
+    group = groups[wholes.source]
     count = len(np.unique(group))
     if count < folds.LEAST_GROUPS or not np.ptp(wholes.features[:, columns], axis=0).any():
         return None
@@ -163,20 +173,13 @@ def fit_gauge(wholes: Wholes, columns: Array, groups: Array, instrument: Instrum
     # Of a sky with no beam or noise, only how far it is read too high matters.
     variance = 2 * np.mean(misses[~wholes.wide].clip(0) ** 2, axis=0)
     variance = np.maximum(variance, np.sum(spare_misses**2, axis=0) / max(len(x), 1))
-    unsure = 1 + 4 / (len(x) + len(np.unique(wholes.index[~wholes.wide])))
+    unsure = 1 + 4 / (len(x) + len(np.unique(wholes.source[~wholes.wide])))
     errors = scale * np.sqrt(variance * unsure).clip(_LEAST_ERROR)
-    basis, weights = map(np.ascontiguousarray, surfaces[-1].basis), np.ascontiguousarray(surfaces[-1].weights)
-    return Gauge(
-        columns,
-        mean,
-        deviation,
-        correlation,
-        *basis,
-        weights * scale,
-        errors,
-        np.array(wholes.exposure.mean()),
-        span,
+    projection, centres, weights = map(
+        np.ascontiguousarray, (*surfaces[-1].basis, surfaces[-1].weights * scale)
     )
+    exposure = np.array(wholes.exposure.mean())
+    return Gauge(columns, mean, deviation, correlation, projection, centres, weights, errors, exposure, span)
 
 
 def _balanced(wholes: Wholes) -> Wholes:
@@ -185,13 +188,13 @@ def _balanced(wholes: Wholes) -> Wholes:
     A probe's change, added to another map's features, shows what is the instrument and what the sky.
     """
     plain, probed = wholes.where(~wholes.probed), wholes.where(wholes.probed)
-    own = np.searchsorted(plain.index, probed.index).clip(max=len(plain.index) - 1)
-    lenders = np.flatnonzero(plain.index[own] == probed.index).repeat(_PROBE_ROWS // len(own))
-    others = (np.arange(len(lenders)) * GOLDEN % 1 * len(plain.index)).astype(int)
+    own = np.searchsorted(plain.source, probed.source).clip(max=len(plain.source) - 1)
+    lenders = np.flatnonzero(plain.source[own] == probed.source).repeat(_PROBE_ROWS // len(own))
+    others = (np.arange(len(lenders)) * GOLDEN % 1 * len(plain.source)).astype(int)
     lent = probed.where(lenders)
     lent = lent._replace(features=lent.features - plain.features[own[lenders]] + plain.features[others])
-    stride = max(3 * len(plain.index) // (len(own) + len(lenders)), 1)
-    parts = plain.where(np.arange(0, len(plain.index), stride)), probed, lent
+    stride = max(3 * len(plain.source) // (len(own) + len(lenders)), 1)
+    parts = plain.where(np.arange(0, len(plain.source), stride)), probed, lent
     return Wholes(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -203,12 +206,12 @@ def fit_likeness(
     A cell scatters too much to show a small shift, which the mean of many does.
     """
     wholes = wholes.where(~wholes.probed & np.isfinite(wholes.features).all(axis=1))
-    _, stratum, sizes = np.unique(strata[wholes.index], return_inverse=True, return_counts=True)
-    group = groups[wholes.index]
-    if len(sizes) < 2 or folds.groups_per_class(stratum, wholes.index).min() < _LEAST_MAPS:
+    _, stratum, sizes = np.unique(strata[wholes.source], return_inverse=True, return_counts=True)
+    group = groups[wholes.source]
+    if len(sizes) < 2 or folds.groups_per_class(stratum, wholes.source).min() < _LEAST_MAPS:
         return None
     if folds.groups_per_class(stratum, group).min() < 2:
-        group = wholes.index
+        group = wholes.source
     blocks = [b._replace(exposure=wholes.exposure[b.number]) for b in blocks_of(wholes.features)]
     data = Dataset(lambda: blocks, len(core), stratum, group, folds.folds_by_class(stratum, group))
     options = calibration.Options("lda", "auto", None)
@@ -235,12 +238,12 @@ def amplitude_helps(wholes: Wholes, labels: Array) -> bool:
     A ridge predicts both the labels and the amplitudes of each map from the features of the others.
     """
     wholes = wholes.where(~wholes.probed & np.isfinite(wholes.features).all(axis=1))
-    wholes = wholes.where(np.unique(wholes.index, return_index=True)[1])
-    count, targets = len(wholes.index), labels.shape[1]
+    wholes = wholes.where(np.unique(wholes.source, return_index=True)[1])
+    count, targets = len(wholes.source), labels.shape[1]
     if count < max(_LEAST_FOR_AMPLITUDE, 10 * targets) or np.ptp(wholes.amplitude, axis=0).max() < 1e-6:
         return False
     x, y = (
-        _unit_columns(array) for array in (wholes.features, np.c_[labels[wholes.index], wholes.amplitude])
+        _unit_columns(array) for array in (wholes.features, np.c_[labels[wholes.source], wholes.amplitude])
     )
     with one_blas_thread():
         variances, axes = np.linalg.eigh(x.T @ x)

@@ -243,7 +243,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         self.likeness_ = None
         if self.cells:
             tolerance = found.tolerance(selection, of_wholes=True)
-            self.likeness_ = gauge.fit_likeness(wholes, selection.core, strata.index, groups, tolerance)
+            self.likeness_ = gauge.fit_likeness(wholes, selection.core, strata.number, groups, tolerance)
         self.descriptor_, self.grid_, self.spins_, self.instrument_ = (
             descriptor,
             grid,
@@ -270,7 +270,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         self.check_fitted()
         reading = self._with_ordering(reading or Reading(), self.descriptor_)
         treatment = Treatment(self.grid_.nside, transform=self.map_transform)
-        survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, self.keep_zeros)
+        survey: Survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, self.keep_zeros)
         stored = Masking(() if self.mask_ is None else (self.mask_,))
         survey = dataclasses.replace(survey, shared=(*survey.shared, stored), shape=self.grid_.shape)
         return Study(
@@ -313,8 +313,8 @@ def _shared_mask(masking: Masking, grid: Grid) -> SkyMap | Array | None:
     weights = masking.on(grid)
     if weights is None or not grid.nside:
         return weights
-    listed_pixels = {} if grid.pixels is None else {"pixels": grid.pixels, "nside": grid.nside}
-    return SkyMap(weights, nest=True, frame=grid.frame, **listed_pixels)
+    nside = None if grid.pixels is None else grid.nside
+    return SkyMap(weights, nest=True, frame=grid.frame, pixels=grid.pixels, nside=nside)
 
 
 def _choices(survey: Survey) -> Reading:

@@ -232,7 +232,7 @@ class Measuring:
         """Describe every map. The features are kept until the context ends."""
         with Spool() as spool, Spool() as trials:
             found = self._describe(lambda _: (), spool, trials, evened=False)
-            if _masks_tell_strata(found.census.footprints[found.used], self.strata.index[found.used]):
+            if _masks_tell_strata(found.census.footprints[found.used], self.strata.number[found.used]):
                 spool.clear()
                 trials.clear()
                 found = self._describe(self._partners(found.census), spool, trials, evened=True)
@@ -241,7 +241,7 @@ class Measuring:
     @functools.cached_property
     def _probes(self) -> dict[int, list[Probe]]:
         """Deal the probes to maps, evenly among the strata."""
-        order, study = np.argsort(self.strata.index, kind="stable"), self.study
+        order, study = np.argsort(self.strata.number, kind="stable"), self.study
         wanted = {"trial": len(order)}
         if not study.instrument.exact or study.instrument.ranged:
             wanted["wide"] = round(np.interp(len(order), *_WIDE_PROBES))
@@ -263,7 +263,7 @@ class Measuring:
     def _describe(
         self, partners: Callable[[int], Sequence[Description]], spool: Spool, trials: Spool, *, evened: bool
     ) -> TrainingSet:
-        count, strata, width = len(self.strata.index), len(self.strata.names), len(self.table.names)
+        count, strata, width = len(self.strata.number), len(self.strata.names), len(self.table.names)
         mine = _Census(
             content=np.zeros(count),
             signatures=np.zeros((count, SIGNATURE)),
@@ -275,7 +275,8 @@ class Measuring:
             shifts=np.zeros((len(_SHIFTING), width, width)),
             probes=np.zeros((len(_SHIFTING), width)),
         )
-        records, wholes = [], []
+        records: list[str] = []
+        wholes: list[Array] = []
 
         def task(index: int) -> Description:
             return self.task(self.study, index, self._probes.get(index, ()), partners(index))
@@ -301,7 +302,7 @@ class Measuring:
         )
 
     def _keep_rows(self, index: int, result: Result, census: _Census, spool: Spool, trials: Spool) -> None:
-        features, exposure, stratum = result["features"], result["exposure"], self.strata.index[index]
+        features, exposure, stratum = result["features"], result["exposure"], self.strata.number[index]
         copies = features.shape[1]
         cells = np.flatnonzero(np.isfinite(features).any(axis=(1, 2))) if self.study.cells else np.array([0])
         numbers = (index * self.study.rows + result["cells"][cells]) * copies
@@ -341,7 +342,7 @@ class Measuring:
         copies = self.study.instrument.copies
         exposure = whole_exposure(result["features"][:, 0], result["exposure"], self.study.rows)
         if index in self._probes or index * GOLDEN % 1 < _MOST_WHOLES / (
-            len(self.strata.index) * min(copies, 2)
+            len(self.strata.number) * min(copies, 2)
         ):
             means = mean_cell(result["features"])
             for copy in {index % copies, (index + copies // 2) % copies}:
@@ -373,7 +374,7 @@ class Measuring:
 
     def _partners(self, census: _Census) -> Callable[[int], Sequence[Description]]:
         """See each map through a mask drawn from every other stratum too: then all strata see alike."""
-        strata, used = self.strata.index, census.used
+        strata, used = self.strata.number, census.used
         _, first, kind = np.unique(
             np.c_[census.footprints, used], axis=0, return_index=True, return_inverse=True
         )

@@ -63,7 +63,8 @@ def draw_plane(axes: Axes, held_out: HeldOut, classes: Array, places: Array | No
         one = len(places) == 1
         handles.append(
             axes.scatter(
-                *places.T,
+                places[:, 0],
+                places[:, 1],
                 220 if one else 14,
                 "black",
                 marker="*" if one else "x",

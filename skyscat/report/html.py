@@ -76,7 +76,7 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
         "descriptor": repr(model.descriptor_),
         "features": len(model.feature_names_),
         "transform": model.map_transform,
-        "beam": instrument.beam[1] and f"{_span(np.multiply(instrument.beam, pixel_size(grid)))} {unit}",
+        "beam": instrument.beam[1] and f"{_span([end * pixel_size(grid) for end in instrument.beam])} {unit}",
         "noise": instrument.noise[1]
         and f"{_span(instrument.noise)} in each pixel" + ("" if instrument.depth is None else ", from a map"),
         "tolerates": "no other beam or noise" if instrument.exact else tolerated,

@@ -166,7 +166,7 @@ def draw_estimates(axes: Axes, held_out: HeldOutErrors, found: Estimates, index:
         axes.axvline(values[0], color=red, label="this map")
         axes.set(xlabel=names[0], ylabel="samples", title="within 1 and 2 error bars")
     else:
-        axes.scatter(*labels[:, :2].T, 6, "0.7", linewidths=0, label="training")
+        axes.scatter(labels[:, 0], labels[:, 1], 10, "0.6", linewidths=0, label="training")
         turn = np.linspace(0, 2 * np.pi, 100)
         variances, directions = np.linalg.eigh(covariance[:2, :2])
         circle = directions * np.sqrt(variances.clip(0)) @ [np.cos(turn), np.sin(turn)]
