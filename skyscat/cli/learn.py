@@ -239,8 +239,7 @@ def regress(
     own = {"centres": 0} if linear else {}
     if model := training.run(SkyRegressor, own, catalog, rows, output, report, y=labels, names=names or None):
         say(f"{len(model.inputs_['maps'])} maps, {len(model.feature_names_)} features")
-        for target, summary in zip(model.targets_, model.held_out_.summaries(), strict=True):
-            say(f"{target}: {summary}")
+        say(model.held_out_)
         _say_written(output, report)
 
 

@@ -113,6 +113,8 @@ class HeldOutErrors:
     exact_rms
         About the `rms` of a model which takes the instrument of the training to be exact; None if
         this one does.
+    targets
+        Their names, if they have any.
 
     """
 
@@ -126,6 +128,7 @@ class HeldOutErrors:
     groups: int
     folds: int
     exact_rms: Array | None = None
+    targets: tuple[str, ...] = ()
 
     def correlation(self) -> Array:
         """Give ``[target, target]``: that of the misses of the `points`, each over its error bar."""
@@ -147,7 +150,8 @@ class HeldOutErrors:
         return [f"{line}; about {rms:.2g} for an exactly known instrument" for line, rms in pairs]
 
     def __str__(self) -> str:
-        return "\n".join(self.summaries())
+        names = [f"{target}: " for target in self.targets] or [""] * len(self.rms)
+        return "\n".join(name + summary for name, summary in zip(names, self.summaries(), strict=True))
 
 
 def _correlation(pulls: Array) -> Array:

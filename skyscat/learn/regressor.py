@@ -1,5 +1,6 @@
 """Estimating numbers from whole skies or each of their cells, and from series, images or cubes."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -231,7 +232,7 @@ class SkyRegressor(SkyModel[Regression]):
 
     @property
     def held_out_(self) -> HeldOutErrors:  # noqa: D102
-        return self.model_.held_out
+        return dataclasses.replace(self.model_.held_out, targets=self.targets_)
 
     def estimate(
         self, X: Any, *, mask: Any = None, reading: Reading | None = None, runner: Runner | None = None

@@ -118,6 +118,8 @@ def draw_cells(figure: Figure, prediction: Prediction, index: int, sky: SkyMap) 
     shares = np.array([np.nansum(maps[f"P_{c}"].values) for c in range(len(names))])
     likeliest = np.argsort(-shares, kind="stable")
     shown, palette = np.sort(likeliest[:_MOST_PROBABILITIES]), colours(len(names))
+    if not (maps["UNLIKE"].values == 0).any():  # every panel would be grey
+        shown = shown[:0]
     first, *others = panels(figure, 1 + len(shown))
     figure.set_figheight(figure.get_figheight() + 0.5)
     style = {"cmap": ListedColormap(palette), "vmin": -0.5, "vmax": len(names) - 0.5, "bar": False}

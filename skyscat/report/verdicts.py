@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
-from matplotlib.colors import FuncNorm, ListedColormap
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure, SubFigure
 
 from skyscat.arrays import Array
@@ -17,14 +17,13 @@ from skyscat.learn.model import SkyModel
 from skyscat.learn.regression import HeldOutErrors
 from skyscat.learn.regressor import Estimates
 from skyscat.report.figures import colours
-from skyscat.report.sky import MISSING, mollweide, view_of
+from skyscat.report.sky import MISSING, colour_scale, mollweide, view_of
 
 Picture = SkyMap | Array  # a sky; or a series, an image or a cube
 FLAGGED = "0.45"
 
 _COLUMNS = 3
 _LONGEST = 28  # characters of a name in a figure
-_SKEWED = 6  # the 99th percentile over the median, each above the 1st, beyond which a map is stretched
 
 
 @functools.cache
@@ -54,29 +53,15 @@ def panels(figure: Figure | SubFigure, count: int, columns: int | None = None) -
 
 def draw_field(axes: Axes, field: Picture, title: str) -> None:
     """Draw a map, a series, an image or a cube's middle plane. Bright sources leave the rest visible."""
-    values = (
-        field.listed if isinstance(field, SkyMap) else field[len(field) // 2] if field.ndim == 3 else field
-    )
     axes.set_title(title := legible(title))
-    if not isinstance(field, SkyMap) and field.ndim == 1:
-        axes.plot(field, color=colours(1)[0], linewidth=0.6)
-        return
-    seen = values[~np.isnan(values)]
-    low, median, high = np.percentile(seen, [1, 50, 99]) if seen.size else (0, 0, 1)
-    style: dict[str, Any] = {"vmin": low, "vmax": high}
-    if high - low > _SKEWED * (median - low) > 0:
-        knee = (median - low) / 2
-        stretch = (lambda x: np.arcsinh((x - low) / knee), lambda y: low + knee * np.sinh(y))
-        style = {"norm": FuncNorm(stretch, low, high)}
     if isinstance(field, SkyMap):
-        unit = legible(field.unit or "")
-        mollweide(axes, field, title, bar=False, **style)
-        place = {"ax": axes, "location": "bottom", "shrink": 0.6, "aspect": 35, "pad": 0.03}
-        ticks = [low, median, high] if "norm" in style else [low, (low + high) / 2, high]
-        axes.figure.colorbar(axes.images[0], label=unit, ticks=ticks, format="{x:.3g}", **place)  # type: ignore[arg-type]
+        mollweide(axes, field, title)
+    elif field.ndim == 1:
+        axes.plot(field, color=colours(1)[0], linewidth=0.6)
     else:
+        image = field[len(field) // 2] if field.ndim == 3 else field
         axes.set(facecolor=MISSING, xticks=[], yticks=[])
-        axes.imshow(values, origin="lower", cmap="inferno", **style)
+        axes.imshow(image, origin="lower", cmap="inferno", norm=colour_scale(image))
 
 
 def draw_skies(figure: Figure | SubFigure, skies: Sequence[tuple[str, Picture]]) -> None:

@@ -14,6 +14,7 @@ import skyscat
 from skyscat.io.netcdf import FORMAT_VERSION
 
 LABELS = ["gaussian", "lognormal"]
+WAVELETS = {"format1": "uniform", "format2": "sharp"}
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -37,7 +38,7 @@ def test_coefficients(folder):
     assert_allclose(
         c.errors.S2, np.sqrt(((stored.S2_jackknife - stored.S2) ** 2).sum("resample", skipna=False))
     )
-    assert (c.settings.nside, c.settings.wavelet, c.settings.unit) == (16, "uniform", "K")
+    assert (c.settings.nside, c.settings.wavelet, c.settings.unit) == (16, WAVELETS[folder.name], "K")
     kept = abs(hp.pix2ang(16, np.arange(3072), nest=True, lonlat=True)[1]) >= 10
     assert_allclose(c.S0[:, 0], [sky.values[kept].mean() for sky in skies(folder)], rtol=1e-5)
     for name, record in zip(c.names, json.loads(stored.attrs["inputs"])["maps"], strict=True):
@@ -62,6 +63,18 @@ def test_a_baseline(folder):
 def test_a_model(folder):
     model = skyscat.load(folder / "model.nc")
     assert list(model.predict(skies(folder))) == LABELS
+
+
+def test_models_of_the_first_format_give_the_verdicts_of_its_release():
+    folder = Path(__file__).parent / "format1"
+    classifier, regressor = (skyscat.load(folder / name) for name in ("model.nc", "regressor.nc"))
+    verdict, estimates = classifier.classify(skies(folder)), regressor.estimate(skies(folder))
+    assert (classifier.descriptor_.wavelet, classifier.exact) == ("uniform", True)
+    assert_allclose(verdict.probabilities[:, 0], [0.953782, 0.032571], atol=1e-4)
+    assert_allclose(verdict.novelty, [-0.37091, 0.06468], atol=1e-3)
+    assert_allclose(
+        [estimates.values, estimates.errors], [[-0.00396, 1.00831], [0.01643, 0.02245]], atol=1e-4
+    )
 
 
 def test_a_regressor(folder):
