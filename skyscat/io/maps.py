@@ -174,9 +174,6 @@ def _sky(
     letter = stokes or named
     if (named, letter) == ("U", "Q"):
         remark(f"{plane.name} was read as the Q of a pair, against its name; give Q first, and then U")
-    if letter in ("Q", "U") and not stokes:
-        advice = "pair Q and U (`spin2=`, or read_maps) to measure their E and B parts"
-        remark(f"Stokes {letter} was read alone as a scalar, though it depends on the frame's axes; {advice}")
     if letter == "U" and keywords.follows_iau(stored):
         values = -values
     if keywords.cell_scheme(stored):
@@ -188,7 +185,7 @@ def _sky(
             advice += ', or `geometry="1d"` if it is a series'
         nest = _ordering(stack, pixels, given.nest, advice)
     name = plane.name if plane.column or plane.positions else ""
-    origin = Origin(str(given.path), name, others, frame_given=given.frame is not None, nest=nest)
+    origin = Origin(str(given.path), name, others, given.frame is not None, nest, letter.replace("I", ""))
     if _is_odd(pixels, nest):
         if nside is None or nside > pixels.nside:
             advice = f"resample it with `nside={1 << pixels.nside.bit_length() - 1}` or lower"

@@ -17,8 +17,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from skyscat import InputError, SkyMap, read_map, write_map
 from skyscat.io.maps import read_mask
 
-pytestmark = pytest.mark.filterwarnings("ignore:Stokes Q was read alone")
-
 NSIDE = 16
 RING = np.random.default_rng(0).normal(size=12 * NSIDE**2)
 NESTED = hp.reorder(RING, r2n=True)

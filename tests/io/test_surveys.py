@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, SkyMap, Spin2, read_field, read_map, read_maps, read_mask, write_map
 from skyscat.errors import Remark
+from skyscat.fields import as_field
 from skyscat.io.containers import open_stored
 from skyscat.io.images import layout_of
 from skyscat.io.maps import read_mask_for
@@ -329,8 +330,11 @@ def test_stokes_parameters(convention, sign):
     assert list(maps) == ["T", "P"]
     assert_array_equal([maps["T"].values, maps["P"].q.values, sign * maps["P"].u.values], NOISE[:3])
     assert_array_equal(read_maps("iqu.fits.gz", {"g": (0, 1)})["g"].u.values, sign * NOISE[1])
+    q, u = read_map("iqu.fits.gz", field=1), read_map("iqu.fits.gz", field=2)
+    assert_array_equal(u.values, sign * NOISE[2])
+    as_field(Spin2(q, u), "healpix")
     with pytest.warns(Remark, match="Stokes U was read alone"):
-        assert_array_equal(read_map("iqu.fits.gz", field=2).values, sign * NOISE[2])
+        as_field(u, "healpix")
     write_map("again.fits", maps | {"shear": Spin2(maps["T"], maps["T"])})
     assert fits.getval("again.fits", "POLCCONV", 1) == "COSMO"
     assert_array_equal(hp.read_map("again.fits", 2, nest=True), sign * NOISE[2])
