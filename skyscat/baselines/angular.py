@@ -89,13 +89,24 @@ class AngularSpectrum(Statistics):
         if not self.channel_pairs:
             return [Panel("angular power spectrum", "multipole", self.l, self.power[..., None, :])]
         auto, names = np.array([a == b for a, b in self.channel_pairs]), self.labels[_PAIRS][1]
-        correlations = (self.power / self.coupled_power)[..., ~auto, :]
+        correlations = np.stack([self._correlation(pair) for pair in self.channel_pairs], -2)[..., ~auto, :]
         return [
             Panel(
                 "angular power spectrum", "multipole", self.l, self.power[..., auto, :], names[auto].tolist()
             ),
             Panel("correlation", "multipole", self.l, correlations, names[~auto].tolist(), logarithmic=False),
         ]
+
+    def _correlation(self, pair: Pair) -> Array:
+        """Give a pair's power over its channels' own, or over their coupled powers if it has only those."""
+        cross = self[pair]
+        decoupled = all((name, name) in self.channel_pairs for name in pair)
+        first, second = (self[name].power if decoupled else cross.coupled_power for name in pair)
+        # A footprint mixes about 1 / sqrt(fraction) multipoles. Narrower bands give ratios far beyond 1.
+        fraction = cross.sky_fraction[..., None]
+        resolved = fraction * np.diff(self.settings["edges"]) ** 2 >= 1 - fraction
+        known = resolved & (first > 0) & (second > 0)
+        return np.asarray(cross.power / np.sqrt(np.where(known, first * second, np.nan)))
 
     def __getitem__(self, index: object) -> Self:
         """Give the spectrum of a channel or of a pair, or select along the batch."""
