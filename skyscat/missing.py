@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from skyscat import memory
 from skyscat.arrays import Array, is_tensor
 from skyscat.errors import InputError, remark
 
@@ -138,6 +139,7 @@ def without_fill(values: Array, seen: Array | None, axes: int, *, keep_zeros: bo
     `seen` has the weights, which broadcast against the fields. Only pixels that have weight are
     looked at. The result is `values` itself if nothing changes, and then may still hold UNSEEN.
     """
+    memory.require(2 * values.size, f"a field of shape {values.shape}", "cut it into parts")  # to mark pixels
     leading = values.shape[:-axes]
     rows = values.reshape(-1, *values.shape[-axes:])
     flat = rows.reshape(len(rows), -1)
