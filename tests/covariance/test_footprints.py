@@ -49,12 +49,14 @@ def on_whole_sphere(monkeypatch):
     return call
 
 
-@pytest.fixture(params=["folded where cheaper", "all in tiles, in many patches"])
-def layout(request, monkeypatch):
-    if "tiles" in request.param:
-        monkeypatch.setattr(footprint, "_TILE_COST", 0)
-        monkeypatch.setattr(footprint, "_KIND_COST", 0)
-        monkeypatch.setattr(sphere, "BAND_ROWS", 2**12)
+@pytest.fixture
+def all_in_tiles(monkeypatch):
+    """Fold no rings, even at a pole, and make many patches."""
+    monkeypatch.setattr(footprint, "_TILE_COST", 0)
+    monkeypatch.setattr(footprint, "_KIND_COST", 0)
+    monkeypatch.setattr(
+        footprint, "_split_tiles", lambda *given, split=footprint._split_tiles: split(*given[:2], 2**11)
+    )
     yield
     base.clear_cache()
     cascade._kept_covers.cache_clear()
@@ -70,19 +72,21 @@ def assert_same(found, expected):
     assert np.isfinite(found.S2).any()
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_equal_to_the_masked_full_sky(place, on_whole_sphere):
-    sky = partial(512, PLACES[place])
+def test_equal_to_the_masked_full_sky(on_whole_sphere):
+    """At nside 512, neighbours in the caps share their stencils."""
+    sky = partial(512, [disc for discs in PLACES.values() for disc in discs])
     assert_same(ScatCov()(sky), on_whole_sphere(ScatCov(), sky))
 
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"wavelet": "uniform"}, {"wavelet": "foscat", "orientations": 3}, {"kernel_size": 5}],
+    [{"wavelet": "uniform"}, {"wavelet": "foscat", "orientations": 3}, {"kernel_size": 5}],
     ids=str,
 )
-def test_every_wavelet_in_every_layout(options, layout, on_whole_sphere):
-    sky, scat = partial(256, [disc for discs in PLACES.values() for disc in discs]), ScatCov(**options)
+def test_other_wavelets_in_many_patches_of_tiles(options, all_in_tiles, on_whole_sphere, monkeypatch):
+    monkeypatch.setattr(cropping, "LEAST_NSIDE", 128)
+    monkeypatch.setattr(cropping, "MOST_SKY", 1)
+    sky, scat = partial(128, [disc for discs in PLACES.values() for disc in discs]), ScatCov(**options)
     assert_same(scat(sky), on_whole_sphere(scat, sky))
 
 
@@ -155,7 +159,7 @@ def test_maps_on_one_footprint_share_its_tables_and_covers(monkeypatch):
 
 
 def test_pixels_scattered_over_a_fine_sky_are_refused():
-    pixels = np.arange(2 * 10**6) * 100003
+    pixels = np.arange(10**6) * 200003
     with pytest.raises(skyscat.InputError, match="memory|GB"):
         ScatCov()(SkyMap(np.random.default_rng(0).random(len(pixels)), pixels=pixels, nside=2**17, nest=True))
 

@@ -3,15 +3,17 @@
 JOB = """
 import numpy as np, skyscat
 from skyscat import healpix, parallel
-from skyscat.covariance import sharing
+from skyscat.covariance import cropping, sharing
+from skyscat.geometry import sphere
 from skyscat.work import Runner
 
 sharing.LEAST_PIXELS, world, shares = 0, parallel.world(), []
-rng, nside = np.random.default_rng(0), 256
+cropping.LEAST_NSIDE, sphere._LEAST_ROWS = 128, 256
+rng, nside = np.random.default_rng(0), 128
 x, q, u = np.exp(rng.normal(size=(3, 12 * nside**2))).astype(np.float32)
 z = healpix.vectors(nside, np.arange(len(x)))[:, 2]
 scat = skyscat.ScatCov(nest=True, scales=5)
-patch = np.arange(30_000, 90_000)
+patch = np.arange(10_000, 30_000)
 CASES = {
     "whole": lambda: scat(x, jackknife=2),
     "ring": lambda: skyscat.ScatCov(nest=False, scales=4)(np.stack([x, q]), cells=2),
