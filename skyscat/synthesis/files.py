@@ -12,10 +12,11 @@ from skyscat.fields import Channel, Field, SkyMap, Spin2
 from skyscat.io.images import write_field
 from skyscat.io.maps import write_map
 from skyscat.io.output import write_csv
+from skyscat.observing import Treatment
 from skyscat.pipeline import Survey
 from skyscat.synthesis.maps import Form, Maps, conformed
 from skyscat.synthesis.synthesis import synthesize
-from skyscat.transforms import restored, transformed
+from skyscat.transforms import restored
 
 MOST_COLUMNS = 999  # of a FITS table
 
@@ -49,17 +50,17 @@ def synthesize_transformed(
     if transform is None:
         made, histories = synthesize(target, return_history=True, **options)
         return list(made), histories
-    if any(target.spins.values()):
-        raise InputError(f"{transform} cannot be applied to Q and U, whose signs depend on the frame")
     if options["template"] is not None:
         raise InputError("`template=` takes no `transform=`: positive maps are fitted in logarithms anyway")
-    changed = target.mapped(lambda channel: [transformed(channel.components[0], transform)])
+    changed = Treatment(transform=transform).observed(target)
     made, histories = synthesize(changed, return_history=True, **options)
     original = Maps.of(target)
 
     def undone(field: Any) -> Any:
-        rows = zip(columns_of(field).values(), target.channels, strict=True)
-        values = [restored(getattr(row, "values", row), c.components[0], transform) for row, c in rows]
+        values = np.array([getattr(row, "values", row) for row in columns_of(field).values()])
+        for channel, own in zip(target.channels, original.space.channels, strict=True):
+            if not channel.spin:
+                values[own] = restored(values[own], channel.components[0], transform)
         kept = original.seen[0] & options["fill_holes"]
         return Form(target, target)(np.where(kept, original.values[0], values))
 
