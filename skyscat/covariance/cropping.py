@@ -34,6 +34,11 @@ def cropped(field: Field, settings: Settings) -> tuple[Field, Array | None]:
         too_fine = nside * (1 + settings.doubled) > healpix.MAX_NSIDE
         if too_fine and not possible:
             raise InputError(f'a partial map of nside {nside} needs `engine="native"`')
+        if too_fine and PixelList.of(nside, pixels).tiled_size() > (most := healpix.count(healpix.MAX_NSIDE)):
+            raise InputError(
+                f"with the gaps among them, the map's pixels span more than the limit of {most}; "
+                "average it down with `nside=` or degraded()"
+            )
         keep = too_fine or (possible and _is_small(nside, pixels))
         return field if keep else field.whole(), None
     # foscat's wavelet has a stencil for every pixel, which only the whole sphere's symmetries make up for.

@@ -68,14 +68,12 @@ def measured(
         results = [full for full, _ in found]
         if tensors:
             results = _attached(job, batch, results, _sources(needed), tensors[0], to_given)
-        if settings.cells and isinstance(job.geometry, Footprint):
-            own_cells = job.geometry.region_numbers(settings.cells)
+        if (cells := settings.cells) and isinstance(job.geometry, Footprint):
+            own_cells = job.geometry.region_numbers(cells)
             if given.pixels is not None and _bytes_of_every_cell(settings) > _MOST_CELL_BYTES:
                 settings = dataclasses.replace(settings, own_cells=tuple(own_cells.tolist()))
             else:
-                results = [
-                    in_every_cell(full, own_cells, settings.cells, len(batch.leading)) for full in results
-                ]
+                results = [in_every_cell(full, own_cells, cells, len(batch.leading)) for full in results]
         for pair, positions, full, (_, partial) in zip(group, batch.pairs, results, found, strict=True):
             own = _settings_of(settings, batch, positions, full)
             parts[pair] = _coefficients(full, partial, own, reverse=False)

@@ -124,7 +124,7 @@ class Footprint(Sphere):
     def store_rows(self, scale: int) -> int:
         if self._is_whole(scale):
             return super().store_rows(scale)
-        return self._plan(scale - 1).tiled_store.count
+        return self._plan(scale - 1).tiled_store.end
 
     def pixels(self, scale: int, band: int) -> Array:
         if self._is_whole(scale):
@@ -140,7 +140,7 @@ class Footprint(Sphere):
         part = plan.patches[band]
         if isinstance(part, Rows):
             pixels = plan.tiling.pixels(part.blocks, zoom=2)
-            slots = np.arange(part.origin[0] * LANES, part.count * LANES).reshape(pixels.shape)
+            slots = np.arange(part.origin[0] * LANES, part.end * LANES).reshape(pixels.shape)
             pixels[plan.slots(pixels.ravel()).reshape(pixels.shape) != slots] = -1
         else:
             pixels = sphere.computed_pixels(coarse, part, plan.folded_store)
@@ -214,7 +214,7 @@ def _plan(listed: PixelList, nside: int, wavelet: str, ranks: int) -> _Plan:
         part = tiles.store_rows(tiling, tiling.blocks(group), rows)
         patches.append(part)
         blocks.append(part.blocks)
-        rows = part.count
+        rows = part.end
     tiled_store = tiles.store_rows(tiling, np.vstack(blocks), folded_store.rows)
     return _Plan(tiling, keys, tuple(patches), folded_store, tiled_store)
 

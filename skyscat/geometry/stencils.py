@@ -163,7 +163,8 @@ def _runs(
     middle = (start + np.where(length > 0, end, rings.wedge[last]) - 1) // 2
     keys = ((first + last + 1) // 2 * rings.nside + middle) * LANES + keys % LANES
     keys, group = np.unique(keys, return_inverse=True)
-    return _Runs(kind, step, group, ring, start, *np.divmod(keys // LANES, rings.nside), keys % LANES)
+    middle_ring, middle_place = np.divmod(keys // LANES, rings.nside)
+    return _Runs(kind, step, group, ring, start, middle_ring, middle_place, keys % LANES)
 
 
 def _unwrapped(rings: Rings, taps: Array) -> tuple[Array, Array]:

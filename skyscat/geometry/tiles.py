@@ -89,7 +89,7 @@ def _indices(down: range, along: range) -> tuple[Array, Array]:
 class Rows(NamedTuple):
     """Where blocks lie in an array: a pixel is in row ``origin[block] + down stride[block] + along``."""
 
-    count: int
+    end: int
     blocks: Array
     origin: Array
     stride: Array
@@ -181,7 +181,8 @@ class _Merged(NamedTuple):
         """Give each lane its own weights. `mixing` ``[new, old, symmetry]`` permutes and negates outputs."""
         old = abs(mixing).argmax(axis=1)
         sign = mixing.sum(axis=1).astype(shared.dtype)
-        out = tables.empty_fields(*self.down.shape, len(mixing), shared.dtype, clear=True)
+        kinds, taps = self.down.shape
+        out = tables.empty_fields(kinds, taps, len(mixing), shared.dtype, clear=True)
         _deal(np.ascontiguousarray(shared), self.own_kind, self.position, self.kinds.symmetry, old, sign, out)
         return out
 
@@ -324,12 +325,12 @@ def tiled_patch(
     found, owners = map(np.concatenate, zip(*contents, strict=True))
     stencil = of_wavelet.stencil(layout, of_wavelet.weights(wavelet.weights, _wavelet_mixing(filters)))
     way_down = of_down.stencil(layout, of_down.weights(down[0].weights, _AS_IT_IS))
-    way_down = way_down._replace(rows=np.arange(store.origin[0], store.count, dtype=np.uint32))
+    way_down = way_down._replace(rows=np.arange(store.origin[0], store.end, dtype=np.uint32))
     owned = owners[stencil.rows] == stencil.rows[:, None].astype(np.int32) * LANES + np.arange(LANES)
     _, first, area_of = np.unique(np.packbits(owned).view(np.uint16), return_index=True, return_inverse=True)
     ghosts = tables.copies(owners, in_place=True)
     patch = Patch(
-        rows=layout.count,
+        rows=layout.end,
         sources=found if filters.finest else tables.copies(found, in_place=False),
         ghosts=ghosts,
         cover_ghosts=ghosts,

@@ -12,6 +12,8 @@ from skyscat import ScatCov, SkyMap, Spin2
 from skyscat.covariance import cascade, cropping, measurement
 from skyscat.fields import as_field
 from skyscat.geometry import base, footprint, sphere, tiles
+from skyscat.kernels import devices
+from skyscat.kernels.tensors import TorchKernels
 
 CORNER = 41.81  # the latitude at which three base pixels meet
 PLACES = {
@@ -160,7 +162,7 @@ def test_maps_on_one_footprint_share_its_tables_and_covers(monkeypatch):
 
 def test_pixels_scattered_over_a_fine_sky_are_refused():
     pixels = np.arange(10**6) * 200003
-    with pytest.raises(skyscat.InputError, match="memory|GB"):
+    with pytest.raises(skyscat.InputError, match="span more than the limit"):
         ScatCov()(SkyMap(np.random.default_rng(0).random(len(pixels)), pixels=pixels, nside=2**17, nest=True))
 
 
@@ -176,3 +178,11 @@ def test_fine_cells_are_only_those_of_the_footprint(tmp_path, monkeypatch):
     np.testing.assert_array_equal(scat.describe(as_field(sky, "healpix"), 16).values, features.values)
     with pytest.raises(skyscat.InputError, match="differ in"):
         own - every
+
+
+def test_torch_kernels_read_the_same_tiles(monkeypatch):
+    q, u = (partial(256, [(300, 10, 4)]) for _ in range(2))
+    field, scat = Spin2(q, u.with_values(u.listed[::-1])), ScatCov(scales=2, channels=["E"])
+    expected = scat(field)
+    monkeypatch.setattr(devices, "kernels_for", lambda _: TorchKernels(torch.device("cpu")))
+    assert_same(scat(field)["E"], expected["E"])
