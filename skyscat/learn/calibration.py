@@ -20,6 +20,7 @@ PLANE_POINTS = 1500
 _SHARPNESSES = 10 ** np.linspace(-8, 2, 101)
 _BORROWED = 10  # samples' worth of the pooled covariance in each class's core covariance
 _SHARE_STEPS = 8  # of the sky, for each of which the covariances are factored anew
+_MASK_WEIGHT = 0.3  # of a covariance that few probes have shown: the best on held-out snapshots
 _Z = 1.96  # of a 95% interval
 
 
@@ -190,11 +191,12 @@ class Classification:
         """Give the models for a `share` of the sky, on which relations that hold for the whole are looser."""
         assert self.tolerance
         if (share, wary) not in self._variants:
-            _, wide, mask, _ = self.tolerance
-            added = (0 if mask is None else (1 - share) * mask) + (wide if wary and wide is not None else 0)
-            self._variants[share, wary] = [
-                replace(own, covariances=share * own.covariances + added) for own in self.discriminants
-            ]
+            instrument, wide, mask, _ = self.tolerance
+            # Every likelihood is then scaled by the exposure. An instrument's shifts do not grow with that.
+            added = 0 if mask is None else (1 - share) * (_MASK_WEIGHT * mask - instrument)
+            added = added + (wide if wary and wide is not None else 0)
+            variants = [replace(own, covariances=own.covariances + added) for own in self.discriminants]
+            self._variants[share, wary] = variants
         return self._variants[share, wary]
 
 

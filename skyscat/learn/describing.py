@@ -256,9 +256,11 @@ class Description:
             changed = instruments.smoothed(copy, beam)
             changed = instruments.with_noise(changed, noises, random) if any(noises) else changed
             setting = Setting(math.hypot(setting.beam, beam), math.hypot(setting.noise, noises[0]))
-        if self.study.survey.treatment.transform == "log":  # which needs positive values
-            least = {channel.name: np.nanmin(channel.components[0]) for channel in copy.channels}
-            changed = changed.mapped(lambda channel: [channel.components[0].clip(least[channel.name])])
+        if self.study.survey.treatment.transform == "log":  # which needs positive scalars
+            least = {c.name: None if c.spin else np.nanmin(c.components[0]) for c in copy.channels}
+            changed = changed.mapped(
+                lambda c: [np.clip(values, least[c.name], None) for values in c.components]
+            )
         return {
             name: self._features(changed, sky).values,
             f"{name} levels": np.array(self._levels(changed, setting)),

@@ -107,30 +107,37 @@ class Gauge(NamedTuple):
         with one_blas_thread():
             reading = ridge.read(surface, np.zeros(x.shape[1]), self.correlation, x)
         levels = reading.values[0].clip(0)
-        scatter = max(
-            self.exposure / exposure, math.exp(reading.distance[0]), 1
-        )  # of little sky, or an odd one
+        # A map with little sky, or with odd features, is read less well.
+        scatter = max(self.exposure / exposure, math.exp(reading.distance[0]), 1)
         errors = np.sqrt(self.errors**2 * scatter + reading.doubt[0])
+
         low, high = self.span.copy()
         high[1] = math.sqrt(math.hypot(high[1] ** 2, _MARGIN * tolerated / deviation))
         beyond = np.maximum(low - levels, levels - high) / errors
-        # The training's own instrument lies near the ends of the span, unless it had none.
         trained = np.array([math.sqrt(max(high[0] ** 2 - (_MARGIN * EXTRA_BEAM) ** 2, 0)), self.span[1, 1]])
-        novelties = np.where(beyond > 0, beyond + (trained < 1e-6), -np.inf)
-        beams = np.array([levels[0], low[0], high[0]]) * pixel_size(grid)
-        noises = np.array([levels[1], low[1], high[1]]) ** 2 * deviation
-        unit = "arcmin" if grid.nside else "pixels"
-        names = f"a beam of {beams[0]:.3g} {unit}", f"noise of {noises[0]:.2g}"
-        spans = "{:.3g} to {:.3g}".format(*beams[1:]), "{:.2g} to {:.2g}".format(*noises[1:])
-        outside = ", and ".join(
-            f"{names[k]}, where the model allows {spans[k]}" for k in np.flatnonzero(beyond > 0)
-        )
-        found = " and ".join(names[k] for k in np.flatnonzero(levels > 2 * errors)) or "no beam or noise"
-        # A shift grows as the square of the beam or the noise. Those of the training are read with an error.
-        usual = trained + 1.5 * errors * (trained > 1e-6)
+        given = trained > 1e-6
+        # A training's own instrument lies near the ends of the span. Without one, they are an error away.
+        novelty = np.where(beyond > 0, beyond + ~given, -np.inf).max()
+
+        # A shift grows as the square of the beam or the noise, past what a training map's may be read as.
+        usual = trained + 1.5 * errors * given
         more_beam = (levels[0] ** 2 - usual[0] ** 2) / EXTRA_BEAM**2
         more_noise = (levels[1] ** 4 - usual[1] ** 4) * (deviation / (tolerated or np.inf)) ** 2
-        return Apparent(beams[0], noises[0], novelties.max(), outside, found, max(more_beam, more_noise, 1))
+
+        beams, roots = np.c_[levels, low, high]
+        beams, noises = beams * pixel_size(grid), roots**2 * deviation
+        names, spans = _in_words(beams, noises, grid)
+        outside = ", and ".join(f"{names[k]}, {spans[k]}" for k in np.flatnonzero(beyond > 0))
+        found = " and ".join(names[k] for k in np.flatnonzero(levels > 2 * errors)) or "no beam or noise"
+        return Apparent(beams[0], noises[0], novelty, outside, found, max(more_beam, more_noise, 1))
+
+
+def _in_words(beams: Array, noises: Array, grid: Grid) -> tuple[list[str], list[str]]:
+    """Name a beam and a noise, and what is allowed of each. Both are ``[(found, low, high)]``."""
+    beam, *beam_ends = (f"{value:.0f}" if value >= 10 else f"{value:.2g}" for value in beams)
+    noise, *noise_ends = (f"{value:.2g}" for value in noises)
+    names = [f"a beam of {beam} {'arcmin' if grid.nside else 'pixels'}", f"noise of {noise}"]
+    return names, [f"where the model allows {low} to {high}" for low, high in (beam_ends, noise_ends)]
 
 
 def fit_gauge(wholes: Wholes, columns: Array, groups: Array, instrument: Instrument) -> Gauge | None:
@@ -144,9 +151,8 @@ def fit_gauge(wholes: Wholes, columns: Array, groups: Array, instrument: Instrum
         span[0] /= _MARGIN
         span[1, 0] = math.hypot(span[1, 0], _MARGIN * EXTRA_BEAM)
     # Some maps are kept out, to tell how well the last fit reads a sky that the model allows.
-    spared = (wholes.source * GOLDEN % 1 > 1 - _SPARED) & ~np.isin(
-        wholes.source, wholes.source[wholes.probed]
-    )
+    has_probe = np.isin(wholes.source, wholes.source[wholes.probed])
+    spared = ~has_probe & (wholes.source * GOLDEN % 1 > 1 - _SPARED)
     spare, wholes = wholes.where(spared), wholes.where(~spared)
     if not instrument.ranged and not wholes.probed.all():
         wholes = _balanced(wholes)

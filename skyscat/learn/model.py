@@ -237,19 +237,13 @@ class SkyModel(Estimator, Generic[Learnt]):
             selection = found.select(table, first_scale)
             self.model_ = train(found, selection)
         wholes, groups = found.wholes_of(selection), found.merged(groups)
-        self.gauge_ = (
-            gauge.fit_gauge(wholes, selection.fine, groups, instrument) if wholes.probed.any() else None
-        )
+        self.gauge_ = gauge.fit_gauge(wholes, selection.fine, groups, instrument)
         self.likeness_ = None
         if self.cells:
             tolerance = found.tolerance(selection, of_wholes=True)
             self.likeness_ = gauge.fit_likeness(wholes, selection.core, strata.number, groups, tolerance)
-        self.descriptor_, self.grid_, self.spins_, self.instrument_ = (
-            descriptor,
-            grid,
-            first.spins,
-            instrument,
-        )
+        self.descriptor_, self.instrument_ = descriptor, instrument
+        self.grid_, self.spins_ = grid, first.spins
         self.units_ = units if descriptor.amplitude else {}
         self.columns_, self.offsets_ = selection.columns, selection.offsets
         self.mask_, self.evened_ = mask, found.evened

@@ -175,7 +175,7 @@ class TrainingSet:
         # What a cut leaves no room for is missing under such a mask anyway, and may have any variance.
         variances = np.where(measured, cut.diagonal(), np.nanvar(self.wholes.features[:, places], axis=0))
         mask = (1 - _CUT_SHRINKAGE) * cut * np.outer(measured, measured) + _CUT_SHRINKAGE * np.diag(variances)
-        return Tolerance(instrument, wide, mask + instrument / 2, float(np.median(self.wholes.exposure)))
+        return Tolerance(instrument, wide, mask, float(np.median(self.wholes.exposure)))
 
     def dataset(
         self,
