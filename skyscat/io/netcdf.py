@@ -20,7 +20,7 @@ from skyscat.io.output import check_new, new_file
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def stamp(content: str) -> dict[str, str | int]:

@@ -90,7 +90,7 @@ def test_xarray_opens_the_result_alone(stats):
     assert_array_equal(dataset.S4_real + 1j * dataset.S4_imag, c.S4)
     assert dataset.S2.dims == ("map", "j", "l") and list(dataset["map"]) == ["a.fits", "b.fits"]
     stated = {key: dataset.attrs[key] for key in ("skyscat_format", "nside", "scales", "wavelet", "frame")}
-    assert list(stated.values()) == [1, 16, 3, "sharp", "galactic"]
+    assert list(stated.values()) == [2, 16, 3, "sharp", "galactic"]
     assert_array_equal(c.S2, [ScatCov(scales=3)(sky(values)).S2 for values in (A, B)])
 
 
