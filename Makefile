@@ -29,6 +29,6 @@ notebook: $(READY)
 	$(BIN)/python scripts/notebook.py
 
 benchmark: $(READY)
-	for name in ratios resolution gradients baselines interfaces ranks targets; do \
+	for name in ratios resolution gradients baselines interfaces ranks targets footprints; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
