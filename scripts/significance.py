@@ -2,6 +2,7 @@
 
 python scripts/significance.py calibration [CASE...]   # how often null skies are rejected
 python scripts/significance.py sensitivity             # the weakest lognormal contrast that is detected
+python scripts/significance.py noise                   # whether 10% more noise is detected
 python scripts/significance.py skies DATA              # the verdicts on real maps
 python scripts/significance.py figure DATA             # Planck dust against HI4PI
 """
@@ -95,10 +96,7 @@ def sensitivity(options):
         for row, contrast in enumerate(CONTRASTS):
             for seed in range(options.skies):
                 sky = lognormal_sky(NSIDE, slope=slope, contrast=contrast, seed=seed)
-                settled = (
-                    rates[:, 0].max() > 0.99 * options.skies and row and rates[row - 1, 0] == options.skies
-                )
-                own = 0 if settled else null_test(sky, mask=cut(), draws=options.draws).p_value
+                own = null_test(sky, mask=cut(), draws=options.draws).p_value
                 rates[row] += np.less_equal([own, *moment_tests(sky, cut(), options.draws)], 0.05)
             if (rates[row] >= options.skies / 2).all():
                 break
@@ -106,17 +104,17 @@ def sensitivity(options):
         halves = [np.exp(np.interp(0.5, rate, np.log(CONTRASTS), right=np.inf)) for rate in rising]
         print(f"| {slope} | " + " | ".join(f"{half:.2g}" for half in halves) + " |", flush=True)
 
-    def survey(seed, loudness):
-        return with_noise(lognormal_sky(NSIDE, slope=1.5, contrast=0.5, seed=seed), 0.5 * loudness, seed)
 
-    simulations = [survey(seed, 1) for seed in range(options.draws)]
-    for loudness in (1, 1.1):
-        tests = [
-            null_test(survey(1000 + seed, loudness), simulations, cut()) for seed in range(options.skies)
-        ]
-        print(
-            f"noise x {loudness}: {sum(test.p_value <= 0.05 for test in tests)} of {options.skies} rejected"
-        )
+def noise(options):
+    def survey(nside, seed, loudness):
+        return with_noise(lognormal_sky(nside, slope=1.5, contrast=0.5, seed=seed), 0.5 * loudness, seed)
+
+    for nside in (32, 128):
+        simulations = [survey(nside, seed, 1) for seed in range(options.draws)]
+        for loudness in (1, 1.1):
+            tested = (survey(nside, 1000 + seed, loudness) for seed in range(options.skies))
+            rejected = sum(null_test(sky, simulations, cut(nside)).p_value <= 0.05 for sky in tested)
+            print(f"nside {nside}, noise x {loudness}: {rejected} of {options.skies} rejected", flush=True)
 
 
 def skies(options):
@@ -126,9 +124,11 @@ def skies(options):
     dust_cut = skyscat.galactic_cut(dust, 20)
     tests = {
         "CMB": lambda: null_test(folder / "somecmbsimu_hpx_128.fits"),
-        "averaged Gaussian": lambda: null_test(power_law(2, 0, 1024, 1536), nside=256, mask=cut(256)),
-        "convergence": lambda: null_test(kappa),
-        "log dust": lambda: null_test(dust, mask=dust_cut, transform="log", cells=2),
+        "averaged Gaussian": lambda: null_test(
+            power_law(2, 0, 1024, 1536), nside=256, mask=cut(256), draws=99
+        ),
+        "convergence": lambda: null_test(kappa, draws=99),
+        "log dust": lambda: null_test(dust, mask=dust_cut, transform="log", cells=2, draws=99),
     }
     for name, run in tests.items():
         verdict = run()
@@ -161,7 +161,7 @@ def figure(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for run, count in ((calibration, 400), (sensitivity, 20)):
+    for run, count in ((calibration, 400), (sensitivity, 12), (noise, 12)):
         command = commands.add_parser(run.__name__)
         command.add_argument("--skies", type=int, default=count)
         command.add_argument("--draws", type=int, default=39)
