@@ -1,7 +1,7 @@
 """From a survey of maps to a dataset in which nothing but the sky tells the labels apart.
 
 Two other things could. Masks that vary with the labels are shared among the maps. And HEALPix
-pixels change shape towards the poles, which moves some features of a cell by about a percent:
+pixels change shape towards the poles, which moves some features of a cell by up to a tenth:
 between two close classes, that would tilt the polar cells towards one of them, so it is subtracted.
 """
 
@@ -42,7 +42,7 @@ _CORE_SCALES = 4  # the finest, which have the most modes, and so the tightest r
 _SIGNIFICANCE = 0.01  # of a difference between the masks of the strata
 _BAND_EDGES = (0.6, 0.85)  # in |z|: the equatorial belt, the rim of the polar caps, and their centres
 _BANDS = len(_BAND_EDGES) + 1
-_MOST_OFFSET = 0.03  # the grid does less: a larger trend belongs to the training skies, and is kept
+_MOST_OFFSET = 0.15  # the grid does up to 0.12, to S4 of white skies; a larger trend is the skies' own
 _PRIOR_CELLS = 100  # with fewer cells in a band, a measured offset is mostly noise
 _FINE_SCALES = 2  # that a beam of a few pixels, or a little noise, changes most
 
