@@ -14,7 +14,7 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 import skyscat
 from skyscat import SkyClassifier, healpix
 from skyscat.covariance.features import invariant_features
-from skyscat.fields import as_field
+from skyscat.inputs import as_field
 from skyscat.observing import Treatment
 from skyscat.simulate.catalog import SkyClass
 

@@ -11,8 +11,10 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.estimator import Estimator
-from skyscat.fields import AXES, Field, FieldLike, Grid, MaskLike, SkyMap, as_field, samples_of
+from skyscat.fields import AXES, Field, Grid
 from skyscat.healpix import check_nside
+from skyscat.inputs import FieldLike, MaskLike, as_field, samples_of
+from skyscat.io.skymap import SkyMap
 from skyscat.results import Result
 
 # A feature that is mostly filled in has next to no variance, and a linear model would give it a huge weight.

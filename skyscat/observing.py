@@ -11,7 +11,8 @@ import numpy as np
 from skyscat import healpix
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, check_choice, remark
-from skyscat.fields import AXES, Channel, Field, Grid, weights_on
+from skyscat.fields import AXES, Channel, Field, Grid
+from skyscat.inputs import weights_on
 from skyscat.io import resampling
 from skyscat.io.images import Layout, layout_of, read_field
 from skyscat.io.keywords import qualified

@@ -17,7 +17,9 @@ from skyscat import parallel
 from skyscat.arrays import Array, PathLike, Shape
 from skyscat.collecting import Collection
 from skyscat.errors import InputError, about
-from skyscat.fields import AXES, CROSS, Field, Grid, SkyMap, Spin2, joined, unmasked_field, without_gaps
+from skyscat.fields import AXES, CROSS, Field, Grid
+from skyscat.inputs import joined, unmasked_field, without_gaps
+from skyscat.io.skymap import SkyMap, Spin2
 from skyscat.observing import (
     MapFile,
     Masking,

@@ -15,8 +15,10 @@ from skyscat.arrays import Array, PathLike
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.descriptor import Descriptor, FeatureTable
 from skyscat.errors import InputError, about, check_count, remark
-from skyscat.fields import Field, FieldLike, MaskLike, SkyMap
+from skyscat.fields import Field
+from skyscat.inputs import FieldLike, MaskLike
 from skyscat.io.output import write_csv
+from skyscat.io.skymap import SkyMap
 from skyscat.observing import Masking, Treatment
 from skyscat.pipeline import Reading, Survey, as_masking, is_one_map
 from skyscat.simulate.gaussian import GaussianSkies

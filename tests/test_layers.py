@@ -16,7 +16,7 @@ LAYERS = [
     "arrays errors estimator launcher memory parallel healpix missing pairs units workers",
     "io",
     "kernels harmonics masks transforms",
-    "collecting fields results",
+    "collecting fields inputs results",
     "geometry descriptor",
     "covariance",
     "observing work",

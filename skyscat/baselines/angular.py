@@ -13,7 +13,7 @@ from skyscat.baselines.coupling import band_means, cross_spectrum, window_of
 from skyscat.baselines.descriptor import Baseline, Group, cell_support, check_increasing, standardised_of
 from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms
 from skyscat.baselines.support import Shape
-from skyscat.covariance.inputs import passes
+from skyscat.covariance.batches import passes
 from skyscat.descriptor import Features, FeatureTable, Spins, eroded_fractions
 from skyscat.errors import InputError, check_choice
 from skyscat.fields import Field, Grid

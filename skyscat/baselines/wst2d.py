@@ -24,7 +24,7 @@ from skyscat.baselines.statistics import (
 )
 from skyscat.baselines.support import Shape, Support
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.fields import FieldLike, MaskLike, as_field
+from skyscat.inputs import FieldLike, MaskLike, as_field
 from skyscat.parallel import thread_count
 
 MOST_ORIENTATIONS = 32

@@ -16,7 +16,7 @@ from typer.core import TyperCommand
 from skyscat import __version__, parallel
 from skyscat.cli import compare, learn, significance, simulate, stats, synthesize
 from skyscat.cli.console import note, with_flags
-from skyscat.cli.groups import grouped
+from skyscat.cli.options import grouped
 from skyscat.errors import InputError, Remark
 
 

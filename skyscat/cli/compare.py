@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from skyscat import parallel
-from skyscat.cli import options as o
 from skyscat.cli.console import note, say
-from skyscat.cli.groups import Files, Masks, Treating, Wavelets, parameters_of
+from skyscat.cli.job import Job, saving
 from skyscat.cli.learn import EVENED, Amplitude, CatalogFile, Deciding, Observing, read_training
+from skyscat.cli.options import Files, Masks, Treating, Wavelets, parameters_of
 from skyscat.errors import about
 from skyscat.io.output import new_file, write_csv
 
@@ -48,7 +48,7 @@ def compare(
             "--set", metavar="NAME=VALUE", help="For all descriptors that have it, or one: rwst.scales=3."
         ),
     ] = None,
-    job: o.Job,
+    job: Job,
 ) -> None:
     """Score every descriptor that applies, with the same samples, masks, folds and classifier."""
     from skyscat.learn import comparison
@@ -106,7 +106,7 @@ def _save(result: "Comparison", paths: list[Path], overwrite: bool) -> None:
     from skyscat.report.comparison import write_comparison
 
     table, confusion, inputs, report = paths
-    with o.saving():
+    with saving():
         write_csv(table, result.rows(), overwrite=overwrite)
         write_csv(confusion, result.confusion_rows(), overwrite=overwrite)
         with new_file(inputs, overwrite=overwrite) as draft:

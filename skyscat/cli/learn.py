@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from skyscat import parallel
-from skyscat.cli import options as o
 from skyscat.cli.console import note, say, with_flags
-from skyscat.cli.groups import Describing, Files, Masks, Treating
+from skyscat.cli.job import Cells, Job, saving
+from skyscat.cli.options import Describing, Files, Masks, Treating
 from skyscat.descriptors import DESCRIPTORS
 from skyscat.errors import InputError, about
 from skyscat.io.catalog import Catalog, read_catalog
@@ -97,7 +97,7 @@ class Deciding:
 class Sampling:
     """What a model's samples and features are."""
 
-    cells: o.Cells = None
+    cells: Cells = None
     min_sky: Annotated[float, Option(help="Share of a cell that must be observed.")] = 0.5
     min_scale: Annotated[
         float | None,
@@ -126,7 +126,7 @@ class _Training:
     treating: Treating
     masks: Masks
     describing: Describing
-    job: o.Job
+    job: Job
 
     def run(
         self,
@@ -150,7 +150,7 @@ class _Training:
             model.fit(rows.paths, groups=rows.groups, runner=runner, **shared, **fit)
             if parallel.world().rank:
                 return None
-            with o.saving():
+            with saving():
                 model.save(output, overwrite=job.overwrite)
                 if report:
                     used = [index for index in range(len(rows.paths)) if index not in runner.skipped]
@@ -198,7 +198,7 @@ def train(
     treating: Treating,
     masks: Masks,
     describing: Describing,
-    job: o.Job,
+    job: Job,
 ) -> None:
     """Train a classifier on labelled maps, images, series or cubes, and score it on held-out ones."""
     from skyscat.learn.classifier import SkyClassifier
@@ -227,7 +227,7 @@ def regress(
     treating: Treating,
     masks: Masks,
     describing: Describing,
-    job: o.Job,
+    job: Job,
 ) -> None:
     """Learn numeric labels with error bars. A label may be several numbers, between spaces."""
     from skyscat.learn.regressor import SkyRegressor
@@ -283,7 +283,7 @@ def classify(
     masks: Masks,
     nside: Annotated[int | None, Option(help="Must be the model's, which is used anyway.")] = None,
     transform: Annotated[str | None, Option(help="Must be the model's, which is used anyway.")] = None,
-    job: o.Job,
+    job: Job,
 ) -> None:
     """Classify maps, or each of their cells, with the settings and the mask stored in a model."""
     job.check(maps, [model, *masks.paths], [output, report])
@@ -309,7 +309,7 @@ def predict(
     report: Report = None,
     files: Files,
     masks: Masks,
-    job: o.Job,
+    job: Job,
 ) -> None:
     """Estimate a model's numbers for maps, or each of their cells, with its settings and its mask."""
     job.check(maps, [model, *masks.paths], [output, report])
@@ -347,7 +347,7 @@ def _judge(
     report: Path | None,
     files: Files,
     masks: Masks,
-    job: o.Job,
+    job: Job,
     doubt: str,
 ) -> None:
     """Apply a `method` of a model, and save and print what it finds. `doubt` is the advice for novel maps."""
@@ -372,7 +372,7 @@ def _judge(
                     say(f"{name}: {summary}")
         if world.rank:
             return
-        with o.saving():
+        with saving():
             if file:
                 file.finish(overwrite=job.overwrite)
             if report and first:

@@ -1,97 +1,246 @@
-"""What every command does around its work: check its files, show progress, and save all or nothing."""
+"""The groups of options that commands share. A command takes each as one parameter."""
 
-import os
-import shutil
-import signal
-import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 from skyscat import parallel
-from skyscat.cli.console import note, stages
-from skyscat.errors import InputError
-from skyscat.io.keywords import qualified
-from skyscat.io.output import all_or_none, check_new, check_room
-from skyscat.work import Runner, check_readable, digest
+from skyscat.descriptors import DESCRIPTORS, descriptor_class, make_descriptor
+from skyscat.errors import InputError, about
+from skyscat.work import first_good
 
-Cells = Annotated[int | None, Option(metavar="NSIDE", help="Treat each HEALPix pixel of this nside apart.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
+if TYPE_CHECKING:
+    from skyscat.descriptor import Descriptor
+    from skyscat.io.images import Layout
+    from skyscat.observing import Masking
+    from skyscat.pipeline import Reading, Survey
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command an option for each field of those of its parameters that are dataclasses."""
+    groups, options = {}, []
+    for name, parameter in inspect.signature(command).parameters.items():
+        members = [parameter]
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            members = list(inspect.signature(parameter.annotation).parameters.values())  # type: ignore[arg-type]
+        options += [member.replace(kind=member.KEYWORD_ONLY) for member in members]
+
+    @functools.wraps(command)
+    def run(**given: object) -> None:
+        taken = {
+            name: {f.name: given.pop(f.name) for f in dataclasses.fields(g)} for name, g in groups.items()
+        }
+        command(**given, **{name: groups[name](**values) for name, values in taken.items()})  # type: ignore[operator]
+
+    run.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+    run.__annotations__ = {option.name: option.annotation for option in options}
+    return run
 
 
 @dataclass(frozen=True)
-class Job:
-    """The options of a command that goes through many files."""
+class Files:
+    """How maps are read."""
 
-    work: Annotated[
-        Path | None,
+    field: Annotated[
+        list[str] | None,
+        Option(help="Column, array or plane to read, by name or number from 0. Repeat for several channels."),
+    ] = None
+    spin2: Annotated[
+        list[str] | None,
+        Option(metavar="Q,U", help="Two columns that give the channels E and B. Repeatable."),
+    ] = None
+    hdu: Annotated[str | None, Option(help="HDU to read, by name or number.")] = None
+    nest: Annotated[
+        bool | None, Option("--nest/--ring", help="Ordering of files that state none.", show_default=False)
+    ] = None
+    frame: Annotated[
+        str | None, Option(help="Frame of files that state none: galactic, icrs or ecliptic.")
+    ] = None
+    keep_zeros: Annotated[
+        bool, Option("--keep-zeros", help="Count a region of exact zeros as data, and not as missing.")
+    ] = False
+
+    @property
+    def reading(self) -> "Reading":
+        """The same, for the library."""
+        from skyscat.pipeline import Reading
+
+        pairs = [_pair(text) for text in self.spin2 or ()]
+        return Reading(tuple(self.field or ()), tuple(pairs), self.hdu, self.nest, self.frame)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    from skyscat.io.stored import split_choices
+
+    names = split_choices(text)
+    if len(names) != 2 or not all(names):
+        raise InputError(f"--spin2 needs two columns, such as Q_STOKES,U_STOKES, not {text!r}")
+    return names[0], names[1]
+
+
+@dataclass(frozen=True)
+class Masks:
+    """The masks that all maps share."""
+
+    mask: Annotated[
+        list[Path] | None,
         Option(
-            metavar="DIR",
-            help="Keep each map's result here, for resuming. "
-            "Default: in your cache folder, until the job succeeds.",
+            metavar="FILE",
+            help="Relative weights, with 0 for masked, or a MOC. Repeat to multiply masks. "
+            "Its column, ordering or frame may follow: mask.fits:GAL070:ring:galactic.",
         ),
     ] = None
-    skip_bad: Annotated[
-        bool, Option("--skip-bad", help="Leave out bad files and list them, instead of stopping.")
-    ] = False
-    overwrite: Overwrite = False
+    galactic_cut: Annotated[
+        float | None, Option(metavar="DEG", help="Mask Galactic latitudes below this.")
+    ] = None
+    mask_disc: Annotated[
+        list[str] | None,
+        Option(metavar="LON,LAT,RADIUS", help="Mask a disc, in degrees in the map's frame. Repeatable."),
+    ] = None
 
-    def check(
-        self, maps: Sequence[Path], others: Sequence[Path | None], outputs: Sequence[Path | None]
-    ) -> None:
-        """Refuse missing inputs and unusable outputs before any work is done."""
-        world = parallel.world()
-        with world.together():
-            own_share = () if self.skip_bad else maps[world.rank :: world.size]
-            check_readable([qualified(path).path for path in (*filter(None, others), *own_share)])
-            inputs = filter(None, (*maps, *others)) if world.rank == 0 else ()
-            taken = {os.path.realpath(qualified(path).path) for path in inputs}
-            for path in filter(None, outputs):
-                if os.path.realpath(path) in taken:
-                    raise InputError(f"{path}: is also an input or another output; choose another name")
-                taken.add(os.path.realpath(path))
-                check_new(path, overwrite=self.overwrite)
-                check_room(path)
+    @property
+    def paths(self) -> list[Path]:
+        """The files among them."""
+        return self.mask or []
 
-    @contextmanager
-    def running(self, name: str, count: int, output: Path | None) -> Iterator[Runner]:
-        """Yield a runner with a progress bar; afterwards say what it reused and skipped."""
-        own = _own_folder(output) if self.work is None and output and count > 1 else None
-        with stages() as stage:
-            runner = Runner(self.work or own, self.skip_bad, stage(name), workers=True)
-            yield runner
-        if own and parallel.world().rank == 0:
-            shutil.rmtree(own, ignore_errors=True)
-        if runner.reused:
-            note(f"reused the finished work on {runner.reused} of {count} maps")
-        for cause in runner.skipped.values():
-            note(f"skipped {cause}")
+    def masking(self, nest: bool | None) -> "Masking":
+        """Give the same for the library. `nest` is the ordering of files that state none."""
+        from skyscat.observing import MapFile, Masking
+
+        discs = []
+        for text in self.mask_disc or ():
+            try:
+                longitude, latitude, radius = map(float, text.split(","))
+            except ValueError:
+                raise InputError(f"--mask-disc needs LON,LAT,RADIUS in degrees, not {text!r}") from None
+            discs.append((longitude, latitude, radius))
+        return Masking(
+            tuple(MapFile(path, nest=nest) for path in self.paths), self.galactic_cut, tuple(discs)
+        )
 
 
-@contextmanager
-def saving() -> Iterator[None]:
-    """Write all the files inside or none, and leave no draft if a batch system ends the job."""
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, before)
-        with all_or_none():
-            yield
+@dataclass(frozen=True)
+class Treating:
+    """What the fields are, and what is done to them after the mask."""
+
+    geometry: Annotated[
+        Literal["healpix", "2d", "1d", "3d"] | None, Option(help="Default: that of the first file.")
+    ] = None
+    nside: Annotated[int | None, Option(help="Average maps down, or resample them, to this nside.")] = None
+    transform: Annotated[
+        Literal["log", "asinh", "rank"] | None, Option(help="Applied to each value, after the mask.")
+    ] = None
+
+    def layout(self, maps: Sequence[object], files: Files, skip_bad: bool = False) -> "Layout":
+        """Tell what the files hold, from the header of the first that can be opened."""
+        from skyscat.observing import MapFile, file_layout
+
+        def look(index: int) -> "tuple[MapFile, Layout]":
+            file = next(iter(files.reading.sources(maps[index], "healpix").values()))[0]
+            assert isinstance(file, MapFile)
+            return file, file_layout(file, self.geometry)
+
+        with parallel.world().together():
+            file, layout = first_good(look, len(maps), skip_bad)
+        spherical = {"--nside": self.nside, "--frame": files.frame, "--nest or --ring": files.nest}
+        for option, value in spherical.items():
+            if value is not None and layout.geometry != "healpix":
+                raise InputError(f"{file}: {option} needs a HEALPix map")
+        return layout
+
+    def survey(self, maps: Sequence[object], geometry: str, files: Files, masks: Masks) -> "Survey":
+        """Put together all that is done to some maps before they are measured."""
+        from skyscat.observing import Treatment
+        from skyscat.pipeline import Survey
+
+        shared = (masks.masking(files.nest),)
+        treatment = Treatment(self.nside, transform=self.transform)
+        return Survey(maps, geometry, files.reading, shared, None, treatment, files.keep_zeros)
 
 
-def _own_folder(output: Path) -> Path | None:
-    """Give a folder in the user's cache for the work towards `output`, unless that cannot be written."""
-    import platformdirs
+@dataclass(frozen=True)
+class Wavelets:
+    """The parameters that choose the wavelets."""
 
-    folder = platformdirs.user_cache_path("skyscat") / "work" / digest(str(output.resolve()))[:20]
-    with suppress(OSError, InputError):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        check_room(folder)
-        return folder
-    note(f"cannot write to {folder.parent}, so this job cannot resume; --work names another folder")
-    return None
+    wavelet: Annotated[
+        Literal["sharp", "uniform", "foscat"] | None,
+        Option(help="Default: sharp on the sphere's native engine, else foscat."),
+    ] = None
+    orientations: Annotated[
+        int | None, Option(help="Wavelets at each scale. Default: 4; for wst2d and rwst, 8.")
+    ] = None
+    scales: Annotated[int | None, Option(help="Number of scales, from the finest. Default: all.")] = None
+    kernel_size: Annotated[int | None, Option(help="3 (default) or 5 on the sphere.")] = None
+
+    def parameters(self) -> dict[str, Any]:
+        """Give those that were set."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Describing(Wavelets):
+    """The descriptor and its parameters."""
+
+    descriptor: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(DESCRIPTORS)}.")] = "scatcov"
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set", metavar="NAME=VALUE", help="Any parameter of the descriptor: edges=1,2,4. Repeatable."
+        ),
+    ] = None
+    periodic: Annotated[
+        bool | None, Option("--periodic", help="The images or cubes wrap round.", show_default=False)
+    ] = None
+    engine: Annotated[Literal["native", "foscat"] | None, Option(help="foscat runs that package itself.")] = (
+        None
+    )
+    dtype: Annotated[Literal["float32", "float64"] | None, Option(help="Default: float32.")] = None
+    channels: Annotated[
+        Literal["all", "auto", "cross"] | None,
+        Option(help="Of several fields, measure each and every pair (the default), or only one kind."),
+    ] = None
+
+    def built(self, layout: "Layout", subject: object, *, stated: bool, **more: object) -> "Descriptor[Any]":
+        """Make the descriptor for what a file holds. `stated` tells that the user gave its geometry."""
+        options = {
+            name: value for name, value in vars(self).items() if name not in ("descriptor", "settings")
+        }
+        parameters = parameters_of(self.settings, **options, **more)
+        descriptor_class(self.descriptor)
+        geometry, known = layout.geometry, DESCRIPTORS[self.descriptor][1]
+        if geometry == "3d" and not stated and "2d" in known:
+            geometry = "2d"  # reading it will ask for a plane
+        with nullcontext() if geometry in known else about(subject):
+            return make_descriptor(self.descriptor, geometry, parameters)
+
+
+def parameters_of(settings: list[str] | None, **options: object) -> dict[str, Any]:
+    """Collect the options that were given, and each ``--set``."""
+    given = {name: value for name, value in options.items() if value is not None}
+    for text in settings or ():
+        name, equals, value = map(str.strip, text.partition("="))
+        head, dot, key = name.rpartition(".")
+        name = head + dot + key.replace("-", "_")
+        if not (name and equals and value):
+            raise InputError(f"--set needs NAME=VALUE, not {text!r}")
+        if name in given:
+            raise InputError(f"{name} is given twice")
+        given[name] = _value(value)
+    return given
+
+
+def _value(text: str) -> object:
+    """Read JSON, numbers between commas, Python's constants, or else plain text."""
+    for attempt in (text, f"[{text}]", text.lower().replace("none", "null")):
+        with suppress(ValueError):
+            return json.loads(attempt)
+    return text

@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from skyscat import parallel
 from skyscat.cli.console import say
-from skyscat.cli.groups import Describing, Files, Masks, Treating
-from skyscat.cli.options import Cells, Job, saving
+from skyscat.cli.job import Cells, Job, saving
+from skyscat.cli.options import Describing, Files, Masks, Treating
 from skyscat.errors import InputError
 
 

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from skyscat.cli import options as o
 from skyscat.cli.console import say, stages
+from skyscat.cli.job import Overwrite
 from skyscat.errors import InputError
 
 
@@ -30,7 +30,7 @@ def simulate(
     count: Annotated[int, Option("--count", "-n", help="Skies in each class.")] = 20,
     nside: Annotated[int, Option(help="Resolution.")] = 64,
     seed: Annotated[int, Option(help="Another seed gives independent skies.")] = 0,
-    overwrite: o.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Simulate lognormal skies, a class for each slope and contrast, with their catalogue."""
     from skyscat.simulate.catalog import SkyClass, write_simulations
@@ -60,7 +60,7 @@ def demo(
     output: Annotated[
         Path, Option("--output", "-o", metavar="DIR", help="Folder for everything it makes.")
     ] = Path("skyscat-demo"),
-    overwrite: o.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Simulate labelled skies, train, classify unseen masked ones, and draw the result."""
     from skyscat.demo import OUTPUTS, run_demo

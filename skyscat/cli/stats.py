@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from skyscat.cli import options as o
 from skyscat.cli.console import note, say
-from skyscat.cli.groups import Describing, Files, Masks, Treating
+from skyscat.cli.job import Cells, Job, saving
+from skyscat.cli.options import Describing, Files, Masks, Treating
 from skyscat.cli.summaries import summarise
 from skyscat.descriptors import descriptor_name
 from skyscat.errors import InputError, about, check_choice, check_count
@@ -37,7 +37,7 @@ class Asked:
     jackknife: Annotated[
         bool, Option("--jackknife", "--errors", help="Estimate errors by leaving out regions.")
     ] = False
-    cells: o.Cells = None
+    cells: Cells = None
 
     def check(self, descriptor: "Descriptor[Any]", *, cross: bool) -> None:
         """Refuse what the descriptor cannot give."""
@@ -106,7 +106,7 @@ def stats(
     treating: Treating,
     masks: Masks,
     describing: Describing,
-    job: o.Job,
+    job: Job,
 ) -> None:
     """Compute the scattering covariances, or another descriptor, of maps, images, series or cubes."""
     from skyscat import healpix, pipeline
@@ -133,7 +133,7 @@ def stats(
             asked.check_size(descriptor, grid, survey, 1 if output else len(maps))  # a file is streamed
     key = digest(descriptor_name(descriptor), descriptor.get_params(), asked)
     measurement = pipeline.Measurement(functools.partial(asked.of, descriptor), key)
-    with job.running("measuring", len(items), output or plot) as runner, o.saving():
+    with job.running("measuring", len(items), output or plot) as runner, saving():
         batch_file = None if chosen else output
         result: Any = pipeline.measure(survey, measurement, runner, batch_file, overwrite=job.overwrite)
         if result is None:

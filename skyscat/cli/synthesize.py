@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from skyscat import parallel
-from skyscat.cli import options as o
 from skyscat.cli.console import say, stages
-from skyscat.cli.groups import Files, Masks, Treating, Wavelets
+from skyscat.cli.job import Job, Overwrite, saving
+from skyscat.cli.options import Files, Masks, Treating, Wavelets
 from skyscat.errors import InputError, about
 from skyscat.io.output import FITS_ENDINGS
 
@@ -61,10 +61,10 @@ def synthesize(
     files: Files,
     treating: Treating,
     masks: Masks,
-    overwrite: o.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Make new fields with a target's statistics, in its units and ordering."""
-    o.Job(overwrite=overwrite).check(targets, [*masks.paths, template], [output, history])
+    Job(overwrite=overwrite).check(targets, [*masks.paths, template], [output, history])
     if iso and harmonics is not None:
         raise InputError("choose one compression: --iso or --harmonics")
     geometry = _geometry(targets, output, files, treating)
@@ -86,7 +86,7 @@ def synthesize(
             count=count,
             progress=stage("synthesising"),
         )
-    with parallel.world().together(), o.saving():
+    with parallel.world().together(), saving():
         if parallel.world().rank == 0:
             save_fields(output, made, overwrite=overwrite)
             if history:
@@ -122,12 +122,12 @@ def separate(
     files: Files,
     treating: Treating,
     masks: Masks,
-    overwrite: o.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Find the signal in a map, given realisations of its contaminant."""
     maps = [data, half] if half else [data]
     realisations = [*(noise or ()), *(realisations or ())]
-    o.Job(overwrite=overwrite).check([*maps, *realisations], [*masks.paths, tracer], [output])
+    Job(overwrite=overwrite).check([*maps, *realisations], [*masks.paths, tracer], [output])
     if treating.transform:
         raise InputError("--transform does not apply: the contaminant adds to the values themselves")
     if not (realisations or half):
@@ -152,7 +152,7 @@ def separate(
             seed=fitting.seed,
             progress=stage("separating"),
         )
-    with parallel.world().together(), o.saving():
+    with parallel.world().together(), saving():
         if parallel.world().rank == 0:
             save_fields(output, [signal], overwrite=overwrite)
     say(f"wrote {output}")

@@ -9,9 +9,9 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.covariance import axes, texture
+from skyscat.covariance.batches import Batch, batch_of
 from skyscat.covariance.channels import ChannelCoefficients
 from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.inputs import Batch, batch_of
 from skyscat.covariance.settings import Settings
 from skyscat.descriptor import FeatureTable, Spins
 from skyscat.errors import InputError

@@ -19,8 +19,8 @@ import numpy as np
 from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.covariance import axes
+from skyscat.covariance.batches import Batch
 from skyscat.covariance.estimates import Arrays, Job, blank, standardising
-from skyscat.covariance.inputs import Batch
 from skyscat.covariance.masking import PixelCover, bridged, pixel_covers
 from skyscat.covariance.pieces import Piece
 from skyscat.covariance.settings import Settings

@@ -3,9 +3,9 @@
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.covariance.batches import Batch
 from skyscat.covariance.cascade import Cascade, Input, region_labels, scatter_back
 from skyscat.covariance.estimates import Arrays, Job, at_finest_scale, pixel_counts, sizes, zeroth_field
-from skyscat.covariance.inputs import Batch
 from skyscat.covariance.jobs import piece_size
 from skyscat.covariance.layout import Pairs, layouts_of, split_sums
 from skyscat.covariance.pieces import Piece, pieces

@@ -6,8 +6,8 @@ import numpy as np
 
 from skyscat import memory
 from skyscat.arrays import Array
+from skyscat.covariance.batches import Batch
 from skyscat.covariance.estimates import Arrays, Job, at_finest_scale, estimate
-from skyscat.covariance.inputs import Batch
 from skyscat.covariance.jackknife import choose_divisions
 from skyscat.covariance.pieces import pieces
 from skyscat.covariance.settings import Settings

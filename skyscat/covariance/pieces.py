@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.covariance.inputs import Batch
+from skyscat.covariance.batches import Batch
 from skyscat.kernels.moments import moments
 from skyscat.missing import is_missing
 

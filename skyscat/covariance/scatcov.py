@@ -7,14 +7,16 @@ from typing import Any, Self, overload
 from numpy.typing import DTypeLike
 
 from skyscat.arrays import Array
+from skyscat.covariance.batches import batch_of
 from skyscat.covariance.channels import ChannelCoefficients
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.features import channel_features, channel_table, feature_table, invariant_features
-from skyscat.covariance.inputs import batch_of
 from skyscat.covariance.settings import Settings
 from skyscat.descriptor import Descriptor, Features, FeatureTable, Spins
 from skyscat.errors import InputError, check_choice, check_count, remark
-from skyscat.fields import CROSS, Channels, Field, FieldLike, Grid, MaskLike, Scalars, Spin2, as_field
+from skyscat.fields import CROSS, Field, Grid
+from skyscat.inputs import Channels, FieldLike, MaskLike, Scalars, as_field
+from skyscat.io.skymap import Spin2
 from skyscat.pairs import Pair, Wanted, wanted_pairs
 
 GEOMETRIES = ("healpix", "2d", "1d")

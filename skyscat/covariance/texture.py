@@ -16,7 +16,7 @@ import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import Array
-from skyscat.covariance.inputs import Batch
+from skyscat.covariance.batches import Batch
 from skyscat.geometry.footprint import PixelList
 from skyscat.kernels.lanes import load_part, part_lanes, store, zeros_part
 from skyscat.kernels.moments import usable

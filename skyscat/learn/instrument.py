@@ -20,7 +20,9 @@ from numpy.typing import ArrayLike
 from skyscat import healpix
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, check_choice
-from skyscat.fields import Channel, Field, Grid, SkyMap, as_field
+from skyscat.fields import Channel, Field, Grid
+from skyscat.inputs import as_field
+from skyscat.io.skymap import SkyMap
 from skyscat.observing import Treatment
 
 Range: TypeAlias = float | tuple[float, float] | None

@@ -17,8 +17,9 @@ from skyscat.descriptor import Descriptor, FeatureTable
 from skyscat.descriptors import descriptor_name
 from skyscat.errors import InputError, remark
 from skyscat.estimator import Estimator
-from skyscat.fields import Field, Grid, SkyMap
+from skyscat.fields import Field, Grid
 from skyscat.io.netcdf import Contents, write_dataset
+from skyscat.io.skymap import SkyMap
 from skyscat.learn import gauge
 from skyscat.learn.calibration import Classification
 from skyscat.learn.describing import Description, Study, mean_cell, tolerated_noise, whole_exposure

@@ -12,8 +12,9 @@ from skyscat.covariance.scatcov import ScatCov
 from skyscat.descriptor import Descriptor
 from skyscat.descriptors import descriptor_class, descriptor_name
 from skyscat.errors import InputError
-from skyscat.fields import Grid, SkyMap
+from skyscat.fields import Grid
 from skyscat.io.netcdf import Contents, stamp
+from skyscat.io.skymap import SkyMap
 from skyscat.learn.calibration import Classification, HeldOut, Tolerance
 from skyscat.learn.discriminant import Discriminant
 from skyscat.learn.gauge import Gauge

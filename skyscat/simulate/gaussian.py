@@ -11,7 +11,9 @@ from skyscat.covariance.channels import ChannelCoefficients
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, check_count
-from skyscat.fields import Field, FieldLike, MaskLike, SkyMap, Spin2, as_field
+from skyscat.fields import Field
+from skyscat.inputs import FieldLike, MaskLike, as_field
+from skyscat.io.skymap import SkyMap, Spin2
 from skyscat.simulate.spectra import Seed, Spectra, fields_of, fit_spectra, gains_between
 
 Sky = SkyMap | Spin2 | dict[str, SkyMap | Spin2]

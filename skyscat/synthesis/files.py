@@ -8,10 +8,11 @@ import numpy as np
 
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, check_count
-from skyscat.fields import Channel, Field, SkyMap, Spin2
+from skyscat.fields import Channel, Field
 from skyscat.io.images import write_field
 from skyscat.io.maps import write_map
 from skyscat.io.output import write_csv
+from skyscat.io.skymap import SkyMap, Spin2
 from skyscat.observing import Treatment
 from skyscat.pipeline import Survey
 from skyscat.synthesis.maps import Form, Maps, conformed

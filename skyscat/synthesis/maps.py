@@ -15,7 +15,9 @@ from skyscat import healpix, memory
 from skyscat.arrays import Array, as_numpy, is_tensor, like
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError
-from skyscat.fields import Channel, Field, FieldLike, SkyMap, Spin2, samples_of
+from skyscat.fields import Channel, Field
+from skyscat.inputs import FieldLike, samples_of
+from skyscat.io.skymap import SkyMap, Spin2
 from skyscat.synthesis.distance import Measured
 from skyscat.synthesis.spaces import Flat, Space, Sphere
 from skyscat.units import converted

@@ -17,7 +17,8 @@ from skyscat.covariance.channels import ChannelCoefficients
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, about, check_count
-from skyscat.fields import Field, FieldLike, MaskLike, as_field
+from skyscat.fields import Field
+from skyscat.inputs import FieldLike, MaskLike, as_field
 from skyscat.pairs import Pair, channel_names
 from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.synthesis.distance import FEW_PIXELS, Distance

@@ -13,7 +13,8 @@ from skyscat import parallel
 from skyscat.arrays import Array
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, about, check_count
-from skyscat.fields import Field, FieldLike, MaskLike, as_field
+from skyscat.fields import Field
+from skyscat.inputs import FieldLike, MaskLike, as_field
 from skyscat.synthesis.distance import Compression
 from skyscat.synthesis.maps import Form, Maps, changed, checked_descriptor, conformed
 from skyscat.synthesis.optimiser import Loss, Moves, minimised, one_torch_thread, usual_iterations

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import skyscat
 from skyscat import AngularPowerSpectrum, InputError, Spin2, galactic_cut
+from skyscat.inputs import as_field
 
 NSIDE, LMAX = 16, 32
 HEALPYS = ("TT", "EE", "BB", "TE", "EB", "TB")
@@ -56,7 +57,7 @@ def test_features_files_and_plots(tmp_path):
     features = descriptor.fit_transform(channels(maps))
     assert features.shape == (2, len(set(descriptor.get_feature_names_out())))
     assert_allclose(descriptor.transform(channels(maps * [[1e6], [3], [3]])), features, atol=1e-6)
-    field = skyscat.fields.as_field(channels(maps[0]), "healpix", nest=False)
+    field = as_field(channels(maps[0]), "healpix", nest=False)
     assert descriptor.describe(field, cells=1).values.shape == (12, features.shape[1])
     result = descriptor(channels(maps))
     result.save(tmp_path / "spectra.nc")

@@ -10,8 +10,8 @@ import torch
 import skyscat
 from skyscat import ScatCov, SkyMap, Spin2
 from skyscat.covariance import cascade, cropping, measurement
-from skyscat.fields import as_field
 from skyscat.geometry import base, footprint, sphere, tiles
+from skyscat.inputs import as_field
 from skyscat.kernels import devices
 from skyscat.kernels.tensors import TorchKernels
 

@@ -9,10 +9,10 @@ from fields import gappy, skewed
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, ScatCov, SkyMap, healpix
+from skyscat.covariance.batches import batch_of
 from skyscat.covariance.features import feature_table
-from skyscat.covariance.inputs import batch_of
 from skyscat.covariance.texture import NAMES, texture_features
-from skyscat.fields import as_field
+from skyscat.inputs import as_field
 
 
 def texture(field, mask=None, nest=True):

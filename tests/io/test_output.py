@@ -55,7 +55,7 @@ def test_a_signal_in_the_middle_of_a_write(tmp_path, number):
     (tmp_path / "result.nc").write_text("old")
     program = f"""
 import signal, sys
-from skyscat.cli.options import saving
+from skyscat.cli.job import saving
 from skyscat.io.output import new_file
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with saving(), new_file(sys.argv[1], overwrite=True) as draft:

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skyscat
 from skyscat import InputError, SkyClassifier
-from skyscat.fields import as_field
+from skyscat.inputs import as_field
 from skyscat.learn.comparison import Rivals, compare, contenders
 from skyscat.learn.patches import Patches, Slices, patch_directions, patches_of
 

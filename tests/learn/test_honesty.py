@@ -5,7 +5,7 @@ import pytest
 from learn.populations import APART, CLOSE, ONE, skies
 
 from skyscat import LDA, InputError, ScatCov, SkyClassifier, disc_mask, galactic_cut, healpix
-from skyscat.fields import as_field
+from skyscat.inputs import as_field
 from skyscat.observing import Treatment
 from skyscat.simulate.catalog import SkyClass
 

@@ -10,7 +10,8 @@ from scipy.ndimage import gaussian_filter
 import skyscat
 from skyscat import InputError, ScatCov, SkyClassifier, SkyMap, SkyRegressor
 from skyscat.errors import Remark
-from skyscat.fields import Grid, as_field
+from skyscat.fields import Grid
+from skyscat.inputs import as_field
 from skyscat.learn.instrument import Instrument, smoothed, white_noise_of
 from skyscat.simulate import gaussian_sky, lognormal_sky
 from skyscat.simulate.catalog import SkyClass

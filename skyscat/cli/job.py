@@ -1,0 +1,97 @@
+"""What every command does around its work: check its files, show progress, and save all or nothing."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from skyscat import parallel
+from skyscat.cli.console import note, stages
+from skyscat.errors import InputError
+from skyscat.io.keywords import qualified
+from skyscat.io.output import all_or_none, check_new, check_room
+from skyscat.work import Runner, check_readable, digest
+
+Cells = Annotated[int | None, Option(metavar="NSIDE", help="Treat each HEALPix pixel of this nside apart.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
+
+
+@dataclass(frozen=True)
+class Job:
+    """The options of a command that goes through many files."""
+
+    work: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Keep each map's result here, for resuming. "
+            "Default: in your cache folder, until the job succeeds.",
+        ),
+    ] = None
+    skip_bad: Annotated[
+        bool, Option("--skip-bad", help="Leave out bad files and list them, instead of stopping.")
+    ] = False
+    overwrite: Overwrite = False
+
+    def check(
+        self, maps: Sequence[Path], others: Sequence[Path | None], outputs: Sequence[Path | None]
+    ) -> None:
+        """Refuse missing inputs and unusable outputs before any work is done."""
+        world = parallel.world()
+        with world.together():
+            own_share = () if self.skip_bad else maps[world.rank :: world.size]
+            check_readable([qualified(path).path for path in (*filter(None, others), *own_share)])
+            inputs = filter(None, (*maps, *others)) if world.rank == 0 else ()
+            taken = {os.path.realpath(qualified(path).path) for path in inputs}
+            for path in filter(None, outputs):
+                if os.path.realpath(path) in taken:
+                    raise InputError(f"{path}: is also an input or another output; choose another name")
+                taken.add(os.path.realpath(path))
+                check_new(path, overwrite=self.overwrite)
+                check_room(path)
+
+    @contextmanager
+    def running(self, name: str, count: int, output: Path | None) -> Iterator[Runner]:
+        """Yield a runner with a progress bar; afterwards say what it reused and skipped."""
+        own = _own_folder(output) if self.work is None and output and count > 1 else None
+        with stages() as stage:
+            runner = Runner(self.work or own, self.skip_bad, stage(name), workers=True)
+            yield runner
+        if own and parallel.world().rank == 0:
+            shutil.rmtree(own, ignore_errors=True)
+        if runner.reused:
+            note(f"reused the finished work on {runner.reused} of {count} maps")
+        for cause in runner.skipped.values():
+            note(f"skipped {cause}")
+
+
+@contextmanager
+def saving() -> Iterator[None]:
+    """Write all the files inside or none, and leave no draft if a batch system ends the job."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        with all_or_none():
+            yield
+
+
+def _own_folder(output: Path) -> Path | None:
+    """Give a folder in the user's cache for the work towards `output`, unless that cannot be written."""
+    import platformdirs
+
+    folder = platformdirs.user_cache_path("skyscat") / "work" / digest(str(output.resolve()))[:20]
+    with suppress(OSError, InputError):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        check_room(folder)
+        return folder
+    note(f"cannot write to {folder.parent}, so this job cannot resume; --work names another folder")
+    return None
