@@ -56,7 +56,8 @@ def regress(name, descriptor, bins, **options):
         rms, covered = np.sqrt(np.mean(misses**2, axis=0)), np.mean(abs(misses) < 2 * found.errors, axis=0)
         print(
             f"    noise x {factor}: rms {rms.round(4)}, bias {misses.mean(axis=0).round(4)},"
-            f" within 2 bars {covered}, flagged {found.unlike.mean():.0%}; correlation {found.correlation[0, 1]:.2f}",
+            f" within 2 bars {covered}, flagged {found.unlike.mean():.0%};"
+            f" correlation {found.correlation[0, 1]:.2f}",
             flush=True,
         )
 

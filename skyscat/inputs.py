@@ -129,7 +129,7 @@ def unmasked_field(
         raise InputError("Q and U must have one shape, ordering and frame, and the same pixels")
     components, unit = _in_one_unit(arrays, units)
     tensors = tuple(part if is_tensor(part) else None for part in parts)
-    return Field(grids[0], (Channel(name, tuple(components), None, unit, tensors),))  # type: ignore[arg-type]
+    return Field(grids[0], (Channel(name, tuple(components), None, unit, tensors),))
 
 
 def weights_on(grid: Grid, mask: Scalars, nest: bool | None, frame: str | None = None) -> Array:
@@ -175,7 +175,7 @@ def _by_name(data: FieldLike) -> dict[str, list[Scalars]]:
     each = [_by_name(item) for item in items]
     if any({n: len(c) for n, c in one.items()} != {n: len(c) for n, c in each[0].items()} for one in each):
         raise InputError("the members of a batch must all have the same channels")
-    return {name: [*map(list, zip(*(one[name] for one in each), strict=True))] for name in each[0]}  # type: ignore[list-item]
+    return {name: [*map(list, zip(*(one[name] for one in each), strict=True))] for name in each[0]}
 
 
 def samples_of(data: object) -> list[FieldLike] | None:
@@ -238,7 +238,7 @@ def _read(data: Scalars, read: Callable[[PathLike], SkyMap | Array]) -> Scalars:
     if isinstance(data, str | os.PathLike):
         return read(data)
     if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
-        return [_read(item, read) for item in data]  # type: ignore[arg-type, return-value]
+        return [_read(item, read) for item in data]  # type: ignore[return-value]
     return data
 
 

@@ -170,7 +170,8 @@ def without_fill(values: Array, seen: Array | None, axes: int, *, keep_zeros: bo
 
 def _seen_through_any(seen: Array, shape: tuple[int, ...]) -> Array:
     """Give, in the `shape` of some fields, where any of the masks that each one meets shows it."""
-    seen = seen.any(axis=tuple(range(seen.ndim - len(shape)))) if seen.ndim > len(shape) else seen
+    if seen.ndim > len(shape):
+        seen = np.asarray(seen.any(axis=tuple(range(seen.ndim - len(shape)))))
     several = tuple(axis for axis in range(-seen.ndim, 0) if seen.shape[axis] > shape[axis])
     return np.broadcast_to(seen.any(axis=several, keepdims=True) if several else seen, shape)
 

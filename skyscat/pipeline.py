@@ -82,10 +82,11 @@ class Reading:
 
     def _components(self, item: object, geometry: str, nside: int | None) -> tuple[Source, ...]:
         """Take one scalar, a `Spin2`, or a pair of files for Q and U."""
-        pair = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str | os.PathLike | MapFile)
-        parts = (item.q, item.u) if isinstance(item, Spin2) else item if pair else (item,)
+        parts = list(_leaves(item))
+        if len(parts) > 2 or isinstance(item, Mapping):
+            raise InputError("a channel is one field, or a pair for Q and U")
         found = []
-        for part, stokes in zip(parts, ("Q", "U") if len(parts) > 1 else (None,), strict=True):  # type: ignore[arg-type]
+        for part, stokes in zip(parts, ("Q", "U") if len(parts) > 1 else (None,), strict=True):
             if isinstance(part, str | os.PathLike):
                 if len(self.fields) > 1 or self.spin2:
                     raise InputError("has a file for each channel, so only one `field=` can be chosen")

@@ -265,7 +265,7 @@ class Result(ABC):
 
     def contents(self) -> netcdf.Contents:
         """Give the variables, coordinates and attributes of `to_xarray`, without importing xarray."""
-        variables = {}
+        variables: dict[str, tuple[tuple[str, ...], Array]] = {}
         for name, array in self._all_arrays().items():
             own = name.removesuffix(RESAMPLES)
             dims = self.dims(own) if own == name else ("resample", *self.dims(own))
@@ -312,7 +312,7 @@ class Result(ABC):
         if in_place and self.axis_names:
             axis_names = tuple(itertools.compress(self.axis_names, kept)) or None
         if in_place and self.names and kept[0]:
-            names = tuple(np.array(self.names)[index[0] if index else ...].tolist())  # type: ignore[index]
+            names = tuple(np.array(self.names)[index[0] if index else ...].tolist())
         return self._with(arrays, names=names, axis_names=axis_names, resamples=resamples)
 
     def __len__(self) -> int:

@@ -25,10 +25,16 @@ def script(monkeypatch):
 
 @pytest.fixture(scope="module")
 def cubes(tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("cubes"), np.random.default_rng(0)
+    return write_cubes(tmp_path_factory.mktemp("cubes"), 16)
+
+
+def write_cubes(folder, side):
+    random = np.random.default_rng(0)
     for label, widths in RUNS.items():
         for time in TIMES:
-            logs, speed = (gaussian_filter(random.normal(size=(16,) * 3), widths, mode="wrap") for _ in "dv")
+            logs, speed = (
+                gaussian_filter(random.normal(size=(side,) * 3), widths, mode="wrap") for _ in "dv"
+            )
             np.savez(
                 folder / f"{label}_t{time}.npz", density=np.exp(0.5 * logs / logs.std()), velocity_x=speed
             )
@@ -49,11 +55,16 @@ def results(script, name, output, *arguments):
         ("skies", ["--observers", 4], "20 deg cut"),
         ("scales", [], "cubes cut to 2^j, j = 3"),
         ("velocities", [], "density blocks, 3D WST"),
-        ("artifacts", [], "gaps, masked, WST"),
     ],
 )
 def test_the_runs_are_told_apart(script, cubes, tmp_path, name, options, case):
     assert results(script, name, tmp_path, cubes, *options)[case] > 0.9
+
+
+def test_the_runs_are_told_apart_between_gaps(script, tmp_path, tmp_path_factory):
+    cubes = write_cubes(tmp_path_factory.mktemp("cubes"), 32)  # gaps leave too little of smaller slices
+    found = results(script, "artifacts", tmp_path, cubes)
+    assert min(found["gaps, masked, WST"], found["gaps, masked, ScatCov"]) > 0.9
 
 
 def test_a_wider_beam_hides_more_and_must_be_trained_on(script, cubes, tmp_path):

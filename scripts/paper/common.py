@@ -136,7 +136,10 @@ class Experiment:
         model = skyscat.LDA(method=method).fit(trained.features, trained.labels, trained.groups)
         judged = rest.where(rest.tested)
         validated = model.held_out_.accuracy if rest is samples and model.held_out_ else math.nan
-        score = Score(name, trained, judged, model.predict(judged.features))
+        # A sample of which nothing was measured still counts: it gets the class of the typical one.
+        typical = np.ma.masked_invalid(trained.features).mean(axis=0).filled(np.nan)
+        blank = np.isnan(judged.features).all(axis=1, keepdims=True)
+        score = Score(name, trained, judged, model.predict(np.where(blank, typical, judged.features)))
         self.record(name, samples.features.shape[1], validated, score.accuracy)
         return score
 

@@ -4,13 +4,21 @@ The line of sight is x. Each spectral cube's channels span its own velocities, s
 does not give the Mach number away.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from common import CubeExperiment, Snapshot, confusion_panel, image_panel, parser_for, plane_panel, run, tiles
 
 import skyscat
 from skyscat import simulate
+from skyscat.baselines.descriptor import Baseline
 
 WIDEST_BLOCK = 64
+
+
+def with_zeros(descriptor: Baseline) -> Callable[[np.ndarray], np.ndarray]:
+    """Give features for which zeros are data: a channel is empty where no gas has its velocity."""
+    return lambda fields: descriptor(fields, keep_zeros=True).features()
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -36,8 +44,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     density = experiment.each(lambda snapshot: tiles(snapshot.density(), block, 3), solid.transform)
     scores = [experiment.score("density blocks, 3D WST", density)]
-    experiment.score("PPV planes, WST", experiment.each(planes, experiment.descriptors()["WST"].transform))
-    scores.append(experiment.score("PPV blocks, 3D WST", experiment.each(blocks, solid.transform)))
+    experiment.score("PPV planes, WST", experiment.each(planes, with_zeros(experiment.descriptors()["WST"])))
+    scores.append(experiment.score("PPV blocks, 3D WST", experiment.each(blocks, with_zeros(solid))))
     example, middle = spectra(experiment.example) ** 0.4, experiment.side // 2
     pictures = (
         image_panel(example[middle], "one channel"),

@@ -195,7 +195,7 @@ def _support(shape: Shape, weights: Array | None, periodic: bool) -> Support:
 
 def cell_support(shape: Shape, weights: Array | None, periodic: bool) -> Support:
     """Give a support that is kept for the next field with the same weights."""
-    return _cell_supports.setdefault(digest(weights), Support(shape, weights, periodic))
+    return _cell_supports.setdefault(digest(shape, weights), Support(shape, weights, periodic))
 
 
 def _groups(

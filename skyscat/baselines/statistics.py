@@ -57,7 +57,7 @@ class Statistics(Result):
 
     """
 
-    arrays: Arrays  # type: ignore[assignment]
+    arrays: Arrays
     settings: Settings
 
     CONTENT = "baseline statistics"

@@ -27,7 +27,7 @@ class _Strict(TyperCommand):
         given = self.make_parser(ctx).parse_args(list(args))[2]
         for option, count in Counter(given).items():
             if count > 1 and not option.multiple:
-                raise typer.BadParameter("it can be given only once", ctx, option)
+                raise typer.BadParameter("it can be given only once", ctx, param_hint=option.opts)
         return super().parse_args(ctx, args)
 
 

@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import cachetools
@@ -20,7 +20,7 @@ _DISK_BYTES_A_SECOND = 1e9  # tables that are built faster than this are not
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Geometry(Protocol):
+class Geometry(Hashable, Protocol):
     """A grid, its wavelets, and the ever coarser grids below it. It is hashable.
 
     Scale 0 is the finest. Pixels are numbered as in a whole flattened input at scale 0, and in the

@@ -255,7 +255,7 @@ def _fit_sets(data: Dataset, core: Array, options: Options) -> tuple[list[Discri
             Discriminant(means, covariances, priors, total, core, blended, options.method, options.pca)
         )
     if not fitted[-1].varying.any():
-        raise InputError("every feature is constant: the samples are all alike")
+        raise InputError("every feature is constant, or missing in over a fifth of the samples")
     return fitted, moments.counts
 
 

@@ -309,7 +309,7 @@ def feature_scales(data: Dataset) -> tuple[Array, Array]:
     deviation = np.sqrt(moments.covariances[-1, 0].diagonal().clip(0))
     deviation[deviation <= 1e-12 * abs(mean)] = 0
     if not deviation.any():
-        raise InputError("every feature is constant: the samples are all alike")
+        raise InputError("every feature is constant, or missing in over a fifth of the samples")
     return mean, deviation
 
 

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.typing import ColorType
 from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Shape
@@ -157,7 +158,7 @@ def _multipoles(degrees: ArrayLike) -> Array:
 class _Style(NamedTuple):
     """How one series is told from the others. Its points are moved aside by the factor `shift`."""
 
-    colour: object
+    colour: ColorType
     marker: str
     shift: float
 

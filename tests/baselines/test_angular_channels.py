@@ -73,3 +73,10 @@ def test_amplitude_keeps_the_unit():
     assert_allclose(descriptor.transform(2 * maps[0]), descriptor.transform(maps[0]) + 2)
     descriptor.set_params(channels=[("T", "E")])
     assert_allclose(descriptor.transform(channels(2 * maps)), 2 * descriptor.transform(channels(maps)))
+
+
+def test_whole_skies_of_two_sizes_do_not_share_a_window():
+    spectra = skyscat.AngularPowerSpectrum([2, 8, 16], nest=False)
+    for nside in (32, 8, 16):
+        a, b = np.random.default_rng(0).normal(size=(2, 12 * nside**2))
+        assert_allclose(spectra({"a": a, "b": b})["a"].power, spectra(a).power, rtol=1e-6)

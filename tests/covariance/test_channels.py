@@ -27,8 +27,8 @@ def alone(scat, fields, a, b, **call):
 @pytest.fixture
 def passes(monkeypatch):
     """Record the number of fields in each pass of the cascade."""
-    found, scatter = [], estimates.scatter
-    monkeypatch.setattr(estimates, "scatter", lambda c: found.append(len(c.inputs)) or scatter(c))
+    found, scatter = [], estimates.shared_scatter
+    monkeypatch.setattr(estimates, "shared_scatter", lambda c: found.append(len(c.inputs)) or scatter(c))
     return found
 
 

@@ -24,13 +24,13 @@ def test_faint_cells_beside_a_bright_band(brightness, masked):
 def test_only_a_map_that_needs_float64_gets_it(monkeypatch):
     ordinary = gaussian_skies(32, 1, slope=4)[0]
     bright = skewed(LATITUDE.shape) * np.where(LATITUDE > 80, 1e8, 1)
-    scat, passes, scatter = ScatCov(nest=True), [], estimates.scatter
+    scat, passes, scatter = ScatCov(nest=True), [], estimates.shared_scatter
 
     def counted(cascade):
         passes.append((cascade.geometry.dtype, len(cascade.inputs[0].values)))
         return scatter(cascade)
 
-    monkeypatch.setattr(estimates, "scatter", counted)
+    monkeypatch.setattr(estimates, "shared_scatter", counted)
     together = scat([ordinary, bright], cells=2)
     assert passes == [("float32", 2), ("float64", 1)]
     assert_identical(together[0], scat(ordinary, cells=2))
