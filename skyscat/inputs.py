@@ -82,6 +82,8 @@ def as_field(
 
 def joined(fields: Sequence[Field]) -> Field:
     """Put the channels of several fields on one grid, in the first frame that is stated."""
+    if len(fields) == 1:
+        return fields[0]
     first = fields[0].grid
     for field in fields[1:]:
         if field.grid.shape != first.shape:

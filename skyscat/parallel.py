@@ -91,8 +91,13 @@ def become_worker(workers: int) -> None:
 
 def thread_count() -> int:
     """Count the threads to use: as the environment says, or this rank's share of the cores."""
-    threads = launcher.number("NUMBA_NUM_THREADS", "OMP_NUM_THREADS") or launcher.core_share(_local_size())
+    threads = launcher.number("NUMBA_NUM_THREADS", "OMP_NUM_THREADS") or _core_share(_place.local_size)
     return max(threads // _place.workers, 1)
+
+
+@functools.cache  # every kernel asks, and reading the launcher's variables takes as long as a small one runs
+def _core_share(local_size: int | None) -> int:
+    return launcher.core_share(local_size or _local_size())
 
 
 @functools.cache

@@ -80,6 +80,7 @@ def test_the_cores_of_a_node_of_64_are_divided_once(environment, monkeypatch, va
     environment(variables)
     monkeypatch.setattr(launcher, "_launcher_process", lambda: 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64 if pid else bound_to), raising=False)
+    monkeypatch.setattr(parallel, "_core_share", parallel._core_share.__wrapped__)
     assert parallel.thread_count() == threads
 
 
