@@ -34,6 +34,9 @@ MOST_OF_A_CELL = 0.75
 # error of 0.1% in a wavelet coefficient at the first of these, and about 1e-30 in float64.
 FAINTEST_IN_FLOAT32 = 1e-8
 NO_POWER = 1e-24
+# Plain noise loses three quarters of its power at each scale, and so would pass for faint in any large
+# map. From this scale on a hundredth of that power is enough: a truly faint region shows at finer ones.
+_DEEP_SCALE = 9
 
 
 class Job(NamedTuple):
@@ -105,7 +108,8 @@ def _too_faint(job: Job, layout: Layout, sums: Array) -> Array:
         return np.zeros(len(sums), bool)
     extras = layout.view(sums, "extras")
     area, power, _ = np.moveaxis(extras.sum(axis=2, keepdims=True) if job.jackknife else extras, -1, 0)
-    return np.asarray((power < FAINTEST_IN_FLOAT32 * area).any(axis=(1, 2, 3)))
+    faintest = np.where(np.arange(job.settings.scales) < _DEEP_SCALE, 1, 0.01) * FAINTEST_IN_FLOAT32
+    return np.asarray((power < faintest * area).any(axis=(1, 2, 3)))
 
 
 def _in_float64(cascade: Cascade, chosen: Array) -> Cascade:

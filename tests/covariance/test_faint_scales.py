@@ -67,3 +67,12 @@ def test_low_weights_do_not_count_as_little_sky():
 def test_a_footprint_of_a_few_pixels_is_refused():
     with pytest.raises(InputError, match="no sky"):
         ScatCov("2d")(skewed((32, 32)), mask=np.pad(np.ones((3, 3)), (10, 19)))
+
+
+def test_the_coarse_scales_of_plain_noise_take_no_second_pass(monkeypatch):
+    """Differences of noise fall as fast along a series as noise itself does on the sphere."""
+    series = np.diff(np.random.default_rng(0).normal(size=2**16 + 1))
+    exact = ScatCov("1d", scales=14, dtype="float64")(series)
+    assert 1e-10 < exact.S2.min() / series.var() < 1e-8
+    monkeypatch.delattr(estimates, "_in_float64")
+    np.testing.assert_allclose(ScatCov("1d", scales=14)(series).S2, exact.S2, rtol=0.01)
