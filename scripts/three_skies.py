@@ -5,6 +5,7 @@ python scripts/three_skies.py docs/images/three-skies.png docs/images/three-stat
 
 import sys
 
+import healpy as hp
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -14,12 +15,14 @@ from skyscat.report.sky import mollweide
 from skyscat.simulate import gaussian_like, lognormal_sky
 
 NSIDE = 128
+MESH = 12  # degrees between filaments, roughly
 WIDTH = 0.12  # of a filament, in deviations of the field along whose zeros it runs
 
 
 def three_skies() -> dict[str, skyscat.SkyMap]:
     lognormal = lognormal_sky(NSIDE, slope=2, contrast=1, seed=0)
-    smooth = np.log(lognormal_sky(NSIDE, slope=3.5, contrast=1, seed=1).values)
+    noise = np.random.default_rng(1).normal(size=12 * NSIDE**2)
+    smooth = hp.reorder(hp.smoothing(noise, np.radians(MESH)), r2n=True)
     filaments = np.exp(-abs(smooth - smooth.mean()) / (WIDTH * smooth.std()))
     return {
         "Gaussian": gaussian_like(lognormal, seed=0)[0],
@@ -34,7 +37,8 @@ def main(skies_path: str, statistics_path: str) -> None:
     def draw(figure: Figure) -> None:
         figure.set_size_inches(12, 2.4)
         for axes, (name, sky) in zip(figure.subplots(1, 3), skies.items(), strict=True):
-            mollweide(axes, sky, name, bar=False)
+            low, high = np.percentile(sky.values, [1, 99])
+            mollweide(axes, sky, name, bar=False, vmin=low, vmax=high)
 
     deliver(draw, skies_path, overwrite=True)
     results = {name: skyscat.ScatCov(scales=5)(sky) for name, sky in skies.items()}
