@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import cachetools
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from skyscat.arrays import Array
 from skyscat.geometry import store
@@ -88,6 +89,7 @@ def _size(tables: Any) -> int:
 
 _cache: Any = cachetools.LRUCache(CACHE_BYTES, getsizeof=_size)
 _lock = threading.Lock()
+_libraries = functools.cache(ThreadpoolController)
 
 
 def cached(function: _Function) -> _Function:
@@ -99,7 +101,9 @@ def cached(function: _Function) -> _Function:
         if path and (tables := store.read(path)) is not None:
             return tables
         start = time.thread_time()
-        tables = function(*arguments)
+        # Stencils are many small systems. Threads within each one stall when ranks or our own fill the cores.
+        with _libraries().limit(limits=1, user_api="blas"):
+            tables = function(*arguments)
         if path and time.thread_time() - start > LEAST_SECONDS + _size(tables) / _DISK_BYTES_A_SECOND:
             store.write(path, tables)
         return tables

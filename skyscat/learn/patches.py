@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -85,11 +86,13 @@ class _OnImages(Descriptor[Any]):
     def amplitude(self) -> bool:  # type: ignore[override]
         return self.descriptor.amplitude
 
+    @abstractmethod
     def _image_grid(self, grid: Grid, cells: int | None) -> Grid:
-        raise NotImplementedError
+        """Give the grid of the images that stand for a field."""
 
+    @abstractmethod
     def _images(self, field: Field, cells: int | None) -> list[Field]:
-        raise NotImplementedError
+        """Cut those images from one field."""
 
     def resolved(self, grid: Grid, cells: int | None = None) -> Self:
         """Give a copy that holds its own defaults for a grid."""
