@@ -146,7 +146,7 @@ def weights_on(grid: Grid, mask: Scalars, nest: bool | None, frame: str | None =
     mask = _read(mask, lambda path: read_mask_for(path, grid, nside, nest=nest))
     leading: Shape = () if isinstance(mask, SkyMap) else (-1,)
     if not (maps := _skymaps(mask)):
-        weights, nest = _array(mask, 1, "the mask"), _stated(nest, "the mask")
+        weights, nest = _array(mask, 1, "the mask"), stated_nest(nest, "the mask")
         with about("the mask"):
             fits = healpix.nside_of(weights.shape[-1]) == nside and grid.pixels is None
         if fits and (frame is None or grid.frame in (None, frame)):
@@ -218,7 +218,7 @@ def _component(
     values = _array(data, axes, "the field")
     if geometry != "healpix":
         return Grid(geometry, values.shape[-axes:]), values, unit_of(data)
-    grid = Grid(geometry, values.shape[-1:], _stated(nest, "the map"))
+    grid = Grid(geometry, values.shape[-1:], stated_nest(nest, "the map"))
     healpix.nside_of(values.shape[-1])
     return grid, values, unit_of(data)
 
@@ -281,7 +281,8 @@ def _in_one_unit(arrays: Sequence[Array], units: Sequence[str | None]) -> tuple[
     return [converted(array, own, unit) for array, own in zip(arrays, units, strict=True)], unit
 
 
-def _stated(nest: bool | None, what: str) -> bool:
+def stated_nest(nest: bool | None, what: str) -> bool:
+    """Return the ordering of a bare array, which its user must have given."""
     if nest is None:
         advice = "set nest=True or nest=False, or pass a SkyMap"
         raise InputError(f"{what} is a bare array, which has no ordering: {advice}")

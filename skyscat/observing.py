@@ -12,7 +12,7 @@ from skyscat import healpix
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, check_choice, remark
 from skyscat.fields import AXES, Channel, Field, Grid
-from skyscat.inputs import weights_on
+from skyscat.inputs import stated_nest, weights_on
 from skyscat.io import resampling
 from skyscat.io.images import Layout, layout_of, read_field
 from skyscat.io.keywords import qualified
@@ -130,11 +130,7 @@ def as_source(item: object, nest: bool | None, what: str, geometry: str = "healp
         return MapFile(item, nest=nest)
     if geometry != "healpix":
         return with_nan(item)
-    if nest is None:
-        raise InputError(
-            f"{what} is a bare array, which has no ordering: set nest=True or nest=False, or pass a SkyMap"
-        )
-    return SkyMap(item, nest=nest)  # type: ignore[arg-type]
+    return SkyMap(item, nest=stated_nest(nest, what))  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)

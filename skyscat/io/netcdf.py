@@ -1,7 +1,6 @@
 """The versioned netCDF file that holds coefficients or a model."""
 
 import io
-import json
 import os
 import tempfile
 from collections.abc import Mapping
@@ -28,11 +27,6 @@ def stamp(content: str) -> dict[str, str | int]:
     from skyscat import __version__
 
     return {"skyscat_content": content, "skyscat_format": FORMAT_VERSION, "skyscat_version": __version__}
-
-
-def with_inputs(dataset: "xr.Dataset", inputs: dict[str, Any]) -> "xr.Dataset":
-    """Add a record of what a result was made from, as JSON in the attribute ``inputs``."""
-    return dataset.assign_attrs(inputs=json.dumps(inputs))
 
 
 class Contents(NamedTuple):
