@@ -48,7 +48,7 @@ def on_config(config: MkDocsConfig) -> None:
     manual = from_root("README.md").partition("## Manual")[2]
     config.nav = [{"skyscat": "index.md"}]
     for heading, table in re.findall(r"^\| (\w[^|]*?) \|[^\n]*\n\|---[^\n]*\n((?:\|.*\n)+)", manual, re.M):
-        pages = re.findall(r"\[([^]]+)\]\(([\w-]+\.md)\)", table)
+        pages = re.findall(r"\[([^]]+)\]\(([\w/-]+\.md)\)", table)
         config.nav.append({heading.capitalize(): [{title: page} for title, page in pages]})
     config.nav.append({"From the code": [{title: page} for title, page in REFERENCES.items()]})
     config.nav.append({"Changelog": "changelog.md"})
