@@ -8,6 +8,8 @@ import numpy as np
 from array_api_compat import array_namespace, is_torch_array
 from numpy.typing import NDArray
 
+from skyscat.errors import InputError
+
 Array: TypeAlias = NDArray[Any]
 PathLike: TypeAlias = str | os.PathLike[str]
 Shape: TypeAlias = tuple[int, ...]
@@ -16,6 +18,17 @@ Shape: TypeAlias = tuple[int, ...]
 def is_tensor(data: object) -> bool:
     """Tell one of torch's tensors."""
     return is_torch_array(data)
+
+
+def refuse_tensor(data: object) -> None:
+    """Refuse a tensor, where its gradient would be lost."""
+    if is_tensor(data):
+        raise InputError("tensors are not supported; pass a NumPy array, such as x.numpy()")
+
+
+def same(one: Array | None, other: Array | None) -> bool:
+    """Tell whether two optional arrays are both None, or are equal."""
+    return one is other or (one is not None and other is not None and np.array_equal(one, other))
 
 
 def is_complex(array: Array) -> bool:
