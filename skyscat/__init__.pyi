@@ -32,7 +32,7 @@ from .masks import galactic_cut as galactic_cut
 from .significance import NullTest as NullTest
 from .significance import null_test as null_test
 from .synthesis.distance import Distance as Distance
+from .synthesis.separation import separate as separate
 from .synthesis.synthesis import synthesize as synthesize
 
 __version__: str
-from .synthesis.separation import separate as separate

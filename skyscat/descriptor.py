@@ -59,10 +59,16 @@ class FeatureTable:
         """Keep some features, given by their positions."""
         names = [self.names[column] for column in columns]
         families = [self.families[column] for column in columns]
-        flags = (array[columns] for array in (self.finest, self.coarsest, self.single, self.quadratic))
-        finest, coarsest, single, quadratic = flags
-        spare = tuple(name for name in self.spare if name in names)
-        return FeatureTable(names, families, finest, coarsest, single, quadratic, self.wavelengths, spare)
+        return FeatureTable(
+            names,
+            families,
+            self.finest[columns],
+            self.coarsest[columns],
+            self.single[columns],
+            self.quadratic[columns],
+            self.wavelengths,
+            tuple(name for name in self.spare if name in names),
+        )
 
     @classmethod
     def joined(cls, tables: Sequence["FeatureTable"]) -> "FeatureTable":

@@ -1,7 +1,6 @@
 """`Result`: labelled arrays that stack, index, do arithmetic, and go to files and back."""
 
 import itertools
-import json
 import math
 import operator
 import pkgutil
@@ -9,13 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from skyscat.arrays import Array, PathLike, Shape, as_numpy, is_complex, like, namespace
 from skyscat.errors import InputError
 from skyscat.io import netcdf
+from skyscat.io.result_format import RESAMPLES as RESAMPLES
+from skyscat.io.result_format import Coordinate as Coordinate
+from skyscat.io.result_format import Record
 from skyscat.units import unit_factor
 
 if TYPE_CHECKING:
@@ -33,16 +35,6 @@ CONTENTS = {
     "scattering covariances of channels": "skyscat.covariance.channels:ChannelCoefficients",
     "baseline statistics": "skyscat.baselines.statistics:Statistics",
 }
-RESAMPLES = "_jackknife"  # ends the name of an array's resamples, in a file
-_JSON_ATTRIBUTES = ("settings", "inputs")  # netCDF holds no dicts
-
-
-class Coordinate(NamedTuple):
-    """Labels along an axis, with netCDF attributes such as their unit."""
-
-    axis: str
-    values: Array
-    attributes: Mapping[str, str] = {}
 
 
 def _arithmetic(operation: Operation, *, reflected: bool = False) -> Callable[..., Any]:
@@ -241,21 +233,13 @@ class Result(ABC):
 
     def to_arrays(self) -> Arrays:
         """Give everything as plain numeric arrays; "header" holds the bytes of a JSON text."""
-        text = {name: c.values.tolist() for name, c in self.coordinates.items() if c.values.dtype.kind == "U"}
-        labels = {"names": self.names, "axis_names": self.axis_names, "inputs": self.inputs}
-        header = json.dumps({"skyscat_content": self.CONTENT} | self._attributes() | text | labels)
-        return self._all_arrays() | {"header": np.frombuffer(header.encode(), np.uint8)}
+        return self._record().to_arrays(self.CONTENT, self.coordinates)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Result":
         """Undo `to_arrays`."""
-        header = json.loads(arrays["header"].tobytes())
-        reader = (
-            pkgutil.resolve_name(CONTENTS[header["skyscat_content"]]) if "skyscat_content" in header else cls
-        )
-        return reader._assembled(
-            {name: np.asarray(a) for name, a in arrays.items() if name != "header"}, header
-        )
+        record = Record.from_arrays(arrays)
+        return pkgutil.resolve_name(CONTENTS[record.attributes["skyscat_content"]])._from_record(record)
 
     def to_xarray(self) -> "xr.Dataset":
         """Give a labelled dataset, with real and imaginary parts apart: what `save` writes."""
@@ -265,36 +249,12 @@ class Result(ABC):
 
     def contents(self) -> netcdf.Contents:
         """Give the variables, coordinates and attributes of `to_xarray`, without importing xarray."""
-        variables: dict[str, tuple[tuple[str, ...], Array]] = {}
-        for name, array in self._all_arrays().items():
-            own = name.removesuffix(RESAMPLES)
-            dims = self.dims(own) if own == name else ("resample", *self.dims(own))
-            parts = {"_real": array.real, "_imag": array.imag} if is_complex(array) else {"": array}
-            variables |= {name + ending: (dims, part) for ending, part in parts.items()}
-        used = {dim for dims, _ in variables.values() for dim in dims}
-        coordinates = {name: tuple(c) for name, c in self.coordinates.items() if c.axis in used}
-        if self.names:
-            coordinates[self.batch_axes[0]] = self.batch_axes[0], list(self.names)
-        labels = self._attributes() | {"inputs": self.inputs, "axis_names": self.axis_names}
-        given = {k: json.dumps(v) if k in _JSON_ATTRIBUTES else v for k, v in labels.items() if v is not None}
-        return netcdf.Contents(variables, coordinates, netcdf.stamp(self.CONTENT) | given)
+        return self._record().to_netcdf(self.CONTENT, self.coordinates, self.dims)
 
     @classmethod
     def from_xarray(cls, dataset: "xr.Dataset") -> Self:
         """Undo `to_xarray`."""
-        arrays = {str(name): variable.to_numpy() for name, variable in dataset.data_vars.items()}
-        for name in [key.removesuffix("_real") for key in arrays if key.endswith("_real")]:
-            arrays[name] = arrays.pop(f"{name}_real").astype(complex)
-            arrays[name].imag = arrays.pop(f"{name}_imag")
-        attributes = {key: np.asarray(value).tolist() for key, value in dataset.attrs.items()}
-        attributes |= {key: json.loads(attributes[key]) for key in _JSON_ATTRIBUTES if key in attributes}
-        text = {
-            str(name): c.to_numpy().tolist() for name, c in dataset.coords.items() if c.dtype.kind in "OU"
-        }
-        if "axis_names" in attributes:  # netCDF gives a list of one as that one
-            attributes["axis_names"] = np.ravel(attributes["axis_names"]).tolist()
-        names = text.get(attributes.get("axis_names", ["map"])[0]) or text.get("batch0")
-        return cls._assembled(arrays, attributes | text | {"names": names})
+        return cls._from_record(Record.from_netcdf(dataset))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a netCDF file, which `skyscat.load` and xarray read."""
@@ -305,9 +265,11 @@ class Result(ABC):
         count = len(self.batch_shape)
         arrays = {name: a[(*index, *[slice(None)] * (a.ndim - count))] for name, a in self.arrays.items()}
         resamples = None if self.resamples is None else self.resamples[(slice(None), *index)]
+
+        # Labels follow only an index that drops or slices each axis where it stands.
         kept = [not isinstance(i, int | np.integer) for i in index] + [True] * (count - len(index))
-        left = next(iter(arrays.values())).ndim - next(iter(self.arrays.values())).ndim + count
-        in_place = len(kept) == count and sum(kept) == left and all(i is not None for i in index)
+        dropped = next(iter(self.arrays.values())).ndim - next(iter(arrays.values())).ndim
+        in_place = len(kept) == count == sum(kept) + dropped and all(i is not None for i in index)
         axis_names = names = None
         if in_place and self.axis_names:
             axis_names = tuple(itertools.compress(self.axis_names, kept)) or None
@@ -385,18 +347,17 @@ class Result(ABC):
             lines.append(f"  {name} ({sizes})" if array.ndim else f"  {name} = {array:.6g}")
         return lines
 
-    def _all_arrays(self) -> Arrays:
+    def _record(self) -> Record:
         resamples = {} if self.resamples is None else self.resamples.arrays
-        return self.numpy().arrays | {name + RESAMPLES: array for name, array in resamples.items()}
+        labels = {"names": self.names, "axis_names": self.axis_names, "inputs": self.inputs}
+        return Record(self.numpy().arrays, resamples, self._attributes() | labels)
 
     @classmethod
-    def _assembled(cls, arrays: Arrays, attributes: Json) -> Self:
-        """Undo `_all_arrays`."""
-        partial = {name.removesuffix(RESAMPLES): a for name, a in arrays.items() if name.endswith(RESAMPLES)}
-        whole = {name: array for name, array in arrays.items() if not name.endswith(RESAMPLES)}
+    def _from_record(cls, record: Record) -> Self:
+        attributes = record.attributes
         labels = {key: tuple(attributes[key]) for key in ("names", "axis_names") if attributes.get(key)}
-        resamples = cls._restored(partial, attributes) if partial else None
-        result = cls._restored(whole, attributes)
+        resamples = cls._restored(record.resamples, attributes) if record.resamples else None
+        result = cls._restored(record.arrays, attributes)
         return result._with({}, **labels, resamples=resamples, inputs=attributes.get("inputs"))
 
     def _changed(self, change: Callable[[Self, str], Array], **labels: object) -> Self:

@@ -13,7 +13,7 @@ import skyscat
 
 ROOT = Path(skyscat.__file__).parent
 LAYERS = [
-    "arrays errors estimator launcher memory parallel healpix missing pairs units workers",
+    "arrays errors estimator launcher memory parallel healpix missing pairs panels units workers",
     "io",
     "kernels harmonics masks transforms",
     "collecting fields inputs results",

@@ -3,22 +3,29 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from skyscat import healpix, memory
-from skyscat.arrays import Array
-from skyscat.baselines.coupling import band_means, cross_spectrum, window_of
-from skyscat.baselines.descriptor import Baseline, Group, cell_support, check_increasing, standardised_of
-from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms
-from skyscat.baselines.support import Shape
+from skyscat import harmonics, healpix, memory
+from skyscat.arrays import Array, Shape, refuse_tensor
+from skyscat.baselines.coupling import Window, band_means, window_of
+from skyscat.baselines.descriptor import (
+    Baseline,
+    Group,
+    cell_support,
+    check_increasing,
+    sky_fractions,
+    standardised_of,
+)
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics
 from skyscat.covariance.batches import passes
-from skyscat.descriptor import Features, FeatureTable, Spins, eroded_fractions
+from skyscat.descriptor import Features, FeatureTable, Spins
 from skyscat.errors import InputError, check_choice
 from skyscat.fields import Field, Grid
 from skyscat.pairs import Pair, Wanted, as_pair, channel_names, labelled, wanted_pairs
-from skyscat.results import Arrays
+from skyscat.panels import MULTIPOLE, Panel
+from skyscat.results import Arrays, Terms
 
 _LEAST_NSIDE = 2
 _FLOOR = 0.01  # of the power before decoupling: it keeps the logarithm of a noisy band finite
@@ -39,6 +46,8 @@ class AngularSpectrum(Statistics):
     coupled_power
         ``[l]``: that of the masked map, over the mean squared weight. For two channels, the geometric
         mean of theirs.
+    correlation
+        ``[l]``, for channels: the cross spectrum of the masked maps over `coupled_power`, from -1 to 1.
     sky_fraction
         The effective share of the sky.
 
@@ -76,7 +85,10 @@ class AngularSpectrum(Statistics):
     @classmethod
     def blank(cls, settings: Settings, leading: tuple[int, ...] = ()) -> Self:
         """Give the result of fields that could not be measured: NaN, with no weight behind it."""
-        return super().blank(settings, (*leading, len(settings["pairs"])) if "pairs" in settings else leading)
+        if "pairs" not in settings:
+            return super().blank(settings, leading)
+        arrays = super().blank(settings, (*leading, len(settings["pairs"]))).arrays
+        return cls(arrays | {"correlation": arrays["power"].copy()}, settings)
 
     def table(self) -> FeatureTable:
         """Say what each of `features` is. All are powers of one band."""
@@ -87,26 +99,14 @@ class AngularSpectrum(Statistics):
     def panels(self) -> list[Panel]:
         """Draw the powers, and the correlations of pairs, against the multipole."""
         if not self.channel_pairs:
-            return [Panel("angular power spectrum", "multipole", self.l, self.power[..., None, :])]
-        auto, names = np.array([a == b for a, b in self.channel_pairs]), self.labels[_PAIRS][1]
-        correlations = np.stack([self._correlation(pair) for pair in self.channel_pairs], -2)[..., ~auto, :]
+            return [Panel("angular power spectrum", MULTIPOLE, self.l, self.power[..., None, :])]
+        names = self.labels[_PAIRS][1]
+        auto = np.array([a == b for a, b in self.channel_pairs])
+        powers, correlations = self.power[..., auto, :], self.correlation[..., ~auto, :]
         return [
-            Panel(
-                "angular power spectrum", "multipole", self.l, self.power[..., auto, :], names[auto].tolist()
-            ),
-            Panel("correlation", "multipole", self.l, correlations, names[~auto].tolist(), logarithmic=False),
+            Panel("angular power spectrum", MULTIPOLE, self.l, powers, names[auto].tolist()),
+            Panel("correlation", MULTIPOLE, self.l, correlations, names[~auto].tolist(), logarithmic=False),
         ]
-
-    def _correlation(self, pair: Pair) -> Array:
-        """Give a pair's power over its channels' own, or over their coupled powers if it has only those."""
-        cross = self[pair]
-        decoupled = all((name, name) in self.channel_pairs for name in pair)
-        first, second = (self[name].power if decoupled else cross.coupled_power for name in pair)
-        # A footprint mixes about 1 / sqrt(fraction) multipoles. Narrower bands give ratios far beyond 1.
-        fraction = cross.sky_fraction[..., None]
-        resolved = fraction * np.diff(self.settings["edges"]) ** 2 >= 1 - fraction
-        known = resolved & (first > 0) & (second > 0)
-        return np.asarray(cross.power / np.sqrt(np.where(known, first * second, np.nan)))
 
     def __getitem__(self, index: object) -> Self:
         """Give the spectrum of a channel or of a pair, or select along the batch."""
@@ -121,13 +121,13 @@ class AngularSpectrum(Statistics):
         return self._with(arrays, settings=settings)
 
     def _own_axes(self, name: str) -> tuple[str, ...]:
-        return (_PAIRS, *super()._own_axes(name)) if self.channel_pairs else super()._own_axes(name)
+        axes = super()._own_axes("power" if name == "correlation" else name)
+        return (_PAIRS, *axes) if self.channel_pairs else axes
 
     def _coefficients(self) -> Terms:
-        pairs = self.channel_pairs
-        return {
-            labelled("power", pair): (self[pair].power, ("l",)) for pair in pairs
-        } or super()._coefficients()
+        if not self.channel_pairs:
+            return super()._coefficients()
+        return {labelled("power", pair): (self[pair].power, ("l",)) for pair in self.channel_pairs}
 
     def _features(self) -> Terms:
         if not self.channel_pairs:
@@ -140,7 +140,7 @@ class AngularSpectrum(Statistics):
             elif self.settings.get("amplitude"):  # a cross power can be negative, and has no logarithm
                 terms[labelled("power", pair)] = np.sign(part.power) * np.sqrt(abs(part.power)), ("l",)
             else:
-                terms[labelled("correlation", pair)] = part.power / part.coupled_power, ("l",)
+                terms[labelled("correlation", pair)] = part.correlation, ("l",)
         return terms
 
     def _logarithm(self) -> Array:
@@ -221,14 +221,16 @@ class AngularPowerSpectrum(Baseline[AngularSpectrum]):
         if not (paired := self._paired(field.spins)):
             return super().describe(field, cells)
         scales = len(self.table(field.grid, cells, field.spins).wavelengths)
-        field, rows = field.whole().nested(), healpix.count(cells) if cells else 1
-        footprints = np.broadcast_to(field.footprint, (*field.batch_shape, *field.grid.shape))
-        fractions = [eroded_fractions(footprints[i], rows, scales) for i in np.ndindex(field.batch_shape)]
-        settings, pixels = self.settings(field.grid.shape) | paired, field.grid.shape[0]
-        regions = (np.arange(pixels) * rows // pixels == row for row in range(rows)) if cells else [None]
-        features = np.stack([_spectra(field.masked(region), settings).features() for region in regions], -2)
-        features = features if cells else features[..., 0, :]
-        return Features(features, np.reshape(fractions, (*features.shape[:-1], scales)))
+        field = field.whole().nested()
+        settings = self.settings(field.grid.shape) | paired
+        if cells:
+            rows = healpix.count(cells)
+            owners = np.arange(rows).repeat(field.grid.shape[0] // rows)
+            each = [_spectra(field.masked(owners == cell), settings).features() for cell in range(rows)]
+            features = np.stack(each, axis=-2)
+        else:
+            features = _spectra(field, settings).features()
+        return Features(features, sky_fractions(field, cells, scales))
 
     def _paired(self, spins: Spins) -> Settings:
         """Give the setting that lists the pairs of channels, or none for one scalar."""
@@ -241,13 +243,8 @@ class AngularPowerSpectrum(Baseline[AngularSpectrum]):
             raise InputError(f"a map of nside {nside} is too small for a spectrum")
         memory.require(120 * shape[0], f"a map of nside {nside}", "use a lower nside")
         if self.edges is None:
-            return {
-                "edges": [
-                    2,
-                    *(f << i for i in range(1, nside.bit_length() - 1) for f in (2, 3)),
-                    2 * nside + 1,
-                ]
-            }
+            half_octaves = [factor * 2**i for i in range(1, nside.bit_length() - 1) for factor in (2, 3)]
+            return {"edges": [2, *half_octaves, 2 * nside + 1]}
         edges = check_increasing("edges", self.edges, 1, 2 * nside + 1)
         if not all(edge.is_integer() for edge in edges):
             raise InputError("edges must be whole multipoles")
@@ -257,8 +254,8 @@ class AngularPowerSpectrum(Baseline[AngularSpectrum]):
         window = window_of(group.support, settings["edges"])
         power, coupled = np.empty((2, len(group.values), len(window.bands)))
         for i, values in enumerate(group.values):
-            (alm,) = window.coefficients(values[None])
-            spectrum = cross_spectrum(alm, window.lmax) * group.deviation[i] ** 2
+            alm = window.coefficients(values[None])
+            spectrum = harmonics.cross_spectra(alm, window.lmax)[:, 0, 0] * group.deviation[i] ** 2
             coupled[i] = band_means(spectrum, settings["edges"])
             power[i] = window.decoupled(spectrum[None, None])[0, 0]
         return {
@@ -270,8 +267,9 @@ class AngularPowerSpectrum(Baseline[AngularSpectrum]):
 
 def _spectra(field: Field, settings: Settings) -> AngularSpectrum:
     """Measure the pairs of channels of a whole, NESTED sphere, each where both were observed."""
-    if any(tensor is not None for channel in field.channels for tensor in channel.tensors):
-        raise InputError("tensors are not supported; pass a NumPy array, such as x.numpy()")
+    for channel in field.channels:
+        for tensor in channel.tensors:
+            refuse_tensor(tensor)
     result = AngularSpectrum.blank(settings, field.batch_shape)
     shape, pairs = (*field.batch_shape, *field.grid.shape), result.channel_pairs
     for needed, group in passes(field, pairs, apart=False):
@@ -288,43 +286,55 @@ def _spectra(field: Field, settings: Settings) -> AngularSpectrum:
     return result
 
 
+class _Transform(NamedTuple):
+    """The harmonic coefficients of a scalar, ``[1, n]``, or of E and B; and the map's moments."""
+
+    alm: Array
+    mean: float
+    deviation: float
+
+
+def _transform(values: Array, weights: Array | None, window: Window) -> _Transform | None:
+    """Transform a field ``[component, pixel]`` under a window. None if it has no structure."""
+    if len(values) == 1:
+        if (found := standardised_of(values[0], weights)) is None:
+            return None
+        standardised, mean, deviation = found
+        return _Transform(window.coefficients(standardised[None]) * deviation, mean, deviation)
+    seen = np.where(True if weights is None else weights > 0, values, 0).astype(float)
+    deviation = math.sqrt(np.average((seen**2).mean(axis=0), weights=weights))  # Q and U have no zero level
+    if not deviation:
+        return None
+    return _Transform(window.coefficients(seen / deviation) * deviation, 0.0, deviation)
+
+
 def _of_member(
     fields: dict[str, Array], weights: Array | None, pairs: Sequence[Pair], edges: list[int]
 ) -> Iterator[tuple[Pair, dict[str, Array | float]]]:
     """Yield the arrays of each pair that has any structure, for `fields` ``[component, pixel]``."""
     if weights is not None and not weights.any():
         return
-    window = window_of(cell_support(next(iter(fields.values())).shape[1:], weights, True), edges)
-    alms, moments = {}, {}
-    for name, values in fields.items():
-        if len(values) == 1:
-            if (found := standardised_of(values[0], weights)) is None:
-                continue
-            values, mean, deviation = found[0][None], found[1], found[2]
-        else:  # Q and U have no zero level
-            values, mean = np.where(True if weights is None else weights > 0, values, 0).astype(float), 0.0
-            if not (deviation := math.sqrt(np.average((values**2).mean(axis=0), weights=weights))):
-                continue
-            values /= deviation
-        alms[name], moments[name] = window.coefficients(values) * deviation, (mean, deviation)
-
+    shape = next(iter(fields.values())).shape[1:]
+    window = window_of(cell_support(shape, weights, True), edges)
+    transforms = {name: _transform(values, weights, window) for name, values in fields.items()}
     owners = channel_names({name: 2 * (len(values) - 1) for name, values in fields.items()})
     for pair in pairs:
-        first, second = (owners[name] for name in pair)
-        if first in alms and second in alms:
-            a, b = (int(len(alms[owners[name]]) > 1 and name.endswith("B")) for name in pair)
-            seen = np.array([[cross_spectrum(x, window.lmax, y) for y in alms[second]] for x in alms[first]])
-            own = [
-                band_means(cross_spectrum(alm, window.lmax), edges)
-                for alm in (alms[first][a], alms[second][b])
-            ]
-            yield (
-                pair,
-                {
-                    "S0": moments[first][0] if pair[0] == pair[1] else 0.0,
-                    "deviation": math.sqrt(moments[first][1] * moments[second][1]),
-                    "power": window.decoupled(seen)[a, b],
-                    "coupled_power": np.sqrt(own[0] * own[1]),
-                    "sky_fraction": window.fraction,
-                },
-            )
+        first, second = (transforms[owners[name]] for name in pair)
+        if first is None or second is None:
+            continue
+        # A channel is the first row of its field's coefficients, unless it is a B.
+        a, b = (int(len(fields[owners[name]]) > 1 and name.endswith("B")) for name in pair)
+        spectra = harmonics.cross_spectra(np.vstack([first.alm, second.alm]), window.lmax).T
+        rows = len(first.alm)
+        seen = spectra[:rows, rows:]
+        coupled = np.sqrt(band_means(spectra[a, a], edges) * band_means(spectra[rows + b, rows + b], edges))
+        measured = (window.bands >= 0) & (coupled > 0)
+        arrays: dict[str, Array | float] = {
+            "S0": first.mean if pair[0] == pair[1] else 0.0,
+            "deviation": math.sqrt(first.deviation * second.deviation),
+            "power": window.decoupled(seen)[a, b],
+            "coupled_power": coupled,
+            "correlation": band_means(seen[a, b], edges) / np.where(measured, coupled, np.nan),
+            "sky_fraction": window.fraction,
+        }
+        yield pair, arrays

@@ -1,6 +1,7 @@
 """How a mask couples the bands of an angular spectrum, and how that is undone (the MASTER method)."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,13 +75,6 @@ def _solved(coupling: Array, bands: Array) -> Array:
     return solution
 
 
-def cross_spectrum(alm: Array, lmax: int, other: Array | None = None) -> Array:
-    """Give C_l of some coefficients with themselves, or with `other` ones."""
-    squares = (alm * (alm if other is None else other).conj()).real
-    squares[lmax + 1 :] *= 2  # for the negative m
-    return np.bincount(harmonics.degrees(lmax), squares) / (2 * np.arange(lmax + 1) + 1)
-
-
 def band_means(spectrum: Array, edges: Sequence[int]) -> Array:
     """Average C_l over the modes of each band."""
     sums = np.add.reduceat((spectrum * (2 * np.arange(len(spectrum)) + 1))[: edges[-1]], edges[:-1])
@@ -103,16 +97,15 @@ def _window(weights: Array | None, nside: int, edges: list[int]) -> Window:
         weights /= math.sqrt(np.mean(weights**2))
         fraction = 1 / np.mean(weights**4)
     # Every multipole leaks into the bands, so those below and above them are solved for too.
-    outside = [l for i in range(1, lmax.bit_length()) if not edges[0] <= (l := 2**i) <= edges[-1]]
+    octaves = [2**i for i in range(1, lmax.bit_length())]
+    outside = [l for l in octaves if not edges[0] <= l <= edges[-1]]
     limits = [1]  # the mean is subtracted
     for limit in sorted({*outside, *edges, 2 * nside + 1} - {1}):
         if (limit**2 - limits[-1] ** 2) * fraction >= (0 if weights is None else _LEAST_MODES):
             limits.append(limit)
     limits.append(lmax + 1)
-    spans = list(zip(limits, limits[1:], strict=False))
-    bands = np.array(
-        [spans.index(span) if span in spans else -1 for span in zip(edges, edges[1:], strict=False)]
-    )
+    spans = list(itertools.pairwise(limits))
+    bands = np.array([spans.index(span) if span in spans else -1 for span in itertools.pairwise(edges)])
     return Window(weights, fraction, limits, bands)
 
 
@@ -128,7 +121,7 @@ def _coupling(window: Window, spins: int) -> Array:
     nside = healpix.nside_of(len(weights))
     l = np.arange(6 * nside)  # enough nodes to integrate the product exactly
     alm, area = harmonics.analysis(weights, lmax), 4 * np.pi * weights.mean()
-    power = cross_spectrum(alm, lmax)
+    power = harmonics.cross_spectra(alm[None], lmax)[:, 0, 0]
     mask = harmonics.correlation(np.pad(power, (0, len(l) - lmax - 1)))
     columns = []
     for b, (low, high) in enumerate(zip(limits[:-1], [*limits[1:-1], 3 * nside], strict=True)):
@@ -141,10 +134,11 @@ def _coupling(window: Window, spins: int) -> Array:
             seen = harmonics.spectrum(harmonics.correlation(model) * mask, lmax)[None]
         if spins < 2 and low**2 * window.fraction < _MEAN_MODES:
             with_mean = model[harmonics.degrees(lmax)] * alm / area
-            shared = weights * harmonics.synthesis(
-                np.outer([1, 0], with_mean) if spins else with_mean, nside, lmax
-            )
-            covariance = cross_spectrum(np.atleast_2d(harmonics.analysis(shared, lmax))[0], lmax, alm)
+            if spins:
+                with_mean = np.outer([1, 0], with_mean)  # E alone
+            shared = weights * harmonics.synthesis(with_mean, nside, lmax)
+            both = np.vstack([alm, harmonics.quadrature(shared, lmax)])
+            covariance = harmonics.cross_spectra(both, lmax)[:, 0, 1]
             seen[0] += -covariance if spins else shared.mean() / weights.mean() * power - 2 * covariance
         columns.append([band_means(row, limits) / size for row in seen])
     return np.moveaxis(np.array(columns), 0, -1)

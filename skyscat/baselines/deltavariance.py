@@ -9,20 +9,22 @@ import numpy as np
 from ducc0 import fft
 
 from skyscat import memory
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Shape
 from skyscat.baselines.descriptor import Baseline, Group, check_increasing
 from skyscat.baselines.fourier import threads_for
-from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms
-from skyscat.baselines.support import Shape, Support
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics
+from skyscat.baselines.support import Support
 from skyscat.errors import InputError
+from skyscat.panels import Panel
+from skyscat.results import Terms
 
 RATIO = 1.5  # of the annulus's diameter to the core's
 _GAIN = RATIO**2 / (RATIO**2 - 1)  # annulus = core + gain (wide Gaussian - core)
-_LEAST_LAG = 2
+_LEAST_LAG = 2  # pixels: a smaller core is not resolved
 # Pixels bend the slope of a power law below 3 pixels, and the few longest waves above a twelfth of the side.
 _FITTED = 3, 1 / 12
 _REACH = 5  # deviations of the wide Gaussian that are kept from wrapping round
-_LEAST_WEIGHT = 1e-9
+_LEAST_WEIGHT = 1e-9  # under a core or an annulus: less is the rounding of the transforms
 
 
 class DeltaSpectrum(Statistics):
@@ -184,12 +186,12 @@ def _weighted(images: Array, support: Support, lags: Array) -> Array:
     """Give the variance of the filtered images, weighted by what the core and the annulus hold."""
     weights = support.dense_weights()
     weights = weights / weights.max()
-    variance, box = np.empty((len(images), len(lags))), None
+    variance = np.empty((len(images), len(lags)))
     stack = np.concatenate([weights[None], images * weights])
+    spectra_in = functools.lru_cache(maxsize=1)(functools.partial(_spectra, stack))
     for i, lag in enumerate(lags):
-        if box != (box := _box(support.shape, lag, support.periodic)):
-            spectra = _spectra(stack, box)
-        core, annulus = _core_and_annulus(spectra, box, support.shape, lag)
+        box = _box(support.shape, lag, support.periodic)
+        core, annulus = _core_and_annulus(spectra_in(box), box, support.shape, lag)
         usable = (core[0] > _LEAST_WEIGHT) & (annulus[0] > _LEAST_WEIGHT)
         share = weights * core[0] * annulus[0] * usable
         with np.errstate(invalid="ignore"):

@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from numpy.typing import ArrayLike
 
 from skyscat import healpix
-from skyscat.arrays import Array, Shape
+from skyscat.arrays import Array, Shape, refuse_tensor, same
 from skyscat.baselines.statistics import Settings, Statistics
 from skyscat.baselines.support import Support
 from skyscat.descriptor import Descriptor, Features, FeatureTable, Spins, eroded_fractions
@@ -88,18 +88,14 @@ class Baseline(Descriptor[Measured]):
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
         field = field.whole().nested()
         settings = self.settings(field.grid.shape)
-        rows = healpix.count(cells) if cells else 1
-        leading = (*field.batch_shape, *([rows] if cells else []))
         if cells:
-            self.table(field.grid, cells)
+            self.table(field.grid, cells)  # which refuses too many
+            rows = healpix.count(cells)
             pieces = (piece for member in _members(field) for piece in _by_cell(*member, rows))
-            result = self._gathered(pieces, leading, settings, cell_support)
+            result = self._gathered(pieces, (*field.batch_shape, rows), settings, cell_support)
         else:
             result = self._measured(field, settings)
-        scales = len(result.lengths[1])
-        footprints = np.broadcast_to(field.footprint, (*field.batch_shape, *field.grid.shape))
-        fractions = [eroded_fractions(footprints[i], rows, scales) for i in np.ndindex(field.batch_shape)]
-        return Features(result.features(), np.reshape(fractions, (*leading, scales)))
+        return Features(result.features(), sky_fractions(field, cells, len(result.lengths[1])))
 
     @abstractmethod
     def _resolve(self, shape: Shape) -> Settings:
@@ -112,8 +108,8 @@ class Baseline(Descriptor[Measured]):
     def _measured(self, field: Field, settings: Settings) -> Measured:
         field = field.whole().nested()
         channel = field.scalar
-        if any(tensor is not None for tensor in channel.tensors):
-            raise InputError("tensors are not supported; pass a NumPy array, such as x.numpy()")
+        for tensor in channel.tensors:
+            refuse_tensor(tensor)
         if channel.unit:
             settings = settings | {"unit": channel.unit}
         result = self._gathered(_members(field), field.batch_shape, settings, _support)
@@ -139,6 +135,14 @@ class Baseline(Descriptor[Measured]):
                     arrays[name] = arrays[name].astype(complex, copy=False)
                 arrays[name][places] = array
         return self.result({name: a.reshape(leading + a.shape[1:]) for name, a in arrays.items()}, settings)
+
+
+def sky_fractions(field: Field, cells: int | None, scales: int) -> Array:
+    """Give ``[..., scale]``: the share of each member of a batch, or of each of its cells, that is seen."""
+    rows = healpix.count(cells) if cells else 1
+    footprints = np.broadcast_to(field.footprint, (*field.batch_shape, *field.grid.shape))
+    fractions = [eroded_fractions(footprints[i], rows, scales) for i in np.ndindex(field.batch_shape)]
+    return np.reshape(fractions, (*field.batch_shape, *([rows] if cells else []), scales))
 
 
 def _members(field: Field) -> Iterator[tuple[Array, Array | None]]:
@@ -218,7 +222,7 @@ def _groups(
         standardised = standardised_of(values, weights)
         if standardised is None:
             continue
-        if support is None or not _same(weights, support.weights):
+        if support is None or not same(weights, support.weights):
             if waiting:
                 yield release()
             support = support_of(values.shape, weights, periodic)
@@ -227,7 +231,3 @@ def _groups(
             yield release()
     if waiting:
         yield release()
-
-
-def _same(one: Array | None, other: Array | None) -> bool:
-    return one is other if one is None or other is None else np.array_equal(one, other)

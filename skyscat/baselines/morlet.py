@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Shape
 from skyscat.baselines.filtering import Bank, bank_of, frequencies
-from skyscat.baselines.support import Shape
 
 SIGMA = 0.8  # the envelope along the wave, in pixels, at the finest scale
 WAVENUMBER = 3 * np.pi / 4

@@ -8,8 +8,10 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.baselines import morlet
 from skyscat.baselines.descriptor import Group
-from skyscat.baselines.statistics import Panel, Settings, Terms, by_first_scale
+from skyscat.baselines.statistics import Settings, by_first_scale
 from skyscat.baselines.wst2d import EXTREMES, MorletDescriptor, MorletStatistics
+from skyscat.panels import Panel
+from skyscat.results import Terms
 
 _FIRST = ("S1_iso", "S1_aniso", "S1_angle")
 _SECOND = ("S2_iso1", "S2_iso2", "S2_aniso1", "S2_aniso2", "S2_angle")

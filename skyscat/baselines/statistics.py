@@ -6,7 +6,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,25 +14,14 @@ from skyscat.arrays import Array, PathLike
 from skyscat.descriptor import FeatureTable
 from skyscat.descriptors import descriptor_class
 from skyscat.errors import InputError
-from skyscat.results import Arrays, Coordinate, Json, Result
-from skyscat.results import Terms as Terms
+from skyscat.panels import Panel
+from skyscat.results import Arrays, Coordinate, Json, Result, Terms
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Settings = Json
 Coordinates = dict[str, tuple[str, Array]]  # labels by name, with the axis along which they lie
-
-
-class Panel(NamedTuple):
-    """Curves ``[..., line, x]`` to draw, and a label for each line."""
-
-    title: str
-    x_label: str
-    x: Array
-    curves: Array
-    lines: Sequence[str] = ("",)
-    logarithmic: bool = True
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -144,9 +133,9 @@ class Statistics(Result):
         from skyscat.report import curves, figures
 
         results, bands = curves.overlaid(self, label, others, band)
-        return figures.deliver(
-            lambda figure: curves.plot_statistics(figure, results, bands), path, overwrite=overwrite
-        )
+        series = curves.series_of(results, bands, lambda result: [p for p in result.panels() if len(p.lines)])
+        title = ", ".join(dict.fromkeys(result.kind for result in results.values()))
+        return figures.deliver(lambda fig: curves.draw_series(fig, series, title), path, overwrite=overwrite)
 
     def _repr_html_(self) -> str:
         table = self.to_pandas().to_html(max_rows=10, max_cols=12, float_format="{:.4g}".format)
@@ -210,9 +199,9 @@ class Statistics(Result):
     @classmethod
     def _restored(cls, arrays: Arrays, attributes: Json) -> Self:
         result = descriptor_class(attributes["descriptor"]).result
-        return result(
-            {name: arrays[name] for name in ("S0", "deviation", *result.AXES)}, attributes["settings"]
-        )
+        if lacking := {"S0", "deviation", *result.AXES} - arrays.keys():
+            raise KeyError(min(lacking))
+        return result(arrays, attributes["settings"])
 
 
 def scale_pairs(scales: int) -> Coordinates:

@@ -14,14 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from ducc0 import fft
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Shape
 from skyscat.baselines.fourier import fast_size, padded, threads_for
 
 _STEEPNESS = 16  # the weight is one half at 1.7 widths from a straight edge
 _LEAST_SHARE = 0.2  # of some pixel's neighbourhood that a mask must leave, for a scale to be measured
-_SWEEPS = 8
-
-Shape = tuple[int, ...]
+_SWEEPS = 8  # of relaxation on each grid, when holes are filled
 
 
 class Averaging(NamedTuple):

@@ -10,19 +10,21 @@ import numpy as np
 from ducc0 import fft
 
 from skyscat import memory
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Shape
 from skyscat.baselines.descriptor import Baseline, Group, check_increasing
 from skyscat.baselines.filtering import Bank, Workspace, convolve, frequencies, spectra_of, work_of, workspace
 from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read, transform, transpose, write
-from skyscat.baselines.statistics import Coordinates, Panel, Settings, Statistics, Terms
-from skyscat.baselines.support import Shape
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.kernels.lanes import LANES, load, store, total, zeros
 from skyscat.kernels.runtime import jobs, kernel, run
+from skyscat.panels import Panel
+from skyscat.results import Terms
 
 MOST_MULTIPOLE = 64
 MOST_BINS = 64
 _ROUNDING = 1e-5  # of the commonest kind of triangle: a rarer kind is lost in the transforms' error
+_CACHED_BYTES = 2**28  # of filters, that are kept for the next image
 
 
 class ThreePoint(Statistics):
@@ -154,9 +156,6 @@ class ThreePCF(Baseline[ThreePoint]):
         images = group.values if support.weights is None else group.values * (support.weights / peak)
         zeta = np.array([sums(image) for image in images]) * (peak**3 / triangles)
         return {"zeta": zeta, "coverage": np.tile(coverage, (len(zeta), 1, 1))}
-
-
-_CACHED_BYTES = 2**28
 
 
 def _fast_length(least: int) -> int:

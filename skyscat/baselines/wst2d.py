@@ -8,24 +8,18 @@ from typing import ClassVar, Self, TypeVar
 import numpy as np
 
 from skyscat import memory
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Shape
 from skyscat.baselines import morlet
 from skyscat.baselines.descriptor import Baseline, Group
 from skyscat.baselines.filtering import mean_moduli, spectra_of
 from skyscat.baselines.fourier import fast_size
-from skyscat.baselines.statistics import (
-    Coordinates,
-    Panel,
-    Settings,
-    Statistics,
-    Terms,
-    by_first_scale,
-    scale_pairs,
-)
-from skyscat.baselines.support import Shape, Support
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics, by_first_scale, scale_pairs
+from skyscat.baselines.support import Support
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.inputs import FieldLike, MaskLike, as_field
+from skyscat.panels import Panel
 from skyscat.parallel import thread_count
+from skyscat.results import Terms
 
 MOST_ORIENTATIONS = 32
 EXTREMES: dict[str, tuple[str, ...]] = {"depth": (), "height": ()}
@@ -141,10 +135,10 @@ def _logarithms(first: Array, second: Array, j1: Array) -> tuple[Array, Array]:
     return np.log2(first), np.log2(second / first[..., j1, :, None])
 
 
-Result = TypeVar("Result", bound=MorletStatistics)
+Measured = TypeVar("Measured", bound=MorletStatistics)
 
 
-class MorletDescriptor(Baseline[Result]):
+class MorletDescriptor(Baseline[Measured]):
     """The parameters and the cascade that `WST2D` and `RWST` share."""
 
     _least_orientations = 1
@@ -164,7 +158,7 @@ class MorletDescriptor(Baseline[Result]):
 
     def __call__(
         self, field: FieldLike, *, mask: MaskLike = None, keep_zeros: bool = False, local: bool = False
-    ) -> Result:
+    ) -> Measured:
         """Describe an image or a batch, as `Descriptor` does.
 
         With `local`, give maps of the coefficients: their means under Gaussian windows as wide as
@@ -264,7 +258,8 @@ class _Cascade:
         places = tuple(map(len, self.centres or ()))
         first = np.empty((len(images), scales, count, *places))
         second = np.empty((len(images), scales * (scales - 1) // 2, count, count, *places))
-        spectra, pair = spectra_of(self.support.completed(images, self.box), self.box, self.box), 0
+        spectra = spectra_of(self.support.completed(images, self.box), self.box, self.box)
+        pair = 0
         for j1 in range(scales):
             means, moduli = self._moduli(spectra, j1, keep=True)
             first[:, j1] = self._local(moduli, j1).reshape(-1, count, *places) if places else means

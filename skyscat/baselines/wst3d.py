@@ -15,26 +15,23 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from skyscat import memory
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Shape
 from skyscat.baselines.descriptor import Baseline, Group
 from skyscat.baselines.filtering import Bank, bank_of, convolve, frequencies, spectra_of, work_of, workspace
 from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read, transform, write
-from skyscat.baselines.statistics import (
-    Coordinates,
-    Panel,
-    Settings,
-    Statistics,
-    Terms,
-    by_first_scale,
-    scale_pairs,
-)
-from skyscat.baselines.support import Shape, Support
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics, by_first_scale, scale_pairs
+from skyscat.baselines.support import Support
 from skyscat.errors import InputError, check_count
 from skyscat.kernels.lanes import LANES, load, spread, sqrt, store, total, zeros
 from skyscat.kernels.runtime import jobs, kernel, run
+from skyscat.panels import Panel
+from skyscat.results import Terms
 
 MOST_DEGREE = 16
 _FOOTPRINT = 1.5  # about the deviation of a wavelet's power along an axis, over its width
+POWERS = (0.5, 1.0, 2.0)  # to which each modulus is raised
+_SLAB_BYTES = 2**23  # the orders that go together stay in the last-level cache
+_NO_WEIGHTS = np.empty((0, 0, 0), np.float32)
 
 
 class Scattering3D(Statistics):
@@ -164,11 +161,6 @@ class WST3D(Baseline[Scattering3D]):
                         pair += 1
         units = group.deviation[:, None, None, None] ** np.array(POWERS)
         return {"S1": first * units, "S2": second * units, "coverage": np.tile(coverage, (count, 1))}
-
-
-POWERS = (0.5, 1.0, 2.0)
-_SLAB_BYTES = 2**23  # the orders that go together stay in the last-level cache
-_NO_WEIGHTS = np.empty((0, 0, 0), np.float32)
 
 
 class Profile(NamedTuple):

@@ -1,5 +1,6 @@
 """The tables and remarks that ``skyscat stats`` prints."""
 
+import itertools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -71,7 +72,7 @@ def _columns(c: "Coefficients") -> dict[str, Array]:
 
 
 def _print_table(title: str, c: "Coefficients", columns: dict[str, Array]) -> None:
-    """Print a line for each scale of `c`, with the mean of each column ``[..., j]`` over the batch."""
+    """Print a line for each scale that has sky, with the mean of each column ``[..., j]`` over the batch."""
     settings = c.settings
     count = c.sky_fraction.size // settings.scales
     say(f"{title} over orientation" + (f", and over {count} maps or cells:" if count > 1 else ":"))
@@ -82,6 +83,8 @@ def _print_table(title: str, c: "Coefficients", columns: dict[str, Array]) -> No
     for name, array in columns.items():
         means = np.ma.masked_invalid(array.reshape(count, -1)).mean(axis=0).filled(np.nan)
         table[name] = [f"{mean:.5g}" for mean in means]
+    has_sky = c.sky_fraction.reshape(count, -1).any(axis=0)
+    table = {name: list(itertools.compress(cells, has_sky)) for name, cells in table.items()}
     widths = [max(map(len, [name, *cells])) + 2 for name, cells in table.items()]
     for row in (table, *zip(*table.values(), strict=True)):
         say(" ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))

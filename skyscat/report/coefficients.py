@@ -1,7 +1,7 @@
 """Scattering covariances against scale, in the forms that a paper shows."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from skyscat.arrays import Array
 from skyscat.covariance import axes
 from skyscat.covariance.settings import Settings
-from skyscat.report.curves import MULTIPOLE, Batched, Series, draw_series, series_of
+from skyscat.panels import MULTIPOLE, Panel
+from skyscat.report.curves import Batched, Series, draw_series, series_of
 
 POWER = "power: S2"
 SPARSITY = "sparsity: S2 / S1²"
@@ -35,15 +36,6 @@ class Drawn(Batched, Protocol):
     def iso_mean(self) -> Self: ...  # noqa: D102
 
 
-class _Panel(NamedTuple):
-    title: str
-    x_label: str
-    x: Array
-    curves: Array
-    lines: tuple[str, ...] = ("",)
-    logarithmic: bool = False
-
-
 def _curves(c: Drawn) -> dict[str, Array]:
     """Give ``[..., scale]`` for each panel, averaged over orientations."""
     means, count = c.iso_mean().statistics, c.settings.scales
@@ -67,14 +59,14 @@ def _curves(c: Drawn) -> dict[str, Array]:
     return curves
 
 
-def _panels(c: Drawn) -> list[_Panel]:
+def _panels(c: Drawn) -> list[Panel]:
     settings = c.settings
     if settings.nside:
         x_label, x = MULTIPOLE, settings.multipoles
     else:
         x_label, x = f"wavelength ({settings.scale_unit}s)", settings.wavelengths
     return [
-        _Panel(title, x_label, x, curve[..., None, :], logarithmic=title == POWER)
+        Panel(title, x_label, x, curve[..., None, :], logarithmic=title == POWER)
         for title, curve in _curves(c).items()
     ]
 
@@ -92,16 +84,14 @@ def _with_power_titled(series: list[Series], units: set[str]) -> list[Series]:
     if units and not relative:
         title += f", in ({min(units)})²"
 
-    def changed(panels: dict[str, _Panel], level: float) -> dict[str, _Panel]:
-        return {
-            title if name == POWER else name: panel._replace(curves=panel.curves / level)
-            if name == POWER
-            else panel
-            for name, panel in panels.items()
-        }
+    def changed(panels: dict[str, Panel], level: float) -> dict[str, Panel]:
+        if POWER not in panels:
+            return panels
+        power = panels[POWER]._replace(curves=panels[POWER].curves / (level if relative else 1))
+        return {title: power} | {name: panel for name, panel in panels.items() if name != POWER}
 
     return [
-        Series(one.label, *(changed(panels, level if relative else 1) for panels in one[1:]))  # type: ignore[arg-type]
+        Series(one.label, changed(one.panels, level), changed(one.resampled, level), changed(one.band, level))
         for one, level in zip(series, levels.filled(1), strict=True)
     ]
 

@@ -18,9 +18,9 @@ from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError
+from skyscat.panels import MULTIPOLE, Panel
 from skyscat.report.figures import colours
 
-MULTIPOLE = "multipole ℓ"  # the label of an axis that also gets a scale of degrees
 _MOST_MAPS = 8  # of a batch, that get a line each
 _MOST_LINES = 10  # of a panel, that get an entry in its legend
 _RANGES = ((2.5, 97.5), (16, 84))  # percentiles of a band
@@ -29,23 +29,6 @@ _COLOURS = 8  # that colour-blind readers can tell apart
 _MARKERS = "oxs^"
 _WIDEST_SHIFT = 1.08  # of a point along x: a ninth of the way to the next scale
 _GREY = "0.45"
-
-
-class Panel(Protocol):
-    """Curves ``[..., line, x]`` to draw, and a label for each line."""
-
-    @property
-    def title(self) -> str: ...  # noqa: D102
-    @property
-    def x_label(self) -> str: ...  # noqa: D102
-    @property
-    def x(self) -> Array: ...  # noqa: D102
-    @property
-    def curves(self) -> Array: ...  # noqa: D102
-    @property
-    def lines(self) -> Sequence[str]: ...  # noqa: D102
-    @property
-    def logarithmic(self) -> bool: ...  # noqa: D102
 
 
 class Batched(Protocol):
@@ -60,14 +43,6 @@ class Batched(Protocol):
     @property
     def resamples(self) -> Self | None: ...  # noqa: D102
     def __getitem__(self, index: object) -> Self: ...
-
-
-class Described(Batched, Protocol):
-    """The result of a baseline descriptor."""
-
-    @property
-    def kind(self) -> str: ...  # noqa: D102
-    def panels(self) -> Sequence[Panel]: ...  # noqa: D102
 
 
 _Result = TypeVar("_Result", bound=Batched)
@@ -210,8 +185,14 @@ def _draw_panel(axes: Axes, title: str, series: list[Series]) -> None:
         axes.axhline(0, color=_GREY, linewidth=0.8)
     scale_axis(axes, panels[0].x_label)
     axes.set_title(title)
-    if 1 < len(lines := panels[0].lines) <= _MOST_LINES:
-        axes.legend(axes.lines[: len(lines)], lines, fontsize="small", ncols=1 + len(lines) // 5)
+
+
+def _name_lines(figure: Figure, lines: list[Sequence[str]]) -> None:
+    """Put a legend beside each panel of several lines, but only beside the last of those that share one."""
+    for axes, own, following in zip(figure.axes, lines, [*lines[1:], ()], strict=True):
+        if 1 < len(own) <= _MOST_LINES and list(own) != list(following):
+            handles = axes.lines[: len(own)]
+            axes.legend(handles, own, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _varies(panel: Panel) -> bool:
@@ -231,6 +212,7 @@ def draw_series(figure: Figure, series: list[Series], title: str) -> None:
     figure.set_size_inches(max(0.6 + 4.3 * columns, 7), 0.7 + 3.5 * rows)
     for i, name in enumerate(titles, 1):
         _draw_panel(figure.add_subplot(rows, columns, i), name, series)
+    _name_lines(figure, [next(one.panels[t].lines for one in series if t in one.panels) for t in titles])
     keys: list[Line2D | Patch] = []
     for one, (colour, marker, _) in zip(series, _styles(series), strict=True):
         count = max((len(_samples(panel)) for panel in one.panels.values()), default=0)
@@ -242,12 +224,6 @@ def draw_series(figure: Figure, series: list[Series], title: str) -> None:
     if keys:
         figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 2 * columns))
     figure.suptitle(title)
-
-
-def plot_statistics(figure: Figure, results: Mapping[str, Described], bands: Mapping[str, Described]) -> None:
-    """Draw results of baseline descriptors by their labels, and the bands that go with some of them."""
-    series = series_of(results, bands, lambda result: [p for p in result.panels() if len(p.lines)])
-    draw_series(figure, series, ", ".join(dict.fromkeys(result.kind for result in results.values())))
 
 
 def overlaid(

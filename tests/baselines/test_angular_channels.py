@@ -80,3 +80,13 @@ def test_whole_skies_of_two_sizes_do_not_share_a_window():
     for nside in (32, 8, 16):
         a, b = np.random.default_rng(0).normal(size=(2, 12 * nside**2))
         assert_allclose(spectra({"a": a, "b": b})["a"].power, spectra(a).power, rtol=1e-6)
+
+
+def test_correlations_stay_within_one_on_a_small_footprint():
+    """A band that is narrower than the footprint resolves has a noisy power, but not a noisy correlation."""
+    t, other = skies(2)[1][:, 0]
+    cap = np.arange(len(t)) < len(t) // 10
+    result = AngularPowerSpectrum(nest=False)({"a": t, "b": 3 * t, "c": other - t}, mask=cap)
+    assert_allclose(result["a", "b"].correlation[result.l_first >= 4], 1)
+    features = result.features()[["correlation" in name for name in result.names_of_features()]]
+    assert -1 <= np.nanmin(features) < -0.5 < np.nanmax(features) < 1 + 1e-12

@@ -1,0 +1,19 @@
+"""What a result shows in a figure, said without importing matplotlib."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from skyscat.arrays import Array
+
+MULTIPOLE = "multipole ℓ"  # the label of an axis that also gets a scale of degrees
+
+
+class Panel(NamedTuple):
+    """Curves ``[..., line, x]`` to draw, a label for each line, and whether the y axis may be logarithmic."""
+
+    title: str
+    x_label: str
+    x: Array
+    curves: Array
+    lines: Sequence[str] = ("",)
+    logarithmic: bool = True
