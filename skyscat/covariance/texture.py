@@ -9,7 +9,6 @@ waves from shocks, and ridges from peaks.
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +17,9 @@ from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.covariance.batches import Batch
 from skyscat.geometry.footprint import PixelList
-from skyscat.kernels.lanes import load_part, part_lanes, store, zeros_part
+from skyscat.kernels.lanes import LANES, load, select, split, sqrt, store, total, zeros
 from skyscat.kernels.moments import usable
-from skyscat.kernels.runtime import frozen, jobs, kernel, run, summing_kernel
+from skyscat.kernels.runtime import frozen, jobs, run, summing_kernel
 from skyscat.missing import is_missing
 
 SIZES = ("gradient", "curvature", "residual")
@@ -31,6 +30,11 @@ _SITES_NSIDE = 32  # a finer map is read at the four central pixels of each pixe
 _ENOUGH_SITES = 3072  # a footprint that would have fewer is read more closely
 _SITES_SIDE = 256  # a larger image is read on this many rows and columns
 _RING = np.array([(0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1), (-1, 0), (-1, 1)])
+_BLOCK = 256  # sites whose terms are held at once, in the processor's cache
+_VECTORS = _BLOCK // LANES
+_SOFTENING = 1e-4  # of the usual gradient: keeps rounding from giving a flat patch a shape
+_ON_A_MIRROR = 1e-12  # the rounding of a unit vector
+_FACTORS = 1 + len(RATIOS)  # of a moment: one, and the ratios
 
 NAMES = (
     "texture[curvature/gradient]",
@@ -45,15 +49,31 @@ NAMES = (
 
 
 class _Sites(NamedTuple):
-    """Pixels ``[site, 9]``, each before its neighbours; and which of the `fits` each site has."""
+    """The places at which a quadratic is fitted, in blocks of vectors with a site in each lane.
+
+    `pixels` is ``[block, copy, vector, 9, lane]``: each site's own pixel, then its neighbours. `fits` is
+    ``[block, vector, neighbour, term, lane]``, or one block that serves for all. Copies share their fits.
+    """
 
     pixels: Array
-    fit: Array
     fits: Array
+
+    @classmethod
+    def of(cls, pixels: Array, fits: Array) -> "_Sites":
+        """Lay out ``[copy, site, 9]`` and ``[site, term, neighbour]``.
+
+        The last block is filled with sites whose pixels are all the same, and those do not count.
+        """
+        copies, count, _ = pixels.shape
+        blocks = math.ceil(count / _BLOCK)
+        padded = np.pad(pixels, [(0, 0), (0, blocks * _BLOCK - count), (0, 0)])
+        pixels = padded.reshape(copies, blocks, _VECTORS, LANES, 9).transpose(1, 0, 2, 4, 3)
+        fits = np.resize(fits, (math.ceil(len(fits) / _BLOCK), _VECTORS, LANES, 8, 8)).swapaxes(2, 4)
+        return cls(np.ascontiguousarray(pixels, np.uint32), np.ascontiguousarray(fits))
 
 
 def _fits(u: Array, v: Array) -> Array:
-    """Give ``[..., neighbour, term]``, for neighbours at (u, v), weighted by 1 / distance^2.
+    """Give ``[..., term, neighbour]``, for neighbours at (u, v), weighted by 1 / distance^2.
 
     The terms are the gradient (2), half the Hessian's trace, its traceless part (2), and the
     residual in an orthonormal basis (3).
@@ -63,7 +83,7 @@ def _fits(u: Array, v: Array) -> Array:
     basis, triangle = np.linalg.qr(design, mode="complete")
     rows = basis.swapaxes(-1, -2).copy()
     rows[..., :5, :] = np.linalg.solve(triangle[..., :5, :], rows[..., :5, :])
-    return np.ascontiguousarray(rows.swapaxes(-1, -2) * weights[..., None])
+    return np.asarray(rows * weights[..., None, :])
 
 
 def _site_pixels(nside: int, parents: Array, parents_nside: int) -> Array:
@@ -90,26 +110,36 @@ def _sphere_fits(nside: int, pixels: Array) -> Array:
 
 @functools.lru_cache(maxsize=2)
 def _sphere_sites(nside: int, nest: bool) -> _Sites:
+    """Give sites all over the sphere: a sixteenth of it and its mirror images, which share their fits."""
     coarse = min(nside, _SITES_NSIDE)
     pixels = _site_pixels(nside, np.arange(healpix.count(coarse)), coarse)
-    # The four base pixels of a row are copies of each other, turned about the poles. Their sites
-    # follow each other, so that a fit is read from memory once.
-    pixels = pixels.reshape(3, 4, -1, 9).swapaxes(1, 2).reshape(-1, 9)
-    fit = np.arange(len(pixels)) // 4
-    fits = _sphere_fits(nside, pixels[::4])
-    return _Sites(pixels if nest else healpix.nest_to_ring(nside, pixels), fit, fits)
+    x, y, z = healpix.vectors(nside, pixels[:, 0]).T
+    wedge = pixels[np.min([y, x - y, z], axis=0) > -_ON_A_MIRROR]
+    points = healpix.vectors(nside, wedge)
+    mirrored = [
+        healpix.containing(nside, points[..., axes] * signs)
+        for axes in ((0, 1, 2), (1, 0, 2))
+        for signs in itertools.product((1, -1), repeat=3)
+    ]
+    pixels = np.concatenate(mirrored)
+    repeated = np.ones(len(pixels), bool)  # a site on a mirror is its own image
+    repeated[np.unique(pixels[:, 0], return_index=True)[1]] = False
+    pixels[repeated] = 0
+    pixels = pixels if nest else healpix.nest_to_ring(nside, pixels)
+    return _Sites.of(pixels.reshape(len(mirrored), -1, 9), _sphere_fits(nside, wedge))
 
 
 @functools.lru_cache(maxsize=2)
-def _footprint_sites(seen: PixelList) -> _Sites:
-    """Give sites among some NESTED pixels, close enough together to be `_ENOUGH_SITES`."""
+def _footprint_sites(seen: PixelList, nest: bool, partial: bool) -> _Sites:
+    """Give `_ENOUGH_SITES` among some NESTED pixels. Those of a `partial` sky are positions among them."""
     nside = seen.nside
     coarse = min(nside, _SITES_NSIDE)
     while 2 * coarse < nside and 4 * len(seen) * (coarse / nside) ** 2 < _ENOUGH_SITES:
         coarse *= 2
     pixels = _site_pixels(nside, seen.parents(coarse), coarse)
     pixels = pixels[(seen.index(pixels) >= 0).all(axis=1)]
-    return _Sites(pixels, np.arange(len(pixels)), _sphere_fits(nside, pixels))
+    places = seen.index(pixels) if partial else pixels if nest else healpix.nest_to_ring(nside, pixels)
+    return _Sites.of(places[None], _sphere_fits(nside, pixels))
 
 
 def _sites_of(batch: Batch, values: Array, weights: Array | None) -> _Sites:
@@ -127,10 +157,10 @@ def _sites_of(batch: Batch, values: Array, weights: Array | None) -> _Sites:
         return _sphere_sites(nside, batch.nest)
     pixels = np.flatnonzero(seen(1)) if listed is None else listed[seen(1)]
     pixels = pixels if batch.nest else np.sort(healpix.ring_to_nest(nside, pixels))
-    sites = _footprint_sites(PixelList.of(nside, pixels))
-    if listed is not None:
-        return sites._replace(pixels=np.searchsorted(listed, sites.pixels))
-    return sites if batch.nest else sites._replace(pixels=healpix.nest_to_ring(nside, sites.pixels))
+    sites = _footprint_sites(PixelList.of(nside, pixels), batch.nest, listed is not None)
+    if listed is None:
+        return sites
+    return sites._replace(pixels=np.flatnonzero(seen(1)).astype(np.uint32)[sites.pixels])
 
 
 def _lines(size: int) -> Array:
@@ -145,7 +175,7 @@ def _lines(size: int) -> Array:
 def _image_sites(height: int, width: int) -> _Sites:
     centres = (_lines(height)[:, None] * width + _lines(width)).ravel()
     pixels = centres[:, None] + np.r_[0, _RING @ (width, 1)]
-    return _Sites(pixels, np.zeros(len(pixels), int), _fits(*_RING.T[:, None].astype(float)))
+    return _Sites.of(pixels[None], _fits(*_RING.T[:, None].astype(float)))
 
 
 def texture_features(batch: Batch) -> Array:
@@ -156,129 +186,139 @@ def texture_features(batch: Batch) -> Array:
     """
     features = np.full((len(batch.picks[0]), len(NAMES)), np.nan)
     if batch.fields[0].shape[1] >= LEAST_SITES:
-        counts, sizes, moments = map(np.array, zip(*_each_results_moments(batch), strict=True))
-        with np.errstate(divide="ignore", invalid="ignore"):
-            root, mean, square = np.moveaxis(np.log(sizes) / (0.5, 1, 2), -1, 0)
-            found = np.c_[np.diff(root), mean - root, square - mean, moments]
-        usable = (counts >= LEAST_SITES) & np.isfinite(found).all(axis=1)
-        features[usable] = found[usable]
+        for row, field, mask in zip(features, batch.picks[0], batch.picks[-1], strict=True):
+            values = frozen(batch.fields[0][field])
+            weights = None if batch.masks is None else frozen(batch.masks[mask])
+            with np.errstate(divide="ignore", invalid="ignore"):
+                found = _texture(values, weights, _sites_of(batch, values, weights))
+            row[:] = found if np.isfinite(found).all() else np.nan
     return features.reshape(*batch.leading, -1)
 
 
-_RATIOS = 5
-_BLOCK = 512  # sites in one job
-_MOMENTS = math.comb(_RATIOS + 3, 3) - 1  # of the orders 1 to 3
-_SOFTENING = 1e-4  # of the usual gradient: keeps rounding from giving a flat patch a shape
-
-
-def _each_results_moments(batch: Batch) -> Iterator[tuple[int, Array, Array]]:
-    for field, mask in zip(batch.picks[0], batch.picks[-1], strict=True):
-        values, weights = batch.fields[0][field], None if batch.masks is None else batch.masks[mask]
-        yield local_moments(values, weights, *_sites_of(batch, values, weights))
-
-
-def local_moments(
-    values: Array, weights: Array | None, pixels: Array, fit: Array, fits: Array
-) -> tuple[int, Array, Array]:
+def _texture(values: Array, weights: Array | None, sites: _Sites) -> Array:
     """Average over the sites of one field, under its weights.
 
-    Site s has the pixels ``pixels[s]``, its centre first, and the matrix ``fits[fit[s]]``. That takes
-    the neighbours' differences from the centre to a gradient g, half a Hessian's trace L, its
-    traceless part D, and a residual r. With G = |g|, H = |(L, D)| and R = |r|, the ratios are::
+    A site's fit takes its neighbours' differences from the centre to a gradient g, half a Hessian's
+    trace L, its traceless part D, and a residual r. With G = |g|, H = |(L, D)| and R = |r|, the ratios are::
 
         L / H,  (D along g) / H,  H / (G + H),  R / (R + H),  sqrt H / (sqrt H + mean sqrt H)
-
-    Returns
-    -------
-    count
-        The sites whose pixels are all present.
-    sizes
-        ``[(G, H, R), power]``: the means of the powers 1/2, 1 and 2.
-    moments
-        The ratios' means, then their central moments of orders 2 and 3.
-
     """
-    sizes, moments, terms = np.zeros((3, 3)), np.zeros(_MOMENTS), np.empty((6, len(fit)))
-    weights = None if weights is None else frozen(weights)
-    run(_fit_sites, frozen(values), weights, pixels, fit, fits, terms, work=60 * len(fit))
-    _average(terms, len(fit), sizes, moments)
-    return int(np.count_nonzero(terms[5])), sizes, moments
+    blocks = math.prod(sites.pixels.shape[:2])
+    work = 30 * blocks * _BLOCK
+    terms, sums = np.empty((blocks, 7, _BLOCK)), np.zeros((blocks, 4, 3))
+    run(_fit_sites, values, weights, *sites, terms, sums, work=work)
+    *powers, (present, area, _) = sums.sum(axis=0)
+    if present < LEAST_SITES:
+        return np.full(len(NAMES), np.nan)
+    root, mean, square = np.transpose(powers) / area
+    products = np.zeros((blocks, _FACTORS, _FACTORS, _FACTORS))
+    run(_sum_products, terms, _SOFTENING * root[0] ** 2, root[1], products, work=work)
+    typical, mean, rms = 2 * np.log(root), np.log(mean), np.log(square) / 2
+    moments = _central_moments(products.sum(axis=0) / area)
+    return np.concatenate([np.diff(typical), mean - typical, rms - mean, moments])
+
+
+_SORTED = tuple(np.sort(np.indices((_FACTORS,) * 3), axis=0))
+_CENTRAL = tuple(np.transpose(list(itertools.combinations_with_replacement(range(_FACTORS), 3))[_FACTORS:]))
+
+
+def _central_moments(products: Array) -> Array:
+    """Give the ratios' means, then their central moments of orders 2 and 3, from the means of `products`."""
+    means = products[0, 0, 1:]
+    centring = np.eye(_FACTORS)
+    centring[0, 1:] = -means
+    central = products[_SORTED]
+    for _ in range(3):
+        central = np.moveaxis(central @ centring, -1, 0)
+    return np.concatenate([means, central[_CENTRAL]])
 
 
 @summing_kernel
 def _fit_sites(
-    counter: Array, values: Array, weights: Array | None, pixels: Array, fit: Array, fits: Array, terms: Array
+    counter: Array,
+    values: Array,
+    weights: Array | None,
+    pixels: Array,
+    fits: Array,
+    terms: Array,
+    sums: Array,
 ) -> None:
-    """Fill ``terms[:, site]`` with G, H, R, L, g D g and the weight; with zeros if a pixel is missing."""
-    steps, t = np.empty(8), np.empty(8)
-    for job in jobs(counter, len(fit) // _BLOCK + 1):
-        for site in range(np.uint64(job * _BLOCK), np.uint64(min((job + 1) * _BLOCK, len(fit)))):
-            whole, centre, matrix = True, np.uint64(pixels[site, 0]), np.uint64(fit[site])
-            for k in range(9):
-                whole &= usable(values[np.uint64(pixels[site, k])])
-                if weights is not None:
-                    whole &= weights[np.uint64(pixels[site, k])] > 0
+    """Fill ``terms[block, :, site]`` with G, H, R, L, g D g, sqrt H and the weight.
+
+    All are zero if a pixel is missing. ``sums[block]`` gets the weighted sums of the powers 1/2, 1 and 2
+    for each of G, H and R; then the number of sites that count, and their weight.
+    """
+    copies, size = pixels.shape[1], _VECTORS * 9 * LANES
+    near, given = np.empty(size), np.ones(size)
+    for job in jobs(counter, len(terms)):
+        block, own = job // copies, terms[job]
+        places = pixels[block, job % copies].reshape(size)
+        for i in range(size):
+            near[i] = values[places[i]]
+        if weights is not None:
+            for i in range(size):
+                given[i] = weights[places[i]]
+        for i in range(size):
+            near[i] = near[i] if usable(near[i]) & (given[i] > 0) else np.nan
+        for vector in range(_VECTORS):
+            start, first = vector * 9 * LANES, vector * LANES
+            for lane in range(start, start + LANES):
+                near[lane] = np.nan if places[lane] == places[lane + LANES] else near[lane]
+            centre, fitted = load(near, (start,), 1), zeros(near, 8)
             for k in range(8):
-                steps[k] = np.float64(values[np.uint64(pixels[site, k + 1])]) - values[centre] if whole else 0
-            for first in range(0, 8, part_lanes(fits)):
-                some = zeros_part(fits, 1)
-                for k in range(8):
-                    some = some + load_part(fits, (matrix, k, first), 1) * steps[k]
-                store(t, (first,), some)
-            terms[0, site] = t[0] ** 2 + t[1] ** 2
-            terms[1, site] = t[2] ** 2 + t[3] ** 2 + t[4] ** 2
-            terms[2, site] = t[5] ** 2 + t[6] ** 2 + t[7] ** 2
-            terms[3, site] = t[2]
-            terms[4, site] = t[3] * (t[0] ** 2 - t[1] ** 2) + 2 * t[4] * t[0] * t[1]
-            terms[5, site] = whole * (1.0 if weights is None else weights[centre])
-        for size in range(3):  # apart, so that the roots are taken a vector at a time
-            squares = terms[size, job * _BLOCK : (job + 1) * _BLOCK]
-            for i in range(len(squares)):
-                squares[i] = math.sqrt(squares[i])
+                step = load(near, (start + (k + 1) * LANES,), 1) - centre
+                fitted = fitted + load(fits, (block % len(fits), vector, k), 8) * step
+            u, v, level, plus, cross, r0, r1, r2 = split(fitted, 8)
+            curvature = sqrt((level * level + plus * plus + cross * cross,))
+            found = (
+                sqrt((u * u + v * v,)),
+                curvature,
+                sqrt((r0 * r0 + r1 * r1 + r2 * r2,)),
+                level,
+                plus * (u * u - v * v) + 2.0 * cross * u * v,
+                sqrt((curvature,)),
+                load(given, (start,), 1),
+            )
+            for term in range(7):  # a missing pixel has made the curvature NaN, which exceeds nothing
+                store(own, (term, first), select((curvature, -1.0, found[term], 0.0)))
+        for kind in range(3):
+            roots = plain = squares = zeros(near, 1)
+            for first in range(0, _BLOCK, LANES):
+                weight, value = load(own, (6, first), 1), load(own, (kind, first), 1)
+                roots = roots + weight * (load(own, (5, first), 1) if kind == 1 else sqrt((value,)))
+                plain = plain + weight * value
+                squares = squares + weight * value * value
+            sums[job, kind, 0], sums[job, kind, 1], sums[job, kind, 2] = (
+                total(roots),
+                total(plain),
+                total(squares),
+            )
+        present = area = 0.0
+        for i in range(_BLOCK):
+            present += own[6, i] > 0
+            area += own[6, i]
+        sums[job, 3, 0], sums[job, 3, 1] = present, area
 
 
 @summing_kernel
-def _total(a: Array, b: Array, c: Array, weight: Array, count: int) -> float:
-    total = 0.0
-    for site in range(count):
-        total += a[site] * b[site] * c[site] * weight[site]
-    return total
-
-
-@kernel
-def _average(terms: Array, n: int, sizes: Array, moments: Array) -> None:
-    """Fill `sizes` and `moments` from the `n` sites of `terms`."""
-    roots, ratios, one, w = np.empty((3, n)), np.empty((_RATIOS, n)), np.empty(n), terms[5]
-    one[:] = 1
-    area = _total(one, one, one, w, n)
-    for k in range(3):
-        for site in range(n):
-            roots[k, site] = math.sqrt(terms[k, site])
-        sizes[k, 0] = _total(roots[k], one, one, w, n) / area
-        sizes[k, 1] = _total(terms[k], one, one, w, n) / area
-        sizes[k, 2] = _total(terms[k], terms[k], one, w, n) / area
-    soft, usual = _SOFTENING * sizes[0, 0] ** 2, sizes[1, 0]
-    for site in range(n):
-        gradient, curvature, residual = terms[0, site] + soft, terms[1, site] + soft, terms[2, site]
-        ratios[0, site] = terms[3, site] / curvature
-        ratios[1, site] = terms[4, site] / (gradient * gradient * curvature)
-        ratios[2, site] = curvature / (gradient + curvature)
-        ratios[3, site] = residual / (residual + curvature)
-        ratios[4, site] = roots[1, site] / (roots[1, site] + usual)
-    for a in range(_RATIOS):
-        moments[a] = mean = _total(ratios[a], one, one, w, n) / area
-        for site in range(n):
-            ratios[a, site] -= mean
-    moments[_RATIOS:] = 0
-    for start in range(0, n, _BLOCK):  # a block stays in the cache for all its products
-        stop = min(start + _BLOCK, n)
-        second, third = _RATIOS, _RATIOS * (_RATIOS + 3) // 2
-        for a in range(_RATIOS):
-            first, weight = ratios[a, start:stop], w[start:stop]
-            for b in range(a, _RATIOS):
-                other = ratios[b, start:stop]
-                moments[second] += _total(first, other, one, weight, len(weight)) / area
-                second += 1
-                for c in range(b, _RATIOS):
-                    moments[third] += _total(first, other, ratios[c, start:stop], weight, len(weight)) / area
-                    third += 1
+def _sum_products(counter: Array, terms: Array, soft: float, usual: float, products: Array) -> None:
+    """Fill ``products[block, a, b, c]``, for a <= b <= c, with the weighted sum of three of (1, *ratios)."""
+    factors, pair = np.ones((_FACTORS, _BLOCK)), np.empty(_BLOCK)
+    for job in jobs(counter, len(terms)):
+        own = terms[job]
+        for i in range(_BLOCK):
+            gradient, curvature = own[0, i] + soft, own[1, i] + soft
+            factors[1, i] = own[3, i] / curvature
+            factors[2, i] = own[4, i] / (gradient * gradient * curvature)
+            factors[3, i] = curvature / (gradient + curvature)
+            factors[4, i] = own[2, i] / (own[2, i] + curvature)
+            factors[5, i] = own[5, i] / (own[5, i] + usual)
+        for a in range(_FACTORS):
+            for b in range(a, _FACTORS):
+                for i in range(_BLOCK):
+                    pair[i] = own[6, i] * factors[a, i] * factors[b, i]
+                for c in range(b, _FACTORS):
+                    product = 0.0
+                    for i in range(_BLOCK):
+                        product += pair[i] * factors[c, i]
+                    products[job, a, b, c] = product
