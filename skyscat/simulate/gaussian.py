@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,11 +22,25 @@ Sky = SkyMap | Spin2 | dict[str, SkyMap | Spin2]
 LEAST_NSIDE = 4  # the noise is read from blocks of 16 pixels
 LEAST_PIXELS = 32  # observed ones, for a spectrum
 _LEAST_WEIGHT = 10  # in pixels, behind a scale whose S2 is worth matching
-_CHECKS = 8  # draws that measure what the mask does to S2
 _DOUBT = 2  # a bias counts in so far as its square exceeds this many times its variance
 _SURROGATE_ROUNDS = 3  # of matching one draw's own S2, which then agrees to a few percent
 _STEPS = 20  # of matching S2: the windows overlap, so each step removes only part of the difference
 _BYTES = 200  # that a fit takes for each pixel of a channel
+
+
+class _Effort(NamedTuple):
+    """The draws in each round of fitting the bands, and those that measure what the mask does to S2."""
+
+    rounds: tuple[int, ...]
+    checks: int
+
+    @classmethod
+    def at(cls, nside: int, *, tilted: bool) -> "_Effort":
+        if nside <= 32:  # draws cost next to nothing
+            return cls((2, 2, 2, 2, 4, 8, 16), 8)
+        if nside >= 512 and tilted:  # one draw measures most bands to 1%, and the tilt sets their level
+            return cls((1, 1, 1, 1, 2), 4)
+        return cls((1, 1, 1, 1, 2, 4, 8), 8)
 
 
 class _Scales:
@@ -117,7 +132,8 @@ class GaussianSkies:
         spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
         memory.require(_BYTES * len(spins) * field.grid.shape[0], "fitting the spectra", "use a lower nside")
         self.field = observed_sky(field)
-        channels, random = self.field.channels, np.random.default_rng(seed)
+        channels = self.field.channels
+        random = np.random.default_rng(seed)
         weights = np.stack([channel.footprint for channel in channels for _ in channel.components])
         if weights.shape[1] < healpix.count(LEAST_NSIDE) or (weights > 0).sum(axis=1).min() < LEAST_PIXELS:
             raise InputError(
@@ -135,12 +151,13 @@ class GaussianSkies:
             self.deviations[rows] = math.sqrt(np.average(values[rows] ** 2, weights=weights[rows]))
         values /= self.deviations[:, None]
 
-        self.spectra = fit_spectra(values, weights, spins, random)
+        effort = _Effort.at(healpix.nside_of(weights.shape[1]), tilted=tilted)
+        self.spectra = fit_spectra(values, weights, spins, effort.rounds, random)
         if not tilted:
             return
         self._scales = _Scales(self.field, values)
         spectra = self._scales.matched(self.spectra)
-        biases = [self._scales.bias(spectra, spectra.draw(random)) for _ in range(_CHECKS)]
+        biases = [self._scales.bias(spectra, spectra.draw(random)) for _ in range(effort.checks)]
         self.spectra = self._scales.matched(spectra, _evident(np.array(biases)))
 
     def draw(self, seed: Seed) -> Field:
@@ -259,7 +276,8 @@ def phase_randomised(sky: SkyMap, *, mask: MaskLike = None, seed: Seed = None) -
     1.0
 
     """
-    field, random = observed_sky(as_field(sky, "healpix", mask=mask)), np.random.default_rng(seed)
+    field = observed_sky(as_field(sky, "healpix", mask=mask))
+    random = np.random.default_rng(seed)
     weights = field.scalar.footprint
     if weights.min() < 1:
         twin = GaussianSkies(field, random).surrogate(int(random.integers(2**63)))

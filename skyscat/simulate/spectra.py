@@ -30,8 +30,6 @@ _NARROWEST_BAND = 4  # over the root of the sky fraction: twice the coupling, or
 _LEAST_PIXELS = 150  # observed ones, on the coarsest grid whose bands are measured
 _STEEPEST = 4.0  # the fall of C_l with l, where it is extrapolated
 _CORNER_RESPONSE = 2.8  # of the Laplacian in power, averaged over what the checkerboard sees
-_DRAWS = (1, 1, 1, 1, 2, 4, 8)  # in each round of the fit; the last ones set its precision
-_CHEAP_NSIDE = 32  # up to here draws cost so little that the fit takes twice as many
 _ROUNDING = 1e-12  # of a covariance's largest eigenvalue: smaller ones count as zero
 
 
@@ -311,7 +309,7 @@ def _first_guess(bands: _Bands, measured: Array) -> Spectra:
 
 
 def fit_spectra(
-    values: Array, weights: Array, spins: tuple[int, ...], random: np.random.Generator
+    values: Array, weights: Array, spins: tuple[int, ...], rounds: Sequence[int], random: np.random.Generator
 ) -> Spectra:
     """Fit the spectra of the observed part of some maps.
 
@@ -323,8 +321,10 @@ def fit_spectra(
         ``[channel, pixel]``.
     spins
         0 or 2, for each channel.
+    rounds
+        The number of draws in each round of corrections. The last sets the fit's precision.
     random
-        For the draws that the fit makes.
+        For those draws.
 
     Returns
     -------
@@ -335,8 +335,7 @@ def fit_spectra(
     bands = _Bands(weights.astype(np.float32), spins)
     observed = bands(np.where(weights > 0, values, 0).astype(np.float32))
     spectra = _first_guess(bands, observed)
-    for count in _DRAWS:
-        count *= 2 if bands.nside <= _CHEAP_NSIDE else 1
+    for count in rounds:
         drawn = np.mean([bands(spectra.draw(random)) for _ in range(count)], axis=0)
         gains = gains_between(drawn[:-1], observed[:-1])
         # The checkerboard also sees the last bands, whose correction is counted first.
