@@ -172,7 +172,7 @@ def _banks(box: Shape, reach: Shape, edges: tuple[float, ...], multipoles: int) 
     if not counts.all():
         b = int(counts.argmin())
         raise InputError(f"no two pixels of the image are from {edges[b]:g} to {edges[b + 1]:g} apart")
-    rings = _Rings(dy, dx, bins, np.array(edges[1:], float), 1 / counts)
+    rings = _Rings(dy, dx, bins, _within(dy, edges[1:]), _within(dx, edges[1:]), 1 / counts)
     turn = np.exp(-1j * np.arctan2(dy[:, None], dx))
     phases = np.ones_like(turn)
     span = -(width // 2), (width + 1) // 2, -(height // 2), (height + 1) // 2
@@ -183,13 +183,23 @@ def _banks(box: Shape, reach: Shape, edges: tuple[float, ...], multipoles: int) 
         phases *= turn
 
 
+def _within(offsets: Array, radii: Sequence[float]) -> Array:
+    """Give ``[radius, 2]``: the range of the sorted offsets that are shorter than each radius.
+
+    Searching in the kernel would make Numba import SciPy, which takes longer than a whole image.
+    """
+    starts = np.searchsorted(offsets, np.negative(radii), side="right")
+    return np.column_stack([starts, np.searchsorted(offsets, radii)])
+
+
 class _Rings(NamedTuple):
-    """The offsets `dy` and `dx`, and the `bins` ``[dy, dx]`` of each; a bin's `outer` radius and `weight`."""
+    """The offsets `dy` and `dx` and their `bins` ``[dy, dx]``; a bin's `rows`, `columns` and `weight`."""
 
     dy: Array
     dx: Array
     bins: Array
-    outer: Array
+    rows: Array
+    columns: Array
     weight: Array
 
 
@@ -204,14 +214,13 @@ def _ring_spectra(
     strips, line, tile, spare = workspace(along_y, along_x)
     height, width = len(along_y.places), len(along_x.places)
     for b in jobs(counter, len(bands)):
-        rows = np.flatnonzero(np.abs(rings.dy) < rings.outer[b])
-        columns = np.flatnonzero(np.abs(rings.dx) < rings.outer[b])
-        used = -(-len(columns) // LANES)
+        left, right = rings.columns[b, 0], rings.columns[b, 1]
+        used = -(-(right - left) // LANES)
         for i in range(used):
             clear(strips[i])
-            for y in rows:
+            for y in range(rings.rows[b, 0], rings.rows[b, 1]):
                 sample = strips[i, along_y.places[rings.dy[y] % height]]
-                for lane, x in enumerate(columns[i * LANES : (i + 1) * LANES]):
+                for lane, x in enumerate(range(left + i * LANES, min(left + (i + 1) * LANES, right))):
                     if rings.bins[y, x] == b:
                         sample[0, lane] = rings.weight[b] * phases[y, x].real
                         sample[1, lane] = rings.weight[b] * phases[y, x].imag
@@ -222,7 +231,7 @@ def _ring_spectra(
                 for k in range(LANES):
                     store(spare, (k,), load(strips[i], ((first + k - height // 2) % height,), 2))
                 transpose(spare, 0, tile)
-                for lane, x in enumerate(columns[i * LANES : (i + 1) * LANES]):
+                for lane, x in enumerate(range(left + i * LANES, min(left + (i + 1) * LANES, right))):
                     place = along_x.places[rings.dx[x] % width]
                     write(line, place, load(tile, (0, lane), 1), load(tile, (1, lane), 1))
             transform(line, along_x, spare)
