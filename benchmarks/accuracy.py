@@ -145,14 +145,15 @@ def jackknife() -> None:
     cases = {"Gaussian, l^-3": skies(64, 3)}
     cases |= {f"lognormal, l^-{slope}": skies(64, slope, SKIES, lognormal_sky) for slope in (2, 2.5, 3)}
     cut = skyscat.galactic_cut(gaussian_sky(64, seed=0), 20).values
-    print("jackknife error of S2, by scale: its rms over the scatter between skies; then its median")
+    print("jackknife error of S2, by scale: its rms over the scatter; then the share within two errors")
     for name, maps in cases.items():
         for where, mask in (("whole", None), ("20 degree cut", cut), ("survey", survey(64))):
             results = [scat(part, mask=mask, jackknife=True).iso_mean() for part in np.array_split(maps, 10)]
             errors = np.concatenate([c.errors.S2 for c in results])
-            scatter = np.concatenate([c.S2 for c in results]).std(axis=0, ddof=1)
-            summaries = np.sqrt((errors**2).mean(axis=0)), np.median(errors, axis=0)
-            row(f"{name}, {where}", (summaries / scatter).ravel(), "7.2f")
+            powers = np.concatenate([c.S2 for c in results])
+            held = (abs(powers - powers.mean(axis=0)) < 2 * errors).mean()
+            ratios = np.sqrt((errors**2).mean(axis=0) / powers.var(axis=0, ddof=1))
+            row(f"{name}, {where}", np.r_[ratios, held], "7.2f")
 
 
 if __name__ == "__main__":

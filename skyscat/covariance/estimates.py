@@ -10,7 +10,7 @@ from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.covariance.axes import pairs, triples
 from skyscat.covariance.cascade import Cascade, Input, region_labels
-from skyscat.covariance.jackknife import departure_factors, scale_divisions
+from skyscat.covariance.jackknife import Jackknife
 from skyscat.covariance.layout import Layout, Pairs, layout_of, layouts_of, split_sums
 from skyscat.covariance.masking import finer_than_the_gaps
 from skyscat.covariance.pieces import Piece
@@ -40,12 +40,17 @@ _DEEP_SCALE = 9
 
 
 class Job(NamedTuple):
-    """What to compute. `jackknife` is the number of divisions that make its regions, or None."""
+    """What to compute."""
 
     settings: Settings
     geometry: Geometry
-    jackknife: int | None
+    jackknife: Jackknife | None
     kernels: Kernels
+
+    @property
+    def divisions(self) -> int | None:
+        """Those of the cells, or of the jackknife's regions, over which sums are kept apart."""
+        return self.jackknife.divisions if self.jackknife else self.settings.cells
 
 
 def at_finest_scale(job: Job, piece: Piece) -> Piece:
@@ -98,7 +103,7 @@ def sizes(pair: Piece) -> Arrays:
 
 def _divisions(job: Job) -> list[int | None]:
     if job.jackknife:
-        return scale_divisions(job.geometry, job.settings.scales, job.jackknife)
+        return job.jackknife.scale_divisions(job.geometry, job.settings.scales)
     return [job.settings.cells] * job.settings.scales
 
 
@@ -128,15 +133,13 @@ def statistics(job: Job, piece: Piece, sums: Array) -> tuple[Arrays, Arrays | No
     """Turn the `sums` of one field, or of two, into what `estimate` gives. They are overwritten."""
     settings, geometry, jackknife, _ = job
     layout = layout_of(settings.orientations, settings.scales, len(piece.fields))
-    zeroth, centre = _zeroth_sums(geometry, piece, settings.cells or jackknife)
+    zeroth, centre = _zeroth_sums(geometry, piece, job.divisions)
     size = {name: array[:, None, None, None] for name, array in sizes(piece).items()}
     pixels = pixel_counts(job)
     with np.errstate(divide="ignore", invalid="ignore"):
-        whole, whole_zeroth, partial = sums, zeroth, None
+        whole, whole_zeroth = sums, zeroth
         if jackknife:
             whole, whole_zeroth = sums.sum(axis=2, keepdims=True), zeroth.sum(axis=2, keepdims=True)
-            partial = _means(layout, whole - sums, size, pixels)
-            partial["S0"] = _zeroth(whole_zeroth - zeroth, centre)
         full = _means(layout, whole, size, pixels) | {"S0": _zeroth(whole_zeroth, centre)}
 
         if piece.weights is not None:
@@ -146,12 +149,16 @@ def statistics(job: Job, piece: Piece, sums: Array) -> tuple[Arrays, Arrays | No
             full["sky_fraction"][thin] = full["effective_pixels"][thin] = 0
         silent = (full["S1"] ** 2).max(axis=-1) <= NO_POWER * size["S2"]
         blank(full, silent | (full["sky_fraction"] == 0))
+        if not jackknife:
+            return full, None
 
-        if partial:
-            factors = departure_factors(layout.view(sums, "extras")[..., 0]).take(layout.scale_of, axis=-1)
-            for name in layout.runs:
-                partial[name] = full[name] + (partial[name] - full[name]) * layout.view(factors, name).real
-            partial["S0"] = full["S0"] + (partial["S0"] - full["S0"]) * departure_factors(zeroth[..., :1])
+        left, factors = jackknife.resamples(geometry, sums, layout.view(sums, "extras")[..., 0])
+        partial = _means(layout, left, size, pixels)
+        factors = factors.take(layout.scale_of, axis=-1)
+        for name in layout.runs:
+            partial[name] = full[name] + (partial[name] - full[name]) * layout.view(factors, name).real
+        left, factors = jackknife.resamples(geometry, zeroth, zeroth[..., :1])
+        partial["S0"] = full["S0"] + (_zeroth(left, centre) - full["S0"]) * factors
     return full, partial
 
 

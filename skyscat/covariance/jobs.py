@@ -8,7 +8,7 @@ from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.covariance.batches import Batch
 from skyscat.covariance.estimates import Arrays, Job, at_finest_scale, estimate
-from skyscat.covariance.jackknife import choose_divisions
+from skyscat.covariance.jackknife import Jackknife, choose_jackknife
 from skyscat.covariance.pieces import pieces
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_count
@@ -66,10 +66,10 @@ def count_scales(settings: Settings, wanted: int | None) -> int:
     return usual if wanted is None else check_count("scales, for a field of this size,", wanted, 1, most)
 
 
-def jackknife_divisions(settings: Settings, batch: Batch, wanted: bool | int) -> int:
+def jackknife_divisions(settings: Settings, batch: Batch, wanted: bool | int) -> Jackknife:
     """Check the number of divisions that make a jackknife's regions, or choose one."""
     weight = ~is_missing(batch.fields[0][0]) * (True if batch.masks is None else batch.masks[0])
-    return choose_divisions(geometry_for(settings, batch.nest, pixels=batch.pixels), wanted, weight)
+    return choose_jackknife(geometry_for(settings, batch.nest, pixels=batch.pixels), wanted, weight)
 
 
 def _held_pixels(geometry: Geometry) -> int:
@@ -78,7 +78,7 @@ def _held_pixels(geometry: Geometry) -> int:
 
 def footprint(job: Job, batch: Batch) -> tuple[float, float]:
     """Estimate the bytes that each field takes while it is worked on, and all the rest."""
-    settings, geometry, jackknife, _ = job
+    settings, geometry = job.settings, job.geometry
     pixels, sides, size = _held_pixels(geometry), len(batch.fields), np.dtype(settings.dtype).itemsize
     held = min(pixels, 1.5 * BAND_ROWS * LANES) if settings.nside else 1.2 * pixels
     channels = sides * (1 + settings.orientations) + np.count_nonzero(batch.spins)
@@ -88,8 +88,7 @@ def footprint(job: Job, batch: Batch) -> tuple[float, float]:
     scales, count = settings.scales, settings.orientations
     orders = sum(len(set(pair)) for pair in batch.pairs)  # a cross has S3 and S4 both ways round
     sums = 16 * orders * (math.comb(scales + 2, 3) * count**3 + math.comb(scales + 1, 2) * count**2)
-    cuts = settings.cells or jackknife
-    kept = sums * (geometry.region_count(cuts) if cuts else 1)
+    kept = sums * (geometry.region_count(job.divisions) if job.divisions else 1)
     per_row = (
         240 * count * settings.kernel_size**2 / 9 * size / 4
         if settings.wavelet == "foscat" and settings.nside

@@ -77,6 +77,9 @@ class Geometry(Hashable, Protocol):
     def regions(self, scale: int, pixels: Array, divisions: int) -> Array:
         """Give the region of each pixel."""
 
+    def region_centres(self, divisions: int) -> Array:
+        """Give ``[region, axis]``: where each region lies, in sides of the grid or of a base pixel."""
+
     def side(self, scale: int) -> int:
         """Count the pixels along the shortest side of the grid, or of a base pixel."""
 

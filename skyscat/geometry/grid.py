@@ -108,6 +108,10 @@ class Grid:
     def region_count(self, divisions: int) -> int:
         return int(divisions ** len(self.size))
 
+    def region_centres(self, divisions: int) -> Array:
+        places = np.indices([divisions] * len(self.size)).reshape(len(self.size), -1)
+        return np.asarray((places.T + 0.5) / divisions)
+
     def regions(self, scale: int, pixels: Array, divisions: int) -> Array:
         region = np.zeros_like(pixels)
         for c, n in zip(np.unravel_index(pixels.clip(0), self.shape(scale)), self.size, strict=True):

@@ -93,8 +93,15 @@ class Sphere:
         images = rings.images(*wedge_pixels(rings, self._bands(scale)[band]))
         return healpix.ring_to_nest(rings.nside, images) if scale or self.nest else images
 
+    def region_numbers(self, divisions: int) -> Array:
+        """List the regions, as NESTED pixels of the nside `divisions`."""
+        return np.arange(healpix.count(divisions))
+
     def region_count(self, divisions: int) -> int:
         return healpix.count(divisions)
+
+    def region_centres(self, divisions: int) -> Array:
+        return healpix.vectors(divisions, self.region_numbers(divisions)) / healpix.resolution(1)
 
     def regions(self, scale: int, pixels: Array, divisions: int) -> Array:
         if not (scale or self.nest):

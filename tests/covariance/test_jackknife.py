@@ -35,7 +35,7 @@ def test_unequal_regions_give_unbiased_errors():
     np.testing.assert_allclose(np.sqrt((c.errors.S0[:, 0] ** 2).mean()), c.S0[:, 0].std(), rtol=0.15)
 
 
-@pytest.mark.parametrize(("radius", "regions", "scales"), [(180, 12, 5), (80, 12, 5), (20, 192, 3)])
+@pytest.mark.parametrize(("radius", "regions", "scales"), [(180, 48, 5), (80, 48, 5), (20, 192, 3)])
 def test_the_default_regions_are_the_largest_that_the_footprint_has_enough_of(radius, regions, scales):
     mask = 1 - disc_mask(128, [(10, 5, radius)]).values
     c = ScatCov(nest=True)(skewed(len(mask)), mask=mask, jackknife=True)
