@@ -23,10 +23,12 @@ from skyscat.io.catalog import read_catalog
 from skyscat.io.images import read_cube
 from skyscat.report.classifier import draw_confusion
 from skyscat.report.figures import colours, deliver
+from skyscat.report.sky import MISSING
 
 TESTED = 2  # the last snapshots of each run
 PLANES = 32  # images along each axis of a cube
 LEAST_SIDE = 16
+FEW_POINTS = 300  # of a scatter plot, up to which they are drawn large
 
 
 class Snapshot(NamedTuple):
@@ -152,12 +154,21 @@ class Experiment:
             csv.writer(file).writerows([("case", "features", "validated", "tested"), *self.rows])
 
     def draw(self, rows: int, columns: int, panels: Sequence[Callable[[Axes], Any]]) -> None:
-        """Save a figure of panels, row by row."""
+        """Save a figure of panels, row by row. The last fills its row, and the classes share one legend."""
 
         def draw(figure: Figure) -> None:
-            figure.set_size_inches(5.2 * columns, 4.2 * rows)
-            for index, panel in enumerate(panels):
-                panel(figure.add_subplot(rows, columns, index + 1))
+            figure.set_size_inches(4.8 * columns, 4.2 * rows)
+            for place, panel in enumerate(panels, 1):
+                last = rows * columns if place == len(panels) else place
+                panel(figure.add_subplot(rows, columns, (place, last)))
+            labelled = (axes for axes in figure.axes if not axes.get_legend())
+            keys = {
+                label: key
+                for axes in labelled
+                for key, label in zip(*axes.get_legend_handles_labels(), strict=True)
+            }
+            if keys:
+                figure.legend(keys.values(), keys, loc="outside lower center", ncols=8, markerscale=2)
 
         deliver(draw, self.options.output / f"{self.name}.png", overwrite=True)
 
@@ -243,17 +254,18 @@ def lda_axes(trained: Samples) -> Callable[[np.ndarray], np.ndarray]:
     standard = (trained.features - mean) / scale
     lda = LinearDiscriminantAnalysis(solver="eigen", shrinkage=0.01).fit(standard, trained.labels)
     basis = np.c_[lda.scalings_[:, : len(lda.classes_) - 1], PCA(1).fit(standard).components_.T][:, :2]
+    first = standard[trained.labels == lda.classes_[0]].mean(axis=0)
+    basis *= np.where(first @ basis > 0, -1, 1)  # so that the panels of a figure face the same way
     return lambda features: (features - mean) / scale @ basis
 
 
 def scatter(axes: Axes, points: np.ndarray, labels: np.ndarray, wrong: Any = False) -> None:
     """Draw points in the colours of their classes, with crosses for those that are `wrong`."""
-    classes = np.unique(labels)
+    classes, size = np.unique(labels), 8 if len(labels) > FEW_POINTS else 24
     for label, colour in zip(classes, colours(len(classes)), strict=True):
         own = labels == label
-        axes.scatter(*points[own & ~np.asarray(wrong)].T, 8, colour, alpha=0.6, linewidths=0, label=label)
-        axes.scatter(*points[own & wrong].T, 14, colour, marker="x", linewidths=0.7)
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), markerscale=2, fontsize="x-small", handletextpad=0)
+        axes.scatter(*points[own & ~np.asarray(wrong)].T, size, colour, alpha=0.7, lw=0, label=label)
+        axes.scatter(*points[own & wrong].T, 1.5 * size, colour, marker="x", linewidths=0.7)
 
 
 def plane_panel(score: Score) -> Callable[[Axes], None]:
@@ -269,7 +281,7 @@ def image_panel(image: np.ndarray, title: str) -> Callable[[Axes], None]:
     def draw(axes: Axes) -> None:
         low, high = np.nanpercentile(image, [0.5, 99.5])
         axes.imshow(image, origin="lower", cmap="magma", vmin=low, vmax=high, interpolation="nearest")
-        axes.set(title=title, xticks=[], yticks=[])
+        axes.set(title=title, facecolor=MISSING, xticks=[], yticks=[])
 
     return draw
 

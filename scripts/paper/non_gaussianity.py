@@ -29,6 +29,7 @@ from sklearn.preprocessing import StandardScaler
 import skyscat
 from skyscat import InputError, healpix, simulate
 from skyscat.errors import check_count
+from skyscat.report.figures import colours
 
 SECTORS = 5
 CUT = 5  # degrees from the plane
@@ -115,8 +116,8 @@ def main(arguments: list[str] | None = None) -> None:
         panels.append((pca_panel(name, samples, variances), confusion_panel(linear), plane_panel(linear)))
 
     def draw_variances(axes: Axes) -> None:
-        for name, shares in variances.items():
-            axes.plot(np.arange(len(shares)) + 1, shares, label=name)
+        for (name, shares), colour in zip(variances.items(), colours(len(variances)), strict=True):
+            axes.plot(np.arange(len(shares)) + 1, shares, color=colour, label=name)
         axes.set(xlabel="components", ylabel="share of the dust's variance", ylim=(0, 1))
         axes.legend()
 

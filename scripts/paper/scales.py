@@ -11,6 +11,7 @@ from common import CubeExperiment, Snapshot, parser_for, run, tiles
 from matplotlib.axes import Axes
 
 import skyscat
+from skyscat.report.figures import colours
 
 LEAST_OCTAVES = 3
 MOST_BLOCKS = 8  # of each cube
@@ -51,8 +52,8 @@ def main(arguments: list[str] | None = None) -> None:
         curves.setdefault(name, {})[j] = experiment.score(f"{name}, j = {j}", samples).accuracy
 
     def draw(axes: Axes) -> None:
-        for (name, curve), marker in zip(curves.items(), "^osv", strict=True):
-            axes.plot(list(curve), list(curve.values()), marker=marker, label=name)
+        for (name, curve), marker, colour in zip(curves.items(), "^osv", colours(4), strict=True):
+            axes.plot(list(curve), list(curve.values()), marker=marker, color=colour, label=name)
         axes.set(xlabel="j", ylabel="accuracy", ylim=(0, 1), xticks=range(top + 1))
         axes.legend()
 

@@ -33,7 +33,7 @@ def main(arguments: list[str] | None = None) -> None:
     labels, truth = (np.array([s.label for s in owners[tested]]) for tested in (False, True))
     groups, example = [s.group for s in owners[False]], maps[False][-1]
 
-    panels = [lambda axes: mollweide(axes, example, experiment.example.label)]
+    panels = [lambda axes: mollweide(axes, example, f"a sky of {experiment.example.label}", bar=False)]
     for name, mask in {"whole sky": None, f"{CUT} deg cut": skyscat.galactic_cut(example, CUT)}.items():
         for contrast in (False, True):
             model = skyscat.SkyClassifier(skyscat.ScatCov(contrast=contrast))

@@ -48,8 +48,8 @@ def main(arguments: list[str] | None = None) -> None:
     scores.append(experiment.score("PPV blocks, 3D WST", experiment.each(blocks, with_zeros(solid))))
     example, middle = spectra(experiment.example) ** 0.4, experiment.side // 2
     pictures = (
-        image_panel(example[middle], "one channel"),
-        image_panel(example[:, middle], "position-velocity"),
+        image_panel(example[middle], "the central velocity channel"),
+        image_panel(example[:, middle], "velocity (upwards) against position"),
     )
     panels = [
         (picture, confusion_panel(s), plane_panel(s)) for picture, s in zip(pictures, scores, strict=True)

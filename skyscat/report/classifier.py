@@ -39,7 +39,7 @@ def draw_confusion(axes: Axes, confusion: Array, classes: Array) -> None:
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column, row, str(count), ha="center", va="center", color=colour)
     step = len(names) // 26 + 1
-    slanted: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
+    slanted: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(
         range(0, len(names), step), names[::step], **(slanted if len(max(names, key=len)) > 3 else {})
     )
