@@ -21,7 +21,9 @@ from skyscat.simulate.catalog import SkyClass, write_simulations
 from skyscat.work import Runner
 
 CLASSES = (SkyClass(2.5, 0.7), SkyClass(2.5, 0.7, gaussian=True), SkyClass(2.5, 1.2), SkyClass(2.8, 0.7))
-NSIDE, TRAINING, UNSEEN = 64, 24, 10
+NSIDE = 64
+TRAINING_SKIES = 24  # of each class
+UNSEEN_SKIES = 10
 OUTPUTS = ("model.nc", "classes.csv", "demo.png", "report.html")
 
 
@@ -44,7 +46,8 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
         write = functools.partial(write_simulations, nside=NSIDE, overwrite=overwrite, progress=progress)
         return read_catalog(write(folder / name, CLASSES, count=count, seed=seed))
 
-    training, unseen = simulated("training", TRAINING, 0), simulated("unseen", UNSEEN, 1)
+    training = simulated("training", TRAINING_SKIES, seed=0)
+    unseen = simulated("unseen", UNSEEN_SKIES, seed=1)
     random = np.random.default_rng(0)
     holes = tuple(
         (random.uniform(0, 360), np.degrees(np.arcsin(random.uniform(-1, 1))), 3.0) for _ in range(40)
@@ -56,13 +59,14 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
     prediction = classifier.classify(unseen.paths, mask=mask, runner=Runner(progress=stage("classifying")))
     classes, held_out = classifier.classes_, classifier.held_out_
     assert held_out is not None
-    truth, called = np.array(unseen.labels) == classes[:, None], prediction.labels[:, None] == classes
+    truth = np.array(unseen.labels) == classes[:, None]
+    called = prediction.labels[:, None] == classes
     confusion = truth.astype(int) @ called
     if world.rank:
         return Outcome(classifier, confusion)
 
     stage("drawing")
-    shown = range(0, len(unseen.paths), UNSEEN)
+    shown = range(0, len(unseen.paths), UNSEEN_SKIES)
     measured = classifier.measured([unseen.paths[i] for i in shown])
     skies = [
         (f"is {unseen.labels[i]}\ncalled {prediction.labels[i]}", sky)

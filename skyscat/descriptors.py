@@ -39,9 +39,11 @@ def parameter_names(name: str) -> list[str]:
 
 def make_descriptor(name: str, geometry: str, parameters: Mapping[str, Any]) -> Any:
     """Build a descriptor for some fields. A geometry or a parameter that it lacks is refused by name."""
-    known, geometries = parameter_names(name), DESCRIPTORS[name][1]
+    known = parameter_names(name)
+    geometries = DESCRIPTORS[name][1]
     if geometry not in geometries:
-        own, others = " or ".join(FIELDS[g] for g in geometries), ", ".join(descriptor_names(geometry))
+        own = " or ".join(FIELDS[g] for g in geometries)
+        others = ", ".join(descriptor_names(geometry))
         raise InputError(f"{name} describes {own}, not {FIELDS[geometry]}; use {others}, or give `geometry=`")
     if unknown := [key for key in parameters if key not in known]:
         raise InputError(f"{unknown[0]} does not apply to {name}, which takes {', '.join(known)}")

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 DRAWS = 200
 LEAST_SKIES = 4  # null ones: fewer give no scatter
 MOST_DRAWS = 10**6
-LEVEL = 0.05
+LEVEL = 0.05  # of significance, for the verdict and the thresholds
 _LOST_SHARE = 0.01  # of the sky's weight, that a simulation may lack without a remark
 
 
@@ -122,7 +122,7 @@ class NullTest:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        table = self.deviations.to_html(float_format="{:+.1f}".format, na_rep="")
+        table = self.deviations.to_html(float_format="{:+z.1f}".format, na_rep="")
         return f"<pre>{html.escape(self.summary())}</pre>{table}"
 
 
@@ -140,7 +140,9 @@ class _Null:
     """An observed field, and how to measure it and the skies that it is compared with."""
 
     def __init__(self, sky: Field, descriptor: Descriptor[Any], cells: int | None) -> None:
-        self.sky, self.descriptor, self.cells = sky, descriptor, cells
+        self.sky = sky
+        self.descriptor = descriptor
+        self.cells = cells
         arrays = (a for c in sky.hidden().channels for a in (*c.components, c.footprint))
         self.key = digest(
             "null test", sky.grid.shape, sky.spins, *arrays, descriptor.resolved(sky.grid), cells
@@ -165,7 +167,7 @@ class _Null:
 
     def simulated(self, simulations: Survey) -> Callable[[int], _Task]:
         """Give the task of each simulation."""
-        weight = sum(channel.footprint.sum(dtype=float) for channel in self.sky.channels)
+        least = (1 - _LOST_SHARE) * _total_weight(self.sky)
 
         def task(index: int) -> _Task:
             observation = simulations[index]
@@ -174,13 +176,17 @@ class _Null:
                 field = observation.observed()
                 with about(observation.name):
                     _check_like(field, self.sky)
-                    if sum(c.footprint.sum(dtype=float) for c in field.channels) < (1 - _LOST_SHARE) * weight:
+                    if _total_weight(field) < least:
                         remark("some simulations lack pixels that the sky has; give all one `mask=`")
                     return self.features(field)
 
             return _Task(lambda: digest(self.key, observation.key()), work)
 
         return task
+
+
+def _total_weight(field: Field) -> float:
+    return sum(float(channel.footprint.sum(dtype=float)) for channel in field.channels)
 
 
 def _check_like(simulation: Field, sky: Field) -> None:
@@ -192,10 +198,11 @@ def _check_like(simulation: Field, sky: Field) -> None:
 
 def _footprints(field: Field, *, weighted: bool) -> dict[str, SkyMap | Array]:
     """Give each channel's weights, or just where it has any, as masks of no frame."""
-    grid, found = field.grid, {}
+    grid = field.grid
+    nside = None if grid.pixels is None else grid.nside
+    found = {}
     for channel in field.channels:
         weights = channel.footprint if weighted else (channel.footprint > 0).astype(np.float32)
-        nside = None if grid.pixels is None else grid.nside
         found[channel.name] = (
             SkyMap(weights, nest=True, pixels=grid.pixels, nside=nside) if grid.nside else weights
         )
@@ -239,7 +246,8 @@ def _verdict(null: _Null, found: list[dict[str, Array]], *, gaussian: bool) -> N
         scores = ranking.deviations(features, ranking.pixel_errors(own) * gaussian, *covariates)
         return scores, ranking.coherent(scores, own)
 
-    table, values = table.chosen(np.flatnonzero(tested)), values[:, tested]
+    table = table.chosen(np.flatnonzero(tested))
+    values = values[:, tested]
     scores, sums = scored(values, table)
     if np.isnan(scores).all():
         raise InputError("the simulations and the sky are all alike; give independent simulations")
@@ -388,7 +396,8 @@ def null_test(
     descriptor = ScatCov(amplitude=True) if descriptor is None else descriptor
     if not isinstance(descriptor, Descriptor):
         raise InputError(f"`descriptor=` must be one such as ScatCov(), not {descriptor!r}")
-    geometry, nest = descriptor.geometry, descriptor.nest if nest is None else nest
+    geometry = descriptor.geometry
+    nest = descriptor.nest if nest is None else nest
     if not is_one_map(sky, geometry):
         raise InputError(
             f'the sky must be one "{geometry}" field, or a dict of them; test a batch one by one'

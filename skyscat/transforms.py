@@ -51,7 +51,9 @@ def restored(values: Array, original: Array, transform: str | None) -> Array:
 
     But for "log", the results stay within the range of the original.
     """
-    if transform in (None, "log"):
-        return np.exp(values) if transform else values
+    if transform is None:
+        return values
+    if transform == "log":
+        return np.exp(values)
     seen = np.sort(original[~np.isnan(original)])
     return np.asarray(np.interp(values, transformed(seen, transform), seen))

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from skyscat import parallel
 from skyscat.cli.console import say
 from skyscat.cli.job import Cells, Job, saving
-from skyscat.cli.options import Describing, Files, Masks, Treating
+from skyscat.cli.options import Describing, Files, Masks, Treating, parameters_of
 from skyscat.errors import InputError
 
 
@@ -50,15 +50,12 @@ def test(
     job.check(simulations, [sky, *masks.paths], [output, plot, where])
     layout = treating.layout([sky], files)
     descriptor = describing.built(layout, sky, stated=treating.geometry is not None)
-    if "amplitude" in descriptor.get_params() and not any(
-        "amplitude" in s for s in describing.settings or ()
-    ):
-        descriptor.set_params(amplitude=True)
+    if "amplitude" in descriptor.get_params().keys() - parameters_of(describing.settings).keys():
+        descriptor.set_params(amplitude=True)  # as in `null_test`, so that a wrong level is seen too
     survey = treating.survey([sky], descriptor.geometry, files, masks)
     world = parallel.world()
-    with job.running(
-        "null skies", len(simulations) or draws or DRAWS, output or plot or where or sky
-    ) as runner:
+    count = len(simulations) or draws or DRAWS
+    with job.running("null skies", count, output or plot or where or sky) as runner:
         verdict = compare_with_null(
             survey, simulations or None, descriptor, runner, world, draws=draws, cells=cells, seed=seed
         )
@@ -72,7 +69,7 @@ def test(
     wavelengths = verdict.features.groupby("scale")["wavelength"].first().map("{:.3g}".format)
     table = verdict.deviations.rename(columns=wavelengths).rename_axis(index=None, columns=None)
     say(f"Deviations from the {verdict.against}, by family and wavelength ({verdict.length_unit}):")
-    say(table.to_string(float_format="{:+.1f}".format, na_rep=""))
+    say(table.to_string(float_format="{:+z.1f}".format, na_rep=""))
     say(verdict.summary())
     for path in filter(None, (output, plot, where)):
         say(f"wrote {path}")

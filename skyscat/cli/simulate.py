@@ -37,10 +37,9 @@ def simulate(
 
     if correlation and bins < 2:
         raise InputError("--correlation needs --bins 2 or more")
+    correlations = correlation or [SkyClass._field_defaults["correlation"]]
     twins = (False, True) if gaussian else (False,)
-    choices = itertools.product(
-        slope, contrast, correlation or [SkyClass._field_defaults["correlation"]], twins
-    )
+    choices = itertools.product(slope, contrast, correlations, twins)
     classes = [SkyClass(s, c, twin, bins, tied, polarised) for s, c, tied, twin in choices]
     with stages() as stage:
         path = write_simulations(

@@ -35,7 +35,7 @@ def summarise(result: "Result", records: "list[Json]", shown: int) -> None:
         crosses = {f"{a} x {b}": result[a, b] for a, b in result.channel_pairs if a != b}
         for name, part in alone.items():
             _print_table(f"{name}: means", part, _columns(part))
-            remarks += _remarks(part, paths, name)
+        remarks += _of_channels({name: _remarks(part, paths) for name, part in alone.items()})
         if crosses:
             _print_crosses(crosses)
     elif isinstance(result, Coefficients):
@@ -110,10 +110,18 @@ def _column_remarks(records: "list[Json]") -> list[str]:
     return []
 
 
-def _remarks(c: "Coefficients", names: list[str], channel: str = "") -> list[str]:
+def _of_channels(by_channel: dict[str, list[str]]) -> list[str]:
+    """Give each remark once, with the channels that it concerns unless those are all."""
+    remarks = []
+    for remark in dict.fromkeys(itertools.chain(*by_channel.values())):
+        names = [name for name, own in by_channel.items() if remark in own]
+        remarks.append(remark if len(names) == len(by_channel) else f"{remark} (in {listed(names)})")
+    return remarks
+
+
+def _remarks(c: "Coefficients", names: list[str]) -> list[str]:
     """Say where a scale has no sky or no error, and where few pixels hold its power."""
     remarks = []
-    pixels_of = f"a few pixels of {channel}" if channel else "a few pixels"
     shape = len(names), -1, c.settings.scales
     fractions = c.sky_fraction.reshape(shape)
     concentrations = c.effective_pixels.reshape(shape)
@@ -125,7 +133,7 @@ def _remarks(c: "Coefficients", names: list[str], channel: str = "") -> list[str
         if few.any() and not c.settings.cells:
             j = int(few.argmax())
             remarks.append(
-                f"{name}: {pixels_of} dominate scales {np.flatnonzero(few).tolist()} "
+                f"{name}: a few pixels dominate scales {np.flatnonzero(few).tolist()} "
                 f"(about {effective[0, j]:.0f} of {pixels[j]:.0f} at scale {j}); "
                 "mask bright sources or use --transform"
             )

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from skyscat.arrays import Array
 from skyscat.covariance import axes
 from skyscat.covariance.settings import Settings
+from skyscat.errors import listed
 from skyscat.panels import MULTIPOLE, Panel
 from skyscat.report.curves import Batched, Series, draw_series, series_of
 
@@ -71,18 +72,23 @@ def _panels(c: Drawn) -> list[Panel]:
     ]
 
 
-def _with_power_titled(series: list[Series], units: set[str]) -> list[Series]:
-    """Name the unit of the power. If there are several, divide each series by its finest power."""
+def _with_power_titled(series: list[Series], units: dict[str, str | None]) -> list[Series]:
+    """Name the unit of the power. If there are several, divide each series by its finest power.
+
+    `units` has that of each single field, by its label.
+    """
+    stated = {label: unit for label, unit in units.items() if unit}
 
     def finest(one: Series) -> float:
         powers = one.panels[POWER].curves.ravel() if POWER in one.panels else np.empty(0)
         return float(next(iter(powers[powers > 0]), np.nan))
 
     levels = np.ma.masked_invalid([finest(one) for one in series])
-    relative = len(units) > 1 or bool(levels.max() > _FAR_APART * levels.min())
+    relative = len(set(stated.values())) > 1 or bool(levels.max() > _FAR_APART * levels.min())
     title = f"{POWER} over its finest" if relative else POWER
-    if units and not relative:
-        title += f", in ({min(units)})²"
+    if stated and not relative:
+        whose = "" if len(stated) == len(units) else f" for {listed(list(stated), 3)}"
+        title += f", in ({min(stated.values())})²{whose}"
 
     def changed(panels: dict[str, Panel], level: float) -> dict[str, Panel]:
         if POWER not in panels:
@@ -99,7 +105,7 @@ def _with_power_titled(series: list[Series], units: set[str]) -> list[Series]:
 def plot_coefficients(figure: Figure, results: Mapping[str, Drawn], bands: Mapping[str, Drawn]) -> None:
     """Draw results by their labels, and the bands of simulations that go with some of them."""
     series = series_of(results, bands, _panels)
-    units = {c.unit for c in results.values() if c.unit and "S3P" not in c.statistics}
+    units = {label: c.unit for label, c in results.items() if "S3P" not in c.statistics}
     grids = (c.settings for c in results.values())
     notes = [
         f"nside {s.nside}" if s.nside else f"{' × '.join(map(str, s.shape))} {s.scale_unit}s" for s in grids

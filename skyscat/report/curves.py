@@ -181,7 +181,7 @@ def _draw_panel(axes: Axes, title: str, series: list[Series]) -> None:
     values = np.concatenate([percentiles(_samples(panel), [50]).ravel() for panel in panels])
     if panels[0].logarithmic and len(positive := values[values > 0]) and positive.max() > 5 * positive.min():
         axes.set_yscale("log", nonpositive="mask")
-    elif values[values < 0].size:
+    elif (values < 0).any() and (values > 0).any():
         axes.axhline(0, color=_GREY, linewidth=0.8)
     scale_axis(axes, panels[0].x_label)
     axes.set_title(title)

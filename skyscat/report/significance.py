@@ -46,7 +46,7 @@ def _draw_table(axes: Axes, test: Tested) -> None:
         if not np.isnan(value):
             beyond = abs(value) > test.threshold
             style = {"color": "white" if beyond else "black", "weight": "bold" if beyond else "normal"}
-            axes.text(column, row, f"{value:+.{int(abs(value) < 100)}f}", style, ha="center", va="center")
+            axes.text(column, row, f"{value:+z.{int(abs(value) < 100)}f}", style, ha="center", va="center")
     wavelengths = test.features.groupby("scale")["wavelength"].first()[table.columns]
     axes.set_xticks(range(table.shape[1]), [f"{wavelength:.3g}" for wavelength in wavelengths])
     axes.set_yticks(range(len(table)), table.index)

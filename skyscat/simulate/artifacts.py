@@ -34,7 +34,8 @@ def _waves(shape: tuple[int, ...], amplitude: Span, period: Span, seed: Seed) ->
     """Draw a plane wave for each image, with a uniform amplitude, period, direction and phase."""
     _check_span("amplitude", amplitude, 0)
     _check_span("period, in pixels,", period, 2)
-    random, (rows, columns) = np.random.default_rng(seed), np.indices(shape[-2:], sparse=True)
+    random = np.random.default_rng(seed)
+    rows, columns = np.indices(shape[-2:], sparse=True)
     height, length, angle, phase = (
         random.uniform(low, high, (*shape[:-2], 1, 1))
         for low, high in (amplitude, period, (0, np.pi), (0, 2 * np.pi))
@@ -142,7 +143,8 @@ def with_beam(
     values = as_images(images)
     if not (0 < sigma < math.inf and 1 <= aspect < math.inf and math.isfinite(angle)):
         raise InputError("a beam needs a positive sigma, an aspect of at least 1 and a finite angle")
-    (height, width), reach = values.shape[-2:], math.ceil(6 * sigma)
+    height, width = values.shape[-2:]
+    reach = math.ceil(6 * sigma)
     if sigma > max(height, width):
         raise InputError(f"a beam of sigma {sigma:g} is wider than the images, of shape {(height, width)}")
     box = (height, width) if periodic else (height + reach, width + reach)
@@ -152,7 +154,8 @@ def with_beam(
     np.add.at(
         beam, (rows % box[0], columns % box[1]), np.exp(-(turned.real**2 + (aspect * turned.imag) ** 2) / 2)
     )
-    response, present = fft.rfft2(beam), ~np.isnan(values)
+    response = fft.rfft2(beam)
+    present = ~np.isnan(values)
 
     def convolved(maps: Array) -> Array:
         return np.asarray(
@@ -244,7 +247,8 @@ def phase_randomised_image(images: ArrayLike, *, periodic: bool = False, seed: S
 
     """
     values = as_images(images).astype(float)
-    present, shape = ~np.isnan(values), values.shape[-2:]
+    present = ~np.isnan(values)
+    shape = values.shape[-2:]
     counts = present.sum(axis=(-2, -1), keepdims=True)
     level = values.sum(axis=(-2, -1), where=present, keepdims=True) / counts.clip(1)
     share = counts.clip(1) / math.prod(shape)  # the phases spread the observed power over all pixels

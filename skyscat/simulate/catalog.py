@@ -50,7 +50,7 @@ class SkyClass(NamedTuple):
         if self.polarised and self.bins > 1:
             raise InputError("a sky can have `bins=` or be `polarised=True`, but not both")
 
-    def sky(self, nside: int, seed: int, index: int) -> Any:
+    def sky(self, nside: int, seed: int, index: int) -> SkyMap | Mapping[str, SkyMap | Spin2] | Spin2:
         """Simulate one sky, or a dict of its channels, whose random numbers no other one shares."""
         random = np.random.default_rng([seed, index, *self.label.encode()])
         slope, contrast = self.slope, self.contrast
@@ -89,7 +89,8 @@ def write_simulations(
 
     Under MPI the ranks share the skies.
     """
-    world, target = parallel.world(), Path(folder)
+    world = parallel.world()
+    target = Path(folder)
     check_count("the count", count, 1, 10**6)
     check_count("the seed", seed, 0)
     for kind in classes:

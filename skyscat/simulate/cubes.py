@@ -138,7 +138,8 @@ def ppv_cube(
         raise InputError(f"the channels must span some velocities, not {low:g} to {high:g}; set `limits=`")
     spacing = (high - low) / (count - 1)
     margin = 1 + math.ceil(4 * thermal_width / spacing)  # lines centred outside still have wings inside
-    total, (rows, columns) = count + 2 * margin + 2, np.indices(mass.shape[1:])
+    total = count + 2 * margin + 2
+    rows, columns = np.indices(mass.shape[1:])
     memory.require(16 * total * rows.size, "the spectral cube", "use fewer channels")
     spectra = np.zeros((total, *rows.shape))
     for plane, shifts in zip(mass, speed, strict=True):

@@ -156,9 +156,11 @@ def lognormal_bins(
 
     """
     check_bins(bins, correlation)
-    spectrum, random = _log_spectrum(nside, slope, contrast), np.random.default_rng(seed)
+    spectrum = _log_spectrum(nside, slope, contrast)
+    random = np.random.default_rng(seed)
     memory.require(8 * bins * healpix.count(nside), f"simulating {bins} bins", "use a lower resolution")
-    skies, logs = {}, _realise(spectrum, nside, random)
+    skies = {}
+    logs = _realise(spectrum, nside, random)
     for number in range(1, bins + 1):
         if number > 1:
             logs = correlation * logs + math.sqrt(1 - correlation**2) * _realise(spectrum, nside, random)
