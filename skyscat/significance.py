@@ -96,11 +96,12 @@ class NullTest:
         lines[0] += "; none is as unusual" if least else ""
         name = self.features["deviation"].abs().idxmax()
         deviation = self.features["deviation"][name]
-        lines.append(
-            f"largest deviation: {deviation:+.1f} in {name}; chance gives up to {self.threshold:.1f}"
-        )
+        chance = f"chance gives up to {self.threshold:.1f}"
+        lines.append(f"largest deviation: {deviation:+.1f} in {name}; {chance}")
+        cells = np.empty(0) if self.where is None else self.where.values[~np.isnan(self.where.values)]
+        if self.p_value <= LEVEL and abs(deviation) <= self.threshold and not (cells <= LEVEL).any():
+            lines[1] += ", so the verdict rests on many features together"
         if self.where is not None:
-            cells = self.where.values[~np.isnan(self.where.values)]
             lines.append(f"{np.count_nonzero(cells <= LEVEL)} of {len(cells)} cells stand out")
         return "\n".join(lines)
 

@@ -39,10 +39,10 @@ def test_powers_of_ten_are_formulas_and_titles_are_not():
     assert not axes.title.get_parse_math()
 
 
-def test_a_spectrum_shows_no_correlation_in_bands_too_narrow_for_its_footprint():
+def test_a_spectrum_shows_the_correlation_even_in_bands_too_narrow_for_its_footprint():
     bins = skyscat.simulate.lognormal_bins(32, 2, correlation=0.8, slope=1, contrast=0.3, seed=0)
     outside = skyscat.disc_mask(32, [(0, 0, 25)])
     spectra = skyscat.AngularPowerSpectrum([8, 10, 12, 32, 64])
     panel = spectra(bins, mask=outside.with_values(1 - outside.values)).panels()[1]
-    np.testing.assert_allclose(panel.curves[0], [np.nan, np.nan, 0.8, 0.8], atol=0.25)
+    np.testing.assert_allclose(panel.curves[0], 0.8, atol=0.15)
     assert np.isfinite(spectra(bins).panels()[1].curves).all()
