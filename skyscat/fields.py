@@ -1,19 +1,22 @@
 """`Field`, the one form in which data reach a descriptor: channels on a grid."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from skyscat import healpix
+from skyscat import healpix, memory
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError
 from skyscat.io import resampling
 from skyscat.io.skymap import Origin, SkyMap
 from skyscat.masks import weights_for
-from skyscat.missing import is_missing
+from skyscat.missing import present_in, where_seen
+from skyscat.parallel import blockwise
+from skyscat.ranks import ALONE, DEALT_NSIDE, World
 from skyscat.units import converted
 
 if TYPE_CHECKING:
@@ -39,6 +42,9 @@ class Grid:
         The NESTED numbers of the pixels that a partial sky holds, in order, or None for all.
     origin
         The file that a sphere was read from, if any.
+    ranks
+        Those that share a whole NESTED sphere. If they are several, a field's arrays have only the
+        pixels that are `held`, and whatever looks at all of them must pool what the ranks find.
 
     """
 
@@ -48,6 +54,7 @@ class Grid:
     frame: str | None = None
     pixels: Array | None = dataclasses.field(default=None, compare=False)
     origin: Origin | None = dataclasses.field(default=None, compare=False)
+    ranks: World = ALONE
 
     @property
     def nside(self) -> int | None:
@@ -58,6 +65,30 @@ class Grid:
     def size(self) -> str:
         """The nside or the shape, in words."""
         return f"nside {self.nside}" if self.nside else f"the shape {self.shape}"
+
+    @property
+    def span(self) -> range:
+        """The part of the whole sphere that falls to this rank."""
+        return self.ranks.span(self.shape[0])
+
+    @property
+    def held(self) -> Array | range:
+        """The pixels of a sphere that a field's arrays have."""
+        return self.span if self.pixels is None else self.pixels
+
+    def by_cell(self, reduction: np.ufunc, values: Array, cells: int) -> Array:
+        """Reduce a NESTED field over each of so many equal cells. One that a partial sky lacks gets 0."""
+        if self.pixels is None and self.ranks.size == 1:
+            return np.asarray(reduction.reduce(values.reshape(cells, -1), axis=1, dtype=float))
+        each = self.shape[0] // cells
+        if self.pixels is None:  # a cell may lie on several ranks, which join their pieces
+            piece = min(each, self.shape[0] // healpix.count(DEALT_NSIDE))
+            pieces = self.ranks.joined(reduction.reduce(values.reshape(-1, piece), axis=1, dtype=float))
+            return np.asarray(reduction.reduce(pieces.reshape(cells, -1), axis=1))
+        present, starts = np.unique(self.pixels // each, return_index=True)
+        result = np.zeros(cells)
+        result[present] = reduction.reduceat(values, starts, dtype=float)
+        return result
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +122,11 @@ class Channel:
     @property
     def footprint(self) -> Array:
         """The weights, with zero where a component is missing."""
-        seen = ~np.logical_or.reduce([is_missing(values) for values in self.components])
-        return seen.astype(np.float32) if self.weights is None else seen * self.weights
+        if self.weights is None:
+            return blockwise(lambda *blocks: present_in(*blocks).astype(np.float32), *self.components)
+        return blockwise(
+            lambda weights, *blocks: present_in(*blocks) * weights, self.weights, *self.components
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +173,7 @@ class Field:
     @property
     def footprint(self) -> Array:
         """The least weight that any channel has in each pixel, with zero where one is missing."""
-        return np.minimum.reduce(np.broadcast_arrays(*(channel.footprint for channel in self.channels)))
+        return functools.reduce(np.minimum, (channel.footprint for channel in self.channels))
 
     def nested(self) -> "Field":
         """Give a sphere in NESTED order."""
@@ -148,8 +182,24 @@ class Field:
         return self.moved(lambda array, _: healpix.reorder(array, to_nest=True), nest=True)
 
     def whole(self) -> "Field":
-        """Lay out a partial sky on the whole sphere."""
-        return self.widened(None)
+        """Lay out a partial sky on the whole sphere, or give every rank all the parts of one."""
+        return self.gathered().widened(None)
+
+    def gathered(self) -> "Field":
+        """Give every rank the whole of a sphere that ranks share."""
+        ranks = self.grid.ranks
+        if ranks.size == 1:
+            return self
+        size = sum(array.nbytes for channel in self.channels for array in channel.components) * ranks.size
+        memory.require(3 * size, "joining the parts of the map", "choose a lower `nside=`")
+        return self.moved(lambda array, _: ranks.joined(array), ranks=ALONE)
+
+    def dealt(self, ranks: World) -> "Field":
+        """Keep this rank's part of a whole NESTED sphere."""
+        if ranks.size == 1 or self.grid.ranks is ranks:
+            return self
+        span = ranks.span(self.grid.shape[0])
+        return self.moved(lambda array, _: array[..., span.start : span.stop].copy(), ranks=ranks)
 
     def widened(self, pixels: Array | None) -> "Field":
         """Lay out a partial sky on a list of pixels that holds its own, or with None on the whole sphere."""
@@ -160,13 +210,16 @@ class Field:
             healpix.nside_of(self.grid.shape[0])
         size = self.grid.shape[0] if pixels is None else len(pixels)
         places = own if pixels is None else np.searchsorted(pixels, own)
-        return self.moved(lambda array, outside: spread(array, places, size, outside), pixels=pixels)
+        return self.moved(lambda array, outside: _spread(array, places, size, outside), pixels=pixels)
 
     def hidden(self) -> "Field":
         """Put NaN under the masks, so that no later step can read what they hide."""
-        return self.mapped(
-            lambda channel: [np.where(channel.footprint > 0, c, np.nan) for c in channel.components]
-        )
+
+        def hide(channel: Channel) -> list[Array]:
+            footprint = channel.footprint
+            return [blockwise(where_seen, values, footprint) for values in channel.components]
+
+        return self.mapped(hide)
 
     def rotated(self, frame: str) -> "Field":
         """Turn a sphere into another frame, as `SkyMap.rotated` does, with its masks."""
@@ -176,23 +229,28 @@ class Field:
         if any(tensor is not None for channel in self.channels for tensor in channel.tensors):
             raise InputError("tensors cannot be turned into another frame")
         assert own and nside
-        turn = healpix.rotation(own, frame)
+        turn, field = healpix.rotation(own, frame), self.gathered().nested().hidden()
+        pixels = field.grid.pixels
+        new = resampling.turned_pixels(pixels, nside, turn)
+
+        def turned_values(values: Array) -> Array:
+            return resampling.rotated(values, pixels, nside, turn)[0]
+
+        def turned_weights(weights: Array) -> Array:
+            mask = SkyMap(weights, nest=True, frame=own, pixels=pixels, nside=nside)
+            return weights_for(mask, nside, frame, new)
 
         def turned(channel: Channel) -> Channel:
-            values = (
-                channel.components[0] + 1j * channel.components[1] if channel.spin else channel.components[0]
-            )
-            values = np.apply_along_axis(resampling.rotated, -1, values, turn)
+            first, last = channel.components[0], channel.components[-1]
+            values = np.apply_along_axis(turned_values, -1, first + 1j * last if channel.spin else first)
+            components = (values.real, values.imag) if channel.spin else (values,)
             weights = channel.weights
             if weights is not None:
-                weights = np.apply_along_axis(
-                    lambda row: weights_for(SkyMap(row, nest=True, frame=own), nside, frame), -1, weights
-                )
-            components = (values.real, values.imag) if channel.spin else (values,)
+                weights = np.apply_along_axis(turned_weights, -1, weights)
             return dataclasses.replace(channel, components=components, weights=weights)
 
-        field = self.whole().nested().hidden()
-        return Field(dataclasses.replace(field.grid, frame=frame), tuple(map(turned, field.channels)))
+        grid = dataclasses.replace(field.grid, frame=frame, pixels=new)
+        return Field(grid, tuple(map(turned, field.channels)))
 
     def mapped(self, change: Callable[[Channel], Iterable[Array]]) -> "Field":
         """Replace the components of each channel by ``change(channel)``."""
@@ -213,11 +271,10 @@ class Field:
         """Multiply every channel's weights by more, which are on this grid."""
         if weights is None:
             return self
-        products = [weights if c.weights is None else c.weights * weights for c in self.channels]
-        pairs = zip(self.channels, products, strict=True)
-        return Field(self.grid, tuple(dataclasses.replace(c, weights=product) for c, product in pairs))
+        channels = (dataclasses.replace(c, weights=product_of(c.weights, weights)) for c in self.channels)
+        return Field(self.grid, tuple(channels))
 
-    def moved(self, move: Callable[[Array, float], Array], **grid: bool | Array | None) -> "Field":
+    def moved(self, move: Callable[[Array, float], Array], **grid: bool | Array | World | None) -> "Field":
         """Change the grid. `move` takes each array, and the value that stands for nothing in it."""
         masks = {id(c.weights): c.weights for c in self.channels if c.weights is not None}
         moved = {key: move(weights, 0) for key, weights in masks.items()}  # shared masks stay shared
@@ -232,7 +289,13 @@ class Field:
         return Field(dataclasses.replace(self.grid, **grid), channels)  # type: ignore[arg-type]
 
 
-def spread(array: Array, places: Array, size: int, outside: float) -> Array:
+def product_of(*weights: Array | None) -> Array | None:
+    """Multiply the weights that are not None."""
+    given = [own for own in weights if own is not None]
+    return functools.reduce(functools.partial(blockwise, np.multiply), given) if given else None
+
+
+def _spread(array: Array, places: Array, size: int, outside: float) -> Array:
     """Put the last axis of an array at some `places` of a longer one."""
     longer = np.full((*array.shape[:-1], size), outside, array.dtype)
     longer[..., places] = array

@@ -11,11 +11,13 @@ import math
 import numpy as np
 from ducc0 import sht
 
-from skyscat import healpix
+from skyscat import flatsky, healpix
 from skyscat.arrays import Array
+from skyscat.io import resampling
 from skyscat.parallel import thread_count
 
 _ITERATIONS = 6
+_REACH = 5  # deviations of a beam, beyond which it has 4e-6 of its weight
 _LEAST_SHARE = 0.05  # of a beam on present pixels: dividing by less would blow up its ringing
 
 
@@ -77,13 +79,17 @@ def cross_spectra(alm: Array, lmax: int) -> Array:
     return np.asarray(spectra / (2 * np.arange(lmax + 1) + 1)[:, None, None])
 
 
-def smoothed(values: Array, fwhm: float) -> Array:
+def smoothed(values: Array, fwhm: float, pixels: Array | None = None, nside: int | None = None) -> Array:
     """Convolve a scalar, or Q and U, with a Gaussian beam of `fwhm` radians.
 
     NaN pixels are not read, and stay NaN. What the grid holds beyond its band limit is damped as the
     highest multipole is, so that a beam much smaller than a pixel leaves the map as it is.
+    A partial sky comes with its `pixels` and its `nside`.
     """
-    nside = healpix.nside_of(values.shape[-1])
+    nside = nside or healpix.nside_of(values.shape[-1])
+    if pixels is not None and not resampling.worth_listing(len(pixels), nside):
+        whole = np.apply_along_axis(resampling.scattered, -1, values, pixels, nside)
+        return smoothed(whole, fwhm)[..., pixels]
     present = ~np.isnan(np.atleast_2d(values)).any(axis=0)
     sigma = fwhm / math.sqrt(8 * math.log(2))
     lmax = max(min(3 * nside - 1, math.ceil(6 / sigma)), _spin(values))
@@ -91,12 +97,16 @@ def smoothed(values: Array, fwhm: float) -> Array:
 
     def convolve(field: Array) -> Array:
         beam = np.exp(-0.5 * (l * (l + 1) - _spin(field) ** 2).clip(0) * sigma**2)
-        excess = (beam - beam[-1])[degrees(lmax)]
-        return np.asarray(beam[-1] * field + synthesis(excess * analysis(field, lmax), nside, lmax))
+        excess = beam - beam[-1]
+        if pixels is None:
+            rest = synthesis(excess[degrees(lmax)] * analysis(field, lmax), nside, lmax)
+        else:
+            rest = flatsky.filtered(field, pixels, nside, excess, _REACH * sigma)
+        return np.asarray(beam[-1] * field + rest)
 
     level = 0.0 if _spin(values) else values.mean(dtype=np.float64, where=present)
     result = convolve(np.where(present, values - level, 0))
-    if not present.all():
+    if pixels is not None or not present.all():
         result /= np.where(present, convolve(present.astype(float)).clip(_LEAST_SHARE), np.nan)
     return np.asarray(result + level)
 

@@ -5,13 +5,14 @@ This uses ducc0 and ERFA, which import in milliseconds. healpy takes longer than
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from ducc0.healpix import Healpix_Base
 
-from skyscat.arrays import Array
+from skyscat import memory
+from skyscat.arrays import Array, same
 from skyscat.errors import InputError
 from skyscat.parallel import for_each, thread_count
 
@@ -62,10 +63,10 @@ def _grid(nside: int, nest: bool = True) -> Any:
     return Healpix_Base(nside, "NEST" if nest else "RING")
 
 
-def _blocks(nside: int) -> Iterator[tuple[slice, Array]]:
-    for start in range(0, count(nside), _BLOCK):
-        stop = min(start + _BLOCK, count(nside))
-        yield slice(start, stop), np.arange(start, stop)
+def blocks(span: range) -> list[range]:
+    """Cut some pixels into runs, each within one square of `_BLOCK` pixels."""
+    starts = range(span.start - span.start % _BLOCK, span.stop, _BLOCK)
+    return [range(max(start, span.start), min(start + _BLOCK, span.stop)) for start in starts]
 
 
 def _indices(pixels: Array) -> Array:
@@ -91,23 +92,78 @@ def _order(nside: int, to_nest: bool) -> Array:
     return (nest_to_ring if to_nest else ring_to_nest)(nside, np.arange(count(nside)))
 
 
+@functools.cache
+def _square() -> tuple[Array, Array, Array, Array]:
+    """Describe the NESTED pixels of a square of `_BLOCK`, across which rings run as diagonals.
+
+    Gives each pixel's ring and its place along that, and the first and the last pixel of each ring.
+    """
+    side = math.isqrt(_BLOCK)
+    x, y, _ = _grid(side).pix2xyf(np.arange(_BLOCK)).T
+    ring, place = x + y, np.minimum(x, side - 1 - y)
+    in_order = np.lexsort((place, ring))
+    starts = np.flatnonzero(place[in_order] == 0)
+    return ring, place, in_order[starts], in_order[np.r_[starts[1:], _BLOCK] - 1]
+
+
+def ring_numbers(nside: int, block: range) -> Array:
+    """Renumber one of the `blocks` of NESTED pixels as RING, several times as fast as `nest_to_ring`."""
+    if nside <= _KEPT_ORDER_NSIDE:
+        return _order(nside, True)[block.start : block.stop]
+    ring, place, firsts, lasts = _square()
+    corner = block.start - block.start % _BLOCK
+    starts, ends = nest_to_ring(nside, corner + firsts), nest_to_ring(nside, corner + lasts)
+    if (ends < starts).any():  # the square lies across longitude 0, where rings start anew
+        return np.asarray(_grid(nside).nest2ring(np.arange(block.start, block.stop)))
+    within = slice(block.start - corner, block.stop - corner)
+    numbers = starts.take(ring[within])
+    numbers += place[within]
+    return np.asarray(numbers)
+
+
+def ring_span(nside: int, span: range) -> range:
+    """Give a range of RING pixels that holds a range of NESTED ones."""
+    if len(span) == count(nside):
+        return span
+    square = min(nside**2, _BLOCK) // 4
+    southmost = np.arange(span.start // square * square, span.stop, square)
+    numbers = nest_to_ring(nside, np.r_[southmost, southmost + square - 1])
+    longest_ring = 4 * nside
+    return range(max(numbers.min() - longest_ring, 0), min(numbers.max() + longest_ring, count(nside)))
+
+
 def reorder(values: Array, *, to_nest: bool) -> Array:
     """Reorder the last axis from RING to NESTED, or back."""
     nside = nside_of(values.shape[-1])
     if nside <= _KEPT_ORDER_NSIDE:
         return values.take(_order(nside, to_nest), axis=-1)
-    out = np.empty(values.shape, values.dtype)
+    values, out = np.ascontiguousarray(values), np.empty(values.shape, values.dtype)
 
-    def move(start: int) -> None:  # a run of NESTED pixels lies on few rings
-        block = slice(start, min(start + _BLOCK, count(nside)))
-        rings = _grid(nside).nest2ring(np.arange(block.start, block.stop))
+    def move(block: range) -> None:
+        nested, rings = slice(block.start, block.stop), ring_numbers(nside, block)
         if to_nest:
-            out[..., block] = values.take(rings, axis=-1)
+            out[..., nested] = values.take(rings, axis=-1)
         else:
-            out[..., rings] = values[..., block]
+            out[..., rings] = values[..., nested]
 
-    for_each(move, range(0, count(nside), _BLOCK))
+    for_each(move, blocks(range(count(nside))))
     return out
+
+
+def union(lists: Sequence[Array | None]) -> Array | None:
+    """Give the pixels that any of some partial skies holds, or None if one is whole."""
+    partial = [pixels for pixels in lists if pixels is not None]
+    if len(partial) < len(lists):
+        return None
+    return functools.reduce(lambda a, b: a if same(a, b) else np.union1d(a, b), partial)
+
+
+def looked_up(values: Array, pixels: Array | None, wanted: Array, outside: float) -> Array:
+    """Give the `wanted` pixels of a sky that has `values` at its sorted `pixels`, or with None at all."""
+    if pixels is None:
+        return np.asarray(values[..., wanted])
+    places = pixels.searchsorted(wanted).clip(max=len(pixels) - 1)
+    return np.where(pixels[places] == wanted, values[..., places], outside)
 
 
 def vectors(nside: int, pixels: Array) -> Array:
@@ -115,10 +171,16 @@ def vectors(nside: int, pixels: Array) -> Array:
     return np.asarray(_grid(nside).pix2vec(_indices(pixels)))
 
 
-def directions(nside: int, *, where: Array | None = None) -> Iterator[tuple[slice, Array]]:
-    """Yield runs of pixels that cover the sphere, with the unit vectors of all or some of their centres."""
-    for block, pixels in _blocks(nside):
-        yield block, vectors(nside, pixels if where is None else pixels[where[block]])
+def directions(nside: int) -> Iterator[tuple[slice, Array]]:
+    """Yield runs of pixels that cover the sphere, with the unit vectors of their centres."""
+    for block in blocks(range(count(nside))):
+        yield slice(block.start, block.stop), vectors(nside, np.arange(block.start, block.stop))
+
+
+def angles(direction: Array) -> tuple[float, float]:
+    """Give the colatitude and the longitude of a unit vector."""
+    x, y, z = direction
+    return math.atan2(math.hypot(x, y), z), math.atan2(y, x) % (2 * np.pi)
 
 
 def tangents(directions: Array) -> Array:
@@ -150,6 +212,24 @@ def disc(nside: int, colatitude: float, longitude: float, radius: float) -> Arra
 def neighbours(nside: int, pixels: Array) -> Array:
     """Give ``[..., 8]``: the neighbours from south-west, clockwise; -1 where there is none."""
     return np.asarray(_grid(nside).neighbors(_indices(pixels)))
+
+
+def with_neighbours(nside: int, pixels: Array) -> Array:
+    """List some pixels and their neighbours, in order."""
+    around = np.union1d(pixels, neighbours(nside, pixels))
+    return around[around >= 0]
+
+
+def covering(nside: int, pixels: Array, turn: Array, other: int) -> Array:
+    """List pixels of the nside `other` that cover some of `nside`, once those are turned by a matrix."""
+    coarse = max(min(nside, other) // 4, 1)  # whose neighbours reach well beyond a pixel of either
+    found = [
+        np.unique(containing(coarse, vectors(nside, block) @ turn.T))
+        for block in np.array_split(pixels, len(pixels) // _BLOCK + 1)
+    ]
+    squares, each = with_neighbours(coarse, np.concatenate(found)), (other // coarse) ** 2
+    memory.require(4 * 8 * each * len(squares), "turning it into another frame", "choose a lower `nside=`")
+    return np.asarray(squares[:, None] * each + np.arange(each)).ravel()
 
 
 def corners(nside: int) -> Array:

@@ -1,6 +1,5 @@
 """`as_field`, which checks whatever a user passes as fields and masks, and makes a `Field` of it."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
@@ -9,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skyscat import healpix
-from skyscat.arrays import Array, PathLike, Shape, as_numpy, is_tensor, stacked
+from skyscat.arrays import Array, PathLike, Shape, as_numpy, is_tensor, same, stacked
 from skyscat.errors import InputError, about, check_choice, remark
-from skyscat.fields import AXES, Channel, Field, Grid, spread
+from skyscat.fields import AXES, Channel, Field, Grid
 from skyscat.io.images import read_field
 from skyscat.io.keywords import qualified
 from skyscat.io.maps import read_map, read_mask_for
@@ -92,8 +91,10 @@ def joined(fields: Sequence[Field]) -> Field:
         check_frames(first, field.grid)
     if frame := next(filter(None, (field.grid.frame for field in fields)), None):
         fields = [field.rotated(frame) for field in fields]
-    pixels = _union([field.grid.pixels for field in fields])
-    fields = [field if _same_pixels(field.grid.pixels, pixels) else field.widened(pixels) for field in fields]
+    if len({field.grid.ranks for field in fields}) > 1:
+        fields = [field.gathered() for field in fields]
+    pixels = healpix.union([field.grid.pixels for field in fields])
+    fields = [field if same(field.grid.pixels, pixels) else field.widened(pixels) for field in fields]
     if len({field.grid.nest for field in fields}) > 1:
         fields = [field.nested() for field in fields]
     field = Field(fields[0].grid, tuple(channel for field in fields for channel in field.channels))
@@ -103,15 +104,14 @@ def joined(fields: Sequence[Field]) -> Field:
 
 def without_gaps(field: Field, *, keep_zeros: bool) -> Field:
     """Put NaN where a survey has filled the observed part of a field with UNSEEN or with zeros."""
-    _ = field.batch_shape
+    _ = field.batch_shape  # which refuses masks that do not match
+    axes = len(field.grid.shape)
 
     def mended(channel: Channel) -> Iterable[Array]:
         # An optimiser may bring pixels to zero, and they must not drop out of its loss.
         keep = keep_zeros or any(tensor is not None and tensor.requires_grad for tensor in channel.tensors)
-        return (
-            without_fill(c, channel.weights, len(field.grid.shape), keep_zeros=keep)
-            for c in channel.components
-        )
+        for values in channel.components:
+            yield without_fill(values, channel.weights, axes, keep_zeros=keep, ranks=field.grid.ranks)
 
     return field.mapped(mended)
 
@@ -126,7 +126,7 @@ def unmasked_field(
     if len(parts) == 1 and (origin := grids[0].origin) and origin.stokes:
         advice = "pair Q and U (`spin2=`, or `Spin2`) to measure their E and B parts"
         remark(f"Stokes {origin.stokes} was read alone as a scalar, but depends on the axes; {advice}")
-    alike = len(set(grids)) == 1 and _same_pixels(grids[0].pixels, grids[-1].pixels)
+    alike = len(set(grids)) == 1 and same(grids[0].pixels, grids[-1].pixels)
     if not alike or arrays[0].shape != arrays[-1].shape:
         raise InputError("Q and U must have one shape, ordering and frame, and the same pixels")
     components, unit = _in_one_unit(arrays, units)
@@ -148,15 +148,15 @@ def weights_on(grid: Grid, mask: Scalars, nest: bool | None, frame: str | None =
     if not (maps := _skymaps(mask)):
         weights, nest = _array(mask, 1, "the mask"), stated_nest(nest, "the mask")
         with about("the mask"):
-            fits = healpix.nside_of(weights.shape[-1]) == nside and grid.pixels is None
-        if fits and (frame is None or grid.frame in (None, frame)):
+            fits = healpix.nside_of(weights.shape[-1]) == nside and len(grid.held) == grid.shape[0]
+        if fits and grid.pixels is None and (frame is None or grid.frame in (None, frame)):
             return _ordered(as_weights(weights, 1), nest, grid)
         leading = weights.shape[:-1]
         maps = [SkyMap(row, nest=nest) for row in weights.reshape(-1, weights.shape[-1])]
     rows = []
     for part in maps:
         check_frames(part, grid, mask=True)
-        rows.append(weights_for(part, nside, grid.frame or frame, grid.pixels, own_frame=frame))
+        rows.append(weights_for(part, nside, grid.frame or frame, grid.held, own_frame=frame))
     return _ordered(np.stack(rows).reshape(*leading, len(rows[0])) if leading else rows[0], True, grid)
 
 
@@ -212,7 +212,7 @@ def _component(
         raise InputError(f'a SkyMap is a HEALPix map, and this descriptor is for "{geometry}" fields')
     if maps:
         grid = _grid_of(maps)
-        rows = [_values_on(sky, grid.pixels) for sky in maps]
+        rows = [sky.values_on(grid.pixels) for sky in maps]
         rows, unit = (rows, None) if any_units else _in_one_unit(rows, [sky.unit for sky in maps])
         return grid, rows[0] if isinstance(data, SkyMap) else np.stack(rows), unit
     values = _array(data, axes, "the field")
@@ -231,8 +231,9 @@ def _grid_of(maps: list[SkyMap]) -> Grid:
     if len(frames) > 1:
         raise InputError(f"a batch is in different frames, {' and '.join(frames)}; turn it with rotated()")
     first = next((sky for sky in maps if sky.frame), maps[0])
-    pixels = _union([sky.pixels for sky in maps])
-    return Grid("healpix", (healpix.count(first.nside),), True, first.frame, pixels, first.origin)
+    pixels = healpix.union([sky.pixels for sky in maps])
+    shape = (healpix.count(first.nside),)
+    return Grid("healpix", shape, True, first.frame, pixels, first.origin, first.ranks)
 
 
 def _read(data: Scalars, read: Callable[[PathLike], SkyMap | Array]) -> Scalars:
@@ -287,26 +288,6 @@ def stated_nest(nest: bool | None, what: str) -> bool:
         advice = "set nest=True or nest=False, or pass a SkyMap"
         raise InputError(f"{what} is a bare array, which has no ordering: {advice}")
     return nest
-
-
-def _same_pixels(one: Array | None, other: Array | None) -> bool:
-    return one is other or (one is not None and other is not None and np.array_equal(one, other))
-
-
-def _union(lists: Sequence[Array | None]) -> Array | None:
-    """Give the pixels that any of some partial skies holds, or None if one is whole."""
-    partial = [pixels for pixels in lists if pixels is not None]
-    if len(partial) < len(lists):
-        return None
-    return functools.reduce(lambda a, b: a if _same_pixels(a, b) else np.union1d(a, b), partial)
-
-
-def _values_on(sky: SkyMap, pixels: Array | None) -> Array:
-    if pixels is None or sky.pixels is None:
-        return sky.values
-    if len(pixels) == len(sky.pixels):
-        return sky.listed
-    return spread(sky.listed, np.searchsorted(pixels, sky.pixels), len(pixels), np.nan)
 
 
 def _ordered(values: Array, nest: bool, grid: Grid) -> Array:

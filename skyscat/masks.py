@@ -1,7 +1,7 @@
 """Masks on the sphere: weights, with 0 for missing, as a `SkyMap`."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol, SupportsFloat
 
 import numpy as np
@@ -10,10 +10,15 @@ from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.healpix import check_frame, rotation
+from skyscat.io import resampling
+from skyscat.io.resampling import Pixels
 from skyscat.io.skymap import Origin, SkyMap, Spin2
 from skyscat.missing import as_weights
+from skyscat.parallel import by_blocks, for_each
 
 Like = SkyMap | Spin2 | Mapping[str, SkyMap | Spin2] | int
+
+_RUNS = 1024  # of pixels, that a thread paints at a time
 
 
 def _grid(like: Like, frame: str | None) -> tuple[int, str | None, Array | None]:
@@ -33,6 +38,10 @@ def _grid_of(like: SkyMap, frame: str | None) -> tuple[int, str | None, Array | 
     if like.frame and frame not in (None, like.frame):
         raise InputError(f"the map's frame is {like.frame}, not {frame}")
     return like.nside, like.frame or frame, like.pixels if like.nside >= healpix.MAX_NSIDE else None
+
+
+def _or_all(pixels: Array | None, nside: int) -> Array | range:
+    return range(healpix.count(nside)) if pixels is None else pixels
 
 
 def _mask(weights: Array, nside: int, frame: str | None, pixels: Array | None) -> SkyMap:
@@ -82,33 +91,31 @@ def galactic_cut(like: Like, degrees: float, *, frame: str | None = None) -> Sky
 
     """
     nside, frame, pixels = _grid(like, frame)
-    return _mask(cut_weights(nside, frame, _degrees(degrees), pixels), nside, frame, pixels)
+    return _mask(cut_weights(nside, frame, _degrees(degrees), _or_all(pixels, nside)), nside, frame, pixels)
 
 
-def cut_weights(nside: int, frame: str | None, degrees: float, pixels: Array | None) -> Array:
-    """Give the weights of `galactic_cut` for some pixels, or with None for all."""
+def cut_weights(nside: int, frame: str | None, degrees: float, pixels: Array | range) -> Array:
+    """Give the weights of `galactic_cut` for some pixels."""
     if frame is None:
         raise InputError("a Galactic cut needs the map's frame, which is not stated; give `frame=`")
     check_cut(degrees)
     pole = rotation("galactic", frame)[:, 2]
-    weights = np.zeros(healpix.count(nside) if pixels is None else len(pixels), np.float32)
+    radius = math.radians(90 - degrees) + 1e-12  # so that a ring at just that latitude is kept
+    weights = np.zeros(len(pixels), np.float32)
     for direction in (pole, -pole):
-        _paint(
-            weights, pixels, healpix.disc(nside, *_angles(direction), math.radians(90 - degrees) + 1e-12), 1
-        )
+        _paint(weights, pixels, healpix.disc(nside, *healpix.angles(direction), radius), 1)
     return weights
 
 
-def _angles(direction: Array) -> tuple[float, float]:
-    """Give the colatitude and the longitude of a unit vector."""
-    x, y, z = direction
-    return math.atan2(math.hypot(x, y), z), math.atan2(y, x) % (2 * np.pi)
-
-
-def _paint(weights: Array, pixels: Array | None, runs: Array, weight: float) -> None:
+def _paint(weights: Array, pixels: Array | range, runs: Array, weight: float) -> None:
     """Set the weight of the pixels whose numbers lie in `runs` ``[run, (first, end)]``."""
-    for start, stop in (runs if pixels is None else np.searchsorted(pixels, runs)).tolist():
-        weights[start:stop] = weight
+    places = (runs - pixels.start).clip(0) if isinstance(pixels, range) else pixels.searchsorted(runs)
+
+    def paint(first: int) -> None:
+        for start, stop in places[first : first + _RUNS].tolist():
+            weights[start:stop] = weight
+
+    for_each(paint, range(0, len(places), _RUNS))
 
 
 def disc_mask(like: Like, discs: Iterable[tuple[float, float, float]], *, frame: str | None = None) -> SkyMap:
@@ -137,20 +144,21 @@ def disc_mask(like: Like, discs: Iterable[tuple[float, float, float]], *, frame:
 
     """
     nside, frame, pixels = _grid(like, frame)
-    return _mask(disc_weights(nside, discs, pixels), nside, frame, pixels)
+    return _mask(disc_weights(nside, discs, _or_all(pixels, nside)), nside, frame, pixels)
 
 
 def disc_weights(
-    nside: int, discs: Iterable[tuple[float, float, float]], pixels: Array | None, turn: Array | None = None
+    nside: int, discs: Iterable[tuple[float, float, float]], pixels: Array | range, turn: Array | None = None
 ) -> Array:
-    """Give the weights of `disc_mask` for some pixels, or with None for all. `turn` rotates the discs."""
-    weights = np.ones(healpix.count(nside) if pixels is None else len(pixels), np.float32)
+    """Give the weights of `disc_mask` for some pixels. `turn` rotates the discs."""
+    weights = np.empty(len(pixels), np.float32)
+    by_blocks(lambda block: block.fill(1), weights)
     for given in discs:
         longitude, latitude, radius = np.radians(check_disc(tuple(map(_degrees, given))))
         flat = np.cos(latitude) * np.exp(1j * longitude)
         direction = np.array([flat.real, flat.imag, np.sin(latitude)])
         direction = direction if turn is None else turn @ direction
-        _paint(weights, pixels, healpix.disc(nside, *_angles(direction), radius), 0)
+        _paint(weights, pixels, healpix.disc(nside, *healpix.angles(direction), radius), 0)
         centre = int(healpix.containing(nside, direction))
         _paint(weights, pixels, np.array([[centre, centre + 1]]), 0)
     return weights
@@ -189,46 +197,101 @@ def check_frames(first: Framed, second: Framed, *, mask: bool = False) -> None:
 
 
 def weights_for(
-    mask: SkyMap, nside: int, frame: str | None, pixels: Array | None = None, *, own_frame: str | None = None
+    mask: SkyMap,
+    nside: int,
+    frame: str | None,
+    pixels: Array | range | None = None,
+    *,
+    own_frame: str | None = None,
 ) -> Array:
     """Bring a mask to a map's resolution and, if both frames are known, to its frame.
 
     A coarser pixel is missing if any part of it is, since its value holds what was masked.
     With `pixels`, only their weights are given. `own_frame` is that of a mask that states none.
     """
-    own, own_frame = mask.nside, mask.frame or own_frame
+    pixels = range(healpix.count(nside)) if pixels is None else pixels
+    own_frame, ranks = mask.frame or own_frame, mask.ranks
+    weights = as_weights(mask.listed, ranks=ranks)
     if frame and own_frame and frame != own_frame:
-        weights = _rotated(as_weights(mask.values), nside, rotation(own_frame, frame))
-        return weights if pixels is None else weights[pixels]
-    if pixels is not None:
-        return _at_pixels(mask, nside, pixels)
-    weights = as_weights(mask.values)
-    if own > nside:
-        parts = weights.reshape(healpix.count(nside), -1)
-        return np.asarray(parts.mean(axis=1) * parts.all(axis=1))
-    return weights if own == nside else weights.repeat((nside // own) ** 2)
+        whole = Pixels(ranks.joined(weights), mask.pixels, mask.nside)
+        return _rotated(whole, nside, pixels, rotation(own_frame, frame))
+    if mask.pixels is not None or not isinstance(pixels, range):
+        listed = Pixels(weights, mask.pixels, mask.nside)
+        return _looked_up(listed, nside, pixels)
+    held = ranks.span(healpix.count(mask.nside))
+    if mask.nside < nside:
+        each = (nside // mask.nside) ** 2
+        return resampling.at_pixels(lambda _, new: weights[new // each - held.start], pixels, weights.dtype)
+    each = (mask.nside // nside) ** 2
+    weights = weights[pixels.start * each - held.start : pixels.stop * each - held.start]
+    return weights if each == 1 else resampling.by_parents(_of_children, weights, each)
 
 
-def _at_pixels(mask: SkyMap, nside: int, pixels: Array) -> Array:
-    """Look up the weights of some pixels, without laying out a partial mask on the whole sky."""
-    weights = as_weights(mask.listed)
+def _of_children(weights: Array) -> Array:
+    """Give the weights of coarse pixels, from those ``[pixel, child]`` of their parts."""
+    return np.asarray(weights.mean(axis=1) * weights.all(axis=1))
+
+
+def _children(mask: Pixels, nside: int, pixels: Array) -> Array:
+    """Give ``[pixel, child]``: the weights within some pixels of `nside`, or the one weight around each."""
     parts = max(mask.nside // nside, 1) ** 2
     wanted = pixels[:, None] * parts // max(nside // mask.nside, 1) ** 2 + np.arange(parts)
-    if mask.pixels is None:
-        found = weights[wanted]
+    return healpix.looked_up(mask.values, mask.numbers, wanted, 0)
+
+
+def _looked_up(mask: Pixels, nside: int, pixels: Array | range) -> Array:
+    """Give the weights of some pixels, without laying out a partial mask on the whole sky."""
+    if not isinstance(pixels, range):
+        return resampling.at_pixels(
+            lambda _, numbers: _of_children(_children(mask, nside, numbers)), pixels, mask.values.dtype
+        )
+    assert mask.numbers is not None
+    if mask.nside >= nside:
+        near = np.unique(mask.numbers // (mask.nside // nside) ** 2)
     else:
-        places = np.searchsorted(mask.pixels, wanted).clip(max=len(weights) - 1)
-        found = np.where(mask.pixels[places] == wanted, weights[places], 0)
-    return np.asarray(found.mean(axis=1) * found.all(axis=1))
+        each = (nside // mask.nside) ** 2
+        near = resampling.runs(mask.numbers * each, (mask.numbers + 1) * each)
+    return _on_range(lambda some: _looked_up(mask, nside, some), near, pixels)
 
 
-def _rotated(weights: Array, nside: int, turn: Array) -> Array:
+def _on_range(weigh: Callable[[Array], Array], near: Array, pixels: range) -> Array:
+    """Give the weights of a range of pixels, of which only those that are `near` can have any."""
+    near = near[(near >= pixels.start) & (near < pixels.stop)]
+    found = weigh(near)
+    weights = np.zeros(len(pixels), found.dtype)
+    weights[near - pixels.start] = found
+    return weights
+
+
+def _rotated(mask: Pixels, nside: int, pixels: Array | range, turn: Array) -> Array:
     """Give each pixel the weight at its centre, or zero if a masked pixel's centre falls in it."""
-    own = healpix.nside_of(len(weights))
-    means = weights.reshape(healpix.count(nside), -1).mean(axis=1) if own > nside else weights
-    turned = np.empty(healpix.count(nside), weights.dtype)
-    for block, directions in healpix.directions(nside):
-        turned[block] = means[healpix.containing(min(own, nside), directions @ turn)]
-    for _, holes in healpix.directions(own, where=weights == 0):
-        turned[healpix.containing(nside, holes @ turn.T)] = 0
-    return turned
+    if mask.numbers is not None and isinstance(pixels, range):
+        near = healpix.covering(mask.nside, mask.numbers, turn, nside)
+        return _on_range(lambda some: _rotated(mask, nside, some, turn), near, pixels)
+    coarser = min(mask.nside, nside)
+
+    def at_centres(_: slice, numbers: Array) -> Array:
+        sources = healpix.containing(coarser, healpix.vectors(nside, numbers) @ turn)
+        return np.asarray(_children(mask, coarser, sources).mean(axis=1))
+
+    weights = resampling.at_pixels(at_centres, pixels, mask.values.dtype)
+    for holes in _holes(mask, nside, pixels, turn):
+        hit = healpix.containing(nside, healpix.vectors(mask.nside, holes) @ turn.T)
+        if isinstance(pixels, range):
+            weights[hit[(hit >= pixels.start) & (hit < pixels.stop)] - pixels.start] = 0
+        else:
+            places = pixels.searchsorted(hit).clip(max=len(pixels) - 1)
+            weights[places[pixels[places] == hit]] = 0
+    return weights
+
+
+def _holes(mask: Pixels, nside: int, pixels: Array | range, turn: Array) -> Iterator[Array]:
+    """Yield blocks of the masked pixels that `turn` may bring into some pixels of `nside`."""
+    if isinstance(pixels, range):
+        for block in healpix.blocks(range(len(mask.values))):
+            yield block.start + np.flatnonzero(mask.values[block.start : block.stop] == 0)
+    elif len(pixels):
+        near = healpix.covering(nside, pixels, turn.T, mask.nside)
+        for run in healpix.blocks(range(len(near))):
+            some = near[run.start : run.stop]
+            yield some[healpix.looked_up(mask.values, mask.numbers, some, 0) == 0]

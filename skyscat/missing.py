@@ -1,12 +1,18 @@
-"""The ways in which a pixel can be marked as missing, and the weights that a mask gives."""
+"""The ways in which a pixel can be marked as missing, and the weights that a mask gives.
 
+Where a function takes `ranks`, each of them passes its own part of one sky.
+"""
+
+import functools
 from typing import Any
 
 import numpy as np
 
 from skyscat import memory
-from skyscat.arrays import Array, is_tensor
+from skyscat.arrays import Array, refuse_tensor
 from skyscat.errors import InputError, remark
+from skyscat.parallel import blockwise, by_blocks
+from skyscat.ranks import ALONE, World
 
 UNSEEN = -1.6375e30
 UNSEEN_SINGLE = float(np.float32(UNSEEN))
@@ -31,13 +37,22 @@ def is_missing(values: Array) -> Array:
     return missing
 
 
+def present_in(*components: Array) -> Array:
+    """Find the pixels that none of some arrays lacks."""
+    return ~functools.reduce(np.logical_or, map(is_missing, components))
+
+
+def where_seen(values: Array, weights: Array) -> Array:
+    """Put NaN where there is no weight."""
+    return np.where(weights > 0, values, np.nan)
+
+
 def as_floats(data: Any) -> Array:
     """Give float32 or float64 that hold `data` exactly, with NaN where it is a masked array's mask.
 
     The result may be `data` itself. A list of astropy quantities is brought to the first one's unit.
     """
-    if is_tensor(data):
-        raise InputError("tensors are not supported; pass a NumPy array, such as x.numpy()")
+    refuse_tensor(data)
     try:
         if isinstance(data, list | tuple) and data and not np.isscalar(data[0]):
             return _stacked(data)
@@ -48,7 +63,9 @@ def as_floats(data: Any) -> Array:
         raise InputError("the fields of a batch must all have one shape") from None
     if array.dtype.kind not in "biuf":
         raise InputError(f"the values must be real numbers, not {array.dtype.name}")
-    values = np.asarray(array, np.float32 if np.can_cast(array.dtype, np.float32) else np.float64)
+    values, dtype = np.asarray(array), np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+    if values.dtype != dtype:
+        values = blockwise(lambda block: block.astype(dtype), values.reshape(-1)).reshape(values.shape)
     hidden = getattr(array, "mask", False)
     return np.where(hidden, np.nan, values) if np.any(hidden) else values
 
@@ -61,45 +78,59 @@ def _stacked(items: Any) -> Array:
     return np.stack([as_floats(item) for item in items])
 
 
-def with_nan(data: Any) -> Array:
+def with_nan(data: Any, ranks: World = ALONE) -> Array:
     """Give one field as `as_floats` does, with NaN for every kind of missing value."""
     values = as_floats(data)
-    if values.size and max(-values.min(), values.max()) < _LEAST_MARKER:  # false if there is a NaN
+    flat = values.reshape(-1)
+    if not ranks.any(any(by_blocks(may_hold_markers, flat))):
         return values
-    missing = is_missing(values)
-    if missing.any():
-        values = np.where(missing, np.nan, values)
-    altered = _altered_unseen(values)
-    return values if altered is None else np.where(altered, np.nan, values)
+    flat = blockwise(lambda block: np.where(is_missing(block), np.nan, block), flat)
+    return _without_altered_unseen(flat, ranks).reshape(values.shape)
 
 
-def _sample(values: Array) -> Array:
-    return values[:: len(values) // _SAMPLE + 1]
+def may_hold_markers(values: Array) -> bool:
+    """Tell whether any value is infinite, or as large as UNSEEN may be."""
+    return max(map(abs, _extremes(values))) >= _LEAST_MARKER
 
 
-def _extremes(values: Array, axis: int | None = None) -> tuple[Array, Array]:
+def _extremes(values: Array) -> tuple[float, float]:
     """Give the least and the greatest of the values and of zero, passing over NaN."""
-    return np.fmin.reduce(values, axis, initial=0), np.fmax.reduce(values, axis, initial=0)
+    return float(np.fmin.reduce(values, None, initial=0)), float(np.fmax.reduce(values, None, initial=0))
 
 
-def _altered_unseen(values: Array) -> Array | None:
-    """Find UNSEEN that was rescaled, rounded, or mixed into its neighbours. None if there is none.
+def _pooled_extremes(extremes: list[tuple[float, float]], ranks: World) -> tuple[float, float]:
+    """Join the extremes of the blocks of every rank."""
+    lows, highs = zip(*extremes, strict=True)
+    return -ranks.max(-min(lows)), ranks.max(max(highs))
+
+
+def _count(flags: Array, ranks: World) -> int:
+    return int(ranks.sum(np.array(np.count_nonzero(flags))))
+
+
+def _sample(values: Array, ranks: World) -> Array:
+    _, length = ranks.place(values)
+    return ranks.strided(values, length // _SAMPLE + 1)
+
+
+def _without_altered_unseen(values: Array, ranks: World) -> Array:
+    """Put NaN for UNSEEN that was rescaled, rounded, or mixed into its neighbours.
 
     In some units real values are as large as UNSEEN, so it is known by standing far from the data.
     """
-    low, high = _extremes(values)
+    low, high = _pooled_extremes(by_blocks(_extremes, values), ranks)
     sign, apart = (-1, _APART_BELOW) if -low > high else (1, _APART_ABOVE)
-    marker = float(max(-low, high))
+    marker = max(-low, high)
     if marker < _LEAST_MARKER:
-        return None
+        return values
     sizes = abs(values)
-    data = sizes[(sizes > 0) & (sizes < marker / apart)]
-    between = np.count_nonzero((sizes >= marker / apart) & (sizes < marker / apart**0.5))
-    if data.size <= between:  # one population, in large units
-        return None
-    level = float(np.percentile(_sample(data), 90))
+    is_data = (sizes > 0) & (sizes < marker / apart)
+    is_between = (sizes >= marker / apart) & (sizes < marker / apart**0.5)
+    if _count(is_data, ranks) <= _count(is_between, ranks):  # one population, in large units
+        return values
+    level = float(np.percentile(_sample(sizes[is_data], ranks), 90))
     # Interpolation leaves shares of the marker down to rounding, so cut well nearer to the data.
-    return np.asarray(sign * values > level * (marker / level) ** 0.2)
+    return np.where(sign * values > level * (marker / level) ** 0.2, np.nan, values)
 
 
 def _has_run(zeros: Array) -> bool:
@@ -113,70 +144,101 @@ def _has_run(zeros: Array) -> bool:
     return False
 
 
-def _zeros_are_gaps(values: Array) -> bool:
+def _zeros_are_gaps(values: Array, ranks: World) -> bool:
     """Tell a continuous field whose exact zeros form a region, or lie far outside its values."""
     zeros = values == 0
-    others = _sample(values[~zeros & ~np.isnan(values)])
+    if not ranks.any(zeros.any()):
+        return False
+    others = _sample(values[~zeros & ~np.isnan(values)], ranks)
     levels, counts = np.unique(others, return_counts=True)
     if len(levels) < _LEAST_LEVELS or counts.max() > max(_COMMONEST * len(others), 2):
         return False
     if abs(levels).max() < 2**23 and not (levels % 1).any():  # larger float32 are all whole
         return False
-    return bool(abs(levels).min() > np.ptp(levels)) or _has_run(zeros)
+    return bool(abs(levels).min() > np.ptp(levels)) or ranks.any(_has_run(zeros))
 
 
-def _zeros_are_chance(values: Array, visible: Array) -> bool:
-    """Tell, at little cost, a field of both signs in which a few values happen to be zero."""
-    count = np.count_nonzero(visible.flat[np.flatnonzero(values == 0)])
-    sampled = slice(None, None, values.size // _SAMPLE + 1)
-    low, high = _extremes(values.flat[sampled][visible.flat[sampled]])
-    return bool(not count or (count < _RUN and low < 0 < high))
+def _scan_block(values: Array, weights: Array | None = None) -> tuple[bool, int]:
+    if weights is not None and not weights.max():
+        return False, 0
+    marked, zeros = may_hold_markers(values), np.count_nonzero(values == 0)
+    if weights is not None and (marked or zeros):
+        return _scan_block(values[weights > 0])
+    return marked, int(zeros)
 
 
-def without_fill(values: Array, seen: Array | None, axes: int, *, keep_zeros: bool) -> Array:
+def _scan(values: Array, weights: Array | None, ranks: World) -> tuple[bool, int]:
+    """Tell whether the pixels that have weight may hold UNSEEN, and count those that are zero."""
+    arrays = (values,) if weights is None else (values, weights)
+    blocks = by_blocks(_scan_block, *(array.reshape(-1) for array in arrays))
+    marked, zeros = ranks.sum(np.sum(blocks, axis=0))
+    return bool(marked), int(zeros)
+
+
+def _has_both_signs(values: Array, weights: Array | None, ranks: World) -> bool:
+    sample = _sample(values.reshape(-1), ranks)
+    if weights is not None:
+        sample = sample[_sample(weights.reshape(-1), ranks) > 0]
+    low, high = _extremes(sample)
+    return low < 0 < high
+
+
+def without_fill(
+    values: Array, weights: Array | None, axes: int, *, keep_zeros: bool, ranks: World = ALONE
+) -> Array:
     """Put NaN where a survey has filled the gaps of fields ``[..., *shape]``, with UNSEEN or with zeros.
 
-    `seen` has the weights, which broadcast against the fields. Only pixels that have weight are
-    looked at. The result is `values` itself if nothing changes, and then may still hold UNSEEN.
+    The `weights` broadcast against the fields. Only pixels that have weight are looked at. The result
+    is `values` itself if nothing changes, and then may still hold UNSEEN.
     """
     memory.require(2 * values.size, f"a field of shape {values.shape}", "cut it into parts")  # to mark pixels
-    leading = values.shape[:-axes]
-    rows = values.reshape(-1, *values.shape[-axes:])
-    flat = rows.reshape(len(rows), -1)
-    low, high = _extremes(flat, axis=1)
-    marked = np.maximum(-low, high) >= _LEAST_MARKER
-    zeroed = np.zeros(len(rows), bool) if keep_zeros else (flat == 0).any(axis=1)
-    if not (marked | zeroed).any():
+    if values.ndim > axes and not any(_scan(values, None, ranks)):  # a clean batch takes one pass
         return values
-    visible = (
-        np.broadcast_to(True, values.shape) if seen is None else _seen_through_any(seen > 0, values.shape)
-    )
+    if weights is not None:
+        weights = _greatest_weights(weights, values.shape)
     mended = values
-    for index in np.ndindex(leading):
-        row = np.ravel_multi_index(index, leading) if leading else 0
-        if not marked[row] and (not zeroed[row] or _zeros_are_chance(values[index], visible[index])):
+    for index in np.ndindex(values.shape[:-axes]):
+        field, own = values[index], None if weights is None else weights[index]
+        marked, zeros = _scan(field, own, ranks)
+        zeroed = zeros > 0 and not keep_zeros
+        by_chance = zeroed and zeros < _RUN and _has_both_signs(field, own, ranks)
+        if not marked and (by_chance or not zeroed):
             continue
-        field = values[index] if seen is None else np.where(visible[index], values[index], np.nan)
-        field = with_nan(field) if marked[row] else field
-        gaps = zeroed[row] and (field == 0).any() and _zeros_are_gaps(field)
-        if gaps:
+        if own is not None:
+            field = blockwise(where_seen, field, own)
+        if marked:
+            field = with_nan(field, ranks)
+        if gaps := zeroed and _zeros_are_gaps(field, ranks):
             remark("a region of exact zeros was taken as missing; `keep_zeros=True` keeps it as data")
             field = np.where(field == 0, np.nan, field)
-        if gaps or marked[row]:
+        if gaps or marked:
             mended = values.copy() if mended is values else mended
             mended[index] = field
     return mended
 
 
-def _seen_through_any(seen: Array, shape: tuple[int, ...]) -> Array:
-    """Give, in the `shape` of some fields, where any of the masks that each one meets shows it."""
-    if seen.ndim > len(shape):
-        seen = np.asarray(seen.any(axis=tuple(range(seen.ndim - len(shape)))))
-    several = tuple(axis for axis in range(-seen.ndim, 0) if seen.shape[axis] > shape[axis])
-    return np.broadcast_to(seen.any(axis=several, keepdims=True) if several else seen, shape)
+def _greatest_weights(weights: Array, shape: tuple[int, ...]) -> Array:
+    """Give, in the `shape` of some fields, the greatest weight of the masks that each one meets."""
+    if weights.ndim > len(shape):
+        weights = np.asarray(weights.max(axis=tuple(range(weights.ndim - len(shape)))))
+    several = tuple(axis for axis in range(-weights.ndim, 0) if weights.shape[axis] > shape[axis])
+    return np.broadcast_to(weights.max(axis=several, keepdims=True) if several else weights, shape)
 
 
-def as_weights(mask: Array, axes: int | None = None) -> Array:
+def _scan_weights(block: Array) -> tuple[float, float, float]:
+    """Give the least and the greatest of some weights and of zero, and the least that is positive.
+
+    A NaN makes the first two infinite.
+    """
+    low, high = float(block.min(initial=0)), float(block.max(initial=0))
+    if not low <= high:
+        return -np.inf, np.inf, 0
+    if not high or np.count_nonzero(block == high) == np.count_nonzero(block > 0):
+        return low, high, high or np.inf
+    return low, high, float(block[block > 0].min())
+
+
+def as_weights(mask: Array, axes: int | None = None, ranks: World = ALONE) -> Array:
     """Scale each mask to a greatest weight of 1, with zero for missing and negligible weights.
 
     One mask has the last `axes` axes, by default all. The result may be `mask` itself.
@@ -190,20 +252,32 @@ def as_weights(mask: Array, axes: int | None = None) -> Array:
     if axes is not None and mask.ndim > axes:
         each = [as_weights(one) for one in mask.reshape(-1, *mask.shape[-axes:])]
         return np.stack(each).reshape(mask.shape)
-    low, high = mask.min(initial=0), mask.max(initial=0)
-    if not -_LEAST_MARKER < low <= high < _LEAST_MARKER:
-        mask = np.nan_to_num(with_nan(mask))
-        low, high = mask.min(), mask.max()
+
+    def extremes(weights: Array) -> tuple[float, float, float]:
+        blocks = by_blocks(_scan_weights, weights.reshape(-1))
+        faintest = -ranks.max(-min(block[2] for block in blocks))
+        return *_pooled_extremes([block[:2] for block in blocks], ranks), faintest
+
+    low, high, faintest = extremes(mask)
+    if max(-low, high) >= _LEAST_MARKER:
+        mask = blockwise(np.nan_to_num, with_nan(mask, ranks))
+        low, high, faintest = extremes(mask)
     if low < -_OVERSHOOT * high:
         raise InputError(
             f"a mask must hold weights that are not negative, and this one runs from {low:.3g} to {high:.3g}"
         )
     if not high:
         return mask
-    weights = mask if high == 1 else mask / high
-    if not low and np.count_nonzero(weights > 0) == np.count_nonzero(weights > _NEGLIGIBLE):
+    weights = mask if high == 1 else blockwise(lambda block: block / high, mask)
+    if not low and faintest > _NEGLIGIBLE * high:
         return weights
-    positive = weights.clip(0)
-    typical = np.square(positive).sum(dtype=float) / positive.sum(dtype=float)
+    square, total = ranks.sum(np.sum(by_blocks(_positive_sums, weights.reshape(-1)), axis=0))
     # A mask that rings below zero rings as far above it, over the pixels that it means to hide.
-    return np.where(weights > max(_NEGLIGIBLE * typical, -low / high), weights, 0)
+    least = max(_NEGLIGIBLE * square / total, -low / high)
+    return blockwise(lambda block: np.where(block > least, block, 0), weights)
+
+
+def _positive_sums(weights: Array) -> tuple[float, float]:
+    """Give the sum of the squares of the positive weights, and their sum."""
+    positive = weights.clip(0)
+    return float(np.square(positive).sum(dtype=float)), float(positive.sum(dtype=float))

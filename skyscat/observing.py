@@ -11,24 +11,22 @@ import numpy as np
 from skyscat import healpix
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, check_choice, remark
-from skyscat.fields import AXES, Channel, Field, Grid
+from skyscat.fields import AXES, Channel, Field, Grid, product_of
 from skyscat.inputs import stated_nest, weights_on
 from skyscat.io import resampling
 from skyscat.io.images import Layout, layout_of, read_field
 from skyscat.io.keywords import qualified
 from skyscat.io.maps import read_mask_for, read_undegraded, read_unit
 from skyscat.io.skymap import SkyMap
-from skyscat.masks import (
-    check_cut,
-    check_disc,
-    cut_weights,
-    disc_weights,
-)
+from skyscat.io.values import RanksFor, unshared
+from skyscat.masks import check_cut, check_disc, cut_weights, disc_weights
 from skyscat.missing import with_nan
 from skyscat.results import Json
 from skyscat.transforms import TRANSFORMS, transformed
 from skyscat.units import unit_of
 from skyscat.work import digest, file_digest
+
+_LARGE_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -50,15 +48,30 @@ class MapFile:
     def __str__(self) -> str:
         return str(self.path).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
 
+    @property
+    def is_large(self) -> bool:
+        """Whether hashing the file takes far longer than starting a thread."""
+        path = qualified(self.path).path
+        return os.path.isfile(path) and os.path.getsize(path) > _LARGE_BYTES
+
     @functools.cached_property
     def sha256(self) -> str:
         """The digest of the file."""
-        return file_digest(qualified(self.path).path)
+        path = qualified(self.path).path
+        if not self.is_large:
+            return file_digest(path)
+        status = os.stat(path)
+        return _digest_of_version(os.path.realpath(path), status.st_size, status.st_ctime_ns)
 
     def record(self) -> Json:
         """Describe the file and how it is read, as results keep it."""
         given = {key: value for key, value in asdict(self).items() if value is not None}
         return given | {"path": str(self), "sha256": self.sha256}
+
+
+@functools.lru_cache(maxsize=8)  # the columns of one file are channels of their own
+def _digest_of_version(path: str, size: int, changed: int) -> str:
+    return file_digest(path)
 
 
 Source = MapFile | SkyMap | Array  # an array is a series, an image or a cube
@@ -79,23 +92,22 @@ def unit_in(source: Source) -> str | None:
     return read_unit(name.path, field=name.field or source.field, hdu=source.hdu)
 
 
-def _sky_of(source: Source) -> SkyMap:
-    """Give the map itself."""
+def _sky_of(source: Source, ranks_for: RanksFor) -> SkyMap:
     if isinstance(source, SkyMap):
         return source
     assert isinstance(source, MapFile)
     name = qualified(source.path)
     in_name = {key: value for key, value in name._asdict().items() if value is not None}
-    sky = read_undegraded(**asdict(source) | in_name)
+    sky = read_undegraded(**asdict(source) | in_name, ranks_for=ranks_for)
     # A frame in a file's name speaks for that file alone, and not for its masks or partners.
     sky.origin = sky.origin and sky.origin._replace(frame_given=source.frame is not None)
     return sky
 
 
-def opened(source: Source, geometry: str) -> SkyMap | Array:
+def opened(source: Source, geometry: str, ranks_for: RanksFor = unshared) -> SkyMap | Array:
     """Give the map, series, image or cube itself, with NaN where it is missing."""
     if geometry == "healpix":
-        return _sky_of(source)
+        return _sky_of(source, ranks_for)
     if isinstance(source, MapFile):
         name = qualified(source.path)
         return read_field(name.path, field=name.field or source.field, hdu=source.hdu, axes=AXES[geometry])
@@ -172,11 +184,11 @@ class Masking:
             if not grid.nside and (self.galactic_cut is not None or self.discs):
                 raise InputError("a Galactic cut and discs need a HEALPix map")
             if grid.nside and self.galactic_cut is not None:
-                masks.append(cut_weights(grid.nside, grid.frame, self.galactic_cut, grid.pixels))
+                masks.append(cut_weights(grid.nside, grid.frame, self.galactic_cut, grid.held))
             if grid.nside and self.discs:
                 turn = healpix.rotation(frame, grid.frame) if frame and grid.frame else None
-                masks.append(disc_weights(grid.nside, self.discs, grid.pixels, turn))
-            self._last = key, _product(*masks)
+                masks.append(disc_weights(grid.nside, self.discs, grid.held, turn))
+            self._last = key, product_of(*masks)
         return self._last[1]
 
     @staticmethod
@@ -186,12 +198,6 @@ class Masking:
         if not grid.nside:
             return part.path
         return read_mask_for(part.path, grid, grid.nside, nest=part.nest, frame=part.frame)
-
-
-def _product(*weights: Array | None) -> Array | None:
-    """Multiply the weights that are not None."""
-    given = [w for w in weights if w is not None]
-    return functools.reduce(np.multiply, given) if given else None
 
 
 @dataclass(frozen=True)
@@ -237,9 +243,7 @@ class Treatment:
             return field
         if self.nside > own:
             raise InputError(f"nside {own} is too coarse to be brought to nside {self.nside}")
-        coarse = [
-            _degraded(channel, field.grid.pixels, own, self.nside) for channel in field.hidden().channels
-        ]
+        coarse = [_degraded(channel, field.grid, own, self.nside) for channel in field.hidden().channels]
         grid = dataclasses.replace(field.grid, shape=(healpix.count(self.nside),), pixels=coarse[0][1])
         return Field(grid, tuple(channel for channel, _ in coarse))
 
@@ -247,35 +251,41 @@ class Treatment:
         """Give a `resampled` field its beam, its noise and its transform. `seed` fixes the noise."""
         if not (self.beam or self.noise or self.transform):
             return field
-        if self.beam and (field.grid.nside or 0) > healpix.MAX_NSIDE:
-            advice = "choose a lower `nside=`, or smooth the maps beforehand"
-            raise InputError(
-                f"a beam is applied on the whole sphere, up to nside {healpix.MAX_NSIDE}; {advice}"
-            )
         if self.transform and any(field.spins.values()):
             if all(field.spins.values()):
                 raise InputError(
                     f"{self.transform} cannot be applied to Q and U, whose signs depend on the frame"
                 )
             remark(f"{self.transform} was applied to the scalar fields alone, and not to Q and U")
-        random = np.random.default_rng(seed)
+        random, ranks = np.random.default_rng(seed), field.grid.ranks
+        field = field.hidden()
+        if not self._is_pointwise(field):
+            field = field.gathered()
+        grid = field.grid
 
         def treated(channel: Channel) -> list[Array]:
             values = np.stack(channel.components) if channel.spin else channel.components[0]
             if self.beam and not np.isnan(values).all():
                 from skyscat.harmonics import smoothed
 
-                values = smoothed(values, math.radians(self.beam / 60))
+                values = smoothed(values, math.radians(self.beam / 60), grid.pixels, grid.nside)
             if self.noise:
                 values = values + random.normal(0, self.noise, values.shape)
             return list(values) if channel.spin else [transformed(values, self.transform)]
 
-        field = (field.whole() if self.beam else field).hidden().mapped(treated)
+        field = field.mapped(treated).dealt(ranks)
         if not self.transform:
             return field
         return Field(
             field.grid, tuple(c if c.spin else dataclasses.replace(c, unit=None) for c in field.channels)
         )
+
+    def _is_pointwise(self, field: Field) -> bool:
+        """Tell whether each rank can treat its part alone. The refusal of a logarithm needs the whole."""
+        if field.grid.ranks.size == 1 or self.beam or self.noise or self.transform != "log":
+            return False
+        scalars = (channel.components[0] for channel in field.channels if not channel.spin)
+        return not field.grid.ranks.any(any((values <= 0).any() for values in scalars))
 
     def check_flat(self) -> None:
         """Refuse the steps that exist only on the sphere."""
@@ -283,18 +293,19 @@ class Treatment:
             raise InputError(f"{'an nside' if self.nside else 'a beam'} needs a HEALPix map")
 
 
-def _degraded(channel: Channel, pixels: Array | None, own: int, nside: int) -> tuple[Channel, Array | None]:
+def _degraded(channel: Channel, grid: Grid, own: int, nside: int) -> tuple[Channel, Array | None]:
     """Average a channel down, and give its new pixels. Its weights become the share that was observed."""
-    components = channel.components
+    components, pixels = channel.components, grid.pixels
     if channel.spin:
-        aligned = resampling.aligned_to_parents(components[0] + 1j * components[1], pixels, own, nside)
+        q, u = components
+        aligned = resampling.aligned_to_parents(q + 1j * u, pixels, own, nside, grid.span.start)
         components = aligned.real, aligned.imag
     means, parents = zip(
         *(resampling.averaged(values, pixels, own, nside) for values in components), strict=True
     )
     each = (own // nside) ** 2
     if pixels is None:
-        weights = channel.footprint.reshape(-1, each).mean(axis=1)
+        weights = resampling.by_parents(lambda children: children.mean(axis=1), channel.footprint, each)
     else:
         weights = np.add.reduceat(channel.footprint, np.searchsorted(pixels, parents[0] * each)) / each
     return dataclasses.replace(channel, components=means, weights=weights), parents[0]

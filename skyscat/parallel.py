@@ -1,39 +1,31 @@
-"""Threads and MPI ranks. This is the only module that imports mpi4py.
+"""A process's threads, and its joining an MPI job. This is the only module that imports mpi4py.
 
-MPI starts only under a launcher that offers it, or if the program has started it. Ranks
-exchange plain buffers.
+MPI starts only under a launcher that offers it, or if the program has started it.
 """
 
 import atexit
 import contextlib
 import functools
-import io
 import logging
 import multiprocessing
 import os
 import signal
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import ModuleType, TracebackType
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 
 from skyscat import launcher
 from skyscat.arrays import Array
 from skyscat.errors import InputError
+from skyscat.ranks import WORK_ALONE, flush_output
+from skyscat.ranks import World as World
 
-if TYPE_CHECKING:
-    from mpi4py import MPI
-
-MESSAGE_BYTES = 2**28  # in one exchange: Open MPI cannot count beyond 2 GiB
-GRACE_SECONDS = 10  # that a rank which has failed waits to learn whether the others have too
-_FORWARDING_SECONDS = 0.3  # for a launcher on a busy node to pass on a last message
 _BLOCK = 2**18  # values: they stay in the processor's cache from one pass to the next
-_ALONE = "set SKYSCAT_MPI=0 if each process has a job of its own"
 
 _T = TypeVar("_T")
 
@@ -42,8 +34,7 @@ _T = TypeVar("_T")
 class _Place:
     """What this process has learnt since it was launched."""
 
-    world: "World | None" = None
-    team: "Team | None" = None
+    world: World | None = None
     local_rank: int | None = None
     local_size: int | None = None
     workers: int = 1
@@ -142,191 +133,29 @@ def for_each(work: Callable[[_T], object], items: Sequence[_T]) -> None:
     on_threads(work_through, min(thread_count(), len(items)))
 
 
-def by_blocks(summary: Callable[[Array], _T], array: Array) -> list[_T]:
-    """Give a `summary` of each block of a large array's last axis, worked out on all threads."""
-    starts = range(0, max(array.shape[-1], 1), _BLOCK)
+def by_blocks(work: Callable[..., _T], *arrays: Array) -> list[_T]:
+    """Give what `work` makes of each block of the last axis of some arrays, on all threads."""
+    starts = range(0, arrays[0].shape[-1], _BLOCK)
+    if len(starts) < 2:
+        return [work(*arrays)]
     found: dict[int, _T] = {}
-    for_each(lambda start: found.__setitem__(start, summary(array[..., start : start + _BLOCK])), starts)
+
+    def work_on(start: int) -> None:
+        found[start] = work(*(array[..., start : start + _BLOCK] for array in arrays))
+
+    for_each(work_on, starts)
     return [found[start] for start in starts]
 
 
-class World:
-    """The ranks that share a job; without a communicator, one process.
-
-    Every rank must make the same calls in the same order.
-    """
-
-    def __init__(self, communicator: "MPI.Intracomm | None" = None) -> None:
-        self._ranks = communicator
-        self.rank: int = communicator.Get_rank() if communicator else 0
-        self.size: int = communicator.Get_size() if communicator else 1
-
-    def sum(self, array: Array) -> Array:
-        """Give every rank the sum over ranks, in float64."""
-        total = np.array(array, np.float64, order="C")
-        if self._ranks:
-            self._meet()
-            self._ranks.Allreduce(total.copy(), total)
-        return total
-
-    def _meet(self) -> None:
-        """Wait for the others, before an exchange."""
-        assert self._ranks
-        if self._count_leaving(False):
-            self._ranks.Barrier()  # until the rank that is leaving has said why, and ended the job
-
-    @contextlib.contextmanager
-    def teams(self, leaders: int) -> "Iterator[Team | None]":
-        """Deal the other ranks out to the first `leaders`. Yield this rank's team, or None if it has none."""
-        if not self._ranks or not 0 < leaders < self.size:
-            yield None
-            return
-        self._meet()
-        team = Team(cast("MPI.Intracomm", self._ranks.Split(self.rank % leaders)))
-        _place.team = team if team.size > 1 else None
-        try:
-            yield _place.team
-        finally:
-            _place.team = None
-            team.disband()
-
-    def leave(self, error: str = "") -> None:
-        """Wait for the other ranks to end too, and end the job if they still count on this one.
-
-        An `error` goes to standard error: once, if several ranks end with the same.
-        """
-        if self._ranks and self._count_leaving(True, GRACE_SECONDS if error else None) < self.size:
-            advice = "every rank must call fit and classify, unless mpi=False"
-            early = f"skyscat: error: rank {self.rank} ended while others needed it; {advice}"
-            sys.stderr.write(f"{error or early}\n")
-            self.abort(1)
-        errors = self.gather(error.encode(errors="replace"))
-        if error and errors.index(errors[self.rank]) == self.rank:
-            sys.stderr.write(f"{error}\n")
-            sys.stderr.flush()
-        self.sum(np.zeros(1))  # a launcher may end all ranks as soon as one has exited
-
-    def _count_leaving(self, leaving: bool, patience: float | None = None) -> int:
-        """Every exchange starts with this one, so that a rank which exits meets the others in it.
-
-        Gives 0 if some have not come after `patience` seconds.
-        """
-        assert self._ranks
-        mine, count = np.array([float(leaving)]), np.zeros(1)
-        request = self._ranks.Iallreduce(mine, count)
-        if patience is None:
-            request.Wait()
-            return int(count[0])
-        deadline = time.monotonic() + patience
-        while not request.Test():
-            if time.monotonic() > deadline:
-                return 0
-            time.sleep(0.001)
-        return int(count[0])
-
-    def gather(self, data: bytes, *, everywhere: bool = True) -> list[bytes]:
-        """Give the `data` of each rank, of any length, to all or to rank 0 alone."""
-        if not self._ranks:
-            return [data]
-        sizes = self.sum(np.where(np.arange(self.size) == self.rank, len(data), 0)).astype(int)
-        receives = everywhere or self.rank == 0
-        step = max(MESSAGE_BYTES // self.size, 1)
-        parts = [io.BytesIO() for _ in range(self.size)]
-        for start in range(0, sizes.max(), step):
-            counts = (sizes - start).clip(0, step)
-            mine = np.frombuffer(data, np.uint8)[start : start + step]
-            joined = np.empty(counts.sum() if receives else 0, np.uint8)
-            if everywhere:
-                self._ranks.Allgatherv(mine, (joined, counts))
-            else:
-                self._ranks.Gatherv(mine, (joined, counts) if receives else None)
-            for part, piece in zip(parts, np.split(joined, counts.cumsum()[:-1]), strict=True):
-                part.write(piece.data)
-        return [part.getvalue() for part in parts] if receives else []
-
-    def share(self, count: int) -> Iterator[int]:
-        """Yield this rank's share of ``range(count)``, until a rank fails inside `together`."""
-        for index in range(self.rank, count, self.size):
-            # A first probe may only make the library look for new messages.
-            if self._ranks and (self._ranks.Iprobe() or self._ranks.Iprobe()):
-                return
-            yield index
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Raise on every rank if any raises inside. No collective call may come inside."""
-        if not self._ranks:
-            yield
-            return
-        failure, alarms, nothing = None, [], np.empty(0)
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001
-            failure = error
-            alarms = [self._ranks.Isend(nothing, rank) for rank in range(self.size)]
-        note = "" if failure is None else f"{int(isinstance(failure, InputError))}{failure}"
-        notes = {rank: data for rank, data in enumerate(self.gather(note.encode(errors="replace"))) if data}
-        for rank in notes:
-            self._ranks.Recv(nothing, rank)
-        for alarm in alarms:
-            alarm.Wait()
-        if failure is not None:
-            raise failure
-        for rank, data in notes.items():
-            text = data[1:].decode()
-            raise InputError(text) if data[:1] == b"1" else RuntimeError(f"rank {rank} failed: {text}")
-
-    def agree(self, digest: str, what: str) -> None:
-        """Refuse to go on if the ranks were given different work."""
-        if len(set(self.gather(digest.encode()))) > 1:
-            advice = f"give all the same, or {_ALONE} (in Python, mpi=False)"
-            raise InputError(f"the ranks were given different {what}; {advice}")
-
-    def abort(self, status: int) -> None:
-        """End every rank at once. Alone, do nothing."""
-        if self._ranks:
-            _flush()
-            self._ranks.Abort(status)
-
-
-class Disbanded(Exception):  # noqa: N818
-    """A rank has left a team, because it is done or has failed."""
-
-
-class Team(World):
-    """Ranks that share the task of their rank 0. Once any has left, every exchange raises `Disbanded`."""
-
-    _disbanded = False
-
-    def _meet(self) -> None:
-        self._disbanded = self._disbanded or self._count_leaving(False) > 0
-        if self._disbanded:
-            raise Disbanded
-
-    def swap(self, sent: Array, target: int, received: Array, source: int) -> None:
-        """Send an array to one rank, and fill another from a second. Every rank must do so at once."""
-        assert self._ranks
-        self._meet()
-        self._ranks.Sendrecv(sent, target, recvbuf=received, source=source)
-
-    def disband(self) -> None:
-        """Leave the team."""
-        assert self._ranks
-        if not self._disbanded:
-            self._count_leaving(True)
-        self._ranks.Free()
-
-
-def own_team() -> Team | None:
-    """Give the team that this rank is in, if any."""
-    return _place.team
-
-
-def _flush() -> None:
-    """Get what was printed to the launcher, which drops the rest when it ends a job."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    time.sleep(_FORWARDING_SECONDS)
+def blockwise(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Give ``function(*arrays)``, which works value by value: on all threads, with no large temporary."""
+    length = arrays[0].shape[-1]
+    if length <= _BLOCK:
+        return function(*arrays)
+    first = function(*(array[..., :1] for array in arrays))
+    result = np.empty((*first.shape[:-1], length), first.dtype)
+    by_blocks(lambda target, *blocks: np.copyto(target, function(*blocks)), result, *arrays)
+    return result
 
 
 def world() -> World:
@@ -351,9 +180,9 @@ def world() -> World:
     return _place.world or World()
 
 
-def finish(error: str = "") -> None:
-    """End a command on every rank, and write its `error`, if any, once. This never starts MPI."""
-    (_place.world or World()).leave(error)
+def finish(error: str = "", remarks: Sequence[str] = ()) -> None:
+    """End a command on every rank, as `World.leave` does. This never starts MPI."""
+    (_place.world or World()).leave(error, remarks)
 
 
 @functools.cache
@@ -362,7 +191,7 @@ def _remark_on_task_farm(launch: launcher.Launch) -> None:
     if (launch.size or 1) > 1 and launch.rank == 0 and launcher.number("SKYSCAT_MPI") is None:
         logging.getLogger("skyscat").warning(
             f"skyscat: this step offers no MPI, so each of its {launch.size} tasks works alone; "
-            f"choose an MPI plugin for srun to share one job, or {_ALONE}"
+            f"choose an MPI plugin for srun to share one job, or {WORK_ALONE}"
         )
 
 
@@ -375,7 +204,7 @@ def _started() -> ModuleType | None:
 def _join(launch: launcher.Launch) -> World:
     """Start MPI if need be, and check that it sees the ranks that were launched."""
     started_as = f"started as {launch.size} ranks" if launch.size else f"started as rank {launch.rank}"
-    advice = f"set MPI4PY_LIBMPI to the path of the launcher's own libmpi, or {_ALONE}"
+    advice = f"set MPI4PY_LIBMPI to the path of the launcher's own libmpi, or {WORK_ALONE}"
     try:
         import mpi4py
 
@@ -419,7 +248,7 @@ def end_job_on_error() -> None:
             if mpi.COMM_WORLD.Get_size() > 1:
                 World(mpi.COMM_WORLD).abort(1)
         elif launched_size() > 1:  # before MPI has started, Hydra heeds a signal but no exit status
-            _flush()
+            flush_output()
             signal.raise_signal(signal.SIGTERM)
 
     sys.excepthook = report_and_end

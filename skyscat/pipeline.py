@@ -6,20 +6,24 @@ A `Survey` says how its maps are read, masked and treated, and gives an `Observa
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from skyscat import parallel
+from skyscat import healpix, parallel, ranks
 from skyscat.arrays import Array, PathLike, Shape
 from skyscat.collecting import Collection
 from skyscat.errors import InputError, about
 from skyscat.fields import AXES, CROSS, Field, Grid
 from skyscat.inputs import joined, unmasked_field, without_gaps
 from skyscat.io.skymap import SkyMap, Spin2
+from skyscat.io.values import RanksFor, unshared
 from skyscat.observing import (
     MapFile,
     Masking,
@@ -260,21 +264,43 @@ class Observation:
             return records[CROSS[0]] | {"cross": records[CROSS[1]]}
         return records.get("", {"path": self.name, "channels": records})
 
-    def masked(self) -> Field:
-        """Read the map, mask it, and average it down: all that comes before a beam or noise."""
-        with about(self.name):
-            return joined([self._channel(name) for name in self.sources])
+    def masked(self, *, in_parts: bool = False) -> Field:
+        """Read the map, mask it, and average it down: all that comes before a beam or noise.
 
-    def observed(self) -> Field:
+        With `in_parts`, each rank of a team reads only its part of a large sky. Unless averaging down
+        has made it small, that part is all that the rank gets: see `Grid.ranks`.
+        """
+        coarsest = self.survey.treatment.nside or ranks.DEALT_NSIDE
+        shared = in_parts and coarsest >= ranks.DEALT_NSIDE
+        ranks_for = (lambda nside: ranks.team_for(healpix.count(nside))) if shared else unshared
+        with about(self.name):
+            field = joined([self._channel(name, ranks_for) for name in self.sources])
+            return field.gathered() if field.grid.shape[0] < ranks.LEAST_PIXELS else field
+
+    def observed(self, *, in_parts: bool = False) -> Field:
         """Give the field that is measured: `masked`, and with the survey's beam, noise and transform."""
-        field, treatment = self.masked(), self.survey.treatment
+        treatment = self.survey.treatment
+        field = self.masked(in_parts=in_parts and not treatment.noise)
         with about(self.name):
             return treatment.observed(field, seed_of(field) if treatment.noise else 0)
 
-    def _channel(self, name: str) -> Field:
+    @contextmanager
+    def hashing(self) -> Iterator[None]:
+        """Work out the digests of large files meanwhile, on a thread of their own."""
+        maskings = (*self.survey.shared, *self._maskings.values())
+        masks = (part for masking in maskings for part in masking.parts)
+        sources = (*itertools.chain(*self.sources.values()), *masks)
+        large = [source for source in sources if isinstance(source, MapFile) and source.is_large]
+        with ThreadPoolExecutor(1, initializer=parallel.use_own_cores) as thread:
+            for file in large:
+                thread.submit(getattr, file, "sha256")  # whoever asks for it next meets any error
+            yield
+
+    def _channel(self, name: str, ranks_for: RanksFor) -> Field:
         survey, sources = self.survey, self.sources[name]
         with about(sources[0] if isinstance(sources[0], MapFile) else self.name):
-            field = unmasked_field(name, [opened(s, survey.geometry) for s in sources], survey.geometry, True)
+            components = [opened(source, survey.geometry, ranks_for) for source in sources]
+            field = unmasked_field(name, components, survey.geometry, True)
             self.grids[name] = field.grid
             self._check_grid(field)
             frame = next(iter(self.grids.values())).frame  # the first channel's
@@ -322,10 +348,14 @@ def seed_of(field: Field) -> int:
 
 
 class Measurement(NamedTuple):
-    """What is computed of each field, and a digest of all that it depends on."""
+    """What is computed of each field, and a digest of all that it depends on.
+
+    With `in_parts`, the field may be one rank's part of a sky.
+    """
 
     compute: Callable[[Field], Result]
     key: str
+    in_parts: bool = False
 
 
 @dataclass
@@ -337,10 +367,17 @@ class _Task:
         return digest("result", self.measurement.key, self.observation.key(), self.observation.name)
 
     def __call__(self) -> Arrays:
-        field = self.observation.observed()
-        with about(self.observation.name):
-            result = self.measurement.compute(field)
+        if ranks.is_assisting():  # the record, and the result, are its leader's
+            self._measured()
+            return {}
+        with self.observation.hashing():
+            result = self._measured()
         return dataclasses.replace(result, inputs=self.observation.record()).to_arrays()
+
+    def _measured(self) -> Result:
+        field = self.observation.observed(in_parts=self.measurement.in_parts)
+        with about(self.observation.name):
+            return self.measurement.compute(field)
 
 
 def measure(

@@ -16,7 +16,7 @@ import numpy as np
 from skyscat import __version__, memory, parallel
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, TooLargeError, about
-from skyscat.parallel import World
+from skyscat.ranks import World, led
 from skyscat.workers import in_workers
 
 ROUND_BYTES = 2**27  # of results that `Runner.stream` lets rank 0 receive at once
@@ -298,9 +298,7 @@ class Runner:
             outcomes = (outcome_at(positions[turn]) for turn in world.share(len(positions)))
         with world.together(), world.teams(len(positions)) as team, contextlib.closing(outcomes):
             if team and team.rank:
-                from skyscat.covariance.sharing import assist  # with the kernels, which are slow to import
-
-                assist(team)
+                team.assist(lambda: task(positions[world.rank % len(positions)])())
             for index, outcome in zip(positions[world.rank :: world.size], outcomes, strict=False):
                 self.reused += outcome.reused
                 if outcome.result is None:
@@ -323,14 +321,14 @@ class Runner:
         A checksum closes each file. One that is torn or damaged fails it, and is made again.
         """
         if self.folder is None:
-            return _Outcome(task())
+            return _Outcome(led(task))
         path = Path(self.folder, digest(__version__, task.key()) + ".result")
         with contextlib.suppress(OSError):
             stored = path.read_bytes()
             content = stored[:-_CHECKSUM_BYTES]
             if stored[-_CHECKSUM_BYTES:] == hashlib.sha256(content).digest():
                 return _Outcome(_decoded(content), reused=True)
-        result = task()
+        result = led(task)
         content = _encoded(result)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

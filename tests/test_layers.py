@@ -13,9 +13,9 @@ import skyscat
 
 ROOT = Path(skyscat.__file__).parent
 LAYERS = [
-    "arrays errors estimator launcher memory parallel healpix missing pairs panels units workers",
+    "arrays errors estimator launcher memory parallel ranks healpix missing pairs panels units workers",
     "io",
-    "kernels harmonics masks transforms",
+    "kernels flatsky harmonics masks transforms",
     "collecting fields inputs results",
     "geometry descriptor",
     "covariance",
@@ -74,8 +74,11 @@ def test_the_library_spells_no_flags():
     assert not [path.name for path in library if flag.search(path.read_text(encoding="utf-8"))]
 
 
-@pytest.mark.parametrize(("library", "door"), [("foscat", "foscat_engine.py"), ("mpi4py", "parallel.py")])
-def test_one_module_imports(library, door):
+@pytest.mark.parametrize(
+    ("library", "doors"), [("foscat", {"foscat_engine.py"}), ("mpi4py", {"parallel.py", "ranks.py"})]
+)
+def test_one_module_imports(library, doors):
+    """`ranks` only names mpi4py's types."""
     trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in MODULES}
     users = {
         path.name
@@ -83,7 +86,7 @@ def test_one_module_imports(library, door):
         for name, _ in imports(tree)
         if name.split(".")[0] == library
     }
-    assert users == {door}
+    assert users == doors
 
 
 def test_help_imports_nothing_heavy():

@@ -3,9 +3,12 @@
 import re
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from skyscat.errors import Remark
 from skyscat.parallel import launched_rank
 
 Stage = Callable[[str], Callable[[int, int], None]]
@@ -34,7 +37,32 @@ def say(text: object) -> None:
 def note(text: object) -> None:
     """Print a remark, to standard error."""
     if launched_rank() == 0:
-        print(f"skyscat: {with_flags(str(text))}", file=sys.stderr)
+        print(_as_note(text), file=sys.stderr)
+
+
+def _as_note(text: object) -> str:
+    return f"skyscat: {with_flags(str(text))}"
+
+
+@contextmanager
+def remarks_as_notes() -> Iterator[list[str]]:
+    """Print each of the library's remarks once, as a plain line.
+
+    Yields the list of those lines. A rank above 0 only adds to it, and `parallel.finish` prints them.
+    """
+    lines: list[str] = []
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if not issubclass(category, Remark):
+            usual(message, category, *place)
+        elif _as_note(message) not in lines:
+            lines.append(_as_note(message))
+            note(message)
+
+    with warnings.catch_warnings(action="always", category=Remark):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield lines
 
 
 @contextmanager

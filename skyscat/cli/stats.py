@@ -132,7 +132,8 @@ def stats(
             grid = Grid(descriptor.geometry, shape[-AXES[descriptor.geometry] :])
             asked.check_size(descriptor, grid, survey, 1 if output else len(maps))  # a file is streamed
     key = digest(descriptor_name(descriptor), descriptor.get_params(), asked)
-    measurement = pipeline.Measurement(functools.partial(asked.of, descriptor), key)
+    compute = functools.partial(asked.of, descriptor)
+    measurement = pipeline.Measurement(compute, key, in_parts=descriptor_name(descriptor) == "scatcov")
     with job.running("measuring", len(items), output or plot) as runner, saving():
         batch_file = None if chosen else output
         result: Any = pipeline.measure(survey, measurement, runner, batch_file, overwrite=job.overwrite)

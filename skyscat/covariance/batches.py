@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, same
 from skyscat.fields import Channel, Field
-from skyscat.missing import is_missing
+from skyscat.missing import present_in
 from skyscat.pairs import Pair, channel_names
+from skyscat.parallel import blockwise
+from skyscat.ranks import World
 
 _MOST_CHANNELS = 6  # in one pass, which bounds its memory
 
@@ -31,6 +33,8 @@ class Batch(NamedTuple):
         The NESTED pixels of a partial sky, or None.
     pairs
         The positions in `fields` of each pair to measure. Those of Q and U stand for E and B.
+    ranks
+        Those that each have a part of the pixels.
 
     """
 
@@ -45,6 +49,7 @@ class Batch(NamedTuple):
     frame: str | None
     pixels: Array | None
     pairs: tuple[tuple[int, int], ...]
+    ranks: World
 
 
 def batch_of(field: Field, pairs: Sequence[Pair] = (), leading: tuple[int, ...] | None = None) -> Batch:
@@ -57,7 +62,7 @@ def batch_of(field: Field, pairs: Sequence[Pair] = (), leading: tuple[int, ...] 
     owners = [channel for channel in field.channels for _ in channel.components]
     arrays = [values for channel in field.channels for values in channel.components]
     if masks := {id(c.weights): c.weights for c in field.channels if c.weights is not None}:
-        arrays.append(functools.reduce(np.minimum, masks.values()))
+        arrays.append(functools.reduce(functools.partial(blockwise, np.minimum), masks.values()))
     batches = [array.shape[: -len(grid.shape)] for array in arrays]
     flat = [array.reshape(-1, math.prod(array.shape[-len(grid.shape) :])) for array in arrays]
     return Batch(
@@ -72,6 +77,7 @@ def batch_of(field: Field, pairs: Sequence[Pair] = (), leading: tuple[int, ...] 
         frame=grid.frame,
         pixels=grid.pixels,
         pairs=tuple((names.index(a), names.index(b)) for a, b in pairs) or ((0, len(owners) - 1),),
+        ranks=grid.ranks,
     )
 
 
@@ -83,7 +89,7 @@ def passes(field: Field, pairs: Sequence[Pair], *, apart: bool) -> Iterator[tupl
     """
     positions = {name: position for position, name in enumerate(field.spins)}
     owners = {name: positions[owner] for name, owner in channel_names(field.spins).items()}
-    masks = _masks_of(field.channels) if len(pairs) > 1 else [frozenset[Hashable]()] * len(field.channels)
+    masks = _masks_of(field) if len(pairs) > 1 else [frozenset[Hashable]()] * len(field.channels)
     block = len(field.channels) if len(field.channels) <= _MOST_CHANNELS else _MOST_CHANNELS // 2
     block = 1 if apart else block
     groups: dict[Hashable, list[Pair]] = {}
@@ -98,19 +104,22 @@ def passes(field: Field, pairs: Sequence[Pair], *, apart: bool) -> Iterator[tupl
         yield Field(field.grid, tuple(field.channels[position] for position in needed)), group
 
 
-def _masks_of(channels: Sequence[Channel]) -> list[frozenset[Hashable]]:
+def _masks_of(field: Field) -> list[frozenset[Hashable]]:
     """Give each channel a token for its weights and one for its missing values. Equal ones share a token."""
-    weights = [channel.weights for channel in channels if channel.weights is not None]
-    found = []
-    for channel in channels:
-        tokens: set[Hashable] = set()
-        missing = functools.reduce(np.logical_or, map(is_missing, channel.components))
-        if (own := channel.weights) is not None:
-            tokens.add(
-                next(i for i, other in enumerate(weights) if other is own or np.array_equal(other, own))
-            )
-            missing = missing & (own > 0)
-        if missing.any():
-            tokens.add((missing.shape, np.packbits(missing).tobytes()))
-        found.append(frozenset(tokens))
-    return found
+    ranks = field.grid.ranks
+    weights, gaps = [channel.weights for channel in field.channels], [*map(_gaps, field.channels)]
+    found: list[set[Hashable]] = [set() for _ in field.channels]
+    for kind, arrays in (("weights", weights), ("gaps", gaps)):
+        for tokens, own in zip(found, arrays, strict=True):
+            first_alike = next(position for position, other in enumerate(arrays) if same(other, own))
+            if ranks.any(own is not None):
+                tokens.add((kind, *ranks.joined(np.array([first_alike])).tolist()))
+    return [*map(frozenset, found)]
+
+
+def _gaps(channel: Channel) -> Array | None:
+    """Mark, in packed bits, the pixels that have weight but no value. None if there is none."""
+    missing = ~blockwise(present_in, *channel.components)
+    if channel.weights is not None:
+        missing = missing & (channel.weights > 0)
+    return np.packbits(missing, axis=-1) if missing.any() else None

@@ -10,6 +10,8 @@ from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError
 from skyscat.fields import Field
 from skyscat.geometry.footprint import PixelList
+from skyscat.parallel import blockwise, by_blocks
+from skyscat.ranks import ALONE
 
 LEAST_NSIDE = 256  # below which the whole sphere costs less than a few blocks of tiles
 MOST_SKY = 0.25  # share of the sky, with the overhang of its tiles, up to which a list costs less
@@ -22,7 +24,7 @@ def cropped(field: Field, settings: Settings) -> tuple[Field, Array | None]:
     """Give a field on the pixels that the cascade is to take, and where those lie in the given arrays.
 
     A partial sky may become whole, and a whole one under a small mask partial. The places are
-    None if the field is not cut down.
+    None if the field is not cut down. If it is, every rank gets all of it.
     """
     nside, pixels = field.grid.nside, field.grid.pixels
     if nside is None:
@@ -47,7 +49,13 @@ def cropped(field: Field, settings: Settings) -> tuple[Field, Array | None]:
     if (found := _listing(nside, field.grid.nest, seen.tobytes())) is None:
         return field, None
     pixels, places = found
-    return field.moved(lambda array, _: array.take(places, axis=-1), pixels=pixels, nest=True), places
+    ranks, span = field.grid.ranks, field.grid.span
+    held = places if ranks.size == 1 else places[(places >= span.start) & (places < span.stop)] - span.start
+
+    def cut_down(array: Array, _: float) -> Array:
+        return ranks.joined(blockwise(lambda some: array.take(some, axis=-1), held))
+
+    return field.moved(cut_down, pixels=pixels, nest=True, ranks=ALONE), places
 
 
 def _is_small(nside: int, pixels: Array) -> bool:
@@ -56,8 +64,8 @@ def _is_small(nside: int, pixels: Array) -> bool:
 
 def _seen_runs(field: Field) -> Array | None:
     """List the runs of `_RUN` pixels in which any map has any weight. None if they are none, or many."""
-    count = field.grid.shape[0]
-    sample = field.moved(lambda array, _: array[..., :: count // _SAMPLE | 1])
+    count, ranks = field.grid.shape[0], field.grid.ranks
+    sample = field.moved(lambda array, _: ranks.strided(array, count // _SAMPLE | 1))
     seen = np.zeros(count // _RUN, bool)
     for channel, sampled in zip(field.channels, sample.channels, strict=True):
         masked = sampled.weights is not None and _anywhere(sampled.weights).mean() < MOST_SKY
@@ -65,7 +73,8 @@ def _seen_runs(field: Field) -> Array | None:
             return None
         weights = channel.weights if masked else channel.footprint
         assert weights is not None
-        seen |= np.packbits(_anywhere(weights)).view(np.uint64) != 0
+        runs = by_blocks(lambda block: np.packbits(_anywhere(block)), weights)
+        seen |= ranks.joined(np.concatenate(runs)).view(np.uint64) != 0
     return np.flatnonzero(seen) if seen.any() else None
 
 

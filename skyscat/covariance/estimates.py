@@ -9,19 +9,21 @@ import numpy as np
 from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.covariance.axes import pairs, triples
-from skyscat.covariance.cascade import Cascade, Input, region_labels
+from skyscat.covariance.cascade import Cascade, Input
 from skyscat.covariance.jackknife import Jackknife
 from skyscat.covariance.layout import Layout, Pairs, layout_of, layouts_of, split_sums
 from skyscat.covariance.masking import finer_than_the_gaps
 from skyscat.covariance.pieces import Piece
+from skyscat.covariance.pooling import pooled_moments, pooled_regional_sums
 from skyscat.covariance.settings import Settings
 from skyscat.covariance.sharing import shared_scatter
 from skyscat.errors import InputError
 from skyscat.geometry.base import Geometry
 from skyscat.geometry.doubling import double
 from skyscat.kernels.devices import Kernels
-from skyscat.kernels.moments import moments, regional_sums
+from skyscat.kernels.moments import moments
 from skyscat.kernels.products import root_product
+from skyscat.ranks import World
 
 Arrays = dict[str, Array]
 
@@ -83,14 +85,14 @@ def estimate(job: Job, piece: Piece, wanted: Pairs) -> list[tuple[Arrays, Arrays
     """
     inputs = [Input(field, standardising(m)) for field, m in zip(piece.fields, piece.moments, strict=True)]
     cascade = Cascade(job.geometry, job.kernels, _divisions(job), inputs, piece.weights, wanted, piece.stokes)
-    sums = shared_scatter(cascade)
+    sums = shared_scatter(cascade, piece.ranks)
     layouts = layouts_of(job.settings.orientations, job.settings.scales, wanted)
     each = list(zip(map(piece.of_pair, wanted), layouts, split_sums(sums, layouts), strict=True))
     faint = np.any(
         [_too_faint(job, layout, own) & (sizes(pair)["S2"] > 0) for pair, layout, own in each], axis=0
     )
     if faint.any():
-        sums[faint] = shared_scatter(_in_float64(cascade, faint))
+        sums[faint] = shared_scatter(_in_float64(cascade, faint), piece.ranks)
     return [statistics(job, pair, own) for pair, _, own in each]
 
 
@@ -143,7 +145,7 @@ def statistics(job: Job, piece: Piece, sums: Array) -> tuple[Arrays, Arrays | No
         full = _means(layout, whole, size, pixels) | {"S0": _zeroth(whole_zeroth, centre)}
 
         if piece.weights is not None:
-            thin = _too_little_sky(job, piece.weights, full["sky_fraction"])
+            thin = _too_little_sky(job, piece.weights, piece.ranks, full["sky_fraction"])
             observed = whole_zeroth[..., :1] / pixels[0]
             thin |= finer_than_the_gaps(settings.wavelet, full["sky_fraction"] / observed)
             full["sky_fraction"][thin] = full["effective_pixels"][thin] = 0
@@ -162,7 +164,7 @@ def statistics(job: Job, piece: Piece, sums: Array) -> tuple[Arrays, Arrays | No
     return full, partial
 
 
-def _too_little_sky(job: Job, weights: Array, sky_fraction: Array) -> Array:
+def _too_little_sky(job: Job, weights: Array, ranks: World, sky_fraction: Array) -> Array:
     """Tell ``[map, weighting, cell, scale]``: where the mask leaves only a pixel or two.
 
     Weights are relative, so a pixel counts as whole at the weight that is typical of its cell.
@@ -170,11 +172,10 @@ def _too_little_sky(job: Job, weights: Array, sky_fraction: Array) -> Array:
     cells, typical = job.settings.cells, []
     for weight in weights.swapaxes(0, 1):
         if cells:
-            labels, count = region_labels(job.geometry, cells), job.geometry.region_count(cells)
-            sums = regional_sums(weight, weight, np.zeros(len(weight)), labels, count)
+            sums = pooled_regional_sums(weight, weight, np.zeros(len(weight)), job.geometry, cells, ranks)
             typical.append(sums[..., 1] / sums[..., 0])
         else:
-            typical.append(moments(weight, weight)[:, :1])
+            typical.append(pooled_moments(weight, weight, ranks)[:, :1])
     pixels = pixel_counts(job)
     left = sky_fraction * pixels / np.stack(typical, axis=1)[..., None]
     return np.asarray(~(left >= np.minimum(LEAST_PIXELS, MOST_OF_A_CELL * pixels)))  # NaN is too little
@@ -224,13 +225,13 @@ def _zeroth_sums(geometry: Geometry, piece: Piece, divisions: int | None) -> tup
     if any(piece.spins):  # E and B have no monopole, so S0 is that of zeros, with the same weights
         sums, centre = _zeroth_sums(geometry, piece.of_pair((0, 0))._replace(spins=[0]), divisions)
         return sums * [1, 0, 0], np.zeros_like(centre)
-    values = zeroth_field(piece)
-    first = piece.moments[0] if len(piece.fields) == 1 else moments(values, weights[0])
+    values, ranks = zeroth_field(piece), piece.ranks
+    first = piece.moments[0] if len(piece.fields) == 1 else pooled_moments(values, weights[0], ranks)
     centre = first[:, 0].copy()
     if divisions:
-        labels, count = region_labels(geometry, divisions), geometry.region_count(divisions)
-        return np.stack([regional_sums(values, w, centre, labels, count) for w in weights], axis=1), centre
-    mean, deviation, area, _ = np.transpose([first, *(moments(values, w) for w in weights[1:])])
+        each = [pooled_regional_sums(values, w, centre, geometry, divisions, ranks) for w in weights]
+        return np.stack(each, axis=1), centre
+    mean, deviation, area, _ = np.transpose([first, *(pooled_moments(values, w, ranks) for w in weights[1:])])
     shift = mean - centre[:, None]
     return np.stack([area, area * shift, area * (deviation**2 + shift**2)], axis=-1)[:, :, None], centre
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from skyscat import memory
+from skyscat import healpix, memory
 from skyscat.arrays import Array
 from skyscat.covariance.batches import Batch
 from skyscat.covariance.estimates import Arrays, Job, at_finest_scale, estimate
@@ -16,13 +16,15 @@ from skyscat.geometry.base import CACHE_BYTES, Geometry
 from skyscat.geometry.footprint import Footprint, PixelList
 from skyscat.geometry.grid import KERNEL_SIZE, MOST_PIXELS, Grid
 from skyscat.geometry.sphere import BAND_ROWS, Sphere
-from skyscat.healpix import check_nside
+from skyscat.io.resampling import by_parents
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.tables import WEIGHTS
-from skyscat.missing import is_missing
+from skyscat.missing import present_in
+from skyscat.parallel import blockwise
 
 CELL_SIDE = 4  # pixels along a cell's side at its coarsest default scale: a wavelet just fits
 
+_OUTLINE_NSIDE = 512  # at which a whole sky's weights are fine enough to choose a jackknife's regions
 _PIECE_BYTES = 2**24  # larger pieces leave the processor's cache, and gain nothing
 _TILE_BYTES = 80  # of a footprint's tables for each pixel, about
 
@@ -34,7 +36,7 @@ def geometry_for(settings: Settings, nest: bool, spin: bool = False, pixels: Arr
     """
     factor = 2 if settings.doubled else 1
     if settings.nside:
-        nside = check_nside(settings.nside * factor, sparse=pixels is not None)
+        nside = healpix.check_nside(settings.nside * factor, sparse=pixels is not None)
         options = nest, settings.orientations, settings.wavelet, settings.kernel_size, settings.dtype, spin
         if pixels is None:
             return Sphere(nside, *options)
@@ -68,8 +70,14 @@ def count_scales(settings: Settings, wanted: int | None) -> int:
 
 def jackknife_divisions(settings: Settings, batch: Batch, wanted: bool | int) -> Jackknife:
     """Check the number of divisions that make a jackknife's regions, or choose one."""
-    weight = ~is_missing(batch.fields[0][0]) * (True if batch.masks is None else batch.masks[0])
-    return choose_jackknife(geometry_for(settings, batch.nest, pixels=batch.pixels), wanted, weight)
+    weight = blockwise(present_in, batch.fields[0][0])
+    if batch.masks is not None:
+        weight = blockwise(np.multiply, weight, batch.masks[0])
+    if batch.nest and batch.pixels is None and (settings.nside or 0) > _OUTLINE_NSIDE:
+        each = batch.shape[0] // healpix.count(_OUTLINE_NSIDE)
+        weight = by_parents(lambda children: children.mean(axis=1), weight, each)
+    geometry = geometry_for(settings, batch.nest, pixels=batch.pixels)
+    return choose_jackknife(geometry, wanted, batch.ranks.joined(weight))
 
 
 def _held_pixels(geometry: Geometry) -> int:
@@ -79,7 +87,8 @@ def _held_pixels(geometry: Geometry) -> int:
 def footprint(job: Job, batch: Batch) -> tuple[float, float]:
     """Estimate the bytes that each field takes while it is worked on, and all the rest."""
     settings, geometry = job.settings, job.geometry
-    pixels, sides, size = _held_pixels(geometry), len(batch.fields), np.dtype(settings.dtype).itemsize
+    pixels = _held_pixels(geometry) / batch.ranks.size
+    sides, size = len(batch.fields), np.dtype(settings.dtype).itemsize
     held = min(pixels, 1.5 * BAND_ROWS * LANES) if settings.nside else 1.2 * pixels
     channels = sides * (1 + settings.orientations) + np.count_nonzero(batch.spins)
     cover, crossed = WEIGHTS + 1, any(x != y for x, y in batch.pairs)

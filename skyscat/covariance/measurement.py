@@ -43,6 +43,8 @@ def measured(
     _check(settings, jackknife, tensors)
     on_gpu = [str(tensor.device) for tensor in tensors if tensor.is_cuda]
     kernels = devices.kernels_for(str(device or next(iter(on_gpu), "cpu")))
+    if settings.engine == "foscat" or settings.doubled or kernels is not devices.NUMBA:
+        field = field.gathered()  # only the plain cascade takes a sky in parts
     given = field.grid
     field, places = cropped(field, settings)
     if settings.engine == "foscat" or settings.doubled:

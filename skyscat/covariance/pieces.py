@@ -7,8 +7,10 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.covariance.batches import Batch
-from skyscat.kernels.moments import moments
-from skyscat.missing import is_missing
+from skyscat.covariance.pooling import pooled_moments
+from skyscat.missing import present_in
+from skyscat.parallel import blockwise
+from skyscat.ranks import ALONE, World
 
 _MOST_WEIGHTINGS = 16
 
@@ -24,6 +26,8 @@ class Piece(NamedTuple):
         The values ``[map, pixel]`` of each field, its spin, and its `moments`.
     weights
         ``[map or 1, weighting, pixel]``: zero wherever a field is missing. None for all ones.
+    ranks
+        Those that each have a part of the pixels. Only one map is ever in parts.
 
     """
 
@@ -32,6 +36,7 @@ class Piece(NamedTuple):
     spins: list[int]
     moments: list[Array]
     weights: Array | None
+    ranks: World = ALONE
 
     def of_pair(self, pair: tuple[int, int]) -> "Piece":
         """Keep the one field or the two of a pair."""
@@ -63,7 +68,7 @@ def pieces(batch: Batch, most: int, dtype: str, *, weightings: bool, joint: bool
 
     def settled(results: Array, fields: list[Array], weights: Array | None) -> Iterator[Piece]:
         weights = None if weights is None else weights.astype(dtype, copy=False)
-        for piece in _settled(Piece(results, fields, batch.spins, [], weights), dtype, joint):
+        for piece in _settled(Piece(results, fields, batch.spins, [], weights, batch.ranks), dtype, joint):
             if piece.weights is None and batch.pixels is not None:  # the edge of a partial sky is a mask's
                 piece = piece._replace(weights=np.ones((1, 1, len(batch.pixels)), dtype))
             yield _about_zero(piece)
@@ -103,33 +108,33 @@ def _about_zero(piece: Piece) -> Piece:
 
 def _settled(piece: Piece, dtype: str, joint: bool) -> Iterator[Piece]:
     """Fold missing values into the weights, take the moments, and take the fields that lack nothing apart."""
-    results, fields, spins, _, weights = piece
+    results, fields, spins, _, weights, ranks = piece
 
     def measured() -> list[Array]:
-        return [moments(field, None if weights is None else weights[:, 0]) for field in fields]
+        return [pooled_moments(field, None if weights is None else weights[:, 0], ranks) for field in fields]
 
     found = measured()
     if any(m[:, 3].any() for m in found):
-        present = ~np.logical_or.reduce([is_missing(field) for field in fields])[:, None]
-        if (present == present[:1]).all():
+        present = blockwise(present_in, *fields)[:, None]
+        if (present[1:] == present[:1]).all():
             present = present[:1]
-        weights = present.astype(dtype) if weights is None else weights * present
+        weights = present.astype(dtype) if weights is None else blockwise(np.multiply, weights, present)
         found = measured()
     if weights is not None and joint:
         weights = weights.min(axis=0, keepdims=True)
         found = measured()
     if weights is None:
-        yield Piece(results, fields, spins, found, None)
+        yield piece._replace(moments=found)
         return
-    whole = found[0][:, 2] == fields[0].shape[1]
+    whole = found[0][:, 2] == ranks.place(fields[0])[1]
     if whole.any() and weights.shape[1] > 1:
         whole &= weights.min() == 1
     if not whole.any():
-        yield Piece(results, fields, spins, found, weights)
+        yield piece._replace(moments=found, weights=weights)
         return
     for result in results[whole].T:
         kept = [_rows(field, np.flatnonzero(whole)) for field in fields]
-        yield from _settled(Piece(result[:, None], kept, spins, [], None), dtype, joint)
+        yield from _settled(Piece(result[:, None], kept, spins, [], None, ranks), dtype, joint)
     if not whole.all():
         rest = ~whole
         yield Piece(results[rest], [f[rest] for f in fields], spins, [m[rest] for m in found], weights[rest])

@@ -84,9 +84,7 @@ class PixelList:
 
     def surroundings(self, nside: int) -> Array:
         """List the `parents` with their neighbours."""
-        parents = self.parents(nside)
-        around = np.union1d(parents, healpix.neighbours(nside, parents))
-        return around[around >= 0]
+        return healpix.with_neighbours(nside, self.parents(nside))
 
 
 @dataclass(frozen=True)

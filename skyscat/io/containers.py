@@ -339,9 +339,12 @@ def _member(stream: IO[bytes], file: zipfile.ZipFile, member: zipfile.ZipInfo) -
                 offset = _content_offset(stream, member) + start
                 return np.memmap(stream, dtype, "r", offset, shape, "F" if fortran else "C")[index]
             content.seek(start)
+            plane = tuple(slice(None) if isinstance(part, slice) else part for part in index)
             if fortran:
-                return _streamed(content, shape[::-1], dtype, index[::-1]).T
-            return _streamed(content, shape, dtype, index)
+                values = _streamed(content, shape[::-1], dtype, plane[::-1]).T
+            else:
+                values = _streamed(content, shape, dtype, plane)
+            return values[tuple(part for part in index if isinstance(part, slice))]
 
     return Variable(shape, dtype, raw)
 

@@ -1,8 +1,9 @@
 """Writing plain arrays as HEALPix FITS tables."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from skyscat.missing import UNSEEN
 
 if TYPE_CHECKING:
     from astropy.io.fits import BinTableHDU
+
+Cards: TypeAlias = Mapping[str, str | float]
 
 _COORDSYS = {"galactic": "G", "icrs": "C", "ecliptic": "E"}
 
@@ -30,7 +33,7 @@ class MapTable:
     units
         By the name of the column.
     cards
-        More keywords for the header.
+        More keywords for the header. A number that is not finite is left out.
 
     """
 
@@ -39,7 +42,7 @@ class MapTable:
     pixels: Array | None = None
     frame: str | None = None
     units: Mapping[str, str | None] = field(default_factory=dict)
-    cards: Mapping[str, str] = field(default_factory=dict)
+    cards: Cards = field(default_factory=dict)
 
 
 def write_map_tables(
@@ -74,7 +77,11 @@ def _hdu(table: MapTable, nest: bool) -> "BinTableHDU":
     header["BAD_DATA"] = UNSEEN
     if table.frame:
         header["COORDSYS"] = _COORDSYS[table.frame]
-    header.update({key: _ascii(text) for key, text in table.cards.items()})
+    for key, value in table.cards.items():
+        if isinstance(value, str):
+            header[key] = _ascii(value)
+        elif math.isfinite(value):  # a header cannot hold NaN
+            header[key] = value
     return hdu
 
 

@@ -1,6 +1,5 @@
 """Reading and writing HEALPix maps."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -10,14 +9,17 @@ from skyscat import healpix
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, listed, remark
 from skyscat.healpix import check_frame
-from skyscat.io import keywords, ordering, resampling
+from skyscat.io import keywords, resampling
 from skyscat.io.containers import open_file, open_stored
-from skyscat.io.fits_writer import MapTable, write_map_tables
+from skyscat.io.fits_writer import Cards, MapTable, write_map_tables
 from skyscat.io.resampling import Pixels
-from skyscat.io.skymap import Origin, SkyMap, Spin2
+from skyscat.io.skymap import Origin, SkyMap, SkyPart, Spin2
 from skyscat.io.stacks import Fields, Place, Plane, Stack, channels_of
 from skyscat.io.stored import Choice, Stored
+from skyscat.io.values import RanksFor, Values, read_values, unshared
 from skyscat.missing import as_weights
+from skyscat.parallel import blockwise
+from skyscat.ranks import ALONE, DEALT_NSIDE, World
 
 _RANGE_ORDERS = {8: 29, 4: 13, 2: 5}  # the order at which a MOC counts, by the bytes of its integers
 _MASK_NSIDE = 2048  # a MOC may go to order 29, which no map does
@@ -30,6 +32,7 @@ class _Given(NamedTuple):
     nside: int | None
     nest: bool | None
     frame: str | None
+    ranks_for: RanksFor = unshared
 
 
 def read_map(
@@ -92,15 +95,17 @@ def read_undegraded(
     nest: bool | None,
     frame: str | None,
     stokes: str | None = None,
+    ranks_for: RanksFor = unshared,
 ) -> SkyMap:
     """Read a map as `read_map` does, but use `nside` only if it cannot be worked on at its own.
 
-    `stokes` is "Q" or "U" if the map is to be one half of a `Spin2`.
+    `stokes` is "Q" or "U" if the map is to be one half of a `Spin2`. With `ranks_for`, the result
+    may be a `SkyPart`.
     """
     with open_stored(path, hdu, field) as stored:
         stack = Stack(stored)
         plane, others = stack.choose(first_is_default=keywords.is_healpix(stored))
-        return _sky(stack, plane, _Given(path, nside, nest, frame), others, stokes)
+        return _sky(stack, plane, _Given(path, nside, nest, frame, ranks_for), others, stokes)
 
 
 def read_unit(path: PathLike, *, field: Choice, hdu: Choice) -> str | None:
@@ -143,18 +148,11 @@ def read_maps(
     {'T': 'SkyMap', 'P': 'Spin2'}
 
     """
-    with about(path):
-        maps = read_channels(path, fields, hdu=hdu, nside=nside, nest=nest, frame=frame)
-        return maps if nside is None else {name: sky.degraded(nside) for name, sky in maps.items()}
-
-
-def read_channels(
-    path: PathLike, fields: Fields, *, hdu: Choice, nside: int | None, nest: bool | None, frame: str | None
-) -> dict[str, SkyMap | Spin2]:
-    """Read maps as `read_maps` does, but use `nside` only if they cannot be worked on at their own."""
     given = _Given(path, nside, nest, frame)
-    with open_file(path, hdu) as contents:
-        return {name: _channel(places, given) for name, places in channels_of(contents, fields).items()}
+    with about(path):
+        with open_file(path, hdu) as contents:
+            maps = {name: _channel(places, given) for name, places in channels_of(contents, fields).items()}
+        return maps if nside is None else {name: sky.degraded(nside) for name, sky in maps.items()}
 
 
 def _channel(places: list[Place], given: _Given) -> SkyMap | Spin2:
@@ -168,37 +166,41 @@ def _sky(
     stack: Stack, plane: Plane, given: _Given, others: tuple[str, ...] = (), stokes: str | None = None
 ) -> SkyMap:
     """Read one map, with U in HEALPix's convention."""
-    stored, values = stack.stored, stack.values(plane)
+    stored = stack.stored
     nside = None if given.nside is None else healpix.check_nside(given.nside, sparse=True)
     named = stack.stokes(plane).letter
     letter = stokes or named
     if (named, letter) == ("U", "Q"):
         remark(f"{plane.name} was read as the Q of a pair, against its name; give Q first, and then U")
-    if letter == "U" and keywords.follows_iau(stored):
-        values = -values
+    flipped = letter == "U" and keywords.follows_iau(stored)
+
+    def signed(values: Array, _: World = ALONE) -> Array:
+        return blockwise(np.negative, values) if flipped else values
+
     if keywords.cell_scheme(stored):
-        pixels, nest = _multi_order_map(stack, values, nside), True
+        found = Values(_multi_order_map(stack, signed(stack.values(plane)), nside))
     else:
-        pixels = stack.pixels(values)
         advice = "give `nest=True` or `nest=False`"
         if len(stored.shape) == 1 and not keywords.is_healpix(stored):
             advice += ', or `geometry="1d"` if it is a series'
-        nest = _ordering(stack, pixels, given.nest, advice)
+        found = read_values(stack, plane, given.nest, advice, given.ranks_for, signed)
     name = plane.name if plane.column or plane.positions else ""
-    origin = Origin(str(given.path), name, others, given.frame is not None, nest, letter.replace("I", ""))
-    if _is_odd(pixels, nest):
-        if nside is None or nside > pixels.nside:
-            advice = f"resample it with `nside={1 << pixels.nside.bit_length() - 1}` or lower"
-            raise InputError(f"nside {pixels.nside} is not a power of two; {advice}")
-        pixels, nest = resampling.resampled(pixels.whole(np.nan), nside), True
-    return _as_map(pixels, nest, _frame(stored, given.frame), origin, stored[plane.column].unit)
+    frame_given, polarised = given.frame is not None, letter.replace("I", "")
+    origin = Origin(str(given.path), name, others, frame_given, found.file_nest, polarised)
+    if _is_odd(found):
+        own = found.pixels.nside
+        if nside is None or nside > own:
+            advice = f"resample it with `nside={1 << own.bit_length() - 1}` or lower"
+            raise InputError(f"nside {own} is not a power of two; {advice}")
+        found = Values(resampling.resampled(found.pixels.whole(np.nan), nside))
+    return _as_map(found, _frame(stored, given.frame), origin, stored[plane.column].unit or None)
 
 
-def _as_map(pixels: Pixels, nest: bool, frame: str | None, origin: Origin, unit: str | None = None) -> SkyMap:
-    values, numbers, nside = pixels
-    return SkyMap(
-        values, nest=nest, pixels=numbers, nside=nside, frame=frame, unit=unit or None, origin=origin
-    )
+def _as_map(found: Values, frame: str | None, origin: Origin, unit: str | None = None) -> SkyMap:
+    values, numbers, nside = found.pixels
+    if found.ranks.size > 1:
+        return SkyPart(values, found.ranks, nside, frame, unit, origin)
+    return SkyMap(values, nest=found.nest, pixels=numbers, nside=nside, frame=frame, unit=unit, origin=origin)
 
 
 def _frame(stored: Stored, given: str | None) -> str | None:
@@ -208,36 +210,12 @@ def _frame(stored: Stored, given: str | None) -> str | None:
     return stated or given
 
 
-def _ordering(stack: Stack, pixels: Pixels, given: bool | None, advice: str) -> bool:
-    """Tell whether a map is NESTED. Two of the header, the user and the values outvote the third."""
-    stated = keywords.stated_nest(stack.stored)
-    names = {True: "NESTED", False: "RING"}
-    if stated is None:
-        if given is None:
-            raise InputError(f"the file does not state its ordering; {advice}")
-        if ordering.doubt(pixels, given) > ordering.CERTAIN:
-            remark(f"a map was read as {names[given]}, as asked, but its values look {names[not given]}")
-        return given
-    if given == stated:
-        return stated
-    doubt = ordering.doubt(pixels, stated)
-    if given is None and doubt > ordering.CERTAIN:
-        found = f"the header says {names[stated]}, but neighbours are alike only if it is {names[not stated]}"
-        raise InputError(f"{found}; to settle it, {advice}")
-    if given is not None and doubt < ordering.LIKELY and stack.columns:
-        doubt = ordering.doubt(
-            stack.pixels(stack.values(stack.first)), stated
-        )  # I shows what noisy Q does not
-    if given is not None and doubt < ordering.LIKELY:
-        raise InputError(f"the header says {names[stated]}, which contradicts the ordering given")
-    return stated if given is None else given
-
-
-def _is_odd(pixels: Pixels, nest: bool) -> bool:
+def _is_odd(found: Values) -> bool:
     """Tell whether the nside is no power of two."""
-    if pixels.nside.bit_count() > 1 and nest:
-        raise InputError(f"nside {pixels.nside} is not a power of two, so the map cannot be NESTED")
-    return pixels.nside.bit_count() > 1
+    nside = found.pixels.nside
+    if nside.bit_count() > 1 and found.nest:
+        raise InputError(f"nside {nside} is not a power of two, so the map cannot be NESTED")
+    return nside.bit_count() > 1
 
 
 def _cells(stack: Stack) -> tuple[Array, Array]:
@@ -291,12 +269,14 @@ class _Footprint(Protocol):
     def frame(self) -> str | None: ...
     @property
     def pixels(self) -> Array | None: ...
+    @property
+    def ranks(self) -> World: ...
 
 
 def read_mask_for(
     path: PathLike, sky: _Footprint, nside: int, *, nest: bool | None = None, frame: str | None = None
 ) -> SkyMap:
-    """Read a mask as `read_mask` does, but lay out a coverage map only on the pixels of a partial `sky`."""
+    """Read a mask as `read_mask` does, but if possible only where this rank holds the `sky`."""
     return _mask(path, nest, frame, nside, sky)
 
 
@@ -310,35 +290,43 @@ def _mask(
         frame = _frame(stored, name.frame) or frame
         if name.field is not None and not stack.columns:
             raise InputError(f"is a coverage map, which has no column {name.field}")
+        unturned = sky if sky and (not frame or sky.frame in (None, check_frame(frame))) else None
         if keywords.cell_scheme(stored) or (stored.covered and not stack.columns):
-            unturned = sky and (not frame or sky.frame in (None, check_frame(frame)))
-            wanted = sky.pixels if sky and unturned and not stack.columns else None
+            wanted = unturned.pixels if unturned and not stack.columns else None
             if sky and nside and wanted is None:
                 nside = min(nside, healpix.MAX_NSIDE)
-            return _as_map(_mask_of_cells(stack, name.path, nside, wanted), True, frame, origin)
-        pixels = stack.pixels(_weights(stack, name.path))
+            return _as_map(Values(_mask_of_cells(stack, name.path, nside, wanted)), frame, origin)
         if name.nest is not None or keywords.stated_nest(stored) is not None:
             nest = name.nest
-        nest = _ordering(stack, pixels, nest, f"write {name.path}:nest or {name.path}:ring")
-        if _is_odd(pixels, nest):
-            weights = pixels.whole(0)
-            nside = min(nside or min(1 << pixels.nside.bit_length(), _MASK_NSIDE), healpix.MAX_NSIDE)
-            pixels, nest = resampling.resampled(np.where(weights > 0, weights, np.nan), nside, least=1), True
-            pixels = pixels._replace(values=as_weights(pixels.values))
-        if not resampling.worth_listing(len(pixels.values), pixels.nside):
-            pixels = Pixels(pixels.whole(0), None, pixels.nside)
-        return _as_map(pixels, nest, frame, origin)
+        found = read_values(
+            stack,
+            _mask_plane(stack, name.path) if stack.columns else None,
+            nest,
+            advice=f"write {name.path}:nest or {name.path}:ring",
+            ranks_for=lambda own: unturned.ranks if unturned and own >= DEALT_NSIDE else ALONE,
+            prepare=lambda values, ranks: as_weights(values, ranks=ranks),
+        )
+        return _as_map(_laid_out(found, nside), frame, origin)
 
 
-def _weights(stack: Stack, path: PathLike) -> Array:
-    """Read a mask's column. That of the intensity is the default, and without one each pixel counts."""
-    if not stack.columns:
-        return np.ones(len(stack.numbers), np.float32)
+def _laid_out(mask: Values, nside: int | None) -> Values:
+    """Bring a mask to a power of two, by default the next, and to the whole sky unless it is small."""
+    if _is_odd(mask):
+        weights = mask.pixels.whole(0)
+        nside = min(nside or min(1 << mask.pixels.nside.bit_length(), _MASK_NSIDE), healpix.MAX_NSIDE)
+        means = resampling.resampled(np.where(weights > 0, weights, np.nan), nside, least=1)
+        return Values(means._replace(values=as_weights(means.values)))
+    if resampling.worth_listing(len(mask.pixels.values), mask.pixels.nside):
+        return mask
+    return mask._replace(pixels=Pixels(mask.pixels.whole(0), None, mask.pixels.nside))
+
+
+def _mask_plane(stack: Stack, path: PathLike) -> Plane:
+    """Choose a mask's column. That of the intensity is the default."""
     first = stack.columns[0].upper()
     intensity = first == "TMASK" or keywords.stokes_of(first).letter == "I"
     default = intensity or (not first and keywords.is_healpix(stack.stored))
-    plane, _ = stack.choose(first_is_default=default, how=f"by writing {path}:COLUMN")
-    return as_weights(stack.values(plane))
+    return stack.choose(first_is_default=default, how=f"by writing {path}:COLUMN")[0]
 
 
 def _mask_of_cells(stack: Stack, path: PathLike, nside: int | None, wanted: Array | None) -> Pixels:
@@ -356,7 +344,7 @@ def _mask_of_cells(stack: Stack, path: PathLike, nside: int | None, wanted: Arra
     nside = nside or min(1 << int(orders.max()), _MASK_NSIDE)
     if not stack.columns:
         return resampling.covered(resampling.ranges_of(orders, numbers), nside, wanted)
-    weights = _weights(stack, path)
+    weights = as_weights(stack.values(_mask_plane(stack, path)))
     means = resampling.flattened(orders, numbers, np.where(weights > 0, weights, np.nan), nside, least=1)
     return means._replace(values=np.nan_to_num(means.values))
 
@@ -397,7 +385,7 @@ def write_map(
 
 def write_tables(
     path: PathLike,
-    tables: Sequence[tuple[Mapping[str, SkyMap | Spin2], Mapping[str, str]]],
+    tables: Sequence[tuple[Mapping[str, SkyMap | Spin2], Cards]],
     *,
     overwrite: bool,
     nest: bool = True,
@@ -406,7 +394,7 @@ def write_tables(
     write_map_tables(path, [_table(maps, cards) for maps, cards in tables], nest=nest, overwrite=overwrite)
 
 
-def _table(maps: Mapping[str, SkyMap | Spin2], cards: Mapping[str, str]) -> MapTable:
+def _table(maps: Mapping[str, SkyMap | Spin2], cards: Cards) -> MapTable:
     columns = [column for name, sky in maps.items() for column in _columns(name, sky)]
     names, skies = [name for name, _ in columns], [sky for _, sky in columns if isinstance(sky, SkyMap)]
     if not skies or len(skies) < len(names):
@@ -420,9 +408,8 @@ def _table(maps: Mapping[str, SkyMap | Spin2], cards: Mapping[str, str]) -> MapT
         isinstance(sky, Spin2) or keywords.stokes_of(name).letter in ("Q", "U") for name, sky in maps.items()
     ):
         cards = {"POLCCONV": "COSMO", **cards}
-    lists = [sky.pixels for sky in skies if sky.pixels is not None]
-    pixels = functools.reduce(_union, lists) if len(lists) == len(skies) else None
-    values = {name: _at(sky, pixels) for name, sky in zip(names, skies, strict=True)}
+    pixels = healpix.union([sky.pixels for sky in skies])
+    values = {name: sky.values_on(pixels) for name, sky in zip(names, skies, strict=True)}
     units = {name: sky.unit for name, sky in zip(names, skies, strict=True)}
     return MapTable(values, first.nside, pixels, first.frame, units, cards)
 
@@ -432,16 +419,3 @@ def _columns(name: str, sky: SkyMap | Spin2) -> list[tuple[str, object]]:
         return [(name, sky)]
     prefix = "" if name == "P" else f"{name}_"
     return [(f"{prefix}Q_STOKES", sky.q), (f"{prefix}U_STOKES", sky.u)]
-
-
-def _union(pixels: Array, others: Array) -> Array:
-    return pixels if np.array_equal(pixels, others) else np.union1d(pixels, others)
-
-
-def _at(sky: SkyMap, pixels: Array | None) -> Array:
-    """Give a map's values at `pixels`, which include all its own."""
-    if pixels is None or sky.pixels is None:
-        return sky.values
-    values = np.full(len(pixels), np.nan, sky.listed.dtype)
-    values[pixels.searchsorted(sky.pixels)] = sky.listed
-    return values

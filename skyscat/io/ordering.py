@@ -37,6 +37,7 @@ class _Probes(NamedTuple):
     corner: Array
     following: Array  # the next number, which is near in either ordering
     distant: Array
+    moved: Array  # the numbers before `anchors` and `other`, as ``[2, pixel]``
     unusual: Array  # whether the number of `other` is at another offset than the commonest
 
 
@@ -49,16 +50,24 @@ def doubt(pixels: Pixels, nest: bool) -> float:
     if nside < _LEAST_NSIDE or nside.bit_count() > 1:
         return 0
     if numbers is None:
-        return _evidence(values.__getitem__, _whole_sky_probes(nside, nest), nest)
-
-    def value_at(wanted: Array) -> Array:
-        rows = numbers.searchsorted(wanted).clip(max=len(numbers) - 1)
-        return np.where(numbers[rows] == wanted, values[rows], np.nan)
-
+        return doubt_of_whole_sky(values.__getitem__, nside, nest, reordered=False)
+    value_at = functools.partial(healpix.looked_up, values, numbers, outside=np.nan)
     sample = numbers[_sample(len(numbers))]
     if _falls_apart(value_at, sample, nside, nest):
         return math.inf
     return _evidence(value_at, _probes(sample, nside, nest), nest)
+
+
+def doubt_of_whole_sky(
+    value_at: Callable[[Array], Array], nside: int, nest: bool, *, reordered: bool
+) -> float:
+    """Give the `doubt` about a whole sky, from a function that gives its values at some places.
+
+    If it was `reordered` on reading, from RING to NESTED, the doubt is about its ordering before that.
+    """
+    if nside < _LEAST_NSIDE:
+        return 0
+    return _evidence(value_at, _whole_sky_probes(nside, nest, reordered), nest)
 
 
 def _sample(count: int) -> Array:
@@ -67,8 +76,12 @@ def _sample(count: int) -> Array:
 
 
 @functools.lru_cache(maxsize=8)
-def _whole_sky_probes(nside: int, nest: bool) -> _Probes:
-    return _probes(_sample(healpix.count(nside)), nside, nest)
+def _whole_sky_probes(nside: int, nest: bool, reordered: bool) -> _Probes:
+    probes = _probes(_sample(healpix.count(nside)), nside, nest)
+    *numbers, unusual = probes
+    return (
+        _Probes._make([*(healpix.ring_to_nest(nside, n) for n in numbers), unusual]) if reordered else probes
+    )
 
 
 def _neighbours(numbers: Array, nside: int, nest: bool) -> Array:
@@ -96,6 +109,7 @@ def _probes(sample: Array, nside: int, nest: bool) -> _Probes:
         corner=stated[:, _NORTH],
         following=anchors ^ 1,
         distant=np.random.default_rng(0).permutation(anchors),
+        moved=(np.stack([anchors, np.r_[seconds, firsts]]) - 1) % healpix.count(nside),
         unusual=abs(offsets - distinct[counts.argmax()]) > 2,
     )
 
@@ -118,7 +132,7 @@ def _evidence(value_at: Callable[[Array], Array], probes: _Probes, nest: bool) -
     if nest:
         control = _Contest.of(other[probes.unusual], distant[probes.unusual])
     else:
-        control = _Contest.of(other, step(probes.other - 1, value_at(probes.anchors - 1)))
+        control = _Contest.of(other, step(probes.moved[1], value_at(probes.moved[0])))
     if control.wins + control.losses > _FEW and control.significance < LIKELY:
         return 0
     # Checkerboards and combs have neighbours that are less alike than distant pixels.

@@ -1,13 +1,16 @@
 """Bringing maps onto another NESTED grid: coarser, turned, or from cells of mixed sizes."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from skyscat import healpix, memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError
+from skyscat.parallel import for_each
 
 DEEPEST = 29  # the order at which MOC ranges are counted
 _FIRST_UNIQ = 4 * 4 ** np.arange(DEEPEST + 2, dtype=np.uint64)
@@ -47,7 +50,7 @@ def _empty_map(nside: int, value: float, dtype: type) -> Array:
     return np.full(healpix.count(nside), value, dtype)
 
 
-def _runs(firsts: Array, ends: Array) -> Array:
+def runs(firsts: Array, ends: Array) -> Array:
     """List the numbers from each of `firsts` up to its end."""
     lengths = ends - firsts
     total = int(lengths.sum())
@@ -98,7 +101,7 @@ def covered(ranges: Array, nside: int, wanted: Array | None = None) -> Pixels:
     if worth_listing((ends - firsts).sum(), nside):
         if not len(firsts):
             raise InputError(f"covers no whole pixel of nside {nside}")
-        numbers = _runs(firsts, ends)
+        numbers = runs(firsts, ends)
         return Pixels(np.ones(len(numbers), np.float32), numbers, nside)
     steps = _empty_map(nside, 0, np.float32)
     steps[firsts] = 1
@@ -121,7 +124,7 @@ def flattened(orders: Array, numbers: Array, values: Array, nside: int, *, least
     large = depths <= 0
     sizes = 4 ** -depths[large]
     if worth_listing(sizes.sum() + len(parents), nside):
-        children = _runs(numbers[large] * sizes, (numbers[large] + 1) * sizes)
+        children = runs(numbers[large] * sizes, (numbers[large] + 1) * sizes)
         return Pixels(np.r_[values[large].repeat(sizes), means], np.r_[children, parents], nside)
     full = _empty_map(nside, np.nan, np.float64)
     for order in np.unique(orders[large]).tolist():
@@ -151,56 +154,103 @@ def resampled(ring: Array, nside: int, *, least: float = 0.5) -> Pixels:
 def averaged(values: Array, pixels: Array | None, own: int, nside: int) -> tuple[Array, Array | None]:
     """Average a map of nside `own` down, and give its new pixels. Each needs half of its area present."""
     each = (own // nside) ** 2
-    present = ~np.isnan(values)
-    if pixels is None:
-        parents, present = None, present.reshape(-1, each)
-        count = present.sum(axis=1)
-        total = values.reshape(-1, each).sum(axis=1, dtype=np.float64, where=present)
-    else:
+
+    def mean(total: Array, count: Array) -> Array:
+        return np.asarray(total / np.where(2 * count >= each, count, np.nan))
+
+    if pixels is not None:
+        present = ~np.isnan(values)
         parents, first = np.unique(pixels // each, return_index=True)
-        count = np.add.reduceat(present, first, dtype=np.int64)
         total = np.add.reduceat(np.where(present, values, 0), first, dtype=np.float64)
-    return total / np.where(2 * count >= each, count, np.nan), parents
+        return mean(total, np.add.reduceat(present, first, dtype=np.int64)), parents
+
+    def of_children(children: Array) -> Array:
+        present = ~np.isnan(children)
+        return mean(np.where(present, children, 0).sum(axis=1, dtype=np.float64), present.sum(axis=1))
+
+    return by_parents(of_children, values, each), None
 
 
-def aligned_to_parents(spin: Array, pixels: Array | None, own: int, nside: int) -> Array:
-    """Refer each Q + iU of a map of nside `own` to the axes of the pixel of `nside` that holds it."""
-    aligned = np.empty_like(spin)
-    for start in range(0, len(spin), _BLOCK):
-        block = slice(start, min(start + _BLOCK, len(spin)))
-        children = np.arange(block.start, block.stop) if pixels is None else pixels[block]
+def by_parents(reduce: Callable[[Array], Array], values: Array, each: int) -> Array:
+    """Give ``reduce(values.reshape(-1, each))``, which has a number for each row, on all threads."""
+    children, step = values.reshape(-1, each), max(_BLOCK // each, 1)
+    result = np.empty(len(children), reduce(children[:1]).dtype)
+
+    def work(start: int) -> None:
+        result[start : start + step] = reduce(children[start : start + step])
+
+    for_each(work, range(0, len(children), step))
+    return result
+
+
+def aligned_to_parents(spin: Array, pixels: Array | None, own: int, nside: int, first: int = 0) -> Array:
+    """Refer each Q + iU of a map of nside `own` to the axes of the pixel of `nside` that holds it.
+
+    Without `pixels`, the values are those of the pixels from `first` on.
+    """
+
+    def aligned(block: slice, children: Array) -> Array:
         source = healpix.tangents(healpix.vectors(own, children))
         target = healpix.tangents(healpix.vectors(nside, children // (own // nside) ** 2))
-        aligned[block] = spin[block] * healpix.spin_phase(source, target)
-    return aligned
+        return np.asarray(spin[block] * healpix.spin_phase(source, target))
+
+    return at_pixels(aligned, range(first, first + len(spin)) if pixels is None else pixels, spin.dtype)
 
 
-def _interpolated(values: Array, turn: Array) -> Array:
-    """Turn a NESTED map by bilinear interpolation. Complex values are Q + iU."""
+def at_pixels(compute: Callable[[slice, Array], Array], pixels: Array | range, dtype: DTypeLike) -> Array:
+    """Give a value for each pixel. Threads `compute` blocks of them, from their places and their numbers."""
+    result = np.empty(len(pixels), dtype)
+
+    def work(start: int) -> None:
+        block = slice(start, start + _BLOCK)
+        some = pixels[block]
+        result[block] = compute(block, np.arange(some.start, some.stop) if isinstance(some, range) else some)
+
+    for_each(work, range(0, len(pixels), _BLOCK))
+    return result
+
+
+def _interpolated(
+    values: Array, pixels: Array | None, wanted: Array | None, nside: int, turn: Array
+) -> Array:
+    """Give the `wanted` pixels of a map that is turned by bilinear interpolation. None stands for all."""
     import healpy
 
-    nside = healpix.nside_of(len(values))
-    turned = np.empty_like(values)
-    for block, directions in healpix.directions(nside):
+    def interpolate(_: slice, numbers: Array) -> Array:
+        directions = healpix.vectors(nside, numbers)
         donors, weights = healpy.get_interp_weights(nside, *healpy.vec2ang(directions @ turn), nest=True)
-        taken = values[donors]
+        taken = healpix.looked_up(values, pixels, donors, np.nan)
         if np.iscomplexobj(values):
             source = healpix.tangents(healpix.vectors(nside, donors))
             taken = taken * healpix.spin_phase(source, healpix.tangents(directions) @ turn)
-        turned[block] = (taken * weights).sum(axis=0)
-    return turned
+        return np.asarray((taken * weights).sum(axis=0))
+
+    return at_pixels(interpolate, range(len(values)) if wanted is None else wanted, values.dtype)
 
 
-def rotated(values: Array, turn: Array) -> Array:
-    """Turn a NESTED map, or one of Q + iU, by the matrix `turn`.
+def turned_pixels(pixels: Array | None, nside: int, turn: Array) -> Array | None:
+    """List the pixels of a partial map once it is `rotated`: those that draw only on pixels that it has."""
+    if pixels is None:
+        return None
+    near = healpix.covering(nside, pixels, turn, nside)
+    inside = ~np.isnan(_interpolated(np.zeros(len(pixels), np.float32), pixels, near, nside, turn))
+    if not inside.any():
+        raise InputError("is too narrow to be turned into another frame; average it down with `nside=`")
+    return np.asarray(near[inside])
+
+
+def rotated(values: Array, pixels: Array | None, nside: int, turn: Array) -> tuple[Array, Array | None]:
+    """Turn a NESTED map, or one of Q + iU, by the matrix `turn`. Give its new values and pixels.
 
     Interpolation smooths. A trip there and back shows by how much, and half of that loss is added
     beforehand (back and forth error compensation; Dupont and Liu 2003).
     """
-    returned = _interpolated(_interpolated(values, turn), turn.T)
+    new = turned_pixels(pixels, nside, turn)
+    there = _interpolated(values, pixels, new, nside, turn)
+    returned = _interpolated(there, new, pixels, nside, turn.T)
     sharpened = values + np.nan_to_num(values - returned) / 2
     if not np.iscomplexobj(values):
         # Beside a bright source the correction would dig a pit, and make positive maps negative.
         lowest = np.fmin.reduce(values)
         sharpened = np.maximum(sharpened, (values + lowest) / 2)
-    return _interpolated(sharpened, turn)
+    return _interpolated(sharpened, pixels, new, nside, turn), new

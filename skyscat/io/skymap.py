@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skyscat import healpix
-from skyscat.arrays import Array, PathLike
+from skyscat.arrays import Array, PathLike, same
 from skyscat.errors import InputError, check_choice
 from skyscat.healpix import check_frame
 from skyscat.io import resampling
 from skyscat.io.fits_writer import MapTable, write_map_tables
 from skyscat.missing import with_nan
+from skyscat.ranks import ALONE, World
 from skyscat.units import unit_of
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ class SkyMap:
 
     """
 
+    ranks: World = ALONE  # several only for a `SkyPart`
+
     def __init__(
         self,
         values: ArrayLike,
@@ -109,6 +112,14 @@ class SkyMap:
         """Give the values in RING order, as healpy expects them."""
         return healpix.reorder(self.values, to_nest=False)
 
+    def values_on(self, pixels: Array | None) -> Array:
+        """Give the values at some NESTED pixels, or with None at all. Those that it lacks are NaN."""
+        if pixels is None:
+            return self.values
+        if same(pixels, self.pixels):
+            return self.listed
+        return healpix.looked_up(self.listed, self.pixels, np.asarray(pixels), np.nan)
+
     def with_values(self, values: Array) -> "SkyMap":
         """Make a map in the same frame and unit, of other NESTED values: for `pixels`, or all the sky."""
         same_pixels = self.pixels is not None and np.shape(values) == self.pixels.shape
@@ -132,7 +143,7 @@ class SkyMap:
         """Turn the map into another frame.
 
         Values are interpolated, with a correction that keeps the power of small scales. A new pixel
-        is missing if any pixel that it would draw on is.
+        is missing if any pixel that it would draw on is. A partial map stays partial.
 
         Raises
         ------
@@ -142,8 +153,8 @@ class SkyMap:
         """
         if check_frame(frame) == self.frame:
             return self
-        turned = resampling.rotated(self.values, _turn(self, frame))
-        return SkyMap(turned, nest=True, frame=frame, unit=self.unit, origin=self.origin)
+        turned, pixels = resampling.rotated(self.listed, self.pixels, self.nside, _turn(self, frame))
+        return self._on(turned, pixels, self.nside, frame)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write NESTED HEALPix FITS."""
@@ -164,11 +175,30 @@ class SkyMap:
         seen = np.count_nonzero(~np.isnan(self.listed)) / healpix.count(self.nside)
         return f"<SkyMap nside={self.nside} frame={self.frame} unit={self.unit} {100 * seen:.3g}% of the sky>"
 
-    def _on(self, values: Array, pixels: Array | None, nside: int) -> "SkyMap":
-        own = None if pixels is None else nside
+    def _on(self, values: Array, pixels: Array | None, nside: int, frame: str | None = None) -> "SkyMap":
+        """Make a map of the same quantity on other pixels, and perhaps in another frame."""
+        own, frame = None if pixels is None else nside, frame or self.frame
         return SkyMap(
-            values, nest=True, frame=self.frame, unit=self.unit, pixels=pixels, nside=own, origin=self.origin
+            values, nest=True, frame=frame, unit=self.unit, pixels=pixels, nside=own, origin=self.origin
         )
+
+
+class SkyPart(SkyMap):
+    """One rank's part of a whole sky, on its way from a file to a `Field`. Users never meet one.
+
+    `listed` has the pixels of `World.span`, which are NaN where they are missing.
+    """
+
+    def __init__(
+        self, listed: Array, ranks: World, nside: int, frame: str | None, unit: str | None, origin: Origin
+    ) -> None:
+        self.listed = listed
+        self.ranks = ranks
+        self.nside = nside
+        self.pixels = None
+        self.frame = check_frame(frame)
+        self.unit = unit
+        self.origin = origin
 
 
 def _in_order(pixels: Array, values: Array, nside: int, nest: bool) -> tuple[Array, Array]:
@@ -232,9 +262,8 @@ class Spin2:
         q, u = self._maps()
         if check_frame(frame) == q.frame:
             return self
-        turned = resampling.rotated(q.values + 1j * u.values, _turn(q, frame))
-        parts = (turned.real, turned.imag)
-        return Spin2(*(SkyMap(part, nest=True, frame=frame, unit=q.unit, origin=q.origin) for part in parts))
+        turned, pixels = resampling.rotated(q.listed + 1j * u.listed, q.pixels, q.nside, _turn(q, frame))
+        return Spin2(*(q._on(part, pixels, q.nside, frame) for part in (turned.real, turned.imag)))
 
     def __repr__(self) -> str:
         return f"Spin2({self.q!r}, {self.u!r})"
@@ -243,6 +272,6 @@ class Spin2:
         q, u = self.q, self.u
         if not (isinstance(q, SkyMap) and isinstance(u, SkyMap)):
             raise InputError("this needs Q and U as SkyMaps")
-        if (q.nside, q.frame) != (u.nside, u.frame) or not np.array_equal(q.pixels, u.pixels):  # type: ignore[arg-type]
+        if (q.nside, q.frame) != (u.nside, u.frame) or not same(q.pixels, u.pixels):
             raise InputError("Q and U must have one nside, one frame and the same pixels")
         return q, u

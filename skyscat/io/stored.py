@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,13 +59,34 @@ class Variable:
 
     def part(self, positions: Mapping[int, int] | None = None) -> Array:
         """Read all the values, or those at a position along some axes, without the axes of length one."""
-        fixed = {axis: 0 for axis, length in enumerate(self.shape) if length == 1} | dict(positions or {})
-        count = math.prod(length for axis, length in enumerate(self.shape) if axis not in fixed)
+        index, shape = self._index(positions or {})
+        self.check_room(math.prod(shape), _COPIES)
+        return np.atleast_1d(self.raw(index))
+
+    def rows(self, positions: Mapping[int, int], span: range) -> tuple[Array, int]:
+        """Give the rows of `part` that hold a `span` of its values, and the number of values before them.
+
+        Where the file can be mapped into memory, nothing is read until it is used.
+        """
+        index, shape = self._index(positions)
+        axis, width = index.index(slice(None)), math.prod(shape[1:])
+        first, end = span.start // width, -(-span.stop // width)
+        if end - first < shape[0]:
+            index = (*index[:axis], slice(first, end), *index[axis + 1 :])
+        return self.raw(index), first * width
+
+    def check_room(self, count: int, copies: int) -> None:
+        """Refuse to read so many values, of which some `copies` are held at once, unless they fit."""
         if count > MOST_VALUES:
             raise InputError(f"its {count} values are above the limit of {MOST_VALUES}")
-        size = _COPIES * count * max(self.dtype.itemsize, 4)
+        size = copies * count * max(self.dtype.itemsize, 4)
         memory.require(size, f"reading {count} values", "use a machine with more")
-        return np.atleast_1d(self.raw(tuple(fixed.get(axis, slice(None)) for axis in range(len(self.shape)))))
+
+    def _index(self, positions: Mapping[int, int]) -> tuple[Index, list[int]]:
+        """Give the index of the values at some `positions`, and their shape."""
+        fixed = {axis: 0 for axis, length in enumerate(self.shape) if length == 1} | dict(positions)
+        index = tuple(fixed.get(axis, slice(None)) for axis in range(len(self.shape)))
+        return index, [length for axis, length in enumerate(self.shape) if axis not in fixed]
 
 
 @dataclass(frozen=True)
@@ -116,22 +138,25 @@ class Stored:
 
     def read(self, name: str = "", positions: Mapping[int, int] | None = None) -> Array:
         """Read `Variable.part` as floats that outlive the file, with NaN where missing."""
-        if not name:
-            return self._floats(self[name], positions)
-        with about(f"column {name}"):
-            return self._floats(self[name], positions)
+        with self.naming(name):
+            return with_nan(self.decoded(name, self[name].part(positions)))
 
-    def _floats(self, variable: Variable, positions: Mapping[int, int] | None) -> Array:
-        raw = variable.part(positions)
+    def decoded(self, name: str, raw: Array) -> Array:
+        """Copy some of a variable's raw values as floats, with NaN for those that mean missing."""
         values = as_floats(raw)
         if np.may_share_memory(values, raw):  # which may be the file itself
             values = np.array(values)
-        for null in (variable.null, self.header.get("BAD_DATA")):
+        for null in (self[name].null, self.header.get("BAD_DATA")):
             if isinstance(null, str) and null.lstrip("+-")[:1].isdigit():
                 null = float(null)
             if isinstance(null, int | float):
                 values[values == null] = np.nan
-        return with_nan(values)
+        return values
+
+    @staticmethod
+    def naming(name: str) -> AbstractContextManager[None]:
+        """Name a column in the errors that reading it raises."""
+        return about(f"column {name}") if name else nullcontext()
 
 
 class Contents(NamedTuple):

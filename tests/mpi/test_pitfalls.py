@@ -50,9 +50,9 @@ assert runner.reused == 40
 
 IN_PARTS = """
 import numpy as np
-from skyscat import InputError, parallel, work
+from skyscat import InputError, parallel, ranks, work
 
-parallel.MESSAGE_BYTES, work.ROUND_BYTES = 1000, 5000
+ranks.MESSAGE_BYTES, work.ROUND_BYTES = 1000, 5000
 world = parallel.world()
 messages = [np.random.default_rng(0).bytes(size) for size in (334, 0, 2000)]
 assert world.gather(messages[world.rank]) == messages
@@ -165,7 +165,7 @@ def test_an_error_is_written_once_whatever_the_other_ranks_do(launch, others):
     program = f"""if True:
         import time, skyscat
         from skyscat.parallel import finish, world
-        skyscat.parallel.GRACE_SECONDS = 0.1 if "sleep" in {others!r} else 100
+        skyscat.ranks.GRACE_SECONDS = 0.1 if "sleep" in {others!r} else 100
         finish("same") if world().rank else {others}
     """
     job = launch(2, "-c", program)
