@@ -1,13 +1,15 @@
 """Time partial skies against the whole one, and one map on two ranks.
 
-    python benchmarks/footprints.py [patch] [masks] [ranks] [agreement]
+    python benchmarks/footprints.py [patch] [masks] [ranks] [agreement] [beams]
 
 patch: 100 square degrees at nside 8192, each latitude in a new process.
 masks: 5% of the sky at nside 2048, as a partial map and as a mask on a whole one.
 ranks: ``skyscat stats`` of one map of nside 2048, on one rank and on two, each of one thread.
 agreement: the largest difference from the masked whole sphere, at nside 1024.
+beams: the same for a map that is smoothed on its footprint alone, at nside 256.
 """
 
+import itertools
 import json
 import os
 import shutil
@@ -125,7 +127,28 @@ def agreement(nside: int = 1024) -> None:
         print(f"  {name}: {difference(*found):.0e}")
 
 
-PARTS = {part.__name__: part for part in (patch, masks, ranks, agreement)}
+def beams(nside: int = 256) -> None:
+    from skyscat import harmonics
+    from skyscat.io import resampling
+
+    skies = {
+        "l^-3": skyscat.simulate.lognormal_sky(nside, slope=3, contrast=1, seed=0).values,
+        "white": noise(healpix.count(nside)).astype(float),
+    }
+    print(f"rms difference from the beam on the masked sphere, over the map's deviation, at nside {nside}")
+    for (name, values), width in itertools.product(skies.items(), (1, 2, 5)):
+        gaps = []
+        for latitude in (10, 60, 90):
+            pixels, found = disc(nside, 0, latitude, 10), []
+            for resampling._CHEAP_NSIDE in (0, nside):
+                found.append(
+                    harmonics.smoothed(values[pixels], width * healpix.resolution(nside), pixels, nside)
+                )
+            gaps.append(f"{np.std(found[0] - found[1]) / np.std(found[1]):.0e} at latitude {latitude}")
+        print(f"  {name}, FWHM of {width} pixels: {', '.join(gaps)}")
+
+
+PARTS = {part.__name__: part for part in (patch, masks, ranks, agreement, beams)}
 WORKERS = {worker.__name__: worker for worker in (time_patch, time_stats)}
 
 if __name__ == "__main__":

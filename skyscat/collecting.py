@@ -10,7 +10,8 @@ from skyscat import memory
 from skyscat.arrays import PathLike
 from skyscat.errors import about
 from skyscat.io.netcdf import Writer
-from skyscat.results import RESAMPLES, Json, Result
+from skyscat.io.result_format import RESAMPLES
+from skyscat.results import Json, Result
 
 BLOCK_BYTES = 2**27  # of results that are held before they are written
 _COPIES = 3  # of results that are all held: as they come, stacked, and in a summary

@@ -136,6 +136,17 @@ def test_a_rotation_agrees_with_the_harmonic_one_and_keeps_the_power(polarised):
     assert_allclose(scat(i.rotated("icrs")).iso_mean().S2, scat(expected[0]).iso_mean().S2, rtol=0.1)
 
 
+def test_a_partial_map_is_turned_as_the_masked_sky_is(polarised):
+    (i, q, u), _ = polarised
+    pixels = np.flatnonzero(skyscat.disc_mask(64, [(0, 80, 20), (123, 27, 9)]).values == 0)
+    partial = [SkyMap(m.values[pixels], pixels=pixels, nside=64, nest=True, frame=m.frame) for m in (i, q, u)]
+    whole = [SkyMap(m.values, nest=True, frame=m.frame) for m in partial]
+    found, expected = ((i.rotated("icrs"), Spin2(q, u).rotated("icrs").u) for i, q, u in (partial, whole))
+    for mine, masked in zip(found, expected, strict=True):
+        assert_array_equal(mine.pixels, np.flatnonzero(~np.isnan(masked.values)))
+        assert_allclose(mine.values, masked.values, atol=1e-12)
+
+
 def test_a_rotation_reads_no_masked_value_and_keeps_a_map_positive():
     sky = SkyMap(lognormal() ** 4, nest=True, frame="galactic")
     assert sky.rotated("icrs").values.min() > 0
@@ -180,8 +191,13 @@ def test_a_list_of_pixels_is_the_masked_sky(seed, nest):
     assert_allclose(sparse.degraded(4).values, whole.degraded(4).values)
     for nside in (8, 16, 32):
         mask = skyscat.disc_mask(nside, [(seed, 10, 30)])
-        found, expected = (as_field(sky, "healpix", mask=mask).whole().footprint for sky in (sparse, whole))
-        assert_array_equal(found, expected)
+        kept = np.flatnonzero(mask.values)
+        for frame in ("icrs", "galactic"):
+            mask.frame = frame
+            expected = as_field(whole, "healpix", mask=mask).footprint
+            listed = SkyMap(mask.values[kept], pixels=kept, nside=nside, nest=True, frame=frame)
+            for sky, own in ((sparse, mask), (sparse, listed), (whole, listed)):
+                assert_array_equal(as_field(sky, "healpix", mask=own).whole().footprint, expected)
 
 
 def test_the_maps_of_a_batch_are_put_in_one_unit():

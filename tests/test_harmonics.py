@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from skyscat import harmonics
+from skyscat.io import resampling
 
 NSIDE, LMAX = 16, 32
 
@@ -45,3 +46,17 @@ def test_pixel_missing_from_q_is_not_read_in_u(alm):
     maps[1, 100] = 1e9
     assert np.array_equal(harmonics.smoothed(maps, 0.2), first, equal_nan=True)
     assert np.isnan(first).sum() == 2
+
+
+@pytest.mark.parametrize(("latitude", "pixels_wide"), [(10, 1), (41, 6), (89, 10)])
+def test_a_beam_on_a_footprint_is_that_on_the_masked_sphere(latitude, pixels_wide, monkeypatch):
+    """The caps' pixels cannot tell the highest multipoles apart, so the beams there are wide."""
+    nside, random = 128, np.random.default_rng(0)
+    pixels = hp.query_disc(nside, hp.ang2vec(0, latitude, lonlat=True), 0.13, nest=True)
+    pixels = np.sort(pixels[random.random(len(pixels)) > 0.02])
+    stokes, fwhm = 5 + random.normal(size=(3, len(pixels))), pixels_wide * hp.nside2resol(nside)
+    expected = [harmonics.smoothed(values, fwhm, pixels, nside) for values in (stokes[0], stokes[1:] - 5)]
+    monkeypatch.setattr(resampling, "_CHEAP_NSIDE", 0)
+    monkeypatch.setattr(harmonics, "analysis", None)
+    for values, whole in zip((stokes[0], stokes[1:] - 5), expected, strict=True):
+        assert (harmonics.smoothed(values, fwhm, pixels, nside) - whole).std() < 0.005 * whole.std()

@@ -12,6 +12,7 @@ from skyscat.covariance import axes, texture
 from skyscat.covariance.batches import Batch, batch_of
 from skyscat.covariance.channels import ChannelCoefficients
 from skyscat.covariance.coefficients import Coefficients
+from skyscat.covariance.pooling import pooled_moments
 from skyscat.covariance.settings import Settings
 from skyscat.descriptor import FeatureTable, Spins
 from skyscat.errors import InputError
@@ -130,11 +131,12 @@ def _evaluate(c: Coefficients, name: str, a: Array, b: Array) -> Array:
 
 def _contrasts(batch: Batch) -> Array:
     """Give the logarithm of each field's deviation over its mean."""
-    from skyscat.kernels.moments import moments
-
     fields, masks = batch.fields[0], batch.masks
     pairs = zip(batch.picks[0], batch.picks[-1], strict=True)
-    found = [moments(fields[i, None], None if masks is None else masks[m, None]) for i, m in pairs]
+    found = [
+        pooled_moments(fields[i, None], None if masks is None else masks[m, None], batch.ranks)
+        for i, m in pairs
+    ]
     mean, deviation = np.concatenate(found).T[:2]
     if (mean <= 0).any():
         raise InputError("contrast=True needs fields with a positive mean")

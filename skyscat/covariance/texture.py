@@ -9,6 +9,7 @@ waves from shocks, and ridges from peaks.
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -146,21 +147,23 @@ def _sites_of(batch: Batch, values: Array, weights: Array | None) -> _Sites:
     """Choose the sites of one field under its weights."""
     if len(batch.shape) > 1:
         return _image_sites(*batch.shape)
-    nside, listed = healpix.nside_of(batch.shape[0], sparse=True), batch.pixels
+    nside, listed, ranks = healpix.nside_of(batch.shape[0], sparse=True), batch.pixels, batch.ranks
 
-    def seen(step: int) -> Array:
-        present = ~is_missing(values[::step])
-        return present if weights is None else present & (weights[::step] > 0)
+    def seen(pick: Callable[[Array], Array] = np.asarray) -> Array:
+        present = ~is_missing(pick(values))
+        return present if weights is None else present & (pick(weights) > 0)
 
     # The usual sites serve a sixteenth of the sky, and a sample shows a quarter beyond doubt.
-    if listed is None and (nside <= 2 * _SITES_NSIDE or seen(len(values) // _ENOUGH_SITES | 1).mean() > 0.25):
+    sample = functools.partial(ranks.strided, step=batch.shape[0] // _ENOUGH_SITES | 1)
+    if listed is None and (nside <= 2 * _SITES_NSIDE or seen(sample).mean() > 0.25):
         return _sphere_sites(nside, batch.nest)
-    pixels = np.flatnonzero(seen(1)) if listed is None else listed[seen(1)]
+    places = np.flatnonzero(seen())
+    pixels = ranks.joined(ranks.span(batch.shape[0]).start + places) if listed is None else listed[places]
     pixels = pixels if batch.nest else np.sort(healpix.ring_to_nest(nside, pixels))
     sites = _footprint_sites(PixelList.of(nside, pixels), batch.nest, listed is not None)
     if listed is None:
         return sites
-    return sites._replace(pixels=np.flatnonzero(seen(1)).astype(np.uint32)[sites.pixels])
+    return sites._replace(pixels=places.astype(np.uint32)[sites.pixels])
 
 
 def _lines(size: int) -> Array:
@@ -189,8 +192,14 @@ def texture_features(batch: Batch) -> Array:
         for row, field, mask in zip(features, batch.picks[0], batch.picks[-1], strict=True):
             values = frozen(batch.fields[0][field])
             weights = None if batch.masks is None else frozen(batch.masks[mask])
+            sites = _sites_of(batch, values, weights)
+            if batch.ranks.size > 1:  # every rank gets the few pixels that are read
+                pixels, places = np.unique(sites.pixels, return_inverse=True)
+                take = functools.partial(batch.ranks.take, places=pixels.astype(int))
+                values, weights = frozen(take(values)), None if weights is None else frozen(take(weights))
+                sites = sites._replace(pixels=places.astype(np.uint32))
             with np.errstate(divide="ignore", invalid="ignore"):
-                found = _texture(values, weights, _sites_of(batch, values, weights))
+                found = _texture(values, weights, sites)
             row[:] = found if np.isfinite(found).all() else np.nan
     return features.reshape(*batch.leading, -1)
 

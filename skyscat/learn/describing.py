@@ -92,6 +92,8 @@ class _Sky(NamedTuple):
 class Description:
     """The task of describing one map, through its own masks and those of `partners`."""
 
+    in_parts = False  # whether ranks may share the map; a verdict's steps allow that, but not a probe's
+
     def __init__(
         self, study: Study, index: int, probes: Sequence[Probe] = (), partners: Sequence["Description"] = ()
     ) -> None:
@@ -103,14 +105,14 @@ class Description:
         """Give a digest of everything that the result depends on."""
         study, known = self.study, self.study.instrument
         descriptor = type(study.descriptor).__name__, study.descriptor.get_params()
-        instrument = known.beam, known.noise, known.depth, known.exact, *self.probes
+        instrument = known.beam, known.noise, known.depth, known.depth_pixels, known.exact, *self.probes
         partners = [partner.observation.key() for partner in self.partners]
         own = self.observation.key(), self.name, partners, study.cells, study.min_sky
         return digest("features", *own, *descriptor, *instrument)
 
     def masked(self) -> Field:
         """Give the field before any instrument, with NaN where it is not seen."""
-        field = self.observation.masked()
+        field = self.observation.masked(in_parts=self.in_parts)
         if self.study.spins:
             with about(self.name):
                 field = _with_channels(field, self.study.spins)
@@ -158,9 +160,7 @@ class Description:
         field, study = self.masked(), self.study
         footprint, instrument = field.footprint, study.instrument
         rows = study.rows_on(field.grid)
-        shares = (
-            _by_part(np.add, footprint, field.grid, study.rows) * study.rows / math.prod(field.grid.shape)
-        )
+        shares = field.grid.by_cell(np.add, footprint, study.rows) * study.rows / math.prod(field.grid.shape)
         if study.cells:
             shares[_constant_cells(field, study.rows)] = 0
         sky = _Sky(rows, shares[rows])
@@ -195,7 +195,9 @@ class Description:
 
     def _more(self, field: Field, copy: Field) -> Result:
         """Give what tells copies of a map, its record, and the log of each channel's deviation."""
-        deviations = [instruments.deviation_of(channel, typical=False) for channel in copy.channels]
+        deviations = [
+            instruments.deviation_of(channel, copy.grid, typical=False) for channel in copy.channels
+        ]
         return {
             "content": np.array(int(self.observation.content[:12], 16)),  # short enough for a float64
             "signature": _signature(field),
@@ -222,7 +224,7 @@ class Description:
     def deviations(self, field: Field) -> list[float]:
         """Give what each channel's noise is set against. Cells and transforms heed the faint sky too."""
         typical = bool(self.study.cells or self.study.survey.treatment.transform)
-        return [instruments.deviation_of(channel, typical=typical) for channel in field.channels]
+        return [instruments.deviation_of(channel, field.grid, typical=typical) for channel in field.channels]
 
     def _levels(self, field: Field, setting: Setting) -> tuple[float, float]:
         """Give what a `Gauge` learns: the beam, and the root of the noise over the deviation."""
@@ -323,22 +325,12 @@ def _third_of_the_sky(grid: Grid, *, caps: bool) -> Array:
     return kept.repeat(children) if grid.pixels is None else kept[grid.pixels // children]
 
 
-def _by_part(reduction: np.ufunc, values: Array, grid: Grid, parts: int) -> Array:
-    """Reduce the values of each of some equal runs of pixels. A run that a partial sky lacks gets 0."""
-    if grid.pixels is None:
-        return np.asarray(reduction.reduce(values.reshape(parts, -1), axis=1, dtype=float))
-    present, starts = np.unique(grid.pixels // (grid.shape[0] // parts), return_index=True)
-    result = np.zeros(parts)
-    result[present] = reduction.reduceat(values, starts, dtype=float)
-    return result
-
-
 def _constant_cells(field: Field, cells: int) -> Array:
     """Find the cells in which a channel varies by no more than rounding, whose features would be noise."""
     constant = np.zeros(cells, bool)
     for channel in field.channels:
         values = channel.components[0]
-        low, high = (_by_part(reduction, values, field.grid, cells) for reduction in (np.fmin, np.fmax))
+        low, high = (field.grid.by_cell(reduction, values, cells) for reduction in (np.fmin, np.fmax))
         constant |= high - low <= 4 * np.finfo(values.dtype).eps * abs(high)
     return constant
 
@@ -346,7 +338,7 @@ def _constant_cells(field: Field, cells: int) -> Array:
 def _regions(footprint: Array, grid: Grid) -> Array:
     """Give the share that is observed of each of the `REGIONS`."""
     if grid.nside:
-        return _by_part(np.add, footprint, grid, REGIONS) * REGIONS / grid.shape[0]
+        return grid.by_cell(np.add, footprint, REGIONS) * REGIONS / grid.shape[0]
     parts = [footprint]
     for axis, count in enumerate(_REGIONS.get(footprint.ndim, (REGIONS,))):
         parts = [piece for part in parts for piece in np.array_split(part, count, axis)]

@@ -19,11 +19,14 @@ from numpy.typing import ArrayLike
 
 from skyscat import healpix
 from skyscat.arrays import Array, PathLike
+from skyscat.covariance.pooling import pooled_moments
 from skyscat.errors import InputError, about, check_choice
 from skyscat.fields import Channel, Field, Grid
 from skyscat.inputs import as_field
+from skyscat.io.resampling import Pixels, averaged
 from skyscat.io.skymap import SkyMap
 from skyscat.observing import Treatment
+from skyscat.ranks import World
 
 Range: TypeAlias = float | tuple[float, float] | None
 Noise: TypeAlias = "Range | SkyMap | PathLike | ArrayLike"
@@ -66,6 +69,8 @@ class Instrument:
         The deviation of the noise in each pixel, over its rms; or None if it is even.
     exact
         Whether nothing else is tolerated.
+    depth_pixels
+        The pixels that `depth` has, if it is a partial sky.
 
     """
 
@@ -73,6 +78,7 @@ class Instrument:
     noise: tuple[float, float] = (0.0, 0.0)
     depth: Array | None = None
     exact: bool = True
+    depth_pixels: Array | None = None
 
     @classmethod
     def of(cls, beam: Range, noise: Noise, exact: bool, grid: Grid, nest: bool | None) -> "Instrument":
@@ -83,9 +89,9 @@ class Instrument:
         if not is_depth_map(noise):
             return cls(pixels, _ends("noise", noise), None, exact)
         with about("the map of noise"):
-            deviations = _deviations(noise, grid, nest)
+            deviations, listed = _deviations(noise, grid, nest)
         rms = math.sqrt(np.nanmean(deviations**2))
-        return cls(pixels, (rms, rms), deviations / rms, exact)
+        return cls(pixels, (rms, rms), deviations / rms, exact, listed)
 
     @functools.cached_property
     def boxes(self) -> tuple[int, int]:
@@ -125,8 +131,15 @@ class Instrument:
         for beam, same in itertools.groupby(settings, lambda setting: setting.beam):
             smooth = smoothed(field, beam, roughly=not self.beam[1])
             for setting in same:
-                level = setting.noise * (1 if self.depth is None else _on(self.depth, smooth.grid))
+                level = setting.noise * self._depth_on(smooth.grid)
                 yield with_noise(smooth, [level] * len(field.channels), random) if setting.noise else smooth
+
+    def _depth_on(self, grid: Grid) -> Array | float:
+        if self.depth is None:
+            return 1.0
+        if grid.pixels is None:
+            return Pixels(self.depth, self.depth_pixels, grid.nside or 0).whole(np.nan)
+        return healpix.looked_up(self.depth, self.depth_pixels, grid.pixels, np.nan)
 
 
 def is_depth_map(noise: Noise) -> bool:
@@ -147,9 +160,12 @@ def _ends(name: str, value: object) -> tuple[float, float]:
     return float(ends[0]), float(ends[-1])
 
 
-def _deviations(noise: Noise, grid: Grid, nest: bool | None) -> Array:
-    """Bring a map of the noise in each of its own pixels to a grid. A missing pixel is not observed."""
-    field = as_field(noise, grid.geometry, nest=nest, keep_zeros=True).whole().nested().hidden()  # type: ignore[arg-type]
+def _deviations(noise: Noise, grid: Grid, nest: bool | None) -> tuple[Array, Array | None]:
+    """Bring a map of the noise in each of its own pixels to a grid's resolution, and give its pixels too.
+
+    A missing pixel is not observed.
+    """
+    field = as_field(noise, grid.geometry, nest=nest, keep_zeros=True).nested().hidden()  # type: ignore[arg-type]
     values = field.scalar.components[0].astype(float)
     if (values < 0).any() or not (values > 0).any():
         raise InputError("must hold the deviation in each pixel, none negative and not all zero")
@@ -157,16 +173,14 @@ def _deviations(noise: Noise, grid: Grid, nest: bool | None) -> Array:
         raise InputError(
             f"is in the {field.grid.frame} frame and the maps in {grid.frame}; turn it with rotated()"
         )
-    if grid.nside and values.ndim == 1 and len(values) > grid.shape[0]:
-        children = values.reshape(*grid.shape, -1)
-        return np.asarray(np.sqrt((children**2).sum(axis=1)) / children.shape[1])
-    if values.shape != grid.shape:
-        raise InputError(f"has the shape {values.shape}, where the model's fields have {grid.shape}")
-    return values
-
-
-def _on(values: Array, grid: Grid) -> Array:
-    return values if grid.pixels is None else values[grid.pixels]
+    own, pixels = field.grid.nside, field.grid.pixels
+    if field.batch_shape or (field.grid.shape != grid.shape and (own or 0) <= (grid.nside or 0)):
+        shape = (*field.batch_shape, *field.grid.shape)
+        raise InputError(f"has the shape {shape}, where the model's fields have {grid.shape}")
+    if not (own and grid.nside) or own == grid.nside:
+        return values, pixels
+    variances, parents = averaged(values**2, pixels, own, grid.nside)
+    return np.sqrt(variances) * grid.nside / own, parents
 
 
 def with_noise(field: Field, levels: Sequence[Array | float], random: np.random.Generator) -> Field:
@@ -260,23 +274,26 @@ def _neighbours(grid: Grid, places: Array) -> Array:
     return np.where(grid.pixels[found] == around, found, -1)
 
 
-def _sample(values: Array) -> Array:
-    """Give the flat positions of some pixels that are not missing."""
+def _sample(values: Array, ranks: World) -> Array:
+    """Give the flat positions, in the whole field, of some pixels that are not missing."""
     places = np.flatnonzero(~np.isnan(values))
-    return places[:: len(places) // _SAMPLE | 1]
+    places += ranks.place(values)[0]
+    return ranks.strided(places, ranks.place(places)[1] // _SAMPLE | 1)
 
 
 def white_noise_of(channel: Channel, grid: Grid) -> float:
     """Give the most white noise that a channel can hold, from how its pixels differ from their neighbours."""
     values = channel.components[0].ravel()
-    places = _sample(values)
+    places = _sample(values, grid.ranks)
     if grid.nside:
         around = _neighbours(grid, places)[::2]
         places, around = places[(around >= 0).all(axis=0)], around[:, (around >= 0).all(axis=0)]
     else:
         steps = np.cumprod((1, *grid.shape[:0:-1]))
         around = (places + np.r_[steps, -steps][:, None]) % len(values)
-    differences = abs(values[places] - values[around].mean(axis=0, dtype=float))
+    differences = abs(
+        grid.ranks.take(values, places) - grid.ranks.take(values, around).mean(axis=0, dtype=float)
+    )
     differences = differences[~np.isnan(differences)]
     return (
         float(np.median(differences) / _NORMAL_MAD / math.sqrt(1 + 1 / len(around)))
@@ -285,11 +302,13 @@ def white_noise_of(channel: Channel, grid: Grid) -> float:
     )
 
 
-def deviation_of(channel: Channel, *, typical: bool) -> float:
+def deviation_of(channel: Channel, grid: Grid, *, typical: bool) -> float:
     """Give a channel's deviation or, if `typical`, the like of it that bright regions do not sway."""
     values = channel.components[0].ravel()
-    seen = values[_sample(values)] if typical else values[~np.isnan(values)]
+    if not typical:
+        _, deviation, area, _ = pooled_moments(values[None], None, grid.ranks)[0]
+        return float(deviation) if area else 0.0
+    seen = grid.ranks.take(values, _sample(values, grid.ranks))
     if not seen.size:
         return 0.0
-    robust = np.median(abs(seen - np.median(seen))) / _NORMAL_MAD if typical else 0
-    return float(robust or seen.std(dtype=float))
+    return float(np.median(abs(seen - np.median(seen))) / _NORMAL_MAD or seen.std(dtype=float))

@@ -341,6 +341,7 @@ class _Verdict(Description):
     def __init__(self, model: SkyModel[Any], model_key: str, study: Study, index: int) -> None:
         super().__init__(study, index)
         self.model, self.model_key, self.unchosen = model, model_key, self.observation
+        self.in_parts = isinstance(model.descriptor_, ScatCov)
         survey, trained = study.survey, model.reading_
         item, reading = survey.maps[index], survey.reading
         if isinstance(item, MapFile) and item.field is None:

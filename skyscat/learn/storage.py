@@ -86,6 +86,8 @@ def model_contents(
     if is_depth_map(parameters["noise"]):
         deviations = learnt["instrument_"].depth * learnt["instrument_"].noise[0]
         variables["noise"] = ("noise_z", "noise_y", "noise_x")[-deviations.ndim :], deviations
+        if (pixels := learnt["instrument_"].depth_pixels) is not None:
+            variables["noise_pixel"] = ("noise_x",), pixels, {}, {"zlib": True}
         parameters["noise"] = None
     if learnt["mask_"] is not None:
         variables["mask"] = _mask_variable(learnt["mask_"])
@@ -117,7 +119,9 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
     parameters = {name: tuple(v) if isinstance(v, list) else v for name, v in parameters.items()}
     if "noise" in dataset:
         deviations = dataset["noise"].to_numpy()
-        parameters["noise"] = SkyMap(deviations, nest=True) if grid.nside else deviations
+        pixels = dataset["noise_pixel"].to_numpy() if "noise_pixel" in dataset else None
+        sky = grid.nside and SkyMap(deviations, nest=True, pixels=pixels, nside=grid.nside)
+        parameters["noise"] = sky or deviations
     read = json.loads(stored["reading"]) if "reading" in stored else _reading_from(inputs["maps"])
     names = descriptor.table(grid, parameters["cells"], read["spins"]).names
     columns = np.isin(names, dataset["feature"].to_numpy().tolist())

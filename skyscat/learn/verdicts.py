@@ -136,7 +136,7 @@ class Verdicts:
         tables = []
         for index, name in enumerate(self.names):
             apparent = zip(("APPBEAM", "APPNOISE"), self._apparent(index), strict=True)
-            keywords = {"SOURCE": name} | {key: str(value) for key, value in apparent if value is not None}
+            keywords = {"SOURCE": name} | {key: value for key, value in apparent if value is not None}
             tables.append((self.maps(index), self._keywords() | keywords))
         write_tables(path, tables, overwrite=overwrite)
 

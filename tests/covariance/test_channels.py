@@ -28,7 +28,9 @@ def alone(scat, fields, a, b, **call):
 def passes(monkeypatch):
     """Record the number of fields in each pass of the cascade."""
     found, scatter = [], estimates.shared_scatter
-    monkeypatch.setattr(estimates, "shared_scatter", lambda c: found.append(len(c.inputs)) or scatter(c))
+    monkeypatch.setattr(
+        estimates, "shared_scatter", lambda c, r: found.append(len(c.inputs)) or scatter(c, r)
+    )
     return found
 
 

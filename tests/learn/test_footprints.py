@@ -30,3 +30,16 @@ def test_footprints_that_differ_by_class_are_evened():
     model = SkyClassifier(ScatCov(scales=2), exact=True).fit(maps, ["plain", "skewed"] * 4)
     assert model.evened_
     assert list(model.predict([patch(100), patch(101, PIXELS[: SIDE**2 // 2])])) == ["plain", "skewed"]
+
+
+def test_the_defaults_a_beam_a_depth_and_another_frame_all_keep_to_the_footprint(tmp_path):
+    maps, labels = [patch(seed) for seed in range(8)], ["plain", "skewed"] * 4
+    for sky in maps:
+        sky.frame = "icrs"
+    depth = maps[0].with_values(np.linspace(0.1, 0.2, len(PIXELS)))
+    mask = maps[0].with_values(np.ones(len(PIXELS))).rotated("galactic")
+    for options in ({}, {"beam": 0.15, "noise": depth, "exact": True}):
+        SkyClassifier(**options).fit(maps, labels, mask=mask).save(tmp_path / "m.nc", overwrite=True)
+        model = skyscat.load(tmp_path / "m.nc")
+        assert list(model.predict(model.measured([patch(100), patch(101)], simulated=True))) == labels[:2]
+    np.testing.assert_allclose(model.noise.values_on(PIXELS), depth.listed)
