@@ -1,10 +1,11 @@
-"""Measure the figures of docs/significance.md.
+"""Measure the figures of docs/measured/significance.md.
 
 python scripts/significance.py calibration [CASE...]   # how often null skies are rejected
 python scripts/significance.py sensitivity             # the weakest lognormal contrast that is detected
 python scripts/significance.py noise                   # whether 10% more noise is detected
 python scripts/significance.py skies DATA              # the verdicts on real maps
 python scripts/significance.py figure DATA             # Planck dust against HI4PI
+python scripts/significance.py tutorial                # the tutorial's picture
 """
 
 import argparse
@@ -158,6 +159,14 @@ def figure(options):
     scat(logs, mask=mask, jackknife=True).plot(options.output / "dust-and-hi.png", band=band, overwrite=True)
 
 
+def tutorial(options):
+    sky = skyscat.read_map(Path(__file__).parents[1] / "data" / "observed.fits")
+    scat, mask = ScatCov(), skyscat.galactic_cut(sky, 15)
+    band = scat(gaussian_like(sky, mask, count=100), mask=mask)
+    c = scat(sky, mask=mask, jackknife=True)
+    c.plot(options.output / "tutorial.png", label="observed", band=band, overwrite=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
@@ -167,9 +176,10 @@ def main():
         command.add_argument("--draws", type=int, default=39)
         command.set_defaults(run=run)
     commands.choices["calibration"].add_argument("cases", nargs="*", help=", ".join(CASES))
-    for run in (skies, figure):
+    for run in (skies, figure, tutorial):
         command = commands.add_parser(run.__name__)
-        command.add_argument("data", type=Path, help="The folder that holds sky/.")
+        if run is not tutorial:
+            command.add_argument("data", type=Path, help="The folder that holds sky/.")
         command.add_argument("--output", type=Path, default=Path())
         command.set_defaults(run=run)
     options = parser.parse_args()
