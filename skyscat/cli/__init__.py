@@ -15,7 +15,7 @@ from typer.core import TyperCommand
 
 from skyscat import __version__, parallel
 from skyscat.cli import compare, learn, significance, simulate, stats, synthesize
-from skyscat.cli.console import note, with_flags
+from skyscat.cli.console import remarks_as_notes, with_flags
 from skyscat.cli.options import grouped
 from skyscat.errors import InputError, Remark
 
@@ -72,8 +72,9 @@ def main(arguments: list[str] | None = None) -> int:
         atexit.register(gc.freeze)  # or Python would go through them all again on its way out
     words = sys.argv[1:] if arguments is None else arguments
     message = ""
+    remarks: list[str] = []
     try:
-        with _remarks_as_notes():
+        with remarks_as_notes() as remarks:
             parallel.world().agree(repr(words), "commands")
             status = app(words, prog_name="skyscat", standalone_mode=False) or 0
     except typer.TyperException as error:
@@ -83,23 +84,5 @@ def main(arguments: list[str] | None = None) -> int:
     except MemoryError:
         status, message = 1, "out of memory; use a lower --nside, or fewer --scales or --cells"
     # Every rank comes here, so that an error is printed once, whichever ranks meet it.
-    parallel.finish(message and "skyscat: error: " + " ".join(message.splitlines()))
+    parallel.finish(message and "skyscat: error: " + " ".join(message.splitlines()), remarks)
     return status
-
-
-@contextmanager
-def _remarks_as_notes() -> Iterator[None]:
-    """Print each of the library's remarks once, as a plain line."""
-    said = set()
-    usual = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
-        if not issubclass(category, Remark):
-            usual(message, category, *place)
-        elif str(message) not in said:
-            said.add(str(message))
-            note(message)
-
-    with warnings.catch_warnings(action="always", category=Remark):
-        warnings.showwarning = show  # type: ignore[assignment]
-        yield
