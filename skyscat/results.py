@@ -15,7 +15,6 @@ import numpy as np
 from skyscat.arrays import Array, PathLike, Shape, as_numpy, is_complex, like, namespace
 from skyscat.errors import InputError
 from skyscat.io import netcdf
-from skyscat.io.result_format import RESAMPLES as RESAMPLES
 from skyscat.io.result_format import Coordinate as Coordinate
 from skyscat.io.result_format import Record
 from skyscat.units import unit_factor

@@ -4,10 +4,7 @@ import atexit
 import gc
 import inspect
 import sys
-import warnings
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -17,7 +14,7 @@ from skyscat import __version__, parallel
 from skyscat.cli import compare, learn, significance, simulate, stats, synthesize
 from skyscat.cli.console import remarks_as_notes, with_flags
 from skyscat.cli.options import grouped
-from skyscat.errors import InputError, Remark
+from skyscat.errors import InputError
 
 
 class _Strict(TyperCommand):
