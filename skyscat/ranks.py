@@ -6,6 +6,7 @@ Every exchange is of plain buffers. `parallel.world` gives the ranks of a job.
 import contextlib
 import io
 import json
+import math
 import sys
 import time
 import warnings
@@ -96,11 +97,14 @@ class World:
         taken[held] = part[places[held]]
         return self.sum(taken).astype(part.dtype)
 
-    def swap(self, sent: Array, target: int, received: Array, source: int) -> None:
-        """Send an array to one rank, and fill another from a second. Every rank must do so at once."""
+    def exchanged(self, rows: Array, going: Array, coming: Array) -> Array:
+        """Send each rank in turn so many `rows` as are `going` to it, and give those that are `coming`."""
         assert self._ranks
         self._meet()
-        self._ranks.Sendrecv(sent, target, recvbuf=received, source=source)
+        width = math.prod(rows.shape[1:])
+        received = np.empty((coming.sum(), *rows.shape[1:]), rows.dtype)
+        self._ranks.Alltoallv((np.ascontiguousarray(rows), going * width), (received, coming * width))
+        return received
 
     def _meet(self) -> None:
         """Wait for the others, before an exchange."""

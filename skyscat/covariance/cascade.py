@@ -129,7 +129,7 @@ def _levels(cascade: Cascade) -> Iterator["_Level"]:
 
 def _covers(geometry: Geometry, scales: int, weights: Array | None, spin: bool) -> Iterable[_Covered]:
     """Give the `covered_patches`. Those of a small mask are kept, for the next map under it."""
-    if weights is not None and weights.nbytes <= _KEPT_MASK_BYTES:
+    if weights is not None and weights.nbytes <= _KEPT_MASK_BYTES and geometry.ranks == 1:
         mask = _Mask(weights.shape, weights.dtype, geometry.bands(0), weights.tobytes())
         return _kept_covers(geometry, scales, mask, spin)
     return _new_covers(geometry, scales, weights, spin)
@@ -234,7 +234,9 @@ class _Level:
                 self.kernels.copy_rows(source, channels, self.patch.sources, target)
             return
         for (values, scaling), place in zip(self.cascade.inputs, self._places(self.planes), strict=True):
-            self.kernels.pack(values, self.patch.sources, scaling, self.cover, *place)
+            self.kernels.pack(
+                self.geometry.near(self.band, values), self.patch.sources, scaling, self.cover, *place
+            )
         for e in self.cascade.spins:
             self.channels[:, :, e : e + 2] = 0
 

@@ -84,7 +84,9 @@ def covered_patches(
             else:
                 as_is = np.full((masks, 2), (0.0, 1.0))
                 for k in range(weights.shape[1]):
-                    pack(weights[:, k], patch.sources, as_is, no_cover, cover, WEIGHTS + k)
+                    pack(
+                        geometry.near(band, weights[:, k]), patch.sources, as_is, no_cover, cover, WEIGHTS + k
+                    )
             if geometry.wavelet == "sharp":
                 _judge_against_neighbours(cover, scale == 0, patch)
             else:

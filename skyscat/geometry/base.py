@@ -44,6 +44,10 @@ class Geometry(Hashable, Protocol):
     def partial(self) -> bool:
         """Whether the patches leave out part of the grid, where stores must then hold zeros."""
 
+    @property
+    def ranks(self) -> int:
+        """The number of ranks that share the patches."""
+
     def around(self, weights: Array) -> "Geometry":
         """Give a geometry whose patches may leave out what has no weight in ``[..., pixel]``."""
 
@@ -61,6 +65,9 @@ class Geometry(Hashable, Protocol):
 
     def patch(self, scale: int, band: int) -> Patch:
         """Give the tables of one patch."""
+
+    def near(self, band: int, array: Array) -> Array:
+        """Give the part of an input ``[map, pixel]`` that the finest patch's `sources` refer to."""
 
     def store_rows(self, scale: int) -> int:
         """Count the rows of the store that feeds a scale other than the finest."""

@@ -58,6 +58,7 @@ class Grid:
     dtype: str
     spin: bool = False
     partial = False
+    ranks = 1
     wavelet = "foscat"
 
     def input_pixels(self) -> None:
@@ -97,6 +98,9 @@ class Grid:
 
     def store_rows(self, scale: int) -> int:
         return math.prod(s // 2 for s in self.tile(scale - 1))
+
+    def near(self, band: int, array: Array) -> Array:
+        return array
 
     def complete(self, scale: int, stores: Sequence[Array]) -> None:
         pass

@@ -85,6 +85,9 @@ class Sphere:
     def store_rows(self, scale: int) -> int:
         return store_of(self.side(scale)).rows
 
+    def near(self, band: int, array: Array) -> Array:
+        return array
+
     def complete(self, scale: int, stores: Sequence[Array]) -> None:
         pass
 
@@ -134,6 +137,7 @@ def _bands(nside: int, extent: range | None, scale: int, most: int, ranks: int) 
 
 def band_size(rows: int, most: int, ranks: int) -> float:
     """Give the size, about `most` or less, of the bands into which `rows` split evenly among `ranks`."""
+    most //= min(ranks, 2)  # or a band would take as much of each rank's memory as of a lone one's
     ranks = max(min(ranks, rows // _LEAST_ROWS), 1)
     return rows / (ranks * max(round(rows / most / ranks), 1))
 

@@ -111,3 +111,13 @@ def test_ranks_each_hold_a_part_of_one_map_and_change_no_number(launch):
         )
         == 3
     )
+
+
+def test_a_remark_on_any_rank_is_printed_once(launch):
+    values = np.random.default_rng(0).normal(size=768)
+    for index, name in enumerate("abc"):
+        values[: 50 * index] = 0
+        SkyMap(values, nest=True).save(f"{name}.fits")
+    job = launch(3, "-m", "skyscat", "stats", "a.fits", "b.fits", "c.fits")
+    assert job.returncode == 0, job.stderr
+    assert job.stderr.count("a region of exact zeros was taken as missing; --keep-zeros") == 1
