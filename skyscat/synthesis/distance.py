@@ -13,7 +13,7 @@ from skyscat.pairs import Pair
 Compression: TypeAlias = str | int | None
 Measured: TypeAlias = Coefficients | ChannelCoefficients
 
-EMPHASIS = 0.5  # a scale counts as this power of its number of pixels
+ISOTROPIC = ("iso", 0)  # the compressions that keep no orientation
 FEW_PIXELS = 100  # below this, a scale's coefficients would fix its every pixel
 
 
@@ -120,7 +120,7 @@ class _PairDistance:
         counts = target.settings.pixel_counts * target.sky_fraction
         few = counts < min(FEW_PIXELS, counts.max())
         with np.errstate(divide="ignore", invalid="ignore"):
-            shares = (counts / counts.max()) ** EMPHASIS
+            shares = np.sqrt(counts / counts.max())
             first, second = (_weights(side, shares) for side in sides)
             weights = {name: np.sqrt(first[name] * second[name]) for name in first}
         too_few = {"S1": few, "S2": few, "S3": few[target.pairs[:, 0]], "S4": few[target.triples[:, 0]]}

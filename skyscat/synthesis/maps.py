@@ -78,9 +78,7 @@ class Maps:
     def deviations(self) -> Array:
         """``[component, 1, ...]``, from the mean variance of the maps. Q and U share theirs."""
         variances = self._averaged((self.values - self.means) ** 2).mean(axis=0)
-        for channel in self.space.channels:
-            variances[channel] = variances[channel].mean()
-        return np.sqrt(variances)
+        return np.sqrt(self.space.shared(variances))
 
     def observed(self, component: int) -> Array:
         """List the observed values of one component, in all the maps."""

@@ -67,9 +67,8 @@ class Moves(NamedTuple):
     def following(cls, space: Space, spectra: Array, above: float = 0.0) -> "Moves":
         """Follow spectra ``[band, component, component]``, and level them below the wavenumber `above`."""
         wavenumbers = space.band_wavenumbers
-        power = spectra.diagonal(axis1=1, axis2=2).T * (wavenumbers / _WAVES_UP_TO) ** (
-            _TILT * space.dimensions
-        )
+        tilt = (wavenumbers / _WAVES_UP_TO) ** (_TILT * space.dimensions)
+        power = spectra.diagonal(axis1=1, axis2=2).T * tilt
         first = np.searchsorted(wavenumbers, above).clip(1, len(wavenumbers) - 1)
         power[:, :first] = power[:, first, None]
         floor = power[:, np.searchsorted(wavenumbers[:-1], _WAVES_UP_TO), None]

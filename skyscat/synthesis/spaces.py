@@ -62,7 +62,7 @@ class Space(abc.ABC):
     @property
     @abc.abstractmethod
     def sides(self) -> Array:
-        """``[side, pixel]``: the neighbours that share a side with each pixel."""
+        """``[side, pixel]``: the neighbours that share a side. The second half lie opposite the first."""
 
     @property
     def adjacent(self) -> Array | bool:
@@ -86,9 +86,9 @@ class Space(abc.ABC):
     def halved(self) -> Self:
         """Give the grid of half the resolution."""
 
-    @abc.abstractmethod
     def window(self) -> Array | float:
         """Give a taper of unit mean square, for data that do not join up across the grid's borders."""
+        return 1.0
 
     @property
     def size(self) -> int:
@@ -110,6 +110,11 @@ class Space(abc.ABC):
         """The components of each channel."""
         return fields_of(self.spins)
 
+    @property
+    def polarisations(self) -> list[slice]:
+        """The components of each channel of spin 2."""
+        return [channel for channel in self.channels if self.spins[channel.start]]
+
     @functools.cached_property
     def counts(self) -> Array:
         """``[band]``: how many waves each has."""
@@ -118,7 +123,7 @@ class Space(abc.ABC):
     @functools.cached_property
     def band_wavenumbers(self) -> Array:
         """``[band]``: the mean of each."""
-        return np.bincount(self.bands, self.wavenumbers) / self.counts
+        return self.band_means(self.wavenumbers)
 
     def up_to(self, limit: float) -> Self:
         """Give the same grid with fewer waves, whose transforms may cost less."""
@@ -127,7 +132,7 @@ class Space(abc.ABC):
     def shared(self, products: Array) -> Array:
         """Give each Q and U the mean of their two `products`, which does not depend on the frame."""
         shared = products.copy()
-        for channel in self.channels:
+        for channel in self.polarisations:
             shared[channel] = products[channel].mean(axis=0)
         return shared
 
@@ -139,11 +144,8 @@ class Space(abc.ABC):
         """Bring a field of another resolution to this grid, by averaging or by repeating pixels."""
         leading = field.shape[: -len(self.shape)]
         rows = torch.from_numpy(np.ascontiguousarray(field)).reshape(1, -1, *field.shape[len(leading) :])
-        return (
-            torch.nn.functional.interpolate(rows, self.shape, mode="area")
-            .reshape(*leading, *self.shape)
-            .numpy()
-        )
+        resized = torch.nn.functional.interpolate(rows, self.shape, mode="area")
+        return resized.numpy().reshape(*leading, *self.shape)
 
     def fitted(self, field: Array) -> Array:
         """Do as `analysed`, but correct the sums over pixels, which are 5% off at a sphere's poles."""
@@ -160,10 +162,6 @@ class Space(abc.ABC):
         """Give each pixel the value of the coarser one that holds it."""
         return self.resized(field)
 
-    def turned(self, waves: Array, angle: float) -> Array:
-        """Turn the waves of a sky about its poles, which keeps its orientations. Any other field stays."""
-        return waves
-
     def gaussian(self, spectra: Array, random: np.random.Generator) -> Array:
         """Draw a field with spectra ``[band, component, component]``, level beyond the last band."""
         white = random.standard_normal((len(self.spins), *self.shape))
@@ -176,8 +174,12 @@ class Space(abc.ABC):
     def spectra(self, field: Array) -> Array:
         """Give ``[band, component, component]``: the mean products of a field's waves."""
         waves = self.analysed(field)
-        sums = np.array([[np.bincount(self.bands, a * b) for a in waves] for b in waves])
-        return np.asarray((sums / self.counts.clip(1)).T)
+        return self.band_means(waves[:, None] * waves).T
+
+    def band_means(self, values: Array) -> Array:
+        """Average ``[..., wave]`` to ``[..., band]``."""
+        sums = np.apply_along_axis(lambda row: np.bincount(self.bands, row), -1, values)
+        return np.asarray(sums / self.counts)
 
     def blurred(self, field: Array, width: float) -> Array:
         """Convolve a field with a Gaussian whose deviation is `width` pixels."""
@@ -201,9 +203,8 @@ class Space(abc.ABC):
         if spectra is not None:
             power = spectra.diagonal(axis1=1, axis2=2)
             middle = power[np.searchsorted(self.band_wavenumbers[:-1], 1)]
-            sinking = (
-                middle / power[_LARGEST].mean(axis=0) - self.band_wavenumbers[_LARGEST].mean() ** 2
-            ).clip(0)
+            largest = power[_LARGEST].mean(axis=0)
+            sinking = (middle / largest - self.band_wavenumbers[_LARGEST].mean() ** 2).clip(0)
         rows = np.where(seen, field, 0).reshape(len(field), -1).astype(float)
         for row, known, sink in zip(rows, seen.reshape(rows.shape), sinking, strict=True):
             holes = np.flatnonzero(~known)
@@ -275,11 +276,6 @@ class Sphere(Space):
     def halved(self) -> Self:
         return dataclasses.replace(self, shape=(self.size // 4,))
 
-    def turned(self, waves: Array, angle: float) -> Array:
-        orders = np.arange(self.lmax + 1).repeat(np.arange(self.lmax + 1, 0, -1))
-        alm = np.ascontiguousarray(waves, np.float32).view(np.complex64)
-        return np.asarray((alm * np.exp(1j * angle * orders)).view(float))
-
     def averaged(self, field: Array, coarse: Space) -> Array:
         return coarse.resized(self._carried(field, coarse, back=False))
 
@@ -289,16 +285,12 @@ class Sphere(Space):
     def _carried(self, field: Array, coarse: Space, *, back: bool) -> Array:
         """Refer each Q and U to the axes of the coarser pixel that holds it, or `back` to its own."""
         field = field.copy()
-        for channel in self.channels:
-            if self.spins[channel.start]:
-                phases = _phases(self.nside, healpix.nside_of(coarse.size))
-                q, u = field[channel]
-                spin = (q + 1j * u) * (phases.conj() if back else phases)
-                field[channel] = spin.real, spin.imag
+        for channel in self.polarisations:
+            phases = _phases(self.nside, healpix.nside_of(coarse.size))
+            q, u = field[channel]
+            spin = (q + 1j * u) * (phases.conj() if back else phases)
+            field[channel] = spin.real, spin.imag
         return field
-
-    def window(self) -> float:
-        return 1.0
 
 
 @dataclass(frozen=True)
@@ -323,7 +315,7 @@ class Flat(Space):
     def sides(self) -> Array:
         pixels = np.arange(self.size).reshape(self.shape)
         return np.array(
-            [np.roll(pixels, step, axis).ravel() for axis in range(pixels.ndim) for step in (1, -1)]
+            [np.roll(pixels, step, axis).ravel() for step in (1, -1) for axis in range(pixels.ndim)]
         )
 
     @property

@@ -15,11 +15,13 @@ from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, about, check_count
 from skyscat.fields import Field
 from skyscat.inputs import FieldLike, MaskLike, as_field
-from skyscat.synthesis.distance import Compression
+from skyscat.synthesis.distance import ISOTROPIC, Compression
 from skyscat.synthesis.maps import Form, Maps, changed, checked_descriptor, conformed
 from skyscat.synthesis.optimiser import Loss, Moves, minimised, one_torch_thread, usual_iterations
+from skyscat.synthesis.plane import pole_of_plane
 from skyscat.synthesis.spaces import Space
-from skyscat.synthesis.stages import Stage, TemplateStage
+from skyscat.synthesis.stages import Stage
+from skyscat.synthesis.template import TemplateStage
 from skyscat.work import Runner, digest
 
 Report = Callable[[int], None]
@@ -51,7 +53,8 @@ def synthesize(
     """Make a new field with the statistics of a sky, an image or a series.
 
     The field starts as Gaussian noise, and is fitted from coarse to fine by L-BFGS. It gets the
-    target's scattering covariances and histogram, and on the sphere its power spectrum.
+    target's scattering covariances and histogram, and on the sphere its power spectrum. A Galactic
+    plane that is not masked stays in its place, unless the field is to be isotropic.
 
     Parameters
     ----------
@@ -150,7 +153,8 @@ def synthesize(
         results = Runner().gather(world, total, task).values()
     fields = np.array([result["field"] for result in results])
     histories = [result["history"] for result in results]
-    made, history = (form(fields[0]), histories[0]) if count is None else (form.several(fields), histories)
+    made = form.several(fields) if count else form(fields[0])
+    history = histories if count else histories[0]
     return (made, history) if return_history else made
 
 
@@ -225,7 +229,9 @@ class _Request:
 
     def with_loss(self, loss: Loss, start: Maps | None) -> Recipe:
         """Minimise a loss on the values themselves, at the full resolution."""
-        space, means, deviations = self.maps.space, self.maps.means.mean(axis=0), self.maps.deviations
+        space = self.maps.space
+        means = self.maps.means.mean(axis=0)
+        deviations = self.maps.deviations
         if not deviations.all():
             raise InputError("the target is constant")
         standard = self.maps.with_values((self.maps.values - means) / deviations)
@@ -236,13 +242,12 @@ class _Request:
             return loss(torch.from_numpy(means) + torch.from_numpy(deviations) * field)
 
         def recipe(random: np.random.Generator, report: Report) -> tuple[Array, list[float]]:
-            first = (
-                (self._kept(start.values[0]) - means) / deviations
-                if start
-                else space.gaussian(spectra, random)
-            )
-            if self.fill_holes and not start:
-                first = self._joined(first, standard.values[0], spectra)
+            if start:
+                first = (self._kept(start.values[0]) - means) / deviations
+            elif self.fill_holes:
+                first = self._joined(space.gaussian(spectra, random), standard.values[0], spectra)
+            else:
+                first = space.gaussian(spectra, random)
             last, history = minimised(on_standard, first, moves, self.iterations_at(space), report)
             return self._kept(means + deviations * last), history
 
@@ -250,16 +255,18 @@ class _Request:
 
     def _stages(self) -> list[Stage]:
         """Halve the target's resolution again and again. Gives the coarsest stage first."""
-        stages = [Stage(self.maps, self.scat, self.compression)]
+        pole = None if self.compression in ISOTROPIC else pole_of_plane(self.maps)
+        stages = [Stage(self.maps, self.scat, self.compression, pole)]
         for halvings in range(1, _MOST_STAGES):
             space = stages[0].space.halved()
             observed = space.size * self.maps.seen.mean()
             if min(space.shape) < _LEAST_SIDE or observed < _LEAST_PIXELS[space.dimensions]:
                 break
             try:
-                stages.insert(0, Stage(self.maps.averaged(space), self._lowered(halvings), self.compression))
+                stage = Stage(self.maps.averaged(space), self._lowered(halvings), self.compression, pole)
             except InputError:  # too little sky, no power or too many scales, at this resolution
                 break
+            stages.insert(0, stage)
         return stages
 
     def _template_stages(self, template: Maps) -> list[Stage]:

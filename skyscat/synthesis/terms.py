@@ -1,7 +1,7 @@
 """The parts of a loss that compare a field's scattering covariances, or its spectra, with some maps'."""
 
 import itertools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,21 @@ from torch import Tensor
 
 from skyscat import healpix
 from skyscat.arrays import Array
+from skyscat.baselines.angular import AngularPowerSpectrum
 from skyscat.covariance.channels import ChannelCoefficients
 from skyscat.covariance.scatcov import ScatCov
-from skyscat.simulate.gaussian import GaussianSkies
-from skyscat.synthesis.distance import Compression, Distance, Measured
+from skyscat.synthesis.distance import ISOTROPIC, Compression, Distance, Measured
 from skyscat.synthesis.maps import Maps, as_channels, measured
 from skyscat.synthesis.optimiser import Loss, linear
 from skyscat.synthesis.spaces import Space, Sphere
 
-_SPECTRUM_UP_TO = 2.6  # radians per pixel, or l = 2.5 nside: beyond it the grid aliases much of the power
 _CORRELATION = 3.0  # its weight in the loss, which holds it to about 0.01
-_LEAST_WAVES = 30  # in a band of the spectrum; the coarsest S2 looks after the others
+_SPECTRUM_UP_TO = 2.6  # radians per pixel, or l = 2.5 nside: beyond it the grid aliases much of the power
+_LOWEST = 15  # multipole of a whole sky that is matched; the coarsest S2 looks after those below
 _FAINTEST = 1e-4  # of the strongest octave's variance: what a beam has damped further counts less
+_LEAKING = 8.0  # multipole, over the root of the sky fraction, below which lies most of what a mask leaks
+_BANDS_PER_OCTAVE = 4  # in which a mask's coupling is undone
+_TAPER = 1.3  # pixels: the deviation of the Gaussian that softens a mask, as in `AngularPowerSpectrum`
 
 
 def scattering_term(
@@ -37,15 +40,12 @@ def scattering_term(
             field = torch.stack([field, field.roll([side // 3 for side in space.shape], axes)])
         c = measured(scat, space, field)
         total = weight * distance(c).log1p()  # or a poor start would drown the other terms
-        if compression in ("iso", 0):  # left free, the orientations would drift apart, and draw the meridians
+        if compression in ISOTROPIC:  # left free, the orientations would drift apart, and draw the meridians
             total = total + weight * distance.anisotropy(c)
         for found, wanted in zip(_correlations(c), correlations, strict=True):
             known = np.flatnonzero(np.isfinite(wanted))
-            total = (
-                total
-                + _CORRELATION
-                * (found[..., known] - torch.from_numpy(wanted[known])).square().sum(dim=-1).mean()
-            )
+            errors = found[..., known] - torch.from_numpy(wanted[known])
+            total = total + _CORRELATION * errors.square().sum(dim=-1).mean()
         return total
 
     return loss
@@ -60,47 +60,101 @@ def _correlations(c: Measured) -> list[Any]:
     return [(x.S2 / own.prod(axis=-3) ** 0.5).mean(axis=-1) for x, own in zip(crosses, powers, strict=True)]
 
 
-def spectrum_term(maps: Maps) -> Loss:
-    """Compare a sky's spectra with those of some maps, at each multipole."""
+def spectrum_terms(maps: Maps) -> list[Loss]:
+    """Compare a sky's spectra with those of some maps, at each multipole. Other fields get no terms.
+
+    A mask's edge leaks power from the largest waves, and much of it if the sky is bright there. So
+    the whole sky is given the maps' spectra without that leakage. Seen through their mask, it is
+    given the spectra that they show through it, leakage and all.
+    """
     space = maps.space.up_to(_SPECTRUM_UP_TO)
-    assert isinstance(space, Sphere)
-    spectra = torch.from_numpy(_spectra(maps, space))
-    octaves = torch.from_numpy(space.counts.astype(float) ** 2)  # turns C_l into the variance in an octave
-    floor = (
-        _FAINTEST * (spectra.diagonal(dim1=1, dim2=2).T * octaves)[:, 1:].amax(dim=1, keepdim=True) / octaves
-    )
-    counted = (space.counts >= _LEAST_WAVES) & (space.band_wavenumbers > 0)
-    weights = torch.from_numpy(counted * np.sqrt(space.counts / space.size))
-    components = range(len(space.spins))
+    if not isinstance(space, Sphere) or space.lmax <= _LOWEST:
+        return []
+    if maps.whole:
+        return [_spectrum_term(space, _mean_spectra(space, maps.values), _LOWEST)]
+    softened = [space.local_mean(seen.astype(float), True, _TAPER).clip(0, 1) ** 4 for seen in maps.seen]
+    windows = maps.weights * softened
+    leaking = _LEAKING / math.sqrt(maps.seen.mean())
+    lowest = round(2 * leaking)
+    terms = []
+    if lowest < 2 * space.nside:
+        deconvolved = _deconvolved(space, _high_passed(maps, leaking), windows, lowest)
+        terms.append(_spectrum_term(space, deconvolved, lowest))
+    if (windows == windows[0]).all():
+        terms.append(_spectrum_term(space, _mean_spectra(space, maps.values, windows), 1, windows[0]))
+    return terms
 
-    def band_means(products: Array) -> Array:
-        return np.bincount(space.bands, products) / space.counts
 
-    def spread(slopes: Array) -> Array:
-        return (slopes / space.counts).astype(np.float32)[space.bands]
+def _spectrum_term(space: Sphere, spectra: Array, lowest: int, window: Array | None = None) -> Loss:
+    """Compare the logarithm of each power, and the correlation of each pair, from the `lowest` multipole."""
+    multipoles = np.arange(space.lmax + 1)
+    used = (multipoles >= lowest) & np.isfinite(spectra).all(axis=(1, 2))
+    octaves = (multipoles[:, None] + 0.5) ** 2  # turns C_l into the variance in an octave
+    strongest = np.nan_to_num(spectra.diagonal(axis1=1, axis2=2) * octaves).max(axis=0)
+    floor = torch.from_numpy(_FAINTEST * strongest / octaves[used])
+    weights = torch.from_numpy(np.sqrt(space.counts[used] / space.size))
+    pairs = list(itertools.combinations(range(len(space.spins)), 2))
 
-    def described(product: Callable[[int, int], Tensor]) -> Tensor:
-        """Give the logarithm of each power, and the correlation of each pair."""
-        power = [product(a, a) + floor[a] for a in components]
-        pairs = itertools.combinations(components, 2)
-        correlations = [product(a, b) / (power[a] * power[b]).sqrt() for a, b in pairs]
-        return torch.stack([*map(torch.log, power), *correlations])
-
-    wanted = described(lambda a, b: spectra[:, a, b])
+    def described(spectra: Tensor) -> Tensor:
+        power = (spectra.diagonal(dim1=1, dim2=2) + floor).T
+        correlations = [spectra[:, a, b] / (power[a] * power[b]).sqrt() for a, b in pairs]
+        return torch.stack([*power.log(), *correlations])
 
     def loss(field: Tensor) -> Tensor:
-        waves = linear(field, space.analysed, space.synthesised).unbind()
-        found = described(lambda a, b: linear(waves[a] * waves[b], band_means, spread))
+        found = described(_spectra(space, field, window)[used])
         return ((found - wanted) ** 2 @ weights).sum()
 
+    wanted = described(torch.from_numpy(spectra[used]))
     return loss
 
 
-def _spectra(maps: Maps, space: Sphere) -> Array:
-    """Give the mean spectra of skies, or of the full skies that their observed parts stand for."""
-    if maps.whole:
-        return np.asarray(np.mean([space.spectra(field) for field in maps.values], axis=0))
-    pairs = zip(maps.values, maps.weights, strict=True)
-    fits = [GaussianSkies(as_channels(space, values, weights), seed=0) for values, weights in pairs]
-    spectra = np.mean([fit.spectra.power * np.outer(fit.deviations, fit.deviations) for fit in fits], axis=0)
-    return np.asarray(spectra[: space.lmax + 1] / healpix.resolution(space.nside) ** 2)
+def _spectra(space: Sphere, field: Tensor, window: Array | None) -> Tensor:
+    """Give ``[l, component, component]``, of a whole field or through a `window` ``[component, pixel]``."""
+    if window is not None:
+        taper = torch.from_numpy(window).float()
+        means = (field * taper).sum(dim=1, keepdim=True) / taper.sum(dim=1, keepdim=True)
+        is_scalar = torch.tensor(space.spins)[:, None] == 0
+        field = (field - means * is_scalar) * (taper / taper.square().mean(dim=1, keepdim=True).sqrt())
+
+    def spread(slopes: Array) -> Array:
+        return (slopes / space.counts).astype(np.float32).take(space.bands, axis=-1)
+
+    waves = linear(field, space.analysed, space.synthesised)
+    return linear(waves[:, None] * waves, space.band_means, spread).movedim(-1, 0)
+
+
+def _mean_spectra(space: Sphere, fields: Array, windows: Array | None = None) -> Array:
+    """Average the `_spectra` of fields ``[map, component, pixel]``, each through its own window."""
+    each = [
+        _spectra(space, torch.from_numpy(field), None if windows is None else windows[index]).numpy()
+        for index, field in enumerate(fields)
+    ]
+    return np.asarray(np.mean(each, axis=0))
+
+
+def _high_passed(maps: Maps, multipole: float) -> Maps:
+    """Fill the holes, and remove the waves below a multipole by a filter that rings little."""
+    space = maps.space.up_to(2 * multipole * healpix.resolution(healpix.nside_of(maps.space.size)))
+    removed = np.interp(space.bands / multipole, (0.75, 1.75), (1, 0))
+    filled = map(space.filled, maps.values - maps.means, maps.seen)
+    fields = [field - space.synthesised(space.fitted(field) * removed) for field in filled]
+    return maps.with_values(np.array(fields))
+
+
+def _deconvolved(space: Sphere, maps: Maps, windows: Array, lowest: int) -> Array:
+    """Scale the spectra that the windows show to the band powers of `AngularPowerSpectrum`.
+
+    They are NaN outside its bands, and in a band where it finds no power.
+    """
+    count = math.ceil(_BANDS_PER_OCTAVE * math.log2(2 * space.nside / lowest))
+    edges = np.unique(np.geomspace(lowest, 2 * space.nside + 1, count + 1).round().astype(int))
+    estimator = AngularPowerSpectrum(edges.tolist(), channels="auto")
+    power = estimator.measure(as_channels(space, maps.values, maps.weights)).power.mean(axis=0)
+    power = power.reshape(len(space.spins), -1) / healpix.resolution(space.nside) ** 2
+    power[power <= 0] = np.nan
+    spectra = _mean_spectra(space, maps.values, windows)
+    gains = np.full(spectra.shape[:2], np.nan)
+    for band, (low, high) in enumerate(itertools.pairwise(edges)):
+        coupled = np.average(spectra[low:high], axis=0, weights=space.counts[low:high]).diagonal()
+        gains[low:high] = np.sqrt(power[:, band] / coupled)
+    return np.asarray(spectra * gains[:, None] * gains[:, :, None])

@@ -1,0 +1,134 @@
+"""The stages of a synthesis that adds small scales to a template."""
+
+import numpy as np
+import scipy.sparse.linalg
+import torch
+from torch import Tensor
+
+from skyscat.arrays import Array
+from skyscat.covariance.scatcov import ScatCov
+from skyscat.synthesis.coding import Link
+from skyscat.synthesis.distance import Compression
+from skyscat.synthesis.maps import Maps, changed
+from skyscat.synthesis.optimiser import Loss, Moves, linear
+from skyscat.synthesis.spaces import Space
+from skyscat.synthesis.stages import Stage
+from skyscat.synthesis.terms import scattering_term
+
+_TEMPLATE = 3.0  # its weight in the loss: about the least that holds it against the other terms
+_SPREAD = 0.5  # of a template's pixel: wide enough that a correction has no steps, and still invertible
+_CORRECTIONS = 4  # of the averages, through the link: each leaves about a tenth of the error
+_ROUGHLY = 0.05  # the tolerance of each such correction
+_CLOSELY = 0.002  # that of an interpolation which is not corrected again
+
+
+class TemplateStage(Stage):
+    """A stage whose field must average down to a template. Only the finer scales are fitted.
+
+    If the target and the template are positive, the latent field is the logarithm, so the small
+    scales are in proportion to the template's brightness.
+    """
+
+    _histogram_weight = 0.0  # the template sets the histogram
+
+    def __init__(self, maps: Maps, scat: ScatCov, compression: Compression, template: Maps) -> None:
+        self._template = template
+        self._ratio = maps.space.ratio(template.space)
+        finer = round(np.log2(self._ratio)) + scat.settings().doubled
+        scat = changed(scat, scales=min(scat.scales or finer, finer))
+        super().__init__(_at_level_of(template, maps), scat, compression)
+
+    def _link(self, maps: Maps, index: int) -> Link:
+        return Link.spanning(np.r_[self._target.observed(index), self._template.observed(index)])
+
+    def _terms(self) -> tuple[list[Loss], list[Loss]]:
+        # The template shows a little at the finer scales too. Its share takes the place of the target's own.
+        own = self._target.averaged(self._template.space)
+        added = self._smooth(self._template).coefficients(self._scat)
+        removed = self._latent.with_values(self._smooth(own).values).coefficients(self._scat)
+        target = self._latent.coefficients(self._scat) + added - removed
+        return [self._template_term()], [scattering_term(target, self.space, self._scat, self._compression)]
+
+    def _smooth(self, coarse: Maps) -> Maps:
+        """Interpolate the latent form of coarse maps."""
+        pairs = zip(coarse.values, coarse.seen, strict=True)
+        filled = [coarse.space.filled(self.coding.latent(field), seen) for field, seen in pairs]
+        smooth = [_smooth_with_averages(self.space, coarse.space, field, _CLOSELY) for field in filled]
+        return Maps.full(self.space, np.array(smooth))
+
+    def _template_term(self) -> Loss:
+        """Compare a field's averages with the template, in units of the small scales that are added."""
+        space = self.space
+        coarse = self._template.space
+        template = self._template.values[0]
+        latent = self.coding.latent(template)
+        added = self._latent.values[0] - space.repeated(self._latent.averaged(coarse).values[0], coarse)
+        step = self._latent.with_values(added).deviations
+        local_step = step * self.coding.slopes(latent)
+        weights = torch.from_numpy(self.coding.deviations / local_step)
+        wanted = torch.from_numpy((template - self.coding.means) / self.coding.deviations)
+
+        def spread(slopes: Array) -> Array:
+            return space.repeated(slopes, coarse) * (coarse.size / space.size)
+
+        def loss(standard: Tensor) -> Tensor:
+            found = linear(standard, lambda field: space.averaged(field, coarse), spread)
+            return _TEMPLATE * (weights * (found - wanted)).square().mean()
+
+        return loss
+
+    def start(self, random: np.random.Generator, coarse: Maps | None) -> Array:
+        """Add Gaussian small scales to the template, or to what a coarser stage has made of it."""
+        return self._corrected(super().start(random, coarse or self._template))
+
+    def moves(self, latent: Array) -> Moves:
+        """Move the template's own scales no more than the finest of them."""
+        return Moves.following(self.space, self.spectra, above=np.pi / self._ratio)
+
+    def finished(self, latent: Array) -> Array:
+        """Correct the averages smoothly, and then what little is left pixel by pixel."""
+        field = self.coding.values(self._corrected(latent))
+        coarse = self._template.space
+        template = self._template.values[0]
+        found = self.space.averaged(field, coarse)
+        finished = field + self.space.repeated(template - found, coarse)
+        for index, link in self.coding.links.items():
+            if link.positive:
+                finished[index] = field[index] * self.space.resized(template[index] / found[index])
+        return np.asarray(finished)
+
+    def _corrected(self, latent: Array) -> Array:
+        """Add a smooth field, after which the values average down to the template."""
+        coarse = self._template.space
+        wanted = self.coding.latent(self._template.values[0])
+        for _ in range(_CORRECTIONS):
+            found = self.coding.latent(self.space.averaged(self.coding.values(latent), coarse))
+            latent = latent + _smooth_with_averages(self.space, coarse, wanted - found, _ROUGHLY)
+        return latent
+
+
+def _smooth_with_averages(space: Space, coarse: Space, averages: Array, tolerance: float) -> Array:
+    """Give a field without steps that has these averages, to a relative `tolerance`."""
+
+    def spread(amounts: Array) -> Array:
+        repeated = space.repeated(amounts.reshape(averages.shape), coarse)
+        return space.blurred(repeated, _SPREAD * space.ratio(coarse))
+
+    operator = scipy.sparse.linalg.LinearOperator(
+        (averages.size,) * 2, lambda amounts: space.averaged(spread(amounts), coarse).ravel(), dtype=float
+    )
+    return spread(scipy.sparse.linalg.cg(operator, averages.ravel(), rtol=tolerance, maxiter=20)[0])
+
+
+def _at_level_of(template: Maps, maps: Maps) -> Maps:
+    """Scale positive maps, and shift any others, to the template's brightness where they have data."""
+    coarse = maps.averaged(template.space)
+    values = maps.values.copy()
+    for index in maps.space.scalars:
+        own = coarse.observed(index)
+        wanted = coarse.with_values(template.values).observed(index)
+        if min(maps.observed(index).min(), template.observed(index).min()) > 0:
+            values[:, index] *= np.exp(np.log(wanted / own).mean())
+        else:
+            values[:, index] += (wanted - own).mean()
+    return maps.with_values(values)
