@@ -20,7 +20,12 @@ from skyscat.report.verdicts import draw_skies
 from skyscat.simulate.catalog import SkyClass, write_simulations
 from skyscat.work import Runner
 
-CLASSES = (SkyClass(2.5, 0.7), SkyClass(2.5, 0.7, gaussian=True), SkyClass(2.5, 1.2), SkyClass(2.8, 0.7))
+CLASSES = {  # with their names in the figure
+    SkyClass(2.5, 0.7): "lognormal",
+    SkyClass(2.5, 0.7, gaussian=True): "its Gaussian twin",
+    SkyClass(2.5, 1.2): "more contrast",
+    SkyClass(2.8, 0.7): "steeper",
+}
 NSIDE = 64
 TRAINING_SKIES = 24  # of each class
 UNSEEN_SKIES = 10
@@ -44,7 +49,7 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
     def simulated(name: str, count: int, seed: int) -> Catalog:
         progress = stage(f"simulating {name} skies")
         write = functools.partial(write_simulations, nside=NSIDE, overwrite=overwrite, progress=progress)
-        return read_catalog(write(folder / name, CLASSES, count=count, seed=seed))
+        return read_catalog(write(folder / name, list(CLASSES), count=count, seed=seed))
 
     training = simulated("training", TRAINING_SKIES, seed=0)
     unseen = simulated("unseen", UNSEEN_SKIES, seed=1)
@@ -66,10 +71,12 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
         return Outcome(classifier, confusion)
 
     stage("drawing")
+    name_of = {kind.label: name for kind, name in CLASSES.items()}
+    names = np.array([name_of[label] for label in classes])
     shown = range(0, len(unseen.paths), UNSEEN_SKIES)
     measured = classifier.measured([unseen.paths[i] for i in shown])
     skies = [
-        (f"is {unseen.labels[i]}\ncalled {prediction.labels[i]}", sky)
+        (f"truth: {name_of[unseen.labels[i]]}\nverdict: {name_of[prediction.labels[i]]}", sky)
         for i, sky in zip(shown, measured, strict=True)
     ]
 
@@ -79,9 +86,9 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
         top.suptitle("Unseen masked skies", fontweight="bold")
         draw_skies(top, skies)
         left, right = bottom.subplots(1, 2, width_ratios=(2, 3))
-        panels.draw_confusion(left, confusion, classes)
+        panels.draw_confusion(left, confusion, names)
         left.set_title("All unseen skies")
-        panels.draw_plane(right, held_out, classes)
+        panels.draw_plane(right, held_out, names)
         right.set_title("Held-out training skies")
 
     with all_or_none():
