@@ -22,7 +22,7 @@ from skyscat.work import Runner
 
 CLASSES = {  # with their names in the figure
     SkyClass(2.5, 0.7): "lognormal",
-    SkyClass(2.5, 0.7, gaussian=True): "its Gaussian twin",
+    SkyClass(2.5, 0.7, gaussian=True): "Gaussian",
     SkyClass(2.5, 1.2): "more contrast",
     SkyClass(2.8, 0.7): "steeper",
 }
