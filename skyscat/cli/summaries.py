@@ -83,7 +83,7 @@ def _print_table(title: str, c: "Coefficients", columns: dict[str, Array]) -> No
     for name, array in columns.items():
         means = np.ma.masked_invalid(array.reshape(count, -1)).mean(axis=0).filled(np.nan)
         table[name] = [f"{mean:.5g}" for mean in means]
-    has_sky = c.sky_fraction.reshape(count, -1).any(axis=0)
+    has_sky = c.sky_fraction.reshape(count, -1).max(axis=0) > 0
     table = {name: list(itertools.compress(cells, has_sky)) for name, cells in table.items()}
     widths = [max(map(len, [name, *cells])) + 2 for name, cells in table.items()]
     for row in (table, *zip(*table.values(), strict=True)):
