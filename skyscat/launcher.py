@@ -1,5 +1,6 @@
 """What started this process, and which of the node's cores are its own. Nothing here starts MPI."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -36,6 +37,7 @@ class Launch(NamedTuple):
 
 # Any of these makes an OpenMP library pin the thread that loads it to one core.
 _OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+_MPIEXEC_PROCESSES = ("hydra_pmi_proxy", "prted", "prterun", "orted", "orterun", "mpiexec", "mpirun")
 _RANK_VARIABLES = {"PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID"}
 
 
@@ -151,6 +153,15 @@ def core_share(local_size: int) -> int:
         handed_out = in_step or max(len(_launchers_cores()), own)
         limits.append(handed_out // local_size)
     return max(min(limits), 1)
+
+
+def absent_ranks() -> int:
+    """Count the ranks on this node that are not running. It is 0 unless they are children of mpiexec."""
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(_launcher_process())
+        if parent.name() in _MPIEXEC_PROCESSES:
+            return max((launch().local_size or 0) - len(parent.children()), 0)
+    return 0
 
 
 def _launchers_cores() -> frozenset[int]:

@@ -16,7 +16,7 @@ from skyscat.inputs import stated_nest, weights_on
 from skyscat.io import resampling
 from skyscat.io.images import Layout, layout_of, read_field
 from skyscat.io.keywords import qualified
-from skyscat.io.maps import read_mask_for, read_undegraded, read_unit
+from skyscat.io.maps import read_label, read_mask_for, read_undegraded
 from skyscat.io.skymap import SkyMap
 from skyscat.io.values import RanksFor, unshared
 from skyscat.masks import check_cut, check_disc, cut_weights, disc_weights
@@ -63,6 +63,11 @@ class MapFile:
         status = os.stat(path)
         return _digest_of_version(os.path.realpath(path), status.st_size, status.st_ctime_ns)
 
+    def label(self) -> tuple[str, str | None]:
+        """Give the name and the unit that the header of a HEALPix file has for the map."""
+        name = qualified(self.path)
+        return read_label(name.path, field=name.field or self.field, hdu=self.hdu)
+
     def record(self) -> Json:
         """Describe the file and how it is read, as results keep it."""
         given = {key: value for key, value in asdict(self).items() if value is not None}
@@ -86,10 +91,7 @@ def file_layout(file: MapFile, geometry: str | None = None) -> Layout:
 
 def unit_in(source: Source) -> str | None:
     """Give the unit of a map, without reading the values of a file."""
-    if not isinstance(source, MapFile):
-        return unit_of(source)
-    name = qualified(source.path)
-    return read_unit(name.path, field=name.field or source.field, hdu=source.hdu)
+    return source.label()[1] if isinstance(source, MapFile) else unit_of(source)
 
 
 def _sky_of(source: Source, ranks_for: RanksFor) -> SkyMap:

@@ -5,13 +5,15 @@ MPI starts only under a launcher that offers it, or if the program has started i
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import logging
 import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import ModuleType, TracebackType
@@ -22,9 +24,10 @@ import numpy as np
 from skyscat import launcher
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.ranks import WORK_ALONE, flush_output
+from skyscat.ranks import ALL_MUST_CALL, WORK_ALONE, flush_output
 from skyscat.ranks import World as World
 
+WATCH_SECONDS = 5  # for which a rank must be absent: a launcher may still be starting it
 _BLOCK = 2**18  # values: they stay in the processor's cache from one pass to the next
 
 _T = TypeVar("_T")
@@ -217,7 +220,9 @@ def _join(launch: launcher.Launch) -> World:
     if not MPI.Is_initialized():
         if launch.pmix and "pypi.org/p/mpich" in MPI.Get_library_version():  # which would abort
             raise InputError(f"{started_as}, but the mpich extra cannot join this launcher; {advice}")
-        MPI.Init_thread()
+        with _ending_if_deserted():  # through ctypes, since mpi4py's own call would stop that thread too
+            level = ctypes.byref(ctypes.c_int())
+            ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, level)
     size = MPI.COMM_WORLD.Get_size()
     if size < (launch.size or launch.rank + 1):
         cause = f"the launcher is not that of the MPI library in use ({MPI.get_vendor()[0]})"
@@ -238,6 +243,38 @@ def _join(launch: launcher.Launch) -> World:
     return ranks
 
 
+@contextlib.contextmanager
+def _ending_if_deserted() -> Iterator[None]:
+    """End the job if a rank on this node has exited while this one waits for all to join.
+
+    A launcher lets a rank go quietly that has never started MPI, and the others would wait for ever.
+    """
+    joined = threading.Event()
+
+    def watch() -> None:
+        before = 0
+        while not joined.wait(WATCH_SECONDS):
+            absent = launcher.absent_ranks()
+            if absent and absent == before:
+                sys.stderr.write(
+                    f"skyscat: error: a rank ended before it joined the others; {ALL_MUST_CALL}\n"
+                )
+                _end_unjoined()
+            before = absent
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        joined.set()
+
+
+def _end_unjoined() -> None:
+    """End a job in which MPI has not started. Hydra then heeds a signal, but no exit status."""
+    flush_output()
+    signal.raise_signal(signal.SIGTERM)
+
+
 def end_job_on_error() -> None:
     """Make an uncaught error end all ranks, which would otherwise wait for this one for ever."""
     report = sys.excepthook
@@ -247,8 +284,7 @@ def end_job_on_error() -> None:
         if mpi := _started():
             if mpi.COMM_WORLD.Get_size() > 1:
                 World(mpi.COMM_WORLD).abort(1)
-        elif launched_size() > 1:  # before MPI has started, Hydra heeds a signal but no exit status
-            flush_output()
-            signal.raise_signal(signal.SIGTERM)
+        elif launched_size() > 1:
+            _end_unjoined()
 
     sys.excepthook = report_and_end

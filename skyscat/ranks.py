@@ -26,6 +26,7 @@ MESSAGE_BYTES = 2**28  # in one exchange: Open MPI cannot count beyond 2 GiB
 GRACE_SECONDS = 10  # that a rank which has failed waits to learn whether the others have too
 LEAST_PIXELS = 2**21  # of a map that repays sharing: one rank takes a tenth of a second
 DEALT_NSIDE = 32  # ranks hold whole pixels of this nside, so each can average its part down that far
+ALL_MUST_CALL = "every rank must call fit and classify, unless mpi=False"
 WORK_ALONE = "set SKYSCAT_MPI=0 if each process has a job of its own"
 
 _DEALT_PIXELS = 12 * DEALT_NSIDE**2
@@ -134,8 +135,7 @@ class World:
         Rank 0 is taken to have written its own remarks as they came.
         """
         if self._ranks and self._count_leaving(True, GRACE_SECONDS if error else None) < self.size:
-            advice = "every rank must call fit and classify, unless mpi=False"
-            early = f"skyscat: error: rank {self.rank} ended while others needed it; {advice}"
+            early = f"skyscat: error: rank {self.rank} ended while others needed it; {ALL_MUST_CALL}"
             sys.stderr.write(f"{error or early}\n")
             self.abort(1)
         gathered = self.gather(json.dumps([*remarks, error]).encode())

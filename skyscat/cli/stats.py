@@ -14,12 +14,14 @@ from skyscat.cli.options import Describing, Files, Masks, Treating
 from skyscat.cli.summaries import summarise
 from skyscat.descriptors import descriptor_name
 from skyscat.errors import InputError, about, check_choice, check_count
+from skyscat.io.keywords import qualified
 from skyscat.io.output import FITS_ENDINGS
-from skyscat.work import digest
+from skyscat.work import digest, first_good
 
 if TYPE_CHECKING:
     from skyscat.descriptor import Descriptor
     from skyscat.fields import Field, Grid
+    from skyscat.observing import MapFile
     from skyscat.pipeline import Survey
     from skyscat.results import Result
 
@@ -96,7 +98,7 @@ def stats(
             metavar="FILE", help="A second field, for cross statistics. Its frame may follow: hi.fits:icrs."
         ),
     ] = None,
-    cross_field: Annotated[str | None, Option(help="Its column. Default: as --field.")] = None,
+    cross_field: Annotated[str | None, Option(help="Its column. Default: as a lone --field.")] = None,
     coefficient: Annotated[
         str | None,
         Option(metavar="S2,J,L", help="With --cells: make -o (FITS) and --plot a sky map of this."),
@@ -115,10 +117,11 @@ def stats(
     job.check(maps, [*masks.paths, cross], [output, plot])
     _check_endings(output, plot, as_map=bool(coefficient))
     chosen = coefficient and _parse_coefficient(coefficient, possible=bool(asked.cells) and len(maps) == 1)
-    if chosen and (len(files.field or ()) > 1 or files.spin2):
+    if chosen and _has_channels(files):
         raise InputError("--coefficient maps one field or one --cross; save several channels as netCDF")
-    items = _with_cross(maps, cross, cross_field, files)
-    layout = treating.layout(items, files, job.skip_bad)
+    other = _second_field(cross, cross_field, files)
+    layout = treating.layout(maps, files, job.skip_bad)
+    items = _items(maps, other, files, layout.geometry, job.skip_bad)
     if layout.rows > 1 and not cross:
         items = [row for path in maps for row in _rows(path, treating, files)]
     descriptor = describing.built(layout, maps[0], stated=bool(treating.geometry))
@@ -154,21 +157,50 @@ def stats(
         say(f"wrote {path}")
 
 
-def _with_cross(maps: list[Path], cross: Path | None, column: str | None, files: Files) -> list[object]:
-    """Pair each map with the second field, if there is one."""
-    from skyscat.fields import CROSS
+def _second_field(cross: Path | None, column: str | None, files: Files) -> "MapFile | None":
+    """Describe the file that --cross names."""
     from skyscat.observing import MapFile
 
     if cross is None:
         if column:
             raise InputError("--cross-field needs --cross; for two columns of one file, give --field twice")
-        return list(maps)
-    if len(files.field or ()) > 1 or files.spin2:
-        raise InputError(
-            "--cross takes one scalar field from each file; for more, give ScatCov a dict in Python"
-        )
-    other = MapFile(cross, column or next(iter(files.field or ()), None), files.hdu, files.nest, files.frame)
-    return [dict(zip(CROSS, (path, other), strict=True)) for path in maps]
+        return None
+    default = None if _has_channels(files) else next(iter(files.field or ()), None)
+    return MapFile(cross, column or default, files.hdu, files.nest, files.frame)
+
+
+def _has_channels(files: Files) -> bool:
+    return len(files.field or ()) > 1 or bool(files.spin2)
+
+
+def _items(
+    maps: list[Path], other: "MapFile | None", files: Files, geometry: str, skip_bad: bool
+) -> list[object]:
+    """Give each map's channels, and the second field if there is one.
+
+    A column that was chosen by its number is named as the first file names it, and a second field beside
+    several channels by its file.
+    """
+    from skyscat.fields import CROSS
+    from skyscat.observing import MapFile
+
+    if not _has_channels(files):
+        return [dict(zip(CROSS, (path, other), strict=True)) if other else path for path in maps]
+    channels = [files.reading.sources(path, geometry) for path in maps]
+
+    def names_in(index: int) -> list[str]:
+        return [
+            (file.label()[0] or name) if name.isdecimal() and geometry == "healpix" else name
+            for name, (file, *_) in channels[index].items()
+            if isinstance(file, MapFile)
+        ]
+
+    names = first_good(names_in, len(maps), skip_bad)
+    if len(set(names)) < len(names):
+        raise InputError("a field is chosen twice")
+    stem = other and Path(qualified(other.path).path).name.partition(".")[0]
+    crossed = {CROSS[1] if stem in (*names, "E", "B", "") else stem: other} if other else {}
+    return [dict(zip(names, own.values(), strict=True)) | crossed for own in channels]
 
 
 def _rows(path: Path, treating: Treating, files: Files) -> list[object]:

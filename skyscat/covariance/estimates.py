@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat import healpix
+from skyscat import healpix, memory
 from skyscat.arrays import Array
 from skyscat.covariance.axes import pairs, triples
 from skyscat.covariance.cascade import Cascade, Input
@@ -15,6 +15,7 @@ from skyscat.covariance.layout import Layout, Pairs, layout_of, layouts_of, spli
 from skyscat.covariance.masking import finer_than_the_gaps
 from skyscat.covariance.pieces import Piece
 from skyscat.covariance.pooling import pooled_moments, pooled_regional_sums
+from skyscat.covariance.room import held_pixels, working_bytes
 from skyscat.covariance.settings import Settings
 from skyscat.covariance.sharing import shared_scatter
 from skyscat.errors import InputError
@@ -92,7 +93,11 @@ def estimate(job: Job, piece: Piece, wanted: Pairs) -> list[tuple[Arrays, Arrays
         [_too_faint(job, layout, own) & (sizes(pair)["S2"] > 0) for pair, layout, own in each], axis=0
     )
     if faint.any():
-        sums[faint] = shared_scatter(_in_float64(cascade, faint), piece.ranks)
+        again = _in_float64(cascade, faint)
+        size = working_bytes(again.geometry, held_pixels(again.geometry) / piece.ranks.size, piece.spins)
+        advice = "mask the brightest sources, or use a `transform=` or a lower resolution"
+        memory.require(size * faint.sum(), "measuring its faintest scales in float64", advice)
+        sums[faint] = shared_scatter(again, piece.ranks)
     return [statistics(job, pair, own) for pair, _, own in each]
 
 

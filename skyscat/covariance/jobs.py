@@ -10,23 +10,24 @@ from skyscat.covariance.batches import Batch
 from skyscat.covariance.estimates import Arrays, Job, at_finest_scale, estimate
 from skyscat.covariance.jackknife import Jackknife, choose_jackknife
 from skyscat.covariance.pieces import pieces
+from skyscat.covariance.room import COVER_CHANNELS, held_pixels, patch_pixels, working_bytes
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError, check_count
 from skyscat.geometry.base import CACHE_BYTES, Geometry
 from skyscat.geometry.footprint import Footprint, PixelList
 from skyscat.geometry.grid import KERNEL_SIZE, MOST_PIXELS, Grid
-from skyscat.geometry.sphere import BAND_ROWS, Sphere
+from skyscat.geometry.sphere import Sphere
 from skyscat.io.resampling import by_parents
 from skyscat.kernels.lanes import LANES
-from skyscat.kernels.tables import WEIGHTS
 from skyscat.missing import present_in
 from skyscat.parallel import blockwise
 
 CELL_SIDE = 4  # pixels along a cell's side at its coarsest default scale: a wavelet just fits
 
 _OUTLINE_NSIDE = 512  # at which a whole sky's weights are fine enough to choose a jackknife's regions
-_PIECE_BYTES = 2**24  # larger pieces leave the processor's cache, and gain nothing
-_TILE_BYTES = 80  # of a footprint's tables for each pixel, about
+_PIECE_BYTES = 2**26  # larger pieces leave the processor's cache, and gain nothing
+_TILE_BYTES, _FOLDED_BYTES = 80, 20  # of tables for each pixel, about: on a footprint, and on the sphere
+_TAP_COPIES = 20 / 3  # numbers in foscat's tables for each tap and orientation, as measured
 
 
 def geometry_for(settings: Settings, nest: bool, spin: bool = False, pixels: Array | None = None) -> Geometry:
@@ -80,33 +81,34 @@ def jackknife_divisions(settings: Settings, batch: Batch, wanted: bool | int) ->
     return choose_jackknife(geometry, wanted, batch.ranks.joined(weight))
 
 
-def _held_pixels(geometry: Geometry) -> int:
-    return geometry.listed.tiled_size() if isinstance(geometry, Footprint) else math.prod(geometry.shape(0))
-
-
-def footprint(job: Job, batch: Batch) -> tuple[float, float]:
-    """Estimate the bytes that each field takes while it is worked on, and all the rest."""
+def _needed_bytes(job: Job, batch: Batch) -> tuple[float, float]:
+    """Estimate the bytes that each map takes while it is worked on, and all the rest."""
     settings, geometry = job.settings, job.geometry
-    pixels = _held_pixels(geometry) / batch.ranks.size
-    sides, size = len(batch.fields), np.dtype(settings.dtype).itemsize
-    held = min(pixels, 1.5 * BAND_ROWS * LANES) if settings.nside else 1.2 * pixels
-    channels = sides * (1 + settings.orientations) + np.count_nonzero(batch.spins)
-    cover, crossed = WEIGHTS + 1, any(x != y for x, y in batch.pairs)
-    working = size * (held * (2 * channels + cover) + 0.4 * pixels * (channels + cover))
-    working += pixels * (size + 16 * (sides * settings.doubled + crossed))
-    scales, count = settings.scales, settings.orientations
+    pixels = held_pixels(geometry) / batch.ranks.size
+    crossed = any(x != y for x, y in batch.pairs)
+    copies = len(batch.fields) * settings.doubled + crossed  # in float64, with a temporary
+    working = working_bytes(geometry, pixels, batch.spins) + 16 * pixels * copies
+
+    scales, angles = settings.scales, settings.orientations
     orders = sum(len(set(pair)) for pair in batch.pairs)  # a cross has S3 and S4 both ways round
-    sums = 16 * orders * (math.comb(scales + 2, 3) * count**3 + math.comb(scales + 1, 2) * count**2)
+    sums = 16 * orders * (math.comb(scales + 2, 3) * angles**3 + math.comb(scales + 1, 2) * angles**2)
     kept = sums * (geometry.region_count(job.divisions) if job.divisions else 1)
-    per_row = (
-        240 * count * settings.kernel_size**2 / 9 * size / 4
-        if settings.wavelet == "foscat" and settings.nside
-        else 0
-    )
-    tables = min(CACHE_BYTES, pixels * (20 + per_row / LANES)) + held * (30 + 2 * per_row / LANES)
-    if isinstance(geometry, Footprint):
-        tables = min(CACHE_BYTES, pixels * (_TILE_BYTES + per_row)) + held * (_TILE_BYTES + per_row)
-    return working + 3 * kept, tables + 8 * sums + kept * len(batch.picks[0])
+    return working + 3 * kept, _table_bytes(job, pixels) + 8 * sums + kept * len(batch.picks[0])
+
+
+def _table_bytes(job: Job, pixels: float) -> float:
+    """Estimate the tables that are cached, and those of the patch that is being built."""
+    settings, in_patch = job.settings, patch_pixels(job.geometry, pixels)
+    stencil = 0.0
+    if settings.wavelet == "foscat" and settings.nside:  # each pixel has its own
+        stencil = (
+            _TAP_COPIES * settings.orientations * settings.kernel_size**2 * np.dtype(settings.dtype).itemsize
+        )
+    if isinstance(job.geometry, Footprint):
+        cached = building = _TILE_BYTES + stencil
+    else:
+        cached, building = _FOLDED_BYTES + stencil / LANES, 1.5 * _FOLDED_BYTES + 2 * stencil / LANES
+    return min(CACHE_BYTES, pixels * cached) + in_patch * building
 
 
 def piece_size(job: Job, batch: Batch, *, backwards: bool = False) -> int:
@@ -118,14 +120,14 @@ def piece_size(job: Job, batch: Batch, *, backwards: bool = False) -> int:
         If not even one fits in memory.
 
     """
-    each, rest = footprint(job, batch)
+    each, rest = _needed_bytes(job, batch)
     if backwards:  # every patch is kept, and the gradient has a few copies
-        channels = len(batch.fields) * (2 + 2 * job.settings.orientations) + 2 * (WEIGHTS + 1)
-        each += _held_pixels(job.geometry) * (channels * np.dtype(job.settings.dtype).itemsize + 24)
+        channels = len(batch.fields) * (2 + 2 * job.settings.orientations) + 2 * COVER_CHANNELS
+        each += held_pixels(job.geometry) * (channels * np.dtype(job.settings.dtype).itemsize + 24)
     memory.require(
         each + rest, "this transform", "use fewer scales, orientations or cells, or a lower resolution"
     )
-    return max(int(_PIECE_BYTES * 4 // each), 1)
+    return max(int(_PIECE_BYTES // each), 1)
 
 
 def run(
@@ -144,7 +146,7 @@ def run(
             return _by_foscats_spin(job, batch, foscat_options)
         wrapped = Foscat(job, batch, foscat_options)
         most = wrapped.bundle
-        memory.require(sum(footprint(job, batch)) + wrapped.footprint(), "foscat", 'use engine="native"')
+        memory.require(sum(_needed_bytes(job, batch)) + wrapped.footprint(), "foscat", 'use engine="native"')
 
     outputs: list[tuple[Arrays, Arrays]] = [({}, {}) for _ in batch.pairs]
     joint = wrapped is not None and wrapped.bundle > 1

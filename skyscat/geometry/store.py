@@ -1,7 +1,7 @@
 """Tables kept on disk between runs.
 
 A file is a line of JSON that describes the tables, their arrays, and a checksum. Its name holds
-a digest of skyscat's source, so no version reads another's tables. Whatever goes wrong with the
+a digest of the source that made them, so no version reads another's tables. Whatever goes wrong with the
 folder or a file costs only the time to build them again.
 """
 
@@ -28,14 +28,16 @@ GIGABYTES = 4  # unless SKYSCAT_CACHE_GB says otherwise: the tables of nside 409
 _IN_USE_SECONDS = 86400  # since a file was opened: a job, on any node, may still have it mapped
 _OUTDATED_SECONDS = 3600  # the same for another version's file, which is seldom wanted again
 _MAPPED_BYTES = 2**23  # smaller files are read, since each mapping holds a file descriptor
+_SOURCES = ("geometry/*.py", "kernels/*.py", "covariance/cascade.py", "healpix.py")  # all that makes tables
 _ALIGNMENT = 64
 _WORD = np.dtype("<u8")
 
 
 def _source_digest() -> str:
     state = hashlib.sha256(f"{np.__version__} {sys.byteorder}".encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        state.update(path.read_bytes())
+    for pattern in _SOURCES:
+        for path in sorted(Path(__file__).parents[1].glob(pattern)):
+            state.update(path.read_bytes())
     return state.hexdigest()[:16]
 
 

@@ -108,11 +108,11 @@ def read_undegraded(
         return _sky(stack, plane, _Given(path, nside, nest, frame, ranks_for), others, stokes)
 
 
-def read_unit(path: PathLike, *, field: Choice, hdu: Choice) -> str | None:
-    """Give the unit of the map that `read_map` would read, from the header alone."""
+def read_label(path: PathLike, *, field: Choice, hdu: Choice) -> tuple[str, str | None]:
+    """Give the name and the unit of the map that `read_map` would read, from the header alone."""
     with open_stored(path, hdu, field) as stored:
         plane, _ = Stack(stored).choose(first_is_default=keywords.is_healpix(stored))
-        return stored[plane.column].unit or None
+        return plane.name, stored[plane.column].unit or None
 
 
 def read_maps(

@@ -117,6 +117,14 @@ def test_the_command_equals_the_library(stats, arguments, expected):
         assert_array_equal(ours.errors.flatten(), theirs.errors.flatten())
 
 
+def test_columns_keep_their_names_and_cross_with_another_file(stats):
+    hp.write_map("iqu.fits", [A, B - A, np.log(B)], coord="G", column_names=["N_H", "Q", "U"], dtype=float)
+    c, _ = stats(*["iqu.fits", "--field", "0", "--spin2", "1,2", "--cross", "b.fits"])
+    expected = ScatCov()({"N_H": sky(A), "P": skyscat.Spin2(sky(B - A), sky(np.log(B))), "b": sky(B)})
+    assert list(c.channels) == ["N_H", "E", "B", "b"]
+    assert_array_equal(c["E", "b"].flatten(), expected["E", "b"].flatten())
+
+
 def test_an_image_and_its_mask_by_key(stats):
     kept = np.indices(IMAGE.shape)[1] > 8
     np.savez("run.npz", dust=np.where(kept, IMAGE, -1), kept=kept)

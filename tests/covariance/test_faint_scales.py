@@ -35,6 +35,11 @@ def test_only_a_map_that_needs_float64_gets_it(monkeypatch):
     assert passes == [("float32", 2), ("float64", 1)]
     assert_identical(together[0], scat(ordinary, cells=2))
 
+    needs = []
+    monkeypatch.setattr(estimates.memory, "require", lambda size, job, _: needs.append((job, size)))
+    scat(bright, cells=2)
+    assert "float64" in needs[-1][0] and needs[-1][1] > 5 * bright.nbytes
+
 
 @pytest.mark.parametrize("geometry", SHAPES)
 def test_a_constant_field_has_no_coefficients(geometry):

@@ -376,3 +376,12 @@ def test_a_real_map_of_nside_2048(data):
     sky = read_map(data / "formats/ligo_simulated.fits.gz")
     assert (sky.nside, sky.frame, sky.values.dtype) == (2048, "icrs", np.float32)
     assert sky.values.sum(dtype=float) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("nest", [True, False])
+def test_a_large_sky_is_read_block_by_block(tmp_path, nest):
+    """Above nside 256, RING numbers come from squares of pixels. Here rows of 1024 lie between others."""
+    values = np.arange(12 * 512**2, dtype=np.float32)
+    stored = values if nest else hp.reorder(values, n2r=True)
+    hp.write_map(tmp_path / "large.fits", [-stored, stored], nest=nest, dtype=np.float32)
+    assert_array_equal(read_map(tmp_path / "large.fits", field=1).values, values)

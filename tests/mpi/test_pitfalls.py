@@ -181,3 +181,20 @@ def test_ranks_may_race_to_fill_one_work_folder(launch):
     job = launch(3, "-c", RACE)
     assert (job.returncode, job.stderr) == (0, "")
     assert len(os.listdir("work")) == 40
+
+
+EARLY_EXIT = """
+import sys, time
+from skyscat import parallel
+
+parallel.WATCH_SECONDS = 0.2
+if parallel.launched_rank() == 1:
+    {rank_one}
+print(parallel.world().size)
+"""
+
+
+def test_a_rank_that_exits_before_joining_ends_the_job_and_a_slow_one_does_not(launch):
+    deserted = launch(2, "-c", EARLY_EXIT.format(rank_one="sys.exit()"))
+    assert deserted.returncode and "a rank ended before it joined" in deserted.stderr
+    assert launch(2, "-c", EARLY_EXIT.format(rank_one="time.sleep(0.7)")).stdout.split() == ["2", "2"]

@@ -1,0 +1,32 @@
+"""The memory that the cascade works in."""
+
+import math
+
+import numpy as np
+
+from skyscat.geometry.base import Geometry
+from skyscat.geometry.footprint import Footprint
+from skyscat.geometry.sphere import BAND_ROWS, Sphere
+from skyscat.kernels.lanes import LANES
+from skyscat.kernels.tables import WEIGHTS
+
+COVER_CHANNELS = WEIGHTS + 1
+_STORES = 0.4  # of the finest scale's size: a quarter, and the next store with its further channels
+
+
+def held_pixels(geometry: Geometry) -> int:
+    """Count the pixels of the finest scale, with the overhang of a footprint's tiles."""
+    return geometry.listed.tiled_size() if isinstance(geometry, Footprint) else math.prod(geometry.shape(0))
+
+
+def patch_pixels(geometry: Geometry, pixels: float) -> float:
+    """Estimate the largest patch of so many pixels, with its ghosts."""
+    return min(pixels, 1.5 * BAND_ROWS * LANES) if isinstance(geometry, Sphere) else 1.2 * pixels
+
+
+def working_bytes(geometry: Geometry, pixels: float, spins: list[int]) -> float:
+    """Estimate the patches, the stores and the weights of one map, which has fields of these `spins`."""
+    channels = len(spins) * (1 + geometry.orientations) + np.count_nonzero(spins)
+    in_patch = patch_pixels(geometry, pixels) * (2 * channels + COVER_CHANNELS)
+    in_stores = _STORES * pixels * (channels + COVER_CHANNELS)
+    return float(np.dtype(geometry.dtype).itemsize * (in_patch + in_stores + pixels))
