@@ -22,17 +22,26 @@ def densities(folder):
     return catalog, [skyscat.read_cube(path, hdu="density") for path in catalog.paths]
 
 
+def as_trained(skies, labels, cells, **fit):
+    """Score the spherical ScatCov as `train` does, with wavelets that reach past a cell's edge."""
+    model = skyscat.SkyClassifier(cells=cells, min_sky=1).fit(skies, labels, **fit)
+    print(f"  scatcov as trained, {len(model.feature_names_)} features: {model.held_out_}")
+
+
 def lognormal_cells(_):
     """Compare on the nside-2 cells of nside-64 skies that a cut at 10 degrees leaves clear."""
     skies = [kind.sky(64, 0, index) for kind in CLASSES for index in range(SKIES)]
     labels = [kind.label for kind in CLASSES for _ in range(SKIES)]
-    return compare(skies, labels, "healpix", mask=skyscat.galactic_cut(skies[0], 10))
+    mask = skyscat.galactic_cut(skies[0], 10)
+    as_trained(skies, labels, 2, mask=mask)
+    return compare(skies, labels, "healpix", mask=mask)
 
 
 def mhd_cells(folder):
     """Compare on the base pixels of one nside-32 shell in each cube."""
     catalog, cubes = densities(folder)
     skies = [skyscat.simulate.shell_sky(cube, 32, 32) for cube in cubes]
+    as_trained(skies, catalog.labels, 1, groups=catalog.groups)
     return compare(skies, catalog.labels, "healpix", groups=catalog.groups)
 
 

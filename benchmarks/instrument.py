@@ -89,6 +89,7 @@ def default(skies, exact=False):
     skies.report("a pixel window: nside 64, averaged down", model, skies.seen(nside=2 * NSIDE))
     turned = [SkyMap(sky.rotated("icrs").values, nest=True) for sky in skies.seen()]
     skies.report("a rotation", model, turned)
+    skies.report("columns, not shells", model, skies.seen(look=simulate.column_sky))
     for beam in (0, 1, 1.5, 2, 3):
         for noise in (0, 0.02, 0.05, 0.1, 0.15)[not beam :]:
             skies.report(f"beam {beam}, noise {noise}", model, skies.observed(beam, noise))

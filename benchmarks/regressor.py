@@ -3,12 +3,13 @@
     python benchmarks/regressor.py
 
 Every figure comes from skies that the model was not trained on. Each pair is for slope and contrast.
+"Smoothed" skies have a beam of one pixel, of which the model is not told.
 """
 
 import numpy as np
 
 import skyscat
-from skyscat import SkyRegressor
+from skyscat import SkyRegressor, harmonics, healpix
 from skyscat.simulate import lognormal_sky
 
 NSIDE = 32
@@ -35,6 +36,8 @@ def report(name, found, truth):
 def main():
     (maps, labels), (unseen, truth) = skies(TRAINING, seed=0), skies(UNSEEN, seed=1)
     cut = skyscat.galactic_cut(NSIDE, CUT, frame="galactic")
+    pixel = healpix.resolution(NSIDE)
+    smoothed = [sky.with_values(harmonics.smoothed(sky.values, pixel)) for sky in unseen]
     models = {
         f"{TRAINING} maps": SkyRegressor().fit(maps, labels),
         f"{TRAINING} maps, exact": SkyRegressor(exact=True).fit(maps, labels),
@@ -46,6 +49,8 @@ def main():
     for name, model in models.items():
         if model.mask_ is None:
             report(f"{name}; whole", model.estimate(unseen), truth)
+        if name in (f"{TRAINING} maps", f"{TRAINING} maps, exact"):
+            report(f"{name}; smoothed", model.estimate(smoothed), truth)
         report(f"{name}; cut", model.estimate(unseen, mask=cut), truth)
 
 

@@ -7,14 +7,12 @@ import sys
 
 import healpy as hp
 import numpy as np
-from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
 import skyscat
-from skyscat.report.figures import colours, deliver
+from skyscat.report.classifier import draw_classes
+from skyscat.report.figures import deliver
 from skyscat.report.sky import mollweide
-from skyscat.report.verdicts import FLAGGED, draw_cell_map
 from skyscat.simulate import gaussian_sky, lognormal_sky
 
 NSIDE = 128
@@ -47,13 +45,8 @@ def main(path: str) -> None:
         left, right = figure.subplots(1, 2)
         shown = sky.with_values(np.where(mask.values > 0, sky.values, np.nan))
         mollweide(left, shown, "a masked sky, stitched from three simulations", bar=False)
-        palette = colours(len(KINDS))
-        style = {"cmap": ListedColormap(palette), "vmin": -0.5, "vmax": len(KINDS) - 0.5, "bar": False}
-        cells, flags = (sky.with_values(values) for values in (called, 1.0 * verdict.unlike))
-        draw_cell_map(right, cells, flags, sky, "the class of each cell", **style)
-        names = [*model.classes_, "unlike every class"]
-        keys = [Patch(color=c, label=name) for c, name in zip([*palette, FLAGGED], names, strict=True)]
-        figure.legend(handles=keys, loc="outside lower right", ncols=len(keys))
+        keys = draw_classes(right, verdict, 0, sky, "the class of each cell")
+        figure.legend(handles=keys, loc="outside lower center", ncols=4)
 
     deliver(draw, path, overwrite=True)
 

@@ -28,6 +28,7 @@ from skyscat.report.sky import MISSING
 TESTED = 2  # the last snapshots of each run
 PLANES = 32  # images along each axis of a cube
 LEAST_SIDE = 16
+MOST_POINTS = 2000  # of a scatter plot; more would hide each other
 FEW_POINTS = 300  # of a scatter plot, up to which they are drawn large
 
 
@@ -97,7 +98,7 @@ class Samples(NamedTuple):
     groups: np.ndarray
     tested: np.ndarray
 
-    def where(self, chosen: np.ndarray) -> "Samples":
+    def where(self, chosen: np.ndarray | slice) -> "Samples":
         """Keep some samples."""
         return Samples(*(column[chosen] for column in self))
 
@@ -270,8 +271,10 @@ def scatter(axes: Axes, points: np.ndarray, labels: np.ndarray, wrong: Any = Fal
 
 def plane_panel(score: Score) -> Callable[[Axes], None]:
     def draw(axes: Axes) -> None:
-        points = lda_axes(score.trained)(score.judged.features)
-        scatter(axes, points, score.judged.labels, score.guesses != score.judged.labels)
+        shown = slice(None, None, len(score.guesses) // MOST_POINTS + 1)
+        judged = score.judged.where(shown)
+        points = lda_axes(score.trained)(judged.features)
+        scatter(axes, points, judged.labels, score.guesses[shown] != judged.labels)
         axes.set(xlabel="first LDA axis", ylabel="second axis", title=f"{score.name} (crosses are wrong)")
 
     return draw

@@ -55,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
         for (name, curve), marker, colour in zip(curves.items(), "^osv", colours(4), strict=True):
             axes.plot(list(curve), list(curve.values()), marker=marker, color=colour, label=name)
         axes.set(xlabel="j", ylabel="accuracy", ylim=(0, 1), xticks=range(top + 1))
-        axes.legend()
+        axes.legend(loc="lower left")
 
     experiment.draw(1, 1, [draw])
 

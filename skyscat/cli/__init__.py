@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand
 
 from skyscat import __version__, parallel
-from skyscat.cli import compare, learn, significance, simulate, stats, synthesize
+from skyscat.cli import classify, compare, learn, significance, simulate, stats, synthesize
 from skyscat.cli.console import remarks_as_notes, with_flags
 from skyscat.cli.options import grouped
 from skyscat.errors import InputError
@@ -41,9 +41,9 @@ for command in (
     significance.test,
     simulate.simulate,
     learn.train,
-    learn.classify,
+    classify.classify,
     learn.regress,
-    learn.predict,
+    classify.predict,
     compare.compare,
     synthesize.synthesize,
     synthesize.separate,

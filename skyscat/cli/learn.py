@@ -1,9 +1,7 @@
-"""``skyscat train``, ``classify``, ``regress`` and ``predict``."""
+"""``skyscat train`` and ``regress``."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -11,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from skyscat import parallel
-from skyscat.cli.console import note, say, with_flags
+from skyscat.cli.console import note, say
 from skyscat.cli.job import Cells, Job, saving
 from skyscat.cli.options import Describing, Files, Masks, Treating
 from skyscat.descriptors import DESCRIPTORS
@@ -22,20 +20,15 @@ if TYPE_CHECKING:
     from skyscat.arrays import Array
     from skyscat.descriptor import Descriptor
     from skyscat.learn.model import SkyModel
-    from skyscat.learn.verdicts import Verdicts
 
 EVENED = "the labels came with different masks, so each map was seen through those of other labels too"
 
-_NOT_HELD_OUT = "a class has only one map or group, so probabilities are not calibrated on independent skies"
-_MOST_LINES = 50
-_SAMPLES_AT_ONCE = 2**21  # cells whose verdicts are held before they are written: about 100 MB
-_FEATURES_AS_SAMPLES = 32  # a whole map's features take the memory of so many
+NOT_HELD_OUT = "a class has only one map or group, so probabilities are not calibrated on independent skies"
 
 CatalogFile = Annotated[
     Path, Argument(help="CSV with the columns path and label, and perhaps group and mask.")
 ]
 Output = Annotated[Path, Option("--output", "-o", metavar="MODEL.nc", help="Where to save the model.")]
-Maps = Annotated[list[Path], Argument(help="Fields of the kind that the model was trained on.")]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained report.")]
 Amplitude = Annotated[
     bool | None,
@@ -163,10 +156,8 @@ class _Training:
         """Build the descriptor. One of images gets the patches of skies, or the slices of stated cubes."""
         from skyscat.learn.patches import WRAPPERS
 
-        layout, name = (
-            self.treating.layout(rows.paths, self.files, self.job.skip_bad),
-            self.describing.descriptor,
-        )
+        layout = self.treating.layout(rows.paths, self.files, self.job.skip_bad)
+        name = self.describing.descriptor
         stated = bool(self.treating.geometry)
         planar = name == "scatcov-2d" or DESCRIPTORS.get(name, ("", ()))[1] == ("2d",)
         wrapped = planar and (layout.geometry == "healpix" or self.treating.geometry == "3d")
@@ -180,10 +171,21 @@ class _Training:
         from skyscat.report.html import MOST_MAPS, write_report
 
         first = {rows.labels[index]: index for index in reversed(used)}
-        titles = sorted(first)[:: math.ceil(len(first) / (2 * MOST_MAPS))]
-        maps, masks = ([column[first[title]] for title in titles] for column in (rows.paths, rows.masks))
+        targets = getattr(model, "targets_", None)
+        most = MOST_MAPS if targets else 2 * MOST_MAPS
+        labels = sorted(first, key=_numbers_in if targets else None)[:: math.ceil(len(first) / most)]
+        maps, masks = ([column[first[label]] for label in labels] for column in (rows.paths, rows.masks))
+        titles = [_title(targets, label) for label in labels] if targets else labels
         skies = model.measured(maps, mask=masks, simulated=True, reading=self.files.reading)
         write_report(path, model, list(zip(titles, skies, strict=True)), overwrite=self.job.overwrite)
+
+
+def _numbers_in(label: str) -> list[float]:
+    return [float(word) for word in label.split()]
+
+
+def _title(targets: tuple[str, ...], label: str) -> str:
+    return ", ".join(f"{name} = {value:.3g}" for name, value in zip(targets, _numbers_in(label), strict=True))
 
 
 def train(
@@ -208,8 +210,8 @@ def train(
     if model := training.run(SkyClassifier, vars(deciding), catalog, rows, output, report, y=rows.labels):
         maps, features = len(model.inputs_["maps"]), len(model.feature_names_)
         say(f"{len(model.classes_)} classes, {maps} maps, {features} features")
-        say(model.held_out_ or f"no held-out accuracy: {_NOT_HELD_OUT}")
-        _say_written(output, report)
+        say(model.held_out_ or f"no held-out accuracy: {NOT_HELD_OUT}")
+        say_written(output, report)
 
 
 def regress(
@@ -240,7 +242,7 @@ def regress(
     if model := training.run(SkyRegressor, own, catalog, rows, output, report, y=labels, names=names or None):
         say(f"{len(model.inputs_['maps'])} maps, {len(model.feature_names_)} features")
         say(model.held_out_)
-        _say_written(output, report)
+        say_written(output, report)
 
 
 def _numeric_labels(rows: Catalog) -> "Array":
@@ -252,7 +254,7 @@ def _numeric_labels(rows: Catalog) -> "Array":
     table: list[list[float]] = []
     for path, label in zip(rows.paths, rows.labels, strict=True):
         try:
-            numbers = [float(word) for word in label.split()]
+            numbers = _numbers_in(label)
         except ValueError:
             numbers = [math.nan]
         if "_" in label or not all(map(math.isfinite, numbers)):
@@ -270,162 +272,7 @@ def _numeric_labels(rows: Catalog) -> "Array":
     return labels if labels.shape[1] > 1 else labels[:, 0]
 
 
-def classify(
-    model: Annotated[Path, Argument(help="A model from skyscat train.")],
-    maps: Maps,
-    *,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the classes and probabilities."),
-    ] = None,
-    report: Report = None,
-    files: Files,
-    masks: Masks,
-    nside: Annotated[int | None, Option(help="Must be the model's, which is used anyway.")] = None,
-    transform: Annotated[str | None, Option(help="Must be the model's, which is used anyway.")] = None,
-    job: Job,
-) -> None:
-    """Classify maps, or each of their cells, with the settings and the mask stored in a model."""
-    job.check(maps, [model, *masks.paths], [output, report])
-    classifier = _opened(model, "classify", output, files)
-    fixed = {"nside": (nside, classifier.grid_.nside), "transform": (transform, classifier.map_transform)}
-    for name, (given, stored) in fixed.items():
-        if given not in (None, stored):
-            raise InputError(f"{model}: was trained with {name} {stored}, not {given}")
-    doubt = "do not trust the labels; a class may be missing"
-    _judge(classifier, classifier.classify, maps, output, report, files, masks, job, doubt)
-    if not classifier.held_out_:
-        note(_NOT_HELD_OUT)
-
-
-def predict(
-    model: Annotated[Path, Argument(help="A model from skyscat regress.")],
-    maps: Maps,
-    *,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the estimates and their errors."),
-    ] = None,
-    report: Report = None,
-    files: Files,
-    masks: Masks,
-    job: Job,
-) -> None:
-    """Estimate a model's numbers for maps, or each of their cells, with its settings and its mask."""
-    job.check(maps, [model, *masks.paths], [output, report])
-    regressor = _opened(model, "predict", output, files)
-    doubt = "do not trust the estimates or their errors; the labels may be too narrow"
-    _judge(regressor, regressor.estimate, maps, output, report, files, masks, job, doubt)
-
-
-def _opened(path: Path, command: str, output: Path | None, files: Files) -> Any:
-    """Load a model for `command`, and check the other options against it."""
-    from skyscat.learn.verdicts import check_output
-    from skyscat.loading import load
-
-    with parallel.world().together():
-        model = load(path)
-    if not hasattr(model, "model_"):
-        raise InputError(f"{path}: holds coefficients, not a model; make one with skyscat train or regress")
-    kind, right = (
-        ("a classifier", "classify") if hasattr(model, "classes_") else ("a regression model", "predict")
-    )
-    if command != right:
-        raise InputError(f"{path}: is {kind}; use skyscat {right}")
-    if (files.nest is not None or files.frame) and not model.grid_.nside:
-        raise InputError(f"{path}: is not for HEALPix maps, so --nest, --ring and --frame do not apply")
-    if output:
-        check_output(output, model.cells)
-    return model.set_params(keep_zeros=model.keep_zeros or files.keep_zeros)
-
-
-def _judge(
-    model: "SkyModel[Any]",
-    method: Callable[..., "Verdicts"],
-    maps: list[Path],
-    output: Path | None,
-    report: Path | None,
-    files: Files,
-    masks: Masks,
-    job: Job,
-    doubt: str,
-) -> None:
-    """Apply a `method` of a model, and save and print what it finds. `doubt` is the advice for novel maps."""
-    from skyscat.learn.verdicts import VerdictFile
-
-    given: dict[str, Any] = {"mask": masks.masking(files.nest), "reading": files.reading}
-    items = _by_channel(maps, model, files)
-    world = parallel.world()
-    most = max(_SAMPLES_AT_ONCE // (12 * model.cells**2 if model.cells else _FEATURES_AS_SAMPLES), world.size)
-    first, doubts = None, []
-    with job.running("judging", len(items), output) as runner, ExitStack() as stack:
-        file = stack.enter_context(VerdictFile(output, len(items))) if output and not world.rank else None
-        parts = runner.in_parts(len(items), most, lambda part, own: method(items[part], runner=own, **given))
-        for verdicts in parts:
-            first = first or verdicts
-            doubts += _doubts(model, verdicts, doubt)
-            with world.together():
-                if file:
-                    file.add(verdicts)
-            if len(items) <= _MOST_LINES or not output:
-                for name, summary in zip(verdicts.names, verdicts.summaries(), strict=True):
-                    say(f"{name}: {summary}")
-        if world.rank:
-            return
-        with saving():
-            if file:
-                file.finish(overwrite=job.overwrite)
-            if report and first:
-                from skyscat.report.html import MOST_MAPS, write_report
-
-                kept = [item for index, item in enumerate(items) if index not in runner.skipped]
-                if len(first.names) < len(kept):
-                    doubts.append(f"the report is of the first {len(first.names)} maps of {len(kept)}")
-                titled = list(zip(first.names, model.measured(kept[:MOST_MAPS], **given), strict=False))
-                warnings = list(map(with_flags, doubts))
-                write_report(report, model, titled, first, warnings=warnings, overwrite=job.overwrite)
-    for text in doubts:
-        note(text)
-    _say_written(output, report)
-
-
-def _by_channel(maps: list[Path], model: "SkyModel[Any]", files: Files) -> list[Any]:
-    """Group the files of a model that was trained on a file for each channel, unless columns are chosen."""
-    in_columns = (
-        len(model.reading_.fields) > 1 or model.reading_.spin2 or len(files.field or ()) > 1 or files.spin2
-    )
-    names = [name for name, spin in model.spins_.items() for _ in range(1 + bool(spin))]
-    if in_columns or len(names) == 1:
-        return list(maps)
-    if len(maps) % len(names):
-        order = ", ".join(f"{name} (Q, U)" if spin else name for name, spin in model.spins_.items())
-        raise InputError(f"the model needs {len(names)} files for each map, in the order {order}")
-    files_left = iter(maps)
-    return [
-        {
-            name: (next(files_left), next(files_left)) if spin else next(files_left)
-            for name, spin in model.spins_.items()
-        }
-        for _ in range(len(maps) // len(names))
-    ]
-
-
-def _doubts(model: "SkyModel[Any]", verdicts: "Verdicts", doubt: str) -> list[str]:
-    """Say where a verdict rests on less than the held-out score did."""
-    from skyscat.learn.verdicts import MANY_UNLIKE
-
-    nside, found = model.grid_.nside or 0, []
-
-    def note_about(chosen: Iterable[bool], text: str) -> None:
-        if names := [name for name, wanted in zip(verdicts.names, chosen, strict=True) if wanted]:
-            found.append(f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {text}")
-
-    note_about((own > nside for own in verdicts.nsides), f"averaged down to the model's nside {nside}")
-    advice = "the model may need a range for --beam or --noise, or --min-scale"
-    note_about(verdicts.unlike_shares > MANY_UNLIKE, f"unlike the training skies, so {doubt}, or {advice}")
-    return found
-
-
-def _say_written(*paths: Path | None) -> None:
+def say_written(*paths: Path | None) -> None:
+    """Name the outputs that were asked for."""
     for path in filter(None, paths):
         say(f"wrote {path}")

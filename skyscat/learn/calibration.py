@@ -11,7 +11,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.learn.dataset import Dataset, Rows, class_moments, one_blas_thread, shrunk
+from skyscat.learn.dataset import Dataset, Rows, class_moments, drawn, one_blas_thread, shrunk
 from skyscat.learn.discriminant import METHODS, VIEWS, Discriminant, Scores, scores_by_instrument
 from skyscat.parallel import World
 
@@ -21,6 +21,8 @@ _SHARPNESSES = 10 ** np.linspace(-8, 2, 101)
 _BORROWED = 10  # samples' worth of the pooled covariance in each class's core covariance
 _SHARE_STEPS = 8  # of the sky, for each of which the covariances are factored anew
 _MASK_WEIGHT = 0.3  # of a covariance that few probes have shown: the best on held-out snapshots
+_SURE = 0.9  # a probability
+_MINORITY = 0.15  # of a sky's cells; of a sky of one class, far fewer are sure of another
 _Z = 1.96  # of a 95% interval
 
 
@@ -83,11 +85,13 @@ class HeldOut:
 
     def __str__(self) -> str:
         low, high = self.interval
-        exact = self.exact_accuracy
-        return (
+        text = (
             f"held-out accuracy {self.accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; "
             f"chance {self.chance:.1%}; {self.confusion.sum()} samples in {self.groups} groups)"
-        ) + ("" if exact is None else f"; {exact:.1%} for an exactly known instrument")
+        )
+        if self.exact_accuracy is None or round(self.exact_accuracy, 3) == round(self.accuracy, 3):
+            return text
+        return f"{text}; {self.exact_accuracy:.1%} for an exactly known instrument"
 
 
 class Judgement(NamedTuple):
@@ -100,6 +104,16 @@ class Judgement(NamedTuple):
     probabilities: Array
     novelty: Array
     plane: Array
+
+    def softened(self, trust: float) -> "Judgement":
+        """Weigh the evidence by `trust`, which is below 1."""
+        weights = self.probabilities.clip(np.finfo(float).tiny) ** trust
+        return self._replace(probabilities=weights / weights.sum(axis=1, keepdims=True))
+
+    def is_mixed(self) -> bool:
+        """Tell whether a map's cells clearly differ in class, so that their mean stands for none."""
+        sure = (self.probabilities > _SURE).sum(axis=0)
+        return bool(sure.sum() - sure.max() > _MINORITY * np.isfinite(self.novelty).sum())
 
 
 class Tolerance(NamedTuple):
@@ -164,40 +178,61 @@ class Classification:
         with one_blas_thread():
             return np.asarray(scores_by_instrument(self.discriminants, features).distance[..., 0].min(axis=1))
 
-    def judge(self, features: Array, exposure: Array, *, wary: bool = False) -> Judgement:
+    def judge(self, features: Array, exposure: Array, excess: float = 1.0) -> Judgement:
         """Judge rows, each of which has the share `exposure` of its sky.
 
-        If `wary`, the probabilities ignore all that a beam or noise far from the training's could do.
+        The instrument shifts them by `excess` times what is tolerated. As that goes from 1 to 2, the
+        probabilities come to ignore all that a beam or noise far from the training's could do.
         """
         with one_blas_thread():
             scores = scores_by_instrument(self.discriminants, features)
-            if self.tolerance:
+            probabilities = self._probabilities(features, exposure, scores.likelihood, wide=False)
+            if (weight := min(excess - 1, 1)) > 0:
+                cautious = self._probabilities(features, exposure, scores.likelihood, wide=True)
+                probabilities = (1 - weight) * probabilities + weight * cautious
+        beyond = (_distances(scores, exposure) - self.typical[..., 0]) / self.typical[..., 1]
+        return Judgement(probabilities, beyond.max(axis=2).min(axis=1), scores.on_plane(self._positions))
+
+    def strict_novelty(self, features: Array, exposure: float) -> float:
+        """Give the deviations by which one row lies beyond the usual distance from its likeliest class."""
+        with one_blas_thread():
+            scores = scores_by_instrument(self.discriminants, features[None])
+        if np.isnan(scores.likelihood).any():
+            return -math.inf
+        likeliest = scores.likelihood.argmax()
+        typical, deviation = self.typical[likeliest].T
+        # The root of a distance is nearly Gaussian. Over few features its log is not, and hides a large one.
+        ratio = np.exp(scores.distance[0, likeliest] + math.log(exposure) - typical)
+        return float(np.max((np.sqrt(ratio) - 1) / (deviation / 2)))
+
+    def _probabilities(self, features: Array, exposure: Array, likelihood: Array, *, wide: bool) -> Array:
+        """Give those of the usual `likelihood`, which is found anew for a `wide` instrument or little sky."""
+        if self.tolerance:
+            likelihood, shares = likelihood.copy(), np.ones(len(exposure))
+            if self.tolerance.mask is not None:
                 shares = np.ceil(exposure / self.tolerance.exposure * _SHARE_STEPS) / _SHARE_STEPS
-                shares = np.ones(len(shares)) if self.tolerance.mask is None else shares.clip(max=1)
-                for share in np.unique(shares[(shares < 1) | wary]):
-                    rows, adapted = shares == share, self._adapted(share, wary)
-                    scores.likelihood[rows] = scores_by_instrument(adapted, features[rows], distances=False)[
-                        0
-                    ]
-        logs = self.discriminant.posterior(scores.likelihood, self.sharpness * exposure[:, None])
-        excess = (_distances(scores, exposure) - self.typical[..., 0]) / self.typical[..., 1]
-        return Judgement(np.exp(logs), excess.max(axis=2).min(axis=1), scores.on_plane(self._positions))
+                shares = shares.clip(max=1)
+            for share in np.unique(shares[(shares < 1) | wide]):
+                rows, adapted = shares == share, self._adapted(share, wide)
+                likelihood[rows] = scores_by_instrument(adapted, features[rows], distances=False).likelihood
+        return np.exp(self.discriminant.posterior(likelihood, self.sharpness * exposure[:, None]))
 
     @functools.cached_property
     def _positions(self) -> Array:
         return self.discriminant.class_positions()
 
-    def _adapted(self, share: float, wary: bool) -> list[Discriminant]:
+    def _adapted(self, share: float, wide: bool) -> list[Discriminant]:
         """Give the models for a `share` of the sky, on which relations that hold for the whole are looser."""
-        assert self.tolerance
-        if (share, wary) not in self._variants:
-            instrument, wide, mask, _ = self.tolerance
-            # Every likelihood is then scaled by the exposure. An instrument's shifts do not grow with that.
-            added = 0 if mask is None else (1 - share) * (_MASK_WEIGHT * mask - instrument)
-            added = added + (wide if wary and wide is not None else 0)
+        known = self.tolerance
+        assert known
+        if (share, wide) not in self._variants:
+            added = known.wide if wide and known.wide is not None else 0
+            if known.mask is not None:
+                # Every likelihood is scaled by the exposure. An instrument's shifts do not grow with that.
+                added = added + (1 - share) * (_MASK_WEIGHT * known.mask - known.instrument)
             variants = [replace(own, covariances=own.covariances + added) for own in self.discriminants]
-            self._variants[share, wary] = variants
-        return self._variants[share, wary]
+            self._variants[share, wide] = variants
+        return self._variants[share, wide]
 
 
 def _distances(scores: Scores, exposure: Array) -> Array:
@@ -219,14 +254,13 @@ def train(
     """
     with one_blas_thread():
         sets, counts = zip(*(_fit_sets(data.copy(k), core, options) for k in range(data.copies)), strict=True)
-        honest = data.fold_count > 1 and bool(np.all(counts))
-        exact = [[own[kept if honest else -1] for own in sets] for kept in range(data.fold_count + 1)]
-        *judges, final = (
-            [[d.widened(tolerance.instrument) for d in own] for own in exact] if tolerance else exact
-        )
+        can_hold_out = data.fold_count > 1 and bool(np.all(counts))
+        exact = [[own[kept if can_hold_out else -1] for own in sets] for kept in range(data.fold_count + 1)]
+        tolerant = [[d.widened(tolerance.instrument) for d in own] for own in exact] if tolerance else exact
+        *judges, final = tolerant
         varied = data.shifted(tolerance.instrument) if tolerance else data
         sharpness, typical = _calibrate(_scored(varied, judges), counts[0][-1], data.world)
-        if not honest:
+        if not can_hold_out:
             return Classification(tuple(final), 1.0, typical, None, tolerance)
         held_out = replace(
             _evaluate(data, judges, final[0], sharpness),
@@ -241,10 +275,8 @@ def _fit_sets(data: Dataset, core: Array, options: Options) -> tuple[list[Discri
     moments = class_moments(data)
     if not moments.counts[-1].all():
         raise InputError("a class has no sample with enough sky at every scale")
-    fitted = []
-    for counts, means, raw, covariances in zip(
-        *moments, shrunk(moments, options.shrinkage, data), strict=True
-    ):
+    fitted, every_shrunk = [], shrunk(moments, options.shrinkage, data)
+    for counts, means, raw, covariances in zip(*moments, every_shrunk, strict=True):
         priors = counts / max(counts.sum(), 1)
         spread = means - priors @ means
         total = np.tensordot(priors, raw, 1) + (spread.T * priors) @ spread
@@ -297,39 +329,45 @@ def _calibrate(scored: _Scored, counts: Array, world: World) -> tuple[float, Arr
         logs = judge.posterior(scores.likelihood * part.exposure[:, None], _SHARPNESSES[:, None, None])
         loss -= (target * logs.clip(math.log(doubt) - 10)).sum(axis=(1, 2))
         np.add.at(powers, part.label, _distances(scores, part.exposure)[own][..., None] ** np.arange(3))
-    loss, (n, first, second) = world.sum(loss), np.moveaxis(world.sum(powers), -1, 0)
+    return _best_sharpness(world.sum(loss)), _typical(*np.moveaxis(world.sum(powers), -1, 0))
+
+
+def _best_sharpness(loss: Array) -> float:
+    """Find the least of a parabola through the three lowest points."""
     best = int(np.clip(loss.argmin(), 1, len(loss) - 2))
     before, at, after = loss[best - 1 : best + 2]
     step = np.clip((before - after) / (2 * max(before - 2 * at + after, 1e-9)), -1, 1)
-    sharpness = _SHARPNESSES[best] * (_SHARPNESSES[1] / _SHARPNESSES[0]) ** step
+    return float(_SHARPNESSES[best] * (_SHARPNESSES[1] / _SHARPNESSES[0]) ** step)
 
-    # A small class borrows the pooled scatter, and allows for the error of its own mean.
+
+def _typical(n: Array, first: Array, second: Array) -> Array:
+    """Give `Classification.typical` from the sums of the powers 0, 1 and 2 of the log distances.
+
+    A small class borrows the pooled scatter, and allows for the error of its own mean.
+    """
     n = n.clip(1)
     squares = (second - first**2 / n).clip(0)
     pooled = squares.sum(axis=0) / (n - 1).sum(axis=0) if (n > 1).any() else 1.0
     variance = (squares + 3 * pooled) / (n + 2) * (1 + 4 / n)
-    return float(sharpness), np.stack([first / n, np.sqrt(variance).clip(0.05)], axis=-1)
+    return np.stack([first / n, np.sqrt(variance).clip(0.05)], axis=-1)
 
 
 def _evaluate(data: Dataset, judges: _Judges, final: Discriminant, sharpness: float) -> HeldOut:
     classes = len(final.priors)
     confusion = np.zeros((classes, classes))
-    tally = np.zeros((data.groups.max() + 1, 2))
-    numbers = len(data.labels) * data.per_item
-    drawn = np.sort(np.random.default_rng(0).choice(numbers, min(PLANE_POINTS, numbers), replace=False))
-    plane = np.zeros((len(drawn), 4))
+    tally = np.zeros((data.groups.max() + 1, 2))  # of each group's samples, and of those that are right
     positions = final.class_positions()
-    for part, judge, scores in _scored(data, judges):
-        guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
-        ones = np.ones(len(guess))
-        np.add.at(confusion, (part.label, guess), 1)
-        np.add.at(tally, part.group, np.c_[ones, guess == part.label])
-        points = np.c_[ones, part.label, scores.on_plane(positions)]
-        shown = np.isin(part.number, drawn)
-        plane[np.searchsorted(drawn, part.number[shown])] = points[shown]
-    confusion, tally, plane = map(data.world.sum, (confusion, tally, plane))
+
+    def counted_points() -> Iterator[tuple[Array, Array]]:
+        for part, judge, scores in _scored(data, judges):
+            guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
+            np.add.at(confusion, (part.label, guess), 1)
+            np.add.at(tally, part.group, np.c_[np.ones(len(guess)), guess == part.label])
+            yield part.number, np.c_[part.label, scores.on_plane(positions)]
+
+    plane = drawn(counted_points(), PLANE_POINTS, 3, data.world)
+    confusion, tally = data.world.sum(confusion), data.world.sum(tally)
     tally = tally[tally[:, 0] > 0]
-    plane = plane[plane[:, 0] > 0, 1:]
     return HeldOut(confusion.astype(int), _interval(*tally.T), len(tally), data.fold_count, plane)
 
 

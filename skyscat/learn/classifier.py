@@ -21,14 +21,12 @@ from skyscat.learn.storage import classification_contents, classification_from
 from skyscat.learn.training import Selection, TrainingSet
 from skyscat.learn.verdicts import Verdicts, is_unlike
 from skyscat.pipeline import Reading
-from skyscat.work import Result, Runner
+from skyscat.work import Runner
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _GOOD = 0.95  # a held-out accuracy that calls for no advice
-_SURE = 0.9  # a probability
-_MINORITY = 0.15  # of a sky's cells; of a sky of one class, far fewer are sure of another
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -89,11 +87,10 @@ class Prediction(Verdicts):
 
     def _entries(self, index: int) -> Iterator[list[Any]]:
         for p, novelty in zip(self._probabilities[index], self._by_map(self.novelty)[index], strict=True):
-            yield (
-                ["UNSEEN", *[None] * len(p)]
-                if np.isnan(novelty)
-                else [str(self.classes[p.argmax()]), *p.tolist()]
-            )
+            if np.isnan(novelty):
+                yield ["UNSEEN", *[None] * len(p)]
+            else:
+                yield [str(self.classes[p.argmax()]), *p.tolist()]
 
 
 class SkyClassifier(SkyModel[Classification]):
@@ -277,21 +274,6 @@ class SkyClassifier(SkyModel[Classification]):
         """Give the share of maps, or of cells with enough sky, that get their label."""
         truth = np.asarray(y)[..., None] if self.cells else np.asarray(y)
         return float((self.predict(X, mask=mask) == truth).mean())
-
-    def _judge(self, features: Array, exposure: Array, stretch: float) -> Result:
-        usual = self.model_.judge(features, exposure)
-        if (weight := min(stretch - 1, 1)) > 0:
-            wary = self.model_.judge(features, exposure, wary=True).probabilities
-            usual = usual._replace(probabilities=(1 - weight) * usual.probabilities + weight * wary)
-        return usual._asdict()
-
-    def _softened(self, verdict: Result, trust: float) -> Result:
-        weights = verdict["probabilities"].clip(np.finfo(float).tiny) ** trust
-        return verdict | {"probabilities": weights / weights.sum(axis=1, keepdims=True)}
-
-    def _is_mixed(self, verdict: Result) -> bool:
-        sure = (verdict["probabilities"] > _SURE).sum(axis=0)
-        return bool(sure.sum() - sure.max() > _MINORITY * np.isfinite(verdict["novelty"]).sum())
 
     def _room_to_improve(self) -> bool:
         return self.held_out_ is not None and self.held_out_.accuracy < _GOOD

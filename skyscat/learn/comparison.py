@@ -28,6 +28,7 @@ from skyscat.observing import Treatment
 from skyscat.pipeline import Reading
 from skyscat.work import Result, Runner
 
+_COLUMNS = "descriptor sees accuracy low high chance samples groups features seconds exact loss".split()  # noqa: SIM905
 _ONE_GROUP = "a class has only one map or group, so nothing can be held out and no descriptor scored"
 
 
@@ -44,9 +45,8 @@ class Score(NamedTuple):
     @property
     def exact_accuracy(self) -> float:
         """The accuracy for an instrument that is known exactly."""
-        return (
-            self.held_out.accuracy if self.held_out.exact_accuracy is None else self.held_out.exact_accuracy
-        )
+        exact = self.held_out.exact_accuracy
+        return self.held_out.accuracy if exact is None else exact
 
     @property
     def loss(self) -> float:
@@ -67,20 +67,7 @@ class Comparison:
 
     def rows(self) -> Iterator[list[Any]]:
         """Yield the table, with its header."""
-        yield [
-            "descriptor",
-            "sees",
-            "accuracy",
-            "low",
-            "high",
-            "chance",
-            "samples",
-            "groups",
-            "features",
-            "seconds",
-            "exact",
-            "loss",
-        ]
+        yield list(_COLUMNS)
         for s in self.scores:
             h = s.held_out
             shares = [round(share, 4) for share in (h.accuracy, *h.interval, h.chance)]
@@ -104,9 +91,12 @@ def contenders(
     Skies and cubes also get those of images, among which `ScatCov` is called "scatcov-2d". A
     parameter goes to each descriptor that has it or, as ``"rwst.scales"``, to one.
     """
-    parameters, kinds = parameters or {}, {name: (name, geometry) for name in descriptor_names(geometry)}
+    parameters = parameters or {}
+    kinds = {name: (name, geometry) for name in descriptor_names(geometry)}
     if geometry in ("healpix", "3d"):
-        kinds |= {n + "-2d" * (len(DESCRIPTORS[n][1]) > 1): (n, "2d") for n in descriptor_names("2d")}
+        for name in descriptor_names("2d"):
+            only_planar = DESCRIPTORS[name][1] == ("2d",)
+            kinds[name if only_planar else f"{name}-2d"] = name, "2d"
     for name in names:
         check_choice(f"a descriptor, for {FIELDS[geometry]},", name, kinds)
     made, unused = {}, dict.fromkeys(parameters)

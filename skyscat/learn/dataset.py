@@ -75,10 +75,18 @@ class Spool:
         self._file.close()
 
 
-def blocks_of(features: Array) -> list[Block]:
-    """Cut ``[sample, feature]`` into blocks of fully observed rows."""
+def blocks_of(features: Array, exposure: Array | None = None) -> list[Block]:
+    """Cut ``[sample, feature]`` into blocks. By default its rows are fully observed."""
+    exposure = np.ones(len(features)) if exposure is None else exposure
     parts = np.array_split(np.arange(len(features)), len(features) // _BLOCK_ROWS + 1)
-    return [Block(rows, np.ones(len(rows)), features[rows]) for rows in parts]
+    return [Block(rows, exposure[rows], features[rows]) for rows in parts]
+
+
+def finite_mean(values: Array) -> Array:
+    """Average along the first axis, over what is finite. Gives NaN where nothing is."""
+    finite = np.isfinite(values)
+    count = finite.sum(axis=0)
+    return np.asarray(values.sum(axis=0, where=finite) / np.where(count, count, np.nan))
 
 
 class Rows(NamedTuple):
@@ -140,6 +148,14 @@ class Dataset:
     world: World = dataclasses.field(default_factory=World)
     copies: int = 1
 
+    @classmethod
+    def in_memory(
+        cls, features: Array, labels: Array, groups: Array, folds: Array, exposure: Array | None = None
+    ) -> "Dataset":
+        """Take ``[sample, feature]``, with one item for each sample."""
+        blocks = blocks_of(features, exposure)
+        return cls(lambda: blocks, features.shape[1], labels, groups, folds)
+
     @property
     def fold_count(self) -> int:
         """The number of folds."""
@@ -149,6 +165,10 @@ class Dataset:
         for block in self.blocks():
             item = block.number // self.per_item
             yield Rows(*block, self.labels[item], self.groups[item], self.folds[item])
+
+    def row_count(self) -> int:
+        """Count the rows of all ranks."""
+        return int(self.world.sum(np.array([sum(len(block.number) for block in self.blocks())]))[0])
 
     def complete(self) -> Iterator[Rows]:
         """Yield the rows that have every feature."""
@@ -187,6 +207,13 @@ class Dataset:
         return dataclasses.replace(self, labels=np.zeros(len(self.labels), int))
 
 
+def gathered(table: Array, world: World) -> Array:
+    """Give every rank the rows ``[row, column]`` of all, as float64 and in order of their first column."""
+    joined = b"".join(world.gather(table.astype(float).tobytes()))
+    table = np.frombuffer(joined).reshape(-1, table.shape[1])
+    return table[np.argsort(table[:, 0], kind="stable")]
+
+
 def drawn(parts: Iterable[tuple[Array, Array]], count: int, width: int, world: World) -> Array:
     """Give every rank the same `count` rows, spread evenly over their numbers, whoever holds them."""
 
@@ -199,8 +226,7 @@ def drawn(parts: Iterable[tuple[Array, Array]], count: int, width: int, world: W
         kept.append(np.c_[turn, values])
         if sum(map(len, kept)) > 2 * count:
             kept = [first(np.vstack(kept))]
-    joined = b"".join(world.gather(first(np.vstack(kept)).tobytes()))
-    return first(np.frombuffer(joined).reshape(-1, 1 + width))[:, 1:]
+    return gathered(first(np.vstack(kept)), world)[:count, 1:]
 
 
 class Moments(NamedTuple):
@@ -250,24 +276,27 @@ def shrunk(moments: Moments, shrinkage: str | float | None, data: Dataset) -> Ar
     takes one more pass.
     """
     counts, means, covariances = moments
-    width, amount = means.shape[-1], np.full(counts.shape, 0.0 if shrinkage == "auto" else shrinkage or 0.0)
+    if shrinkage != "auto":
+        return _towards_identity(covariances, np.full(counts.shape, shrinkage or 0.0))
     variances = np.diagonal(covariances, axis1=-2, axis2=-1)
-    scale = np.ones_like(means)
-    if shrinkage == "auto":
-        constant = variances <= (1e-12 * means) ** 2 + 1e-14 * variances[-1]
-        scale = np.sqrt(np.where(constant, 1, variances))
+    constant = variances <= (1e-12 * means) ** 2 + 1e-14 * variances[-1]  # but for rounding
+    scale = np.sqrt(np.where(constant, 1, variances))
     unit = scale[..., None] * scale[..., None, :]
-    covariances = covariances / unit
-    level = np.trace(covariances, axis1=-2, axis2=-1) / width
-    if shrinkage == "auto":
-        fourth = np.zeros(counts.shape)
-        for fold, label, x in _by_fold_and_class(data):
-            for kept in set(range(len(counts))) - {fold}:
-                lengths = (((x - means[kept, label]) / scale[kept, label]) ** 2).sum(axis=1)
-                fourth[kept, label] += lengths @ lengths
-        square, n = (covariances**2).sum(axis=(-2, -1)), counts.clip(1)
-        noise, departure = (data.world.sum(fourth) / n - square) / n, square - width * level**2
-        amount = np.divide(noise, departure, amount, where=departure > 0).clip(0, 1)
-        amount[counts <= 2] = 1  # two points would claim to know their covariance exactly
-    target = level[..., None, None] * np.eye(width)
-    return np.asarray((covariances + amount[..., None, None] * (target - covariances)) * unit)
+    correlations = covariances / unit
+    fourth = np.zeros(counts.shape)
+    for fold, label, x in _by_fold_and_class(data):
+        for kept in set(range(len(counts))) - {fold}:
+            lengths = (((x - means[kept, label]) / scale[kept, label]) ** 2).sum(axis=1)
+            fourth[kept, label] += lengths @ lengths
+    square, n = (correlations**2).sum(axis=(-2, -1)), counts.clip(1)
+    noise = (data.world.sum(fourth) / n - square) / n
+    departure = square - np.trace(correlations, axis1=-2, axis2=-1) ** 2 / data.width
+    amount = np.divide(noise, departure, np.zeros(counts.shape), where=departure > 0).clip(0, 1)
+    amount[counts <= 2] = 1  # two points would claim to know their covariance exactly
+    return np.asarray(_towards_identity(correlations, amount) * unit)
+
+
+def _towards_identity(covariances: Array, amount: Array) -> Array:
+    width = covariances.shape[-1]
+    target = np.trace(covariances, axis1=-2, axis2=-1)[..., None, None] / width * np.eye(width)
+    return np.asarray(covariances + amount[..., None, None] * (target - covariances))

@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, get_args
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from skyscat.errors import InputError, about
 from skyscat.fields import Field, Grid
 from skyscat.learn import instrument as instruments
 from skyscat.learn.instrument import Instrument, Setting
+from skyscat.learn.probes import CUT_SHARES, Probe
 from skyscat.observing import Treatment
 from skyscat.pipeline import Survey, seed_of
 from skyscat.work import Result, digest
@@ -26,23 +27,6 @@ REGIONS = 12  # into which a field is cut, to compare masks: of a sky, its base 
 SIGNATURE = 31  # means over runs of pixels; a prime, so that no symmetry of a field makes them equal
 
 _REGIONS = {2: (3, 4), 3: (2, 2, 3)}
-_PLASTIC = 1.324717957  # the multiples of its first two inverse powers fill a square evenly
-_CAPS, _BELT = 0.65, 0.35  # the |z| above and below which a third of the sphere lies
-_CUT_SHARES = (0.1, 0.7)  # of a map's sky, that a cut must leave to be of use
-
-Kind = Literal["beam", "noise", "wide", "cut", "trial"]
-KINDS = get_args(Kind)
-
-
-class Probe(NamedTuple):
-    """One more measurement of a map, the `turn`-th of its kind in the training.
-
-    "beam" and "noise" add what is tolerated. "wide" takes an instrument from far beyond the training's.
-    "cut" hides two thirds of the sky. "trial" adds an instrument to score a model under.
-    """
-
-    kind: Kind
-    turn: int
 
 
 class Describer(Protocol):
@@ -75,40 +59,33 @@ class Study:
         """The number of cells, or 1."""
         return healpix.count(self.cells) if self.cells else 1
 
-    def rows_on(self, grid: Grid) -> Array:
-        """List the rows that a field has: of a partial sky, only the cells that it touches."""
-        if grid.pixels is None or not self.cells:
-            return np.arange(self.rows)
-        return np.unique(grid.pixels // (grid.shape[0] // self.rows))
+    @functools.cached_property
+    def key(self) -> str:
+        """A digest of all but the survey."""
+        descriptor = type(self.descriptor).__name__, self.descriptor.get_params()
+        return digest(*descriptor, self.cells, self.min_sky, *dataclasses.astuple(self.instrument))
 
 
-class _Sky(NamedTuple):
-    """The `rows` that a field has, and the share of each that is observed."""
+class Sky(NamedTuple):
+    """The `cells` that a field touches, and the share of each that is observed. A whole map is cell 0."""
 
-    rows: Array
+    cells: Array
     shares: Array
 
 
-class Description:
-    """The task of describing one map, through its own masks and those of `partners`."""
+class MapTask:
+    """One map of a study, as training and judging both read and measure it."""
 
     in_parts = False  # whether ranks may share the map; a verdict's steps allow that, but not a probe's
 
-    def __init__(
-        self, study: Study, index: int, probes: Sequence[Probe] = (), partners: Sequence["Description"] = ()
-    ) -> None:
-        self.study, self.probes, self.partners = study, probes, partners
+    def __init__(self, study: Study, index: int) -> None:
+        self.study = study
         self.observation = study.survey[index]
         self.name = self.observation.name
 
     def key(self) -> str:
-        """Give a digest of everything that the result depends on."""
-        study, known = self.study, self.study.instrument
-        descriptor = type(study.descriptor).__name__, study.descriptor.get_params()
-        instrument = known.beam, known.noise, known.depth, known.depth_pixels, known.exact, *self.probes
-        partners = [partner.observation.key() for partner in self.partners]
-        own = self.observation.key(), self.name, partners, study.cells, study.min_sky
-        return digest("features", *own, *descriptor, *instrument)
+        """Give a digest of everything that the features depend on."""
+        return digest(self.observation.key(), self.name, self.study.key)
 
     def masked(self) -> Field:
         """Give the field before any instrument, with NaN where it is not seen."""
@@ -116,17 +93,82 @@ class Description:
         if self.study.spins:
             with about(self.name):
                 field = _with_channels(field, self.study.spins)
-        if self.partners:
-            theirs = np.minimum.reduce([partner.footprint_on(field.grid) for partner in self.partners])
-            channels = (
-                dataclasses.replace(c, weights=np.minimum(c.footprint, theirs)) for c in field.channels
+        return field.hidden()
+
+    @property
+    def original_nside(self) -> int:
+        """After `masked`: that which the map came with, or 0 off the sphere."""
+        return next(iter(self.observation.grids.values())).nside or 0
+
+    def observed(self, instrument: Instrument) -> Field:
+        """Give the field as it is measured through an instrument: its last copy, if there are several."""
+        field = self.masked()
+        random = np.random.default_rng(seed_of(field))
+        with about(self.name):
+            (copy,) = instrument.copied(field, instrument.settings(random)[-1:], random)
+            return self._transformed(copy)
+
+    def sky_of(self, field: Field) -> Sky:
+        """Find what is observed of a field. A constant cell counts as unobserved."""
+        grid, rows = field.grid, self.study.rows
+        shares = grid.by_cell(np.add, field.footprint, rows) * rows / math.prod(grid.shape)
+        cells = np.arange(rows)
+        if self.study.cells:
+            shares[_constant_cells(field, rows)] = 0
+            if grid.pixels is not None:
+                cells = np.unique(grid.pixels // (grid.shape[0] // rows))
+        return Sky(cells, shares[cells])
+
+    def features(self, field: Field, sky: Sky) -> Features:
+        """Transform a field, and describe the cells of its `sky`. Those with too little of it get NaN."""
+        descriptor, cells, field = self.study.descriptor, self.study.cells, self._transformed(field)
+        if not cells:
+            return Features(*map(np.atleast_2d, descriptor.describe(field)))
+        rows = sky.cells
+        if isinstance(descriptor, ScatCov):  # which can leave out the cells that are far from a partial sky
+            c, values = descriptor.features(field, cells=cells)
+            fractions, rows = c.sky_fraction, np.searchsorted(c.settings.cell_numbers, rows)
+        else:
+            values, fractions = descriptor.describe(field, cells)
+        enough = sky.shares[:, None] >= self.study.min_sky
+        return Features(np.where(enough, values[rows], np.nan), fractions[rows])
+
+    def deviations(self, field: Field) -> list[float]:
+        """Give what each channel's noise is set against. Cells and transforms heed the faint sky too."""
+        typical = bool(self.study.cells or self.study.survey.treatment.transform)
+        return [instruments.deviation_of(channel, field.grid, typical=typical) for channel in field.channels]
+
+    def _transformed(self, field: Field) -> Field:
+        return Treatment(transform=self.study.survey.treatment.transform).observed(field)
+
+
+class Description(MapTask):
+    """The task of describing one training map, through its own masks and those of `partners`."""
+
+    def __init__(
+        self, study: Study, index: int, probes: Sequence[Probe] = (), partners: Sequence["Description"] = ()
+    ) -> None:
+        super().__init__(study, index)
+        self.probes, self.partners = probes, partners
+
+    def key(self) -> str:
+        """Give a digest of everything that the result depends on."""
+        partners = [partner.observation.key() for partner in self.partners]
+        return digest("features", super().key(), partners, *self.probes)
+
+    def masked(self) -> Field:
+        """Give the field before any instrument, with NaN where it or a partner is not seen."""
+        field = super().masked()
+        if not self.partners:
+            return field
+        theirs = np.minimum.reduce([partner.footprint_on(field.grid) for partner in self.partners])
+        channels = (dataclasses.replace(c, weights=np.minimum(c.footprint, theirs)) for c in field.channels)
+        field = Field(field.grid, tuple(channels))
+        if not field.footprint.any():
+            raise InputError(
+                f"{self.name}: its mask shares no sky with those of the other classes, "
+                "so the masks alone would tell the classes apart"
             )
-            field = Field(field.grid, tuple(channels))
-            if not field.footprint.any():
-                raise InputError(
-                    f"{self.name}: its mask shares no sky with those of the other classes, "
-                    "so the masks alone would tell the classes apart"
-                )
         return field.hidden()
 
     @functools.cached_property
@@ -143,88 +185,41 @@ class Description:
         places = np.searchsorted(own, wanted).clip(max=len(own) - 1)
         return np.where(own[places] == wanted, weights[places], 0)
 
-    def observed(self, instrument: Instrument) -> Field:
-        """Give the field as it is measured through an instrument: its last copy, if there are several."""
-        field = self.masked()
-        random = np.random.default_rng(seed_of(field))
-        with about(self.name):
-            (copy,) = instrument.copied(field, instrument.settings(random)[-1:], random)
-            return self._transformed(copy)
-
     def __call__(self) -> Result:
         """Give the "features" ``[cell, copy, feature]``, and what else training must know.
 
-        "cells" numbers its rows. "levels" has a row of `_levels` for each copy. Each probe adds its
-        own features and levels.
+        "cells" numbers their rows, and "levels" has a row of `_levels` for each copy. Each probe adds its
+        own features and levels. "amplitude" is the log of each channel's deviation.
         """
-        field, study = self.masked(), self.study
-        footprint, instrument = field.footprint, study.instrument
-        rows = study.rows_on(field.grid)
-        shares = field.grid.by_cell(np.add, footprint, study.rows) * study.rows / math.prod(field.grid.shape)
-        if study.cells:
-            shares[_constant_cells(field, study.rows)] = 0
-        sky = _Sky(rows, shares[rows])
+        field, instrument = self.masked(), self.study.instrument
+        sky = self.sky_of(field)
         seed = seed_of(field) if self.probes or instrument.noise[1] or instrument.ranged else 0
         settings = instrument.settings(np.random.default_rng([seed, 1]))
-        result: Result = {}
-        described, levels = [], []
+        described, levels, probed = [], [], {}
         with about(self.name):
             for index, copy in enumerate(instrument.copied(field, settings, np.random.default_rng(seed))):
-                described.append(self._features(copy, sky))
+                described.append(self.features(copy, sky))
                 levels.append(self._levels(copy, settings[index]))
                 for probe in self.probes:
                     if probe.turn % instrument.copies == index:
                         random = np.random.default_rng([seed, 2, *probe.kind.encode(), probe.turn])
-                        result |= self._probed(probe, field, copy, settings[index], sky, random)
+                        probed.update(self._probed(probe, field, copy, settings[index], sky, random))
         fractions = described[0].fractions
-        came_on = next(iter(self.observation.grids.values()))
-        return (
-            result
-            | {
-                "features": np.stack([features.values for features in described], axis=1),
-                "levels": np.array(levels),
-                "exposure": fractions[:, fractions.any(axis=0).argmax()],
-                "cells": rows,
-                "sky": sky.shares,
-                "footprint": np.r_[fractions.sum(axis=0) / study.rows, _regions(footprint, field.grid)],
-                "nside": np.array(came_on.nside or 0),
-                "frame": np.array(field.grid.frame or ""),
-            }
-            | self._more(field, copy)
-        )
-
-    def _more(self, field: Field, copy: Field) -> Result:
-        """Give what tells copies of a map, its record, and the log of each channel's deviation."""
-        deviations = [
-            instruments.deviation_of(channel, copy.grid, typical=False) for channel in copy.channels
-        ]
-        return {
+        deviations = [instruments.deviation_of(c, copy.grid, typical=False) for c in copy.channels]
+        return probed | {
+            "features": np.stack([features.values for features in described], axis=1),
+            "levels": np.array(levels),
+            "exposure": exposure_of(fractions),
+            "cells": sky.cells,
+            "footprint": np.r_[
+                fractions.sum(axis=0) / self.study.rows, _regions(field.footprint, field.grid)
+            ],
+            "nside": np.array(self.original_nside),
             "content": np.array(int(self.observation.content[:12], 16)),  # short enough for a float64
             "signature": _signature(field),
             "record": np.array(json.dumps(self.observation.record())),
             "amplitude": np.log(np.clip(deviations, np.finfo(float).tiny, None)),
         }
-
-    def _transformed(self, field: Field) -> Field:
-        return Treatment(transform=self.study.survey.treatment.transform).observed(field)
-
-    def _features(self, field: Field, sky: _Sky) -> Features:
-        descriptor, cells, field = self.study.descriptor, self.study.cells, self._transformed(field)
-        if not cells:
-            return Features(*map(np.atleast_2d, descriptor.describe(field)))
-        rows = sky.rows
-        if isinstance(descriptor, ScatCov):  # which can leave out the cells that are far from a partial sky
-            c, values = descriptor.features(field, cells=cells)
-            fractions, rows = c.sky_fraction, np.searchsorted(c.settings.cell_numbers, rows)
-        else:
-            values, fractions = descriptor.describe(field, cells)
-        enough = sky.shares[:, None] >= self.study.min_sky
-        return Features(np.where(enough, values[rows], np.nan), fractions[rows])
-
-    def deviations(self, field: Field) -> list[float]:
-        """Give what each channel's noise is set against. Cells and transforms heed the faint sky too."""
-        typical = bool(self.study.cells or self.study.survey.treatment.transform)
-        return [instruments.deviation_of(channel, field.grid, typical=typical) for channel in field.channels]
 
     def _levels(self, field: Field, setting: Setting) -> tuple[float, float]:
         """Give what a `Gauge` learns: the beam, and the root of the noise over the deviation."""
@@ -237,36 +232,30 @@ class Description:
         source: Field,
         copy: Field,
         setting: Setting,
-        sky: _Sky,
+        sky: Sky,
         random: np.random.Generator,
     ) -> Result:
         """Measure a change of one `copy`, which the instrument `setting` made of the `source`."""
-        place = (0.5 + probe.turn / _PLASTIC ** np.array([1, 2])) % 1
-        name = f"{probe.kind} {probe.turn}"
         if probe.kind == "cut":
-            cut = copy.masked(_third_of_the_sky(copy.grid, caps=probe.turn % 2 == 0))
+            cut = copy.masked(probe.cut(copy.grid))
             share = cut.footprint.sum() / copy.footprint.sum()
-            if not _CUT_SHARES[0] < share < _CUT_SHARES[1]:
+            if not CUT_SHARES[0] < share < CUT_SHARES[1]:
                 return {}
-            return {name: self._features(cut, sky).values, f"{name} share": np.array(share)}
+            return {probe.name: self.features(cut, sky).values, f"{probe.name} share": np.array(share)}
         deviations = self.deviations(copy)
         if probe.kind == "wide":
-            setting = self.study.instrument.wide_setting(place, deviations[0])
+            setting = self.study.instrument.wide_setting(probe.place, deviations[0])
             (changed,) = self.study.instrument.copied(source, [setting], random)
         else:
-            beam, noises = _extra(probe.kind, place, copy, deviations, random)
+            beam, noises = probe.addition(copy, deviations, random)
             changed = instruments.smoothed(copy, beam)
             changed = instruments.with_noise(changed, noises, random) if any(noises) else changed
             setting = Setting(math.hypot(setting.beam, beam), math.hypot(setting.noise, noises[0]))
         if self.study.survey.treatment.transform == "log":  # which needs positive scalars
             least = {c.name: None if c.spin else np.nanmin(c.components[0]) for c in copy.channels}
-            changed = changed.mapped(
-                lambda c: [np.clip(values, least[c.name], None) for values in c.components]
-            )
-        return {
-            name: self._features(changed, sky).values,
-            f"{name} levels": np.array(self._levels(changed, setting)),
-        }
+            changed = changed.mapped(lambda c: [np.clip(v, least[c.name], None) for v in c.components])
+        levels = np.array(self._levels(changed, setting))
+        return {probe.name: self.features(changed, sky).values, f"{probe.name} levels": levels}
 
 
 def _with_channels(field: Field, spins: Spins) -> Field:
@@ -283,46 +272,14 @@ def _with_channels(field: Field, spins: Spins) -> Field:
     return Field(field.grid, tuple(by_name[name] for name in spins))
 
 
-def _extra(
-    kind: Kind, place: Array, field: Field, deviations: list[float], random: np.random.Generator
-) -> tuple[float, list[float]]:
-    """Give the beam that a probe adds, and its noise in each channel. Variances scatter about the nominal."""
-    if kind == "trial":
-        return instruments.TRIAL_BEAM * place[0], [instruments.TRIAL_NOISE * place[1] * d for d in deviations]
-    if kind == "beam":
-        return instruments.EXTRA_BEAM * math.sqrt(0.4 + 1.2 * place[0]), [0.0] * len(deviations)
-    factors = 0.2 + 1.6 * np.r_[place[0], random.random(len(deviations) - 1)]
-    tolerated = (tolerated_noise(field, index, deviation) for index, deviation in enumerate(deviations))
-    return 0.0, [noise * math.sqrt(factor) for noise, factor in zip(tolerated, factors, strict=True)]
-
-
-def tolerated_noise(field: Field, channel: int, deviation: float) -> float:
-    """Give the further noise that a model tolerates in a channel of this `deviation`."""
-    held = instruments.white_noise_of(field.channels[channel], field.grid)
-    return math.hypot(instruments.EXTRA_NOISE * deviation, instruments.HELD_NOISE * held)
-
-
-def mean_cell(features: Array) -> Array:
-    """Average ``[cell, ..., feature]`` over the cells that have each feature."""
-    finite = np.isfinite(features)
-    count = finite.sum(axis=0)
-    return np.asarray(features.sum(axis=0, where=finite) / np.where(count, count, np.nan))
+def exposure_of(fractions: Array) -> Array:
+    """Give each cell's share of sky at the finest scale that has any, from ``[cell, scale]``."""
+    return np.asarray(fractions[:, fractions.any(axis=0).argmax()])
 
 
 def whole_exposure(features: Array, exposure: Array, rows: int) -> float:
-    """Give the share of the sky behind the `mean_cell` of ``[cell, feature]``, some of all `rows`."""
+    """Give the share of the sky behind the mean of ``[cell, feature]``, which are some of all `rows`."""
     return float(np.sum(exposure * np.isfinite(features).any(axis=1)) / rows)
-
-
-def _third_of_the_sky(grid: Grid, *, caps: bool) -> Array:
-    assert grid.nside
-    coarse = min(grid.nside, 32)
-    height = abs(healpix.vectors(coarse, np.arange(healpix.count(coarse)))[:, 2])
-    kept, children = (
-        (height > _CAPS if caps else height < _BELT).astype(np.float32),
-        (grid.nside // coarse) ** 2,
-    )
-    return kept.repeat(children) if grid.pixels is None else kept[grid.pixels // children]
 
 
 def _constant_cells(field: Field, cells: int) -> Array:

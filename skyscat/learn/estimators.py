@@ -102,8 +102,7 @@ class LDA(ClassifierMixin, _OnFeatures):
         if classes.dtype.kind == "f" and np.isinf(classes).any():
             raise InputError("the labels y hold an infinity")
         group = np.zeros(len(x), int) if groups is None else folds.group_numbers(groups, len(x))
-        blocks = blocks_of(x)
-        data = Dataset(lambda: blocks, x.shape[1], index, group, folds.folds_by_class(index, group))
+        data = Dataset.in_memory(x, index, group, folds.folds_by_class(index, group))
         self.model_ = calibration.train(data, np.zeros(x.shape[1], bool), options)
         self.classes_, self.held_out_ = classes, self.model_.held_out
         return self
@@ -170,8 +169,7 @@ class Regressor(RegressorMixin, _OnFeatures):
         numbers = folds.numeric(y, len(x))
         labels = numbers.reshape(len(x), -1)
         group = folds.group_numbers(_first_copies(x) if groups is None else groups, len(x))
-        blocks = blocks_of(x)
-        data = Dataset(lambda: blocks, x.shape[1], labels, group, folds.folds_by_value(labels, group))
+        data = Dataset.in_memory(x, labels, group, folds.folds_by_value(labels, group))
         self.model_ = regression.train(data, options)
         self.label_shape_, self.held_out_ = numbers.shape[1:], self.model_.held_out
         return self
@@ -190,9 +188,9 @@ class Regressor(RegressorMixin, _OnFeatures):
         """Give how far each sample is from those of the training. Above 3, do not trust its error bar."""
         return self._judge(X).novelty
 
-    def _judge(self, X: ArrayLike) -> regression.Verdict:
+    def _judge(self, X: ArrayLike) -> regression.Estimate:
         parts = [self.model_.judge(block.features, block.exposure) for block in blocks_of(self._features(X))]
-        verdict = regression.Verdict(*map(np.concatenate, zip(*parts, strict=True)))
+        verdict = regression.Estimate(*map(np.concatenate, zip(*parts, strict=True)))
         _check_judged(verdict.novelty)
         return verdict
 

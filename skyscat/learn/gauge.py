@@ -10,7 +10,7 @@ from skyscat.arrays import Array
 from skyscat.fields import Grid
 from skyscat.learn import calibration, folds, regression, ridge
 from skyscat.learn.calibration import Classification, Tolerance
-from skyscat.learn.dataset import GOLDEN, Dataset, blocks_of, class_moments, one_blas_thread, shrunk
+from skyscat.learn.dataset import GOLDEN, Dataset, one_blas_thread
 from skyscat.learn.instrument import EXTRA_BEAM, Instrument, pixel_size
 
 _CENTRES = 48  # bumps of a gauge
@@ -23,7 +23,7 @@ _LEAST_FOR_AMPLITUDE = 20  # maps
 _CLEARLY = 0.4  # of the variance that the features leave, which the amplitude must explain
 
 
-class Wholes(NamedTuple):
+class MapMeans(NamedTuple):
     """Some maps, the same on every rank, each as one row: its features, or their means over its cells.
 
     Attributes
@@ -47,9 +47,9 @@ class Wholes(NamedTuple):
     amplitude: Array
     features: Array
 
-    def where(self, chosen: Array) -> "Wholes":
+    def where(self, chosen: Array) -> "MapMeans":
         """Keep some rows."""
-        return Wholes(*(column[chosen] for column in self))
+        return MapMeans(*(column[chosen] for column in self))
 
 
 class Apparent(NamedTuple):
@@ -65,7 +65,7 @@ class Apparent(NamedTuple):
         Names those that do.
     found
         Names those that differ from zero by more than chance.
-    stretch
+    excess
         How many times the tolerated shift it takes to reach them.
 
     """
@@ -75,11 +75,11 @@ class Apparent(NamedTuple):
     novelty: float = -math.inf
     outside: str = ""
     found: str = ""
-    stretch: float = 1.0
+    excess: float = 1.0
 
 
 class Gauge(NamedTuple):
-    """A regression of the `levels` of `Wholes` on the `columns` of their fine scales.
+    """A regression of the `levels` of `MapMeans` on the `columns` of their fine scales.
 
     `errors` are those of held-out skies that the model allows, at the training's `exposure`. `span` is
     ``[(low, high), level]``: what the model allows, but for the noise that it tolerates.
@@ -105,11 +105,11 @@ class Gauge(NamedTuple):
             return Apparent()
         surface = ridge.Surface(ridge.Basis(self.projection, self.centres), self.weights)
         with one_blas_thread():
-            reading = ridge.read(surface, np.zeros(x.shape[1]), self.correlation, x)
-        levels = reading.values[0].clip(0)
+            fitted = ridge.evaluate(surface, np.zeros(x.shape[1]), self.correlation, x)
+        levels = fitted.values[0].clip(0)
         # A map with little sky, or with odd features, is read less well.
-        scatter = max(self.exposure / exposure, math.exp(reading.distance[0]), 1)
-        errors = np.sqrt(self.errors**2 * scatter + reading.doubt[0])
+        scatter = max(self.exposure / exposure, math.exp(fitted.distance[0]), 1)
+        errors = np.sqrt(self.errors**2 * scatter + fitted.variance[0])
 
         low, high = self.span.copy()
         high[1] = math.sqrt(math.hypot(high[1] ** 2, _MARGIN * tolerated / deviation))
@@ -127,8 +127,8 @@ class Gauge(NamedTuple):
         beams, roots = np.c_[levels, low, high]
         beams, noises = beams * pixel_size(grid), roots**2 * deviation
         names, spans = _in_words(beams, noises, grid)
-        outside = ", and ".join(f"{names[k]}, {spans[k]}" for k in np.flatnonzero(beyond > 0))
-        found = " and ".join(names[k] for k in np.flatnonzero(levels > 2 * errors)) or "no beam or noise"
+        outside = " and ".join(f"{names[k]} ({spans[k]})" for k in np.flatnonzero(beyond > 0))
+        found = " and ".join(names[k] for k in np.flatnonzero(levels > 2 * errors))
         return Apparent(beams[0], noises[0], novelty, outside, found, max(more_beam, more_noise, 1))
 
 
@@ -137,63 +137,65 @@ def _in_words(beams: Array, noises: Array, grid: Grid) -> tuple[list[str], list[
     beam, *beam_ends = (f"{value:.0f}" if value >= 10 else f"{value:.2g}" for value in beams)
     noise, *noise_ends = (f"{value:.2g}" for value in noises)
     names = [f"a beam of {beam} {'arcmin' if grid.nside else 'pixels'}", f"noise of {noise}"]
-    return names, [f"where the model allows {low} to {high}" for low, high in (beam_ends, noise_ends)]
+    return names, [f"the model allows {low} to {high}" for low, high in (beam_ends, noise_ends)]
 
 
-def fit_gauge(wholes: Wholes, columns: Array, groups: Array, instrument: Instrument) -> Gauge | None:
+def fit_gauge(means: MapMeans, columns: Array, groups: Array, instrument: Instrument) -> Gauge | None:
     """Train a gauge, if there are maps enough. `groups` has one for each map."""
-    wholes = wholes.where(np.flatnonzero(np.isfinite(wholes.features[:, columns]).all(axis=1)))
-    if wholes.probed.all() or not wholes.probed.any():
+    means = means.where(np.flatnonzero(np.isfinite(means.features[:, columns]).all(axis=1)))
+    if means.probed.all() or not means.probed.any():
         return None
-    trained = wholes.levels[~wholes.probed, 1]
-    span = np.array([instrument.beam, (trained.min() * bool(instrument.noise[0]), trained.max())]).T
-    if not instrument.exact:
-        span[0] /= _MARGIN
-        span[1, 0] = math.hypot(span[1, 0], _MARGIN * EXTRA_BEAM)
+    span = _allowed(instrument, means.levels[~means.probed, 1])
     # Some maps are kept out, to tell how well the last fit reads a sky that the model allows.
-    has_probe = np.isin(wholes.source, wholes.source[wholes.probed])
-    spared = ~has_probe & (wholes.source * GOLDEN % 1 > 1 - _SPARED)
-    spare, wholes = wholes.where(spared), wholes.where(~spared)
-    if not instrument.ranged and not wholes.probed.all():
-        wholes = _balanced(wholes)
-    if len(np.unique(groups[wholes.source])) < folds.LEAST_GROUPS:
+    has_probe = np.isin(means.source, means.source[means.probed])
+    spared = ~has_probe & (means.source * GOLDEN % 1 > 1 - _SPARED)
+    spare, means = means.where(spared), means.where(~spared)
+    if not instrument.ranged and not means.probed.all():
+        means = _balanced(means)
+    if len(np.unique(groups[means.source])) < folds.LEAST_GROUPS:
         groups = np.arange(len(groups))
-    group = groups[wholes.source]
-    count = len(np.unique(group))
-    if count < folds.LEAST_GROUPS or not np.ptp(wholes.features[:, columns], axis=0).any():
+    group = groups[means.source]
+    features = means.features[:, columns]
+    if len(np.unique(group)) < folds.LEAST_GROUPS or not np.ptp(features, axis=0).any():
         return None
-    blocks, scale = blocks_of(wholes.features[:, columns]), wholes.levels.std(axis=0).clip(1e-6)
-    dealt = folds.folds_by_value(wholes.levels, group)
-    data = Dataset(lambda: blocks, int(columns.sum()), wholes.levels / scale, group, dealt)
+    scale = means.levels.std(axis=0).clip(1e-6)
+    dealt = folds.folds_by_value(means.levels, group)
     with one_blas_thread():
-        mean, deviation = regression.feature_scales(data)
-        data = data.mapped(lambda features: regression.standardised(features, mean, deviation))
-        correlation = shrunk(class_moments(data.as_one_class()), "auto", data.as_one_class())[-1, 0]
-        surfaces = ridge.fit_surfaces(data, ridge.Options(_CENTRES, None), refinements=1)
-        x = regression.standardised(wholes.features[:, columns], mean, deviation)
-        misses = -data.labels
-        for fold in range(data.fold_count):
-            misses[dealt == fold] += surfaces[fold](x[dealt == fold])
+        data = Dataset.in_memory(features, means.levels / scale, group, dealt)
+        data, mean, deviation = regression.standardised_dataset(data)
+        correlation = regression.gaussians(data)[1][-1]
+        *by_fold, final = ridge.fit_surfaces(data, ridge.Options(_CENTRES, None), refinements=1)
+        x, misses = regression.standardised(features, mean, deviation), -data.labels
+        for fold, surface in enumerate(by_fold):
+            misses[dealt == fold] += surface(x[dealt == fold])
         x = regression.standardised(spare.features[:, columns], mean, deviation)
-        spare_misses = surfaces[-1](x).clip(0) - spare.levels / scale
+        spare_misses = final(x).clip(0) - spare.levels / scale
     # Of a sky with no beam or noise, only how far it is read too high matters.
-    variance = 2 * np.mean(misses[~wholes.wide].clip(0) ** 2, axis=0)
+    variance = 2 * np.mean(misses[~means.wide].clip(0) ** 2, axis=0)
     variance = np.maximum(variance, np.sum(spare_misses**2, axis=0) / max(len(x), 1))
-    unsure = 1 + 4 / (len(x) + len(np.unique(wholes.source[~wholes.wide])))
+    unsure = 1 + 4 / (len(x) + len(np.unique(means.source[~means.wide])))
     errors = scale * np.sqrt(variance * unsure).clip(_LEAST_ERROR)
-    projection, centres, weights = map(
-        np.ascontiguousarray, (*surfaces[-1].basis, surfaces[-1].weights * scale)
-    )
-    exposure = np.array(wholes.exposure.mean())
+    projection, centres, weights = map(np.ascontiguousarray, (*final.basis, final.weights * scale))
+    exposure = np.array(means.exposure.mean())
     return Gauge(columns, mean, deviation, correlation, projection, centres, weights, errors, exposure, span)
 
 
-def _balanced(wholes: Wholes) -> Wholes:
+def _allowed(instrument: Instrument, noise_levels: Array) -> Array:
+    """Give `Gauge.span`, from the levels of the noise that the training maps were given."""
+    least_noise = noise_levels.min() if instrument.noise[0] else 0
+    span = np.array([instrument.beam, (least_noise, noise_levels.max())]).T
+    if not instrument.exact:
+        span[0] /= _MARGIN
+        span[1, 0] = math.hypot(span[1, 0], _MARGIN * EXTRA_BEAM)
+    return span
+
+
+def _balanced(means: MapMeans) -> MapMeans:
     """Keep a few rows of the training's one instrument, and if the probes are few, lend them to other maps.
 
     A probe's change, added to another map's features, shows what is the instrument and what the sky.
     """
-    plain, probed = wholes.where(~wholes.probed), wholes.where(wholes.probed)
+    plain, probed = means.where(~means.probed), means.where(means.probed)
     own = np.searchsorted(plain.source, probed.source).clip(max=len(plain.source) - 1)
     lenders = np.flatnonzero(plain.source[own] == probed.source).repeat(_PROBE_ROWS // len(own))
     others = (np.arange(len(lenders)) * GOLDEN % 1 * len(plain.source)).astype(int)
@@ -201,56 +203,42 @@ def _balanced(wholes: Wholes) -> Wholes:
     lent = lent._replace(features=lent.features - plain.features[own[lenders]] + plain.features[others])
     stride = max(3 * len(plain.source) // (len(own) + len(lenders)), 1)
     parts = plain.where(np.arange(0, len(plain.source), stride)), probed, lent
-    return Wholes(*map(np.concatenate, zip(*parts, strict=True)))
+    return MapMeans(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def fit_likeness(
-    wholes: Wholes, core: Array, strata: Array, groups: Array, tolerance: Tolerance | None
+def fit_mean_model(
+    means: MapMeans, core: Array, strata: Array, groups: Array, tolerance: Tolerance | None
 ) -> Classification | None:
     """Train the novelty of a map's mean cell, if there are maps enough. `strata` and `groups` are by map.
 
     A cell scatters too much to show a small shift, which the mean of many does.
     """
-    wholes = wholes.where(~wholes.probed & np.isfinite(wholes.features).all(axis=1))
-    _, stratum, sizes = np.unique(strata[wholes.source], return_inverse=True, return_counts=True)
-    group = groups[wholes.source]
-    if len(sizes) < 2 or folds.groups_per_class(stratum, wholes.source).min() < _LEAST_MAPS:
+    means = means.where(~means.probed & np.isfinite(means.features).all(axis=1))
+    _, stratum, sizes = np.unique(strata[means.source], return_inverse=True, return_counts=True)
+    group = groups[means.source]
+    if len(sizes) < 2 or folds.groups_per_class(stratum, means.source).min() < _LEAST_MAPS:
         return None
     if folds.groups_per_class(stratum, group).min() < 2:
-        group = wholes.source
-    blocks = [b._replace(exposure=wholes.exposure[b.number]) for b in blocks_of(wholes.features)]
-    data = Dataset(lambda: blocks, len(core), stratum, group, folds.folds_by_class(stratum, group))
+        group = means.source
+    dealt = folds.folds_by_class(stratum, group)
+    data = Dataset.in_memory(means.features, stratum, group, dealt, means.exposure)
     options = calibration.Options("lda", "auto", None)
     model = calibration.train(data, core, options, tolerance)
     return dataclasses.replace(model, held_out=None, tolerance=None)
 
 
-def novelty_of_mean(likeness: Classification, features: Array, exposure: float) -> float:
-    """Give the deviations by which a mean cell lies beyond the usual distance from its likeliest stratum."""
-    with one_blas_thread():
-        scores = likeness.discriminant.scores(features[None])
-    if np.isnan(scores.likelihood).any():
-        return -math.inf
-    stratum = scores.likelihood.argmax()
-    typical, deviation = likeness.typical[stratum].T
-    # The root of a distance is nearly Gaussian. Over few features its log is not, and hides a large one.
-    ratio = np.exp(scores.distance[0, stratum] + math.log(exposure) - typical)
-    return float(np.max((np.sqrt(ratio) - 1) / (deviation / 2)))
-
-
-def amplitude_helps(wholes: Wholes, labels: Array) -> bool:
+def amplitude_helps(means: MapMeans, labels: Array) -> bool:
     """Test whether the maps' amplitudes tell much of what their features leave of `labels` ``[map, target]``.
 
     A ridge predicts both the labels and the amplitudes of each map from the features of the others.
     """
-    wholes = wholes.where(~wholes.probed & np.isfinite(wholes.features).all(axis=1))
-    wholes = wholes.where(np.unique(wholes.source, return_index=True)[1])
-    count, targets = len(wholes.source), labels.shape[1]
-    if count < max(_LEAST_FOR_AMPLITUDE, 10 * targets) or np.ptp(wholes.amplitude, axis=0).max() < 1e-6:
+    means = means.where(~means.probed & np.isfinite(means.features).all(axis=1))
+    means = means.where(np.unique(means.source, return_index=True)[1])
+    count, targets = len(means.source), labels.shape[1]
+    if count < max(_LEAST_FOR_AMPLITUDE, 10 * targets) or np.ptp(means.amplitude, axis=0).max() < 1e-6:
         return False
-    x, y = (
-        _unit_columns(array) for array in (wholes.features, np.c_[labels[wholes.source], wholes.amplitude])
-    )
+    x = _unit_columns(means.features)
+    y = _unit_columns(np.c_[labels[means.source], means.amplitude])
     with one_blas_thread():
         variances, axes = np.linalg.eigh(x.T @ x)
         scores = x @ axes
@@ -259,9 +247,8 @@ def amplitude_helps(wholes: Wholes, labels: Array) -> bool:
             weighted = scores / (variances + penalty)
             leverage = (weighted * scores).sum(axis=1, keepdims=True) + 1 / count
             tries.append((y - weighted @ (scores.T @ y)) / (1 - leverage))
-    misses, amplitudes = np.split(
-        min(tries, key=lambda left: np.sum(left[:, :targets] ** 2)), [targets], axis=1
-    )
+    best = min(tries, key=lambda left: np.sum(left[:, :targets] ** 2))
+    misses, amplitudes = best[:, :targets], best[:, targets:]
     unexplained = amplitudes - misses @ np.linalg.lstsq(misses, amplitudes, rcond=1e-6)[0]
     return bool((np.sum(unexplained**2, axis=0) < (1 - _CLEARLY) * np.sum(amplitudes**2, axis=0)).any())
 

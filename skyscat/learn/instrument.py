@@ -1,8 +1,6 @@
-"""The beam and the noise that training gives its maps, and the changes to them that a model is shown.
+"""The beam and the noise that training gives its maps, and those that a model tolerates beyond them.
 
-A range of instruments is cut into boxes, and each map is copied once into every box. Beyond that,
-some maps are measured once more with a further change, a *probe*. Small ones show how the features
-move under what nobody knows exactly; wide ones show what a wrong instrument looks like.
+A range of instruments is cut into boxes, and each map is copied once into every box.
 """
 
 import functools
@@ -198,18 +196,13 @@ def smoothed(field: Field, beam: float, *, roughly: bool = True) -> Field:
     """
     if not beam:
         return field
+    deviation = float(beam / _FWHM)
     if not field.grid.nside:
-        return field.mapped(
-            lambda channel: [_filtered(values, beam / _FWHM) for values in channel.components]
-        )
+        return field.mapped(lambda channel: [_filtered(values, deviation) for values in channel.components])
     # Among neighbours Q and U are not turned, which only a partial sky, spared the whole one, is worth.
     if not roughly or (any(field.spins.values()) and field.grid.pixels is None):
         return Treatment(beam=beam * pixel_size(field.grid)).observed(field)
-    return field.mapped(
-        lambda channel: [
-            _diffused(values, field.grid, float(beam / _FWHM) ** 2) for values in channel.components
-        ]
-    )
+    return field.mapped(lambda c: [_diffused(values, field.grid, deviation**2) for values in c.components])
 
 
 def _filtered(values: Array, deviation: float) -> Array:
@@ -217,9 +210,8 @@ def _filtered(values: Array, deviation: float) -> Array:
 
     seen = ~np.isnan(values)
     total = gaussian_filter(np.where(seen, values, 0).astype(float), deviation)
-    return np.asarray(
-        total / (1 if seen.all() else np.where(seen, gaussian_filter(1.0 * seen, deviation), np.nan))
-    )
+    weight = 1 if seen.all() else np.where(seen, gaussian_filter(1.0 * seen, deviation), np.nan)
+    return np.asarray(total / weight)
 
 
 def _diffused(values: Array, grid: Grid, variance: float) -> Array:
@@ -291,15 +283,18 @@ def white_noise_of(channel: Channel, grid: Grid) -> float:
     else:
         steps = np.cumprod((1, *grid.shape[:0:-1]))
         around = (places + np.r_[steps, -steps][:, None]) % len(values)
-    differences = abs(
-        grid.ranks.take(values, places) - grid.ranks.take(values, around).mean(axis=0, dtype=float)
-    )
+    own, neighbours = grid.ranks.take(values, places), grid.ranks.take(values, around)
+    differences = abs(own - neighbours.mean(axis=0, dtype=float))
     differences = differences[~np.isnan(differences)]
-    return (
-        float(np.median(differences) / _NORMAL_MAD / math.sqrt(1 + 1 / len(around)))
-        if differences.size
-        else 0
-    )
+    if not differences.size:
+        return 0.0
+    return float(np.median(differences) / _NORMAL_MAD / math.sqrt(1 + 1 / len(around)))
+
+
+def tolerated_noise(field: Field, channel: int, deviation: float) -> float:
+    """Give the further noise that a model tolerates in a channel of this `deviation`."""
+    held = white_noise_of(field.channels[channel], field.grid)
+    return math.hypot(EXTRA_NOISE * deviation, HELD_NOISE * held)
 
 
 def deviation_of(channel: Channel, grid: Grid, *, typical: bool) -> float:

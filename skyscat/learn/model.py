@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import os
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
@@ -22,27 +21,23 @@ from skyscat.io.netcdf import Contents, write_dataset
 from skyscat.io.skymap import SkyMap
 from skyscat.learn import gauge
 from skyscat.learn.calibration import Classification
-from skyscat.learn.describing import Description, Study, mean_cell, tolerated_noise, whole_exposure
+from skyscat.learn.describing import Study
 from skyscat.learn.folds import Strata
 from skyscat.learn.instrument import Instrument, Noise, Range
+from skyscat.learn.judging import Judge, Judging, NewMap
 from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import Regression
 from skyscat.learn.storage import model_contents, model_from
-from skyscat.learn.training import Measuring, Selection, TrainingSet, latitude_bands
-from skyscat.learn.verdicts import UNLIKE
+from skyscat.learn.training import Measuring, Selection, TrainingSet
+from skyscat.learn.verdicts import LISTED_CELLS
 from skyscat.observing import MapFile, Masking, Treatment
 from skyscat.pipeline import Reading, Survey, as_masking, is_one_map
-from skyscat.work import Result, Runner, digest, first_good, write_from_any_rank
+from skyscat.work import Runner, digest, first_good, write_from_any_rank
 
 if TYPE_CHECKING:
     import xarray as xr
 
 Learnt = TypeVar("Learnt", Classification, Regression)
-
-# Novelties of a map as a whole. Of the training's own kind, 10% exceed 1.25 and 2% exceed 2.
-_SUSPECT = (1.25, 2.25)  # over which its instrument is taken to go from the tolerated one to twice that
-_TRUSTED = 2.0  # beyond which its verdict is softened
-_MOST_ODD = 1 / 3  # of a map's cells, that are left out of its mean for being flagged themselves
 
 
 def survey_of(
@@ -110,7 +105,7 @@ class SkyModel(Estimator, Generic[Learnt]):
     columns_: Array
     offsets_: Array
     gauge_: gauge.Gauge | None
-    likeness_: Classification | None
+    mean_model_: Classification | None
     mask_: SkyMap | Array | None
     evened_: bool
     inputs_: dict[str, Any]
@@ -151,7 +146,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         Of several channels, it gives the first.
         """
         study = self._study(maps, mask, reading)
-        tasks = (_Verdict(self, "", study, index) for index in range(len(study.survey)))
+        tasks = (NewMap(study, index, self.reading_) for index in range(len(study.survey)))
         fields = (task.observed(self.instrument_ if simulated else Instrument()) for task in tasks)
         return [_shown(field) for field in fields]
 
@@ -162,7 +157,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         """
         table = self.table_
         by_scale = table.coarsest == np.arange(len(table.wavelengths))[:, None]
-        return np.exp((self.likeness_ or self.model_).distance(np.where(by_scale, features, np.nan)) / 2)
+        return np.exp((self.mean_model_ or self.model_).distance(np.where(by_scale, features, np.nan)) / 2)
 
     @abstractmethod
     def _contents(self) -> Contents:
@@ -171,18 +166,6 @@ class SkyModel(Estimator, Generic[Learnt]):
     @abstractmethod
     def _restore(self, dataset: "xr.Dataset") -> None:
         """Undo `_contents`."""
-
-    @abstractmethod
-    def _judge(self, features: Array, exposure: Array, stretch: float) -> Result:
-        """Give arrays with a row for each sample, among them "novelty". `stretch` is as in `Apparent`."""
-
-    @abstractmethod
-    def _softened(self, verdict: Result, trust: float) -> Result:
-        """Weigh the evidence behind a verdict by `trust`, which is below 1."""
-
-    @abstractmethod
-    def _is_mixed(self, verdict: Result) -> bool:
-        """Tell whether a map's cells clearly differ in their labels, so that their mean stands for none."""
 
     @abstractmethod
     def _room_to_improve(self) -> bool:
@@ -237,12 +220,12 @@ class SkyModel(Estimator, Generic[Learnt]):
         with Measuring(study, strata, table, runner, world).training_set() as found:
             selection = found.select(table, first_scale)
             self.model_ = train(found, selection)
-        wholes, groups = found.wholes_of(selection), found.merged(groups)
-        self.gauge_ = gauge.fit_gauge(wholes, selection.fine, groups, instrument)
-        self.likeness_ = None
+        means, groups = found.means_of(selection), found.merged(groups)
+        self.gauge_ = gauge.fit_gauge(means, selection.fine, groups, instrument)
+        self.mean_model_ = None
         if self.cells:
-            tolerance = found.tolerance(selection, of_wholes=True)
-            self.likeness_ = gauge.fit_likeness(wholes, selection.core, strata.number, groups, tolerance)
+            tolerance = found.tolerance(selection, of_means=True)
+            self.mean_model_ = gauge.fit_mean_model(means, selection.core, strata.number, groups, tolerance)
         self.descriptor_, self.instrument_ = descriptor, instrument
         self.grid_, self.spins_ = grid, first.spins
         self.units_ = units if descriptor.amplitude else {}
@@ -254,7 +237,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         treated = {"nside": self.nside, "transform": self.map_transform}
         self.inputs_ = {"maps": records, **masking, **treated, "skipped": list(runner.skipped.values())}
         offered = descriptor.get_params().get("amplitude") is False and self._room_to_improve()
-        if offered and gauge.amplitude_helps(wholes, strata.targets):
+        if offered and gauge.amplitude_helps(means, strata.targets):
             remark(
                 "the maps' amplitude tells much of their labels, and the features leave it out; "
                 "if the data are calibrated as the simulations are, train with `amplitude=True`"
@@ -280,27 +263,41 @@ class SkyModel(Estimator, Generic[Learnt]):
         single = is_one_map(maps, self.grid_.geometry)
         study = self._study([maps] if single else maps, mask, reading)
         world = agreed_world(study.survey, self.cells, mpi=self.mpi)
-        judges = *self.model_.arrays().values(), *(self.gauge_ or ())
-        likeness = self.likeness_.arrays().values() if self.likeness_ else ()
-        key = digest(*judges, *likeness, self.columns_, self.offsets_, self.reading_)
-        task = functools.partial(_Verdict, self, key, study)
-        results = (runner or Runner()).gather(world, len(study.survey), task)
+        learnt = self.model_, self.mean_model_, self.gauge_, self.columns_, self.offsets_, self.grid_
+        judge = Judge(*learnt, exact=self.instrument_.exact)
+        key = digest(judge.key(), self.reading_)
 
-        def stacked(name: str) -> Array:
+        def task(index: int) -> Judging:
+            return Judging(judge, key, NewMap(study, index, self.reading_))
+
+        results = (runner or Runner()).gather(world, len(study.survey), task)
+        numbers = np.unique(np.concatenate([result["cells"] for result in results.values()]))
+        if (self.cells or 1) <= LISTED_CELLS:
+            numbers = np.arange(study.rows)
+        maps_kept = 0 if single else slice(None)
+
+        def by_map(name: str) -> Array:
             return np.stack([result[name] for result in results.values()])
 
-        maps_kept, cells_kept = 0 if single else slice(None), slice(None) if self.cells else 0
+        def by_cell(name: str, elsewhere: float = np.nan) -> Array:
+            own_axes = next(iter(results.values()))[name].shape[1:]
+            table = np.full((len(results), len(numbers), *own_axes), elsewhere)
+            for row, result in zip(table, results.values(), strict=True):
+                row[np.searchsorted(numbers, result["cells"])] = result[name]
+            return np.asarray(table[maps_kept, slice(None) if self.cells else 0])
+
         return {
-            **{name: np.asarray(stacked(name)[maps_kept, cells_kept]) for name in (*names, "novelty", "sky")},
+            **{name: by_cell(name) for name in (*names, "novelty")},
             **{
-                name: np.asarray(stacked(name)[maps_kept])
-                for name in ("beam", "noise", "outside", "features")
+                name: np.asarray(by_map(name)[maps_kept]) for name in ("beam", "noise", "outside", "features")
             },
+            "sky": by_cell("sky", 0.0),
             "cells": self.cells,
+            "cell_numbers": numbers,
             "names": tuple(map(study.survey.name, results)),
-            "frames": tuple(frame or None for frame in stacked("frame").tolist()),
-            "nsides": tuple(stacked("nside").tolist()),
-            "instruments": tuple(stacked("instrument").tolist()),
+            "frames": tuple(frame or None for frame in by_map("frame").tolist()),
+            "nsides": tuple(by_map("nside").tolist()),
+            "instruments": tuple(by_map("instrument").tolist()),
         }
 
 
@@ -321,107 +318,10 @@ def _choices(survey: Survey) -> Reading:
 
 
 def _shown(field: Field) -> SkyMap | Array:
-    channel = field.hidden().channels[0]
-    if not field.grid.nside:
-        return channel.components[0]
-    grid = field.grid
+    channel, grid = field.hidden().channels[0], field.grid
+    values = channel.components[0]
+    if not grid.nside:
+        return values
     return SkyMap(
-        channel.components[0],
-        nest=True,
-        frame=grid.frame,
-        unit=channel.unit,
-        pixels=grid.pixels,
-        nside=grid.nside,
+        values, nest=True, frame=grid.frame, unit=channel.unit, pixels=grid.pixels, nside=grid.nside
     )
-
-
-class _Verdict(Description):
-    """The task of judging one map. A file is read as the training's were, unless the user chooses."""
-
-    def __init__(self, model: SkyModel[Any], model_key: str, study: Study, index: int) -> None:
-        super().__init__(study, index)
-        self.model, self.model_key, self.unchosen = model, model_key, self.observation
-        self.in_parts = isinstance(model.descriptor_, ScatCov)
-        survey, trained = study.survey, model.reading_
-        item, reading = survey.maps[index], survey.reading
-        if isinstance(item, MapFile) and item.field is None:
-            reading = dataclasses.replace(reading, hdu=item.hdu, nest=item.nest, frame=item.frame)
-            item = item.path
-        if reading.hdu is None:
-            reading = dataclasses.replace(reading, hdu=trained.hdu)
-        in_one_file = len(trained.fields) > 1 or trained.spin2
-        if not (reading.fields or reading.spin2 or (in_one_file and isinstance(item, dict))):
-            reading = dataclasses.replace(reading, fields=trained.fields, spin2=trained.spin2)
-        if reading != survey.reading and isinstance(item, str | os.PathLike | dict):
-            masks = survey.masks and [survey.masks[index]]
-            self.observation = dataclasses.replace(survey, maps=[item], masks=masks, reading=reading)[0]
-
-    def key(self) -> str:
-        return digest(super().key(), self.model_key)
-
-    def masked(self) -> Field:
-        try:
-            return super().masked()
-        except InputError as error:
-            if self.observation is self.unchosen or len(self.model.spins_) > 1:
-                raise
-            self.observation = self.unchosen
-            try:
-                field = super().masked()
-            except InputError:
-                raise error from None
-            # A file that holds only one field leaves no doubt, whatever that is called.
-            if any(grid.origin and grid.origin.passed_over for grid in self.observation.grids.values()):
-                advice = "the model was trained on that one, and `field=` chooses another"
-                raise InputError(f"{error}; {advice}") from error
-            return field
-
-    def _more(self, field: Field, copy: Field) -> Result:
-        deviation = self.deviations(copy)[0] if self.model.gauge_ else 0
-        tolerated = (
-            tolerated_noise(copy, 0, deviation) if deviation and not self.model.instrument_.exact else 0
-        )
-        return {"deviation": np.array(deviation), "tolerated": np.array(tolerated)}
-
-    def __call__(self) -> Result:
-        model, result = self.model, super().__call__()
-        features, exposure = result["features"][:, 0, model.columns_], result["exposure"]
-        features = features - model.offsets_[latitude_bands(model.cells, result["cells"])]
-        whole, seen = mean_cell(features), whole_exposure(features, exposure, self.study.rows)
-        apparent = gauge.Apparent()
-        if model.gauge_:
-            noises = float(result["deviation"]), float(result["tolerated"])
-            apparent = model.gauge_.read(whole, seen, *noises, model.grid_)
-        verdict = model._judge(features, exposure, apparent.stretch)
-        novelty, doubt = verdict["novelty"], apparent.novelty
-        if not model.cells and np.isnan(novelty).any():
-            raise InputError(f"{self.name}: has too little sky, or no power, at every scale of the model")
-        if model.likeness_ and np.isfinite(novelty).any() and not model._is_mixed(verdict):
-            # A few odd cells, such as those of a nearby galaxy, say nothing against the others.
-            odd = novelty > UNLIKE
-            usual = features if odd.sum() > _MOST_ODD * np.isfinite(novelty).sum() else features[~odd]
-            doubt = max(doubt, gauge.novelty_of_mean(model.likeness_, mean_cell(usual), seen))
-        if model.gauge_ and not model.cells:
-            doubt = max(doubt, novelty[0])
-        suspected = float(np.interp(doubt, _SUSPECT, (1, 2)))  # a gauge may not know an instrument for one
-        if suspected > apparent.stretch and model.gauge_:
-            verdict = model._judge(features, exposure, suspected)
-        verdict["novelty"] = np.maximum(novelty, doubt) if doubt > UNLIKE or not model.cells else novelty
-        if doubt > _TRUSTED:
-            verdict = model._softened(verdict, 1 / (1 + (doubt - _TRUSTED) ** 2))
-        own = {"beam": np.array(apparent.beam), "noise": np.array(apparent.noise)}
-        # A sky that is unlike the training for another reason cannot be read by a gauge of the training.
-        named = apparent.outside if doubt > UNLIKE else apparent.found
-        own["instrument"] = np.array(
-            named and f"beyond what the simulations held, it appears to have {named}"
-        )
-        own["outside"] = np.array(bool(apparent.outside and doubt > UNLIKE))
-        rows = {name: self._in_every_row(array, result["cells"], np.nan) for name, array in verdict.items()}
-        rows["sky"] = self._in_every_row(result["sky"], result["cells"], 0)
-        return rows | own | {name: result[name] for name in ("nside", "frame")} | {"features": whole}
-
-    def _in_every_row(self, array: Array, rows: Array, elsewhere: float) -> Array:
-        """Extend an array from the cells of a partial sky to all."""
-        every = np.full((self.study.rows, *array.shape[1:]), elsewhere, array.dtype)
-        every[rows] = array
-        return every

@@ -6,39 +6,39 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.learn.dataset import Dataset, class_moments, drawn, one_blas_thread, shrunk
 from skyscat.learn.folds import label_span
-from skyscat.learn.ridge import Basis, Options, Reading, Surface, fit_surfaces, read
+from skyscat.learn.ridge import Basis, Evaluation, Options, Surface, evaluate, fit_surfaces
 
 SHOWN_POINTS = 1500
 MOST_MISSES = 100_000  # held-out rows that every rank keeps, for the error bars
 
 _PRIOR = 0.3  # the deviation expected of each term of the log variance, before any miss is seen
+_MIXED = 1.7  # error bars, by which the cells of a sky scatter if it has more than one label
 _LEAST_VARIANCE = 1e-16  # of the labels' own
 
 
 class Misses(NamedTuple):
-    """Held-out rows. Labels and readings are ``[row, target]``, in units of the labels' deviation."""
+    """Held-out rows. Labels and values are ``[row, target]``, in units of the labels' deviation."""
 
     truth: Array
-    reading: Reading
+    fitted: Evaluation
     exposure: Array
     group: Array
     fold: Array
 
     def where(self, chosen: Array) -> "Misses":
         """Keep some rows."""
-        reading = Reading(*(column[chosen] for column in self.reading))
-        return Misses(self.truth[chosen], reading, *(column[chosen] for column in self[2:]))
+        fitted = Evaluation(*(column[chosen] for column in self.fitted))
+        return Misses(self.truth[chosen], fitted, *(column[chosen] for column in self[2:]))
 
 
-def _cues(reading: Reading, exposure: Array) -> Array:
+def _cues(fitted: Evaluation, exposure: Array) -> Array:
     """Give what the size of an error may depend on: the estimates, the distance and the sky."""
-    return np.c_[reading.values, reading.distance + np.log(exposure), np.log(exposure)]
+    return np.c_[fitted.values, fitted.distance + np.log(exposure), np.log(exposure)]
 
 
 def _terms(cues: Array, span: Array) -> Array:
@@ -49,7 +49,7 @@ def _terms(cues: Array, span: Array) -> Array:
 
 
 class Spread(NamedTuple):
-    """The variance of an estimate: ``exp(polynomial of its cues) / exposure``, plus its doubt.
+    """The variance of an estimate: ``exp(polynomial of its cues) / exposure``, plus that of its `Evaluation`.
 
     `span` is ``[(low, high), cue]``, and `weights` is ``[term, target]``.
     """
@@ -57,10 +57,10 @@ class Spread(NamedTuple):
     span: Array
     weights: Array
 
-    def __call__(self, reading: Reading, exposure: Array) -> Array:
+    def __call__(self, fitted: Evaluation, exposure: Array) -> Array:
         """Give the standard errors ``[row, target]``."""
-        variance = np.exp(_terms(_cues(reading, exposure), self.span) @ self.weights) / exposure[:, None]
-        return np.asarray(np.sqrt(variance + reading.doubt))
+        variance = np.exp(_terms(_cues(fitted, exposure), self.span) @ self.weights) / exposure[:, None]
+        return np.asarray(np.sqrt(variance + fitted.variance))
 
 
 def independent(squares: Array, groups: Array) -> Array:
@@ -74,13 +74,14 @@ def independent(squares: Array, groups: Array) -> Array:
 
 def fit_spread(misses: Misses) -> Spread:
     """Fit the variances by Gaussian likelihood. Few misses give nearly equal, and wider, error bars."""
+    from scipy import special
     from sklearn.linear_model import GammaRegressor
 
-    complete = misses.reading.doubt.max(axis=1) == 0
+    complete = misses.fitted.variance.max(axis=1) == 0
     misses = misses.where(complete) if complete.any() else misses
-    cues = _cues(misses.reading, misses.exposure)
+    cues = _cues(misses.fitted, misses.exposure)
     span = np.quantile(cues, [0.005, 0.995], axis=0)
-    squares = (misses.reading.values - misses.truth) ** 2 * misses.exposure[:, None] + _LEAST_VARIANCE
+    squares = (misses.fitted.values - misses.truth) ** 2 * misses.exposure[:, None] + _LEAST_VARIANCE
     terms, weights = _terms(cues, span)[:, 1:], []
     for square, count in zip(squares.T, independent(squares, misses.group), strict=True):
         fit = GammaRegressor(alpha=2 / (_PRIOR**2 * count), solver="newton-cholesky", tol=1e-8)
@@ -159,17 +160,17 @@ def _correlation(pulls: Array) -> Array:
     return np.asarray(unit.T @ unit)
 
 
-def evaluate(misses: Misses, varied: Misses, level: Array, scale: Array) -> HeldOutErrors:
+def _held_out_errors(misses: Misses, varied: Misses, level: Array, scale: Array) -> HeldOutErrors:
     """Score the misses in the labels' units. A fold's error bars are from the others' `varied` misses."""
+    from scipy import special
+
     errors, folds = np.empty_like(misses.truth), np.unique(misses.fold)
     for fold in folds:
         own = misses.where(misses.fold == fold)
-        errors[misses.fold == fold] = fit_spread(varied.where(varied.fold != fold))(own.reading, own.exposure)
-    miss = misses.reading.values - misses.truth
+        errors[misses.fold == fold] = fit_spread(varied.where(varied.fold != fold))(own.fitted, own.exposure)
+    miss = misses.fitted.values - misses.truth
     rms, count = np.sqrt(np.mean(miss**2, axis=0)), independent(miss**2 + _LEAST_VARIANCE, misses.group)
-    points = np.stack(
-        [level + scale * misses.truth, level + scale * misses.reading.values, scale * errors], 1
-    )
+    points = np.stack([level + scale * misses.truth, level + scale * misses.fitted.values, scale * errors], 1)
     return HeldOutErrors(
         rms=scale * rms,
         bias=scale * miss.mean(axis=0),
@@ -183,12 +184,21 @@ def evaluate(misses: Misses, varied: Misses, level: Array, scale: Array) -> Held
     )
 
 
-class Verdict(NamedTuple):
+class Estimate(NamedTuple):
     """Estimates and their standard errors ``[row, target]``, and the novelty of each row."""
 
     values: Array
     errors: Array
     novelty: Array
+
+    def softened(self, trust: float) -> "Estimate":
+        """Weigh the evidence by `trust`, which is below 1."""
+        return self._replace(errors=self.errors / np.sqrt(trust))
+
+    def is_mixed(self) -> bool:
+        """Tell whether a map's cells clearly differ in their labels, so that their mean stands for none."""
+        pulls = (self.values - np.nanmedian(self.values, axis=0)) / self.errors
+        return bool((np.nanmean(pulls**2, axis=0) > _MIXED**2).any())
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,27 +251,27 @@ class Regression:
 
     def distance(self, features: Array) -> Array:
         """Give the logarithm of each row's squared Mahalanobis distance from the training, per feature."""
-        return self._read(features).distance
+        return self._evaluate(features).distance
 
-    def _read(self, features: Array) -> Reading:
+    def _evaluate(self, features: Array) -> Evaluation:
         x = standardised(features, self.mean, self.deviation)
         with one_blas_thread():
-            return read(self.surface, np.zeros(x.shape[1]), self.correlation, x)
+            return evaluate(self.surface, np.zeros(x.shape[1]), self.correlation, x)
 
-    def judge(self, features: Array, exposure: Array, stretch: float = 1.0) -> Verdict:
-        """Estimate the labels; NaN for a row without features. Tolerated shifts count `stretch` times.
+    def judge(self, features: Array, exposure: Array, excess: float = 1.0) -> Estimate:
+        """Estimate the labels; NaN for a row without features. Tolerated shifts count `excess` times.
 
         The novelty is the larger of the deviations by which a row lies beyond the typical distance,
         and the error bars by which an estimate lies outside the labels of the training.
         """
-        reading = self._read(features)
+        fitted = self._evaluate(features)
         exposure = np.where(exposure > 0, exposure, np.nan)
-        values, errors = self.level + self.scale * reading.values, self.scale * self.spread(reading, exposure)
+        values, errors = self.level + self.scale * fitted.values, self.scale * self.spread(fitted, exposure)
         if self.sway is not None:
-            errors = np.sqrt(errors**2 + max(stretch**2 - 1, 0) * self.sway**2)
-        far = (reading.distance + np.log(exposure) - self.typical[0]) / self.typical[1]
+            errors = np.sqrt(errors**2 + max(excess**2 - 1, 0) * self.sway**2)
+        far = (fitted.distance + np.log(exposure) - self.typical[0]) / self.typical[1]
         outside = (np.maximum(self.span[0] - values, values - self.span[1]) / errors).max(axis=1)
-        return Verdict(values, errors, np.where(outside > 0, np.maximum(far, outside), far))
+        return Estimate(values, errors, np.where(outside > 0, np.maximum(far, outside), far))
 
 
 def train(data: Dataset, options: Options, tolerance: Array | None = None) -> Regression:
@@ -274,11 +284,9 @@ def train(data: Dataset, options: Options, tolerance: Array | None = None) -> Re
     span = label_span(labels)
     level, scale = labels.mean(axis=0), labels.std(axis=0)
     with one_blas_thread():
-        mean, deviation = feature_scales(data)
-        data = data.mapped(lambda features: standardised(features, mean, deviation))
+        data, mean, deviation = standardised_dataset(data)
         data = dataclasses.replace(data, labels=(data.labels - level) / scale)
-        moments = class_moments(data.as_one_class())
-        means, correlations = moments.means[:, 0], shrunk(moments, "auto", data.as_one_class())[:, 0]
+        means, correlations = gaussians(data)
         if tolerance is not None:
             tolerance = standardised(standardised(tolerance, 0, deviation).T, 0, deviation)
             correlations += tolerance
@@ -287,21 +295,21 @@ def train(data: Dataset, options: Options, tolerance: Array | None = None) -> Re
         exact_rms = sway = None
         if tolerance is not None:
             varied = _misses(data.shifted(tolerance), surfaces, means, correlations)
-            sway = scale * np.sqrt(np.mean((varied.reading.values - misses.reading.values) ** 2, axis=0))
+            sway = scale * np.sqrt(np.mean((varied.fitted.values - misses.fitted.values) ** 2, axis=0))
             exact = _misses(data, fit_surfaces(data, options, like=surfaces), means, correlations)
-            exact_rms = scale * np.sqrt(np.mean((exact.reading.values - exact.truth) ** 2, axis=0))
-        distances = varied.reading.distance + np.log(varied.exposure)
+            exact_rms = scale * np.sqrt(np.mean((exact.fitted.values - exact.truth) ** 2, axis=0))
+        distances = varied.fitted.distance + np.log(varied.exposure)
         unsure = np.sqrt(1 + 4 / len(np.unique(varied.group)))
         typical = np.array([distances.mean(), max(distances.std() * unsure, 0.05)])
         spread = fit_spread(varied)
-        held_out = dataclasses.replace(evaluate(misses, varied, level, scale), exact_rms=exact_rms)
-    pulls = (varied.reading.values - varied.truth) / spread(varied.reading, varied.exposure)
-    fitted = surfaces[-1], spread, typical, held_out, _correlation(pulls), sway
-    return Regression(mean, deviation, correlations[-1], level, scale, span, *fitted)
+        held_out = dataclasses.replace(_held_out_errors(misses, varied, level, scale), exact_rms=exact_rms)
+    pulls = (varied.fitted.values - varied.truth) / spread(varied.fitted, varied.exposure)
+    learnt = surfaces[-1], spread, typical, held_out, _correlation(pulls), sway
+    return Regression(mean, deviation, correlations[-1], level, scale, span, *learnt)
 
 
-def feature_scales(data: Dataset) -> tuple[Array, Array]:
-    """Give each feature's mean and deviation, which is zero for one that is constant but for rounding."""
+def standardised_dataset(data: Dataset) -> tuple[Dataset, Array, Array]:
+    """Standardise the features. Also gives their means, and their deviations: zero for a constant one."""
     moments = class_moments(data.as_one_class())
     if not moments.counts.all():
         raise InputError("fewer than two groups have a sample with every feature")
@@ -310,7 +318,14 @@ def feature_scales(data: Dataset) -> tuple[Array, Array]:
     deviation[deviation <= 1e-12 * abs(mean)] = 0
     if not deviation.any():
         raise InputError("every feature is constant, or missing in over a fifth of the samples")
-    return mean, deviation
+    return data.mapped(lambda features: standardised(features, mean, deviation)), mean, deviation
+
+
+def gaussians(data: Dataset) -> tuple[Array, Array]:
+    """Give the mean and the shrunk covariance of each set's features, whatever their labels."""
+    data = data.as_one_class()
+    moments = class_moments(data)
+    return moments.means[:, 0], shrunk(moments, "auto", data)[:, 0]
 
 
 def standardised(features: Array, mean: Array | float, deviation: Array) -> Array:
@@ -320,17 +335,17 @@ def standardised(features: Array, mean: Array | float, deviation: Array) -> Arra
 
 
 def _misses(data: Dataset, surfaces: list[Surface], means: Array, covariances: Array) -> Misses:
-    """Read each row on the surface that left its fold out."""
+    """Evaluate each row on the surface that left its fold out."""
 
     def parts() -> Iterator[tuple[Array, Array]]:
         for rows in data:
             usable = np.isfinite(rows.features).any(axis=1) & (rows.exposure > 0)
             for fold in np.unique(rows.fold[usable]):
                 own = rows.where(usable & (rows.fold == fold))
-                reading = read(surfaces[fold], means[fold], covariances[fold], own.features)
-                yield own.number, np.column_stack([own.label, *reading, own.exposure, own.group, own.fold])
+                fitted = evaluate(surfaces[fold], means[fold], covariances[fold], own.features)
+                yield own.number, np.column_stack([own.label, *fitted, own.exposure, own.group, own.fold])
 
     table = drawn(parts(), MOST_MISSES, 3 * data.labels.shape[1] + 4, data.world)
-    truth, values, doubt = np.split(table[:, :-4], 3, axis=1)
+    truth, values, variance = np.split(table[:, :-4], 3, axis=1)
     distance, exposure, group, fold = table[:, -4:].T
-    return Misses(truth, Reading(values, doubt, distance), exposure, group, fold)
+    return Misses(truth, Evaluation(values, variance, distance), exposure, group, fold)

@@ -21,13 +21,11 @@ from skyscat.learn.storage import regression_contents, regression_from
 from skyscat.learn.training import Selection, TrainingSet
 from skyscat.learn.verdicts import SHARED_COLUMNS, Verdicts, is_unlike
 from skyscat.pipeline import Reading
-from skyscat.work import Result, Runner
+from skyscat.work import Runner
 
 if TYPE_CHECKING:
     import xarray as xr
     from sklearn.utils import Tags
-
-_MIXED = 1.7  # error bars, by which the cells of a sky scatter if it has more than one label
 
 
 def columns_for(targets: tuple[str, ...]) -> list[str]:
@@ -276,16 +274,6 @@ class SkyRegressor(SkyModel[Regression]):
         targets = utils.TargetTags(required=True, multi_output=True)
         inputs = utils.InputTags(allow_nan=True)
         return utils.Tags("regressor", targets, regressor_tags=utils.RegressorTags(), input_tags=inputs)
-
-    def _judge(self, features: Array, exposure: Array, stretch: float) -> Result:
-        return self.model_.judge(features, exposure, stretch)._asdict()
-
-    def _softened(self, verdict: Result, trust: float) -> Result:
-        return verdict | {"errors": verdict["errors"] / np.sqrt(trust)}
-
-    def _is_mixed(self, verdict: Result) -> bool:
-        pulls = (verdict["values"] - np.nanmedian(verdict["values"], axis=0)) / verdict["errors"]
-        return bool((np.nanmean(pulls**2, axis=0) > _MIXED**2).any())
 
     def _room_to_improve(self) -> bool:
         return True

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
@@ -17,6 +16,8 @@ MOST_CENTRES = 4000
 _DRAWS = 64  # of the features that a row lacks
 _ROWS = 64  # with missing features at a time
 _RIDGE = 1e-8
+_JITTER = 1e-5  # keeps the overlaps of bumps that nearly coincide invertible
+_SMALL = 300  # functions, whose fits all take less time than importing SciPy
 _PENALTIES = 10 ** np.arange(-10, 2.1, 0.25)  # on the roughness, against the mean squared error
 _REFINEMENTS = 3  # of the projection
 _GAIN = 0.97  # of the held-out squared error, for which a further stage is taken
@@ -58,8 +59,10 @@ class Basis(NamedTuple):
 
     def roughness(self) -> Array:
         """Give the penalty on all weights but the constant's: the norm of a linear plus Gaussian kernel."""
-        overlaps = bumps(self.centres, self.centres) + 1e-5 * np.eye(len(self.centres))
-        return np.asarray(linalg.block_diag(np.eye(self.projection.shape[1]), overlaps))
+        count, axes = self.centres.shape
+        penalty = np.eye(axes + count)
+        penalty[axes:, axes:] = bumps(self.centres, self.centres) + _JITTER * np.eye(count)
+        return penalty
 
 
 class Surface(NamedTuple):
@@ -83,7 +86,7 @@ class Surface(NamedTuple):
         return np.stack([gradient.T @ gradient for gradient in gradients])
 
 
-class Reading(NamedTuple):
+class Evaluation(NamedTuple):
     """A surface's values ``[row, target]``, and their variance over what is missing.
 
     `distance` is the logarithm of each row's squared Mahalanobis distance per feature. All are NaN
@@ -91,13 +94,13 @@ class Reading(NamedTuple):
     """
 
     values: Array
-    doubt: Array
+    variance: Array
     distance: Array
 
 
-def read(surface: Surface, mean: Array, covariance: Array, x: Array) -> Reading:
+def evaluate(surface: Surface, mean: Array, covariance: Array, x: Array) -> Evaluation:
     """Evaluate a surface, averaging a NaN feature over its Gaussian distribution given the others."""
-    values, doubt = np.full((2, len(x), surface.weights.shape[1]), np.nan)
+    values, variance = np.full((2, len(x), surface.weights.shape[1]), np.nan)
     distance = np.full(len(x), np.nan)
     covariance = covariance + _RIDGE * np.eye(len(mean))
     patterns, pattern_of = np.unique(np.packbits(np.isfinite(x), axis=1), axis=0, return_inverse=True)
@@ -107,10 +110,10 @@ def read(surface: Surface, mean: Array, covariance: Array, x: Array) -> Reading:
         known, order = present.sum(), np.argsort(~present, kind="stable")
         # With the known features first, the factor's last rows are the distribution of the others.
         factor = np.linalg.cholesky(covariance[np.ix_(order, order)])
-        white = linalg.solve_triangular(factor[:known, :known], (x[rows] - mean)[:, present].T, lower=True).T
+        white = np.linalg.solve(factor[:known, :known], (x[rows] - mean)[:, present].T).T
         distance[rows] = np.log(np.mean(white**2, axis=1).clip(1e-6))
         if present.all():
-            values[rows], doubt[rows] = surface(x[rows]), 0
+            values[rows], variance[rows] = surface(x[rows]), 0
             continue
         filled, scatter = x[rows], np.zeros((_DRAWS, len(mean)))
         filled[:, ~present] = mean[~present] + white @ factor[known:, :known].T
@@ -119,8 +122,8 @@ def read(surface: Surface, mean: Array, covariance: Array, x: Array) -> Reading:
             part = slice(start, start + _ROWS)
             drawn = surface((filled[part, None] + scatter).reshape(-1, len(mean)))
             drawn = drawn.reshape(-1, _DRAWS, drawn.shape[1])
-            values[rows[part]], doubt[rows[part]] = drawn.mean(axis=1), drawn.var(axis=1)
-    return Reading(values, doubt, distance)
+            values[rows[part]], variance[rows[part]] = drawn.mean(axis=1), drawn.var(axis=1)
+    return Evaluation(values, variance, distance)
 
 
 def _normal_draws(count: int) -> Array:
@@ -146,7 +149,8 @@ def fit_surfaces(
     the directions that matter. The fit is kept level under shifts of the covariance `tolerance`.
     Given surfaces `like` those wanted, their bumps are used and no others are sought.
     """
-    fitter = _Fitter(data, options.penalty, None if tolerance is None else Shifts.drawn_from(tolerance))
+    shifts = None if tolerance is None else Shifts.drawn_from(tolerance)
+    fitter = _Fitter(data, options.penalty, shifts, stride=data.row_count() // _SHIFTED_ROWS | 1)
     sets = data.fold_count + 1
     plain = np.eye(data.width) / np.sqrt(data.width)
     planes = [Basis(plain, np.empty((0, data.width)))] * sets
@@ -178,11 +182,12 @@ def fit_surfaces(
 
 @dataclass(frozen=True)
 class _Fitter:
-    """Fits the weights of given bases, one for each set."""
+    """Fits the weights of given bases, one for each set. One row in `stride` gets one of the `shifts`."""
 
     data: Dataset
     penalty: float | None
     shifts: Shifts | None
+    stride: int
 
     def fit(self, bases: list[Basis], products: Iterable[Array]) -> tuple[list[Surface], Array]:
         """Give each set's surface, and the squared errors ``[set, target]`` that chose its penalties.
@@ -207,16 +212,15 @@ class _Fitter:
         Some rows also add the change in the functions under their shift, with no change in the labels.
         """
         size = 1 + sum(basis.centres.shape) + self.data.labels.shape[1]
-        stride = len(self.data.labels) * self.data.per_item // _SHIFTED_ROWS | 1
         sums = np.zeros((2, size, size))
         for rows in self.data.complete():
             functions = basis(rows.features)
             design, folds = np.hstack([functions, rows.label]), rows.fold
             if self.shifts:
-                chosen = rows.number * GOLDEN % 1 < 1 / stride
+                chosen = rows.number * GOLDEN % 1 < 1 / self.stride
                 some = rows.where(chosen)
                 change = basis(some.features + self.shifts.of(some.number)) - functions[chosen]
-                design = np.vstack([design, np.hstack([np.sqrt(stride) * change, 0 * some.label])])
+                design = np.vstack([design, np.hstack([np.sqrt(self.stride) * change, 0 * some.label])])
                 folds = np.r_[folds, some.fold]
             for total, chosen in zip(sums, (folds != kept, folds == kept), strict=True):
                 part = design[chosen]
@@ -257,10 +261,21 @@ def _ridge_path(products: Array, basis: Basis, penalties: Array) -> Array:
     roughness = basis.roughness()
     size = len(roughness)
     mean, covariance = _covariance(products)
-    variances, axes = linalg.eigh(covariance[:size, :size], roughness)
+    variances, axes = _generalised_eigh(covariance[:size, :size], roughness)
     pull = axes.T @ covariance[:size, size:]
     weights = axes @ (pull / (variances.clip(0) + penalties[:, None])[..., None])
     return np.concatenate([(mean[size:] - mean[:size] @ weights)[:, None], weights], axis=1)
+
+
+def _generalised_eigh(matrix: Array, metric: Array) -> tuple[Array, Array]:
+    """Solve ``matrix @ v = value * metric @ v``. Every training does small ones, for its gauge."""
+    if len(matrix) > _SMALL:
+        from scipy.linalg import eigh
+
+        return tuple(eigh(matrix, metric))
+    whitening = np.linalg.inv(np.linalg.cholesky(metric))
+    values, vectors = np.linalg.eigh(whitening @ matrix @ whitening.T)
+    return values, whitening.T @ vectors
 
 
 def _squared_errors(products: Array, weights: Array) -> Array:

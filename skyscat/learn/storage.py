@@ -95,8 +95,8 @@ def model_contents(
         variables["mask_pixel"] = ("pixel",), pixels, {}, {"zlib": True}
     if gauge := learnt["gauge_"]:
         variables |= {f"gauge_{name}": (axes, getattr(gauge, name)) for name, axes in _GAUGE.items()}
-    if likeness := learnt["likeness_"]:
-        for name, (axes, values) in classification_contents(likeness).variables.items():
+    if mean_model := learnt["mean_model_"]:
+        for name, (axes, values) in classification_contents(mean_model).variables.items():
             variables[_WHOLE + name] = tuple("stratum" if axis == "class" else axis for axis in axes), values
     read = {"spins": learnt["spins_"], "units": learnt["units_"], **dataclasses.asdict(learnt["reading_"])}
     attributes = {
@@ -120,8 +120,9 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
     if "noise" in dataset:
         deviations = dataset["noise"].to_numpy()
         pixels = dataset["noise_pixel"].to_numpy() if "noise_pixel" in dataset else None
-        sky = grid.nside and SkyMap(deviations, nest=True, pixels=pixels, nside=grid.nside)
-        parameters["noise"] = sky or deviations
+        parameters["noise"] = deviations
+        if grid.nside:
+            parameters["noise"] = SkyMap(deviations, nest=True, pixels=pixels, nside=grid.nside)
     read = json.loads(stored["reading"]) if "reading" in stored else _reading_from(inputs["maps"])
     names = descriptor.table(grid, parameters["cells"], read["spins"]).names
     columns = np.isin(names, dataset["feature"].to_numpy().tolist())
@@ -139,7 +140,7 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
         "columns_": columns,
         "offsets_": dataset["grid_offset"].to_numpy(),
         "gauge_": None,
-        "likeness_": None,
+        "mean_model_": None,
         "mask_": _mask_from(dataset) if "mask" in dataset else None,
         "evened_": bool(stored["evened"]),
         "inputs_": inputs,
@@ -147,7 +148,7 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
     if "gauge_errors" in dataset:
         learnt["gauge_"] = Gauge(**{name: dataset[f"gauge_{name}"].to_numpy() for name in _GAUGE})
     if f"{_WHOLE}means" in dataset:
-        learnt["likeness_"] = classification_from(dataset, "lda", None, _WHOLE)
+        learnt["mean_model_"] = classification_from(dataset, "lda", None, _WHOLE)
     return parameters | {"descriptor": copy.deepcopy(descriptor)}, learnt
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from skyscat import memory
+from skyscat import healpix, memory
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about
 from skyscat.io.maps import write_tables
@@ -24,16 +24,20 @@ from skyscat.work import write_from_any_rank
 
 UNLIKE = 3.0  # the novelty, in deviations, beyond which a sample is unlike the training
 MANY_UNLIKE = 0.1  # of a map's cells; of the training's own kind, about 0.01 are flagged
+LISTED_CELLS = 32  # the nside up to which every cell has a row, with sky or without
 SHARED_COLUMNS = ("unlike", "novelty", "sky", "apparent_beam", "apparent_noise")
 
 _FITS_BLOCK = 2880  # bytes, and those of an empty primary HDU
-_LISTED_CELLS = 32  # the nside beyond which a CSV file leaves out the cells without sky
 _SHOWN = 5  # maps in a repr
 
 
 def is_unlike(novelty: Array) -> Array:
     """Flag the samples that are far from the training."""
     return np.asarray(novelty > UNLIKE)
+
+
+def _flags(novelty: Array) -> list[float | None]:
+    return [None, None] if np.isnan(novelty) else [int(is_unlike(novelty)), round(float(novelty), 3)]
 
 
 def check_output(path: PathLike, cells: int | None) -> None:
@@ -62,9 +66,12 @@ class Verdicts:
     outside
         ``[map]``: whether it is unlike the training with one of those outside what the model allows.
     instruments
-        For each map, the same in words; "" if the model cannot tell.
+        For each map, the same in words; "" if the model finds neither, or cannot tell.
     features
         ``[map, feature]``: those of the model's `feature_names_`, or their means over the cells.
+    cells, cell_numbers
+        The nside of the cells, and the NESTED number of each. These are all the sphere's, unless they
+        are finer than nside 32 and the maps are partial: then they are those that the maps touch.
     names, frames, nsides
         Of each map, as it came.
 
@@ -78,6 +85,7 @@ class Verdicts:
     instruments: tuple[str, ...]
     features: Array
     cells: int | None
+    cell_numbers: Array
     names: tuple[str, ...]
     frames: tuple[str | None, ...]
     nsides: tuple[int, ...]
@@ -103,10 +111,8 @@ class Verdicts:
         return ["; ".join(filter(None, pair)) for pair in zip(self.findings(), self.instruments, strict=True)]
 
     def __repr__(self) -> str:
-        lines = [
-            f"  {name}: {summary}"
-            for name, summary in zip(self.names[:_SHOWN], self.summaries(), strict=False)
-        ]
+        shown = zip(self.names[:_SHOWN], self.summaries(), strict=False)
+        lines = [f"  {name}: {summary}" for name, summary in shown]
         more = [f"  and {len(self.names) - _SHOWN} more"] * (len(self.names) > _SHOWN)
         return "\n".join([f"<{type(self).__name__}>", *lines, *more])
 
@@ -147,8 +153,9 @@ class Verdicts:
         novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
         verdicts = self._columns(index) | {"UNLIKE": is_unlike(novelty), "NOVELTY": novelty}
         columns = {name: np.where(np.isnan(novelty), np.nan, values) for name, values in verdicts.items()}
+        pixels = None if len(self.cell_numbers) == healpix.count(self.cells) else self.cell_numbers
         return {
-            name: SkyMap(values, nest=True, frame=self.frames[index])
+            name: SkyMap(values, nest=True, frame=self.frames[index], pixels=pixels, nside=self.cells)
             for name, values in (columns | {"SKY": sky}).items()
         }
 
@@ -163,21 +170,12 @@ class Verdicts:
         yield ["path", *["cell"] * bool(self.cells), *self._header(), *SHARED_COLUMNS]
         for index, name in enumerate(self.names):
             novelties, skies = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
-            rows = zip(self._entries(index), novelties, skies, strict=True)
-            for cell, (own, novelty, sky) in enumerate(rows):
-                if not sky and (self.cells or 0) > _LISTED_CELLS:
-                    continue
-                flags = (
-                    [None, None] if np.isnan(novelty) else [int(is_unlike(novelty)), round(float(novelty), 3)]
-                )
-                yield [
-                    name,
-                    *[cell] * bool(self.cells),
-                    *own,
-                    *flags,
-                    round(float(sky), 4),
-                    *self._apparent(index),
-                ]
+            apparent = self._apparent(index)
+            rows = zip(self.cell_numbers.tolist(), self._entries(index), novelties, skies, strict=True)
+            for cell, own, novelty, sky in rows:
+                if sky or (self.cells or 1) <= LISTED_CELLS:
+                    where = [name, cell] if self.cells else [name]
+                    yield [*where, *own, *_flags(novelty), round(float(sky), 4), *apparent]
 
     @abstractmethod
     def _columns(self, index: int) -> dict[str, Array]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
+from matplotlib.colors import ListedColormap, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -13,10 +13,12 @@ from skyscat.io.skymap import SkyMap
 from skyscat.learn.calibration import HeldOut
 from skyscat.learn.classifier import Prediction, SkyClassifier
 from skyscat.report.figures import colours
-from skyscat.report.sky import MISSING
+from skyscat.report.sky import MISSING, mollweide, view_of
 from skyscat.report.verdicts import FLAGGED, draw_cell_map, fits_a_figure, panels, wavelength_axis
 
 MANY_CLASSES = 12  # beyond which a legend, or a count in each square, cannot be read
+_ROOM = 0.6  # of the span of the training's samples, that the LDA plane may grow by on each side
+_PALE = 0.35  # of a class's colour, in a cell that is unlike every class
 _MOST_PROBABILITIES = 5  # maps, of the classes that are likeliest in a sky
 
 
@@ -60,19 +62,17 @@ def draw_plane(axes: Axes, held_out: HeldOut, classes: Array, places: Array | No
     if len(names) > MANY_CLASSES:
         handles, names = [], []
     if places is not None:
-        one = len(places) == 1
-        handles.append(
-            axes.scatter(
-                places[:, 0],
-                places[:, 1],
-                220 if one else 14,
-                "black",
-                marker="*" if one else "x",
-                linewidths=0.8,
-                edgecolors="white" if one else None,
-            )
-        )
-        names.append("this map" if one else "its cells")
+        places, whole = places[np.isfinite(places).all(axis=1)], len(places) == 1
+        # One wild cell would shrink the training's samples to a dot.
+        low, high = held_out.plane[:, 1:].min(axis=0), held_out.plane[:, 1:].max(axis=0)
+        near = places.clip(low - _ROOM * (high - low), high + _ROOM * (high - low))
+        beyond = (near != places).any(axis=1)
+        own_name, marker = ("this map", "*") if whole else ("its cells", "x")
+        for chosen, name, shape in (~beyond, own_name, marker), (beyond, f"{own_name}, off the plot", "D"):
+            if chosen.any():
+                size = 220 if shape == "*" else 18
+                handles.append(axes.scatter(*near[chosen].T, size, "black", marker=shape, linewidths=0.8))
+                names.append(name)
     if handles:
         legend = axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1))
         for handle in legend.legend_handles:
@@ -115,23 +115,34 @@ def draw_scales(axes: Axes, classifier: SkyClassifier) -> None:
 def draw_cells(figure: Figure, prediction: Prediction, index: int, sky: SkyMap) -> None:
     """Draw the class of each cell of one map, and the probabilities of its likeliest classes."""
     maps, names = prediction.maps(index), class_names(prediction.classes)
-    shares = np.array([np.nansum(maps[f"P_{c}"].values) for c in range(len(names))])
+    shares = np.array([np.nansum(maps[f"P_{c}"].listed) for c in range(len(names))])
     likeliest = np.argsort(-shares, kind="stable")
-    shown, palette = np.sort(likeliest[:_MOST_PROBABILITIES]), colours(len(names))
-    if not (maps["UNLIKE"].values == 0).any():  # every panel would be grey
+    shown = np.sort(likeliest[:_MOST_PROBABILITIES])
+    if not (maps["UNLIKE"].listed == 0).any():  # every panel would be grey
         shown = shown[:0]
     first, *others = panels(figure, 1 + len(shown))
     figure.set_figheight(figure.get_figheight() + 0.5)
-    style = {"cmap": ListedColormap(palette), "vmin": -0.5, "vmax": len(names) - 0.5, "bar": False}
-    draw_cell_map(first, maps["CLASS"], maps["UNLIKE"], sky, "class", **style)
+    keys = draw_classes(first, prediction, index, sky, "class")
     first.set_anchor("S")  # level with its neighbours, which rest on their colour bars
-    listed = np.sort(likeliest[:MANY_CLASSES])
-    handles = [Patch(color=colour) for colour in (*(palette[c] for c in listed), FLAGGED, MISSING)]
-    titles = [*(names[c] for c in listed), "unlike every class", "too little sky"]
-    figure.legend(
-        handles, titles, loc="outside upper center", ncols=4 if len(max(titles, key=len)) > 18 else 5
-    )
+    if len(shown) and np.nansum(maps["UNLIKE"].listed):
+        keys.append(Patch(color=FLAGGED, label="unlike every class: no probability"))
+    wide = max(len(str(key.get_label())) for key in keys) > 24
+    figure.legend(keys, [key.get_label() for key in keys], loc="outside upper center", ncols=3 if wide else 4)
     for c, axes in zip(shown, others, strict=True):
-        draw_cell_map(
-            axes, maps[f"P_{c}"], maps["UNLIKE"], sky, f"P({names[c]})", cmap="viridis", vmin=0, vmax=1
-        )
+        style = {"cmap": "viridis", "vmin": 0, "vmax": 1}
+        draw_cell_map(axes, maps[f"P_{c}"], maps["UNLIKE"], sky, f"P({names[c]})", **style)
+
+
+def draw_classes(axes: Axes, prediction: Prediction, index: int, sky: SkyMap, title: str) -> list[Patch]:
+    """Draw the class of each cell of one map, pale where it is only the least bad. Gives a legend's keys."""
+    maps, names = prediction.maps(index), class_names(prediction.classes)
+    full = np.array([to_rgb(colour) for colour in colours(len(names))])
+    palette = np.vstack([full, 1 - _PALE * (1 - full)])
+    names += [f"unlike all; nearest {name}" for name in names]
+    codes = maps["CLASS"].listed + len(full) * maps["UNLIKE"].listed
+    style = {"cmap": ListedColormap(palette), "vmin": -0.5, "vmax": len(palette) - 0.5}
+    mollweide(axes, maps["CLASS"].with_values(codes), title, bar=False, view=view_of(sky), **style)
+    found, counts = np.unique(codes[~np.isnan(codes)].astype(int), return_counts=True)
+    commonest = np.sort(found[np.argsort(-counts, kind="stable")[:MANY_CLASSES]])
+    keys = [Patch(color=palette[code], label=names[code]) for code in commonest]
+    return [*keys, Patch(color=MISSING, label="too little sky")]

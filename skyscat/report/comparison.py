@@ -11,7 +11,7 @@ from skyscat.arrays import Array, PathLike
 from skyscat.learn.comparison import Comparison, Score
 from skyscat.report.classifier import class_names, draw_confusion
 from skyscat.report.figures import colours
-from skyscat.report.html import panel_picture, picture_of, write_page
+from skyscat.report.html import one_panel, picture_of, write_page
 
 
 def draw_accuracies(axes: Axes, scores: Sequence[Score]) -> None:
@@ -45,7 +45,9 @@ def _draw_confusions(figure: Figure, scores: Sequence[Score], classes: Array) ->
 def write_comparison(path: PathLike, comparison: Comparison, *, overwrite: bool = False) -> None:
     """Write the table, the accuracies and the confusion matrices."""
     c, inputs = comparison, comparison.inputs
-    accuracies = panel_picture(lambda axes: draw_accuracies(axes, c.scores), 1.2 + 0.35 * len(c.scores))
+    accuracies = picture_of(
+        one_panel(lambda axes: draw_accuracies(axes, c.scores), 1.2 + 0.35 * len(c.scores))
+    )
     confusions = picture_of(functools.partial(_draw_confusions, scores=c.scores, classes=c.classes))
     labels, shown = list(map(str, c.classes)), class_names(c.classes)
     settings = {
@@ -70,11 +72,7 @@ def write_comparison(path: PathLike, comparison: Comparison, *, overwrite: bool 
         scores=c.scores,
         key=labels != shown and dict(zip(labels, shown, strict=True)),
         sections=[
-            (
-                "Accuracy",
-                "With 95% intervals, which allow for the likeness of a group's samples.",
-                accuracies,
-            ),
+            ("Accuracy", "The 95% intervals allow for the likeness of a group's samples.", accuracies),
             ("Confusion matrices", "Held-out samples, by true and predicted class.", confusions),
         ],
         settings={name: value for name, value in settings.items() if value},

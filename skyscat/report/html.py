@@ -3,6 +3,7 @@
 import base64
 import functools
 import io
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,11 +23,12 @@ from skyscat.learn.regressor import Estimates, SkyRegressor
 from skyscat.learn.verdicts import MANY_UNLIKE, UNLIKE, Verdicts
 from skyscat.report import classifier as classes
 from skyscat.report import verdicts as panels
-from skyscat.report.figures import drawn
+from skyscat.report.figures import deliver, drawn
 from skyscat.report.verdicts import Picture
 
 MOST_MAPS = 6
 
+Draw = Callable[[Figure], None]
 Section = tuple[str, str, str]  # a heading, a note, and a PNG in base 64
 
 
@@ -41,21 +43,21 @@ class _Judged(NamedTuple):
     pictures: list[str]
 
 
-def picture_of(draw: Callable[[Figure], None]) -> str:
+def picture_of(draw: Draw) -> str:
     """Draw a figure, as a PNG in base 64."""
     buffer = io.BytesIO()
     drawn(draw).savefig(buffer, format="png")
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def panel_picture(draw: Callable[[Axes], None], height: float = 4.2, width: float = 8.5) -> str:
-    """Do `picture_of` for one set of axes."""
+def one_panel(draw: Callable[[Axes], None], height: float = 4.2, width: float = 8.5) -> Draw:
+    """Make a figure of one set of axes."""
 
     def on(figure: Figure) -> None:
         figure.set_size_inches(width, height)
         draw(figure.add_subplot())
 
-    return picture_of(on)
+    return on
 
 
 def _span(ends: Sequence[float]) -> str:
@@ -66,7 +68,7 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
     grid, instrument = model.grid_, model.instrument_
     size = f"nside {grid.nside}" if grid.nside else " × ".join(map(str, grid.shape)) + " pixels"
     unit = "arcmin" if grid.nside else "pixels"
-    mask = model.mask_.values if isinstance(model.mask_, SkyMap) else model.mask_
+    mask = model.mask_.listed if isinstance(model.mask_, SkyMap) else model.mask_
     tolerated = (
         "a pixel of further smoothing, noise of 3% of a map's deviation, and 10% in the noise it holds"
     )
@@ -81,7 +83,7 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
         and f"{_span(instrument.noise)} in each pixel" + ("" if instrument.depth is None else ", from a map"),
         "tolerates": "no other beam or noise" if instrument.exact else tolerated,
         "smallest scale": model.min_scale and f"{model.min_scale:g} {unit}",
-        "mask": mask is not None and f"leaves {mask.mean():.0%} of the sky",
+        "mask": mask is not None and f"leaves {100 * mask.sum() / math.prod(grid.shape):.3g}% of the sky",
         "masks of the maps": model.evened_
         and "varied with the labels, so each map was seen through others' too",
         "skyscat": __version__,
@@ -92,25 +94,38 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
     return {name: value for name, value in rows.items() if value}
 
 
-def _pictures(model: SkyModel[Any], verdicts: Verdicts, index: int, sky: Picture) -> Iterator[str]:
-    """Draw one map, the scales at which it is novel, and its place among the training's samples."""
+def _figures(model: SkyModel[Any], verdicts: Verdicts, index: int, sky: Picture) -> Iterator[Draw]:
+    """Draw the verdict on one map: its cells, its place among the training's samples, and what is novel."""
+    scores = model.model_.held_out
+    if verdicts.cells:
+        draw: Any = classes.draw_cells if isinstance(verdicts, Prediction) else panels.draw_cell_estimates
+        yield lambda figure: draw(figure, verdicts, index, sky)
+    if isinstance(verdicts, Prediction) and scores:
+        places = verdicts.plane.reshape(len(verdicts.names), -1, 2)[index]
+        yield one_panel(lambda axes: classes.draw_plane(axes, scores, verdicts.classes, places))
+    if isinstance(verdicts, Estimates) and not verdicts.cells:
+        yield one_panel(lambda axes: panels.draw_estimates(axes, scores, verdicts, index), 3.8, 6)
 
     def overview(figure: Figure) -> None:
         figure.set_size_inches(10, 3.5)
         left, right = figure.subplots(1, 2, width_ratios=(3, 2))
-        panels.draw_field(left, sky, "the map, as measured")
+        panels.draw_field(left, sky, f"{_first_channel(model)}, as measured")
         panels.draw_departures(right, model, verdicts.features.reshape(len(verdicts.names), -1)[index])
 
-    if verdicts.cells:
-        draw: Any = classes.draw_cells if isinstance(verdicts, Prediction) else panels.draw_cell_estimates
-        yield picture_of(lambda figure: draw(figure, verdicts, index, sky))
-    yield picture_of(overview)
-    scores = model.model_.held_out
-    if isinstance(verdicts, Prediction) and scores:
-        places = verdicts.plane.reshape(len(verdicts.names), -1, 2)[index]
-        yield panel_picture(lambda axes: classes.draw_plane(axes, scores, verdicts.classes, places))
-    if isinstance(verdicts, Estimates) and not verdicts.cells:
-        yield panel_picture(lambda axes: panels.draw_estimates(axes, scores, verdicts, index), 3.8, 6)
+    yield overview
+
+
+def _first_channel(model: SkyModel[Any]) -> str:
+    """Say what `SkyModel.measured` gives of a map."""
+    name, spin = next(iter(model.spins_.items()))
+    return f"Q of {name or 'the map'}" if spin else name or "the map"
+
+
+def write_plot(
+    path: PathLike, model: SkyModel[Any], verdicts: Verdicts, sky: Picture, *, overwrite: bool = False
+) -> None:
+    """Write the report's first figure about the first map of some verdicts, which is `sky`."""
+    deliver(next(_figures(model, verdicts, 0, sky)), path, overwrite=overwrite)
 
 
 def _judged(
@@ -124,7 +139,8 @@ def _judged(
             text = f"{share:.0%} of its cells with enough sky are unlike the training"
         else:
             text = f"Its novelty is {novelty[0]:.1f}, and above {UNLIKE:g} a map is unlike the training"
-        pictures = list(_pictures(model, verdicts, index, skies[index][1])) if index < len(skies) else []
+        figures = _figures(model, verdicts, index, skies[index][1]) if index < len(skies) else ()
+        pictures = list(map(picture_of, figures))
         yield _Judged(name, finding, seen and share <= MANY_UNLIKE, text, instrument, pictures)
 
 
@@ -132,20 +148,21 @@ def _classifier_sections(classifier: SkyClassifier, *, plane: bool) -> Iterator[
     scores, labels = classifier.held_out_, classifier.classes_
     if scores:
         height = min(2.8 + 0.45 * len(labels), 7.5)
-        picture = panel_picture(lambda axes: classes.draw_confusion(axes, scores.confusion, labels), height)
-        yield "Confusion matrix", "Held-out samples, by true and predicted class.", picture
+        draw = one_panel(lambda axes: classes.draw_confusion(axes, scores.confusion, labels), height)
+        yield "Confusion matrix", "Held-out samples, by true and predicted class.", picture_of(draw)
     if scores and plane:
-        picture = panel_picture(lambda axes: classes.draw_plane(axes, scores, labels))
-        yield "The LDA plane", "Held-out samples, each placed by the model that did not see it.", picture
+        draw = one_panel(lambda axes: classes.draw_plane(axes, scores, labels))
+        yield (
+            "The LDA plane",
+            "Held-out samples, each placed by a model that did not see it.",
+            picture_of(draw),
+        )
     note = (
         "How far each class lies from its nearest rival by the features of one scale alone. "
         "These come from the training sample, so chance alone gives a small distance."
     )
-    yield (
-        "Scales that separate the classes",
-        note,
-        panel_picture(lambda a: classes.draw_scales(a, classifier)),
-    )
+    draw = one_panel(lambda axes: classes.draw_scales(axes, classifier))
+    yield "Scales that separate the classes", note, picture_of(draw)
 
 
 def write_report(
@@ -178,7 +195,8 @@ def write_report(
     if skies and not prediction:
         titled = [(key.get(title, title), sky) for title, sky in skies]
         picture = picture_of(functools.partial(panels.draw_skies, skies=titled))
-        sections.append(("Maps", "As measured: masked, and with any beam, noise and transform.", picture))
+        note = f"Each panel is {_first_channel(model)} as measured, with any mask, beam, noise and transform."
+        sections.append(("Maps", note, picture))
     write_page(
         path,
         "page.html",

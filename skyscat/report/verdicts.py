@@ -23,6 +23,7 @@ Picture = SkyMap | Array  # a sky; or a series, an image or a cube
 FLAGGED = "0.45"
 
 _COLUMNS = 3
+_MOST_ERROR_BARS = 300  # more would hide the points
 _LONGEST = 28  # characters of a name in a figure
 
 
@@ -72,8 +73,8 @@ def draw_skies(figure: Figure | SubFigure, skies: Sequence[tuple[str, Picture]])
 
 def draw_cell_map(axes: Axes, cells: SkyMap, flags: SkyMap, sky: SkyMap, title: str, **style: Any) -> None:
     """Draw a map of cells in the view of their `sky`, dark grey where they are flagged."""
-    view, flagged = view_of(sky), flags.values > 0
-    mollweide(axes, cells.with_values(np.where(flagged, np.nan, cells.values)), title, view=view, **style)
+    view, flagged = view_of(sky), flags.listed > 0
+    mollweide(axes, cells.with_values(np.where(flagged, np.nan, cells.listed)), title, view=view, **style)
     grey = {"cmap": ListedColormap([FLAGGED]), "vmin": 0, "vmax": 1}
     mollweide(axes, cells.with_values(np.where(flagged, 1, np.nan)), title, bar=False, view=view, **grey)
 
@@ -94,41 +95,27 @@ def draw_departures(axes: Axes, model: SkyModel[Any], features: Array) -> None:
     sizes, departures = wavelength_axis(axes, model), model.departures(features)
     axes.bar(sizes, np.nan_to_num(departures), sizes * min(0.4, 1.5 / len(sizes) ** 0.5), color=colours(1)[0])
     axes.axhline(1, color="0.3", linestyle=":", label="a training map")
-    axes.set(
-        ylabel="rms departure (deviations)",
-        title="novelty by scale",
-        ylim=(0, max(3, 1.2 * np.nanmax([1, *departures]))),
-    )
+    highest = max(3, 1.2 * np.nanmax([1, *departures]))
+    axes.set(ylabel="rms departure (deviations)", title="novelty by scale", ylim=(0, highest))
     axes.legend(loc="upper right")
 
 
 def target_names(targets: Sequence[str]) -> list[str]:
     """Give the targets' names, or their numbers if a figure cannot hold them."""
-    return (
-        list(targets)
-        if all(map(fits_a_figure, targets))
-        else [f"target {t + 1}" for t in range(len(targets))]
-    )
+    if all(map(fits_a_figure, targets)):
+        return list(targets)
+    return [f"target {t + 1}" for t in range(len(targets))]
 
 
 def draw_recovery(figure: Figure, held_out: HeldOutErrors, targets: Sequence[str]) -> None:
     """Draw the held-out estimates of each target against its labels."""
     every = panels(figure, len(targets))
     figure.set_size_inches(min(5 * len(targets), 10), 4 * -(-len(targets) // _COLUMNS))
-    for axes, name, (label, estimate, error) in zip(
-        every, target_names(targets), held_out.points.T, strict=True
-    ):
-        few = len(label) <= 300
-        axes.errorbar(
-            label,
-            estimate,
-            error if few else None,
-            fmt="o",
-            markersize=3 if few else 1.5,
-            elinewidth=0.5,
-            alpha=0.6,
-            color=colours(1)[0],
-        )
+    few = len(held_out.points) <= _MOST_ERROR_BARS
+    style = {"fmt": "o", "markersize": 3 if few else 1.5, "elinewidth": 0.5, "alpha": 0.6}
+    for axes, name, points in zip(every, target_names(targets), held_out.points.T, strict=True):
+        label, estimate, error = points
+        axes.errorbar(label, estimate, error if few else None, color=colours(1)[0], **style)
         axes.axline((label[0], label[0]), slope=1, color="0.3", linewidth=0.8)
         axes.set(xlabel=f"true {name}", ylabel=f"estimated {name}")
 
@@ -142,12 +129,8 @@ def draw_estimates(axes: Axes, held_out: HeldOutErrors, found: Estimates, index:
     if count == 1:
         axes.hist(labels[:, 0], 20, color="0.8", label="training")
         for bars in (1, 2):
-            axes.axvspan(
-                *(values[0] + bars * np.sqrt(covariance[0, 0]) * np.array([-1, 1])),
-                color=red,
-                alpha=0.3,
-                linewidth=0,
-            )
+            half = bars * np.sqrt(covariance[0, 0])
+            axes.axvspan(values[0] - half, values[0] + half, color=red, alpha=0.3, linewidth=0)
         axes.axvline(values[0], color=red, label="this map")
         axes.set(xlabel=names[0], ylabel="samples", title="within 1 and 2 error bars")
     else:
@@ -156,12 +139,8 @@ def draw_estimates(axes: Axes, held_out: HeldOutErrors, found: Estimates, index:
         variances, directions = np.linalg.eigh(covariance[:2, :2])
         circle = directions * np.sqrt(variances.clip(0)) @ [np.cos(turn), np.sin(turn)]
         for share in (0.68, 0.95):
-            axes.fill(
-                *(values[:2, None] + np.sqrt(-2 * np.log(1 - share)) * circle),
-                color=red,
-                alpha=0.3,
-                linewidth=0,
-            )
+            outline = values[:2, None] + np.sqrt(-2 * np.log(1 - share)) * circle
+            axes.fill(*outline, color=red, alpha=0.3, linewidth=0)
         axes.plot(*values[:2], "+", color=red, label="this map")
         axes.set(xlabel=names[0], ylabel=names[1], title="68% and 95% regions")
     axes.legend(loc="upper right", frameon=True)
@@ -174,6 +153,6 @@ def draw_cell_estimates(figure: Figure, found: Estimates, index: int, sky: SkyMa
     for target, name in enumerate(names):
         for column, title in (("VALUE", name), ("ERROR", f"error of {name}")):
             cells = maps[f"{column}_{target}"]
-            seen = cells.values[~np.isnan(cells.values)]
+            seen = cells.listed[~np.isnan(cells.listed)]
             span = {"vmin": seen.min(), "vmax": seen.max()} if seen.size else {}
             draw_cell_map(next(every), cells, maps["UNLIKE"], sky, title, cmap="viridis", **span)

@@ -133,7 +133,7 @@ def test_doubtful_verdicts_are_pointed_out(run):
     printed = run("classify cells.nc odd/lognormal_slope6_contrast1_0000.fits --report odd.html")
     notes = printed.err.splitlines()
     with open("odd.html", encoding="utf-8") as report:
-        assert len(notes) == report.read().count("Warning:") == 2
+        assert len(notes) == report.read().count("Note:") == 2
     assert "odd/" in notes[0] and "averaged down to the model's nside 32" in notes[0]
     assert "odd/" in notes[1] and "unlike the training skies" in notes[1]
 
@@ -235,7 +235,7 @@ def test_the_demo_classifies_unseen_masked_skies(run):
 def test_an_output_written_in_parts_is_the_same(run, monkeypatch, ending):
     line = "classify cells.nc absent.fits NEW absent.fits absent.fits --skip-bad -o"
     whole = run(f"{line} whole.{ending}")
-    monkeypatch.setattr("skyscat.cli.learn._SAMPLES_AT_ONCE", 2 * 48)
+    monkeypatch.setattr("skyscat.cli.classify._SAMPLES_AT_ONCE", 2 * 48)
     in_parts = run(f"{line} parts.{ending}")
     opened = gzip.open if ending.endswith("gz") else open
     with opened(f"whole.{ending}", "rb") as one, opened(f"parts.{ending}", "rb") as other:
