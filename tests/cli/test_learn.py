@@ -130,12 +130,15 @@ def test_doubtful_verdicts_are_pointed_out(run):
     run("simulate -o odd -n 1 --nside 64 --slope 6")
     healpy.write_map("bare.fits", healpy.read_map(f"new/{LABELS[0]}_0000.fits"), dtype=np.float32)
     assert "bare.fits: states no frame" in run("classify cells.nc bare.fits", 1).err
-    printed = run("classify cells.nc odd/lognormal_slope6_contrast1_0000.fits --report odd.html")
+    printed = run("classify cells.nc odd/lognormal_slope6_contrast1_0000.fits --report odd.html --plot odd.png")
     notes = printed.err.splitlines()
     with open("odd.html", encoding="utf-8") as report:
         assert len(notes) == report.read().count("Note:") == 2
     assert "odd/" in notes[0] and "averaged down to the model's nside 32" in notes[0]
     assert "odd/" in notes[1] and "unlike the training skies" in notes[1]
+    pixels = imread("odd.png")[..., :3].reshape(-1, 3)
+    tinted = pixels[np.ptp(pixels, axis=1) > 0.1]
+    assert len(tinted) > 0.1 * len(pixels) and tinted.min() > 0.6  # each cell's nearest class, but pale
 
 
 def test_reports_are_self_contained_and_labels_stay_text(run, tmp_path):
