@@ -1,10 +1,10 @@
 """Time partial skies against the whole one, and one map on two ranks.
 
-    python benchmarks/footprints.py [patch] [masks] [ranks] [agreement] [beams]
+    python benchmarks/footprints.py [patch] [masks] [ranks] [agreement] [beams] [nside=N]
 
 patch: 100 square degrees at nside 8192, each latitude in a new process.
 masks: 5% of the sky at nside 2048, as a partial map and as a mask on a whole one.
-ranks: ``skyscat stats`` of one map of nside 2048, on one rank and on two, each of one thread.
+ranks: ``stats`` and ``classify`` of one map of nside 2048, on one rank and on two, each of one thread.
 agreement: the largest difference from the masked whole sphere, at nside 1024.
 beams: the same for a map that is smoothed on its footprint alone, at nside 256.
 """
@@ -41,17 +41,17 @@ def partial(nside: int, pixels: np.ndarray) -> skyscat.SkyMap:
     return skyscat.SkyMap(noise(len(pixels)), pixels=pixels, nside=nside, nest=True)
 
 
-def time_patch(latitude: str) -> dict[str, float]:
+def time_patch(nside: str, latitude: str) -> dict[str, float]:
     scat = skyscat.ScatCov()
     scat(partial(256, disc(256, 0, 0, 5)))  # loads the kernels
-    sky = partial(8192, disc(8192, 30, float(latitude), (100 / np.pi) ** 0.5))
+    sky = partial(int(nside), disc(int(nside), 30, float(latitude), (100 / np.pi) ** 0.5))
     return {"first": seconds(lambda: scat(sky)), "warm": warm(lambda: scat(sky), 0.5), "GB": peak_gigabytes()}
 
 
-def patch() -> None:
-    print("100 square degrees at nside 8192 (targets: 2 s, 0.25 s, 0.7 GB)")
+def patch(nside: int = 8192) -> None:
+    print(f"100 square degrees at nside {nside} (targets: 2 s, 0.25 s, 0.7 GB)")
     for latitude in LATITUDES:
-        found = in_new_process(__file__, "time_patch", latitude, SKYSCAT_CACHE_GB="0")
+        found = in_new_process(__file__, "time_patch", nside, latitude, SKYSCAT_CACHE_GB="0")
         print(
             "  latitude {:2}: first {first:.2f} s, warm {warm:.3f} s, {GB:.2f} GB".format(latitude, **found)
         )
@@ -70,38 +70,49 @@ def masks(nside: int = 2048) -> None:
         print(f"  latitude {latitude:2}: partial map {listed / whole:.3f}, mask {masked / whole:.3f}")
 
 
-def time_stats(*arguments: str) -> dict[str, float] | None:
+def time_command(*words: str) -> dict[str, float] | None:
     from skyscat import cli, parallel
-    from skyscat.covariance import estimates
 
-    def timed(*given, scatter=estimates.shared_scatter):
-        sums = []
-        found["cascade"] = seconds(lambda: sums.append(scatter(*given)))
-        return sums[0]
+    world = parallel.world()
+    command = seconds(lambda: cli.main([*words, "--overwrite"]))
+    peaks = world.joined(np.array([peak_gigabytes()]))
+    return None if world.rank else {"seconds": command, "most": peaks.max(), "least": peaks.min()}
 
-    found, world, estimates.shared_scatter = {}, parallel.world(), timed
-    found["command"] = seconds(lambda: cli.main(["stats", *arguments]))
-    peaks = [float(peak) for peak in world.gather(str(peak_gigabytes()).encode())]
-    return None if world.rank else found | {"most": max(peaks), "least": min(peaks)}
+
+def on_one_and_two_ranks(*words: object) -> None:
+    """Run a command, with the number of ranks for each {} in its words, and compare."""
+    mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    runs = {}
+    for count in (1, 2, 1, 2):  # the first run of each leaves its tables on disk
+        given = (mpiexec, "-n", count, sys.executable, __file__, "time_command", *words)
+        line = [str(word).format(count) for word in given]
+        printed = output_of(line, OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
+        runs[count] = json.loads(printed.splitlines()[-1])
+    one, two = runs[1], runs[2]
+    print(
+        f"    {one['seconds']:.2f} s on one, and {one['seconds'] / two['seconds']:.2f} times as fast on two"
+    )
+    shares = f"{two['most'] / one['most']:.0%} and {two['least'] / one['most']:.0%}"
+    print(f"    {one['most']:.2f} GB on one, and {shares} of that on two")
 
 
 def ranks(nside: int = 2048) -> None:
-    mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    with tempfile.TemporaryDirectory() as folder:
-        skyscat.SkyMap(noise(healpix.count(nside)), nest=True).save(path := Path(folder, "sky.fits"))
-        runs = {}
-        for count in (1, 2, 1, 2):  # the first run of each leaves its tables on disk
-            stats = "time_stats", path, "-o", Path(folder, f"{count}.nc"), "--overwrite"
-            line = [*map(str, (mpiexec, "-n", count, sys.executable, __file__, *stats))]
-            printed = output_of(line, OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
-            runs[count] = json.loads(printed.splitlines()[-1])
-        one, two = (skyscat.load(Path(folder, f"{count}.nc")) for count in (1, 2))
     print(f"one map of nside {nside} on two ranks (targets: 1.6 times as fast, 65% of the memory, 1e-6)")
-    for name in ("cascade", "command"):
-        print(f"  {name}: {runs[1][name]:.2f} s on one; {runs[1][name] / runs[2][name]:.2f} times as fast")
-    leader, assistant = (runs[2][name] / runs[1]["most"] for name in ("most", "least"))
-    print(f"  memory: {runs[1]['most']:.2f} GB on one; {leader:.0%} and {assistant:.0%} of that on two")
-    print(f"  largest difference: {difference(two, one):.0e}")
+    with tempfile.TemporaryDirectory() as name:
+        folder, values = Path(name), noise(healpix.count(nside))
+        skies = [skyscat.SkyMap(np.exp(k * values / 4), nest=True, frame="galactic") for k in range(1, 5)]
+        skyscat.write_map(folder / "sky.fits", skies[0], nest=False)
+        skyscat.SkyClassifier(exact=True).fit(skies, [0, 0, 1, 1]).save(folder / "model.nc")
+        del skies
+        for label, cut in (("whole", ()), ("under a Galactic cut", ("--galactic-cut", 20))):
+            print(f"  stats, {label}:")
+            on_one_and_two_ranks("stats", folder / "sky.fits", *cut, "-o", folder / "{}.nc")
+            one, two = (skyscat.load(folder / f"{count}.nc") for count in (1, 2))
+            print(f"    largest difference: {difference(two, one):.0e}")
+        print("  classify, under that cut:")
+        on_one_and_two_ranks(
+            "classify", folder / "model.nc", folder / "sky.fits", *cut, "-o", folder / "{}.csv"
+        )
 
 
 def difference(c: skyscat.Coefficients, reference: skyscat.Coefficients) -> float:
@@ -149,7 +160,7 @@ def beams(nside: int = 256) -> None:
 
 
 PARTS = {part.__name__: part for part in (patch, masks, ranks, agreement, beams)}
-WORKERS = {worker.__name__: worker for worker in (time_patch, time_stats)}
+WORKERS = {worker.__name__: worker for worker in (time_patch, time_command)}
 
 if __name__ == "__main__":
     if sys.argv[1:] and sys.argv[1] in WORKERS:
@@ -157,5 +168,6 @@ if __name__ == "__main__":
             print(json.dumps(answer))
     else:
         print(machine())
-        for name in sys.argv[1:] or PARTS:
-            PARTS[name]()
+        sizes = [int(word.removeprefix("nside=")) for word in sys.argv[1:] if word.startswith("nside=")]
+        for name in [word for word in sys.argv[1:] if not word.startswith("nside=")] or PARTS:
+            PARTS[name](*sizes)

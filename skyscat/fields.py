@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -76,19 +77,23 @@ class Grid:
         """The pixels of a sphere that a field's arrays have."""
         return self.span if self.pixels is None else self.pixels
 
+    def touched(self, cells: int) -> Array:
+        """List those of so many equal cells that hold any of the grid's pixels."""
+        if self.pixels is None:
+            return np.arange(cells)
+        owners = self.pixels // (self.shape[0] // cells)
+        return np.asarray(owners[np.diff(owners, prepend=-1) > 0])
+
     def by_cell(self, reduction: np.ufunc, values: Array, cells: int) -> Array:
-        """Reduce a NESTED field over each of so many equal cells. One that a partial sky lacks gets 0."""
-        if self.pixels is None and self.ranks.size == 1:
-            return np.asarray(reduction.reduce(values.reshape(cells, -1), axis=1, dtype=float))
-        each = self.shape[0] // cells
-        if self.pixels is None:  # a cell may lie on several ranks, which join their pieces
+        """Reduce a NESTED field over each of the cells that are `touched`."""
+        each = math.prod(self.shape) // cells
+        if self.pixels is not None:
+            starts = self.pixels.searchsorted(self.touched(cells) * each)
+            return np.asarray(reduction.reduceat(values, starts, dtype=float))
+        if self.ranks.size > 1:  # a cell may lie on several ranks, which join their pieces of it
             piece = min(each, self.shape[0] // healpix.count(DEALT_NSIDE))
-            pieces = self.ranks.joined(reduction.reduce(values.reshape(-1, piece), axis=1, dtype=float))
-            return np.asarray(reduction.reduce(pieces.reshape(cells, -1), axis=1))
-        present, starts = np.unique(self.pixels // each, return_index=True)
-        result = np.zeros(cells)
-        result[present] = reduction.reduceat(values, starts, dtype=float)
-        return result
+            values = self.ranks.joined(reduction.reduce(values.reshape(-1, piece), axis=1, dtype=float))
+        return np.asarray(reduction.reduce(values.reshape(cells, -1), axis=1, dtype=float))
 
 
 @dataclass(frozen=True, eq=False)

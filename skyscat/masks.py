@@ -22,7 +22,7 @@ _RUNS = 1024  # of pixels, that a thread paints at a time
 
 
 def _grid(like: Like, frame: str | None) -> tuple[int, str | None, Array | None]:
-    """Give a mask's nside and frame, and its pixels if a whole sky would be too large."""
+    """Give a mask's nside and frame, and its pixels if it is for a small part of a fine sky."""
     frame = check_frame(frame)
     if isinstance(like, Mapping) and like:
         like = next(iter(like.values()))
@@ -37,7 +37,8 @@ def _grid(like: Like, frame: str | None) -> tuple[int, str | None, Array | None]
 def _grid_of(like: SkyMap, frame: str | None) -> tuple[int, str | None, Array | None]:
     if like.frame and frame not in (None, like.frame):
         raise InputError(f"the map's frame is {like.frame}, not {frame}")
-    return like.nside, like.frame or frame, like.pixels if like.nside >= healpix.MAX_NSIDE else None
+    listed = like.pixels is not None and resampling.worth_listing(len(like.pixels), like.nside)
+    return like.nside, like.frame or frame, like.pixels if listed else None
 
 
 def _or_all(pixels: Array | None, nside: int) -> Array | range:
@@ -82,7 +83,8 @@ def galactic_cut(like: Like, degrees: float, *, frame: str | None = None) -> Sky
     Returns
     -------
     SkyMap
-        1 where the sky is kept, and 0 where it is masked.
+        1 where the sky is kept, and 0 where it is masked. For a small partial map above nside 1024, it
+        has only that map's pixels.
 
     Examples
     --------
@@ -135,7 +137,8 @@ def disc_mask(like: Like, discs: Iterable[tuple[float, float, float]], *, frame:
     Returns
     -------
     SkyMap
-        1 where the sky is kept, and 0 where it is masked.
+        1 where the sky is kept, and 0 where it is masked. For a small partial map above nside 1024, it
+        has only that map's pixels.
 
     Examples
     --------

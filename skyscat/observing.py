@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from skyscat import healpix
-from skyscat.arrays import Array, PathLike
+from skyscat.arrays import Array, PathLike, same
 from skyscat.errors import InputError, check_choice, remark
 from skyscat.fields import AXES, Channel, Field, Grid, product_of
 from skyscat.inputs import stated_nest, weights_on
@@ -26,7 +28,7 @@ from skyscat.transforms import TRANSFORMS, transformed
 from skyscat.units import unit_of
 from skyscat.work import digest, file_digest
 
-_LARGE_BYTES = 2**23
+_LARGE_BYTES = 2**23  # of a file that takes several milliseconds to hash
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,14 @@ def as_source(item: object, nest: bool | None, what: str, geometry: str = "healp
     return SkyMap(item, nest=stated_nest(nest, what))  # type: ignore[arg-type]
 
 
+class _Kept(NamedTuple):
+    """The weights on the last grid, which the next map of a survey is likely to have too."""
+
+    key: object
+    pixels: Array | None
+    weights: Array | None
+
+
 @dataclass(eq=False)
 class Masking:
     """Masks to multiply: maps or files, a Galactic cut, and discs (see `skyscat.masks`)."""
@@ -154,7 +164,7 @@ class Masking:
     parts: tuple[Source, ...] = ()
     galactic_cut: float | None = None
     discs: tuple[tuple[float, float, float], ...] = ()
-    _last: tuple[object, Array | None] = field(default=(None, None), init=False, repr=False)
+    _last: _Kept | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         check_cut(self.galactic_cut or 0)
@@ -179,19 +189,27 @@ class Masking:
 
         `frame` is that of the discs, and of a mask that states none. Default: the grid's.
         """
-        pixels = None if grid.pixels is None else digest(grid.pixels)
-        key = grid, pixels, frame, grid.origin and grid.origin.frame_given
-        if self._last[0] != key:
-            masks = [weights_on(grid, self._opened(part, grid), True, frame) for part in self.parts]
-            if not grid.nside and (self.galactic_cut is not None or self.discs):
-                raise InputError("a Galactic cut and discs need a HEALPix map")
-            if grid.nside and self.galactic_cut is not None:
-                masks.append(cut_weights(grid.nside, grid.frame, self.galactic_cut, grid.held))
-            if grid.nside and self.discs:
-                turn = healpix.rotation(frame, grid.frame) if frame and grid.frame else None
-                masks.append(disc_weights(grid.nside, self.discs, grid.held, turn))
-            self._last = key, product_of(*masks)
-        return self._last[1]
+        key = grid, frame, grid.origin and grid.origin.frame_given
+        if self._last is None or self._last.key != key or not same(self._last.pixels, grid.pixels):
+            self._last = _Kept(key, grid.pixels, product_of(*self._each_on(grid, frame)))
+        return self._last.weights
+
+    def check_flat(self) -> None:
+        """Refuse the masks that exist only on the sphere."""
+        if self.galactic_cut is not None or self.discs:
+            raise InputError("a Galactic cut and discs need a HEALPix map")
+
+    def _each_on(self, grid: Grid, frame: str | None) -> Iterator[Array]:
+        for part in self.parts:
+            yield weights_on(grid, self._opened(part, grid), True, frame)
+        if not grid.nside:
+            self.check_flat()
+            return
+        if self.galactic_cut is not None:
+            yield cut_weights(grid.nside, grid.frame, self.galactic_cut, grid.held)
+        if self.discs:
+            turn = healpix.rotation(frame, grid.frame) if frame and grid.frame else None
+            yield disc_weights(grid.nside, self.discs, grid.held, turn)
 
     @staticmethod
     def _opened(part: Source, grid: Grid) -> SkyMap | Array | PathLike:

@@ -155,8 +155,8 @@ class Survey:
             raise InputError(f"there are {len(self.maps)} maps and {len(self.masks)} masks")
         if self.geometry != "healpix":
             self.treatment.check_flat()
-            if any(masking.galactic_cut is not None or masking.discs for masking in self.shared):
-                raise InputError("a Galactic cut and discs need a HEALPix map")
+            for masking in self.shared:
+                masking.check_flat()
 
     def __len__(self) -> int:
         return len(self.maps)

@@ -18,7 +18,8 @@ import numpy as np
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, Remark, about, listed
 from skyscat.io import keywords
-from skyscat.io.fits_reader import healsparse_table, open_fits
+from skyscat.io.fits_reader import open_fits
+from skyscat.io.healsparse_maps import healsparse_table
 from skyscat.io.stored import Choice, Contents, Header, Index, Stored, Variable, choose, choose_within, find
 
 Attributes = Mapping[str, Any]

@@ -1,11 +1,10 @@
-"""Opening FITS files, and HealSparse maps."""
+"""Opening FITS files."""
 
 import functools
 import gzip
 import io
 import math
 import mmap
-import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -14,17 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.io import resampling
+from skyscat.io.healsparse_maps import healsparse_table
 from skyscat.io.stored import Choice, Contents, Header, Index, Stored, Variable, choose
 
 if TYPE_CHECKING:
     from astropy.io.fits import BinTableHDU, Column, ImageHDU
-    from healsparse import HealSparseMap
-
-_BYTES_EACH = 64  # while a mask's pixels are listed, sorted and joined into runs
 
 
 @contextmanager
@@ -237,60 +232,3 @@ class Unpacked(gzip.GzipFile):
     def verify(self) -> None:
         """Go on to the end, where gzip keeps its checksum, and raise if that is wrong."""
         super().seek(0, io.SEEK_END)
-
-
-def healsparse_table(path: str, group: str = "map") -> Stored:
-    """Present a HealSparse map as a partial sky. One of booleans or bits has pixels and no values.
-
-    `group` is its place in an HDF5 file.
-    """
-    from healsparse import HealSparseMap
-
-    in_group = {} if group == "map" else {"hdf5_group": group}
-    with warnings.catch_warnings(action="ignore"):  # that it cannot try Parquet
-        sky = HealSparseMap.read(os.path.realpath(path), **in_group)  # a full path is never taken for a URL
-    count = int(sky.n_valid)
-
-    @functools.cache
-    def pixels() -> Array:
-        return np.asarray(sky.valid_pixels)
-
-    def column(name: str) -> Variable:
-        def raw(index: Index) -> Array:
-            values = sky.get_values_pix(pixels()[index])
-            return values[name] if sky.is_rec_array else values
-
-        dtype = np.dtype(sky.dtype[name] if sky.is_rec_array else sky.dtype)
-        return Variable((count,), dtype, raw, None if sky.is_rec_array else header.get("BUNIT"))
-
-    header = {key.upper(): value for key, value in (sky.metadata or {}).items()}
-    header |= {"PIXTYPE": "HEALPIX", "NSIDE": int(sky.nside_sparse), "ORDERING": "NESTED"}
-    header["WIDEMASK"] = sky.is_wide_mask_map
-    if sky.is_rec_array:
-        names = sorted(sky.dtype.names, key=lambda name: name != sky.primary)
-    else:
-        names = [] if sky.is_wide_mask_map or sky.dtype == bool else ["VALUE"]
-    numbers = Variable((count,), np.dtype(np.int64), lambda index: pixels()[index])
-    columns = {"HEALSPARSE_PIXEL": numbers} | {name: column(name) for name in names}
-    return Stored(header, columns, index="HEALSPARSE_PIXEL", covered=functools.partial(_footprint, sky))
-
-
-def _footprint(sky: "HealSparseMap", nside: int, wanted: Array | None) -> resampling.Pixels:
-    """Give 1 for the pixels whose whole area is valid, as `resampling.covered` does."""
-    own = int(sky.nside_sparse)
-    if wanted is not None and own <= 2 * nside:
-        depth = 2 * (own.bit_length() - nside.bit_length())
-        parts = [wanted >> -depth] if depth <= 0 else [4 * wanted + child for child in range(4)]
-        inside = np.all([sky.get_values_pix(part, valid_mask=True) for part in parts], axis=0)
-        return resampling.Pixels(inside.astype(np.float32), wanted, nside)
-    nside = min(nside, own)
-    coarse = max(nside, sky.nside_coverage)
-    # Packed bits are counted by the byte, so only over pixels at least four times as wide.
-    shares = sky.fracdet_map(coarse) if 4 * coarse <= own else sky
-    if wanted is not None and shares is not sky and coarse == nside:
-        return resampling.Pixels((shares[wanted] == 1).astype(np.float32), wanted, nside)
-    memory.require(_BYTES_EACH * shares.n_valid, "listing the mask's pixels", "choose a lower `nside=`")
-    touched = shares.valid_pixels
-    whole = touched if shares is sky else touched[shares[touched] == 1]
-    order = np.array([int(shares.nside_sparse).bit_length() - 1])
-    return resampling.covered(resampling.ranges_of(order, whole), nside, wanted)

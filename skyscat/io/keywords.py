@@ -218,5 +218,5 @@ def qualified(name: PathLike) -> Qualified:
     frames = [word for word in words if word.lower() in _FRAME_WORDS]
     fields = [word for word in words if word.lower() not in (*_ORDERING_WORDS, *_FRAME_WORDS)]
     if max(len(nests), len(frames), len(fields)) > 1:
-        raise InputError(f"{name}: a mask's name may be followed by one column, one ordering and one frame")
+        raise InputError(f"{name}: a file's name may be followed by one column, one ordering and one frame")
     return Qualified(path, next(iter(fields), None), next(iter(nests), None), next(iter(frames), None))

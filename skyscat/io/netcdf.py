@@ -179,7 +179,8 @@ def read_dataset(path: PathLike) -> "xr.Dataset":
 
     with parsing(path, "skyscat netCDF"), open(path, "rb") as stream:
         _check_header(stream)
-        return xr.load_dataset(stream, engine="h5netcdf")
+        # By its class: given a name, xarray first searches every installed package for others.
+        return xr.load_dataset(stream, engine=xr.backends.H5netcdfBackendEntrypoint)
 
 
 def _check_header(stream: io.BufferedReader) -> None:

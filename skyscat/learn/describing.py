@@ -112,12 +112,9 @@ class MapTask:
         """Find what is observed of a field. A constant cell counts as unobserved."""
         grid, rows = field.grid, self.study.rows
         shares = grid.by_cell(np.add, field.footprint, rows) * rows / math.prod(grid.shape)
-        cells = np.arange(rows)
         if self.study.cells:
             shares[_constant_cells(field, rows)] = 0
-            if grid.pixels is not None:
-                cells = np.unique(grid.pixels // (grid.shape[0] // rows))
-        return Sky(cells, shares[cells])
+        return Sky(grid.touched(rows), shares)
 
     def features(self, field: Field, sky: Sky) -> Features:
         """Transform a field, and describe the cells of its `sky`. Those with too little of it get NaN."""
@@ -284,18 +281,19 @@ def whole_exposure(features: Array, exposure: Array, rows: int) -> float:
 
 def _constant_cells(field: Field, cells: int) -> Array:
     """Find the cells in which a channel varies by no more than rounding, whose features would be noise."""
-    constant = np.zeros(cells, bool)
+    constant = []
     for channel in field.channels:
         values = channel.components[0]
         low, high = (field.grid.by_cell(reduction, values, cells) for reduction in (np.fmin, np.fmax))
-        constant |= high - low <= 4 * np.finfo(values.dtype).eps * abs(high)
-    return constant
+        constant.append(high - low <= 4 * np.finfo(values.dtype).eps * abs(high))
+    return np.asarray(np.any(constant, axis=0))
 
 
 def _regions(footprint: Array, grid: Grid) -> Array:
     """Give the share that is observed of each of the `REGIONS`."""
     if grid.nside:
-        return grid.by_cell(np.add, footprint, REGIONS) * REGIONS / grid.shape[0]
+        sums = np.bincount(grid.touched(REGIONS), grid.by_cell(np.add, footprint, REGIONS), REGIONS)
+        return np.asarray(sums * REGIONS / grid.shape[0])
     parts = [footprint]
     for axis, count in enumerate(_REGIONS.get(footprint.ndim, (REGIONS,))):
         parts = [piece for part in parts for piece in np.array_split(part, count, axis)]

@@ -24,6 +24,7 @@ from skyscat.inputs import as_field
 from skyscat.io.resampling import Pixels, averaged
 from skyscat.io.skymap import SkyMap
 from skyscat.observing import Treatment
+from skyscat.parallel import by_blocks
 from skyscat.ranks import World
 
 Range: TypeAlias = float | tuple[float, float] | None
@@ -268,9 +269,9 @@ def _neighbours(grid: Grid, places: Array) -> Array:
 
 def _sample(values: Array, ranks: World) -> Array:
     """Give the flat positions, in the whole field, of some pixels that are not missing."""
-    places = np.flatnonzero(~np.isnan(values))
-    places += ranks.place(values)[0]
-    return ranks.strided(places, ranks.place(places)[1] // _SAMPLE | 1)
+    present = sum(by_blocks(lambda block: np.count_nonzero(~np.isnan(block)), values))
+    step = int(ranks.sum(np.array(present))) // _SAMPLE | 1
+    return step * np.flatnonzero(~np.isnan(ranks.strided(values, step)))
 
 
 def white_noise_of(channel: Channel, grid: Grid) -> float:

@@ -130,7 +130,9 @@ def test_doubtful_verdicts_are_pointed_out(run):
     run("simulate -o odd -n 1 --nside 64 --slope 6")
     healpy.write_map("bare.fits", healpy.read_map(f"new/{LABELS[0]}_0000.fits"), dtype=np.float32)
     assert "bare.fits: states no frame" in run("classify cells.nc bare.fits", 1).err
-    printed = run("classify cells.nc odd/lognormal_slope6_contrast1_0000.fits --report odd.html --plot odd.png")
+    printed = run(
+        "classify cells.nc odd/lognormal_slope6_contrast1_0000.fits --report odd.html --plot odd.png"
+    )
     notes = printed.err.splitlines()
     with open("odd.html", encoding="utf-8") as report:
         assert len(notes) == report.read().count("Note:") == 2
