@@ -38,14 +38,14 @@ def foscat_wavelet(nside, pixels, angle):
     return _matrix(nside, taps.T.reshape(len(pixels), -1), values)
 
 
-def nearest(nside, pixel):
+def nearest(nside, pixel, count=25):
     """Give a NESTED pixel's 25 nearest, with ties, and their places in pixels, as south + i east."""
     _, _, centre, south, east = local_axes(nside, np.array([pixel]))
     resolution = hp.nside2resol(nside)
     near = hp.query_disc(nside, centre[0], 4 * resolution, nest=True)
     vectors = np.transpose(hp.pix2vec(nside, near, nest=True))
     arc = 2 * np.arcsin(np.linalg.norm(vectors - centre, axis=1) / 2) / resolution
-    kept = arc <= np.sort(arc)[24] * (1 + 1e-9)
+    kept = arc <= np.sort(arc)[count - 1] * (1 + 1e-9)
     return near[kept], (arc * np.exp(1j * np.arctan2(vectors @ east[0], vectors @ south[0])))[kept]
 
 
@@ -72,6 +72,12 @@ def sharp_wavelet(nside, pixel, angle, finest=True, width=0.9, envelope=1.4, car
     weights = np.linalg.solve(system, np.r_[covariance(place, points) @ morlet, quadratics(points) @ morlet])[
         :-6
     ]
+    more, its_place = nearest(nside, pixel, 32)
+    its_place = its_place * np.exp(-1j * angle)
+    opposite = abs(its_place[:, None] + place) <= 0.25
+    if opposite.any(axis=0).all():
+        weights = ((more[:, None] == near) @ weights + opposite @ weights.conj()) / 2
+        near, place = more, its_place
 
     k = (np.arange(100) + 0.5) / 100 * np.sqrt(3 * np.pi) * (1 if finest else 2)
     density = k**-2 * np.exp(-(k**2) * (0 if finest else 0.245 * 4 / 3))

@@ -124,7 +124,7 @@ def _levels(cascade: Cascade) -> Iterator["_Level"]:
         yield level
         if coarser is not None:
             level.average_down(coarser)
-        del level
+        del level, cover  # before the next ones take their memory
 
 
 def _covers(geometry: Geometry, scales: int, weights: Array | None, spin: bool) -> Iterable[_Covered]:
@@ -156,6 +156,7 @@ def _new_covers(geometry: Geometry, scales: int, weights: Array | None, spin: bo
         if spin and len(cover):
             _distrust_gaps(cover, patch)
         yield scale, band, patch, cover
+        del cover
 
 
 def _distrust_gaps(cover: Array, patch: Patch) -> None:
@@ -214,14 +215,17 @@ class _Level:
         self.new_moduli = range(count - per_scale, count)
         self.kernels = self.cascade.kernels
         self.maps = len(self.cascade.inputs[0].values)
-        self.planes = self.new_planes(self.patch.rows, count, clear=False)
-        self.channels = self.planes.channels
+        self.channels = self.kernels.workspace(self.maps, self.patch.rows, count, self.geometry.dtype)
+        self.planes = _Planes(self.channels, self._new_stokes(self.patch.rows))
 
     def new_planes(self, rows: int, channels: int, *, clear: bool) -> _Planes:
         """Allocate channels, and Q and U as zeros."""
-        allocate, dtype = self.kernels.allocate, self.geometry.dtype
-        stokes = [allocate(self.maps, rows, len(_Q_AND_U), dtype, True) for _ in self.cascade.spins]
-        return _Planes(allocate(self.maps, rows, channels, dtype, clear), stokes)
+        fields = self.kernels.allocate(self.maps, rows, channels, self.geometry.dtype, clear)
+        return _Planes(fields, self._new_stokes(rows))
+
+    def _new_stokes(self, rows: int) -> list[Array]:
+        shape = self.maps, rows, len(_Q_AND_U)
+        return [self.kernels.allocate(*shape, self.geometry.dtype, True) for _ in self.cascade.spins]
 
     def new_store(self, scale: int, channels: int, *, clear: bool) -> _Planes:
         """Allocate the store that feeds a scale."""
@@ -299,8 +303,9 @@ class _Level:
         self._average(self.kernels.average_back, self.kernels.combine_back, slopes, store)
 
     def _average(self, average: _Kernel, combine: _Kernel, planes: _Planes, store: _Planes) -> None:
-        average(planes.channels, self.x, self.cover, FIELD, self.patch.down, store.channels)
-        average(planes.channels, self.moduli, self.cover, MODULI, self.patch.down, store.channels)
+        masked = [(self.x, FIELD), (self.moduli, MODULI)]
+        for channels, of in masked if len(self.cover) else [(range(self.moduli.stop), FIELD)]:
+            average(planes.channels, channels, self.cover, of, self.patch.down, store.channels)
         if spin := self.patch.spin:
             for fine, coarse in zip(planes.stokes, store.stokes, strict=True):
                 combine(fine, self.cover, spin.down, spin.handedness, coarse, 0)

@@ -62,7 +62,7 @@ class Jackknife(NamedTuple):
         several = np.count_nonzero(areas, axis=-2, keepdims=True) > 1
         if not self.tapered:
             return whole - sums, np.where(several, np.sqrt(1 - shares), np.nan)
-        occupied = areas.any(axis=-1).reshape(-1, areas.shape[-2]).any(axis=0)
+        occupied = np.flatnonzero(areas.swapaxes(-1, -2).reshape(-1, areas.shape[-2]).sum(axis=0))
         tapers = self._tapers(geometry, occupied)
         factors = _tapered_factors(tapers, shares[..., occupied, :].swapaxes(-1, -2)).swapaxes(-1, -2)
         return whole - tapers @ sums[..., occupied, :], np.where(several, factors, np.nan)

@@ -30,8 +30,10 @@ from skyscat.kernels.tables import (
     WEIGHTS,
     Patch,
     Stencil,
+    Workspace,
     chunk_count,
     empty_fields,
+    fetch_ahead,
     locate,
 )
 from skyscat.kernels.wavelets import cost
@@ -53,6 +55,7 @@ LEAST_KEPT = 0.2  # share of the observed sky that must be trusted at a scale, o
 
 _BLOCK_ROWS = 8192  # half a megabyte of one channel: long beside the Python around it
 _MODULI = range(MODULI, MODULI + 1)
+_WORKSPACE = Workspace()
 
 
 def covered_patches(
@@ -78,7 +81,7 @@ def covered_patches(
             if weights is None:
                 yield scale, band, patch, no_cover
                 continue
-            cover = empty_fields(masks, patch.rows, len(channels), geometry.dtype)
+            cover = _WORKSPACE.fields(masks, patch.rows, len(channels), geometry.dtype)
             if scale:
                 copy_rows(finer, channels, patch.sources, cover)
             else:
@@ -94,6 +97,7 @@ def covered_patches(
             yield scale, band, patch, cover
             if scale + 1 < scales and patch.down:
                 average(cover, channels, no_cover, FIELD, patch.down, coarse)
+            del cover  # before the next one takes its memory
 
 
 def _judge_by_fixed_cover(cover: Array, finest: bool, patch: Patch) -> None:
@@ -161,11 +165,12 @@ def _drop_moduli_beyond_bridges(cover: Array, patch: Patch) -> None:
 @kernel
 def _mark_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
     """Set the trust to 1 where any tap has some of the field, and to 0 elsewhere."""
-    rows, kinds, shifts, length, taps, weights = stencil
+    rows, kinds, shifts, length, taps, weights = stencil[:6]
     for job in jobs(counter, len(cover) * chunk_count(len(rows))):
         which, start, stop = locate(job, len(rows))
         for entry in range(start, stop):
             kind, shift = kinds[entry], shifts[entry]
+            fetch_ahead(cover, which, FIELD, TRUST + 1, stencil, entry)
             nearby = load(cover, (which, rows[entry], FIELD), 1)
             if total(select((nearby, 0.0, 0.0, 1.0))) > 0:
                 for tap in range(np.uint64(length[kind])):
@@ -177,11 +182,12 @@ def _mark_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
 @kernel
 def _require_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
     """Multiply the moduli's cover by the trust of every tap that has any weight."""
-    rows, kinds, shifts, length, taps, weights = stencil
+    rows, kinds, shifts, length, taps, weights = stencil[:6]
     for job in jobs(counter, len(cover) * chunk_count(len(rows))):
         which, start, stop = locate(job, len(rows))
         for entry in range(start, stop):
             kind, shift = kinds[entry], shifts[entry]
+            fetch_ahead(cover, which, MODULI, TRUST + 1, stencil, entry)
             moduli = load(cover, (which, rows[entry], MODULI), 1)
             if total(moduli) > 0:
                 for tap in range(np.uint64(length[kind])):

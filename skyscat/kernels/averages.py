@@ -8,7 +8,7 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.kernels.lanes import load, select, spread, store, total, zeros
 from skyscat.kernels.runtime import helper, inlined, jobs, kernel, run
-from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Stencil, chunk_count, locate
+from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Stencil, chunk_count, fetch_ahead, locate
 from skyscat.kernels.wavelets import cost
 
 
@@ -79,17 +79,21 @@ def _averager(width: int) -> Callable[..., None]:
         in_place: bool,
         job: int,
     ) -> None:
-        rows, kinds, shifts, length, taps, weights = stencil
+        rows, kinds, shifts, length, taps, weights = stencil[:6]
         which, start, stop = locate(job, len(rows))
         plane = which % max(len(cover), 1)
         for entry in range(start, stop):
             row, kind, shift = rows[entry], kinds[entry], shifts[entry]
             sums, norm, here = zeros(fields, width), zeros(fields, 1), zeros(fields, 1)
+            if not in_place:
+                fetch_ahead(fields, which, channel, channel + width, stencil, entry)
             if len(cover):
+                fetch_ahead(cover, plane, of, of + 1, stencil, entry)
                 if in_place:
                     here = load(cover, (plane, row, of), 1)
                     if total(select((here, 0.0, 0.0, 1.0))) == 0:
                         continue
+                    fetch_ahead(fields, which, channel, channel + width, stencil, entry)
                     if _beyond_reach(cover, plane, of, stencil, entry, here):
                         kept = select((here, 0.0, load(fields, (which, row, channel), width), 0.0))
                         store(out, (which, row, channel), kept)
@@ -136,11 +140,12 @@ def _average(
 
 @kernel
 def _reliability(counter: Array, cover: Array, of: int, stencil: Stencil, full: float, least: float) -> None:
-    rows, kinds, shifts, length, taps, weights = stencil
+    rows, kinds, shifts, length, taps, weights = stencil[:6]
     for job in jobs(counter, len(cover) * chunk_count(len(rows))):
         which, start, stop = locate(job, len(rows))
         for entry in range(start, stop):
             row, kind, shift = rows[entry], kinds[entry], shifts[entry]
+            fetch_ahead(cover, which, of, of + 2, stencil, entry)
             lack = zeros(cover, 1)
             if total(load(cover, (which, row, of), 1)) == 0:
                 store(cover, (which, row, of + 1), lack)

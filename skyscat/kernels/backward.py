@@ -236,7 +236,7 @@ def sweep(function: Callable[..., None], stencil: Stencil, *args: Any, work: int
 @kernel
 def _rounds(stencil: Stencil, spans: Array) -> Array:
     """Give each span the first round in which no other touches its range of rows."""
-    _, kinds, shifts, _, taps, _ = stencil
+    _, kinds, shifts, _, taps, _ = stencil[:6]
     low, high = np.full(len(spans), 2**40), np.zeros(len(spans), np.int64)
     rounds, least, most = np.zeros(len(spans), np.int64), np.int64(0), np.int64(0)
     for span in range(len(spans)):
@@ -262,7 +262,7 @@ def _spreader(width: int) -> Callable[..., None]:
     def spread_back(
         tile: Array, channel: int, wavelet: Stencil, entries: Array, count: int, field: Array
     ) -> None:
-        _, kinds, shifts, length, taps, weights = wavelet
+        _, kinds, shifts, length, taps, weights = wavelet[:6]
         for i in range(count):
             entry = entries[np.uint64(i)]
             kind, shift = kinds[entry], shifts[entry]

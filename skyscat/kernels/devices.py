@@ -15,6 +15,7 @@ class Kernels:
     """
 
     allocate: Any = staticmethod(tables.empty_fields)
+    workspace: Any = staticmethod(tables.Workspace().fields)
     pack: Any = staticmethod(packing.pack)
     copy_rows: Any = staticmethod(packing.copy_rows)
     average: Any = staticmethod(averages.average)

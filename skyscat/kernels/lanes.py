@@ -22,6 +22,7 @@ from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+CACHE_LINE = 64  # bytes
 # The processor that Numba compiles for: this one, unless NUMBA_CPU_FEATURES describes another.
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 WIDE_REGISTERS = "+avx512f" in _FEATURES.split(",")  # and 32 of them, not 16
@@ -147,6 +148,21 @@ def store(_: Any, array: Any, index: Any, stack: Any) -> Any:
             builder.store(builder.extract_value(args[2], i), address, align=4)
 
     return (types.none(array, index, stack), emit) if array.dtype == stack.dtype else None
+
+
+@_intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to bring a vector into the second-level cache. An index beyond the array does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        start = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        read, second_level, data = map(ir.IntType(32), (0, 2, 1))
+        kind = ir.FunctionType(ir.VoidType(), [start.type, read.type, second_level.type, data.type])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for offset in range(0, LANES * array.dtype.bitwidth // 8, CACHE_LINE):
+            builder.call(function, [cgutils.gep(builder, start, offset), read, second_level, data])
+
+    return types.none(array, index), emit
 
 
 @_intrinsic

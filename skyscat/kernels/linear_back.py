@@ -88,7 +88,7 @@ def _average_back(
     out: Array,
     in_place: bool,
 ) -> None:
-    rows, kinds, shifts, length, taps, weights = stencil
+    rows, kinds, shifts, length, taps, weights = stencil[:6]
     for job in jobs(counter, len(fields) * len(spans)):
         which, span = divmod(job, len(spans))
         plane = which % max(len(cover), 1)

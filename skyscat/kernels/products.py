@@ -1,6 +1,7 @@
 """Weighted sums of products of wavelet coefficients, which are never stored."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +21,8 @@ from skyscat.kernels.lanes import (
     total,
     zeros,
 )
-from skyscat.kernels.runtime import frozen, helper, jobs, kernel, run
-from skyscat.kernels.tables import CHUNK, TRUST, WEIGHTS, Partition, Patch, Stencil
+from skyscat.kernels.runtime import frozen, helper, inlined, jobs, kernel, run
+from skyscat.kernels.tables import CHUNK, TRUST, WEIGHTS, Partition, Patch, Stencil, fetch_ahead
 from skyscat.kernels.wavelets import TILE, convolve, cost, scratch
 
 EXTRAS = 3  # sums that follow those of S1: of the weight w, of w P, and of (w P)^2
@@ -88,70 +89,99 @@ def _root_product(counter: Array, x: Array, y: Array, out: Array) -> None:
 
 
 @helper
-def _add_roots(count: int, gain: Array, pairs: Array, work: Any, plane: int, k: int) -> None:
-    """Add filter k of a scaled tile to each pair's sum for S1, and to its power in each row."""
-    scaled, power, _, roots, used = work
+def _scale(tile: Array, count: int, gain: Array, in_place: bool, out: Array) -> None:
+    """Multiply a tile's rows by ``gain[0, i]``. In place, those whose gain is 1 are left alone."""
+    for i in range(count):
+        factor = load(gain, (0, i), 1)
+        if not in_place or total((factor - 1.0) * (factor - 1.0)) > 0:
+            for output in range(tile.shape[1]):
+                for channel in range(0, tile.shape[2], 2):
+                    store(out, (i, output, channel), factor * load(tile, (i, output, channel), 2))
+
+
+@helper
+def _add_roots(scaled: Array, count: int, gain: Array, pairs: Array, used: Array, roots: Array) -> None:
+    """Add a scaled tile to ``roots[pair]``: the sum for S1 of each filter, then the extras.
+
+    ``gain[0, i]`` is what row i was scaled by. ``used[filter]`` is 1 in the lanes where the filter is
+    one of the orientations.
+    """
+    filters = len(used)
     for pair in range(len(pairs)):
         x, y = pairs[pair, 0], pairs[pair, 1]
-        root = zeros(scaled, 1)
+        area, first, second = split(load(roots, (pair, filters), EXTRAS), EXTRAS)
         for i in range(count):
-            p = load(scaled, (i, 0, x), 1) * load(scaled, (i, 0, y), 1)
-            p = p + load(scaled, (i, 1, x), 1) * load(scaled, (i, 1, y), 1)
-            r = sqrt((p,))
-            root = root + load(gain, (0, i, plane), 1) * r
-            store(power, (0, pair, i), load(power, (0, pair, i), 1) + r * r * load(used, (0, 0, k), 1))
-        store(roots, (plane, pair, k), load(roots, (plane, pair, k), 1) + root)
-
-
-@helper
-def _add_extras(count: int, gain: Array, work: Any, plane: int) -> None:
-    """Add the powers of a tile's rows to each pair's extras, and clear them."""
-    _, power, _, roots, _ = work
-    start = roots.shape[2] - EXTRAS
-    for pair in range(roots.shape[1]):
-        area, first, second = split(load(roots, (plane, pair, start), EXTRAS), EXTRAS)
-        for i in range(count):
-            factor, p = load(gain, (0, i, plane), 1), load(power, (0, pair, i), 1)
-            store(power, (0, pair, i), zeros(power, 1))
+            factor, power = load(gain, (0, i), 1), zeros(scaled, 1)
+            for k in range(filters):
+                product = load(scaled, (i, 2 * k, x), 1) * load(scaled, (i, 2 * k, y), 1)
+                product = product + load(scaled, (i, 2 * k + 1, x), 1) * load(scaled, (i, 2 * k + 1, y), 1)
+                root = sqrt((product,))
+                store(roots, (pair, k), load(roots, (pair, k), 1) + factor * root)
+                power = power + root * root * load(used, (k,), 1)
             # Squaring a negligible power would give denormal numbers, which are slow.
-            p = select((p, 1e-18, p, 0.0))
-            area, first, second = area + factor * factor, first + p, second + p * p
-        store(roots, (plane, pair, start), area)
-        store(roots, (plane, pair, start + 1), first)
-        store(roots, (plane, pair, start + 2), second)
+            power = select((power, 1e-18, power, 0.0))
+            area, first, second = area + factor * factor, first + power, second + power * power
+        store(roots, (pair, filters), area)
+        store(roots, (pair, filters + 1), first)
+        store(roots, (pair, filters + 2), second)
+
+
+def _block_adder(height: int) -> Callable[..., None]:
+    """Compile the products of `height` channels from a with two from b, for filter k of a scaled tile.
+
+    A block's `sums` are four real parts, then four imaginary parts.
+    """
+    size = 2 * height
+
+    @inlined
+    def add_block(scaled: Array, count: int, k: int, a: int, b: int, sums: Array) -> None:
+        for lane in range(0, LANES, part_lanes(scaled)):
+            re, im = load_part(sums, (0, lane), size), load_part(sums, (4, lane), size)
+            for i in range(count):
+                a_re = load_part(scaled, (i, 2 * k, a, lane), height)
+                a_im = load_part(scaled, (i, 2 * k + 1, a, lane), height)
+                b_re = load_part(scaled, (i, 2 * k, b, lane), 2)
+                re, im = re + outer(a_re, b_re), im + outer(a_im, b_re)
+                b_im = load_part(scaled, (i, 2 * k + 1, b, lane), 2)
+                re, im = re + outer(a_im, b_im), im - outer(a_re, b_im)
+            store(sums, (0, lane), re)
+            store(sums, (4, lane), im)
+
+    return add_block
+
+
+_add_block, _add_half_block = _block_adder(2), _block_adder(1)
+
+
+@inlined
+def _add_diagonal_block(scaled: Array, count: int, k: int, a: int, sums: Array) -> None:
+    """Do the same for two channels with themselves: their powers are real, and they have one cross."""
+    for lane in range(0, LANES, part_lanes(scaled)):
+        power_p, _, cross_re, power_q = split(load_part(sums, (0, lane), 4), 4)
+        cross_im = load_part(sums, (6, lane), 1)
+        for i in range(count):
+            p_re, q_re = split(load_part(scaled, (i, 2 * k, a, lane), 2), 2)
+            p_im, q_im = split(load_part(scaled, (i, 2 * k + 1, a, lane), 2), 2)
+            power_p, power_q = power_p + p_re * p_re + p_im * p_im, power_q + q_re * q_re + q_im * q_im
+            cross_re, cross_im = cross_re + q_re * p_re + q_im * p_im, cross_im + q_im * p_re - q_re * p_im
+        store(sums, (0, lane), power_p)
+        store(sums, (2, lane), cross_re)
+        store(sums, (3, lane), power_q)
+        store(sums, (6, lane), cross_im)
 
 
 @helper
-def _add_tile(tile: Array, count: int, gain: Array, wanted: Products, work: Any, plane: int) -> None:
-    """Add a tile, times ``gain[i, plane]``, to the running sums of one weighting.
-
-    A block's entries in ``products[plane, filter, block]`` are four real parts, then four
-    imaginary parts. ``roots[plane, pair]`` has the sum for S1 of each filter, then the extras.
-    ``used[0, 0, filter]`` is 1 in the lanes where the filter is one of the orientations.
-    """
-    scaled, _, products, _, _ = work
-    blocks = wanted.blocks
-    for k in range(products.shape[1] // len(blocks)):
-        for i in range(count):
-            factor = load(gain, (0, i, plane), 1)
-            for c in range(0, tile.shape[2], 2):
-                store(scaled, (i, 0, c), factor * load(tile, (i, 2 * k, c), 2))
-                store(scaled, (i, 1, c), factor * load(tile, (i, 2 * k + 1, c), 2))
-        _add_roots(count, gain, wanted.pairs, work, plane, k)
+def _add_blocks(scaled: Array, count: int, channels: int, blocks: Array, products: Array) -> None:
+    """Add a scaled tile to the running sums ``products[(filter, block)]``."""
+    for k in range(len(products) // len(blocks)):
         for block in range(len(blocks)):
-            a, b, slot = blocks[block, 0], blocks[block, 1], k * len(blocks) + block
-            for lane in range(0, LANES, part_lanes(tile)):
-                re = load_part(products, (plane, slot, 0, lane), 4)
-                im = load_part(products, (plane, slot, 4, lane), 4)
-                for i in range(count):
-                    a_re, b_re = load_part(scaled, (i, 0, a, lane), 2), load_part(scaled, (i, 0, b, lane), 2)
-                    a_im = load_part(scaled, (i, 1, a, lane), 2)
-                    re, im = re + outer(a_re, b_re), im + outer(a_im, b_re)
-                    b_im = load_part(scaled, (i, 1, b, lane), 2)
-                    re, im = re + outer(a_im, b_im), im - outer(a_re, b_im)
-                store(products, (plane, slot, 0, lane), re)
-                store(products, (plane, slot, 4, lane), im)
-    _add_extras(count, gain, work, plane)
+            a, b, sums = blocks[block, 0], blocks[block, 1], products[k * len(blocks) + block]
+            if a == b:
+                _add_diagonal_block(scaled, count, k, a, sums)
+            elif a + 1 == channels:
+                _add_half_block(scaled, count, k, a, b, sums)
+            else:
+                _add_block(scaled, count, k, a, b, sums)
 
 
 @helper
@@ -206,13 +236,13 @@ def _sum(
     pairs, blocks, terms, _ = wanted
     channels, filters, planes = fields.shape[2], turns.shape[1], sums.shape[2]
     one, even = np.int64(1), channels + channels % 2
-    tile, gain = scratch(fields, TILE, wavelet.weights.shape[2], even), scratch(fields, one, TILE, planes)
+    tile, gain = scratch(fields, TILE, wavelet.weights.shape[2], even), scratch(fields, planes, one, TILE)
+    scaled = tile if planes == 1 else scratch(fields, TILE, wavelet.weights.shape[2], even)
     products = scratch(fields, planes, filters * len(blocks), 8)
     roots = scratch(fields, planes, len(pairs), filters + EXTRAS)
-    used = scratch(fields, one, one, filters)
+    used = scratch(fields, one, one, filters)[0, 0]
     for l, k, lane in np.ndindex(turns.shape):
-        used[0, 0, k, lane] += abs(turns[l, k, lane])
-    work = scratch(fields, TILE, 2, even), scratch(fields, one, len(pairs), TILE), products, roots, used
+        used[k, lane] += abs(turns[l, k, lane])
     entries = np.empty(TILE, np.uint32)
     for job in jobs(counter, len(fields) * sums.shape[1]):
         which, part = divmod(job, sums.shape[1])
@@ -221,21 +251,25 @@ def _sum(
         count = pending = np.int64(0)
         for index in range(bounds[part], bounds[part + 1]):
             entry, last = order[index], index == bounds[part + 1] - 1
+            fetch_ahead(fields, which, 0, channels, wavelet, entry)
             share = load(areas, (area_of[entry],), 1)
             if len(cover):
+                fetch_ahead(cover, mask, TRUST, cover.shape[2], wavelet, entry)
                 share = share * load(cover, (mask, wavelet.rows[entry], TRUST), 1)
             if total(share) > 0:
                 for plane in range(planes):
                     weight = share
                     if len(cover):
                         weight = weight * load(cover, (mask, wavelet.rows[entry], WEIGHTS + plane), 1)
-                    store(gain, (0, count, plane), sqrt((weight,)))
+                    store(gain, (plane, 0, count), sqrt((weight,)))
                 entries[count] = entry
                 count += 1
             if count == TILE or (last and count):
                 convolve(field, channels, wavelet, entries, count, tile)
                 for plane in range(planes):
-                    _add_tile(tile, count, gain, wanted, work, plane)
+                    _scale(tile, count, gain[plane], planes == 1, scaled)
+                    _add_roots(scaled, count, gain[plane], pairs, used, roots[plane])
+                    _add_blocks(scaled, count, channels, blocks, products[plane])
                 count, pending = np.int64(0), pending + count
             if pending >= CHUNK or (last and pending):
                 _flush(products, roots, turns, terms, out)

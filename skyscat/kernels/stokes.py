@@ -60,7 +60,7 @@ def _combine(
     first: int,
     in_place: bool,
 ) -> None:
-    rows, kinds, shifts, length, taps, weights = stencil
+    rows, kinds, shifts, length, taps, weights = stencil[:6]
     sign = load(handedness, (0,), 1)
     for job in jobs(counter, len(stokes) * chunk_count(len(rows))):
         which, start, stop = locate(job, len(rows))
@@ -96,7 +96,7 @@ def _combine_back(
     first: int,
     in_place: bool,
 ) -> None:
-    rows, kinds, shifts, length, taps, weights = stencil
+    rows, kinds, shifts, length, taps, weights = stencil[:6]
     sign = load(handedness, (0,), 1)
     for job in jobs(counter, len(stokes) * len(spans)):
         which, span = divmod(job, len(spans))

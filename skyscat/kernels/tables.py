@@ -8,14 +8,17 @@ A scale is worked through in *patches*, each small enough to bound memory. Betwe
 fields rest in a *store*, which has no ghosts and from which the patches are filled.
 """
 
+import collections
+import contextlib
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from skyscat.arrays import Array
-from skyscat.kernels.lanes import LANES
-from skyscat.kernels.runtime import helper, kernel
+from skyscat.kernels.lanes import CACHE_LINE, LANES, prefetch
+from skyscat.kernels.runtime import helper, inlined, kernel
 
 CHUNK = 128  # rows in one job, and in one sum taken at working precision
 OUTPUTS = 4  # stencil outputs that are accumulated together
@@ -26,8 +29,12 @@ NEGLIGIBLE_POWER = 1e-30  # of a standardised field: a modulus this small has no
 # on, and the channels from WEIGHTS on hold the user's weights. A cover of no maps means no mask.
 FIELD, MODULI, TRUST, WEIGHTS = range(4)
 
-_CACHE_LINE = 64
+_ROUNDING = 1e-15  # of a weight that is zero by symmetry
 _MOST_JOBS = 256
+# Bytes of a `Workspace`. The allocator itself reuses smaller blocks, and larger ones are too much to keep.
+_LEAST_REUSED, _MOST_REUSED = 2**22, 2**28
+_FRONTIER = 6  # taps of the way down in its last three rings; a wavelet moves on by one row only
+_AHEAD = 24  # entries between asking for a row and reading it: about the time that memory takes
 
 
 class Stencil(NamedTuple):
@@ -37,7 +44,9 @@ class Stencil(NamedTuple):
 
         out[rows[e], o] = sum(weights[k, t, o] * field[taps[k, t] + shift[e]] for t < length[k])
 
-    The lanes share their weights, unless those have a fourth axis, of the lanes.
+    The lanes share their weights, unless those have a fourth axis, of the lanes. In a wavelet, the
+    first ``pairs[k]`` taps have the conjugate weights of as many at the other end, in reverse order.
+    ``frontier[k]`` has the taps in the last rows, which no earlier entry has read.
     """
 
     rows: Array
@@ -46,6 +55,8 @@ class Stencil(NamedTuple):
     length: Array
     taps: Array
     weights: Array
+    pairs: Array
+    frontier: Array
 
 
 class Partition(NamedTuple):
@@ -122,8 +133,29 @@ class Patch(NamedTuple):
 
 def stencil(rows: Array, kind: Array, shift: Array, length: Array, taps: Array, weights: Array) -> Stencil:
     """Make a stencil with the index types that kernels are compiled for."""
-    indices = (np.ascontiguousarray(a, np.uint32) for a in (rows, kind, shift, length, taps))
-    return Stencil(*indices, np.ascontiguousarray(weights))  # type: ignore[call-arg]
+    rows, kind, shift, length, taps = (
+        np.ascontiguousarray(indices, np.uint32) for indices in (rows, kind, shift, length, taps)
+    )
+    weights, pairs = np.ascontiguousarray(weights), np.zeros_like(length)
+    is_wavelet = weights.shape[2] % OUTPUTS == 0
+    frontier = np.sort(taps)[:, -1 if is_wavelet else -_FRONTIER :].copy()
+    if is_wavelet:
+        _count_pairs(weights.reshape(*weights.shape[:3], -1), length, pairs)
+    return Stencil(rows, kind, shift, length, taps, weights, pairs, frontier)
+
+
+@kernel
+def _count_pairs(weights: Array, length: Array, pairs: Array) -> None:
+    for kind in range(len(length)):
+        last = np.int64(length[kind]) - 1
+        for tap in range(length[kind] // 2):
+            conjugate = True
+            for output, lane in np.ndindex(weights.shape[2:]):
+                near, far = weights[kind, tap, output, lane], weights[kind, last - tap, output, lane]
+                conjugate &= abs(near + far if output % 2 else near - far) < _ROUNDING
+            if not conjugate:
+                break
+            pairs[kind] += 1
 
 
 def envelope_of(wavelet: Stencil) -> Stencil:
@@ -202,10 +234,31 @@ def empty_fields(maps: int, rows: int, channels: int, dtype: DTypeLike, clear: b
     return np.ndarray((maps, rows, channels, LANES), dtype, memory, misalignment(memory))
 
 
+class Workspace:
+    """Memory that one patch after another uses, since fresh pages can cost a fifth of a transform."""
+
+    def __init__(self) -> None:
+        self._idle: collections.deque[Array] = collections.deque(maxlen=1)
+
+    def fields(self, maps: int, rows: int, channels: int, dtype: DTypeLike) -> Array:
+        """Give `empty_fields`, in the memory of the last ones if nothing refers to those any more."""
+        size = maps * rows * channels * LANES * np.dtype(dtype).itemsize + CACHE_LINE
+        if not _LEAST_REUSED < size < _MOST_REUSED:
+            return empty_fields(maps, rows, channels, dtype)
+        memory = np.empty(0, np.uint8)
+        with contextlib.suppress(IndexError):
+            memory = self._idle.pop()
+        if len(memory) < size:
+            memory = np.empty(size + size // 8, np.uint8)  # the next patch may be a little larger
+        loan = np.frombuffer(memory.data, np.uint8)  # the base of every view
+        weakref.finalize(loan, self._idle.append, memory)
+        return np.ndarray((maps, rows, channels, LANES), dtype, loan, misalignment(memory))
+
+
 @kernel
 def misalignment(memory: Array) -> int:
     """Count the bytes from the start of `memory` to the start of a cache line."""
-    return -np.int64(memory.ctypes.data) % _CACHE_LINE  # type: ignore[return-value]
+    return -np.int64(memory.ctypes.data) % CACHE_LINE  # type: ignore[return-value]
 
 
 @helper
@@ -219,3 +272,16 @@ def locate(job: int, rows: int) -> Any:
     """Give a job's map, first row and end row."""
     which, chunk = divmod(job, chunk_count(rows))
     return which, chunk * CHUNK, min(rows, (chunk + 1) * CHUNK)
+
+
+@inlined
+def fetch_ahead(fields: Array, which: int, first: int, end: int, stencil: Stencil, entry: int) -> None:
+    """Ask for some channels of the rows that a later entry will be the first to read.
+
+    A stencil's reads hop between rings, so the processor does not foresee them.
+    """
+    later = min(np.int64(entry) + _AHEAD, len(stencil.rows) - 1)
+    kind, shift = stencil.kind[np.uint64(later)], stencil.shift[np.uint64(later)]
+    for tap in range(np.uint64(stencil.frontier.shape[1])):
+        for channel in range(first, end):
+            prefetch(fields, (which, stencil.frontier[kind, tap] + shift, channel))

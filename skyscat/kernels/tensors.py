@@ -124,6 +124,8 @@ class TorchKernels:
     def allocate(self, maps: int, rows: int, channels: int, dtype: DTypeLike, clear: bool = False) -> Tensor:
         return torch.zeros(maps, rows, channels, LANES, dtype=getattr(torch, str(dtype)), device=self.device)
 
+    workspace = allocate
+
     def pack(
         self, values: Array, pixels: Array, scaling: Array, cover: Tensor, out: Tensor, channel: int
     ) -> None:
@@ -225,7 +227,7 @@ class TorchKernels:
 
     def _entries(self, stencil: Stencil, entries: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Give the rows, the taps' rows ``[entry, tap]`` and the weights ``[entry, tap, output, lane]``."""
-        rows, kind, shift, _, taps, weights = map(self._table, stencil)
+        rows, kind, shift, _, taps, weights = map(self._table, stencil[:6])
         weights = weights.view(*weights.shape[:3], -1)
         return rows[entries], taps[kind[entries]] + shift[entries, None], weights[kind[entries]]
 

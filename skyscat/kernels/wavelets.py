@@ -1,6 +1,7 @@
 """Wavelet coefficients, a tile at a time, and their moduli."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,7 @@ from skyscat.kernels.lanes import (
     WIDE_REGISTERS,
     load,
     load_part,
-    outer,
     part_lanes,
-    split,
     spread,
     spread_part,
     sqrt,
@@ -21,13 +20,14 @@ from skyscat.kernels.lanes import (
     zeros,
     zeros_part,
 )
-from skyscat.kernels.runtime import allocating_helper, helper, jobs, kernel, run
+from skyscat.kernels.runtime import allocating_helper, helper, inlined, jobs, kernel, run
 from skyscat.kernels.tables import (
     MODULI,
     OUTPUTS,
     Patch,
     Stencil,
     chunk_count,
+    fetch_ahead,
     locate,
     misalignment,
 )
@@ -47,31 +47,54 @@ def cost(stencil: Stencil) -> int:
 
 
 def _convolver(width: int) -> Callable[..., None]:
-    """Compile a convolution of `width` channels, with its accumulators in registers."""
-    block = OUTPUTS * width
+    """Compile a convolution of `width` channels, with its accumulators in registers.
+
+    It takes the real parts of four filters, then their imaginary parts. Opposite taps with conjugate
+    weights are added for the first, and subtracted for the second, before they are multiplied.
+    """
     # One channel has too few accumulators to keep the processor busy with a part at a time.
     whole = width == 1
     start, read, repeat = (zeros, load, spread) if whole else (zeros_part, load_part, spread_part)
+
+    @inlined
+    def with_tap(sums: Any, values: Any, weights: Array, kind: int, tap: int, outputs: Any, lane: int) -> Any:
+        return (
+            sums[0] + repeat(weights, (kind, tap, outputs[0], lane), 1) * values,
+            sums[1] + repeat(weights, (kind, tap, outputs[1], lane), 1) * values,
+            sums[2] + repeat(weights, (kind, tap, outputs[2], lane), 1) * values,
+            sums[3] + repeat(weights, (kind, tap, outputs[3], lane), 1) * values,
+        )
 
     @helper
     def convolve(
         field: Array, channel: int, wavelet: Stencil, entries: Array, count: int, tile: Array
     ) -> None:
-        _, kinds, shifts, length, taps, weights = wavelet
+        _, kinds, shifts, length, taps, weights, pairs, _ = wavelet
         for i in range(count):
             entry = entries[np.uint64(i)]
             kind, shift = kinds[entry], shifts[entry]
-            for output in range(0, weights.shape[2], OUTPUTS):
-                for lane in range(0, LANES, LANES if whole else part_lanes(field)):
-                    sums = start(field, block)
-                    for tap in range(np.uint64(length[kind])):
-                        values = read(field, (taps[kind, tap] + shift, channel, lane), width)
-                        sums = sums + outer(repeat(weights, (kind, tap, output, lane), OUTPUTS), values)
-                    a, b, c, d = split(sums, OUTPUTS)
-                    store(tile, (i, output, channel, lane), a)
-                    store(tile, (i, output + 1, channel, lane), b)
-                    store(tile, (i, output + 2, channel, lane), c)
-                    store(tile, (i, output + 3, channel, lane), d)
+            last = np.uint64(length[kind] - 1)
+            for block in range(0, weights.shape[2], 2 * OUTPUTS):
+                # A last block of only two filters takes their four parts at once, tap by tap.
+                passes = min((weights.shape[2] - block) // OUTPUTS, 2)
+                paired = np.uint64(pairs[kind] * (passes - 1))
+                for first in range(block, block + passes):
+                    outputs = first, first + passes, first + 2 * passes, first + 3 * passes
+                    for lane in range(0, LANES, LANES if whole else part_lanes(field)):
+                        nothing = start(field, width)
+                        sums = nothing, nothing, nothing, nothing
+                        for tap in range(paired):
+                            near = read(field, (taps[kind, tap] + shift, channel, lane), width)
+                            far = read(field, (taps[kind, last - tap] + shift, channel, lane), width)
+                            both = near + far if first == block else near - far
+                            sums = with_tap(sums, both, weights, kind, tap, outputs, lane)
+                        for tap in range(paired, np.uint64(length[kind] - paired)):
+                            lone = read(field, (taps[kind, tap] + shift, channel, lane), width)
+                            sums = with_tap(sums, lone, weights, kind, tap, outputs, lane)
+                        store(tile, (i, outputs[0], channel, lane), sums[0])
+                        store(tile, (i, outputs[1], channel, lane), sums[1])
+                        store(tile, (i, outputs[2], channel, lane), sums[2])
+                        store(tile, (i, outputs[3], channel, lane), sums[3])
 
     return convolve
 
@@ -118,6 +141,10 @@ def _moduli(counter: Array, fields: Array, inputs: int, cover: Array, wavelet: S
         for corner in range(start, stop, TILE):
             count = np.int64(0)
             for entry in range(corner, min(corner + TILE, stop)):
+                fetch_ahead(fields, which, 0, inputs, wavelet, entry)
+                fetch_ahead(fields, which, first, field.shape[1], wavelet, entry)
+                if len(cover):
+                    fetch_ahead(cover, plane, MODULI, MODULI + 1, wavelet, entry)
                 if len(cover) and total(load(cover, (plane, rows[entry], MODULI), 1)) == 0:
                     for channel in range(first, field.shape[1]):
                         store(field, (rows[entry], channel), zeros(field, 1))
