@@ -11,7 +11,7 @@ from typer import Option
 from skyscat import parallel
 from skyscat.cli.console import note, say
 from skyscat.cli.job import Job, saving
-from skyscat.cli.learn import EVENED, Amplitude, CatalogFile, Deciding, Observing, read_training
+from skyscat.cli.learn import EVENED, Amplitude, CatalogFile, Deciding, Observing, read_training, say_written
 from skyscat.cli.options import Files, Masks, Treating, Wavelets, parameters_of
 from skyscat.errors import about
 from skyscat.io.output import new_file, write_csv
@@ -81,9 +81,7 @@ def compare(
                 return
             _save(result, paths, job.overwrite)
     _print_table(result)
-    say("A perfect score has a wide interval: without an error, each map or group counts as one sample.")
-    for path in paths:
-        say(f"wrote {path}")
+    say_written(*paths)
 
 
 @contextlib.contextmanager
@@ -124,6 +122,9 @@ def _print_table(result: "Comparison") -> None:
         shares = f"{s.held_out.accuracy:>8.1%}{interval:>18}{s.exact_accuracy:>10.1%}{s.loss:>7.1%}"
         say(f"{s.name:<24}{s.sees:<9}{shares}{s.features:>10}{s.seconds:>9.2g}")
     say("The loss is to an unknown instrument: up to two more pixels of beam, and noise of up to 10%.")
+    if result.cells:
+        say("Each cell is seen alone. In training, scatcov also reads the sky around it, and scores higher.")
+    say("A perfect score has a wide interval: without an error, each map or group counts as one sample.")
     for name, cause in result.left_out.items():
         note(f"left out {name}: {cause}")
     if result.evened:

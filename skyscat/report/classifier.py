@@ -14,7 +14,14 @@ from skyscat.learn.calibration import HeldOut
 from skyscat.learn.classifier import Prediction, SkyClassifier
 from skyscat.report.figures import colours
 from skyscat.report.sky import MISSING, mollweide, view_of
-from skyscat.report.verdicts import FLAGGED, draw_cell_map, fits_a_figure, panels, wavelength_axis
+from skyscat.report.verdicts import (
+    FLAGGED,
+    LONGEST_NAME,
+    draw_cell_map,
+    fits_a_figure,
+    panels,
+    wavelength_axis,
+)
 
 MANY_CLASSES = 12  # beyond which a legend, or a count in each square, cannot be read
 _ROOM = 0.6  # of the span of the training's samples, that the LDA plane may grow by on each side
@@ -22,15 +29,15 @@ _PALE = 0.35  # of a class's colour, in a cell that is unlike every class
 _MOST_PROBABILITIES = 5  # maps, of the classes that are likeliest in a sky
 
 
-def class_names(classes: Array) -> list[str]:
+def class_names(classes: Array | list[str], longest: int = LONGEST_NAME) -> list[str]:
     """Give the classes' labels or, if a figure cannot hold them all, their numbers from 1."""
     names = list(map(str, classes))
-    if len(names) <= MANY_CLASSES and all(map(fits_a_figure, names)):
+    if len(names) <= MANY_CLASSES and all(fits_a_figure(name, longest) for name in names):
         return names
     return [str(number + 1) for number in range(len(names))]
 
 
-def draw_confusion(axes: Axes, confusion: Array, classes: Array) -> None:
+def draw_confusion(axes: Axes, confusion: Array, classes: Array | list[str]) -> None:
     """Draw counts ``[true, predicted]``, shaded by their share of each row."""
     shares, names = confusion / confusion.sum(axis=1, keepdims=True).clip(1), class_names(classes)
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
@@ -67,8 +74,8 @@ def draw_plane(axes: Axes, held_out: HeldOut, classes: Array, places: Array | No
         low, high = held_out.plane[:, 1:].min(axis=0), held_out.plane[:, 1:].max(axis=0)
         near = places.clip(low - _ROOM * (high - low), high + _ROOM * (high - low))
         beyond = (near != places).any(axis=1)
-        own_name, marker = ("this map", "*") if whole else ("its cells", "x")
-        for chosen, name, shape in (~beyond, own_name, marker), (beyond, f"{own_name}, off the plot", "D"):
+        own_name, marker = ("this map", "*") if whole else ("this map's cells", "x")
+        for chosen, name, shape in (~beyond, own_name, marker), (beyond, f"{own_name}, beyond the plot", "D"):
             if chosen.any():
                 size = 220 if shape == "*" else 18
                 handles.append(axes.scatter(*near[chosen].T, size, "black", marker=shape, linewidths=0.8))

@@ -7,11 +7,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from skyscat import __version__
-from skyscat.arrays import Array, PathLike
+from skyscat.arrays import PathLike
 from skyscat.learn.comparison import Comparison, Score
-from skyscat.report.classifier import class_names, draw_confusion
+from skyscat.report.classifier import MANY_CLASSES, class_names, draw_confusion
 from skyscat.report.figures import colours
 from skyscat.report.html import one_panel, picture_of, write_page
+
+_LONGEST = 12  # characters of a class's name, beside several small matrices
 
 
 def draw_accuracies(axes: Axes, scores: Sequence[Score]) -> None:
@@ -28,18 +30,19 @@ def draw_accuracies(axes: Axes, scores: Sequence[Score]) -> None:
     axes.set_yticks(range(len(scores)), [score.name for score in scores])
     axes.set(xlabel="held-out accuracy (%)", xlim=(0, 101), ylim=(len(scores) - 0.5, -0.5))
     axes.grid(axis="x", alpha=0.25)
-    handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
-    axes.legend(handles.values(), handles, loc="upper left", bbox_to_anchor=(1, 1))
+    keys = {label: key for key, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    labels = [*views, "unknown instrument", "chance"]
+    axes.legend([keys[label] for label in labels], labels, loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def _draw_confusions(figure: Figure, scores: Sequence[Score], classes: Array) -> None:
-    columns = min(len(scores), 3 if len(classes) < 4 else 2 if len(classes) < 13 else 1)
+def _draw_confusions(figure: Figure, scores: Sequence[Score], classes: list[str]) -> None:
+    columns = min(len(scores), 4 if len(classes) < 5 else 2 if len(classes) <= MANY_CLASSES else 1)
     rows = -(-len(scores) // columns)
-    figure.set_size_inches(10, rows * min(9 / columns, 2.8 + 0.45 * len(classes)))
+    figure.set_size_inches(10, rows * min(9.5 / columns, 2.8 + 0.45 * len(classes)))
     for place, score in enumerate(scores, 1):
         axes = figure.add_subplot(rows, columns, place)
         draw_confusion(axes, score.held_out.confusion, classes)
-        axes.set_title(f"{score.name}: {score.held_out.accuracy:.1%}")
+        axes.set_title(f"{score.name}\n{score.held_out.accuracy:.1%}")
 
 
 def write_comparison(path: PathLike, comparison: Comparison, *, overwrite: bool = False) -> None:
@@ -48,8 +51,8 @@ def write_comparison(path: PathLike, comparison: Comparison, *, overwrite: bool 
     accuracies = picture_of(
         one_panel(lambda axes: draw_accuracies(axes, c.scores), 1.2 + 0.35 * len(c.scores))
     )
-    confusions = picture_of(functools.partial(_draw_confusions, scores=c.scores, classes=c.classes))
-    labels, shown = list(map(str, c.classes)), class_names(c.classes)
+    labels, shown = list(map(str, c.classes)), class_names(c.classes, _LONGEST)
+    confusions = picture_of(functools.partial(_draw_confusions, scores=c.scores, classes=shown))
     settings = {
         "classes": labels == shown and ", ".join(labels),
         "files": len(inputs["maps"]),
@@ -70,6 +73,7 @@ def write_comparison(path: PathLike, comparison: Comparison, *, overwrite: bool 
         overwrite=overwrite,
         title="skyscat comparison of descriptors",
         scores=c.scores,
+        cells=c.cells,
         key=labels != shown and dict(zip(labels, shown, strict=True)),
         sections=[
             ("Accuracy", "The 95% intervals allow for the likeness of a group's samples.", accuracies),

@@ -24,7 +24,7 @@ FLAGGED = "0.45"
 
 _COLUMNS = 3
 _MOST_ERROR_BARS = 300  # more would hide the points
-_LONGEST = 28  # characters of a name in a figure
+LONGEST_NAME = 28  # characters of a name in a figure
 
 
 @functools.cache
@@ -32,9 +32,9 @@ def _glyphs() -> frozenset[int]:
     return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())
 
 
-def fits_a_figure(name: str) -> bool:
+def fits_a_figure(name: str, longest: int = LONGEST_NAME) -> bool:
     """Tell whether a name is short, and has only characters that the figures' font has."""
-    return len(name) <= _LONGEST and set(map(ord, name)) <= _glyphs()
+    return len(name) <= longest and set(map(ord, name)) <= _glyphs()
 
 
 def legible(text: str) -> str:
