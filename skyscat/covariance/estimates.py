@@ -152,7 +152,7 @@ def statistics(job: Job, piece: Piece, sums: Array) -> tuple[Arrays, Arrays | No
         if piece.weights is not None:
             thin = _too_little_sky(job, piece.weights, piece.ranks, full["sky_fraction"])
             observed = whole_zeroth[..., :1] / pixels[0]
-            thin |= finer_than_the_gaps(settings.wavelet, full["sky_fraction"] / observed)
+            thin |= finer_than_the_gaps(geometry, full["sky_fraction"] / observed)
             full["sky_fraction"][thin] = full["effective_pixels"][thin] = 0
         silent = (full["S1"] ** 2).max(axis=-1) <= NO_POWER * size["S2"]
         blank(full, silent | (full["sky_fraction"] == 0))

@@ -5,47 +5,37 @@ that a stencil which lacks a little still gives a coefficient; that coefficient 
 less, and for nothing once the stencil lacks too much. Moduli are treated in the same way, or a
 hole in them would pass for non-Gaussianity.
 
-The sharp wavelet judges a coarse pixel against its neighbours. One that was observed less than
+The *relative* rule judges a coarse pixel against its neighbours. One that was observed less than
 they were lies at an edge, and is an average of the wrong place. One that was observed as little as
-they were lies among scattered holes, and is a fair average, only of fewer values. The other
-wavelets ask for a fixed cover, so that scattered holes leave them nothing.
+they were lies among scattered holes, and is a fair average, only of fewer values. The sharp wavelet
+follows it. The others ask for a *fixed* cover, but in an image so full of holes that this would
+leave nothing.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.geometry.base import Geometry
-from skyscat.kernels.averages import average, reliability, settle_cover
+from skyscat.geometry.grid import BORDER
+from skyscat.kernels import covers
+from skyscat.kernels.averages import average
 from skyscat.kernels.devices import NUMBA, Kernels
-from skyscat.kernels.lanes import LANES, load, select, spread, store, total
+from skyscat.kernels.lanes import LANES
 from skyscat.kernels.packing import copy_rows, pack
-from skyscat.kernels.runtime import jobs, kernel, run
-from skyscat.kernels.tables import (
-    FIELD,
-    MODULI,
-    TRUST,
-    WEIGHTS,
-    Patch,
-    Stencil,
-    Workspace,
-    chunk_count,
-    empty_fields,
-    fetch_ahead,
-    locate,
-)
-from skyscat.kernels.wavelets import cost
-from skyscat.parallel import for_each
+from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Patch, Workspace, empty_fields
 
 PRESENT = 0.2  # cover above which a coarse pixel has a value of its own
 COMPLETE = 0.7  # cover from which that value is fully trusted
 LEAST_ENERGY = 0.7  # share of a wavelet's energy that must fall on trusted pixels
 
-# The sharp wavelet's rules, set by the biases that benchmarks/accuracy.py measures.
-SHARP_COMPLETE = 0.85
-SHARP_LEAST_ENERGY = 0.87
+RIDDLED = 0.4  # share of an image that this rule must trust: it does with 7% empty, and fails soon after
+
+# The relative rule's, set by the biases that benchmarks/accuracy.py measures.
+RELATIVE_COMPLETE = 0.85
+RELATIVE_LEAST_ENERGY = 0.87
 LEAST_COVER = 0.02  # below which a coarse pixel has no value of its own
 EDGE = 0.6  # share of its neighbours' cover below which a pixel lies beyond an edge
 # These two keep the bias from scattered holes under 10% on a lensing map, whose spectrum is shallow.
@@ -53,7 +43,6 @@ DENSE = 0.83  # the least cover of the neighbours that counts as whole
 MOST_GAIN = 1.45  # of cover from one scale to the next
 LEAST_KEPT = 0.2  # share of the observed sky that must be trusted at a scale, or at a finer one
 
-_BLOCK_ROWS = 8192  # half a megabyte of one channel: long beside the Python around it
 _MODULI = range(MODULI, MODULI + 1)
 _WORKSPACE = Workspace()
 
@@ -66,143 +55,109 @@ def covered_patches(
     `weights` is ``[mask, weighting, pixel]``. The weightings of a mask are zero at the same pixels.
     """
     no_cover = np.empty((0, 1, 1, LANES), geometry.dtype)
-    finer = coarse = no_cover
+    if weights is None:
+        for scale in range(scales):
+            for band in range(geometry.bands(scale)):
+                yield scale, band, geometry.patch(scale, band), no_cover
+        return
+    masks, channels = len(weights), range(WEIGHTS + weights.shape[1])
+    as_is = np.full((masks, 2), (0.0, 1.0))
+    relative = np.full(masks, geometry.wavelet == "sharp")
+    coarse = no_cover
     for scale in range(scales):
-        if weights is not None:
-            masks, channels = len(weights), range(WEIGHTS + weights.shape[1])
-            finer = coarse
-            if scale:
-                geometry.complete(scale, [finer])
-            if scale + 1 < scales:
-                rows = geometry.store_rows(scale + 1)
-                coarse = empty_fields(masks, rows, len(channels), geometry.dtype, geometry.partial)
+        finer = coarse
+        if scale:
+            geometry.complete(scale, [finer])
+        if scale + 1 < scales:
+            rows = geometry.store_rows(scale + 1)
+            coarse = empty_fields(masks, rows, len(channels), geometry.dtype, geometry.partial)
         for band in range(geometry.bands(scale)):
             patch = geometry.patch(scale, band)
-            if weights is None:
-                yield scale, band, patch, no_cover
-                continue
             cover = _WORKSPACE.fields(masks, patch.rows, len(channels), geometry.dtype)
             if scale:
                 copy_rows(finer, channels, patch.sources, cover)
             else:
-                as_is = np.full((masks, 2), (0.0, 1.0))
-                for k in range(weights.shape[1]):
-                    pack(
-                        geometry.near(band, weights[:, k]), patch.sources, as_is, no_cover, cover, WEIGHTS + k
-                    )
-            if geometry.wavelet == "sharp":
-                _judge_against_neighbours(cover, scale == 0, patch)
-            else:
-                _judge_by_fixed_cover(cover, scale == 0, patch)
+                for k, weighting in enumerate(weights.swapaxes(0, 1)):
+                    pack(geometry.near(band, weighting), patch.sources, as_is, no_cover, cover, WEIGHTS + k)
+            _judge(cover, relative, scale == 0, patch)
+            if scale == 0 and _is_image(geometry):  # which has one patch
+                relative = _is_riddled(cover, patch)
+                if relative.any():
+                    _judge(cover, relative, True, patch)
             yield scale, band, patch, cover
             if scale + 1 < scales and patch.down:
                 average(cover, channels, no_cover, FIELD, patch.down, coarse)
             del cover  # before the next one takes its memory
 
 
-def _judge_by_fixed_cover(cover: Array, finest: bool, patch: Patch) -> None:
+def _is_image(geometry: Geometry) -> bool:
+    return len(geometry.shape(0)) == 2
+
+
+def _is_riddled(cover: Array, patch: Patch) -> Array:
+    """Tell which masks have so many holes that the fixed rule trusts little of what they show."""
+    trusted, observed = (cover[:, patch.wavelet.rows, of].sum(axis=(1, 2)) for of in (TRUST, FIELD))
+    return np.asarray(trusted < RIDDLED * observed)
+
+
+def _judge(cover: Array, relative: Array, finest: bool, patch: Patch) -> None:
     """Settle which pixels of the field and the moduli have values, and how far coefficients are trusted."""
-    settle_cover(cover, finest, PRESENT, COMPLETE)
+    mixed = relative.any() and not relative.all()
+    for part, is_relative in zip(np.split(cover, len(cover) if mixed else 1), relative, strict=False):
+        (_judge_against_neighbours if is_relative else _judge_by_fixed_cover)(part, finest, patch)
+
+
+def _judge_by_fixed_cover(cover: Array, finest: bool, patch: Patch) -> None:
+    covers.settle_cover(cover, finest, PRESENT, COMPLETE)
     _pad(cover, patch)
-    reliability(cover, FIELD, patch.envelope, COMPLETE, LEAST_ENERGY)
+    covers.reliability(cover, FIELD, patch.envelope, COMPLETE, LEAST_ENERGY)
     copy_rows(cover, _MODULI, patch.cover_ghosts, cover)
-    reliability(cover, MODULI, patch.envelope, COMPLETE, LEAST_ENERGY)
+    covers.reliability(cover, MODULI, patch.envelope, COMPLETE, LEAST_ENERGY)
 
 
 def _judge_against_neighbours(cover: Array, finest: bool, patch: Patch) -> None:
-    """Settle the same for the sharp wavelet.
+    """Follow the relative rule.
 
     The field's cover stays the share that was observed. That of the moduli is relative to its
     neighbours', so that among scattered holes it grows to 1 within a few scales.
     """
     if finest:
-        settle_cover(cover, finest, PRESENT, COMPLETE)
-        _drop_moduli_beyond_bridges(cover, patch)
-        reliability(cover, MODULI, patch.envelope, SHARP_COMPLETE, SHARP_LEAST_ENERGY)
+        covers.settle_cover(cover, finest, PRESENT, COMPLETE)
+        _trust_moduli(cover, patch)
         return
     # The neighbours' cover is weighted by itself, so that those beyond an edge hardly lower it.
-    averaged = empty_fields(len(cover), patch.rows, MODULI + 1, cover.dtype, clear=True)
-    average(cover, _MODULI, cover, MODULI, patch.envelope, averaged)
-    copy_rows(averaged, _MODULI, patch.cover_ghosts, averaged)
-    # In blocks, which threads share and the processor's cache holds.
-    blocks = [
-        (cover[:, start : start + _BLOCK_ROWS], averaged[:, start : start + _BLOCK_ROWS, MODULI])
-        for start in range(0, patch.rows, _BLOCK_ROWS)
-    ]
-    for_each(lambda block: _relate_to_neighbours(*block), blocks)
-    _drop_moduli_beyond_bridges(cover, patch)
-    reliability(cover, MODULI, patch.envelope, SHARP_COMPLETE, SHARP_LEAST_ENERGY)
-    for_each(lambda block: _gain_among_holes(*block), blocks)
+    around = empty_fields(len(cover), patch.rows, MODULI + 1, cover.dtype, clear=True)
+    average(cover, _MODULI, cover, MODULI, patch.envelope, around)
+    copy_rows(around, _MODULI, patch.cover_ghosts, around)
+    covers.relate_to_neighbours(cover, around, LEAST_COVER, EDGE, DENSE)
+    _trust_moduli(cover, patch)
+    covers.gain_among_holes(cover, around, DENSE, MOST_GAIN)
 
 
-def _relate_to_neighbours(cover: Array, around: Array) -> None:
-    """Drop the pixels beyond an edge, and take the moduli's cover relative to that `around` them."""
-    own = cover[:, :, MODULI].copy()
-    cover[:, :, FIELD] *= own > LEAST_COVER
-    own *= own > np.maximum(EDGE * around, LEAST_COVER)
-    cover[:, :, MODULI] = own / np.maximum(around, DENSE)
+def _trust_moduli(cover: Array, patch: Patch) -> None:
+    """Uncover the moduli whose wavelet reads a pixel that is neither present nor bridged, and set the trust.
 
-
-def _gain_among_holes(cover: Array, around: Array) -> None:
-    """Raise the moduli's cover for the next scale, where that `around` them is not yet dense."""
-    gain = np.maximum(around, DENSE) / np.maximum(around, 1 / MOST_GAIN)
-    cover[:, :, MODULI] = np.minimum(cover[:, :, MODULI] * gain, 1)
-
-
-def _drop_moduli_beyond_bridges(cover: Array, patch: Patch) -> None:
-    """Uncover the moduli whose wavelet reads a pixel that is neither present nor bridged.
-
-    A pixel may be among another's nearest without that one being among its own. This also starts
-    the trust at 1 wherever the field is present or bridged.
+    A pixel may be among another's nearest without that one being among its own.
     """
-    work = len(cover) * cost(patch.envelope)
-    run(_mark_bridged, cover, patch.envelope, work=work)
+    covers.mark_bridged(cover, patch.envelope)
     copy_rows(cover, range(TRUST, TRUST + 1), patch.cover_ghosts, cover)
-    run(_require_bridged, cover, patch.envelope, work=work)
+    covers.require_bridged(cover, patch.envelope)
     copy_rows(cover, _MODULI, patch.cover_ghosts, cover)
+    covers.reliability(cover, MODULI, patch.envelope, RELATIVE_COMPLETE, RELATIVE_LEAST_ENERGY)
 
 
-@kernel
-def _mark_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
-    """Set the trust to 1 where any tap has some of the field, and to 0 elsewhere."""
-    rows, kinds, shifts, length, taps, weights = stencil[:6]
-    for job in jobs(counter, len(cover) * chunk_count(len(rows))):
-        which, start, stop = locate(job, len(rows))
-        for entry in range(start, stop):
-            kind, shift = kinds[entry], shifts[entry]
-            fetch_ahead(cover, which, FIELD, TRUST + 1, stencil, entry)
-            nearby = load(cover, (which, rows[entry], FIELD), 1)
-            if total(select((nearby, 0.0, 0.0, 1.0))) > 0:
-                for tap in range(np.uint64(length[kind])):
-                    seen = load(cover, (which, taps[kind, tap] + shift, FIELD), 1)
-                    nearby = nearby + spread(weights, (kind, tap), 1) * seen
-            store(cover, (which, rows[entry], TRUST), select((nearby, 0.0, 1.0, 0.0)))
-
-
-@kernel
-def _require_bridged(counter: Array, cover: Array, stencil: Stencil) -> None:
-    """Multiply the moduli's cover by the trust of every tap that has any weight."""
-    rows, kinds, shifts, length, taps, weights = stencil[:6]
-    for job in jobs(counter, len(cover) * chunk_count(len(rows))):
-        which, start, stop = locate(job, len(rows))
-        for entry in range(start, stop):
-            kind, shift = kinds[entry], shifts[entry]
-            fetch_ahead(cover, which, MODULI, TRUST + 1, stencil, entry)
-            moduli = load(cover, (which, rows[entry], MODULI), 1)
-            if total(moduli) > 0:
-                for tap in range(np.uint64(length[kind])):
-                    trust = load(cover, (which, taps[kind, tap] + shift, TRUST), 1)
-                    moduli = moduli * select((spread(weights, (kind, tap), 1), 0.0, trust, 1.0))
-                store(cover, (which, rows[entry], MODULI), moduli)
-
-
-def finer_than_the_gaps(wavelet: str, kept: Array) -> Array:
+def finer_than_the_gaps(geometry: Geometry, kept: Array) -> Array:
     """Tell ``[..., scale]``: which scales are too fine to be measured between scattered holes.
 
     `kept` is each scale's trusted weight, as a share of the weight that was observed. Little of it
     means that even the trusted coefficients lack many pixels, and that the moduli are biased.
     """
-    return np.logical_and.accumulate(kept < LEAST_KEPT, axis=-1) & (wavelet == "sharp")
+    if _is_image(geometry):
+        within_border = np.prod(1 - 2 * BORDER / np.array(geometry.shape(0)))
+        kept = kept / within_border
+    elif geometry.wavelet != "sharp":
+        return np.zeros(kept.shape, bool)
+    return np.logical_and.accumulate(kept < LEAST_KEPT, axis=-1)
 
 
 def _pad(cover: Array, patch: Patch) -> None:
@@ -211,14 +166,16 @@ def _pad(cover: Array, patch: Patch) -> None:
         copy_rows(cover, range(cover.shape[2]), patch.cover_ghosts, cover)
 
 
-def bridge(kernels: Kernels, fields: Any, channels: range, cover: Any, of: int, patch: Patch) -> None:
+def bridge(kernels: Kernels, fields: Array, channels: range, cover: Array, of: int, patch: Patch) -> None:
     """Fill the gaps that channel `of` of the cover leaves in `channels`."""
     if len(cover):
         kernels.average(fields, channels, cover, of, patch.envelope, fields)
         kernels.copy_rows(fields, channels, patch.ghosts, fields)
 
 
-def bridge_back(kernels: Kernels, slopes: Any, channels: range, cover: Any, of: int, patch: Patch) -> None:
+def bridge_back(
+    kernels: Kernels, slopes: Array, channels: range, cover: Array, of: int, patch: Patch
+) -> None:
     """Transpose `bridge`."""
     if len(cover):
         kernels.copy_rows_back(slopes, channels, patch.ghosts, slopes)

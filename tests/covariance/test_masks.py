@@ -108,6 +108,27 @@ def test_scattered_holes_in_a_lensing_map(data, empty):
     assert np.nanmax(abs(ratio - 1)) < 0.1
 
 
+def steep_images(count, side=128):
+    k = np.hypot(*np.meshgrid(*[np.fft.fftfreq(side)] * 2)).clip(1 / side)
+    return np.fft.ifft2(np.fft.fft2(np.log(skewed((count, side, side)))) / k).real
+
+
+@pytest.mark.parametrize(("empty", "first"), [(0.2, 1), (0.4, 3)])
+def test_scattered_holes_leave_the_coarse_scales_of_an_image(empty, first):
+    scat, images = ScatCov("2d", scales=4), steep_images(8)
+    masked, whole = scat(images, mask=np.random.default_rng(1).random(images.shape) > empty), scat(images)
+    assert np.isnan(masked.S2[:, 0]).all()
+    assert (masked.sky_fraction > 0.25 * (1 - empty) * whole.sky_fraction)[:, first:].all()
+    np.testing.assert_allclose(*(c.mean().iso_mean().S2[first:] for c in (masked, whole)), rtol=0.1)
+
+
+def test_a_riddled_image_changes_no_other_of_its_batch():
+    scat, images = ScatCov("2d", scales=3), steep_images(2, 64)
+    masks = np.random.default_rng(1).random(images.shape) > np.array([0.02, 0.2])[:, None, None]
+    for image, mask, found in zip(images, masks, scat(images, mask=masks), strict=True):
+        assert_identical(found, scat(image, mask=mask))
+
+
 def test_each_cell_keeps_the_scales_that_its_own_depth_allows():
     x = gaussian_skies(64, 1)[0]
     shallow = np.arange(len(x)) >= 8 * 64**2
