@@ -103,7 +103,7 @@ def _nested(stack: Stack, plane: Plane, nside: int, nest: bool, ranks: World) ->
     with stored.naming(name):
         stored[name].check_room(len(span), _COPIES)
         rows, before = stored[name].rows(plane.positions, span if nest else healpix.ring_span(nside, span))
-        rows = rows.reshape(-1, 1) if rows.flags.c_contiguous else rows.reshape(len(rows), -1)
+        rows = rows.reshape(len(rows), -1)
         values = np.empty(len(span), stored.decoded(name, rows[:1, :1]).dtype)
     suspects = []
 
@@ -111,7 +111,8 @@ def _nested(stack: Stack, plane: Plane, nside: int, nest: bool, ranks: World) ->
         if nest:
             raw = _run_of(rows, block.start - before, len(block))
         else:
-            raw = _at(rows, healpix.ring_numbers(nside, block) - before)
+            numbers = healpix.ring_numbers(nside, block)
+            raw = _at(rows, numbers - before if before else numbers)
         decoded = stored.decoded(name, raw)
         if may_hold_markers(decoded):
             decoded[is_missing(decoded)] = np.nan
@@ -132,6 +133,8 @@ def _run_of(rows: Array, start: int, count: int) -> Array:
 def _at(rows: Array, places: Array) -> Array:
     """Give ``rows.ravel()[places]``, without copying the rest."""
     width = rows.shape[1]
+    if rows.flags.c_contiguous and rows.flags.aligned:  # or `take` would copy them all
+        return np.asarray(rows.take(places))
     if width == 1:
         return np.asarray(rows[:, 0][places])
     row = places // width

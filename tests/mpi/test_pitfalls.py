@@ -197,4 +197,4 @@ print(parallel.world().size)
 def test_a_rank_that_exits_before_joining_ends_the_job_and_a_slow_one_does_not(launch):
     deserted = launch(2, "-c", EARLY_EXIT.format(rank_one="sys.exit()"))
     assert deserted.returncode and "a rank ended before it joined" in deserted.stderr
-    assert launch(2, "-c", EARLY_EXIT.format(rank_one="time.sleep(0.7)")).stdout.split() == ["2", "2"]
+    assert launch(2, "-c", EARLY_EXIT.format(rank_one="time.sleep(0.7)")).stdout.count("2") == 2

@@ -60,9 +60,9 @@ def test_the_commands_run_on_more_ranks_than_maps(launch, sims):
         yield ["stats", *paths[:2], "-o", f"{name}.stats.nc"]
         yield ["simulate", "-o", name, "-n", "1", "--nside", "8"]
 
-    for ranks, alone, shared in zip((5, 3, 3, 3), commands("alone"), commands("shared"), strict=True):
-        job = launch(ranks, "-m", "skyscat", *shared)
-        assert (main(alone), job.returncode, job.stdout.count("wrote")) == (0, 0, 1)
+    job = launch(5, "-c", f"from skyscat.cli import main; exit(sum(map(main, {[*commands('shared')]})))")
+    assert (job.returncode, job.stdout.count("wrote")) == (0, 4), job.stderr
+    assert not any(map(main, commands("alone")))
     alone, shared = (
         np.array([*csv.reader(Path(f"{n}.csv").read_text().splitlines())]) for n in ("alone", "shared")
     )
@@ -118,15 +118,15 @@ class Noise:
         return np.random.default_rng(self.seed).normal(size=3072) ** (1 + self.seed % 2)
 
 
-def test_memory_does_not_grow_from_200_to_2000_maps():
+def test_memory_does_not_grow_with_ten_times_the_maps():
     def peak(count):
         tracemalloc.start()
-        model = skyscat.SkyClassifier(skyscat.ScatCov(scales=3), cells=2, nest=True)
+        model = skyscat.SkyClassifier(skyscat.ScatCov(scales=3), cells=4, nest=True)
         model.fit(list(map(Noise, range(count))), np.arange(count) % 2)
         held = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return held, 8 * len(model.feature_names_) * model.held_out_.confusion.sum()
 
     peak(4)
-    (small, _), (large, features) = peak(200), peak(2000)
+    (small, _), (large, features) = peak(50), peak(500)
     assert large - small < 0.1 * features

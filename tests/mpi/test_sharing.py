@@ -13,6 +13,7 @@ JOB = """
 import warnings
 import numpy as np, skyscat
 from skyscat import parallel, pipeline, ranks
+from skyscat.cli import main
 from skyscat.covariance import cropping, sharing
 from skyscat.geometry import sphere
 from skyscat.observing import MapFile, Masking, Treatment
@@ -82,6 +83,8 @@ for path, treatment in (("mislabelled.fits", Treatment()), ("gaps.h5", Treatment
         check([path], treatment=treatment)
     except skyscat.InputError as error:
         print(error)
+
+assert not main(["stats", "iqu.fits", "gaps.h5", "gaps.h5", "--scales", "3"])
 """
 
 
@@ -104,6 +107,7 @@ def test_ranks_each_hold_a_part_of_one_map_and_change_no_number(launch):
 
     job = launch(3, "-c", JOB)
     assert job.returncode == 0, job.stderr
+    assert job.stderr.count("a region of exact zeros") == 1  # which only the ranks above 0 met
     assert job.stdout.count("neighbours are alike only if it is NESTED") == 3
     assert (
         job.stdout.count(
@@ -111,13 +115,3 @@ def test_ranks_each_hold_a_part_of_one_map_and_change_no_number(launch):
         )
         == 3
     )
-
-
-def test_a_remark_on_any_rank_is_printed_once(launch):
-    values = np.random.default_rng(0).normal(size=768)
-    for index, name in enumerate("abc"):
-        values[: 50 * index] = 0
-        SkyMap(values, nest=True).save(f"{name}.fits")
-    job = launch(3, "-m", "skyscat", "stats", "a.fits", "b.fits", "c.fits")
-    assert job.returncode == 0, job.stderr
-    assert job.stderr.count("a region of exact zeros was taken as missing; --keep-zeros") == 1
