@@ -103,7 +103,9 @@ def stats(
         str | None,
         Option(metavar="S2,J,L", help="With --cells: make -o (FITS) and --plot a sky map of this."),
     ] = None,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw S1 to S4.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the power, the sparsity, S3, S4 and any correlation.")
+    ] = None,
     files: Files,
     treating: Treating,
     masks: Masks,

@@ -60,8 +60,10 @@ def test_the_commands_run_on_more_ranks_than_maps(launch, sims):
         yield ["stats", *paths[:2], "-o", f"{name}.stats.nc"]
         yield ["simulate", "-o", name, "-n", "1", "--nside", "8"]
 
-    job = launch(5, "-c", f"from skyscat.cli import main; exit(sum(map(main, {[*commands('shared')]})))")
-    assert (job.returncode, job.stdout.count("wrote")) == (0, 4), job.stderr
+    train, *others = commands("shared")
+    for ranks, lines in ((5, [train]), (3, others)):
+        job = launch(ranks, "-c", f"from skyscat.cli import main; exit(sum(map(main, {lines})))")
+        assert (job.returncode, job.stdout.count("wrote")) == (0, len(lines)), job.stderr
     assert not any(map(main, commands("alone")))
     alone, shared = (
         np.array([*csv.reader(Path(f"{n}.csv").read_text().splitlines())]) for n in ("alone", "shared")
