@@ -93,8 +93,14 @@ def _has_texture(settings: Settings) -> bool:
     return settings.geometry != "1d" and not settings.cells
 
 
+def _pair(j2: Array, j1: Array) -> Array:
+    """Give the position in S3 of the scales j2 >= j1."""
+    return j2 * (j2 + 1) // 2 + j1
+
+
 def _triple(j3: Array, j2: Array, j1: Array) -> Array:
-    return j3 * (j3 + 1) * (j3 + 2) // 6 + j2 * (j2 + 1) // 2 + j1
+    """Give the position in S4 of the scales j3 >= j2 >= j1."""
+    return j3 * (j3 + 1) * (j3 + 2) // 6 + _pair(j2, j1)
 
 
 def _evaluate(c: Coefficients, name: str, a: Array, b: Array) -> Array:
@@ -117,7 +123,7 @@ def _evaluate(c: Coefficients, name: str, a: Array, b: Array) -> Array:
         return np.asarray(abs(np.log(c.S2) @ np.exp(1j * phase)) / len(l))
     if name.startswith("S3"):
         norm = np.sqrt(c.S2[..., a, :, None] * c.S2[..., b, None, :])
-        terms = c.S3.real[..., b * (b + 1) // 2 + a, :, :] / norm
+        terms = c.S3.real[..., _pair(b, a), :, :] / norm
     elif name in ("S4", "S4_aligned"):
         terms = np.log(diagonal(a) / c.S2[..., a, :, None])
     else:  # correlations between the moduli of two orientations, or of two adjacent scales
@@ -163,10 +169,8 @@ def invariant_features(
         parts = [_evaluate(c, name, *scales.T) for name, scales in families]
         if batch and _has_texture(settings):
             parts.append(texture.texture_features(batch))
-        found, features = (
-            np.concatenate(parts, axis=-1),
-            np.full((*c.S0.shape[:-1], len(table.names)), np.nan),
-        )
+        found = np.concatenate(parts, axis=-1)
+        features = np.full((*found.shape[:-1], len(table.names)), np.nan)
         features[..., : found.shape[-1]] = found
         if batch and contrast and not settings.cells:
             features[..., -1] = _contrasts(batch)
@@ -186,7 +190,7 @@ def _where_measured(c: Coefficients, table: FeatureTable, features: Array) -> Ar
     return np.where(usable, features, np.nan)
 
 
-def _plan(
+def _chosen_families(
     settings: Settings, spins: Spins, pairs: Sequence[Pair], amplitude: bool
 ) -> dict[Pair, list[_Family]]:
     """Choose the families of each channel and pair, with the widest gap that keeps the features few."""
@@ -229,7 +233,7 @@ def channel_table(
     settings: Settings, spins: Spins, pairs: Sequence[Pair], *, contrast: bool, amplitude: bool
 ) -> FeatureTable:
     """Describe the columns of `channel_features`."""
-    plan = _plan(settings, spins, pairs, amplitude)
+    plan = _chosen_families(settings, spins, pairs, amplitude)
     tables = [_table(settings, families, pair) for pair, families in plan.items()]
     if contrast:
         names = [labelled(CONTRAST, (name, name)) for name in _with_contrast(spins, pairs)]
@@ -256,7 +260,7 @@ def _evaluate_cross(c: Coefficients, name: str, a: Array, b: Array) -> Array:
         diagonal = c.S4.real[..., _triple(b, a, a)[:, None], l, l, :]
         return np.asarray(diagonal.mean(axis=(-2, -1)) / np.sqrt(x * y)[..., a])
     swapped = name.endswith("P")
-    third = c.arrays["S3P" if swapped else "S3"].real[..., b * (b + 1) // 2 + a, :, :].mean(axis=(-2, -1))
+    third = c.arrays["S3P" if swapped else "S3"].real[..., _pair(b, a), :, :].mean(axis=(-2, -1))
     filtered, modulated = (y, x) if swapped else (x, y)
     if name.startswith("bispectrum"):  # a modulus responds to the sky as one over the root of its power
         return np.asarray(third * np.sqrt(modulated[..., a]) / size)
@@ -274,7 +278,7 @@ def channel_features(c: ChannelCoefficients, field: Field, *, contrast: bool, am
         return (_evaluate if pair[0] == pair[1] else _evaluate_cross)(c[pair], name, a, b)
 
     parts = []
-    for pair, families in _plan(c.settings, field.spins, c.channel_pairs, amplitude).items():
+    for pair, families in _chosen_families(c.settings, field.spins, c.channel_pairs, amplitude).items():
         with np.errstate(divide="ignore", invalid="ignore"):
             found = np.concatenate([evaluate(pair, name, *scales.T) for name, scales in families], axis=-1)
         parts.append(_where_measured(c[pair], _table(c.settings, families), found))

@@ -34,6 +34,7 @@ _RING = np.array([(0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1), (-1, 0), (
 _BLOCK = 256  # sites whose terms are held at once, in the processor's cache
 _VECTORS = _BLOCK // LANES
 _SOFTENING = 1e-4  # of the usual gradient: keeps rounding from giving a flat patch a shape
+_SINGLE_GRADIENTS = (1e-7, 1e7)  # typical ones, whose cubes float32 holds even when they are softened
 _ON_A_MIRROR = 1e-12  # the rounding of a unit vector
 _FACTORS = 1 + len(RATIOS)  # of a moment: one, and the ratios
 
@@ -54,10 +55,12 @@ class _Sites(NamedTuple):
 
     `pixels` is ``[block, copy, vector, 9, lane]``: each site's own pixel, then its neighbours. `fits` is
     ``[block, vector, neighbour, term, lane]``, or one block that serves for all. Copies share their fits.
+    `single_fits` are the same in float32.
     """
 
     pixels: Array
     fits: Array
+    single_fits: Array
 
     @classmethod
     def of(cls, pixels: Array, fits: Array) -> "_Sites":
@@ -70,7 +73,8 @@ class _Sites(NamedTuple):
         padded = np.pad(pixels, [(0, 0), (0, blocks * _BLOCK - count), (0, 0)])
         pixels = padded.reshape(copies, blocks, _VECTORS, LANES, 9).transpose(1, 0, 2, 4, 3)
         fits = np.resize(fits, (math.ceil(len(fits) / _BLOCK), _VECTORS, LANES, 8, 8)).swapaxes(2, 4)
-        return cls(np.ascontiguousarray(pixels, np.uint32), np.ascontiguousarray(fits))
+        pixels = np.ascontiguousarray(pixels, np.uint32)
+        return cls(pixels, np.ascontiguousarray(fits), np.ascontiguousarray(fits, np.float32))
 
 
 def _fits(u: Array, v: Array) -> Array:
@@ -198,35 +202,44 @@ def texture_features(batch: Batch) -> Array:
                 take = functools.partial(batch.ranks.take, places=pixels.astype(int))
                 values, weights = frozen(take(values)), None if weights is None else frozen(take(weights))
                 sites = sites._replace(pixels=places.astype(np.uint32))
-            with np.errstate(divide="ignore", invalid="ignore"):
-                found = _texture(values, weights, sites)
-            row[:] = found if np.isfinite(found).all() else np.nan
+            found = None
+            if values.dtype == np.float32:  # twice as fast, unless the values are out of its range
+                found = _texture(values, weights, sites.pixels, sites.single_fits)
+            if found is None:
+                found = _texture(values, weights, sites.pixels, sites.fits)
+            row[:] = np.nan if found is None else found
     return features.reshape(*batch.leading, -1)
 
 
-def _texture(values: Array, weights: Array | None, sites: _Sites) -> Array:
-    """Average over the sites of one field, under its weights.
+@np.errstate(divide="ignore", invalid="ignore")
+def _texture(values: Array, weights: Array | None, pixels: Array, fits: Array) -> Array | None:
+    """Average over the sites of one field, at the precision of their `fits`. Gives None if that fails.
 
     A site's fit takes its neighbours' differences from the centre to a gradient g, half a Hessian's
     trace L, its traceless part D, and a residual r. With G = |g|, H = |(L, D)| and R = |r|, the ratios are::
 
         L / H,  (D along g) / H,  H / (G + H),  R / (R + H),  sqrt H / (sqrt H + mean sqrt H)
     """
-    blocks = math.prod(sites.pixels.shape[:2])
+    blocks = math.prod(pixels.shape[:2])
     work = 30 * blocks * _BLOCK
-    terms, sums = np.empty((blocks, 7, _BLOCK)), np.zeros((blocks, 4, 3))
-    run(_fit_sites, values, weights, *sites, terms, sums, work=work)
+    terms, sums = np.empty((blocks, 7, _BLOCK), fits.dtype), np.zeros((blocks, 4, 3))
+    run(_fit_sites, values, weights, pixels, fits, terms, sums, work=work)
     *powers, (present, area, _) = sums.sum(axis=0)
-    if present < LEAST_SITES:
-        return np.full(len(NAMES), np.nan)
     root, mean, square = np.transpose(powers) / area
+    gradient = root[0] ** 2
+    least, most = _SINGLE_GRADIENTS if fits.dtype == np.float32 else (0, np.inf)
+    if present < LEAST_SITES or not least < gradient < most:
+        return None
+    soft, usual = np.array([_SOFTENING * gradient, root[1]], fits.dtype)
     products = np.zeros((blocks, _FACTORS, _FACTORS, _FACTORS))
-    run(_sum_products, terms, _SOFTENING * root[0] ** 2, root[1], products, work=work)
+    run(_sum_products, terms, soft, usual, products, work=work)
     typical, mean, rms = 2 * np.log(root), np.log(mean), np.log(square) / 2
     moments = _central_moments(products.sum(axis=0) / area)
-    return np.concatenate([np.diff(typical), mean - typical, rms - mean, moments])
+    found = np.concatenate([np.diff(typical), mean - typical, rms - mean, moments])
+    return found if np.isfinite(found).all() else None
 
 
+# A moment is the mean product of three factors. These index its ordered form, and the central ones.
 _SORTED = tuple(np.sort(np.indices((_FACTORS,) * 3), axis=0))
 _CENTRAL = tuple(np.transpose(list(itertools.combinations_with_replacement(range(_FACTORS), 3))[_FACTORS:]))
 
@@ -238,7 +251,7 @@ def _central_moments(products: Array) -> Array:
     centring[0, 1:] = -means
     central = products[_SORTED]
     for _ in range(3):
-        central = np.moveaxis(central @ centring, -1, 0)
+        central = (central @ centring).transpose(2, 0, 1)
     return np.concatenate([means, central[_CENTRAL]])
 
 
@@ -258,7 +271,7 @@ def _fit_sites(
     for each of G, H and R; then the number of sites that count, and their weight.
     """
     copies, size = pixels.shape[1], _VECTORS * 9 * LANES
-    near, given = np.empty(size), np.ones(size)
+    near, given = np.empty(size, fits.dtype), np.ones(size, fits.dtype)
     for job in jobs(counter, len(terms)):
         block, own = job // copies, terms[job]
         places = pixels[block, job % copies].reshape(size)
@@ -312,7 +325,7 @@ def _fit_sites(
 @summing_kernel
 def _sum_products(counter: Array, terms: Array, soft: float, usual: float, products: Array) -> None:
     """Fill ``products[block, a, b, c]``, for a <= b <= c, with the weighted sum of three of (1, *ratios)."""
-    factors, pair = np.ones((_FACTORS, _BLOCK)), np.empty(_BLOCK)
+    factors, pair = np.ones((_FACTORS, _BLOCK), terms.dtype), np.empty(_BLOCK, terms.dtype)
     for job in jobs(counter, len(terms)):
         own = terms[job]
         for i in range(_BLOCK):
@@ -327,7 +340,7 @@ def _sum_products(counter: Array, terms: Array, soft: float, usual: float, produ
                 for i in range(_BLOCK):
                     pair[i] = own[6, i] * factors[a, i] * factors[b, i]
                 for c in range(b, _FACTORS):
-                    product = 0.0
-                    for i in range(_BLOCK):
-                        product += pair[i] * factors[c, i]
-                    products[job, a, b, c] = product
+                    product = zeros(pair, 1)
+                    for first in range(0, _BLOCK, LANES):
+                        product = product + load(pair, (first,), 1) * load(factors, (c, first), 1)
+                    products[job, a, b, c] = total(product)

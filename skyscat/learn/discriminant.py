@@ -208,9 +208,8 @@ class _Factors:
         core, kept = self.model.core[self.columns], self.columns[self.model.core]
         if not core.any():
             return [whole, whole]
-        small = self.model.core_covariances[:, kept][:, :, kept] / np.outer(
-            self.scale[core], self.scale[core]
-        )
+        scale = self.scale[core]
+        small = self.model.core_covariances[:, kept][:, :, kept] / np.outer(scale, scale)
         return [whole, (core, list(map(_inverse_root, small + self.ridge[np.ix_(core, core)])))]
 
 

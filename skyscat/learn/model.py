@@ -220,12 +220,6 @@ class SkyModel(Estimator, Generic[Learnt]):
         with Measuring(study, strata, table, runner, world).training_set() as found:
             selection = found.select(table, first_scale)
             self.model_ = train(found, selection)
-        means, groups = found.means_of(selection), found.merged(groups)
-        self.gauge_ = gauge.fit_gauge(means, selection.fine, groups, instrument)
-        self.mean_model_ = None
-        if self.cells:
-            tolerance = found.tolerance(selection, of_means=True)
-            self.mean_model_ = gauge.fit_mean_model(means, selection.core, strata.number, groups, tolerance)
         self.descriptor_, self.instrument_ = descriptor, instrument
         self.grid_, self.spins_ = grid, first.spins
         self.units_ = units if descriptor.amplitude else {}
@@ -236,7 +230,17 @@ class SkyModel(Estimator, Generic[Learnt]):
         records = [record | {"label": label.tolist()} for record, label in kept]
         treated = {"nside": self.nside, "transform": self.map_transform}
         self.inputs_ = {"maps": records, **masking, **treated, "skipped": list(runner.skipped.values())}
-        offered = descriptor.get_params().get("amplitude") is False and self._room_to_improve()
+        self._fit_means(found, selection, strata, found.merged(groups))
+
+    def _fit_means(self, found: TrainingSet, selection: Selection, strata: Strata, groups: Array) -> None:
+        """Learn what judges a map as a whole, and say if its amplitude should be among the features."""
+        means = found.means_of(selection)
+        self.gauge_ = gauge.fit_gauge(means, selection.fine, groups, self.instrument_)
+        self.mean_model_ = None
+        if self.cells:
+            tolerance = found.tolerance(selection, of_means=True)
+            self.mean_model_ = gauge.fit_mean_model(means, selection.core, strata.number, groups, tolerance)
+        offered = self.descriptor_.get_params().get("amplitude") is False and self._room_to_improve()
         if offered and gauge.amplitude_helps(means, strata.targets):
             remark(
                 "the maps' amplitude tells much of their labels, and the features leave it out; "
@@ -280,8 +284,8 @@ class SkyModel(Estimator, Generic[Learnt]):
             return np.stack([result[name] for result in results.values()])
 
         def by_cell(name: str, elsewhere: float = np.nan) -> Array:
-            own_axes = next(iter(results.values()))[name].shape[1:]
-            table = np.full((len(results), len(numbers), *own_axes), elsewhere)
+            first = results[min(results)][name]
+            table = np.full((len(results), len(numbers), *first.shape[1:]), elsewhere)
             for row, result in zip(table, results.values(), strict=True):
                 row[np.searchsorted(numbers, result["cells"])] = result[name]
             return np.asarray(table[maps_kept, slice(None) if self.cells else 0])

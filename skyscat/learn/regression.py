@@ -1,4 +1,4 @@
-"""Fitting a regression to a dataset, with error bars and scores from its misses on held-out groups."""
+"""Fitting a regression to a dataset, with error bars and scores from its residuals on held-out groups."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -14,14 +14,14 @@ from skyscat.learn.folds import label_span
 from skyscat.learn.ridge import Basis, Evaluation, Options, Surface, evaluate, fit_surfaces
 
 SHOWN_POINTS = 1500
-MOST_MISSES = 100_000  # held-out rows that every rank keeps, for the error bars
+_MOST_RESIDUALS = 100_000  # held-out rows that every rank keeps, for the error bars
 
-_PRIOR = 0.3  # the deviation expected of each term of the log variance, before any miss is seen
+_PRIOR = 0.3  # the deviation expected of each term of the log variance, before any residual is seen
 _MIXED = 1.7  # error bars, by which the cells of a sky scatter if it has more than one label
 _LEAST_VARIANCE = 1e-16  # of the labels' own
 
 
-class Misses(NamedTuple):
+class Residuals(NamedTuple):
     """Held-out rows. Labels and values are ``[row, target]``, in units of the labels' deviation."""
 
     truth: Array
@@ -30,10 +30,10 @@ class Misses(NamedTuple):
     group: Array
     fold: Array
 
-    def where(self, chosen: Array) -> "Misses":
+    def where(self, chosen: Array) -> "Residuals":
         """Keep some rows."""
         fitted = Evaluation(*(column[chosen] for column in self.fitted))
-        return Misses(self.truth[chosen], fitted, *(column[chosen] for column in self[2:]))
+        return Residuals(self.truth[chosen], fitted, *(column[chosen] for column in self[2:]))
 
 
 def _cues(fitted: Evaluation, exposure: Array) -> Array:
@@ -48,7 +48,7 @@ def _terms(cues: Array, span: Array) -> Array:
     return np.c_[np.ones(len(u)), 2 * u, 3 * u**2 - 1, 2.5 * u**3 - 1.5 * u]
 
 
-class Spread(NamedTuple):
+class ErrorModel(NamedTuple):
     """The variance of an estimate: ``exp(polynomial of its cues) / exposure``, plus that of its `Evaluation`.
 
     `span` is ``[(low, high), cue]``, and `weights` is ``[term, target]``.
@@ -63,8 +63,8 @@ class Spread(NamedTuple):
         return np.asarray(np.sqrt(variance + fitted.variance))
 
 
-def independent(squares: Array, groups: Array) -> Array:
-    """Count, for each column, the independent Gaussian misses whose mean square would be as sure."""
+def _independent(squares: Array, groups: Array) -> Array:
+    """Count, for each column, the independent Gaussian residuals whose mean square would be as sure."""
     _, index, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     sums = np.zeros((len(sizes), squares.shape[1]))
     np.add.at(sums, index, squares / squares.mean(axis=0) - 1)
@@ -72,25 +72,25 @@ def independent(squares: Array, groups: Array) -> Array:
     return np.asarray((2 / variance.clip(1e-12)).clip(len(sizes), len(squares)))
 
 
-def fit_spread(misses: Misses) -> Spread:
-    """Fit the variances by Gaussian likelihood. Few misses give nearly equal, and wider, error bars."""
+def fit_error_model(residuals: Residuals) -> ErrorModel:
+    """Fit the variances by Gaussian likelihood. Few residuals give nearly equal, and wider, error bars."""
     from scipy import special
     from sklearn.linear_model import GammaRegressor
 
-    complete = misses.fitted.variance.max(axis=1) == 0
-    misses = misses.where(complete) if complete.any() else misses
-    cues = _cues(misses.fitted, misses.exposure)
+    complete = residuals.fitted.variance.max(axis=1) == 0
+    residuals = residuals.where(complete) if complete.any() else residuals
+    cues = _cues(residuals.fitted, residuals.exposure)
     span = np.quantile(cues, [0.005, 0.995], axis=0)
-    squares = (misses.fitted.values - misses.truth) ** 2 * misses.exposure[:, None] + _LEAST_VARIANCE
+    squares = (residuals.fitted.values - residuals.truth) ** 2 * residuals.exposure[:, None] + _LEAST_VARIANCE
     terms, weights = _terms(cues, span)[:, 1:], []
-    for square, count in zip(squares.T, independent(squares, misses.group), strict=True):
+    for square, count in zip(squares.T, _independent(squares, residuals.group), strict=True):
         fit = GammaRegressor(alpha=2 / (_PRIOR**2 * count), solver="newton-cholesky", tol=1e-8)
         fit.fit(terms, square)
         # Student's t: two error bars must hold 95%, although their own length is uncertain. Folds share
-        # their training rows, so a held-out miss is worth about half of an independent one.
+        # their training rows, so a held-out residual is worth about half of an independent one.
         widening = special.stdtrit(max(count / 2, 2), special.ndtr(2)) / 2
         weights.append(np.r_[fit.intercept_ + 2 * np.log(widening), fit.coef_])
-    return Spread(span, np.transpose(weights))
+    return ErrorModel(span, np.transpose(weights))
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +132,7 @@ class HeldOutErrors:
     targets: tuple[str, ...] = ()
 
     def correlation(self) -> Array:
-        """Give ``[target, target]``: that of the misses of the `points`, each over its error bar."""
+        """Give ``[target, target]``: that of the residuals of the `points`, each over its error bar."""
         label, estimate, error = self.points.transpose(1, 0, 2)
         return _correlation((estimate - label) / error)
 
@@ -160,26 +160,30 @@ def _correlation(pulls: Array) -> Array:
     return np.asarray(unit.T @ unit)
 
 
-def _held_out_errors(misses: Misses, varied: Misses, level: Array, scale: Array) -> HeldOutErrors:
-    """Score the misses in the labels' units. A fold's error bars are from the others' `varied` misses."""
+def _held_out_errors(residuals: Residuals, varied: Residuals, level: Array, scale: Array) -> HeldOutErrors:
+    """Score residuals in the labels' units. A fold's error bars are from the others' `varied` ones."""
     from scipy import special
 
-    errors, folds = np.empty_like(misses.truth), np.unique(misses.fold)
+    errors, folds = np.empty_like(residuals.truth), np.unique(residuals.fold)
     for fold in folds:
-        own = misses.where(misses.fold == fold)
-        errors[misses.fold == fold] = fit_spread(varied.where(varied.fold != fold))(own.fitted, own.exposure)
-    miss = misses.fitted.values - misses.truth
-    rms, count = np.sqrt(np.mean(miss**2, axis=0)), independent(miss**2 + _LEAST_VARIANCE, misses.group)
-    points = np.stack([level + scale * misses.truth, level + scale * misses.fitted.values, scale * errors], 1)
+        own = residuals.where(residuals.fold == fold)
+        errors[residuals.fold == fold] = fit_error_model(varied.where(varied.fold != fold))(
+            own.fitted, own.exposure
+        )
+    miss = residuals.fitted.values - residuals.truth
+    rms, count = np.sqrt(np.mean(miss**2, axis=0)), _independent(miss**2 + _LEAST_VARIANCE, residuals.group)
+    points = np.stack(
+        [level + scale * residuals.truth, level + scale * residuals.fitted.values, scale * errors], 1
+    )
     return HeldOutErrors(
         rms=scale * rms,
         bias=scale * miss.mean(axis=0),
         interval=scale * rms * np.sqrt(count / special.chdtri(count, [[0.025], [0.975]])),
-        chance=scale * misses.truth.std(axis=0),
+        chance=scale * residuals.truth.std(axis=0),
         coverage=np.array([np.mean(abs(miss) <= bars * errors, axis=0) for bars in (1, 2)]),
         points=points[:SHOWN_POINTS],
         samples=len(miss),
-        groups=len(np.unique(misses.group)),
+        groups=len(np.unique(residuals.group)),
         folds=len(folds),
     )
 
@@ -211,12 +215,12 @@ class Regression:
         Of the features. Those of no deviation are ignored, and are absent from `correlation`.
     level, scale, span
         The labels' mean, deviation, and ``[(least, greatest), target]``.
-    surface, spread
+    surface, error_model
         Give standardised labels and their errors, from standardised features.
     typical
         The mean and deviation of the log distance of held-out samples.
     error_correlation
-        ``[target, target]``: that of the held-out misses, each over its error bar. None if unknown.
+        ``[target, target]``: that of the held-out residuals, each over its error bar. None if unknown.
     sway
         The rms change in each estimate under the tolerated shifts. None for an exact model.
 
@@ -229,7 +233,7 @@ class Regression:
     scale: Array
     span: Array
     surface: Surface
-    spread: Spread
+    error_model: ErrorModel
     typical: Array
     held_out: HeldOutErrors
     error_correlation: Array | None = None
@@ -238,7 +242,7 @@ class Regression:
     def arrays(self) -> dict[str, Array]:
         """Give every array that `judge` uses, by name."""
         own = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        cues = {"cue_span": self.spread.span, "cue_weights": self.spread.weights}
+        cues = {"cue_span": self.error_model.span, "cue_weights": self.error_model.weights}
         return own | self.surface.basis._asdict() | {"weights": self.surface.weights} | cues
 
     @classmethod
@@ -246,8 +250,8 @@ class Regression:
         """Undo `arrays`."""
         own = dict(arrays)
         surface = Surface(Basis(own.pop("projection"), own.pop("centres")), own.pop("weights"))
-        spread = Spread(own.pop("cue_span"), own.pop("cue_weights"))
-        return cls(surface=surface, spread=spread, held_out=held_out, **own)
+        error_model = ErrorModel(own.pop("cue_span"), own.pop("cue_weights"))
+        return cls(surface=surface, error_model=error_model, held_out=held_out, **own)
 
     def distance(self, features: Array) -> Array:
         """Give the logarithm of each row's squared Mahalanobis distance from the training, per feature."""
@@ -266,7 +270,10 @@ class Regression:
         """
         fitted = self._evaluate(features)
         exposure = np.where(exposure > 0, exposure, np.nan)
-        values, errors = self.level + self.scale * fitted.values, self.scale * self.spread(fitted, exposure)
+        values, errors = (
+            self.level + self.scale * fitted.values,
+            self.scale * self.error_model(fitted, exposure),
+        )
         if self.sway is not None:
             errors = np.sqrt(errors**2 + max(excess**2 - 1, 0) * self.sway**2)
         far = (fitted.distance + np.log(exposure) - self.typical[0]) / self.typical[1]
@@ -291,20 +298,20 @@ def train(data: Dataset, options: Options, tolerance: Array | None = None) -> Re
             tolerance = standardised(standardised(tolerance, 0, deviation).T, 0, deviation)
             correlations += tolerance
         surfaces = fit_surfaces(data, options, tolerance)
-        misses = varied = _misses(data, surfaces, means, correlations)
+        residuals = varied = _residuals(data, surfaces, means, correlations)
         exact_rms = sway = None
         if tolerance is not None:
-            varied = _misses(data.shifted(tolerance), surfaces, means, correlations)
-            sway = scale * np.sqrt(np.mean((varied.fitted.values - misses.fitted.values) ** 2, axis=0))
-            exact = _misses(data, fit_surfaces(data, options, like=surfaces), means, correlations)
+            varied = _residuals(data.shifted(tolerance), surfaces, means, correlations)
+            sway = scale * np.sqrt(np.mean((varied.fitted.values - residuals.fitted.values) ** 2, axis=0))
+            exact = _residuals(data, fit_surfaces(data, options, like=surfaces), means, correlations)
             exact_rms = scale * np.sqrt(np.mean((exact.fitted.values - exact.truth) ** 2, axis=0))
         distances = varied.fitted.distance + np.log(varied.exposure)
         unsure = np.sqrt(1 + 4 / len(np.unique(varied.group)))
         typical = np.array([distances.mean(), max(distances.std() * unsure, 0.05)])
-        spread = fit_spread(varied)
-        held_out = dataclasses.replace(_held_out_errors(misses, varied, level, scale), exact_rms=exact_rms)
-    pulls = (varied.fitted.values - varied.truth) / spread(varied.fitted, varied.exposure)
-    learnt = surfaces[-1], spread, typical, held_out, _correlation(pulls), sway
+        error_model = fit_error_model(varied)
+        held_out = dataclasses.replace(_held_out_errors(residuals, varied, level, scale), exact_rms=exact_rms)
+    pulls = (varied.fitted.values - varied.truth) / error_model(varied.fitted, varied.exposure)
+    learnt = surfaces[-1], error_model, typical, held_out, _correlation(pulls), sway
     return Regression(mean, deviation, correlations[-1], level, scale, span, *learnt)
 
 
@@ -334,7 +341,7 @@ def standardised(features: Array, mean: Array | float, deviation: Array) -> Arra
     return np.asarray((features - mean)[:, varying] / deviation[varying])
 
 
-def _misses(data: Dataset, surfaces: list[Surface], means: Array, covariances: Array) -> Misses:
+def _residuals(data: Dataset, surfaces: list[Surface], means: Array, covariances: Array) -> Residuals:
     """Evaluate each row on the surface that left its fold out."""
 
     def parts() -> Iterator[tuple[Array, Array]]:
@@ -345,7 +352,7 @@ def _misses(data: Dataset, surfaces: list[Surface], means: Array, covariances: A
                 fitted = evaluate(surfaces[fold], means[fold], covariances[fold], own.features)
                 yield own.number, np.column_stack([own.label, *fitted, own.exposure, own.group, own.fold])
 
-    table = drawn(parts(), MOST_MISSES, 3 * data.labels.shape[1] + 4, data.world)
+    table = drawn(parts(), _MOST_RESIDUALS, 3 * data.labels.shape[1] + 4, data.world)
     truth, values, variance = np.split(table[:, :-4], 3, axis=1)
     distance, exposure, group, fold = table[:, -4:].T
-    return Misses(truth, Evaluation(values, variance, distance), exposure, group, fold)
+    return Residuals(truth, Evaluation(values, variance, distance), exposure, group, fold)

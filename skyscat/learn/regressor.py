@@ -71,9 +71,8 @@ class Estimates(Verdicts):
 
     def findings(self) -> list[str]:
         """Give the estimates for each map in a line."""
-        return [
-            self._summary(self._pairs(i), novelty) for i, novelty in enumerate(self._by_map(self.novelty))
-        ]
+        novelties = self._by_map(self.novelty)
+        return [self._summary(self._pairs(index), novelty) for index, novelty in enumerate(novelties)]
 
     def _summary(self, pairs: Array, novelty: Array) -> str:
         seen, unlike = ~np.isnan(novelty), is_unlike(novelty).sum()

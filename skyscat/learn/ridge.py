@@ -128,9 +128,8 @@ def evaluate(surface: Surface, mean: Array, covariance: Array, x: Array) -> Eval
 
 def _normal_draws(count: int) -> Array:
     """Give fixed draws of `count` variables, with a mean of zero and, if they are few, unit covariance."""
-    left, _, right = np.linalg.svd(
-        np.random.default_rng(0).standard_normal((_DRAWS // 2, count)), full_matrices=False
-    )
+    draws = np.random.default_rng(0).standard_normal((_DRAWS // 2, count))
+    left, _, right = np.linalg.svd(draws, full_matrices=False)
     half = left @ right * np.sqrt(max(_DRAWS // 2, count))
     return np.vstack([half, -half])
 

@@ -97,6 +97,15 @@ def test_the_sites_of_large_fields_keep_the_grids_symmetries():
     assert_allclose(texture(sky[turned]), texture(sky), atol=1e-10)
 
 
+@pytest.mark.parametrize("unit", [1e-30, 1e-6, 1, 1e6, 1e22])
+@pytest.mark.parametrize("brightest", [1, 1e7, 1e14])
+def test_single_precision_serves_in_any_unit_and_beside_bright_sources(unit, brightest):
+    sky = skewed(3072)
+    sky[1000:1003] *= brightest
+    sky = (unit * sky).astype(np.float32)
+    assert_allclose(texture(sky), texture(sky.astype(float)), atol=1e-5, equal_nan=False)
+
+
 def test_too_few_pixels_or_a_flat_field_have_no_texture():
     for field in skewed(12), skewed(48), skewed((9, 9)), np.ones(768):
         assert np.isnan(texture(field)).all()
