@@ -139,6 +139,15 @@ def holes(*paths: str) -> None:
             masks = [sky.with_values(random.random(sky.values.size) > empty) for _ in range(10)]
             row(f"{empty:.0%} empty", scat(sky, mask=masks).mean().iso_mean().S2 / whole - 1)
 
+    print("images of 256 x 256 with P(k) ~ k^-1.2, like a lensing map: bias of S2, by scale")
+    scat = skyscat.ScatCov("2d", scales=5)
+    wavenumber = np.hypot(*np.meshgrid(*[np.fft.fftfreq(256)] * 2)).clip(1 / 256)
+    images = np.fft.ifft2(np.fft.fft2(random.standard_normal((20, 256, 256))) * wavenumber**-0.6).real
+    whole = scat(images).mean().iso_mean().S2
+    for empty in (0.05, 0.2, 0.4, 0.6):
+        masked = scat(images, mask=random.random(images.shape) > empty)
+        row(f"{empty:.0%} empty", masked.mean().iso_mean().S2 / whole - 1)
+
 
 def jackknife() -> None:
     scat = skyscat.ScatCov(nest=True, scales=4)

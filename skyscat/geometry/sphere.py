@@ -19,6 +19,7 @@ from skyscat.geometry import stencils
 from skyscat.geometry.base import cached
 from skyscat.geometry.rings import Rings, enumerate_runs, rings_of
 from skyscat.geometry.stencils import HANDEDNESS, Filters, Sliding
+from skyscat.geometry.wavelets import aliased_scales
 from skyscat.kernels import tables
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.runtime import frozen, jobs, run, summing_kernel
@@ -80,7 +81,8 @@ class Sphere:
 
     def filters(self, scale: int) -> Filters:
         """Give all that the stencils of a scale depend on, beside the grid."""
-        return Filters(self.orientations, self.wavelet, self.kernel_size, self.dtype, self.spin, scale == 0)
+        distinct = min(scale, max(aliased_scales(self.wavelet, self.kernel_size), 1))
+        return Filters(self.orientations, self.wavelet, self.kernel_size, self.dtype, self.spin, distinct)
 
     def store_rows(self, scale: int) -> int:
         return store_of(self.side(scale)).rows

@@ -26,14 +26,22 @@ _LONE_PLACES = 2  # at the start of a polar ring, which have stencils of their o
 
 
 class Filters(NamedTuple):
-    """All that the stencils of one scale depend on, beside the grid."""
+    """All that the stencils of one scale depend on, beside the grid.
+
+    `scale` counts only as far as the stencils differ, so that coarser scales share their tables.
+    """
 
     orientations: int
     wavelet: str
     kernel_size: int
     dtype: str
     spin: bool
-    finest: bool
+    scale: int
+
+    @property
+    def finest(self) -> bool:
+        """Whether the stencils read the input, and not what the way down has made of it."""
+        return self.scale == 0
 
     @property
     def halo(self) -> int:
@@ -176,10 +184,10 @@ def _unwrapped(rings: Rings, taps: Array) -> tuple[Array, Array]:
 
 def wavelet(rings: Rings, ring: Array, place: Array, filters: Filters) -> Sliding:
     """Give the wavelets about some pixels."""
-    _, name, size, dtype, _, finest = filters
+    _, name, size, dtype, _, scale = filters
     runs = _runs(rings, ring, place, name, "wavelet")
     count = filters.turns().shape[1]
-    length, taps, weights = wavelet_weights(rings, runs.ring, runs.place, name, size, count, dtype, finest)
+    length, taps, weights = wavelet_weights(rings, runs.ring, runs.place, name, size, count, dtype, scale)
     return runs.sliding(length, *_unwrapped(rings, taps), weights)
 
 

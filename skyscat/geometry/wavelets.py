@@ -20,6 +20,7 @@ import numpy as np
 
 from skyscat import healpix
 from skyscat.arrays import Array
+from skyscat.geometry.aliasing import excess_power, reciprocal_vectors
 from skyscat.geometry.kriging import BLOCK, BLUR, TABLE_STEP, Target, krige
 from skyscat.geometry.kriging import WIDTH as KRIGING_WIDTH
 from skyscat.geometry.rings import Rings
@@ -60,12 +61,17 @@ def reach(size: int) -> int:
     return size + 2
 
 
+def aliased_scales(wavelet: str, size: int) -> int:
+    """Count the finest scales whose gains make up for `aliasing`."""
+    return 2 if wavelet == "sharp" and size > 3 else 0
+
+
 def wavelet_weights(
-    rings: Rings, ring: Array, place: Array, wavelet: str, size: int, filters: int, dtype: str, finest: bool
+    rings: Rings, ring: Array, place: Array, wavelet: str, size: int, filters: int, dtype: str, scale: int
 ) -> tuple[Array, Array, Array]:
     """Give the lengths, RING pixels ``[kind, tap]`` and weights of the stencils of some pixels.
 
-    Unless the scale is the `finest`, the fields that they will filter have come by the way down.
+    Unless the `scale` is 0, the fields that they will filter have come by the way down.
     """
     length = np.zeros(len(ring), np.int32)
     taps = np.repeat((rings.start[ring] + place)[:, None], _MOST_TAPS[size], axis=1)
@@ -75,8 +81,16 @@ def wavelet_weights(
     if wavelet == "foscat":
         run(_bilinear, *args, morlet(size), work=10_000 * len(ring))
     else:
-        target = _sharp_target(size, finest) if wavelet == "sharp" else _uniform_target(size)
+        target = _sharp_target(size, scale == 0) if wavelet == "sharp" else _uniform_target(size)
         run(krige, *args, target, work=20_000 * len(ring))
+    if scale < aliased_scales(wavelet, size):
+        shifts = reciprocal_vectors(rings, ring, longitude)
+        for k in range(filters):
+            turned = shifts * np.exp(-1j * k * np.pi / filters)
+            excess = excess_power(
+                turned, scale == 0, target.carrier, target.envelope, DOWN_VARIANCE, BAND_LIMIT
+            )
+            weights[..., 2 * k : 2 * k + 2] /= np.sqrt(1 + excess)[:, None, None]
     return length, taps[:, : length.max()], weights[:, : length.max()]
 
 

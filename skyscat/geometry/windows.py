@@ -90,7 +90,7 @@ def _windows(highest: int, nside: int, wavelet: str, size: int, orientations: in
         if scale:
             taps, weights = down_weights(2 * side, healpix.ring_to_nest(side, _sample(side)), wavelet)
             way_down = way_down * power(list(map(_Filter, taps, weights[..., None])), scale - 1)
-        wavelets = _wavelets(side, wavelet, size, orientations, scale == 0)
+        wavelets = _wavelets(side, wavelet, size, orientations, scale)
         windows.append(way_down * power(wavelets, scale) / orientations)
     return np.array(windows)
 
@@ -104,14 +104,14 @@ def _sample(nside: int) -> Array:
     return ((strata + within) / _SAMPLE * healpix.count(nside)).astype(np.int64)
 
 
-def _wavelets(nside: int, wavelet: str, size: int, orientations: int, finest: bool) -> list[_Filter]:
+def _wavelets(nside: int, wavelet: str, size: int, orientations: int, scale: int) -> list[_Filter]:
     """Give the real and imaginary parts of every orientation's wavelet, at a sample of pixels."""
     from skyscat.geometry.rings import rings_of
     from skyscat.geometry.wavelets import wavelet_weights
 
     rings = rings_of(nside)
     places = rings.locate(_sample(nside))
-    _, taps, weights = wavelet_weights(rings, *places, wavelet, size, orientations, "float64", finest)
+    _, taps, weights = wavelet_weights(rings, *places, wavelet, size, orientations, "float64", scale)
     return list(map(_Filter, healpix.ring_to_nest(nside, taps), weights))
 
 

@@ -74,10 +74,10 @@ def test_expected_power_is_alike_in_every_cell(wavelet, slope, scales, most):
     np.testing.assert_allclose((power / power.mean(axis=(0, 2), keepdims=True))[:, :scales], 1, atol=most)
 
 
-@pytest.mark.parametrize("slope", [2, 3, 4])
-def test_doubling_leaves_little_of_the_grid(slope):
+@pytest.mark.parametrize(("slope", "most"), [(2, 0.02), (3, 0.02), (4, 0.03)])
+def test_doubling_leaves_little_of_the_grid(slope, most):
     power = np.tensordot(np.arange(1, 24) ** -float(slope), responses(8, size=5, scales=2, cells=2), axes=1)
-    np.testing.assert_allclose(power / power.mean(axis=(0, 2), keepdims=True), 1, atol=0.08)
+    np.testing.assert_allclose(power / power.mean(axis=(0, 2), keepdims=True), 1, atol=most)
 
 
 @pytest.mark.parametrize(("wavelet", "contrast"), [("sharp", 500), ("uniform", 10)])
