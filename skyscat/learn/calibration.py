@@ -193,17 +193,17 @@ class Classification:
         beyond = (_distances(scores, exposure) - self.typical[..., 0]) / self.typical[..., 1]
         return Judgement(probabilities, beyond.max(axis=2).min(axis=1), scores.on_plane(self._positions))
 
-    def strict_novelty(self, features: Array, exposure: float) -> float:
-        """Give the deviations by which one row lies beyond the usual distance from its likeliest class."""
+    def strict_novelty(self, features: Array, exposure: float) -> Array:
+        """Give ``[view]``: the deviations by which a row lies unusually far from its likeliest class."""
         with one_blas_thread():
             scores = scores_by_instrument(self.discriminants, features[None])
         if np.isnan(scores.likelihood).any():
-            return -math.inf
+            return np.full(VIEWS, -np.inf)
         likeliest = scores.likelihood.argmax()
         typical, deviation = self.typical[likeliest].T
         # The root of a distance is nearly Gaussian. Over few features its log is not, and hides a large one.
         ratio = np.exp(scores.distance[0, likeliest] + math.log(exposure) - typical)
-        return float(np.max((np.sqrt(ratio) - 1) / (deviation / 2)))
+        return np.asarray((np.sqrt(ratio) - 1) / (deviation / 2))
 
     def _probabilities(self, features: Array, exposure: Array, likelihood: Array, *, wide: bool) -> Array:
         """Give those of the usual `likelihood`, which is found anew for a `wide` instrument or little sky."""

@@ -104,11 +104,12 @@ class Judge:
         if not cells and np.isnan(novelty).any():
             raise InputError(f"{task.name}: has too little sky, or no power, at every scale of the model")
         if self.mean_model and np.isfinite(novelty).any() and not verdict.is_mixed():
-            doubt = max(doubt, self.mean_model.strict_novelty(_usual_mean(features, novelty), seen))
+            doubt = max(doubt, *self.mean_model.strict_novelty(_usual_mean(features, novelty), seen))
         if self.gauge and not cells:
             doubt = max(doubt, novelty[0])
             if isinstance(self.model, Classification) and seen > _SAME_SKY * self.gauge.exposure:
-                doubt = max(doubt, self.model.strict_novelty(mean, seen))
+                # Over all features only. The core ones would flag 1 to 2% of the training's own kind.
+                doubt = max(doubt, self.model.strict_novelty(mean, seen)[0])
         suspected = float(np.interp(doubt, _SUSPECT, (1, 2)))  # a gauge may not know an instrument for one
         if self.gauge and suspected > apparent.excess:
             verdict = self.model.judge(features, exposure, suspected)
