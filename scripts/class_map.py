@@ -41,7 +41,7 @@ def main(path: str) -> None:
     print(f"{np.mean(called[judged] == truth[judged]):.0%} of {judged.sum()} cells are right")
 
     def draw(figure: Figure) -> None:
-        figure.set_size_inches(10, 3.2)
+        figure.set_size_inches(10, 3.5)
         left, right = figure.subplots(1, 2)
         shown = sky.with_values(np.where(mask.values > 0, sky.values, np.nan))
         mollweide(left, shown, "a masked sky, stitched from three simulations", bar=False)

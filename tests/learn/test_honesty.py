@@ -123,7 +123,7 @@ def test_beam_and_noise_restore_accuracy_and_their_absence_is_flagged():
     assert naive.score(observed, labels) < 0.7
     assert naive.classify(observed).unlike.mean() > 0.9
     for more in ({}, {"min_scale": 400.0}):
-        told = SkyClassifier(**instrument, **more).fit(*skies(APART, 40))
+        told = SkyClassifier(**instrument, **more).fit(*skies(APART, 20))
         assert told.score(observed, labels) == 1
         assert told.classify(observed).unlike.mean() <= 0.05
     assert not [name for name in told.feature_names_ if "[0," in name]

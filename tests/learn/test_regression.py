@@ -1,5 +1,4 @@
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -181,12 +180,12 @@ def test_bad_input_is_refused(linear):
             call()
 
 
-def test_the_fbm_script_scores_three_methods_on_one_set_of_images(tmp_path):
+def test_the_fbm_script_scores_three_methods_on_one_set_of_images(tmp_path, monkeypatch, capsys):
     script = Path(__file__).parents[2] / "scripts" / "fbm_regression.py"
     sizes = ["--training", "80", "--validation", "4", "--test", "20", "--width", "2", "--epochs", "1"]
-    done = subprocess.run([sys.executable, script, "-o", tmp_path, *sizes], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    printed = {tuple(words[:2]): words[2:] for words in map(str.split, done.stdout.splitlines())}
+    monkeypatch.setattr("sys.argv", [str(script), "-o", str(tmp_path), *sizes])
+    runpy.run_path(str(script), run_name="__main__")
+    printed = {tuple(words[:2]): words[2:] for words in map(str.split, capsys.readouterr().out.splitlines())}
     scores = {}
     for method in ("skyscat", "cnn", "delta-variance"):
         table = np.genfromtxt(tmp_path / f"{method}.csv", delimiter=",", names=True)
