@@ -26,9 +26,7 @@ def draw_stencil(real: Axes, imaginary: Axes, wavelet: str) -> None:
     """Paint each pixel with its weight in the wavelet whose waves run from north to south."""
     rings = rings_of(NSIDE)
     centre = hp.ang2pix(NSIDE, *PLACE, lonlat=True)
-    _, taps, weights = wavelet_weights(
-        rings, *rings.locate(np.array([centre])), wavelet, 3, 4, "float64", 0
-    )
+    _, taps, weights = wavelet_weights(rings, *rings.locate(np.array([centre])), wavelet, 3, 4, "float64", 0)
     longitude, latitude = hp.pix2ang(NSIDE, centre, lonlat=True)
     offsets = np.linspace(-3.6, 3.6, 400) * np.degrees(hp.nside2resol(NSIDE))
     pixels = hp.ang2pix(NSIDE, longitude - offsets, latitude - offsets[:, None], lonlat=True)

@@ -224,8 +224,7 @@ def _check_endings(output: Path | None, plot: Path | None, *, as_map: bool) -> N
 
 
 def _parse_coefficient(text: str, *, possible: bool) -> tuple[str, list[int]]:
-    from skyscat.covariance.axes import STATISTICS
-    from skyscat.covariance.coefficients import DIAGNOSTICS
+    from skyscat.covariance.axes import DIAGNOSTICS, STATISTICS
 
     name, *index = (part.strip() for part in text.split(","))
     if not (possible and index and all(map(str.isdecimal, index))):

@@ -1,12 +1,14 @@
 """Statistics as tensors, joined to torch's graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from skyscat.arrays import Array, as_numpy, like
-from skyscat.covariance.estimates import DIAGNOSTICS, Arrays
+from skyscat.covariance.axes import DIAGNOSTICS
+from skyscat.covariance.estimates import Arrays
 
 PullBack = Callable[[list[Arrays]], list[Array]]
 
@@ -14,8 +16,8 @@ PullBack = Callable[[list[Arrays]], list[Array]]
 class _Scattering(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, statistics: list[Arrays], pull_back: PullBack, *fields: torch.Tensor | None
-    ) -> tuple[torch.Tensor, ...]:
+        context: FunctionCtx, statistics: list[Arrays], pull_back: PullBack, *fields: Tensor | None
+    ) -> tuple[Tensor, ...]:
         context.names = [list(arrays) for arrays in statistics]
         context.pull_back = pull_back
         context.set_materialize_grads(False)
@@ -25,7 +27,7 @@ class _Scattering(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
-    def backward(context: Any, *slopes: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: FunctionCtx, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
         given = [
             {name: as_numpy(slope) for name, slope in of_pair.items() if slope is not None}
             for of_pair in _by_pair(context.names, slopes)
@@ -41,14 +43,14 @@ class _Scattering(torch.autograd.Function):
         return None, None, *gradients
 
 
-def _by_pair(names: Sequence[Sequence[str]], tensors: Sequence[Any]) -> list[dict[str, Any]]:
+def _by_pair(names: Sequence[Sequence[str]], tensors: Sequence[Tensor]) -> list[dict[str, Tensor]]:
     """Deal out a flat list of tensors to each pair's names."""
     remaining = iter(tensors)
     return [{name: next(remaining) for name in of_pair} for of_pair in names]
 
 
 def attached(
-    results: list[Arrays], fields: Sequence[torch.Tensor | None], pull_back: PullBack, model: torch.Tensor
+    results: list[Arrays], fields: Sequence[Tensor | None], pull_back: PullBack, model: Tensor
 ) -> list[Arrays]:
     """Give each pair's statistics as tensors on the device of `model`; `pull_back` gives their gradient."""
     statistics = [{name: a for name, a in arrays.items() if name not in DIAGNOSTICS} for arrays in results]

@@ -15,6 +15,7 @@ STATISTICS = {
     "S3P": ("pair", "l2", "l3"),
     "S4": ("triple", "l2", "l1", "l3"),
 }
+DIAGNOSTICS = ("sky_fraction", "effective_pixels")
 MOMENTS = ("mean", "error")
 
 

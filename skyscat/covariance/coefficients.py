@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,8 +16,10 @@ from skyscat.errors import InputError, check_choice, check_count
 from skyscat.io.skymap import SkyMap
 from skyscat.results import Arrays, Coordinate, Json, Result
 
-DIAGNOSTICS = ("sky_fraction", "effective_pixels")
-_ARRAYS = (*axes.STATISTICS, *DIAGNOSTICS, "own_power")
+if TYPE_CHECKING:
+    from skyscat.covariance.foscat_engine import scat_cov
+
+_ARRAYS = (*axes.STATISTICS, *axes.DIAGNOSTICS, "own_power")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +74,7 @@ class Coefficients(Covariances):
     own_power: Array | None = None
 
     CONTENT = "scattering covariances"
-    DIAGNOSTICS = DIAGNOSTICS
+    DIAGNOSTICS = axes.DIAGNOSTICS
 
     @property
     def arrays(self) -> Arrays:
@@ -149,12 +151,8 @@ class Coefficients(Covariances):
         That axis holds `iso_mean`, then for each harmonic the sum with its cosine and, if
         `imaginary`, with its sine.
         """
-        check_count(
-            f"nharm, for {self.settings.orientations} orientations,",
-            nharm,
-            0,
-            self.settings.orientations // 2,
-        )
+        orientations = self.settings.orientations
+        check_count(f"nharm, for {orientations} orientations,", nharm, 0, orientations // 2)
         labels = compression.harmonic_names(nharm, imaginary)
         return self._compressed(lambda a, n: compression.harmonics(a, n, nharm, imaginary), labels)
 
@@ -210,7 +208,7 @@ class Coefficients(Covariances):
 
     def to_map(self, name: str, *index: int, imaginary: bool = False) -> SkyMap:
         """Give one coefficient of every cell as a map: ``c.to_map("S2", j, l)``."""
-        check_choice("the statistic", name, [*self.statistics, *DIAGNOSTICS])
+        check_choice("the statistic", name, [*self.statistics, *axes.DIAGNOSTICS])
         if not self.settings.cells or self.batch_shape:
             raise InputError("a map needs the coefficients of one sky, computed with cells=")
         if len(index) != len(own := self.dims(name)[1:]):
@@ -218,12 +216,11 @@ class Coefficients(Covariances):
         for axis, i, size in zip(own, index, getattr(self, name).shape[1:], strict=True):
             check_count(f"the index of {axis}", i, -size, size - 1)
         values = as_numpy(getattr(self, name))[(slice(None), *index)]
-        values, settings = values.imag if imaginary else values.real, self.settings
-        return SkyMap(
-            values, nest=True, frame=settings.frame, pixels=settings.own_cells, nside=settings.cells
-        )
+        part = values.imag if imaginary else values.real
+        settings = self.settings
+        return SkyMap(part, nest=True, frame=settings.frame, pixels=settings.own_cells, nside=settings.cells)
 
-    def to_foscat(self) -> Any:
+    def to_foscat(self) -> "scat_cov":
         """Give foscat's ``scat_cov``, with the batch flattened and one mask."""
         from skyscat.covariance.foscat_engine import to_scat_cov
 
@@ -231,7 +228,7 @@ class Coefficients(Covariances):
 
     @staticmethod
     def from_foscat(
-        result: Any, shape: int | tuple[int, ...], *, kernel_size: int | None = None
+        result: "scat_cov", shape: int | tuple[int, ...], *, kernel_size: int | None = None
     ) -> "Coefficients":
         """Convert foscat's ``scat_cov``, for a map of nside `shape` or an image or series of that shape.
 
@@ -260,10 +257,9 @@ class Coefficients(Covariances):
         wavelengths = " ".join(f"{wavelength:.3g}" for wavelength in self.wavelengths)
         lines = [f"Coefficients({', '.join(notes)})", f"  wavelengths ({settings.scale_unit}): {wavelengths}"]
         lines += self._shapes()
-        if empty := np.flatnonzero(
-            (self.sky_fraction == 0).reshape(-1, settings.scales).any(axis=0)
-        ).tolist():
-            lines.append(f"  NaN where no sky is left, at scales {empty}")
+        empty = (self.sky_fraction == 0).reshape(-1, settings.scales).any(axis=0)
+        if empty.any():
+            lines.append(f"  NaN where no sky is left, at scales {np.flatnonzero(empty).tolist()}")
         return "\n".join(lines)
 
     def _parts(self) -> Mapping[str, "Coefficients"]:

@@ -1,6 +1,6 @@
 """Compressing a statistic's orientation axes, which are its last `count` axes, and dividing out its power."""
 
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from skyscat.covariance import axes
 def _shifted(array: Array, count: int, sign: int) -> Array:
     """Give ``out[l, d, ...] = array[l, d + sign l, ...]``, cyclically."""
     first, *others = np.ix_(*map(np.arange, array.shape[-count:]))
-    index: Any = (..., first, *((d + sign * first) % first.size for d in others))
+    shifted = [(offset + sign * first) % first.size for offset in others]
+    index: tuple[EllipsisType | Array, ...] = (..., first, *shifted)
     return array[index]
 
 

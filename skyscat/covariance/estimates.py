@@ -28,8 +28,6 @@ from skyscat.ranks import World
 
 Arrays = dict[str, Array]
 
-DIAGNOSTICS = ("sky_fraction", "effective_pixels")
-
 LEAST_PIXELS = 3  # that a mask must leave of a scale; a cell of fewer needs `MOST_OF_A_CELL`
 MOST_OF_A_CELL = 0.75
 

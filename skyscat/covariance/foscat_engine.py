@@ -10,8 +10,8 @@ import io
 import math
 import tempfile
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import numpy as np
@@ -25,6 +25,12 @@ from skyscat.covariance.masking import PixelCover, bridged, pixel_covers
 from skyscat.covariance.pieces import Piece
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError
+
+if TYPE_CHECKING:
+    from foscat.BkTorch import BkTorch
+    from foscat.scat_cov import funct
+    from foscat.scat_cov import scat_cov as scat_cov
+    from torch import Tensor
 
 _CONSTRUCTOR = ("use_median", "DODIV", "InitWave", "LAMBDA", "slope", "padding", "gpupos", "mask_norm")
 _EVAL = ("spin", "edge", "cmat", "cmat2")
@@ -44,6 +50,7 @@ _REFUSED = {
     "OSTEP": "foscat does not accept it",
     "nstep_max": "foscat ignores it; use scales=",
 }
+_ByScale = dict[int, "Tensor"]
 # Peak bytes for each pixel of the finest scale, at four orientations in float32, by kernel size.
 _BYTES = {("healpix", 3): 29_000, ("healpix", 5): 76_000, ("2d", 5): 4_000, ("1d", 5): 300}
 
@@ -63,60 +70,75 @@ class _Repairs:
     covers: dict[tuple[int, ...], PixelCover]
     tables: dict[str, Array]
     present: Array | None
-    backend: Any
+    backend: "BkTorch"
     use_2D: bool
 
-    def save_index(self, path: str, data: Any) -> None:
+    def save_index(self, path: str, data: Array) -> None:
         self.tables[path] = np.asarray(data)
 
     def read_index(self, path: str) -> Array:
         return self.tables[path]
 
-    def _cover(self, image: Any) -> tuple[PixelCover | None, Array | None]:
+    def _cover(self, image: "Tensor") -> tuple[PixelCover | None, Array | None]:
         shape = tuple(image.shape[-2 if self.use_2D else -1 :])
         if (cover := self.covers.get(shape)) is None:
             return None, None
         return cover, cover.moduli if hasattr(image, "is_modulus") else cover.field
 
-    def _normalised(self, operate: Any, image: Any, weight: Array) -> Any:
+    def _normalised(
+        self, operate: Callable[["Tensor"], "Tensor"], image: "Tensor", weight: Array
+    ) -> "Tensor":
         weight = self.backend.bk_cast(weight[None])
         norm = operate(weight)[0]
         return operate(image * weight[0]) / (norm + (norm == 0))
 
-    def convol(self, image: Any, **options: Any) -> Any:
+    def convol(self, image: "Tensor", **options: object) -> "Tensor":
         cover, weight = self._cover(image)
         if cover is not None and weight is not None:
             values = bridged(cover.geometry, image.real.cpu().numpy(), weight)
             image = self.backend.bk_cast(values)
         return super().convol(image, **options)  # type: ignore[misc]
 
-    def ud_grade_2(self, image: Any, **options: Any) -> tuple[Any, None]:
-        def down(x: Any) -> Any:
+    def ud_grade_2(self, image: "Tensor", **options: object) -> tuple["Tensor", None]:
+        def down(x: "Tensor") -> "Tensor":
             even = x[..., : x.shape[-1] // 2 * 2]  # foscat fails on a series of odd length
             return super(_Repairs, self).ud_grade_2(even, **options)[0]  # type: ignore[misc]
 
         _, weight = self._cover(image)
         return down(image) if weight is None else self._normalised(down, image, weight), None
 
-    def up_grade(self, image: Any, size: int) -> Any:
+    def up_grade(self, image: "Tensor", size: int) -> "Tensor":
         up = functools.partial(super().up_grade, nout=size)  # type: ignore[misc]
         return up(image) if self.present is None else self._normalised(up, image, self.present)
 
-    def masked_mean(self, x: Any, mask: Any, **options: Any) -> Any:
+    def masked_mean(self, x: "Tensor", mask: "Tensor", **options: object) -> "Tensor":
         cover, _ = self._cover(x)
         if cover is not None:
             mask = self.backend.bk_cast(cover.weight[None])
         return super().masked_mean(x, mask, **options)  # type: ignore[misc]
 
     def _compute_S3(
-        self, j2: int, j3: int, waves: Any, mask: Any, moduli: Any, *args: Any, **options: Any
-    ) -> Any:
+        self,
+        j2: int,
+        j3: int,
+        waves: "Tensor",
+        mask: "Tensor",
+        moduli: _ByScale,
+        *args: object,
+        **options: object,
+    ) -> "Tensor":
         moduli[j2].is_modulus = True  # every modulus comes here before it is filtered or averaged
         return super()._compute_S3(j2, j3, waves, mask, moduli, *args, **options)  # type: ignore[misc]
 
     def _compute_S4(
-        self, j1: int, j2: int, mask: Any, first: Any, M2convPsi_dic: Any = None, **options: Any
-    ) -> Any:
+        self,
+        j1: int,
+        j2: int,
+        mask: "Tensor",
+        first: _ByScale,
+        M2convPsi_dic: _ByScale | None = None,
+        **options: object,
+    ) -> "Tensor":
         if not self.use_2D:
             return super()._compute_S4(j1, j2, mask, first, M2convPsi_dic, **options)  # type: ignore[misc]
         second = first if M2convPsi_dic is None else M2convPsi_dic
@@ -124,7 +146,7 @@ class _Repairs:
 
 
 @functools.lru_cache(maxsize=2)
-def _operator(geometry: str, options: tuple[tuple[str, Any], ...]) -> Any:
+def _operator(geometry: str, options: tuple[tuple[str, object], ...]) -> "funct":
     with _contained("gpupos" in dict(options)):
         from foscat import scat_cov, scat_cov1D, scat_cov2D
 
@@ -150,7 +172,7 @@ class Foscat:
 
     """
 
-    def __init__(self, job: Job, batch: Batch, options: dict[str, Any]) -> None:
+    def __init__(self, job: Job, batch: Batch, options: dict[str, object]) -> None:
         settings = job.settings
         refused = dict(_REFUSED)
         for name, geometry in (("LAMBDA", "2d"), ("InitWave", "healpix")):
@@ -160,7 +182,8 @@ class Foscat:
             if name in refused or name not in (*_CONSTRUCTOR, *_EVAL):
                 known = f"the options are {', '.join(_CONSTRUCTOR + _EVAL)}"
                 raise InputError(f"the foscat option {name} is not supported: {refused.get(name, known)}")
-        self.job, self.options, self.bundle = job, options, 2 if options.get("spin") else 1
+        self.job, self.options = job, options
+        self.bundle = 2 if options.get("spin") else 1
         if options.get("spin") and not (settings.nside and batch.leading[-1:] == (2,)):
             raise InputError("spin needs HEALPix maps of the shape (..., 2, pixels): Q and U")
         added = 2 if options.get("DODIV") and settings.geometry != "1d" else 0
@@ -223,10 +246,8 @@ class Foscat:
         if result is None:
             raise InputError(f"foscat refuses a field of the shape {settings.shape}")
 
-        power, arrays = (
-            deviations[0] * deviations[-1],
-            _arrays(result, self.orientations, (self.bundle, 1, 1)),
-        )
+        power = deviations[0] * deviations[-1]
+        arrays = _arrays(result, self.orientations, (self.bundle, 1, 1))
         zeroth = arrays.pop("S0")
         arrays = {
             name: array * (math.sqrt(power) if name == "S1" else power) for name, array in arrays.items()
@@ -236,7 +257,7 @@ class Foscat:
         return arrays
 
 
-def _arrays(result: Any, orientations: int, leading: tuple[int, ...]) -> Arrays:
+def _arrays(result: "scat_cov", orientations: int, leading: tuple[int, ...]) -> Arrays:
     """Give the statistics of a ``scat_cov`` in double precision, in skyscat's shapes."""
     arrays = {}
     for name, (_, *angles) in axes.STATISTICS.items():
@@ -247,7 +268,7 @@ def _arrays(result: Any, orientations: int, leading: tuple[int, ...]) -> Arrays:
     return arrays
 
 
-def to_scat_cov(statistics: Arrays, series: bool) -> Any:
+def to_scat_cov(statistics: Arrays, series: bool) -> "scat_cov":
     """Convert the statistics of `Coefficients`, as NumPy arrays, to foscat's ``scat_cov``."""
     operator = _operator("healpix", (("all_type", "float64"),))
     from foscat.scat_cov import scat_cov
@@ -261,7 +282,9 @@ def to_scat_cov(statistics: Arrays, series: bool) -> Any:
     return scat_cov(**tensors, backend=operator.backend, use_1D=series)
 
 
-def from_scat_cov(result: Any, shape: int | tuple[int, ...], kernel_size: int | None) -> dict[str, Any]:
+def from_scat_cov(
+    result: "scat_cov", shape: int | tuple[int, ...], kernel_size: int | None
+) -> dict[str, Any]:
     """Give the arguments of `Coefficients` for foscat's ``scat_cov``. What it does not record is NaN."""
     geometry = "1d" if result.use_1D else "2d" if isinstance(shape, tuple) else "healpix"
     sizes = tuple(np.ravel(shape).tolist())

@@ -69,9 +69,8 @@ def _of_scales(
     ):
         size = sizes(piece.of_pair(pair))
         for name, slope in given.items():
-            layout.view(own, name)[...] = slope * np.nan_to_num(size[name]).reshape(
-                -1, *[1] * (slope.ndim - 1)
-            )
+            by_map = np.nan_to_num(size[name]).reshape(-1, *[1] * (slope.ndim - 1))
+            layout.view(own, name)[...] = slope * by_map
         area = (result["sky_fraction"] * pixel_counts(job))[..., layout.scale_of]
         own /= np.where(area > 0, area, np.inf)
     largest = abs(totals).max(axis=(1, 2, 3)).clip(np.finfo(float).tiny)  # keeps float32 in range

@@ -10,11 +10,12 @@ import numpy as np
 from skyscat import healpix, memory
 from skyscat.arrays import Array, is_complex, namespace
 from skyscat.covariance import gradients, jobs
+from skyscat.covariance.axes import DIAGNOSTICS
 from skyscat.covariance.batches import Batch, batch_of, passes
 from skyscat.covariance.channels import swapped
 from skyscat.covariance.coefficients import Coefficients
 from skyscat.covariance.cropping import cropped
-from skyscat.covariance.estimates import DIAGNOSTICS, Arrays, Job
+from skyscat.covariance.estimates import Arrays, Job
 from skyscat.covariance.settings import Settings
 from skyscat.errors import InputError
 from skyscat.fields import Field

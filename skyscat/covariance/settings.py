@@ -84,11 +84,12 @@ class Settings:
     @property
     def multipoles(self) -> Array:
         """The multipole at which each scale's `window` peaks."""
-        return windows.multipoles(*self._wavelets)
+        return windows.multipoles(self._sphere_nside(), self.wavelet, self.kernel_size, self.scales)
 
     def window(self, ell: ArrayLike) -> Array:
         """Give ``[scale, len(ell)]``: the response of each scale to each multipole."""
-        window = windows.window(ell, *self._wavelets)
+        nside = self._sphere_nside()
+        window = windows.window(ell, nside, self.wavelet, self.kernel_size, self.orientations, self.scales)
         if not any(self.spins):
             return window
         if self.engine == "foscat":
@@ -98,11 +99,10 @@ class Settings:
         kept = kept_power(np.atleast_1d(ell), np.radians(self.pixel_sizes))
         return np.asarray(window * kept ** (np.count_nonzero(self.spins) / 2))
 
-    @property
-    def _wavelets(self) -> tuple[int, str, int, int, int]:
+    def _sphere_nside(self) -> int:
         if not self.nside:
             raise InputError("multipoles need a HEALPix map; images and series have `wavelengths`")
-        return self.nside, self.wavelet, self.kernel_size, self.orientations, self.scales
+        return self.nside
 
     @property
     def wavelengths(self) -> Array:

@@ -5,7 +5,7 @@ is the northern pixels up to longitude 45 degrees: their images cover the sphere
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -84,7 +84,7 @@ def enumerate_runs(counts: Array) -> tuple[Array, Array]:
 
 
 @helper
-def _image(place: int, size: int, shifted: int, lane: int) -> Any:
+def _image(place: int, size: int, shifted: int, lane: int) -> int:
     image = (size - place - shifted if MIRRORED[lane] else place) + QUARTER_TURNS[lane] * (size // 4)
     return image - size if image >= size else image
 
@@ -114,7 +114,7 @@ def _image_of_each(rings: Rings, ring_of: Array, place_of: Array, symmetry: Arra
 
 
 @inlined
-def _fold(rings: Rings, ring: int, place: int) -> Any:
+def _fold(rings: Rings, ring: int, place: int) -> tuple[int, int, int]:
     """Prefer the unreflected lane, so that the equator is northern, as foscat's angles need."""
     equator, quarter = 2 * rings.nside - 1, rings.size[ring] // 4
     folded = min(ring, 2 * equator - ring)

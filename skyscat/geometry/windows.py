@@ -7,9 +7,10 @@ that the transform itself applies. Only `window` needs those, so only it imports
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skyscat import healpix
 from skyscat.arrays import Array
@@ -32,18 +33,17 @@ _GOLDEN = (5**0.5 - 1) / 2
 _BINS = 256  # of the distance between two taps
 
 
-def multipoles(nside: int, wavelet: str, kernel_size: int, orientations: int, scales: int) -> Array:
-    """Give ``[scale]``: the multipole at which each scale's window peaks, for maps of that nside.
-
-    It does not depend on the number of `orientations`.
-    """
+def multipoles(nside: int, wavelet: str, kernel_size: int, scales: int) -> Array:
+    """Give ``[scale]``: the multipole at which each scale's window peaks, for maps of that nside."""
     finest = healpix.resolution(2 * nside if kernel_size > 3 else nside)
     scale = np.arange(scales)
     wavenumbers = np.take(PEAKS[wavelet, kernel_size], scale, mode="clip") / (finest * 2.0**scale)
     return np.asarray(np.sqrt(wavenumbers**2 + 0.25) - 0.5)  # l (l + 1) is the square of a wavenumber
 
 
-def window(ell: Any, nside: int, wavelet: str, kernel_size: int, orientations: int, scales: int) -> Array:
+def window(
+    ell: ArrayLike, nside: int, wavelet: str, kernel_size: int, orientations: int, scales: int
+) -> Array:
     """Give ``[scale, len(ell)]``, such that mean S2 is ``window @ ((2 ell + 1) C_ell / 4 pi)``.
 
     S2 is the mean over orientations, and C_ell that of the map's values, so that it includes any

@@ -7,7 +7,6 @@ the taps, so threads take turns in `sweep`.
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from skyscat.arrays import Array
 from skyscat.kernels.lanes import (
     LANES,
     WIDE_REGISTERS,
+    Vectors,
     load,
     load_part,
     part_lanes,
@@ -31,6 +31,8 @@ from skyscat.kernels.products import EXTRAS, Products
 from skyscat.kernels.runtime import helper, jobs, kernel, run
 from skyscat.kernels.tables import NEGLIGIBLE_POWER, OUTPUTS, TRUST, WEIGHTS, Partition, Patch, Stencil
 from skyscat.kernels.wavelets import TILE, convolve, cost, scratch
+
+_Work = tuple[Array, Array, Array]  # the `matrix` and `roots` of `_fill`, and a spare vector
 
 
 def write_moduli_back(fields: Array, inputs: int, patch: Patch, slopes: Array) -> None:
@@ -58,7 +60,7 @@ def add_products_back(
 
 
 @helper
-def _over_root(numerator: Any, power: Any) -> Any:
+def _over_root(numerator: Vectors, power: Vectors) -> Vectors:
     """Divide by the root of ``|power|``, or give zero."""
     size = select((power, 0.0, power, 0.0 - power))
     return select((size, NEGLIGIBLE_POWER, numerator / sqrt((size,)), 0.0))
@@ -83,10 +85,9 @@ def _moduli_back(
                     for k in range(filters):
                         slope = zeros(fields, 1)
                         for l in range(orientations):
-                            turn, channel = load(turns, (l, k), 1), first + x * orientations + l
-                            slope = slope + turn * turn * load(
-                                slopes, (which, wavelet.rows[corner + i], channel), 1
-                            )
+                            turn = load(turns, (l, k), 1)
+                            place = which, wavelet.rows[corner + i], first + x * orientations + l
+                            slope = slope + turn * turn * load(slopes, place, 1)
                         re, im = load(tile, (i, 2 * k, x), 1), load(tile, (i, 2 * k + 1, x), 1)
                         slope = _over_root(slope, re * re + im * im)
                         store(tile, (i, 2 * k, x), slope * re)
@@ -95,7 +96,7 @@ def _moduli_back(
 
 
 @helper
-def _weight(totals: Array, regions: Array, position: int, spare: Array) -> Any:
+def _weight(totals: Array, regions: Array, position: int, spare: Array) -> Vectors:
     """Give each lane the weight of one sum in its own region."""
     if len(regions) == 1:
         return zeros(spare, 1) + totals[regions[0], position]
@@ -105,14 +106,14 @@ def _weight(totals: Array, regions: Array, position: int, spare: Array) -> Any:
 
 
 @helper
-def _add(matrix: Array, k: int, a: int, b: int, re: Any, im: Any) -> None:
+def _add(matrix: Array, k: int, a: int, b: int, re: Vectors, im: Vectors) -> None:
     block = (k * matrix.shape[1] + a) // 2
     store(matrix, (block, b, a % 2), load(matrix, (block, b, a % 2), 1) + re)
     store(matrix, (block, b, 2 + a % 2), load(matrix, (block, b, 2 + a % 2), 1) + im)
 
 
 @helper
-def _fill(totals: Array, regions: Array, wanted: Products, turns: Array, work: Any) -> None:
+def _fill(totals: Array, regions: Array, wanted: Products, turns: Array, work: _Work) -> None:
     """Make, for each filter, the Hermitian matrix H whose product with the coefficients is their gradient.
 
     ``matrix[(k, a // 2), b]`` has the real parts of H[a, b] for two a, then the imaginary parts.
@@ -139,7 +140,7 @@ def _fill(totals: Array, regions: Array, wanted: Products, turns: Array, work: A
 
 
 @helper
-def _differentiate(tile: Array, count: int, shares: Array, pairs: Array, work: Any, out: Array) -> None:
+def _differentiate(tile: Array, count: int, shares: Array, pairs: Array, work: _Work, out: Array) -> None:
     """Set `out` to the gradient with respect to the coefficients in `tile`."""
     matrix, roots, _ = work
     channels = tile.shape[2]
@@ -216,10 +217,10 @@ def _products_back(
 
 
 _LEAST_ENTRIES = 768  # that are worth four spans
-_MOST_SPANS = 64
+_MOST_SPANS = 64  # enough for the threads of a node
 
 
-def sweep(function: Callable[..., None], stencil: Stencil, *args: Any, work: int) -> None:
+def sweep(function: Callable[..., None], stencil: Stencil, *args: object, work: int) -> None:
     """Run ``function(counter, spans, stencil, *args)`` on spans ``[span, 2]`` of the entries.
 
     Spans that run together share no tap, and their order does not depend on the threads.
@@ -243,10 +244,8 @@ def _rounds(stencil: Stencil, spans: Array) -> Array:
         for entry in range(spans[span, 0], spans[span, 1]):
             if entry == 0 or kinds[entry] != kinds[entry - 1]:
                 least, most = np.int64(taps[kinds[entry]].min()), np.int64(taps[kinds[entry]].max())
-            low[span], high[span] = (
-                min(low[span], least + shifts[entry]),
-                max(high[span], most + shifts[entry]),
-            )
+            low[span] = min(low[span], least + shifts[entry])
+            high[span] = max(high[span], most + shifts[entry])
         other = 0
         while other < span:
             clash = rounds[other] == rounds[span] and low[other] <= high[span] and low[span] <= high[other]
@@ -281,7 +280,7 @@ def _spreader(width: int) -> Callable[..., None]:
     return spread_back
 
 
-_MOST = 4 if WIDE_REGISTERS else 2
+_MOST = 4 if WIDE_REGISTERS else 2  # channels whose values fit in the registers
 _spread_most, _spread_one = _spreader(_MOST), _spreader(1)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.kernels.lanes import load, select, spread, store, total, zeros
+from skyscat.kernels.lanes import Vectors, load, select, spread, store, total, zeros
 from skyscat.kernels.runtime import inlined, jobs, kernel, run
 from skyscat.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Stencil, chunk_count, fetch_ahead, locate
 from skyscat.kernels.wavelets import cost
@@ -66,19 +66,19 @@ def _settle_cover(counter: Array, cover: Array, finest: bool, present: float, fu
 
 
 @inlined
-def _larger(a: Array, b: Array | float) -> Array:
-    return select((a, b, a, b))  # type: ignore[no-any-return]
+def _larger(a: Vectors, b: Vectors) -> Vectors:
+    return select((a, b, a, b))
 
 
 @inlined
-def _lack(cover: Array, which: int, of: int, stencil: Stencil, entry: int, full: float) -> Array:
+def _lack(cover: Array, which: int, of: int, stencil: Stencil, entry: int, full: float) -> Vectors:
     """Give the weighted sum, over an entry's taps, of how far channel `of` falls short of `full`."""
     kind, shift = stencil.kind[entry], stencil.shift[entry]
     lack = earlier = zeros(cover, 1)
     for tap in range(np.uint64(stencil.length[kind])):  # into two sums in turn, so that neither waits
         gap = _larger(full - load(cover, (which, stencil.taps[kind, tap] + shift, of), 1), 0.0)
         lack, earlier = earlier + spread(stencil.weights, (kind, tap), 1) * gap, lack
-    return lack + earlier  # type: ignore[no-any-return]
+    return lack + earlier
 
 
 @kernel

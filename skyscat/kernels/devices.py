@@ -1,7 +1,7 @@
 """The kernels of each device, behind one set of names."""
 
 import functools
-from typing import Any, cast
+from typing import cast
 
 from skyscat.arrays import Array
 from skyscat.kernels import averages, backward, linear_back, packing, products, stokes, tables, wavelets
@@ -14,23 +14,23 @@ class Kernels:
     worked out on the processor and then `put` on the device.
     """
 
-    allocate: Any = staticmethod(tables.empty_fields)
-    workspace: Any = staticmethod(tables.Workspace().fields)
-    pack: Any = staticmethod(packing.pack)
-    copy_rows: Any = staticmethod(packing.copy_rows)
-    average: Any = staticmethod(averages.average)
-    combine: Any = staticmethod(stokes.combine)
-    write_moduli: Any = staticmethod(wavelets.write_moduli)
-    add_products: Any = staticmethod(products.add_products)
+    allocate = staticmethod(tables.empty_fields)
+    workspace = staticmethod(tables.Workspace().fields)
+    pack = staticmethod(packing.pack)
+    copy_rows = staticmethod(packing.copy_rows)
+    average = staticmethod(averages.average)
+    combine = staticmethod(stokes.combine)
+    write_moduli = staticmethod(wavelets.write_moduli)
+    add_products = staticmethod(products.add_products)
 
-    pack_back: Any = staticmethod(linear_back.pack_back)
-    copy_rows_back: Any = staticmethod(linear_back.copy_rows_back)
-    average_back: Any = staticmethod(linear_back.average_back)
-    combine_back: Any = staticmethod(stokes.combine_back)
-    write_moduli_back: Any = staticmethod(backward.write_moduli_back)
-    add_products_back: Any = staticmethod(backward.add_products_back)
+    pack_back = staticmethod(linear_back.pack_back)
+    copy_rows_back = staticmethod(linear_back.copy_rows_back)
+    average_back = staticmethod(linear_back.average_back)
+    combine_back = staticmethod(stokes.combine_back)
+    write_moduli_back = staticmethod(backward.write_moduli_back)
+    add_products_back = staticmethod(backward.add_products_back)
 
-    def put(self, array: Array) -> Any:
+    def put(self, array: Array) -> Array:
         """Move an array to the device."""
         return array
 

@@ -14,11 +14,14 @@ through the lanes in *parts* of one register each: see `part_lanes` and `load_pa
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Signature
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
@@ -28,29 +31,37 @@ _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else 
 WIDE_REGISTERS = "+avx512f" in _FEATURES.split(",")  # and 32 of them, not 16
 
 _FUSABLE = ("contract",)
-_intrinsic: Callable[[Callable[..., Any]], Any] = intrinsic(prefer_literal=True)
+
+Vectors: TypeAlias = Any  # a stack inside a kernel, whose arithmetic only Numba knows
+Intrinsic: TypeAlias = Callable[..., Vectors]
+Values: TypeAlias = Sequence[ir.Value]
+Typed: TypeAlias = (
+    tuple[Signature, Callable[..., ir.Value]] | None
+)  # and the code, unless the types do not fit
+
+_intrinsic: Callable[[Callable[..., Typed]], Intrinsic] = intrinsic(prefer_literal=True)
 
 
 class Stack(types.Type):
     """The Numba type of `size` vectors, or parts of vectors."""
 
-    def __init__(self, dtype: Any, size: int, lanes: int = LANES) -> None:
+    def __init__(self, dtype: types.Float, size: int, lanes: int = LANES) -> None:
         self.dtype, self.size, self.lanes = dtype, size, lanes
         super().__init__(f"Stack({dtype}, {size}, {lanes})")
 
 
-def _part_lanes(dtype: Any) -> int:
+def _part_lanes(dtype: types.Float) -> int:
     return int((512 if WIDE_REGISTERS else 256) // dtype.bitwidth)
 
 
 @register_model(Stack)
 class _StackModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, stack: Stack) -> None:
+    def __init__(self, manager: DataModelManager, stack: Stack) -> None:
         vector = ir.VectorType(manager.lookup(stack.dtype).get_value_type(), stack.lanes)
         super().__init__(manager, stack, ir.ArrayType(vector, stack.size))
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
     """Point at ``args[0][args[1]]``."""
     array, index = signature.args[:2]
     indices = [
@@ -62,25 +73,29 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return cgutils.get_item_pointer(context, builder, array, struct, indices)
 
 
-def _vector_addresses(builder: Any, address: Any, count: int, lanes: int = LANES) -> list[Any]:
+def _vector_addresses(
+    builder: ir.IRBuilder, address: ir.Value, count: int, lanes: int = LANES
+) -> list[ir.Value]:
     first = builder.bitcast(address, ir.VectorType(address.type.pointee, lanes).as_pointer())
     return [cgutils.gep(builder, first, i * LANES // lanes) for i in range(count)]
 
 
-def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
+def _repeat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
     empty = ir.VectorType(scalar.type, lanes)(None)
     seed = builder.insert_element(empty, scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(seed, empty, ir.VectorType(ir.IntType(32), lanes)(None))
 
 
-def _vectors(context: Any, builder: Any, value: Any, kind: Any, like: Stack) -> Sequence[Any]:
+def _vectors(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: types.Type, like: Stack
+) -> Values:
     """Broadcast a stack or a scalar to the vectors of a stack of type `like`."""
     if not isinstance(kind, Stack):
         return [_repeat(builder, context.cast(builder, value, kind, like.dtype), like.lanes)] * like.size
     return [builder.extract_value(value, i % kind.size) for i in range(like.size)]
 
 
-def _call(builder: Any, name: str, result: Any, args: Sequence[Any], **flags: Any) -> Any:
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, args: Values, **flags: str) -> ir.Value:
     """Call the LLVM intrinsic `name` for the vector type of the last argument."""
     bits = 32 if isinstance(args[-1].type.element, ir.FloatType) else 64
     signature = ir.FunctionType(result, [arg.type for arg in args])
@@ -88,35 +103,39 @@ def _call(builder: Any, name: str, result: Any, args: Sequence[Any], **flags: An
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **flags)
 
 
-def _read_vectors(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _read_vectors(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values
+) -> ir.Value:
     stack, start = signature.return_type, _address(context, builder, signature, args)
     addresses = _vector_addresses(builder, start, stack.size, stack.lanes)
     return cgutils.pack_array(builder, [builder.load(address, align=4) for address in addresses])
 
 
-def _read_scalars(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _read_scalars(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values
+) -> ir.Value:
     stack, start = signature.return_type, _address(context, builder, signature, args)
     scalars = [builder.load(cgutils.gep(builder, start, i)) for i in range(stack.size)]
     return cgutils.pack_array(builder, [_repeat(builder, scalar, stack.lanes) for scalar in scalars])
 
 
-def _makers(lanes_of: Callable[[Any], int]) -> tuple[Any, Any, Any]:
+def _makers(lanes_of: Callable[[types.Float], int]) -> tuple[Intrinsic, Intrinsic, Intrinsic]:
     """Define the three ways to make a stack, for a number of lanes that depends on the precision."""
 
     @_intrinsic
-    def zeros(_: Any, like: Any, size: Any) -> Any:
+    def zeros(_: object, like: types.Array, size: types.IntegerLiteral) -> Typed:
         """Make `size` vectors of zeros of the precision of the array `like`."""
         stack = Stack(like.dtype, size.literal_value, lanes_of(like.dtype))
         return stack(like, size), lambda context, *_: context.get_value_type(stack)(None)
 
     @_intrinsic
-    def load(_: Any, array: Any, index: Any, size: Any) -> Any:
+    def load(_: object, array: types.Array, index: types.BaseTuple, size: types.IntegerLiteral) -> Typed:
         """Read `size` consecutive vectors."""
         stack = Stack(array.dtype, size.literal_value, lanes_of(array.dtype))
         return stack(array, index, size), _read_vectors
 
     @_intrinsic
-    def spread(_: Any, array: Any, index: Any, size: Any) -> Any:
+    def spread(_: object, array: types.Array, index: types.BaseTuple, size: types.IntegerLiteral) -> Typed:
         """Read `size` consecutive outputs of a stencil's weights ``[kind, tap, output]`` into vectors.
 
         Each fills every lane, and an index of the lane is ignored, unless the weights have a fourth axis.
@@ -132,17 +151,17 @@ zeros_part, load_part, spread_part = _makers(_part_lanes)
 
 
 @_intrinsic
-def part_lanes(_: Any, like: Any) -> Any:
+def part_lanes(_: object, like: types.Array) -> Typed:
     """Count the lanes in a part, at the precision of the array `like`."""
     lanes = _part_lanes(like.dtype)
     return types.intp(like), lambda context, *_: context.get_constant(types.intp, lanes)
 
 
 @_intrinsic
-def store(_: Any, array: Any, index: Any, stack: Any) -> Any:
+def store(_: object, array: types.Array, index: types.BaseTuple, stack: Stack) -> Typed:
     """Write a stack as consecutive vectors."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> None:
         start = _address(context, builder, signature, args)
         for i, address in enumerate(_vector_addresses(builder, start, stack.size, stack.lanes)):
             builder.store(builder.extract_value(args[2], i), address, align=4)
@@ -151,10 +170,10 @@ def store(_: Any, array: Any, index: Any, stack: Any) -> Any:
 
 
 @_intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
+def prefetch(_: object, array: types.Array, index: types.BaseTuple) -> Typed:
     """Start to bring a vector into the second-level cache. An index beyond the array does no harm."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> None:
         start = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
         read, second_level, data = map(ir.IntType(32), (0, 2, 1))
         kind = ir.FunctionType(ir.VoidType(), [start.type, read.type, second_level.type, data.type])
@@ -166,10 +185,10 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 
 @_intrinsic
-def outer(_: Any, left: Any, right: Any) -> Any:
+def outer(_: object, left: Stack, right: Stack) -> Typed:
     """Multiply every vector of `left` by every vector of `right`, `left` slowest."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
         products = [
             builder.fmul(a, b, flags=_FUSABLE)
             for a in _vectors(context, builder, args[0], left, left)
@@ -181,11 +200,11 @@ def outer(_: Any, left: Any, right: Any) -> Any:
 
 
 @_intrinsic
-def split(_: Any, stack: Any, parts: Any) -> Any:
+def split(_: object, stack: Stack, parts: types.IntegerLiteral) -> Typed:
     """Cut a stack into a tuple of equal stacks."""
     size = stack.size // parts.literal_value
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
         vectors = _vectors(context, builder, args[0], stack, stack)
         pieces = [vectors[i : i + size] for i in range(0, stack.size, size)]
         return cgutils.pack_array(builder, [cgutils.pack_array(builder, p) for p in pieces])
@@ -194,10 +213,10 @@ def split(_: Any, stack: Any, parts: Any) -> Any:
 
 
 @_intrinsic
-def total(_: Any, stack: Any) -> Any:
+def total(_: object, stack: Stack) -> Typed:
     """Sum the lanes of a stack of one."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
         vector, zero = builder.extract_value(args[0], 0), context.get_constant(stack.dtype, 0)
         return _call(builder, "vector.reduce.fadd", zero.type, [zero, vector], fastmath="reassoc")
 
@@ -205,10 +224,10 @@ def total(_: Any, stack: Any) -> Any:
 
 
 @_intrinsic
-def accumulate(_: Any, array: Any, index: Any, stack: Any) -> Any:
+def accumulate(_: object, array: types.Array, index: types.BaseTuple, stack: Stack) -> Typed:
     """Add a stack of one, at either precision, to a vector of a float64 array."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> None:
         address = _vector_addresses(builder, _address(context, builder, signature, args), 1)[0]
         vector = builder.fpext(builder.extract_value(args[2], 0), address.type.pointee)
         builder.store(builder.fadd(builder.load(address, align=8), vector), address, align=8)
@@ -217,10 +236,10 @@ def accumulate(_: Any, array: Any, index: Any, stack: Any) -> Any:
 
 
 @_intrinsic
-def take(_: Any, stack: Any, array: Any, index: Any, keep: Any) -> Any:
+def take(_: object, stack: Stack, array: types.Array, index: types.BaseTuple, keep: Stack) -> Typed:
     """Give lane i of a stack of one the lane ``array[index][i]``; if negative, lane i of `keep`."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
         start = _address(context, builder, types.none(array, index), args[1:3])
         order = builder.load(_vector_addresses(builder, start, 1)[0], align=4)
         source, result = (builder.extract_value(args[i], 0) for i in (0, 3))
@@ -240,14 +259,14 @@ def take(_: Any, stack: Any, array: Any, index: Any, keep: Any) -> Any:
     return stack(stack, array, index, keep), emit
 
 
-def _lanewise(operation: Callable[..., Any]) -> Any:
+def _lanewise(operation: Callable[..., ir.Value]) -> Intrinsic:
     """Make an intrinsic of ``operation(builder, *vectors)``, with broadcasting."""
 
     @_intrinsic
-    def apply(_: Any, operands: Any) -> Any:
+    def apply(_: object, operands: types.BaseTuple) -> Typed:
         stack = max((k for k in operands if isinstance(k, Stack)), key=lambda k: k.size)
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
             columns = [
                 _vectors(context, builder, value, kind, stack)
                 for value, kind in zip(cgutils.unpack_tuple(builder, args[0]), operands, strict=True)
@@ -260,7 +279,7 @@ def _lanewise(operation: Callable[..., Any]) -> Any:
     return apply
 
 
-def _define_operator(function: Callable[..., Any], operation: Callable[..., Any]) -> None:
+def _define_operator(function: Callable[..., object], operation: Callable[..., ir.Value]) -> None:
     apply = _lanewise(operation)
 
     @overload(function, jit_options={"forceinline": True})
@@ -270,17 +289,17 @@ def _define_operator(function: Callable[..., Any], operation: Callable[..., Any]
         return None
 
 
-_define_operator(operator.add, lambda ir, a, b: ir.fadd(a, b, flags=_FUSABLE))
-_define_operator(operator.sub, lambda ir, a, b: ir.fsub(a, b, flags=_FUSABLE))
-_define_operator(operator.mul, lambda ir, a, b: ir.fmul(a, b, flags=_FUSABLE))
-_define_operator(operator.truediv, lambda ir, a, b: ir.fdiv(a, b))
+_define_operator(operator.add, lambda builder, a, b: builder.fadd(a, b, flags=_FUSABLE))
+_define_operator(operator.sub, lambda builder, a, b: builder.fsub(a, b, flags=_FUSABLE))
+_define_operator(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=_FUSABLE))
+_define_operator(operator.truediv, lambda builder, a, b: builder.fdiv(a, b))
 
 
-def _signed_root(builder: Any, a: Any) -> Any:
+def _signed_root(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
     root = _call(builder, "sqrt", a.type, [_call(builder, "fabs", a.type, [a])])
     return _call(builder, "copysign", a.type, [root, a])
 
 
 # sqrt((a,)) for sign(a) sqrt|a|, and select((a, b, c, d)) for "c where a > b, else d".
 sqrt = _lanewise(_signed_root)
-select = _lanewise(lambda ir, a, b, c, d: ir.select(ir.fcmp_ordered(">", a, b), c, d))
+select = _lanewise(lambda builder, a, b, c, d: builder.select(builder.fcmp_ordered(">", a, b), c, d))

@@ -27,18 +27,8 @@ def copy_rows_back(source: Array, channels: range, copies: Array, out: Array) ->
 def average_back(fields: Array, channels: range, cover: Array, of: int, stencil: Stencil, out: Array) -> None:
     """Transpose `average`."""
     work = 3 * len(fields) * cost(stencil) * (len(channels) + 1)
-    sweep(
-        _average_back,
-        stencil,
-        fields,
-        channels.start,
-        channels.stop,
-        cover,
-        of,
-        out,
-        out is fields,
-        work=work,
-    )
+    first, end, in_place = channels.start, channels.stop, out is fields
+    sweep(_average_back, stencil, fields, first, end, cover, of, out, in_place, work=work)
 
 
 @kernel
@@ -113,8 +103,5 @@ def _average_back(
                     source, weight = taps[kind, tap] + shift, spread(weights, (kind, tap), 1)
                     if len(cover):
                         weight = weight * load(cover, (plane, source, of), 1)
-                    store(
-                        fields,
-                        (which, source, channel),
-                        load(fields, (which, source, channel), 1) + weight * value,
-                    )
+                    place = which, source, channel
+                    store(fields, place, load(fields, place, 1) + weight * value)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.kernels.lanes import (
     LANES,
+    Vectors,
     accumulate,
     load,
     load_part,
@@ -185,7 +186,7 @@ def _add_blocks(scaled: Array, count: int, channels: int, blocks: Array, product
 
 
 @helper
-def _deposit(sums: Array, plane: int, index: int, vector: Any) -> None:
+def _deposit(sums: Array, plane: int, index: int, vector: Vectors) -> None:
     if sums.shape[2] == LANES:
         accumulate(sums, (plane, index), vector)
     else:
@@ -246,7 +247,8 @@ def _sum(
     entries = np.empty(TILE, np.uint32)
     for job in jobs(counter, len(fields) * sums.shape[1]):
         which, part = divmod(job, sums.shape[1])
-        field, mask, out = fields[which], which % max(len(cover), 1), sums[which, part]
+        field, out = fields[which], sums[which, part]
+        mask = which % max(len(cover), 1)
         out.fill(0)
         count = pending = np.int64(0)
         for index in range(bounds[part], bounds[part + 1]):
@@ -270,7 +272,8 @@ def _sum(
                     _scale(tile, count, gain[plane], planes == 1, scaled)
                     _add_roots(scaled, count, gain[plane], pairs, used, roots[plane])
                     _add_blocks(scaled, count, channels, blocks, products[plane])
-                count, pending = np.int64(0), pending + count
+                pending += count
+                count = np.int64(0)
             if pending >= CHUNK or (last and pending):
                 _flush(products, roots, turns, terms, out)
                 products.fill(0)

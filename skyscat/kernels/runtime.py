@@ -18,12 +18,16 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core.base import BaseContext
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.runtime import rtsys
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from skyscat import __version__
 from skyscat.arrays import Array
+from skyscat.kernels.lanes import Typed, Values
 from skyscat.parallel import launched_rank, on_threads, thread_count
 
 # Waking a thread takes about as long as this many vector operations.
@@ -40,7 +44,7 @@ class _CheckedFiles(IndexDataCacheFile):
     the other's code. Here a file that is damaged, stale or unwritable only costs a compilation.
     """
 
-    def _name(self, key: Any) -> str:
+    def _name(self, key: object) -> str:
         variant = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
         return f"{self._index_name.removesuffix('.nbi')}.{variant}.nbc"
 
@@ -48,14 +52,14 @@ class _CheckedFiles(IndexDataCacheFile):
         origin = repr((self._source_stamp, self._version, __version__))
         return hashlib.sha256(content + origin.encode()).digest()
 
-    def _dump(self, data: Any) -> bytes:
+    def _dump(self, data: object) -> bytes:
         content = super()._dump(data)
         return content + self._checksum(content)
 
-    def save(self, key: Any, data: Any) -> None:
+    def save(self, key: object, data: object) -> None:
         self._save_data(self._name(key), data)
 
-    def load(self, key: Any) -> Any:
+    def load(self, key: object) -> object:
         with contextlib.suppress(OSError):
             stored = Path(self._data_path(self._name(key))).read_bytes()
             if stored[-_CHECKSUM_BYTES:] == self._checksum(stored[:-_CHECKSUM_BYTES]):
@@ -85,7 +89,7 @@ class _SharedCache(FunctionCache):
         stamp = _stamp(Path(__file__).parent), _stamp(Path(function.__code__.co_filename).parent)
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
+    def load_overload(self, sig: Signature, target_context: BaseContext) -> object:
         # Numba's own method first imports all that its compiler knows, which takes longer than a
         # small transform. Compiled code needs only the allocator.
         rtsys.initialize(target_context)
@@ -94,38 +98,38 @@ class _SharedCache(FunctionCache):
             _announce()
         return found
 
-    def save_overload(self, sig: Any, data: Any) -> None:
+    def save_overload(self, sig: Signature, data: object) -> None:
         with contextlib.suppress(OSError):
             super().save_overload(sig, data)
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], **options: object) -> Callable[..., Any]:
     """Compile a function that Python calls, and keep it on disk if any folder is writable."""
-    compiled: Any = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
     with contextlib.suppress(RuntimeError):
         compiled._cache = _SharedCache(function)
     return compiled
 
 
 summing_kernel: Compiler = functools.partial(kernel, fastmath={"reassoc", "nsz", "contract"})
-_INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INTERNAL: dict[str, object] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 allocating_helper: Compiler = numba.njit(**_INTERNAL)
 # Counting references to a helper's arrays can take longer than its work.
 helper: Compiler = numba.njit(**_INTERNAL, _nrt=False)
 inlined: Compiler = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
 
 
-def _claim(_: Any, counter: Any, index: Any) -> Any:
+def _claim(_: object, counter: numba.types.Array, index: numba.types.Integer) -> Typed:
     """Read ``counter.flat[index]`` and add one to it, atomically."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
         address = builder.gep(context.make_array(counter)(context, builder, args[0]).data, [args[1]])
         return builder.atomic_rmw("add", address, address.type.pointee(1), "monotonic")
 
     return counter.dtype(counter, numba.intp), emit
 
 
-_next_job: Any = intrinsic(_claim)
+_next_job: Callable[[Array, int], int] = intrinsic(_claim)
 
 
 @helper
@@ -142,7 +146,7 @@ def jobs(counter: Array, count: int) -> Iterator[int]:
             job = start + _next_job(counter, share * stride)
 
 
-def run(function: Callable[..., None], *args: Any, work: int) -> None:
+def run(function: Callable[..., None], *args: object, work: int) -> None:
     """Call ``function(counter, *args)`` on as many threads as `work` vector operations repay."""
     limit = thread_count() if work >= 2 * _WORK_PER_THREAD else 1
     counter = np.zeros((min(limit, work // _WORK_PER_THREAD) or 1, 16), np.int64)  # a cache line each

@@ -8,7 +8,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.kernels.backward import sweep
-from skyscat.kernels.lanes import load, select, split, spread, store, total, zeros
+from skyscat.kernels.lanes import Vectors, load, select, split, spread, store, total, zeros
 from skyscat.kernels.runtime import helper, jobs, kernel, run
 from skyscat.kernels.tables import FIELD, Stencil, chunk_count, locate
 from skyscat.kernels.wavelets import cost
@@ -34,7 +34,7 @@ def combine_back(
 
 
 @helper
-def _gains(cover: Array, which: int, stencil: Stencil, entry: int, in_place: bool) -> tuple[Array, Array]:
+def _gains(cover: Array, which: int, stencil: Stencil, entry: int, in_place: bool) -> tuple[Vectors, Vectors]:
     """Give 1 in the lanes that an entry leaves as they are, and the factor of its sum in the others."""
     kept = norm = zeros(cover, 1)
     if not len(cover):

@@ -11,7 +11,7 @@ fields rest in a *store*, which has no ghosts and from which the patches are fil
 import collections
 import contextlib
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -30,7 +30,7 @@ NEGLIGIBLE_POWER = 1e-30  # of a standardised field: a modulus this small has no
 FIELD, MODULI, TRUST, WEIGHTS = range(4)
 
 _ROUNDING = 1e-15  # of a weight that is zero by symmetry
-_MOST_JOBS = 256
+_MOST_JOBS = 256  # of one sum: enough for the threads of a node, and each has totals of its own
 # Bytes of a `Workspace`. The allocator itself reuses smaller blocks, and larger ones are too much to keep.
 _LEAST_REUSED, _MOST_REUSED = 2**22, 2**28
 _FRONTIER = 6  # taps of the way down in its last three rings; a wavelet moves on by one row only
@@ -268,7 +268,7 @@ def chunk_count(rows: int) -> int:
 
 
 @helper
-def locate(job: int, rows: int) -> Any:
+def locate(job: int, rows: int) -> tuple[int, int, int]:
     """Give a job's map, first row and end row."""
     which, chunk = divmod(job, chunk_count(rows))
     return which, chunk * CHUNK, min(rows, (chunk + 1) * CHUNK)
@@ -280,8 +280,8 @@ def fetch_ahead(fields: Array, which: int, first: int, end: int, stencil: Stenci
 
     A stencil's reads hop between rings, so the processor does not foresee them.
     """
-    later = min(np.int64(entry) + _AHEAD, len(stencil.rows) - 1)
-    kind, shift = stencil.kind[np.uint64(later)], stencil.shift[np.uint64(later)]
+    later = np.uint64(min(int(entry) + _AHEAD, len(stencil.rows) - 1))
+    kind, shift = stencil.kind[later], stencil.shift[later]
     for tap in range(np.uint64(stencil.frontier.shape[1])):
         for channel in range(first, end):
             prefetch(fields, (which, stencil.frontier[kind, tap] + shift, channel))

@@ -5,13 +5,13 @@ function of its gathered taps, so torch's autograd gives the step's gradient.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, MutableMapping
 
 import cachetools
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+from torch import Tensor
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
@@ -21,14 +21,13 @@ from skyscat.kernels.products import Products
 from skyscat.kernels.tables import FIELD, NEGLIGIBLE_POWER, TRUST, WEIGHTS, Partition, Patch, Stencil
 from skyscat.parallel import local_rank
 
-STEP_VALUES = 2**26
-TABLE_BYTES = 2**31
+STEP_VALUES = 2**26  # gathered in one step: with its intermediates, about a gigabyte
+TABLE_BYTES = 2**31  # kept on the device: the tables of nside 2048
 
-Tensor = Any
 Step = Callable[[Tensor], Tensor]
 
 
-def cuda_device(name: str) -> Any:
+def cuda_device(name: str) -> torch.device:
     """Check a CUDA device. Without a number, the ranks of a node take the cards in turn."""
     kind, _, number = name.partition(":")
     if kind != "cuda" or (number and not number.isdigit()):
@@ -110,9 +109,11 @@ def _slice(channels: range) -> slice:
 class TorchKernels:
     """The kernels of a torch device. Each method does what that of `devices.Kernels` does."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._tables: Any = cachetools.LRUCache(TABLE_BYTES, getsizeof=lambda pair: pair[1].nbytes)
+        self._tables: MutableMapping[object, tuple[Array, Tensor]] = cachetools.LRUCache(
+            TABLE_BYTES, getsizeof=lambda pair: pair[1].nbytes
+        )
 
     def put(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -225,7 +226,7 @@ class TorchKernels:
     def _seen(values: Tensor, cover: Tensor) -> Tensor:
         return torch.where(cover[:, :, FIELD] > 0, values, 0) if len(cover) else values
 
-    def _entries(self, stencil: Stencil, entries: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def _entries(self, stencil: Stencil, entries: slice | Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Give the rows, the taps' rows ``[entry, tap]`` and the weights ``[entry, tap, output, lane]``."""
         rows, kind, shift, _, taps, weights = map(self._table, stencil[:6])
         weights = weights.view(*weights.shape[:3], -1)
@@ -269,18 +270,19 @@ class TorchKernels:
         blocks, terms, turns = self._table(wanted.blocks), self._table(wanted.terms), self._table(patch.turns)
         l, block, entry, sign = terms.T
         terms = torch.stack([l, blocks[block, 0] + entry // 2, blocks[block, 1] + entry % 2, sign])
-        longest, planes = int(np.diff(parts.bounds).max()), cover.shape[2] - WEIGHTS if len(cover) else 1
+        longest = int(np.diff(parts.bounds).max())
+        planes = cover.shape[2] - WEIGHTS if len(cover) else 1
         width = patch.wavelet.weights.shape[1] + 4 * len(turns) * planes
         each = fields[:, 0].numel() * (longest * width + 8 * len(turns) * planes * fields.shape[2])
-        for first in range(0, len(regions), size := max(STEP_VALUES // each, 1)):
+        size = max(STEP_VALUES // each, 1)
+        for first in range(0, len(regions), size):
             edges = bounds[first : first + size + 1, None]
             index = edges[:-1] + torch.arange(longest, device=self.device)
             entries = order[torch.minimum(index, edges[1:] - 1)].flatten()
             rows, taps, weights = self._entries(patch.wavelet, entries)
-            share = self._table(patch.areas)[self._table(patch.area_of)[entries]] * (index < edges[1:]).view(
-                -1, 1
-            )
-            share = share[None, :, None]
+            areas = self._table(patch.areas)[self._table(patch.area_of)[entries]]
+            unpadded = (index < edges[1:]).view(-1, 1)
+            share = (areas * unpadded)[None, :, None]
             if len(cover):
                 share = share * cover[:, rows, TRUST : TRUST + 1] * cover[:, rows, WEIGHTS:]
             share = share.transpose(1, 2).unflatten(2, index.shape)

@@ -1,7 +1,6 @@
 """Wavelet coefficients, a tile at a time, and their moduli."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from skyscat.arrays import Array
 from skyscat.kernels.lanes import (
     LANES,
     WIDE_REGISTERS,
+    Vectors,
     load,
     load_part,
     part_lanes,
@@ -34,6 +34,8 @@ from skyscat.kernels.tables import (
 
 TILE = 16  # rows whose coefficients are held at once, in the processor's nearest caches
 
+_Four = tuple[Vectors, Vectors, Vectors, Vectors]
+
 
 def write_moduli(fields: Array, inputs: int, cover: Array, patch: Patch) -> None:
     """Write ``|x * psi_l|`` into the last channels, L for each x of the first `inputs` channels."""
@@ -57,7 +59,9 @@ def _convolver(width: int) -> Callable[..., None]:
     start, read, repeat = (zeros, load, spread) if whole else (zeros_part, load_part, spread_part)
 
     @inlined
-    def with_tap(sums: Any, values: Any, weights: Array, kind: int, tap: int, outputs: Any, lane: int) -> Any:
+    def with_tap(
+        sums: _Four, values: Vectors, weights: Array, kind: int, tap: int, outputs: tuple[int, ...], lane: int
+    ) -> _Four:
         return (
             sums[0] + repeat(weights, (kind, tap, outputs[0], lane), 1) * values,
             sums[1] + repeat(weights, (kind, tap, outputs[1], lane), 1) * values,
@@ -73,7 +77,7 @@ def _convolver(width: int) -> Callable[..., None]:
         for i in range(count):
             entry = entries[np.uint64(i)]
             kind, shift = kinds[entry], shifts[entry]
-            last = np.uint64(length[kind] - 1)
+            none, last = np.uint64(0), np.uint64(length[kind] - 1)
             for block in range(0, weights.shape[2], 2 * OUTPUTS):
                 # A last block of only two filters takes their four parts at once, tap by tap.
                 passes = min((weights.shape[2] - block) // OUTPUTS, 2)
@@ -83,11 +87,14 @@ def _convolver(width: int) -> Callable[..., None]:
                     for lane in range(0, LANES, LANES if whole else part_lanes(field)):
                         nothing = start(field, width)
                         sums = nothing, nothing, nothing, nothing
-                        for tap in range(paired):
+                        for tap in range(paired if first == block else none):
                             near = read(field, (taps[kind, tap] + shift, channel, lane), width)
                             far = read(field, (taps[kind, last - tap] + shift, channel, lane), width)
-                            both = near + far if first == block else near - far
-                            sums = with_tap(sums, both, weights, kind, tap, outputs, lane)
+                            sums = with_tap(sums, near + far, weights, kind, tap, outputs, lane)
+                        for tap in range(none if first == block else paired):
+                            near = read(field, (taps[kind, tap] + shift, channel, lane), width)
+                            far = read(field, (taps[kind, last - tap] + shift, channel, lane), width)
+                            sums = with_tap(sums, near - far, weights, kind, tap, outputs, lane)
                         for tap in range(paired, np.uint64(length[kind] - paired)):
                             lone = read(field, (taps[kind, tap] + shift, channel, lane), width)
                             sums = with_tap(sums, lone, weights, kind, tap, outputs, lane)
