@@ -43,7 +43,7 @@ _REFUSED = {
     "calc_var": "use jackknife=True on the native engine",
     "return_data": "use cells= on the native engine",
     "out_nside": "use cells= on the native engine",
-    "cell_ids": "pass a full map with NaN outside those pixels",
+    "cell_ids": "pass SkyMap(values, pixels=, nside=)",
     "mask_thres": "skyscat weighs coarse pixels by their cover",
     "isMPI": "run the script under mpiexec",
     "TEMPLATE_PATH": "foscat's tables are kept in memory",
