@@ -29,7 +29,6 @@ from sklearn.preprocessing import StandardScaler
 import skyscat
 from skyscat import InputError, healpix, simulate
 from skyscat.errors import check_count
-from skyscat.report.figures import colours
 
 SECTORS = 5
 CUT = 5  # degrees from the plane
@@ -116,10 +115,10 @@ def main(arguments: list[str] | None = None) -> None:
         panels.append((pca_panel(name, samples, variances), confusion_panel(linear), plane_panel(linear)))
 
     def draw_variances(axes: Axes) -> None:
-        for (name, shares), colour in zip(variances.items(), colours(len(variances)), strict=True):
-            axes.plot(np.arange(len(shares)) + 1, shares, color=colour, label=name)
+        for (name, shares), line in zip(variances.items(), ("-", "--", "-.", ":"), strict=True):
+            axes.plot(np.arange(len(shares)) + 1, shares, line, color="0.2", label=name)
         axes.set(xlabel="components", ylabel="share of the dust's variance", ylim=(0, 1))
-        axes.legend()
+        axes.legend(loc="lower right")
 
     experiment.draw(
         4, len(panels), [panel for row in zip(*panels, strict=True) for panel in row] + [draw_variances]
