@@ -158,21 +158,22 @@ def _zeros_are_gaps(values: Array, ranks: World) -> bool:
     return bool(abs(levels).min() > np.ptp(levels)) or ranks.any(_has_run(zeros))
 
 
-def _scan_block(values: Array, weights: Array | None = None) -> tuple[bool, int]:
+def _scan_block(values: Array, weights: Array | None = None) -> tuple[bool, int, int]:
     if weights is not None and not weights.max():
-        return False, 0
-    marked, zeros = may_hold_markers(values), np.count_nonzero(values == 0)
+        return False, 0, 0
+    marked, is_zero = may_hold_markers(values), values == 0
+    zeros = int(np.count_nonzero(is_zero))
     if weights is not None and (marked or zeros):
         return _scan_block(values[weights > 0])
-    return marked, int(zeros)
+    return marked, zeros, zeros and int(np.count_nonzero(is_zero[1:] & is_zero[:-1]))
 
 
-def _scan(values: Array, weights: Array | None, ranks: World) -> tuple[bool, int]:
-    """Tell whether the pixels that have weight may hold UNSEEN, and count those that are zero."""
+def _scan(values: Array, weights: Array | None, ranks: World) -> tuple[bool, int, int]:
+    """Tell whether the pixels that have weight may hold UNSEEN. Count their zeros, and those after a zero."""
     arrays = (values,) if weights is None else (values, weights)
     blocks = by_blocks(_scan_block, *(array.reshape(-1) for array in arrays))
-    marked, zeros = ranks.sum(np.sum(blocks, axis=0))
-    return bool(marked), int(zeros)
+    marked, zeros, repeats = ranks.sum(np.sum(blocks, axis=0))
+    return bool(marked), int(zeros), int(repeats)
 
 
 def _has_both_signs(values: Array, weights: Array | None, ranks: World) -> bool:
@@ -199,9 +200,10 @@ def without_fill(
     mended = values
     for index in np.ndindex(values.shape[:-axes]):
         field, own = values[index], None if weights is None else weights[index]
-        marked, zeros = _scan(field, own, ranks)
+        marked, zeros, repeats = _scan(field, own, ranks)
         zeroed = zeros > 0 and not keep_zeros
-        by_chance = zeroed and zeros < _RUN and _has_both_signs(field, own, ranks)
+        no_run = zeros < _RUN or (axes == 1 and not repeats)
+        by_chance = zeroed and no_run and _has_both_signs(field, own, ranks)
         if not marked and (by_chance or not zeroed):
             continue
         if own is not None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from skyscat.geometry.base import Geometry
 from skyscat.geometry.footprint import Footprint
-from skyscat.geometry.sphere import BAND_ROWS, Sphere
+from skyscat.geometry.sphere import BAND_ROWS, Sphere, band_rows
 from skyscat.kernels.lanes import LANES
 from skyscat.kernels.tables import WEIGHTS
 
@@ -21,7 +21,10 @@ def held_pixels(geometry: Geometry) -> int:
 
 def patch_pixels(geometry: Geometry, pixels: float) -> float:
     """Estimate the largest patch of so many pixels, with its ghosts."""
-    return min(pixels, 1.5 * BAND_ROWS * LANES) if isinstance(geometry, Sphere) else 1.2 * pixels
+    if not isinstance(geometry, Sphere):
+        return 1.2 * pixels
+    rows = BAND_ROWS if isinstance(geometry, Footprint) else band_rows(geometry.nside)
+    return min(pixels, 1.5 * rows * LANES)
 
 
 def working_bytes(geometry: Geometry, pixels: float, spins: list[int]) -> float:

@@ -25,8 +25,9 @@ from skyscat.kernels.lanes import LANES
 from skyscat.kernels.runtime import frozen, jobs, run, summing_kernel
 from skyscat.kernels.tables import Patch, SpinStencils
 
-BAND_ROWS = 2**18
+BAND_ROWS = 2**18  # about 100 MB of fields
 
+_BAND_NSIDE = 2048  # above which bands grow with the rings, or they would be mostly halo
 _LEAST_ROWS = 2**11  # of a band that a rank takes; a thinner one is mostly halo
 _REFLECTIONS = 4  # classes of lanes that differ by more than a quarter turn
 _SPREAD = 6  # rings to either side that the way down reads, at most
@@ -61,7 +62,7 @@ class Sphere:
         return None
 
     def _bands(self, scale: int) -> list[range]:
-        return _bands(self.nside, self.extent, scale, BAND_ROWS, self.ranks)
+        return _bands(self.nside, self.extent, scale, band_rows(self.side(scale)), self.ranks)
 
     def shape(self, scale: int) -> tuple[int, ...]:
         return (healpix.count(self.side(scale)),)
@@ -135,6 +136,11 @@ def _bands(nside: int, extent: range | None, scale: int, most: int, ranks: int) 
     rings = rings_of(nside >> scale)
     size = band_size(rings.wedge[2 * first : 2 * end].sum(), most, ranks)
     return split_rings(rings, range(2 * first, 2 * end), size)
+
+
+def band_rows(nside: int) -> int:
+    """Give the usual size of a band of the whole sky."""
+    return BAND_ROWS * max(nside // _BAND_NSIDE, 1)
 
 
 def band_size(rows: int, most: int, ranks: int) -> float:
