@@ -20,12 +20,18 @@ def test_errors_match_the_scatter_between_steep_skies(masked):
     np.testing.assert_allclose(error_over_scatter(c, "S3")[c.pairs[:, 0] < 2], 1, atol=0.25)
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_errors_match_the_scatter_between_lognormal_skies(masked):
-    logs = gaussian_skies(32, 300)
+@pytest.mark.parametrize(("slope", "masked"), [(2, False), (2, True), (3, False), (3, True)])
+def test_errors_match_the_scatter_between_lognormal_skies(slope, masked):
+    logs = gaussian_skies(32, 300, slope)
     mask = galactic_cut(SkyMap(logs[0], nest=True, frame="galactic"), 20).values if masked else None
     c = ScatCov(nest=True, scales=3)(np.exp(0.8 * logs / logs.std()), mask=mask, jackknife=True).iso_mean()
     np.testing.assert_allclose(error_over_scatter(c, "S2"), 1, atol=0.25)
+
+
+def test_overlapping_patches_are_unbiased_for_independent_pixels():
+    c = ScatCov(nest=True, scales=1)(skewed((400, 12 * 8**2)), jackknife=True)
+    exact = skewed(10**5).std() / np.sqrt(12 * 8**2)
+    np.testing.assert_allclose(np.sqrt((c.errors.S0[:, 0] ** 2).mean()), exact, rtol=0.04)
 
 
 def test_unequal_regions_give_unbiased_errors():
