@@ -40,5 +40,5 @@ def test_links(page):
 
 def test_the_readme_lists_every_page_and_the_reference_every_name():
     readme, reference = ((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/api.md"))
-    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"docs/{page.name}" not in readme] == []
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
     assert [name for name in skyscat.__all__ if f"`{name}" not in reference] == []
