@@ -91,7 +91,7 @@ def unshared(*words: str) -> dict[str, float]:
 
     parallel.on_threads = runtime.on_threads = timed(parallel.on_threads)
     if words[0] == "train":
-        work.Runner._outcome = timed(work.Runner._outcome)
+        work.Runner._batch = timed(work.Runner._batch)
     with contextlib.redirect_stdout(io.StringIO()):
         if cli.main([*words, "--overwrite"]):
             raise SystemExit(1)

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import gzip
 import hashlib
+import itertools
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from skyscat.workers import in_workers
 ROUND_BYTES = 2**27  # of results that `Runner.stream` lets rank 0 receive at once
 _COPIES = 3  # of gathered results: as they arrive, stacked, and as a file
 _CHECKSUM_BYTES = 32
+_LEAST_BATCHES = 8  # for each thread, so that its worker is never long idle
 
 Result = dict[str, Array]
 Progress = Callable[[int, int], object]
@@ -36,6 +38,13 @@ class Task(Protocol):
 
     def __call__(self) -> Result:
         """Do the work."""
+
+
+class Batching(NamedTuple):
+    """Lets tasks share some work: `prepare` sees up to `size` of them, before any of those is called."""
+
+    size: int = 1
+    prepare: Callable[[list[Any]], None] | None = None
 
 
 def digest(*parts: object) -> str:
@@ -155,7 +164,12 @@ class Runner:
     reused: int = field(default=0, init=False)
 
     def each(
-        self, world: World, count: int, task: Callable[[int], Task], take: Callable[[int, Result], None]
+        self,
+        world: World,
+        count: int,
+        task: Callable[[int], Task],
+        take: Callable[[int, Result], None],
+        batching: Batching | None = None,
     ) -> None:
         """Pass the result of each of this rank's tasks to `take`. A failure is raised on all ranks.
 
@@ -170,10 +184,12 @@ class Runner:
             belongs in its result.
         take
             Called in this process with each position and its result, in order.
+        batching
+            For small tasks that are quicker together. It must change no result.
 
         """
         with self._job(world, count) as report:
-            self._run(world, range(count), task, take, report)
+            self._run(world, range(count), task, take, report, batching or Batching())
 
     def gather(
         self, world: World, count: int, task: Callable[[int], Task], *, everywhere: bool = True
@@ -228,7 +244,7 @@ class Runner:
             positions = range(min(world.size, count))
             while positions:
                 mine: dict[int, Result] = {}
-                self._run(world, positions, task, mine.__setitem__, report)
+                self._run(world, positions, task, mine.__setitem__, report, Batching())
                 results = _exchanged(world, mine, everywhere=False)
                 with world.together():
                     for index, result in results.items():
@@ -289,13 +305,10 @@ class Runner:
         task: Callable[[int], Task],
         take: Callable[[int, Result], None],
         report: Callable[[int], object],
+        batching: Batching,
     ) -> None:
         """Do this rank's share of some of the job's tasks. A rank that has none assists another."""
-        outcome_at = functools.partial(self._outcome, task)
-        if self.workers and world.size == 1:
-            outcomes = in_workers(outcome_at, positions)
-        else:
-            outcomes = (outcome_at(positions[turn]) for turn in world.share(len(positions)))
+        outcomes = self._outcomes(world, positions, task, batching)
         with world.together(), world.teams(len(positions)) as team, contextlib.closing(outcomes):
             if team and team.rank:
                 team.assist(lambda: task(positions[world.rank % len(positions)])())
@@ -306,6 +319,36 @@ class Runner:
                 else:
                     take(index, outcome.result)
                 report(index + world.size)
+
+    def _outcomes(
+        self, world: World, positions: range, task: Callable[[int], Task], batching: Batching
+    ) -> Generator[_Outcome, None, None]:
+        """Yield those of this rank's tasks, in order, until another rank fails."""
+        own = positions[world.rank :: world.size]
+        size = max(min(batching.size, len(own) // (_LEAST_BATCHES * parallel.thread_count())), 1)
+        starts = range(0, len(own), size)
+
+        def batch_at(start: int) -> list[_Outcome]:
+            return self._batch(task, own[start : start + size], batching)
+
+        if self.workers and world.size == 1:
+            batches = in_workers(batch_at, starts)
+        else:
+            turns = world.share(len(starts) * world.size)
+            batches = (batch_at(start) for start, _ in zip(starts, turns, strict=False))
+        with contextlib.closing(batches):
+            yield from itertools.chain.from_iterable(batches)
+
+    def _batch(self, task: Callable[[int], Task], positions: range, batching: Batching) -> list[_Outcome]:
+        made = functools.cache(task)
+        if batching.prepare and len(positions) > 1:
+            with contextlib.suppress(InputError):  # the task at fault raises it again, in its turn
+                tasks = map(made, positions)
+                batching.prepare([own for own in tasks if not (self.folder and self._path(own).exists())])
+        return [self._outcome(made, index) for index in positions]
+
+    def _path(self, task: Task) -> Path:
+        return Path(self.folder or "", digest(__version__, task.key()) + ".result")
 
     def _outcome(self, task: Callable[[int], Task], index: int) -> _Outcome:
         try:
@@ -322,7 +365,7 @@ class Runner:
         """
         if self.folder is None:
             return _Outcome(led(task))
-        path = Path(self.folder, digest(__version__, task.key()) + ".result")
+        path = self._path(task)
         with contextlib.suppress(OSError):
             stored = path.read_bytes()
             content = stored[:-_CHECKSUM_BYTES]

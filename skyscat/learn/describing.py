@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from skyscat import healpix
-from skyscat.arrays import Array
+from skyscat.arrays import Array, same
 from skyscat.covariance.scatcov import ScatCov
 from skyscat.descriptor import Features, Spins
 from skyscat.errors import InputError, about
@@ -21,11 +21,13 @@ from skyscat.learn.instrument import Instrument, Setting
 from skyscat.learn.probes import CUT_SHARES, Probe
 from skyscat.observing import Treatment
 from skyscat.pipeline import Survey, seed_of
-from skyscat.work import Result, digest
+from skyscat.work import Batching, Result, digest
 
 REGIONS = 12  # into which a field is cut, to compare masks: of a sky, its base pixels
 SIGNATURE = 31  # means over runs of pixels; a prime, so that no symmetry of a field makes them equal
 
+_BATCH_PIXELS = 2**19  # beside the work on so many, the cost of a call is small
+_MOST_BATCHED = 8  # maps; more gain little
 _REGIONS = {2: (3, 4), 3: (2, 2, 3)}
 
 
@@ -116,17 +118,17 @@ class MapTask:
             shares[_constant_cells(field, rows)] = 0
         return Sky(grid.touched(rows), shares)
 
-    def features(self, field: Field, sky: Sky) -> Features:
-        """Transform a field, and describe the cells of its `sky`. Those with too little of it get NaN."""
-        descriptor, cells, field = self.study.descriptor, self.study.cells, self._transformed(field)
-        if not cells:
-            return Features(*map(np.atleast_2d, descriptor.describe(field)))
-        rows = sky.cells
-        if isinstance(descriptor, ScatCov):  # which can leave out the cells that are far from a partial sky
-            c, values = descriptor.features(field, cells=cells)
+    def features(self, field: Field, sky: Sky, known: Features | None = None) -> Features:
+        """Transform and describe a field, unless that is `known`. A cell with too little `sky` gets NaN."""
+        descriptor, cells, rows = self.study.descriptor, self.study.cells, sky.cells
+        if cells and not known and isinstance(descriptor, ScatCov):
+            # This way it leaves out the cells that are far from a partial sky.
+            c, values = descriptor.features(self._transformed(field), cells=cells)
             fractions, rows = c.sky_fraction, np.searchsorted(c.settings.cell_numbers, rows)
         else:
-            values, fractions = descriptor.describe(field, cells)
+            values, fractions = known or descriptor.describe(self._transformed(field), cells)
+        if not cells:
+            return Features(np.atleast_2d(values), np.atleast_2d(fractions))
         enough = sky.shares[:, None] >= self.study.min_sky
         return Features(np.where(enough, values[rows], np.nan), fractions[rows])
 
@@ -147,6 +149,40 @@ class Description(MapTask):
     ) -> None:
         super().__init__(study, index)
         self.probes, self.partners = probes, partners
+        self._field: Field | None = None  # these two are set by `_prepare`
+        self._known: Features | None = None
+
+    @classmethod
+    def batching(cls, study: Study) -> Batching:
+        """Let small fields be measured together, if they are measured just as they are read."""
+        descriptor, instrument = study.descriptor, study.instrument
+        native = isinstance(descriptor, ScatCov) and descriptor.engine == "native"
+        if (
+            not native
+            or instrument.beam[1]
+            or instrument.noise[1]
+            or list((study.spins or {}).values()) != [0]
+        ):
+            return Batching()
+        pixels = math.prod(study.survey.shape or (_BATCH_PIXELS,))
+        return Batching(min(max(_BATCH_PIXELS // pixels, 1), _MOST_BATCHED), cls._prepare)
+
+    @staticmethod
+    def _prepare(tasks: list["Description"]) -> None:
+        """Read some maps, and describe as one batch those that have the grid, type and mask of the first."""
+        fields = {}
+        for task in tasks:
+            task._field = task.masked()
+            fields[task] = task._transformed(task._field)
+        alike = [task for task in tasks if _can_stack(fields[task], fields[tasks[0]])]
+        if len(alike) < 2:
+            return
+        study = alike[0].study
+        stack = np.stack([fields[task].scalar.components[0] for task in alike])
+        batch = study.descriptor.describe(fields[alike[0]].mapped(lambda _: [stack]), study.cells)
+        for task, values, fractions in zip(alike, *batch, strict=True):
+            if np.isfinite(values).any():  # otherwise, the map by itself raises the cause
+                task._known = Features(values, fractions)
 
     def key(self) -> str:
         """Give a digest of everything that the result depends on."""
@@ -188,14 +224,14 @@ class Description(MapTask):
         "cells" numbers their rows, and "levels" has a row of `_levels` for each copy. Each probe adds its
         own features and levels. "amplitude" is the log of each channel's deviation.
         """
-        field, instrument = self.masked(), self.study.instrument
+        field, instrument = self._field or self.masked(), self.study.instrument
         sky = self.sky_of(field)
         seed = seed_of(field) if self.probes or instrument.noise[1] or instrument.ranged else 0
         settings = instrument.settings(np.random.default_rng([seed, 1]))
         described, levels, probed = [], [], {}
         with about(self.name):
             for index, copy in enumerate(instrument.copied(field, settings, np.random.default_rng(seed))):
-                described.append(self.features(copy, sky))
+                described.append(self.features(copy, sky, self._known))
                 levels.append(self._levels(copy, settings[index]))
                 for probe in self.probes:
                     if probe.turn % instrument.copies == index:
@@ -253,6 +289,13 @@ class Description(MapTask):
             changed = changed.mapped(lambda c: [np.clip(v, least[c.name], None) for v in c.components])
         levels = np.array(self._levels(changed, setting))
         return {probe.name: self.features(changed, sky).values, f"{probe.name} levels": levels}
+
+
+def _can_stack(field: Field, first: Field) -> bool:
+    own, other = field.scalar, first.scalar
+    if field.grid != first.grid or field.grid.pixels is not None or first.grid.pixels is not None:
+        return False
+    return own.components[0].dtype == other.components[0].dtype and same(own.weights, other.weights)
 
 
 def _with_channels(field: Field, spins: Spins) -> Field:

@@ -245,7 +245,7 @@ class Measuring:
             if self.watch:
                 self.watch(index, result)
 
-        self.runner.each(self.world, count, task, take)
+        self.runner.each(self.world, count, task, take, self.task.batching(self.study))
         tallies = _Tallies(*map(self.world.sum, mine))
         if not tallies.rows.all():
             of_cells = "cell with enough sky; try smaller ones, with a larger `cells=`"

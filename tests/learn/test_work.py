@@ -85,3 +85,27 @@ def test_an_unusable_work_folder_is_not_blamed_on_a_map(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="^cannot keep finished work"):
         SkyClassifier().fit(*skies(APART, 4), runner=Runner(tmp_path / "file", skip_bad=True))
+
+
+@pytest.mark.parametrize("cells", [None, 1])
+def test_small_maps_are_measured_together_with_the_same_results(cells, monkeypatch):
+    """Among them are a map of another precision, one with gaps, one with a mask, and two that are bad."""
+    maps, labels = skies(APART, 8, nside=16)
+    maps, masks = list(maps), [None] * 15 + [galactic_cut(maps[0], 2)]
+    maps[1] = maps[1].with_values(maps[1].values.astype("f4" if maps[1].values.dtype == float else "f8"))
+    maps[2] = maps[2].with_values(np.where(np.arange(3072) < 9, np.nan, maps[2].values))
+    maps[5] = maps[5].with_values(maps[5].values * np.nan)
+    maps[10] = "absent.fits"
+    shapes, describe = [], ScatCov.describe
+    monkeypatch.setattr(
+        ScatCov, "describe", lambda *given: shapes.append(given[1].batch_shape) or describe(*given)
+    )
+    monkeypatch.setattr("skyscat.parallel.thread_count", lambda: 1)
+    found = []
+    for least in (4, 16):
+        monkeypatch.setattr("skyscat.work._LEAST_BATCHES", least)
+        runner = Runner(skip_bad=True)
+        found.append(SkyClassifier(cells=cells, exact=True).fit(maps, labels, masks=masks, runner=runner))
+        assert list(runner.skipped) == [5, 10]
+    assert (3,) in shapes
+    assert same(*found)
