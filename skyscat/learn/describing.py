@@ -27,6 +27,7 @@ REGIONS = 12  # into which a field is cut, to compare masks: of a sky, its base 
 SIGNATURE = 31  # means over runs of pixels; a prime, so that no symmetry of a field makes them equal
 
 _BATCH_PIXELS = 2**19  # beside the work on so many, the cost of a call is small
+_CELL_PIXELS = 2**10  # take about the memory of one cell's coefficients
 _MOST_BATCHED = 8  # maps; more gain little
 _REGIONS = {2: (3, 4), 3: (2, 2, 3)}
 
@@ -164,7 +165,7 @@ class Description(MapTask):
             or list((study.spins or {}).values()) != [0]
         ):
             return Batching()
-        pixels = math.prod(study.survey.shape or (_BATCH_PIXELS,))
+        pixels = math.prod(study.survey.shape or (_BATCH_PIXELS,)) + _CELL_PIXELS * study.rows
         return Batching(min(max(_BATCH_PIXELS // pixels, 1), _MOST_BATCHED), cls._prepare)
 
     @staticmethod

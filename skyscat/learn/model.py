@@ -284,7 +284,7 @@ class SkyModel(Estimator, Generic[Learnt]):
             return np.stack([result[name] for result in results.values()])
 
         def by_cell(name: str, elsewhere: float = np.nan) -> Array:
-            first = results[min(results)][name]
+            first: Array = results[min(results)][name]
             table = np.full((len(results), len(numbers), *first.shape[1:]), elsewhere)
             for row, result in zip(table, results.values(), strict=True):
                 row[np.searchsorted(numbers, result["cells"])] = result[name]

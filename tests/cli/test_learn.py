@@ -169,7 +169,7 @@ def test_a_report_leads_with_the_verdict_and_takes_any_labels(run, tmp_path):
     assert skyscat.load("own.nc").noise == (0.01, 0.02)
     run(f"classify own.nc new/{LABELS[1]}_0000.fits --report classify.html")
     text = Page(tmp_path / "classify.html").text
-    assert text.index("(p = ") < text.index("appears to have") < text.index("held-out accuracy")
+    assert text.index("(p = ") < text.index("Its novelty is") < text.index("held-out accuracy")
     assert all(label in text for label in labels)
 
 
