@@ -218,7 +218,8 @@ def _join(launch: launcher.Launch) -> World:
         advice = f"load your cluster's MPI, install skyscat[mpich], or {advice}"
         raise InputError(f"{started_as}, but no MPI library loads; {advice}") from error
     if not MPI.Is_initialized():
-        if launch.pmix and "pypi.org/p/mpich" in MPI.Get_library_version():  # which would abort
+        is_the_extra = "/p/mpich" in MPI.Get_library_version()  # the wheel's build signs itself so
+        if launch.pmix and is_the_extra:  # which would abort
             raise InputError(f"{started_as}, but the mpich extra cannot join this launcher; {advice}")
         with _ending_if_deserted():  # through ctypes, since mpi4py's own call would stop that thread too
             level = ctypes.byref(ctypes.c_int())
