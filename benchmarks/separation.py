@@ -1,9 +1,10 @@
-"""How well `separate` finds dust under correlated noise, beside a Wiener filter.
+"""How well `separate` finds a sky under correlated noise, beside a Wiener filter.
 
-python benchmarks/separation.py DUST.fits HI.fits [TRIALS]    # E(B-V) in mag; HI is Galactic
+python benchmarks/separation.py DUST.fits --noise 0.012 --tracer HI.fits
+python benchmarks/separation.py HI.fits --frame galactic
 """
 
-import sys
+import argparse
 from collections import defaultdict
 
 import healpy as hp
@@ -12,19 +13,20 @@ import numpy as np
 import skyscat
 
 NSIDE = 64
-NOISE = 0.012  # mag, with C_l in proportion to 1 / (l + 10)
+HIDDEN = 2.2  # the noise's S2 at j = 1 over the sky's at |b| > 60, as for 0.012 mag on Planck dust
 REALISATIONS = 20
 SCAT = skyscat.ScatCov(nest=True, scales=3)
 
 
 def noises(count: int, seed: int) -> np.ndarray:
+    """Draw maps of unit variance, with C_l in proportion to 1 / (l + 10)."""
     np.random.seed(seed)
     maps = [hp.synfast(1 / (np.arange(3 * NSIDE) + 10), NSIDE) for _ in range(count)]
-    return hp.reorder(maps, r2n=True) * NOISE / np.std(maps)
+    return hp.reorder(maps, r2n=True) / np.std(maps)
 
 
 def wiener(data: np.ndarray, noise: np.ndarray, truth: np.ndarray, region: np.ndarray) -> np.ndarray:
-    """Filter by the true spectrum of the dust in the region itself, with the plane faded out first."""
+    """Filter by the true spectrum of the sky in the region itself, with the plane faded out first."""
 
     def tapered(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return hp.reorder((values - np.average(values, weights=weights)) * weights, n2r=True)
@@ -40,57 +42,65 @@ def wiener(data: np.ndarray, noise: np.ndarray, truth: np.ndarray, region: np.nd
     return data - hp.reorder(removed, r2n=True)
 
 
-def errors(estimate: np.ndarray, truth: np.ndarray, region: np.ndarray) -> list[float]:
+def errors(estimate: np.ndarray, truth: np.ndarray, region: np.ndarray, level: float) -> list[float]:
     """Give the relative error of each scale's S2, those of S3 and S4 in norm, and that of the pixels."""
     reference = SCAT(truth, mask=region)
     found, wanted = SCAT(estimate, mask=region).normalized(reference), reference.normalized(reference)
     norms = [
         np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in ((found.S3, wanted.S3), (found.S4, wanted.S4))
     ]
-    return [*(found.S2.mean(axis=1) - 1), *norms, np.std((estimate - truth)[region > 0]) / NOISE]
+    return [*(found.S2.mean(axis=1) - 1), *norms, np.std((estimate - truth)[region > 0]) / level]
 
 
-def main(dust_path: str, hi_path: str, trials: str = "5") -> None:
-    dust = skyscat.read_map(dust_path, nside=NSIDE)
-    hi = skyscat.read_map(hi_path, frame="galactic", nside=NSIDE)
-    truth = dust.values.astype(float)
-    regions = {cut: skyscat.galactic_cut(dust, cut).values.astype(float) for cut in (30, 60)}
+def removed(
+    data: np.ndarray, signal: np.ndarray, truth: np.ndarray, noise: np.ndarray, region: np.ndarray
+) -> list:
+    """Give the error in S2 of what is removed, and its correlations with the signal and the truth."""
+    rest = data - signal
+    power = SCAT(rest).S2.mean(axis=1) / SCAT(noise).S2.mean(axis=(0, 2)) - 1
+    return [power, *(SCAT(rest, x, mask=region).normalized().iso_mean().S2 for x in (signal, truth))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("map")
+    parser.add_argument("--frame", help="if the file does not say")
+    parser.add_argument(
+        "--noise", type=float, help="rms; default: it hides as much as 0.012 mag does of dust"
+    )
+    parser.add_argument("--tracer", help="a Galactic map")
+    parser.add_argument("--trials", type=int, default=4)
+    options = parser.parse_args()
+
+    sky = skyscat.read_map(options.map, nside=NSIDE, frame=options.frame)
+    tracer = skyscat.read_map(options.tracer, frame="galactic", nside=NSIDE) if options.tracer else None
+    truth = sky.values.astype(float)
+    regions = {cut: skyscat.galactic_cut(sky, cut).values.astype(float) for cut in (30, 60)}
+    contrast = SCAT(truth, mask=regions[60]).S2[1].mean() / SCAT(noises(1, seed=0)).S2[0, 1].mean()
+    level = options.noise or np.sqrt(HIDDEN * contrast)
     rows, rests = defaultdict(list), []
-    for trial in range(int(trials)):
-        noise, *others = noises(1 + REALISATIONS, seed=100 + trial)
-        data = dust.with_values(truth + noise)
-        alone, guided = (
-            skyscat.separate(data, others, tracer=t, descriptor=skyscat.ScatCov(nest=True))
-            for t in (None, hi)
-        )
+    for trial in range(options.trials):
+        noise, others = np.split(level * noises(1 + REALISATIONS, seed=300 + trial), [1])
+        data = truth + noise[0]
+        descriptor = skyscat.ScatCov(nest=True)
+        signal = skyscat.separate(sky.with_values(data), others, tracer=tracer, descriptor=descriptor).values
         for cut, region in regions.items():
-            filtered = wiener(data.values, others[:6], truth, region)
-            estimates = {
-                "noisy": data.values,
-                "Wiener": filtered,
-                "separate": alone.values,
-                "with HI": guided.values,
-            }
+            estimates = {"noisy": data, "Wiener": wiener(data, others[:6], truth, region), "separate": signal}
             for name, estimate in estimates.items():
-                rows[cut, name].append(errors(estimate, truth, region))
-        removed = data.values - alone.values
-        power = SCAT(removed).S2.mean(axis=1) / SCAT(np.array(others)).S2.mean(axis=(0, 2)) - 1
-        crosses = [
-            SCAT(removed, x, mask=regions[30]).normalized().iso_mean().S2 for x in (alone.values, truth)
-        ]
-        pixels = np.corrcoef(removed[regions[30] > 0], truth[regions[30] > 0])[0, 1]
-        rests.append([*power, *crosses[0], *crosses[1], pixels])
+                rows[cut, name].append(errors(estimate, truth, region, level))
+        rests.append(removed(data, signal, truth, others, regions[30]))
 
-    print(f"rms errors over {trials} trials: S2 at three scales, S3, S4, and pixels over the noise")
+    print(f"rms errors over {options.trials} trials: S2 at three scales, S3, S4, and pixels over the noise")
     for (cut, name), found in rows.items():
-        print(
-            f"|b| > {cut}  {name:9}"
-            + "".join(f"{x:8.1%}" for x in np.sqrt(np.mean(np.square(found), axis=0)))
-        )
-    rest = np.sqrt(np.mean(np.square(rests), axis=0)).round(3)
-    print(f"what is removed: its S2 is off by {rest[:3]}. At |b| > 30 it correlates by {rest[3:6]} with the")
-    print(f"result, and with the true dust by {rest[6:9]} at those scales and by {rest[9]} over the pixels")
+        print(f"|b| > {cut}  {name:9}" + "".join(f"{error:8.1%}" for error in rms(found)))
+    power, with_signal, with_truth = rms(rests).round(3)
+    print(f"what is removed: its S2 is off by {power}")
+    print(f"at |b| > 30 it correlates by {with_signal} with the result, and by {with_truth} with the truth")
+
+
+def rms(trials: list) -> np.ndarray:
+    return np.sqrt(np.mean(np.square(trials), axis=0))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -16,7 +16,9 @@ def timed(path: str, nside: str = "256") -> None:
     print(machine())
     sky = skyscat.read_map(path, nside=int(nside))
     skyscat.synthesize(sky.degraded(16), iterations=1)  # imports torch, and loads the kernels
+    cut = skyscat.galactic_cut(sky, 20)
     print(f"synthesis at nside {nside}: {seconds(lambda: skyscat.synthesize(sky)):.1f} s")
+    print(f"the same under a 20° cut: {seconds(lambda: skyscat.synthesize(sky, mask=cut)):.1f} s")
 
 
 def channels(dust_path: str, hi_path: str, iqu_path: str, nside: str = "64") -> None:

@@ -10,29 +10,36 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import skyscat
+from skyscat.inputs import as_field
+from skyscat.synthesis.maps import Maps
+from skyscat.synthesis.terms import without_leakage
 from skyscat.transforms import transformed
 
 LEVELS = np.linspace(-3, 4, 36)  # in the target's deviations
 VIEWS = {"a pole": (0, 90), "a corner of three base pixels": (90, -41.8), "the equator": (45, 0)}
 VIEW_PIXELS = 70  # across a view
+TAPER = 5  # degrees over which a cut's edge is softened, for a second estimate of the spectrum
 
 
 def minkowski(sky: skyscat.SkyMap, levels: np.ndarray) -> np.ndarray:
     """Give the area, boundary and Euler characteristic, per pixel, of the regions above each level.
 
     Pixels are the vertices of a mesh, whose edges join those that share a side. A face of the mesh
-    is the four pixels around the northern corner of one. Pixels next to a missing one are left out.
+    is the four pixels around the northern corner of one. The Euler characteristic leaves out the
+    pixels next to a missing one.
     """
-    around = sky.values[hp.get_all_neighbours(sky.nside, np.arange(len(sky.values)), nest=True)]
-    inner = ~np.isnan(sky.values + around.sum(axis=0))
-    here, around = sky.values[inner], around[:, inner]
-    corners = [around[[k, k + 1, (k + 2) % 8]].min(axis=0) for k in (0, 2, 4, 6)]
 
     def above(values: np.ndarray) -> np.ndarray:
-        return 1 - np.searchsorted(np.sort(values, axis=None), levels, side="right") / values.size
+        known = np.sort(values[~np.isnan(values)])
+        return 1 - np.searchsorted(known, levels, side="right") / known.size
 
-    area, edges, faces = above(here), above(np.minimum(here, around[::2])), above(np.minimum(here, corners))
-    return np.array([area, 4 * (area - edges), area - 2 * edges + faces])
+    here = sky.values
+    around = here[hp.get_all_neighbours(sky.nside, np.arange(len(here)), nest=True)]
+    boundary = 2 * (above(np.maximum(here, around[::2])) - above(np.minimum(here, around[::2])))
+    inner = np.where(np.isnan(around.sum(axis=0)), np.nan, here)
+    corners = [around[[k, k + 1, (k + 2) % 8]].min(axis=0) for k in (0, 2, 4, 6)]
+    euler = above(inner) - 2 * above(np.minimum(inner, around[::2])) + above(np.minimum(inner, corners))
+    return np.array([above(here), boundary, euler])
 
 
 def step_across(values: np.ndarray, side: int) -> float:
@@ -48,26 +55,35 @@ def shown(sky: skyscat.SkyMap) -> np.ndarray:
     return np.log(sky.values) if np.nanmin(sky.values) > 0 else sky.values
 
 
-def report(target: skyscat.SkyMap, made: skyscat.SkyMap, template: int | None) -> None:
-    side = target.nside // (template or 1)
-    steps = [step_across(shown(sky), side) for sky in (made, target)]
-    print(f"step across the edges of nside {template or 1}: {steps[0]:.2f}; the target's: {steps[1]:.2f}")
-    made_levels, levels = (np.nanpercentile(sky.values, [5, 50, 95]) for sky in (made, target))
-    print("5th, 50th and 95th percentiles:", made_levels, "; the target's:", levels)
+def report_spectra(target: skyscat.SkyMap, made: skyscat.SkyMap, cut: float | None) -> None:
     edges = np.unique(np.round(20 * 1.2 ** np.arange(40)).clip(max=2 * target.nside + 1)).astype(int)
-    spectrum = skyscat.AngularPowerSpectrum(edges.tolist())
-    print(
-        f"largest error of the spectrum: {abs(spectrum(made).power / spectrum(target).power - 1).max():.1%}"
-    )
+    spectrum = skyscat.AngularPowerSpectrum(edges.tolist(), nest=True)
+    masks = {"as the target is masked": np.isfinite(target.values)}
+    if cut:
+        steps = [skyscat.galactic_cut(target, b).values for b in np.linspace(cut, cut + TAPER, 20)]
+        masks[f"with a taper of {TAPER} degrees"] = np.sin(np.pi / 2 * np.mean(steps, axis=0)) ** 2
+    pairs = {name: spectrum([made.values, target.values], mask=mask).power for name, mask in masks.items()}
+    if cut:
+        whole = spectrum(made).power
+        filtered = without_leakage(Maps.of(as_field(target, "healpix")))
+        leak_free = spectrum(filtered.values[0, 0], mask=filtered.weights[0, 0]).power
+        pairs["whole, against the target without leakage"] = whole, leak_free
+        pairs["whole, against the target with leakage"] = whole, pairs["as the target is masked"][1]
+    for name, (found, wanted) in pairs.items():
+        print(f"largest error of the spectrum, {name}: {abs(found / wanted - 1).max():.1%}")
 
-    thresholds = np.nanmean(target.values) + np.nanstd(target.values) * LEVELS
-    wanted = minkowski(target, thresholds)
+
+def report_minkowski(target: skyscat.SkyMap, made: list[skyscat.SkyMap]) -> None:
+    levels = np.nanmean(target.values) + np.nanstd(target.values) * LEVELS
+    wanted = minkowski(target, levels)
+    found = [minkowski(sky, levels) for sky in made]
+    surrogate = minkowski(skyscat.simulate.phase_randomised(target, seed=0), levels)
+    differences = {"synthesis": found[0] - wanted, "Gaussian surrogate": surrogate - wanted}
+    if len(made) > 1:
+        differences["between syntheses"] = found[0] - found[1]
     print("errors of the area, boundary and Euler characteristic, in norm:")
-    for name, sky in (
-        ("synthesis", made),
-        ("Gaussian surrogate", skyscat.simulate.phase_randomised(target, seed=0)),
-    ):
-        errors = np.linalg.norm(minkowski(sky, thresholds) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    for name, difference in differences.items():
+        errors = np.linalg.norm(difference, axis=1) / np.linalg.norm(wanted, axis=1)
         print(f"  {name:20}" + "".join(f"{error:9.1%}" for error in errors))
 
 
@@ -101,6 +117,7 @@ def main() -> None:
     parser.add_argument("--galactic-cut", type=float, metavar="DEG")
     parser.add_argument("--iso", action="store_true")
     parser.add_argument("--template", type=int, metavar="NSIDE", help="start from the map at this nside")
+    parser.add_argument("--count", type=int, default=1, help="realisations, for the scatter of the step")
     options = parser.parse_args()
 
     sky = skyscat.read_map(options.map, nest=options.nest, nside=options.nside, frame=options.frame)
@@ -109,10 +126,18 @@ def main() -> None:
         values[skyscat.galactic_cut(sky, options.galactic_cut).values == 0] = np.nan
     target = sky.with_values(transformed(values, options.transform))
     template = target.degraded(options.template) if options.template else None
-    made = skyscat.synthesize(target, template=template, compression="iso" if options.iso else None)
-    report(target, made, options.template)
+    compression = "iso" if options.iso else None
+    made = skyscat.synthesize(target, template=template, compression=compression, count=options.count)
+
+    side = target.nside // (options.template or 1)
+    wanted, *steps = (round(float(step_across(shown(sky), side)), 2) for sky in (target, *made))
+    print(f"step across the edges of nside {options.template or 1}: {steps}; the target's: {wanted}")
+    found, wanted = (np.nanpercentile(sky.values, [5, 50, 95]) for sky in (made[0], target))
+    print(f"largest error of the 5th, 50th and 95th percentiles: {abs(found / wanted - 1).max():.1%}")
+    report_spectra(target, made[0], options.galactic_cut)
+    report_minkowski(target, made)
     if options.output:
-        skies = {"target": target, "template": template, "synthesis": made}
+        skies = {"target": target, "template": template, "synthesis": made[0]}
         draw({name: sky for name, sky in skies.items() if sky is not None}).savefig(options.output, dpi=85)
 
 

@@ -27,7 +27,7 @@ class Fitting(Wavelets):
     """How a field is fitted."""
 
     iterations: Annotated[
-        int | None, Option(help="Of L-BFGS. Default: 40 to 150 for a synthesis, 30 for a separation.")
+        int | None, Option(help="Of L-BFGS. Default: 40 to 150 for a synthesis, 20 for a separation.")
     ] = None
     seed: Annotated[int, Option(help="Another seed gives other fields.")] = 0
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None
@@ -117,7 +117,7 @@ def separate(
             metavar="FILE", help="A map that goes with the signal alone. Its frame may follow: hi.fits:icrs."
         ),
     ] = None,
-    regions: Annotated[int, Option(help="Of different brightness, each with its own statistics.")] = 3,
+    regions: Annotated[int, Option(help="Of different brightness, each with its own statistics.")] = 6,
     fitting: Fitting,
     files: Files,
     treating: Treating,

@@ -22,9 +22,10 @@ def pole_of_plane(maps: Maps) -> Array | None:
     """Find the pole of an observed great circle that stands out from all others in the first scalar."""
     if not (isinstance(maps.space, Sphere) and maps.space.scalars):
         return None
-    index, nside = maps.space.scalars[0], maps.space.nside
+    index = maps.space.scalars[0]
+    nside = maps.space.nside
     space = Sphere(maps.space.shape, (0,), limit=_LMAX * healpix.resolution(nside))
-    seen = maps.seen[:, index].all(axis=0)
+    seen = np.asarray(maps.seen[:, index].all(axis=0))
     if seen.mean() < 0.5:
         return None
     # Ranks keep a few bright sources from making a circle, and whitening does so for the largest waves.

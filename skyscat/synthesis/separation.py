@@ -29,11 +29,12 @@ from skyscat.synthesis.wiener import DOUBTFUL, Guess, first_guess
 from skyscat.work import digest
 
 MOST_REGIONS = 16
-_ITERATIONS = 30  # the first guess is close, and more change little
+_ITERATIONS = 20  # the first guess is close, and more change little
 _LEAST_REALISATIONS = 8  # for the scatter of a coefficient; fewer are made up with Gaussian ones
 _LEAST_REGION = 10 * FEW_PIXELS
 _REGION_WIDTH = 3.0  # pixels over which the regions' borders are smoothed
 _DEPTH_WIDTH = 12.0  # pixels over which one realisation shows the depth of a survey, to about 3%
+_DEEPEST = 1e-3  # local variance of the noise, over its mean: below it the smoothing's own ringing shows
 _RIM = 1e-6  # the weight of the other regions, so that the wavelets see across the borders
 
 
@@ -43,7 +44,7 @@ def separate(
     mask: MaskLike = None,
     *,
     tracer: "FieldLike | None" = None,
-    regions: int = 3,
+    regions: int = 6,
     descriptor: ScatCov | None = None,
     iterations: int | None = None,
     seed: int = 0,
@@ -74,7 +75,7 @@ def separate(
     descriptor
         Default: ``ScatCov("healpix")``.
     iterations
-        Of L-BFGS. Default: 30.
+        Of L-BFGS. Default: 20.
     seed
         Another seed gives another signal that fits.
     keep_zeros
@@ -111,9 +112,7 @@ def separate(
         with world.together():
             scat = checked_descriptor(descriptor)
             if scat.channels != "all":
-                raise InputError(
-                    "a separation chooses its own pairs: leave `channels=` out of the descriptor"
-                )
+                raise InputError("a separation chooses its own pairs: give a descriptor without `channels=`")
             field = as_field(data, scat.geometry, mask=mask, nest=scat.nest, keep_zeros=keep_zeros)
             problem = _problem(field, noise, tracer, scat, random)
         given = (maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps)
@@ -132,9 +131,9 @@ def separate(
 
 @dataclass(frozen=True)
 class _Problem:
-    """The data less their `level`, and realisations of the contaminant, in a `unit` that is its deviation.
+    """The data and realisations of the contaminant, less their means, in a `unit` that is its deviation.
 
-    `draw` is a Gaussian field like the contaminant, and unrelated to the realisations.
+    `level` is the signal's mean. `draw` is a Gaussian field like the contaminant, and unrelated to the realisations.
     """
 
     data: Maps
@@ -150,8 +149,9 @@ class _Problem:
         The signal must have the data's coefficients, less what the contaminant adds to them. What is
         removed must have the contaminant's, alone and crossed with the signal and the tracer.
         """
-        data, noise = self.data.values[0], self.noise.values
-        space, (own, others) = self._joint_space(), self._pairs()
+        data = self.data.values[0]
+        space = self._joint_space()
+        own, others = self._pairs()
         fixed = self.tracer.values[0] if self.tracer else data[:0]
         fixed_weights = weights.max(axis=0) * self.tracer.weights[0] if self.tracer else weights[:0]
         joint = np.concatenate([weights, weights, fixed_weights])
@@ -165,8 +165,8 @@ class _Problem:
 
         start = measure(first, data - first, own + others)
         observed = measure(data, data, own)
-        noisy = ChannelCoefficients.stack([measure(first + one, one, own) for one in noise])
-        apart = ChannelCoefficients.stack([measure(first, one, others) for one in noise])
+        noisy = ChannelCoefficients.stack([measure(first + one, one, own) for one in self.noise.values])
+        apart = ChannelCoefficients.stack([measure(first, one, others) for one in self.noise.values])
         targets = {pair: _corrected(start[pair], observed[pair] - noisy[pair]) for pair in own}
         targets |= {pair: _corrected(start[pair], apart[pair] - start[pair]) for pair in others}
         powers = ChannelCoefficients.of({**start.parts, **observed.parts}, own + others)
@@ -211,17 +211,14 @@ class _Problem:
     def _pairs(self) -> tuple[list[Pair], list[Pair]]:
         """List the pairs of the signal's channels, and then those that involve what is removed."""
         space = self._joint_space()
-        names = channel_names(
-            {name: space.spins[own.start] for name, own in zip(space.names, space.channels, strict=True)}
-        )
-        signal, rest, tracer = (
-            [n for n in names if n.startswith(part)] for part in ("signal", "rest", "tracer")
-        )
-        others = [
-            *zip(rest, rest, strict=True),
-            *zip(signal, rest, strict=True),
-            *itertools.product(rest, tracer),
-        ]
+        spins = {name: space.spins[own.start] for name, own in zip(space.names, space.channels, strict=True)}
+        names = channel_names(spins)
+        signal = [name for name in names if name.startswith("signal")]
+        rest = [name for name in names if name.startswith("rest")]
+        tracer = [name for name in names if name.startswith("tracer")]
+        others = [(name, name) for name in rest]
+        others += zip(signal, rest, strict=True)
+        others += itertools.product(rest, tracer)
         return list(itertools.combinations_with_replacement(signal, 2)), others
 
 
@@ -271,42 +268,42 @@ def _problem(
     if len(maps.values) > 2:
         raise InputError(f"the data must be one map or two half-mission maps, not {len(maps.values)}")
     weights = maps.weights.min(axis=0, keepdims=True)
-    difference = Maps(maps.space, (maps.values[:1] - maps.values[1:]) / 2, weights)
-    if noise is None and not len(difference.values):
-        raise InputError("give realisations of the contaminant with `noise=`, or two half-mission maps")
-    realisations = difference
-    if noise is not None:
-        with about("the noise"):
-            realisations = conformed(
-                as_field(noise, scat.geometry, nest=scat.nest, keep_zeros=True), field, "it"
-            )
-        if (realisations.seen < (weights > 0)).any():
-            raise InputError(
-                "the noise has missing pixels where the data have none; mask them in the data too"
-            )
-    realisations = _under(realisations.space, realisations.values, weights)
-    mean, unit = realisations.means.mean(axis=0), realisations.deviations
-    if not unit.all():
-        raise InputError("the contaminant is constant, so there is nothing to separate")
-    realisations = realisations.with_values((realisations.values - mean) / unit)
-    if len(difference.values):
-        unit = _under(maps.space, difference.values, weights).deviations
-        mean = np.zeros_like(mean)
-        if not unit.all():
-            raise InputError("the two half-mission maps are the same")
     data = _under(maps.space, maps.values.mean(axis=0, keepdims=True), weights)
+    difference = None
+    if len(maps.values) == 2:
+        difference = _under(maps.space, (maps.values[:1] - maps.values[1:]) / 2, weights)
+        if not difference.deviations.all():
+            raise InputError("the two half-mission maps are the same")
+    realisations = difference if noise is None else _realisations(noise, field, scat, weights)
+    if realisations is None:
+        raise InputError("give realisations of the contaminant with `noise=`, or two half-mission maps")
+
+    mean = realisations.means.mean(axis=0)
+    standard = realisations.with_values((realisations.values - mean) / realisations.deviations)
+    lacking = max(_LEAST_REALISATIONS - len(standard.values), 0)
+    draw, *more = _gaussian_twins(standard, 1 + lacking, random)
+    unit = (difference or realisations).deviations
     level = data.means[0]
-    draw, *more = _gaussian_twins(
-        realisations, 1 + max(_LEAST_REALISATIONS - len(realisations.values), 0), random
-    )
     return _Problem(
-        data.with_values((data.values - level) / unit),
-        _under(maps.space, np.array([*realisations.values, *more]), weights),
-        draw,
-        None if tracer is None else _tracer(tracer, field, scat),
-        level - mean,
-        unit,
+        data=data.with_values((data.values - level) / unit),
+        noise=_under(maps.space, np.array([*standard.values, *more]), weights),
+        draw=draw,
+        tracer=None if tracer is None else _tracer(tracer, field, scat),
+        level=level if difference else level - mean,
+        unit=unit,
     )
+
+
+def _realisations(noise: FieldLike, data: Field, scat: ScatCov, weights: Array) -> Maps:
+    """Check the realisations of the contaminant, and give them the data's `weights`."""
+    with about("the noise"):
+        maps = conformed(as_field(noise, scat.geometry, nest=scat.nest, keep_zeros=True), data, "it")
+    if (maps.seen < (weights > 0)).any():
+        raise InputError("the noise has missing pixels where the data have none; mask them in the data too")
+    maps = _under(maps.space, maps.values, weights)
+    if not maps.deviations.all():
+        raise InputError("the contaminant is constant, so there is nothing to separate")
+    return maps
 
 
 def _under(space: Space, values: Array, weights: Array) -> Maps:
@@ -329,7 +326,7 @@ def _gaussian_twins(noise: Maps, count: int, random: np.random.Generator) -> lis
     """Draw Gaussian fields with the spectra of the first realisation, and the depth of all."""
     space = noise.space
     squares = space.shared((noise.values**2).mean(axis=0))
-    depth = np.sqrt(space.local_mean(squares, noise.seen[0], _DEPTH_WIDTH).clip(1e-3))
+    depth = np.sqrt(space.local_mean(squares, noise.seen[0], _DEPTH_WIDTH).clip(_DEEPEST))
     even = _under(space, noise.values[:1] / depth, noise.weights[:1])
     if not isinstance(space, Sphere):
         spectra = even.rough_spectra()

@@ -22,7 +22,7 @@ _CORRELATION = 3.0  # its weight in the loss, which holds it to about 0.01
 _SPECTRUM_UP_TO = 2.6  # radians per pixel, or l = 2.5 nside: beyond it the grid aliases much of the power
 _LOWEST = 15  # multipole of a whole sky that is matched; the coarsest S2 looks after those below
 _FAINTEST = 1e-4  # of the strongest octave's variance: what a beam has damped further counts less
-_LEAKING = 8.0  # multipole, over the root of the sky fraction, below which lies most of what a mask leaks
+_LEAKING = 8.0  # see `_leaking`: under a 20 degree cut, this leaves the spectrum from l = 20 as it is
 _BANDS_PER_OCTAVE = 4  # in which a mask's coupling is undone
 _TAPER = 1.3  # pixels: the deviation of the Gaussian that softens a mask, as in `AngularPowerSpectrum`
 
@@ -74,11 +74,10 @@ def spectrum_terms(maps: Maps) -> list[Loss]:
         return [_spectrum_term(space, _mean_spectra(space, maps.values), _LOWEST)]
     softened = [space.local_mean(seen.astype(float), True, _TAPER).clip(0, 1) ** 4 for seen in maps.seen]
     windows = maps.weights * softened
-    leaking = _LEAKING / math.sqrt(maps.seen.mean())
-    lowest = round(2 * leaking)
+    lowest = round(2 * _leaking(maps))
     terms = []
     if lowest < 2 * space.nside:
-        deconvolved = _deconvolved(space, _high_passed(maps, leaking), windows, lowest)
+        deconvolved = _deconvolved(space, without_leakage(maps), windows, lowest)
         terms.append(_spectrum_term(space, deconvolved, lowest))
     if (windows == windows[0]).all():
         terms.append(_spectrum_term(space, _mean_spectra(space, maps.values, windows), 1, windows[0]))
@@ -132,8 +131,14 @@ def _mean_spectra(space: Sphere, fields: Array, windows: Array | None = None) ->
     return np.asarray(np.mean(each, axis=0))
 
 
-def _high_passed(maps: Maps, multipole: float) -> Maps:
-    """Fill the holes, and remove the waves below a multipole by a filter that rings little."""
+def _leaking(maps: Maps) -> float:
+    """Give the multipole below which lies most of what the maps' mask leaks."""
+    return _LEAKING / math.sqrt(maps.seen.mean())
+
+
+def without_leakage(maps: Maps) -> Maps:
+    """Fill the holes of skies, and remove their largest waves by a filter that rings little."""
+    multipole = _leaking(maps)
     space = maps.space.up_to(2 * multipole * healpix.resolution(healpix.nside_of(maps.space.size)))
     removed = np.interp(space.bands / multipole, (0.75, 1.75), (1, 0))
     filled = map(space.filled, maps.values - maps.means, maps.seen)

@@ -26,6 +26,7 @@ _LEAST_WIDTH = 1.5  # pixels: a narrower Gaussian does not fit under the grid's 
 _UPDATES = 2  # of that variance from the data: bright places get there at once, faint ones stay near the fit
 _OUTLIER = 16  # a squared value over its variance, beyond which the variance must be too low
 _UNRELATED = 3.0  # in a band's widths: the reach over which a draw is made unrelated to the signal
+_FLOOR = 1e-3  # of a local variance's mean: below it the smoothing's own ringing shows
 DOUBTFUL = 50.0  # a contrast, or the signal's variance over the noise's, up to which the noise matters
 _BRIGHTEST = 2 * DOUBTFUL  # contrasts are capped, or a bright ridge would ring through the smoothing
 
@@ -51,8 +52,8 @@ class _Band:
         waves = self.space.fitted(field) if waves is None else waves
         common = 1.0 if self.half is None else math.sqrt(0.5)  # for what is neither E nor B
         gains = np.full((len(field), 1), common)
-        for channel in self.space.channels:
-            if self.half is not None and self.space.spins[channel.start]:
+        if self.half is not None:
+            for channel in self.space.polarisations:
                 gains[channel, 0] = np.arange(2) == self.half
         beyond = common * self.beyond
         return np.asarray(self.space.synthesised(waves * (gains * self.response - beyond)) + beyond * field)
@@ -72,10 +73,10 @@ def _bands(space: Space) -> Iterator[_Band]:
 
 def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Guess:
     """Draw the contaminant in some data, given its realisations and one more, unrelated `draw`."""
-    space, seen = data.space, data.seen[0]
-    fields = [
-        space.filled(field, seen) for field in (data.values[0], draw, *noise.values[:_MOST_REALISATIONS])
-    ]
+    space = data.space
+    seen = data.seen[0]
+    given = [data.values[0], draw, *noise.values[:_MOST_REALISATIONS]]
+    fields = [space.filled(field, seen) for field in given]
     waves = list(map(space.fitted, fields))
     guides = tracer.space.filled(tracer.values[0], tracer.seen[0]) if tracer else None
     contaminant = np.zeros_like(draw)
@@ -89,9 +90,8 @@ def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Gu
         if tracer and guides is not None:
             guide = dataclasses.replace(band, space=tracer.space)(guides)
             usable = seen & tracer.seen[0].all(axis=0) & (contrast < DOUBTFUL)
-            observed -= _explained(
-                space, observed, tracer.space, guide, usable / (variance * (1 + contrast) ** 2)
-            )
+            weights = usable / (variance * (1 + contrast) ** 2)
+            observed -= _explained(space, observed, tracer.space, guide, weights)
             squares = space.shared(observed**2) / variance
             contrast = _contrast(band, squares, seen, coarser)
         noise_share = 1 / np.maximum(1 + contrast, squares / _OUTLIER)
@@ -107,7 +107,7 @@ def _unrelated(band: _Band, draw: Array, signal: Array, seen: Array) -> Array:
     width = _UNRELATED * band.width
     products = band.space.local_mean(band.space.shared(draw * signal), seen, width)
     squares = band.space.local_mean(band.space.shared(signal**2), seen, width)
-    return np.asarray(draw - signal * products / np.maximum(squares, 1e-3 * squares.mean() + 1e-30))
+    return np.asarray(draw - signal * products / np.maximum(squares, _FLOOR * squares.mean() + 1e-30))
 
 
 def _noise_variance(band: _Band, realisations: list[Array], seen: Array) -> Array:
@@ -116,7 +116,7 @@ def _noise_variance(band: _Band, realisations: list[Array], seen: Array) -> Arra
     pixels = _NOISE_WAVES / (len(realisations) * np.mean(band.response**2))
     width = (pixels ** (1 / band.space.dimensions)) / math.sqrt(4 * math.pi)
     variance = band.space.local_mean(squares, seen, width)
-    return np.maximum(variance, 1e-3 * squares.mean(axis=tuple(range(1, squares.ndim)), keepdims=True))
+    return np.maximum(variance, _FLOOR * squares.mean(axis=tuple(range(1, squares.ndim)), keepdims=True))
 
 
 def _contrast(band: _Band, squares: Array, seen: Array, coarser: Array) -> Array:
