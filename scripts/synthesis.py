@@ -133,6 +133,8 @@ def main() -> None:
     wanted, *steps = (round(float(step_across(shown(sky), side)), 2) for sky in (target, *made))
     print(f"step across the edges of nside {options.template or 1}: {steps}; the target's: {wanted}")
     found, wanted = (np.nanpercentile(sky.values, [5, 50, 95]) for sky in (made[0], target))
+    if options.transform == "log":
+        found, wanted = np.exp([found, wanted])
     print(f"largest error of the 5th, 50th and 95th percentiles: {abs(found / wanted - 1).max():.1%}")
     report_spectra(target, made[0], options.galactic_cut)
     report_minkowski(target, made)

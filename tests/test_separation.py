@@ -111,7 +111,7 @@ def test_the_command_converts_units_and_ranks_agree(tmp_path, monkeypatch):
     SkyMap(truth + noise, nest=True, unit="K").save("data.fits")
     for index, one in enumerate(others):
         SkyMap(1e3 * one, nest=True, unit="mK").save(f"n{index}.fits")
-    command = "separate data.fits --noise n0.fits n1.fits n2.fits --scales 2 --iterations 3 -o"
+    command = "separate data.fits --noise n0.fits n1.fits n2.fits --scales 2 --regions 2 --iterations 3 -o"
     assert main([*command.split(), "alone.fits"]) == 0
     signal = read_map("alone.fits")
     assert signal.unit == "K"

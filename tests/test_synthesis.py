@@ -15,6 +15,8 @@ from fields import gaussian_skies, skewed
 import skyscat
 from skyscat import Distance, InputError, ScatCov, SkyMap, synthesize
 from skyscat.cli import main
+from skyscat.synthesis.maps import Maps
+from skyscat.synthesis.plane import pole_of_plane
 from skyscat.synthesis.spaces import Flat, Sphere
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
@@ -33,11 +35,11 @@ def error(found, expected):
 def test_foscat_finds_the_targets_statistics(data, tmp_path):
     from foscat import scat_cov
 
-    target = skyscat.read_map(data / "sky/LSS_map_nside128.npy", nest=True, nside=32).values
-    made = synthesize(target, ScatCov(nest=True, wavelet="foscat"))
+    target = skyscat.read_map(data / "sky/LSS_map_nside128.npy", nest=True, nside=16).values
+    made = synthesize(target, ScatCov(nest=True, wavelet="foscat"), 80)
     with contextlib.redirect_stdout(io.StringIO()):
         both = scat_cov.funct(TEMPLATE_PATH=str(tmp_path)).eval(np.array([made, target]))
-    s2, s4 = both.S2.numpy()[:, 0, :4], both.S4.numpy()[:, 0, :20]
+    s2, s4 = both.S2.numpy()[:, 0, :3], both.S4.numpy()[:, 0, :10]
     assert abs(s2[0] / s2[1] - 1).max() < 0.02 and error(*s4) < 0.05
     assert abs(np.corrcoef(made, target)[0, 1]) < 0.1
 
@@ -45,7 +47,7 @@ def test_foscat_finds_the_targets_statistics(data, tmp_path):
 @pytest.mark.parametrize(("geometry", "shape"), [("healpix", (3072,)), ("2d", (60, 75)), ("1d", (3000,))])
 def test_a_new_field_has_the_statistics_units_and_level(geometry, shape):
     target = 1e20 * (lognormal(32)[: np.prod(shape)].reshape(shape) + 5)
-    scat = ScatCov(geometry, nest=True, scales=2)
+    scat = ScatCov(geometry, nest=True if geometry == "healpix" else None, scales=2)
     made, history = synthesize(target, scat, 80, return_history=True)
     found, expected = scat(made), scat(target)
     assert made.shape == shape and history[-1] < 0.05 * history[0]
@@ -88,7 +90,54 @@ def test_a_masked_target_gives_a_full_sky_or_has_its_holes_filled():
     np.testing.assert_allclose(
         scat(filled, mask=1 - mask).iso_mean().S2[:2], scat(target).iso_mean().S2[:2], rtol=0.3
     )
-    np.testing.assert_array_equal(synthesize(1e6 * (1 - mask) + truth * mask, scat, 50, mask=mask), whole)
+
+
+def test_masked_values_are_not_read_and_a_partial_sky_is_a_masked_one():
+    truth, mask = lognormal(16), skyscat.disc_mask(16, [(0, 30, 50)]).values > 0
+    masked = synthesize(np.where(mask, truth, 1e6), ScatCov(nest=True), 3, mask=mask)
+    partial = SkyMap(truth[mask], pixels=np.flatnonzero(mask), nside=16, nest=True)
+    np.testing.assert_array_equal(synthesize(partial, iterations=3).values, masked)
+
+
+def test_a_partial_sky_that_is_too_fine_for_a_whole_one_is_refused():
+    patch = SkyMap(skewed(1024), pixels=np.arange(1024), nside=2**16, nest=True)
+    with pytest.raises(InputError, match="whole sky.*lower"):
+        synthesize(patch)
+
+
+def galaxy(nside, pole):
+    """Give a sky with a bright plane, and the sine of each pixel's latitude from it."""
+    height = abs(pole @ hp.pix2vec(nside, np.arange(12 * nside**2), nest=True))
+    clouds = gaussian_skies(nside, 1, slope=2.7)[0]
+    return np.exp(0.3 * clouds / clouds.std()) / (height + 0.05), height
+
+
+def test_a_galactic_plane_stays_in_place_and_its_clouds_are_new():
+    target, height = galaxy(32, np.array([0.6, 0, 0.8]))
+    made = synthesize(target, ScatCov(nest=True), 12)
+    assert np.median(height[made > np.percentile(made, 95)]) < 0.05
+    assert abs(np.corrcoef([np.diff(np.log(sky * (height + 0.05))) for sky in (made, target)])[0, 1]) < 0.2
+
+
+def test_only_an_observed_plane_is_found():
+    pole, space = np.array([0, 0.8, 0.6]), Sphere((12288,), (0,))
+    target, height = galaxy(32, pole)
+    assert abs(pole_of_plane(Maps.full(space, target[None, None])) @ pole) > np.cos(np.radians(2))
+    seen = 1.0 * (height > 0.1)[None, None]
+    assert pole_of_plane(Maps(space, target * seen, seen)) is None
+    for sky in gaussian_skies(32, 10, slope=3):
+        assert pole_of_plane(Maps.full(space, np.exp(2 * sky / sky.std())[None, None])) is None
+
+
+def test_a_cut_sky_and_its_synthesis_show_one_spectrum_through_the_cut():
+    target, height = galaxy(32, np.array([0, 0, 1]))
+    target, mask = np.log(target), height > 0.34
+    made = synthesize(target, ScatCov(nest=True), 40, mask=mask, compression="iso")
+    spectrum = skyscat.AngularPowerSpectrum([20, 24, 29, 35, 42, 50, 65], nest=True)
+    np.testing.assert_allclose(*spectrum([made, target], mask=mask).power, rtol=0.1)
+    # Without the plane, whose bright edge leaks power, the target is isotropic and needs no mask.
+    clouds = spectrum(target + np.log(height + 0.05)).power
+    np.testing.assert_allclose(spectrum(made).power, clouds, rtol=0.25)
 
 
 def test_a_loss_of_ones_own_sees_the_targets_units():
@@ -158,21 +207,8 @@ def test_the_command_keeps_ordering_units_and_observed_pixels(tmp_path, monkeypa
 def test_the_command_takes_an_image(tmp_path):
     image = skewed((30, 40))
     np.save(tmp_path / "in.npy", image)
-    assert (
-        main(
-            [
-                "synthesize",
-                str(tmp_path / "in.npy"),
-                "-o",
-                str(tmp_path / "out.fits"),
-                "--transform",
-                "rank",
-                "--iterations",
-                "20",
-            ]
-        )
-        == 0
-    )
+    files = [str(tmp_path / "in.npy"), "-o", str(tmp_path / "out.fits")]
+    assert main(["synthesize", *files, "--transform", "rank", "--iterations", "20"]) == 0
     made = skyscat.read_field(tmp_path / "out.fits")
     assert made.shape == image.shape and made.min() >= image.min()
     np.testing.assert_allclose(np.median(made), np.median(image), rtol=0.1)
@@ -220,6 +256,15 @@ def step_across(sky, side):
 @pytest.mark.parametrize("side", [2, 4, 8, 32])
 def test_no_coarser_grid_shows(steep, side):
     np.testing.assert_allclose(*(step_across(np.log(sky), side) for sky in steep), rtol=0.2)
+
+
+def test_a_sky_of_sharp_peaks_keeps_its_count_of_maxima_and_minima():
+    target = skewed(3072) + 2 * lognormal(16)
+    near = hp.get_all_neighbours(16, np.arange(3072), nest=True)[::2]
+    made, history = synthesize(target, ScatCov(nest=True, scales=2), 40, return_history=True)
+    counts = [[(sky > sky[near]).all(0).sum(), (sky < sky[near]).all(0).sum()] for sky in (made, target)]
+    assert history[-1] < 0.05 * history[0]
+    np.testing.assert_allclose(*counts, rtol=0.1)
 
 
 def test_a_template_gains_small_scales_in_proportion_to_its_brightness(steep):

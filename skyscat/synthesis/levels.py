@@ -21,6 +21,8 @@ _RAREST = 0.005  # a smaller share of the pixels in a bin counts no more, or sin
 _SMOOTHEST = 1e-8  # keeps the logarithm of a flat level finite
 _ROUNDED = 1e-4  # added under a root, whose slope would have no bound at zero
 _DEGREES = torch.tensor([2, 1, 1, 2, 2, 1, 1])  # to which each roughness raises the field's amplitude
+_OPPOSITES = [0, 1, 2, 4, 3, 6, 5]  # of each roughness: that of the pits for that of the peaks, or itself
+_BLEND = 0.1  # of its opposite, added to each: a bright level may have no pits, and they no logarithm
 
 
 class Levels:
@@ -91,7 +93,7 @@ class Levels:
         """Give the pixels at each level, and the logarithms of its roughnesses as amplitudes."""
         sums = tallies @ self._edges_to_levels
         means = sums[1:] / (sums[0] + 1)
-        return sums[0], (means + _SMOOTHEST).log() / _DEGREES[:, None]
+        return sums[0], (means + _BLEND * means[_OPPOSITES] + _SMOOTHEST).log() / _DEGREES[:, None]
 
 
 def _cumulative(tallies: Tensor) -> Tensor:

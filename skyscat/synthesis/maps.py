@@ -39,7 +39,8 @@ class Maps:
         shape = field.grid.shape
         spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
         space = (Sphere if field.grid.nside else Flat)(shape, spins, tuple(field.spins))
-        memory.require(_BYTES_PER_VALUE * space.size * len(spins), "the optimiser", "use a lower resolution")
+        job = "the optimiser" if field.grid.pixels is None else "fitting a partial sky on the whole sky"
+        memory.require(_BYTES_PER_VALUE * space.size * len(spins), job, "use a lower resolution")
         field = field.whole().nested()
 
         def stack(arrays: list[Array]) -> Array:

@@ -1,10 +1,13 @@
 """The Galactic plane of a target, which a synthesis keeps in its place.
 
 Statistics that are means over the sky cannot tell one great circle from ridges that wander about.
-So a synthesis starts with the target's mean brightness at each latitude from the plane.
+So a synthesis starts with the `outline` of the target's plane, and draws all the rest anew.
 """
 
+import itertools
+
 import numpy as np
+import scipy.linalg
 from scipy.special import eval_legendre, ndtri
 from scipy.stats import rankdata
 
@@ -43,19 +46,27 @@ def pole_of_plane(maps: Maps) -> Array | None:
     return pole if stands_out and seen[strip].mean() > 0.5 else None
 
 
-def latitude_means(maps: Maps, pole: Array) -> Array:
-    """Give ``[component, pixel]``: each scalar's mean at the pixel's latitude, and zero for Q and U."""
+def outline(maps: Maps, pole: Array) -> Array:
+    """Fit each scalar, at each latitude, by a constant and one wave in longitude. Q and U get zeros.
+
+    That wave tells the inner Galaxy from the outer. Gives ``[component, pixel]``.
+    """
     assert isinstance(maps.space, Sphere)
+    nside = maps.space.nside
     latitudes = _latitudes(maps.space, pole)
-    rings = np.round((latitudes - latitudes.min()) / healpix.resolution(maps.space.nside)).astype(int)
-    means = np.zeros(maps.values.shape[1:])
-    for index in maps.space.scalars:
-        weights = maps.weights[:, index].sum(axis=0)
-        sums = (maps.values[:, index] * maps.weights[:, index]).sum(axis=0)
-        counts, places, totals = (np.bincount(rings, row) for row in (weights, weights * latitudes, sums))
-        used = counts > 0
-        means[index] = np.interp(latitudes, places[used] / counts[used], totals[used] / counts[used])
-    return means
+    rings = np.round((latitudes - latitudes.min()) / healpix.resolution(nside)).astype(int)
+    waves = healpix.vectors(nside, np.arange(maps.space.size)) @ scipy.linalg.null_space(pole[None])
+    fitted = np.zeros(maps.values.shape[1:])
+    for index, shape in itertools.product(maps.space.scalars, (1.0, *waves.T)):
+        weights = maps.weights[:, index]
+        left = maps.values[:, index] - fitted[index]
+        products = np.bincount(rings, (weights * left * shape).sum(axis=0))
+        squares = (weights * shape**2).sum(axis=0)
+        norms = np.bincount(rings, squares)
+        used = norms > 0
+        middles = np.bincount(rings, squares * latitudes)[used] / norms[used]
+        fitted[index] += shape * np.interp(latitudes, middles, products[used] / norms[used])
+    return fitted
 
 
 def _latitudes(space: Sphere, pole: Array) -> Array:

@@ -133,7 +133,7 @@ def separate(
 class _Problem:
     """The data and realisations of the contaminant, less their means, in a `unit` that is its deviation.
 
-    `level` is the signal's mean. `draw` is a Gaussian field like the contaminant, and unrelated to the realisations.
+    `level` is the signal's mean. `draw` is a Gaussian field like the contaminant, but none of the `noise`.
     """
 
     data: Maps

@@ -12,7 +12,7 @@ from skyscat.synthesis.distance import FEW_PIXELS, Compression, Distance
 from skyscat.synthesis.levels import Levels, curvature_term
 from skyscat.synthesis.maps import Maps, changed, measured
 from skyscat.synthesis.optimiser import Loss, Moves, minimised
-from skyscat.synthesis.plane import latitude_means
+from skyscat.synthesis.plane import outline
 from skyscat.synthesis.spaces import Space
 from skyscat.synthesis.terms import scattering_term, spectrum_terms
 
@@ -100,10 +100,10 @@ class Stage:
         """Draw a Gaussian latent field, whose large scales are those of a coarser map if one is given."""
         if self._pole is None:
             return self._drawn(self.spectra, random, coarse)
-        plane = latitude_means(self._latent, self._pole)
+        plane = outline(self._latent, self._pole)
         off_plane = self._latent.with_values(self._latent.values - plane)
         field = self._drawn(off_plane.rough_spectra(), random, coarse)
-        return np.asarray(field - latitude_means(Maps.full(self.space, field[None]), self._pole) + plane)
+        return np.asarray(field - outline(Maps.full(self.space, field[None]), self._pole) + plane)
 
     def _drawn(self, spectra: Array, random: np.random.Generator, coarse: Maps | None) -> Array:
         field = self.space.gaussian(spectra, random)
