@@ -23,6 +23,7 @@ _SPECTRUM_UP_TO = 2.6  # radians per pixel, or l = 2.5 nside: beyond it the grid
 _LOWEST = 15  # multipole of a whole sky that is matched; the coarsest S2 looks after those below
 _FAINTEST = 1e-4  # of the strongest octave's variance: what a beam has damped further counts less
 _LEAKING = 8.0  # see `_leaking`: under a 20 degree cut, this leaves the spectrum from l = 20 as it is
+_EMPHASIS = (64, 256), (1, 4)  # of a masked spectrum at each nside: a fine grid would neglect its leakage
 _BANDS_PER_OCTAVE = 4  # in which a mask's coupling is undone
 _TAPER = 1.3  # pixels: the deviation of the Gaussian that softens a mask, as in `AngularPowerSpectrum`
 
@@ -91,7 +92,8 @@ def _spectrum_term(space: Sphere, spectra: Array, lowest: int, window: Array | N
     octaves = (multipoles[:, None] + 0.5) ** 2  # turns C_l into the variance in an octave
     strongest = np.nan_to_num(spectra.diagonal(axis1=1, axis2=2) * octaves).max(axis=0)
     floor = torch.from_numpy(_FAINTEST * strongest / octaves[used])
-    weights = torch.from_numpy(np.sqrt(space.counts[used] / space.size))
+    emphasis = 1 if window is None else np.interp(space.nside, *_EMPHASIS)
+    weights = torch.from_numpy(emphasis * np.sqrt(space.counts[used] / space.size))
     pairs = list(itertools.combinations(range(len(space.spins)), 2))
 
     def described(spectra: Tensor) -> Tensor:
