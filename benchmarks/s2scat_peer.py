@@ -22,6 +22,16 @@ REPEATS = 5
 def theirs(bandlimit: int) -> Callable[[], object]:
     import jax
     import s2scat
+    from s2fft.precompute_transforms import construct as tables
+    from s2scat.operators import matrices
+    from s2wav.transforms import construct
+
+    def in_numpy(build: Callable[..., np.ndarray]) -> Callable[..., object]:
+        return lambda *given, **named: jax.numpy.asarray(build(*given, **named))
+
+    # On a processor its own tables take over a quarter of an hour, so their twins in NumPy stand in.
+    construct.wigner_kernel_jax = in_numpy(tables.wigner_kernel)
+    matrices.spin_spherical_kernel_jax = in_numpy(tables.spin_spherical_kernel)
 
     random = np.random.default_rng(0)
     shape = bandlimit, bandlimit
