@@ -2,7 +2,7 @@
 
     python benchmarks/targets.py [ROW...] [--quick]
 
-It takes about four minutes on two cores, 7 GB of memory and 6 GB in the temporary folder. Each
+It takes about six minutes on two cores, 7 GB of memory and 6 GB in the temporary folder. Each
 figure has a process of its own, with the kernels on disk. The tables start from an empty cache.
 """
 
@@ -30,6 +30,7 @@ import skyscat
 from skyscat import parallel
 
 Row = tuple[str, str, str]  # what was timed, its figure, and its target
+RUNS = 3  # of a command, of which the median is taken
 ONE_THREAD = {"NUMBA_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 AVX2 = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
 
@@ -139,17 +140,19 @@ class Targets:
     def large(self) -> Iterator[Row]:
         """Measure a large file, without and with its tables on disk."""
         command(*self.stats(64))
-        first, later = (command(*self.stats(self.side(2048))) for _ in range(2))
-        yield "`stats` on a masked nside-2048 file", f"{later:.2f} s; {first:.1f} s at first", "3.5 s"
+        first, *later = (command(*self.stats(self.side(2048))) for _ in range(1 + RUNS))
+        figure = f"{np.median(later):.2f} s; {first:.1f} s at first"
+        yield "`stats` on a masked nside-2048 file", figure, "3.5 s"
 
     def training(self) -> Iterator[Row]:
         """Train on many small files."""
         command(*self.train(50))
-        yield "`train` on 1,000 nside-64 files", f"{command(*self.train(2)):.2f} s", "5 s"
+        times = [command(*self.train(2)) for _ in range(RUNS)]
+        yield "`train` on 1,000 nside-64 files", f"{np.median(times):.2f} s", "5 s"
 
     def small(self) -> Iterator[Row]:
         """Measure a map so small that only the start-up counts."""
-        times = [command("stats", self.sky_file(64), "-o", self.folder / "c.nc") for _ in range(4)]
+        times = [command("stats", self.sky_file(64), "-o", self.folder / "c.nc") for _ in range(1 + RUNS)]
         yield "`stats` on one nside-64 map, saved", f"{np.median(times[1:]):.2f} s", "0.9 s"
 
     def batch(self) -> Iterator[Row]:

@@ -16,6 +16,7 @@ from skyscat.kernels.tables import Patch
 
 CACHE_BYTES = 2**30
 LEAST_SECONDS = 0.03  # of building, from which tables are worth a file
+_MAPPED_DISCOUNT = 64  # of tables in a mapped file, whose pages the system can drop by itself
 _DISK_BYTES_A_SECOND = 1e9  # tables that are built faster than this are not
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -94,7 +95,9 @@ class Geometry(Hashable, Protocol):
 def _size(tables: Any) -> int:
     if isinstance(tables, tuple):
         return sum(map(_size, {id(table): table for table in tables}.values()))
-    return tables.nbytes if isinstance(tables, np.ndarray) else 0
+    if not isinstance(tables, np.ndarray):
+        return 0
+    return tables.nbytes // (_MAPPED_DISCOUNT if store.is_mapped(tables) else 1)
 
 
 _cache: Any = cachetools.LRUCache(CACHE_BYTES, getsizeof=_size)

@@ -88,6 +88,11 @@ def read(path: Path) -> Any:
     return _restored(tree, arrays)
 
 
+def is_mapped(array: Array) -> bool:
+    """Tell whether an array lies in a file that `read` has mapped."""
+    return isinstance(array.base, np.memmap) or (isinstance(array.base, np.ndarray) and is_mapped(array.base))
+
+
 def write(path: Path, tables: object) -> None:
     """Keep nested tuples of arrays and numbers, if there is room and no other process is doing so."""
     arrays: list[Array] = []

@@ -12,6 +12,7 @@ from skyscat.kernels.lanes import (
     load,
     load_part,
     part_lanes,
+    prefetch,
     spread,
     spread_part,
     sqrt,
@@ -149,7 +150,9 @@ def _moduli(counter: Array, fields: Array, inputs: int, cover: Array, wavelet: S
             count = np.int64(0)
             for entry in range(corner, min(corner + TILE, stop)):
                 fetch_ahead(fields, which, 0, inputs, wavelet, entry)
-                fetch_ahead(fields, which, first, field.shape[1], wavelet, entry)
+                later = rows[np.uint64(min(entry + TILE, len(rows) - 1))]
+                for channel in range(first, field.shape[1]):
+                    prefetch(field, (later, channel))
                 if len(cover):
                     fetch_ahead(cover, plane, MODULI, MODULI + 1, wavelet, entry)
                 if len(cover) and total(load(cover, (plane, rows[entry], MODULI), 1)) == 0:

@@ -95,3 +95,10 @@ def test_a_folder_that_cannot_be_made_costs_only_time(folder):
     folder.parent.touch()
     tables, builds = counted()
     assert tables(1)[2] == tables(1)[2] == 7 and builds == [1, 1]
+
+
+def test_mapped_tables_hardly_count_against_the_memory_of_the_cache(monkeypatch):
+    monkeypatch.setattr(store, "_MAPPED_BYTES", 0)
+    tables, _ = counted()
+    built, mapped = tables(1), tables(1)
+    assert base._size(built) == 8000 and base._size(mapped) < 200
