@@ -160,8 +160,10 @@ def statistics(job: Job, piece: Piece, sums: Array) -> tuple[Arrays, Arrays | No
         left, factors = jackknife.resamples(geometry, sums, layout.view(sums, "extras")[..., 0])
         partial = _means(layout, left, size, pixels)
         factors = factors.take(layout.scale_of, axis=-1)
-        for name in layout.runs:
-            partial[name] = full[name] + (partial[name] - full[name]) * layout.view(factors, name).real
+        for name in layout.runs:  # in place, since the resamples are many
+            partial[name] -= full[name]
+            partial[name] *= layout.view(factors, name).real
+            partial[name] += full[name]
         left, factors = jackknife.resamples(geometry, zeroth, zeroth[..., :1])
         partial["S0"] = full["S0"] + (_zeroth(left, centre) - full["S0"]) * factors
     return full, partial
