@@ -78,7 +78,8 @@ def draw_plane(axes: Axes, held_out: HeldOut, classes: Array, places: Array | No
         for chosen, name, shape in (~beyond, own_name, marker), (beyond, f"{own_name}, beyond the plot", "D"):
             if chosen.any():
                 size = 220 if shape == "*" else 18
-                handles.append(axes.scatter(*near[chosen].T, size, "black", marker=shape, linewidths=0.8))
+                x, y = near[chosen].T
+                handles.append(axes.scatter(x, y, size, "black", marker=shape, linewidths=0.8))
                 names.append(name)
     if handles:
         legend = axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1))
@@ -133,8 +134,9 @@ def draw_cells(figure: Figure, prediction: Prediction, index: int, sky: SkyMap) 
     first.set_anchor("S")  # level with its neighbours, which rest on their colour bars
     if len(shown) and np.nansum(maps["UNLIKE"].listed):
         keys.append(Patch(color=FLAGGED, label="unlike every class: no probability"))
-    wide = max(len(str(key.get_label())) for key in keys) > 24
-    figure.legend(keys, [key.get_label() for key in keys], loc="outside upper center", ncols=3 if wide else 4)
+    labels = [str(key.get_label()) for key in keys]
+    wide = max(map(len, labels)) > 24
+    figure.legend(keys, labels, loc="outside upper center", ncols=3 if wide else 4)
     for c, axes in zip(shown, others, strict=True):
         style = {"cmap": "viridis", "vmin": 0, "vmax": 1}
         draw_cell_map(axes, maps[f"P_{c}"], maps["UNLIKE"], sky, f"P({names[c]})", **style)

@@ -112,10 +112,13 @@ def draw_recovery(figure: Figure, held_out: HeldOutErrors, targets: Sequence[str
     every = panels(figure, len(targets))
     figure.set_size_inches(min(5 * len(targets), 10), 4 * -(-len(targets) // _COLUMNS))
     few = len(held_out.points) <= _MOST_ERROR_BARS
-    style = {"fmt": "o", "markersize": 3 if few else 1.5, "elinewidth": 0.5, "alpha": 0.6}
+    size, colour = 3 if few else 1.5, colours(1)[0]
     for axes, name, points in zip(every, target_names(targets), held_out.points.T, strict=True):
         label, estimate, error = points
-        axes.errorbar(label, estimate, error if few else None, color=colours(1)[0], **style)
+        bars = error if few else None
+        axes.errorbar(
+            label, estimate, bars, fmt="o", markersize=size, color=colour, elinewidth=0.5, alpha=0.6
+        )
         axes.axline((label[0], label[0]), slope=1, color="0.3", linewidth=0.8)
         axes.set(xlabel=f"true {name}", ylabel=f"estimated {name}")
 
