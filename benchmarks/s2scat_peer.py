@@ -21,17 +21,9 @@ REPEATS = 5
 
 def theirs(bandlimit: int) -> Callable[[], object]:
     import jax
+
+    jax.config.update("jax_enable_x64", True)  # as s2scat asks: in single precision a call may never end
     import s2scat
-    from s2fft.precompute_transforms import construct as tables
-    from s2scat.operators import matrices
-    from s2wav.transforms import construct
-
-    def in_numpy(build: Callable[..., np.ndarray]) -> Callable[..., object]:
-        return lambda *given, **named: jax.numpy.asarray(build(*given, **named))
-
-    # On a processor its own tables take over a quarter of an hour, so their twins in NumPy stand in.
-    construct.wigner_kernel_jax = in_numpy(tables.wigner_kernel)
-    matrices.spin_spherical_kernel_jax = in_numpy(tables.spin_spherical_kernel)
 
     random = np.random.default_rng(0)
     shape = bandlimit, bandlimit
