@@ -195,7 +195,7 @@ def real_files(folder: Path) -> None:
     """Time every descriptor, with its defaults, on each image or cube of a folder."""
     from astropy.io import fits
 
-    from skyscat.descriptors import descriptor_class, descriptor_names
+    from skyscat.results.registry import descriptor_class, descriptor_names
 
     print("\n| file | shape | descriptor | later (ms) |\n|---|---|---|---|")
     for path in sorted(folder.glob("*.fits")):

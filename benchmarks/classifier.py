@@ -12,11 +12,12 @@ import numpy as np
 from sklearn.model_selection import GroupKFold, cross_val_score
 
 import skyscat
-from skyscat import SkyClassifier, healpix
-from skyscat.covariance.features import invariant_features
-from skyscat.inputs import as_field
-from skyscat.observing import Treatment
+from skyscat import SkyClassifier
+from skyscat.pipeline.inputs import as_field
+from skyscat.pipeline.observing import Treatment
+from skyscat.scattering.features import invariant_features
 from skyscat.simulate.catalog import SkyClass
+from skyscat.sphere import healpix
 
 NSIDE = 64
 SLOPES = [SkyClass(2.0, 1.0), SkyClass(2.5, 1.0), SkyClass(3.0, 1.0)]

@@ -21,7 +21,7 @@ import numpy as np
 from timing import in_new_process, machine, noise, output_of, peak_gigabytes, seconds, warm
 
 import skyscat
-from skyscat import healpix
+from skyscat.sphere import healpix
 
 LATITUDES = (0, 30, 45, 60, 75, 90)
 PLACES = {
@@ -71,9 +71,10 @@ def masks(nside: int = 2048) -> None:
 
 
 def time_command(*words: str) -> dict[str, float] | None:
-    from skyscat import cli, parallel
+    from skyscat import cli
+    from skyscat.work.mpi import job_ranks
 
-    world = parallel.world()
+    world = job_ranks()
     command = seconds(lambda: cli.main([*words, "--overwrite"]))
     peaks = world.joined(np.array([peak_gigabytes()]))
     return None if world.rank else {"seconds": command, "most": peaks.max(), "least": peaks.min()}
@@ -123,7 +124,7 @@ def difference(c: skyscat.Coefficients, reference: skyscat.Coefficients) -> floa
 
 
 def agreement(nside: int = 1024) -> None:
-    from skyscat.covariance import cropping
+    from skyscat.scattering import cropping
 
     values, scat = (
         skyscat.simulate.lognormal_sky(nside, slope=3, contrast=1, seed=0).values,
@@ -139,8 +140,7 @@ def agreement(nside: int = 1024) -> None:
 
 
 def beams(nside: int = 256) -> None:
-    from skyscat import harmonics
-    from skyscat.io import resampling
+    from skyscat.sphere import harmonics, resampling
 
     skies = {
         "l^-3": skyscat.simulate.lognormal_sky(nside, slope=3, contrast=1, seed=0).values,

@@ -6,8 +6,8 @@ from pathlib import Path
 import healpy as hp
 import numpy as np
 
-from skyscat.io import ordering
-from skyscat.io.resampling import Pixels
+from skyscat.sphere import ordering
+from skyscat.sphere.resampling import Pixels
 
 DATA = Path(os.environ.get("SKYSCAT_DATA", Path(__file__).parents[2] / "shared" / "data"))
 

@@ -21,11 +21,13 @@ from pathlib import Path
 import numpy as np
 from timing import machine, peak_gigabytes, seconds
 
-from skyscat import cli, parallel, read_catalog
+from skyscat import cli, read_catalog
 from skyscat.io.output import write_csv
 from skyscat.learn import calibration
 from skyscat.simulate.catalog import SkyClass, write_simulations
 from skyscat.work import Runner
+from skyscat.work.mpi import job_ranks, launched_rank
+from skyscat.work.ranks import World
 
 CLASSES = [SkyClass(slope, 1.0) for slope in (2.0, 2.3, 2.6, 2.9)]
 MANY_RANKS = 1000
@@ -44,11 +46,11 @@ def train_and_account(arguments: list[str]) -> dict[str, float]:
 
         return call
 
-    def counted(world, array, add=parallel.World.sum):
+    def counted(world, array, add=World.sum):
         account.update(exchanges=1, bytes=8 * np.size(array))
         return add(world, array)
 
-    Runner.each, parallel.World.sum = timed(Runner.each), counted
+    Runner.each, World.sum = timed(Runner.each), counted
     for name in ("class_moments", "shrunk", "_scored", "_calibrate", "_evaluate"):
         setattr(calibration, name, timed(getattr(calibration, name)))
     if status := cli.main(["train", *arguments]):
@@ -58,7 +60,7 @@ def train_and_account(arguments: list[str]) -> dict[str, float]:
 
 def probe_exchange(_: list[str]) -> dict[str, float]:
     """Give the seconds that a sum over ranks takes, with one number and for each further byte."""
-    sums = (functools.partial(parallel.world().sum, np.zeros(size)) for size in (1, PROBE_BYTES // 8))
+    sums = (functools.partial(job_ranks().sum, np.zeros(size)) for size in (1, PROBE_BYTES // 8))
     small, large = (float(np.median([seconds(call) for _ in range(21)])) for call in sums)
     return {"latency": small, "per byte": (large - small) / PROBE_BYTES}
 
@@ -135,7 +137,7 @@ def main() -> None:
 if __name__ == "__main__":
     if sys.argv[1:] and sys.argv[1] in WORKERS:
         found = WORKERS[sys.argv[1]](sys.argv[2:])
-        if parallel.launched_rank() == 0:
+        if launched_rank() == 0:
             print(json.dumps(found))
     else:
         main()

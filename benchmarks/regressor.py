@@ -9,8 +9,9 @@ Every figure comes from skies that the model was not trained on. Each pair is fo
 import numpy as np
 
 import skyscat
-from skyscat import SkyRegressor, harmonics, healpix
+from skyscat import SkyRegressor
 from skyscat.simulate import lognormal_sky
+from skyscat.sphere import harmonics, healpix
 
 NSIDE = 32
 LEAST, GREATEST = (1.5, 0.2), (3.0, 1.5)  # slope and contrast

@@ -27,7 +27,6 @@ import ratios
 from timing import holes, in_new_process, machine, noise, output_of, seconds, warm
 
 import skyscat
-from skyscat import parallel
 
 Row = tuple[str, str, str]  # what was timed, its figure, and its target
 RUNS = 3  # of a command, of which the median is taken
@@ -73,7 +72,8 @@ def three_point(side: int) -> dict[str, float]:
 def unshared(*words: str) -> dict[str, float]:
     """Run a command on one thread. Give its seconds, and those outside what threads or workers share."""
     from skyscat import cli, work
-    from skyscat.kernels import runtime
+    from skyscat.scattering.kernels import runtime
+    from skyscat.work import threads
 
     shared, depth = 0.0, 0
 
@@ -90,7 +90,7 @@ def unshared(*words: str) -> dict[str, float]:
 
         return call
 
-    parallel.on_threads = runtime.on_threads = timed(parallel.on_threads)
+    threads.on_threads = runtime.on_threads = timed(threads.on_threads)
     if words[0] == "train":
         work.Runner._batch = timed(work.Runner._batch)
     with contextlib.redirect_stdout(io.StringIO()):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import skyscat
-from skyscat.parallel import thread_count
+from skyscat.work.threads import thread_count
 
 
 def machine() -> str:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from skyscat import healpix
 from skyscat.simulate.catalog import SkyClass, write_simulations
+from skyscat.sphere import healpix
 
 NSIDE = 32
 SHALLOW, STEEP = SkyClass(slope=2.0, contrast=1.0), SkyClass(slope=3.0, contrast=1.0)

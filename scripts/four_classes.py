@@ -16,9 +16,9 @@ from sklearn.metrics import confusion_matrix
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 import skyscat
-from skyscat import harmonics, healpix
-from skyscat.covariance.features import invariant_features
-from skyscat.transforms import transformed
+from skyscat.maps.transforms import transformed
+from skyscat.scattering.features import invariant_features
+from skyscat.sphere import harmonics, healpix
 
 CLASSES = ("dust", "random phases", "smoothed noise", "white noise")
 SMOOTHING = 4  # the Gaussian's sigma, in pixels, as in the paper

@@ -10,9 +10,9 @@ import argparse
 from pathlib import Path
 
 import skyscat
-from skyscat.parallel import world
 from skyscat.report.html import write_report
 from skyscat.work import Runner
+from skyscat.work.mpi import job_ranks
 
 CELLS = 2  # the nside of the cells; 32 or more pixels across a cell serve well
 GALACTIC_CUT = 15  # degrees
@@ -41,7 +41,7 @@ def analyse(catalog: Path, observed: Path, folder: Path) -> None:
     )
     verdict = model.classify(sky)
 
-    if world().rank == 0:
+    if job_ranks().rank == 0:
         model.save(folder / "model.nc", overwrite=True)
         verdict.save(folder / "classes.fits", overwrite=True)
         shown = [(observed.name, *model.measured([sky]))]

@@ -14,7 +14,7 @@ from mkdocs.structure.files import File, Files
 import skyscat
 from skyscat.cli import app
 from skyscat.learn.classifier import Prediction
-from skyscat.results import Result
+from skyscat.results.result import Result
 from skyscat.work import Runner
 
 ROOT = Path(__file__).parents[1]

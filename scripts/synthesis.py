@@ -10,10 +10,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import skyscat
-from skyscat.inputs import as_field
+from skyscat.maps.transforms import transformed
+from skyscat.pipeline.inputs import as_field
 from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.terms import without_leakage
-from skyscat.transforms import transformed
 
 LEVELS = np.linspace(-3, 4, 36)  # in the target's deviations
 VIEWS = {"a pole": (0, 90), "a corner of three base pixels": (90, -41.8), "the equator": (45, 0)}

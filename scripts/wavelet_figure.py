@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import skyscat
-from skyscat.geometry.rings import rings_of
-from skyscat.geometry.wavelets import wavelet_weights
 from skyscat.report.figures import colours, deliver
+from skyscat.scattering.geometry.rings import rings_of
+from skyscat.scattering.geometry.wavelets import wavelet_weights
 
 NSIDE = 64
 SCALES = 4

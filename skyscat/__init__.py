@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-from skyscat import parallel
+from skyscat.work.mpi import end_job_on_error
 
 __version__ = "0.2.0"
 
@@ -10,4 +10,4 @@ __version__ = "0.2.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 # A rank may fail before its first call to skyscat.
-parallel.end_job_on_error()
+end_job_on_error()

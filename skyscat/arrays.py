@@ -13,6 +13,8 @@ from skyscat.errors import InputError
 Array: TypeAlias = NDArray[Any]
 PathLike: TypeAlias = str | os.PathLike[str]
 Shape: TypeAlias = tuple[int, ...]
+Arrays: TypeAlias = dict[str, Array]
+Json: TypeAlias = dict[str, Any]  # text, numbers, None, and lists and dicts of them
 
 
 def is_tensor(data: object) -> bool:

@@ -13,18 +13,16 @@ import skyscat
 
 ROOT = Path(skyscat.__file__).parent
 LAYERS = [
-    "arrays errors estimator launcher memory parallel ranks healpix missing pairs panels units workers",
-    "io",
-    "kernels flatsky harmonics masks transforms",
-    "collecting fields inputs results",
-    "geometry descriptor",
-    "covariance",
-    "observing work",
-    "baselines descriptors",
-    "pipeline simulate",
-    "learn ranking synthesis significance",
-    "report loading",
-    "demo",
+    "arrays errors",
+    "work",
+    "sphere",
+    "maps io",
+    "pipeline",
+    "results",
+    "scattering",
+    "baselines simulate",
+    "learn significance synthesis",
+    "report",
     "cli __main__",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
@@ -75,7 +73,7 @@ def test_the_library_spells_no_flags():
 
 
 @pytest.mark.parametrize(
-    ("library", "doors"), [("foscat", {"foscat_engine.py"}), ("mpi4py", {"parallel.py", "ranks.py"})]
+    ("library", "doors"), [("foscat", {"foscat_engine.py"}), ("mpi4py", {"mpi.py", "ranks.py"})]
 )
 def test_one_module_imports(library, doors):
     """`ranks` only names mpi4py's types."""

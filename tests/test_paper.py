@@ -9,8 +9,9 @@ import pytest
 from astropy.io import fits
 from scipy.ndimage import gaussian_filter
 
-from skyscat import InputError, SkyMap, healpix
+from skyscat import InputError, SkyMap
 from skyscat.simulate import lognormal_sky
+from skyscat.sphere import healpix
 
 # Only the first run is smooth, and drawn out along x.
 RUNS = {"ms1_ma0.7": (1.0, 1.0, 3.0), "ms4_ma2.0": (0.5, 0.5, 0.5)}

@@ -27,8 +27,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import skyscat
-from skyscat import InputError, healpix, simulate
+from skyscat import InputError, simulate
 from skyscat.errors import check_count
+from skyscat.sphere import healpix
 
 SECTORS = 5
 CUT = 5  # degrees from the plane

@@ -7,8 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from skyscat import harmonics, healpix, memory
-from skyscat.arrays import Array, Shape, refuse_tensor
+from skyscat.arrays import Array, Arrays, Shape, refuse_tensor
 from skyscat.baselines.coupling import Window, band_means, window_of
 from skyscat.baselines.descriptor import (
     Baseline,
@@ -19,13 +18,15 @@ from skyscat.baselines.descriptor import (
     standardised_of,
 )
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics
-from skyscat.covariance.batches import passes
-from skyscat.descriptor import Features, FeatureTable, Spins
 from skyscat.errors import InputError, check_choice
-from skyscat.fields import Field, Grid
-from skyscat.pairs import Pair, Wanted, as_pair, channel_names, labelled, wanted_pairs
-from skyscat.panels import MULTIPOLE, Panel
-from skyscat.results import Arrays, Terms
+from skyscat.maps.fields import Field, Grid
+from skyscat.maps.pairs import Pair, Wanted, as_pair, channel_names, labelled, wanted_pairs
+from skyscat.results.descriptor import Features, FeatureTable, Spins
+from skyscat.results.panels import MULTIPOLE, Panel
+from skyscat.results.result import Terms
+from skyscat.scattering.batches import passes
+from skyscat.sphere import harmonics, healpix
+from skyscat.work import memory
 
 _LEAST_NSIDE = 2
 _FLOOR = 0.01  # of the power before decoupling: it keeps the logarithm of a noisy band finite

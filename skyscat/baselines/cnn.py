@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
-from skyscat.estimator import Estimator
-from skyscat.missing import with_nan
+from skyscat.maps.missing import with_nan
+from skyscat.results.estimator import Estimator
+from skyscat.work import memory
 
 DEPTH = 5  # convolutional layers, and as many dense ones
 LEAST_SIDE = 3 * 2**DEPTH - 2  # which the convolutions and poolings bring down to one pixel

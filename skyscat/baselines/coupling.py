@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from skyscat import harmonics, healpix
 from skyscat.arrays import Array
 from skyscat.baselines.support import Support
+from skyscat.sphere import harmonics, healpix
 
 _LEAST_MODES = 1  # that a band must have on the sky that is left
 _MEAN_MODES = 64  # the lowest modes of the sky that is left, which subtracting its mean affects

@@ -8,15 +8,15 @@ from typing import ClassVar
 import numpy as np
 from ducc0 import fft
 
-from skyscat import memory
 from skyscat.arrays import Array, Shape
 from skyscat.baselines.descriptor import Baseline, Group, check_increasing
 from skyscat.baselines.fourier import threads_for
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError
-from skyscat.panels import Panel
-from skyscat.results import Terms
+from skyscat.results.panels import Panel
+from skyscat.results.result import Terms
+from skyscat.work import memory
 
 RATIO = 1.5  # of the annulus's diameter to the core's
 _GAIN = RATIO**2 / (RATIO**2 - 1)  # annulus = core + gain (wide Gaussian - core)

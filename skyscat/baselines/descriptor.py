@@ -10,16 +10,15 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import ArrayLike
 
-from skyscat import healpix
-from skyscat.arrays import Array, Shape, refuse_tensor, same
+from skyscat.arrays import Array, Arrays, Shape, refuse_tensor, same
 from skyscat.baselines.statistics import Settings, Statistics
 from skyscat.baselines.support import Support
-from skyscat.descriptor import Descriptor, Features, FeatureTable, Spins, eroded_fractions
 from skyscat.errors import InputError, check_choice
-from skyscat.fields import Field, Grid
-from skyscat.missing import is_missing
-from skyscat.results import Arrays
-from skyscat.work import digest
+from skyscat.maps.fields import Field, Grid
+from skyscat.maps.missing import is_missing
+from skyscat.results.descriptor import Descriptor, Features, FeatureTable, Spins, eroded_fractions
+from skyscat.sphere import healpix
+from skyscat.work.runner import digest
 
 Measured = TypeVar("Measured", bound=Statistics)
 

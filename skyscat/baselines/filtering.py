@@ -25,8 +25,8 @@ from skyscat.baselines.fourier import (
     transpose,
     write,
 )
-from skyscat.kernels.lanes import LANES, load, sqrt, store, total, zeros
-from skyscat.kernels.runtime import allocating_helper, helper, inlined, jobs, kernel, run
+from skyscat.scattering.kernels.lanes import LANES, load, sqrt, store, total, zeros
+from skyscat.scattering.kernels.runtime import allocating_helper, helper, inlined, jobs, kernel, run
 
 _NO_WEIGHTS, _NO_MODULI = np.empty((0, 0), np.float32), np.empty((0, 0, 0), np.float32)
 

@@ -16,9 +16,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from skyscat.arrays import Array
-from skyscat.kernels.lanes import LANES, Stack, load, split, spread, store, zeros
-from skyscat.kernels.runtime import allocating_helper, helper, inlined
-from skyscat.parallel import thread_count
+from skyscat.scattering.kernels.lanes import LANES, Stack, load, split, spread, store, zeros
+from skyscat.scattering.kernels.runtime import allocating_helper, helper, inlined
+from skyscat.work.threads import thread_count
 
 _PIXELS_PER_THREAD = 2**16
 _TILE = 2 * LANES  # the vectors in 16 samples

@@ -8,14 +8,14 @@ from typing import ClassVar
 import numpy as np
 from ducc0 import fft
 
-from skyscat import memory
 from skyscat.arrays import Array, Shape
 from skyscat.baselines.descriptor import Baseline, Group, check_increasing
 from skyscat.baselines.fourier import threads_for
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics
 from skyscat.errors import InputError
-from skyscat.panels import Panel
-from skyscat.results import Terms
+from skyscat.results.panels import Panel
+from skyscat.results.result import Terms
+from skyscat.work import memory
 
 _FOOTPRINT = 0.5  # of a band's wavelength
 

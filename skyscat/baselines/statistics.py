@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from skyscat.arrays import Array, PathLike
-from skyscat.descriptor import FeatureTable
-from skyscat.descriptors import descriptor_class
+from skyscat.arrays import Array, Arrays, Json, PathLike
 from skyscat.errors import InputError
-from skyscat.panels import Panel
-from skyscat.results import Arrays, Coordinate, Json, Result, Terms
+from skyscat.results.descriptor import FeatureTable
+from skyscat.results.panels import Panel
+from skyscat.results.registry import descriptor_class
+from skyscat.results.result import Coordinate, Result, Terms
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

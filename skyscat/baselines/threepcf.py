@@ -9,17 +9,17 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from ducc0 import fft
 
-from skyscat import memory
 from skyscat.arrays import Array, Shape
 from skyscat.baselines.descriptor import Baseline, Group, check_increasing
 from skyscat.baselines.filtering import Bank, Workspace, convolve, frequencies, spectra_of, work_of, workspace
 from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read, transform, transpose, write
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.kernels.lanes import LANES, load, store, total, zeros
-from skyscat.kernels.runtime import jobs, kernel, run
-from skyscat.panels import Panel
-from skyscat.results import Terms
+from skyscat.results.panels import Panel
+from skyscat.results.result import Terms
+from skyscat.scattering.kernels.lanes import LANES, load, store, total, zeros
+from skyscat.scattering.kernels.runtime import jobs, kernel, run
+from skyscat.work import memory
 
 MOST_MULTIPOLE = 64
 MOST_BINS = 64

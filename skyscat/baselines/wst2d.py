@@ -7,7 +7,6 @@ from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 
-from skyscat import memory
 from skyscat.arrays import Array, Shape
 from skyscat.baselines import morlet
 from skyscat.baselines.descriptor import Baseline, Group
@@ -16,10 +15,11 @@ from skyscat.baselines.fourier import fast_size
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, by_first_scale, scale_pairs
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.inputs import FieldLike, MaskLike, as_field
-from skyscat.panels import Panel
-from skyscat.parallel import thread_count
-from skyscat.results import Terms
+from skyscat.pipeline.inputs import FieldLike, MaskLike, as_field
+from skyscat.results.panels import Panel
+from skyscat.results.result import Terms
+from skyscat.work import memory
+from skyscat.work.threads import thread_count
 
 MOST_ORIENTATIONS = 32
 EXTREMES: dict[str, tuple[str, ...]] = {"depth": (), "height": ()}

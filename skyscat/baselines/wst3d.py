@@ -14,7 +14,6 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from skyscat import memory
 from skyscat.arrays import Array, Shape
 from skyscat.baselines.descriptor import Baseline, Group
 from skyscat.baselines.filtering import Bank, bank_of, convolve, frequencies, spectra_of, work_of, workspace
@@ -22,10 +21,11 @@ from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read,
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, by_first_scale, scale_pairs
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError, check_count
-from skyscat.kernels.lanes import LANES, load, spread, sqrt, store, total, zeros
-from skyscat.kernels.runtime import jobs, kernel, run
-from skyscat.panels import Panel
-from skyscat.results import Terms
+from skyscat.results.panels import Panel
+from skyscat.results.result import Terms
+from skyscat.scattering.kernels.lanes import LANES, load, spread, sqrt, store, total, zeros
+from skyscat.scattering.kernels.runtime import jobs, kernel, run
+from skyscat.work import memory
 
 MOST_DEGREE = 16
 _FOOTPRINT = 1.5  # about the deviation of a wavelet's power along an axis, over its width

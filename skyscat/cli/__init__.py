@@ -10,11 +10,12 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from skyscat import __version__, parallel
+from skyscat import __version__
 from skyscat.cli import classify, compare, learn, significance, simulate, stats, synthesize
 from skyscat.cli.console import remarks_as_notes, with_flags
 from skyscat.cli.options import grouped
 from skyscat.errors import InputError
+from skyscat.work.mpi import finish, job_ranks
 
 
 class _Strict(TyperCommand):
@@ -72,7 +73,7 @@ def main(arguments: list[str] | None = None) -> int:
     remarks: list[str] = []
     try:
         with remarks_as_notes() as remarks:
-            parallel.world().agree(repr(words), "commands")
+            job_ranks().agree(repr(words), "commands")
             status = app(words, prog_name="skyscat", standalone_mode=False) or 0
     except typer.TyperException as error:
         status, message = 2, f"{error.format_message()} (see --help)"
@@ -81,5 +82,5 @@ def main(arguments: list[str] | None = None) -> int:
     except MemoryError:
         status, message = 1, "out of memory; use a lower --nside, or fewer --scales or --cells"
     # Every rank comes here, so that an error is printed once, whichever ranks meet it.
-    parallel.finish(message and "skyscat: error: " + " ".join(message.splitlines()), remarks)
+    finish(message and "skyscat: error: " + " ".join(message.splitlines()), remarks)
     return status

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from skyscat import parallel
 from skyscat.cli.console import note, say, with_flags
 from skyscat.cli.job import Job, saving
 from skyscat.cli.learn import NOT_HELD_OUT, Report, say_written
 from skyscat.cli.options import Files, Masks
 from skyscat.errors import InputError
+from skyscat.work.mpi import job_ranks
 
 if TYPE_CHECKING:
     from skyscat.learn.model import SkyModel
@@ -79,9 +79,9 @@ def predict(
 def _opened(path: Path, command: str, output: Path | None, files: Files) -> Any:
     """Load a model for `command`, and check the other options against it."""
     from skyscat.learn.verdicts import check_output
-    from skyscat.loading import load
+    from skyscat.results.loading import load
 
-    with parallel.world().together():
+    with job_ranks().together():
         model = load(path)
     if not hasattr(model, "model_"):
         raise InputError(f"{path}: holds coefficients, not a model; make one with skyscat train or regress")
@@ -116,7 +116,7 @@ def _judge(
         check_format(plot)
     given: dict[str, Any] = {"mask": masks.masking(files.nest), "reading": files.reading}
     items = _by_channel(maps, model, files)
-    world = parallel.world()
+    world = job_ranks()
     most = max(_SAMPLES_AT_ONCE // (12 * model.cells**2 if model.cells else _FEATURES_AS_SAMPLES), world.size)
     first, doubts = None, []
     with job.running("judging", len(items), output) as runner, ExitStack() as stack:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from skyscat import parallel
 from skyscat.cli.console import note, say
 from skyscat.cli.job import Job, saving
 from skyscat.cli.learn import EVENED, Amplitude, CatalogFile, Deciding, Observing, read_training, say_written
 from skyscat.cli.options import Files, Masks, Treating, Wavelets, parameters_of
 from skyscat.errors import about
 from skyscat.io.output import new_file, write_csv
+from skyscat.work.mpi import job_ranks
 
 if TYPE_CHECKING:
     from skyscat.learn.comparison import Comparison
@@ -52,7 +52,7 @@ def compare(
 ) -> None:
     """Score every descriptor that applies, with the same samples, masks, folds and classifier."""
     from skyscat.learn import comparison
-    from skyscat.observing import Treatment
+    from skyscat.pipeline.observing import Treatment
 
     paths, rows = [output / name for name in _FILES], read_training(catalog, job.skip_bad)
     instrument = observing.parameters()
@@ -77,7 +77,7 @@ def compare(
                 **instrument,
                 **vars(deciding),
             )
-            if parallel.world().rank:
+            if job_ranks().rank:
                 return
             _save(result, paths, job.overwrite)
     _print_table(result)
@@ -87,7 +87,7 @@ def compare(
 @contextlib.contextmanager
 def _folder(path: Path) -> Iterator[None]:
     """Make the output's folder if it is new, and take it away again if the job fails."""
-    world = parallel.world()
+    world = job_ranks()
     with world.together(), about(path):
         if new := world.rank == 0 and not path.is_dir():
             path.mkdir(parents=True)

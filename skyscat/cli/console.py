@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from skyscat.errors import Remark
-from skyscat.parallel import launched_rank
+from skyscat.work.mpi import launched_rank
 
 Stage = Callable[[str], Callable[[int, int], None]]
 
@@ -48,7 +48,7 @@ def _as_note(text: object) -> str:
 def remarks_as_notes() -> Iterator[list[str]]:
     """Print each of the library's remarks once, as a plain line.
 
-    Yields the list of those lines. A rank above 0 only adds to it, and `parallel.finish` prints them.
+    Yields the list of those lines. A rank above 0 only adds to it, and `mpi.finish` prints them.
     """
     lines: list[str] = []
     usual = warnings.showwarning

@@ -13,12 +13,13 @@ from typing import Annotated
 
 from typer import Option
 
-from skyscat import parallel
 from skyscat.cli.console import note, stages
 from skyscat.errors import InputError
 from skyscat.io.keywords import qualified
 from skyscat.io.output import all_or_none, check_new, check_room
-from skyscat.work import Runner, check_readable, digest
+from skyscat.work import Runner
+from skyscat.work.mpi import job_ranks
+from skyscat.work.runner import check_readable, digest
 
 Cells = Annotated[int | None, Option(metavar="NSIDE", help="Treat each HEALPix pixel of this nside apart.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
@@ -45,7 +46,7 @@ class Job:
         self, maps: Sequence[Path], others: Sequence[Path | None], outputs: Sequence[Path | None]
     ) -> None:
         """Refuse missing inputs and unusable outputs before any work is done."""
-        world = parallel.world()
+        world = job_ranks()
         with world.together():
             own_share = () if self.skip_bad else maps[world.rank :: world.size]
             check_readable([qualified(path).path for path in (*filter(None, others), *own_share)])
@@ -65,7 +66,7 @@ class Job:
         with stages() as stage:
             runner = Runner(self.work or own, self.skip_bad, stage(name), workers=True)
             yield runner
-        if own and parallel.world().rank == 0:
+        if own and job_ranks().rank == 0:
             shutil.rmtree(own, ignore_errors=True)
         if runner.reused:
             note(f"reused the finished work on {runner.reused} of {count} maps")

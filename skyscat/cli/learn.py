@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from skyscat import parallel
 from skyscat.cli.console import note, say
 from skyscat.cli.job import Cells, Job, saving
 from skyscat.cli.options import Describing, Files, Masks, Treating
-from skyscat.descriptors import DESCRIPTORS
 from skyscat.errors import InputError, about
 from skyscat.io.catalog import Catalog, read_catalog
+from skyscat.results.registry import DESCRIPTORS
+from skyscat.work.mpi import job_ranks
 
 if TYPE_CHECKING:
     from skyscat.arrays import Array
-    from skyscat.descriptor import Descriptor
     from skyscat.learn.model import SkyModel
+    from skyscat.results.descriptor import Descriptor
 
 EVENED = "the labels came with different masks, so each map was seen through those of other labels too"
 
@@ -101,7 +101,7 @@ class Sampling:
 
 def read_training(catalog: Path, skip_bad: bool) -> Catalog:
     """Read a catalogue of classes, and refuse what would spoil a training."""
-    world = parallel.world()
+    world = job_ranks()
     with world.together():
         if catalog.is_dir():
             raise InputError(f"{catalog}: is a folder; name its catalogue, such as {catalog / 'catalog.csv'}")
@@ -141,7 +141,7 @@ class _Training:
         shared = {"mask": self.masks.masking(files.nest), "masks": rows.masks, "reading": files.reading}
         with job.running("training", len(rows.paths), output) as runner:
             model.fit(rows.paths, groups=rows.groups, runner=runner, **shared, **fit)
-            if parallel.world().rank:
+            if job_ranks().rank:
                 return None
             with saving():
                 model.save(output, overwrite=job.overwrite)
@@ -234,7 +234,7 @@ def regress(
     """Learn numeric labels with error bars. A label may be several numbers, between spaces."""
     from skyscat.learn.regressor import SkyRegressor
 
-    with parallel.world().together(), about(catalog):
+    with job_ranks().together(), about(catalog):
         rows = read_catalog(catalog)
         labels = _numeric_labels(rows)
     training = _Training(sampling, observing, files, treating, masks, describing, job)

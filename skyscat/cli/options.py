@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from skyscat import parallel
-from skyscat.descriptors import DESCRIPTORS, descriptor_class, make_descriptor
 from skyscat.errors import InputError, about
-from skyscat.work import first_good
+from skyscat.results.registry import DESCRIPTORS, descriptor_class, make_descriptor
+from skyscat.work.mpi import job_ranks
+from skyscat.work.runner import first_good
 
 if TYPE_CHECKING:
-    from skyscat.descriptor import Descriptor
     from skyscat.io.images import Layout
-    from skyscat.observing import Masking
-    from skyscat.pipeline import Reading, Survey
+    from skyscat.pipeline.observing import Masking
+    from skyscat.pipeline.survey import Reading, Survey
+    from skyscat.results.descriptor import Descriptor
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -72,7 +72,7 @@ class Files:
     @property
     def reading(self) -> "Reading":
         """The same, for the library."""
-        from skyscat.pipeline import Reading
+        from skyscat.pipeline.survey import Reading
 
         pairs = [_pair(text) for text in self.spin2 or ()]
         return Reading(tuple(self.field or ()), tuple(pairs), self.hdu, self.nest, self.frame)
@@ -114,7 +114,7 @@ class Masks:
 
     def masking(self, nest: bool | None) -> "Masking":
         """Give the same for the library. `nest` is the ordering of files that state none."""
-        from skyscat.observing import MapFile, Masking
+        from skyscat.pipeline.observing import MapFile, Masking
 
         discs = []
         for text in self.mask_disc or ():
@@ -142,14 +142,14 @@ class Treating:
 
     def layout(self, maps: Sequence[object], files: Files, skip_bad: bool = False) -> "Layout":
         """Tell what the files hold, from the header of the first that can be opened."""
-        from skyscat.observing import MapFile, file_layout
+        from skyscat.pipeline.observing import MapFile, file_layout
 
         def look(index: int) -> "tuple[MapFile, Layout]":
             file = next(iter(files.reading.sources(maps[index], "healpix").values()))[0]
             assert isinstance(file, MapFile)
             return file, file_layout(file, self.geometry)
 
-        with parallel.world().together():
+        with job_ranks().together():
             file, layout = first_good(look, len(maps), skip_bad)
         spherical = {"--nside": self.nside, "--frame": files.frame, "--nest or --ring": files.nest}
         for option, value in spherical.items():
@@ -159,8 +159,8 @@ class Treating:
 
     def survey(self, maps: Sequence[object], geometry: str, files: Files, masks: Masks) -> "Survey":
         """Put together all that is done to some maps before they are measured."""
-        from skyscat.observing import Treatment
-        from skyscat.pipeline import Survey
+        from skyscat.pipeline.observing import Treatment
+        from skyscat.pipeline.survey import Survey
 
         shared = (masks.masking(files.nest),)
         treatment = Treatment(self.nside, transform=self.transform)

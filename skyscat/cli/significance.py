@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from skyscat import parallel
 from skyscat.cli.console import say
 from skyscat.cli.job import Cells, Job, saving
 from skyscat.cli.options import Describing, Files, Masks, Treating, parameters_of
 from skyscat.errors import InputError
+from skyscat.work.mpi import job_ranks
 
 
 def test(
@@ -37,7 +37,7 @@ def test(
     job: Job,
 ) -> None:
     """Test whether a map differs from Gaussian skies, or from simulations."""
-    from skyscat.significance import DRAWS, compare_with_null
+    from skyscat.significance.null_tests import DRAWS, compare_with_null
 
     if more and not against:
         raise InputError("this tests one map; put --against before its simulations")
@@ -53,7 +53,7 @@ def test(
     if "amplitude" in descriptor.get_params().keys() - parameters_of(describing.settings).keys():
         descriptor.set_params(amplitude=True)  # as in `null_test`, so that a wrong level is seen too
     survey = treating.survey([sky], descriptor.geometry, files, masks)
-    world = parallel.world()
+    world = job_ranks()
     count = len(simulations) or draws or DRAWS
     with job.running("null skies", count, output or plot or where or sky) as runner:
         verdict = compare_with_null(

@@ -62,7 +62,7 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Simulate labelled skies, train, classify unseen masked ones, and draw the result."""
-    from skyscat.demo import OUTPUTS, run_demo
+    from skyscat.cli.demo import OUTPUTS, run_demo
 
     with stages() as stage:
         classifier, confusion = run_demo(output, overwrite=overwrite, stage=stage)

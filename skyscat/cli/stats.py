@@ -12,18 +12,18 @@ from skyscat.cli.console import note, say
 from skyscat.cli.job import Cells, Job, saving
 from skyscat.cli.options import Describing, Files, Masks, Treating
 from skyscat.cli.summaries import summarise
-from skyscat.descriptors import descriptor_name
 from skyscat.errors import InputError, about, check_choice, check_count
 from skyscat.io.keywords import qualified
 from skyscat.io.output import FITS_ENDINGS
-from skyscat.work import digest, first_good
+from skyscat.results.registry import descriptor_name
+from skyscat.work.runner import digest, first_good
 
 if TYPE_CHECKING:
-    from skyscat.descriptor import Descriptor
-    from skyscat.fields import Field, Grid
-    from skyscat.observing import MapFile
-    from skyscat.pipeline import Survey
-    from skyscat.results import Result
+    from skyscat.maps.fields import Field, Grid
+    from skyscat.pipeline.observing import MapFile
+    from skyscat.pipeline.survey import Survey
+    from skyscat.results.descriptor import Descriptor
+    from skyscat.results.result import Result
 
 MOST_COEFFICIENTS = 2**31
 _OTHER_ENDINGS = (".csv", ".npy", ".npz", ".txt", ".json", ".png", ".pdf", ".gz")
@@ -43,7 +43,7 @@ class Asked:
 
     def check(self, descriptor: "Descriptor[Any]", *, cross: bool) -> None:
         """Refuse what the descriptor cannot give."""
-        from skyscat.covariance.scatcov import ScatCov
+        from skyscat.scattering.scatcov import ScatCov
 
         if self.iso and self.harmonics is not None:
             raise InputError("choose one compression: the isotropic mean or harmonics")
@@ -113,8 +113,9 @@ def stats(
     job: Job,
 ) -> None:
     """Compute the scattering covariances, or another descriptor, of maps, images, series or cubes."""
-    from skyscat import healpix, pipeline
-    from skyscat.fields import AXES, Grid
+    from skyscat.maps.fields import AXES, Grid
+    from skyscat.results.measuring import Measurement, measure
+    from skyscat.sphere import healpix
 
     job.check(maps, [*masks.paths, cross], [output, plot])
     _check_endings(output, plot, as_map=bool(coefficient))
@@ -138,10 +139,10 @@ def stats(
             asked.check_size(descriptor, grid, survey, 1 if output else len(maps))  # a file is streamed
     key = digest(descriptor_name(descriptor), descriptor.get_params(), asked)
     compute = functools.partial(asked.of, descriptor)
-    measurement = pipeline.Measurement(compute, key, in_parts=descriptor_name(descriptor) == "scatcov")
+    measurement = Measurement(compute, key, in_parts=descriptor_name(descriptor) == "scatcov")
     with job.running("measuring", len(items), output or plot) as runner, saving():
         batch_file = None if chosen else output
-        result: Any = pipeline.measure(survey, measurement, runner, batch_file, overwrite=job.overwrite)
+        result: Any = measure(survey, measurement, runner, batch_file, overwrite=job.overwrite)
         if result is None:
             return
         kept = result.to_map(chosen[0], *chosen[1]) if chosen else result
@@ -161,7 +162,7 @@ def stats(
 
 def _second_field(cross: Path | None, column: str | None, files: Files) -> "MapFile | None":
     """Describe the file that --cross names."""
-    from skyscat.observing import MapFile
+    from skyscat.pipeline.observing import MapFile
 
     if cross is None:
         if column:
@@ -183,8 +184,8 @@ def _items(
     A column that was chosen by its number is named as the first file names it, and a second field beside
     several channels by its file.
     """
-    from skyscat.fields import CROSS
-    from skyscat.observing import MapFile
+    from skyscat.maps.fields import CROSS
+    from skyscat.pipeline.observing import MapFile
 
     if not _has_channels(files):
         return [dict(zip(CROSS, (path, other), strict=True)) if other else path for path in maps]
@@ -224,7 +225,7 @@ def _check_endings(output: Path | None, plot: Path | None, *, as_map: bool) -> N
 
 
 def _parse_coefficient(text: str, *, possible: bool) -> tuple[str, list[int]]:
-    from skyscat.covariance.axes import DIAGNOSTICS, STATISTICS
+    from skyscat.scattering.axes import DIAGNOSTICS, STATISTICS
 
     name, *index = (part.strip() for part in text.split(","))
     if not (possible and index and all(map(str.isdecimal, index))):

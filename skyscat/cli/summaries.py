@@ -10,9 +10,10 @@ from skyscat.cli.console import note, say
 from skyscat.errors import listed
 
 if TYPE_CHECKING:
+    from skyscat.arrays import Json
     from skyscat.baselines.statistics import Statistics
-    from skyscat.covariance.coefficients import Coefficients
-    from skyscat.results import Json, Result
+    from skyscat.results.result import Result
+    from skyscat.scattering.coefficients import Coefficients
 
 # A scale's power is held by a few pixels if they are fewer than this, and under this share of all.
 _FEW_PIXELS = 1000
@@ -23,8 +24,8 @@ _MOST_NOTES = 5  # more would bury the table
 def summarise(result: "Result", records: "list[Json]", shown: int) -> None:
     """Print any result, and the remarks that it calls for. It holds the first `shown` of the `records`."""
     from skyscat.baselines.statistics import Statistics
-    from skyscat.covariance.channels import ChannelCoefficients
-    from skyscat.covariance.coefficients import Coefficients
+    from skyscat.scattering.channels import ChannelCoefficients
+    from skyscat.scattering.coefficients import Coefficients
 
     paths = [record["path"] for record in records[:shown]]
     remarks = _column_remarks(records)

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from skyscat import parallel
 from skyscat.cli.console import say, stages
 from skyscat.cli.job import Job, Overwrite, saving
 from skyscat.cli.options import Files, Masks, Treating, Wavelets
 from skyscat.errors import InputError, about
 from skyscat.io.output import FITS_ENDINGS
+from skyscat.work.mpi import job_ranks
 
 if TYPE_CHECKING:
-    from skyscat.covariance.scatcov import ScatCov
-    from skyscat.fields import Field
+    from skyscat.maps.fields import Field
+    from skyscat.scattering.scatcov import ScatCov
 
 Output = Annotated[Path, Option("--output", "-o", metavar="OUT.fits", help="Or .npy, if not a sky.")]
 
@@ -34,7 +34,7 @@ class Fitting(Wavelets):
 
     def descriptor(self, geometry: str) -> "ScatCov":
         """Make the descriptor whose statistics are fitted."""
-        from skyscat.covariance.scatcov import ScatCov
+        from skyscat.scattering.scatcov import ScatCov
 
         own = {name: value for name, value in self.parameters().items() if name not in ("iterations", "seed")}
         return ScatCov(geometry, **own)
@@ -86,8 +86,8 @@ def synthesize(
             count=count,
             progress=stage("synthesising"),
         )
-    with parallel.world().together(), saving():
-        if parallel.world().rank == 0:
+    with job_ranks().together(), saving():
+        if job_ranks().rank == 0:
             save_fields(output, made, overwrite=overwrite)
             if history:
                 save_histories(history, histories, overwrite=overwrite)
@@ -152,8 +152,8 @@ def separate(
             seed=fitting.seed,
             progress=stage("separating"),
         )
-    with parallel.world().together(), saving():
-        if parallel.world().rank == 0:
+    with job_ranks().together(), saving():
+        if job_ranks().rank == 0:
             save_fields(output, [signal], overwrite=overwrite)
     say(f"wrote {output}")
 
@@ -172,5 +172,5 @@ def _read(maps: Sequence[Path], geometry: str, files: Files, treating: Treating,
     """Read files as one batch, masked and averaged down, but not transformed."""
     from skyscat.synthesis.files import read_batch
 
-    with parallel.world().together():
+    with job_ranks().together():
         return read_batch(dataclasses.replace(treating, transform=None).survey(maps, geometry, files, masks))

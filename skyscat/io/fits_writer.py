@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from skyscat import healpix
 from skyscat.arrays import Array, PathLike
 from skyscat.io.output import new_file
-from skyscat.missing import UNSEEN
+from skyscat.maps.missing import UNSEEN
+from skyscat.sphere import healpix
 
 if TYPE_CHECKING:
     from astropy.io.fits import BinTableHDU

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from skyscat import memory
 from skyscat.arrays import Array
-from skyscat.io import resampling
 from skyscat.io.stored import Index, Stored, Variable
+from skyscat.sphere import resampling
+from skyscat.work import memory
 
 if TYPE_CHECKING:
     from healsparse import HealSparseMap

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat import healpix, memory
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, check_choice, listed
 from skyscat.io import keywords
@@ -12,6 +11,8 @@ from skyscat.io.containers import open_stored
 from skyscat.io.output import new_file
 from skyscat.io.stacks import long_axis
 from skyscat.io.stored import Choice, Stored, choose, choose_plane
+from skyscat.sphere import healpix
+from skyscat.work import memory
 
 _NAMES = {1: "a series", 2: "an image", 3: "a cube"}
 _AXES = {"1d": 1, "2d": 2, "3d": 3}

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat import healpix
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError
-from skyscat.healpix import frame_named
 from skyscat.io.stored import Header, Stored
+from skyscat.sphere import healpix
+from skyscat.sphere.healpix import frame_named
 
 # Surveys put HPX, HP or HEALPIX before the usual words. Names are matched without their punctuation.
 _GRID_KEYWORD = re.compile(

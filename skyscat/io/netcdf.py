@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from skyscat import memory
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about
 from skyscat.io.containers import parsing
 from skyscat.io.output import check_new, new_file
+from skyscat.work import memory
 
 if TYPE_CHECKING:
     import xarray as xr

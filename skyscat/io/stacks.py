@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, listed, remark
 from skyscat.io import keywords
 from skyscat.io.keywords import Stokes
-from skyscat.io.resampling import Pixels
 from skyscat.io.stored import Choice, Contents, Stored, choose, choose_plane, choose_within, find
+from skyscat.sphere import healpix
+from skyscat.sphere.resampling import Pixels
 
 Fields = Choice | Sequence[Choice] | Mapping[str, Choice | tuple[Choice, Choice]]
 

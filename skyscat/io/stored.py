@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, listed
-from skyscat.io.resampling import Pixels
-from skyscat.missing import as_floats, with_nan
+from skyscat.maps.missing import as_floats, with_nan
+from skyscat.sphere.resampling import Pixels
+from skyscat.work import memory
 
 Choice = int | str | None
 Index = tuple[int | slice, ...]

@@ -13,7 +13,7 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.learn.dataset import Dataset, Rows, class_moments, drawn, one_blas_thread, shrunk
 from skyscat.learn.discriminant import METHODS, VIEWS, Discriminant, Scores, scores_by_instrument
-from skyscat.parallel import World
+from skyscat.work.ranks import World
 
 PLANE_POINTS = 1500
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.descriptor import Descriptor
 from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
@@ -20,7 +19,8 @@ from skyscat.learn.model import SkyModel
 from skyscat.learn.storage import classification_contents, classification_from
 from skyscat.learn.training import Selection, TrainingSet
 from skyscat.learn.verdicts import Verdicts, is_unlike
-from skyscat.pipeline import Reading
+from skyscat.pipeline.survey import Reading
+from skyscat.results.descriptor import Descriptor
 from skyscat.work import Runner
 
 if TYPE_CHECKING:

@@ -9,13 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat import healpix
 from skyscat.arrays import Array
-from skyscat.covariance.scatcov import ScatCov
-from skyscat.descriptor import Descriptor, Features, FeatureTable, eroded_fractions
-from skyscat.descriptors import DESCRIPTORS, FIELDS, descriptor_names, make_descriptor, parameter_names
 from skyscat.errors import InputError, TooLargeError, check_choice
-from skyscat.fields import Field
 from skyscat.learn import folds
 from skyscat.learn.calibration import HeldOut, Options
 from skyscat.learn.classifier import classification_of
@@ -24,9 +19,15 @@ from skyscat.learn.instrument import Instrument, Noise, Range
 from skyscat.learn.model import agreed_world, fixed_by_first, survey_of
 from skyscat.learn.patches import WRAPPERS, Patches, patches_of, usual_cells, varies
 from skyscat.learn.training import Measuring
-from skyscat.observing import Treatment
-from skyscat.pipeline import Reading
-from skyscat.work import Result, Runner
+from skyscat.maps.fields import Field
+from skyscat.pipeline.observing import Treatment
+from skyscat.pipeline.survey import Reading
+from skyscat.results.descriptor import Descriptor, Features, FeatureTable, eroded_fractions
+from skyscat.results.registry import DESCRIPTORS, FIELDS, descriptor_names, make_descriptor, parameter_names
+from skyscat.scattering.scatcov import ScatCov
+from skyscat.sphere import healpix
+from skyscat.work import Runner
+from skyscat.work.runner import Result
 
 _COLUMNS = "descriptor sees accuracy low high chance samples groups features seconds exact loss".split()  # noqa: SIM905
 _ONE_GROUP = "a class has only one map or group, so nothing can be held out and no descriptor scored"

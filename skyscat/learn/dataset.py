@@ -17,7 +17,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from skyscat.arrays import Array
-from skyscat.parallel import World
+from skyscat.work.ranks import World
 
 COMMON = 0.8  # share of the training samples that must have a feature for it to be used
 GOLDEN = (np.sqrt(5) - 1) / 2  # its multiples, less their whole parts, fill an interval most evenly

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from skyscat import healpix
 from skyscat.arrays import Array, same
-from skyscat.covariance.scatcov import ScatCov
-from skyscat.descriptor import Features, Spins
 from skyscat.errors import InputError, about
-from skyscat.fields import Field, Grid
 from skyscat.learn import instrument as instruments
 from skyscat.learn.instrument import Instrument, Setting
 from skyscat.learn.probes import CUT_SHARES, Probe
-from skyscat.observing import Treatment
-from skyscat.pipeline import Survey, seed_of
-from skyscat.work import Batching, Result, digest
+from skyscat.maps.fields import Field, Grid
+from skyscat.pipeline.observing import Treatment
+from skyscat.pipeline.survey import Survey, seed_of
+from skyscat.results.descriptor import Features, Spins
+from skyscat.scattering.scatcov import ScatCov
+from skyscat.sphere import healpix
+from skyscat.work.runner import Batching, Result, digest
 
 REGIONS = 12  # into which a field is cut, to compare masks: of a sky, its base pixels
 SIGNATURE = 31  # means over runs of pixels; a prime, so that no symmetry of a field makes them equal

@@ -13,9 +13,9 @@ from sklearn.utils.validation import column_or_1d, validate_data
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.estimator import Estimator
 from skyscat.learn import calibration, folds, regression, ridge
 from skyscat.learn.dataset import COMMON, Dataset, blocks_of
+from skyscat.results.estimator import Estimator
 
 
 class _OnFeatures(BaseEstimator):

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.fields import Grid
 from skyscat.learn import calibration, folds, regression, ridge
 from skyscat.learn.calibration import Classification, Tolerance
 from skyscat.learn.dataset import GOLDEN, Dataset, one_blas_thread
 from skyscat.learn.instrument import EXTRA_BEAM, Instrument, pixel_size
+from skyscat.maps.fields import Grid
 
 _CENTRES = 48  # bumps of a gauge
 _PROBE_ROWS = 100  # that a gauge needs, to tell a hundred features apart

@@ -15,17 +15,17 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skyscat import healpix
 from skyscat.arrays import Array, PathLike
-from skyscat.covariance.pooling import pooled_moments
 from skyscat.errors import InputError, about, check_choice
-from skyscat.fields import Channel, Field, Grid
-from skyscat.inputs import as_field
-from skyscat.io.resampling import Pixels, averaged
-from skyscat.io.skymap import SkyMap
-from skyscat.observing import Treatment
-from skyscat.parallel import by_blocks
-from skyscat.ranks import World
+from skyscat.maps.fields import Channel, Field, Grid
+from skyscat.maps.skymap import SkyMap
+from skyscat.pipeline.inputs import as_field
+from skyscat.pipeline.observing import Treatment
+from skyscat.scattering.pooling import pooled_moments
+from skyscat.sphere import healpix
+from skyscat.sphere.resampling import Pixels, averaged
+from skyscat.work.ranks import World
+from skyscat.work.threads import by_blocks
 
 Range: TypeAlias = float | tuple[float, float] | None
 Noise: TypeAlias = "Range | SkyMap | PathLike | ArrayLike"

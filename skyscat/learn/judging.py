@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, about
-from skyscat.fields import Field, Grid
 from skyscat.learn.calibration import Classification
 from skyscat.learn.dataset import finite_mean
 from skyscat.learn.describing import MapTask, Study, exposure_of, whole_exposure
@@ -18,9 +16,11 @@ from skyscat.learn.instrument import tolerated_noise
 from skyscat.learn.regression import Regression
 from skyscat.learn.training import latitude_bands
 from skyscat.learn.verdicts import UNLIKE
-from skyscat.observing import MapFile
-from skyscat.pipeline import Reading
-from skyscat.work import Result, digest
+from skyscat.maps.fields import Field, Grid
+from skyscat.pipeline.observing import MapFile
+from skyscat.pipeline.survey import Reading
+from skyscat.scattering.scatcov import ScatCov
+from skyscat.work.runner import Result, digest
 
 # Novelties of a map as a whole. Of the training's own kind, 10% exceed 1.25 and 2% exceed 2.
 _SUSPECT = (1.25, 2.25)  # over which its instrument is taken to go from the tolerated one to twice that

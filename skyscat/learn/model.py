@@ -9,16 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
-from skyscat import parallel
 from skyscat.arrays import Array, PathLike
-from skyscat.covariance.scatcov import ScatCov
-from skyscat.descriptor import Descriptor, FeatureTable
-from skyscat.descriptors import descriptor_name
 from skyscat.errors import InputError, remark
-from skyscat.estimator import Estimator
-from skyscat.fields import Field, Grid
 from skyscat.io.netcdf import Contents, write_dataset
-from skyscat.io.skymap import SkyMap
 from skyscat.learn import gauge
 from skyscat.learn.calibration import Classification
 from skyscat.learn.describing import Study
@@ -30,9 +23,18 @@ from skyscat.learn.regression import Regression
 from skyscat.learn.storage import model_contents, model_from
 from skyscat.learn.training import Measuring, Selection, TrainingSet
 from skyscat.learn.verdicts import LISTED_CELLS
-from skyscat.observing import MapFile, Masking, Treatment
-from skyscat.pipeline import Reading, Survey, as_masking, is_one_map
-from skyscat.work import Runner, digest, first_good, write_from_any_rank
+from skyscat.maps.fields import Field, Grid
+from skyscat.maps.skymap import SkyMap
+from skyscat.pipeline.observing import MapFile, Masking, Treatment
+from skyscat.pipeline.survey import Reading, Survey, as_masking, is_one_map
+from skyscat.results.descriptor import Descriptor, FeatureTable
+from skyscat.results.estimator import Estimator
+from skyscat.results.registry import descriptor_name
+from skyscat.scattering.scatcov import ScatCov
+from skyscat.work import Runner
+from skyscat.work.mpi import job_ranks
+from skyscat.work.ranks import World
+from skyscat.work.runner import digest, first_good, write_from_any_rank
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -67,9 +69,9 @@ def fixed_by_first(survey: Survey, skip_bad: bool) -> tuple[Survey, Field, Grid]
     return survey.on_grid_of(first), first, came_on
 
 
-def agreed_world(survey: Survey, *settings: object, mpi: bool = True) -> parallel.World:
+def agreed_world(survey: Survey, *settings: object, mpi: bool = True) -> World:
     """Give the ranks that share a job, once it is sure that all were given the same."""
-    world = parallel.world() if mpi else parallel.World()
+    world = job_ranks() if mpi else World()
     if world.size > 1:
         world.agree(
             digest(survey.signature(), survey.treatment, survey.reading, *settings), "maps or settings"

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from skyscat import healpix
 from skyscat.arrays import Array
-from skyscat.descriptor import Descriptor, Features, FeatureTable, Spins, eroded_fractions
 from skyscat.errors import InputError
-from skyscat.fields import Channel, Field, Grid
+from skyscat.maps.fields import Channel, Field, Grid
+from skyscat.results.descriptor import Descriptor, Features, FeatureTable, Spins, eroded_fractions
+from skyscat.sphere import healpix
 
 CELL_SIDE = 32  # pixels, by default
 SLICES = 16  # of a cube

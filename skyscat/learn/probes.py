@@ -12,13 +12,13 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from skyscat import healpix
 from skyscat.arrays import Array
-from skyscat.fields import Field, Grid
 from skyscat.learn import instrument as instruments
 from skyscat.learn.calibration import Tolerance
 from skyscat.learn.dataset import finite_mean
 from skyscat.learn.instrument import Instrument
+from skyscat.maps.fields import Field, Grid
+from skyscat.sphere import healpix
 
 Kind = Literal["beam", "noise", "wide", "cut", "trial"]
 KINDS = get_args(Kind)

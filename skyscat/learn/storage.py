@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.covariance.scatcov import ScatCov
-from skyscat.descriptor import Descriptor
-from skyscat.descriptors import descriptor_class, descriptor_name
 from skyscat.errors import InputError
-from skyscat.fields import Grid
 from skyscat.io.netcdf import Contents, stamp
-from skyscat.io.skymap import SkyMap
 from skyscat.learn.calibration import Classification, HeldOut, Tolerance
 from skyscat.learn.discriminant import Discriminant
 from skyscat.learn.gauge import Gauge
 from skyscat.learn.instrument import Instrument, is_depth_map
 from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import HeldOutErrors, Regression
-from skyscat.pipeline import Reading
+from skyscat.maps.fields import Grid
+from skyscat.maps.skymap import SkyMap
+from skyscat.pipeline.survey import Reading
+from skyscat.results.descriptor import Descriptor
+from skyscat.results.registry import descriptor_class, descriptor_name
+from skyscat.scattering.scatcov import ScatCov
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -15,9 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat import healpix
 from skyscat.arrays import Array
-from skyscat.descriptor import FeatureTable
 from skyscat.errors import InputError
 from skyscat.learn.calibration import Tolerance
 from skyscat.learn.dataset import COMMON, GOLDEN, Block, Dataset, Spool, finite_mean, gathered
@@ -25,8 +23,11 @@ from skyscat.learn.describing import REGIONS, SIGNATURE, Description, Study, who
 from skyscat.learn.folds import Strata, merged_groups, originals
 from skyscat.learn.gauge import MapMeans
 from skyscat.learn.probes import Kind, Probe, ShiftSums, deal
-from skyscat.parallel import World
-from skyscat.work import Result, Runner
+from skyscat.results.descriptor import FeatureTable
+from skyscat.sphere import healpix
+from skyscat.work import Runner
+from skyscat.work.ranks import World
+from skyscat.work.runner import Result
 
 _CORE_SCALES = 4  # the finest, which have the most modes, and so the tightest relations
 _SIGNIFICANCE = 0.01  # of a difference between the masks of the strata

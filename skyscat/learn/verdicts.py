@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from skyscat import healpix, memory
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about
-from skyscat.io.maps import write_tables
 from skyscat.io.output import FITS_ENDINGS, new_file, write_csv
-from skyscat.io.skymap import SkyMap
-from skyscat.work import write_from_any_rank
+from skyscat.maps.skymap import SkyMap
+from skyscat.pipeline.reading import write_tables
+from skyscat.sphere import healpix
+from skyscat.work import memory
+from skyscat.work.runner import write_from_any_rank
 
 UNLIKE = 3.0  # the novelty, in deviations, beyond which a sample is unlike the training
 MANY_UNLIKE = 0.1  # of a map's cells; of the training's own kind, about 0.01 are flagged

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from skyscat.arrays import Array
-from skyscat.io.skymap import SkyMap
 from skyscat.learn.calibration import HeldOut
 from skyscat.learn.classifier import Prediction, SkyClassifier
+from skyscat.maps.skymap import SkyMap
 from skyscat.report.figures import colours
 from skyscat.report.sky import MISSING, mollweide, view_of
 from skyscat.report.verdicts import (

@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from skyscat.arrays import Array
-from skyscat.covariance import axes
-from skyscat.covariance.settings import Settings
 from skyscat.errors import listed
-from skyscat.panels import MULTIPOLE, Panel
 from skyscat.report.curves import Batched, Series, draw_series, series_of
+from skyscat.results.panels import MULTIPOLE, Panel
+from skyscat.scattering import axes
+from skyscat.scattering.settings import Settings
 
 POWER = "power: S2"
 SPARSITY = "sparsity: S2 / S1²"

@@ -18,8 +18,8 @@ from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError
-from skyscat.panels import MULTIPOLE, Panel
 from skyscat.report.figures import colours
+from skyscat.results.panels import MULTIPOLE, Panel
 
 _MOST_MAPS = 8  # of a batch, that get a line each
 _MOST_LINES = 10  # of a panel, that get an entry in its legend

@@ -15,12 +15,12 @@ from matplotlib.figure import Figure
 from skyscat import __version__
 from skyscat.arrays import PathLike
 from skyscat.io.output import new_file
-from skyscat.io.skymap import SkyMap
 from skyscat.learn.classifier import Prediction, SkyClassifier
 from skyscat.learn.instrument import pixel_size
 from skyscat.learn.model import SkyModel
 from skyscat.learn.regressor import Estimates, SkyRegressor
 from skyscat.learn.verdicts import MANY_UNLIKE, UNLIKE, Verdicts
+from skyscat.maps.skymap import SkyMap
 from skyscat.report import classifier as classes
 from skyscat.report import verdicts as panels
 from skyscat.report.figures import deliver, drawn

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from skyscat.arrays import Array
-from skyscat.io.skymap import SkyMap
+from skyscat.maps.skymap import SkyMap
 from skyscat.report.curves import scale_axis, shade
 from skyscat.report.figures import colours
 from skyscat.report.sky import mollweide

@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse, Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from skyscat import healpix
 from skyscat.arrays import Array
+from skyscat.sphere import healpix
 
 MISSING = "0.82"
 _HEIGHT = 360  # picture elements

@@ -12,10 +12,10 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure, SubFigure
 
 from skyscat.arrays import Array
-from skyscat.io.skymap import SkyMap
 from skyscat.learn.model import SkyModel
 from skyscat.learn.regression import HeldOutErrors
 from skyscat.learn.regressor import Estimates
+from skyscat.maps.skymap import SkyMap
 from skyscat.report.figures import colours
 from skyscat.report.sky import MISSING, colour_scale, mollweide, view_of
 

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import fft
 
-from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
-from skyscat.missing import with_nan
+from skyscat.maps.missing import with_nan
 from skyscat.simulate.spectra import Seed
+from skyscat.work import memory
 
 Span = tuple[float, float]
 

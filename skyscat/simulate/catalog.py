@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat import parallel
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about, check_count
-from skyscat.io.maps import write_map
 from skyscat.io.output import check_new, write_csv
-from skyscat.io.skymap import SkyMap, Spin2
+from skyscat.maps.skymap import SkyMap, Spin2
+from skyscat.pipeline.reading import write_map
 from skyscat.simulate.gaussian import gaussian_like
 from skyscat.simulate.skies import (
     check_bins,
@@ -22,6 +21,7 @@ from skyscat.simulate.skies import (
     lognormal_sky,
     polarised_sky,
 )
+from skyscat.work.mpi import job_ranks
 
 CATALOG = "catalog.csv"
 
@@ -89,7 +89,7 @@ def write_simulations(
 
     Under MPI the ranks share the skies.
     """
-    world = parallel.world()
+    world = job_ranks()
     target = Path(folder)
     check_count("the count", count, 1, 10**6)
     check_count("the seed", seed, 0)

@@ -5,11 +5,12 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skyscat import healpix, memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.io.skymap import SkyMap
-from skyscat.missing import with_nan
+from skyscat.maps.missing import with_nan
+from skyscat.maps.skymap import SkyMap
+from skyscat.sphere import healpix
+from skyscat.work import memory
 
 AXES = "zyx"
 _STEP = 0.5  # voxels between the samples of a line of sight

@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat import harmonics, healpix, memory
 from skyscat.arrays import Array
-from skyscat.covariance.channels import ChannelCoefficients
-from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, check_count
-from skyscat.fields import Field
-from skyscat.inputs import FieldLike, MaskLike, as_field
-from skyscat.io.skymap import SkyMap, Spin2
+from skyscat.maps.fields import Field
+from skyscat.maps.skymap import SkyMap, Spin2
+from skyscat.pipeline.inputs import FieldLike, MaskLike, as_field
+from skyscat.scattering.channels import ChannelCoefficients
+from skyscat.scattering.coefficients import Coefficients
+from skyscat.scattering.scatcov import ScatCov
 from skyscat.simulate.spectra import Seed, Spectra, fields_of, fit_spectra, gains_between
+from skyscat.sphere import harmonics, healpix
+from skyscat.work import memory
 
 Sky = SkyMap | Spin2 | dict[str, SkyMap | Spin2]
 

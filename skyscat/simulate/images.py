@@ -5,11 +5,11 @@ import functools
 import numpy as np
 from scipy import fft
 
-from skyscat import memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
 from skyscat.simulate.skies import MOST_SLOPE
 from skyscat.simulate.spectra import Seed
+from skyscat.work import memory
 
 PARENT = 4  # an image is cut from a periodic field that is this many times as wide
 MOST_SIGMA = 10.0

@@ -5,11 +5,12 @@ import math
 
 import numpy as np
 
-from skyscat import harmonics, healpix, memory
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
-from skyscat.io.skymap import SkyMap, Spin2
+from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.simulate.spectra import Seed, Spectra
+from skyscat.sphere import harmonics, healpix
+from skyscat.work import memory
 
 MOST_CONTRAST = 100.0
 MOST_SLOPE = 10.0

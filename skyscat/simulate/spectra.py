@@ -16,8 +16,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import j0
 
-from skyscat import harmonics, healpix
 from skyscat.arrays import Array
+from skyscat.sphere import harmonics, healpix
 
 Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator | None
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from skyscat.arrays import Array, is_complex, like
-from skyscat.covariance.channels import ChannelCoefficients
-from skyscat.covariance.coefficients import Coefficients
 from skyscat.errors import InputError, check_count
-from skyscat.pairs import Pair
+from skyscat.maps.pairs import Pair
+from skyscat.scattering.channels import ChannelCoefficients
+from skyscat.scattering.coefficients import Coefficients
 
 Compression: TypeAlias = str | int | None
 Measured: TypeAlias = Coefficients | ChannelCoefficients

@@ -8,16 +8,16 @@ import numpy as np
 
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, check_count
-from skyscat.fields import Channel, Field
 from skyscat.io.images import write_field
-from skyscat.io.maps import write_map
 from skyscat.io.output import write_csv
-from skyscat.io.skymap import SkyMap, Spin2
-from skyscat.observing import Treatment
-from skyscat.pipeline import Survey
+from skyscat.maps.fields import Channel, Field
+from skyscat.maps.skymap import SkyMap, Spin2
+from skyscat.maps.transforms import restored
+from skyscat.pipeline.observing import Treatment
+from skyscat.pipeline.reading import write_map
+from skyscat.pipeline.survey import Survey
 from skyscat.synthesis.maps import Form, Maps, conformed
 from skyscat.synthesis.synthesis import synthesize
-from skyscat.transforms import restored
 
 MOST_COLUMNS = 999  # of a FITS table
 

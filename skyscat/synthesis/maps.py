@@ -11,16 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skyscat import healpix, memory
 from skyscat.arrays import Array, as_numpy, is_tensor, like
-from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError
-from skyscat.fields import Channel, Field
-from skyscat.inputs import FieldLike, samples_of
-from skyscat.io.skymap import SkyMap, Spin2
+from skyscat.maps.fields import Channel, Field
+from skyscat.maps.skymap import SkyMap, Spin2
+from skyscat.maps.units import converted
+from skyscat.pipeline.inputs import FieldLike, samples_of
+from skyscat.scattering.scatcov import ScatCov
+from skyscat.sphere import healpix
 from skyscat.synthesis.distance import Measured
 from skyscat.synthesis.spaces import Flat, Space, Sphere
-from skyscat.units import converted
+from skyscat.work import memory
 
 _BYTES_PER_VALUE = 700  # the optimiser's history, and what torch keeps for the gradient
 

@@ -11,8 +11,8 @@ import scipy.linalg
 from scipy.special import eval_legendre, ndtri
 from scipy.stats import rankdata
 
-from skyscat import healpix
 from skyscat.arrays import Array
+from skyscat.sphere import healpix
 from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.spaces import Sphere
 

@@ -11,22 +11,23 @@ import torch
 from scipy.stats import rankdata
 from torch import Tensor
 
-from skyscat import parallel
 from skyscat.arrays import Array
-from skyscat.covariance.channels import ChannelCoefficients
-from skyscat.covariance.coefficients import Coefficients
-from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, about, check_count
-from skyscat.fields import Field
-from skyscat.inputs import FieldLike, MaskLike, as_field
-from skyscat.pairs import Pair, channel_names
+from skyscat.maps.fields import Field
+from skyscat.maps.pairs import Pair, channel_names
+from skyscat.pipeline.inputs import FieldLike, MaskLike, as_field
+from skyscat.scattering.channels import ChannelCoefficients
+from skyscat.scattering.coefficients import Coefficients
+from skyscat.scattering.scatcov import ScatCov
 from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.synthesis.distance import FEW_PIXELS, Distance
 from skyscat.synthesis.maps import Form, Maps, as_channels, changed, checked_descriptor, conformed, measured
 from skyscat.synthesis.optimiser import Loss, Moves, linear, minimised, one_torch_thread
 from skyscat.synthesis.spaces import Space, Sphere
 from skyscat.synthesis.wiener import DOUBTFUL, Guess, first_guess
-from skyscat.work import digest
+from skyscat.work.mpi import job_ranks
+from skyscat.work.ranks import World
+from skyscat.work.runner import digest
 
 MOST_REGIONS = 16
 _ITERATIONS = 20  # the first guess is close, and more change little
@@ -107,7 +108,7 @@ def separate(
     check_count("`regions=`", regions, 1, MOST_REGIONS)
     steps = check_count("iterations", _ITERATIONS if iterations is None else iterations, 1)
     random = np.random.default_rng(check_count("the seed", seed, 0))
-    world = parallel.world() if mpi else parallel.World()
+    world = job_ranks() if mpi else World()
     with one_torch_thread():
         with world.together():
             scat = checked_descriptor(descriptor)
@@ -183,7 +184,7 @@ class _Problem:
         first: Array,
         guess: Guess,
         losses: list[Loss],
-        world: parallel.World,
+        world: World,
         iterations: int,
         report: Callable[[int], None] | None,
     ) -> Array:

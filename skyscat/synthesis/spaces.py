@@ -17,11 +17,11 @@ import scipy.fft
 import scipy.sparse.linalg
 import torch
 
-from skyscat import harmonics, healpix
 from skyscat.arrays import Array, Shape
-from skyscat.fields import Grid
-from skyscat.io.resampling import aligned_to_parents
+from skyscat.maps.fields import Grid
 from skyscat.simulate.spectra import fields_of, matrix_power
+from skyscat.sphere import harmonics, healpix
+from skyscat.sphere.resampling import aligned_to_parents
 
 _BANDS_PER_OCTAVE = 8  # of Fourier modes: enough modes to average, over a range where power changes little
 _LARGEST = slice(1, 6)  # the bands that stand for the largest scales

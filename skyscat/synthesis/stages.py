@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from skyscat.arrays import Array
-from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError
+from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.coding import Coding, Link
 from skyscat.synthesis.distance import FEW_PIXELS, Compression, Distance
 from skyscat.synthesis.levels import Levels, curvature_term

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skyscat import parallel
 from skyscat.arrays import Array
-from skyscat.covariance.scatcov import ScatCov
 from skyscat.errors import InputError, about, check_count
-from skyscat.fields import Field
-from skyscat.inputs import FieldLike, MaskLike, as_field
+from skyscat.maps.fields import Field
+from skyscat.pipeline.inputs import FieldLike, MaskLike, as_field
+from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.distance import ISOTROPIC, Compression
 from skyscat.synthesis.maps import Form, Maps, changed, checked_descriptor, conformed
 from skyscat.synthesis.optimiser import Loss, Moves, minimised, one_torch_thread, usual_iterations
@@ -22,7 +21,10 @@ from skyscat.synthesis.plane import pole_of_plane
 from skyscat.synthesis.spaces import Space
 from skyscat.synthesis.stages import Stage
 from skyscat.synthesis.template import TemplateStage
-from skyscat.work import Runner, digest
+from skyscat.work import Runner
+from skyscat.work.mpi import job_ranks
+from skyscat.work.ranks import World
+from skyscat.work.runner import digest
 
 Report = Callable[[int], None]
 Recipe = Callable[[np.random.Generator, Report], tuple[Array, list[float]]]  # gives a field and its losses
@@ -125,7 +127,7 @@ def synthesize(
         raise InputError("`template=` cannot be combined with `fill_holes=`, `loss=` or `start=`")
     if loss and compression is not None:
         raise InputError("`compression=` has no effect on a `loss=` of your own")
-    world = parallel.world() if mpi and count else parallel.World()
+    world = job_ranks() if mpi and count else World()
     with world.together(), one_torch_thread():
         scat = checked_descriptor(descriptor)
         field = as_field(target, scat.geometry, mask=mask, nest=scat.nest, keep_zeros=keep_zeros)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from skyscat.arrays import Array
-from skyscat.covariance.scatcov import ScatCov
+from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.coding import Link
 from skyscat.synthesis.distance import Compression
 from skyscat.synthesis.maps import Maps, changed

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skyscat import healpix
 from skyscat.arrays import Array
 from skyscat.baselines.angular import AngularPowerSpectrum
-from skyscat.covariance.channels import ChannelCoefficients
-from skyscat.covariance.scatcov import ScatCov
+from skyscat.scattering.channels import ChannelCoefficients
+from skyscat.scattering.scatcov import ScatCov
+from skyscat.sphere import healpix
 from skyscat.synthesis.distance import ISOTROPIC, Compression, Distance, Measured
 from skyscat.synthesis.maps import Maps, as_channels, measured
 from skyscat.synthesis.optimiser import Loss, linear

@@ -23,7 +23,7 @@ from skyscat import (
     Statistics,
     ThreePCF,
 )
-from skyscat.descriptors import descriptor_class, descriptor_name, descriptor_names
+from skyscat.results.registry import descriptor_class, descriptor_name, descriptor_names
 
 CASES = [
     (WST2D(3, 4), (24, 31)),
@@ -208,7 +208,7 @@ def test_features_of_other_scales_are_refused():
 
 
 def test_the_table_of_descriptors_imports_none_of_them():
-    code = "import sys, skyscat.descriptors; print(*sys.modules)"
+    code = "import sys, skyscat.results.registry; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"numba", "torch", "skyscat.baselines"} & set(modules.split())
     assert descriptor_names("healpix") == ["scatcov", "angular-power-spectrum"]

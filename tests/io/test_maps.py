@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, SkyMap, read_map, write_map
-from skyscat.io.maps import read_mask
+from skyscat.pipeline.reading import read_mask
 
 NSIDE = 16
 RING = np.random.default_rng(0).normal(size=12 * NSIDE**2)

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skyscat
 from skyscat import InputError, SkyClassifier
-from skyscat.inputs import as_field
 from skyscat.learn.comparison import Rivals, compare, contenders
 from skyscat.learn.patches import Patches, Slices, patch_directions, patches_of
+from skyscat.pipeline.inputs import as_field
 
 
 @pytest.mark.parametrize(("cells", "cell"), [(1, 0), (1, 5), (4, 100)])

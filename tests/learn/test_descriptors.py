@@ -12,8 +12,8 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import skyscat
 from skyscat import InputError, SkyClassifier
-from skyscat.descriptors import DESCRIPTORS, make_descriptor
-from skyscat.inputs import as_field
+from skyscat.pipeline.inputs import as_field
+from skyscat.results.registry import DESCRIPTORS, make_descriptor
 from skyscat.work import Runner
 
 SMALL = {"wst3d": {"max_degree": 2, "scales": 2}, "wst2d": {"orientations": 2}, "3pcf": {"max_multipole": 1}}

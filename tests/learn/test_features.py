@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from learn.populations import ONE, skies
 
-from skyscat import ScatCov, SkyMap, healpix
-from skyscat.covariance.features import feature_table, invariant_features
-from skyscat.covariance.settings import Settings
+from skyscat import ScatCov, SkyMap
+from skyscat.scattering.features import feature_table, invariant_features
+from skyscat.scattering.settings import Settings
 from skyscat.simulate import gaussian_sky
+from skyscat.sphere import healpix
 
 SCAT = ScatCov(dtype="float64")
 

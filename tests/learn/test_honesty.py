@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from learn.populations import APART, CLOSE, ONE, skies
 
-from skyscat import LDA, InputError, ScatCov, SkyClassifier, disc_mask, galactic_cut, healpix
-from skyscat.inputs import as_field
-from skyscat.observing import Treatment
+from skyscat import LDA, InputError, ScatCov, SkyClassifier, disc_mask, galactic_cut
+from skyscat.pipeline.inputs import as_field
+from skyscat.pipeline.observing import Treatment
 from skyscat.simulate.catalog import SkyClass
+from skyscat.sphere import healpix
 
 COIN = np.random.default_rng(0).permutation(80) % 2
 

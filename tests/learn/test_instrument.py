@@ -10,9 +10,9 @@ from scipy.ndimage import gaussian_filter
 import skyscat
 from skyscat import InputError, ScatCov, SkyClassifier, SkyMap, SkyRegressor
 from skyscat.errors import Remark
-from skyscat.fields import Grid
-from skyscat.inputs import as_field
 from skyscat.learn.instrument import Instrument, smoothed, white_noise_of
+from skyscat.maps.fields import Grid
+from skyscat.pipeline.inputs import as_field
 from skyscat.simulate import gaussian_sky, lognormal_sky
 from skyscat.simulate.catalog import SkyClass
 
@@ -208,7 +208,7 @@ def test_a_constant_cell_gets_no_verdict_even_with_noise_in_the_training():
 
 
 def test_files_are_read_from_the_column_of_the_training(tmp_path):
-    from skyscat.pipeline import Reading
+    from skyscat.pipeline.survey import Reading
 
     maps, labels = skies(APART, 4, nside=NSIDE)
     paths = [tmp_path / f"{index}.fits" for index in range(8)]

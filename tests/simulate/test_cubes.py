@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from skyscat import InputError, healpix
+from skyscat import InputError
 from skyscat.simulate.cubes import column_sky, cumulative_sums, ppv_cube, shell_sky, slices
+from skyscat.sphere import healpix
 
 CUBE = np.random.default_rng(0).lognormal(size=(6, 8, 10))
 SPEED = np.random.default_rng(1).normal(size=CUBE.shape)

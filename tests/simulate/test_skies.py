@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import kurtosis, skew
 
-from skyscat import InputError, SkyMap, harmonics, healpix
+from skyscat import InputError, SkyMap
 from skyscat.simulate import gaussian_sky, lognormal_sky, phase_randomised
+from skyscat.sphere import harmonics, healpix
 
 BANDS = [slice(4, 12), slice(12, 24), slice(24, 48)]
 

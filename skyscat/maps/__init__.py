@@ -1,0 +1,1 @@
+"""Maps and fields in memory, with their masks, weights, fill, units and transforms."""

@@ -1,0 +1,307 @@
+"""`Field`, the one form in which data reach a descriptor: channels on a grid."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from skyscat.arrays import Array, Shape
+from skyscat.errors import InputError
+from skyscat.maps.masks import weights_for
+from skyscat.maps.missing import present_in, where_seen
+from skyscat.maps.skymap import Origin, SkyMap
+from skyscat.maps.units import converted
+from skyscat.sphere import healpix, resampling
+from skyscat.work import memory
+from skyscat.work.ranks import ALONE, DEALT_NSIDE, World
+from skyscat.work.threads import blockwise
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+AXES = {"healpix": 1, "1d": 1, "2d": 2, "3d": 3}
+CROSS = ("field", "other")  # the names of two fields that are given side by side, for their cross
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where a field's values lie.
+
+    Attributes
+    ----------
+    geometry
+        "healpix", "1d", "2d" or "3d".
+    shape
+        That of a whole field: on the sphere, ``(12 nside^2,)``.
+    nest, frame
+        The ordering and the frame of a sphere.
+    pixels
+        The NESTED numbers of the pixels that a partial sky holds, in order, or None for all.
+    origin
+        The file that a sphere was read from, if any.
+    ranks
+        Those that share a whole NESTED sphere. If they are several, a field's arrays have only the
+        pixels that are `held`, and whatever looks at all of them must pool what the ranks find.
+
+    """
+
+    geometry: str
+    shape: Shape
+    nest: bool = True
+    frame: str | None = None
+    pixels: Array | None = dataclasses.field(default=None, compare=False)
+    origin: Origin | None = dataclasses.field(default=None, compare=False)
+    ranks: World = ALONE
+
+    @property
+    def nside(self) -> int | None:
+        """The resolution of a sphere."""
+        return healpix.nside_of(self.shape[0], sparse=True) if self.geometry == "healpix" else None
+
+    @property
+    def size(self) -> str:
+        """The nside or the shape, in words."""
+        return f"nside {self.nside}" if self.nside else f"the shape {self.shape}"
+
+    @property
+    def span(self) -> range:
+        """The part of the whole sphere that falls to this rank."""
+        return self.ranks.span(self.shape[0])
+
+    @property
+    def held(self) -> Array | range:
+        """The pixels of a sphere that a field's arrays have."""
+        return self.span if self.pixels is None else self.pixels
+
+    def touched(self, cells: int) -> Array:
+        """List those of so many equal cells that hold any of the grid's pixels."""
+        if self.pixels is None:
+            return np.arange(cells)
+        owners = self.pixels // (self.shape[0] // cells)
+        return np.asarray(owners[np.diff(owners, prepend=-1) > 0])
+
+    def by_cell(self, reduction: np.ufunc, values: Array, cells: int) -> Array:
+        """Reduce a NESTED field over each of the cells that are `touched`."""
+        each = math.prod(self.shape) // cells
+        if self.pixels is not None:
+            starts = self.pixels.searchsorted(self.touched(cells) * each)
+            return np.asarray(reduction.reduceat(values, starts, dtype=float))
+        if self.ranks.size > 1:  # a cell may lie on several ranks, which join their pieces of it
+            piece = min(each, self.shape[0] // healpix.count(DEALT_NSIDE))
+            values = self.ranks.joined(reduction.reduce(values.reshape(-1, piece), axis=1, dtype=float))
+        return np.asarray(reduction.reduce(values.reshape(cells, -1), axis=1, dtype=float))
+
+
+@dataclass(frozen=True, eq=False)
+class Channel:
+    """One quantity: a scalar, or the Q and U of a field of spin 2.
+
+    Attributes
+    ----------
+    name
+        The user's name for it, or "" if it was given alone.
+    components
+        One array or two, each ``[..., *shape]``. NaN, infinity and UNSEEN mean missing.
+    weights
+        From 0 to 1, or None. Their leading axes broadcast against those of the components.
+    tensors
+        For each component, the torch tensor that it came from, or None.
+
+    """
+
+    name: str
+    components: tuple[Array, ...]
+    weights: Array | None = None
+    unit: str | None = None
+    tensors: tuple["Tensor | None", ...] = ()
+
+    @property
+    def spin(self) -> int:
+        """0 or 2."""
+        return 2 * (len(self.components) - 1)
+
+    @property
+    def footprint(self) -> Array:
+        """The weights, with zero where a component is missing."""
+        if self.weights is None:
+            return blockwise(lambda *blocks: present_in(*blocks).astype(np.float32), *self.components)
+        return blockwise(
+            lambda weights, *blocks: present_in(*blocks) * weights, self.weights, *self.components
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """Channels on one grid. The leading axes of all their arrays broadcast to a batch."""
+
+    grid: Grid
+    channels: tuple[Channel, ...]
+
+    @classmethod
+    def of(cls, grid: Grid, values: Array, weights: Array | None = None, unit: str | None = None) -> "Field":
+        """Make a field of one scalar, from arrays that are known to be sound."""
+        return cls(grid, (Channel("", (values,), weights, unit),))
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The leading axes, broadcast."""
+        arrays = [a for channel in self.channels for a in (*channel.components, channel.weights)]
+        batches = [array.shape[: -len(self.grid.shape)] for array in arrays if array is not None]
+        try:
+            return np.broadcast_shapes(*batches)
+        except ValueError:
+            advice = "give one mask, one for each field, or masks[:, None] for every mask on every field"
+            shapes = " and ".join(map(str, dict.fromkeys(batches)))
+            raise InputError(f"the batches {shapes} do not match; {advice}") from None
+
+    @property
+    def spins(self) -> dict[str, int]:
+        """The spin of each channel, by name."""
+        return {channel.name: channel.spin for channel in self.channels}
+
+    @property
+    def units(self) -> dict[str, str | None]:
+        """The unit of each channel, by name."""
+        return {channel.name: channel.unit for channel in self.channels}
+
+    @property
+    def scalar(self) -> Channel:
+        """The only channel, for what takes one scalar field."""
+        if len(self.channels) > 1 or self.channels[0].spin:
+            raise InputError("this takes one scalar field, not several channels or Q and U")
+        return self.channels[0]
+
+    @property
+    def footprint(self) -> Array:
+        """The least weight that any channel has in each pixel, with zero where one is missing."""
+        return functools.reduce(np.minimum, (channel.footprint for channel in self.channels))
+
+    def nested(self) -> "Field":
+        """Give a sphere in NESTED order."""
+        if self.grid.nest:
+            return self
+        return self.moved(lambda array, _: healpix.reorder(array, to_nest=True), nest=True)
+
+    def whole(self) -> "Field":
+        """Lay out a partial sky on the whole sphere, or give every rank all the parts of one."""
+        return self.gathered().widened(None)
+
+    def gathered(self) -> "Field":
+        """Give every rank the whole of a sphere that ranks share."""
+        ranks = self.grid.ranks
+        if ranks.size == 1:
+            return self
+        size = sum(array.nbytes for channel in self.channels for array in channel.components) * ranks.size
+        memory.require(3 * size, "joining the parts of the map", "choose a lower `nside=`")
+        return self.moved(lambda array, _: ranks.joined(array), ranks=ALONE)
+
+    def dealt(self, ranks: World) -> "Field":
+        """Keep this rank's part of a whole NESTED sphere."""
+        if ranks.size == 1 or self.grid.ranks is ranks:
+            return self
+        span = ranks.span(self.grid.shape[0])
+        return self.moved(lambda array, _: array[..., span.start : span.stop].copy(), ranks=ranks)
+
+    def widened(self, pixels: Array | None) -> "Field":
+        """Lay out a partial sky on a list of pixels that holds its own, or with None on the whole sphere."""
+        own = self.grid.pixels
+        if own is None or own is pixels:
+            return self
+        if pixels is None:
+            healpix.nside_of(self.grid.shape[0])
+        size = self.grid.shape[0] if pixels is None else len(pixels)
+        places = own if pixels is None else np.searchsorted(pixels, own)
+        return self.moved(lambda array, outside: _spread(array, places, size, outside), pixels=pixels)
+
+    def hidden(self) -> "Field":
+        """Put NaN under the masks, so that no later step can read what they hide."""
+
+        def hide(channel: Channel) -> list[Array]:
+            footprint = channel.footprint
+            return [blockwise(where_seen, values, footprint) for values in channel.components]
+
+        return self.mapped(hide)
+
+    def rotated(self, frame: str) -> "Field":
+        """Turn a sphere into another frame, as `SkyMap.rotated` does, with its masks."""
+        own, nside = self.grid.frame, self.grid.nside
+        if own in (None, frame):
+            return Field(dataclasses.replace(self.grid, frame=frame), self.channels)
+        if any(tensor is not None for channel in self.channels for tensor in channel.tensors):
+            raise InputError("tensors cannot be turned into another frame")
+        assert own and nside
+        turn, field = healpix.rotation(own, frame), self.gathered().nested().hidden()
+        pixels = field.grid.pixels
+        new = resampling.turned_pixels(pixels, nside, turn)
+
+        def turned_values(values: Array) -> Array:
+            return resampling.rotated(values, pixels, nside, turn)[0]
+
+        def turned_weights(weights: Array) -> Array:
+            mask = SkyMap(weights, nest=True, frame=own, pixels=pixels, nside=nside)
+            return weights_for(mask, nside, frame, new)
+
+        def turned(channel: Channel) -> Channel:
+            first, last = channel.components[0], channel.components[-1]
+            values = np.apply_along_axis(turned_values, -1, first + 1j * last if channel.spin else first)
+            components = (values.real, values.imag) if channel.spin else (values,)
+            weights = channel.weights
+            if weights is not None:
+                weights = np.apply_along_axis(turned_weights, -1, weights)
+            return dataclasses.replace(channel, components=components, weights=weights)
+
+        grid = dataclasses.replace(field.grid, frame=frame, pixels=new)
+        return Field(grid, tuple(map(turned, field.channels)))
+
+    def mapped(self, change: Callable[[Channel], Iterable[Array]]) -> "Field":
+        """Replace the components of each channel by ``change(channel)``."""
+        return Field(
+            self.grid, tuple(dataclasses.replace(c, components=tuple(change(c))) for c in self.channels)
+        )
+
+    def in_units(self, units: Mapping[str, str | None]) -> "Field":
+        """Convert the channels that `units` names."""
+        channels = []
+        for channel in self.channels:
+            unit = units.get(channel.name) or channel.unit
+            components = tuple(converted(values, channel.unit, unit) for values in channel.components)
+            channels.append(dataclasses.replace(channel, components=components, unit=unit))
+        return Field(self.grid, tuple(channels))
+
+    def masked(self, weights: Array | None) -> "Field":
+        """Multiply every channel's weights by more, which are on this grid."""
+        if weights is None:
+            return self
+        channels = (dataclasses.replace(c, weights=product_of(c.weights, weights)) for c in self.channels)
+        return Field(self.grid, tuple(channels))
+
+    def moved(self, move: Callable[[Array, float], Array], **grid: bool | Array | World | None) -> "Field":
+        """Change the grid. `move` takes each array, and the value that stands for nothing in it."""
+        masks = {id(c.weights): c.weights for c in self.channels if c.weights is not None}
+        moved = {key: move(weights, 0) for key, weights in masks.items()}  # shared masks stay shared
+        channels = tuple(
+            dataclasses.replace(
+                channel,
+                components=tuple(move(values, np.nan) for values in channel.components),
+                weights=moved.get(id(channel.weights)),
+            )
+            for channel in self.channels
+        )
+        return Field(dataclasses.replace(self.grid, **grid), channels)  # type: ignore[arg-type]
+
+
+def product_of(*weights: Array | None) -> Array | None:
+    """Multiply the weights that are not None."""
+    given = [own for own in weights if own is not None]
+    return functools.reduce(functools.partial(blockwise, np.multiply), given) if given else None
+
+
+def _spread(array: Array, places: Array, size: int, outside: float) -> Array:
+    """Put the last axis of an array at some `places` of a longer one."""
+    longer = np.full((*array.shape[:-1], size), outside, array.dtype)
+    longer[..., places] = array
+    return longer

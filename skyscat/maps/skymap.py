@@ -1,0 +1,276 @@
+"""HEALPix maps that know their ordering, frame and unit: `SkyMap`, and `Spin2` for Q and U."""
+
+import functools
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skyscat.arrays import Array, PathLike, same
+from skyscat.errors import InputError, check_choice
+from skyscat.io.fits_writer import MapTable, write_map_tables
+from skyscat.maps.missing import with_nan
+from skyscat.maps.units import unit_of
+from skyscat.sphere import healpix, resampling
+from skyscat.sphere.healpix import check_frame
+from skyscat.work.ranks import ALONE, World
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Origin(NamedTuple):
+    """A map's file, its column, those passed over, whether its frame was given, and its ordering."""
+
+    path: str
+    column: str = ""
+    passed_over: tuple[str, ...] = ()
+    frame_given: bool = False
+    nest: bool = True
+    stokes: str = ""  # "Q" or "U", if the file says so
+
+
+class SkyMap:
+    """One HEALPix map, of the whole sky or of some of its pixels.
+
+    Parameters
+    ----------
+    values
+        ``[pixel]``. NaN, infinity, UNSEEN and a masked array's mask all mean missing.
+    nest
+        Whether `values`, or the numbers in `pixels`, are NESTED or RING.
+    frame
+        "galactic", "icrs" or "ecliptic", or None if unknown.
+    unit
+        The unit of the values, as text. Default: that of an astropy quantity.
+    pixels, nside
+        For part of the sky: the number of each value's pixel, and the resolution.
+    origin
+        Set by `read_map`.
+
+    Attributes
+    ----------
+    pixels
+        The NESTED numbers of the pixels that are held, in order, or None for the whole sky.
+    listed
+        The values of those pixels, with NaN where missing.
+
+    Examples
+    --------
+    >>> sky = skyscat.SkyMap(np.arange(48.0), nest=True, frame="galactic", unit="K")
+    >>> sky.degraded(1).values[:3]
+    array([1.5, 5.5, 9.5])
+    >>> skyscat.SkyMap([3.0, 4.0], pixels=[2, 0], nside=1, nest=True).values[:3]
+    array([ 4., nan,  3.])
+
+    """
+
+    ranks: World = ALONE  # several only for a `SkyPart`
+
+    def __init__(
+        self,
+        values: ArrayLike,
+        *,
+        nest: bool,
+        frame: str | None = None,
+        unit: str | None = None,
+        pixels: ArrayLike | None = None,
+        nside: int | None = None,
+        origin: Origin | None = None,
+    ) -> None:
+        check_choice("nest", nest, (True, False))
+        array = with_nan(values)
+        if array.ndim != 1:
+            raise InputError(f"a HEALPix map has one axis, not the shape {array.shape}")
+        self.frame = check_frame(frame)
+        self.unit = unit_of(values) if unit is None else str(unit)
+        self.origin = origin
+        self.pixels: Array | None = None
+        if pixels is None:
+            self.nside = healpix.nside_of(len(array))
+            if nside not in (None, self.nside):
+                raise InputError(f"{len(array)} values are a map of nside {self.nside}, not {nside}")
+            self.listed = array if nest else healpix.reorder(array, to_nest=True)
+        elif nside is None:
+            raise InputError("`pixels=` needs `nside=` too")
+        else:
+            self.nside = healpix.check_nside(nside, sparse=True)
+            self.pixels, self.listed = _in_order(np.asarray(pixels), array, self.nside, nest)
+
+    @property
+    def values(self) -> Array:
+        """The whole sky, NESTED, with NaN where it is missing."""
+        return self.listed if self.pixels is None else self._whole_sky
+
+    @functools.cached_property
+    def _whole_sky(self) -> Array:
+        assert self.pixels is not None
+        return resampling.scattered(self.listed, self.pixels, self.nside)
+
+    def ring(self) -> Array:
+        """Give the values in RING order, as healpy expects them."""
+        return healpix.reorder(self.values, to_nest=False)
+
+    def values_on(self, pixels: Array | None) -> Array:
+        """Give the values at some NESTED pixels, or with None at all. Those that it lacks are NaN."""
+        if pixels is None:
+            return self.values
+        if same(pixels, self.pixels):
+            return self.listed
+        return healpix.looked_up(self.listed, self.pixels, np.asarray(pixels), np.nan)
+
+    def with_values(self, values: Array) -> "SkyMap":
+        """Make a map in the same frame and unit, of other NESTED values: for `pixels`, or all the sky."""
+        same_pixels = self.pixels is not None and np.shape(values) == self.pixels.shape
+        return self._on(values, self.pixels if same_pixels else None, self.nside)
+
+    def degraded(self, nside: int) -> "SkyMap":
+        """Average down to `nside`. A pixel is missing if more than half of its area is.
+
+        Raises
+        ------
+        InputError
+            If `nside` is finer than the map.
+
+        """
+        _check_coarser(nside, self.nside)
+        if nside == self.nside:
+            return self
+        return self._on(*resampling.averaged(self.listed, self.pixels, self.nside, nside), nside)
+
+    def rotated(self, frame: str) -> "SkyMap":
+        """Turn the map into another frame.
+
+        Values are interpolated, with a correction that keeps the power of small scales. A new pixel
+        is missing if any pixel that it would draw on is. A partial map stays partial.
+
+        Raises
+        ------
+        InputError
+            If the map's own frame is not stated.
+
+        """
+        if check_frame(frame) == self.frame:
+            return self
+        turned, pixels = resampling.rotated(self.listed, self.pixels, self.nside, _turn(self, frame))
+        return self._on(turned, pixels, self.nside, frame)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write NESTED HEALPix FITS."""
+        units = {"VALUE": self.unit}
+        table = MapTable(
+            {"VALUE": self.listed}, self.nside, pixels=self.pixels, frame=self.frame, units=units
+        )
+        write_map_tables(path, [table], overwrite=overwrite)
+
+    def plot(self, path: PathLike | None = None, *, title: str = "", overwrite: bool = False) -> "Figure":
+        """Draw the map, zoomed in if it covers little sky, and save the figure if given a path."""
+        from skyscat.report.figures import deliver
+        from skyscat.report.sky import draw_map
+
+        return deliver(lambda figure: draw_map(figure, self, title), path, overwrite=overwrite)
+
+    def __repr__(self) -> str:
+        seen = np.count_nonzero(~np.isnan(self.listed)) / healpix.count(self.nside)
+        return f"<SkyMap nside={self.nside} frame={self.frame} unit={self.unit} {100 * seen:.3g}% of the sky>"
+
+    def _on(self, values: Array, pixels: Array | None, nside: int, frame: str | None = None) -> "SkyMap":
+        """Make a map of the same quantity on other pixels, and perhaps in another frame."""
+        own, frame = None if pixels is None else nside, frame or self.frame
+        return SkyMap(
+            values, nest=True, frame=frame, unit=self.unit, pixels=pixels, nside=own, origin=self.origin
+        )
+
+
+class SkyPart(SkyMap):
+    """One rank's part of a whole sky, on its way from a file to a `Field`. Users never meet one.
+
+    `listed` has the pixels of `World.span`, which are NaN where they are missing.
+    """
+
+    def __init__(
+        self, listed: Array, ranks: World, nside: int, frame: str | None, unit: str | None, origin: Origin
+    ) -> None:
+        self.listed = listed
+        self.ranks = ranks
+        self.nside = nside
+        self.pixels = None
+        self.frame = check_frame(frame)
+        self.unit = unit
+        self.origin = origin
+
+
+def _in_order(pixels: Array, values: Array, nside: int, nest: bool) -> tuple[Array, Array]:
+    """Check the pixel numbers of a partial map, and sort them and its values as NESTED."""
+    if pixels.shape != values.shape or not pixels.size:
+        raise InputError(f"there are {values.size} values and {pixels.size} pixel numbers")
+    if pixels.dtype.kind not in "iu" or pixels.min() < 0 or pixels.max() >= healpix.count(nside):
+        raise InputError(f"the pixel numbers must be whole numbers below {healpix.count(nside)}")
+    pixels = pixels.astype(np.int64, copy=False) if nest else healpix.ring_to_nest(nside, pixels)
+    if (np.diff(pixels) > 0).all():
+        return pixels, values
+    order = pixels.argsort()
+    if not np.diff(pixels[order]).all():
+        raise InputError("a pixel is listed twice")
+    return pixels[order], values[order]
+
+
+def _check_coarser(nside: int, own: int) -> None:
+    if healpix.check_nside(nside, sparse=True) > own:
+        raise InputError(f"nside {own} is too coarse to be brought to nside {nside}")
+
+
+def _turn(sky: SkyMap, frame: str) -> Array:
+    target = check_frame(frame)
+    if sky.frame is None or target is None:
+        raise InputError("a rotation needs both frames; state the map's own with `frame=`")
+    return healpix.rotation(sky.frame, target)
+
+
+class Spin2:
+    """A polarisation or shear field, whose statistics are those of its E and B parts.
+
+    Parameters
+    ----------
+    q, u
+        Its two components in HEALPix's convention: two `SkyMap`, or two arrays or tensors of one shape.
+
+    Examples
+    --------
+    >>> q, u = (skyscat.SkyMap(x, nest=True) for x in np.random.default_rng(0).normal(size=(2, 768)))
+    >>> skyscat.Spin2(q, u).degraded(4).q.nside
+    4
+
+    """
+
+    def __init__(self, q: SkyMap | ArrayLike, u: SkyMap | ArrayLike) -> None:
+        self.q = q
+        self.u = u
+
+    def degraded(self, nside: int) -> "Spin2":
+        """Average down to `nside`, after carrying each pixel's direction to its parent's."""
+        q, u = self._maps()
+        if nside == q.nside:
+            return self
+        _check_coarser(nside, q.nside)
+        aligned = resampling.aligned_to_parents(q.listed + 1j * u.listed, q.pixels, q.nside, nside)
+        return Spin2(q.with_values(aligned.real).degraded(nside), u.with_values(aligned.imag).degraded(nside))
+
+    def rotated(self, frame: str) -> "Spin2":
+        """Turn the field into another frame, as `SkyMap.rotated` does, and its directions with it."""
+        q, u = self._maps()
+        if check_frame(frame) == q.frame:
+            return self
+        turned, pixels = resampling.rotated(q.listed + 1j * u.listed, q.pixels, q.nside, _turn(q, frame))
+        return Spin2(*(q._on(part, pixels, q.nside, frame) for part in (turned.real, turned.imag)))
+
+    def __repr__(self) -> str:
+        return f"Spin2({self.q!r}, {self.u!r})"
+
+    def _maps(self) -> tuple[SkyMap, SkyMap]:
+        q, u = self.q, self.u
+        if not (isinstance(q, SkyMap) and isinstance(u, SkyMap)):
+            raise InputError("this needs Q and U as SkyMaps")
+        if (q.nside, q.frame) != (u.nside, u.frame) or not same(q.pixels, u.pixels):
+            raise InputError("Q and U must have one nside, one frame and the same pixels")
+        return q, u

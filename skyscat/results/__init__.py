@@ -1,0 +1,1 @@
+"""Descriptors, and the labelled results that they give."""

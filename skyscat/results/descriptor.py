@@ -1,0 +1,277 @@
+"""`Descriptor`: what `ScatCov` and every baseline do, from taking fields in to serving scikit-learn."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.errors import InputError, about, check_count
+from skyscat.maps.fields import AXES, Field, Grid
+from skyscat.maps.skymap import SkyMap
+from skyscat.pipeline.inputs import FieldLike, MaskLike, as_field, samples_of
+from skyscat.results.estimator import Estimator
+from skyscat.results.result import Result
+from skyscat.sphere.healpix import check_nside
+
+# A feature that is mostly filled in has next to no variance, and a linear model would give it a huge weight.
+_LEAST_MEASURED = 0.8
+
+Units = Mapping[str, str | None]
+Spins = Mapping[str, int]
+Measured = TypeVar("Measured", bound=Result)
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureTable:
+    """What each feature is, so that nothing has to be read from its name.
+
+    Attributes
+    ----------
+    families
+        For each feature, the name of its formula, such as "sparsity".
+    finest, coarsest
+        ``[feature]``: the first and the last scale that it uses, counted from the finest.
+    single
+        ``[feature]``: whether it is the power or the sparsity of one scale, and so couples none.
+    quadratic
+        ``[feature]``: whether it is made of second moments alone, which a spectrum fixes.
+    wavelengths
+        ``[scale]``: the length that each scale stands for, in degrees on the sphere, else in pixels.
+    spare
+        The features that `transform` leaves out, because the descriptor's parameters do not ask for them.
+
+    """
+
+    names: list[str]
+    families: list[str]
+    finest: Array
+    coarsest: Array
+    single: Array
+    quadratic: Array
+    wavelengths: Array
+    spare: tuple[str, ...] = ()
+
+    def chosen(self, columns: Array) -> "FeatureTable":
+        """Keep some features, given by their positions."""
+        names = [self.names[column] for column in columns]
+        families = [self.families[column] for column in columns]
+        return FeatureTable(
+            names,
+            families,
+            self.finest[columns],
+            self.coarsest[columns],
+            self.single[columns],
+            self.quadratic[columns],
+            self.wavelengths,
+            tuple(name for name in self.spare if name in names),
+        )
+
+    @classmethod
+    def joined(cls, tables: Sequence["FeatureTable"]) -> "FeatureTable":
+        """Put the features of several tables one after another. The scales are the longest table's."""
+        return cls(
+            [name for table in tables for name in table.names],
+            [family for table in tables for family in table.families],
+            np.concatenate([table.finest for table in tables]),
+            np.concatenate([table.coarsest for table in tables]),
+            np.concatenate([table.single for table in tables]),
+            np.concatenate([table.quadratic for table in tables]),
+            max((table.wavelengths for table in tables), key=len),
+            tuple(name for table in tables for name in table.spare),
+        )
+
+
+class Features(NamedTuple):
+    """Features ``[..., feature]``, NaN if not measured, and the share of sky ``[..., scale]`` behind them."""
+
+    values: Array
+    fractions: Array
+
+
+class _Columns(NamedTuple):
+    """What `transform` gives, and what it was made of."""
+
+    values: Array
+    table: FeatureTable
+    grid: Grid
+    units: Units
+
+
+class Descriptor(Estimator, ABC, Generic[Measured]):
+    """A way to describe fields by a few numbers. It is also a scikit-learn transformer.
+
+    Attributes
+    ----------
+    geometry
+        What it describes: "healpix", "1d", "2d" or "3d".
+    nest
+        The ordering of HEALPix maps and masks that are given as bare arrays.
+    amplitude
+        Whether the features keep the field's amplitude, and so depend on its unit.
+
+    """
+
+    geometry: str
+    nest: bool | None = None
+    amplitude: bool = False
+
+    def __call__(self, field: FieldLike, *, mask: MaskLike = None, keep_zeros: bool = False) -> Measured:
+        """Measure a field, or a batch along any leading axes.
+
+        Parameters
+        ----------
+        field
+            An array, a `SkyMap`, a path or a list of them. NaN, infinity, UNSEEN and a masked
+            array's mask all mean missing.
+        mask
+            Relative weights; no value under a zero affects the result. Its leading axes
+            broadcast against the field's.
+        keep_zeros
+            Count a region of exact zeros as data. By default it is missing.
+
+        Returns
+        -------
+        Result
+            With NaN for a member of a batch that cannot be measured.
+
+        Raises
+        ------
+        InputError
+            If a parameter cannot be used, if no field can be measured, or if the job would not fit
+            in memory.
+
+        """
+        return self.measure(as_field(field, self.geometry, mask=mask, nest=self.nest, keep_zeros=keep_zeros))
+
+    @abstractmethod
+    def measure(self, field: Field) -> Measured:
+        """Measure a field that has been checked."""
+
+    @abstractmethod
+    def table(self, grid: Grid, cells: int | None = None, spins: Spins | None = None) -> FeatureTable:
+        """Check the parameters, and say what features the fields on a grid have, or each of their cells.
+
+        `spins` are those of the fields' channels. Default: one scalar.
+        """
+
+    @abstractmethod
+    def describe(self, field: Field, cells: int | None = None) -> Features:
+        """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
+
+    def resolved(self, grid: Grid, cells: int | None = None) -> Self:
+        """Give a copy that holds its own defaults for a grid, so that it never changes with skyscat's."""
+        return type(self)(**self.get_params(deep=False))
+
+    def check_cells(self, cells: int | None) -> int | None:
+        """Return `cells` if it is None or an nside, and the fields are skies."""
+        if cells is not None and self.geometry != "healpix":
+            raise InputError("cells need a HEALPix map")
+        return None if cells is None else check_nside(check_count("cells", cells, 1))
+
+    def fit(self, X: FieldLike, y: object = None, *, mask: MaskLike = None, keep_zeros: bool = False) -> Self:
+        """Learn the features' names, and their means, which stand in for any that cannot be measured.
+
+        A feature that is missing in over a fifth of the fields is always its mean.
+        `mask` and `keep_zeros` are kept, and `transform` applies them too.
+        """
+        self._fitted(X, mask, keep_zeros)
+        return self
+
+    def fit_transform(
+        self, X: FieldLike, y: object = None, *, mask: MaskLike = None, keep_zeros: bool = False
+    ) -> Array:
+        """Do `fit` and `transform` in one pass."""
+        return self._filled(self._fitted(X, mask, keep_zeros), X)
+
+    def transform(self, X: FieldLike, *, mask: MaskLike = None) -> Array:
+        """Give ``[..., feature]``: real features, free of units and zero level.
+
+        One that cannot be measured is its mean in `fit`, or NaN if there was no fit.
+        """
+        if not self.__sklearn_is_fitted__():
+            found = self._columns(X, mask, False, {})
+            return self._as_output(found.values, lambda: np.array(found.table.names, object), X)
+        if mask is None and self._masked_one_by_one:
+            raise InputError("fit had a mask for each field, so transform needs masks too: give `mask=`")
+        found = self._columns(X, self._mask if mask is None else mask, self._keep_zeros, self.units_)
+        if found.grid.nside != self.grid_.nside or found.table.names != self.table_.names:
+            sizes = f"fit had {self.grid_.size}, and these fields have {found.grid.size}"
+            raise InputError(f"the features cannot be compared: {sizes}")
+        return self._filled(found.values, X)
+
+    def get_feature_names_out(self, input_features: object = None) -> Array:
+        """Name the columns of `transform`, after `fit`."""
+        self.check_fitted()
+        return np.array(self.table_.names, object)
+
+    def _fitted(self, samples: FieldLike, mask: MaskLike, keep_zeros: bool) -> Array:
+        found = self._columns(samples, mask, keep_zeros, {})
+        rows = found.values.reshape(-1, found.values.shape[-1])
+        self.means_ = np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0).clip(1)
+        self._rare = np.isfinite(rows).mean(axis=0) < _LEAST_MEASURED
+        self.table_ = found.table
+        self.grid_ = found.grid
+        self.units_ = found.units
+        self._masked_one_by_one = _is_batch(mask, AXES[self.geometry])
+        self._mask = None if self._masked_one_by_one else mask
+        self._keep_zeros = keep_zeros
+        return found.values
+
+    def _filled(self, features: Array, samples: FieldLike) -> Array:
+        filled = np.where(np.isnan(features) | self._rare, self.means_, features)
+        return self._as_output(filled, self.get_feature_names_out, samples)
+
+    def _columns(self, samples: FieldLike, mask: MaskLike, keep_zeros: bool, units: Units) -> _Columns:
+        """Give the columns of `transform`. Where amplitudes count, fields are first put in `units`."""
+        paths = samples_of(samples)
+        if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+            return self._columns_of_files(paths, mask, keep_zeros, units)
+        field = as_field(
+            samples,
+            self.geometry,
+            mask=mask,
+            nest=self.nest,
+            keep_zeros=keep_zeros,
+            any_units=not self.amplitude,
+        )
+        field = field.in_units(units) if self.amplitude else field
+        table = self.table(field.grid, spins=field.spins)
+        used = np.flatnonzero([name not in table.spare for name in table.names])
+        return _Columns(self.describe(field).values[..., used], table.chosen(used), field.grid, field.units)
+
+    def _columns_of_files(
+        self, paths: list[FieldLike], mask: MaskLike, keep_zeros: bool, units: Units
+    ) -> _Columns:
+        """Read one file at a time, so that any number fit in memory."""
+        masks = list(mask) if _is_batch(mask, AXES[self.geometry]) else [mask] * len(paths)  # type: ignore[arg-type]
+        if len(masks) != len(paths):
+            raise InputError(f"there are {len(paths)} files and {len(masks)} masks")
+        each: list[_Columns] = []
+        for path, own in zip(paths, masks, strict=True):
+            with about(path):
+                found = self._columns(path, own, keep_zeros, each[0].units if each else units)
+                if each and found.grid.shape != each[0].grid.shape:
+                    raise InputError(f"has {found.grid.size} where the first file has {each[0].grid.size}")
+            each.append(found)
+        return each[0]._replace(values=np.stack([found.values for found in each]))
+
+
+def _is_batch(mask: object, axes: int) -> bool:
+    """Tell several masks from one."""
+    if isinstance(mask, Mapping):
+        return any(_is_batch(own, axes) for own in mask.values())
+    items = samples_of(mask)
+    if items and isinstance(items[0], SkyMap | str | os.PathLike):
+        return True
+    return np.ndim(mask) > axes  # type: ignore[arg-type]
+
+
+def eroded_fractions(footprint: Array, rows: int, scales: int) -> Array:
+    """Give ``[row, scale]``: the weight of pixel pairs 0, 1, 2... apart, which dense holes lower most."""
+    axes = tuple(range(footprint.ndim))
+    pairs = (np.minimum(footprint, np.roll(footprint, step, axes)) for step in range(scales))
+    return np.column_stack([pair.reshape(rows, -1).mean(axis=1, dtype=float) for pair in pairs])

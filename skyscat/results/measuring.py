@@ -1,0 +1,83 @@
+"""Measuring every map of a survey on a `Runner`, which keeps each result and shares the work."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from skyscat.arrays import Arrays, Json, PathLike
+from skyscat.errors import about
+from skyscat.maps.fields import Field
+from skyscat.pipeline.survey import Observation, Survey
+from skyscat.results.collecting import Collection
+from skyscat.results.result import Result
+from skyscat.work import Runner, ranks
+from skyscat.work.mpi import job_ranks
+from skyscat.work.runner import digest
+
+
+class Measurement(NamedTuple):
+    """What is computed of each field, and a digest of all that it depends on.
+
+    With `in_parts`, the field may be one rank's part of a sky.
+    """
+
+    compute: Callable[[Field], Result]
+    key: str
+    in_parts: bool = False
+
+
+@dataclass
+class _Task:
+    observation: Observation
+    measurement: Measurement
+
+    def key(self) -> str:
+        return digest("result", self.measurement.key, self.observation.key(), self.observation.name)
+
+    def __call__(self) -> Arrays:
+        if ranks.is_assisting():  # the record, and the result, are its leader's
+            self._measured()
+            return {}
+        with self.observation.hashing():
+            result = self._measured()
+        return dataclasses.replace(result, inputs=self.observation.record()).to_arrays()
+
+    def _measured(self) -> Result:
+        field = self.observation.observed(in_parts=self.measurement.in_parts)
+        with about(self.observation.name):
+            return self.measurement.compute(field)
+
+
+def measure(
+    survey: Survey,
+    measurement: Measurement,
+    runner: Runner,
+    output: PathLike | None = None,
+    *,
+    overwrite: bool = False,
+) -> Result | None:
+    """Measure every map, shared among ranks. Only rank 0 gets the result, which records its inputs.
+
+    Several maps make a batch, named by their files. It is saved to `output`, if there is one. A
+    large batch is then written as it comes, and only its first maps are returned.
+    """
+    world = job_ranks()
+    records: list[Json] = []
+    with Collection(len(survey), output, overwrite=overwrite) as collection:
+
+        def take(index: int, arrays: Arrays) -> None:
+            part = Result.from_arrays(arrays)
+            records.append(part.inputs or {})
+            collection.add(part, survey.name(index), sum(array.nbytes for array in arrays.values()))
+
+        runner.stream(world, len(survey), lambda index: _Task(survey[index], measurement), take)
+        if world.rank:
+            return None
+        crosses = [record.pop("cross", None) for record in records]
+        inputs: Json = {"maps": records, "cross": crosses[0]}
+        for masking in survey.shared:
+            inputs |= masking.record()
+        inputs |= {"nside": survey.treatment.nside, "transform": survey.treatment.transform}
+        inputs |= {"keep_zeros": survey.keep_zeros, "skipped": list(runner.skipped.values())}
+        return collection.finish(inputs)

@@ -1,0 +1,429 @@
+"""`Result`: labelled arrays that stack, index, do arithmetic, and go to files and back."""
+
+import itertools
+import math
+import operator
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+
+from skyscat.arrays import Array, Arrays, Json, PathLike, Shape, as_numpy, is_complex, like, namespace
+from skyscat.errors import InputError
+from skyscat.io import netcdf
+from skyscat.maps.units import unit_factor
+from skyscat.results.record import Coordinate as Coordinate
+from skyscat.results.record import Record
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+Terms: TypeAlias = dict[str, tuple[Array, tuple[str, ...]]]  # arrays, with the names of their last axes
+Operation: TypeAlias = Callable[[Any, Any], Array]
+
+# The class that reads each kind of result. It is imported on use, since some need the kernels.
+CONTENTS = {
+    "scattering covariances": "skyscat.scattering.coefficients:Coefficients",
+    "scattering covariances of channels": "skyscat.scattering.channels:ChannelCoefficients",
+    "baseline statistics": "skyscat.baselines.statistics:Statistics",
+}
+
+
+def _arithmetic(operation: Operation, *, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Result", other: object) -> "Result":
+        apply: Operation = (lambda a, b: operation(b, a)) if reflected else operation
+        if isinstance(other, Number):
+            return self._changed(lambda result, name: apply(result.arrays[name], other))
+        if type(other) is not type(self):
+            return NotImplemented
+        assert isinstance(other, Result)
+        self._check_like(other)
+        self._check_unit(other, in_product=operation in (operator.mul, operator.truediv))
+        return self._combined(other, apply)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Result(ABC):
+    """What a descriptor measured in a field, or in a batch of fields.
+
+    Every array starts with the batch axes, along which indexing selects. The axes of places, such as
+    cells, come next, and then the array's own. Arithmetic with a number or with a like result acts
+    on every statistic.
+
+    Attributes
+    ----------
+    names
+        A label for each entry of the first batch axis, or None.
+    axis_names
+        The names of the batch axes, if they were given any; see `batch_axes`.
+    resamples
+        The jackknife's estimates, along one more leading axis, or None. Their squared departures
+        from this result sum to the variance.
+    inputs
+        The record of the files that were measured, or None.
+
+    """
+
+    names: tuple[str, ...] | None = None
+    axis_names: tuple[str, ...] | None = None
+    resamples: Self | None = None
+    inputs: Json | None = None
+
+    CONTENT: ClassVar[str]  # its key in `CONTENTS`
+    DIAGNOSTICS: ClassVar[tuple[str, ...]] = ()  # arrays that say how much data there was
+    __array_ufunc__ = None  # so that a NumPy number on the left defers to this class
+
+    if TYPE_CHECKING:
+
+        @property
+        def arrays(self) -> Arrays:
+            """Every array, by name."""
+
+    @property
+    @abstractmethod
+    def coordinates(self) -> dict[str, Coordinate]:
+        """The labels along the axes, but for those of the batch."""
+
+    @property
+    @abstractmethod
+    def unit(self) -> str | None:
+        """The unit of the field, or None if it is not stated or has been divided out."""
+
+    @property
+    @abstractmethod
+    def _place_axes(self) -> tuple[str, ...]:
+        """The axes between those of the batch and an array's own."""
+
+    @abstractmethod
+    def _own_axes(self, name: str) -> tuple[str, ...]:
+        """Name the last axes of an array."""
+
+    @abstractmethod
+    def _check_like(self, other: Self) -> None:
+        """Refuse a result whose entries mean other things."""
+
+    @abstractmethod
+    def _with(self, arrays: Arrays, **labels: object) -> Self:
+        """Replace some arrays and some other attributes."""
+
+    @abstractmethod
+    def _attributes(self) -> Json:
+        """Give what `_restored` needs beside the arrays."""
+
+    @classmethod
+    @abstractmethod
+    def _restored(cls, arrays: Arrays, attributes: Json) -> Self:
+        """Make a result again. `attributes` also has each coordinate that holds text."""
+
+    @property
+    def statistics(self) -> Arrays:
+        """The arrays that describe the field, without the diagnostics."""
+        return {name: array for name, array in self.arrays.items() if name not in self.DIAGNOSTICS}
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The sizes of the batch axes."""
+        leading = self._leading_shape
+        return leading[: len(leading) - len(self._place_axes)]
+
+    @property
+    def batch_axes(self) -> tuple[str, ...]:
+        """The names of the batch axes. By default one is "map", and several are "batch0", "batch1"..."""
+        count = len(self.batch_shape)
+        return self.axis_names or (("map",) if count == 1 else tuple(f"batch{i}" for i in range(count)))
+
+    def dims(self, name: str) -> tuple[str, ...]:
+        """Name the axes of one array."""
+        return (*self.batch_axes, *self._place_axes, *self._own_axes(name))
+
+    @property
+    def errors(self) -> Self | None:
+        """The jackknife's standard errors, or None. Real and imaginary parts each have their own."""
+        if (resamples := self.resamples) is None:
+            return None
+        departures = {name: resamples.arrays[name] - array for name, array in self.statistics.items()}
+        errors = {name: _by_part(lambda d: np.sqrt((d * d).sum(axis=0)), a) for name, a in departures.items()}
+        return self._with(errors, resamples=None)
+
+    def mean(self, axis: int | str = 0) -> Self:
+        """Average over a batch axis, given by its position or its name."""
+        return self._reduced(axis, lambda array, axis: array.mean(axis=axis))
+
+    def std(self, axis: int | str = 0, ddof: int = 1) -> Self:
+        """Give the standard deviation over a batch axis. Real and imaginary parts each have their own."""
+
+        def deviation(array: Array, axis: int) -> Array:
+            return _by_part(lambda part: namespace(part).std(part, axis=axis, correction=ddof), array)
+
+        return self._reduced(axis, deviation)
+
+    @classmethod
+    def stack(cls, parts: Sequence[Self], names: Sequence[str] | None = None, *, axis: str = "") -> Self:
+        """Join like results along a new first axis.
+
+        Parameters
+        ----------
+        parts
+            Results of one descriptor, one batch shape and one unit.
+        names
+            A label for each of them.
+        axis
+            The name of the new axis.
+
+        """
+        parts = list(parts)
+        if not parts or len({(type(part), part._leading_shape) for part in parts}) > 1:
+            raise InputError("to be stacked, results must exist, and have one descriptor and one batch shape")
+        if names is not None and len(names) != len(parts):
+            raise InputError(f"there are {len(parts)} results and {len(names)} names")
+        first = parts[0]
+        stated = next((part for part in parts if part.unit), first)
+        for part in parts:
+            stated.check_stacks_with(part)
+        arrays = {
+            name: namespace(a).stack([p.arrays[name] for p in parts]) for name, a in first.arrays.items()
+        }
+        axes = (axis or "batch", *first.batch_axes) if axis or first.axis_names else None
+        if axes and len({*axes, *first._place_axes}) < len(axes) + len(first._place_axes):
+            raise InputError(f"the results already have an axis named {axes[0]}; choose another with `axis=`")
+        labels = {"names": None if names is None else tuple(map(str, names)), "axis_names": axes}
+        shared = first._shared(parts)
+        return first._with(arrays, **labels, **shared, resamples=_stacked_resamples(parts), inputs=None)
+
+    def check_stacks_with(self, other: Self) -> None:
+        """Refuse a result whose entries mean other things, or are in another unit."""
+        self._check_like(other)
+        self._check_unit(other)
+
+    def flatten(self) -> Array:
+        """Give ``[..., n]``: the coefficients, which `feature_names` names."""
+        return self._joined(self._coefficients())
+
+    def feature_names(self) -> list[str]:
+        """Name the entries of `flatten`, such as ``S2[j=0,l=3]``."""
+        return self._named(self._coefficients())
+
+    def numpy(self) -> Self:
+        """Give the statistics as NumPy arrays, without gradients."""
+        return self._changed(lambda result, name: as_numpy(result.arrays[name]))
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """Give `flatten` as a table, with a row for each field or cell and a column for each name."""
+        import pandas as pd
+
+        axes = [*self.batch_axes, *self._place_axes]
+        labels: list[Sequence[object]] = [range(size) for size in self._leading_shape]
+        if self.names:
+            labels[0] = self.names
+        index = pd.MultiIndex.from_product(labels, names=axes) if axes else None
+        if index is not None and len(axes) == 1:
+            index = index.get_level_values(0)
+        rows = self.numpy().flatten()
+        return pd.DataFrame(rows.reshape(-1, rows.shape[-1]), index, self.feature_names())
+
+    def to_arrays(self) -> Arrays:
+        """Give everything as plain numeric arrays; "header" holds the bytes of a JSON text."""
+        return self._record().to_arrays(self.CONTENT, self.coordinates)
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Result":
+        """Undo `to_arrays`."""
+        record = Record.from_arrays(arrays)
+        return pkgutil.resolve_name(CONTENTS[record.attributes["skyscat_content"]])._from_record(record)
+
+    def to_xarray(self) -> "xr.Dataset":
+        """Give a labelled dataset, with real and imaginary parts apart: what `save` writes."""
+        import xarray as xr
+
+        return xr.Dataset(*self.contents())
+
+    def contents(self) -> netcdf.Contents:
+        """Give the variables, coordinates and attributes of `to_xarray`, without importing xarray."""
+        return self._record().to_netcdf(self.CONTENT, self.coordinates, self.dims)
+
+    @classmethod
+    def from_xarray(cls, dataset: "xr.Dataset") -> Self:
+        """Undo `to_xarray`."""
+        return cls._from_record(Record.from_netcdf(dataset))
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a netCDF file, which `skyscat.load` and xarray read."""
+        netcdf.write_dataset(path, self.contents(), overwrite=overwrite)
+
+    def __getitem__(self, index: object) -> Self:
+        index = index if isinstance(index, tuple) else (index,)
+        count = len(self.batch_shape)
+        arrays = {name: a[(*index, *[slice(None)] * (a.ndim - count))] for name, a in self.arrays.items()}
+        resamples = None if self.resamples is None else self.resamples[(slice(None), *index)]
+
+        # Labels follow only an index that drops or slices each axis where it stands.
+        kept = [not isinstance(i, int | np.integer) for i in index] + [True] * (count - len(index))
+        dropped = next(iter(self.arrays.values())).ndim - next(iter(arrays.values())).ndim
+        in_place = len(kept) == count == sum(kept) + dropped and all(i is not None for i in index)
+        axis_names = names = None
+        if in_place and self.axis_names:
+            axis_names = tuple(itertools.compress(self.axis_names, kept)) or None
+        if in_place and self.names and kept[0]:
+            names = tuple(np.array(self.names)[index[0] if index else ...].tolist())
+        return self._with(arrays, names=names, axis_names=axis_names, resamples=resamples)
+
+    def __len__(self) -> int:
+        if not self.batch_shape:
+            raise TypeError("the result of a single field has no batch to go through")
+        return self.batch_shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True  # or Python would ask for a length
+
+    __add__ = __radd__ = _arithmetic(operator.add)
+    __mul__ = __rmul__ = _arithmetic(operator.mul)
+    __sub__ = _arithmetic(operator.sub)
+    __rsub__ = _arithmetic(operator.sub, reflected=True)
+    __truediv__ = _arithmetic(operator.truediv)
+    __rtruediv__ = _arithmetic(operator.truediv, reflected=True)
+    __pow__ = _arithmetic(operator.pow)
+
+    def __neg__(self) -> Self:
+        return self._changed(lambda result, name: -result.arrays[name])
+
+    def __abs__(self) -> Self:
+        return self._changed(lambda result, name: abs(result.arrays[name]))
+
+    @property
+    def _leading_shape(self) -> Shape:
+        """The sizes of the axes of the batch and of the places."""
+        name, array = next(iter(self.arrays.items()))
+        return tuple(array.shape[: array.ndim - len(self._own_axes(name))])
+
+    def _shared(self, parts: Sequence[Self]) -> dict[str, object]:
+        """Give the attributes of a stack of `parts` that are not simply those of the first."""
+        return {}
+
+    def _coefficients(self) -> Terms:
+        """Give the arrays that `flatten` joins."""
+        return {name: (array, self._own_axes(name)) for name, array in self.statistics.items()}
+
+    def _labels(self, axis: str) -> list[str]:
+        """Label each position along an axis: by the coordinate of its name, or else by all along it."""
+        along = {name: c.values for name, c in self.coordinates.items() if c.axis == axis}
+        along = {axis: along[axis]} if axis in along else along
+        rows = zip(*along.values(), strict=True)
+        return [
+            ",".join(f"{name}={value:.4g}" for name, value in zip(along, row, strict=True)) for row in rows
+        ]
+
+    def _joined(self, terms: Terms) -> Array:
+        leading = self._leading_shape
+        flat = [a.reshape(*leading, math.prod(a.shape[len(leading) :])) for a, _ in terms.values()]
+        return namespace(flat[0]).concatenate(flat, axis=-1)
+
+    def _named(self, terms: Terms) -> list[str]:
+        return [
+            f"{name}[{','.join(index)}]" if axes else name
+            for name, (_, axes) in terms.items()
+            for index in itertools.product(*map(self._labels, axes))
+        ]
+
+    def _shapes(self) -> list[str]:
+        """Give a line for each statistic, with its axes."""
+        lines = []
+        for name, array in self.statistics.items():
+            sizes = ", ".join(
+                f"{dim}: {size}" for dim, size in zip(self.dims(name), array.shape, strict=True)
+            )
+            lines.append(f"  {name} ({sizes})" if array.ndim else f"  {name} = {array:.6g}")
+        return lines
+
+    def _record(self) -> Record:
+        resamples = {} if self.resamples is None else self.resamples.arrays
+        labels = {"names": self.names, "axis_names": self.axis_names, "inputs": self.inputs}
+        return Record(self.numpy().arrays, resamples, self._attributes() | labels)
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Self:
+        attributes = record.attributes
+        labels = {key: tuple(attributes[key]) for key in ("names", "axis_names") if attributes.get(key)}
+        resamples = cls._restored(record.resamples, attributes) if record.resamples else None
+        result = cls._restored(record.arrays, attributes)
+        return result._with({}, **labels, resamples=resamples, inputs=attributes.get("inputs"))
+
+    def _changed(self, change: Callable[[Self, str], Array], **labels: object) -> Self:
+        """Replace each statistic, here and in the resamples, by ``change(result, name)``."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            arrays = {name: change(self, name) for name in self.arrays if name not in self.DIAGNOSTICS}
+        resamples = None if self.resamples is None else self.resamples._changed(change, **labels)
+        return self._with(arrays, **labels, resamples=resamples)
+
+    def _reduced(self, axis: int | str, reduce: Callable[[Array, int], Array]) -> Self:
+        axes = self.batch_axes
+        if axis not in (*axes, *range(-len(axes), len(axes))):
+            raise InputError(f"{axis!r} is not among the batch axes {axes}")
+        position = axes.index(axis) if isinstance(axis, str) else axis % len(axes)
+        arrays = {name: array.mean(axis=position) for name, array in self.arrays.items()}
+        arrays |= {name: reduce(array, position) for name, array in self.statistics.items()}
+        left = self.axis_names and axes[:position] + axes[position + 1 :]
+        return self._with(
+            arrays, names=self.names if position else None, axis_names=left or None, resamples=None
+        )
+
+    def _check_unit(self, other: Self, *, in_product: bool = False) -> None:
+        """Refuse to mix units. Only those of two different kinds can be multiplied or divided."""
+        factor = unit_factor(other.unit, self.unit)
+        if not (in_product if factor is None else math.isclose(factor, 1)):
+            advice = "convert the maps to one unit, or normalise the results"
+            raise InputError(f"the results are in {self.unit} and in {other.unit}; {advice}")
+
+    def _combined(self, other: Self, apply: Operation) -> Self:
+        """Apply an operation to two results, and to their resamples if those leave out the same regions."""
+        arrays = {}
+        with np.errstate(divide="ignore", invalid="ignore"):
+            for name, mine in self.arrays.items():
+                theirs = other.arrays[name]
+                combine = np.minimum if name in self.DIAGNOSTICS else apply
+                arrays[name] = combine(like(mine, theirs), like(theirs, mine))
+        larger = max(self, other, key=lambda result: math.prod(result._leading_shape))
+        pair = self._paired_resamples(other)
+        resamples = None if pair is None else pair[0]._combined(pair[1], apply)
+        return larger._with(arrays, resamples=resamples, inputs=None)
+
+    def _paired_resamples(self, other: Self) -> tuple[Self, Self] | None:
+        """Give the resamples of two results, ready to broadcast, if they are of the same regions."""
+        mine, theirs = self.resamples, other.resamples
+        if mine is None or theirs is None or len(mine) != len(theirs) or not self._same_grid(other):
+            return None
+        most = max(len(mine.batch_shape), len(theirs.batch_shape))
+        first, second = (r[(slice(None), *[None] * (most - len(r.batch_shape)))] for r in (mine, theirs))
+        return first, second
+
+    def _same_grid(self, other: Self) -> bool:
+        """Tell whether a jackknife cuts the fields of two like results in the same way."""
+        return True
+
+
+def _by_part(function: Callable[[Array], Array], array: Array) -> Array:
+    return function(array.real) + 1j * function(array.imag) if is_complex(array) else function(array)
+
+
+def _stacked_resamples(parts: Sequence[Result]) -> Result | None:
+    """Stack the resamples. Fewer regions are made up by copies of the estimate, which add no variance."""
+    each = [part.resamples for part in parts if part.resamples is not None]
+    if len(each) < len(parts):
+        return None
+    most = max(map(len, each))
+    arrays = {}
+    for name in parts[0].arrays:
+        estimates = np.stack([part.arrays[name] for part in parts])
+        arrays[name] = np.repeat(estimates[None], most, axis=0)
+        for position, resamples in enumerate(each):
+            arrays[name][: len(resamples), position] = resamples.arrays[name]
+    return each[0]._with(arrays)

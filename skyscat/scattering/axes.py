@@ -1,0 +1,60 @@
+"""The axes of each statistic, and the order of the pairs and triples of scales."""
+
+import functools
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.scattering.settings import Settings
+
+STATISTICS = {
+    "S0": ("moment",),
+    "S1": ("j", "l"),
+    "S2": ("j", "l"),
+    "S3": ("pair", "l2", "l3"),
+    "S3P": ("pair", "l2", "l3"),
+    "S4": ("triple", "l2", "l1", "l3"),
+}
+DIAGNOSTICS = ("sky_fraction", "effective_pixels")
+MOMENTS = ("mean", "error")
+
+
+@functools.cache
+def pairs(scales: int) -> Array:
+    """Give ``[pair, 2]``: the scales (j3, j2) of each row of S3, with j2 <= j3."""
+    return _listed([(j3, j2) for j3 in range(scales) for j2 in range(j3 + 1)])
+
+
+@functools.cache
+def triples(scales: int) -> Array:
+    """Give ``[triple, 3]``: the scales (j3, j2, j1) of each row of S4, with j1 <= j2 <= j3."""
+    return _listed([(j3, j2, j1) for j3, j2 in pairs(scales) for j1 in range(j2 + 1)])
+
+
+def _listed(rows: list[tuple[int, ...]]) -> Array:
+    table = np.array(rows)
+    table.flags.writeable = False
+    return table
+
+
+def own_axes(name: str, compression: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """Name the axes of a statistic or a diagnostic, after those of the batch and the cells.
+
+    Compression drops the first orientation; the others, such as dl3, become offsets from it.
+    """
+    if name == "own_power":
+        return ("field", "j", "l")
+    scale, *angles = STATISTICS.get(name, ("j",))
+    if not (compression and angles):
+        return (scale, *angles)
+    return (scale, *(f"d{angle}" for angle in angles[1:]), *(() if compression == "iso" else ("harmonic",)))
+
+
+def labels(axis: str, settings: Settings, compression: str | tuple[str, ...] | None) -> list[str]:
+    """Label each position along an axis."""
+    if axis in ("pair", "triple"):
+        rows = (pairs if axis == "pair" else triples)(settings.scales)
+        return [",".join(f"j{3 - i}={j}" for i, j in enumerate(row)) for row in rows]
+    if axis in ("moment", "harmonic"):
+        return list(MOMENTS if axis == "moment" else compression or ())
+    return [f"{axis}={i}" for i in range(settings.scales if axis == "j" else settings.orientations)]

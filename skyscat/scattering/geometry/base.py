@@ -1,0 +1,130 @@
+"""What the cascade needs of a geometry, and the cache of its tables."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import cachetools
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from skyscat.arrays import Array
+from skyscat.scattering.geometry import store
+from skyscat.scattering.kernels.tables import Patch
+
+CACHE_BYTES = 2**30
+LEAST_SECONDS = 0.03  # of building, from which tables are worth a file
+_MAPPED_DISCOUNT = 64  # of tables in a mapped file, whose pages the system can drop by itself
+_DISK_BYTES_A_SECOND = 1e9  # tables that are built faster than this are not
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Geometry(Hashable, Protocol):
+    """A grid, its wavelets, and the ever coarser grids below it. It is hashable.
+
+    Scale 0 is the finest. Pixels are numbered as in a whole flattened input at scale 0, and in the
+    grid's own order at the others.
+    """
+
+    @property
+    def orientations(self) -> int:
+        """The number of wavelets."""
+
+    @property
+    def wavelet(self) -> str:
+        """The name of the wavelet."""
+
+    @property
+    def dtype(self) -> str:
+        """The working precision."""
+
+    @property
+    def partial(self) -> bool:
+        """Whether the patches leave out part of the grid, where stores must then hold zeros."""
+
+    @property
+    def ranks(self) -> int:
+        """The number of ranks that share the patches."""
+
+    def around(self, weights: Array) -> "Geometry":
+        """Give a geometry whose patches may leave out what has no weight in ``[..., pixel]``."""
+
+    def input_pixels(self) -> Array | None:
+        """List the pixels that the input holds, unless it holds all."""
+
+    def shape(self, scale: int) -> tuple[int, ...]:
+        """Give the shape of a whole field."""
+
+    def coarsened(self, scale: int) -> "Geometry":
+        """Give the geometry whose finest scale is that one."""
+
+    def bands(self, scale: int) -> int:
+        """Count the patches."""
+
+    def patch(self, scale: int, band: int) -> Patch:
+        """Give the tables of one patch."""
+
+    def near(self, band: int, array: Array) -> Array:
+        """Give the part of an input ``[map, pixel]`` that the finest patch's `sources` refer to."""
+
+    def store_rows(self, scale: int) -> int:
+        """Count the rows of the store that feeds a scale other than the finest."""
+
+    def complete(self, scale: int, stores: Sequence[Array]) -> None:
+        """Fill the rows of a scale's stores that other ranks have computed, if they share the patches."""
+
+    def pixels(self, scale: int, band: int) -> Array:
+        """Give ``[entry, lane]``: the pixels of the entries in ``patch.whole.order``, or -1."""
+
+    def region_count(self, divisions: int) -> int:
+        """Count the regions when each side of the grid, or of a base pixel, is cut so often."""
+
+    def regions(self, scale: int, pixels: Array, divisions: int) -> Array:
+        """Give the region of each pixel."""
+
+    def region_centres(self, divisions: int) -> Array:
+        """Give ``[region, axis]``: where each region lies, in sides of the grid or of a base pixel."""
+
+    def side(self, scale: int) -> int:
+        """Count the pixels along the shortest side of the grid, or of a base pixel."""
+
+
+def _size(tables: Any) -> int:
+    if isinstance(tables, tuple):
+        return sum(map(_size, {id(table): table for table in tables}.values()))
+    if not isinstance(tables, np.ndarray):
+        return 0
+    return tables.nbytes // (_MAPPED_DISCOUNT if store.is_mapped(tables) else 1)
+
+
+_cache: Any = cachetools.LRUCache(CACHE_BYTES, getsizeof=_size)
+_lock = threading.Lock()
+_libraries = functools.cache(ThreadpoolController)
+
+
+def cached(function: _Function) -> _Function:
+    """Keep the function's tables in memory, in one cache of `CACHE_BYTES`, and on disk if they are slow."""
+
+    @functools.wraps(function)
+    def read_or_build(*arguments: object) -> object:
+        path = store.path_for(function, arguments)
+        if path and (tables := store.read(path)) is not None:
+            return tables
+        start = time.thread_time()
+        # Stencils are many small systems. Threads within each one stall when ranks or our own fill the cores.
+        with _libraries().limit(limits=1, user_api="blas"):
+            tables = function(*arguments)
+        if path and time.thread_time() - start > LEAST_SECONDS + _size(tables) / _DISK_BYTES_A_SECOND:
+            store.write(path, tables)
+        return tables
+
+    return cachetools.cached(_cache, lambda *args: (function, *args), _lock)(read_or_build)  # type: ignore[return-value]
+
+
+def clear_cache() -> None:
+    """Release the memory of all cached tables."""
+    with _lock:
+        _cache.clear()

@@ -1,0 +1,252 @@
+"""The stencils that turn Q and U into E and B.
+
+In the plane, E + iB is Q + iU convolved with ``-exp(-2 i phi) / (pi r^2)``. Cut off at any radius, that
+kernel still keeps E and B apart, and loses only their large scales. So the finest scale takes it
+out to `RADIUS` pixels, and each coarser scale adds the ring that its wider pixels bring within reach.
+On the sphere, Q and U are first carried to the centre by parallel transport.
+
+A kernel this steep cannot just be sampled. Its weights are fitted by least squares, as the
+combination of the nearest pixels that best predicts its output on a reference sky.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.scattering.geometry.rings import Rings
+from skyscat.work.threads import for_each
+
+RADIUS = 5.0  # in pixels, where the kernel has tapered to nothing
+REACH = 7  # rings, or pixels along a ring, that the taps span to either side
+
+FARTHEST_TAP = 4.7  # in pixels: 69 taps. With 45, seven times as much E leaks into B
+_GAIN = 1.0065  # keeps S2 within 3% of a scalar's, on skies from white to C_l ~ l^-3
+_PURITY = 20  # how much more a leak counts than an error of gain. More makes the poles unlike the equator
+_PEAK, _PEAK_WIDTH = 2.2, 0.6  # the band of the wavelets, in radians per pixel, whose mean gain is exact
+_BRIDGE_POWER = 4  # a gap takes the mean of the pixels around it, by this inverse power of their distance
+
+# The power that the fitted weights keep of what `response` gives, by wavenumber, as measured at the
+# finest scale. Near l = 3 nside the grid confuses waves of different directions.
+_AT_THE_BAND_LIMIT = (1.8, 1.0), (2.2, 1.027), (2.4, 1.018), (2.6, 0.955), (2.8, 0.81), (3.07, 0.57)
+
+_HIGHEST = 5.0  # wavenumber, in radians per pixel, that counts for anything
+_TABLE_STEP = 1 / 256  # in pixels squared
+_BLOCK = 8  # stencils fitted at once, whose matrices stay in the processor's cache
+_FIRST_SHARED_RING = 64
+_LONGITUDES = 24  # stencils fitted along one polar ring of the wedge, at most
+
+
+class Weights(NamedTuple):
+    """The outputs ``[..., tap, output]`` of the stencils that separate E from B, and that bridge gaps."""
+
+    separation: Array
+    bridge: Array
+
+
+def _bessel(order: int, x: Array) -> Array:
+    from scipy import special  # which takes a tenth of a second that scalars need not wait for
+
+    return np.asarray(special.jv(order, x))
+
+
+def response(wavenumber: Array) -> Array:
+    """Give the share of E's or B's amplitude that a scale holds, at wavenumbers in radians per pixel."""
+    nodes, steps = np.polynomial.legendre.leggauss(48)
+    radius = (nodes + 1) / 2
+    taper = _GAIN * (1 - radius**6)
+    known = np.linspace(0, np.sqrt(_HIGHEST), 512) ** 2
+    shares = _bessel(2, known[:, None] * RADIUS * radius) @ (steps * taper / radius)
+    return np.asarray(np.interp(wavenumber, known, shares))
+
+
+def kept_power(multipoles: Array, pixel_sizes: Array) -> Array:
+    """Give ``[scale, l]``: the window of E or B over that of a scalar, for pixel sizes in radians."""
+    wavenumbers = np.sqrt(((multipoles - 1.0) * (multipoles + 2)).clip(0)) * pixel_sizes[:, None]
+    kept = response(wavenumbers) ** 2
+    kept[0] *= np.interp(wavenumbers[0], *np.transpose(_AT_THE_BAND_LIMIT))
+    return kept
+
+
+class _Reference(NamedTuple):
+    """Covariances on the reference sky, tabulated against squared distance and without their phases.
+
+    Attributes
+    ----------
+    plain, turning
+        Between two pixels: the part that does not depend on their direction, and that of exp(4 i phi).
+    outputs
+        ``[distance, 2]``: between a pixel and the kernel's output, and the band of the wavelets.
+    gain
+        Between those two outputs.
+    """
+
+    plain: Array
+    turning: Array
+    outputs: Array
+    gain: float
+
+
+@functools.cache
+def _reference(finest: bool) -> _Reference:
+    """Describe a sky of C_l ~ l^-2 up to l = 3 nside, whose B is `_PURITY` times its E.
+
+    It steepens at large scales, which coarser wavelets will read, and has a floor of pixel noise.
+    """
+    nodes, steps = np.polynomial.legendre.leggauss(64)
+    k = (nodes + 1) * _HIGHEST / 2
+    power = steps / k * (1 + (0.3 / (k + 0.05)) ** 2) * (np.exp(-((k / 2.9) ** 30)) + 1e-3)
+    wanted = response(k) if finest else response(k) - response(k / 2)
+    band = np.exp(-(((k - _PEAK) / _PEAK_WIDTH) ** 2))
+
+    def tabulated(order: int, spectrum: Array) -> Array:
+        def exact(square: Array) -> Array:
+            return np.asarray(_bessel(order, np.sqrt(square)[:, None] * k) @ spectrum)
+
+        widest = (2 * FARTHEST_TAP) ** 2 + 1
+        return np.polynomial.Chebyshev.interpolate(exact, 48, [0, widest])(np.arange(0, widest, _TABLE_STEP))
+
+    return _Reference(
+        plain=tabulated(0, power * (1 + _PURITY) / 2),
+        turning=tabulated(4, power * (1 - _PURITY) / 2),
+        outputs=np.c_[tabulated(2, power * wanted), tabulated(2, power * band)],
+        gain=float(power @ (wanted * band)),
+    )
+
+
+def _look_up(table: Array, square: Array) -> Array:
+    share, step = np.modf(square / _TABLE_STEP)
+    step = step.astype(np.intp)
+    below = table[step]
+    return np.asarray(below + (table[step + 1] - below) * share)
+
+
+def _fit(offsets: Array, used: Array, finest: bool) -> Array:
+    """Give the complex weights ``[stencil, tap]`` of the taps at the `offsets` x + iy, in pixels."""
+    sky = _reference(finest)
+    offsets = offsets * used
+    between = offsets[:, :, None] - offsets[:, None]
+    square = between.real**2 + between.imag**2
+    both = used[:, :, None] & used[:, None]
+    plain = np.where(both, _look_up(sky.plain, square), np.eye(used.shape[1]))
+    turning = both * _look_up(sky.turning, square) * (between * between / square.clip(1e-9)) ** 2
+    matrix = np.block([[plain + turning.real, turning.imag], [turning.imag, plain - turning.real]])
+
+    square = abs(offsets) ** 2
+    phase = -(offsets**2) / square.clip(1e-9)
+    outputs = np.stack([_look_up(column, square) * phase for column in sky.outputs.T], axis=-1)
+    outputs = np.concatenate([outputs.real, outputs.imag], axis=1)
+    best, boost = np.moveaxis(np.linalg.solve(matrix, outputs), -1, 0)
+
+    # Waves that a sheared grid confuses are partly given up. Their aliases return half of the power
+    # that is lost, and the rest of the band makes up the other half.
+    band = outputs[..., 1]
+    shortfall = (sky.gain - np.vecdot(best, band)) / 2
+    of_q, of_u = np.split(best + boost * (shortfall / np.vecdot(boost, band))[:, None], 2, axis=1)
+    return np.asarray(of_q - 1j * of_u)
+
+
+def averaging(weights: Array, transport: Array | float, dtype: str) -> Array:
+    """Give the outputs ``[..., 3]`` of a stencil that averages Q + iU, times the `transport`."""
+    turned = weights * transport
+    return np.stack([turned.real, turned.imag, weights], axis=-1, dtype=dtype)
+
+
+def _curvature(angle: Array) -> Array:
+    """Give the sphere's kernel over the plane's, each times the length of a circle of that radius."""
+    cosine = np.cos(angle / 2)
+    return np.asarray(cosine * (1 + cosine**2) / (2 * np.sinc(angle / (2 * np.pi))))
+
+
+def _weights(
+    offsets: Array, transport: Array | float, resolution: float, finest: bool, dtype: str
+) -> Weights:
+    """Weigh the taps at `offsets` ``[stencil, tap]``, in pixels of that `resolution`: 0 in a plane."""
+    used = abs(offsets) < FARTHEST_TAP
+    fitted = np.empty_like(offsets)
+
+    def fit_block(start: int) -> None:
+        block = slice(start, start + _BLOCK)
+        fitted[block] = _fit(offsets[block], used[block], finest)
+
+    for_each(fit_block, range(0, len(used), _BLOCK))
+    fitted *= transport * _curvature(used * abs(offsets) * resolution)
+    closeness = used * abs(offsets).clip(0.5) ** -_BRIDGE_POWER
+    separation = np.stack([fitted.real, fitted.imag], axis=-1, dtype=dtype)
+    return Weights(separation, averaging(closeness, transport, dtype))
+
+
+def plane_weights(finest: bool, dtype: str) -> tuple[Array, Weights]:
+    """Give the taps ``[(row, column), tap]`` about a pixel of an image, and their weights ``[1, tap]``."""
+    taps = np.indices((2 * REACH + 1,) * 2).reshape(2, -1) - REACH
+    rows, columns = taps = taps[:, np.hypot(*taps) < FARTHEST_TAP]
+    return taps, _weights((columns + 1j * rows)[None], 1.0, 0.0, finest, dtype)
+
+
+def angles(rings: Rings, ring: Array, place: Array) -> tuple[Array, Array]:
+    """Give the colatitude and the longitude of some pixels."""
+    return rings.colatitude[ring], rings.origin[ring] + 2 * np.pi * place / rings.size[ring]
+
+
+def transport(pixels: tuple[Array, Array], centres: tuple[Array, Array]) -> Array:
+    """Give the factor that carries Q + iU from `pixels` to `centres`, each given by its `angles`."""
+    (theta, phi), (centre_theta, centre_phi) = pixels, centres
+    # Napier's analogy gives half the angle by which the meridian turns along the great circle.
+    sine = np.sin((phi - centre_phi) / 2) * np.cos((theta + centre_theta) / 2)
+    cosine = np.cos((phi - centre_phi) / 2) * np.cos((theta - centre_theta) / 2)
+    return np.asarray(np.exp(4j * np.arctan2(sine, cosine)))
+
+
+def _offsets(pixels: tuple[Array, Array], centres: tuple[Array, Array]) -> Array:
+    """Give the way from `centres` to `pixels` as south + i east, in radians; far for an antipode."""
+    (theta, phi), (centre_theta, centre_phi) = pixels, centres
+    across = np.sin(theta) * np.cos(phi - centre_phi)
+    south = across * np.cos(centre_theta) - np.cos(theta) * np.sin(centre_theta)
+    up = across * np.sin(centre_theta) + np.cos(theta) * np.cos(centre_theta)
+    way = south + 1j * np.sin(theta) * np.sin(phi - centre_phi)
+    return np.where(up > 1e-9 - 1, way * np.arctan2(abs(way), up) / abs(way).clip(1e-15), 100)
+
+
+def _stand_ins(rings: Rings, ring: Array, place: Array) -> tuple[Array, Array]:
+    """Give a nearby pixel, one of few, about which the grid has the same shape as about each of these."""
+    nside = rings.nside
+    in_belt = ring >= nside
+    step = np.where(in_belt, nside // 16, 2 ** np.log2(ring.clip(1)).astype(int) // 8)
+    shared = ring - ring % step.clip(1) + step // 2 + ring % 2 * in_belt  # its rings are staggered in turn
+    at_belt_edge = np.minimum(abs(ring - nside), abs(shared - nside)) <= REACH
+    early = (ring < _FIRST_SHARED_RING) | (nside < _FIRST_SHARED_RING)
+    shared = np.where(early | at_belt_edge, ring, shared)
+    longitude = (place * _LONGITUDES // rings.wedge[ring] + 0.5) / _LONGITUDES
+    along = np.where(early, place, longitude * rings.wedge[shared]).astype(int)
+    return shared, np.where(shared >= nside + REACH, 0, along)
+
+
+def sphere_weights(
+    rings: Rings, ring: Array, place: Array, finest: bool, dtype: str
+) -> tuple[Array, Array, Array, Weights]:
+    """Give the stencils about some pixels: their lengths, their taps' rings and places, and weights."""
+    stand_in_ring, stand_in_place = _stand_ins(rings, ring, place)
+    keys, which = np.unique(stand_in_ring * rings.nside + stand_in_place, return_inverse=True)
+    own_ring, own_place = np.divmod(keys[:, None], rings.nside)
+    centres = angles(rings, own_ring, own_place)
+
+    down, along = np.indices((2 * REACH + 1,) * 2).reshape(2, -1) - REACH
+    near_ring = (own_ring + down).clip(0, len(rings.size) - 1)
+    size = rings.size[near_ring]
+    near_place = np.rint((centres[1] - rings.origin[near_ring]) * size / (2 * np.pi)).astype(int) + along
+    once = (near_ring == own_ring + down) & (-size <= 2 * along) & (2 * along < size)
+    offsets = _offsets(angles(rings, near_ring, near_place), centres) / rings.resolution
+    offsets[~once] = 2 * FARTHEST_TAP
+
+    used = abs(offsets) < FARTHEST_TAP
+    length = used.sum(axis=1)
+    order = np.argsort(~used, axis=1, kind="stable")[:, : length.max()]
+    chosen = np.arange(len(order))[:, None], order
+    offsets, used = offsets[chosen], used[chosen]
+    near_ring, near_place = near_ring[chosen], near_place[chosen]
+    turns = transport(angles(rings, near_ring, near_place), centres)
+    weights = _weights(offsets, turns, rings.resolution, finest, dtype)
+    tap_ring = ring[:, None] + (used * (near_ring - own_ring))[which]
+    tap_place = place[:, None] + (used * (near_place - own_place))[which]
+    return length[which], tap_ring, tap_place, Weights(*(outputs[which] for outputs in weights))

@@ -1,0 +1,185 @@
+"""Tables kept on disk between runs.
+
+A file is a line of JSON that describes the tables, their arrays, and a checksum. Its name holds
+a digest of the source that made them, so no version reads another's tables. Whatever goes wrong with the
+folder or a file costs only the time to build them again.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+from skyscat.arrays import Array
+from skyscat.work import launcher
+from skyscat.work.threads import by_blocks
+
+GIGABYTES = 4  # unless SKYSCAT_CACHE_GB says otherwise: the tables of nside 4096 take about half
+_IN_USE_SECONDS = 86400  # since a file was opened: a job, on any node, may still have it mapped
+_OUTDATED_SECONDS = 3600  # the same for another version's file, which is seldom wanted again
+_MAPPED_BYTES = 2**23  # smaller files are read, since each mapping holds a file descriptor
+_SOURCES = ("geometry/*.py", "kernels/*.py", "cascade.py", "../sphere/healpix.py")  # what makes tables
+_ALIGNMENT = 64
+_WORD = np.dtype("<u8")
+
+
+def _source_digest() -> str:
+    state = hashlib.sha256(f"{np.__version__} {sys.byteorder}".encode())
+    for pattern in _SOURCES:
+        for path in sorted(Path(__file__).parents[1].glob(pattern)):
+            state.update(path.read_bytes())
+    return state.hexdigest()[:16]
+
+
+_SOURCE = _source_digest()  # on import: the files may be upgraded under a running program
+
+
+def path_for(function: Callable[..., object], arguments: tuple[object, ...]) -> Path | None:
+    """Name the file for a call's tables, unless its arguments cannot be told apart by their text."""
+    if not (_limit() and _is_plain(arguments)):
+        return None
+    call = repr((function.__module__, function.__qualname__, arguments))
+    name = f"{_SOURCE}-{hashlib.sha256(call.encode()).hexdigest()[:32]}.tables"
+    return platformdirs.user_cache_path("skyscat") / "tables" / name
+
+
+def _limit() -> int:
+    chosen = launcher.number("SKYSCAT_CACHE_GB")
+    return 10**9 * (GIGABYTES if chosen is None else chosen)
+
+
+def _is_plain(value: object) -> bool:
+    if dataclasses.is_dataclass(value):
+        return all(
+            field.repr and _is_plain(getattr(value, field.name)) for field in dataclasses.fields(value)
+        )
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | float | str | range | np.number)
+
+
+def read(path: Path) -> Any:
+    """Give the tables of a file, or None if it is absent or damaged."""
+    try:
+        with path.open("rb") as file:
+            header = file.readline()
+            if os.fstat(file.fileno()).st_size < _MAPPED_BYTES:
+                content = np.fromfile(file, _WORD)
+            else:  # the ranks of a node then share one copy
+                content = np.memmap(file, _WORD, "c", len(header)).view(np.ndarray)
+    except (OSError, ValueError):
+        return None
+    if not len(content) or content[-1] != _checksum(header, [content[:-1]]):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # files are removed in the order of their last use
+    tree, layout = json.loads(header)
+    arrays = [np.ndarray(shape, dtype, content, offset) for dtype, shape, offset in layout]
+    return _restored(tree, arrays)
+
+
+def is_mapped(array: Array) -> bool:
+    """Tell whether an array lies in a file that `read` has mapped."""
+    return isinstance(array.base, np.memmap) or (isinstance(array.base, np.ndarray) and is_mapped(array.base))
+
+
+def write(path: Path, tables: object) -> None:
+    """Keep nested tuples of arrays and numbers, if there is room and no other process is doing so."""
+    arrays: list[Array] = []
+    draft = path.with_suffix(".draft")
+    with contextlib.suppress(OSError, _Unstorable):
+        tree = _described(tables, arrays)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not _make_room(path.parent, sum(array.nbytes for array in arrays)):
+            return
+        file = draft.open("xb")
+        try:
+            with file:
+                file.writelines(_pieces(tree, arrays))
+            draft.replace(path)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+
+
+class _Unstorable(Exception):  # noqa: N818
+    """Tables hold something other than tuples, arrays and numbers, and stay in memory."""
+
+
+def _described(part: object, arrays: list[Array]) -> object:
+    """Describe a part of the tables for JSON, and add its arrays to `arrays`, each once."""
+    if isinstance(part, np.ndarray) and part.flags.c_contiguous and part.dtype.kind in "biufc":
+        known = [id(array) for array in arrays]
+        if id(part) in known:
+            return {"array": known.index(id(part))}
+        arrays.append(part)
+        return {"array": len(known)}
+    if isinstance(part, tuple):
+        kind = [type(part).__module__, type(part).__name__]
+        return {"kind": kind, "parts": [_described(inner, arrays) for inner in part]}
+    if isinstance(part, np.integer):
+        return int(part)
+    if part is None or isinstance(part, int | float | str):
+        return part
+    raise _Unstorable
+
+
+def _restored(tree: Any, arrays: list[Array]) -> object:
+    if not isinstance(tree, dict):
+        return tree
+    if "array" in tree:
+        return arrays[tree["array"]]
+    module, name = tree["kind"]
+    # This makes a tuple or a named tuple, and can call nothing else.
+    return tuple.__new__(vars(sys.modules[module])[name], [_restored(part, arrays) for part in tree["parts"]])
+
+
+def _pieces(tree: object, arrays: list[Array]) -> Iterator[bytes | memoryview]:
+    """Yield the content of a file."""
+    layout, blocks, offset = [], [], 0
+    for array in arrays:
+        layout.append((array.dtype.str, array.shape, offset))
+        raw = array.reshape(-1).view(np.uint8)
+        whole, rest = np.split(raw, [len(raw) // _ALIGNMENT * _ALIGNMENT])
+        blocks += [whole.view(_WORD), np.pad(rest, (0, _ALIGNMENT - len(rest))).view(_WORD)]
+        offset += len(whole) + _ALIGNMENT
+    text = json.dumps([tree, layout])
+    header = f"{text}{' ' * (-(len(text) + 1) % _ALIGNMENT)}\n".encode()
+    yield header
+    yield from (block.data for block in blocks)
+    yield np.array(_checksum(header, blocks), _WORD).tobytes()
+
+
+def _checksum(header: bytes, blocks: list[Array]) -> int:
+    """Add up the words, at the speed of memory. Kernels check no index, so none may be damaged."""
+    length = sum(map(len, blocks))
+    sums = (int(part) for block in blocks for part in by_blocks(np.sum, block))
+    return (zlib.crc32(header) + length + sum(sums)) % 2**64
+
+
+def _make_room(folder: Path, size: int) -> bool:
+    """Remove idle files, the oldest first, until `size` more bytes fit. Tell whether they do."""
+    files = {}
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # another process has removed it
+            files[path] = path.stat()
+    used = sum(status.st_size for status in files.values())
+    limit = min(_limit(), (used + shutil.disk_usage(folder).free) // 4)  # the user's outputs come first
+    for path, status in sorted(files.items(), key=lambda item: item[1].st_mtime):
+        patience = _IN_USE_SECONDS if path.name.startswith(_SOURCE) else _OUTDATED_SECONDS
+        idle = time.time() - status.st_mtime > patience
+        if idle and (used + size > limit or path.suffix == ".draft"):
+            path.unlink(missing_ok=True)
+            used -= status.st_size
+    return used + size <= limit

@@ -1,0 +1,147 @@
+"""Which multipoles each scale measures on the sphere.
+
+A filter with weights w on pixels has, on an isotropic sky, the mean power
+``sum(w[a] conj(w[b]) P_l(cos gamma[a, b]))`` for each unit of ``(2 l + 1) C_l / 4 pi``. A scale's
+window is that of its wavelets, times that of each step of the way down, all from the stencils
+that the transform itself applies. Only `window` needs those, so only it imports the kernels.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skyscat.arrays import Array
+from skyscat.errors import InputError
+from skyscat.sphere import healpix
+
+# Where the windows peak, in radians per pixel of each scale's grid, by wavelet and kernel size.
+# The last figure holds for every coarser scale. The tests hold them to `window`.
+PEAKS = {
+    ("sharp", 3): (2.08, 1.78, 1.72, 1.70),
+    ("sharp", 5): (1.04, 1.66, 1.73, 1.76),
+    ("uniform", 3): (1.56, 1.27, 1.22, 1.20),
+    ("uniform", 5): (1.06, 1.25, 1.32, 1.35),
+    ("foscat", 3): (2.46, 1.61, 1.51, 1.48),
+    ("foscat", 5): (1.17, 1.38, 1.47, 1.51),
+}
+HIGHEST = 4 * healpix.MAX_NSIDE  # multipole
+
+_SAMPLE = 384  # pixels whose stencils stand for all
+_GOLDEN = (5**0.5 - 1) / 2
+_BINS = 256  # of the distance between two taps
+
+
+def multipoles(nside: int, wavelet: str, kernel_size: int, scales: int) -> Array:
+    """Give ``[scale]``: the multipole at which each scale's window peaks, for maps of that nside."""
+    finest = healpix.resolution(2 * nside if kernel_size > 3 else nside)
+    scale = np.arange(scales)
+    wavenumbers = np.take(PEAKS[wavelet, kernel_size], scale, mode="clip") / (finest * 2.0**scale)
+    return np.asarray(np.sqrt(wavenumbers**2 + 0.25) - 0.5)  # l (l + 1) is the square of a wavenumber
+
+
+def window(
+    ell: ArrayLike, nside: int, wavelet: str, kernel_size: int, orientations: int, scales: int
+) -> Array:
+    """Give ``[scale, len(ell)]``, such that mean S2 is ``window @ ((2 ell + 1) C_ell / 4 pi)``.
+
+    S2 is the mean over orientations, and C_ell that of the map's values, so that it includes any
+    beam and pixel window. Between whole multipoles the window is interpolated.
+
+    Raises
+    ------
+    InputError
+        If `ell` is not a list of multipoles from 0 to `HIGHEST`.
+
+    """
+    ell = np.atleast_1d(ell)
+    if ell.ndim > 1 or ell.dtype.kind not in "iuf" or not ((ell >= 0) & (ell <= HIGHEST)).all():
+        raise InputError(f"`ell=` must be a list of multipoles from 0 to {HIGHEST}")
+    highest = int(np.ceil(ell.max(initial=0)))
+    whole = _windows(highest, nside, wavelet, kernel_size, orientations, scales)
+    return np.array([np.interp(ell, np.arange(highest + 1), row) for row in whole])
+
+
+class _Filter(NamedTuple):
+    """The NESTED pixels ``[tap]`` and the real weights ``[tap, output]`` that make one pixel's outputs."""
+
+    taps: Array
+    weights: Array
+
+
+@functools.lru_cache(maxsize=16)
+def _windows(highest: int, nside: int, wavelet: str, size: int, orientations: int, scales: int) -> Array:
+    """Give ``[scale, l]`` for every multipole up to the `highest`."""
+    from skyscat.scattering.geometry.wavelets import down_weights
+
+    doubled = size > 3
+    finest = 2 * nside if doubled else nside
+
+    def power(filters: list[_Filter], scale: int) -> Array:
+        """Give the window of filters on the grid of a scale. The finest may be the map, doubled."""
+        if scale == 0 and doubled:
+            return _mean_power([_before_doubling(one, finest, wavelet) for one in filters], nside, highest)
+        return _mean_power(filters, finest >> scale, highest)
+
+    windows, way_down = [], np.ones(highest + 1)
+    for scale in range(scales):
+        side = finest >> scale
+        if scale:
+            taps, weights = down_weights(2 * side, healpix.ring_to_nest(side, _sample(side)), wavelet)
+            way_down = way_down * power(list(map(_Filter, taps, weights[..., None])), scale - 1)
+        wavelets = _wavelets(side, wavelet, size, orientations, scale)
+        windows.append(way_down * power(wavelets, scale) / orientations)
+    return np.array(windows)
+
+
+def _sample(nside: int) -> Array:
+    """Choose RING pixels that are spread evenly over the sphere."""
+    if healpix.count(nside) <= _SAMPLE:
+        return np.arange(healpix.count(nside))
+    strata = np.arange(_SAMPLE)
+    within = strata * _GOLDEN % 1  # so that they do not line up with the grid
+    return ((strata + within) / _SAMPLE * healpix.count(nside)).astype(np.int64)
+
+
+def _wavelets(nside: int, wavelet: str, size: int, orientations: int, scale: int) -> list[_Filter]:
+    """Give the real and imaginary parts of every orientation's wavelet, at a sample of pixels."""
+    from skyscat.scattering.geometry.rings import rings_of
+    from skyscat.scattering.geometry.wavelets import wavelet_weights
+
+    rings = rings_of(nside)
+    places = rings.locate(_sample(nside))
+    _, taps, weights = wavelet_weights(rings, *places, wavelet, size, orientations, "float64", scale)
+    return list(map(_Filter, healpix.ring_to_nest(nside, taps), weights))
+
+
+def _before_doubling(fine: _Filter, nside: int, wavelet: str) -> _Filter:
+    """Turn a filter of a doubled map, of that nside, into a filter of the map itself."""
+    from skyscat.scattering.geometry.wavelets import down_weights
+
+    parents = fine.taps // 4
+    coarse = np.setdiff1d(np.c_[parents, healpix.neighbours(nside // 2, parents)], -1)
+    children, weights = down_weights(nside, coarse, wavelet)
+    shares = ((children == fine.taps[:, None, None]) * weights).sum(axis=-1)
+    shares /= shares.sum(axis=1, keepdims=True)
+    return _Filter(coarse, shares.T @ fine.weights)
+
+
+def _mean_power(filters: list[_Filter], nside: int, highest: int) -> Array:
+    """Give ``[l]``: the power of the filters at each multipole, summed over outputs and averaged."""
+    squares, products = [], []
+    for taps, weights in filters:
+        vectors = healpix.vectors(nside, taps)
+        squares.append(((vectors[:, None] - vectors) ** 2).sum(axis=-1).ravel())
+        products.append((weights @ weights.T).ravel())
+    square, product = np.concatenate(squares), np.concatenate(products)
+
+    # Each pair of taps is shared between two bins so as to keep its squared chord. That keeps the
+    # window's fall towards low multipoles, where the products all but cancel.
+    bins = square.max() * np.linspace(0, 1, _BINS + 1) ** 2
+    below, share = np.divmod(np.interp(square, bins, np.arange(_BINS + 1)), 1)
+    below = below.astype(int)
+    binned = np.bincount(below, product * (1 - share), _BINS + 2)
+    binned += np.bincount(below + 1, product * share, _BINS + 2)
+    legendre = np.polynomial.legendre.legvander(1 - bins / 2, highest)
+    return np.asarray(binned[:-1] @ legendre).clip(0) / len(filters)

@@ -1,0 +1,305 @@
+"""The scattering covariance descriptor."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, overload
+
+from numpy.typing import DTypeLike
+
+from skyscat.arrays import Array
+from skyscat.errors import InputError, check_choice, check_count, remark
+from skyscat.maps.fields import CROSS, Field, Grid
+from skyscat.maps.pairs import Pair, Wanted, wanted_pairs
+from skyscat.maps.skymap import Spin2
+from skyscat.pipeline.inputs import Channels, FieldLike, MaskLike, Scalars, as_field
+from skyscat.results.descriptor import Descriptor, Features, FeatureTable, Spins
+from skyscat.scattering.batches import batch_of
+from skyscat.scattering.channels import ChannelCoefficients
+from skyscat.scattering.coefficients import Coefficients
+from skyscat.scattering.features import channel_features, channel_table, feature_table, invariant_features
+from skyscat.scattering.settings import Settings
+
+GEOMETRIES = ("healpix", "2d", "1d")
+MOST_ORIENTATIONS = 32
+
+
+_ONE_SCALAR = {"": 0}
+
+
+class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
+    """Scattering covariances S0 to S4 of HEALPix maps, images or series.
+
+    Calling it gives `Coefficients`, or `ChannelCoefficients` for a dict of fields or a `Spin2`.
+    It is also a scikit-learn transformer.
+
+    Parameters
+    ----------
+    geometry
+        "healpix", "2d" or "1d".
+    orientations
+        The number of wavelets at each scale. A series has one.
+    scales
+        The number of scales, from the finest. Default: all that foscat would use and that have
+        pixels; with cells, all that fit in a cell.
+    kernel_size
+        3 (the default) or 5 on the sphere, where 5 first doubles nside. Otherwise 5.
+    wavelet
+        On the sphere, "sharp" (the default), "uniform" or "foscat". Otherwise "foscat".
+    dtype
+        The working precision, "float32" or "float64". Results are always float64.
+    nest
+        The ordering of HEALPix maps and masks that are given as bare arrays.
+    engine
+        "native", or "foscat" to run foscat itself, with its wavelet.
+    device
+        "cpu", "cuda" or "cuda:N". Default: that of a tensor, otherwise "cpu".
+    foscat_options
+        More arguments for foscat's ``funct`` and its ``eval``, on its engine.
+    contrast
+        Add log(deviation / mean) to the features. It depends on the field's zero level.
+    amplitude
+        Add the logarithm of each scale's power to the features. It depends on the field's unit.
+    channels
+        What to measure in a dict of fields or a `Spin2`: "all" for each channel and each pair, "auto"
+        for the channels alone, "cross" for the pairs alone, or a list of names and pairs of names.
+
+    Examples
+    --------
+    >>> sky = skyscat.simulate.lognormal_sky(32, slope=3, contrast=1, seed=0)
+    >>> c = skyscat.ScatCov(scales=4)(sky, mask=skyscat.disc_mask(sky, [(0, 0, 30)]))
+    >>> c.S2.shape, c.iso_mean().S2.shape
+    ((4, 4), (4,))
+
+    """
+
+    def __init__(
+        self,
+        geometry: str = "healpix",
+        *,
+        orientations: int = 4,
+        scales: int | None = None,
+        kernel_size: int | None = None,
+        wavelet: str | None = None,
+        dtype: DTypeLike = "float32",
+        nest: bool | None = None,
+        engine: str = "native",
+        device: str | None = None,
+        foscat_options: dict[str, Any] | None = None,
+        contrast: bool = False,
+        amplitude: bool = False,
+        channels: Wanted = "all",
+    ) -> None:
+        self.geometry = geometry
+        self.orientations = orientations
+        self.scales = scales
+        self.kernel_size = kernel_size
+        self.wavelet = wavelet
+        self.dtype = dtype
+        self.nest = nest
+        self.engine = engine
+        self.device = device
+        self.foscat_options = foscat_options
+        self.contrast = contrast
+        self.amplitude = amplitude
+        self.channels = channels
+
+    @overload
+    def __call__(
+        self,
+        field: Scalars,
+        other: "Scalars | None" = None,
+        *,
+        mask: MaskLike = None,
+        cells: int | None = None,
+        jackknife: bool | int = False,
+        keep_zeros: bool = False,
+    ) -> Coefficients: ...
+    @overload
+    def __call__(
+        self,
+        field: "Spin2 | Channels | Sequence[Spin2] | Sequence[Channels]",
+        *,
+        mask: MaskLike = None,
+        cells: int | None = None,
+        jackknife: bool | int = False,
+        keep_zeros: bool = False,
+    ) -> ChannelCoefficients: ...
+    @overload
+    def __call__(
+        self,
+        field: FieldLike,
+        *,
+        mask: MaskLike = None,
+        cells: int | None = None,
+        jackknife: bool | int = False,
+        keep_zeros: bool = False,
+    ) -> Coefficients | ChannelCoefficients: ...
+    def __call__(
+        self,
+        field: FieldLike,
+        other: "Scalars | None" = None,
+        *,
+        mask: MaskLike = None,
+        cells: int | None = None,
+        jackknife: bool | int = False,
+        keep_zeros: bool = False,
+    ) -> Coefficients | ChannelCoefficients:
+        """Compute the coefficients of a field, or of a batch along any leading axes.
+
+        Parameters
+        ----------
+        field
+            An array, a `SkyMap`, a path or a list of them. NaN, infinity, UNSEEN and a masked
+            array's mask all mean missing. A torch tensor gives tensors, which can be differentiated.
+            A dict of such fields, or of `Spin2`, gives the statistics of each and of every pair.
+        other
+            A second field, for cross statistics.
+        mask
+            Relative weights; no value under a zero affects the result. On the sphere it may be
+            a `SkyMap` or a file, at any nside. Its leading axes broadcast against the field's.
+            A dict gives each channel its own.
+        cells
+            Give a set of coefficients for each HEALPix pixel of this nside. If those of a partial
+            map would exceed 256 MB, only the cells in and around it are kept: ``c.settings.cell_numbers``.
+        jackknife
+            Estimate errors by leaving out regions: True, or the regions' nside, or their number
+            along each side of an image or series.
+        keep_zeros
+            Count a region of exact zeros as data. By default it is missing.
+
+        Returns
+        -------
+        Coefficients or ChannelCoefficients
+            With NaN for a scale, a cell or a member of a batch that has no sky.
+
+        Raises
+        ------
+        InputError
+            If an argument or a parameter cannot be used, if no sky is left, or if the job would
+            not fit in memory.
+
+        """
+        self.settings(cells=cells)
+        if self.nest is not None and self.geometry != "healpix":
+            remark(f'`nest=` has no effect on "{self.geometry}" fields: it is the ordering of HEALPix maps')
+        if other is not None and (isinstance(field, Mapping) or isinstance(other, Mapping)):
+            raise InputError("a dict of channels takes no second field; add it to the dict, under a name")
+        data = field if other is None else dict(zip(CROSS, (field, other), strict=True))
+        checked = as_field(data, self.geometry, mask=mask, nest=self.nest, keep_zeros=keep_zeros)  # type: ignore[arg-type]
+        return self.measure(checked, cells=cells, jackknife=jackknife)
+
+    def measure(
+        self, field: Field, *, cells: int | None = None, jackknife: bool | int = False
+    ) -> Coefficients | ChannelCoefficients:
+        """Measure a field that has been checked."""
+        from skyscat.scattering.measurement import measured
+
+        settings = self.settings_on(field.grid, cells)
+        crossed = field.spins == dict.fromkeys(CROSS, 0) and self.channels in ("all", "cross")
+        pairs = [CROSS] if crossed else self._pairs(field.spins, settings)
+        ordinary = crossed or field.spins == _ONE_SCALAR
+        options = self.foscat_options or {}
+        parts = measured(field, pairs, settings, jackknife, self.device, options, both_orders=not ordinary)
+        return parts[pairs[0]] if ordinary else ChannelCoefficients.of(parts, pairs)
+
+    def _pairs(self, spins: Spins, settings: Settings) -> list[Pair]:
+        """Resolve `channels`, and refuse a spin that cannot be measured."""
+        pairs = wanted_pairs(spins, self.channels)
+        if any(spins.values()) and self.geometry == "1d":
+            raise InputError("a series has no directions, so it cannot have a Q and a U")
+        if any(spins.values()) and settings.doubled:
+            raise InputError("Q and U cannot be brought to twice their nside: use `kernel_size=3`")
+        if self.engine == "native":
+            return pairs
+        possible = [(a, b) for a, b in pairs if a == b or spins.get(a) == spins.get(b) == 0]
+        if possible != pairs and self.channels != "all":
+            raise InputError('foscat cannot cross E or B with another channel; use `engine="native"`')
+        return possible
+
+    def settings(self, *, cells: int | None = None) -> Settings:
+        """Check the parameters, and resolve the defaults that do not depend on the field."""
+        check_choice("geometry", self.geometry, GEOMETRIES)
+        check_choice("engine", self.engine, ("native", "foscat"))
+        check_choice("nest", self.nest, (None, True, False))
+        devices = ("cpu", "cuda") if self.engine == "native" else ("cpu",)
+        check_choice(
+            f"device, on the {self.engine} engine,", str(self.device or "cpu").split(":")[0], devices
+        )
+        dtype = getattr(self.dtype, "__name__", str(self.dtype).removeprefix("torch."))
+        check_choice("dtype", dtype, ("float32", "float64"))
+        orientations = check_count("orientations", self.orientations, 1, MOST_ORIENTATIONS)
+        if self.geometry == "1d":
+            if orientations not in (1, 4):
+                raise InputError("a series has no orientations; leave that parameter out")
+            orientations = 1
+        sphere = self.geometry == "healpix"
+        sizes = (3, 5) if sphere else (5,)
+        wavelets = ("sharp", "uniform", "foscat") if sphere and self.engine == "native" else ("foscat",)
+        size = sizes[0] if self.kernel_size is None else self.kernel_size
+        wavelet = wavelets[0] if self.wavelet is None else self.wavelet
+        check_choice(f"kernel_size, for {self.geometry},", size, sizes)
+        check_choice(f"wavelet, for {self.geometry} on the {self.engine} engine,", wavelet, wavelets)
+        if self.device is not None and "gpupos" in (self.foscat_options or {}):
+            raise InputError("foscat's gpupos chooses a GPU, so leave `device=` out")
+        if self.foscat_options and self.engine == "native":
+            raise InputError(
+                f'the native engine does not do {", ".join(self.foscat_options)}; set engine="foscat"'
+            )
+        cells = self.check_cells(cells)
+        return Settings(self.geometry, (), orientations, 0, wavelet, int(size), self.engine, dtype, cells)
+
+    def settings_on(self, grid: Grid, cells: int | None = None) -> Settings:
+        """Check the parameters, and resolve every default for the fields on a grid."""
+        from skyscat.scattering.jobs import count_scales
+
+        settings = dataclasses.replace(self.settings(cells=cells), shape=grid.shape, frame=grid.frame)
+        return dataclasses.replace(settings, scales=count_scales(settings, self.scales))
+
+    def resolved(self, grid: Grid, cells: int | None = None) -> Self:
+        """Give a copy that holds its own defaults for a grid, so that it never changes with skyscat's."""
+        settings = self.settings_on(grid, cells)
+        defaults = {key: getattr(settings, key) for key in ("scales", "wavelet", "kernel_size", "dtype")}
+        return super().resolved(grid, cells).set_params(**defaults)
+
+    def table(self, grid: Grid, cells: int | None = None, spins: Spins | None = None) -> FeatureTable:
+        """Check the parameters, and say what features the fields on a grid have, or each of their cells."""
+        self._check_features(cells)
+        settings, spins = self.settings_on(grid, cells), spins or _ONE_SCALAR
+        pairs = self._pairs(spins, settings)
+        if spins == _ONE_SCALAR:
+            return feature_table(settings, contrast=self.contrast, amplitude=self.amplitude)
+        return channel_table(settings, spins, pairs, contrast=self.contrast, amplitude=self.amplitude)
+
+    def describe(self, field: Field, cells: int | None = None) -> Features:
+        """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
+        coefficients, features = self.features(field, cells=cells)
+        found = {"features": features, "sky_fraction": coefficients.sky_fraction}
+        if cells and coefficients.settings.own_cells:
+            from skyscat.scattering.measurement import in_every_cell
+
+            found = in_every_cell(found, coefficients.settings.cell_numbers, cells, features.ndim - 2)
+        return Features(*found.values())
+
+    def features(
+        self, field: FieldLike, *, mask: MaskLike = None, cells: int | None = None
+    ) -> tuple[Coefficients | ChannelCoefficients, Array]:
+        """Give the coefficients, and the features ``[..., feature]`` that `table` describes.
+
+        A feature is NaN where it has too little sky, and so is the contrast unless it is asked for.
+        """
+        self._check_features(cells)
+        checked = as_field(field, self.geometry, mask=mask, nest=self.nest)
+        detached = Field(checked.grid, tuple(dataclasses.replace(c, tensors=()) for c in checked.channels))
+        if detached.spins == dict.fromkeys(CROSS, 0):
+            raise InputError("the features of two fields need their names: pass a dict of them")
+        c = self.measure(detached, cells=cells)
+        wanted = {"contrast": self.contrast, "amplitude": self.amplitude}
+        if isinstance(c, ChannelCoefficients):
+            return c, channel_features(c, detached, **wanted)
+        return c, invariant_features(c, batch_of(detached), **wanted)
+
+    def _check_features(self, cells: int | None) -> None:
+        check_choice("contrast", self.contrast, (True, False))
+        check_choice("amplitude", self.amplitude, (True, False))
+        if self.contrast and cells:
+            raise InputError("contrast=True is for whole maps, and cannot be combined with cells")

@@ -1,0 +1,187 @@
+"""The cascade of one map, over many ranks.
+
+Each rank takes some of every scale's patches. If it holds only a part of the map, it fetches the pixels
+of each finest patch as it comes to that. Between two scales, ranks swap the rows of the store along their
+borders. Every pixel counts in one patch, so the ranks' sums add up to those of the map.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.scattering.cascade import Cascade, scatter
+from skyscat.scattering.geometry.base import Geometry, clear_cache
+from skyscat.scattering.geometry.rings import rings_of
+from skyscat.scattering.geometry.sphere import Sphere, occupied_rings
+from skyscat.scattering.kernels.devices import NUMBA
+from skyscat.scattering.kernels.runtime import frozen, kernel
+from skyscat.scattering.kernels.tables import Patch
+from skyscat.sphere import healpix
+from skyscat.work.ranks import DEALT_NSIDE, World, team_for
+from skyscat.work.threads import by_blocks
+
+_RUN_BITS = 8  # pixels are fetched in squares of 256: larger ones overhang a band by much
+
+
+class _Route(NamedTuple):
+    """The rows that a rank sends, how many of them go to each rank, and the same for those that come."""
+
+    sent: Array
+    going: Array
+    received: Array
+    coming: Array
+
+    @classmethod
+    def of(cls, team: World, wanted: Array, offered: Array) -> "_Route":
+        """Plan to bring each rank its `wanted` rows, from the ranks that have `offered` them."""
+        packed = team.gather(np.packbits([wanted, offered], axis=1).tobytes())
+        wants, offers = np.frombuffer(b"".join(packed), np.uint8).reshape(team.size, 2, -1).swapaxes(0, 1)
+        sent = [np.flatnonzero(np.unpackbits(offers[team.rank] & theirs)) for theirs in wants]
+        received = [np.flatnonzero(np.unpackbits(theirs & wants[team.rank])) for theirs in offers]
+        going, coming = (np.array([len(rows) for rows in each]) for each in (sent, received))
+        return cls(np.concatenate(sent), going, np.concatenate(received), coming)
+
+
+class _Share:
+    """The `Geometry` of one rank: a sphere, less the patches of the others."""
+
+    def __init__(self, sphere: Sphere, team: World) -> None:
+        self._sphere = sphere
+        self._team = team
+        self._routes: dict[int, _Route] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sphere, name)
+
+    def _own(self, scale: int) -> range:
+        """Give this rank's bands, which may be none."""
+        count, rank, size = self._sphere.bands(scale), self._team.rank, self._team.size
+        return range(count * rank // size, count * (rank + 1) // size)
+
+    def _band(self, scale: int, band: int) -> int:
+        """Give the sphere's number for a band."""
+        return min(self._own(scale).start + band, self._sphere.bands(scale) - 1)
+
+    def around(self, weights: Array) -> "_Share":
+        return self
+
+    def bands(self, scale: int) -> int:
+        """Count the patches. A rank that has too few does another's, to keep in step, and adds nothing."""
+        return math.ceil(self._sphere.bands(scale) / self._team.size)
+
+    def patch(self, scale: int, band: int) -> Patch:
+        patch = self._sphere.patch(scale, self._band(scale, band))
+        return patch if band < len(self._own(scale)) else patch._replace(areas=np.zeros_like(patch.areas))
+
+    def pixels(self, scale: int, band: int) -> Array:
+        return self._sphere.pixels(scale, self._band(scale, band))
+
+    def complete(self, scale: int, stores: Sequence[Array]) -> None:
+        if scale not in self._routes:
+            computed = self._rows_computed(scale)
+            self._routes[scale] = _Route.of(self._team, self._rows_read(scale) & ~computed, computed)
+        route = self._routes[scale]
+        for store in stores:
+            rows = store.swapaxes(0, 1)
+            rows[route.received] = self._team.exchanged(rows[route.sent], route.going, route.coming)
+
+    def _rows_computed(self, scale: int) -> Array:
+        """Tell which rows of the store that feeds a scale this rank has computed."""
+        computed = np.zeros(self._sphere.store_rows(scale), bool)
+        for band in self._own(scale - 1):
+            down = self._sphere.patch(scale - 1, band).down
+            assert down
+            computed[down.rows] = True
+        return computed
+
+    def _rows_read(self, scale: int) -> Array:
+        """Tell which of them it reads."""
+        read = np.zeros(self._sphere.store_rows(scale), bool)
+        for band in range(self.bands(scale)):
+            rows = self.patch(scale, band).sources[:, -1]
+            read[rows[rows >= 0]] = True
+        return read
+
+
+class _ShareOfParts(_Share):
+    """The same, for inputs of which each rank has a part. Their pixels are fetched in runs."""
+
+    def __init__(self, sphere: Sphere, team: World) -> None:
+        super().__init__(sphere, team)
+        self._bits = min(2 * (sphere.nside // DEALT_NSIDE).bit_length() - 2, _RUN_BITS)
+        self._plan = functools.lru_cache(maxsize=1)(self._new_plan)
+
+    def _new_plan(self, band: int) -> tuple[Patch, _Route]:
+        """Give a finest patch whose sources count only the runs that it reads, and the way to get those."""
+        patch, runs = super().patch(0, band), healpix.count(self._sphere.nside) >> self._bits
+        pixels, read, held = frozen(patch.sources).ravel(), np.zeros(runs, bool), np.zeros(runs, bool)
+        by_blocks(lambda some: _mark_runs(some, self._bits, read), pixels)
+        places, sources = np.cumsum(read) - 1, np.empty_like(patch.sources)
+        by_blocks(lambda some, new: _renumber(some, self._bits, places, new), pixels, sources.ravel())
+        span = self._team.span(runs)
+        held[span.start : span.stop] = True
+        route = _Route.of(self._team, read, held)
+        return patch._replace(sources=sources), route._replace(sent=route.sent - span.start)
+
+    def patch(self, scale: int, band: int) -> Patch:
+        return super().patch(scale, band) if scale else self._plan(band)[0]
+
+    def _rows_read(self, scale: int) -> Array:
+        if scale == 1:  # no other map follows, and the finest tables are on disk
+            self._plan.cache_clear()
+            clear_cache()
+        return super()._rows_read(scale)
+
+    def near(self, band: int, array: Array) -> Array:
+        route, runs = self._plan(band)[1], array.reshape(-1, 1 << self._bits)
+        return self._team.exchanged(runs.take(route.sent, axis=0), route.going, route.coming).reshape(1, -1)
+
+
+@kernel
+def _mark_runs(pixels: Array, bits: int, read: Array) -> None:
+    for pixel in pixels:
+        if pixel >= 0:
+            read[pixel >> bits] = True
+
+
+@kernel
+def _renumber(pixels: Array, bits: int, places: Array, out: Array) -> None:
+    for i, pixel in enumerate(pixels):
+        out[i] = (places[pixel >> bits] << bits) + (pixel & (1 << bits) - 1) if pixel >= 0 else -1
+
+
+def shared_scatter(cascade: Cascade, ranks: World) -> Array:
+    """Do `scatter`, with this rank's team if the map is a large sphere.
+
+    `ranks` are those that each have a part of the cascade's one map.
+    """
+    sphere, weights, in_parts = cascade.geometry, cascade.weights, ranks.size > 1
+    if not isinstance(sphere, Sphere) or cascade.kernels is not NUMBA:
+        return scatter(cascade)
+    team = ranks if in_parts else team_for(cascade.inputs[0].values.shape[1])
+    if team.size == 1 or not (in_parts or _has_one_map(team, cascade)):
+        return scatter(cascade)
+    if weights is not None:
+        sphere = _around(sphere, weights, ranks) if in_parts else sphere.around(weights)
+    share = (_ShareOfParts if in_parts else _Share)(dataclasses.replace(sphere, ranks=team.size), team)
+    return team.sum(scatter(cascade._replace(geometry=cast(Geometry, share))))
+
+
+def _has_one_map(team: World, cascade: Cascade) -> bool:
+    """Tell by their means and deviations that ranks have the same maps, as random ones need not be."""
+    scalings = np.array([scaling for _, scaling in cascade.inputs])
+    return len(set(team.gather(scalings.tobytes()))) == 1
+
+
+def _around(sphere: Sphere, weights: Array, ranks: World) -> Sphere:
+    """Do `Sphere.around` for weights that are in parts, on a coarse map of where there are any."""
+    coarse = min(2 * DEALT_NSIDE, sphere.nside)
+    zoom = sphere.nside // coarse
+    greatest = weights.reshape(-1, weights.shape[-1] // zoom**2, zoom**2).max(axis=(0, 2))
+    extent = occupied_rings(rings_of(coarse), True, ranks.joined(greatest))
+    return dataclasses.replace(sphere, extent=extent and range(extent.start * zoom, extent.stop * zoom))

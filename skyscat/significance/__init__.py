@@ -1,0 +1,1 @@
+"""Null tests of a sky against Gaussian skies or simulations."""

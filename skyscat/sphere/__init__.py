@@ -1,0 +1,1 @@
+"""All that knows HEALPix: pixels, harmonics, resampling and smoothing."""

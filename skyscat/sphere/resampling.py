@@ -1,0 +1,257 @@
+"""Bringing maps onto another NESTED grid: coarser, turned, or from cells of mixed sizes."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from skyscat.arrays import Array
+from skyscat.errors import InputError
+from skyscat.sphere import healpix
+from skyscat.work import memory
+from skyscat.work.threads import for_each
+
+DEEPEST = 29  # the order at which MOC ranges are counted
+_FIRST_UNIQ = 4 * 4 ** np.arange(DEEPEST + 2, dtype=np.uint64)
+_BLOCK = 2**16  # pixels whose directions stay in the processor's cache
+_CHEAP_NSIDE = 1024  # up to which a whole sky takes 50 MB, and is not worth avoiding
+_LISTED_SHARE = 0.25  # of the sky, above which pixel numbers take more room than the gaps
+
+
+class Pixels(NamedTuple):
+    """The values of a map, and their pixel numbers unless they fill the sky in order."""
+
+    values: Array
+    numbers: Array | None
+    nside: int
+
+    def whole(self, fill: float) -> Array:
+        """Give a value for every pixel of the sphere."""
+        return self.values if self.numbers is None else scattered(self.values, self.numbers, self.nside, fill)
+
+
+def scattered(values: Array, numbers: Array, nside: int, fill: float = np.nan) -> Array:
+    """Lay out the values of a partial sky on the whole one."""
+    full = _empty_map(nside, fill, values.dtype.type)
+    full[numbers] = values
+    return full
+
+
+def worth_listing(count: float, nside: int) -> bool:
+    """Tell whether `count` pixels are better kept as a list than within a whole sky."""
+    small = nside > _CHEAP_NSIDE and 0 < count < _LISTED_SHARE * healpix.count(nside)
+    return small or nside > healpix.MAX_NSIDE
+
+
+def _empty_map(nside: int, value: float, dtype: type) -> Array:
+    size = 3 * healpix.count(healpix.check_limit(nside)) * np.dtype(dtype).itemsize
+    memory.require(size, f"a map of nside {nside}", "choose a lower `nside=`")
+    return np.full(healpix.count(nside), value, dtype)
+
+
+def runs(firsts: Array, ends: Array) -> Array:
+    """List the numbers from each of `firsts` up to its end."""
+    lengths = ends - firsts
+    total = int(lengths.sum())
+    memory.require(4 * 8 * total, f"listing {total} pixels", "choose a lower `nside=`")
+    return np.asarray(np.arange(total) + np.repeat(ends - lengths.cumsum(), lengths))
+
+
+def from_uniq(uniq: Array) -> tuple[Array, Array]:
+    """Give the order and the NESTED number of each cell, from ``uniq = 4 * 4**order + number``."""
+    if uniq.dtype.kind not in "iu" or uniq.min() < 4 or int(uniq.max()) >= int(_FIRST_UNIQ[-1]):
+        raise InputError("its UNIQ column does not hold the numbers of HEALPix cells")
+    uniq = uniq.astype(np.uint64)
+    orders = np.searchsorted(_FIRST_UNIQ, uniq, side="right") - 1
+    return orders, (uniq - _FIRST_UNIQ[orders]).astype(np.int64)
+
+
+def from_zuniq(zuniq: Array) -> tuple[Array, Array]:
+    """Give the same, from ``zuniq = (2 * number + 1) * 4**(29 - order)``."""
+    if zuniq.dtype.kind in "iu" and zuniq.min() > 0 and int(zuniq.max()) < 24 * 4**DEEPEST:
+        zuniq = zuniq.astype(np.int64)
+        zeros = np.bitwise_count((zuniq & -zuniq) - 1).astype(np.int64)
+        if not (zeros % 2).any() and zeros.max() <= 2 * DEEPEST:
+            return DEEPEST - zeros // 2, zuniq >> zeros + 1
+    raise InputError("its zuniq numbers are not those of HEALPix cells")
+
+
+def ranges_of(orders: Array, numbers: Array) -> Array:
+    """Give ``[cell, 2]``: the first pixel of the deepest order in each cell, and the first after it."""
+    return np.asarray(np.c_[numbers, numbers + 1] << 2 * (DEEPEST - orders)[:, None])
+
+
+def covered(ranges: Array, nside: int, wanted: Array | None = None) -> Pixels:
+    """Give 1 for the pixels that lie wholly within the union of `ranges`. The rest are 0, or not listed.
+
+    If some pixels are `wanted`, only those are listed.
+    """
+    if (ranges < 0).any() or (ranges > 12 * 4**DEEPEST).any() or (np.diff(ranges) < 0).any():
+        raise InputError("its ranges are not those of HEALPix cells")
+    starts, stops = np.sort(ranges, axis=0).T
+    gaps = np.flatnonzero(starts[1:] > stops[:-1])
+    size = 4**DEEPEST // nside**2
+    firsts = -(-np.r_[starts[:1], starts[gaps + 1]] // size)
+    ends = np.r_[stops[gaps], stops[-1:]] // size
+    firsts, ends = firsts[firsts < ends], ends[firsts < ends]
+    if wanted is not None:
+        inside = firsts.searchsorted(wanted, "right") > ends.searchsorted(wanted, "right")
+        return Pixels(inside.astype(np.float32), wanted, nside)
+    if worth_listing((ends - firsts).sum(), nside):
+        if not len(firsts):
+            raise InputError(f"covers no whole pixel of nside {nside}")
+        numbers = runs(firsts, ends)
+        return Pixels(np.ones(len(numbers), np.float32), numbers, nside)
+    steps = _empty_map(nside, 0, np.float32)
+    steps[firsts] = 1
+    steps[ends[ends < len(steps)]] -= 1
+    return Pixels(np.cumsum(steps, out=steps), None, nside)
+
+
+def flattened(orders: Array, numbers: Array, values: Array, nside: int, *, least: float = 0.5) -> Pixels:
+    """Repeat large cells and average small ones by area. A pixel needs the share `least` of its area."""
+    starts, stops = np.sort(ranges_of(orders, numbers), axis=0).T
+    if (starts[1:] < stops[:-1]).any():
+        raise InputError("its cells overlap")
+    depths = orders - (nside.bit_length() - 1)
+    small = (depths > 0) & ~np.isnan(values)
+    parents, parent = np.unique(numbers[small] >> 2 * depths[small], return_inverse=True)
+    area = np.bincount(parent, 0.25 ** depths[small])
+    total = np.bincount(parent, 0.25 ** depths[small] * values[small])
+    means = np.where(area >= least, total / area, np.nan)
+
+    large = depths <= 0
+    sizes = 4 ** -depths[large]
+    if worth_listing(sizes.sum() + len(parents), nside):
+        children = runs(numbers[large] * sizes, (numbers[large] + 1) * sizes)
+        return Pixels(np.r_[values[large].repeat(sizes), means], np.r_[children, parents], nside)
+    full = _empty_map(nside, np.nan, np.float64)
+    for order in np.unique(orders[large]).tolist():
+        full.reshape(12 * 4**order, -1)[numbers[orders == order]] = values[orders == order, None]
+    full[parents] = means
+    return Pixels(full, None, nside)
+
+
+def resampled(ring: Array, nside: int, *, least: float = 0.5) -> Pixels:
+    """Average a RING map of any nside over NESTED pixels, from samples on a finer grid.
+
+    A pixel needs the share `least` of its samples present.
+    """
+    own = math.isqrt(len(ring) // 12)
+    fine = max(2 << own.bit_length(), nside)
+    each = (fine // nside) ** 2
+    total, present = _empty_map(nside, 0, np.float64), _empty_map(nside, 0, np.float64)
+    for block, directions in healpix.directions(fine):
+        sources = healpix.containing(own, directions, nest=False)
+        samples = ring[sources].reshape(-1, min(each, len(sources)))
+        seen, first = ~np.isnan(samples), block.start // each
+        total[first : first + len(samples)] += samples.sum(axis=1, dtype=np.float64, where=seen)
+        present[first : first + len(samples)] += seen.sum(axis=1)
+    return Pixels(total / np.where(present >= least * each, present, np.nan), None, nside)
+
+
+def averaged(values: Array, pixels: Array | None, own: int, nside: int) -> tuple[Array, Array | None]:
+    """Average a map of nside `own` down, and give its new pixels. Each needs half of its area present."""
+    each = (own // nside) ** 2
+
+    def mean(total: Array, count: Array) -> Array:
+        return np.asarray(total / np.where(2 * count >= each, count, np.nan))
+
+    if pixels is not None:
+        present = ~np.isnan(values)
+        parents, first = np.unique(pixels // each, return_index=True)
+        total = np.add.reduceat(np.where(present, values, 0), first, dtype=np.float64)
+        return mean(total, np.add.reduceat(present, first, dtype=np.int64)), parents
+
+    def of_children(children: Array) -> Array:
+        present = ~np.isnan(children)
+        return mean(np.where(present, children, 0).sum(axis=1, dtype=np.float64), present.sum(axis=1))
+
+    return by_parents(of_children, values, each), None
+
+
+def by_parents(reduce: Callable[[Array], Array], values: Array, each: int) -> Array:
+    """Give ``reduce(values.reshape(-1, each))``, which has a number for each row, on all threads."""
+    children, step = values.reshape(-1, each), max(_BLOCK // each, 1)
+    result = np.empty(len(children), reduce(children[:1]).dtype)
+
+    def work(start: int) -> None:
+        result[start : start + step] = reduce(children[start : start + step])
+
+    for_each(work, range(0, len(children), step))
+    return result
+
+
+def aligned_to_parents(spin: Array, pixels: Array | None, own: int, nside: int, first: int = 0) -> Array:
+    """Refer each Q + iU of a map of nside `own` to the axes of the pixel of `nside` that holds it.
+
+    Without `pixels`, the values are those of the pixels from `first` on.
+    """
+
+    def aligned(block: slice, children: Array) -> Array:
+        source = healpix.tangents(healpix.vectors(own, children))
+        target = healpix.tangents(healpix.vectors(nside, children // (own // nside) ** 2))
+        return np.asarray(spin[block] * healpix.spin_phase(source, target))
+
+    return at_pixels(aligned, range(first, first + len(spin)) if pixels is None else pixels, spin.dtype)
+
+
+def at_pixels(compute: Callable[[slice, Array], Array], pixels: Array | range, dtype: DTypeLike) -> Array:
+    """Give a value for each pixel. Threads `compute` blocks of them, from their places and their numbers."""
+    result = np.empty(len(pixels), dtype)
+
+    def work(start: int) -> None:
+        block = slice(start, start + _BLOCK)
+        some = pixels[block]
+        result[block] = compute(block, np.arange(some.start, some.stop) if isinstance(some, range) else some)
+
+    for_each(work, range(0, len(pixels), _BLOCK))
+    return result
+
+
+def _interpolated(
+    values: Array, pixels: Array | None, wanted: Array | None, nside: int, turn: Array
+) -> Array:
+    """Give the `wanted` pixels of a map that is turned by bilinear interpolation. None stands for all."""
+    import healpy
+
+    def interpolate(_: slice, numbers: Array) -> Array:
+        directions = healpix.vectors(nside, numbers)
+        donors, weights = healpy.get_interp_weights(nside, *healpy.vec2ang(directions @ turn), nest=True)
+        taken = healpix.looked_up(values, pixels, donors, np.nan)
+        if np.iscomplexobj(values):
+            source = healpix.tangents(healpix.vectors(nside, donors))
+            taken = taken * healpix.spin_phase(source, healpix.tangents(directions) @ turn)
+        return np.asarray((taken * weights).sum(axis=0))
+
+    return at_pixels(interpolate, range(len(values)) if wanted is None else wanted, values.dtype)
+
+
+def turned_pixels(pixels: Array | None, nside: int, turn: Array) -> Array | None:
+    """List the pixels of a partial map once it is `rotated`: those that draw only on pixels that it has."""
+    if pixels is None:
+        return None
+    near = healpix.covering(nside, pixels, turn, nside)
+    inside = ~np.isnan(_interpolated(np.zeros(len(pixels), np.float32), pixels, near, nside, turn))
+    if not inside.any():
+        raise InputError("is too narrow to be turned into another frame; average it down with `nside=`")
+    return np.asarray(near[inside])
+
+
+def rotated(values: Array, pixels: Array | None, nside: int, turn: Array) -> tuple[Array, Array | None]:
+    """Turn a NESTED map, or one of Q + iU, by the matrix `turn`. Give its new values and pixels.
+
+    Interpolation smooths. A trip there and back shows by how much, and half of that loss is added
+    beforehand (back and forth error compensation; Dupont and Liu 2003).
+    """
+    new = turned_pixels(pixels, nside, turn)
+    there = _interpolated(values, pixels, new, nside, turn)
+    returned = _interpolated(there, new, pixels, nside, turn.T)
+    sharpened = values + np.nan_to_num(values - returned) / 2
+    if not np.iscomplexobj(values):
+        # Beside a bright source the correction would dig a pit, and make positive maps negative.
+        lowest = np.fmin.reduce(values)
+        sharpened = np.maximum(sharpened, (values + lowest) / 2)
+    return _interpolated(sharpened, pixels, new, nside, turn), new

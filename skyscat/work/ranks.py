@@ -1,0 +1,305 @@
+"""What MPI ranks exchange: sums, results, failures, and the parts of one large sky.
+
+Every exchange is of plain buffers. `mpi.job_ranks` gives the ranks of a job.
+"""
+
+import contextlib
+import io
+import json
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeVar, cast
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.errors import InputError, Remark
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+MESSAGE_BYTES = 2**28  # in one exchange: Open MPI cannot count beyond 2 GiB
+GRACE_SECONDS = 10  # that a rank which has failed waits to learn whether the others have too
+LEAST_PIXELS = 2**21  # of a map that repays sharing: one rank takes a tenth of a second
+DEALT_NSIDE = 32  # ranks hold whole pixels of this nside, so each can average its part down that far
+ALL_MUST_CALL = "every rank must call fit and classify, unless mpi=False"
+WORK_ALONE = "set SKYSCAT_MPI=0 if each process has a job of its own"
+
+_DEALT_PIXELS = 12 * DEALT_NSIDE**2
+_FORWARDING_SECONDS = 0.3  # for a launcher on a busy node to pass on a last message
+
+_T = TypeVar("_T")
+
+
+class World:
+    """The ranks that share a job; without a communicator, one process.
+
+    Every rank must make the same calls in the same order. Some methods take each rank's *part* of an
+    array: the whole is the parts one after another along the last axis, in the order of the ranks.
+    """
+
+    def __init__(self, communicator: "MPI.Intracomm | None" = None) -> None:
+        self._ranks = communicator
+        self.rank: int = communicator.Get_rank() if communicator else 0
+        self.size: int = communicator.Get_size() if communicator else 1
+
+    def sum(self, array: Array) -> Array:
+        """Give every rank the sum over ranks, in float64."""
+        total = np.array(array, np.float64, order="C")
+        if self._ranks:
+            self._meet()
+            self._ranks.Allreduce(total.copy(), total)
+        return total
+
+    def any(self, truth: object) -> bool:
+        """Tell whether something is true on any rank."""
+        return bool(self.sum(np.array(bool(truth))) if self._ranks else truth)
+
+    def max(self, value: float) -> float:
+        """Give the greatest of the ranks' values."""
+        return float(self.joined(np.array([value], float)).max() if self._ranks else value)
+
+    def span(self, pixels: int) -> range:
+        """Give the NESTED pixels that are this rank's part of a sky that has so many."""
+        if not self._ranks:
+            return range(pixels)
+        first, end = (_DEALT_PIXELS * rank // self.size for rank in (self.rank, self.rank + 1))
+        return range(first * pixels // _DEALT_PIXELS, end * pixels // _DEALT_PIXELS)
+
+    def joined(self, part: Array) -> Array:
+        """Give every rank the whole of an array."""
+        if not self._ranks:
+            return part
+        gathered = self.gather(np.moveaxis(part, -1, 0).tobytes())
+        parts = (np.frombuffer(data, part.dtype).reshape(-1, *part.shape[:-1]) for data in gathered)
+        return np.concatenate([np.moveaxis(one, 0, -1) for one in parts], axis=-1)
+
+    def place(self, part: Array) -> tuple[int, int]:
+        """Give where a part starts in the whole array, and the length of that."""
+        lengths = self.joined(np.array([part.shape[-1]]))
+        return int(lengths[: self.rank].sum()), int(lengths.sum())
+
+    def strided(self, part: Array, step: int) -> Array:
+        """Give every rank ``whole[..., ::step]``."""
+        start, _ = self.place(part)
+        return self.joined(part[..., -start % step :: step])
+
+    def take(self, part: Array, places: Array) -> Array:
+        """Give every rank ``whole[places]``, of an array of floats with one axis."""
+        if not self._ranks:
+            return np.asarray(part[places])
+        places = places - self.place(part)[0]
+        held = (places >= 0) & (places < len(part))
+        taken = np.zeros(places.shape)
+        taken[held] = part[places[held]]
+        return self.sum(taken).astype(part.dtype)
+
+    def exchanged(self, rows: Array, going: Array, coming: Array) -> Array:
+        """Send each rank in turn so many `rows` as are `going` to it, and give those that are `coming`."""
+        assert self._ranks
+        self._meet()
+        width = math.prod(rows.shape[1:])
+        received = np.empty((coming.sum(), *rows.shape[1:]), rows.dtype)
+        self._ranks.Alltoallv((np.ascontiguousarray(rows), going * width), (received, coming * width))
+        return received
+
+    def _meet(self) -> None:
+        """Wait for the others, before an exchange."""
+        assert self._ranks
+        if self._count_leaving(False):
+            self._ranks.Barrier()  # until the rank that is leaving has said why, and ended the job
+
+    @contextlib.contextmanager
+    def teams(self, leaders: int) -> "Iterator[Team | None]":
+        """Deal the other ranks out to the first `leaders`. Yield this rank's team, or None if it has none."""
+        if not self._ranks or not 0 < leaders < self.size:
+            yield None
+            return
+        self._meet()
+        team = Team(cast("MPI.Intracomm", self._ranks.Split(self.rank % leaders)))
+        before = _team.set(team if team.size > 1 else None)
+        try:
+            yield _team.get()
+        finally:
+            _team.reset(before)
+            team.disband()
+
+    def leave(self, error: str = "", remarks: Sequence[str] = ()) -> None:
+        """Wait for the other ranks to end too, and end the job if they still count on this one.
+
+        Each of the `remarks`, and the `error`, goes to standard error once, however many ranks have it.
+        Rank 0 is taken to have written its own remarks as they came.
+        """
+        if self._ranks and self._count_leaving(True, GRACE_SECONDS if error else None) < self.size:
+            early = f"skyscat: error: rank {self.rank} ended while others needed it; {ALL_MUST_CALL}"
+            sys.stderr.write(f"{error or early}\n")
+            self.abort(1)
+        gathered = self.gather(json.dumps([*remarks, error]).encode())
+        earlier = {line for lines in gathered[: self.rank] for line in json.loads(lines)}
+        for line in (*(remarks if self.rank else ()), error):
+            if line and line not in earlier:
+                sys.stderr.write(f"{line}\n")
+        sys.stderr.flush()
+        self.sum(np.zeros(1))  # a launcher may end all ranks as soon as one has exited
+
+    def _count_leaving(self, leaving: bool, patience: float | None = None) -> int:
+        """Every exchange starts with this one, so that a rank which exits meets the others in it.
+
+        Gives 0 if some have not come after `patience` seconds.
+        """
+        assert self._ranks
+        mine, count = np.array([float(leaving)]), np.zeros(1)
+        request = self._ranks.Iallreduce(mine, count)
+        if patience is None:
+            request.Wait()
+            return int(count[0])
+        deadline = time.monotonic() + patience
+        while not request.Test():
+            if time.monotonic() > deadline:
+                return 0
+            time.sleep(0.001)
+        return int(count[0])
+
+    def gather(self, data: bytes, *, everywhere: bool = True) -> list[bytes]:
+        """Give the `data` of each rank, of any length, to all or to rank 0 alone."""
+        if not self._ranks:
+            return [data]
+        sizes = self.sum(np.where(np.arange(self.size) == self.rank, len(data), 0)).astype(int)
+        receives = everywhere or self.rank == 0
+        step = max(MESSAGE_BYTES // self.size, 1)
+        parts = [io.BytesIO() for _ in range(self.size)]
+        for start in range(0, sizes.max(), step):
+            counts = (sizes - start).clip(0, step)
+            mine = np.frombuffer(data, np.uint8)[start : start + step]
+            joined = np.empty(counts.sum() if receives else 0, np.uint8)
+            if everywhere:
+                self._ranks.Allgatherv(mine, (joined, counts))
+            else:
+                self._ranks.Gatherv(mine, (joined, counts) if receives else None)
+            for part, piece in zip(parts, np.split(joined, counts.cumsum()[:-1]), strict=True):
+                part.write(piece.data)
+        return [part.getvalue() for part in parts] if receives else []
+
+    def share(self, count: int) -> Iterator[int]:
+        """Yield this rank's share of ``range(count)``, until a rank fails inside `together`."""
+        for index in range(self.rank, count, self.size):
+            # A first probe may only make the library look for new messages.
+            if self._ranks and (self._ranks.Iprobe() or self._ranks.Iprobe()):
+                return
+            yield index
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise on every rank if any raises inside. No collective call may come inside."""
+        if not self._ranks:
+            yield
+            return
+        failure, alarms, nothing = None, [], np.empty(0)
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001
+            failure = error
+            alarms = [self._ranks.Isend(nothing, rank) for rank in range(self.size)]
+        note = "" if failure is None else f"{int(isinstance(failure, InputError))}{failure}"
+        notes = {rank: data for rank, data in enumerate(self.gather(note.encode(errors="replace"))) if data}
+        for rank in notes:
+            self._ranks.Recv(nothing, rank)
+        for alarm in alarms:
+            alarm.Wait()
+        if failure is not None:
+            raise failure
+        for rank, data in notes.items():
+            text = data[1:].decode()
+            raise InputError(text) if data[:1] == b"1" else RuntimeError(f"rank {rank} failed: {text}")
+
+    def agree(self, digest: str, what: str) -> None:
+        """Refuse to go on if the ranks were given different work."""
+        if len(set(self.gather(digest.encode()))) > 1:
+            advice = f"give all the same, or {WORK_ALONE} (in Python, mpi=False)"
+            raise InputError(f"the ranks were given different {what}; {advice}")
+
+    def abort(self, status: int) -> None:
+        """End every rank at once. Alone, do nothing."""
+        if self._ranks:
+            flush_output()
+            self._ranks.Abort(status)
+
+
+ALONE = World()
+
+
+class Disbanded(BaseException):
+    """A rank has left its team. Like a cancellation, this passes every handler of errors."""
+
+
+class Team(World):
+    """Ranks that have one task, that of their rank 0. Once any has left, every exchange raises `Disbanded`.
+
+    The others wait until the task meets a large map and calls `team_for`. Then they run it too.
+    """
+
+    _called = False
+    _disbanded = False
+
+    def _meet(self) -> None:
+        self._disbanded = self._disbanded or self._count_leaving(False) > 0
+        if self._disbanded:
+            raise Disbanded
+
+    def call(self) -> None:
+        """On rank 0, call the others to the task. On those, wait to be called."""
+        if not self._called:
+            self._called = True
+            self._meet()
+
+    def assist(self, task: Callable[[], object]) -> None:
+        """Take part in the task of rank 0, if it calls. Its result and its remarks are that rank's."""
+        with (
+            contextlib.suppress(Disbanded, InputError, MemoryError),
+            warnings.catch_warnings(action="ignore", category=Remark),
+        ):
+            self.call()
+            task()
+
+    def disband(self) -> None:
+        """Leave the team."""
+        assert self._ranks
+        if not self._disbanded:
+            self._count_leaving(True)
+        self._ranks.Free()
+
+
+_team: ContextVar[Team | None] = ContextVar("team", default=None)
+
+
+def team_for(pixels: int) -> World:
+    """Give the ranks that share the work on a map of so many pixels. All of them must ask alike."""
+    team = _team.get()
+    if team is None or pixels < LEAST_PIXELS:
+        return ALONE
+    team.call()
+    return team
+
+
+def is_assisting() -> bool:
+    """Tell whether this rank is running the task of another."""
+    return (_team.get() or ALONE).rank > 0
+
+
+def led(task: Callable[[], _T]) -> _T:
+    """Do a task, with the ranks that `assist` this one. If one of them fails, do it again alone."""
+    with contextlib.suppress(Disbanded):
+        return task()
+    _team.set(None)
+    return task()
+
+
+def flush_output() -> None:
+    """Get what was printed to the launcher, which drops the rest when it ends a job."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(_FORWARDING_SECONDS)

@@ -1,0 +1,104 @@
+"""Tables on disk."""
+
+import os
+
+import numpy as np
+import pytest
+
+import skyscat
+from skyscat.scattering.geometry import base, store
+
+
+@pytest.fixture(autouse=True)
+def keep_everything(monkeypatch):
+    monkeypatch.setattr(base, "LEAST_SECONDS", -1)
+    monkeypatch.delenv("SKYSCAT_CACHE_GB", raising=False)
+    base.clear_cache()
+    yield
+    base.clear_cache()
+
+
+@pytest.fixture
+def folder():
+    return store.path_for(len, ()).parent
+
+
+def counted():
+    """Give a function with cached tables, and the list of its builds."""
+    builds = []
+
+    @base.cached
+    def tables(size):
+        builds.append(size)
+        return np.arange(1000), None, 7
+
+    def afresh(size):
+        base.clear_cache()
+        return tables(size)
+
+    return afresh, builds
+
+
+@pytest.mark.parametrize("mapped_from", [0, 2**30])
+@pytest.mark.parametrize(("geometry", "shape"), [("healpix", (3072,)), ("2d", (30, 41))])
+def test_a_transform_from_stored_tables_is_the_same_to_the_bit(monkeypatch, geometry, shape, mapped_from):
+    random = np.random.default_rng(0)
+    field, mask = random.lognormal(size=shape), random.random(shape) > 0.02
+    scat = skyscat.ScatCov(geometry, nest=True)
+    built = scat(field, mask=mask).flatten()
+    base.clear_cache()
+    monkeypatch.setattr(store, "_MAPPED_BYTES", mapped_from)
+    monkeypatch.setattr(store, "write", lambda *_: pytest.fail("tables were built again"))
+    np.testing.assert_array_equal(scat(field, mask=mask).flatten(), built)
+
+
+@pytest.mark.parametrize("mapped_from", [0, 2**30])
+def test_a_damaged_file_is_built_again(monkeypatch, folder, mapped_from):
+    monkeypatch.setattr(store, "_MAPPED_BYTES", mapped_from)
+    tables, builds = counted()
+    tables(1)
+    (path,) = folder.iterdir()
+    whole = path.read_bytes()
+    places = [*range(0, len(whole), 61), len(whole) - 1]
+    flipped = [whole[:i] + bytes([whole[i] ^ 1 << i % 8]) + whole[i + 1 :] for i in places]
+    damaged = [*flipped, b"", whole[:50], whole[:-8], whole[:-3], whole[:4096] + bytes(len(whole) - 4096)]
+    for content in damaged:
+        path.write_bytes(content)
+        assert tables(1)[0].tolist() == list(range(1000))
+    assert tables(1)[1:] == (None, 7)
+    assert len(builds) == 1 + len(damaged)
+
+
+def test_other_code_and_arguments_without_a_full_text_read_no_file(monkeypatch):
+    tables, builds = counted()
+    tables(1)
+    monkeypatch.setattr(store, "_SOURCE", "upgraded")
+    for argument in (1, 1, len, len):
+        tables(argument)
+    assert builds == [1, 1, len, len]
+
+
+def test_a_full_folder_loses_only_idle_files(monkeypatch, folder):
+    monkeypatch.setattr(store, "GIGABYTES", 2e-5)  # room for two
+    tables, builds = counted()
+    for size in (1, 2, 3, 1, 2, 3):
+        tables(size)
+    assert builds == [1, 2, 3, 3]
+    for path in folder.iterdir():
+        os.utime(path, (0, 0))
+    for size in (1, 3, 1, 3, 2):
+        tables(size)
+    assert builds[4:] == [3, 2] and len(list(folder.iterdir())) == 2
+
+
+def test_a_folder_that_cannot_be_made_costs_only_time(folder):
+    folder.parent.touch()
+    tables, builds = counted()
+    assert tables(1)[2] == tables(1)[2] == 7 and builds == [1, 1]
+
+
+def test_mapped_tables_hardly_count_against_the_memory_of_the_cache(monkeypatch):
+    monkeypatch.setattr(store, "_MAPPED_BYTES", 0)
+    tables, _ = counted()
+    built, mapped = tables(1), tables(1)
+    assert base._size(built) == 8000 and base._size(mapped) < 200

@@ -1,0 +1,57 @@
+"""The disk cache of compiled kernels, on a small kernel in a folder of its own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+import sys
+import numpy as np
+from skyscat.scattering.kernels.runtime import kernel
+
+@kernel
+def total(values):
+    return values.sum()
+
+sums = [float(total(np.arange(5, dtype=dtype))) for dtype in sys.argv[1:]]
+print(set(sums), sum(total.stats.cache_hits.values()))
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+
+    def started(*dtypes, **settings):
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")} | settings
+        command = [sys.executable, tmp_path / "program.py", *dtypes]
+        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+    return started
+
+
+def result(process):
+    return process.communicate()[0].strip()
+
+
+def test_two_processes_fill_one_cache_and_damage_is_mended(tmp_path, start):
+    together = [start("f4", "i8"), start("f8", "i8")]
+    assert [result(process).split()[0] for process in together] == ["{10.0}"] * 2
+    cut, flipped, _ = sorted((tmp_path / "cache").rglob("*.nbc"))
+    cut.write_bytes(cut.read_bytes()[:100])
+    content = bytearray(flipped.read_bytes())
+    content[len(content) // 4] ^= 255
+    flipped.write_bytes(content)
+    assert result(start("f4", "f8", "i8")) == "{10.0} 1"
+    assert result(start("f4", "f8", "i8")) == "{10.0} 3"
+    (tmp_path / "program.py").write_text(PROGRAM.replace("values.sum()", "values.sum() + 1"))
+    assert result(start("f4")) == "{11.0} 0"
+
+
+def test_no_folder_can_be_written(tmp_path, start):
+    blocked = tmp_path / "__pycache__"  # a file, under which not even root can write
+    blocked.touch()
+    places = dict.fromkeys(("NUMBA_CACHE_DIR", "HOME", "XDG_CACHE_HOME"), str(blocked / "folder"))
+    assert result(start("f4", **places)) == "{10.0} 0"

@@ -1,0 +1,61 @@
+"""Transforms of scalars and of spin 2, against healpy."""
+
+import healpy as hp
+import numpy as np
+import pytest
+
+from skyscat.sphere import harmonics, resampling
+
+NSIDE, LMAX = 16, 32
+
+
+@pytest.fixture
+def alm():
+    """Give the coefficients of T, E and B."""
+    random = np.random.default_rng(0)
+    found = random.normal(size=(3, hp.Alm.getsize(LMAX), 2)).view(complex)[..., 0]
+    found[:, : LMAX + 1].imag = 0
+    return found * (harmonics.degrees(LMAX) >= 2)
+
+
+def nested(alm, **options):
+    return hp.reorder(hp.alm2map(alm, NSIDE, **options), r2n=True)
+
+
+def test_transforms_equal_healpys(alm):
+    maps = nested(alm)
+    sums = hp.map2alm(hp.reorder(maps, n2r=True), LMAX, iter=0)
+    for part in (0, slice(1, 3)):
+        assert np.allclose(harmonics.synthesis(alm[part], NSIDE, LMAX), maps[part])
+        assert np.allclose(harmonics.quadrature(maps[part], LMAX), sums[part])
+        assert np.allclose(harmonics.analysis(maps[part], LMAX), alm[part], atol=1e-4)
+    spectra = harmonics.cross_spectra(alm, LMAX)
+    assert np.allclose(spectra[:, [0, 1, 2, 0, 1, 0], [0, 1, 2, 1, 2, 2]].T, hp.alm2cl(alm))
+
+
+def test_beam_on_q_and_u_equals_healpys(alm):
+    expected = nested(alm, fwhm=0.2)[1:]
+    assert np.allclose(harmonics.smoothed(nested(alm)[1:], 0.2), expected, atol=0.01 * expected.std())
+
+
+def test_pixel_missing_from_q_is_not_read_in_u(alm):
+    maps = nested(alm)[1:]
+    maps[0, 100] = np.nan
+    first = harmonics.smoothed(maps, 0.2)
+    maps[1, 100] = 1e9
+    assert np.array_equal(harmonics.smoothed(maps, 0.2), first, equal_nan=True)
+    assert np.isnan(first).sum() == 2
+
+
+@pytest.mark.parametrize(("latitude", "pixels_wide"), [(10, 1), (41, 6), (89, 10)])
+def test_a_beam_on_a_footprint_is_that_on_the_masked_sphere(latitude, pixels_wide, monkeypatch):
+    """The caps' pixels cannot tell the highest multipoles apart, so the beams there are wide."""
+    nside, random = 128, np.random.default_rng(0)
+    pixels = hp.query_disc(nside, hp.ang2vec(0, latitude, lonlat=True), 0.13, nest=True)
+    pixels = np.sort(pixels[random.random(len(pixels)) > 0.02])
+    stokes, fwhm = 5 + random.normal(size=(3, len(pixels))), pixels_wide * hp.nside2resol(nside)
+    expected = [harmonics.smoothed(values, fwhm, pixels, nside) for values in (stokes[0], stokes[1:] - 5)]
+    monkeypatch.setattr(resampling, "_CHEAP_NSIDE", 0)
+    monkeypatch.setattr(harmonics, "analysis", None)
+    for values, whole in zip((stokes[0], stokes[1:] - 5), expected, strict=True):
+        assert (harmonics.smoothed(values, fwhm, pixels, nside) - whole).std() < 0.005 * whole.std()
