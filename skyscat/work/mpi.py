@@ -142,6 +142,7 @@ def _join(launch: launcher.Launch) -> World:
     _place.local_size = node.Get_size()
     node.Free()
     ranks = World(MPI.COMM_WORLD.Dup())
+    _hook_errors()
 
     @atexit.register
     def leave() -> None:  # sys.exit passes the hook for errors by
@@ -184,7 +185,13 @@ def _end_unjoined() -> None:
 
 
 def end_job_on_error() -> None:
-    """Make an uncaught error end all ranks, which would otherwise wait for this one for ever."""
+    """In an MPI job, make an uncaught error end all ranks, which would otherwise wait for ever."""
+    if launched_size() > 1 or _started():
+        _hook_errors()
+
+
+@functools.cache  # once, whether the job is known on import or only when it is joined
+def _hook_errors() -> None:
     report = sys.excepthook
 
     def report_and_end(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

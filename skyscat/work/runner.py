@@ -18,6 +18,7 @@ from skyscat import __version__
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, TooLargeError, about
 from skyscat.work import memory
+from skyscat.work.bundles import as_bytes, from_bytes
 from skyscat.work.mpi import launched_size
 from skyscat.work.ranks import World, led
 from skyscat.work.threads import thread_count
@@ -25,7 +26,6 @@ from skyscat.work.workers import in_workers
 
 ROUND_BYTES = 2**27  # of results that `Runner.stream` lets rank 0 receive at once
 _COPIES = 3  # of gathered results: as they arrive, stacked, and as a file
-_CHECKSUM_BYTES = 32
 _LEAST_BATCHES = 8  # for each thread, so that its worker is never long idle
 
 Result = dict[str, Array]
@@ -68,24 +68,6 @@ def file_digest(path: PathLike) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _encoded(result: Result) -> bytes:
-    """Give a line of JSON that lists the arrays, and then their bytes. An .npz takes ten times as long."""
-    arrays = {name: np.asarray(array) for name, array in result.items()}
-    if unfit := [name for name, array in arrays.items() if array.dtype.kind in "OV"]:
-        raise TypeError(f"a result holds plain numbers and text, and {unfit[0]} does not")
-    header = json.dumps([(name, array.dtype.str, array.shape) for name, array in arrays.items()])
-    return b"".join([header.encode(), b"\n", *(array.tobytes() for array in arrays.values())])
-
-
-def _decoded(data: bytes) -> Result:
-    end = data.index(b"\n")
-    result, offset = {}, end + 1
-    for name, dtype, shape in json.loads(data[:end]):
-        result[name] = np.ndarray(shape, dtype, data, offset).copy()
-        offset += result[name].nbytes
-    return result
-
-
 def _size(result: Result) -> int:
     return sum(np.asarray(array).nbytes for array in result.values())
 
@@ -94,8 +76,8 @@ def _exchanged(world: World, results: dict[int, Result], *, everywhere: bool) ->
     """Give the results of all ranks in order, on every rank or on rank 0 alone."""
     mine = {f"{index} {name}": array for index, result in results.items() for name, array in result.items()}
     joined: dict[int, Result] = {}
-    for part in world.gather(_encoded(mine), everywhere=everywhere):
-        for key, array in _decoded(part).items():
+    for part in world.gather(as_bytes(mine), everywhere=everywhere):
+        for key, array in from_bytes(part).items():
             index, name = key.split(" ", 1)
             joined.setdefault(int(index), {})[name] = array
     return dict(sorted(joined.items()))
@@ -362,23 +344,16 @@ class Runner:
             return _Outcome(None, cause=str(error))
 
     def _kept(self, task: Task) -> _Outcome:
-        """Find a task's result in the folder, or compute it and put it there.
-
-        A checksum closes each file. One that is torn or damaged fails it, and is made again.
-        """
+        """Find a task's result in the folder, or compute it and put it there."""
         if self.folder is None:
             return _Outcome(led(task))
         path = self._path(task)
-        with contextlib.suppress(OSError):
-            stored = path.read_bytes()
-            content = stored[:-_CHECKSUM_BYTES]
-            if stored[-_CHECKSUM_BYTES:] == hashlib.sha256(content).digest():
-                return _Outcome(_decoded(content), reused=True)
+        with contextlib.suppress(OSError, ValueError):  # a file that is absent, torn or damaged is made again
+            return _Outcome(from_bytes(path.read_bytes()), reused=True)
         result = led(task)
-        content = _encoded(result)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content + hashlib.sha256(content).digest())
+            path.write_bytes(as_bytes(result))
         except OSError as error:
             raise _FolderError(
                 f"cannot keep finished work in {self.folder}; choose another folder with `work=` ({error})"

@@ -141,3 +141,8 @@ def test_a_limit_above_the_tasks_group_is_found_and_shared(
     environment(OPEN_MPI)
     with pytest.raises(TooLargeError, match="1.5 GB is free for each of the 8 ranks"):
         memory.require(2 * GB, "it", "do less")
+
+
+def test_importing_outside_a_job_leaves_the_hook_for_errors_alone():
+    program = "import sys, skyscat; assert sys.excepthook is sys.__excepthook__"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -14,8 +14,8 @@ from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes, unicode_
 
 from skyscat.errors import TooLargeError
 from skyscat.work import Runner, memory
+from skyscat.work.bundles import as_bytes, from_bytes
 from skyscat.work.ranks import World
-from skyscat.work.runner import _decoded, _encoded
 
 # In a process of its own, since one that has loaded torch starts no workers.
 WORKERS = """
@@ -133,7 +133,7 @@ def test_progress_is_told_or_drawn(monkeypatch, capsys):
 @given(st.lists(arrays(scalar_dtypes() | unicode_string_dtypes(), array_shapes(min_dims=0, min_side=0))))
 def test_any_plain_arrays_are_kept_as_they_are(values):
     result = {f"array {index}\n": array.T for index, array in enumerate(values)}
-    kept = _decoded(_encoded(result))
+    kept = from_bytes(as_bytes(result))
     assert [(name, a.dtype, a.shape, a.tobytes()) for name, a in kept.items()] == [
         (name, a.dtype, a.shape, a.tobytes()) for name, a in result.items()
     ]
