@@ -10,8 +10,6 @@ from .baselines.wst2d import WST2D as WST2D
 from .baselines.wst3d import WST3D as WST3D
 from .errors import InputError as InputError
 from .io.catalog import read_catalog as read_catalog
-from .io.images import read_cube as read_cube
-from .io.images import read_field as read_field
 from .learn.classifier import SkyClassifier as SkyClassifier
 from .learn.estimators import LDA as LDA
 from .learn.estimators import Regressor as Regressor
@@ -21,6 +19,8 @@ from .maps.masks import disc_mask as disc_mask
 from .maps.masks import galactic_cut as galactic_cut
 from .maps.skymap import SkyMap as SkyMap
 from .maps.skymap import Spin2 as Spin2
+from .pipeline.images import read_cube as read_cube
+from .pipeline.images import read_field as read_field
 from .pipeline.reading import read_map as read_map
 from .pipeline.reading import read_maps as read_maps
 from .pipeline.reading import read_mask as read_mask

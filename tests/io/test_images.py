@@ -11,8 +11,8 @@ from astropy.utils.masked import Masked
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, ScatCov, SkyMap, read_field
-from skyscat.io.images import layout_of, read_cube
 from skyscat.maps.missing import as_floats
+from skyscat.pipeline.images import layout_of, read_cube
 
 CUBE = np.random.default_rng(0).normal(size=(4, 30, 40)).astype(np.float32)
 IMAGE = CUBE[1]

@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from skyscat import InputError, SkyMap, Spin2, read_field, read_map, read_maps, read_mask, write_map
 from skyscat.errors import Remark
 from skyscat.io.containers import open_stored
-from skyscat.io.images import layout_of
+from skyscat.pipeline.images import layout_of
 from skyscat.pipeline.inputs import as_field
 from skyscat.pipeline.reading import read_mask_for
 
