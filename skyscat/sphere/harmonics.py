@@ -12,12 +12,11 @@ import numpy as np
 from ducc0 import sht
 
 from skyscat.arrays import Array
-from skyscat.sphere import flatsky, healpix, resampling
+from skyscat.sphere import healpix
 from skyscat.work.threads import thread_count
 
-_ITERATIONS = 6
-_REACH = 5  # deviations of a beam, beyond which it has 4e-6 of its weight
-_LEAST_SHARE = 0.05  # of a beam on present pixels: dividing by less would blow up its ringing
+_ITERATIONS = 6  # of a least-squares fit: enough to reach its tolerance, for l up to 2 nside
+_TOLERANCE = 1e-6  # about the rounding of maps in single precision
 
 
 @functools.lru_cache(maxsize=4)
@@ -28,7 +27,8 @@ def degrees(lmax: int) -> Array:
     return multipoles
 
 
-def _spin(array: Array) -> int:
+def spin_of(array: Array) -> int:
+    """Tell a scalar from a field of spin 2, in pixels or in harmonics."""
     return 0 if array.ndim == 1 else 2
 
 
@@ -36,7 +36,7 @@ def synthesis(alm: Array, nside: int, lmax: int) -> Array:
     """Evaluate a real field at the pixel centres, in the precision of `alm`."""
     rings = healpix.ring_geometry(nside)
     values = sht.synthesis(
-        alm=np.atleast_2d(alm), lmax=lmax, spin=_spin(alm), nthreads=thread_count(), **rings
+        alm=np.atleast_2d(alm), lmax=lmax, spin=spin_of(alm), nthreads=thread_count(), **rings
     )
     return healpix.reorder(values.reshape(*alm.shape[:-1], -1), to_nest=True)
 
@@ -46,7 +46,7 @@ def quadrature(values: Array, lmax: int) -> Array:
     pixels = values.shape[-1]
     rings = healpix.ring_geometry(healpix.nside_of(pixels))
     ring = np.atleast_2d(healpix.reorder(values, to_nest=False))
-    alm = sht.adjoint_synthesis(map=ring, lmax=lmax, spin=_spin(values), nthreads=thread_count(), **rings)
+    alm = sht.adjoint_synthesis(map=ring, lmax=lmax, spin=spin_of(values), nthreads=thread_count(), **rings)
     alm *= 4 * math.pi / pixels
     return np.asarray(alm.reshape(*values.shape[:-1], -1))
 
@@ -58,10 +58,10 @@ def analysis(values: Array, lmax: int) -> Array:
     alm, *_ = sht.pseudo_analysis(
         map=ring,
         lmax=lmax,
-        spin=_spin(values),
+        spin=spin_of(values),
         nthreads=thread_count(),
         maxiter=_ITERATIONS,
-        epsilon=1e-6,
+        epsilon=_TOLERANCE,
         **rings,
     )
     return np.asarray(alm.reshape(*values.shape[:-1], -1))
@@ -79,35 +79,10 @@ def cross_spectra(alm: Array, lmax: int) -> Array:
 
 
 def smoothed(values: Array, fwhm: float, pixels: Array | None = None, nside: int | None = None) -> Array:
-    """Convolve a scalar, or Q and U, with a Gaussian beam of `fwhm` radians.
+    """Do as `smoothing.smoothed`."""
+    import importlib
 
-    NaN pixels are not read, and stay NaN. What the grid holds beyond its band limit is damped as the
-    highest multipole is, so that a beam much smaller than a pixel leaves the map as it is.
-    A partial sky comes with its `pixels` and its `nside`.
-    """
-    nside = nside or healpix.nside_of(values.shape[-1])
-    if pixels is not None and not resampling.worth_listing(len(pixels), nside):
-        whole = np.apply_along_axis(resampling.scattered, -1, values, pixels, nside)
-        return smoothed(whole, fwhm)[..., pixels]
-    present = ~np.isnan(np.atleast_2d(values)).any(axis=0)
-    sigma = fwhm / math.sqrt(8 * math.log(2))
-    lmax = max(min(3 * nside - 1, math.ceil(6 / sigma)), _spin(values))
-    l = np.arange(lmax + 1)
-
-    def convolve(field: Array) -> Array:
-        beam = np.exp(-0.5 * (l * (l + 1) - _spin(field) ** 2).clip(0) * sigma**2)
-        excess = beam - beam[-1]
-        if pixels is None:
-            rest = synthesis(excess[degrees(lmax)] * analysis(field, lmax), nside, lmax)
-        else:
-            rest = flatsky.filtered(field, pixels, nside, excess, _REACH * sigma)
-        return np.asarray(beam[-1] * field + rest)
-
-    level = 0.0 if _spin(values) else values.mean(dtype=np.float64, where=present)
-    result = convolve(np.where(present, values - level, 0))
-    if pixels is not None or not present.all():
-        result /= np.where(present, convolve(present.astype(float)).clip(_LEAST_SHARE), np.nan)
-    return np.asarray(result + level)
+    return importlib.import_module("skyscat.sphere.smoothing").smoothed(values, fwhm, pixels, nside)
 
 
 def correlation(spectrum: Array) -> Array:

@@ -158,12 +158,18 @@ def union(lists: Sequence[Array | None]) -> Array | None:
     return functools.reduce(lambda a, b: a if same(a, b) else np.union1d(a, b), partial)
 
 
+def places(pixels: Array, wanted: Array) -> Array:
+    """Give the position of each `wanted` number among the sorted `pixels`, or -1 if it is not there."""
+    found = pixels.searchsorted(wanted).clip(max=len(pixels) - 1)
+    return np.where(pixels[found] == wanted, found, -1)
+
+
 def looked_up(values: Array, pixels: Array | None, wanted: Array, outside: float) -> Array:
     """Give the `wanted` pixels of a sky that has `values` at its sorted `pixels`, or with None at all."""
     if pixels is None:
         return np.asarray(values[..., wanted])
-    places = pixels.searchsorted(wanted).clip(max=len(pixels) - 1)
-    return np.where(pixels[places] == wanted, values[..., places], outside)
+    found = places(pixels, wanted)
+    return np.where(found >= 0, values[..., found], outside)
 
 
 def vectors(nside: int, pixels: Array) -> Array:
@@ -212,6 +218,13 @@ def disc(nside: int, colatitude: float, longitude: float, radius: float) -> Arra
 def neighbours(nside: int, pixels: Array) -> Array:
     """Give ``[..., 8]``: the neighbours from south-west, clockwise; -1 where there is none."""
     return np.asarray(_grid(nside).neighbors(_indices(pixels)))
+
+
+def neighbour_places(nside: int, pixels: Array | None, positions: Array) -> Array:
+    """Give ``[8, position]``: where the neighbours of some values are in a sky of those `pixels`, or -1."""
+    if pixels is None:
+        return neighbours(nside, positions).T
+    return places(pixels, neighbours(nside, pixels[positions]).T)
 
 
 def with_neighbours(nside: int, pixels: Array) -> Array:

@@ -9,7 +9,8 @@ from scipy.stats import kurtosis, skew
 
 from skyscat import InputError, SkyMap
 from skyscat.simulate import gaussian_sky, lognormal_sky, phase_randomised
-from skyscat.sphere import harmonics, healpix
+from skyscat.sphere import healpix
+from skyscat.sphere.smoothing import smoothed
 
 BANDS = [slice(4, 12), slice(12, 24), slice(24, 48)]
 
@@ -75,14 +76,14 @@ def test_a_beam_damps_a_harmonic_by_its_gaussian_factor():
     x, y, _ = healpix.vectors(32, np.arange(12288)).T
     sectoral, fwhm = ((x + 1j * y) ** 12).real, np.radians(8)
     expected = healpy.gauss_beam(fwhm, 12)[12] * sectoral + 5
-    np.testing.assert_allclose(harmonics.smoothed(sectoral + 5, fwhm), expected, atol=1e-5)
+    np.testing.assert_allclose(smoothed(sectoral + 5, fwhm), expected, atol=1e-5)
 
 
 def test_a_beam_does_not_dim_a_masks_edge_or_change_a_map_when_tiny():
     values = np.where(np.arange(12288) % 1024 < 300, np.nan, 3.0)
-    np.testing.assert_allclose(harmonics.smoothed(values, np.radians(6)), values)
+    np.testing.assert_allclose(smoothed(values, np.radians(6)), values)
     noise = np.random.default_rng(0).normal(size=12288)
-    np.testing.assert_allclose(harmonics.smoothed(noise, 1e-5), noise, atol=1e-5)
+    np.testing.assert_allclose(smoothed(noise, 1e-5), noise, atol=1e-5)
 
 
 @pytest.mark.parametrize("wrong", [{"nside": 12}, {"contrast": 0}, {"slope": np.nan}, {"contrast": np.inf}])

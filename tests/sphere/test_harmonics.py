@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from skyscat.sphere import harmonics, resampling
+from skyscat.sphere.smoothing import smoothed
 
 NSIDE, LMAX = 16, 32
 
@@ -35,15 +36,15 @@ def test_transforms_equal_healpys(alm):
 
 def test_beam_on_q_and_u_equals_healpys(alm):
     expected = nested(alm, fwhm=0.2)[1:]
-    assert np.allclose(harmonics.smoothed(nested(alm)[1:], 0.2), expected, atol=0.01 * expected.std())
+    assert np.allclose(smoothed(nested(alm)[1:], 0.2), expected, atol=0.01 * expected.std())
 
 
 def test_pixel_missing_from_q_is_not_read_in_u(alm):
     maps = nested(alm)[1:]
     maps[0, 100] = np.nan
-    first = harmonics.smoothed(maps, 0.2)
+    first = smoothed(maps, 0.2)
     maps[1, 100] = 1e9
-    assert np.array_equal(harmonics.smoothed(maps, 0.2), first, equal_nan=True)
+    assert np.array_equal(smoothed(maps, 0.2), first, equal_nan=True)
     assert np.isnan(first).sum() == 2
 
 
@@ -54,8 +55,8 @@ def test_a_beam_on_a_footprint_is_that_on_the_masked_sphere(latitude, pixels_wid
     pixels = hp.query_disc(nside, hp.ang2vec(0, latitude, lonlat=True), 0.13, nest=True)
     pixels = np.sort(pixels[random.random(len(pixels)) > 0.02])
     stokes, fwhm = 5 + random.normal(size=(3, len(pixels))), pixels_wide * hp.nside2resol(nside)
-    expected = [harmonics.smoothed(values, fwhm, pixels, nside) for values in (stokes[0], stokes[1:] - 5)]
+    expected = [smoothed(values, fwhm, pixels, nside) for values in (stokes[0], stokes[1:] - 5)]
     monkeypatch.setattr(resampling, "_CHEAP_NSIDE", 0)
     monkeypatch.setattr(harmonics, "analysis", None)
     for values, whole in zip((stokes[0], stokes[1:] - 5), expected, strict=True):
-        assert (harmonics.smoothed(values, fwhm, pixels, nside) - whole).std() < 0.005 * whole.std()
+        assert (smoothed(values, fwhm, pixels, nside) - whole).std() < 0.005 * whole.std()
