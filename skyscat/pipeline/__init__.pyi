@@ -1,1 +1,14 @@
+from .inputs import Channels as Channels
+from .inputs import FieldLike as FieldLike
+from .inputs import MaskLike as MaskLike
+from .inputs import Scalars as Scalars
+from .inputs import as_field as as_field
+from .inputs import samples_of as samples_of
+from .observing import MapFile as MapFile
+from .observing import Masking as Masking
+from .observing import Treatment as Treatment
+from .survey import Observation as Observation
 from .survey import Reading as Reading
+from .survey import Survey as Survey
+from .survey import as_masking as as_masking
+from .survey import is_one_map as is_one_map
