@@ -15,7 +15,7 @@ from skyscat.arrays import Array
 from skyscat.sphere import healpix
 from skyscat.work.threads import thread_count
 
-_ITERATIONS = 6  # of a least-squares fit: enough to reach its tolerance, for l up to 2 nside
+_ITERATIONS = 6  # of a least-squares fit; up to l = 2 nside, 8 would reach the tolerance on white noise
 _TOLERANCE = 1e-6  # about the rounding of maps in single precision
 
 

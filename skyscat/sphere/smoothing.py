@@ -14,7 +14,7 @@ from skyscat.sphere import flatsky, harmonics, healpix, resampling
 FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 
 _REACH = 5  # deviations, at which a Gaussian has fallen to 4e-6
-_FITTED_REACH = 6  # the same in l, for data: what is left of their finer power must be below their rounding
+_FITTED_REACH = 6  # for data, whose finer waves are dropped: 2e-8 is below single precision
 _LEAST_SHARE = 0.05  # of a beam on present pixels: dividing by less would blow up its ringing
 
 _STENCIL = np.array([4, 1] * 4, np.float32) / 25  # the isotropic nine-point Laplacian, over 4
