@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import skyscat
 from skyscat.maps.transforms import transformed
-from skyscat.pipeline.inputs import as_field
+from skyscat.pipeline import as_field
 from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.terms import without_leakage
 

@@ -11,13 +11,15 @@ from typer import Argument, Option
 from skyscat.cli.console import say, stages
 from skyscat.cli.job import Job, Overwrite, saving
 from skyscat.cli.options import Files, Masks, Treating, Wavelets
-from skyscat.errors import InputError, about
+from skyscat.errors import InputError, about, check_count
 from skyscat.io.output import FITS_ENDINGS
 from skyscat.work.mpi import job_ranks
 
 if TYPE_CHECKING:
     from skyscat.maps.fields import Field
     from skyscat.scattering.scatcov import ScatCov
+
+_MOST_COLUMNS = 999  # of a FITS table
 
 Output = Annotated[Path, Option("--output", "-o", metavar="OUT.fits", help="Or .npy, if not a sky.")]
 
@@ -67,16 +69,21 @@ def synthesize(
     Job(overwrite=overwrite).check(targets, [*masks.paths, template], [output, history])
     if iso and harmonics is not None:
         raise InputError("choose one compression: --iso or --harmonics")
+    if template and treating.transform:
+        raise InputError("--template takes no --transform: positive maps are fitted in logarithms anyway")
     geometry = _geometry(targets, output, files, treating)
     target = _read(targets, geometry, files, treating, masks)
     coarse = _read([template], geometry, files, Treating(), Masks()) if template else None
 
-    from skyscat.synthesis.files import save_fields, save_histories, synthesize_transformed
+    from skyscat.pipeline import Treatment
+    from skyscat.synthesis import synthesis
+    from skyscat.synthesis.files import save_fields, save_histories, untransformed
 
     with stages() as stage, about(targets[0]):
-        made, histories = synthesize_transformed(
-            target,
-            treating.transform,
+        components = sum(len(channel.components) for channel in target.channels)
+        check_count("the count", count, 1, _MOST_COLUMNS // components)
+        made, histories = synthesis.synthesize(
+            Treatment(transform=treating.transform).observed(target),
             descriptor=fitting.descriptor(geometry),
             iterations=fitting.iterations,
             seed=fitting.seed,
@@ -85,7 +92,9 @@ def synthesize(
             compression="iso" if iso else harmonics,
             count=count,
             progress=stage("synthesising"),
+            return_history=True,
         )
+        made = untransformed(made, target, treating.transform, fill_holes=fill_holes)
     with job_ranks().together(), saving():
         if job_ranks().rank == 0:
             save_fields(output, made, overwrite=overwrite)
@@ -154,7 +163,7 @@ def separate(
         )
     with job_ranks().together(), saving():
         if job_ranks().rank == 0:
-            save_fields(output, [signal], overwrite=overwrite)
+            save_fields(output, signal, overwrite=overwrite)
     say(f"wrote {output}")
 
 

@@ -10,11 +10,12 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
 from skyscat.maps.fields import Field
 from skyscat.maps.skymap import SkyMap, Spin2
-from skyscat.pipeline.inputs import FieldLike, MaskLike, as_field
+from skyscat.pipeline import FieldLike, MaskLike, as_field
+from skyscat.pipeline.outputs import by_channel, with_components
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.simulate.spectra import Seed, Spectra, fields_of, fit_spectra, gains_between
+from skyscat.simulate.spectra import Seed, Spectra, fit_spectra, gains_between
 from skyscat.sphere import harmonics, healpix
 from skyscat.work import memory
 
@@ -86,21 +87,12 @@ class _Scales:
         return np.divide(found, expected, out=np.ones_like(found), where=(found > 0) & (expected > 0))
 
     def _coefficients(self, values: Array) -> Coefficients | ChannelCoefficients:
-        return ScatCov().measure(_with_values(self.field, values))
+        return ScatCov().measure(with_components(self.field, values))
 
     def _power(self, c: Coefficients | ChannelCoefficients) -> Array:
         if isinstance(c, Coefficients):
             return np.asarray(c.S2.mean(axis=-1)[:, None, None])
         return np.transpose([[c[a, b].S2.mean(axis=-1) for a in c.channels] for b in c.channels])
-
-
-def _with_values(field: Field, values: Array) -> Field:
-    """Put the rows of ``[channel, pixel]`` in place of a field's own."""
-    rows = iter(values)
-    channels = [
-        dataclasses.replace(c, components=tuple(next(rows) for _ in c.components)) for c in field.channels
-    ]
-    return Field(field.grid, tuple(channels))
 
 
 def _evident(biases: Array) -> Array:
@@ -146,7 +138,7 @@ class GaussianSkies:
         self.means = np.average(values, axis=1, weights=weights.astype(float)) * np.equal(spins, 0)
         values = values - self.means[:, None]
         self.deviations = np.empty(len(values))
-        for rows in fields_of(spins):
+        for rows in harmonics.fields_of(spins):
             if not np.ptp(values[rows][weights[rows] > 0]):
                 raise InputError("the observed part is constant, and so has no spectrum")
             self.deviations[rows] = math.sqrt(np.average(values[rows] ** 2, weights=weights[rows]))
@@ -177,7 +169,7 @@ class GaussianSkies:
 
     def _in_units(self, values: Array) -> Field:
         deviations, means = (column[:, None].astype(self._dtype) for column in (self.deviations, self.means))
-        return _with_values(self.field, values * deviations + means)
+        return with_components(self.field, values * deviations + means)
 
 
 def observed_sky(field: Field) -> Field:
@@ -191,11 +183,8 @@ def observed_sky(field: Field) -> Field:
 
 def _as_sky(field: Field) -> Sky:
     """Give a field in the form that users pass."""
-    skies: dict[str, SkyMap | Spin2] = {}
-    for channel in field.channels:
-        maps = [SkyMap(x, nest=True, frame=field.grid.frame, unit=channel.unit) for x in channel.components]
-        skies[channel.name] = Spin2(*maps) if channel.spin else maps[0]
-    return skies.get("", skies)
+    rows = [(values, channel.unit) for channel in field.channels for values in channel.components]
+    return by_channel(field, (SkyMap(x, nest=True, frame=field.grid.frame, unit=unit) for x, unit in rows))
 
 
 def gaussian_like(

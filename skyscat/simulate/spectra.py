@@ -18,6 +18,7 @@ from scipy.special import j0
 
 from skyscat.arrays import Array
 from skyscat.sphere import harmonics, healpix
+from skyscat.sphere.smoothing import blurred
 
 Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator | None
 
@@ -31,26 +32,6 @@ _LEAST_PIXELS = 150  # observed ones, on the coarsest grid whose bands are measu
 _STEEPEST = 4.0  # the fall of C_l with l, where it is extrapolated
 _CORNER_RESPONSE = 2.8  # of the Laplacian in power, averaged over what the checkerboard sees
 _ROUNDING = 1e-12  # of a covariance's largest eigenvalue: smaller ones count as zero
-
-
-def fields_of(spins: tuple[int, ...]) -> list[slice]:
-    """Give the channels of each field: one for a scalar, and two for spin 2."""
-    fields, start = [], 0
-    while start < len(spins):
-        stop = start + (2 if spins[start] else 1)
-        fields.append(slice(start, stop))
-        start = stop
-    return fields
-
-
-def _analysed(values: Array, spins: tuple[int, ...], lmax: int) -> Array:
-    """Give the harmonic coefficients ``[channel, n]`` of maps ``[channel, pixel]``."""
-    return np.vstack([harmonics.quadrature(values[field].squeeze(), lmax) for field in fields_of(spins)])
-
-
-def _synthesised(alm: Array, spins: tuple[int, ...], nside: int, lmax: int) -> Array:
-    """Undo `_analysed`."""
-    return np.vstack([harmonics.synthesis(alm[field].squeeze(), nside, lmax) for field in fields_of(spins)])
 
 
 def matrix_power(covariances: Array, exponent: float) -> Array:
@@ -110,8 +91,8 @@ class Spectra:
         """Set the noise, as far as it fits under the finest power and favours no direction on the sky."""
         noise = noise - matrix_power(noise - self.power[-1], 1)
         isotropic = np.zeros_like(noise)
-        for a in fields_of(self.spins):
-            for b in fields_of(self.spins):
+        for a in harmonics.fields_of(self.spins):
+            for b in harmonics.fields_of(self.spins):
                 if self.spins[a.start] == self.spins[b.start]:
                     isotropic[a, b] = noise[a, b].diagonal().mean() * np.eye(a.stop - a.start)
         return dataclasses.replace(self, noise=matrix_power(isotropic, 1))
@@ -135,29 +116,18 @@ class Spectra:
         for column in range(channels):
             alm += roots[..., column].T.take(l, axis=1) * unit[column]
         if not self.noise.any():
-            return _synthesised(alm, self.spins, nside, lmax)
+            return harmonics.synthesis_of_each(alm, self.spins, nside, lmax)
         deviations = (matrix_power(self.noise, 0.5) / healpix.resolution(nside)).astype(np.float32)
         white = random.standard_normal((channels, healpix.count(nside)), np.float32)
         noise = np.einsum("ab,bp->ap", deviations, white)
-        alm[:, l <= largest] -= _analysed(noise, self.spins, largest)
-        noise += _synthesised(alm, self.spins, nside, lmax)
+        alm[:, l <= largest] -= harmonics.quadrature_of_each(noise, self.spins, largest)
+        noise += harmonics.synthesis_of_each(alm, self.spins, nside, lmax)
         return np.asarray(noise)
 
 
 def _summed_down(values: Array) -> Array:
     """Add up the four children of each coarser pixel."""
     return np.asarray(values.reshape(*values.shape[:-1], -1, 4) @ np.ones(4, values.dtype))
-
-
-def _softened(values: Array) -> Array:
-    """Smooth by the taper's Gaussian."""
-    nside = healpix.nside_of(len(values))
-    sigma = _TAPER * healpix.resolution(nside)
-    lmax = math.ceil(5 / sigma)
-    l = harmonics.degrees(lmax)
-    beam = np.exp(-0.5 * l * (l + 1.0) * sigma**2).astype(np.float32)
-    alm = harmonics.quadrature(values.astype(np.float32), lmax)
-    return harmonics.synthesis(alm * beam, nside, lmax).clip(0)
 
 
 class _Window:
@@ -172,7 +142,8 @@ class _Window:
         self.fillings: list[tuple[Array, Array, Array]] = []
         taper = np.sqrt(weights / weights.max())
         if taper.min() < 1:
-            taper = _softened(taper) * _softened(known[:-1]) ** 3
+            soft_weights, soft_edges = (blurred(mask, _TAPER).clip(0) for mask in (taper, known[:-1]))
+            taper = soft_weights * soft_edges**3
             self._plan_filling(nside, known)
         # The four neighbours that share a side with a pixel always exist.
         pixels = np.flatnonzero(known)
@@ -259,7 +230,7 @@ class _Grid:
         return finest @ finest.T / finest.shape[1] * healpix.resolution(self.nside) ** 2 / _CORNER_RESPONSE
 
     def _spectra(self, tapered: Array, lmax: int) -> Array:
-        return harmonics.cross_spectra(_analysed(tapered, self.spins, lmax), lmax)
+        return harmonics.cross_spectra(harmonics.quadrature_of_each(tapered, self.spins, lmax), lmax)
 
 
 class _Bands:

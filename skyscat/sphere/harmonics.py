@@ -67,6 +67,26 @@ def analysis(values: Array, lmax: int) -> Array:
     return np.asarray(alm.reshape(*values.shape[:-1], -1))
 
 
+def fields_of(spins: tuple[int, ...]) -> list[slice]:
+    """Give the rows of each field in a stack whose rows have these `spins`: one, or two for spin 2."""
+    fields, start = [], 0
+    while start < len(spins):
+        stop = start + (2 if spins[start] else 1)
+        fields.append(slice(start, stop))
+        start = stop
+    return fields
+
+
+def quadrature_of_each(values: Array, spins: tuple[int, ...], lmax: int) -> Array:
+    """Give the `quadrature` ``[row, n]`` of a stack of fields ``[row, pixel]``."""
+    return np.vstack([quadrature(values[rows].squeeze(), lmax) for rows in fields_of(spins)])
+
+
+def synthesis_of_each(alm: Array, spins: tuple[int, ...], nside: int, lmax: int) -> Array:
+    """Give the `synthesis` ``[row, pixel]`` of a stack of fields ``[row, n]``."""
+    return np.vstack([synthesis(alm[rows].squeeze(), nside, lmax) for rows in fields_of(spins)])
+
+
 def cross_spectra(alm: Array, lmax: int) -> Array:
     """Give ``[l, channel, channel]``: the spectrum C_l of every pair in `alm` ``[channel, n]``."""
     multipoles = degrees(lmax)

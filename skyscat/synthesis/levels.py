@@ -9,10 +9,10 @@ from scipy.special import ndtr
 from torch import Tensor
 
 from skyscat.arrays import Array
-from skyscat.synthesis.coding import Link
+from skyscat.synthesis.bases import Basis
+from skyscat.synthesis.gaussianising import Link
 from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.optimiser import Loss, linear
-from skyscat.synthesis.spaces import Space
 
 _BINS = 48  # of the histogram: about a fifth of a deviation each
 _BINS_PER_LEVEL = 2  # roughness is noisier than the histogram, and is averaged over wider levels
@@ -30,7 +30,7 @@ class Levels:
 
     def __init__(self, link: Link, latent: Maps, component: int) -> None:
         self._link = link
-        self._sides = torch.from_numpy(latent.space.sides)
+        self._sides = torch.from_numpy(latent.basis.sides)
         edges = torch.arange(_BINS + 1, dtype=torch.float64)
         distances = (edges[:, None] - edges[::_BINS_PER_LEVEL]).abs()
         self._edges_to_levels = (1 - distances / _BINS_PER_LEVEL).clamp(min=0)
@@ -39,7 +39,7 @@ class Levels:
         for values, weights in zip(latent.values[:, component], latent.weights[:, component], strict=True):
             field = torch.from_numpy(values.ravel())
             observed.append(self._tallied(field, torch.tensor(weights.reshape(1, -1))))
-            usable = torch.from_numpy(_inner(latent.space, weights.ravel()))
+            usable = torch.from_numpy(_inner(latent.basis, weights.ravel()))
             inner.append(self._tallied(field, self._quantities(field) * usable))
         self._cumulative = _cumulative(torch.stack(observed).mean(dim=0))
         self._counts, self._roughness = self._by_level(torch.stack(inner).mean(dim=0))
@@ -103,8 +103,8 @@ def _cumulative(tallies: Tensor) -> Tensor:
 
 def curvature_term(latent: Maps, channel: slice) -> Loss:
     """Compare the curvature of Q and U between neighbours, or ripples that no wavelet sees would grow."""
-    space = latent.space
-    sides = torch.from_numpy(space.sides)
+    basis = latent.basis
+    sides = torch.from_numpy(basis.sides)
 
     def roughness(field: Tensor, weights: Tensor) -> Tensor:
         rows = field[channel].flatten(1)
@@ -112,17 +112,17 @@ def curvature_term(latent: Maps, channel: slice) -> Loss:
         return torch.stack([squares.sqrt() @ weights, (squares @ weights).sqrt()])
 
     def shares(weights: Array) -> Tensor:
-        inner = _inner(space, weights.ravel()) * space.parallel
+        inner = _inner(basis, weights.ravel()) * basis.parallel
         return torch.from_numpy(inner / (inner.sum() or 1)).float()
 
     pairs = zip(latent.values, latent.weights[:, channel.start], strict=True)
     wanted = torch.stack([roughness(torch.from_numpy(v).float(), shares(w)) for v, w in pairs]).mean(dim=0)
-    everywhere = shares(np.ones(space.size))
+    everywhere = shares(np.ones(basis.size))
     if not wanted.all():
         return lambda field: torch.zeros(())
     return lambda field: (roughness(field, everywhere) / wanted).log().square().mean()
 
 
-def _inner(space: Space, weights: Array) -> Array:
+def _inner(basis: Basis, weights: Array) -> Array:
     """Keep the weights ``[pixel]`` of the pixels whose neighbours are all observed."""
-    return np.asarray(weights * ((weights[space.sides] > 0) & space.adjacent).all(axis=0))
+    return np.asarray(weights * ((weights[basis.sides] > 0) & basis.adjacent).all(axis=0))

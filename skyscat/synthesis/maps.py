@@ -1,28 +1,23 @@
-"""What a synthesis or a separation is given, as plain arrays on one grid; and the way back."""
+"""What a synthesis or a separation is given, as plain arrays on one grid, and its coefficients."""
 
 import copy
 import dataclasses
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from skyscat.arrays import Array, as_numpy, is_tensor, like
+from skyscat.arrays import Array, as_numpy, is_tensor
 from skyscat.errors import InputError
 from skyscat.maps.fields import Channel, Field
-from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.maps.units import converted
-from skyscat.pipeline.inputs import FieldLike, samples_of
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.sphere import healpix
+from skyscat.synthesis.bases import Basis, Fourier, Harmonics
 from skyscat.synthesis.distance import Measured
-from skyscat.synthesis.spaces import Flat, Space, Sphere
 from skyscat.work import memory
 
+_ROUNDING = 1e-14  # of a mean over many pixels, in double precision
 _BYTES_PER_VALUE = 700  # the optimiser's history, and what torch keeps for the gradient
 
 
@@ -30,7 +25,7 @@ _BYTES_PER_VALUE = 700  # the optimiser's history, and what torch keeps for the 
 class Maps:
     """Fields ``[map, component, *shape]`` with their weights. Values of zero weight are zero."""
 
-    space: Space
+    basis: Basis
     values: Array
     weights: Array
 
@@ -39,9 +34,9 @@ class Maps:
         """Take every member of a field's batch as one map."""
         shape = field.grid.shape
         spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
-        space = (Sphere if field.grid.nside else Flat)(shape, spins, tuple(field.spins))
+        basis = (Harmonics if field.grid.nside else Fourier)(shape, spins, tuple(field.spins))
         job = "the optimiser" if field.grid.pixels is None else "fitting a partial sky on the whole sky"
-        memory.require(_BYTES_PER_VALUE * space.size * len(spins), job, "use a lower resolution")
+        memory.require(_BYTES_PER_VALUE * basis.size * len(spins), job, "use a lower resolution")
         field = field.whole().nested()
 
         def stack(arrays: list[Array]) -> Array:
@@ -50,14 +45,19 @@ class Maps:
 
         values = stack([values for channel in field.channels for values in channel.components])
         weights = stack([channel.footprint for channel in field.channels for _ in channel.components])
-        if not weights.reshape(-1, space.size).any(axis=1).all():
+        if not weights.reshape(-1, basis.size).any(axis=1).all():
             raise InputError("a field has no pixel that is observed and unmasked")
-        return cls(space, np.where(weights > 0, values, 0), weights)
+        return cls(basis, np.where(weights > 0, values, 0), weights)
 
     @classmethod
-    def full(cls, space: Space, values: Array) -> "Maps":
+    def full(cls, basis: Basis, values: Array) -> "Maps":
         """Take fields that have no gaps."""
-        return cls(space, values, np.broadcast_to(1.0, values.shape))
+        return cls(basis, values, np.broadcast_to(1.0, values.shape))
+
+    @classmethod
+    def under(cls, basis: Basis, values: Array, weights: Array) -> "Maps":
+        """Give all the fields the same weights."""
+        return cls(basis, np.where(weights > 0, values, 0), np.broadcast_to(weights, values.shape))
 
     @property
     def seen(self) -> Array:
@@ -73,14 +73,23 @@ class Maps:
     def means(self) -> Array:
         """``[map, component, 1, ...]``. Q and U depend on the frame, and have none."""
         means = self._averaged(self.values)
-        means[:, np.flatnonzero(self.space.spins)] = 0
+        means[:, np.flatnonzero(self.basis.spins)] = 0
         return means
 
     @property
     def deviations(self) -> Array:
         """``[component, 1, ...]``, from the mean variance of the maps. Q and U share theirs."""
         variances = self._averaged((self.values - self.means) ** 2).mean(axis=0)
-        return np.sqrt(self.space.shared(variances))
+        return np.sqrt(self.basis.shared(variances))
+
+    @property
+    def constant(self) -> bool:
+        """Whether some component varies by no more than the rounding of its mean."""
+        return bool((self.deviations <= _ROUNDING * abs(self.means).max(axis=0)).any())
+
+    def standardised(self) -> "Maps":
+        """Give the maps in their `deviations`, from the mean of them all."""
+        return self.with_values((self.values - self.means.mean(axis=0)) / self.deviations)
 
     def observed(self, component: int) -> Array:
         """List the observed values of one component, in all the maps."""
@@ -90,24 +99,24 @@ class Maps:
         """Replace the values where there are data."""
         return dataclasses.replace(self, values=np.where(self.seen, values, 0))
 
-    def averaged(self, coarse: Space) -> "Maps":
+    def averaged(self, coarse: Basis) -> "Maps":
         """Average down to a coarser grid."""
-        if coarse == self.space:
+        if coarse == self.basis:
             return self
-        cover = coarse.resized(self.weights)
-        sums = np.array([self.space.averaged(field, coarse) for field in self.values * self.weights])
-        return Maps(coarse, sums / np.where(cover > 0, cover, 1), cover)
+        weights = coarse.resized(self.weights)
+        sums = np.array([self.basis.averaged(field, coarse) for field in self.values * self.weights])
+        return Maps(coarse, sums / np.where(weights > 0, weights, 1), weights)
 
     def coefficients(self, scat: ScatCov) -> Measured:
         """Give the mean coefficients of the maps."""
-        return measured(scat, self.space, self.values, None if self.whole else self.weights).mean()
+        return measured(scat, self.basis, self.values, None if self.whole else self.weights).mean()
 
     def rough_spectra(self) -> Array:
         """Give ``[band, component, component]``, after filling the holes so that their edges add no power."""
         spectra = []
         for values, seen in zip(self.values - self.means, self.seen, strict=True):
-            filled = self.space.filled(values, seen)
-            spectra.append(self.space.spectra(filled * self.space.window()) / seen.mean())
+            filled = self.basis.filled(values, seen)
+            spectra.append(self.basis.spectra(filled * self.basis.window()) / seen.mean())
         return np.asarray(np.mean(spectra, axis=0))
 
     def _averaged(self, values: Array) -> Array:
@@ -129,24 +138,24 @@ def changed(scat: ScatCov, **parameters: object) -> ScatCov:
     return copy.copy(scat).set_params(**parameters)
 
 
-def as_channels(space: Space, fields: Array | Tensor, weights: Array | None = None) -> Field:
+def as_channels(basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Field:
     """Give fields ``[..., component, *shape]`` as descriptors take them, with weights of the same axes."""
 
     def component(array: Any, index: int) -> Any:
-        return array[(..., index, *[slice(None)] * len(space.shape))]
+        return array[(..., index, *[slice(None)] * len(basis.shape))]
 
     channels = []
-    for name, own in zip(space.names, space.channels, strict=True):
+    for name, own in zip(basis.names, basis.channels, strict=True):
         parts = [component(fields, index) for index in range(own.start, own.stop)]
         tensors = tuple(part if is_tensor(part) else None for part in parts)
         mask = None if weights is None else component(weights, own.start)
         channels.append(Channel(name, tuple(map(as_numpy, parts)), mask, None, tensors))
-    return Field(space.grid, tuple(channels))
+    return Field(basis.grid, tuple(channels))
 
 
-def measured(scat: ScatCov, space: Space, fields: Array | Tensor, weights: Array | None = None) -> Measured:
+def measured(scat: ScatCov, basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Measured:
     """Give the coefficients of fields ``[..., component, *shape]``."""
-    return changed(scat, nest=True).measure(as_channels(space, fields, weights))
+    return changed(scat, nest=True).measure(as_channels(basis, fields, weights))
 
 
 def conformed(field: Field, model: Field, what: str, *, any_size: bool = False) -> Maps:
@@ -161,53 +170,3 @@ def conformed(field: Field, model: Field, what: str, *, any_size: bool = False) 
     field = field.mapped(lambda c: (converted(values, c.unit, units[c.name]) for values in c.components))
     by_name = {channel.name: channel for channel in field.channels}
     return Maps.of(Field(field.grid, tuple(by_name[name] for name in units)))
-
-
-@dataclass(frozen=True)
-class Form:
-    """Gives results the type, the units and the ordering of what was `given`, which became `field`."""
-
-    given: FieldLike
-    field: Field
-
-    def __call__(self, values: Array) -> Any:
-        """Dress one field ``[component, *shape]``."""
-        return self._dressed([self._component(row, index) for index, row in enumerate(values)])
-
-    def several(self, fields: Array) -> Any:
-        """Dress fields as a list, or along a leading axis if they are plain arrays."""
-        made = list(map(self, fields))
-        if isinstance(made[0], SkyMap | Spin2 | Mapping):
-            return made
-        return torch.stack(made) if is_tensor(made[0]) else np.stack(made)
-
-    def tensors(self, values: Tensor) -> Any:
-        """Dress a tensor, whose components stay tensors."""
-        if nside := None if self.field.grid.nest else self.field.grid.nside:
-            values = values[:, healpix.ring_to_nest(nside, np.arange(values.shape[1]))]
-        return self._dressed(list(values))
-
-    def _component(self, values: Array, index: int) -> Any:
-        grid = self.field.grid
-        channel = [channel for channel in self.field.channels for _ in channel.components][index]
-        example = _first_component(self.given, channel.name)
-        if grid.nside and isinstance(example, SkyMap | Field | str | os.PathLike):
-            return SkyMap(values, nest=True, frame=grid.frame, unit=channel.unit, origin=grid.origin)
-        return like(values if grid.nest else healpix.reorder(values, to_nest=False), example)
-
-    def _dressed(self, components: list[Any]) -> Any:
-        parts = iter(components)
-        named = {
-            c.name: Spin2(next(parts), next(parts)) if c.spin else next(parts) for c in self.field.channels
-        }
-        return named.get("", named)
-
-
-def _first_component(given: object, name: str) -> object:
-    """Find one map of a channel, among lists, dicts and `Spin2`."""
-    if isinstance(given, Mapping):
-        return _first_component(given[name], name)
-    if isinstance(given, Spin2):
-        return _first_component(given.q, name)
-    items = samples_of(given)
-    return _first_component(items[0], name) if items else given

@@ -10,19 +10,20 @@ from torch import Tensor
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.synthesis.spaces import Space
+from skyscat.synthesis.bases import Basis
 
 Loss = Callable[[Tensor], Tensor]
 Linear = Callable[[Array], Array]
+Report = Callable[[int], None]  # is told the number of iterations done
 
 _HISTORY = 10  # pairs of vectors that L-BFGS keeps; 40 did no better
 _WAVES_UP_TO = 2.0  # radians per pixel, or l = 2 nside: finer structure is moved pixel by pixel
 _TILT = 0.8  # a few large waves hold the loss more stiffly than many small ones, so they move less
 
 
-def usual_iterations(space: Space) -> int:
+def usual_iterations(basis: Basis) -> int:
     """Give 150 up to nside 64 and 40 from nside 256, where coarser stages have done most of the work."""
-    return round(np.interp(np.log2(space.size), np.log2([12 * 64**2, 12 * 256**2]), [150, 40]))
+    return round(np.interp(np.log2(basis.size), np.log2([12 * 64**2, 12 * 256**2]), [150, 40]))
 
 
 class _Linear(torch.autograd.Function):
@@ -50,7 +51,7 @@ class Moves(NamedTuple):
     Attributes
     ----------
     waves
-        ``[component, wave]``, for the waves of `space`.
+        ``[component, wave]``, for the waves of `basis`.
     pixels
         ``[component, 1, ...]``.
     gain
@@ -58,29 +59,33 @@ class Moves(NamedTuple):
 
     """
 
-    space: Space
+    basis: Basis
     waves: Tensor
     pixels: Tensor
     gain: Tensor | float = 1.0
 
     @classmethod
-    def following(cls, space: Space, spectra: Array, above: float = 0.0) -> "Moves":
+    def following(cls, basis: Basis, spectra: Array, above: float = 0.0) -> "Moves":
         """Follow spectra ``[band, component, component]``, and level them below the wavenumber `above`."""
-        wavenumbers = space.band_wavenumbers
-        tilt = (wavenumbers / _WAVES_UP_TO) ** (_TILT * space.dimensions)
+        wavenumbers = basis.band_wavenumbers
+        tilt = (wavenumbers / _WAVES_UP_TO) ** (_TILT * basis.dimensions)
         power = spectra.diagonal(axis1=1, axis2=2).T * tilt
         first = np.searchsorted(wavenumbers, above).clip(1, len(wavenumbers) - 1)
         power[:, :first] = power[:, first, None]
         floor = power[:, np.searchsorted(wavenumbers[:-1], _WAVES_UP_TO), None]
         floor = np.maximum(floor, np.finfo(np.float32).eps ** 2 * power.max())
-        lower = space.up_to(_WAVES_UP_TO)
+        lower = basis.up_to(_WAVES_UP_TO)
         waves = np.sqrt((power - floor).clip(0))[:, lower.bands]
-        pixels = np.sqrt(floor).reshape(-1, *[1] * len(space.shape))
+        pixels = np.sqrt(floor).reshape(-1, *[1] * len(basis.shape))
         return cls(lower, torch.from_numpy(waves).float(), torch.from_numpy(pixels).float())
+
+    def scaled(self, gain: Array) -> "Moves":
+        """Multiply the move of each pixel by a `gain` ``[component, *shape]``."""
+        return self._replace(gain=self.gain * torch.from_numpy(gain).float())
 
     def __call__(self, waves: Tensor, pixels: Tensor) -> Tensor:
         """Give the change of the field."""
-        smooth = linear(self.waves * waves, self.space.synthesised, self.space.analysed)
+        smooth = linear(self.waves * waves, self.basis.synthesised, self.basis.analysed)
         return self.gain * (smooth + self.pixels * pixels)
 
 
@@ -95,10 +100,15 @@ def one_torch_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def minimised(
-    loss: Loss, first: Array, moves: Moves, iterations: int, report: Callable[[int], None] | None = None
-) -> tuple[Array, list[float]]:
-    """Minimise a loss from a first field. Gives the last field, and the loss at each evaluation."""
+class Fit(NamedTuple):
+    """A field that was found, and the loss at each evaluation on the way."""
+
+    field: Array
+    history: Array
+
+
+def minimised(loss: Loss, first: Array, moves: Moves, iterations: int, report: Report | None = None) -> Fit:
+    """Minimise a loss from a first field."""
     base = torch.from_numpy(first).float()
     waves = torch.zeros(moves.waves.shape, requires_grad=True)
     pixels = torch.zeros(first.shape, requires_grad=True)
@@ -106,7 +116,7 @@ def minimised(
     optimiser = torch.optim.LBFGS(
         [waves, pixels],
         max_iter=iterations,
-        max_eval=3 * iterations,
+        max_eval=3 * iterations,  # torch's own limit, of 1.25, would cut the iterations short
         history_size=_HISTORY,
         tolerance_grad=0,
         tolerance_change=0,
@@ -128,4 +138,4 @@ def minimised(
 
     with torch.enable_grad():
         optimiser.step(evaluate)
-    return first + moves(waves, pixels).numpy(force=True), history
+    return Fit(first + moves(waves, pixels).numpy(force=True), np.array(history))

@@ -13,8 +13,8 @@ from scipy.stats import rankdata
 
 from skyscat.arrays import Array
 from skyscat.sphere import healpix
+from skyscat.synthesis.bases import Harmonics
 from skyscat.synthesis.maps import Maps
-from skyscat.synthesis.spaces import Sphere
 
 _LMAX = 48  # of the search: it resolves a plane that is a few degrees thick
 _SIGNIFICANT = 7.0  # deviations: the best circle of an isotropic sky reaches 5, and the Galaxy's 12
@@ -23,25 +23,25 @@ _HALF_THICKNESS = np.radians(3)  # of the strip along a plane, most of which mus
 
 def pole_of_plane(maps: Maps) -> Array | None:
     """Find the pole of an observed great circle that stands out from all others in the first scalar."""
-    if not (isinstance(maps.space, Sphere) and maps.space.scalars):
+    if not (isinstance(maps.basis, Harmonics) and maps.basis.scalars):
         return None
-    index = maps.space.scalars[0]
-    nside = maps.space.nside
-    space = Sphere(maps.space.shape, (0,), limit=_LMAX * healpix.resolution(nside))
+    index = maps.basis.scalars[0]
+    nside = maps.basis.nside
+    basis = Harmonics(maps.basis.shape, (0,), limit=_LMAX * healpix.resolution(nside))
     seen = np.asarray(maps.seen[:, index].all(axis=0))
     if seen.mean() < 0.5:
         return None
     # Ranks keep a few bright sources from making a circle, and whitening does so for the largest waves.
     ranks = rankdata(maps.values[:, index, seen].mean(axis=0))
-    field = np.zeros((1, space.size))
+    field = np.zeros((1, basis.size))
     field[0, seen] = ndtri(ranks / (len(ranks) + 1))
-    field = space.filled(field, seen[None])
-    amplitudes = np.sqrt(space.spectra(field)[space.bands, 0, 0]).clip(np.finfo(np.float32).tiny)
+    field = basis.filled(field, seen[None])
+    amplitudes = np.sqrt(basis.spectra(field)[basis.bands, 0, 0]).clip(np.finfo(np.float32).tiny)
     # This is the Funk transform: the mean along the great circle of which each pixel is the pole.
-    gains = eval_legendre(space.bands, 0) * (space.bands > 0) / amplitudes
-    circles = abs(space.synthesised(space.analysed(field) * gains)[0])
+    gains = eval_legendre(basis.bands, 0) * (basis.bands > 0) / amplitudes
+    circles = abs(basis.synthesised(basis.analysed(field) * gains)[0])
     pole = healpix.vectors(nside, circles.argmax(keepdims=True))[0]
-    strip = abs(_latitudes(space, pole)) < max(_HALF_THICKNESS, healpix.resolution(nside))
+    strip = abs(_latitudes(basis, pole)) < max(_HALF_THICKNESS, healpix.resolution(nside))
     stands_out = circles.max() > _SIGNIFICANT * np.sqrt(np.mean(circles**2))
     return pole if stands_out and seen[strip].mean() > 0.5 else None
 
@@ -51,13 +51,13 @@ def outline(maps: Maps, pole: Array) -> Array:
 
     That wave tells the inner Galaxy from the outer. Gives ``[component, pixel]``.
     """
-    assert isinstance(maps.space, Sphere)
-    nside = maps.space.nside
-    latitudes = _latitudes(maps.space, pole)
+    assert isinstance(maps.basis, Harmonics)
+    nside = maps.basis.nside
+    latitudes = _latitudes(maps.basis, pole)
     rings = np.round((latitudes - latitudes.min()) / healpix.resolution(nside)).astype(int)
-    waves = healpix.vectors(nside, np.arange(maps.space.size)) @ scipy.linalg.null_space(pole[None])
+    waves = healpix.vectors(nside, np.arange(maps.basis.size)) @ scipy.linalg.null_space(pole[None])
     fitted = np.zeros(maps.values.shape[1:])
-    for index, shape in itertools.product(maps.space.scalars, (1.0, *waves.T)):
+    for index, shape in itertools.product(maps.basis.scalars, (1.0, *waves.T)):
         weights = maps.weights[:, index]
         left = maps.values[:, index] - fitted[index]
         products = np.bincount(rings, (weights * left * shape).sum(axis=0))
@@ -69,6 +69,6 @@ def outline(maps: Maps, pole: Array) -> Array:
     return fitted
 
 
-def _latitudes(space: Sphere, pole: Array) -> Array:
-    heights = healpix.vectors(space.nside, np.arange(space.size)) @ pole
+def _latitudes(basis: Harmonics, pole: Array) -> Array:
+    heights = healpix.vectors(basis.nside, np.arange(basis.size)) @ pole
     return np.asarray(np.arcsin(heights.clip(-1, 1)))

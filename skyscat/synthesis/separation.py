@@ -1,6 +1,7 @@
 """Separating a signal from a contaminant of which there are realisations."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,19 +16,18 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field
 from skyscat.maps.pairs import Pair, channel_names
-from skyscat.pipeline.inputs import FieldLike, MaskLike, as_field
+from skyscat.pipeline import FieldLike, MaskLike, as_field
+from skyscat.pipeline.outputs import as_given
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.simulate.gaussian import GaussianSkies
+from skyscat.synthesis.bases import Basis, Harmonics
 from skyscat.synthesis.distance import FEW_PIXELS, Distance
-from skyscat.synthesis.maps import Form, Maps, as_channels, changed, checked_descriptor, conformed, measured
-from skyscat.synthesis.optimiser import Loss, Moves, linear, minimised, one_torch_thread
-from skyscat.synthesis.spaces import Space, Sphere
+from skyscat.synthesis.maps import Maps, as_channels, changed, checked_descriptor, conformed, measured
+from skyscat.synthesis.optimiser import Loss, Moves, minimised, one_torch_thread
 from skyscat.synthesis.wiener import DOUBTFUL, Guess, first_guess
-from skyscat.work.mpi import job_ranks
-from skyscat.work.ranks import World
-from skyscat.work.runner import digest
+from skyscat.work.shared import SharedJob
 
 MOST_REGIONS = 16
 _ITERATIONS = 20  # the first guess is close, and more change little
@@ -108,26 +108,44 @@ def separate(
     check_count("`regions=`", regions, 1, MOST_REGIONS)
     steps = check_count("iterations", _ITERATIONS if iterations is None else iterations, 1)
     random = np.random.default_rng(check_count("the seed", seed, 0))
-    world = job_ranks() if mpi else World()
+    scat = checked_descriptor(descriptor)
+    if scat.channels != "all":
+        raise InputError("a separation chooses its own pairs: give a descriptor without `channels=`")
+    field = as_field(data, scat.geometry, mask=mask, nest=scat.nest, keep_zeros=keep_zeros)
     with one_torch_thread():
-        with world.together():
-            scat = checked_descriptor(descriptor)
-            if scat.channels != "all":
-                raise InputError("a separation chooses its own pairs: give a descriptor without `channels=`")
-            field = as_field(data, scat.geometry, mask=mask, nest=scat.nest, keep_zeros=keep_zeros)
-            problem = _problem(field, noise, tracer, scat, random)
-        given = (maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps)
-        world.agree(digest(*given, regions, steps, seed), "maps or settings")
-        with world.together():
-            guess = first_guess(problem.data, problem.noise, problem.draw, problem.tracer)
-            first = problem.data.values[0] - guess.contaminant
-            weights = _regions(problem.data, guess, regions)
-            losses = [problem.loss(first, region, scat) for region in weights[world.rank :: world.size]]
-        if weights:
+        problem = _problem(field, noise, tracer, scat, random)
+        given = [maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps]
+        job = SharedJob(*given, regions, steps, seed, mpi=mpi)
+        guess = first_guess(problem.data, problem.noise, problem.draw, problem.tracer)
+        signal = problem.data.values[0] - guess.contaminant
+        if weights := _regions(problem.data, guess, regions):
+            loss = _summed(lambda region: problem.loss(signal, weights[region], scat), len(weights), job)
             report = (lambda done: progress(done, steps)) if progress else None
-            first += problem.refinement(first, guess, losses, world, steps, report)
-    signal = first * problem.unit + problem.level
-    return Form(data, field)(np.where(problem.data.seen[0], signal, np.nan))
+            signal = (
+                signal + minimised(loss, np.zeros_like(signal), problem.moves(guess), steps, report).field
+            )
+    return as_given(
+        data, field, np.where(problem.data.seen[0], signal * problem.unit + problem.level, np.nan)
+    )
+
+
+def _summed(loss_of: Callable[[int], Loss], count: int, job: SharedJob) -> Loss:
+    """Add up the losses of some regions. Each is set up and computed where the `job` sends it."""
+    loss_of = functools.cache(loss_of)
+
+    def total(change: Tensor) -> Tensor:
+        def of_region(region: int) -> dict[str, Array]:
+            own = change.detach().requires_grad_()
+            value = loss_of(region)(own)
+            value.backward()
+            return {"value": value.numpy(force=True), "gradient": own.grad.numpy()}
+
+        results = job.results(of_region, count)
+        value = float(sum(result["value"] for result in results))
+        gradient = torch.from_numpy(sum(result["gradient"] for result in results))
+        return value + (gradient * (change - change.detach())).sum().double()  # zero, but for its gradient
+
+    return total
 
 
 @dataclass(frozen=True)
@@ -151,8 +169,7 @@ class _Problem:
         removed must have the contaminant's, alone and crossed with the signal and the tracer.
         """
         data = self.data.values[0]
-        space = self._joint_space()
-        own, others = self._pairs()
+        basis, own, others = self._layout()
         fixed = self.tracer.values[0] if self.tracer else data[:0]
         fixed_weights = weights.max(axis=0) * self.tracer.weights[0] if self.tracer else weights[:0]
         joint = np.concatenate([weights, weights, fixed_weights])
@@ -160,7 +177,7 @@ class _Problem:
         def measure(signal: Any, rest: Any, pairs: list[Pair]) -> ChannelCoefficients:
             stacked = torch.cat([torch.as_tensor(part) for part in (signal, rest, fixed)])
             values = stacked if stacked.requires_grad else stacked.numpy()
-            c = measured(changed(scat, channels=pairs), space, values, joint)
+            c = measured(changed(scat, channels=pairs), basis, values, joint)
             assert isinstance(c, ChannelCoefficients)
             return c
 
@@ -179,48 +196,30 @@ class _Problem:
 
         return loss
 
-    def refinement(
-        self,
-        first: Array,
-        guess: Guess,
-        losses: list[Loss],
-        world: World,
-        iterations: int,
-        report: Callable[[int], None] | None,
-    ) -> Array:
-        """Minimise the losses of all ranks, and give the change of the signal."""
-
-        def loss(change: Tensor) -> Tensor:
-            shared = linear(change, np.copy, lambda slopes: world.sum(slopes).astype(slopes.dtype))
-            mine = sum((term(shared) for term in losses), 0 * shared.sum()).reshape(1)
-            return linear(mine.double(), world.sum, np.copy)[0]
-
-        # A pixel may move as far as it is uncertain, which is little where either part is faint.
+    def moves(self, guess: Guess) -> Moves:
+        """Let a pixel move as far as it is uncertain, which is little where either part is faint."""
         doubt = np.sqrt(guess.contrast / (1 + guess.contrast)) * self.data.seen[0]
-        spectra = Maps.full(self.data.space, self.draw[None]).rough_spectra()
-        moves = Moves.following(self.data.space, spectra)._replace(gain=torch.from_numpy(doubt).float())
-        return minimised(loss, np.zeros_like(first), moves, iterations, report)[0]
+        spectra = Maps.full(self.data.basis, self.draw[None]).rough_spectra()
+        return Moves.following(self.data.basis, spectra).scaled(doubt)
 
-    def _joint_space(self) -> Space:
-        """Lay out the channels of the signal, of what is removed, and of the tracer."""
-        spaces = {"signal": self.data.space, "rest": self.data.space}
-        spaces |= {"tracer": self.tracer.space} if self.tracer else {}
-        names = tuple(f"{part} {name}" for part, space in spaces.items() for name in space.names)
-        spins = tuple(spin for space in spaces.values() for spin in space.spins)
-        return dataclasses.replace(self.data.space, names=names, spins=spins)
+    def _layout(self) -> tuple[Basis, list[Pair], list[Pair]]:
+        """Lay out the channels of the signal, of what is removed, and of the tracer, side by side.
 
-    def _pairs(self) -> tuple[list[Pair], list[Pair]]:
-        """List the pairs of the signal's channels, and then those that involve what is removed."""
-        space = self._joint_space()
-        spins = {name: space.spins[own.start] for name, own in zip(space.names, space.channels, strict=True)}
-        names = channel_names(spins)
-        signal = [name for name in names if name.startswith("signal")]
-        rest = [name for name in names if name.startswith("rest")]
-        tracer = [name for name in names if name.startswith("tracer")]
+        Also gives the pairs of the signal's channels, and those that involve what is removed.
+        """
+
+        def labelled(maps: Maps | None, part: str) -> dict[str, int]:
+            return {f"{part} {name}": spin for name, spin in maps.basis.spins_by_name.items()} if maps else {}
+
+        parts = labelled(self.data, "signal"), labelled(self.data, "rest"), labelled(self.tracer, "tracer")
+        signal, rest, tracer = (list(channel_names(part)) for part in parts)
+        own = list(itertools.combinations_with_replacement(signal, 2))
         others = [(name, name) for name in rest]
         others += zip(signal, rest, strict=True)
         others += itertools.product(rest, tracer)
-        return list(itertools.combinations_with_replacement(signal, 2)), others
+        spins = 2 * self.data.basis.spins + (self.tracer.basis.spins if self.tracer else ())
+        basis = dataclasses.replace(self.data.basis, names=tuple(itertools.chain(*parts)), spins=spins)
+        return basis, own, others
 
 
 def _corrected(start: Coefficients, corrections: Coefficients) -> Coefficients:
@@ -248,7 +247,7 @@ def _significant(each: Array) -> Array:
 
 def _regions(data: Maps, guess: Guess, count: int) -> list[Array]:
     """Give the weights of overlapping regions, from faint to bright. Places without doubt are left out."""
-    logs = data.space.local_mean(np.log(guess.contrast), True, _REGION_WIDTH).mean(axis=0)
+    logs = data.basis.local_mean(np.log(guess.contrast), True, _REGION_WIDTH).mean(axis=0)
     doubtful = (guess.contrast.min(axis=0) < DOUBTFUL) & data.seen[0].any(axis=0)
     count = min(count, int(doubtful.sum()) // _LEAST_REGION) or int(doubtful.sum() > FEW_PIXELS)
     position = np.zeros(logs.shape)
@@ -269,25 +268,25 @@ def _problem(
     if len(maps.values) > 2:
         raise InputError(f"the data must be one map or two half-mission maps, not {len(maps.values)}")
     weights = maps.weights.min(axis=0, keepdims=True)
-    data = _under(maps.space, maps.values.mean(axis=0, keepdims=True), weights)
+    data = Maps.under(maps.basis, maps.values.mean(axis=0, keepdims=True), weights)
     difference = None
     if len(maps.values) == 2:
-        difference = _under(maps.space, (maps.values[:1] - maps.values[1:]) / 2, weights)
-        if not difference.deviations.all():
+        difference = Maps.under(maps.basis, (maps.values[:1] - maps.values[1:]) / 2, weights)
+        if difference.constant:
             raise InputError("the two half-mission maps are the same")
     realisations = difference if noise is None else _realisations(noise, field, scat, weights)
     if realisations is None:
         raise InputError("give realisations of the contaminant with `noise=`, or two half-mission maps")
 
     mean = realisations.means.mean(axis=0)
-    standard = realisations.with_values((realisations.values - mean) / realisations.deviations)
+    standard = realisations.standardised()
     lacking = max(_LEAST_REALISATIONS - len(standard.values), 0)
     draw, *more = _gaussian_twins(standard, 1 + lacking, random)
     unit = (difference or realisations).deviations
     level = data.means[0]
     return _Problem(
         data=data.with_values((data.values - level) / unit),
-        noise=_under(maps.space, np.array([*standard.values, *more]), weights),
+        noise=Maps.under(maps.basis, np.array([*standard.values, *more]), weights),
         draw=draw,
         tracer=None if tracer is None else _tracer(tracer, field, scat),
         level=level if difference else level - mean,
@@ -301,15 +300,10 @@ def _realisations(noise: FieldLike, data: Field, scat: ScatCov, weights: Array) 
         maps = conformed(as_field(noise, scat.geometry, nest=scat.nest, keep_zeros=True), data, "it")
     if (maps.seen < (weights > 0)).any():
         raise InputError("the noise has missing pixels where the data have none; mask them in the data too")
-    maps = _under(maps.space, maps.values, weights)
-    if not maps.deviations.all():
+    maps = Maps.under(maps.basis, maps.values, weights)
+    if maps.constant:
         raise InputError("the contaminant is constant, so there is nothing to separate")
     return maps
-
-
-def _under(space: Space, values: Array, weights: Array) -> Maps:
-    """Give all the maps the same weights."""
-    return Maps(space, np.where(weights > 0, values, 0), np.broadcast_to(weights, values.shape))
 
 
 def _tracer(tracer: FieldLike, data: Field, scat: ScatCov) -> Maps:
@@ -318,19 +312,19 @@ def _tracer(tracer: FieldLike, data: Field, scat: ScatCov) -> Maps:
         maps = Maps.of(field.rotated(data.grid.frame) if data.grid.frame else field)
         if len(maps.values) > 1 or field.grid.shape != data.grid.shape:
             raise InputError("must be one field, of the data's resolution and shape")
-        if not maps.deviations.all():
+        if maps.constant:
             raise InputError("is constant")
-    return maps.with_values((maps.values - maps.means) / maps.deviations)
+    return maps.standardised()
 
 
 def _gaussian_twins(noise: Maps, count: int, random: np.random.Generator) -> list[Array]:
     """Draw Gaussian fields with the spectra of the first realisation, and the depth of all."""
-    space = noise.space
-    squares = space.shared((noise.values**2).mean(axis=0))
-    depth = np.sqrt(space.local_mean(squares, noise.seen[0], _DEPTH_WIDTH).clip(_DEEPEST))
-    even = _under(space, noise.values[:1] / depth, noise.weights[:1])
-    if not isinstance(space, Sphere):
+    basis = noise.basis
+    squares = basis.shared((noise.values**2).mean(axis=0))
+    depth = np.sqrt(basis.local_mean(squares, noise.seen[0], _DEPTH_WIDTH).clip(_DEEPEST))
+    even = Maps.under(basis, noise.values[:1] / depth, noise.weights[:1])
+    if not isinstance(basis, Harmonics):
         spectra = even.rough_spectra()
-        return [depth * space.gaussian(spectra, random) for _ in range(count)]
-    skies = GaussianSkies(as_channels(space, even.values[0], even.weights[0]), random)
+        return [depth * basis.gaussian(spectra, random) for _ in range(count)]
+    skies = GaussianSkies(as_channels(basis, even.values[0], even.weights[0]), random)
     return [depth * skies.deviations[:, None] * skies.spectra.draw(random) for _ in range(count)]

@@ -7,13 +7,13 @@ from torch import Tensor
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.synthesis.coding import Coding, Link
+from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import FEW_PIXELS, Compression, Distance
+from skyscat.synthesis.gaussianising import Gaussianiser, Link
 from skyscat.synthesis.levels import Levels, curvature_term
 from skyscat.synthesis.maps import Maps, changed, measured
 from skyscat.synthesis.optimiser import Loss, Moves, minimised
 from skyscat.synthesis.plane import outline
-from skyscat.synthesis.spaces import Space
 from skyscat.synthesis.terms import scattering_term, spectrum_terms
 
 # Weights in the loss. Each is about the least that holds its statistic against the others' pull.
@@ -43,23 +43,21 @@ class Stage:
     def __init__(
         self, maps: Maps, scat: ScatCov, compression: Compression, pole: Array | None = None
     ) -> None:
-        if not (maps.deviations > 1e-14 * abs(maps.means).max(axis=0)).all():
+        if maps.constant:
             raise InputError("the target is constant")
-        self.space = maps.space
+        self.basis = maps.basis
         self._scat = scat
         self._compression = compression
         self._pole = pole
         # Maps that differ in their means would pool to a wider histogram than any of them has.
         self._target = maps.with_values(maps.values - maps.means + maps.means.mean(axis=0))
-        links = {index: self._link(maps, index) for index in self.space.scalars}
-        self.coding = Coding.of(self._target, links)
-        self._latent = maps.with_values(
-            np.array([self.coding.latent(field) for field in self._target.values])
-        )
+        links = {index: self._link(maps, index) for index in self.basis.scalars}
+        self.gaussianiser = Gaussianiser.of(self._target, links)
+        self._latent = maps.with_values(np.array([self.latent(field) for field in self._target.values]))
         self.spectra = self._latent.rough_spectra()
         self._levels = {index: Levels(link, self._latent, index) for index, link in links.items()}
-        self._roughness_weight = float(np.interp(self.space.size, _GRID_SIZES, _ROUGHNESS))
-        self._curvatures = [curvature_term(self._latent, channel) for channel in self.space.polarisations]
+        self._roughness_weight = float(np.interp(self.basis.size, _GRID_SIZES, _ROUGHNESS))
+        self._curvatures = [curvature_term(self._latent, channel) for channel in self.basis.polarisations]
         self._on_values, self._on_latent = self._terms()
 
     def _link(self, maps: Maps, index: int) -> Link:
@@ -67,15 +65,15 @@ class Stage:
 
     def _terms(self) -> tuple[list[Loss], list[Loss]]:
         """Give the terms of the loss that take the standard values, and those that take the latent field."""
-        standard = self.coding.standardised(self._target)
+        standard = self._target.standardised()
         on_values = [self._moments, *spectrum_terms(standard)]
 
         def term(maps: Maps, weight: float = 1.0) -> Loss:
             return scattering_term(
-                maps.coefficients(self._scat), self.space, self._scat, self._compression, weight
+                maps.coefficients(self._scat), self.basis, self._scat, self._compression, weight
             )
 
-        components = range(len(self.space.spins))
+        components = range(len(self.basis.spins))
         likeness = min(np.corrcoef(standard.observed(i), self._latent.observed(i))[0, 1] for i in components)
         if likeness > _GAUSSIAN_ENOUGH:
             return [*on_values, term(standard)], []
@@ -83,12 +81,12 @@ class Stage:
         return [*on_values, term(standard, max(likeness, _HEAVY_TAILED))], [term(self._latent)]
 
     def _moments(self, standard: Tensor) -> Tensor:
-        scalars = standard[self.space.scalars].flatten(1)
+        scalars = standard[self.basis.scalars].flatten(1)
         return _MOMENTS * (scalars.mean(dim=1) ** 2 + (scalars.square().mean(dim=1).sqrt() - 1) ** 2).sum()
 
     def loss(self, latent: Tensor) -> Tensor:
         """Measure how far a latent field is from the target."""
-        standard = self.coding.standard(latent)
+        standard = self.gaussianiser.standard(latent)
         terms = [term(standard) for term in self._on_values] + [term(latent) for term in self._on_latent]
         terms += [_CURVATURE * term(latent) for term in self._curvatures]
         for index, levels in self._levels.items():
@@ -103,52 +101,85 @@ class Stage:
         plane = outline(self._latent, self._pole)
         off_plane = self._latent.with_values(self._latent.values - plane)
         field = self._drawn(off_plane.rough_spectra(), random, coarse)
-        return np.asarray(field - outline(Maps.full(self.space, field[None]), self._pole) + plane)
+        return np.asarray(field - outline(Maps.full(self.basis, field[None]), self._pole) + plane)
 
     def _drawn(self, spectra: Array, random: np.random.Generator, coarse: Maps | None) -> Array:
-        field = self.space.gaussian(spectra, random)
+        field = self.basis.gaussian(spectra, random)
         if coarse is None:
             return field
-        return _with_large_scales(self.space, field, coarse.space, self.coding.latent(coarse.values[0]))
+        return _with_large_scales(self.basis, field, coarse.basis, self.latent(coarse.values[0]))
 
     def moves(self, latent: Array) -> Moves:
         """Move a pixel less where the link is steep, or the brightest few would set the pace of all."""
-        slopes = self.coding.slopes(self.space.blurred(latent, _GAIN_WIDTH)) / self.coding.deviations
-        gain = ((1 + slopes**2) ** -0.25).astype(np.float32)
-        return Moves.following(self.space, self.spectra)._replace(gain=torch.from_numpy(gain))
+        slopes = (
+            self.gaussianiser.slopes(self.basis.blurred(latent, _GAIN_WIDTH)) / self.gaussianiser.deviations
+        )
+        return Moves.following(self.basis, self.spectra).scaled((1 + slopes**2) ** -0.25)
 
     def fitted_in_holes(self, latent: Array, holes: Array, iterations: int) -> Array:
         """Give the `holes` by themselves the target's texture, at the scales that have room in them."""
-        counts = holes.any(axis=0).mean() * self._scat.settings_on(self.space.grid).pixel_counts
+        counts = holes.any(axis=0).mean() * self._scat.settings_on(self.basis.grid).pixel_counts
         if not (scales := np.count_nonzero(counts >= FEW_PIXELS)):
             return latent
         scat = changed(self._scat, scales=scales)
         # Where brightness varies widely, a hole's texture must go with that of its surroundings.
-        target = self._latent if self._on_latent else self.coding.standardised(self._target)
+        target = self._latent if self._on_latent else self._target.standardised()
         distance = Distance(target.coefficients(scat), self._compression)
         weights = np.where(holes, 1, _RIM)
 
         def loss(field: Tensor) -> Tensor:
-            field = field if self._on_latent else self.coding.standard(field)
-            return distance(measured(scat, self.space, field, weights))
+            field = field if self._on_latent else self.gaussianiser.standard(field)
+            return distance(measured(scat, self.basis, field, weights))
 
-        moves = Moves.following(self.space, self.spectra)._replace(gain=torch.from_numpy(holes))
-        return minimised(loss, latent, moves, iterations)[0]
+        moves = Moves.following(self.basis, self.spectra).scaled(holes)
+        return minimised(loss, latent, moves, iterations).field
+
+    def latent(self, field: Array) -> Array:
+        """Give the latent form of a field in the target's units."""
+        return self.gaussianiser.latent(field)
 
     def finished(self, latent: Array) -> Array:
         """Give the field that the optimiser has found, in the target's units."""
-        return self.coding.values(latent)
+        return self.gaussianiser.values(latent)
 
 
-def _with_large_scales(space: Space, field: Array, coarse: Space, coarse_field: Array) -> Array:
+class OwnLoss:
+    """A user's loss on the values, in place of a `Stage`. Its latent field is the standardised one."""
+
+    def __init__(self, maps: Maps, loss: Loss) -> None:
+        if maps.constant:
+            raise InputError("the target is constant")
+        self.basis = maps.basis
+        self.spectra = maps.standardised().rough_spectra()
+        self._means, self._deviations = maps.means.mean(axis=0), maps.deviations
+        self._loss = loss
+
+    def loss(self, latent: Tensor) -> Tensor:
+        """Give the user's loss."""
+        return self._loss(torch.from_numpy(self._means) + torch.from_numpy(self._deviations) * latent)
+
+    def moves(self, latent: Array) -> Moves:
+        """Move all pixels alike."""
+        return Moves.following(self.basis, self.spectra)
+
+    def latent(self, field: Array) -> Array:
+        """Give the latent form of a field in the target's units."""
+        return np.asarray((field - self._means) / self._deviations)
+
+    def finished(self, latent: Array) -> Array:
+        """Undo `latent`."""
+        return np.asarray(self._means + self._deviations * latent)
+
+
+def _with_large_scales(basis: Basis, field: Array, coarse: Basis, coarse_field: Array) -> Array:
     """Give a field the large scales of a coarser one, and make its small scales strong where those are."""
-    ratio = space.ratio(coarse)
-    lower = space.up_to(_HANDOVER[1] / ratio)
+    ratio = basis.ratio(coarse)
+    lower = basis.up_to(_HANDOVER[1] / ratio)
     wavenumbers = (lower.wavenumbers * ratio).clip(max=_HANDOVER[1])
     handover = np.interp(wavenumbers, _HANDOVER, (0, np.pi / 2))
     # Averaging down and repeating the pixels have each damped the waves by a pixel's window.
     window = np.sinc(wavenumbers / (2 * np.pi)) ** 2
-    large = lower.fitted(space.repeated(coarse_field, coarse)) / window
+    large = lower.fitted(basis.repeated(coarse_field, coarse)) / window
     drawn = lower.fitted(field)
     small = field - lower.synthesised(drawn * (1 - np.sin(handover)))
     axes = tuple(range(1, field.ndim))
@@ -156,7 +187,7 @@ def _with_large_scales(space: Space, field: Array, coarse: Space, coarse_field: 
     def log_power(waves: Array) -> Array:
         """Give the local power in the coarse grid's finest octave, with that of Q and U together."""
         octave = lower.synthesised(waves * np.sin(np.pi * (wavenumbers / _HANDOVER[1]) ** 2) ** 2)
-        power = space.local_mean(space.shared(octave**2), True, _ENVELOPE_WIDTH * ratio)
+        power = basis.local_mean(basis.shared(octave**2), True, _ENVELOPE_WIDTH * ratio)
         power /= power.mean(axis=axes, keepdims=True).clip(np.finfo(np.float32).tiny)
         return np.asarray(np.log(power.clip(_FAINTEST)))
 

@@ -1,37 +1,33 @@
 """Making fields that have a target's scattering covariances."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field
-from skyscat.pipeline.inputs import FieldLike, MaskLike, as_field
+from skyscat.pipeline import FieldLike, MaskLike, as_field
+from skyscat.pipeline.outputs import as_given, by_channel, in_own_order
 from skyscat.scattering.scatcov import ScatCov
+from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import ISOTROPIC, Compression
-from skyscat.synthesis.maps import Form, Maps, changed, checked_descriptor, conformed
-from skyscat.synthesis.optimiser import Loss, Moves, minimised, one_torch_thread, usual_iterations
+from skyscat.synthesis.maps import Maps, changed, checked_descriptor, conformed
+from skyscat.synthesis.optimiser import Fit, Report, minimised, one_torch_thread, usual_iterations
 from skyscat.synthesis.plane import pole_of_plane
-from skyscat.synthesis.spaces import Space
-from skyscat.synthesis.stages import Stage
+from skyscat.synthesis.stages import OwnLoss, Stage
 from skyscat.synthesis.template import TemplateStage
-from skyscat.work import Runner
-from skyscat.work.mpi import job_ranks
-from skyscat.work.ranks import World
-from skyscat.work.runner import digest
+from skyscat.work.shared import SharedJob
 
-Report = Callable[[int], None]
-Recipe = Callable[[np.random.Generator, Report], tuple[Array, list[float]]]  # gives a field and its losses
-
-_LEAST_PIXELS = {1: 60, 2: 1500}  # observed, at the coarsest stage, of a line and of a surface
-_LEAST_SIDE = 20
-_MOST_STAGES = 8
+_COARSEST_OBSERVED = {1: 60, 2: 1500}  # pixels, on a line and on a surface: half the sky at nside 16
+_COARSEST_SIDE = 20  # pixels of an image, most of which the finest wavelet must see whole
+_MOST_STAGES = 8  # each costs time however small it is, and a long series would have many
+_HOLE_ITERATIONS = 0.2  # of the last stage's: the holes start with nearly the right texture
 
 
 def synthesize(
@@ -127,191 +123,148 @@ def synthesize(
         raise InputError("`template=` cannot be combined with `fill_holes=`, `loss=` or `start=`")
     if loss and compression is not None:
         raise InputError("`compression=` has no effect on a `loss=` of your own")
-    world = job_ranks() if mpi and count else World()
-    with world.together(), one_torch_thread():
-        scat = checked_descriptor(descriptor)
-        field = as_field(target, scat.geometry, mask=mask, nest=scat.nest, keep_zeros=keep_zeros)
-        form = Form(target, field)
-        coarse = _one_whole(template, field, scat, coarser=True)
-        first = _one_whole(start, field, scat, coarser=False)
-        request = _Request(Maps.of(field), scat, compression, iterations, fill_holes, coarse)
-        if loss:
-            recipe = request.with_loss(lambda values: loss(form.tensors(values)), first)
-        else:
-            recipe = request.started(first) if first else request.staged()
-    given = [maps.values for maps in (request.maps, coarse, first) if maps]
-    key = digest(*given, iterations, seed, total, compression, fill_holes)
-    world.agree(key, "targets or settings")
 
-    def task(index: int) -> _Realisation:
-        def report(done: int) -> None:
-            if progress:
-                each = request.iterations_at(request.maps.space)
-                progress(index // world.size * each + done, math.ceil(total / world.size) * each)
-
-        return _Realisation(recipe, (seed, index), report, key)
+    scat = checked_descriptor(descriptor)
+    field = as_field(target, scat.geometry, mask=mask, nest=scat.nest, keep_zeros=keep_zeros)
+    coarse = None if template is None else _without_gaps(template, field, scat, "the template")
+    first = None if start is None else _without_gaps(start, field, scat, "the start")
+    maps = Maps.of(field)
+    if first and first.basis != maps.basis:
+        raise InputError("the start must have the same resolution and shape as the target")
+    plan = _Plan(maps, iterations, fill_holes, has_template=coarse is not None)
+    given = [own.values for own in (maps, coarse, first) if own]
+    job = SharedJob(*given, iterations, seed, total, compression, fill_holes, mpi=mpi and count is not None)
 
     with one_torch_thread():
-        results = Runner().gather(world, total, task).values()
-    fields = np.array([result["field"] for result in results])
-    histories = [result["history"] for result in results]
-    made = form.several(fields) if count else form(fields[0])
+        if loss:
+            own_loss = OwnLoss(maps, lambda values: loss(by_channel(field, in_own_order(field, values))))
+            make = functools.partial(plan.at_full_resolution, own_loss, first)
+        elif first:
+            make = functools.partial(plan.at_full_resolution, Stage(maps, scat, compression), first)
+        elif coarse:
+            make = functools.partial(plan.coarse_to_fine, _template_stages(maps, scat, compression, coarse))
+        else:
+            make = functools.partial(plan.coarse_to_fine, _stages(maps, scat, compression))
+
+        def realisation(index: int) -> dict[str, Array]:
+            def report(done: int) -> None:
+                if progress:
+                    each = plan.iterations_at(maps.basis)
+                    progress(index // job.at_once * each + done, math.ceil(total / job.at_once) * each)
+
+            return make(np.random.default_rng((seed, index)), report)._asdict()
+
+        fits = [Fit(**result) for result in job.results(realisation, total)]
+
+    fields = np.array([fit.field for fit in fits])
+    histories = [fit.history for fit in fits]
+    made = as_given(target, field, fields if count else fields[0])
     history = histories if count else histories[0]
     return (made, history) if return_history else made
 
 
-def _one_whole(data: "FieldLike | None", target: Field, scat: ScatCov, *, coarser: bool) -> Maps | None:
-    """Check a template, which is `coarser` than the target, or a start."""
-    if data is None:
-        return None
-    what = "the template" if coarser else "the start"
+def _without_gaps(data: FieldLike, target: Field, scat: ScatCov, what: str) -> Maps:
+    """Take a template or a start, in the target's frame and units."""
     with about(what):
-        field = as_field(data, scat.geometry, nest=scat.nest, keep_zeros=True)
-    maps = conformed(field, target, what, any_size=coarser)
+        maps = conformed(
+            as_field(data, scat.geometry, nest=scat.nest, keep_zeros=True), target, "it", any_size=True
+        )
     if len(maps.values) > 1 or not maps.whole:
         raise InputError(f"{what} must be one field without missing pixels; `fill_holes=True` fills them")
     return maps
 
 
-@dataclass(frozen=True)
-class _Request:
-    """A target and what is asked of it, from which comes the recipe for a realisation."""
+def _stages(target: Maps, scat: ScatCov, compression: Compression) -> list[Stage]:
+    """Halve the target's resolution again and again. Gives the coarsest stage first."""
+    pole = None if compression in ISOTROPIC else pole_of_plane(target)
+    stages = [Stage(target, scat, compression, pole)]
+    for halvings in range(1, _MOST_STAGES):
+        basis = stages[0].basis.halved()
+        observed = basis.size * target.seen.mean()
+        if min(basis.shape) < _COARSEST_SIDE or observed < _COARSEST_OBSERVED[basis.dimensions]:
+            break
+        try:
+            stages.insert(0, Stage(target.averaged(basis), _lowered(scat, halvings), compression, pole))
+        except InputError:  # too little sky, no power or too many scales, at this resolution
+            break
+    return stages
 
-    maps: Maps
-    scat: ScatCov
-    compression: Compression
+
+def _template_stages(target: Maps, scat: ScatCov, compression: Compression, template: Maps) -> list[Stage]:
+    """Give a stage for each doubling of the template's resolution."""
+    bases = [target.basis]
+    while bases[-1].size > template.basis.size and not any(side % 2 for side in bases[-1].shape):
+        bases.append(bases[-1].halved())
+    if len(bases) < 2 or bases.pop() != template.basis:
+        raise InputError("the template must be coarser than the target, by a factor of 2, 4, 8...")
+    return [
+        TemplateStage(target.averaged(basis), _lowered(scat, halvings), compression, template)
+        for halvings, basis in reversed(list(enumerate(bases)))
+    ]
+
+
+def _lowered(scat: ScatCov, halvings: int) -> ScatCov:
+    """Give the descriptor that reaches the same largest scale from a coarser grid."""
+    return changed(scat, scales=scat.scales and max(scat.scales - halvings, 1))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The two ways to one realisation of a target, and what they do about its holes."""
+
+    target: Maps
     iterations: int | None
     fill_holes: bool
-    template: Maps | None
+    has_template: bool
 
     def __post_init__(self) -> None:
-        if self.fill_holes and len(self.maps.values) > 1:
+        if self.fill_holes and len(self.target.values) > 1:
             raise InputError("holes can be filled in one field at a time, under one mask")
-        if self.fill_holes and self.maps.seen.all():
+        if self.fill_holes and self.target.seen.all():
             raise InputError("there are no holes to fill: give a mask, or a target with missing pixels")
 
-    def iterations_at(self, space: Space) -> int:
+    def iterations_at(self, basis: Basis) -> int:
         """Count the iterations of the stage on a grid."""
         # A template settles the large scales, which take the most iterations.
-        full = self.iterations or usual_iterations(space) // (2 if self.template else 1)
-        return full if space == self.maps.space else math.ceil(full / 2)
+        full = self.iterations or usual_iterations(basis) // (2 if self.has_template else 1)
+        return full if basis == self.target.basis else math.ceil(full / 2)
 
-    def staged(self) -> Recipe:
-        """Make a field from coarse to fine. The large scales settle first, at little cost."""
-        stages = self._template_stages(self.template) if self.template else self._stages()
+    def coarse_to_fine(self, stages: list[Stage], random: np.random.Generator, report: Report) -> Fit:
+        """Fit each stage in turn. The large scales settle first, at little cost."""
+        coarse = None
+        for stage in stages:
+            first = stage.start(random, coarse)
+            iterations = self.iterations_at(stage.basis)
+            hook = report if stage is stages[-1] else None
+            latent, history = minimised(stage.loss, first, stage.moves(first), iterations, hook)
+            field = stage.finished(latent)
+            coarse = Maps.full(stage.basis, field[None])
+        if self.fill_holes:  # fitted alone from the start, they would show seams
+            joined, holes = self._joined(stage, latent), ~self.target.seen[0]
+            latent = stage.fitted_in_holes(joined, holes, math.ceil(_HOLE_ITERATIONS * iterations))
+            field = self._kept(stage.finished(latent))
+        return Fit(field, history)
 
-        def recipe(random: np.random.Generator, report: Report) -> tuple[Array, list[float]]:
-            made = None
-            for stage in stages:
-                first = stage.start(random, made)
-                iterations = self.iterations_at(stage.space)
-                hook = report if stage is stages[-1] else None
-                latent, history = minimised(stage.loss, first, stage.moves(first), iterations, hook)
-                made = Maps.full(stage.space, stage.finished(latent)[None])
-            assert made is not None
-            if not self.fill_holes:
-                return made.values[0], history
-            joined = self._joined(latent, stage.coding.latent(self.maps.values[0]), stage.spectra)
-            filled = stage.fitted_in_holes(joined, ~self.maps.seen[0], math.ceil(iterations / 5))
-            return self._kept(stage.coding.values(filled)), history
+    def at_full_resolution(
+        self, stage: Stage | OwnLoss, start: Maps | None, random: np.random.Generator, report: Report
+    ) -> Fit:
+        """Fit one stage, from a given field or from Gaussian noise."""
+        if start:
+            first = stage.latent(self._kept(start.values[0]))
+        else:
+            first = stage.basis.gaussian(stage.spectra, random)
+            first = self._joined(stage, first) if self.fill_holes else first
+        moves = stage.moves(first)
+        if self.fill_holes:
+            moves = moves.scaled(~self.target.seen[0])
+        latent, history = minimised(stage.loss, first, moves, self.iterations_at(stage.basis), report)
+        return Fit(self._kept(stage.finished(latent)), history)
 
-        return recipe
-
-    def started(self, start: Maps) -> Recipe:
-        """Fit a given field, at the full resolution."""
-        stage = Stage(self.maps, self.scat, self.compression)
-        first = stage.coding.latent(self._kept(start.values[0]))
-        moves = self._in_holes(stage.moves(first))
-
-        def recipe(random: np.random.Generator, report: Report) -> tuple[Array, list[float]]:
-            latent, history = minimised(stage.loss, first, moves, self.iterations_at(stage.space), report)
-            return self._kept(stage.coding.values(latent)), history
-
-        return recipe
-
-    def with_loss(self, loss: Loss, start: Maps | None) -> Recipe:
-        """Minimise a loss on the values themselves, at the full resolution."""
-        space = self.maps.space
-        means = self.maps.means.mean(axis=0)
-        deviations = self.maps.deviations
-        if not deviations.all():
-            raise InputError("the target is constant")
-        standard = self.maps.with_values((self.maps.values - means) / deviations)
-        spectra = standard.rough_spectra()
-        moves = self._in_holes(Moves.following(space, spectra))
-
-        def on_standard(field: Tensor) -> Tensor:
-            return loss(torch.from_numpy(means) + torch.from_numpy(deviations) * field)
-
-        def recipe(random: np.random.Generator, report: Report) -> tuple[Array, list[float]]:
-            if start:
-                first = (self._kept(start.values[0]) - means) / deviations
-            elif self.fill_holes:
-                first = self._joined(space.gaussian(spectra, random), standard.values[0], spectra)
-            else:
-                first = space.gaussian(spectra, random)
-            last, history = minimised(on_standard, first, moves, self.iterations_at(space), report)
-            return self._kept(means + deviations * last), history
-
-        return recipe
-
-    def _stages(self) -> list[Stage]:
-        """Halve the target's resolution again and again. Gives the coarsest stage first."""
-        pole = None if self.compression in ISOTROPIC else pole_of_plane(self.maps)
-        stages = [Stage(self.maps, self.scat, self.compression, pole)]
-        for halvings in range(1, _MOST_STAGES):
-            space = stages[0].space.halved()
-            observed = space.size * self.maps.seen.mean()
-            if min(space.shape) < _LEAST_SIDE or observed < _LEAST_PIXELS[space.dimensions]:
-                break
-            try:
-                stage = Stage(self.maps.averaged(space), self._lowered(halvings), self.compression, pole)
-            except InputError:  # too little sky, no power or too many scales, at this resolution
-                break
-            stages.insert(0, stage)
-        return stages
-
-    def _template_stages(self, template: Maps) -> list[Stage]:
-        """Give a stage for each doubling of the template's resolution."""
-        spaces = [self.maps.space]
-        while spaces[-1].size > template.space.size and not any(side % 2 for side in spaces[-1].shape):
-            spaces.append(spaces[-1].halved())
-        if len(spaces) < 2 or spaces.pop() != template.space:
-            raise InputError("the template must be coarser than the target, by a factor of 2, 4, 8...")
-        return [
-            TemplateStage(self.maps.averaged(space), self._lowered(halvings), self.compression, template)
-            for halvings, space in reversed(list(enumerate(spaces)))
-        ]
-
-    def _lowered(self, halvings: int) -> ScatCov:
-        """Give the descriptor that reaches the same largest scale from a coarser grid."""
-        return changed(self.scat, scales=self.scat.scales and max(self.scat.scales - halvings, 1))
-
-    def _joined(self, made: Array, observed: Array, spectra: Array) -> Array:
-        """Add to a made field the smoothest continuation of what it lacks in the observed pixels."""
-        return np.asarray(made + self.maps.space.filled(observed - made, self.maps.seen[0], spectra))
+    def _joined(self, stage: Stage | OwnLoss, latent: Array) -> Array:
+        """Add to a latent field the smoothest continuation of what it lacks in the observed pixels."""
+        lacking = stage.latent(self.target.values[0]) - latent
+        return np.asarray(latent + stage.basis.filled(lacking, self.target.seen[0], stage.spectra))
 
     def _kept(self, field: Array) -> Array:
         """Put back the observed pixels, if only the holes are to be made."""
-        return np.where(self.maps.seen[0], self.maps.values[0], field) if self.fill_holes else field
-
-    def _in_holes(self, moves: Moves) -> Moves:
-        free = torch.from_numpy(~self.maps.seen[0])
-        return moves._replace(gain=moves.gain * free) if self.fill_holes else moves
-
-
-@dataclass(frozen=True)
-class _Realisation:
-    """The task of making one field."""
-
-    recipe: Recipe
-    seed: tuple[int, int]
-    report: Report
-    job: str
-
-    def key(self) -> str:
-        return digest(self.job, self.seed)
-
-    def __call__(self) -> dict[str, Array]:
-        field, history = self.recipe(np.random.default_rng(self.seed), self.report)
-        return {"field": field, "history": np.array(history)}
+        return np.where(self.target.seen[0], self.target.values[0], field) if self.fill_holes else field

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from skyscat.arrays import Array
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.synthesis.coding import Link
+from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import Compression
+from skyscat.synthesis.gaussianising import Link
 from skyscat.synthesis.maps import Maps, changed
 from skyscat.synthesis.optimiser import Loss, Moves, linear
-from skyscat.synthesis.spaces import Space
 from skyscat.synthesis.stages import Stage
 from skyscat.synthesis.terms import scattering_term
 
@@ -33,7 +33,7 @@ class TemplateStage(Stage):
 
     def __init__(self, maps: Maps, scat: ScatCov, compression: Compression, template: Maps) -> None:
         self._template = template
-        self._ratio = maps.space.ratio(template.space)
+        self._ratio = maps.basis.ratio(template.basis)
         finer = round(np.log2(self._ratio)) + scat.settings().doubled
         scat = changed(scat, scales=min(scat.scales or finer, finer))
         super().__init__(_at_level_of(template, maps), scat, compression)
@@ -43,36 +43,36 @@ class TemplateStage(Stage):
 
     def _terms(self) -> tuple[list[Loss], list[Loss]]:
         # The template shows a little at the finer scales too. Its share takes the place of the target's own.
-        own = self._target.averaged(self._template.space)
+        own = self._target.averaged(self._template.basis)
         added = self._smooth(self._template).coefficients(self._scat)
         removed = self._latent.with_values(self._smooth(own).values).coefficients(self._scat)
         target = self._latent.coefficients(self._scat) + added - removed
-        return [self._template_term()], [scattering_term(target, self.space, self._scat, self._compression)]
+        return [self._template_term()], [scattering_term(target, self.basis, self._scat, self._compression)]
 
     def _smooth(self, coarse: Maps) -> Maps:
         """Interpolate the latent form of coarse maps."""
         pairs = zip(coarse.values, coarse.seen, strict=True)
-        filled = [coarse.space.filled(self.coding.latent(field), seen) for field, seen in pairs]
-        smooth = [_smooth_with_averages(self.space, coarse.space, field, _CLOSELY) for field in filled]
-        return Maps.full(self.space, np.array(smooth))
+        filled = [coarse.basis.filled(self.latent(field), seen) for field, seen in pairs]
+        smooth = [_smooth_with_averages(self.basis, coarse.basis, field, _CLOSELY) for field in filled]
+        return Maps.full(self.basis, np.array(smooth))
 
     def _template_term(self) -> Loss:
         """Compare a field's averages with the template, in units of the small scales that are added."""
-        space = self.space
-        coarse = self._template.space
+        basis = self.basis
+        coarse = self._template.basis
         template = self._template.values[0]
-        latent = self.coding.latent(template)
-        added = self._latent.values[0] - space.repeated(self._latent.averaged(coarse).values[0], coarse)
+        latent = self.latent(template)
+        added = self._latent.values[0] - basis.repeated(self._latent.averaged(coarse).values[0], coarse)
         step = self._latent.with_values(added).deviations
-        local_step = step * self.coding.slopes(latent)
-        weights = torch.from_numpy(self.coding.deviations / local_step)
-        wanted = torch.from_numpy((template - self.coding.means) / self.coding.deviations)
+        local_step = step * self.gaussianiser.slopes(latent)
+        weights = torch.from_numpy(self.gaussianiser.deviations / local_step)
+        wanted = torch.from_numpy((template - self.gaussianiser.means) / self.gaussianiser.deviations)
 
         def spread(slopes: Array) -> Array:
-            return space.repeated(slopes, coarse) * (coarse.size / space.size)
+            return basis.repeated(slopes, coarse) * (coarse.size / basis.size)
 
         def loss(standard: Tensor) -> Tensor:
-            found = linear(standard, lambda field: space.averaged(field, coarse), spread)
+            found = linear(standard, lambda field: basis.averaged(field, coarse), spread)
             return _TEMPLATE * (weights * (found - wanted)).square().mean()
 
         return loss
@@ -83,48 +83,48 @@ class TemplateStage(Stage):
 
     def moves(self, latent: Array) -> Moves:
         """Move the template's own scales no more than the finest of them."""
-        return Moves.following(self.space, self.spectra, above=np.pi / self._ratio)
+        return Moves.following(self.basis, self.spectra, above=np.pi / self._ratio)
 
     def finished(self, latent: Array) -> Array:
         """Correct the averages smoothly, and then what little is left pixel by pixel."""
-        field = self.coding.values(self._corrected(latent))
-        coarse = self._template.space
+        field = self.gaussianiser.values(self._corrected(latent))
+        coarse = self._template.basis
         template = self._template.values[0]
-        found = self.space.averaged(field, coarse)
-        finished = field + self.space.repeated(template - found, coarse)
-        for index, link in self.coding.links.items():
+        found = self.basis.averaged(field, coarse)
+        finished = field + self.basis.repeated(template - found, coarse)
+        for index, link in self.gaussianiser.links.items():
             if link.positive:
-                finished[index] = field[index] * self.space.resized(template[index] / found[index])
+                finished[index] = field[index] * self.basis.resized(template[index] / found[index])
         return np.asarray(finished)
 
     def _corrected(self, latent: Array) -> Array:
         """Add a smooth field, after which the values average down to the template."""
-        coarse = self._template.space
-        wanted = self.coding.latent(self._template.values[0])
+        coarse = self._template.basis
+        wanted = self.latent(self._template.values[0])
         for _ in range(_CORRECTIONS):
-            found = self.coding.latent(self.space.averaged(self.coding.values(latent), coarse))
-            latent = latent + _smooth_with_averages(self.space, coarse, wanted - found, _ROUGHLY)
+            found = self.latent(self.basis.averaged(self.gaussianiser.values(latent), coarse))
+            latent = latent + _smooth_with_averages(self.basis, coarse, wanted - found, _ROUGHLY)
         return latent
 
 
-def _smooth_with_averages(space: Space, coarse: Space, averages: Array, tolerance: float) -> Array:
+def _smooth_with_averages(basis: Basis, coarse: Basis, averages: Array, tolerance: float) -> Array:
     """Give a field without steps that has these averages, to a relative `tolerance`."""
 
     def spread(amounts: Array) -> Array:
-        repeated = space.repeated(amounts.reshape(averages.shape), coarse)
-        return space.blurred(repeated, _SPREAD * space.ratio(coarse))
+        repeated = basis.repeated(amounts.reshape(averages.shape), coarse)
+        return basis.blurred(repeated, _SPREAD * basis.ratio(coarse))
 
     operator = scipy.sparse.linalg.LinearOperator(
-        (averages.size,) * 2, lambda amounts: space.averaged(spread(amounts), coarse).ravel(), dtype=float
+        (averages.size,) * 2, lambda amounts: basis.averaged(spread(amounts), coarse).ravel(), dtype=float
     )
     return spread(scipy.sparse.linalg.cg(operator, averages.ravel(), rtol=tolerance, maxiter=20)[0])
 
 
 def _at_level_of(template: Maps, maps: Maps) -> Maps:
     """Scale positive maps, and shift any others, to the template's brightness where they have data."""
-    coarse = maps.averaged(template.space)
+    coarse = maps.averaged(template.basis)
     values = maps.values.copy()
-    for index in maps.space.scalars:
+    for index in maps.basis.scalars:
         own = coarse.observed(index)
         wanted = coarse.with_values(template.values).observed(index)
         if min(maps.observed(index).min(), template.observed(index).min()) > 0:

@@ -13,10 +13,10 @@ from skyscat.baselines.angular import AngularPowerSpectrum
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
+from skyscat.synthesis.bases import Basis, Harmonics
 from skyscat.synthesis.distance import ISOTROPIC, Compression, Distance, Measured
 from skyscat.synthesis.maps import Maps, as_channels, measured
 from skyscat.synthesis.optimiser import Loss, linear
-from skyscat.synthesis.spaces import Space, Sphere
 
 _CORRELATION = 3.0  # its weight in the loss, which holds it to about 0.01
 _SPECTRUM_UP_TO = 2.6  # radians per pixel, or l = 2.5 nside: beyond it the grid aliases much of the power
@@ -29,17 +29,17 @@ _TAPER = 1.3  # pixels: the deviation of the Gaussian that softens a mask, as in
 
 
 def scattering_term(
-    target: Measured, space: Space, scat: ScatCov, compression: Compression, weight: float = 1.0
+    target: Measured, basis: Basis, scat: ScatCov, compression: Compression, weight: float = 1.0
 ) -> Loss:
     """Compare a field's coefficients with a target's, and the correlations of its channels."""
     distance = Distance(target, compression)
     correlations = _correlations(target)
 
     def loss(field: Tensor) -> Tensor:
-        if not isinstance(space, Sphere):  # the means leave out the borders, so match a rolled copy too
+        if not isinstance(basis, Harmonics):  # the means leave out the borders, so match a rolled copy too
             axes = list(range(1, field.ndim))
-            field = torch.stack([field, field.roll([side // 3 for side in space.shape], axes)])
-        c = measured(scat, space, field)
+            field = torch.stack([field, field.roll([side // 3 for side in basis.shape], axes)])
+        c = measured(scat, basis, field)
         total = weight * distance(c).log1p()  # or a poor start would drown the other terms
         if compression in ISOTROPIC:  # left free, the orientations would drift apart, and draw the meridians
             total = total + weight * distance.anisotropy(c)
@@ -68,33 +68,33 @@ def spectrum_terms(maps: Maps) -> list[Loss]:
     the whole sky is given the maps' spectra without that leakage. Seen through their mask, it is
     given the spectra that they show through it, leakage and all.
     """
-    space = maps.space.up_to(_SPECTRUM_UP_TO)
-    if not isinstance(space, Sphere) or space.lmax <= _LOWEST:
+    basis = maps.basis.up_to(_SPECTRUM_UP_TO)
+    if not isinstance(basis, Harmonics) or basis.lmax <= _LOWEST:
         return []
     if maps.whole:
-        return [_spectrum_term(space, _mean_spectra(space, maps.values), _LOWEST)]
-    softened = [space.local_mean(seen.astype(float), True, _TAPER).clip(0, 1) ** 4 for seen in maps.seen]
+        return [_spectrum_term(basis, _mean_spectra(basis, maps.values), _LOWEST)]
+    softened = [basis.local_mean(seen.astype(float), True, _TAPER).clip(0, 1) ** 4 for seen in maps.seen]
     windows = maps.weights * softened
     lowest = round(2 * _leaking(maps))
     terms = []
-    if lowest < 2 * space.nside:
-        deconvolved = _deconvolved(space, without_leakage(maps), windows, lowest)
-        terms.append(_spectrum_term(space, deconvolved, lowest))
+    if lowest < 2 * basis.nside:
+        deconvolved = _deconvolved(basis, without_leakage(maps), windows, lowest)
+        terms.append(_spectrum_term(basis, deconvolved, lowest))
     if (windows == windows[0]).all():
-        terms.append(_spectrum_term(space, _mean_spectra(space, maps.values, windows), 1, windows[0]))
+        terms.append(_spectrum_term(basis, _mean_spectra(basis, maps.values, windows), 1, windows[0]))
     return terms
 
 
-def _spectrum_term(space: Sphere, spectra: Array, lowest: int, window: Array | None = None) -> Loss:
+def _spectrum_term(basis: Harmonics, spectra: Array, lowest: int, window: Array | None = None) -> Loss:
     """Compare the logarithm of each power, and the correlation of each pair, from the `lowest` multipole."""
-    multipoles = np.arange(space.lmax + 1)
+    multipoles = np.arange(basis.lmax + 1)
     used = (multipoles >= lowest) & np.isfinite(spectra).all(axis=(1, 2))
     octaves = (multipoles[:, None] + 0.5) ** 2  # turns C_l into the variance in an octave
     strongest = np.nan_to_num(spectra.diagonal(axis1=1, axis2=2) * octaves).max(axis=0)
     floor = torch.from_numpy(_FAINTEST * strongest / octaves[used])
-    emphasis = 1 if window is None else np.interp(space.nside, *_EMPHASIS)
-    weights = torch.from_numpy(emphasis * np.sqrt(space.counts[used] / space.size))
-    pairs = list(itertools.combinations(range(len(space.spins)), 2))
+    emphasis = 1 if window is None else np.interp(basis.nside, *_EMPHASIS)
+    weights = torch.from_numpy(emphasis * np.sqrt(basis.counts[used] / basis.size))
+    pairs = list(itertools.combinations(range(len(basis.spins)), 2))
 
     def described(spectra: Tensor) -> Tensor:
         power = (spectra.diagonal(dim1=1, dim2=2) + floor).T
@@ -102,32 +102,32 @@ def _spectrum_term(space: Sphere, spectra: Array, lowest: int, window: Array | N
         return torch.stack([*power.log(), *correlations])
 
     def loss(field: Tensor) -> Tensor:
-        found = described(_spectra(space, field, window)[used])
+        found = described(_spectra(basis, field, window)[used])
         return ((found - wanted) ** 2 @ weights).sum()
 
     wanted = described(torch.from_numpy(spectra[used]))
     return loss
 
 
-def _spectra(space: Sphere, field: Tensor, window: Array | None) -> Tensor:
+def _spectra(basis: Harmonics, field: Tensor, window: Array | None) -> Tensor:
     """Give ``[l, component, component]``, of a whole field or through a `window` ``[component, pixel]``."""
     if window is not None:
         taper = torch.from_numpy(window).float()
         means = (field * taper).sum(dim=1, keepdim=True) / taper.sum(dim=1, keepdim=True)
-        is_scalar = torch.tensor(space.spins)[:, None] == 0
+        is_scalar = torch.tensor(basis.spins)[:, None] == 0
         field = (field - means * is_scalar) * (taper / taper.square().mean(dim=1, keepdim=True).sqrt())
 
     def spread(slopes: Array) -> Array:
-        return (slopes / space.counts).astype(np.float32).take(space.bands, axis=-1)
+        return (slopes / basis.counts).astype(np.float32).take(basis.bands, axis=-1)
 
-    waves = linear(field, space.analysed, space.synthesised)
-    return linear(waves[:, None] * waves, space.band_means, spread).movedim(-1, 0)
+    waves = linear(field, basis.analysed, basis.synthesised)
+    return linear(waves[:, None] * waves, basis.band_means, spread).movedim(-1, 0)
 
 
-def _mean_spectra(space: Sphere, fields: Array, windows: Array | None = None) -> Array:
+def _mean_spectra(basis: Harmonics, fields: Array, windows: Array | None = None) -> Array:
     """Average the `_spectra` of fields ``[map, component, pixel]``, each through its own window."""
     each = [
-        _spectra(space, torch.from_numpy(field), None if windows is None else windows[index]).numpy()
+        _spectra(basis, torch.from_numpy(field), None if windows is None else windows[index]).numpy()
         for index, field in enumerate(fields)
     ]
     return np.asarray(np.mean(each, axis=0))
@@ -141,27 +141,27 @@ def _leaking(maps: Maps) -> float:
 def without_leakage(maps: Maps) -> Maps:
     """Fill the holes of skies, and remove their largest waves by a filter that rings little."""
     multipole = _leaking(maps)
-    space = maps.space.up_to(2 * multipole * healpix.resolution(healpix.nside_of(maps.space.size)))
-    removed = np.interp(space.bands / multipole, (0.75, 1.75), (1, 0))
-    filled = map(space.filled, maps.values - maps.means, maps.seen)
-    fields = [field - space.synthesised(space.fitted(field) * removed) for field in filled]
+    basis = maps.basis.up_to(2 * multipole * healpix.resolution(healpix.nside_of(maps.basis.size)))
+    removed = np.interp(basis.bands / multipole, (0.75, 1.75), (1, 0))
+    filled = map(basis.filled, maps.values - maps.means, maps.seen)
+    fields = [field - basis.synthesised(basis.fitted(field) * removed) for field in filled]
     return maps.with_values(np.array(fields))
 
 
-def _deconvolved(space: Sphere, maps: Maps, windows: Array, lowest: int) -> Array:
+def _deconvolved(basis: Harmonics, maps: Maps, windows: Array, lowest: int) -> Array:
     """Scale the spectra that the windows show to the band powers of `AngularPowerSpectrum`.
 
     They are NaN outside its bands, and in a band where it finds no power.
     """
-    count = math.ceil(_BANDS_PER_OCTAVE * math.log2(2 * space.nside / lowest))
-    edges = np.unique(np.geomspace(lowest, 2 * space.nside + 1, count + 1).round().astype(int))
+    count = math.ceil(_BANDS_PER_OCTAVE * math.log2(2 * basis.nside / lowest))
+    edges = np.unique(np.geomspace(lowest, 2 * basis.nside + 1, count + 1).round().astype(int))
     estimator = AngularPowerSpectrum(edges.tolist(), channels="auto")
-    power = estimator.measure(as_channels(space, maps.values, maps.weights)).power.mean(axis=0)
-    power = power.reshape(len(space.spins), -1) / healpix.resolution(space.nside) ** 2
+    power = estimator.measure(as_channels(basis, maps.values, maps.weights)).power.mean(axis=0)
+    power = power.reshape(len(basis.spins), -1) / healpix.resolution(basis.nside) ** 2
     power[power <= 0] = np.nan
-    spectra = _mean_spectra(space, maps.values, windows)
+    spectra = _mean_spectra(basis, maps.values, windows)
     gains = np.full(spectra.shape[:2], np.nan)
     for band, (low, high) in enumerate(itertools.pairwise(edges)):
-        coupled = np.average(spectra[low:high], axis=0, weights=space.counts[low:high]).diagonal()
+        coupled = np.average(spectra[low:high], axis=0, weights=basis.counts[low:high]).diagonal()
         gains[low:high] = np.sqrt(power[:, band] / coupled)
     return np.asarray(spectra * gains[:, None] * gains[:, :, None])

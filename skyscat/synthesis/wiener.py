@@ -14,8 +14,8 @@ import numpy as np
 import scipy.optimize
 
 from skyscat.arrays import Array
+from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.maps import Maps
-from skyscat.synthesis.spaces import Space
 
 _FINEST_WIDTH = 0.75  # pixels: this filter is flat at the grid's limit, so bright ridges do not ring
 _WIDTH_RATIO = 1.6  # from one band to the next
@@ -42,57 +42,57 @@ class Guess(NamedTuple):
 class _Band:
     """A filter, for one `half` of the polarisation or for all. The bands' squared responses sum to one."""
 
-    space: Space
+    basis: Basis
     response: Array
     width: float
     beyond: float  # the response to what lies past the last wave
     half: int | None  # 0 for E, and 1 for B
 
     def __call__(self, field: Array, waves: Array | None = None) -> Array:
-        waves = self.space.fitted(field) if waves is None else waves
+        waves = self.basis.fitted(field) if waves is None else waves
         common = 1.0 if self.half is None else math.sqrt(0.5)  # for what is neither E nor B
         gains = np.full((len(field), 1), common)
         if self.half is not None:
-            for channel in self.space.polarisations:
+            for channel in self.basis.polarisations:
                 gains[channel, 0] = np.arange(2) == self.half
         beyond = common * self.beyond
-        return np.asarray(self.space.synthesised(waves * (gains * self.response - beyond)) + beyond * field)
+        return np.asarray(self.basis.synthesised(waves * (gains * self.response - beyond)) + beyond * field)
 
 
-def _bands(space: Space) -> Iterator[_Band]:
+def _bands(basis: Basis) -> Iterator[_Band]:
     """Yield the bands from the coarsest to the finest. They leave out the field's mean."""
-    count = math.ceil(math.log(space.size ** (1 / space.dimensions) / 4, _WIDTH_RATIO))
-    passed = (space.wavenumbers == 0).astype(np.float32)
+    count = math.ceil(math.log(basis.size ** (1 / basis.dimensions) / 4, _WIDTH_RATIO))
+    passed = (basis.wavenumbers == 0).astype(np.float32)
     for index in reversed(range(max(count, 1))):
         width = _FINEST_WIDTH * _WIDTH_RATIO**index
-        finer = np.exp(-((space.wavenumbers * width / _WIDTH_RATIO) ** 4)) if index else np.ones_like(passed)
-        for half in (0, 1) if any(space.spins) else (None,):
-            yield _Band(space, np.sqrt(finer - passed), width, 0.0 if index else 1.0, half)
+        finer = np.exp(-((basis.wavenumbers * width / _WIDTH_RATIO) ** 4)) if index else np.ones_like(passed)
+        for half in (0, 1) if any(basis.spins) else (None,):
+            yield _Band(basis, np.sqrt(finer - passed), width, 0.0 if index else 1.0, half)
         passed = finer
 
 
 def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Guess:
     """Draw the contaminant in some data, given its realisations and one more, unrelated `draw`."""
-    space = data.space
+    basis = data.basis
     seen = data.seen[0]
     given = [data.values[0], draw, *noise.values[:_MOST_REALISATIONS]]
-    fields = [space.filled(field, seen) for field in given]
-    waves = list(map(space.fitted, fields))
-    guides = tracer.space.filled(tracer.values[0], tracer.seen[0]) if tracer else None
+    fields = [basis.filled(field, seen) for field in given]
+    waves = list(map(basis.fitted, fields))
+    guides = tracer.basis.filled(tracer.values[0], tracer.seen[0]) if tracer else None
     contaminant = np.zeros_like(draw)
     contrasts: dict[int | None, Array] = {}
-    for band in _bands(space):
+    for band in _bands(basis):
         observed, drawn, *realisations = map(band, fields, waves)
         variance = _noise_variance(band, realisations, seen)
         coarser = contrasts.get(band.half, np.ones_like(draw))
-        squares = space.shared(observed**2) / variance
+        squares = basis.shared(observed**2) / variance
         contrast = _contrast(band, squares, seen, coarser)
         if tracer and guides is not None:
-            guide = dataclasses.replace(band, space=tracer.space)(guides)
+            guide = dataclasses.replace(band, basis=tracer.basis)(guides)
             usable = seen & tracer.seen[0].all(axis=0) & (contrast < DOUBTFUL)
             weights = usable / (variance * (1 + contrast) ** 2)
-            observed -= _explained(space, observed, tracer.space, guide, weights)
-            squares = space.shared(observed**2) / variance
+            observed -= _explained(basis, observed, tracer.basis, guide, weights)
+            squares = basis.shared(observed**2) / variance
             contrast = _contrast(band, squares, seen, coarser)
         noise_share = 1 / np.maximum(1 + contrast, squares / _OUTLIER)
         signal = (1 - noise_share) * observed * (contrast < DOUBTFUL)
@@ -105,17 +105,17 @@ def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Gu
 def _unrelated(band: _Band, draw: Array, signal: Array, seen: Array) -> Array:
     """Take out of a draw its chance likeness to the signal nearby, which would scatter their joint power."""
     width = _UNRELATED * band.width
-    products = band.space.local_mean(band.space.shared(draw * signal), seen, width)
-    squares = band.space.local_mean(band.space.shared(signal**2), seen, width)
+    products = band.basis.local_mean(band.basis.shared(draw * signal), seen, width)
+    squares = band.basis.local_mean(band.basis.shared(signal**2), seen, width)
     return np.asarray(draw - signal * products / np.maximum(squares, _FLOOR * squares.mean() + 1e-30))
 
 
 def _noise_variance(band: _Band, realisations: list[Array], seen: Array) -> Array:
     """Give the local variance of the noise in a band."""
-    squares = np.mean([band.space.shared(realisation**2) for realisation in realisations], axis=0)
+    squares = np.mean([band.basis.shared(realisation**2) for realisation in realisations], axis=0)
     pixels = _NOISE_WAVES / (len(realisations) * np.mean(band.response**2))
-    width = (pixels ** (1 / band.space.dimensions)) / math.sqrt(4 * math.pi)
-    variance = band.space.local_mean(squares, seen, width)
+    width = (pixels ** (1 / band.basis.dimensions)) / math.sqrt(4 * math.pi)
+    variance = band.basis.local_mean(squares, seen, width)
     return np.maximum(variance, _FLOOR * squares.mean(axis=tuple(range(1, squares.ndim)), keepdims=True))
 
 
@@ -130,7 +130,7 @@ def _contrast(band: _Band, squares: Array, seen: Array, coarser: Array) -> Array
     for _ in range(_UPDATES):
         share = contrast / (1 + contrast)
         expected = (share**2 * squares + share).clip(max=_BRIGHTEST)
-        contrast = np.maximum(band.space.local_mean(expected, seen, width), 0.1 * contrast.clip(max=10))
+        contrast = np.maximum(band.basis.local_mean(expected, seen, width), 0.1 * contrast.clip(max=10))
     return contrast
 
 
@@ -155,11 +155,11 @@ def _power_law(squares: Array, guide: Array, seen: Array) -> Array:
     return np.asarray(np.exp(level + exponent * (np.log(guide) - logs.mean())).clip(1e-4, _BRIGHTEST))
 
 
-def _explained(space: Space, observed: Array, guide_space: Space, guide: Array, weights: Array) -> Array:
+def _explained(basis: Basis, observed: Array, guide_basis: Basis, guide: Array, weights: Array) -> Array:
     """Fit each channel by the tracer's channels of the same spin."""
     explained = np.zeros_like(observed)
-    for channel in space.channels:
-        alike = [guide[own] for own in guide_space.channels if guide[own].shape == observed[channel].shape]
+    for channel in basis.channels:
+        alike = [guide[own] for own in guide_basis.channels if guide[own].shape == observed[channel].shape]
         if alike:
             roots = np.sqrt(weights[channel]).ravel()
             columns = np.reshape(alike, (len(alike), -1)).T * roots[:, None]

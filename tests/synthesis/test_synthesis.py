@@ -15,9 +15,9 @@ from fields import gaussian_skies, skewed
 import skyscat
 from skyscat import Distance, InputError, ScatCov, SkyMap, synthesize
 from skyscat.cli import main
+from skyscat.synthesis.bases import Fourier, Harmonics
 from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.plane import pole_of_plane
-from skyscat.synthesis.spaces import Flat, Sphere
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
@@ -120,13 +120,13 @@ def test_a_galactic_plane_stays_in_place_and_its_clouds_are_new():
 
 
 def test_only_an_observed_plane_is_found():
-    pole, space = np.array([0, 0.8, 0.6]), Sphere((12288,), (0,))
+    pole, basis = np.array([0, 0.8, 0.6]), Harmonics((12288,), (0,))
     target, height = galaxy(32, pole)
-    assert abs(pole_of_plane(Maps.full(space, target[None, None])) @ pole) > np.cos(np.radians(2))
+    assert abs(pole_of_plane(Maps.full(basis, target[None, None])) @ pole) > np.cos(np.radians(2))
     seen = 1.0 * (height > 0.1)[None, None]
-    assert pole_of_plane(Maps(space, target * seen, seen)) is None
+    assert pole_of_plane(Maps(basis, target * seen, seen)) is None
     for sky in gaussian_skies(32, 10, slope=3):
-        assert pole_of_plane(Maps.full(space, np.exp(2 * sky / sky.std())[None, None])) is None
+        assert pole_of_plane(Maps.full(basis, np.exp(2 * sky / sky.std())[None, None])) is None
 
 
 def test_a_cut_sky_and_its_synthesis_show_one_spectrum_through_the_cut():
@@ -215,14 +215,14 @@ def test_the_command_takes_an_image(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("space", "limit"), [(Sphere((768,), (0, 2, 2)), 1.5), (Flat((9, 14), (0,)), np.inf)]
+    ("basis", "limit"), [(Harmonics((768,), (0, 2, 2)), 1.5), (Fourier((9, 14), (0,)), np.inf)]
 )
-def test_synthesising_waves_is_the_transpose_of_analysing(space, limit):
-    space, random = space.up_to(limit), np.random.default_rng(0)
-    field = random.normal(size=(len(space.spins), *space.shape))
-    waves = space.analysed(random.normal(size=field.shape))
+def test_synthesising_waves_is_the_transpose_of_analysing(basis, limit):
+    basis, random = basis.up_to(limit), np.random.default_rng(0)
+    field = random.normal(size=(len(basis.spins), *basis.shape))
+    waves = basis.analysed(random.normal(size=field.shape))
     np.testing.assert_allclose(
-        np.sum(space.analysed(field) * waves), np.sum(field * space.synthesised(waves)), 1e-3
+        np.sum(basis.analysed(field) * waves), np.sum(field * basis.synthesised(waves)), 1e-3
     )
 
 

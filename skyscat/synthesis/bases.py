@@ -1,9 +1,9 @@
-"""The grids on which fields are made, with their waves: harmonics of the sphere, or Fourier modes.
+"""The grids on which fields are made, each with its basis of waves: spherical harmonics, or Fourier modes.
 
 A field is ``[component, *shape]``, NESTED on the sphere. A scalar has one component. A field of
 spin 2 has two in a row, which are Q and U in pixels, and E and B in waves.
 """
-# ruff: noqa: D102  (the methods of `Sphere` and `Flat` are those of `Space`)
+# ruff: noqa: D102  (the methods of `Harmonics` and `Fourier` are those of `Basis`)
 
 import abc
 import dataclasses
@@ -19,7 +19,7 @@ import torch
 
 from skyscat.arrays import Array, Shape
 from skyscat.maps.fields import Grid
-from skyscat.simulate.spectra import fields_of, matrix_power
+from skyscat.simulate.spectra import matrix_power
 from skyscat.sphere import harmonics, healpix
 from skyscat.sphere.resampling import aligned_to_parents
 
@@ -32,7 +32,7 @@ _SOLVER_TOLERANCE = 1e-4  # what is left of a filling is far below the step betw
 
 
 @dataclass(frozen=True)
-class Space(abc.ABC):
+class Basis(abc.ABC):
     """A grid, the spin of each component and the name of each channel, and waves up to a `limit`.
 
     Wavenumbers are in radians per pixel. Waves are real, and white noise of unit variance gives
@@ -98,7 +98,7 @@ class Space(abc.ABC):
     @property
     def grid(self) -> Grid:
         """The same grid, as descriptors take it."""
-        return Grid("healpix" if isinstance(self, Sphere) else f"{self.dimensions}d", self.shape)
+        return Grid("healpix" if isinstance(self, Harmonics) else f"{self.dimensions}d", self.shape)
 
     @property
     def scalars(self) -> list[int]:
@@ -108,7 +108,12 @@ class Space(abc.ABC):
     @property
     def channels(self) -> list[slice]:
         """The components of each channel."""
-        return fields_of(self.spins)
+        return harmonics.fields_of(self.spins)
+
+    @property
+    def spins_by_name(self) -> dict[str, int]:
+        """The spin of each channel."""
+        return {name: self.spins[own.start] for name, own in zip(self.names, self.channels, strict=True)}
 
     @property
     def polarisations(self) -> list[slice]:
@@ -136,7 +141,7 @@ class Space(abc.ABC):
             shared[channel] = products[channel].mean(axis=0)
         return shared
 
-    def ratio(self, coarse: "Space") -> float:
+    def ratio(self, coarse: "Basis") -> float:
         """Give the width of a coarser grid's pixels, in this one's."""
         return float((self.size / coarse.size) ** (1 / self.dimensions))
 
@@ -154,11 +159,11 @@ class Space(abc.ABC):
             waves += self.analysed(field - self.synthesised(waves))
         return waves
 
-    def averaged(self, field: Array, coarse: "Space") -> Array:
+    def averaged(self, field: Array, coarse: "Basis") -> Array:
         """Average a field down to a coarser grid."""
         return coarse.resized(field)
 
-    def repeated(self, field: Array, coarse: "Space") -> Array:
+    def repeated(self, field: Array, coarse: "Basis") -> Array:
         """Give each pixel the value of the coarser one that holds it."""
         return self.resized(field)
 
@@ -183,9 +188,9 @@ class Space(abc.ABC):
 
     def blurred(self, field: Array, width: float) -> Array:
         """Convolve a field with a Gaussian whose deviation is `width` pixels."""
-        space = _up_to(self, 4 / width)  # beyond it the response is under 4e-4
-        response = np.exp(-0.5 * (space.wavenumbers * width) ** 2)
-        return space.synthesised(space.analysed(field) * response)
+        basis = _up_to(self, 4 / width)  # beyond it the response is under 4e-4
+        response = np.exp(-0.5 * (basis.wavenumbers * width) ** 2)
+        return basis.synthesised(basis.analysed(field) * response)
 
     def local_mean(self, values: Array, seen: Array | bool, width: float) -> Array:
         """Average the values that are `seen` around each pixel, by a Gaussian. Q and U count as scalars."""
@@ -218,8 +223,8 @@ class Space(abc.ABC):
 
 
 @functools.lru_cache(maxsize=2)
-def _up_to(space: Space, limit: float) -> Space:
-    return space.up_to(limit)
+def _up_to(basis: Basis, limit: float) -> Basis:
+    return basis.up_to(limit)
 
 
 @functools.lru_cache(maxsize=1)
@@ -228,7 +233,7 @@ def _phases(nside: int, coarse: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Sphere(Space):
+class Harmonics(Basis):
     """HEALPix pixels and spherical harmonics. Each multipole is a band."""
 
     dimensions = 2
@@ -262,27 +267,25 @@ class Sphere(Space):
         return np.asarray(abs(healpix.vectors(self.nside, np.arange(self.size))[:, 2]) < _POLAR)
 
     def analysed(self, field: Array) -> Array:
-        parts = [field[channel].astype(np.float32).squeeze() for channel in self.channels]
-        alm = np.vstack([harmonics.quadrature(part, self.lmax) for part in parts])
+        alm = harmonics.quadrature_of_each(field.astype(np.float32), self.spins, self.lmax)
         alm[:, self.lmax + 1 :] *= math.sqrt(2)  # each m > 0 stands for -m too
         return np.asarray(alm.view(np.float32) / healpix.resolution(self.nside))
 
     def synthesised(self, waves: Array) -> Array:
         alm = (waves * healpix.resolution(self.nside)).astype(np.float32, order="C").view(np.complex64)
         alm[:, self.lmax + 1 :] /= math.sqrt(2)
-        parts = [alm[channel].squeeze() for channel in self.channels]
-        return np.vstack([harmonics.synthesis(part, self.nside, self.lmax) for part in parts])
+        return harmonics.synthesis_of_each(alm, self.spins, self.nside, self.lmax)
 
     def halved(self) -> Self:
         return dataclasses.replace(self, shape=(self.size // 4,))
 
-    def averaged(self, field: Array, coarse: Space) -> Array:
+    def averaged(self, field: Array, coarse: Basis) -> Array:
         return coarse.resized(self._carried(field, coarse, back=False))
 
-    def repeated(self, field: Array, coarse: Space) -> Array:
+    def repeated(self, field: Array, coarse: Basis) -> Array:
         return self._carried(self.resized(field), coarse, back=True)
 
-    def _carried(self, field: Array, coarse: Space, *, back: bool) -> Array:
+    def _carried(self, field: Array, coarse: Basis, *, back: bool) -> Array:
         """Refer each Q and U to the axes of the coarser pixel that holds it, or `back` to its own."""
         field = field.copy()
         for channel in self.polarisations:
@@ -294,7 +297,7 @@ class Sphere(Space):
 
 
 @dataclass(frozen=True)
-class Flat(Space):
+class Fourier(Basis):
     """A periodic image or series, and its Fourier modes. All of them are kept, whatever the limit."""
 
     @property

@@ -82,7 +82,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Coding:
+class Gaussianiser:
     """The way from a latent field to the values of all its components, and back.
 
     A scalar goes through its link. Q and U are the latent values times a gain, and times the
@@ -106,7 +106,7 @@ class Coding:
     intensities: dict[int, int]
 
     @classmethod
-    def of(cls, maps: Maps, links: dict[int, Link]) -> "Coding":
+    def of(cls, maps: Maps, links: dict[int, Link]) -> "Gaussianiser":
         """Give each Q and U the positive scalar that leaves them least concentrated, if any does."""
         positive = {
             index: maps.values[:, index].clip(link.values[0])
@@ -115,7 +115,7 @@ class Coding:
         }
         intensities: dict[int, int] = {}
         fractions = maps.values.copy()
-        for channel in maps.space.polarisations:
+        for channel in maps.basis.polarisations:
             seen = maps.seen[:, channel.start]
             squares = (maps.values[:, channel] ** 2).sum(axis=1)[seen]
             usable = [index for index in positive if maps.seen[:, index][seen].all()]
@@ -151,10 +151,6 @@ class Coding:
         for index, intensity in self.intensities.items():
             slopes[index] *= self.links[intensity](latent[intensity])
         return slopes
-
-    def standardised(self, maps: Maps) -> Maps:
-        """Give maps in deviations from the mean."""
-        return maps.with_values((maps.values - self.means) / self.deviations)
 
     def standard(self, latent: Tensor) -> Tensor:
         """Give the values of a latent field in deviations from the mean, with their gradient."""

@@ -1,0 +1,43 @@
+"""Sharing numbered pieces of work among the ranks, for code that need not know of ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from skyscat.work.mpi import job_ranks
+from skyscat.work.ranks import World
+from skyscat.work.runner import Result, Runner, digest
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    job: str
+    work: Callable[[int], Result]
+    index: int
+
+    def key(self) -> str:
+        return digest(self.job, self.index)
+
+    def __call__(self) -> Result:
+        return self.work(self.index)
+
+
+class SharedJob:
+    """A job that every rank runs with the same `given` arrays and settings, or else is refused.
+
+    Attributes
+    ----------
+    at_once
+        How many pieces of work go on at a time.
+
+    """
+
+    def __init__(self, *given: object, mpi: bool) -> None:
+        self._world = job_ranks() if mpi else World()
+        self._key = digest(*given)
+        self._world.agree(self._key, "maps or settings")
+        self.at_once = self._world.size
+
+    def results(self, work: Callable[[int], Result], count: int) -> list[Result]:
+        """Give every rank ``[work(0), work(1), ...]``, each of which one rank has computed."""
+        results = Runner().gather(self._world, count, lambda index: _Numbered(self._key, work, index))
+        return list(results.values())
