@@ -50,6 +50,7 @@ class Batch(NamedTuple):
     pixels: Array | None
     pairs: tuple[tuple[int, int], ...]
     ranks: World
+    field: Field
 
 
 def batch_of(field: Field, pairs: Sequence[Pair] = (), leading: tuple[int, ...] | None = None) -> Batch:
@@ -78,6 +79,7 @@ def batch_of(field: Field, pairs: Sequence[Pair] = (), leading: tuple[int, ...] 
         pixels=grid.pixels,
         pairs=tuple((names.index(a), names.index(b)) for a, b in pairs) or ((0, len(owners) - 1),),
         ranks=grid.ranks,
+        field=field,
     )
 
 

@@ -16,7 +16,6 @@ each scale give E and B the wavelengths that they still lack: see `geometry.spin
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,15 +24,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from skyscat.arrays import Array, Shape
-from skyscat.scattering.geometry.base import Geometry, cached
+from skyscat.scattering.geometry.base import Geometry, regional_partition
 from skyscat.scattering.kernels.averages import average
 from skyscat.scattering.kernels.devices import Kernels
 from skyscat.scattering.kernels.products import Products
-from skyscat.scattering.kernels.tables import FIELD, MODULI, TRUST, Partition, Patch, empty_fields, partition
+from skyscat.scattering.kernels.tables import FIELD, MODULI, TRUST, Partition, Patch, empty_fields
 from skyscat.scattering.layout import Pairs, layouts_of, wanted_products
 from skyscat.scattering.masking import bridge, bridge_back, covered_patches
 
-_LABEL_BLOCK = 2**20  # pixels labelled at once, which bounds the memory of their 64-bit numbers
 _KEPT_MASK_BYTES = 2**25  # of the largest mask whose covers are kept, which take eight times as much
 _Q_AND_U = range(2)
 _SPIN_LACK = 0.025  # the share of a wavelet's energy on gaps at which E and B count least
@@ -328,24 +326,5 @@ class _Level:
         divisions = self.cascade.divisions
         wanted = wanted_products(self.geometry.orientations, len(divisions), len(self.x), self.cascade.wanted)
         cuts = divisions[self.scale]
-        regions = _partition(self.geometry, self.scale, self.band, cuts) if cuts else self.patch.whole
+        regions = regional_partition(self.geometry, self.scale, self.band, cuts) if cuts else self.patch.whole
         return regions, wanted[self.scale]
-
-
-@cached
-def _partition(geometry: Geometry, scale: int, band: int, divisions: int) -> Partition:
-    regions = geometry.regions(scale, geometry.pixels(scale, band), divisions)
-    return partition(geometry.patch(scale, band).whole.order, regions)
-
-
-@cached
-def region_labels(geometry: Geometry, divisions: int) -> Array:
-    """Give the region of each pixel of the input."""
-    dtype = np.min_scalar_type(max(geometry.region_count(divisions), 256))
-    if (listed := geometry.input_pixels()) is not None:
-        return geometry.regions(0, listed, divisions).astype(dtype)
-    labels = np.empty(math.prod(geometry.shape(0)), dtype)
-    for start in range(0, len(labels), _LABEL_BLOCK):
-        block = labels[start : start + _LABEL_BLOCK]
-        block[:] = geometry.regions(0, start + np.arange(len(block)), divisions)
-    return labels

@@ -4,8 +4,9 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.scattering.batches import Batch
-from skyscat.scattering.cascade import Cascade, Input, region_labels, scatter_back
+from skyscat.scattering.cascade import Cascade, Input, scatter_back
 from skyscat.scattering.estimates import Arrays, Job, at_finest_scale, pixel_counts, sizes, zeroth_field
+from skyscat.scattering.geometry.base import region_labels
 from skyscat.scattering.geometry.doubling import double_back
 from skyscat.scattering.jobs import piece_size
 from skyscat.scattering.layout import Pairs, layouts_of, split_sums

@@ -10,8 +10,8 @@ from skyscat.maps.missing import present_in
 from skyscat.scattering.batches import Batch
 from skyscat.scattering.estimates import Arrays, Job, at_finest_scale, estimate
 from skyscat.scattering.geometry.base import CACHE_BYTES, Geometry
+from skyscat.scattering.geometry.flat import KERNEL_SIZE, MOST_PIXELS, Flat
 from skyscat.scattering.geometry.footprint import Footprint, PixelList
-from skyscat.scattering.geometry.grid import KERNEL_SIZE, MOST_PIXELS, Grid
 from skyscat.scattering.geometry.sphere import Sphere
 from skyscat.scattering.jackknife import Jackknife, choose_jackknife
 from skyscat.scattering.kernels.lanes import LANES
@@ -47,7 +47,7 @@ def geometry_for(settings: Settings, nest: bool, spin: bool = False, pixels: Arr
     size = tuple(n * factor for n in settings.shape)
     if math.prod(size) > MOST_PIXELS:
         raise InputError(f"the shape {settings.shape} is above the limit of {MOST_PIXELS // factor} values")
-    return Grid(size, settings.orientations, settings.dtype, spin)
+    return Flat(size, settings.orientations, settings.dtype, spin)
 
 
 def count_scales(settings: Settings, wanted: int | None) -> int:

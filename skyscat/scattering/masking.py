@@ -19,8 +19,8 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.scattering.geometry.base import Geometry
-from skyscat.scattering.geometry.grid import BORDER
-from skyscat.scattering.kernels import covers
+from skyscat.scattering.geometry.flat import BORDER
+from skyscat.scattering.kernels import masks as covers
 from skyscat.scattering.kernels.averages import average
 from skyscat.scattering.kernels.devices import NUMBA, Kernels
 from skyscat.scattering.kernels.lanes import LANES
@@ -62,7 +62,7 @@ def covered_patches(
         return
     masks, channels = len(weights), range(WEIGHTS + weights.shape[1])
     as_is = np.full((masks, 2), (0.0, 1.0))
-    relative = np.full(masks, geometry.wavelet == "sharp")
+    relative: Array = np.full(masks, geometry.wavelet == "sharp")
     coarse = no_cover
     for scale in range(scales):
         finer = coarse
@@ -108,10 +108,10 @@ def _judge(cover: Array, relative: Array, finest: bool, patch: Patch) -> None:
 
 
 def _judge_by_fixed_cover(cover: Array, finest: bool, patch: Patch) -> None:
-    covers.settle_cover(cover, finest, PRESENT, COMPLETE)
+    covers.settle_coverage(cover, finest, PRESENT, COMPLETE)
     _pad(cover, patch)
     covers.reliability(cover, FIELD, patch.envelope, COMPLETE, LEAST_ENERGY)
-    copy_rows(cover, _MODULI, patch.cover_ghosts, cover)
+    copy_rows(cover, _MODULI, patch.mask_ghosts, cover)
     covers.reliability(cover, MODULI, patch.envelope, COMPLETE, LEAST_ENERGY)
 
 
@@ -122,13 +122,13 @@ def _judge_against_neighbours(cover: Array, finest: bool, patch: Patch) -> None:
     neighbours', so that among scattered holes it grows to 1 within a few scales.
     """
     if finest:
-        covers.settle_cover(cover, finest, PRESENT, COMPLETE)
+        covers.settle_coverage(cover, finest, PRESENT, COMPLETE)
         _trust_moduli(cover, patch)
         return
     # The neighbours' cover is weighted by itself, so that those beyond an edge hardly lower it.
     around = empty_fields(len(cover), patch.rows, MODULI + 1, cover.dtype, clear=True)
     average(cover, _MODULI, cover, MODULI, patch.envelope, around)
-    copy_rows(around, _MODULI, patch.cover_ghosts, around)
+    copy_rows(around, _MODULI, patch.mask_ghosts, around)
     covers.relate_to_neighbours(cover, around, LEAST_COVER, EDGE, DENSE)
     _trust_moduli(cover, patch)
     covers.gain_among_holes(cover, around, DENSE, MOST_GAIN)
@@ -140,9 +140,9 @@ def _trust_moduli(cover: Array, patch: Patch) -> None:
     A pixel may be among another's nearest without that one being among its own.
     """
     covers.mark_bridged(cover, patch.envelope)
-    copy_rows(cover, range(TRUST, TRUST + 1), patch.cover_ghosts, cover)
+    copy_rows(cover, range(TRUST, TRUST + 1), patch.mask_ghosts, cover)
     covers.require_bridged(cover, patch.envelope)
-    copy_rows(cover, _MODULI, patch.cover_ghosts, cover)
+    copy_rows(cover, _MODULI, patch.mask_ghosts, cover)
     covers.reliability(cover, MODULI, patch.envelope, RELATIVE_COMPLETE, RELATIVE_LEAST_ENERGY)
 
 
@@ -162,8 +162,8 @@ def finer_than_the_gaps(geometry: Geometry, kept: Array) -> Array:
 
 def _pad(cover: Array, patch: Patch) -> None:
     """Count the zeros beyond the ends of a series as observed, as they are without a mask."""
-    if patch.cover_ghosts is not patch.ghosts:
-        copy_rows(cover, range(cover.shape[2]), patch.cover_ghosts, cover)
+    if patch.mask_ghosts is not patch.ghosts:
+        copy_rows(cover, range(cover.shape[2]), patch.mask_ghosts, cover)
 
 
 def bridge(kernels: Kernels, fields: Array, channels: range, cover: Array, of: int, patch: Patch) -> None:

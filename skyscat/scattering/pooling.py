@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.scattering.cascade import region_labels
-from skyscat.scattering.geometry.base import Geometry
+from skyscat.scattering.geometry.base import Geometry, region_labels
 from skyscat.scattering.kernels.moments import moments, regional_sums
 from skyscat.sphere.resampling import at_pixels
 from skyscat.work.ranks import World

@@ -9,14 +9,13 @@ waves from shocks, and ridges from peaks.
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.maps.missing import is_missing
-from skyscat.scattering.batches import Batch
+from skyscat.maps.fields import Field
+from skyscat.scattering import summary
 from skyscat.scattering.geometry.footprint import PixelList
 from skyscat.scattering.kernels.lanes import LANES, load, select, split, sqrt, store, total, zeros
 from skyscat.scattering.kernels.moments import usable
@@ -25,10 +24,11 @@ from skyscat.sphere import healpix
 
 SIZES = ("gradient", "curvature", "residual")
 RATIOS = ("bowl", "along", "bend", "rough", "strong")
-LEAST_SITES = 64
+LEAST_SITES = 64  # about as many as there are features
 
 _SITES_NSIDE = 32  # a finer map is read at the four central pixels of each pixel of this nside
 _ENOUGH_SITES = 3072  # a footprint that would have fewer is read more closely
+_AMPLE_SKY = 0.25  # the usual sites serve a sixteenth of the sky, and a sample shows a quarter beyond doubt
 _SITES_SIDE = 256  # a larger image is read on this many rows and columns
 _RING = np.array([(0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1), (-1, 0), (-1, 1)])
 _BLOCK = 256  # sites whose terms are held at once, in the processor's cache
@@ -147,27 +147,23 @@ def _footprint_sites(seen: PixelList, nest: bool, partial: bool) -> _Sites:
     return _Sites.of(places[None], _sphere_fits(nside, pixels))
 
 
-def _sites_of(batch: Batch, values: Array, weights: Array | None) -> _Sites:
-    """Choose the sites of one field under its weights."""
-    if len(batch.shape) > 1:
-        return _image_sites(*batch.shape)
-    nside, listed, ranks = healpix.nside_of(batch.shape[0], sparse=True), batch.pixels, batch.ranks
-
-    def seen(pick: Callable[[Array], Array] = np.asarray) -> Array:
-        present = ~is_missing(pick(values))
-        return present if weights is None else present & (pick(weights) > 0)
-
-    # The usual sites serve a sixteenth of the sky, and a sample shows a quarter beyond doubt.
-    sample = functools.partial(ranks.strided, step=batch.shape[0] // _ENOUGH_SITES | 1)
-    if listed is None and (nside <= 2 * _SITES_NSIDE or seen(sample).mean() > 0.25):
-        return _sphere_sites(nside, batch.nest)
-    places = np.flatnonzero(seen())
-    pixels = ranks.joined(ranks.span(batch.shape[0]).start + places) if listed is None else listed[places]
-    pixels = pixels if batch.nest else np.sort(healpix.ring_to_nest(nside, pixels))
-    sites = _footprint_sites(PixelList.of(nside, pixels), batch.nest, listed is not None)
+def _sites_of(field: Field) -> _Sites:
+    """Choose the sites of one map under its weights."""
+    nside, nest, listed = field.grid.nside, field.grid.nest, field.grid.pixels
+    if nside is None:
+        return _image_sites(*field.grid.shape)
+    if listed is None and (nside <= 2 * _SITES_NSIDE or _sampled_sky(field) > _AMPLE_SKY):
+        return _sphere_sites(nside, nest)
+    places = summary.observed_pixels(field)
     if listed is None:
-        return sites
+        pixels = places if nest else np.sort(healpix.ring_to_nest(nside, places))
+        return _footprint_sites(PixelList.of(nside, pixels), nest, partial=False)
+    sites = _footprint_sites(PixelList.of(nside, listed[places]), nest, partial=True)
     return sites._replace(pixels=places.astype(np.uint32)[sites.pixels])
+
+
+def _sampled_sky(field: Field) -> float:
+    return float((summary.sample(field, _ENOUGH_SITES).footprint > 0).mean())
 
 
 def _lines(size: int) -> Array:
@@ -185,30 +181,33 @@ def _image_sites(height: int, width: int) -> _Sites:
     return _Sites.of(pixels[None], _fits(*_RING.T[:, None].astype(float)))
 
 
-def texture_features(batch: Batch) -> Array:
-    """Give ``[..., feature]``, in the order of `NAMES`, for maps or images.
+def texture_features(field: Field) -> Array:
+    """Give ``[..., feature]``, in the order of `NAMES`, for one scalar field of maps or images.
 
     A pixel counts by its weight if it and all its neighbours are present. The features are NaN if
     fewer than `LEAST_SITES` do, or if the field is flat there.
     """
-    features = np.full((len(batch.picks[0]), len(NAMES)), np.nan)
-    if batch.fields[0].shape[1] >= LEAST_SITES:
-        for row, field, mask in zip(features, batch.picks[0], batch.picks[-1], strict=True):
-            values = frozen(batch.fields[0][field])
-            weights = None if batch.masks is None else frozen(batch.masks[mask])
-            sites = _sites_of(batch, values, weights)
-            if batch.ranks.size > 1:  # every rank gets the few pixels that are read
-                pixels, places = np.unique(sites.pixels, return_inverse=True)
-                take = functools.partial(batch.ranks.take, places=pixels.astype(int))
-                values, weights = frozen(take(values)), None if weights is None else frozen(take(weights))
-                sites = sites._replace(pixels=places.astype(np.uint32))
-            found = None
-            if values.dtype == np.float32:  # twice as fast, unless the values are out of its range
-                found = _texture(values, weights, sites.pixels, sites.single_fits)
-            if found is None:
-                found = _texture(values, weights, sites.pixels, sites.fits)
-            row[:] = np.nan if found is None else found
-    return features.reshape(*batch.leading, -1)
+    field = getattr(field, "field", field)
+    maps = summary.each_map(field)
+    features = np.full((len(maps), len(NAMES)), np.nan)
+    for row, (values, weights) in zip(features, maps, strict=True):
+        if (
+            len(values) >= LEAST_SITES
+            and (found := _of_map(Field.of(field.grid, values, weights))) is not None
+        ):
+            row[:] = found
+    return features.reshape(*field.batch_shape, -1)
+
+
+def _of_map(field: Field) -> Array | None:
+    sites = _sites_of(field)
+    field, places = summary.readable(field, sites.pixels)
+    (values,), weights = field.scalar.components, field.scalar.weights
+    values, weights = frozen(values), None if weights is None else frozen(weights)
+    found = None
+    if values.dtype == np.float32:  # twice as fast, unless the values are out of its range
+        found = _texture(values, weights, places, sites.single_fits)
+    return _texture(values, weights, places, sites.fits) if found is None else found
 
 
 @np.errstate(divide="ignore", invalid="ignore")

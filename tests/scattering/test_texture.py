@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, ScatCov, SkyMap
 from skyscat.pipeline.inputs import as_field
-from skyscat.scattering.batches import batch_of
 from skyscat.scattering.features import feature_table
 from skyscat.scattering.texture import NAMES, texture_features
 from skyscat.sphere import healpix
@@ -18,7 +17,7 @@ from skyscat.sphere import healpix
 
 def texture(field, mask=None, nest=True):
     geometry = "healpix" if field.ndim == 1 else "2d"
-    return texture_features(batch_of(as_field(field, geometry, mask=mask, nest=nest)))
+    return texture_features(as_field(field, geometry, mask=mask, nest=nest))
 
 
 def by_definition(sites):

@@ -1,9 +1,10 @@
 """What the cascade needs of a geometry, and the cache of its tables."""
 
 import functools
+import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import cachetools
@@ -12,9 +13,12 @@ from threadpoolctl import ThreadpoolController
 
 from skyscat.arrays import Array
 from skyscat.scattering.geometry import store
-from skyscat.scattering.kernels.tables import Patch
+from skyscat.scattering.kernels.tables import Partition, Patch, partition
+from skyscat.sphere.resampling import at_pixels
 
-CACHE_BYTES = 2**30
+CACHE_BYTES = (
+    2**30
+)  # of tables in memory; those that do not fit are mapped from disk when they are next needed
 LEAST_SECONDS = 0.03  # of building, from which tables are worth a file
 _MAPPED_DISCOUNT = 64  # of tables in a mapped file, whose pages the system can drop by itself
 _DISK_BYTES_A_SECOND = 1e9  # tables that are built faster than this are not
@@ -92,7 +96,7 @@ class Geometry(Hashable, Protocol):
         """Count the pixels along the shortest side of the grid, or of a base pixel."""
 
 
-def _size(tables: Any) -> int:
+def _size(tables: object) -> int:
     if isinstance(tables, tuple):
         return sum(map(_size, {id(table): table for table in tables}.values()))
     if not isinstance(tables, np.ndarray):
@@ -100,7 +104,7 @@ def _size(tables: Any) -> int:
     return tables.nbytes // (_MAPPED_DISCOUNT if store.is_mapped(tables) else 1)
 
 
-_cache: Any = cachetools.LRUCache(CACHE_BYTES, getsizeof=_size)
+_cache: MutableMapping[Hashable, object] = cachetools.LRUCache(CACHE_BYTES, getsizeof=_size)
 _lock = threading.Lock()
 _libraries = functools.cache(ThreadpoolController)
 
@@ -128,3 +132,23 @@ def clear_cache() -> None:
     """Release the memory of all cached tables."""
     with _lock:
         _cache.clear()
+
+
+@cached
+def regional_partition(geometry: Geometry, scale: int, band: int, divisions: int) -> Partition:
+    """Split the sums of a patch among the geometry's regions."""
+    regions = geometry.regions(scale, geometry.pixels(scale, band), divisions)
+    return partition(geometry.patch(scale, band).whole.order, regions)
+
+
+@cached
+def region_labels(geometry: Geometry, divisions: int) -> Array:
+    """Give the region of each pixel of the input."""
+    listed = geometry.input_pixels()
+    return labels_of(geometry, divisions, range(math.prod(geometry.shape(0))) if listed is None else listed)
+
+
+def labels_of(geometry: Geometry, divisions: int, pixels: Array | range) -> Array:
+    """Give the region of some pixels of the finest scale, in 16 bits if they fit: one kernel then serves."""
+    dtype = np.promote_types(np.min_scalar_type(geometry.region_count(divisions)), np.uint16)
+    return at_pixels(lambda _, some: geometry.regions(0, some, divisions), pixels, dtype)

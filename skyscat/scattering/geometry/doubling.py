@@ -82,7 +82,8 @@ def _spread(
     values: Array, present: Array, coarse: Array, down: Stencil, fine: Array, out: Array, norm: Array
 ) -> None:
     """Apply the transpose of the way down to the values, and to their presence."""
-    _, kinds, shifts, length, taps, weights = down[:6]
+    kinds, shifts = down.kind, down.shift
+    length, taps, weights = down.length, down.taps, down.weights
     for which in range(len(values)):
         for lane in range(LANES):
             own = lane % weights.shape[2]
@@ -101,7 +102,8 @@ def _spread(
 
 @kernel
 def _spread_back(slopes: Array, coarse: Array, down: Stencil, fine: Array, out: Array) -> None:
-    _, kinds, shifts, length, taps, weights = down[:6]
+    kinds, shifts = down.kind, down.shift
+    length, taps, weights = down.length, down.taps, down.weights
     for which, entry, lane in np.ndindex(len(slopes), len(coarse), LANES):
         pixel, kind = coarse[entry, lane], kinds[entry]
         for tap in range(length[kind] if pixel >= 0 else 0):

@@ -18,7 +18,7 @@ from skyscat.scattering.geometry.base import cached
 from skyscat.scattering.geometry.rings import enumerate_runs, rings_of
 from skyscat.scattering.geometry.sphere import Sphere, Store
 from skyscat.scattering.geometry.stencils import Filters
-from skyscat.scattering.geometry.tiles import Rows, Tiling
+from skyscat.scattering.geometry.tiles import BlockRows, Tiling
 from skyscat.scattering.kernels import tables
 from skyscat.scattering.kernels.lanes import LANES
 from skyscat.scattering.kernels.tables import Patch
@@ -129,14 +129,14 @@ class Footprint(Sphere):
             return super().pixels(scale, band)
         plan = self._plan(scale)
         part, rings = plan.patches[band], plan.tiling.rings
-        if isinstance(part, Rows):
+        if isinstance(part, BlockRows):
             return healpix.ring_to_nest(rings.nside, plan.tiling.pixels(part.blocks))
         return healpix.ring_to_nest(rings.nside, rings.images(*sphere.wedge_pixels(rings, part)))
 
     def coarse_pixels(self, band: int) -> Array:
         plan, coarse = self._plan(0), rings_of(self.nside // 2)
         part = plan.patches[band]
-        if isinstance(part, Rows):
+        if isinstance(part, BlockRows):
             pixels = plan.tiling.pixels(part.blocks, zoom=2)
             slots = np.arange(part.origin[0] * LANES, part.end * LANES).reshape(pixels.shape)
             pixels[plan.slots(pixels.ravel()).reshape(pixels.shape) != slots] = -1
@@ -178,9 +178,9 @@ class _Plan(NamedTuple):
 
     tiling: Tiling
     keys: Array
-    patches: tuple[range | Rows, ...]
+    patches: tuple[range | BlockRows, ...]
     folded_store: Store
-    tiled_store: Rows
+    tiled_store: BlockRows
 
     def slots(self, pixels: Array) -> Array:
         """Give the slots in the next store of some RING pixels of half the nside, or -1."""
@@ -206,7 +206,7 @@ def _plan(listed: PixelList, nside: int, wavelet: str, ranks: int) -> _Plan:
     total = tiling.rings.wedge[folded.start : folded.stop].sum() + _rows_of(tiling, tiled).sum()
     size = sphere.band_size(total, sphere.BAND_ROWS, ranks)
 
-    patches: list[range | Rows] = [*sphere.split_rings(tiling.rings, folded, size)]
+    patches: list[range | BlockRows] = [*sphere.split_rings(tiling.rings, folded, size)]
     blocks, rows = [np.empty((0, LANES), np.int64)], folded_store.rows
     for group in _split_tiles(tiling, tiled, size):
         part = tiles.store_rows(tiling, tiling.blocks(group), rows)

@@ -281,7 +281,7 @@ def folded_patch(
         rows=len(owners),
         sources=sources(row_ring, row_place),
         ghosts=ghosts,
-        cover_ghosts=ghosts,
+        mask_ghosts=ghosts,
         wavelet=stencil,
         turns=filters.turns().astype(dtype),
         envelope=tables.envelope_of(stencil),

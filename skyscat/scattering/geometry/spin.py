@@ -34,7 +34,7 @@ _AT_THE_BAND_LIMIT = (1.8, 1.0), (2.2, 1.027), (2.4, 1.018), (2.6, 0.955), (2.8,
 _HIGHEST = 5.0  # wavenumber, in radians per pixel, that counts for anything
 _TABLE_STEP = 1 / 256  # in pixels squared
 _BLOCK = 8  # stencils fitted at once, whose matrices stay in the processor's cache
-_FIRST_SHARED_RING = 64
+_FIRST_SHARED_RING = 64  # nearer a pole, and on coarser grids, no ring borrows another's stencils
 _LONGITUDES = 24  # stencils fitted along one polar ring of the wedge, at most
 
 

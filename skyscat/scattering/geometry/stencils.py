@@ -184,10 +184,18 @@ def _unwrapped(rings: Rings, taps: Array) -> tuple[Array, Array]:
 
 def wavelet(rings: Rings, ring: Array, place: Array, filters: Filters) -> Sliding:
     """Give the wavelets about some pixels."""
-    _, name, size, dtype, _, scale = filters
-    runs = _runs(rings, ring, place, name, "wavelet")
+    runs = _runs(rings, ring, place, filters.wavelet, "wavelet")
     count = filters.turns().shape[1]
-    length, taps, weights = wavelet_weights(rings, runs.ring, runs.place, name, size, count, dtype, scale)
+    length, taps, weights = wavelet_weights(
+        rings,
+        runs.ring,
+        runs.place,
+        filters.wavelet,
+        filters.kernel_size,
+        count,
+        filters.dtype,
+        filters.scale,
+    )
     return runs.sliding(length, *_unwrapped(rings, taps), weights)
 
 

@@ -1,6 +1,6 @@
 """Tables kept on disk between runs.
 
-A file is a line of JSON that describes the tables, their arrays, and a checksum. Its name holds
+A file is a bundle of the tables' arrays, with a note of how they are nested. Its name holds
 a digest of the source that made them, so no version reads another's tables. Whatever goes wrong with the
 folder or a file costs only the time to build them again.
 """
@@ -8,30 +8,24 @@ folder or a file costs only the time to build them again.
 import contextlib
 import dataclasses
 import hashlib
-import json
 import os
 import shutil
 import sys
 import time
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import platformdirs
 
-from skyscat.arrays import Array
-from skyscat.work import launcher
-from skyscat.work.threads import by_blocks
+from skyscat.arrays import Array, Arrays
+from skyscat.work import bundles, launcher
 
 GIGABYTES = 4  # unless SKYSCAT_CACHE_GB says otherwise: the tables of nside 4096 take about half
 _IN_USE_SECONDS = 86400  # since a file was opened: a job, on any node, may still have it mapped
 _OUTDATED_SECONDS = 3600  # the same for another version's file, which is seldom wanted again
 _MAPPED_BYTES = 2**23  # smaller files are read, since each mapping holds a file descriptor
-_SOURCES = ("geometry/*.py", "kernels/*.py", "cascade.py", "../sphere/healpix.py")  # what makes tables
-_ALIGNMENT = 64
-_WORD = np.dtype("<u8")
+_SOURCES = ("geometry/*.py", "kernels/*.py", "../sphere/healpix.py")  # what makes tables
 
 
 def _source_digest() -> str:
@@ -69,24 +63,21 @@ def _is_plain(value: object) -> bool:
     return value is None or isinstance(value, int | float | str | range | np.number)
 
 
-def read(path: Path) -> Any:
-    """Give the tables of a file, or None if it is absent or damaged."""
+def read(path: Path) -> object:
+    """Give the tables of a file, or None if it is absent or damaged: kernels check no index."""
     try:
         with path.open("rb") as file:
             header = file.readline()
             if os.fstat(file.fileno()).st_size < _MAPPED_BYTES:
-                content = np.fromfile(file, _WORD)
+                body = np.fromfile(file, np.uint8)
             else:  # the ranks of a node then share one copy
-                content = np.memmap(file, _WORD, "c", len(header)).view(np.ndarray)
+                body = np.memmap(file, np.uint8, "c", len(header)).view(np.ndarray)
+        bundle = bundles.unpacked(header, body)
     except (OSError, ValueError):
-        return None
-    if not len(content) or content[-1] != _checksum(header, [content[:-1]]):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # files are removed in the order of their last use
-    tree, layout = json.loads(header)
-    arrays = [np.ndarray(shape, dtype, content, offset) for dtype, shape, offset in layout]
-    return _restored(tree, arrays)
+    return _restored(bundle.note, bundle.arrays)
 
 
 def is_mapped(array: Array) -> bool:
@@ -95,18 +86,18 @@ def is_mapped(array: Array) -> bool:
 
 
 def write(path: Path, tables: object) -> None:
-    """Keep nested tuples of arrays and numbers, if there is room and no other process is doing so."""
-    arrays: list[Array] = []
+    """Keep nested tuples of arrays and numbers, if they fit and no other process is doing so."""
+    arrays: Arrays = {}
     draft = path.with_suffix(".draft")
     with contextlib.suppress(OSError, _Unstorable):
         tree = _described(tables, arrays)
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not _make_room(path.parent, sum(array.nbytes for array in arrays)):
+        if not _free_space(path.parent, sum(array.nbytes for array in arrays.values())):
             return
         file = draft.open("xb")
         try:
             with file:
-                file.writelines(_pieces(tree, arrays))
+                file.writelines(bundles.pieces(arrays, tree))
             draft.replace(path)
         except BaseException:
             draft.unlink(missing_ok=True)
@@ -117,14 +108,12 @@ class _Unstorable(Exception):  # noqa: N818
     """Tables hold something other than tuples, arrays and numbers, and stay in memory."""
 
 
-def _described(part: object, arrays: list[Array]) -> object:
+def _described(part: object, arrays: Arrays) -> object:
     """Describe a part of the tables for JSON, and add its arrays to `arrays`, each once."""
     if isinstance(part, np.ndarray) and part.flags.c_contiguous and part.dtype.kind in "biufc":
-        known = [id(array) for array in arrays]
-        if id(part) in known:
-            return {"array": known.index(id(part))}
-        arrays.append(part)
-        return {"array": len(known)}
+        name = next((name for name, array in arrays.items() if array is part), str(len(arrays)))
+        arrays[name] = part
+        return {"array": name}
     if isinstance(part, tuple):
         kind = [type(part).__module__, type(part).__name__]
         return {"kind": kind, "parts": [_described(inner, arrays) for inner in part]}
@@ -135,7 +124,7 @@ def _described(part: object, arrays: list[Array]) -> object:
     raise _Unstorable
 
 
-def _restored(tree: Any, arrays: list[Array]) -> object:
+def _restored(tree: object, arrays: Arrays) -> object:
     if not isinstance(tree, dict):
         return tree
     if "array" in tree:
@@ -145,30 +134,7 @@ def _restored(tree: Any, arrays: list[Array]) -> object:
     return tuple.__new__(vars(sys.modules[module])[name], [_restored(part, arrays) for part in tree["parts"]])
 
 
-def _pieces(tree: object, arrays: list[Array]) -> Iterator[bytes | memoryview]:
-    """Yield the content of a file."""
-    layout, blocks, offset = [], [], 0
-    for array in arrays:
-        layout.append((array.dtype.str, array.shape, offset))
-        raw = array.reshape(-1).view(np.uint8)
-        whole, rest = np.split(raw, [len(raw) // _ALIGNMENT * _ALIGNMENT])
-        blocks += [whole.view(_WORD), np.pad(rest, (0, _ALIGNMENT - len(rest))).view(_WORD)]
-        offset += len(whole) + _ALIGNMENT
-    text = json.dumps([tree, layout])
-    header = f"{text}{' ' * (-(len(text) + 1) % _ALIGNMENT)}\n".encode()
-    yield header
-    yield from (block.data for block in blocks)
-    yield np.array(_checksum(header, blocks), _WORD).tobytes()
-
-
-def _checksum(header: bytes, blocks: list[Array]) -> int:
-    """Add up the words, at the speed of memory. Kernels check no index, so none may be damaged."""
-    length = sum(map(len, blocks))
-    sums = (int(part) for block in blocks for part in by_blocks(np.sum, block))
-    return (zlib.crc32(header) + length + sum(sums)) % 2**64
-
-
-def _make_room(folder: Path, size: int) -> bool:
+def _free_space(folder: Path, size: int) -> bool:
     """Remove idle files, the oldest first, until `size` more bytes fit. Tell whether they do."""
     files = {}
     for path in folder.iterdir():

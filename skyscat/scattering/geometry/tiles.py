@@ -20,6 +20,7 @@ from skyscat.scattering.kernels import tables
 from skyscat.scattering.kernels.lanes import LANES
 from skyscat.scattering.kernels.runtime import kernel
 from skyscat.scattering.kernels.tables import Patch, SpinStencils, Stencil
+from skyscat.sphere import healpix
 
 # In rings and places. Larger tiles overhang a footprint, and smaller ones are mostly frame.
 HEIGHT, WIDTH = 32, 32
@@ -86,7 +87,7 @@ def _indices(down: range, along: range) -> tuple[Array, Array]:
     return np.array(down)[:, None, None], np.array(along)[:, None]
 
 
-class Rows(NamedTuple):
+class BlockRows(NamedTuple):
     """Where blocks lie in an array: a pixel is in row ``origin[block] + down stride[block] + along``."""
 
     end: int
@@ -97,18 +98,17 @@ class Rows(NamedTuple):
     def slots(self, keys: Array, down: Array, along: Array) -> Array:
         """Give the slots of some pixels of tiles, or -1 if a tile is not here."""
         order = np.argsort(self.blocks, axis=None)
-        held = self.blocks.ravel()[order]
-        position = np.searchsorted(held, keys).clip(max=len(held) - 1)
+        position = healpix.places(self.blocks.ravel()[order], keys)
         block, lane = np.divmod(order[position], LANES)
         rows = self.origin[block] + down * self.stride[block] + along
-        return np.where(held[position] == keys, rows * LANES + lane, -1)
+        return np.where(position >= 0, rows * LANES + lane, -1)
 
 
-def store_rows(tiling: Tiling, blocks: Array, first: int) -> Rows:
+def store_rows(tiling: Tiling, blocks: Array, first: int) -> BlockRows:
     """Lay out the part of a store into which some blocks are averaged down, from its row `first`."""
     stride = tiling.block_widths(blocks) // 2
     edges = first + np.r_[0, np.cumsum(stride * (HEIGHT // 2))]
-    return Rows(int(edges[-1]), blocks, edges[:-1], stride)
+    return BlockRows(int(edges[-1]), blocks, edges[:-1], stride)
 
 
 class _Kinds(NamedTuple):
@@ -186,7 +186,7 @@ class _Merged(NamedTuple):
         _deal(np.ascontiguousarray(shared), self.own_kind, self.position, self.kinds.symmetry, old, sign, out)
         return out
 
-    def stencil(self, layout: Rows, weights: Array) -> Stencil:
+    def stencil(self, layout: BlockRows, weights: Array) -> Stencil:
         """Make the stencil that reads from `layout`, and writes to the rows of its own pixels."""
         zoom, kind, down, along, block, *_ = self.kinds
         stride = layout.stride[block]
@@ -267,10 +267,10 @@ class _Frame(NamedTuple):
     left: int
     right: int
 
-    def rows(self, tiling: Tiling, blocks: Array) -> Rows:
+    def rows(self, tiling: Tiling, blocks: Array) -> BlockRows:
         stride = self.left + tiling.block_widths(blocks) + self.right
         edges = np.r_[0, np.cumsum(stride * (self.above + HEIGHT + self.below))]
-        return Rows(int(edges[-1]), blocks, edges[:-1] + self.above * stride + self.left, stride)
+        return BlockRows(int(edges[-1]), blocks, edges[:-1] + self.above * stride + self.left, stride)
 
 
 def _frame_for(merged: list[_Merged]) -> _Frame:
@@ -278,7 +278,7 @@ def _frame_for(merged: list[_Merged]) -> _Frame:
     return _Frame(*np.max(reaches, axis=0).tolist())
 
 
-def _contents(tiling: Tiling, layout: Rows, frame: _Frame) -> Iterator[tuple[Array, Array]]:
+def _contents(tiling: Tiling, layout: BlockRows, frame: _Frame) -> Iterator[tuple[Array, Array]]:
     """Yield ``[row, lane]`` for each block: the RING pixel in each slot, and the slot that owns it, or -1."""
     rings = tiling.rings
     for block, origin, stride in zip(layout.blocks, layout.origin, layout.stride, strict=True):
@@ -301,7 +301,7 @@ def _contents(tiling: Tiling, layout: Rows, frame: _Frame) -> Iterator[tuple[Arr
 
 
 def tiled_patch(
-    tiling: Tiling, store: Rows, halo: Array, filters: Filters, sources: Callable[[Array], Array]
+    tiling: Tiling, store: BlockRows, halo: Array, filters: Filters, sources: Callable[[Array], Array]
 ) -> Patch:
     """Build the patch of the blocks that are averaged down into `store`, with the tiles `halo` around them.
 
@@ -333,7 +333,7 @@ def tiled_patch(
         rows=layout.end,
         sources=found if filters.finest else tables.copies(found, in_place=False),
         ghosts=ghosts,
-        cover_ghosts=ghosts,
+        mask_ghosts=ghosts,
         wavelet=stencil,
         turns=np.eye(filters.orientations, dtype=filters.dtype)[..., None].repeat(LANES, axis=2),
         envelope=stencil._replace(weights=of_wavelet.weights(tables.energies(wavelet.weights), _AS_IT_IS)),

@@ -42,7 +42,7 @@ DOWN_VARIANCE = 0.245  # what is left of its square once the Gaussian is cut off
 NEAREST = {3: 25, 5: 49}  # pixels in a kriged stencil before ties, by kernel size
 BAND_LIMIT = math.sqrt(3 * math.pi)  # l = 3 nside, in radians per pixel
 
-_MOST_TAPS = {3: 32, 5: 64}
+_MOST_TAPS = {3: 32, 5: 64}  # the width of the tables: `NEAREST`, and pixels that tie with the farthest
 _FARTHEST = 10  # between two taps, in pixels
 _HALF_TURN = np.exp(1j * np.pi * np.arange(16) / 16)  # directions over which a power is averaged
 _QUARTER_TURN = np.exp(1j * np.pi * (np.arange(8) + 0.5) / 16)  # enough for a symmetric one

@@ -1,4 +1,4 @@
-"""The wavenumber of each wavelet, in radians per pixel, by geometry and kernel size."""
+"""The wavenumber of each wavelet as foscat has it, in radians per pixel, by geometry and kernel size."""
 
 import math
 

@@ -7,19 +7,26 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.scattering.kernels.lanes import load, prefetch, select, spread, store, total, zeros
 from skyscat.scattering.kernels.runtime import helper, jobs, kernel, run
-from skyscat.scattering.kernels.tables import CHUNK, Stencil, chunk_count, fetch_ahead, locate
+from skyscat.scattering.kernels.tables import (
+    CHUNK,
+    NEGLIGIBLE_WEIGHT,
+    Stencil,
+    chunk_count,
+    fetch_ahead,
+    locate,
+)
 from skyscat.scattering.kernels.wavelets import cost
 
 
-def average(fields: Array, channels: range, cover: Array, of: int, stencil: Stencil, out: Array) -> None:
-    """Set ``out = D(c f) / D(c)`` for each f in `channels`; c is channel `of` of the cover.
+def average(fields: Array, channels: range, mask: Array, of: int, stencil: Stencil, out: Array) -> None:
+    """Set ``out = D(c f) / D(c)`` for each f in `channels`; c is channel `of` of the mask.
 
-    D is the stencil. Where no tap is covered, the average is zero. If `out` is `fields`, only
-    the pixels without cover are set.
+    D is the stencil. Where no tap was observed, the average is zero. If `out` is `fields`, only
+    the pixels that were not observed are set.
     """
     work = 3 * len(fields) * cost(stencil) * (len(channels) + 1)
     first, end, in_place = channels.start, channels.stop, out is fields
-    run(_average, fields, first, end, cover, of, stencil, out, in_place, work=work)
+    run(_average, fields, first, end, mask, of, stencil, out, in_place, work=work)
 
 
 def _averager(width: int) -> Callable[..., None]:
@@ -30,31 +37,32 @@ def _averager(width: int) -> Callable[..., None]:
         fields: Array,
         which: int,
         channel: int,
-        cover: Array,
+        mask: Array,
         of: int,
         stencil: Stencil,
         entries: Array,
         out: Array,
         in_place: bool,
     ) -> None:
-        rows, kinds, shifts, length, taps, weights = stencil[:6]
-        plane = which % max(len(cover), 1)
+        rows, kinds, shifts = stencil.rows, stencil.kind, stencil.shift
+        length, taps, weights = stencil.length, stencil.taps, stencil.weights
+        plane = which % max(len(mask), 1)
         for entry in entries:
             row, kind, shift = rows[entry], kinds[entry], shifts[entry]
             sums, norm = zeros(fields, width), zeros(fields, 1)
             if not in_place:
                 fetch_ahead(fields, which, channel, channel + width, stencil, entry)
-            if len(cover):
+            if len(mask):
                 if not in_place:
-                    fetch_ahead(cover, plane, of, of + 1, stencil, entry)
+                    fetch_ahead(mask, plane, of, of + 1, stencil, entry)
                 for tap in range(np.uint64(length[kind])):
                     source = taps[kind, tap] + shift
-                    weight = spread(weights, (kind, tap), 1) * load(cover, (plane, source, of), 1)
+                    weight = spread(weights, (kind, tap), 1) * load(mask, (plane, source, of), 1)
                     norm = norm + weight
                     sums = sums + weight * load(fields, (which, source, channel), width)
-                sums = sums * select((norm, 1e-30, 1.0 / norm, 0.0))
+                sums = sums * select((norm, NEGLIGIBLE_WEIGHT, 1.0 / norm, 0.0))
                 if in_place:
-                    here = load(cover, (plane, row, of), 1)
+                    here = load(mask, (plane, row, of), 1)
                     sums = select((here, 0.0, load(fields, (which, row, channel), width), sums))
             else:
                 for tap in range(np.uint64(length[kind])):
@@ -70,21 +78,22 @@ _average_1, _average_4 = _averager(1), _averager(4)
 
 @helper
 def _find_bridges(
-    fields: Array, first: int, end: int, cover: Array, of: int, stencil: Stencil, job: int, entries: Array
+    fields: Array, first: int, end: int, mask: Array, of: int, stencil: Stencil, job: int, entries: Array
 ) -> int:
-    """List and count a job's entries that have a gap within reach of any cover. Clear the other gaps."""
-    rows, kinds, shifts, length, taps = stencil[:5]
+    """List and count a job's entries that have a gap within reach of the sky. Clear the other gaps."""
+    rows, kinds, shifts = stencil.rows, stencil.kind, stencil.shift
+    length, taps = stencil.length, stencil.taps
     which, start, stop = locate(job, len(rows))
-    plane, count = which % len(cover), 0
+    plane, count = which % len(mask), 0
     for entry in range(start, stop):
-        fetch_ahead(cover, plane, of, of + 1, stencil, entry)
+        fetch_ahead(mask, plane, of, of + 1, stencil, entry)
         row, kind, shift = rows[entry], kinds[entry], shifts[entry]
-        gaps = select((load(cover, (plane, row, of), 1), 0.0, 0.0, 1.0))
+        gaps = select((load(mask, (plane, row, of), 1), 0.0, 0.0, 1.0))
         if total(gaps) == 0:
             continue
-        nearby = earlier = zeros(cover, 1)
+        nearby = earlier = zeros(mask, 1)
         for tap in range(np.uint64(length[kind])):  # into two sums in turn, so that neither waits
-            nearby, earlier = earlier + load(cover, (plane, taps[kind, tap] + shift, of), 1), nearby
+            nearby, earlier = earlier + load(mask, (plane, taps[kind, tap] + shift, of), 1), nearby
         if total(gaps * (nearby + earlier)) > 0:
             entries[count] = entry
             count += 1
@@ -103,7 +112,7 @@ def _average(
     fields: Array,
     first: int,
     end: int,
-    cover: Array,
+    mask: Array,
     of: int,
     stencil: Stencil,
     out: Array,
@@ -114,11 +123,11 @@ def _average(
         which, start, stop = locate(job, len(stencil.rows))
         count = stop - start
         if in_place:
-            count = _find_bridges(fields, first, end, cover, of, stencil, job, entries)
+            count = _find_bridges(fields, first, end, mask, of, stencil, job, entries)
         else:
             for i in range(count):
                 entries[i] = start + i
         for channel in range(odd, end, 4):
-            _average_4(fields, which, channel, cover, of, stencil, entries[:count], out, in_place)
+            _average_4(fields, which, channel, mask, of, stencil, entries[:count], out, in_place)
         for channel in range(first, odd):
-            _average_1(fields, which, channel, cover, of, stencil, entries[:count], out, in_place)
+            _average_1(fields, which, channel, mask, of, stencil, entries[:count], out, in_place)

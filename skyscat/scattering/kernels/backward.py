@@ -51,7 +51,7 @@ def write_moduli_back(fields: Array, inputs: int, patch: Patch, slopes: Array) -
 
 def add_products_back(
     fields: Array,
-    cover: Array,
+    mask: Array,
     patch: Patch,
     parts: Partition,
     wanted: Products,
@@ -64,7 +64,7 @@ def add_products_back(
     job_of[parts.order] = np.arange(len(parts.region)).repeat(np.diff(parts.bounds)) if apart else 0
     work = len(fields) * fields.shape[2] * (2 * cost(patch.wavelet) + 16 * len(job_of) * fields.shape[2])
     tables = patch.turns, patch.areas, patch.area_of, job_of, parts.region, wanted
-    sweep(_products_back, patch.wavelet, fields, cover, *tables, totals, slopes, work=work)
+    sweep(_products_back, patch.wavelet, fields, mask, *tables, totals, slopes, work=work)
 
 
 @helper
@@ -127,7 +127,7 @@ def _fill(totals: Array, regions: Array, wanted: Products, turns: Array, work: _
     ``matrix[(k, a // 2), b]`` has the real parts of H[a, b] for two a, then the imaginary parts.
     ``roots[0, pair, k]`` has the weight of S1.
     """
-    pairs, blocks, terms, position = wanted
+    pairs, blocks, terms, position = wanted.pairs, wanted.blocks, wanted.terms, wanted.position
     matrix, roots, spare = work
     for term in range(len(terms)):
         l, block, entry = terms[term, 0], terms[term, 1], terms[term, 2]
@@ -183,7 +183,7 @@ def _products_back(
     spans: Array,
     wavelet: Stencil,
     fields: Array,
-    cover: Array,
+    mask: Array,
     turns: Array,
     areas: Array,
     area_of: Array,
@@ -202,12 +202,16 @@ def _products_back(
     entries, filled = np.empty(TILE, np.uint32), (-one, -one)
     for job in jobs(counter, len(fields) * len(spans)):
         which, span = divmod(job, len(spans))
-        mask, count = which % max(len(cover), 1), np.int64(0)
+        which_mask, count = which % max(len(mask), 1), np.int64(0)
         for entry in range(spans[span, 0], spans[span, 1]):
             part, share = job_of[entry], load(areas, (area_of[entry],), 1)
-            if len(cover):
+            if len(mask):
                 row = wavelet.rows[entry]
-                share = share * load(cover, (mask, row, TRUST), 1) * load(cover, (mask, row, WEIGHTS), 1)
+                share = (
+                    share
+                    * load(mask, (which_mask, row, TRUST), 1)
+                    * load(mask, (which_mask, row, WEIGHTS), 1)
+                )
             if part >= 0 and total(share) > 0:
                 store(shares, (0, 0, count), share)
                 entries[count] = entry
@@ -245,7 +249,7 @@ def sweep(function: Callable[..., None], stencil: Stencil, *args: object, work: 
 @kernel
 def _rounds(stencil: Stencil, spans: Array) -> Array:
     """Give each span the first round in which no other touches its range of rows."""
-    _, kinds, shifts, _, taps, _ = stencil[:6]
+    kinds, shifts, taps = stencil.kind, stencil.shift, stencil.taps
     low, high = np.full(len(spans), 2**40), np.zeros(len(spans), np.int64)
     rounds, least, most = np.zeros(len(spans), np.int64), np.int64(0), np.int64(0)
     for span in range(len(spans)):
@@ -269,7 +273,8 @@ def _spreader(width: int) -> Callable[..., None]:
     def spread_back(
         tile: Array, channel: int, wavelet: Stencil, entries: Array, count: int, field: Array
     ) -> None:
-        _, kinds, shifts, length, taps, weights = wavelet[:6]
+        kinds, shifts = wavelet.kind, wavelet.shift
+        length, taps, weights = wavelet.length, wavelet.taps, wavelet.weights
         for i in range(count):
             entry = entries[np.uint64(i)]
             kind, shift = kinds[entry], shifts[entry]

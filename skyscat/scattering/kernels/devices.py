@@ -19,7 +19,7 @@ from skyscat.scattering.kernels import (
 class Kernels:
     """Numba's kernels, on the processor. Another device has methods of the same names.
 
-    Fields live on the device. Tables, the input and the totals are NumPy arrays, and covers are
+    Fields live on the device. Tables, the input and the totals are NumPy arrays, and masks are
     worked out on the processor and then `put` on the device.
     """
 

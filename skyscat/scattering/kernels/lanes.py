@@ -24,7 +24,7 @@ from numba.core.datamodel import DataModelManager
 from numba.core.typing import Signature
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 16
+LANES = 16  # the symmetries of the HEALPix grid, and the float32 values in a cache line
 CACHE_LINE = 64  # bytes
 # The processor that Numba compiles for: this one, unless NUMBA_CPU_FEATURES describes another.
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -206,8 +206,8 @@ def split(_: object, stack: Stack, parts: types.IntegerLiteral) -> Typed:
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
         vectors = _vectors(context, builder, args[0], stack, stack)
-        pieces = [vectors[i : i + size] for i in range(0, stack.size, size)]
-        return cgutils.pack_array(builder, [cgutils.pack_array(builder, p) for p in pieces])
+        stacks = [vectors[i : i + size] for i in range(0, stack.size, size)]
+        return cgutils.pack_array(builder, [cgutils.pack_array(builder, p) for p in stacks])
 
     return types.UniTuple(Stack(stack.dtype, size, stack.lanes), parts.literal_value)(stack, parts), emit
 

@@ -9,13 +9,13 @@ from skyscat.arrays import Array
 from skyscat.scattering.kernels.backward import sweep
 from skyscat.scattering.kernels.lanes import LANES, load, select, spread, store, total, zeros
 from skyscat.scattering.kernels.runtime import jobs, kernel, run
-from skyscat.scattering.kernels.tables import FIELD, Stencil
+from skyscat.scattering.kernels.tables import FIELD, NEGLIGIBLE_WEIGHT, Stencil
 from skyscat.scattering.kernels.wavelets import cost
 
 
-def pack_back(values: Array, pixels: Array, cover: Array, out: Array, channel: int) -> None:
+def pack_back(values: Array, pixels: Array, mask: Array, out: Array, channel: int) -> None:
     """Transpose `pack`, without its offset and gain."""
-    run(_pack_back, values, pixels, cover, out, channel, work=2 * (len(out) - 1) * pixels.size)
+    run(_pack_back, values, pixels, mask, out, channel, work=2 * (len(out) - 1) * pixels.size)
 
 
 def copy_rows_back(source: Array, channels: range, copies: Array, out: Array) -> None:
@@ -24,21 +24,21 @@ def copy_rows_back(source: Array, channels: range, copies: Array, out: Array) ->
     run(_copy_rows_back, source, channels.start, channels.stop, copies, out, work=work)
 
 
-def average_back(fields: Array, channels: range, cover: Array, of: int, stencil: Stencil, out: Array) -> None:
+def average_back(fields: Array, channels: range, mask: Array, of: int, stencil: Stencil, out: Array) -> None:
     """Transpose `average`."""
     work = 3 * len(fields) * cost(stencil) * (len(channels) + 1)
     first, end, in_place = channels.start, channels.stop, out is fields
-    sweep(_average_back, stencil, fields, first, end, cover, of, out, in_place, work=work)
+    sweep(_average_back, stencil, fields, first, end, mask, of, out, in_place, work=work)
 
 
 @kernel
-def _pack_back(counter: Array, values: Array, pixels: Array, cover: Array, out: Array, channel: int) -> None:
+def _pack_back(counter: Array, values: Array, pixels: Array, mask: Array, out: Array, channel: int) -> None:
     for which in jobs(counter, len(out)):
-        plane = which % max(len(cover), 1)
+        plane = which % max(len(mask), 1)
         for row in range(len(pixels)):
             for lane in range(LANES):
                 pixel = pixels[row, lane]
-                if pixel >= 0 and (not len(cover) or cover[plane, row, FIELD, lane] > 0):
+                if pixel >= 0 and (not len(mask) or mask[plane, row, FIELD, lane] > 0):
                     values[which, np.uint64(pixel)] += out[which, row, np.uint64(channel), lane]
 
 
@@ -73,35 +73,36 @@ def _average_back(
     fields: Array,
     first: int,
     end: int,
-    cover: Array,
+    mask: Array,
     of: int,
     out: Array,
     in_place: bool,
 ) -> None:
-    rows, kinds, shifts, length, taps, weights = stencil[:6]
+    rows, kinds, shifts = stencil.rows, stencil.kind, stencil.shift
+    length, taps, weights = stencil.length, stencil.taps, stencil.weights
     for job in jobs(counter, len(fields) * len(spans)):
         which, span = divmod(job, len(spans))
-        plane = which % max(len(cover), 1)
+        plane = which % max(len(mask), 1)
         for entry in range(spans[span, 0], spans[span, 1]):
             row, kind, shift = rows[entry], kinds[entry], shifts[entry]
             written = gain = zeros(fields, 1) + 1.0
-            if len(cover):
+            if len(mask):
                 if in_place:
-                    written = select((load(cover, (plane, row, of), 1), 0.0, 0.0, 1.0))
+                    written = select((load(mask, (plane, row, of), 1), 0.0, 0.0, 1.0))
                     if total(written) == 0:
                         continue
                 norm = zeros(fields, 1)
                 for tap in range(np.uint64(length[kind])):
-                    seen = load(cover, (plane, taps[kind, tap] + shift, of), 1)
+                    seen = load(mask, (plane, taps[kind, tap] + shift, of), 1)
                     norm = norm + spread(weights, (kind, tap), 1) * seen
-                gain = select((norm, 1e-30, written / norm, 0.0))
+                gain = select((norm, NEGLIGIBLE_WEIGHT, written / norm, 0.0))
             for channel in range(first, end):
                 value = load(out, (which, row, channel), 1)
                 store(out, (which, row, channel), value - value * written)
                 value = value * gain
                 for tap in range(np.uint64(length[kind])):
                     source, weight = taps[kind, tap] + shift, spread(weights, (kind, tap), 1)
-                    if len(cover):
-                        weight = weight * load(cover, (plane, source, of), 1)
+                    if len(mask):
+                        weight = weight * load(mask, (plane, source, of), 1)
                     place = which, source, channel
                     store(fields, place, load(fields, place, 1) + weight * value)

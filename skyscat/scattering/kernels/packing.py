@@ -8,13 +8,13 @@ from skyscat.scattering.kernels.runtime import frozen, jobs, kernel, run
 from skyscat.scattering.kernels.tables import FIELD, chunk_count, locate
 
 
-def pack(values: Array, pixels: Array, scaling: Array, cover: Array, out: Array, channel: int) -> None:
-    """Set a channel of `out` to ``(values[:, pixels] - offset) gain``, and 0 without cover.
+def pack(values: Array, pixels: Array, scaling: Array, mask: Array, out: Array, channel: int) -> None:
+    """Set a channel of `out` to ``(values[:, pixels] - offset) gain``, and 0 under the mask.
 
     `scaling` is ``[map, 2]``: the offset and the gain. They are applied in float64.
     """
     work = 2 * len(out) * pixels.size
-    run(_pack, frozen(values), pixels, scaling, cover, out, channel, work=work)
+    run(_pack, frozen(values), pixels, scaling, mask, out, channel, work=work)
 
 
 def copy_rows(source: Array, channels: range, copies: Array, out: Array) -> None:
@@ -29,7 +29,7 @@ def _pack(
     values: Array,
     pixels: Array,
     scaling: Array,
-    cover: Array,
+    mask: Array,
     out: Array,
     channel: int,
 ) -> None:
@@ -41,9 +41,9 @@ def _pack(
                 pixel = pixels[row, lane]
                 value = (source[np.uint64(pixel)] - offset) * gain if pixel >= 0 else 0.0
                 field[row, np.uint64(channel), lane] = value
-        if len(cover):
+        if len(mask):
             for row in range(start, stop):
-                seen = load(cover, (which % len(cover), row, FIELD), 1)
+                seen = load(mask, (which % len(mask), row, FIELD), 1)
                 store(field, (row, channel), select((seen, 0.0, load(field, (row, channel), 1), 0.0)))
 
 

@@ -58,7 +58,7 @@ def products_of(pairs: Array, l: Array, a: Array, b: Array, position: Array) -> 
 
 
 def add_products(
-    fields: Array, cover: Array, patch: Patch, parts: Partition, wanted: Products, totals: Array
+    fields: Array, mask: Array, patch: Patch, parts: Partition, wanted: Products, totals: Array
 ) -> None:
     """Add the patch's sums to `totals` ``[map, weighting, region, position]``."""
     maps, weightings = totals.shape[:2]
@@ -70,7 +70,7 @@ def add_products(
         some = Partition(parts.order, parts.bounds[first : first + step + 1], parts.region[first:][:step])
         sums = np.empty((maps, len(some.region), *each))
         tables = patch.wavelet, patch.turns, patch.areas, patch.area_of, some, wanted
-        run(_sum, fields, cover, *tables, sums, work=work * len(some.region) // count)
+        run(_sum, fields, mask, *tables, sums, work=work * len(some.region) // count)
         _collect(sums, some.region, wanted.position, totals)
 
 
@@ -224,7 +224,7 @@ def _flush(products: Array, roots: Array, turns: Array, terms: Array, sums: Arra
 def _sum(
     counter: Array,
     fields: Array,
-    cover: Array,
+    mask: Array,
     wavelet: Stencil,
     turns: Array,
     areas: Array,
@@ -233,8 +233,8 @@ def _sum(
     wanted: Products,
     sums: Array,
 ) -> None:
-    order, bounds, _ = parts
-    pairs, blocks, terms, _ = wanted
+    order, bounds = parts.order, parts.bounds
+    pairs, blocks, terms = wanted.pairs, wanted.blocks, wanted.terms
     channels, filters, planes = fields.shape[2], turns.shape[1], sums.shape[2]
     one, even = np.int64(1), channels + channels % 2
     tile, gain = scratch(fields, TILE, wavelet.weights.shape[2], even), scratch(fields, planes, one, TILE)
@@ -248,21 +248,21 @@ def _sum(
     for job in jobs(counter, len(fields) * sums.shape[1]):
         which, part = divmod(job, sums.shape[1])
         field, out = fields[which], sums[which, part]
-        mask = which % max(len(cover), 1)
+        which_mask = which % max(len(mask), 1)
         out.fill(0)
         count = pending = np.int64(0)
         for index in range(bounds[part], bounds[part + 1]):
             entry, last = order[index], index == bounds[part + 1] - 1
             fetch_ahead(fields, which, 0, channels, wavelet, entry)
             share = load(areas, (area_of[entry],), 1)
-            if len(cover):
-                fetch_ahead(cover, mask, TRUST, cover.shape[2], wavelet, entry)
-                share = share * load(cover, (mask, wavelet.rows[entry], TRUST), 1)
+            if len(mask):
+                fetch_ahead(mask, which_mask, TRUST, mask.shape[2], wavelet, entry)
+                share = share * load(mask, (which_mask, wavelet.rows[entry], TRUST), 1)
             if total(share) > 0:
                 for plane in range(planes):
                     weight = share
-                    if len(cover):
-                        weight = weight * load(cover, (mask, wavelet.rows[entry], WEIGHTS + plane), 1)
+                    if len(mask):
+                        weight = weight * load(mask, (which_mask, wavelet.rows[entry], WEIGHTS + plane), 1)
                     store(gain, (plane, 0, count), sqrt((weight,)))
                 entries[count] = entry
                 count += 1

@@ -33,7 +33,7 @@ from skyscat.work.threads import on_threads, thread_count
 
 # Waking a thread takes about as long as this many vector operations.
 _WORK_PER_THREAD = 200_000
-_CHECKSUM_BYTES = 32
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 

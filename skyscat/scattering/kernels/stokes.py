@@ -10,43 +10,43 @@ from skyscat.arrays import Array
 from skyscat.scattering.kernels.backward import sweep
 from skyscat.scattering.kernels.lanes import Vectors, load, select, split, spread, store, total, zeros
 from skyscat.scattering.kernels.runtime import helper, jobs, kernel, run
-from skyscat.scattering.kernels.tables import FIELD, Stencil, chunk_count, locate
+from skyscat.scattering.kernels.tables import FIELD, NEGLIGIBLE_WEIGHT, Stencil, chunk_count, locate
 from skyscat.scattering.kernels.wavelets import cost
 
 
-def combine(stokes: Array, cover: Array, stencil: Stencil, handedness: Array, out: Array, first: int) -> None:
+def combine(stokes: Array, mask: Array, stencil: Stencil, handedness: Array, out: Array, first: int) -> None:
     """Add ``sum(w (Q + iU))`` over each entry's taps to channels `first` and ``first + 1`` of `out`.
 
-    The stencil's outputs are the real and imaginary parts of w. With a cover c, it is an average:
+    The stencil's outputs are the real and imaginary parts of w. With a mask c, it is an average:
     ``sum(c w (Q + iU)) / sum(c v)``, where v is a third output. If `out` is `stokes`, the average
-    replaces the pixels without cover. `handedness` ``[1, lane]`` is -1 for mirror images, else 1.
+    replaces the unobserved pixels. `handedness` ``[1, lane]`` is -1 for mirror images, else 1.
     """
     work = 2 * len(stokes) * cost(stencil)
-    run(_combine, stencil, stokes, cover, handedness, out, first, out is stokes, work=work)
+    run(_combine, stencil, stokes, mask, handedness, out, first, out is stokes, work=work)
 
 
 def combine_back(
-    stokes: Array, cover: Array, stencil: Stencil, handedness: Array, out: Array, first: int
+    stokes: Array, mask: Array, stencil: Stencil, handedness: Array, out: Array, first: int
 ) -> None:
     """Transpose `combine`."""
     work = 4 * len(stokes) * cost(stencil)
-    sweep(_combine_back, stencil, stokes, cover, handedness, out, first, out is stokes, work=work)
+    sweep(_combine_back, stencil, stokes, mask, handedness, out, first, out is stokes, work=work)
 
 
 @helper
-def _gains(cover: Array, which: int, stencil: Stencil, entry: int, in_place: bool) -> tuple[Vectors, Vectors]:
+def _gains(mask: Array, which: int, stencil: Stencil, entry: int, in_place: bool) -> tuple[Vectors, Vectors]:
     """Give 1 in the lanes that an entry leaves as they are, and the factor of its sum in the others."""
-    kept = norm = zeros(cover, 1)
-    if not len(cover):
+    kept = norm = zeros(mask, 1)
+    if not len(mask):
         return kept, norm + 1.0
-    plane, kind, shift = which % len(cover), stencil.kind[entry], stencil.shift[entry]
+    plane, kind, shift = which % len(mask), stencil.kind[entry], stencil.shift[entry]
     if in_place:
-        kept = select((load(cover, (plane, stencil.rows[entry], FIELD), 1), 0.0, 1.0, 0.0))
+        kept = select((load(mask, (plane, stencil.rows[entry], FIELD), 1), 0.0, 1.0, 0.0))
     if total(1.0 - kept) > 0:
         for tap in range(np.uint64(stencil.length[kind])):
-            seen = load(cover, (plane, stencil.taps[kind, tap] + shift, FIELD), 1)
+            seen = load(mask, (plane, stencil.taps[kind, tap] + shift, FIELD), 1)
             norm = norm + spread(stencil.weights, (kind, tap, 2), 1) * seen
-    return kept, select((norm, 1e-30, (1.0 - kept) / norm, 0.0))
+    return kept, select((norm, NEGLIGIBLE_WEIGHT, (1.0 - kept) / norm, 0.0))
 
 
 @kernel
@@ -54,26 +54,27 @@ def _combine(
     counter: Array,
     stencil: Stencil,
     stokes: Array,
-    cover: Array,
+    mask: Array,
     handedness: Array,
     out: Array,
     first: int,
     in_place: bool,
 ) -> None:
-    rows, kinds, shifts, length, taps, weights = stencil[:6]
+    rows, kinds, shifts = stencil.rows, stencil.kind, stencil.shift
+    length, taps, weights = stencil.length, stencil.taps, stencil.weights
     sign = load(handedness, (0,), 1)
     for job in jobs(counter, len(stokes) * chunk_count(len(rows))):
         which, start, stop = locate(job, len(rows))
-        plane = which % max(len(cover), 1)
+        plane = which % max(len(mask), 1)
         for entry in range(start, stop):
             kind, shift = kinds[entry], shifts[entry]
-            kept, gain = _gains(cover, which, stencil, entry, in_place)
+            kept, gain = _gains(mask, which, stencil, entry, in_place)
             by_real = by_imaginary = zeros(stokes, 2)
             for tap in range(np.uint64(length[kind] if total(gain) > 0 else 0)):
                 source = taps[kind, tap] + shift
                 values = load(stokes, (which, source), 2)
-                if len(cover):
-                    values = values * load(cover, (plane, source, FIELD), 1)
+                if len(mask):
+                    values = values * load(mask, (plane, source, FIELD), 1)
                 by_real = by_real + spread(weights, (kind, tap, 0), 1) * values
                 by_imaginary = by_imaginary + spread(weights, (kind, tap, 1), 1) * values
             q, u = split(by_real, 2)
@@ -90,20 +91,21 @@ def _combine_back(
     spans: Array,
     stencil: Stencil,
     stokes: Array,
-    cover: Array,
+    mask: Array,
     handedness: Array,
     out: Array,
     first: int,
     in_place: bool,
 ) -> None:
-    rows, kinds, shifts, length, taps, weights = stencil[:6]
+    rows, kinds, shifts = stencil.rows, stencil.kind, stencil.shift
+    length, taps, weights = stencil.length, stencil.taps, stencil.weights
     sign = load(handedness, (0,), 1)
     for job in jobs(counter, len(stokes) * len(spans)):
         which, span = divmod(job, len(spans))
-        plane = which % max(len(cover), 1)
+        plane = which % max(len(mask), 1)
         for entry in range(spans[span, 0], spans[span, 1]):
             kind, shift = kinds[entry], shifts[entry]
-            kept, gain = _gains(cover, which, stencil, entry, in_place)
+            kept, gain = _gains(mask, which, stencil, entry, in_place)
             slopes = load(out, (which, rows[entry], first), 2)
             if in_place:
                 store(out, (which, rows[entry], first), slopes * kept)
@@ -112,8 +114,8 @@ def _combine_back(
                 source = taps[kind, tap] + shift
                 real = spread(weights, (kind, tap, 0), 1)
                 imaginary = sign * spread(weights, (kind, tap, 1), 1)
-                if len(cover):
-                    seen = load(cover, (plane, source, FIELD), 1)
+                if len(mask):
+                    seen = load(mask, (plane, source, FIELD), 1)
                     real, imaginary = real * seen, imaginary * seen
                 old_q, old_u = split(load(stokes, (which, source), 2), 2)
                 store(stokes, (which, source, 0), old_q + real * q + imaginary * u)

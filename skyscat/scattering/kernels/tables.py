@@ -2,7 +2,7 @@
 
 Fields are arrays ``[map, row, channel, lane]``. A *slot* is one lane of one row, numbered
 ``row * LANES + lane``. Each pixel has one slot that *owns* it. Every other slot is a *ghost*:
-a copy that lets a stencil read its neighbours as whole rows.
+a copy that lets a stencil read its neighbours as whole rows. Together the ghosts are the *halo*.
 
 A scale is worked through in *patches*, each small enough to bound memory. Between scales,
 fields rest in a *store*, which has no ghosts and from which the patches are filled.
@@ -23,10 +23,11 @@ from skyscat.scattering.kernels.runtime import helper, inlined, kernel
 CHUNK = 128  # rows in one job, and in one sum taken at working precision
 OUTPUTS = 4  # stencil outputs that are accumulated together
 NEGLIGIBLE_POWER = 1e-30  # of a standardised field: a modulus this small has no gradient
+NEGLIGIBLE_WEIGHT = 1e-30  # under an average's taps: float32 still holds its inverse, with a margin of 1e8
 
-# The channels of a *cover*, which describes masks as fields do maps. FIELD and MODULI say how
-# much of each pixel of those was observed, TRUST how far its wavelet coefficients can be relied
-# on, and the channels from WEIGHTS on hold the user's weights. A cover of no maps means no mask.
+# The channels of a mask, which is laid out as fields are. FIELD and MODULI hold the *coverage* of those:
+# how much of each pixel was observed. TRUST says how far its wavelet coefficients can be relied on,
+# and the channels from WEIGHTS on hold the user's weights. An array of no masks means that there is none.
 FIELD, MODULI, TRUST, WEIGHTS = range(4)
 
 _ROUNDING = 1e-15  # of a weight that is zero by symmetry
@@ -94,8 +95,8 @@ class Patch(NamedTuple):
         zero. At the others, the `copies` that fill the patch from the store.
     ghosts
         The `copies` that fill the ghost slots.
-    cover_ghosts
-        The same for a cover. They differ where a field is padded with zeros, which count as
+    mask_ghosts
+        The same for a mask. They differ where a field is padded with zeros, which count as
         observed if the pixels next to them are.
     wavelet
         Outputs ``2 k`` and ``2 k + 1`` are the real and imaginary parts of filter k. Their
@@ -120,7 +121,7 @@ class Patch(NamedTuple):
     rows: int
     sources: Array
     ghosts: Array
-    cover_ghosts: Array
+    mask_ghosts: Array
     wavelet: Stencil
     turns: Array
     envelope: Stencil
@@ -205,7 +206,7 @@ def copies(sources: Array, *, in_place: bool) -> Array:
 
 @kernel
 def _group(sources: Array, in_place: bool, out: Array) -> int:
-    """Count the copies, and write them if `out` has room."""
+    """Count the copies, and write them unless `out` is empty."""
     count, seen = 0, np.empty(LANES, np.int32)
     for row in range(len(sources)):
         distinct = 0

@@ -21,6 +21,7 @@ from skyscat.scattering.kernels.products import Products
 from skyscat.scattering.kernels.tables import (
     FIELD,
     NEGLIGIBLE_POWER,
+    NEGLIGIBLE_WEIGHT,
     TRUST,
     WEIGHTS,
     Partition,
@@ -136,14 +137,14 @@ class TorchKernels:
     workspace = allocate
 
     def pack(
-        self, values: Array, pixels: Array, scaling: Array, cover: Tensor, out: Tensor, channel: int
+        self, values: Array, pixels: Array, scaling: Array, mask: Tensor, out: Tensor, channel: int
     ) -> None:
         packed = tables.empty_fields(len(out), len(pixels), 1, str(out.dtype).removeprefix("torch."))
         packing.pack(values, pixels, scaling, packed[:0], packed, 0)
-        out[:, :, channel] = self._seen(self.put(packed)[:, :, 0], cover)
+        out[:, :, channel] = self._seen(self.put(packed)[:, :, 0], mask)
 
-    def pack_back(self, values: Array, pixels: Array, cover: Tensor, out: Tensor, channel: int) -> None:
-        packed = self.get(self._seen(out[:, :, channel], cover))[:, :, None]
+    def pack_back(self, values: Array, pixels: Array, mask: Tensor, out: Tensor, channel: int) -> None:
+        packed = self.get(self._seen(out[:, :, channel], mask))[:, :, None]
         linear_back.pack_back(values, pixels, packed[:0], packed, 0)
 
     def copy_rows(self, source: Tensor, channels: range, copies: Array, out: Tensor) -> None:
@@ -157,38 +158,38 @@ class TorchKernels:
         source[:, :, c].permute(1, 3, 0, 2).index_put_((origin, its_lane), moved, accumulate=True)
 
     def average(
-        self, fields: Tensor, channels: range, cover: Tensor, of: int, stencil: Stencil, out: Tensor
+        self, fields: Tensor, channels: range, mask: Tensor, of: int, stencil: Stencil, out: Tensor
     ) -> None:
         source, target = fields[:, :, _slice(channels)], out[:, :, _slice(channels)]
-        for rows, taps, written, step in self._averages(source, cover, of, stencil, out is fields):
+        for rows, taps, written, step in self._averages(source, mask, of, stencil, out is fields):
             target[:, rows] = torch.where(written, step(source[:, taps]), target[:, rows])
 
     def average_back(
-        self, fields: Tensor, channels: range, cover: Tensor, of: int, stencil: Stencil, out: Tensor
+        self, fields: Tensor, channels: range, mask: Tensor, of: int, stencil: Stencil, out: Tensor
     ) -> None:
         source, target = fields[:, :, _slice(channels)], out[:, :, _slice(channels)]
-        for rows, taps, written, step in self._averages(source, cover, of, stencil, out is fields):
+        for rows, taps, written, step in self._averages(source, mask, of, stencil, out is fields):
             slope = target[:, rows] * written
             target[:, rows] -= slope
             _add_gradient(step, source[:, taps], slope, taps, source)
 
     def combine(
-        self, stokes: Tensor, cover: Tensor, stencil: Stencil, handedness: Array, out: Tensor, first: int
+        self, stokes: Tensor, mask: Tensor, stencil: Stencil, handedness: Array, out: Tensor, first: int
     ) -> None:
         target = out[:, :, first : first + 2]
-        for rows, taps, kept, step in self._combinations(stokes, cover, stencil, handedness, out is stokes):
+        for rows, taps, kept, step in self._combinations(stokes, mask, stencil, handedness, out is stokes):
             target[:, rows] = kept * target[:, rows] + step(stokes[:, taps])
 
     def combine_back(
-        self, stokes: Tensor, cover: Tensor, stencil: Stencil, handedness: Array, out: Tensor, first: int
+        self, stokes: Tensor, mask: Tensor, stencil: Stencil, handedness: Array, out: Tensor, first: int
     ) -> None:
         target = out[:, :, first : first + 2]
-        for rows, taps, kept, step in self._combinations(stokes, cover, stencil, handedness, out is stokes):
+        for rows, taps, kept, step in self._combinations(stokes, mask, stencil, handedness, out is stokes):
             slope = target[:, rows]
             target[:, rows] = kept * slope
             _add_gradient(step, stokes[:, taps], slope, taps, stokes)
 
-    def write_moduli(self, fields: Tensor, inputs: int, cover: Tensor, patch: Patch) -> None:
+    def write_moduli(self, fields: Tensor, inputs: int, mask: Tensor, patch: Patch) -> None:
         x, turns = fields[:, :, :inputs], self._table(patch.turns)
         for rows, taps, weights in self._steps(x, patch.wavelet):
             fields[:, rows, -inputs * len(turns) :] = _moduli(weights, turns, x[:, taps])
@@ -200,17 +201,17 @@ class TorchKernels:
             _add_gradient(step, x[:, taps], slope, taps, slopes[:, :, :inputs])
 
     def add_products(
-        self, fields: Tensor, cover: Tensor, patch: Patch, parts: Partition, wanted: Products, totals: Array
+        self, fields: Tensor, mask: Tensor, patch: Patch, parts: Partition, wanted: Products, totals: Array
     ) -> None:
         sums = fields.new_zeros(*totals.shape[:3], len(wanted.position), dtype=torch.float64)
-        for taps, regions, step in self._jobs(fields, cover, patch, parts, wanted):
+        for taps, regions, step in self._jobs(fields, mask, patch, parts, wanted):
             sums.index_add_(2, regions.flatten(), step(fields[:, taps]).flatten(2, 3).double())
         totals[..., wanted.position] += self.get(sums)
 
     def add_products_back(
         self,
         fields: Tensor,
-        cover: Tensor,
+        mask: Tensor,
         patch: Patch,
         parts: Partition,
         wanted: Products,
@@ -218,7 +219,7 @@ class TorchKernels:
         slopes: Tensor,
     ) -> None:
         weights = self.put(totals[..., wanted.position]).to(fields.dtype)
-        for taps, regions, step in self._jobs(fields, cover, patch, parts, wanted):
+        for taps, regions, step in self._jobs(fields, mask, patch, parts, wanted):
             _add_gradient(step, fields[:, taps], weights[:, :, regions], taps, slopes)
 
     def _table(self, array: Array, convert: Callable[[Array], Array] | None = None) -> Tensor:
@@ -231,12 +232,13 @@ class TorchKernels:
         return pair[1]
 
     @staticmethod
-    def _seen(values: Tensor, cover: Tensor) -> Tensor:
-        return torch.where(cover[:, :, FIELD] > 0, values, 0) if len(cover) else values
+    def _seen(values: Tensor, mask: Tensor) -> Tensor:
+        return torch.where(mask[:, :, FIELD] > 0, values, 0) if len(mask) else values
 
     def _entries(self, stencil: Stencil, entries: slice | Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Give the rows, the taps' rows ``[entry, tap]`` and the weights ``[entry, tap, output, lane]``."""
-        rows, kind, shift, _, taps, weights = map(self._table, stencil[:6])
+        rows, kind, shift = map(self._table, (stencil.rows, stencil.kind, stencil.shift))
+        taps, weights = self._table(stencil.taps), self._table(stencil.weights)
         weights = weights.view(*weights.shape[:3], -1)
         return rows[entries], taps[kind[entries]] + shift[entries, None], weights[kind[entries]]
 
@@ -245,41 +247,41 @@ class TorchKernels:
         return (self._entries(stencil, slice(i, i + size)) for i in range(0, len(stencil.rows), size))
 
     def _averages(
-        self, fields: Tensor, cover: Tensor, of: int, stencil: Stencil, in_place: bool
+        self, fields: Tensor, mask: Tensor, of: int, stencil: Stencil, in_place: bool
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Step]]:
         """Yield the rows, the taps' rows, which slots are written, and the average of the taps."""
         for rows, taps, weights in self._steps(fields, stencil):
             weights, written = weights[None, :, :, 0], torch.ones((), dtype=torch.bool, device=self.device)
-            if len(cover):
-                weights = weights * cover[:, taps, of]
-                weights = weights / weights.sum(2, keepdim=True).clamp(min=1e-30)
-                written = cover[:, rows, of : of + 1] <= 0 if in_place else written
+            if len(mask):
+                weights = weights * mask[:, taps, of]
+                weights = weights / weights.sum(2, keepdim=True).clamp(min=NEGLIGIBLE_WEIGHT)
+                written = mask[:, rows, of : of + 1] <= 0 if in_place else written
             yield rows, taps, written, functools.partial(_average, weights)
 
     def _combinations(
-        self, stokes: Tensor, cover: Tensor, stencil: Stencil, handedness: Array, in_place: bool
+        self, stokes: Tensor, mask: Tensor, stencil: Stencil, handedness: Array, in_place: bool
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Step]]:
         """Yield the rows, the taps' rows, which slots keep their values, and what the taps add to them."""
         for rows, taps, weights in self._steps(stokes, stencil):
             weights, kept = weights[None], True
-            if len(cover):
-                weights = weights * cover[:, taps, FIELD : FIELD + 1]
-                weights = weights / weights[:, :, :, 2:].sum(2, keepdim=True).clamp(min=1e-30)
+            if len(mask):
+                weights = weights * mask[:, taps, FIELD : FIELD + 1]
+                weights = weights / weights[:, :, :, 2:].sum(2, keepdim=True).clamp(min=NEGLIGIBLE_WEIGHT)
             if in_place:
-                kept = cover[:, rows, FIELD : FIELD + 1] > 0
+                kept = mask[:, rows, FIELD : FIELD + 1] > 0
                 weights = weights * ~kept[:, :, None]
             yield rows, taps, kept, functools.partial(_combination, weights, self._table(handedness))
 
     def _jobs(
-        self, fields: Tensor, cover: Tensor, patch: Patch, parts: Partition, wanted: Products
+        self, fields: Tensor, mask: Tensor, patch: Patch, parts: Partition, wanted: Products
     ) -> Iterator[tuple[Tensor, Tensor, Step]]:
         """Yield the taps' rows, the regions ``[job, lane]`` and the sums of jobs padded to one length."""
-        order, bounds, regions = map(self._table, parts)
+        order, bounds, regions = map(self._table, (parts.order, parts.bounds, parts.region))
         blocks, terms, turns = self._table(wanted.blocks), self._table(wanted.terms), self._table(patch.turns)
         l, block, entry, sign = terms.T
         terms = torch.stack([l, blocks[block, 0] + entry // 2, blocks[block, 1] + entry % 2, sign])
         longest = int(np.diff(parts.bounds).max())
-        planes = cover.shape[2] - WEIGHTS if len(cover) else 1
+        planes = mask.shape[2] - WEIGHTS if len(mask) else 1
         width = patch.wavelet.weights.shape[1] + 4 * len(turns) * planes
         each = fields[:, 0].numel() * (longest * width + 8 * len(turns) * planes * fields.shape[2])
         size = max(STEP_VALUES // each, 1)
@@ -291,8 +293,8 @@ class TorchKernels:
             areas = self._table(patch.areas)[self._table(patch.area_of)[entries]]
             unpadded = (index < edges[1:]).view(-1, 1)
             share = (areas * unpadded)[None, :, None]
-            if len(cover):
-                share = share * cover[:, rows, TRUST : TRUST + 1] * cover[:, rows, WEIGHTS:]
+            if len(mask):
+                share = share * mask[:, rows, TRUST : TRUST + 1] * mask[:, rows, WEIGHTS:]
             share = share.transpose(1, 2).unflatten(2, index.shape)
             step = functools.partial(_sums, weights, turns, share, terms, self._table(wanted.pairs))
             yield taps, regions[first : first + size].expand(-1, LANES), step

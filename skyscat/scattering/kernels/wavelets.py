@@ -38,10 +38,10 @@ TILE = 16  # rows whose coefficients are held at once, in the processor's neares
 _Four = tuple[Vectors, Vectors, Vectors, Vectors]
 
 
-def write_moduli(fields: Array, inputs: int, cover: Array, patch: Patch) -> None:
+def write_moduli(fields: Array, inputs: int, mask: Array, patch: Patch) -> None:
     """Write ``|x * psi_l|`` into the last channels, L for each x of the first `inputs` channels."""
     work = len(fields) * inputs * cost(patch.wavelet)
-    run(_moduli, fields, inputs, cover, patch.wavelet, patch.turns, work=work)
+    run(_moduli, fields, inputs, mask, patch.wavelet, patch.turns, work=work)
 
 
 def cost(stencil: Stencil) -> int:
@@ -74,7 +74,8 @@ def _convolver(width: int) -> Callable[..., None]:
     def convolve(
         field: Array, channel: int, wavelet: Stencil, entries: Array, count: int, tile: Array
     ) -> None:
-        _, kinds, shifts, length, taps, weights, pairs, _ = wavelet
+        kinds, shifts, pairs = wavelet.kind, wavelet.shift, wavelet.pairs
+        length, taps, weights = wavelet.length, wavelet.taps, wavelet.weights
         for i in range(count):
             entry = entries[np.uint64(i)]
             kind, shift = kinds[entry], shifts[entry]
@@ -138,14 +139,14 @@ def scratch(like: Array, a: int, b: int, c: int) -> Array:
 
 
 @kernel
-def _moduli(counter: Array, fields: Array, inputs: int, cover: Array, wavelet: Stencil, turns: Array) -> None:
+def _moduli(counter: Array, fields: Array, inputs: int, mask: Array, wavelet: Stencil, turns: Array) -> None:
     orientations, filters, _ = turns.shape
     rows, first = wavelet.rows, fields.shape[2] - inputs * orientations
     tile = scratch(fields, TILE, wavelet.weights.shape[2], inputs)
     entries = np.empty(TILE, np.uint32)
     for job in jobs(counter, len(fields) * chunk_count(len(rows))):
         which, start, stop = locate(job, len(rows))
-        field, plane = fields[which], which % max(len(cover), 1)
+        field, plane = fields[which], which % max(len(mask), 1)
         for corner in range(start, stop, TILE):
             count = np.int64(0)
             for entry in range(corner, min(corner + TILE, stop)):
@@ -153,9 +154,9 @@ def _moduli(counter: Array, fields: Array, inputs: int, cover: Array, wavelet: S
                 later = rows[np.uint64(min(entry + TILE, len(rows) - 1))]
                 for channel in range(first, field.shape[1]):
                     prefetch(field, (later, channel))
-                if len(cover):
-                    fetch_ahead(cover, plane, MODULI, MODULI + 1, wavelet, entry)
-                if len(cover) and total(load(cover, (plane, rows[entry], MODULI), 1)) == 0:
+                if len(mask):
+                    fetch_ahead(mask, plane, MODULI, MODULI + 1, wavelet, entry)
+                if len(mask) and total(load(mask, (plane, rows[entry], MODULI), 1)) == 0:
                     for channel in range(first, field.shape[1]):
                         store(field, (rows[entry], channel), zeros(field, 1))
                 else:

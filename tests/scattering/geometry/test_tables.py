@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from skyscat.scattering.geometry.grid import Grid
+from skyscat.scattering.geometry.flat import Flat
 from skyscat.scattering.geometry.sphere import Sphere
 from skyscat.scattering.kernels.tables import Workspace
 
 
 @pytest.mark.parametrize(
     ("geometry", "share"),
-    [(Sphere(64, True, 4, "sharp", 3, "float32"), 0.85), (Grid((40, 50), 4, "float64"), 1)],
+    [(Sphere(64, True, 4, "sharp", 3, "float32"), 0.85), (Flat((40, 50), 4, "float64"), 1)],
 )
 def test_most_wavelets_have_all_their_taps_in_pairs(geometry, share):
     wavelet = geometry.patch(0, 0).wavelet

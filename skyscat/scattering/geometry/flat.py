@@ -20,9 +20,9 @@ from skyscat.scattering.kernels import tables
 from skyscat.scattering.kernels.lanes import LANES
 from skyscat.scattering.kernels.tables import Patch, SpinStencils, Stencil
 
-KERNEL_SIZE = 5
+KERNEL_SIZE = 5  # foscat's, whose wavelets these are
 BORDER = KERNEL_SIZE // 2
-MOST_PIXELS = 2**29
+MOST_PIXELS = 2**29  # slots are int32, and the sum of one with `_NOWHERE` must stay negative
 
 _NOWHERE = -(2**30)  # a term that makes any sum of two slots negative
 
@@ -50,7 +50,7 @@ def line_wavelet() -> Array:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Flat:
     """The `Geometry` of an image or a series."""
 
     size: tuple[int, ...]
@@ -64,7 +64,7 @@ class Grid:
     def input_pixels(self) -> None:
         return None
 
-    def around(self, weights: Array) -> "Grid":
+    def around(self, weights: Array) -> "Flat":
         return self
 
     @property
@@ -83,7 +83,7 @@ class Grid:
     def side(self, scale: int) -> int:
         return min(self.size) >> scale
 
-    def coarsened(self, scale: int) -> "Grid":
+    def coarsened(self, scale: int) -> "Flat":
         return replace(self, size=self.shape(scale))
 
     def tile(self, scale: int) -> tuple[int, ...]:
@@ -133,9 +133,9 @@ def _tile(size: int, tiles: int, scale: int) -> int:
     return -(-least // unit) * unit
 
 
-def _coordinates(grid: Grid, scale: int, frame: int) -> list[Array]:
+def _coordinates(flat: Flat, scale: int, frame: int) -> list[Array]:
     """Give, for each axis, ``[position in the tile, tile]``: the coordinate in the field."""
-    return [np.arange(-frame, s + frame)[:, None] + s * np.arange(grid.tiles) for s in grid.tile(scale)]
+    return [np.arange(-frame, s + frame)[:, None] + s * np.arange(flat.tiles) for s in flat.tile(scale)]
 
 
 def _outer(operation: np.ufunc, axes: list[Array]) -> Array:
@@ -167,19 +167,19 @@ def _beyond(coordinate: Array, size: int, margin: int) -> Array:
     return np.where((coordinate < -margin) | (coordinate >= size + margin), -1, inside)
 
 
-def _held(grid: Grid, scale: int, *, reflect: bool) -> list[Array]:
+def _held(flat: Flat, scale: int, *, reflect: bool) -> list[Array]:
     """Give, for each axis, ``[position in the framed tile, tile]``: the coordinate held there, or -1."""
-    framed = _coordinates(grid, scale, grid.frame)
-    return [_beyond(c, n, grid.frame * reflect) for c, n in zip(framed, grid.shape(scale), strict=True)]
+    framed = _coordinates(flat, scale, flat.frame)
+    return [_beyond(c, n, flat.frame * reflect) for c, n in zip(framed, flat.shape(scale), strict=True)]
 
 
-def _ghosts(grid: Grid, scale: int, *, reflect: bool) -> Array:
-    tile, held = grid.tile(scale), _held(grid, scale, reflect=reflect)
+def _ghosts(flat: Flat, scale: int, *, reflect: bool) -> Array:
+    tile, held = flat.tile(scale), _held(flat, scale, reflect=reflect)
     # A frame moves each coordinate on by one border for its tile's start and two for each tile before.
     owners = [
-        np.where(c < 0, -1, c + grid.frame * (1 + 2 * (c // s))) for c, s in zip(held, tile, strict=True)
+        np.where(c < 0, -1, c + flat.frame * (1 + 2 * (c // s))) for c, s in zip(held, tile, strict=True)
     ]
-    return tables.copies(_offsets(owners, tuple(s + 2 * grid.frame for s in tile), grid.tiles), in_place=True)
+    return tables.copies(_offsets(owners, tuple(s + 2 * flat.frame for s in tile), flat.tiles), in_place=True)
 
 
 def _border_weights(size: int, scale: int) -> Array:
@@ -197,40 +197,40 @@ def _sliding(rows: Array, corners: Array, taps: Array, weights: Array) -> Stenci
     return tables.stencil(rows.ravel(), kind, corners.ravel(), length, taps.reshape(1, -1), weights[None])
 
 
-def _spin(grid: Grid, scale: int, rows: Array, inner: Array, down: Stencil) -> SpinStencils:
+def _spin(flat: Flat, scale: int, rows: Array, inner: Array, down: Stencil) -> SpinStencils:
     """Make the stencils for Q and U, on the `rows` of a framed tile."""
-    offsets, weights = spin2.plane_weights(scale == 0, grid.dtype)
-    taps = rows[tuple(offsets + grid.frame)]
+    offsets, weights = spin2.plane_weights(scale == 0, flat.dtype)
+    taps = rows[tuple(offsets + flat.frame)]
     separation, bridge = (_sliding(inner, inner - inner.flat[0], taps, outputs[0]) for outputs in weights)
-    down = down._replace(weights=spin2.averaging(down.weights[..., 0], 1.0, grid.dtype))
-    return SpinStencils(separation, bridge, down, np.ones((1, LANES), grid.dtype))
+    down = down._replace(weights=spin2.averaging(down.weights[..., 0], 1.0, flat.dtype))
+    return SpinStencils(separation, bridge, down, np.ones((1, LANES), flat.dtype))
 
 
 @cached
-def _patch(grid: Grid, scale: int) -> Patch:
-    shape, tile, axes = grid.shape(scale), grid.tile(scale), len(grid.size)
-    framed = tuple(s + 2 * grid.frame for s in tile)
+def _patch(flat: Flat, scale: int) -> Patch:
+    shape, tile, axes = flat.shape(scale), flat.tile(scale), len(flat.size)
+    framed = tuple(s + 2 * flat.frame for s in tile)
     rows = np.arange(math.prod(framed)).reshape(framed)
-    inner = rows[(slice(grid.frame, -grid.frame),) * axes]
-    held = _held(grid, scale, reflect=axes > 1)
+    inner = rows[(slice(flat.frame, -flat.frame),) * axes]
+    held = _held(flat, scale, reflect=axes > 1)
     if scale:
-        stored = tuple(s // 2 for s in grid.tile(scale - 1))
-        sources = tables.copies(_offsets(held, stored, grid.tiles), in_place=False)
+        stored = tuple(s // 2 for s in flat.tile(scale - 1))
+        sources = tables.copies(_offsets(held, stored, flat.tiles), in_place=False)
     else:
         sources = _offsets(held, shape)
-    ghosts = _ghosts(grid, scale, reflect=axes > 1)
+    ghosts = _ghosts(flat, scale, reflect=axes > 1)
 
-    filters = plane_wavelets(grid.orientations) if axes > 1 else line_wavelet()
-    weights = np.zeros((filters[0].size, tables.padded_outputs(len(filters))), grid.dtype)
+    filters = plane_wavelets(flat.orientations) if axes > 1 else line_wavelet()
+    weights = np.zeros((filters[0].size, tables.padded_outputs(len(filters))), flat.dtype)
     weights[:, : 2 * len(filters)] = filters.reshape(len(filters), -1).T.copy().view(float)
-    square = rows[(slice(grid.frame - BORDER, grid.frame + BORDER + 1),) * axes]
+    square = rows[(slice(flat.frame - BORDER, flat.frame + BORDER + 1),) * axes]
     wavelet = _sliding(inner, inner - inner.flat[0], square, weights)
     corners = inner[(slice(None, None, 2),) * axes]
-    mean = np.full((2**axes, 1), 0.5**axes, grid.dtype)
+    mean = np.full((2**axes, 1), 0.5**axes, flat.dtype)
     down = _sliding(np.arange(corners.size), corners, rows[(slice(2),) * axes], mean)
 
     patterns, pattern_of = [], np.zeros((), np.intp)
-    for c, n, size in zip(_coordinates(grid, scale, 0), shape, grid.size, strict=True):
+    for c, n, size in zip(_coordinates(flat, scale, 0), shape, flat.size, strict=True):
         along = np.r_[_border_weights(size, scale), 0][c.clip(max=n)]
         changes = np.r_[True, (along[1:] != along[:-1]).any(axis=1)]
         patterns.append(along[changes])
@@ -239,13 +239,13 @@ def _patch(grid: Grid, scale: int) -> Patch:
         rows=rows.size,
         sources=sources,
         ghosts=ghosts,
-        cover_ghosts=ghosts if axes > 1 else _ghosts(grid, scale, reflect=True),
+        mask_ghosts=ghosts if axes > 1 else _ghosts(flat, scale, reflect=True),
         wavelet=wavelet,
-        turns=np.eye(len(filters), dtype=grid.dtype)[..., None].repeat(LANES, axis=2),
+        turns=np.eye(len(filters), dtype=flat.dtype)[..., None].repeat(LANES, axis=2),
         envelope=tables.envelope_of(wavelet),
         down=down,
-        areas=np.ascontiguousarray(_outer(np.multiply, patterns), grid.dtype),
+        areas=np.ascontiguousarray(_outer(np.multiply, patterns), flat.dtype),
         area_of=pattern_of.ravel().astype(np.uint32),
         whole=tables.partition(np.arange(inner.size)),
-        spin=_spin(grid, scale, rows, inner, down) if grid.spin else None,
+        spin=_spin(flat, scale, rows, inner, down) if flat.spin else None,
     )

@@ -1,0 +1,122 @@
+"""What the scattering needs to know of a whole map: its moments, its outline, and a few of its pixels.
+
+Ranks may each hold a part of the map. Every function here gives all of them the answer for the
+whole, so its callers need not know. Only the cascade itself, in `sharing`, also deals with ranks.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.maps.fields import Field, Grid
+from skyscat.scattering.geometry.base import Geometry, labels_of, region_labels
+from skyscat.scattering.kernels import moments as kernels
+from skyscat.work.ranks import ALONE
+from skyscat.work.threads import blockwise, by_blocks
+
+
+class Moments(NamedTuple):
+    """Each map's weighted mean and deviation, its total weight, and its pixels with weight but no value."""
+
+    mean: Array
+    deviation: Array
+    area: Array
+    missing: Array
+
+
+def moments(grid: Grid, values: Array, weights: Array | None) -> Moments:
+    """Give the moments of `values` ``[map, pixel]``, under `weights` ``[map or 1, pixel]``."""
+    if weights is None:
+        found = by_blocks(lambda block: kernels.moments(block, None), values)
+    else:
+        found = by_blocks(kernels.moments, values, weights)
+    if len(found) == grid.ranks.size == 1:
+        return Moments(*found[0].T)
+    blocks = Moments(*grid.ranks.joined(np.stack(found, axis=-1)).swapaxes(0, 1))  # each [map, block]
+    seen, area = blocks.area > 0, blocks.area.sum(axis=1)
+    # About one block's mean, so that a constant map keeps a deviation of exactly zero.
+    pivot = np.take_along_axis(blocks.mean, seen.argmax(axis=1)[:, None], axis=1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        shares = blocks.area / area[:, None]
+        shift = (shares * np.where(seen, blocks.mean - pivot, 0)).sum(axis=1, keepdims=True)
+        squares = np.where(seen, blocks.deviation**2 + (blocks.mean - pivot - shift) ** 2, 0)
+        deviation = np.sqrt((shares * squares).sum(axis=1))
+    return Moments((pivot + shift).ravel(), deviation, area, blocks.missing.sum(axis=1))
+
+
+def each_map(field: Field) -> list[tuple[Array, Array | None]]:
+    """List the flat values and weights of each map in the batch of one scalar field."""
+    (values,), weights, batch = field.scalar.components, field.scalar.weights, field.batch_shape
+
+    def maps(array: Array) -> list[Array]:
+        flat = array.reshape(*array.shape[: -len(field.grid.shape)], -1)
+        spread = np.broadcast_to(flat, (*batch, flat.shape[-1]))
+        return [spread[index] for index in np.ndindex(batch)]
+
+    if weights is None:
+        return [(one, None) for one in maps(values)]
+    return list(zip(maps(values), maps(weights), strict=True))
+
+
+def moments_of(field: Field) -> Moments:
+    """Give the moments of one scalar field, each in the shape of its batch."""
+    found = [
+        moments(field.grid, values[None], None if weights is None else weights[None])
+        for values, weights in each_map(field)
+    ]
+    return Moments(*(np.reshape(each, field.batch_shape) for each in zip(*found, strict=True)))
+
+
+def regional_sums(
+    grid: Grid, values: Array, weights: Array | None, centre: Array, geometry: Geometry, divisions: int
+) -> Array:
+    """Give ``[map, region, 3]``: the sums of w, w d and w d^2, with d = values - centre[map]."""
+    in_parts = grid.ranks.size > 1
+    labels = labels_of(geometry, divisions, grid.span) if in_parts else region_labels(geometry, divisions)
+    sums = kernels.regional_sums(values, weights, centre, labels, geometry.region_count(divisions))
+    return grid.ranks.sum(sums)
+
+
+def outline(grid: Grid, array: Array, run: int, reduce: Callable[[Array], Array]) -> Array:
+    """Give a number for each `run` of pixels: what `reduce` makes of ``array[..., run, pixel]``."""
+    found = by_blocks(lambda block: reduce(block.reshape(*block.shape[:-1], -1, run)), array)
+    return grid.ranks.joined(np.concatenate(found, axis=-1))
+
+
+def observed_pixels(field: Field) -> Array:
+    """List the places, in the whole map or its list of pixels, at which one map has weight."""
+    return field.grid.ranks.joined(field.grid.span.start + np.flatnonzero(field.footprint))
+
+
+def sample(field: Field, count: int) -> Field:
+    """Keep about `count` pixels of a whole sphere, at an odd step, which no NESTED pattern follows."""
+    step = field.grid.shape[0] // count | 1
+    return field.moved(lambda array, _: field.grid.ranks.strided(array, step), ranks=ALONE)
+
+
+def selected(field: Field, places: Array, pixels: Array) -> Field:
+    """Cut a whole sphere down to the NESTED `pixels`, in order, which lie at `places` in its arrays."""
+    ranks, span = field.grid.ranks, field.grid.span
+    if ranks.size > 1:
+        places = places[(places >= span.start) & (places < span.stop)] - span.start
+
+    def cut_down(array: Array, _: float) -> Array:
+        return ranks.joined(blockwise(functools.partial(array.take, axis=-1), places))
+
+    return field.moved(cut_down, pixels=pixels, nest=True, ranks=ALONE)
+
+
+def readable(field: Field, places: Array) -> tuple[Field, Array]:
+    """Give a field in which this rank can read some `places` of the whole, and where it finds them."""
+    if field.grid.ranks.size == 1:
+        return field, places
+    pixels, positions = np.unique(places, return_inverse=True)
+    return selected(field, pixels.astype(int), pixels), positions.astype(places.dtype)
+
+
+def share_held(grid: Grid) -> float:
+    """Give the share of each map that this rank holds, about."""
+    return 1 / grid.ranks.size
