@@ -14,6 +14,8 @@ from skyscat.work import memory
 
 Span = tuple[float, float]
 
+_GAP_LEVEL = 0.1  # sets the unit of a gap's `amplitude`
+_REACH = 6  # deviations of a beam: 2e-8 of its peak is below single precision
 _WINDOW_POWER = 6  # of the taper, which is then flat over the middle half of an image
 
 
@@ -108,7 +110,7 @@ def with_gaps(
     values = as_images(images)
     side = max(values.shape[-2:])
     period = (max(side / 6, 2), max(side, 2)) if period is None else period
-    return np.where(_waves(values.shape, amplitude, period, seed) > 0.1, np.nan, values)
+    return np.where(_waves(values.shape, amplitude, period, seed) > _GAP_LEVEL, np.nan, values)
 
 
 def with_beam(
@@ -144,7 +146,7 @@ def with_beam(
     if not (0 < sigma < math.inf and 1 <= aspect < math.inf and math.isfinite(angle)):
         raise InputError("a beam needs a positive sigma, an aspect of at least 1 and a finite angle")
     height, width = values.shape[-2:]
-    reach = math.ceil(6 * sigma)
+    reach = math.ceil(_REACH * sigma)
     if sigma > max(height, width):
         raise InputError(f"a beam of sigma {sigma:g} is wider than the images, of shape {(height, width)}")
     box = (height, width) if periodic else (height + reach, width + reach)

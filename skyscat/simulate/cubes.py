@@ -13,6 +13,7 @@ from skyscat.sphere import healpix
 from skyscat.work import memory
 
 AXES = "zyx"
+_WINGS = 4  # deviations, at which SciPy ends a Gaussian
 _STEP = 0.5  # voxels between the samples of a line of sight
 
 
@@ -134,11 +135,14 @@ def ppv_cube(
     if not 0 <= thermal_width < math.inf:
         raise InputError(f"thermal_width must be zero or more, not {thermal_width}")
     count = check_count("channels", len(mass) if channels is None else channels, 2)
-    low, high = limits or (float(speed.min()) - 4 * thermal_width, float(speed.max()) + 4 * thermal_width)
+    low, high = limits or (
+        float(speed.min()) - _WINGS * thermal_width,
+        float(speed.max()) + _WINGS * thermal_width,
+    )
     if not -math.inf < low < high < math.inf:
         raise InputError(f"the channels must span some velocities, not {low:g} to {high:g}; set `limits=`")
     spacing = (high - low) / (count - 1)
-    margin = 1 + math.ceil(4 * thermal_width / spacing)  # lines centred outside still have wings inside
+    margin = 1 + math.ceil(_WINGS * thermal_width / spacing)  # lines centred outside still have wings inside
     total = count + 2 * margin + 2
     rows, columns = np.indices(mass.shape[1:])
     memory.require(16 * total * rows.size, "the spectral cube", "use fewer channels")

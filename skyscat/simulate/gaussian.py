@@ -15,14 +15,15 @@ from skyscat.pipeline.outputs import by_channel, with_components
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.simulate.spectra import Seed, Spectra, fit_spectra, gains_between
+from skyscat.simulate.fitting import fit_spectra
+from skyscat.simulate.spectra import Seed, Spectra, gains_between
 from skyscat.sphere import harmonics, healpix
 from skyscat.work import memory
 
 Sky = SkyMap | Spin2 | dict[str, SkyMap | Spin2]
 
-LEAST_NSIDE = 4  # the noise is read from blocks of 16 pixels
-LEAST_PIXELS = 32  # observed ones, for a spectrum
+_LEAST_NSIDE = 4  # the noise is read from blocks of 16 pixels
+_LEAST_OBSERVED = 32  # pixels, for a spectrum
 _LEAST_WEIGHT = 10  # in pixels, behind a scale whose S2 is worth matching
 _DOUBT = 2  # a bias counts in so far as its square exceeds this many times its variance
 _SURROGATE_ROUNDS = 3  # of matching one draw's own S2, which then agrees to a few percent
@@ -128,9 +129,12 @@ class GaussianSkies:
         channels = self.field.channels
         random = np.random.default_rng(seed)
         weights = np.stack([channel.footprint for channel in channels for _ in channel.components])
-        if weights.shape[1] < healpix.count(LEAST_NSIDE) or (weights > 0).sum(axis=1).min() < LEAST_PIXELS:
+        if (
+            weights.shape[1] < healpix.count(_LEAST_NSIDE)
+            or (weights > 0).sum(axis=1).min() < _LEAST_OBSERVED
+        ):
             raise InputError(
-                f"a spectrum needs at least nside {LEAST_NSIDE} and {LEAST_PIXELS} observed pixels"
+                f"a spectrum needs at least nside {_LEAST_NSIDE} and {_LEAST_OBSERVED} observed pixels"
             )
 
         values = np.where(weights > 0, [part for channel in channels for part in channel.components], 0)

@@ -12,7 +12,7 @@ from skyscat.simulate.spectra import Seed
 from skyscat.work import memory
 
 PARENT = 4  # an image is cut from a periodic field that is this many times as wide
-MOST_SIGMA = 10.0
+MOST_SIGMA = 10.0  # so that an image stays finite in single precision, out to 8 deviations
 
 
 @functools.lru_cache(maxsize=2)

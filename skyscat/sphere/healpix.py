@@ -19,7 +19,7 @@ from skyscat.work.threads import for_each, thread_count
 MAX_NSIDE = 8192  # of a whole sky, which then takes 3 GB
 MAX_SPARSE_NSIDE = 2**17  # of a list of pixels: 1.6 arcseconds, the finest that surveys publish
 _KEPT_ORDER_NSIDE = 256  # up to which the table for reordering is worth keeping: 6 MB
-_BLOCK = 2**16  # pixels whose numbers and directions stay in the processor's cache
+BLOCK = 2**16  # pixels whose numbers and directions stay in the processor's cache
 
 
 def count(nside: int) -> int:
@@ -64,9 +64,9 @@ def _grid(nside: int, nest: bool = True) -> Any:
 
 
 def blocks(span: range) -> list[range]:
-    """Cut some pixels into runs, each within one square of `_BLOCK` pixels."""
-    starts = range(span.start - span.start % _BLOCK, span.stop, _BLOCK)
-    return [range(max(start, span.start), min(start + _BLOCK, span.stop)) for start in starts]
+    """Cut some pixels into runs, each within one square of `BLOCK` pixels."""
+    starts = range(span.start - span.start % BLOCK, span.stop, BLOCK)
+    return [range(max(start, span.start), min(start + BLOCK, span.stop)) for start in starts]
 
 
 def _indices(pixels: Array) -> Array:
@@ -74,7 +74,7 @@ def _indices(pixels: Array) -> Array:
 
 
 def _threads(pixels: Array) -> int:
-    return thread_count() if np.size(pixels) >= _BLOCK else 1
+    return thread_count() if np.size(pixels) >= BLOCK else 1
 
 
 def ring_to_nest(nside: int, pixels: Array) -> Array:
@@ -94,16 +94,16 @@ def _order(nside: int, to_nest: bool) -> Array:
 
 @functools.cache
 def _square() -> tuple[Array, Array, Array, Array]:
-    """Describe the NESTED pixels of a square of `_BLOCK`, across which rings run as diagonals.
+    """Describe the NESTED pixels of a square of `BLOCK`, across which rings run as diagonals.
 
     Gives each pixel's ring and its place along that, and the first and the last pixel of each ring.
     """
-    side = math.isqrt(_BLOCK)
-    x, y, _ = _grid(side).pix2xyf(np.arange(_BLOCK)).T
+    side = math.isqrt(BLOCK)
+    x, y, _ = _grid(side).pix2xyf(np.arange(BLOCK)).T
     ring, place = x + y, np.minimum(x, side - 1 - y)
     in_order = np.lexsort((place, ring))
     starts = np.flatnonzero(place[in_order] == 0)
-    return ring, place, in_order[starts], in_order[np.r_[starts[1:], _BLOCK] - 1]
+    return ring, place, in_order[starts], in_order[np.r_[starts[1:], BLOCK] - 1]
 
 
 def ring_numbers(nside: int, block: range) -> Array:
@@ -111,7 +111,7 @@ def ring_numbers(nside: int, block: range) -> Array:
     if nside <= _KEPT_ORDER_NSIDE:
         return _order(nside, True)[block.start : block.stop]
     ring, place, firsts, lasts = _square()
-    corner = block.start - block.start % _BLOCK
+    corner = block.start - block.start % BLOCK
     starts, ends = nest_to_ring(nside, corner + firsts), nest_to_ring(nside, corner + lasts)
     if (ends < starts).any():  # the square lies across longitude 0, where rings start anew
         return np.asarray(_grid(nside).nest2ring(np.arange(block.start, block.stop)))
@@ -125,7 +125,7 @@ def ring_span(nside: int, span: range) -> range:
     """Give a range of RING pixels that holds a range of NESTED ones."""
     if len(span) == count(nside):
         return span
-    square = min(nside**2, _BLOCK) // 4
+    square = min(nside**2, BLOCK) // 4
     southmost = np.arange(span.start // square * square, span.stop, square)
     numbers = nest_to_ring(nside, np.r_[southmost, southmost + square - 1])
     longest_ring = 4 * nside
@@ -238,7 +238,7 @@ def covering(nside: int, pixels: Array, turn: Array, other: int) -> Array:
     coarse = max(min(nside, other) // 4, 1)  # whose neighbours reach well beyond a pixel of either
     found = [
         np.unique(containing(coarse, vectors(nside, block) @ turn.T))
-        for block in np.array_split(pixels, len(pixels) // _BLOCK + 1)
+        for block in np.array_split(pixels, len(pixels) // BLOCK + 1)
     ]
     squares, each = with_neighbours(coarse, np.concatenate(found)), (other // coarse) ** 2
     memory.require(4 * 8 * each * len(squares), "turning it into another frame", "choose a lower `nside=`")

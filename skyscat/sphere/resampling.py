@@ -15,9 +15,8 @@ from skyscat.work.threads import for_each
 
 DEEPEST = 29  # the order at which MOC ranges are counted
 _FIRST_UNIQ = 4 * 4 ** np.arange(DEEPEST + 2, dtype=np.uint64)
-_BLOCK = 2**16  # pixels whose directions stay in the processor's cache
 _CHEAP_NSIDE = 1024  # up to which a whole sky takes 50 MB, and is not worth avoiding
-_LISTED_SHARE = 0.25  # of the sky, above which pixel numbers take more room than the gaps
+_LISTED_SHARE = 0.25  # of the sky, above which pixel numbers take more memory than the gaps
 
 
 class Pixels(NamedTuple):
@@ -174,7 +173,7 @@ def averaged(values: Array, pixels: Array | None, own: int, nside: int) -> tuple
 
 def by_parents(reduce: Callable[[Array], Array], values: Array, each: int) -> Array:
     """Give ``reduce(values.reshape(-1, each))``, which has a number for each row, on all threads."""
-    children, step = values.reshape(-1, each), max(_BLOCK // each, 1)
+    children, step = values.reshape(-1, each), max(healpix.BLOCK // each, 1)
     result = np.empty(len(children), reduce(children[:1]).dtype)
 
     def work(start: int) -> None:
@@ -203,11 +202,11 @@ def at_pixels(compute: Callable[[slice, Array], Array], pixels: Array | range, d
     result = np.empty(len(pixels), dtype)
 
     def work(start: int) -> None:
-        block = slice(start, start + _BLOCK)
+        block = slice(start, start + healpix.BLOCK)
         some = pixels[block]
         result[block] = compute(block, np.arange(some.start, some.stop) if isinstance(some, range) else some)
 
-    for_each(work, range(0, len(pixels), _BLOCK))
+    for_each(work, range(0, len(pixels), healpix.BLOCK))
     return result
 
 

@@ -24,7 +24,7 @@ def band_means(spectrum: Array, edges: Sequence[int]) -> Array:
     return np.asarray(sums / np.diff(np.square(edges)))
 
 
-def tapered(weights: Array) -> Array:
+def _tapered(weights: Array) -> Array:
     """Soften the edges of a mask, and scale it to unit mean square."""
     if not weights.all():
         fwhm = _TAPER_FWHM * healpix.resolution(healpix.nside_of(len(weights)))
@@ -49,7 +49,7 @@ class Window:
     Attributes
     ----------
     weights
-        The mask, `tapered`.
+        The mask with softened edges, of unit mean square.
     fraction
         The effective share of the sky.
     lmax
@@ -62,7 +62,7 @@ class Window:
     """
 
     def __init__(self, weights: Array | None, nside: int, edges: Sequence[int]) -> None:
-        self.weights = None if weights is None else tapered(weights)
+        self.weights = None if weights is None else _tapered(weights)
         self.fraction = 1.0 if self.weights is None else float(1 / np.mean(self.weights**4))
         self.nside = nside
         self.lmax = 5 * nside // 2  # beyond it the pixels hardly tell the harmonics apart
@@ -84,6 +84,11 @@ class Window:
             mean = np.average(values[0], weights=self.weights) if len(values) == 1 else 0
             values = (values - mean) * self.weights
         return np.atleast_2d(harmonics.analysis(values.squeeze(), self.lmax))
+
+    def powers(self, values: Array) -> Array:
+        """Give ``[1, band]``, the C_l of a scalar ``[1, pixel]``, or those of E and B for Q and U."""
+        seen = harmonics.cross_spectra(self.coefficients(values), self.lmax).T
+        return self.decoupled(seen).diagonal().T
 
     def decoupled(self, seen: Array) -> Array:
         """Give ``[a, b, band]`` for the spectra ``[a, b, l]`` between the `coefficients` of two fields."""

@@ -20,13 +20,13 @@ import torch
 from skyscat.arrays import Array, Shape
 from skyscat.maps.fields import Grid
 from skyscat.simulate.spectra import matrix_power
-from skyscat.sphere import harmonics, healpix
+from skyscat.sphere import harmonics, healpix, smoothing
 from skyscat.sphere.resampling import aligned_to_parents
 
 _BANDS_PER_OCTAVE = 8  # of Fourier modes: enough modes to average, over a range where power changes little
-_LARGEST = slice(1, 6)  # the bands that stand for the largest scales
+_LARGEST = slice(1, 6)  # the bands that stand for the largest scales: one alone has too few waves
 _POLAR = math.cos(math.radians(15))  # the caps, in which the meridians converge quickly
-_LEAST_COVER = 0.01  # of a Gaussian on observed pixels: dividing by less would blow up its ringing
+_LEAST_SHARE = 0.01  # of a Gaussian on observed pixels: dividing by less would blow up its ringing
 _REFINEMENTS = 2  # each leaves an eighth of the error
 _SOLVER_TOLERANCE = 1e-4  # what is left of a filling is far below the step between pixels
 
@@ -81,6 +81,10 @@ class Basis(abc.ABC):
     @abc.abstractmethod
     def synthesised(self, waves: Array) -> Array:
         """Add up waves to a field. This is the transpose of `analysed`."""
+
+    @abc.abstractmethod
+    def blurred(self, field: Array, width: float) -> Array:
+        """Convolve a field with a Gaussian whose deviation is `width` pixels."""
 
     @abc.abstractmethod
     def halved(self) -> Self:
@@ -186,17 +190,11 @@ class Basis(abc.ABC):
         sums = np.apply_along_axis(lambda row: np.bincount(self.bands, row), -1, values)
         return np.asarray(sums / self.counts)
 
-    def blurred(self, field: Array, width: float) -> Array:
-        """Convolve a field with a Gaussian whose deviation is `width` pixels."""
-        basis = _up_to(self, 4 / width)  # beyond it the response is under 4e-4
-        response = np.exp(-0.5 * (basis.wavenumbers * width) ** 2)
-        return basis.synthesised(basis.analysed(field) * response)
-
     def local_mean(self, values: Array, seen: Array | bool, width: float) -> Array:
         """Average the values that are `seen` around each pixel, by a Gaussian. Q and U count as scalars."""
-        scalars = dataclasses.replace(self, spins=(0,) * len(values))
-        cover = scalars.blurred(np.asarray(seen), width).clip(_LEAST_COVER) if not np.all(seen) else 1
-        return np.asarray(scalars.blurred(values * seen, width) / cover)
+        scalars = dataclasses.replace(self, spins=(0,) * len(values)) if any(self.spins) else self
+        share = 1 if np.all(seen) else scalars.blurred(np.asarray(seen), width).clip(_LEAST_SHARE)
+        return np.asarray(scalars.blurred(values * seen, width) / share)
 
     def filled(self, field: Array, seen: Array, spectra: Array | None = None) -> Array:
         """Make each pixel that is not `seen` the mean of its neighbours, as on a soap film.
@@ -207,7 +205,7 @@ class Basis(abc.ABC):
         sinking = np.zeros(len(field))
         if spectra is not None:
             power = spectra.diagonal(axis1=1, axis2=2)
-            middle = power[np.searchsorted(self.band_wavenumbers[:-1], 1)]
+            middle = power[np.searchsorted(self.band_wavenumbers[:-1], 1)]  # at k = 1, well above m
             largest = power[_LARGEST].mean(axis=0)
             sinking = (middle / largest - self.band_wavenumbers[_LARGEST].mean() ** 2).clip(0)
         rows = np.where(seen, field, 0).reshape(len(field), -1).astype(float)
@@ -220,11 +218,6 @@ class Basis(abc.ABC):
             laplacian = (1 + sink / len(self.sides)) * scipy.sparse.eye_array(len(holes)) - means[:, holes]
             row[holes] = scipy.sparse.linalg.cg(laplacian, means @ row, rtol=_SOLVER_TOLERANCE)[0]
         return rows.reshape(field.shape)
-
-
-@functools.lru_cache(maxsize=2)
-def _up_to(basis: Basis, limit: float) -> Basis:
-    return basis.up_to(limit)
 
 
 @functools.lru_cache(maxsize=1)
@@ -275,6 +268,9 @@ class Harmonics(Basis):
         alm = (waves * healpix.resolution(self.nside)).astype(np.float32, order="C").view(np.complex64)
         alm[:, self.lmax + 1 :] /= math.sqrt(2)
         return harmonics.synthesis_of_each(alm, self.spins, self.nside, self.lmax)
+
+    def blurred(self, field: Array, width: float) -> Array:
+        return np.vstack([smoothing.blurred(field[channel].squeeze(), width) for channel in self.channels])
 
     def halved(self) -> Self:
         return dataclasses.replace(self, shape=(self.size // 4,))
@@ -331,6 +327,9 @@ class Fourier(Basis):
 
     def synthesised(self, waves: Array) -> Array:
         return self._hartley(waves.reshape(-1, *self.shape))
+
+    def blurred(self, field: Array, width: float) -> Array:
+        return self.synthesised(self.analysed(field) * np.exp(-0.5 * (self.wavenumbers * width) ** 2))
 
     def halved(self) -> Self:
         return dataclasses.replace(self, shape=tuple(side // 2 for side in self.shape))

@@ -16,7 +16,7 @@ from skyscat.synthesis.optimiser import Loss, linear
 
 _BINS = 48  # of the histogram: about a fifth of a deviation each
 _BINS_PER_LEVEL = 2  # roughness is noisier than the histogram, and is averaged over wider levels
-_LEAST_PIXELS = 150  # at a level, for its roughness to count
+_SPARSE_LEVEL = 150  # pixels at a level, up to which its roughness is too noisy to count
 _RAREST = 0.005  # a smaller share of the pixels in a bin counts no more, or single pixels would
 _SMOOTHEST = 1e-8  # keeps the logarithm of a flat level finite
 _ROUNDED = 1e-4  # added under a root, whose slope would have no bound at zero
@@ -54,7 +54,7 @@ class Levels:
         tallies = self._tallied(field, self._quantities(field))
         histogram = self._histogram_weights @ (_cumulative(tallies) - self._cumulative) ** 2
         counts, roughness = self._by_level(tallies)
-        spare = (torch.minimum(counts, self._counts) - _LEAST_PIXELS).clamp(min=0)
+        spare = (torch.minimum(counts, self._counts) - _SPARSE_LEVEL).clamp(min=0)
         weights = ((spare + 1).sqrt() - 1) / self._counts.sqrt().sum()
         return histogram, weights @ ((roughness - self._roughness) ** 2).mean(dim=0)
 
@@ -92,8 +92,8 @@ class Levels:
     def _by_level(self, tallies: Tensor) -> tuple[Tensor, Tensor]:
         """Give the pixels at each level, and the logarithms of its roughnesses as amplitudes."""
         sums = tallies @ self._edges_to_levels
-        means = sums[1:] / (sums[0] + 1)
-        return sums[0], (means + _BLEND * means[_OPPOSITES] + _SMOOTHEST).log() / _DEGREES[:, None]
+        counts, means = sums[0], sums[1:] / (sums[0] + 1)
+        return counts, (means + _BLEND * means[_OPPOSITES] + _SMOOTHEST).log() / _DEGREES[:, None]
 
 
 def _cumulative(tallies: Tensor) -> Tensor:

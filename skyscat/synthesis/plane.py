@@ -18,7 +18,8 @@ from skyscat.synthesis.maps import Maps
 
 _LMAX = 48  # of the search: it resolves a plane that is a few degrees thick
 _SIGNIFICANT = 7.0  # deviations: the best circle of an isotropic sky reaches 5, and the Galaxy's 12
-_HALF_THICKNESS = np.radians(3)  # of the strip along a plane, most of which must be observed
+_HALF_THICKNESS = np.radians(3)  # of the strip along a plane
+_MOST = 0.5  # of the sky and of that strip must be observed, or the circle may be one of filled pixels
 
 
 def pole_of_plane(maps: Maps) -> Array | None:
@@ -29,7 +30,7 @@ def pole_of_plane(maps: Maps) -> Array | None:
     nside = maps.basis.nside
     basis = Harmonics(maps.basis.shape, (0,), limit=_LMAX * healpix.resolution(nside))
     seen = np.asarray(maps.seen[:, index].all(axis=0))
-    if seen.mean() < 0.5:
+    if seen.mean() < _MOST:
         return None
     # Ranks keep a few bright sources from making a circle, and whitening does so for the largest waves.
     ranks = rankdata(maps.values[:, index, seen].mean(axis=0))
@@ -43,7 +44,7 @@ def pole_of_plane(maps: Maps) -> Array | None:
     pole = healpix.vectors(nside, circles.argmax(keepdims=True))[0]
     strip = abs(_latitudes(basis, pole)) < max(_HALF_THICKNESS, healpix.resolution(nside))
     stands_out = circles.max() > _SIGNIFICANT * np.sqrt(np.mean(circles**2))
-    return pole if stands_out and seen[strip].mean() > 0.5 else None
+    return pole if stands_out and seen[strip].mean() > _MOST else None
 
 
 def outline(maps: Maps, pole: Array) -> Array:

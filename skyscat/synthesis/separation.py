@@ -24,19 +24,17 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.synthesis.bases import Basis, Harmonics
 from skyscat.synthesis.distance import FEW_PIXELS, Distance
-from skyscat.synthesis.maps import Maps, as_channels, changed, checked_descriptor, conformed, measured
+from skyscat.synthesis.maps import RIM, Maps, as_channels, changed, checked_descriptor, conformed, measured
 from skyscat.synthesis.optimiser import Loss, Moves, minimised, one_torch_thread
-from skyscat.synthesis.wiener import DOUBTFUL, Guess, first_guess
+from skyscat.synthesis.wiener import DOUBTFUL, FAINTEST, Guess, first_guess
 from skyscat.work.shared import SharedJob
 
-MOST_REGIONS = 16
+_MOST_REGIONS = 16  # each costs a transform of the whole field at every step
 _ITERATIONS = 20  # the first guess is close, and more change little
 _LEAST_REALISATIONS = 8  # for the scatter of a coefficient; fewer are made up with Gaussian ones
-_LEAST_REGION = 10 * FEW_PIXELS
+_LEAST_REGION = 10 * FEW_PIXELS  # pixels, so that its two finest scales have more than few
 _REGION_WIDTH = 3.0  # pixels over which the regions' borders are smoothed
 _DEPTH_WIDTH = 12.0  # pixels over which one realisation shows the depth of a survey, to about 3%
-_DEEPEST = 1e-3  # local variance of the noise, over its mean: below it the smoothing's own ringing shows
-_RIM = 1e-6  # the weight of the other regions, so that the wavelets see across the borders
 
 
 def separate(
@@ -105,7 +103,7 @@ def separate(
     0.5
 
     """
-    check_count("`regions=`", regions, 1, MOST_REGIONS)
+    check_count("`regions=`", regions, 1, _MOST_REGIONS)
     steps = check_count("iterations", _ITERATIONS if iterations is None else iterations, 1)
     random = np.random.default_rng(check_count("the seed", seed, 0))
     scat = checked_descriptor(descriptor)
@@ -252,7 +250,7 @@ def _regions(data: Maps, guess: Guess, count: int) -> list[Array]:
     count = min(count, int(doubtful.sum()) // _LEAST_REGION) or int(doubtful.sum() > FEW_PIXELS)
     position = np.zeros(logs.shape)
     position[doubtful] = rankdata(logs[doubtful]) / doubtful.sum() * count - 0.5
-    shares = [(1 - abs(position.clip(0, count - 1) - index)).clip(_RIM) for index in range(count)]
+    shares = [(1 - abs(position.clip(0, count - 1) - index)).clip(RIM) for index in range(count)]
     return [share * doubtful * data.weights[0] for share in shares]
 
 
@@ -321,7 +319,7 @@ def _gaussian_twins(noise: Maps, count: int, random: np.random.Generator) -> lis
     """Draw Gaussian fields with the spectra of the first realisation, and the depth of all."""
     basis = noise.basis
     squares = basis.shared((noise.values**2).mean(axis=0))
-    depth = np.sqrt(basis.local_mean(squares, noise.seen[0], _DEPTH_WIDTH).clip(_DEEPEST))
+    depth = np.sqrt(basis.local_mean(squares, noise.seen[0], _DEPTH_WIDTH).clip(FAINTEST))
     even = Maps.under(basis, noise.values[:1] / depth, noise.weights[:1])
     if not isinstance(basis, Harmonics):
         spectra = even.rough_spectra()

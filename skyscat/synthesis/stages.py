@@ -11,24 +11,25 @@ from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import FEW_PIXELS, Compression, Distance
 from skyscat.synthesis.gaussianising import Gaussianiser, Link
 from skyscat.synthesis.levels import Levels, curvature_term
-from skyscat.synthesis.maps import Maps, changed, measured
+from skyscat.synthesis.maps import RIM, Maps, changed, measured
 from skyscat.synthesis.optimiser import Loss, Moves, minimised
 from skyscat.synthesis.plane import outline
 from skyscat.synthesis.terms import scattering_term, spectrum_terms
 
 # Weights in the loss. Each is about the least that holds its statistic against the others' pull.
-_ROUGHNESS = (2.0, 30.0)  # on grids of these sizes, since few pixels do not measure it well:
-_GRID_SIZES = (12 * 32**2, 12 * 128**2)
+_ROUGHNESS = {12 * 32**2: 2.0, 12 * 128**2: 30.0}  # by the grid's pixels, since few do not measure it well
+_HISTOGRAM = 10.0
 _CURVATURE = 3.0  # of Q and U
 _MOMENTS = 0.1
 _HEAVY_TAILED = 0.3  # the least, for the coefficients of values that are far from Gaussian
 
 _GAUSSIAN_ENOUGH = 0.9  # the correlation of values and latent field above which they say the same
-_HANDOVER = (1.6, 3.0)  # radians per coarse pixel, over which new waves take over; a sharp cut would ring
+# Radians per coarse pixel, between which new waves take over. A sharp cut would ring.
+_HANDOVER_START, _HANDOVER_END = 1.6, 3.0
 _FAINTEST = 1e-4  # local power, over the mean: below it the transforms' own errors show
 _ENVELOPE_WIDTH = 2.0  # coarse pixels over which the strength of the small scales is averaged
+_TINY = np.finfo(np.float32).tiny
 _GAIN_WIDTH = 1.5  # pixels over which a move's gain is smoothed, so that it leaves no mark
-_RIM = 1e-4  # the weight of observed pixels while holes are fitted: the wavelets must see across the edges
 
 
 class Stage:
@@ -38,7 +39,7 @@ class Stage:
     `pole` of a Galactic plane is given, the field starts with that plane.
     """
 
-    _histogram_weight = 10.0
+    _histogram_weight = _HISTOGRAM
 
     def __init__(
         self, maps: Maps, scat: ScatCov, compression: Compression, pole: Array | None = None
@@ -56,7 +57,7 @@ class Stage:
         self._latent = maps.with_values(np.array([self.latent(field) for field in self._target.values]))
         self.spectra = self._latent.rough_spectra()
         self._levels = {index: Levels(link, self._latent, index) for index, link in links.items()}
-        self._roughness_weight = float(np.interp(self.basis.size, _GRID_SIZES, _ROUGHNESS))
+        self._roughness_weight = float(np.interp(self.basis.size, [*_ROUGHNESS], [*_ROUGHNESS.values()]))
         self._curvatures = [curvature_term(self._latent, channel) for channel in self.basis.polarisations]
         self._on_values, self._on_latent = self._terms()
 
@@ -114,10 +115,11 @@ class Stage:
         slopes = (
             self.gaussianiser.slopes(self.basis.blurred(latent, _GAIN_WIDTH)) / self.gaussianiser.deviations
         )
+        # A steep pixel's latent value moves as slope^-1/2 and its value as slope^1/2: the loss has both.
         return Moves.following(self.basis, self.spectra).scaled((1 + slopes**2) ** -0.25)
 
     def fitted_in_holes(self, latent: Array, holes: Array, iterations: int) -> Array:
-        """Give the `holes` by themselves the target's texture, at the scales that have room in them."""
+        """Give the `holes` by themselves the target's texture, at the scales that fit in them."""
         counts = holes.any(axis=0).mean() * self._scat.settings_on(self.basis.grid).pixel_counts
         if not (scales := np.count_nonzero(counts >= FEW_PIXELS)):
             return latent
@@ -125,7 +127,7 @@ class Stage:
         # Where brightness varies widely, a hole's texture must go with that of its surroundings.
         target = self._latent if self._on_latent else self._target.standardised()
         distance = Distance(target.coefficients(scat), self._compression)
-        weights = np.where(holes, 1, _RIM)
+        weights = np.where(holes, 1, RIM)
 
         def loss(field: Tensor) -> Tensor:
             field = field if self._on_latent else self.gaussianiser.standard(field)
@@ -174,9 +176,9 @@ class OwnLoss:
 def _with_large_scales(basis: Basis, field: Array, coarse: Basis, coarse_field: Array) -> Array:
     """Give a field the large scales of a coarser one, and make its small scales strong where those are."""
     ratio = basis.ratio(coarse)
-    lower = basis.up_to(_HANDOVER[1] / ratio)
-    wavenumbers = (lower.wavenumbers * ratio).clip(max=_HANDOVER[1])
-    handover = np.interp(wavenumbers, _HANDOVER, (0, np.pi / 2))
+    lower = basis.up_to(_HANDOVER_END / ratio)
+    wavenumbers = (lower.wavenumbers * ratio).clip(max=_HANDOVER_END)
+    handover = np.interp(wavenumbers, (_HANDOVER_START, _HANDOVER_END), (0, np.pi / 2))
     # Averaging down and repeating the pixels have each damped the waves by a pixel's window.
     window = np.sinc(wavenumbers / (2 * np.pi)) ** 2
     large = lower.fitted(basis.repeated(coarse_field, coarse)) / window
@@ -186,15 +188,15 @@ def _with_large_scales(basis: Basis, field: Array, coarse: Basis, coarse_field: 
 
     def log_power(waves: Array) -> Array:
         """Give the local power in the coarse grid's finest octave, with that of Q and U together."""
-        octave = lower.synthesised(waves * np.sin(np.pi * (wavenumbers / _HANDOVER[1]) ** 2) ** 2)
+        octave = lower.synthesised(waves * np.sin(np.pi * (wavenumbers / _HANDOVER_END) ** 2) ** 2)
         power = basis.local_mean(basis.shared(octave**2), True, _ENVELOPE_WIDTH * ratio)
-        power /= power.mean(axis=axes, keepdims=True).clip(np.finfo(np.float32).tiny)
+        power /= power.mean(axis=axes, keepdims=True).clip(_TINY)
         return np.asarray(np.log(power.clip(_FAINTEST)))
 
     # Even a Gaussian field's local power varies by chance. Only what exceeds that is passed on.
     found = log_power(large)
     chance = log_power(drawn).var(axis=axes, keepdims=True)
-    real_share = 1 - chance / np.maximum(found.var(axis=axes, keepdims=True), chance + 1e-9)
+    real_share = 1 - chance / np.maximum(found.var(axis=axes, keepdims=True), chance + _TINY)
     power = np.exp(real_share * found)
     small *= np.sqrt(power / power.mean(axis=axes, keepdims=True))
     return np.asarray(lower.synthesised(large * np.cos(handover)) + small)

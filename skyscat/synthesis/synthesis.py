@@ -25,7 +25,7 @@ from skyscat.synthesis.template import TemplateStage
 from skyscat.work.shared import SharedJob
 
 _COARSEST_OBSERVED = {1: 60, 2: 1500}  # pixels, on a line and on a surface: half the sky at nside 16
-_COARSEST_SIDE = 20  # pixels of an image, most of which the finest wavelet must see whole
+_COARSEST_SIDE = 20  # pixels of an image: the means leave out its borders
 _MOST_STAGES = 8  # each costs time however small it is, and a long series would have many
 _HOLE_ITERATIONS = 0.2  # of the last stage's: the holes start with nearly the right texture
 

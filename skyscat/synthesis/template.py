@@ -19,6 +19,7 @@ _TEMPLATE = 3.0  # its weight in the loss: about the least that holds it against
 _SPREAD = 0.5  # of a template's pixel: wide enough that a correction has no steps, and still invertible
 _CORRECTIONS = 4  # of the averages, through the link: each leaves about a tenth of the error
 _ROUGHLY = 0.05  # the tolerance of each such correction
+_MOST_STEPS = 20  # of conjugate gradients, each a smoothing; `finished` removes whatever they leave
 _CLOSELY = 0.002  # that of an interpolation which is not corrected again
 
 
@@ -117,7 +118,7 @@ def _smooth_with_averages(basis: Basis, coarse: Basis, averages: Array, toleranc
     operator = scipy.sparse.linalg.LinearOperator(
         (averages.size,) * 2, lambda amounts: basis.averaged(spread(amounts), coarse).ravel(), dtype=float
     )
-    return spread(scipy.sparse.linalg.cg(operator, averages.ravel(), rtol=tolerance, maxiter=20)[0])
+    return spread(scipy.sparse.linalg.cg(operator, averages.ravel(), rtol=tolerance, maxiter=_MOST_STEPS)[0])
 
 
 def _at_level_of(template: Maps, maps: Maps) -> Maps:

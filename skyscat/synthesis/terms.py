@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from skyscat.arrays import Array
-from skyscat.baselines.angular import AngularPowerSpectrum
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
+from skyscat.sphere.spectra import Window, band_means
 from skyscat.synthesis.bases import Basis, Harmonics
 from skyscat.synthesis.distance import ISOTROPIC, Compression, Distance, Measured
-from skyscat.synthesis.maps import Maps, as_channels, measured
+from skyscat.synthesis.maps import Maps, measured
 from skyscat.synthesis.optimiser import Loss, linear
 
 _CORRELATION = 3.0  # its weight in the loss, which holds it to about 0.01
@@ -23,9 +23,9 @@ _SPECTRUM_UP_TO = 2.6  # radians per pixel, or l = 2.5 nside: beyond it the grid
 _LOWEST = 15  # multipole of a whole sky that is matched; the coarsest S2 looks after those below
 _FAINTEST = 1e-4  # of the strongest octave's variance: what a beam has damped further counts less
 _LEAKING = 8.0  # see `_leaking`: under a 20 degree cut, this leaves the spectrum from l = 20 as it is
-_EMPHASIS = (64, 256), (1, 4)  # of a masked spectrum at each nside: a fine grid would neglect its leakage
+_EMPHASIS = {64: 1, 256: 4}  # of a masked spectrum at each nside: a fine grid would neglect its leakage
 _BANDS_PER_OCTAVE = 4  # in which a mask's coupling is undone
-_TAPER = 1.3  # pixels: the deviation of the Gaussian that softens a mask, as in `AngularPowerSpectrum`
+_LARGE_WAVES = (0.75, 1.75)  # in units of `_leaking`: the multipoles over which their removal fades out
 
 
 def scattering_term(
@@ -73,26 +73,48 @@ def spectrum_terms(maps: Maps) -> list[Loss]:
         return []
     if maps.whole:
         return [_spectrum_term(basis, _mean_spectra(basis, maps.values), _LOWEST)]
-    softened = [basis.local_mean(seen.astype(float), True, _TAPER).clip(0, 1) ** 4 for seen in maps.seen]
-    windows = maps.weights * softened
-    lowest = round(2 * _leaking(maps))
+    lowest = round(2 * _leaking(maps))  # above all that `without_leakage` touches
+    edges = _band_edges(lowest, basis.nside)
+    windows = _windows(maps, edges, basis.nside)
+    sizes = [channel.stop - channel.start for channel in basis.channels]
+    tapers = np.array([[window.weights for window in own] for own in windows]).repeat(sizes, axis=1)
     terms = []
-    if lowest < 2 * basis.nside:
-        deconvolved = _deconvolved(basis, without_leakage(maps), windows, lowest)
-        terms.append(_spectrum_term(basis, deconvolved, lowest))
-    if (windows == windows[0]).all():
-        terms.append(_spectrum_term(basis, _mean_spectra(basis, maps.values, windows), 1, windows[0]))
+    if len(edges) > 1:
+        filtered = without_leakage(maps).values
+        powers = [
+            np.vstack([window.powers(field[rows]) for window, rows in zip(own, basis.channels, strict=True)])
+            for own, field in zip(windows, filtered, strict=True)
+        ]
+        spectra = _rescaled(basis, _mean_spectra(basis, filtered, tapers), np.mean(powers, axis=0), edges)
+        terms.append(_spectrum_term(basis, spectra, lowest))
+    if (tapers == tapers[0]).all():
+        terms.append(_spectrum_term(basis, _mean_spectra(basis, maps.values, tapers), 1, tapers[0]))
     return terms
 
 
-def _spectrum_term(basis: Harmonics, spectra: Array, lowest: int, window: Array | None = None) -> Loss:
+def _band_edges(lowest: int, nside: int) -> list[int]:
+    """Cut the multipoles from `lowest` to 2 nside into bands. If there are none, give one edge."""
+    lowest = min(lowest, 2 * nside)
+    count = math.ceil(_BANDS_PER_OCTAVE * math.log2(2 * nside / lowest))
+    return np.unique(np.geomspace(lowest, 2 * nside + 1, count + 1).round().astype(int)).tolist()
+
+
+def _windows(maps: Maps, edges: list[int], nside: int) -> list[list[Window]]:
+    """Give ``[map][channel]``. Equal masks share a window, whose coupling is costly."""
+    masks = maps.weights[:, [channel.start for channel in maps.basis.channels]]
+    distinct = {mask.tobytes(): mask for own in masks for mask in own}
+    windows = {key: Window(mask, nside, edges) for key, mask in distinct.items()}
+    return [[windows[mask.tobytes()] for mask in own] for own in masks]
+
+
+def _spectrum_term(basis: Harmonics, spectra: Array, lowest: int, taper: Array | None = None) -> Loss:
     """Compare the logarithm of each power, and the correlation of each pair, from the `lowest` multipole."""
     multipoles = np.arange(basis.lmax + 1)
     used = (multipoles >= lowest) & np.isfinite(spectra).all(axis=(1, 2))
     octaves = (multipoles[:, None] + 0.5) ** 2  # turns C_l into the variance in an octave
     strongest = np.nan_to_num(spectra.diagonal(axis1=1, axis2=2) * octaves).max(axis=0)
     floor = torch.from_numpy(_FAINTEST * strongest / octaves[used])
-    emphasis = 1 if window is None else np.interp(basis.nside, *_EMPHASIS)
+    emphasis = 1 if taper is None else np.interp(basis.nside, [*_EMPHASIS], [*_EMPHASIS.values()])
     weights = torch.from_numpy(emphasis * np.sqrt(basis.counts[used] / basis.size))
     pairs = list(itertools.combinations(range(len(basis.spins)), 2))
 
@@ -102,20 +124,20 @@ def _spectrum_term(basis: Harmonics, spectra: Array, lowest: int, window: Array 
         return torch.stack([*power.log(), *correlations])
 
     def loss(field: Tensor) -> Tensor:
-        found = described(_spectra(basis, field, window)[used])
+        found = described(_spectra(basis, field, taper)[used])
         return ((found - wanted) ** 2 @ weights).sum()
 
     wanted = described(torch.from_numpy(spectra[used]))
     return loss
 
 
-def _spectra(basis: Harmonics, field: Tensor, window: Array | None) -> Tensor:
-    """Give ``[l, component, component]``, of a whole field or through a `window` ``[component, pixel]``."""
-    if window is not None:
-        taper = torch.from_numpy(window).float()
-        means = (field * taper).sum(dim=1, keepdim=True) / taper.sum(dim=1, keepdim=True)
+def _spectra(basis: Harmonics, field: Tensor, taper: Array | None) -> Tensor:
+    """Give ``[l, component, component]``, of a whole field or under the weights of its `Window`."""
+    if taper is not None:
+        weights = torch.from_numpy(taper).float()
+        means = (field * weights).sum(dim=1, keepdim=True) / weights.sum(dim=1, keepdim=True)
         is_scalar = torch.tensor(basis.spins)[:, None] == 0
-        field = (field - means * is_scalar) * (taper / taper.square().mean(dim=1, keepdim=True).sqrt())
+        field = (field - means * is_scalar) * weights
 
     def spread(slopes: Array) -> Array:
         return (slopes / basis.counts).astype(np.float32).take(basis.bands, axis=-1)
@@ -124,10 +146,10 @@ def _spectra(basis: Harmonics, field: Tensor, window: Array | None) -> Tensor:
     return linear(waves[:, None] * waves, basis.band_means, spread).movedim(-1, 0)
 
 
-def _mean_spectra(basis: Harmonics, fields: Array, windows: Array | None = None) -> Array:
-    """Average the `_spectra` of fields ``[map, component, pixel]``, each through its own window."""
+def _mean_spectra(basis: Harmonics, fields: Array, tapers: Array | None = None) -> Array:
+    """Average the `_spectra` of fields ``[map, component, pixel]``, each under its own taper."""
     each = [
-        _spectra(basis, torch.from_numpy(field), None if windows is None else windows[index]).numpy()
+        _spectra(basis, torch.from_numpy(field), None if tapers is None else tapers[index]).numpy()
         for index, field in enumerate(fields)
     ]
     return np.asarray(np.mean(each, axis=0))
@@ -142,26 +164,19 @@ def without_leakage(maps: Maps) -> Maps:
     """Fill the holes of skies, and remove their largest waves by a filter that rings little."""
     multipole = _leaking(maps)
     basis = maps.basis.up_to(2 * multipole * healpix.resolution(healpix.nside_of(maps.basis.size)))
-    removed = np.interp(basis.bands / multipole, (0.75, 1.75), (1, 0))
+    removed = np.interp(basis.bands / multipole, _LARGE_WAVES, (1, 0))
     filled = map(basis.filled, maps.values - maps.means, maps.seen)
     fields = [field - basis.synthesised(basis.fitted(field) * removed) for field in filled]
     return maps.with_values(np.array(fields))
 
 
-def _deconvolved(basis: Harmonics, maps: Maps, windows: Array, lowest: int) -> Array:
-    """Scale the spectra that the windows show to the band powers of `AngularPowerSpectrum`.
+def _rescaled(basis: Harmonics, spectra: Array, powers: Array, edges: list[int]) -> Array:
+    """Scale spectra ``[l, component, component]`` to have the C_l ``[component, band]`` in some bands.
 
-    They are NaN outside its bands, and in a band where it finds no power.
+    They are NaN outside those, and in a band without power.
     """
-    count = math.ceil(_BANDS_PER_OCTAVE * math.log2(2 * basis.nside / lowest))
-    edges = np.unique(np.geomspace(lowest, 2 * basis.nside + 1, count + 1).round().astype(int))
-    estimator = AngularPowerSpectrum(edges.tolist(), channels="auto")
-    power = estimator.measure(as_channels(basis, maps.values, maps.weights)).power.mean(axis=0)
-    power = power.reshape(len(basis.spins), -1) / healpix.resolution(basis.nside) ** 2
-    power[power <= 0] = np.nan
-    spectra = _mean_spectra(basis, maps.values, windows)
+    wanted = np.where(powers > 0, powers, np.nan) / healpix.resolution(basis.nside) ** 2
+    ratios = wanted / band_means(spectra.diagonal(axis1=1, axis2=2).T, edges)
     gains = np.full(spectra.shape[:2], np.nan)
-    for band, (low, high) in enumerate(itertools.pairwise(edges)):
-        coupled = np.average(spectra[low:high], axis=0, weights=basis.counts[low:high]).diagonal()
-        gains[low:high] = np.sqrt(power[:, band] / coupled)
+    gains[edges[0] : edges[-1]] = np.sqrt(ratios.T).repeat(np.diff(edges), axis=0)
     return np.asarray(spectra * gains[:, None] * gains[:, :, None])

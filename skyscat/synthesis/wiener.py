@@ -2,6 +2,8 @@
 
 A Wiener filter alone gives too smooth a signal. So a draw of what it cannot know is added, which
 leaves both parts with their full power, and unrelated to each other.
+
+Constants that have no derivation beside them were chosen on Planck dust, and checked on HI.
 """
 
 import dataclasses
@@ -26,9 +28,16 @@ _LEAST_WIDTH = 1.5  # pixels: a narrower Gaussian does not fit under the grid's 
 _UPDATES = 2  # of that variance from the data: bright places get there at once, faint ones stay near the fit
 _OUTLIER = 16  # a squared value over its variance, beyond which the variance must be too low
 _UNRELATED = 3.0  # in a band's widths: the reach over which a draw is made unrelated to the signal
-_FLOOR = 1e-3  # of a local variance's mean: below it the smoothing's own ringing shows
+FAINTEST = 1e-3  # of a local variance's mean: below it the smoothing's own ringing shows
 DOUBTFUL = 50.0  # a contrast, or the signal's variance over the noise's, up to which the noise matters
 _BRIGHTEST = 2 * DOUBTFUL  # contrasts are capped, or a bright ridge would ring through the smoothing
+_DIMMEST = 1e-4  # contrast, since the next band takes its logarithm
+_LEAST_KEPT = 0.1  # of a contrast, and at most 1, in one update: the smoothing can ring below zero
+_LOG_LEVELS = (-9, 9)  # the bounds of a fitted power law's level: about `_DIMMEST`, and its inverse
+_EXPONENTS = (0, 2)  # and of its exponent: a finer band is no fainter where a coarser one is brighter
+_MOST_LOG = 20  # of a trial contrast, which keeps its exponential finite
+_COARSEST_BAND = 1 / 4  # of the grid's side, which no band is wider than
+_TINY = 1e-30  # makes 0 / 0 zero
 
 
 class Guess(NamedTuple):
@@ -61,7 +70,7 @@ class _Band:
 
 def _bands(basis: Basis) -> Iterator[_Band]:
     """Yield the bands from the coarsest to the finest. They leave out the field's mean."""
-    count = math.ceil(math.log(basis.size ** (1 / basis.dimensions) / 4, _WIDTH_RATIO))
+    count = math.ceil(math.log(basis.size ** (1 / basis.dimensions) * _COARSEST_BAND, _WIDTH_RATIO))
     passed = (basis.wavenumbers == 0).astype(np.float32)
     for index in reversed(range(max(count, 1))):
         width = _FINEST_WIDTH * _WIDTH_RATIO**index
@@ -107,7 +116,7 @@ def _unrelated(band: _Band, draw: Array, signal: Array, seen: Array) -> Array:
     width = _UNRELATED * band.width
     products = band.basis.local_mean(band.basis.shared(draw * signal), seen, width)
     squares = band.basis.local_mean(band.basis.shared(signal**2), seen, width)
-    return np.asarray(draw - signal * products / np.maximum(squares, _FLOOR * squares.mean() + 1e-30))
+    return np.asarray(draw - signal * products / np.maximum(squares, FAINTEST * squares.mean() + _TINY))
 
 
 def _noise_variance(band: _Band, realisations: list[Array], seen: Array) -> Array:
@@ -116,7 +125,7 @@ def _noise_variance(band: _Band, realisations: list[Array], seen: Array) -> Arra
     pixels = _NOISE_WAVES / (len(realisations) * np.mean(band.response**2))
     width = (pixels ** (1 / band.basis.dimensions)) / math.sqrt(4 * math.pi)
     variance = band.basis.local_mean(squares, seen, width)
-    return np.maximum(variance, _FLOOR * squares.mean(axis=tuple(range(1, squares.ndim)), keepdims=True))
+    return np.maximum(variance, FAINTEST * squares.mean(axis=tuple(range(1, squares.ndim)), keepdims=True))
 
 
 def _contrast(band: _Band, squares: Array, seen: Array, coarser: Array) -> Array:
@@ -130,7 +139,9 @@ def _contrast(band: _Band, squares: Array, seen: Array, coarser: Array) -> Array
     for _ in range(_UPDATES):
         share = contrast / (1 + contrast)
         expected = (share**2 * squares + share).clip(max=_BRIGHTEST)
-        contrast = np.maximum(band.basis.local_mean(expected, seen, width), 0.1 * contrast.clip(max=10))
+        contrast = np.maximum(
+            band.basis.local_mean(expected, seen, width), (_LEAST_KEPT * contrast).clip(max=1)
+        )
     return contrast
 
 
@@ -145,14 +156,14 @@ def _power_law(squares: Array, guide: Array, seen: Array) -> Array:
     terms = np.array([np.ones_like(logs), logs - logs.mean()])
 
     def cost(parameters: Array) -> tuple[float, Array]:
-        contrast = np.exp((parameters @ terms).clip(-20, 20))
+        contrast = np.exp((parameters @ terms).clip(-_MOST_LOG, _MOST_LOG))
         slopes = contrast / (1 + contrast) * (1 - used / (1 + contrast))
         misfit = np.log1p(contrast) + used / (1 + contrast)
         return np.average(misfit, weights=weights), np.average(terms * slopes, axis=1, weights=weights)
 
-    first = [math.log(np.median(used) + 0.1), 1.0]
-    level, exponent = scipy.optimize.minimize(cost, first, jac=True, bounds=[(-9, 9), (0, 2)]).x
-    return np.asarray(np.exp(level + exponent * (np.log(guide) - logs.mean())).clip(1e-4, _BRIGHTEST))
+    first = [math.log(np.median(used) + 0.1), 1.0]  # any level that is finite would do
+    level, exponent = scipy.optimize.minimize(cost, first, jac=True, bounds=[_LOG_LEVELS, _EXPONENTS]).x
+    return np.asarray(np.exp(level + exponent * (np.log(guide) - logs.mean())).clip(_DIMMEST, _BRIGHTEST))
 
 
 def _explained(basis: Basis, observed: Array, guide_basis: Basis, guide: Array, weights: Array) -> Array:
