@@ -128,17 +128,21 @@ def separate(
 
 
 def _summed(loss_of: Callable[[int], Loss], count: int, job: SharedJob) -> Loss:
-    """Add up the losses of some regions. Each is set up and computed where the `job` sends it."""
+    """Add up the losses of some regions, which the `job` shares out. Each is set up where it is needed."""
     loss_of = functools.cache(loss_of)
 
     def total(change: Tensor) -> Tensor:
-        def of_region(region: int) -> dict[str, Array]:
+        def of_share(share: int) -> dict[str, Array]:
             own = change.detach().requires_grad_()
-            value = loss_of(region)(own)
-            value.backward()
-            return {"value": value.numpy(force=True), "gradient": own.grad.numpy()}
+            own.grad = torch.zeros_like(own)
+            value = 0.0
+            for region in range(share, count, job.at_once):
+                term = loss_of(region)(own)
+                term.backward()
+                value += term.item()
+            return {"value": np.array(value), "gradient": own.grad.numpy()}
 
-        results = job.results(of_region, count)
+        results = job.results(of_share, job.at_once)
         value = float(sum(result["value"] for result in results))
         gradient = torch.from_numpy(sum(result["gradient"] for result in results))
         return value + (gradient * (change - change.detach())).sum().double()  # zero, but for its gradient

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from skyscat.sphere import harmonics, resampling
-from skyscat.sphere.smoothing import smoothed
+from skyscat.sphere.smoothing import FWHM_PER_SIGMA, blurred, smoothed
+from skyscat.sphere.spectra import Window
 
 NSIDE, LMAX = 16, 32
 
@@ -37,6 +38,22 @@ def test_transforms_equal_healpys(alm):
 def test_beam_on_q_and_u_equals_healpys(alm):
     expected = nested(alm, fwhm=0.2)[1:]
     assert np.allclose(smoothed(nested(alm)[1:], 0.2), expected, atol=0.01 * expected.std())
+
+
+def test_the_quick_ways_to_smooth_equal_healpys(alm):
+    maps, pixel = nested(alm), hp.nside2resol(NSIDE)
+    expected = nested(alm, fwhm=1.5 * FWHM_PER_SIGMA * pixel)
+    for part in (0, slice(1, 3)):
+        assert (blurred(maps[part], 1.5) - expected[part]).std() < 0.01 * expected[part].std()
+    expected = nested(alm, fwhm=pixel)[0]
+    assert (smoothed(maps[0], pixel, roughly=True) - expected).std() < 0.2 * (maps[0] - expected).std()
+
+
+def test_a_window_finds_the_power_of_t_e_and_b_under_a_cut(alm):
+    mask = 1.0 * (abs(hp.pix2vec(NSIDE, np.arange(12 * NSIDE**2), nest=True)[2]) > 0.1)
+    maps, window = nested(alm * [[1], [1], [0.5]]), Window(mask, NSIDE, [8, 26])
+    found = np.vstack([window.powers(maps[:1]), window.powers(maps[1:])])
+    assert np.allclose(found[:, 0], [2, 2, 0.5], rtol=0.2)
 
 
 def test_pixel_missing_from_q_is_not_read_in_u(alm):
