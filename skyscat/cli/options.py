@@ -18,9 +18,8 @@ from skyscat.work.mpi import job_ranks
 from skyscat.work.runner import first_good
 
 if TYPE_CHECKING:
-    from skyscat.io.images import Layout
-    from skyscat.pipeline.observing import Masking
-    from skyscat.pipeline.survey import Reading, Survey
+    from skyscat.pipeline import Masking, Reading, Survey
+    from skyscat.pipeline.images import Layout
     from skyscat.results.descriptor import Descriptor
 
 
@@ -72,7 +71,7 @@ class Files:
     @property
     def reading(self) -> "Reading":
         """The same, for the library."""
-        from skyscat.pipeline.survey import Reading
+        from skyscat.pipeline import Reading
 
         pairs = [_pair(text) for text in self.spin2 or ()]
         return Reading(tuple(self.field or ()), tuple(pairs), self.hdu, self.nest, self.frame)
@@ -114,7 +113,7 @@ class Masks:
 
     def masking(self, nest: bool | None) -> "Masking":
         """Give the same for the library. `nest` is the ordering of files that state none."""
-        from skyscat.pipeline.observing import MapFile, Masking
+        from skyscat.pipeline import MapFile, Masking
 
         discs = []
         for text in self.mask_disc or ():
@@ -142,12 +141,12 @@ class Treating:
 
     def layout(self, maps: Sequence[object], files: Files, skip_bad: bool = False) -> "Layout":
         """Tell what the files hold, from the header of the first that can be opened."""
-        from skyscat.pipeline.observing import MapFile, file_layout
+        from skyscat.pipeline import MapFile
 
         def look(index: int) -> "tuple[MapFile, Layout]":
-            file = next(iter(files.reading.sources(maps[index], "healpix").values()))[0]
+            file = next(iter(files.reading.sources(maps[index]).values()))[0]
             assert isinstance(file, MapFile)
-            return file, file_layout(file, self.geometry)
+            return file, file.layout(self.geometry)
 
         with job_ranks().together():
             file, layout = first_good(look, len(maps), skip_bad)
@@ -159,8 +158,7 @@ class Treating:
 
     def survey(self, maps: Sequence[object], geometry: str, files: Files, masks: Masks) -> "Survey":
         """Put together all that is done to some maps before they are measured."""
-        from skyscat.pipeline.observing import Treatment
-        from skyscat.pipeline.survey import Survey
+        from skyscat.pipeline import Survey, Treatment
 
         shared = (masks.masking(files.nest),)
         treatment = Treatment(self.nside, transform=self.transform)

@@ -20,8 +20,7 @@ from skyscat.work.runner import digest, first_good
 
 if TYPE_CHECKING:
     from skyscat.maps.fields import Field, Grid
-    from skyscat.pipeline.observing import MapFile
-    from skyscat.pipeline.survey import Survey
+    from skyscat.pipeline import MapFile, Survey
     from skyscat.results.descriptor import Descriptor
     from skyscat.results.result import Result
 
@@ -120,7 +119,7 @@ def stats(
     job.check(maps, [*masks.paths, cross], [output, plot])
     _check_endings(output, plot, as_map=bool(coefficient))
     chosen = coefficient and _parse_coefficient(coefficient, possible=bool(asked.cells) and len(maps) == 1)
-    if chosen and _has_channels(files):
+    if chosen and files.reading.has_channels:
         raise InputError("--coefficient maps one field or one --cross; save several channels as netCDF")
     other = _second_field(cross, cross_field, files)
     layout = treating.layout(maps, files, job.skip_bad)
@@ -162,18 +161,14 @@ def stats(
 
 def _second_field(cross: Path | None, column: str | None, files: Files) -> "MapFile | None":
     """Describe the file that --cross names."""
-    from skyscat.pipeline.observing import MapFile
+    from skyscat.pipeline import MapFile
 
     if cross is None:
         if column:
             raise InputError("--cross-field needs --cross; for two columns of one file, give --field twice")
         return None
-    default = None if _has_channels(files) else next(iter(files.field or ()), None)
+    default = None if files.reading.has_channels else next(iter(files.field or ()), None)
     return MapFile(cross, column or default, files.hdu, files.nest, files.frame)
-
-
-def _has_channels(files: Files) -> bool:
-    return len(files.field or ()) > 1 or bool(files.spin2)
 
 
 def _items(
@@ -185,15 +180,16 @@ def _items(
     several channels by its file.
     """
     from skyscat.maps.fields import CROSS
-    from skyscat.pipeline.observing import MapFile
+    from skyscat.maps.skymap import Spin2
+    from skyscat.pipeline import MapFile
 
-    if not _has_channels(files):
+    if not files.reading.has_channels:
         return [dict(zip(CROSS, (path, other), strict=True)) if other else path for path in maps]
-    channels = [files.reading.sources(path, geometry) for path in maps]
+    channels = [files.reading.sources(path) for path in maps]
 
     def names_in(index: int) -> list[str]:
         return [
-            (file.label()[0] or name) if name.isdecimal() and geometry == "healpix" else name
+            (file.label().name or name) if name.isdecimal() and geometry == "healpix" else name
             for name, (file, *_) in channels[index].items()
             if isinstance(file, MapFile)
         ]
@@ -203,7 +199,14 @@ def _items(
         raise InputError("a field is chosen twice")
     stem = other and Path(qualified(other.path).path).name.partition(".")[0]
     crossed = {CROSS[1] if stem in (*names, "E", "B", "") else stem: other} if other else {}
-    return [dict(zip(names, own.values(), strict=True)) | crossed for own in channels]
+    return [
+        {
+            name: Spin2(*parts) if len(parts) > 1 else parts[0]
+            for name, parts in zip(names, own.values(), strict=True)
+        }
+        | crossed
+        for own in channels
+    ]
 
 
 def _rows(path: Path, treating: Treating, files: Files) -> list[object]:

@@ -5,17 +5,17 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError
-from skyscat.maps.masks import weights_for
 from skyscat.maps.missing import present_in, where_seen
-from skyscat.maps.skymap import Origin, SkyMap
 from skyscat.maps.units import converted
+from skyscat.maps.weights import rotated_weights
 from skyscat.sphere import healpix, resampling
+from skyscat.sphere.resampling import Pixels
 from skyscat.work import memory
 from skyscat.work.ranks import ALONE, DEALT_NSIDE, World
 from skyscat.work.threads import blockwise
@@ -25,6 +25,31 @@ if TYPE_CHECKING:
 
 AXES = {"healpix": 1, "1d": 1, "2d": 2, "3d": 3}
 CROSS = ("field", "other")  # the names of two fields that are given side by side, for their cross
+
+
+class Origin(NamedTuple):
+    """The file that a map was read from.
+
+    Attributes
+    ----------
+    path, column, passed_over
+        The file, the map's name in it, and the other maps if the first was taken by default.
+    frame_given, nest
+        Whether the user gave the frame, and whether the file is NESTED.
+    stokes
+        "Q" or "U", if the file says so.
+    convention
+        Its POLCCONV, until the map's sign is settled: see `combining.signed`.
+
+    """
+
+    path: str
+    column: str = ""
+    passed_over: tuple[str, ...] = ()
+    frame_given: bool = False
+    nest: bool = True
+    stokes: str = ""
+    convention: str = ""
 
 
 @dataclass(frozen=True)
@@ -57,10 +82,22 @@ class Grid:
     origin: Origin | None = dataclasses.field(default=None, compare=False)
     ranks: World = ALONE
 
+    @classmethod
+    def sphere(
+        cls, nside: int, frame: str | None = None, pixels: Array | None = None, origin: Origin | None = None
+    ) -> "Grid":
+        """Describe a NESTED sphere."""
+        return cls("healpix", (healpix.count(nside),), True, frame, pixels, origin)
+
     @property
     def nside(self) -> int | None:
-        """The resolution of a sphere."""
-        return healpix.nside_of(self.shape[0], sparse=True) if self.geometry == "healpix" else None
+        """The resolution, if this is a sphere."""
+        return self.sphere_nside if self.geometry == "healpix" else None
+
+    @property
+    def sphere_nside(self) -> int:
+        """The resolution of what is known to be a sphere."""
+        return healpix.nside_of(self.shape[0], sparse=True)
 
     @property
     def size(self) -> str:
@@ -76,6 +113,10 @@ class Grid:
     def held(self) -> Array | range:
         """The pixels of a sphere that a field's arrays have."""
         return self.span if self.pixels is None else self.pixels
+
+    def turn_from(self, frame: str | None) -> Array | None:
+        """Give the rotation from a frame to the grid's, or None unless they are known to differ."""
+        return healpix.rotation(frame, self.frame) if frame and self.frame and frame != self.frame else None
 
     def touched(self, cells: int) -> Array:
         """List those of so many equal cells that hold any of the grid's pixels."""
@@ -226,36 +267,59 @@ class Field:
 
         return self.mapped(hide)
 
+    def degraded(self, nside: int, *, weighted: bool = True) -> "Field":
+        """Average one NESTED sky down. A pixel is missing if more than half of its area is, or is masked.
+
+        If `weighted`, each new pixel has the mean weight of its parts, and so the share that was observed.
+        """
+        own = self.grid.sphere_nside
+        if healpix.check_nside(nside, sparse=True) > own:
+            raise InputError(f"nside {own} is too coarse to be brought to nside {nside}")
+        if nside == own:
+            return self
+        coarse = [_degraded(channel, self.grid, nside, weighted) for channel in self._seen().channels]
+        channels, pixels = zip(*coarse, strict=True)
+        return Field(
+            dataclasses.replace(self.grid, shape=(healpix.count(nside),), pixels=pixels[0]), channels
+        )
+
     def rotated(self, frame: str) -> "Field":
-        """Turn a sphere into another frame, as `SkyMap.rotated` does, with its masks."""
-        own, nside = self.grid.frame, self.grid.nside
-        if own in (None, frame):
+        """Turn a sphere into another frame, with its masks. One of no frame is taken to be in that."""
+        own = self.grid.frame
+        if own is None or own == frame:
             return Field(dataclasses.replace(self.grid, frame=frame), self.channels)
         if any(tensor is not None for channel in self.channels for tensor in channel.tensors):
             raise InputError("tensors cannot be turned into another frame")
-        assert own and nside
-        turn, field = healpix.rotation(own, frame), self.gathered().nested().hidden()
-        pixels = field.grid.pixels
-        new = resampling.turned_pixels(pixels, nside, turn)
+        field, turn = self.gathered().nested()._seen(), healpix.rotation(own, frame)
+        channels, pixels = zip(*(_rotated(c, field.grid, turn) for c in field.channels), strict=True)
+        return Field(dataclasses.replace(field.grid, frame=frame, pixels=pixels[0]), channels)
 
-        def turned_values(values: Array) -> Array:
-            return resampling.rotated(values, pixels, nside, turn)[0]
+    def _seen(self) -> "Field":
+        return self.hidden() if any(channel.weights is not None for channel in self.channels) else self
 
-        def turned_weights(weights: Array) -> Array:
-            mask = SkyMap(weights, nest=True, frame=own, pixels=pixels, nside=nside)
-            return weights_for(mask, nside, frame, new)
+    def conformed(self, model: "Field") -> "Field":
+        """Give the field the order of channels, the units and the frame that another has."""
+        field = self.with_channels(model.spins).in_units(model.units)
+        return field.rotated(model.grid.frame) if model.grid.frame else field
 
-        def turned(channel: Channel) -> Channel:
-            first, last = channel.components[0], channel.components[-1]
-            values = np.apply_along_axis(turned_values, -1, first + 1j * last if channel.spin else first)
-            components = (values.real, values.imag) if channel.spin else (values,)
-            weights = channel.weights
-            if weights is not None:
-                weights = np.apply_along_axis(turned_weights, -1, weights)
-            return dataclasses.replace(channel, components=components, weights=weights)
+    def with_channels(self, spins: Mapping[str, int]) -> "Field":
+        """Put the channels in the order of `spins`. Of a lone channel, the name does not matter."""
+        if len(spins) == 1 and list(self.spins.values()) == list(spins.values()):
+            return self.named(next(iter(spins)))
+        if self.spins != dict(spins):
+            own, wanted = _in_words(self.spins), _in_words(spins)
+            raise InputError(f"has {own}, and must have the same channels as the other maps: {wanted}")
+        by_name = {channel.name: channel for channel in self.channels}
+        return Field(self.grid, tuple(by_name[name] for name in spins))
 
-        grid = dataclasses.replace(field.grid, frame=frame, pixels=new)
-        return Field(grid, tuple(map(turned, field.channels)))
+    def named(self, name: str) -> "Field":
+        """Name the only channel."""
+        (channel,) = self.channels
+        return self if channel.name == name else Field(self.grid, (dataclasses.replace(channel, name=name),))
+
+    def detached(self) -> "Field":
+        """Forget the tensors that the values came from, so that results are arrays."""
+        return Field(self.grid, tuple(dataclasses.replace(c, tensors=()) for c in self.channels))
 
     def mapped(self, change: Callable[[Channel], Iterable[Array]]) -> "Field":
         """Replace the components of each channel by ``change(channel)``."""
@@ -265,6 +329,8 @@ class Field:
 
     def in_units(self, units: Mapping[str, str | None]) -> "Field":
         """Convert the channels that `units` names."""
+        if not units:
+            return self
         channels = []
         for channel in self.channels:
             unit = units.get(channel.name) or channel.unit
@@ -298,6 +364,44 @@ def product_of(*weights: Array | None) -> Array | None:
     """Multiply the weights that are not None."""
     given = [own for own in weights if own is not None]
     return functools.reduce(functools.partial(blockwise, np.multiply), given) if given else None
+
+
+def _in_words(spins: Mapping[str, int]) -> str:
+    return ", ".join(f"{name or 'one field'}{' of spin 2' * bool(spin)}" for name, spin in spins.items())
+
+
+def _degraded(channel: Channel, grid: Grid, nside: int, weighted: bool) -> tuple[Channel, Array | None]:
+    """Average a channel down, and give its new pixels."""
+    components, pixels, own = channel.components, grid.pixels, grid.sphere_nside
+    if channel.spin:
+        q, u = components
+        aligned = resampling.aligned_to_parents(q + 1j * u, pixels, own, nside, grid.span.start)
+        components = aligned.real, aligned.imag
+    means, parents = zip(*(resampling.averaged(part, pixels, own, nside) for part in components), strict=True)
+    each = (own // nside) ** 2
+    if not weighted:
+        weights = None
+    elif pixels is None:
+        weights = resampling.by_parents(lambda children: children.mean(axis=1), channel.footprint, each)
+    else:
+        weights = np.add.reduceat(channel.footprint, np.searchsorted(pixels, parents[0] * each)) / each
+    return dataclasses.replace(channel, components=means, weights=weights), parents[0]
+
+
+def _rotated(channel: Channel, grid: Grid, turn: Array) -> tuple[Channel, Array | None]:
+    """Turn a channel, which may be a batch, and give its new pixels."""
+    nside, weights = grid.sphere_nside, channel.weights
+    values = channel.components[0] + 1j * channel.components[1] if channel.spin else channel.components[0]
+    turned = [resampling.rotated(one, grid.pixels, nside, turn) for one in values.reshape(-1, len(grid.held))]
+    maps, (pixels, *_) = zip(*turned, strict=True)
+    values = np.reshape(maps, (*values.shape[:-1], -1))
+    if weights is not None:
+        wanted = grid.span if pixels is None else pixels
+        weights = np.apply_along_axis(
+            lambda one: rotated_weights(Pixels(one, grid.pixels, nside), nside, wanted, turn), -1, weights
+        )
+    components = (values.real, values.imag) if channel.spin else (values,)
+    return dataclasses.replace(channel, components=components, weights=weights), pixels
 
 
 def _spread(array: Array, places: Array, size: int, outside: float) -> Array:

@@ -1,7 +1,7 @@
 """HEALPix maps that know their ordering, frame and unit: `SkyMap`, and `Spin2` for Q and U."""
 
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,25 +9,16 @@ from numpy.typing import ArrayLike
 from skyscat.arrays import Array, PathLike, same
 from skyscat.errors import InputError, check_choice
 from skyscat.io.fits_writer import MapTable, write_map_tables
+from skyscat.maps.combining import paired, signed
+from skyscat.maps.fields import Channel, Field, Grid, Origin
+from skyscat.maps.fill import without_fill
 from skyscat.maps.missing import with_nan
 from skyscat.maps.units import unit_of
 from skyscat.sphere import healpix, resampling
 from skyscat.sphere.healpix import check_frame
-from skyscat.work.ranks import ALONE, World
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class Origin(NamedTuple):
-    """A map's file, its column, those passed over, whether its frame was given, and its ordering."""
-
-    path: str
-    column: str = ""
-    passed_over: tuple[str, ...] = ()
-    frame_given: bool = False
-    nest: bool = True
-    stokes: str = ""  # "Q" or "U", if the file says so
 
 
 class SkyMap:
@@ -65,8 +56,6 @@ class SkyMap:
 
     """
 
-    ranks: World = ALONE  # several only for a `SkyPart`
-
     def __init__(
         self,
         values: ArrayLike,
@@ -97,6 +86,25 @@ class SkyMap:
             self.nside = healpix.check_nside(nside, sparse=True)
             self.pixels, self.listed = _in_order(np.asarray(pixels), array, self.nside, nest)
 
+    @classmethod
+    def on(cls, grid: Grid, values: Array, unit: str | None = None) -> "SkyMap":
+        """Make a map of NESTED values, with the pixels, the frame and the origin of a grid."""
+        nside = None if grid.pixels is None else grid.nside
+        return cls(
+            values,
+            nest=True,
+            frame=grid.frame,
+            unit=unit,
+            pixels=grid.pixels,
+            nside=nside,
+            origin=grid.origin,
+        )
+
+    def to_field(self) -> Field:
+        """Give the map as it stands, as a field of one channel."""
+        grid = Grid.sphere(self.nside, self.frame, self.pixels, self.origin)
+        return Field(grid, (Channel("", (self.listed,), None, self.unit, (None,)),))
+
     @property
     def values(self) -> Array:
         """The whole sky, NESTED, with NaN where it is missing."""
@@ -122,10 +130,13 @@ class SkyMap:
     def with_values(self, values: Array) -> "SkyMap":
         """Make a map in the same frame and unit, of other NESTED values: for `pixels`, or all the sky."""
         same_pixels = self.pixels is not None and np.shape(values) == self.pixels.shape
-        return self._on(values, self.pixels if same_pixels else None, self.nside)
+        grid = Grid.sphere(self.nside, self.frame, self.pixels if same_pixels else None, self.origin)
+        return SkyMap.on(grid, values, self.unit)
 
-    def degraded(self, nside: int) -> "SkyMap":
+    def degraded(self, nside: int, *, keep_zeros: bool = False) -> "SkyMap":
         """Average down to `nside`. A pixel is missing if more than half of its area is.
+
+        A region of exact zeros is missing, as it is to a descriptor, unless `keep_zeros`.
 
         Raises
         ------
@@ -133,16 +144,14 @@ class SkyMap:
             If `nside` is finer than the map.
 
         """
-        _check_coarser(nside, self.nside)
-        if nside == self.nside:
-            return self
-        return self._on(*resampling.averaged(self.listed, self.pixels, self.nside, nside), nside)
+        return self if nside == self.nside else _components(_degraded(self.to_field(), nside, keep_zeros))[0]
 
-    def rotated(self, frame: str) -> "SkyMap":
+    def rotated(self, frame: str, *, keep_zeros: bool = False) -> "SkyMap":
         """Turn the map into another frame.
 
         Values are interpolated, with a correction that keeps the power of small scales. A new pixel
-        is missing if any pixel that it would draw on is. A partial map stays partial.
+        is missing if any pixel that it would draw on is. A partial map stays partial. A region of exact
+        zeros is missing, unless `keep_zeros`.
 
         Raises
         ------
@@ -152,8 +161,7 @@ class SkyMap:
         """
         if check_frame(frame) == self.frame:
             return self
-        turned, pixels = resampling.rotated(self.listed, self.pixels, self.nside, _turn(self, frame))
-        return self._on(turned, pixels, self.nside, frame)
+        return _components(_rotated(self.to_field(), frame, keep_zeros))[0]
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write NESTED HEALPix FITS."""
@@ -174,31 +182,6 @@ class SkyMap:
         seen = np.count_nonzero(~np.isnan(self.listed)) / healpix.count(self.nside)
         return f"<SkyMap nside={self.nside} frame={self.frame} unit={self.unit} {100 * seen:.3g}% of the sky>"
 
-    def _on(self, values: Array, pixels: Array | None, nside: int, frame: str | None = None) -> "SkyMap":
-        """Make a map of the same quantity on other pixels, and perhaps in another frame."""
-        own, frame = None if pixels is None else nside, frame or self.frame
-        return SkyMap(
-            values, nest=True, frame=frame, unit=self.unit, pixels=pixels, nside=own, origin=self.origin
-        )
-
-
-class SkyPart(SkyMap):
-    """One rank's part of a whole sky, on its way from a file to a `Field`. Users never meet one.
-
-    `listed` has the pixels of `World.span`, which are NaN where they are missing.
-    """
-
-    def __init__(
-        self, listed: Array, ranks: World, nside: int, frame: str | None, unit: str | None, origin: Origin
-    ) -> None:
-        self.listed = listed
-        self.ranks = ranks
-        self.nside = nside
-        self.pixels = None
-        self.frame = check_frame(frame)
-        self.unit = unit
-        self.origin = origin
-
 
 def _in_order(pixels: Array, values: Array, nside: int, nest: bool) -> tuple[Array, Array]:
     """Check the pixel numbers of a partial map, and sort them and its values as NESTED."""
@@ -215,25 +198,14 @@ def _in_order(pixels: Array, values: Array, nside: int, nest: bool) -> tuple[Arr
     return pixels[order], values[order]
 
 
-def _check_coarser(nside: int, own: int) -> None:
-    if healpix.check_nside(nside, sparse=True) > own:
-        raise InputError(f"nside {own} is too coarse to be brought to nside {nside}")
-
-
-def _turn(sky: SkyMap, frame: str) -> Array:
-    target = check_frame(frame)
-    if sky.frame is None or target is None:
-        raise InputError("a rotation needs both frames; state the map's own with `frame=`")
-    return healpix.rotation(sky.frame, target)
-
-
 class Spin2:
     """A polarisation or shear field, whose statistics are those of its E and B parts.
 
     Parameters
     ----------
     q, u
-        Its two components in HEALPix's convention: two `SkyMap`, or two arrays or tensors of one shape.
+        Its two components in HEALPix's convention: two `SkyMap` or paths, or two arrays or tensors of one
+        shape. A `u` from a file with ``POLCCONV = 'IAU'`` is brought to that convention when it is used.
 
     Examples
     --------
@@ -243,34 +215,49 @@ class Spin2:
 
     """
 
-    def __init__(self, q: SkyMap | ArrayLike, u: SkyMap | ArrayLike) -> None:
+    def __init__(self, q: SkyMap | PathLike | ArrayLike, u: SkyMap | PathLike | ArrayLike) -> None:
         self.q = q
         self.u = u
 
-    def degraded(self, nside: int) -> "Spin2":
-        """Average down to `nside`, after carrying each pixel's direction to its parent's."""
-        q, u = self._maps()
-        if nside == q.nside:
-            return self
-        _check_coarser(nside, q.nside)
-        aligned = resampling.aligned_to_parents(q.listed + 1j * u.listed, q.pixels, q.nside, nside)
-        return Spin2(q.with_values(aligned.real).degraded(nside), u.with_values(aligned.imag).degraded(nside))
+    def degraded(self, nside: int, *, keep_zeros: bool = False) -> "Spin2":
+        """Average down as `SkyMap.degraded` does, after carrying each pixel's direction to its parent's."""
+        field = self.to_field()
+        return self if nside == field.grid.nside else Spin2(*_components(_degraded(field, nside, keep_zeros)))
 
-    def rotated(self, frame: str) -> "Spin2":
+    def rotated(self, frame: str, *, keep_zeros: bool = False) -> "Spin2":
         """Turn the field into another frame, as `SkyMap.rotated` does, and its directions with it."""
-        q, u = self._maps()
-        if check_frame(frame) == q.frame:
+        field = self.to_field()
+        if check_frame(frame) == field.grid.frame:
             return self
-        turned, pixels = resampling.rotated(q.listed + 1j * u.listed, q.pixels, q.nside, _turn(q, frame))
-        return Spin2(*(q._on(part, pixels, q.nside, frame) for part in (turned.real, turned.imag)))
+        return Spin2(*_components(_rotated(field, frame, keep_zeros)))
+
+    def to_field(self) -> Field:
+        """Give two `SkyMap` as a field of one channel."""
+        if not (isinstance(self.q, SkyMap) and isinstance(self.u, SkyMap)):
+            raise InputError("this needs Q and U as SkyMaps")
+        return paired(signed(self.q.to_field(), "Q"), signed(self.u.to_field(), "U"))
 
     def __repr__(self) -> str:
         return f"Spin2({self.q!r}, {self.u!r})"
 
-    def _maps(self) -> tuple[SkyMap, SkyMap]:
-        q, u = self.q, self.u
-        if not (isinstance(q, SkyMap) and isinstance(u, SkyMap)):
-            raise InputError("this needs Q and U as SkyMaps")
-        if (q.nside, q.frame) != (u.nside, u.frame) or not same(q.pixels, u.pixels):
-            raise InputError("Q and U must have one nside, one frame and the same pixels")
-        return q, u
+
+def maps_of(field: Field) -> dict[str, SkyMap | Spin2]:
+    """Give each channel of one NESTED sky by its name, without its weights."""
+    each = {channel.name: _components(Field(field.grid, (channel,))) for channel in field.channels}
+    return {name: Spin2(*maps) if len(maps) > 1 else maps[0] for name, maps in each.items()}
+
+
+def _components(field: Field) -> list[SkyMap]:
+    (channel,) = field.channels
+    return [SkyMap.on(field.grid, values, channel.unit) for values in channel.components]
+
+
+def _degraded(field: Field, nside: int, keep_zeros: bool) -> Field:
+    return without_fill(field, keep_zeros=keep_zeros).degraded(nside, weighted=False)
+
+
+def _rotated(field: Field, frame: str, keep_zeros: bool) -> Field:
+    target = check_frame(frame)
+    if field.grid.frame is None or target is None:
+        raise InputError("a rotation needs both frames; state the map's own with `frame=`")
+    return without_fill(field, keep_zeros=keep_zeros).rotated(target)

@@ -1,38 +1,20 @@
-"""Reading and writing HEALPix maps."""
+"""The functions with which users read and write HEALPix maps."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError, about, listed, remark
+from skyscat.arrays import PathLike
+from skyscat.errors import InputError, about, listed
 from skyscat.io import keywords
-from skyscat.io.containers import open_file, open_stored
+from skyscat.io.containers import open_file
 from skyscat.io.fits_writer import Cards, MapTable, write_map_tables
-from skyscat.io.stacks import Fields, Place, Plane, Stack, channels_of
-from skyscat.io.stored import Choice, Stored
-from skyscat.maps.missing import as_weights
-from skyscat.maps.skymap import Origin, SkyMap, SkyPart, Spin2
-from skyscat.pipeline.values import RanksFor, Values, read_values, unshared
-from skyscat.sphere import healpix, resampling
-from skyscat.sphere.healpix import check_frame
-from skyscat.sphere.resampling import Pixels
-from skyscat.work.ranks import ALONE, DEALT_NSIDE, World
-from skyscat.work.threads import blockwise
-
-_RANGE_ORDERS = {8: 29, 4: 13, 2: 5}  # the order at which a MOC counts, by the bytes of its integers
-_MASK_NSIDE = 2048  # a MOC may go to order 29, which no map does
-
-
-class _Given(NamedTuple):
-    """What the user said about a file."""
-
-    path: PathLike
-    nside: int | None
-    nest: bool | None
-    frame: str | None
-    ranks_for: RanksFor = unshared
+from skyscat.io.stored import Choice
+from skyscat.maps.combining import paired, signed
+from skyscat.maps.fields import Field
+from skyscat.maps.skymap import SkyMap, Spin2, maps_of
+from skyscat.pipeline.files import MapFile
+from skyscat.pipeline.skies import read_sky, read_weights, sky_in
+from skyscat.pipeline.stacks import Fields, channels_of
+from skyscat.sphere import healpix
 
 
 def read_map(
@@ -43,6 +25,7 @@ def read_map(
     nside: int | None = None,
     nest: bool | None = None,
     frame: str | None = None,
+    keep_zeros: bool = False,
 ) -> SkyMap:
     """Read a HEALPix map from a FITS, HealSparse, NumPy, HDF5 or netCDF file.
 
@@ -61,6 +44,8 @@ def read_map(
     nest, frame
         The file's ordering and frame, if it does not state them. `nest` also overrules a header that
         the values show to be wrong.
+    keep_zeros
+        In averaging down, count a region of exact zeros as data.
 
     Returns
     -------
@@ -82,37 +67,8 @@ def read_map(
 
     """
     with about(path):
-        sky = read_undegraded(path, field=field, hdu=hdu, nside=nside, nest=nest, frame=frame)
-        return sky if nside is None else sky.degraded(nside)
-
-
-def read_undegraded(
-    path: PathLike,
-    *,
-    field: Choice,
-    hdu: Choice,
-    nside: int | None,
-    nest: bool | None,
-    frame: str | None,
-    stokes: str | None = None,
-    ranks_for: RanksFor = unshared,
-) -> SkyMap:
-    """Read a map as `read_map` does, but use `nside` only if it cannot be worked on at its own.
-
-    `stokes` is "Q" or "U" if the map is to be one half of a `Spin2`. With `ranks_for`, the result
-    may be a `SkyPart`.
-    """
-    with open_stored(path, hdu, field) as stored:
-        stack = Stack(stored)
-        plane, others = stack.choose(first_is_default=keywords.is_healpix(stored))
-        return _sky(stack, plane, _Given(path, nside, nest, frame, ranks_for), others, stokes)
-
-
-def read_label(path: PathLike, *, field: Choice, hdu: Choice) -> tuple[str, str | None]:
-    """Give the name and the unit of the map that `read_map` would read, from the header alone."""
-    with open_stored(path, hdu, field) as stored:
-        plane, _ = Stack(stored).choose(first_is_default=keywords.is_healpix(stored))
-        return plane.name, stored[plane.column].unit or None
+        sky = _scalar(read_sky(MapFile(path, field, hdu, nest, frame), nside))
+        return sky if nside is None else sky.degraded(nside, keep_zeros=keep_zeros)
 
 
 def read_maps(
@@ -123,12 +79,13 @@ def read_maps(
     nside: int | None = None,
     nest: bool | None = None,
     frame: str | None = None,
+    keep_zeros: bool = False,
 ) -> dict[str, SkyMap | Spin2]:
     """Read several maps of one file, as the channels that `ScatCov` takes.
 
     Parameters
     ----------
-    path, hdu, nside, nest, frame
+    path, hdu, nside, nest, frame, keep_zeros
         As for `read_map`.
     fields
         A list of what `read_map` takes as a field, or of whole stacks; by default all. Or a dict of each
@@ -148,87 +105,26 @@ def read_maps(
     {'T': 'SkyMap', 'P': 'Spin2'}
 
     """
-    given = _Given(path, nside, nest, frame)
-    with about(path):
-        with open_file(path, hdu) as contents:
-            maps = {name: _channel(places, given) for name, places in channels_of(contents, fields).items()}
-        return maps if nside is None else {name: sky.degraded(nside) for name, sky in maps.items()}
+    file, maps = MapFile(path, None, hdu, nest, frame), {}
+    with about(path), open_file(path, hdu) as contents:
+        for name, places in channels_of(contents, fields).items():
+            sky = _channel([sky_in(stack, plane, file, nside) for stack, plane in places])
+            maps[name] = sky if nside is None else sky.degraded(nside, keep_zeros=keep_zeros)
+    return maps
 
 
-def _channel(places: list[Place], given: _Given) -> SkyMap | Spin2:
-    if len(places) == 1:
-        return _sky(*places[0], given)
-    q, u = places
-    return Spin2(_sky(*q, given, stokes="Q"), _sky(*u, given, stokes="U"))
+def _scalar(field: Field) -> SkyMap:
+    """Give a lone map. Unless the file calls it U, its sign is left until it is known to be one."""
+    if field.grid.origin and field.grid.origin.stokes == "U":
+        field = signed(field, "U")
+    return SkyMap.on(field.grid, field.scalar.components[0], field.scalar.unit)
 
 
-def _sky(
-    stack: Stack, plane: Plane, given: _Given, others: tuple[str, ...] = (), stokes: str | None = None
-) -> SkyMap:
-    """Read one map, with U in HEALPix's convention."""
-    stored = stack.stored
-    nside = None if given.nside is None else healpix.check_nside(given.nside, sparse=True)
-    named = stack.stokes(plane).letter
-    letter = stokes or named
-    if (named, letter) == ("U", "Q"):
-        remark(f"{plane.name} was read as the Q of a pair, against its name; give Q first, and then U")
-    flipped = letter == "U" and keywords.follows_iau(stored)
-
-    def signed(values: Array, _: World = ALONE) -> Array:
-        return blockwise(np.negative, values) if flipped else values
-
-    if keywords.cell_scheme(stored):
-        found = Values(_multi_order_map(stack, signed(stack.values(plane)), nside))
-    else:
-        advice = "give `nest=True` or `nest=False`"
-        if len(stored.shape) == 1 and not keywords.is_healpix(stored):
-            advice += ', or `geometry="1d"` if it is a series'
-        found = read_values(stack, plane, given.nest, advice, given.ranks_for, signed)
-    name = plane.name if plane.column or plane.positions else ""
-    frame_given, polarised = given.frame is not None, letter.replace("I", "")
-    origin = Origin(str(given.path), name, others, frame_given, found.file_nest, polarised)
-    if _is_odd(found):
-        own = found.pixels.nside
-        if nside is None or nside > own:
-            advice = f"resample it with `nside={1 << own.bit_length() - 1}` or lower"
-            raise InputError(f"nside {own} is not a power of two; {advice}")
-        found = Values(resampling.resampled(found.pixels.whole(np.nan), nside))
-    return _as_map(found, _frame(stored, given.frame), origin, stored[plane.column].unit or None)
-
-
-def _as_map(found: Values, frame: str | None, origin: Origin, unit: str | None = None) -> SkyMap:
-    values, numbers, nside = found.pixels
-    if found.ranks.size > 1:
-        return SkyPart(values, found.ranks, nside, frame, unit, origin)
-    return SkyMap(values, nest=found.nest, pixels=numbers, nside=nside, frame=frame, unit=unit, origin=origin)
-
-
-def _frame(stored: Stored, given: str | None) -> str | None:
-    stated, given = keywords.stated_frame(stored), check_frame(given)
-    if stated and given not in (None, stated):
-        raise InputError(f"the header says the frame is {stated}, not {given}")
-    return stated or given
-
-
-def _is_odd(found: Values) -> bool:
-    """Tell whether the nside is no power of two."""
-    nside = found.pixels.nside
-    if nside.bit_count() > 1 and found.nest:
-        raise InputError(f"nside {nside} is not a power of two, so the map cannot be NESTED")
-    return nside.bit_count() > 1
-
-
-def _cells(stack: Stack) -> tuple[Array, Array]:
-    zuniq = keywords.cell_scheme(stack.stored) == "ZUNIQ"
-    return resampling.from_zuniq(stack.numbers) if zuniq else resampling.from_uniq(stack.numbers)
-
-
-def _multi_order_map(stack: Stack, values: Array, nside: int | None) -> Pixels:
-    orders, numbers = _cells(stack)
-    if nside is None:
-        span = f"from nside {1 << orders.min()} to {1 << orders.max()}"
-        raise InputError(f"is a multi-order map, with cells {span}; choose one with `nside=`")
-    return resampling.flattened(orders, numbers, values, nside)
+def _channel(parts: Sequence[Field]) -> SkyMap | Spin2:
+    if len(parts) == 1:
+        return _scalar(parts[0])
+    q, u = parts
+    return maps_of(paired(signed(q, "Q"), signed(u, "U")))[""]
 
 
 def read_mask(
@@ -259,94 +155,12 @@ def read_mask(
     array([0. , 0.5, 1. ])
 
     """
-    return _mask(path, nest, frame, nside, None)
+    return _scalar(read_weights(MapFile(path, nest=nest, frame=frame), nside))
 
 
-class _Footprint(Protocol):
-    """The pixels of a map, as a `SkyMap` or a grid describes them."""
-
-    @property
-    def frame(self) -> str | None: ...
-    @property
-    def pixels(self) -> Array | None: ...
-    @property
-    def ranks(self) -> World: ...
-
-
-def read_mask_for(
-    path: PathLike, sky: _Footprint, nside: int, *, nest: bool | None = None, frame: str | None = None
-) -> SkyMap:
-    """Read a mask as `read_mask` does, but if possible only where this rank holds the `sky`."""
-    return _mask(path, nest, frame, nside, sky)
-
-
-def _mask(
-    path: PathLike, nest: bool | None, frame: str | None, nside: int | None, sky: _Footprint | None
-) -> SkyMap:
-    name = keywords.qualified(path)
-    with open_stored(name.path, None, name.field) as stored:
-        nside = None if nside is None else healpix.check_nside(nside, sparse=True)
-        stack, origin = Stack(stored), Origin(str(path))
-        frame = _frame(stored, name.frame) or frame
-        if name.field is not None and not stack.columns:
-            raise InputError(f"is a coverage map, which has no column {name.field}")
-        unturned = sky if sky and (not frame or sky.frame in (None, check_frame(frame))) else None
-        if keywords.cell_scheme(stored) or (stored.covered and not stack.columns):
-            wanted = unturned.pixels if unturned and not stack.columns else None
-            if sky and nside and wanted is None:
-                nside = min(nside, healpix.MAX_NSIDE)
-            return _as_map(Values(_mask_of_cells(stack, name.path, nside, wanted)), frame, origin)
-        if name.nest is not None or keywords.stated_nest(stored) is not None:
-            nest = name.nest
-        found = read_values(
-            stack,
-            _mask_plane(stack, name.path) if stack.columns else None,
-            nest,
-            advice=f"write {name.path}:nest or {name.path}:ring",
-            ranks_for=lambda own: unturned.ranks if unturned and own >= DEALT_NSIDE else ALONE,
-            prepare=lambda values, ranks: as_weights(values, ranks=ranks),
-        )
-        return _as_map(_laid_out(found, nside), frame, origin)
-
-
-def _laid_out(mask: Values, nside: int | None) -> Values:
-    """Bring a mask to a power of two, by default the next, and to the whole sky unless it is small."""
-    if _is_odd(mask):
-        weights = mask.pixels.whole(0)
-        nside = min(nside or min(1 << mask.pixels.nside.bit_length(), _MASK_NSIDE), healpix.MAX_NSIDE)
-        means = resampling.resampled(np.where(weights > 0, weights, np.nan), nside, least=1)
-        return Values(means._replace(values=as_weights(means.values)))
-    if resampling.worth_listing(len(mask.pixels.values), mask.pixels.nside):
-        return mask
-    return mask._replace(pixels=Pixels(mask.pixels.whole(0), None, mask.pixels.nside))
-
-
-def _mask_plane(stack: Stack, path: PathLike) -> Plane:
-    """Choose a mask's column. That of the intensity is the default."""
-    first = stack.columns[0].upper()
-    intensity = first == "TMASK" or keywords.stokes_of(first).letter == "I"
-    default = intensity or (not first and keywords.is_healpix(stack.stored))
-    return stack.choose(first_is_default=default, how=f"by writing {path}:COLUMN")[0]
-
-
-def _mask_of_cells(stack: Stack, path: PathLike, nside: int | None, wanted: Array | None) -> Pixels:
-    stored = stack.stored
-    if stored.covered:
-        if stored.header["WIDEMASK"]:
-            remark("a HealSparse wide mask was taken to keep the pixels that have any bit set")
-        return stored.covered(nside or healpix.MAX_SPARSE_NSIDE, wanted)
-    if keywords.cell_scheme(stored) == "RANGE":
-        shift = 2 * (resampling.DEEPEST - _RANGE_ORDERS[stack.numbers.itemsize])
-        finest = 1 << min(int(stored.header.get("MOCORD_S", resampling.DEEPEST)), resampling.DEEPEST)
-        ranges = stack.numbers.astype(np.int64).reshape(-1, 2) << shift
-        return resampling.covered(ranges, nside or min(finest, _MASK_NSIDE), wanted)
-    orders, numbers = _cells(stack)
-    nside = nside or min(1 << int(orders.max()), _MASK_NSIDE)
-    if not stack.columns:
-        return resampling.covered(resampling.ranges_of(orders, numbers), nside, wanted)
-    weights = as_weights(stack.values(_mask_plane(stack, path)))
-    means = resampling.flattened(orders, numbers, np.where(weights > 0, weights, np.nan), nside, least=1)
-    return means._replace(values=np.nan_to_num(means.values))
+def read_mask_for(path: PathLike, sky: SkyMap, nside: int) -> SkyMap:
+    """Read a mask only where there is sky."""
+    return _scalar(read_weights(MapFile(path), nside, sky.to_field().grid))
 
 
 def write_map(
@@ -418,4 +232,5 @@ def _columns(name: str, sky: SkyMap | Spin2) -> list[tuple[str, object]]:
     if not isinstance(sky, Spin2):
         return [(name, sky)]
     prefix = "" if name == "P" else f"{name}_"
-    return [(f"{prefix}Q_STOKES", sky.q), (f"{prefix}U_STOKES", sky.u)]
+    u = _scalar(signed(sky.u.to_field(), "U")) if isinstance(sky.u, SkyMap) else sky.u
+    return [(f"{prefix}Q_STOKES", sky.q), (f"{prefix}U_STOKES", u)]

@@ -1,122 +1,49 @@
-"""One way from a list of maps to what is known of each: read, mask, treat, measure, keep.
+"""The door: the one sequence by which any map, in any form, becomes the `Field` that is measured.
 
-A `Survey` says how its maps are read, masked and treated, and gives an `Observation` of each.
+A `Survey` says what is done to each map of a list, and an `Observation` does it to one: name the channels,
+read, mask, settle the fill, convert units, average down, join the channels, transform.
 """
 
 import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import numpy as np
 
-from skyscat.arrays import Array, Json, Shape
+from skyscat.arrays import Array, Json, Shape, as_numpy
 from skyscat.errors import InputError, about
+from skyscat.maps.combining import joined, stacked
 from skyscat.maps.fields import AXES, CROSS, Field, Grid
+from skyscat.maps.fill import without_fill
 from skyscat.maps.skymap import SkyMap, Spin2
-from skyscat.pipeline.inputs import joined, unmasked_field, without_gaps
-from skyscat.pipeline.observing import (
-    MapFile,
-    Masking,
-    Source,
-    Treatment,
-    as_source,
-    content_of,
-    opened,
-    record_of,
-    unit_in,
-)
-from skyscat.pipeline.values import RanksFor, unshared
+from skyscat.pipeline.files import MapFile
+from skyscat.pipeline.masking import Masking, as_masking
+from skyscat.pipeline.sources import Opener, Reading, Source, content_of, label_of, record_of
+from skyscat.pipeline.treatment import Treatment
+from skyscat.pipeline.values import unshared
 from skyscat.sphere import healpix
 from skyscat.work import ranks
 from skyscat.work.mpi import job_ranks
 from skyscat.work.runner import digest, first_good
 from skyscat.work.threads import use_own_cores
 
-Sources: TypeAlias = dict[str, tuple[Source, ...]]  # each channel's components; "" names a lone field
+_SIGNATURE_VALUES = 64  # of each array: enough to show that two ranks were given different maps
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How the files of a survey are read.
-
-    Attributes
-    ----------
-    fields
-        The columns, arrays or planes. Several make channels; none leaves the choice to the file.
-    spin2
-        Pairs of them that are Q and U.
-    hdu, nest, frame
-        As for `read_map`. `nest` is also the ordering of bare arrays.
-
-    """
-
-    fields: tuple[str | int, ...] = ()
-    spin2: tuple[tuple[str | int, str | int], ...] = ()
-    hdu: str | int | None = None
-    nest: bool | None = None
-    frame: str | None = None
-
-    def sources(self, item: object, geometry: str, nside: int | None = None) -> Sources:
-        """Say where each channel of one map comes from. `nside` serves a file that has none of its own."""
-        if isinstance(item, str | os.PathLike):
-            return self._columns(MapFile(item, None, self.hdu, self.nest, self.frame, nside))
-        if isinstance(item, Mapping):
-            return {name: self._components(part, geometry, nside) for name, part in item.items()}
-        return {"": self._components(item, geometry, nside)}
-
-    def _columns(self, file: MapFile) -> Sources:
-        if len(self.fields) < 2 and not self.spin2:
-            return {"": (dataclasses.replace(file, field=next(iter(self.fields), None)),)}
-        found: Sources = {str(field): (dataclasses.replace(file, field=field),) for field in self.fields}
-        for q, u in self.spin2:
-            name = "P" if len(self.spin2) == 1 else str(q)
-            found[name] = (
-                dataclasses.replace(file, field=q, stokes="Q"),
-                dataclasses.replace(file, field=u, stokes="U"),
-            )
-        if len(found) < len(self.fields) + len(self.spin2):
-            raise InputError("a field is chosen twice")
-        return found
-
-    def _components(self, item: object, geometry: str, nside: int | None) -> tuple[Source, ...]:
-        """Take one scalar, a `Spin2`, or a pair of files for Q and U."""
-        parts = list(_leaves(item))
-        if len(parts) > 2 or isinstance(item, Mapping):
-            raise InputError("a channel is one field, or a pair for Q and U")
-        found = []
-        for part, stokes in zip(parts, ("Q", "U") if len(parts) > 1 else (None,), strict=True):
-            if isinstance(part, str | os.PathLike):
-                if len(self.fields) > 1 or self.spin2:
-                    raise InputError("has a file for each channel, so only one `field=` can be chosen")
-                part = MapFile(part, next(iter(self.fields), None), self.hdu, self.nest, self.frame)
-            if isinstance(part, MapFile):  # a copy, so that the file is hashed as it is now
-                part = dataclasses.replace(part, nside=part.nside or nside, stokes=stokes)
-            found.append(as_source(part, self.nest, "it", geometry))
-        return tuple(found)
-
-
-def is_one_map(maps: Any, geometry: str = "healpix") -> bool:
+def is_one_map(maps: object, geometry: str = "healpix") -> bool:
     """Tell one field, or one dict of channels, from a sequence of them."""
     if isinstance(maps, SkyMap | Spin2 | Mapping | MapFile | Masking | str | os.PathLike):
         return True
     for _ in range(AXES[geometry]):
-        if isinstance(maps, str | bytes) or not hasattr(maps, "__len__") or not len(maps):
+        if isinstance(maps, str | bytes) or not isinstance(maps, Collection) or not len(maps):
             return False
         maps = next(iter(maps))
     return isinstance(maps, int | float | np.number | np.bool_) or getattr(maps, "ndim", None) == 0
-
-
-def as_masking(mask: object, nest: bool | None, geometry: str = "healpix") -> Masking:
-    """Accept None, a `Masking`, or whatever `as_source` does."""
-    if isinstance(mask, Masking):
-        return mask
-    return Masking(() if mask is None else (as_source(mask, nest, "the mask", geometry),))
 
 
 @dataclass(frozen=True)
@@ -126,7 +53,7 @@ class Survey:
     Attributes
     ----------
     maps
-        Each is a path, a `MapFile`, a `SkyMap`, an array, a `Spin2`, or a dict of those by channel.
+        Each is a path, a `MapFile`, a `SkyMap`, an array, a tensor, a `Spin2`, or a dict of those by channel.
     shared
         The masks of all the maps.
     masks
@@ -162,7 +89,8 @@ class Survey:
         return len(self.maps)
 
     def __getitem__(self, index: int) -> "Observation":
-        return Observation(self, index)
+        with about(self.name(index)):
+            return Observation(self, index)
 
     def name(self, index: int) -> str:
         """Name a map by its file, or else by its position."""
@@ -174,10 +102,17 @@ class Survey:
     def signature(self) -> str:
         """Give a quick digest of the list, from the names of files and a sample of each array."""
         leaves = (leaf for item in self.maps for leaf in _leaves(item))
-        arrays = (leaf.listed if isinstance(leaf, SkyMap) else leaf for leaf in leaves)
-        return digest(
-            *(_rounded(a.flat[:: a.size // 64 + 1]) if isinstance(a, np.ndarray) else str(a) for a in arrays)
-        )
+        return digest(*map(_glimpse, leaves))
+
+    def batch(self) -> Field:
+        """Give all the maps, `masked`, along a first axis, in the first one's frame and units."""
+        fields = [self[0].masked()]
+        for index in range(1, len(self)):
+            with about(self.name(index)):
+                fields.append(self[index].masked().conformed(fields[0]))
+                if fields[-1].grid.shape != fields[0].grid.shape:
+                    raise InputError("must have the same resolution and shape as the first map")
+        return stacked(fields)
 
     def first(self, skip_bad: bool = False) -> Field:
         """Give the first map that can be read, under the masks that all share, and averaged down."""
@@ -188,7 +123,7 @@ class Survey:
         """Give the unit of each channel of the first map that can be read."""
 
         def units(index: int) -> dict[str, str | None]:
-            return {name: unit_in(parts[0]) for name, parts in self[index].sources.items()}
+            return {name: label_of(parts[0]).unit for name, parts in self[index].sources.items()}
 
         with job_ranks().together():
             return first_good(units, len(self), skip_bad) if self.geometry == "healpix" else {}
@@ -220,17 +155,85 @@ class Observation:
     def __init__(self, survey: Survey, index: int) -> None:
         self.survey = survey
         self.name = survey.name(index)
+        self.sources = survey.reading.sources(survey.maps[index])
         self.grids: dict[str, Grid] = {}
         own = None if survey.masks is None else survey.masks[index]
+        masks = own if isinstance(own, Mapping) else dict.fromkeys(self.sources, own)
+        if unknown := masks.keys() - self.sources.keys():
+            raise InputError(f"has a mask for {min(unknown)}, which is not among its channels")
+        distinct = {id(mask): mask for mask in map(masks.get, self.sources)}  # one mask gives one array
+        maskings = {key: as_masking(mask, survey.reading.nest) for key, mask in distinct.items()}
+        self._maskings = {name: maskings[id(masks.get(name))] for name in self.sources}
+
+    def as_given(self, *, any_units: bool = False) -> Field:
+        """Give the field with the batch axes, the tensors and the ordering that it came with."""
+        opener = Opener(self.survey.geometry, self.survey.reading.nest, any_units=any_units)
+        return joined([self._channel(name, opener.channel) for name in self.sources])
+
+    def masked(self, *, in_parts: bool = False) -> Field:
+        """Give the field of one map, NESTED, with all done to it but the transform.
+
+        With `in_parts`, each rank of a team reads only its part of a large sky. Unless averaging down
+        has made it small, that part is all that the rank gets: see `Grid.ranks`.
+        """
+        survey, nside = self.survey, self.survey.treatment.nside
+        shared = in_parts and (nside is None or nside >= ranks.DEALT_NSIDE)
+        ranks_for = (lambda own: ranks.team_for(healpix.count(own))) if shared else unshared
+        opener = Opener(survey.geometry, survey.reading.nest, nside, ranks_for)
+
+        def read(components: Sequence[Source]) -> Field:
+            field = opener.channel(components)
+            self._check(field)
+            return field.detached().nested()
+
         with about(self.name):
-            self.sources = survey.reading.sources(survey.maps[index], survey.geometry, survey.treatment.nside)
-            masks = own if isinstance(own, Mapping) else dict.fromkeys(self.sources, own)
-            if unknown := masks.keys() - self.sources.keys():
-                raise InputError(f"has a mask for {min(unknown)}, which is not among its channels")
-            distinct = {
-                id(m): as_masking(m, survey.reading.nest, survey.geometry) for m in (None, *masks.values())
-            }
-            self._maskings = {name: distinct[id(masks.get(name))] for name in self.sources}
+            field = joined([self._channel(name, read) for name in self.sources])
+            return field.gathered() if field.grid.shape[0] < ranks.LEAST_PIXELS else field
+
+    def observed(self, *, in_parts: bool = False) -> Field:
+        """Give the field that is measured: `masked`, and transformed."""
+        field = self.masked(in_parts=in_parts)
+        with about(self.name):
+            return self.survey.treatment.observed(field)
+
+    def _channel(self, name: str, read: Callable[[Sequence[Source]], Field]) -> Field:
+        """Take one channel through every step up to averaging down, before the next is read."""
+        survey, components = self.survey, self.sources[name]
+        with about(components[0]) if isinstance(components[0], MapFile) else nullcontext():
+            field = read(components).named(name)
+            self.grids[name] = field.grid
+            for masking in (*survey.shared, self._maskings[name]):
+                if not masking.is_empty:
+                    field = field.masked(masking.on(field.grid, self._frame))
+            field = without_fill(field, keep_zeros=survey.keep_zeros)
+            return survey.treatment.resampled(field)
+
+    @functools.cached_property
+    def _frame(self) -> str | None:
+        """The first frame that any channel states. Of those that are not yet read, the header tells."""
+        if self.survey.geometry != "healpix":
+            return None
+        frames = (
+            self.grids[name].frame if name in self.grids else label_of(components[0]).frame
+            for name, components in self.sources.items()
+        )
+        return next(filter(None, frames), None)
+
+    def _check(self, field: Field) -> None:
+        """Refuse what is not one map of the survey's size."""
+        survey, own, wanted = self.survey, field.grid.nside, self.survey.treatment.nside
+        if field.batch_shape:
+            shape = field.channels[0].components[0].shape
+            raise InputError(f'has the shape {shape}, and must be one "{survey.geometry}" field')
+        if own is None and survey.shape not in (None, field.grid.shape):
+            raise InputError(
+                f"has the shape {field.grid.shape} where training has {survey.shape}; "
+                "features depend on the size, so cut all fields to one"
+            )
+        if own and wanted and own != wanted and not survey.resamples:
+            raise InputError(f"has nside {own} where the first map has {wanted}; choose one with `nside=`")
+        if own and wanted and own < wanted and survey.shape:
+            raise InputError(f"has nside {own}, too coarse for a model of nside {wanted}")
 
     @functools.cached_property
     def content(self) -> str:
@@ -246,9 +249,8 @@ class Observation:
         """Give a digest of everything that `observed` depends on."""
         survey = self.survey
         masks = [masking.key for masking in (*survey.shared, *self._maskings.values())]
-        return digest(
-            self.content, masks, survey.treatment, survey.keep_zeros, survey.shape, survey.resamples
-        )
+        choices = survey.reading.nest, survey.keep_zeros, survey.shape, survey.resamples
+        return digest(self.content, masks, survey.treatment, *choices)
 
     def record(self) -> Json:
         """Describe the map and its own masks, as results and models keep them."""
@@ -264,26 +266,6 @@ class Observation:
             return records[CROSS[0]] | {"cross": records[CROSS[1]]}
         return records.get("", {"path": self.name, "channels": records})
 
-    def masked(self, *, in_parts: bool = False) -> Field:
-        """Read the map, mask it, and average it down: all that comes before a beam or noise.
-
-        With `in_parts`, each rank of a team reads only its part of a large sky. Unless averaging down
-        has made it small, that part is all that the rank gets: see `Grid.ranks`.
-        """
-        coarsest = self.survey.treatment.nside or ranks.DEALT_NSIDE
-        shared = in_parts and coarsest >= ranks.DEALT_NSIDE
-        ranks_for = (lambda nside: ranks.team_for(healpix.count(nside))) if shared else unshared
-        with about(self.name):
-            field = joined([self._channel(name, ranks_for) for name in self.sources])
-            return field.gathered() if field.grid.shape[0] < ranks.LEAST_PIXELS else field
-
-    def observed(self, *, in_parts: bool = False) -> Field:
-        """Give the field that is measured: `masked`, and with the survey's beam, noise and transform."""
-        treatment = self.survey.treatment
-        field = self.masked(in_parts=in_parts and not treatment.noise)
-        with about(self.name):
-            return treatment.observed(field, seed_of(field) if treatment.noise else 0)
-
     @contextmanager
     def hashing(self) -> Iterator[None]:
         """Work out the digests of large files meanwhile, on a thread of their own."""
@@ -295,30 +277,6 @@ class Observation:
             for file in large:
                 thread.submit(getattr, file, "sha256")  # whoever asks for it next meets any error
             yield
-
-    def _channel(self, name: str, ranks_for: RanksFor) -> Field:
-        survey, sources = self.survey, self.sources[name]
-        with about(sources[0] if isinstance(sources[0], MapFile) else self.name):
-            components = [opened(source, survey.geometry, ranks_for) for source in sources]
-            field = unmasked_field(name, components, survey.geometry, True)
-            self.grids[name] = field.grid
-            self._check_grid(field)
-            frame = next(iter(self.grids.values())).frame  # the first channel's
-            for masking in (*survey.shared, self._maskings[name]):
-                field = field.masked(masking.on(field.grid, frame))
-            return survey.treatment.resampled(without_gaps(field, keep_zeros=survey.keep_zeros))
-
-    def _check_grid(self, field: Field) -> None:
-        survey, own, wanted = self.survey, field.grid.nside, self.survey.treatment.nside
-        if own is None and survey.shape not in (None, field.grid.shape):
-            raise InputError(
-                f"has the shape {field.grid.shape} where training has {survey.shape}; "
-                "features depend on the size, so cut all fields to one"
-            )
-        if own and wanted and own != wanted and not survey.resamples:
-            raise InputError(f"has nside {own} where the first map has {wanted}; choose one with `nside=`")
-        if own and wanted and own < wanted and survey.shape:
-            raise InputError(f"has nside {own}, too coarse for a model of nside {wanted}")
 
 
 def _leaves(item: object) -> Iterator[object]:
@@ -332,6 +290,13 @@ def _leaves(item: object) -> Iterator[object]:
         yield from item
     else:
         yield item
+
+
+def _glimpse(leaf: object) -> Array | str:
+    values = leaf.listed if isinstance(leaf, SkyMap) else as_numpy(leaf)
+    if not isinstance(values, np.ndarray):
+        return str(leaf)
+    return _rounded(values.flat[:: values.size // _SIGNATURE_VALUES + 1])
 
 
 def _rounded(values: Array) -> Array:

@@ -11,7 +11,8 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError, remark
 from skyscat.io import keywords
 from skyscat.io.stacks import Plane, Stack
-from skyscat.maps.missing import is_missing, may_hold_markers, with_nan
+from skyscat.maps.missing import is_missing
+from skyscat.maps.summary import huge_in
 from skyscat.sphere import healpix, ordering
 from skyscat.sphere.resampling import Pixels
 from skyscat.work.ranks import ALONE, World
@@ -42,6 +43,11 @@ class Values(NamedTuple):
     file_nest: bool = True
     ranks: World = ALONE
 
+    @property
+    def is_odd(self) -> bool:
+        """Whether the nside is no power of two."""
+        return self.pixels.nside.bit_count() > 1
+
 
 def unshared(nside: int) -> World:
     """Have a sky of any nside read whole."""
@@ -49,12 +55,7 @@ def unshared(nside: int) -> World:
 
 
 def read_values(
-    stack: Stack,
-    plane: Plane | None,
-    nest: bool | None,
-    advice: str,
-    ranks_for: RanksFor,
-    prepare: Callable[[Array, World], Array],
+    stack: Stack, plane: Plane | None, nest: bool | None, advice: str, ranks_for: RanksFor
 ) -> Values:
     """Read a map. Of the header, the user and the values, any two outvote the third on its ordering.
 
@@ -66,22 +67,20 @@ def read_values(
         The ordering that the user gave, and the way to give one.
     ranks_for
         Chooses who reads a whole sky.
-    prepare
-        Makes what is wanted of the values that those ranks hold.
 
     """
     stated = keywords.stated_nest(stack.stored)
     used = stated if nest is None else nest
     if plane and used is not None and (nside := _whole_nside(stack, plane)):
         ranks = ranks_for(nside)
-        values = prepare(_nested(stack, plane, nside, used, ranks), ranks)
-        found = Values(Pixels(values, None, nside), True, used, ranks)
+        found = Values(Pixels(_nested(stack, plane, nside, used, ranks), None, nside), True, used, ranks)
     else:
-        values = stack.values(plane) if plane else np.ones(len(stack.numbers), np.float32)
-        pixels = stack.pixels(prepare(values, ALONE))
+        pixels = stack.pixels(stack.values(plane) if plane else np.ones(len(stack.numbers), np.float32))
         if used is None:
             raise InputError(f"the file does not state its ordering; {advice}")
         found = Values(pixels, used, used)
+    if found.nest and found.is_odd:
+        raise InputError(f"nside {found.pixels.nside} is not a power of two, so the map cannot be NESTED")
     if nest != stated:
         _check_ordering(stack, found, stated, nest, advice)
     return found
@@ -105,7 +104,6 @@ def _nested(stack: Stack, plane: Plane, nside: int, nest: bool, ranks: World) ->
         rows, before = stored[name].rows(plane.positions, span if nest else healpix.ring_span(nside, span))
         rows = rows.reshape(len(rows), -1)
         values = np.empty(len(span), stored.decoded(name, rows[:1, :1]).dtype)
-    suspects = []
 
     def read(block: range) -> None:
         if nest:
@@ -114,13 +112,12 @@ def _nested(stack: Stack, plane: Plane, nside: int, nest: bool, ranks: World) ->
             numbers = healpix.ring_numbers(nside, block)
             raw = _at(rows, numbers - before if before else numbers)
         decoded = stored.decoded(name, raw)
-        if may_hold_markers(decoded):
+        if huge_in(decoded):
             decoded[is_missing(decoded)] = np.nan
-            suspects.append(may_hold_markers(decoded))
         values[block.start - span.start : block.stop - span.start] = decoded
 
     for_each(read, healpix.blocks(span))
-    return with_nan(values, ranks) if ranks.any(any(suspects)) else values
+    return values
 
 
 def _run_of(rows: Array, start: int, count: int) -> Array:
@@ -144,7 +141,7 @@ def _at(rows: Array, places: Array) -> Array:
 def _doubt(found: Values, nest: bool) -> float:
     """Give the evidence that the file is not in the ordering `nest`."""
     values, numbers, nside = found.pixels
-    if numbers is not None or nside.bit_count() > 1:
+    if numbers is not None or found.is_odd:
         return ordering.doubt(found.pixels, nest)
     value_at = functools.partial(found.ranks.take, values)
     return ordering.doubt_of_whole_sky(value_at, nside, nest, reordered=found.nest != found.file_nest)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from skyscat.arrays import Arrays, Json, PathLike
 from skyscat.errors import about
 from skyscat.maps.fields import Field
-from skyscat.pipeline.survey import Observation, Survey
+from skyscat.pipeline import Observation, Survey
 from skyscat.results.collecting import Collection
 from skyscat.results.result import Result
 from skyscat.work import Runner, ranks

@@ -11,10 +11,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, SkyMap, disc_mask, galactic_cut
-from skyscat.maps.masks import weights_for
+from skyscat.maps.fields import Grid
+from skyscat.pipeline import Masking
 from skyscat.pipeline.reading import read_mask
 
 FRAMES = {"galactic": "galactic", "icrs": "icrs", "ecliptic": "barycentricmeanecliptic"}
+
+
+def weights_for(mask, nside, frame):
+    return Masking((mask,)).on(Grid.sphere(nside, frame))
 
 
 def centres(nside, frame="icrs"):

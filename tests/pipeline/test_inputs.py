@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import skyscat
 from skyscat import InputError, ScatCov, SkyMap, Spin2
 from skyscat.errors import Remark
-from skyscat.pipeline.inputs import as_field
+from skyscat.pipeline import as_field
 
 NSIDE = 16
 PIXELS = 12 * NSIDE**2

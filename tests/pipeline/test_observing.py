@@ -11,8 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, ScatCov, SkyMap, Spin2, disc_mask, galactic_cut, read_map
 from skyscat.errors import Remark
-from skyscat.pipeline.observing import MapFile, Masking, Treatment, content_of
-from skyscat.pipeline.survey import Reading, Survey
+from skyscat.maps.smoothing import smoothed
+from skyscat.pipeline import MapFile, Masking, Reading, Survey, Treatment
+from skyscat.pipeline.sources import content_of
 
 NSIDE = 16
 PIXELS = 12 * NSIDE**2
@@ -73,7 +74,7 @@ def test_a_batch_equals_its_maps(seed, count):
     seed=seeds,
     junk=st.sampled_from([-1e20, 0.0, 1e6, np.nan, hp.UNSEEN]),
     nside=st.sampled_from([None, 8]),
-    beam=st.sampled_from([None, 400]),
+    beam=st.sampled_from([None, 2]),
     transform=st.sampled_from([None, "log", "asinh", "rank"]),
 )
 def test_values_under_the_mask_change_no_bit(seed, junk, nside, beam, transform):
@@ -81,7 +82,8 @@ def test_values_under_the_mask_change_no_bit(seed, junk, nside, beam, transform)
     clean = SkyMap(field(seed), nest=True, frame="icrs")
     weights, results = observed(clean, masking).footprint, []
     for sky in (clean, clean.with_values(np.where(weights > 0, clean.values, junk))):
-        results.append(SCAT(observed(sky, masking, Treatment(nside, beam, transform=transform))).flatten())
+        seen = observed(sky, masking, Treatment(nside, transform))
+        results.append(SCAT(smoothed(seen.hidden(), beam) if beam else seen).flatten())
     assert_array_equal(*results)
 
 
@@ -133,8 +135,8 @@ def test_a_beam_equals_healpy():
     alm = rng.normal(size=hp.Alm.getsize(20)) + 0j
     sky = SkyMap(hp.alm2map(alm, NSIDE), nest=False)
     expected = hp.alm2map(alm, NSIDE, fwhm=np.radians(10))
-    (smoothed,) = observed(sky, Masking(), Treatment(beam=600)).scalar.components
-    assert_allclose(hp.reorder(smoothed, n2r=True), expected, atol=1e-3 * expected.std())
+    (found,) = smoothed(observed(sky, Masking()), np.radians(10) / hp.nside2resol(NSIDE)).scalar.components
+    assert_allclose(hp.reorder(found, n2r=True), expected, atol=1e-3 * expected.std())
 
 
 def test_a_digest_follows_the_content_and_how_it_is_read(tmp_path):
@@ -143,7 +145,7 @@ def test_a_digest_follows_the_content_and_how_it_is_read(tmp_path):
     others = [
         MapFile(write(copy, field(1))),
         MapFile(first, field=1),
-        MapFile(first, nside=8),
+        MapFile(first, nest=False),
         MapFile(f"{first}:icrs"),
     ]
     assert len({content_of(source) for source in (MapFile(first), *others)}) == 5

@@ -17,8 +17,8 @@ from skyscat.results.measuring import Measurement, measure
 from skyscat.cli import main
 from skyscat.scattering import cropping, sharing
 from skyscat.scattering.geometry import sphere
-from skyscat.pipeline.observing import MapFile, Masking, Treatment
-from skyscat.pipeline.survey import Reading, Survey
+from skyscat.pipeline import MapFile, Masking, Treatment
+from skyscat.pipeline import Reading, Survey
 from skyscat.work import Runner
 
 warnings.simplefilter("ignore", skyscat.errors.Remark)

@@ -1,0 +1,115 @@
+"""One field from several: Q with U, channels side by side, and the members of a batch."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from skyscat.arrays import same
+from skyscat.errors import InputError, remark
+from skyscat.maps.fields import Channel, Field, Grid
+from skyscat.sphere import healpix
+from skyscat.work.threads import blockwise
+
+
+def signed(field: Field, stokes: str) -> Field:
+    """Settle the sign of a map that is to serve as Stokes "Q" or "U", or with "" as a scalar.
+
+    A file in the IAU's convention has U with the opposite sign to HEALPix's. Nothing else changes.
+    """
+    origin = field.grid.origin
+    if origin and (origin.stokes, stokes) == ("U", "Q"):
+        remark(f"{origin.column} was read as the Q of a pair, against its name; give Q first, and then U")
+    if not (origin and origin.convention):
+        return field
+    if stokes == "U" and origin.convention not in ("COSMO", "HEALPIX", "IAU"):
+        cause = f"POLCCONV is {origin.convention}, so the sign of U is unknown"
+        raise InputError(f"{origin.path}: {cause}; it must be COSMO or IAU")
+    if stokes == "U" and origin.convention == "IAU":
+        field = field.mapped(lambda channel: [blockwise(np.negative, part) for part in channel.components])
+    return Field(dataclasses.replace(field.grid, origin=origin._replace(convention="")), field.channels)
+
+
+def paired(q: Field, u: Field) -> Field:
+    """Make a field of spin 2 from two that are `signed`."""
+    if q.grid != u.grid or not same(q.grid.pixels, u.grid.pixels) or q.batch_shape != u.batch_shape:
+        raise InputError("Q and U must have one shape, ordering and frame, and the same pixels")
+    first, second = (field.scalar for field in in_one_unit([q, u]))
+    components, tensors = first.components + second.components, first.tensors + second.tensors
+    return Field(q.grid, (Channel(first.name, components, None, first.unit, tensors),))
+
+
+def in_one_unit(fields: Sequence[Field]) -> Sequence[Field]:
+    """Convert scalar fields to the first unit that is stated."""
+    units = [field.scalar.unit for field in fields]
+    if len(set(units)) == 1:
+        return fields
+    unit = next(filter(None, units), None)
+    return [field.in_units({field.scalar.name: unit}) for field in fields]
+
+
+def joined(fields: Sequence[Field]) -> Field:
+    """Put the channels of several fields on one grid, in the first frame that is stated."""
+    first, *others = fields
+    if not others:
+        return first
+    for other in others:
+        if other.grid.shape != first.grid.shape:
+            advice = "; bring them to one with `nside=` or degraded()" if first.grid.nside else ""
+            raise InputError(f"the fields have {first.grid.size} and {other.grid.size}{advice}")
+        check_frames(first.grid, other.grid)
+    if frame := next(filter(None, (field.grid.frame for field in fields)), None):
+        fields = [field.rotated(frame) for field in fields]
+    fields = _on_the_same_pixels(fields)
+    field = Field(fields[0].grid, tuple(channel for field in fields for channel in field.channels))
+    _ = field.batch_shape  # which refuses batches that do not match
+    return field
+
+
+def stacked(fields: Sequence[Field]) -> Field:
+    """Put fields that have the same channels along a new first axis. They take the first one's units."""
+    if len({field.grid.shape for field in fields}) > 1:
+        advice = "; bring them to it with `nside=` or degraded()" if fields[0].grid.nside else ""
+        raise InputError(f"the fields of a batch must all have one {'nside' if advice else 'shape'}{advice}")
+    frames = sorted({field.grid.frame for field in fields if field.grid.frame})
+    if len(frames) > 1:
+        raise InputError(f"a batch is in different frames, {' and '.join(frames)}; turn it with rotated()")
+    fields = _on_the_same_pixels(fields)
+    channels = []
+    for members in zip(*(field.channels for field in fields), strict=True):
+        components = tuple(map(np.stack, zip(*(member.components for member in members), strict=True)))
+        masked = any(member.weights is not None for member in members)
+        weights = np.stack([member.footprint for member in members]) if masked else None
+        channels.append(dataclasses.replace(members[0], components=components, weights=weights))
+    return Field(next((field for field in fields if field.grid.frame), fields[0]).grid, tuple(channels))
+
+
+def _on_the_same_pixels(fields: Sequence[Field]) -> Sequence[Field]:
+    """Lay out fields of one shape alike: on all the pixels that any has, in one order."""
+    if len({field.grid.ranks for field in fields}) > 1:
+        fields = [field.gathered() for field in fields]
+    pixels = healpix.union([field.grid.pixels for field in fields])
+    fields = [field if same(field.grid.pixels, pixels) else field.widened(pixels) for field in fields]
+    if len({field.grid.nest for field in fields}) > 1:
+        fields = [field.nested() for field in fields]
+    return fields
+
+
+def check_frames(first: Grid, second: Grid, *, mask: bool = False) -> None:
+    """Refuse two maps of which one states a frame and the other's file does not.
+
+    What was made in memory without a frame is taken to share the other's. So is a `mask`, given
+    as `first`, of a map whose frame its user stated.
+    """
+    if bool(first.frame) == bool(second.frame):
+        return
+    known, unknown = (first, second) if first.frame else (second, first)
+    stated_by_user = known.origin is None or known.origin.frame_given
+    if unknown.origin is None or (mask and known is second and stated_by_user):
+        return
+    name = unknown.origin.path
+    other = "icrs" if known.frame == "galactic" else "galactic"
+    raise InputError(
+        f"{name}: states no frame, and is used with a map or mask that is {known.frame}; "
+        f"give `frame={known.frame}` if they share it, or add its own to its name, such as :{other}"
+    )

@@ -1,0 +1,141 @@
+"""What the rules for fill and for weights know of a map, however its pixels are shared out.
+
+Each thread of each rank summarises its own blocks, and `pooled` hands every rank all the summaries. A rule
+that looks only at a summary therefore decides alike on every rank.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skyscat.arrays import Array
+from skyscat.sphere import healpix
+from skyscat.work.ranks import ALONE, World
+from skyscat.work.threads import by_blocks
+
+HUGE = 1e17  # UNSEEN is larger still after a change of unit by 1e-12, the span from pico to none
+_SAMPLE = 1024  # values, of which half tell a share of 2% to within a third of itself
+
+
+def pooled(summarise: Callable[..., ArrayLike], ranks: World, *arrays: Array) -> Array:
+    """Give ``[..., block]``: what `summarise` makes of each block of the last axis, on any of the ranks."""
+    return ranks.joined(np.stack(by_blocks(summarise, *arrays), axis=-1, dtype=float))
+
+
+def huge_in(values: Array) -> float:
+    """Give the value that lies furthest from zero if it is `HUGE`, and otherwise zero."""
+    low, high = (float(extreme.reduce(values, None, initial=0)) for extreme in (np.fmin, np.fmax))
+    furthest = low if -low > high else high
+    return furthest if abs(furthest) >= HUGE else 0.0
+
+
+class ValueSummary:
+    """The pixels of one map that have weight. Only a map that may hold fill is looked at a second time.
+
+    Attributes
+    ----------
+    huge
+        Their `huge_in`.
+    zeros
+        How many of them are exactly zero.
+
+    """
+
+    def __init__(
+        self, values: Array, weights: Array | None = None, ranks: World = ALONE, *, ring: bool = False
+    ) -> None:
+        self._shape, self._ranks, self._ring = values.shape, ranks, ring
+        self._values = values.reshape(-1)
+        self._weights = None if weights is None else weights.reshape(-1)
+        arrays = (self._values,) if self._weights is None else (self._values, self._weights)
+        huge, zeros = pooled(_huge_and_zeros, ranks, *arrays)
+        self.huge = float(max(huge, key=abs))
+        self.zeros = int(zeros.sum())
+
+    def sample(self, below: float = math.inf) -> Array:
+        """Give an even sample of the values whose size lies between zero and `below`."""
+        start, size = self._ranks.place(self._values)
+        step = size // _SAMPLE + 1
+        while True:
+            while math.gcd(step, size) > 1:  # or it could keep to a few columns of an image
+                step -= 1
+            places = slice(-start % step, None, step)
+            values = self._values[places]
+            wanted = (values != 0) & (abs(values) < np.float64(below))
+            if self._weights is not None:
+                wanted &= self._weights[places] > 0
+            sample = self._ranks.joined(values[wanted])
+            if step == 1 or 2 * len(sample) >= _SAMPLE:
+                return sample
+            step //= 2
+
+    def has_run_of_zeros(self, length: int) -> bool:
+        """Tell whether so many zeros, a power of two, follow each other along an axis or in NESTED order."""
+        if self.zeros < length:
+            return False
+        zeros = self._values == 0
+        if self._weights is not None:
+            zeros &= self._weights > 0
+        zeros = healpix.reorder(zeros, to_nest=True) if self._ring else zeros.reshape(self._shape)
+        return self._ranks.any(any(_has_run(zeros, axis, length) for axis in range(zeros.ndim)))
+
+
+def _huge_and_zeros(values: Array, weights: Array | None = None) -> tuple[float, int]:
+    if weights is not None and not weights.max():
+        return 0, 0
+    huge, zeros = huge_in(values), int(np.count_nonzero(values == 0))
+    if weights is not None and (huge or zeros):  # applying the mask takes longer than finding nothing
+        return _huge_and_zeros(values[weights > 0])
+    return huge, zeros
+
+
+def _has_run(flags: Array, axis: int, length: int) -> bool:
+    runs = np.moveaxis(flags, axis, 0)
+    for step in 2 ** np.arange(length.bit_length() - 1):
+        runs = runs[step:] & runs[:-step]
+    return bool(runs.any())
+
+
+class WeightSummary(NamedTuple):
+    """One mask. If it holds a NaN, its range is infinite.
+
+    Attributes
+    ----------
+    low, high
+        The least and the greatest of the weights and of zero.
+    faintest
+        The least positive weight.
+    total, square
+        The sum of the positive weights, and of their squares.
+
+    """
+
+    low: float
+    high: float
+    faintest: float = math.inf
+    total: float = 0.0
+    square: float = 0.0
+
+    @classmethod
+    def of(cls, mask: Array, ranks: World = ALONE) -> "WeightSummary":
+        """Summarise a mask, of which each of the `ranks` passes its part."""
+        low, high, faintest, total, square = pooled(cls._of_block, ranks, mask.reshape(-1)).tolist()
+        return cls(min(low), max(high), min(faintest), sum(total), sum(square))
+
+    @classmethod
+    def _of_block(cls, block: Array) -> "WeightSummary":
+        low, high = float(block.min(initial=0)), float(block.max(initial=0))
+        if math.isnan(low):
+            return cls(-math.inf, math.inf)
+        if not high:
+            return cls(low, high)
+        is_positive = block > 0
+        count = np.count_nonzero(is_positive)
+        if np.count_nonzero(block == high) == count:  # as in most blocks of most masks
+            return cls(low, high, high, count * high, count * high * high)
+        positive = block[is_positive]
+        square = np.einsum("i,i", positive, positive, dtype=float)
+        return cls(low, high, float(positive.min()), float(positive.sum(dtype=float)), float(square))

@@ -1,0 +1,143 @@
+"""`Masking`: the masks that a user gives, and their weights on the grid of a map."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from skyscat.arrays import Array, Json, same
+from skyscat.errors import InputError
+from skyscat.maps.combining import check_frames
+from skyscat.maps.fields import Field, Grid, product_of
+from skyscat.maps.masks import check_cut, check_disc, cut_weights, disc_weights
+from skyscat.maps.weights import as_weights, resampled_weights, rotated_weights
+from skyscat.pipeline.files import MapFile
+from skyscat.pipeline.skies import read_weights
+from skyscat.pipeline.sources import Opener, Reading, Source, content_of, maps_in, record_of
+from skyscat.sphere import healpix
+from skyscat.sphere.resampling import Pixels
+from skyscat.work.runner import digest
+
+
+class _Kept(NamedTuple):
+    """The weights on the last grid, which the next channel or map is likely to have too."""
+
+    key: object
+    pixels: Array | None
+    weights: Array | None
+
+
+@dataclass(eq=False)
+class Masking:
+    """Masks to multiply.
+
+    Attributes
+    ----------
+    parts, nest
+        Maps, arrays or files, and the ordering of the arrays.
+    galactic_cut, discs
+        As for `galactic_cut` and `disc_mask`.
+
+    """
+
+    parts: tuple[Source, ...] = ()
+    galactic_cut: float | None = None
+    discs: tuple[tuple[float, float, float], ...] = ()
+    nest: bool | None = None
+    _last: _Kept | None = dataclasses.field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_cut(self.galactic_cut or 0)
+        for disc in self.discs:
+            check_disc(disc)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is no mask at all."""
+        return not (self.parts or self.discs) and self.galactic_cut is None
+
+    def record(self) -> Json:
+        """Describe the masks, as results keep them."""
+        return {
+            "masks": [*map(record_of, self.parts)],
+            "galactic_cut": self.galactic_cut,
+            "discs": self.discs,
+        }
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A digest of the masks."""
+        return digest(*map(content_of, self.parts), self.galactic_cut, self.discs, self.nest)
+
+    def check_flat(self) -> None:
+        """Refuse the masks that exist only on the sphere."""
+        if self.galactic_cut is not None or self.discs:
+            raise InputError("a Galactic cut and discs need a HEALPix map")
+
+    def on(self, grid: Grid, frame: str | None = None) -> Array | None:
+        """Give the weights on a grid, or None if there is no mask.
+
+        `frame` is that of the discs, of a mask that states none, and of a grid that states none.
+        """
+        key = grid, frame, grid.origin and grid.origin.frame_given
+        if self._last is None or self._last.key != key or not same(self._last.pixels, grid.pixels):
+            self._last = _Kept(key, grid.pixels, product_of(*self._each_on(grid, frame)))
+        return self._last.weights
+
+    def _each_on(self, grid: Grid, frame: str | None) -> Iterator[Array]:
+        for part in self.parts:
+            yield self._weights_on(grid, part, frame)
+        if grid.geometry != "healpix":
+            self.check_flat()
+        if self.galactic_cut is not None:
+            yield _in_order_of(grid, cut_weights(grid, self.galactic_cut))
+        if self.discs:
+            yield _in_order_of(grid, disc_weights(grid, self.discs, frame))
+
+    def _weights_on(self, grid: Grid, source: Source, frame: str | None) -> Array:
+        """Bring one mask, or a batch of them, to a grid."""
+        if members := maps_in(source):  # each may have its own nside and frame
+            return np.stack([self._weights_on(grid, member, frame) for member in members])
+        if isinstance(source, MapFile) and grid.geometry == "healpix":
+            mask = read_weights(source, grid.nside, grid)
+        else:
+            mask = Opener(grid.geometry, self.nest).scalar(source, what="the mask")
+        weights = as_weights(mask.scalar.components[0], len(grid.shape), mask.grid.ranks)
+        if grid.geometry == "healpix":
+            return _on_sphere(Field.of(mask.grid, weights), grid, frame)
+        if mask.grid.shape != grid.shape:
+            raise InputError(f"a mask of shape {weights.shape} does not fit a field of shape {grid.shape}")
+        return weights
+
+
+def as_masking(mask: object, nest: bool | None, geometry: str = "healpix") -> Masking:
+    """Accept None, a `Masking`, or a mask in any form. `nest` is the ordering of one that states none."""
+    if isinstance(mask, Masking):
+        return mask
+    return Masking() if mask is None else Masking((Reading(nest=nest).source(mask),), nest=nest)
+
+
+def _on_sphere(mask: Field, grid: Grid, frame: str | None) -> Array:
+    """Bring weights to the frame, the pixels and the ordering of a grid."""
+    check_frames(mask.grid, grid, mask=True)
+    turn = dataclasses.replace(grid, frame=grid.frame or frame).turn_from(mask.grid.frame or frame)
+    alike = dataclasses.replace(mask.grid, frame=grid.frame) == grid and same(mask.grid.pixels, grid.pixels)
+    if alike and turn is None:
+        return mask.scalar.components[0]
+    mask = mask.nested() if turn is None else mask.gathered().nested()
+
+    def moved(weights: Array) -> Array:
+        pixels = Pixels(weights, mask.grid.pixels, mask.grid.sphere_nside)
+        if turn is None:
+            return resampled_weights(pixels, grid.sphere_nside, grid.held, mask.grid.span.start)
+        return rotated_weights(pixels, grid.sphere_nside, grid.held, turn)
+
+    (weights,) = mask.scalar.components
+    return _in_order_of(grid, np.apply_along_axis(moved, -1, weights) if weights.ndim > 1 else moved(weights))
+
+
+def _in_order_of(grid: Grid, nested: Array) -> Array:
+    return nested if grid.nest else healpix.reorder(nested, to_nest=False)

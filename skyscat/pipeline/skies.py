@@ -1,0 +1,165 @@
+"""From a HEALPix file to a `Field`: the map or the mask as it stands, NESTED, with what its header says."""
+
+import dataclasses
+
+import numpy as np
+
+from skyscat.arrays import Array, PathLike
+from skyscat.errors import InputError, remark
+from skyscat.io import keywords
+from skyscat.io.containers import open_stored
+from skyscat.io.stored import Stored
+from skyscat.maps.fields import Field, Grid, Origin
+from skyscat.maps.skymap import SkyMap
+from skyscat.maps.weights import as_weights
+from skyscat.pipeline.files import MapFile
+from skyscat.pipeline.stacks import Plane, Stack
+from skyscat.pipeline.values import RanksFor, Values, read_values, unshared
+from skyscat.sphere import healpix, resampling
+from skyscat.sphere.healpix import check_frame
+from skyscat.sphere.resampling import Pixels
+from skyscat.work.ranks import ALONE, DEALT_NSIDE
+
+_RANGE_ORDERS = {8: 29, 4: 13, 2: 5}  # the order at which a MOC counts, by the bytes of its integers
+_MASK_NSIDE = 2048  # Planck's, and the default for a mask of mixed orders, which may go to order 29
+
+
+def read_sky(given: MapFile, nside: int | None = None, ranks_for: RanksFor = unshared) -> Field:
+    """Read a map. `nside` serves only one of mixed orders, or of an nside that is no power of two."""
+    file = given.resolved()
+    with open_stored(file.path, file.hdu, file.field) as stored:
+        stack = Stack(stored)
+        plane, others = stack.choose(first_is_default=keywords.is_healpix(stored))
+        return sky_in(stack, plane, given, nside, ranks_for, others)
+
+
+def sky_in(
+    stack: Stack,
+    plane: Plane,
+    given: MapFile,
+    nside: int | None,
+    ranks_for: RanksFor = unshared,
+    passed_over: tuple[str, ...] = (),
+) -> Field:
+    """Do `read_sky` for one map of a file that is open."""
+    stored, file = stack.stored, given.resolved()
+    nside = None if nside is None else healpix.check_nside(nside, sparse=True)
+    if keywords.cell_scheme(stored):
+        found = Values(_multi_order_map(stack, stack.values(plane), nside))
+    else:
+        advice = "give `nest=True` or `nest=False`"
+        if len(stored.shape) == 1 and not keywords.is_healpix(stored):
+            advice += ', or `geometry="1d"` if it is a series'
+        found = read_values(stack, plane, file.nest, advice, ranks_for)
+    origin = Origin(
+        str(file.path),
+        column=plane.name if plane.column or plane.positions else "",
+        passed_over=passed_over,
+        frame_given=given.frame is not None,  # one in the file's name speaks for that file alone
+        nest=found.file_nest,
+        stokes=stack.stokes(plane).letter.replace("I", ""),
+        convention=stored.text("POLCCONV") or stored.text("POLCONV"),
+    )
+    if found.is_odd:
+        own = found.pixels.nside
+        if nside is None or nside > own:
+            advice = f"resample it with `nside={1 << own.bit_length() - 1}` or lower"
+            raise InputError(f"nside {own} is not a power of two; {advice}")
+        found = Values(resampling.resampled(found.pixels.whole(np.nan), nside))
+    return _field(found, _frame(stored, file.frame), origin, stored[plane.column].unit or None)
+
+
+def _field(found: Values, frame: str | None, origin: Origin, unit: str | None = None) -> Field:
+    values, numbers, nside = found.pixels
+    if numbers is None and found.nest:
+        grid = Grid.sphere(healpix.check_nside(nside), check_frame(frame), origin=origin)
+        return Field.of(dataclasses.replace(grid, ranks=found.ranks), values, unit=unit)
+    sky = SkyMap(values, nest=found.nest, pixels=numbers, nside=nside, frame=frame, unit=unit, origin=origin)
+    return sky.to_field()
+
+
+def _frame(stored: Stored, given: str | None) -> str | None:
+    stated, given = keywords.stated_frame(stored), check_frame(given)
+    if stated and given not in (None, stated):
+        raise InputError(f"the header says the frame is {stated}, not {given}")
+    return stated or given
+
+
+def _cells(stack: Stack) -> tuple[Array, Array]:
+    zuniq = keywords.cell_scheme(stack.stored) == "ZUNIQ"
+    return resampling.from_zuniq(stack.numbers) if zuniq else resampling.from_uniq(stack.numbers)
+
+
+def _multi_order_map(stack: Stack, values: Array, nside: int | None) -> Pixels:
+    orders, numbers = _cells(stack)
+    if nside is None:
+        span = f"from nside {1 << orders.min()} to {1 << orders.max()}"
+        raise InputError(f"is a multi-order map, with cells {span}; choose one with `nside=`")
+    return resampling.flattened(orders, numbers, values, nside)
+
+
+def read_weights(file: MapFile, nside: int | None = None, grid: Grid | None = None) -> Field:
+    """Read a mask as `read_mask` does. For a map's `grid`, read if possible only what this rank holds."""
+    name = keywords.qualified(file.path)
+    with open_stored(name.path, file.hdu, name.field or file.field) as stored:
+        nside = None if nside is None else healpix.check_nside(nside, sparse=True)
+        stack, origin = Stack(stored), Origin(str(file.path))
+        frame = _frame(stored, name.frame) or check_frame(file.frame)
+        if name.field is not None and not stack.columns:
+            raise InputError(f"is a coverage map, which has no column {name.field}")
+        unturned = grid if grid and grid.turn_from(frame) is None else None
+        if keywords.cell_scheme(stored) or (stored.covered and not stack.columns):
+            wanted = unturned.pixels if unturned and not stack.columns else None
+            if grid and nside and wanted is None:
+                nside = min(nside, healpix.MAX_NSIDE)
+            return _field(Values(_mask_of_cells(stack, name.path, nside, wanted)), frame, origin)
+        is_silent = name.nest is None and keywords.stated_nest(stored) is None
+        found = read_values(
+            stack,
+            _mask_plane(stack, name.path) if stack.columns else None,
+            file.nest if is_silent else name.nest,
+            advice=f"write {name.path}:nest or {name.path}:ring",
+            ranks_for=lambda own: unturned.ranks if unturned and own >= DEALT_NSIDE else ALONE,
+        )
+        weights = found.pixels._replace(values=as_weights(found.pixels.values, ranks=found.ranks))
+        return _field(_laid_out(found._replace(pixels=weights), nside), frame, origin)
+
+
+def _laid_out(mask: Values, nside: int | None) -> Values:
+    """Bring a mask to a power of two, by default the next, and to the whole sky unless it is small."""
+    if mask.is_odd:
+        weights = mask.pixels.whole(0)
+        nside = min(nside or min(1 << mask.pixels.nside.bit_length(), _MASK_NSIDE), healpix.MAX_NSIDE)
+        means = resampling.resampled(np.where(weights > 0, weights, np.nan), nside, least=1)
+        return Values(means._replace(values=as_weights(means.values)))
+    if resampling.worth_listing(len(mask.pixels.values), mask.pixels.nside):
+        return mask
+    return mask._replace(pixels=Pixels(mask.pixels.whole(0), None, mask.pixels.nside))
+
+
+def _mask_plane(stack: Stack, path: PathLike) -> Plane:
+    """Choose a mask's column. That of the intensity is the default."""
+    first = stack.columns[0].upper()
+    intensity = first == "TMASK" or keywords.stokes_of(first).letter == "I"
+    default = intensity or (not first and keywords.is_healpix(stack.stored))
+    return stack.choose(first_is_default=default, how=f"by writing {path}:COLUMN")[0]
+
+
+def _mask_of_cells(stack: Stack, path: PathLike, nside: int | None, wanted: Array | None) -> Pixels:
+    stored = stack.stored
+    if stored.covered:
+        if stored.header["WIDEMASK"]:
+            remark("a HealSparse wide mask was taken to keep the pixels that have any bit set")
+        return stored.covered(nside or healpix.MAX_SPARSE_NSIDE, wanted)
+    if keywords.cell_scheme(stored) == "RANGE":
+        shift = 2 * (resampling.DEEPEST - _RANGE_ORDERS[stack.numbers.itemsize])
+        finest = 1 << min(int(stored.header.get("MOCORD_S", resampling.DEEPEST)), resampling.DEEPEST)
+        ranges = stack.numbers.astype(np.int64).reshape(-1, 2) << shift
+        return resampling.covered(ranges, nside or min(finest, _MASK_NSIDE), wanted)
+    orders, numbers = _cells(stack)
+    nside = nside or min(1 << int(orders.max()), _MASK_NSIDE)
+    if not stack.columns:
+        return resampling.covered(resampling.ranges_of(orders, numbers), nside, wanted)
+    weights = as_weights(stack.values(_mask_plane(stack, path)))
+    means = resampling.flattened(orders, numbers, np.where(weights > 0, weights, np.nan), nside, least=1)
+    return means._replace(values=np.nan_to_num(means.values))

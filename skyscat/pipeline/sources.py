@@ -1,0 +1,231 @@
+"""The forms in which users pass maps: how their channels are named, and how each becomes a `Field`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skyscat.arrays import Json, PathLike, as_numpy, is_tensor
+from skyscat.arrays import stacked as stacked_tensors
+from skyscat.errors import InputError, about, remark
+from skyscat.maps.combining import in_one_unit, paired, signed, stacked
+from skyscat.maps.fields import AXES, Channel, Field, Grid
+from skyscat.maps.missing import as_floats
+from skyscat.maps.skymap import SkyMap, Spin2
+from skyscat.maps.units import unit_of
+from skyscat.pipeline.files import Label, MapFile
+from skyscat.pipeline.images import read_field
+from skyscat.pipeline.skies import read_sky
+from skyscat.pipeline.values import RanksFor, unshared
+from skyscat.sphere import healpix
+from skyscat.sphere.healpix import check_frame
+from skyscat.work.runner import digest
+
+Scalars: TypeAlias = "SkyMap | PathLike | ArrayLike | Sequence[SkyMap | PathLike]"
+Channels: TypeAlias = "Mapping[str, Scalars | Spin2]"
+FieldLike: TypeAlias = "Field | Scalars | Spin2 | Channels | Sequence[Spin2] | Sequence[Channels]"
+MaskLike: TypeAlias = "Scalars | Mapping[str, Scalars | None] | None"
+
+Source: TypeAlias = "MapFile | SkyMap | ArrayLike | list[Source]"  # one scalar, or a batch of them
+Sources: TypeAlias = "dict[str, tuple[Source, ...]]"  # each channel's components; "" names a lone field
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How files are read.
+
+    Attributes
+    ----------
+    fields
+        The columns, arrays or planes. Several make channels; none leaves the choice to the file.
+    spin2
+        Pairs of them that are Q and U.
+    hdu, nest, frame
+        As for `read_map`. `nest` is also the ordering of bare arrays.
+
+    """
+
+    fields: tuple[str | int, ...] = ()
+    spin2: tuple[tuple[str | int, str | int], ...] = ()
+    hdu: str | int | None = None
+    nest: bool | None = None
+    frame: str | None = None
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether one file gives several channels, or Q and U."""
+        return len(self.fields) > 1 or bool(self.spin2)
+
+    def sources(self, item: object) -> Sources:
+        """Name the channels of whatever a user passes, and say where each comes from. Nothing is read."""
+        if isinstance(item, str | os.PathLike) and self.has_channels:
+            return self._columns(item)
+        if isinstance(item, Spin2):
+            return {"": (self.source(item.q), self.source(item.u))}
+        if isinstance(item, Mapping):
+            if not item or not all(isinstance(name, str) and name for name in item):
+                raise InputError("a dict of fields needs at least one, and a name in text for each")
+            return {name: self._components(part) for name, part in item.items()}
+        members = samples_of(item)
+        if not (members and any(isinstance(member, Spin2 | Mapping) for member in members)):
+            return {"": (self.source(item),)}
+        each = [self.sources(member) for member in members]
+        if len({frozenset((name, len(parts)) for name, parts in one.items()) for one in each}) > 1:
+            raise InputError("the members of a batch must all have the same channels")
+        return {name: tuple(map(list, zip(*(one[name] for one in each), strict=True))) for name in each[0]}
+
+    def source(self, item: object) -> Source:
+        """Take one scalar, or a batch of them."""
+        if isinstance(item, str | os.PathLike):
+            if self.has_channels:
+                raise InputError("has a file for each channel, so only one `field=` can be chosen")
+            return self._file(item, next(iter(self.fields), None))
+        if isinstance(item, MapFile):
+            return dataclasses.replace(item)  # a copy, so that the file is hashed as it is now
+        members = samples_of(item)
+        if members and isinstance(members[0], str | os.PathLike | MapFile | SkyMap):
+            return [*map(self.source, members)]
+        return item if members is None else members  # type: ignore[return-value]
+
+    def _components(self, item: object) -> tuple[Source, ...]:
+        if isinstance(item, str | os.PathLike):
+            return (self.source(item),)
+        if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], os.PathLike):  # CATALOGUE
+            item = Spin2(*item)
+        found = self.sources(item)
+        if list(found) != [""]:
+            raise InputError("a channel cannot hold more channels")
+        return found[""]
+
+    def _columns(self, path: PathLike) -> Sources:
+        found: Sources = {str(field): (self._file(path, field),) for field in self.fields}
+        for q, u in self.spin2:
+            found["P" if len(self.spin2) == 1 else str(q)] = self._file(path, q), self._file(path, u)
+        if len(found) < len(self.fields) + len(self.spin2):
+            raise InputError("a field is chosen twice")
+        return found
+
+    def _file(self, path: PathLike, field: str | int | None) -> MapFile:
+        return MapFile(path, field, self.hdu, self.nest, self.frame)
+
+
+def samples_of(data: object) -> list[FieldLike] | None:
+    """List the items of a list, or of a column of objects or paths. Give None for anything else."""
+    if isinstance(data, list | tuple):
+        return list(data)
+    if isinstance(data, str) or not hasattr(data, "shape") or is_tensor(data):
+        return None
+    array = np.asarray(data)
+    column = array.dtype.kind in "OU" and array.ndim and array.shape[1:] in ((), (1,))
+    return array.ravel().tolist() if column else None
+
+
+def maps_in(source: Source) -> "list[Source]":
+    """List the members of a batch of files or `SkyMap`. Any other source has none."""
+    members = source if isinstance(source, list) else []
+    maps: list[Source] = [member for member in members if isinstance(member, MapFile | SkyMap)]
+    if maps and len(maps) < len(members):
+        raise InputError("a batch must hold only SkyMaps or only arrays")
+    return maps
+
+
+@dataclass(frozen=True)
+class Opener:
+    """Makes fields of sources, as they stand.
+
+    Attributes
+    ----------
+    geometry, nest
+        What the descriptor takes, and the ordering of bare arrays.
+    nside, ranks_for
+        As for `read_sky`.
+    any_units
+        Leave the maps of a batch in their own units, in place of the first one's.
+
+    """
+
+    geometry: str
+    nest: bool | None
+    nside: int | None = None
+    ranks_for: RanksFor = unshared
+    any_units: bool = False
+
+    def channel(self, components: Sequence[Source]) -> Field:
+        """Read a scalar, or Q and U."""
+        if len(components) > 1:
+            q, u = components
+            return paired(self.scalar(q, "Q"), self.scalar(u, "U"))
+        field = self.scalar(components[0])
+        if (origin := field.grid.origin) and origin.stokes:
+            advice = "pair Q and U (`spin2=`, or `Spin2`) to measure their E and B parts"
+            remark(f"Stokes {origin.stokes} was read alone as a scalar, but depends on the axes; {advice}")
+        return field
+
+    def scalar(self, source: Source, stokes: str = "", what: str = "the field") -> Field:
+        """Read one source, which may be the component `stokes` of a pair."""
+        if members := maps_in(source):
+            fields = [self.scalar(member, stokes, what) for member in members]
+            if self.any_units:
+                return stacked([Field.of(field.grid, field.scalar.components[0]) for field in fields])
+            return stacked(in_one_unit(fields))
+        if isinstance(source, MapFile) and self.geometry != "healpix":
+            file = source.resolved()
+            source = read_field(file.path, field=file.field, hdu=file.hdu, axes=AXES[self.geometry])
+        if not isinstance(source, MapFile | SkyMap):
+            return self._array(stacked_tensors(source), what)
+        if self.geometry != "healpix":
+            raise InputError(f'{what} is a HEALPix map, and the descriptor is for "{self.geometry}" fields')
+        field = (
+            source.to_field() if isinstance(source, SkyMap) else read_sky(source, self.nside, self.ranks_for)
+        )
+        return signed(field, stokes or (field.grid.origin.stokes if field.grid.origin else ""))
+
+    def _array(self, data: object, what: str) -> Field:
+        values, axes = as_floats(as_numpy(data)), AXES[self.geometry]
+        if values.ndim < axes or not values.size:
+            raise InputError(
+                f"{what} must have at least {axes} axes and some values, not the shape {values.shape}"
+            )
+        grid = Grid(self.geometry, values.shape[-axes:])
+        if self.geometry == "healpix":
+            if self.nest is None:
+                advice = "set nest=True or nest=False, or pass a SkyMap"
+                raise InputError(f"{what} is a bare array, which has no ordering: {advice}")
+            with about(what):
+                healpix.nside_of(values.shape[-1])
+            grid = Grid(self.geometry, grid.shape, self.nest)
+        tensors = (data if is_tensor(data) else None,)
+        return Field(grid, (Channel("", (values,), None, unit_of(data), tensors),))
+
+
+def label_of(source: Source) -> Label:
+    """Give the unit and the frame of a HEALPix map, or of the first of a batch, without reading values."""
+    if members := maps_in(source):
+        return label_of(members[0])
+    if isinstance(source, MapFile):
+        label = source.label()
+        return label._replace(frame=check_frame(label.frame))
+    return Label("", unit_of(source), source.frame if isinstance(source, SkyMap) else None)
+
+
+def content_of(source: Source) -> str:
+    """Give a digest of a map's content."""
+    if isinstance(source, SkyMap):
+        partial = () if source.pixels is None else (source.pixels, source.nside)
+        convention = source.origin.convention if source.origin else ""
+        return digest(source.listed, source.frame, source.unit, convention, *partial)
+    if isinstance(source, MapFile):
+        file = source.resolved()
+        return digest(source.sha256, file.field, file.hdu, file.nest, file.frame, source.frame)
+    if members := maps_in(source):
+        return digest(*map(content_of, members))
+    return digest(as_floats(as_numpy(stacked_tensors(source))), unit_of(source))
+
+
+def record_of(source: Source) -> Json:
+    """Describe a file or an array, as results keep it."""
+    return source.record() if isinstance(source, MapFile) else {"sha256": content_of(source)}
