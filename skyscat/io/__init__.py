@@ -1,1 +1,1 @@
-"""Maps, images, series, catalogues and skyscat's own files."""
+"""A reader for each format, which hands over arrays and what the header says; and writing files whole."""

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from skyscat.errors import InputError
 from skyscat.io.stored import Header, Stored
 from skyscat.sphere import healpix
 from skyscat.sphere.healpix import frame_named
+from skyscat.sphere.resampling import DEEPEST
 
 # Surveys put HPX, HP or HEALPIX before the usual words. Names are matched without their punctuation.
 _GRID_KEYWORD = re.compile(
@@ -25,7 +26,6 @@ _PIXEL_NUMBERS = re.compile(
 )
 _ALWAYS_PIXELS = {"PIX", "PIXEL", "IPIX", "HPXPIX", "HPXPIXEL", "HPX", "HEALPIX", "HPIX"}  # even as floats
 _PERHAPS_PIXELS = {"INDEX", "INDICES", "IDX", "INDS", "CELL", "CELLS", "NCELLS"}  # on a HEALPix grid
-_DEEPEST_LEVEL = 29
 _SCHEMES = ("NESTED", "NEST", "RING", "NUNIQ", "ZUNIQ", "RANGE")
 _TRUTHS = {"TRUE": True, "T": True, "1": True, "FALSE": False, "F": False, "0": False}
 _FRAME_KEYWORDS = ("COORDSYS", "FRAME", "COORD", "SKYCOORD")
@@ -76,6 +76,16 @@ def is_healpix(stored: Stored) -> bool:
     return bool({"ORDERING", "PIXTYPE"} & stored.header.keys() or _grid_keywords(stored.header))
 
 
+def check_pixelisation(stored: Stored) -> None:
+    """Refuse a header that describes another pixelisation, or another way to list pixels."""
+    known = {"PIXTYPE": ["HEALPIX"], "INDXSCHM": ["IMPLICIT", "EXPLICIT"], "MOCDIM": ["SPACE"]}
+    if "LEVEL" in stored.header:  # xdggs's way to describe any grid
+        known["GRID_NAME"] = ["HEALPIX"]
+    for keyword, words in known.items():
+        if stored.text(keyword) not in ("", *words):
+            raise InputError(f"{keyword} is {stored.text(keyword)}, and only {' or '.join(words)} is read")
+
+
 def is_projected(stored: Stored) -> bool:
     """Tell an image with celestial axes, even one that kept the keywords of the map it was cut from."""
     mapped = stored.text("GRID_MAPPING_NAME") not in ("", "HEALPIX")
@@ -101,15 +111,24 @@ def cell_scheme(stored: Stored) -> str | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def numbers_pixels(name: str, dtype: np.dtype[Any]) -> bool:
+def numbers_pixels(name: str, dtype: np.dtype[np.generic]) -> bool:
     """Tell pixel numbers by their name: PIXEL, HPXPIXEL, hpx_inds, cell_ids, HPIX_4096, PIX_RING..."""
     whole = dtype.kind in "iu"
     return name.upper() in _ALWAYS_PIXELS or (whole and bool(_PIXEL_NUMBERS.fullmatch(_bare(name))))
 
 
-def may_number_pixels(name: str, dtype: np.dtype[Any]) -> bool:
+def may_number_pixels(name: str, dtype: np.dtype[np.generic]) -> bool:
     """Tell those too whose name, such as INDEX, means pixel numbers only on a HEALPix grid."""
     return numbers_pixels(name, dtype) or (name.upper() in _PERHAPS_PIXELS and dtype.kind in "iu")
+
+
+def is_index_array(stored: Stored) -> bool:
+    """Tell whether an array that was chosen by name holds pixel numbers itself."""
+    if not stored.key or stored.columns:
+        return False
+    dtype = stored[""].dtype
+    named = dtype.kind in "iu" and may_number_pixels(stored.key.rpartition("/")[2], dtype)
+    return named or stored.text("STANDARD_NAME") == "HEALPIX_INDEX"
 
 
 def index_columns(stored: Stored) -> list[str]:
@@ -143,14 +162,14 @@ def stated_nside(stored: Stored) -> int | None:
     """Give the nside of the header, or of a name such as HPIX_4096. It need not be a power of two."""
     name = _index_name(stored)
     named = int(name["nside"] or 0) if name else 0
-    if named > _DEEPEST_LEVEL and named.bit_count() == 1:  # a lower number may be a level
+    if named > DEEPEST and named.bit_count() == 1:  # a lower number may be a level
         return healpix.check_limit(named, sparse=True)
     grid = _grid_keywords(stored.header)
     if text := grid.get("NSIDE"):
         if not text.isdecimal() or not int(text):
             raise InputError(f"NSIDE must be a positive whole number, not {text}")
         return healpix.check_limit(int(text), sparse=True)
-    if "LEVEL" in grid and int(grid["LEVEL"]) <= _DEEPEST_LEVEL:
+    if "LEVEL" in grid and int(grid["LEVEL"]) <= DEEPEST:
         return healpix.check_limit(2 ** int(grid["LEVEL"]), sparse=True)
     return None
 
@@ -185,9 +204,14 @@ def stokes_of(name: str) -> Stokes:
     )
 
 
+def stated_convention(stored: Stored) -> str:
+    """Give the header's word for the sign of U, such as "COSMO" or "IAU"; or ""."""
+    return stored.text("POLCCONV") or stored.text("POLCONV")
+
+
 def follows_iau(stored: Stored) -> bool:
     """Tell whether U has the IAU's sign, the opposite of HEALPix's."""
-    convention = stored.text("POLCCONV") or stored.text("POLCONV")
+    convention = stated_convention(stored)
     if convention not in ("", "COSMO", "HEALPIX", "IAU"):
         raise InputError(f"POLCCONV is {convention}, so the sign of U is unknown; it must be COSMO or IAU")
     return convention == "IAU"

@@ -1,23 +1,25 @@
-"""The versioned netCDF file that holds coefficients or a model."""
+"""The versioned netCDF file that holds coefficients or a model.
+
+xarray reads it, and h5netcdf writes it. xarray cannot append along an axis, as a batch that exceeds the
+memory needs, and with it a cold ``skyscat stats`` at nside 64 takes 1.9 s of processor time against 1.55 s.
+"""
 
 import io
-import os
-import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from skyscat.arrays import PathLike
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about
 from skyscat.io.containers import parsing
-from skyscat.io.output import check_new, new_file
+from skyscat.io.output import check_new, draft_beside, new_file
 from skyscat.work import memory
 
 if TYPE_CHECKING:
     import xarray as xr
+    from _typeshed import ReadableBuffer
 
 FORMAT_VERSION = 2
 
@@ -30,7 +32,7 @@ def stamp(content: str) -> dict[str, str | int]:
 
 
 class Contents(NamedTuple):
-    """The arguments of an ``xarray.Dataset``. Importing xarray takes as long as a small job.
+    """The arguments of an ``xarray.Dataset``.
 
     A variable or a coordinate is a tuple: its axes and values, then any attributes and encoding.
     """
@@ -40,25 +42,19 @@ class Contents(NamedTuple):
     attributes: Mapping[str, object]
 
 
-def write_dataset(path: PathLike, dataset: "Contents | xr.Dataset", *, overwrite: bool) -> None:
+def write_dataset(path: PathLike, dataset: Contents, *, overwrite: bool) -> None:
     """Write a dataset, whole or not at all, with a checksum on each array of numbers."""
-    if not isinstance(dataset, Contents):
-        variables, coordinates = (
-            {str(name): (v.dims, v.to_numpy(), v.attrs, v.encoding) for name, v in group.items()}
-            for group in (dataset.data_vars, dataset.coords)
-        )
-        dataset = Contents(variables, coordinates, dataset.attrs)
     with Writer(path, overwrite=overwrite) as writer:
-        writer.append(dataset)
+        writer.write(dataset)
         writer.finish(dataset.attributes)
 
 
-class _Patient(io.FileIO):
+class _DeferringFile(io.FileIO):
     """A file that keeps a failure to write, as on a full disk, from HDF5, which does not recover."""
 
     failure: OSError | None = None
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         rest = memoryview(data).cast("B")
         size = len(rest)
         try:
@@ -76,55 +72,50 @@ class _Patient(io.FileIO):
             return size or 0
 
 
-class Writer:
+class Writer(ExitStack):
     """A netCDF file in the making, which takes the place of `path` only at `finish`.
 
-    Along the axes that are `growing`, `append` may be called again and again.
+    Use it in a ``with`` block, which removes a failed draft. The `growing` axes can be extended.
     """
 
     def __init__(self, path: PathLike, *, overwrite: bool, growing: tuple[str, ...] = ()) -> None:
         import h5netcdf
 
+        super().__init__()
         check_new(path, overwrite=overwrite)
         self._path = path
         self._overwrite = overwrite
         self._growing = growing
         with about(path), ExitStack() as stack:
-            beside = Path(os.path.realpath(path)).parent
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".skyscat-", dir=beside))
-            self._draft = Path(folder, "draft")
-            self._raw = stack.enter_context(_Patient(self._draft, "w+"))
+            self._draft = stack.enter_context(draft_beside(path))
+            self._raw = stack.enter_context(_DeferringFile(self._draft, "w+"))
             self.file = stack.enter_context(h5netcdf.File(self._raw, "w"))
-            self._cleanup = stack.pop_all()
+            self.push(stack.pop_all())
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *failure: object) -> None:
-        self._cleanup.close()
-
-    def append(self, contents: Contents) -> None:
-        """Add the contents' rows along the first growing axis. All else is written only once."""
-        axis = self._growing[0] if self._growing else None
-        start = self.file.dimensions[axis].size if axis in self.file.dimensions else 0
-        labels = {name: _axes(parts[0]) for name, parts in contents.coordinates.items()}
+    def write(self, contents: Contents) -> None:
+        """Write the variables and the coordinates."""
+        labels = {name: _axes(axes) for name, (axes, *_) in contents.coordinates.items()}
         for name, (given, values, *options) in {**contents.variables, **contents.coordinates}.items():
             axes, values = _axes(given), np.asarray(values)
-            if name in self.file.variables and axis not in axes:
-                continue
-            spans = [
-                slice(start, start + size) if along == axis else slice(size)
-                for along, size in zip(axes, values.shape, strict=True)
-            ]
-            for along, span in zip(axes, spans, strict=True):
-                self._extend(along, span.stop)
-            if name not in self.file.variables:
-                self._create(name, axes, values.dtype, *options)
-                own = [label for label, along in labels.items() if {*along} <= {*axes} and (label,) != along]
-                if own and name not in labels:
-                    self.file[name].attrs["coordinates"] = " ".join(own)
-            self.file[name][tuple(spans)] = values.astype(object) if values.dtype.kind == "U" else values
-            self._check()
+            for axis, size in zip(axes, values.shape, strict=True):
+                if axis not in self.file.dimensions:
+                    self.file.dimensions[axis] = None if axis in self._growing else size
+                if axis in self._growing:
+                    self.file.resize_dimension(axis, size)
+            self._create(name, axes, values.dtype, *options)
+            own = [label for label, along in labels.items() if {*along} <= {*axes} and (label,) != along]
+            if own and name not in labels:
+                self.file[name].attrs["coordinates"] = " ".join(own)
+            self._fill(name, tuple(map(slice, values.shape)), values)
+
+    def append(self, contents: Contents, axis: str, count: int) -> None:
+        """Add the `count` entries that like contents have along a growing axis."""
+        start = self.file.dimensions[axis].size
+        self.file.resize_dimension(axis, start + count)
+        for name, (given, values, *_) in {**contents.variables, **contents.coordinates}.items():
+            if axis in _axes(given):
+                index = tuple(slice(start, None) if own == axis else slice(None) for own in _axes(given))
+                self._fill(name, index, np.asarray(values))
 
     def finish(self, attributes: Mapping[str, object]) -> None:
         """Set the file's attributes, and put it in its place."""
@@ -135,17 +126,15 @@ class Writer:
         with new_file(self._path, overwrite=self._overwrite) as draft:
             self._draft.replace(draft)
 
-    def _extend(self, axis: str, size: int) -> None:
-        if axis not in self.file.dimensions:
-            self.file.dimensions[axis] = None if axis in self._growing else size
-        if self.file.dimensions[axis].size < size:
-            self.file.resize_dimension(axis, size)
+    def _fill(self, name: str, index: tuple[slice, ...], values: Array) -> None:
+        self.file[name][index] = values.astype(object) if values.dtype.kind == "U" else values
+        self._check()
 
     def _create(
         self,
         name: str,
         axes: tuple[str, ...],
-        dtype: np.dtype[Any],
+        dtype: np.dtype[np.generic],
         attributes: Mapping[str, object] | None = None,
         encoding: Mapping[str, object] | None = None,
     ) -> None:

@@ -67,6 +67,13 @@ def all_or_none() -> Iterator[None]:
 
 
 @contextmanager
+def draft_beside(path: PathLike) -> Iterator[Path]:
+    """Yield the same name in a hidden folder on the same disk, which is then removed."""
+    with tempfile.TemporaryDirectory(prefix=".skyscat-", dir=Path(os.path.realpath(path)).parent) as folder:
+        yield Path(folder, Path(path).name)
+
+
+@contextmanager
 def new_file(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
     """Yield a draft of the same name, which becomes `path` if nothing is raised."""
     check_new(path, overwrite=overwrite)
@@ -75,8 +82,7 @@ def new_file(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
         pending = _pending.get()
         assert pending is not None
         cleanup, drafts = pending
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".skyscat-", dir=target.parent))
-        draft = Path(folder, Path(path).name)
+        draft = cleanup.enter_context(draft_beside(path))
         yield draft
         with draft.open("r+b") as file:  # or a crash could leave the new name without its content
             os.fsync(file.fileno())

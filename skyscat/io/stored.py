@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, listed
-from skyscat.maps.missing import as_floats, with_nan
+from skyscat.maps.missing import as_floats
 from skyscat.sphere.resampling import Pixels
 from skyscat.work import memory
 
@@ -20,7 +20,7 @@ Choice = int | str | None
 Index = tuple[int | slice, ...]
 Header = dict[str, Any]  # keywords, in upper case
 
-MOST_VALUES = 2**30
+MOST_VALUES = 2**30  # a cube of 1024^3, and more than the 8e8 pixels of the largest whole sky
 _COPIES = 3  # of the values while they are read: as stored, converted, and reordered
 _BRACKETED = re.compile(r"(?P<name>.+?)\s*\[(?P<within>[^\[\]]*)\]")
 
@@ -47,6 +47,11 @@ class Variable:
     null: float | None = None
     labels: Mapping[int, Sequence[str]] = dataclasses.field(default_factory=dict)
 
+    @classmethod
+    def of(cls, array: Array, unit: str | None = None) -> "Variable":
+        """Describe an array that is mapped into memory."""
+        return cls(array.shape, array.dtype, array.__getitem__, unit)
+
     @property
     def size(self) -> int:
         """The number of values."""
@@ -56,6 +61,18 @@ class Variable:
     def axes(self) -> list[int]:
         """The axes that are longer than one."""
         return [axis for axis, length in enumerate(self.shape) if length != 1]
+
+    def columns(self) -> dict[str, "Variable"]:
+        """Split an array with named fields into the columns of a table. Any other has the name ""."""
+        if self.dtype.kind == "O":
+            raise InputError("holds Python objects or text, which are never loaded; save an array of numbers")
+        every_row = (slice(None),) * len(self.shape)
+
+        def column(name: str) -> Variable:
+            own = self.dtype[name]
+            return Variable(self.shape + own.shape, own.base, lambda index: self.raw(every_row)[name][index])
+
+        return {name: column(name) for name in self.dtype.names or ()} or {"": self}
 
     def part(self, positions: Mapping[int, int] | None = None) -> Array:
         """Read all the values, or those at a position along some axes, without the axes of length one."""
@@ -118,8 +135,18 @@ class Stored:
     index: str | None = None
     covered: Callable[[int, Array | None], Pixels] | None = None
 
+    keys: ClassVar[list[str]] = []  # as an `OpenFile`, it has no arrays by name
+
+    def __post_init__(self) -> None:
+        if not all(variable.size for variable in self.variables.values()):
+            raise InputError("holds no values")
+
     def __getitem__(self, name: str) -> Variable:
         return self.variables.get(name) or self.coordinates[name]
+
+    def select(self, field: Choice) -> "Stored":
+        """Note a choice within this array or table."""
+        return dataclasses.replace(self, field=field)
 
     @property
     def columns(self) -> list[str]:
@@ -137,9 +164,9 @@ class Stored:
         return str(self.header.get(keyword, "")).strip().upper()
 
     def read(self, name: str = "", positions: Mapping[int, int] | None = None) -> Array:
-        """Read `Variable.part` as floats that outlive the file, with NaN where missing."""
+        """Read `Variable.part` as floats that outlive the file, with NaN where it marks them missing."""
         with self.naming(name):
-            return with_nan(self.decoded(name, self[name].part(positions)))
+            return self.decoded(name, self[name].part(positions))
 
     def decoded(self, name: str, raw: Array) -> Array:
         """Copy some of a variable's raw values as floats, with NaN for those that mean missing."""
@@ -147,10 +174,8 @@ class Stored:
         if np.may_share_memory(values, raw):  # which may be the file itself
             values = np.array(values)
         for null in (self[name].null, self.header.get("BAD_DATA")):
-            if isinstance(null, str) and null.lstrip("+-")[:1].isdigit():
-                null = float(null)
-            if isinstance(null, int | float):
-                values[values == null] = np.nan
+            if null is not None:
+                values[values == as_number(null)] = np.nan
         return values
 
     @staticmethod
@@ -159,16 +184,22 @@ class Stored:
         return about(f"column {name}") if name else nullcontext()
 
 
-class Contents(NamedTuple):
-    """An open file: its arrays, if it holds several by name, and the way from a choice to a `Stored`."""
+class OpenFile(Protocol):
+    """A file of one array or table, which is a `Stored`, or of many arrays by name."""
 
-    keys: list[str]
-    select: Callable[[Choice], Stored]
+    @property
+    def keys(self) -> list[str]:
+        """The names of the arrays that hold fields, if it has them by name."""
 
-    @classmethod
-    def of(cls, stored: Stored) -> "Contents":
-        """Describe a file with one array or table, within which every choice is made."""
-        return cls([], lambda field: dataclasses.replace(stored, field=field))
+    def select(self, field: Choice) -> Stored:
+        """Give the array or table that holds a field."""
+
+
+def as_number(mark: str | float) -> float:
+    """Give a mark of missing values, which some writers give as text. Words mark nothing."""
+    if isinstance(mark, str):
+        return float(mark) if mark.lstrip("+-")[:1].isdigit() else math.nan
+    return mark
 
 
 def find(names: Sequence[str], field: Choice) -> str | None:

@@ -2,24 +2,19 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError, about, check_choice, listed
+from skyscat.errors import InputError, check_choice, listed
 from skyscat.io import keywords
 from skyscat.io.containers import open_stored
 from skyscat.io.stored import Choice, Stored, choose, choose_plane
-from skyscat.pipeline.stacks import long_axis
+from skyscat.maps.missing import with_nan
+from skyscat.pipeline.series import with_gaps
+from skyscat.pipeline.stacks import is_elongated
 from skyscat.sphere import healpix
-from skyscat.work import memory
 
 _NAMES = {1: "a series", 2: "an image", 3: "a cube"}
 _AXES = {"1d": 1, "2d": 2, "3d": 3}
-_MOST_SERIES = 31  # in one array; with more rows, a strip is wide enough to be measured as an image
-_TIMES = ("TIME", "MJD", "JD", "BJD", "BMJD", "BTJD", "BKJD", "HJD", "TIMES")  # in the order of preference
-_COUNTER = "CADENCENO"
-_JITTER = 0.25  # of a step
-_DRIFT = 1e-3  # of a gap: barycentric time runs unevenly
+_MOST_SERIES = 31  # a convention: with more rows, a strip is wide enough to be measured as an image
 
 
 def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes: int | None = None) -> Array:
@@ -67,9 +62,9 @@ def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes
             if field is None and len(names) > 1:
                 raise InputError(f"choose a column with `field=`: {listed(names)}")
             name = choose(names, field)
-            return _in_time(stored, name, stored.read(name).ravel())
-        values = stored.read("", _plane(stored, axes))
-        return _in_time(stored, "", values) if axes == 1 else values
+            return with_gaps(stored, name, with_nan(stored.read(name)).ravel())
+        values = with_nan(stored.read("", _plane(stored, axes)))
+        return with_gaps(stored, "", values) if axes == 1 else values
 
 
 def _plane(stored: Stored, axes: int) -> dict[int, int]:
@@ -93,67 +88,8 @@ def _plane(stored: Stored, axes: int) -> dict[int, int]:
 def _series_axis(stored: Stored) -> int | None:
     """Find the axis along which series follow each other, in an array of a few long rows or columns."""
     shape = stored.shape
-    if (
-        len(shape) != 2
-        or long_axis(shape) is None
-        or min(shape) > _MOST_SERIES
-        or keywords.is_projected(stored)
-    ):
-        return None
-    return shape.index(min(shape))
-
-
-def _in_time(stored: Stored, name: str, values: Array) -> Array:
-    """Insert NaN for the steps that a series leaves out, by the times or the cadence numbers beside it."""
-    beside = {
-        own.upper(): own
-        for own in (*stored.coordinates, *stored.columns)
-        if stored[own].size == len(values) and stored[own].dtype.kind in "iuf"
-    }
-    clock = next((beside[word] for word in _TIMES if word in beside), None)
-    counter = beside.get(_COUNTER)
-    if name in (clock, counter) or not (clock or counter):
-        return values
-    with about(f"column {clock or counter}"):
-        times = stored.read(clock).ravel() if clock else np.full(len(values), np.nan)
-        if counter:
-            cadences = stored.read(counter).ravel()
-            times = cadences if _keeps_time(cadences, times) else times
-        return _on_even_grid(values, times)
-
-
-def _keeps_time(cadences: Array, times: Array) -> bool:
-    """Tell whether cadence numbers, which count a long gap exactly, agree with the times.
-
-    Those of a stitched or cleaned light curve may only count its rows.
-    """
-    known = ~np.isnan(times + cadences)
-    if known.sum() < 2:
-        return bool(np.count_nonzero(~np.isnan(times)) < 2)
-    counts, spans = np.diff(cadences[known].astype(float)), np.diff(times[known].astype(float))
-    if (counts <= 0).any():
-        return False
-    step = np.median(spans / counts)
-    rounding = np.spacing(abs(times[known]).max())  # of a Julian date in single precision, six hours
-    return bool((abs(spans - counts * step) <= (_JITTER + _DRIFT * counts) * step + rounding).all())
-
-
-def _on_even_grid(values: Array, times: Array) -> Array:
-    """Insert NaN for the steps that are left out. A row without a time follows the one before."""
-    rows = np.flatnonzero(~np.isnan(times))
-    if len(rows) < 2:
-        return values
-    spans, listed = np.diff(times[rows].astype(float)), np.diff(rows)
-    steps = spans / (np.quantile(spans / listed, 0.5, method="lower") or np.nan)
-    whole = steps.round()
-    if not ((abs(steps - whole) <= _JITTER + _DRIFT * whole) & (whole >= listed)).all():
-        raise InputError("is not evenly spaced, as a series must be; bin it, or save the values alone")
-    memory.require(3 * values.itemsize * whole.sum(), "filling its gaps", "split the table at the longest")
-    absent = np.zeros(len(values), np.int64)
-    absent[rows[1:]] = whole - listed
-    series = np.full(len(values) + absent.sum(), np.nan, values.dtype)
-    series[np.arange(len(values)) + absent.cumsum()] = values
-    return series
+    few_and_long = len(shape) == 2 and min(shape) <= _MOST_SERIES and is_elongated(shape)
+    return shape.index(min(shape)) if few_and_long and not keywords.is_projected(stored) else None
 
 
 def read_cube(path: PathLike, *, field: Choice = None, hdu: Choice = None) -> Array:
@@ -214,10 +150,12 @@ def layout_of(
 def _could_be_map(stored: Stored) -> bool:
     if keywords.is_projected(stored):
         return False
-    elongated = long_axis(stored.shape) is not None
-    if keywords.is_harmonic(stored) or (elongated and keywords.index_columns(stored)):
-        return True
+    if keywords.is_harmonic(stored):
+        return True  # so that it is refused by name, and not measured as a series
     if keywords.is_healpix(stored) and "HPXPIXEL" not in stored.header:  # which marks a survey's tile
         return True
+    if not is_elongated(stored.shape):
+        return False
     rows = stored[stored.columns[0]].shape[0] if stored.columns else 0
-    return (elongated and healpix.is_count(max(stored.shape))) or healpix.is_count(rows)
+    lengths = rows, max(stored.shape, default=0)
+    return bool(keywords.index_columns(stored)) or any(map(healpix.is_count, lengths))

@@ -9,7 +9,7 @@ from pathlib import Path
 from skyscat.arrays import Json, PathLike
 from skyscat.errors import about
 from skyscat.io.netcdf import Writer
-from skyscat.results.record import RESAMPLES
+from skyscat.results.record import RESAMPLE_AXIS, RESAMPLES
 from skyscat.results.result import Result
 from skyscat.work import memory
 
@@ -83,28 +83,31 @@ class Collection(ExitStack):
     def _write_block(self, output: PathLike) -> Json:
         """Write the results that are held, and give the file's attributes so far."""
         assert self._like
+        # Stacked behind `_like`, the block keeps only the settings that all maps so far share.
         stacked = type(self._like).stack([self._like, *self._parts], ["", *self._names])
         block = stacked[1:]
         self._like = type(stacked).stack([stacked[0]])[0]  # a copy, which lets the block go
         self._parts, self._names, self._held = [], [], 0
+        contents, axis = block.contents(), block.batch_axes[0]
         if self._writer is None:
-            growing = block.batch_axes[0], "resample"
+            growing = axis, RESAMPLE_AXIS
             self._writer = self.enter_context(Writer(output, overwrite=self._overwrite, growing=growing))
+            self._writer.write(contents)
             self._first_block = block
-        elif block.resamples is not None:
-            self._widen_jackknife(self._writer, len(block.resamples), len(block))
-        contents = block.contents()
-        self._writer.append(contents)
+        else:
+            if block.resamples is not None:
+                self._widen_jackknife(self._writer, len(block.resamples), len(block))
+            self._writer.append(contents, axis, len(block))
         return dict(contents.attributes)
 
     @staticmethod
     def _widen_jackknife(writer: Writer, regions: int, rows_at_once: int) -> None:
         """Give the maps already written as many resamples as a later one has, as `Result.stack` would."""
         file = writer.file
-        before = file.dimensions["resample"].size
+        before = file.dimensions[RESAMPLE_AXIS].size
         if regions == before:
             return
-        file.resize_dimension("resample", regions)
+        file.resize_dimension(RESAMPLE_AXIS, regions)
         for name in filter(lambda name: RESAMPLES in name, file.variables):
             estimates = file[name.replace(RESAMPLES, "")]
             for start in range(0, len(estimates), rows_at_once):

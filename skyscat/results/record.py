@@ -1,19 +1,24 @@
-"""How a result is laid out: as the variables of a netCDF file, or as plain arrays for a job's work folder."""
+"""The one layout of a result: arrays by name, with the resamples among them, and attributes.
+
+A job's work folder holds that as it is. A netCDF file holds it with what that format lacks spelled out:
+a complex array as two real ones, a dict as JSON, and the names of a batch as a coordinate.
+"""
 
 import json
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from skyscat.arrays import Array, is_complex
+from skyscat.arrays import Array, Arrays, Json, is_complex
 from skyscat.io import netcdf
 
 if TYPE_CHECKING:
     import xarray as xr
 
 RESAMPLES = "_jackknife"  # ends the name of an array's resamples
-_JSON_ATTRIBUTES = ("settings", "inputs")  # netCDF holds no dicts
+RESAMPLE_AXIS = "resample"
+_JSON_ATTRIBUTES = ("settings", "inputs")
 
 
 class Coordinate(NamedTuple):
@@ -37,16 +42,15 @@ class Record(NamedTuple):
 
     """
 
-    arrays: dict[str, Array]
-    resamples: dict[str, Array]
-    attributes: dict[str, Any]
+    arrays: Arrays
+    resamples: Arrays
+    attributes: Json
 
-    def to_arrays(self, content: str, coordinates: Mapping[str, Coordinate]) -> dict[str, Array]:
+    def to_arrays(self, content: str, coordinates: Mapping[str, Coordinate]) -> Arrays:
         """Give numeric arrays alone: "header" holds the bytes of a JSON text."""
         text = {name: c.values.tolist() for name, c in coordinates.items() if c.values.dtype.kind == "U"}
         header = json.dumps({"skyscat_content": content} | self.attributes | text)
-        resamples = {name + RESAMPLES: array for name, array in self.resamples.items()}
-        return self.arrays | resamples | {"header": np.frombuffer(header.encode(), np.uint8)}
+        return self._joined() | {"header": np.frombuffer(header.encode(), np.uint8)}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
@@ -58,10 +62,10 @@ class Record(NamedTuple):
         self, content: str, coordinates: Mapping[str, Coordinate], dims: Callable[[str], tuple[str, ...]]
     ) -> netcdf.Contents:
         """Give what a file holds. `dims` names an array's axes. Real and imaginary parts go apart."""
-        whole = {name: (dims(name), array) for name, array in self.arrays.items()}
-        whole |= {name + RESAMPLES: (("resample", *dims(name)), a) for name, a in self.resamples.items()}
         variables: dict[str, tuple[tuple[str, ...], Array]] = {}
-        for name, (axes, array) in whole.items():
+        for name, array in self._joined().items():
+            estimate = name.removesuffix(RESAMPLES)
+            axes = dims(name) if name == estimate else (RESAMPLE_AXIS, *dims(estimate))
             parts = {"_real": array.real, "_imag": array.imag} if is_complex(array) else {"": array}
             variables |= {name + ending: (axes, part) for ending, part in parts.items()}
 
@@ -91,9 +95,12 @@ class Record(NamedTuple):
         first_axis = attributes.get("axis_names", ["map"])[0]
         return cls._parted(arrays, attributes | text | {"names": text.get(first_axis) or text.get("batch0")})
 
+    def _joined(self) -> Arrays:
+        return self.arrays | {name + RESAMPLES: array for name, array in self.resamples.items()}
+
     @classmethod
-    def _parted(cls, arrays: dict[str, Array], attributes: dict[str, Any]) -> Self:
-        """Tell the resamples from the result's own arrays, by their names."""
+    def _parted(cls, arrays: Arrays, attributes: Json) -> Self:
+        """Undo `_joined`."""
         own = {name: array for name, array in arrays.items() if not name.endswith(RESAMPLES)}
         resamples = {name.removesuffix(RESAMPLES): array for name, array in arrays.items() if name not in own}
         return cls(own, resamples, attributes)

@@ -16,11 +16,11 @@ import xarray as xr
 
 import skyscat
 from skyscat import InputError, SkyMap
-from skyscat.io.netcdf import FORMAT_VERSION, read_dataset, stamp, write_dataset
+from skyscat.io.netcdf import FORMAT_VERSION, Contents, read_dataset, stamp, write_dataset
 from skyscat.io.output import all_or_none, new_file, write_csv
 
 VALUES = np.random.default_rng(0).normal(size=3072)
-DATASET = xr.Dataset({"values": ("pixel", VALUES)}, attrs=stamp("test"))
+DATASET = Contents({"values": ("pixel", VALUES)}, {}, stamp("test"))
 WRITERS = {
     "map.fits": lambda path, **options: SkyMap(VALUES, nest=True).save(path, **options),
     "map.png": lambda path, **options: SkyMap(VALUES, nest=True).plot(path, **options),
@@ -115,7 +115,7 @@ def test_a_title_is_no_formula(tmp_path):
 def test_truncated_damaged_foreign_and_newer_files_are_refused(tmp_path):
     path = tmp_path / "result.nc"
     write_dataset(path, DATASET, overwrite=False)
-    xr.testing.assert_identical(read_dataset(path), DATASET)
+    xr.testing.assert_identical(read_dataset(path), xr.Dataset(*DATASET))
     whole = path.read_bytes()
     flipped = bytearray(whole)
     flipped[whole.index(VALUES[100:104].tobytes())] ^= 1
@@ -127,7 +127,7 @@ def test_truncated_damaged_foreign_and_newer_files_are_refused(tmp_path):
         ({}, "not a file that skyscat wrote"),
         ({"skyscat_format": FORMAT_VERSION + 1}, "newer"),
     ):
-        write_dataset(path, xr.Dataset(attrs=attributes), overwrite=True)
+        write_dataset(path, Contents({}, {}, attributes), overwrite=True)
         with pytest.raises(InputError, match=cause):
             skyscat.load(path)
 

@@ -1,0 +1,62 @@
+"""HealSparse maps and masks, written by their own library."""
+
+import healsparse
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from survey_files import NOISE, NSIDE, REGION, assert_lists, patch
+
+from skyscat import InputError, SkyMap, read_map, read_maps, read_mask
+from skyscat.pipeline.reading import read_mask_for
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["fits", "hdf5"])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+def test_a_healsparse_map(kind, dtype):
+    pixels = patch(32768, 0.05)
+    values = np.random.default_rng(0).uniform(1, 99, len(pixels)).astype(dtype)
+    theirs = healsparse.HealSparseMap.make_empty(64, 32768, np.dtype(dtype).type, metadata={"BUNIT": "mag"})
+    theirs[pixels[::-1]] = values[::-1]
+    theirs.write("depth.hsp", format=kind)
+    sky = read_map("depth.hsp")
+    assert_lists(sky, 32768, pixels, values)
+    assert sky.unit == "mag"
+
+
+def test_healsparse_records_start_with_their_primary():
+    dtype = np.dtype([("epoch", "f8"), ("depth", "f4")])
+    theirs = healsparse.HealSparseMap.make_empty(4, NSIDE, dtype, primary="depth")
+    theirs[REGION] = np.array(list(zip(*NOISE[:2, REGION], strict=True)), dtype)
+    theirs.write("both.hs")
+    assert_lists(read_map("both.hs"), NSIDE, REGION, NOISE[1, REGION].astype("f4"))
+    assert_lists(read_maps("both.hs")["epoch"], NSIDE, REGION, NOISE[0, REGION])
+
+
+@pytest.mark.filterwarnings("ignore:a HealSparse wide mask")
+@pytest.mark.parametrize("kind", ["plain", "packed", "wide"])
+def test_a_healsparse_mask(kind):
+    pixels = patch(128, 30)
+    if kind == "wide":
+        theirs = healsparse.HealSparseMap.make_empty(8, 128, healsparse.WIDE_MASK, wide_mask_maxbits=20)
+        theirs.set_bits_pix(pixels, [13])
+    else:
+        theirs = healsparse.HealSparseMap.make_empty(8, 128, bool, bit_packed=kind == "packed")
+        theirs[pixels] = True
+    theirs.write("mask.hsp")
+    inside = np.isin(np.arange(12 * 128**2), pixels)
+    assert_array_equal(read_mask("mask.hsp").values, inside)
+    for nside in (4, 32):
+        whole = inside.reshape(12 * nside**2, -1).all(axis=1)
+        assert_array_equal(read_mask("mask.hsp", nside=nside).values, whole)
+    for nside in (4, 32, 64, 128, 512):
+        wanted = patch(nside, 40)
+        sky = SkyMap(np.ones(len(wanted)), pixels=wanted, nside=nside, nest=True)
+        whole = inside.repeat(16).reshape(12 * nside**2, -1).all(axis=1)
+        assert_lists(read_mask_for("mask.hsp", sky, nside), nside, wanted, whole[wanted])
+    with pytest.raises(InputError, match="coverage map.*`mask=`"):
+        read_map("mask.hsp")
