@@ -8,10 +8,11 @@ from typing import ClassVar
 import numpy as np
 from ducc0 import fft
 
-from skyscat.arrays import Array, Shape
-from skyscat.baselines.descriptor import Baseline, Group, check_increasing
+from skyscat.arrays import Array, Arrays, Shape
+from skyscat.baselines.descriptor import Baseline, check_increasing
 from skyscat.baselines.fourier import threads_for
-from skyscat.baselines.statistics import Coordinates, Settings, Statistics
+from skyscat.baselines.members import Group
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError
 from skyscat.results.panels import Panel
@@ -45,19 +46,20 @@ class DeltaSpectrum(Statistics):
     AXES: ClassVar = {"variance": ("lag",), "slope": (), "beta": ()}
     COEFFICIENTS = ("variance",)
     POWERS = ("variance",)
+    SCALE_AXIS = "lag"
 
     @property
-    def labels(self) -> Coordinates:
+    def coordinates(self) -> Coordinates:
         """The lags, in pixels."""
-        return {"lag": ("lag", np.array(self.settings["lags"]))}
+        return along("lag", lag=np.array(self.settings["lags"]))
 
     @property
-    def lengths(self) -> tuple[str, Array]:
+    def lengths(self) -> Array:
         """The lags, in pixels."""
-        return "lag", self.lag
+        return self.lag
 
     def _features(self) -> Terms:
-        return {"variance": (np.log2(self.variance / self.arrays["deviation"][..., None] ** 2), ("lag",))}
+        return {"variance": (self._log_over_variance(self.variance), ("lag",))}
 
     def panels(self) -> list[Panel]:
         """Draw the variance against the lag."""
@@ -124,7 +126,7 @@ class DeltaVariance(Baseline[DeltaSpectrum]):
         memory.require(size, f"an image of shape {shape}", "use shorter lags")
         return {"lags": lags, "fit_range": [fitted[0], fitted[-1]]}
 
-    def _measure(self, group: Group, settings: Settings) -> dict[str, Array]:
+    def _measure(self, group: Group, settings: Settings) -> Arrays:
         lags, (low, high) = np.array(settings["lags"]), settings["fit_range"]
         if group.support.whole:
             variance = _periodic(group.values, lags)

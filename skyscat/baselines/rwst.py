@@ -5,9 +5,9 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Arrays
 from skyscat.baselines import morlet
-from skyscat.baselines.descriptor import Group
+from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Settings, by_first_scale
 from skyscat.baselines.wst2d import EXTREMES, MorletDescriptor, MorletStatistics
 from skyscat.results.panels import Panel
@@ -75,7 +75,7 @@ class ReducedScattering(MorletStatistics):
         ]
 
 
-def fit_first_order(logs: Array) -> dict[str, Array]:
+def fit_first_order(logs: Array) -> Arrays:
     """Fit ``[..., l]``. The terms are orthogonal over three or more orientations, so each is a mean."""
     count = logs.shape[-1]
     turns = np.exp(2j * morlet.angles(count))
@@ -85,7 +85,7 @@ def fit_first_order(logs: Array) -> dict[str, Array]:
     return dict(zip((*_FIRST, "S1_residual"), values, strict=True))
 
 
-def fit_second_order(logs: Array) -> dict[str, Array]:
+def fit_second_order(logs: Array) -> Arrays:
     """Fit ``[..., l1, l2]``. The shared angle is the principal axis of the two first harmonics."""
     count = logs.shape[-1]
     turns = np.exp(2j * morlet.angles(count))
@@ -127,7 +127,7 @@ class RWST(MorletDescriptor[ReducedScattering]):
     result = ReducedScattering
     _least_orientations = 3
 
-    def _measure(self, group: Group, settings: Settings) -> dict[str, Array]:
+    def _measure(self, group: Group, settings: Settings) -> Arrays:
         arrays = super()._measure(group, settings)
         first, second = (
             np.log2(np.maximum(s, _FLOOR * group.deviation.reshape(-1, *[1] * (s.ndim - 1))))

@@ -8,10 +8,11 @@ from typing import ClassVar
 import numpy as np
 from ducc0 import fft
 
-from skyscat.arrays import Array, Shape
-from skyscat.baselines.descriptor import Baseline, Group, check_increasing
+from skyscat.arrays import Array, Arrays, Shape
+from skyscat.baselines.descriptor import Baseline, check_increasing
 from skyscat.baselines.fourier import threads_for
-from skyscat.baselines.statistics import Coordinates, Settings, Statistics
+from skyscat.baselines.members import Group
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
 from skyscat.errors import InputError
 from skyscat.results.panels import Panel
 from skyscat.results.result import Terms
@@ -36,20 +37,21 @@ class PlanarSpectrum(Statistics):
     AXES: ClassVar = {"power": ("k",), "coverage": ("k",)}
     COEFFICIENTS = ("power",)
     POWERS = ("power",)
+    SCALE_AXIS = "k"
 
     @property
-    def labels(self) -> Coordinates:
+    def coordinates(self) -> Coordinates:
         """The middle and the limits of each band, in cycles per pixel."""
         low, high = np.array(self.settings["edges"][:-1]), np.array(self.settings["edges"][1:])
-        return {"k": ("k", (low + high) / 2), "k_low": ("k", low), "k_high": ("k", high)}
+        return along("k", k=(low + high) / 2, k_low=low, k_high=high)
 
     @property
-    def lengths(self) -> tuple[str, Array]:
+    def lengths(self) -> Array:
         """The wavelength of each band, in pixels."""
-        return "k", 1 / self.k
+        return 1 / self.k
 
     def _features(self) -> Terms:
-        return {"power": (np.log2(self.power / self.arrays["deviation"][..., None] ** 2), ("k",))}
+        return {"power": (self._log_over_variance(self.power), ("k",))}
 
     def panels(self) -> list[Panel]:
         """Draw the power against the frequency."""
@@ -97,7 +99,7 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
             "edges": [2 ** (-1 - i / 2) for i in range(math.floor(2 * math.log2(min(shape) / 4)), -1, -1)]
         }
 
-    def _measure(self, group: Group, settings: Settings) -> dict[str, Array]:
+    def _measure(self, group: Group, settings: Settings) -> Arrays:
         support, edges = group.support, tuple(settings["edges"])
         widths = 2 * _FOOTPRINT / np.add(edges[:-1], edges[1:])
         box = support.box(max(support.shape))  # sharp bands reach far, so the widest margin
@@ -131,7 +133,7 @@ def _levelled(images: Array, weights: Array) -> Array:
     )
 
 
-def _in_units(variances: Array, group: Group, box: Shape, modes: Array, coverage: Array) -> dict[str, Array]:
+def _in_units(variances: Array, group: Group, box: Shape, modes: Array, coverage: Array) -> Arrays:
     power = variances * math.prod(box) / modes * group.deviation[:, None] ** 2
     return {"power": power, "coverage": np.tile(coverage, (len(power), 1))}
 

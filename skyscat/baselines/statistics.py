@@ -1,27 +1,27 @@
 """The labelled result of a baseline descriptor."""
 
 import dataclasses
-import html
 import itertools
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from skyscat.arrays import Array, Arrays, Json, PathLike
+from skyscat.arrays import Array, Arrays, Json, Shape
 from skyscat.errors import InputError
-from skyscat.results.descriptor import FeatureTable
-from skyscat.results.panels import Panel
+from skyscat.maps.pairs import Pair
+from skyscat.results.features import Feature, FeatureTable, name_in
 from skyscat.results.registry import descriptor_class
 from skyscat.results.result import Coordinate, Result, Terms
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 Settings = Json
-Coordinates = dict[str, tuple[str, Array]]  # labels by name, with the axis along which they lie
+Coordinates = dict[str, Coordinate]
+Axes = dict[str, tuple[str, ...]]  # of each array, after the leading ones
+
+MOMENTS: Axes = {"S0": (), "deviation": ()}  # the arrays that every result has
+_NOT_COMPARED = {"shape", "unit", "units", "cross"}  # settings that do not change what an entry means
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,33 +51,21 @@ class Statistics(Result):
 
     CONTENT = "baseline statistics"
     DIAGNOSTICS = ("coverage", "sky_fraction")
-    kind: ClassVar[str]  # the descriptor's name in `skyscat.descriptors`
-    AXES: ClassVar[dict[str, tuple[str, ...]]]  # of each array, after the leading ones
+    kind: ClassVar[str]  # the descriptor's name in `results.registry`
+    AXES: ClassVar[Axes]
+    PAIR_AXES: ClassVar[Axes] = {}  # of the arrays that only a channel or a pair of channels has
+    SCALE_AXIS: ClassVar[str]
     COEFFICIENTS: ClassVar[tuple[str, ...]]  # the arrays that `flatten` gives
     POWERS: ClassVar[tuple[str, ...]] = ()  # the families of features that are the power of one scale
 
     @property
     @abstractmethod
-    def labels(self) -> Coordinates:
-        """The labels along the axes. Those named for their axis, or else all, name an entry."""
-
-    @property
-    @abstractmethod
-    def lengths(self) -> tuple[str, Array]:
-        """The axis of the scales, and the length that each stands for: in degrees, or else in pixels."""
-
-    @abstractmethod
-    def panels(self) -> list[Panel]:
-        """Say what `plot` draws."""
+    def lengths(self) -> Array:
+        """The length that each position along `SCALE_AXIS` stands for: in degrees, or else in pixels."""
 
     @abstractmethod
     def _features(self) -> Terms:
         """Give the arrays that make the features, with their axes."""
-
-    @property
-    def coordinates(self) -> dict[str, Coordinate]:
-        """The `labels`, each with its axis."""
-        return {name: Coordinate(*along) for name, along in self.labels.items()}
 
     @property
     def unit(self) -> str | None:
@@ -94,63 +82,40 @@ class Statistics(Result):
         """Name the entries of `features`."""
         return self.table().names
 
-    def table(self) -> FeatureTable:
-        """Say what each of `features` is. One without a scale counts as the finest."""
+    def table(self, pair: Pair | None = None) -> FeatureTable:
+        """Say what each of `features` is, in any `pair` of channels. One of no scale counts as finest."""
         with np.errstate(divide="ignore", invalid="ignore"):
             terms = self._features()
-        families, scales = [], []
-        for family, (_, axes) in terms.items():
-            for positions in itertools.product(*map(self._scales_along, axes)):
-                families.append(family)
-                scales.append([scale for position in positions for scale in position] or [0])
-        finest, coarsest = (np.array([end(own) for own in scales]) for end in (min, max))
-        powers = np.isin(families, self.POWERS)
-        return FeatureTable(
-            self._named(terms), families, finest, coarsest, powers, powers, np.sort(self.lengths[1])
-        )
+        rows = []
+        for formula, (_, axes) in terms.items():
+            power = formula in self.POWERS
+            names = self._named(name_in(formula, pair), axes)
+            for name, each in zip(names, itertools.product(*map(self._scales_along, axes)), strict=True):
+                scales = [*itertools.chain(*each)] or [0]
+                rows.append(Feature(name, formula, pair, min(scales), max(scales), power, power))
+        return FeatureTable(rows, np.sort(self.lengths))
 
     @classmethod
-    def blank(cls, settings: Settings, leading: tuple[int, ...] = ()) -> Self:
+    def blank(cls, settings: Settings, leading: Shape = (), *, paired: bool = False) -> Self:
         """Give the result of fields that could not be measured: NaN, with no weight behind it."""
-        sizes = {axis: len(values) for axis, values in cls({}, settings).labels.values()}
+        sizes = {own.axis: len(own.values) for own in cls({}, settings).coordinates.values()}
         places = [len(centres) for centres in settings.get("local", ())]
         arrays = {}
-        for name, axes in ({"S0": (), "deviation": ()} | cls.AXES).items():
+        for name, axes in (MOMENTS | cls.AXES | (cls.PAIR_AXES if paired else {})).items():
             shape = (*leading, *places, *(sizes[axis] for axis in axes))
             arrays[name] = np.full(shape, 0.0 if name in cls.DIAGNOSTICS else np.nan)
         return cls(arrays, settings)
 
-    def plot(
-        self,
-        path: PathLike | None = None,
-        *,
-        label: str = "",
-        others: Mapping[str, Self] | None = None,
-        band: Self | Mapping[str, Self] | None = None,
-        overwrite: bool = False,
-    ) -> "Figure":
-        """Draw the statistics against scale. The arguments are those of `Coefficients.plot`."""
-        from skyscat.report import curves, figures
-
-        results, bands = curves.overlaid(self, label, others, band)
-        series = curves.series_of(results, bands, lambda result: [p for p in result.panels() if len(p.lines)])
-        title = ", ".join(dict.fromkeys(result.kind for result in results.values()))
-        return figures.deliver(lambda fig: curves.draw_series(fig, series, title), path, overwrite=overwrite)
-
-    def _repr_html_(self) -> str:
-        table = self.to_pandas().to_html(max_rows=10, max_cols=12, float_format="{:.4g}".format)
-        return f"<pre>{html.escape(repr(self))}</pre>{table}"
-
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and name not in ("arrays", "settings", "labels"):
+    def __getattr__(self: Result, name: str) -> Any:
+        if not name.startswith("_") and name not in ("arrays", "settings", "coordinates"):
             if name in self.arrays:
                 return self.arrays[name][()]
-            if name in self.labels:
-                return self.labels[name][1]
+            if labels := self.coordinates.get(name):
+                return labels.values
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self.arrays, *self.labels]
+        return [*super().__dir__(), *self.arrays, *self.coordinates]
 
     def __repr__(self) -> str:
         shown = [f"{key}={value}" for key, value in self.settings.items() if np.size(value) <= 3]
@@ -164,29 +129,36 @@ class Statistics(Result):
         return ("y", "x") if self.settings.get("local") else ()
 
     def _own_axes(self, name: str) -> tuple[str, ...]:
-        return self.AXES.get(name, ())
+        return self.AXES.get(name) or self.PAIR_AXES.get(name, ())
+
+    def _caption(self) -> list[str]:
+        return [self.kind]
+
+    def _log_over_variance(self, power: Array) -> Array:
+        """Give log2 of ``[..., scale]``, in units of the field's variance."""
+        return np.asarray(np.log2(power / self.arrays["deviation"][..., None] ** 2))
 
     def _coefficients(self) -> Terms:
         return {name: (self.arrays[name], self._own_axes(name)) for name in self.COEFFICIENTS}
 
     def _scales_along(self, axis: str) -> list[tuple[int, ...]]:
         """Give the scales that each position along an axis stands for: none, one, or the two of a pair."""
-        scale_axis, lengths = self.lengths
-        along = [values for own, values in self.labels.values() if own == axis]
+        labels = [own.values.tolist() for own in self.coordinates.values() if own.axis == axis]
         if axis == "pair":
-            return list(zip(*along, strict=True))
-        return (
-            [(rank,) for rank in lengths.argsort().argsort()] if axis == scale_axis else [()] * len(along[0])
-        )
+            return list(zip(*labels, strict=True))
+        if axis == self.SCALE_AXIS:
+            return [(rank,) for rank in self.lengths.argsort().argsort().tolist()]
+        return [()] * len(labels[0])
 
     def _with(self, arrays: Arrays, **labels: object) -> Self:
         changed = {name: np.asarray(array) for name, array in arrays.items()}
         return dataclasses.replace(self, arrays=self.arrays | changed, **labels)  # type: ignore[arg-type]
 
-    def _check_like(self, other: Self) -> None:
-        for key in sorted({*self.settings, *other.settings} - {"shape", "unit"}):
+    def _check_like(self, other: Self, *, in_product: bool = False) -> None:
+        for key in sorted({*self.settings, *other.settings} - _NOT_COMPARED):
             if (own := self.settings.get(key)) != (theirs := other.settings.get(key)):
                 raise InputError(f"the results cannot be compared: {key} is {own} and {theirs}")
+        self._check_unit(other, in_product=in_product)
 
     def _shared(self, parts: Sequence[Self]) -> dict[str, object]:
         """Fields may differ in shape, if nothing else does."""
@@ -198,16 +170,18 @@ class Statistics(Result):
 
     @classmethod
     def _restored(cls, arrays: Arrays, attributes: Json) -> Self:
-        result = descriptor_class(attributes["descriptor"]).result
-        if lacking := {"S0", "deviation", *result.AXES} - arrays.keys():
-            raise KeyError(min(lacking))
-        return result(arrays, attributes["settings"])
+        return descriptor_class(attributes["descriptor"]).restored(arrays, attributes["settings"])
+
+
+def along(axis: str, **labels: Array) -> Coordinates:
+    """Label one axis. The labels of its own name, or else all of them, name an entry."""
+    return {name: Coordinate(axis, values) for name, values in labels.items()}
 
 
 def scale_pairs(scales: int) -> Coordinates:
     """Label the scales of a scattering transform, and its pairs j1 < j2 with j1 slowest."""
     j1, j2 = np.triu_indices(scales, 1)
-    return {"j": ("j", np.arange(scales)), "j1": ("pair", j1), "j2": ("pair", j2)}
+    return along("j", j=np.arange(scales)) | along("pair", j1=j1, j2=j2)
 
 
 def by_first_scale(values: Array, scales: int) -> tuple[Array, list[str]]:

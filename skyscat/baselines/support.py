@@ -12,14 +12,18 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from ducc0 import fft
 
 from skyscat.arrays import Array, Shape
 from skyscat.baselines.fourier import fast_size, padded, threads_for
+from skyscat.work.runner import digest
 
 _STEEPNESS = 16  # the weight is one half at 1.7 widths from a straight edge
 _LEAST_SHARE = 0.2  # of some pixel's neighbourhood that a mask must leave, for a scale to be measured
 _SWEEPS = 8  # of relaxation on each grid, when holes are filled
+MOST_REMEMBERED_PIXELS = 2**26  # of all the supports that are kept with their weights: 0.5 GB of those
+_MOST_UNMASKED_PIXELS = 2**21  # of one that is kept without: 8 MB for each scale's `Averaging`
 
 
 class Averaging(NamedTuple):
@@ -110,6 +114,32 @@ class Support:
             for modulus, mean in zip(moduli, means.ravel(), strict=True):
                 depth = -(modulus * holes).sum(dtype=float) / norm
                 modulus += float(np.clip(depth, 0, 1.5 * mean)) * holes
+
+
+_remembered: LRUCache[str, Support] = LRUCache(MOST_REMEMBERED_PIXELS, lambda kept: math.prod(kept.shape))
+
+
+def remembered_support(shape: Shape, periodic: bool, weights: Array | None) -> Support:
+    """Give a support that is kept, if it fits, for the next field with the same weights.
+
+    That repays the digest on the sphere, where a mask's coupling costs far more than a spectrum.
+    """
+    support = Support(shape, weights, periodic)
+    if math.prod(shape) > MOST_REMEMBERED_PIXELS:
+        return support
+    return _remembered.setdefault(digest(shape, periodic, weights), support)
+
+
+@functools.lru_cache(maxsize=4)
+def _unmasked(shape: Shape, periodic: bool) -> Support:
+    return Support(shape, None, periodic)
+
+
+def support_of(shape: Shape, periodic: bool, weights: Array | None) -> Support:
+    """Give a field's support. That of a small field without a mask is kept for the next."""
+    if weights is None and math.prod(shape) <= _MOST_UNMASKED_PIXELS:
+        return _unmasked(shape, periodic)
+    return Support(shape, weights, periodic)
 
 
 def _blurred(values: Array, box: Shape, grid: Shape, width: float) -> Array:

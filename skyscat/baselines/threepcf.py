@@ -9,11 +9,12 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from ducc0 import fft
 
-from skyscat.arrays import Array, Shape
-from skyscat.baselines.descriptor import Baseline, Group, check_increasing
+from skyscat.arrays import Array, Arrays, Shape
+from skyscat.baselines.descriptor import Baseline, check_increasing
 from skyscat.baselines.filtering import Bank, Workspace, convolve, frequencies, spectra_of, work_of, workspace
 from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read, transform, transpose, write
-from skyscat.baselines.statistics import Coordinates, Settings, Statistics
+from skyscat.baselines.members import Group
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.results.panels import Panel
 from skyscat.results.result import Terms
@@ -45,25 +46,25 @@ class ThreePoint(Statistics):
 
     kind = "3pcf"
     AXES: ClassVar = {"zeta": ("m", "b1", "b2"), "coverage": ("b1", "b2")}
+    SCALE_AXIS = "b1"
 
     @property
-    def labels(self) -> Coordinates:
+    def coordinates(self) -> Coordinates:
         """Multipoles and bins; the bins' limits in pixels."""
         edges = np.array(self.settings["edges"])
-        first, second = np.triu_indices(len(edges) - 1)
+        bins = np.arange(len(edges) - 1)
+        first, second = np.triu_indices(len(bins))
         return {
-            "m": ("m", np.arange(self.settings["max_multipole"] + 1)),
-            **{axis: (axis, np.arange(len(edges) - 1)) for axis in ("b1", "b2")},
-            "inner": ("b1", edges[:-1]),
-            "outer": ("b1", edges[1:]),
-            "bin1": ("pair", first),
-            "bin2": ("pair", second),
+            **along("m", m=np.arange(self.settings["max_multipole"] + 1)),
+            **along("b1", b1=bins, inner=edges[:-1], outer=edges[1:]),
+            **along("b2", b2=bins),
+            **along("pair", bin1=first, bin2=second),
         }
 
     @property
-    def lengths(self) -> tuple[str, Array]:
+    def lengths(self) -> Array:
         """The outer limit of each bin, in pixels."""
-        return "b1", self.outer
+        return self.outer
 
     def _coefficients(self) -> Terms:
         return {"zeta": (self.zeta[..., self.bin1, self.bin2], ("m", "pair"))}
@@ -128,7 +129,7 @@ class ThreePCF(Baseline[ThreePoint]):
             "features": self.features,
         }
 
-    def _measure(self, group: Group, settings: Settings) -> dict[str, Array]:
+    def _measure(self, group: Group, settings: Settings) -> Arrays:
         support, edges = group.support, tuple(settings["edges"])
         box, reach = support.shape, tuple(min(math.ceil(edges[-1]) - 1, n - 1) for n in support.shape)
         if not support.periodic:
@@ -155,7 +156,7 @@ class ThreePCF(Baseline[ThreePoint]):
         peak = 1 if support.weights is None else support.weights.max()
         images = group.values if support.weights is None else group.values * (support.weights / peak)
         zeta = np.array([sums(image) for image in images]) * (peak**3 / triangles)
-        return {"zeta": zeta, "coverage": np.tile(coverage, (len(zeta), 1, 1))}
+        return {"zeta": zeta, "coverage": coverage}
 
 
 def _fast_length(least: int) -> int:

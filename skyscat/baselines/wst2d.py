@@ -7,17 +7,18 @@ from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 
-from skyscat.arrays import Array, Shape
+from skyscat.arrays import Array, Arrays, Shape
 from skyscat.baselines import morlet
-from skyscat.baselines.descriptor import Baseline, Group
+from skyscat.baselines.descriptor import Baseline
 from skyscat.baselines.filtering import mean_moduli, spectra_of
 from skyscat.baselines.fourier import fast_size
-from skyscat.baselines.statistics import Coordinates, Settings, Statistics, by_first_scale, scale_pairs
+from skyscat.baselines.members import Group
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along, by_first_scale, scale_pairs
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.pipeline.inputs import FieldLike, MaskLike, as_field
+from skyscat.pipeline import FieldLike, MaskLike, as_field
 from skyscat.results.panels import Panel
-from skyscat.results.result import Terms
+from skyscat.results.result import Coordinate, Terms
 from skyscat.work import memory
 from skyscat.work.threads import thread_count
 
@@ -37,22 +38,25 @@ class MorletStatistics(Statistics):
 
     """
 
-    @property
-    def labels(self) -> Coordinates:
-        """Scales and orientations; wavelengths and the centres of local windows, in pixels."""
-        scales, count = self.settings["scales"], self.settings["orientations"]
-        return {
-            **scale_pairs(scales),
-            "wavelength": ("j", 2 * np.pi / morlet.WAVENUMBER * 2.0 ** np.arange(scales)),
-            **{axis: (axis, np.arange(count)) for axis in ("l", "l1", "l2")},
-            "angle": ("l", np.degrees(morlet.angles(count))),
-            **{a: (a, np.array(c)) for a, c in zip("yx", self.settings.get("local", ()), strict=False)},
-        }
+    SCALE_AXIS = "j"
 
     @property
-    def lengths(self) -> tuple[str, Array]:
+    def coordinates(self) -> Coordinates:
+        """Scales and orientations; wavelengths and the centres of local windows, in pixels."""
+        scales, count = self.settings["scales"], self.settings["orientations"]
+        wavelengths = 2 * np.pi / morlet.WAVENUMBER * 2.0 ** np.arange(scales)
+        found = scale_pairs(scales) | along("j", wavelength=wavelengths)
+        found |= {axis: Coordinate(axis, np.arange(count)) for axis in ("l", "l1", "l2")}
+        found |= along("l", angle=np.degrees(morlet.angles(count)))
+        if local := self.settings.get("local"):
+            rows, columns = map(np.array, local)
+            found |= along("y", y=rows) | along("x", x=columns)
+        return found
+
+    @property
+    def lengths(self) -> Array:
         """The wavelength of each wavelet, in pixels."""
-        return "j", self.wavelength
+        return self.wavelength
 
     def _extremes(self) -> Terms:
         """Give what scaling an image from 0 to 1 would keep of its histogram."""
@@ -185,18 +189,16 @@ class MorletDescriptor(Baseline[Measured]):
             "oversampling": check_count("oversampling", self.oversampling, 0),
         }
 
-    def _measure(self, group: Group, settings: Settings) -> dict[str, Array]:
+    def _measure(self, group: Group, settings: Settings) -> Arrays:
         cascade = _Cascade(group.support, settings)
         first, second = cascade.scatter(group.values)
-        coverage = [averaging.coverage for averaging in cascade.averagings]
-        arrays = {"coverage": np.broadcast_to(coverage, first.shape[:-1])}
+        arrays = {"coverage": np.array([averaging.coverage for averaging in cascade.averagings])}
         deviation = group.deviation.reshape(-1, *[1] * (first.ndim - 3))
         if cascade.centres:
             level = cascade.local_level(group.values) * deviation + group.mean[:, None, None]
-            arrays |= {"S0": level, "deviation": np.broadcast_to(deviation, level.shape)}
+            arrays |= {"S0": level, "deviation": deviation}
         for name, sign in zip(EXTREMES, (-1, 1), strict=True):
-            extreme = (sign * group.values).max(axis=(1, 2)).reshape(deviation.shape)
-            arrays[name] = np.broadcast_to(extreme, first.shape[:-2])
+            arrays[name] = (sign * group.values).max(axis=(1, 2)).reshape(deviation.shape)
         return arrays | {
             "S1": first * deviation[..., None, None],
             "S2": second * deviation[..., None, None, None],

@@ -14,11 +14,12 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from skyscat.arrays import Array, Shape
-from skyscat.baselines.descriptor import Baseline, Group
+from skyscat.arrays import Array, Arrays, Shape
+from skyscat.baselines.descriptor import Baseline
 from skyscat.baselines.filtering import Bank, bank_of, convolve, frequencies, spectra_of, work_of, workspace
 from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read, transform, write
-from skyscat.baselines.statistics import Coordinates, Settings, Statistics, by_first_scale, scale_pairs
+from skyscat.baselines.members import Group
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along, by_first_scale, scale_pairs
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError, check_count
 from skyscat.results.panels import Panel
@@ -53,22 +54,24 @@ class Scattering3D(Statistics):
     kind = "wst3d"
     AXES: ClassVar = {"S1": ("j", "l", "q"), "S2": ("pair", "l", "q"), "coverage": ("j",)}
     COEFFICIENTS = ("S1", "S2")
+    SCALE_AXIS = "j"
 
     @property
-    def labels(self) -> Coordinates:
+    def coordinates(self) -> Coordinates:
         """Scales, the wavelets' widths in voxels, degrees and powers."""
         scales, degrees = self.settings["scales"], np.arange(self.settings["max_degree"] + 1)
-        return scale_pairs(scales) | {
-            "width": ("j", 2.0 ** np.arange(scales)),
-            "l": ("l", degrees),
-            "degree": ("degree", degrees[1:]),
-            "q": ("q", np.array(POWERS)),
+        return {
+            **scale_pairs(scales),
+            **along("j", width=2.0 ** np.arange(scales)),
+            **along("l", l=degrees),
+            **along("degree", degree=degrees[1:]),
+            **along("q", q=np.array(POWERS)),
         }
 
     @property
-    def lengths(self) -> tuple[str, Array]:
+    def lengths(self) -> Array:
         """The width of each wavelet, in voxels."""
-        return "j", self.width
+        return self.width
 
     def _features(self) -> Terms:
         if not self.settings["max_degree"]:
@@ -131,7 +134,7 @@ class WST3D(Baseline[Scattering3D]):
         memory.require(size, f"a cube of shape {shape}", "cut it into parts")
         return {"scales": scales, "max_degree": check_count("max_degree", self.max_degree, 0, MOST_DEGREE)}
 
-    def _measure(self, group: Group, settings: Settings) -> dict[str, Array]:
+    def _measure(self, group: Group, settings: Settings) -> Arrays:
         support, degrees = group.support, settings["max_degree"] + 1
         widths = [_FOOTPRINT * 2**j for j in range(settings["scales"])]
         box = support.box(widths[-1])
@@ -160,7 +163,7 @@ class WST3D(Baseline[Scattering3D]):
                         second[i, pair, l] = scatter(envelope, j2, l)
                         pair += 1
         units = group.deviation[:, None, None, None] ** np.array(POWERS)
-        return {"S1": first * units, "S2": second * units, "coverage": np.tile(coverage, (count, 1))}
+        return {"S1": first * units, "S2": second * units, "coverage": np.array(coverage)}
 
 
 class Profile(NamedTuple):

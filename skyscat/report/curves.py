@@ -3,9 +3,9 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
-from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,9 +17,9 @@ from matplotlib.typing import ColorType
 from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Shape
-from skyscat.errors import InputError
+from skyscat.errors import InputError, listed
 from skyscat.report.figures import colours
-from skyscat.results.panels import MULTIPOLE, Panel
+from skyscat.results.panels import MULTIPOLE, POWER, Panel
 
 _MOST_MAPS = 8  # of a batch, that get a line each
 _MOST_LINES = 10  # of a panel, that get an entry in its legend
@@ -29,10 +29,11 @@ _COLOURS = 8  # that colour-blind readers can tell apart
 _MARKERS = "oxs^"
 _WIDEST_SHIFT = 1.08  # of a point along x: a ninth of the way to the next scale
 _GREY = "0.45"
+_FAR_APART = 1e6  # powers that differ by more are in different units, whatever their files say
 
 
-class Batched(Protocol):
-    """A result, which may be a batch and may have a jackknife."""
+class Drawn(Protocol):
+    """What a figure reads of a `Result`, whose module cannot be imported here: it imports this one."""
 
     CONTENT: ClassVar[str]
 
@@ -42,10 +43,13 @@ class Batched(Protocol):
     def names(self) -> tuple[str, ...] | None: ...  # noqa: D102
     @property
     def resamples(self) -> Self | None: ...  # noqa: D102
+    @property
+    def unit(self) -> str | None: ...  # noqa: D102
+    def numpy(self) -> Self: ...  # noqa: D102
+    def panels(self) -> list[Panel]: ...  # noqa: D102
     def __getitem__(self, index: object) -> Self: ...
-
-
-_Result = TypeVar("_Result", bound=Batched)
+    def _caption(self) -> list[str]: ...
+    def _series(self) -> Mapping[str, "Drawn"]: ...
 
 
 class Series(NamedTuple):
@@ -55,29 +59,65 @@ class Series(NamedTuple):
     panels: dict[str, Panel]
     resampled: dict[str, Panel]
     band: dict[str, Panel]
+    unit: str | None
 
 
-def series_of(
-    results: Mapping[str, _Result],
-    bands: Mapping[str, _Result],
-    panels_of: Callable[[_Result], Sequence[Panel]],
-) -> list[Series]:
+def _series_of(results: Mapping[str, Drawn], bands: Mapping[str, Drawn]) -> list[Series]:
     """Give each result a series, and each map of a small batch its own."""
-    if any(math.prod(simulations.batch_shape) < 2 for simulations in bands.values()):
-        raise InputError("`band=` needs the results of a batch of simulations")
 
-    def titled(result: _Result | None) -> dict[str, Panel]:
+    def titled(result: Drawn | None) -> dict[str, Panel]:
         with np.errstate(divide="ignore", invalid="ignore"):
-            return {} if result is None else {panel.title: panel for panel in panels_of(result)}
+            panels = [] if result is None else result.panels()
+        return {panel.title: panel for panel in panels if len(panel.lines)}
 
     return [
-        Series(name, titled(member), titled(member.resamples), titled(None if i else bands.get(label)))
+        Series(
+            name,
+            titled(member),
+            titled(member.resamples),
+            titled(None if i else bands.get(label)),
+            result.unit,
+        )
         for label, result in results.items()
         for i, (name, member) in enumerate(_members(label, result))
     ]
 
 
-def _members(label: str, result: _Result) -> Iterator[tuple[str, _Result]]:
+def _with_power_titled(series: list[Series]) -> list[Series]:
+    """Name the unit of the power. If there are several, divide each series by its finest power."""
+    units = {one.label: one.unit for one in series if POWER in one.panels}
+    if not units:
+        return series
+    stated = {label: unit for label, unit in units.items() if unit}
+
+    def finest(one: Series) -> float:
+        powers = one.panels[POWER].curves.ravel() if POWER in one.panels else np.empty(0)
+        return float(next(iter(powers[powers > 0]), np.nan))
+
+    levels = np.ma.masked_invalid([finest(one) for one in series])
+    relative = len(set(stated.values())) > 1 or bool(levels.max() > _FAR_APART * levels.min())
+    title = f"{POWER} over its finest" if relative else POWER
+    if stated and not relative:
+        whose = "" if len(stated) == len(units) else f" for {listed(list(stated), 3)}"
+        title += f", in ({min(stated.values())})²{whose}"
+
+    def changed(panels: dict[str, Panel], level: float) -> dict[str, Panel]:
+        if POWER not in panels:
+            return panels
+        power = panels[POWER]._replace(curves=panels[POWER].curves / (level if relative else 1))
+        return {title: power} | {name: panel for name, panel in panels.items() if name != POWER}
+
+    return [
+        one._replace(
+            panels=changed(one.panels, level),
+            resampled=changed(one.resampled, level),
+            band=changed(one.band, level),
+        )
+        for one, level in zip(series, levels.filled(1), strict=True)
+    ]
+
+
+def _members(label: str, result: Drawn) -> Iterator[tuple[str, Drawn]]:
     if len(result.batch_shape) != 1 or result.batch_shape[0] > _MOST_MAPS:
         yield label, result
         return
@@ -201,8 +241,20 @@ def _varies(panel: Panel) -> bool:
     return bool(len(values) == 1 or (len(values) and np.ptp(values) > 1e-9 * abs(values).max()))
 
 
-def draw_series(figure: Figure, series: list[Series], title: str) -> None:
-    """Fill a figure with a panel for each title under which some series varies."""
+def _title(results: Iterable[Drawn], series: list[Series]) -> str:
+    """Give each phrase of the results' captions once, and say whether there are errors."""
+    phrases = list(dict.fromkeys(itertools.chain(*zip(*(one._caption() for one in results), strict=True))))
+    if resampled := [panel for one in series for panel in one.resampled.values()]:
+        # A point without a bar must not pass for a precise one.
+        lacking = any(np.isnan(panel.curves[..., -1]).all() for panel in resampled)
+        phrases.append("jackknife errors" + (" but for the largest scales" if lacking else ""))
+    return ", ".join(phrases)
+
+
+def draw_results(figure: Figure, results: Mapping[str, Drawn], bands: Mapping[str, Drawn]) -> None:
+    """Fill a figure with a panel for each title under which some result varies."""
+    series = _with_power_titled(_series_of(results, bands))
+    figure.suptitle(_title(results.values(), series))
     series = [one._replace(panels={t: p for t, p in one.panels.items() if _varies(p)}) for one in series]
     titles = list(dict.fromkeys(name for one in series for name in one.panels))
     if not titles:
@@ -223,16 +275,12 @@ def draw_series(figure: Figure, series: list[Series], title: str) -> None:
         keys.append(Patch(color=_GREY, alpha=0.35, linewidth=0, label="68% and 95% of the simulations"))
     if keys:
         figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 2 * columns))
-    figure.suptitle(title)
 
 
 def overlaid(
-    result: _Result,
-    label: str,
-    others: Mapping[str, _Result] | None,
-    band: _Result | Mapping[str, _Result] | None,
-) -> tuple[dict[str, _Result], dict[str, _Result]]:
-    """Check the arguments of a `plot` method, and give the results and their bands by label."""
+    result: Drawn, label: str, others: Mapping[str, Drawn] | None, band: Drawn | Mapping[str, Drawn] | None
+) -> tuple[dict[str, Drawn], dict[str, Drawn]]:
+    """Check the arguments of `Result.plot`, and give the results to draw and their bands, by label."""
     if not isinstance(others, Mapping | None) or label in (others or {}):
         raise InputError("`others=` must be a dict of results, by labels that differ from `label=`")
     results = {label: result, **(others or {})}
@@ -241,4 +289,14 @@ def overlaid(
         raise InputError(f"`band=` names {min(unknown)!r}, which is not among the labels {list(results)}")
     if not all(getattr(one, "CONTENT", "") == result.CONTENT for one in (*results.values(), *bands.values())):
         raise InputError(f"`others=` and `band=` must hold {result.CONTENT}, as this result does")
-    return results, bands
+    if any(math.prod(simulations.batch_shape) < 2 for simulations in bands.values()):
+        raise InputError("`band=` needs the results of a batch of simulations")
+    return _split(results), _split(bands)
+
+
+def _split(results: Mapping[str, Drawn]) -> dict[str, Drawn]:
+    return {
+        f"{label} {own}".strip(): part
+        for label, result in results.items()
+        for own, part in result.numpy()._series().items()
+    }

@@ -2,8 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -12,8 +11,11 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import AXES, Field, Grid
 from skyscat.maps.skymap import SkyMap
-from skyscat.pipeline.inputs import FieldLike, MaskLike, as_field, samples_of
+from skyscat.pipeline import FieldLike, MaskLike, as_field, samples_of
 from skyscat.results.estimator import Estimator
+from skyscat.results.features import Features as Features
+from skyscat.results.features import FeatureTable as FeatureTable
+from skyscat.results.features import eroded_fractions as eroded_fractions
 from skyscat.results.result import Result
 from skyscat.sphere.healpix import check_nside
 
@@ -23,73 +25,6 @@ _LEAST_MEASURED = 0.8
 Units = Mapping[str, str | None]
 Spins = Mapping[str, int]
 Measured = TypeVar("Measured", bound=Result)
-
-
-@dataclass(frozen=True, eq=False)
-class FeatureTable:
-    """What each feature is, so that nothing has to be read from its name.
-
-    Attributes
-    ----------
-    families
-        For each feature, the name of its formula, such as "sparsity".
-    finest, coarsest
-        ``[feature]``: the first and the last scale that it uses, counted from the finest.
-    single
-        ``[feature]``: whether it is the power or the sparsity of one scale, and so couples none.
-    quadratic
-        ``[feature]``: whether it is made of second moments alone, which a spectrum fixes.
-    wavelengths
-        ``[scale]``: the length that each scale stands for, in degrees on the sphere, else in pixels.
-    spare
-        The features that `transform` leaves out, because the descriptor's parameters do not ask for them.
-
-    """
-
-    names: list[str]
-    families: list[str]
-    finest: Array
-    coarsest: Array
-    single: Array
-    quadratic: Array
-    wavelengths: Array
-    spare: tuple[str, ...] = ()
-
-    def chosen(self, columns: Array) -> "FeatureTable":
-        """Keep some features, given by their positions."""
-        names = [self.names[column] for column in columns]
-        families = [self.families[column] for column in columns]
-        return FeatureTable(
-            names,
-            families,
-            self.finest[columns],
-            self.coarsest[columns],
-            self.single[columns],
-            self.quadratic[columns],
-            self.wavelengths,
-            tuple(name for name in self.spare if name in names),
-        )
-
-    @classmethod
-    def joined(cls, tables: Sequence["FeatureTable"]) -> "FeatureTable":
-        """Put the features of several tables one after another. The scales are the longest table's."""
-        return cls(
-            [name for table in tables for name in table.names],
-            [family for table in tables for family in table.families],
-            np.concatenate([table.finest for table in tables]),
-            np.concatenate([table.coarsest for table in tables]),
-            np.concatenate([table.single for table in tables]),
-            np.concatenate([table.quadratic for table in tables]),
-            max((table.wavelengths for table in tables), key=len),
-            tuple(name for table in tables for name in table.spare),
-        )
-
-
-class Features(NamedTuple):
-    """Features ``[..., feature]``, NaN if not measured, and the share of sky ``[..., scale]`` behind them."""
-
-    values: Array
-    fractions: Array
 
 
 class _Columns(NamedTuple):
@@ -240,7 +175,7 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         )
         field = field.in_units(units) if self.amplitude else field
         table = self.table(field.grid, spins=field.spins)
-        used = np.flatnonzero([name not in table.spare for name in table.names])
+        used = [column for column, row in enumerate(table.rows) if not row.spare]
         return _Columns(self.describe(field).values[..., used], table.chosen(used), field.grid, field.units)
 
     def _columns_of_files(
@@ -268,10 +203,3 @@ def _is_batch(mask: object, axes: int) -> bool:
     if items and isinstance(items[0], SkyMap | str | os.PathLike):
         return True
     return np.ndim(mask) > axes  # type: ignore[arg-type]
-
-
-def eroded_fractions(footprint: Array, rows: int, scales: int) -> Array:
-    """Give ``[row, scale]``: the weight of pixel pairs 0, 1, 2... apart, which dense holes lower most."""
-    axes = tuple(range(footprint.ndim))
-    pairs = (np.minimum(footprint, np.roll(footprint, step, axes)) for step in range(scales))
-    return np.column_stack([pair.reshape(rows, -1).mean(axis=1, dtype=float) for pair in pairs])

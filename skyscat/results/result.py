@@ -1,5 +1,7 @@
 """`Result`: labelled arrays that stack, index, do arithmetic, and go to files and back."""
 
+import dataclasses
+import html
 import itertools
 import math
 import operator
@@ -15,16 +17,21 @@ import numpy as np
 from skyscat.arrays import Array, Arrays, Json, PathLike, Shape, as_numpy, is_complex, like, namespace
 from skyscat.errors import InputError
 from skyscat.io import netcdf
+from skyscat.maps.pairs import Pair
 from skyscat.maps.units import unit_factor
+from skyscat.results.features import name_in
+from skyscat.results.panels import Panel
 from skyscat.results.record import Coordinate as Coordinate
 from skyscat.results.record import Record
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
+    from matplotlib.figure import Figure
 
 Terms: TypeAlias = dict[str, tuple[Array, tuple[str, ...]]]  # arrays, with the names of their last axes
 Operation: TypeAlias = Callable[[Any, Any], Array]
+NO_CHANNELS: Pair = ("", "")  # the one pair of a field that has no channels
 
 # The class that reads each kind of result. It is imported on use, since some need the kernels.
 CONTENTS = {
@@ -42,8 +49,7 @@ def _arithmetic(operation: Operation, *, reflected: bool = False) -> Callable[..
         if type(other) is not type(self):
             return NotImplemented
         assert isinstance(other, Result)
-        self._check_like(other)
-        self._check_unit(other, in_product=operation in (operator.mul, operator.truediv))
+        self._check_like(other, in_product=operation in (operator.mul, operator.truediv))
         return self._combined(other, apply)
 
     return method
@@ -106,21 +112,20 @@ class Result(ABC):
         """Name the last axes of an array."""
 
     @abstractmethod
-    def _check_like(self, other: Self) -> None:
-        """Refuse a result whose entries mean other things."""
+    def panels(self) -> list[Panel]:
+        """Say what `plot` draws."""
 
     @abstractmethod
-    def _with(self, arrays: Arrays, **labels: object) -> Self:
-        """Replace some arrays and some other attributes."""
+    def _caption(self) -> list[str]:
+        """Give the phrases of a figure's title."""
+
+    @abstractmethod
+    def _check_like(self, other: Self, *, in_product: bool = False) -> None:
+        """Refuse a result whose entries mean other things, or whose unit `_check_unit` refuses."""
 
     @abstractmethod
     def _attributes(self) -> Json:
-        """Give what `_restored` needs beside the arrays."""
-
-    @classmethod
-    @abstractmethod
-    def _restored(cls, arrays: Arrays, attributes: Json) -> Self:
-        """Make a result again. `attributes` also has each coordinate that holds text."""
+        """Give what is needed beside the arrays, to make this result again."""
 
     @property
     def statistics(self) -> Arrays:
@@ -138,6 +143,10 @@ class Result(ABC):
         """The names of the batch axes. By default one is "map", and several are "batch0", "batch1"..."""
         count = len(self.batch_shape)
         return self.axis_names or (("map",) if count == 1 else tuple(f"batch{i}" for i in range(count)))
+
+    def by_pair(self) -> Mapping[Pair, Self]:
+        """Give the result of each pair of channels. One without channels gives itself."""
+        return {NO_CHANNELS: self}
 
     def dims(self, name: str) -> tuple[str, ...]:
         """Name the axes of one array."""
@@ -183,24 +192,11 @@ class Result(ABC):
             raise InputError("to be stacked, results must exist, and have one descriptor and one batch shape")
         if names is not None and len(names) != len(parts):
             raise InputError(f"there are {len(parts)} results and {len(names)} names")
-        first = parts[0]
-        stated = next((part for part in parts if part.unit), first)
-        for part in parts:
-            stated.check_stacks_with(part)
-        arrays = {
-            name: namespace(a).stack([p.arrays[name] for p in parts]) for name, a in first.arrays.items()
-        }
-        axes = (axis or "batch", *first.batch_axes) if axis or first.axis_names else None
-        if axes and len({*axes, *first._place_axes}) < len(axes) + len(first._place_axes):
-            raise InputError(f"the results already have an axis named {axes[0]}; choose another with `axis=`")
-        labels = {"names": None if names is None else tuple(map(str, names)), "axis_names": axes}
-        shared = first._shared(parts)
-        return first._with(arrays, **labels, **shared, resamples=_stacked_resamples(parts), inputs=None)
+        return parts[0]._stacked(parts[1:], names, axis)
 
     def check_stacks_with(self, other: Self) -> None:
         """Refuse a result whose entries mean other things, or are in another unit."""
         self._check_like(other)
-        self._check_unit(other)
 
     def flatten(self) -> Array:
         """Give ``[..., n]``: the coefficients, which `feature_names` names."""
@@ -208,7 +204,7 @@ class Result(ABC):
 
     def feature_names(self) -> list[str]:
         """Name the entries of `flatten`, such as ``S2[j=0,l=3]``."""
-        return self._named(self._coefficients())
+        return self._entry_names(None)
 
     def numpy(self) -> Self:
         """Give the statistics as NumPy arrays, without gradients."""
@@ -233,10 +229,9 @@ class Result(ABC):
         return self._record().to_arrays(self.CONTENT, self.coordinates)
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Result":
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
         """Undo `to_arrays`."""
-        record = Record.from_arrays(arrays)
-        return pkgutil.resolve_name(CONTENTS[record.attributes["skyscat_content"]])._from_record(record)
+        return cls._from_record(Record.from_arrays(arrays))
 
     def to_xarray(self) -> "xr.Dataset":
         """Give a labelled dataset, with real and imaginary parts apart: what `save` writes."""
@@ -256,6 +251,47 @@ class Result(ABC):
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a netCDF file, which `skyscat.load` and xarray read."""
         netcdf.write_dataset(path, self.contents(), overwrite=overwrite)
+
+    def plot(
+        self,
+        path: PathLike | None = None,
+        *,
+        label: str = "",
+        others: Mapping[str, Self] | None = None,
+        band: Self | Mapping[str, Self] | None = None,
+        overwrite: bool = False,
+    ) -> "Figure":
+        """Draw the statistics against scale, with their errors.
+
+        Parameters
+        ----------
+        path
+            Where to save the figure. Without one, pyplot can show it.
+        label
+            The name of this result in the legend.
+        others
+            More results to draw over it, by label. They may differ in nside and unit.
+        band
+            The result of a batch of simulations, whose central 68% and 95% are shaded; or a
+            dict of such batches, by the label of the result that each goes with.
+        overwrite
+            Replace an existing file.
+
+        Returns
+        -------
+        Figure
+            Scales and panels that have nothing to show are left out.
+
+        """
+        from skyscat.report import curves, figures
+
+        results, bands = curves.overlaid(self, label, others, band)
+        return figures.deliver(
+            lambda fig: curves.draw_results(fig, results, bands), path, overwrite=overwrite
+        )
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>{self._html_table()}"
 
     def __getitem__(self, index: object) -> Self:
         index = index if isinstance(index, tuple) else (index,)
@@ -305,6 +341,36 @@ class Result(ABC):
         name, array = next(iter(self.arrays.items()))
         return tuple(array.shape[: array.ndim - len(self._own_axes(name))])
 
+    def _html_table(self) -> str:
+        return self.to_pandas().to_html(max_rows=10, max_cols=12, float_format="{:.4g}".format)
+
+    def _series(self) -> Mapping[str, "Result"]:
+        """Give what gets a colour of its own in a figure, by label."""
+        return {"": self}
+
+    def _with(self, arrays: Arrays, **labels: object) -> Self:
+        """Replace some arrays and some other attributes."""
+        return dataclasses.replace(self, **arrays, **labels)  # type: ignore[arg-type]
+
+    def _labelled(self, resamples: Self | None, **labels: object) -> Self:
+        """Give a result that was `_restored` the attributes that every result has."""
+        return self._with({}, resamples=resamples, **labels)
+
+    def _stacked(self, others: Sequence[Self], names: Sequence[str] | None, axis: str) -> Self:
+        parts = [self, *others]
+        stated = next((part for part in parts if part.unit), self)
+        for part in parts:
+            stated._check_like(part)
+        arrays = {
+            name: namespace(a).stack([p.arrays[name] for p in parts]) for name, a in self.arrays.items()
+        }
+        axes = (axis or "batch", *self.batch_axes) if axis or self.axis_names else None
+        if axes and len({*axes, *self._place_axes}) < len(axes) + len(self._place_axes):
+            raise InputError(f"the results already have an axis named {axes[0]}; choose another with `axis=`")
+        labels = {"names": None if names is None else tuple(map(str, names)), "axis_names": axes}
+        shared = self._shared(parts)
+        return self._with(arrays, **labels, **shared, resamples=_stacked_resamples(parts), inputs=None)
+
     def _shared(self, parts: Sequence[Self]) -> dict[str, object]:
         """Give the attributes of a stack of `parts` that are not simply those of the first."""
         return {}
@@ -327,12 +393,15 @@ class Result(ABC):
         flat = [a.reshape(*leading, math.prod(a.shape[len(leading) :])) for a, _ in terms.values()]
         return namespace(flat[0]).concatenate(flat, axis=-1)
 
-    def _named(self, terms: Terms) -> list[str]:
-        return [
-            f"{name}[{','.join(index)}]" if axes else name
-            for name, (_, axes) in terms.items()
-            for index in itertools.product(*map(self._labels, axes))
-        ]
+    def _entry_names(self, pair: Pair | None) -> list[str]:
+        """Name the entries of `flatten`, as those of a pair of channels if there is one."""
+        terms = self._coefficients().items()
+        return [entry for name, (_, axes) in terms for entry in self._named(name_in(name, pair), axes)]
+
+    def _named(self, name: str, axes: tuple[str, ...]) -> list[str]:
+        """Name each entry of an array."""
+        indices = itertools.product(*map(self._labels, axes))
+        return [f"{name}[{','.join(index)}]" for index in indices] if axes else [name]
 
     def _shapes(self) -> list[str]:
         """Give a line for each statistic, with its axes."""
@@ -350,12 +419,21 @@ class Result(ABC):
         return Record(self.numpy().arrays, resamples, self._attributes() | labels)
 
     @classmethod
+    def _restored(cls, arrays: Arrays, attributes: Json) -> Self:
+        """Make a result again. `attributes` also has each coordinate that holds text.
+
+        The class that `CONTENTS` names does this, for every result of its content.
+        """
+        raise NotImplementedError
+
+    @classmethod
     def _from_record(cls, record: Record) -> Self:
         attributes = record.attributes
         labels = {key: tuple(attributes[key]) for key in ("names", "axis_names") if attributes.get(key)}
-        resamples = cls._restored(record.resamples, attributes) if record.resamples else None
-        result = cls._restored(record.arrays, attributes)
-        return result._with({}, **labels, resamples=resamples, inputs=attributes.get("inputs"))
+        reader: type[Self] = pkgutil.resolve_name(CONTENTS[attributes["skyscat_content"]])
+        resamples = reader._restored(record.resamples, attributes) if record.resamples else None
+        result = reader._restored(record.arrays, attributes)
+        return result._labelled(resamples, **labels, inputs=attributes.get("inputs"))
 
     def _changed(self, change: Callable[[Self, str], Array], **labels: object) -> Self:
         """Replace each statistic, here and in the resamples, by ``change(result, name)``."""
@@ -408,6 +486,11 @@ class Result(ABC):
     def _same_grid(self, other: Self) -> bool:
         """Tell whether a jackknife cuts the fields of two like results in the same way."""
         return True
+
+
+def pair_label(pair: Pair) -> str:
+    """Give a label such as "T" or "T x E"."""
+    return " x ".join(dict.fromkeys(pair))
 
 
 def _by_part(function: Callable[[Array], Array], array: Array) -> Array:

@@ -31,6 +31,16 @@ def triples(scales: int) -> Array:
     return _listed([(j3, j2, j1) for j3, j2 in pairs(scales) for j1 in range(j2 + 1)])
 
 
+def pair_row(j3: Array, j2: Array) -> Array:
+    """Give the position of two scales among the `pairs`."""
+    return j3 * (j3 + 1) // 2 + j2
+
+
+def triple_row(j3: Array, j2: Array, j1: Array) -> Array:
+    """Give the position of three scales among the `triples`."""
+    return j3 * (j3 + 1) * (j3 + 2) // 6 + pair_row(j2, j1)
+
+
 def _listed(rows: list[tuple[int, ...]]) -> Array:
     table = np.array(rows)
     table.flags.writeable = False

@@ -1,7 +1,7 @@
 """Scattering covariances, with their labels."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -10,16 +10,20 @@ from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Arrays, Json, as_numpy, is_complex, namespace
 from skyscat.errors import InputError, check_choice, check_count
+from skyscat.maps.pairs import Pair
 from skyscat.maps.skymap import SkyMap
+from skyscat.results.features import name_in
+from skyscat.results.panels import Panel
 from skyscat.results.result import Coordinate, Result
 from skyscat.scattering import axes, compression
 from skyscat.scattering.base import Covariances
+from skyscat.scattering.panels import panels_of
 from skyscat.scattering.settings import Settings
 
 if TYPE_CHECKING:
     from skyscat.scattering.foscat_engine import scat_cov
 
-_ARRAYS = (*axes.STATISTICS, *axes.DIAGNOSTICS, "own_power")
+ARRAYS = (*axes.STATISTICS, *axes.DIAGNOSTICS, "own_power")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,7 +83,7 @@ class Coefficients(Covariances):
     @property
     def arrays(self) -> Arrays:
         """Every array, by name."""
-        return {name: array for name in _ARRAYS if (array := getattr(self, name)) is not None}
+        return {name: array for name in ARRAYS if (array := getattr(self, name)) is not None}
 
     @property
     def statistics(self) -> Arrays:
@@ -197,14 +201,10 @@ class Coefficients(Covariances):
         }
         return self._joined(terms | split)
 
-    def feature_names(self) -> list[str]:
-        """Name the entries of `flatten`, such as ``S3[j3=2,j2=0,l2=1,l3=3].re``."""
-        return [
-            entry + part
-            for name, term in self._coefficients().items()
-            for entry in self._named({name: term})
-            for part in ((".re", ".im") if is_complex(term[0]) else ("",))
-        ]
+    def panels(self) -> list[Panel]:
+        """Draw the power, the sparsity, S3, S4 and any correlation against scale."""
+        own_power = None if self.own_power is None else self.own_power.mean(axis=-1)
+        return panels_of(self.iso_mean().statistics, own_power, self.settings, bool(self.normalization))
 
     def to_map(self, name: str, *index: int, imaginary: bool = False) -> SkyMap:
         """Give one coefficient of every cell as a map: ``c.to_map("S2", j, l)``."""
@@ -262,8 +262,20 @@ class Coefficients(Covariances):
             lines.append(f"  NaN where no sky is left, at scales {np.flatnonzero(empty).tolist()}")
         return "\n".join(lines)
 
-    def _parts(self) -> Mapping[str, "Coefficients"]:
-        return {"": self}
+    def _entry_names(self, pair: Pair | None) -> list[str]:
+        """Give names such as ``S3[j3=2,j2=0,l2=1,l3=3].re``."""
+        return [
+            entry + part
+            for name, array in self.statistics.items()
+            for entry in self._named(name_in(name, pair), self._own_axes(name))
+            for part in ((".re", ".im") if is_complex(array) else ("",))
+        ]
+
+    def _caption(self) -> list[str]:
+        settings = self.settings
+        shape = f"{' × '.join(map(str, settings.shape))} {settings.scale_unit}s"
+        grid = f"nside {settings.nside}" if settings.nside else shape
+        return ["Scattering covariances", grid, f"{settings.wavelet} wavelet"]
 
     @property
     def _place_axes(self) -> tuple[str, ...]:
@@ -274,9 +286,6 @@ class Coefficients(Covariances):
 
     def _labels(self, axis: str) -> list[str]:
         return axes.labels(axis, self.settings, self.compression)
-
-    def _with(self, arrays: Arrays, **labels: object) -> Self:
-        return dataclasses.replace(self, **arrays, **labels)  # type: ignore[arg-type]
 
     def _shared(self, parts: Sequence[Self]) -> dict[str, object]:
         frames = {part.settings.frame for part in parts}
@@ -301,10 +310,10 @@ class Coefficients(Covariances):
         }
         if state.get("compression") == "harmonics":
             state["compression"] = tuple(attributes["harmonic"])
-        given: Json = {name: arrays.get(name) for name in _ARRAYS}
+        given: Json = {name: arrays.get(name) for name in ARRAYS}
         return cls(**given, **state, settings=Settings.from_attributes(attributes))
 
-    def _check_like(self, other: Self) -> None:
+    def _check_like(self, other: Self, *, in_product: bool = False) -> None:
         self.settings.check_comparable(other.settings)
         kinds = [(c.compression, c.S3P is None, bool(c.normalization)) for c in (self, other)]
         cells = {(c.settings.cells, c.settings.own_cells) for c in (self, other)}
@@ -313,6 +322,7 @@ class Coefficients(Covariances):
             raise InputError(
                 "the coefficients differ in compression, normalisation, cells or number of fields"
             )
+        self._check_unit(other, in_product=in_product)
 
     def _cells_as_batch(self) -> Self:
         if not self.settings.cells:

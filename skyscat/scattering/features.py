@@ -1,8 +1,8 @@
-"""The default features: few, real, and free of a field's units, zero level and rotation."""
+"""The default features: which `formulas` are taken, at which scales, for one field and for channels."""
 
-import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,82 +10,124 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.maps.fields import Field
-from skyscat.maps.pairs import Pair, channel_names, labelled
-from skyscat.results.descriptor import FeatureTable, Spins
-from skyscat.scattering import axes, texture
-from skyscat.scattering.batches import Batch, batch_of
+from skyscat.maps.pairs import Pair, channel_names
+from skyscat.results.descriptor import Spins
+from skyscat.results.features import Feature, FeatureTable, name_in
+from skyscat.scattering import axes, formulas, texture
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
-from skyscat.scattering.pooling import pooled_moments
 from skyscat.scattering.settings import Settings
+from skyscat.scattering.summary import moments_of
+from skyscat.sphere import healpix
 
+# These define the features, so a stored model depends on them.
 WIDEST_GAP = 3  # between the scales of one feature: wider couplings are weak and noisy
-CONTRAST = "contrast"  # the last column, but for cells; it is NaN unless asked for
 MOST_FEATURES = 600  # of several channels: the gap narrows, and then the couplings go, to stay below it
-_POWERS = ("slope", "amplitude", "correlation", "share", "B_over_E")
-_SINGLE = (*_POWERS, "sparsity")  # the families that couple no scales or orientations
-_QUADRATIC = (*_POWERS, "anisotropy", CONTRAST)  # those of second moments alone
-LEAST_PIXELS = 16  # of weight behind a scale; in a cell, a quarter of the cell is enough
+_PIXELS_PER_FEATURE = 16  # of weight behind each of its scales: a mean over them is good to about a quarter
+_SHARE_OF_A_CELL = 0.25  # which is enough, where a cell has too few pixels at a scale to ask for those
 
 
 class _Family(NamedTuple):
-    """Features of one formula, at the scales ``[feature, (finest, coarsest)]``."""
+    """The features of one formula, at the scales ``[feature, (finest, coarsest)]``.
+
+    `single` and `quadratic` are as in a `FeatureTable`.
+    """
 
     name: str
+    formula: Callable[[Coefficients, Array, Array], Array]
     scales: Array
+    single: bool = False
+    quadratic: bool = False
 
 
-def _scales(count: int, gap: int) -> tuple[Array, Array]:
-    """Give ``[feature, (finest, coarsest)]`` for each scale alone, and for the pairs within a gap."""
-    pair = axes.pairs(count)[:, ::-1]
-    return np.arange(count).repeat(2).reshape(-1, 2), pair[pair[:, 1] - pair[:, 0] <= gap]
+def _of_powers(name: str, formula: Callable[[Coefficients, Array, Array], Array], scales: Array) -> _Family:
+    return _Family(name, formula, scales, single=True, quadratic=True)
+
+
+def _scale_pairs(count: int, least_gap: int, widest_gap: int) -> Array:
+    """Give ``[feature, (finest, coarsest)]``: the pairs of scales that lie so far apart."""
+    coarse, fine = axes.pairs(count).T
+    gap = coarse - fine
+    return np.column_stack([fine, coarse])[(least_gap <= gap) & (gap <= widest_gap)]
 
 
 @functools.cache
-def _families(scales: int, orientations: int, amplitude: bool, gap: int = WIDEST_GAP) -> list[_Family]:
-    single, pair = _scales(scales, gap)
-    adjacent = pair[pair[:, 1] > pair[:, 0]]
+def _own_families(scales: int, orientations: int, amplitude: bool, gap: int = WIDEST_GAP) -> list[_Family]:
+    """List the families of one field."""
+    each, coupled = _scale_pairs(scales, 0, 0), _scale_pairs(scales, 0, gap)
     families = [
-        _Family("slope", single[1:] - [1, 0]),
-        _Family("sparsity", single),
-        _Family("S3", pair),
-        _Family("S4", pair),
-        _Family("S4_scales", adjacent),
+        _of_powers("slope", formulas.slope, _scale_pairs(scales, 1, 1)),
+        _Family("sparsity", formulas.sparsity, each, single=True),
+        _Family("S3", formulas.s3, coupled),
+        _Family("S4", formulas.s4, coupled),
+        _Family("S4_scales", partial(formulas.s4_correlation, step=1), _scale_pairs(scales, 1, gap)),
     ]
     if orientations > 1:
-        families += [_Family("anisotropy", single)]
-        families += [_Family(name, pair) for name in ("S3_aligned", "S4_aligned", "S4_angles")]
+        families += [
+            _Family("anisotropy", formulas.anisotropy, each, quadratic=True),
+            _Family("S3_aligned", partial(formulas.s3, aligned=True), coupled),
+            _Family("S4_aligned", partial(formulas.s4, aligned=True), coupled),
+            _Family("S4_angles", partial(formulas.s4_correlation, step=0), coupled),
+        ]
     if amplitude:
-        families += [_Family("amplitude", single)]
+        families.append(_of_powers("amplitude", formulas.amplitude, each))
     return families
 
 
-def _table(settings: Settings, families: Sequence[_Family], pair: Pair | None = None) -> FeatureTable:
-    """Describe some families of one field, or of a `pair` of channels."""
-    kinds = [family for family, scales in families for _ in scales]
+@functools.cache
+def _cross_families(scales: int, alone: bool, amplitude: bool, gap: int) -> list[_Family]:
+    """List the families of a cross. One that is measured `alone` is not divided by noisy own powers."""
+    each, coupled = _scale_pairs(scales, 0, 0), _scale_pairs(scales, 0, gap)
+    if not alone:
+        name, third = "S3", formulas.cross_s3
+    elif amplitude:  # noise biases this less than the skew, but it has a unit
+        name, third = "bispectrum", formulas.bispectrum
+    else:
+        name, third = "skew", formulas.skew
+    families = [_Family(name, third, coupled), _Family(f"{name}P", partial(third, swapped=True), coupled)]
+    if alone:
+        families.insert(0, _of_powers("share", formulas.share, each))
+    else:
+        families.insert(0, _of_powers("correlation", formulas.correlation, each))
+        families.append(_Family("S4", formulas.cross_s4, coupled))
+    if amplitude:
+        families.append(_of_powers("amplitude", formulas.cross_amplitude, each))
+    return families
+
+
+def _rows(families: Sequence[_Family], pair: Pair | None = None) -> list[Feature]:
+    rows = []
+    for name, _, scales, single, quadratic in families:
+        label = name_in(name, pair)
+        rows += [
+            Feature(f"{label}[{a},{b}]", name, pair, a, b, single, quadratic) for a, b in scales.tolist()
+        ]
+    return rows
+
+
+def _evaluated(c: Coefficients, families: Sequence[_Family]) -> Array:
+    """Give ``[..., feature]``, with NaN where one is not finite, or one of its scales has too little sky."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        features = np.concatenate([family.formula(c, *family.scales.T) for family in families], axis=-1)
     finest, coarsest = np.concatenate([family.scales for family in families]).T
-    labels = [labelled(kind, pair) for kind in kinds] if pair else kinds
-    names = [f"{label}[{a},{b}]" for label, a, b in zip(labels, finest, coarsest, strict=True)]
-    single, quadratic = np.isin(kinds, _SINGLE), np.isin(kinds, _QUADRATIC)
-    return FeatureTable(names, labels, finest, coarsest, single, quadratic, settings.wavelengths)
+    enough = _has_enough_sky(c)
+    return np.where(np.isfinite(features) & enough[..., finest] & enough[..., coarsest], features, np.nan)
 
 
-def _pixel_table(settings: Settings, kind: str, names: Sequence[str]) -> FeatureTable:
-    """Describe features of the pixels. They count as the finest scale's: resampling changes them most."""
-    table = _table(settings, [_Family(kind, np.zeros((len(names), 2), int))])
-    return dataclasses.replace(table, names=list(names))
+def _has_enough_sky(c: Coefficients) -> Array:
+    """Give ``[..., scale]``."""
+    least = _PIXELS_PER_FEATURE / c.settings.pixel_counts
+    if c.settings.cells:
+        least = np.minimum(least * healpix.count(c.settings.cells), _SHARE_OF_A_CELL)
+    return np.asarray(c.sky_fraction >= least)
 
 
-@functools.lru_cache(maxsize=8)
-def feature_table(settings: Settings, *, contrast: bool = False, amplitude: bool = False) -> FeatureTable:
-    """Describe the columns of `invariant_features`."""
-    tables = [_table(settings, _families(settings.scales, settings.orientations, amplitude))]
-    if _has_texture(settings):
-        tables.append(_pixel_table(settings, "texture", texture.NAMES))
-    if not settings.cells:
-        tables.append(_pixel_table(settings, CONTRAST, [CONTRAST]))
-    spare = () if contrast or settings.cells else (CONTRAST,)
-    return dataclasses.replace(FeatureTable.joined(tables), spare=spare)
+def _contrast(field: Field) -> Array:
+    """Give the logarithm of a scalar's deviation over its mean."""
+    moments = moments_of(field)
+    if (moments.mean <= 0).any():
+        raise InputError("contrast=True needs fields with a positive mean")
+    return np.asarray(np.log(moments.deviation / moments.mean))
 
 
 def _has_texture(settings: Settings) -> bool:
@@ -93,69 +135,27 @@ def _has_texture(settings: Settings) -> bool:
     return settings.geometry != "1d" and not settings.cells
 
 
-def _pair(j2: Array, j1: Array) -> Array:
-    """Give the position in S3 of the scales j2 >= j1."""
-    return j2 * (j2 + 1) // 2 + j1
+@functools.lru_cache(maxsize=8)
+def feature_table(settings: Settings, *, contrast: bool = False, amplitude: bool = False) -> FeatureTable:
+    """Describe the columns of `invariant_features`.
 
-
-def _triple(j3: Array, j2: Array, j1: Array) -> Array:
-    """Give the position in S4 of the scales j3 >= j2 >= j1."""
-    return j3 * (j3 + 1) * (j3 + 2) // 6 + _pair(j2, j1)
-
-
-def _evaluate(c: Coefficients, name: str, a: Array, b: Array) -> Array:
-    """Compute a family at the finer scales `a` and the coarser scales `b`."""
-    l = np.arange(c.settings.orientations)
-    phase = 2 * np.pi * l / len(l)
-
-    def diagonal(j: Array) -> Array:
-        """Give ``[..., feature, l1, l3]``: the power in the moduli of scale j, seen at b."""
-        return c.S4.real[..., _triple(b, j, j)[:, None], l, l, :]
-
-    if name == "slope":
-        power = np.log(c.S2).mean(axis=-1)
-        return power[..., b] - power[..., a]
-    if name == "amplitude":
-        return np.asarray(np.log(c.S2).mean(axis=-1))
-    if name == "sparsity":
-        return np.asarray(np.log(c.S2 / c.S1**2).mean(axis=-1))
-    if name == "anisotropy":
-        return np.asarray(abs(np.log(c.S2) @ np.exp(1j * phase)) / len(l))
-    if name.startswith("S3"):
-        norm = np.sqrt(c.S2[..., a, :, None] * c.S2[..., b, None, :])
-        terms = c.S3.real[..., _pair(b, a), :, :] / norm
-    elif name in ("S4", "S4_aligned"):
-        terms = np.log(diagonal(a) / c.S2[..., a, :, None])
-    else:  # correlations between the moduli of two orientations, or of two adjacent scales
-        second = a + (name == "S4_scales")
-        norm = np.sqrt(diagonal(second)[..., :, None, :] * diagonal(a)[..., None, :, :])
-        terms = (c.S4.real[..., _triple(b, second, a), :, :, :] / norm).mean(axis=-1)
-    if name.endswith("aligned"):
-        terms = terms * np.cos(phase[:, None] - phase)
-    return np.asarray(terms.mean(axis=(-2, -1)))
-
-
-def _contrasts(batch: Batch) -> Array:
-    """Give the logarithm of each field's deviation over its mean."""
-    fields, masks = batch.fields[0], batch.masks
-    pairs = zip(batch.picks[0], batch.picks[-1], strict=True)
-    found = [
-        pooled_moments(fields[i, None], None if masks is None else masks[m, None], batch.ranks)
-        for i, m in pairs
-    ]
-    mean, deviation = np.concatenate(found).T[:2]
-    if (mean <= 0).any():
-        raise InputError("contrast=True needs fields with a positive mean")
-    return np.asarray(np.log(deviation / mean).reshape(batch.leading))
+    Those of the pixels count as the finest scale's, since resampling changes them most.
+    """
+    rows = _rows(_own_families(settings.scales, settings.orientations, amplitude))
+    if _has_texture(settings):
+        rows += [Feature(name, "texture") for name in texture.NAMES]
+    if not settings.cells:
+        rows.append(Feature("contrast", "contrast", quadratic=True, spare=not contrast))
+    return FeatureTable(rows, settings.wavelengths)
 
 
 def invariant_features(
-    c: Coefficients, batch: Batch | None = None, *, contrast: bool = False, amplitude: bool = False
+    c: Coefficients, field: Field | None = None, *, contrast: bool = False, amplitude: bool = False
 ) -> Array:
     """Give ``[..., feature]`` for the raw coefficients of one field.
 
     A feature is NaN where one of its scales has too little sky, or no power. Those of the pixels
-    are NaN without the `batch` that was measured: the texture and, if asked for, the `contrast`.
+    are NaN without the `field` that was measured: the texture and, if asked for, the `contrast`.
 
     Raises
     ------
@@ -163,62 +163,58 @@ def invariant_features(
         If the contrast is asked of a field whose mean is not positive.
 
     """
-    settings, table = c.settings, feature_table(c.settings, amplitude=amplitude)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        families = _families(settings.scales, settings.orientations, amplitude)
-        parts = [_evaluate(c, name, *scales.T) for name, scales in families]
-        if batch and _has_texture(settings):
-            parts.append(texture.texture_features(batch))
-        found = np.concatenate(parts, axis=-1)
-        features = np.full((*found.shape[:-1], len(table.names)), np.nan)
-        features[..., : found.shape[-1]] = found
-        if batch and contrast and not settings.cells:
-            features[..., -1] = _contrasts(batch)
-    return _where_measured(c, table, features)
-
-
-def _where_measured(c: Coefficients, table: FeatureTable, features: Array) -> Array:
-    """Put NaN where a feature is not finite, or one of its scales has too little sky."""
     settings = c.settings
-    pixels = settings.pixel_counts
+    features = _evaluated(c, _own_families(settings.scales, settings.orientations, amplitude))
     if settings.cells:
-        least = np.minimum(LEAST_PIXELS * 12 * settings.cells**2 / pixels, 0.25)
-    else:
-        least = LEAST_PIXELS / pixels
-    enough = c.sky_fraction >= least
-    usable = np.isfinite(features) & enough[..., table.finest] & enough[..., table.coarsest]
-    return np.where(usable, features, np.nan)
+        return features
+    textures = len(texture.NAMES) if _has_texture(settings) else 0
+    of_pixels = np.full((*c.batch_shape, textures + 1), np.nan)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if field and textures:
+            of_pixels[..., :textures] = texture.texture_features(field)
+        if field and contrast:
+            of_pixels[..., textures] = _contrast(field)
+    usable = np.isfinite(of_pixels) & _has_enough_sky(c)[..., :1]
+    return np.concatenate([features, np.where(usable, of_pixels, np.nan)], axis=-1)
 
 
-def _chosen_families(
-    settings: Settings, spins: Spins, pairs: Sequence[Pair], amplitude: bool
+def _e_of_each_b(spins: Spins, pairs: Sequence[Pair]) -> dict[Pair, Pair]:
+    """Match each B that is measured by itself with its E, if that is too."""
+    modes = [channel_names({name: spin}) for name, spin in spins.items() if spin]
+    return {(b, b): (e, e) for e, b in modes if (e, e) in pairs and (b, b) in pairs}
+
+
+def _channel_families(
+    settings: Settings,
+    spins: Spins,
+    pairs: Sequence[Pair],
+    amplitude: bool,
+    parts: Mapping[Pair, Coefficients],
 ) -> dict[Pair, list[_Family]]:
-    """Choose the families of each channel and pair, with the widest gap that keeps the features few."""
-    owners = channel_names(spins)
+    """Choose the families of each channel and pair, with the widest gap that keeps the features few.
+
+    A B looks its E up among the `parts`, when its formulas are evaluated.
+    """
+    with_e = _e_of_each_b(spins, pairs)
+    each = _scale_pairs(settings.scales, 0, 0)
+    autos = {a for a, b in pairs if a == b}
+
+    def over_e(e: Pair, c: Coefficients, fine: Array, coarse: Array) -> Array:
+        return np.asarray(formulas.amplitude(c, fine, coarse) - formulas.amplitude(parts[e], fine, coarse))
 
     def families_of(a: str, b: str, gap: int) -> list[_Family]:
-        single, coupled = _scales(settings.scales, gap)
-        if a == b:
-            families = _families(settings.scales, settings.orientations, amplitude, gap)
-            is_b = spins[owners[a]] and a.endswith("B") and (_e_of(a),) * 2 in pairs
-            return families + [_Family("B_over_E", single)] if is_b else families
-        if (a, a) in pairs and (b, b) in pairs:
-            families = [_Family("correlation", single)] + [_Family(n, coupled) for n in ("S3", "S3P", "S4")]
-        else:  # a cross alone is wanted for being free of each channel's noise, so no own power divides it
-            third = "bispectrum" if amplitude else "skew"  # noise biases the first less, but it has a unit
-            families = [_Family("share", single), _Family(third, coupled), _Family(f"{third}P", coupled)]
-        return families + [_Family("amplitude", single)] if amplitude else families
+        if a != b:
+            return _cross_families(settings.scales, not {a, b} <= autos, amplitude, gap)
+        own = _own_families(settings.scales, settings.orientations, amplitude, gap)
+        if (a, b) not in with_e:
+            return own
+        return [*own, _of_powers("B_over_E", partial(over_e, with_e[a, b]), each)]
 
-    for gap in range(WIDEST_GAP, -2, -1):
-        plan = {(a, b): families_of(a, b, gap) for a, b in pairs}
-        if sum(len(family.scales) for families in plan.values() for family in families) <= MOST_FEATURES:
+    for gap in reversed(range(-1, WIDEST_GAP + 1)):  # -1 leaves no couplings
+        chosen = {(a, b): families_of(a, b, gap) for a, b in pairs}
+        if sum(len(family.scales) for own in chosen.values() for family in own) <= MOST_FEATURES:
             break
-    return plan
-
-
-def _e_of(name: str) -> str:
-    """Name the E that goes with a B."""
-    return name.removesuffix("B") + "E"
+    return chosen
 
 
 def _with_contrast(spins: Spins, pairs: Sequence[Pair]) -> list[str]:
@@ -233,57 +229,19 @@ def channel_table(
     settings: Settings, spins: Spins, pairs: Sequence[Pair], *, contrast: bool, amplitude: bool
 ) -> FeatureTable:
     """Describe the columns of `channel_features`."""
-    plan = _chosen_families(settings, spins, pairs, amplitude)
-    tables = [_table(settings, families, pair) for pair, families in plan.items()]
-    if contrast:
-        names = [labelled(CONTRAST, (name, name)) for name in _with_contrast(spins, pairs)]
-        tables.append(_pixel_table(settings, CONTRAST, names))
-    return FeatureTable.joined(tables)
-
-
-def _evaluate_cross(c: Coefficients, name: str, a: Array, b: Array) -> Array:
-    """Compute a family of two channels at the finer scales `a` and the coarser scales `b`."""
-    assert c.own_power is not None
-    power = c.S2.mean(axis=-1)
-    x, y = np.moveaxis(c.own_power.mean(axis=-1), -2, 0)
-    # The typical size of the cross power. Coarse scales have few modes, and count for less.
-    typical = np.ma.average(np.ma.masked_invalid(abs(power)), -1, c.settings.pixel_counts, keepdims=True)
-    size = typical.filled(np.nan)
-    if name == "amplitude":  # a cross power can be negative, and has no logarithm
-        return np.asarray(np.sign(power) * np.sqrt(abs(power)))
-    if name == "correlation":
-        return np.asarray(power / np.sqrt(x * y))
-    if name == "share":
-        return np.asarray(power / size)
-    if name == "S4":
-        l = np.arange(c.settings.orientations)
-        diagonal = c.S4.real[..., _triple(b, a, a)[:, None], l, l, :]
-        return np.asarray(diagonal.mean(axis=(-2, -1)) / np.sqrt(x * y)[..., a])
-    swapped = name.endswith("P")
-    third = c.arrays["S3P" if swapped else "S3"].real[..., _pair(b, a), :, :].mean(axis=(-2, -1))
-    filtered, modulated = (y, x) if swapped else (x, y)
-    if name.startswith("bispectrum"):  # a modulus responds to the sky as one over the root of its power
-        return np.asarray(third * np.sqrt(modulated[..., a]) / size)
-    if name.startswith("skew"):
-        return np.asarray(third / size)
-    return np.asarray(third / np.sqrt(modulated[..., a] * filtered[..., b]))
+    chosen = _channel_families(settings, spins, pairs, amplitude, {})
+    rows = [row for pair, families in chosen.items() for row in _rows(families, pair)]
+    for name in _with_contrast(spins, pairs) if contrast else ():
+        rows.append(Feature(name_in("contrast", (name, name)), "contrast", (name, name), quadratic=True))
+    return FeatureTable(rows, settings.wavelengths)
 
 
 def channel_features(c: ChannelCoefficients, field: Field, *, contrast: bool, amplitude: bool) -> Array:
     """Give ``[..., feature]`` for the raw coefficients of a field's channels. NaN means not measured."""
-
-    def evaluate(pair: Pair, name: str, a: Array, b: Array) -> Array:
-        if name == "B_over_E":
-            return _evaluate(c[pair], "amplitude", a, b) - _evaluate(c[_e_of(pair[0])], "amplitude", a, b)
-        return (_evaluate if pair[0] == pair[1] else _evaluate_cross)(c[pair], name, a, b)
-
-    parts = []
-    for pair, families in _chosen_families(c.settings, field.spins, c.channel_pairs, amplitude).items():
-        with np.errstate(divide="ignore", invalid="ignore"):
-            found = np.concatenate([evaluate(pair, name, *scales.T) for name, scales in families], axis=-1)
-        parts.append(_where_measured(c[pair], _table(c.settings, families), found))
+    chosen = _channel_families(c.settings, field.spins, c.channel_pairs, amplitude, c.parts)
+    parts = [_evaluated(c.parts[pair], families) for pair, families in chosen.items()]
     channels = {channel.name: channel for channel in field.channels}
     for name in _with_contrast(field.spins, c.channel_pairs) if contrast else ():
-        batch = batch_of(Field(field.grid, (channels[name],)), leading=field.batch_shape)
-        parts.append(_contrasts(batch)[..., None])
+        own_contrast = _contrast(Field(field.grid, (channels[name],)))
+        parts.append(np.broadcast_to(own_contrast, field.batch_shape)[..., None])
     return np.concatenate(parts, axis=-1)

@@ -13,7 +13,6 @@ from skyscat.maps.pairs import Pair, Wanted, wanted_pairs
 from skyscat.maps.skymap import Spin2
 from skyscat.pipeline.inputs import Channels, FieldLike, MaskLike, Scalars, as_field
 from skyscat.results.descriptor import Descriptor, Features, FeatureTable, Spins
-from skyscat.scattering.batches import batch_of
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.features import channel_features, channel_table, feature_table, invariant_features
@@ -296,7 +295,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         wanted = {"contrast": self.contrast, "amplitude": self.amplitude}
         if isinstance(c, ChannelCoefficients):
             return c, channel_features(c, detached, **wanted)
-        return c, invariant_features(c, batch_of(detached), **wanted)
+        return c, invariant_features(c, detached, **wanted)
 
     def _check_features(self, cells: int | None) -> None:
         check_choice("contrast", self.contrast, (True, False))

@@ -8,6 +8,8 @@ import numpy as np
 
 from skyscat.arrays import Array, Shape, as_numpy, is_complex, namespace
 from skyscat.errors import InputError, check_choice, check_count, remark
+from skyscat.maps.pairs import Pair
+from skyscat.results.result import Result, pair_label
 from skyscat.scattering import axes
 from skyscat.scattering.settings import Settings
 from skyscat.work import memory
@@ -36,6 +38,10 @@ class Scattering(Protocol):
     def resamples(self) -> Self | None: ...  # noqa: D102
     def flatten(self) -> Array: ...  # noqa: D102
     def feature_names(self) -> list[str]: ...  # noqa: D102
+    def iso_mean(self) -> Result: ...  # noqa: D102
+
+
+Parts = Mapping[Pair, Scattering]
 
 
 def _informative(c: Scattering, name: str) -> Array:
@@ -96,7 +102,7 @@ def _entries(c: Scattering, orders: Collection[int], scales: Scales) -> Array:
     return np.flatnonzero(chosen & np.isfinite(values).all(axis=0))
 
 
-def _positions(parts: Mapping[str, Scattering], orders: Orders, scales: Scales) -> list[Array]:
+def _positions(parts: Parts, orders: Orders, scales: Scales) -> list[Array]:
     if not isinstance(orders, Collection):
         orders = ORDERS.values() if orders is None else [orders]
     for order in orders:
@@ -107,29 +113,26 @@ def _positions(parts: Mapping[str, Scattering], orders: Orders, scales: Scales) 
     return positions
 
 
-def vector(parts: Mapping[str, Scattering], orders: Orders = None, scales: Scales = None) -> Array:
-    """Give ``[*batch, n]``: the data vector of each part, one after another.
-
-    `parts` holds the coefficients of each channel and pair, by a label that starts their names.
-    """
+def vector(parts: Parts, orders: Orders, scales: Scales) -> Array:
+    """Give ``[*batch, n]``: the data vector of each part, one after another."""
     pairs = zip(parts.values(), _positions(parts, orders, scales), strict=True)
     pieces = [_rows(c)[..., positions] for c, positions in pairs]
     return namespace(pieces[0]).concatenate(pieces, axis=-1)
 
 
-def vector_names(parts: Mapping[str, Scattering], orders: Orders = None, scales: Scales = None) -> list[str]:
+def vector_names(parts: Parts, orders: Orders, scales: Scales) -> list[str]:
     """Name the entries of `vector`."""
     found = []
-    for (label, c), positions in zip(parts.items(), _positions(parts, orders, scales), strict=True):
+    for (pair, c), positions in zip(parts.items(), _positions(parts, orders, scales), strict=True):
         names = c.feature_names()
         numbers = c.settings.cell_numbers
         for cell, entry in zip(*np.divmod(positions, len(names)), strict=True):
-            words = [label, f"cell {numbers[cell]}" if c.settings.cells else "", names[entry]]
+            words = [pair_label(pair), f"cell {numbers[cell]}" if c.settings.cells else "", names[entry]]
             found.append(": ".join(filter(None, words)))
     return found
 
 
-def covariance(parts: Mapping[str, Scattering], orders: Orders = None, scales: Scales = None) -> Array:
+def covariance(parts: Parts, orders: Orders, scales: Scales) -> Array:
     """Give the covariance of `vector`: each map's own from a jackknife, or else that between maps."""
     estimates = as_numpy(vector(parts, orders, scales))
     entries = estimates.shape[-1]

@@ -1,0 +1,116 @@
+"""The members of a batch, one at a time: standardised, and in groups that share their weights."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from skyscat.arrays import Array, Shape, same
+from skyscat.baselines.support import Support
+from skyscat.maps.fields import Field
+from skyscat.maps.missing import present_in
+from skyscat.sphere import healpix
+
+_GROUP_PIXELS = 2**16  # small fields go together, to spread the cost of a call
+
+
+class Member(NamedTuple):
+    """The components of each field, by name; and the weights: zero where missing, or None if all are one."""
+
+    components: dict[str, list[Array]]
+    weights: Array | None
+
+
+class Standardised(NamedTuple):
+    """A field ``[component, ...]`` of zero mean and unit deviation, zero where missing; and what it had."""
+
+    values: Array
+    mean: float
+    deviation: float
+
+
+class Group(NamedTuple):
+    """Standardised scalars ``[field, ...]``, the means and deviations that they had, and their support."""
+
+    values: Array
+    mean: Array
+    deviation: Array
+    support: Support
+
+
+def members(field: Field, batch_shape: Shape, cells: int | None = None) -> Iterator[Member]:
+    """Go through a batch. With `cells`, yield each cell of a member as a sky that is masked elsewhere."""
+    spread = functools.partial(np.broadcast_to, shape=(*batch_shape, *field.grid.shape))
+    batches = {channel.name: [*map(spread, channel.components)] for channel in field.channels}
+    masks = [spread(channel.weights) for channel in field.channels if channel.weights is not None]
+    for index in np.ndindex(batch_shape):
+        components = {name: [batch[index] for batch in own] for name, own in batches.items()}
+        present = present_in(*itertools.chain(*components.values()))
+        weights = functools.reduce(np.minimum, (mask[index] for mask in masks), present)
+        if not cells:
+            yield Member(components, None if weights.min() == 1 else weights.astype(float))
+            continue
+        for pixels in np.split(np.arange(len(weights)), healpix.count(cells)):
+            own = np.zeros(len(weights))
+            own[pixels] = weights[pixels]
+            yield Member(components, own)
+
+
+def standardised(components: Sequence[Array], weights: Array | None) -> Standardised | None:
+    """Standardise a scalar, or Q and U. None if the field has no structure."""
+    if weights is not None and not weights.any():
+        return None
+    if len(components) == 1:
+        return _standardised_scalar(*components, weights=weights)
+    seen = np.where(True if weights is None else weights > 0, components, 0).astype(float)
+    deviation = math.sqrt(np.average((seen**2).mean(axis=0), weights=weights))  # Q and U have no zero level
+    return Standardised(seen / deviation, 0.0, deviation) if deviation else None
+
+
+def _standardised_scalar(values: Array, *, weights: Array | None) -> Standardised | None:
+    known = values if weights is None else values[weights > 0]
+    low, high = float(known.min()), float(known.max())
+    if low == high:
+        return None
+    # In the range 0 to 1, neither the units nor the zero level cost precision.
+    result = np.subtract(values if weights is None else np.where(weights > 0, values, low), low, dtype=float)
+    result /= high - low
+    mean = np.average(result, weights=weights)
+    result -= mean
+    deviation = math.sqrt(np.average(result * result, weights=weights))
+    result /= deviation
+    if weights is not None:
+        result[weights == 0] = 0
+    return Standardised(result[None], low + mean * (high - low), deviation * (high - low))
+
+
+def groups(
+    scalars: Iterable[Member], support_of: Callable[[Array | None], Support]
+) -> Iterator[tuple[list[int], Group]]:
+    """Group the members that have structure, holding few at once. Yields each group with its places."""
+    support = None
+    waiting: dict[int, Standardised] = {}
+
+    def release() -> tuple[list[int], Group]:
+        assert support is not None
+        places = list(waiting)
+        fields, means, deviations = zip(*map(waiting.pop, places), strict=True)
+        stacked = np.concatenate(fields) if len(fields) > 1 else fields[0]
+        return places, Group(stacked, np.array(means), np.array(deviations), support)
+
+    for place, (components, weights) in enumerate(scalars):
+        (scalar,) = components.values()
+        if (found := standardised(scalar, weights)) is None:
+            continue
+        if support is None or not same(weights, support.weights):
+            if waiting:
+                yield release()
+            support = support_of(weights)
+        waiting[place] = found
+        if (len(waiting) + 1) * found.values.size > _GROUP_PIXELS:
+            yield release()
+    if waiting:
+        yield release()
