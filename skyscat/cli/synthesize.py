@@ -1,6 +1,5 @@
 """``skyscat synthesize`` and ``skyscat separate``."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -179,7 +178,5 @@ def _geometry(maps: Sequence[Path], output: Path, files: Files, treating: Treati
 
 def _read(maps: Sequence[Path], geometry: str, files: Files, treating: Treating, masks: Masks) -> "Field":
     """Read files as one batch, masked and averaged down, but not transformed."""
-    from skyscat.synthesis.files import read_batch
-
     with job_ranks().together():
-        return read_batch(dataclasses.replace(treating, transform=None).survey(maps, geometry, files, masks))
+        return treating.survey(maps, geometry, files, masks).batch()

@@ -10,7 +10,7 @@ import numpy as np
 from skyscat.arrays import Array, like, namespace
 from skyscat.maps.fields import Channel, Field
 from skyscat.maps.skymap import SkyMap, Spin2
-from skyscat.pipeline.inputs import FieldLike, samples_of
+from skyscat.pipeline import FieldLike, samples_of
 from skyscat.sphere import healpix
 
 
@@ -44,16 +44,15 @@ def as_given(given: FieldLike, field: Field, values: Array) -> Any:
     `values` is ``[component, *shape]``, and on the sphere whole and NESTED. A batch has one more axis
     in front. It gives a list, unless it is a batch of plain arrays or a `Field`.
     """
-    grid = field.grid
+    grid = dataclasses.replace(field.grid, nest=True, pixels=None)
     if isinstance(given, Field):
         bare = tuple(Channel(c.name, c.components, unit=c.unit) for c in field.channels)
-        whole = Field(dataclasses.replace(grid, nest=True, pixels=None), bare)
-        return with_components(whole, np.moveaxis(values, -1 - len(grid.shape), 0))
+        return with_components(Field(grid, bare), np.moveaxis(values, -1 - len(grid.shape), 0))
 
     def dressed(row: Array, channel: Channel) -> Any:
         example = _first_map(given, channel.name)
         if grid.nside and isinstance(example, SkyMap | str | os.PathLike):
-            return SkyMap(row, nest=True, frame=grid.frame, unit=channel.unit, origin=grid.origin)
+            return SkyMap.on(grid, row, channel.unit)
         return like(in_own_order(field, row), example)
 
     channels = [channel for channel in field.channels for _ in channel.components]

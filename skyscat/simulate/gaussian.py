@@ -9,9 +9,9 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
 from skyscat.maps.fields import Field
-from skyscat.maps.skymap import SkyMap, Spin2
+from skyscat.maps.skymap import SkyMap, Spin2, maps_of
 from skyscat.pipeline import FieldLike, MaskLike, as_field
-from skyscat.pipeline.outputs import by_channel, with_components
+from skyscat.pipeline.outputs import with_components
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.scatcov import ScatCov
@@ -187,8 +187,8 @@ def observed_sky(field: Field) -> Field:
 
 def _as_sky(field: Field) -> Sky:
     """Give a field in the form that users pass."""
-    rows = [(values, channel.unit) for channel in field.channels for values in channel.components]
-    return by_channel(field, (SkyMap(x, nest=True, frame=field.grid.frame, unit=unit) for x, unit in rows))
+    skies = maps_of(Field(dataclasses.replace(field.grid, origin=None), field.channels))
+    return skies.get("", skies)
 
 
 def gaussian_like(

@@ -6,31 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from skyscat.arrays import Array, PathLike
-from skyscat.errors import about
 from skyscat.io.output import write_csv, write_field
 from skyscat.maps.fields import Channel, Field
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.transforms import restored
 from skyscat.pipeline.reading import write_map
-from skyscat.pipeline.survey import Survey
-from skyscat.synthesis.maps import conformed
-
-
-def read_batch(survey: Survey) -> Field:
-    """Read and mask every map of a survey, and stack them in the first one's frame and units."""
-    first = survey[0].masked().whole()
-    batch = []
-    for index in range(len(survey)):
-        field = survey[index].masked() if index else first
-        with about(survey.name(index)):
-            batch.append(conformed(field, first, "it"))
-    values = np.concatenate([np.where(maps.seen, maps.values, np.nan) for maps in batch])
-    weights = np.concatenate([maps.weights for maps in batch])
-    channels = [
-        Channel(channel.name, tuple(values[:, own].swapaxes(0, 1)), weights[:, own.start], channel.unit)
-        for channel, own in zip(first.channels, batch[0].basis.channels, strict=True)
-    ]
-    return Field(dataclasses.replace(first.grid, nest=True), tuple(channels))
 
 
 def untransformed(made: Field, target: Field, transform: str | None, *, fill_holes: bool) -> Field:
@@ -65,7 +45,7 @@ def save_fields(path: PathLike, fields: Field, *, overwrite: bool) -> None:
     for index, rows in enumerate(values):
         for (name, unit), row in zip(labels, rows, strict=True):
             numbered = f"MAP{index}" if not name else f"{name}_{index}" if len(values) > 1 else name
-            columns[numbered] = SkyMap(row, nest=True, frame=grid.frame, unit=unit)
+            columns[numbered] = SkyMap.on(grid, row, unit)
     write_map(path, columns, nest=grid.origin is None or grid.origin.nest, overwrite=overwrite)
 
 

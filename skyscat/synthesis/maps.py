@@ -11,7 +11,6 @@ from torch import Tensor
 from skyscat.arrays import Array, as_numpy, is_tensor
 from skyscat.errors import InputError
 from skyscat.maps.fields import Channel, Field
-from skyscat.maps.units import converted
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.bases import Basis, Fourier, Harmonics
 from skyscat.synthesis.distance import Measured
@@ -157,18 +156,4 @@ def as_channels(basis: Basis, fields: Array | Tensor, weights: Array | None = No
 
 def measured(scat: ScatCov, basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Measured:
     """Give the coefficients of fields ``[..., component, *shape]``."""
-    return changed(scat, nest=True).measure(as_channels(basis, fields, weights))
-
-
-def conformed(field: Field, model: Field, what: str, *, any_size: bool = False) -> Maps:
-    """Give a field that has the channels of `model` in their order, their units and their frame."""
-    if field.spins != model.spins:
-        raise InputError(f"{what} must have the same channels as the first map")
-    if not any_size and field.grid.shape != model.grid.shape:
-        raise InputError(f"{what} must have the same resolution and shape as the first map")
-    if model.grid.frame:
-        field = field.rotated(model.grid.frame)
-    units = {channel.name: channel.unit for channel in model.channels}
-    field = field.mapped(lambda c: (converted(values, c.unit, units[c.name]) for values in c.components))
-    by_name = {channel.name: channel for channel in field.channels}
-    return Maps.of(Field(field.grid, tuple(by_name[name] for name in units)))
+    return scat.measure(as_channels(basis, fields, weights))

@@ -24,7 +24,7 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.synthesis.bases import Basis, Harmonics
 from skyscat.synthesis.distance import FEW_PIXELS, Distance
-from skyscat.synthesis.maps import RIM, Maps, as_channels, changed, checked_descriptor, conformed, measured
+from skyscat.synthesis.maps import RIM, Maps, as_channels, changed, checked_descriptor, measured
 from skyscat.synthesis.optimiser import Loss, Moves, minimised, one_torch_thread
 from skyscat.synthesis.wiener import DOUBTFUL, FAINTEST, Guess, first_guess
 from skyscat.work.shared import SharedJob
@@ -299,7 +299,9 @@ def _problem(
 def _realisations(noise: FieldLike, data: Field, scat: ScatCov, weights: Array) -> Maps:
     """Check the realisations of the contaminant, and give them the data's `weights`."""
     with about("the noise"):
-        maps = conformed(as_field(noise, scat.geometry, nest=scat.nest, keep_zeros=True), data, "it")
+        maps = Maps.of(as_field(noise, scat.geometry, nest=scat.nest, keep_zeros=True).conformed(data))
+    if maps.basis.shape != data.grid.shape:
+        raise InputError("the noise must have the same resolution and shape as the data")
     if (maps.seen < (weights > 0)).any():
         raise InputError("the noise has missing pixels where the data have none; mask them in the data too")
     maps = Maps.under(maps.basis, maps.values, weights)

@@ -17,7 +17,7 @@ from skyscat.pipeline.outputs import as_given, by_channel, in_own_order
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import ISOTROPIC, Compression
-from skyscat.synthesis.maps import Maps, changed, checked_descriptor, conformed
+from skyscat.synthesis.maps import Maps, changed, checked_descriptor
 from skyscat.synthesis.optimiser import Fit, Report, minimised, one_torch_thread, usual_iterations
 from skyscat.synthesis.plane import pole_of_plane
 from skyscat.synthesis.stages import OwnLoss, Stage
@@ -166,9 +166,7 @@ def synthesize(
 def _without_gaps(data: FieldLike, target: Field, scat: ScatCov, what: str) -> Maps:
     """Take a template or a start, in the target's frame and units."""
     with about(what):
-        maps = conformed(
-            as_field(data, scat.geometry, nest=scat.nest, keep_zeros=True), target, "it", any_size=True
-        )
+        maps = Maps.of(as_field(data, scat.geometry, nest=scat.nest, keep_zeros=True).conformed(target))
     if len(maps.values) > 1 or not maps.whole:
         raise InputError(f"{what} must be one field without missing pixels; `fill_holes=True` fills them")
     return maps

@@ -175,7 +175,7 @@ def test_distance_refuses_coefficients_of_another_kind():
         (skewed(768), {"compression": "fft"}, "compression"),
         (skewed(768), {"loss": lambda field: field}, "one finite number"),
         (skewed(768), {"template": skewed(768)}, "coarser"),
-        (skewed(768), {"template": {"a": skewed(192)}}, "same channels"),
+        (skewed(768), {"template": {"a": skewed(192), "b": skewed(192)}}, "same channels"),
         (skewed(768), {"template": np.r_[np.nan, skewed(191)]}, "missing"),
         (skewed(768), {"template": skewed(192), "fill_holes": True}, "combined"),
         (skewed(768), {"start": skewed(192)}, "same resolution"),
