@@ -7,6 +7,10 @@ import numpy as np
 from astropy.table import Table
 from numpy.testing import assert_array_equal
 
+from skyscat.maps.skymap import maps_of
+from skyscat.pipeline import MapFile
+from skyscat.pipeline.skies import read_weights
+
 NSIDE = 16
 COUNT = 12 * NSIDE**2
 NOISE = np.random.default_rng(0).normal(size=(6, COUNT))
@@ -21,6 +25,11 @@ def table(columns, name="map.fits", **header):
 
 def patch(nside, radius):
     return hp.query_disc(nside, hp.ang2vec(1.2, 1), np.radians(radius), nest=True)
+
+
+def read_mask_for(path, sky, nside):
+    """Read a mask only where a partial sky is."""
+    return maps_of(read_weights(MapFile(path), nside, sky.to_field().grid))[""]
 
 
 def assert_lists(sky, nside, pixels, values):

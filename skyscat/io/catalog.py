@@ -13,6 +13,7 @@ from typing import NamedTuple
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about, listed
 from skyscat.io.keywords import qualified
+from skyscat.maps.skymap import Spin2
 
 _COLUMNS = ("path", "label", "group", "mask")
 _OF_A_CHANNEL = re.compile(r"(?P<kind>path|mask)[_:]\s*(?P<channel>.+)", re.IGNORECASE)
@@ -20,10 +21,9 @@ _HALF = re.compile(r"((?P<pair>.+)\.)?(?P<letter>[QU])", re.IGNORECASE)
 _DELIMITERS = ",;\t|"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f]")
 _SURPLUS = "more cells than the header (quote a cell that holds a separator)"
-_MOST_OF_A_KIND = 10
+_MOST_OF_A_KIND = 10  # faults that a message lists before it counts the rest
 
-
-Files = Path | dict[str, Path | tuple[Path, Path]]  # one file, or one for each channel: two for Q and U
+Files = Path | dict[str, Path | Spin2]  # one file, or one for each channel: two for Q and U
 
 
 class Catalog(NamedTuple):
@@ -32,7 +32,8 @@ class Catalog(NamedTuple):
     Attributes
     ----------
     paths, masks
-        Each row's file, or a dict of them by channel. A mask is None where the row has none.
+        Each row's file, or a dict of them by channel, with a `Spin2` of two files for Q and U. A mask is
+        None where the row has none.
     labels, groups
         Text. A group is None where the row has none.
 
@@ -48,10 +49,12 @@ class Catalog(NamedTuple):
         return [file for entry in (*self.paths, *self.masks) for file in _files(entry)]
 
 
-def _files(entry: Files | tuple[Path, Path] | None) -> list[Path]:
+def _files(entry: object) -> list[Path]:
     if isinstance(entry, dict):
         return [file for part in entry.values() for file in _files(part)]
-    return [entry] if isinstance(entry, Path) else list(entry or ())
+    if isinstance(entry, Spin2):
+        return _files(entry.q) + _files(entry.u)
+    return [entry] if isinstance(entry, Path) else []
 
 
 def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = False) -> Catalog:
@@ -99,31 +102,32 @@ def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = Fa
         catalog, numbers = Catalog([], [], [], []), []
         faults: dict[str, list[str]] = defaultdict(list)
         for number, row, surplus in _rows(lines):
-            if surplus:
-                faults[_SURPLUS].append(f"line {number}")
-            elif empty := [
-                name for name, cell in row.items() if not cell and name.startswith(("path", "label"))
-            ]:
-                faults[f"no {empty[0]}"].append(f"line {number}")
-            elif any(map(_CONTROL.search, row.values())):
-                faults["a control character"].append(f"line {number}")
-            elif row.get("mask") and any(cell for name, cell in row.items() if name.startswith("mask_")):
-                faults["both a shared mask and a channel's own"].append(f"line {number}")
-            else:
-                numbers.append(number)
-                catalog.paths.append(_entry(path, row, "path"))
-                catalog.labels.append(_label(row["label"]))
-                catalog.groups.append(_label(row.get("group", "")) or None)
-                catalog.masks.append(_entry(path, row, "mask") or None)
+            if fault := _SURPLUS if surplus else _fault(row):
+                faults[fault].append(f"line {number}")
+                continue
+            numbers.append(number)
+            catalog.paths.append(_entry(path, row, "path"))
+            catalog.labels.append(_label(row["label"]))
+            catalog.groups.append(_label(row.get("group", "")) or None)
+            catalog.masks.append(_entry(path, row, "mask") or None)
         if check:
             faults |= _training_faults(catalog, numbers, skip_missing)
-        if found := [
-            f"{kind}: {listed(places, _MOST_OF_A_KIND)}" for kind, places in faults.items() if places
-        ]:
+        found = [f"{kind}: {listed(places, _MOST_OF_A_KIND)}" for kind, places in faults.items() if places]
+        if found:
             raise InputError("; ".join(found))
         if not numbers:
             raise InputError("lists no maps")
         return catalog
+
+
+def _fault(row: dict[str, str]) -> str | None:
+    if empty := [name for name, cell in row.items() if not cell and name.startswith(("path", "label"))]:
+        return f"no {empty[0]}"
+    if any(map(_CONTROL.search, row.values())):
+        return "a control character"
+    if row.get("mask") and any(cell for name, cell in row.items() if name.startswith("mask_")):
+        return "both a shared mask and a channel's own"
+    return None
 
 
 def _entry(catalog: PathLike, row: dict[str, str], kind: str) -> Files:
@@ -132,10 +136,10 @@ def _entry(catalog: PathLike, row: dict[str, str], kind: str) -> Files:
         return _located(catalog, row[kind])
     cells = {name.removeprefix(f"{kind}_"): cell for name, cell in row.items() if name.startswith(f"{kind}_")}
     files = {channel: _located(catalog, cell) for channel, cell in cells.items() if cell}
-    return {
-        channel: files[parts[0]] if len(parts) == 1 else (files[parts[0]], files[parts[1]])
-        for channel, parts in (_channels(list(files)) if kind == "path" else {n: [n] for n in files}).items()
-    }
+    if kind == "mask":
+        return {**files}
+    channels = {channel: [files[name] for name in names] for channel, names in _channels(list(files)).items()}
+    return {channel: Spin2(*own) if len(own) == 2 else own[0] for channel, own in channels.items()}
 
 
 def _channels(names: list[str]) -> dict[str, list[str]]:

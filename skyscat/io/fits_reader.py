@@ -3,6 +3,7 @@
 import gzip
 import io
 import math
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -37,6 +38,7 @@ def _by_astropy(stream: io.BufferedReader, hdu: Choice) -> Iterator[Stored]:
     from astropy.io import fits
     from astropy.utils.exceptions import AstropyWarning
 
+    is_packed = not stream.peek().startswith(b"SIMPLE")
     unpacked = _LazyGzip(fileobj=stream) if stream.peek().startswith(GZIP_SIGNATURE) else None
     with (
         warnings.catch_warnings(action="ignore", category=AstropyWarning),
@@ -50,11 +52,19 @@ def _by_astropy(stream: io.BufferedReader, hdu: Choice) -> Iterator[Stored]:
             found = file[names.index(choose(names, hdu, "HDU"))]
         if found is None or not found.size:
             raise InputError("has no data, or is cut short" if hdu is None else f"HDU {hdu} has no data")
+        if not is_packed and not isinstance(found, fits.CompImageHDU):  # whose sizes are those unpacked
+            _check_length(stream, found.fileinfo()["datLoc"] + found.size)
         header = ({} if file[0].size else _keywords(file[0])) | _keywords(found)
         variables = {"": _image(found, header, bool(unpacked))} if found.is_image else _columns(found)
         yield Stored(header, variables)
         if unpacked and "data" in vars(found):  # the values were read
             unpacked.verify()
+
+
+def _check_length(stream: io.BufferedReader, end: int) -> None:
+    """Refuse a file that stops short of its data's `end`. astropy would still give the first planes."""
+    if os.fstat(stream.fileno()).st_size < end:
+        raise InputError("is cut short: it has fewer values than its header states")
 
 
 def _keywords(hdu: "BinTableHDU | ImageHDU") -> Header:
@@ -74,10 +84,8 @@ def _null(stored: object, scale: float | None, zero: float | None) -> float | No
 
 def _image(hdu: "ImageHDU", header: Header, gzipped: bool) -> Variable:
     def raw(index: Index) -> Array:
-        if gzipped or hdu.shape[0] == 1 or isinstance(index[0], slice):
-            return hdu.data[index]
-        hdu.section[tuple(length - 1 for length in hdu.shape)]  # raises if the file is cut short
-        return hdu.section[index]
+        one_plane = not gzipped and hdu.shape[0] > 1 and isinstance(index[0], int)
+        return (hdu.section if one_plane else hdu.data)[index]
 
     # astropy leaves BLANK in unsigned images, and does not heed a BLANK of zero.
     null = _null(*map(hdu.header.get, ("BLANK", "BSCALE", "BZERO"))) if header["BITPIX"] > 0 else None

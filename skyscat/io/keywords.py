@@ -28,6 +28,8 @@ _ALWAYS_PIXELS = {"PIX", "PIXEL", "IPIX", "HPXPIX", "HPXPIXEL", "HPX", "HEALPIX"
 _PERHAPS_PIXELS = {"INDEX", "INDICES", "IDX", "INDS", "CELL", "CELLS", "NCELLS"}  # on a HEALPix grid
 _SCHEMES = ("NESTED", "NEST", "RING", "NUNIQ", "ZUNIQ", "RANGE")
 _TRUTHS = {"TRUE": True, "T": True, "1": True, "FALSE": False, "F": False, "0": False}
+_ORDERING_WORDS = {"nest": True, "nested": True, "ring": False}
+_FRAME_WORDS = ("galactic", "icrs", "equatorial", "celestial", "ecliptic")  # after a file's name
 _FRAME_KEYWORDS = ("COORDSYS", "FRAME", "COORD", "SKYCOORD")
 _LONGITUDES = ("RA--", "GLON", "ELON")
 _STOKES = re.compile(
@@ -132,19 +134,23 @@ def is_index_array(stored: Stored) -> bool:
 
 
 def index_columns(stored: Stored) -> list[str]:
-    """Name the columns or coordinates that number the pixels or cells, with the one to use first."""
+    """Name the columns or coordinates that number the pixels or cells, with the one to use first.
+
+    The first rule that finds any holds: what the file declares; a name such as UNIQ or PIXEL; one such as
+    INDEX on a HEALPix grid; the first column of a table that says it lists its pixels.
+    """
     if stored.index:
         return [stored.index]
     names = [*stored.columns, *reversed(stored.coordinates)]
+    named = [name for name in names if numbers_pixels(name, stored[name].dtype)]
     if cell_scheme(stored):
-        cells = [name for name in names if name.upper() == "UNIQ" or numbers_pixels(name, stored[name].dtype)]
-        return sorted(cells, key=lambda name: name.upper() != "UNIQ") or names[:1]
-    found = [name for name in names if numbers_pixels(name, stored[name].dtype)]
+        cells = [name for name in names if name.upper() == "UNIQ"] + named
+        return cells or names[:1]
     if len(stored.columns) == 1 and not stored.coordinates:  # a map with such a name, or else a footprint
         lone = stored[names[0]]
-        return found if lone.dtype.kind in "iu" and not healpix.is_count(lone.size) else []
-    if found:
-        return sorted(found, key=lambda name: name.upper() not in _ALWAYS_PIXELS)
+        return named if lone.dtype.kind in "iu" and not healpix.is_count(lone.size) else []
+    if named:
+        return sorted(named, key=lambda name: name.upper() not in _ALWAYS_PIXELS)
     for name in names:
         counter = may_number_pixels(name, stored[name].dtype)
         if counter and (is_healpix(stored) or healpix.is_count(stored[name].size)):
@@ -202,23 +208,6 @@ def stokes_of(name: str) -> Stokes:
     return Stokes(
         match["letter"][0].upper().replace("T", "I"), match["prefix"] or f"P{match['ending'] or ''}"
     )
-
-
-def stated_convention(stored: Stored) -> str:
-    """Give the header's word for the sign of U, such as "COSMO" or "IAU"; or ""."""
-    return stored.text("POLCCONV") or stored.text("POLCONV")
-
-
-def follows_iau(stored: Stored) -> bool:
-    """Tell whether U has the IAU's sign, the opposite of HEALPix's."""
-    convention = stated_convention(stored)
-    if convention not in ("", "COSMO", "HEALPIX", "IAU"):
-        raise InputError(f"POLCCONV is {convention}, so the sign of U is unknown; it must be COSMO or IAU")
-    return convention == "IAU"
-
-
-_ORDERING_WORDS = {"nest": True, "nested": True, "ring": False}
-_FRAME_WORDS = ("galactic", "icrs", "equatorial", "celestial", "ecliptic")
 
 
 class Qualified(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 from skyscat.arrays import PathLike
 from skyscat.io.containers import parsing
 from skyscat.io.netcdf import read_dataset
-from skyscat.results.result import CONTENTS
+from skyscat.results.result import Result
 
 # The function that reads each kind of model. It is imported on use, since models need the kernels.
 MODELS = {
@@ -45,4 +45,4 @@ def load(path: PathLike) -> Any:
         content = dataset.attrs["skyscat_content"]
         if content in MODELS:
             return pkgutil.resolve_name(MODELS[content])(dataset)
-        return pkgutil.resolve_name(CONTENTS[content]).from_xarray(dataset)
+        return Result.from_xarray(dataset)

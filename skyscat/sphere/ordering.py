@@ -17,27 +17,29 @@ from skyscat.arrays import Array
 from skyscat.sphere import healpix
 from skyscat.sphere.resampling import Pixels
 
-CERTAIN = 7.0  # standard deviations, at which no honest map is ever doubted
+CERTAIN = 7.0  # standard deviations, which noise reaches in one map of 1e12
 LIKELY = 3.0  # enough to believe a user who says that the header is wrong
-_LEAST_LEAD = 0.15  # of wins over losses, as a share of both; patterns in honest maps stay below it
+# Chosen by trial, so that none of the honest patterns in benchmarks/ordering.py is doubted:
+_LEAST_LEAD = 0.15  # of wins over losses, as a share of both
 _BLOCKS_LEAD = 0.8  # of steps along a ring over steps across; the Galactic plane stays below it
 _FEW = 100  # pairs, which show nothing; a footprint near the equator has no unusual ones
 _LEAST_NSIDE = 8  # below which no pair is far apart
-_PAIRS = 2048, 32768  # at least and at most; between them, one for each 48 pixels
-_NORTH_EAST, _NORTH = 4, 3  # positions among `healpix.neighbours`
+# One pixel in 48 is sampled, within these limits, to keep the check a small part of reading a map.
+_PIXELS_PER_SAMPLE, _LEAST_SAMPLE, _MOST_SAMPLE = 48, 2048, 32768
+_NORTH_EAST = 4  # its position among `healpix.neighbours`
 _X_BITS = 0x5555555555555555  # of a NESTED number: the position along the north-east axis
 
 
-class _Probes(NamedTuple):
+class _Pairs(NamedTuple):
     """Pixel numbers, with those of the pixels that each is compared with."""
 
     anchors: Array
     other: Array  # its neighbour if the ordering is the other one
-    edge: Array  # its neighbours if the ordering is as stated
-    corner: Array
+    stated: Array  # its neighbour if the ordering is as stated
     following: Array  # the next number, which is near in either ordering
     distant: Array
-    moved: Array  # the numbers before `anchors` and `other`, as ``[2, pixel]``
+    before_anchors: Array  # the numbers before those of `anchors` and `other`
+    before_other: Array
     unusual: Array  # whether the number of `other` is at another offset than the commonest
 
 
@@ -55,7 +57,7 @@ def doubt(pixels: Pixels, nest: bool) -> float:
     sample = numbers[_sample(len(numbers))]
     if _falls_apart(value_at, sample, nside, nest):
         return math.inf
-    return _evidence(value_at, _probes(sample, nside, nest), nest)
+    return _evidence(value_at, _pairs(sample, nside, nest), nest)
 
 
 def doubt_of_whole_sky(
@@ -67,21 +69,21 @@ def doubt_of_whole_sky(
     """
     if nside < _LEAST_NSIDE:
         return 0
-    return _evidence(value_at, _whole_sky_probes(nside, nest, reordered), nest)
+    return _evidence(value_at, _whole_sky_pairs(nside, nest, reordered), nest)
 
 
 def _sample(count: int) -> Array:
-    size = min(max(count // 48, _PAIRS[0]), _PAIRS[1], count)
+    size = min(max(count // _PIXELS_PER_SAMPLE, _LEAST_SAMPLE), _MOST_SAMPLE, count)
     return np.random.default_rng(0).choice(count, size, replace=False)
 
 
 @functools.lru_cache(maxsize=8)
-def _whole_sky_probes(nside: int, nest: bool, reordered: bool) -> _Probes:
-    probes = _probes(_sample(healpix.count(nside)), nside, nest)
-    *numbers, unusual = probes
-    return (
-        _Probes._make([*(healpix.ring_to_nest(nside, n) for n in numbers), unusual]) if reordered else probes
-    )
+def _whole_sky_pairs(nside: int, nest: bool, reordered: bool) -> _Pairs:
+    pairs = _pairs(_sample(healpix.count(nside)), nside, nest)
+    *numbers, unusual = pairs
+    if not reordered:
+        return pairs
+    return _Pairs._make([*(healpix.ring_to_nest(nside, own) for own in numbers), unusual])
 
 
 def _neighbours(numbers: Array, nside: int, nest: bool) -> Array:
@@ -92,51 +94,51 @@ def _neighbours(numbers: Array, nside: int, nest: bool) -> Array:
     return near if nest else healpix.nest_to_ring(nside, near)
 
 
-def _probes(sample: Array, nside: int, nest: bool) -> _Probes:
+def _pairs(sample: Array, nside: int, nest: bool) -> _Pairs:
     # Most NESTED neighbours have close numbers, and so are near on a ring too. Move to the edge of a block,
     # across which they are not: to doubt RING, by several rings, or a map of latitude alone would be doubted.
     side = 2 ** ((nside.bit_length() - 1) // 2) if nest else min(2 ** (nside.bit_length() // 2 + 2), nside)
     firsts = np.unique(sample | (_X_BITS & (side**2 - 1)))
     seconds = _neighbours(firsts, nside, not nest)[:, _NORTH_EAST]
     anchors = np.r_[firsts, seconds]  # both ends, so that a quiet region gives no advantage
-    stated = _neighbours(anchors, nside, nest)
+    other = np.r_[seconds, firsts]
     offsets = np.tile(abs(seconds - firsts), 2)
     distinct, counts = np.unique(offsets, return_counts=True)
-    return _Probes(
+    return _Pairs(
         anchors,
-        other=np.r_[seconds, firsts],
-        edge=stated[:, _NORTH_EAST],
-        corner=stated[:, _NORTH],
+        other=other,
+        stated=_neighbours(anchors, nside, nest)[:, _NORTH_EAST],
         following=anchors ^ 1,
         distant=np.random.default_rng(0).permutation(anchors),
-        moved=(np.stack([anchors, np.r_[seconds, firsts]]) - 1) % healpix.count(nside),
+        before_anchors=(anchors - 1) % healpix.count(nside),
+        before_other=(other - 1) % healpix.count(nside),
         unusual=abs(offsets - distinct[counts.argmax()]) > 2,
     )
 
 
-def _evidence(value_at: Callable[[Array], Array], probes: _Probes, nest: bool) -> float:
-    own = value_at(probes.anchors)
+def _evidence(value_at: Callable[[Array], Array], pairs: _Pairs, nest: bool) -> float:
+    own = value_at(pairs.anchors)
 
     def step(partners: Array, start: Array = own) -> Array:
         return np.fmin(abs(value_at(partners) - start), np.inf)  # a missing pixel is unlike any other
 
-    other = step(probes.other)
-    evidence = _Contest.of(other, step(probes.edge)).significance
+    other = step(pairs.other)
+    evidence = _Contest.of(other, step(pairs.stated)).significance
     if not evidence:
         return 0
-    following, distant = step(probes.following), step(probes.distant)
+    following, distant = step(pairs.following), step(pairs.distant)
     if _Contest.of(following, other).lead > _BLOCKS_LEAD:
         return 0  # constant NESTED blocks and bands of latitude in RING are the same arrays
     # A pattern that repeats with the pixel number may be in step with the usual offset of a pair. It is
     # not so where rings have other lengths, and it stays so for a pair that is moved off its block's edge.
     if nest:
-        control = _Contest.of(other[probes.unusual], distant[probes.unusual])
+        control = _Contest.of(other[pairs.unusual], distant[pairs.unusual])
     else:
-        control = _Contest.of(other, step(probes.moved[1], value_at(probes.moved[0])))
+        control = _Contest.of(other, step(pairs.before_other, value_at(pairs.before_anchors)))
     if control.wins + control.losses > _FEW and control.significance < LIKELY:
         return 0
     # Checkerboards and combs have neighbours that are less alike than distant pixels.
-    rivals = (other, step(probes.corner)), (other, distant), (following, distant)
+    rivals = (other, distant), (following, distant)
     return min(evidence, *(_Contest.of(*steps).significance for steps in rivals))
 
 
@@ -161,9 +163,12 @@ class _Contest(NamedTuple):
 
 
 def _falls_apart(value_at: Callable[[Array], Array], sample: Array, nside: int, nest: bool) -> bool:
-    """Tell a footprint that is a solid patch in the other ordering, and mere threads in the stated one."""
-    seen = sample[~np.isnan(value_at(sample))][: _PAIRS[0]]
-    if len(seen) < _PAIRS[0] // 4:
+    """Tell a footprint that is a solid patch in the other ordering, and mere threads in the stated one.
+
+    In a patch nearly every pixel has its four neighbours, and on a thread at most two of them.
+    """
+    seen = sample[~np.isnan(value_at(sample))][:_LEAST_SAMPLE]
+    if len(seen) < _LEAST_SAMPLE // 4:
         return False
     stated, other = (~np.isnan(value_at(_neighbours(seen, nside, own)[:, ::2])) for own in (nest, not nest))
     return bool(stated.mean() < 0.5 and other.mean() > 0.9)

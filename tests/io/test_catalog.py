@@ -109,7 +109,9 @@ def test_a_file_for_each_channel(tmp_path):
     header = "path_Dust,Path_U,path_Q,path:g.Q,path:g.U,label,mask_P\n"
     catalog = read_catalog(written(tmp_path, header + "d,u,q,g1,g2,a,m\nd,u2,q2,g3,g4,b,\n"))
     d, q, u, g1, g2, m = (tmp_path / name for name in ("d", "q", "u", "g1", "g2", "m"))
-    assert catalog.paths[0] == {"Dust": d, "P": (q, u), "g": (g1, g2)}
+    first = catalog.paths[0]
+    assert (list(first), first["Dust"]) == (["Dust", "P", "g"], d)
+    assert [first["P"].q, first["P"].u, first["g"].q, first["g"].u] == [q, u, g1, g2]
     assert (catalog.masks, len(catalog.files())) == ([{"P": m}, None], 11)
     assert read_catalog(written(tmp_path, "path,path_old,label\nd,q,a\n")).paths == [d]
 

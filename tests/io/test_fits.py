@@ -11,11 +11,10 @@ from astropy.table import Table
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from survey_files import NESTED, NOISE, NSIDE, REGION, assert_lists, patch, peak_bytes, table
+from survey_files import NESTED, NOISE, NSIDE, REGION, assert_lists, patch, peak_bytes, read_mask_for, table
 
 from skyscat import SkyMap, read_field, read_map, read_mask, write_map
 from skyscat.io.containers import open_stored
-from skyscat.pipeline.reading import read_mask_for
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,9 @@ import healsparse
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from survey_files import NOISE, NSIDE, REGION, assert_lists, patch
+from survey_files import NOISE, NSIDE, REGION, assert_lists, patch, read_mask_for
 
 from skyscat import InputError, SkyMap, read_map, read_maps, read_mask
-from skyscat.pipeline.reading import read_mask_for
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from survey_files import COUNT, NESTED, NOISE, NSIDE, REGION, assert_lists, tabl
 
 from skyscat import InputError, Spin2, read_map, read_maps, write_map
 from skyscat.errors import Remark
-from skyscat.pipeline.inputs import as_field
+from skyscat.pipeline import as_field
 
 
 @pytest.fixture(autouse=True)
