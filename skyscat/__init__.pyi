@@ -29,8 +29,8 @@ from .results.loading import load as load
 from .scattering.channels import ChannelCoefficients as ChannelCoefficients
 from .scattering.coefficients import Coefficients as Coefficients
 from .scattering.scatcov import ScatCov as ScatCov
-from .significance.null_tests import NullTest as NullTest
 from .significance.null_tests import null_test as null_test
+from .significance.verdict import NullTest as NullTest
 from .synthesis.distance import Distance as Distance
 from .synthesis.separation import separate as separate
 from .synthesis.synthesis import synthesize as synthesize

@@ -91,11 +91,7 @@ def _picture(sky: Sky, view: View) -> Array:
     on_sky = ~np.isnan(view.directions[..., 0])
     wanted = healpix.containing(sky.nside, view.directions[on_sky])
     picture = np.full(on_sky.shape, np.nan)
-    if sky.pixels is None:
-        picture[on_sky] = sky.listed[wanted]
-    else:
-        places = np.searchsorted(sky.pixels, wanted).clip(max=len(sky.pixels) - 1)
-        picture[on_sky] = np.where(sky.pixels[places] == wanted, sky.listed[places], np.nan)
+    picture[on_sky] = healpix.looked_up(sky.listed, sky.pixels, wanted, np.nan)
     return picture
 
 

@@ -2,141 +2,40 @@
 
 import dataclasses
 import functools
-import html
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from skyscat.arrays import Array, PathLike
+from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError, about, check_count, remark
-from skyscat.io.output import write_csv
 from skyscat.maps.fields import Field
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline.inputs import FieldLike, MaskLike
 from skyscat.pipeline.observing import Masking, Treatment
 from skyscat.pipeline.survey import Reading, Survey, as_masking, is_one_map
-from skyscat.results.descriptor import Descriptor, FeatureTable
+from skyscat.results.descriptor import Descriptor
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.significance import ranking
+from skyscat.significance.verdict import LEVEL, NullTest, verdict_on
 from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.work import Runner
 from skyscat.work.mpi import job_ranks
 from skyscat.work.ranks import World
 from skyscat.work.runner import digest
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-DRAWS = 200
-LEAST_SKIES = 4  # null ones: fewer give no scatter
-MOST_DRAWS = 10**6
-LEVEL = 0.05  # of significance, for the verdict and the thresholds
+DRAWS = 200  # a p-value of 0.05 is then known to ±0.015
+LEAST_SKIES = 4  # null ones: a mean and the sky that is left out leave fewer with next to no scatter
+MOST_DRAWS = 10**6  # hours at the smallest nside, so a larger number is taken for a slip
 _LOST_SHARE = 0.01  # of the sky's weight, that a simulation may lack without a remark
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class NullTest:
-    """The verdict of `null_test`.
-
-    Attributes
-    ----------
-    p_value
-        The share of skies, this one included, that are at least as unusual. It allows for every
-        feature and cell that was looked at, and cannot fall below ``1 / (count + 1)``.
-    features
-        A table with a row for each feature: its `family`; its coarsest `scale`, that scale's
-        `wavelength` and its `finest` scale; its `value`; the `expected` one and its `scatter`; its
-        `deviation`, in standard deviations; and its `p_value`, corrected for the number of features.
-    threshold, cell_threshold
-        The deviation that one null sky in twenty reaches in some feature, and in some cell.
-    samples
-        ``[null sky, feature]``: the values of the null skies.
-    where, cell_deviations
-        With `cells`, maps of each cell's p-value, corrected for the number of cells and features,
-        and of its largest deviation. Otherwise None.
-    against
-        "Gaussian skies" or "simulations".
-    length_unit
-        That of the wavelengths: "degrees" or "pixels".
-
-    Examples
-    --------
-    >>> test = skyscat.null_test(skyscat.simulate.lognormal_sky(16, seed=0), draws=19)
-    >>> test.p_value, bool(test.deviations.loc["S3", 0] > test.threshold)
-    (0.05, True)
-
-    """
-
-    p_value: float
-    features: pd.DataFrame
-    threshold: float
-    cell_threshold: float
-    samples: Array
-    where: SkyMap | None
-    cell_deviations: SkyMap | None
-    against: str
-    length_unit: str
-
-    @property
-    def count(self) -> int:
-        """The number of null skies."""
-        return len(self.samples)
-
-    @property
-    def deviations(self) -> pd.DataFrame:
-        """A table of family by scale: the deviation of largest size among its features."""
-        groups = self.features.groupby(["family", "scale"], sort=False)["deviation"]
-        return groups.agg(lambda group: max(group, key=abs)).unstack(sort=False).sort_index(axis=1)
-
-    def summary(self) -> str:
-        """Give the verdict in a few lines."""
-        least = self.p_value <= 1 / (self.count + 1)
-        verdict = "differs from" if self.p_value <= LEVEL else "cannot be told from"
-        lines = [f"p = {self.p_value:.3g}: the sky {verdict} {self.count} {self.against} at the 5% level"]
-        lines[0] += "; none is as unusual" if least else ""
-        name = self.features["deviation"].abs().idxmax()
-        deviation = self.features["deviation"][name]
-        chance = f"chance gives up to {self.threshold:.1f}"
-        lines.append(f"largest deviation: {deviation:+.1f} in {name}; {chance}")
-        cells = np.empty(0) if self.where is None else self.where.values[~np.isnan(self.where.values)]
-        if self.p_value <= LEVEL and abs(deviation) <= self.threshold and not (cells <= LEVEL).any():
-            lines[1] += ", so the verdict rests on many features together"
-        if self.where is not None:
-            lines.append(f"{np.count_nonzero(cells <= LEVEL)} of {len(cells)} cells stand out")
-        return "\n".join(lines)
-
-    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write `features` as CSV, after a first row named "all" that holds `p_value`."""
-        table = pd.concat([pd.DataFrame({"p_value": self.p_value}, ["all"]), self.features.astype(object)])
-        rows = table[self.features.columns].fillna("").itertuples(name=None)
-        write_csv(path, [("feature", *self.features.columns), *rows], overwrite=overwrite)
-
-    def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> "Figure":
-        """Draw the deviations, the families that deviate most over the null skies' band, and any cells."""
-        from skyscat.report import figures, significance
-
-        return figures.deliver(
-            functools.partial(significance.plot_test, test=self), path, overwrite=overwrite
-        )
-
-    def __repr__(self) -> str:
-        return self.summary()
-
-    def _repr_html_(self) -> str:
-        table = self.deviations.to_html(float_format="{:+z.1f}".format, na_rep="")
-        return f"<pre>{html.escape(self.summary())}</pre>{table}"
 
 
 class _Task(NamedTuple):
     """The features of one null sky."""
 
     key: Callable[[], str]
-    work: Callable[[], dict[str, Array]]
+    work: Callable[[], Arrays]
 
-    def __call__(self) -> dict[str, Array]:
+    def __call__(self) -> Arrays:
         return self.work()
 
 
@@ -152,7 +51,7 @@ class _Null:
             "null test", sky.grid.shape, sky.spins, *arrays, descriptor.resolved(sky.grid), cells
         )
 
-    def features(self, field: Field) -> dict[str, Array]:
+    def features(self, field: Field) -> Arrays:
         found = {"whole": self.descriptor.describe(field).values}
         return found | ({"cells": self.descriptor.describe(field, self.cells).values} if self.cells else {})
 
@@ -176,7 +75,7 @@ class _Null:
         def task(index: int) -> _Task:
             observation = simulations[index]
 
-            def work() -> dict[str, Array]:
+            def work() -> Arrays:
                 field = observation.observed()
                 with about(observation.name):
                     _check_like(field, self.sky)
@@ -232,69 +131,6 @@ def _under_one_mask(sky: Survey, against: Sequence[object], skip_bad: bool) -> t
     return dataclasses.replace(sky, shared=(), masks=[both])[0].observed(), simulations
 
 
-def _verdict(null: _Null, found: list[dict[str, Array]], *, gaussian: bool) -> NullTest:
-    """Rank the first of the skies' features among all of them."""
-    grid, spins = null.sky.grid, null.sky.spins
-    table = null.descriptor.table(grid, spins=spins)
-    values = np.array([features["whole"] for features in found])
-    faint = ranking.faint_b(table, values[0]) if gaussian else set()
-    tested = np.isfinite(values).all(axis=0) & ~np.isin(table.names, table.spare)
-    given = np.zeros_like(tested)
-    if gaussian:
-        tested, given = ranking.gaussian_roles(table, tested & ranking.comparable(table, faint))
-    if not tested.any():
-        raise InputError("no feature could be measured in the sky and in all the null skies")
-    covariates = values[:, given], ranking.pixel_errors(table)[given]
-
-    def scored(features: Array, own: FeatureTable) -> tuple[Array, Array]:
-        scores = ranking.deviations(features, ranking.pixel_errors(own) * gaussian, *covariates)
-        return scores, ranking.coherent(scores, own)
-
-    table = table.chosen(np.flatnonzero(tested))
-    values = values[:, tested]
-    scores, sums = scored(values, table)
-    if np.isnan(scores).all():
-        raise InputError("the simulations and the sky are all alike; give independent simulations")
-    maxima = ranking.largest(scores)
-    statistics = [maxima, ranking.largest(sums), ranking.distances(scores)]
-    where = cell_deviations = None
-    if null.cells:
-        of_cells = null.descriptor.table(grid, null.cells, spins)
-        in_cells = np.array([features["cells"] for features in found])
-        if gaussian:
-            in_cells[..., ~ranking.comparable(of_cells, faint)] = np.nan
-        local = scored(in_cells, of_cells)
-        by_cell = ranking.largest(np.concatenate(local, axis=-1))
-        statistics.append(by_cell.max(axis=1))
-        own = np.where(by_cell[0] > 0, by_cell[0], np.nan)
-        cell_deviations = SkyMap(own, nest=True, frame=grid.frame)
-        where = SkyMap(ranking.corrected(own, statistics[-1]), nest=True, frame=grid.frame)
-
-    columns = {
-        "family": table.families,
-        "scale": table.coarsest,
-        "wavelength": table.wavelengths[table.coarsest],
-        "finest": table.finest,
-        "value": values[0],
-        "expected": values[1:].mean(axis=0),
-        "scatter": values[1:].std(axis=0, ddof=1),
-        "deviation": scores[0],
-        "p_value": ranking.corrected(scores[0], maxima),
-    }
-    varies = ~np.isnan(scores[0])
-    return NullTest(
-        p_value=ranking.p_value(statistics),
-        features=pd.DataFrame(columns, pd.Index(table.names, name="feature"))[varies],
-        threshold=ranking.threshold(maxima, LEVEL),
-        cell_threshold=ranking.threshold(statistics[-1], LEVEL) if null.cells else np.nan,
-        samples=values[1:, varies],
-        where=where,
-        cell_deviations=cell_deviations,
-        against="Gaussian skies" if gaussian else "simulations",
-        length_unit="degrees" if grid.nside else "pixels",
-    )
-
-
 def compare_with_null(
     sky: Survey,
     against: Sequence[object] | None,
@@ -333,7 +169,7 @@ def compare_with_null(
         remark(
             f"{len(found)} null skies cannot give a p-value under {1 / (len(found) + 1):.2g}; use 19 or more"
         )
-    return _verdict(null, [observed, *found], gaussian=against is None)
+    return verdict_on([observed, *found], null.sky, descriptor, cells, gaussian=against is None)
 
 
 def null_test(

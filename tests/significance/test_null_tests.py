@@ -29,7 +29,7 @@ def test_a_deviation_is_that_from_a_fit_to_the_other_skies():
     design = np.c_[np.ones(400), covariates]
     fit, squares, *_ = np.linalg.lstsq(design[1:], features[1:])
     expected = (features[0] - design[0] @ fit) / np.sqrt(squares / 396)
-    found = ranking.deviations(features, np.zeros(1), covariates, np.zeros(2))[0]
+    found = ranking.deviations(features, given=ranking.leading_directions(covariates, np.zeros(2)))[0]
     np.testing.assert_allclose(found, expected, rtol=0.04)
 
 
@@ -39,7 +39,9 @@ def test_every_rank_is_taken_once_when_each_sky_is_tested_against_the_rest():
     found = []
     for shift in range(20):
         rolled = np.roll(features, shift, axis=0)
-        scores = ranking.deviations(rolled[:, 3:], np.zeros(1), rolled[:, :3], np.zeros(3))
+        scores = ranking.deviations(
+            rolled[:, 3:], given=ranking.leading_directions(rolled[:, :3], np.zeros(3))
+        )
         found.append(ranking.p_value([ranking.largest(scores), ranking.distances(scores)]))
     assert (np.sort(found) >= np.arange(1, 21) / 20 - 1e-9).all()
     assert np.mean(found) < 0.56
