@@ -66,7 +66,8 @@ def _draw_family(axes: Axes, test: Tested, family: str) -> None:
     axes.plot(shown["wavelength"], shown["value"], "o-", color=colours(1)[0], markersize=3.5)
     scale_axis(axes, f"wavelength ({test.length_unit})")
     axes.invert_xaxis()
-    axes.set_ylabel("ln(S2 / S1²)" if family.startswith("sparsity") else "the descriptor's feature")
+    formula = shown["formula"].iloc[0]
+    axes.set_ylabel("ln(S2 / S1²)" if formula == "sparsity" else formula)
     axes.set_title(f"{family}, of scales j - {spans.iloc[0]} and j" if spans.iloc[0] else family)
 
 

@@ -36,7 +36,7 @@ class Sky(Protocol):
     pixels: Array | None
     listed: Array
 
-    def degraded(self, nside: int) -> Self:
+    def degraded(self, nside: int, *, keep_zeros: bool) -> Self:
         """Average down."""
 
 
@@ -87,7 +87,7 @@ def view_of(sky: Sky) -> View:
 def _picture(sky: Sky, view: View) -> Array:
     """Sample a map, after averaging it down to about the size of the picture's elements."""
     finest = 2 ** math.ceil(math.log2(healpix.resolution(1) / view.element))
-    sky = sky.degraded(min(sky.nside, finest))
+    sky = sky.degraded(min(sky.nside, finest), keep_zeros=True)
     on_sky = ~np.isnan(view.directions[..., 0])
     wanted = healpix.containing(sky.nside, view.directions[on_sky])
     picture = np.full(on_sky.shape, np.nan)

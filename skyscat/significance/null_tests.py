@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,9 +11,7 @@ from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError, about, check_count, remark
 from skyscat.maps.fields import Field
 from skyscat.maps.skymap import SkyMap
-from skyscat.pipeline.inputs import FieldLike, MaskLike
-from skyscat.pipeline.observing import Masking, Treatment
-from skyscat.pipeline.survey import Reading, Survey, as_masking, is_one_map
+from skyscat.pipeline import FieldLike, Masking, MaskLike, Reading, Survey, Treatment, is_one_map
 from skyscat.results.descriptor import Descriptor
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.significance.verdict import LEVEL, NullTest, verdict_on
@@ -21,7 +19,7 @@ from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.work import Runner
 from skyscat.work.mpi import job_ranks
 from skyscat.work.ranks import World
-from skyscat.work.runner import digest
+from skyscat.work.runner import Call, digest
 
 DRAWS = 200  # a p-value of 0.05 is then known to ±0.015
 LEAST_SKIES = 4  # null ones: a mean and the sky that is left out leave fewer with next to no scatter
@@ -29,17 +27,7 @@ MOST_DRAWS = 10**6  # hours at the smallest nside, so a larger number is taken f
 _LOST_SHARE = 0.01  # of the sky's weight, that a simulation may lack without a remark
 
 
-class _Task(NamedTuple):
-    """The features of one null sky."""
-
-    key: Callable[[], str]
-    work: Callable[[], Arrays]
-
-    def __call__(self) -> Arrays:
-        return self.work()
-
-
-class _Null:
+class _Measuring:
     """An observed field, and how to measure it and the skies that it is compared with."""
 
     def __init__(self, sky: Field, descriptor: Descriptor[Any], cells: int | None) -> None:
@@ -55,7 +43,7 @@ class _Null:
         found = {"whole": self.descriptor.describe(field).values}
         return found | ({"cells": self.descriptor.describe(field, self.cells).values} if self.cells else {})
 
-    def gaussian(self, seed: int) -> Callable[[int], _Task]:
+    def gaussian(self, seed: int) -> Callable[[int], Call]:
         """Give the task of each draw."""
         # Skies that are tested with one seed still get draws of their own, so that their p-values are
         # independent. The brightest pixel tells them apart, in any unit.
@@ -63,27 +51,27 @@ class _Null:
         entropy = [seed, int(brightest)]
         # No tilt to the sky's S2: the test conditions on S2, and a tilt would bend the spectra's shape.
         fitted = functools.cache(lambda: GaussianSkies(self.sky, [*entropy, 0], tilted=False))
-        return lambda index: _Task(
+        return lambda index: Call(
             lambda: digest(self.key, seed, index),
             lambda: self.features(fitted().draw([*entropy, index + 1])),
         )
 
-    def simulated(self, simulations: Survey) -> Callable[[int], _Task]:
+    def simulated(self, simulations: Survey) -> Callable[[int], Call]:
         """Give the task of each simulation."""
         least = (1 - _LOST_SHARE) * _total_weight(self.sky)
 
-        def task(index: int) -> _Task:
+        def task(index: int) -> Call:
             observation = simulations[index]
 
             def work() -> Arrays:
                 field = observation.observed()
                 with about(observation.name):
-                    _check_like(field, self.sky)
+                    field = _like(field, self.sky)
                     if _total_weight(field) < least:
                         remark("some simulations lack pixels that the sky has; give all one `mask=`")
                     return self.features(field)
 
-            return _Task(lambda: digest(self.key, observation.key()), work)
+            return Call(lambda: digest(self.key, observation.key()), work)
 
         return task
 
@@ -92,11 +80,12 @@ def _total_weight(field: Field) -> float:
     return sum(float(channel.footprint.sum(dtype=float)) for channel in field.channels)
 
 
-def _check_like(simulation: Field, sky: Field) -> None:
-    if simulation.spins != sky.spins or list(simulation.spins) != list(sky.spins):
-        raise InputError(f"has the channels {list(simulation.spins)} where the sky has {list(sky.spins)}")
+def _like(simulation: Field, sky: Field) -> Field:
+    """Give a simulation the sky's order of channels, and refuse one of another size."""
     if simulation.grid.shape != sky.grid.shape:
-        raise InputError(f"has nside {simulation.grid.nside} and the sky {sky.grid.nside}; choose `nside=`")
+        advice = "; choose `nside=`" if sky.grid.nside else ""
+        raise InputError(f"has {simulation.grid.size} and the sky {sky.grid.size}{advice}")
+    return simulation.with_channels(sky.spins)
 
 
 def _footprints(field: Field, *, weighted: bool) -> dict[str, SkyMap | Array]:
@@ -120,7 +109,7 @@ def _under_one_mask(sky: Survey, against: Sequence[object], skip_bad: bool) -> t
     simulations = dataclasses.replace(sky, maps=against, shared=(), masks=None)
     first = simulations.first(skip_bad)
     with about("the first simulation"):
-        _check_like(first, sky[0].masked())
+        first = _like(first, sky[0].masked())
     if len({first.grid.frame, unsampled.grid.frame} - {None}) > 1:
         remark(
             f"the simulations are {first.grid.frame}, and are taken as {unsampled.grid.frame} like the sky"
@@ -150,26 +139,26 @@ def compare_with_null(
             if descriptor.geometry != "healpix":
                 raise InputError("Gaussian skies need a HEALPix map; give simulations with `against=`")
             count = check_count("`draws=`", DRAWS if draws is None else draws, LEAST_SKIES, MOST_DRAWS)
-            null = _Null(sky[0].observed(), descriptor, cells)
+            measuring = _Measuring(sky[0].observed(), descriptor, cells)
         else:
             if draws is not None or seed:
                 raise InputError("`draws=` and `seed=` are for Gaussian skies, and not for `against=` maps")
             count = check_count("the number of simulations", len(against), LEAST_SKIES)
             field, simulations = _under_one_mask(sky, against, runner.skip_bad)
             if descriptor.amplitude:
-                simulations = simulations.in_units({c.name: c.unit for c in field.channels})
-            null = _Null(field, descriptor, cells)
+                simulations = simulations.in_units(field.units)
+            measuring = _Measuring(field, descriptor, cells)
         with about(sky.name(0)):
-            observed = null.features(null.sky)
+            observed = measuring.features(measuring.sky)
     world.agree(digest(sky.signature(), count, seed, cells, descriptor), "skies or settings")
-    task = null.gaussian(seed) if against is None else null.simulated(simulations)
+    task = measuring.gaussian(seed) if against is None else measuring.simulated(simulations)
     found = list(runner.gather(world, count, task).values())
     check_count("the number of usable simulations", len(found), LEAST_SKIES)
     if 1 / (len(found) + 1) > LEVEL:
         remark(
             f"{len(found)} null skies cannot give a p-value under {1 / (len(found) + 1):.2g}; use 19 or more"
         )
-    return verdict_on([observed, *found], null.sky, descriptor, cells, gaussian=against is None)
+    return verdict_on([observed, *found], measuring.sky, descriptor, cells, gaussian=against is None)
 
 
 def null_test(
@@ -245,9 +234,8 @@ def null_test(
     gaussian = isinstance(against, str) and against == "gaussian"
     if not gaussian and (is_one_map(against, geometry) or not hasattr(against, "__len__")):
         raise InputError('`against=` must be "gaussian", or a list of simulations')
-    own = mask if isinstance(mask, Mapping) else as_masking(mask, nest, geometry)
     treatment = Treatment(nside, transform=transform)
-    survey = Survey([sky], geometry, Reading(nest=nest), (), [own], treatment, keep_zeros)
+    survey = Survey([sky], geometry, Reading(nest=nest), (), [mask], treatment, keep_zeros)
     world = job_ranks() if mpi else World()
     simulations = None if gaussian else list(against)
     return compare_with_null(

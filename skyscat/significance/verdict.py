@@ -37,7 +37,8 @@ class NullTest:
     features
         A table with a row for each feature: its `family`; its coarsest `scale`, that scale's
         `wavelength` and its `finest` scale; its `value`; the `expected` one and its `scatter`; its
-        `deviation`, in standard deviations; and its `p_value`, corrected for the number of features.
+        `deviation`, in standard deviations; its `p_value`, corrected for the number of features; and
+        its `formula`, which is the family without its channels.
     threshold, cell_threshold
         The deviation that one null sky in twenty reaches in some feature, and in some cell.
     samples
@@ -178,5 +179,6 @@ def _feature_rows(table: FeatureTable, values: Array, deviations: Array, largest
         "scatter": null_skies.std(axis=0, ddof=1),
         "deviation": deviations,
         "p_value": ranking.corrected(deviations, largest),
+        "formula": table.formulas,
     }
     return pd.DataFrame(columns, pd.Index(table.names, name="feature"))

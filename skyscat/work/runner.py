@@ -43,6 +43,17 @@ class Task(Protocol):
         """Do the work."""
 
 
+class Call(NamedTuple):
+    """The `Task` that two functions make."""
+
+    key: Callable[[], str]
+    work: Callable[[], Result]
+
+    def __call__(self) -> Result:
+        """Do the work."""
+        return self.work()
+
+
 class Batching(NamedTuple):
     """Lets tasks share some work: `prepare` sees up to `size` of them, before any of those is called."""
 

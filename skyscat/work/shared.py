@@ -1,24 +1,10 @@
 """Sharing numbered pieces of work among the ranks, for code that need not know of ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from skyscat.work.mpi import job_ranks
 from skyscat.work.ranks import World
-from skyscat.work.runner import Result, Runner, digest
-
-
-@dataclass(frozen=True)
-class _Numbered:
-    job: str
-    work: Callable[[int], Result]
-    index: int
-
-    def key(self) -> str:
-        return digest(self.job, self.index)
-
-    def __call__(self) -> Result:
-        return self.work(self.index)
+from skyscat.work.runner import Call, Result, Runner, digest
 
 
 class SharedJob:
@@ -39,5 +25,8 @@ class SharedJob:
 
     def results(self, work: Callable[[int], Result], count: int) -> list[Result]:
         """Give every rank ``[work(0), work(1), ...]``, each of which one rank has computed."""
-        results = Runner().gather(self._world, count, lambda index: _Numbered(self._key, work, index))
-        return list(results.values())
+
+        def task(index: int) -> Call:
+            return Call(lambda: digest(self._key, index), lambda: work(index))
+
+        return list(Runner().gather(self._world, count, task).values())
