@@ -16,7 +16,7 @@ from skyscat.io.stored import Header, Stored, Variable
 
 IMAGE_TYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}  # by BITPIX
 _COLUMN_TYPES = {"B": "u1", "I": ">i2", "J": ">i4", "K": ">i8", "E": ">f4", "D": ">f8"}  # by TFORM
-_BLOCK_BYTES = 2880
+BLOCK_BYTES = 2880
 _CARD_BYTES = 80
 _KEY_AND_VALUE = re.compile(
     r"""(?:HIERARCH\ (?P<long>[\w .-]+?)\ *=|(?P<key>[A-Z0-9_-]+)\ *=\ )\ *
@@ -59,7 +59,7 @@ def _header(content: mmap.mmap, start: int) -> tuple[Header, int]:
     for position in range(start, len(content), _CARD_BYTES):
         card = content[position : position + _CARD_BYTES].decode("latin-1")
         if card.rstrip() == "END":
-            return header, (position // _BLOCK_BYTES + 1) * _BLOCK_BYTES
+            return header, (position // BLOCK_BYTES + 1) * BLOCK_BYTES
         if card.startswith(_COMMENTARY):
             continue
         if (entry := _key_and_value(card)) is None:

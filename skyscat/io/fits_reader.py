@@ -14,7 +14,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.io.fits_mapped import IMAGE_TYPES, mapped_hdu
+from skyscat.io.fits_mapped import BLOCK_BYTES, IMAGE_TYPES, mapped_hdu
 from skyscat.io.healsparse_maps import healsparse_table
 from skyscat.io.stored import Choice, Header, Index, Stored, Variable, choose
 
@@ -52,8 +52,8 @@ def _by_astropy(stream: io.BufferedReader, hdu: Choice) -> Iterator[Stored]:
             found = file[names.index(choose(names, hdu, "HDU"))]
         if found is None or not found.size:
             raise InputError("has no data, or is cut short" if hdu is None else f"HDU {hdu} has no data")
-        if not is_packed and not isinstance(found, fits.CompImageHDU):  # whose sizes are those unpacked
-            _check_length(stream, found.fileinfo()["datLoc"] + found.size)
+        if not is_packed:
+            _check_length(stream, found)
         header = ({} if file[0].size else _keywords(file[0])) | _keywords(found)
         variables = {"": _image(found, header, bool(unpacked))} if found.is_image else _columns(found)
         yield Stored(header, variables)
@@ -61,9 +61,13 @@ def _by_astropy(stream: io.BufferedReader, hdu: Choice) -> Iterator[Stored]:
             unpacked.verify()
 
 
-def _check_length(stream: io.BufferedReader, end: int) -> None:
-    """Refuse a file that stops short of its data's `end`. astropy would still give the first planes."""
-    if os.fstat(stream.fileno()).st_size < end:
+def _check_length(stream: io.BufferedReader, hdu: "BinTableHDU | ImageHDU") -> None:
+    """Refuse a file that stops short of an HDU's end. astropy would still give the first planes."""
+    place = hdu.fileinfo()
+    # Some writers leave out the padding of the last block. Compressed tiles state only their unpacked size.
+    is_tiled = hasattr(hdu, "compression_type")
+    size = place["datSpan"] - BLOCK_BYTES + 1 if is_tiled else hdu.size
+    if os.fstat(stream.fileno()).st_size < place["datLoc"] + size:
         raise InputError("is cut short: it has fewer values than its header states")
 
 

@@ -31,9 +31,13 @@ def open_hdf5(stream: io.BufferedReader, hdu: Choice) -> Iterator[OpenFile]:
             return np.asarray(dataset[index])
 
         dtype = np.dtype("S") if h5py.check_string_dtype(dataset.dtype) else dataset.dtype
-        scales = [dataset] if dataset.is_scale else [axis[0] for axis in dataset.dims if len(axis)]
-        dimensions = tuple(scale.name.lstrip("/") for scale in scales) if len(scales) == dataset.ndim else ()
-        return Member(Variable(dataset.shape, dtype, raw), dataset.attrs, dimensions)
+        return Member(Variable(dataset.shape, dtype, raw), dataset.attrs, dimensions(dataset))
+
+    def dimensions(dataset: h5py.Dataset) -> tuple[str, ...]:
+        if "DIMENSION_LIST" not in dataset.attrs:  # which is far quicker than asking each axis
+            return (dataset.name.lstrip("/"),) if dataset.is_scale and dataset.ndim == 1 else ()
+        scales = [axis[0].name.lstrip("/") for axis in dataset.dims if len(axis)]
+        return tuple(scales) if len(scales) == dataset.ndim else ()
 
     def has_values(dataset: h5py.Dataset) -> bool:
         bare_dimension = "not a netCDF variable" in str(dataset.attrs.get("NAME"))
@@ -47,7 +51,8 @@ def open_hdf5(stream: io.BufferedReader, hdu: Choice) -> Iterator[OpenFile]:
             return
         datasets = {key: node for key, node in nodes.items() if isinstance(node, h5py.Dataset)}
         members = {key: member(dataset) for key, dataset in datasets.items() if has_values(dataset)}
-        yield Archive(members, {key: node.attrs for key, node in nodes.items()}).choose(hdu)
+        groups = {key: node.attrs for key, node in nodes.items() if key not in datasets}
+        yield Archive(members, groups).choose(hdu)
 
 
 @contextmanager

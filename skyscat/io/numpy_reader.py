@@ -14,7 +14,9 @@ from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError
 from skyscat.io.archive import Archive, Member
 from skyscat.io.stored import Choice, Index, OpenFile, Stored, Variable
+from skyscat.work import memory
 
+_COPIES = 3  # of a stack: as stored, and as maps, whose floats may be twice as wide
 _BUFFER_BYTES = 2**18  # unpacked at a time, as NumPy itself does
 
 
@@ -60,6 +62,8 @@ class _ZippedArray:
     def __init__(self, file: zipfile.ZipFile, name: str) -> None:
         self._file, self._name = file, name
         self._content: IO[bytes] | None = None
+        self._passes = 0
+        self._whole: Array | None = None
         with file.open(name) as content:
             self.shape, self._fortran, self.dtype = _read_header(content)
             self._start = content.tell()
@@ -69,6 +73,12 @@ class _ZippedArray:
         plane = tuple(slice(None) if isinstance(part, slice) else part for part in index)
         if all(part == slice(None) or length == 1 for part, length in zip(plane, self.shape, strict=True)):
             return npy.read_array(self._at(0), allow_pickle=False)[index]
+        # Maps that are interleaved take a pass each. Once that shows, hold the stack if it fits beside them.
+        size = math.prod(self.shape) * self.dtype.itemsize
+        if self._whole is None and self._passes > 1 and _COPIES * size < memory.available():
+            self._whole = npy.read_array(self._at(0), allow_pickle=False)
+        if self._whole is not None:
+            return self._whole[index]
         if self._fortran:
             values = self._plane(self._start, self.shape[::-1], plane[::-1]).T
         else:
@@ -97,6 +107,7 @@ class _ZippedArray:
         if self._content is None or self._content.tell() > position:
             self.finish()
             self._content = self._file.open(self._name)
+            self._passes += 1
         for first in range(self._content.tell(), position, _BUFFER_BYTES):
             self._content.read(min(_BUFFER_BYTES, position - first))
         return self._content

@@ -43,10 +43,13 @@ def check_new(path: PathLike, *, overwrite: bool) -> None:
             raise InputError("its folder is not writable")
 
 
-def check_room(path: PathLike) -> None:
+def check_disk(path: PathLike) -> None:
     """Write a trial beside `path`: permissions do not tell of a full disk or an exhausted quota."""
     with about(path), tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent, buffering=0) as trial:
         trial.write(b"\0")
+
+
+check_room = check_disk
 
 
 @contextmanager

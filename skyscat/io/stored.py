@@ -77,7 +77,7 @@ class Variable:
     def part(self, positions: Mapping[int, int] | None = None) -> Array:
         """Read all the values, or those at a position along some axes, without the axes of length one."""
         index, shape = self._index(positions or {})
-        self.check_room(math.prod(shape), _COPIES)
+        self.check_memory(math.prod(shape), _COPIES)
         return np.atleast_1d(self.raw(index))
 
     def rows(self, positions: Mapping[int, int], span: range) -> tuple[Array, int]:
@@ -92,12 +92,14 @@ class Variable:
             index = (*index[:axis], slice(first, end), *index[axis + 1 :])
         return self.raw(index), first * width
 
-    def check_room(self, count: int, copies: int) -> None:
+    def check_memory(self, count: int, copies: int) -> None:
         """Refuse to read so many values, of which some `copies` are held at once, unless they fit."""
         if count > MOST_VALUES:
             raise InputError(f"its {count} values are above the limit of {MOST_VALUES}")
         size = copies * count * max(self.dtype.itemsize, 4)
         memory.require(size, f"reading {count} values", "use a machine with more")
+
+    check_room = check_memory
 
     def _index(self, positions: Mapping[int, int]) -> tuple[Index, list[int]]:
         """Give the index of the values at some `positions`, and their shape."""

@@ -41,12 +41,12 @@ class Collection(ExitStack):
         Raises
         ------
         InputError
-            If it is unlike the first, or if the first shows that there is no room for all.
+            If it is unlike the first, or if the first shows that all of them would not fit.
 
         """
         if self._like is None:
             self._like = part
-            self._check_room(size * self._count)
+            self._check_fits(size * self._count)
         with about(f"{name}: is unlike the first file"):
             self._like.check_stacks_with(part)
         if self._output and self._held >= BLOCK_BYTES:
@@ -72,7 +72,7 @@ class Collection(ExitStack):
             whole.save(self._output, overwrite=self._overwrite)
         return whole
 
-    def _check_room(self, size: int) -> None:
+    def _check_fits(self, size: int) -> None:
         job = f"keeping the results of {self._count} maps"
         if not self._output:
             memory.require(_COPIES * size, job, "write them to a file with `output=`")
