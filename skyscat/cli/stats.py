@@ -180,7 +180,6 @@ def _items(
     several channels by its file.
     """
     from skyscat.maps.fields import CROSS
-    from skyscat.maps.skymap import Spin2
     from skyscat.pipeline import MapFile
 
     if not files.reading.has_channels:
@@ -199,14 +198,13 @@ def _items(
         raise InputError("a field is chosen twice")
     stem = other and Path(qualified(other.path).path).name.partition(".")[0]
     crossed = {CROSS[1] if stem in (*names, "E", "B", "") else stem: other} if other else {}
-    return [
-        {
-            name: Spin2(*parts) if len(parts) > 1 else parts[0]
-            for name, parts in zip(names, own.values(), strict=True)
-        }
-        | crossed
-        for own in channels
-    ]
+    return [dict(zip(names, map(_channel, own.values()), strict=True)) | crossed for own in channels]
+
+
+def _channel(files: tuple[Any, ...]) -> object:
+    from skyscat.maps.skymap import Spin2
+
+    return Spin2(*files) if len(files) > 1 else files[0]
 
 
 def _rows(path: Path, treating: Treating, files: Files) -> list[object]:

@@ -70,7 +70,7 @@ class Grid:
         The file that a sphere was read from, if any.
     ranks
         Those that share a whole NESTED sphere. If they are several, a field's arrays have only the
-        pixels that are `held`, and whatever looks at all of them must pool what the ranks find.
+        pixels that are `held`: `summary.pooled` looks at all of them.
 
     """
 
@@ -113,10 +113,6 @@ class Grid:
     def held(self) -> Array | range:
         """The pixels of a sphere that a field's arrays have."""
         return self.span if self.pixels is None else self.pixels
-
-    def turn_from(self, frame: str | None) -> Array | None:
-        """Give the rotation from a frame to the grid's, or None unless they are known to differ."""
-        return healpix.rotation(frame, self.frame) if frame and self.frame and frame != self.frame else None
 
     def touched(self, cells: int) -> Array:
         """List those of so many equal cells that hold any of the grid's pixels."""
@@ -279,9 +275,8 @@ class Field:
             return self
         coarse = [_degraded(channel, self.grid, nside, weighted) for channel in self._seen().channels]
         channels, pixels = zip(*coarse, strict=True)
-        return Field(
-            dataclasses.replace(self.grid, shape=(healpix.count(nside),), pixels=pixels[0]), channels
-        )
+        grid = dataclasses.replace(self.grid, shape=(healpix.count(nside),), pixels=pixels[0])
+        return Field(grid, channels)
 
     def rotated(self, frame: str) -> "Field":
         """Turn a sphere into another frame, with its masks. One of no frame is taken to be in that."""
@@ -295,6 +290,7 @@ class Field:
         return Field(dataclasses.replace(field.grid, frame=frame, pixels=pixels[0]), channels)
 
     def _seen(self) -> "Field":
+        """Give `hidden`, with no copy if there is no mask."""
         return self.hidden() if any(channel.weights is not None for channel in self.channels) else self
 
     def conformed(self, model: "Field") -> "Field":
@@ -358,6 +354,11 @@ class Field:
             for channel in self.channels
         )
         return Field(dataclasses.replace(self.grid, **grid), channels)  # type: ignore[arg-type]
+
+
+def turn_between(source: str | None, target: str | None) -> Array | None:
+    """Give the rotation from one frame to another, or None unless they are known to differ."""
+    return healpix.rotation(source, target) if source and target and source != target else None
 
 
 def product_of(*weights: Array | None) -> Array | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.maps.fields import Grid
+from skyscat.maps.fields import Grid, turn_between
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.sphere import healpix, resampling
 from skyscat.sphere.healpix import check_frame, rotation
@@ -139,7 +139,7 @@ def disc_mask(like: Like, discs: Iterable[tuple[float, float, float]], *, frame:
 
 def disc_weights(grid: Grid, discs: Iterable[tuple[float, float, float]], frame: str | None = None) -> Array:
     """Give the weights of `disc_mask` on a NESTED grid. `frame` is that of the discs, if not the grid's."""
-    nside, pixels, turn = grid.sphere_nside, grid.held, grid.turn_from(frame)
+    nside, pixels, turn = grid.sphere_nside, grid.held, turn_between(frame, grid.frame)
     weights = np.empty(len(pixels), np.float32)
     by_blocks(lambda block: block.fill(1), weights)
     for given in discs:

@@ -47,6 +47,8 @@ def as_floats(data: object) -> Array:
 
     The result may be `data` itself. A list of astropy quantities is brought to the first one's unit.
     """
+    if type(data) is np.ndarray and data.dtype in (np.float32, np.float64):
+        return data
     refuse_tensor(data)
     try:
         if isinstance(data, list | tuple) and data and not np.isscalar(data[0]):

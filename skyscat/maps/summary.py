@@ -22,12 +22,13 @@ _SAMPLE = 1024  # values, of which half tell a share of 2% to within a third of 
 
 def pooled(summarise: Callable[..., ArrayLike], ranks: World, *arrays: Array) -> Array:
     """Give ``[..., block]``: what `summarise` makes of each block of the last axis, on any of the ranks."""
-    return ranks.joined(np.stack(by_blocks(summarise, *arrays), axis=-1, dtype=float))
+    records = np.array(by_blocks(summarise, *arrays), float)
+    return ranks.joined(records.transpose(*range(1, records.ndim), 0))
 
 
 def huge_in(values: Array) -> float:
     """Give the value that lies furthest from zero if it is `HUGE`, and otherwise zero."""
-    low, high = (float(extreme.reduce(values, None, initial=0)) for extreme in (np.fmin, np.fmax))
+    low, high = float(np.fmin.reduce(values, None, initial=0)), float(np.fmax.reduce(values, None, initial=0))
     furthest = low if -low > high else high
     return furthest if abs(furthest) >= HUGE else 0.0
 
@@ -51,9 +52,9 @@ class ValueSummary:
         self._values = values.reshape(-1)
         self._weights = None if weights is None else weights.reshape(-1)
         arrays = (self._values,) if self._weights is None else (self._values, self._weights)
-        huge, zeros = pooled(_huge_and_zeros, ranks, *arrays)
-        self.huge = float(max(huge, key=abs))
-        self.zeros = int(zeros.sum())
+        huge, zeros = pooled(_huge_and_zeros, ranks, *arrays).tolist()
+        self.huge: float = max(huge, key=abs)
+        self.zeros = int(sum(zeros))
 
     def sample(self, below: float = math.inf) -> Array:
         """Give an even sample of the values whose size lies between zero and `below`."""
@@ -79,7 +80,10 @@ class ValueSummary:
         zeros = self._values == 0
         if self._weights is not None:
             zeros &= self._weights > 0
-        zeros = healpix.reorder(zeros, to_nest=True) if self._ring else zeros.reshape(self._shape)
+        if self._ring:  # block by block, so that the first run ends the search
+            nside, blocks = healpix.nside_of(len(zeros)), healpix.blocks(range(len(zeros)))
+            return any(_has_run(zeros[healpix.ring_numbers(nside, block)], 0, length) for block in blocks)
+        zeros = zeros.reshape(self._shape)
         return self._ranks.any(any(_has_run(zeros, axis, length) for axis in range(zeros.ndim)))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from skyscat.arrays import Array, Json, same
 from skyscat.errors import InputError
 from skyscat.maps.combining import check_frames
-from skyscat.maps.fields import Field, Grid, product_of
+from skyscat.maps.fields import Grid, product_of, turn_between
 from skyscat.maps.masks import check_cut, check_disc, cut_weights, disc_weights
 from skyscat.maps.weights import as_weights, resampled_weights, rotated_weights
 from skyscat.pipeline.files import MapFile
@@ -107,7 +107,7 @@ class Masking:
             mask = Opener(grid.geometry, self.nest).scalar(source, what="the mask")
         weights = as_weights(mask.scalar.components[0], len(grid.shape), mask.grid.ranks)
         if grid.geometry == "healpix":
-            return _on_sphere(Field.of(mask.grid, weights), grid, frame)
+            return _on_sphere(weights, mask.grid, grid, frame)
         if mask.grid.shape != grid.shape:
             raise InputError(f"a mask of shape {weights.shape} does not fit a field of shape {grid.shape}")
         return weights
@@ -120,22 +120,21 @@ def as_masking(mask: object, nest: bool | None, geometry: str = "healpix") -> Ma
     return Masking() if mask is None else Masking((Reading(nest=nest).source(mask),), nest=nest)
 
 
-def _on_sphere(mask: Field, grid: Grid, frame: str | None) -> Array:
-    """Bring weights to the frame, the pixels and the ordering of a grid."""
-    check_frames(mask.grid, grid, mask=True)
-    turn = dataclasses.replace(grid, frame=grid.frame or frame).turn_from(mask.grid.frame or frame)
-    alike = dataclasses.replace(mask.grid, frame=grid.frame) == grid and same(mask.grid.pixels, grid.pixels)
-    if alike and turn is None:
-        return mask.scalar.components[0]
-    mask = mask.nested() if turn is None else mask.gathered().nested()
+def _on_sphere(weights: Array, own: Grid, grid: Grid, frame: str | None) -> Array:
+    """Bring weights from their `own` grid to the frame, the pixels and the ordering of another."""
+    check_frames(own, grid, mask=True)
+    turn = turn_between(own.frame or frame, grid.frame or frame)
+    if turn is None and own.shape == grid.shape and own.span == grid.span and same(own.pixels, grid.pixels):
+        return weights if own.nest == grid.nest else healpix.reorder(weights, to_nest=grid.nest)
+    weights = weights if own.nest else healpix.reorder(weights, to_nest=True)
 
-    def moved(weights: Array) -> Array:
-        pixels = Pixels(weights, mask.grid.pixels, mask.grid.sphere_nside)
-        if turn is None:
-            return resampled_weights(pixels, grid.sphere_nside, grid.held, mask.grid.span.start)
-        return rotated_weights(pixels, grid.sphere_nside, grid.held, turn)
+    def moved(one: Array) -> Array:
+        if turn is not None:
+            whole = Pixels(own.ranks.joined(one), own.pixels, own.sphere_nside)
+            return rotated_weights(whole, grid.sphere_nside, grid.held, turn)
+        held = Pixels(one, own.pixels, own.sphere_nside)
+        return resampled_weights(held, grid.sphere_nside, grid.held, own.span.start)
 
-    (weights,) = mask.scalar.components
     return _in_order_of(grid, np.apply_along_axis(moved, -1, weights) if weights.ndim > 1 else moved(weights))
 
 

@@ -9,7 +9,7 @@ from skyscat.errors import InputError, remark
 from skyscat.io import keywords
 from skyscat.io.containers import open_stored
 from skyscat.io.stored import Stored
-from skyscat.maps.fields import Field, Grid, Origin
+from skyscat.maps.fields import Field, Grid, Origin, turn_between
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.weights import as_weights
 from skyscat.pipeline.files import MapFile
@@ -107,7 +107,7 @@ def read_weights(file: MapFile, nside: int | None = None, grid: Grid | None = No
         frame = _frame(stored, name.frame) or check_frame(file.frame)
         if name.field is not None and not stack.columns:
             raise InputError(f"is a coverage map, which has no column {name.field}")
-        unturned = grid if grid and grid.turn_from(frame) is None else None
+        unturned = grid if grid and turn_between(frame, grid.frame) is None else None
         if keywords.cell_scheme(stored) or (stored.covered and not stack.columns):
             wanted = unturned.pixels if unturned and not stack.columns else None
             if grid and nside and wanted is None:

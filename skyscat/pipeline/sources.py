@@ -80,6 +80,8 @@ class Reading:
 
     def source(self, item: object) -> Source:
         """Take one scalar, or a batch of them."""
+        if isinstance(item, SkyMap):
+            return item
         if isinstance(item, str | os.PathLike):
             if self.has_channels:
                 raise InputError("has a file for each channel, so only one `field=` can be chosen")

@@ -94,7 +94,7 @@ class Survey:
 
     def name(self, index: int) -> str:
         """Name a map by its file, or else by its position."""
-        first = next(_leaves(self.maps[index]))
+        first = next(_leaves(self.maps[index]), None)
         if isinstance(first, str | os.PathLike):
             first = MapFile(first)
         return str(first) if isinstance(first, MapFile) else f"map {index}"
