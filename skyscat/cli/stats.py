@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from skyscat.results.descriptor import Descriptor
     from skyscat.results.result import Result
 
-MOST_COEFFICIENTS = 2**31
+MOST_COEFFICIENTS = 2**31  # a chosen limit: 16 GiB of complex numbers in single precision
 _OTHER_ENDINGS = (".csv", ".npy", ".npz", ".txt", ".json", ".png", ".pdf", ".gz")
 
 

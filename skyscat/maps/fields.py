@@ -233,7 +233,8 @@ class Field:
         if ranks.size == 1:
             return self
         size = sum(array.nbytes for channel in self.channels for array in channel.components) * ranks.size
-        memory.require(3 * size, "joining the parts of the map", "choose a lower `nside=`")
+        copies = 3  # as received, cut into the ranks' parts, and joined
+        memory.require(copies * size, "joining the parts of the map", "choose a lower `nside=`")
         return self.moved(lambda array, _: ranks.joined(array), ranks=ALONE)
 
     def dealt(self, ranks: World) -> "Field":

@@ -10,8 +10,8 @@ from skyscat.maps.summary import ValueSummary
 from skyscat.work import memory
 from skyscat.work.threads import blockwise
 
-# These three are judgements of what a continuous field does not do by chance; none was measured.
-_RUN = 8  # zeros in a row, which make a region: two NESTED squares of four
+# What a continuous field does not do by chance. The three figures are chosen, not derived.
+_RUN = 8  # zeros in a row, which make a region
 _LEAST_LEVELS = 16  # distinct values, without which a field is a pattern and its zeros are data
 _COMMONEST = 0.02  # the share of one value above which a field holds counts, in whatever unit
 
@@ -31,7 +31,7 @@ def without_fill(field: Field, *, keep_zeros: bool = False) -> Field:
 
 def _batch_without_fill(values: Array, weights: Array | None, grid: Grid, keep_zeros: bool) -> Array:
     """Settle maps ``[..., *shape]`` one by one. If none has fill, give `values` itself."""
-    memory.require(2 * values.size, f"a field of shape {values.shape}", "cut it into parts")  # to mark pixels
+    memory.require(2 * values.size, f"a field of shape {values.shape}", "cut it into parts")  # two flags each
     if weights is not None:
         weights = _greatest_weights(weights, values.shape)
     batch = values.shape[: -len(grid.shape)]

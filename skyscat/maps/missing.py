@@ -15,8 +15,8 @@ from skyscat.work.threads import blockwise, by_blocks
 UNSEEN = -1.6375e30
 UNSEEN_SINGLE = float(np.float32(UNSEEN))
 
-# How many times the data's size a marker must be. These are judgements, with no measurement behind them:
-# real maps have very bright sources, but no pits as deep.
+# How many times the data's size a marker must be. They are chosen, not derived, and differ because real maps
+# have very bright sources, but no pits as deep.
 _APART_BELOW, _APART_ABOVE = 1e6, 1e15
 # Interpolation leaves shares of a marker down to rounding, so the cut lies nearer to the data than to it:
 # this share of the way, in logarithms, from the size that `_LEVEL` percent of the data stay below.

@@ -10,7 +10,7 @@ from skyscat.errors import InputError, check_choice
 Pair: TypeAlias = tuple[str, str]
 Wanted: TypeAlias = str | Sequence[str | Sequence[str]]
 
-MOST_CHANNELS = 64
+MOST_CHANNELS = 64  # a chosen limit: pairs grow as the square, and these already make 2080
 _PLAIN = ("", "P")  # the fields of spin 2 whose parts are simply "E" and "B"
 
 

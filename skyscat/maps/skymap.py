@@ -106,6 +106,11 @@ class SkyMap:
         return Field(grid, (Channel("", (self.listed,), None, self.unit, (None,)),))
 
     @property
+    def convention(self) -> str:
+        """The POLCCONV of the map's file, which counts if the map is later used as a U. Otherwise ""."""
+        return self.origin.convention if self.origin else ""
+
+    @property
     def values(self) -> Array:
         """The whole sky, NESTED, with NaN where it is missing."""
         return self.listed if self.pixels is None else self._whole_sky
@@ -165,9 +170,9 @@ class SkyMap:
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write NESTED HEALPix FITS."""
-        units = {"VALUE": self.unit}
+        cards = {"POLCCONV": self.convention} if self.convention else {}
         table = MapTable(
-            {"VALUE": self.listed}, self.nside, pixels=self.pixels, frame=self.frame, units=units
+            {"VALUE": self.listed}, self.nside, self.pixels, self.frame, {"VALUE": self.unit}, cards
         )
         write_map_tables(path, [table], overwrite=overwrite)
 

@@ -14,10 +14,10 @@ from skyscat.work.ranks import ALONE, World
 from skyscat.work.threads import blockwise
 
 # Of the typical weight. Such a pixel adds nothing to a mean, yet its neighbours' wavelets read it in full.
-# The figure is a judgement.
+# The figure is chosen, not derived.
 _NEGLIGIBLE = 1e-3
-# Of the greatest weight. Cutting off a step's spectrum makes it ring 9% below zero, and twice that where
-# two edges meet.
+# Of the greatest weight. Cutting off a step's spectrum makes it ring 9% below zero, and up to 22% beside a
+# strip so narrow that it becomes a sinc.
 _OVERSHOOT = 0.25
 
 

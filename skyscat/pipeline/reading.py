@@ -1,6 +1,7 @@
 """The functions with which users read and write HEALPix maps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about, listed
@@ -158,11 +159,6 @@ def read_mask(
     return _scalar(read_weights(MapFile(path, nest=nest, frame=frame), nside))
 
 
-def read_mask_for(path: PathLike, sky: SkyMap, nside: int) -> SkyMap:
-    """Read a mask only where there is sky."""
-    return _scalar(read_weights(MapFile(path), nside, sky.to_field().grid))
-
-
 def write_map(
     path: PathLike,
     maps: SkyMap | Spin2 | Mapping[str, SkyMap | Spin2],
@@ -210,27 +206,38 @@ def write_tables(
 
 def _table(maps: Mapping[str, SkyMap | Spin2], cards: Cards) -> MapTable:
     columns = [column for name, sky in maps.items() for column in _columns(name, sky)]
-    names, skies = [name for name, _ in columns], [sky for _, sky in columns if isinstance(sky, SkyMap)]
-    if not skies or len(skies) < len(names):
-        raise InputError("only SkyMaps can be written, since an array has no ordering")
+    names, skies = [column.name for column in columns], [column.sky for column in columns]
+    if not skies:
+        raise InputError("there are no maps to write")
     if len(set(names)) < len(names):
         raise InputError(f"two of the columns {listed(names)} have one name")
     first = skies[0]
     if any((sky.nside, sky.frame) != (first.nside, first.frame) for sky in skies):
         raise InputError("the maps of one table must have one nside and one frame")
-    if any(
-        isinstance(sky, Spin2) or keywords.stokes_of(name).letter in ("Q", "U") for name, sky in maps.items()
-    ):
+    conventions = {sky.convention for sky in skies}
+    if any(column.stokes in ("Q", "U") for column in columns):
         cards = {"POLCCONV": "COSMO", **cards}
+    elif first.convention and len(conventions) == 1:
+        cards = {"POLCCONV": first.convention, **cards}
     pixels = healpix.union([sky.pixels for sky in skies])
-    values = {name: sky.values_on(pixels) for name, sky in zip(names, skies, strict=True)}
-    units = {name: sky.unit for name, sky in zip(names, skies, strict=True)}
+    values = {column.name: column.sky.values_on(pixels) for column in columns}
+    units = {column.name: column.sky.unit for column in columns}
     return MapTable(values, first.nside, pixels, first.frame, units, cards)
 
 
-def _columns(name: str, sky: SkyMap | Spin2) -> list[tuple[str, object]]:
-    if not isinstance(sky, Spin2):
-        return [(name, sky)]
-    prefix = "" if name == "P" else f"{name}_"
-    u = _scalar(signed(sky.u.to_field(), "U")) if isinstance(sky.u, SkyMap) else sky.u
-    return [(f"{prefix}Q_STOKES", sky.q), (f"{prefix}U_STOKES", u)]
+class _Column(NamedTuple):
+    name: str
+    sky: SkyMap
+    stokes: str
+
+
+def _columns(name: str, given: SkyMap | Spin2) -> Iterator[_Column]:
+    """Yield the one column of a scalar or the two of a `Spin2`, with U in HEALPix's convention."""
+    parts: list[tuple[str, object, str]] = [(name, given, keywords.stokes_of(name).letter)]
+    if isinstance(given, Spin2):
+        prefix = "" if name == "P" else f"{name}_"
+        parts = [(f"{prefix}Q_STOKES", given.q, "Q"), (f"{prefix}U_STOKES", given.u, "U")]
+    for own, sky, stokes in parts:
+        if not isinstance(sky, SkyMap):
+            raise InputError("only SkyMaps can be written, since an array has no ordering")
+        yield _Column(own, _scalar(signed(sky.to_field(), "U")) if stokes == "U" else sky, stokes)

@@ -96,8 +96,6 @@ class Reading:
     def _components(self, item: object) -> tuple[Source, ...]:
         if isinstance(item, str | os.PathLike):
             return (self.source(item),)
-        if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], os.PathLike):  # CATALOGUE
-            item = Spin2(*item)
         found = self.sources(item)
         if list(found) != [""]:
             raise InputError("a channel cannot hold more channels")
@@ -218,8 +216,7 @@ def content_of(source: Source) -> str:
     """Give a digest of a map's content."""
     if isinstance(source, SkyMap):
         partial = () if source.pixels is None else (source.pixels, source.nside)
-        convention = source.origin.convention if source.origin else ""
-        return digest(source.listed, source.frame, source.unit, convention, *partial)
+        return digest(source.listed, source.frame, source.unit, source.convention, *partial)
     if isinstance(source, MapFile):
         file = source.resolved()
         return digest(source.sha256, file.field, file.hdu, file.nest, file.frame, source.frame)

@@ -238,12 +238,7 @@ class Observation:
     @functools.cached_property
     def content(self) -> str:
         """A digest of the map."""
-        contents = [content_of(source) for sources in self.sources.values() for source in sources]
-        return (
-            contents[0]
-            if list(self.sources) == [""] and len(contents) == 1
-            else digest(list(self.sources), contents)
-        )
+        return digest(list(self.sources), *map(content_of, itertools.chain(*self.sources.values())))
 
     def key(self) -> str:
         """Give a digest of everything that `observed` depends on."""
@@ -268,7 +263,10 @@ class Observation:
 
     @contextmanager
     def hashing(self) -> Iterator[None]:
-        """Work out the digests of large files meanwhile, on a thread of their own."""
+        """Work out the digests of large files meanwhile, on a thread of their own.
+
+        A sky of nside 1024 takes 38 ms to hash, which would otherwise follow a job that all cores share.
+        """
         maskings = (*self.survey.shared, *self._maskings.values())
         masks = (part for masking in maskings for part in masking.parts)
         sources = (*itertools.chain(*self.sources.values()), *masks)
@@ -286,8 +284,6 @@ def _leaves(item: object) -> Iterator[object]:
             yield from _leaves(part)
     elif isinstance(item, Spin2):
         yield from (item.q, item.u)
-    elif isinstance(item, tuple) and item and isinstance(item[0], str | os.PathLike | MapFile):
-        yield from item
     else:
         yield item
 

@@ -10,9 +10,9 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, remark
 from skyscat.io import keywords
-from skyscat.io.stacks import Plane, Stack
 from skyscat.maps.missing import is_missing
 from skyscat.maps.summary import huge_in
+from skyscat.pipeline.stacks import Plane, Stack
 from skyscat.sphere import healpix, ordering
 from skyscat.sphere.resampling import Pixels
 from skyscat.work.ranks import ALONE, World

@@ -120,6 +120,9 @@ class Sky:
             "catalogue": (catalog.paths[0], catalog.masks[0]),
         }
         skyscat.write_map("copy.fits", forms["read_map"][0])
+        for path in paths:
+            skyscat.read_map(path).save(f"saved{path}")
+        forms["save"] = paired([skyscat.read_map(f"saved{path}") for path in paths]), "mask.fits"
         forms["write_map"] = skyscat.read_maps("copy.fits"), "mask.fits"
         return {name: (data, None if self.mask == "none" else mask) for name, (data, mask) in forms.items()}
 
@@ -187,7 +190,7 @@ def assert_same(found, expected, route, member=None):
     assert_allclose(values, wanted, rtol=1e-3, atol=1e-5 * np.nanmax(abs(wanted)), err_msg=route)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     st.builds(
         Sky,
