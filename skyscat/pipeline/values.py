@@ -100,7 +100,7 @@ def _nested(stack: Stack, plane: Plane, nside: int, nest: bool, ranks: World) ->
     stored, name = stack.stored, plane.column
     span = ranks.span(healpix.count(nside))
     with stored.naming(name):
-        stored[name].check_room(len(span), _COPIES)
+        stored[name].check_memory(len(span), _COPIES)
         rows, before = stored[name].rows(plane.positions, span if nest else healpix.ring_span(nside, span))
         rows = rows.reshape(len(rows), -1)
         values = np.empty(len(span), stored.decoded(name, rows[:1, :1]).dtype)

@@ -234,8 +234,9 @@ def test_limits_are_refused_under_a_cap_on_memory():
     ).writeto("wide_sky.fits")
     fits.BinTableHDU(Table({"UNIQ": [4], "P": [1.0]})).writeto("cells.fits")
     header = fits.getheader("image.fits")
-    header.update(NAXIS1=10**6, NAXIS2=10**6)
+    header.update(BITPIX=8, NAXIS1=24_000, NAXIS2=24_000)
     header.tofile("wide.fits")
+    os.truncate("wide.fits", os.path.getsize("wide.fits") + 24_000**2)  # a sparse file, which takes no space
     cases = {
         "huge.fits": "above the limit of 131072",
         "wide.fits": "above the limit",
