@@ -1,6 +1,7 @@
 """How far coefficients are from those of a target: the loss of a synthesis."""
 
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -54,8 +55,8 @@ class Distance:
             check_count('compression, if not None or "iso",', compression, 0)
         self.settings = target.settings
         self.compression = compression
-        wanted = _parts(target.numpy())
-        powers = wanted if power is None else _parts(power.numpy())
+        wanted = parts_of(target.numpy())
+        powers = wanted if power is None else parts_of(power.numpy())
         if powers.keys() != wanted.keys():
             raise InputError("`power=` must have the target's channels")
         for what, parts in ("the target", wanted), ("`power=`", powers):
@@ -84,7 +85,7 @@ class Distance:
         One number, which is a tensor if the coefficients are tensors.
 
         """
-        parts = _parts(c)
+        parts = parts_of(c)
         if parts.keys() != self._pairs.keys():
             raise InputError("the coefficients must have the target's channels")
         return sum(distance(parts[pair]) for pair, distance in self._pairs.items())
@@ -102,13 +103,12 @@ class Distance:
         One number, to add to a distance of orientation means if the field is to be isotropic.
 
         """
-        return sum(self._pairs[pair].anisotropy(part) for pair, part in _parts(c).items())
+        return sum(self._pairs[pair].anisotropy(part) for pair, part in parts_of(c).items())
 
 
-def _parts(c: Measured) -> dict[Pair, Coefficients]:
-    if isinstance(c, ChannelCoefficients):
-        return {pair: c.parts[pair] for pair in c.channel_pairs}
-    return {("", ""): c}
+def parts_of(c: Measured) -> Mapping[Pair, Coefficients]:
+    """Give the coefficients of each pair of channels, or of the one field."""
+    return cast(Mapping[Pair, Coefficients], c.by_pair())
 
 
 class _PairDistance:
@@ -123,14 +123,16 @@ class _PairDistance:
             shares = np.sqrt(counts / counts.max())
             first, second = (_weights(side, shares) for side in sides)
             weights = {name: np.sqrt(first[name] * second[name]) for name in first}
-        too_few = {"S1": few, "S2": few, "S3": few[target.pairs[:, 0]], "S4": few[target.triples[:, 0]]}
+        (of_pairs, _), (of_triples, _, _) = target.pairs.T, target.triples.T  # the coarsest scale of each
+        too_few = {"S1": few, "S2": few, "S3": few[of_pairs], "S4": few[of_triples]}
         fine = {name: np.where(too_few[name], np.nan, rows) for name, rows in weights.items()}
+        fine["S3P"] = fine["S3"]
         # A cross S1 is a mean of roots, whose gradient has no bound where the two fields are unrelated.
         names = ("S1", "S2", "S3", "S4") if target.S3P is None else ("S2", "S3", "S3P", "S4")
         wanted = self._compressed(target)
-        self._rows = {name: _Rows.of(getattr(wanted, name), fine[name.rstrip("P")]) for name in names}
-        self._coarse = _Rows.of(target.S2.mean(axis=-1), np.where(few, weights["S2"], np.nan))
-        self.scales = len(self._rows["S2"].used) + len(self._coarse.used)
+        self._statistics = {name: _Statistic.of(getattr(wanted, name), fine[name]) for name in names}
+        self._coarse = _Statistic.of(target.S2.mean(axis=-1), np.where(few, weights["S2"], np.nan))
+        self.scales = len(self._statistics["S2"].used) + len(self._coarse.used)
 
     def __call__(self, c: Coefficients) -> Any:
         self._target.settings.check_comparable(c.settings)
@@ -139,11 +141,11 @@ class _PairDistance:
         if (c.S3P is None) != (self._target.S3P is None):
             raise InputError("the statistics of one field cannot be compared with cross statistics")
         found, leading = self._compressed(c), c.S0.ndim - 1
-        fine = sum(rows.squares(getattr(found, name), leading) for name, rows in self._rows.items())
+        fine = sum(rows.squares(getattr(found, name), leading) for name, rows in self._statistics.items())
         return fine + self._coarse.squares(c.S2.mean(axis=-1), leading)
 
     def anisotropy(self, c: Coefficients) -> Any:
-        rows = self._rows["S2"]
+        rows = self._statistics["S2"]
         power = c.S2[..., rows.used, :]
         departures = ((power - power.mean(axis=-1)[..., None]) ** 2).mean(axis=-1)
         return (departures * like(rows.weights, departures)).sum(axis=-1).mean()
@@ -154,7 +156,7 @@ class _PairDistance:
         return c if self._compression is None else c.fft_ang(self._compression)
 
 
-class _Rows(NamedTuple):
+class _Statistic(NamedTuple):
     """The rows of one statistic that count, their `wanted` values ``[row, entry]``, and their weights."""
 
     used: Array
@@ -162,7 +164,7 @@ class _Rows(NamedTuple):
     weights: Array
 
     @classmethod
-    def of(cls, wanted: Array, weights: Array) -> "_Rows":
+    def of(cls, wanted: Array, weights: Array) -> "_Statistic":
         """Leave out the rows whose weight or values are NaN."""
         wanted = wanted.reshape(len(wanted), -1)
         used = np.flatnonzero(np.isfinite(weights) & np.isfinite(wanted).all(axis=1))

@@ -139,7 +139,7 @@ def changed(scat: ScatCov, **parameters: object) -> ScatCov:
     return copy.copy(scat).set_params(**parameters)
 
 
-def as_channels(basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Field:
+def field_of(basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Field:
     """Give fields ``[..., component, *shape]`` as descriptors take them, with weights of the same axes."""
 
     def component(array: Any, index: int) -> Any:
@@ -156,4 +156,4 @@ def as_channels(basis: Basis, fields: Array | Tensor, weights: Array | None = No
 
 def measured(scat: ScatCov, basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Measured:
     """Give the coefficients of fields ``[..., component, *shape]``."""
-    return scat.measure(as_channels(basis, fields, weights))
+    return scat.measure(field_of(basis, fields, weights))

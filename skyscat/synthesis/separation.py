@@ -24,7 +24,7 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.synthesis.bases import Basis, Harmonics
 from skyscat.synthesis.distance import FEW_PIXELS, Distance
-from skyscat.synthesis.maps import RIM, Maps, as_channels, changed, checked_descriptor, measured
+from skyscat.synthesis.maps import RIM, Maps, changed, checked_descriptor, field_of, measured
 from skyscat.synthesis.optimiser import Loss, Moves, minimised, one_torch_thread
 from skyscat.synthesis.wiener import DOUBTFUL, FAINTEST, Guess, first_guess
 from skyscat.work.shared import SharedJob
@@ -330,5 +330,5 @@ def _gaussian_twins(noise: Maps, count: int, random: np.random.Generator) -> lis
     if not isinstance(basis, Harmonics):
         spectra = even.rough_spectra()
         return [depth * basis.gaussian(spectra, random) for _ in range(count)]
-    skies = GaussianSkies(as_channels(basis, even.values[0], even.weights[0]), random)
+    skies = GaussianSkies(field_of(basis, even.values[0], even.weights[0]), random)
     return [depth * skies.deviations[:, None] * skies.spectra.draw(random) for _ in range(count)]

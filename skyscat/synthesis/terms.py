@@ -2,19 +2,17 @@
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from skyscat.arrays import Array
-from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
 from skyscat.sphere.spectra import Window, band_means
 from skyscat.synthesis.bases import Basis, Harmonics
-from skyscat.synthesis.distance import ISOTROPIC, Compression, Distance, Measured
+from skyscat.synthesis.distance import ISOTROPIC, Compression, Distance, Measured, parts_of
 from skyscat.synthesis.maps import Maps, measured
 from skyscat.synthesis.optimiser import Loss, linear
 
@@ -52,11 +50,9 @@ def scattering_term(
     return loss
 
 
-def _correlations(c: Measured) -> list[Any]:
+def _correlations(c: Measured) -> list[Array]:
     """Give ``[..., j]`` for each pair of channels. The distance alone would neglect the coarse scales."""
-    if not isinstance(c, ChannelCoefficients):
-        return []
-    crosses = [c[a, b] for a, b in c.channel_pairs if a != b]
+    crosses = [part for (a, b), part in parts_of(c).items() if a != b]
     powers = [cross.own_power for cross in crosses if cross.own_power is not None]
     return [(x.S2 / own.prod(axis=-3) ** 0.5).mean(axis=-1) for x, own in zip(crosses, powers, strict=True)]
 
