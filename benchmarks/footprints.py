@@ -140,7 +140,7 @@ def agreement(nside: int = 1024) -> None:
 
 
 def beams(nside: int = 256) -> None:
-    from skyscat.sphere import harmonics, resampling
+    from skyscat.sphere import resampling, smoothing
 
     skies = {
         "l^-3": skyscat.simulate.lognormal_sky(nside, slope=3, contrast=1, seed=0).values,
@@ -153,7 +153,7 @@ def beams(nside: int = 256) -> None:
             pixels, found = disc(nside, 0, latitude, 10), []
             for resampling._CHEAP_NSIDE in (0, nside):
                 found.append(
-                    harmonics.smoothed(values[pixels], width * healpix.resolution(nside), pixels, nside)
+                    smoothing.smoothed(values[pixels], width * healpix.resolution(nside), pixels, nside)
                 )
             gaps.append(f"{np.std(found[0] - found[1]) / np.std(found[1]):.0e} at latitude {latitude}")
         print(f"  {name}, FWHM of {width} pixels: {', '.join(gaps)}")

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from skyscat.arrays import Array, as_numpy, like
+from skyscat.arrays import Array, Arrays, as_numpy, like
 from skyscat.scattering.axes import DIAGNOSTICS
-from skyscat.scattering.estimates import Arrays
 
 PullBack = Callable[[list[Arrays]], list[Array]]
 

@@ -1,93 +1,184 @@
-"""A `Field` as the engines take it: the pairs of channels that are wanted, and flat batches of values."""
+"""`Batch`, the one form in which maps reach an engine, and how a `Field` is cut into passes and batches."""
 
 import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from skyscat.arrays import Array, same
+from skyscat.arrays import Array
+from skyscat.errors import InputError
 from skyscat.maps.fields import Channel, Field
 from skyscat.maps.missing import present_in
 from skyscat.maps.pairs import Pair, channel_names
-from skyscat.work.ranks import World
+from skyscat.scattering import summary
+from skyscat.scattering.geometry.doubling import double
+from skyscat.scattering.plan import Plan
+from skyscat.scattering.summary import Moments
 from skyscat.work.threads import blockwise
 
-_MOST_CHANNELS = 6  # in one pass, which bounds its memory
+# In one pass. Each adds to every patch, so these bound the memory; they change no result.
+_MOST_CHANNELS = 6
+_MOST_WEIGHTINGS = 16
 
 
 class Batch(NamedTuple):
-    """Fields and masks, each ``[item, pixel]``, and which of them make each result.
+    """Maps that go through the cascade together.
 
     Attributes
     ----------
-    fields, spins, units
-        One for each scalar, and two in a row for Q and U.
-    picks
-        For each of `fields`, then for `masks` if there are any, the item of each result.
-    leading, shape
-        The shape of the batch of results, and of one field.
-    pixels
-        The NESTED pixels of a partial sky, or None.
-    pairs
-        The positions in `fields` of each pair to measure. Those of Q and U stand for E and B.
-    ranks
-        Those that each have a part of the pixels.
+    values, moments
+        For each of the plan's components, ``[map, pixel]`` and its moments under the first weighting.
+    weights
+        ``[map or 1, weighting, pixel]``: zero wherever a component is missing. None for all ones.
+        The *weightings* of a map are masks that hide the same pixels, and so share its filtering.
+    places
+        ``[map, weighting]``: where each result belongs in the flattened `batch_shape`.
 
     """
 
-    fields: list[Array]
-    spins: list[int]
-    units: list[str | None]
-    masks: Array | None
-    picks: list[Array]
-    leading: tuple[int, ...]
-    shape: tuple[int, ...]
-    nest: bool
-    frame: str | None
-    pixels: Array | None
-    pairs: tuple[tuple[int, int], ...]
-    ranks: World
-    field: Field
+    plan: Plan
+    values: list[Array]
+    moments: list[Moments]
+    weights: Array | None
+    places: Array
+
+    @classmethod
+    def of(cls, plan: Plan, values: list[Array], weights: Array | None, places: Array) -> Self:
+        """Take the moments of some maps."""
+        first = None if weights is None else weights[:, 0]
+        moments = [summary.moments(plan.grid, component, first) for component in values]
+        for position in plan.stokes:  # an offset, or a gain of its own, in Q or U would mix E and B
+            q, u = moments[position : position + 2]
+            size = np.hypot.reduce([q.mean, q.deviation, u.mean, u.deviation]) / np.sqrt(2)
+            q.mean[:] = u.mean[:] = 0
+            q.deviation[:] = u.deviation[:] = size
+        return cls(plan, values, moments, weights, places)
+
+    @property
+    def first_weights(self) -> Array | None:
+        """``[map or 1, pixel]``: the first weighting."""
+        return None if self.weights is None else self.weights[:, 0]
+
+    def select(self, chosen: Array) -> "Batch":
+        """Keep the maps for which `chosen` is true."""
+        maps, weights = np.flatnonzero(chosen), self.weights
+        if weights is not None and len(weights) > 1:
+            weights = _rows(weights, maps)
+        values = [_rows(component, maps) for component in self.values]
+        moments = [Moments(*(moment[maps] for moment in each)) for each in self.moments]
+        return Batch(self.plan, values, moments, weights, self.places[maps])
+
+    def at_finest_scale(self) -> "Batch":
+        """Double the resolution, if the finest scale has twice that of the field."""
+        if not self.plan.settings.doubled:
+            return self
+        values = [double(component, self.first_weights, self.plan.geometry) for component in self.values]
+        children = values[0].shape[-1] // self.values[0].shape[-1]
+        weights = None if self.weights is None else self.weights.repeat(children, axis=-1)
+        return Batch.of(self.plan, values, weights, self.places)
 
 
-def batch_of(field: Field, pairs: Sequence[Pair] = (), leading: tuple[int, ...] | None = None) -> Batch:
-    """Flatten a field, under the least of its channels' weights.
-
-    By default the pair is the first channel with the last, and the batch's shape is the field's.
-    """
-    grid, names = field.grid, list(channel_names(field.spins))
-    leading = field.batch_shape if leading is None else leading
-    owners = [channel for channel in field.channels for _ in channel.components]
-    arrays = [values for channel in field.channels for values in channel.components]
-    if masks := {id(c.weights): c.weights for c in field.channels if c.weights is not None}:
-        arrays.append(functools.reduce(functools.partial(blockwise, np.minimum), masks.values()))
-    batches = [array.shape[: -len(grid.shape)] for array in arrays]
-    flat = [array.reshape(-1, math.prod(array.shape[-len(grid.shape) :])) for array in arrays]
-    return Batch(
-        fields=flat[: len(owners)],
-        spins=[channel.spin for channel in owners],
-        units=[channel.unit for channel in owners],
-        masks=flat[-1] if masks else None,
-        picks=[(np.arange(math.prod(b)).reshape(b) + np.zeros(leading, int)).ravel() for b in batches],
-        leading=leading,
-        shape=grid.shape,
-        nest=grid.nest,
-        frame=grid.frame,
-        pixels=grid.pixels,
-        pairs=tuple((names.index(a), names.index(b)) for a, b in pairs) or ((0, len(owners) - 1),),
-        ranks=grid.ranks,
-        field=field,
-    )
+def standardising(moments: Moments) -> Array:
+    """Give ``[map, 2]``: the offset and gain that make a map's mean 0 and its deviation 1."""
+    if not np.isfinite(moments.deviation[moments.area > 0]).all():
+        raise InputError("the values are too large to be squared in float64")
+    scaling = np.zeros((len(moments.mean), 2))
+    offset, gain = scaling.T
+    varies = moments.deviation > 0
+    offset[varies], gain[varies] = moments.mean[varies], 1 / moments.deviation[varies]
+    return scaling
 
 
-def passes(field: Field, pairs: Sequence[Pair], *, apart: bool) -> Iterator[tuple[Field, list[Pair]]]:
+def components_of(field: Field) -> list[Array]:
+    """List the values of every channel."""
+    return [values for channel in field.channels for values in channel.components]
+
+
+def least_weights(field: Field) -> Array | None:
+    """Give the least of the channels' weights."""
+    masks = {id(c.weights): c.weights for c in field.channels if c.weights is not None}
+    return functools.reduce(functools.partial(blockwise, np.minimum), masks.values()) if masks else None
+
+
+def batches(plan: Plan, field: Field, most: int, *, weightings: bool = False) -> Iterator[Batch]:
+    """Cut a field into batches of at most `most` maps or, with `weightings`, of one map under several."""
+    components = [summary.flattened(values, plan.grid, plan.batch_shape) for values in components_of(field)]
+    weights = least_weights(field)
+    if weights is None and plan.grid.pixels is not None:  # the edge of a partial sky is a mask's
+        weights = np.ones(len(plan.grid.pixels), plan.geometry.dtype)
+    masks = None if weights is None else summary.flattened(weights, plan.grid, plan.batch_shape)
+
+    results = np.arange(math.prod(plan.batch_shape))
+    groups = [results[start : start + most, None] for start in range(0, len(results), most)]
+    if weightings and masks and len(masks.maps) > 1:
+        groups = _sharing_masks(components, masks) or groups
+    for places in groups:
+        values = [_rows(each.maps, each.chosen[places[:, 0]]) for each in components]
+        if masks:
+            index = masks.chosen[places]
+            index = index[:1] if (index == index[0]).all() else index
+            weights = _rows(masks.maps, index.ravel()).astype(plan.geometry.dtype, copy=False)
+            weights = weights.reshape(*index.shape, -1)
+        yield from _unmasked_apart(_without_missing(Batch.of(plan, values, weights, places)))
+
+
+def _rows(array: Array, index: Array) -> Array:
+    """Give ``array[index]``, without a copy if it can."""
+    consecutive = len(index) == 1 or (np.diff(index) == 1).all()
+    return array[index[0] : index[-1] + 1] if consecutive else array[index]
+
+
+def _sharing_masks(components: list[summary.Flattened], masks: summary.Flattened) -> list[Array]:
+    """Group the results of one map whose masks hide the same pixels. Give no groups if none do."""
+    # A mask of ones is no mask, and shares with none.
+    supports = [None if mask.min() == 1 else np.packbits(mask > 0).tobytes() for mask in masks.maps]
+    groups: dict[Hashable, list[int]] = {}
+    for result, mask in enumerate(masks.chosen):
+        maps = tuple(each.chosen[result] for each in components)
+        groups.setdefault((maps, supports[mask] or result), []).append(result)
+    if len(groups) == len(masks.chosen):
+        return []
+    return [
+        places[None]
+        for members in groups.values()
+        for places in np.array_split(members, math.ceil(len(members) / _MOST_WEIGHTINGS))
+    ]
+
+
+def _without_missing(batch: Batch) -> Batch:
+    """Take the weight from every pixel that is missing in any component."""
+    if not any(moments.missing.any() for moments in batch.moments):
+        return batch
+    present = blockwise(present_in, *batch.values)[:, None]
+    if (present[1:] == present[:1]).all():
+        present = present[:1]
+    if batch.weights is None:
+        weights = present.astype(batch.plan.geometry.dtype)
+    else:
+        weights = blockwise(np.multiply, batch.weights, present)
+    return Batch.of(batch.plan, batch.values, weights, batch.places)
+
+
+def _unmasked_apart(batch: Batch) -> list[Batch]:
+    """Drop the weights of the maps that lack nothing, so that no result depends on the rest of its batch."""
+    if batch.weights is None or batch.weights.shape[1] > 1 or batch.plan.grid.pixels is not None:
+        return [batch]
+    whole = batch.moments[0].area == math.prod(batch.plan.grid.shape)
+    if not whole.any():
+        return [batch]
+    unmasked = batch.select(whole)
+    unmasked = Batch.of(batch.plan, unmasked.values, None, unmasked.places)
+    return [unmasked] if whole.all() else [unmasked, batch.select(~whole)]
+
+
+def passes(field: Field, pairs: Sequence[Pair], *, apart: bool = False) -> Iterator[tuple[Field, list[Pair]]]:
     """Group the pairs that one pass of the cascade can take, and give each group the channels it needs.
 
     A pair is measured where both its channels were observed, so only pairs of one footprint go together.
-    With `apart`, only those of the same fields do.
+    With `apart`, only those of the same channels do.
     """
     positions = {name: position for position, name in enumerate(field.spins)}
     owners = {name: positions[owner] for name, owner in channel_names(field.spins).items()}
@@ -108,15 +199,9 @@ def passes(field: Field, pairs: Sequence[Pair], *, apart: bool) -> Iterator[tupl
 
 def _masks_of(field: Field) -> list[frozenset[Hashable]]:
     """Give each channel a token for its weights and one for its missing values. Equal ones share a token."""
-    ranks = field.grid.ranks
-    weights, gaps = [channel.weights for channel in field.channels], [*map(_gaps, field.channels)]
-    found: list[set[Hashable]] = [set() for _ in field.channels]
-    for kind, arrays in (("weights", weights), ("gaps", gaps)):
-        for tokens, own in zip(found, arrays, strict=True):
-            first_alike = next(position for position, other in enumerate(arrays) if same(other, own))
-            if ranks.any(own is not None):
-                tokens.add((kind, *ranks.joined(np.array([first_alike])).tolist()))
-    return [*map(frozenset, found)]
+    arrays = [*(channel.weights for channel in field.channels), *map(_gaps, field.channels)]
+    tokens, count = summary.tokens(field.grid, arrays), len(field.channels)
+    return [frozenset(own) - {None} for own in zip(tokens[:count], tokens[count:], strict=True)]
 
 
 def _gaps(channel: Channel) -> Array | None:

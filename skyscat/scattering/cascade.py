@@ -6,7 +6,7 @@ From the finest scale j to the coarsest, with psi_l the wavelet of orientation l
     M[j, l]      = |W[j, l]|            their moduli
     V[j', l', l] = M[j', l'] * psi_l    for this scale's moduli and those of every finer scale j'
 
-S1 to S4 are means of products of W and V, which `layout_of` lists. Then x and every M are
+S1 to S4 are means of products of W and V, which `layout` lists. Then x and every M are
 averaged down to the next scale. So x and the M are the *channels* of one array, and W and V,
 which are that array filtered, are never stored. Several fields are more channels of that array:
 each is filtered once, however many pairs it is in.
@@ -15,69 +15,22 @@ A field of spin 2 is two of those fields, E and B. Its Q and U are averaged down
 each scale give E and B the wavelengths that they still lack: see `geometry.spin`.
 """
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from skyscat.arrays import Array, Shape
+from skyscat.arrays import Array
+from skyscat.scattering.batches import Batch, standardising
 from skyscat.scattering.geometry.base import Geometry, regional_partition
-from skyscat.scattering.kernels.averages import average
 from skyscat.scattering.kernels.devices import Kernels
 from skyscat.scattering.kernels.products import Products
-from skyscat.scattering.kernels.tables import FIELD, MODULI, TRUST, Partition, Patch, empty_fields
-from skyscat.scattering.layout import Pairs, layouts_of, wanted_products
-from skyscat.scattering.masking import bridge, bridge_back, covered_patches
+from skyscat.scattering.kernels.tables import FIELD, MODULI, Partition
+from skyscat.scattering.layout import wanted_products
+from skyscat.scattering.masking import MaskedPatch, masked_patches
 
-_KEPT_MASK_BYTES = 2**25  # of the largest mask whose covers are kept, which take eight times as much
 _Q_AND_U = range(2)
-_SPIN_LACK = 0.025  # the share of a wavelet's energy on gaps at which E and B count least
-_SPIN_TRUST = 0.05  # what they count for then, so that a sky full of holes still has means
-
-_Covered = tuple[int, int, Patch, Array]  # a scale, a band, its patch and its cover
 _Kernel = Callable[..., None]
-
-
-class Input(NamedTuple):
-    """A field's `values` ``[map, pixel]``, and the offset and gain ``[map, 2]`` that standardise it."""
-
-    values: Array
-    scaling: Array
-
-
-class Cascade(NamedTuple):
-    """One pass over some maps.
-
-    Attributes
-    ----------
-    divisions
-        For each scale, into which of the geometry's regions to split the sums. With None they
-        all go to region 0.
-    inputs
-        The fields.
-    weights
-        ``[map or 1, weighting, pixel]``, or None.
-    pairs
-        The pairs of `inputs` whose statistics are wanted. Default: the first with the last.
-    spins
-        The `inputs` that are a Q, with its U next. In `pairs`, those two stand for E and B.
-    """
-
-    geometry: Geometry
-    kernels: Kernels
-    divisions: list[int | None]
-    inputs: list[Input]
-    weights: Array | None
-    pairs: Pairs = ()
-    spins: tuple[int, ...] = ()
-
-    @property
-    def wanted(self) -> Pairs:
-        """The `pairs`, or their default."""
-        return self.pairs or ((0, len(self.inputs) - 1),)
 
 
 class _Planes(NamedTuple):
@@ -87,108 +40,66 @@ class _Planes(NamedTuple):
     stokes: list[Array]
 
 
-def scatter(cascade: Cascade) -> Array:
-    """Give ``[map, weighting, region, element]``: the weighted sums of each pair, as `layout_of` lists."""
-    geometry, _, divisions, inputs, weights, *_ = cascade
-    layouts = layouts_of(geometry.orientations, len(divisions), cascade.wanted)
-    elements = sum(len(layout.scale_of) for layout in layouts)
-    regions = geometry.region_count(divisions[0]) if divisions[0] else 1
-    weightings = 1 if weights is None else weights.shape[1]
-    totals = np.zeros((len(inputs[0].values), weightings, regions, elements))
-    for level in _levels(cascade):
-        level.add_products(totals)  # S1 to S4, from W and V
+def scatter(batch: Batch, kernels: Kernels) -> Array:
+    """Give ``[map, weighting, region, element]``: the weighted sums of each pair, for standardised maps."""
+    sums = batch.plan.new_sums(*batch.places.shape)
+    for level in _levels(batch, kernels):
+        level.filter_and_sum_products(sums)  # S1 to S4, from W and V
         del level  # before the next one takes its memory
-    return totals
+    return sums
 
 
-def _levels(cascade: Cascade) -> Iterator["_Level"]:
+def _levels(batch: Batch, kernels: Kernels) -> Iterator["_Level"]:
     """Yield every patch with its x and M, finest first."""
-    geometry = cascade.geometry if cascade.weights is None else cascade.geometry.around(cascade.weights)
-    scales, kernels = len(cascade.divisions), cascade.kernels
+    plan, weights, scales = batch.plan, batch.weights, batch.plan.settings.scales
+    geometry = plan.geometry if weights is None else plan.geometry.around(weights)
     finer = coarser = None  # x and M at rest between two scales
-    for scale, band, patch, cover in _covers(geometry, scales, cascade.weights, bool(cascade.spins)):
-        level = _Level(cascade, geometry, scale, band, patch, kernels.put(cover))
-        goes_on = scale + 1 < scales
-        if band == 0:
-            finer = coarser
+    for masked in masked_patches(geometry, scales, weights, spin=any(plan.spins)):
+        level = _Level(batch, kernels, geometry, masked)
+        if level.band == 0:
+            finer, coarser = coarser, None
             if finer is not None:
-                geometry.complete(scale, [finer.channels, *finer.stokes])
-            coarser = (
-                level.new_store(scale + 1, level.moduli.stop, clear=geometry.partial) if goes_on else None
-            )
-        level.fill(finer)  # x, and M of the finer scales
-        level.separate()  # E and B, from Q and U
-        level.take_moduli()  # M = |x * psi|
+                geometry.complete(level.scale, [finer.channels, *finer.stokes])
+            if level.scale + 1 < scales:
+                coarser = level.new_store(level.scale + 1, level.moduli.stop, clear=geometry.partial)
+        level.load(finer)  # x, and M of the finer scales
+        level.separate_e_and_b()
+        level.bridge_gaps(level.x, FIELD)
+        level.filter_and_take_moduli()  # M = |x * psi|
+        level.fill_halo(level.channels, level.new_moduli)
+        level.bridge_gaps(level.moduli, MODULI)
         yield level
         if coarser is not None:
             level.average_down(coarser)
-        del level, cover  # before the next ones take their memory
+        del level, masked  # before the next ones take their memory
 
 
-def _covers(geometry: Geometry, scales: int, weights: Array | None, spin: bool) -> Iterable[_Covered]:
-    """Give the `covered_patches`. Those of a small mask are kept, for the next map under it."""
-    if weights is not None and weights.nbytes <= _KEPT_MASK_BYTES and geometry.ranks == 1:
-        mask = _Mask(weights.shape, weights.dtype, geometry.bands(0), weights.tobytes())
-        return _kept_covers(geometry, scales, mask, spin)
-    return _new_covers(geometry, scales, weights, spin)
-
-
-@dataclass(frozen=True)
-class _Mask:
-    """Weights and their patches, as a key. The bytes are compared, since a hash takes far longer."""
-
-    shape: Shape
-    dtype: DTypeLike
-    bands: int
-    content: bytes = field(hash=False)
-
-
-@functools.lru_cache(maxsize=1)
-def _kept_covers(geometry: Geometry, scales: int, mask: _Mask, spin: bool) -> list[_Covered]:
-    weights = np.frombuffer(mask.content, mask.dtype).reshape(mask.shape)
-    return list(_new_covers(geometry, scales, weights, spin))
-
-
-def _new_covers(geometry: Geometry, scales: int, weights: Array | None, spin: bool) -> Iterator[_Covered]:
-    for scale, band, patch, cover in covered_patches(geometry, scales, weights):
-        if spin and len(cover):
-            _distrust_gaps(cover, patch)
-        yield scale, band, patch, cover
-        del cover
-
-
-def _distrust_gaps(cover: Array, patch: Patch) -> None:
-    """Keep the means farther from gaps than a scalar's, since a gap turns E into B around it."""
-    seen = empty_fields(len(cover), patch.rows, MODULI + 1, cover.dtype, clear=True)
-    average(cover, range(MODULI, MODULI + 1), cover[:0], MODULI, patch.envelope, seen)
-    ramp = (1 - (1 - seen[:, :, MODULI]) / _SPIN_LACK).clip(0, 1)
-    cover[:, :, TRUST] *= np.maximum(ramp * ramp, _SPIN_TRUST)
-
-
-def scatter_back(cascade: Cascade, totals: Array) -> list[Array]:
-    """Give the gradient of ``sum(totals * scatter(cascade))`` for each standardised field.
+def scatter_back(batch: Batch, kernels: Kernels, of_sums: Array) -> list[Array]:
+    """Give the gradient of ``sum(of_sums * scatter(batch))`` for each standardised component.
 
     There must be one weighting. The steps are those of `scatter`, backwards.
     """
-    gradients = [np.zeros(values.shape, cascade.geometry.dtype) for values, _ in cascade.inputs]
-    levels = list(_levels(cascade))
+    gradients = [np.zeros(values.shape, batch.plan.geometry.dtype) for values in batch.values]
+    levels = list(_levels(batch, kernels))
     stores: dict[int, _Planes] = {}  # the gradient of x and M as they come into each scale
     while levels:
         level = levels.pop()
-        slopes = level.new_planes(level.patch.rows, level.moduli.stop, clear=True)
         stores.pop(level.scale + 2, None)
+        slopes = level.new_planes(level.patch.rows, level.moduli.stop, clear=True)
         if level.scale + 1 in stores:
             level.average_down_back(slopes, stores[level.scale + 1])
-        level.add_products_back(totals, slopes.channels)
-        level.take_moduli_back(slopes.channels)
-        level.separate_back(slopes)
+        level.filter_and_sum_products_back(slopes.channels, of_sums)
+        level.bridge_gaps_back(slopes.channels, level.moduli, MODULI)
+        level.fill_halo_back(slopes.channels, level.new_moduli)
+        level.filter_and_take_moduli_back(slopes.channels)
+        level.bridge_gaps_back(slopes.channels, level.x, FIELD)
+        level.separate_e_and_b_back(slopes)
         if level.scale and level.scale not in stores:
             stores[level.scale] = level.new_store(level.scale, level.new_moduli.start, clear=True)
-        level.fill_back(slopes, stores.get(level.scale), gradients)
+        level.load_back(slopes, stores.get(level.scale), gradients)
     return gradients
 
 
-@dataclass
 class _Level:
     """One patch of one scale.
 
@@ -197,23 +108,18 @@ class _Level:
     works on `slopes`, the gradient of the channels.
     """
 
-    cascade: Cascade
-    geometry: Geometry
-    scale: int
-    band: int
-    patch: Patch
-    cover: Array
-
-    def __post_init__(self) -> None:
-        fields = len(self.cascade.inputs)
-        per_scale = fields * self.geometry.orientations
+    def __init__(self, batch: Batch, kernels: Kernels, geometry: Geometry, masked: MaskedPatch) -> None:
+        self.batch, self.kernels, self.geometry = batch, kernels, geometry
+        self.scale, self.band, self.patch = masked.scale, masked.band, masked.patch
+        self.mask = kernels.put(masked.mask)
+        fields = len(batch.values)
+        per_scale = fields * geometry.orientations
         count = fields + (self.scale + 1) * per_scale
         self.x = range(fields)
         self.moduli = range(fields, count)
         self.new_moduli = range(count - per_scale, count)
-        self.kernels = self.cascade.kernels
-        self.maps = len(self.cascade.inputs[0].values)
-        self.channels = self.kernels.workspace(self.maps, self.patch.rows, count, self.geometry.dtype)
+        self.maps, self.q_channels = len(batch.places), batch.plan.stokes
+        self.channels = kernels.workspace(self.maps, self.patch.rows, count, geometry.dtype)
         self.planes = _Planes(self.channels, self._new_stokes(self.patch.rows))
 
     def new_planes(self, rows: int, channels: int, *, clear: bool) -> _Planes:
@@ -223,75 +129,108 @@ class _Level:
 
     def _new_stokes(self, rows: int) -> list[Array]:
         shape = self.maps, rows, len(_Q_AND_U)
-        return [self.kernels.allocate(*shape, self.geometry.dtype, True) for _ in self.cascade.spins]
+        return [self.kernels.allocate(*shape, self.geometry.dtype, True) for _ in self.q_channels]
 
     def new_store(self, scale: int, channels: int, *, clear: bool) -> _Planes:
         """Allocate the store that feeds a scale."""
         return self.new_planes(self.geometry.store_rows(scale), channels, clear=clear)
 
-    def fill(self, store: _Planes | None) -> None:
-        """Take x and the finer moduli from a store or, at the finest scale, x from the input."""
+    def load(self, store: _Planes | None) -> None:
+        """Take x and the finer moduli from a store or, at the finest scale, x from the batch."""
         if store is not None:
-            for source, channels, target in self._stored(store, self.planes):
-                self.kernels.copy_rows(source, channels, self.patch.sources, target)
+            self._copy(self.kernels.copy_rows, store, self.planes)
             return
-        for (values, scaling), place in zip(self.cascade.inputs, self._places(self.planes), strict=True):
-            self.kernels.pack(
-                self.geometry.near(self.band, values), self.patch.sources, scaling, self.cover, *place
-            )
-        for e in self.cascade.spins:
+        batch = self.batch
+        for values, moments, place in zip(
+            batch.values, batch.moments, self._places(self.planes), strict=True
+        ):
+            near = self.geometry.near(self.band, values)
+            self.kernels.pack(near, self.patch.sources, standardising(moments), self.mask, *place)
+        for e in self.q_channels:
             self.channels[:, :, e : e + 2] = 0
 
-    def fill_back(self, slopes: _Planes, store: _Planes | None, gradients: list[Array]) -> None:
+    def load_back(self, slopes: _Planes, store: _Planes | None, gradients: list[Array]) -> None:
         if store is not None:
-            for source, channels, target in self._stored(store, slopes):
-                self.kernels.copy_rows_back(source, channels, self.patch.sources, target)
+            self._copy(self.kernels.copy_rows_back, store, slopes)
             return
         for gradient, place in zip(gradients, self._places(slopes), strict=True):
-            self.kernels.pack_back(gradient, self.patch.sources, self.cover, *place)
+            self.kernels.pack_back(gradient, self.patch.sources, self.mask, *place)
 
-    def separate(self) -> None:
+    def _copy(self, copy_rows: _Kernel, store: _Planes, planes: _Planes) -> None:
+        copy_rows(store.channels, range(self.new_moduli.start), self.patch.sources, planes.channels)
+        for stored, stokes in zip(store.stokes, planes.stokes, strict=True):
+            copy_rows(stored, _Q_AND_U, self.patch.sources, stokes)
+
+    def _places(self, planes: _Planes) -> list[tuple[Array, int]]:
+        """Give the array and the channel into which each component is packed."""
+        places = [(planes.channels, channel) for channel in self.x]
+        for q, stokes in zip(self.q_channels, planes.stokes, strict=True):
+            places[q : q + 2] = [(stokes, channel) for channel in _Q_AND_U]
+        return places
+
+    def fill_halo(self, array: Array, channels: range) -> None:
+        """Copy the pixels that have just been computed to the slots from which their neighbours read them."""
+        self.kernels.copy_rows(array, channels, self.patch.ghosts, array)
+
+    def fill_halo_back(self, slopes: Array, channels: range) -> None:
+        self.kernels.copy_rows_back(slopes, channels, self.patch.ghosts, slopes)
+
+    def separate_e_and_b(self) -> None:
         """Bridge the gaps in Q and U, and add to E and B what this scale brings within reach."""
         if (spin := self.patch.spin) is None:
             return
-        for e, stokes in zip(self.cascade.spins, self.planes.stokes, strict=True):
-            if len(self.cover):
-                self.kernels.combine(stokes, self.cover, spin.bridge, spin.handedness, stokes, 0)
-                self.kernels.copy_rows(stokes, _Q_AND_U, self.patch.ghosts, stokes)
-            self.kernels.combine(stokes, self.cover[:0], spin.separation, spin.handedness, self.channels, e)
-            self.kernels.copy_rows(self.channels, range(e, e + 2), self.patch.ghosts, self.channels)
+        for e, stokes in zip(self.q_channels, self.planes.stokes, strict=True):
+            if len(self.mask):
+                self.kernels.combine(stokes, self.mask, spin.bridge, spin.handedness, stokes, 0)
+                self.fill_halo(stokes, _Q_AND_U)
+            self.kernels.combine(stokes, self.mask[:0], spin.separation, spin.handedness, self.channels, e)
+            self.fill_halo(self.channels, range(e, e + 2))
 
-    def separate_back(self, slopes: _Planes) -> None:
+    def separate_e_and_b_back(self, slopes: _Planes) -> None:
         if (spin := self.patch.spin) is None:
             return
-        for e, stokes in zip(self.cascade.spins, slopes.stokes, strict=True):
-            self.kernels.copy_rows_back(slopes.channels, range(e, e + 2), self.patch.ghosts, slopes.channels)
-            self.kernels.combine_back(
-                stokes, self.cover[:0], spin.separation, spin.handedness, slopes.channels, e
-            )
-            if len(self.cover):
-                self.kernels.copy_rows_back(stokes, _Q_AND_U, self.patch.ghosts, stokes)
-                self.kernels.combine_back(stokes, self.cover, spin.bridge, spin.handedness, stokes, 0)
+        combine_back = self.kernels.combine_back
+        for e, stokes in zip(self.q_channels, slopes.stokes, strict=True):
+            self.fill_halo_back(slopes.channels, range(e, e + 2))
+            combine_back(stokes, self.mask[:0], spin.separation, spin.handedness, slopes.channels, e)
+            if len(self.mask):
+                self.fill_halo_back(stokes, _Q_AND_U)
+                combine_back(stokes, self.mask, spin.bridge, spin.handedness, stokes, 0)
 
-    def take_moduli(self) -> None:
-        """Set the new moduli to ``|x * psi_l|``. Gaps are bridged in x before, and in all moduli after."""
-        bridge(self.kernels, self.channels, self.x, self.cover, FIELD, self.patch)
-        self.kernels.write_moduli(self.channels, len(self.x), self.cover, self.patch)
-        self.kernels.copy_rows(self.channels, self.new_moduli, self.patch.ghosts, self.channels)
-        bridge(self.kernels, self.channels, self.moduli, self.cover, MODULI, self.patch)
+    def bridge_gaps(self, channels: range, of: int) -> None:
+        """Give the pixels that channel `of` of the mask lacks the mean of those around them."""
+        if len(self.mask):
+            self.kernels.average(self.channels, channels, self.mask, of, self.patch.envelope, self.channels)
+            self.fill_halo(self.channels, channels)
 
-    def take_moduli_back(self, slopes: Array) -> None:
-        bridge_back(self.kernels, slopes, self.moduli, self.cover, MODULI, self.patch)
-        self.kernels.copy_rows_back(slopes, self.new_moduli, self.patch.ghosts, slopes)
+    def bridge_gaps_back(self, slopes: Array, channels: range, of: int) -> None:
+        if len(self.mask):
+            self.fill_halo_back(slopes, channels)
+            self.kernels.average_back(slopes, channels, self.mask, of, self.patch.envelope, slopes)
+
+    def filter_and_take_moduli(self) -> None:
+        """Set the new moduli to ``|x * psi_l|``."""
+        self.kernels.write_moduli(self.channels, len(self.x), self.mask, self.patch)
+
+    def filter_and_take_moduli_back(self, slopes: Array) -> None:
         self.kernels.write_moduli_back(self.channels, len(self.x), self.patch, slopes)
-        bridge_back(self.kernels, slopes, self.x, self.cover, FIELD, self.patch)
 
-    def add_products(self, totals: Array) -> None:
-        """Filter x into W and the moduli into V, and add their products to `totals`."""
-        self.kernels.add_products(self.channels, self.cover, self.patch, *self._sums(), totals)
+    def filter_and_sum_products(self, sums: Array) -> None:
+        """Filter x into W and the moduli into V, and add their products to `sums`."""
+        self.kernels.add_products(self.channels, self.mask, self.patch, *self._products(), sums)
 
-    def add_products_back(self, totals: Array, slopes: Array) -> None:
-        self.kernels.add_products_back(self.channels, self.cover, self.patch, *self._sums(), totals, slopes)
+    def filter_and_sum_products_back(self, slopes: Array, of_sums: Array) -> None:
+        self.kernels.add_products_back(
+            self.channels, self.mask, self.patch, *self._products(), of_sums, slopes
+        )
+
+    def _products(self) -> tuple[Partition, Products]:
+        """Give the regions over which this level sums, and the products that it sums."""
+        plan, regions = self.batch.plan, self.patch.whole
+        if divisions := plan.divisions_at(self.scale):
+            regions = regional_partition(self.geometry, self.scale, self.band, divisions)
+        wanted = wanted_products(self.geometry.orientations, plan.settings.scales, len(self.x), plan.pairs)
+        return regions, wanted[self.scale]
 
     def average_down(self, store: _Planes) -> None:
         """Average everything into the next scale's store, each over its own observed pixels."""
@@ -302,29 +241,8 @@ class _Level:
 
     def _average(self, average: _Kernel, combine: _Kernel, planes: _Planes, store: _Planes) -> None:
         masked = [(self.x, FIELD), (self.moduli, MODULI)]
-        for channels, of in masked if len(self.cover) else [(range(self.moduli.stop), FIELD)]:
-            average(planes.channels, channels, self.cover, of, self.patch.down, store.channels)
+        for channels, of in masked if len(self.mask) else [(range(self.moduli.stop), FIELD)]:
+            average(planes.channels, channels, self.mask, of, self.patch.down, store.channels)
         if spin := self.patch.spin:
             for fine, coarse in zip(planes.stokes, store.stokes, strict=True):
-                combine(fine, self.cover, spin.down, spin.handedness, coarse, 0)
-
-    def _stored(self, store: _Planes, planes: _Planes) -> Iterator[tuple[Array, range, Array]]:
-        """Yield each array of a store, the channels that it holds, and the array that it fills."""
-        yield store.channels, range(self.new_moduli.start), planes.channels
-        for source, target in zip(store.stokes, planes.stokes, strict=True):
-            yield source, _Q_AND_U, target
-
-    def _places(self, planes: _Planes) -> list[tuple[Array, int]]:
-        """Give the array and the channel into which each input is packed."""
-        places = [(planes.channels, channel) for channel in self.x]
-        for q, stokes in zip(self.cascade.spins, planes.stokes, strict=True):
-            places[q : q + 2] = [(stokes, channel) for channel in _Q_AND_U]
-        return places
-
-    def _sums(self) -> tuple[Partition, Products]:
-        """Give the regions over which this level sums, and the products that it sums."""
-        divisions = self.cascade.divisions
-        wanted = wanted_products(self.geometry.orientations, len(divisions), len(self.x), self.cascade.wanted)
-        cuts = divisions[self.scale]
-        regions = regional_partition(self.geometry, self.scale, self.band, cuts) if cuts else self.patch.whole
-        return regions, wanted[self.scale]
+                combine(fine, self.mask, spin.down, spin.handedness, coarse, 0)

@@ -1,17 +1,18 @@
-"""Choosing between the whole sphere and a list of pixels, whichever makes the cascade cheaper."""
+"""Laying a sky out for an engine: on the whole sphere or on a list of pixels, whichever is cheaper."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.maps.fields import Field
+from skyscat.scattering import summary
+from skyscat.scattering.engines import Engine
 from skyscat.scattering.geometry.footprint import PixelList
 from skyscat.scattering.settings import Settings
 from skyscat.sphere import healpix
-from skyscat.work.ranks import ALONE
-from skyscat.work.threads import blockwise, by_blocks
 
 LEAST_NSIDE = 256  # below which the whole sphere costs less than a few blocks of tiles
 MOST_SKY = 0.25  # share of the sky, with the overhang of its tiles, up to which a list costs less
@@ -20,42 +21,51 @@ _RUN = 64  # pixels in a row that are kept or dropped together, so that like mas
 _SAMPLE = 4093  # pixels that tell how much of the sky is seen; a prime, to be in step with no pattern
 
 
-def cropped(field: Field, settings: Settings) -> tuple[Field, Array | None]:
-    """Give a field on the pixels that the cascade is to take, and where those lie in the given arrays.
+def laid_out(field: Field, settings: Settings, engine: Engine) -> tuple[Field, Callable[[Array], Array]]:
+    """Give a field on the pixels that the engine is to take, and what puts ``[map, pixel]`` back as it was.
 
-    A partial sky may become whole, and a whole one under a small mask partial. The places are
-    None if the field is not cut down. If it is, every rank gets all of it.
+    A partial sky may become whole, and a whole one under a small mask partial.
     """
-    nside, pixels = field.grid.nside, field.grid.pixels
+    if settings.doubled or "a sky in parts" not in engine.can:
+        field = field.gathered()
+    given, nside = field.grid, field.grid.nside
     if nside is None:
-        return field, None
-    possible = settings.engine == "native" and nside >= LEAST_NSIDE
-    if pixels is not None:
-        if not len(pixels):
-            raise InputError("no sky is left: the map has no pixels")
-        too_fine = nside * (1 + settings.doubled) > healpix.MAX_NSIDE
-        if too_fine and not possible:
-            raise InputError(f'a partial map of nside {nside} needs `engine="native"`')
-        if too_fine and PixelList.of(nside, pixels).tiled_size() > (most := healpix.count(healpix.MAX_NSIDE)):
-            raise InputError(
-                f"with the gaps among them, the map's pixels span more than the limit of {most}; "
-                "average it down with `nside=` or degraded()"
-            )
-        keep = too_fine or (possible and _is_small(nside, pixels))
-        return field if keep else field.whole(), None
+        return field, np.asarray
+    may_list = "lists of pixels" in engine.can and nside >= LEAST_NSIDE
+    if given.pixels is not None:
+        if _stays_listed(nside, given.pixels, settings, may_list):
+            return field, np.asarray
+        return field.whole(), lambda maps: maps[:, given.pixels]
     # foscat's wavelet has a stencil for every pixel, which only the whole sphere's symmetries make up for.
-    if not possible or settings.wavelet == "foscat" or (seen := _seen_runs(field)) is None:
-        return field, None
-    if (found := _listing(nside, field.grid.nest, seen.tobytes())) is None:
-        return field, None
-    pixels, places = found
-    ranks, span = field.grid.ranks, field.grid.span
-    held = places if ranks.size == 1 else places[(places >= span.start) & (places < span.stop)] - span.start
+    seen = _seen_runs(field) if may_list and settings.wavelet != "foscat" else None
+    if seen is not None and (listing := _listing(nside, given.nest, seen.tobytes())):
+        pixels, places = listing
+        return summary.selected(field, places, pixels), functools.partial(_spread, places, given.shape[0])
+    if not given.nest and (settings.doubled or "RING order" not in engine.can):
+        return field.nested(), functools.partial(healpix.reorder, to_nest=False)
+    return field, np.asarray
 
-    def cut_down(array: Array, _: float) -> Array:
-        return ranks.joined(blockwise(lambda some: array.take(some, axis=-1), held))
 
-    return field.moved(cut_down, pixels=pixels, nest=True, ranks=ALONE), places
+def _spread(places: Array, count: int, maps: Array) -> Array:
+    whole = np.zeros((len(maps), count))
+    whole[:, places] = maps
+    return whole
+
+
+def _stays_listed(nside: int, pixels: Array, settings: Settings, may_list: bool) -> bool:
+    """Tell whether a partial sky is measured as it is. One that is too fine to be made whole must be."""
+    if not len(pixels):
+        raise InputError("no sky is left: the map has no pixels")
+    if nside * (1 + settings.doubled) <= healpix.MAX_NSIDE:
+        return may_list and _is_small(nside, pixels)
+    if not may_list:
+        raise InputError(f'a partial map of nside {nside} needs `engine="native"`')
+    if PixelList.of(nside, pixels).tiled_size() > (most := healpix.count(healpix.MAX_NSIDE)):
+        raise InputError(
+            f"with the gaps among them, the map's pixels span more than the limit of {most}; "
+            "average it down with `nside=` or degraded()"
+        )
+    return True
 
 
 def _is_small(nside: int, pixels: Array) -> bool:
@@ -64,23 +74,25 @@ def _is_small(nside: int, pixels: Array) -> bool:
 
 def _seen_runs(field: Field) -> Array | None:
     """List the runs of `_RUN` pixels in which any map has any weight. None if they are none, or many."""
-    count, ranks = field.grid.shape[0], field.grid.ranks
-    sample = field.moved(lambda array, _: ranks.strided(array, count // _SAMPLE | 1))
-    seen = np.zeros(count // _RUN, bool)
-    for channel, sampled in zip(field.channels, sample.channels, strict=True):
-        masked = sampled.weights is not None and _anywhere(sampled.weights).mean() < MOST_SKY
-        if not masked and _anywhere(sampled.footprint).mean() >= MOST_SKY:
+    seen = np.zeros(field.grid.shape[0] // _RUN, bool)
+    for channel, sampled in zip(field.channels, summary.sample(field, _SAMPLE).channels, strict=True):
+        masked = sampled.weights is not None and _share_seen(sampled.weights) < MOST_SKY
+        if not masked and _share_seen(sampled.footprint) >= MOST_SKY:
             return None
         weights = channel.weights if masked else channel.footprint
         assert weights is not None
-        runs = by_blocks(lambda block: np.packbits(_anywhere(block)), weights)
-        seen |= ranks.joined(np.concatenate(runs)).view(np.uint64) != 0
+        seen |= summary.outline(field.grid, weights, _RUN, _has_weight)
     return np.flatnonzero(seen) if seen.any() else None
 
 
-def _anywhere(weights: Array) -> Array:
-    """Tell which pixels have weight in any map of a batch."""
-    return functools.reduce(np.logical_or, (row > 0 for row in weights.reshape(-1, weights.shape[-1])))
+def _share_seen(weights: Array) -> float:
+    """Give the share of the pixels that have weight in any map of a batch."""
+    return float(weights.reshape(-1, weights.shape[-1]).any(axis=0).mean())
+
+
+def _has_weight(runs: Array) -> Array:
+    """Tell which runs ``[..., run, pixel]`` have weight in any map. The bits of a run fill one word."""
+    return np.asarray(np.packbits(runs > 0).view(np.uint64).reshape(-1, runs.shape[-2]).any(axis=0))
 
 
 @functools.lru_cache(maxsize=1)

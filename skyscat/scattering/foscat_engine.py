@@ -5,26 +5,30 @@ tables in memory, never shows it a missing pixel, and pairs the axes of the plan
 """
 
 import contextlib
+import dataclasses
 import functools
 import io
 import math
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
-from unittest import mock
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from skyscat.arrays import Array
-from skyscat.errors import InputError
-from skyscat.scattering import axes
-from skyscat.scattering.batches import Batch
-from skyscat.scattering.estimates import Arrays, Job, blank, standardising
-from skyscat.scattering.masking import PixelCover, bridged, pixel_covers
-from skyscat.scattering.pieces import Piece
+from skyscat.arrays import Array, Arrays, Json
+from skyscat.errors import InputError, check_choice
+from skyscat.maps.fields import Field
+from skyscat.scattering import axes, budget
+from skyscat.scattering.batches import Batch, batches, standardising
+from skyscat.scattering.engines import Ability
+from skyscat.scattering.estimates import Estimate, blank, estimate
+from skyscat.scattering.kernels.devices import NUMBA
+from skyscat.scattering.masking import PixelMask, bridged, pixel_masks
+from skyscat.scattering.plan import Plan, geometry_for
 from skyscat.scattering.settings import Settings
 from skyscat.sphere import healpix
+from skyscat.work import memory
 
 if TYPE_CHECKING:
     from foscat.BkTorch import BkTorch
@@ -44,7 +48,7 @@ _REFUSED = {
     "return_data": "use cells= on the native engine",
     "out_nside": "use cells= on the native engine",
     "cell_ids": "pass SkyMap(values, pixels=, nside=)",
-    "mask_thres": "skyscat weighs coarse pixels by their cover",
+    "mask_thres": "skyscat weighs coarse pixels by their coverage",
     "isMPI": "run the script under mpiexec",
     "TEMPLATE_PATH": "foscat's tables are kept in memory",
     "OSTEP": "foscat does not accept it",
@@ -58,16 +62,21 @@ _BYTES = {("healpix", 3): 29_000, ("healpix", 5): 76_000, ("2d", 5): 4_000, ("1d
 @contextlib.contextmanager
 def _contained(on_gpu: bool) -> Iterator[None]:
     """Keep foscat quiet, and off any GPU unless asked: it takes one whenever torch says that there is one."""
-    hidden = contextlib.nullcontext() if on_gpu else mock.patch("torch.cuda.is_available", return_value=False)
-    with hidden, contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
+    from torch import cuda
+
+    is_available = cuda.is_available
+    cuda.is_available = is_available if on_gpu else lambda: False
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        cuda.is_available = is_available
 
 
 class _Repairs:
-    """Overrides for foscat's ``funct``. `covers` holds the masks of a call, by shape of field."""
+    """Overrides for foscat's ``funct``. `masks` holds those of a call, by shape of field."""
 
-    covers: dict[tuple[int, ...], PixelCover]
+    masks: dict[tuple[int, ...], PixelMask]
     tables: dict[str, Array]
     present: Array | None
     backend: "BkTorch"
@@ -79,11 +88,11 @@ class _Repairs:
     def read_index(self, path: str) -> Array:
         return self.tables[path]
 
-    def _cover(self, image: "Tensor") -> tuple[PixelCover | None, Array | None]:
+    def _mask(self, image: "Tensor") -> tuple[PixelMask | None, Array | None]:
         shape = tuple(image.shape[-2 if self.use_2D else -1 :])
-        if (cover := self.covers.get(shape)) is None:
+        if (seen := self.masks.get(shape)) is None:
             return None, None
-        return cover, cover.moduli if hasattr(image, "is_modulus") else cover.field
+        return seen, seen.moduli if hasattr(image, "is_modulus") else seen.field
 
     def _normalised(
         self, operate: Callable[["Tensor"], "Tensor"], image: "Tensor", weight: Array
@@ -93,9 +102,9 @@ class _Repairs:
         return operate(image * weight[0]) / (norm + (norm == 0))
 
     def convol(self, image: "Tensor", **options: object) -> "Tensor":
-        cover, weight = self._cover(image)
-        if cover is not None and weight is not None:
-            values = bridged(cover.geometry, image.real.cpu().numpy(), weight)
+        seen, weight = self._mask(image)
+        if seen is not None and weight is not None:
+            values = bridged(seen.geometry, image.real.cpu().numpy(), weight)
             image = self.backend.bk_cast(values)
         return super().convol(image, **options)  # type: ignore[misc]
 
@@ -104,7 +113,7 @@ class _Repairs:
             even = x[..., : x.shape[-1] // 2 * 2]  # foscat fails on a series of odd length
             return super(_Repairs, self).ud_grade_2(even, **options)[0]  # type: ignore[misc]
 
-        _, weight = self._cover(image)
+        _, weight = self._mask(image)
         return down(image) if weight is None else self._normalised(down, image, weight), None
 
     def up_grade(self, image: "Tensor", size: int) -> "Tensor":
@@ -112,9 +121,9 @@ class _Repairs:
         return up(image) if self.present is None else self._normalised(up, image, self.present)
 
     def masked_mean(self, x: "Tensor", mask: "Tensor", **options: object) -> "Tensor":
-        cover, _ = self._cover(x)
-        if cover is not None:
-            mask = self.backend.bk_cast(cover.weight[None])
+        seen, _ = self._mask(x)
+        if seen is not None:
+            mask = self.backend.bk_cast(seen.weight[None])
         return super().masked_mean(x, mask, **options)  # type: ignore[misc]
 
     def _compute_S3(
@@ -160,101 +169,133 @@ def _operator(geometry: str, options: tuple[tuple[str, object], ...]) -> "funct"
     return operator
 
 
-class Foscat:
-    """foscat, set up for one batch.
+class FoscatEngine:
+    """The `Engine` that runs foscat. The native cascade still gives S0, and says what a mask leaves."""
 
-    Attributes
-    ----------
-    bundle
-        The number of maps that make one field: two, Q and U, with a spin.
-    orientations
-        Those of the result: foscat's option DODIV adds two.
+    can: frozenset[Ability] = frozenset()
+    sphere_wavelets: tuple[str, ...] = ("foscat",)
+    kernels = NUMBA
 
-    """
+    def __init__(self, device: str | None, options: Mapping[str, object]) -> None:
+        check_choice("device, on the foscat engine,", (device or "cpu").split(":")[0], ("cpu",))
+        if device is not None and "gpupos" in options:
+            raise InputError("foscat's gpupos chooses a GPU, so leave `device=` out")
+        self.options = dict(options)
 
-    def __init__(self, job: Job, batch: Batch, options: dict[str, object]) -> None:
-        settings = job.settings
+    def batches(self, plan: Plan, field: Field) -> Iterator[Batch]:
+        """Yield one map at a time or, with the option `spin`, the two that are its Q and U."""
+        self._check(plan)
+        memory.require(
+            sum(budget.needed_bytes(plan)) + self._peak_bytes(plan), "foscat", 'use engine="native"'
+        )
+        if any(plan.spins) or not self.options.get("spin"):
+            return batches(plan, field, 1)
+        footprints = np.broadcast_to(field.footprint, (*plan.batch_shape, *plan.grid.shape))
+        both_seen = footprints.min(axis=-2, keepdims=True)
+        channels = tuple(dataclasses.replace(channel, weights=both_seen) for channel in field.channels)
+        return batches(plan, Field(field.grid, channels), 2)
+
+    def measure(self, batch: Batch) -> list[Estimate]:
+        """Put foscat's statistics in place of the native ones, but for the scales that are empty."""
+        if any(batch.plan.spins):
+            return self._of_e_and_b(batch)
+        fine = batch.at_finest_scale()
+        estimates = estimate(fine, NUMBA)
+        for (x, y), (native, _) in zip(batch.plan.pairs, estimates, strict=True):
+            of = functools.partial(self._statistics, batch, fine)
+            found = of([x] if x == y else [x, y])
+            if x != y and self.options:  # without options, the native powers are foscat's
+                found |= {"S2X": of([x])["S2"], "S2Y": of([y])["S2"]}
+            if x != y and batch.plan.both_orders:
+                found["S4P"] = of([y, x])["S4"]
+            blank(found, np.asarray(np.isnan(native["S2"]).all(axis=-1)))
+            native |= found
+        return estimates
+
+    def _of_e_and_b(self, batch: Batch) -> list[Estimate]:
+        """Measure one Q and U, which foscat takes as two maps of a scalar and turns into E and B."""
+        geometry = geometry_for(batch.plan.settings, batch.plan.grid)
+        plan = dataclasses.replace(batch.plan, geometry=geometry, spins=(0,), pairs=((0, 0),))
+        both = Batch.of(plan, [np.concatenate(batch.values)], batch.weights, batch.places.repeat(2, axis=0))
+        ((found, _),) = FoscatEngine(None, self.options | {"spin": 2}).measure(both)
+        found["S0"][:] = 0
+        return [Estimate({name: a[[x]] for name, a in found.items()}, {}) for x, _ in batch.plan.pairs]
+
+    def _check(self, plan: Plan) -> None:
         refused = dict(_REFUSED)
         for name, geometry in (("LAMBDA", "2d"), ("InitWave", "healpix")):
-            if settings.geometry != geometry:
+            if plan.settings.geometry != geometry:
                 refused[name] = f"foscat ignores it but for {geometry}"
-        for name in options:
+        for name in self.options:
             if name in refused or name not in (*_CONSTRUCTOR, *_EVAL):
                 known = f"the options are {', '.join(_CONSTRUCTOR + _EVAL)}"
                 raise InputError(f"the foscat option {name} is not supported: {refused.get(name, known)}")
-        self.job, self.options = job, options
-        self.bundle = 2 if options.get("spin") else 1
-        if options.get("spin") and not (settings.nside and batch.leading[-1:] == (2,)):
+        has_q_and_u = any(plan.spins) or plan.batch_shape[-1:] == (2,)
+        if self._has_spin(plan) and not (plan.settings.nside and has_q_and_u):
             raise InputError("spin needs HEALPix maps of the shape (..., 2, pixels): Q and U")
-        added = 2 if options.get("DODIV") and settings.geometry != "1d" else 0
-        self.orientations = settings.orientations + added
 
-    def footprint(self) -> float:
-        """Estimate foscat's peak memory, in bytes."""
-        settings, share = self.job.settings, self.orientations / 4
+    def _has_spin(self, plan: Plan) -> bool:
+        return any(plan.spins) or bool(self.options.get("spin"))
+
+    def _orientations(self, settings: Settings) -> int:
+        """Count those of the result: foscat's option DODIV adds two."""
+        return settings.orientations + (2 if self.options.get("DODIV") and settings.geometry != "1d" else 0)
+
+    def _peak_bytes(self, plan: Plan) -> float:
+        settings, share = plan.settings, self._orientations(plan.settings) / 4
         growth = max(share, 0.5 * share**3, 0.5) * np.dtype(settings.dtype).itemsize / 4
-        pixels = math.prod(self.job.geometry.shape(0)) * self.bundle
+        pixels = math.prod(plan.geometry.shape(0)) * (2 if self._has_spin(plan) else 1)
         return _BYTES[settings.geometry, settings.kernel_size] * pixels * growth
 
-    def replacing(self, native: Arrays, piece: Piece, fine: Piece, both_orders: bool) -> Arrays:
-        """Put foscat's statistics of one field or two in place of the `native` ones, but for empty scales."""
+    def _statistics(self, batch: Batch, fine: Batch, components: list[int]) -> Arrays:
+        """Give S1 to S4 of one component or two, as ``[map, 1, 1, ...]``. `fine` is at the finest scale."""
+        settings, maps = batch.plan.settings, len(batch.places)
+        present = None if batch.weights is None else batch.weights[0, 0] > 0
+        images, deviations = [], []
+        for component in components:
+            moments = fine.moments[component]
+            if maps > 1:  # Q and U have no zero level, and must keep their ratio
+                size = np.hypot.reduce([*moments.mean, *moments.deviation])
+                moments = moments._replace(mean=np.zeros(maps), deviation=np.full(maps, size))
+            offset, gain = standardising(moments)[0]
+            values = batch.values[component].astype(float) - offset
+            standard = (values if present is None else np.where(present, values, 0)) * gain
+            images.append(standard.astype(settings.dtype).reshape(1, *[2] * (maps - 1), *settings.shape))
+            deviations.append(moments.deviation[0])
 
-        def of(pair: tuple[int, int]) -> Arrays:
-            return self._statistics(piece.of_pair(pair), fine.of_pair(pair))
+        result = self._evaluated(fine, images, present)
+        arrays = _arrays(result, self._orientations(settings), (maps, 1, 1))
+        zeroth, power = arrays.pop("S0"), deviations[0] * deviations[-1]
+        arrays = {name: a * (math.sqrt(power) if name == "S1" else power) for name, a in arrays.items()}
+        if self.options.get("use_median") and len(images) == maps == 1:
+            arrays["S0"] = zeroth * deviations[0] + [offset, 0]
+        return arrays
 
-        found = self._statistics(piece, fine)
-        if len(piece.fields) > 1 and self.options:  # without options, the native powers are foscat's
-            found |= {"S2X": of((0, 0))["S2"], "S2Y": of((1, 1))["S2"]}
-        if len(piece.fields) > 1 and both_orders:
-            found["S4P"] = of((1, 0))["S4"]
-        blank(found, np.asarray(np.isnan(native["S2"]).all(axis=-1)))
-        return native | found
-
-    def _statistics(self, piece: Piece, fine: Piece) -> Arrays:
-        """Give S1 to S4 as ``[map, 1, 1, ...]``, for one field and that field at the finest scale."""
-        settings, geometry, *_ = self.job
-        arguments = {"NORIENT": settings.orientations, "all_type": settings.dtype}
+    def _evaluated(self, fine: Batch, images: list[Array], present: Array | None) -> "scat_cov":
+        """Call foscat's ``eval`` on standardised images, under the mask of the batch."""
+        settings, geometry = fine.plan.settings, fine.plan.geometry
+        arguments: dict[str, object] = {"NORIENT": settings.orientations, "all_type": settings.dtype}
         arguments |= {"KERNELSZ": settings.kernel_size} if settings.nside else {}
         arguments |= {name: value for name, value in self.options.items() if name in _CONSTRUCTOR}
-        present = None if piece.weights is None else piece.weights[0, 0] > 0
-        images, deviations = [], []
-        for values, measured in zip(piece.fields, fine.moments, strict=True):
-            if self.bundle > 1:  # Q and U have no zero level, and must keep their ratio
-                measured = np.array([[0, np.hypot.reduce(measured[:, :2].ravel()), 1, 0]])
-            offset, gain = standardising(measured)[0]
-            seen = values if present is None else np.where(present, values, offset)
-            standard = ((seen.astype(float) - offset) * gain).astype(settings.dtype)
-            images.append(standard.reshape(1, *[2] * (self.bundle - 1), *settings.shape))
-            deviations.append(measured[0, 1])
-        covers = [] if fine.weights is None else pixel_covers(geometry, settings.scales, fine.weights[0, 0])
+        of_eval = {name: value for name, value in self.options.items() if name in _EVAL}
+        scales = settings.scales - bool(settings.nside and settings.doubled)  # foscat adds that one
+        masks = [] if fine.weights is None else pixel_masks(geometry, settings.scales, fine.weights[0, 0])
         try:
             operator = _operator(settings.geometry, tuple(sorted(arguments.items())))
-            operator.covers, operator.tables = {cover.field.shape: cover for cover in covers}, {}
+            operator.masks, operator.tables = {mask.field.shape: mask for mask in masks}, {}
             operator.present = None if present is None else present.astype(settings.dtype)
-            scales = settings.scales - bool(settings.nside and settings.doubled)  # foscat adds that one
             with _contained("gpupos" in self.options):
-                result = operator.eval(
-                    *images, Jmax=scales, **{k: v for k, v in self.options.items() if k in _EVAL}
-                )
+                result = operator.eval(*images, Jmax=scales, **of_eval)
         except (RuntimeError, TypeError, ValueError, NameError, IndexError) as error:
             if not self.options:
                 raise
             raise InputError(
                 f"foscat fails with {', '.join(self.options)}: {str(error).splitlines()[0]}"
             ) from error
-        operator.covers, operator.tables = {}, {}
+        operator.masks, operator.tables = {}, {}
         if result is None:
             raise InputError(f"foscat refuses a field of the shape {settings.shape}")
-
-        power = deviations[0] * deviations[-1]
-        arrays = _arrays(result, self.orientations, (self.bundle, 1, 1))
-        zeroth = arrays.pop("S0")
-        arrays = {
-            name: array * (math.sqrt(power) if name == "S1" else power) for name, array in arrays.items()
-        }
-        if self.options.get("use_median") and len(images) == self.bundle == 1:
-            arrays["S0"] = zeroth * deviations[0] + [offset, 0]
-        return arrays
+        return result
 
 
 def _arrays(result: "scat_cov", orientations: int, leading: tuple[int, ...]) -> Arrays:
@@ -282,9 +323,7 @@ def to_scat_cov(statistics: Arrays, series: bool) -> "scat_cov":
     return scat_cov(**tensors, backend=operator.backend, use_1D=series)
 
 
-def from_scat_cov(
-    result: "scat_cov", shape: int | tuple[int, ...], kernel_size: int | None
-) -> dict[str, Any]:
+def from_scat_cov(result: "scat_cov", shape: int | tuple[int, ...], kernel_size: int | None) -> Json:
     """Give the arguments of `Coefficients` for foscat's ``scat_cov``. What it does not record is NaN."""
     geometry = "1d" if result.use_1D else "2d" if isinstance(shape, tuple) else "healpix"
     sizes = tuple(np.ravel(shape).tolist())

@@ -13,6 +13,8 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import check_count
+from skyscat.maps.fields import Grid
+from skyscat.scattering import summary
 from skyscat.scattering.geometry.base import Geometry
 from skyscat.scattering.geometry.sphere import Sphere
 from skyscat.sphere.healpix import check_nside
@@ -24,6 +26,7 @@ LEAST_SIDE = 8  # pixels across a patch; narrower ones understate errors by over
 ENOUGH_PATCHES = 12
 TAPER = 0.39  # its deviation, in patches: wider ones overstate the errors of mildly lognormal skies
 
+_OUTLINE_NSIDE = 512  # at which a whole sky's weights are fine enough to choose the regions
 _SAMPLE = 2**16  # pixels that stand for a footprint
 _MOST_RESAMPLES = 256  # beyond which there is one for each patch, not for each region, to bound memory
 
@@ -39,10 +42,9 @@ class Jackknife(NamedTuple):
         """The number of regions along a side of the grid, or of a base pixel."""
         return self.patch_divisions * (2 if self.tapered else 1)
 
-    def scale_divisions(self, geometry: Geometry, scales: int) -> list[int | None]:
-        """Give each scale's divisions: None where the patches are too narrow to estimate an error."""
-        least = LEAST_SIDE * self.patch_divisions
-        return [self.divisions if geometry.side(j) >= least else None for j in range(scales)]
+    def resolves(self, geometry: Geometry, scale: int) -> bool:
+        """Tell whether the patches are wide enough to estimate a scale's error."""
+        return geometry.side(scale) >= LEAST_SIDE * self.patch_divisions
 
     def resamples(self, geometry: Geometry, sums: Array, areas: Array) -> tuple[Array, Array]:
         """Leave each patch out of `sums` ``[..., region, element]``, whose weights are `areas`.
@@ -93,21 +95,22 @@ def _two_sigmas(freedom: Array) -> Array:
     return np.asarray(2 + 2.5 / freedom + 3.06 / freedom**2)
 
 
-def choose_jackknife(geometry: Geometry, wanted: bool | int, weight: Array | None) -> Jackknife:
+def choose_jackknife(grid: Grid, geometry: Geometry, wanted: bool | int, weight: Array) -> Jackknife:
     """Check the number of divisions that make the regions, or choose the largest patches that are enough.
 
-    `weight` is ``[pixel]`` and zero where the field is missing, or None for all ones. The
-    `geometry` is the finest scale's, so it may have twice the resolution.
+    `weight` is ``[pixel]`` and zero where the field is missing. The `geometry` is the finest
+    scale's, so it may have twice the resolution of the `grid`.
     """
     sphere = isinstance(geometry, Sphere)
     most = max(geometry.side(0) // LEAST_SIDE, 1)
     if wanted is not True:
         count = check_count("jackknife", wanted, 1 if sphere else 2, most)
         return Jackknife(check_nside(count, sparse=True) if sphere else count, tapered=False)
-    pixels, shares = _sample(geometry, weight)
+    pixels, shares = _sample(grid, geometry, weight)
     enough = ENOUGH_PATCHES / (2 if sphere else 1)
 
     count = 1 if sphere else 2
+    # Beyond 16 a side, counts grow by a sixteenth at a time, which keeps the search short.
     while (following := 2 * count if sphere else count + 1 + count // 16) <= most:
         in_patches = np.bincount(geometry.regions(0, pixels, count), shares)
         if in_patches @ in_patches * enough < 1.01:  # equal patches may round to just over 1
@@ -116,12 +119,13 @@ def choose_jackknife(geometry: Geometry, wanted: bool | int, weight: Array | Non
     return Jackknife(count, tapered=geometry.side(0) >= 2 * count)
 
 
-def _sample(geometry: Geometry, weight: Array | None) -> tuple[Array, Array]:
+def _sample(grid: Grid, geometry: Geometry, weight: Array) -> tuple[Array, Array]:
     """Give some pixels of the finest scale that stand for the footprint, and their shares of its weight."""
-    listed = geometry.input_pixels()
+    listed, run = geometry.input_pixels(), 1
+    if grid.nside and grid.nest and listed is None:
+        run = max(grid.nside // _OUTLINE_NSIDE, 1) ** 2
+    weight = summary.outline(grid, weight, run, lambda runs: runs.mean(axis=-1))
     total = math.prod(geometry.shape(0)) if listed is None else len(listed)
-    if weight is None:
-        weight = np.broadcast_to(1.0, total)
     stride = np.count_nonzero(weight) // _SAMPLE | 1
     seen = np.flatnonzero(weight[::stride]) * stride
     places = seen * (total // len(weight))

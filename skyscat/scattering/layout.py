@@ -37,6 +37,16 @@ class Layout(NamedTuple):
     runs: dict[str, list[slice]]
     scale_of: Array
 
+    @property
+    def size(self) -> int:
+        """The length of the vector."""
+        return len(self.scale_of)
+
+    def extras(self, sums: Array) -> list[Array]:
+        """View ``[..., scale]``: the sums of the weight w, of w P for the power P, and of (w P)^2."""
+        extras = self.view(sums, "extras")
+        return [extras[..., i] for i in range(EXTRAS)]
+
     def view(self, sums: Array, name: str) -> Array:
         """View one statistic in ``[..., element]``."""
         run, shape = self.parts[name]
@@ -82,9 +92,9 @@ def _products(orientations: int, scales: int, fields: int, x: int, y: int) -> di
 
 
 @functools.lru_cache(maxsize=32)
-def layout_of(orientations: int, scales: int, fields: int) -> Layout:
-    """Lay out the sums of one field, or of two. S1, the mean of ``|W|``, comes with those of S2."""
-    products = _products(orientations, scales, fields, 0, fields - 1)
+def layout_of(orientations: int, scales: int, crossed: bool) -> Layout:
+    """Lay out the sums of one field, or of a cross. S1, the mean of ``|W|``, comes with those of S2."""
+    products = _products(orientations, scales, 1 + crossed, 0, int(crossed))
     j3 = np.concatenate([terms[0].ravel() for terms in products.values()])
     j = np.arange(scales)
     scale_of = np.concatenate([j3.repeat(2), j.repeat(orientations), j.repeat(EXTRAS)])
@@ -105,26 +115,15 @@ def layout_of(orientations: int, scales: int, fields: int) -> Layout:
     return Layout(parts, runs, scale_of)
 
 
-def layouts_of(orientations: int, scales: int, pairs: Pairs) -> list[Layout]:
-    """Give the layout of each pair."""
-    return [layout_of(orientations, scales, len(set(pair))) for pair in pairs]
-
-
-def split_sums(sums: Array, layouts: list[Layout]) -> list[Array]:
-    """View each pair's vector in ``[..., element]``."""
-    ends = np.cumsum([len(layout.scale_of) for layout in layouts])
-    return np.split(sums, ends[:-1], axis=-1)
-
-
 @functools.lru_cache(maxsize=32)
 def wanted_products(orientations: int, scales: int, fields: int, pairs: Pairs) -> list[Products]:
     """Give, for each scale, what the kernel must sum for the `pairs`, and where each sum belongs."""
-    layouts = layouts_of(orientations, scales, pairs)
+    layouts = [layout_of(orientations, scales, x != y) for x, y in pairs]
     statistics = [terms for x, y in pairs for terms in _products(orientations, scales, fields, x, y).values()]
     j3, a, b, l3 = np.concatenate([terms.reshape(4, -1) for terms in statistics], axis=1)
     scale_of = np.concatenate([layout.scale_of for layout in layouts])
     # The kernel gives the products of all pairs first, then each pair's S1 and extras.
-    follows = np.concatenate([np.arange(len(each.scale_of)) >= each.parts["S1"][0].start for each in layouts])
+    follows = np.concatenate([np.arange(each.size) >= each.parts["S1"][0].start for each in layouts])
     order = np.argsort(follows, kind="stable")
     wanted = []
     for scale in range(scales):

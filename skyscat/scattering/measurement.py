@@ -7,22 +7,26 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from skyscat.arrays import Array, is_complex, namespace
+from skyscat.arrays import Array, Arrays, is_complex, namespace
 from skyscat.errors import InputError
-from skyscat.maps.fields import Field
-from skyscat.maps.pairs import Pair
-from skyscat.scattering import gradients, jobs
+from skyscat.maps.fields import Channel, Field
+from skyscat.maps.missing import present_in
+from skyscat.maps.pairs import Pair, channel_names
+from skyscat.scattering import gradients
 from skyscat.scattering.axes import DIAGNOSTICS
-from skyscat.scattering.batches import Batch, batch_of, passes
+from skyscat.scattering.batches import components_of, least_weights, passes
 from skyscat.scattering.channels import swapped
 from skyscat.scattering.coefficients import Coefficients
-from skyscat.scattering.cropping import cropped
-from skyscat.scattering.estimates import Arrays, Job
+from skyscat.scattering.cropping import laid_out
+from skyscat.scattering.engines import Engine
+from skyscat.scattering.estimates import Estimate
 from skyscat.scattering.geometry.footprint import Footprint
-from skyscat.scattering.kernels import devices
+from skyscat.scattering.jackknife import Jackknife, choose_jackknife
+from skyscat.scattering.plan import Plan, geometry_for
 from skyscat.scattering.settings import Settings
 from skyscat.sphere import healpix
 from skyscat.work import memory
+from skyscat.work.threads import blockwise
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,56 +38,43 @@ def measured(
     field: Field,
     pairs: Sequence[Pair],
     settings: Settings,
+    engine: Engine,
     jackknife: bool | int,
-    device: str | None,
-    foscat_options: dict[str, object],
     *,
     both_orders: bool,
 ) -> dict[Pair, Coefficients]:
     """Give the coefficients of the `pairs` and, if `both_orders`, of each cross the other way round."""
-    tensors = [tensor for tensor in _sources(field) if tensor is not None]
-    _check(settings, jackknife, tensors)
-    on_gpu = [str(tensor.device) for tensor in tensors if tensor.is_cuda]
-    kernels = devices.kernels_for(str(device or next(iter(on_gpu), "cpu")))
-    if settings.engine == "foscat" or settings.doubled or kernels is not devices.NUMBA:
-        field = field.gathered()  # only the plain cascade takes a sky in parts
-    given = field.grid
-    field, places = cropped(field, settings)
-    if settings.engine == "foscat" or settings.doubled:
-        field = field.nested()
-    divisions = jobs.jackknife_divisions(settings, batch_of(field), jackknife) if jackknife else None
-
-    def to_given(gradient: Array) -> Array:
-        """Lay a gradient ``[item, pixel]`` out as the field was given."""
-        if places is not None:
-            whole = np.zeros((len(gradient), *given.shape))
-            whole[:, places] = gradient
-            return whole
-        if given.pixels is not None and field.grid.pixels is None:
-            return gradient[:, given.pixels]
-        return gradient if field.grid.nest == given.nest else healpix.reorder(gradient, to_nest=given.nest)
+    tensors = [tensor for tensor in tensors_of(field) if tensor is not None]
+    _check(engine, settings, jackknife, tensors)
+    only_own_cells = field.grid.pixels is not None and _bytes_of_every_cell(settings) > _MOST_CELL_BYTES
+    field, as_given = laid_out(field, settings, engine)
+    grid, regions = field.grid, _jackknife(field, settings, jackknife) if jackknife else None
 
     parts = {}
-    for needed, group in passes(field, pairs, apart=settings.engine == "foscat"):
-        batch = batch_of(needed, group, field.batch_shape)
-        spin = any(batch.spins) and settings.engine == "native"
-        job = Job(settings, jobs.geometry_for(settings, batch.nest, spin, batch.pixels), divisions, kernels)
-        found = jobs.run(job, batch, foscat_options, both_orders=both_orders)
-        results = [full for full, _ in found]
+    for needed, group in passes(field, pairs, apart="many pairs in one pass" not in engine.can):
+        names = list(channel_names(needed.spins))
+        owners = [channel for channel in needed.channels for _ in channel.components]
+        spins = tuple(channel.spin for channel in owners)
+        positions = tuple((names.index(a), names.index(b)) for a, b in group)
+        geometry = geometry_for(settings, grid, any(spins))
+        plan = Plan(settings, grid, geometry, field.batch_shape, spins, positions, regions, both_orders)
+
+        estimates = _of_every_batch(plan, needed, engine)
+        results = [estimate.statistics for estimate in estimates]
         if tensors:
-            results = _attached(job, batch, results, _sources(needed), tensors[0], to_given)
-        if (cells := settings.cells) and isinstance(job.geometry, Footprint):
-            own_cells = job.geometry.region_numbers(cells)
-            if given.pixels is not None and _bytes_of_every_cell(settings) > _MOST_CELL_BYTES:
-                settings = dataclasses.replace(settings, own_cells=tuple(own_cells.tolist()))
+            results = _attached(plan, needed, engine, results, tensors[0], as_given)
+        if (cells := settings.cells) and isinstance(geometry, Footprint):
+            own = geometry.region_numbers(cells)
+            if only_own_cells:
+                settings = dataclasses.replace(settings, own_cells=tuple(own.tolist()))
             else:
-                results = [in_every_cell(full, own_cells, cells, len(batch.leading)) for full in results]
-        for pair, positions, full, (_, partial) in zip(group, batch.pairs, results, found, strict=True):
-            own = _settings_of(settings, batch, positions, full)
-            parts[pair] = _coefficients(full, partial, own, reverse=False)
-            if both_orders and pair[0] != pair[1]:
-                own = _settings_of(settings, batch, positions[::-1], full)
-                parts[pair[::-1]] = _coefficients(full, partial, own, reverse=True)
+                results = [in_every_cell(arrays, own, cells, len(plan.batch_shape)) for arrays in results]
+        for pair, (x, y), arrays, estimate in zip(group, positions, results, estimates, strict=True):
+            own_settings = _settings_of(settings, owners, x, y, arrays)
+            parts[pair] = _labelled(arrays, estimate.resamples, own_settings, reverse=False)
+            if both_orders and x != y:
+                own_settings = _settings_of(settings, owners, y, x, arrays)
+                parts[pair[::-1]] = _labelled(arrays, estimate.resamples, own_settings, reverse=True)
     if not any(part.sky_fraction.any() for part in parts.values()):
         advice = "between scattered holes, only coarser scales can be measured"
         raise InputError(
@@ -92,44 +83,80 @@ def measured(
     return {pair: parts[pair] for pair in pairs} | parts
 
 
-def _sources(field: Field) -> "list[Tensor | None]":
+def tensors_of(field: Field) -> "list[Tensor | None]":
     """Give the tensor, if any, behind each component of each channel."""
     return [t for channel in field.channels for t in channel.tensors or [None] * len(channel.components)]
 
 
-def _check(settings: Settings, jackknife: bool | int, tensors: "list[Tensor]") -> None:
+def _check(engine: Engine, settings: Settings, jackknife: bool | int, tensors: "list[Tensor]") -> None:
     if jackknife and settings.cells:
         raise InputError("cells and jackknife cannot be combined")
-    if settings.engine == "foscat" and (jackknife or settings.cells):
-        raise InputError(f'{"cells" if settings.cells else "jackknife"} needs engine="native"')
+    gradient = any(tensor.requires_grad for tensor in tensors)
+    for ability, is_needed in (("cells", settings.cells), ("jackknife", jackknife), ("gradients", gradient)):
+        if is_needed and ability not in engine.can:
+            raise InputError(f'the {settings.engine} engine has no {ability}: use engine="native"')
     if tensors and jackknife:
         raise InputError("a jackknife has no gradient: pass the field as a NumPy array")
-    if settings.engine == "foscat" and any(tensor.requires_grad for tensor in tensors):
-        raise InputError('gradients need engine="native"')
+
+
+def _jackknife(field: Field, settings: Settings, wanted: bool | int) -> Jackknife:
+    """Cut the field into regions, by the weights of its first map."""
+
+    def first(array: Array) -> Array:
+        return array[(0,) * (array.ndim - len(field.grid.shape))].ravel()
+
+    weight = blockwise(present_in, first(components_of(field)[0]))
+    if (masks := least_weights(field)) is not None:
+        weight = blockwise(np.multiply, weight, first(masks))
+    return choose_jackknife(field.grid, geometry_for(settings, field.grid), wanted, weight)
+
+
+def _of_every_batch(plan: Plan, field: Field, engine: Engine) -> list[Estimate]:
+    """Give each pair's statistics ``[*batch_shape, cell, ...]``, and their resamples along a first axis."""
+    count, leading = math.prod(plan.batch_shape), plan.batch_shape
+    estimates = [Estimate({}, {}) for _ in plan.pairs]
+
+    def place(arrays: Arrays, places: Array, whole: Arrays) -> None:
+        for name, array in arrays.items():
+            own = array.shape[places.ndim :]
+            if places.size == count:
+                whole[name] = array.reshape(count, *own)
+            else:
+                whole.setdefault(name, np.empty((count, *own), array.dtype))[places] = array
+
+    for batch in engine.batches(plan, field):
+        for whole, found in zip(estimates, engine.measure(batch), strict=True):
+            place(found.statistics, batch.places, whole.statistics)
+            place(found.resamples, batch.places, whole.resamples)
+    for statistics, resamples in estimates:
+        for name, array in statistics.items():
+            statistics[name] = array.reshape(*leading, *array.shape[1 if plan.settings.cells else 2 :])
+        for name, array in resamples.items():
+            resamples[name] = np.moveaxis(array.reshape(*leading, *array.shape[1:]), len(leading), 0)
+    return estimates
 
 
 def _attached(
-    job: Job,
-    batch: Batch,
+    plan: Plan,
+    field: Field,
+    engine: Engine,
     results: list[Arrays],
-    sources: "list[Tensor | None]",
     model: "Tensor",
-    to_given: Callable[[Array], Array],
+    as_given: Callable[[Array], Array],
 ) -> list[Arrays]:
-    """Join the results to torch's graph. `to_given` lays a gradient out as the `sources` are."""
+    """Join the results to torch's graph. `as_given` lays a gradient out as the field's tensors are."""
     from skyscat.scattering import autograd
 
     def pull_back(slopes: list[Arrays]) -> list[Array]:
-        return [to_given(gradient) for gradient in gradients.pull_back(job, batch, results, slopes)]
+        return [*map(as_given, gradients.pull_back(plan, field, engine.kernels, results, slopes))]
 
-    return autograd.attached(results, sources, pull_back, model)
+    return autograd.attached(results, tensors_of(field), pull_back, model)
 
 
 def _bytes_of_every_cell(settings: Settings) -> int:
     """Give the size of one field's S4, if it has all the cells of the sphere."""
-    return (
-        healpix.count(settings.cells or 1) * 16 * math.comb(settings.scales + 2, 3) * settings.orientations**3
-    )
+    entries = math.comb(settings.scales + 2, 3) * settings.orientations**3
+    return healpix.count(settings.cells or 1) * entries * np.dtype(complex).itemsize
 
 
 def in_every_cell(arrays: Arrays, own: Array, cells: int, axis: int) -> Arrays:
@@ -146,22 +173,22 @@ def in_every_cell(arrays: Arrays, own: Array, cells: int, axis: int) -> Arrays:
     return extended
 
 
-def _settings_of(settings: Settings, batch: Batch, pair: tuple[int, int], arrays: Arrays) -> Settings:
+def _settings_of(settings: Settings, owners: list[Channel], x: int, y: int, arrays: Arrays) -> Settings:
     """Add what depends on the pair, and the orientations that an option of foscat's may have added."""
-    first, last = (batch.units[i] for i in sorted(pair))
+    first, last = owners[min(x, y)].unit, owners[max(x, y)].unit
     unit = first if first == last else first and last and f"({first} {last})^(1/2)"
-    spins = tuple(batch.spins[i] for i in pair)
+    spins = owners[x].spin, owners[y].spin
     return dataclasses.replace(settings, unit=unit, spins=spins, orientations=arrays["S2"].shape[-1])
 
 
-def _coefficients(full: Arrays, partial: Arrays | None, settings: Settings, *, reverse: bool) -> Coefficients:
+def _labelled(statistics: Arrays, resamples: Arrays, settings: Settings, *, reverse: bool) -> Coefficients:
     """Label the arrays of a pair, or those of its two fields the other way round."""
-    arrays = dict(full)
-    other_s4 = arrays.pop("S4P", None)
+    arrays = dict(statistics)
     if "S2X" in arrays:
         powers = arrays.pop("S2X"), arrays.pop("S2Y")
-        arrays["own_power"] = namespace(powers[0]).stack(powers, axis=-3)
+        arrays["own_power"] = namespace(arrays["S2"]).stack(powers, axis=-3)
     if reverse:
-        arrays = swapped(arrays, other_s4)
-    resamples = None if partial is None else _coefficients(partial, None, settings, reverse=reverse)
-    return Coefficients(**{"S3P": None, **arrays}, settings=settings, resamples=resamples)  # type: ignore[arg-type]
+        arrays = swapped(arrays, arrays["S4P"])
+    arrays.pop("S4P", None)
+    errors = _labelled(resamples, {}, settings, reverse=reverse) if resamples else None
+    return Coefficients(**{"S3P": None, **arrays}, settings=settings, resamples=errors)  # type: ignore[arg-type]

@@ -1,8 +1,8 @@
 """The scattering covariance descriptor."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self, overload
 
 from numpy.typing import DTypeLike
 
@@ -11,16 +11,24 @@ from skyscat.errors import InputError, check_choice, check_count, remark
 from skyscat.maps.fields import CROSS, Field, Grid
 from skyscat.maps.pairs import Pair, Wanted, wanted_pairs
 from skyscat.maps.skymap import Spin2
-from skyscat.pipeline.inputs import Channels, FieldLike, MaskLike, Scalars, as_field
-from skyscat.results.descriptor import Descriptor, Features, FeatureTable, Spins
+from skyscat.pipeline import Channels, FieldLike, MaskLike, Scalars, as_field
+from skyscat.results.descriptor import Descriptor, Spins
+from skyscat.results.features import Features, FeatureTable
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
+from skyscat.scattering.engines import Engine, NativeEngine
 from skyscat.scattering.features import channel_features, channel_table, feature_table, invariant_features
+from skyscat.scattering.foscat_engine import FoscatEngine
+from skyscat.scattering.measurement import in_every_cell, measured, tensors_of
+from skyscat.scattering.plan import count_scales
 from skyscat.scattering.settings import Settings
 
 GEOMETRIES = ("healpix", "2d", "1d")
-MOST_ORIENTATIONS = 32
-
+ENGINES: dict[str, Callable[[str | None, Mapping[str, object]], Engine]] = {
+    "native": NativeEngine,
+    "foscat": FoscatEngine,
+}
+MOST_ORIENTATIONS = 32  # S4 grows as their cube, to half a megabyte for each triple of scales
 
 _ONE_SCALAR = {"": 0}
 
@@ -83,7 +91,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         nest: bool | None = None,
         engine: str = "native",
         device: str | None = None,
-        foscat_options: dict[str, Any] | None = None,
+        foscat_options: dict[str, object] | None = None,
         contrast: bool = False,
         amplitude: bool = False,
         channels: Wanted = "all",
@@ -191,15 +199,23 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         self, field: Field, *, cells: int | None = None, jackknife: bool | int = False
     ) -> Coefficients | ChannelCoefficients:
         """Measure a field that has been checked."""
-        from skyscat.scattering.measurement import measured
-
         settings = self.settings_on(field.grid, cells)
         crossed = field.spins == dict.fromkeys(CROSS, 0) and self.channels in ("all", "cross")
         pairs = [CROSS] if crossed else self._pairs(field.spins, settings)
         ordinary = crossed or field.spins == _ONE_SCALAR
-        options = self.foscat_options or {}
-        parts = measured(field, pairs, settings, jackknife, self.device, options, both_orders=not ordinary)
+        parts = measured(field, pairs, settings, self._engine(field), jackknife, both_orders=not ordinary)
         return parts[pairs[0]] if ordinary else ChannelCoefficients.of(parts, pairs)
+
+    def _engine(self, field: Field | None = None) -> Engine:
+        """Check the engine, its device and its options. By default, a tensor is measured where it lies."""
+        check_choice("engine", self.engine, ENGINES)
+        options = self.foscat_options or {}
+        engine = ENGINES[self.engine](None if self.device is None else str(self.device), options)
+        if field is not None and self.device is None and "CUDA" in engine.can:
+            for tensor in tensors_of(field):
+                if tensor is not None and tensor.is_cuda:
+                    return ENGINES[self.engine](str(tensor.device), options)
+        return engine
 
     def _pairs(self, spins: Spins, settings: Settings) -> list[Pair]:
         """Resolve `channels`, and refuse a spin that cannot be measured."""
@@ -208,22 +224,18 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
             raise InputError("a series has no directions, so it cannot have a Q and a U")
         if any(spins.values()) and settings.doubled:
             raise InputError("Q and U cannot be brought to twice their nside: use `kernel_size=3`")
-        if self.engine == "native":
+        plain = [(a, b) for a, b in pairs if a == b or spins.get(a) == spins.get(b) == 0]
+        if plain == pairs or "crosses with E or B" in self._engine().can:
             return pairs
-        possible = [(a, b) for a, b in pairs if a == b or spins.get(a) == spins.get(b) == 0]
-        if possible != pairs and self.channels != "all":
-            raise InputError('foscat cannot cross E or B with another channel; use `engine="native"`')
-        return possible
+        if self.channels != "all":
+            raise InputError(f'{self.engine} cannot cross E or B with another channel; use `engine="native"`')
+        return plain
 
     def settings(self, *, cells: int | None = None) -> Settings:
         """Check the parameters, and resolve the defaults that do not depend on the field."""
         check_choice("geometry", self.geometry, GEOMETRIES)
-        check_choice("engine", self.engine, ("native", "foscat"))
+        engine = self._engine()
         check_choice("nest", self.nest, (None, True, False))
-        devices = ("cpu", "cuda") if self.engine == "native" else ("cpu",)
-        check_choice(
-            f"device, on the {self.engine} engine,", str(self.device or "cpu").split(":")[0], devices
-        )
         dtype = getattr(self.dtype, "__name__", str(self.dtype).removeprefix("torch."))
         check_choice("dtype", dtype, ("float32", "float64"))
         orientations = check_count("orientations", self.orientations, 1, MOST_ORIENTATIONS)
@@ -233,24 +245,16 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
             orientations = 1
         sphere = self.geometry == "healpix"
         sizes = (3, 5) if sphere else (5,)
-        wavelets = ("sharp", "uniform", "foscat") if sphere and self.engine == "native" else ("foscat",)
+        wavelets = engine.sphere_wavelets if sphere else ("foscat",)
         size = sizes[0] if self.kernel_size is None else self.kernel_size
         wavelet = wavelets[0] if self.wavelet is None else self.wavelet
         check_choice(f"kernel_size, for {self.geometry},", size, sizes)
         check_choice(f"wavelet, for {self.geometry} on the {self.engine} engine,", wavelet, wavelets)
-        if self.device is not None and "gpupos" in (self.foscat_options or {}):
-            raise InputError("foscat's gpupos chooses a GPU, so leave `device=` out")
-        if self.foscat_options and self.engine == "native":
-            raise InputError(
-                f'the native engine does not do {", ".join(self.foscat_options)}; set engine="foscat"'
-            )
         cells = self.check_cells(cells)
         return Settings(self.geometry, (), orientations, 0, wavelet, int(size), self.engine, dtype, cells)
 
     def settings_on(self, grid: Grid, cells: int | None = None) -> Settings:
         """Check the parameters, and resolve every default for the fields on a grid."""
-        from skyscat.scattering.jobs import count_scales
-
         settings = dataclasses.replace(self.settings(cells=cells), shape=grid.shape, frame=grid.frame)
         return dataclasses.replace(settings, scales=count_scales(settings, self.scales))
 
@@ -274,8 +278,6 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         coefficients, features = self.features(field, cells=cells)
         found = {"features": features, "sky_fraction": coefficients.sky_fraction}
         if cells and coefficients.settings.own_cells:
-            from skyscat.scattering.measurement import in_every_cell
-
             found = in_every_cell(found, coefficients.settings.cell_numbers, cells, features.ndim - 2)
         return Features(*found.values())
 
@@ -287,8 +289,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         A feature is NaN where it has too little sky, and so is the contrast unless it is asked for.
         """
         self._check_features(cells)
-        checked = as_field(field, self.geometry, mask=mask, nest=self.nest)
-        detached = Field(checked.grid, tuple(dataclasses.replace(c, tensors=()) for c in checked.channels))
+        detached = as_field(field, self.geometry, mask=mask, nest=self.nest).detached()
         if detached.spins == dict.fromkeys(CROSS, 0):
             raise InputError("the features of two fields need their names: pass a dict of them")
         c = self.measure(detached, cells=cells)

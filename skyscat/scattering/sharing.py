@@ -9,16 +9,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.scattering.cascade import Cascade, scatter
+from skyscat.scattering.batches import Batch
+from skyscat.scattering.cascade import scatter
 from skyscat.scattering.geometry.base import Geometry, clear_cache
 from skyscat.scattering.geometry.rings import rings_of
 from skyscat.scattering.geometry.sphere import Sphere, occupied_rings
-from skyscat.scattering.kernels.devices import NUMBA
+from skyscat.scattering.kernels.devices import NUMBA, Kernels
 from skyscat.scattering.kernels.runtime import frozen, kernel
 from skyscat.scattering.kernels.tables import Patch
 from skyscat.sphere import healpix
@@ -55,7 +56,7 @@ class _Share:
         self._team = team
         self._routes: dict[int, _Route] = {}
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._sphere, name)
 
     def _own(self, scale: int) -> range:
@@ -103,7 +104,7 @@ class _Share:
         """Tell which of them it reads."""
         read = np.zeros(self._sphere.store_rows(scale), bool)
         for band in range(self.bands(scale)):
-            rows = self.patch(scale, band).sources[:, -1]
+            *_, rows = self.patch(scale, band).sources.T  # those that its `copies` come from
             read[rows[rows >= 0]] = True
         return read
 
@@ -155,27 +156,25 @@ def _renumber(pixels: Array, bits: int, places: Array, out: Array) -> None:
         out[i] = (places[pixel >> bits] << bits) + (pixel & (1 << bits) - 1) if pixel >= 0 else -1
 
 
-def shared_scatter(cascade: Cascade, ranks: World) -> Array:
-    """Do `scatter`, with this rank's team if the map is a large sphere.
-
-    `ranks` are those that each have a part of the cascade's one map.
-    """
-    sphere, weights, in_parts = cascade.geometry, cascade.weights, ranks.size > 1
-    if not isinstance(sphere, Sphere) or cascade.kernels is not NUMBA:
-        return scatter(cascade)
-    team = ranks if in_parts else team_for(cascade.inputs[0].values.shape[1])
-    if team.size == 1 or not (in_parts or _has_one_map(team, cascade)):
-        return scatter(cascade)
+def shared_scatter(batch: Batch, kernels: Kernels) -> Array:
+    """Do `scatter`, with this rank's team if the map is a large sphere, or if each rank has a part of it."""
+    sphere, weights, ranks = batch.plan.geometry, batch.weights, batch.plan.grid.ranks
+    if not isinstance(sphere, Sphere) or kernels is not NUMBA:
+        return scatter(batch, kernels)
+    in_parts = ranks.size > 1
+    team = ranks if in_parts else team_for(batch.values[0].shape[-1])
+    if team.size == 1 or not (in_parts or _has_one_map(team, batch)):
+        return scatter(batch, kernels)
     if weights is not None:
         sphere = _around(sphere, weights, ranks) if in_parts else sphere.around(weights)
     share = (_ShareOfParts if in_parts else _Share)(dataclasses.replace(sphere, ranks=team.size), team)
-    return team.sum(scatter(cascade._replace(geometry=cast(Geometry, share))))
+    plan = dataclasses.replace(batch.plan, geometry=cast(Geometry, share))
+    return team.sum(scatter(batch._replace(plan=plan), kernels))
 
 
-def _has_one_map(team: World, cascade: Cascade) -> bool:
-    """Tell by their means and deviations that ranks have the same maps, as random ones need not be."""
-    scalings = np.array([scaling for _, scaling in cascade.inputs])
-    return len(set(team.gather(scalings.tobytes()))) == 1
+def _has_one_map(team: World, batch: Batch) -> bool:
+    """Tell by their moments that ranks have the same maps, as random ones need not be."""
+    return len(set(team.gather(np.nan_to_num(batch.moments).tobytes()))) == 1
 
 
 def _around(sphere: Sphere, weights: Array, ranks: World) -> Sphere:

@@ -5,13 +5,15 @@ whole, so its callers need not know. Only the cascade itself, in `sharing`, also
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Shape, same
 from skyscat.maps.fields import Field, Grid
+from skyscat.maps.summary import pooled
 from skyscat.scattering.geometry.base import Geometry, labels_of, region_labels
 from skyscat.scattering.kernels import moments as kernels
 from skyscat.work.ranks import ALONE
@@ -30,12 +32,12 @@ class Moments(NamedTuple):
 def moments(grid: Grid, values: Array, weights: Array | None) -> Moments:
     """Give the moments of `values` ``[map, pixel]``, under `weights` ``[map or 1, pixel]``."""
     if weights is None:
-        found = by_blocks(lambda block: kernels.moments(block, None), values)
+        found = pooled(lambda block: kernels.moments(block, None), grid.ranks, values)
     else:
-        found = by_blocks(kernels.moments, values, weights)
-    if len(found) == grid.ranks.size == 1:
-        return Moments(*found[0].T)
-    blocks = Moments(*grid.ranks.joined(np.stack(found, axis=-1)).swapaxes(0, 1))  # each [map, block]
+        found = pooled(kernels.moments, grid.ranks, values, weights)
+    if found.shape[-1] == 1:
+        return Moments(*found[..., 0].T)
+    blocks = Moments(*found.swapaxes(0, 1))  # each [map, block]
     seen, area = blocks.area > 0, blocks.area.sum(axis=1)
     # About one block's mean, so that a constant map keeps a deviation of exactly zero.
     pivot = np.take_along_axis(blocks.mean, seen.argmax(axis=1)[:, None], axis=1)
@@ -47,18 +49,28 @@ def moments(grid: Grid, values: Array, weights: Array | None) -> Moments:
     return Moments((pivot + shift).ravel(), deviation, area, blocks.missing.sum(axis=1))
 
 
+class Flattened(NamedTuple):
+    """`maps` ``[map, pixel]``, and which of them is `chosen` for each result of a batch."""
+
+    maps: Array
+    chosen: Array
+
+
+def flattened(array: Array, grid: Grid, batch_shape: Shape) -> Flattened:
+    """Flatten values or weights whose leading axes broadcast to a batch."""
+    leading, own = array.shape[: -len(grid.shape)], array.shape[-len(grid.shape) :]
+    maps = array.reshape(-1, math.prod(own))
+    return Flattened(maps, (np.arange(len(maps)).reshape(leading) + np.zeros(batch_shape, int)).ravel())
+
+
 def each_map(field: Field) -> list[tuple[Array, Array | None]]:
     """List the flat values and weights of each map in the batch of one scalar field."""
-    (values,), weights, batch = field.scalar.components, field.scalar.weights, field.batch_shape
-
-    def maps(array: Array) -> list[Array]:
-        flat = array.reshape(*array.shape[: -len(field.grid.shape)], -1)
-        spread = np.broadcast_to(flat, (*batch, flat.shape[-1]))
-        return [spread[index] for index in np.ndindex(batch)]
-
+    (values,), weights = field.scalar.components, field.scalar.weights
+    maps, chosen = flattened(values, field.grid, field.batch_shape)
     if weights is None:
-        return [(one, None) for one in maps(values)]
-    return list(zip(maps(values), maps(weights), strict=True))
+        return [(maps[i], None) for i in chosen]
+    masks, with_each = flattened(weights, field.grid, field.batch_shape)
+    return [(maps[i], masks[k]) for i, k in zip(chosen, with_each, strict=True)]
 
 
 def moments_of(field: Field) -> Moments:
@@ -82,6 +94,8 @@ def regional_sums(
 
 def outline(grid: Grid, array: Array, run: int, reduce: Callable[[Array], Array]) -> Array:
     """Give a number for each `run` of pixels: what `reduce` makes of ``array[..., run, pixel]``."""
+    if run == 1:
+        return grid.ranks.joined(array)
     found = by_blocks(lambda block: reduce(block.reshape(*block.shape[:-1], -1, run)), array)
     return grid.ranks.joined(np.concatenate(found, axis=-1))
 
@@ -115,6 +129,16 @@ def readable(field: Field, places: Array) -> tuple[Field, Array]:
         return field, places
     pixels, positions = np.unique(places, return_inverse=True)
     return selected(field, pixels.astype(int), pixels), positions.astype(places.dtype)
+
+
+def tokens(grid: Grid, arrays: list[Array | None]) -> list[Hashable]:
+    """Give equal arrays the same token, and None to those that are None."""
+    # An array is told by the first one that is like it, on each rank.
+    firsts = [
+        -1 if own is None else next(place for place, other in enumerate(arrays) if same(other, own))
+        for own in arrays
+    ]
+    return [tuple(row) if max(row) >= 0 else None for row in grid.ranks.joined(np.c_[firsts]).tolist()]
 
 
 def share_held(grid: Grid) -> float:

@@ -36,6 +36,9 @@ _VECTORS = _BLOCK // LANES
 _SOFTENING = 1e-4  # of the usual gradient: keeps rounding from giving a flat patch a shape
 _SINGLE_GRADIENTS = (1e-7, 1e7)  # typical ones, whose cubes float32 holds even when they are softened
 _ON_A_MIRROR = 1e-12  # the rounding of a unit vector
+# What is kept of each site: G, H, R, L, g D g, sqrt H and its weight. The first three are the `SIZES`.
+_TERMS, _KINDS = 7, len(SIZES)
+_G, _H, _R, _L, _ALONG, _ROOT_H, _WEIGHT = range(_TERMS)
 _FACTORS = 1 + len(RATIOS)  # of a moment: one, and the ratios
 
 NAMES = (
@@ -187,7 +190,6 @@ def texture_features(field: Field) -> Array:
     A pixel counts by its weight if it and all its neighbours are present. The features are NaN if
     fewer than `LEAST_SITES` do, or if the field is flat there.
     """
-    field = getattr(field, "field", field)
     maps = summary.each_map(field)
     features = np.full((len(maps), len(NAMES)), np.nan)
     for row, (values, weights) in zip(features, maps, strict=True):
@@ -221,15 +223,15 @@ def _texture(values: Array, weights: Array | None, pixels: Array, fits: Array) -
     """
     blocks = math.prod(pixels.shape[:2])
     work = 30 * blocks * _BLOCK
-    terms, sums = np.empty((blocks, 7, _BLOCK), fits.dtype), np.zeros((blocks, 4, 3))
+    terms, sums = np.empty((blocks, _TERMS, _BLOCK), fits.dtype), np.zeros((blocks, _KINDS + 1, 3))
     run(_fit_sites, values, weights, pixels, fits, terms, sums, work=work)
     *powers, (present, area, _) = sums.sum(axis=0)
     root, mean, square = np.transpose(powers) / area
-    gradient = root[0] ** 2
+    gradient = root[_G] ** 2
     least, most = _SINGLE_GRADIENTS if fits.dtype == np.float32 else (0, np.inf)
     if present < LEAST_SITES or not least < gradient < most:
         return None
-    soft, usual = np.array([_SOFTENING * gradient, root[1]], fits.dtype)
+    soft, usual = np.array([_SOFTENING * gradient, root[_H]], fits.dtype)
     products = np.zeros((blocks, _FACTORS, _FACTORS, _FACTORS))
     run(_sum_products, terms, soft, usual, products, work=work)
     typical, mean, rms = 2 * np.log(root), np.log(mean), np.log(square) / 2
@@ -264,7 +266,7 @@ def _fit_sites(
     terms: Array,
     sums: Array,
 ) -> None:
-    """Fill ``terms[block, :, site]`` with G, H, R, L, g D g, sqrt H and the weight.
+    """Fill ``terms[block, :, site]`` with the `_TERMS` of each site.
 
     All are zero if a pixel is missing. ``sums[block]`` gets the weighted sums of the powers 1/2, 1 and 2
     for each of G, H and R; then the number of sites that count, and their weight.
@@ -300,13 +302,13 @@ def _fit_sites(
                 sqrt((curvature,)),
                 load(given, (start,), 1),
             )
-            for term in range(7):  # a missing pixel has made the curvature NaN, which exceeds nothing
+            for term in range(_TERMS):  # a missing pixel has made the curvature NaN, which exceeds nothing
                 store(own, (term, first), select((curvature, -1.0, found[term], 0.0)))
-        for kind in range(3):
+        for kind in range(_KINDS):
             roots = plain = squares = zeros(near, 1)
             for first in range(0, _BLOCK, LANES):
-                weight, value = load(own, (6, first), 1), load(own, (kind, first), 1)
-                roots = roots + weight * (load(own, (5, first), 1) if kind == 1 else sqrt((value,)))
+                weight, value = load(own, (_WEIGHT, first), 1), load(own, (kind, first), 1)
+                roots = roots + weight * (load(own, (_ROOT_H, first), 1) if kind == _H else sqrt((value,)))
                 plain = plain + weight * value
                 squares = squares + weight * value * value
             sums[job, kind, 0], sums[job, kind, 1], sums[job, kind, 2] = (
@@ -316,9 +318,9 @@ def _fit_sites(
             )
         present = area = 0.0
         for i in range(_BLOCK):
-            present += own[6, i] > 0
-            area += own[6, i]
-        sums[job, 3, 0], sums[job, 3, 1] = present, area
+            present += own[_WEIGHT, i] > 0
+            area += own[_WEIGHT, i]
+        sums[job, _KINDS, 0], sums[job, _KINDS, 1] = present, area
 
 
 @summing_kernel
@@ -328,16 +330,16 @@ def _sum_products(counter: Array, terms: Array, soft: float, usual: float, produ
     for job in jobs(counter, len(terms)):
         own = terms[job]
         for i in range(_BLOCK):
-            gradient, curvature = own[0, i] + soft, own[1, i] + soft
-            factors[1, i] = own[3, i] / curvature
-            factors[2, i] = own[4, i] / (gradient * gradient * curvature)
+            gradient, curvature = own[_G, i] + soft, own[_H, i] + soft
+            factors[1, i] = own[_L, i] / curvature
+            factors[2, i] = own[_ALONG, i] / (gradient * gradient * curvature)
             factors[3, i] = curvature / (gradient + curvature)
-            factors[4, i] = own[2, i] / (own[2, i] + curvature)
-            factors[5, i] = own[5, i] / (own[5, i] + usual)
+            factors[4, i] = own[_R, i] / (own[_R, i] + curvature)
+            factors[5, i] = own[_ROOT_H, i] / (own[_ROOT_H, i] + usual)
         for a in range(_FACTORS):
             for b in range(a, _FACTORS):
                 for i in range(_BLOCK):
-                    pair[i] = own[6, i] * factors[a, i] * factors[b, i]
+                    pair[i] = own[_WEIGHT, i] * factors[a, i] * factors[b, i]
                 for c in range(b, _FACTORS):
                     product = zeros(pair, 1)
                     for first in range(0, _BLOCK, LANES):

@@ -30,7 +30,7 @@ def passes(monkeypatch):
     """Record the number of fields in each pass of the cascade."""
     found, scatter = [], estimates.shared_scatter
     monkeypatch.setattr(
-        estimates, "shared_scatter", lambda c, r: found.append(len(c.inputs)) or scatter(c, r)
+        estimates, "shared_scatter", lambda batch, k: found.append(len(batch.values)) or scatter(batch, k)
     )
     return found
 

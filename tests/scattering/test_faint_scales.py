@@ -26,9 +26,9 @@ def test_only_a_map_that_needs_float64_gets_it(monkeypatch):
     bright = skewed(LATITUDE.shape) * np.where(LATITUDE > 80, 1e8, 1)
     scat, passes, scatter = ScatCov(nest=True), [], estimates.shared_scatter
 
-    def counted(cascade, ranks):
-        passes.append((cascade.geometry.dtype, len(cascade.inputs[0].values)))
-        return scatter(cascade, ranks)
+    def counted(batch, kernels):
+        passes.append((batch.plan.geometry.dtype, len(batch.places)))
+        return scatter(batch, kernels)
 
     monkeypatch.setattr(estimates, "shared_scatter", counted)
     together = scat([ordinary, bright], cells=2)

@@ -9,8 +9,8 @@ import torch
 
 import skyscat
 from skyscat import ScatCov, SkyMap, Spin2
-from skyscat.pipeline.inputs import as_field
-from skyscat.scattering import cascade, cropping, measurement
+from skyscat.pipeline import as_field
+from skyscat.scattering import cropping, masking, measurement
 from skyscat.scattering.geometry import base, footprint, sphere, tiles
 from skyscat.scattering.kernels import devices
 from skyscat.scattering.kernels.tensors import TorchKernels
@@ -61,7 +61,7 @@ def all_in_tiles(monkeypatch):
     )
     yield
     base.clear_cache()
-    cascade._kept_covers.cache_clear()
+    masking._kept_patches.cache_clear()
 
 
 def assert_same(found, expected):
@@ -151,11 +151,11 @@ def test_the_finest_grid_gives_the_power_of_white_noise_in_little_memory():
     assert peak < 3e8
 
 
-def test_maps_on_one_footprint_share_its_tables_and_covers(monkeypatch):
+def test_maps_on_one_footprint_share_its_tables_and_masks(monkeypatch):
     sky = partial(256, PLACES["separate patches"])
     first = ScatCov()(sky)
     monkeypatch.setattr(tiles, "tiled_patch", None)
-    monkeypatch.setattr(cascade, "covered_patches", None)
+    monkeypatch.setattr(masking, "_new_patches", None)
     again = SkyMap(2 * sky.listed, pixels=sky.pixels.copy(), nside=256, nest=True)
     np.testing.assert_allclose(ScatCov()(again).S2, 4 * first.S2, rtol=1e-6)
 

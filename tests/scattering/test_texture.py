@@ -9,7 +9,7 @@ from fields import gappy, skewed
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, ScatCov, SkyMap
-from skyscat.pipeline.inputs import as_field
+from skyscat.pipeline import as_field
 from skyscat.scattering.features import feature_table
 from skyscat.scattering.texture import NAMES, texture_features
 from skyscat.sphere import healpix

@@ -202,7 +202,7 @@ def _plan(listed: PixelList, nside: int, wavelet: str, ranks: int) -> _Plan:
         keys = _tiles_under(tiling, listed.surroundings(nside // _MARGIN))
         folded = _rings_to_fold(tiling, keys, wavelet)
     folded_store = sphere.store_of(nside // 2, range(folded.start // 2, folded.stop // 2))
-    tiled = keys[tiling.unpack(keys)[0] * tiles.HEIGHT >= folded.stop]
+    tiled = keys[tiling.band_of(keys) * tiles.HEIGHT >= folded.stop]
     total = tiling.rings.wedge[folded.start : folded.stop].sum() + _rows_of(tiling, tiled).sum()
     size = sphere.band_size(total, sphere.BAND_ROWS, ranks)
 
@@ -232,7 +232,7 @@ def _tiles_under(tiling: Tiling, squares: Array) -> Array:
 
 def _rings_to_fold(tiling: Tiling, keys: Array, wavelet: str) -> range:
     """Choose the rings, from those of the tiles nearest a pole, that cost less folded. They may be none."""
-    band = tiling.unpack(keys)[0]
+    band = tiling.band_of(keys)
     first, end = band[0], band[-1] + 1
     folded = (
         tiling.rings.wedge[first * tiles.HEIGHT : end * tiles.HEIGHT].reshape(end - first, -1).sum(axis=1)
@@ -247,12 +247,12 @@ def _rings_to_fold(tiling: Tiling, keys: Array, wavelet: str) -> range:
 
 def _rows_of(tiling: Tiling, keys: Array) -> Array:
     """Give the rows that each tile takes, with the others of its block."""
-    return np.asarray(tiling.widths[tiling.unpack(keys)[0]] * tiles.HEIGHT // LANES)
+    return np.asarray(tiling.widths[tiling.band_of(keys)] * tiles.HEIGHT // LANES)
 
 
 def _split_tiles(tiling: Tiling, keys: Array, size: float) -> list[Array]:
     """Split tiles, between bands, into patches of about `size` rows."""
-    band = tiling.unpack(keys)[0]
+    band = tiling.band_of(keys)
     rows = np.cumsum(_rows_of(tiling, keys))
     total = rows.max(initial=0)
     cuts = np.searchsorted(rows, np.linspace(0, total, round(total / size) + 1)[1:-1])
@@ -279,7 +279,7 @@ def _patch(listed: PixelList, nside: int, band: int, filters: Filters, ranks: in
 
     if isinstance(part, range):
         return sphere.folded_patch(rings, part, filters, folded_sources, plan.folded_store)
-    own, bands = plan.tiling.unpack(part.blocks[part.blocks >= 0])[0], plan.tiling.unpack(plan.keys)[0]
+    own, bands = plan.tiling.band_of(part.blocks[part.blocks >= 0]), plan.tiling.band_of(plan.keys)
     apart = np.maximum(own.min() - bands, bands - own.max())
     halo = plan.keys[(apart > 0) & ((apart - 1) * tiles.HEIGHT < filters.halo)]
     return tiles.tiled_patch(plan.tiling, part, halo, filters, sources)

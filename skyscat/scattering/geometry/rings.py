@@ -17,8 +17,8 @@ from skyscat.sphere import healpix
 # Lane g of a row holds the image of the row's pixel under symmetry g: longitude is reversed if
 # MIRRORED[g], then advanced by QUARTER_TURNS[g], and north and south are swapped if FLIPPED[g].
 QUARTER_TURNS = np.arange(LANES) % 4
-MIRRORED = np.arange(LANES) // 4 % 2 == 1
-FLIPPED = np.arange(LANES) // 8 == 1
+MIRRORED: Array = np.arange(LANES) // 4 % 2 == 1
+FLIPPED: Array = np.arange(LANES) // 8 == 1
 
 
 class Rings(NamedTuple):

@@ -17,7 +17,7 @@ from skyscat.arrays import Array
 from skyscat.scattering.geometry import stencils
 from skyscat.scattering.geometry.base import cached
 from skyscat.scattering.geometry.rings import Rings, enumerate_runs, rings_of
-from skyscat.scattering.geometry.stencils import HANDEDNESS, Filters, Sliding
+from skyscat.scattering.geometry.stencils import HANDEDNESS, Filters
 from skyscat.scattering.geometry.wavelets import aliased_scales
 from skyscat.scattering.kernels import tables
 from skyscat.scattering.kernels.lanes import LANES
@@ -255,15 +255,15 @@ def folded_patch(
     held = range(max(band.start - filters.halo, 0), min(band.stop + filters.halo, 2 * nside))
     ring, place = wedge_pixels(rings, held)
     wavelet = stencils.wavelet(rings, ring, place, filters)
-    spin = stencils.spin(rings, ring, place, filters) if filters.spin else ()
-    down: tuple[Sliding, ...] = ()
+    separation, bridge = stencils.spin(rings, ring, place, filters) if filters.spin else (None, None)
+    down = spin_weights = None
     if store:
         *centres, store_rows = _coarse_entries(rings_of(nside // 2), band, store)
-        down = stencils.down(rings, *centres, filters=filters)
+        down, spin_weights = stencils.down(rings, *centres, filters=filters)
 
     low, high = np.full(len(rings.size), nside), np.full(len(rings.size), -4 * nside)
     low[held.start : held.stop], high[held.start : held.stop] = 0, rings.wedge[held.start : held.stop] - 1
-    for sliding in (wavelet, *spin[:1], *down[:1]):
+    for sliding in filter(None, (wavelet, separation, down)):
         sliding.widen(low, high)
     counts = (high - low + 1).clip(0)
     zero = np.cumsum(counts) - counts - low
@@ -285,17 +285,21 @@ def folded_patch(
         wavelet=stencil,
         turns=filters.turns().astype(dtype),
         envelope=tables.envelope_of(stencil),
-        down=down[0].stencil(store_rows, zero) if down else None,
+        down=down.stencil(store_rows, zero) if down else None,
         areas=np.vstack([np.ones(LANES), areas]).astype(dtype),
         area_of=area_of,
         whole=tables.partition(np.flatnonzero((band.start <= ring) & (ring < band.stop))),
     )
-    if not spin:
+    if not (separation and bridge):
         return patch
-    separation = spin[0].stencil(rows, zero)
-    bridge = separation._replace(weights=spin[1].weights)
-    turned = patch.down._replace(weights=down[1].weights) if patch.down else None
-    return patch._replace(spin=SpinStencils(separation, bridge, turned, HANDEDNESS[None].astype(dtype)))
+    stencil = separation.stencil(rows, zero)
+    spin = SpinStencils(
+        separation=stencil,
+        bridge=stencil._replace(weights=bridge.weights),
+        down=patch.down._replace(weights=spin_weights) if patch.down and spin_weights is not None else None,
+        handedness=HANDEDNESS[None].astype(dtype),
+    )
+    return patch._replace(spin=spin)
 
 
 STEPS = 32  # an extent is rounded to rings of this nside, so that like masks share their tables

@@ -209,10 +209,15 @@ def spin(rings: Rings, ring: Array, place: Array, filters: Filters) -> tuple[Sli
     return separation, separation._replace(weights=weights.bridge[runs.group])
 
 
-def down(
-    rings: Rings, ring: Array, place: Array, symmetry: Array, *, filters: Filters
-) -> tuple[Sliding, ...]:
-    """Give the way down to some pixels of half the nside and then, for spin 2, that of Q and U.
+class WayDown(NamedTuple):
+    """The stencil that averages scalars and, for spin 2, its weights for Q and U."""
+
+    scalar: Sliding
+    spin_weights: Array | None
+
+
+def down(rings: Rings, ring: Array, place: Array, symmetry: Array, *, filters: Filters) -> WayDown:
+    """Give the way down to some pixels of half the nside.
 
     It averages the children of each pixel and of its neighbours, by a Gaussian. That is not
     mirror-symmetric at a corner, which may be given the reflection whose image is meant as its `symmetry`.
@@ -230,7 +235,7 @@ def down(
     pixels = _unwrapped(rings, taps)
     scalar = runs.sliding(length, *pixels, weights[..., None], zoom=2)
     if not filters.spin:
-        return (scalar,)
+        return WayDown(scalar, None)
     middles = spin2.angles(coarse, runs.ring[:, None], runs.place[:, None])
     transport = spin2.transport(spin2.angles(rings, *pixels), middles)
-    return scalar, scalar._replace(weights=spin2.averaging(weights, transport, filters.dtype)[runs.group])
+    return WayDown(scalar, spin2.averaging(weights, transport, filters.dtype)[runs.group])

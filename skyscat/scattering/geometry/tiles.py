@@ -47,6 +47,10 @@ class Tiling(NamedTuple):
         """Give the band, the column and the symmetry of some tiles."""
         return *np.divmod(keys // LANES, self.rings.nside), keys % LANES
 
+    def band_of(self, keys: Array) -> Array:
+        """Give the band of some tiles."""
+        return keys // LANES // self.rings.nside
+
     def blocks(self, keys: Array) -> Array:
         """Deal tiles into ``[block, lane]``, like with like; -1 in lanes to spare."""
         band, column, symmetry = self.unpack(keys)
@@ -57,7 +61,7 @@ class Tiling(NamedTuple):
 
     def block_widths(self, blocks: Array) -> Array:
         """Give the width of each block."""
-        return self.widths[self.unpack(blocks[:, 0])[0]]
+        return self.widths[self.band_of(blocks[:, 0])]
 
     def corners(self, block: Array) -> tuple[Array, Array, Array]:
         """Give the first ring, the first place and the symmetry of each lane. Spare ones repeat the first."""
@@ -248,7 +252,7 @@ def _spin_mixing(outputs: int) -> Array:
 _AS_IT_IS = np.ones((1, 1, LANES))
 
 
-def _ways_down(tiling: Tiling, blocks: Array, filters: Filters) -> tuple[_Merged, tuple[Sliding, ...]]:
+def _ways_down(tiling: Tiling, blocks: Array, filters: Filters) -> tuple[_Merged, stencils.WayDown]:
     kinds = _kinds(tiling, blocks, 2, filters.wavelet, "down")
     ring, place = kinds.ring.ravel(), kinds.place.ravel()
     reflection = np.zeros_like(ring)
@@ -256,7 +260,7 @@ def _ways_down(tiling: Tiling, blocks: Array, filters: Filters) -> tuple[_Merged
         found = (ring == corner_ring) & (place == corner_place)
         reflection[found] = kinds.symmetry.ravel()[found] // 4 * 4
     down = stencils.down(tiling.rings, ring, place, reflection, filters=filters)
-    return _merged(kinds, down[0]), down
+    return _merged(kinds, down.scalar), down
 
 
 class _Frame(NamedTuple):
@@ -324,7 +328,7 @@ def tiled_patch(
     contents = [(sources(pixels), owners) for pixels, owners in _contents(tiling, layout, frame)]
     found, owners = map(np.concatenate, zip(*contents, strict=True))
     stencil = of_wavelet.stencil(layout, of_wavelet.weights(wavelet.weights, _wavelet_mixing(filters)))
-    way_down = of_down.stencil(layout, of_down.weights(down[0].weights, _AS_IT_IS))
+    way_down = of_down.stencil(layout, of_down.weights(down.scalar.weights, _AS_IT_IS))
     way_down = way_down._replace(rows=np.arange(store.origin[0], store.end, dtype=np.uint32))
     owned = owners[stencil.rows] == stencil.rows[:, None].astype(np.int32) * LANES + np.arange(LANES)
     _, first, area_of = np.unique(np.packbits(owned).view(np.uint16), return_index=True, return_inverse=True)
@@ -342,14 +346,14 @@ def tiled_patch(
         area_of=area_of.astype(np.uint32),
         whole=tables.partition(np.arange(HEIGHT * tiling.block_widths(own).sum())),
     )
-    if not filters.spin:
+    if down.spin_weights is None:
         return patch
     of_spin = merged[-1]
     stencil = of_spin.stencil(layout, of_spin.weights(separation.weights, _spin_mixing(2)))
     spin = SpinStencils(
         separation=stencil,
         bridge=stencil._replace(weights=of_spin.weights(bridge.weights, _spin_mixing(3))),
-        down=way_down._replace(weights=of_down.weights(down[1].weights, _spin_mixing(3))),
+        down=way_down._replace(weights=of_down.weights(down.spin_weights, _spin_mixing(3))),
         handedness=np.ones((1, LANES), filters.dtype),
     )
     return patch._replace(spin=spin)

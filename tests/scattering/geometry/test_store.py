@@ -79,7 +79,7 @@ def test_other_code_and_arguments_without_a_full_text_read_no_file(monkeypatch):
 
 
 def test_a_full_folder_loses_only_idle_files(monkeypatch, folder):
-    monkeypatch.setattr(store, "GIGABYTES", 2e-5)  # room for two
+    monkeypatch.setattr(store, "GIGABYTES", 2e-5)  # enough for two
     tables, builds = counted()
     for size in (1, 2, 3, 1, 2, 3):
         tables(size)

@@ -1,0 +1,90 @@
+"""The memory that the cascade takes. Its estimates refuse a job or size its batches, and no more."""
+
+import math
+
+import numpy as np
+
+from skyscat.scattering import summary
+from skyscat.scattering.geometry.base import CACHE_BYTES
+from skyscat.scattering.geometry.footprint import Footprint
+from skyscat.scattering.geometry.sphere import BAND_ROWS, Sphere, band_rows
+from skyscat.scattering.kernels.lanes import LANES
+from skyscat.scattering.kernels.tables import WEIGHTS
+from skyscat.scattering.plan import Plan
+from skyscat.work import memory
+
+_BATCH_BYTES = 2**26  # larger batches leave the processor's cache, and gain nothing
+_DOUBLE = 8  # bytes
+_MASK_CHANNELS = WEIGHTS + 1
+_STORES = 0.4  # of the finest scale's size: a quarter, and the next store with its further channels
+_FLAT_PATCH, _LARGEST_BAND = (
+    1.2,
+    1.5,
+)  # sizes with their halos, about: over an image's, and over a usual band's
+_TILE_BYTES, _FOLDED_BYTES = 80, 20  # of tables for each pixel, about: on a footprint, and on the sphere
+_TAP_COPIES = 20 / 3  # numbers in foscat's tables for each tap and orientation, as measured
+
+
+def batch_size(plan: Plan, *, backwards: bool = False) -> int:
+    """Choose how many maps to work on at once.
+
+    Raises
+    ------
+    TooLargeError
+        If not even one fits in memory.
+
+    """
+    each, rest = needed_bytes(plan)
+    if backwards:  # every patch is kept, and the gradient has three copies in float64
+        channels = 2 * (len(plan.spins) * (1 + plan.geometry.orientations) + _MASK_CHANNELS)
+        each += _pixels(plan) * (channels * np.dtype(plan.geometry.dtype).itemsize + 3 * _DOUBLE)
+    memory.require(
+        each + rest, "this transform", "use fewer scales, orientations or cells, or a lower resolution"
+    )
+    return max(int(_BATCH_BYTES // each), 1)
+
+
+def needed_bytes(plan: Plan) -> tuple[float, float]:
+    """Estimate the bytes that each map takes while it is worked on, and all the rest."""
+    crossed = any(x != y for x, y in plan.pairs)
+    copies = len(plan.spins) * plan.settings.doubled + crossed  # in float64, each with a temporary
+    sums = _DOUBLE * sum(layout.size for layout in plan.layouts)
+    result = sums * plan.regions
+    each = working_bytes(plan) + 2 * _DOUBLE * _pixels(plan) * copies + 3 * result
+    return each, _table_bytes(plan) + 8 * sums + result * math.prod(plan.batch_shape)
+
+
+def working_bytes(plan: Plan) -> float:
+    """Estimate the patches, the stores and the weights of one map."""
+    channels = len(plan.spins) * (1 + plan.geometry.orientations) + 2 * len(plan.stokes)
+    in_patch = _patch_pixels(plan) * (2 * channels + _MASK_CHANNELS)
+    in_stores = _STORES * _pixels(plan) * (channels + _MASK_CHANNELS)
+    return float(np.dtype(plan.geometry.dtype).itemsize * (in_patch + in_stores + _pixels(plan)))
+
+
+def _table_bytes(plan: Plan) -> float:
+    """Estimate the tables that are cached, and those of the patch that is being built."""
+    settings, stencil = plan.settings, 0.0
+    if settings.wavelet == "foscat" and settings.nside:  # each pixel has its own
+        numbers = _TAP_COPIES * settings.orientations * settings.kernel_size**2
+        stencil = numbers * np.dtype(settings.dtype).itemsize
+    if isinstance(plan.geometry, Footprint):
+        cached = building = _TILE_BYTES + stencil
+    else:
+        cached, building = _FOLDED_BYTES + stencil / LANES, 1.5 * _FOLDED_BYTES + 2 * stencil / LANES
+    return min(CACHE_BYTES, _pixels(plan) * cached) + _patch_pixels(plan) * building
+
+
+def _pixels(plan: Plan) -> float:
+    """Count the pixels of the finest scale in this process, with the overhang of a footprint's tiles."""
+    if isinstance(plan.geometry, Footprint):
+        return plan.geometry.listed.tiled_size()
+    return math.prod(plan.geometry.shape(0)) * summary.share_held(plan.grid)
+
+
+def _patch_pixels(plan: Plan) -> float:
+    """Estimate the largest patch, with its halo."""
+    if not isinstance(plan.geometry, Sphere):
+        return _FLAT_PATCH * _pixels(plan)
+    rows = BAND_ROWS if isinstance(plan.geometry, Footprint) else band_rows(plan.geometry.nside)
+    return min(_pixels(plan), _LARGEST_BAND * rows * LANES)
