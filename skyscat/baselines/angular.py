@@ -12,8 +12,8 @@ from skyscat.baselines.statistics import Coordinates, Settings, Statistics, alon
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError, check_choice
 from skyscat.maps.pairs import Pair, Wanted, channel_names
+from skyscat.results.labels import Terms
 from skyscat.results.panels import MULTIPOLE, Panel
-from skyscat.results.result import Terms
 from skyscat.sphere import harmonics, healpix
 from skyscat.sphere.spectra import Window, band_means
 from skyscat.work import memory

@@ -19,7 +19,8 @@ from skyscat.maps.pairs import Pair, Wanted, channel_names, wanted_pairs
 from skyscat.results.channels import ChannelResult
 from skyscat.results.descriptor import Spins
 from skyscat.results.features import FeatureTable
-from skyscat.results.result import NO_CHANNELS, Coordinate, pair_label
+from skyscat.results.labels import Coordinate
+from skyscat.results.result import NO_CHANNELS, pair_label
 from skyscat.scattering.batches import passes
 
 Maps: TypeAlias = Mapping[str, Standardised]  # the fields of one member of a batch, by name

@@ -15,15 +15,15 @@ from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError
+from skyscat.results.labels import Terms
 from skyscat.results.panels import Panel
-from skyscat.results.result import Terms
 from skyscat.work import memory
 
 RATIO = 1.5  # of the annulus's diameter to the core's
 _GAIN = RATIO**2 / (RATIO**2 - 1)  # annulus = core + gain (wide Gaussian - core)
 _LEAST_LAG = 2  # pixels: a smaller core is not resolved
 # Pixels bend the slope of a power law below 3 pixels, and the few longest waves above a twelfth of the side.
-_FITTED = 3, 1 / 12
+_FIT_FROM_PIXELS, _FIT_TO_SIDES = 3, 1 / 12
 _REACH = 5  # deviations of the wide Gaussian that are kept from wrapping round
 _LEAST_WEIGHT = 1e-9  # under a core or an annulus: less is the rounding of the transforms
 
@@ -109,12 +109,12 @@ class DeltaVariance(Baseline[DeltaSpectrum]):
     def _resolve(self, shape: Shape) -> Settings:
         side = min(shape)
         if self.lags is None:
-            if side < 16:
+            if side < 16:  # which leaves two octaves of lags
                 raise InputError(
                     f"an image of shape {shape} is too small for a slope: each side needs 16 pixels"
                 )
             lags = [2 ** (i / 3) for i in range(3, math.floor(3 * math.log2(side / 2)) + 1)]
-            span = [_FITTED[0], max(_FITTED[1] * side, 4)]
+            span = [_FIT_FROM_PIXELS, max(_FIT_TO_SIDES * side, 4)]  # a lag of 4 is the second from 3
         else:
             lags = check_increasing("lags", self.lags, _LEAST_LAG, side)
             span = [lags[0], lags[-1]]

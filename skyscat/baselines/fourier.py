@@ -2,7 +2,9 @@
 
 A library's transform reads and writes a whole array for each axis, and the product before it and
 the modulus after it do so again. These work on a *line* that stays in the first-level cache, so
-that a kernel can do all of that in one pass, and skip the frequencies where a filter is zero.
+that a kernel can do all of that in one pass, and skip the frequencies where a filter is zero. On one
+thread, with ducc0's transforms in their place, `WST2D` takes 2.5 times as long on 256^2 pixels, `WST3D`
+2.4 times on 64^3, and `ThreePCF` 1.3 times on 256^2.
 
 A line is float32 ``[sample, 2, lane]``: real parts, then imaginary parts.
 """
@@ -20,7 +22,7 @@ from skyscat.scattering.kernels.lanes import LANES, Stack, load, split, spread, 
 from skyscat.scattering.kernels.runtime import allocating_helper, helper, inlined
 from skyscat.work.threads import thread_count
 
-_PIXELS_PER_THREAD = 2**16
+_PIXELS_PER_THREAD = 2**16  # fewer do not repay waking a thread
 _TILE = 2 * LANES  # the vectors in 16 samples
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from skyscat.arrays import Array, Shape
 from skyscat.baselines.filtering import Bank, bank_of, frequencies
 
+# The wavelets are those of kymatio and pywst, so that the coefficients can be compared with theirs.
 SIGMA = 0.8  # the envelope along the wave, in pixels, at the finest scale
 WAVENUMBER = 3 * np.pi / 4
 _REACH = 5.5  # in deviations of the spectrum, beyond which it is under 3e-7 of its peak

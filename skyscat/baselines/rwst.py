@@ -10,8 +10,8 @@ from skyscat.baselines import morlet
 from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Settings, by_first_scale
 from skyscat.baselines.wst2d import EXTREMES, MorletDescriptor, MorletStatistics
+from skyscat.results.labels import Terms
 from skyscat.results.panels import Panel
-from skyscat.results.result import Terms
 
 _FIRST = ("S1_iso", "S1_aniso", "S1_angle")
 _SECOND = ("S2_iso1", "S2_iso2", "S2_aniso1", "S2_aniso2", "S2_angle")

@@ -14,11 +14,11 @@ from skyscat.baselines.fourier import threads_for
 from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
 from skyscat.errors import InputError
+from skyscat.results.labels import Terms
 from skyscat.results.panels import Panel
-from skyscat.results.result import Terms
 from skyscat.work import memory
 
-_FOOTPRINT = 0.5  # of a band's wavelength
+_WIDTH = 0.5  # of a band's wavelength, over which an edge or a hole is taken to disturb it
 
 
 class PlanarSpectrum(Statistics):
@@ -91,7 +91,7 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
         memory.require(160 * math.prod(shape), f"an image of shape {shape}", "cut it into parts")
         if self.edges is not None:
             return {"edges": check_increasing("edges", self.edges, 0, 1)}
-        if min(shape) < 8:
+        if min(shape) < 8:  # which leaves an octave above two cycles along the side
             raise InputError(
                 f"an image of shape {shape} is too small for a spectrum: each side needs 8 pixels"
             )
@@ -101,9 +101,10 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
 
     def _measure(self, group: Group, settings: Settings) -> Arrays:
         support, edges = group.support, tuple(settings["edges"])
-        widths = 2 * _FOOTPRINT / np.add(edges[:-1], edges[1:])
+        widths = 2 * _WIDTH / np.add(edges[:-1], edges[1:])
         box = support.box(max(support.shape))  # sharp bands reach far, so the widest margin
         bands, counts, modes = _bands(box, edges)
+        units = math.prod(box) / modes * group.deviation[:, None] ** 2
         images = group.values if support.periodic else _levelled(group.values, support.dense_weights())
         if not support.whole:
             images = support.completed(images, box).astype(float)
@@ -112,7 +113,7 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
             sums = np.array(
                 [np.bincount(bands.ravel(), (counts * abs(s) ** 2).ravel(), len(edges)) for s in spectra]
             )
-            return _in_units(sums[:, 1:], group, box, modes, np.ones(len(modes)))
+            return {"power": sums[:, 1:] * units, "coverage": np.ones(len(modes))}
         sums, coverage = np.empty((len(images), len(modes))), np.empty(len(modes))
         for b, width in enumerate(widths):
             weights, coverage[b] = support.averaging(box, box, width)
@@ -120,7 +121,7 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
             band = spectra * (bands == b + 1)
             band = fft.c2r(band, axes=(1, 2), lastsize=box[1], forward=False, nthreads=threads_for(band))
             sums[:, b] = (band**2 * weights[:, : box[1]]).sum(axis=(1, 2))
-        return _in_units(sums, group, box, modes, coverage)
+        return {"power": sums * units, "coverage": coverage}
 
 
 def _levelled(images: Array, weights: Array) -> Array:
@@ -131,11 +132,6 @@ def _levelled(images: Array, weights: Array) -> Array:
     return images - np.einsum(
         "ia,ayx->iyx", np.einsum("iyx,ayx->ia", images, ramps * weights) @ inverse, ramps
     )
-
-
-def _in_units(variances: Array, group: Group, box: Shape, modes: Array, coverage: Array) -> Arrays:
-    power = variances * math.prod(box) / modes * group.deviation[:, None] ** 2
-    return {"power": power, "coverage": np.tile(coverage, (len(power), 1))}
 
 
 @functools.lru_cache(maxsize=4)

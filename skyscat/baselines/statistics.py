@@ -13,8 +13,9 @@ from skyscat.arrays import Array, Arrays, Json, Shape
 from skyscat.errors import InputError
 from skyscat.maps.pairs import Pair
 from skyscat.results.features import Feature, FeatureTable, name_in
+from skyscat.results.labels import Coordinate, Terms
 from skyscat.results.registry import descriptor_class
-from skyscat.results.result import Coordinate, Result, Terms
+from skyscat.results.result import Result
 
 Settings = Json
 Coordinates = dict[str, Coordinate]

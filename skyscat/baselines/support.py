@@ -19,9 +19,14 @@ from skyscat.arrays import Array, Shape
 from skyscat.baselines.fourier import fast_size, padded, threads_for
 from skyscat.work.runner import digest
 
-_STEEPNESS = 16  # the weight is one half at 1.7 widths from a straight edge
-_LEAST_SHARE = 0.2  # of some pixel's neighbourhood that a mask must leave, for a scale to be measured
+# These settings are choices, not derived. `benchmarks/baseline_accuracy.py` gives the errors that they leave.
+_STEEPNESS = 16  # the power of a neighbourhood's share: the weight is one half at 1.7 widths from an edge
+_MEASURABLE_SHARE = 0.2  # of some pixel's neighbourhood that a mask must leave, for a scale to be measured
 _SWEEPS = 8  # of relaxation on each grid, when holes are filled
+_DEEPEST_DENT = 1.5  # that a hole leaves in a map of moduli, over that map's mean
+
+_MARGIN = 3  # widths of a filter between opposite edges, where its Gaussian has fallen to 1%
+_DAMPING = 0.8  # of Jacobi's relaxation: the weight that best smooths a plane's shortest waves
 MOST_REMEMBERED_PIXELS = 2**26  # of all the supports that are kept with their weights: 0.5 GB of those
 _MOST_UNMASKED_PIXELS = 2**21  # of one that is kept without: 8 MB for each scale's `Averaging`
 
@@ -65,7 +70,7 @@ class Support:
         """Give the periodic box for filters up to `width`."""
         if self.periodic:
             return self.shape
-        return tuple(fast_size(n + min(math.ceil(3 * width), n // 2)) for n in self.shape)
+        return tuple(fast_size(n + min(math.ceil(_MARGIN * width), n // 2)) for n in self.shape)
 
     def completed(self, fields: Array, box: Shape) -> Array:
         """Give float32 ``[field, *box]``, without holes or edges."""
@@ -87,7 +92,7 @@ class Support:
             weights = functools.reduce(np.multiply.outer, [share**_STEEPNESS for share in inside])
         else:
             weights = _blurred(self.weights > 0, box, grid, width)
-            if weights.max() < _LEAST_SHARE * math.prod(share.max() for share in inside):
+            if weights.max() < _MEASURABLE_SHARE * math.prod(share.max() for share in inside):
                 return Averaging(result + np.nan, 0.0)
             weights **= _STEEPNESS - 1
             weights *= _blurred(self.weights, box, grid, width)
@@ -113,7 +118,7 @@ class Support:
         if norm := np.square(holes).sum(dtype=float):
             for modulus, mean in zip(moduli, means.ravel(), strict=True):
                 depth = -(modulus * holes).sum(dtype=float) / norm
-                modulus += float(np.clip(depth, 0, 1.5 * mean)) * holes
+                modulus += float(np.clip(depth, 0, _DEEPEST_DENT * mean)) * holes
 
 
 _remembered: LRUCache[str, Support] = LRUCache(MOST_REMEMBERED_PIXELS, lambda kept: math.prod(kept.shape))
@@ -193,5 +198,5 @@ def _filled(field: Array, present: Array, periodic: bool) -> Array:
     )
     flat, own = field.ravel(), np.flatnonzero(~present)
     for _ in range(_SWEEPS):
-        flat[own] = 0.2 * flat[own] + 0.8 * flat[neighbours].mean(axis=0)
+        flat[own] = (1 - _DAMPING) * flat[own] + _DAMPING * flat[neighbours].mean(axis=0)
     return flat.reshape(field.shape)

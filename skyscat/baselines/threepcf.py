@@ -16,14 +16,14 @@ from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read,
 from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
 from skyscat.errors import InputError, check_choice, check_count
+from skyscat.results.labels import Terms
 from skyscat.results.panels import Panel
-from skyscat.results.result import Terms
 from skyscat.scattering.kernels.lanes import LANES, load, store, total, zeros
 from skyscat.scattering.kernels.runtime import jobs, kernel, run
 from skyscat.work import memory
 
-MOST_MULTIPOLE = 64
-MOST_BINS = 64
+MOST_MULTIPOLE = 64  # each costs a convolution for every bin
+MOST_BINS = 64  # the work grows as their square
 _ROUNDING = 1e-5  # of the commonest kind of triangle: a rarer kind is lost in the transforms' error
 _CACHED_BYTES = 2**28  # of filters, that are kept for the next image
 

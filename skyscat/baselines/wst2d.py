@@ -17,15 +17,15 @@ from skyscat.baselines.statistics import Coordinates, Settings, Statistics, alon
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.pipeline import FieldLike, MaskLike, as_field
+from skyscat.results.labels import Coordinate, Terms
 from skyscat.results.panels import Panel
-from skyscat.results.result import Coordinate, Terms
 from skyscat.work import memory
 from skyscat.work.threads import thread_count
 
-MOST_ORIENTATIONS = 32
+_MOST_ORIENTATIONS = 32  # the work grows as their square
 EXTREMES: dict[str, tuple[str, ...]] = {"depth": (), "height": ()}
-_FOOTPRINT = math.sqrt(2) * morlet.SIGMA  # the long axis of the finest wavelet's power, for 8 orientations
-_LEAST_SHARE = 0.05  # of a local window that must be present
+_WIDTH = math.sqrt(2) * morlet.SIGMA  # the long axis of the finest wavelet's power, for 8 orientations
+_WINDOW_SHARE = 0.05  # of a local window that must be present, or its mean is that of a few edge pixels
 
 
 class MorletStatistics(Statistics):
@@ -184,7 +184,7 @@ class MorletDescriptor(Baseline[Measured]):
         return {
             "scales": check_count(f"scales, for an image of shape {shape},", scales, 1, octaves),
             "orientations": check_count(
-                "orientations", self.orientations, self._least_orientations, MOST_ORIENTATIONS
+                "orientations", self.orientations, self._least_orientations, _MOST_ORIENTATIONS
             ),
             "oversampling": check_count("oversampling", self.oversampling, 0),
         }
@@ -244,7 +244,7 @@ class _Cascade:
     def __init__(self, support: Support, settings: Settings) -> None:
         scales, self.orientations = settings["scales"], settings["orientations"]
         self.support, self.centres = support, settings.get("local")
-        self.widths = [_FOOTPRINT * 2**j for j in range(scales)]
+        self.widths = [_WIDTH * 2**j for j in range(scales)]
         self.box = box = support.box(self.widths[-1])
         size = math.prod(box) * (32 * self.orientations + 8 * thread_count() + 80)
         memory.require(size, f"an image of shape {support.shape}", "cut it into parts")
@@ -319,14 +319,15 @@ class _Cascade:
     @functools.cached_property
     def _seen(self) -> Array:
         inside = self._window_sums(self._in_box(np.ones(self.support.shape)))
-        return self._window_sums(self._own_weights > 0) > _LEAST_SHARE * inside
+        return self._window_sums(self._own_weights > 0) > _WINDOW_SHARE * inside
 
 
 @functools.lru_cache(maxsize=32)
 def _windows(centres: tuple[int, ...], size: int, count: int, sigma: float) -> Array:
     """Give ``[centre, sample]``: Gaussians wrapped round a box of `size` that has `count` samples."""
     distance = np.subtract.outer(centres, np.arange(count) * size / count)
+    # Sigma is at most 0.4 of the box, so further turns add under 1e-12.
     windows = np.sum(
         [np.exp(-0.5 * ((distance + turn * size) / sigma) ** 2) for turn in range(-3, 4)], axis=0
     )
-    return np.where(windows > 1e-30, windows, 0)
+    return np.where(windows > 1e-30, windows, 0)  # subnormal numbers are slow

@@ -22,14 +22,14 @@ from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along, by_first_scale, scale_pairs
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError, check_count
+from skyscat.results.labels import Terms
 from skyscat.results.panels import Panel
-from skyscat.results.result import Terms
 from skyscat.scattering.kernels.lanes import LANES, load, spread, sqrt, store, total, zeros
 from skyscat.scattering.kernels.runtime import jobs, kernel, run
 from skyscat.work import memory
 
-MOST_DEGREE = 16
-_FOOTPRINT = 1.5  # about the deviation of a wavelet's power along an axis, over its width
+MOST_DEGREE = 16  # the work grows as its square
+_WIDTH = 1.5  # about the deviation of a wavelet's power along an axis, over its width
 POWERS = (0.5, 1.0, 2.0)  # to which each modulus is raised
 _SLAB_BYTES = 2**23  # the orders that go together stay in the last-level cache
 _NO_WEIGHTS = np.empty((0, 0, 0), np.float32)
@@ -85,8 +85,9 @@ class Scattering3D(Statistics):
 
     def panels(self) -> list[Panel]:
         """Draw S1 for each degree, and S2 / S1 averaged over the degrees above 0, at q = 1."""
-        first, x = self.S1[..., 1], ("width (voxels)", self.width)
-        ratios = (self.S2[..., 1] / first[..., self.j1, :])[..., min(self.l[-1], 1) :].mean(axis=-1)
+        q, x = POWERS.index(1), ("width (voxels)", self.width)
+        first = self.S1[..., q]
+        ratios = (self.S2[..., q] / first[..., self.j1, :])[..., min(self.l[-1], 1) :].mean(axis=-1)
         return [
             Panel("S1", *x, first.swapaxes(-1, -2), [f"l = {l}" for l in self.l]),
             Panel("S2 / S1", *x, *by_first_scale(ratios, len(self.j))),
@@ -129,14 +130,14 @@ class WST3D(Baseline[Scattering3D]):
         most = min(shape).bit_length()
         scales = max(most - 3, 1) if self.scales is None else self.scales
         scales = check_count(f"scales, for a cube of shape {shape},", scales, 1, most)
-        box = Support(shape, None, self.periodic).box(_FOOTPRINT * 2 ** (scales - 1))
+        box = Support(shape, None, self.periodic).box(_WIDTH * 2 ** (scales - 1))
         size = math.prod(box) * (56 if self.periodic else 56 + 4 * scales)
         memory.require(size, f"a cube of shape {shape}", "cut it into parts")
         return {"scales": scales, "max_degree": check_count("max_degree", self.max_degree, 0, MOST_DEGREE)}
 
     def _measure(self, group: Group, settings: Settings) -> Arrays:
         support, degrees = group.support, settings["max_degree"] + 1
-        widths = [_FOOTPRINT * 2**j for j in range(settings["scales"])]
+        widths = [_WIDTH * 2**j for j in range(settings["scales"])]
         box = support.box(widths[-1])
         weights, coverage = zip(*(support.averaging(box, box, width) for width in widths), strict=True)
         count, scales, powers = len(group.values), len(widths), len(POWERS)
@@ -148,7 +149,7 @@ class WST3D(Baseline[Scattering3D]):
             return mean_powers(spectrum, box, wavelet(box, j, l), weights[j], modulus)
 
         for i, spectrum in enumerate(spectra_of(support.completed(group.values, box), box, box)):
-            origin = box[0] // 2, 0, box[2] // 2, box[1] // 2
+            origin = box[0] // 2, 0, box[2] // 2, box[1] // 2  # kz, the real part, kx, ky
             spectrum[origin] += group.mean[i] / group.deviation[i]  # only degree 0 sees it
             for l in range(degrees):
                 pair = 0
@@ -157,7 +158,8 @@ class WST3D(Baseline[Scattering3D]):
                     if j1 + 1 == scales:
                         break
                     if l:  # a smoothed field, unlike a wavelet's modulus, has no dents at holes
-                        support.mend(modulus[None, ..., : box[2]], first[i, j1, l, 1:2], box, widths[j1])
+                        mean = first[i, j1, l, POWERS.index(1)]
+                        support.mend(modulus[None, ..., : box[2]], mean, box, widths[j1])
                     envelope = spectra_of(modulus[None], box, extent_of(box, j1 + 1, l))[0]
                     for j2 in range(j1 + 1, scales):
                         second[i, pair, l] = scatter(envelope, j2, l)

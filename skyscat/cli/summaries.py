@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from skyscat.scattering.coefficients import Coefficients
 
 # A scale's power is held by a few pixels if they are fewer than this, and under this share of all.
+# These decide a remark, and no result.
 _FEW_PIXELS = 1000
 _SMALL_SHARE = 0.01
 _MOST_NOTES = 5  # more would bury the table
@@ -32,8 +33,8 @@ def summarise(result: "Result", records: "list[Json]", shown: int) -> None:
     if isinstance(result, Statistics):
         _print_statistics(result)
     elif isinstance(result, ChannelCoefficients):
-        alone = {a: result[a] for a, b in result.channel_pairs if a == b}
-        crosses = {f"{a} x {b}": result[a, b] for a, b in result.channel_pairs if a != b}
+        alone = {a: part for (a, b), part in result.by_pair().items() if a == b}
+        crosses = {f"{a} x {b}": part for (a, b), part in result.by_pair().items() if a != b}
         for name, part in alone.items():
             _print_table(f"{name}: means", part, _columns(part))
         remarks += _of_channels({name: _remarks(part, paths) for name, part in alone.items()})

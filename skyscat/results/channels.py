@@ -9,8 +9,9 @@ import numpy as np
 from skyscat.arrays import Array, namespace
 from skyscat.errors import InputError
 from skyscat.maps.pairs import Pair, as_pair
+from skyscat.results.labels import Coordinate
 from skyscat.results.panels import Panel
-from skyscat.results.result import Coordinate, Operation, Result, pair_label
+from skyscat.results.result import Operation, Result, pair_label
 
 Part = TypeVar("Part", bound=Result)
 

@@ -9,9 +9,8 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
-from skyscat.maps.fields import AXES, Field, Grid
-from skyscat.maps.skymap import SkyMap
-from skyscat.pipeline import FieldLike, MaskLike, as_field, samples_of
+from skyscat.maps.fields import Field, Grid
+from skyscat.pipeline import FieldLike, MaskLike, Reading, Survey, as_field, is_one_map, samples_of
 from skyscat.results.estimator import Estimator
 from skyscat.results.features import Features as Features
 from skyscat.results.features import FeatureTable as FeatureTable
@@ -20,6 +19,7 @@ from skyscat.results.result import Result
 from skyscat.sphere.healpix import check_nside
 
 # A feature that is mostly filled in has next to no variance, and a linear model would give it a huge weight.
+# The share is a judgement, not a measurement.
 _LEAST_MEASURED = 0.8
 
 Units = Mapping[str, str | None]
@@ -151,7 +151,7 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         self.table_ = found.table
         self.grid_ = found.grid
         self.units_ = found.units
-        self._masked_one_by_one = _is_batch(mask, AXES[self.geometry])
+        self._masked_one_by_one = self._are_several(mask)
         self._mask = None if self._masked_one_by_one else mask
         self._keep_zeros = keep_zeros
         return found.values
@@ -161,45 +161,37 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         return self._as_output(filled, self.get_feature_names_out, samples)
 
     def _columns(self, samples: FieldLike, mask: MaskLike, keep_zeros: bool, units: Units) -> _Columns:
-        """Give the columns of `transform`. Where amplitudes count, fields are first put in `units`."""
+        """Give the columns of `transform`. Files are read one at a time, so that any number fit in memory."""
         paths = samples_of(samples)
-        if paths and all(isinstance(path, str | os.PathLike) for path in paths):
-            return self._columns_of_files(paths, mask, keep_zeros, units)
-        field = as_field(
-            samples,
-            self.geometry,
-            mask=mask,
-            nest=self.nest,
-            keep_zeros=keep_zeros,
-            any_units=not self.amplitude,
-        )
-        field = field.in_units(units) if self.amplitude else field
-        table = self.table(field.grid, spins=field.spins)
-        used = [column for column, row in enumerate(table.rows) if not row.spare]
-        return _Columns(self.describe(field).values[..., used], table.chosen(used), field.grid, field.units)
-
-    def _columns_of_files(
-        self, paths: list[FieldLike], mask: MaskLike, keep_zeros: bool, units: Units
-    ) -> _Columns:
-        """Read one file at a time, so that any number fit in memory."""
-        masks = list(mask) if _is_batch(mask, AXES[self.geometry]) else [mask] * len(paths)  # type: ignore[arg-type]
-        if len(masks) != len(paths):
-            raise InputError(f"there are {len(paths)} files and {len(masks)} masks")
+        if not (paths and all(isinstance(path, str | os.PathLike) for path in paths)):
+            field = as_field(
+                samples,
+                self.geometry,
+                mask=mask,
+                nest=self.nest,
+                keep_zeros=keep_zeros,
+                any_units=not self.amplitude,
+            )
+            return self._columns_of(field, units)
+        masks = list(mask) if self._are_several(mask) else [mask] * len(paths)  # type: ignore[arg-type]
+        survey = Survey(paths, self.geometry, Reading(nest=self.nest), masks=masks, keep_zeros=keep_zeros)
         each: list[_Columns] = []
-        for path, own in zip(paths, masks, strict=True):
-            with about(path):
-                found = self._columns(path, own, keep_zeros, each[0].units if each else units)
+        for index in range(len(survey)):
+            with about(survey.name(index)):
+                found = self._columns_of(survey[index].as_given(), each[0].units if each else units)
                 if each and found.grid.shape != each[0].grid.shape:
                     raise InputError(f"has {found.grid.size} where the first file has {each[0].grid.size}")
             each.append(found)
         return each[0]._replace(values=np.stack([found.values for found in each]))
 
+    def _columns_of(self, field: Field, units: Units) -> _Columns:
+        """Describe a field. Where amplitudes count, it is first put in `units`."""
+        field = field.in_units(units) if self.amplitude else field
+        table = self.table(field.grid, spins=field.spins)
+        used = [column for column, row in enumerate(table.rows) if not row.spare]
+        return _Columns(self.describe(field).values[..., used], table.chosen(used), field.grid, field.units)
 
-def _is_batch(mask: object, axes: int) -> bool:
-    """Tell several masks from one."""
-    if isinstance(mask, Mapping):
-        return any(_is_batch(own, axes) for own in mask.values())
-    items = samples_of(mask)
-    if items and isinstance(items[0], SkyMap | str | os.PathLike):
-        return True
-    return np.ndim(mask) > axes  # type: ignore[arg-type]
+    def _are_several(self, mask: MaskLike) -> bool:
+        """Tell a mask for each field from one for all."""
+        masks = mask.values() if isinstance(mask, Mapping) else [mask]
+        return not all(own is None or is_one_map(own, self.geometry) for own in masks)

@@ -1,4 +1,8 @@
-"""scikit-learn's estimator protocol, without importing scikit-learn, which takes over a second."""
+"""scikit-learn's estimator protocol, without importing scikit-learn until it is in use.
+
+Deriving from its ``BaseEstimator`` would take a cold ``skyscat stats`` at nside 256 from 1.8 to 3.0 s
+of processor time.
+"""
 
 import copy
 import functools

@@ -1,12 +1,11 @@
 """`Result`: labelled arrays that stack, index, do arithmetic, and go to files and back."""
 
 import dataclasses
-import html
 import itertools
 import math
 import operator
 import pkgutil
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
@@ -14,22 +13,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from skyscat.arrays import Array, Arrays, Json, PathLike, Shape, as_numpy, is_complex, like, namespace
+from skyscat.arrays import Array, Arrays, Json, PathLike, as_numpy, is_complex, like, namespace
 from skyscat.errors import InputError
 from skyscat.io import netcdf
 from skyscat.maps.pairs import Pair
 from skyscat.maps.units import unit_factor
-from skyscat.results.features import name_in
+from skyscat.results.labels import LabelledArrays
 from skyscat.results.panels import Panel
-from skyscat.results.record import Coordinate as Coordinate
 from skyscat.results.record import Record
 
 if TYPE_CHECKING:
-    import pandas as pd
     import xarray as xr
     from matplotlib.figure import Figure
 
-Terms: TypeAlias = dict[str, tuple[Array, tuple[str, ...]]]  # arrays, with the names of their last axes
 Operation: TypeAlias = Callable[[Any, Any], Array]
 NO_CHANNELS: Pair = ("", "")  # the one pair of a field that has no channels
 
@@ -56,19 +52,14 @@ def _arithmetic(operation: Operation, *, reflected: bool = False) -> Callable[..
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Result(ABC):
+class Result(LabelledArrays):
     """What a descriptor measured in a field, or in a batch of fields.
 
-    Every array starts with the batch axes, along which indexing selects. The axes of places, such as
-    cells, come next, and then the array's own. Arithmetic with a number or with a like result acts
-    on every statistic.
+    Indexing selects along the batch axes. Arithmetic with a number or with a like result acts on every
+    statistic.
 
     Attributes
     ----------
-    names
-        A label for each entry of the first batch axis, or None.
-    axis_names
-        The names of the batch axes, if they were given any; see `batch_axes`.
     resamples
         The jackknife's estimates, along one more leading axis, or None. Their squared departures
         from this result sum to the variance.
@@ -77,39 +68,16 @@ class Result(ABC):
 
     """
 
-    names: tuple[str, ...] | None = None
-    axis_names: tuple[str, ...] | None = None
     resamples: Self | None = None
     inputs: Json | None = None
 
     CONTENT: ClassVar[str]  # its key in `CONTENTS`
-    DIAGNOSTICS: ClassVar[tuple[str, ...]] = ()  # arrays that say how much data there was
     __array_ufunc__ = None  # so that a NumPy number on the left defers to this class
-
-    if TYPE_CHECKING:
-
-        @property
-        def arrays(self) -> Arrays:
-            """Every array, by name."""
-
-    @property
-    @abstractmethod
-    def coordinates(self) -> dict[str, Coordinate]:
-        """The labels along the axes, but for those of the batch."""
 
     @property
     @abstractmethod
     def unit(self) -> str | None:
         """The unit of the field, or None if it is not stated or has been divided out."""
-
-    @property
-    @abstractmethod
-    def _place_axes(self) -> tuple[str, ...]:
-        """The axes between those of the batch and an array's own."""
-
-    @abstractmethod
-    def _own_axes(self, name: str) -> tuple[str, ...]:
-        """Name the last axes of an array."""
 
     @abstractmethod
     def panels(self) -> list[Panel]:
@@ -127,30 +95,9 @@ class Result(ABC):
     def _attributes(self) -> Json:
         """Give what is needed beside the arrays, to make this result again."""
 
-    @property
-    def statistics(self) -> Arrays:
-        """The arrays that describe the field, without the diagnostics."""
-        return {name: array for name, array in self.arrays.items() if name not in self.DIAGNOSTICS}
-
-    @property
-    def batch_shape(self) -> Shape:
-        """The sizes of the batch axes."""
-        leading = self._leading_shape
-        return leading[: len(leading) - len(self._place_axes)]
-
-    @property
-    def batch_axes(self) -> tuple[str, ...]:
-        """The names of the batch axes. By default one is "map", and several are "batch0", "batch1"..."""
-        count = len(self.batch_shape)
-        return self.axis_names or (("map",) if count == 1 else tuple(f"batch{i}" for i in range(count)))
-
     def by_pair(self) -> Mapping[Pair, Self]:
         """Give the result of each pair of channels. One without channels gives itself."""
         return {NO_CHANNELS: self}
-
-    def dims(self, name: str) -> tuple[str, ...]:
-        """Name the axes of one array."""
-        return (*self.batch_axes, *self._place_axes, *self._own_axes(name))
 
     @property
     def errors(self) -> Self | None:
@@ -198,31 +145,9 @@ class Result(ABC):
         """Refuse a result whose entries mean other things, or are in another unit."""
         self._check_like(other)
 
-    def flatten(self) -> Array:
-        """Give ``[..., n]``: the coefficients, which `feature_names` names."""
-        return self._joined(self._coefficients())
-
-    def feature_names(self) -> list[str]:
-        """Name the entries of `flatten`, such as ``S2[j=0,l=3]``."""
-        return self._entry_names(None)
-
     def numpy(self) -> Self:
         """Give the statistics as NumPy arrays, without gradients."""
         return self._changed(lambda result, name: as_numpy(result.arrays[name]))
-
-    def to_pandas(self) -> "pd.DataFrame":
-        """Give `flatten` as a table, with a row for each field or cell and a column for each name."""
-        import pandas as pd
-
-        axes = [*self.batch_axes, *self._place_axes]
-        labels: list[Sequence[object]] = [range(size) for size in self._leading_shape]
-        if self.names:
-            labels[0] = self.names
-        index = pd.MultiIndex.from_product(labels, names=axes) if axes else None
-        if index is not None and len(axes) == 1:
-            index = index.get_level_values(0)
-        rows = self.numpy().flatten()
-        return pd.DataFrame(rows.reshape(-1, rows.shape[-1]), index, self.feature_names())
 
     def to_arrays(self) -> Arrays:
         """Give everything as plain numeric arrays; "header" holds the bytes of a JSON text."""
@@ -290,9 +215,6 @@ class Result(ABC):
             lambda fig: curves.draw_results(fig, results, bands), path, overwrite=overwrite
         )
 
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>{self._html_table()}"
-
     def __getitem__(self, index: object) -> Self:
         index = index if isinstance(index, tuple) else (index,)
         count = len(self.batch_shape)
@@ -335,22 +257,13 @@ class Result(ABC):
     def __abs__(self) -> Self:
         return self._changed(lambda result, name: abs(result.arrays[name]))
 
-    @property
-    def _leading_shape(self) -> Shape:
-        """The sizes of the axes of the batch and of the places."""
-        name, array = next(iter(self.arrays.items()))
-        return tuple(array.shape[: array.ndim - len(self._own_axes(name))])
-
-    def _html_table(self) -> str:
-        return self.to_pandas().to_html(max_rows=10, max_cols=12, float_format="{:.4g}".format)
-
     def _series(self) -> Mapping[str, "Result"]:
         """Give what gets a colour of its own in a figure, by label."""
         return {"": self}
 
     def _with(self, arrays: Arrays, **labels: object) -> Self:
         """Replace some arrays and some other attributes."""
-        return dataclasses.replace(self, **arrays, **labels)  # type: ignore[arg-type]
+        return dataclasses.replace(self, **(arrays | labels))  # type: ignore[arg-type]
 
     def _labelled(self, resamples: Self | None, **labels: object) -> Self:
         """Give a result that was `_restored` the attributes that every result has."""
@@ -374,44 +287,6 @@ class Result(ABC):
     def _shared(self, parts: Sequence[Self]) -> dict[str, object]:
         """Give the attributes of a stack of `parts` that are not simply those of the first."""
         return {}
-
-    def _coefficients(self) -> Terms:
-        """Give the arrays that `flatten` joins."""
-        return {name: (array, self._own_axes(name)) for name, array in self.statistics.items()}
-
-    def _labels(self, axis: str) -> list[str]:
-        """Label each position along an axis: by the coordinate of its name, or else by all along it."""
-        along = {name: c.values for name, c in self.coordinates.items() if c.axis == axis}
-        along = {axis: along[axis]} if axis in along else along
-        rows = zip(*along.values(), strict=True)
-        return [
-            ",".join(f"{name}={value:.4g}" for name, value in zip(along, row, strict=True)) for row in rows
-        ]
-
-    def _joined(self, terms: Terms) -> Array:
-        leading = self._leading_shape
-        flat = [a.reshape(*leading, math.prod(a.shape[len(leading) :])) for a, _ in terms.values()]
-        return namespace(flat[0]).concatenate(flat, axis=-1)
-
-    def _entry_names(self, pair: Pair | None) -> list[str]:
-        """Name the entries of `flatten`, as those of a pair of channels if there is one."""
-        terms = self._coefficients().items()
-        return [entry for name, (_, axes) in terms for entry in self._named(name_in(name, pair), axes)]
-
-    def _named(self, name: str, axes: tuple[str, ...]) -> list[str]:
-        """Name each entry of an array."""
-        indices = itertools.product(*map(self._labels, axes))
-        return [f"{name}[{','.join(index)}]" for index in indices] if axes else [name]
-
-    def _shapes(self) -> list[str]:
-        """Give a line for each statistic, with its axes."""
-        lines = []
-        for name, array in self.statistics.items():
-            sizes = ", ".join(
-                f"{dim}: {size}" for dim, size in zip(self.dims(name), array.shape, strict=True)
-            )
-            lines.append(f"  {name} ({sizes})" if array.ndim else f"  {name} = {array:.6g}")
-        return lines
 
     def _record(self) -> Record:
         resamples = {} if self.resamples is None else self.resamples.arrays

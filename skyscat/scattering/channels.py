@@ -11,9 +11,9 @@ from skyscat.arrays import Array, Arrays, Json
 from skyscat.maps.pairs import Pair, labelled
 from skyscat.results.channels import ChannelResult
 from skyscat.results.result import pair_label
-from skyscat.scattering.base import Covariances
 from skyscat.scattering.coefficients import ARRAYS, Coefficients
 from skyscat.scattering.settings import Settings
+from skyscat.scattering.vector import Covariances
 
 
 class ChannelCoefficients(ChannelResult[Coefficients], Covariances):

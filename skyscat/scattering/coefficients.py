@@ -13,12 +13,13 @@ from skyscat.errors import InputError, check_choice, check_count
 from skyscat.maps.pairs import Pair
 from skyscat.maps.skymap import SkyMap
 from skyscat.results.features import name_in
+from skyscat.results.labels import Coordinate
 from skyscat.results.panels import Panel
-from skyscat.results.result import Coordinate, Result
+from skyscat.results.result import Result
 from skyscat.scattering import axes, compression
-from skyscat.scattering.base import Covariances
 from skyscat.scattering.panels import panels_of
 from skyscat.scattering.settings import Settings
+from skyscat.scattering.vector import Covariances
 
 if TYPE_CHECKING:
     from skyscat.scattering.foscat_engine import scat_cov
@@ -133,7 +134,7 @@ class Coefficients(Covariances):
             found["cell"] = Coordinate("cell", settings.cell_numbers, {"ordering": "NESTED"})
         return found
 
-    def iso_mean(self, repeat: bool = False) -> "Coefficients":
+    def iso_mean(self, repeat: bool = False) -> Self:
         """Average over the first orientation, keeping the offsets of the others from it.
 
         With `repeat`, the means are laid out again in the full shape. Compressed coefficients give
@@ -149,7 +150,7 @@ class Coefficients(Covariances):
             lambda a, n: compression.isotropic(a, n, repeat=repeat), None if repeat else "iso"
         )
 
-    def fft_ang(self, nharm: int = 1, imaginary: bool = True) -> "Coefficients":
+    def fft_ang(self, nharm: int = 1, imaginary: bool = True) -> Self:
         """Replace the first orientation by a last axis of angular harmonics.
 
         That axis holds `iso_mean`, then for each harmonic the sum with its cosine and, if
@@ -160,7 +161,7 @@ class Coefficients(Covariances):
         labels = compression.harmonic_names(nharm, imaginary)
         return self._compressed(lambda a, n: compression.harmonics(a, n, nharm, imaginary), labels)
 
-    def amplitudes(self, nharm: int = 1) -> "Coefficients":
+    def amplitudes(self, nharm: int = 1) -> Self:
         """Give the mean and each harmonic's amplitude, of the real parts: invariant under rotation.
 
         After `fft_ang`, its harmonics are used.
@@ -175,7 +176,7 @@ class Coefficients(Covariances):
             compression=("mean", *(f"amplitude{k + 1}" for k in range(nharm))),
         )
 
-    def normalized(self, reference: "Coefficients | None" = None) -> "Coefficients":
+    def normalized(self, reference: Self | None = None) -> Self:
         """Divide out the power: that of `reference`, by default these coefficients' own.
 
         S1 is divided by the root of the reference's S2, and S2 by that S2. S3 is divided by the
@@ -327,24 +328,19 @@ class Coefficients(Covariances):
     def _cells_as_batch(self) -> Self:
         if not self.settings.cells:
             return self
-        resamples = None if self.resamples is None else self.resamples._cells_as_batch()
         settings = dataclasses.replace(self.settings, cells=None, own_cells=None)
-        return self._with({}, settings=settings, axis_names=None, resamples=resamples)
+        return self._with({}, settings=settings, axis_names=None)  # cells never have a jackknife
 
-    def _compressed(self, compress: Callable[[Array, int], Array], label: object) -> "Coefficients":
+    def _compressed(self, compress: Callable[[Array, int], Array], label: object) -> Self:
         """Apply `compress` to each statistic and its number of orientation axes."""
         if self.compression:
             raise InputError("these coefficients are compressed already")
 
         def change(c: Coefficients, name: str) -> Array:
-            angles = len(axes.STATISTICS.get(name, ())) - 1
+            angles = len(axes.STATISTICS.get(name, ())) - 1  # after the axis of scales
             return compress(c.arrays[name], angles) if angles > 0 else c.arrays[name]
 
-        return self._without_own_power()._changed(change, compression=label)
-
-    def _without_own_power(self) -> Self:
-        resamples = None if self.resamples is None else self.resamples._without_own_power()
-        return self._with({}, own_power=None, resamples=resamples)
+        return self._changed(change, compression=label, own_power=None)
 
     def _powers(self) -> tuple[Array, Array]:
         """Give ``[..., j, l]``: the power of the first field, and that of the second."""
@@ -354,7 +350,7 @@ class Coefficients(Covariances):
             return self.S2, self.S2
         return self.own_power[..., 0, :, :], self.own_power[..., 1, :, :]
 
-    def _divided(self, by: "Coefficients", label: str) -> "Coefficients":
+    def _divided(self, by: Self, label: str) -> Self:
         with np.errstate(divide="ignore", invalid="ignore"):
             arrays = {
                 name: compression.divided(name, a, *by._powers()) for name, a in self.statistics.items()

@@ -20,7 +20,7 @@ from skyscat.scattering.settings import Settings
 from skyscat.scattering.summary import moments_of
 from skyscat.sphere import healpix
 
-# These define the features, so a stored model depends on them.
+# These are choices, not derived. They define the features, so a stored model depends on them.
 WIDEST_GAP = 3  # between the scales of one feature: wider couplings are weak and noisy
 MOST_FEATURES = 600  # of several channels: the gap narrows, and then the couplings go, to stay below it
 _PIXELS_PER_FEATURE = 16  # of weight behind each of its scales: a mean over them is good to about a quarter

@@ -1,12 +1,13 @@
 """The data vector: the coefficients that a likelihood can take, each of them once."""
 
 import math
-from collections.abc import Collection, Mapping
-from typing import Protocol, Self
+from abc import abstractmethod
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from skyscat.arrays import Array, Shape, as_numpy, is_complex, namespace
+from skyscat.arrays import Array, as_numpy, is_complex, namespace
 from skyscat.errors import InputError, check_choice, check_count, remark
 from skyscat.maps.pairs import Pair
 from skyscat.results.result import Result, pair_label
@@ -21,30 +22,152 @@ Orders = int | Collection[int] | None
 Scales = tuple[int, int] | None
 
 
-class Scattering(Protocol):
-    """What a data vector reads of the coefficients of one field, or of one pair."""
+class Covariances(Result):
+    """What the coefficients of one field, and those of several channels, do alike."""
+
+    if TYPE_CHECKING:  # fields of `Coefficients`, which an abstract property would give a default
+
+        @property
+        def settings(self) -> Settings: ...  # noqa: D102
+        @property
+        def compression(self) -> str | tuple[str, ...] | None: ...  # noqa: D102
+        @property
+        def normalization(self) -> str | None: ...  # noqa: D102
+
+    @abstractmethod
+    def iso_mean(self, repeat: bool = False) -> Self:
+        """Average over the first orientation."""
 
     @property
-    def statistics(self) -> dict[str, Array]: ...  # noqa: D102
+    def wavelengths(self) -> Array:
+        """The size of each scale: in degrees on the sphere, otherwise in pixels or samples."""
+        return self.settings.wavelengths
+
     @property
-    def settings(self) -> Settings: ...  # noqa: D102
-    @property
-    def compression(self) -> str | tuple[str, ...] | None: ...  # noqa: D102
-    @property
-    def normalization(self) -> str | None: ...  # noqa: D102
-    @property
-    def batch_shape(self) -> Shape: ...  # noqa: D102
-    @property
-    def resamples(self) -> Self | None: ...  # noqa: D102
-    def flatten(self) -> Array: ...  # noqa: D102
-    def feature_names(self) -> list[str]: ...  # noqa: D102
-    def iso_mean(self) -> Result: ...  # noqa: D102
+    def multipoles(self) -> Array:
+        """``[j]``: the multipole at which each scale's `window` peaks."""
+        return self.settings.multipoles
+
+    def vector(self, *, orders: Orders = None, scales: Scales = None) -> Array:
+        """Give the data vector: real, finite, and with no entry that is constant or repeats another.
+
+        It leaves out S0, and what any map of the batch lacks. So it depends on the mask, and lines
+        up between results with the same one. Compress or normalise first, for a shorter vector.
+
+        Parameters
+        ----------
+        orders
+            Which of S1 to S4 to keep, such as ``(2, 3)``. Default: all.
+        scales
+            The first and the last scale that an entry may use. Default: all.
+
+        Returns
+        -------
+        Array
+            ``[*batch, n]``. Cells, channels and pairs follow each other along its last axis.
+
+        Examples
+        --------
+        >>> c = skyscat.ScatCov(scales=3)(skyscat.simulate.lognormal_sky(16, seed=0)).iso_mean()
+        >>> c.vector(orders=(1, 2), scales=(1, 2)).shape, c.vector_names(orders=2)
+        ((4,), ['S2[j=0]', 'S2[j=1]', 'S2[j=2]'])
+
+        """
+        return self._entries_at(self._positions(orders, scales))
+
+    def vector_names(self, *, orders: Orders = None, scales: Scales = None) -> list[str]:
+        """Name the entries of `vector`, for the same `orders` and `scales`."""
+        found, cells = [], self.settings.cell_numbers
+        for pair, positions in self._positions(orders, scales).items():
+            names = self.by_pair()[pair].feature_names()
+            for cell, entry in zip(*np.divmod(positions, len(names)), strict=True):
+                words = [pair_label(pair), f"cell {cells[cell]}" if self.settings.cells else "", names[entry]]
+                found.append(": ".join(filter(None, words)))
+        return found
+
+    def covariance(self, *, orders: Orders = None, scales: Scales = None) -> Array:
+        """Give the covariance of `vector` between the maps of a batch, or each map's own from its jackknife.
+
+        Parameters
+        ----------
+        orders, scales
+            As for `vector`. A jackknife that is given neither covers every entry of `flatten`.
+
+        Returns
+        -------
+        Array
+            ``[..., n, n]``. Without a jackknife, the first batch axis is the one that is used up.
+
+        Examples
+        --------
+        >>> noise = np.random.default_rng(0).normal(size=(20, 768))
+        >>> skyscat.ScatCov(nest=True, scales=2)(noise).iso_mean().covariance(orders=(1, 2)).shape
+        (4, 4)
+
+        """
+        if self.resamples is not None and orders is None and scales is None:
+            return _products(self.resamples.flatten() - self.flatten())
+        positions = self._positions(orders, scales)
+        estimates = as_numpy(self._entries_at(positions))
+        resamples: Covariances | None = self.resamples
+        if resamples is not None:
+            departures = resamples._entries_at(positions) - estimates
+            if np.isnan(departures).any():
+                raise InputError("the jackknife has no errors at the coarsest scales; choose finer `scales=`")
+        elif estimates.ndim > 1 and len(estimates) > 1:
+            departures = (estimates - estimates.mean(axis=0)) / math.sqrt(len(estimates) - 1)
+        else:
+            raise InputError("a covariance needs a batch of maps, or error estimates from `jackknife=True`")
+        if (samples := len(departures)) <= (entries := estimates.shape[-1]):
+            remark(f"a covariance of {entries} entries from {samples} samples is singular; {_SHORTEN}")
+        return _products(departures)
+
+    def _positions(self, orders: Orders, scales: Scales) -> dict[Pair, Array]:
+        """Find the vector's entries in each pair's `flatten`, laid out with one cell after another."""
+        if not isinstance(orders, Collection):
+            orders = ORDERS.values() if orders is None else [orders]
+        for order in orders:
+            check_choice("each order", order, (1, 2, 3, 4))
+        positions = {}
+        for pair, part in self.by_pair().items():
+            wanted = np.concatenate([_wanted(part, name, orders, scales).ravel() for name in part.statistics])
+            values = as_numpy(part.flatten()).reshape(math.prod(self.batch_shape), -1, len(wanted))
+            positions[pair] = np.flatnonzero(wanted & np.isfinite(values).all(axis=0))
+        if not any(map(len, positions.values())):
+            raise InputError(
+                "no coefficient of those orders and scales was measured in every map of the batch"
+            )
+        return positions
+
+    def _entries_at(self, positions: dict[Pair, Array]) -> Array:
+        parts = self.by_pair().items()
+        rows = [part.flatten().reshape(*self.batch_shape, -1)[..., positions[pair]] for pair, part in parts]
+        return namespace(rows[0]).concatenate(rows, axis=-1)
+
+    def _html_table(self) -> str:
+        """Give a row for each scale, with its means over all other axes."""
+        import pandas as pd
+
+        columns = {"multipole": self.multipoles} if self.settings.nside else {}
+        columns[f"wavelength ({self.settings.scale_unit})"] = self.wavelengths
+        for pair, part in self.numpy().by_pair().items():
+            means = part.iso_mean().arrays
+            for name in ("S1", "S2", "sky_fraction"):
+                rows = np.ma.masked_invalid(means[name].reshape(-1, self.settings.scales))
+                columns[f"{pair_label(pair)} {name}".strip()] = rows.mean(axis=0).filled(np.nan)
+        table = pd.DataFrame(columns).rename_axis(columns="j")
+        return table.to_html(float_format="{:.4g}".format, na_rep="")
 
 
-Parts = Mapping[Pair, Scattering]
+def _wanted(c: Covariances, name: str, orders: Collection[int], scales: Scales) -> Array:
+    """Mark the entries of a statistic that belong in the vector, if they were measured."""
+    kept = _informative(c, name) & (ORDERS.get(name) in orders)
+    if name in ORDERS:
+        kept[~_within(name, c.settings.scales, scales)] = False
+    return kept
 
 
-def _informative(c: Scattering, name: str) -> Array:
+def _informative(c: Covariances, name: str) -> Array:
     """Mark the entries ``[row, orientations..., part]`` that neither repeat another nor are constant."""
     array, orientations = c.statistics[name], c.settings.orientations
     own_shape = array.shape[c.statistics["S0"].ndim - 1 :]
@@ -84,74 +207,7 @@ def _within(name: str, count: int, scales: Scales) -> Array:
     return np.asarray(((first <= used) & (used <= last)).all(axis=1))
 
 
-def _rows(c: Scattering) -> Array:
-    """Give ``[*batch, n]``: `flatten`, with one cell after another."""
-    return c.flatten().reshape(*c.batch_shape, -1)
-
-
-def _entries(c: Scattering, orders: Collection[int], scales: Scales) -> Array:
-    """Give the positions in `_rows` of the vector's entries."""
-    marks = []
-    for name in c.statistics:
-        kept = _informative(c, name) & (ORDERS.get(name) in orders)
-        if name in ORDERS:
-            kept[~_within(name, c.settings.scales, scales)] = False
-        marks.append(kept.ravel())
-    chosen = np.concatenate(marks)
-    values = as_numpy(_rows(c)).reshape(math.prod(c.batch_shape), -1, len(chosen))
-    return np.flatnonzero(chosen & np.isfinite(values).all(axis=0))
-
-
-def _positions(parts: Parts, orders: Orders, scales: Scales) -> list[Array]:
-    if not isinstance(orders, Collection):
-        orders = ORDERS.values() if orders is None else [orders]
-    for order in orders:
-        check_choice("each order", order, (1, 2, 3, 4))
-    positions = [_entries(c, orders, scales) for c in parts.values()]
-    if not any(map(len, positions)):
-        raise InputError("no coefficient of those orders and scales was measured in every map of the batch")
-    return positions
-
-
-def vector(parts: Parts, orders: Orders, scales: Scales) -> Array:
-    """Give ``[*batch, n]``: the data vector of each part, one after another."""
-    pairs = zip(parts.values(), _positions(parts, orders, scales), strict=True)
-    pieces = [_rows(c)[..., positions] for c, positions in pairs]
-    return namespace(pieces[0]).concatenate(pieces, axis=-1)
-
-
-def vector_names(parts: Parts, orders: Orders, scales: Scales) -> list[str]:
-    """Name the entries of `vector`."""
-    found = []
-    for (pair, c), positions in zip(parts.items(), _positions(parts, orders, scales), strict=True):
-        names = c.feature_names()
-        numbers = c.settings.cell_numbers
-        for cell, entry in zip(*np.divmod(positions, len(names)), strict=True):
-            words = [pair_label(pair), f"cell {numbers[cell]}" if c.settings.cells else "", names[entry]]
-            found.append(": ".join(filter(None, words)))
-    return found
-
-
-def covariance(parts: Parts, orders: Orders, scales: Scales) -> Array:
-    """Give the covariance of `vector`: each map's own from a jackknife, or else that between maps."""
-    estimates = as_numpy(vector(parts, orders, scales))
-    entries = estimates.shape[-1]
-    if all(c.resamples is not None for c in parts.values()):
-        pairs = zip(parts.values(), _positions(parts, orders, scales), strict=True)
-        resampled = [_rows(c.resamples)[..., positions] for c, positions in pairs if c.resamples]
-        departures = np.concatenate(resampled, axis=-1) - estimates
-        if np.isnan(departures).any():
-            raise InputError("the jackknife has no errors at the coarsest scales; choose finer `scales=`")
-    elif estimates.ndim > 1 and len(estimates) > 1:
-        departures = (estimates - estimates.mean(axis=0)) / math.sqrt(len(estimates) - 1)
-    else:
-        raise InputError("a covariance needs a batch of maps, or error estimates from `jackknife=True`")
-    if len(departures) <= entries:
-        remark(f"a covariance of {entries} entries from {len(departures)} samples is singular; {_SHORTEN}")
-    return products(departures)
-
-
-def products(departures: Array) -> Array:
+def _products(departures: Array) -> Array:
     """Give ``[..., n, n]``: the sums of the products of ``[sample, ..., n]``."""
     memory.require(8 * departures[0].size * departures.shape[-1], "the covariance", _SHORTEN)
     columns = np.moveaxis(departures, 0, -1)

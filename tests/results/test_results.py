@@ -141,3 +141,18 @@ def test_stats_measures_each_row_of_a_set_of_series(tmp_path, monkeypatch):
     result = skyscat.load("out.nc")
     assert result.names == ("curves.npy:0", "curves.npy:1", "curves.npy:2")
     assert_allclose(result.S2, ScatCov("1d")(lognormal(3, 2000)).S2, rtol=1e-6)
+
+
+def test_each_file_may_have_its_own_mask_and_a_dict_of_such_masks_is_not_kept(tmp_path):
+    skies = [SkyMap(lognormal(PIXELS, seed=i), nest=True) for i in range(2)]
+    masks = [SkyMap(np.arange(PIXELS) > cut, nest=True) for cut in (300, 900)]
+    paths = [tmp_path / f"{i}.fits" for i in range(2)]
+    for sky, path in zip(skies, paths, strict=True):
+        sky.save(path)
+    scat = ScatCov(scales=2)
+    assert_allclose(scat.transform(paths, mask=masks), scat.transform(skies, mask=masks), rtol=1e-6)
+    with pytest.raises(InputError, match="2 maps and 3 masks"):
+        scat.transform(paths, mask=masks + masks[:1])
+    fields = {"a": skies, "b": skies[::-1]}
+    with pytest.raises(InputError, match="needs masks too"):
+        scat.fit(fields, mask={"a": masks, "b": None}).transform(fields)
