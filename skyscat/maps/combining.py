@@ -53,10 +53,8 @@ def joined(fields: Sequence[Field]) -> Field:
     first, *others = fields
     if not others:
         return first
+    _check_sizes(fields)
     for other in others:
-        if other.grid.shape != first.grid.shape:
-            advice = "; bring them to one with `nside=` or degraded()" if first.grid.nside else ""
-            raise InputError(f"the fields have {first.grid.size} and {other.grid.size}{advice}")
         check_frames(first.grid, other.grid)
     if frame := next(filter(None, (field.grid.frame for field in fields)), None):
         fields = [field.rotated(frame) for field in fields]
@@ -67,10 +65,8 @@ def joined(fields: Sequence[Field]) -> Field:
 
 
 def stacked(fields: Sequence[Field]) -> Field:
-    """Put fields that have the same channels along a new first axis. They take the first one's units."""
-    if len({field.grid.shape for field in fields}) > 1:
-        advice = "; bring them to it with `nside=` or degraded()" if fields[0].grid.nside else ""
-        raise InputError(f"the fields of a batch must all have one {'nside' if advice else 'shape'}{advice}")
+    """Put fields that have the same channels along a new first axis. Their units must agree."""
+    _check_sizes(fields)
     frames = sorted({field.grid.frame for field in fields if field.grid.frame})
     if len(frames) > 1:
         raise InputError(f"a batch is in different frames, {' and '.join(frames)}; turn it with rotated()")
@@ -82,6 +78,14 @@ def stacked(fields: Sequence[Field]) -> Field:
         weights = np.stack([member.footprint for member in members]) if masked else None
         channels.append(dataclasses.replace(members[0], components=components, weights=weights))
     return Field(next((field for field in fields if field.grid.frame), fields[0]).grid, tuple(channels))
+
+
+def _check_sizes(fields: Sequence[Field]) -> None:
+    first = fields[0].grid
+    for field in fields:
+        if field.grid.shape != first.shape:
+            advice = "; bring them to one with `nside=` or degraded()" if first.nside else ""
+            raise InputError(f"the fields have {first.size} and {field.grid.size}{advice}")
 
 
 def _on_the_same_pixels(fields: Sequence[Field]) -> Sequence[Field]:

@@ -100,6 +100,11 @@ class Grid:
         return healpix.nside_of(self.shape[0], sparse=True)
 
     @property
+    def stokes(self) -> str:
+        """The Stokes parameter, "Q" or "U", that the file calls its map. Otherwise ""."""
+        return self.origin.stokes if self.origin else ""
+
+    @property
     def size(self) -> str:
         """The nside or the shape, in words."""
         return f"nside {self.nside}" if self.nside else f"the shape {self.shape}"

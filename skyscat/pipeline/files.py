@@ -12,6 +12,7 @@ from skyscat.io.containers import open_stored
 from skyscat.io.stored import Choice
 from skyscat.pipeline.images import Layout, layout_of
 from skyscat.pipeline.stacks import Stack
+from skyscat.sphere.healpix import check_frame
 from skyscat.work.runner import file_digest
 
 _LARGE_BYTES = 2**23  # of a file that takes several milliseconds to hash
@@ -51,9 +52,8 @@ class MapFile:
         file = self.resolved()
         with open_stored(file.path, file.hdu, file.field) as stored:
             plane, _ = Stack(stored).choose(first_is_default=keywords.is_healpix(stored))
-            return Label(
-                plane.name, stored[plane.column].unit or None, keywords.stated_frame(stored) or file.frame
-            )
+            frame = keywords.stated_frame(stored) or check_frame(file.frame)
+            return Label(plane.name, stored[plane.column].unit or None, frame)
 
     def layout(self, geometry: str | None = None) -> Layout:
         """Tell what the file holds. One that is given an ordering is a HEALPix map."""

@@ -116,7 +116,7 @@ def read_maps(
 
 def _scalar(field: Field) -> SkyMap:
     """Give a lone map. Unless the file calls it U, its sign is left until it is known to be one."""
-    if field.grid.origin and field.grid.origin.stokes == "U":
+    if field.grid.stokes == "U":
         field = signed(field, "U")
     return SkyMap.on(field.grid, field.scalar.components[0], field.scalar.unit)
 

@@ -22,7 +22,6 @@ from skyscat.pipeline.images import read_field
 from skyscat.pipeline.skies import read_sky
 from skyscat.pipeline.values import RanksFor, unshared
 from skyscat.sphere import healpix
-from skyscat.sphere.healpix import check_frame
 from skyscat.work.runner import digest
 
 Scalars: TypeAlias = "SkyMap | PathLike | ArrayLike | Sequence[SkyMap | PathLike]"
@@ -160,9 +159,9 @@ class Opener:
             q, u = components
             return paired(self.scalar(q, "Q"), self.scalar(u, "U"))
         field = self.scalar(components[0])
-        if (origin := field.grid.origin) and origin.stokes:
+        if stokes := field.grid.stokes:
             advice = "pair Q and U (`spin2=`, or `Spin2`) to measure their E and B parts"
-            remark(f"Stokes {origin.stokes} was read alone as a scalar, but depends on the axes; {advice}")
+            remark(f"Stokes {stokes} was read alone as a scalar, but depends on the axes; {advice}")
         return field
 
     def scalar(self, source: Source, stokes: str = "", what: str = "the field") -> Field:
@@ -179,10 +178,10 @@ class Opener:
             return self._array(stacked_tensors(source), what)
         if self.geometry != "healpix":
             raise InputError(f'{what} is a HEALPix map, and the descriptor is for "{self.geometry}" fields')
-        field = (
-            source.to_field() if isinstance(source, SkyMap) else read_sky(source, self.nside, self.ranks_for)
-        )
-        return signed(field, stokes or (field.grid.origin.stokes if field.grid.origin else ""))
+        if isinstance(source, SkyMap):
+            return signed(source.to_field(), stokes)
+        field = read_sky(source, self.nside, self.ranks_for)
+        return signed(field, stokes or field.grid.stokes)
 
     def _array(self, data: object, what: str) -> Field:
         values, axes = as_floats(as_numpy(data)), AXES[self.geometry]
@@ -190,14 +189,14 @@ class Opener:
             raise InputError(
                 f"{what} must have at least {axes} axes and some values, not the shape {values.shape}"
             )
-        grid = Grid(self.geometry, values.shape[-axes:])
-        if self.geometry == "healpix":
+        is_sphere = self.geometry == "healpix"
+        if is_sphere:
             if self.nest is None:
                 advice = "set nest=True or nest=False, or pass a SkyMap"
                 raise InputError(f"{what} is a bare array, which has no ordering: {advice}")
             with about(what):
                 healpix.nside_of(values.shape[-1])
-            grid = Grid(self.geometry, grid.shape, self.nest)
+        grid = Grid(self.geometry, values.shape[-axes:], nest=bool(self.nest) or not is_sphere)
         tensors = (data if is_tensor(data) else None,)
         return Field(grid, (Channel("", (values,), None, unit_of(data), tensors),))
 
@@ -207,8 +206,7 @@ def label_of(source: Source) -> Label:
     if members := maps_in(source):
         return label_of(members[0])
     if isinstance(source, MapFile):
-        label = source.label()
-        return label._replace(frame=check_frame(label.frame))
+        return source.label()
     return Label("", unit_of(source), source.frame if isinstance(source, SkyMap) else None)
 
 

@@ -212,6 +212,20 @@ def test_the_maps_of_a_batch_are_put_in_one_unit():
     assert_array_equal(*SCAT.transform(unlike))
 
 
+def test_what_is_no_field_is_refused():
+    sky = SkyMap(lognormal(), nest=True)
+    for data, cause in (
+        ({}, "at least one"),
+        ({"a": {"b": sky}}, "more channels"),
+        ([lognormal(), sky], "only SkyMaps or only arrays"),
+        ([sky, sky.degraded(8)], "nside 16 and nside 8"),
+        ([{"a": sky}, {"b": sky}], "same channels"),
+        (Spin2(sky, sky.degraded(8)), "Q and U must have one shape"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            as_field(data, "healpix", nest=True)
+
+
 def test_paths_are_read_wherever_maps_are_taken(tmp_path):
     skies = [SkyMap(lognormal(seed), nest=True) for seed in range(3)]
     paths = [tmp_path / f"{i}.fits" for i in range(3)]
