@@ -99,8 +99,6 @@ class Variable:
         size = copies * count * max(self.dtype.itemsize, 4)
         memory.require(size, f"reading {count} values", "use a machine with more")
 
-    check_room = check_memory
-
     def _index(self, positions: Mapping[int, int]) -> tuple[Index, list[int]]:
         """Give the index of the values at some `positions`, and their shape."""
         fixed = {axis: 0 for axis, length in enumerate(self.shape) if length == 1} | dict(positions)
