@@ -165,6 +165,9 @@ def averaged(values: Array, pixels: Array | None, own: int, nside: int) -> tuple
         return mean(total, np.add.reduceat(present, first, dtype=np.int64)), parents
 
     def of_children(children: Array) -> Array:
+        total = children.sum(axis=1, dtype=np.float64)
+        if not np.isnan(total).any():  # most blocks have no gap, and need no counts
+            return np.asarray(total / each)
         present = ~np.isnan(children)
         return mean(np.where(present, children, 0).sum(axis=1, dtype=np.float64), present.sum(axis=1))
 

@@ -115,16 +115,14 @@ def separate(
         given = [maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps]
         job = SharedJob(*given, regions, steps, seed, mpi=mpi)
         guess = first_guess(problem.data, problem.noise, problem.draw, problem.tracer)
-        signal = problem.data.values[0] - guess.contaminant
+        first = problem.data.values[0] - guess.contaminant
+        change = np.zeros_like(first)
         if weights := _regions(problem.data, guess, regions):
-            loss = _summed(lambda region: problem.loss(signal, weights[region], scat), len(weights), job)
+            loss = _summed(lambda region: problem.loss(first, weights[region], scat), len(weights), job)
             report = (lambda done: progress(done, steps)) if progress else None
-            signal = (
-                signal + minimised(loss, np.zeros_like(signal), problem.moves(guess), steps, report).field
-            )
-    return as_given(
-        data, field, np.where(problem.data.seen[0], signal * problem.unit + problem.level, np.nan)
-    )
+            change = minimised(loss, change, problem.moves(guess), steps, report).field
+    signal = (first + change) * problem.unit + problem.level
+    return as_given(data, field, np.where(problem.data.seen[0], signal, np.nan))
 
 
 def _summed(loss_of: Callable[[int], Loss], count: int, job: SharedJob) -> Loss:
