@@ -13,11 +13,10 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 
 import skyscat
 from skyscat import SkyClassifier
-from skyscat.pipeline.inputs import as_field
-from skyscat.pipeline.observing import Treatment
 from skyscat.scattering.features import invariant_features
 from skyscat.simulate.catalog import SkyClass
 from skyscat.sphere import healpix
+from skyscat.sphere.smoothing import smoothed
 
 NSIDE = 64
 SLOPES = [SkyClass(2.0, 1.0), SkyClass(2.5, 1.0), SkyClass(3.0, 1.0)]
@@ -111,9 +110,9 @@ def instrument():
     """Skies with a beam of 120 arcmin and noise of 0.1 in each pixel."""
     beam, noise = 120.0, 0.1
     training, (clean, labels) = skies(SLOPES, 30, seed=0), skies(SLOPES, 30, seed=2)
-    observe = Treatment(beam=beam, noise=noise).observed
-    fields = (observe(as_field(sky, "healpix"), seed) for seed, sky in enumerate(clean))
-    observed = [clean[0].with_values(field.scalar.components[0]) for field in fields]
+    random = np.random.default_rng(0)
+    smooth = (smoothed(sky.values, math.radians(beam / 60)) for sky in clean)
+    observed = [clean[0].with_values(values + random.normal(0, noise, values.shape)) for values in smooth]
     choices = {
         "nothing": {},
         "beam, noise": {"beam": beam, "noise": noise},

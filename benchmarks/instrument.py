@@ -16,7 +16,7 @@ import numpy as np
 
 import skyscat
 from skyscat import SkyClassifier, SkyMap, simulate
-from skyscat.sphere.harmonics import smoothed
+from skyscat.sphere.smoothing import smoothed
 
 NSIDE, RADIUS, OBSERVERS = 32, 32, 20
 PIXEL = 110  # arcminutes

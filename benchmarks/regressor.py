@@ -11,7 +11,7 @@ import numpy as np
 import skyscat
 from skyscat import SkyRegressor
 from skyscat.simulate import lognormal_sky
-from skyscat.sphere import harmonics, healpix
+from skyscat.sphere import healpix, smoothing
 
 NSIDE = 32
 LEAST, GREATEST = (1.5, 0.2), (3.0, 1.5)  # slope and contrast
@@ -38,7 +38,7 @@ def main():
     (maps, labels), (unseen, truth) = skies(TRAINING, seed=0), skies(UNSEEN, seed=1)
     cut = skyscat.galactic_cut(NSIDE, CUT, frame="galactic")
     pixel = healpix.resolution(NSIDE)
-    smoothed = [sky.with_values(harmonics.smoothed(sky.values, pixel)) for sky in unseen]
+    smoothed = [sky.with_values(smoothing.smoothed(sky.values, pixel)) for sky in unseen]
     models = {
         f"{TRAINING} maps": SkyRegressor().fit(maps, labels),
         f"{TRAINING} maps, exact": SkyRegressor(exact=True).fit(maps, labels),

@@ -18,7 +18,7 @@ from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 import skyscat
 from skyscat.maps.transforms import transformed
 from skyscat.scattering.features import invariant_features
-from skyscat.sphere import harmonics, healpix
+from skyscat.sphere import healpix, smoothing
 
 CLASSES = ("dust", "random phases", "smoothed noise", "white noise")
 SMOOTHING = 4  # the Gaussian's sigma, in pixels, as in the paper
@@ -28,7 +28,7 @@ LEAST_SKY = 0.5
 def four_skies(dust: skyscat.SkyMap, seed: int) -> list[skyscat.SkyMap]:
     random, seen = np.random.default_rng(seed), ~np.isnan(dust.values)
     fwhm = SMOOTHING * healpix.resolution(dust.nside) * math.sqrt(8 * math.log(2))
-    noises = harmonics.smoothed(random.random(len(seen)), fwhm), random.random(len(seen))
+    noises = smoothing.smoothed(random.random(len(seen)), fwhm), random.random(len(seen))
     copy = skyscat.simulate.phase_randomised(dust, seed=random)
     return [dust, copy, *(dust.with_values(np.where(seen, noise, np.nan)) for noise in noises)]
 

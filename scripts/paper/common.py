@@ -20,7 +20,7 @@ import skyscat
 from skyscat import InputError, simulate
 from skyscat.errors import about
 from skyscat.io.catalog import read_catalog
-from skyscat.io.images import read_cube
+from skyscat.pipeline.images import read_cube
 from skyscat.report.classifier import draw_confusion
 from skyscat.report.figures import colours, deliver
 from skyscat.report.sky import MISSING

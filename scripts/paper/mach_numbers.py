@@ -28,8 +28,8 @@ def main(arguments: list[str] | None = None) -> None:
             extended = samples._replace(features=np.c_[samples.features, contrasts])
             experiment.score(f"{kind}, {name}, with contrast", extended)
             if name == "ScatCov":
-                names = descriptor.fit(images(experiment.example)).get_feature_names_out()
-                wavelets = samples.features[:, [not column.startswith("texture") for column in names]]
+                formulas = descriptor.fit(images(experiment.example)).table_.formulas
+                wavelets = samples.features[:, formulas != "texture"]
                 experiment.score(f"{kind}, {name}, without texture", samples._replace(features=wavelets))
         panels += [*map(confusion_panel, scores), *map(plane_panel, scores)]
     experiment.draw(4, len(panels) // 4, panels)

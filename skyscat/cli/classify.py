@@ -38,17 +38,11 @@ def classify(
     plot: Plot = None,
     files: Files,
     masks: Masks,
-    nside: Annotated[int | None, Option(help="Must be the model's, which is used anyway.")] = None,
-    transform: Annotated[str | None, Option(help="Must be the model's, which is used anyway.")] = None,
     job: Job,
 ) -> None:
     """Classify maps, or each of their cells, with the settings and the mask stored in a model."""
     job.check(maps, [model, *masks.paths], [output, report, plot])
     classifier = _opened(model, "classify", output, files)
-    fixed = {"nside": (nside, classifier.grid_.nside), "transform": (transform, classifier.map_transform)}
-    for name, (given, stored) in fixed.items():
-        if given not in (None, stored):
-            raise InputError(f"{model}: was trained with {name} {stored}, not {given}")
     doubt = "do not trust the labels; a class may be missing"
     _judge(classifier, classifier.classify, maps, (output, report, plot), files, masks, job, doubt)
     if not classifier.held_out_:

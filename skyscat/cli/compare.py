@@ -52,7 +52,7 @@ def compare(
 ) -> None:
     """Score every descriptor that applies, with the same samples, masks, folds and classifier."""
     from skyscat.learn import comparison
-    from skyscat.pipeline.observing import Treatment
+    from skyscat.pipeline import Treatment
 
     paths, rows = [output / name for name in _FILES], read_training(catalog, job.skip_bad)
     instrument = observing.parameters()

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from skyscat.io.catalog import Catalog, read_catalog
 from skyscat.io.output import all_or_none, check_new
 from skyscat.learn.classifier import SkyClassifier
-from skyscat.pipeline.observing import Masking
+from skyscat.pipeline import Masking
 from skyscat.report import classifier as panels
 from skyscat.report.figures import deliver
 from skyscat.report.html import write_report

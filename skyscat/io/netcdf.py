@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import xarray as xr
     from _typeshed import ReadableBuffer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def stamp(content: str) -> dict[str, str | int]:

@@ -5,22 +5,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.learn.dataset import Dataset, Rows, class_moments, drawn, one_blas_thread, shrunk
-from skyscat.learn.discriminant import METHODS, VIEWS, Discriminant, Scores, scores_by_instrument
-from skyscat.work.ranks import World
+from skyscat.learn.dataset import Dataset, Labelled, class_moments, drawn, one_blas_thread, shrunk, where
+from skyscat.learn.discriminant import METHODS, Discriminant, Scores, scores_by_instrument
 
-PLANE_POINTS = 1500
-
-_SHARPNESSES = 10 ** np.linspace(-8, 2, 101)
-_BORROWED = 10  # samples' worth of the pooled covariance in each class's core covariance
+_PLANE_POINTS = 1500  # more would hide each other in a plot
+_RANKED_ROWS = 10_000  # held-out distances, of which a few hundred lie beyond two deviations
+_SHARPNESSES = 10 ** np.linspace(-8, 2, 101)  # that are tried
 _SHARE_STEPS = 8  # of the sky, for each of which the covariances are factored anew
-_MASK_WEIGHT = 0.3  # of a covariance that few probes have shown: the best on held-out snapshots
+_MASK_WEIGHT = 0.3  # of a covariance that few cuts have shown: the best on held-out snapshots
 _SURE = 0.9  # a probability
 _MINORITY = 0.15  # of a sky's cells; of a sky of one class, far fewer are sure of another
 _Z = 1.96  # of a 95% interval
@@ -29,9 +27,9 @@ _Z = 1.96  # of a 95% interval
 class Options(NamedTuple):
     """The choices that `LDA` and `SkyClassifier` share."""
 
-    method: str
-    shrinkage: str | float | None
-    pca: int | None
+    method: str = "lda"
+    shrinkage: str | float | None = "auto"
+    pca: int | None = None
 
     def check(self) -> None:
         """Refuse an unknown choice."""
@@ -95,15 +93,19 @@ class HeldOut:
 
 
 class Judgement(NamedTuple):
-    """Probabilities ``[row, class]``, novelties, and places ``[row, 2]`` on the plane of `HeldOut`.
+    """Probabilities ``[row, class]``, distances, and places ``[row, 2]`` on the plane of `HeldOut`.
 
-    The novelty is how many deviations a row lies beyond the typical distance, in the worse view, for
-    the class where this is least.
+    A distance is the rms from the nearest class, in the deviations of a sample with as much sky.
     """
 
     probabilities: Array
-    novelty: Array
+    distance: Array
     plane: Array
+
+    @property
+    def beyond(self) -> Array:
+        """As in `Estimate`: no class lies outside the labels of the training."""
+        return np.zeros(len(self.distance))
 
     def softened(self, trust: float) -> "Judgement":
         """Weigh the evidence by `trust`, which is below 1."""
@@ -113,7 +115,7 @@ class Judgement(NamedTuple):
     def is_mixed(self) -> bool:
         """Tell whether a map's cells clearly differ in class, so that their mean stands for none."""
         sure = (self.probabilities > _SURE).sum(axis=0)
-        return bool(sure.sum() - sure.max() > _MINORITY * np.isfinite(self.novelty).sum())
+        return bool(sure.sum() - sure.max() > _MINORITY * np.isfinite(self.distance).sum())
 
 
 class Tolerance(NamedTuple):
@@ -144,8 +146,6 @@ class Classification:
     ----------
     sharpness
         Multiplies log likelihoods, as does a sample's exposure.
-    typical
-        ``[class, view, 2]``: the mean and deviation of the log distance of a class's own samples.
     held_out
         None if some class had only one group.
     tolerance
@@ -155,7 +155,6 @@ class Classification:
 
     discriminants: tuple[Discriminant, ...]
     sharpness: float
-    typical: Array
     held_out: HeldOut | None
     tolerance: Tolerance | None = None
     _variants: dict[tuple[float, bool], list[Discriminant]] = field(default_factory=dict, init=False)
@@ -165,18 +164,10 @@ class Classification:
         """That of the sharpest and quietest instrument."""
         return self.discriminants[0]
 
-    def arrays(self) -> dict[str, Any]:
-        """Give all that `judge` depends on, by name."""
-        arrays = {"sharpness": self.sharpness, "typical": self.typical}
-        arrays |= self.tolerance._asdict() if self.tolerance else {}
-        for index, own in enumerate(self.discriminants):
-            arrays |= {f"{name} {index}": value for name, value in vars(own).items() if name[0] != "_"}
-        return arrays
-
     def distance(self, features: Array) -> Array:
-        """Give the log of each row's squared Mahalanobis distance from the nearest class, per feature."""
+        """Give each row's rms distance from the nearest class, in deviations."""
         with one_blas_thread():
-            return np.asarray(scores_by_instrument(self.discriminants, features).distance[..., 0].min(axis=1))
+            return scores_by_instrument(self.discriminants, features).nearest
 
     def judge(self, features: Array, exposure: Array, excess: float = 1.0) -> Judgement:
         """Judge rows, each of which has the share `exposure` of its sky.
@@ -190,20 +181,7 @@ class Classification:
             if (weight := min(excess - 1, 1)) > 0:
                 cautious = self._probabilities(features, exposure, scores.likelihood, wide=True)
                 probabilities = (1 - weight) * probabilities + weight * cautious
-        beyond = (_distances(scores, exposure) - self.typical[..., 0]) / self.typical[..., 1]
-        return Judgement(probabilities, beyond.max(axis=2).min(axis=1), scores.on_plane(self._positions))
-
-    def strict_novelty(self, features: Array, exposure: float) -> Array:
-        """Give ``[view]``: the deviations by which a row lies unusually far from its likeliest class."""
-        with one_blas_thread():
-            scores = scores_by_instrument(self.discriminants, features[None])
-        if np.isnan(scores.likelihood).any():
-            return np.full(VIEWS, -np.inf)
-        likeliest = scores.likelihood.argmax()
-        typical, deviation = self.typical[likeliest].T
-        # The root of a distance is nearly Gaussian. Over few features its log is not, and hides a large one.
-        ratio = np.exp(scores.distance[0, likeliest] + math.log(exposure) - typical)
-        return np.asarray((np.sqrt(ratio) - 1) / (deviation / 2))
+        return Judgement(probabilities, scores.nearest * np.sqrt(exposure), scores.on_plane(self._positions))
 
     def _probabilities(self, features: Array, exposure: Array, likelihood: Array, *, wide: bool) -> Array:
         """Give those of the usual `likelihood`, which is found anew for a `wide` instrument or little sky."""
@@ -235,42 +213,32 @@ class Classification:
         return self._variants[share, wide]
 
 
-def _distances(scores: Scores, exposure: Array) -> Array:
-    """Allow for the larger scatter of features that come from less sky."""
-    with np.errstate(divide="ignore"):
-        return np.asarray(scores.distance + np.log(exposure)[:, None, None])
-
-
 def train(
-    data: Dataset,
-    core: Array,
-    options: Options,
-    tolerance: Tolerance | None = None,
-    trial: Dataset | None = None,
-) -> Classification:
-    """Fit a model to the rows of all ranks. With one fold, it is neither calibrated nor scored.
+    data: Dataset, options: Options, tolerance: Tolerance | None = None, trial: Dataset | None = None
+) -> tuple[Classification, Array]:
+    """Fit a model to the rows of all ranks, and give the distances of some that were held out.
 
-    `core` has a flag for each feature; see `Discriminant`. The rows of `trial` are only scored.
+    With one fold, it is neither calibrated nor scored. The rows of `trial` are only scored.
     """
     with one_blas_thread():
-        sets, counts = zip(*(_fit_sets(data.copy(k), core, options) for k in range(data.copies)), strict=True)
+        sets, counts = zip(*(_fit_sets(data.copy(k), options) for k in range(data.copies)), strict=True)
         can_hold_out = data.fold_count > 1 and bool(np.all(counts))
         exact = [[own[kept if can_hold_out else -1] for own in sets] for kept in range(data.fold_count + 1)]
         tolerant = [[d.widened(tolerance.instrument) for d in own] for own in exact] if tolerance else exact
         *judges, final = tolerant
         varied = data.shifted(tolerance.instrument) if tolerance else data
-        sharpness, typical = _calibrate(_scored(varied, judges), counts[0][-1], data.world)
+        sharpness, distances = _calibrate(varied, judges, counts[0][-1].sum())
         if not can_hold_out:
-            return Classification(tuple(final), 1.0, typical, None, tolerance)
+            return Classification(tuple(final), 1.0, None, tolerance), distances
         held_out = replace(
             _evaluate(data, judges, final[0], sharpness),
             exact_accuracy=_accuracy(data, exact[:-1], sharpness) if tolerance else None,
             trial_accuracy=_accuracy(trial, judges, sharpness) if trial else None,
         )
-    return Classification(tuple(final), sharpness, typical, held_out, tolerance)
+    return Classification(tuple(final), sharpness, held_out, tolerance), distances
 
 
-def _fit_sets(data: Dataset, core: Array, options: Options) -> tuple[list[Discriminant], Array]:
+def _fit_sets(data: Dataset, options: Options) -> tuple[list[Discriminant], Array]:
     """Give the discriminant of each set, and the counts ``[set, class]`` of its rows."""
     moments = class_moments(data)
     if not moments.counts[-1].all():
@@ -280,28 +248,35 @@ def _fit_sets(data: Dataset, core: Array, options: Options) -> tuple[list[Discri
         priors = counts / max(counts.sum(), 1)
         spread = means - priors @ means
         total = np.tensordot(priors, raw, 1) + (spread.T * priors) @ spread
-        own = raw[:, core][:, :, core]
-        weight = (counts / (counts + _BORROWED))[:, None, None]
-        blended = weight * own + (1 - weight) * np.tensordot(priors, own, 1)
-        fitted.append(
-            Discriminant(means, covariances, priors, total, core, blended, options.method, options.pca)
-        )
+        fitted.append(Discriminant(means, covariances, priors, total, options.method, options.pca))
     if not fitted[-1].varying.any():
         raise InputError("every feature is constant, or missing in over a fifth of the samples")
     return fitted, moments.counts
 
 
 _Judges = list[list[Discriminant]]  # for each fold, those of each instrument that left it out
-_Scored = Iterator[tuple[Rows, Discriminant, Scores]]
 
 
-def _scored(data: Dataset, judges: _Judges, *, distances: bool = True) -> _Scored:
+class _Distances(NamedTuple):
+    number: Array
+    distance: Array
+
+
+class _Points(NamedTuple):
+    number: Array
+    label: Array
+    place: Array
+
+
+def _scored(
+    data: Dataset, judges: _Judges, *, distances: bool = True
+) -> Iterator[tuple[Labelled, Discriminant, Scores]]:
     """Score each row by the models that left its fold out."""
     for rows in data:
         for fold, own in enumerate(judges):
             chosen = (rows.fold == fold) & (np.isfinite(rows.features) & own[0].varying).any(axis=1)
             if chosen.any():
-                part = rows.where(chosen)
+                part = where(rows, chosen)
                 yield part, own[0], scores_by_instrument(own, part.features, distances=distances)
 
 
@@ -314,22 +289,25 @@ def _accuracy(data: Dataset, judges: _Judges, sharpness: float) -> float:
     return float(hits / max(count, 1))
 
 
-def _calibrate(scored: _Scored, counts: Array, world: World) -> tuple[float, Array]:
-    """Choose the sharpness of least cross-entropy, and find each class's typical distance.
+def _calibrate(data: Dataset, judges: _Judges, samples: int) -> tuple[float, Array]:
+    """Choose the sharpness of least cross-entropy, and give the distances of some held-out rows.
 
     As in Platt's method, a label counts as slightly unsure, so that classes which separate
-    perfectly get no more confidence than their number of samples supports.
+    perfectly get no more confidence than their number of `samples` supports.
     """
-    classes = len(counts)
-    loss, powers = np.zeros(len(_SHARPNESSES)), np.zeros((classes, VIEWS, 3))
-    for part, judge, scores in scored:
-        own = part.label[:, None] == np.arange(classes)
-        doubt = 1 / (counts.sum() + 2)
-        target = np.where(own, 1 - doubt, doubt / (classes - 1))
-        logs = judge.posterior(scores.likelihood * part.exposure[:, None], _SHARPNESSES[:, None, None])
-        loss -= (target * logs.clip(math.log(doubt) - 10)).sum(axis=(1, 2))
-        np.add.at(powers, part.label, _distances(scores, part.exposure)[own][..., None] ** np.arange(3))
-    return _best_sharpness(world.sum(loss)), _typical(*np.moveaxis(world.sum(powers), -1, 0))
+    loss, doubt = np.zeros(len(_SHARPNESSES)), 1 / (samples + 2)
+    least_log = math.log(doubt) - 10  # so that one wild sample cannot flatten all the probabilities
+
+    def scored_distances() -> Iterator[_Distances]:
+        for part, judge, scores in _scored(data, judges):
+            classes = np.arange(len(judge.priors))
+            target = np.where(part.label[:, None] == classes, 1 - doubt, doubt / (len(classes) - 1))
+            logs = judge.posterior(scores.likelihood * part.exposure[:, None], _SHARPNESSES[:, None, None])
+            loss[:] -= (target * logs.clip(least_log)).sum(axis=(1, 2))
+            yield _Distances(part.number, scores.nearest * np.sqrt(part.exposure))
+
+    distances = drawn(scored_distances(), _Distances, _RANKED_ROWS, data.world).distance
+    return _best_sharpness(data.world.sum(loss)), distances
 
 
 def _best_sharpness(loss: Array) -> float:
@@ -340,35 +318,25 @@ def _best_sharpness(loss: Array) -> float:
     return float(_SHARPNESSES[best] * (_SHARPNESSES[1] / _SHARPNESSES[0]) ** step)
 
 
-def _typical(n: Array, first: Array, second: Array) -> Array:
-    """Give `Classification.typical` from the sums of the powers 0, 1 and 2 of the log distances.
-
-    A small class borrows the pooled scatter, and allows for the error of its own mean.
-    """
-    n = n.clip(1)
-    squares = (second - first**2 / n).clip(0)
-    pooled = squares.sum(axis=0) / (n - 1).sum(axis=0) if (n > 1).any() else 1.0
-    variance = (squares + 3 * pooled) / (n + 2) * (1 + 4 / n)
-    return np.stack([first / n, np.sqrt(variance).clip(0.05)], axis=-1)
-
-
 def _evaluate(data: Dataset, judges: _Judges, final: Discriminant, sharpness: float) -> HeldOut:
     classes = len(final.priors)
     confusion = np.zeros((classes, classes))
-    tally = np.zeros((data.groups.max() + 1, 2))  # of each group's samples, and of those that are right
+    sizes, hits = np.zeros((2, data.groups.max() + 1))  # of each group
     positions = final.class_positions()
 
-    def counted_points() -> Iterator[tuple[Array, Array]]:
+    def counted_points() -> Iterator[_Points]:
         for part, judge, scores in _scored(data, judges):
             guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
             np.add.at(confusion, (part.label, guess), 1)
-            np.add.at(tally, part.group, np.c_[np.ones(len(guess)), guess == part.label])
-            yield part.number, np.c_[part.label, scores.on_plane(positions)]
+            np.add.at(sizes, part.group, 1)
+            np.add.at(hits, part.group, guess == part.label)
+            yield _Points(part.number, part.label, scores.on_plane(positions))
 
-    plane = drawn(counted_points(), PLANE_POINTS, 3, data.world)
-    confusion, tally = data.world.sum(confusion), data.world.sum(tally)
-    tally = tally[tally[:, 0] > 0]
-    return HeldOut(confusion.astype(int), _interval(*tally.T), len(tally), data.fold_count, plane)
+    points = drawn(counted_points(), _Points, _PLANE_POINTS, data.world)
+    plane = np.c_[points.label, points.place]
+    confusion, sizes, hits = map(data.world.sum, (confusion, sizes, hits))
+    interval = _interval(sizes[sizes > 0], hits[sizes > 0])
+    return HeldOut(confusion.astype(int), interval, int(np.count_nonzero(sizes)), data.fold_count, plane)
 
 
 def _interval(sizes: Array, hits: Array) -> tuple[float, float]:

@@ -13,13 +13,14 @@ from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
 from skyscat.learn.calibration import Classification, HeldOut, Options, train
-from skyscat.learn.describing import REGIONS
-from skyscat.learn.instrument import Noise, Range
+from skyscat.learn.measuring import REGIONS
 from skyscat.learn.model import SkyModel
+from skyscat.learn.nuisances import NoiseLike, Range
+from skyscat.learn.shifts import TRIAL
 from skyscat.learn.storage import classification_contents, classification_from
-from skyscat.learn.training import Selection, TrainingSet
+from skyscat.learn.table import Table
 from skyscat.learn.verdicts import Verdicts, is_unlike
-from skyscat.pipeline.survey import Reading
+from skyscat.pipeline import Reading
 from skyscat.results.descriptor import Descriptor
 from skyscat.work import Runner
 
@@ -85,7 +86,7 @@ class Prediction(Verdicts):
     def _header(self) -> list[str]:
         return ["label", *(f"p_{c}" for c in self.classes)]
 
-    def _entries(self, index: int) -> Iterator[list[Any]]:
+    def _entries(self, index: int) -> Iterator[list[object]]:
         for p, novelty in zip(self._probabilities[index], self._by_map(self.novelty)[index], strict=True):
             if np.isnan(novelty):
                 yield ["UNSEEN", *[None] * len(p)]
@@ -167,7 +168,7 @@ class SkyClassifier(SkyModel[Classification]):
         pca: int | None = None,
         nside: int | None = None,
         beam: Range = None,
-        noise: Noise = None,
+        noise: NoiseLike = None,
         exact: bool = False,
         min_scale: float | None = None,
         map_transform: str | None = None,
@@ -195,11 +196,11 @@ class SkyClassifier(SkyModel[Classification]):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: folds.Labels,
         *,
         mask: Any = None,
         masks: Any = None,
-        groups: Any = None,
+        groups: folds.Labels | None = None,
         reading: Reading | None = None,
         runner: Runner | None = None,
     ) -> Self:
@@ -234,9 +235,7 @@ class SkyClassifier(SkyModel[Classification]):
         group = folds.group_numbers(groups, len(survey.maps))
         if not self.cells and (lone := folds.lone_classes(classes[index])):
             raise InputError("; ".join(lone))
-        fit = functools.partial(
-            classification_of, classes=classes, labels=index, groups=group, options=options
-        )
+        fit = functools.partial(classification_of, classes=classes, labels=index, options=options)
         self._fit(survey, classes[index], group, folds.Strata.of_classes(classes, index), fit, runner)
         self.classes_ = classes
         return self
@@ -270,15 +269,15 @@ class SkyClassifier(SkyModel[Classification]):
         """Give `Prediction.probabilities`."""
         return self.classify(X, mask=mask).probabilities
 
-    def score(self, X: Any, y: Any, *, mask: Any = None) -> float:
+    def score(self, X: Any, y: folds.Labels, *, mask: Any = None) -> float:
         """Give the share of maps, or of cells with enough sky, that get their label."""
         truth = np.asarray(y)[..., None] if self.cells else np.asarray(y)
         return float((self.predict(X, mask=mask) == truth).mean())
 
-    def _room_to_improve(self) -> bool:
+    def _could_improve(self) -> bool:
         return self.held_out_ is not None and self.held_out_.accuracy < _GOOD
 
-    def _contents(self) -> Contents:
+    def _own_contents(self) -> Contents:
         return classification_contents(self.model_)._replace(coordinates={"class": ("class", self.classes_)})
 
     def _restore(self, dataset: "xr.Dataset") -> None:
@@ -290,30 +289,23 @@ from_dataset = SkyClassifier.from_dataset
 
 
 def classification_of(
-    found: TrainingSet,
-    selection: Selection,
-    *,
-    classes: Array,
-    labels: Array,
-    groups: Array,
-    options: Options,
-    trial: bool = False,
-) -> Classification:
-    """Train a discriminant, and score it on the `trial` if asked. `labels` and `groups` are by map."""
-    groups, used, tolerance = found.merged(groups), found.used, found.tolerance(selection)
+    table: Table, groups: Array, *, classes: Array, labels: Array, options: Options, trial: bool = False
+) -> tuple[Classification, Array]:
+    """Do `train` on a table, and score it on the `trial` if asked. `groups` and `labels` are by map."""
+    used, tolerance = table.maps.position, table.tolerance()
     if folds.groups_per_class(labels[used], groups[used]).min() > 1:
-        dataset = functools.partial(found.dataset, selection, labels, groups, folds.folds_by_class)
-        return train(dataset(), selection.core, options, tolerance, dataset(trial=True) if trial else None)
+        dataset = functools.partial(table.dataset, labels, groups, folds.folds_by_class)
+        return train(dataset(), options, tolerance, dataset(TRIAL) if trial else None)
 
     # No group can be held out. Parts of groups still tell how far a class scatters, which the
     # novelty needs, but an accuracy on them would flatter.
-    if found.study.cells:
+    if table.sampler.cells:
         labels = labels.repeat(REGIONS)
         groups = np.arange(len(labels)) % REGIONS
     else:
-        groups = found.merged(np.arange(len(labels)))
-        distinct = np.unique(np.c_[labels, groups][used], axis=0)
-        if lone := folds.lone_classes(classes[distinct[:, 0]]):
+        groups = table.merged(np.arange(len(labels)))
+        distinct_labels, _ = np.unique([labels[used], groups[used]], axis=1)
+        if lone := folds.lone_classes(classes[distinct_labels]):
             raise InputError("without copies and skipped maps, " + "; ".join(lone))
-    data = found.dataset(selection, labels, groups, folds.folds_by_class)
-    return dataclasses.replace(train(data, selection.core, options, tolerance), held_out=None)
+    model, distances = train(table.dataset(labels, groups, folds.folds_by_class), options, tolerance)
+    return dataclasses.replace(model, held_out=None), distances

@@ -1,7 +1,6 @@
 """Scoring descriptors against each other, on the same samples, masks and folds."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,20 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Json
 from skyscat.errors import InputError, TooLargeError, check_choice
 from skyscat.learn import folds
 from skyscat.learn.calibration import HeldOut, Options
 from skyscat.learn.classifier import classification_of
-from skyscat.learn.describing import Description, Study
-from skyscat.learn.instrument import Instrument, Noise, Range
+from skyscat.learn.measuring import Sampler, TrainingMap
 from skyscat.learn.model import agreed_world, fixed_by_first, survey_of
+from skyscat.learn.nuisances import Instrument, NoiseLike, Range
 from skyscat.learn.patches import WRAPPERS, Patches, patches_of, usual_cells, varies
-from skyscat.learn.training import Measuring
+from skyscat.learn.shifts import TOLERATED, TRIAL
+from skyscat.learn.table import tabulated
 from skyscat.maps.fields import Field
-from skyscat.pipeline.observing import Treatment
-from skyscat.pipeline.survey import Reading
-from skyscat.results.descriptor import Descriptor, Features, FeatureTable, eroded_fractions
+from skyscat.pipeline import Reading, Treatment
+from skyscat.results.descriptor import Descriptor
+from skyscat.results.features import Features, FeatureTable, eroded_fractions
 from skyscat.results.registry import DESCRIPTORS, FIELDS, descriptor_names, make_descriptor, parameter_names
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
@@ -38,7 +38,7 @@ class Score(NamedTuple):
 
     name: str
     sees: str
-    descriptor: Any
+    descriptor: Descriptor[Any]
     features: int
     seconds: float
     held_out: HeldOut
@@ -64,9 +64,9 @@ class Comparison:
     left_out: dict[str, str]
     cells: int | None
     evened: bool
-    inputs: dict[str, Any]
+    inputs: Json
 
-    def rows(self) -> Iterator[list[Any]]:
+    def rows(self) -> Iterator[list[object]]:
         """Yield the table, with its header."""
         yield list(_COLUMNS)
         for s in self.scores:
@@ -76,7 +76,7 @@ class Comparison:
             instrument = round(s.exact_accuracy, 4), round(s.loss, 4)
             yield [s.name, s.sees, *shares, *counts, float(f"{s.seconds:.3g}"), *instrument]
 
-    def confusion_rows(self) -> Iterator[list[Any]]:
+    def confusion_rows(self) -> Iterator[list[object]]:
         """Yield every entry of every confusion matrix, with a header."""
         yield ["descriptor", "true", "predicted", "count"]
         for s in self.scores:
@@ -86,7 +86,7 @@ class Comparison:
 
 def contenders(
     geometry: str, names: Sequence[str] = (), parameters: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
+) -> dict[str, Descriptor[Any]]:
     """Build the descriptors that apply to some fields, or those named.
 
     Skies and cubes also get those of images, among which `ScatCov` is called "scatcov-2d". A
@@ -117,17 +117,17 @@ def contenders(
 
 def compare(
     maps: Sequence[Any],
-    labels: Any,
+    labels: folds.Labels,
     geometry: str,
     descriptors: Mapping[str, Descriptor[Any]] | None = None,
     *,
-    groups: Any = None,
+    groups: folds.Labels | None = None,
     mask: Any = None,
     masks: Sequence[Any] | None = None,
     cells: int | None = None,
     treatment: Treatment | None = None,
     beam: Range = None,
-    noise: Noise = None,
+    noise: NoiseLike = None,
     exact: bool = False,
     nest: bool | None = None,
     reading: Reading | None = None,
@@ -151,10 +151,6 @@ def compare(
     """
     options, runner, treatment = Options(method, "auto", pca), runner or Runner(), treatment or Treatment()
     options.check()
-    if (beam and treatment.beam) or (noise is not None and treatment.noise):
-        raise InputError("the beam or the noise is given twice: as a parameter, and in the treatment")
-    beam, noise = treatment.beam or beam, treatment.noise or noise
-    treatment = dataclasses.replace(treatment, beam=None, noise=None)
     descriptors = contenders(geometry) if descriptors is None else descriptors
     ScatCov("healpix" if geometry == "healpix" else "2d").check_cells(cells)
     reading = reading or Reading()
@@ -170,41 +166,44 @@ def compare(
         if nside := first.grid.nside:
             cells = cells or usual_cells(nside)
         rivals, left_out = _rivals(descriptors, first, cells)
-        instrument = Instrument.of(beam, noise, exact, first.grid, reading.nest)
+        instrument = Instrument.of({"beam": beam, "noise": noise}, exact, first.grid, reading.nest)
         masking = survey.shared[0].record()
-    if instrument.noise[1] or any(descriptor.amplitude for descriptor in descriptors.values()):
-        survey = survey.in_units({channel.name: channel.unit for channel in first.channels})
+    if instrument.noise.high or any(descriptor.amplitude for descriptor in descriptors.values()):
+        survey = survey.in_units(first.units)
     seconds = np.zeros((len(survey), len(rivals.tables)))
 
     def watch(position: int, result: Result) -> None:
         seconds[position] = result["seconds"]
 
-    study = Study(survey, rivals, cells, 0, instrument, first.spins)
-    strata, table = folds.Strata.of_classes(classes, index), FeatureTable.joined(list(rivals.tables.values()))
-    measuring = Measuring(study, strata, table, runner, world, ("beam", "noise", "trial"), _Timed, watch)
-    fit = functools.partial(classification_of, classes=classes, labels=index, groups=group, options=options)
-    scores, start = [], 0
-    with measuring.training_set() as found:
-        times = np.median(world.sum(seconds)[found.used], axis=0).tolist()
-        for (name, own), median in zip(rivals.tables.items(), times, strict=True):
-            selection = found.select(own, start=start)
-            start += len(own.names)
-            held_out = fit(found, selection, trial=True).held_out
-            if held_out is None:
+    sampler = Sampler(rivals, first.spins, cells, 0, treatment.transform)
+    strata = folds.Strata.of_classes(classes, index)
+    *starts, width = np.cumsum([0, *(len(features.names) for features in rivals.tables.values())])
+    scores, kinds = [], (*TOLERATED, TRIAL)
+    with tabulated(
+        survey, sampler, instrument, strata, width, runner, world, kinds=kinds, task=_Timed, watch=watch
+    ) as table:
+        times = np.median(world.sum(seconds)[table.maps.position], axis=0).tolist()
+        group = table.merged(group)
+        for (name, features), start, median in zip(rivals.tables.items(), starts, times, strict=True):
+            own = table.select(features, start=start)
+            model, _ = classification_of(
+                own, group, classes=classes, labels=index, options=options, trial=True
+            )
+            if model.held_out is None:
                 raise InputError(f"without copies, skipped maps and masked cells, {_ONE_GROUP}")
             sees = _view(geometry, descriptors[name].geometry)
-            scores.append(Score(name, sees, descriptors[name], len(selection.places), median, held_out))
+            scores.append(Score(name, sees, descriptors[name], len(own.columns), median, model.held_out))
     scores.sort(key=lambda score: -score.held_out.accuracy)
     inputs = {
-        "maps": found.records,
+        "maps": table.records,
         **masking,
         "nside": survey.treatment.nside,
         "transform": treatment.transform,
     }
-    inputs |= {"beam": beam, "noise": noise if instrument.depth is None else "a map", "exact": exact}
+    inputs |= {"beam": beam, "noise": noise if instrument.noise.depth is None else "a map", "exact": exact}
     inputs |= {"cells": cells, "method": method, "pca": pca, "skipped": list(runner.skipped.values())}
     inputs["descriptors"] = {score.name: repr(score.descriptor) for score in scores}
-    return Comparison(classes, scores, left_out, cells, found.evened, inputs)
+    return Comparison(classes, scores, left_out, cells, table.evened, inputs)
 
 
 @dataclass(frozen=True)
@@ -219,7 +218,7 @@ class Rivals:
     tables: Mapping[str, FeatureTable]
     seconds: dict[str, float] = field(default_factory=dict)
 
-    def get_params(self) -> dict[str, Any]:
+    def get_params(self) -> dict[str, object]:
         """Give all that the features depend on."""
         return {name: (type(d).__name__, d.get_params()) for name, d in self.descriptors.items()}
 
@@ -258,11 +257,11 @@ def _apart(cells: int | None, kept: Array) -> list[Array]:
     return [kept & (colours[:-1] == colour) for colour in range(colours.max() + 1)]
 
 
-class _Timed(Description):
+class _Timed(TrainingMap):
     """The task of describing one map by `Rivals`, which also gives the seconds that each took."""
 
     def __call__(self) -> Result:
-        result, rivals = super().__call__(), self.study.descriptor
+        result, rivals = super().__call__(), self.sampler.descriptor
         assert isinstance(rivals, Rivals)
         return result | {"seconds": np.array(list(rivals.seconds.values()))}
 

@@ -11,12 +11,13 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from skyscat.arrays import Array
+from skyscat.work.bundles import as_bytes, from_bytes
 from skyscat.work.ranks import World
 
 COMMON = 0.8  # share of the training samples that must have a feature for it to be used
@@ -24,7 +25,9 @@ GOLDEN = (np.sqrt(5) - 1) / 2  # its multiples, less their whole parts, fill an 
 
 _BLOCK_BYTES = 2**20  # small enough for the processor's cache
 _BLOCK_ROWS = 4096  # of an array that is already in memory
-_SHIFTS = 509  # a prime, so that no cell or copy always gets the same few
+_DRAWS = 509  # a prime, so that no cell or copy always gets the same few
+
+Columns = TypeVar("Columns", bound=NamedTuple)  # of arrays that have a row each, and whose first numbers them
 
 _blas = functools.cache(ThreadpoolController)
 
@@ -57,16 +60,12 @@ class Spool:
         self._width = rows.shape[1]
         self._file.write(rows.tobytes())
 
-    def clear(self) -> None:
-        """Drop all rows."""
-        self._file.seek(0)
-        self._file.truncate()
-
     def __iter__(self) -> Iterator[Block]:
         self._file.seek(0)
         while self._width and (data := self._file.read(_BLOCK_BYTES // (8 * self._width) * 8 * self._width)):
             rows = np.frombuffer(data).reshape(-1, self._width)
-            yield Block(rows[:, 0].astype(np.int64), rows[:, 1], rows[:, 2:])
+            number, exposure = rows[:, :2].T
+            yield Block(number.astype(np.int64), exposure, rows[:, 2:])
 
     def __enter__(self) -> Self:
         return self
@@ -89,7 +88,12 @@ def finite_mean(values: Array) -> Array:
     return np.asarray(values.sum(axis=0, where=finite) / np.where(count, count, np.nan))
 
 
-class Rows(NamedTuple):
+def is_complete(features: Array) -> Array:
+    """Tell which rows have every feature."""
+    return np.asarray(np.isfinite(features).all(axis=1))
+
+
+class Labelled(NamedTuple):
     """The rows of a `Block`, with the label, the group and the fold of each."""
 
     number: Array
@@ -99,27 +103,23 @@ class Rows(NamedTuple):
     group: Array
     fold: Array
 
-    def where(self, chosen: Array) -> "Rows":
-        """Keep some rows."""
-        return Rows(*(column[chosen] for column in self))
 
-
-class Shifts(NamedTuple):
+class Draws(NamedTuple):
     """Draws ``[draw, feature]`` from a Gaussian. A row gets the same one, whichever rank holds it."""
 
-    draws: Array
+    values: Array
 
     @classmethod
-    def drawn_from(cls, covariance: Array) -> "Shifts":
+    def of_gaussian(cls, covariance: Array) -> "Draws":
         """Draw with a mean of zero."""
         scale = np.sqrt(covariance.diagonal()).clip(1e-150)
         variances, axes = np.linalg.eigh(covariance / np.outer(scale, scale))
         root = (axes * np.sqrt(np.where(variances > 1e-9, variances, 0))) @ axes.T
-        return cls(np.random.default_rng(0).standard_normal((_SHIFTS, len(root))) @ root * scale)
+        return cls(np.random.default_rng(0).standard_normal((_DRAWS, len(root))) @ root * scale)
 
     def of(self, numbers: Array) -> Array:
         """Give the draws of some rows."""
-        return np.asarray(self.draws[numbers % _SHIFTS])
+        return np.asarray(self.values[numbers % _DRAWS])
 
 
 @dataclass(frozen=True)
@@ -161,19 +161,19 @@ class Dataset:
         """The number of folds."""
         return int(self.folds.max()) + 1
 
-    def __iter__(self) -> Iterator[Rows]:
+    def __iter__(self) -> Iterator[Labelled]:
         for block in self.blocks():
             item = block.number // self.per_item
-            yield Rows(*block, self.labels[item], self.groups[item], self.folds[item])
+            yield Labelled(*block, self.labels[item], self.groups[item], self.folds[item])
 
     def row_count(self) -> int:
         """Count the rows of all ranks."""
         return int(self.world.sum(np.array([sum(len(block.number) for block in self.blocks())]))[0])
 
-    def complete(self) -> Iterator[Rows]:
+    def complete(self) -> Iterator[Labelled]:
         """Yield the rows that have every feature."""
         for rows in self:
-            yield rows.where(np.flatnonzero(np.isfinite(rows.features).all(axis=1)))
+            yield where(rows, is_complete(rows.features))
 
     def mapped(self, change: Callable[[Array], Array]) -> "Dataset":
         """Give the same rows, with ``change(features)`` for features."""
@@ -187,15 +187,13 @@ class Dataset:
         """Keep the rows of one instrument."""
 
         def blocks() -> Iterator[Block]:
-            for block in self.blocks():
-                chosen = block.number % self.copies == instrument
-                yield Block(*(column[chosen] for column in block))
+            return (where(block, block.number % self.copies == instrument) for block in self.blocks())
 
         return self if self.copies == 1 else dataclasses.replace(self, blocks=blocks)
 
     def shifted(self, covariance: Array) -> "Dataset":
         """Move each row by a fixed draw from a Gaussian of this covariance."""
-        shifts = Shifts.drawn_from(covariance)
+        shifts = Draws.of_gaussian(covariance)
 
         def blocks() -> Iterator[Block]:
             return (b._replace(features=b.features + shifts.of(b.number)) for b in self.blocks())
@@ -207,26 +205,34 @@ class Dataset:
         return dataclasses.replace(self, labels=np.zeros(len(self.labels), int))
 
 
-def gathered(table: Array, world: World) -> Array:
-    """Give every rank the rows ``[row, column]`` of all, as float64 and in order of their first column."""
-    joined = b"".join(world.gather(table.astype(float).tobytes()))
-    table = np.frombuffer(joined).reshape(-1, table.shape[1])
-    return table[np.argsort(table[:, 0], kind="stable")]
+def where(rows: Columns, chosen: Array | slice) -> Columns:
+    """Keep some rows."""
+    return rows._make(column[chosen] for column in rows)
 
 
-def drawn(parts: Iterable[tuple[Array, Array]], count: int, width: int, world: World) -> Array:
+def joined(parts: Iterable[Columns], kind: type[Columns]) -> Columns:
+    """Put rows together, in the order of their numbers."""
+    rows = kind._make(map(np.concatenate, zip(*parts, strict=True)))
+    return where(rows, np.argsort(rows[0], kind="stable"))
+
+
+def gathered(parts: list[Columns], kind: type[Columns], world: World) -> Columns:
+    """Give every rank the rows of all, in the order of their numbers."""
+    if world.size > 1:
+        mine = as_bytes(joined(parts, kind)._asdict() if parts else {})
+        parts = [kind._make(theirs.values()) for theirs in map(from_bytes, world.gather(mine)) if theirs]
+    return joined(parts, kind)
+
+
+def drawn(parts: Iterable[Columns], kind: type[Columns], count: int, world: World) -> Columns:
     """Give every rank the same `count` rows, spread evenly over their numbers, whoever holds them."""
-
-    def first(table: Array) -> Array:
-        return table[np.argsort(table[:, 0], kind="stable")[:count]]
-
-    kept = [np.empty((0, 1 + width))]
-    for number, values in parts:
-        turn = number * GOLDEN % 1
-        kept.append(np.c_[turn, values])
-        if sum(map(len, kept)) > 2 * count:
-            kept = [first(np.vstack(kept))]
-    return gathered(first(np.vstack(kept)), world)[:count, 1:]
+    first = np.s_[:count]
+    kept: list[Columns] = []
+    for numbers, *others in parts:
+        kept.append(kind._make([numbers * GOLDEN % 1, *others]))
+        if sum(len(part[0]) for part in kept) > 2 * count:
+            kept = [where(joined(kept, kind), first)]
+    return where(gathered(kept, kind, world), first)
 
 
 class Moments(NamedTuple):

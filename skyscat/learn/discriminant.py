@@ -3,25 +3,23 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
 
 METHODS = ("lda", "qda")
-VIEWS = 2
+RIDGE = 1e-3  # of the pooled variance: keeps the covariance of a small class invertible
 
 _ROUNDING = 1e-12
-_RIDGE = 1e-3  # of the pooled variance: keeps the covariance of a small class invertible
 _MOST_PATTERNS = 32  # of missing features, whose factors are kept
 
 
 class Scores(NamedTuple):
     """``[row, class]``: log likelihoods, by the model's method and by LDA; and log distances.
 
-    A distance ``[row, class, view]`` is the squared Mahalanobis distance under the class's own
-    covariance, per feature: first over all features, then over the core ones.
+    A distance is the squared Mahalanobis distance under the class's own covariance, per feature.
     """
 
     likelihood: Array
@@ -31,7 +29,12 @@ class Scores(NamedTuple):
     @classmethod
     def blank(cls, rows: int, classes: int) -> "Scores":
         """Make scores that are all NaN."""
-        return cls(*(np.full((rows, classes, *more), np.nan) for more in ((), (), (VIEWS,))))
+        return cls(*np.full((len(cls._fields), rows, classes), np.nan))
+
+    @property
+    def nearest(self) -> Array:
+        """``[row]``: the rms distance from the nearest class, in deviations."""
+        return np.asarray(np.exp(self.distance.min(axis=1) / 2))
 
     def on_plane(self, positions: Array) -> Array:
         """Give ``[row, 2]``: the first two LDA axes or, with two classes, the one and the log distance.
@@ -41,7 +44,7 @@ class Scores(NamedTuple):
         """
         to_axes = np.linalg.pinv(positions - positions.mean(axis=0), 1e-8).T
         coordinates = (self.linear + (positions**2).sum(axis=1) / 2) @ to_axes
-        return np.asarray(np.c_[coordinates, self.distance[..., 0].min(axis=1)][:, :2])
+        return np.asarray(np.c_[coordinates, self.distance.min(axis=1)][:, :2])
 
 
 @dataclass(eq=False)
@@ -50,18 +53,12 @@ class Discriminant:
 
     A feature that is NaN in a row is integrated out. With `pca`, decisions use only that many
     principal components of the standardised features.
-
-    `core` marks a few features that have `core_covariances` of their own, without shrinkage. Among
-    hundreds of features and few samples, shrinkage hides the tight relations that a beam or noise
-    breaks; among a few, they can be measured.
     """
 
     means: Array
     covariances: Array
     priors: Array
     total: Array
-    core: Array
-    core_covariances: Array
     method: str = "lda"
     pca: int | None = None
     _factored: dict[bytes, "_Factors"] = field(default_factory=dict, init=False, repr=False)
@@ -78,9 +75,9 @@ class Discriminant:
             intercept = (factors.means * factors.linear.T).sum(axis=1) / 2
             scores.linear[rows] = scores.likelihood[rows] = z @ factors.linear - intercept
             for c, mean in enumerate(factors.means):
-                for view, (part, whitening) in enumerate(factors.views if distances else ()):
-                    square = (((z - mean)[:, part] @ whitening[c]) ** 2).mean(axis=1)
-                    scores.distance[rows, c, view] = np.log(square + _ROUNDING)
+                if distances:
+                    square = (((z - mean) @ factors.class_roots[c]) ** 2).mean(axis=1)
+                    scores.distance[rows, c] = np.log(square + _ROUNDING)
                 if self.method == "qda":
                     root, constant = factors.quadratic[c]
                     scores.likelihood[rows, c] = constant - (((z - mean) @ root) ** 2).sum(axis=1) / 2
@@ -99,15 +96,15 @@ class Discriminant:
 
     def widened(self, covariance: Array) -> "Discriminant":
         """Add a covariance to that of every class."""
-        core = covariance[np.ix_(self.core, self.core)]
-        return replace(
-            self,
-            covariances=self.covariances + covariance,
-            core_covariances=self.core_covariances + core,
-            total=self.total + covariance,
-        )
+        return replace(self, covariances=self.covariances + covariance, total=self.total + covariance)
 
-    def posterior(self, likelihood: Array, sharpness: Any = 1.0) -> Array:
+    def whitening(self, features: Array) -> tuple[Array, Array]:
+        """Give the usable columns of one row, and what whitens the pooled covariance of those."""
+        columns = np.isfinite(features) & self.varying
+        factors = self._factors(columns)
+        return columns, factors.pooled_root / factors.scale[:, None]
+
+    def posterior(self, likelihood: Array, sharpness: Array | float = 1.0) -> Array:
         """Give the log probabilities ``[..., class]``, for likelihoods multiplied by `sharpness`."""
         with np.errstate(divide="ignore", invalid="ignore"):
             logits = likelihood * sharpness + np.log(self.priors)
@@ -144,13 +141,18 @@ class Discriminant:
         return self._factored[key]
 
 
+def likeliest_instrument(models: Sequence[Discriminant], features: Array) -> Array:
+    """Give the position of the one of several instruments' models under which each row is likeliest."""
+    if len(models) == 1:
+        return np.zeros(len(features), int)
+    return np.asarray(np.argmax([model.evidence(features) for model in models], axis=0))
+
+
 def scores_by_instrument(
     models: Sequence[Discriminant], features: Array, *, distances: bool = True
 ) -> Scores:
-    """Score each row by the one of several instruments' models under which it is likeliest."""
-    if len(models) == 1:
-        return models[0].scores(features, distances=distances)
-    best = np.argmax([model.evidence(features) for model in models], axis=0)
+    """Score each row by the model of its likeliest instrument."""
+    best = likeliest_instrument(models, features)
     scores = Scores.blank(len(features), len(models[0].priors))
     for index in np.unique(best):
         own = models[index].scores(features[best == index], distances=distances)
@@ -169,7 +171,7 @@ class _Factors:
         self.means = (model.means[:, columns] - self.centre) / self.scale
         self.pooled = self._scaled(np.tensordot(model.priors, model.covariances, 1))
         self.pooled += np.diag(np.where(np.diag(self.pooled) < _ROUNDING, np.sqrt(_ROUNDING), 0))
-        self.ridge = _RIDGE * np.diag(np.diag(self.pooled))
+        self.ridge = RIDGE * np.diag(np.diag(self.pooled))
 
     def _scaled(self, covariance: Array) -> Array:
         return np.asarray(covariance[np.ix_(self.columns, self.columns)] / np.outer(self.scale, self.scale))
@@ -202,15 +204,9 @@ class _Factors:
         return [(self.basis @ root, np.log(abs(np.diag(root))).sum()) for root in roots]
 
     @functools.cached_property
-    def views(self) -> list[tuple[Array, list[Array]]]:
-        """For each view, its features and what whitens them in each class."""
-        whole = np.ones(len(self.scale), bool), list(map(_inverse_root, self._covariances()))
-        core, kept = self.model.core[self.columns], self.columns[self.model.core]
-        if not core.any():
-            return [whole, whole]
-        scale = self.scale[core]
-        small = self.model.core_covariances[:, kept][:, :, kept] / np.outer(scale, scale)
-        return [whole, (core, list(map(_inverse_root, small + self.ridge[np.ix_(core, core)])))]
+    def class_roots(self) -> list[Array]:
+        """What whitens each class, over all the features."""
+        return list(map(_inverse_root, self._covariances()))
 
 
 def _inverse_root(covariance: Array) -> Array:

@@ -3,7 +3,7 @@
 Importing scikit-learn takes over a second, so no command imports this module.
 """
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,7 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.learn import calibration, folds, regression, ridge
 from skyscat.learn.dataset import COMMON, Dataset, blocks_of
+from skyscat.learn.novelty import Ranking
 from skyscat.results.estimator import Estimator
 
 
@@ -85,7 +86,7 @@ class LDA(ClassifierMixin, _OnFeatures):
         self.shrinkage = shrinkage
         self.pca = pca
 
-    def fit(self, X: ArrayLike, y: ArrayLike, groups: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, groups: folds.Labels | None = None) -> Self:
         """Train on the features `X` ``[sample, feature]``, with a label in `y` for each sample.
 
         With `groups`, one for each sample, calibrate and score on held-out groups too.
@@ -103,7 +104,7 @@ class LDA(ClassifierMixin, _OnFeatures):
             raise InputError("the labels y hold an infinity")
         group = np.zeros(len(x), int) if groups is None else folds.group_numbers(groups, len(x))
         data = Dataset.in_memory(x, index, group, folds.folds_by_class(index, group))
-        self.model_ = calibration.train(data, np.zeros(x.shape[1], bool), options)
+        self.model_, _ = calibration.train(data, options)
         self.classes_, self.held_out_ = classes, self.model_.held_out
         return self
 
@@ -156,7 +157,7 @@ class Regressor(RegressorMixin, _OnFeatures):
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: ArrayLike, y: ArrayLike, groups: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, groups: folds.Labels | None = None) -> Self:
         """Train on the features `X` ``[sample, feature]``, for `y` ``[sample]`` or ``[sample, target]``.
 
         Samples that are not independent, such as slices of one cube, must share one of the `groups`.
@@ -170,13 +171,15 @@ class Regressor(RegressorMixin, _OnFeatures):
         labels = numbers.reshape(len(x), -1)
         group = folds.group_numbers(_first_copies(x) if groups is None else groups, len(x))
         data = Dataset.in_memory(x, labels, group, folds.folds_by_value(labels, group))
-        self.model_ = regression.train(data, options)
+        self.model_, distances = regression.train(data, options)
+        self.ranking_ = Ranking.of(distances, x.shape[1])
         self.label_shape_, self.held_out_ = numbers.shape[1:], self.model_.held_out
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Array | tuple[Array, Array]:
         """Give the estimates, shaped as the labels were, and with `return_std` their standard errors."""
-        values, errors = (part.reshape(-1, *self.label_shape_) for part in self._judge(X)[:2])
+        found = self._judge(X)
+        values, errors = (part.reshape(-1, *self.label_shape_) for part in (found.values, found.errors))
         return (values, errors) if return_std else values
 
     def covariance(self, X: ArrayLike) -> Array:
@@ -186,12 +189,13 @@ class Regressor(RegressorMixin, _OnFeatures):
 
     def novelty(self, X: ArrayLike) -> Array:
         """Give how far each sample is from those of the training. Above 3, do not trust its error bar."""
-        return self._judge(X).novelty
+        found = self._judge(X)
+        return self.ranking_(found.distance, found.beyond)
 
     def _judge(self, X: ArrayLike) -> regression.Estimate:
         parts = [self.model_.judge(block.features, block.exposure) for block in blocks_of(self._features(X))]
         verdict = regression.Estimate(*map(np.concatenate, zip(*parts, strict=True)))
-        _check_judged(verdict.novelty)
+        _check_judged(verdict.distance)
         return verdict
 
 

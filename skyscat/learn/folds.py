@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,13 +10,15 @@ from numpy.typing import ArrayLike
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 
-FOLDS = 5
+Labels: TypeAlias = Iterable[object]  # text or numbers, one for each sample
+
+FOLDS = 5  # so that a held-out score is that of four fifths of the training
 LEAST_GROUPS = 3  # of a regression: each fold's error bars come from the misses of two others
 
 _ROUNDING = 3e-5  # of a signature: float32 with a zero level of a thousand deviations
 
 
-def numbered(values: Iterable[Any], count: int, what: str) -> tuple[Array, Array]:
+def numbered(values: Labels, count: int, what: str) -> tuple[Array, Array]:
     """Give the distinct labels or groups, sorted, and the number of each of the `count` values."""
     array = np.array(list(values))
     if array.shape != (count,):
@@ -26,7 +28,7 @@ def numbered(values: Iterable[Any], count: int, what: str) -> tuple[Array, Array
     return np.unique(array, return_inverse=True)
 
 
-def class_numbers(labels: Iterable[Any], count: int) -> tuple[Array, Array]:
+def class_numbers(labels: Labels, count: int) -> tuple[Array, Array]:
     """Give the classes, sorted, and the number of each sample's."""
     classes, index = numbered(labels, count, "labels")
     if len(classes) < 2:
@@ -34,7 +36,7 @@ def class_numbers(labels: Iterable[Any], count: int) -> tuple[Array, Array]:
     return classes, index
 
 
-def group_numbers(groups: Iterable[Any] | None, count: int) -> Array:
+def group_numbers(groups: Labels | None, count: int) -> Array:
     """Give each sample's group as a number. A sample whose group is None is a group of its own."""
     given = [None] * count if groups is None else list(groups)
     if len(given) != count:

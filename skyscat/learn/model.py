@@ -9,26 +9,30 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
-from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError, remark
+from skyscat.arrays import Array, Json, PathLike
+from skyscat.errors import InputError, about, remark
 from skyscat.io.netcdf import Contents, write_dataset
-from skyscat.learn import gauge
+from skyscat.learn import migrations, storage
+from skyscat.learn.amplitude import amplitude_helps
 from skyscat.learn.calibration import Classification
-from skyscat.learn.describing import Study
+from skyscat.learn.dataset import is_complete, where
 from skyscat.learn.folds import Strata
-from skyscat.learn.instrument import Instrument, Noise, Range
-from skyscat.learn.judging import Judge, Judging, NewMap
+from skyscat.learn.judging import Judging, NewMap
+from skyscat.learn.measuring import Sampler, seed_of
+from skyscat.learn.migrations import OldNovelty
+from skyscat.learn.novelty import Novelty
+from skyscat.learn.nuisances import Instrument, NoiseLike, Range
 from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import Regression
-from skyscat.learn.storage import model_contents, model_from
-from skyscat.learn.training import Measuring, Selection, TrainingSet
-from skyscat.learn.verdicts import LISTED_CELLS
+from skyscat.learn.shifts import CUT, TOLERATED, WIDE, Response
+from skyscat.learn.table import PLAIN, Table, tabulated
+from skyscat.learn.verdicts import fields_of
 from skyscat.maps.fields import Field, Grid
 from skyscat.maps.skymap import SkyMap
-from skyscat.pipeline.observing import MapFile, Masking, Treatment
-from skyscat.pipeline.survey import Reading, Survey, as_masking, is_one_map
-from skyscat.results.descriptor import Descriptor, FeatureTable
+from skyscat.pipeline import MapFile, Masking, Reading, Survey, Treatment, as_masking, is_one_map
+from skyscat.results.descriptor import Descriptor
 from skyscat.results.estimator import Estimator
+from skyscat.results.features import FeatureTable
 from skyscat.results.registry import descriptor_name
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.work import Runner
@@ -54,7 +58,7 @@ def survey_of(
         if masks is not None:
             raise InputError("`mask=` has a mask for each map or channel, so `masks=` cannot be given too")
         mask, masks = None, mask
-    shared, own = (as_masking(mask, reading.nest, geometry),), None if masks is None else list(masks)
+    shared, own = (as_masking(mask, reading.nest),), None if masks is None else list(masks)
     return Survey(list(maps), geometry, reading, shared, own, treatment, keep_zeros)
 
 
@@ -88,7 +92,7 @@ class SkyModel(Estimator, Generic[Learnt]):
     cells: int | None
     nside: int | None
     beam: Range
-    noise: Noise
+    noise: NoiseLike
     exact: bool
     min_scale: float | None
     map_transform: str | None
@@ -106,11 +110,11 @@ class SkyModel(Estimator, Generic[Learnt]):
     instrument_: Instrument
     columns_: Array
     offsets_: Array
-    gauge_: gauge.Gauge | None
-    mean_model_: Classification | None
+    response_: Response | OldNovelty | None
+    novelty_: Novelty | OldNovelty
     mask_: SkyMap | Array | None
     evened_: bool
-    inputs_: dict[str, Any]
+    inputs_: Json
 
     @property
     def table_(self) -> FeatureTable:
@@ -126,15 +130,14 @@ class SkyModel(Estimator, Generic[Learnt]):
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a netCDF file, which `skyscat.load` reads. Under MPI, any or all ranks may call this."""
         self.check_fitted()
-        contents = model_contents(self.CONTENT, self.get_params(deep=False), vars(self), self._contents())
-        coordinates = {**contents.coordinates, "feature": ("feature", np.array(self.feature_names_))}
-        write = functools.partial(write_dataset, dataset=contents._replace(coordinates=coordinates))
+        write = functools.partial(write_dataset, dataset=self._contents())
         write_from_any_rank(path, write, overwrite=overwrite)
 
     @classmethod
     def from_dataset(cls, dataset: "xr.Dataset") -> Self:
         """Rebuild the model that `save` wrote."""
-        parameters, learnt = model_from(dataset)
+        dataset = migrations.upgraded(dataset)
+        parameters, learnt = storage.model_from(dataset)
         model = cls(**parameters)
         vars(model).update(learnt)
         model._restore(dataset)
@@ -147,10 +150,18 @@ class SkyModel(Estimator, Generic[Learnt]):
 
         Of several channels, it gives the first.
         """
-        study = self._study(maps, mask, reading)
-        tasks = (NewMap(study, index, self.reading_) for index in range(len(study.survey)))
-        fields = (task.observed(self.instrument_ if simulated else Instrument()) for task in tasks)
-        return [_shown(field) for field in fields]
+        survey, sampler = self._new_survey(maps, mask, reading), self._sampler
+        shown = []
+        for position in range(len(survey)):
+            new = NewMap(survey, position, self.reading_)
+            field = new.read(sampler).gathered()
+            with about(new.name):
+                if simulated:
+                    random = np.random.default_rng(seed_of(field))
+                    greatest = [nuisance.drawn(random)[-1] for nuisance in self.instrument_.nuisances]
+                    field = self.instrument_.applied(field, greatest, random)
+                shown.append(_shown(sampler.transformed(field)))
+        return shown
 
     def departures(self, features: Array) -> Array:
         """Give ``[scale]``: how far a map's `features` of each scale lie from the training's, in deviations.
@@ -159,19 +170,29 @@ class SkyModel(Estimator, Generic[Learnt]):
         """
         table = self.table_
         by_scale = table.coarsest == np.arange(len(table.wavelengths))[:, None]
-        return np.exp((self.mean_model_ or self.model_).distance(np.where(by_scale, features, np.nan)) / 2)
+        return (self.novelty_.mean_model or self.model_).distance(np.where(by_scale, features, np.nan))
 
     @abstractmethod
-    def _contents(self) -> Contents:
+    def _own_contents(self) -> Contents:
         """Lay out `model_` and its labels."""
 
     @abstractmethod
     def _restore(self, dataset: "xr.Dataset") -> None:
-        """Undo `_contents`."""
+        """Undo `_own_contents`."""
 
     @abstractmethod
-    def _room_to_improve(self) -> bool:
+    def _could_improve(self) -> bool:
         """Tell whether the held-out score is one that more features could clearly better."""
+
+    @property
+    def _sampler(self) -> Sampler:
+        return Sampler(self.descriptor_, self.spins_, self.cells, self.min_sky, self.map_transform)
+
+    def _contents(self) -> Contents:
+        own = self._own_contents()
+        coordinates = {**own.coordinates, "feature": ("feature", np.array(self.feature_names_))}
+        own = own._replace(coordinates=coordinates)
+        return storage.model_contents(self.CONTENT, self.get_params(deep=False), vars(self), own)
 
     def _training_survey(self, maps: Any, mask: Any, masks: Any, reading: Reading | None) -> Survey:
         if not 0 < self.min_sky <= 1 or not 0 <= (self.min_scale or 0) < math.inf:
@@ -201,55 +222,53 @@ class SkyModel(Estimator, Generic[Learnt]):
         labels: Array,
         groups: Array,
         strata: Strata,
-        train: Callable[[TrainingSet, Selection], Learnt],
+        train: Callable[[Table, Array], tuple[Learnt, Array]],
         runner: Runner,
     ) -> None:
-        """Measure the maps, and `train` on their features."""
-        plain = {name: value for name, value in self.get_params().items() if name != "noise"}
+        """Measure the maps into a table, and `train` on that and its groups."""
+        parameters = self.get_params()
+        plain = {name: value for name, value in parameters.items() if name != "noise"}
         world = agreed_world(survey, labels, groups, plain, mpi=self.mpi)
         with world.together():
             survey, first, came_on = fixed_by_first(survey, runner.skip_bad)
             grid = Grid(survey.geometry, first.grid.shape)
             descriptor = (self.descriptor or ScatCov()).resolved(grid, self.cells)
-            table = descriptor.table(grid, self.cells, first.spins)
-            first_scale = self._first_scale(table.wavelengths, bool(grid.nside))
-            instrument = Instrument.of(self.beam, self.noise, self.exact, first.grid, survey.reading.nest)
+            features = descriptor.table(grid, self.cells, first.spins)
+            first_scale = self._first_scale(features.wavelengths, bool(grid.nside))
+            instrument = Instrument.of(parameters, self.exact, first.grid, survey.reading.nest)
             mask, masking = _shared_mask(survey.shared[0], came_on), survey.shared[0].record()
-        units = {c.name: c.unit for c in first.channels if descriptor.amplitude or instrument.noise[1]}
-        study = Study(survey.in_units(units), descriptor, self.cells, self.min_sky, instrument, first.spins)
-        if world.size > 1:
-            world.agree(digest(instrument.noise, instrument.depth is None), "noise")
-        with Measuring(study, strata, table, runner, world).training_set() as found:
-            selection = found.select(table, first_scale)
-            self.model_ = train(found, selection)
+        world.agree(digest(instrument.noise.low, instrument.noise.high), "noise")
+        if descriptor.amplitude or instrument.noise.high:
+            survey = survey.in_units(first.units)
+
+        sampler = Sampler(descriptor, first.spins, self.cells, self.min_sky, self.map_transform)
+        kinds = [*TOLERATED, WIDE, CUT] if grid.nside and not self.cells else [*TOLERATED, WIDE]
+        width = len(features.names)
+        with tabulated(survey, sampler, instrument, strata, width, runner, world, kinds=kinds) as whole:
+            table = whole.select(features, first_scale)
+            groups = table.merged(groups)
+            self.model_, held_out_distances = train(table, groups)
+        self.novelty_ = Novelty.fitted(held_out_distances, table, groups)
+        self.response_ = _response(table)
+
         self.descriptor_, self.instrument_ = descriptor, instrument
         self.grid_, self.spins_ = grid, first.spins
-        self.units_ = units if descriptor.amplitude else {}
-        self.columns_, self.offsets_ = selection.columns, selection.offsets
-        self.mask_, self.evened_ = mask, found.evened
+        self.units_ = first.units if descriptor.amplitude else {}
+        self.columns_, self.offsets_ = np.isin(np.arange(width), table.columns), table.offsets
+        self.mask_, self.evened_ = mask, table.evened
         self.reading_ = _choices(survey)
-        kept = zip(found.records, labels[found.used], strict=True)
+        kept = zip(table.records, labels[table.maps.position], strict=True)
         records = [record | {"label": label.tolist()} for record, label in kept]
         treated = {"nside": self.nside, "transform": self.map_transform}
         self.inputs_ = {"maps": records, **masking, **treated, "skipped": list(runner.skipped.values())}
-        self._fit_means(found, selection, strata, found.merged(groups))
-
-    def _fit_means(self, found: TrainingSet, selection: Selection, strata: Strata, groups: Array) -> None:
-        """Learn what judges a map as a whole, and say if its amplitude should be among the features."""
-        means = found.means_of(selection)
-        self.gauge_ = gauge.fit_gauge(means, selection.fine, groups, self.instrument_)
-        self.mean_model_ = None
-        if self.cells:
-            tolerance = found.tolerance(selection, of_means=True)
-            self.mean_model_ = gauge.fit_mean_model(means, selection.core, strata.number, groups, tolerance)
-        offered = self.descriptor_.get_params().get("amplitude") is False and self._room_to_improve()
-        if offered and gauge.amplitude_helps(means, strata.targets):
+        offered = descriptor.get_params().get("amplitude") is False and self._could_improve()
+        if offered and amplitude_helps(table):
             remark(
                 "the maps' amplitude tells much of their labels, and the features leave it out; "
                 "if the data are calibrated as the simulations are, train with `amplitude=True`"
             )
 
-    def _study(self, maps: Any, mask: Any, reading: Reading | None) -> Study:
+    def _new_survey(self, maps: Any, mask: Any, reading: Reading | None) -> Survey:
         """Prepare maps for the trained model. They have their own beam and noise."""
         self.check_fitted()
         reading = self._with_ordering(reading or Reading(), self.descriptor_)
@@ -257,9 +276,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         survey: Survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, self.keep_zeros)
         stored = Masking(() if self.mask_ is None else (self.mask_,))
         survey = dataclasses.replace(survey, shared=(*survey.shared, stored), shape=self.grid_.shape)
-        return Study(
-            survey.in_units(self.units_), self.descriptor_, self.cells, self.min_sky, spins=self.spins_
-        )
+        return survey.in_units(self.units_)
 
     def _apply(
         self, maps: Any, mask: Any, reading: Reading | None, runner: Runner | None, *names: str
@@ -267,44 +284,25 @@ class SkyModel(Estimator, Generic[Learnt]):
         """Judge maps. Gives the arrays of those `names`, and the fields of `Verdicts`."""
         self.check_fitted()
         single = is_one_map(maps, self.grid_.geometry)
-        study = self._study([maps] if single else maps, mask, reading)
-        world = agreed_world(study.survey, self.cells, mpi=self.mpi)
-        learnt = self.model_, self.mean_model_, self.gauge_, self.columns_, self.offsets_, self.grid_
-        judge = Judge(*learnt, exact=self.instrument_.exact)
-        key = digest(judge.key(), self.reading_)
+        survey, sampler = self._new_survey([maps] if single else maps, mask, reading), self._sampler
+        world = agreed_world(survey, self.cells, mpi=self.mpi)
+        learnt = self.columns_, self.offsets_, self.model_, self.instrument_, self.response_, self.novelty_
+        key = functools.cache(lambda: storage.digest_of(self._contents()))
 
-        def task(index: int) -> Judging:
-            return Judging(judge, key, NewMap(study, index, self.reading_))
+        def task(position: int) -> Judging:
+            return Judging(NewMap(survey, position, self.reading_), sampler, *learnt, key)
 
-        results = (runner or Runner()).gather(world, len(study.survey), task)
-        numbers = np.unique(np.concatenate([result["cells"] for result in results.values()]))
-        if (self.cells or 1) <= LISTED_CELLS:
-            numbers = np.arange(study.rows)
-        maps_kept = 0 if single else slice(None)
+        results = (runner or Runner()).gather(world, len(survey), task)
+        fields = fields_of(list(results.values()), names, self.cells, single=single)
+        return fields | {"names": tuple(map(survey.name, results))}
 
-        def by_map(name: str) -> Array:
-            return np.stack([result[name] for result in results.values()])
 
-        def by_cell(name: str, elsewhere: float = np.nan) -> Array:
-            first: Array = results[min(results)][name]
-            table = np.full((len(results), len(numbers), *first.shape[1:]), elsewhere)
-            for row, result in zip(table, results.values(), strict=True):
-                row[np.searchsorted(numbers, result["cells"])] = result[name]
-            return np.asarray(table[maps_kept, slice(None) if self.cells else 0])
-
-        return {
-            **{name: by_cell(name) for name in (*names, "novelty")},
-            **{
-                name: np.asarray(by_map(name)[maps_kept]) for name in ("beam", "noise", "outside", "features")
-            },
-            "sky": by_cell("sky", 0.0),
-            "cells": self.cells,
-            "cell_numbers": numbers,
-            "names": tuple(map(study.survey.name, results)),
-            "frames": tuple(frame or None for frame in by_map("frame").tolist()),
-            "nsides": tuple(by_map("nside").tolist()),
-            "instruments": tuple(by_map("instrument").tolist()),
-        }
+def _response(table: Table) -> Response | None:
+    """Learn how the instrument shifts a map's features, if some were measured through another."""
+    means = where(table.means, is_complete(table.means.features))
+    if (means.kind == PLAIN).all() or not (means.kind == PLAIN).any():
+        return None
+    return Response.fitted(means.position, means.levels, means.features)
 
 
 def _shared_mask(masking: Masking, grid: Grid) -> SkyMap | Array | None:

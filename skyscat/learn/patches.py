@@ -12,7 +12,8 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.maps.fields import Channel, Field, Grid
-from skyscat.results.descriptor import Descriptor, Features, FeatureTable, Spins, eroded_fractions
+from skyscat.results.descriptor import Descriptor, Spins
+from skyscat.results.features import Features, FeatureTable, eroded_fractions
 from skyscat.sphere import healpix
 
 CELL_SIDE = 32  # pixels, by default

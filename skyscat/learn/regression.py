@@ -9,11 +9,11 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.learn.dataset import Dataset, class_moments, drawn, one_blas_thread, shrunk
+from skyscat.learn.dataset import Dataset, class_moments, drawn, one_blas_thread, shrunk, where
 from skyscat.learn.folds import label_span
-from skyscat.learn.ridge import Basis, Evaluation, Options, Surface, evaluate, fit_surfaces
+from skyscat.learn.ridge import Evaluation, Options, Surface, evaluate, fit_surfaces
 
-SHOWN_POINTS = 1500
+_SHOWN_POINTS = 1500  # more would hide each other in a plot
 _MOST_RESIDUALS = 100_000  # held-out rows that every rank keeps, for the error bars
 
 _PRIOR = 0.3  # the deviation expected of each term of the log variance, before any residual is seen
@@ -24,16 +24,19 @@ _LEAST_VARIANCE = 1e-16  # of the labels' own
 class Residuals(NamedTuple):
     """Held-out rows. Labels and values are ``[row, target]``, in units of the labels' deviation."""
 
+    number: Array
     truth: Array
-    fitted: Evaluation
+    values: Array
+    variance: Array
+    distance: Array
     exposure: Array
     group: Array
     fold: Array
 
-    def where(self, chosen: Array) -> "Residuals":
-        """Keep some rows."""
-        fitted = Evaluation(*(column[chosen] for column in self.fitted))
-        return Residuals(self.truth[chosen], fitted, *(column[chosen] for column in self[2:]))
+    @property
+    def fitted(self) -> Evaluation:
+        """What the surface gave."""
+        return Evaluation(self.values, self.variance, self.distance)
 
 
 def _cues(fitted: Evaluation, exposure: Array) -> Array:
@@ -77,11 +80,11 @@ def fit_error_model(residuals: Residuals) -> ErrorModel:
     from scipy import special
     from sklearn.linear_model import GammaRegressor
 
-    complete = residuals.fitted.variance.max(axis=1) == 0
-    residuals = residuals.where(complete) if complete.any() else residuals
+    complete = residuals.variance.max(axis=1) == 0
+    residuals = where(residuals, complete) if complete.any() else residuals
     cues = _cues(residuals.fitted, residuals.exposure)
     span = np.quantile(cues, [0.005, 0.995], axis=0)
-    squares = (residuals.fitted.values - residuals.truth) ** 2 * residuals.exposure[:, None] + _LEAST_VARIANCE
+    squares = (residuals.values - residuals.truth) ** 2 * residuals.exposure[:, None] + _LEAST_VARIANCE
     terms, weights = _terms(cues, span)[:, 1:], []
     for square, count in zip(squares.T, _independent(squares, residuals.group), strict=True):
         fit = GammaRegressor(alpha=2 / (_PRIOR**2 * count), solver="newton-cholesky", tol=1e-8)
@@ -131,11 +134,6 @@ class HeldOutErrors:
     exact_rms: Array | None = None
     targets: tuple[str, ...] = ()
 
-    def correlation(self) -> Array:
-        """Give ``[target, target]``: that of the residuals of the `points`, each over its error bar."""
-        label, estimate, error = self.points.transpose(1, 0, 2)
-        return _correlation((estimate - label) / error)
-
     def summaries(self) -> list[str]:
         """Give the scores of each target in a line."""
         columns = zip(self.rms, *self.interval, self.chance, *self.coverage, strict=True)
@@ -155,7 +153,8 @@ class HeldOutErrors:
         return "\n".join(name + summary for name, summary in zip(names, self.summaries(), strict=True))
 
 
-def _correlation(pulls: Array) -> Array:
+def correlation_of(pulls: Array) -> Array:
+    """Give ``[target, target]``: that of residuals ``[row, target]``, each over its error bar."""
     unit = pulls / np.linalg.norm(pulls, axis=0).clip(_LEAST_VARIANCE)
     return np.asarray(unit.T @ unit)
 
@@ -166,22 +165,20 @@ def _held_out_errors(residuals: Residuals, varied: Residuals, level: Array, scal
 
     errors, folds = np.empty_like(residuals.truth), np.unique(residuals.fold)
     for fold in folds:
-        own = residuals.where(residuals.fold == fold)
-        errors[residuals.fold == fold] = fit_error_model(varied.where(varied.fold != fold))(
+        own = where(residuals, residuals.fold == fold)
+        errors[residuals.fold == fold] = fit_error_model(where(varied, varied.fold != fold))(
             own.fitted, own.exposure
         )
-    miss = residuals.fitted.values - residuals.truth
+    miss = residuals.values - residuals.truth
     rms, count = np.sqrt(np.mean(miss**2, axis=0)), _independent(miss**2 + _LEAST_VARIANCE, residuals.group)
-    points = np.stack(
-        [level + scale * residuals.truth, level + scale * residuals.fitted.values, scale * errors], 1
-    )
+    points = np.stack([level + scale * residuals.truth, level + scale * residuals.values, scale * errors], 1)
     return HeldOutErrors(
         rms=scale * rms,
         bias=scale * miss.mean(axis=0),
         interval=scale * rms * np.sqrt(count / special.chdtri(count, [[0.025], [0.975]])),
         chance=scale * residuals.truth.std(axis=0),
         coverage=np.array([np.mean(abs(miss) <= bars * errors, axis=0) for bars in (1, 2)]),
-        points=points[:SHOWN_POINTS],
+        points=points[:_SHOWN_POINTS],
         samples=len(miss),
         groups=len(np.unique(residuals.group)),
         folds=len(folds),
@@ -189,11 +186,21 @@ def _held_out_errors(residuals: Residuals, varied: Residuals, level: Array, scal
 
 
 class Estimate(NamedTuple):
-    """Estimates and their standard errors ``[row, target]``, and the novelty of each row."""
+    """Estimates and their standard errors ``[row, target]``.
+
+    Attributes
+    ----------
+    distance
+        The rms from the training, in the deviations of a sample with as much sky.
+    beyond
+        The error bars by which an estimate lies outside the labels of the training.
+
+    """
 
     values: Array
     errors: Array
-    novelty: Array
+    distance: Array
+    beyond: Array
 
     def softened(self, trust: float) -> "Estimate":
         """Weigh the evidence by `trust`, which is below 1."""
@@ -217,10 +224,8 @@ class Regression:
         The labels' mean, deviation, and ``[(least, greatest), target]``.
     surface, error_model
         Give standardised labels and their errors, from standardised features.
-    typical
-        The mean and deviation of the log distance of held-out samples.
     error_correlation
-        ``[target, target]``: that of the held-out residuals, each over its error bar. None if unknown.
+        ``[target, target]``: that of the held-out residuals, each over its error bar.
     sway
         The rms change in each estimate under the tolerated shifts. None for an exact model.
 
@@ -234,28 +239,13 @@ class Regression:
     span: Array
     surface: Surface
     error_model: ErrorModel
-    typical: Array
     held_out: HeldOutErrors
-    error_correlation: Array | None = None
+    error_correlation: Array
     sway: Array | None = None
 
-    def arrays(self) -> dict[str, Array]:
-        """Give every array that `judge` uses, by name."""
-        own = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        cues = {"cue_span": self.error_model.span, "cue_weights": self.error_model.weights}
-        return own | self.surface.basis._asdict() | {"weights": self.surface.weights} | cues
-
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, Array], held_out: HeldOutErrors) -> "Regression":
-        """Undo `arrays`."""
-        own = dict(arrays)
-        surface = Surface(Basis(own.pop("projection"), own.pop("centres")), own.pop("weights"))
-        error_model = ErrorModel(own.pop("cue_span"), own.pop("cue_weights"))
-        return cls(surface=surface, error_model=error_model, held_out=held_out, **own)
-
     def distance(self, features: Array) -> Array:
-        """Give the logarithm of each row's squared Mahalanobis distance from the training, per feature."""
-        return self._evaluate(features).distance
+        """Give each row's rms distance from the training, in deviations."""
+        return np.asarray(np.exp(self._evaluate(features).distance / 2))
 
     def _evaluate(self, features: Array) -> Evaluation:
         x = standardised(features, self.mean, self.deviation)
@@ -263,37 +253,35 @@ class Regression:
             return evaluate(self.surface, np.zeros(x.shape[1]), self.correlation, x)
 
     def judge(self, features: Array, exposure: Array, excess: float = 1.0) -> Estimate:
-        """Estimate the labels; NaN for a row without features. Tolerated shifts count `excess` times.
-
-        The novelty is the larger of the deviations by which a row lies beyond the typical distance,
-        and the error bars by which an estimate lies outside the labels of the training.
-        """
+        """Estimate the labels; NaN for a row without features. Tolerated shifts count `excess` times."""
         fitted = self._evaluate(features)
         exposure = np.where(exposure > 0, exposure, np.nan)
-        values, errors = (
-            self.level + self.scale * fitted.values,
-            self.scale * self.error_model(fitted, exposure),
-        )
+        values = self.level + self.scale * fitted.values
+        errors = self.scale * self.error_model(fitted, exposure)
         if self.sway is not None:
             errors = np.sqrt(errors**2 + max(excess**2 - 1, 0) * self.sway**2)
-        far = (fitted.distance + np.log(exposure) - self.typical[0]) / self.typical[1]
-        outside = (np.maximum(self.span[0] - values, values - self.span[1]) / errors).max(axis=1)
-        return Estimate(values, errors, np.where(outside > 0, np.maximum(far, outside), far))
+        least, greatest = self.span
+        beyond = (np.maximum(least - values, values - greatest) / errors).max(axis=1).clip(0)
+        return Estimate(values, errors, _rms_distance(fitted, exposure), beyond)
 
 
-def train(data: Dataset, options: Options, tolerance: Array | None = None) -> Regression:
-    """Fit a model to the rows of all ranks, whose labels are ``[item, target]``.
+def _rms_distance(fitted: Evaluation, exposure: Array) -> Array:
+    return np.asarray(np.sqrt(np.exp(fitted.distance) * exposure))
 
-    The estimates resist shifts of the features that have the covariance `tolerance`, and the error
-    bars allow for them.
+
+def train(data: Dataset, options: Options, tolerance: Array | None = None) -> tuple[Regression, Array]:
+    """Fit a model to the rows of all ranks, and give the distances of some that were held out.
+
+    The labels are ``[item, target]``. The estimates resist shifts of the features that have the covariance
+    `tolerance`, and the error bars allow for them.
     """
     labels = data.labels[data.folds >= 0]
     span = label_span(labels)
     level, scale = labels.mean(axis=0), labels.std(axis=0)
     with one_blas_thread():
-        data, mean, deviation = standardised_dataset(data)
+        data, mean, deviation = _standardised_dataset(data)
         data = dataclasses.replace(data, labels=(data.labels - level) / scale)
-        means, correlations = gaussians(data)
+        means, correlations = _gaussians(data)
         if tolerance is not None:
             tolerance = standardised(standardised(tolerance, 0, deviation).T, 0, deviation)
             correlations += tolerance
@@ -302,20 +290,18 @@ def train(data: Dataset, options: Options, tolerance: Array | None = None) -> Re
         exact_rms = sway = None
         if tolerance is not None:
             varied = _residuals(data.shifted(tolerance), surfaces, means, correlations)
-            sway = scale * np.sqrt(np.mean((varied.fitted.values - residuals.fitted.values) ** 2, axis=0))
+            sway = scale * np.sqrt(np.mean((varied.values - residuals.values) ** 2, axis=0))
             exact = _residuals(data, fit_surfaces(data, options, like=surfaces), means, correlations)
-            exact_rms = scale * np.sqrt(np.mean((exact.fitted.values - exact.truth) ** 2, axis=0))
-        distances = varied.fitted.distance + np.log(varied.exposure)
-        unsure = np.sqrt(1 + 4 / len(np.unique(varied.group)))
-        typical = np.array([distances.mean(), max(distances.std() * unsure, 0.05)])
+            exact_rms = scale * np.sqrt(np.mean((exact.values - exact.truth) ** 2, axis=0))
         error_model = fit_error_model(varied)
         held_out = dataclasses.replace(_held_out_errors(residuals, varied, level, scale), exact_rms=exact_rms)
-    pulls = (varied.fitted.values - varied.truth) / error_model(varied.fitted, varied.exposure)
-    learnt = surfaces[-1], error_model, typical, held_out, _correlation(pulls), sway
-    return Regression(mean, deviation, correlations[-1], level, scale, span, *learnt)
+    pulls = (varied.values - varied.truth) / error_model(varied.fitted, varied.exposure)
+    learnt = surfaces[-1], error_model, held_out, correlation_of(pulls), sway
+    model = Regression(mean, deviation, correlations[-1], level, scale, span, *learnt)
+    return model, _rms_distance(varied.fitted, varied.exposure)
 
 
-def standardised_dataset(data: Dataset) -> tuple[Dataset, Array, Array]:
+def _standardised_dataset(data: Dataset) -> tuple[Dataset, Array, Array]:
     """Standardise the features. Also gives their means, and their deviations: zero for a constant one."""
     moments = class_moments(data.as_one_class())
     if not moments.counts.all():
@@ -328,7 +314,7 @@ def standardised_dataset(data: Dataset) -> tuple[Dataset, Array, Array]:
     return data.mapped(lambda features: standardised(features, mean, deviation)), mean, deviation
 
 
-def gaussians(data: Dataset) -> tuple[Array, Array]:
+def _gaussians(data: Dataset) -> tuple[Array, Array]:
     """Give the mean and the shrunk covariance of each set's features, whatever their labels."""
     data = data.as_one_class()
     moments = class_moments(data)
@@ -344,15 +330,12 @@ def standardised(features: Array, mean: Array | float, deviation: Array) -> Arra
 def _residuals(data: Dataset, surfaces: list[Surface], means: Array, covariances: Array) -> Residuals:
     """Evaluate each row on the surface that left its fold out."""
 
-    def parts() -> Iterator[tuple[Array, Array]]:
+    def parts() -> Iterator[Residuals]:
         for rows in data:
             usable = np.isfinite(rows.features).any(axis=1) & (rows.exposure > 0)
             for fold in np.unique(rows.fold[usable]):
-                own = rows.where(usable & (rows.fold == fold))
+                own = where(rows, usable & (rows.fold == fold))
                 fitted = evaluate(surfaces[fold], means[fold], covariances[fold], own.features)
-                yield own.number, np.column_stack([own.label, *fitted, own.exposure, own.group, own.fold])
+                yield Residuals(own.number, own.label, *fitted, own.exposure, own.group, own.fold)
 
-    table = drawn(parts(), _MOST_RESIDUALS, 3 * data.labels.shape[1] + 4, data.world)
-    truth, values, variance = np.split(table[:, :-4], 3, axis=1)
-    distance, exposure, group, fold = table[:, -4:].T
-    return Residuals(truth, Evaluation(values, variance, distance), exposure, group, fold)
+    return drawn(parts(), Residuals, _MOST_RESIDUALS, data.world)

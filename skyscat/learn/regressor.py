@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
-from skyscat.learn.instrument import Noise, Range
 from skyscat.learn.model import SkyModel
+from skyscat.learn.nuisances import NoiseLike, Range
 from skyscat.learn.regression import HeldOutErrors, Regression, train
 from skyscat.learn.ridge import CENTRES, Options
 from skyscat.learn.storage import regression_contents, regression_from
-from skyscat.learn.training import Selection, TrainingSet
+from skyscat.learn.table import Table
 from skyscat.learn.verdicts import SHARED_COLUMNS, Verdicts, is_unlike
-from skyscat.pipeline.survey import Reading
+from skyscat.pipeline import Reading
 from skyscat.results.descriptor import Descriptor
 from skyscat.work import Runner
 
@@ -88,7 +89,7 @@ class Estimates(Verdicts):
         titles = [f"{kind}_{t}" for t in range(len(self.targets)) for kind in ("VALUE", "ERROR")]
         return dict(zip(titles, self._pairs(index).reshape(-1, len(titles)).T, strict=True))
 
-    def _keywords(self) -> dict[str, Any]:
+    def _keywords(self) -> dict[str, str]:
         pairs = itertools.combinations(range(len(self.targets)), 2)
         between = {f"COR{a}_{b}": f"{self.correlation[a, b]:.3f}" for a, b in pairs}
         return {f"TARGET{t}": target for t, target in enumerate(self.targets)} | between
@@ -96,10 +97,10 @@ class Estimates(Verdicts):
     def _header(self) -> list[str]:
         return columns_for(self.targets)
 
-    def _entries(self, index: int) -> Iterator[list[Any]]:
+    def _entries(self, index: int) -> Iterator[list[object]]:
         between = self.correlation[np.triu_indices(len(self.targets), 1)].round(3)
         for pairs, novelty in zip(self._pairs(index), self._by_map(self.novelty)[index], strict=True):
-            entries = [*pairs.ravel().tolist(), *between.tolist()]
+            entries: list[object] = [*pairs.ravel().tolist(), *between.tolist()]
             yield [None] * len(entries) if np.isnan(novelty) else entries
 
 
@@ -153,7 +154,7 @@ class SkyRegressor(SkyModel[Regression]):
         penalty: float | None = None,
         nside: int | None = None,
         beam: Range = None,
-        noise: Noise = None,
+        noise: NoiseLike = None,
         exact: bool = False,
         min_scale: float | None = None,
         map_transform: str | None = None,
@@ -180,12 +181,12 @@ class SkyRegressor(SkyModel[Regression]):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: ArrayLike,
         *,
         names: Sequence[str] | None = None,
         mask: Any = None,
         masks: Any = None,
-        groups: Any = None,
+        groups: folds.Labels | None = None,
         reading: Reading | None = None,
         runner: Runner | None = None,
     ) -> Self:
@@ -218,9 +219,8 @@ class SkyRegressor(SkyModel[Regression]):
         folds.folds_by_value(labels, group)  # these two refuse at once what the training would at its end
         folds.label_span(labels)
 
-        def fit(found: TrainingSet, selection: Selection) -> Regression:
-            data = found.dataset(selection, labels, found.merged(group), folds.folds_by_value)
-            tolerance = found.tolerance(selection)
+        def fit(table: Table, merged: Array) -> tuple[Regression, Array]:
+            data, tolerance = table.dataset(labels, merged, folds.folds_by_value), table.tolerance()
             return train(data, options, tolerance.instrument if tolerance else None)
 
         self._fit(survey, numbers, group, folds.Strata.of_values(labels), fit, runner)
@@ -248,17 +248,14 @@ class SkyRegressor(SkyModel[Regression]):
         found = self._apply(X, mask, reading, runner, "values", "errors")
         for name in ("values", "errors"):
             found[name] = found[name].reshape(found["novelty"].shape + self.label_shape_)
-        correlation = self.model_.error_correlation
-        if correlation is None:  # a file of the first format
-            correlation = self.held_out_.correlation()
-        return Estimates(targets=self.targets_, correlation=correlation, **found)
+        return Estimates(targets=self.targets_, correlation=self.model_.error_correlation, **found)
 
     def predict(self, X: Any, return_std: bool = False, *, mask: Any = None) -> Any:
         """Give `Estimates.values`, and with `return_std` their errors."""
         found = self.estimate(X, mask=mask)
         return (found.values, found.errors) if return_std else found.values
 
-    def score(self, X: Any, y: Any, *, mask: Any = None) -> float:
+    def score(self, X: Any, y: ArrayLike, *, mask: Any = None) -> float:
         """Give R² over the maps, or over their cells with enough sky, averaged over the targets."""
         from sklearn.metrics import r2_score
 
@@ -274,10 +271,10 @@ class SkyRegressor(SkyModel[Regression]):
         inputs = utils.InputTags(allow_nan=True)
         return utils.Tags("regressor", targets, regressor_tags=utils.RegressorTags(), input_tags=inputs)
 
-    def _room_to_improve(self) -> bool:
+    def _could_improve(self) -> bool:
         return True
 
-    def _contents(self) -> Contents:
+    def _own_contents(self) -> Contents:
         variables, _, attributes = regression_contents(self.model_)
         targets = {"target": ("target", np.array(self.targets_))}
         return Contents(variables, targets, {**attributes, "label_axes": len(self.label_shape_)})
@@ -291,7 +288,7 @@ class SkyRegressor(SkyModel[Regression]):
 from_dataset = SkyRegressor.from_dataset
 
 
-def _targets(names: Any, count: int) -> tuple[str, ...]:
+def _targets(names: Sequence[str] | None, count: int) -> tuple[str, ...]:
     if names is None:
         names = "label" if count == 1 else [f"label_{t}" for t in range(count)]
     targets = (names,) if isinstance(names, str) else tuple(map(str, names))

@@ -8,16 +8,15 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
-from skyscat.learn.dataset import GOLDEN, Dataset, Shifts, drawn
+from skyscat.learn.dataset import GOLDEN, Dataset, Draws, Labelled, drawn, where
 
 CENTRES = 800
-MOST_CENTRES = 4000
 
+_MOST_CENTRES = 4000  # a fit takes their cube in time, and their square in memory
 _DRAWS = 64  # of the features that a row lacks
 _ROWS = 64  # with missing features at a time
-_RIDGE = 1e-8
+_RIDGE = 1e-8  # of a unit variance: keeps a matrix invertible, and is far below any that matters
 _JITTER = 1e-5  # keeps the overlaps of bumps that nearly coincide invertible
-_SMALL = 300  # functions, whose fits all take less time than importing SciPy
 _PENALTIES = 10 ** np.arange(-10, 2.1, 0.25)  # on the roughness, against the mean squared error
 _REFINEMENTS = 3  # of the projection
 _GAIN = 0.97  # of the held-out squared error, for which a further stage is taken
@@ -34,7 +33,7 @@ class Options(NamedTuple):
 
     def check(self) -> None:
         """Refuse an impossible choice."""
-        check_count("centres", self.centres, 0, MOST_CENTRES)
+        check_count("centres", self.centres, 0, _MOST_CENTRES)
         number = isinstance(self.penalty, int | float | np.number)
         if self.penalty is not None and not (number and 0 < self.penalty < np.inf):
             raise InputError(f"penalty must be None or positive, not {self.penalty!r}")
@@ -140,7 +139,6 @@ def fit_surfaces(
     tolerance: Array | None = None,
     *,
     like: list[Surface] | None = None,
-    refinements: int = _REFINEMENTS,
 ) -> list[Surface]:
     """Fit each set of standardised rows, in stages, of which each is kept if it does clearly better.
 
@@ -148,7 +146,7 @@ def fit_surfaces(
     the directions that matter. The fit is kept level under shifts of the covariance `tolerance`.
     Given surfaces `like` those wanted, their bumps are used and no others are sought.
     """
-    shifts = None if tolerance is None else Shifts.drawn_from(tolerance)
+    shifts = None if tolerance is None else Draws.of_gaussian(tolerance)
     fitter = _Fitter(data, options.penalty, shifts, stride=data.row_count() // _SHIFTED_ROWS | 1)
     sets = data.fold_count + 1
     plain = np.eye(data.width) / np.sqrt(data.width)
@@ -168,13 +166,12 @@ def fit_surfaces(
         attempt([surface.basis for surface in like])
     if like or not options.centres:
         return best
-    parts = ((rows.number, np.c_[rows.fold, rows.features]) for rows in data.complete())
-    sample = drawn(parts, 2 * options.centres, 1 + data.width, data.world)
-    anchors = [sample[sample[:, 0] != kept, 1:] for kept in range(sets)]
+    sample = drawn(data.complete(), Labelled, 2 * options.centres, data.world)
+    anchors = [sample.features[sample.fold != kept] for kept in range(sets)]
     projections = [plain] * sets
-    for stage in range(refinements + 1):
+    for stage in range(_REFINEMENTS + 1):
         surfaces = attempt([_basis(p, a, options.centres) for p, a in zip(projections, anchors, strict=True)])
-        if stage < refinements:
+        if stage < _REFINEMENTS:
             projections = [_refined(data, kept, surface) for kept, surface in enumerate(surfaces)]
     return best
 
@@ -185,7 +182,7 @@ class _Fitter:
 
     data: Dataset
     penalty: float | None
-    shifts: Shifts | None
+    shifts: Draws | None
     stride: int
 
     def fit(self, bases: list[Basis], products: Iterable[Array]) -> tuple[list[Surface], Array]:
@@ -217,7 +214,7 @@ class _Fitter:
             design, folds = np.hstack([functions, rows.label]), rows.fold
             if self.shifts:
                 chosen = rows.number * GOLDEN % 1 < 1 / self.stride
-                some = rows.where(chosen)
+                some = where(rows, chosen)
                 change = basis(some.features + self.shifts.of(some.number)) - functions[chosen]
                 design = np.vstack([design, np.hstack([np.sqrt(self.stride) * change, 0 * some.label])])
                 folds = np.r_[folds, some.fold]
@@ -257,24 +254,15 @@ def _relevant_plane(products: Array, width: int) -> Basis:
 
 def _ridge_path(products: Array, basis: Basis, penalties: Array) -> Array:
     """Give the weights ``[penalty, function, target]``, from the sums of products of (functions, labels)."""
+    from scipy.linalg import eigh
+
     roughness = basis.roughness()
     size = len(roughness)
     mean, covariance = _covariance(products)
-    variances, axes = _generalised_eigh(covariance[:size, :size], roughness)
+    variances, axes = eigh(covariance[:size, :size], roughness)
     pull = axes.T @ covariance[:size, size:]
     weights = axes @ (pull / (variances.clip(0) + penalties[:, None])[..., None])
     return np.concatenate([(mean[size:] - mean[:size] @ weights)[:, None], weights], axis=1)
-
-
-def _generalised_eigh(matrix: Array, metric: Array) -> tuple[Array, Array]:
-    """Solve ``matrix @ v = value * metric @ v``. Every training does small ones, for its gauge."""
-    if len(matrix) > _SMALL:
-        from scipy.linalg import eigh
-
-        return tuple(eigh(matrix, metric))
-    whitening = np.linalg.inv(np.linalg.cholesky(metric))
-    values, vectors = np.linalg.eigh(whitening @ matrix @ whitening.T)
-    return values, whitening.T @ vectors
 
 
 def _squared_errors(products: Array, weights: Array) -> Array:

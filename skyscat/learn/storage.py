@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,19 +13,26 @@ from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents, stamp
 from skyscat.learn.calibration import Classification, HeldOut, Tolerance
 from skyscat.learn.discriminant import Discriminant
-from skyscat.learn.gauge import Gauge
-from skyscat.learn.instrument import Instrument, is_depth_map
+from skyscat.learn.migrations import OldNovelty
+from skyscat.learn.novelty import Novelty, Ranking
+from skyscat.learn.nuisances import Instrument
 from skyscat.learn.patches import WRAPPERS
-from skyscat.learn.regression import HeldOutErrors, Regression
+from skyscat.learn.regression import ErrorModel, HeldOutErrors, Regression
+from skyscat.learn.ridge import Basis, Surface
+from skyscat.learn.shifts import Response
 from skyscat.maps.fields import Grid
 from skyscat.maps.skymap import SkyMap
-from skyscat.pipeline.survey import Reading
+from skyscat.pipeline import Reading
 from skyscat.results.descriptor import Descriptor
 from skyscat.results.registry import descriptor_class, descriptor_name
 from skyscat.scattering.scatcov import ScatCov
+from skyscat.work.runner import digest
 
 if TYPE_CHECKING:
     import xarray as xr
+
+Axes: TypeAlias = Mapping[str, tuple[str, ...]]
+Variables: TypeAlias = dict[str, tuple[object, ...]]
 
 _WHOLE = "whole_"  # begins the names of the arrays that judge a map's mean cell
 _DISCRIMINANT = {
@@ -32,8 +40,6 @@ _DISCRIMINANT = {
     "covariances": ("class", "feature", "feature2"),
     "priors": ("class",),
     "total": ("feature", "feature2"),
-    "core": ("feature",),
-    "core_covariances": ("class", "core_feature", "core_feature2"),
 }
 _REGRESSION = {
     "mean": ("feature",),
@@ -42,15 +48,11 @@ _REGRESSION = {
     "level": ("target",),
     "scale": ("target",),
     "span": ("end", "target"),
-    "projection": ("varying", "axis"),
-    "centres": ("centre", "axis"),
-    "weights": ("function", "target"),
-    "cue_span": ("end", "cue"),
-    "cue_weights": ("term", "target"),
-    "typical": ("moment",),
     "sway": ("target",),
     "error_correlation": ("target", "target2"),
 }
+_BASIS = {"projection": ("varying", "axis"), "centres": ("centre", "axis")}
+_ERROR_MODEL = {"span": ("end", "cue"), "weights": ("term", "target")}
 _SCORES = {
     "rms": ("target",),
     "bias": ("target",),
@@ -61,20 +63,34 @@ _SCORES = {
     "points": ("point", "column", "target"),
 }
 _TOLERANCE = ("tolerated_covariance", "wide_covariance", "mask_covariance")
-_GAUGE = {
-    "columns": ("feature",),
-    "mean": ("gauge_feature",),
-    "deviation": ("gauge_feature",),
-    "correlation": ("gauge_varying", "gauge_varying2"),
-    "projection": ("gauge_varying", "gauge_axis"),
-    "centres": ("gauge_centre", "gauge_axis"),
-    "weights": ("gauge_function", "gauge_level"),
-    "errors": ("gauge_level",),
-    "exposure": (),
-    "span": ("end", "gauge_level"),
+_RANKING = {"distances": ("quantile",), "deviates": ("quantile",), "step": ()}
+_RESPONSE = {
+    "span": ("end", "nuisance"),
+    "weights": ("bump", "feature"),
+    "mean": ("feature",),
+    "covariance": ("feature", "feature2"),
 }
 _SETTINGS = ("orientations", "scales", "wavelet", "kernel_size", "engine", "dtype", "cells")
 _COUNTS = ("samples", "groups", "folds")
+
+
+def _variables(owner: object, axes: Axes, prefix: str = "") -> Variables:
+    """Lay out the attributes that have these `axes`, unless they are None."""
+    found = {name: getattr(owner, name) for name in axes}
+    return {
+        prefix + name: (axes[name], np.asarray(value)) for name, value in found.items() if value is not None
+    }
+
+
+def _arrays(dataset: "xr.Dataset", axes: Axes, prefix: str = "") -> dict[str, Any]:
+    """Undo `_variables`."""
+    return {name: dataset[prefix + name].to_numpy() for name in axes if prefix + name in dataset}
+
+
+def digest_of(contents: Contents) -> str:
+    """Give a digest of all that a model's file would hold."""
+    parts = (part for variable in contents.variables.values() for part in variable)
+    return digest(*parts, contents.attributes)
 
 
 def model_contents(
@@ -83,21 +99,19 @@ def model_contents(
     """Lay out a model: its parameters, its `learnt` attributes, and what is its kind's `own`."""
     variables = {**own.variables, "grid_offset": (("band", "feature"), learnt["offsets_"])}
     parameters = {name: value for name, value in parameters.items() if name not in ("descriptor", "mpi")}
-    if is_depth_map(parameters["noise"]):
-        deviations = learnt["instrument_"].depth * learnt["instrument_"].noise[0]
-        variables["noise"] = ("noise_z", "noise_y", "noise_x")[-deviations.ndim :], deviations
-        if (pixels := learnt["instrument_"].depth_pixels) is not None:
-            variables["noise_pixel"] = ("noise_x",), pixels, {}, {"zlib": True}
+    noise = learnt["instrument_"].noise
+    if noise.depth is not None:
+        variables["noise"] = ("noise_z", "noise_y", "noise_x")[-noise.depth.ndim :], noise.depth * noise.low
+        if noise.pixels is not None:
+            variables["noise_pixel"] = ("noise_x",), noise.pixels, {}, {"zlib": True}
         parameters["noise"] = None
     if learnt["mask_"] is not None:
         variables["mask"] = _mask_variable(learnt["mask_"])
     if (pixels := getattr(learnt["mask_"], "pixels", None)) is not None:
         variables["mask_pixel"] = ("pixel",), pixels, {}, {"zlib": True}
-    if gauge := learnt["gauge_"]:
-        variables |= {f"gauge_{name}": (axes, getattr(gauge, name)) for name, axes in _GAUGE.items()}
-    if mean_model := learnt["mean_model_"]:
-        for name, (axes, values) in classification_contents(mean_model).variables.items():
-            variables[_WHOLE + name] = tuple("stratum" if axis == "class" else axis for axis in axes), values
+    if isinstance(learnt["response_"], Response):
+        variables |= _variables(learnt["response_"], _RESPONSE, "response_")
+    variables |= _novelty_variables(learnt["novelty_"])
     read = {"spins": learnt["spins_"], "units": learnt["units_"], **dataclasses.asdict(learnt["reading_"])}
     attributes = {
         **stamp(content),
@@ -115,7 +129,7 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
     """Undo `model_contents`: give the parameters, and the learnt attributes that all models have."""
     stored, inputs = dataset.attrs, json.loads(dataset.attrs["inputs"])
     descriptor, grid = _descriptor_from(stored)
-    parameters = {"exact": True} | json.loads(stored["parameters"])  # as every model of format 1 is
+    parameters = json.loads(stored["parameters"])
     parameters = {name: tuple(v) if isinstance(v, list) else v for name, v in parameters.items()}
     if "noise" in dataset:
         deviations = dataset["noise"].to_numpy()
@@ -123,46 +137,51 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
         parameters["noise"] = deviations
         if grid.nside:
             parameters["noise"] = SkyMap(deviations, nest=True, pixels=pixels, nside=grid.nside)
-    read = json.loads(stored["reading"]) if "reading" in stored else _reading_from(inputs["maps"])
+    read = json.loads(stored["reading"])
     names = descriptor.table(grid, parameters["cells"], read["spins"]).names
     columns = np.isin(names, dataset["feature"].to_numpy().tolist())
     if np.array(names)[columns].tolist() != dataset["feature"].to_numpy().tolist():
         raise InputError("its features are not those that its descriptor gives")
+    novelty, response = _novelty_from(dataset)
     learnt = {
         "descriptor_": descriptor,
         "grid_": grid,
         "spins_": read["spins"],
         "units_": read["units"],
         "reading_": Reading(tuple(read["fields"]), tuple(map(tuple, read["spin2"])), read["hdu"]),
-        "instrument_": Instrument.of(
-            parameters["beam"], parameters["noise"], parameters["exact"], grid, True
-        ),
+        "instrument_": Instrument.of(parameters, parameters["exact"], grid, True),
         "columns_": columns,
         "offsets_": dataset["grid_offset"].to_numpy(),
-        "gauge_": None,
-        "mean_model_": None,
+        "novelty_": novelty,
+        "response_": response,
         "mask_": _mask_from(dataset) if "mask" in dataset else None,
         "evened_": bool(stored["evened"]),
         "inputs_": inputs,
     }
-    if "gauge_errors" in dataset:
-        learnt["gauge_"] = Gauge(**{name: dataset[f"gauge_{name}"].to_numpy() for name in _GAUGE})
-    if f"{_WHOLE}means" in dataset:
-        learnt["mean_model_"] = classification_from(dataset, "lda", None, _WHOLE)
     return parameters | {"descriptor": copy.deepcopy(descriptor)}, learnt
 
 
-def _reading_from(records: list[dict[str, Any]]) -> dict[str, Any]:
-    """Tell how the files of a model of format 1 were read, from its record of them."""
-    choices = {(record.get("field"), record.get("hdu")) for record in records}
-    field, hdu = choices.pop() if len(choices) == 1 else (None, None)
-    return {
-        "spins": {"": 0},
-        "units": {},
-        "fields": [] if field is None else [field],
-        "spin2": [],
-        "hdu": hdu,
-    }
+def _novelty_variables(novelty: Novelty | OldNovelty) -> Variables:
+    variables: Variables = {}
+    if novelty.mean_model:
+        for name, (axes, values) in classification_contents(novelty.mean_model).variables.items():
+            variables[_WHOLE + name] = tuple("stratum" if axis == "class" else axis for axis in axes), values
+    if isinstance(novelty, OldNovelty):
+        return variables | novelty.variables
+    if novelty.mean_ranking:
+        variables |= _variables(novelty.mean_ranking, _RANKING, f"{_WHOLE}novelty_")
+    return variables | _variables(novelty.ranking, _RANKING, "novelty_")
+
+
+def _novelty_from(dataset: "xr.Dataset") -> tuple[Novelty | OldNovelty, Response | OldNovelty | None]:
+    """Undo `_novelty_variables`, and give what reads the instrument too."""
+    mean_model = classification_from(dataset, "lda", None, _WHOLE) if f"{_WHOLE}means" in dataset else None
+    if not (ranking := _arrays(dataset, _RANKING, "novelty_")):
+        old = OldNovelty.stored_in(dataset, mean_model)
+        return old, old if old.reads else None
+    mean_ranking = Ranking(**_arrays(dataset, _RANKING, f"{_WHOLE}novelty_")) if mean_model else None
+    response = _arrays(dataset, _RESPONSE, "response_")
+    return Novelty(Ranking(**ranking), mean_model, mean_ranking), Response(**response) if response else None
 
 
 def _as_json(parameters: dict[str, Any]) -> str:
@@ -187,16 +206,15 @@ def _descriptor_attributes(descriptor: Descriptor[Any], grid: Grid, cells: int |
 
 
 def _descriptor_from(stored: dict[Any, Any]) -> tuple[Descriptor[Any], Grid]:
-    """Undo `_descriptor_attributes`. Format 1 has a baseline's shape among its "settings"."""
+    """Undo `_descriptor_attributes`."""
     descriptor = descriptor_class(stored["descriptor_name"])(**json.loads(stored["descriptor"]))
-    shape = stored["shape"] if "shape" in stored else json.loads(stored["settings"])["shape"]
-    grid = Grid(stored["geometry"], tuple(np.ravel(shape).tolist()))
+    grid = Grid(stored["geometry"], tuple(np.ravel(stored["shape"]).tolist()))
     if "scales" in stored:
         descriptor.set_params(scales=int(stored["scales"]))
     return descriptor if descriptor.geometry == grid.geometry else WRAPPERS[grid.geometry](descriptor), grid
 
 
-def _mask_variable(mask: SkyMap | Array) -> tuple[Any, ...]:
+def _mask_variable(mask: SkyMap | Array) -> tuple[object, ...]:
     """Lay out the mask that a model's maps shared."""
     if not isinstance(mask, SkyMap):
         return ("z", "y", "x")[-mask.ndim :], mask.astype(float), {}, {"zlib": True}
@@ -215,11 +233,10 @@ def _mask_from(dataset: "xr.Dataset") -> SkyMap | Array:
 
 def classification_contents(model: Classification) -> Contents:
     """Lay out discriminants, their calibration and their scores. Several get the first axis "instrument"."""
-    variables: dict[str, tuple[Any, ...]] = {}
+    variables: Variables = {}
     for name, axes in _DISCRIMINANT.items():
         each = np.array([getattr(own, name) for own in model.discriminants])
         variables[name] = (("instrument", *axes), each) if len(each) > 1 else (axes, each[0])
-    variables["typical_distance"] = ("class", "view", "moment"), model.typical
     attributes: dict[str, object] = {"sharpness": model.sharpness}
     if tolerance := model.tolerance:
         attributes["exposure"] = tolerance.exposure
@@ -258,20 +275,28 @@ def classification_from(
         for k in instruments
     )
     sharpness = 1.0 if prefix else float(stored["sharpness"])
-    return Classification(discriminants, sharpness, arrays["typical_distance"], scores, tolerance)
+    return Classification(discriminants, sharpness, scores, tolerance)
 
 
 def regression_contents(model: Regression) -> Contents:
     """Lay out a regression and its held-out scores."""
-    variables = {name: (_REGRESSION[name], array) for name, array in model.arrays().items()}
-    scores = {name: (axes, getattr(model.held_out, name)) for name, axes in _SCORES.items()}
-    variables |= {name: variable for name, variable in scores.items() if variable[1] is not None}
+    variables = {
+        **_variables(model, _REGRESSION),
+        **_variables(model.surface.basis, _BASIS),
+        "weights": (("function", "target"), model.surface.weights),
+        **_variables(model.error_model, _ERROR_MODEL, "cue_"),
+        **_variables(model.held_out, _SCORES),
+    }
     return Contents(variables, {}, {name: getattr(model.held_out, name) for name in _COUNTS})
 
 
 def regression_from(dataset: "xr.Dataset") -> Regression:
     """Undo `regression_contents`."""
-    scores: dict[str, Any] = {name: dataset[name].to_numpy() for name in _SCORES if name in dataset}
+    scores = _arrays(dataset, _SCORES)
     scores |= {name: int(dataset.attrs[name]) for name in _COUNTS}
-    arrays = {name: dataset[name].to_numpy() for name in _REGRESSION if name in dataset}
-    return Regression.from_arrays(arrays, HeldOutErrors(**scores))
+    return Regression(
+        surface=Surface(Basis(**_arrays(dataset, _BASIS)), dataset["weights"].to_numpy()),
+        error_model=ErrorModel(**_arrays(dataset, _ERROR_MODEL, "cue_")),
+        held_out=HeldOutErrors(**scores),
+        **_arrays(dataset, _REGRESSION),
+    )

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,17 +17,18 @@ import numpy as np
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about
 from skyscat.io.output import FITS_ENDINGS, new_file, write_csv
+from skyscat.learn.nuisances import NUISANCES
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline.reading import write_tables
 from skyscat.sphere import healpix
 from skyscat.work import memory
-from skyscat.work.runner import write_from_any_rank
+from skyscat.work.runner import Result, write_from_any_rank
 
 UNLIKE = 3.0  # the novelty, in deviations, beyond which a sample is unlike the training
-MANY_UNLIKE = 0.1  # of a map's cells; of the training's own kind, about 0.01 are flagged
-LISTED_CELLS = 32  # the nside up to which every cell has a row, with sky or without
-SHARED_COLUMNS = ("unlike", "novelty", "sky", "apparent_beam", "apparent_noise")
+MANY_UNLIKE = 0.1  # of a map's cells; of the training's own kind, under 0.02 are flagged
+SHARED_COLUMNS = ("unlike", "novelty", "sky", *(f"apparent_{nuisance.name}" for nuisance in NUISANCES))
 
+_LISTED_CELLS = 32  # the nside up to which every cell has a row, with sky or without
 _FITS_BLOCK = 2880  # bytes, and those of an empty primary HDU
 _SHOWN = 5  # maps in a repr
 
@@ -58,12 +59,13 @@ class Verdicts:
     Attributes
     ----------
     novelty
-        How far a sample lies beyond those of the training, in deviations. NaN without enough sky.
+        The rank of a sample's distance from the training among those of held-out samples, in the
+        deviations of a Gaussian. NaN without enough sky.
     sky
         The share of the map or cell that was observed.
-    beam, noise
-        ``[map]``: the FWHM and the rms that each map appears to have beyond what the simulations
-        held. The beam is in arcminutes, or off the sphere in pixels. NaN for an exact model.
+    apparent
+        ``[map]`` for each nuisance, by name: the amount that each map appears to have beyond what the
+        simulations held. NaN for an exact model.
     outside
         ``[map]``: whether it is unlike the training with one of those outside what the model allows.
     instruments
@@ -80,8 +82,7 @@ class Verdicts:
 
     novelty: Array
     sky: Array
-    beam: Array
-    noise: Array
+    apparent: dict[str, Array]
     outside: Array
     instruments: tuple[str, ...]
     features: Array
@@ -90,6 +91,16 @@ class Verdicts:
     names: tuple[str, ...]
     frames: tuple[str | None, ...]
     nsides: tuple[int, ...]
+
+    @property
+    def beam(self) -> Array:
+        """``[map]``: the `apparent` FWHM, in arcminutes, or off the sphere in pixels."""
+        return self.apparent["beam"]
+
+    @property
+    def noise(self) -> Array:
+        """``[map]``: the `apparent` rms of the noise in a pixel."""
+        return self.apparent["noise"]
 
     @property
     def seen(self) -> Array:
@@ -142,8 +153,10 @@ class Verdicts:
             return
         tables = []
         for index, name in enumerate(self.names):
-            apparent = zip(("APPBEAM", "APPNOISE"), self._apparent(index), strict=True)
-            keywords = {"SOURCE": name} | {key: value for key, value in apparent if value is not None}
+            apparent = zip(self.apparent, self._apparent(index), strict=True)
+            keywords = {"SOURCE": name} | {
+                f"APP{key.upper()}": value for key, value in apparent if value is not None
+            }
             tables.append((self.maps(index), self._keywords() | keywords))
         write_tables(path, tables, overwrite=overwrite)
 
@@ -160,21 +173,21 @@ class Verdicts:
             for name, values in (columns | {"SKY": sky}).items()
         }
 
-    def _apparent(self, index: int) -> list[Any]:
-        pair = self.beam.flat[index], self.noise.flat[index]
-        return [None if np.isnan(value) else float(f"{value:.3g}") for value in pair]
+    def _apparent(self, index: int) -> list[float | None]:
+        amounts = (by_map.flat[index] for by_map in self.apparent.values())
+        return [None if np.isnan(value) else float(f"{value:.3g}") for value in amounts]
 
     def _by_map(self, array: Array) -> Array:
         return array.reshape(len(self.names), -1)
 
-    def _rows(self) -> Iterator[list[Any]]:
+    def _rows(self) -> Iterator[list[object]]:
         yield ["path", *["cell"] * bool(self.cells), *self._header(), *SHARED_COLUMNS]
         for index, name in enumerate(self.names):
             novelties, skies = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
             apparent = self._apparent(index)
             rows = zip(self.cell_numbers.tolist(), self._entries(index), novelties, skies, strict=True)
             for cell, own, novelty, sky in rows:
-                if sky or (self.cells or 1) <= LISTED_CELLS:
+                if sky or (self.cells or 1) <= _LISTED_CELLS:
                     where = [name, cell] if self.cells else [name]
                     yield [*where, *own, *_flags(novelty), round(float(sky), 4), *apparent]
 
@@ -183,7 +196,7 @@ class Verdicts:
         """Give the model's own FITS columns for one map."""
 
     @abstractmethod
-    def _keywords(self) -> dict[str, Any]:
+    def _keywords(self) -> dict[str, str]:
         """Give the FITS keywords that name what those columns number."""
 
     @abstractmethod
@@ -191,8 +204,39 @@ class Verdicts:
         """Name the model's own columns of a CSV file."""
 
     @abstractmethod
-    def _entries(self, index: int) -> Iterator[list[Any]]:
+    def _entries(self, index: int) -> Iterator[list[object]]:
         """Yield the model's own part of each CSV row of one map."""
+
+
+def fields_of(
+    results: list[Result], own: Sequence[str], cells: int | None, *, single: bool
+) -> dict[str, Any]:
+    """Stack what was found of each map into the fields of `Verdicts`, and a model's `own` arrays."""
+    numbers = np.unique(np.concatenate([result["cells"] for result in results]))
+    if cells and cells <= _LISTED_CELLS:
+        numbers = np.arange(healpix.count(cells))
+    maps = 0 if single else slice(None)
+
+    def by_map(name: str) -> Array:
+        return np.stack([result[name] for result in results])
+
+    def by_cell(name: str, elsewhere: float = np.nan) -> Array:
+        table = np.full((len(results), len(numbers), *results[0][name].shape[1:]), elsewhere)
+        for row, result in zip(table, results, strict=True):
+            row[np.searchsorted(numbers, result["cells"])] = result[name]
+        return np.asarray(table[maps, slice(None) if cells else 0])
+
+    return {
+        **{name: by_cell(name) for name in (*own, "novelty")},
+        **{name: np.asarray(by_map(name)[maps]) for name in ("outside", "features")},
+        "apparent": {nuisance.name: np.asarray(by_map(nuisance.name)[maps]) for nuisance in NUISANCES},
+        "sky": by_cell("sky", 0.0),
+        "cells": cells,
+        "cell_numbers": numbers,
+        "frames": tuple(frame or None for frame in by_map("frame").tolist()),
+        "nsides": tuple(by_map("nside").tolist()),
+        "instruments": tuple(by_map("instrument").tolist()),
+    }
 
 
 class VerdictFile(ExitStack):

@@ -16,7 +16,6 @@ from skyscat import __version__
 from skyscat.arrays import PathLike
 from skyscat.io.output import new_file
 from skyscat.learn.classifier import Prediction, SkyClassifier
-from skyscat.learn.instrument import pixel_size
 from skyscat.learn.model import SkyModel
 from skyscat.learn.regressor import Estimates, SkyRegressor
 from skyscat.learn.verdicts import MANY_UNLIKE, UNLIKE, Verdicts
@@ -69,18 +68,18 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
     size = f"nside {grid.nside}" if grid.nside else " × ".join(map(str, grid.shape)) + " pixels"
     unit = "arcmin" if grid.nside else "pixels"
     mask = model.mask_.listed if isinstance(model.mask_, SkyMap) else model.mask_
-    tolerated = (
-        "a pixel of further smoothing, noise of 3% of a map's deviation, and 10% in the noise it holds"
-    )
+    given = {}
+    for nuisance in filter(lambda nuisance: nuisance.high, instrument.nuisances):
+        ends = _span([end * nuisance.size(grid) for end in (nuisance.low, nuisance.high)])
+        given[nuisance.name] = f"{ends} {nuisance.unit_name(grid)}"
+    tolerated = ", ".join(nuisance.tolerance for nuisance in instrument.nuisances)
     rows = {
         "resolution": size + (f", in cells of nside {model.cells}" if model.cells else ", whole maps"),
         "channels": ", ".join(model.spins_),
         "descriptor": repr(model.descriptor_),
         "features": len(model.feature_names_),
         "transform": model.map_transform,
-        "beam": instrument.beam[1] and f"{_span([end * pixel_size(grid) for end in instrument.beam])} {unit}",
-        "noise": instrument.noise[1]
-        and f"{_span(instrument.noise)} in each pixel" + ("" if instrument.depth is None else ", from a map"),
+        **given,
         "tolerates": "no other beam or noise" if instrument.exact else tolerated,
         "smallest scale": model.min_scale and f"{model.min_scale:g} {unit}",
         "mask": mask is not None and f"leaves {100 * mask.sum() / math.prod(grid.shape):.3g}% of the sky",

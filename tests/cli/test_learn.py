@@ -195,7 +195,6 @@ def test_all_of_a_catalogues_faults_come_in_one_line(run):
         ("classify whole.nc NEW -o out.txt", "out.txt"),
         ("classify whole.nc NEW sims/catalog.csv -o out.csv", "sims/catalog.csv"),
         ("classify sims/catalog.csv NEW", "sims/catalog.csv"),
-        ("classify whole.nc NEW --transform log", "whole.nc: was trained with transform None"),
         ("simulate -o sims", "exists already"),
         ("simulate -o more --nside 30", "power of two"),
         ("simulate -o more -n 0", "count"),

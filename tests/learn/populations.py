@@ -2,9 +2,11 @@
 
 import functools
 
+import healpy as hp
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
+from skyscat import SkyMap
 from skyscat.simulate.catalog import SkyClass
 
 APART = (SkyClass(2.0, 1.0), SkyClass(3.0, 1.0))
@@ -18,6 +20,13 @@ def skies(classes, count, seed=0, nside=32):
     """Give `count` maps of each class, and their labels. Another seed gives independent skies."""
     maps = [kind.sky(nside, seed, index) for kind in classes for index in range(count)]
     return maps, np.repeat([kind.label for kind in classes], count)
+
+
+def observed_through(maps, fwhm, noise):
+    """See skies through healpy's beam, whose FWHM is in radians, and with white noise."""
+    random = np.random.default_rng(5)
+    rings = [hp.smoothing(sky.ring(), fwhm) if fwhm else sky.ring() for sky in maps]
+    return [SkyMap(ring + random.normal(0, noise, ring.size), nest=False) for ring in rings]
 
 
 def fields(geometry, count, seed=0):

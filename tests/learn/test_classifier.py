@@ -186,7 +186,7 @@ def test_a_saved_model_gives_the_same_verdicts(options, names, tmp_path):
         ({"cells": 3}, "power of two"),
         ({"beam": -1}, "beam"),
         ({"min_sky": 0}, "min_sky"),
-        ({"descriptor": ScatCov("2d")}, "healpix"),
+        ({"descriptor": ScatCov("2d")}, "is a HEALPix map"),
     ],
 )
 def test_bad_settings_are_refused(options, message):

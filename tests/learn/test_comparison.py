@@ -10,7 +10,7 @@ import skyscat
 from skyscat import InputError, SkyClassifier
 from skyscat.learn.comparison import Rivals, compare, contenders
 from skyscat.learn.patches import Patches, Slices, patch_directions, patches_of
-from skyscat.pipeline.inputs import as_field
+from skyscat.pipeline import as_field
 
 
 @pytest.mark.parametrize(("cells", "cell"), [(1, 0), (1, 5), (4, 100)])

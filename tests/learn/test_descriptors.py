@@ -12,7 +12,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import skyscat
 from skyscat import InputError, SkyClassifier
-from skyscat.pipeline.inputs import as_field
+from skyscat.pipeline import as_field
 from skyscat.results.registry import DESCRIPTORS, make_descriptor
 from skyscat.work import Runner
 

@@ -2,11 +2,9 @@
 
 import numpy as np
 import pytest
-from learn.populations import APART, CLOSE, ONE, skies
+from learn.populations import APART, CLOSE, ONE, observed_through, skies
 
 from skyscat import LDA, InputError, ScatCov, SkyClassifier, disc_mask, galactic_cut
-from skyscat.pipeline.inputs import as_field
-from skyscat.pipeline.observing import Treatment
 from skyscat.simulate.catalog import SkyClass
 from skyscat.sphere import healpix
 
@@ -118,8 +116,7 @@ def test_a_mask_alone_raises_no_flags(cells):
 
 def test_beam_and_noise_restore_accuracy_and_their_absence_is_flagged():
     instrument, (maps, labels) = {"beam": 300.0, "noise": 0.2}, skies(APART, 10, seed=1)
-    seen = (Treatment(**instrument).observed(as_field(sky, "healpix"), seed) for seed, sky in enumerate(maps))
-    observed = [maps[0].with_values(field.scalar.components[0]) for field in seen]
+    observed = observed_through(maps, np.radians(instrument["beam"] / 60), instrument["noise"])
     naive = SkyClassifier().fit(*skies(APART, 40))
     assert naive.score(observed, labels) < 0.7
     assert naive.classify(observed).unlike.mean() > 0.9

@@ -3,16 +3,18 @@
 import healpy as hp
 import numpy as np
 import pytest
-from learn.populations import APART, fields, skies
+from learn.populations import APART, fields, observed_through, skies
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
 
 import skyscat
 from skyscat import InputError, ScatCov, SkyClassifier, SkyMap, SkyRegressor
 from skyscat.errors import Remark
-from skyscat.learn.instrument import Instrument, smoothed, white_noise_of
+from skyscat.learn.deviations import white_noise_of
+from skyscat.learn.nuisances import Instrument
 from skyscat.maps.fields import Grid
-from skyscat.pipeline.inputs import as_field
+from skyscat.maps.smoothing import smoothed
+from skyscat.pipeline import Reading, as_field
 from skyscat.simulate import gaussian_sky, lognormal_sky
 from skyscat.simulate.catalog import SkyClass
 
@@ -21,10 +23,8 @@ NEAR = (SkyClass(2.6, 0.5), SkyClass(3.0, 0.5))
 
 
 def observed(maps, beam=0.0, noise=0.0):
-    """See skies through healpy's beam, whose FWHM is in pixels, and with white noise."""
-    random = np.random.default_rng(5)
-    rings = [hp.smoothing(sky.ring(), np.radians(beam * PIXEL / 60)) if beam else sky.ring() for sky in maps]
-    return [SkyMap(ring + random.normal(0, noise, ring.size), nest=False) for ring in rings]
+    """See skies through a beam whose FWHM is in pixels, and with white noise."""
+    return observed_through(maps, np.radians(beam * PIXEL / 60), noise)
 
 
 def misled(verdict, labels):
@@ -116,7 +116,7 @@ def test_smoothing_among_neighbours_is_nearly_a_gaussian_beam(beam):
     alm = np.zeros(hp.Alm.getsize(20), complex)
     alm[hp.Alm.getidx(20, 12, 5)] = 1
     sky = SkyMap(hp.alm2map(alm, NSIDE), nest=False)
-    found = smoothed(as_field(sky, "healpix"), beam).scalar.components[0]
+    found = smoothed(as_field(sky, "healpix"), beam, roughly=True).scalar.components[0]
     expected = hp.gauss_beam(np.radians(beam * PIXEL / 60), 12)[12]
     assert 1 - found @ sky.values / (sky.values @ sky.values) == pytest.approx(1 - expected, rel=0.1)
 
@@ -136,9 +136,10 @@ def test_noise_follows_a_map_of_depth(tmp_path):
 
 
 def test_copies_fill_the_ranges():
-    instrument = Instrument.of((110, 660), (0.1, 0.4), False, Grid("healpix", (3072,)), None)
+    ranges = {"beam": (110, 660), "noise": (0.1, 0.4)}
+    instrument = Instrument.of(ranges, False, Grid("healpix", (3072,)), None)
     random = np.random.default_rng(0)
-    beams, noises = np.vstack([instrument.settings(random) for _ in range(200)]).T
+    beams, noises = (np.ravel([each.drawn(random) for _ in range(200)]) for each in instrument.nuisances)
     assert_allclose([beams.min(), beams.max(), noises.min(), noises.max()], [0.5, 3, 0.1, 0.4], rtol=0.05)
 
 
@@ -208,8 +209,6 @@ def test_a_constant_cell_gets_no_verdict_even_with_noise_in_the_training():
 
 
 def test_files_are_read_from_the_column_of_the_training(tmp_path):
-    from skyscat.pipeline.survey import Reading
-
     maps, labels = skies(APART, 4, nside=NSIDE)
     paths = [tmp_path / f"{index}.fits" for index in range(8)]
     for path, other, sky in zip(paths, maps[::-1], maps, strict=True):
@@ -232,5 +231,5 @@ def test_channels_are_matched_by_name():
     pairs = [{"a": sky, "b": maps[0]} for sky in maps]
     model = SkyClassifier(ScatCov(scales=2)).fit(pairs, labels)
     assert_array_equal(model.predict_proba({"b": maps[0], "a": maps[5]}), model.predict_proba(pairs[5]))
-    with pytest.raises(InputError, match="has one field, where the training has a, b"):
+    with pytest.raises(InputError, match="has one field, and must have the same channels as .*: a, b"):
         model.predict(maps[0])

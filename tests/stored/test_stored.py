@@ -14,7 +14,7 @@ import skyscat
 from skyscat.io.netcdf import FORMAT_VERSION
 
 LABELS = ["gaussian", "lognormal"]
-WAVELETS = {"format1": "uniform", "format2": "sharp"}
+WAVELETS = {"format1": "uniform", "format2": "sharp", "format3": "sharp"}
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -75,6 +75,32 @@ def test_models_of_the_first_format_give_the_verdicts_of_its_release():
     assert_allclose(
         [estimates.values, estimates.errors], [[-0.00396, 1.00831], [0.01643, 0.02245]], atol=1e-4
     )
+
+
+def changed_skies(folder):
+    """Give the stored skies as they are, smoothed, with noise and under a cut, and then an alien one."""
+    random, pixel = np.random.default_rng(0), hp.nside2resol(16)
+    rings = [sky.ring().astype(float) for sky in skies(folder)]
+    changed = [*rings, *(hp.smoothing(ring, beam * pixel) for ring in rings for beam in (1, 3))]
+    changed += [ring + random.normal(0, share * ring.std(), 3072) for ring in rings for share in (0.05, 0.3)]
+    changed += [np.where(np.arange(3072) < 2000, rings[0], np.nan), random.random(3072)]
+    return [skyscat.SkyMap(values, nest=False, frame="galactic") for values in changed]
+
+
+@pytest.mark.parametrize("name", ["model.nc", "regressor.nc", "cell_model.nc"])
+def test_models_of_the_second_format_give_the_verdicts_of_its_release_even_if_saved_again(name, tmp_path):
+    """`verdicts.json` is what that release gave. Of cells, it has the first of each sky."""
+    folder = Path(__file__).parent / "format2"
+    expected = json.loads((folder / "verdicts.json").read_text())[name]
+    skyscat.load(folder / name).save(tmp_path / name)
+    for model in map(skyscat.load, (folder / name, tmp_path / name)):
+        judge = model.estimate if name == "regressor.nc" else model.classify
+        found = judge(changed_skies(folder))
+        assert list(found.instruments) == expected["instruments"]
+        for key in expected.keys() - {"instruments"}:
+            values = getattr(found, key)
+            first = values[:, 0] if model.cells and values.ndim > 1 else values
+            assert_allclose(first.astype(float), expected[key], rtol=1e-3, atol=1e-4)
 
 
 def test_a_regressor(folder):

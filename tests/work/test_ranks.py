@@ -29,11 +29,11 @@ if job_ranks().rank == 0:
 KILLED_HALF_WAY = """
 import itertools, os, signal, sys
 from skyscat.cli import main
-from skyscat.learn.describing import Description
+from skyscat.learn.measuring import TrainingMap
 
-calls, describe = itertools.count(), Description.__call__
+calls, describe = itertools.count(), TrainingMap.__call__
 die = lambda: os.kill(os.getpid(), signal.SIGKILL)
-Description.__call__ = lambda self: describe(self) if next(calls) < 3 else die()
+TrainingMap.__call__ = lambda self: describe(self) if next(calls) < 3 else die()
 main(sys.argv[1:])
 """
 

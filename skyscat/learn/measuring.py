@@ -1,0 +1,332 @@
+"""Measuring one map: the features of its samples, which are its cells or the whole of it."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from skyscat.arrays import Array, same
+from skyscat.errors import InputError, about
+from skyscat.learn.dataset import finite_mean
+from skyscat.learn.deviations import deviation_of, robust_deviation_of
+from skyscat.learn.nuisances import NUISANCES, Instrument
+from skyscat.learn.shifts import CUT, WIDE, Alteration
+from skyscat.maps.fields import Field, Grid
+from skyscat.pipeline import Observation, Treatment
+from skyscat.results.descriptor import Spins
+from skyscat.results.features import Features
+from skyscat.scattering.scatcov import ScatCov
+from skyscat.sphere import healpix
+from skyscat.work.runner import Batching, Result, digest
+
+REGIONS = 12  # into which a field is cut, to compare masks: of a sky, its base pixels
+
+_REGIONS = {1: (12,), 2: (3, 4), 3: (2, 2, 3)}  # along each axis
+_SIGNATURE = 31  # means over runs of pixels; a prime, so that no symmetry of a field makes them equal
+_CUT_SHARES = (0.1, 0.7)  # of a map's sky, that a cut must leave to be of use
+_BATCH_PIXELS = 2**19  # beside the work on so many, the cost of a call is small
+_CELL_PIXELS = 2**10  # take about the memory of one cell's coefficients
+_MOST_BATCHED = 8  # maps; more gain little
+
+
+class Describer(Protocol):
+    """The part of a `Descriptor` that measuring needs."""
+
+    def describe(self, field: Field, cells: int | None = None) -> Features:
+        """Give the features of a field, or of each of its cells."""
+
+    def get_params(self) -> dict[str, object]:
+        """Give all that they depend on."""
+
+
+class Samples(NamedTuple):
+    """The `cells` that a map touches, out of a `total`. A whole map is cell 0 of 1.
+
+    Attributes
+    ----------
+    sky
+        ``[cell]``: the share that is observed.
+    fractions
+        ``[cell, scale]``: the share that lies behind the features of each scale.
+    features
+        ``[cell, feature]``, NaN where there is too little sky.
+
+    """
+
+    cells: Array
+    total: int
+    sky: Array
+    fractions: Array
+    features: Array
+
+    @property
+    def exposure(self) -> Array:
+        """Each cell's share of sky at the finest scale that has any."""
+        return np.asarray(self.fractions[:, self.fractions.any(axis=0).argmax()])
+
+    @property
+    def mean(self) -> Array:
+        """The features of the mean cell."""
+        return finite_mean(self.features)
+
+    @property
+    def mean_exposure(self) -> float:
+        """The share of the sky behind that."""
+        return float(np.sum(self.exposure * np.isfinite(self.features).any(axis=1)) / self.total)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """What is measured of every map, in training and afterwards.
+
+    A map must have the channels of `spins`. A cell counts if the share `min_sky` of it is observed, and
+    it is not constant.
+    """
+
+    descriptor: Describer
+    spins: Spins
+    cells: int | None
+    min_sky: float
+    transform: str | None
+
+    @property
+    def count(self) -> int:
+        """The number of cells, or 1."""
+        return healpix.count(self.cells) if self.cells else 1
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A digest of it."""
+        descriptor = type(self.descriptor).__name__, self.descriptor.get_params()
+        return digest(*descriptor, self.cells, self.min_sky, self.transform)
+
+    def read(self, observation: Observation, *, in_parts: bool = False) -> Field:
+        """Give a map before any instrument, with NaN where it is not seen."""
+        field = observation.masked(in_parts=in_parts)
+        with about(observation.name):
+            return field.with_channels(self.spins).hidden()
+
+    def transformed(self, field: Field) -> Field:
+        """Give a field its transform, which comes after any instrument."""
+        return Treatment(transform=self.transform).observed(field)
+
+    def sky_of(self, field: Field) -> Array:
+        """Give the observed share of each cell that a field touches. A constant cell counts as unobserved."""
+        shares = field.grid.by_cell(np.add, field.footprint, self.count) * self.count
+        shares = shares / math.prod(field.grid.shape)
+        return np.where(_constant_cells(field, self.count), 0, shares) if self.cells else shares
+
+    def samples(self, field: Field, sky: Array, known: Features | None = None) -> Samples:
+        """Transform and describe a field that has this `sky`, unless its features are `known`."""
+        cells = rows = field.grid.touched(self.count)
+        if self.cells and not known and isinstance(self.descriptor, ScatCov):
+            # This way it leaves out the cells that are far from a partial sky.
+            c, values = self.descriptor.features(self.transformed(field), cells=self.cells)
+            fractions, rows = c.sky_fraction, np.searchsorted(c.settings.cell_numbers, cells)
+        else:
+            values, fractions = known or self.descriptor.describe(self.transformed(field), self.cells)
+        if not self.cells:
+            return Samples(cells, 1, sky, np.atleast_2d(fractions), np.atleast_2d(values))
+        features = np.where(sky[:, None] >= self.min_sky, values[rows], np.nan)
+        return Samples(cells, self.count, sky, fractions[rows], features)
+
+    def deviations(self, field: Field) -> list[float]:
+        """Give what each channel's noise is set against. Cells and transforms heed the faint sky too."""
+        measure = robust_deviation_of if self.cells or self.transform else deviation_of
+        return [measure(channel, field.grid) for channel in field.channels]
+
+
+@dataclass(eq=False)
+class TrainingMap:
+    """The task of measuring one training map, through its own masks and those of its `partners`."""
+
+    observation: Observation
+    sampler: Sampler
+    instrument: Instrument
+    alterations: Sequence[Alteration] = ()
+    partners: Sequence["TrainingMap"] = ()
+    known: Features | None = None  # if it was measured in a batch
+
+    def key(self) -> str:
+        """Give a digest of everything that the result depends on."""
+        maps = [task.observation.key() for task in (self, *self.partners)]
+        return digest(maps, self.observation.name, self.sampler.key, self.instrument.key(), *self.alterations)
+
+    @functools.cached_property
+    def field(self) -> Field:
+        """The field before any instrument, with NaN where it or a partner is not seen."""
+        field = self.sampler.read(self.observation)
+        if not self.partners:
+            return field
+        theirs = np.minimum.reduce([partner.footprint_on(field.grid) for partner in self.partners])
+        channels = (dataclasses.replace(c, weights=np.minimum(c.footprint, theirs)) for c in field.channels)
+        field = Field(field.grid, tuple(channels))
+        if not field.footprint.any():
+            raise InputError(
+                f"{self.observation.name}: its mask shares no sky with those of the other classes, "
+                "so the masks alone would tell the classes apart"
+            )
+        return field.hidden()
+
+    @functools.cached_property
+    def _footprint(self) -> tuple[Array, Array | None]:
+        field = self.observation.masked()
+        return field.footprint, field.grid.pixels
+
+    def footprint_on(self, grid: Grid) -> Array:
+        """Give the map's own weights at the pixels of another map, with zero where it is missing."""
+        weights, pixels = self._footprint
+        return healpix.looked_up(weights, pixels, np.asarray(grid.held), 0) if grid.nside else weights
+
+    def __call__(self) -> Result:
+        """Give the "features" ``[copy, cell, feature]``, and what else a `Table` must know.
+
+        "levels" has those of the nuisances in each copy, and each alteration adds its own features and
+        levels. "amplitude" is the log of each channel's deviation.
+        """
+        field, sampler, instrument = self.field, self.sampler, self.instrument
+        sky = sampler.sky_of(field)
+        seed = seed_of(field) if self.alterations or instrument.noise.high or instrument.ranged else 0
+        copies = instrument.copied(field, np.random.default_rng([seed, 1]), np.random.default_rng(seed))
+        measured, levels = [], []
+        altered: Result = {}
+        with about(self.observation.name):
+            for index, (copy, amounts) in enumerate(copies):
+                measured.append(sampler.samples(copy, sky, self.known))
+                levels.append(self._levels(copy, amounts))
+                for alteration in self.alterations:
+                    if alteration.turn % instrument.copies == index:
+                        altered |= self._altered(alteration, field, copy, amounts, sky, seed)
+        first = measured[0]
+        deviations = [deviation_of(channel, copy.grid) for channel in copy.channels]
+        return altered | {
+            "features": np.stack([samples.features for samples in measured]),
+            "levels": np.array(levels),
+            "cells": first.cells,
+            "exposure": first.exposure,
+            "mean exposure": np.array(first.mean_exposure),
+            "footprint": np.r_[first.fractions.sum(axis=0) / first.total, _regions(field)],
+            "degraded": np.array(original_nside(self.observation) > (field.grid.nside or 0)),
+            "content": np.array(self.observation.content, bytes),
+            "signature": _signature(field),
+            "record": np.array(json.dumps(self.observation.record()), bytes),
+            "amplitude": np.log(np.clip(deviations, np.finfo(float).tiny, None)),
+        }
+
+    def _levels(self, field: Field, amounts: Sequence[float]) -> Array:
+        deviation = self.sampler.deviations(field)[0] if any(amounts) else 1
+        pairs = zip(self.instrument.nuisances, amounts, strict=True)
+        return np.array([nuisance.level(amount, deviation) for nuisance, amount in pairs])
+
+    def _altered(
+        self,
+        alteration: Alteration,
+        source: Field,
+        copy: Field,
+        amounts: Sequence[float],
+        sky: Array,
+        seed: int,
+    ) -> Result:
+        """Measure an alteration of one `copy`, which these `amounts` of nuisance made of the `source`."""
+        name, sampler = alteration.name, self.sampler
+        if alteration.kind == CUT:
+            cut = copy.masked(alteration.cut_on(copy.grid))
+            share = cut.footprint.sum() / copy.footprint.sum()
+            if not _CUT_SHARES[0] < share < _CUT_SHARES[1]:
+                return {}
+            return {name: sampler.samples(cut, sky).features, f"{name} share": np.array(share)}
+        random = np.random.default_rng([seed, 2, *alteration.kind.encode(), alteration.turn])
+        deviations = sampler.deviations(copy)
+        if alteration.kind == WIDE:
+            amounts = alteration.wide_amounts(self.instrument, deviations[0])
+            changed = self.instrument.applied(source, amounts, random)
+        else:
+            changed, additions = copy, alteration.additions(copy, deviations, random)
+            for kind, by_channel in zip(NUISANCES, additions.tolist(), strict=True):
+                changed = kind().applied(changed, by_channel, random)
+            amounts = np.hypot(amounts, additions[:, 0]).tolist()
+        if sampler.transform == "log":  # which needs positive scalars
+            least = {c.name: None if c.spin else np.nanmin(c.components[0]) for c in copy.channels}
+            changed = changed.mapped(lambda c: [np.clip(v, least[c.name], None) for v in c.components])
+        return {
+            name: sampler.samples(changed, sky).features,
+            f"{name} levels": self._levels(changed, amounts),
+        }
+
+
+def batching(sampler: Sampler, instrument: Instrument, pixels: int) -> Batching:
+    """Let small fields, of so many `pixels`, be measured together if they are measured as they are read."""
+    native = isinstance(sampler.descriptor, ScatCov) and sampler.descriptor.engine == "native"
+    if not native or instrument.changes_maps or list(sampler.spins.values()) != [0]:
+        return Batching()
+    size = _BATCH_PIXELS // (pixels + _CELL_PIXELS * sampler.count)
+    return Batching(min(max(size, 1), _MOST_BATCHED), _measure_together)
+
+
+def _measure_together(tasks: list[TrainingMap]) -> None:
+    """Describe as one batch the maps that have the grid, type and mask of the first."""
+    sampler = tasks[0].sampler
+    fields = {task: sampler.transformed(task.field) for task in tasks}
+    alike = [task for task in tasks if _can_stack(fields[task], fields[tasks[0]])]
+    if len(alike) < 2:
+        return
+    stack = np.stack([fields[task].scalar.components[0] for task in alike])
+    batch = sampler.descriptor.describe(fields[alike[0]].mapped(lambda _: [stack]), sampler.cells)
+    for task, values, fractions in zip(alike, *batch, strict=True):
+        if np.isfinite(values).any():  # otherwise, the map by itself raises the cause
+            task.known = Features(values, fractions)
+
+
+def _can_stack(field: Field, first: Field) -> bool:
+    own, other = field.scalar, first.scalar
+    if field.grid != first.grid or field.grid.pixels is not None or first.grid.pixels is not None:
+        return False
+    return own.components[0].dtype == other.components[0].dtype and same(own.weights, other.weights)
+
+
+def original_nside(observation: Observation) -> int:
+    """Give the nside that a map came with, once it has been read, or 0 off the sphere."""
+    return next(iter(observation.grids.values())).nside or 0
+
+
+def seed_of(field: Field) -> int:
+    """Give each map noise of its own, whatever its place in a list and whatever its mask hides."""
+    seen = (values[channel.footprint > 0] for channel in field.channels for values in channel.components)
+    # Only the leading digits count: a map that two processes compute may differ in its last bits.
+    return int(digest(*(np.frexp(values)[0].astype(np.float32) for values in seen))[:16], 16)
+
+
+def _constant_cells(field: Field, cells: int) -> Array:
+    """Find the cells in which a channel varies by no more than rounding, whose features would be noise."""
+    constant = []
+    for channel in field.channels:
+        values = channel.components[0]
+        low, high = (field.grid.by_cell(reduction, values, cells) for reduction in (np.fmin, np.fmax))
+        constant.append(high - low <= 4 * np.finfo(values.dtype).eps * abs(high))
+    return np.asarray(np.any(constant, axis=0))
+
+
+def _regions(field: Field) -> Array:
+    """Give the share that is observed of each of the `REGIONS`."""
+    grid, footprint = field.grid, field.footprint
+    if grid.nside:
+        sums = np.bincount(grid.touched(REGIONS), grid.by_cell(np.add, footprint, REGIONS), REGIONS)
+        return np.asarray(sums * REGIONS / grid.shape[0])
+    parts = [footprint]
+    for axis, count in enumerate(_REGIONS[footprint.ndim]):
+        parts = [piece for part in parts for piece in np.array_split(part, count, axis)]
+    return np.array([part.sum(dtype=float) / max(part.size, 1) for part in parts])
+
+
+def _signature(field: Field) -> Array:
+    """Give numbers that copies of a map share, whatever their file, precision, unit or zero level."""
+    values = field.channels[0].components[0]
+    seen = values[~np.isnan(values)]
+    runs = seen[: len(seen) // _SIGNATURE * _SIGNATURE].reshape(_SIGNATURE, -1).sum(axis=1, dtype=float)
+    runs -= runs.mean()
+    return np.asarray(runs / runs.std() if runs.any() else runs)

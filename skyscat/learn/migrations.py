@@ -1,0 +1,190 @@
+"""What only the models of formats 1 and 2 need, to give the verdicts of the releases that wrote them.
+
+They read the instrument by a regression of their own, and their novelty is the greatest of several
+scores. Every number here is part of those formats, and is not to be tuned.
+"""
+
+import functools
+import json
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.learn import regression, ridge
+from skyscat.learn.calibration import Classification, Judgement
+from skyscat.learn.dataset import one_blas_thread
+from skyscat.learn.discriminant import RIDGE, Discriminant, likeliest_instrument
+from skyscat.learn.measuring import Samples
+from skyscat.learn.novelty import SUSPECT, Assessment, usual_mean
+from skyscat.learn.nuisances import Instrument
+from skyscat.learn.regression import Estimate, Regression
+from skyscat.learn.shifts import Apparent, Appearance
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_MARGIN = 1.2  # on what is tolerated, within which an instrument is allowed
+_SAME_SKY = 0.9  # of the training's sky, from which a whole map gets the strict test
+
+
+def upgraded(dataset: "xr.Dataset") -> "xr.Dataset":
+    """Add to a model of format 1 what later formats state."""
+    if dataset.attrs["skyscat_format"] > 1:
+        return dataset
+    stored = dataset.attrs
+    choices = {(record.get("field"), record.get("hdu")) for record in json.loads(stored["inputs"])["maps"]}
+    field, hdu = choices.pop() if len(choices) == 1 else (None, None)
+    fields = [] if field is None else [field]
+    if "points" in dataset:
+        label, estimate, error = dataset["points"].to_numpy().transpose(1, 0, 2)
+        correlation = regression.correlation_of((estimate - label) / error)
+        dataset = dataset.assign(error_correlation=(("target", "target2"), correlation))
+    return dataset.assign_attrs(
+        parameters=json.dumps(json.loads(stored["parameters"]) | {"exact": True}),
+        reading=json.dumps({"spins": {"": 0}, "units": {}, "fields": fields, "spin2": [], "hdu": hdu}),
+        shape=stored["shape"] if "shape" in stored else json.loads(stored["settings"])["shape"],
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class OldNovelty:
+    """Stands for both the `Novelty` and the `Response` of an old model.
+
+    `variables` are its own in the file, with their axes, and are written again as they are.
+    """
+
+    variables: dict[str, tuple[tuple[object, ...], Array]]
+    mean_model: Classification | None
+
+    @classmethod
+    def stored_in(cls, dataset: "xr.Dataset", mean_model: Classification | None) -> "OldNovelty":
+        """Take those variables from a model's file."""
+        starts = "gauge_", "core", "typical", "whole_core", "whole_typical"
+        own = {str(n): (v.dims, v.to_numpy()) for n, v in dataset.items() if str(n).startswith(starts)}
+        return cls(own, mean_model)
+
+    def __getitem__(self, name: str) -> Array:
+        return self.variables[name][1]
+
+    @property
+    def reads(self) -> bool:
+        """Whether it can read an instrument."""
+        return "gauge_errors" in self.variables
+
+    def read(
+        self,
+        features: Array,
+        exposure: float,
+        deviation: float,
+        tolerated: list[float],
+        instrument: Instrument,
+    ) -> Apparent:
+        """Regress the levels of the beam and of the noise on the features."""
+        chosen = features[None, self["gauge_columns"]]
+        x = regression.standardised(chosen, self["gauge_mean"], self["gauge_deviation"])
+        if not (np.isfinite(x).any() and exposure):
+            return Apparent({})
+        basis = ridge.Basis(self["gauge_projection"], self["gauge_centres"])
+        surface = ridge.Surface(basis, self["gauge_weights"])
+        with one_blas_thread():
+            fitted = ridge.evaluate(surface, np.zeros(x.shape[1]), self["gauge_correlation"], x)
+        levels = fitted.values[0].clip(0)
+        scatter = max(self["gauge_exposure"] / exposure, math.exp(fitted.distance[0]), 1)
+        errors = np.sqrt(self["gauge_errors"] ** 2 * scatter + fitted.variance[0])
+
+        by_name = dict(zip((nuisance.name for nuisance in instrument.nuisances), tolerated, strict=True))
+        more_noise = 0 if instrument.exact else by_name["noise"] / deviation
+        low, (widest_beam, noisiest) = self["gauge_span"]
+        high = np.array([widest_beam, math.sqrt(math.hypot(noisiest**2, _MARGIN * more_noise))])
+        outside = np.maximum(low - levels, levels - high) / errors
+        trained = np.array([math.sqrt(max(widest_beam**2 - _MARGIN**2, 0)), noisiest])
+        given = trained > 1e-6
+        beyond = np.max(outside + np.where(given, 0, 1), where=outside > 0, initial=-np.inf)
+
+        (beam, noise), (usual_beam, usual_noise) = levels, trained + 1.5 * errors * given
+        excess = max(beam**2 - usual_beam**2, (noise**4 - usual_noise**4) / (more_noise or np.inf) ** 2, 1)
+        beams, roots = np.c_[levels, low, high]
+        beam_notable, noise_notable = levels > 2 * errors
+        found = {
+            "beam": Appearance._make([*beams, beam_notable]),
+            "noise": Appearance._make([*roots**2 * deviation, noise_notable]),
+        }
+        return Apparent(found, beyond, excess)
+
+    def assess(
+        self,
+        model: Classification | Regression,
+        verdict: Judgement | Estimate,
+        samples: Samples,
+        apparent: Apparent,
+    ) -> Assessment:
+        """Give the greatest of the scores of a map's samples, of its instrument, and of its mean."""
+        if apparent.excess > 1:
+            verdict = model.judge(samples.features, samples.exposure, apparent.excess)
+        novelty, doubt = self._of_samples(model, verdict, samples), apparent.beyond
+        if self.mean_model and np.isfinite(novelty).any() and not verdict.is_mixed():
+            mean = usual_mean(samples.features, novelty)
+            doubt = max(doubt, *self._strict(self.mean_model, mean, samples.mean_exposure, "whole_"))
+        if not self.reads:
+            return Assessment(novelty, doubt)
+        if samples.total == 1:
+            doubt = max(doubt, novelty[0])
+            if (
+                isinstance(model, Classification)
+                and samples.mean_exposure > _SAME_SKY * self["gauge_exposure"]
+            ):
+                over_all_features, _ = self._strict(model, samples.mean, samples.mean_exposure, "")
+                doubt = max(doubt, over_all_features)
+            novelty = np.maximum(novelty, doubt)
+        return Assessment(novelty, doubt, max(apparent.excess, float(np.interp(doubt, SUSPECT, (1, 2)))))
+
+    def _of_samples(
+        self, model: Classification | Regression, verdict: Judgement | Estimate, samples: Samples
+    ) -> Array:
+        with np.errstate(divide="ignore"):
+            if isinstance(model, Regression):
+                typical, deviation = self["typical"]
+                far = (np.log(verdict.distance**2) - typical) / deviation
+                return np.where(verdict.beyond > 0, np.maximum(far, verdict.beyond), far)
+            logs = self._views(model, samples.features, "")[1] + np.log(samples.exposure)[:, None, None]
+        typical, deviation = np.moveaxis(self["typical_distance"], -1, 0)
+        return np.asarray(((logs - typical) / deviation).max(axis=2).min(axis=1))
+
+    def _strict(self, model: Classification, features: Array, exposure: float, prefix: str) -> Array:
+        """Give ``[view]``: the deviations of the root of the distance from the likeliest class."""
+        (likelihood,), (logs,) = self._views(model, features[None], prefix)
+        if np.isnan(likelihood).any():
+            return np.full(2, -np.inf)
+        typical, deviation = self[f"{prefix}typical_distance"][likelihood.argmax()].T
+        ratio = np.exp(logs[likelihood.argmax()] + math.log(exposure) - typical)
+        return np.asarray((np.sqrt(ratio) - 1) / (deviation / 2))
+
+    def _views(self, model: Classification, features: Array, prefix: str) -> tuple[Array, Array]:
+        """Give the likelihoods, and log distances ``[row, class, view]`` over all features and the core."""
+        likelihood, whole, core = np.empty((3, len(features), len(model.discriminant.priors)))
+        with one_blas_thread():
+            instruments = likeliest_instrument(model.discriminants, features)
+            for index in np.unique(instruments):
+                rows, own = instruments == index, model.discriminants[index]
+                scores = own.scores(features[rows])
+                likelihood[rows], whole[rows] = scores.likelihood, scores.distance
+                columns, of_core = self._core(own, index, prefix)
+                core[rows] = of_core.scores(features[rows][:, columns]).distance if columns.any() else np.nan
+        return likelihood, np.stack([whole, np.where(np.isnan(core), whole, core)], axis=-1)
+
+    @functools.lru_cache(maxsize=32)  # noqa: B019
+    def _core(self, model: Discriminant, instrument: int, prefix: str) -> tuple[Array, Discriminant]:
+        """Give the few features that have covariances without shrinkage, and their discriminant."""
+        columns, covariances = self[f"{prefix}core"], self[f"{prefix}core_covariances"]
+        if columns.ndim > 1:
+            columns, covariances = columns[instrument], covariances[instrument]
+        # Their ridge is that of the full model, and not the one that they would give themselves.
+        full, own = (
+            np.tensordot(model.priors, each, 1).diagonal() for each in (model.covariances, covariances)
+        )
+        covariances = covariances + np.diag(full[columns] - own) * RIDGE / (1 + RIDGE)
+        total = model.total[np.ix_(columns, columns)]
+        return columns, Discriminant(model.means[:, columns], covariances, model.priors, total)

@@ -1,0 +1,338 @@
+"""The nuisances: what an instrument does to a map, which must not decide its label.
+
+`NUISANCES` lists them, in the order in which they act. Each entry is given to the training maps if the
+model has a parameter of its name, is tolerated beyond that, and is read from the maps that are judged.
+"""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import ClassVar, Self, TypeAlias
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike
+
+from skyscat.arrays import Array, PathLike
+from skyscat.errors import InputError, about, check_choice
+from skyscat.learn.deviations import white_noise_of
+from skyscat.maps.fields import Channel, Field, Grid
+from skyscat.maps.skymap import SkyMap
+from skyscat.maps.smoothing import smoothed
+from skyscat.pipeline import as_field
+from skyscat.sphere import healpix
+from skyscat.sphere.resampling import averaged
+from skyscat.work.runner import digest
+
+Range: TypeAlias = float | tuple[float, float] | None
+NoiseLike: TypeAlias = "Range | SkyMap | PathLike | ArrayLike"
+
+_MOST_INTERVALS = 4  # of a range: more gain under a point of accuracy
+
+
+@dataclass(frozen=True, eq=False)
+class Nuisance(ABC):
+    """One effect of an instrument, of which the training maps get an *amount* from `low` to `high`.
+
+    Amounts add in quadrature. A `deviation` is that of a map's channel.
+
+    Attributes
+    ----------
+    name
+        That of the models' parameter, and of the verdicts' column.
+    power
+        The features change about evenly in this power of the amount.
+    spread
+        The square of a tolerated amount is measured up to this share either side of its nominal value.
+    tolerance
+        What is `tolerated`, in words.
+
+    """
+
+    name: ClassVar[str]
+    power: ClassVar[float]
+    spread: ClassVar[float]
+    tolerance: ClassVar[str]
+
+    low: float = 0.0
+    high: float = 0.0
+
+    @classmethod
+    def of(cls, given: NoiseLike, grid: Grid, nest: bool | None) -> Self:
+        """Check a model's parameter. `nest` is the ordering of a map that states none."""
+        ends = np.ravel(0 if given is None else given).tolist()  # type: ignore[arg-type]
+        numbers = len(ends) in (1, 2) and all(isinstance(end, Real) for end in ends)
+        if not numbers or not 0 <= ends[0] <= ends[-1] < math.inf:
+            raise InputError(f"{cls.name} must be zero or more, or a range from low to high, not {given!r}")
+        return cls(ends[0] / cls.size(grid), ends[-1] / cls.size(grid))
+
+    @staticmethod
+    def size(grid: Grid) -> float:
+        """Give an amount of 1 in the user's unit."""
+        return 1.0
+
+    @staticmethod
+    def scale(deviation: float) -> float:
+        """Give the amount that has the same effect on the features of any map."""
+        return 1.0
+
+    @property
+    @abstractmethod
+    def intervals(self) -> int:
+        """How many parts the range is cut into. A training map is copied once for each."""
+
+    @abstractmethod
+    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:
+        """Give each channel of a field its amount. The field is NaN where it is masked."""
+
+    @abstractmethod
+    def tolerated(self, channel: Channel, grid: Grid, deviation: float) -> float:
+        """Give the further amount that a model tolerates, unless it is exact."""
+
+    @abstractmethod
+    def trial(self, deviation: float) -> float:
+        """Give the greatest further amount in the trial that a comparison puts each descriptor to."""
+
+    @abstractmethod
+    def readable(self, deviation: float) -> tuple[float, float]:
+        """Give the least and the greatest amount that a model learns to read."""
+
+    @abstractmethod
+    def unit_name(self, grid: Grid) -> str:
+        """Name the user's unit."""
+
+    @abstractmethod
+    def in_words(self, amount: float, grid: Grid) -> str:
+        """Say what a map has, given an amount in the user's unit."""
+
+    def between(self, low: float, high: float, share: float) -> float:
+        """Give the amount that lies a `share` of the way from `low` to `high`, as the features see it."""
+        even = np.interp(share, (0, 1), (low**self.power, high**self.power))
+        return float(np.clip(even ** (1 / self.power), low, high))
+
+    def drawn(self, random: Generator) -> list[float]:
+        """Draw an amount from each of the `intervals`."""
+        shares = (np.arange(self.intervals) + random.random(self.intervals)) / self.intervals
+        return [self.between(self.low, self.high, share) for share in shares]
+
+    def level(self, amount: float, deviation: float) -> float:
+        """Give the measure of an amount in which the features of all maps change alike, and evenly."""
+        return float((amount / (self.scale(deviation) or 1)) ** self.power)
+
+    def amount(self, level: float, deviation: float) -> float:
+        """Undo `level`."""
+        return float(level ** (1 / self.power) * self.scale(deviation))
+
+
+class Beam(Nuisance):
+    """Smoothing by a Gaussian. The amount is its FWHM in pixels."""
+
+    name = "beam"
+    power = 1.0
+    spread = 0.6
+    tolerance = "a pixel of further smoothing"
+
+    _TOLERATED = 1.0  # a pixel window is 0.7, and a bilinear interpolation 1
+    _TRIAL = 2.0
+    _READABLE = 3.5  # either side of the training's: a finer map should have been averaged down
+
+    @staticmethod
+    def size(grid: Grid) -> float:
+        """Give the size of a pixel in arcminutes, or off the sphere 1."""
+        return math.degrees(healpix.resolution(grid.nside)) * 60 if grid.nside else 1.0
+
+    @property
+    def intervals(self) -> int:
+        """One for each tolerated amount, give or take the rounding of a pixel's size."""
+        count = math.ceil(round((self.high - self.low) / self._TOLERATED, 1))
+        return int(np.clip(count, 1, _MOST_INTERVALS))
+
+    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:
+        """Smooth all channels alike. Only a beam that the user gave is worth a harmonic transform."""
+        return smoothed(field, amounts[0], roughly=not self.high)
+
+    def tolerated(self, channel: Channel, grid: Grid, deviation: float) -> float:  # noqa: D102
+        return self._TOLERATED
+
+    def trial(self, deviation: float) -> float:  # noqa: D102
+        return self._TRIAL
+
+    def readable(self, deviation: float) -> tuple[float, float]:  # noqa: D102
+        return max(self.low - self._READABLE, 0), self.high + self._READABLE
+
+    def unit_name(self, grid: Grid) -> str:  # noqa: D102
+        return "arcmin" if grid.nside else "pixels"
+
+    def in_words(self, amount: float, grid: Grid) -> str:  # noqa: D102
+        return f"a beam of {rounded(amount)} {self.unit_name(grid)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Noise(Nuisance):
+    """White noise. The amount is its rms in a pixel, in the map's unit.
+
+    If it is uneven, `depth` is its deviation in each pixel over that rms. `pixels` are those of a depth
+    that covers part of the sky.
+    """
+
+    name = "noise"
+    power = 0.5  # the first of it changes most
+    spread = 0.8
+    tolerance = "noise of 3% of a map's deviation, and 10% in the noise it holds"
+
+    _TOLERATED, _TRIAL, _READABLE = 0.03, 0.1, 0.25  # of a map's deviation
+    _TOLERATED_FACTOR = 1.1  # on the noise that a map holds
+    _READABLE_FACTORS = 0.5, 1.5  # on that of the training
+
+    depth: Array | None = None
+    pixels: Array | None = None
+
+    @classmethod
+    def of(cls, given: NoiseLike, grid: Grid, nest: bool | None) -> Self:
+        """Check a level, a range, or a map of the deviation in each pixel."""
+        if not is_depth_map(given):
+            return super().of(given, grid, nest)
+        with about("the map of noise"):
+            deviations, pixels = _noise_on(grid, given, nest)
+        rms = math.sqrt(np.nanmean(deviations**2))
+        return cls(rms, rms, deviations / rms, pixels)
+
+    @staticmethod
+    def scale(deviation: float) -> float:  # noqa: D102
+        return deviation
+
+    @property
+    def intervals(self) -> int:
+        """The most for a range that starts at zero, and fewer in proportion."""
+        share = 1 - (self.low / self.high) ** self.power if self.high else 0
+        return max(math.ceil(_MOST_INTERVALS * share), 1)
+
+    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:  # noqa: D102
+        if not any(amounts):
+            return field
+        depth, amount_of = self._depth_on(field.grid), dict(zip(field.spins, amounts, strict=True))
+        return field.mapped(
+            lambda c: [v + amount_of[c.name] * depth * random.standard_normal(v.shape) for v in c.components]
+        )
+
+    def tolerated(self, channel: Channel, grid: Grid, deviation: float) -> float:  # noqa: D102
+        of_held = math.sqrt(self._TOLERATED_FACTOR**2 - 1) * white_noise_of(channel, grid)
+        return math.hypot(self._TOLERATED * deviation, of_held)
+
+    def trial(self, deviation: float) -> float:  # noqa: D102
+        return self._TRIAL * deviation
+
+    def readable(self, deviation: float) -> tuple[float, float]:  # noqa: D102
+        less, more = self._READABLE_FACTORS
+        return less * self.low, math.hypot(more * self.high, self._READABLE * deviation)
+
+    def unit_name(self, grid: Grid) -> str:  # noqa: D102
+        return "in each pixel" if self.depth is None else "in each pixel, from a map"
+
+    def in_words(self, amount: float, grid: Grid) -> str:  # noqa: D102
+        return f"noise of {rounded(amount)}"
+
+    def _depth_on(self, grid: Grid) -> Array | float:
+        if self.depth is None:
+            return 1.0
+        if not grid.nside:
+            return self.depth
+        return healpix.looked_up(self.depth, self.pixels, np.asarray(grid.held), np.nan)
+
+
+NUISANCES: tuple[type[Nuisance], ...] = (Beam, Noise)
+
+
+@dataclass(frozen=True, eq=False)
+class Instrument:
+    """What the training gives its maps of each of the `NUISANCES`. If `exact`, nothing more is tolerated."""
+
+    nuisances: tuple[Nuisance, ...] = tuple(kind() for kind in NUISANCES)
+    exact: bool = True
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, NoiseLike], exact: bool, grid: Grid, nest: bool | None) -> Self:
+        """Check those of a model's `parameters` that name a nuisance."""
+        check_choice("exact", exact, (True, False))
+        return cls(tuple(kind.of(parameters.get(kind.name), grid, nest) for kind in NUISANCES), exact)
+
+    @property
+    def noise(self) -> Noise:
+        """The nuisance that ties a model to the unit of its maps."""
+        return next(nuisance for nuisance in self.nuisances if isinstance(nuisance, Noise))
+
+    @property
+    def copies(self) -> int:
+        """The number of times that each training map is measured."""
+        return math.prod(nuisance.intervals for nuisance in self.nuisances)
+
+    @property
+    def changes_maps(self) -> bool:
+        """Whether the training maps are given any nuisance."""
+        return any(nuisance.high for nuisance in self.nuisances)
+
+    @property
+    def ranged(self) -> bool:
+        """Whether the copies of a map differ."""
+        return any(nuisance.low < nuisance.high for nuisance in self.nuisances)
+
+    def key(self) -> str:
+        """Give a digest of it."""
+        return digest(self.exact, *(value for each in self.nuisances for value in vars(each).values()))
+
+    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:
+        """Give a field an amount of each nuisance."""
+        for nuisance, amount in zip(self.nuisances, amounts, strict=True):
+            field = nuisance.applied(field, [amount] * len(field.channels), random)
+        return field
+
+    def copied(
+        self, field: Field, draws: Generator, random: Generator, done: tuple[float, ...] = ()
+    ) -> Iterator[tuple[Field, tuple[float, ...]]]:
+        """Yield a copy of a field for each combination of intervals, and its amounts, which `draws` gives.
+
+        The field has the amounts `done` of the first nuisances, so its copies share that work.
+        """
+        if len(done) == len(self.nuisances):
+            yield field, done
+            return
+        nuisance = self.nuisances[len(done)]
+        for amount in nuisance.drawn(draws):
+            changed = nuisance.applied(field, [amount] * len(field.channels), random)
+            yield from self.copied(changed, draws, random, (*done, amount))
+
+
+def rounded(amount: float) -> str:
+    """Write an amount to two digits, or as a whole number."""
+    return f"{amount:.0f}" if amount >= 10 else f"{amount:.2g}"
+
+
+def is_depth_map(noise: NoiseLike) -> bool:
+    """Tell a map of noise from a level or a range."""
+    return isinstance(noise, SkyMap | str | os.PathLike) or np.size(noise) > 2  # type: ignore[arg-type]
+
+
+def _noise_on(grid: Grid, noise: NoiseLike, nest: bool | None) -> tuple[Array, Array | None]:
+    """Bring a map of the noise in each of its own pixels to a grid's resolution, and give its pixels too.
+
+    A missing pixel is not observed.
+    """
+    field = as_field(noise, grid.geometry, nest=nest, keep_zeros=True).nested().hidden()  # type: ignore[arg-type]
+    values = field.scalar.components[0].astype(float)
+    if (values < 0).any() or not (values > 0).any():
+        raise InputError("must hold the deviation in each pixel, none negative and not all zero")
+    if None not in (grid.frame, field.grid.frame) and field.grid.frame != grid.frame:
+        raise InputError(
+            f"is in the {field.grid.frame} frame and the maps in {grid.frame}; turn it with rotated()"
+        )
+    own, pixels = field.grid.nside, field.grid.pixels
+    if field.batch_shape or (field.grid.shape != grid.shape and (own or 0) <= (grid.nside or 0)):
+        shape = (*field.batch_shape, *field.grid.shape)
+        raise InputError(f"has the shape {shape}, where the model's fields have {grid.shape}")
+    if not (own and grid.nside) or own == grid.nside:
+        return values, pixels
+    variances, parents = averaged(values**2, pixels, own, grid.nside)
+    return np.sqrt(variances) * grid.nside / own, parents

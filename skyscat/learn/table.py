@@ -1,0 +1,371 @@
+"""The table of a training's features, in which nothing but the sky tells the labels apart.
+
+Two other things could. Masks that vary with the labels are shared among the maps. And HEALPix
+pixels change shape towards the poles, which moves some features of a cell by up to a tenth:
+between two close classes, that would tilt the polar cells towards one of them, so it is subtracted.
+"""
+
+import dataclasses
+import functools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from skyscat.arrays import Array, Json
+from skyscat.errors import InputError
+from skyscat.learn import folds
+from skyscat.learn.calibration import Tolerance
+from skyscat.learn.dataset import COMMON, GOLDEN, Block, Dataset, Spool, finite_mean, gathered
+from skyscat.learn.folds import Strata
+from skyscat.learn.measuring import Sampler, TrainingMap, batching
+from skyscat.learn.nuisances import Instrument
+from skyscat.learn.shifts import CUT, LEAST_CUTS, TOLERATED, TRIAL, WIDE, Alteration, deal
+from skyscat.pipeline import Survey
+from skyscat.results.features import FeatureTable
+from skyscat.sphere import healpix
+from skyscat.work import Runner
+from skyscat.work.ranks import World
+from skyscat.work.runner import Result
+
+PLAIN = "plain"  # the kind of a row that is not an alteration
+
+_SIGNIFICANCE = 0.01  # of a difference between the masks of the strata
+_BAND_EDGES = (0.6, 0.85)  # in |z|: the equatorial belt, the rim of the polar caps, and their centres
+_BANDS = len(_BAND_EDGES) + 1
+_MOST_OFFSET = 0.15  # the grid does up to 0.12, to S4 of white skies; a larger trend is the skies' own
+_PRIOR_CELLS = 100  # with fewer cells in a band, a measured offset is mostly noise
+_MOST_MEANS = 1000  # maps whose mean cell every rank keeps
+
+_VARIANCE = 0.7  # of a tolerated shift, over its square at the nominal amount: that is then 1.2 deviations
+_WIDE_VARIANCE = 15  # times that, for four times the shift, is added to what the few wide alterations show
+_UNFORESEEN = 0.02  # of each feature's tolerated variance, for beams and noise of other shapes
+_CUT_SHRINKAGE = 0.4  # towards the diagonal; about Ledoit and Wolf's for so few samples
+
+
+def latitude_bands(cells: int | None, numbers: Array) -> Array:
+    """Give the band of some cells. A whole map is one row, in band 0."""
+    if not cells:
+        return np.zeros(len(numbers), int)
+    return np.digitize(abs(healpix.vectors(cells, numbers)[:, 2]), _BAND_EDGES)
+
+
+class Maps(NamedTuple):
+    """The maps that were not skipped: their `position`, and what `TrainingMap` gives of each."""
+
+    position: Array
+    content: Array
+    signature: Array
+    degraded: Array
+    footprint: Array
+    record: Array
+
+
+class Means(NamedTuple):
+    """Some maps and their alterations, each as one row: its features, or their means over its cells.
+
+    Attributes
+    ----------
+    position, kind
+        Of the row's map, and of its alteration or `PLAIN`.
+    levels, amplitude
+        ``[row, nuisance]``, and ``[row, channel]``: the log of the deviation.
+    shift
+        What its alteration did to the `features`.
+
+    """
+
+    position: Array
+    kind: Array
+    exposure: Array
+    levels: Array
+    amplitude: Array
+    features: Array
+    shift: Array
+
+
+@dataclass(frozen=True)
+class Table:
+    """The features of every sample, of which each rank holds its own, and what all know of the maps.
+
+    Attributes
+    ----------
+    spools
+        The rows, by kind. Those of `PLAIN` and of a trial hold features, and the others shifts.
+    columns
+        The positions of the features in use. At first they are all that every stratum has.
+    offsets
+        ``[band, column]``: what is subtracted at each latitude.
+    evened
+        Whether each map was seen through the masks of other strata too.
+
+    """
+
+    sampler: Sampler
+    instrument: Instrument
+    strata: Strata
+    world: World
+    spools: dict[str, Spool]
+    maps: Maps
+    means: Means
+    columns: Array
+    offsets: Array
+    evened: bool
+
+    @property
+    def records(self) -> list[Json]:
+        """The record of each map that was used."""
+        return [json.loads(record) for record in self.maps.record]
+
+    def select(self, features: FeatureTable, first_scale: int = 0, start: int = 0) -> Self:
+        """Keep the `features` from `first_scale` up, of which the first is in the column `start`."""
+        degraded = self.maps.degraded
+        if degraded.any() and not degraded.all():  # averaging leaves its mark on the finest scale
+            first_scale = max(first_scale, 1)
+        kept = np.isin(self.columns, start + np.flatnonzero(features.finest >= first_scale))
+        if not kept.any():
+            raise InputError("no scale is left that has enough sky and some power in every map")
+        means = self.means._replace(features=self.means.features[:, kept], shift=self.means.shift[:, kept])
+        return dataclasses.replace(
+            self, columns=self.columns[kept], offsets=self.offsets[:, kept], means=means
+        )
+
+    def merged(self, groups: Array) -> Array:
+        """Join the groups, one for each map, that hold copies of one map."""
+        for copies in (
+            np.unique(self.maps.content, return_inverse=True)[1],
+            folds.originals(self.maps.signature),
+        ):
+            originals = -1 - np.arange(len(groups))
+            originals[self.maps.position] = copies
+            groups = folds.merged_groups(groups, originals)
+        return groups
+
+    def dataset(
+        self, labels: Array, groups: Array, to_folds: Callable[[Array, Array], Array], kind: str = PLAIN
+    ) -> Dataset:
+        """Label the rows of a `kind`, and deal their groups `to_folds`.
+
+        Each map has a label, or each of its equal parts.
+        """
+        copies, sampler = self.instrument.copies, self.sampler
+
+        def blocks() -> Iterator[Block]:
+            for number, exposure, features in self.spools[kind]:
+                band = latitude_bands(sampler.cells, number // copies % sampler.count)
+                yield Block(number, exposure, features[:, self.columns] - self.offsets[band])
+
+        parts = len(labels) // len(self.strata.number)
+        used = np.isin(np.arange(len(labels)) // parts, self.maps.position)
+        dealt = np.full(len(labels), -1)
+        dealt[used] = to_folds(labels[used], groups[used])
+        per_item = sampler.count * copies // parts
+        return Dataset(blocks, len(self.columns), labels, groups, dealt, per_item, self.world, copies)
+
+    def tolerance(self) -> Tolerance | None:
+        """Give the covariances of the samples' shifts, or None for an exact model."""
+        if self.instrument.exact:
+            return None
+        instrument = _tolerated([self._mean_square(kind)[0] for kind in TOLERATED])
+        wide = self._mean_square(WIDE)[0] + _WIDE_VARIANCE * instrument
+        cut, counts = self._mean_square(CUT)
+        measured = counts >= LEAST_CUTS / 2  # a feature may fit into only one of the two cuts
+        if not measured.any():
+            return Tolerance(instrument, wide)
+        # What a cut leaves no room for is missing under such a mask anyway, and may have any variance.
+        variances = np.where(measured, cut.diagonal(), np.nanvar(self.means.features, axis=0))
+        mask = (1 - _CUT_SHRINKAGE) * cut * np.outer(measured, measured) + _CUT_SHRINKAGE * np.diag(variances)
+        return Tolerance(instrument, wide, mask, float(np.median(self.means.exposure)))
+
+    def tolerance_of_means(self) -> Tolerance | None:
+        """Give the covariance of the tolerated shifts of a map's mean cell, or None for an exact model."""
+        if self.instrument.exact:
+            return None
+        shifts = (self.means.shift[self.means.kind == kind] for kind in TOLERATED)
+        return Tolerance(_tolerated([_mean_square([own], len(self.columns), World())[0] for own in shifts]))
+
+    def _mean_square(self, kind: str) -> tuple[Array, Array]:
+        shifts = (block.features[:, self.columns] for block in self.spools[kind])
+        return _mean_square(shifts, len(self.columns), self.world)
+
+
+def _mean_square(shifts: Iterator[Array] | list[Array], width: int, world: World) -> tuple[Array, Array]:
+    """Give the mean outer product of blocks of ``[row, feature]``, and how many rows have each feature."""
+    products, counts = np.zeros((width, width)), np.zeros(width)
+    for block in shifts:
+        known = np.nan_to_num(block)
+        products += known.T @ known
+        counts += np.isfinite(block).sum(axis=0)
+    counts = world.sum(counts)
+    return world.sum(products) / np.sqrt(np.outer(counts, counts).clip(1)), counts
+
+
+def _tolerated(mean_squares: list[Array]) -> Array:
+    covariance = _VARIANCE * np.sum(mean_squares, axis=0)
+    return np.asarray(covariance + _UNFORESEEN * np.diag(covariance.diagonal()))
+
+
+@contextmanager
+def tabulated(
+    survey: Survey,
+    sampler: Sampler,
+    instrument: Instrument,
+    strata: Strata,
+    width: int,
+    runner: Runner,
+    world: World,
+    *,
+    kinds: Sequence[str],
+    task: type[TrainingMap] = TrainingMap,
+    watch: Callable[[int, Result], None] = lambda position, result: None,
+) -> Iterator[Table]:
+    """Measure `width` features of every map, and again if their masks vary with the `strata`.
+
+    Some maps get alterations of these `kinds`. `watch` sees the result of each `task` of this rank. The
+    table lasts until the context ends.
+    """
+    alterations = deal(kinds, strata.number, instrument)
+
+    def plain(position: int) -> TrainingMap:
+        return task(survey[position], sampler, instrument, alterations.get(position, ()))
+
+    def measure(task_at: Callable[[int], TrainingMap], files: ExitStack, *, evened: bool) -> Table:
+        spools: dict[str, Spool] = defaultdict(lambda: files.enter_context(Spool()))
+        maps: list[Maps] = []
+        means: list[Means] = []
+        rows, finite = np.zeros(len(strata.names)), np.zeros((len(strata.names), width))
+        totals, counts = np.zeros((2, _BANDS, width))
+        share_kept = _MOST_MEANS / (len(survey) * min(instrument.copies, 2))
+
+        def take(position: int, result: Result) -> None:
+            own, stratum = alterations.get(position, ()), strata.number[position]
+            for kind, block in _blocks(position, result, own, sampler):
+                spools[kind].append(block)
+                if kind == PLAIN:
+                    rows[stratum] += len(block.number)
+                    finite[stratum] += np.isfinite(block.features).sum(axis=0)
+                    bands = latitude_bands(sampler.cells, block.number // instrument.copies % sampler.count)
+                    _add_departures(block.features, bands, totals, counts)
+            maps.append(Maps(np.array([position]), *(result[name][None] for name in Maps._fields[1:])))
+            if own or position * GOLDEN % 1 < share_kept:
+                means.extend(_means(position, result, own))
+            watch(position, result)
+
+        runner.each(
+            world, len(survey), task_at, take, batching(sampler, instrument, math.prod(survey.shape or ()))
+        )
+        columns = _common_columns(world.sum(rows), world.sum(finite), strata, sampler.cells)
+        offsets = (world.sum(totals) / (world.sum(counts) + _PRIOR_CELLS)).clip(-_MOST_OFFSET, _MOST_OFFSET)
+        every = gathered(means, Means, world)
+        every = every._replace(features=every.features[:, columns], shift=every.shift[:, columns])
+        found = spools, gathered(maps, Maps, world), every, columns, offsets[:, columns]
+        return Table(sampler, instrument, strata, world, *found, evened)
+
+    with ExitStack() as files:
+        table = measure(plain, files, evened=False)
+        if _masks_tell_strata(table.maps.footprint, strata.number[table.maps.position]):
+            files.close()
+            table = measure(_with_partners(plain, table.maps, strata), files, evened=True)
+        yield table
+
+
+def _blocks(
+    position: int, result: Result, alterations: Sequence[Alteration], sampler: Sampler
+) -> Iterator[tuple[str, Block]]:
+    """Yield the rows of one map, with their kind. A cell without features has none."""
+    copies = result["features"]
+    kept = np.isfinite(copies).any(axis=(0, 2)) if sampler.cells else np.array([True])
+    numbers = (position * sampler.count + result["cells"][kept]) * len(copies)
+    exposure = result["exposure"][kept]
+    for copy, features in enumerate(copies):
+        yield PLAIN, Block(numbers + copy, exposure, features[kept])
+    for alteration in alterations:
+        if alteration.name not in result:
+            continue
+        values = result[alteration.name] if alteration.kind == TRIAL else _shifts(result, alteration)
+        if (
+            alteration.kind == CUT
+        ):  # a share f of the sky departs from the whole by (1 / f - 1) of its variance
+            values = values / math.sqrt(1 / result[f"{alteration.name} share"] - 1)
+        yield alteration.kind, Block(numbers, exposure, values[kept])
+
+
+def _shifts(result: Result, alteration: Alteration) -> Array:
+    copies = result["features"]
+    return np.asarray(result[alteration.name] - copies[alteration.turn % len(copies)])
+
+
+def _means(position: int, result: Result, alterations: Sequence[Alteration]) -> Iterator[Means]:
+    """Yield the rows that one map gives: those of two copies far apart, and of its alterations."""
+
+    def row(kind: str, levels: Array, features: Array, shifts: Array) -> Means:
+        values = position, kind, result["mean exposure"], levels, result["amplitude"]
+        return Means(*(np.array([value]) for value in (*values, finite_mean(features), finite_mean(shifts))))
+
+    copies = result["features"]
+    for copy in sorted({position % len(copies), (position + len(copies) // 2) % len(copies)}):
+        yield row(PLAIN, result["levels"][copy], copies[copy], 0 * copies[copy])
+    for each in alterations:
+        if each.kind in (*TOLERATED, WIDE):
+            yield row(each.kind, result[f"{each.name} levels"], result[each.name], _shifts(result, each))
+
+
+def _add_departures(features: Array, bands: Array, totals: Array, counts: Array) -> None:
+    """Add the departures of one map's cells from their own mean to the sums ``[band, feature]``.
+
+    No label is involved, so nothing about a held-out map's class can reach a model this way.
+    """
+    finite = np.isfinite(features)
+    member = (bands == np.arange(_BANDS)[:, None]).astype(float)
+    totals += member @ np.where(finite, features - finite_mean(features), 0)
+    counts += member @ finite
+
+
+def _common_columns(rows: Array, finite: Array, strata: Strata, cells: int | None) -> Array:
+    """Find the features that every whole map has, or most cells, from the counts of each stratum."""
+    if not rows.all():
+        of_cells = "cell with enough sky; try smaller ones, with a larger `cells=`"
+        raise InputError(
+            f"{strata.names[rows.argmin()]} has no {of_cells if cells else 'map that could be used'}"
+        )
+    return np.flatnonzero((finite >= (COMMON if cells else 1) * rows[:, None]).all(axis=0))
+
+
+def _masks_tell_strata(footprints: Array, strata: Array) -> bool:
+    """Test whether any measure of the maps' footprints differs between strata, by its F ratio."""
+    footprints = footprints[:, np.ptp(footprints, axis=0) > 1e-6]  # by more than float32's rounding
+    _, index, sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    among, within = len(sizes) - 1, len(strata) - len(sizes)  # degrees of freedom
+    if not footprints.size or not within:
+        return bool(footprints.size)
+    from scipy.special import fdtrc
+
+    means = (index == np.arange(len(sizes))[:, None]) @ footprints / sizes[:, None]
+    signal = sizes @ (means - footprints.mean(axis=0)) ** 2 / among
+    noise = ((footprints - means[index]) ** 2).sum(axis=0) / within
+    with np.errstate(divide="ignore"):
+        chance = fdtrc(among, within, signal / noise)
+    return bool(chance.min() * len(chance) < _SIGNIFICANCE)
+
+
+def _with_partners(
+    plain: Callable[[int], TrainingMap], maps: Maps, strata: Strata
+) -> Callable[[int], TrainingMap]:
+    """See each map through a mask drawn from every other stratum too: then all strata see alike."""
+    _, first, kind = np.unique(maps.footprint, axis=0, return_index=True, return_inverse=True)
+    alike = maps.position[first[kind]]  # for each map, the first that has its footprint
+    members = [alike[strata.number[maps.position] == stratum] for stratum in range(len(strata.names))]
+    partner = functools.lru_cache(maxsize=2 * len(members))(plain)
+
+    def task_at(position: int) -> TrainingMap:
+        random = np.random.default_rng(position)
+        others = (own for stratum, own in enumerate(members) if stratum != strata.number[position])
+        partners = sorted({random.choice(own) for own in others})
+        return dataclasses.replace(plain(position), partners=tuple(map(partner, partners)))
+
+    return task_at
