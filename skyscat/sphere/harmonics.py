@@ -98,13 +98,6 @@ def cross_spectra(alm: Array, lmax: int) -> Array:
     return np.asarray(spectra / (2 * np.arange(lmax + 1) + 1)[:, None, None])
 
 
-def smoothed(values: Array, fwhm: float, pixels: Array | None = None, nside: int | None = None) -> Array:
-    """Do as `smoothing.smoothed`."""
-    import importlib
-
-    return importlib.import_module("skyscat.sphere.smoothing").smoothed(values, fwhm, pixels, nside)
-
-
 def correlation(spectrum: Array) -> Array:
     """Give the correlation function of a spectrum C_l, at as many Gauss-Legendre nodes."""
     lmax = len(spectrum) - 1
