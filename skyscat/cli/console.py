@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from skyscat.errors import Remark
@@ -13,7 +14,7 @@ from skyscat.work.mpi import launched_rank
 
 Stage = Callable[[str], Callable[[int, int], None]]
 
-_LOG_SECONDS = 10
+_LOG_SECONDS = 10  # between the lines of progress in a log
 
 
 def with_flags(message: str) -> str:
@@ -32,6 +33,12 @@ def say(text: object) -> None:
     """Print a result."""
     if launched_rank() == 0:
         print(text)
+
+
+def say_written(*paths: Path | None) -> None:
+    """Name the outputs that were asked for."""
+    for path in filter(None, paths):
+        say(f"wrote {path}")
 
 
 def note(text: object) -> None:

@@ -16,7 +16,7 @@ from typer import Option
 from skyscat.cli.console import note, stages
 from skyscat.errors import InputError
 from skyscat.io.keywords import qualified
-from skyscat.io.output import all_or_none, check_new, check_room
+from skyscat.io.output import all_or_none, check_disk, check_new
 from skyscat.work import Runner
 from skyscat.work.mpi import job_ranks
 from skyscat.work.runner import check_readable, digest
@@ -57,7 +57,7 @@ class Job:
                     raise InputError(f"{path}: is also an input or another output; choose another name")
                 taken.add(os.path.realpath(path))
                 check_new(path, overwrite=self.overwrite)
-                check_room(path)
+                check_disk(path)
 
     @contextmanager
     def running(self, name: str, count: int, output: Path | None) -> Iterator[Runner]:
@@ -92,7 +92,7 @@ def _own_folder(output: Path) -> Path | None:
     folder = platformdirs.user_cache_path("skyscat") / "work" / digest(str(output.resolve()))[:20]
     with suppress(OSError, InputError):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        check_room(folder)
+        check_disk(folder)
         return folder
     note(f"cannot write to {folder.parent}, so this job cannot resume; --work names another folder")
     return None

@@ -49,9 +49,6 @@ def check_disk(path: PathLike) -> None:
         trial.write(b"\0")
 
 
-check_room = check_disk
-
-
 @contextmanager
 def all_or_none() -> Iterator[None]:
     """Hold back the files that `new_file` writes inside, until all of them are complete."""

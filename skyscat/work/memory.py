@@ -13,7 +13,7 @@ from skyscat.work.threads import neighbours
 MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
 
-_NEGLIGIBLE = 2**28
+_NEGLIGIBLE = 2**28  # bytes that are not checked, since asking the system takes as long as a small job
 
 
 def available() -> int:
@@ -25,14 +25,14 @@ def available() -> int:
     process = psutil.Process()
     own = process.memory_info()
     node = psutil.virtual_memory()
-    rooms = []
+    margins = []
     for limit, used, sharing in [(node.total, node.total - node.available, True), *_cgroups()]:
-        rooms.append(limit - used)
+        margins.append(limit - used)
         if sharing:
-            rooms.append(limit // neighbours() - own.rss)
+            margins.append(limit // neighbours() - own.rss)
     if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        rooms.append(limit - own.vms)
-    return max(int(min(rooms)), 0)
+        margins.append(limit - own.vms)
+    return max(int(min(margins)), 0)
 
 
 def _cgroups() -> Iterator[tuple[int, int, bool]]:
@@ -66,8 +66,8 @@ def _held(group: Path, kinds: tuple[str, ...]) -> int:
 
 def require(size: float, job: str, advice: str) -> None:
     """Raise `TooLargeError` unless `size` more bytes are available for `job`."""
-    if size > _NEGLIGIBLE and size > (room := available()):
-        free = f"{room / 1e9:.1f} GB is free"
+    if size > _NEGLIGIBLE and size > (spare := available()):
+        free = f"{spare / 1e9:.1f} GB is free"
         if (ranks := neighbours()) > 1:
             free += f" for each of the {ranks} ranks on this node"
             advice = f"start fewer ranks on a node, or {advice}"

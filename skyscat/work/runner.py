@@ -22,7 +22,6 @@ from skyscat.work.bundles import as_bytes, from_bytes
 from skyscat.work.mpi import launched_size
 from skyscat.work.ranks import World, led
 from skyscat.work.threads import thread_count
-from skyscat.work.workers import in_workers
 
 ROUND_BYTES = 2**27  # of results that `Runner.stream` lets rank 0 receive at once
 _COPIES = 3  # of gathered results: as they arrive, stacked, and as a file
@@ -328,6 +327,8 @@ class Runner:
             return self._batch(task, own[start : start + size], batching)
 
         if self.workers and world.size == 1:
+            from skyscat.work.workers import in_workers
+
             batches = in_workers(batch_at, starts)
         else:
             turns = world.share(len(starts) * world.size)
