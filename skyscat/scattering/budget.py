@@ -50,6 +50,7 @@ def needed_bytes(plan: Plan) -> tuple[float, float]:
     copies = len(plan.spins) * plan.settings.doubled + crossed  # in float64, each with a temporary
     sums = _DOUBLE * sum(layout.size for layout in plan.layouts)
     result = sums * plan.regions
+    # A map has its sums, their resamples and a temporary.
     each = working_bytes(plan) + 2 * _DOUBLE * _pixels(plan) * copies + 3 * result
     return each, _table_bytes(plan) + 8 * sums + result * math.prod(plan.batch_shape)
 

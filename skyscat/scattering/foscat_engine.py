@@ -243,6 +243,7 @@ class FoscatEngine:
 
     def _peak_bytes(self, plan: Plan) -> float:
         settings, share = plan.settings, self._orientations(plan.settings) / 4
+        # S4's products grow as the cube of the orientations, and the rest in proportion.
         growth = max(share, 0.5 * share**3, 0.5) * np.dtype(settings.dtype).itemsize / 4
         pixels = math.prod(plan.geometry.shape(0)) * (2 if self._has_spin(plan) else 1)
         return _BYTES[settings.geometry, settings.kernel_size] * pixels * growth

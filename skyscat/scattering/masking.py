@@ -29,6 +29,7 @@ from skyscat.scattering.kernels.lanes import LANES
 from skyscat.scattering.kernels.packing import copy_rows, pack
 from skyscat.scattering.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Patch, Workspace, empty_fields
 
+# The fixed rule's are chosen, not derived. They trade the bias next to a gap against the sky that is lost.
 PRESENT = 0.2  # coverage above which a coarse pixel has a value of its own
 COMPLETE = 0.7  # coverage from which that value is fully trusted
 LEAST_ENERGY = 0.7  # share of a wavelet's energy that must fall on trusted pixels

@@ -7,6 +7,7 @@ import tempfile
 
 import numpy as np
 import pytest
+import torch
 from fields import SHAPES, assert_identical, gappy, skewed, worst_error
 
 from skyscat import Coefficients, InputError, ScatCov
@@ -150,6 +151,14 @@ def test_spin_reaches_foscat():
     np.testing.assert_allclose(found.S2, expected.S2.real.numpy().reshape(found.S2.shape), rtol=1e-3)
 
 
+def test_a_pixel_that_q_lacks_is_hidden_from_u_too():
+    scat, q_and_u = ours("healpix", "foscat", foscat_options={"spin": 2}), skewed((2, 192)) - 1.2
+    seen = np.arange(192) >= 20
+    expected = scat(q_and_u, mask=seen)
+    q_and_u[0, ~seen], q_and_u[1, ~seen] = np.nan, 1e6
+    assert_identical(scat(q_and_u), expected)
+
+
 @pytest.mark.parametrize("name", ["OSTEP", "nstep_max", "LAMBDA", "norm", "unheard_of"])
 def test_options_that_would_do_nothing_are_refused(name):
     with pytest.raises(InputError, match=name):
@@ -165,5 +174,6 @@ def test_foscat_leaves_a_gpu_alone(monkeypatch):
     """Were foscat to believe in this card, torch would fail to reach it."""
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     assert np.isfinite(ours("healpix", "foscat", orientations=2, device="cpu")(skewed(48)).S2).all()
+    assert torch.cuda.is_available()  # for the rest of the program
     with pytest.raises(InputError, match="gpupos"):
         ours("healpix", "foscat", device="cpu", foscat_options={"gpupos": 0})(skewed(48))
