@@ -177,7 +177,7 @@ def spectra_of(fields: Array, shape: tuple[int, ...], extent: tuple[int, ...]) -
     """Give the Fourier amplitudes of float32 images or cubes, at most `extent` along each axis.
 
     A library's threaded transform rounds differently for each number of threads. This one does not,
-    and it skips the frequencies that are not wanted.
+    and it skips the frequencies that are not wanted: with ducc0's, `WST2D` takes 10 to 25% longer.
 
     The last axis may be longer than in `shape`, by padding to whole vectors. Images
     ``[field, y, x]`` give ``[field, part, kx, ky]``, and cubes ``[field, kz, part, kx, ky]``.

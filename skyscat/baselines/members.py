@@ -49,7 +49,7 @@ def members(field: Field, batch_shape: Shape, cells: int | None = None) -> Itera
     for index in np.ndindex(batch_shape):
         components = {name: [batch[index] for batch in own] for name, own in batches.items()}
         present = present_in(*itertools.chain(*components.values()))
-        weights = functools.reduce(np.minimum, (mask[index] for mask in masks), present)
+        weights = functools.reduce(np.minimum, [mask[index] for mask in masks], present)
         if not cells:
             yield Member(components, None if weights.min() == 1 else weights.astype(float))
             continue
@@ -66,7 +66,7 @@ def standardised(components: Sequence[Array], weights: Array | None) -> Standard
     if len(components) == 1:
         return _standardised_scalar(*components, weights=weights)
     seen = np.where(True if weights is None else weights > 0, components, 0).astype(float)
-    deviation = math.sqrt(np.average((seen**2).mean(axis=0), weights=weights))  # Q and U have no zero level
+    deviation = math.sqrt(_mean((seen**2).mean(axis=0), weights))  # Q and U have no zero level
     return Standardised(seen / deviation, 0.0, deviation) if deviation else None
 
 
@@ -78,13 +78,18 @@ def _standardised_scalar(values: Array, *, weights: Array | None) -> Standardise
     # In the range 0 to 1, neither the units nor the zero level cost precision.
     result = np.subtract(values if weights is None else np.where(weights > 0, values, low), low, dtype=float)
     result /= high - low
-    mean = np.average(result, weights=weights)
+    mean = _mean(result, weights)
     result -= mean
-    deviation = math.sqrt(np.average(result * result, weights=weights))
+    deviation = math.sqrt(_mean(result * result, weights))
     result /= deviation
     if weights is not None:
         result[weights == 0] = 0
     return Standardised(result[None], low + mean * (high - low), deviation * (high - low))
+
+
+def _mean(values: Array, weights: Array | None) -> float:
+    """Do as ``np.average``, whose checks cost more than the sums of a small image."""
+    return float(values.sum() / values.size if weights is None else (values * weights).sum() / weights.sum())
 
 
 def groups(

@@ -12,9 +12,7 @@ from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field, Grid
 from skyscat.pipeline import FieldLike, MaskLike, Reading, Survey, as_field, is_one_map, samples_of
 from skyscat.results.estimator import Estimator
-from skyscat.results.features import Features as Features
-from skyscat.results.features import FeatureTable as FeatureTable
-from skyscat.results.features import eroded_fractions as eroded_fractions
+from skyscat.results.features import Features, FeatureTable
 from skyscat.results.result import Result
 from skyscat.sphere.healpix import check_nside
 
