@@ -23,6 +23,11 @@ class ChannelCoefficients(ChannelResult[Coefficients], Covariances):
     order. Any other index selects along the batch. Compression, normalisation, arithmetic, errors
     and files act on all of them at once.
 
+    Attributes
+    ----------
+    channel_pairs
+        The pairs that were asked for. A channel by itself is its name twice.
+
     Examples
     --------
     >>> a, b = np.random.default_rng(0).normal(size=(2, 12288))

@@ -109,8 +109,7 @@ class Covariances(Result):
             return _products(self.resamples.flatten() - self.flatten())
         positions = self._positions(orders, scales)
         estimates = as_numpy(self._entries_at(positions))
-        resamples: Covariances | None = self.resamples
-        if resamples is not None:
+        if isinstance(resamples := self.resamples, Covariances):
             departures = resamples._entries_at(positions) - estimates
             if np.isnan(departures).any():
                 raise InputError("the jackknife has no errors at the coarsest scales; choose finer `scales=`")
