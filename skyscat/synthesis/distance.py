@@ -1,13 +1,11 @@
 """How far coefficients are from those of a target: the loss of a synthesis."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from skyscat.arrays import Array, is_complex, like
 from skyscat.errors import InputError, check_count
-from skyscat.maps.pairs import Pair
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 
@@ -55,8 +53,8 @@ class Distance:
             check_count('compression, if not None or "iso",', compression, 0)
         self.settings = target.settings
         self.compression = compression
-        wanted = parts_of(target.numpy())
-        powers = wanted if power is None else parts_of(power.numpy())
+        wanted = target.numpy().by_pair()
+        powers = wanted if power is None else power.numpy().by_pair()
         if powers.keys() != wanted.keys():
             raise InputError("`power=` must have the target's channels")
         for what, parts in ("the target", wanted), ("`power=`", powers):
@@ -85,7 +83,7 @@ class Distance:
         One number, which is a tensor if the coefficients are tensors.
 
         """
-        parts = parts_of(c)
+        parts = c.by_pair()
         if parts.keys() != self._pairs.keys():
             raise InputError("the coefficients must have the target's channels")
         return sum(distance(parts[pair]) for pair, distance in self._pairs.items())
@@ -103,12 +101,7 @@ class Distance:
         One number, to add to a distance of orientation means if the field is to be isotropic.
 
         """
-        return sum(self._pairs[pair].anisotropy(part) for pair, part in parts_of(c).items())
-
-
-def parts_of(c: Measured) -> Mapping[Pair, Coefficients]:
-    """Give the coefficients of each pair of channels, or of the one field."""
-    return cast(Mapping[Pair, Coefficients], c.by_pair())
+        return sum(self._pairs[pair].anisotropy(part) for pair, part in c.by_pair().items())
 
 
 class _PairDistance:

@@ -12,7 +12,7 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
 from skyscat.sphere.spectra import Window, band_means
 from skyscat.synthesis.bases import Basis, Harmonics
-from skyscat.synthesis.distance import ISOTROPIC, Compression, Distance, Measured, parts_of
+from skyscat.synthesis.distance import ISOTROPIC, Compression, Distance, Measured
 from skyscat.synthesis.maps import Maps, measured
 from skyscat.synthesis.optimiser import Loss, linear
 
@@ -52,7 +52,7 @@ def scattering_term(
 
 def _correlations(c: Measured) -> list[Array]:
     """Give ``[..., j]`` for each pair of channels. The distance alone would neglect the coarse scales."""
-    crosses = [part for (a, b), part in parts_of(c).items() if a != b]
+    crosses = [part for (a, b), part in c.by_pair().items() if a != b]
     powers = [cross.own_power for cross in crosses if cross.own_power is not None]
     return [(x.S2 / own.prod(axis=-3) ** 0.5).mean(axis=-1) for x, own in zip(crosses, powers, strict=True)]
 
