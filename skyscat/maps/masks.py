@@ -12,11 +12,8 @@ from skyscat.maps.fields import Grid, turn_between
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.sphere import healpix, resampling
 from skyscat.sphere.healpix import check_frame, rotation
-from skyscat.work.threads import by_blocks, for_each
 
 Like = SkyMap | Spin2 | Mapping[str, SkyMap | Spin2] | int
-
-_RUNS = 1024  # of pixels, that a thread paints at a time
 
 
 def _grid_for(like: Like, frame: str | None) -> Grid:
@@ -99,12 +96,8 @@ def cut_weights(grid: Grid, degrees: float) -> Array:
 def _paint(weights: Array, pixels: Array | range, runs: Array, weight: float) -> None:
     """Set the weight of the pixels whose numbers lie in `runs` ``[run, (first, end)]``."""
     places = (runs - pixels.start).clip(0) if isinstance(pixels, range) else pixels.searchsorted(runs)
-
-    def paint(first: int) -> None:
-        for start, stop in places[first : first + _RUNS].tolist():
-            weights[start:stop] = weight
-
-    for_each(paint, range(0, len(places), _RUNS))
+    for start, stop in places.tolist():
+        weights[start:stop] = weight
 
 
 def disc_mask(like: Like, discs: Iterable[tuple[float, float, float]], *, frame: str | None = None) -> SkyMap:
@@ -140,8 +133,7 @@ def disc_mask(like: Like, discs: Iterable[tuple[float, float, float]], *, frame:
 def disc_weights(grid: Grid, discs: Iterable[tuple[float, float, float]], frame: str | None = None) -> Array:
     """Give the weights of `disc_mask` on a NESTED grid. `frame` is that of the discs, if not the grid's."""
     nside, pixels, turn = grid.sphere_nside, grid.held, turn_between(frame, grid.frame)
-    weights = np.empty(len(pixels), np.float32)
-    by_blocks(lambda block: block.fill(1), weights)
+    weights = np.ones(len(pixels), np.float32)
     for given in discs:
         longitude, latitude, radius = np.radians(check_disc(tuple(map(_degrees, given))))
         flat = np.cos(latitude) * np.exp(1j * longitude)

@@ -89,16 +89,8 @@ class SkyMap:
     @classmethod
     def on(cls, grid: Grid, values: Array, unit: str | None = None) -> "SkyMap":
         """Make a map of NESTED values, with the pixels, the frame and the origin of a grid."""
-        nside = None if grid.pixels is None else grid.nside
-        return cls(
-            values,
-            nest=True,
-            frame=grid.frame,
-            unit=unit,
-            pixels=grid.pixels,
-            nside=nside,
-            origin=grid.origin,
-        )
+        nside, frame, origin = grid.nside, grid.frame, grid.origin
+        return cls(values, nest=True, frame=frame, unit=unit, pixels=grid.pixels, nside=nside, origin=origin)
 
     def to_field(self) -> Field:
         """Give the map as it stands, as a field of one channel."""
@@ -110,15 +102,12 @@ class SkyMap:
         """The POLCCONV of the map's file, which counts if the map is later used as a U. Otherwise ""."""
         return self.origin.convention if self.origin else ""
 
-    @property
+    @functools.cached_property
     def values(self) -> Array:
         """The whole sky, NESTED, with NaN where it is missing."""
-        return self.listed if self.pixels is None else self._whole_sky
-
-    @functools.cached_property
-    def _whole_sky(self) -> Array:
-        assert self.pixels is not None
-        return resampling.scattered(self.listed, self.pixels, self.nside)
+        return (
+            self.listed if self.pixels is None else resampling.scattered(self.listed, self.pixels, self.nside)
+        )
 
     def ring(self) -> Array:
         """Give the values in RING order, as healpy expects them."""
@@ -135,7 +124,8 @@ class SkyMap:
     def with_values(self, values: Array) -> "SkyMap":
         """Make a map in the same frame and unit, of other NESTED values: for `pixels`, or all the sky."""
         same_pixels = self.pixels is not None and np.shape(values) == self.pixels.shape
-        grid = Grid.sphere(self.nside, self.frame, self.pixels if same_pixels else None, self.origin)
+        nside = self.nside if same_pixels else healpix.nside_of(np.size(values))
+        grid = Grid.sphere(nside, self.frame, self.pixels if same_pixels else None, self.origin)
         return SkyMap.on(grid, values, self.unit)
 
     def degraded(self, nside: int, *, keep_zeros: bool = False) -> "SkyMap":

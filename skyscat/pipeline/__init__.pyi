@@ -1,5 +1,4 @@
 from .files import MapFile as MapFile
-from .inputs import as_field as as_field
 from .masking import Masking as Masking
 from .masking import as_masking as as_masking
 from .sources import Channels as Channels
@@ -10,5 +9,6 @@ from .sources import Scalars as Scalars
 from .sources import samples_of as samples_of
 from .survey import Observation as Observation
 from .survey import Survey as Survey
+from .survey import as_field as as_field
 from .survey import is_one_map as is_one_map
 from .treatment import Treatment as Treatment

@@ -15,7 +15,7 @@ from skyscat.pipeline.stacks import Stack
 from skyscat.sphere.healpix import check_frame
 from skyscat.work.runner import file_digest
 
-_LARGE_BYTES = 2**23  # of a file that takes several milliseconds to hash
+_LARGE_BYTES = 2**23  # of a file that takes milliseconds to hash, and to write: its time then shows a change
 
 
 class Label(NamedTuple):
@@ -61,17 +61,11 @@ class MapFile:
         stated = geometry or (None if file.nest is None else "healpix")
         return layout_of(file.path, hdu=file.hdu, field=file.field, geometry=stated)
 
-    @property
-    def is_large(self) -> bool:
-        """Whether hashing the file takes far longer than starting a thread."""
-        path = self.resolved().path
-        return os.path.isfile(path) and os.path.getsize(path) > _LARGE_BYTES
-
     @functools.cached_property
     def sha256(self) -> str:
         """The digest of the file."""
         path = self.resolved().path
-        if not self.is_large:
+        if not os.path.isfile(path) or os.path.getsize(path) <= _LARGE_BYTES:
             return file_digest(path)
         status = os.stat(path)
         return _digest_of_version(os.path.realpath(path), status.st_size, status.st_ctime_ns)

@@ -1,10 +1,8 @@
 """`Masking`: the masks that a user gives, and their weights on the grid of a map."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,14 +18,6 @@ from skyscat.pipeline.sources import Opener, Reading, Source, content_of, maps_i
 from skyscat.sphere import healpix
 from skyscat.sphere.resampling import Pixels
 from skyscat.work.runner import digest
-
-
-class _Kept(NamedTuple):
-    """The weights on the last grid, which the next channel or map is likely to have too."""
-
-    key: object
-    pixels: Array | None
-    weights: Array | None
 
 
 @dataclass(eq=False)
@@ -47,12 +37,12 @@ class Masking:
     galactic_cut: float | None = None
     discs: tuple[tuple[float, float, float], ...] = ()
     nest: bool | None = None
-    _last: _Kept | None = dataclasses.field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         check_cut(self.galactic_cut or 0)
         for disc in self.discs:
             check_disc(disc)
+        self._last: tuple[object, Array | None, Array | None] = None, None, None
 
     @property
     def is_empty(self) -> bool:
@@ -72,26 +62,23 @@ class Masking:
         """A digest of the masks."""
         return digest(*map(content_of, self.parts), self.galactic_cut, self.discs, self.nest)
 
-    def check_flat(self) -> None:
-        """Refuse the masks that exist only on the sphere."""
-        if self.galactic_cut is not None or self.discs:
-            raise InputError("a Galactic cut and discs need a HEALPix map")
-
     def on(self, grid: Grid, frame: str | None = None) -> Array | None:
         """Give the weights on a grid, or None if there is no mask.
 
         `frame` is that of the discs, of a mask that states none, and of a grid that states none.
         """
         key = grid, frame, grid.origin and grid.origin.frame_given
-        if self._last is None or self._last.key != key or not same(self._last.pixels, grid.pixels):
-            self._last = _Kept(key, grid.pixels, product_of(*self._each_on(grid, frame)))
-        return self._last.weights
+        last_key, last_pixels, weights = self._last  # the next channel or map is likely to have the same grid
+        if key != last_key or not same(grid.pixels, last_pixels):
+            weights = product_of(*self._each_on(grid, frame))
+            self._last = key, grid.pixels, weights
+        return weights
 
     def _each_on(self, grid: Grid, frame: str | None) -> Iterator[Array]:
         for part in self.parts:
             yield self._weights_on(grid, part, frame)
-        if grid.geometry != "healpix":
-            self.check_flat()
+        if grid.geometry != "healpix" and (self.galactic_cut is not None or self.discs):
+            raise InputError("a Galactic cut and discs need a HEALPix map")
         if self.galactic_cut is not None:
             yield _in_order_of(grid, cut_weights(grid, self.galactic_cut))
         if self.discs:
@@ -113,7 +100,7 @@ class Masking:
         return weights
 
 
-def as_masking(mask: object, nest: bool | None, geometry: str = "healpix") -> Masking:
+def as_masking(mask: object, nest: bool | None) -> Masking:
     """Accept None, a `Masking`, or a mask in any form. `nest` is the ordering of one that states none."""
     if isinstance(mask, Masking):
         return mask

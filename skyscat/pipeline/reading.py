@@ -1,7 +1,6 @@
 """The functions with which users read and write HEALPix maps."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about, listed
@@ -205,39 +204,29 @@ def write_tables(
 
 
 def _table(maps: Mapping[str, SkyMap | Spin2], cards: Cards) -> MapTable:
-    columns = [column for name, sky in maps.items() for column in _columns(name, sky)]
-    names, skies = [column.name for column in columns], [column.sky for column in columns]
-    if not skies:
-        raise InputError("there are no maps to write")
-    if len(set(names)) < len(names):
-        raise InputError(f"two of the columns {listed(names)} have one name")
-    first = skies[0]
-    if any((sky.nside, sky.frame) != (first.nside, first.frame) for sky in skies):
+    named = [column for name, sky in maps.items() for column in _columns(name, sky)]
+    columns = {name: sky for name, sky in named if isinstance(sky, SkyMap)}
+    if not named or not all(isinstance(sky, SkyMap) for _, sky in named):
+        raise InputError("only SkyMaps can be written, since an array has no ordering")
+    if len(columns) < len(named):
+        raise InputError(f"two of the columns {listed([name for name, _ in named])} have one name")
+    first = next(iter(columns.values()))
+    if any((sky.nside, sky.frame) != (first.nside, first.frame) for sky in columns.values()):
         raise InputError("the maps of one table must have one nside and one frame")
-    conventions = {sky.convention for sky in skies}
-    if any(column.stokes in ("Q", "U") for column in columns):
+    letters = {name: keywords.stokes_of(name).letter for name in columns}
+    if {"Q", "U"} & set(letters.values()):
+        columns |= {n: _scalar(signed(columns[n].to_field(), "U")) for n in columns if letters[n] == "U"}
         cards = {"POLCCONV": "COSMO", **cards}
-    elif first.convention and len(conventions) == 1:
+    elif first.convention and all(sky.convention == first.convention for sky in columns.values()):
         cards = {"POLCCONV": first.convention, **cards}
-    pixels = healpix.union([sky.pixels for sky in skies])
-    values = {column.name: column.sky.values_on(pixels) for column in columns}
-    units = {column.name: column.sky.unit for column in columns}
+    pixels = healpix.union([sky.pixels for sky in columns.values()])
+    values = {name: sky.values_on(pixels) for name, sky in columns.items()}
+    units = {name: sky.unit for name, sky in columns.items()}
     return MapTable(values, first.nside, pixels, first.frame, units, cards)
 
 
-class _Column(NamedTuple):
-    name: str
-    sky: SkyMap
-    stokes: str
-
-
-def _columns(name: str, given: SkyMap | Spin2) -> Iterator[_Column]:
-    """Yield the one column of a scalar or the two of a `Spin2`, with U in HEALPix's convention."""
-    parts: list[tuple[str, object, str]] = [(name, given, keywords.stokes_of(name).letter)]
-    if isinstance(given, Spin2):
-        prefix = "" if name == "P" else f"{name}_"
-        parts = [(f"{prefix}Q_STOKES", given.q, "Q"), (f"{prefix}U_STOKES", given.u, "U")]
-    for own, sky, stokes in parts:
-        if not isinstance(sky, SkyMap):
-            raise InputError("only SkyMaps can be written, since an array has no ordering")
-        yield _Column(own, _scalar(signed(sky.to_field(), "U")) if stokes == "U" else sky, stokes)
+def _columns(name: str, sky: SkyMap | Spin2) -> list[tuple[str, object]]:
+    if not isinstance(sky, Spin2):
+        return [(name, sky)]
+    prefix = "" if name in ("", "P") else f"{name}_"
+    return [(f"{prefix}Q_STOKES", sky.q), (f"{prefix}U_STOKES", sky.u)]

@@ -1,6 +1,9 @@
 """From a HEALPix file to a `Field`: the map or the mask as it stands, NESTED, with what its header says."""
 
-import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,18 +13,54 @@ from skyscat.io import keywords
 from skyscat.io.containers import open_stored
 from skyscat.io.stored import Stored
 from skyscat.maps.fields import Field, Grid, Origin, turn_between
+from skyscat.maps.missing import is_missing
 from skyscat.maps.skymap import SkyMap
+from skyscat.maps.summary import huge_in
 from skyscat.maps.weights import as_weights
 from skyscat.pipeline.files import MapFile
 from skyscat.pipeline.stacks import Plane, Stack
-from skyscat.pipeline.values import RanksFor, Values, read_values, unshared
-from skyscat.sphere import healpix, resampling
+from skyscat.sphere import healpix, ordering, resampling
 from skyscat.sphere.healpix import check_frame
 from skyscat.sphere.resampling import Pixels
-from skyscat.work.ranks import ALONE, DEALT_NSIDE
+from skyscat.work.ranks import ALONE, DEALT_NSIDE, World
+from skyscat.work.threads import for_each
 
+RanksFor: TypeAlias = Callable[[int], World]  # the ranks that each read a part of a sky, from its nside
+
+_NAMES = {True: "NESTED", False: "RING"}
+_COPIES = 2  # of a sky while it is read: as stored, unless the file can be mapped, and NESTED
 _RANGE_ORDERS = {8: 29, 4: 13, 2: 5}  # the order at which a MOC counts, by the bytes of its integers
 _MASK_NSIDE = 2048  # Planck's, and the default for a mask of mixed orders, which may go to order 29
+
+
+class _Values(NamedTuple):
+    """A map as it was read.
+
+    Attributes
+    ----------
+    pixels, nest
+        Its values, and the ordering of those or of their numbers.
+    file_nest
+        The ordering that they have in the file.
+    ranks
+        Those that each hold a part of a whole sky.
+
+    """
+
+    pixels: Pixels
+    nest: bool = True
+    file_nest: bool = True
+    ranks: World = ALONE
+
+    @property
+    def is_odd(self) -> bool:
+        """Whether the nside is no power of two."""
+        return self.pixels.nside.bit_count() > 1
+
+
+def unshared(nside: int) -> World:
+    """Have a sky of any nside read whole."""
+    return ALONE
 
 
 def read_sky(given: MapFile, nside: int | None = None, ranks_for: RanksFor = unshared) -> Field:
@@ -45,12 +84,12 @@ def sky_in(
     stored, file = stack.stored, given.resolved()
     nside = None if nside is None else healpix.check_nside(nside, sparse=True)
     if keywords.cell_scheme(stored):
-        found = Values(_multi_order_map(stack, stack.values(plane), nside))
+        found = _Values(_multi_order_map(stack, stack.values(plane), nside))
     else:
         advice = "give `nest=True` or `nest=False`"
         if len(stored.shape) == 1 and not keywords.is_healpix(stored):
             advice += ', or `geometry="1d"` if it is a series'
-        found = read_values(stack, plane, file.nest, advice, ranks_for)
+        found = _read_values(stack, plane, file.nest, advice, ranks_for)
     origin = Origin(
         str(file.path),
         column=plane.name if plane.column or plane.positions else "",
@@ -65,15 +104,17 @@ def sky_in(
         if nside is None or nside > own:
             advice = f"resample it with `nside={1 << own.bit_length() - 1}` or lower"
             raise InputError(f"nside {own} is not a power of two; {advice}")
-        found = Values(resampling.resampled(found.pixels.whole(np.nan), nside))
+        found = _Values(resampling.resampled(found.pixels.whole(np.nan), nside))
     return _field(found, _frame(stored, file.frame), origin, stored[plane.column].unit or None)
 
 
-def _field(found: Values, frame: str | None, origin: Origin, unit: str | None = None) -> Field:
+def _field(found: _Values, frame: str | None, origin: Origin, unit: str | None = None) -> Field:
     values, numbers, nside = found.pixels
     if numbers is None and found.nest:
-        grid = Grid.sphere(healpix.check_nside(nside), check_frame(frame), origin=origin)
-        return Field.of(dataclasses.replace(grid, ranks=found.ranks), values, unit=unit)
+        grid = Grid(
+            "healpix", (healpix.count(healpix.check_nside(nside)),), True, frame, None, origin, found.ranks
+        )
+        return Field.of(grid, values, unit=unit)
     sky = SkyMap(values, nest=found.nest, pixels=numbers, nside=nside, frame=frame, unit=unit, origin=origin)
     return sky.to_field()
 
@@ -112,9 +153,9 @@ def read_weights(file: MapFile, nside: int | None = None, grid: Grid | None = No
             wanted = unturned.pixels if unturned and not stack.columns else None
             if grid and nside and wanted is None:
                 nside = min(nside, healpix.MAX_NSIDE)
-            return _field(Values(_mask_of_cells(stack, name.path, nside, wanted)), frame, origin)
+            return _field(_Values(_mask_of_cells(stack, name.path, nside, wanted)), frame, origin)
         is_silent = name.nest is None and keywords.stated_nest(stored) is None
-        found = read_values(
+        found = _read_values(
             stack,
             _mask_plane(stack, name.path) if stack.columns else None,
             file.nest if is_silent else name.nest,
@@ -125,13 +166,13 @@ def read_weights(file: MapFile, nside: int | None = None, grid: Grid | None = No
         return _field(_laid_out(found._replace(pixels=weights), nside), frame, origin)
 
 
-def _laid_out(mask: Values, nside: int | None) -> Values:
+def _laid_out(mask: _Values, nside: int | None) -> _Values:
     """Bring a mask to a power of two, by default the next, and to the whole sky unless it is small."""
     if mask.is_odd:
         weights = mask.pixels.whole(0)
         nside = min(nside or min(1 << mask.pixels.nside.bit_length(), _MASK_NSIDE), healpix.MAX_NSIDE)
         means = resampling.resampled(np.where(weights > 0, weights, np.nan), nside, least=1)
-        return Values(means._replace(values=as_weights(means.values)))
+        return _Values(means._replace(values=as_weights(means.values)))
     if resampling.worth_listing(len(mask.pixels.values), mask.pixels.nside):
         return mask
     return mask._replace(pixels=Pixels(mask.pixels.whole(0), None, mask.pixels.nside))
@@ -163,3 +204,110 @@ def _mask_of_cells(stack: Stack, path: PathLike, nside: int | None, wanted: Arra
     weights = as_weights(stack.values(_mask_plane(stack, path)))
     means = resampling.flattened(orders, numbers, np.where(weights > 0, weights, np.nan), nside, least=1)
     return means._replace(values=np.nan_to_num(means.values))
+
+
+def _read_values(
+    stack: Stack, plane: Plane | None, nest: bool | None, advice: str, ranks_for: RanksFor
+) -> _Values:
+    """Read a map. Of the header, the user and the values, any two outvote the third on its ordering.
+
+    `nest` is the ordering that the user gave, and `advice` the way to give one. A list of pixels that has
+    no values has no `plane`, and is read as ones.
+    """
+    stated = keywords.stated_nest(stack.stored)
+    used = stated if nest is None else nest
+    if plane and used is not None and (nside := _whole_nside(stack, plane)):
+        ranks = ranks_for(nside)
+        found = _Values(Pixels(_nested(stack, plane, nside, used, ranks), None, nside), True, used, ranks)
+    else:
+        pixels = stack.pixels(stack.values(plane) if plane else np.ones(len(stack.numbers), np.float32))
+        if used is None:
+            raise InputError(f"the file does not state its ordering; {advice}")
+        found = _Values(pixels, used, used)
+    if found.nest and found.is_odd:
+        raise InputError(f"nside {found.pixels.nside} is not a power of two, so the map cannot be NESTED")
+    if nest != stated:
+        _check_ordering(stack, found, stated, nest, advice)
+    return found
+
+
+def _whole_nside(stack: Stack, plane: Plane) -> int | None:
+    """Give the nside of a map that has every pixel in order, if it is one that can be worked on."""
+    shape = stack.stored[plane.column].shape
+    count = math.prod(length for axis, length in enumerate(shape) if axis not in plane.positions)
+    nside = stack.nside or math.isqrt(count // 12)
+    usable = nside.bit_count() == 1 and nside <= healpix.MAX_NSIDE
+    return nside if usable and not stack.index and count == healpix.count(nside) else None
+
+
+def _nested(stack: Stack, plane: Plane, nside: int, nest: bool, ranks: World) -> Array:
+    """Read this rank's part of a whole sky into NESTED order. Each block is finished while it is in cache."""
+    stored, name = stack.stored, plane.column
+    span = ranks.span(healpix.count(nside))
+    with stored.naming(name):
+        stored[name].check_memory(len(span), _COPIES)
+        rows, before = stored[name].rows(plane.positions, span if nest else healpix.ring_span(nside, span))
+        rows = rows.reshape(len(rows), -1)
+        values = np.empty(len(span), stored.decoded(name, rows[:1, :1]).dtype)
+
+    def read(block: range) -> None:
+        if nest:
+            raw = _run_of(rows, block.start - before, len(block))
+        else:
+            numbers = healpix.ring_numbers(nside, block)
+            raw = _at(rows, numbers - before if before else numbers)
+        decoded = stored.decoded(name, raw)
+        if huge_in(decoded):
+            decoded[is_missing(decoded)] = np.nan
+        values[block.start - span.start : block.stop - span.start] = decoded
+
+    for_each(read, healpix.blocks(span))
+    return values
+
+
+def _run_of(rows: Array, start: int, count: int) -> Array:
+    """Give ``rows.ravel()[start:][:count]``, without copying the other rows."""
+    first, skipped = divmod(start, rows.shape[1])
+    end = math.ceil((start + count) / rows.shape[1])
+    return rows[first:end].ravel()[skipped : skipped + count]
+
+
+def _at(rows: Array, places: Array) -> Array:
+    """Give ``rows.ravel()[places]``, without copying the rest."""
+    width = rows.shape[1]
+    if rows.flags.c_contiguous and rows.flags.aligned:  # or `take` would copy them all
+        return np.asarray(rows.take(places))
+    if width == 1:
+        return np.asarray(rows[:, 0][places])
+    row = places // width
+    return np.asarray(rows[row, places - row * width])
+
+
+def _doubt(found: _Values, nest: bool) -> float:
+    """Give the evidence that the file is not in the ordering `nest`."""
+    values, numbers, nside = found.pixels
+    if numbers is not None or found.is_odd:
+        return ordering.doubt(found.pixels, nest)
+    value_at = functools.partial(found.ranks.take, values)
+    return ordering.doubt_of_whole_sky(value_at, nside, nest, reordered=found.nest != found.file_nest)
+
+
+def _check_ordering(
+    stack: Stack, found: _Values, stated: bool | None, given: bool | None, advice: str
+) -> None:
+    """Weigh the values against a header, a user, or the one against the other."""
+    if stated is None:
+        used = found.file_nest
+        if _doubt(found, used) > ordering.CERTAIN:
+            remark(f"a map was read as {_NAMES[used]}, as asked, but its values look {_NAMES[not used]}")
+        return
+    doubt, header = _doubt(found, stated), f"the header says {_NAMES[stated]}"
+    if given is None:
+        if doubt > ordering.CERTAIN:
+            cause = f"{header}, but neighbours are alike only if it is {_NAMES[not stated]}"
+            raise InputError(f"{cause}; to settle it, {advice}")
+        return
+    if doubt < ordering.LIKELY and stack.columns:  # I shows what a noisy Q does not
+        doubt = ordering.doubt(stack.pixels(stack.values(stack.first)), stated)
+    if doubt < ordering.LIKELY:
+        raise InputError(f"{header}, which contradicts the ordering given")

@@ -19,8 +19,7 @@ from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.maps.units import unit_of
 from skyscat.pipeline.files import Label, MapFile
 from skyscat.pipeline.images import read_field
-from skyscat.pipeline.skies import read_sky
-from skyscat.pipeline.values import RanksFor, unshared
+from skyscat.pipeline.skies import RanksFor, read_sky, unshared
 from skyscat.sphere import healpix
 from skyscat.work.runner import digest
 

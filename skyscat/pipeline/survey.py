@@ -1,7 +1,8 @@
 """The door: the one sequence by which any map, in any form, becomes the `Field` that is measured.
 
 A `Survey` says what is done to each map of a list, and an `Observation` does it to one: name the channels,
-read, mask, settle the fill, convert units, average down, join the channels, transform.
+read, mask, settle the fill, convert units, average down, join the channels, transform. `as_field` is the
+same for the arguments of one call.
 """
 
 import dataclasses
@@ -9,30 +10,84 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
 from skyscat.arrays import Array, Json, Shape, as_numpy
-from skyscat.errors import InputError, about
+from skyscat.errors import InputError, about, check_choice
 from skyscat.maps.combining import joined, stacked
 from skyscat.maps.fields import AXES, CROSS, Field, Grid
 from skyscat.maps.fill import without_fill
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.files import MapFile
 from skyscat.pipeline.masking import Masking, as_masking
-from skyscat.pipeline.sources import Opener, Reading, Source, content_of, label_of, record_of
+from skyscat.pipeline.skies import unshared
+from skyscat.pipeline.sources import (
+    FieldLike,
+    MaskLike,
+    Opener,
+    Reading,
+    Source,
+    content_of,
+    label_of,
+    record_of,
+)
 from skyscat.pipeline.treatment import Treatment
-from skyscat.pipeline.values import unshared
 from skyscat.sphere import healpix
 from skyscat.work import ranks
 from skyscat.work.mpi import job_ranks
 from skyscat.work.runner import digest, first_good
-from skyscat.work.threads import use_own_cores
 
 _SIGNATURE_VALUES = 64  # of each array: enough to show that two ranks were given different maps
+
+
+def as_field(
+    data: FieldLike,
+    geometry: str,
+    *,
+    mask: MaskLike = None,
+    nest: bool | None = None,
+    keep_zeros: bool = False,
+    any_units: bool = False,
+) -> Field:
+    """Check what a user passes as a field and its mask, and bring it all to one grid.
+
+    Parameters
+    ----------
+    data
+        An array or a tensor with any leading axes, a `SkyMap`, a path or a `Spin2`; a dict of
+        those; or a list of any of them. A `Field` is returned as it is.
+    geometry
+        What the descriptor takes.
+    mask
+        Relative weights, in the same forms. A dict gives each channel its own.
+    nest
+        The ordering of bare arrays, and of files that state none.
+    keep_zeros
+        Count a region of exact zeros as data.
+    any_units
+        Leave the maps of a batch in their own units, in place of the first one's.
+
+    Raises
+    ------
+    InputError
+        If the parts cannot be used, or do not fit each other.
+
+    """
+    check_choice("nest", nest, (None, True, False))
+    check_choice("keep_zeros", keep_zeros, (True, False))
+    if isinstance(data, Field):
+        if mask is not None or data.grid.geometry != geometry:
+            raise InputError(f'a Field has its own mask, and this one is "{data.grid.geometry}"')
+        return data
+    survey = Survey([data], geometry, Reading(nest=nest), masks=[mask], keep_zeros=keep_zeros)
+    observation = Observation(survey, 0)
+    if isinstance(mask, Mapping) and mask.keys() != observation.sources.keys():
+        names = list(observation.sources)
+        raise InputError(f"a dict of masks needs an entry, which may be None, for each channel: {names}")
+    return observation.as_given(any_units=any_units)
 
 
 def is_one_map(maps: object, geometry: str = "healpix") -> bool:
@@ -80,10 +135,8 @@ class Survey:
             raise InputError("there are no maps")
         if self.masks is not None and len(self.masks) != len(self.maps):
             raise InputError(f"there are {len(self.maps)} maps and {len(self.masks)} masks")
-        if self.geometry != "healpix":
-            self.treatment.check_flat()
-            for masking in self.shared:
-                masking.check_flat()
+        if self.geometry != "healpix" and self.treatment.nside:
+            raise InputError("an nside needs a HEALPix map")
 
     def __len__(self) -> int:
         return len(self.maps)
@@ -206,7 +259,8 @@ class Observation:
                 if not masking.is_empty:
                     field = field.masked(masking.on(field.grid, self._frame))
             field = without_fill(field, keep_zeros=survey.keep_zeros)
-            return survey.treatment.resampled(field)
+            field = field.in_units(dict(survey.treatment.units))
+            return field.degraded(survey.treatment.nside) if survey.treatment.nside else field
 
     @functools.cached_property
     def _frame(self) -> str | None:
@@ -261,21 +315,6 @@ class Observation:
             return records[CROSS[0]] | {"cross": records[CROSS[1]]}
         return records.get("", {"path": self.name, "channels": records})
 
-    @contextmanager
-    def hashing(self) -> Iterator[None]:
-        """Work out the digests of large files meanwhile, on a thread of their own.
-
-        A sky of nside 1024 takes 38 ms to hash, which would otherwise follow a job that all cores share.
-        """
-        maskings = (*self.survey.shared, *self._maskings.values())
-        masks = (part for masking in maskings for part in masking.parts)
-        sources = (*itertools.chain(*self.sources.values()), *masks)
-        large = [source for source in sources if isinstance(source, MapFile) and source.is_large]
-        with ThreadPoolExecutor(1, initializer=use_own_cores) as thread:
-            for file in large:
-                thread.submit(getattr, file, "sha256")  # whoever asks for it next meets any error
-            yield
-
 
 def _leaves(item: object) -> Iterator[object]:
     """Yield the files and arrays of one map."""
@@ -292,17 +331,6 @@ def _glimpse(leaf: object) -> Array | str:
     values = leaf.listed if isinstance(leaf, SkyMap) else as_numpy(leaf)
     if not isinstance(values, np.ndarray):
         return str(leaf)
-    return _rounded(values.flat[:: values.size // _SIGNATURE_VALUES + 1])
-
-
-def _rounded(values: Array) -> Array:
-    """Keep the leading digits: a map that two processes compute may differ in its last bits."""
-    return np.asarray(np.frexp(values)[0], np.float32) if values.dtype.kind == "f" else values
-
-
-def seed_of(field: Field) -> int:
-    """Give each map noise of its own, whatever its place in a list and whatever its mask hides."""
-    seen = (
-        _rounded(values[channel.footprint > 0]) for channel in field.channels for values in channel.components
-    )
-    return int(digest(*seen)[:16], 16)
+    sample = values.flat[:: values.size // _SIGNATURE_VALUES + 1]
+    # Only the leading digits: a map that two processes compute may differ in its last bits.
+    return np.asarray(np.frexp(sample)[0], np.float32) if sample.dtype.kind == "f" else sample

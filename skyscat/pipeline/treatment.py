@@ -34,16 +34,6 @@ class Treatment:
         if self.nside is not None:
             healpix.check_nside(self.nside, sparse=True)
 
-    def check_flat(self) -> None:
-        """Refuse the step that exists only on the sphere."""
-        if self.nside:
-            raise InputError("an nside needs a HEALPix map")
-
-    def resampled(self, field: Field) -> Field:
-        """Convert one NESTED field's units, and average it down."""
-        field = field.in_units(dict(self.units))
-        return field.degraded(self.nside) if self.nside else field
-
     def observed(self, field: Field) -> Field:
         """Apply the transform to the scalar channels, which lose their units."""
         if not self.transform:

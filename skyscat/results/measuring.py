@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from skyscat.results.result import Result
 from skyscat.work import Runner, ranks
 from skyscat.work.mpi import job_ranks
 from skyscat.work.runner import digest
+from skyscat.work.threads import use_own_cores
 
 
 class Measurement(NamedTuple):
@@ -31,6 +33,7 @@ class Measurement(NamedTuple):
 class _Task:
     observation: Observation
     measurement: Measurement
+    is_only: bool
 
     def key(self) -> str:
         return digest("result", self.measurement.key, self.observation.key(), self.observation.name)
@@ -39,7 +42,11 @@ class _Task:
         if ranks.is_assisting():  # the record, and the result, are its leader's
             self._measured()
             return {}
-        with self.observation.hashing():
+        # The record needs each file's digest, which takes 38 ms at nside 1024 and has no use for more cores.
+        # Of several maps, the runner has asked for it already.
+        with ThreadPoolExecutor(1, initializer=use_own_cores) as thread:
+            if self.is_only:
+                thread.submit(self.observation.key)  # whoever asks for a digest next meets any error
             result = self._measured()
         return dataclasses.replace(result, inputs=self.observation.record()).to_arrays()
 
@@ -71,7 +78,9 @@ def measure(
             records.append(part.inputs or {})
             collection.add(part, survey.name(index), sum(array.nbytes for array in arrays.values()))
 
-        runner.stream(world, len(survey), lambda index: _Task(survey[index], measurement), take)
+        runner.stream(
+            world, len(survey), lambda index: _Task(survey[index], measurement, len(survey) == 1), take
+        )
         if world.rank:
             return None
         crosses = [record.pop("cross", None) for record in records]
