@@ -19,6 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import skyscat
 from skyscat import ScatCov, SkyMap
 from skyscat.cli import main
+from skyscat.io.netcdf import FORMAT_VERSION
 
 RNG = np.random.default_rng(0)
 A, B = RNG.lognormal(size=(2, 3072))
@@ -90,7 +91,7 @@ def test_xarray_opens_the_result_alone(stats):
     assert_array_equal(dataset.S4_real + 1j * dataset.S4_imag, c.S4)
     assert dataset.S2.dims == ("map", "j", "l") and list(dataset["map"]) == ["a.fits", "b.fits"]
     stated = {key: dataset.attrs[key] for key in ("skyscat_format", "nside", "scales", "wavelet", "frame")}
-    assert list(stated.values()) == [2, 16, 3, "sharp", "galactic"]
+    assert list(stated.values()) == [FORMAT_VERSION, 16, 3, "sharp", "galactic"]
     assert_array_equal(c.S2, [ScatCov(scales=3)(sky(values)).S2 for values in (A, B)])
 
 
@@ -251,6 +252,7 @@ def test_limits_are_refused_under_a_cap_on_memory():
 import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
 from skyscat.cli import main
+from skyscat.io.netcdf import FORMAT_VERSION
 print({main(["stats", *case.split()]) for case in sys.argv[1:]})
 """
     ended = python(program, *cases)

@@ -1,0 +1,5 @@
+"""Forwards to the module that holds this."""
+
+from skyscat.pipeline.survey import as_field
+
+__all__ = ["as_field"]
