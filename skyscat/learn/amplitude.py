@@ -3,8 +3,8 @@
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.learn.dataset import is_complete, one_blas_thread, where
-from skyscat.learn.table import PLAIN, Table
+from skyscat.learn.dataset import one_blas_thread, where
+from skyscat.learn.table import Table
 
 _LEAST_MAPS, _MAPS_PER_TARGET = 20, 10  # with fewer, chance would often pass the test
 _CLEARLY = 0.4  # of the amplitude's variance that the features leave, which the labels must explain
@@ -17,8 +17,7 @@ def amplitude_helps(table: Table) -> bool:
 
     A ridge predicts both the labels and the amplitudes of each map from the features of the others.
     """
-    means, labels = table.means, table.strata.targets
-    means = where(means, (means.kind == PLAIN) & is_complete(means.features))
+    means, labels = table.means.plain(), table.strata.targets
     means = where(means, np.unique(means.position, return_index=True)[1])
     count, targets = len(means.position), labels.shape[1]
     if (

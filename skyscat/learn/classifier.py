@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,13 +14,11 @@ from skyscat.learn import folds
 from skyscat.learn.calibration import Classification, HeldOut, Options, train
 from skyscat.learn.measuring import REGIONS
 from skyscat.learn.model import SkyModel
-from skyscat.learn.nuisances import NoiseLike, Range
 from skyscat.learn.shifts import TRIAL
 from skyscat.learn.storage import classification_contents, classification_from
 from skyscat.learn.table import Table
 from skyscat.learn.verdicts import Verdicts, is_unlike
 from skyscat.pipeline import Reading
-from skyscat.results.descriptor import Descriptor
 from skyscat.work import Runner
 
 if TYPE_CHECKING:
@@ -76,24 +73,20 @@ class Prediction(Verdicts):
         tally += [(unlike.sum(), novel), (unseen.sum(), "with too little sky")]
         return f"of {len(p)} cells, " + ", ".join(f"{count} {label}" for count, label in tally if count)
 
-    def _columns(self, index: int) -> dict[str, Array]:
+    def _fits_columns(self, index: int) -> dict[str, Array]:
         p = self._probabilities[index]
         return {"CLASS": p.argmax(axis=1), **{f"P_{c}": column for c, column in enumerate(p.T)}}
 
     def _keywords(self) -> dict[str, str]:
         return {f"CLASS{c}": str(label) for c, label in enumerate(self.classes)}
 
-    def _header(self) -> list[str]:
-        return ["label", *(f"p_{c}" for c in self.classes)]
-
-    def _entries(self, index: int) -> Iterator[list[object]]:
-        for p, novelty in zip(self._probabilities[index], self._by_map(self.novelty)[index], strict=True):
-            if np.isnan(novelty):
-                yield ["UNSEEN", *[None] * len(p)]
-            else:
-                yield [str(self.classes[p.argmax()]), *p.tolist()]
+    def _csv_columns(self, index: int) -> dict[str, Array]:
+        p = self._probabilities[index]
+        labels = np.where(np.isnan(p).any(axis=1), "UNSEEN", self.classes.astype(str)[p.argmax(axis=1)])
+        return {"label": labels, **{f"p_{c}": column for c, column in zip(self.classes, p.T, strict=True)}}
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class SkyClassifier(SkyModel[Classification]):
     """A discriminant on a descriptor's features of HEALPix maps, series, images or cubes.
 
@@ -158,40 +151,9 @@ class SkyClassifier(SkyModel[Classification]):
 
     CONTENT = "classifier"
 
-    def __init__(
-        self,
-        descriptor: Descriptor[Any] | None = None,
-        cells: int | None = None,
-        *,
-        method: str = "lda",
-        shrinkage: str | float | None = "auto",
-        pca: int | None = None,
-        nside: int | None = None,
-        beam: Range = None,
-        noise: NoiseLike = None,
-        exact: bool = False,
-        min_scale: float | None = None,
-        map_transform: str | None = None,
-        min_sky: float = 0.5,
-        nest: bool | None = None,
-        keep_zeros: bool = False,
-        mpi: bool = True,
-    ) -> None:
-        self.descriptor = descriptor
-        self.cells = cells
-        self.method = method
-        self.shrinkage = shrinkage
-        self.pca = pca
-        self.nside = nside
-        self.beam = beam
-        self.noise = noise
-        self.exact = exact
-        self.min_scale = min_scale
-        self.map_transform = map_transform
-        self.min_sky = min_sky
-        self.nest = nest
-        self.keep_zeros = keep_zeros
-        self.mpi = mpi
+    method: str = "lda"
+    shrinkage: str | float | None = "auto"
+    pca: int | None = None
 
     def fit(
         self,
@@ -283,9 +245,6 @@ class SkyClassifier(SkyModel[Classification]):
     def _restore(self, dataset: "xr.Dataset") -> None:
         self.classes_ = np.array(dataset["class"].to_numpy().tolist())
         self.model_ = classification_from(dataset, self.method, self.pca)
-
-
-from_dataset = SkyClassifier.from_dataset
 
 
 def classification_of(

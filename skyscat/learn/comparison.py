@@ -13,7 +13,7 @@ from skyscat.errors import InputError, TooLargeError, check_choice
 from skyscat.learn import folds
 from skyscat.learn.calibration import HeldOut, Options
 from skyscat.learn.classifier import classification_of
-from skyscat.learn.measuring import Sampler, TrainingMap
+from skyscat.learn.measuring import Sampler
 from skyscat.learn.model import agreed_world, fixed_by_first, survey_of
 from skyscat.learn.nuisances import Instrument, NoiseLike, Range
 from skyscat.learn.patches import WRAPPERS, Patches, patches_of, usual_cells, varies
@@ -27,7 +27,6 @@ from skyscat.results.registry import DESCRIPTORS, FIELDS, descriptor_names, make
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
 from skyscat.work import Runner
-from skyscat.work.runner import Result
 
 _COLUMNS = "descriptor sees accuracy low high chance samples groups features seconds exact loss".split()  # noqa: SIM905
 _ONE_GROUP = "a class has only one map or group, so nothing can be held out and no descriptor scored"
@@ -170,19 +169,12 @@ def compare(
         masking = survey.shared[0].record()
     if instrument.noise.high or any(descriptor.amplitude for descriptor in descriptors.values()):
         survey = survey.in_units(first.units)
-    seconds = np.zeros((len(survey), len(rivals.tables)))
-
-    def watch(position: int, result: Result) -> None:
-        seconds[position] = result["seconds"]
-
-    sampler = Sampler(rivals, first.spins, cells, 0, treatment.transform)
+    sampler = Sampler(rivals, first.spins, cells, 0, treatment.transform, rivals.seconds)
     strata = folds.Strata.of_classes(classes, index)
     *starts, width = np.cumsum([0, *(len(features.names) for features in rivals.tables.values())])
     scores, kinds = [], (*TOLERATED, TRIAL)
-    with tabulated(
-        survey, sampler, instrument, strata, width, runner, world, kinds=kinds, task=_Timed, watch=watch
-    ) as table:
-        times = np.median(world.sum(seconds)[table.maps.position], axis=0).tolist()
+    with tabulated(survey, sampler, instrument, strata, width, runner, world, kinds) as table:
+        times = np.median(table.maps.seconds, axis=0).tolist()
         group = table.merged(group)
         for (name, features), start, median in zip(rivals.tables.items(), starts, times, strict=True):
             own = table.select(features, start=start)
@@ -255,15 +247,6 @@ def _apart(cells: int | None, kept: Array) -> list[Array]:
     for cell, around in enumerate(healpix.neighbours(cells, np.arange(len(kept)))):
         colours[cell] = min(set(range(9)) - set(colours[around].tolist()))
     return [kept & (colours[:-1] == colour) for colour in range(colours.max() + 1)]
-
-
-class _Timed(TrainingMap):
-    """The task of describing one map by `Rivals`, which also gives the seconds that each took."""
-
-    def __call__(self) -> Result:
-        result, rivals = super().__call__(), self.sampler.descriptor
-        assert isinstance(rivals, Rivals)
-        return result | {"seconds": np.array(list(rivals.seconds.values()))}
 
 
 def _rivals(

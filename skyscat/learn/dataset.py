@@ -88,11 +88,6 @@ def finite_mean(values: Array) -> Array:
     return np.asarray(values.sum(axis=0, where=finite) / np.where(count, count, np.nan))
 
 
-def is_complete(features: Array) -> Array:
-    """Tell which rows have every feature."""
-    return np.asarray(np.isfinite(features).all(axis=1))
-
-
 class Labelled(NamedTuple):
     """The rows of a `Block`, with the label, the group and the fold of each."""
 
@@ -173,32 +168,22 @@ class Dataset:
     def complete(self) -> Iterator[Labelled]:
         """Yield the rows that have every feature."""
         for rows in self:
-            yield where(rows, is_complete(rows.features))
+            yield where(rows, np.flatnonzero(np.isfinite(rows.features).all(axis=1)))
 
-    def mapped(self, change: Callable[[Array], Array]) -> "Dataset":
-        """Give the same rows, with ``change(features)`` for features."""
-
-        def blocks() -> Iterator[Block]:
-            return (block._replace(features=change(block.features)) for block in self.blocks())
-
-        return dataclasses.replace(self, blocks=blocks, width=change(np.empty((0, self.width))).shape[1])
+    def changed(self, change: Callable[[Block], Block]) -> "Dataset":
+        """Give the rows of ``change(block)`` for each block."""
+        return dataclasses.replace(self, blocks=lambda: map(change, self.blocks()))
 
     def copy(self, instrument: int) -> "Dataset":
         """Keep the rows of one instrument."""
-
-        def blocks() -> Iterator[Block]:
-            return (where(block, block.number % self.copies == instrument) for block in self.blocks())
-
-        return self if self.copies == 1 else dataclasses.replace(self, blocks=blocks)
+        if self.copies == 1:
+            return self
+        return self.changed(lambda block: where(block, block.number % self.copies == instrument))
 
     def shifted(self, covariance: Array) -> "Dataset":
         """Move each row by a fixed draw from a Gaussian of this covariance."""
         shifts = Draws.of_gaussian(covariance)
-
-        def blocks() -> Iterator[Block]:
-            return (b._replace(features=b.features + shifts.of(b.number)) for b in self.blocks())
-
-        return dataclasses.replace(self, blocks=blocks)
+        return self.changed(lambda block: block._replace(features=block.features + shifts.of(block.number)))
 
     def as_one_class(self) -> "Dataset":
         """Give the same rows, all of class 0."""

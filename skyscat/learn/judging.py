@@ -13,13 +13,13 @@ from skyscat.learn.calibration import Classification
 from skyscat.learn.measuring import Sampler, Samples, original_nside
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
-from skyscat.learn.nuisances import Instrument, rounded
+from skyscat.learn.nuisances import Instrument
 from skyscat.learn.regression import Regression
 from skyscat.learn.shifts import Apparent, Response
 from skyscat.learn.table import latitude_bands
 from skyscat.learn.verdicts import UNLIKE
 from skyscat.maps.fields import Field, Grid
-from skyscat.pipeline import MapFile, Observation, Reading, Survey
+from skyscat.pipeline import MapFile, Reading, Survey
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.work.runner import Result, digest
 
@@ -58,14 +58,14 @@ class NewMap:
                 field = sampler.read(self.observation, in_parts=in_parts)
             except InputError:
                 raise error from None
-            if _passed_over_columns(self.observation):
+            if any(grid.origin and grid.origin.passed_over for grid in self.observation.grids.values()):
                 advice = "the model was trained on that one, and `field=` chooses another"
                 raise InputError(f"{error}; {advice}") from error
             return field
 
 
-def _passed_over_columns(observation: Observation) -> bool:
-    return any(grid.origin and grid.origin.passed_over for grid in observation.grids.values())
+def _rounded(amount: float) -> str:
+    return f"{amount:.0f}" if amount >= 10 else f"{amount:.2g}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,8 +132,9 @@ class Judging:
         for nuisance in self.instrument.nuisances:
             found, size = apparent.nuisances.get(nuisance.name), nuisance.size(grid)
             if found and (found.outside if unlike else found.notable):
-                allowed = f" (the model allows {rounded(found.low * size)} to {rounded(found.high * size)})"
-                phrases.append(nuisance.in_words(found.amount * size, grid) + (allowed if unlike else ""))
+                amount, low, high = (_rounded(size * each) for each in (found.amount, found.low, found.high))
+                phrase = nuisance.phrase.format(amount=amount, unit=nuisance.unit(grid))
+                phrases.append(f"{phrase} (the model allows {low} to {high})" if unlike else phrase)
         if not phrases:
             return ""
         return f"it appears to have {' and '.join(phrases)}, on top of the simulations' own"

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,7 +15,7 @@ from skyscat.errors import InputError, about
 from skyscat.learn.dataset import finite_mean
 from skyscat.learn.deviations import deviation_of, robust_deviation_of
 from skyscat.learn.nuisances import NUISANCES, Instrument
-from skyscat.learn.shifts import CUT, WIDE, Alteration
+from skyscat.learn.shifts import CUT, PLAIN, WIDE, Alteration
 from skyscat.maps.fields import Field, Grid
 from skyscat.pipeline import Observation, Treatment
 from skyscat.results.descriptor import Spins
@@ -85,7 +85,7 @@ class Sampler:
     """What is measured of every map, in training and afterwards.
 
     A map must have the channels of `spins`. A cell counts if the share `min_sky` of it is observed, and
-    it is not constant.
+    it is not constant. A describer that is made of several keeps their last times in `seconds`.
     """
 
     descriptor: Describer
@@ -93,6 +93,7 @@ class Sampler:
     cells: int | None
     min_sky: float
     transform: str | None
+    seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -141,6 +142,19 @@ class Sampler:
         return [measure(channel, field.grid) for channel in field.channels]
 
 
+class Measurement(NamedTuple):
+    """The `features` of one copy of a training map, or of an alteration of that `copy`, at some `levels`.
+
+    Its shift from the plain copy counts `gain` times.
+    """
+
+    kind: str
+    copy: int
+    features: Array
+    levels: Array
+    gain: float = 1.0
+
+
 @dataclass(eq=False)
 class TrainingMap:
     """The task of measuring one training map, through its own masks and those of its `partners`."""
@@ -184,37 +198,37 @@ class TrainingMap:
         return healpix.looked_up(weights, pixels, np.asarray(grid.held), 0) if grid.nside else weights
 
     def __call__(self) -> Result:
-        """Give the "features" ``[copy, cell, feature]``, and what else a `Table` must know.
-
-        "levels" has those of the nuisances in each copy, and each alteration adds its own features and
-        levels. "amplitude" is the log of each channel's deviation.
-        """
+        """Give the fields of every `Measurement`, stacked, and what a `Table` keeps of the map."""
         field, sampler, instrument = self.field, self.sampler, self.instrument
         sky = sampler.sky_of(field)
         seed = seed_of(field) if self.alterations or instrument.noise.high or instrument.ranged else 0
         copies = instrument.copied(field, np.random.default_rng([seed, 1]), np.random.default_rng(seed))
-        measured, levels = [], []
-        altered: Result = {}
+        made = []
         with about(self.observation.name):
             for index, (copy, amounts) in enumerate(copies):
-                measured.append(sampler.samples(copy, sky, self.known))
-                levels.append(self._levels(copy, amounts))
-                for alteration in self.alterations:
-                    if alteration.turn % instrument.copies == index:
-                        altered |= self._altered(alteration, field, copy, amounts, sky, seed)
-        first = measured[0]
+                samples = sampler.samples(copy, sky, self.known)
+                made.append(Measurement(PLAIN, index, samples.features, self._levels(copy, amounts)))
+                own = (each for each in self.alterations if each.turn % instrument.copies == index)
+                for alteration in own:
+                    random = np.random.default_rng([seed, 2, *alteration.kind.encode(), alteration.turn])
+                    changed, new_amounts = self._altered(alteration, copy, amounts, random)
+                    gain = _gain_of_cut(changed, copy) if alteration.kind == CUT else 1.0
+                    if gain:
+                        features = sampler.samples(changed, sky).features
+                        levels = self._levels(changed, new_amounts)
+                        made.append(Measurement(alteration.kind, index, features, levels, gain))
         deviations = [deviation_of(channel, copy.grid) for channel in copy.channels]
-        return altered | {
-            "features": np.stack([samples.features for samples in measured]),
-            "levels": np.array(levels),
-            "cells": first.cells,
-            "exposure": first.exposure,
-            "mean exposure": np.array(first.mean_exposure),
-            "footprint": np.r_[first.fractions.sum(axis=0) / first.total, _regions(field)],
+        stacked = {name: np.array([getattr(each, name) for each in made]) for name in Measurement._fields}
+        return stacked | {
+            "cells": samples.cells,
+            "exposure": samples.exposure,
+            "mean exposure": np.array(samples.mean_exposure),
+            "footprint": np.r_[samples.fractions.sum(axis=0) / samples.total, _regions(field)],
             "degraded": np.array(original_nside(self.observation) > (field.grid.nside or 0)),
             "content": np.array(self.observation.content, bytes),
             "signature": _signature(field),
             "record": np.array(json.dumps(self.observation.record()), bytes),
+            "seconds": np.array(list(sampler.seconds.values())),
             "amplitude": np.log(np.clip(deviations, np.finfo(float).tiny, None)),
         }
 
@@ -224,39 +238,31 @@ class TrainingMap:
         return np.array([nuisance.level(amount, deviation) for nuisance, amount in pairs])
 
     def _altered(
-        self,
-        alteration: Alteration,
-        source: Field,
-        copy: Field,
-        amounts: Sequence[float],
-        sky: Array,
-        seed: int,
-    ) -> Result:
-        """Measure an alteration of one `copy`, which these `amounts` of nuisance made of the `source`."""
-        name, sampler = alteration.name, self.sampler
+        self, alteration: Alteration, copy: Field, amounts: Sequence[float], random: np.random.Generator
+    ) -> tuple[Field, Sequence[float]]:
+        """Alter a copy that has these `amounts` of the nuisances. Gives the new amounts too."""
         if alteration.kind == CUT:
-            cut = copy.masked(alteration.cut_on(copy.grid))
-            share = cut.footprint.sum() / copy.footprint.sum()
-            if not _CUT_SHARES[0] < share < _CUT_SHARES[1]:
-                return {}
-            return {name: sampler.samples(cut, sky).features, f"{name} share": np.array(share)}
-        random = np.random.default_rng([seed, 2, *alteration.kind.encode(), alteration.turn])
-        deviations = sampler.deviations(copy)
+            return copy.masked(alteration.cut_on(copy.grid)), amounts
+        deviations = self.sampler.deviations(copy)
         if alteration.kind == WIDE:
             amounts = alteration.wide_amounts(self.instrument, deviations[0])
-            changed = self.instrument.applied(source, amounts, random)
+            changed = self.instrument.applied(self.field, amounts, random)
         else:
             changed, additions = copy, alteration.additions(copy, deviations, random)
             for kind, by_channel in zip(NUISANCES, additions.tolist(), strict=True):
                 changed = kind().applied(changed, by_channel, random)
             amounts = np.hypot(amounts, additions[:, 0]).tolist()
-        if sampler.transform == "log":  # which needs positive scalars
+        if self.sampler.transform == "log":  # which needs positive scalars
             least = {c.name: None if c.spin else np.nanmin(c.components[0]) for c in copy.channels}
             changed = changed.mapped(lambda c: [np.clip(v, least[c.name], None) for v in c.components])
-        return {
-            name: sampler.samples(changed, sky).features,
-            f"{name} levels": self._levels(changed, amounts),
-        }
+        return changed, amounts
+
+
+def _gain_of_cut(cut: Field, whole: Field) -> float:
+    """Give what scales the shift under a cut to the scatter of the whole, or 0 if the cut is of no use."""
+    # A share f of the sky departs from the whole by (1 / f - 1) of its variance.
+    share, (least, most) = cut.footprint.sum() / whole.footprint.sum(), _CUT_SHARES
+    return 1 / math.sqrt(1 / share - 1) if least < share < most else 0.0
 
 
 def batching(sampler: Sampler, instrument: Instrument, pixels: int) -> Batching:

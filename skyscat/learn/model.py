@@ -5,6 +5,7 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -15,7 +16,6 @@ from skyscat.io.netcdf import Contents, write_dataset
 from skyscat.learn import migrations, storage
 from skyscat.learn.amplitude import amplitude_helps
 from skyscat.learn.calibration import Classification
-from skyscat.learn.dataset import is_complete, where
 from skyscat.learn.folds import Strata
 from skyscat.learn.judging import Judging, NewMap
 from skyscat.learn.measuring import Sampler, seed_of
@@ -25,7 +25,7 @@ from skyscat.learn.nuisances import Instrument, NoiseLike, Range
 from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import Regression
 from skyscat.learn.shifts import CUT, TOLERATED, WIDE, Response
-from skyscat.learn.table import PLAIN, Table, tabulated
+from skyscat.learn.table import Table, tabulated
 from skyscat.learn.verdicts import fields_of
 from skyscat.maps.fields import Field, Grid
 from skyscat.maps.skymap import SkyMap
@@ -77,44 +77,45 @@ def agreed_world(survey: Survey, *settings: object, mpi: bool = True) -> World:
     """Give the ranks that share a job, once it is sure that all were given the same."""
     world = job_ranks() if mpi else World()
     if world.size > 1:
-        world.agree(
-            digest(survey.signature(), survey.treatment, survey.reading, *settings), "maps or settings"
-        )
+        key = digest(survey.signature(), survey.treatment, survey.reading, *settings)
+        world.agree(key, "maps or settings")
     return world
 
 
+@dataclass(eq=False, repr=False)
 class SkyModel(Estimator, Generic[Learnt]):
     """A model of maps or cells. `SkyClassifier` describes the parameters and what is learnt."""
 
     CONTENT: ClassVar[str]  # what its file says that it holds
 
-    descriptor: Descriptor[Any] | None
-    cells: int | None
-    nside: int | None
-    beam: Range
-    noise: NoiseLike
-    exact: bool
-    min_scale: float | None
-    map_transform: str | None
-    min_sky: float
-    nest: bool | None
-    keep_zeros: bool
-    mpi: bool
+    descriptor: Descriptor[Any] | None = None
+    cells: int | None = None
+    _: KW_ONLY
+    nside: int | None = None
+    beam: Range = None
+    noise: NoiseLike = None
+    exact: bool = False
+    min_scale: float | None = None
+    map_transform: str | None = None
+    min_sky: float = 0.5
+    nest: bool | None = None
+    keep_zeros: bool = False
+    mpi: bool = True
 
-    model_: Learnt
-    descriptor_: Descriptor[Any]
-    grid_: Grid
-    spins_: dict[str, int]
-    units_: dict[str, str | None]
-    reading_: Reading
-    instrument_: Instrument
-    columns_: Array
-    offsets_: Array
-    response_: Response | OldNovelty | None
-    novelty_: Novelty | OldNovelty
-    mask_: SkyMap | Array | None
-    evened_: bool
-    inputs_: Json
+    model_: Learnt = dataclasses.field(init=False)
+    descriptor_: Descriptor[Any] = dataclasses.field(init=False)
+    grid_: Grid = dataclasses.field(init=False)
+    spins_: dict[str, int] = dataclasses.field(init=False)
+    units_: dict[str, str | None] = dataclasses.field(init=False)
+    reading_: Reading = dataclasses.field(init=False)
+    instrument_: Instrument = dataclasses.field(init=False)
+    columns_: Array = dataclasses.field(init=False)
+    offsets_: Array = dataclasses.field(init=False)
+    response_: Response | OldNovelty | None = dataclasses.field(init=False)
+    novelty_: Novelty | OldNovelty = dataclasses.field(init=False)
+    mask_: SkyMap | Array | None = dataclasses.field(init=False)
+    evened_: bool = dataclasses.field(init=False)
+    inputs_: Json = dataclasses.field(init=False)
 
     @property
     def table_(self) -> FeatureTable:
@@ -154,7 +155,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         shown = []
         for position in range(len(survey)):
             new = NewMap(survey, position, self.reading_)
-            field = new.read(sampler).gathered()
+            field = new.read(sampler)
             with about(new.name):
                 if simulated:
                     random = np.random.default_rng(seed_of(field))
@@ -244,12 +245,12 @@ class SkyModel(Estimator, Generic[Learnt]):
         sampler = Sampler(descriptor, first.spins, self.cells, self.min_sky, self.map_transform)
         kinds = [*TOLERATED, WIDE, CUT] if grid.nside and not self.cells else [*TOLERATED, WIDE]
         width = len(features.names)
-        with tabulated(survey, sampler, instrument, strata, width, runner, world, kinds=kinds) as whole:
+        with tabulated(survey, sampler, instrument, strata, width, runner, world, kinds) as whole:
             table = whole.select(features, first_scale)
             groups = table.merged(groups)
             self.model_, held_out_distances = train(table, groups)
         self.novelty_ = Novelty.fitted(held_out_distances, table, groups)
-        self.response_ = _response(table)
+        self.response_ = table.response()
 
         self.descriptor_, self.instrument_ = descriptor, instrument
         self.grid_, self.spins_ = grid, first.spins
@@ -297,20 +298,11 @@ class SkyModel(Estimator, Generic[Learnt]):
         return fields | {"names": tuple(map(survey.name, results))}
 
 
-def _response(table: Table) -> Response | None:
-    """Learn how the instrument shifts a map's features, if some were measured through another."""
-    means = where(table.means, is_complete(table.means.features))
-    if (means.kind == PLAIN).all() or not (means.kind == PLAIN).any():
-        return None
-    return Response.fitted(means.position, means.levels, means.features)
-
-
 def _shared_mask(masking: Masking, grid: Grid) -> SkyMap | Array | None:
     weights = masking.on(grid)
     if weights is None or not grid.nside:
         return weights
-    nside = None if grid.pixels is None else grid.nside
-    return SkyMap(weights, nest=True, frame=grid.frame, pixels=grid.pixels, nside=nside)
+    return SkyMap.on(dataclasses.replace(grid, origin=None), weights)  # it is no longer that of a file
 
 
 def _choices(survey: Survey) -> Reading:
@@ -324,8 +316,4 @@ def _choices(survey: Survey) -> Reading:
 def _shown(field: Field) -> SkyMap | Array:
     channel, grid = field.hidden().channels[0], field.grid
     values = channel.components[0]
-    if not grid.nside:
-        return values
-    return SkyMap(
-        values, nest=True, frame=grid.frame, unit=channel.unit, pixels=grid.pixels, nside=grid.nside
-    )
+    return SkyMap.on(grid, values, channel.unit) if grid.nside else values

@@ -11,11 +11,11 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.learn import calibration, folds
 from skyscat.learn.calibration import Classification, Judgement
-from skyscat.learn.dataset import Dataset, finite_mean, is_complete, where
+from skyscat.learn.dataset import Dataset, finite_mean
 from skyscat.learn.measuring import Samples
 from skyscat.learn.regression import Estimate, Regression
 from skyscat.learn.shifts import Apparent
-from skyscat.learn.table import PLAIN, Table
+from skyscat.learn.table import Table
 from skyscat.learn.verdicts import UNLIKE
 
 _RANKED = 2.0  # deviations, either way: a rank beyond would rest on the few oddest of the held-out samples
@@ -84,7 +84,7 @@ class Novelty:
     def fitted(cls, held_out: Array, table: Table, groups: Array) -> Self:
         """Rank the distances of `held_out` samples and, if there are maps enough, those of mean cells."""
         ranking = Ranking.of(held_out, len(table.columns))
-        means = where(table.means, (table.means.kind == PLAIN) & is_complete(table.means.features))
+        means = table.means.plain()
         strata, stratum = np.unique(table.strata.number[means.position], return_inverse=True)
         if not table.sampler.cells or len(strata) < 2:
             return cls(ranking)

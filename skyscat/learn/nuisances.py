@@ -41,21 +41,26 @@ class Nuisance(ABC):
 
     Attributes
     ----------
-    name
-        That of the models' parameter, and of the verdicts' column.
+    name, phrase
+        That of the models' parameter and of the verdicts' column; and how a verdict words an amount.
     power
         The features change about evenly in this power of the amount.
+    further, tolerance
+        The further amount that a model tolerates, in units of `scale`; and the same in words.
     spread
-        The square of a tolerated amount is measured up to this share either side of its nominal value.
-    tolerance
-        What is `tolerated`, in words.
+        The square of that amount is measured up to this share either side of its nominal value.
+    trial
+        Likewise, the most that is added in the trial that a comparison puts each descriptor to.
 
     """
 
     name: ClassVar[str]
+    phrase: ClassVar[str]
     power: ClassVar[float]
-    spread: ClassVar[float]
+    further: ClassVar[float]
     tolerance: ClassVar[str]
+    spread: ClassVar[float]
+    trial: ClassVar[float]
 
     low: float = 0.0
     high: float = 0.0
@@ -89,24 +94,16 @@ class Nuisance(ABC):
         """Give each channel of a field its amount. The field is NaN where it is masked."""
 
     @abstractmethod
-    def tolerated(self, channel: Channel, grid: Grid, deviation: float) -> float:
-        """Give the further amount that a model tolerates, unless it is exact."""
-
-    @abstractmethod
-    def trial(self, deviation: float) -> float:
-        """Give the greatest further amount in the trial that a comparison puts each descriptor to."""
-
-    @abstractmethod
     def readable(self, deviation: float) -> tuple[float, float]:
         """Give the least and the greatest amount that a model learns to read."""
 
     @abstractmethod
-    def unit_name(self, grid: Grid) -> str:
+    def unit(self, grid: Grid) -> str:
         """Name the user's unit."""
 
-    @abstractmethod
-    def in_words(self, amount: float, grid: Grid) -> str:
-        """Say what a map has, given an amount in the user's unit."""
+    def tolerated(self, channel: Channel, grid: Grid, deviation: float) -> float:
+        """Give the further amount that a model tolerates, unless it is exact."""
+        return self.further * self.scale(deviation)
 
     def between(self, low: float, high: float, share: float) -> float:
         """Give the amount that lies a `share` of the way from `low` to `high`, as the features see it."""
@@ -130,13 +127,12 @@ class Nuisance(ABC):
 class Beam(Nuisance):
     """Smoothing by a Gaussian. The amount is its FWHM in pixels."""
 
-    name = "beam"
+    name, phrase = "beam", "a beam of {amount} {unit}"
     power = 1.0
-    spread = 0.6
+    further = 1.0  # a pixel window is 0.7, and a bilinear interpolation 1
     tolerance = "a pixel of further smoothing"
+    spread, trial = 0.6, 2.0
 
-    _TOLERATED = 1.0  # a pixel window is 0.7, and a bilinear interpolation 1
-    _TRIAL = 2.0
     _READABLE = 3.5  # either side of the training's: a finer map should have been averaged down
 
     @staticmethod
@@ -147,27 +143,18 @@ class Beam(Nuisance):
     @property
     def intervals(self) -> int:
         """One for each tolerated amount, give or take the rounding of a pixel's size."""
-        count = math.ceil(round((self.high - self.low) / self._TOLERATED, 1))
+        count = math.ceil(round((self.high - self.low) / self.further, 1))
         return int(np.clip(count, 1, _MOST_INTERVALS))
 
     def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:
         """Smooth all channels alike. Only a beam that the user gave is worth a harmonic transform."""
         return smoothed(field, amounts[0], roughly=not self.high)
 
-    def tolerated(self, channel: Channel, grid: Grid, deviation: float) -> float:  # noqa: D102
-        return self._TOLERATED
-
-    def trial(self, deviation: float) -> float:  # noqa: D102
-        return self._TRIAL
-
     def readable(self, deviation: float) -> tuple[float, float]:  # noqa: D102
         return max(self.low - self._READABLE, 0), self.high + self._READABLE
 
-    def unit_name(self, grid: Grid) -> str:  # noqa: D102
+    def unit(self, grid: Grid) -> str:  # noqa: D102
         return "arcmin" if grid.nside else "pixels"
-
-    def in_words(self, amount: float, grid: Grid) -> str:  # noqa: D102
-        return f"a beam of {rounded(amount)} {self.unit_name(grid)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,14 +165,15 @@ class Noise(Nuisance):
     that covers part of the sky.
     """
 
-    name = "noise"
+    name, phrase = "noise", "noise of {amount}"
     power = 0.5  # the first of it changes most
-    spread = 0.8
+    further = 0.03
     tolerance = "noise of 3% of a map's deviation, and 10% in the noise it holds"
+    spread, trial = 0.8, 0.1
 
-    _TOLERATED, _TRIAL, _READABLE = 0.03, 0.1, 0.25  # of a map's deviation
     _TOLERATED_FACTOR = 1.1  # on the noise that a map holds
-    _READABLE_FACTORS = 0.5, 1.5  # on that of the training
+    _READABLE = 0.25  # of a map's deviation
+    _READABLE_FACTORS = 0.5, 1.5  # on the noise of the training
 
     depth: Array | None = None
     pixels: Array | None = None
@@ -193,7 +181,7 @@ class Noise(Nuisance):
     @classmethod
     def of(cls, given: NoiseLike, grid: Grid, nest: bool | None) -> Self:
         """Check a level, a range, or a map of the deviation in each pixel."""
-        if not is_depth_map(given):
+        if not _is_depth_map(given):
             return super().of(given, grid, nest)
         with about("the map of noise"):
             deviations, pixels = _noise_on(grid, given, nest)
@@ -220,20 +208,14 @@ class Noise(Nuisance):
 
     def tolerated(self, channel: Channel, grid: Grid, deviation: float) -> float:  # noqa: D102
         of_held = math.sqrt(self._TOLERATED_FACTOR**2 - 1) * white_noise_of(channel, grid)
-        return math.hypot(self._TOLERATED * deviation, of_held)
-
-    def trial(self, deviation: float) -> float:  # noqa: D102
-        return self._TRIAL * deviation
+        return math.hypot(self.further * deviation, of_held)
 
     def readable(self, deviation: float) -> tuple[float, float]:  # noqa: D102
         less, more = self._READABLE_FACTORS
         return less * self.low, math.hypot(more * self.high, self._READABLE * deviation)
 
-    def unit_name(self, grid: Grid) -> str:  # noqa: D102
+    def unit(self, grid: Grid) -> str:  # noqa: D102
         return "in each pixel" if self.depth is None else "in each pixel, from a map"
-
-    def in_words(self, amount: float, grid: Grid) -> str:  # noqa: D102
-        return f"noise of {rounded(amount)}"
 
     def _depth_on(self, grid: Grid) -> Array | float:
         if self.depth is None:
@@ -305,12 +287,7 @@ class Instrument:
             yield from self.copied(changed, draws, random, (*done, amount))
 
 
-def rounded(amount: float) -> str:
-    """Write an amount to two digits, or as a whole number."""
-    return f"{amount:.0f}" if amount >= 10 else f"{amount:.2g}"
-
-
-def is_depth_map(noise: NoiseLike) -> bool:
+def _is_depth_map(noise: NoiseLike) -> bool:
     """Tell a map of noise from a level or a range."""
     return isinstance(noise, SkyMap | str | os.PathLike) or np.size(noise) > 2  # type: ignore[arg-type]
 

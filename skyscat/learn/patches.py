@@ -17,7 +17,7 @@ from skyscat.results.features import Features, FeatureTable, eroded_fractions
 from skyscat.sphere import healpix
 
 CELL_SIDE = 32  # pixels, by default
-SLICES = 16  # of a cube
+SLICES = 16  # of a cube, at most, which bounds the time that it takes
 
 _CACHED_PIXELS = 2**20  # of a sky whose interpolation weights are kept: 64 MB
 
@@ -59,8 +59,7 @@ def patches_of(field: Field, cells: int) -> Iterator[Field]:
     if any(field.spins.values()) or field.batch_shape:
         raise InputError("patches are cut from one sky at a time, and not from Q and U")
     field = field.whole().nested().hidden()
-    nside = field.grid.nside
-    assert nside
+    nside = field.grid.sphere_nside
     interpolation = _interpolation if nside // cells <= 2 * CELL_SIDE else _interpolation.__wrapped__
     for cell in range(healpix.count(cells)):
         pixels, weights = interpolation(nside, cells, cell)
@@ -169,15 +168,15 @@ class Patches(_OnImages):
     geometry = "healpix"
 
     def _image_grid(self, grid: Grid, cells: int | None) -> Grid:
-        assert grid.nside
+        nside = grid.sphere_nside
         if getattr(self.descriptor, "periodic", False):
             raise InputError("periodic does not apply to the patches of a sky")
-        if (cells or 1) >= grid.nside:
+        if (cells or 1) >= nside:
             raise InputError(f"cells of nside {cells} must be larger than the pixels")
-        return Grid("2d", (grid.nside // (cells or usual_cells(grid.nside)),) * 2)
+        return Grid("2d", (nside // (cells or usual_cells(nside)),) * 2)
 
     def _images(self, field: Field, cells: int | None) -> list[Field]:
-        return list(patches_of(field, cells or usual_cells(field.grid.nside or 1)))
+        return list(patches_of(field, cells or usual_cells(field.grid.sphere_nside)))
 
 
 class Slices(_OnImages):

@@ -311,7 +311,8 @@ def _standardised_dataset(data: Dataset) -> tuple[Dataset, Array, Array]:
     deviation[deviation <= 1e-12 * abs(mean)] = 0
     if not deviation.any():
         raise InputError("every feature is constant, or missing in over a fifth of the samples")
-    return data.mapped(lambda features: standardised(features, mean, deviation)), mean, deviation
+    data = data.changed(lambda block: block._replace(features=standardised(block.features, mean, deviation)))
+    return dataclasses.replace(data, width=int(np.count_nonzero(deviation))), mean, deviation
 
 
 def _gaussians(data: Dataset) -> tuple[Array, Array]:

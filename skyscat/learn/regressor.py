@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,14 +14,12 @@ from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
 from skyscat.learn.model import SkyModel
-from skyscat.learn.nuisances import NoiseLike, Range
 from skyscat.learn.regression import HeldOutErrors, Regression, train
 from skyscat.learn.ridge import CENTRES, Options
 from skyscat.learn.storage import regression_contents, regression_from
 from skyscat.learn.table import Table
 from skyscat.learn.verdicts import SHARED_COLUMNS, Verdicts, is_unlike
 from skyscat.pipeline import Reading
-from skyscat.results.descriptor import Descriptor
 from skyscat.work import Runner
 
 if TYPE_CHECKING:
@@ -85,7 +83,7 @@ class Estimates(Verdicts):
             return f"{text} (medians of {seen.sum()} of {len(seen)} cells; {unlike} unlike the training)"
         return f"unlike the training; the least bad is {text}" if unlike else text
 
-    def _columns(self, index: int) -> dict[str, Array]:
+    def _fits_columns(self, index: int) -> dict[str, Array]:
         titles = [f"{kind}_{t}" for t in range(len(self.targets)) for kind in ("VALUE", "ERROR")]
         return dict(zip(titles, self._pairs(index).reshape(-1, len(titles)).T, strict=True))
 
@@ -94,14 +92,11 @@ class Estimates(Verdicts):
         between = {f"COR{a}_{b}": f"{self.correlation[a, b]:.3f}" for a, b in pairs}
         return {f"TARGET{t}": target for t, target in enumerate(self.targets)} | between
 
-    def _header(self) -> list[str]:
-        return columns_for(self.targets)
-
-    def _entries(self, index: int) -> Iterator[list[object]]:
+    def _csv_columns(self, index: int) -> dict[str, Array]:
         between = self.correlation[np.triu_indices(len(self.targets), 1)].round(3)
-        for pairs, novelty in zip(self._pairs(index), self._by_map(self.novelty)[index], strict=True):
-            entries: list[object] = [*pairs.ravel().tolist(), *between.tolist()]
-            yield [None] * len(entries) if np.isnan(novelty) else entries
+        seen = self._by_map(self.seen)[index]
+        columns = *self._fits_columns(index).values(), *(np.where(seen, each, np.nan) for each in between)
+        return dict(zip(columns_for(self.targets), columns, strict=True))
 
 
 def _rounded(value: float, error: float) -> str:
@@ -110,6 +105,7 @@ def _rounded(value: float, error: float) -> str:
     return f"{value:.{digits}g} +/- {error:.2g}"
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class SkyRegressor(SkyModel[Regression]):
     """A `Regressor` on a descriptor's features of HEALPix maps, series, images or cubes.
 
@@ -145,38 +141,8 @@ class SkyRegressor(SkyModel[Regression]):
 
     CONTENT = "regressor"
 
-    def __init__(
-        self,
-        descriptor: Descriptor[Any] | None = None,
-        cells: int | None = None,
-        *,
-        centres: int = CENTRES,
-        penalty: float | None = None,
-        nside: int | None = None,
-        beam: Range = None,
-        noise: NoiseLike = None,
-        exact: bool = False,
-        min_scale: float | None = None,
-        map_transform: str | None = None,
-        min_sky: float = 0.5,
-        nest: bool | None = None,
-        keep_zeros: bool = False,
-        mpi: bool = True,
-    ) -> None:
-        self.descriptor = descriptor
-        self.cells = cells
-        self.centres = centres
-        self.penalty = penalty
-        self.nside = nside
-        self.beam = beam
-        self.noise = noise
-        self.exact = exact
-        self.min_scale = min_scale
-        self.map_transform = map_transform
-        self.min_sky = min_sky
-        self.nest = nest
-        self.keep_zeros = keep_zeros
-        self.mpi = mpi
+    centres: int = CENTRES
+    penalty: float | None = None
 
     def fit(
         self,
@@ -283,9 +249,6 @@ class SkyRegressor(SkyModel[Regression]):
         self.targets_ = tuple(dataset["target"].to_numpy().tolist())
         self.label_shape_ = (len(self.targets_),) * int(dataset.attrs["label_axes"])
         self.model_ = regression_from(dataset)
-
-
-from_dataset = SkyRegressor.from_dataset
 
 
 def _targets(names: Sequence[str] | None, count: int) -> tuple[str, ...]:

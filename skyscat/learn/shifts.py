@@ -21,6 +21,7 @@ from skyscat.maps.fields import Field, Grid
 from skyscat.sphere import healpix
 
 # The kinds of alteration. One that is named for a nuisance adds what is tolerated of it.
+PLAIN = "plain"  # none: a copy of the map as the training has it
 TOLERATED = tuple(nuisance.name for nuisance in NUISANCES)
 WIDE = "wide"  # replaces the instrument by any that a model should read
 CUT = "cut"  # hides two thirds of the sky
@@ -48,11 +49,6 @@ class Alteration(NamedTuple):
     turn: int
 
     @property
-    def name(self) -> str:
-        """Its key in a task's result."""
-        return f"{self.kind} {self.turn}"
-
-    @property
     def shares(self) -> Array:
         """A number from 0 to 1 for each nuisance. Over the turns they fill their cube evenly."""
         count = len(NUISANCES)
@@ -64,7 +60,7 @@ class Alteration(NamedTuple):
         amounts = np.zeros((len(NUISANCES), len(deviations)))
         for row, kind, share in zip(amounts, NUISANCES, self.shares, strict=True):
             if self.kind == TRIAL:
-                row[:] = [share * kind().trial(deviation) for deviation in deviations]
+                row[:] = [share * kind.trial * kind.scale(deviation) for deviation in deviations]
             elif self.kind == kind.name:
                 channels = zip(field.channels, deviations, strict=True)
                 nominal = [
@@ -189,7 +185,10 @@ class Response:
         tolerated: list[float],
         instrument: Instrument,
     ) -> Apparent:
-        """Find the levels that fit a map best. It has that `deviation`, and so much more is `tolerated`."""
+        """Find the levels that fit a map best. It has that `deviation`, and so much more is `tolerated`.
+
+        Its `exposure` is not needed, since less sky shows as a worse fit.
+        """
         if not (np.isfinite(features) & self._scatter.varying).any():
             return Apparent({})
         nuisances = instrument.nuisances

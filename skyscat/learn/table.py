@@ -10,7 +10,7 @@ import functools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -21,19 +21,17 @@ from skyscat.arrays import Array, Json
 from skyscat.errors import InputError
 from skyscat.learn import folds
 from skyscat.learn.calibration import Tolerance
-from skyscat.learn.dataset import COMMON, GOLDEN, Block, Dataset, Spool, finite_mean, gathered
+from skyscat.learn.dataset import COMMON, GOLDEN, Block, Dataset, Spool, finite_mean, gathered, where
 from skyscat.learn.folds import Strata
 from skyscat.learn.measuring import Sampler, TrainingMap, batching
 from skyscat.learn.nuisances import Instrument
-from skyscat.learn.shifts import CUT, LEAST_CUTS, TOLERATED, TRIAL, WIDE, Alteration, deal
+from skyscat.learn.shifts import CUT, LEAST_CUTS, PLAIN, TOLERATED, TRIAL, WIDE, Response, deal
 from skyscat.pipeline import Survey
 from skyscat.results.features import FeatureTable
 from skyscat.sphere import healpix
 from skyscat.work import Runner
 from skyscat.work.ranks import World
 from skyscat.work.runner import Result
-
-PLAIN = "plain"  # the kind of a row that is not an alteration
 
 _SIGNIFICANCE = 0.01  # of a difference between the masks of the strata
 _BAND_EDGES = (0.6, 0.85)  # in |z|: the equatorial belt, the rim of the polar caps, and their centres
@@ -64,6 +62,7 @@ class Maps(NamedTuple):
     degraded: Array
     footprint: Array
     record: Array
+    seconds: Array
 
 
 class Means(NamedTuple):
@@ -87,6 +86,18 @@ class Means(NamedTuple):
     amplitude: Array
     features: Array
     shift: Array
+
+    def complete(self) -> "Means":
+        """Keep the rows that have every feature."""
+        return where(self, np.flatnonzero(np.isfinite(self.features).all(axis=1)))
+
+    def plain(self) -> "Means":
+        """Keep the complete rows that are not alterations."""
+        return where(self, self.kind == PLAIN).complete()
+
+    def of_columns(self, columns: Array) -> "Means":
+        """Keep some features."""
+        return self._replace(features=self.features[:, columns], shift=self.shift[:, columns])
 
 
 @dataclass(frozen=True)
@@ -130,17 +141,13 @@ class Table:
         kept = np.isin(self.columns, start + np.flatnonzero(features.finest >= first_scale))
         if not kept.any():
             raise InputError("no scale is left that has enough sky and some power in every map")
-        means = self.means._replace(features=self.means.features[:, kept], shift=self.means.shift[:, kept])
-        return dataclasses.replace(
-            self, columns=self.columns[kept], offsets=self.offsets[:, kept], means=means
-        )
+        columns, offsets, means = self.columns[kept], self.offsets[:, kept], self.means.of_columns(kept)
+        return dataclasses.replace(self, columns=columns, offsets=offsets, means=means)
 
     def merged(self, groups: Array) -> Array:
         """Join the groups, one for each map, that hold copies of one map."""
-        for copies in (
-            np.unique(self.maps.content, return_inverse=True)[1],
-            folds.originals(self.maps.signature),
-        ):
+        _, same_file = np.unique(self.maps.content, return_inverse=True)
+        for copies in (same_file, folds.originals(self.maps.signature)):
             originals = -1 - np.arange(len(groups))
             originals[self.maps.position] = copies
             groups = folds.merged_groups(groups, originals)
@@ -189,12 +196,19 @@ class Table:
         shifts = (self.means.shift[self.means.kind == kind] for kind in TOLERATED)
         return Tolerance(_tolerated([_mean_square([own], len(self.columns), World())[0] for own in shifts]))
 
+    def response(self) -> Response | None:
+        """Give the trend of the shifts, if some maps were measured through another instrument."""
+        means = self.means.complete()
+        if (means.kind == PLAIN).all() or not (means.kind == PLAIN).any():
+            return None
+        return Response.fitted(means.position, means.levels, means.features)
+
     def _mean_square(self, kind: str) -> tuple[Array, Array]:
         shifts = (block.features[:, self.columns] for block in self.spools[kind])
         return _mean_square(shifts, len(self.columns), self.world)
 
 
-def _mean_square(shifts: Iterator[Array] | list[Array], width: int, world: World) -> tuple[Array, Array]:
+def _mean_square(shifts: Iterable[Array], width: int, world: World) -> tuple[Array, Array]:
     """Give the mean outer product of blocks of ``[row, feature]``, and how many rows have each feature."""
     products, counts = np.zeros((width, width)), np.zeros(width)
     for block in shifts:
@@ -219,22 +233,18 @@ def tabulated(
     width: int,
     runner: Runner,
     world: World,
-    *,
     kinds: Sequence[str],
-    task: type[TrainingMap] = TrainingMap,
-    watch: Callable[[int, Result], None] = lambda position, result: None,
 ) -> Iterator[Table]:
     """Measure `width` features of every map, and again if their masks vary with the `strata`.
 
-    Some maps get alterations of these `kinds`. `watch` sees the result of each `task` of this rank. The
-    table lasts until the context ends.
+    Some maps get alterations of these `kinds`. The table lasts until the context ends.
     """
     alterations = deal(kinds, strata.number, instrument)
 
     def plain(position: int) -> TrainingMap:
-        return task(survey[position], sampler, instrument, alterations.get(position, ()))
+        return TrainingMap(survey[position], sampler, instrument, alterations.get(position, ()))
 
-    def measure(task_at: Callable[[int], TrainingMap], files: ExitStack, *, evened: bool) -> Table:
+    def measure(task_at: Callable[[int], TrainingMap], *, evened: bool) -> Table:
         spools: dict[str, Spool] = defaultdict(lambda: files.enter_context(Spool()))
         maps: list[Maps] = []
         means: list[Means] = []
@@ -243,76 +253,47 @@ def tabulated(
         share_kept = _MOST_MEANS / (len(survey) * min(instrument.copies, 2))
 
         def take(position: int, result: Result) -> None:
-            own, stratum = alterations.get(position, ()), strata.number[position]
-            for kind, block in _blocks(position, result, own, sampler):
-                spools[kind].append(block)
-                if kind == PLAIN:
-                    rows[stratum] += len(block.number)
-                    finite[stratum] += np.isfinite(block.features).sum(axis=0)
-                    bands = latitude_bands(sampler.cells, block.number // instrument.copies % sampler.count)
-                    _add_departures(block.features, bands, totals, counts)
+            kind, copy, features = result["kind"], result["copy"], result["features"]
+            copies = features[kind == PLAIN]
+            shifts = (features - copies[copy]) * result["gain"][:, None, None]
+            seen = np.isfinite(copies).any(axis=(0, 2)) | (not sampler.cells)
+            cells, exposure = result["cells"][seen], result["exposure"][seen]
+            for own, index, values, shift in zip(kind, copy, features, shifts, strict=True):
+                numbers = (position * sampler.count + cells) * len(copies) + index
+                stored = values if own in (PLAIN, TRIAL) else shift
+                spools[own].append(Block(numbers, exposure, stored[seen]))
+            for values in copies[:, seen]:
+                rows[strata.number[position]] += len(values)
+                finite[strata.number[position]] += np.isfinite(values).sum(axis=0)
+                _add_departures(values, latitude_bands(sampler.cells, cells), totals, counts)
             maps.append(Maps(np.array([position]), *(result[name][None] for name in Maps._fields[1:])))
-            if own or position * GOLDEN % 1 < share_kept:
-                means.extend(_means(position, result, own))
-            watch(position, result)
+            if position in alterations or position * GOLDEN % 1 < share_kept:
+                means.append(_means(position, result, shifts, len(copies)))
 
-        runner.each(
-            world, len(survey), task_at, take, batching(sampler, instrument, math.prod(survey.shape or ()))
-        )
+        together = batching(sampler, instrument, math.prod(survey.shape or ()))
+        runner.each(world, len(survey), task_at, take, together)
         columns = _common_columns(world.sum(rows), world.sum(finite), strata, sampler.cells)
         offsets = (world.sum(totals) / (world.sum(counts) + _PRIOR_CELLS)).clip(-_MOST_OFFSET, _MOST_OFFSET)
-        every = gathered(means, Means, world)
-        every = every._replace(features=every.features[:, columns], shift=every.shift[:, columns])
-        found = spools, gathered(maps, Maps, world), every, columns, offsets[:, columns]
-        return Table(sampler, instrument, strata, world, *found, evened)
+        known = gathered(maps, Maps, world), gathered(means, Means, world).of_columns(columns)
+        return Table(sampler, instrument, strata, world, spools, *known, columns, offsets[:, columns], evened)
 
     with ExitStack() as files:
-        table = measure(plain, files, evened=False)
+        table = measure(plain, evened=False)
         if _masks_tell_strata(table.maps.footprint, strata.number[table.maps.position]):
             files.close()
-            table = measure(_with_partners(plain, table.maps, strata), files, evened=True)
+            table = measure(_with_partners(plain, table.maps, strata), evened=True)
         yield table
 
 
-def _blocks(
-    position: int, result: Result, alterations: Sequence[Alteration], sampler: Sampler
-) -> Iterator[tuple[str, Block]]:
-    """Yield the rows of one map, with their kind. A cell without features has none."""
-    copies = result["features"]
-    kept = np.isfinite(copies).any(axis=(0, 2)) if sampler.cells else np.array([True])
-    numbers = (position * sampler.count + result["cells"][kept]) * len(copies)
-    exposure = result["exposure"][kept]
-    for copy, features in enumerate(copies):
-        yield PLAIN, Block(numbers + copy, exposure, features[kept])
-    for alteration in alterations:
-        if alteration.name not in result:
-            continue
-        values = result[alteration.name] if alteration.kind == TRIAL else _shifts(result, alteration)
-        if (
-            alteration.kind == CUT
-        ):  # a share f of the sky departs from the whole by (1 / f - 1) of its variance
-            values = values / math.sqrt(1 / result[f"{alteration.name} share"] - 1)
-        yield alteration.kind, Block(numbers, exposure, values[kept])
-
-
-def _shifts(result: Result, alteration: Alteration) -> Array:
-    copies = result["features"]
-    return np.asarray(result[alteration.name] - copies[alteration.turn % len(copies)])
-
-
-def _means(position: int, result: Result, alterations: Sequence[Alteration]) -> Iterator[Means]:
-    """Yield the rows that one map gives: those of two copies far apart, and of its alterations."""
-
-    def row(kind: str, levels: Array, features: Array, shifts: Array) -> Means:
-        values = position, kind, result["mean exposure"], levels, result["amplitude"]
-        return Means(*(np.array([value]) for value in (*values, finite_mean(features), finite_mean(shifts))))
-
-    copies = result["features"]
-    for copy in sorted({position % len(copies), (position + len(copies) // 2) % len(copies)}):
-        yield row(PLAIN, result["levels"][copy], copies[copy], 0 * copies[copy])
-    for each in alterations:
-        if each.kind in (*TOLERATED, WIDE):
-            yield row(each.kind, result[f"{each.name} levels"], result[each.name], _shifts(result, each))
+def _means(position: int, result: Result, shifts: Array, copies: int) -> Means:
+    """Give the rows of one map: those of two copies far apart, and of the other instruments that it had."""
+    far_apart = np.isin(result["copy"], [position % copies, (position + copies // 2) % copies])
+    kind = result["kind"]
+    kept = np.where(kind == PLAIN, far_apart, np.isin(kind, [*TOLERATED, WIDE]))
+    shared = position, result["mean exposure"], result["amplitude"]
+    positions, exposure, amplitude = (np.array([value] * kept.sum()) for value in shared)
+    features, shift = (finite_mean(array[kept].swapaxes(0, 1)) for array in (result["features"], shifts))
+    return Means(positions, kind[kept], exposure, result["levels"][kept], amplitude, features, shift)
 
 
 def _add_departures(features: Array, bands: Array, totals: Array, counts: Array) -> None:

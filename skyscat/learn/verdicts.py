@@ -2,21 +2,18 @@
 
 import gzip
 import itertools
-import os
 import shutil
-import tempfile
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about
-from skyscat.io.output import FITS_ENDINGS, new_file, write_csv
+from skyscat.io.output import FITS_ENDINGS, draft_beside, new_file, write_csv
 from skyscat.learn.nuisances import NUISANCES
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline.reading import write_tables
@@ -38,8 +35,8 @@ def is_unlike(novelty: Array) -> Array:
     return np.asarray(novelty > UNLIKE)
 
 
-def _flags(novelty: Array) -> list[float | None]:
-    return [None, None] if np.isnan(novelty) else [int(is_unlike(novelty)), round(float(novelty), 3)]
+def _is_csv(path: PathLike) -> bool:
+    return str(path).lower().endswith(".csv")
 
 
 def check_output(path: PathLike, cells: int | None) -> None:
@@ -148,15 +145,13 @@ class Verdicts:
         write_from_any_rank(path, self._write, overwrite=overwrite)
 
     def _write(self, path: PathLike, *, overwrite: bool, heading: bool = True) -> None:
-        if str(path).lower().endswith(".csv"):
+        if _is_csv(path):
             write_csv(path, itertools.islice(self._rows(), 0 if heading else 1, None), overwrite=overwrite)
             return
         tables = []
         for index, name in enumerate(self.names):
-            apparent = zip(self.apparent, self._apparent(index), strict=True)
-            keywords = {"SOURCE": name} | {
-                f"APP{key.upper()}": value for key, value in apparent if value is not None
-            }
+            apparent = ((f"APP{key.upper()}", amount) for key, amount in self._apparent(index).items())
+            keywords = {"SOURCE": name} | {key: amount for key, amount in apparent if np.isfinite(amount)}
             tables.append((self.maps(index), self._keywords() | keywords))
         write_tables(path, tables, overwrite=overwrite)
 
@@ -165,7 +160,7 @@ class Verdicts:
         if not self.cells:
             raise InputError("only a model with cells gives maps")
         novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
-        verdicts = self._columns(index) | {"UNLIKE": is_unlike(novelty), "NOVELTY": novelty}
+        verdicts = self._fits_columns(index) | {"UNLIKE": is_unlike(novelty), "NOVELTY": novelty}
         columns = {name: np.where(np.isnan(novelty), np.nan, values) for name, values in verdicts.items()}
         pixels = None if len(self.cell_numbers) == healpix.count(self.cells) else self.cell_numbers
         return {
@@ -173,26 +168,28 @@ class Verdicts:
             for name, values in (columns | {"SKY": sky}).items()
         }
 
-    def _apparent(self, index: int) -> list[float | None]:
-        amounts = (by_map.flat[index] for by_map in self.apparent.values())
-        return [None if np.isnan(value) else float(f"{value:.3g}") for value in amounts]
+    def _apparent(self, index: int) -> dict[str, float]:
+        return {name: float(f"{by_map.flat[index]:.3g}") for name, by_map in self.apparent.items()}
 
     def _by_map(self, array: Array) -> Array:
         return array.reshape(len(self.names), -1)
 
-    def _rows(self) -> Iterator[list[object]]:
-        yield ["path", *["cell"] * bool(self.cells), *self._header(), *SHARED_COLUMNS]
+    def _rows(self) -> Iterator[Sequence[object]]:
+        """Yield the header of a CSV file, then its rows, in which None stands for NaN."""
         for index, name in enumerate(self.names):
-            novelties, skies = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
-            apparent = self._apparent(index)
-            rows = zip(self.cell_numbers.tolist(), self._entries(index), novelties, skies, strict=True)
-            for cell, own, novelty, sky in rows:
-                if sky or (self.cells or 1) <= _LISTED_CELLS:
-                    where = [name, cell] if self.cells else [name]
-                    yield [*where, *own, *_flags(novelty), round(float(sky), 4), *apparent]
+            novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
+            unlike = np.where(np.isnan(novelty), np.array(None), is_unlike(novelty).astype(int))
+            shared = unlike, novelty.round(3), sky.round(4), *self._apparent(index).values()
+            columns: dict[str, object] = {"path": name, **({"cell": self.cell_numbers} if self.cells else {})}
+            columns |= self._csv_columns(index) | dict(zip(SHARED_COLUMNS, shared, strict=True))
+            if not index:
+                yield list(columns)
+            entries = np.stack(np.broadcast_arrays(*(np.array(c, object) for c in columns.values())), axis=1)
+            entries[entries != entries] = None  # noqa: PLR0124
+            yield from entries[(sky > 0) | ((self.cells or 1) <= _LISTED_CELLS)].tolist()
 
     @abstractmethod
-    def _columns(self, index: int) -> dict[str, Array]:
+    def _fits_columns(self, index: int) -> dict[str, Array]:
         """Give the model's own FITS columns for one map."""
 
     @abstractmethod
@@ -200,12 +197,8 @@ class Verdicts:
         """Give the FITS keywords that name what those columns number."""
 
     @abstractmethod
-    def _header(self) -> list[str]:
-        """Name the model's own columns of a CSV file."""
-
-    @abstractmethod
-    def _entries(self, index: int) -> Iterator[list[object]]:
-        """Yield the model's own part of each CSV row of one map."""
+    def _csv_columns(self, index: int) -> dict[str, Array]:
+        """Give the model's own CSV columns for one map."""
 
 
 def fields_of(
@@ -244,33 +237,28 @@ class VerdictFile(ExitStack):
 
     def __init__(self, path: PathLike, count: int) -> None:
         super().__init__()
-        self._path = path
-        self._count = count
-        self._ending = ".csv" if str(path).lower().endswith(".csv") else ".fits"
+        self._path, self._count = path, count
         with about(path):
-            beside = Path(os.path.realpath(path)).parent
-            self._folder = Path(
-                self.enter_context(tempfile.TemporaryDirectory(prefix=".skyscat-", dir=beside))
-            )
-        self._parts: list[Path] = []
+            self._draft = self.enter_context(draft_beside(path))
+            opened = gzip.open if self._draft.suffix.lower() == ".gz" else open
+            self._whole = self.enter_context(opened(self._draft, "wb"))
+        self._part = self._draft.with_name(self._draft.name + (".csv" if _is_csv(path) else ".fits"))
 
     def add(self, verdicts: Verdicts) -> None:
-        """Write the next part. After the first, refuse a job for which the disk has no room."""
-        part = self._folder / f"{len(self._parts)}{self._ending}"
+        """Append rows, or FITS extensions. After the first, refuse a job for which the disk has no room."""
+        first = not self._whole.tell()
         with about(self._path):
-            verdicts._write(part, overwrite=False, heading=not self._parts)
-            if not self._parts:
-                size = part.stat().st_size * self._count / len(verdicts.names)
-                memory.require_disk(size, self._folder, f"the output for {self._count} maps")
-        self._parts.append(part)
+            verdicts._write(self._part, overwrite=True, heading=first)
+            if first:
+                size = self._part.stat().st_size * self._count / len(verdicts.names)
+                memory.require_disk(size, self._part.parent, f"the output for {self._count} maps")
+            with self._part.open("rb") as part:
+                part.seek(0 if first or _is_csv(self._path) else _FITS_BLOCK)
+                shutil.copyfileobj(part, self._whole)
+            self._whole.flush()  # so that a full disk is met here
 
     def finish(self, *, overwrite: bool) -> None:
-        """Join the parts. The rows of a CSV file, like the extensions of a FITS file, follow each other."""
+        """Put the file in its place."""
         with new_file(self._path, overwrite=overwrite) as draft:
-            opened = gzip.open if draft.suffix.lower() == ".gz" else open
-            with opened(draft, "wb") as whole:
-                for part in self._parts:
-                    with part.open("rb") as stream:
-                        stream.seek(_FITS_BLOCK if self._ending == ".fits" and part != self._parts[0] else 0)
-                        shutil.copyfileobj(stream, whole)
-                    part.unlink()
+            self._whole.close()
+            self._draft.replace(draft)

@@ -71,7 +71,7 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
     given = {}
     for nuisance in filter(lambda nuisance: nuisance.high, instrument.nuisances):
         ends = _span([end * nuisance.size(grid) for end in (nuisance.low, nuisance.high)])
-        given[nuisance.name] = f"{ends} {nuisance.unit_name(grid)}"
+        given[nuisance.name] = f"{ends} {nuisance.unit(grid)}"
     tolerated = ", ".join(nuisance.tolerance for nuisance in instrument.nuisances)
     rows = {
         "resolution": size + (f", in cells of nside {model.cells}" if model.cells else ", whole maps"),

@@ -10,8 +10,8 @@ from skyscat.results.result import Result
 
 # The function that reads each kind of model. It is imported on use, since models need the kernels.
 MODELS = {
-    "classifier": "skyscat.learn.classifier:from_dataset",
-    "regressor": "skyscat.learn.regressor:from_dataset",
+    "classifier": "skyscat.learn.classifier:SkyClassifier.from_dataset",
+    "regressor": "skyscat.learn.regressor:SkyRegressor.from_dataset",
 }
 
 
