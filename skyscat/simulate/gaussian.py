@@ -15,8 +15,7 @@ from skyscat.pipeline.outputs import with_components
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.simulate.fitting import fit_spectra
-from skyscat.simulate.spectra import Seed, Spectra, gains_between
+from skyscat.simulate.spectra import Seed, Spectra, fit_spectra, gains_between
 from skyscat.sphere import harmonics, healpix
 from skyscat.work import memory
 

@@ -231,7 +231,7 @@ def _interpolated(
     return at_pixels(interpolate, range(len(values)) if wanted is None else wanted, values.dtype)
 
 
-def turned_pixels(pixels: Array | None, nside: int, turn: Array) -> Array | None:
+def _turned_pixels(pixels: Array | None, nside: int, turn: Array) -> Array | None:
     """List the pixels of a partial map once it is `rotated`: those that draw only on pixels that it has."""
     if pixels is None:
         return None
@@ -248,7 +248,7 @@ def rotated(values: Array, pixels: Array | None, nside: int, turn: Array) -> tup
     Interpolation smooths. A trip there and back shows by how much, and half of that loss is added
     beforehand (back and forth error compensation; Dupont and Liu 2003).
     """
-    new = turned_pixels(pixels, nside, turn)
+    new = _turned_pixels(pixels, nside, turn)
     there = _interpolated(values, pixels, new, nside, turn)
     returned = _interpolated(there, new, pixels, nside, turn.T)
     sharpened = values + np.nan_to_num(values - returned) / 2

@@ -14,7 +14,6 @@ from skyscat.sphere import flatsky, harmonics, healpix, resampling
 FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 
 _REACH = 5  # deviations, at which a Gaussian has fallen to 4e-6
-_FITTED_REACH = 6  # for data, whose finer waves are dropped: 2e-8 is below single precision
 _LEAST_SHARE = 0.05  # of a beam on present pixels: dividing by less would blow up its ringing
 
 _STENCIL = np.array([4, 1] * 4, np.float32) / 25  # the isotropic nine-point Laplacian, over 4
@@ -29,8 +28,8 @@ def _beam(sigma: float, lmax: int, spin: int) -> Array:
     return np.exp(-0.5 * (l * (l + 1) - spin**2).clip(0) * sigma**2)
 
 
-def _band_limit(nside: int, wanted: float, spin: int) -> int:
-    return max(min(3 * nside - 1, math.ceil(wanted)), spin)
+def _band_limit(nside: int, sigma: float, spin: int) -> int:
+    return max(min(3 * nside - 1, math.ceil(_REACH / sigma)), spin)
 
 
 def smoothed(
@@ -70,7 +69,7 @@ def smoothed(
     if pixels is not None and not resampling.worth_listing(len(pixels), nside):
         whole = np.apply_along_axis(resampling.scattered, -1, values, pixels, nside)
         return smoothed(whole, fwhm)[..., pixels]
-    lmax = _band_limit(nside, _FITTED_REACH / sigma, spin)
+    lmax = _band_limit(nside, sigma, spin)
 
     def convolve(field: Array) -> Array:
         beam = _beam(sigma, lmax, harmonics.spin_of(field))
@@ -99,7 +98,7 @@ def blurred(values: Array, sigma: float) -> Array:
     """
     nside, spin = healpix.nside_of(values.shape[-1]), harmonics.spin_of(values)
     sigma *= healpix.resolution(nside)
-    lmax = _band_limit(nside, _REACH / sigma, spin)
+    lmax = _band_limit(nside, sigma, spin)
     beam = _beam(sigma, lmax, spin).astype(np.float32)
     alm = harmonics.quadrature(values.astype(np.float32), lmax)
     return harmonics.synthesis(alm * beam[harmonics.degrees(lmax)], nside, lmax)
