@@ -57,7 +57,9 @@ class Statistics(Result):
     PAIR_AXES: ClassVar[Axes] = {}  # of the arrays that only a channel or a pair of channels has
     SCALE_AXIS: ClassVar[str]
     COEFFICIENTS: ClassVar[tuple[str, ...]]  # the arrays that `flatten` gives
-    POWERS: ClassVar[tuple[str, ...]] = ()  # the families of features that are the power of one scale
+    POWERS: ClassVar[
+        tuple[str, ...]
+    ] = ()  # the formulas whose features are `quadratic`, for a `FeatureTable`
 
     @property
     @abstractmethod
@@ -89,11 +91,10 @@ class Statistics(Result):
             terms = self._features()
         rows = []
         for formula, (_, axes) in terms.items():
-            power = formula in self.POWERS
             names = self._named(name_in(formula, pair), axes)
             for name, each in zip(names, itertools.product(*map(self._scales_along, axes)), strict=True):
                 scales = [*itertools.chain(*each)] or [0]
-                rows.append(Feature(name, formula, pair, min(scales), max(scales), power, power))
+                rows.append(Feature(name, formula, pair, min(scales), max(scales), formula in self.POWERS))
         return FeatureTable(rows, np.sort(self.lengths))
 
     @classmethod

@@ -26,7 +26,6 @@ class Feature(NamedTuple):
     pair: Pair | None = None
     finest: int = 0
     coarsest: int = 0
-    single: bool = False
     quadratic: bool = False
     spare: bool = False
 
@@ -71,11 +70,6 @@ class FeatureTable:
     def coarsest(self) -> Array:
         """The last scale that each uses."""
         return np.array([row.coarsest for row in self.rows], int)
-
-    @cached_property
-    def single(self) -> Array:
-        """Whether each is the power or the sparsity of one scale, and so couples none."""
-        return np.array([row.single for row in self.rows], bool)
 
     @cached_property
     def quadratic(self) -> Array:

@@ -29,7 +29,8 @@ def descriptor_names(geometry: str | None = None) -> list[str]:
 def descriptor_class(name: str) -> Any:
     """Import the class that has a name."""
     check_choice("the descriptor", name, DESCRIPTORS)
-    return getattr(skyscat, DESCRIPTORS[name][0])
+    title, _ = DESCRIPTORS[name]
+    return getattr(skyscat, title)
 
 
 def parameter_names(name: str) -> list[str]:
@@ -40,7 +41,7 @@ def parameter_names(name: str) -> list[str]:
 def make_descriptor(name: str, geometry: str, parameters: Mapping[str, Any]) -> Any:
     """Build a descriptor for some fields. A geometry or a parameter that it lacks is refused by name."""
     known = parameter_names(name)
-    geometries = DESCRIPTORS[name][1]
+    _, geometries = DESCRIPTORS[name]
     if geometry not in geometries:
         own = " or ".join(FIELDS[g] for g in geometries)
         others = ", ".join(descriptor_names(geometry))

@@ -28,20 +28,12 @@ _SHARE_OF_A_CELL = 0.25  # which is enough, where a cell has too few pixels at a
 
 
 class _Family(NamedTuple):
-    """The features of one formula, at the scales ``[feature, (finest, coarsest)]``.
-
-    `single` and `quadratic` are as in a `FeatureTable`.
-    """
+    """The features of one formula, at the scales ``[feature, (finest, coarsest)]``."""
 
     name: str
     formula: Callable[[Coefficients, Array, Array], Array]
     scales: Array
-    single: bool = False
     quadratic: bool = False
-
-
-def _of_powers(name: str, formula: Callable[[Coefficients, Array, Array], Array], scales: Array) -> _Family:
-    return _Family(name, formula, scales, single=True, quadratic=True)
 
 
 def _scale_pairs(count: int, least_gap: int, widest_gap: int) -> Array:
@@ -56,8 +48,8 @@ def _own_families(scales: int, orientations: int, amplitude: bool, gap: int = WI
     """List the families of one field."""
     each, coupled = _scale_pairs(scales, 0, 0), _scale_pairs(scales, 0, gap)
     families = [
-        _of_powers("slope", formulas.slope, _scale_pairs(scales, 1, 1)),
-        _Family("sparsity", formulas.sparsity, each, single=True),
+        _Family("slope", formulas.slope, _scale_pairs(scales, 1, 1), quadratic=True),
+        _Family("sparsity", formulas.sparsity, each),
         _Family("S3", formulas.s3, coupled),
         _Family("S4", formulas.s4, coupled),
         _Family("S4_scales", partial(formulas.s4_correlation, step=1), _scale_pairs(scales, 1, gap)),
@@ -70,7 +62,7 @@ def _own_families(scales: int, orientations: int, amplitude: bool, gap: int = WI
             _Family("S4_angles", partial(formulas.s4_correlation, step=0), coupled),
         ]
     if amplitude:
-        families.append(_of_powers("amplitude", formulas.amplitude, each))
+        families.append(_Family("amplitude", formulas.amplitude, each, quadratic=True))
     return families
 
 
@@ -86,22 +78,20 @@ def _cross_families(scales: int, alone: bool, amplitude: bool, gap: int) -> list
         name, third = "skew", formulas.skew
     families = [_Family(name, third, coupled), _Family(f"{name}P", partial(third, swapped=True), coupled)]
     if alone:
-        families.insert(0, _of_powers("share", formulas.share, each))
+        families.insert(0, _Family("share", formulas.share, each, quadratic=True))
     else:
-        families.insert(0, _of_powers("correlation", formulas.correlation, each))
+        families.insert(0, _Family("correlation", formulas.correlation, each, quadratic=True))
         families.append(_Family("S4", formulas.cross_s4, coupled))
     if amplitude:
-        families.append(_of_powers("amplitude", formulas.cross_amplitude, each))
+        families.append(_Family("amplitude", formulas.cross_amplitude, each, quadratic=True))
     return families
 
 
 def _rows(families: Sequence[_Family], pair: Pair | None = None) -> list[Feature]:
     rows = []
-    for name, _, scales, single, quadratic in families:
+    for name, _, scales, quadratic in families:
         label = name_in(name, pair)
-        rows += [
-            Feature(f"{label}[{a},{b}]", name, pair, a, b, single, quadratic) for a, b in scales.tolist()
-        ]
+        rows += [Feature(f"{label}[{a},{b}]", name, pair, a, b, quadratic) for a, b in scales.tolist()]
     return rows
 
 
@@ -208,7 +198,7 @@ def _channel_families(
         own = _own_families(settings.scales, settings.orientations, amplitude, gap)
         if (a, b) not in with_e:
             return own
-        return [*own, _of_powers("B_over_E", partial(over_e, with_e[a, b]), each)]
+        return [*own, _Family("B_over_E", partial(over_e, with_e[a, b]), each, quadratic=True)]
 
     for gap in reversed(range(-1, WIDEST_GAP + 1)):  # -1 leaves no couplings
         chosen = {(a, b): families_of(a, b, gap) for a, b in pairs}

@@ -2,14 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Json
 from skyscat.errors import InputError
 from skyscat.scattering.geometry import windows
 from skyscat.scattering.geometry.wavenumbers import WAVENUMBERS
@@ -39,15 +37,13 @@ class Settings:
     own_cells: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
-    def from_attributes(cls, attributes: Mapping[str, object]) -> "Settings":
+    def from_attributes(cls, attributes: Json) -> "Settings":
         """Pick the settings out of a file's attributes."""
         keys = [field.name for field in dataclasses.fields(cls) if attributes.get(field.name) is not None]
-        values = {key: np.asarray(attributes[key]).tolist() for key in keys}
-        lists: dict[str, Any] = {
-            key: tuple(np.ravel(values[key]).tolist())
-            for key in values.keys() & {"shape", "spins", "own_cells"}
-        }
-        return cls(**values | lists)
+        values = {key: attributes[key] for key in keys}
+        for key in values.keys() & {"shape", "spins", "own_cells"}:  # netCDF gives a list of one as that one
+            values[key] = tuple(np.ravel(values[key]).tolist())
+        return cls(**values)
 
     @property
     def nside(self) -> int | None:

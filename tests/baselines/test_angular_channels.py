@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import skyscat
 from skyscat import AngularPowerSpectrum, InputError, Spin2, galactic_cut
-from skyscat.pipeline.inputs import as_field
+from skyscat.pipeline import as_field
 
 NSIDE, LMAX = 16, 32
 HEALPYS = ("TT", "EE", "BB", "TE", "EB", "TB")
