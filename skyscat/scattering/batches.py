@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from skyscat.scattering.geometry.doubling import double
 from skyscat.scattering.plan import Plan
 from skyscat.scattering.summary import Moments
 from skyscat.work.threads import blockwise
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # In one pass. Each adds to every patch, so these bound the memory; they change no result.
 _MOST_CHANNELS = 6
@@ -95,6 +98,11 @@ def standardising(moments: Moments) -> Array:
 def components_of(field: Field) -> list[Array]:
     """List the values of every channel."""
     return [values for channel in field.channels for values in channel.components]
+
+
+def tensors_of(field: Field) -> "list[Tensor | None]":
+    """Give the tensor, if any, behind each component of each channel."""
+    return [t for channel in field.channels for t in channel.tensors or [None] * len(channel.components)]
 
 
 def least_weights(field: Field) -> Array | None:

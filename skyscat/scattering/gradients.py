@@ -1,29 +1,89 @@
-"""From the gradient of a loss with respect to the coefficients to that with respect to the maps."""
+"""Statistics as tensors, and the way from a loss's gradient for them to that for the maps."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import cast
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
-from skyscat.arrays import Array, Arrays
+from skyscat.arrays import Array, Arrays, as_numpy, like
 from skyscat.maps.fields import Field
 from skyscat.scattering import budget, summary
-from skyscat.scattering.batches import Batch, batches, components_of
-from skyscat.scattering.cascade import scatter_back
+from skyscat.scattering.axes import DIAGNOSTICS
+from skyscat.scattering.batches import Batch, batches, components_of, tensors_of
+from skyscat.scattering.cascade import scatter
 from skyscat.scattering.estimates import sizes, zeroth_values
 from skyscat.scattering.geometry.base import region_labels
 from skyscat.scattering.geometry.doubling import double_back
 from skyscat.scattering.kernels.devices import Kernels
+from skyscat.scattering.kernels.products import Products
+from skyscat.scattering.kernels.tables import Partition, Patch, Stencil
 from skyscat.scattering.plan import Plan
 
 _TINY = np.finfo(float).tiny
 
 
-def pull_back(
+class _Scattering(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: FunctionCtx, arrays: list[Array], pull_back: Callable[..., list[Array]], *maps: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        context.pull_back = pull_back
+        context.set_materialize_grads(False)
+        context.save_for_backward(*maps)  # so that torch refuses a map that has changed since
+        model = next(tensor for tensor in maps if tensor is not None)
+        return tuple(like(array, model) for array in arrays)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(context: FunctionCtx, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients = [
+            None if tensor is None else torch.from_numpy(gradient).reshape(tensor.shape).to(tensor)
+            for tensor, gradient in zip(context.saved_tensors, context.pull_back(*slopes), strict=True)
+        ]
+        return None, None, *gradients
+
+
+def attached(
+    plan: Plan,
+    field: Field,
+    kernels: Kernels,
+    results: list[Arrays],
+    model: Tensor,
+    as_given: Callable[[Array], Array],
+) -> list[Arrays]:
+    """Give each pair's statistics as tensors on the device of `model`, joined to those of the field.
+
+    `as_given` lays a gradient out as the field's tensors are.
+    """
+    keys = [(pair, name) for pair, arrays in enumerate(results) for name in arrays if name not in DIAGNOSTICS]
+
+    def pull_back(*slopes: Tensor | None) -> list[Array]:
+        given: list[Arrays] = [{} for _ in results]
+        for (pair, name), slope in zip(keys, slopes, strict=True):
+            if slope is not None:
+                given[pair][name] = np.where(np.isnan(results[pair][name]), 0, as_numpy(slope))
+        return [as_given(gradient) for gradient in _of_field(plan, field, kernels, results, given)]
+
+    arrays, maps = [results[pair][name] for pair, name in keys], tensors_of(field)
+    if any(tensor is not None for tensor in maps):
+        arrays = _Scattering.apply(arrays, pull_back, *maps)
+    joined = [dict(each) for each in results]
+    for (pair, name), array in zip(keys, arrays, strict=True):
+        joined[pair][name] = like(array, model)
+    return joined
+
+
+def _of_field(
     plan: Plan, field: Field, kernels: Kernels, results: list[Arrays], slopes: list[Arrays]
 ) -> list[Array]:
     """Give the gradient ``[map, pixel]`` of each component of a field, which is zero at missing pixels.
 
-    For each pair, `slopes` has the gradient for some of its `results`. Where one is NaN, it is ignored.
+    For each pair, `slopes` has the gradient for some of its `results`.
     """
     count, leading = math.prod(plan.batch_shape), len(plan.batch_shape) + bool(plan.settings.cells)
 
@@ -31,10 +91,6 @@ def pull_back(
         """Give each pair's arrays as ``[map, 1, cell, ...]``."""
         return [{n: a.reshape(count, -1, *a.shape[leading:])[places] for n, a in one.items()} for one in each]
 
-    slopes = [
-        {name: np.where(np.isnan(result[name]), 0, slope) for name, slope in given.items()}
-        for result, given in zip(results, slopes, strict=True)
-    ]
     results = [{name: result[name] for name in ("S0", "sky_fraction")} for result in results]
     components = [summary.flattened(values, plan.grid, plan.batch_shape) for values in components_of(field)]
     totals = [np.zeros(component.maps.shape) for component in components]
@@ -77,7 +133,9 @@ def _of_scales(batch: Batch, kernels: Kernels, results: list[Arrays], slopes: li
     largest = abs(of_sums).max(axis=(1, 2, 3)).clip(_TINY)  # keeps float32 in range
 
     gradients = []
-    standardised = scatter_back(batch, kernels, of_sums / largest[:, None, None, None])
+    tape = _Tape(batch, kernels, of_sums / largest[:, None, None, None])
+    scatter(batch, cast(Kernels, tape))
+    standardised = tape.rewound()
     for of_standardised, moments, spin in zip(standardised, batch.moments, plan.spins, strict=True):
         gradient = (
             of_standardised * (largest / np.where(moments.deviation > 0, moments.deviation, 1))[:, None]
@@ -108,3 +166,76 @@ def _of_zeroth(batch: Batch, pair: tuple[int, int], zeroth: Array, slope: Array)
         own: np.where(counted, gradient * batch.values[other] / (2 * abs(values)), 0)
         for own, other in ((x, y), (y, x))
     }
+
+
+class _Tape:
+    """`Kernels` that note the transpose of each call, for the gradient of ``sum(of_sums * scatter(batch))``.
+
+    Every array has a *slope*, its own gradient. That is allocated when a transpose first asks for it,
+    and freed with the last. A linear step keeps only slopes, so its arrays are freed as usual.
+    """
+
+    def __init__(self, batch: Batch, kernels: Kernels, of_sums: Array) -> None:
+        self.kernels, self.of_sums, self.put = kernels, of_sums, kernels.put
+        self._gradients = {id(v): np.zeros(v.shape, batch.plan.geometry.dtype) for v in batch.values}
+        self._slopes: dict[int, Callable[[], Array]] = {}
+        self._back: list[Callable[[], None]] = []
+
+    def rewound(self) -> list[Array]:
+        """Run the transposes, last first. Give the gradient for each standardised component."""
+        self._slopes.clear()
+        while self._back:
+            self._back.pop()()
+        return list(self._gradients.values())
+
+    def allocate(self, maps: int, rows: int, channels: int, dtype: str, clear: bool) -> Array:
+        return self._with_slope(self.kernels.allocate(maps, rows, channels, dtype, clear), dtype)
+
+    def workspace(self, maps: int, rows: int, channels: int, dtype: str) -> Array:
+        return self._with_slope(self.kernels.workspace(maps, rows, channels, dtype), dtype)
+
+    def _with_slope(self, array: Array, dtype: str) -> Array:
+        maps, rows, channels, _ = array.shape
+        self._slopes[id(array)] = functools.cache(
+            lambda: self.kernels.allocate(maps, rows, channels, dtype, True)
+        )
+        return array
+
+    def pack(self, values: Array, pixels: Array, scaling: Array, mask: Array, out: Array, at: int) -> None:
+        self.kernels.pack(values, pixels, scaling, mask, out, at)
+        gradient, slope = self._gradients[id(values)], self._slopes[id(out)]
+        self._back.append(lambda: self.kernels.pack_back(gradient, pixels, mask, slope(), at))
+
+    def copy_rows(self, source: Array, channels: range, copies: Array, out: Array) -> None:
+        self.kernels.copy_rows(source, channels, copies, out)
+        of_source, of_out = self._slopes[id(source)], self._slopes[id(out)]
+        self._back.append(lambda: self.kernels.copy_rows_back(of_source(), channels, copies, of_out()))
+
+    def average(
+        self, source: Array, channels: range, mask: Array, of: int, stencil: Stencil, out: Array
+    ) -> None:
+        self.kernels.average(source, channels, mask, of, stencil, out)
+        of_source, of_out = self._slopes[id(source)], self._slopes[id(out)]
+        self._back.append(
+            lambda: self.kernels.average_back(of_source(), channels, mask, of, stencil, of_out())
+        )
+
+    def combine(
+        self, source: Array, mask: Array, stencil: Stencil, signs: Array, out: Array, at: int
+    ) -> None:
+        self.kernels.combine(source, mask, stencil, signs, out, at)
+        of_source, of_out = self._slopes[id(source)], self._slopes[id(out)]
+        self._back.append(lambda: self.kernels.combine_back(of_source(), mask, stencil, signs, of_out(), at))
+
+    def write_moduli(self, fields: Array, inputs: int, mask: Array, patch: Patch) -> None:
+        self.kernels.write_moduli(fields, inputs, mask, patch)
+        slope = self._slopes[id(fields)]
+        self._back.append(lambda: self.kernels.write_moduli_back(fields, inputs, patch, slope()))
+
+    def add_products(
+        self, fields: Array, mask: Array, patch: Patch, parts: Partition, wanted: Products, _: Array
+    ) -> None:
+        slope = self._slopes[id(fields)]  # the sums themselves are known, and are not taken again
+        self._back.append(
+            lambda: self.kernels.add_products_back(fields, mask, patch, parts, wanted, self.of_sums, slope())
+        )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,9 +12,8 @@ from skyscat.errors import InputError
 from skyscat.maps.fields import Channel, Field
 from skyscat.maps.missing import present_in
 from skyscat.maps.pairs import Pair, channel_names
-from skyscat.scattering import gradients
 from skyscat.scattering.axes import DIAGNOSTICS
-from skyscat.scattering.batches import components_of, least_weights, passes
+from skyscat.scattering.batches import components_of, least_weights, passes, tensors_of
 from skyscat.scattering.channels import swapped
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.cropping import laid_out
@@ -62,7 +61,9 @@ def measured(
         estimates = _of_every_batch(plan, needed, engine)
         results = [estimate.statistics for estimate in estimates]
         if tensors:
-            results = _attached(plan, needed, engine, results, tensors[0], as_given)
+            from skyscat.scattering.gradients import attached  # which imports torch
+
+            results = attached(plan, needed, engine.kernels, results, tensors[0], as_given)
         if (cells := settings.cells) and isinstance(geometry, Footprint):
             own = geometry.region_numbers(cells)
             if only_own_cells:
@@ -81,11 +82,6 @@ def measured(
             f"no sky is left: every pixel is masked or missing, or too near one that is; {advice}"
         )
     return {pair: parts[pair] for pair in pairs} | parts
-
-
-def tensors_of(field: Field) -> "list[Tensor | None]":
-    """Give the tensor, if any, behind each component of each channel."""
-    return [t for channel in field.channels for t in channel.tensors or [None] * len(channel.components)]
 
 
 def _check(engine: Engine, settings: Settings, jackknife: bool | int, tensors: "list[Tensor]") -> None:
@@ -134,23 +130,6 @@ def _of_every_batch(plan: Plan, field: Field, engine: Engine) -> list[Estimate]:
         for name, array in resamples.items():
             resamples[name] = np.moveaxis(array.reshape(*leading, *array.shape[1:]), len(leading), 0)
     return estimates
-
-
-def _attached(
-    plan: Plan,
-    field: Field,
-    engine: Engine,
-    results: list[Arrays],
-    model: "Tensor",
-    as_given: Callable[[Array], Array],
-) -> list[Arrays]:
-    """Join the results to torch's graph. `as_given` lays a gradient out as the field's tensors are."""
-    from skyscat.scattering import autograd
-
-    def pull_back(slopes: list[Arrays]) -> list[Array]:
-        return [*map(as_given, gradients.pull_back(plan, field, engine.kernels, results, slopes))]
-
-    return autograd.attached(results, tensors_of(field), pull_back, model)
 
 
 def _bytes_of_every_cell(settings: Settings) -> int:

@@ -14,12 +14,13 @@ from skyscat.maps.skymap import Spin2
 from skyscat.pipeline import Channels, FieldLike, MaskLike, Scalars, as_field
 from skyscat.results.descriptor import Descriptor, Spins
 from skyscat.results.features import Features, FeatureTable
+from skyscat.scattering.batches import tensors_of
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.engines import Engine, NativeEngine
 from skyscat.scattering.features import channel_features, channel_table, feature_table, invariant_features
 from skyscat.scattering.foscat_engine import FoscatEngine
-from skyscat.scattering.measurement import in_every_cell, measured, tensors_of
+from skyscat.scattering.measurement import in_every_cell, measured
 from skyscat.scattering.plan import count_scales
 from skyscat.scattering.settings import Settings
 

@@ -26,38 +26,30 @@ _DISK_BYTES_A_SECOND = 1e9  # tables that are built faster than this are not
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Geometry(Hashable, Protocol):
+class Geometry(Protocol):
     """A grid, its wavelets, and the ever coarser grids below it. It is hashable.
 
     Scale 0 is the finest. Pixels are numbered as in a whole flattened input at scale 0, and in the
     grid's own order at the others.
     """
 
-    @property
-    def orientations(self) -> int:
-        """The number of wavelets."""
-
-    @property
-    def wavelet(self) -> str:
-        """The name of the wavelet."""
-
-    @property
-    def dtype(self) -> str:
-        """The working precision."""
+    orientations: int
+    wavelet: str
+    dtype: str  # the working precision
+    ranks: int = 1  # that share the patches
 
     @property
     def partial(self) -> bool:
         """Whether the patches leave out part of the grid, where stores must then hold zeros."""
-
-    @property
-    def ranks(self) -> int:
-        """The number of ranks that share the patches."""
+        return False
 
     def around(self, weights: Array) -> "Geometry":
         """Give a geometry whose patches may leave out what has no weight in ``[..., pixel]``."""
+        return self
 
     def input_pixels(self) -> Array | None:
         """List the pixels that the input holds, unless it holds all."""
+        return None
 
     def shape(self, scale: int) -> tuple[int, ...]:
         """Give the shape of a whole field."""
@@ -73,12 +65,14 @@ class Geometry(Hashable, Protocol):
 
     def near(self, band: int, array: Array) -> Array:
         """Give the part of an input ``[map, pixel]`` that the finest patch's `sources` refer to."""
+        return array
 
     def store_rows(self, scale: int) -> int:
         """Count the rows of the store that feeds a scale other than the finest."""
 
     def complete(self, scale: int, stores: Sequence[Array]) -> None:
         """Fill the rows of a scale's stores that other ranks have computed, if they share the patches."""
+        return
 
     def pixels(self, scale: int, band: int) -> Array:
         """Give ``[entry, lane]``: the pixels of the entries in ``patch.whole.order``, or -1."""

@@ -7,14 +7,13 @@ out stays out at the coarser ones.
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.scattering.geometry import spin as spin2
-from skyscat.scattering.geometry.base import cached
+from skyscat.scattering.geometry.base import Geometry, cached
 from skyscat.scattering.geometry.wavenumbers import WAVENUMBERS
 from skyscat.scattering.kernels import tables
 from skyscat.scattering.kernels.lanes import LANES
@@ -50,22 +49,14 @@ def line_wavelet() -> Array:
 
 
 @dataclass(frozen=True)
-class Flat:
+class Flat(Geometry):
     """The `Geometry` of an image or a series."""
 
     size: tuple[int, ...]
     orientations: int
     dtype: str
     spin: bool = False
-    partial = False
-    ranks = 1
     wavelet = "foscat"
-
-    def input_pixels(self) -> None:
-        return None
-
-    def around(self, weights: Array) -> "Flat":
-        return self
 
     @property
     def tiles(self) -> int:
@@ -98,12 +89,6 @@ class Flat:
 
     def store_rows(self, scale: int) -> int:
         return math.prod(s // 2 for s in self.tile(scale - 1))
-
-    def near(self, band: int, array: Array) -> Array:
-        return array
-
-    def complete(self, scale: int, stores: Sequence[Array]) -> None:
-        pass
 
     def pixels(self, scale: int, band: int) -> Array:
         shape, axes = self.shape(scale), _coordinates(self, scale, 0)

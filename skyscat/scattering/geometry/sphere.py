@@ -7,7 +7,7 @@ of rings.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.scattering.geometry import stencils
-from skyscat.scattering.geometry.base import cached
+from skyscat.scattering.geometry.base import Geometry, cached
 from skyscat.scattering.geometry.rings import Rings, enumerate_runs, rings_of
 from skyscat.scattering.geometry.stencils import HANDEDNESS, Filters
 from skyscat.scattering.geometry.wavelets import aliased_scales
@@ -34,7 +34,7 @@ _SPREAD = 6  # rings to either side that the way down reads, at most
 
 
 @dataclass(frozen=True)
-class Sphere:
+class Sphere(Geometry):
     """The `Geometry` of a HEALPix map. Below the finest scale, pixels are NESTED.
 
     With an `extent`, only those northern rings and their southern images have any weight. The
@@ -57,9 +57,6 @@ class Sphere:
 
     def around(self, weights: Array) -> "Sphere":
         return replace(self, extent=occupied_rings(rings_of(self.nside), self.nest, weights))
-
-    def input_pixels(self) -> Array | None:
-        return None
 
     def _bands(self, scale: int) -> list[range]:
         return _bands(self.nside, self.extent, scale, band_rows(self.side(scale)), self.ranks)
@@ -87,12 +84,6 @@ class Sphere:
 
     def store_rows(self, scale: int) -> int:
         return store_of(self.side(scale)).rows
-
-    def near(self, band: int, array: Array) -> Array:
-        return array
-
-    def complete(self, scale: int, stores: Sequence[Array]) -> None:
-        pass
 
     def pixels(self, scale: int, band: int) -> Array:
         rings = rings_of(self.side(scale))
