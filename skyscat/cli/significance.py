@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from skyscat.cli.console import say
+from skyscat.cli.console import say, say_written
 from skyscat.cli.job import Cells, Job, saving
 from skyscat.cli.options import Describing, Files, Masks, Treating, parameters_of
 from skyscat.errors import InputError
-from skyscat.work.mpi import job_ranks
+from skyscat.work.shared import once
 
 
 def test(
@@ -53,26 +53,28 @@ def test(
     if "amplitude" in descriptor.get_params().keys() - parameters_of(describing.settings).keys():
         descriptor.set_params(amplitude=True)  # as in `null_test`, so that a wrong level is seen too
     survey = treating.survey([sky], descriptor.geometry, files, masks)
-    world = job_ranks()
     count = len(simulations) or draws or DRAWS
+
+    @saving()
+    def save() -> None:
+        if output:
+            verdict.save(output, overwrite=job.overwrite)
+        if plot:
+            verdict.plot(plot, overwrite=job.overwrite)
+        if where and verdict.where is not None:
+            verdict.where.save(where, overwrite=job.overwrite)
+
     with job.running("null skies", count, output or plot or where or sky) as runner:
         verdict = compare_with_null(
-            survey, simulations or None, descriptor, runner, world, draws=draws, cells=cells, seed=seed
+            survey, simulations or None, descriptor, runner, draws=draws, cells=cells, seed=seed
         )
-        with world.together(), saving():
-            if output and world.rank == 0:
-                verdict.save(output, overwrite=job.overwrite)
-            if plot and world.rank == 0:
-                verdict.plot(plot, overwrite=job.overwrite)
-            if where and verdict.where is not None and world.rank == 0:
-                verdict.where.save(where, overwrite=job.overwrite)
+        once(save)
     wavelengths = verdict.features.groupby("scale")["wavelength"].first().map("{:.3g}".format)
     table = verdict.deviations.rename(columns=wavelengths).rename_axis(index=None, columns=None)
     say(f"Deviations from the {verdict.against}, by family and wavelength ({verdict.length_unit}):")
     say(table.to_string(float_format="{:+z.1f}".format, na_rep=""))
     say(verdict.summary())
-    for path in filter(None, (output, plot, where)):
-        say(f"wrote {path}")
+    say_written(output, plot, where)
 
 
 def _check_outputs(output: Path | None, plot: Path | None, where: Path | None, cells: int | None) -> None:

@@ -125,15 +125,16 @@ def compare_with_null(
     against: Sequence[object] | None,
     descriptor: Descriptor[Any],
     runner: Runner,
-    world: World,
     *,
     draws: int | None = None,
     cells: int | None = None,
     seed: int = 0,
+    mpi: bool = True,
 ) -> NullTest:
     """Do `null_test` for the one map of a survey. The simulations are read and treated as it is."""
     check_count("`seed=`", seed, 0)
     cells = descriptor.check_cells(cells)
+    world = job_ranks() if mpi else World()
     with world.together():
         if against is None:
             if descriptor.geometry != "healpix":
@@ -236,15 +237,8 @@ def null_test(
         raise InputError('`against=` must be "gaussian", or a list of simulations')
     treatment = Treatment(nside, transform=transform)
     survey = Survey([sky], geometry, Reading(nest=nest), (), [mask], treatment, keep_zeros)
-    world = job_ranks() if mpi else World()
     simulations = None if gaussian else list(against)
+    runner = runner or Runner(workers=gaussian)
     return compare_with_null(
-        survey,
-        simulations,
-        descriptor,
-        runner or Runner(workers=gaussian),
-        world,
-        draws=draws,
-        cells=cells,
-        seed=seed,
+        survey, simulations, descriptor, runner, draws=draws, cells=cells, seed=seed, mpi=mpi
     )

@@ -30,3 +30,11 @@ class SharedJob:
             return Call(lambda: digest(self._key, index), lambda: work(index))
 
         return list(Runner().gather(self._world, count, task).values())
+
+
+def once(action: Callable[[], object]) -> None:
+    """Do something, such as saving, on the first rank alone. All wait for it, and raise if it fails."""
+    world = job_ranks()
+    with world.together():
+        if world.rank == 0:
+            action()
