@@ -31,7 +31,7 @@ _SIGNATURE = 31  # means over runs of pixels; a prime, so that no symmetry of a 
 _CUT_SHARES = (0.1, 0.7)  # of a map's sky, that a cut must leave to be of use
 _BATCH_PIXELS = 2**19  # beside the work on so many, the cost of a call is small
 _CELL_PIXELS = 2**10  # take about the memory of one cell's coefficients
-_MOST_BATCHED = 8  # maps; more gain little
+_MOST_BATCHED = 8  # maps; more gain little. Batches save an eighth of a training at nside 32
 
 
 class Describer(Protocol):
