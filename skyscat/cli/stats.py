@@ -73,10 +73,10 @@ class Asked:
             advice = "use fewer maps, cells, scales or orientations"
             raise InputError(f"{total} coefficients are above the limit of {MOST_COEFFICIENTS}; {advice}")
 
-    def of(self, descriptor: "Descriptor[Any]", field: "Field") -> "Result":
-        """Measure one field."""
-        regions = {"cells": self.cells, "jackknife": self.jackknife} if self.cells or self.jackknife else {}
-        result = descriptor.measure(field, **regions)
+    def of(self, descriptor: "Descriptor[Any]", field: "Field", *, crossed: bool) -> "Result":
+        """Measure one field, or two that are `crossed`."""
+        options = {"cells": self.cells, "jackknife": self.jackknife, "crossed": crossed}
+        result = descriptor.measure(field, **(options if any(options.values()) else {}))
         if self.normalize:
             result = result.normalized()
         if self.harmonics is not None:
@@ -136,9 +136,10 @@ def stats(
         with about(maps[0]):
             grid = Grid(descriptor.geometry, shape[-AXES[descriptor.geometry] :])
             asked.check_size(descriptor, grid, survey, 1 if output else len(maps))  # a file is streamed
-    key = digest(descriptor_name(descriptor), descriptor.get_params(), asked)
-    compute = functools.partial(asked.of, descriptor)
-    measurement = Measurement(compute, key, in_parts=descriptor_name(descriptor) == "scatcov")
+    crossed = bool(cross) and not files.reading.has_channels  # or it is one more channel
+    key = digest(descriptor_name(descriptor), descriptor.get_params(), asked, crossed)
+    compute = functools.partial(asked.of, descriptor, crossed=crossed)
+    measurement = Measurement(compute, key, descriptor_name(descriptor) == "scatcov", crossed)
     with job.running("measuring", len(items), output or plot) as runner, saving():
         batch_file = None if chosen else output
         result: Any = measure(survey, measurement, runner, batch_file, overwrite=job.overwrite)

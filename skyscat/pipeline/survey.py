@@ -18,7 +18,7 @@ import numpy as np
 from skyscat.arrays import Array, Json, Shape, as_numpy
 from skyscat.errors import InputError, about, check_choice
 from skyscat.maps.combining import joined, stacked
-from skyscat.maps.fields import AXES, CROSS, Field, Grid
+from skyscat.maps.fields import AXES, Field, Grid
 from skyscat.maps.fill import without_fill
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.files import MapFile
@@ -311,8 +311,6 @@ class Observation:
             origin = self.grids[name].origin if name in self.grids else None
             if origin and origin.column:
                 records[name] |= {"column": origin.column, "passed_over": origin.passed_over}
-        if tuple(records) == CROSS:
-            return records[CROSS[0]] | {"cross": records[CROSS[1]]}
         return records.get("", {"path": self.name, "channels": records})
 
 

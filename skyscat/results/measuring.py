@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from skyscat.arrays import Arrays, Json, PathLike
 from skyscat.errors import about
-from skyscat.maps.fields import Field
+from skyscat.maps.fields import CROSS, Field
 from skyscat.pipeline import Observation, Survey
 from skyscat.results.collecting import Collection
 from skyscat.results.result import Result
@@ -21,12 +21,14 @@ from skyscat.work.threads import use_own_cores
 class Measurement(NamedTuple):
     """What is computed of each field, and a digest of all that it depends on.
 
-    With `in_parts`, the field may be one rank's part of a sky.
+    With `in_parts`, the field may be one rank's part of a sky. If `crossed`, its channels are those of
+    `CROSS`: a map, and the second field that every map is crossed with.
     """
 
     compute: Callable[[Field], Result]
     key: str
     in_parts: bool = False
+    crossed: bool = False
 
 
 @dataclass
@@ -83,8 +85,10 @@ def measure(
         )
         if world.rank:
             return None
-        crosses = [record.pop("cross", None) for record in records]
-        inputs: Json = {"maps": records, "cross": crosses[0]}
+        inputs: Json = {"maps": records, "cross": None}
+        if measurement.crossed:
+            maps, others = ([record["channels"][name] for record in records] for name in CROSS)
+            inputs = {"maps": maps, "cross": others[0]}
         for masking in survey.shared:
             inputs |= masking.record()
         inputs |= {"nside": survey.treatment.nside, "transform": survey.treatment.transform}

@@ -194,14 +194,14 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
             raise InputError("a dict of channels takes no second field; add it to the dict, under a name")
         data = field if other is None else dict(zip(CROSS, (field, other), strict=True))
         checked = as_field(data, self.geometry, mask=mask, nest=self.nest, keep_zeros=keep_zeros)  # type: ignore[arg-type]
-        return self.measure(checked, cells=cells, jackknife=jackknife)
+        return self.measure(checked, cells=cells, jackknife=jackknife, crossed=other is not None)
 
     def measure(
-        self, field: Field, *, cells: int | None = None, jackknife: bool | int = False
+        self, field: Field, *, cells: int | None = None, jackknife: bool | int = False, crossed: bool = False
     ) -> Coefficients | ChannelCoefficients:
-        """Measure a field that has been checked."""
+        """Measure a field that has been checked. If `crossed`, it is two that were given side by side."""
         settings = self.settings_on(field.grid, cells)
-        crossed = field.spins == dict.fromkeys(CROSS, 0) and self.channels in ("all", "cross")
+        crossed = crossed and not any(field.spins.values()) and self.channels in ("all", "cross")
         pairs = [CROSS] if crossed else self._pairs(field.spins, settings)
         ordinary = crossed or field.spins == _ONE_SCALAR
         parts = measured(field, pairs, settings, self._engine(field), jackknife, both_orders=not ordinary)
@@ -291,8 +291,6 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         """
         self._check_features(cells)
         detached = as_field(field, self.geometry, mask=mask, nest=self.nest).detached()
-        if detached.spins == dict.fromkeys(CROSS, 0):
-            raise InputError("the features of two fields need their names: pass a dict of them")
         c = self.measure(detached, cells=cells)
         wanted = {"contrast": self.contrast, "amplitude": self.amplitude}
         if isinstance(c, ChannelCoefficients):

@@ -118,6 +118,16 @@ def test_the_command_equals_the_library(stats, arguments, expected):
         assert_array_equal(ours.errors.flatten(), theirs.errors.flatten())
 
 
+def test_channels_may_have_the_names_of_a_cross(stats):
+    hp.write_map("two.fits", [A, B], column_names=["field", "other"], dtype=float)
+    c, _ = stats("two.fits", "--field", "field", "--field", "other")
+    assert c.inputs["cross"] is None
+    for result in (c, ScatCov()({"field": sky(A), "other": sky(B)})):
+        assert_allclose(result["other"].S2, ScatCov()(sky(B)).S2, rtol=1e-5)
+    crossed, _ = stats("a.fits", "--cross", "b.fits")
+    assert (crossed.inputs["maps"][0]["path"], crossed.inputs["cross"]["path"]) == ("a.fits", "b.fits")
+
+
 def test_columns_keep_their_names_and_cross_with_another_file(stats):
     hp.write_map("iqu.fits", [A, B - A, np.log(B)], coord="G", column_names=["N_H", "Q", "U"], dtype=float)
     c, _ = stats(*["iqu.fits", "--field", "0", "--spin2", "1,2", "--cross", "b.fits"])
