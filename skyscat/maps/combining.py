@@ -19,7 +19,9 @@ def signed(field: Field, stokes: str) -> Field:
     """
     origin = field.grid.origin
     if origin and (origin.stokes, stokes) == ("U", "Q"):
-        remark(f"{origin.column} was read as the Q of a pair, against its name; give Q first, and then U")
+        remark(
+            f"{origin.column or 'U'} was read as the Q of a pair, against its name; give Q first, and then U"
+        )
     if not (origin and origin.convention):
         return field
     if stokes == "U" and origin.convention not in ("COSMO", "HEALPIX", "IAU"):

@@ -40,6 +40,8 @@ class Origin(NamedTuple):
         "Q" or "U", if the file says so.
     convention
         Its POLCCONV, until the map's sign is settled: see `combining.signed`.
+    is_mask
+        Whether it was read as weights, whose zeros are never fill.
 
     """
 
@@ -50,6 +52,7 @@ class Origin(NamedTuple):
     nest: bool = True
     stokes: str = ""
     convention: str = ""
+    is_mask: bool = False
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,10 @@ class SkyMap:
         return healpix.looked_up(self.listed, self.pixels, np.asarray(pixels), np.nan)
 
     def with_values(self, values: Array) -> "SkyMap":
-        """Make a map in the same frame and unit, of other NESTED values: for `pixels`, or all the sky."""
+        """Make a map of other NESTED values, for `pixels` or all the sky.
+
+        It has the same frame, unit and `convention`.
+        """
         same_pixels = self.pixels is not None and np.shape(values) == self.pixels.shape
         nside = self.nside if same_pixels else healpix.nside_of(np.size(values))
         grid = Grid.sphere(nside, self.frame, self.pixels if same_pixels else None, self.origin)
@@ -131,7 +134,8 @@ class SkyMap:
     def degraded(self, nside: int, *, keep_zeros: bool = False) -> "SkyMap":
         """Average down to `nside`. A pixel is missing if more than half of its area is.
 
-        A region of exact zeros is missing, as it is to a descriptor, unless `keep_zeros`.
+        A region of exact zeros is missing, as it is to a descriptor, unless `keep_zeros` or the map came
+        from `read_mask`.
 
         Raises
         ------
@@ -139,14 +143,16 @@ class SkyMap:
             If `nside` is finer than the map.
 
         """
-        return self if nside == self.nside else _components(_degraded(self.to_field(), nside, keep_zeros))[0]
+        if healpix.check_nside(nside, sparse=True) == self.nside:
+            return self
+        return _components(_degraded(self.to_field(), nside, keep_zeros))[0]
 
     def rotated(self, frame: str, *, keep_zeros: bool = False) -> "SkyMap":
         """Turn the map into another frame.
 
         Values are interpolated, with a correction that keeps the power of small scales. A new pixel
         is missing if any pixel that it would draw on is. A partial map stays partial. A region of exact
-        zeros is missing, unless `keep_zeros`.
+        zeros is missing, as for `degraded`.
 
         Raises
         ------
@@ -244,15 +250,23 @@ def maps_of(field: Field) -> dict[str, SkyMap | Spin2]:
 
 def _components(field: Field) -> list[SkyMap]:
     (channel,) = field.channels
-    return [SkyMap.on(field.grid, values, channel.unit) for values in channel.components]
+    maps = [SkyMap.on(field.grid, values, channel.unit) for values in channel.components]
+    if channel.spin and (origin := field.grid.origin):  # which is that of Q
+        maps[1].origin = origin._replace(column="", stokes=origin.stokes and "U")
+    return maps
 
 
 def _degraded(field: Field, nside: int, keep_zeros: bool) -> Field:
-    return without_fill(field, keep_zeros=keep_zeros).degraded(nside, weighted=False)
+    return _settled(field, keep_zeros).degraded(nside, weighted=False)
 
 
 def _rotated(field: Field, frame: str, keep_zeros: bool) -> Field:
     target = check_frame(frame)
     if field.grid.frame is None or target is None:
         raise InputError("a rotation needs both frames; state the map's own with `frame=`")
-    return without_fill(field, keep_zeros=keep_zeros).rotated(target)
+    return _settled(field, keep_zeros).rotated(target)
+
+
+def _settled(field: Field, keep_zeros: bool) -> Field:
+    origin = field.grid.origin
+    return without_fill(field, keep_zeros=keep_zeros or bool(origin and origin.is_mask))

@@ -8,9 +8,9 @@ from skyscat.io import keywords
 from skyscat.io.containers import open_file
 from skyscat.io.fits_writer import Cards, MapTable, write_map_tables
 from skyscat.io.stored import Choice
-from skyscat.maps.combining import paired, signed
+from skyscat.maps.combining import signed
 from skyscat.maps.fields import Field
-from skyscat.maps.skymap import SkyMap, Spin2, maps_of
+from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.files import MapFile
 from skyscat.pipeline.skies import read_sky, read_weights, sky_in
 from skyscat.pipeline.stacks import Fields, channels_of
@@ -108,23 +108,17 @@ def read_maps(
     file, maps = MapFile(path, None, hdu, nest, frame), {}
     with about(path), open_file(path, hdu) as contents:
         for name, places in channels_of(contents, fields).items():
-            sky = _channel([sky_in(stack, plane, file, nside) for stack, plane in places])
+            parts = [sky_in(stack, plane, file, nside) for stack, plane in places]
+            sky = Spin2(*map(_scalar, parts, "QU")) if len(parts) > 1 else _scalar(*parts)
             maps[name] = sky if nside is None else sky.degraded(nside, keep_zeros=keep_zeros)
     return maps
 
 
-def _scalar(field: Field) -> SkyMap:
-    """Give a lone map. Unless the file calls it U, its sign is left until it is known to be one."""
-    if field.grid.stokes == "U":
-        field = signed(field, "U")
+def _scalar(field: Field, stokes: str = "") -> SkyMap:
+    """Give one map, as Stokes "Q" or "U" if it is known to be that. Otherwise its sign stays unsettled."""
+    if role := stokes or field.grid.stokes:
+        field = signed(field, role)
     return SkyMap.on(field.grid, field.scalar.components[0], field.scalar.unit)
-
-
-def _channel(parts: Sequence[Field]) -> SkyMap | Spin2:
-    if len(parts) == 1:
-        return _scalar(parts[0])
-    q, u = parts
-    return maps_of(paired(signed(q, "Q"), signed(u, "U")))[""]
 
 
 def read_mask(
@@ -215,7 +209,7 @@ def _table(maps: Mapping[str, SkyMap | Spin2], cards: Cards) -> MapTable:
         raise InputError("the maps of one table must have one nside and one frame")
     letters = {name: keywords.stokes_of(name).letter for name in columns}
     if {"Q", "U"} & set(letters.values()):
-        columns |= {n: _scalar(signed(columns[n].to_field(), "U")) for n in columns if letters[n] == "U"}
+        columns |= {n: _scalar(columns[n].to_field(), "U") for n in columns if letters[n] == "U"}
         cards = {"POLCCONV": "COSMO", **cards}
     elif first.convention and all(sky.convention == first.convention for sky in columns.values()):
         cards = {"POLCCONV": first.convention, **cards}

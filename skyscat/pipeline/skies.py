@@ -90,14 +90,17 @@ def sky_in(
         if len(stored.shape) == 1 and not keywords.is_healpix(stored):
             advice += ', or `geometry="1d"` if it is a series'
         found = _read_values(stack, plane, file.nest, advice, ranks_for)
+    letter = stack.stokes(plane).letter
+    # healpy calls any lone column T, be it a U. Only beside the file's U is it surely the intensity.
+    is_intensity = letter == "I" and any(keywords.stokes_of(name).letter == "U" for name in stack.columns)
     origin = Origin(
         str(file.path),
         column=plane.name if plane.column or plane.positions else "",
         passed_over=passed_over,
         frame_given=given.frame is not None,  # one in the file's name speaks for that file alone
         nest=found.file_nest,
-        stokes=stack.stokes(plane).letter.replace("I", ""),
-        convention=stored.text("POLCCONV") or stored.text("POLCONV"),
+        stokes=letter.replace("I", ""),
+        convention="" if is_intensity else stored.text("POLCCONV") or stored.text("POLCONV"),
     )
     if found.is_odd:
         own = found.pixels.nside
@@ -144,7 +147,7 @@ def read_weights(file: MapFile, nside: int | None = None, grid: Grid | None = No
     name = keywords.qualified(file.path)
     with open_stored(name.path, file.hdu, name.field or file.field) as stored:
         nside = None if nside is None else healpix.check_nside(nside, sparse=True)
-        stack, origin = Stack(stored), Origin(str(file.path))
+        stack, origin = Stack(stored), Origin(str(file.path), is_mask=True)
         frame = _frame(stored, name.frame) or check_frame(file.frame)
         if name.field is not None and not stack.columns:
             raise InputError(f"is a coverage map, which has no column {name.field}")

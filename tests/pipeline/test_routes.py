@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose
 import skyscat
 from skyscat import ScatCov, SkyMap, Spin2
 from skyscat.cli import main
+from skyscat.errors import Remark
 from skyscat.pipeline import Observation, Reading, Survey, Treatment
 
 pytestmark = pytest.mark.filterwarnings("ignore::skyscat.errors.Remark")
@@ -223,6 +224,41 @@ def test_scattered_zeros_are_judged_alike_in_either_ordering():
     for zeros in (np.arange(64, 72), hp.ring2nest(NSIDE, np.arange(1500, 1508))):  # a run in just one of them
         values = np.where(np.isin(PIXELS, zeros), 0, nested)
         assert_same(ScatCov(scales=2, nest=False)(hp.reorder(values, n2r=True)), SCAT(values), "RING")
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_u_is_negated_once(tmp_path, monkeypatch, named):
+    monkeypatch.chdir(tmp_path)
+    t, q, u = np.random.default_rng(0).normal(size=(3, len(PIXELS)))
+    header = {"nest": True, "coord": "G", "dtype": float, "extra_header": [("POLCCONV", "IAU")]}
+    for name, values in {"iqu.fits": [t, q, -u], "q.fits": q, "u.fits": -u}.items():
+        hp.write_map(name, values, **header)
+    read = Spin2(*map(skyscat.read_map, ("iqu.fits:1", "iqu.fits:2") if named else ("q.fits", "u.fits")))
+    right = Spin2(*(SkyMap(values, nest=True, frame="galactic") for values in (q, u)))
+
+    def copied(pair):
+        skyscat.write_map("copy.fits", pair, overwrite=True)
+        return skyscat.read_maps("copy.fits")["P"]
+
+    def assert_alike(found, wanted):
+        assert_allclose(*(pair.to_field().channels[0].components for pair in (found, wanted)), atol=1e-12)
+
+    assert_alike(Spin2(read.q, read.u.with_values(read.u.values)), right)
+    for template in (skyscat.read_map("iqu.fits", field=column) for column in range(3)):
+        assert_alike(Spin2(template.with_values(q), template.with_values(u)), right)
+    for step in (lambda pair: pair.degraded(COARSE), lambda pair: pair.rotated("icrs")):
+        assert_alike(copied(step(copied(read))), step(right))
+        assert_alike(step(step(read)), step(right))
+    with pytest.warns(Remark, match="Stokes U was read alone"):
+        SCAT(copied(read).degraded(COARSE).u)
+
+
+def test_the_zeros_of_a_mask_are_no_fill(tmp_path):
+    hits = (40 + 30 * X + Y) * (Z < 0.5)
+    hp.write_map(tmp_path / "hits.fits", hits, nest=True, coord="C", dtype=float)
+    mask = skyscat.read_mask(tmp_path / "hits.fits")
+    assert_allclose(mask.degraded(COARSE).values, hp.ud_grade(hits / hits.max(), COARSE, order_in="NESTED"))
+    assert np.isfinite(mask.rotated("galactic").degraded(COARSE).values).all()
 
 
 def test_fill_is_settled_before_a_map_is_turned():
