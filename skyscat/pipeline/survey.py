@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -29,7 +29,6 @@ from skyscat.pipeline.sources import (
     MaskLike,
     Opener,
     Reading,
-    Source,
     content_of,
     label_of,
     record_of,
@@ -95,9 +94,9 @@ def is_one_map(maps: object, geometry: str = "healpix") -> bool:
     if isinstance(maps, SkyMap | Spin2 | Mapping | MapFile | Masking | str | os.PathLike):
         return True
     for _ in range(AXES[geometry]):
-        if isinstance(maps, str | bytes) or not isinstance(maps, Collection) or not len(maps):
+        if isinstance(maps, str | bytes) or not isinstance(maps, Sized) or not len(maps):
             return False
-        maps = next(iter(maps))
+        maps = next(iter(maps))  # type: ignore[call-overload]
     return isinstance(maps, int | float | np.number | np.bool_) or getattr(maps, "ndim", None) == 0
 
 
@@ -221,7 +220,7 @@ class Observation:
     def as_given(self, *, any_units: bool = False) -> Field:
         """Give the field with the batch axes, the tensors and the ordering that it came with."""
         opener = Opener(self.survey.geometry, self.survey.reading.nest, any_units=any_units)
-        return joined([self._channel(name, opener.channel) for name in self.sources])
+        return joined([self._channel(name, opener, alone=False) for name in self.sources])
 
     def masked(self, *, in_parts: bool = False) -> Field:
         """Give the field of one map, NESTED, with all done to it but the transform.
@@ -233,14 +232,8 @@ class Observation:
         shared = in_parts and (nside is None or nside >= ranks.DEALT_NSIDE)
         ranks_for = (lambda own: ranks.team_for(healpix.count(own))) if shared else unshared
         opener = Opener(survey.geometry, survey.reading.nest, nside, ranks_for)
-
-        def read(components: Sequence[Source]) -> Field:
-            field = opener.channel(components)
-            self._check(field)
-            return field.detached().nested()
-
         with about(self.name):
-            field = joined([self._channel(name, read) for name in self.sources])
+            field = joined([self._channel(name, opener, alone=True) for name in self.sources])
             return field.gathered() if field.grid.shape[0] < ranks.LEAST_PIXELS else field
 
     def observed(self, *, in_parts: bool = False) -> Field:
@@ -249,15 +242,23 @@ class Observation:
         with about(self.name):
             return self.survey.treatment.observed(field)
 
-    def _channel(self, name: str, read: Callable[[Sequence[Source]], Field]) -> Field:
-        """Take one channel through every step up to averaging down, before the next is read."""
+    def _channel(self, name: str, opener: Opener, *, alone: bool) -> Field:
+        """Take one channel through every step up to averaging down, before the next is read.
+
+        If `alone`, it must be one map under one mask, and becomes a NESTED array.
+        """
         survey, components = self.survey, self.sources[name]
         with about(components[0]) if isinstance(components[0], MapFile) else nullcontext():
-            field = read(components).named(name)
+            field = opener.channel(components).named(name)
+            if alone:
+                self._check(field)
+                field = field.detached().nested()
             self.grids[name] = field.grid
             for masking in (*survey.shared, self._maskings[name]):
                 if not masking.is_empty:
                     field = field.masked(masking.on(field.grid, self._frame))
+            if alone and field.batch_shape:
+                raise InputError(f"takes one mask, not a batch of shape {field.batch_shape}")
             field = without_fill(field, keep_zeros=survey.keep_zeros)
             field = field.in_units(dict(survey.treatment.units))
             return field.degraded(survey.treatment.nside) if survey.treatment.nside else field

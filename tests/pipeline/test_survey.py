@@ -1,5 +1,6 @@
 """From a stored map to the measured field, and what must not matter on the way."""
 
+import h5py
 import healpy as hp
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from skyscat import InputError, ScatCov, SkyMap, Spin2, disc_mask, galactic_cut, read_map
 from skyscat.errors import Remark
 from skyscat.maps.smoothing import smoothed
-from skyscat.pipeline import MapFile, Masking, Reading, Survey, Treatment
+from skyscat.pipeline import MapFile, Masking, Reading, Survey, Treatment, is_one_map
 from skyscat.pipeline.sources import content_of
 
 NSIDE = 16
@@ -128,6 +129,21 @@ def test_a_frame_that_only_one_file_states_is_asked_for(tmp_path):
     turned = weights(equatorial, f"{silent}:galactic")
     assert (galactic_cut(NSIDE, 25, frame="icrs").values <= turned).all()
     assert (turned <= galactic_cut(NSIDE, 17, frame="icrs").values).all()
+
+
+def test_a_map_of_a_survey_takes_one_mask():
+    masks = [galactic_cut(NSIDE, degrees, frame="icrs") for degrees in (10, 20)]
+    survey = Survey(
+        [np.ones(12 * NSIDE**2)], reading=Reading(nest=True), masks=[masks], treatment=Treatment(8)
+    )
+    with pytest.raises(InputError, match="map 0: takes one mask"):
+        survey[0].masked()
+
+
+def test_an_hdf5_dataset_is_one_map_or_several(tmp_path):
+    with h5py.File(tmp_path / "maps.h5", "w") as file:
+        file["one"], file["several"] = np.ones(48), np.ones((2, 48))
+        assert is_one_map(file["one"]) and not is_one_map(file["several"])
 
 
 def test_a_beam_equals_healpy():
