@@ -146,6 +146,13 @@ def seen_by(job, *arguments, **options):
     return SCAT.measure(seen.value.args[0].detached())
 
 
+def by_command(sky, *paths):
+    options = ["--spin2", "Q,U"] * sky.spin + ["--mask", "mask.fits"] * (sky.mask != "none")
+    options += ["--nside", str(COARSE)] * bool(sky.nside)
+    assert not main(["stats", *paths, "--scales", "2", "-o", "c.nc", "--overwrite", *options])
+    return skyscat.load("c.nc")
+
+
 def alone(sky, forms):
     """Yield each route's name and result."""
     scat, reading = ScatCov(scales=2, nest=sky.nest), Reading(nest=sky.nest)
@@ -155,10 +162,7 @@ def alone(sky, forms):
         if not sky.nside:
             yield name, scat(data, mask=mask).numpy()
 
-    options = ["--spin2", "Q,U"] * sky.spin + ["--mask", "mask.fits"] * (sky.mask != "none")
-    options += ["--nside", str(COARSE)] * bool(sky.nside)
-    assert not main(["stats", "sky.fits", "--scales", "2", "-o", "c.nc", *options])
-    yield "stats", skyscat.load("c.nc")
+    yield "stats", by_command(sky, "sky.fits")
 
     data, mask = list(forms.values())[sky.seed % len(forms)]
     model = skyscat.SkyClassifier(scat, nside=sky.nside)
@@ -182,6 +186,18 @@ def in_a_batch(sky, forms):
         yield f"Survey.batch of {name}", SCAT.measure(survey.batch())
         if not sky.nside:
             yield f"list of {name}", ScatCov(scales=2)([first, data], mask=mask)
+            yield f"list of dicts of {name}", ScatCov(scales=2)([{"P": first}, {"P": data}], mask=mask)
+
+    if not sky.nside:  # arrays state no unit
+        in_kelvin = np.where(sky.present, sky.stored / PER_KELVIN[sky.unit], sky.fill)
+        pairs = zip(sky.kelvin[:, ::-1], in_kelvin, strict=True)
+        arrays = [np.stack([*map(sky.ordered, pair)]) for pair in pairs]
+        scat, (_, mask) = ScatCov(scales=2, nest=sky.nest), forms["array"]
+        yield "arrays", scat(paired(arrays), mask=mask)
+        yield "tensors", scat(paired([*map(torch.tensor, arrays)]), mask=mask).numpy()
+
+    skyscat.write_map("first.fits", first)
+    yield "stats", by_command(sky, "first.fits", "sky.fits")
 
 
 def assert_same(found, expected, route, member=None):
