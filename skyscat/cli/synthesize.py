@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from skyscat.cli.console import say, stages
+from skyscat.cli.console import say, say_written, stages
 from skyscat.cli.job import Job, Overwrite, saving
 from skyscat.cli.options import Files, Masks, Treating, Wavelets
 from skyscat.errors import InputError, about, check_count
 from skyscat.io.output import FITS_ENDINGS
-from skyscat.work.mpi import job_ranks
+from skyscat.work.shared import once
 
 if TYPE_CHECKING:
-    from skyscat.maps.fields import Field
     from skyscat.scattering.scatcov import ScatCov
 
 _MOST_COLUMNS = 999  # of a FITS table
@@ -71,8 +70,8 @@ def synthesize(
     if template and treating.transform:
         raise InputError("--template takes no --transform: positive maps are fitted in logarithms anyway")
     geometry = _geometry(targets, output, files, treating)
-    target = _read(targets, geometry, files, treating, masks)
-    coarse = _read([template], geometry, files, Treating(), Masks()) if template else None
+    target = treating.survey(targets, geometry, files, masks).batch()
+    coarse = Treating().survey([template], geometry, files, Masks()).batch() if template else None
 
     from skyscat.pipeline import Treatment
     from skyscat.synthesis import synthesis
@@ -94,15 +93,17 @@ def synthesize(
             return_history=True,
         )
         made = untransformed(made, target, treating.transform, fill_holes=fill_holes)
-    with job_ranks().together(), saving():
-        if job_ranks().rank == 0:
-            save_fields(output, made, overwrite=overwrite)
-            if history:
-                save_histories(history, histories, overwrite=overwrite)
+
+    @saving()
+    def save() -> None:
+        save_fields(output, made, overwrite=overwrite)
+        if history:
+            save_histories(history, histories, overwrite=overwrite)
+
+    once(save)
     for index, losses in enumerate(histories):
         say(f"realisation {index}: the loss fell from {losses[0]:.3g} to {losses.min():.3g}")
-    for path in filter(None, (output, history)):
-        say(f"wrote {path}")
+    say_written(output, history)
 
 
 def separate(
@@ -141,10 +142,12 @@ def separate(
     if not (realisations or half):
         raise InputError("give files with realisations of the contaminant, or a second map with --half")
     geometry = _geometry(maps, output, files, treating)
-    observed = _read(maps, geometry, files, treating, masks)
-    contaminant = _read(realisations, geometry, files, treating, masks) if realisations else None
-    plain = Files(nest=files.nest, frame=files.frame, keep_zeros=files.keep_zeros)
-    guide = _read([tracer], geometry, plain, Treating(nside=observed.grid.nside), Masks()) if tracer else None
+    observed = treating.survey(maps, geometry, files, masks).batch()
+    contaminant = treating.survey(realisations, geometry, files, masks).batch() if realisations else None
+    guide = None
+    if tracer:
+        plain = Files(nest=files.nest, frame=files.frame, keep_zeros=files.keep_zeros)
+        guide = Treating(nside=observed.grid.nside).survey([tracer], geometry, plain, Masks()).batch()
 
     from skyscat.synthesis import separation
     from skyscat.synthesis.files import save_fields
@@ -160,10 +163,13 @@ def separate(
             seed=fitting.seed,
             progress=stage("separating"),
         )
-    with job_ranks().together(), saving():
-        if job_ranks().rank == 0:
-            save_fields(output, signal, overwrite=overwrite)
-    say(f"wrote {output}")
+
+    @saving()
+    def save() -> None:
+        save_fields(output, signal, overwrite=overwrite)
+
+    once(save)
+    say_written(output)
 
 
 def _geometry(maps: Sequence[Path], output: Path, files: Files, treating: Treating) -> str:
@@ -174,9 +180,3 @@ def _geometry(maps: Sequence[Path], output: Path, files: Files, treating: Treati
     if not output.name.endswith(endings):
         raise InputError(f"{output}: must end in one of {', '.join(endings)}")
     return geometry
-
-
-def _read(maps: Sequence[Path], geometry: str, files: Files, treating: Treating, masks: Masks) -> "Field":
-    """Read files as one batch, masked and averaged down, but not transformed."""
-    with job_ranks().together():
-        return treating.survey(maps, geometry, files, masks).batch()

@@ -22,6 +22,7 @@ from skyscat.simulate.skies import (
     polarised_sky,
 )
 from skyscat.work.mpi import job_ranks
+from skyscat.work.shared import once
 
 CATALOG = "catalog.csv"
 
@@ -113,8 +114,6 @@ def write_simulations(
         with world.together():
             for draft in Path(drafts).iterdir():
                 draft.replace(target / draft.name)
-    with world.together():
-        if world.rank == 0:
-            rows = [(name, kind.label) for name, (kind, _) in skies.items()]
-            write_csv(target / CATALOG, [("path", "label"), *rows], overwrite=overwrite)
+    rows = [(name, kind.label) for name, (kind, _) in skies.items()]
+    once(lambda: write_csv(target / CATALOG, [("path", "label"), *rows], overwrite=overwrite))
     return target / CATALOG

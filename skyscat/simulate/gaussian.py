@@ -59,10 +59,6 @@ class _Scales:
         l = np.arange(math.isqrt(field.grid.shape[0]))  # as many modes as pixels
         self.windows = c.window(l)[self.used] * (2 * l + 1) / (4 * np.pi)
 
-    def measured(self, values: Array) -> Array:
-        """Measure values ``[channel, pixel]`` under the field's weights."""
-        return np.asarray(self._power(self._coefficients(values))[self.used])
-
     def expected(self, spectra: Spectra) -> Array:
         """Give the mean over full skies."""
         limited, beyond = np.split(self.windows, [len(spectra.power)], axis=1)
@@ -81,9 +77,8 @@ class _Scales:
 
     def bias(self, spectra: Spectra, values: Array) -> Array:
         """Give ``[scale, channel]``: the S2 of one draw over the mean of full skies."""
-        found, expected = (
-            power.diagonal(0, 1, 2) for power in (self.measured(values), self.expected(spectra))
-        )
+        found = self._power(self._coefficients(values))[self.used].diagonal(axis1=1, axis2=2)
+        expected = self.expected(spectra).diagonal(axis1=1, axis2=2)
         return np.divide(found, expected, out=np.ones_like(found), where=(found > 0) & (expected > 0))
 
     def _coefficients(self, values: Array) -> Coefficients | ChannelCoefficients:
@@ -124,14 +119,12 @@ class GaussianSkies:
     def __init__(self, field: Field, seed: Seed, *, tilted: bool = True) -> None:
         spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
         memory.require(_BYTES * len(spins) * field.grid.shape[0], "fitting the spectra", "use a lower nside")
-        self.field = observed_sky(field)
+        self.field = _observed_sky(field)
         channels = self.field.channels
         random = np.random.default_rng(seed)
         weights = np.stack([channel.footprint for channel in channels for _ in channel.components])
-        if (
-            weights.shape[1] < healpix.count(_LEAST_NSIDE)
-            or (weights > 0).sum(axis=1).min() < _LEAST_OBSERVED
-        ):
+        nside = healpix.nside_of(weights.shape[1])
+        if nside < _LEAST_NSIDE or np.count_nonzero(weights, axis=1).min() < _LEAST_OBSERVED:
             raise InputError(
                 f"a spectrum needs at least nside {_LEAST_NSIDE} and {_LEAST_OBSERVED} observed pixels"
             )
@@ -147,7 +140,7 @@ class GaussianSkies:
             self.deviations[rows] = math.sqrt(np.average(values[rows] ** 2, weights=weights[rows]))
         values /= self.deviations[:, None]
 
-        effort = _Effort.at(healpix.nside_of(weights.shape[1]), tilted=tilted)
+        effort = _Effort.at(nside, tilted=tilted)
         self.spectra = fit_spectra(values, weights, spins, effort.rounds, random)
         if not tilted:
             return
@@ -175,7 +168,7 @@ class GaussianSkies:
         return with_components(self.field, values * deviations + means)
 
 
-def observed_sky(field: Field) -> Field:
+def _observed_sky(field: Field) -> Field:
     """Give one whole NESTED sky, whose weights are zero wherever a value is missing."""
     if field.batch_shape:
         raise InputError(f"this takes one sky and one mask, not a batch of shape {field.batch_shape}")
@@ -269,7 +262,7 @@ def phase_randomised(sky: SkyMap, *, mask: MaskLike = None, seed: Seed = None) -
     1.0
 
     """
-    field = observed_sky(as_field(sky, "healpix", mask=mask))
+    field = _observed_sky(as_field(sky, "healpix", mask=mask))
     random = np.random.default_rng(seed)
     weights = field.scalar.footprint
     if weights.min() < 1:

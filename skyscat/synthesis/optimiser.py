@@ -21,11 +21,6 @@ _WAVES_UP_TO = 2.0  # radians per pixel, or l = 2 nside: finer structure is move
 _TILT = 0.8  # a few large waves hold the loss more stiffly than many small ones, so they move less
 
 
-def usual_iterations(basis: Basis) -> int:
-    """Give 150 up to nside 64 and 40 from nside 256, where coarser stages have done most of the work."""
-    return round(np.interp(np.log2(basis.size), np.log2([12 * 64**2, 12 * 256**2]), [150, 40]))
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor, apply: Linear, transpose: Linear) -> Tensor:

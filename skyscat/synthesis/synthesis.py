@@ -18,7 +18,7 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import ISOTROPIC, Compression
 from skyscat.synthesis.maps import Maps, changed, checked_descriptor
-from skyscat.synthesis.optimiser import Fit, Report, minimised, one_torch_thread, usual_iterations
+from skyscat.synthesis.optimiser import Fit, Report, minimised, one_torch_thread
 from skyscat.synthesis.plane import pole_of_plane
 from skyscat.synthesis.stages import OwnLoss, Stage
 from skyscat.synthesis.template import TemplateStage
@@ -27,6 +27,7 @@ from skyscat.work.shared import SharedJob
 _COARSEST_OBSERVED = {1: 60, 2: 1500}  # pixels, on a line and on a surface: half the sky at nside 16
 _COARSEST_SIDE = 20  # pixels of an image: the means leave out its borders
 _MOST_STAGES = 8  # each costs time however small it is, and a long series would have many
+_ITERATIONS = {12 * 64**2: 150, 12 * 256**2: 40}  # by pixels: coarser stages do most of a fine grid's work
 _HOLE_ITERATIONS = 0.2  # of the last stage's: the holes start with nearly the right texture
 
 
@@ -223,8 +224,9 @@ class _Plan:
 
     def iterations_at(self, basis: Basis) -> int:
         """Count the iterations of the stage on a grid."""
+        usual = round(np.interp(np.log2(basis.size), np.log2([*_ITERATIONS]), [*_ITERATIONS.values()]))
         # A template settles the large scales, which take the most iterations.
-        full = self.iterations or usual_iterations(basis) // (2 if self.has_template else 1)
+        full = self.iterations or usual // (2 if self.has_template else 1)
         return full if basis == self.target.basis else math.ceil(full / 2)
 
     def coarse_to_fine(self, stages: list[Stage], random: np.random.Generator, report: Report) -> Fit:

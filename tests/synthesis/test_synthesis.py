@@ -176,6 +176,12 @@ def test_distance_refuses_coefficients_of_another_kind():
         (skewed(768), {"loss": lambda field: field}, "one finite number"),
         (skewed(768), {"template": skewed(768)}, "coarser"),
         (skewed(768), {"template": {"a": skewed(192), "b": skewed(192)}}, "same channels"),
+        (skewed(768), {"template": skyscat.Spin2(skewed(192), skewed(192))}, "same channels"),
+        (
+            {"a": skewed(768), "b": skewed(768)},
+            {"start": {"a": skewed(768), "c": skewed(768)}},
+            "same channels",
+        ),
         (skewed(768), {"template": np.r_[np.nan, skewed(191)]}, "missing"),
         (skewed(768), {"template": skewed(192), "fill_holes": True}, "combined"),
         (skewed(768), {"start": skewed(192)}, "same resolution"),
