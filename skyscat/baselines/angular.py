@@ -43,7 +43,7 @@ class AngularSpectrum(Statistics):
     AXES: ClassVar = {"power": ("l",), "coupled_power": ("l",), "sky_fraction": ()}
     PAIR_AXES: ClassVar = {"correlation": ("l",)}
     COEFFICIENTS = ("power",)
-    POWERS = ("power", "correlation")
+    QUADRATIC = ("power", "correlation")
     SCALE_AXIS = "l"
 
     @property
@@ -59,12 +59,12 @@ class AngularSpectrum(Statistics):
         return 360 / self.l
 
     def panels(self) -> list[Panel]:
-        """Draw the power, or the correlation of two channels, against the multipole."""
-        if self.settings.get("cross"):
-            return [
-                Panel("correlation", MULTIPOLE, self.l, self.correlation[..., None, :], logarithmic=False)
-            ]
-        return [Panel("angular power spectrum", MULTIPOLE, self.l, self.power[..., None, :])]
+        """Draw the power against the multipole, and for two channels their correlation too."""
+        power = Panel("angular power spectrum", MULTIPOLE, self.l, self.power[..., None, :])
+        if not self.settings.get("cross"):
+            return [power]
+        curves = self.correlation[..., None, :]
+        return [power, Panel("correlation", MULTIPOLE, self.l, curves, logarithmic=False)]
 
     def _features(self) -> Terms:
         cross, amplitude = self.settings.get("cross"), self.settings.get("amplitude")
@@ -149,16 +149,22 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
 
         # Each channel has a row of the spectra. A mask mixes those of one field: its E and its B.
         owners = channel_names({name: 2 * (len(one.values) - 1) for name, one in maps.items()})
-        channels, fields = list(owners), np.array(list(owners.values()))
+        channels, fields = list(owners), list(owners.values())
         for pair in pairs:
             a, b = map(channels.index, pair)
-            rows, columns = np.flatnonzero(fields == fields[a]), np.flatnonzero(fields == fields[b])
-            power = window.decoupled(spectra[np.ix_(rows, columns)])
+            rows, columns = (_span(fields, owners[name]) for name in pair)
+            power = window.decoupled(spectra[rows, columns])
             coupled = np.sqrt(seen[a, a]) * np.sqrt(seen[b, b])
             measured = (window.bands >= 0) & (coupled > 0)
             yield {
-                "power": power[a - rows[0], b - columns[0]],
+                "power": power[a - rows.start, b - columns.start],
                 "coupled_power": coupled,
                 "correlation": seen[a, b] / np.where(measured, coupled, np.nan),
                 "sky_fraction": np.array(window.fraction),
             }
+
+
+def _span(fields: list[str], name: str) -> slice:
+    """Give the rows that one field has."""
+    first = fields.index(name)
+    return slice(first, first + fields.count(name))

@@ -15,7 +15,6 @@ from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError
-from skyscat.results.labels import Terms
 from skyscat.results.panels import Panel
 from skyscat.work import memory
 
@@ -45,7 +44,7 @@ class DeltaSpectrum(Statistics):
     kind = "delta-variance"
     AXES: ClassVar = {"variance": ("lag",), "slope": (), "beta": ()}
     COEFFICIENTS = ("variance",)
-    POWERS = ("variance",)
+    QUADRATIC = ("variance",)
     SCALE_AXIS = "lag"
 
     @property
@@ -57,9 +56,6 @@ class DeltaSpectrum(Statistics):
     def lengths(self) -> Array:
         """The lags, in pixels."""
         return self.lag
-
-    def _features(self) -> Terms:
-        return {"variance": (self._log_over_variance(self.variance), ("lag",))}
 
     def panels(self) -> list[Panel]:
         """Draw the variance against the lag."""

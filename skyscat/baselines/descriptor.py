@@ -2,15 +2,16 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from functools import partial
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from skyscat.arrays import Arrays, Shape, refuse_tensor
 from skyscat.baselines.members import Group, groups, members
-from skyscat.baselines.statistics import MOMENTS, Settings, Statistics
+from skyscat.baselines.statistics import Settings, Statistics
 from skyscat.baselines.support import MOST_REMEMBERED_PIXELS, remembered_support, support_of
 from skyscat.errors import InputError, check_choice
 from skyscat.maps.fields import Field, Grid
@@ -19,6 +20,9 @@ from skyscat.results.features import Features, FeatureTable, eroded_fractions
 from skyscat.sphere import healpix
 
 Measured = TypeVar("Measured", bound=Statistics)
+Found: TypeAlias = tuple[
+    list[int] | tuple[int, int], Arrays
+]  # an index into a flat batch, and what goes there
 
 _SHORTEST_SIDE = 4  # pixels: two periods of the shortest wave
 
@@ -66,7 +70,8 @@ class Baseline(Descriptor[Measured]):
             if healpix.count(cells) * grid.shape[0] > MOST_REMEMBERED_PIXELS:
                 advice = "use fewer cells or a lower nside"
                 raise InputError(f"{self.result.kind} transforms the whole sky for each cell; {advice}")
-        return self._blank(self.settings(grid.shape), spins or {"": 0}).table()
+        settings = self.settings(grid.shape) | self._pairs(spins or {"": 0})
+        return self.result.assembled(self.result.blank(settings), settings).table()
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
@@ -75,18 +80,11 @@ class Baseline(Descriptor[Measured]):
         if cells:
             self.table(field.grid, cells, field.spins)  # which refuses too many
         result = self._gathered(field, settings, cells) if cells else self._measured(field, settings)
-        scales = len(next(iter(result.by_pair().values())).lengths)
+        scales = len(result.lengths)
         footprints = np.broadcast_to(field.footprint, (*field.batch_shape, *field.grid.shape))
         rows = healpix.count(cells) if cells else 1
         fractions = [eroded_fractions(footprints[i], rows, scales) for i in np.ndindex(field.batch_shape)]
         return Features(result.features(), np.reshape(fractions, (*result.batch_shape, scales)))
-
-    @classmethod
-    def restored(cls, arrays: Arrays, settings: Settings) -> Measured:
-        """Make a result again, of what a file holds."""
-        if lacking := {*MOMENTS, *cls.result.AXES} - arrays.keys():
-            raise KeyError(min(lacking))
-        return cls.result(arrays, settings)
 
     @abstractmethod
     def _resolve(self, shape: Shape) -> Settings:
@@ -96,9 +94,9 @@ class Baseline(Descriptor[Measured]):
     def _measure(self, group: Group, settings: Settings) -> Arrays:
         """Give the arrays of the result, in the fields' units. Each broadcasts to a first axis of fields."""
 
-    def _blank(self, settings: Settings, spins: Spins, leading: Shape = ()) -> Measured:
-        """Give the result of fields of those spins, before anything is measured."""
-        return self.result.blank(settings, leading)
+    def _pairs(self, spins: Spins) -> Settings:
+        """Give the setting that lists the pairs of channels, or none for one scalar."""
+        return {}
 
     def _measured(self, field: Field, settings: Settings) -> Measured:
         for channel in field.channels:
@@ -112,20 +110,23 @@ class Baseline(Descriptor[Measured]):
         return result
 
     def _gathered(self, field: Field, settings: Settings, cells: int | None) -> Measured:
-        """Measure the members of a batch, group by group. One that has no structure stays blank."""
-        if unit := field.scalar.unit:
+        """Measure the members of a batch. One that has no structure stays blank."""
+        if pairs := self._pairs(field.spins):
+            settings = settings | pairs | {"units": list(field.units.values())}
+        elif unit := field.scalar.unit:
             settings = settings | {"unit": unit}
-        leading = self._leading_shape(field, cells)
-        arrays = self._blank(settings, field.spins, (math.prod(leading),)).arrays
+        leading = (*field.batch_shape, healpix.count(cells)) if cells else field.batch_shape
+        arrays = self.result.blank(settings, (math.prod(leading),))
+        for index, found in self._measurements(field, settings, cells):
+            for name, array in arrays.items():
+                if np.iscomplexobj(found[name]):
+                    array = arrays[name] = array.astype(complex, copy=False)
+                array[index] = found[name]
+        shaped = {name: array.reshape(leading + array.shape[1:]) for name, array in arrays.items()}
+        return self.result.assembled(shaped, settings)
+
+    def _measurements(self, field: Field, settings: Settings, cells: int | None) -> Iterator[Found]:
+        """Go through the scalars of a batch, group by group."""
         support = partial(remembered_support if cells else support_of, field.grid.shape, settings["periodic"])
         for places, group in groups(members(field, field.batch_shape, cells), support):
-            found = {"S0": group.mean, "deviation": group.deviation} | self._measure(group, settings)
-            for name, array in found.items():
-                if np.iscomplexobj(array):
-                    arrays[name] = arrays[name].astype(complex, copy=False)
-                arrays[name][places] = array
-        return self.result({name: a.reshape(leading + a.shape[1:]) for name, a in arrays.items()}, settings)
-
-    @staticmethod
-    def _leading_shape(field: Field, cells: int | None) -> Shape:
-        return (*field.batch_shape, healpix.count(cells)) if cells else field.batch_shape
+            yield places, {"S0": group.mean, "deviation": group.deviation} | self._measure(group, settings)

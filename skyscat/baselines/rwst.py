@@ -45,7 +45,7 @@ class ReducedScattering(MorletStatistics):
         **EXTREMES,
     }
     COEFFICIENTS = (*_FIRST, *_SECOND)
-    POWERS = ("S1_iso_step",)
+    QUADRATIC = ("S1_iso_step",)
 
     def normalized(self, *, by: str = "mean") -> Self:
         """Make `S1_iso` that of log2 of S1 over the image's "mean" or its "deviation"."""

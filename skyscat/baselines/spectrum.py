@@ -14,7 +14,6 @@ from skyscat.baselines.fourier import threads_for
 from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
 from skyscat.errors import InputError
-from skyscat.results.labels import Terms
 from skyscat.results.panels import Panel
 from skyscat.work import memory
 
@@ -36,7 +35,7 @@ class PlanarSpectrum(Statistics):
     kind = "power-spectrum"
     AXES: ClassVar = {"power": ("k",), "coverage": ("k",)}
     COEFFICIENTS = ("power",)
-    POWERS = ("power",)
+    QUADRATIC = ("power",)
     SCALE_AXIS = "k"
 
     @property
@@ -49,9 +48,6 @@ class PlanarSpectrum(Statistics):
     def lengths(self) -> Array:
         """The wavelength of each band, in pixels."""
         return 1 / self.k
-
-    def _features(self) -> Terms:
-        return {"power": (self._log_over_variance(self.power), ("k",))}
 
     def panels(self) -> list[Panel]:
         """Draw the power against the frequency."""

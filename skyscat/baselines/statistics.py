@@ -1,10 +1,11 @@
-"""The labelled result of a baseline descriptor."""
+"""The labelled result of a baseline descriptor, for one field and for channels."""
 
 import dataclasses
 import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,16 +13,18 @@ import numpy as np
 from skyscat.arrays import Array, Arrays, Json, Shape
 from skyscat.errors import InputError
 from skyscat.maps.pairs import Pair
+from skyscat.results.channels import ChannelResult
 from skyscat.results.features import Feature, FeatureTable, name_in
 from skyscat.results.labels import Coordinate, Terms
 from skyscat.results.registry import descriptor_class
-from skyscat.results.result import Result
+from skyscat.results.result import Result, pair_label
 
 Settings = Json
 Coordinates = dict[str, Coordinate]
 Axes = dict[str, tuple[str, ...]]  # of each array, after the leading ones
 
 MOMENTS: Axes = {"S0": (), "deviation": ()}  # the arrays that every result has
+_PAIR_AXIS = "channel_pair"
 _NOT_COMPARED = {"shape", "unit", "units", "cross"}  # settings that do not change what an entry means
 
 
@@ -57,23 +60,18 @@ class Statistics(Result):
     PAIR_AXES: ClassVar[Axes] = {}  # of the arrays that only a channel or a pair of channels has
     SCALE_AXIS: ClassVar[str]
     COEFFICIENTS: ClassVar[tuple[str, ...]]  # the arrays that `flatten` gives
-    POWERS: ClassVar[
-        tuple[str, ...]
-    ] = ()  # the formulas whose features are `quadratic`, for a `FeatureTable`
+    QUADRATIC: ClassVar[tuple[str, ...]] = ()  # the formulas whose features are second moments alone
 
     @property
     @abstractmethod
     def lengths(self) -> Array:
         """The length that each position along `SCALE_AXIS` stands for: in degrees, or else in pixels."""
 
-    @abstractmethod
-    def _features(self) -> Terms:
-        """Give the arrays that make the features, with their axes."""
-
     @property
     def unit(self) -> str | None:
-        """The unit of the field, unless it is not stated or has been divided out."""
-        return None if "normalized" in self.settings else self.settings.get("unit")
+        """The unit of the field, or of all its channels, unless it is not stated or has been divided out."""
+        units = set(self.settings.get("units", [self.settings.get("unit")]))
+        return units.pop() if len(units) == 1 and "normalized" not in self.settings else None
 
     def features(self) -> Array:
         """Give ``[..., n]``: real features, free of units and zero level; NaN if not measurable."""
@@ -94,21 +92,38 @@ class Statistics(Result):
             names = self._named(name_in(formula, pair), axes)
             for name, each in zip(names, itertools.product(*map(self._scales_along, axes)), strict=True):
                 scales = [*itertools.chain(*each)] or [0]
-                rows.append(Feature(name, formula, pair, min(scales), max(scales), formula in self.POWERS))
+                rows.append(Feature(name, formula, pair, min(scales), max(scales), formula in self.QUADRATIC))
         return FeatureTable(rows, np.sort(self.lengths))
 
     @classmethod
-    def blank(cls, settings: Settings, leading: Shape = (), *, paired: bool = False) -> Self:
-        """Give the result of fields that could not be measured: NaN, with no weight behind it."""
+    def blank(cls, settings: Settings, leading: Shape = ()) -> Arrays:
+        """Give the arrays of fields that could not be measured: NaN, with no weight behind them."""
         sizes = {own.axis: len(own.values) for own in cls({}, settings).coordinates.values()}
-        places = [len(centres) for centres in settings.get("local", ())]
+        leading += tuple(len(centres) for centres in settings.get("local", ()))
+        listed = MOMENTS | cls.AXES
+        if "pairs" in settings:
+            leading += (len(settings["pairs"]),)
+            listed |= cls.PAIR_AXES
         arrays = {}
-        for name, axes in (MOMENTS | cls.AXES | (cls.PAIR_AXES if paired else {})).items():
-            shape = (*leading, *places, *(sizes[axis] for axis in axes))
+        for name, axes in listed.items():
+            shape = (*leading, *(sizes[axis] for axis in axes))
             arrays[name] = np.full(shape, 0.0 if name in cls.DIAGNOSTICS else np.nan)
-        return cls(arrays, settings)
+        return arrays
 
-    def __getattr__(self: Result, name: str) -> Any:
+    @classmethod
+    def assembled(cls, arrays: Arrays, settings: Settings) -> Self:
+        """Make a result, which is `ChannelStatistics` if the settings list "pairs"."""
+        if "pairs" not in settings:
+            return cls(arrays, settings)
+        shared = {key: value for key, value in settings.items() if key != "pairs"}
+        axis = arrays["S0"].ndim - 1
+        parts: dict[Pair, Statistics] = {}
+        for place, (a, b) in enumerate(settings["pairs"]):
+            own = {name: np.asarray(array.take(place, axis)) for name, array in arrays.items()}
+            parts[a, b] = cls(own, shared if a == b else shared | {"cross": True})
+        return ChannelStatistics.of(parts, list(parts))  # type: ignore[return-value]
+
+    def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name not in ("arrays", "settings", "coordinates"):
             if name in self.arrays:
                 return self.arrays[name][()]
@@ -135,6 +150,10 @@ class Statistics(Result):
 
     def _caption(self) -> list[str]:
         return [self.kind]
+
+    def _features(self) -> Terms:
+        """Give the arrays that make the features. By default, each coefficient is a power at each scale."""
+        return {name: (self._log_over_variance(a), axes) for name, (a, axes) in self._coefficients().items()}
 
     def _log_over_variance(self, power: Array) -> Array:
         """Give log2 of ``[..., scale]``, in units of the field's variance."""
@@ -172,7 +191,62 @@ class Statistics(Result):
 
     @classmethod
     def _restored(cls, arrays: Arrays, attributes: Json) -> Self:
-        return descriptor_class(attributes["descriptor"]).restored(arrays, attributes["settings"])
+        result: type[Self] = descriptor_class(attributes["descriptor"]).result
+        if lacking := {*MOMENTS, *result.AXES} - arrays.keys():
+            raise KeyError(min(lacking))
+        return result.assembled(arrays, attributes["settings"])
+
+
+class ChannelStatistics(ChannelResult[Statistics], Statistics):
+    """What a baseline descriptor gives for a dict of fields, or for a `Spin2`.
+
+    ``spectra["T"]`` and ``spectra["T", "E"]`` are the `Statistics` of a channel and of a pair. Each array of
+    the whole has an axis of `channel_pairs` before its own.
+    """
+
+    resamples: None  # a baseline has no jackknife
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        """Every array, by name."""
+        parts, axis = self.by_pair().values(), len(self._leading_shape)
+        return {name: np.stack([part.arrays[name] for part in parts], axis) for name in self._first.arrays}
+
+    @property
+    def settings(self) -> Settings:
+        """Those that the parts share, and the list of "pairs"."""
+        shared = {key: value for key, value in self._first.settings.items() if key != "cross"}
+        return shared | {"pairs": [list(pair) for pair in self.channel_pairs]}
+
+    @property
+    def coordinates(self) -> Coordinates:
+        """The labels along the axes, with the names of the pairs."""
+        names = np.array([pair_label(pair) for pair in self.channel_pairs])
+        return self._first.coordinates | {_PAIR_AXIS: Coordinate(_PAIR_AXIS, names)}
+
+    @property
+    def lengths(self) -> Array:
+        """Those of every pair."""
+        return self._first.lengths
+
+    def features(self) -> Array:
+        """Give ``[..., n]``: the features of each pair in turn."""
+        return np.concatenate([part.features() for part in self.by_pair().values()], axis=-1)
+
+    def table(self, pair: Pair | None = None) -> FeatureTable:
+        """Say what each of `features` is."""
+        return FeatureTable.joined([part.table(own) for own, part in self.by_pair().items()])
+
+    def _own_axes(self, name: str) -> tuple[str, ...]:
+        return (_PAIR_AXIS, *self._first._own_axes(name))
+
+    def _check_like(self, other: Self, *, in_product: bool = False) -> None:
+        super()._check_like(other, in_product=in_product)
+        if (mine := self.settings.get("units")) != (theirs := other.settings.get("units")):
+            raise InputError(f"the results cannot be compared: units is {mine} and {theirs}")
+
+    def _attributes(self) -> Json:
+        return self._first._attributes() | {"settings": self.settings}
 
 
 def along(axis: str, **labels: Array) -> Coordinates:

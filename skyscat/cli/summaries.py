@@ -1,7 +1,7 @@
 """The tables and remarks that ``skyscat stats`` prints."""
 
 import itertools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from skyscat.errors import listed
 if TYPE_CHECKING:
     from skyscat.arrays import Json
     from skyscat.baselines.statistics import Statistics
+    from skyscat.maps.pairs import Pair
     from skyscat.results.result import Result
     from skyscat.scattering.coefficients import Coefficients
 
@@ -25,24 +26,19 @@ _MOST_NOTES = 5  # more would bury the table
 def summarise(result: "Result", records: "list[Json]", shown: int) -> None:
     """Print any result, and the remarks that it calls for. It holds the first `shown` of the `records`."""
     from skyscat.baselines.statistics import Statistics
-    from skyscat.scattering.channels import ChannelCoefficients
-    from skyscat.scattering.coefficients import Coefficients
 
     paths = [record["path"] for record in records[:shown]]
     remarks = _column_remarks(records)
     if isinstance(result, Statistics):
         _print_statistics(result)
-    elif isinstance(result, ChannelCoefficients):
-        alone = {a: part for (a, b), part in result.by_pair().items() if a == b}
-        crosses = {f"{a} x {b}": part for (a, b), part in result.by_pair().items() if a != b}
+    else:
+        parts = cast("dict[Pair, Coefficients]", result.by_pair())
+        alone = {a: part for (a, b), part in parts.items() if a == b}
         for name, part in alone.items():
-            _print_table(f"{name}: means", part, _columns(part))
+            _print_table(f"{name}: means" if name else "Means", part, _columns(part))
         remarks += _of_channels({name: _remarks(part, paths) for name, part in alone.items()})
-        if crosses:
+        if crosses := {f"{a} x {b}": part for (a, b), part in parts.items() if a != b}:
             _print_crosses(crosses)
-    elif isinstance(result, Coefficients):
-        _print_table("Means", result, _columns(result))
-        remarks += _remarks(result, paths)
     remarks = list(dict.fromkeys(remarks))
     for remark in remarks[:_MOST_NOTES]:
         note(remark)

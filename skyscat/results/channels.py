@@ -84,15 +84,15 @@ class ChannelResult(Result, Generic[Part]):
         return [name for pair, part in self.by_pair().items() for name in part._entry_names(pair)]
 
     def panels(self) -> list[Panel]:
-        """Say what `plot` draws: each panel of the parts once, with the lines of every pair."""
-        merged: dict[str, Panel] = {}
-        for pair in sorted(self.channel_pairs, key=lambda pair: len(set(pair))):  # crosses come last
-            for panel in self.parts[pair].panels():
-                curves, lines = panel.curves, [f"{pair_label(pair)} {line}".strip() for line in panel.lines]
-                if before := merged.get(panel.title):
-                    curves, lines = np.concatenate([before.curves, curves], axis=-2), [*before.lines, *lines]
-                merged[panel.title] = panel._replace(curves=curves, lines=lines)
-        return list(merged.values())
+        """Give each panel of the parts once, with the lines of the channels, or else of the crosses."""
+        by_title: dict[str, dict[Pair, Panel]] = {}
+        for pair, part in self.by_pair().items():
+            for panel in part.panels():
+                by_title.setdefault(panel.title, {})[pair] = panel
+        return [
+            _merged({(a, b): panel for (a, b), panel in panels.items() if a == b} or panels)
+            for panels in by_title.values()
+        ]
 
     @overload
     def __getitem__(self, index: str | Pair) -> Part: ...  # type: ignore[overload-overlap]
@@ -109,10 +109,6 @@ class ChannelResult(Result, Generic[Part]):
 
     def __len__(self) -> int:
         return len(self._first)
-
-    def __repr__(self) -> str:
-        pairs = ", ".join(map(pair_label, self.channel_pairs))
-        return f"{type(self).__name__} of {pairs}. The first:\n{self._first!r}"
 
     @property
     def _first(self) -> Part:
@@ -145,7 +141,7 @@ class ChannelResult(Result, Generic[Part]):
         for pair, part in self.parts.items():
             part._check_like(other.parts[pair], in_product=in_product)
 
-    def _changed(self, change: Callable[[Part, str], Array], **labels: object) -> Self:  # type: ignore[override]
+    def _changed(self, change: Callable[[str, Array], Array], **labels: object) -> Self:
         return self._each(lambda part: part._changed(change, **labels))
 
     def _combined(self, other: Self, apply: Operation) -> Self:
@@ -161,3 +157,9 @@ class ChannelResult(Result, Generic[Part]):
         if resamples is None:
             return self._each(lambda part: part._labelled(None, **labels))
         return self._each(lambda part, own: part._labelled(own, **labels), resamples)
+
+
+def _merged(panels: Mapping[Pair, Panel]) -> Panel:
+    lines = [f"{pair_label(pair)} {line}".strip() for pair, panel in panels.items() for line in panel.lines]
+    curves = np.concatenate([panel.curves for panel in panels.values()], axis=-2)
+    return next(iter(panels.values()))._replace(curves=curves, lines=lines)

@@ -41,7 +41,7 @@ def _arithmetic(operation: Operation, *, reflected: bool = False) -> Callable[..
     def method(self: "Result", other: object) -> "Result":
         apply: Operation = (lambda a, b: operation(b, a)) if reflected else operation
         if isinstance(other, Number):
-            return self._changed(lambda result, name: apply(result.arrays[name], other))
+            return self._changed(lambda _, array: apply(array, other))
         if type(other) is not type(self):
             return NotImplemented
         assert isinstance(other, Result)
@@ -147,7 +147,7 @@ class Result(LabelledArrays):
 
     def numpy(self) -> Self:
         """Give the statistics as NumPy arrays, without gradients."""
-        return self._changed(lambda result, name: as_numpy(result.arrays[name]))
+        return self._changed(lambda _, array: as_numpy(array))
 
     def to_arrays(self) -> Arrays:
         """Give everything as plain numeric arrays; "header" holds the bytes of a JSON text."""
@@ -217,6 +217,8 @@ class Result(LabelledArrays):
 
     def __getitem__(self, index: object) -> Self:
         index = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(item, str) for item in index):
+            raise InputError("this result has no channels to choose by name; a dict of fields gives them")
         count = len(self.batch_shape)
         arrays = {name: a[(*index, *[slice(None)] * (a.ndim - count))] for name, a in self.arrays.items()}
         resamples = None if self.resamples is None else self.resamples[(slice(None), *index)]
@@ -252,10 +254,10 @@ class Result(LabelledArrays):
     __pow__ = _arithmetic(operator.pow)
 
     def __neg__(self) -> Self:
-        return self._changed(lambda result, name: -result.arrays[name])
+        return self._changed(lambda _, array: -array)
 
     def __abs__(self) -> Self:
-        return self._changed(lambda result, name: abs(result.arrays[name]))
+        return self._changed(lambda _, array: abs(array))
 
     def _series(self) -> Mapping[str, "Result"]:
         """Give what gets a colour of its own in a figure, by label."""
@@ -310,10 +312,12 @@ class Result(LabelledArrays):
         result = reader._restored(record.arrays, attributes)
         return result._labelled(resamples, **labels, inputs=attributes.get("inputs"))
 
-    def _changed(self, change: Callable[[Self, str], Array], **labels: object) -> Self:
-        """Replace each statistic, here and in the resamples, by ``change(result, name)``."""
+    def _changed(self, change: Callable[[str, Array], Array], **labels: object) -> Self:
+        """Replace each statistic, here and in the resamples, by ``change(name, array)``."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            arrays = {name: change(self, name) for name in self.arrays if name not in self.DIAGNOSTICS}
+            arrays = {
+                name: change(name, a) for name, a in self.arrays.items() if name not in self.DIAGNOSTICS
+            }
         resamples = None if self.resamples is None else self.resamples._changed(change, **labels)
         return self._with(arrays, **labels, resamples=resamples)
 

@@ -90,6 +90,10 @@ class ChannelCoefficients(ChannelResult[Coefficients], Covariances):
         """Apply `Coefficients.normalized` to every pair, by its own power or that in `reference`."""
         return self._each(Coefficients.normalized, *([reference] if reference else []))
 
+    def __repr__(self) -> str:
+        pairs = ", ".join(map(pair_label, self.channel_pairs))
+        return f"ChannelCoefficients of {pairs}. The first:\n{self._first!r}"
+
     @cached_property
     def _sources(self) -> dict[str, tuple[str, Pair]]:
         """The name and the pair behind each of `arrays`."""

@@ -143,9 +143,7 @@ class Coefficients(Covariances):
         if self.compression == "iso" and not repeat:
             return self
         if self.compression and not repeat:
-            return self._changed(
-                lambda c, name: c.S0 if name == "S0" else c.statistics[name][..., 0], compression="iso"
-            )
+            return self._changed(lambda name, a: a if name == "S0" else a[..., 0], compression="iso")
         return self._compressed(
             lambda a, n: compression.isotropic(a, n, repeat=repeat), None if repeat else "iso"
         )
@@ -172,7 +170,7 @@ class Coefficients(Covariances):
         if source.compression != compression.harmonic_names(nharm, True):
             raise InputError("amplitudes need both cosines and sines: use fft_ang(imaginary=True)")
         return source._changed(
-            lambda c, name: c.S0 if name == "S0" else compression.amplitudes(c.statistics[name]),
+            lambda name, a: a if name == "S0" else compression.amplitudes(a),
             compression=("mean", *(f"amplitude{k + 1}" for k in range(nharm))),
         )
 
@@ -336,9 +334,9 @@ class Coefficients(Covariances):
         if self.compression:
             raise InputError("these coefficients are compressed already")
 
-        def change(c: Coefficients, name: str) -> Array:
+        def change(name: str, array: Array) -> Array:
             angles = len(axes.STATISTICS.get(name, ())) - 1  # after the axis of scales
-            return compress(c.arrays[name], angles) if angles > 0 else c.arrays[name]
+            return compress(array, angles) if angles > 0 else array
 
         return self._changed(change, compression=label, own_power=None)
 

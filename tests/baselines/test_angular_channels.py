@@ -68,6 +68,19 @@ def test_features_files_and_plots(tmp_path):
         AngularPowerSpectrum(nest=False, channels="auto")(channels(maps))["T", "E"]
 
 
+def test_a_pair_draws_its_power_and_gives_its_own_columns_of_the_features(tmp_path):
+    result = AngularPowerSpectrum(nest=False)(channels(skies(1)[1][0]))
+    pair = result["T", "E"]
+    power, correlation = pair.plot(tmp_path / "pair.png").axes
+    assert_allclose(power.lines[0].get_ydata(), pair.power)
+    assert_allclose(correlation.lines[0].get_ydata(), pair.correlation)
+    assert [panel.lines for panel in result.panels()] == [["T", "E", "B"], ["T x E", "T x B", "E x B"]]
+    assert_allclose(pair.features(), result.features()[["(T,E)" in n for n in result.names_of_features()]])
+    assert {"power", "l"} <= set(dir(result)) and "power (channel_pair: 6, l: 7)" in repr(result)
+    with pytest.raises(InputError, match="no channels"):
+        pair["T"]
+
+
 def test_amplitude_keeps_the_unit():
     maps, descriptor = skies(1)[1][0], AngularPowerSpectrum(nest=False, amplitude=True)
     assert_allclose(descriptor.transform(2 * maps[0]), descriptor.transform(maps[0]) + 2)

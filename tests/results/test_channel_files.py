@@ -53,7 +53,12 @@ def test_spectra_of_channels_are_statistics_with_an_axis_of_pairs():
     assert_array_equal(Statistics.stack(list(spectra)).power, spectra.power)
     assert_array_equal((spectra["T", "E"] / spectra["T"]).power, spectra.power[:, 3] / spectra.power[:, 0])
     with pytest.raises(InputError, match="units"):
-        spectra - AngularPowerSpectrum([2, 8, 16])(fields("uK"))
+        spectra - AngularPowerSpectrum([2, 8, 16])(fields() | {"T": fields(None)["T"]})
+    in_microkelvin = AngularPowerSpectrum([2, 8, 16])(fields("uK"))
+    assert (spectra.unit, in_microkelvin["T"].unit) == ("K", "uK")
+    for mine, theirs in ((spectra, in_microkelvin), (spectra["T"], in_microkelvin["T"])):
+        with pytest.raises(InputError, match="in K and in uK"):
+            mine - theirs
 
 
 @pytest.mark.parametrize("descriptor", [SCAT, AngularPowerSpectrum([2, 8, 16], channels=["T", ("T", "E")])])
