@@ -7,13 +7,13 @@ from skyscat.errors import InputError, check_choice, listed
 from skyscat.io import keywords
 from skyscat.io.containers import open_stored
 from skyscat.io.stored import Choice, Stored, choose, choose_plane
+from skyscat.maps.fields import AXES
 from skyscat.maps.missing import with_nan
 from skyscat.pipeline.series import with_gaps
 from skyscat.pipeline.stacks import is_elongated
 from skyscat.sphere import healpix
 
 _NAMES = {1: "a series", 2: "an image", 3: "a cube"}
-_AXES = {"1d": 1, "2d": 2, "3d": 3}
 _MOST_SERIES = 31  # a convention: with more rows, a strip is wide enough to be measured as an image
 
 
@@ -142,7 +142,7 @@ def layout_of(
         if geometry is None:
             cube = len(shape) > 3 or (len(shape) == 3 and not chosen)
             geometry = "3d" if cube else "2d" if len(shape) > 1 else "1d"
-        axes = _AXES[geometry]
+        axes = AXES[geometry]
         rows = shape[0] if geometry == "1d" and len(shape) == 2 and not chosen else 1
         return Layout(geometry, shape[-axes:] if len(shape) >= axes else None, rows)
 

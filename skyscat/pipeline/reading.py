@@ -109,7 +109,7 @@ def read_maps(
     with about(path), open_file(path, hdu) as contents:
         for name, places in channels_of(contents, fields).items():
             parts = [sky_in(stack, plane, file, nside) for stack, plane in places]
-            sky = Spin2(*map(_scalar, parts, "QU")) if len(parts) > 1 else _scalar(*parts)
+            sky = Spin2(*map(_scalar, parts, "QU")) if len(parts) > 1 else _scalar(parts[0])
             maps[name] = sky if nside is None else sky.degraded(nside, keep_zeros=keep_zeros)
     return maps
 
