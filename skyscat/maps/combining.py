@@ -97,8 +97,20 @@ def _on_the_same_pixels(fields: Sequence[Field]) -> Sequence[Field]:
     pixels = healpix.union([field.grid.pixels for field in fields])
     fields = [field if same(field.grid.pixels, pixels) else field.widened(pixels) for field in fields]
     if len({field.grid.nest for field in fields}) > 1:
-        fields = [field.nested() for field in fields]
+        fields = [_nested(field) for field in fields]
     return fields
+
+
+def _nested(field: Field) -> Field:
+    """Put a sphere in NESTED order, and its tensors too, so that torch takes their gradients back to RING."""
+    if field.grid.nest or all(tensor is None for channel in field.channels for tensor in channel.tensors):
+        return field.nested()
+    order = healpix.reorder(np.arange(field.grid.shape[0]), to_nest=True)
+    channels = (
+        dataclasses.replace(c, tensors=tuple(t if t is None else t[..., order] for t in c.tensors))
+        for c in field.channels
+    )
+    return Field(field.grid, tuple(channels)).nested()
 
 
 def check_frames(first: Grid, second: Grid, *, mask: bool = False) -> None:

@@ -269,6 +269,18 @@ def test_u_is_negated_once(tmp_path, monkeypatch, named):
         SCAT(copied(read).degraded(COARSE).u)
 
 
+def test_a_ring_tensor_beside_a_nested_map_gets_its_gradient_in_ring_order():
+    values, other = np.random.default_rng(0).lognormal(size=(2, len(PIXELS)))
+
+    def gradient(values, nest):
+        tensor = torch.tensor(values, requires_grad=True)
+        ScatCov(scales=2, nest=nest)(tensor, SkyMap(other, nest=True)).S2.real.sum().backward()
+        return tensor.grad.numpy()
+
+    ring, nested = gradient(hp.reorder(values, n2r=True), False), gradient(values, True)
+    assert_allclose(hp.reorder(ring, r2n=True), nested, atol=1e-5 * abs(nested).max())
+
+
 def test_the_zeros_of_a_mask_are_no_fill(tmp_path):
     hits = (40 + 30 * X + Y) * (Z < 0.5)
     hp.write_map(tmp_path / "hits.fits", hits, nest=True, coord="C", dtype=float)
