@@ -88,6 +88,12 @@ class _Repairs:
     def read_index(self, path: str) -> Array:
         return self.tables[path]
 
+    def init_index(self, nside: int, **options: object) -> object:
+        masks, self.masks = self.masks, {}  # foscat makes its wavelets of spin 2 by filtering whole skies
+        tables = super().init_index(nside, **options)  # type: ignore[misc]
+        self.masks = masks
+        return tables
+
     def _mask(self, image: "Tensor") -> tuple[PixelMask | None, Array | None]:
         shape = tuple(image.shape[-2 if self.use_2D else -1 :])
         if (seen := self.masks.get(shape)) is None:

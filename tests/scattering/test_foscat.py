@@ -10,7 +10,7 @@ import pytest
 import torch
 from fields import SHAPES, assert_identical, gappy, skewed, worst_error
 
-from skyscat import Coefficients, InputError, ScatCov
+from skyscat import Coefficients, InputError, ScatCov, Spin2
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 SKY = (12 * 8**2,)
@@ -149,6 +149,18 @@ def test_spin_reaches_foscat():
     with contextlib.redirect_stdout(io.StringIO()):
         expected = plain_operator("healpix").eval(q_and_u[None], spin=2)
     np.testing.assert_allclose(found.S2, expected.S2.real.numpy().reshape(found.S2.shape), rtol=1e-3)
+
+
+def test_a_mask_on_the_first_q_and_u_leaves_foscats_wavelets_alone():
+    q_and_u = skewed((2, 48)) - 1.2
+    scat = ours("healpix", "foscat", orientations=2, scales=1, dtype="float64")
+    assert np.isfinite(scat(Spin2(*q_and_u), mask=np.arange(48) > 1)["E"].S2).all()
+    with contextlib.redirect_stdout(io.StringIO()):
+        expected = plain_operator("healpix", NORIENT=2, all_type="float64").eval(
+            q_and_u[None], spin=2, Jmax=1
+        )
+    found = scat(Spin2(*q_and_u))
+    np.testing.assert_allclose(np.ravel([found["E"].S2, found["B"].S2]), expected.S2.real.ravel(), rtol=1e-6)
 
 
 def test_a_pixel_that_q_lacks_is_hidden_from_u_too():
