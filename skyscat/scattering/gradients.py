@@ -41,11 +41,15 @@ class _Scattering(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: FunctionCtx, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = [
-            None if tensor is None else torch.from_numpy(gradient).reshape(tensor.shape).to(tensor)
-            for tensor, gradient in zip(context.saved_tensors, context.pull_back(*slopes), strict=True)
-        ]
+        _, _, *wanted = context.needs_input_grad
+        each = zip(context.saved_tensors, context.pull_back(*slopes), wanted, strict=True)
+        gradients = [_like_map(gradient, tensor) if needed else None for tensor, gradient, needed in each]
         return None, None, *gradients
+
+
+def _like_map(gradient: Array, tensor: Tensor) -> Tensor:
+    """Round a gradient before it moves to its map's device, which may have no double precision."""
+    return torch.from_numpy(gradient).reshape(tensor.shape).to(tensor.dtype).to(tensor.device)
 
 
 def attached(
