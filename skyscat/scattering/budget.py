@@ -17,10 +17,8 @@ _BATCH_BYTES = 2**26  # larger batches leave the processor's cache, and gain not
 _DOUBLE = 8  # bytes
 _MASK_CHANNELS = WEIGHTS + 1
 _STORES = 0.4  # of the finest scale's size: a quarter, and the next store with its further channels
-_FLAT_PATCH, _LARGEST_BAND = (
-    1.2,
-    1.5,
-)  # sizes with their halos, about: over an image's, and over a usual band's
+_FLAT_PATCH = 1.2  # of an image's size: about that of its patch, with the halo
+_LARGEST_BAND = 1.5  # of a usual band's size: about that of the largest, with the halo
 _TILE_BYTES, _FOLDED_BYTES = 80, 20  # of tables for each pixel, about: on a footprint, and on the sphere
 _TAP_COPIES = 20 / 3  # numbers in foscat's tables for each tap and orientation, as measured
 

@@ -64,9 +64,8 @@ def _too_faint(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array)
     area, power, _ = layout.extras(sums)
     if plan.jackknife:
         area, power = area.sum(axis=2, keepdims=True), power.sum(axis=2, keepdims=True)
-    faintest = np.where(
-        np.arange(plan.settings.scales) < _DEEP_SCALE, FAINTEST_IN_FLOAT32, _FAINTEST_WHEN_DEEP
-    )
+    faintest = np.full(plan.settings.scales, FAINTEST_IN_FLOAT32)
+    faintest[_DEEP_SCALE:] = _FAINTEST_WHEN_DEEP
     return np.asarray((power < faintest * area).any(axis=(1, 2, 3)) & (sizes(batch, pair)["S2"] > 0))
 
 
@@ -151,9 +150,8 @@ def blank(statistics: Arrays, void: Array) -> None:
         return
     count = void.shape[-1]
     used = dict.fromkeys(("S1", "S2", "S2X", "S2Y"), np.arange(count)[:, None])
-    used |= dict.fromkeys(("S3", "S3P"), axes.pairs(count)) | dict.fromkeys(
-        ("S4", "S4P"), axes.triples(count)
-    )
+    used |= dict.fromkeys(("S3", "S3P"), axes.pairs(count))
+    used |= dict.fromkeys(("S4", "S4P"), axes.triples(count))
     for name in statistics.keys() & used.keys():
         nothing = complex(np.nan, np.nan) if np.iscomplexobj(statistics[name]) else np.nan
         statistics[name][void[..., used[name]].any(axis=-1)] = nothing

@@ -193,15 +193,14 @@ def texture_features(field: Field) -> Array:
     maps = summary.each_map(field)
     features = np.full((len(maps), len(NAMES)), np.nan)
     for row, (values, weights) in zip(features, maps, strict=True):
-        if (
-            len(values) >= LEAST_SITES
-            and (found := _of_map(Field.of(field.grid, values, weights))) is not None
-        ):
+        if (found := _of_map(Field.of(field.grid, values, weights))) is not None:
             row[:] = found
     return features.reshape(*field.batch_shape, -1)
 
 
 def _of_map(field: Field) -> Array | None:
+    if field.scalar.components[0].size < LEAST_SITES:
+        return None
     sites = _sites_of(field)
     field, places = summary.readable(field, sites.pixels)
     (values,), weights = field.scalar.components, field.scalar.weights
