@@ -16,8 +16,6 @@ from skyscat.synthesis.bases import Basis, Fourier, Harmonics
 from skyscat.synthesis.distance import Measured
 from skyscat.work import memory
 
-RIM = 1e-6  # the weight of observed pixels outside a region: none would keep the wavelets from reading them
-
 _ROUNDING = 1e-14  # of a mean over many pixels, in double precision
 _BYTES_PER_VALUE = 700  # the optimiser's history, and what torch keeps for the gradient
 

@@ -24,7 +24,7 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.synthesis.bases import Basis, Harmonics
 from skyscat.synthesis.distance import FEW_PIXELS, Distance
-from skyscat.synthesis.maps import RIM, Maps, changed, checked_descriptor, field_of, measured
+from skyscat.synthesis.maps import Maps, changed, checked_descriptor, field_of, measured
 from skyscat.synthesis.optimiser import Loss, Moves, minimised, one_torch_thread
 from skyscat.synthesis.wiener import DOUBTFUL, FAINTEST, Guess, first_guess
 from skyscat.work.shared import SharedJob
@@ -34,6 +34,7 @@ _ITERATIONS = 20  # the first guess is close, and more change little
 _LEAST_REALISATIONS = 8  # for the scatter of a coefficient; fewer are made up with Gaussian ones
 _LEAST_REGION = 10 * FEW_PIXELS  # pixels, so that its two finest scales have more than few
 _REGION_WIDTH = 3.0  # pixels over which the regions' borders are smoothed
+_RIM = 1e-6  # the weight of pixels outside a region: none would keep the wavelets from reading them
 _DEPTH_WIDTH = 12.0  # pixels over which one realisation shows the depth of a survey, to about 3%
 
 
@@ -252,7 +253,7 @@ def _regions(data: Maps, guess: Guess, count: int) -> list[Array]:
     count = min(count, int(doubtful.sum()) // _LEAST_REGION) or int(doubtful.sum() > FEW_PIXELS)
     position = np.zeros(logs.shape)
     position[doubtful] = rankdata(logs[doubtful]) / doubtful.sum() * count - 0.5
-    shares = [(1 - abs(position.clip(0, count - 1) - index)).clip(RIM) for index in range(count)]
+    shares = [(1 - abs(position.clip(0, count - 1) - index)).clip(_RIM) for index in range(count)]
     return [share * doubtful * data.weights[0] for share in shares]
 
 

@@ -8,11 +8,11 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.bases import Basis
-from skyscat.synthesis.distance import FEW_PIXELS, Compression, Distance
+from skyscat.synthesis.distance import Compression
 from skyscat.synthesis.gaussianising import Gaussianiser, Link
 from skyscat.synthesis.levels import Levels, curvature_term
-from skyscat.synthesis.maps import RIM, Maps, changed, measured
-from skyscat.synthesis.optimiser import Loss, Moves, minimised
+from skyscat.synthesis.maps import Maps
+from skyscat.synthesis.optimiser import Loss, Moves
 from skyscat.synthesis.plane import outline
 from skyscat.synthesis.terms import scattering_term, spectrum_terms
 
@@ -117,24 +117,6 @@ class Stage:
         )
         # A steep pixel's latent value moves as slope^-1/2 and its value as slope^1/2: the loss has both.
         return Moves.following(self.basis, self.spectra).scaled((1 + slopes**2) ** -0.25)
-
-    def fitted_in_holes(self, latent: Array, holes: Array, iterations: int) -> Array:
-        """Give the `holes` by themselves the target's texture, at the scales that fit in them."""
-        counts = holes.any(axis=0).mean() * self._scat.settings_on(self.basis.grid).pixel_counts
-        if not (scales := np.count_nonzero(counts >= FEW_PIXELS)):
-            return latent
-        scat = changed(self._scat, scales=scales)
-        # Where brightness varies widely, a hole's texture must go with that of its surroundings.
-        target = self._latent if self._on_latent else self._target.standardised()
-        distance = Distance(target.coefficients(scat), self._compression)
-        weights = np.where(holes, 1, RIM)
-
-        def loss(field: Tensor) -> Tensor:
-            field = field if self._on_latent else self.gaussianiser.standard(field)
-            return distance(measured(scat, self.basis, field, weights))
-
-        moves = Moves.following(self.basis, self.spectra).scaled(holes)
-        return minimised(loss, latent, moves, iterations).field
 
     def latent(self, field: Array) -> Array:
         """Give the latent form of a field in the target's units."""

@@ -28,7 +28,6 @@ _COARSEST_OBSERVED = {1: 60, 2: 1500}  # pixels, on a line and on a surface: hal
 _COARSEST_SIDE = 20  # pixels of an image: the means leave out its borders
 _MOST_STAGES = 8  # each costs time however small it is, and a long series would have many
 _ITERATIONS = {12 * 64**2: 150, 12 * 256**2: 40}  # by pixels: coarser stages do most of a fine grid's work
-_HOLE_ITERATIONS = 0.2  # of the last stage's: the holes start with nearly the right texture
 
 
 def synthesize(
@@ -239,10 +238,8 @@ class _Plan:
             latent, history = minimised(stage.loss, first, stage.moves(first), iterations, hook)
             field = stage.finished(latent)
             coarse = Maps.full(stage.basis, field[None])
-        if self.fill_holes:  # fitted alone from the start, they would show seams
-            joined, holes = self._joined(stage, latent), ~self.target.seen[0]
-            latent = stage.fitted_in_holes(joined, holes, math.ceil(_HOLE_ITERATIONS * iterations))
-            field = self._kept(stage.finished(latent))
+        if self.fill_holes:  # cut from a whole field: fitted by themselves, the holes would show seams
+            field = self._kept(stage.finished(self._joined(stage, latent)))
         return Fit(field, history)
 
     def at_full_resolution(

@@ -92,6 +92,15 @@ def test_a_masked_target_gives_a_full_sky_or_has_its_holes_filled():
     )
 
 
+def test_holes_in_dust_are_filled_without_a_seam(data):
+    dust = skyscat.read_map(data / "sky" / "planck_ebv_nside256_ring.fits.gz", nside=32)
+    seen = skyscat.disc_mask(32, [(0, 30, 35), (180, -20, 35)]).values > 0
+    filled = synthesize(dust, iterations=30, mask=SkyMap(seen, nest=True), fill_holes=True)
+    near = hp.get_all_neighbours(32, np.arange(len(seen)), nest=True)[::2]
+    found, true = (np.log(sky.values[near] / sky.values)[seen & ~seen[near]].std() for sky in (filled, dust))
+    assert found < 1.8 * true
+
+
 def test_masked_values_are_not_read_and_a_partial_sky_is_a_masked_one():
     truth, mask = lognormal(16), skyscat.disc_mask(16, [(0, 30, 50)]).values > 0
     masked = synthesize(np.where(mask, truth, 1e6), ScatCov(nest=True), 3, mask=mask)
