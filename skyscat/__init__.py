@@ -4,7 +4,7 @@ import lazy_loader
 
 from skyscat.work.mpi import end_job_on_error
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The names of __init__.pyi are imported on first use, so a program pays only for the libraries it needs.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -179,6 +179,8 @@ class Statistics(Result):
         for key in sorted({*self.settings, *other.settings} - _NOT_COMPARED):
             if (own := self.settings.get(key)) != (theirs := other.settings.get(key)):
                 raise InputError(f"the results cannot be compared: {key} is {own} and {theirs}")
+        if lacking := self.arrays.keys() - other.arrays.keys():
+            raise InputError(f"the results cannot be compared: only one has {min(lacking)}")
         self._check_unit(other, in_product=in_product)
 
     def _shared(self, parts: Sequence[Self]) -> dict[str, object]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from skyscat.cli.console import note, say
+from skyscat.cli.console import note, say_written
 from skyscat.cli.job import Cells, Job, saving
 from skyscat.cli.options import Describing, Files, Masks, Treating
 from skyscat.cli.summaries import summarise
@@ -63,7 +63,8 @@ class Asked:
 
     def check_size(self, descriptor: "Descriptor[Any]", grid: "Grid", survey: "Survey", maps: int) -> None:
         """Refuse, before any is read, fields that cannot be measured or whose results cannot be kept."""
-        scales = len(descriptor.table(grid, self.cells).wavelengths)
+        spins = {name: 2 * (len(components) - 1) for name, components in survey[0].sources.items()}
+        scales = len(descriptor.table(grid, self.cells, spins).wavelengths)
         if not self.cells:
             return
         angles = descriptor.get_params()["orientations"]
@@ -156,8 +157,7 @@ def stats(
     if shown < len(records):
         note(f"{output} holds all {len(records)} maps; the summary and any plot are of the first {shown}")
     summarise(result, records, shown)
-    for path in filter(None, (output, plot)):
-        say(f"wrote {path}")
+    say_written(output, plot)
 
 
 def _second_field(cross: Path | None, column: str | None, files: Files) -> "MapFile | None":

@@ -59,10 +59,6 @@ class World:
         """Tell whether something is true on any rank."""
         return bool(self.sum(np.array(bool(truth))) if self._ranks else truth)
 
-    def max(self, value: float) -> float:
-        """Give the greatest of the ranks' values."""
-        return float(self.joined(np.array([value], float)).max() if self._ranks else value)
-
     def span(self, pixels: int) -> range:
         """Give the NESTED pixels that are this rank's part of a sky that has so many."""
         if not self._ranks:

@@ -103,3 +103,9 @@ def test_correlations_stay_within_one_on_a_small_footprint():
     assert_allclose(result["a", "b"].correlation[result.l_first >= 4], 1)
     features = result.features()[["correlation" in name for name in result.names_of_features()]]
     assert -1 <= np.nanmin(features) < -0.5 < np.nanmax(features) < 1 + 1e-12
+
+
+def test_a_channel_and_a_lone_map_are_refused_in_arithmetic():
+    spectrum, sky = AngularPowerSpectrum(nest=True), np.random.default_rng(0).normal(size=3072)
+    with pytest.raises(InputError, match="only one has correlation"):
+        spectrum({"T": sky})["T"] - spectrum(sky)

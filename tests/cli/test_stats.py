@@ -336,3 +336,14 @@ def test_several_columns_are_channels(capsys):
     heading, finest = capsys.readouterr().out.partition("Correlations")[2].splitlines()[1:3]
     assert heading.split()[4:7] == ["T", "x", "X"]
     assert float(finest.split()[3]) == pytest.approx(0.5**0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("descriptor", ["scatcov", "angular-power-spectrum"])
+def test_crosses_alone_are_those_of_all_the_channels(descriptor, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    skyscat.write_map("iqu.fits", skyscat.simulate.polarised_sky(16, seed=0))
+    words = ["stats", "iqu.fits", "--field", "I", "--spin2", "Q,U", "--descriptor", descriptor]
+    assert main([*words, "-o", "all.nc"]) == main([*words, "--channels", "cross", "-o", "cross.nc"]) == 0
+    every, crosses = skyscat.load("all.nc"), skyscat.load("cross.nc")
+    assert len(crosses.channel_pairs) == 3
+    np.testing.assert_allclose(crosses["I", "E"].flatten(), every["I", "E"].flatten(), rtol=1e-4, atol=1e-9)
