@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from skyscat.cli.console import note, say, with_flags
+from skyscat.cli.console import note, say, say_written, with_flags
 from skyscat.cli.job import Job, saving
-from skyscat.cli.learn import NOT_HELD_OUT, Report, say_written
+from skyscat.cli.learn import NOT_HELD_OUT, Report
 from skyscat.cli.options import Files, Masks
 from skyscat.errors import InputError
 from skyscat.work.mpi import job_ranks

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from skyscat.cli.console import note, say
+from skyscat.cli.console import note, say, say_written
 from skyscat.cli.job import Job, saving
-from skyscat.cli.learn import EVENED, Amplitude, CatalogFile, Deciding, Observing, read_training, say_written
+from skyscat.cli.learn import EVENED, Amplitude, CatalogFile, Deciding, Observing, read_training
 from skyscat.cli.options import Files, Masks, Treating, Wavelets, parameters_of
 from skyscat.errors import about
 from skyscat.io.output import new_file, write_csv

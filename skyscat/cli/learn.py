@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from skyscat.cli.console import note, say
+from skyscat.cli.console import note, say, say_written
 from skyscat.cli.job import Cells, Job, saving
 from skyscat.cli.options import Describing, Files, Masks, Treating
 from skyscat.errors import InputError, about
@@ -270,9 +270,3 @@ def _numeric_labels(rows: Catalog) -> "Array":
     folds.folds_by_value(labels, folds.group_numbers(rows.groups, len(labels)))
     folds.label_span(labels)
     return labels if labels.shape[1] > 1 else labels[:, 0]
-
-
-def say_written(*paths: Path | None) -> None:
-    """Name the outputs that were asked for."""
-    for path in filter(None, paths):
-        say(f"wrote {path}")
