@@ -16,9 +16,11 @@ from skyscat.learn.ridge import Evaluation, Options, Surface, evaluate, fit_surf
 _SHOWN_POINTS = 1500  # more would hide each other in a plot
 _MOST_RESIDUALS = 100_000  # held-out rows that every rank keeps, for the error bars
 
+# Both are choices. The first keeps the error bars nearly equal unless many residuals say otherwise.
 _PRIOR = 0.3  # the deviation expected of each term of the log variance, before any residual is seen
-_MIXED = 1.7  # error bars, by which the cells of a sky scatter if it has more than one label
-_LEAST_VARIANCE = 1e-16  # of the labels' own
+_MIXED = 1.7  # the scatter of a sky's cells, in error bars, that means several labels; one label gives 1
+
+_LEAST_VARIANCE = 1e-16  # of the labels' own: gives a perfect fit a logarithm
 
 
 class Residuals(NamedTuple):
@@ -83,7 +85,7 @@ def fit_error_model(residuals: Residuals) -> ErrorModel:
     complete = residuals.variance.max(axis=1) == 0
     residuals = where(residuals, complete) if complete.any() else residuals
     cues = _cues(residuals.fitted, residuals.exposure)
-    span = np.quantile(cues, [0.005, 0.995], axis=0)
+    span = np.quantile(cues, [0.005, 0.995], axis=0)  # so that no stray sample steers a cubic
     squares = (residuals.values - residuals.truth) ** 2 * residuals.exposure[:, None] + _LEAST_VARIANCE
     terms, weights = _terms(cues, span)[:, 1:], []
     for square, count in zip(squares.T, _independent(squares, residuals.group), strict=True):

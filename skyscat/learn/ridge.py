@@ -10,19 +10,19 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
 from skyscat.learn.dataset import GOLDEN, Dataset, Draws, Labelled, drawn, where
 
-CENTRES = 800
+CENTRES = 800  # a choice between detail and time
 
 _MOST_CENTRES = 4000  # a fit takes their cube in time, and their square in memory
-_DRAWS = 64  # of the features that a row lacks
-_ROWS = 64  # with missing features at a time
+_DRAWS = 64  # of the features that a row lacks; a choice between a smooth average and time
+_ROWS = 64  # with missing features at a time, which bounds the memory of their draws and changes no result
 _RIDGE = 1e-8  # of a unit variance: keeps a matrix invertible, and is far below any that matters
 _JITTER = 1e-5  # keeps the overlaps of bumps that nearly coincide invertible
-_PENALTIES = 10 ** np.arange(-10, 2.1, 0.25)  # on the roughness, against the mean squared error
-_REFINEMENTS = 3  # of the projection
-_GAIN = 0.97  # of the held-out squared error, for which a further stage is taken
-_STRETCH = 0.35  # the power of the mean squared slope; at 1/2, a weak direction is lost for good
+_PENALTIES = 10 ** np.arange(-10, 2.1, 0.25)  # on the roughness: from next to none, to a nearly constant fit
+_REFINEMENTS = 3  # of the projection; a choice, and each costs one more fit
+_GAIN = 0.97  # of the held-out squared error, for a further stage; a choice, so that a tie keeps the simpler
+_STRETCH = 0.35  # the power of the mean squared slope; a choice below 1/2, which loses a weak direction
 _UPDATES = 6  # of the relevances: more change the held-out error by under a percent
-_SHIFTED_ROWS = 1000  # about as many are shifted in each pass
+_SHIFTED_ROWS = 1000  # about as many are shifted in each pass; a choice, which bounds their cost
 
 
 class Options(NamedTuple):
@@ -239,7 +239,7 @@ def _relevant_plane(products: Array, width: int) -> Basis:
     between, pulls = covariance[:width, :width], covariance[width:, :width]
     relevance = np.zeros(width)
     for pull, variance in zip(pulls, covariance.diagonal()[width:].clip(_RIDGE), strict=True):
-        prior, noise = np.full(width, variance), variance / 10
+        prior, noise = np.full(width, variance), variance / 10  # only where the updates start
         for _ in range(_UPDATES):
             root = np.sqrt(prior * count / noise)
             shrinking = np.linalg.inv(np.eye(width) + between * np.outer(root, root))
