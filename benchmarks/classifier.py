@@ -82,6 +82,8 @@ def novelty():
     known = SLOPES[::2]
     others = {
         "the trained classes": known,
+        "slope 2.125": [SkyClass(2.125, 1.0)],
+        "slopes 1.75, 2.25, 2.75 and 3.25": [SkyClass(slope, 1.0) for slope in (1.75, 2.25, 2.75, 3.25)],
         "slope 2.5": SLOPES[1:2],
         "slope 4": [SkyClass(4.0, 1.0)],
         "Gaussian twins": [kind._replace(gaussian=True) for kind in known],

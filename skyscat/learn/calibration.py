@@ -95,7 +95,7 @@ class HeldOut:
 class Judgement(NamedTuple):
     """Probabilities ``[row, class]``, distances, and places ``[row, 2]`` on the plane of `HeldOut`.
 
-    A distance is the rms from the nearest class, in the deviations of a sample with as much sky.
+    A distance is that of `Scores.nearest`, in the deviations of a sample with as much sky.
     """
 
     probabilities: Array
@@ -167,7 +167,8 @@ class Classification:
     def distance(self, features: Array) -> Array:
         """Give each row's rms distance from the nearest class, in deviations."""
         with one_blas_thread():
-            return scores_by_instrument(self.discriminants, features).nearest
+            logs = scores_by_instrument(self.discriminants, features).distance
+        return np.asarray(np.exp(logs.min(axis=1) / 2))
 
     def judge(self, features: Array, exposure: Array, excess: float = 1.0) -> Judgement:
         """Judge rows, each of which has the share `exposure` of its sky.

@@ -20,11 +20,14 @@ class Scores(NamedTuple):
     """``[row, class]``: log likelihoods, by the model's method and by LDA; and log distances.
 
     A distance is the squared Mahalanobis distance under the class's own covariance, per feature.
+    A `weighted` one counts the directions in which the classes differ as much as all the others together,
+    since a shift along those decides a verdict, and would be lost among hundreds of features.
     """
 
     likelihood: Array
     linear: Array
     distance: Array
+    weighted: Array
 
     @classmethod
     def blank(cls, rows: int, classes: int) -> "Scores":
@@ -33,8 +36,8 @@ class Scores(NamedTuple):
 
     @property
     def nearest(self) -> Array:
-        """``[row]``: the rms distance from the nearest class, in deviations."""
-        return np.asarray(np.exp(self.distance.min(axis=1) / 2))
+        """``[row]``: the weighted distance from the nearest class, in deviations."""
+        return np.asarray(np.exp(self.weighted.min(axis=1) / 2))
 
     def on_plane(self, positions: Array) -> Array:
         """Give ``[row, 2]``: the first two LDA axes or, with two classes, the one and the log distance.
@@ -76,8 +79,12 @@ class Discriminant:
             scores.linear[rows] = scores.likelihood[rows] = z @ factors.linear - intercept
             for c, mean in enumerate(factors.means):
                 if distances:
-                    square = (((z - mean) @ factors.class_roots[c]) ** 2).mean(axis=1)
-                    scores.distance[rows, c] = np.log(square + _ROUNDING)
+                    white, axes = (z - mean) @ factors.class_roots[c], factors.class_axes[c]
+                    square = (white**2).mean(axis=1) + _ROUNDING
+                    # A chi-square scatters as the root of its number of terms, so these two scatter alike.
+                    along_axes = ((white @ axes) ** 2).sum(axis=1) / np.sqrt(axes.size)
+                    scores.distance[rows, c] = np.log(square)
+                    scores.weighted[rows, c] = np.log(square + along_axes)
                 if self.method == "qda":
                     root, constant = factors.quadratic[c]
                     scores.likelihood[rows, c] = constant - (((z - mean) @ root) ** 2).sum(axis=1) / 2
@@ -207,6 +214,11 @@ class _Factors:
     def class_roots(self) -> list[Array]:
         """What whitens each class, over all the features."""
         return list(map(_inverse_root, self._covariances()))
+
+    @functools.cached_property
+    def class_axes(self) -> list[Array]:
+        """For each class, ``[feature, axis]``: unit vectors that span the classes' means, once whitened."""
+        return [np.linalg.qr((np.diff(self.means, axis=0) @ root).T).Q for root in self.class_roots]
 
 
 def _inverse_root(covariance: Array) -> Array:

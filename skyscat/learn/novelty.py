@@ -119,8 +119,9 @@ class Novelty:
                 and np.isfinite(novelty).any()
                 and not verdict.is_mixed()
             ):
-                distance = self.mean_model.distance(usual_mean(samples.features, novelty)[None])
-                of_map = self.mean_ranking(distance * math.sqrt(samples.mean_exposure), beyond)[0]
+                mean, exposure = usual_mean(samples.features, novelty), samples.mean_exposure
+                distance = self.mean_model.judge(mean[None], np.array([exposure])).distance
+                of_map = self.mean_ranking(distance, beyond)[0]
         return Assessment(novelty, of_map, float(np.interp(of_map, SUSPECT, (1, 2))))
 
 

@@ -127,7 +127,7 @@ class Apparent(NamedTuple):
     nuisances
         By name.
     beyond
-        The deviations by which it fits the map better than any that the model allows.
+        The deviations by which it fits the map better than any that the model allows, less chance's part.
     excess
         How many times the tolerated shift a verdict should allow for.
 
@@ -207,7 +207,9 @@ class Response:
             found[nuisance.name] = Appearance(amount, *ranges[index], amount > tolerated[index])
         # A map with little sky, or with odd features, fits no instrument well, and so is read less surely.
         scatter = max(misfits.min() / np.isfinite(features).sum(), 1)
-        return Apparent(found, math.sqrt(max(allowed.min() - misfits.min(), 0) / scatter))
+        gain = (allowed.min() - misfits.min()) / scatter
+        by_chance = len(nuisances)  # a free parameter lowers a chi-square by 1 on average
+        return Apparent(found, math.sqrt(max(gain - by_chance, 0)))
 
     def _misfits(self, features: Array, levels: Array) -> Array:
         """Give the chi-square of every combination of the levels ``[nuisance, step]``."""

@@ -107,6 +107,12 @@ def test_a_class_left_out_of_training_is_flagged(cells):
     assert model.classify(skies((SkyClass(2.0, 1.0, gaussian=True),), 10)[0]).unlike.mean() > 0.9
 
 
+@pytest.mark.parametrize("slope", [1.7, 2.3])
+def test_a_sky_a_little_off_its_class_is_flagged(slope):
+    model = SkyClassifier().fit(*skies(APART, 40))
+    assert model.classify(skies((SkyClass(slope, 1.0),), 10)[0]).unlike.mean() > 0.8
+
+
 @pytest.mark.parametrize("cells", [None, 2])
 def test_a_mask_alone_raises_no_flags(cells):
     model = SkyClassifier(cells=cells).fit(*skies(APART, 12))
