@@ -17,7 +17,7 @@ from ducc0 import fft
 
 from skyscat.arrays import Array, Shape
 from skyscat.baselines.fourier import fast_size, padded, threads_for
-from skyscat.work.runner import digest
+from skyscat.work.digests import digest
 
 # These settings are choices, not derived. `benchmarks/baseline_accuracy.py` gives the errors that they leave.
 _STEEPNESS = 16  # the power of a neighbourhood's share: the weight is one half at 1.7 widths from an edge

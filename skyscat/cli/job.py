@@ -14,12 +14,12 @@ from typing import Annotated
 from typer import Option
 
 from skyscat.cli.console import note, stages
-from skyscat.errors import InputError
+from skyscat.errors import InputError, about
 from skyscat.io.keywords import qualified
 from skyscat.io.output import all_or_none, check_disk, check_new
 from skyscat.work import Runner
+from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
-from skyscat.work.runner import check_readable, digest
 
 Cells = Annotated[int | None, Option(metavar="NSIDE", help="Treat each HEALPix pixel of this nside apart.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
@@ -49,7 +49,10 @@ class Job:
         world = job_ranks()
         with world.together():
             own_share = () if self.skip_bad else maps[world.rank :: world.size]
-            check_readable([qualified(path).path for path in (*filter(None, others), *own_share)])
+            for name in (*filter(None, others), *own_share):
+                file = qualified(name).path
+                with about(file):
+                    os.stat(file)
             inputs = filter(None, (*maps, *others)) if world.rank == 0 else ()
             taken = {os.path.realpath(qualified(path).path) for path in inputs}
             for path in filter(None, outputs):

@@ -16,7 +16,8 @@ from skyscat.errors import InputError, about, check_choice, check_count
 from skyscat.io.keywords import qualified
 from skyscat.io.output import FITS_ENDINGS
 from skyscat.results.registry import descriptor_name
-from skyscat.work.runner import digest, first_good
+from skyscat.work.digests import digest
+from skyscat.work.runner import first_good
 
 if TYPE_CHECKING:
     from skyscat.maps.fields import Field, Grid

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError, about
 from skyscat.learn.calibration import Classification
 from skyscat.learn.measuring import Sampler, Samples, original_nside
@@ -21,7 +21,7 @@ from skyscat.learn.verdicts import UNLIKE
 from skyscat.maps.fields import Field, Grid
 from skyscat.pipeline import MapFile, Reading, Survey
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.work.runner import Result, digest
+from skyscat.work.digests import digest
 
 _TRUSTED = 2.0  # the novelty beyond which a map's verdict is softened: 2% of the training's own kind
 
@@ -86,7 +86,7 @@ class Judging:
         """Give a digest of everything that the result depends on."""
         return digest(self.map.observation.key(), self.map.name, self.model_key())
 
-    def __call__(self) -> Result:
+    def __call__(self) -> Arrays:
         """Give the model's arrays with a row for each of the map's "cells", and what is known of the map."""
         field, cells = self.map.read(self.sampler), self.sampler.cells
         with about(self.map.name):

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from skyscat.arrays import Array, same
+from skyscat.arrays import Array, Arrays, same
 from skyscat.errors import InputError, about
 from skyscat.learn.dataset import finite_mean
 from skyscat.learn.deviations import deviation_of, robust_deviation_of
@@ -22,7 +22,8 @@ from skyscat.results.descriptor import Spins
 from skyscat.results.features import Features
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
-from skyscat.work.runner import Batching, Result, digest
+from skyscat.work.digests import digest
+from skyscat.work.runner import Batching
 
 REGIONS = 12  # into which a field is cut, to compare masks: of a sky, its base pixels
 
@@ -142,7 +143,7 @@ class Sampler:
         return [measure(channel, field.grid) for channel in field.channels]
 
 
-class Measurement(NamedTuple):
+class MeasuredCopy(NamedTuple):
     """The `features` of one copy of a training map, or of an alteration of that `copy`, at some `levels`.
 
     Its shift from the plain copy counts `gain` times.
@@ -197,8 +198,8 @@ class TrainingMap:
         weights, pixels = self._footprint
         return healpix.looked_up(weights, pixels, np.asarray(grid.held), 0) if grid.nside else weights
 
-    def __call__(self) -> Result:
-        """Give the fields of every `Measurement`, stacked, and what a `Table` keeps of the map."""
+    def __call__(self) -> Arrays:
+        """Give the fields of every `MeasuredCopy`, stacked, and what a `Table` keeps of the map."""
         field, sampler, instrument = self.field, self.sampler, self.instrument
         sky = sampler.sky_of(field)
         seed = seed_of(field) if self.alterations or instrument.noise.high or instrument.ranged else 0
@@ -207,7 +208,7 @@ class TrainingMap:
         with about(self.observation.name):
             for index, (copy, amounts) in enumerate(copies):
                 samples = sampler.samples(copy, sky, self.known)
-                made.append(Measurement(PLAIN, index, samples.features, self._levels(copy, amounts)))
+                made.append(MeasuredCopy(PLAIN, index, samples.features, self._levels(copy, amounts)))
                 own = (each for each in self.alterations if each.turn % instrument.copies == index)
                 for alteration in own:
                     random = np.random.default_rng([seed, 2, *alteration.kind.encode(), alteration.turn])
@@ -216,9 +217,9 @@ class TrainingMap:
                     if gain:
                         features = sampler.samples(changed, sky).features
                         levels = self._levels(changed, new_amounts)
-                        made.append(Measurement(alteration.kind, index, features, levels, gain))
+                        made.append(MeasuredCopy(alteration.kind, index, features, levels, gain))
         deviations = [deviation_of(channel, copy.grid) for channel in copy.channels]
-        stacked = {name: np.array([getattr(each, name) for each in made]) for name in Measurement._fields}
+        stacked = {name: np.array([getattr(each, name) for each in made]) for name in MeasuredCopy._fields}
         return stacked | {
             "cells": samples.cells,
             "exposure": samples.exposure,

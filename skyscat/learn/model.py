@@ -36,9 +36,11 @@ from skyscat.results.features import FeatureTable
 from skyscat.results.registry import descriptor_name
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.work import Runner
+from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
 from skyscat.work.ranks import World
-from skyscat.work.runner import digest, first_good, write_from_any_rank
+from skyscat.work.runner import first_good
+from skyscat.work.shared import write_from_any_rank
 
 if TYPE_CHECKING:
     import xarray as xr

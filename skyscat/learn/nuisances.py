@@ -25,7 +25,7 @@ from skyscat.maps.smoothing import smoothed
 from skyscat.pipeline import as_field
 from skyscat.sphere import healpix
 from skyscat.sphere.resampling import averaged
-from skyscat.work.runner import digest
+from skyscat.work.digests import digest
 
 Range: TypeAlias = float | tuple[float, float] | None
 NoiseLike: TypeAlias = "Range | SkyMap | PathLike | ArrayLike"

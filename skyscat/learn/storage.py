@@ -26,7 +26,7 @@ from skyscat.pipeline import Reading
 from skyscat.results.descriptor import Descriptor
 from skyscat.results.registry import descriptor_class, descriptor_name
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.work.runner import digest
+from skyscat.work.digests import digest
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from skyscat.arrays import Array, Json
+from skyscat.arrays import Array, Arrays, Json
 from skyscat.errors import InputError
 from skyscat.learn import folds
 from skyscat.learn.calibration import Tolerance
@@ -31,7 +31,6 @@ from skyscat.results.features import FeatureTable
 from skyscat.sphere import healpix
 from skyscat.work import Runner
 from skyscat.work.ranks import World
-from skyscat.work.runner import Result
 
 _SIGNIFICANCE = 0.01  # of a difference between the masks of the strata
 _BAND_EDGES = (0.6, 0.85)  # in |z|: the equatorial belt, the rim of the polar caps, and their centres
@@ -252,7 +251,7 @@ def tabulated(
         totals, counts = np.zeros((2, _BANDS, width))
         share_kept = _MOST_MEANS / (len(survey) * min(instrument.copies, 2))
 
-        def take(position: int, result: Result) -> None:
+        def take(position: int, result: Arrays) -> None:
             kind, copy, features = result["kind"], result["copy"], result["features"]
             copies = features[kind == PLAIN]
             shifts = (features - copies[copy]) * result["gain"][:, None, None]
@@ -285,7 +284,7 @@ def tabulated(
         yield table
 
 
-def _means(position: int, result: Result, shifts: Array, copies: int) -> Means:
+def _means(position: int, result: Arrays, shifts: Array, copies: int) -> Means:
     """Give the rows of one map: those of two copies far apart, and of the other instruments that it had."""
     far_apart = np.isin(result["copy"], [position % copies, (position + copies // 2) % copies])
     kind = result["kind"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from skyscat.arrays import Array, PathLike
+from skyscat.arrays import Array, Arrays, PathLike
 from skyscat.errors import InputError, about
 from skyscat.io.output import FITS_ENDINGS, draft_beside, new_file, write_csv
 from skyscat.learn.nuisances import NUISANCES
@@ -19,7 +19,7 @@ from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline.reading import write_tables
 from skyscat.sphere import healpix
 from skyscat.work import memory
-from skyscat.work.runner import Result, write_from_any_rank
+from skyscat.work.shared import write_from_any_rank
 
 UNLIKE = 3.0  # the novelty, in deviations, beyond which a sample is unlike the training
 MANY_UNLIKE = 0.1  # of a map's cells; of the training's own kind, under 0.02 are flagged
@@ -202,7 +202,7 @@ class Verdicts:
 
 
 def fields_of(
-    results: list[Result], own: Sequence[str], cells: int | None, *, single: bool
+    results: list[Arrays], own: Sequence[str], cells: int | None, *, single: bool
 ) -> dict[str, Any]:
     """Stack what was found of each map into the fields of `Verdicts`, and a model's `own` arrays."""
     numbers = np.unique(np.concatenate([result["cells"] for result in results]))

@@ -13,7 +13,7 @@ from skyscat.io.stored import Choice
 from skyscat.pipeline.images import Layout, layout_of
 from skyscat.pipeline.stacks import Stack
 from skyscat.sphere.healpix import check_frame
-from skyscat.work.runner import file_digest
+from skyscat.work.digests import file_digest
 
 _LARGE_BYTES = 2**23  # of a file that takes milliseconds to hash, and to write: its time then shows a change
 

@@ -17,7 +17,7 @@ from skyscat.pipeline.skies import read_weights
 from skyscat.pipeline.sources import Opener, Reading, Source, content_of, maps_in, record_of
 from skyscat.sphere import healpix
 from skyscat.sphere.resampling import Pixels
-from skyscat.work.runner import digest
+from skyscat.work.digests import digest
 
 
 @dataclass(eq=False)

@@ -21,7 +21,7 @@ from skyscat.pipeline.files import Label, MapFile
 from skyscat.pipeline.images import read_field
 from skyscat.pipeline.skies import RanksFor, read_sky, unshared
 from skyscat.sphere import healpix
-from skyscat.work.runner import digest
+from skyscat.work.digests import digest
 
 Scalars: TypeAlias = "SkyMap | PathLike | ArrayLike | Sequence[SkyMap | PathLike]"
 Channels: TypeAlias = "Mapping[str, Scalars | Spin2]"

@@ -36,8 +36,9 @@ from skyscat.pipeline.sources import (
 from skyscat.pipeline.treatment import Treatment
 from skyscat.sphere import healpix
 from skyscat.work import ranks
+from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
-from skyscat.work.runner import digest, first_good
+from skyscat.work.runner import first_good
 
 _SIGNATURE_VALUES = 64  # of each array: enough to show that two ranks were given different maps
 

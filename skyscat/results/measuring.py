@@ -13,8 +13,8 @@ from skyscat.pipeline import Observation, Survey
 from skyscat.results.collecting import Collection
 from skyscat.results.result import Result
 from skyscat.work import Runner, ranks
+from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
-from skyscat.work.runner import digest
 from skyscat.work.threads import use_own_cores
 
 

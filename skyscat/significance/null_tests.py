@@ -17,9 +17,10 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.significance.verdict import LEVEL, NullTest, verdict_on
 from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.work import Runner
+from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
 from skyscat.work.ranks import World
-from skyscat.work.runner import Call, digest
+from skyscat.work.runner import Call
 
 DRAWS = 200  # a p-value of 0.05 is then known to ±0.015
 LEAST_SKIES = 4  # null ones: a mean and the sky that is left out leave fewer with next to no scatter

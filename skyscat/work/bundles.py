@@ -25,7 +25,7 @@ class Bundle(NamedTuple):
     note: object
 
 
-def pieces(arrays: Mapping[str, Array], note: object = None) -> Iterator[bytes | memoryview]:
+def streamed(arrays: Mapping[str, Array], note: object = None) -> Iterator[bytes | memoryview]:
     """Yield the bytes of a bundle, without copying a contiguous array."""
     layout, blocks, offset = [], [], 0
     for name, array in arrays.items():
@@ -70,8 +70,8 @@ def _checksum(header: bytes, blocks: list[Array]) -> bytes:
 
 
 def as_bytes(arrays: Mapping[str, Array]) -> bytes:
-    """Give a bundle in one piece."""
-    return b"".join(pieces({name: np.asarray(array) for name, array in arrays.items()}))
+    """Give a bundle whole."""
+    return b"".join(streamed({name: np.asarray(array) for name, array in arrays.items()}))
 
 
 def from_bytes(content: bytes) -> Arrays:

@@ -2,12 +2,9 @@
 
 import contextlib
 import functools
-import gzip
-import hashlib
 import itertools
 import json
-import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -15,11 +12,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from skyscat import __version__
-from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError, TooLargeError, about
+from skyscat.arrays import Arrays, PathLike
+from skyscat.errors import InputError, TooLargeError
 from skyscat.work import memory
 from skyscat.work.bundles import as_bytes, from_bytes
-from skyscat.work.mpi import launched_size
+from skyscat.work.digests import digest
 from skyscat.work.ranks import World, led
 from skyscat.work.threads import thread_count
 
@@ -27,7 +24,6 @@ ROUND_BYTES = 2**27  # of results that `Runner.stream` lets rank 0 receive at on
 _COPIES = 3  # of gathered results: as they arrive, stacked, and as a file
 _LEAST_BATCHES = 8  # for each thread, so that its worker is never long idle
 
-Result = dict[str, Array]
 Progress = Callable[[int, int], object]
 _T = TypeVar("_T")
 
@@ -38,7 +34,7 @@ class Task(Protocol):
     def key(self) -> str:
         """Give a `digest` of everything that the result depends on."""
 
-    def __call__(self) -> Result:
+    def __call__(self) -> Arrays:
         """Do the work."""
 
 
@@ -46,9 +42,9 @@ class Call(NamedTuple):
     """The `Task` that two functions make."""
 
     key: Callable[[], str]
-    work: Callable[[], Result]
+    work: Callable[[], Arrays]
 
-    def __call__(self) -> Result:
+    def __call__(self) -> Arrays:
         """Do the work."""
         return self.work()
 
@@ -60,32 +56,14 @@ class Batching(NamedTuple):
     prepare: Callable[[list[Any]], None] | None = None
 
 
-def digest(*parts: object) -> str:
-    """Hash arrays by their content, and anything else by its ``repr``."""
-    state = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            state.update(f"{part.dtype}{part.shape}".encode())
-            state.update(np.ascontiguousarray(part).data)
-        else:
-            state.update(f"{part!r};".encode())
-    return state.hexdigest()
-
-
-def file_digest(path: PathLike) -> str:
-    """Hash a file's content."""
-    with about(path), open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _size(result: Result) -> int:
+def _size(result: Arrays) -> int:
     return sum(np.asarray(array).nbytes for array in result.values())
 
 
-def _exchanged(world: World, results: dict[int, Result], *, everywhere: bool) -> dict[int, Result]:
+def _exchanged(world: World, results: dict[int, Arrays], *, everywhere: bool) -> dict[int, Arrays]:
     """Give the results of all ranks in order, on every rank or on rank 0 alone."""
     mine = {f"{index} {name}": array for index, result in results.items() for name, array in result.items()}
-    joined: dict[int, Result] = {}
+    joined: dict[int, Arrays] = {}
     for part in world.gather(as_bytes(mine), everywhere=everywhere):
         for key, array in from_bytes(part).items():
             index, name = key.split(" ", 1)
@@ -105,7 +83,7 @@ def _bar() -> Iterator[Progress]:
 class _Outcome(NamedTuple):
     """What came of one task: its result, or else the cause for which it was skipped."""
 
-    result: Result | None
+    result: Arrays | None
     reused: bool = False
     cause: str = ""
 
@@ -163,7 +141,7 @@ class Runner:
         world: World,
         count: int,
         task: Callable[[int], Task],
-        take: Callable[[int, Result], None],
+        take: Callable[[int, Arrays], None],
         batching: Batching | None = None,
     ) -> None:
         """Pass the result of each of this rank's tasks to `take`. A failure is raised on all ranks.
@@ -188,7 +166,7 @@ class Runner:
 
     def gather(
         self, world: World, count: int, task: Callable[[int], Task], *, everywhere: bool = True
-    ) -> dict[int, Result]:
+    ) -> dict[int, Arrays]:
         """Collect the results of all tasks.
 
         Parameters
@@ -208,9 +186,9 @@ class Runner:
             As soon as the first result shows that they would not all fit in memory.
 
         """
-        results: dict[int, Result] = {}
+        results: dict[int, Arrays] = {}
 
-        def take(index: int, result: Result) -> None:
+        def take(index: int, result: Arrays) -> None:
             if not results and (everywhere or world.rank == 0):
                 size = _COPIES * (count - 1) * _size(result)
                 memory.require(size, f"holding the results of {count} maps", "take fewer maps at a time")
@@ -220,7 +198,7 @@ class Runner:
         return results if world.size == 1 else _exchanged(world, results, everywhere=everywhere)
 
     def stream(
-        self, world: World, count: int, task: Callable[[int], Task], take: Callable[[int, Result], None]
+        self, world: World, count: int, task: Callable[[int], Task], take: Callable[[int, Arrays], None]
     ) -> None:
         """Pass the results of all ranks to `take` on rank 0, in order, while the job goes on.
 
@@ -238,7 +216,7 @@ class Runner:
         with self._job(world, count) as report:
             positions = range(min(world.size, count))
             while positions:
-                mine: dict[int, Result] = {}
+                mine: dict[int, Arrays] = {}
                 self._run(world, positions, task, mine.__setitem__, report, Batching())
                 results = _exchanged(world, mine, everywhere=False)
                 with world.together():
@@ -298,7 +276,7 @@ class Runner:
         world: World,
         positions: range,
         task: Callable[[int], Task],
-        take: Callable[[int, Result], None],
+        take: Callable[[int, Arrays], None],
         report: Callable[[int], object],
         batching: Batching,
     ) -> None:
@@ -387,28 +365,3 @@ def first_good(read: Callable[[int], _T], count: int, skip_bad: bool) -> _T:
         with contextlib.suppress(InputError):
             return read(index)
     return read(0)
-
-
-def write_from_any_rank(path: PathLike, write: Callable[..., None], *, overwrite: bool) -> None:
-    """Call ``write(path, overwrite=)``, but accept a file in which another rank has put the same.
-
-    So a script may save on one rank or on all, and each caller finds the file when this returns.
-    """
-    try:
-        write(path, overwrite=overwrite)
-    except InputError:
-        if launched_size() == 1 or not Path(path).is_file():
-            raise
-        with tempfile.TemporaryDirectory() as folder:
-            mine = Path(folder, Path(path).name)
-            write(mine, overwrite=False)
-            unpacked = gzip.decompress if mine.suffix == ".gz" else bytes  # gzip records the time
-            if unpacked(mine.read_bytes()) != unpacked(Path(path).read_bytes()):
-                raise
-
-
-def check_readable(paths: Sequence[PathLike]) -> None:
-    """Refuse a list with a missing file at once, not hours into the job."""
-    for path in paths:
-        with about(path):
-            Path(path).stat()

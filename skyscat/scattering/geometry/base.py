@@ -16,9 +16,7 @@ from skyscat.scattering.geometry import store
 from skyscat.scattering.kernels.tables import Partition, Patch, partition
 from skyscat.sphere.resampling import at_pixels
 
-CACHE_BYTES = (
-    2**30
-)  # of tables in memory; those that do not fit are mapped from disk when they are next needed
+CACHE_BYTES = 2**30  # of tables in memory; others are mapped from disk when they are next needed
 LEAST_SECONDS = 0.03  # of building, from which tables are worth a file
 _MAPPED_DISCOUNT = 64  # of tables in a mapped file, whose pages the system can drop by itself
 _DISK_BYTES_A_SECOND = 1e9  # tables that are built faster than this are not

@@ -100,7 +100,7 @@ def write(path: Path, tables: object) -> None:
         file = draft.open("xb")
         try:
             with file:
-                file.writelines(bundles.pieces(arrays, tree))
+                file.writelines(bundles.streamed(arrays, tree))
             draft.replace(path)
         except BaseException:
             draft.unlink(missing_ok=True)

@@ -35,9 +35,8 @@ _FUSABLE = ("contract",)
 Vectors: TypeAlias = Any  # a stack inside a kernel, whose arithmetic only Numba knows
 Intrinsic: TypeAlias = Callable[..., Vectors]
 Values: TypeAlias = Sequence[ir.Value]
-Typed: TypeAlias = (
-    tuple[Signature, Callable[..., ir.Value]] | None
-)  # and the code, unless the types do not fit
+# A signature and the code for it, or None if the types do not fit.
+Typed: TypeAlias = tuple[Signature, Callable[..., ir.Value]] | None
 
 _intrinsic: Callable[[Callable[..., Typed]], Intrinsic] = intrinsic(prefer_literal=True)
 
