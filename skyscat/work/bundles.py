@@ -1,7 +1,8 @@
 """Named arrays as bytes: for the work folder, for messages between ranks, and for tables that are mapped.
 
 A bundle is a line of JSON that lists the arrays, their bytes, and a checksum. No bundle outlives the
-version that wrote it. NumPy's .npz cannot be mapped, and takes 1 ms for a result that takes 0.1 ms here.
+version that wrote it. NumPy's .npz cannot be mapped: with it, a program that transforms one map
+of nside 1024 takes 3.0 s of processor time against 2.5 s, and each map's result 1 ms against 0.1 ms.
 """
 
 import json
