@@ -29,11 +29,12 @@ if TYPE_CHECKING:
 Operation: TypeAlias = Callable[[Any, Any], Array]
 NO_CHANNELS: Pair = ("", "")  # the one pair of a field that has no channels
 
-# The class that reads each kind of result. It is imported on use, since some need the kernels.
+# The function that makes each kind of result again from its arrays and its attributes, among which are the
+# coordinates that hold text. It is imported on use, since some need the kernels.
 CONTENTS = {
-    "scattering covariances": "skyscat.scattering.coefficients:Coefficients",
-    "scattering covariances of channels": "skyscat.scattering.channels:ChannelCoefficients",
-    "baseline statistics": "skyscat.baselines.statistics:Statistics",
+    "scattering covariances": "skyscat.scattering.coefficients:Coefficients._restored",
+    "scattering covariances of channels": "skyscat.scattering.channels:ChannelCoefficients._restored",
+    "baseline statistics": "skyscat.baselines.statistics:Statistics._restored",
 }
 
 
@@ -296,20 +297,14 @@ class Result(LabelledArrays):
         return Record(self.numpy().arrays, resamples, self._attributes() | labels)
 
     @classmethod
-    def _restored(cls, arrays: Arrays, attributes: Json) -> Self:
-        """Make a result again. `attributes` also has each coordinate that holds text.
-
-        The class that `CONTENTS` names does this, for every result of its content.
-        """
-        raise NotImplementedError
-
-    @classmethod
     def _from_record(cls, record: Record) -> Self:
         attributes = record.attributes
         labels = {key: tuple(attributes[key]) for key in ("names", "axis_names") if attributes.get(key)}
-        reader: type[Self] = pkgutil.resolve_name(CONTENTS[attributes["skyscat_content"]])
-        resamples = reader._restored(record.resamples, attributes) if record.resamples else None
-        result = reader._restored(record.arrays, attributes)
+        restore: Callable[[Arrays, Json], Self] = pkgutil.resolve_name(
+            CONTENTS[attributes["skyscat_content"]]
+        )
+        resamples = restore(record.resamples, attributes) if record.resamples else None
+        result = restore(record.arrays, attributes)
         return result._labelled(resamples, **labels, inputs=attributes.get("inputs"))
 
     def _changed(self, change: Callable[[str, Array], Array], **labels: object) -> Self:
