@@ -28,29 +28,33 @@ _COMMENTARY = ("COMMENT ", "HISTORY ", " " * 8)
 _NEEDS_DECODING = re.compile(r"BSCALE|BZERO|BLANK|GROUPS|ZIMAGE|ZTABLE|(TSCAL|TZERO|TNULL|TDIM)\d+")
 
 
-def mapped_hdu(stream: io.BufferedReader) -> Stored | None:
-    """Map the first HDU with data, or give None unless it is whole and needs no decoding."""
+def mapped_hdu(stream: io.BufferedReader) -> tuple[Stored | None, bool]:
+    """Map the first HDU with data, or give None unless it is whole and needs no decoding.
+
+    Also tell whether the file ends with it.
+    """
     if not stream.peek().startswith(b"SIMPLE  ="):
-        return None
+        return None, False
     try:
         content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError:  # some network file systems cannot be mapped
-        return None
+        return None, False
     header, start = _header(content, 0)
     if header.get("NAXIS") == 0:
         extension, start = _header(content, start)
         header = extension and header | extension
     row = _row_type(header)
     if row is None:
-        return None
+        return None, False
     count = header[f"NAXIS{header['NAXIS']}"]
     if not 0 < count * row.itemsize <= len(content) - start:
-        return None
+        return None, False
     rows = np.frombuffer(content, row, count, start)
+    is_last = len(content) - start - rows.nbytes < BLOCK_BYTES
     if not row.names:
-        return Stored(header, {"": Variable.of(rows, header.get("BUNIT"))})
+        return Stored(header, {"": Variable.of(rows, header.get("BUNIT"))}), is_last
     units = {name: header.get(f"TUNIT{number}") for number, name in enumerate(row.names, 1)}
-    return Stored(header, {name: Variable.of(rows[name], unit) for name, unit in units.items()})
+    return Stored(header, {name: Variable.of(rows[name], unit) for name, unit in units.items()}), is_last
 
 
 def _header(content: mmap.mmap, start: int) -> tuple[Header, int]:

@@ -1,22 +1,25 @@
 """Opening FITS files."""
 
+import functools
 import gzip
 import io
 import math
 import os
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.errors import InputError
+from skyscat.errors import InputError, listed
 from skyscat.io.fits_mapped import BLOCK_BYTES, IMAGE_TYPES, mapped_hdu
 from skyscat.io.healsparse_maps import healsparse_table
-from skyscat.io.stored import Choice, Header, Index, Stored, Variable, choose
+from skyscat.io.keywords import column_named, stokes_of
+from skyscat.io.stored import Choice, Header, Index, OpenFile, Stored, Variable, choose, find, split_brackets
 
 if TYPE_CHECKING:
     from astropy.io.fits import BinTableHDU, Column, ImageHDU
@@ -25,39 +28,83 @@ GZIP_SIGNATURE = b"\x1f\x8b"
 
 
 @contextmanager
-def open_fits(stream: io.BufferedReader, hdu: Choice) -> Iterator[Stored]:
-    """Open an HDU, by default the first with data. An empty primary HDU lends it its keywords."""
-    mapped = mapped_hdu(stream) if hdu is None else None
-    with nullcontext(mapped) if mapped else _by_astropy(stream, hdu) as stored:
-        sparse = stored.text("PIXTYPE") == "HEALSPARSE" and stored.text("EXTNAME") in ("COV", "SPARSE")
-        yield healsparse_table(stream.name) if sparse else stored
+def open_fits(stream: io.BufferedReader, hdu: Choice) -> Iterator[OpenFile]:
+    """Open a file, or the one HDU that `hdu` names. An empty primary HDU lends the others its keywords."""
+    with ExitStack() as stack:
+        parsed = functools.cache(lambda: stack.enter_context(_by_astropy(stream, hdu)))
+        mapped, is_alone = mapped_hdu(stream) if hdu is None else (None, False)
+        first = mapped or next(parsed()(), None)
+        if first is None:
+            raise InputError("has no data, or is cut short" if hdu is None else f"HDU {hdu} has no data")
+        if first.text("PIXTYPE") == "HEALSPARSE" and first.text("EXTNAME") in ("COV", "SPARSE"):
+            yield healsparse_table(stream.name)
+        else:
+            yield _Hdus(replace(first, key=""), lambda: [first] if is_alone else list(parsed()()))
+
+
+@dataclass(frozen=True)
+class _Hdus:
+    """The first HDU with data, and a way to list `every` one, for a name that the first does not know."""
+
+    first: Stored
+    every: Callable[[], list[Stored]]
+
+    keys: ClassVar[list[str]] = []
+
+    def select(self, field: Choice) -> Stored:
+        """Find the HDU that has a field's name, or a column or a Stokes parameter of that name."""
+        name, within = split_brackets(field)
+        if field is None or not name[:1].isalpha() or column_named(self.first, name):
+            return self.first.select(field)
+        hdus = self.every()
+        named = [hdu for hdu in hdus if find([hdu.key, hdu.text("EXTNAME")], name)]
+        found = named or [hdu for hdu in hdus if column_named(hdu, name) is not None]
+        if len(found) > 1:
+            raise InputError(f"{name} fits several HDUs; choose one of {listed([hdu.key for hdu in found])}")
+        if not found and len(hdus) > 1 and len(self.first.shape) < 3:  # a cube's planes may have names
+            names = [*self.first.columns, *(f"the HDU {hdu.text('EXTNAME') or hdu.key}" for hdu in hdus)]
+            raise InputError(f"there is no field {name}; the file has {listed(names)}")
+        if not found:
+            return self.first.select(field)
+        (hdu,) = found
+        if hdu.columns and not named:
+            return hdu.select(field)
+        # Beside the Stokes parameter for which a table is named lie its hits and errors.
+        column = within or column_named(hdu, stokes_of(name).letter) or None
+        return replace(hdu, key=hdu.text("EXTNAME") or hdu.key, field=column)
 
 
 @contextmanager
-def _by_astropy(stream: io.BufferedReader, hdu: Choice) -> Iterator[Stored]:
+def _by_astropy(stream: io.BufferedReader, choice: Choice) -> Iterator[Callable[[], Iterator[Stored]]]:
+    """Give a function that yields the chosen HDU, or else each that has data."""
     from astropy.io import fits
     from astropy.utils.exceptions import AstropyWarning
 
     is_packed = not stream.peek().startswith(b"SIMPLE")
     unpacked = _LazyGzip(fileobj=stream) if stream.peek().startswith(GZIP_SIGNATURE) else None
+    opened: list[BinTableHDU | ImageHDU] = []
+
+    def hdus() -> Iterator[Stored]:
+        for position, hdu in enumerate(file):
+            if hdu.size and chosen in (None, position):
+                if not is_packed:
+                    _check_length(stream, hdu)
+                opened.append(hdu)
+                header = ({} if file[0].size else _keywords(file[0])) | _keywords(hdu)
+                variables = {"": _image(hdu, header, bool(unpacked))} if hdu.is_image else _columns(hdu)
+                yield Stored(header, variables, key=f"HDU{position}")
+
     with (
         warnings.catch_warnings(action="ignore", category=AstropyWarning),
         fits.open(unpacked or stream) as file,
     ):
-        if hdu is None:
-            found = next((candidate for candidate in file if candidate.size), None)
-        else:
-            names = [candidate.name or str(position) for position, candidate in enumerate(file)]
+        chosen = None
+        if choice is not None:
+            names = [hdu.name or str(position) for position, hdu in enumerate(file)]
             names = [name if name not in names[:i] else str(i) for i, name in enumerate(names)]
-            found = file[names.index(choose(names, hdu, "HDU"))]
-        if found is None or not found.size:
-            raise InputError("has no data, or is cut short" if hdu is None else f"HDU {hdu} has no data")
-        if not is_packed:
-            _check_length(stream, found)
-        header = ({} if file[0].size else _keywords(file[0])) | _keywords(found)
-        variables = {"": _image(found, header, bool(unpacked))} if found.is_image else _columns(found)
-        yield Stored(header, variables)
-        if unpacked and "data" in vars(found):  # the values were read
+            chosen = names.index(choose(names, choice, "HDU"))
+        yield hdus
+        if unpacked and any("data" in vars(hdu) for hdu in opened):  # values were read
             unpacked.verify()
 
 

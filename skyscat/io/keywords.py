@@ -9,7 +9,7 @@ import numpy as np
 
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError
-from skyscat.io.stored import Header, Stored
+from skyscat.io.stored import Choice, Header, Stored, find
 from skyscat.sphere import healpix
 from skyscat.sphere.healpix import frame_named
 from skyscat.sphere.resampling import DEEPEST
@@ -33,7 +33,8 @@ _FRAME_WORDS = ("galactic", "icrs", "equatorial", "celestial", "ecliptic")  # af
 _FRAME_KEYWORDS = ("COORDSYS", "FRAME", "COORD", "SKYCOORD")
 _LONGITUDES = ("RA--", "GLON", "ELON")
 _STOKES = re.compile(
-    r"((?P<prefix>.+)_(?=[QU]_STOKES$)|STOKES_?)?(?P<letter>[IQUT]|TEMPERATURE)([_-]STOKES|[_-]POLARI[SZ]ATION)?"
+    r"((?P<prefix>.+)_(?=[QU]_STOKES$)|STOKES[_ -]?)?(?P<letter>[IQUT]|TEMPERATURE)"
+    r"([_-]STOKES|[_-]POLARI[SZ]ATION)?"
     r"(?P<ending>_INP|_ML|_MEAN)?",  # Planck's inpainted, maximum-likelihood and mean maps
     re.IGNORECASE,
 )
@@ -208,6 +209,26 @@ def stokes_of(name: str) -> Stokes:
     return Stokes(
         match["letter"][0].upper().replace("T", "I"), match["prefix"] or f"P{match['ending'] or ''}"
     )
+
+
+def stokes_in(stored: Stored, column: str) -> Stokes:
+    """Tell a column's Stokes parameter, or with "" an array's. The header speaks for the first column.
+
+    The HDU's name comes first, since healpy calls any lone column T.
+    """
+    indices = index_columns(stored)
+    is_first = column == next((name for name in stored.variables if name not in indices), None)
+    names = (stored.text("EXTNAME"), column or stored.key, stored.text("STOKES")) if is_first else (column,)
+    return next((stokes for stokes in map(stokes_of, names) if stokes.letter), Stokes())
+
+
+def column_named(stored: Stored, field: Choice) -> str | None:
+    """Find a column by its name, or by the letter of the Stokes parameter that it alone holds."""
+    if (column := find(stored.columns, field)) or str(field).strip().upper() not in ("I", "Q", "U"):
+        return column
+    letter = str(field).strip().upper()
+    holders = [name for name in stored.variables if stokes_in(stored, name).letter == letter]
+    return holders[0] if len(holders) == 1 else None
 
 
 class Qualified(NamedTuple):

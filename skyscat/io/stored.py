@@ -222,11 +222,18 @@ def choose(names: Sequence[str], field: Choice, what: str = "field") -> str:
     raise InputError(f"there is no {what} {wanted}; the file has {listed(names) or 'none'}")
 
 
+def split_brackets(field: Choice) -> tuple[str, str | None]:
+    """Split "name[within]"."""
+    match = _BRACKETED.fullmatch(str(field).strip())
+    return (match["name"], match["within"]) if match else (str(field).strip(), None)
+
+
 def choose_within(names: Sequence[str], field: Choice, what: str = "field") -> tuple[str, Choice]:
     """Give one of `names`, and the choice within it: that in brackets, or all of `field` for a lone name."""
     if field is not None and find(names, field) is None:
-        if match := _BRACKETED.fullmatch(str(field).strip()):
-            return choose(names, match["name"], what), match["within"]
+        name, within = split_brackets(field)
+        if within is not None:
+            return choose(names, name, what), within
         if len(names) == 1:
             return names[0], field
     return choose(names, field, what), None

@@ -7,6 +7,7 @@ say; or else as its shape suggests. Along every other axis, one map follows anot
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -187,7 +188,7 @@ class Stack:
     def _chosen(self, field: Choice) -> Plane:
         if find(self._indices, field) and self.stored.columns:
             raise InputError(f"{field} holds pixel numbers, not a field; the file has {listed(self.columns)}")
-        field = self._spelled_out(field)
+        field = keywords.column_named(self.stored, field) or field
         column, within = choose_within(self.columns, field) if self.stored.columns else ("", field)
         axes, named = self._axes(column), self.stored[column].labels
         if within is None and axes:
@@ -204,16 +205,9 @@ class Stack:
             raise InputError(f"{field} gives {len(words)} positions, and the maps lie along {len(axes)} axes")
         return self._plane(column, choose_plane(self._count(column), words[0]))
 
-    def _spelled_out(self, field: Choice) -> Choice:
-        """Let "Q" stand for the one column that holds Stokes Q, whatever the survey calls it; I and U too."""
-        letter = str(field).strip().upper()
-        holders = [name for name in self.columns if keywords.stokes_of(name).letter == letter]
-        return holders[0] if len(holders) == 1 and not find(self.columns, field) else field
-
     def stokes(self, plane: Plane) -> Stokes:
         """Tell a map's Stokes parameter, by a label of its stack, by its name or by the header."""
-        stated = self.stored.text("STOKES") if plane.column == self.columns[0] else ""
-        found = map(keywords.stokes_of, (*plane.labels, plane.column or self.stored.key, stated))
+        found = *map(keywords.stokes_of, plane.labels), keywords.stokes_in(self.stored, plane.column)
         letter, pair = next((stokes for stokes in found if stokes.letter), Stokes())
         band = [label for label in plane.labels if not keywords.stokes_of(label).letter]
         return Stokes(letter, "_".join([pair, *band])) if letter else Stokes()
@@ -294,7 +288,12 @@ def _every_map(file: OpenFile) -> list[Place]:
         raise next(iter(others.values()))
     if others:
         remark(f"arrays that are not maps were left out: {listed(list(others))}")
-    return places or _places(file, None)
+    places = places or _places(file, None)
+    letters = {stack.stokes(plane).letter for stack, plane in places}
+    for letter in "" if file.keys or {"Q", "U"} <= letters else sorted({"I", "Q", "U"} - letters):
+        with suppress(InputError):  # another HDU may hold it
+            places += _places(file, letter)
+    return places
 
 
 def _paired(places: list[Place]) -> dict[str, list[Place]]:

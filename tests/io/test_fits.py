@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from survey_files import NESTED, NOISE, NSIDE, REGION, assert_lists, patch, peak_bytes, read_mask_for, table
 
-from skyscat import SkyMap, read_field, read_map, read_mask, write_map
+from skyscat import InputError, SkyMap, read_field, read_map, read_maps, read_mask, write_map
 from skyscat.io.containers import open_stored
 
 
@@ -105,3 +105,37 @@ def test_both_ways_of_reading_fits_give_one_header(data):
             remarks = ("", "COMMENT", "HISTORY")
             ours, theirs = ({k: v for k, v in s.header.items() if k not in remarks} for s in (mapped, parsed))
             assert (ours, mapped.shape, mapped.columns) == (theirs, parsed.shape, parsed.columns)
+
+
+@pytest.mark.parametrize("path", ["iqu.fits", "iqu.fits.gz"])
+@pytest.mark.parametrize("layout", ["cut sky", "named HDUs", "named columns"])
+def test_stokes_parameters_in_separate_hdus(layout, path):
+    pixels, hdus = REGION if layout == "cut sky" else np.arange(NOISE.shape[1]), [fits.PrimaryHDU()]
+    for name, values in zip(("TEMPERATURE", "Q_POLARISATION", "U_POLARISATION"), NOISE, strict=False):
+        columns = {
+            "cut sky": {"PIXEL": pixels, "SIGNAL": values[pixels], "N_OBS": 1 + 0 * pixels},
+            "named HDUs": {"T": values},  # as healpy calls any lone column
+            "named columns": {name: values},
+        }[layout]
+        hdus.append(fits.BinTableHDU(Table(columns), name="" if layout == "named columns" else name))
+        hdus[-1].header.update(NESTED)
+    fits.HDUList(hdus).writeto(path)
+    for maps in read_maps(path), read_maps(path, list("IQU")), read_maps(path, {"T": "I", "P": ("Q", "U")}):
+        found = maps["T"].listed, maps["P"].q.listed, maps["P"].u.listed
+        assert_array_equal(found, NOISE[:3, pixels])
+    for field in "U", "u_polarisation", "HDU3":
+        assert_array_equal(read_map(path, field=field).listed, NOISE[2, pixels])
+    assert list(read_maps(path, hdu=1))[1:] == ["N_OBS"] * (layout == "cut sky")
+
+
+def test_images_are_chosen_by_their_hdus():
+    images = NOISE.reshape(6, 48, 64)
+    named = zip([*images[1:4], images[4:]], ["STOKES Q", "SCI", "SCI", "CUBE"], strict=True)
+    hdus = [fits.ImageHDU(image, name=name) for image, name in named]
+    fits.HDUList([fits.PrimaryHDU(images[0]), *hdus]).writeto("many.fits")
+    for field, image in zip([None, "Q", "HDU2", "hdu3", "CUBE[0]", "CUBE[1]"], images, strict=True):
+        assert_array_equal(read_field("many.fits", field=field), image)
+    with pytest.raises(InputError, match="SCI fits several HDUs; choose one of HDU2, HDU3"):
+        read_field("many.fits", field="SCI")
+    with pytest.raises(InputError, match="no field U; .*the HDU STOKES Q"):
+        read_field("many.fits", field="U")
