@@ -11,11 +11,10 @@ import numpy as np
 
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError
+from skyscat.maps import regridding
 from skyscat.maps.missing import present_in, where_seen
 from skyscat.maps.units import converted
-from skyscat.maps.weights import rotated_weights
-from skyscat.sphere import healpix, resampling
-from skyscat.sphere.resampling import Pixels
+from skyscat.sphere import healpix
 from skyscat.work import memory
 from skyscat.work.ranks import ALONE, DEALT_NSIDE, World
 from skyscat.work.threads import blockwise
@@ -282,7 +281,9 @@ class Field:
             raise InputError(f"nside {own} is too coarse to be brought to nside {nside}")
         if nside == own:
             return self
-        coarse = [_degraded(channel, self.grid, nside, weighted) for channel in self._seen().channels]
+        coarse = [
+            regridding.degraded(channel, self.grid, nside, weighted) for channel in self._seen().channels
+        ]
         channels, pixels = zip(*coarse, strict=True)
         grid = dataclasses.replace(self.grid, shape=(healpix.count(nside),), pixels=pixels[0])
         return Field(grid, channels)
@@ -295,7 +296,9 @@ class Field:
         if any(tensor is not None for channel in self.channels for tensor in channel.tensors):
             raise InputError("tensors cannot be turned into another frame")
         field, turn = self.gathered().nested()._seen(), healpix.rotation(own, frame)
-        channels, pixels = zip(*(_rotated(c, field.grid, turn) for c in field.channels), strict=True)
+        channels, pixels = zip(
+            *(regridding.rotated(c, field.grid, turn) for c in field.channels), strict=True
+        )
         return Field(dataclasses.replace(field.grid, frame=frame, pixels=pixels[0]), channels)
 
     def _seen(self) -> "Field":
@@ -378,40 +381,6 @@ def product_of(*weights: Array | None) -> Array | None:
 
 def _in_words(spins: Mapping[str, int]) -> str:
     return ", ".join(f"{name or 'one field'}{' of spin 2' * bool(spin)}" for name, spin in spins.items())
-
-
-def _degraded(channel: Channel, grid: Grid, nside: int, weighted: bool) -> tuple[Channel, Array | None]:
-    """Average a channel down, and give its new pixels."""
-    components, pixels, own = channel.components, grid.pixels, grid.sphere_nside
-    if channel.spin:
-        q, u = components
-        aligned = resampling.aligned_to_parents(q + 1j * u, pixels, own, nside, grid.span.start)
-        components = aligned.real, aligned.imag
-    means, parents = zip(*(resampling.averaged(part, pixels, own, nside) for part in components), strict=True)
-    each = (own // nside) ** 2
-    if not weighted:
-        weights = None
-    elif pixels is None:
-        weights = resampling.by_parents(lambda children: children.mean(axis=1), channel.footprint, each)
-    else:
-        weights = np.add.reduceat(channel.footprint, np.searchsorted(pixels, parents[0] * each)) / each
-    return dataclasses.replace(channel, components=means, weights=weights), parents[0]
-
-
-def _rotated(channel: Channel, grid: Grid, turn: Array) -> tuple[Channel, Array | None]:
-    """Turn a channel, which may be a batch, and give its new pixels."""
-    nside, weights = grid.sphere_nside, channel.weights
-    values = channel.components[0] + 1j * channel.components[1] if channel.spin else channel.components[0]
-    turned = [resampling.rotated(one, grid.pixels, nside, turn) for one in values.reshape(-1, len(grid.held))]
-    maps, (pixels, *_) = zip(*turned, strict=True)
-    values = np.reshape(maps, (*values.shape[:-1], -1))
-    if weights is not None:
-        wanted = grid.span if pixels is None else pixels
-        weights = np.apply_along_axis(
-            lambda one: rotated_weights(Pixels(one, grid.pixels, nside), nside, wanted, turn), -1, weights
-        )
-    components = (values.real, values.imag) if channel.spin else (values,)
-    return dataclasses.replace(channel, components=components, weights=weights), pixels
 
 
 def _spread(array: Array, places: Array, size: int, outside: float) -> Array:

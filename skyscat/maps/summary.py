@@ -6,7 +6,6 @@ that looks only at a summary therefore decides alike on every rank.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -101,45 +100,3 @@ def _has_run(flags: Array, axis: int, length: int) -> bool:
     for step in 2 ** np.arange(length.bit_length() - 1):
         runs = runs[step:] & runs[:-step]
     return bool(runs.any())
-
-
-class WeightSummary(NamedTuple):
-    """One mask. If it holds a NaN, its range is infinite.
-
-    Attributes
-    ----------
-    low, high
-        The least and the greatest of the weights and of zero.
-    faintest
-        The least positive weight.
-    total, square
-        The sum of the positive weights, and of their squares.
-
-    """
-
-    low: float
-    high: float
-    faintest: float = math.inf
-    total: float = 0.0
-    square: float = 0.0
-
-    @classmethod
-    def of(cls, mask: Array, ranks: World = ALONE) -> "WeightSummary":
-        """Summarise a mask, of which each of the `ranks` passes its part."""
-        low, high, faintest, total, square = pooled(cls._of_block, ranks, mask.reshape(-1)).tolist()
-        return cls(min(low), max(high), min(faintest), sum(total), sum(square))
-
-    @classmethod
-    def _of_block(cls, block: Array) -> "WeightSummary":
-        low, high = float(block.min(initial=0)), float(block.max(initial=0))
-        if math.isnan(low):
-            return cls(-math.inf, math.inf)
-        if not high:
-            return cls(low, high)
-        is_positive = block > 0
-        count = np.count_nonzero(is_positive)
-        if np.count_nonzero(block == high) == count:  # as in most blocks of most masks
-            return cls(low, high, high, count * high, count * high * high)
-        positive = block[is_positive]
-        square = np.einsum("i,i", positive, positive, dtype=float)
-        return cls(low, high, float(positive.min()), float(positive.sum(dtype=float)), float(square))

@@ -1,13 +1,15 @@
 """The weights that a mask gives: which of them count, and how they pass to other pixels of the sphere."""
 
+import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.maps.missing import without_markers
-from skyscat.maps.summary import HUGE, WeightSummary
+from skyscat.maps.summary import HUGE, pooled
 from skyscat.sphere import healpix, resampling
 from skyscat.sphere.resampling import Pixels
 from skyscat.work.ranks import ALONE, World
@@ -19,6 +21,48 @@ _NEGLIGIBLE = 1e-3
 # Of the greatest weight. Cutting off a step's spectrum makes it ring 9% below zero, and up to 22% beside a
 # strip so narrow that it becomes a sinc.
 _OVERSHOOT = 0.25
+
+
+class WeightSummary(NamedTuple):
+    """One mask. If it holds a NaN, its range is infinite.
+
+    Attributes
+    ----------
+    low, high
+        The least and the greatest of the weights and of zero.
+    faintest
+        The least positive weight.
+    total, square
+        The sum of the positive weights, and of their squares.
+
+    """
+
+    low: float
+    high: float
+    faintest: float = math.inf
+    total: float = 0.0
+    square: float = 0.0
+
+    @classmethod
+    def of(cls, mask: Array, ranks: World = ALONE) -> "WeightSummary":
+        """Summarise a mask, of which each of the `ranks` passes its part."""
+        low, high, faintest, total, square = pooled(cls._of_block, ranks, mask.reshape(-1)).tolist()
+        return cls(min(low), max(high), min(faintest), sum(total), sum(square))
+
+    @classmethod
+    def _of_block(cls, block: Array) -> "WeightSummary":
+        low, high = float(block.min(initial=0)), float(block.max(initial=0))
+        if math.isnan(low):
+            return cls(-math.inf, math.inf)
+        if not high:
+            return cls(low, high)
+        is_positive = block > 0
+        count = np.count_nonzero(is_positive)
+        if np.count_nonzero(block == high) == count:  # as in most blocks of most masks
+            return cls(low, high, high, count * high, count * high * high)
+        positive = block[is_positive]
+        square = np.einsum("i,i", positive, positive, dtype=float)
+        return cls(low, high, float(positive.min()), float(positive.sum(dtype=float)), float(square))
 
 
 def as_weights(mask: Array, axes: int | None = None, ranks: World = ALONE) -> Array:
