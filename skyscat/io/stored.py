@@ -13,6 +13,7 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, listed
 from skyscat.maps.missing import as_floats
+from skyscat.maps.units import stated_unit
 from skyscat.sphere.resampling import Pixels
 from skyscat.work import memory
 
@@ -46,6 +47,9 @@ class Variable:
     unit: str | None = None
     null: float | None = None
     labels: Mapping[int, Sequence[str]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "unit", stated_unit(self.unit))
 
     @classmethod
     def of(cls, array: Array, unit: str | None = None) -> "Variable":

@@ -165,7 +165,8 @@ def compare(
         if nside := first.grid.nside:
             cells = cells or usual_cells(nside)
         rivals, left_out = _rivals(descriptors, first, cells)
-        instrument = Instrument.of({"beam": beam, "noise": noise}, exact, first.grid, reading.nest)
+        given = {"beam": beam, "noise": noise, "exact": exact}
+        instrument = Instrument.of(given, first.grid, reading.nest, first.units.values())
         masking = survey.shared[0].record()
     if instrument.noise.high or any(descriptor.amplitude for descriptor in descriptors.values()):
         survey = survey.in_units(first.units)
@@ -192,7 +193,7 @@ def compare(
         "nside": survey.treatment.nside,
         "transform": treatment.transform,
     }
-    inputs |= {"beam": beam, "noise": noise if instrument.noise.depth is None else "a map", "exact": exact}
+    inputs |= given | instrument.stated | ({} if instrument.noise.depth is None else {"noise": "a map"})
     inputs |= {"cells": cells, "method": method, "pca": pca, "skipped": list(runner.skipped.values())}
     inputs["descriptors"] = {score.name: repr(score.descriptor) for score in scores}
     return Comparison(classes, scores, left_out, cells, table.evened, inputs)

@@ -21,7 +21,7 @@ from skyscat.learn.judging import Judging, NewMap
 from skyscat.learn.measuring import Sampler, seed_of
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
-from skyscat.learn.nuisances import Instrument, NoiseLike, Range
+from skyscat.learn.nuisances import Beam, Instrument, NoiseLike, Range
 from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import Regression
 from skyscat.learn.shifts import CUT, TOLERATED, WIDE, Response
@@ -29,6 +29,7 @@ from skyscat.learn.table import Table, tabulated
 from skyscat.learn.verdicts import fields_of
 from skyscat.maps.fields import Field, Grid
 from skyscat.maps.skymap import SkyMap
+from skyscat.maps.units import in_unit
 from skyscat.pipeline import MapFile, Masking, Reading, Survey, Treatment, as_masking, is_one_map
 from skyscat.results.descriptor import Descriptor
 from skyscat.results.estimator import Estimator
@@ -195,10 +196,11 @@ class SkyModel(Estimator, Generic[Learnt]):
         own = self._own_contents()
         coordinates = {**own.coordinates, "feature": ("feature", np.array(self.feature_names_))}
         own = own._replace(coordinates=coordinates)
-        return storage.model_contents(self.CONTENT, self.get_params(deep=False), vars(self), own)
+        parameters = self.get_params(deep=False) | {"min_scale": self.min_scale_on(self.grid_)}
+        return storage.model_contents(self.CONTENT, parameters, vars(self), own)
 
     def _training_survey(self, maps: Any, mask: Any, masks: Any, reading: Reading | None) -> Survey:
-        if not 0 < self.min_sky <= 1 or not 0 <= (self.min_scale or 0) < math.inf:
+        if not 0 < self.min_sky <= 1 or not 0 <= (in_unit(self.min_scale, None) or 0) < math.inf:
             raise InputError("min_sky must be above 0 and at most 1, and min_scale must be zero or more")
         descriptor = ScatCov() if self.descriptor is None else self.descriptor
         if not isinstance(descriptor, tuple(WRAPPERS.values())):
@@ -212,12 +214,17 @@ class SkyModel(Estimator, Generic[Learnt]):
         stated = (nest for nest in (reading.nest, self.nest, descriptor.nest) if nest is not None)
         return dataclasses.replace(reading, nest=next(stated, None))
 
-    def _first_scale(self, wavelengths: Array, sphere: bool) -> int:
+    def min_scale_on(self, grid: Grid) -> float | None:
+        """Give `min_scale` in arcminutes, or off the sphere in pixels."""
+        with about("min_scale"):
+            return in_unit(self.min_scale, Beam().unit(grid))
+
+    def _first_scale(self, wavelengths: Array, grid: Grid) -> int:
         """Give the first scale that `min_scale` leaves."""
-        sizes, unit = (wavelengths * 60, "arcmin") if sphere else (wavelengths, "pixels")
-        if sizes[-1] < (self.min_scale or 0):
-            raise InputError(f"min_scale leaves no scale: the largest is {sizes[-1]:.0f} {unit}")
-        return int((sizes < (self.min_scale or 0)).sum())
+        sizes, least = wavelengths * (60 if grid.nside else 1), self.min_scale_on(grid) or 0
+        if sizes[-1] < least:
+            raise InputError(f"min_scale leaves no scale: the largest is {sizes[-1]:.0f} {Beam().unit(grid)}")
+        return int((sizes < least).sum())
 
     def _fit(
         self,
@@ -237,8 +244,8 @@ class SkyModel(Estimator, Generic[Learnt]):
             grid = Grid(survey.geometry, first.grid.shape)
             descriptor = (self.descriptor or ScatCov()).resolved(grid, self.cells)
             features = descriptor.table(grid, self.cells, first.spins)
-            first_scale = self._first_scale(features.wavelengths, bool(grid.nside))
-            instrument = Instrument.of(parameters, self.exact, first.grid, survey.reading.nest)
+            first_scale = self._first_scale(features.wavelengths, grid)
+            instrument = Instrument.of(parameters, first.grid, survey.reading.nest, first.units.values())
             mask, masking = _shared_mask(survey.shared[0], came_on), survey.shared[0].record()
         world.agree(digest(instrument.noise.low, instrument.noise.high), "noise")
         if descriptor.amplitude or instrument.noise.high:

@@ -7,7 +7,7 @@ model has a parameter of its name, is tolerated beyond that, and is read from th
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import ClassVar, Self, TypeAlias
@@ -16,12 +16,13 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from skyscat.arrays import Array, PathLike
+from skyscat.arrays import Array, Json, PathLike
 from skyscat.errors import InputError, about, check_choice
 from skyscat.learn.deviations import white_noise_of
 from skyscat.maps.fields import Channel, Field, Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.smoothing import smoothed
+from skyscat.maps.units import converted, in_unit
 from skyscat.pipeline import as_field
 from skyscat.sphere import healpix
 from skyscat.sphere.resampling import averaged
@@ -51,6 +52,8 @@ class Nuisance(ABC):
         The square of that amount is measured up to this share either side of its nominal value.
     trial
         Likewise, the most that is added in the trial that a comparison puts each descriptor to.
+    stated
+        The level or the range that the user gave, as plain numbers.
 
     """
 
@@ -64,15 +67,18 @@ class Nuisance(ABC):
 
     low: float = 0.0
     high: float = 0.0
+    stated: Range = None
 
     @classmethod
-    def of(cls, given: NoiseLike, grid: Grid, nest: bool | None) -> Self:
-        """Check a model's parameter. `nest` is the ordering of a map that states none."""
-        ends = np.ravel(0 if given is None else given).tolist()  # type: ignore[arg-type]
+    def of(cls, given: NoiseLike, grid: Grid, nest: bool | None, unit: str | None) -> Self:
+        """Check a model's parameter. `nest` is the ordering of a map that states none, `unit` the maps'."""
+        with about(cls.name):
+            stated = in_unit(given, unit)
+        ends = np.ravel(0 if stated is None else stated).tolist()
         numbers = len(ends) in (1, 2) and all(isinstance(end, Real) for end in ends)
         if not numbers or not 0 <= ends[0] <= ends[-1] < math.inf:
             raise InputError(f"{cls.name} must be zero or more, or a range from low to high, not {given!r}")
-        return cls(ends[0] / cls.size(grid), ends[-1] / cls.size(grid))
+        return cls(ends[0] / cls.size(grid), ends[-1] / cls.size(grid), stated)
 
     @staticmethod
     def size(grid: Grid) -> float:
@@ -135,6 +141,10 @@ class Beam(Nuisance):
 
     _READABLE = 3.5  # either side of the training's: a finer map should have been averaged down
 
+    @classmethod
+    def of(cls, given: NoiseLike, grid: Grid, nest: bool | None, unit: str | None) -> Self:  # noqa: D102
+        return super().of(given, grid, nest, cls().unit(grid))
+
     @staticmethod
     def size(grid: Grid) -> float:
         """Give the size of a pixel in arcminutes, or off the sphere 1."""
@@ -179,14 +189,14 @@ class Noise(Nuisance):
     pixels: Array | None = None
 
     @classmethod
-    def of(cls, given: NoiseLike, grid: Grid, nest: bool | None) -> Self:
+    def of(cls, given: NoiseLike, grid: Grid, nest: bool | None, unit: str | None) -> Self:
         """Check a level, a range, or a map of the deviation in each pixel."""
         if not _is_depth_map(given):
-            return super().of(given, grid, nest)
+            return super().of(given, grid, nest, unit)
         with about("the map of noise"):
-            deviations, pixels = _noise_on(grid, given, nest)
+            deviations, pixels = _noise_on(grid, given, nest, unit)
         rms = math.sqrt(np.nanmean(deviations**2))
-        return cls(rms, rms, deviations / rms, pixels)
+        return cls(rms, rms, None, deviations / rms, pixels)
 
     @staticmethod
     def scale(deviation: float) -> float:  # noqa: D102
@@ -236,10 +246,16 @@ class Instrument:
     exact: bool = True
 
     @classmethod
-    def of(cls, parameters: Mapping[str, NoiseLike], exact: bool, grid: Grid, nest: bool | None) -> Self:
-        """Check those of a model's `parameters` that name a nuisance."""
-        check_choice("exact", exact, (True, False))
-        return cls(tuple(kind.of(parameters.get(kind.name), grid, nest) for kind in NUISANCES), exact)
+    def of(cls, parameters: Json, grid: Grid, nest: bool | None, units: Iterable[str | None] = ()) -> Self:
+        """Check those of a model's `parameters` that name a nuisance, and "exact". `units` are the maps'."""
+        check_choice("exact", exact := parameters["exact"], (True, False))
+        unit = " and ".join(sorted({*filter(None, units)})) or None  # nothing converts to two at once
+        return cls(tuple(kind.of(parameters.get(kind.name), grid, nest, unit) for kind in NUISANCES), exact)
+
+    @property
+    def stated(self) -> dict[str, Range]:
+        """The model's parameters as plain numbers, with None for a map."""
+        return {nuisance.name: nuisance.stated for nuisance in self.nuisances}
 
     @property
     def noise(self) -> Noise:
@@ -289,16 +305,18 @@ class Instrument:
 
 def _is_depth_map(noise: NoiseLike) -> bool:
     """Tell a map of noise from a level or a range."""
-    return isinstance(noise, SkyMap | str | os.PathLike) or np.size(noise) > 2  # type: ignore[arg-type]
+    return isinstance(noise, SkyMap | str | os.PathLike) or np.size(in_unit(noise, None)) > 2
 
 
-def _noise_on(grid: Grid, noise: NoiseLike, nest: bool | None) -> tuple[Array, Array | None]:
+def _noise_on(
+    grid: Grid, noise: NoiseLike, nest: bool | None, unit: str | None
+) -> tuple[Array, Array | None]:
     """Bring a map of the noise in each of its own pixels to a grid's resolution, and give its pixels too.
 
     A missing pixel is not observed.
     """
     field = as_field(noise, grid.geometry, nest=nest, keep_zeros=True).nested().hidden()  # type: ignore[arg-type]
-    values = field.scalar.components[0].astype(float)
+    values = converted(field.scalar.components[0].astype(float), field.scalar.unit, unit)
     if (values < 0).any() or not (values > 0).any():
         raise InputError("must hold the deviation in each pixel, none negative and not all zero")
     if None not in (grid.frame, field.grid.frame) and field.grid.frame != grid.frame:

@@ -99,12 +99,12 @@ def model_contents(
     """Lay out a model: its parameters, its `learnt` attributes, and what is its kind's `own`."""
     variables = {**own.variables, "grid_offset": (("band", "feature"), learnt["offsets_"])}
     parameters = {name: value for name, value in parameters.items() if name not in ("descriptor", "mpi")}
+    parameters |= learnt["instrument_"].stated
     noise = learnt["instrument_"].noise
     if noise.depth is not None:
         variables["noise"] = ("noise_z", "noise_y", "noise_x")[-noise.depth.ndim :], noise.depth * noise.low
         if noise.pixels is not None:
             variables["noise_pixel"] = ("noise_x",), noise.pixels, {}, {"zlib": True}
-        parameters["noise"] = None
     if learnt["mask_"] is not None:
         variables["mask"] = _mask_variable(learnt["mask_"])
     if (pixels := getattr(learnt["mask_"], "pixels", None)) is not None:
@@ -149,7 +149,7 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
         "spins_": read["spins"],
         "units_": read["units"],
         "reading_": Reading(tuple(read["fields"]), tuple(map(tuple, read["spin2"])), read["hdu"]),
-        "instrument_": Instrument.of(parameters, parameters["exact"], grid, True),
+        "instrument_": Instrument.of(parameters, grid, True),
         "columns_": columns,
         "offsets_": dataset["grid_offset"].to_numpy(),
         "novelty_": novelty,

@@ -1,8 +1,8 @@
-"""Units of maps, as headers write them."""
+"""Units of maps, as headers write them, and of the numbers that users pass as astropy quantities."""
 
 import functools
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
@@ -10,19 +10,27 @@ from skyscat.errors import InputError
 if TYPE_CHECKING:
     from astropy.units import UnitBase
 
-# The ways in which surveys spell the two temperature scales, and "micro".
+_UNSTATED = ("", "unknown", "none", "n/a", "undefined", "unspecified")
 _SPELLINGS = (
-    (r"[µμ]|mu(?=K)|micro-?\s*", "u"),
-    (r"K[\s_,]*(cmb|thermodynamic|thermo)\b", "K_CMB"),
-    (r"K[\s_,]*(rj|antenna)\b", "K_RJ"),
+    (r"(?i)[µμ]|mu(?=K)|micro-?\s*", "u"),
+    (r"(?i)K[\s_,{(-]*(cmb|thermodynamic|thermo)\b[})]?", "K_CMB"),
+    (r"(?i)K[\s_,{(-]*(rj|antenna)\b[})]?", "K_RJ"),
+    (r"(?i)log(10)?(?=\()", "dex"),
+    (r"/S\b", "/s"),  # as in KM/S: no map is per siemens
+    (r"(?i)(?<=[a-z]{4})s\b", ""),  # plurals; a shorter word may be a product, as in kms-1
 )
+
+
+def stated_unit(text: object) -> str | None:
+    """Give a header's unit, or None if it only says that there is none."""
+    return None if str(text).strip().lower() in _UNSTATED else str(text)
 
 
 def unit_of(data: object) -> str | None:
     """Give the unit of an astropy quantity or column, or of the first of a list."""
     if isinstance(data, list | tuple):
         return unit_of(data[0]) if data else None
-    return str(getattr(data, "unit", None) or "") or None
+    return stated_unit(getattr(data, "unit", None))
 
 
 @functools.cache
@@ -32,14 +40,23 @@ def _temperatures() -> "list[UnitBase]":
 
     defined: dict[str, UnitBase] = {}
     for name in ("K_CMB", "K_RJ"):
-        units.def_unit(name, prefixes=True, namespace=defined)
+        units.def_unit(name, prefixes=True, exclude_prefixes=["M"], namespace=defined)  # MK_CMB is capitals
     return list(defined.values())
 
 
-def _respelt(unit: str) -> str:
+def _parsed(text: str) -> "UnitBase":
+    """Parse a unit. A word may be in any letter case that leaves it one meaning: JY has one, and MJY two."""
+    from astropy import units
+
+    def in_its_case(word: re.Match[str]) -> str:
+        meanings = {unit for name, unit in known.items() if name.lower() == word[0].lower()}
+        return meanings.pop().name if len(meanings) == 1 else word[0]
+
     for pattern, standard in _SPELLINGS:
-        unit = re.sub(pattern, standard, unit, flags=re.IGNORECASE)
-    return unit
+        text = re.sub(pattern, standard, text)
+    with units.add_enabled_units(_temperatures()):
+        known = units.get_current_unit_registry().registry
+        return units.Unit(re.sub(r"[A-Za-z_]+", in_its_case, text))
 
 
 @functools.cache
@@ -52,16 +69,26 @@ def unit_factor(source: str | None, target: str | None) -> float | None:
         return 1.0
     from astropy import units
 
-    with units.add_enabled_units(_temperatures()):
-        try:
-            return float(units.Unit(_respelt(source)).to(_respelt(target)))
-        except ValueError:
-            return None
+    try:
+        old, new = _parsed(source), _parsed(target)
+        # A change of unit shifts a logarithm, though astropy scales mag / arcsec2 like any other ratio.
+        if any(isinstance(own, units.LogUnit) or units.dex in own.decompose().bases for own in (old, new)):
+            return float(old.to(new)) if old == new or {old, new} == {units.mag, units.mmag} else None
+        return float(old.to(new))
+    except ValueError:
+        return None
 
 
 def converted(values: Array, source: str | None, target: str | None) -> Array:
     """Put values in another unit."""
     factor = unit_factor(source, target)
     if factor is None:
-        raise InputError(f"a map in {source} cannot be put beside one in {target}")
+        raise InputError(f"no factor is known to turn {source} into {target}; convert it, or mend its unit")
     return values if factor == 1 else values * factor
+
+
+def in_unit(given: Any, unit: str | None) -> Any:
+    """Give a quantity, or a sequence that holds some, as numbers in a `unit`. Plain numbers are in it."""
+    if isinstance(given, list | tuple):
+        return tuple(in_unit(part, unit) for part in given)
+    return converted(given.value, unit_of(given), unit) if hasattr(given, "to_value") else given

@@ -66,7 +66,7 @@ def _span(ends: Sequence[float]) -> str:
 def _settings(model: SkyModel[Any]) -> dict[str, object]:
     grid, instrument = model.grid_, model.instrument_
     size = f"nside {grid.nside}" if grid.nside else " × ".join(map(str, grid.shape)) + " pixels"
-    unit = "arcmin" if grid.nside else "pixels"
+    least, unit = model.min_scale_on(grid), "arcmin" if grid.nside else "pixels"
     mask = model.mask_.listed if isinstance(model.mask_, SkyMap) else model.mask_
     given = {}
     for nuisance in filter(lambda nuisance: nuisance.high, instrument.nuisances):
@@ -81,7 +81,7 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
         "transform": model.map_transform,
         **given,
         "tolerates": "no other beam or noise" if instrument.exact else tolerated,
-        "smallest scale": model.min_scale and f"{model.min_scale:g} {unit}",
+        "smallest scale": least and f"{least:g} {unit}",
         "mask": mask is not None and f"leaves {100 * mask.sum() / math.prod(grid.shape):.3g}% of the sky",
         "masks of the maps": model.evened_
         and "varied with the labels, so each map was seen through others' too",

@@ -9,6 +9,7 @@ from scipy import fft
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
 from skyscat.maps.missing import with_nan
+from skyscat.maps.units import in_unit
 from skyscat.simulate.spectra import Seed
 from skyscat.work import memory
 
@@ -142,7 +143,7 @@ def with_beam(
     0.14
 
     """
-    values = as_images(images)
+    values, sigma, angle = as_images(images), in_unit(sigma, "pixels"), in_unit(angle, "deg")
     if not (0 < sigma < math.inf and 1 <= aspect < math.inf and math.isfinite(angle)):
         raise InputError("a beam needs a positive sigma, an aspect of at least 1 and a finite angle")
     height, width = values.shape[-2:]

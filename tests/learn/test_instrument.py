@@ -137,7 +137,7 @@ def test_noise_follows_a_map_of_depth(tmp_path):
 
 def test_copies_fill_the_ranges():
     ranges = {"beam": (110, 660), "noise": (0.1, 0.4)}
-    instrument = Instrument.of(ranges, False, Grid("healpix", (3072,)), None)
+    instrument = Instrument.of(ranges | {"exact": False}, Grid("healpix", (3072,)), None)
     random = np.random.default_rng(0)
     beams, noises = (np.ravel([each.drawn(random) for _ in range(200)]) for each in instrument.nuisances)
     assert_allclose([beams.min(), beams.max(), noises.min(), noises.max()], [0.5, 3, 0.1, 0.4], rtol=0.05)
