@@ -3,6 +3,7 @@
 python benchmarks/accuracy.py wavelets
 python benchmarks/accuracy.py masks [MASK.fits ...]    # more masks, such as WMAP's
 python benchmarks/accuracy.py holes [MAP.fits ...]     # more maps, such as a lensing map
+python benchmarks/accuracy.py weights [WEIGHTS.fits ...]
 python benchmarks/accuracy.py jackknife
 """
 
@@ -20,7 +21,6 @@ from skyscat.simulate import gaussian_sky, lognormal_sky
 WAVELETS = "sharp", "uniform", "foscat"
 SLOPES = 0, 2, 3, 4  # of C_l ~ l^-slope
 SKIES = 300
-FAINT_WEIGHT = 0.002  # a weight that hardly counts in a mean, but still shows its pixel to the wavelets
 
 
 @functools.cache
@@ -100,16 +100,23 @@ def wavelets() -> None:
 
 
 def mask_bias(name: str, mask: np.ndarray, slope: float, count: int = SKIES) -> None:
-    """Compare with the same skies seen whole, and weighted to the same footprint."""
+    """Compare with the same skies seen whole, and weighted to the same footprint.
+
+    Means are linear in the weights, so those follow from two masks that hide nothing.
+    """
     scat, maps = skyscat.ScatCov(nest=True, scales=4), skies(hp.npix2nside(len(mask)), slope)[:count]
-    masked, whole = (scat(maps, mask=weights).mean() for weights in (mask, mask + FAINT_WEIGHT))
+    masked, doubled, whole = (scat(maps, mask=own).mean() for own in (mask, 1 + mask, None))
+
+    def bias(statistic) -> np.ndarray:
+        expected = ((1 + mask.mean()) * statistic(doubled) - statistic(whole)) / mask.mean()
+        return statistic(masked) / expected - 1
+
     same = whole.triples[:, 1] == whole.triples[:, 2]
-    found, expected = (np.einsum("taab->t", c.S4.real[same]) for c in (masked, whole))
-    bias = abs(found / expected - 1)
+    diagonal = abs(bias(lambda c: np.einsum("taab->t", c.S4.real[same])))
     print(f"{name}, {mask.mean():.0%} of the sky, l^-{slope}, by scale:")
     row("sky_fraction", masked.sky_fraction, "8.2f")
-    row("bias of S2", masked.S2.mean(axis=1) / whole.S2.mean(axis=1) - 1)
-    row("mean |bias| of S4's diagonal", [_finite_mean(bias[whole.pairs[:, 0] == j]) for j in range(4)])
+    row("bias of S2", bias(lambda c: c.S2.mean(axis=1)))
+    row("mean |bias| of S4's diagonal", [_finite_mean(diagonal[whole.pairs[:, 0] == j]) for j in range(4)])
 
 
 def _finite_mean(values: np.ndarray) -> float:
@@ -122,7 +129,7 @@ def masks(*paths: str) -> None:
         mask_bias("a survey with holes", survey(64), slope)
         mask_bias("a disc of radius 30 degrees", 1 - skyscat.disc_mask(64, [(30, 20, 30)]).values, slope)
         for path in paths:
-            mask_bias(path, skyscat.read_map(path).values, slope)
+            mask_bias(path, skyscat.read_mask(path).values, slope)
         for empty in (0.1, 0.2, 0.6):
             mask_bias(f"{empty:.0%} empty at random", 1.0 * (chance > empty), slope, count=40)
 
@@ -149,6 +156,30 @@ def holes(*paths: str) -> None:
         row(f"{empty:.0%} empty", masked.mean().iso_mean().S2 / whole - 1)
 
 
+def weights(*paths: str) -> None:
+    """Measure noise of variance 1 / weight, against the weighted mean of that variance."""
+    random, pixels = np.random.default_rng(0), np.arange(12 * 64**2)
+    chance, height = (
+        random.random(len(pixels)),
+        [0.48, 0.6, 0.64] @ np.array(hp.pix2vec(64, pixels, nest=True)),
+    )
+    centres = np.c_[random.uniform(0, 360, 44), np.degrees(np.arcsin(random.uniform(-1, 1, 44)))]
+    outside = skyscat.disc_mask(64, [(*centre, 3) for centre in centres]).values > 0
+    cases = {f"3% of the pixels at {faint}": np.where(chance < 0.03, faint, 1) for faint in (0.002, 0.13)}
+    for faint in (0.002, 0.02):
+        cases[f"3% in discs of 3 degrees at {faint}"] = np.where(outside, 1, faint)
+        cases[f"half the sky at {faint}"] = np.where(height > 0, 1, faint)
+    cases |= {f"Poisson counts of mean {mean}": 1.0 * random.poisson(mean, len(pixels)) for mean in (3, 10)}
+    cases["lognormal, of log deviation 1"] = random.lognormal(size=len(pixels))
+    cases |= {path: skyscat.read_mask(path).values for path in paths}
+    scat = skyscat.ScatCov(nest=True, scales=4)
+    print("S2 of the noise over that of its weighted mean variance, by scale")
+    for name, mask in cases.items():
+        white = random.standard_normal((20, len(mask)), np.float32)
+        found = scat(white / np.sqrt(np.where(mask > 0, mask, 1)), mask=mask).mean().iso_mean().S2
+        row(name, found / scat(white).mean().iso_mean().S2 * mask[mask > 0].mean(), "7.2f")
+
+
 def jackknife() -> None:
     scat = skyscat.ScatCov(nest=True, scales=4)
     cases = {"Gaussian, l^-3": skies(64, 3)}
@@ -166,7 +197,7 @@ def jackknife() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (wavelets, masks, holes, jackknife)}
+    parts = {part.__name__: part for part in (wavelets, masks, holes, weights, jackknife)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("paths", nargs="*", help="masks or maps to add")

@@ -55,21 +55,24 @@ def healsparse_table(path: str, group: str = "map") -> Stored:
 
 
 def _footprint(sky: "HealSparseMap", nside: int, wanted: Array | None) -> resampling.Pixels:
-    """Give 1 for the pixels whose whole area is valid, as `resampling.covered` does."""
+    """Give the share of each pixel that is valid, as `resampling.covered` does."""
     own = int(sky.nside_sparse)
     if wanted is not None and own <= 2 * nside:
         depth = 2 * (own.bit_length() - nside.bit_length())
         parts = [wanted >> -depth] if depth <= 0 else [4 * wanted + child for child in range(4)]
-        inside = np.all([sky.get_values_pix(part, valid_mask=True) for part in parts], axis=0)
+        inside = np.mean([sky.get_values_pix(part, valid_mask=True) for part in parts], axis=0)
         return resampling.Pixels(inside.astype(np.float32), wanted, nside)
     nside = min(nside, own)
     coarse = max(nside, sky.nside_coverage)
     # Packed bits are counted by the byte, so only over pixels at least four times as wide.
     shares = sky.fracdet_map(coarse) if 4 * coarse <= own else sky
-    if wanted is not None and shares is not sky and coarse == nside:
-        return resampling.Pixels((shares[wanted] == 1).astype(np.float32), wanted, nside)
+    if wanted is not None and shares is not sky:
+        each = (coarse // nside) ** 2
+        valid = shares[resampling.runs(wanted * each, (wanted + 1) * each)]
+        return resampling.Pixels(valid.reshape(-1, each).mean(axis=1).astype(np.float32), wanted, nside)
     memory.require(_BYTES_EACH * shares.n_valid, "listing the mask's pixels", "choose a lower `nside=`")
     touched = shares.valid_pixels
-    whole = touched if shares is sky else touched[shares[touched] == 1]
-    order = np.array([int(shares.nside_sparse).bit_length() - 1])
-    return resampling.covered(resampling.ranges_of(order, whole), nside, wanted)
+    orders = np.full(len(touched), int(shares.nside_sparse).bit_length() - 1)
+    if shares is sky:
+        return resampling.covered(resampling.ranges_of(orders, touched), nside, wanted)
+    return resampling.flattened(orders, touched, shares[touched], nside, as_mask=True)

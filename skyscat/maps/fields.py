@@ -272,21 +272,19 @@ class Field:
         return self.mapped(hide)
 
     def degraded(self, nside: int, *, weighted: bool = True) -> "Field":
-        """Average one NESTED sky down. A pixel is missing if more than half of its area is, or is masked.
+        """Average one NESTED sky down, with its weights. A new pixel has the mean weight of its parts.
 
-        If `weighted`, each new pixel has the mean weight of its parts, and so the share that was observed.
+        It is missing if under half as much of it was observed as is typical, or if it is not trusted.
+        Unless `weighted`, the field has no weights and gets none, and a new pixel needs half of its area.
         """
         own = self.grid.sphere_nside
         if healpix.check_nside(nside, sparse=True) > own:
             raise InputError(f"nside {own} is too coarse to be brought to nside {nside}")
         if nside == own:
             return self
-        coarse = [
-            regridding.degraded(channel, self.grid, nside, weighted) for channel in self._seen().channels
-        ]
-        channels, pixels = zip(*coarse, strict=True)
-        grid = dataclasses.replace(self.grid, shape=(healpix.count(nside),), pixels=pixels[0])
-        return Field(grid, channels)
+        coarse = [regridding.degraded(channel, self.grid, nside, weighted) for channel in self.channels]
+        channels, grids = zip(*coarse, strict=True)
+        return Field(grids[0], channels)
 
     def rotated(self, frame: str) -> "Field":
         """Turn a sphere into another frame, with its masks. One of no frame is taken to be in that."""

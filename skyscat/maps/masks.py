@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import SupportsFloat
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.maps.fields import Grid, turn_between
 from skyscat.maps.skymap import SkyMap, Spin2
+from skyscat.maps.units import in_unit
 from skyscat.sphere import healpix, resampling
 from skyscat.sphere.healpix import check_frame, rotation
 
@@ -30,10 +30,6 @@ def _grid_for(like: Like, frame: str | None) -> Grid:
         raise InputError(f"the map's frame is {sky.frame}, not {frame}")
     listed = sky.pixels is not None and resampling.worth_listing(len(sky.pixels), sky.nside)
     return Grid.sphere(sky.nside, frame=sky.frame or frame, pixels=sky.pixels if listed else None)
-
-
-def _degrees(angle: SupportsFloat) -> float:
-    return float(angle.to_value("deg") if hasattr(angle, "to_value") else angle)
 
 
 def check_cut(degrees: float) -> None:
@@ -76,7 +72,7 @@ def galactic_cut(like: Like, degrees: float, *, frame: str | None = None) -> Sky
 
     """
     grid = _grid_for(like, frame)
-    return SkyMap.on(grid, cut_weights(grid, _degrees(degrees)))
+    return SkyMap.on(grid, cut_weights(grid, in_unit(degrees, "deg")))
 
 
 def cut_weights(grid: Grid, degrees: float) -> Array:
@@ -135,7 +131,7 @@ def disc_weights(grid: Grid, discs: Iterable[tuple[float, float, float]], frame:
     nside, pixels, turn = grid.sphere_nside, grid.held, turn_between(frame, grid.frame)
     weights = np.ones(len(pixels), np.float32)
     for given in discs:
-        longitude, latitude, radius = np.radians(check_disc(tuple(map(_degrees, given))))
+        longitude, latitude, radius = np.radians(check_disc(in_unit(tuple(given), "deg")))
         flat = np.cos(latitude) * np.exp(1j * longitude)
         direction = np.array([flat.real, flat.imag, np.sin(latitude)])
         direction = direction if turn is None else turn @ direction

@@ -6,30 +6,48 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.maps.missing import where_seen
+from skyscat.maps.trust import trusted
 from skyscat.maps.weights import rotated_weights
-from skyscat.sphere import resampling
+from skyscat.sphere import healpix, resampling
 from skyscat.sphere.resampling import Pixels
+from skyscat.work.threads import blockwise
 
 if TYPE_CHECKING:
     from skyscat.maps.fields import Channel, Grid
 
 
-def degraded(channel: "Channel", grid: "Grid", nside: int, weighted: bool) -> tuple["Channel", Array | None]:
-    """Average a channel down, and give its new pixels."""
+def degraded(channel: "Channel", grid: "Grid", nside: int, weighted: bool) -> tuple["Channel", "Grid"]:
+    """Average a channel down, as `Field.degraded` does, and give its new grid."""
     components, pixels, own = channel.components, grid.pixels, grid.sphere_nside
     if channel.spin:
         q, u = components
         aligned = resampling.aligned_to_parents(q + 1j * u, pixels, own, nside, grid.span.start)
         components = aligned.real, aligned.imag
-    means, parents = zip(*(resampling.averaged(part, pixels, own, nside) for part in components), strict=True)
     each = (own // nside) ** 2
+    parents = None if pixels is None else grid.touched(healpix.count(nside))
+    coarse = dataclasses.replace(grid, shape=(healpix.count(nside),), pixels=parents)
     if not weighted:
-        weights = None
-    elif pixels is None:
-        weights = resampling.by_parents(lambda children: children.mean(axis=1), channel.footprint, each)
-    else:
-        weights = np.add.reduceat(channel.footprint, np.searchsorted(pixels, parents[0] * each)) / each
-    return dataclasses.replace(channel, components=means, weights=weights), parents[0]
+        means = tuple(resampling.averaged(part, pixels, own, nside)[0] for part in components)
+        return dataclasses.replace(channel, components=means, weights=None), coarse
+
+    def mean(values: Array) -> Array:
+        return resampling.summed(values, pixels, each)[0] / each
+
+    fine = channel.footprint
+    norm = mean(fine)
+    observed = norm if channel.weights is None else mean(fine > 0)
+    # A pixel at an edge is an average of the wrong place. One among scattered holes is as good as any.
+    area, squares = grid.ranks.sum(np.array([observed.sum(), np.square(observed).sum()]))
+    is_inside = 2 * observed * area >= squares
+    weights = trusted(np.where(is_inside, norm, 0).astype(fine.dtype), coarse)
+    norm = where_seen(norm, weights)
+    means = tuple(mean(blockwise(_weighted, part, fine)) / norm for part in components)
+    return dataclasses.replace(channel, components=means, weights=weights), coarse
+
+
+def _weighted(values: Array, weights: Array) -> Array:
+    return np.asarray(np.where(weights > 0, values, 0) * weights)
 
 
 def rotated(channel: "Channel", grid: "Grid", turn: Array) -> tuple["Channel", Array | None]:

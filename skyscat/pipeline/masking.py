@@ -11,6 +11,8 @@ from skyscat.errors import InputError
 from skyscat.maps.combining import check_frames
 from skyscat.maps.fields import Grid, product_of, turn_between
 from skyscat.maps.masks import check_cut, check_disc, cut_weights, disc_weights
+from skyscat.maps.trust import trusted
+from skyscat.maps.units import in_unit
 from skyscat.maps.weights import as_weights, resampled_weights, rotated_weights
 from skyscat.pipeline.files import MapFile
 from skyscat.pipeline.skies import read_weights
@@ -39,6 +41,8 @@ class Masking:
     nest: bool | None = None
 
     def __post_init__(self) -> None:
+        self.galactic_cut = in_unit(self.galactic_cut, "deg")
+        self.discs = tuple(in_unit(tuple(disc), "deg") for disc in self.discs)
         check_cut(self.galactic_cut or 0)
         for disc in self.discs:
             check_disc(disc)
@@ -62,15 +66,17 @@ class Masking:
         """A digest of the masks."""
         return digest(*map(content_of, self.parts), self.galactic_cut, self.discs, self.nest)
 
-    def on(self, grid: Grid, frame: str | None = None) -> Array | None:
+    def on(self, grid: Grid, frame: str | None = None, *, measured: bool = False) -> Array | None:
         """Give the weights on a grid, or None if there is no mask.
 
-        `frame` is that of the discs, of a mask that states none, and of a grid that states none.
+        `frame` is that of the discs, of a mask that states none, and of a grid that states none. If maps are
+        `measured` on this grid, and not averaged down first, only `trusted` pixels keep their weights.
         """
-        key = grid, frame, grid.origin and grid.origin.frame_given
+        key = grid, frame, measured, grid.origin and grid.origin.frame_given
         last_key, last_pixels, weights = self._last  # the next channel or map is likely to have the same grid
         if key != last_key or not same(grid.pixels, last_pixels):
             weights = product_of(*self._each_on(grid, frame))
+            weights = trusted(weights, grid) if measured and weights is not None else weights
             self._last = key, grid.pixels, weights
         return weights
 

@@ -134,8 +134,8 @@ def read_mask(
         These count only if neither the file nor its name states them.
     nside
         The resolution for a file of mixed orders, a HealSparse footprint, or an nside that is no power
-        of two. Default: the file's finest, up to 2048 for mixed orders. A pixel that is masked in part
-        is masked.
+        of two. Default: the file's finest, up to 2048 for mixed orders. A pixel that is covered in part
+        has that share as its weight.
 
     Returns
     -------

@@ -205,8 +205,7 @@ def _mask_of_cells(stack: Stack, path: PathLike, nside: int | None, wanted: Arra
     if not stack.columns:
         return resampling.covered(resampling.ranges_of(orders, numbers), nside, wanted)
     weights = as_weights(stack.values(_mask_plane(stack, path)))
-    means = resampling.flattened(orders, numbers, np.where(weights > 0, weights, np.nan), nside, least=1)
-    return means._replace(values=np.nan_to_num(means.values))
+    return resampling.flattened(orders, numbers, weights, nside, as_mask=True)
 
 
 def _read_values(

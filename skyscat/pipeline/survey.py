@@ -257,7 +257,8 @@ class Observation:
             self.grids[name] = field.grid
             for masking in (*survey.shared, self._maskings[name]):
                 if not masking.is_empty:
-                    field = field.masked(masking.on(field.grid, self._frame))
+                    measured = survey.treatment.nside in (None, field.grid.nside)
+                    field = field.masked(masking.on(field.grid, self._frame, measured=measured))
             if alone and field.batch_shape:
                 raise InputError(f"takes one mask, not a batch of shape {field.batch_shape}")
             field = without_fill(field, keep_zeros=survey.keep_zeros)

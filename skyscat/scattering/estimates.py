@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat.arrays import Array, Arrays
+from skyscat.maps.trust import extremes
 from skyscat.scattering import axes, budget, summary
 from skyscat.scattering.batches import Batch
 from skyscat.scattering.kernels.devices import Kernels
@@ -16,6 +17,7 @@ from skyscat.scattering.masking import finer_than_the_gaps
 from skyscat.scattering.plan import Plan
 from skyscat.scattering.sharing import shared_scatter
 from skyscat.work import memory
+from skyscat.work.threads import blockwise
 
 # A mean over a pixel or two is noise. So a mask must leave this many of a scale, or most of a smaller cell.
 FEWEST_LEFT = 3
@@ -88,9 +90,10 @@ def _estimate(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array) 
     found = _means(plan, layout, whole, size) | {"S0": _zeroth(whole_zeroth, centre)}
 
     if batch.weights is not None:
-        observed, _, _ = np.split(whole_zeroth / plan.pixel_counts[0], 3, axis=-1)
-        thin = _too_little_sky(plan, batch.weights, found["sky_fraction"])
-        thin |= finer_than_the_gaps(plan.geometry, found["sky_fraction"] / observed)
+        observed, typical = _observed(plan, batch.weights, whole_zeroth[..., :1])
+        left = found["sky_fraction"] / typical
+        thin = ~(left >= np.minimum(FEWEST_LEFT / plan.pixel_counts, MOST_OF_A_CELL))  # as is NaN
+        thin |= finer_than_the_gaps(plan.geometry, left * plan.pixel_counts[0] / observed)
         found["sky_fraction"][thin] = found["effective_pixels"][thin] = 0
     silent = (found["S1"] ** 2).max(axis=-1) <= NO_POWER * size["S2"]
     blank(found, silent | (found["sky_fraction"] == 0))
@@ -125,23 +128,26 @@ def _means(plan: Plan, layout: Layout, sums: Array, size: Arrays) -> Arrays:
     return means | powers | {"sky_fraction": area / plan.pixel_counts, "effective_pixels": concentration}
 
 
-def _too_little_sky(plan: Plan, weights: Array, sky_fraction: Array) -> Array:
-    """Tell ``[map, weighting, cell, scale]``: where the mask leaves only a pixel or two.
+def _observed(plan: Plan, weights: Array, total: Array) -> tuple[Array, Array | float]:
+    """Give ``[map, weighting, cell, 1]``: the pixels that have weight, and the weight of a whole one.
 
-    Weights are relative, so a pixel counts as whole at the weight that is typical of its cell.
+    That is their geometric mean, which a deep field hardly moves. `total` is the sum of the weights.
     """
-    cells, typical = plan.settings.cells, []
+    faintest, high = extremes(weights, plan.grid.ranks)
+    if faintest >= high:
+        return total / high, high
+    cells, counts, means = plan.settings.cells, [], []
     for weight in weights.swapaxes(0, 1):
+        seen, logs = blockwise(np.sign, weight), blockwise(lambda block: np.log(block + (block == 0)), weight)
         if cells:
-            sums = summary.regional_sums(
-                plan.grid, weight, weight, np.zeros(len(weight)), plan.geometry, cells
-            )
-            area, squares, _ = np.moveaxis(sums, -1, 0)
-            typical.append(squares / area)
+            sums = summary.regional_sums(plan.grid, logs, seen, np.zeros(len(weight)), plan.geometry, cells)
+            count, mean = sums[..., 0], sums[..., 1] / sums[..., 0]
         else:
-            typical.append(summary.moments(plan.grid, weight, weight).mean[:, None])
-    left = sky_fraction * plan.pixel_counts / np.stack(typical, axis=1)[..., None]
-    return np.asarray(~(left >= np.minimum(FEWEST_LEFT, MOST_OF_A_CELL * plan.pixel_counts)))  # as is NaN
+            moments = summary.moments(plan.grid, logs, seen)
+            count, mean = moments.area[:, None], moments.mean[:, None]
+        counts.append(count)
+        means.append(mean)
+    return np.stack(counts, axis=1)[..., None], np.exp(np.stack(means, axis=1))[..., None]
 
 
 def blank(statistics: Arrays, void: Array) -> None:

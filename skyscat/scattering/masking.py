@@ -28,6 +28,7 @@ from skyscat.scattering.kernels.averages import average
 from skyscat.scattering.kernels.lanes import LANES
 from skyscat.scattering.kernels.packing import copy_rows, pack
 from skyscat.scattering.kernels.tables import FIELD, MODULI, TRUST, WEIGHTS, Patch, Workspace, empty_fields
+from skyscat.scattering.variances import Variances, are_uneven
 
 # The fixed rule's are chosen, not derived. They trade the bias next to a gap against the sky that is lost.
 PRESENT = 0.2  # coverage above which a coarse pixel has a value of its own
@@ -101,12 +102,15 @@ def _new_patches(geometry: Geometry, scales: int, weights: Array | None, spin: b
     count, channels = len(weights), range(WEIGHTS + weights.shape[1])
     as_is = np.full((count, 2), (0.0, 1.0))
     relative: Array = np.full(count, geometry.wavelet == "sharp")
+    variances = Variances(geometry, *weights.shape[:2]) if are_uneven(geometry, weights) else None
     coarse = no_mask
     for scale in range(scales):
-        finer = coarse
+        finer, is_last = coarse, scale + 1 == scales
+        if variances:
+            variances.begin(scale, is_last=is_last)
         if scale:
             geometry.complete(scale, [finer])
-        if scale + 1 < scales:
+        if not is_last:
             rows = geometry.store_rows(scale + 1)
             coarse = empty_fields(count, rows, len(channels), geometry.dtype, geometry.partial)
         for band in range(geometry.bands(scale)):
@@ -124,9 +128,11 @@ def _new_patches(geometry: Geometry, scales: int, weights: Array | None, spin: b
                     _judge(mask, relative, True, patch)
             if spin:
                 _distrust_gaps(mask, patch)
-            yield MaskedPatch(scale, band, patch, mask)
-            if scale + 1 < scales and patch.down:
+            if patch.down and not is_last:
                 average(mask, channels, no_mask, FIELD, patch.down, coarse)
+            if variances:
+                variances.discount(mask, patch, is_first=scale == 0, is_last=is_last)
+            yield MaskedPatch(scale, band, patch, mask)
             del mask  # before the next one takes its memory
 
 

@@ -91,6 +91,9 @@ class _Share:
             rows = store.swapaxes(0, 1)
             rows[route.received] = self._team.exchanged(rows[route.sent], route.going, route.coming)
 
+    def on_any_rank(self, truth: bool) -> bool:
+        return self._team.any(truth)
+
     def _rows_computed(self, scale: int) -> Array:
         """Tell which rows of the store that feeds a scale this rank has computed."""
         computed = np.zeros(self._sphere.store_rows(scale), bool)

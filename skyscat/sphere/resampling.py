@@ -83,7 +83,7 @@ def ranges_of(orders: Array, numbers: Array) -> Array:
 
 
 def covered(ranges: Array, nside: int, wanted: Array | None = None) -> Pixels:
-    """Give 1 for the pixels that lie wholly within the union of `ranges`. The rest are 0, or not listed.
+    """Give the share of each pixel that lies within the union of `ranges`. Empty ones may not be listed.
 
     If some pixels are `wanted`, only those are listed.
     """
@@ -91,26 +91,38 @@ def covered(ranges: Array, nside: int, wanted: Array | None = None) -> Pixels:
         raise InputError("its ranges are not those of HEALPix cells")
     starts, stops = np.sort(ranges, axis=0).T
     gaps = np.flatnonzero(starts[1:] > stops[:-1])
-    size = 4**DEEPEST // nside**2
-    firsts = -(-np.r_[starts[:1], starts[gaps + 1]] // size)
-    ends = np.r_[stops[gaps], stops[-1:]] // size
-    firsts, ends = firsts[firsts < ends], ends[firsts < ends]
+    starts, stops = np.r_[0, starts[:1], starts[gaps + 1]], np.r_[0, stops[gaps], stops[-1:]]
+    size, totals = 4**DEEPEST // nside**2, np.cumsum(stops - starts)
+
+    def area_before(pixels: Array) -> Array:
+        last = starts.searchsorted(pixels * size, "right") - 1
+        return np.asarray(totals[last] - (stops[last] - pixels * size).clip(0))
+
+    def shares(pixels: Array) -> Array:
+        return np.asarray((area_before(pixels + 1) - area_before(pixels)) / size, np.float32)
+
     if wanted is not None:
-        inside = firsts.searchsorted(wanted, "right") > ends.searchsorted(wanted, "right")
-        return Pixels(inside.astype(np.float32), wanted, nside)
+        return Pixels(shares(wanted), wanted, nside)
+    ends = -(-stops // size)
+    firsts = np.maximum(starts // size, np.r_[0, ends[:-1]])  # a pixel that two ranges touch is listed once
+    firsts, ends = firsts[firsts < ends], ends[firsts < ends]
     if worth_listing((ends - firsts).sum(), nside):
         if not len(firsts):
-            raise InputError(f"covers no whole pixel of nside {nside}")
+            raise InputError("covers no sky")
         numbers = runs(firsts, ends)
-        return Pixels(np.ones(len(numbers), np.float32), numbers, nside)
-    steps = _empty_map(nside, 0, np.float32)
-    steps[firsts] = 1
-    steps[ends[ends < len(steps)]] -= 1
-    return Pixels(np.cumsum(steps, out=steps), None, nside)
+        return Pixels(shares(numbers), numbers, nside)
+    weights, rims = _empty_map(nside, 0, np.float32), np.r_[firsts, ends - 1]
+    weights[firsts] = 1
+    weights[ends[ends < len(weights)]] -= 1
+    np.cumsum(weights, out=weights)[rims] = shares(rims)
+    return Pixels(weights, None, nside)
 
 
-def flattened(orders: Array, numbers: Array, values: Array, nside: int, *, least: float = 0.5) -> Pixels:
-    """Repeat large cells and average small ones by area. A pixel needs the share `least` of its area."""
+def flattened(orders: Array, numbers: Array, values: Array, nside: int, *, as_mask: bool = False) -> Pixels:
+    """Repeat large cells and average small ones by area.
+
+    A pixel of a map needs half of its area. In a mask, what no cell covers counts as zero.
+    """
     starts, stops = np.sort(ranges_of(orders, numbers), axis=0).T
     if (starts[1:] < stops[:-1]).any():
         raise InputError("its cells overlap")
@@ -119,14 +131,14 @@ def flattened(orders: Array, numbers: Array, values: Array, nside: int, *, least
     parents, parent = np.unique(numbers[small] >> 2 * depths[small], return_inverse=True)
     area = np.bincount(parent, 0.25 ** depths[small])
     total = np.bincount(parent, 0.25 ** depths[small] * values[small])
-    means = np.where(area >= least, total / area, np.nan)
+    means = total if as_mask else np.where(area >= 0.5, total / area, np.nan)
 
     large = depths <= 0
     sizes = 4 ** -depths[large]
     if worth_listing(sizes.sum() + len(parents), nside):
         children = runs(numbers[large] * sizes, (numbers[large] + 1) * sizes)
         return Pixels(np.r_[values[large].repeat(sizes), means], np.r_[children, parents], nside)
-    full = _empty_map(nside, np.nan, np.float64)
+    full = _empty_map(nside, 0 if as_mask else np.nan, np.float64)
     for order in np.unique(orders[large]).tolist():
         full.reshape(12 * 4**order, -1)[numbers[orders == order]] = values[orders == order, None]
     full[parents] = means
@@ -154,24 +166,22 @@ def resampled(ring: Array, nside: int, *, least: float = 0.5) -> Pixels:
 def averaged(values: Array, pixels: Array | None, own: int, nside: int) -> tuple[Array, Array | None]:
     """Average a map of nside `own` down, and give its new pixels. Each needs half of its area present."""
     each = (own // nside) ** 2
+    total, parents = summed(values, pixels, each)
+    if pixels is None and not np.isnan(total).any():  # most maps have no gap, and need no counts
+        return total / each, None
+    present = ~np.isnan(values)
+    (total, _), (count, _) = (
+        summed(terms, pixels, each) for terms in (np.where(present, values, 0), present)
+    )
+    return total / np.where(2 * count >= each, count, np.nan), parents
 
-    def mean(total: Array, count: Array) -> Array:
-        return np.asarray(total / np.where(2 * count >= each, count, np.nan))
 
-    if pixels is not None:
-        present = ~np.isnan(values)
-        parents, first = np.unique(pixels // each, return_index=True)
-        total = np.add.reduceat(np.where(present, values, 0), first, dtype=np.float64)
-        return mean(total, np.add.reduceat(present, first, dtype=np.int64)), parents
-
-    def of_children(children: Array) -> Array:
-        total = children.sum(axis=1, dtype=np.float64)
-        if not np.isnan(total).any():  # most blocks have no gap, and need no counts
-            return np.asarray(total / each)
-        present = ~np.isnan(children)
-        return mean(np.where(present, children, 0).sum(axis=1, dtype=np.float64), present.sum(axis=1))
-
-    return by_parents(of_children, values, each), None
+def summed(values: Array, pixels: Array | None, each: int) -> tuple[Array, Array | None]:
+    """Sum a NESTED map over pixels that hold `each` of its own, and list those if it lists any."""
+    if pixels is None:
+        return by_parents(lambda children: np.einsum("pc->p", children, dtype=float), values, each), None
+    parents, first = np.unique(pixels // each, return_index=True)
+    return np.add.reduceat(values, first, dtype=np.float64), parents
 
 
 def by_parents(reduce: Callable[[Array], Array], values: Array, each: int) -> Array:

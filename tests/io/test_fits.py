@@ -71,7 +71,7 @@ def test_small_cells_at_a_high_nside():
     )
     assert_lists(read_map(path, nside=2**14), 2**14, [0, *range(80, 96)], [1, *[0.5] * 16])
     moc = table({"UNIQ": [4**13 + 5, 4**16 + 1]}, ORDERING="NUNIQ")
-    assert_lists(read_mask(moc, nside=2**14), 2**14, range(80, 96), np.ones(16))
+    assert_lists(read_mask(moc, nside=2**14), 2**14, [0, *range(80, 96)], [0.25, *np.ones(16)])
     hemisphere = table({"UNIQ": [4, 5, 6, 7, 8, 9]}, ORDERING="NUNIQ")
     edge = 6 * 4**17 + np.arange(-2, 2)
     sky = SkyMap(np.ones(4), pixels=edge, nside=2**17, nest=True, frame="icrs")

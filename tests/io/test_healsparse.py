@@ -50,12 +50,12 @@ def test_a_healsparse_mask(kind):
     inside = np.isin(np.arange(12 * 128**2), pixels)
     assert_array_equal(read_mask("mask.hsp").values, inside)
     for nside in (4, 32):
-        whole = inside.reshape(12 * nside**2, -1).all(axis=1)
-        assert_array_equal(read_mask("mask.hsp", nside=nside).values, whole)
+        shares = inside.reshape(12 * nside**2, -1).mean(axis=1)
+        assert_array_equal(read_mask("mask.hsp", nside=nside).values, shares)
     for nside in (4, 32, 64, 128, 512):
         wanted = patch(nside, 40)
         sky = SkyMap(np.ones(len(wanted)), pixels=wanted, nside=nside, nest=True)
-        whole = inside.repeat(16).reshape(12 * nside**2, -1).all(axis=1)
-        assert_lists(read_mask_for("mask.hsp", sky, nside), nside, wanted, whole[wanted])
+        shares = inside.repeat(16).reshape(12 * nside**2, -1).mean(axis=1)
+        assert_lists(read_mask_for("mask.hsp", sky, nside), nside, wanted, shares[wanted])
     with pytest.raises(InputError, match="coverage map.*`mask=`"):
         read_map("mask.hsp")

@@ -250,7 +250,7 @@ def test_a_multi_order_map(tmp_path_factory, seed, nside):
     table(path, {"UNIQ": 4 * 4**orders + numbers, "P": values}, ORDERING="NUNIQ")
     parts = painted(orders, numbers, values, nside)
     assert_allclose(read_map(path, nside=nside).values, parts.mean(axis=1))
-    weights = parts.mean(axis=1) * parts.all(axis=1) / values.max()
+    weights = parts.mean(axis=1) / values.max()
     assert_allclose(read_mask(path, nside=nside).values, weights)
     refused(path, "multi-order.*to 32.*`nside=")
 
@@ -265,7 +265,7 @@ def test_a_coverage_map(tmp_path_factory, seed, nside, ranged):
     else:
         table(path, {"UNIQ": (4 * 4**orders + numbers).astype(np.int32)}, ORDERING="NUNIQ")
     mask = read_mask(path, nside=nside)
-    assert_array_equal(mask.values, painted(orders, numbers, np.ones(len(orders)), nside).all(axis=1))
+    assert_array_equal(mask.values, painted(orders, numbers, np.ones(len(orders)), nside).mean(axis=1))
     assert (mask.frame, read_mask(path).nside) == ("icrs", 32)
     refused(path, "coverage map.*`mask=", nside=nside)
 

@@ -72,12 +72,11 @@ def test_another_nside():
     weights = rng.integers(1, 11, 3072) / 10 * (rng.random(3072) > 0.02)
     mask, order = SkyMap(weights, nest=True), {"order_in": "NESTED"}
     assert_allclose(weights_for(mask, 32, None), hp.ud_grade(weights, 32, **order))
-    strict = hp.ud_grade(np.where(weights > 0, weights, hp.UNSEEN), 4, pess=True, **order)
-    assert_allclose(weights_for(mask, 4, None), strict.clip(0))
+    assert_allclose(weights_for(mask, 4, None), hp.ud_grade(weights, 4, **order))
 
 
 @pytest.mark.parametrize(("own", "target"), [("galactic", "icrs"), ("icrs", "ecliptic")])
-@pytest.mark.parametrize("own_nside", [16, 32, 128])
+@pytest.mark.parametrize("own_nside", [16, 32])
 def test_a_mask_is_rotated_and_loses_no_hole(own, target, own_nside):
     holes = np.random.default_rng(1).choice(12 * own_nside**2, 60)
     mask = SkyMap(~np.isin(np.arange(12 * own_nside**2), holes), nest=True, frame=own)
@@ -88,13 +87,23 @@ def test_a_mask_is_rotated_and_loses_no_hole(own, target, own_nside):
     assert distance.rad.max() < hp.max_pixrad(own_nside) + hp.max_pixrad(32)
 
 
+@pytest.mark.parametrize("own_nside", [32, 256])
+def test_a_finer_mask_is_rotated_into_the_share_that_it_covers(own_nside):
+    stars = np.random.default_rng(1).random(12 * own_nside**2) < 0.01
+    mask = galactic_cut(own_nside, 20, frame="G").values * ~stars
+    found = weights_for(SkyMap(mask, nest=True, frame="G"), 16, "icrs")
+    expected = 0.99 * (abs(centres(128).galactic.b.deg) >= 20).reshape(-1, 64).mean(axis=1)
+    assert_allclose(found.mean(), mask.mean(), rtol=0.01)
+    assert abs(found - expected).mean() < 0.03
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, bool, np.int32, np.float32])
 def test_a_mask_file_of_any_type(tmp_path, dtype):
     kept = np.random.default_rng(2).random(3072) > 0.01
     hp.write_map(tmp_path / "mask.fits", kept.astype(dtype), dtype=dtype)
     mask = read_mask(tmp_path / "mask.fits", nest=True)
     assert_array_equal(mask.ring(), kept)
-    assert_array_equal(weights_for(mask, 8, None), hp.ud_grade(kept * 1.0, 8, order_out="NESTED") == 1)
+    assert_array_equal(weights_for(mask, 8, None), hp.ud_grade(kept * 1.0, 8, order_out="NESTED"))
 
 
 def test_a_mask_of_bits(tmp_path):

@@ -63,13 +63,11 @@ class Sky:
         components = np.where(seen > 0, self.kelvin * PER_KELVIN[unit], np.nan)
         if not self.nside:
             return SCAT(paired(components), mask=seen)
-        if self.spin:  # whose directions must be carried to the new pixels
-            coarse = Spin2(*(SkyMap(part, nest=True) for part in components)).degraded(COARSE)
-            return SCAT(coarse, mask=self.coverage())
-        children = np.ma.masked_invalid(components.reshape(-1, 4))
-        return SCAT(
-            np.ma.masked_where(children.count(axis=1) < 2, children.mean(axis=1)), mask=self.coverage()
-        )
+        # A weighted mean is a ratio of plain ones, which carry the directions of Q and U to the new pixels.
+        coarse = paired([SkyMap(seen * part, nest=True) for part in components]).degraded(COARSE)
+        norm = np.ma.masked_equal(seen, 0).reshape(-1, 4).mean(axis=1).filled(np.nan)
+        means = [part.values / norm for part in ([coarse.q, coarse.u] if self.spin else [coarse])]
+        return SCAT(paired(means), mask=self.coverage())
 
     def coverage(self):
         """Give the weights of the coarse pixels, which a `SkyMap` cannot carry."""

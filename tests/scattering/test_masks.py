@@ -76,11 +76,12 @@ def power_in_moduli(c):
 
 @pytest.mark.parametrize("slope", [2, 3])
 def test_bias_under_a_survey_mask(slope):
-    """A faint weight shows the wavelets the whole sky, and keeps the means to the footprint."""
+    """Means are linear in the weights, so two masks that hide nothing give those of the footprint."""
     scat, skies, mask = ScatCov(nest=True, scales=3), gaussian_skies(64, 80, slope), survey_mask(64)
-    masked, whole = (scat(skies, mask=weights).mean() for weights in (mask, mask + 0.002))
-    np.testing.assert_allclose(masked.S2.mean(axis=1), whole.S2.mean(axis=1), rtol=0.02)
-    np.testing.assert_allclose(power_in_moduli(masked), power_in_moduli(whole), rtol=0.05)
+    masked, doubled, whole = (scat(skies, mask=weights).mean() for weights in (mask, 1 + mask, None))
+    for statistic, tolerance in ((lambda c: c.S2.mean(axis=1), 0.02), (power_in_moduli, 0.05)):
+        expected = ((1 + mask.mean()) * statistic(doubled) - statistic(whole)) / mask.mean()
+        np.testing.assert_allclose(statistic(masked), expected, rtol=tolerance)
 
 
 @pytest.mark.parametrize(("empty", "first"), [(0.05, 0), (0.2, 1), (0.4, 2), (0.6, 3)])

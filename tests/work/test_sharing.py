@@ -55,6 +55,8 @@ assert check(["iqu.fits"], cut, Treatment(transform="log"), cells=2) == thirds
 assert check(["iqu.fits"], cut, Treatment(32), Reading(("I",), (("Q", "U"),))) == thirds
 assert check(["gaps.h5"], Masking((MapFile("fine.fits"),)), Treatment(transform="rank")) == thirds
 assert check(["gaps.h5"], Masking((MapFile("turned.fits"), MapFile("coarse.fits")))) == thirds
+for nside in (None, 32):
+    assert check(["iqu.fits"], Masking((MapFile("ragged.fits"),)), Treatment(nside)) == thirds
 assert check([{"a": "iqu.fits", "b": "gaps.h5"}]) == thirds
 assert check(["iqu.fits"], Masking(discs=((0, 0, 110),)))[0] == 0.33  # a footprint
 assert check([skyscat.read_map("iqu.fits")], cut) == (1, 3)  # which every rank has already
@@ -103,6 +105,9 @@ def test_ranks_each_hold_a_part_of_one_map_and_change_no_number(launch):
 
     weights = 0.1 + np.linspace(0, 5, 4 * len(ring), dtype=np.float32)
     SkyMap(weights, nest=True, frame="galactic").save("fine.fits")
+    ragged = np.where(rng.random(len(ring)) < 0.03, 0.002, 1)
+    ragged[:9000] *= 0.02  # within one rank's part
+    SkyMap(ragged, nest=True, frame="galactic").save("ragged.fits")
     skyscat.disc_mask(NSIDE, [(10, 10, 30)], frame="icrs").save("turned.fits")
     skyscat.disc_mask(8, [(200, -20, 20)], frame="galactic").save("coarse.fits")
 

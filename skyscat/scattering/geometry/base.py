@@ -72,6 +72,10 @@ class Geometry(Protocol):
         """Fill the rows of a scale's stores that other ranks have computed, if they share the patches."""
         return
 
+    def on_any_rank(self, truth: bool) -> bool:
+        """Tell whether something is true on any of the ranks that share the patches."""
+        return truth
+
     def pixels(self, scale: int, band: int) -> Array:
         """Give ``[entry, lane]``: the pixels of the entries in ``patch.whole.order``, or -1."""
 

@@ -1,0 +1,155 @@
+"""Weights as inverse variances, against weighted sums and the noise that they imply."""
+
+import healpy as hp
+import numpy as np
+import pytest
+from fields import assert_identical, skewed, worst_error
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import skyscat
+from skyscat import ScatCov, SkyMap, Spin2
+from skyscat.maps.fields import Grid
+from skyscat.maps.trust import trusted
+from skyscat.maps.weights import as_weights
+from skyscat.pipeline import Reading, Survey, Treatment
+
+NSIDE = 64
+PIXELS = np.arange(12 * NSIDE**2)
+HEIGHT = np.array([0.48, 0.6, 0.64]) @ hp.pix2vec(NSIDE, PIXELS, nest=True)  # about an axis off the grid's
+SHAPES = {"healpix": PIXELS.shape, "2d": (150, 130), "1d": (15001,)}
+SPHERE = Grid.sphere(NSIDE)
+seeds = st.integers(0, 1000)
+
+
+def scattering(geometry="healpix", scales=3):
+    return ScatCov(geometry, scales=scales, nest=True if geometry == "healpix" else None)
+
+
+def noise_gain(scat, weights, **call):
+    """Give S2 of noise of variance 1 / weight, over what the weighted mean of that variance would give."""
+    white = np.random.default_rng(0).normal(size=(4, *weights.shape))
+    found, unit = scat(white / np.sqrt(weights), mask=weights, **call), scat(white)
+    return found.mean().iso_mean().S2 / unit.mean().iso_mean().S2 * weights.mean()
+
+
+@pytest.mark.parametrize("geometry", SHAPES)
+@pytest.mark.parametrize("faint", [0.002, 0.05])
+def test_nearly_empty_pixels_feed_no_noise_to_their_neighbours(geometry, faint):
+    weights = np.where(np.random.default_rng(1).random(SHAPES[geometry]) < 0.03, faint, 1)
+    assert_allclose(noise_gain(scattering(geometry), weights), 1, atol=0.08)
+
+
+def test_nor_to_a_baseline():
+    random = np.random.default_rng(1)
+    white, weights = random.normal(size=(128, 128)), np.where(random.random((128, 128)) < 0.03, 0.002, 1)
+    spectrum = skyscat.PowerSpectrum()
+    found = spectrum(white / np.sqrt(weights), mask=weights)
+    assert_array_equal(found.power, spectrum(white, mask=weights == 1).power)
+
+
+@pytest.mark.parametrize("faint", [0.002, 0.02])
+def test_a_shallow_half_is_measured_and_leaks_little_into_the_deep_one(faint):
+    scat, weights = scattering(), np.where(HEIGHT > 0, 1, faint)
+    assert_allclose(noise_gain(scat, weights), 1, atol=0.3)
+    assert np.isfinite(scat(skewed(len(PIXELS)), mask=weights, cells=1).S2).all()
+
+
+@pytest.mark.parametrize("geometry", SHAPES)
+@pytest.mark.parametrize("heavy", [2e4, 1e12])
+def test_one_heavy_weight_changes_little(geometry, heavy):
+    scat, x, weights = scattering(geometry), skewed(SHAPES[geometry]), np.ones(SHAPES[geometry])
+    weights.flat[weights.size // 3] = heavy
+    assert_allclose(scat(x, mask=weights).S2, scat(x).S2, rtol=0.01)
+
+
+@pytest.mark.parametrize("area", [0.001, 0.01, 0.1])
+def test_a_deep_field_hides_little_and_loses_no_scale(area):
+    scat, x = scattering(scales=5), np.random.default_rng(0).normal(size=len(PIXELS))
+    weights = np.where(1 - 2 * area < HEIGHT, 1, 1e-4)
+    assert (trusted(weights, SPHERE) == 0).mean() < area
+    assert np.isfinite(scat(x, mask=weights).S2).all()
+    far = HEIGHT.reshape(12, -1).max(axis=1) < 0
+    assert_allclose(scat(x, mask=weights, cells=1).S2[far, :2], scat(x, cells=1).S2[far, :2], rtol=1e-3)
+
+
+def test_a_few_weights_below_zero_hide_only_themselves():
+    weights = np.random.default_rng(0).uniform(0.01, 1, 3072)
+    weights[:3] = -0.2
+    assert_array_equal(as_weights(weights) > 0, weights > 0)
+
+
+def ragged(seed, shape):
+    random = np.random.default_rng(seed)
+    return as_weights(random.lognormal(0, 3, shape) * (random.random(shape) < 0.7))
+
+
+@given(seeds, st.sampled_from([1, 2, 4, 16]))
+def test_trust_is_alike_in_any_ordering_and_on_a_partial_sky(seed, nside):
+    weights = ragged(seed, 12 * nside**2)
+    expected, listed = trusted(weights, Grid.sphere(nside)), np.flatnonzero(weights)
+    ring = trusted(hp.reorder(weights, n2r=True), Grid("healpix", weights.shape, nest=False))
+    assert_array_equal(hp.reorder(ring, r2n=True), expected)
+    assert_allclose(trusted(weights[listed], Grid.sphere(nside, pixels=listed)), expected[listed])
+
+
+@given(seeds, st.sampled_from([(3,), (77,), (5, 9), (16, 16), (6, 5, 7)]))
+def test_trust_leaves_even_weights_and_hides_only_faint_ones(seed, shape):
+    grid, weights = Grid(f"{len(shape)}d", shape), ragged(seed, shape)
+    even = np.where(weights > 0, weights.clip(1 / 8), 0)
+    assert trusted(even, grid) is even
+    found = trusted(weights, grid)
+    assert_allclose(found.max(), weights.max())
+    assert not found[weights == 0].any() and found[weights >= 1 / 8].all()
+
+
+def test_uneven_weights_change_no_other_mask_of_their_batch():
+    scat, x = scattering(), skewed(len(PIXELS))
+    masks = np.array([np.where(HEIGHT > 0, 1, 0.02), 1.0 * (HEIGHT > 0), 0.6 + 0.3 * HEIGHT])
+    for mask, found in zip(masks, scat(x, mask=masks), strict=True):
+        assert worst_error(found, scat(x, mask=mask)) < 1e-4
+
+
+def test_gradients_under_uneven_weights():
+    torch = pytest.importorskip("torch")
+    scat, x = ScatCov(nest=True, scales=2, dtype="float64"), skewed(3072)
+    mask, step = np.where(HEIGHT[::16] > 0, 1, 0.02), 1e-7 * np.log(skewed(3072, 1))
+    leaf = torch.tensor(x, requires_grad=True)
+    scat(leaf, mask=mask).S4.real.sum().backward()
+    above, below = (scat(x + sign * step, mask=mask).S4.real.sum() for sign in (1, -1))
+    assert_allclose(leaf.grad.numpy() @ step, (above - below) / 2, rtol=1e-4)
+
+
+def averaged(sky, mask, nside):
+    return Survey([sky], reading=Reading(nest=True), masks=[mask], treatment=Treatment(nside))[0].masked()
+
+
+@given(seeds, st.booleans())
+def test_averaging_down_is_weighted(seed, partial):
+    random = np.random.default_rng(seed)
+    x, counts = random.normal(size=3072), random.integers(1, 60, 3072)
+    held = np.arange(1024 if partial else 3072)
+    sky = SkyMap(x[held], pixels=held, nside=16, nest=True) if partial else x
+    found = averaged(sky, counts, 4).scalar
+    x, counts = x[held].reshape(-1, 16), counts[held].reshape(-1, 16)
+    assert_allclose(found.components[0], np.average(x, axis=1, weights=counts))
+    assert_allclose(found.weights / found.weights.sum(), counts.sum(axis=1) / counts.sum())
+
+
+def test_a_sparse_shear_catalogue_averages_down_to_the_map_of_its_galaxies():
+    random = np.random.default_rng(0)
+    counts = random.poisson(0.5, len(PIXELS))  # so 61% of the pixels are empty
+    q, u = random.normal(size=(2, len(PIXELS))) / np.sqrt(counts.clip(1))
+    found = averaged(Spin2(q, u), counts, 16).channels[0]
+    galaxies = counts.reshape(-1, 16).sum(axis=1)
+    assert galaxies[found.weights > 0].sum() > 0.95 * counts.sum()
+    assert_allclose(np.nanmean(np.square(found.components) * galaxies), 1, rtol=0.05)
+
+
+def test_a_fine_star_mask_leaves_the_sky():
+    scat, sky, footprint = scattering(), SkyMap(skewed(3072), nest=True), HEIGHT[::16] > 0
+    fine = footprint.repeat(64) * (np.random.default_rng(0).random(64 * 3072) > 0.01)
+    found = scat(sky, mask=SkyMap(fine, nest=True))
+    assert_identical(found, scat(sky, mask=fine.reshape(-1, 64).mean(axis=1)))
+    assert_allclose(found.S2, scat(sky, mask=footprint).S2, rtol=0.02)
