@@ -1,67 +1,110 @@
-"""The gaps of a series, from the times or the cadence numbers beside it."""
+"""The gaps of a series, from the times beside it.
+
+A *clock* is any column or coordinate that runs one way, whatever its name. Dates and a column TIME are
+believed first, then real numbers, and last whole numbers, which may only count the rows.
+"""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.errors import InputError, about
+from skyscat.errors import InputError, listed
 from skyscat.io.stored import Stored
 from skyscat.maps.missing import with_nan
 from skyscat.work import memory
 
-_TIMES = ("TIME", "MJD", "JD", "BJD", "BMJD", "BTJD", "BKJD", "HJD", "TIMES")  # in the order of preference
-_COUNTER = "CADENCENO"
 _JITTER = 0.25  # of a step: half the error at which a sample would be nearer to the next place
 _DRIFT = 1e-3  # of a gap: ten times v/c of the Earth's orbit, by which barycentric time runs unevenly
+_ONE_WAY = 0.9  # of a clock's ticks, so that runs joined out of order are noticed; noise has a half
+_STATED, _REAL, _WHOLE, _VAGUE = range(4)
+
+
+class _Clock(NamedTuple):
+    """A clock's rank, its worst error over that allowed, the rows that it times, and the rows' places."""
+
+    rank: int
+    error: float
+    timed: Array
+    places: Array
 
 
 def with_gaps(stored: Stored, name: str, values: Array) -> Array:
-    """Insert NaN for the steps that a series leaves out, by the times or the cadence numbers beside it."""
-    beside = {
-        own.upper(): own
-        for own in (*stored.coordinates, *stored.columns)
-        if stored[own].size == len(values) and stored[own].dtype.kind in "iuf"
-    }
-    clock = next((beside[word] for word in _TIMES if word in beside), None)
-    counter = beside.get(_COUNTER)
-    if name in (clock, counter) or not (clock or counter):
+    """Insert NaN along the last axis, for the steps that the clocks beside the column `name` leave out."""
+    beside = [own for own in (*stored.coordinates, *stored.columns) if own != name]
+    clocks = {own: clock for own in beside if (clock := _clock(stored, own, values.shape[-1]))}
+    if not clocks:
         return values
-    with about(f"column {clock or counter}"):
-        times = with_nan(stored.read(clock)).ravel() if clock else np.full(len(values), np.nan)
-        if counter:
-            cadences = with_nan(stored.read(counter)).ravel()
-            times = cadences if _keeps_time(cadences, times) else times
-        return _on_even_grid(values, times)
-
-
-def _keeps_time(cadences: Array, times: Array) -> bool:
-    """Tell whether cadence numbers, which count a long gap exactly, agree with the times.
-
-    Those of a stitched or cleaned light curve may only count its rows.
-    """
-    known = ~np.isnan(times + cadences)
-    if known.sum() < 2:
-        return bool(np.count_nonzero(~np.isnan(times)) < 2)
-    counts, spans = np.diff(cadences[known].astype(float)), np.diff(times[known].astype(float))
-    if (counts <= 0).any():
-        return False
-    step = np.median(spans / counts)
-    rounding = np.spacing(abs(times[known]).max())  # of a Julian date in single precision, six hours
-    return bool((abs(spans - counts * step) <= (_JITTER + _DRIFT * counts) * step + rounding).all())
-
-
-def _on_even_grid(values: Array, times: Array) -> Array:
-    """Insert NaN for the steps that are left out. A row without a time follows the one before."""
-    rows = np.flatnonzero(~np.isnan(times))
-    if len(rows) < 2:
-        return values
-    spans, listed = np.diff(times[rows].astype(float)), np.diff(rows)
-    steps = spans / (np.quantile(spans / listed, 0.5, method="lower") or np.nan)
-    whole = steps.round()
-    if not ((abs(steps - whole) <= _JITTER + _DRIFT * whole) & (whole >= listed)).all():
-        raise InputError("is not evenly spaced, as a series must be; bin it, or save the values alone")
-    memory.require(3 * values.itemsize * whole.sum(), "filling its gaps", "split the table at the longest")
-    absent = np.zeros(len(values), np.int64)
-    absent[rows[1:]] = whole - listed
-    series = np.full(len(values) + absent.sum(), np.nan, values.dtype)
-    series[np.arange(len(values)) + absent.cumsum()] = values
+    places = _believed(clocks).places
+    shape = (*values.shape[:-1], int(places[-1]) + 1)
+    memory.require(3 * values[..., :1].nbytes * shape[-1], "filling its gaps", "split it at the longest")
+    series = np.full(shape, np.nan, values.dtype)
+    series[..., places.astype(np.int64)] = values
     return series
+
+
+def _believed(clocks: dict[str, _Clock]) -> _Clock:
+    """Choose the steadiest clock of the first rank. A barycentric correction may run one way too."""
+    first = min(clock.rank for clock in clocks.values())
+    names = [name for name, clock in clocks.items() if clock.rank == first]
+    even = [clocks[name] for name in names if clocks[name].error <= 1]
+    if not even:
+        advice = "sort and bin it, name the true times TIME, or save the values alone"
+        raise InputError(f"column {listed(names)}: is not evenly spaced, as a series must be; {advice}")
+    rows = np.flatnonzero(np.all([clock.timed for clock in even], axis=0))
+    if len({(np.diff(clock.places[rows]) > np.diff(rows)).tobytes() for clock in even}) > 1:
+        raise InputError(f"the columns {listed(names)} show different gaps; name the true times TIME")
+    best = min(even, key=lambda clock: clock.error)
+    for counter in clocks.values():  # cadence numbers count a long gap exactly
+        if counter.rank == _WHOLE and np.allclose(
+            *np.diff([counter.places[rows], best.places[rows]]), _DRIFT
+        ):
+            return counter if counter.error <= 1 else best
+    return best
+
+
+def _clock(stored: Stored, name: str, count: int) -> _Clock | None:
+    """Read a column as a clock, if it is one."""
+    column = stored[name]
+    is_real = column.dtype.kind == "f"
+    is_split = is_real and column.shape == (count, 2)  # as FITS keeps astropy's Time: two parts, to be added
+    if column.size != count and not is_split:
+        return None
+    times = None if is_real else _dates(column.part().ravel())
+    is_stated = times is not None or name.upper() == "TIME" or " since " in (column.unit or "")
+    if times is None and column.dtype.kind in "iuf":
+        times = with_nan(stored.read(name)).reshape(count, -1).sum(axis=1, dtype=float)
+    if times is None or len(rows := np.flatnonzero(~np.isnan(times))) < 2:
+        return None
+    spans, apart = np.diff(times[rows]), np.diff(rows)
+    behind, ahead = sorted([np.mean(spans < 0), np.mean(spans > 0)])
+    ticks = ahead > 0.5 and ahead >= _ONE_WAY * (ahead + behind)
+    if not (ticks or is_stated):
+        return None
+    steps = spans / (np.quantile(spans / apart, 0.5, method="lower") or np.nan)
+    steps /= np.mean(steps[steps.round() == 1].tolist() or 1)  # months differ in length
+    whole, absent = steps.round(), np.zeros(count)
+    error = np.max(abs(steps - whole) / (_JITTER + _DRIFT * whole)) if (whole >= apart).all() else np.inf
+    absent[rows[1:]] = whole - apart  # a row without a time follows the one before
+    rank = _STATED if is_stated else _REAL if is_real else _WHOLE
+    if not (ticks or behind) or (rank == _WHOLE and (spans == 1).all()):
+        rank = _VAGUE  # a Julian date in single precision, or the rows' own numbers
+    return _Clock(rank, error, ~np.isnan(times), np.arange(count) + absent.cumsum())
+
+
+def _dates(raw: Array) -> Array | None:
+    """Give the seconds of NumPy's times, of ISO text, or of numbers such as 20240131 or 202401."""
+    if raw.dtype.kind in "Mm":
+        return (raw - np.zeros((), raw.dtype)) / np.timedelta64(1, np.datetime_data(raw.dtype)[0])
+
+    def seconds(text: str) -> float:
+        digits = "%Y%m%d%H%M%S"[: len(text) - 2] if len(text) in range(6, 15, 2) else "%Y%m"
+        date = datetime.strptime(text, digits) if text.isdecimal() else datetime.fromisoformat(text)
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+
+    with suppress(ValueError):
+        texts = (str(cell, "ascii") if isinstance(cell, bytes) else str(cell) for cell in raw)
+        return np.array([seconds(text.strip()) if text.strip() else np.nan for text in texts])
+    return None
