@@ -50,8 +50,8 @@ class Member(NamedTuple):
         return by_xdggs or self.text("standard_name") == "healpix_index"
 
     def runs_along(self, other: "Member") -> bool:
-        """Tell whether this has a number for each step along an axis of the `other`."""
-        if len(self.array.axes) != 1 or self.array.dtype.kind not in "iuf":
+        """Tell whether this has a number, a date or a label for each step along an axis of the `other`."""
+        if len(self.array.axes) != 1 or self.array.dtype.kind not in "iufMmSUO":
             return False
         if self.dimensions and other.dimensions:
             return self.dimensions[self.array.axes[0]] in other.dimensions
@@ -69,22 +69,24 @@ class Archive:
         """Narrow the file to the array that `hdu` names, if it names one."""
         if hdu is None:
             return self
-        return self._stored(find(list(self.members), hdu) or choose(self.keys, hdu, "array"), None)
+        return self.stored(find(list(self.members), hdu) or choose(self.keys, hdu, "array"))
 
     def select(self, field: Choice) -> Stored:
         """Find the array that `field` names."""
         if field is None and len(self.keys) > 1:
             raise InputError(f"choose an array with `field=`: {listed(self.keys)}")
         if field is not None and not str(field).isdecimal() and (key := find(list(self.members), field)):
-            return self._stored(key, None)
+            return self.stored(key)
         if not self.keys:
             raise InputError("holds no array of numbers")
-        return self._stored(*choose_within(self.keys, field, "array"))
+        return self.stored(*choose_within(self.keys, field, "array"))
 
     @functools.cached_property
     def keys(self) -> list[str]:
         """The arrays of numbers, without those that only describe the others."""
-        numeric = [k for k, m in self.members.items() if m.array.size > 1 and m.array.dtype.kind not in "SUO"]
+        numeric = [
+            k for k, m in self.members.items() if m.array.size > 1 and m.array.dtype.kind not in "SUOTM"
+        ]
         helpers = {name for member in self.members.values() for name in member.dimensions}
         for key in numeric:
             member = self.members[key]
@@ -99,7 +101,7 @@ class Archive:
         named = len(member.array.axes) == 1 and keywords.may_number_pixels(basename(key), member.array.dtype)
         return named or member.declares_pixels()
 
-    def _stored(self, key: str, field: Choice) -> Stored:
+    def stored(self, key: str, field: Choice = None) -> Stored:
         """Describe one array, with all that the file says about it."""
         member, near = self.members[key], self._near(key)
         along = [other for other in near if near[other].runs_along(member)]
@@ -147,7 +149,7 @@ class Archive:
         labels = {}
         for axis, name in enumerate(self.members[key].dimensions):
             along = self.members.get(name)
-            if along and along.array.dtype.kind in "SU" and len(along.array.shape) == 1:
+            if along and along.array.dtype.kind in "SUOT" and len(along.array.shape) == 1:
                 labels[axis] = [str(_plain(label)) for label in along.array.part()]
         return labels
 
@@ -162,7 +164,8 @@ class Archive:
 
 
 def _is_header(group: str) -> bool:
-    return group.lower() == "header"
+    """Tell the group "Header", and the one within it in which pyradiosky describes the frame."""
+    return group.lower() in ("header", "header/hpx_frame")
 
 
 def _groups_above(key: str) -> list[str]:
@@ -177,6 +180,8 @@ def _plain(value: Any) -> Any:
 
 
 def _keywords(attributes: Attributes) -> Header:
+    if isinstance(grid := attributes.get("dggs"), dict):  # Zarr's convention for such grids
+        attributes = {**attributes, **grid, "grid_name": grid.get("name")}
     return {name.upper(): _plain(value) for name, value in attributes.items() if np.size(value) == 1}
 
 

@@ -1,6 +1,7 @@
 """Catalogues: CSV files that list labelled maps."""
 
 import csv
+import glob
 import os
 import re
 import unicodedata
@@ -20,6 +21,7 @@ _OF_A_CHANNEL = re.compile(r"(?P<kind>path|mask)[_:]\s*(?P<channel>.+)", re.IGNO
 _HALF = re.compile(r"((?P<pair>.+)\.)?(?P<letter>[QU])", re.IGNORECASE)
 _DELIMITERS = ",;\t|"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f]")
+_SPACE = re.compile("[\u00a0\u2007\u202f]")  # the no-break spaces
 _SURPLUS = "more cells than the header (quote a cell that holds a separator)"
 _MOST_OF_A_KIND = 10  # faults that a message lists before it counts the rest
 
@@ -96,7 +98,7 @@ def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = Fa
     """
     with about(path):
         try:
-            lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
+            lines = _SPACE.sub(" ", Path(path).read_text(encoding="utf-8-sig")).split("\n")
         except UnicodeDecodeError as error:
             raise InputError(f"not CSV in UTF-8; save it as such ({error})") from error
         catalog, numbers = Catalog([], [], [], []), []
@@ -217,7 +219,7 @@ def _training_faults(catalog: Catalog, numbers: list[int], skip_missing: bool) -
             repeated.append(f"{maps[0]} (lines {earlier[0]} and {number})")
         earlier.append(number)
         files = [*maps, *(qualified(file).path for file in _files(mask))]
-        missing += [f"{file} (line {number})" for file in files if not os.path.isfile(file)]
+        missing += [f"{file} (line {number})" for file in files if not os.path.exists(file)]
     return {
         "missing files": [] if skip_missing else missing,
         "duplicate paths": repeated,
@@ -230,4 +232,8 @@ def _label(cell: str) -> str:
 
 
 def _located(catalog: PathLike, cell: str) -> Path:
-    return Path(catalog).parent / os.path.expanduser(cell.replace("\\", "/"))
+    file = Path(catalog).parent / os.path.expanduser(cell.replace("\\", "/"))
+    if " " in cell and not file.exists():  # its own name may have a no-break space
+        alike = file.parent.glob(glob.escape(file.name).replace(" ", _SPACE.pattern[:-1] + " ]"))
+        return min(alike, default=file)
+    return file

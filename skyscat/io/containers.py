@@ -13,6 +13,7 @@ from skyscat.io.fits_reader import GZIP_SIGNATURE, open_fits
 from skyscat.io.hdf5_reader import open_hdf5, open_netcdf3
 from skyscat.io.numpy_reader import open_npy, open_npz
 from skyscat.io.stored import Choice, OpenFile, Stored
+from skyscat.io.xarray_reader import open_zarr
 
 Reader = Callable[[io.BufferedReader, Choice], AbstractContextManager[OpenFile]]
 
@@ -39,6 +40,10 @@ def open_file(path: PathLike, hdu: Choice = None) -> Iterator[OpenFile]:
 
     The checksums of gzip and zip follow the values, so those are sound only once the block has ended.
     """
+    if Path(path).is_dir():
+        with parsing(path, "Zarr"):
+            yield open_zarr(path).choose(hdu)
+        return
     # An open file, since some of these libraries would download a path that looks like a URL.
     with about(path), open(path, "rb") as stream:
         kind, reader = _format(stream.peek(), Path(path).suffix.lower())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.io.stored import Index, Stored, Variable
+from skyscat.io.stored import Stored, Variable
 from skyscat.sphere import resampling
 from skyscat.work import memory
 
@@ -35,12 +35,8 @@ def healsparse_table(path: str, group: str = "map") -> Stored:
         return np.asarray(sky.valid_pixels)
 
     def column(name: str) -> Variable:
-        def raw(index: Index) -> Array:
-            values = sky.get_values_pix(pixels()[index])
-            return values[name] if sky.is_rec_array else values
-
-        dtype = np.dtype(sky.dtype[name] if sky.is_rec_array else sky.dtype)
-        return Variable((count,), dtype, raw, None if sky.is_rec_array else header.get("BUNIT"))
+        own, unit = (sky[name], None) if sky.is_rec_array else (sky, header.get("BUNIT"))
+        return Variable((count,), own.dtype, lambda index: own[pixels()[index]], unit, own.sentinel)
 
     header = {key.upper(): value for key, value in (sky.metadata or {}).items()}
     header |= {"PIXTYPE": "HEALPIX", "NSIDE": int(sky.nside_sparse), "ORDERING": "NESTED"}

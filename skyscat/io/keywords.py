@@ -26,6 +26,7 @@ _PIXEL_NUMBERS = re.compile(
 )
 _ALWAYS_PIXELS = {"PIX", "PIXEL", "IPIX", "HPXPIX", "HPXPIXEL", "HPX", "HEALPIX", "HPIX"}  # even as floats
 _PERHAPS_PIXELS = {"INDEX", "INDICES", "IDX", "INDS", "CELL", "CELLS", "NCELLS"}  # on a HEALPix grid
+_CELL_AXES = ("cell", "value", "values")  # easygems' names, whose numbers may be floats
 _SCHEMES = ("NESTED", "NEST", "RING", "NUNIQ", "ZUNIQ", "RANGE")
 _TRUTHS = {"TRUE": True, "T": True, "1": True, "FALSE": False, "F": False, "0": False}
 _ORDERING_WORDS = {"nest": True, "nested": True, "ring": False}
@@ -153,7 +154,8 @@ def index_columns(stored: Stored) -> list[str]:
     if named:
         return sorted(named, key=lambda name: name.upper() not in _ALWAYS_PIXELS)
     for name in names:
-        counter = may_number_pixels(name, stored[name].dtype)
+        is_cell_axis = name in _CELL_AXES and name in stored.coordinates and is_healpix(stored)
+        counter = is_cell_axis or may_number_pixels(name, stored[name].dtype)
         if counter and (is_healpix(stored) or healpix.is_count(stored[name].size)):
             return [name]
     explicit = stored.text("INDXSCHM") == "EXPLICIT"

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 from skyscat.arrays import Json, PathLike, as_numpy, is_tensor
 from skyscat.arrays import stacked as stacked_tensors
 from skyscat.errors import InputError, about, remark
+from skyscat.io import keywords
+from skyscat.io.xarray_reader import arrays_of, is_labelled, stored_array
 from skyscat.maps.combining import in_one_unit, paired, signed, stacked
 from skyscat.maps.fields import AXES, Channel, Field, Grid
 from skyscat.maps.missing import as_floats
@@ -19,7 +21,9 @@ from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.maps.units import unit_of
 from skyscat.pipeline.files import Label, MapFile
 from skyscat.pipeline.images import read_field
-from skyscat.pipeline.skies import RanksFor, read_sky, unshared
+from skyscat.pipeline.series import with_gaps
+from skyscat.pipeline.skies import RanksFor, read_sky, sky_in, unshared
+from skyscat.pipeline.stacks import Stack
 from skyscat.sphere import healpix
 from skyscat.work.digests import digest
 
@@ -65,6 +69,7 @@ class Reading:
         if isinstance(item, Spin2):
             return {"": (self.source(item.q), self.source(item.u))}
         if isinstance(item, Mapping):
+            item = arrays_of(item) if is_labelled(item) else item
             if not item or not all(isinstance(name, str) and name for name in item):
                 raise InputError("a dict of fields needs at least one, and a name in text for each")
             return {name: self._components(part) for name, part in item.items()}
@@ -123,8 +128,10 @@ def samples_of(data: object) -> list[FieldLike] | None:
 
 
 def maps_in(source: Source) -> "list[Source]":
-    """List the members of a batch of files or `SkyMap`. Any other source has none."""
+    """List the members of a batch of files, `SkyMap` or labelled arrays. Any other source has none."""
     members = source if isinstance(source, list) else []
+    if members and all(map(is_labelled, members)):
+        return members
     maps: list[Source] = [member for member in members if isinstance(member, MapFile | SkyMap)]
     if maps and len(maps) < len(members):
         raise InputError("a batch must hold only SkyMaps or only arrays")
@@ -173,6 +180,8 @@ class Opener:
         if isinstance(source, MapFile) and self.geometry != "healpix":
             file = source.resolved()
             source = read_field(file.path, field=file.field, hdu=file.hdu, axes=AXES[self.geometry])
+        if is_labelled(source):
+            return self._labelled(source, stokes, what)
         if not isinstance(source, MapFile | SkyMap):
             return self._array(stacked_tensors(source), what)
         if self.geometry != "healpix":
@@ -182,7 +191,23 @@ class Opener:
         field = read_sky(source, self.nside, self.ranks_for)
         return signed(field, stokes or field.grid.stokes)
 
-    def _array(self, data: object, what: str) -> Field:
+    def _labelled(self, array: Any, stokes: str, what: str) -> Field:
+        """Read an array with coordinates as a netCDF file is read. Its other axes make a batch."""
+        with about(what):
+            # Of a set of series, only the coordinates along the last axis are clocks.
+            is_set = self.geometry == "1d" and array.ndim > 1
+            stored = stored_array(array[(0,) * (array.ndim - 1)] if is_set else array)
+            if self.geometry == "healpix" and (keywords.is_healpix(stored) or keywords.index_columns(stored)):
+                stack, file = Stack(stored), MapFile(what, nest=self.nest)
+                skies = stacked([sky_in(stack, plane, file, self.nside) for plane in stack.planes()])
+                batch = [n for axis, n in enumerate(array.shape) if n == 1 or axis in stack.first.positions]
+                field = signed(skies.mapped(lambda sky: [sky.components[0].reshape(*batch, -1)]), stokes)
+                return Field(dataclasses.replace(field.grid, origin=None), field.detached().channels)
+            values = as_floats(array.to_numpy())
+            values = with_gaps(stored, "", values) if self.geometry == "1d" else values
+        return self._array(values, what, stored[""].unit)
+
+    def _array(self, data: object, what: str, unit: str | None = None) -> Field:
         values, axes = as_floats(as_numpy(data)), AXES[self.geometry]
         if values.ndim < axes or not values.size:
             raise InputError(
@@ -197,7 +222,7 @@ class Opener:
                 healpix.nside_of(values.shape[-1])
         grid = Grid(self.geometry, values.shape[-axes:], nest=bool(self.nest) or not is_sphere)
         tensors = (data if is_tensor(data) else None,)
-        return Field(grid, (Channel("", (values,), None, unit_of(data), tensors),))
+        return Field(grid, (Channel("", (values,), None, unit or unit_of(data), tensors),))
 
 
 def label_of(source: Source) -> Label:
@@ -206,6 +231,9 @@ def label_of(source: Source) -> Label:
         return label_of(members[0])
     if isinstance(source, MapFile):
         return source.label()
+    if is_labelled(source):
+        stored = stored_array(source)
+        return Label("", stored[""].unit, keywords.stated_frame(stored))
     return Label("", unit_of(source), source.frame if isinstance(source, SkyMap) else None)
 
 
@@ -219,7 +247,15 @@ def content_of(source: Source) -> str:
         return digest(source.sha256, file.field, file.hdu, file.nest, file.frame, source.frame)
     if members := maps_in(source):
         return digest(*map(content_of, members))
-    return digest(as_floats(as_numpy(stacked_tensors(source))), unit_of(source))
+    content = digest(as_floats(as_numpy(stacked_tensors(source))), unit_of(source))
+    if is_labelled(source):
+        stored = stored_array(source)
+        along = (
+            own.part().astype(float if own.dtype.kind in "iufm" else str)
+            for own in stored.coordinates.values()
+        )
+        return digest(content, stored.header, *along)
+    return content
 
 
 def record_of(source: Source) -> Json:

@@ -1,6 +1,7 @@
 """The hashes under which work is filed, and by which ranks check that they have the same job."""
 
 import hashlib
+from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +22,8 @@ def digest(*parts: object) -> str:
 
 
 def file_digest(path: PathLike) -> str:
-    """Hash a file's content."""
+    """Hash a file's content, or the names and contents of the files in a folder, such as a Zarr store."""
+    if Path(path).is_dir():
+        return digest(*((part.name, file_digest(part)) for part in sorted(Path(path).iterdir())))
     with about(path), open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
