@@ -111,7 +111,8 @@ class Sampler:
         """Give a map before any instrument, with NaN where it is not seen."""
         field = observation.masked(in_parts=in_parts)
         with about(observation.name):
-            return field.with_channels(self.spins).hidden()
+            field = field.with_channels(self.spins).hidden()
+        return field.levelled() if self.cells else field  # each cell is judged on its own
 
     def transformed(self, field: Field) -> Field:
         """Give a field its transform, which comes after any instrument."""

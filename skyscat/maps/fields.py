@@ -13,6 +13,7 @@ from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError
 from skyscat.maps import regridding
 from skyscat.maps.missing import present_in, where_seen
+from skyscat.maps.trust import levelled
 from skyscat.maps.units import converted
 from skyscat.sphere import healpix
 from skyscat.work import memory
@@ -270,6 +271,14 @@ class Field:
             return [blockwise(where_seen, values, footprint) for values in channel.components]
 
         return self.mapped(hide)
+
+    def levelled(self) -> "Field":
+        """Give each channel of one sky `trust.levelled` weights."""
+        channels = (
+            c if c.weights is None else dataclasses.replace(c, weights=levelled(c.weights, self.grid.ranks))
+            for c in self.channels
+        )
+        return Field(self.grid, tuple(channels))
 
     def degraded(self, nside: int, *, weighted: bool = True) -> "Field":
         """Average one NESTED sky down, with its weights. A new pixel has the mean weight of its parts.

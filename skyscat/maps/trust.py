@@ -4,7 +4,8 @@ A weight is an inverse variance. A faint pixel hardly counts in a mean, but the 
 read it in full, noise and all. So a pixel is hidden if its noise would outweigh that of half a block around
 it: if its weight is under ``2 / n`` of the median in a block of n pixels. The blocks are those of a tree,
 from 4 x 4 pixels upwards, so a wide region must be far fainter than a lone pixel before it is hidden, and a
-deep field does not judge the sky beyond its rim. Likewise no pixel may outweigh half of its smallest block.
+deep field does not judge the sky beyond its rim. A pixel that outweighs half of its smallest block is not
+believed either, and gets that block's median.
 """
 
 import math
@@ -27,6 +28,7 @@ EVEN = _BLOCK / 2  # weights within this factor of each other are always left as
 # Of the mean weight. All the fainter pixels together hold less than this share of the weight, which is
 # about the precision of a sum in float32. They are what is left of zeros in a mask that was computed.
 _NEGLIGIBLE = 1e-5
+_SAMPLE = 10_000  # weights, which place a median to within 1% in rank
 
 
 class _Level(NamedTuple):
@@ -50,10 +52,25 @@ def trusted(weights: Array, grid: "Grid") -> Array:
         return np.stack([trusted(one, grid) for one in weights])
     nested = weights if grid.nest else healpix.reorder(weights, to_nest=True)
     floor = _floor(_Level(nested, grid.nside, grid.pixels, grid.ranks))
-    kept = blockwise(lambda own, least: np.minimum(own, EVEN**2 * least) * (own >= least), nested, floor)
+    kept = blockwise(_judged, nested, floor)
     if (new_high := extremes(kept, grid.ranks)[1]) < high:
         kept = kept / new_high * high
     return kept if grid.nest else healpix.reorder(kept, to_nest=False)
+
+
+def _judged(weights: Array, floor: Array) -> Array:
+    median = EVEN * floor
+    return np.asarray(np.where(weights > EVEN * median, median, weights) * (weights >= floor))
+
+
+def levelled(weights: Array, ranks: World) -> Array:
+    """Count every pixel of at least the median weight as whole, so that a deep field dims no other."""
+    faintest, high = extremes(weights, ranks)
+    if faintest >= high:
+        return weights
+    positive = weights[weights > 0]
+    median = np.median(ranks.strided(positive, ranks.place(positive)[1] // _SAMPLE + 1))
+    return blockwise(lambda block: np.minimum(block / median, 1), weights)
 
 
 def extremes(weights: Array, ranks: World = ALONE) -> tuple[float, float]:

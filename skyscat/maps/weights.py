@@ -43,7 +43,10 @@ def as_weights(mask: Array, axes: int | None = None, ranks: World = ALONE) -> Ar
         low, high = _range_of(mask, ranks)
     if low < -_OVERSHOOT * high:
         span = f"from {low:.3g} to {high:.3g}"
-        raise InputError(f"a mask must hold weights that are not negative, and this one runs {span}")
+        advice = "set them to zero if they mark missing pixels"
+        raise InputError(
+            f"a mask must hold weights that are not negative, and this one runs {span}; {advice}"
+        )
     if low < 0:
         floor = -low if _rings(mask, -low, ranks) else 0
         mask = blockwise(lambda block: np.where(block > floor, block, 0), mask)

@@ -58,10 +58,10 @@ def test_a_shallow_half_is_measured_and_leaks_little_into_the_deep_one(faint):
 
 @pytest.mark.parametrize("geometry", SHAPES)
 @pytest.mark.parametrize("heavy", [2e4, 1e12])
-def test_one_heavy_weight_changes_little(geometry, heavy):
+def test_one_heavy_weight_changes_nothing(geometry, heavy):
     scat, x, weights = scattering(geometry), skewed(SHAPES[geometry]), np.ones(SHAPES[geometry])
     weights.flat[weights.size // 3] = heavy
-    assert_allclose(scat(x, mask=weights).S2, scat(x).S2, rtol=0.01)
+    assert_identical(scat(x, mask=weights), scat(x))
 
 
 @pytest.mark.parametrize("area", [0.001, 0.01, 0.1])
@@ -72,6 +72,13 @@ def test_a_deep_field_hides_little_and_loses_no_scale(area):
     assert np.isfinite(scat(x, mask=weights).S2).all()
     far = HEIGHT.reshape(12, -1).max(axis=1) < 0
     assert_allclose(scat(x, mask=weights, cells=1).S2[far, :2], scat(x, cells=1).S2[far, :2], rtol=1e-3)
+
+
+def test_a_deep_field_hides_no_cell_from_a_model():
+    skies = [SkyMap(skewed(12 * 32**2, seed) ** (1 + seed % 2), nest=True) for seed in range(7)]
+    model = skyscat.SkyClassifier(ScatCov(scales=2), cells=1, exact=True).fit(skies[1:], [1, 0] * 3)
+    verdicts = model.classify(skies[0], mask=SkyMap(np.where(HEIGHT[::4] > 0.98, 1e4, 1), nest=True))
+    assert np.isfinite(verdicts.probabilities).all() and (verdicts.sky > 0.9).all()
 
 
 def test_a_few_weights_below_zero_hide_only_themselves():
