@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from astropy.io.fits import BinTableHDU, Column, ImageHDU
 
 GZIP_SIGNATURE = b"\x1f\x8b"
+_ESCAPE = re.compile(r"\\(\\|x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
 @contextmanager
@@ -33,13 +34,28 @@ def open_fits(stream: io.BufferedReader, hdu: Choice) -> Iterator[OpenFile]:
     with ExitStack() as stack:
         parsed = functools.cache(lambda: stack.enter_context(_by_astropy(stream, hdu)))
         mapped, is_alone = mapped_hdu(stream) if hdu is None else (None, False)
-        first = mapped or next(parsed()(), None)
+        first = _relabelled(mapped, 1) if mapped else next(parsed()(), None)
         if first is None:
             raise InputError("has no data, or is cut short" if hdu is None else f"HDU {hdu} has no data")
         if first.text("PIXTYPE") == "HEALSPARSE" and first.text("EXTNAME") in ("COV", "SPARSE"):
             yield healsparse_table(stream.name)
         else:
             yield _Hdus(replace(first, key=""), lambda: [first] if is_alone else list(parsed()()))
+
+
+def _relabelled(hdu: Stored, position: int) -> Stored:
+    """Undo the writer's escapes. Name a cut sky's Stokes parameters, which HEALPix writes in turn."""
+
+    def plain(text: str) -> str:
+        return _ESCAPE.sub(lambda match: match[0].encode().decode("unicode_escape"), text)
+
+    variables = {
+        plain(hdu.header.get(f"TNAME{number}", name)): replace(own, unit=own.unit and plain(own.unit))
+        for number, (name, own) in enumerate(hdu.variables.items(), 1)
+    }
+    in_turn = hdu.header.get("POLAR") is True and hdu.columns[:2] == ["PIXEL", "SIGNAL"] and position <= 3
+    stokes = {"STOKES": "IQU"[position - 1]} if in_turn else {}
+    return replace(hdu, header=stokes | hdu.header, variables=variables)
 
 
 @dataclass(frozen=True)
@@ -92,7 +108,7 @@ def _by_astropy(stream: io.BufferedReader, choice: Choice) -> Iterator[Callable[
                 opened.append(hdu)
                 header = ({} if file[0].size else _keywords(file[0])) | _keywords(hdu)
                 variables = {"": _image(hdu, header, bool(unpacked))} if hdu.is_image else _columns(hdu)
-                yield Stored(header, variables, key=f"HDU{position}")
+                yield _relabelled(Stored(header, variables, key=f"HDU{position}"), position)
 
     with (
         warnings.catch_warnings(action="ignore", category=AstropyWarning),

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Cards: TypeAlias = Mapping[str, str | float]
 
+_LONGEST_NAME = 68
 _COORDSYS = {"galactic": "G", "icrs": "C", "ecliptic": "E"}
 
 
@@ -63,7 +64,10 @@ def _hdu(table: MapTable, nest: bool) -> "BinTableHDU":
     from astropy.io import fits
 
     columns = _columns(table, nest)
-    layout = [(_ascii(name), values.dtype) for name, values in columns]
+    # A column's name must fit one card, whereas any other text may run on.
+    long = {f"TNAME{n}": name for n, (name, _) in enumerate(columns, 1) if len(_ascii(name)) > _LONGEST_NAME}
+    keys = {name: key for key, name in long.items()}
+    layout = [(keys.get(name, _ascii(name)), values.dtype) for name, values in columns]
     hdu = fits.BinTableHDU(np.rec.fromarrays([values for _, values in columns], layout))
     for column, (name, _) in zip(hdu.columns, columns, strict=True):
         column.unit = _ascii(table.units.get(name) or "") or None
@@ -77,7 +81,7 @@ def _hdu(table: MapTable, nest: bool) -> "BinTableHDU":
     header["BAD_DATA"] = UNSEEN
     if table.frame:
         header["COORDSYS"] = _COORDSYS[table.frame]
-    for key, value in table.cards.items():
+    for key, value in {**table.cards, **long}.items():
         if isinstance(value, str):
             header[key] = _ascii(value)
         elif math.isfinite(value):  # a header cannot hold NaN

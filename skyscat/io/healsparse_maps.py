@@ -47,7 +47,15 @@ def healsparse_table(path: str, group: str = "map") -> Stored:
         names = [] if sky.is_wide_mask_map or sky.dtype == bool else ["VALUE"]
     numbers = Variable((count,), np.dtype(np.int64), lambda index: pixels()[index])
     columns = {"HEALSPARSE_PIXEL": numbers} | {name: column(name) for name in names}
-    return Stored(header, columns, index="HEALSPARSE_PIXEL", covered=functools.partial(_footprint, sky))
+    return Stored(header, columns, index="HEALSPARSE_PIXEL", covered=functools.partial(_kept, sky))
+
+
+def _kept(sky: "HealSparseMap", nside: int, wanted: Array | None) -> resampling.Pixels:
+    """Give the share of each pixel that is true. If that is the sentinel, the valid pixels are the holes."""
+    valid = _footprint(sky, nside, wanted)
+    if sky.sentinel and wanted is None:
+        valid = resampling.Pixels(valid.whole(0), None, valid.nside)
+    return valid._replace(values=1 - valid.values) if sky.sentinel else valid
 
 
 def _footprint(sky: "HealSparseMap", nside: int, wanted: Array | None) -> resampling.Pixels:

@@ -31,11 +31,11 @@ _SCHEMES = ("NESTED", "NEST", "RING", "NUNIQ", "ZUNIQ", "RANGE")
 _TRUTHS = {"TRUE": True, "T": True, "1": True, "FALSE": False, "F": False, "0": False}
 _ORDERING_WORDS = {"nest": True, "nested": True, "ring": False}
 _FRAME_WORDS = ("galactic", "icrs", "equatorial", "celestial", "ecliptic")  # after a file's name
-_FRAME_KEYWORDS = ("COORDSYS", "FRAME", "COORD", "SKYCOORD")
+_FRAME_KEYWORDS = ("COORDSYS", "FRAME", "HPX_FRAME", "COORD", "SKYCOORD")
 _LONGITUDES = ("RA--", "GLON", "ELON")
 _STOKES = re.compile(
-    r"((?P<prefix>.+)_(?=[QU]_STOKES$)|STOKES[_ -]?)?(?P<letter>[IQUT]|TEMPERATURE)"
-    r"([_-]STOKES|[_-]POLARI[SZ]ATION)?"
+    r"((?P<prefix>.+)_(?=[QU]_STOKES$)|STOKES[_ -]?|POLARI[SZ]ATION[_ -])?(?P<letter>[IQUT]|TEMPERATURE)"
+    r"([_ -]STOKES|[_ -]POLARI[SZ]ATION)?"
     r"(?P<ending>_INP|_ML|_MEAN)?",  # Planck's inpainted, maximum-likelihood and mean maps
     re.IGNORECASE,
 )

@@ -129,3 +129,13 @@ def test_a_file_for_each_channel(tmp_path):
 def test_faulty_channels(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         read_catalog(written(tmp_path, text))
+
+
+@pytest.mark.parametrize("space", "\u00a0\u2007\u202f")
+def test_a_no_break_space_is_a_space(tmp_path, space):
+    files = [tmp_path / "a b.fits", tmp_path / f"c{space}[d].fits"]
+    for file in files:
+        file.touch()
+    text = 'path,label,group\na_b.fits,_"high,_fast",run_1\nc_[d].fits,"high, fast",run 1\n'
+    catalog = read_catalog(written(tmp_path, text.replace("_", space)), check=True)
+    assert catalog[:3] == (files, ["high, fast"] * 2, ["run 1"] * 2)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from survey_files import NESTED, NOISE, NSIDE, REGION, assert_lists, patch, peak_bytes, read_mask_for, table
 
-from skyscat import InputError, SkyMap, read_field, read_map, read_maps, read_mask, write_map
+from skyscat import InputError, SkyMap, Spin2, read_field, read_map, read_maps, read_mask, write_map
 from skyscat.io.containers import open_stored
 
 
@@ -108,8 +108,9 @@ def test_both_ways_of_reading_fits_give_one_header(data):
 
 
 @pytest.mark.parametrize("path", ["iqu.fits", "iqu.fits.gz"])
-@pytest.mark.parametrize("layout", ["cut sky", "named HDUs", "named columns"])
+@pytest.mark.parametrize("layout", ["cut sky", "cut sky in turn", "named HDUs", "named columns"])
 def test_stokes_parameters_in_separate_hdus(layout, path):
+    in_turn, layout = layout.endswith("in turn"), layout.removesuffix(" in turn")
     pixels, hdus = REGION if layout == "cut sky" else np.arange(NOISE.shape[1]), [fits.PrimaryHDU()]
     for name, values in zip(("TEMPERATURE", "Q_POLARISATION", "U_POLARISATION"), NOISE, strict=False):
         columns = {
@@ -117,13 +118,15 @@ def test_stokes_parameters_in_separate_hdus(layout, path):
             "named HDUs": {"T": values},  # as healpy calls any lone column
             "named columns": {name: values},
         }[layout]
-        hdus.append(fits.BinTableHDU(Table(columns), name="" if layout == "named columns" else name))
-        hdus[-1].header.update(NESTED)
+        hdus.append(
+            fits.BinTableHDU(Table(columns), name="" if in_turn or layout == "named columns" else name)
+        )
+        hdus[-1].header.update(NESTED, POLAR=in_turn)
     fits.HDUList(hdus).writeto(path)
     for maps in read_maps(path), read_maps(path, list("IQU")), read_maps(path, {"T": "I", "P": ("Q", "U")}):
         found = maps["T"].listed, maps["P"].q.listed, maps["P"].u.listed
         assert_array_equal(found, NOISE[:3, pixels])
-    for field in "U", "u_polarisation", "HDU3":
+    for field in "U", "u" if in_turn else "u_polarisation", "HDU3":
         assert_array_equal(read_map(path, field=field).listed, NOISE[2, pixels])
     assert list(read_maps(path, hdu=1))[1:] == ["N_OBS"] * (layout == "cut sky")
 
@@ -139,3 +142,15 @@ def test_images_are_chosen_by_their_hdus():
         read_field("many.fits", field="SCI")
     with pytest.raises(InputError, match="no field U; .*the HDU STOKES Q"):
         read_field("many.fits", field="U")
+
+
+@pytest.mark.parametrize("path", ["named.fits", "named.fits.gz"])
+@pytest.mark.parametrize("name", ["κ", "poussière", r"a\u03ba", "температура пыли", "𝛿"])
+def test_any_name_and_unit_survive_a_file(name, path):
+    a, q, u = (SkyMap(values, nest=True, unit="µK") for values in NOISE[:3])
+    write_map(path, {name: a, f"{name}2": Spin2(q, u)})
+    found = read_maps(path)
+    assert list(found) == [name, f"{name}2"]
+    assert found[name].unit == "µK"
+    assert_array_equal(found[f"{name}2"].u.values, u.values)
+    assert_array_equal(read_map(path, field=name).values, a.values)

@@ -106,3 +106,12 @@ def test_labelled_axes():
     maps = read_maps("sky.nc")
     assert list(maps) == ["T_0", "P_0", "T_1", "P_1"]
     assert_array_equal(maps["P_1"].u.values, NOISE[5])
+
+
+@pytest.mark.parametrize("place", ["frame", "hpx_frame", "hpx_frame/frame"])
+def test_each_place_in_which_pyradiosky_has_kept_the_frame(place):
+    with h5py.File("sky.skyh5", "w") as file:
+        header = {"component_type": "healpix", "nside": NSIDE, "hpx_order": "nested", "hpx_inds": REGION}
+        file.create_group("Header").update(header | {place: "icrs"})
+        file["Data/stokes"] = NOISE[:4, None, REGION]
+    assert read_maps("sky.skyh5")["T"].frame == "icrs"

@@ -59,3 +59,28 @@ def test_a_healsparse_mask(kind):
         assert_lists(read_mask_for("mask.hsp", sky, nside), nside, wanted, shares[wanted])
     with pytest.raises(InputError, match="coverage map.*`mask=`"):
         read_map("mask.hsp")
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2", "i8", "u2"])
+def test_each_field_of_a_record_has_its_own_sentinel(dtype):
+    layout = np.dtype([("depth", "i4"), ("other", dtype)])
+    theirs = healsparse.HealSparseMap.make_empty(4, NSIDE, layout, primary="depth", sentinel=7)
+    rows = np.full(len(REGION), 7, layout)
+    rows["depth"], rows["other"][:50] = 1, theirs["other"].sentinel
+    theirs[REGION] = rows
+    theirs.write("both.hs")
+    assert_lists(read_map("both.hs", field="other"), NSIDE, REGION, [np.nan] * 50 + [7] * 718)
+    assert_array_equal(np.flatnonzero(read_mask("both.hs:other").values), REGION[50:])
+
+
+@pytest.mark.parametrize(("dtype", "sentinel"), [(bool, True), (np.int16, 1), (np.uint8, 255)])
+def test_a_mask_with_another_sentinel(dtype, sentinel):
+    theirs = healsparse.HealSparseMap.make_empty(4, NSIDE, dtype, sentinel=sentinel)
+    theirs[REGION[1:]] = np.full(len(REGION) - 1, 0 if dtype is bool else 2, dtype)
+    theirs.write("mask.hsp")
+    kept = theirs.get_values_pix(np.arange(12 * NSIDE**2), valid_mask=dtype is not bool)
+    assert_array_equal(read_mask("mask.hsp").values, kept)
+    if dtype is bool:
+        wanted = np.arange(200, 300)
+        sky = SkyMap(np.ones(100), pixels=wanted, nside=8, nest=True)
+        assert_lists(read_mask_for("mask.hsp", sky, 8), 8, wanted, kept.reshape(-1, 4).mean(axis=1)[wanted])
