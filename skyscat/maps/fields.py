@@ -155,6 +155,8 @@ class Channel:
         From 0 to 1, or None. Their leading axes broadcast against those of the components.
     tensors
         For each component, the torch tensor that it came from, or None.
+    is_window
+        Whether the weights only say where means are taken, and nothing of the noise.
 
     """
 
@@ -163,6 +165,7 @@ class Channel:
     weights: Array | None = None
     unit: str | None = None
     tensors: tuple["Tensor | None", ...] = ()
+    is_window: bool = False
 
     @property
     def spin(self) -> int:

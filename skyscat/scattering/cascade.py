@@ -43,7 +43,7 @@ def scatter(batch: Batch, kernels: Kernels) -> Array:
     geometry = plan.geometry if weights is None else plan.geometry.around(weights)
     sums = plan.new_sums(*batch.places.shape)
     finer = coarser = None  # x and M at rest between two scales
-    for masked in masked_patches(geometry, scales, weights, spin=any(plan.spins)):
+    for masked in masked_patches(geometry, scales, weights, spin=any(plan.spins), is_window=plan.is_window):
         level = _Level(batch, kernels, geometry, masked)
         if level.band == 0:
             finer, coarser = coarser, None

@@ -64,7 +64,7 @@ class MaskedPatch(NamedTuple):
 
 
 def masked_patches(
-    geometry: Geometry, scales: int, weights: Array | None, *, spin: bool = False
+    geometry: Geometry, scales: int, weights: Array | None, *, spin: bool = False, is_window: bool = False
 ) -> Iterable[MaskedPatch]:
     """Give every patch, finest first. Those of a small mask are kept, for the next map under it.
 
@@ -72,8 +72,8 @@ def masked_patches(
     """
     if weights is not None and weights.nbytes <= _KEPT_BYTES and geometry.ranks == 1:
         key = _Weights(weights.shape, weights.dtype, geometry.bands(0), weights.tobytes())
-        return _kept_patches(geometry, scales, key, spin)  # type: ignore[arg-type]  # it is hashable
-    return _new_patches(geometry, scales, weights, spin)
+        return _kept_patches(geometry, scales, key, spin, is_window)  # type: ignore[arg-type]  # it is hashable
+    return _new_patches(geometry, scales, weights, spin, is_window)
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,16 @@ class _Weights:
 
 
 @functools.lru_cache(maxsize=1)
-def _kept_patches(geometry: Geometry, scales: int, key: _Weights, spin: bool) -> list[MaskedPatch]:
+def _kept_patches(
+    geometry: Geometry, scales: int, key: _Weights, spin: bool, is_window: bool
+) -> list[MaskedPatch]:
     weights = np.frombuffer(key.content, key.dtype).reshape(key.shape)
-    return list(_new_patches(geometry, scales, weights, spin))
+    return list(_new_patches(geometry, scales, weights, spin, is_window))
 
 
-def _new_patches(geometry: Geometry, scales: int, weights: Array | None, spin: bool) -> Iterator[MaskedPatch]:
+def _new_patches(
+    geometry: Geometry, scales: int, weights: Array | None, spin: bool, is_window: bool
+) -> Iterator[MaskedPatch]:
     no_mask = np.empty((0, 1, 1, LANES), geometry.dtype)
     if weights is None:
         for scale in range(scales):
@@ -102,7 +106,8 @@ def _new_patches(geometry: Geometry, scales: int, weights: Array | None, spin: b
     count, channels = len(weights), range(WEIGHTS + weights.shape[1])
     as_is = np.full((count, 2), (0.0, 1.0))
     relative: Array = np.full(count, geometry.wavelet == "sharp")
-    variances = Variances(geometry, *weights.shape[:2]) if are_uneven(geometry, weights) else None
+    is_noisy = not is_window and are_uneven(geometry, weights)
+    variances = Variances(geometry, *weights.shape[:2]) if is_noisy else None
     coarse = no_mask
     for scale in range(scales):
         finer, is_last = coarse, scale + 1 == scales

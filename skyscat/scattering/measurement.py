@@ -56,7 +56,10 @@ def measured(
         spins = tuple(channel.spin for channel in owners)
         positions = tuple((names.index(a), names.index(b)) for a, b in group)
         geometry = geometry_for(settings, grid, any(spins))
-        plan = Plan(settings, grid, geometry, field.batch_shape, spins, positions, regions, both_orders)
+        is_window = all(channel.is_window for channel in needed.channels)
+        plan = Plan(
+            settings, grid, geometry, field.batch_shape, spins, positions, regions, both_orders, is_window
+        )
 
         estimates = _of_every_batch(plan, needed, engine)
         results = [estimate.statistics for estimate in estimates]

@@ -38,6 +38,8 @@ class Plan:
         The pairs of components to measure. Q and U stand for E and B.
     both_orders
         Whether a cross needs S4P, which is the S4 of its components the other way round.
+    is_window
+        As for a `Channel`.
 
     """
 
@@ -49,6 +51,7 @@ class Plan:
     pairs: Pairs
     jackknife: Jackknife | None
     both_orders: bool
+    is_window: bool = False
 
     @property
     def stokes(self) -> list[int]:

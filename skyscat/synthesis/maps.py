@@ -148,7 +148,7 @@ def field_of(basis: Basis, fields: Array | Tensor, weights: Array | None = None)
         parts = [component(fields, index) for index in range(own.start, own.stop)]
         tensors = tuple(part if is_tensor(part) else None for part in parts)
         mask = None if weights is None else component(weights, own.start)
-        channels.append(Channel(name, tuple(map(as_numpy, parts)), mask, None, tensors))
+        channels.append(Channel(name, tuple(map(as_numpy, parts)), mask, None, tensors, is_window=True))
     return Field(basis.grid, tuple(channels))
 
 
