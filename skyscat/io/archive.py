@@ -182,7 +182,9 @@ def _plain(value: Any) -> Any:
 def _keywords(attributes: Attributes) -> Header:
     if isinstance(grid := attributes.get("dggs"), dict):  # Zarr's convention for such grids
         attributes = {**attributes, **grid, "grid_name": grid.get("name")}
-    return {name.upper(): _plain(value) for name, value in attributes.items() if np.size(value) == 1}
+    return {
+        name.upper(): _plain(value) for name, value in attributes.items() if np.array(value, object).size == 1
+    }
 
 
 def _unpacked(stored: Array, attributes: Attributes) -> Array:

@@ -1,6 +1,7 @@
 """Writing plain arrays as HEALPix FITS tables."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
@@ -55,7 +56,8 @@ def write_map_tables(
     """
     from astropy.io import fits
 
-    file = fits.HDUList([fits.PrimaryHDU(), *(_hdu(table, nest) for table in tables)])
+    with warnings.catch_warnings(action="ignore", category=fits.verify.VerifyWarning):  # of escaped names
+        file = fits.HDUList([fits.PrimaryHDU(), *(_hdu(table, nest) for table in tables)])
     with new_file(path, overwrite=overwrite) as draft:
         file.writeto(draft)
 

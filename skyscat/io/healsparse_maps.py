@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.io.stored import Stored, Variable
+from skyscat.errors import InputError
+from skyscat.io.stored import Index, Stored, Variable
 from skyscat.sphere import resampling
 from skyscat.work import memory
 
@@ -36,7 +37,13 @@ def healsparse_table(path: str, group: str = "map") -> Stored:
 
     def column(name: str) -> Variable:
         own, unit = (sky[name], None) if sky.is_rec_array else (sky, header.get("BUNIT"))
-        return Variable((count,), own.dtype, lambda index: own[pixels()[index]], unit, own.sentinel)
+
+        def raw(index: Index) -> Array:
+            if shifted := [key for key in (name, sky.primary) if _lost_its_offset(sky, key)]:
+                raise InputError(f"HealSparse misreads the unsigned field {shifted[0]}; save it as HDF5")
+            return own[pixels()[index]]
+
+        return Variable((count,), own.dtype, raw, unit, own.sentinel)
 
     header = {key.upper(): value for key, value in (sky.metadata or {}).items()}
     header |= {"PIXTYPE": "HEALPIX", "NSIDE": int(sky.nside_sparse), "ORDERING": "NESTED"}
@@ -48,6 +55,12 @@ def healsparse_table(path: str, group: str = "map") -> Stored:
     numbers = Variable((count,), np.dtype(np.int64), lambda index: pixels()[index])
     columns = {"HEALSPARSE_PIXEL": numbers} | {name: column(name) for name in names}
     return Stored(header, columns, index="HEALSPARSE_PIXEL", covered=functools.partial(_kept, sky))
+
+
+def _lost_its_offset(sky: "HealSparseMap", name: str) -> bool:
+    """Tell a field that FITS keeps as a signed number and a TZERO, which astropy's route does not add."""
+    number = sky.is_rec_array and sky.dtype[name].kind == "i" and sky.dtype.names.index(name) + 1
+    return bool((sky.metadata or {}).get(f"TZERO{number}"))
 
 
 def _kept(sky: "HealSparseMap", nside: int, wanted: Array | None) -> resampling.Pixels:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
-from skyscat.arrays import PathLike
+from skyscat.arrays import Json, PathLike
 from skyscat.errors import InputError
 from skyscat.io.archive import Archive, Member
 from skyscat.io.stored import Stored, Variable
@@ -53,7 +53,7 @@ def open_zarr(path: PathLike) -> Archive:
         raise InputError("is a directory, and not a Zarr store")
     if not find_spec("zarr"):
         raise InputError("is a Zarr store, which needs a further package: pip install 'skyscat[zarr]'")
-    options = {"decode_cf": False, "chunks": None, "consolidated": False, "create_default_indexes": False}
+    options: Json = {"decode_cf": False, "consolidated": False, "create_default_indexes": False}
     return _archive(xr.open_groups(os.path.realpath(path), engine="zarr", **options))
 
 

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 from skyscat.arrays import Array, PathLike, same
 from skyscat.errors import InputError, check_choice
 from skyscat.io.fits_writer import MapTable, write_map_tables
+from skyscat.io.keywords import stated_nside
+from skyscat.io.xarray_reader import is_labelled, stored_array
 from skyscat.maps.combining import paired, signed
 from skyscat.maps.fields import Channel, Field, Grid, Origin
 from skyscat.maps.fill import without_fill
@@ -71,6 +73,9 @@ class SkyMap:
         array = with_nan(values)
         if array.ndim != 1:
             raise InputError(f"a HEALPix map has one axis, not the shape {array.shape}")
+        if is_labelled(values):  # whose nside keeps a region from passing for a whole sky
+            stored = stored_array(values)
+            nside, unit = nside or stated_nside(stored), unit or stored[""].unit
         self.frame = check_frame(frame)
         self.unit = unit_of(values) if unit is None else str(unit)
         self.origin = origin

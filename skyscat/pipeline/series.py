@@ -58,10 +58,9 @@ def _believed(clocks: dict[str, _Clock]) -> _Clock:
         raise InputError(f"the columns {listed(names)} show different gaps; name the true times TIME")
     best = min(even, key=lambda clock: clock.error)
     for counter in clocks.values():  # cadence numbers count a long gap exactly
-        if counter.rank == _WHOLE and np.allclose(
-            *np.diff([counter.places[rows], best.places[rows]]), _DRIFT
-        ):
-            return counter if counter.error <= 1 else best
+        agrees = np.allclose(np.diff(counter.places[rows]), np.diff(best.places[rows]), rtol=_DRIFT)
+        if counter.rank == _WHOLE and counter.error <= 1 and agrees:
+            return counter
     return best
 
 
@@ -95,13 +94,14 @@ def _clock(stored: Stored, name: str, count: int) -> _Clock | None:
 
 
 def _dates(raw: Array) -> Array | None:
-    """Give the seconds of NumPy's times, of ISO text, or of numbers such as 20240131 or 202401."""
+    """Turn NumPy's times, ISO text, or dates such as 20240131 or 202401 into numbers that run evenly."""
     if raw.dtype.kind in "Mm":
-        return (raw - np.zeros((), raw.dtype)) / np.timedelta64(1, np.datetime_data(raw.dtype)[0])
+        return np.where(np.isnat(raw), np.nan, (raw - np.nanmin(raw)).astype(float))
 
     def seconds(text: str) -> float:
+        day = f"{text}-01" if len(text) == len("2024-01") else text
         digits = "%Y%m%d%H%M%S"[: len(text) - 2] if len(text) in range(6, 15, 2) else "%Y%m"
-        date = datetime.strptime(text, digits) if text.isdecimal() else datetime.fromisoformat(text)
+        date = datetime.strptime(text, digits) if text.isdecimal() else datetime.fromisoformat(day)
         return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
 
     with suppress(ValueError):

@@ -1,5 +1,7 @@
 """HealSparse maps and masks, written by their own library."""
 
+import os
+
 import healsparse
 import numpy as np
 import pytest
@@ -69,6 +71,11 @@ def test_each_field_of_a_record_has_its_own_sentinel(dtype):
     rows["depth"], rows["other"][:50] = 1, theirs["other"].sentinel
     theirs[REGION] = rows
     theirs.write("both.hs")
+    if healsparse.HealSparseMap.read("both.hs").dtype["other"].kind != layout["other"].kind:
+        with pytest.raises(InputError, match="unsigned field other; save it as HDF5"):
+            read_map("both.hs", field="other")
+        os.remove("both.hs")
+        theirs.write("both.hs", format="hdf5")
     assert_lists(read_map("both.hs", field="other"), NSIDE, REGION, [np.nan] * 50 + [7] * 718)
     assert_array_equal(np.flatnonzero(read_mask("both.hs:other").values), REGION[50:])
 

@@ -63,8 +63,15 @@ def test_arrays_serve_in_batches_pairs_and_masks():
     assert content_of(region) != content_of(region.assign_coords(cell_ids=region.cell_ids + 1))
 
 
+def test_a_region_is_no_whole_sky_map():
+    region = dataset("xdggs").tas[:, 0]
+    with pytest.raises(InputError, match="nside 8, not 16"):
+        SkyMap(region, nest=True)
+    assert_lists(SkyMap(region, nest=True, pixels=region.cell_ids), NSIDE, REGION, NOISE[0, REGION])
+
+
 def test_an_array_that_states_no_grid():
-    bare = xr.DataArray(NOISE[0], attrs={"units": "K", "valid_range": [0, 1]})
+    bare = xr.DataArray(NOISE[0], attrs={"units": "K", "ragged": [[1], [1, 2]], "valid_range": [0, 1]})
     assert ScatCov(scales=2, nest=True)(bare).unit == "K"
     assert ScatCov("2d", scales=2)(xr.DataArray(NOISE[0].reshape(48, 64), attrs=bare.attrs)).unit == "K"
     with pytest.raises(InputError, match="nest=True"):

@@ -43,6 +43,7 @@ CLOCKS = {
     "seconds": 1_600_000_000 + 30 * STEPS,
     "iso": np.char.add(DAYS.astype(str), "T12:00:00Z"),
     "months": MONTHS.astype("M8[D]").astype(str),
+    "bare months": MONTHS.astype(str),
     "yyyymmdd": np.char.replace(DAYS.astype(str), "-", "").astype(int),
     "yyyymm": np.char.replace(MONTHS.astype(str), "-", "").astype(int),
 }
