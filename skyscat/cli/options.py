@@ -55,7 +55,7 @@ class Files:
     ] = None
     spin2: Annotated[
         list[str] | None,
-        Option(metavar="Q,U", help="Two columns that give the channels E and B. Repeatable."),
+        Option(metavar="Q,U", help="Two fields that give the channels E and B. Q,-U negates U. Repeatable."),
     ] = None
     hdu: Annotated[str | None, Option(help="HDU to read, by name or number.")] = None
     nest: Annotated[

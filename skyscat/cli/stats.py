@@ -131,8 +131,8 @@ def stats(
     descriptor = describing.built(layout, maps[0], stated=bool(treating.geometry))
     asked.check(descriptor, cross=bool(cross))
     survey = treating.survey(items, descriptor.geometry, files, masks)
-    if len(maps) > 1 and not (asked.normalize or treating.transform):
-        survey = survey.in_units(survey.first_units(job.skip_bad))
+    if len(maps) > 1:
+        survey = survey.like_first(job.skip_bad, any_units=bool(asked.normalize or treating.transform))
     shape = (healpix.count(treating.nside),) if treating.nside else layout.shape
     if shape and not job.skip_bad:
         with about(maps[0]):

@@ -33,6 +33,7 @@ _ORDERING_WORDS = {"nest": True, "nested": True, "ring": False}
 _FRAME_WORDS = ("galactic", "icrs", "equatorial", "celestial", "ecliptic")  # after a file's name
 _FRAME_KEYWORDS = ("COORDSYS", "FRAME", "HPX_FRAME", "COORD", "SKYCOORD")
 _LONGITUDES = ("RA--", "GLON", "ELON")
+_WCS_KEYWORD = re.compile(r"C(TYPE|UNIT|RVAL|RPIX|DELT|ROTA)\d|(PC|CD|PV)\d+_?\d+|L(ON|AT)POLE")
 _STOKES = re.compile(
     r"((?P<prefix>.+)_(?=[QU]_STOKES$)|STOKES[_ -]?|POLARI[SZ]ATION[_ -])?(?P<letter>[IQUT]|TEMPERATURE)"
     r"([_ -]STOKES|[_ -]POLARI[SZ]ATION)?"
@@ -93,7 +94,13 @@ def check_pixelisation(stored: Stored) -> None:
 def is_projected(stored: Stored) -> bool:
     """Tell an image with celestial axes, even one that kept the keywords of the map it was cut from."""
     mapped = stored.text("GRID_MAPPING_NAME") not in ("", "HEALPIX")
-    return len(stored.shape) > 1 and (mapped or stored.text("CTYPE1").startswith(_LONGITUDES))
+    on_sky = any(stored.text(f"CTYPE{number}").startswith(_LONGITUDES) for number in (1, 2, 3))
+    return len(stored.shape) > 1 and (mapped or on_sky)
+
+
+def wcs_cards(stored: Stored) -> tuple[tuple[str, str | float], ...]:
+    """Give the keywords that place an image on the sky, without an instrument's distortions."""
+    return tuple(sorted(card for card in stored.header.items() if _WCS_KEYWORD.fullmatch(card[0])))
 
 
 def is_harmonic(stored: Stored) -> bool:
@@ -195,6 +202,12 @@ def stated_frame(stored: Stored) -> str | None:
     named = (frame_named(stored.text(keyword)) for keyword in _FRAME_KEYWORDS)
     coverage = len(stored.columns) == 1 and cell_scheme(stored)
     return next(filter(None, named), "icrs" if coverage else None)
+
+
+def stated_convention(stored: Stored, column: str) -> str:
+    """Give POLCCONV, or the POLCCn with which `write_map` marks a column that differs from it."""
+    own = stored.text(f"POLCC{list(stored.variables).index(column) + 1}")
+    return own or stored.text("POLCCONV") or stored.text("POLCONV")
 
 
 class Stokes(NamedTuple):

@@ -269,7 +269,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         self.reading_ = _choices(survey)
         kept = zip(table.records, labels[table.maps.position], strict=True)
         records = [record | {"label": label.tolist()} for record, label in kept]
-        treated = {"nside": self.nside, "transform": self.map_transform}
+        treated = {"nside": self.nside, "transform": self.map_transform, "pixel_size": survey.pixel_size}
         self.inputs_ = {"maps": records, **masking, **treated, "skipped": list(runner.skipped.values())}
         offered = descriptor.get_params().get("amplitude") is False and self._could_improve()
         if offered and amplitude_helps(table):
@@ -286,7 +286,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         survey: Survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, self.keep_zeros)
         stored = Masking(() if self.mask_ is None else (self.mask_,))
         survey = dataclasses.replace(survey, shared=(*survey.shared, stored), shape=self.grid_.shape)
-        return survey.in_units(self.units_)
+        return dataclasses.replace(survey, pixel_size=self.inputs_.get("pixel_size")).in_units(self.units_)
 
     def _apply(
         self, maps: Any, mask: Any, reading: Reading | None, runner: Runner | None, *names: str

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from skyscat.arrays import same
-from skyscat.errors import InputError, remark
+from skyscat.errors import InputError, about, remark
 from skyscat.maps.fields import Channel, Field, Grid
+from skyscat.maps.projections import check_aligned, check_pixel_size
 from skyscat.sphere import healpix
 from skyscat.work.threads import blockwise
 
@@ -17,28 +18,50 @@ def signed(field: Field, stokes: str) -> Field:
 
     A file in the IAU's convention has U with the opposite sign to HEALPix's. Nothing else changes.
     """
-    origin = field.grid.origin
-    if origin and (origin.stokes, stokes) == ("U", "Q"):
+    if not (origin := field.grid.origin):
+        return field
+    if (origin.stokes, stokes) == ("U", "Q"):
         remark(
             f"{origin.column or 'U'} was read as the Q of a pair, against its name; give Q first, and then U"
         )
-    if not (origin and origin.convention):
-        return field
-    if stokes == "U" and origin.convention not in ("COSMO", "HEALPIX", "IAU"):
-        cause = f"POLCCONV is {origin.convention}, so the sign of U is unknown"
+    convention = origin.convention
+    if stokes == "U" and convention not in ("", "COSMO", "HEALPIX", "IAU"):
+        cause = f"POLCCONV is {convention}, so the sign of U is unknown"
         raise InputError(f"{origin.path}: {cause}; it must be COSMO or IAU")
-    if stokes == "U" and origin.convention == "IAU":
-        field = field.mapped(lambda channel: [blockwise(np.negative, part) for part in channel.components])
-    return Field(dataclasses.replace(field.grid, origin=origin._replace(convention="")), field.channels)
+    field = negated(field) if (stokes, convention) == ("U", "IAU") else field
+    settled = origin._replace(stokes=stokes or origin.stokes, convention="")
+    return Field(dataclasses.replace(field.grid, origin=settled), field.channels)
+
+
+def negated(field: Field) -> Field:
+    """Change the sign of all the values."""
+    return field.mapped(lambda channel: [blockwise(np.negative, part) for part in channel.components])
 
 
 def paired(q: Field, u: Field) -> Field:
     """Make a field of spin 2 from two that are `signed`."""
     if q.grid != u.grid or not same(q.grid.pixels, u.grid.pixels) or q.batch_shape != u.batch_shape:
         raise InputError("Q and U must have one shape, ordering and frame, and the same pixels")
+    if sum(map(bool, q.grid.projections)) != sum(map(bool, u.grid.projections)):
+        raise InputError("only one of Q and U has a WCS, so their axes are unknown; give both the same")
+    check_aligned(q.grid.projections, u.grid.projections)
     first, second = (field.scalar for field in in_one_unit([q, u]))
     components, tensors = first.components + second.components, first.tensors + second.tensors
-    return Field(q.grid, (Channel(first.name, components, None, first.unit, tensors),))
+    grid = dataclasses.replace(q.grid, origin=q.grid.origin and q.grid.origin._replace(stokes=""))
+    return Field(grid, (Channel(first.name, components, None, first.unit, tensors),))
+
+
+def on_pixel_axes(field: Field) -> Field:
+    """Turn the Q and U of a field of one channel from the sky's axes onto those of its images."""
+    (channel,), projections = field.channels, field.grid.projections
+    if not (channel.spin and any(projections)):
+        return field
+    q, u = (values.copy() for values in channel.components)
+    for member, projection in enumerate(projections):
+        if projection:
+            at = np.s_[..., member, :, :] if len(projections) > 1 else np.s_[...]
+            q[at], u[at] = projection.on_pixel_axes(q[at], u[at])
+    return field.mapped(lambda _: (q, u))
 
 
 def in_one_unit(fields: Sequence[Field]) -> Sequence[Field]:
@@ -56,12 +79,15 @@ def joined(fields: Sequence[Field]) -> Field:
     if not others:
         return first
     _check_sizes(fields)
+    projections = next((field.grid.projections for field in fields if any(field.grid.projections)), (None,))
     for other in others:
         check_frames(first.grid, other.grid)
+        check_aligned(projections, other.grid.projections)
     if frame := next(filter(None, (field.grid.frame for field in fields)), None):
         fields = [field.rotated(frame) for field in fields]
     fields = _on_the_same_pixels(fields)
-    field = Field(fields[0].grid, tuple(channel for field in fields for channel in field.channels))
+    grid = dataclasses.replace(fields[0].grid, projections=projections)
+    field = Field(grid, tuple(channel for field in fields for channel in field.channels))
     _ = field.batch_shape  # which refuses batches that do not match
     return field
 
@@ -79,7 +105,13 @@ def stacked(fields: Sequence[Field]) -> Field:
         masked = any(member.weights is not None for member in members)
         weights = np.stack([member.footprint for member in members]) if masked else None
         channels.append(dataclasses.replace(members[0], components=components, weights=weights))
-    return Field(next((field for field in fields if field.grid.frame), fields[0]).grid, tuple(channels))
+    grid = next((field for field in fields if field.grid.frame), fields[0]).grid
+    grid = dataclasses.replace(grid, projections=tuple(field.grid.projections[0] for field in fields))
+    first_size = grid.pixel_size
+    for projection in filter(None, grid.projections):
+        with about(projection.path):
+            check_pixel_size(projection.pixel_size(), first_size)
+    return Field(grid, tuple(channels))
 
 
 def _check_sizes(fields: Sequence[Field]) -> None:

@@ -13,6 +13,7 @@ from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError
 from skyscat.maps import regridding
 from skyscat.maps.missing import present_in, where_seen
+from skyscat.maps.projections import Projection, check_pixel_size
 from skyscat.maps.trust import levelled
 from skyscat.maps.units import converted
 from skyscat.sphere import healpix
@@ -70,10 +71,12 @@ class Grid:
     pixels
         The NESTED numbers of the pixels that a partial sky holds, in order, or None for all.
     origin
-        The file that a sphere was read from, if any.
+        The file that it was read from, if any.
     ranks
         Those that share a whole NESTED sphere. If they are several, a field's arrays have only the
         pixels that are `held`: `summary.pooled` looks at all of them.
+    projections
+        The WCS of an image, or of each image of a batch, where its file has one.
 
     """
 
@@ -84,6 +87,7 @@ class Grid:
     pixels: Array | None = dataclasses.field(default=None, compare=False)
     origin: Origin | None = dataclasses.field(default=None, compare=False)
     ranks: World = ALONE
+    projections: tuple[Projection | None, ...] = dataclasses.field(default=(None,), compare=False)
 
     @classmethod
     def sphere(
@@ -106,6 +110,11 @@ class Grid:
     def stokes(self) -> str:
         """The Stokes parameter, "Q" or "U", that the file calls its map. Otherwise ""."""
         return self.origin.stokes if self.origin else ""
+
+    @property
+    def pixel_size(self) -> float | None:
+        """That of the first image with a WCS: see `Projection.pixel_size`."""
+        return next((projection.pixel_size() for projection in self.projections if projection), None)
 
     @property
     def size(self) -> str:
@@ -305,6 +314,8 @@ class Field:
             return Field(dataclasses.replace(self.grid, frame=frame), self.channels)
         if any(tensor is not None for channel in self.channels for tensor in channel.tensors):
             raise InputError("tensors cannot be turned into another frame")
+        if self.grid.stokes:
+            raise InputError(f"Stokes {self.grid.stokes} cannot be turned alone; pair Q and U in a `Spin2`")
         field, turn = self.gathered().nested()._seen(), healpix.rotation(own, frame)
         channels, pixels = zip(
             *(regridding.rotated(c, field.grid, turn) for c in field.channels), strict=True
@@ -317,6 +328,7 @@ class Field:
 
     def conformed(self, model: "Field") -> "Field":
         """Give the field the order of channels, the units and the frame that another has."""
+        check_pixel_size(self.grid.pixel_size, model.grid.pixel_size)
         field = self.with_channels(model.spins).in_units(model.units)
         return field.rotated(model.grid.frame) if model.grid.frame else field
 

@@ -162,7 +162,7 @@ class SkyMap:
         Raises
         ------
         InputError
-            If the map's own frame is not stated.
+            If the map's own frame is not stated, or if its file calls it Q or U, which turn as a `Spin2`.
 
         """
         if check_frame(frame) == self.frame:
@@ -257,7 +257,7 @@ def _components(field: Field) -> list[SkyMap]:
     (channel,) = field.channels
     maps = [SkyMap.on(field.grid, values, channel.unit) for values in channel.components]
     if channel.spin and (origin := field.grid.origin):  # which is that of Q
-        maps[1].origin = origin._replace(column="", stokes=origin.stokes and "U")
+        maps[0].origin, maps[1].origin = origin._replace(stokes="Q"), origin._replace(column="", stokes="U")
     return maps
 
 

@@ -10,7 +10,7 @@ from skyscat.arrays import Json, PathLike
 from skyscat.io import keywords
 from skyscat.io.containers import open_stored
 from skyscat.io.stored import Choice
-from skyscat.pipeline.images import Layout, layout_of
+from skyscat.pipeline.images import Layout, layout_of, read_image
 from skyscat.pipeline.stacks import Stack
 from skyscat.sphere.healpix import check_frame
 from skyscat.work.digests import file_digest
@@ -24,6 +24,7 @@ class Label(NamedTuple):
     name: str = ""
     unit: str | None = None
     frame: str | None = None
+    pixel_size: float | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class MapFile:
     """A map that is read when it is needed, with the arguments of `read_map`.
 
     A column, an ordering and a frame may follow the path, as in ``sky.fits:Q:ring``. Those come first.
+    A component of a pair may be `negated`.
     """
 
     path: PathLike
@@ -38,6 +40,7 @@ class MapFile:
     hdu: Choice = None
     nest: bool | None = None
     frame: str | None = None
+    negated: bool | None = None
 
     def __str__(self) -> str:
         return str(self.path).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
@@ -47,9 +50,12 @@ class MapFile:
         name = keywords.qualified(self.path)._asdict()
         return dataclasses.replace(self, **{key: word for key, word in name.items() if word is not None})
 
-    def label(self) -> Label:
-        """Read the header of a HEALPix map."""
+    def label(self, geometry: str = "healpix") -> Label:
+        """Read the header of a HEALPix map, or all of any other field."""
         file = self.resolved()
+        if geometry != "healpix":
+            image = read_image(file.path, file.field, file.hdu, geometry)
+            return Label(unit=image.scalar.unit, pixel_size=image.grid.pixel_size)
         with open_stored(file.path, file.hdu, file.field) as stored:
             plane, _ = Stack(stored).choose(first_is_default=keywords.is_healpix(stored))
             frame = keywords.stated_frame(stored) or check_frame(file.frame)

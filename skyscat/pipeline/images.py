@@ -1,20 +1,28 @@
 """Reading images, series and cubes."""
 
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError, check_choice, listed
+from skyscat.errors import InputError, check_choice, listed, remark
 from skyscat.io import keywords
 from skyscat.io.containers import open_stored
 from skyscat.io.stored import Choice, Stored, choose, choose_plane
-from skyscat.maps.fields import AXES
+from skyscat.maps.fields import AXES, Channel, Field, Grid, Origin
 from skyscat.maps.missing import with_nan
+from skyscat.maps.projections import Projection
 from skyscat.pipeline.series import with_gaps
 from skyscat.pipeline.stacks import is_elongated
 from skyscat.sphere import healpix
 
 _NAMES = {1: "a series", 2: "an image", 3: "a cube"}
 _MOST_SERIES = 31  # a convention: with more rows, a strip is wide enough to be measured as an image
+_MOST_COMPONENTS = 4  # I, Q, U and V. A last axis so short is no side of an image
+_STOKES_CODES = {1: "I", 2: "Q", 3: "U", 4: "V"}
+_ON_SKY = re.compile(r"(RA|DEC|.LON|.LAT|..LN|..LT)(-.*)?")
 
 
 def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes: int | None = None) -> Array:
@@ -25,8 +33,8 @@ def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes
     path
         The file. Its content tells its format.
     field
-        The column of a table; an array's name; or the position along the first axis of an array that has
-        one axis too many, such as the plane of a cube. ``"density[3]"`` gives both name and position.
+        The column of a table; an array's name; or the position along the axis that an array has too
+        many, such as a cube's plane or a Stokes parameter. ``"density[3]"`` gives both name and position.
     hdu
         The HDU's name or number; by default the first with data. It may also name an array.
     axes
@@ -36,7 +44,8 @@ def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes
     -------
     numpy.ndarray
         Floats, without the axes of length one, and with NaN where missing. The samples of a series
-        are evenly spaced: the gaps that its times show become NaN.
+        are evenly spaced: the gaps that its times show become NaN. Q and U are as stored: to have
+        them follow the header, give `Spin2` their paths.
 
     Raises
     ------
@@ -52,37 +61,95 @@ def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes
     """
     check_choice("axes", axes, (None, *_NAMES))
     with open_stored(path, hdu, field) as stored:
-        shape, field = stored.shape, stored.field
-        one_series = len(shape) < 2 or (field is not None and _series_axis(stored) is not None)
-        axes = axes or (1 if one_series else 2)
-        if len(shape) not in (axes, axes + 1):
-            found = "a table" if stored.columns else f"an array of shape {shape}"
-            raise InputError(f"holds {found}, not {_NAMES[axes]}")
-        if names := stored.columns:
-            if field is None and len(names) > 1:
-                raise InputError(f"choose a column with `field=`: {listed(names)}")
-            name = choose(names, field)
-            return with_gaps(stored, name, with_nan(stored.read(name)).ravel())
-        values = with_nan(stored.read("", _plane(stored, axes)))
-        return with_gaps(stored, "", values) if axes == 1 else values
+        one_series = len(stored.shape) < 2 or (stored.field is not None and _series_axis(stored) is not None)
+        return _values(stored, axes or (1 if one_series else 2))[0]
 
 
-def _plane(stored: Stored, axes: int) -> dict[int, int]:
+def read_image(path: PathLike, field: Choice, hdu: Choice, geometry: str, *, is_u: bool = False) -> Field:
+    """Read an image, a series or a cube with what its header says. `is_u` if it is a pair's second part."""
+    with open_stored(path, hdu, field) as stored:
+        values, column, name = _values(stored, AXES[geometry])
+        axes, cards = _sky_axes(stored), keywords.wcs_cards(stored)
+        projection = Projection(cards, axes, values.shape, str(path)) if axes and geometry == "2d" else None
+        if projection:
+            projection.pixel_size()  # which refuses stretched pixels
+        convention = keywords.stated_convention(stored, column)
+        if is_u and projection and not convention:
+            # Radio packages write a Stokes axis, and follow the IAU. Other cutouts mostly come from HEALPix.
+            convention = "IAU" if "STOKES" in _axis_types(stored).values() else "COSMO"
+            advice = "if they are not, add that keyword, or put a minus before U in `spin2=`"
+            remark(f"an image states no POLCCONV, so Q and U were taken to be {convention}; {advice}")
+        elif is_u and convention and not projection:
+            remark("an image has POLCCONV and no WCS, so Q was taken to lie along its last axis, not north")
+        letter = keywords.stokes_of(name).letter or keywords.stokes_in(stored, column).letter
+        stokes = letter.replace("I", "") if geometry == "2d" else ""
+        origin = Origin(str(path), stokes=stokes, convention=convention)
+        grid = Grid(geometry, values.shape, origin=origin, projections=(projection,))
+        return Field(grid, (Channel("", (values,), None, stored[column].unit or None, (None,)),))
+
+
+def _values(stored: Stored, axes: int) -> tuple[Array, str, str]:
+    """Read the chosen field. Give its column too, and the label of its plane."""
+    if len(stored.shape) not in (axes, axes + 1):
+        found = "a table" if stored.columns else f"an array of shape {stored.shape}"
+        raise InputError(f"holds {found}, not {_NAMES[axes]}")
+    if names := stored.columns:
+        if stored.field is None and len(names) > 1:
+            raise InputError(f"choose a column with `field=`: {listed(names)}")
+        name = choose(names, stored.field)
+        return with_gaps(stored, name, with_nan(stored.read(name)).ravel()), name, ""
+    labels = {**stored[""].labels, **_stokes_labels(stored)}
+    plane = _plane(stored, axes, labels)
+    values = with_nan(stored.read("", plane))
+    chosen = (names[plane.get(axis, 0)] for axis, names in labels.items() if axis in plane or len(names) == 1)
+    return with_gaps(stored, "", values) if axes == 1 else values, "", next(chosen, "")
+
+
+def _plane(stored: Stored, axes: int, labels: Mapping[int, Sequence[str]]) -> dict[int, int]:
     """Give the position of the chosen field, along the axis that an array has too many."""
     if len(stored.shape) == axes:
         if stored.key and stored.field is not None:
             choose([stored.key], stored.field, "array")
         else:
-            choose_plane(1, stored.field)
+            choose_plane(1, stored.field, [names[0] for names in labels.values() if len(names) == 1])
         return {}
     if stored.field is None:
         example = f", such as {stored.key}[0]" if stored.key else ""
         raise InputError(
             f"the shape {stored.shape} is not {_NAMES[axes]}; choose a plane with `field=`{example}"
         )
-    array = stored[""]
-    axis = array.axes[_series_axis(stored) or 0]
-    return {axis: choose_plane(array.shape[axis], stored.field, array.labels.get(axis, ()))}
+    axis = stored[""].axes[_extra_axis(stored)]
+    return {axis: choose_plane(stored[""].shape[axis], stored.field, labels.get(axis, ()))}
+
+
+def _extra_axis(stored: Stored) -> int:
+    """Tell along which axis of `Stored.shape` one field follows another: as a rule, the first."""
+    shape, on_sky = stored.shape, _sky_axes(stored)
+    if on_sky and len(shape) > 2:
+        return [len(stored[""].shape) - axis in on_sky for axis in stored[""].axes].index(False)
+    return len(shape) - 1 if shape[-1] <= _MOST_COMPONENTS < shape[0] else _series_axis(stored) or 0
+
+
+def _axis_types(stored: Stored) -> dict[int, str]:
+    """Give the CTYPE of each axis of an array, by FITS's number for it, which counts from the last."""
+    count = 0 if stored.columns else len(stored[""].shape)
+    return {number: stored.text(f"CTYPE{number}") for number in range(1, count + 1)}
+
+
+def _sky_axes(stored: Stored) -> tuple[int, ...]:
+    """Give FITS's numbers for the axes of longitude and latitude, in order, if the array spans both."""
+    found = [number for number, kind in _axis_types(stored).items() if _ON_SKY.fullmatch(kind)]
+    return tuple(found) if len(found) == 2 and all(stored[""].shape[-n] > 1 for n in found) else ()
+
+
+def _stokes_labels(stored: Stored) -> dict[int, list[str]]:
+    """Name the planes along FITS's Stokes axis."""
+    labels, card, shape = {}, stored.header.get, stored[""].shape
+    for n in (number for number, kind in _axis_types(stored).items() if kind == "STOKES"):
+        offsets = np.arange(1, shape[-n] + 1) - card(f"CRPIX{n}", 0)
+        codes = card(f"CRVAL{n}", 0) + offsets * card(f"CD{n}_{n}", card(f"CDELT{n}", 1))
+        labels[len(shape) - n] = [_STOKES_CODES.get(code, f"{code:g}") for code in codes]
+    return labels
 
 
 def _series_axis(stored: Stored) -> int | None:
@@ -144,6 +211,8 @@ def layout_of(
             geometry = "3d" if cube else "2d" if len(shape) > 1 else "1d"
         axes = AXES[geometry]
         rows = shape[0] if geometry == "1d" and len(shape) == 2 and not chosen else 1
+        if chosen and len(shape) == axes + 1:
+            shape = tuple(np.delete(shape, _extra_axis(stored)).tolist())
         return Layout(geometry, shape[-axes:] if len(shape) >= axes else None, rows)
 
 

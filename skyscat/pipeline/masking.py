@@ -11,6 +11,7 @@ from skyscat.errors import InputError
 from skyscat.maps.combining import check_frames
 from skyscat.maps.fields import Grid, product_of, turn_between
 from skyscat.maps.masks import check_cut, check_disc, cut_weights, disc_weights
+from skyscat.maps.projections import check_aligned
 from skyscat.maps.trust import trusted
 from skyscat.maps.units import in_unit
 from skyscat.maps.weights import as_weights, resampled_weights, rotated_weights
@@ -72,7 +73,7 @@ class Masking:
         `frame` is that of the discs, of a mask that states none, and of a grid that states none. If maps are
         `measured` on this grid, and not averaged down first, only `trusted` pixels keep their weights.
         """
-        key = grid, frame, measured, grid.origin and grid.origin.frame_given
+        key = grid, grid.projections, frame, measured, grid.origin and grid.origin.frame_given
         last_key, last_pixels, weights = self._last  # the next channel or map is likely to have the same grid
         if key != last_key or not same(grid.pixels, last_pixels):
             weights = product_of(*self._each_on(grid, frame))
@@ -92,17 +93,18 @@ class Masking:
 
     def _weights_on(self, grid: Grid, source: Source, frame: str | None) -> Array:
         """Bring one mask, or a batch of them, to a grid."""
-        if members := maps_in(source):  # each may have its own nside and frame
+        if grid.nside and (members := maps_in(source)):  # each may have its own nside and frame
             return np.stack([self._weights_on(grid, member, frame) for member in members])
         if isinstance(source, MapFile) and grid.geometry == "healpix":
             mask = read_weights(source, grid.nside, grid)
         else:
-            mask = Opener(grid.geometry, self.nest).scalar(source, what="the mask")
+            mask = Opener(grid.geometry, self.nest, any_units=True).scalar(source, what="the mask")
         weights = as_weights(mask.scalar.components[0], len(grid.shape), mask.grid.ranks)
         if grid.geometry == "healpix":
             return _on_sphere(weights, mask.grid, grid, frame)
         if mask.grid.shape != grid.shape:
             raise InputError(f"a mask of shape {weights.shape} does not fit a field of shape {grid.shape}")
+        check_aligned(mask.grid.projections, grid.projections)
         return weights
 
 

@@ -208,12 +208,14 @@ def _table(maps: Mapping[str, SkyMap | Spin2], cards: Cards) -> MapTable:
     if any((sky.nside, sky.frame) != (first.nside, first.frame) for sky in columns.values()):
         raise InputError("the maps of one table must have one nside and one frame")
     letters = {name: keywords.stokes_of(name).letter for name in columns}
-    if {"Q", "U"} & set(letters.values()):
-        columns |= {n: _scalar(columns[n].to_field(), "U") for n in columns if letters[n] == "U"}
-        cards = {"POLCCONV": "COSMO", **cards}
-    elif first.convention and all(sky.convention == first.convention for sky in columns.values()):
-        cards = {"POLCCONV": first.convention, **cards}
+    columns |= {n: _scalar(columns[n].to_field(), letters[n]) for n in columns if letters[n] in ("Q", "U")}
     pixels = healpix.union([sky.pixels for sky in columns.values()])
+    stated = (sky.convention for sky in columns.values() if sky.convention)
+    if convention := "COSMO" if {"Q", "U"} & set(letters.values()) else next(stated, ""):
+        each = [sky.convention or "COSMO" for sky in columns.values()]
+        start = 1 if pixels is None else 2  # the pixel numbers come first
+        others = {f"POLCC{number}": own for number, own in enumerate(each, start) if own != convention}
+        cards = {"POLCCONV": convention, **others, **cards}
     values = {name: sky.values_on(pixels) for name, sky in columns.items()}
     units = {name: sky.unit for name, sky in columns.items()}
     return MapTable(values, first.nside, pixels, first.frame, units, cards)

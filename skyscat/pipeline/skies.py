@@ -100,7 +100,7 @@ def sky_in(
         frame_given=given.frame is not None,  # one in the file's name speaks for that file alone
         nest=found.file_nest,
         stokes=letter.replace("I", ""),
-        convention="" if is_intensity else stored.text("POLCCONV") or stored.text("POLCONV"),
+        convention="" if is_intensity else keywords.stated_convention(stored, plane.column),
     )
     if found.is_odd:
         own = found.pixels.nside

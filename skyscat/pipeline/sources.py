@@ -14,13 +14,13 @@ from skyscat.arrays import stacked as stacked_tensors
 from skyscat.errors import InputError, about, remark
 from skyscat.io import keywords
 from skyscat.io.xarray_reader import arrays_of, is_labelled, stored_array
-from skyscat.maps.combining import in_one_unit, paired, signed, stacked
+from skyscat.maps.combining import in_one_unit, negated, paired, signed, stacked
 from skyscat.maps.fields import AXES, Channel, Field, Grid
 from skyscat.maps.missing import as_floats
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.maps.units import unit_of
 from skyscat.pipeline.files import Label, MapFile
-from skyscat.pipeline.images import read_field
+from skyscat.pipeline.images import read_image
 from skyscat.pipeline.series import with_gaps
 from skyscat.pipeline.skies import RanksFor, read_sky, sky_in, unshared
 from skyscat.pipeline.stacks import Stack
@@ -45,7 +45,7 @@ class Reading:
     fields
         The columns, arrays or planes. Several make channels; none leaves the choice to the file.
     spin2
-        Pairs of them that are Q and U.
+        Pairs of them that are Q and U. A minus before either changes its sign.
     hdu, nest, frame
         As for `read_map`. `nest` is also the ordering of bare arrays.
 
@@ -67,7 +67,7 @@ class Reading:
         if isinstance(item, str | os.PathLike) and self.has_channels:
             return self._columns(item)
         if isinstance(item, Spin2):
-            return {"": (self.source(item.q), self.source(item.u))}
+            return {"": (_component(self.source(item.q)), _component(self.source(item.u)))}
         if isinstance(item, Mapping):
             item = arrays_of(item) if is_labelled(item) else item
             if not item or not all(isinstance(name, str) and name for name in item):
@@ -107,13 +107,21 @@ class Reading:
     def _columns(self, path: PathLike) -> Sources:
         found: Sources = {str(field): (self._file(path, field),) for field in self.fields}
         for q, u in self.spin2:
-            found["P" if len(self.spin2) == 1 else str(q)] = self._file(path, q), self._file(path, u)
+            name = "P" if len(self.spin2) == 1 else str(q).removeprefix("-")
+            found[name] = _component(self._file(path, q)), _component(self._file(path, u))
         if len(found) < len(self.fields) + len(self.spin2):
             raise InputError("a field is chosen twice")
         return found
 
     def _file(self, path: PathLike, field: str | int | None) -> MapFile:
         return MapFile(path, field, self.hdu, self.nest, self.frame)
+
+
+def _component(source: Source) -> Source:
+    """Take the minus before the field of a pair's file as a change of sign."""
+    if isinstance(source, MapFile) and (field := str(source.resolved().field)).startswith("-"):
+        return dataclasses.replace(source.resolved(), field=field[1:], negated=True)
+    return [*map(_component, members)] if (members := maps_in(source)) else source
 
 
 def samples_of(data: object) -> list[FieldLike] | None:
@@ -177,19 +185,23 @@ class Opener:
             if self.any_units:
                 return stacked([Field.of(field.grid, field.scalar.components[0]) for field in fields])
             return stacked(in_one_unit(fields))
-        if isinstance(source, MapFile) and self.geometry != "healpix":
-            file = source.resolved()
-            source = read_field(file.path, field=file.field, hdu=file.hdu, axes=AXES[self.geometry])
+        if isinstance(source, MapFile):
+            return self._file(source, stokes)
         if is_labelled(source):
             return self._labelled(source, stokes, what)
-        if not isinstance(source, MapFile | SkyMap):
+        if not isinstance(source, SkyMap):
             return self._array(stacked_tensors(source), what)
         if self.geometry != "healpix":
             raise InputError(f'{what} is a HEALPix map, and the descriptor is for "{self.geometry}" fields')
-        if isinstance(source, SkyMap):
-            return signed(source.to_field(), stokes)
-        field = read_sky(source, self.nside, self.ranks_for)
-        return signed(field, stokes or field.grid.stokes)
+        return signed(source.to_field(), stokes)
+
+    def _file(self, source: MapFile, stokes: str) -> Field:
+        if self.geometry == "healpix":
+            field = read_sky(source, self.nside, self.ranks_for)
+        else:
+            file = source.resolved()
+            field = read_image(file.path, file.field, file.hdu, self.geometry, is_u=stokes == "U")
+        return signed(negated(field) if source.negated else field, stokes or field.grid.stokes)
 
     def _labelled(self, array: Any, stokes: str, what: str) -> Field:
         """Read an array with coordinates as a netCDF file is read. Its other axes make a batch."""
@@ -225,12 +237,12 @@ class Opener:
         return Field(grid, (Channel("", (values,), None, unit or unit_of(data), tensors),))
 
 
-def label_of(source: Source) -> Label:
-    """Give the unit and the frame of a HEALPix map, or of the first of a batch, without reading values."""
+def label_of(source: Source, geometry: str = "healpix") -> Label:
+    """Give what is stated about a map, or about the first of a batch."""
     if members := maps_in(source):
-        return label_of(members[0])
+        return label_of(members[0], geometry)
     if isinstance(source, MapFile):
-        return source.label()
+        return source.label(geometry)
     if is_labelled(source):
         stored = stored_array(source)
         return Label("", stored[""].unit, keywords.stated_frame(stored))
@@ -244,7 +256,7 @@ def content_of(source: Source) -> str:
         return digest(source.listed, source.frame, source.unit, source.convention, *partial)
     if isinstance(source, MapFile):
         file = source.resolved()
-        return digest(source.sha256, file.field, file.hdu, file.nest, file.frame, source.frame)
+        return digest(source.sha256, file.field, file.hdu, file.nest, file.frame, source.frame, file.negated)
     if members := maps_in(source):
         return digest(*map(content_of, members))
     content = digest(as_floats(as_numpy(stacked_tensors(source))), unit_of(source))

@@ -17,11 +17,12 @@ import numpy as np
 
 from skyscat.arrays import Array, Json, Shape, as_numpy
 from skyscat.errors import InputError, about, check_choice
-from skyscat.maps.combining import joined, stacked
+from skyscat.maps.combining import joined, on_pixel_axes, stacked
 from skyscat.maps.fields import AXES, Field, Grid
 from skyscat.maps.fill import without_fill
+from skyscat.maps.projections import check_pixel_size
 from skyscat.maps.skymap import SkyMap, Spin2
-from skyscat.pipeline.files import MapFile
+from skyscat.pipeline.files import Label, MapFile
 from skyscat.pipeline.masking import Masking, as_masking
 from skyscat.pipeline.skies import unshared
 from skyscat.pipeline.sources import (
@@ -117,6 +118,8 @@ class Survey:
         That which every field must have once it is averaged down, if it has been fixed.
     resamples
         Whether a finer map is brought to the treatment's nside, or refused.
+    pixel_size
+        That which every image with a WCS must have, if it has been fixed.
 
     """
 
@@ -129,6 +132,7 @@ class Survey:
     keep_zeros: bool = False
     shape: Shape | None = None
     resamples: bool = True
+    pixel_size: float | None = None
 
     def __post_init__(self) -> None:
         if not len(self.maps):
@@ -172,20 +176,24 @@ class Survey:
         unfixed = dataclasses.replace(self, masks=None, shape=None, resamples=True)
         return first_good(lambda index: unfixed[index].masked(), len(self), skip_bad)
 
-    def first_units(self, skip_bad: bool = False) -> dict[str, str | None]:
-        """Give the unit of each channel of the first map that can be read."""
+    def like_first(self, skip_bad: bool = False, *, any_units: bool = False) -> "Survey":
+        """Hold all maps to the units, and images to the pixels, of the first that can be read."""
 
-        def units(index: int) -> dict[str, str | None]:
-            return {name: label_of(parts[0]).unit for name, parts in self[index].sources.items()}
+        def labels(index: int) -> dict[str, Label]:
+            return {name: label_of(parts[0], self.geometry) for name, parts in self[index].sources.items()}
 
         with job_ranks().together():
-            return first_good(units, len(self), skip_bad) if self.geometry == "healpix" else {}
+            first = first_good(labels, len(self), skip_bad)
+        size = next((label.pixel_size for label in first.values() if label.pixel_size), None)
+        units = {} if any_units else {name: label.unit for name, label in first.items()}
+        return dataclasses.replace(self, pixel_size=size).in_units(units)
 
     def on_grid_of(self, first: Field) -> "Survey":
         """Fix the shape by the `first` field. Maps are brought only to an nside that the user chose."""
         treatment = dataclasses.replace(self.treatment, nside=first.grid.nside)
         chosen = self.treatment.nside is not None
-        return dataclasses.replace(self, treatment=treatment, shape=first.grid.shape, resamples=chosen)
+        fixed = dataclasses.replace(self, shape=first.grid.shape, pixel_size=first.grid.pixel_size)
+        return dataclasses.replace(fixed, treatment=treatment, resamples=chosen)
 
     def in_units(self, units: Mapping[str, str | None]) -> "Survey":
         """Convert each channel to its unit, where it has one, and refuse a map that does not convert."""
@@ -262,7 +270,7 @@ class Observation:
             if alone and field.batch_shape:
                 raise InputError(f"takes one mask, not a batch of shape {field.batch_shape}")
             field = without_fill(field, keep_zeros=survey.keep_zeros)
-            field = field.in_units(dict(survey.treatment.units))
+            field = on_pixel_axes(field).in_units(dict(survey.treatment.units))
             return field.degraded(survey.treatment.nside) if survey.treatment.nside else field
 
     @functools.cached_property
@@ -282,6 +290,7 @@ class Observation:
         if field.batch_shape:
             shape = field.channels[0].components[0].shape
             raise InputError(f'has the shape {shape}, and must be one "{survey.geometry}" field')
+        check_pixel_size(field.grid.pixel_size, survey.pixel_size)
         if own is None and survey.shape not in (None, field.grid.shape):
             raise InputError(
                 f"has the shape {field.grid.shape} where training has {survey.shape}; "
@@ -301,7 +310,7 @@ class Observation:
         """Give a digest of everything that `observed` depends on."""
         survey = self.survey
         masks = [masking.key for masking in (*survey.shared, *self._maskings.values())]
-        choices = survey.reading.nest, survey.keep_zeros, survey.shape, survey.resamples
+        choices = survey.reading.nest, survey.keep_zeros, survey.shape, survey.resamples, survey.pixel_size
         return digest(self.content, masks, survey.treatment, *choices)
 
     def record(self) -> Json:

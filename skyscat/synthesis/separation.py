@@ -16,6 +16,7 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field
 from skyscat.maps.pairs import Pair, channel_names
+from skyscat.maps.projections import check_aligned
 from skyscat.pipeline import FieldLike, MaskLike, as_field
 from skyscat.pipeline.outputs import as_given
 from skyscat.scattering.channels import ChannelCoefficients
@@ -312,6 +313,7 @@ def _realisations(noise: FieldLike, data: Field, scat: ScatCov, weights: Array) 
 def _tracer(tracer: FieldLike, data: Field, scat: ScatCov) -> Maps:
     with about("the tracer"):
         field = as_field(tracer, scat.geometry, nest=scat.nest)
+        check_aligned(field.grid.projections, data.grid.projections)
         maps = Maps.of(field.rotated(data.grid.frame) if data.grid.frame else field)
         if len(maps.values) > 1 or field.grid.shape != data.grid.shape:
             raise InputError("must be one field, of the data's resolution and shape")
