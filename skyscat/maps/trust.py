@@ -32,12 +32,13 @@ _SAMPLE = 10_000  # weights, which place a median to within 1% in rank
 
 
 class _Level(NamedTuple):
-    """The `weights` of one level of the tree. On the sphere it has an `nside`, and may list its `pixels`."""
+    """One level of the tree, whose `weights` each stand for `size` pixels. A sphere may list its `pixels`."""
 
     weights: Array
     nside: int | None
     pixels: Array | None
     ranks: World
+    size: int
 
 
 def trusted(weights: Array, grid: "Grid") -> Array:
@@ -51,7 +52,7 @@ def trusted(weights: Array, grid: "Grid") -> Array:
     if weights.ndim > len(grid.shape):
         return np.stack([trusted(one, grid) for one in weights])
     nested = weights if grid.nest else healpix.reorder(weights, to_nest=True)
-    floor = _floor(_Level(nested, grid.nside, grid.pixels, grid.ranks))
+    floor = _floor(_Level(nested, grid.nside, grid.pixels, grid.ranks, 1))
     kept = blockwise(_judged, nested, floor)
     if (new_high := extremes(kept, grid.ranks)[1]) < high:
         kept = kept / new_high * high
@@ -85,24 +86,22 @@ def extremes(weights: Array, ranks: World = ALONE) -> tuple[float, float]:
     return float(faintest.min()), float(high.max())
 
 
-def _floor(level: _Level, size: int = 0) -> Array:
-    """Give the weight under which a pixel is hidden, in each block of `size`, or by default each pixel."""
-    weights, nside, _, ranks = level
-    side = 2 if size else math.isqrt(_BLOCK)
+def _floor(level: _Level) -> Array:
+    """Give the weight under which a pixel is hidden by the blocks above a level, at each place of it."""
+    weights, nside, _, ranks, size = level
+    is_finest = size == 1
+    side = min(math.isqrt(_BLOCK) if is_finest else 2, nside or _BLOCK)
     if ranks.size > 1 and nside and nside < side * DEALT_NSIDE:  # a block would lie on several ranks
         span = ranks.span(healpix.count(nside))
-        return _floor(level._replace(weights=ranks.joined(weights), ranks=ALONE), size)[
-            span.start : span.stop
-        ]
-    if size and (nside == 1 or (not nside and weights.size == 1)):
+        return _floor(level._replace(weights=ranks.joined(weights), ranks=ALONE))[span.start : span.stop]
+    if not is_finest and (nside or weights.size) == 1:
         return np.zeros_like(weights)
-    side = min(side, nside or side)
     blocks, parents, spread = _blocks(level, side)
     medians = resampling.by_parents(_medians, blocks, blocks.shape[-1]).reshape(blocks.shape[:-1])
-    block_size = size * blocks.shape[-1] or _BLOCK
-    above = _floor(_Level(medians, nside and nside // side, parents, ranks), block_size)
-    floor = np.maximum(above, medians * (2 / block_size))
-    if not size:
+    size = _BLOCK if is_finest else size * blocks.shape[-1]
+    above = _floor(_Level(medians, nside and nside // side, parents, ranks, size))
+    floor = np.maximum(above, medians * (2 / size))
+    if is_finest:  # whose medians no lone weight can move
         total, count = ranks.sum(np.array([medians.sum(dtype=float), np.count_nonzero(medians)])).tolist()
         floor = floor.clip(_NEGLIGIBLE * total / count)
     return spread(floor)
@@ -118,7 +117,7 @@ def _medians(blocks: Array) -> Array:
 
 def _blocks(level: _Level, side: int) -> tuple[Array, Array | None, Callable[[Array], Array]]:
     """Give ``[*block, pixel]``, the blocks' numbers if listed, and the way from blocks back to pixels."""
-    weights, _, pixels, _ = level
+    weights, pixels = level.weights, level.pixels
     if pixels is not None:
         parents, places = np.unique(pixels // side**2, return_inverse=True)
         blocks = np.zeros((len(parents), side**2), weights.dtype)

@@ -62,8 +62,8 @@ def _range_of(mask: Array, ranks: World) -> tuple[float, float]:
 def _rings(mask: Array, depth: float, ranks: World) -> bool:
     """Tell ringing, which goes as far and as often above zero as below it, from a few stray weights."""
 
-    def count(block: Array) -> tuple[int, int]:
-        return np.count_nonzero(block < 0), np.count_nonzero((block > 0) & (block <= depth))
+    def count(block: Array) -> Array:
+        return np.array([np.count_nonzero(block < 0), np.count_nonzero((block > 0) & (block <= depth))])
 
     below, above = pooled(count, ranks, mask.reshape(-1)).sum(axis=1)
     return bool(above <= _MOST_ABOVE * below)
