@@ -5,6 +5,8 @@ more noise than its own weight allows for, and at each scale it does so from twi
 of the means are changed, so each weighting of a mask is judged alone, and every engine follows.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from skyscat.arrays import Array
@@ -13,10 +15,12 @@ from skyscat.scattering.geometry.base import Geometry
 from skyscat.scattering.kernels.averages import average
 from skyscat.scattering.kernels.packing import copy_rows
 from skyscat.scattering.kernels.tables import FIELD, WEIGHTS, Patch, empty_fields
+from skyscat.work.threads import for_each
 
 # Of the variance that a coefficient's own weight implies. It reads this much with half of its wavelet
 # beyond a step by the factor `EVEN`.
 _MOST_NOISE = (1 + EVEN) / 2
+_ROWS = 4096  # that stay in the processor's cache from one pass to the next
 
 
 def are_uneven(geometry: Geometry, weights: Array) -> bool:
@@ -48,19 +52,32 @@ class Variances:
             self._coarser = self._new(self._geometry.store_rows(scale + 1))
 
     def discount(self, mask: Array, patch: Patch, *, is_first: bool, is_last: bool) -> None:
-        """Divide the weights of a patch by the square of the excess of noise that their wavelets read.
-
-        The first power would leave each such coefficient as much say in the noise as the worst that is kept.
-        """
+        """Lower the weights of a patch wherever their wavelets read an excess of noise."""
         own, around = self._new(patch.rows), self._new(patch.rows)
-        variance, weight = np.split(own, 2, axis=2)
+        weights, (variance, mean_weight) = mask[:, :, WEIGHTS:], np.split(own, 2, axis=2)
         if is_first:
-            weight[:] = mask[:, :, WEIGHTS:]
-            np.divide(1, weight, out=variance, where=weight > 0)
+            _by_rows(_invert, weights, variance, mean_weight)
         else:
             copy_rows(self._finer, self._channels, patch.sources, own)
         if patch.down and not is_last:
             average(own, self._channels, mask, FIELD, patch.down, self._coarser)
         average(own, range(self._weightings), mask, FIELD, patch.envelope, around)
-        excess = weight * around[:, :, : self._weightings] / _MOST_NOISE
-        mask[:, :, WEIGHTS:] /= np.square(excess.clip(1))
+        _by_rows(_discount, weights, around[:, :, : self._weightings], mean_weight)
+
+
+def _invert(weights: Array, variance: Array, mean_weight: Array) -> None:
+    mean_weight[:] = own = weights.copy()
+    variance[:] = 1 / np.where(own > 0, own, np.inf)
+
+
+def _discount(weights: Array, variance: Array, mean_weight: Array) -> None:
+    """Divide by the square of the excess. Its first power would leave the noise at the worst that is kept."""
+    excess = mean_weight * variance / _MOST_NOISE
+    if excess.max() > 1:
+        weights /= np.square(excess.clip(1))
+
+
+def _by_rows(work: Callable[..., None], *fields: Array) -> None:
+    """Work on runs of rows of some fields, on all threads."""
+    starts = range(0, fields[0].shape[1], _ROWS)
+    for_each(lambda start: work(*(field[:, start : start + _ROWS] for field in fields)), starts)
