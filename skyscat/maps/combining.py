@@ -80,6 +80,9 @@ def joined(fields: Sequence[Field]) -> Field:
         return first
     _check_sizes(fields)
     projections = next((field.grid.projections for field in fields if any(field.grid.projections)), (None,))
+    unplaced = (field for field in fields if field.grid.origin and not any(field.grid.projections))
+    if any(projections) and any(field.channels[0].spin for field in unplaced):
+        raise InputError("Q and U lack the WCS of the image beside them, so their axes are unknown; add it")
     for other in others:
         check_frames(first.grid, other.grid)
         check_aligned(projections, other.grid.projections)

@@ -62,16 +62,19 @@ def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes
     check_choice("axes", axes, (None, *_NAMES))
     with open_stored(path, hdu, field) as stored:
         one_series = len(stored.shape) < 2 or (stored.field is not None and _series_axis(stored) is not None)
-        return _values(stored, axes or (1 if one_series else 2))[0]
+        values, _, stokes = _values(stored, axes or (1 if one_series else 2))
+    if stokes:
+        remark(f"Stokes {stokes} is as stored, against north; `Spin2` turns Q and U if it is given the paths")
+    return values
 
 
 def read_image(path: PathLike, field: Choice, hdu: Choice, geometry: str, *, is_u: bool = False) -> Field:
     """Read an image, a series or a cube with what its header says. `is_u` if it is a pair's second part."""
     with open_stored(path, hdu, field) as stored:
-        values, column, name = _values(stored, AXES[geometry])
-        axes, cards = _sky_axes(stored), keywords.wcs_cards(stored)
-        projection = Projection(cards, axes, values.shape, str(path)) if axes and geometry == "2d" else None
-        if projection:
+        values, column, stokes = _values(stored, AXES[geometry])
+        projection = None
+        if geometry == "2d" and (axes := _sky_axes(stored)):
+            projection = Projection(keywords.wcs_cards(stored), axes, values.shape, str(path))
             projection.pixel_size()  # which refuses stretched pixels
         convention = keywords.stated_convention(stored, column)
         if is_u and projection and not convention:
@@ -81,15 +84,13 @@ def read_image(path: PathLike, field: Choice, hdu: Choice, geometry: str, *, is_
             remark(f"an image states no POLCCONV, so Q and U were taken to be {convention}; {advice}")
         elif is_u and convention and not projection:
             remark("an image has POLCCONV and no WCS, so Q was taken to lie along its last axis, not north")
-        letter = keywords.stokes_of(name).letter or keywords.stokes_in(stored, column).letter
-        stokes = letter.replace("I", "") if geometry == "2d" else ""
         origin = Origin(str(path), stokes=stokes, convention=convention)
         grid = Grid(geometry, values.shape, origin=origin, projections=(projection,))
         return Field(grid, (Channel("", (values,), None, stored[column].unit or None, (None,)),))
 
 
 def _values(stored: Stored, axes: int) -> tuple[Array, str, str]:
-    """Read the chosen field. Give its column too, and the label of its plane."""
+    """Read the chosen field. Give its column too, and "Q" or "U" if it is known to be that on the sky."""
     if len(stored.shape) not in (axes, axes + 1):
         found = "a table" if stored.columns else f"an array of shape {stored.shape}"
         raise InputError(f"holds {found}, not {_NAMES[axes]}")
@@ -102,7 +103,9 @@ def _values(stored: Stored, axes: int) -> tuple[Array, str, str]:
     plane = _plane(stored, axes, labels)
     values = with_nan(stored.read("", plane))
     chosen = (names[plane.get(axis, 0)] for axis, names in labels.items() if axis in plane or len(names) == 1)
-    return with_gaps(stored, "", values) if axes == 1 else values, "", next(chosen, "")
+    letter = keywords.stokes_of(next(chosen, "")).letter or keywords.stokes_in(stored, "").letter
+    stokes = letter.replace("I", "") if _sky_axes(stored) else ""  # a simulation's u is a velocity
+    return with_gaps(stored, "", values) if axes == 1 else values, "", stokes
 
 
 def _plane(stored: Stored, axes: int, labels: Mapping[int, Sequence[str]]) -> dict[int, int]:

@@ -100,6 +100,8 @@ def test_a_stokes_axis_names_its_planes_and_follows_the_iau_by_default(place, ca
     assert "taken to be IAU" in capsys.readouterr().err
     with pytest.warns(Remark, match="Stokes Q was read alone"):
         SCAT("iqu.fits:1")
+    with pytest.warns(Remark, match="Stokes U is as stored"):
+        skyscat.read_field("iqu.fits", field="U")
 
 
 def test_components_come_from_hdus_and_may_be_negated():
@@ -153,9 +155,12 @@ def test_a_marker_is_found_before_q_and_u_are_mixed():
         assert_array_equal(as_field(Spin2(q, u), "2d").footprint[0], seen)
 
 
-def test_one_of_a_pair_cannot_lack_the_wcs():
+def test_a_pair_cannot_lack_the_wcs_that_is_beside_it():
     with pytest.raises(InputError, match="only one of Q and U has a WCS"):
         SCAT(Spin2(written("q.fits", NOISE[0]), NOISE[1]))
+    fits.writeto("bare.fits", NOISE[:2])
+    with pytest.raises(InputError, match="Q and U lack the WCS"):
+        SCAT({"T": "q.fits", "P": Spin2("bare.fits:0", "bare.fits:1")})
 
 
 def test_units_are_converted_on_every_route():
@@ -178,7 +183,7 @@ def test_channels_and_masks_must_lie_on_one_grid(cards):
 
 def test_one_grid_may_be_spelt_in_two_ways_and_a_batch_may_lie_anywhere():
     a, far = written("a.fits", abs(NOISE[0])), written("far.fits", abs(NOISE[1]), CRVAL1=200.0)
-    b = written("b.fits", abs(NOISE[1]), CD1_1=-STEP, CD2_2=STEP + 1e-7)
+    b = written("b.fits", abs(NOISE[1]), CD1_1=-STEP, CD2_2=STEP + 1e-7, CUNIT1="Degree")
     field = as_field({"x": [a, far], "y": [b, far]}, "2d", mask=[b, far])
     assert_array_equal(field.channels[0].components[0], abs(NOISE[:2]))
 
