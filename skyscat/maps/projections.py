@@ -30,10 +30,11 @@ class Projection:
         """Give ``[2, row, column]``: longitudes and latitudes in radians, or NaN beyond the sky's edge."""
         from astropy.wcs import WCS
 
-        header = {key: str(value).lower() if key.startswith("CUNIT") else value for key, value in self.cards}
+        # A fault in another axis, such as a unit of velocity, must not matter.
+        header = {key: value for key, value in self.cards if key[0] != "C" or int(key[-1]) in self.axes}
         try:
             with warnings.catch_warnings(action="ignore"):  # of the spellings that astropy mends
-                wcs = WCS(header, naxis=list(self.axes))
+                wcs = WCS(header).sub(self.axes)
             world = wcs.wcs_pix2world(*np.meshgrid(columns, rows), 0)
         except ValueError as error:
             cause = str(error).strip().splitlines()[-1]
