@@ -16,6 +16,7 @@ from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along, by_first_scale, scale_pairs
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError, check_choice, check_count
+from skyscat.maps.fill import Fill, Missing
 from skyscat.pipeline import FieldLike, MaskLike, as_field
 from skyscat.results.labels import Coordinate, Terms
 from skyscat.results.panels import Panel
@@ -161,14 +162,20 @@ class MorletDescriptor(Baseline[Measured]):
         self.oversampling = oversampling
 
     def __call__(
-        self, field: FieldLike, *, mask: MaskLike = None, keep_zeros: bool = False, local: bool = False
+        self,
+        field: FieldLike,
+        *,
+        mask: MaskLike = None,
+        missing: Missing = None,
+        keep_zeros: bool = False,
+        local: bool = False,
     ) -> Measured:
         """Describe an image or a batch, as `Descriptor` does.
 
         With `local`, give maps of the coefficients: their means under Gaussian windows as wide as
         the coarsest wavelet, every ``2**(scales - oversampling)`` pixels.
         """
-        checked = as_field(field, self.geometry, mask=mask, keep_zeros=keep_zeros)
+        checked = as_field(field, self.geometry, mask=mask, fill=Fill.of(missing, keep_zeros))
         settings = self.settings(checked.grid.shape)
         if local:
             step = 2 ** max(settings["scales"] - settings["oversampling"], 0)

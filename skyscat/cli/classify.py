@@ -87,7 +87,9 @@ def _opened(path: Path, command: str, output: Path | None, files: Files) -> Any:
         raise InputError(f"{path}: is not for HEALPix maps, so --nest, --ring and --frame do not apply")
     if output:
         check_output(output, model.cells)
-    return model.set_params(keep_zeros=model.keep_zeros or files.keep_zeros)
+    return model.set_params(
+        missing=files.missing or model.missing, keep_zeros=model.keep_zeros or files.keep_zeros
+    )
 
 
 def _judge(

@@ -72,6 +72,7 @@ def compare(
                 cells=cells,
                 treatment=Treatment(treating.nside, transform=treating.transform),
                 reading=files.reading,
+                missing=files.missing,
                 keep_zeros=files.keep_zeros,
                 runner=runner,
                 **instrument,

@@ -136,6 +136,7 @@ class _Training:
         parameters = own | self.observing.parameters() | {"nside": self.treating.nside}
         parameters |= {"min_sky": sampling.min_sky, "min_scale": sampling.min_scale}
         parameters |= {"map_transform": self.treating.transform, "keep_zeros": files.keep_zeros}
+        parameters |= {"missing": files.missing}
         job.check(rows.files(), [catalog, *self.masks.paths, *self.observing.paths], [output, report])
         model = kind(self._descriptor(rows), sampling.cells, **parameters)
         shared = {"mask": self.masks.masking(files.nest), "masks": rows.masks, "reading": files.reading}

@@ -64,8 +64,11 @@ class Files:
     frame: Annotated[
         str | None, Option(help="Frame of files that state none: galactic, icrs or ecliptic.")
     ] = None
+    missing: Annotated[
+        list[float] | None, Option(metavar="VALUE", help="A value that means unobserved. Repeatable.")
+    ] = None
     keep_zeros: Annotated[
-        bool, Option("--keep-zeros", help="Count a region of exact zeros as data, and not as missing.")
+        bool, Option("--keep-zeros", help="Count zeros, and any other value that repeats, as data.")
     ] = False
 
     @property
@@ -158,11 +161,14 @@ class Treating:
 
     def survey(self, maps: Sequence[object], geometry: str, files: Files, masks: Masks) -> "Survey":
         """Put together all that is done to some maps before they are measured."""
+        from skyscat.maps.fill import Fill
         from skyscat.pipeline import Survey, Treatment
 
         shared = (masks.masking(files.nest),)
         treatment = Treatment(self.nside, transform=self.transform)
-        return Survey(maps, geometry, files.reading, shared, None, treatment, files.keep_zeros)
+        return Survey(
+            maps, geometry, files.reading, shared, None, treatment, Fill.of(files.missing, files.keep_zeros)
+        )
 
 
 @dataclass(frozen=True)

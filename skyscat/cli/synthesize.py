@@ -146,7 +146,7 @@ def separate(
     contaminant = treating.survey(realisations, geometry, files, masks).batch() if realisations else None
     guide = None
     if tracer:
-        plain = Files(nest=files.nest, frame=files.frame, keep_zeros=files.keep_zeros)
+        plain = Files(nest=files.nest, frame=files.frame, missing=files.missing, keep_zeros=files.keep_zeros)
         guide = Treating(nside=observed.grid.nside).survey([tracer], geometry, plain, Masks()).batch()
 
     from skyscat.synthesis import separation

@@ -121,8 +121,8 @@ class SkyClassifier(SkyModel[Classification]):
         The share of a cell that must be observed for it to be used.
     nest
         The ordering of bare arrays and of files that state none. Default: the descriptor's.
-    keep_zeros
-        Count a region of exact zeros as data. By default it is missing.
+    missing, keep_zeros
+        Values that mean unobserved, and whether all others are data. By default the maps tell.
     mpi
         False makes each rank work alone.
 

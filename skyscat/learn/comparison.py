@@ -20,6 +20,7 @@ from skyscat.learn.patches import WRAPPERS, Patches, patches_of, usual_cells, va
 from skyscat.learn.shifts import TOLERATED, TRIAL
 from skyscat.learn.table import tabulated
 from skyscat.maps.fields import Field
+from skyscat.maps.fill import Fill, Missing
 from skyscat.pipeline import Reading, Treatment
 from skyscat.results.descriptor import Descriptor
 from skyscat.results.features import Features, FeatureTable, eroded_fractions
@@ -130,6 +131,7 @@ def compare(
     exact: bool = False,
     nest: bool | None = None,
     reading: Reading | None = None,
+    missing: Missing = None,
     keep_zeros: bool = False,
     method: str = "lda",
     pca: int | None = None,
@@ -154,7 +156,7 @@ def compare(
     ScatCov("healpix" if geometry == "healpix" else "2d").check_cells(cells)
     reading = reading or Reading()
     reading = reading if nest is None else dataclasses.replace(reading, nest=nest)
-    survey = survey_of(maps, mask, masks, geometry, reading, treatment, keep_zeros)
+    survey = survey_of(maps, mask, masks, geometry, reading, treatment, Fill.of(missing, keep_zeros))
     classes, index = folds.class_numbers(labels, len(survey))
     group = folds.group_numbers(groups, len(survey))
     if folds.groups_per_class(index, group).min() < 2:

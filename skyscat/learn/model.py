@@ -28,6 +28,7 @@ from skyscat.learn.shifts import CUT, TOLERATED, WIDE, Response
 from skyscat.learn.table import Table, tabulated
 from skyscat.learn.verdicts import fields_of
 from skyscat.maps.fields import Field, Grid
+from skyscat.maps.fill import KEEP_ALL, Fill, Missing
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.units import in_unit
 from skyscat.pipeline import MapFile, Masking, Reading, Survey, Treatment, as_masking, is_one_map
@@ -50,7 +51,7 @@ Learnt = TypeVar("Learnt", Classification, Regression)
 
 
 def survey_of(
-    maps: Any, mask: Any, masks: Any, geometry: str, reading: Reading, treatment: Treatment, keep_zeros: bool
+    maps: Any, mask: Any, masks: Any, geometry: str, reading: Reading, treatment: Treatment, fill: Fill
 ) -> Survey:
     """Check the maps and masks that a model is given. A sequence given as `mask` counts as `masks`."""
     if is_one_map(maps, geometry):
@@ -62,18 +63,18 @@ def survey_of(
             raise InputError("`mask=` has a mask for each map or channel, so `masks=` cannot be given too")
         mask, masks = None, mask
     shared, own = (as_masking(mask, reading.nest),), None if masks is None else list(masks)
-    return Survey(list(maps), geometry, reading, shared, own, treatment, keep_zeros)
+    return Survey(list(maps), geometry, reading, shared, own, treatment, fill)
 
 
 def fixed_by_first(survey: Survey, skip_bad: bool) -> tuple[Survey, Field, Grid]:
-    """Fix a survey's grid by the first map that can be read. Gives that map too, and the grid it came on."""
+    """Fix a survey's grid and fill by the first map that can be read. Gives that map, and its own grid."""
 
     def read(index: int) -> tuple[Field, Grid]:
-        observation = dataclasses.replace(survey, masks=None)[index]
+        observation = dataclasses.replace(survey, masks=None, fill=KEEP_ALL)[index]
         return observation.masked(), next(iter(observation.grids.values()))
 
     first, came_on = first_good(read, len(survey), skip_bad)
-    return survey.on_grid_of(first), first, came_on
+    return survey.on_grid_of(first).settled_by_first(skip_bad), first, came_on
 
 
 def agreed_world(survey: Survey, *settings: object, mpi: bool = True) -> World:
@@ -102,6 +103,7 @@ class SkyModel(Estimator, Generic[Learnt]):
     map_transform: str | None = None
     min_sky: float = 0.5
     nest: bool | None = None
+    missing: Missing = None
     keep_zeros: bool = False
     mpi: bool = True
 
@@ -208,7 +210,9 @@ class SkyModel(Estimator, Generic[Learnt]):
         descriptor.check_cells(self.cells)
         treatment = Treatment(self.nside, transform=self.map_transform)
         reading = self._with_ordering(reading or Reading(), descriptor)
-        return survey_of(maps, mask, masks, descriptor.geometry, reading, treatment, self.keep_zeros)
+        return survey_of(
+            maps, mask, masks, descriptor.geometry, reading, treatment, Fill.of(self.missing, self.keep_zeros)
+        )
 
     def _with_ordering(self, reading: Reading, descriptor: Descriptor[Any]) -> Reading:
         stated = (nest for nest in (reading.nest, self.nest, descriptor.nest) if nest is not None)
@@ -255,6 +259,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         kinds = [*TOLERATED, WIDE, CUT] if grid.nside and not self.cells else [*TOLERATED, WIDE]
         width = len(features.names)
         with tabulated(survey, sampler, instrument, strata, width, runner, world, kinds) as whole:
+            fill = survey.fill.knowing(found for record in whole.records for found in record.get("fill", ()))
             table = whole.select(features, first_scale)
             groups = table.merged(groups)
             self.model_, held_out_distances = train(table, groups)
@@ -270,6 +275,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         kept = zip(table.records, labels[table.maps.position], strict=True)
         records = [record | {"label": label.tolist()} for record, label in kept]
         treated = {"nside": self.nside, "transform": self.map_transform, "pixel_size": survey.pixel_size}
+        treated |= {"fill": fill.findings}
         self.inputs_ = {"maps": records, **masking, **treated, "skipped": list(runner.skipped.values())}
         offered = descriptor.get_params().get("amplitude") is False and self._could_improve()
         if offered and amplitude_helps(table):
@@ -283,7 +289,8 @@ class SkyModel(Estimator, Generic[Learnt]):
         self.check_fitted()
         reading = self._with_ordering(reading or Reading(), self.descriptor_)
         treatment = Treatment(self.grid_.nside, transform=self.map_transform)
-        survey: Survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, self.keep_zeros)
+        fill = Fill.of(self.missing, self.keep_zeros).knowing(self.inputs_.get("fill", ()))
+        survey: Survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, fill)
         stored = Masking(() if self.mask_ is None else (self.mask_,))
         survey = dataclasses.replace(survey, shared=(*survey.shared, stored), shape=self.grid_.shape)
         return dataclasses.replace(survey, pixel_size=self.inputs_.get("pixel_size")).in_units(self.units_)

@@ -20,6 +20,7 @@ from skyscat.arrays import Array, Json, PathLike
 from skyscat.errors import InputError, about, check_choice
 from skyscat.learn.deviations import white_noise_of
 from skyscat.maps.fields import Channel, Field, Grid
+from skyscat.maps.fill import KEEP_ALL
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.smoothing import smoothed
 from skyscat.maps.units import converted, in_unit
@@ -315,7 +316,7 @@ def _noise_on(
 
     A missing pixel is not observed.
     """
-    field = as_field(noise, grid.geometry, nest=nest, keep_zeros=True).nested().hidden()  # type: ignore[arg-type]
+    field = as_field(noise, grid.geometry, nest=nest, fill=KEEP_ALL).nested().hidden()  # type: ignore[arg-type]
     values = converted(field.scalar.components[0].astype(float), field.scalar.unit, unit)
     if (values < 0).any() or not (values > 0).any():
         raise InputError("must hold the deviation in each pixel, none negative and not all zero")

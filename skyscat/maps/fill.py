@@ -1,78 +1,172 @@
-"""Fill: what a survey has written where it saw nothing, be it UNSEEN or zeros."""
+"""Fill: what a survey has written where it saw nothing. It is settled once for a whole set of maps."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from skyscat.arrays import Array, Shape
-from skyscat.errors import remark
+from skyscat.errors import InputError, check_choice, remark
 from skyscat.maps.fields import Field, Grid
-from skyscat.maps.missing import where_seen, without_markers
-from skyscat.maps.summary import ValueSummary
+from skyscat.maps.missing import where_seen, with_nan
+from skyscat.maps.repeats import Meaning, meanings
+from skyscat.maps.summary import may_hold_fill
 from skyscat.work import memory
 from skyscat.work.threads import blockwise
 
-# What a continuous field does not do by chance. The three figures are chosen, not derived.
-_RUN = 8  # zeros in a row, which make a region
-_LEAST_LEVELS = 16  # distinct values, without which a field is a pattern and its zeros are data
-_COMMONEST = 0.02  # the share of one value above which a field holds counts, in whatever unit
-
-_ALL_WHOLE = 2**23  # from here up, every float32 is a whole number
+Missing: TypeAlias = float | Sequence[float] | None
 
 
-def without_fill(field: Field, *, keep_zeros: bool = False) -> Field:
-    """Put NaN for the fill of each map of a field. Only pixels that have weight are looked at."""
+class Finding(NamedTuple):
+    """What some map of a set showed a value of one channel to be. A lone channel is named ""."""
+
+    channel: str
+    value: float
+    meaning: Meaning
+
+
+@dataclass(frozen=True)
+class Fill:
+    """What is known of the fill of a set of maps.
+
+    Attributes
+    ----------
+    missing, keep_zeros
+        What the user said: values that are fill, and whether all others are data.
+    findings
+        What maps of the set have shown, in order.
+
+    """
+
+    missing: tuple[float, ...] = ()
+    keep_zeros: bool = False
+    findings: tuple[Finding, ...] = ()
+
+    @classmethod
+    def of(cls, missing: Missing = None, keep_zeros: bool = False) -> "Fill":
+        """Check a user's arguments."""
+        check_choice("keep_zeros", keep_zeros, (True, False))
+        values = np.ravel(() if missing is None else missing)
+        if values.dtype.kind not in "iuf":
+            raise InputError(f"`missing=` must be a number, or several, not {missing!r}")
+        return cls(tuple(values.astype(float).tolist()), keep_zeros)
+
+    def knowing(self, findings: Iterable[Sequence[str | float]]) -> "Fill":
+        """Add the findings of more maps, which may come from a record.
+
+        Raises
+        ------
+        InputError
+            If a value could be fill or data, or is the one in some maps and the other in others.
+
+        """
+        more = {Finding(str(name), float(value), Meaning(str(meaning))) for name, value, meaning in findings}
+        known = sorted(more.union(self.findings))
+        for channel, value, _ in known:
+            _check_clear(value, {each.meaning for each in known if each[:2] == (channel, value)})
+        return dataclasses.replace(self, findings=tuple(known))
+
+    def found_in(self, channel: str) -> list[float]:
+        """List the values that were found to be a channel's fill."""
+        own = (each for each in self.findings if each.channel == channel and not self.keep_zeros)
+        return [each.value for each in own if each.meaning == Meaning.FILL]
+
+
+UNSTATED, KEEP_ALL = Fill(), Fill(keep_zeros=True)
+
+
+def _check_clear(value: float, seen: set[Meaning]) -> None:
+    if Meaning.MIXED in seen:
+        cause = "covers regions as fill does, and also lies scattered as data may"
+    elif Meaning.FILL in seen and seen & {Meaning.DATA, Meaning.SCATTERED}:
+        cause = "looks like fill in one map and like data in another, and must mean the same in all"
+    elif Meaning.UNCLEAR in seen and not seen & {Meaning.FILL, Meaning.DATA}:
+        cause = "fills many pixels, which may be unobserved or may be data"
+    else:
+        return
+    remedy = f"give a `mask=` that hides the unobserved, `missing={_text(value)}` if all are"
+    raise InputError(f"the value {_text(value)} {cause}; {remedy}, or `keep_zeros=True` if none is")
+
+
+def _text(value: float) -> str:
+    """Write a value as briefly as `missing=` will match it."""
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    return str(single if float(single) == value else value).removesuffix(".0")
+
+
+def without_fill(field: Field, fill: Fill, name: str = "") -> tuple[Field, Fill]:
+    """Put NaN for the fill of a field of one channel, and add what its maps show to what is known.
+
+    Only pixels that have weight are looked at. `name` is the channel's, if it has others beside it.
+    """
     _ = field.batch_shape  # which refuses masks that do not match
-    return field.mapped(
-        lambda channel: [
-            _batch_without_fill(values, channel.weights, field.grid, keep_zeros)
-            for values in channel.components
-        ]
-    )
+    (channel,) = field.channels
+    findings: list[Finding] = []
+    weights = channel.weights
+    stated = (*fill.missing, *(-value for value in fill.missing if channel.spin))  # U may have been flipped
 
-
-def _batch_without_fill(values: Array, weights: Array | None, grid: Grid, keep_zeros: bool) -> Array:
-    """Settle maps ``[..., *shape]`` one by one. If none has fill, give `values` itself."""
-    memory.require(2 * values.size, f"a field of shape {values.shape}", "cut it into parts")  # two flags each
-    if weights is not None:
-        weights = _greatest_weights(weights, values.shape)
-    batch = values.shape[: -len(grid.shape)]
-    if not batch:
-        return _map_without_fill(values, weights, grid, keep_zeros)
-    together = ValueSummary(values)
-    if not (together.huge or together.zeros):  # so that a clean batch of small maps takes one pass
+    def judged(values: Array) -> Array:
+        values = without_values(values, stated)
+        own = None if weights is None else _greatest_weights(weights, values.shape)
+        values, found = _judged(values, own, field.grid, fill.keep_zeros)
+        findings.extend(Finding(name, *each) for each in found)
         return values
-    settled = values
-    for index in np.ndindex(batch):
-        given = values[index]
-        one = _map_without_fill(given, None if weights is None else weights[index], grid, keep_zeros)
-        if one is not given:
-            settled = values.copy() if settled is values else settled
-            settled[index] = one
-    return settled
+
+    field = field.mapped(lambda _: map(judged, channel.components))
+    fill = fill.knowing(findings) if findings else fill
+    for value in dict.fromkeys(value for _, value, _ in findings if value in fill.found_in(name)):
+        remark(f"the value {_text(value)} was taken as fill, and is missing; `keep_zeros=True` keeps it")
+    return field.mapped(
+        lambda c: [without_values(values, fill.found_in(name)) for values in c.components]
+    ), fill
 
 
-def _map_without_fill(values: Array, weights: Array | None, grid: Grid, keep_zeros: bool) -> Array:
-    summary = ValueSummary(values, weights, grid.ranks, ring=not grid.nest)
-    if summary.huge:
-        seen = values if weights is None else blockwise(where_seen, values, weights)
-        values = without_markers(seen, grid.ranks)
-        summary = ValueSummary(values, None, grid.ranks, ring=not grid.nest) if summary.zeros else summary
-    if not keep_zeros and _zeros_are_fill(summary):
-        remark("a region of exact zeros was taken as missing; `keep_zeros=True` keeps it as data")
-        values = blockwise(lambda block: np.where(block == 0, np.nan, block), values)
-    return values
+def without_values(values: Array, markers: Sequence[float]) -> Array:
+    """Put NaN for some values, which may have been stored in single precision."""
+    if not markers:
+        return values
+    with np.errstate(over="ignore"):
+        levels = np.unique(np.r_[markers, np.array(markers, np.float32)].astype(values.dtype))
+
+    def blanked(block: Array) -> Array:
+        return np.where(functools.reduce(np.logical_or, (block == level for level in levels)), np.nan, block)
+
+    return blockwise(blanked, values)
 
 
-def _zeros_are_fill(summary: ValueSummary) -> bool:
-    """Tell a continuous field whose exact zeros form a region, or lie far outside its values."""
-    if not summary.zeros:
-        return False
-    levels, counts = np.unique(summary.sample(), return_counts=True)
-    is_pattern = len(levels) < _LEAST_LEVELS
-    if is_pattern or counts.max() > max(_COMMONEST * counts.sum(), 2):  # rounding can make two alike
-        return False
-    if abs(levels).max() < _ALL_WHOLE and not (levels % 1).any():
-        return False
-    return bool(abs(levels).min() > np.ptp(levels)) or summary.has_run_of_zeros(_RUN)
+def _judged(
+    values: Array, weights: Array | None, grid: Grid, keep_zeros: bool
+) -> tuple[Array, set[tuple[float, Meaning]]]:
+    """Put NaN for UNSEEN in maps ``[..., *shape]``, and judge the values that repeat in each."""
+    memory.require(2 * values.size, f"a field of shape {values.shape}", "cut it into parts")  # two flags each
+    batch = values.shape[: -len(grid.shape)]
+
+    def is_suspect(values: Array, weights: Array | None) -> bool:
+        rows = values.reshape(*values.shape[: -len(grid.shape)], -1)
+        return may_hold_fill(rows, None if weights is None else weights.reshape(rows.shape), grid.ranks)
+
+    if not is_suspect(values, weights):  # so that a clean batch of small maps takes one pass
+        return values, set()
+    if batch:
+        each = [
+            _judged(values[i], None if weights is None else weights[i], grid, keep_zeros)
+            for i in range(batch[0])
+        ]
+        maps, found = zip(*each, strict=True)
+        is_changed = any(not np.may_share_memory(one, values) for one in maps)
+        return np.stack(maps) if is_changed else values, set().union(*found)
+    seen = values if weights is None else blockwise(where_seen, values, weights)
+    if (cleaned := with_nan(seen, grid.ranks)) is not seen:
+        values = seen = cleaned
+        keep_zeros = keep_zeros or not is_suspect(cleaned, None)
+    if keep_zeros:
+        return values, set()
+    whole = Field.of(grid, seen).gathered().nested()
+    return values, set(meanings(whole.scalar.components[0], whole.grid).items())
 
 
 def _greatest_weights(weights: Array, shape: Shape) -> Array:

@@ -8,9 +8,9 @@ import numpy as np
 
 from skyscat.arrays import Array, refuse_tensor
 from skyscat.errors import InputError
-from skyscat.maps.summary import ValueSummary, huge_in
+from skyscat.maps.summary import huge_in, pooled
 from skyscat.work.ranks import ALONE, World
-from skyscat.work.threads import blockwise, by_blocks
+from skyscat.work.threads import blockwise
 
 UNSEEN = -1.6375e30
 UNSEEN_SINGLE = float(np.float32(UNSEEN))
@@ -21,6 +21,7 @@ _APART_BELOW, _APART_ABOVE = 1e6, 1e15
 # Interpolation leaves shares of a marker down to rounding, so the cut lies nearer to the data than to it:
 # this share of the way, in logarithms, from the size that `_LEVEL` percent of the data stay below.
 _CUT, _LEVEL = 0.2, 90
+_SAMPLE = 1024  # values, which give that size well enough
 
 
 def is_missing(values: Array) -> Array:
@@ -75,32 +76,39 @@ def _stacked(items: Sequence[Any]) -> Array:
     return np.stack([as_floats(item) for item in items])
 
 
-def with_nan(data: object) -> Array:
-    """Give one field as `as_floats` does, with NaN for every kind of missing value."""
+def with_nan(data: object, ranks: World = ALONE) -> Array:
+    """Give one field, or a rank's part of it, as `as_floats` does, with NaN for every missing value."""
     values = as_floats(data)
-    return without_markers(values) if any(by_blocks(huge_in, values.reshape(-1))) else values
+    return without_markers(values, ranks) if pooled(huge_in, ranks, values.reshape(-1)).any() else values
 
 
 def without_markers(values: Array, ranks: World = ALONE) -> Array:
     """Copy one field, or a rank's part of it, with NaN for infinity and UNSEEN."""
     flat = blockwise(lambda block: np.where(is_missing(block), np.nan, block), values.reshape(-1))
-    if cut := _where_unseen_begins(ValueSummary(flat, ranks=ranks)):
+    if cut := _where_unseen_begins(flat, ranks):
         flat[flat < np.float64(cut) if cut < 0 else flat > np.float64(cut)] = np.nan
     return flat.reshape(values.shape)
 
 
-def _where_unseen_begins(summary: ValueSummary) -> float | None:
+def _where_unseen_begins(values: Array, ranks: World) -> float | None:
     """Give the value beyond which lies UNSEEN that was rescaled, rounded, or mixed into its neighbours.
 
-    In some units real values are as large as UNSEEN, so it is known by the gulf between it and the data.
+    In some units real values are as large as UNSEEN, so it is known by the gulf between it and the data. The
+    wings of a noiseless cloud span as wide a gulf, but fill it evenly.
     """
-    if not summary.huge:
+    huge = max(pooled(huge_in, ranks, values).tolist(), key=abs)
+    if not huge:
         return None
-    marker = abs(summary.huge)
-    apart = _APART_BELOW if summary.huge < 0 else _APART_ABOVE
-    sizes = abs(summary.sample(below=marker / apart**0.5)).astype(float)
-    data = sizes[sizes < marker / apart]
-    if 2 * len(data) <= len(sizes):  # the gulf holds as many: they are one population, in large units
+    sizes, marker = abs(values), np.float64(abs(huge))
+    bounds = marker / _APART_BELOW ** np.array([0.5, 1])
+    near, beyond = ranks.sum(np.array([np.count_nonzero(sizes > bound) for bound in bounds]))
+    if beyond - near > near / 2:
+        return None
+    apart = _APART_BELOW if huge < 0 else _APART_ABOVE
+    lesser = sizes[(sizes > 0) & (sizes < marker / apart**0.5)]
+    lesser = ranks.strided(lesser, ranks.place(lesser)[1] // _SAMPLE + 1).astype(float)
+    data = lesser[lesser < marker / apart]
+    if 2 * len(data) <= len(lesser):  # the gulf holds as many: they are one population, in large units
         return None
     level = np.percentile(data, _LEVEL)
-    return float(np.copysign(level * (marker / level) ** _CUT, summary.huge))
+    return float(np.copysign(level * (marker / level) ** _CUT, huge))

@@ -13,7 +13,7 @@ from skyscat.io.keywords import stated_nside
 from skyscat.io.xarray_reader import is_labelled, stored_array
 from skyscat.maps.combining import paired, signed
 from skyscat.maps.fields import Channel, Field, Grid, Origin
-from skyscat.maps.fill import without_fill
+from skyscat.maps.fill import Fill, Missing, without_fill
 from skyscat.maps.missing import with_nan
 from skyscat.maps.units import unit_of
 from skyscat.sphere import healpix, resampling
@@ -136,11 +136,11 @@ class SkyMap:
         grid = Grid.sphere(nside, self.frame, self.pixels if same_pixels else None, self.origin)
         return SkyMap.on(grid, values, self.unit)
 
-    def degraded(self, nside: int, *, keep_zeros: bool = False) -> "SkyMap":
+    def degraded(self, nside: int, *, missing: Missing = None, keep_zeros: bool = False) -> "SkyMap":
         """Average down to `nside`. A pixel is missing if more than half of its area is.
 
-        A region of exact zeros is missing, as it is to a descriptor, unless `keep_zeros` or the map came
-        from `read_mask`.
+        Fill is settled first, by a descriptor's rule and with its `missing` and `keep_zeros`. A map from
+        `read_mask` has none.
 
         Raises
         ------
@@ -150,14 +150,14 @@ class SkyMap:
         """
         if healpix.check_nside(nside, sparse=True) == self.nside:
             return self
-        return _components(_degraded(self.to_field(), nside, keep_zeros))[0]
+        return _components(_degraded(self.to_field(), nside, Fill.of(missing, keep_zeros)))[0]
 
-    def rotated(self, frame: str, *, keep_zeros: bool = False) -> "SkyMap":
+    def rotated(self, frame: str, *, missing: Missing = None, keep_zeros: bool = False) -> "SkyMap":
         """Turn the map into another frame.
 
         Values are interpolated, with a correction that keeps the power of small scales. A new pixel
-        is missing if any pixel that it would draw on is. A partial map stays partial. A region of exact
-        zeros is missing, as for `degraded`.
+        is missing if any pixel that it would draw on is. A partial map stays partial. Fill is
+        settled first, as for `degraded`.
 
         Raises
         ------
@@ -167,7 +167,7 @@ class SkyMap:
         """
         if check_frame(frame) == self.frame:
             return self
-        return _components(_rotated(self.to_field(), frame, keep_zeros))[0]
+        return _components(_rotated(self.to_field(), frame, Fill.of(missing, keep_zeros)))[0]
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write NESTED HEALPix FITS."""
@@ -225,17 +225,21 @@ class Spin2:
         self.q = q
         self.u = u
 
-    def degraded(self, nside: int, *, keep_zeros: bool = False) -> "Spin2":
+    def degraded(self, nside: int, *, missing: Missing = None, keep_zeros: bool = False) -> "Spin2":
         """Average down as `SkyMap.degraded` does, after carrying each pixel's direction to its parent's."""
         field = self.to_field()
-        return self if nside == field.grid.nside else Spin2(*_components(_degraded(field, nside, keep_zeros)))
+        return (
+            self
+            if nside == field.grid.nside
+            else Spin2(*_components(_degraded(field, nside, Fill.of(missing, keep_zeros))))
+        )
 
-    def rotated(self, frame: str, *, keep_zeros: bool = False) -> "Spin2":
+    def rotated(self, frame: str, *, missing: Missing = None, keep_zeros: bool = False) -> "Spin2":
         """Turn the field into another frame, as `SkyMap.rotated` does, and its directions with it."""
         field = self.to_field()
         if check_frame(frame) == field.grid.frame:
             return self
-        return Spin2(*_components(_rotated(field, frame, keep_zeros)))
+        return Spin2(*_components(_rotated(field, frame, Fill.of(missing, keep_zeros))))
 
     def to_field(self) -> Field:
         """Give two `SkyMap` as a field of one channel."""
@@ -261,17 +265,17 @@ def _components(field: Field) -> list[SkyMap]:
     return maps
 
 
-def _degraded(field: Field, nside: int, keep_zeros: bool) -> Field:
-    return _settled(field, keep_zeros).degraded(nside, weighted=False)
+def _degraded(field: Field, nside: int, fill: Fill) -> Field:
+    return _settled(field, fill).degraded(nside, weighted=False)
 
 
-def _rotated(field: Field, frame: str, keep_zeros: bool) -> Field:
+def _rotated(field: Field, frame: str, fill: Fill) -> Field:
     target = check_frame(frame)
     if field.grid.frame is None or target is None:
         raise InputError("a rotation needs both frames; state the map's own with `frame=`")
-    return _settled(field, keep_zeros).rotated(target)
+    return _settled(field, fill).rotated(target)
 
 
-def _settled(field: Field, keep_zeros: bool) -> Field:
+def _settled(field: Field, fill: Fill) -> Field:
     origin = field.grid.origin
-    return without_fill(field, keep_zeros=keep_zeros or bool(origin and origin.is_mask))
+    return field if origin and origin.is_mask else without_fill(field, fill)[0]

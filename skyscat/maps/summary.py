@@ -4,19 +4,16 @@ Each thread of each rank summarises its own blocks, and `pooled` hands every ran
 that looks only at a summary therefore decides alike on every rank.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array
-from skyscat.sphere import healpix
-from skyscat.work.ranks import ALONE, World
+from skyscat.work.ranks import World
 from skyscat.work.threads import by_blocks
 
 HUGE = 1e17  # UNSEEN is larger still after a change of unit by 1e-12, the span from pico to none
-_SAMPLE = 1024  # values, of which half tell a share of 2% to within a third of itself
 
 
 def pooled(summarise: Callable[..., ArrayLike], ranks: World, *arrays: Array) -> Array:
@@ -32,71 +29,29 @@ def huge_in(values: Array) -> float:
     return furthest if abs(furthest) >= HUGE else 0.0
 
 
-class ValueSummary:
-    """The pixels of one map that have weight. Only a map that may hold fill is looked at a second time.
-
-    Attributes
-    ----------
-    huge
-        Their `huge_in`.
-    zeros
-        How many of them are exactly zero.
-
-    """
-
-    def __init__(
-        self, values: Array, weights: Array | None = None, ranks: World = ALONE, *, ring: bool = False
-    ) -> None:
-        self._shape, self._ranks, self._ring = values.shape, ranks, ring
-        self._values = values.reshape(-1)
-        self._weights = None if weights is None else weights.reshape(-1)
-        arrays = (self._values,) if self._weights is None else (self._values, self._weights)
-        huge, zeros = pooled(_huge_and_zeros, ranks, *arrays).tolist()
-        self.huge: float = max(huge, key=abs)
-        self.zeros = int(sum(zeros))
-
-    def sample(self, below: float = math.inf) -> Array:
-        """Give an even sample of the values whose size lies between zero and `below`."""
-        start, size = self._ranks.place(self._values)
-        step = size // _SAMPLE + 1
-        while True:
-            while math.gcd(step, size) > 1:  # or it could keep to a few columns of an image
-                step -= 1
-            places = slice(-start % step, None, step)
-            values = self._values[places]
-            wanted = (values != 0) & (abs(values) < np.float64(below))
-            if self._weights is not None:
-                wanted &= self._weights[places] > 0
-            sample = self._ranks.joined(values[wanted])
-            if step == 1 or 2 * len(sample) >= _SAMPLE:
-                return sample
-            step //= 2
-
-    def has_run_of_zeros(self, length: int) -> bool:
-        """Tell whether so many zeros, a power of two, follow each other along an axis or in NESTED order."""
-        if self.zeros < length:
-            return False
-        zeros = self._values == 0
-        if self._weights is not None:
-            zeros &= self._weights > 0
-        if self._ring:  # block by block, so that the first run ends the search
-            nside, blocks = healpix.nside_of(len(zeros)), healpix.blocks(range(len(zeros)))
-            return any(_has_run(zeros[healpix.ring_numbers(nside, block)], 0, length) for block in blocks)
-        zeros = zeros.reshape(self._shape)
-        return self._ranks.any(any(_has_run(zeros, axis, length) for axis in range(zeros.ndim)))
+def may_hold_fill(values: Array, weights: Array | None, ranks: World) -> bool:
+    """Tell in one pass whether any of the maps ``[..., pixel]`` has a value that is huge or that repeats."""
+    low, high, zeros, repeats = pooled(_screened, ranks, *(a for a in (values, weights) if a is not None))
+    if repeats.any() or zeros.sum(axis=-1).max() > 1 or max(-low.min(), high.max()) >= HUGE:
+        return True
+    return low.shape[-1] > 1 and _extremes_repeat(low, low.min(axis=-1), high, high.max(axis=-1))
 
 
-def _huge_and_zeros(values: Array, weights: Array | None = None) -> tuple[float, int]:
-    if weights is not None and not weights.max():
-        return 0, 0
-    huge, zeros = huge_in(values), int(np.count_nonzero(values == 0))
-    if weights is not None and (huge or zeros):  # applying the mask takes longer than finding nothing
-        return _huge_and_zeros(values[weights > 0])
-    return huge, zeros
+def _screened(values: Array, weights: Array | None = None) -> Array:
+    """Give ``[4, ...]``: each map's least and greatest value, its zeros, and whether any value repeats."""
+    found = np.zeros((4, *values.shape[:-1]))
+    if weights is not None and not weights.min():
+        values = np.where(weights > 0, values, np.nan) if weights.max() else values[..., :0]
+    found[0] = low = np.fmin.reduce(values, -1, initial=np.inf)
+    found[1] = high = np.fmax.reduce(values, -1, initial=-np.inf)
+    if (zeros := values == 0).any():
+        found[2] = zeros.sum(axis=-1)
+    ties = values[..., 1:] == values[..., :-1]
+    has_run = (ties[..., 1:] & ties[..., :-1]).any()  # of three, since rounding often makes two alike
+    found[3] = has_run or _extremes_repeat(values, low, values, high)
+    return found
 
 
-def _has_run(flags: Array, axis: int, length: int) -> bool:
-    runs = np.moveaxis(flags, axis, 0)
-    for step in 2 ** np.arange(length.bit_length() - 1):
-        runs = runs[step:] & runs[:-step]
-    return bool(runs.any())
+def _extremes_repeat(lows: Array, low: Array, highs: Array, high: Array) -> bool:
+    count = np.count_nonzero(lows == low[..., None]) + np.count_nonzero(highs == high[..., None])
+    return bool(count > 2 * np.count_nonzero(low <= high))

@@ -10,6 +10,7 @@ from skyscat.io.fits_writer import Cards, MapTable, write_map_tables
 from skyscat.io.stored import Choice
 from skyscat.maps.combining import signed
 from skyscat.maps.fields import Field
+from skyscat.maps.fill import Fill, Missing
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.files import MapFile
 from skyscat.pipeline.skies import read_sky, read_weights, sky_in
@@ -25,6 +26,7 @@ def read_map(
     nside: int | None = None,
     nest: bool | None = None,
     frame: str | None = None,
+    missing: Missing = None,
     keep_zeros: bool = False,
 ) -> SkyMap:
     """Read a HEALPix map from a FITS, HealSparse, NumPy, HDF5 or netCDF file.
@@ -44,8 +46,10 @@ def read_map(
     nest, frame
         The file's ordering and frame, if it does not state them. `nest` also overrules a header that
         the values show to be wrong.
+    missing
+        A value that means unobserved, or several. They become NaN.
     keep_zeros
-        In averaging down, count a region of exact zeros as data.
+        In averaging down, take no other value for fill.
 
     Returns
     -------
@@ -67,7 +71,7 @@ def read_map(
 
     """
     with about(path):
-        sky = _scalar(read_sky(MapFile(path, field, hdu, nest, frame), nside))
+        sky = _scalar(read_sky(MapFile(path, field, hdu, nest, frame), nside, Fill.of(missing, keep_zeros)))
         return sky if nside is None else sky.degraded(nside, keep_zeros=keep_zeros)
 
 
@@ -79,13 +83,14 @@ def read_maps(
     nside: int | None = None,
     nest: bool | None = None,
     frame: str | None = None,
+    missing: Missing = None,
     keep_zeros: bool = False,
 ) -> dict[str, SkyMap | Spin2]:
     """Read several maps of one file, as the channels that `ScatCov` takes.
 
     Parameters
     ----------
-    path, hdu, nside, nest, frame, keep_zeros
+    path, hdu, nside, nest, frame, missing, keep_zeros
         As for `read_map`.
     fields
         A list of what `read_map` takes as a field, or of whole stacks; by default all. Or a dict of each
@@ -105,10 +110,10 @@ def read_maps(
     {'T': 'SkyMap', 'P': 'Spin2'}
 
     """
-    file, maps = MapFile(path, None, hdu, nest, frame), {}
+    file, fill, maps = MapFile(path, None, hdu, nest, frame), Fill.of(missing, keep_zeros), {}
     with about(path), open_file(path, hdu) as contents:
         for name, places in channels_of(contents, fields).items():
-            parts = [sky_in(stack, plane, file, nside) for stack, plane in places]
+            parts = [sky_in(stack, plane, file, nside, fill) for stack, plane in places]
             sky = Spin2(*map(_scalar, parts, "QU")) if len(parts) > 1 else _scalar(parts[0])
             maps[name] = sky if nside is None else sky.degraded(nside, keep_zeros=keep_zeros)
     return maps

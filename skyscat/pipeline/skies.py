@@ -13,6 +13,7 @@ from skyscat.io import keywords
 from skyscat.io.containers import open_stored
 from skyscat.io.stored import Stored
 from skyscat.maps.fields import Field, Grid, Origin, turn_between
+from skyscat.maps.fill import Fill, without_fill, without_values
 from skyscat.maps.missing import is_missing
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.summary import huge_in
@@ -63,13 +64,16 @@ def unshared(nside: int) -> World:
     return ALONE
 
 
-def read_sky(given: MapFile, nside: int | None = None, ranks_for: RanksFor = unshared) -> Field:
-    """Read a map. `nside` serves only one of mixed orders, or of an nside that is no power of two."""
+def read_sky(given: MapFile, nside: int | None, fill: Fill, ranks_for: RanksFor = unshared) -> Field:
+    """Read a map, without the values that the user calls missing.
+
+    One of mixed orders, or of an nside that is no power of two, loses all its fill and is brought to `nside`.
+    """
     file = given.resolved()
     with open_stored(file.path, file.hdu, file.field) as stored:
         stack = Stack(stored)
         plane, others = stack.choose(first_is_default=keywords.is_healpix(stored))
-        return sky_in(stack, plane, given, nside, ranks_for, others)
+        return sky_in(stack, plane, given, nside, fill, ranks_for, others)
 
 
 def sky_in(
@@ -77,6 +81,7 @@ def sky_in(
     plane: Plane,
     given: MapFile,
     nside: int | None,
+    fill: Fill,
     ranks_for: RanksFor = unshared,
     passed_over: tuple[str, ...] = (),
 ) -> Field:
@@ -84,7 +89,7 @@ def sky_in(
     stored, file = stack.stored, given.resolved()
     nside = None if nside is None else healpix.check_nside(nside, sparse=True)
     if keywords.cell_scheme(stored):
-        found = _Values(_multi_order_map(stack, stack.values(plane), nside))
+        found = _Values(_multi_order_map(stack, _settled(stack.values(plane), fill), nside))
     else:
         advice = "give `nest=True` or `nest=False`"
         if len(stored.shape) == 1 and not keywords.is_healpix(stored):
@@ -107,8 +112,16 @@ def sky_in(
         if nside is None or nside > own:
             advice = f"resample it with `nside={1 << own.bit_length() - 1}` or lower"
             raise InputError(f"nside {own} is not a power of two; {advice}")
-        found = _Values(resampling.resampled(found.pixels.whole(np.nan), nside))
+        found = _Values(resampling.resampled(_settled(found.pixels.whole(np.nan), fill), nside))
+    found = found._replace(
+        pixels=found.pixels._replace(values=without_values(found.pixels.values, fill.missing))
+    )
     return _field(found, _frame(stored, file.frame), origin, stored[plane.column].unit or None)
+
+
+def _settled(values: Array, fill: Fill) -> Array:
+    """Put NaN for the fill of a map that has no NESTED grid. In the file's order, its cells are a series."""
+    return without_fill(Field.of(Grid("1d", values.shape), values), fill)[0].scalar.components[0]
 
 
 def _field(found: _Values, frame: str | None, origin: Origin, unit: str | None = None) -> Field:

@@ -16,6 +16,7 @@ from skyscat.io import keywords
 from skyscat.io.xarray_reader import arrays_of, is_labelled, stored_array
 from skyscat.maps.combining import in_one_unit, negated, paired, signed, stacked
 from skyscat.maps.fields import AXES, Channel, Field, Grid
+from skyscat.maps.fill import KEEP_ALL, Fill
 from skyscat.maps.missing import as_floats
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.maps.units import unit_of
@@ -154,7 +155,7 @@ class Opener:
     ----------
     geometry, nest
         What the descriptor takes, and the ordering of bare arrays.
-    nside, ranks_for
+    nside, fill, ranks_for
         As for `read_sky`.
     any_units
         Leave the maps of a batch in their own units, in place of the first one's.
@@ -164,6 +165,7 @@ class Opener:
     geometry: str
     nest: bool | None
     nside: int | None = None
+    fill: Fill = KEEP_ALL
     ranks_for: RanksFor = unshared
     any_units: bool = False
 
@@ -197,7 +199,7 @@ class Opener:
 
     def _file(self, source: MapFile, stokes: str) -> Field:
         if self.geometry == "healpix":
-            field = read_sky(source, self.nside, self.ranks_for)
+            field = read_sky(source, self.nside, self.fill, self.ranks_for)
         else:
             file = source.resolved()
             field = read_image(file.path, file.field, file.hdu, self.geometry, is_u=stokes == "U")

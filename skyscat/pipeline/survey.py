@@ -19,7 +19,7 @@ from skyscat.arrays import Array, Json, Shape, as_numpy
 from skyscat.errors import InputError, about, check_choice
 from skyscat.maps.combining import joined, on_pixel_axes, stacked
 from skyscat.maps.fields import AXES, Field, Grid
-from skyscat.maps.fill import without_fill
+from skyscat.maps.fill import KEEP_ALL, UNSTATED, Fill, without_fill
 from skyscat.maps.projections import check_pixel_size
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.files import Label, MapFile
@@ -50,8 +50,7 @@ def as_field(
     *,
     mask: MaskLike = None,
     nest: bool | None = None,
-    keep_zeros: bool = False,
-    any_units: bool = False,
+    fill: Fill = UNSTATED,
 ) -> Field:
     """Check what a user passes as a field and its mask, and bring it all to one grid.
 
@@ -66,10 +65,8 @@ def as_field(
         Relative weights, in the same forms. A dict gives each channel its own.
     nest
         The ordering of bare arrays, and of files that state none.
-    keep_zeros
-        Count a region of exact zeros as data.
-    any_units
-        Leave the maps of a batch in their own units, in place of the first one's.
+    fill
+        What is known of the values that mean unobserved.
 
     Raises
     ------
@@ -77,18 +74,23 @@ def as_field(
         If the parts cannot be used, or do not fit each other.
 
     """
-    check_choice("nest", nest, (None, True, False))
-    check_choice("keep_zeros", keep_zeros, (True, False))
     if isinstance(data, Field):
         if mask is not None or data.grid.geometry != geometry:
             raise InputError(f'a Field has its own mask, and this one is "{data.grid.geometry}"')
         return data
-    survey = Survey([data], geometry, Reading(nest=nest), masks=[mask], keep_zeros=keep_zeros)
-    observation = Observation(survey, 0)
+    return observation_of(data, geometry, mask, nest, fill).as_given()
+
+
+def observation_of(
+    data: FieldLike, geometry: str, mask: MaskLike, nest: bool | None, fill: Fill
+) -> "Observation":
+    """Take the arguments of `as_field`, and read nothing yet."""
+    check_choice("nest", nest, (None, True, False))
+    observation = Observation(Survey([data], geometry, Reading(nest=nest), masks=[mask], fill=fill), 0)
     if isinstance(mask, Mapping) and mask.keys() != observation.sources.keys():
         names = list(observation.sources)
         raise InputError(f"a dict of masks needs an entry, which may be None, for each channel: {names}")
-    return observation.as_given(any_units=any_units)
+    return observation
 
 
 def is_one_map(maps: object, geometry: str = "healpix") -> bool:
@@ -129,7 +131,7 @@ class Survey:
     shared: tuple[Masking, ...] = ()
     masks: Sequence[object] | None = None
     treatment: Treatment = Treatment()
-    keep_zeros: bool = False
+    fill: Fill = UNSTATED
     shape: Shape | None = None
     resamples: bool = True
     pixel_size: float | None = None
@@ -163,18 +165,34 @@ class Survey:
 
     def batch(self) -> Field:
         """Give all the maps, `masked`, along a first axis, in the first one's frame and units."""
-        fields = [self[0].masked()]
+        observation = self[0]
+        fields = [observation.masked()]
         for index in range(1, len(self)):
             with about(self.name(index)):
-                fields.append(self[index].masked().conformed(fields[0]))
+                observation = dataclasses.replace(self, fill=observation.fill)[index]
+                fields.append(observation.masked().conformed(fields[0]))
                 if fields[-1].grid.shape != fields[0].grid.shape:
                     raise InputError("must have the same resolution and shape as the first map")
         return stacked(fields)
 
     def first(self, skip_bad: bool = False) -> Field:
-        """Give the first map that can be read, under the masks that all share, and averaged down."""
-        unfixed = dataclasses.replace(self, masks=None, shape=None, resamples=True)
+        """Give the first map that can be read, under the masks that all share, and averaged down.
+
+        Its own masks are left out, so its fill is not judged.
+        """
+        unfixed = dataclasses.replace(self, masks=None, fill=KEEP_ALL, shape=None, resamples=True)
         return first_good(lambda index: unfixed[index].masked(), len(self), skip_bad)
+
+    def settled_by_first(self, skip_bad: bool = False) -> "Survey":
+        """Have what the first map that can be read shows of its fill hold for all."""
+
+        def fill_of(index: int) -> Fill:
+            observation = self[index]
+            observation.masked()
+            return observation.fill
+
+        is_open = len(self) > 1 and not self.fill.keep_zeros
+        return dataclasses.replace(self, fill=first_good(fill_of, len(self), skip_bad)) if is_open else self
 
     def like_first(self, skip_bad: bool = False, *, any_units: bool = False) -> "Survey":
         """Hold all maps to the units, and images to the pixels, of the first that can be read."""
@@ -210,6 +228,8 @@ class Observation:
         Its file, or its position.
     grids
         After `masked`: the grid that each channel came on.
+    fill
+        The survey's, and after `masked` also what this map shows.
 
     """
 
@@ -218,6 +238,7 @@ class Observation:
         self.name = survey.name(index)
         self.sources = survey.reading.sources(survey.maps[index])
         self.grids: dict[str, Grid] = {}
+        self.fill = survey.fill
         own = None if survey.masks is None else survey.masks[index]
         masks = own if isinstance(own, Mapping) else dict.fromkeys(self.sources, own)
         if unknown := masks.keys() - self.sources.keys():
@@ -227,8 +248,11 @@ class Observation:
         self._maskings = {name: maskings[id(masks.get(name))] for name in self.sources}
 
     def as_given(self, *, any_units: bool = False) -> Field:
-        """Give the field with the batch axes, the tensors and the ordering that it came with."""
-        opener = Opener(self.survey.geometry, self.survey.reading.nest, any_units=any_units)
+        """Give the field with the batch axes, the tensors and the ordering that it came with.
+
+        With `any_units`, the maps of a batch stay in their own units, in place of the first one's.
+        """
+        opener = Opener(self.survey.geometry, self.survey.reading.nest, fill=self.fill, any_units=any_units)
         return joined([self._channel(name, opener, alone=False) for name in self.sources])
 
     def masked(self, *, in_parts: bool = False) -> Field:
@@ -240,7 +264,7 @@ class Observation:
         survey, nside = self.survey, self.survey.treatment.nside
         shared = in_parts and (nside is None or nside >= ranks.DEALT_NSIDE)
         ranks_for = (lambda own: ranks.team_for(healpix.count(own))) if shared else unshared
-        opener = Opener(survey.geometry, survey.reading.nest, nside, ranks_for)
+        opener = Opener(survey.geometry, survey.reading.nest, nside, self.fill, ranks_for)
         with about(self.name):
             field = joined([self._channel(name, opener, alone=True) for name in self.sources])
             return field.gathered() if field.grid.shape[0] < ranks.LEAST_PIXELS else field
@@ -269,7 +293,7 @@ class Observation:
                     field = field.masked(masking.on(field.grid, self._frame, measured=measured))
             if alone and field.batch_shape:
                 raise InputError(f"takes one mask, not a batch of shape {field.batch_shape}")
-            field = without_fill(field, keep_zeros=survey.keep_zeros)
+            field, self.fill = without_fill(field, self.fill, name if len(self.sources) > 1 else "")
             field = on_pixel_axes(field).in_units(dict(survey.treatment.units))
             return field.degraded(survey.treatment.nside) if survey.treatment.nside else field
 
@@ -310,7 +334,7 @@ class Observation:
         """Give a digest of everything that `observed` depends on."""
         survey = self.survey
         masks = [masking.key for masking in (*survey.shared, *self._maskings.values())]
-        choices = survey.reading.nest, survey.keep_zeros, survey.shape, survey.resamples, survey.pixel_size
+        choices = survey.reading.nest, survey.fill, survey.shape, survey.resamples, survey.pixel_size
         return digest(self.content, masks, survey.treatment, *choices)
 
     def record(self) -> Json:
@@ -323,7 +347,8 @@ class Observation:
             origin = self.grids[name].origin if name in self.grids else None
             if origin and origin.column:
                 records[name] |= {"column": origin.column, "passed_over": origin.passed_over}
-        return records.get("", {"path": self.name, "channels": records})
+        found = {"fill": self.fill.findings} if self.fill.findings else {}
+        return records.get("", {"path": self.name, "channels": records}) | found
 
 
 def _leaves(item: object) -> Iterator[object]:

@@ -10,7 +10,9 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field, Grid
+from skyscat.maps.fill import UNSTATED, Fill, Missing
 from skyscat.pipeline import FieldLike, MaskLike, Reading, Survey, as_field, is_one_map, samples_of
+from skyscat.pipeline.survey import observation_of
 from skyscat.results.estimator import Estimator
 from skyscat.results.features import Features, FeatureTable
 from skyscat.results.result import Result
@@ -32,6 +34,7 @@ class _Columns(NamedTuple):
     table: FeatureTable
     grid: Grid
     units: Units
+    fill: Fill
 
 
 class Descriptor(Estimator, ABC, Generic[Measured]):
@@ -52,7 +55,9 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
     nest: bool | None = None
     amplitude: bool = False
 
-    def __call__(self, field: FieldLike, *, mask: MaskLike = None, keep_zeros: bool = False) -> Measured:
+    def __call__(
+        self, field: FieldLike, *, mask: MaskLike = None, missing: Missing = None, keep_zeros: bool = False
+    ) -> Measured:
         """Measure a field, or a batch along any leading axes.
 
         Parameters
@@ -63,8 +68,8 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         mask
             Relative weights; no value under a zero affects the result. Its leading axes
             broadcast against the field's.
-        keep_zeros
-            Count a region of exact zeros as data. By default it is missing.
+        missing, keep_zeros
+            Values that mean unobserved, and whether all others are data. By default the maps tell.
 
         Returns
         -------
@@ -78,7 +83,9 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
             in memory.
 
         """
-        return self.measure(as_field(field, self.geometry, mask=mask, nest=self.nest, keep_zeros=keep_zeros))
+        return self.measure(
+            as_field(field, self.geometry, mask=mask, nest=self.nest, fill=Fill.of(missing, keep_zeros))
+        )
 
     @abstractmethod
     def measure(self, field: Field) -> Measured:
@@ -105,20 +112,34 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
             raise InputError("cells need a HEALPix map")
         return None if cells is None else check_nside(check_count("cells", cells, 1))
 
-    def fit(self, X: FieldLike, y: object = None, *, mask: MaskLike = None, keep_zeros: bool = False) -> Self:
+    def fit(
+        self,
+        X: FieldLike,
+        y: object = None,
+        *,
+        mask: MaskLike = None,
+        missing: Missing = None,
+        keep_zeros: bool = False,
+    ) -> Self:
         """Learn the features' names, and their means, which stand in for any that cannot be measured.
 
         A feature that is missing in over a fifth of the fields is always its mean.
-        `mask` and `keep_zeros` are kept, and `transform` applies them too.
+        `mask` and the fill are kept, and `transform` applies them too.
         """
-        self._fitted(X, mask, keep_zeros)
+        self._fitted(X, mask, Fill.of(missing, keep_zeros))
         return self
 
     def fit_transform(
-        self, X: FieldLike, y: object = None, *, mask: MaskLike = None, keep_zeros: bool = False
+        self,
+        X: FieldLike,
+        y: object = None,
+        *,
+        mask: MaskLike = None,
+        missing: Missing = None,
+        keep_zeros: bool = False,
     ) -> Array:
         """Do `fit` and `transform` in one pass."""
-        return self._filled(self._fitted(X, mask, keep_zeros), X)
+        return self._filled(self._fitted(X, mask, Fill.of(missing, keep_zeros)), X)
 
     def transform(self, X: FieldLike, *, mask: MaskLike = None) -> Array:
         """Give ``[..., feature]``: real features, free of units and zero level.
@@ -126,11 +147,11 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         One that cannot be measured is its mean in `fit`, or NaN if there was no fit.
         """
         if not self.__sklearn_is_fitted__():
-            found = self._columns(X, mask, False, {})
+            found = self._columns(X, mask, UNSTATED, {})
             return self._as_output(found.values, lambda: np.array(found.table.names, object), X)
         if mask is None and self._masked_one_by_one:
             raise InputError("fit had a mask for each field, so transform needs masks too: give `mask=`")
-        found = self._columns(X, self._mask if mask is None else mask, self._keep_zeros, self.units_)
+        found = self._columns(X, self._mask if mask is None else mask, self._fill, self.units_)
         if found.grid.nside != self.grid_.nside or found.table.names != self.table_.names:
             sizes = f"fit had {self.grid_.size}, and these fields have {found.grid.size}"
             raise InputError(f"the features cannot be compared: {sizes}")
@@ -141,8 +162,8 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         self.check_fitted()
         return np.array(self.table_.names, object)
 
-    def _fitted(self, samples: FieldLike, mask: MaskLike, keep_zeros: bool) -> Array:
-        found = self._columns(samples, mask, keep_zeros, {})
+    def _fitted(self, samples: FieldLike, mask: MaskLike, fill: Fill) -> Array:
+        found = self._columns(samples, mask, fill, {})
         rows = found.values.reshape(-1, found.values.shape[-1])
         self.means_ = np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0).clip(1)
         self._rare = np.isfinite(rows).mean(axis=0) < _LEAST_MEASURED
@@ -151,43 +172,44 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         self.units_ = found.units
         self._masked_one_by_one = self._are_several(mask)
         self._mask = None if self._masked_one_by_one else mask
-        self._keep_zeros = keep_zeros
+        self._fill = found.fill
         return found.values
 
     def _filled(self, features: Array, samples: FieldLike) -> Array:
         filled = np.where(np.isnan(features) | self._rare, self.means_, features)
         return self._as_output(filled, self.get_feature_names_out, samples)
 
-    def _columns(self, samples: FieldLike, mask: MaskLike, keep_zeros: bool, units: Units) -> _Columns:
+    def _columns(self, samples: FieldLike, mask: MaskLike, fill: Fill, units: Units) -> _Columns:
         """Give the columns of `transform`. Files are read one at a time, so that any number fit in memory."""
+        if isinstance(samples, Field):
+            return self._columns_of(as_field(samples, self.geometry, mask=mask), units, fill)
         paths = samples_of(samples)
         if not (paths and all(isinstance(path, str | os.PathLike) for path in paths)):
-            field = as_field(
-                samples,
-                self.geometry,
-                mask=mask,
-                nest=self.nest,
-                keep_zeros=keep_zeros,
-                any_units=not self.amplitude,
+            observation = observation_of(samples, self.geometry, mask, self.nest, fill)
+            return self._columns_of(
+                observation.as_given(any_units=not self.amplitude), units, observation.fill
             )
-            return self._columns_of(field, units)
         masks = list(mask) if self._are_several(mask) else [mask] * len(paths)  # type: ignore[arg-type]
-        survey = Survey(paths, self.geometry, Reading(nest=self.nest), masks=masks, keep_zeros=keep_zeros)
         each: list[_Columns] = []
-        for index in range(len(survey)):
-            with about(survey.name(index)):
-                found = self._columns_of(survey[index].as_given(), each[0].units if each else units)
+        for index in range(len(paths)):
+            observation = Survey(paths, self.geometry, Reading(nest=self.nest), masks=masks, fill=fill)[index]
+            with about(observation.name):
+                found = self._columns_of(
+                    observation.as_given(), each[0].units if each else units, observation.fill
+                )
                 if each and found.grid.shape != each[0].grid.shape:
                     raise InputError(f"has {found.grid.size} where the first file has {each[0].grid.size}")
             each.append(found)
-        return each[0]._replace(values=np.stack([found.values for found in each]))
+            fill = found.fill
+        return each[0]._replace(values=np.stack([found.values for found in each]), fill=fill)
 
-    def _columns_of(self, field: Field, units: Units) -> _Columns:
+    def _columns_of(self, field: Field, units: Units, fill: Fill) -> _Columns:
         """Describe a field. Where amplitudes count, it is first put in `units`."""
         field = field.in_units(units) if self.amplitude else field
         table = self.table(field.grid, spins=field.spins)
         used = [column for column, row in enumerate(table.rows) if not row.spare]
-        return _Columns(self.describe(field).values[..., used], table.chosen(used), field.grid, field.units)
+        values = self.describe(field).values[..., used]
+        return _Columns(values, table.chosen(used), field.grid, field.units, fill)
 
     def _are_several(self, mask: MaskLike) -> bool:
         """Tell a mask for each field from one for all."""

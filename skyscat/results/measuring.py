@@ -72,12 +72,18 @@ def measure(
     large batch is then written as it comes, and only its first maps are returned.
     """
     world = job_ranks()
+    with world.together():
+        survey = survey.settled_by_first(runner.skip_bad)
     records: list[Json] = []
+    fill = survey.fill
     with Collection(len(survey), output, overwrite=overwrite) as collection:
 
         def take(index: int, arrays: Arrays) -> None:
+            nonlocal fill
             part = Result.from_arrays(arrays)
             records.append(part.inputs or {})
+            with about(survey.name(index)):
+                fill = fill.knowing(records[-1].get("fill", ()))
             collection.add(part, survey.name(index), sum(array.nbytes for array in arrays.values()))
 
         runner.stream(
@@ -92,5 +98,9 @@ def measure(
         for masking in survey.shared:
             inputs |= masking.record()
         inputs |= {"nside": survey.treatment.nside, "transform": survey.treatment.transform}
-        inputs |= {"keep_zeros": survey.keep_zeros, "skipped": list(runner.skipped.values())}
+        inputs |= {
+            "missing": fill.missing,
+            "keep_zeros": fill.keep_zeros,
+            "skipped": list(runner.skipped.values()),
+        }
         return collection.finish(inputs)

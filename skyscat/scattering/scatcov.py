@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count, remark
 from skyscat.maps.fields import CROSS, Field, Grid
+from skyscat.maps.fill import Fill, Missing
 from skyscat.maps.pairs import Pair, Wanted, wanted_pairs
 from skyscat.maps.skymap import Spin2
 from skyscat.pipeline import Channels, FieldLike, MaskLike, Scalars, as_field
@@ -120,6 +121,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         mask: MaskLike = None,
         cells: int | None = None,
         jackknife: bool | int = False,
+        missing: Missing = None,
         keep_zeros: bool = False,
     ) -> Coefficients: ...
     @overload
@@ -130,6 +132,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         mask: MaskLike = None,
         cells: int | None = None,
         jackknife: bool | int = False,
+        missing: Missing = None,
         keep_zeros: bool = False,
     ) -> ChannelCoefficients: ...
     @overload
@@ -140,6 +143,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         mask: MaskLike = None,
         cells: int | None = None,
         jackknife: bool | int = False,
+        missing: Missing = None,
         keep_zeros: bool = False,
     ) -> Coefficients | ChannelCoefficients: ...
     def __call__(
@@ -150,6 +154,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         mask: MaskLike = None,
         cells: int | None = None,
         jackknife: bool | int = False,
+        missing: Missing = None,
         keep_zeros: bool = False,
     ) -> Coefficients | ChannelCoefficients:
         """Compute the coefficients of a field, or of a batch along any leading axes.
@@ -172,8 +177,8 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         jackknife
             Estimate errors by leaving out regions: True, or the regions' nside, or their number
             along each side of an image or series.
-        keep_zeros
-            Count a region of exact zeros as data. By default it is missing.
+        missing, keep_zeros
+            Values that mean unobserved, and whether all others are data. By default the maps tell.
 
         Returns
         -------
@@ -193,7 +198,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         if other is not None and (isinstance(field, Mapping) or isinstance(other, Mapping)):
             raise InputError("a dict of channels takes no second field; add it to the dict, under a name")
         data = field if other is None else dict(zip(CROSS, (field, other), strict=True))
-        checked = as_field(data, self.geometry, mask=mask, nest=self.nest, keep_zeros=keep_zeros)  # type: ignore[arg-type]
+        checked = as_field(data, self.geometry, mask=mask, nest=self.nest, fill=Fill.of(missing, keep_zeros))  # type: ignore[arg-type]
         return self.measure(checked, cells=cells, jackknife=jackknife, crossed=other is not None)
 
     def measure(

@@ -10,6 +10,7 @@ import numpy as np
 from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError, about, check_count, remark
 from skyscat.maps.fields import Field
+from skyscat.maps.fill import Fill, Missing
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline import FieldLike, Masking, MaskLike, Reading, Survey, Treatment, is_one_map
 from skyscat.results.descriptor import Descriptor
@@ -20,7 +21,7 @@ from skyscat.work import Runner
 from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
 from skyscat.work.ranks import World
-from skyscat.work.runner import Call
+from skyscat.work.runner import Call, first_good
 
 DRAWS = 200  # a p-value of 0.05 is then known to ±0.015
 LEAST_SKIES = 4  # null ones: a mean and the sky that is left out leave fewer with next to no scatter
@@ -104,19 +105,21 @@ def _footprints(field: Field, *, weighted: bool) -> dict[str, SkyMap | Array]:
 
 def _under_one_mask(sky: Survey, against: Sequence[object], skip_bad: bool) -> tuple[Field, Survey]:
     """Hide in the simulations what the sky lacks, and in the sky what the first of them lacks."""
-    unsampled = dataclasses.replace(sky, treatment=Treatment())[0].masked()
+    observation = dataclasses.replace(sky, treatment=Treatment())[0]
+    unsampled = observation.masked()
     seen = _footprints(unsampled, weighted=True)
     masks = {name: Masking((weights,)) for name, weights in seen.items()}
-    simulations = dataclasses.replace(sky, maps=against, shared=(), masks=None)
+    simulations = dataclasses.replace(sky, maps=against, shared=(), masks=None, fill=observation.fill)
     first = simulations.first(skip_bad)
     with about("the first simulation"):
-        first = _like(first, sky[0].masked())
+        _like(first, sky[0].masked())
     if len({first.grid.frame, unsampled.grid.frame} - {None}) > 1:
         remark(
             f"the simulations are {first.grid.frame}, and are taken as {unsampled.grid.frame} like the sky"
         )
-    simulations = dataclasses.replace(simulations, masks=[masks] * len(against))
-    shared = _footprints(first, weighted=False)
+    simulations = dataclasses.replace(simulations, masks=[masks] * len(against)).settled_by_first(skip_bad)
+    first = first_good(lambda index: simulations[index].masked(), len(against), skip_bad)
+    shared = _footprints(first.with_channels(unsampled.spins), weighted=False)
     both = {name: Masking((weights, shared[name])) for name, weights in seen.items()}
     return dataclasses.replace(sky, shared=(), masks=[both])[0].observed(), simulations
 
@@ -175,6 +178,7 @@ def null_test(
     nside: int | None = None,
     transform: str | None = None,
     nest: bool | None = None,
+    missing: Missing = None,
     keep_zeros: bool = False,
     runner: Runner | None = None,
     mpi: bool = True,
@@ -199,8 +203,8 @@ def null_test(
         Average the sky and any simulations down, and then apply "log", "asinh" or "rank".
     nest
         The ordering of bare arrays, and of files that state none. Default: the descriptor's.
-    keep_zeros
-        Count a region of exact zeros as data. By default it is missing.
+    missing, keep_zeros
+        Values that mean unobserved, and whether all others are data. By default the maps tell.
     runner
         ``skyscat.work.Runner(folder, progress=True)`` keeps finished skies for a rerun, and shows a bar.
     mpi
@@ -237,7 +241,7 @@ def null_test(
     if not gaussian and (is_one_map(against, geometry) or not hasattr(against, "__len__")):
         raise InputError('`against=` must be "gaussian", or a list of simulations')
     treatment = Treatment(nside, transform=transform)
-    survey = Survey([sky], geometry, Reading(nest=nest), (), [mask], treatment, keep_zeros)
+    survey = Survey([sky], geometry, Reading(nest=nest), (), [mask], treatment, Fill.of(missing, keep_zeros))
     simulations = None if gaussian else list(against)
     runner = runner or Runner(workers=gaussian)
     return compare_with_null(

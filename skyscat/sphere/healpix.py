@@ -230,6 +230,16 @@ def neighbour_places(nside: int, pixels: Array | None, positions: Array) -> Arra
     return places(pixels, neighbours(nside, pixels[positions]).T)
 
 
+def lines_through(nside: int, pixels: Array, reach: int) -> Array:
+    """Give ``[line, 2 * reach + 1]``: the grid's two rows through each pixel, which may bend at a face."""
+    steps = [np.broadcast_to(pixels, (4, len(pixels)))]
+    for _ in range(reach):
+        around = neighbours(nside, steps[-1])
+        steps.append(np.array([around[side, :, 2 * side] for side in range(4)]))
+    rays = np.stack(steps, axis=-1).reshape(2, -1, reach + 1)
+    return np.c_[rays[0, :, :0:-1], rays[1]]
+
+
 def with_neighbours(nside: int, pixels: Array) -> Array:
     """List some pixels and their neighbours, in order."""
     around = np.union1d(pixels, neighbours(nside, pixels))

@@ -15,6 +15,7 @@ from torch import Tensor
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field
+from skyscat.maps.fill import KEEP_ALL, Fill, Missing
 from skyscat.maps.pairs import Pair, channel_names
 from skyscat.maps.projections import check_aligned
 from skyscat.pipeline import FieldLike, MaskLike, as_field
@@ -49,6 +50,7 @@ def separate(
     descriptor: ScatCov | None = None,
     iterations: int | None = None,
     seed: int = 0,
+    missing: Missing = None,
     keep_zeros: bool = False,
     progress: Callable[[int, int], None] | None = None,
     mpi: bool = True,
@@ -79,8 +81,8 @@ def separate(
         Of L-BFGS. Default: 20.
     seed
         Another seed gives another signal that fits.
-    keep_zeros
-        Count a region of exact zeros as data. By default it is missing.
+    missing, keep_zeros
+        Values that mean unobserved, and whether all others are data. By default the maps tell.
     progress
         Called with the number of iterations done and their total.
     mpi
@@ -111,7 +113,7 @@ def separate(
     scat = checked_descriptor(descriptor)
     if scat.channels != "all":
         raise InputError("a separation chooses its own pairs: give a descriptor without `channels=`")
-    field = as_field(data, scat.geometry, mask=mask, nest=scat.nest, keep_zeros=keep_zeros)
+    field = as_field(data, scat.geometry, mask=mask, nest=scat.nest, fill=Fill.of(missing, keep_zeros))
     with one_torch_thread():
         problem = _problem(field, noise, tracer, scat, random)
         given = [maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps]
@@ -299,7 +301,7 @@ def _problem(
 def _realisations(noise: FieldLike, data: Field, scat: ScatCov, weights: Array) -> Maps:
     """Check the realisations of the contaminant, and give them the data's `weights`."""
     with about("the noise"):
-        maps = Maps.of(as_field(noise, scat.geometry, nest=scat.nest, keep_zeros=True).conformed(data))
+        maps = Maps.of(as_field(noise, scat.geometry, nest=scat.nest, fill=KEEP_ALL).conformed(data))
     if maps.basis.shape != data.grid.shape:
         raise InputError("the noise must have the same resolution and shape as the data")
     if (maps.seen < (weights > 0)).any():

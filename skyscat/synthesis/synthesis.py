@@ -12,6 +12,7 @@ from torch import Tensor
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field
+from skyscat.maps.fill import KEEP_ALL, Fill, Missing
 from skyscat.pipeline import FieldLike, MaskLike, as_field
 from skyscat.pipeline.outputs import as_given, by_channel, in_own_order
 from skyscat.scattering.scatcov import ScatCov
@@ -43,6 +44,7 @@ def synthesize(
     count: int | None = None,
     loss: Callable[[Any], Tensor] | None = None,
     start: "FieldLike | None" = None,
+    missing: Missing = None,
     keep_zeros: bool = False,
     progress: Callable[[int, int], None] | None = None,
     return_history: bool = False,
@@ -83,8 +85,8 @@ def synthesize(
         and gives a tensor of one number.
     start
         Start from this field, which is like the target, instead of noise.
-    keep_zeros
-        Count a region of exact zeros as data. By default it is missing.
+    missing, keep_zeros
+        Values that mean unobserved, and whether all others are data. By default the maps tell.
     progress
         Called with the number of iterations done, about, and their total.
     return_history
@@ -125,7 +127,7 @@ def synthesize(
         raise InputError("`compression=` has no effect on a `loss=` of your own")
 
     scat = checked_descriptor(descriptor)
-    field = as_field(target, scat.geometry, mask=mask, nest=scat.nest, keep_zeros=keep_zeros)
+    field = as_field(target, scat.geometry, mask=mask, nest=scat.nest, fill=Fill.of(missing, keep_zeros))
     coarse = None if template is None else _without_gaps(template, field, scat, "the template")
     first = None if start is None else _without_gaps(start, field, scat, "the start")
     maps = Maps.of(field)
@@ -166,7 +168,7 @@ def synthesize(
 def _without_gaps(data: FieldLike, target: Field, scat: ScatCov, what: str) -> Maps:
     """Take a template or a start, in the target's frame and units."""
     with about(what):
-        maps = Maps.of(as_field(data, scat.geometry, nest=scat.nest, keep_zeros=True).conformed(target))
+        maps = Maps.of(as_field(data, scat.geometry, nest=scat.nest, fill=KEEP_ALL).conformed(target))
     if len(maps.values) > 1 or not maps.whole:
         raise InputError(f"{what} must be one field without missing pixels; `fill_holes=True` fills them")
     return maps

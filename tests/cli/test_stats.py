@@ -80,6 +80,7 @@ def test_masks_a_transform_and_the_record_of_them(stats):
         "discs": [[-80, 40, 15]],
         "nside": None,
         "transform": "log",
+        "missing": [],
         "keep_zeros": False,
         "skipped": [],
     }

@@ -1,7 +1,5 @@
 """What surveys leave in their maps and masks, and the one Field that it all becomes."""
 
-import warnings
-
 import healpy as hp
 import numpy as np
 import pandas as pd
@@ -12,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skyscat
 from skyscat import InputError, ScatCov, SkyMap, Spin2
-from skyscat.errors import Remark
 from skyscat.pipeline import as_field
 
 NSIDE = 16
@@ -63,32 +60,12 @@ def test_large_values_are_not_taken_for_unseen(scale, sign):
     assert not missing(sign * scale * lognormal() ** 2).any()
 
 
-@pytest.mark.parametrize(("geometry", "shape"), [("healpix", (PIXELS,)), ("2d", (48, 64)), ("1d", (3000,))])
-def test_a_region_of_zeros_is_missing_unless_kept(geometry, shape):
-    values = lognormal(shape=shape) - 1.5
-    gap = np.indices(shape)[-1] < shape[-1] // 3
-    scat = ScatCov(geometry, nest=True, scales=3)
-    with pytest.warns(Remark, match="zeros"):
-        found = scat(np.where(gap, 0, values))
-    assert_array_equal(found.flatten(), scat(values, mask=~gap).flatten())
-    assert scat(np.where(gap, 0, values), keep_zeros=True).sky_fraction[0] > found.sky_fraction[0] + 0.2
-
-
-def test_short_gaps_far_below_a_light_curve_are_missing():
-    flux = 1e4 + np.random.default_rng(0).normal(size=500)
-    flux[[7, 100, 101]] = 0
-    with pytest.warns(Remark):
-        assert np.flatnonzero(missing(flux, "1d")).tolist() == [7, 100, 101]
-
-
-def test_zeros_that_are_data_stay():
-    random = np.random.default_rng(0)
-    counts = random.poisson(np.where(LATITUDE > 0, 0.01, 300))
-    lone = np.where(np.arange(PIXELS) % 500, lognormal() - 1, 0)
-    with warnings.catch_warnings(action="error"):
-        for values in (counts, 0.37 * random.poisson(0.2, PIXELS), lone, np.eye(1, PIXELS)[0] / 2):
-            assert not missing(values).any()
-        assert missing(np.where(LATITUDE > 0, lone, 0), mask=LATITUDE > 0).sum() == (LATITUDE <= 0).sum()
+@pytest.mark.parametrize("peak", [1e21, -1e21, 1e35])
+@pytest.mark.parametrize("width", [2, 5, 12])
+def test_a_noiseless_cloud_is_not_taken_for_unseen(peak, width):
+    cosine = hp.pix2vec(64, np.arange(49152), nest=True)[0]
+    for profile in np.exp((cosine - 1) / np.radians(width) ** 2), (1 + (1 - cosine) * 1e4 / width) ** -6:
+        assert not np.isnan(SkyMap(peak * profile, nest=True).values).any()
 
 
 @given(factor=st.sampled_from([1e-9, 0.05, 4096.0]))

@@ -113,7 +113,7 @@ def test_ranks_each_hold_a_part_of_one_map_and_change_no_number(launch):
 
     job = launch(3, "-c", JOB)
     assert job.returncode == 0, job.stderr
-    assert job.stderr.count("a region of exact zeros") == 1  # which only the ranks above 0 met
+    assert job.stderr.count("was taken as fill") == 1  # which only the ranks above 0 met
     assert job.stdout.count("neighbours are alike only if it is NESTED") == 3
     negative = np.count_nonzero((gaps < 0) & (gaps > -1e20))
     assert job.stdout.count(f"and {negative} are not") == 3
