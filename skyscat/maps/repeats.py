@@ -87,31 +87,48 @@ class _Repeat:
             return self._meaning_of_regions()
         if self.is_piled and self.is_sudden:
             return Meaning.FILL
-        if self.is_piled and self.is_inside:  # a mean over no galaxies is fill, and a sum over none is data
+        if self.is_piled and self.is_inside and not self.fades:
+            # A mean over no galaxies is fill, and a sum over none is data. If they are rare, either will do.
             return Meaning.UNCLEAR if self.share else Meaning.FILL
         return Meaning.SCATTERED if self.share else None
 
     def _meaning_of_regions(self) -> Meaning:
-        lines = abs(self.lines)
-        if not len(lines):
+        if not len(self.lines):
             return Meaning.UNCLEAR
-        is_flat = np.mean(lines[:, 0] == lines[:, 1]) > 1 / 2  # as in a field that was rounded or enlarged
-        if (is_flat or self.is_inside) and np.median(lines[:, 0]) <= self.gap:
+        first, second = abs(self.lines[:, :2]).T
+        is_flat = np.mean(first == second) > 1 / 2  # as in a field that was rounded or enlarged
+        if (is_flat or self.is_inside) and np.median(first) <= self.gap:
             return Meaning.DATA
         if is_flat:
             return Meaning.UNCLEAR if self.is_piled else Meaning.DATA
-
-        rim, second, *_, inner = lines[(lines > 0).all(axis=1)].T
-        if not len(rim):
-            return Meaning.MIXED if self.share else Meaning.UNCLEAR
-        by_chance = math.exp(-3 * _RIM_SCATTER / math.sqrt(len(rim)))
-        if np.median(rim / inner) < by_chance and np.median([rim / second, second / inner], 1).max() < _FADES:
+        if self.fades:
             return Meaning.DATA
-        starts_low = np.median(rim) - self.gap < _FADES * (np.median(inner) - self.gap)
-        if starts_low and np.mean(rim < inner) > _RISING:  # at a threshold, or an edge that is partly covered
+        if self.profiles.size and self.rises:
             return Meaning.UNCLEAR
         is_foreign = self.is_piled and (self.is_inside or self.is_sudden)
-        return Meaning.FILL if is_foreign or not self.share else Meaning.MIXED
+        if self.share and not is_foreign:
+            return Meaning.MIXED
+        return Meaning.FILL if self.profiles.size else Meaning.UNCLEAR
+
+    @functools.cached_property
+    def profiles(self) -> Array:
+        """``[3, line]``: how far the first, second and last pixel lie from the value, on unbroken lines."""
+        lines = abs(self.lines)
+        return np.asarray(lines[(lines > 0).all(axis=1)][:, [0, 1, -1]].T)
+
+    @property
+    def fades(self) -> bool:
+        """Whether the field comes down to the value gradually, on too many lines for chance."""
+        first, second, last = self.profiles
+        if not len(first) or np.median(first / last) > math.exp(-3 * _RIM_SCATTER / math.sqrt(len(first))):
+            return False
+        return bool(max(np.median(first / second), np.median(second / last)) < _FADES)
+
+    @property
+    def rises(self) -> bool:
+        """Whether the field starts from its least, as at a threshold or at an edge that is partly covered."""
+        first, _, last = self.profiles - self.gap
+        return bool(np.median(first) < _FADES * np.median(last) and np.mean(first < last) > _RISING)
 
     @functools.cached_property
     def others(self) -> Array:
