@@ -73,8 +73,9 @@ def fixed_by_first(survey: Survey, skip_bad: bool) -> tuple[Survey, Field, Grid]
         observation = dataclasses.replace(survey, masks=None, fill=KEEP_ALL)[index]
         return observation.masked(), next(iter(observation.grids.values()))
 
+    settled = survey.settled_by_first(skip_bad)
     first, came_on = first_good(read, len(survey), skip_bad)
-    return survey.on_grid_of(first).settled_by_first(skip_bad), first, came_on
+    return settled.on_grid_of(first), first, came_on
 
 
 def agreed_world(survey: Survey, *settings: object, mpi: bool = True) -> World:

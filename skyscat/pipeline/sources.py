@@ -213,7 +213,9 @@ class Opener:
             stored = stored_array(array[(0,) * (array.ndim - 1)] if is_set else array)
             if self.geometry == "healpix" and (keywords.is_healpix(stored) or keywords.index_columns(stored)):
                 stack, file = Stack(stored), MapFile(what, nest=self.nest)
-                skies = stacked([sky_in(stack, plane, file, self.nside) for plane in stack.planes()])
+                skies = stacked(
+                    [sky_in(stack, plane, file, self.nside, self.fill) for plane in stack.planes()]
+                )
                 batch = [n for axis, n in enumerate(array.shape) if n == 1 or axis in stack.first.positions]
                 field = signed(skies.mapped(lambda sky: [sky.components[0].reshape(*batch, -1)]), stokes)
                 return Field(dataclasses.replace(field.grid, origin=None), field.detached().channels)
