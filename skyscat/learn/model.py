@@ -276,8 +276,8 @@ class SkyModel(Estimator, Generic[Learnt]):
         kept = zip(table.records, labels[table.maps.position], strict=True)
         records = [record | {"label": label.tolist()} for record, label in kept]
         treated = {"nside": self.nside, "transform": self.map_transform, "pixel_size": survey.pixel_size}
-        treated |= {"fill": fill.findings}
         self.inputs_ = {"maps": records, **masking, **treated, "skipped": list(runner.skipped.values())}
+        self.inputs_["fill"] = fill.findings
         offered = descriptor.get_params().get("amplitude") is False and self._could_improve()
         if offered and amplitude_helps(table):
             remark(

@@ -21,8 +21,8 @@ _BLOCK = 16  # values: a block that should hold so many is empty by chance once 
 _COMMON = 64  # a value is common if most blocks of so many pixels hold it. To lose a rarer one costs under 4%
 _PILED = 10  # times the count of the nearest other values
 _CLUMPED = 4  # times its share, with which a value follows itself in holes. In clustered counts it is 2
-# The distance from the value at a line's first pixel over its second, and at its second over its last. Each is
-# 1 at a cut, and 0.5 to 0.6 where a random walk is clipped. An edge that is partly covered lowers only the one.
+# The distance from the value at a line's first pixel over its second, and at its second over its last. Each
+# is 1 at a cut, and about 0.55 where a random walk is clipped. A partly covered edge lowers only the former.
 _FADES = 0.75
 _RIM_SCATTER = 1.5  # of the logarithm of such a ratio along one line, in white noise
 _RISING = 0.65  # of the lines; at a cut it is a half, to within 0.04
