@@ -14,7 +14,8 @@ from skyscat.baselines.members import Group, groups, members
 from skyscat.baselines.statistics import Settings, Statistics
 from skyscat.baselines.support import MOST_REMEMBERED_PIXELS, remembered_support, support_of
 from skyscat.errors import InputError, check_choice
-from skyscat.maps.fields import Field, Grid
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.results.descriptor import Descriptor, Spins
 from skyscat.results.features import Features, FeatureTable, eroded_fractions
 from skyscat.sphere import healpix

@@ -20,7 +20,8 @@ from skyscat.work.digests import digest
 from skyscat.work.runner import first_good
 
 if TYPE_CHECKING:
-    from skyscat.maps.fields import Field, Grid
+    from skyscat.maps.fields import Field
+    from skyscat.maps.grid import Grid
     from skyscat.pipeline import MapFile, Survey
     from skyscat.results.descriptor import Descriptor
     from skyscat.results.result import Result
@@ -114,7 +115,8 @@ def stats(
     job: Job,
 ) -> None:
     """Compute the scattering covariances, or another descriptor, of maps, images, series or cubes."""
-    from skyscat.maps.fields import AXES, Grid
+    from skyscat.maps.fields import AXES
+    from skyscat.maps.grid import Grid
     from skyscat.results.measuring import Measurement, measure
     from skyscat.sphere import healpix
 

@@ -8,7 +8,9 @@ import math
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.maps.fields import Channel, Field, Grid
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.scattering.summary import moments_of
 from skyscat.sphere import healpix
 from skyscat.work.threads import by_blocks

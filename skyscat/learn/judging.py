@@ -18,7 +18,8 @@ from skyscat.learn.regression import Regression
 from skyscat.learn.shifts import Apparent, Response
 from skyscat.learn.table import latitude_bands
 from skyscat.learn.verdicts import UNLIKE
-from skyscat.maps.fields import Field, Grid
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.pipeline import MapFile, Reading, Survey
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.work.digests import digest

@@ -16,7 +16,8 @@ from skyscat.learn.dataset import finite_mean
 from skyscat.learn.deviations import deviation_of, robust_deviation_of
 from skyscat.learn.nuisances import NUISANCES, Instrument
 from skyscat.learn.shifts import CUT, PLAIN, WIDE, Alteration
-from skyscat.maps.fields import Field, Grid
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.pipeline import Observation, Treatment
 from skyscat.results.descriptor import Spins
 from skyscat.results.features import Features

@@ -27,8 +27,9 @@ from skyscat.learn.regression import Regression
 from skyscat.learn.shifts import CUT, TOLERATED, WIDE, Response
 from skyscat.learn.table import Table, tabulated
 from skyscat.learn.verdicts import fields_of
-from skyscat.maps.fields import Field, Grid
+from skyscat.maps.fields import Field
 from skyscat.maps.fill import KEEP_ALL, Fill, Missing
+from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.units import in_unit
 from skyscat.pipeline import MapFile, Masking, Reading, Survey, Treatment, as_masking, is_one_map

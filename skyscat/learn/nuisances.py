@@ -19,8 +19,10 @@ from numpy.typing import ArrayLike
 from skyscat.arrays import Array, Json, PathLike
 from skyscat.errors import InputError, about, check_choice
 from skyscat.learn.deviations import white_noise_of
-from skyscat.maps.fields import Channel, Field, Grid
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
 from skyscat.maps.fill import KEEP_ALL
+from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.smoothing import smoothed
 from skyscat.maps.units import converted, in_unit

@@ -11,7 +11,9 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.maps.fields import Channel, Field, Grid
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.results.descriptor import Descriptor, Spins
 from skyscat.results.features import Features, FeatureTable, eroded_fractions
 from skyscat.sphere import healpix

@@ -17,7 +17,8 @@ from skyscat.arrays import Array
 from skyscat.learn.dataset import Dataset, class_moments, one_blas_thread, shrunk
 from skyscat.learn.discriminant import Discriminant
 from skyscat.learn.nuisances import NUISANCES, Instrument, Nuisance
-from skyscat.maps.fields import Field, Grid
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.sphere import healpix
 
 # The kinds of alteration. One that is named for a nuisance adds what is tolerated of it.

@@ -20,7 +20,7 @@ from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import ErrorModel, HeldOutErrors, Regression
 from skyscat.learn.ridge import Basis, Surface
 from skyscat.learn.shifts import Response
-from skyscat.maps.fields import Grid
+from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline import Reading
 from skyscat.results.descriptor import Descriptor

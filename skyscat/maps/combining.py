@@ -7,7 +7,9 @@ import numpy as np
 
 from skyscat.arrays import same
 from skyscat.errors import InputError, about, remark
-from skyscat.maps.fields import Channel, Field, Grid
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.maps.projections import check_aligned, check_pixel_size
 from skyscat.sphere import healpix
 from skyscat.work.threads import blockwise

@@ -10,7 +10,8 @@ import numpy as np
 
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError, check_choice, remark
-from skyscat.maps.fields import Field, Grid
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.maps.missing import where_seen, with_nan
 from skyscat.maps.repeats import Meaning, meanings
 from skyscat.maps.summary import may_hold_fill

@@ -7,7 +7,8 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.maps.fields import Grid, turn_between
+from skyscat.maps.fields import turn_between
+from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.maps.units import in_unit
 from skyscat.sphere import healpix, resampling

@@ -1,11 +1,12 @@
 """Bringing one channel of a sphere, with its weights, to a coarser nside or into another frame."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.maps.channel import Channel
+from skyscat.maps.grid import Grid
 from skyscat.maps.missing import where_seen
 from skyscat.maps.trust import trusted
 from skyscat.maps.weights import rotated_weights
@@ -13,11 +14,8 @@ from skyscat.sphere import healpix, resampling
 from skyscat.sphere.resampling import Pixels
 from skyscat.work.threads import blockwise
 
-if TYPE_CHECKING:
-    from skyscat.maps.fields import Channel, Grid
 
-
-def degraded(channel: "Channel", grid: "Grid", nside: int, weighted: bool) -> tuple["Channel", "Grid"]:
+def degraded(channel: Channel, grid: Grid, nside: int, weighted: bool) -> tuple[Channel, Grid]:
     """Average a channel down, as `Field.degraded` does, and give its new grid."""
     components, pixels, own = channel.components, grid.pixels, grid.sphere_nside
     if channel.spin:
@@ -50,7 +48,7 @@ def _weighted(values: Array, weights: Array) -> Array:
     return np.asarray(np.where(weights > 0, values, 0) * weights)
 
 
-def rotated(channel: "Channel", grid: "Grid", turn: Array) -> tuple["Channel", Array | None]:
+def rotated(channel: Channel, grid: Grid, turn: Array) -> tuple[Channel, Array | None]:
     """Turn a channel, which may be a batch, and give its new pixels."""
     nside, weights = grid.sphere_nside, channel.weights
     values = channel.components[0] + 1j * channel.components[1] if channel.spin else channel.components[0]

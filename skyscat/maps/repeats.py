@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.maps.fields import Grid
+from skyscat.maps.grid import Grid
 from skyscat.sphere import healpix
 
 _REACH = 7  # pixels from a rim to the field proper: few, so that small islands of data have some

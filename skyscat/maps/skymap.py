@@ -11,9 +11,11 @@ from skyscat.errors import InputError, check_choice
 from skyscat.io.fits_writer import MapTable, write_map_tables
 from skyscat.io.keywords import stated_nside
 from skyscat.io.xarray_reader import is_labelled, stored_array
+from skyscat.maps.channel import Channel
 from skyscat.maps.combining import paired, signed
-from skyscat.maps.fields import Channel, Field, Grid, Origin
+from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing, without_fill
+from skyscat.maps.grid import Grid, Origin
 from skyscat.maps.missing import with_nan
 from skyscat.maps.units import unit_of
 from skyscat.sphere import healpix, resampling

@@ -3,7 +3,8 @@
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.maps.fields import Channel, Field
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
 from skyscat.sphere import healpix, smoothing
 
 

@@ -10,18 +10,16 @@ believed either, and gets that block's median.
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.maps.grid import Grid
 from skyscat.maps.summary import pooled
 from skyscat.sphere import healpix, resampling
 from skyscat.work.ranks import ALONE, DEALT_NSIDE, World
 from skyscat.work.threads import blockwise
-
-if TYPE_CHECKING:
-    from skyscat.maps.fields import Grid
 
 _BLOCK = 16  # pixels in the smallest block: about as many as share a wavelet's energy
 EVEN = _BLOCK / 2  # weights within this factor of each other are always left as they are
@@ -41,7 +39,7 @@ class _Level(NamedTuple):
     size: int
 
 
-def trusted(weights: Array, grid: "Grid") -> Array:
+def trusted(weights: Array, grid: Grid) -> Array:
     """Hide the pixels that are far fainter than those around them, and level those that are far heavier.
 
     `weights` may be a batch, and keeps its greatest weight. The result may be `weights` itself.

@@ -11,7 +11,9 @@ from skyscat.errors import InputError, check_choice, listed, remark
 from skyscat.io import keywords
 from skyscat.io.containers import open_stored
 from skyscat.io.stored import Choice, Stored, choose, choose_plane
-from skyscat.maps.fields import AXES, Channel, Field, Grid, Origin
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import AXES, Field
+from skyscat.maps.grid import Grid, Origin
 from skyscat.maps.missing import with_nan
 from skyscat.maps.projections import Projection
 from skyscat.pipeline.series import with_gaps

@@ -9,7 +9,8 @@ import numpy as np
 from skyscat.arrays import Array, Json, same
 from skyscat.errors import InputError
 from skyscat.maps.combining import check_frames
-from skyscat.maps.fields import Grid, product_of, turn_between
+from skyscat.maps.fields import product_of, turn_between
+from skyscat.maps.grid import Grid
 from skyscat.maps.masks import check_cut, check_disc, cut_weights, disc_weights
 from skyscat.maps.projections import check_aligned
 from skyscat.maps.trust import trusted

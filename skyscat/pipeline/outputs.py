@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from skyscat.arrays import Array, like, namespace
-from skyscat.maps.fields import Channel, Field
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline import FieldLike, samples_of
 from skyscat.sphere import healpix

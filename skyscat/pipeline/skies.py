@@ -12,8 +12,9 @@ from skyscat.errors import InputError, remark
 from skyscat.io import keywords
 from skyscat.io.containers import open_stored
 from skyscat.io.stored import Stored
-from skyscat.maps.fields import Field, Grid, Origin, turn_between
+from skyscat.maps.fields import Field, turn_between
 from skyscat.maps.fill import Fill, without_fill, without_values
+from skyscat.maps.grid import Grid, Origin
 from skyscat.maps.missing import is_missing
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.summary import huge_in

@@ -14,9 +14,11 @@ from skyscat.arrays import stacked as stacked_tensors
 from skyscat.errors import InputError, about, remark
 from skyscat.io import keywords
 from skyscat.io.xarray_reader import arrays_of, is_labelled, stored_array
+from skyscat.maps.channel import Channel
 from skyscat.maps.combining import in_one_unit, negated, paired, signed, stacked
-from skyscat.maps.fields import AXES, Channel, Field, Grid
+from skyscat.maps.fields import AXES, Field
 from skyscat.maps.fill import KEEP_ALL, Fill
+from skyscat.maps.grid import Grid
 from skyscat.maps.missing import as_floats
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.maps.units import unit_of

@@ -18,8 +18,9 @@ import numpy as np
 from skyscat.arrays import Array, Json, Shape, as_numpy
 from skyscat.errors import InputError, about, check_choice
 from skyscat.maps.combining import joined, on_pixel_axes, stacked
-from skyscat.maps.fields import AXES, Field, Grid
+from skyscat.maps.fields import AXES, Field
 from skyscat.maps.fill import KEEP_ALL, UNSTATED, Fill, without_fill
+from skyscat.maps.grid import Grid
 from skyscat.maps.projections import check_pixel_size
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.files import Label, MapFile

@@ -4,7 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 
 from skyscat.errors import InputError, check_choice, remark
-from skyscat.maps.fields import Channel, Field
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
 from skyscat.maps.summary import pooled
 from skyscat.maps.transforms import TRANSFORMS, transformed
 from skyscat.sphere import healpix

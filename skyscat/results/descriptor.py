@@ -9,8 +9,9 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
-from skyscat.maps.fields import Field, Grid
+from skyscat.maps.fields import Field
 from skyscat.maps.fill import UNSTATED, Fill, Missing
+from skyscat.maps.grid import Grid
 from skyscat.pipeline import FieldLike, MaskLike, Reading, Survey, as_field, is_one_map, samples_of
 from skyscat.pipeline.survey import observation_of
 from skyscat.results.estimator import Estimator

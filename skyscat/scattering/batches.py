@@ -10,7 +10,8 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.maps.fields import Channel, Field
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
 from skyscat.maps.missing import present_in
 from skyscat.maps.pairs import Pair, channel_names
 from skyscat.scattering import summary

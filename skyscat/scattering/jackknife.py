@@ -13,7 +13,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import check_count
-from skyscat.maps.fields import Grid
+from skyscat.maps.grid import Grid
 from skyscat.scattering import summary
 from skyscat.scattering.geometry.base import Geometry
 from skyscat.scattering.geometry.sphere import Sphere

@@ -9,7 +9,7 @@ import numpy as np
 
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError, check_count
-from skyscat.maps.fields import Grid
+from skyscat.maps.grid import Grid
 from skyscat.scattering.geometry.base import Geometry
 from skyscat.scattering.geometry.flat import KERNEL_SIZE, MOST_PIXELS, Flat
 from skyscat.scattering.geometry.footprint import Footprint, PixelList

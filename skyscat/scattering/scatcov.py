@@ -8,8 +8,9 @@ from numpy.typing import DTypeLike
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count, remark
-from skyscat.maps.fields import CROSS, Field, Grid
+from skyscat.maps.fields import CROSS, Field
 from skyscat.maps.fill import Fill, Missing
+from skyscat.maps.grid import Grid
 from skyscat.maps.pairs import Pair, Wanted, wanted_pairs
 from skyscat.maps.skymap import Spin2
 from skyscat.pipeline import Channels, FieldLike, MaskLike, Scalars, as_field

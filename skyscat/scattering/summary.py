@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat.arrays import Array, Shape, same
-from skyscat.maps.fields import Field, Grid
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.maps.summary import pooled
 from skyscat.scattering.geometry.base import Geometry, labels_of, region_labels
 from skyscat.scattering.kernels import moments as kernels

@@ -18,7 +18,7 @@ import scipy.sparse.linalg
 import torch
 
 from skyscat.arrays import Array, Shape
-from skyscat.maps.fields import Grid
+from skyscat.maps.grid import Grid
 from skyscat.simulate.spectra import matrix_power
 from skyscat.sphere import harmonics, healpix, smoothing
 from skyscat.sphere.resampling import aligned_to_parents

@@ -7,7 +7,8 @@ import numpy as np
 
 from skyscat.arrays import Array, PathLike
 from skyscat.io.output import write_csv, write_field
-from skyscat.maps.fields import Channel, Field
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.transforms import restored
 from skyscat.pipeline.reading import write_map

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from skyscat.arrays import Array, as_numpy, is_tensor
 from skyscat.errors import InputError
-from skyscat.maps.fields import Channel, Field
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.bases import Basis, Fourier, Harmonics
 from skyscat.synthesis.distance import Measured

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, SkyMap, disc_mask, galactic_cut
-from skyscat.maps.fields import Grid
+from skyscat.maps.grid import Grid
 from skyscat.pipeline import Masking
 from skyscat.pipeline.reading import read_mask
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skyscat
 from skyscat import ScatCov, SkyMap, Spin2
-from skyscat.maps.fields import Grid
+from skyscat.maps.grid import Grid
 from skyscat.maps.trust import trusted
 from skyscat.maps.weights import as_weights
 from skyscat.pipeline import Reading, Survey, Treatment

@@ -9,7 +9,7 @@ from fields import SHAPES, assert_identical, gappy, skewed, worst_error
 
 import skyscat
 from skyscat import ChannelCoefficients, InputError, ScatCov, SkyMap, Spin2
-from skyscat.maps.fields import Grid
+from skyscat.maps.grid import Grid
 from skyscat.scattering import estimates
 
 SKY = SHAPES["healpix"]
