@@ -127,8 +127,8 @@ class _Repeat:
     @property
     def rises(self) -> bool:
         """Whether the field starts from its least, as at a threshold or at an edge that is partly covered."""
-        first, _, last = self.profiles - self.gap
-        return bool(np.median(first) < _FADES * np.median(last) and np.mean(first < last) > _RISING)
+        first, second, last = self.profiles - self.gap
+        return bool(np.median(first) < _FADES * np.median(second) and np.mean(first < last) > _RISING)
 
     @functools.cached_property
     def others(self) -> Array:
