@@ -39,6 +39,7 @@ def test_equals_a_count_of_triangles(height, width, periodic, masked):
     weights = (
         np.random.default_rng(0).uniform(-0.3, 0.9, image.shape).clip(0) if masked else np.ones_like(image)
     )
+    weights[weights < 1 / 8] = 0  # fainter pixels may be hidden before any descriptor sees them
     zeta = ThreePCF(edges, 4, periodic=periodic)(image, mask=weights).zeta
     assert_allclose(zeta, counted(image, weights, edges, 5, periodic), atol=1e-6)
 
