@@ -295,7 +295,9 @@ class Observation:
             if alone and field.batch_shape:
                 raise InputError(f"takes one mask, not a batch of shape {field.batch_shape}")
             field, self.fill = without_fill(field, self.fill, name if len(self.sources) > 1 else "")
-            field = on_pixel_axes(field).in_units(dict(survey.treatment.units))
+            # A lone channel need not have the name that it had in training.
+            units = {name if len(self.sources) == 1 else own: unit for own, unit in survey.treatment.units}
+            field = on_pixel_axes(field).in_units(units)
             return field.degraded(survey.treatment.nside) if survey.treatment.nside else field
 
     @functools.cached_property
