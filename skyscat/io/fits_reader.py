@@ -101,12 +101,14 @@ def _by_astropy(stream: io.BufferedReader, choice: Choice) -> Iterator[Callable[
     opened: list[BinTableHDU | ImageHDU] = []
 
     def hdus() -> Iterator[Stored]:
+        lent: Header = {}  # a file that states its convention once means it for the HDUs that follow
         for position, hdu in enumerate(file):
+            lent |= {key: hdu.header[key] for key in ("POLCCONV", "POLCONV") if hdu.header.get(key)}
             if hdu.size and chosen in (None, position):
                 if not is_packed:
                     _check_length(stream, hdu)
                 opened.append(hdu)
-                header = ({} if file[0].size else _keywords(file[0])) | _keywords(hdu)
+                header = ({} if file[0].size else _keywords(file[0])) | lent | _keywords(hdu)
                 variables = {"": _image(hdu, header, bool(unpacked))} if hdu.is_image else _columns(hdu)
                 yield _relabelled(Stored(header, variables, key=f"HDU{position}"), position)
 

@@ -33,7 +33,9 @@ _ORDERING_WORDS = {"nest": True, "nested": True, "ring": False}
 _FRAME_WORDS = ("galactic", "icrs", "equatorial", "celestial", "ecliptic")  # after a file's name
 _FRAME_KEYWORDS = ("COORDSYS", "FRAME", "HPX_FRAME", "COORD", "SKYCOORD")
 _LONGITUDES = ("RA--", "GLON", "ELON")
-_WCS_KEYWORD = re.compile(r"C(TYPE|UNIT|RVAL|RPIX|DELT|ROTA)\d|(PC|CD|PV)\d+_?\d+|L(ON|AT)POLE")
+_WCS_KEYWORD = re.compile(
+    r"C(TYPE|UNIT|RVAL|RPIX|DELT|ROTA)\d|(PC|CD|PV)\d+_?\d+|L(ON|AT)POLE|RADEC?SYS|EQUINOX|EPOCH"
+)
 _STOKES = re.compile(
     r"((?P<prefix>.+)_(?=[QU]_STOKES$)|STOKES[_ -]?|POLARI[SZ]ATION[_ -])?(?P<letter>[IQUT]|TEMPERATURE)"
     r"([_ -]STOKES|[_ -]POLARI[SZ]ATION)?"

@@ -10,9 +10,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from skyscat.arrays import Array, PathLike
+from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about
 
 FITS_ENDINGS = (".fits", ".fit", ".fits.gz")
@@ -105,14 +103,3 @@ def write_csv(path: PathLike, rows: Iterable[Iterable[object]], *, overwrite: bo
         draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
         csv.writer(file).writerows([as_text(c) if isinstance(c, str) else c for c in row] for row in rows)
-
-
-def write_field(path: PathLike, values: Array, *, overwrite: bool = False) -> None:
-    """Write an array as ``.npy`` if the name says so, otherwise as a FITS image."""
-    with new_file(path, overwrite=overwrite) as draft:
-        if draft.suffix == ".npy":
-            np.save(draft, values, allow_pickle=False)
-        else:
-            from astropy.io import fits
-
-            fits.writeto(draft, values)

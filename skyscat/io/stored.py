@@ -253,6 +253,18 @@ def choose_plane(count: int, field: Choice, labels: Sequence[str] = ()) -> int:
     raise InputError(f"there is no field {wanted}; the file's are numbered from 0 to {count - 1}")
 
 
+def choose_in_stack(lengths: Mapping[int, int], field: Choice, labels: Mapping[int, Sequence[str]]) -> int:
+    """Count the planes along some axes, the last fastest, up to the one with a position on each: "Q,3"."""
+    words = str(field).strip("[]() ").split(",")
+    if len(words) == len(lengths):
+        pairs = zip(lengths, words, strict=True)
+        positions = [choose_plane(lengths[axis], word, labels.get(axis, ())) for axis, word in pairs]
+        return int(np.ravel_multi_index(positions, [*lengths.values()]))
+    if len(words) > 1 or (lengths and not words[0].isdecimal()):
+        raise InputError(f"{field} gives {len(words)} positions, and the maps lie along {len(lengths)} axes")
+    return choose_plane(math.prod(lengths.values()), words[0])
+
+
 def split_choices(text: str) -> list[str]:
     """Split a list of choices at the commas that are outside brackets."""
     return [choice.strip() for choice in re.split(r",(?![^\[]*\])", text)]

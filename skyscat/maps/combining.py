@@ -62,7 +62,7 @@ def on_pixel_axes(field: Field) -> Field:
     for member, projection in enumerate(projections):
         if projection:
             at = np.s_[..., member, :, :] if len(projections) > 1 else np.s_[...]
-            q[at], u[at] = projection.on_pixel_axes(q[at], u[at])
+            q[at], u[at] = projection.turned(q[at], u[at])
     return field.mapped(lambda _: (q, u))
 
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
+from skyscat.io.keywords import stated_frame, stated_nside
+from skyscat.io.xarray_reader import arrays_of, is_labelled, stored_array
 from skyscat.maps.fields import turn_between
 from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap, Spin2
@@ -21,8 +23,10 @@ def _grid_for(like: Like, frame: str | None) -> Grid:
     """Give a mask's grid, which lists its pixels if it is for a small part of a fine sky."""
     frame = check_frame(frame)
     if isinstance(like, Mapping) and like:
-        like = next(iter(like.values()))
+        like = next(iter((arrays_of(like) if is_labelled(like) else like).values()))
     sky = like.q if isinstance(like, Spin2) else like
+    if is_labelled(sky) and (nside := stated_nside(stored := stored_array(sky))):
+        sky, frame = nside, frame or stated_frame(stored)
     if isinstance(sky, int | np.integer):
         return Grid.sphere(healpix.check_nside(int(sky)), frame=frame)
     if not isinstance(sky, SkyMap):

@@ -1,14 +1,13 @@
 """The values that mark a pixel as missing: NaN, infinity, and HEALPix's UNSEEN, even once it is altered."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from skyscat.arrays import Array, refuse_tensor
 from skyscat.errors import InputError
 from skyscat.maps.summary import huge_in, pooled
+from skyscat.maps.units import converted, unit_of
 from skyscat.work.ranks import ALONE, World
 from skyscat.work.threads import blockwise
 
@@ -53,7 +52,8 @@ def as_floats(data: object) -> Array:
     refuse_tensor(data)
     try:
         if isinstance(data, list | tuple) and data and not np.isscalar(data[0]):
-            return _stacked(data)
+            unit = unit_of(data)
+            return np.stack([converted(as_floats(item), unit_of(item), unit) for item in data])
         array = np.ma.asarray(data) if isinstance(data, list | tuple) else np.asanyarray(data)
     except InputError:
         raise
@@ -66,14 +66,6 @@ def as_floats(data: object) -> Array:
         values = blockwise(lambda block: block.astype(dtype), values.reshape(-1)).reshape(values.shape)
     hidden = getattr(array, "mask", False)
     return np.where(hidden, np.nan, values) if np.any(hidden) else values
-
-
-def _stacked(items: Sequence[Any]) -> Array:
-    if hasattr(first := items[0], "to_value"):
-        if not all(hasattr(item, "to_value") and item.unit.is_equivalent(first.unit) for item in items):
-            raise InputError(f"the quantities of a batch must all convert to {first.unit}")
-        items = [item.to(first.unit) for item in items]
-    return np.stack([as_floats(item) for item in items])
 
 
 def with_nan(data: object, ranks: World = ALONE) -> Array:

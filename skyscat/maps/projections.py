@@ -6,11 +6,15 @@ import itertools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError
+
+if TYPE_CHECKING:
+    from astropy.wcs import WCS
 
 _MOST_STRETCH = 1.1  # of a pixel's sides, or of two images' pixels: docs/files.md gives what this does to S2
 _MOST_SHIFT = 0.1  # in pixels. It lowers the correlation of waves 3 pixels long by 1 - cos(0.21), or 2%
@@ -26,15 +30,19 @@ class Projection:
     shape: Shape
     path: str = dataclasses.field(compare=False)
 
-    def places(self, rows: Array, columns: Array) -> Array:
-        """Give ``[2, row, column]``: longitudes and latitudes in radians, or NaN beyond the sky's edge."""
+    def wcs(self) -> "WCS":
+        """Give the WCS of the image's two axes."""
         from astropy.wcs import WCS
 
         # A fault in another axis, such as a unit of velocity, must not matter.
         header = {key: value for key, value in self.cards if key[0] != "C" or int(key[-1]) in self.axes}
+        with warnings.catch_warnings(action="ignore"):  # of the spellings that astropy mends
+            return WCS(header).sub(self.axes)
+
+    def places(self, rows: Array, columns: Array) -> Array:
+        """Give ``[2, row, column]``: longitudes and latitudes in radians, or NaN beyond the sky's edge."""
         try:
-            with warnings.catch_warnings(action="ignore"):  # of the spellings that astropy mends
-                wcs = WCS(header).sub(self.axes)
+            wcs = self.wcs()
             world = wcs.wcs_pix2world(*np.meshgrid(columns, rows), 0)
         except ValueError as error:
             cause = str(error).strip().splitlines()[-1]
@@ -56,13 +64,14 @@ class Projection:
             raise InputError(f"{cause}; cut out less, or bring it to square pixels {_REMEDY}")
         return float(np.copysign(np.degrees(np.exp(np.nanmean(sides))), np.nanmean(direct - mirrored)))
 
-    def on_pixel_axes(self, q: Array, u: Array) -> tuple[Array, Array]:
-        """Turn Q and U from each pixel's meridian, in HEALPix's convention, onto the image's axes."""
+    def turned(self, q: Array, u: Array, *, back: bool = False) -> tuple[Array, Array]:
+        """Turn Q and U from each pixel's meridian, in HEALPix's convention, onto the image's axes or back."""
         handedness = np.sign(self.pixel_size())
         along, up = _steps(self.places(*(np.arange(length + 1) for length in self.shape)))
         last_axis = np.angle(along + 1j * handedness * up)
-        turned = (q + 1j * u) * np.exp(-2j * last_axis)
-        return turned.real, -handedness * turned.imag
+        # On an image that is not mirrored this is a reflection, and so its own inverse.
+        turned = (q - 1j * handedness * u) * np.exp(2j * last_axis * (1 if back else handedness))
+        return turned.real, turned.imag
 
 
 @functools.lru_cache(maxsize=64)

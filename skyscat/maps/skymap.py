@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, PathLike, same
 from skyscat.errors import InputError, check_choice
+from skyscat.io import keywords
 from skyscat.io.fits_writer import MapTable, write_map_tables
-from skyscat.io.keywords import stated_nside
 from skyscat.io.xarray_reader import is_labelled, stored_array
 from skyscat.maps.channel import Channel
 from skyscat.maps.combining import paired, signed
@@ -31,7 +31,8 @@ class SkyMap:
     Parameters
     ----------
     values
-        ``[pixel]``. NaN, infinity, UNSEEN and a masked array's mask all mean missing.
+        ``[pixel]``. NaN, infinity, UNSEEN and a masked array's mask all mean missing. A `DataArray` brings
+        its cell numbers, nside, frame and unit.
     nest
         Whether `values`, or the numbers in `pixels`, are NESTED or RING.
     frame
@@ -75,20 +76,27 @@ class SkyMap:
         array = with_nan(values)
         if array.ndim != 1:
             raise InputError(f"a HEALPix map has one axis, not the shape {array.shape}")
-        if is_labelled(values):  # whose nside keeps a region from passing for a whole sky
+        if is_labelled(values):
             stored = stored_array(values)
-            nside, unit = nside or stated_nside(stored), unit or stored[""].unit
+            if keywords.stated_nest(stored) not in (None, nest):
+                raise InputError(f"the array states its ordering, and it is not `nest={nest}`")
+            nside, unit = nside or keywords.stated_nside(stored), unit or stored[""].unit
+            frame = frame or keywords.stated_frame(stored)
+            if convention := keywords.stated_convention(stored, ""):
+                origin = Origin("the array", convention=convention)
+            if pixels is None and (index := keywords.index_columns(stored)):
+                pixels = stored[index[0]].part().astype(np.int64)
         self.frame = check_frame(frame)
         self.unit = unit_of(values) if unit is None else str(unit)
         self.origin = origin
         self.pixels: Array | None = None
-        if pixels is None:
+        if pixels is None or (nside is None and np.array_equal(pixels, np.arange(len(array)))):
             self.nside = healpix.nside_of(len(array))
             if nside not in (None, self.nside):
                 raise InputError(f"{len(array)} values are a map of nside {self.nside}, not {nside}")
             self.listed = array if nest else healpix.reorder(array, to_nest=True)
         elif nside is None:
-            raise InputError("`pixels=` needs `nside=` too")
+            raise InputError("pixel numbers need `nside=` too")
         else:
             self.nside = healpix.check_nside(nside, sparse=True)
             self.pixels, self.listed = _in_order(np.asarray(pixels), array, self.nside, nest)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 from skyscat.arrays import Array
@@ -27,9 +28,9 @@ def stated_unit(text: object) -> str | None:
 
 
 def unit_of(data: object) -> str | None:
-    """Give the unit of an astropy quantity or column, or of the first of a list."""
-    if isinstance(data, list | tuple):
-        return unit_of(data[0]) if data else None
+    """Give the unit of an astropy quantity or column, or the first that a list of arrays states."""
+    if isinstance(data, list | tuple) and data and not isinstance(data[0], Number):
+        return next(filter(None, map(unit_of, data)), None)
     return stated_unit(getattr(data, "unit", None))
 
 

@@ -10,7 +10,7 @@ from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, check_choice, listed, remark
 from skyscat.io import keywords
 from skyscat.io.containers import open_stored
-from skyscat.io.stored import Choice, Stored, choose, choose_plane
+from skyscat.io.stored import Choice, Stored, choose, choose_in_stack, choose_plane
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import AXES, Field
 from skyscat.maps.grid import Grid, Origin
@@ -35,8 +35,8 @@ def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes
     path
         The file. Its content tells its format.
     field
-        The column of a table; an array's name; or the position along the axis that an array has too
-        many, such as a cube's plane or a Stokes parameter. ``"density[3]"`` gives both name and position.
+        The column of a table; an array's name; or the position along each axis that an array has too
+        many, such as ``3`` or ``"Q,3"``. ``"density[3]"`` gives both name and position.
     hdu
         The HDU's name or number; by default the first with data. It may also name an array.
     axes
@@ -80,8 +80,8 @@ def read_image(path: PathLike, field: Choice, hdu: Choice, geometry: str, *, is_
             projection.pixel_size()  # which refuses stretched pixels
         convention = keywords.stated_convention(stored, column)
         if is_u and projection and not convention:
-            # Radio packages write a Stokes axis, and follow the IAU. Other cutouts mostly come from HEALPix.
-            convention = "IAU" if "STOKES" in _axis_types(stored).values() else "COSMO"
+            # Radio packages name a Stokes axis, and follow the IAU. Other cutouts mostly come from HEALPix.
+            convention = "IAU" if "STOKES" in (stored.text(f"CTYPE{n}") for n in (1, 2, 3, 4)) else "COSMO"
             advice = "if they are not, add that keyword, or put a minus before U in `spin2=`"
             remark(f"an image states no POLCCONV, so Q and U were taken to be {convention}; {advice}")
         elif is_u and convention and not projection:
@@ -93,7 +93,7 @@ def read_image(path: PathLike, field: Choice, hdu: Choice, geometry: str, *, is_
 
 def _values(stored: Stored, axes: int) -> tuple[Array, str, str]:
     """Read the chosen field. Give its column too, and "Q" or "U" if it is known to be that on the sky."""
-    if len(stored.shape) not in (axes, axes + 1):
+    if len(stored.shape) < axes:
         found = "a table" if stored.columns else f"an array of shape {stored.shape}"
         raise InputError(f"holds {found}, not {_NAMES[axes]}")
     if names := stored.columns:
@@ -111,28 +111,30 @@ def _values(stored: Stored, axes: int) -> tuple[Array, str, str]:
 
 
 def _plane(stored: Stored, axes: int, labels: Mapping[int, Sequence[str]]) -> dict[int, int]:
-    """Give the position of the chosen field, along the axis that an array has too many."""
+    """Give the position of the chosen field, along each axis that an array has too many."""
     if len(stored.shape) == axes:
         if stored.key and stored.field is not None:
             choose([stored.key], stored.field, "array")
         else:
             choose_plane(1, stored.field, [names[0] for names in labels.values() if len(names) == 1])
         return {}
+    lengths = {axis: stored[""].shape[axis] for axis in _extra_axes(stored, axes)}
     if stored.field is None:
-        example = f", such as {stored.key}[0]" if stored.key else ""
-        raise InputError(
-            f"the shape {stored.shape} is not {_NAMES[axes]}; choose a plane with `field=`{example}"
-        )
-    axis = stored[""].axes[_extra_axis(stored)]
-    return {axis: choose_plane(stored[""].shape[axis], stored.field, labels.get(axis, ()))}
+        first = ",".join(labels.get(axis, "0")[0] for axis in lengths)
+        advice = f"choose a plane with `field=`, such as {stored.key}[{first}]"
+        raise InputError(f"the shape {stored.shape} is not {_NAMES[axes]}; {advice}")
+    positions = np.unravel_index(choose_in_stack(lengths, stored.field, labels), [*lengths.values()])
+    return dict(zip(lengths, map(int, positions), strict=True))
 
 
-def _extra_axis(stored: Stored) -> int:
-    """Tell along which axis of `Stored.shape` one field follows another: as a rule, the first."""
-    shape, on_sky = stored.shape, _sky_axes(stored)
-    if on_sky and len(shape) > 2:
-        return [len(stored[""].shape) - axis in on_sky for axis in stored[""].axes].index(False)
-    return len(shape) - 1 if shape[-1] <= _MOST_COMPONENTS < shape[0] else _series_axis(stored) or 0
+def _extra_axes(stored: Stored, axes: int) -> list[int]:
+    """Tell along which of an array's axes one field follows another: as a rule, the first."""
+    shape, long, on_sky = stored.shape, stored[""].axes, _sky_axes(stored)
+    if on_sky and axes > 1:
+        long = [axis for axis in long if len(stored[""].shape) - axis not in on_sky]
+    elif shape[-1] <= _MOST_COMPONENTS < shape[0] or _series_axis(stored):
+        long = long[-1:] + long[:-1]
+    return sorted(long[: len(shape) - axes])
 
 
 def _axis_types(stored: Stored) -> dict[int, str]:
@@ -212,12 +214,12 @@ def layout_of(
         if geometry in (None, "1d") and _series_axis(stored) is not None:
             return Layout("1d", (max(shape),), 1 if chosen else min(shape))
         if geometry is None:
-            cube = len(shape) > 3 or (len(shape) == 3 and not chosen)
-            geometry = "3d" if cube else "2d" if len(shape) > 1 else "1d"
+            left = len(shape) - (len(str(stored.field).split(",")) if chosen else 0)
+            geometry = "3d" if left > 2 else "2d" if len(shape) > 1 else "1d"
         axes = AXES[geometry]
         rows = shape[0] if geometry == "1d" and len(shape) == 2 and not chosen else 1
-        if chosen and len(shape) == axes + 1:
-            shape = tuple(np.delete(shape, _extra_axis(stored)).tolist())
+        if chosen and len(shape) > axes:
+            shape = tuple(stored[""].shape[n] for n in stored[""].axes if n not in _extra_axes(stored, axes))
         return Layout(geometry, shape[-axes:] if len(shape) >= axes else None, rows)
 
 

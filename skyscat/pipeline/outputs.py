@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from skyscat.arrays import Array, like, namespace
+from skyscat.io.xarray_reader import is_labelled
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
 from skyscat.maps.skymap import SkyMap, Spin2
@@ -52,7 +53,7 @@ def as_given(given: FieldLike, field: Field, values: Array) -> Any:
 
     def dressed(row: Array, channel: Channel) -> Any:
         example = _first_map(given, channel.name)
-        if grid.nside and isinstance(example, SkyMap | str | os.PathLike):
+        if grid.nside and (isinstance(example, SkyMap | str | os.PathLike) or is_labelled(example)):
             return SkyMap.on(grid, row, channel.unit)
         return like(in_own_order(field, row), example)
 

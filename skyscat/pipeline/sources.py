@@ -17,7 +17,7 @@ from skyscat.io.xarray_reader import arrays_of, is_labelled, stored_array
 from skyscat.maps.channel import Channel
 from skyscat.maps.combining import in_one_unit, negated, paired, signed, stacked
 from skyscat.maps.fields import AXES, Field
-from skyscat.maps.fill import KEEP_ALL, Fill
+from skyscat.maps.fill import KEEP_ALL, Fill, without_values
 from skyscat.maps.grid import Grid
 from skyscat.maps.missing import as_floats
 from skyscat.maps.skymap import SkyMap, Spin2
@@ -197,7 +197,7 @@ class Opener:
             return self._array(stacked_tensors(source), what)
         if self.geometry != "healpix":
             raise InputError(f'{what} is a HEALPix map, and the descriptor is for "{self.geometry}" fields')
-        return signed(source.to_field(), stokes)
+        return signed(self._without_missing(source.to_field()), stokes)
 
     def _file(self, source: MapFile, stokes: str) -> Field:
         if self.geometry == "healpix":
@@ -205,7 +205,12 @@ class Opener:
         else:
             file = source.resolved()
             field = read_image(file.path, file.field, file.hdu, self.geometry, is_u=stokes == "U")
+            field = self._without_missing(field)
         return signed(negated(field) if source.negated else field, stokes or field.grid.stokes)
+
+    def _without_missing(self, field: Field) -> Field:
+        """Put NaN for the values that the user calls missing, before a change of unit alters them."""
+        return field.mapped(lambda channel: [without_values(channel.components[0], self.fill.missing)])
 
     def _labelled(self, array: Any, stokes: str, what: str) -> Field:
         """Read an array with coordinates as a netCDF file is read. Its other axes make a batch."""
@@ -239,8 +244,8 @@ class Opener:
             with about(what):
                 healpix.nside_of(values.shape[-1])
         grid = Grid(self.geometry, values.shape[-axes:], nest=bool(self.nest) or not is_sphere)
-        tensors = (data if is_tensor(data) else None,)
-        return Field(grid, (Channel("", (values,), None, unit or unit_of(data), tensors),))
+        channel = Channel("", (values,), None, unit or unit_of(data), (data if is_tensor(data) else None,))
+        return self._without_missing(Field(grid, (channel,)))
 
 
 def label_of(source: Source, geometry: str = "healpix") -> Label:

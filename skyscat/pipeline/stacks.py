@@ -17,7 +17,7 @@ from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError, about, listed, remark
 from skyscat.io import keywords
 from skyscat.io.keywords import Stokes
-from skyscat.io.stored import Choice, OpenFile, Stored, choose, choose_plane, choose_within, find
+from skyscat.io.stored import Choice, OpenFile, Stored, choose, choose_in_stack, choose_within, find
 from skyscat.maps.missing import with_nan
 from skyscat.sphere import healpix
 from skyscat.sphere.resampling import Pixels
@@ -196,14 +196,7 @@ class Stack:
         if not axes and (name := column or self.stored.key):
             choose([name], within)  # refuses any other
             return self._plane(column, 0)
-        words = str(within).strip("[]() ").split(",")
-        if len(words) == len(axes):
-            pairs = zip(axes, words, strict=True)
-            positions = [choose_plane(axes[axis], word, named.get(axis, ())) for axis, word in pairs]
-            return self._plane(column, int(np.ravel_multi_index(positions, [*axes.values()])))
-        if len(words) > 1:
-            raise InputError(f"{field} gives {len(words)} positions, and the maps lie along {len(axes)} axes")
-        return self._plane(column, choose_plane(self._count(column), words[0]))
+        return self._plane(column, choose_in_stack(axes, within, named))
 
     def stokes(self, plane: Plane) -> Stokes:
         """Tell a map's Stokes parameter, by a label of its stack, by its name or by the header."""

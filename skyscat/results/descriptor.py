@@ -12,6 +12,7 @@ from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import UNSTATED, Fill, Missing
 from skyscat.maps.grid import Grid
+from skyscat.maps.projections import check_pixel_size
 from skyscat.pipeline import FieldLike, MaskLike, Reading, Survey, as_field, is_one_map, samples_of
 from skyscat.pipeline.survey import observation_of
 from skyscat.results.estimator import Estimator
@@ -200,6 +201,7 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
                 )
                 if each and found.grid.shape != each[0].grid.shape:
                     raise InputError(f"has {found.grid.size} where the first file has {each[0].grid.size}")
+                check_pixel_size(found.grid.pixel_size, each[0].grid.pixel_size if each else None)
             each.append(found)
             fill = found.fill
         return each[0]._replace(values=np.stack([found.values for found in each]), fill=fill)

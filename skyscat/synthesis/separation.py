@@ -271,6 +271,7 @@ def _problem(
     maps = Maps.of(field)
     if len(maps.values) > 2:
         raise InputError(f"the data must be one map or two half-mission maps, not {len(maps.values)}")
+    check_aligned(field.grid.projections[:1], field.grid.projections)
     weights = maps.weights.min(axis=0, keepdims=True)
     data = Maps.under(maps.basis, maps.values.mean(axis=0, keepdims=True), weights)
     difference = None

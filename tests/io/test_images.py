@@ -167,10 +167,12 @@ def test_any_kind_of_array_gives_one_result_and_is_not_changed(tmp_path, geometr
 def test_lists_keep_masks_and_share_one_unit():
     masked = np.ma.array([1.0, 2], mask=[True, False])
     assert_array_equal(as_floats([[masked], [Masked(masked)]]), [[[np.nan, 2]]] * 2)
+    assert_array_equal(as_floats([np.ones(1), [1] * u.mK, [1] * u.K]), [[1], [1], [1000]])
     assert_array_equal(as_floats([[1, 2] * u.mK, [1, 2] * u.K]), [[1, 2], [1000, 2000]])
     assert SkyMap(np.ones(12) * u.MJy / u.sr, nest=True).unit == "MJy / sr"
     for bad, cause in (
-        ([[1] * u.K, [1] * u.m], "convert to K"),
+        ([[1] * u.K, [1] * u.m], "turn m into K"),
+        ([[1] * u.mag / u.arcsec**2, [1] * u.mag / u.arcmin**2], "no factor"),
         ([[1], [1, 2]], "one shape"),
         ([1j], "real"),
     ):

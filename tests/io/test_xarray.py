@@ -7,8 +7,9 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from survey_files import COUNT, NOISE, NSIDE, REGION, assert_lists
 
-from skyscat import InputError, ScatCov, SkyMap, Spin2, cli, load, read_map
+from skyscat import InputError, ScatCov, SkyMap, Spin2, cli, galactic_cut, load, read_map, synthesize
 from skyscat.io import xarray_reader
+from skyscat.io.xarray_reader import arrays_of
 from skyscat.maps.skymap import maps_of
 from skyscat.pipeline import MapFile, as_field
 from skyscat.pipeline.sources import content_of
@@ -63,11 +64,25 @@ def test_arrays_serve_in_batches_pairs_and_masks():
     assert content_of(region) != content_of(region.assign_coords(cell_ids=region.cell_ids + 1))
 
 
-def test_a_region_is_no_whole_sky_map():
-    region = dataset("xdggs").tas[:, 0]
-    with pytest.raises(InputError, match="nside 8, not 16"):
+@pytest.mark.parametrize("convention", CONVENTIONS[1:3])
+def test_a_sky_map_keeps_the_cells_and_ordering_of_an_array(convention):
+    region = arrays_of(dataset(convention, nest=False))["tas"][:, 0]
+    region = region.assign_attrs(healpix_nside=NSIDE, healpix_order="ring")
+    assert_lists(SkyMap(region, nest=False), NSIDE, REGION, NOISE[0, REGION])
+    with pytest.raises(InputError, match="states its ordering"):
         SkyMap(region, nest=True)
-    assert_lists(SkyMap(region, nest=True, pixels=region.cell_ids), NSIDE, REGION, NOISE[0, REGION])
+    with pytest.raises(InputError, match="need `nside=`"):
+        SkyMap(xr.DataArray(NOISE[0, REGION], {"cell": REGION + 1}), nest=True)
+    u = SkyMap(region.assign_attrs(POLCCONV="IAU"), nest=False)
+    assert_array_equal(Spin2(u, u).to_field().channels[0].components[1], -u.listed)
+
+
+def test_cuts_and_syntheses_of_a_ring_ordered_array():
+    sky = dataset("cf", np.arange(COUNT), nest=False).isel(time=0)
+    cut = galactic_cut(sky, 10, frame="galactic")
+    assert_array_equal(cut.values, galactic_cut(NSIDE, 10, frame="galactic").values)
+    made = synthesize(sky, ScatCov(scales=1), iterations=1, mask=cut, fill_holes=True)["tas"]
+    assert_allclose(made.values * cut.values, NOISE[0] * cut.values)
 
 
 def test_an_array_that_states_no_grid():

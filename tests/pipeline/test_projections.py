@@ -13,6 +13,7 @@ import skyscat
 from skyscat import InputError, ScatCov, SkyMap, Spin2
 from skyscat.cli import main
 from skyscat.errors import Remark
+from skyscat.maps.fill import Fill
 from skyscat.pipeline import Reading, as_field
 
 SIDE, STEP = 64, 0.3
@@ -102,6 +103,62 @@ def test_a_stokes_axis_names_its_planes_and_follows_the_iau_by_default(place, ca
         SCAT("iqu.fits:1")
     with pytest.warns(Remark, match="Stokes U is as stored"):
         skyscat.read_field("iqu.fits", field="U")
+
+
+def test_a_radio_cube_takes_a_position_on_each_axis_and_may_have_lost_some():
+    cards = {"CTYPE3": "FREQ", "CTYPE4": "STOKES", "CRVAL4": 1, "CRPIX4": 1}
+    stokes = cutout() * [[[1]], [[1]], [[-1]]]
+    written("cube.fits", np.stack([NOISE[:3], stokes], axis=1), **cards)
+    assert_pure_e(stats("cube.fits --field I,1 --spin2 [Q,1],[U,1]"), "I,1")
+    assert_array_equal(skyscat.read_field("cube.fits", field=1), stokes[0])
+    for field, advice in (None, r"such as \[I,0\]"), ("Q", "lie along 2 axes"):
+        with pytest.raises(InputError, match=advice):
+            skyscat.read_field("cube.fits", field=field)
+    t, q, u = (written(f"{i}.fits", image, **cards) for i, image in enumerate(stokes))
+    with pytest.warns(Remark, match="taken to be IAU"):
+        assert_pure_e(SCAT({"T": t, "P": Spin2(q, u)}))
+
+
+def test_a_convention_holds_for_the_hdus_that_follow():
+    t, q, u = cutout()
+    later = [fits.ImageHDU(q, header(), "Q"), fits.ImageHDU(-u, header(), "U")]
+    fits.HDUList([fits.PrimaryHDU(t, header(POLCCONV="IAU")), *later]).writeto("iqu.fits")
+    assert_pure_e(SCAT({"T": "iqu.fits", "P": Spin2("iqu.fits:Q", "iqu.fits:U")}))
+
+
+@pytest.mark.parametrize("grid", ["CROTA", "CD, mirrored", "latitude first"])
+def test_a_synthesis_is_written_as_its_target_lies(grid):
+    cards = GRIDS[grid] | {"RADESYS": "FK4", "BUNIT": "mK"}
+    written("qu.fits", NOISE[:2], POLCCONV="IAU", **cards)
+    seen = np.hypot(*np.indices((SIDE, SIDE)) - 30) > 3
+    np.save("seen.npy", seen)
+    line = "synthesize qu.fits --spin2 0,1 --mask seen.npy --fill-holes --scales 1 --iterations 1 -o new.fits"
+    assert main(line.split()) == 0
+    (q, u), own = fits.getdata("new.fits", header=True)
+    assert (own["BUNIT"], own["POLCCONV"]) == ("mK", "COSMO")
+    assert_allclose([q[seen], -u[seen]], NOISE[:2, seen], atol=1e-6)
+    found, wanted = (WCS(each, naxis=2).pixel_to_world(3, 50) for each in (own, header(**cards)))
+    assert found.separation(wanted).arcsec < 1e-3
+
+
+def test_half_mission_images_must_lie_on_one_grid():
+    with pytest.raises(InputError, match="different places"):
+        skyscat.separate(
+            [written("a.fits", NOISE[0]), written("b.fits", NOISE[1], CRPIX1=3)], descriptor=SCAT
+        )
+
+
+def test_a_model_converts_a_lone_channel_under_any_name():
+    maps = [{"dust": written(f"{i}.fits", (1 + i % 2) * x, BUNIT="K")} for i, x in enumerate(NOISE)]
+    model = skyscat.SkyClassifier(ScatCov("2d", scales=2, amplitude=True), exact=True).fit(maps, [0, 1] * 4)
+    found = model.predict_proba(written("mk.fits", 1000 * NOISE[0], BUNIT="mK"))
+    assert_allclose(found, model.predict_proba(maps[0]), atol=1e-4)
+
+
+def test_a_stated_marker_is_found_before_units_are_converted():
+    marked = np.where(NOISE[1] == NOISE[1].max(), 99.0, NOISE[1])
+    paths = written("a.fits", NOISE[0], BUNIT="K"), written("b.fits", marked, BUNIT="mK")
+    assert_array_equal(as_field(paths, "2d", fill=Fill.of(99)).footprint[1], marked != 99)
 
 
 def test_components_come_from_hdus_and_may_be_negated():
@@ -196,7 +253,7 @@ def test_batches_and_models_need_like_pixels(cards, cause, capsys):
     paths = [written(f"{i}.fits", image, CRVAL1=10.0 * i) for i, image in enumerate(NOISE)]
     odd = written("odd.fits", NOISE[0], **cards)
     skyscat.SkyClassifier(SCAT).fit(paths, [0, 1] * 4).save("model.nc")
-    for call in SCAT, skyscat.load("model.nc").predict:
+    for call in SCAT, ScatCov("2d", scales=3).fit, skyscat.load("model.nc").predict:
         with pytest.raises(InputError, match=f"odd.fits: .*{cause}"):
             call([paths[0], odd])
     assert main(["stats", paths[0], odd, "--normalize"])
