@@ -32,7 +32,7 @@ _TRUTHS = {"TRUE": True, "T": True, "1": True, "FALSE": False, "F": False, "0": 
 _ORDERING_WORDS = {"nest": True, "nested": True, "ring": False}
 _FRAME_WORDS = ("galactic", "icrs", "equatorial", "celestial", "ecliptic")  # after a file's name
 _FRAME_KEYWORDS = ("COORDSYS", "FRAME", "HPX_FRAME", "COORD", "SKYCOORD")
-_LONGITUDES = ("RA--", "GLON", "ELON")
+ON_SKY = r"(RA|DEC|.LON|.LAT|..LN|..LT)(-.*)?"
 _WCS_KEYWORD = re.compile(
     r"C(TYPE|UNIT|RVAL|RPIX|DELT|ROTA)\d|(PC|CD|PV)\d+_?\d+|L(ON|AT)POLE|RADEC?SYS|EQUINOX|EPOCH"
 )
@@ -96,8 +96,12 @@ def check_pixelisation(stored: Stored) -> None:
 def is_projected(stored: Stored) -> bool:
     """Tell an image with celestial axes, even one that kept the keywords of the map it was cut from."""
     mapped = stored.text("GRID_MAPPING_NAME") not in ("", "HEALPIX")
-    on_sky = any(stored.text(f"CTYPE{number}").startswith(_LONGITUDES) for number in (1, 2, 3))
-    return len(stored.shape) > 1 and (mapped or on_sky)
+    return len(stored.shape) > 1 and (mapped or bool(axes_of_type(stored, ON_SKY)))
+
+
+def axes_of_type(stored: Stored, pattern: str, count: int = 4) -> list[int]:
+    """Give FITS's numbers, which count from the last axis, for those of `count` axes whose CTYPE fits."""
+    return [n for n in range(1, count + 1) if re.fullmatch(pattern, stored.text(f"CTYPE{n}"))]
 
 
 def wcs_cards(stored: Stored) -> tuple[tuple[str, str | float], ...]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ def _grid_for(like: Like, frame: str | None) -> Grid:
     """Give a mask's grid, which lists its pixels if it is for a small part of a fine sky."""
     frame = check_frame(frame)
     if isinstance(like, Mapping) and like:
-        like = next(iter((arrays_of(like) if is_labelled(like) else like).values()))
+        channels: Mapping[str, Any] = arrays_of(like) if is_labelled(like) else like
+        like = next(iter(channels.values()))
     sky = like.q if isinstance(like, Spin2) else like
     if is_labelled(sky) and (nside := stated_nside(stored := stored_array(sky))):
         sky, frame = nside, frame or stated_frame(stored)

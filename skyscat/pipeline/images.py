@@ -1,6 +1,5 @@
 """Reading images, series and cubes."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,7 +23,6 @@ _NAMES = {1: "a series", 2: "an image", 3: "a cube"}
 _MOST_SERIES = 31  # a convention: with more rows, a strip is wide enough to be measured as an image
 _MOST_COMPONENTS = 4  # I, Q, U and V. A last axis so short is no side of an image
 _STOKES_CODES = {1: "I", 2: "Q", 3: "U", 4: "V"}
-_ON_SKY = re.compile(r"(RA|DEC|.LON|.LAT|..LN|..LT)(-.*)?")
 
 
 def read_field(path: PathLike, *, field: Choice = None, hdu: Choice = None, axes: int | None = None) -> Array:
@@ -81,7 +79,7 @@ def read_image(path: PathLike, field: Choice, hdu: Choice, geometry: str, *, is_
         convention = keywords.stated_convention(stored, column)
         if is_u and projection and not convention:
             # Radio packages name a Stokes axis, and follow the IAU. Other cutouts mostly come from HEALPix.
-            convention = "IAU" if "STOKES" in (stored.text(f"CTYPE{n}") for n in (1, 2, 3, 4)) else "COSMO"
+            convention = "IAU" if keywords.axes_of_type(stored, "STOKES") else "COSMO"
             advice = "if they are not, add that keyword, or put a minus before U in `spin2=`"
             remark(f"an image states no POLCCONV, so Q and U were taken to be {convention}; {advice}")
         elif is_u and convention and not projection:
@@ -137,22 +135,16 @@ def _extra_axes(stored: Stored, axes: int) -> list[int]:
     return sorted(long[: len(shape) - axes])
 
 
-def _axis_types(stored: Stored) -> dict[int, str]:
-    """Give the CTYPE of each axis of an array, by FITS's number for it, which counts from the last."""
-    count = 0 if stored.columns else len(stored[""].shape)
-    return {number: stored.text(f"CTYPE{number}") for number in range(1, count + 1)}
-
-
 def _sky_axes(stored: Stored) -> tuple[int, ...]:
     """Give FITS's numbers for the axes of longitude and latitude, in order, if the array spans both."""
-    found = [number for number, kind in _axis_types(stored).items() if _ON_SKY.fullmatch(kind)]
+    found = [] if stored.columns else keywords.axes_of_type(stored, keywords.ON_SKY, len(stored[""].shape))
     return tuple(found) if len(found) == 2 and all(stored[""].shape[-n] > 1 for n in found) else ()
 
 
 def _stokes_labels(stored: Stored) -> dict[int, list[str]]:
     """Name the planes along FITS's Stokes axis."""
     labels, card, shape = {}, stored.header.get, stored[""].shape
-    for n in (number for number, kind in _axis_types(stored).items() if kind == "STOKES"):
+    for n in keywords.axes_of_type(stored, "STOKES", len(shape)):
         offsets = np.arange(1, shape[-n] + 1) - card(f"CRPIX{n}", 0)
         codes = card(f"CRVAL{n}", 0) + offsets * card(f"CD{n}_{n}", card(f"CDELT{n}", 1))
         labels[len(shape) - n] = [_STOKES_CODES.get(code, f"{code:g}") for code in codes]
