@@ -105,11 +105,11 @@ def _evaluated(c: Coefficients, families: Sequence[_Family]) -> Array:
 
 
 def _has_enough_sky(c: Coefficients) -> Array:
-    """Give ``[..., scale]``."""
+    """Give ``[..., scale]``. Beside a deep field, many pixels hold a scale's power with little weight."""
     least = _PIXELS_PER_FEATURE / c.settings.pixel_counts
-    if c.settings.cells:
-        least = np.minimum(least * healpix.count(c.settings.cells), _SHARE_OF_A_CELL)
-    return np.asarray(c.sky_fraction >= least)
+    if cells := c.settings.cells:
+        return np.asarray(c.sky_fraction >= np.minimum(least * healpix.count(cells), _SHARE_OF_A_CELL))
+    return np.asarray((c.sky_fraction >= least) | (c.effective_pixels >= _PIXELS_PER_FEATURE))
 
 
 def _contrast(field: Field) -> Array:
