@@ -18,9 +18,7 @@ from skyscat.work.threads import blockwise
 _OVERSHOOT = 0.25
 # Faint weights for each negative one. Ringing has about one, and the foot of each edge adds as many again.
 _MOST_ABOVE = 4
-_SAMPLES = (
-    4  # along each side of a pixel, at which a finer mask is turned: its edges then lie within 1/8 pixel
-)
+_SAMPLES = 4  # along each side of a pixel, at which a finer mask is turned: edges then lie within 1/8 pixel
 
 
 def as_weights(mask: Array, axes: int | None = None, ranks: World = ALONE) -> Array:
@@ -42,10 +40,9 @@ def as_weights(mask: Array, axes: int | None = None, ranks: World = ALONE) -> Ar
         mask = blockwise(np.nan_to_num, without_markers(mask, ranks))
         low, high = _range_of(mask, ranks)
     if low < -_OVERSHOOT * high:
-        span = f"from {low:.3g} to {high:.3g}"
-        advice = "set them to zero if they mark missing pixels"
         raise InputError(
-            f"a mask must hold weights that are not negative, and this one runs {span}; {advice}"
+            f"a mask must hold weights that are not negative, and this one runs from {low:.3g} to "
+            f"{high:.3g}; set them to zero if they mark missing pixels"
         )
     if low < 0:
         floor = -low if _rings(mask, -low, ranks) else 0
@@ -75,32 +72,23 @@ def resampled_weights(mask: Pixels, nside: int, pixels: Array | range, first: in
     A coarser pixel has the mean weight of its parts: under a binary mask, the share that was observed.
     """
     if not isinstance(pixels, range):
-        return resampling.at_pixels(
-            lambda _, numbers: _mean(_children(mask, nside, numbers)), pixels, mask.values.dtype
-        )
-    finer = mask.nside >= nside
+        return resampling.at_pixels(lambda _, some: _within(mask, nside, some), pixels, mask.values.dtype)
+    values, finer = mask.values, mask.nside >= nside
     each = (max(mask.nside, nside) // min(mask.nside, nside)) ** 2
     if (listed := mask.numbers) is not None:
         near = np.unique(listed // each) if finer else resampling.runs(listed * each, (listed + 1) * each)
         return _on_range(lambda some: resampled_weights(mask, nside, some), near, pixels)
     if not finer:
-        return resampling.at_pixels(
-            lambda _, new: mask.values[new // each - first], pixels, mask.values.dtype
-        )
-    weights = mask.values[pixels.start * each - first : pixels.stop * each - first]
-    return weights if each == 1 else resampling.by_parents(_mean, weights, each)
+        return resampling.at_pixels(lambda _, new: values[new // each - first], pixels, values.dtype)
+    weights = values[pixels.start * each - first : pixels.stop * each - first]
+    return weights if each == 1 else resampling.by_parents(lambda parts: parts.mean(axis=1), weights, each)
 
 
-def _mean(weights: Array) -> Array:
-    """Give the weights of coarse pixels, from those ``[pixel, child]`` of their parts."""
-    return np.asarray(weights.mean(axis=1))
-
-
-def _children(mask: Pixels, nside: int, pixels: Array) -> Array:
-    """Give ``[pixel, child]``: the weights within some pixels of `nside`, or the one weight around each."""
+def _within(mask: Pixels, nside: int, pixels: Array) -> Array:
+    """Give the mean weight within some pixels of `nside`, or the one weight around each."""
     parts = max(mask.nside // nside, 1) ** 2
     wanted = pixels[:, None] * parts // max(nside // mask.nside, 1) ** 2 + np.arange(parts)
-    return healpix.looked_up(mask.values, mask.numbers, wanted, 0)
+    return np.asarray(healpix.looked_up(mask.values, mask.numbers, wanted, 0).mean(axis=1))
 
 
 def _on_range(weigh: Callable[[Array], Array], near: Array, pixels: range) -> Array:
@@ -127,7 +115,7 @@ def rotated_weights(mask: Pixels, nside: int, pixels: Array | range, turn: Array
     def at_centres(_: slice, numbers: Array) -> Array:
         centres = (healpix.vectors(nside * parts, numbers * parts**2 + part) for part in range(parts**2))
         sources = (healpix.containing(sampled, centre @ turn) for centre in centres)
-        return np.asarray(np.mean([_mean(_children(mask, sampled, source)) for source in sources], axis=0))
+        return np.asarray(np.mean([_within(mask, sampled, source) for source in sources], axis=0))
 
     weights = resampling.at_pixels(at_centres, pixels, mask.values.dtype)
     if mask.nside > nside:
