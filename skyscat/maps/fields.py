@@ -129,7 +129,7 @@ class Field:
     def degraded(self, nside: int, *, weighted: bool = True) -> "Field":
         """Average one NESTED sky down, with its weights. A new pixel has the mean weight of its parts.
 
-        It is missing if under half as much of it was observed as is typical, or if it is not trusted.
+        It is missing if under half as much of it was observed as is typical nearby, or if it is not trusted.
         Unless `weighted`, the field has no weights and gets none, and a new pixel needs half of its area.
         """
         own = self.grid.sphere_nside

@@ -14,6 +14,9 @@ from skyscat.sphere import healpix, resampling
 from skyscat.sphere.resampling import Pixels
 from skyscat.work.threads import blockwise
 
+_REGION = 64  # new pixels that say how much of one is typically observed; fewer may hold only an edge
+_MOST_REGIONS = 12 * 256**2  # so that their sums stay small for a footprint of any nside
+
 
 def degraded(channel: Channel, grid: Grid, nside: int, weighted: bool) -> tuple[Channel, Grid]:
     """Average a channel down, as `Field.degraded` does, and give its new grid."""
@@ -36,8 +39,11 @@ def degraded(channel: Channel, grid: Grid, nside: int, weighted: bool) -> tuple[
     norm = mean(fine)
     observed = norm if channel.weights is None else mean(fine > 0)
     # A pixel at an edge is an average of the wrong place. One among scattered holes is as good as any.
-    area, squares = grid.ranks.sum(np.array([observed.sum(), np.square(observed).sum()]))
-    is_inside = 2 * observed * area >= squares
+    size = max(_REGION, healpix.count(nside) // _MOST_REGIONS)
+    regions = resampling.at_pixels(lambda _, numbers: numbers // size, coarse.held, int)
+    sums = [np.bincount(regions, observed**power, healpix.count(nside) // size) for power in (1, 2)]
+    area, squares = grid.ranks.sum(np.array(sums))
+    is_inside = 2 * observed * area[regions] >= squares[regions]
     weights = trusted(np.where(is_inside, norm, 0).astype(fine.dtype), coarse)
     norm = where_seen(norm, weights)
     means = tuple(mean(blockwise(_weighted, part, fine)) / norm for part in components)

@@ -74,6 +74,12 @@ def test_a_deep_field_hides_little_and_loses_no_scale(area):
     assert_allclose(scat(x, mask=weights, cells=1).S2[far, :2], scat(x, cells=1).S2[far, :2], rtol=1e-3)
 
 
+def test_a_deep_field_hides_no_feature():
+    scat, x = scattering(scales=4), np.random.default_rng(0).normal(size=len(PIXELS))
+    found = scat.features(x, mask=np.where(HEIGHT > 0.998, 1e3, 1))[1]
+    assert_array_equal(np.isnan(found), np.isnan(scat.features(x)[1]))
+
+
 def test_a_deep_field_hides_no_cell_from_a_model():
     skies = [SkyMap(skewed(12 * 32**2, seed) ** (1 + seed % 2), nest=True) for seed in range(7)]
     model = skyscat.SkyClassifier(ScatCov(scales=2), cells=1, exact=True).fit(skies[1:], [1, 0] * 3)
@@ -152,6 +158,16 @@ def test_a_sparse_shear_catalogue_averages_down_to_the_map_of_its_galaxies():
     galaxies = counts.reshape(-1, 16).sum(axis=1)
     assert galaxies[found.weights > 0].sum() > 0.95 * counts.sum()
     assert_allclose(np.nanmean(np.square(found.components) * galaxies), 1, rtol=0.05)
+
+
+@pytest.mark.parametrize("rim", [0, 0.8])
+def test_a_sparse_tier_averages_down_beside_a_full_one(rim):
+    random = np.random.default_rng(0)
+    counts = random.poisson(np.where(rim < HEIGHT, 10, 0.5))
+    x, far = random.normal(size=len(PIXELS)), HEIGHT[::16] < rim - 0.6
+    beside, alone = (averaged(x, mask, 16).scalar.weights for mask in (counts, counts * (rim >= HEIGHT)))
+    assert_array_equal(beside[far] > 0, alone[far] > 0)
+    assert (beside[far] > 0).mean() > 0.9
 
 
 def test_a_fine_star_mask_leaves_the_sky():
