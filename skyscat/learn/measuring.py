@@ -96,6 +96,7 @@ class Sampler:
     min_sky: float
     transform: str | None
     seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    levels: bool = True  # the weights of cells, which models of formats 1 and 2 learnt without
 
     @property
     def count(self) -> int:
@@ -113,7 +114,7 @@ class Sampler:
         field = observation.masked(in_parts=in_parts)
         with about(observation.name):
             field = field.with_channels(self.spins).hidden()
-        return field.levelled() if self.cells else field  # each cell is judged on its own
+        return field.levelled() if self.cells and self.levels else field  # each cell is judged on its own
 
     def transformed(self, field: Field) -> Field:
         """Give a field its transform, which comes after any instrument."""

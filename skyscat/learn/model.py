@@ -194,7 +194,9 @@ class SkyModel(Estimator, Generic[Learnt]):
 
     @property
     def _sampler(self) -> Sampler:
-        return Sampler(self.descriptor_, self.spins_, self.cells, self.min_sky, self.map_transform)
+        levels = not isinstance(self.novelty_, OldNovelty)
+        settings = self.cells, self.min_sky, self.map_transform
+        return Sampler(self.descriptor_, self.spins_, *settings, levels=levels)
 
     def _contents(self) -> Contents:
         own = self._own_contents()
@@ -253,6 +255,7 @@ class SkyModel(Estimator, Generic[Learnt]):
             first_scale = self._first_scale(features.wavelengths, grid)
             instrument = Instrument.of(parameters, first.grid, survey.reading.nest, first.units.values())
             mask, masking = _shared_mask(survey.shared[0], came_on), survey.shared[0].record()
+            is_averaged = survey.shared[0].has_averaged
         world.agree(digest(instrument.noise.low, instrument.noise.high), "noise")
         if descriptor.amplitude or instrument.noise.high:
             survey = survey.in_units(first.units)
@@ -278,7 +281,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         records = [record | {"label": label.tolist()} for record, label in kept]
         treated = {"nside": self.nside, "transform": self.map_transform, "pixel_size": survey.pixel_size}
         self.inputs_ = {"maps": records, **masking, **treated, "skipped": list(runner.skipped.values())}
-        self.inputs_["fill"] = fill.findings
+        self.inputs_ |= {"fill": fill.findings, "mask_averaged": is_averaged}
         offered = descriptor.get_params().get("amplitude") is False and self._could_improve()
         if offered and amplitude_helps(table):
             remark(
@@ -293,7 +296,8 @@ class SkyModel(Estimator, Generic[Learnt]):
         treatment = Treatment(self.grid_.nside, transform=self.map_transform)
         fill = Fill.of(self.missing, self.keep_zeros).knowing(self.inputs_.get("fill", ()))
         survey: Survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, fill)
-        stored = Masking(() if self.mask_ is None else (self.mask_,))
+        is_lost = self.inputs_.get("mask_averaged", False) and not (survey.shared[0].parts or survey.masks)
+        stored = Masking(() if self.mask_ is None else (self.mask_,), refuses_finer=is_lost)
         survey = dataclasses.replace(survey, shared=(*survey.shared, stored), shape=self.grid_.shape)
         return dataclasses.replace(survey, pixel_size=self.inputs_.get("pixel_size")).in_units(self.units_)
 

@@ -26,8 +26,8 @@ class Origin(NamedTuple):
         "Q" or "U", if the file says so.
     convention
         Its POLCCONV, until the map's sign is settled: see `combining.signed`.
-    is_mask
-        Whether it was read as weights, whose zeros are never fill.
+    is_mask, has_cells
+        Whether it was read as weights, whose zeros are never fill, and from cells that may be finer.
 
     """
 
@@ -39,6 +39,7 @@ class Origin(NamedTuple):
     stokes: str = ""
     convention: str = ""
     is_mask: bool = False
+    has_cells: bool = False
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,10 @@ class Masking:
         Maps, arrays or files, and the ordering of the arrays.
     galactic_cut, discs
         As for `galactic_cut` and `disc_mask`.
+    refuses_finer
+        Whether a part is all that a model kept of a finer mask, which a finer map would need.
+    has_averaged
+        Whether a finer mask has been turned into the shares of pixels.
 
     """
 
@@ -41,6 +45,8 @@ class Masking:
     galactic_cut: float | None = None
     discs: tuple[tuple[float, float, float], ...] = ()
     nest: bool | None = None
+    refuses_finer: bool = False
+    has_averaged: bool = False
 
     def __post_init__(self) -> None:
         self.galactic_cut = in_unit(self.galactic_cut, "deg")
@@ -102,7 +108,12 @@ class Masking:
             mask = Opener(grid.geometry, self.nest, any_units=True).scalar(source, what="the mask")
         weights = as_weights(mask.scalar.components[0], len(grid.shape), mask.grid.ranks)
         if grid.geometry == "healpix":
-            return _on_sphere(weights, mask.grid, grid, frame)
+            own, weights = mask.grid, _on_sphere(weights, mask.grid, grid, frame)
+            if self.refuses_finer and grid.sphere_nside > own.sphere_nside:
+                raise InputError(f"the model kept its mask at nside {own.nside}; give the fine `mask=` again")
+            if own.sphere_nside > grid.sphere_nside or (own.origin and own.origin.has_cells):
+                self.has_averaged |= bool(np.any((weights > 0) & (weights < 1)))
+            return weights
         if mask.grid.shape != grid.shape:
             raise InputError(f"a mask of shape {weights.shape} does not fit a field of shape {grid.shape}")
         check_aligned(mask.grid.projections, grid.projections)

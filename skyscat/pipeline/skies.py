@@ -170,6 +170,7 @@ def read_weights(file: MapFile, nside: int | None = None, grid: Grid | None = No
             wanted = unturned.pixels if unturned and not stack.columns else None
             if grid and nside and wanted is None:
                 nside = min(nside, healpix.MAX_NSIDE)
+            origin = origin._replace(has_cells=True)
             return _field(_Values(_mask_of_cells(stack, name.path, nside, wanted)), frame, origin)
         is_silent = name.nest is None and keywords.stated_nest(stored) is None
         found = _read_values(

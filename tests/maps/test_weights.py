@@ -3,6 +3,7 @@
 import healpy as hp
 import numpy as np
 import pytest
+from astropy.io import fits
 from fields import assert_identical, skewed, worst_error
 from hypothesis import given
 from hypothesis import strategies as st
@@ -85,6 +86,30 @@ def test_a_deep_field_hides_no_cell_from_a_model():
     model = skyscat.SkyClassifier(ScatCov(scales=2), cells=1, exact=True).fit(skies[1:], [1, 0] * 3)
     verdicts = model.classify(skies[0], mask=SkyMap(np.where(HEIGHT[::4] > 0.98, 1e4, 1), nest=True))
     assert np.isfinite(verdicts.probabilities).all() and (verdicts.sky > 0.9).all()
+
+
+@pytest.mark.parametrize("form", ["map", "moc"])
+def test_what_a_models_fine_mask_hid_stays_hidden_on_a_finer_map(form, tmp_path):
+    mask = fine = SkyMap(PIXELS % 97 > 0, nest=True, frame="icrs")
+    if form == "moc":
+        table = fits.BinTableHDU.from_columns(
+            [fits.Column("UNIQ", "K", array=4 * NSIDE**2 + PIXELS[PIXELS % 97 > 0])]
+        )
+        table.header.update(PIXTYPE="HEALPIX", ORDERING="NUNIQ", COORDSYS="C")
+        table.writeto(mask := tmp_path / "moc.fits")
+    skies = [fine.with_values(skewed(len(PIXELS), seed) ** (1 + seed % 2)) for seed in range(7)]
+    coarse = [sky.degraded(16) for sky in skies]
+    skyscat.SkyClassifier(ScatCov(scales=2), exact=True).fit(coarse[1:], [1, 0] * 3, mask=mask).save(
+        tmp_path / "model.nc"
+    )
+    model, bright = (
+        skyscat.load(tmp_path / "model.nc"),
+        fine.with_values(np.where(fine.values, skies[0].values, 1e3)),
+    )
+    assert np.isfinite(model.classify(coarse[0]).novelty)
+    with pytest.raises(skyscat.InputError, match="give the fine `mask=` again"):
+        model.classify(bright)
+    assert model.classify(bright, mask=mask).novelty == model.classify(skies[0], mask=mask).novelty
 
 
 def test_a_few_weights_below_zero_hide_only_themselves():

@@ -103,5 +103,13 @@ def test_models_of_the_second_format_give_the_verdicts_of_its_release_even_if_sa
             assert_allclose(first.astype(float), expected[key], rtol=1e-3, atol=1e-4)
 
 
+def test_a_cell_model_of_the_second_format_takes_weights_as_it_learnt_them():
+    folder = Path(__file__).parent / "format2"
+    sky = changed_skies(folder)[0]
+    weights = np.random.default_rng(0).uniform(0.5, 1, sky.values.size)
+    found = skyscat.load(folder / "cell_model.nc").classify(sky, mask=sky.with_values(weights))
+    assert 0.7 < found.sky.max() < 0.8  # and 0.9 if they were levelled
+
+
 def test_a_regressor(folder):
     assert_allclose(skyscat.load(folder / "regressor.nc").predict(skies(folder)), [0, 1], atol=0.3)
