@@ -2,8 +2,9 @@
 
     python benchmarks/fill.py [WORD ...]
 
-Each kind is drawn 20 times, at random strengths, and measured by `ScatCov` with its defaults. A map is counted
-as missing if a remark says so. Words choose the kinds whose names hold one.
+Each kind is drawn 20 times, at random strengths, and measured by `ScatCov` with its defaults. A map is
+counted as missing if a remark says so. Words choose the kinds whose names hold one. The rule was never
+adjusted to the kinds with a star. If it ever is, add new ones.
 """
 
 import os
@@ -148,6 +149,54 @@ def nan_filled(field: np.ndarray, value: float | Callable) -> np.ndarray:
     return filled(field, np.isnan(field), value)
 
 
+def patched(image: np.ndarray) -> np.ndarray:
+    """Give each hole its own mean, as when stars are painted over."""
+    labels, count = ndimage.label(stars())
+    return np.where(labels, ndimage.mean(image, labels, np.arange(count + 1))[labels], image)
+
+
+def binned(image: np.ndarray) -> np.ndarray:
+    """Average an image over Voronoi cells."""
+    centres = rng.random(image.shape) < between(0.005, 0.2)
+    rows, columns = ndimage.distance_transform_edt(~centres, return_distances=False, return_indices=True)
+    cells, labels = np.unique(rows * SIDE + columns, return_inverse=True)
+    return ndimage.mean(image, labels, np.arange(len(cells)))[labels]
+
+
+def standardised(field: np.ndarray) -> np.ndarray:
+    return (field - field.mean()) / field.std()
+
+
+def velocities() -> np.ndarray:
+    """Give the centroids of the 13CO cube, and 0 where it shows no line."""
+    spectra = stored("planar/l1448_13co.fits")
+    centroids = np.average(np.indices(spectra.shape)[0], 0, np.maximum(spectra, 1e-9) ** 2)
+    peaks = spectra.max(axis=0)
+    return filled(centroids - 26, peaks < np.quantile(peaks, between(0.05, 0.6)))
+
+
+def dead_lines() -> np.ndarray:
+    return np.rot90(np.tile(rng.permutation(SIDE) < rng.integers(1, 8), (SIDE, 1)), rng.integers(2))
+
+
+def ccd() -> np.ndarray:
+    return np.round(rng.poisson(between(10, 1000) * dust()) + rng.normal(between(30, 1000), 5, (SIDE, SIDE)))
+
+
+def slope() -> np.ndarray:
+    return ndimage.gaussian_gradient_magnitude(dust(), 1)
+
+
+def stokes_q() -> np.ndarray:
+    return cutout(stored("planar/Taurusfwhm10_Qmap.fits"))
+
+
+def spikes() -> np.ndarray:
+    return ndimage.binary_dilation(
+        rng.permutation(SIDE**2).reshape(SIDE, SIDE) < 8, np.eye(int(between(5, 40)))
+    )
+
+
 WITH_FILL = {
     "lensing, 0 in chip gaps": lambda: filled(kappa(), stripes()),
     "lensing, 0 in lost tiles": lambda: filled(kappa(), tiles()),
@@ -164,6 +213,24 @@ WITH_FILL = {
     "clustered counts of 0.3 to 5, 0 in holes": lambda: filled(clustered(between(0.3, 5)), holes()),
     "clustered counts, -1 in holes": lambda: filled(clustered(between(0.3, 100)), holes(), -1),
     "photons over exposure, 0 in holes": lambda: filled(photons(between(1, 100)) / exposure(), holes()),
+    "CCD frame, 0 in dead rows or columns": lambda: filled(ccd(), dead_lines()),
+    "13CO velocities, 0 where faint": velocities,
+    "lensing, each star painted with its mean": lambda: patched(kappa()),
+    "standardised after 0 filled its holes": lambda: standardised(filled(dust(), holes())),
+    "MHD slice, 0 outside a disc": lambda: filled(
+        cube()[0], np.hypot(*np.indices((64, 64)) - 32) > between(16, 40)
+    ),
+    "rain, -9.9 in gaps": lambda: filled(rain(), gaps(), -9.9),
+    "photons, 0 in dead rows or columns": lambda: filled(photons(between(1, 100)), dead_lines()),
+    "* Stokes Q, 0 in holes": lambda: filled(stokes_q(), holes()),
+    "* dust's gradient, 0 in holes": lambda: filled(slope(), holes()),
+    "* 13CO channel, -1 on diagonal trails": lambda: filled(
+        rng.choice(stored("planar/l1448_13co.fits")), spikes()[:105, :105], -1
+    ),
+    "* 8-bit dust, 255 in holes": lambda: filled(
+        np.round(rng.uniform(50, 250) * (lambda x: x / x.max())(dust())), holes(), 255
+    ),
+    "* event rate, 0 in gaps": lambda: filled(rng.poisson(between(1, 100), 4096) / 0.7, gaps()),
 }
 WITHOUT_FILL = {
     "MHD slice in float16": lambda: cube()[rng.integers(64)],
@@ -187,6 +254,24 @@ WITHOUT_FILL = {
     "lensing, enlarged by repeating pixels": lambda: np.kron(
         kappa()[:32, :32], np.ones([rng.integers(2, 9)] * 2)
     ),
+    "CCD frame, saturated": lambda: (lambda frame: np.minimum(frame, np.percentile(frame, 99)))(ccd()),
+    "standardised counts": lambda: standardised(clustered(between(0.05, 10))),
+    "logarithm of counts plus a half": lambda: np.log(clustered(between(0.3, 30)) + 0.5),
+    "lensing, in whole deviations": lambda: np.round(between(0.5, 3) * standardised(kappa())),
+    "dust in Voronoi bins": lambda: binned(dust()),
+    "light curve, clipped at 1 to 3 deviations": lambda: standardised(light_curve()).clip(
+        *between(1, 3) * np.array([-1, 1])
+    ),
+    "sparse counts, smoothed": lambda: ndimage.gaussian_filter(
+        clustered(between(0.003, 0.1)), between(0.7, 2)
+    ),
+    "* Stokes Q, negative values set to 0": lambda: np.maximum(standardised(stokes_q()), 0),
+    "* dust's gradient, to two decimals": lambda: np.round(slope() * between(0.3, 3), 2),
+    "* difference of two count maps": lambda: (lambda mean: clustered(mean) - clustered(mean))(
+        between(0.05, 10)
+    ),
+    "* lensing, opened by a square": lambda: ndimage.grey_opening(kappa(), rng.integers(2, 8)),
+    "* root of counts": lambda: np.sqrt(photons(between(0.1, 30)) + 3 / 8),
 }
 
 
@@ -197,7 +282,9 @@ def outcome(values: np.ndarray) -> str:
         warnings.simplefilter("always", Remark)
         try:
             scat(skyscat.SkyMap(values, nest=True) if on_sphere else values)
-        except skyscat.InputError:
+        except skyscat.InputError as error:
+            if "keep_zeros" not in str(error):
+                raise
             return "refused"
     return "missing" if any("missing" in str(remark.message) for remark in remarks) else "data"
 

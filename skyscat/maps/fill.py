@@ -1,7 +1,7 @@
 """Fill: what a survey has written where it saw nothing. It is settled once for a whole set of maps."""
 
 import dataclasses
-import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from skyscat.arrays import Array, Shape
-from skyscat.errors import InputError, check_choice, remark
+from skyscat.errors import InputError, check_choice, listed, remark
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
 from skyscat.maps.missing import where_seen, with_nan
@@ -65,9 +65,13 @@ class Fill:
 
         """
         more = {Finding(str(name), float(value), Meaning(str(meaning))) for name, value, meaning in findings}
-        known = sorted(more.union(self.findings))
-        for channel, value, _ in known:
-            _check_clear(value, {each.meaning for each in known if each[:2] == (channel, value)})
+        if not (new := more.difference(self.findings)):
+            return self
+        known = sorted([*self.findings, *new])
+        changed = {each[:2] for each in new}
+        for key, group in itertools.groupby(known, lambda each: each[:2]):
+            if key in changed:
+                _check_clear(key[1], {each.meaning for each in group})
         return dataclasses.replace(self, findings=tuple(known))
 
     def found_in(self, channel: str) -> list[float]:
@@ -118,12 +122,12 @@ def without_fill(field: Field, fill: Fill, name: str = "") -> tuple[Field, Fill]
         return values
 
     field = field.mapped(lambda _: map(judged, channel.components))
-    fill = fill.knowing(findings) if findings else fill
-    for value in dict.fromkeys(value for _, value, _ in findings if value in fill.found_in(name)):
-        remark(f"the value {_text(value)} was taken as fill, and is missing; `keep_zeros=True` keeps it")
-    return field.mapped(
-        lambda c: [without_values(values, fill.found_in(name)) for values in c.components]
-    ), fill
+    fill = fill.knowing(findings)
+    markers = fill.found_in(name)
+    if met := [_text(value) for value in sorted({each.value for each in findings}.intersection(markers))]:
+        subject = f"the value {met[0]} was" if len(met) == 1 else f"each of the values {listed(met, 3)} was"
+        remark(f"{subject} taken as fill, and is missing; `keep_zeros=True` keeps it")
+    return field.mapped(lambda c: [without_values(values, markers) for values in c.components]), fill
 
 
 def without_values(values: Array, markers: Sequence[float]) -> Array:
@@ -132,11 +136,7 @@ def without_values(values: Array, markers: Sequence[float]) -> Array:
         return values
     with np.errstate(over="ignore"):
         levels = np.unique(np.r_[markers, np.array(markers, np.float32)].astype(values.dtype))
-
-    def blanked(block: Array) -> Array:
-        return np.where(functools.reduce(np.logical_or, (block == level for level in levels)), np.nan, block)
-
-    return blockwise(blanked, values)
+    return blockwise(lambda block: np.where(np.isin(block, levels), np.nan, block), values)
 
 
 def _judged(
@@ -153,13 +153,17 @@ def _judged(
     if not is_suspect(values, weights):  # so that a clean batch of small maps takes one pass
         return values, set()
     if batch:
-        each = [
+        each = (
             _judged(values[i], None if weights is None else weights[i], grid, keep_zeros)
             for i in range(batch[0])
-        ]
-        maps, found = zip(*each, strict=True)
+        )
+        first = next(each)
+        if shared := _on_one_footprint(values, weights, first[1]):  # so that simulations take one pass too
+            values, found = _judged(without_values(values, shared), weights, grid, keep_zeros)
+            return values, found | first[1]
+        maps, founds = zip(first, *each, strict=True)
         is_changed = any(not np.may_share_memory(one, values) for one in maps)
-        return np.stack(maps) if is_changed else values, set().union(*found)
+        return np.stack(maps) if is_changed else values, set().union(*founds)
     seen = values if weights is None else blockwise(where_seen, values, weights)
     if (cleaned := with_nan(seen, grid.ranks)) is not seen:
         values = seen = cleaned
@@ -168,6 +172,13 @@ def _judged(
         return values, set()
     whole = Field.of(grid, seen).gathered().nested()
     return values, set(meanings(whole.scalar.components[0], whole.grid).items())
+
+
+def _on_one_footprint(maps: Array, weights: Array | None, found: set[tuple[float, Meaning]]) -> list[float]:
+    """List the fill that was `found` in the first of some maps, if it covers the very same pixels in all."""
+    markers = [value for value, meaning in found if meaning == Meaning.FILL]
+    seen = where_seen(maps, weights) if markers and weights is not None else maps
+    return [value for value in markers if ((seen == value) == (seen[0] == value)).all()]
 
 
 def _greatest_weights(weights: Array, shape: Shape) -> Array:

@@ -26,6 +26,10 @@ _CLUMPED = 4  # times its share, with which a value follows itself in holes. In 
 _FADES = 0.75
 _RIM_SCATTER = 1.5  # of the logarithm of such a ratio along one line, in white noise
 _RISING = 0.65  # of the lines; at a cut it is a half, to within 0.04
+_STEEP = 0.25  # the first over the last, even on few lines. A cut through noise gives less on one in six
+_MARKERS = (
+    8  # more than a survey has. Beyond them, each patch has a value of its own, and only a mask will do
+)
 
 
 class Meaning(enum.StrEnum):
@@ -43,23 +47,31 @@ def meanings(values: Array, grid: Grid) -> dict[float, Meaning]:
 
     Those that cannot matter are left out. Each that may be fill is set aside before the rest are judged.
     """
-    found: dict[float, Meaning] = {}
-    for value in _candidates(values):
-        repeat = _Repeat(values, grid, value)
-        meaning = repeat.meaning()
-        if meaning in (Meaning.FILL, Meaning.UNCLEAR):
-            return meanings(repeat.others, grid) | {value: meaning}
-        if meaning:
-            found[value] = meaning
-    return found
+    ordered = np.sort(values, None)
+    ordered = ordered[: ordered.searchsorted(ordered.dtype.type(np.nan))]
+    aside: dict[float, Meaning] = {}
+    while len(aside) <= _MARKERS:
+        kept: dict[float, Meaning] = {}
+        for value in _candidates(values, ordered):
+            repeat = _Repeat(values, ordered, grid, value)
+            meaning = repeat.meaning()
+            if meaning in (Meaning.FILL, Meaning.UNCLEAR):
+                aside[value] = meaning
+                values, ordered = np.where(repeat.holds, np.nan, values), np.concatenate(repeat.sides)
+                break
+            if meaning:
+                kept[value] = meaning
+        else:
+            return kept | aside
+    return aside | {value: Meaning.UNCLEAR}
 
 
-def _candidates(values: Array) -> list[float]:
-    """List what could be fill: the extremes, zero, and the value that most often follows itself."""
+def _candidates(values: Array, ordered: Array) -> list[float]:
+    """List what could be fill: the extremes, which may hide an end of the range, the commonest run, and 0."""
     flat = values.reshape(-1)
-    levels, counts = np.unique(_thinned(flat[1:][flat[1:] == flat[:-1]]), return_counts=True)
+    levels, counts = np.unique(flat[_thinned(np.flatnonzero(flat[1:] == flat[:-1]))], return_counts=True)
     commonest = levels[counts == counts.max(initial=0)][:1]
-    likely = (*commonest, np.fmin.reduce(flat), np.fmax.reduce(flat), 0)
+    likely = (*ordered[:1], *ordered[-1:], *commonest, 0)
     return list(dict.fromkeys(float(value) + 0 for value in likely))  # the sum turns -0 into 0
 
 
@@ -68,18 +80,26 @@ def _thinned(array: Array) -> Array:
 
 
 class _Repeat:
-    """One value of a field, and the evidence on it."""
+    """One value of a field, and the evidence on it. `ordered` holds the seen values, sorted."""
 
-    def __init__(self, values: Array, grid: Grid, value: float) -> None:
-        self.values, self.grid, self.value = values, grid, value
-        self.holds = values == value
-        self.count = int(np.count_nonzero(self.holds))
+    def __init__(self, values: Array, ordered: Array, grid: Grid, value: float) -> None:
+        self.values, self.ordered, self.grid, self.value = values, ordered, grid, ordered.dtype.type(value)
+        start, stop = self._span(self.value)
+        self.count, self.sides = stop - start, (ordered[:start], ordered[stop:])
+        self.overall_share = self.count / max(len(ordered), 1)
+        self.is_inside = all(map(len, self.sides))
+        # The least and the greatest of the other values, with those next to this one.
+        self.bounds = np.array([side[end] for side in self.sides if len(side) for end in (0, -1)], float)
+        self.gap = float(abs(self.bounds - value).min(initial=np.inf))  # to the nearest other value
+
+    def _span(self, level: float) -> tuple[int, int]:
+        return int(self.ordered.searchsorted(level)), int(self.ordered.searchsorted(level, "right"))
 
     def meaning(self) -> Meaning | None:
         """Apply the rule. None means that the value is too rare to matter."""
-        if self.count < 2 or self.other_range[0] >= self.other_range[1]:  # or no field would be left
+        if self.count < 2 or len(set(self.bounds)) < 2:  # or no field would be left
             return None
-        if self.is_apart:
+        if self.gap > np.ptp(self.bounds):  # it lies far from all others
             return Meaning.FILL if self.share <= 1 / 2 else Meaning.UNCLEAR  # a few sources of like flux
         if self.is_inside and self.count <= self.nearest_count:  # one level of a rounded field
             return None
@@ -87,7 +107,7 @@ class _Repeat:
             return self._meaning_of_regions()
         if self.is_piled and self.is_sudden:
             return Meaning.FILL
-        if self.is_piled and self.is_inside and not self.fades:
+        if self.is_stray and not self.fades:
             # A mean over no galaxies is fill, and a sum over none is data. If they are rare, either will do.
             return Meaning.UNCLEAR if self.share else Meaning.FILL
         return Meaning.SCATTERED if self.share else None
@@ -97,16 +117,15 @@ class _Repeat:
             return Meaning.UNCLEAR
         first, second = abs(self.lines[:, :2]).T
         is_flat = np.mean(first == second) > 1 / 2  # as in a field that was rounded or enlarged
-        if (is_flat or self.is_inside) and np.median(first) <= self.gap:
+        if (is_flat or self.is_inside) and np.median(first) <= self.gap and not self.has_odd_sign:
             return Meaning.DATA
         if is_flat:
-            return Meaning.UNCLEAR if self.is_piled else Meaning.DATA
+            return Meaning.UNCLEAR if self.is_piled or self.has_odd_sign else Meaning.DATA
         if self.fades:
             return Meaning.DATA
         if self.profiles.size and self.rises:
             return Meaning.UNCLEAR
-        is_foreign = self.is_piled and (self.is_inside or self.is_sudden)
-        if self.share and not is_foreign:
+        if self.share and not (self.is_stray or (self.is_piled and self.is_sudden)):
             return Meaning.MIXED
         return Meaning.FILL if self.profiles.size else Meaning.UNCLEAR
 
@@ -128,45 +147,36 @@ class _Repeat:
     def rises(self) -> bool:
         """Whether the field starts from its least, as at a threshold or at an edge that is partly covered."""
         first, second, last = self.profiles - self.gap
-        return bool(np.median(first) < _FADES * np.median(second) and np.mean(first < last) > _RISING)
+        is_gradual = np.median(first) < _FADES * np.median(second) and np.mean(first < last) > _RISING
+        return bool(is_gradual or np.median(self.profiles[0] / self.profiles[2]) < _STEEP)
 
     @functools.cached_property
-    def others(self) -> Array:
-        """The field without the value."""
-        return np.where(self.holds, np.nan, self.values)
-
-    @functools.cached_property
-    def other_range(self) -> tuple[float, float]:
-        """The least and the greatest of the other values."""
-        low = np.fmin.reduce(self.others, None, initial=np.inf)
-        return float(low), float(np.fmax.reduce(self.others, None, initial=-np.inf))
-
-    @property
-    def is_inside(self) -> bool:
-        """Whether the field lies on both sides of the value. Clipping and counting pile up only at an end."""
-        return self.other_range[0] < self.value < self.other_range[1]
-
-    @functools.cached_property
-    def gap(self) -> float:
-        """The distance to the nearest other value."""
-        if self.is_inside:
-            return float(np.fmin.reduce(abs(self.others - self.value), None))
-        return float(abs(np.array(self.other_range, self.values.dtype) - self.value).min())
-
-    @property
-    def is_apart(self) -> bool:
-        """Whether that is greater than the whole range of the others."""
-        return not self.is_inside and self.gap > self.other_range[1] - self.other_range[0]
+    def holds(self) -> Array:
+        """Where the value is."""
+        return np.asarray(self.values == self.value)
 
     @functools.cached_property
     def nearest_count(self) -> int:
-        """The number of pixels at that distance."""
-        return int(np.count_nonzero(abs(self.others - self.value) <= self.gap)) or 1
+        """The number of pixels that hold the nearest other values."""
+        nearest = set(self.bounds[abs(self.bounds - self.value) == self.gap].astype(self.ordered.dtype))
+        return sum(stop - start for start, stop in map(self._span, nearest))
 
     @property
     def is_piled(self) -> bool:
         """Whether the value is far more frequent than that."""
         return self.count > _PILED * self.nearest_count
+
+    @property
+    def has_odd_sign(self) -> bool:
+        """Whether no other value has its sign. In counts less their mean, that takes a share over 1 / e."""
+        return bool(self.value and (self.value * self.bounds <= 0).all() and self.share < 1 / 3)
+
+    @property
+    def is_stray(self) -> bool:
+        """Whether neither clipping nor counting gives it, since those pile up at an end, and stop at zero."""
+        if self.is_piled:
+            return self.is_inside or self.has_odd_sign
+        return 0 in self.bounds and self.has_odd_sign
 
     @functools.cached_property
     def is_sudden(self) -> bool:
@@ -182,20 +192,14 @@ class _Repeat:
         mean = -math.log(self.share or self.overall_share)
         return self.share <= 1 / 2 and 2 * (mean + 4) * noise < len(steps)
 
-    @functools.cached_property
-    def overall_share(self) -> float:
-        """The share of the seen pixels that hold the value."""
-        return self.count / np.count_nonzero(~np.isnan(self.values))
-
     def _counts(self, size: int) -> tuple[Array, Array]:
         """Count the value, and the others, in compact blocks of about `size` pixels that are half seen."""
         side = round(size ** (1 / self.holds.ndim))
-        counts = np.stack([self.holds, ~np.isnan(self.others)]).view(np.uint8)
+        counts = np.stack([self.holds, self.values == self.values]).view(np.uint8)
         for axis, length in enumerate(self.holds.shape, 1):
             counts = np.add.reduceat(counts, np.arange(0, length, side), axis, np.int32)
-        seen = counts.sum(axis=0)
-        own, others = counts[:, 2 * seen >= seen.max()]
-        return own, others
+        own, seen = counts[:, 2 * counts[1] >= counts[1].max()]
+        return own, seen - own
 
     @functools.cached_property
     def share(self) -> float:
@@ -210,14 +214,17 @@ class _Repeat:
         empty, nearly = np.count_nonzero(others == 0), np.count_nonzero((others == 1) | (others == 2))
         if empty > nearly:  # sparse data leave more blocks nearly empty than empty, however they cluster
             return True
-        flat = self.holds.reshape(-1)
-        follows = int(np.count_nonzero(flat[1:] & flat[:-1])) / self.count
-        return follows > max(1 / 3, _CLUMPED * self.overall_share) and self.is_piled
+        rows = (np.moveaxis(self.holds, axis, 0) for axis in range(self.holds.ndim))
+        follows = (np.count_nonzero(each[1:] & each[:-1]) / self.count for each in rows)
+        return self.is_piled and max(follows) > max(1 / 3, _CLUMPED * self.overall_share)
 
     @functools.cached_property
     def lines(self) -> Array:
         """``[line, _REACH]``: the field less the value, along lines that start at the value's rim."""
-        behind = 2 if self.has_regions else 1
+        return deep if self.has_regions and len(deep := self._lines_after(2)) else self._lines_after(1)
+
+    def _lines_after(self, behind: int) -> Array:
+        """Give those that have so many pixels of the value behind them."""
         ends = np.concatenate(
             [_ends_of_runs(self.holds, axis, 2 * behind - 1) for axis in range(self.holds.ndim)]
         )

@@ -9,6 +9,7 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
 from skyscat.maps.fields import Field
+from skyscat.maps.fill import Fill, Missing
 from skyscat.maps.skymap import SkyMap, Spin2, maps_of
 from skyscat.pipeline import FieldLike, MaskLike, as_field
 from skyscat.pipeline.outputs import with_components
@@ -184,7 +185,14 @@ def _as_sky(field: Field) -> Sky:
 
 
 def gaussian_like(
-    sky: FieldLike, mask: MaskLike = None, count: int = 1, seed: Seed = 0, *, nest: bool | None = None
+    sky: FieldLike,
+    mask: MaskLike = None,
+    count: int = 1,
+    seed: Seed = 0,
+    *,
+    nest: bool | None = None,
+    missing: Missing = None,
+    keep_zeros: bool = False,
 ) -> list[Sky]:
     """Draw isotropic Gaussian skies with the mean and the spectra of the observed part of a sky.
 
@@ -202,6 +210,8 @@ def gaussian_like(
         Anything that ``numpy.random.default_rng`` takes.
     nest
         The ordering of bare arrays.
+    missing, keep_zeros
+        Values that mean unobserved, and whether all others are data. By default the sky tells.
 
     Returns
     -------
@@ -225,7 +235,7 @@ def gaussian_like(
 
     """
     check_count("`count=`", count, 1)
-    field = as_field(sky, "healpix", mask=mask, nest=nest)
+    field = as_field(sky, "healpix", mask=mask, nest=nest, fill=Fill.of(missing, keep_zeros))
     size = sum(part.itemsize for c in field.channels for part in c.components) * field.grid.shape[0]
     memory.require(count * size, f"drawing {count} skies", "ask for fewer at a time")
     for_fit, *for_draws = np.random.default_rng(seed).spawn(1 + count)
@@ -233,7 +243,14 @@ def gaussian_like(
     return [_as_sky(skies.draw(random)) for random in for_draws]
 
 
-def phase_randomised(sky: SkyMap, *, mask: MaskLike = None, seed: Seed = None) -> SkyMap:
+def phase_randomised(
+    sky: SkyMap,
+    *,
+    mask: MaskLike = None,
+    seed: Seed = None,
+    missing: Missing = None,
+    keep_zeros: bool = False,
+) -> SkyMap:
     """Give a map with the power of the observed part of another, and random phases.
 
     A full sky keeps each of its harmonic amplitudes, and its power beyond the band limit
@@ -248,6 +265,8 @@ def phase_randomised(sky: SkyMap, *, mask: MaskLike = None, seed: Seed = None) -
         Weights, as for `ScatCov`. Pixels of zero weight become missing.
     seed
         Anything that ``numpy.random.default_rng`` takes.
+    missing, keep_zeros
+        As for `gaussian_like`.
 
     Returns
     -------
@@ -262,7 +281,7 @@ def phase_randomised(sky: SkyMap, *, mask: MaskLike = None, seed: Seed = None) -
     1.0
 
     """
-    field = _observed_sky(as_field(sky, "healpix", mask=mask))
+    field = _observed_sky(as_field(sky, "healpix", mask=mask, fill=Fill.of(missing, keep_zeros)))
     random = np.random.default_rng(seed)
     weights = field.scalar.footprint
     if weights.min() < 1:

@@ -113,9 +113,10 @@ def separate(
     scat = checked_descriptor(descriptor)
     if scat.channels != "all":
         raise InputError("a separation chooses its own pairs: give a descriptor without `channels=`")
-    field = as_field(data, scat.geometry, mask=mask, nest=scat.nest, fill=Fill.of(missing, keep_zeros))
+    fill = Fill.of(missing, keep_zeros)
+    field = as_field(data, scat.geometry, mask=mask, nest=scat.nest, fill=fill)
     with one_torch_thread():
-        problem = _problem(field, noise, tracer, scat, random)
+        problem = _problem(field, noise, tracer, fill, scat, random)
         given = [maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps]
         job = SharedJob(*given, regions, steps, seed, mpi=mpi)
         guess = first_guess(problem.data, problem.noise, problem.draw, problem.tracer)
@@ -264,6 +265,7 @@ def _problem(
     field: Field,
     noise: "FieldLike | None",
     tracer: "FieldLike | None",
+    fill: Fill,
     scat: ScatCov,
     random: np.random.Generator,
 ) -> _Problem:
@@ -293,7 +295,7 @@ def _problem(
         data=data.with_values((data.values - level) / unit),
         noise=Maps.under(maps.basis, np.array([*standard.values, *more]), weights),
         draw=draw,
-        tracer=None if tracer is None else _tracer(tracer, field, scat),
+        tracer=None if tracer is None else _tracer(tracer, fill, field, scat),
         level=level if difference else level - mean,
         unit=unit,
     )
@@ -313,9 +315,9 @@ def _realisations(noise: FieldLike, data: Field, scat: ScatCov, weights: Array) 
     return maps
 
 
-def _tracer(tracer: FieldLike, data: Field, scat: ScatCov) -> Maps:
+def _tracer(tracer: FieldLike, fill: Fill, data: Field, scat: ScatCov) -> Maps:
     with about("the tracer"):
-        field = as_field(tracer, scat.geometry, nest=scat.nest)
+        field = as_field(tracer, scat.geometry, nest=scat.nest, fill=fill)
         check_aligned(field.grid.projections, data.grid.projections)
         maps = Maps.of(field.rotated(data.grid.frame) if data.grid.frame else field)
         if len(maps.values) > 1 or field.grid.shape != data.grid.shape:

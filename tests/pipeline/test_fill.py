@@ -16,8 +16,9 @@ from skyscat import InputError, ScatCov, SkyClassifier, SkyMap, Spin2
 from skyscat.cli import main
 from skyscat.errors import Remark
 from skyscat.maps.fill import Fill
+from skyscat.maps.repeats import meanings
 from skyscat.pipeline import as_field
-from skyscat.simulate import gaussian_sky
+from skyscat.simulate import gaussian_like, gaussian_sky, phase_randomised
 
 pytestmark = pytest.mark.filterwarnings("ignore::skyscat.errors.Remark")
 
@@ -65,6 +66,7 @@ FILLED = {
     "dense counts": lambda: (counts(50), ~SEEN, 0),
     "their overdensity": lambda: (counts(50) / 50 - 1, ~SEEN, -1),
     "dead pixels among them": lambda: (counts(50), scattered(0.02), 0),
+    "a negative among counts": lambda: (counts(3), scattered(0.004), -1),
     "dropouts of a smooth field": lambda: (np.exp(gaussian()), scattered(0.25), 0),
     "shear with empty pixels": lambda: (gaussian(slope=0), ~SEEN | scattered(0.2), 0),
     "whole base pixels": lambda: (np.exp(gaussian()), np.arange(PIXELS) < PIXELS // 3, 0),
@@ -78,6 +80,7 @@ DATA = {
     "a rounded field": lambda: np.round(3 * gaussian(slope=4)),
     "an enlarged field": lambda: gaussian()[::16].repeat(16),
     "half precision": lambda: np.exp(gaussian()).astype(np.float16),
+    "the logarithm of counts": lambda: np.log(counts(5) + 0.5),
     "a mask": lambda: 1.0 * SEEN,
     "one source": lambda: np.eye(1, PIXELS)[0],
 }
@@ -137,6 +140,37 @@ def test_padding_along_any_axis_is_missing(geometry, shape, axis):
     assert_array_equal(lost(np.where(gap, 0, values), geometry), gap)
 
 
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_dead_rows_and_columns_alike_are_missing(width):
+    image = np.random.default_rng(0).lognormal(size=(96, 96))
+    image[40 : 40 + width] = 0
+    assert_array_equal(lost(image, "2d"), image == 0)
+    assert_array_equal(lost(image.T, "2d"), image.T == 0)
+
+
+def test_a_marker_among_sparse_counts_is_never_data_and_spares_their_zeros():
+    assert_array_equal(lost(np.where(SEEN, weighted(counts(0.7), scatter=1), -1)), ~SEEN)
+    with pytest.raises(InputError, match="`missing=-1`"):
+        lost(np.where(SEEN, counts(0.1), -1))
+
+
+@pytest.mark.parametrize("level", [0.3, 0.5, 0.7, 0.9])
+def test_a_series_that_is_clipped_once_is_never_taken_for_fill(level):
+    series = np.maximum(np.cos(np.linspace(0, 2 * np.pi, 400)), -level)
+    rim = np.flatnonzero(series == -level)[[0, -1]]
+    series[rim + [-2, 2]] = series[rim + [-1, 1]] - 1e-5  # as noise may have it
+    found = outcome(series, "1d")
+    assert found is None or not found.any()
+
+
+def test_holes_that_each_have_their_own_value_need_a_mask():
+    rng = np.random.default_rng(0)
+    series, painted = rng.normal(size=(2000, 64)), np.arange(64) < 32
+    series[:, painted] = rng.normal(size=(2000, 1))
+    assert outcome(series.ravel(), "1d") is None
+    assert lost(series.ravel(), "1d", mask=np.tile(~painted, 2000)).mean() == 1 / 2
+
+
 def test_short_gaps_far_below_a_light_curve_are_missing():
     flux = 1e4 + np.random.default_rng(0).normal(size=500)
     flux[[7, 100, 101]] = 0
@@ -175,6 +209,27 @@ def test_the_maps_of_a_batch_are_judged_together():
     with pytest.raises(InputError, match=f"fill in one map and like data in another.*{REMEDIES}"):
         SCAT([counts(50) * SEEN, counts(1)])
     assert_array_equal(lost({"dense": counts(50) * SEEN, "sparse": counts(1)}), ~SEEN)
+
+
+def test_a_batch_on_one_footprint_is_judged_once(monkeypatch):
+    calls = []
+    monkeypatch.setattr("skyscat.maps.fill.meanings", lambda *given: calls.append(0) or meanings(*given))
+    maps = np.array([gaussian(seed) * SEEN for seed in range(4)])
+    assert_array_equal(lost(maps), maps == 0)
+    assert len(calls) == 1
+
+
+def test_maps_that_are_each_filled_with_their_mean_make_one_remark():
+    maps = [np.where(SEEN, sky, sky[SEEN].mean()) for sky in map(gaussian, range(5))]
+    with pytest.warns(Remark, match="and 2 more was taken as fill") as remarks:
+        assert_array_equal(lost(maps), [~SEEN] * 5)
+    assert len(remarks) == 1
+
+
+def test_twins_take_the_remedies_that_their_refusal_names():
+    sky = SkyMap(counts(2) * SEEN, nest=True)
+    assert gaussian_like(sky, keep_zeros=True)[0].values.mean() == pytest.approx(sky.values.mean(), rel=0.05)
+    assert_array_equal(np.isnan(phase_randomised(sky, missing=0).values), sky.values == 0)
 
 
 def test_a_transformer_keeps_what_it_learnt():
