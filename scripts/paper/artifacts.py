@@ -34,10 +34,11 @@ def main(arguments: list[str] | None = None) -> None:
 
     # Unfitted, they give NaN for a scale that the gaps leave no room for, and the LDA leaves it out.
     descriptors = experiment.descriptors("WST", "ScatCov")
+    transforms = {name: functools.partial(d.transform, keep_zeros=True) for name, d in descriptors.items()}
     for kind in ARTIFACTS:
         scores = [
-            experiment.score(f"{kind}, {name}", experiment.each(functools.partial(spoilt, kind), d.transform))
-            for name, d in descriptors.items()
+            experiment.score(f"{kind}, {name}", experiment.each(functools.partial(spoilt, kind), transform))
+            for name, transform in transforms.items()
         ]
         pictures.append(image_panel(spoilt(kind, experiment.example)[0], kind))
         matrices.append(confusion_panel(scores[0]))

@@ -27,9 +27,7 @@ _FADES = 0.75
 _RIM_SCATTER = 1.5  # of the logarithm of such a ratio along one line, in white noise
 _RISING = 0.65  # of the lines; at a cut it is a half, to within 0.04
 _STEEP = 0.25  # the first over the last, even on few lines. A cut through noise gives less on one in six
-_MARKERS = (
-    8  # more than a survey has. Beyond them, each patch has a value of its own, and only a mask will do
-)
+_MARKERS = 8  # more than a survey has. Beyond them, each patch has a value of its own
 
 
 class Meaning(enum.StrEnum):
@@ -91,6 +89,7 @@ class _Repeat:
         # The least and the greatest of the other values, with those next to this one.
         self.bounds = np.array([side[end] for side in self.sides if len(side) for end in (0, -1)], float)
         self.gap = float(abs(self.bounds - value).min(initial=np.inf))  # to the nearest other value
+        self.is_apart = bool(len(self.bounds)) and self.gap > np.ptp(self.bounds)
 
     def _span(self, level: float) -> tuple[int, int]:
         return int(self.ordered.searchsorted(level)), int(self.ordered.searchsorted(level, "right"))
@@ -99,7 +98,9 @@ class _Repeat:
         """Apply the rule. None means that the value is too rare to matter."""
         if self.count < 2 or len(set(self.bounds)) < 2:  # or no field would be left
             return None
-        if self.gap > np.ptp(self.bounds):  # it lies far from all others
+        if self.is_peak:
+            return None
+        if self.is_apart:
             return Meaning.FILL if self.share <= 1 / 2 else Meaning.UNCLEAR  # a few sources of like flux
         if self.is_inside and self.count <= self.nearest_count:  # one level of a rounded field
             return None
@@ -111,6 +112,20 @@ class _Repeat:
             # A mean over no galaxies is fill, and a sum over none is data. If they are rare, either will do.
             return Meaning.UNCLEAR if self.share else Meaning.FILL
         return Meaning.SCATTERED if self.share else None
+
+    @property
+    def is_peak(self) -> bool:
+        """Whether the value continues the field's range, as where it was clipped, or tops a bright source.
+
+        Counts and their overdensity end at 0 and -1, where a partly covered edge would pass for that.
+        """
+        if self.is_inside or self.value in (0, -1) or self.nearest_count > _PILED or not len(self.lines):
+            return False
+        others, rim = max(self.sides, key=len), np.median(abs(self.lines[:, 0]))
+        leans = rim < abs(others[[len(others) // 4, -len(others) // 4]] - self.value).min()  # past a quartile
+        if self.is_apart:
+            return bool(leans and self.count <= _PILED)
+        return bool(self.gap < _STEEP * rim and (leans or not self.has_regions))
 
     def _meaning_of_regions(self) -> Meaning:
         if not len(self.lines):

@@ -143,17 +143,22 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
         """Do `fit` and `transform` in one pass."""
         return self._filled(self._fitted(X, mask, Fill.of(missing, keep_zeros)), X)
 
-    def transform(self, X: FieldLike, *, mask: MaskLike = None) -> Array:
+    def transform(
+        self, X: FieldLike, *, mask: MaskLike = None, missing: Missing = None, keep_zeros: bool = False
+    ) -> Array:
         """Give ``[..., feature]``: real features, free of units and zero level.
 
-        One that cannot be measured is its mean in `fit`, or NaN if there was no fit.
+        One that cannot be measured is its mean in `fit`, or NaN if there was no fit. What is said here of
+        the fill replaces what `fit` knew.
         """
+        stated = Fill.of(missing, keep_zeros)
         if not self.__sklearn_is_fitted__():
-            found = self._columns(X, mask, UNSTATED, {})
+            found = self._columns(X, mask, stated, {})
             return self._as_output(found.values, lambda: np.array(found.table.names, object), X)
         if mask is None and self._masked_one_by_one:
             raise InputError("fit had a mask for each field, so transform needs masks too: give `mask=`")
-        found = self._columns(X, self._mask if mask is None else mask, self._fill, self.units_)
+        fill = self._fill if stated == UNSTATED else stated
+        found = self._columns(X, self._mask if mask is None else mask, fill, self.units_)
         if found.grid.nside != self.grid_.nside or found.table.names != self.table_.names:
             sizes = f"fit had {self.grid_.size}, and these fields have {found.grid.size}"
             raise InputError(f"the features cannot be compared: {sizes}")

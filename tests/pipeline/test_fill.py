@@ -292,3 +292,18 @@ def test_real_maps(data):
         SCAT(skyscat.read_map(data / "sky/wise_galaxy_counts.fits"))
     shear = fits.getdata(data / "planar/ktng_cosmos_e360.fits")[..., 0]
     assert_array_equal(lost(shear, "2d"), shear == 0)
+
+
+def test_clipped_peaks_are_data_in_every_one_of_many_images():
+    shapes = np.random.default_rng(0).uniform((1, 0.2), (5, 3), (600, 2))
+    images = [
+        skyscat.simulate.lognormal_image(48, beta=beta, sigma=sigma, seed=i)
+        for i, (beta, sigma) in enumerate(shapes)
+    ]
+    with warnings.catch_warnings(action="error"):
+        assert not lost(np.array(images), "2d").any()
+
+
+def test_a_bright_source_that_resampling_doubled_is_data():
+    image = 1e3 / (0.1 + np.hypot(*np.indices((32, 32)) - 9)) ** 2 + np.random.default_rng(0).random((32, 32))
+    assert not lost(image.repeat(2, axis=0), "2d").any()

@@ -21,7 +21,7 @@ def responses(nside, wavelet="sharp", size=3, scales=None, cells=None):
     """Give ``[l, ...]``: the mean S2 of skies with C_l = 1 at one l, as a sum over its harmonics."""
     scat = ScatCov(nest=True, wavelet=wavelet, kernel_size=size, scales=scales)
     ell = np.arange(1, 3 * nside)
-    powers = scat(np.concatenate([harmonics(nside, l) for l in ell]), cells=cells).S2
+    powers = scat(np.concatenate([harmonics(nside, l) for l in ell]), cells=cells, keep_zeros=True).S2
     return np.add.reduceat(np.nan_to_num(powers), ell**2 - 1)  # a symmetric harmonic may have no power
 
 
