@@ -231,7 +231,7 @@ class _Repeat:
             return True
         rows = (np.moveaxis(self.holds, axis, 0) for axis in range(self.holds.ndim))
         follows = (np.count_nonzero(each[1:] & each[:-1]) / self.count for each in rows)
-        return self.is_piled and max(follows) > max(1 / 3, _CLUMPED * self.overall_share)
+        return bool(self.is_piled and max(follows) > max(1 / 3, _CLUMPED * self.overall_share))
 
     @functools.cached_property
     def lines(self) -> Array:
