@@ -9,17 +9,17 @@ import numpy as np
 
 from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError, about
+from skyscat.learn.apparent import apparent_instrument, in_words
 from skyscat.learn.calibration import Classification
-from skyscat.learn.measuring import Sampler, Samples, original_nside
+from skyscat.learn.measuring import Sampler, original_nside
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
 from skyscat.learn.nuisances import Instrument
+from skyscat.learn.places import offsets_at
 from skyscat.learn.regression import Regression
-from skyscat.learn.shifts import Apparent, Response
-from skyscat.learn.table import latitude_bands
+from skyscat.learn.shifts import Response
 from skyscat.learn.verdicts import UNLIKE
 from skyscat.maps.fields import Field
-from skyscat.maps.grid import Grid
 from skyscat.pipeline import MapFile, Reading, Survey
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.work.digests import digest
@@ -65,10 +65,6 @@ class NewMap:
             return field
 
 
-def _rounded(amount: float) -> str:
-    return f"{amount:.0f}" if amount >= 10 else f"{amount:.2g}"
-
-
 @dataclass(frozen=True, eq=False)
 class Judging:
     """The task of judging one map, by what a `SkyModel` has learnt. `model_key` gives a digest of that."""
@@ -92,13 +88,13 @@ class Judging:
         field, cells = self.map.read(self.sampler), self.sampler.cells
         with about(self.map.name):
             samples = self.sampler.samples(field, self.sampler.sky_of(field))
-        features = samples.features[:, self.columns] - self.offsets[latitude_bands(cells, samples.cells)]
+        features = samples.features[:, self.columns] - offsets_at(self.offsets, cells, samples.cells)
         samples = samples._replace(features=features)
 
         verdict = self.model.judge(features, samples.exposure)
         if not cells and np.isnan(verdict.distance).any():
             raise InputError(f"{self.map.name}: has too little sky, or no power, at every scale of the model")
-        apparent = self._apparent(field, samples)
+        apparent = apparent_instrument(field, samples, self.sampler, self.instrument, self.response)
         novelty, of_map, excess = self.novelty.assess(self.model, verdict, samples, apparent)
         if excess > 1:
             verdict = self.model.judge(features, samples.exposure, excess)
@@ -110,7 +106,7 @@ class Judging:
         of_cells = verdict._asdict() | {"novelty": novelty, "sky": samples.sky, "cells": samples.cells}
         of_the_map = {
             "outside": unlike and any(found.outside for found in apparent.nuisances.values()),
-            "instrument": self._in_words(apparent, field.grid, unlike=unlike),
+            "instrument": in_words(apparent, self.instrument, field.grid, unlike=unlike),
             "features": samples.mean,
             "nside": original_nside(self.map.observation),
             "frame": field.grid.frame or "",
@@ -119,23 +115,3 @@ class Judging:
             found = apparent.nuisances.get(nuisance.name)
             of_the_map[nuisance.name] = found.amount * nuisance.size(field.grid) if found else np.nan
         return {name: np.asarray(value) for name, value in (of_the_map | of_cells).items()}
-
-    def _apparent(self, field: Field, samples: Samples) -> Apparent:
-        """Read the instrument, in the terms of the first channel."""
-        if not self.response or not (deviation := self.sampler.deviations(field)[0]):
-            return Apparent({})
-        tolerated = [n.tolerated(field.channels[0], field.grid, deviation) for n in self.instrument.nuisances]
-        return self.response.read(samples.mean, samples.mean_exposure, deviation, tolerated, self.instrument)
-
-    def _in_words(self, apparent: Apparent, grid: Grid, *, unlike: bool) -> str:
-        """Name the nuisances that are notable or, of a map that is `unlike`, only those not allowed."""
-        phrases = []
-        for nuisance in self.instrument.nuisances:
-            found, size = apparent.nuisances.get(nuisance.name), nuisance.size(grid)
-            if found and (found.outside if unlike else found.notable):
-                amount, low, high = (_rounded(size * each) for each in (found.amount, found.low, found.high))
-                phrase = nuisance.phrase.format(amount=amount, unit=nuisance.unit(grid))
-                phrases.append(f"{phrase} (the model allows {low} to {high})" if unlike else phrase)
-        if not phrases:
-            return ""
-        return f"it appears to have {' and '.join(phrases)}, on top of the simulations' own"

@@ -15,7 +15,8 @@ from skyscat.errors import InputError, about
 from skyscat.learn.dataset import finite_mean
 from skyscat.learn.deviations import deviation_of, robust_deviation_of
 from skyscat.learn.nuisances import NUISANCES, Instrument
-from skyscat.learn.shifts import CUT, PLAIN, WIDE, Alteration
+from skyscat.learn.seams import with_seam
+from skyscat.learn.shifts import CUT, PLAIN, SEAM, WIDE, Alteration
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
 from skyscat.pipeline import Observation, Treatment
@@ -215,10 +216,15 @@ class TrainingMap:
                 own = (each for each in self.alterations if each.turn % instrument.copies == index)
                 for alteration in own:
                     random = np.random.default_rng([seed, 2, *alteration.kind.encode(), alteration.turn])
-                    changed, new_amounts = self._altered(alteration, copy, amounts, random)
+                    if alteration.kind == SEAM:
+                        changed, is_crossed = with_seam(copy, sampler.count, random)
+                        new_amounts, own_sky = amounts, sky * is_crossed
+                    else:
+                        changed, new_amounts = self._altered(alteration, copy, amounts, random)
+                        own_sky = sky
                     gain = _gain_of_cut(changed, copy) if alteration.kind == CUT else 1.0
                     if gain:
-                        features = sampler.samples(changed, sky).features
+                        features = sampler.samples(changed, own_sky).features
                         levels = self._levels(changed, new_amounts)
                         made.append(MeasuredCopy(alteration.kind, index, features, levels, gain))
         deviations = [deviation_of(channel, copy.grid) for channel in copy.channels]

@@ -205,6 +205,10 @@ class SkyModel(Estimator, Generic[Learnt]):
         parameters = self.get_params(deep=False) | {"min_scale": self.min_scale_on(self.grid_)}
         return storage.model_contents(self.CONTENT, parameters, vars(self), own)
 
+    def _alterations(self, grid: Grid) -> list[str]:
+        """Name the kinds of alteration that some training maps get."""
+        return [*TOLERATED, WIDE, CUT] if grid.nside and not self.cells else [*TOLERATED, WIDE]
+
     def _training_survey(self, maps: Any, mask: Any, masks: Any, reading: Reading | None) -> Survey:
         if not 0 < self.min_sky <= 1 or not 0 <= (in_unit(self.min_scale, None) or 0) < math.inf:
             raise InputError("min_sky must be above 0 and at most 1, and min_scale must be zero or more")
@@ -261,7 +265,7 @@ class SkyModel(Estimator, Generic[Learnt]):
             survey = survey.in_units(first.units)
 
         sampler = Sampler(descriptor, first.spins, self.cells, self.min_sky, self.map_transform)
-        kinds = [*TOLERATED, WIDE, CUT] if grid.nside and not self.cells else [*TOLERATED, WIDE]
+        kinds = self._alterations(grid)
         width = len(features.names)
         with tabulated(survey, sampler, instrument, strata, width, runner, world, kinds) as whole:
             fill = survey.fill.knowing(found for record in whole.records for found in record.get("fill", ()))

@@ -27,7 +27,8 @@ TOLERATED = tuple(nuisance.name for nuisance in NUISANCES)
 WIDE = "wide"  # replaces the instrument by any that a model should read
 CUT = "cut"  # hides two thirds of the sky
 TRIAL = "trial"  # adds an instrument to score a model under
-_KINDS = (*TOLERATED, WIDE, CUT, TRIAL)
+SEAM = "seam"  # puts an edge through some cells
+_KINDS = (*TOLERATED, WIDE, CUT, TRIAL, SEAM)
 
 # These counts keep the further measuring under a third, from a hundred maps up.
 _SHARE, _LEAST, _MOST = 0.05, 2, 64  # of the maps, for each nuisance and for the cuts
@@ -94,6 +95,7 @@ def deal(kinds: Sequence[str], strata: Array, instrument: Instrument) -> dict[in
     counts[WIDE] = 0 if instrument.exact and not instrument.ranged else round(np.interp(maps, *_WIDE_COUNTS))
     counts[CUT] = few if few >= LEAST_CUTS else 0
     counts[TRIAL] = maps
+    counts[SEAM] = int(np.clip(round(_SHARE * maps), _LEAST, _MOST))
     order, dealt = np.argsort(strata, kind="stable"), defaultdict(list)
     for kind in kinds:
         start = (_KINDS.index(kind) + 0.5) / len(_KINDS)  # so that no map gets them all

@@ -1,8 +1,7 @@
 """The table of a training's features, in which nothing but the sky tells the labels apart.
 
-Two other things could. Masks that vary with the labels are shared among the maps. And HEALPix
-pixels change shape towards the poles, which moves some features of a cell by up to a tenth:
-between two close classes, that would tilt the polar cells towards one of them, so it is subtracted.
+Two other things could. Masks that vary with the labels are shared among the maps, and what a cell's place
+on the grid does to its features is subtracted.
 """
 
 import dataclasses
@@ -25,31 +24,20 @@ from skyscat.learn.dataset import COMMON, GOLDEN, Block, Dataset, Spool, finite_
 from skyscat.learn.folds import Strata
 from skyscat.learn.measuring import Sampler, TrainingMap, batching
 from skyscat.learn.nuisances import Instrument
-from skyscat.learn.shifts import CUT, LEAST_CUTS, PLAIN, TOLERATED, TRIAL, WIDE, Response, deal
+from skyscat.learn.places import Departures, offsets_at
+from skyscat.learn.shifts import CUT, LEAST_CUTS, PLAIN, SEAM, TOLERATED, TRIAL, WIDE, Response, deal
 from skyscat.pipeline import Survey
 from skyscat.results.features import FeatureTable
-from skyscat.sphere import healpix
 from skyscat.work import Runner
 from skyscat.work.ranks import World
 
 _SIGNIFICANCE = 0.01  # of a difference between the masks of the strata
-_BAND_EDGES = (0.6, 0.85)  # in |z|: the equatorial belt, the rim of the polar caps, and their centres
-_BANDS = len(_BAND_EDGES) + 1
-_MOST_OFFSET = 0.15  # the grid does up to 0.12, to S4 of white skies; a larger trend is the skies' own
-_PRIOR_CELLS = 100  # with fewer cells in a band, a measured offset is mostly noise
 _MOST_MEANS = 1000  # maps whose mean cell every rank keeps
 
 _VARIANCE = 0.7  # of a tolerated shift, over its square at the nominal amount: that is then 1.2 deviations
 _WIDE_VARIANCE = 15  # times that, for four times the shift, is added to what the few wide alterations show
 _UNFORESEEN = 0.02  # of each feature's tolerated variance, for beams and noise of other shapes
 _CUT_SHRINKAGE = 0.4  # towards the diagonal; about Ledoit and Wolf's for so few samples
-
-
-def latitude_bands(cells: int | None, numbers: Array) -> Array:
-    """Give the band of some cells. A whole map is one row, in band 0."""
-    if not cells:
-        return np.zeros(len(numbers), int)
-    return np.digitize(abs(healpix.vectors(cells, numbers)[:, 2]), _BAND_EDGES)
 
 
 class Maps(NamedTuple):
@@ -110,7 +98,7 @@ class Table:
     columns
         The positions of the features in use. At first they are all that every stratum has.
     offsets
-        ``[band, column]``: what is subtracted at each latitude.
+        ``[place, column]``: what is subtracted from the cells of each place on the grid.
     evened
         Whether each map was seen through the masks of other strata too.
 
@@ -163,8 +151,8 @@ class Table:
 
         def blocks() -> Iterator[Block]:
             for number, exposure, features in self.spools[kind]:
-                band = latitude_bands(sampler.cells, number // copies % sampler.count)
-                yield Block(number, exposure, features[:, self.columns] - self.offsets[band])
+                offsets = offsets_at(self.offsets, sampler.cells, number // copies % sampler.count)
+                yield Block(number, exposure, features[:, self.columns] - offsets)
 
         parts = len(labels) // len(self.strata.number)
         used = np.isin(np.arange(len(labels)) // parts, self.maps.position)
@@ -194,6 +182,11 @@ class Table:
             return None
         shifts = (self.means.shift[self.means.kind == kind] for kind in TOLERATED)
         return Tolerance(_tolerated([_mean_square([own], len(self.columns), World())[0] for own in shifts]))
+
+    def seam(self) -> Array | None:
+        """Give the covariance of the shifts of cells that a seam crosses, or None if there was none."""
+        mean_square, counts = self._mean_square(SEAM)
+        return mean_square if counts.any() else None
 
     def response(self) -> Response | None:
         """Give the trend of the shifts, if some maps were measured through another instrument."""
@@ -248,7 +241,7 @@ def tabulated(
         maps: list[Maps] = []
         means: list[Means] = []
         rows, finite = np.zeros(len(strata.names)), np.zeros((len(strata.names), width))
-        totals, counts = np.zeros((2, _BANDS, width))
+        departures = Departures(sampler.cells, width)
         share_kept = _MOST_MEANS / (len(survey) * min(instrument.copies, 2))
 
         def take(position: int, result: Arrays) -> None:
@@ -264,7 +257,7 @@ def tabulated(
             for values in copies[:, seen]:
                 rows[strata.number[position]] += len(values)
                 finite[strata.number[position]] += np.isfinite(values).sum(axis=0)
-                _add_departures(values, latitude_bands(sampler.cells, cells), totals, counts)
+                departures.add(values, cells)
             maps.append(Maps(np.array([position]), *(result[name][None] for name in Maps._fields[1:])))
             if position in alterations or position * GOLDEN % 1 < share_kept:
                 means.append(_means(position, result, shifts, len(copies)))
@@ -272,7 +265,7 @@ def tabulated(
         together = batching(sampler, instrument, math.prod(survey.shape or ()))
         runner.each(world, len(survey), task_at, take, together)
         columns = _common_columns(world.sum(rows), world.sum(finite), strata, sampler.cells)
-        offsets = (world.sum(totals) / (world.sum(counts) + _PRIOR_CELLS)).clip(-_MOST_OFFSET, _MOST_OFFSET)
+        offsets = departures.offsets(world)
         known = gathered(maps, Maps, world), gathered(means, Means, world).of_columns(columns)
         return Table(sampler, instrument, strata, world, spools, *known, columns, offsets[:, columns], evened)
 
@@ -293,17 +286,6 @@ def _means(position: int, result: Arrays, shifts: Array, copies: int) -> Means:
     positions, exposure, amplitude = (np.array([value] * kept.sum()) for value in shared)
     features, shift = (finite_mean(array[kept].swapaxes(0, 1)) for array in (result["features"], shifts))
     return Means(positions, kind[kept], exposure, result["levels"][kept], amplitude, features, shift)
-
-
-def _add_departures(features: Array, bands: Array, totals: Array, counts: Array) -> None:
-    """Add the departures of one map's cells from their own mean to the sums ``[band, feature]``.
-
-    No label is involved, so nothing about a held-out map's class can reach a model this way.
-    """
-    finite = np.isfinite(features)
-    member = (bands == np.arange(_BANDS)[:, None]).astype(float)
-    totals += member @ np.where(finite, features - finite_mean(features), 0)
-    counts += member @ finite
 
 
 def _common_columns(rows: Array, finite: Array, strata: Strata, cells: int | None) -> Array:
