@@ -36,6 +36,7 @@ _MOST_MEANS = 1000  # maps whose mean cell every rank keeps
 
 _VARIANCE = 0.7  # of a tolerated shift, over its square at the nominal amount: that is then 1.2 deviations
 _WIDE_VARIANCE = 15  # times that, for four times the shift, is added to what the few wide alterations show
+_OF_CELLS = 0.3  # of that variance, for one cell: the mean cell shows an instrument, and widens the verdict
 _UNFORESEEN = 0.02  # of each feature's tolerated variance, for beams and noise of other shapes
 _CUT_SHRINKAGE = 0.4  # towards the diagonal; about Ledoit and Wolf's for so few samples
 
@@ -167,6 +168,8 @@ class Table:
             return None
         instrument = _tolerated([self._mean_square(kind)[0] for kind in TOLERATED])
         wide = self._mean_square(WIDE)[0] + _WIDE_VARIANCE * instrument
+        if self.sampler.cells:
+            instrument = _OF_CELLS * instrument
         cut, counts = self._mean_square(CUT)
         measured = counts >= LEAST_CUTS / 2  # a feature may fit into only one of the two cuts
         if not measured.any():
