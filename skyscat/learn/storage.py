@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents, stamp
+from skyscat.learn import masks
 from skyscat.learn.calibration import Classification, HeldOut, Tolerance
 from skyscat.learn.discriminant import Discriminant
 from skyscat.learn.migrations import OldNovelty
@@ -105,10 +105,7 @@ def model_contents(
         variables["noise"] = ("noise_z", "noise_y", "noise_x")[-noise.depth.ndim :], noise.depth * noise.low
         if noise.pixels is not None:
             variables["noise_pixel"] = ("noise_x",), noise.pixels, {}, {"zlib": True}
-    if learnt["mask_"] is not None:
-        variables["mask"] = _mask_variable(learnt["mask_"])
-    if (pixels := getattr(learnt["mask_"], "pixels", None)) is not None:
-        variables["mask_pixel"] = ("pixel",), pixels, {}, {"zlib": True}
+    variables |= masks.variables_of(learnt)
     if isinstance(learnt["response_"], Response):
         variables |= _variables(learnt["response_"], _RESPONSE, "response_")
     variables |= _novelty_variables(learnt["novelty_"])
@@ -154,7 +151,7 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
         "offsets_": dataset["grid_offset"].to_numpy(),
         "novelty_": novelty,
         "response_": response,
-        "mask_": _mask_from(dataset) if "mask" in dataset else None,
+        **masks.learnt_from(dataset),
         "evened_": bool(stored["evened"]),
         "inputs_": inputs,
     }
@@ -212,23 +209,6 @@ def _descriptor_from(stored: dict[Any, Any]) -> tuple[Descriptor[Any], Grid]:
     if "scales" in stored:
         descriptor.set_params(scales=int(stored["scales"]))
     return descriptor if descriptor.geometry == grid.geometry else WRAPPERS[grid.geometry](descriptor), grid
-
-
-def _mask_variable(mask: SkyMap | Array) -> tuple[object, ...]:
-    """Lay out the mask that a model's maps shared."""
-    if not isinstance(mask, SkyMap):
-        return ("z", "y", "x")[-mask.ndim :], mask.astype(float), {}, {"zlib": True}
-    grid = {"ordering": "NESTED", "frame": mask.frame or "unknown", "nside": mask.nside}
-    return ("pixel",), mask.listed, grid, {"zlib": True}
-
-
-def _mask_from(dataset: "xr.Dataset") -> SkyMap | Array:
-    values, attributes = dataset["mask"].to_numpy(), dataset["mask"].attrs
-    if not (frame := attributes.get("frame")):
-        return values
-    pixels = dataset["mask_pixel"].to_numpy() if "mask_pixel" in dataset else None
-    frame = None if frame == "unknown" else frame
-    return SkyMap(values, nest=True, frame=frame, pixels=pixels, nside=attributes.get("nside"))
 
 
 def classification_contents(model: Classification) -> Contents:
