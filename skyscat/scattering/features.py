@@ -120,11 +120,6 @@ def _contrast(field: Field) -> Array:
     return np.asarray(np.log(moments.deviation / moments.mean))
 
 
-def _has_texture(settings: Settings) -> bool:
-    """Tell whole maps and images from series, and from cells, whose texture would betray their place."""
-    return settings.geometry != "1d" and not settings.cells
-
-
 @functools.lru_cache(maxsize=8)
 def feature_table(settings: Settings, *, contrast: bool = False, amplitude: bool = False) -> FeatureTable:
     """Describe the columns of `invariant_features`.
@@ -132,7 +127,7 @@ def feature_table(settings: Settings, *, contrast: bool = False, amplitude: bool
     Those of the pixels count as the finest scale's, since resampling changes them most.
     """
     rows = _rows(_own_families(settings.scales, settings.orientations, amplitude))
-    if _has_texture(settings):
+    if settings.geometry != "1d":
         rows += [Feature(name, "texture") for name in texture.NAMES]
     if not settings.cells:
         rows.append(Feature("contrast", "contrast", quadratic=True, spare=not contrast))
@@ -155,13 +150,12 @@ def invariant_features(
     """
     settings = c.settings
     features = _evaluated(c, _own_families(settings.scales, settings.orientations, amplitude))
-    if settings.cells:
-        return features
-    textures = len(texture.NAMES) if _has_texture(settings) else 0
-    of_pixels = np.full((*c.batch_shape, textures + 1), np.nan)
+    textures = len(texture.NAMES) if settings.geometry != "1d" else 0
+    of_pixels = np.full((*features.shape[:-1], textures + (not settings.cells)), np.nan)
     with np.errstate(divide="ignore", invalid="ignore"):
         if field and textures:
-            of_pixels[..., :textures] = texture.texture_features(field)
+            numbers = settings.cell_numbers if settings.cells else None
+            of_pixels[..., :textures] = texture.texture_features(field, numbers, settings.cells)
         if field and contrast:
             of_pixels[..., textures] = _contrast(field)
     usable = np.isfinite(of_pixels) & _has_enough_sky(c)[..., :1]

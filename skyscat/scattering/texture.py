@@ -2,40 +2,30 @@
 
 A quadratic is fitted to each pixel's differences from its eight neighbours. The sizes of its slope,
 of its curvature and of what it leaves do not depend on the direction of the axes, nor do five
-bounded ratios of its terms. The features are moments of these over the pixels. They tell smooth
-waves from shocks, and ridges from peaks.
+bounded ratios of its terms. The features are moments of these over the pixels of a map, or of
+each cell. They tell smooth waves from shocks, and ridges from peaks.
 """
 
-import functools
 import itertools
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.maps.fields import Field
 from skyscat.scattering import summary
-from skyscat.scattering.geometry.footprint import PixelList
 from skyscat.scattering.kernels.lanes import LANES, load, select, split, sqrt, store, total, zeros
 from skyscat.scattering.kernels.moments import usable
 from skyscat.scattering.kernels.runtime import frozen, jobs, run, summing_kernel
-from skyscat.sphere import healpix
+from skyscat.scattering.sites import Sites, sites_of
 
 SIZES = ("gradient", "curvature", "residual")
 RATIOS = ("bowl", "along", "bend", "rough", "strong")
 LEAST_SITES = 64  # about as many as there are features
+LEAST_CELL_SITES = 32  # half of a cell 8 pixels wide, so that one on a corner or under a mask has enough
 
-_SITES_NSIDE = 32  # a finer map is read at the four central pixels of each pixel of this nside
-_ENOUGH_SITES = 3072  # a footprint that would have fewer is read more closely
-_AMPLE_SKY = 0.25  # the usual sites serve a sixteenth of the sky, and a sample shows a quarter beyond doubt
-_SITES_SIDE = 256  # a larger image is read on this many rows and columns
-_RING = np.array([(0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1), (-1, 0), (-1, 1)])
-_BLOCK = 256  # sites whose terms are held at once, in the processor's cache
-_VECTORS = _BLOCK // LANES
 _SOFTENING = 1e-4  # of the usual gradient: keeps rounding from giving a flat patch a shape
 _SINGLE_GRADIENTS = (1e-7, 1e7)  # typical ones, whose cubes float32 holds even when they are softened
-_ON_A_MIRROR = 1e-12  # the rounding of a unit vector
 # What is kept of each site: G, H, R, L, g D g, sqrt H and its weight. The first three are the `SIZES`.
 _TERMS, _KINDS = 7, len(SIZES)
 _G, _H, _R, _L, _ALONG, _ROOT_H, _WEIGHT = range(_TERMS)
@@ -53,206 +43,81 @@ NAMES = (
 )
 
 
-class _Sites(NamedTuple):
-    """The places at which a quadratic is fitted, in blocks of vectors with a site in each lane.
-
-    `pixels` is ``[block, copy, vector, 9, lane]``: each site's own pixel, then its neighbours. `fits` is
-    ``[block, vector, neighbour, term, lane]``, or one block that serves for all. Copies share their fits.
-    `single_fits` are the same in float32.
-    """
-
-    pixels: Array
-    fits: Array
-    single_fits: Array
-
-    @classmethod
-    def of(cls, pixels: Array, fits: Array) -> "_Sites":
-        """Lay out ``[copy, site, 9]`` and ``[site, term, neighbour]``.
-
-        The last block is filled with sites whose pixels are all the same, and those do not count.
-        """
-        copies, count, _ = pixels.shape
-        blocks = math.ceil(count / _BLOCK)
-        padded = np.pad(pixels, [(0, 0), (0, blocks * _BLOCK - count), (0, 0)])
-        pixels = padded.reshape(copies, blocks, _VECTORS, LANES, 9).transpose(1, 0, 2, 4, 3)
-        fits = np.resize(fits, (math.ceil(len(fits) / _BLOCK), _VECTORS, LANES, 8, 8)).swapaxes(2, 4)
-        pixels = np.ascontiguousarray(pixels, np.uint32)
-        return cls(pixels, np.ascontiguousarray(fits), np.ascontiguousarray(fits, np.float32))
-
-
-def _fits(u: Array, v: Array) -> Array:
-    """Give ``[..., term, neighbour]``, for neighbours at (u, v), weighted by 1 / distance^2.
-
-    The terms are the gradient (2), half the Hessian's trace, its traceless part (2), and the
-    residual in an orthonormal basis (3).
-    """
-    weights = 1 / (u * u + v * v)
-    design = np.stack([u, v, (u * u + v * v) / 2, (u * u - v * v) / 2, u * v], axis=-1) * weights[..., None]
-    basis, triangle = np.linalg.qr(design, mode="complete")
-    rows = basis.swapaxes(-1, -2).copy()
-    rows[..., :5, :] = np.linalg.solve(triangle[..., :5, :], rows[..., :5, :])
-    return np.asarray(rows * weights[..., None, :])
-
-
-def _site_pixels(nside: int, parents: Array, parents_nside: int) -> Array:
-    """Give ``[site, 9]``: the four central NESTED pixels of some coarser `parents`, and their neighbours."""
-    centres = parents
-    if nside > parents_nside:
-        quarter = (nside // parents_nside) ** 2 // 4
-        inner = np.arange(4) * quarter + np.arange(4)[::-1] * (quarter - 1) // 3
-        centres = (parents[:, None] * 4 * quarter + inner).ravel()
-    pixels = np.c_[centres, healpix.neighbours(nside, centres)]
-    return pixels[(pixels >= 0).all(axis=1)]
-
-
-def _sphere_fits(nside: int, pixels: Array) -> Array:
-    points = healpix.vectors(nside, pixels)
-    east = np.cross([0, 0, 1], points[:, 0])
-    east /= np.linalg.norm(east, axis=1, keepdims=True)
-    u, v = (
-        np.einsum("snx,sx->sn", points[:, 1:], axis) / healpix.resolution(nside)
-        for axis in (east, np.cross(points[:, 0], east))
-    )
-    return _fits(u, v)
-
-
-@functools.lru_cache(maxsize=2)
-def _sphere_sites(nside: int, nest: bool) -> _Sites:
-    """Give sites all over the sphere: a sixteenth of it and its mirror images, which share their fits."""
-    coarse = min(nside, _SITES_NSIDE)
-    pixels = _site_pixels(nside, np.arange(healpix.count(coarse)), coarse)
-    x, y, z = healpix.vectors(nside, pixels[:, 0]).T
-    wedge = pixels[np.min([y, x - y, z], axis=0) > -_ON_A_MIRROR]
-    points = healpix.vectors(nside, wedge)
-    mirrored = [
-        healpix.containing(nside, points[..., axes] * signs)
-        for axes in ((0, 1, 2), (1, 0, 2))
-        for signs in itertools.product((1, -1), repeat=3)
-    ]
-    pixels = np.concatenate(mirrored)
-    repeated = np.ones(len(pixels), bool)  # a site on a mirror is its own image
-    repeated[np.unique(pixels[:, 0], return_index=True)[1]] = False
-    pixels[repeated] = 0
-    pixels = pixels if nest else healpix.nest_to_ring(nside, pixels)
-    return _Sites.of(pixels.reshape(len(mirrored), -1, 9), _sphere_fits(nside, wedge))
-
-
-@functools.lru_cache(maxsize=2)
-def _footprint_sites(seen: PixelList, nest: bool, partial: bool) -> _Sites:
-    """Give `_ENOUGH_SITES` among some NESTED pixels. Those of a `partial` sky are positions among them."""
-    nside = seen.nside
-    coarse = min(nside, _SITES_NSIDE)
-    while 2 * coarse < nside and 4 * len(seen) * (coarse / nside) ** 2 < _ENOUGH_SITES:
-        coarse *= 2
-    pixels = _site_pixels(nside, seen.parents(coarse), coarse)
-    pixels = pixels[(seen.index(pixels) >= 0).all(axis=1)]
-    places = seen.index(pixels) if partial else pixels if nest else healpix.nest_to_ring(nside, pixels)
-    return _Sites.of(places[None], _sphere_fits(nside, pixels))
-
-
-def _sites_of(field: Field) -> _Sites:
-    """Choose the sites of one map under its weights."""
-    nside, nest, listed = field.grid.nside, field.grid.nest, field.grid.pixels
-    if nside is None:
-        return _image_sites(*field.grid.shape)
-    if listed is None and (nside <= 2 * _SITES_NSIDE or _sampled_sky(field) > _AMPLE_SKY):
-        return _sphere_sites(nside, nest)
-    places = summary.observed_pixels(field)
-    if listed is None:
-        pixels = places if nest else np.sort(healpix.ring_to_nest(nside, places))
-        return _footprint_sites(PixelList.of(nside, pixels), nest, partial=False)
-    sites = _footprint_sites(PixelList.of(nside, listed[places]), nest, partial=True)
-    return sites._replace(pixels=places.astype(np.uint32)[sites.pixels])
-
-
-def _sampled_sky(field: Field) -> float:
-    return float((summary.sample(field, _ENOUGH_SITES).footprint > 0).mean())
-
-
-def _lines(size: int) -> Array:
-    """Choose inner rows or columns that are the same from either end."""
-    if size - 2 <= _SITES_SIDE:
-        return np.arange(1, size - 1)
-    half = np.linspace(1, size - 2, _SITES_SIDE)[: _SITES_SIDE // 2].astype(int)
-    return np.r_[half, size - 1 - half[::-1]]
-
-
-@functools.lru_cache(maxsize=2)
-def _image_sites(height: int, width: int) -> _Sites:
-    centres = (_lines(height)[:, None] * width + _lines(width)).ravel()
-    pixels = centres[:, None] + np.r_[0, _RING @ (width, 1)]
-    return _Sites.of(pixels[None], _fits(*_RING.T[:, None].astype(float)))
-
-
-def texture_features(field: Field) -> Array:
+def texture_features(field: Field, numbers: Array | None = None, cells: int | None = None) -> Array:
     """Give ``[..., feature]``, in the order of `NAMES`, for one scalar field of maps or images.
 
-    A pixel counts by its weight if it and all its neighbours are present. The features are NaN if
-    fewer than `LEAST_SITES` do, or if the field is flat there.
+    With `cells`, the last leading axis is that of the cells with these NESTED `numbers`. A pixel counts
+    by its weight if it and all its neighbours are present. The features are NaN if fewer than
+    `LEAST_SITES` do, or `LEAST_CELL_SITES` in a cell, or if the field is flat there.
     """
-    maps = summary.each_map(field)
-    features = np.full((len(maps), len(NAMES)), np.nan)
-    for row, (values, weights) in zip(features, maps, strict=True):
-        if (found := _of_map(Field.of(field.grid, values, weights))) is not None:
-            row[:] = found
-    return features.reshape(*field.batch_shape, -1)
+    maps, least = summary.each_map(field), LEAST_CELL_SITES if cells else LEAST_SITES
+    wanted = np.zeros(1, int) if numbers is None else numbers
+    features = np.full((len(maps), len(wanted), len(NAMES)), np.nan)
+    room = (field.grid.sphere_nside // cells) ** 2 if cells else math.prod(field.grid.shape)
+    for row, (values, weights) in zip(features, maps if room >= least else (), strict=False):
+        one = Field.of(field.grid, values, weights)
+        if (sites := sites_of(one, cells)) is not None:
+            row[wanted.searchsorted(sites.cells)] = _of_map(one, sites, least)
+    return features.reshape(*field.batch_shape, *np.shape(numbers), -1)
 
 
-def _of_map(field: Field) -> Array | None:
-    if field.scalar.components[0].size < LEAST_SITES:
-        return None
-    sites = _sites_of(field)
+def _of_map(field: Field, sites: Sites, least: int) -> Array:
+    """Give ``[cell, feature]``. Single precision is twice as fast, and serves wherever it has the range."""
     field, places = summary.readable(field, sites.pixels)
     (values,), weights = field.scalar.components, field.scalar.weights
     values, weights = frozen(values), None if weights is None else frozen(weights)
-    found = None
-    if values.dtype == np.float32:  # twice as fast, unless the values are out of its range
-        found = _texture(values, weights, places, sites.single_fits)
-    return _texture(values, weights, places, sites.fits) if found is None else found
+    sites, is_single = sites._replace(pixels=places), values.dtype == np.float32
+    found, present = _texture(values, weights, sites, sites.single_fits if is_single else sites.fits)
+    if is_single and (failed := (present >= least) & np.isnan(found[:, 0])).any():
+        found[failed] = _texture(values, weights, sites, sites.fits)[0][failed]
+    found[present < least] = np.nan
+    return found
 
 
-@np.errstate(divide="ignore", invalid="ignore")
-def _texture(values: Array, weights: Array | None, pixels: Array, fits: Array) -> Array | None:
-    """Average over the sites of one field, at the precision of their `fits`. Gives None if that fails.
+@np.errstate(divide="ignore", invalid="ignore", over="ignore")
+def _texture(values: Array, weights: Array | None, sites: Sites, fits: Array) -> tuple[Array, Array]:
+    """Give each cell's features at the precision of the `fits`, or NaN, and its number of sites that count.
 
     A site's fit takes its neighbours' differences from the centre to a gradient g, half a Hessian's
     trace L, its traceless part D, and a residual r. With G = |g|, H = |(L, D)| and R = |r|, the ratios are::
 
-        L / H,  (D along g) / H,  H / (G + H),  R / (R + H),  sqrt H / (sqrt H + mean sqrt H)
+        L / H,  (D along g) / H,  H / (G + H),  R / (R + H),  sqrt H / (sqrt H + the cell's mean sqrt H)
     """
-    blocks = math.prod(pixels.shape[:2])
-    work = 30 * blocks * _BLOCK
-    terms, sums = np.empty((blocks, _TERMS, _BLOCK), fits.dtype), np.zeros((blocks, _KINDS + 1, 3))
-    run(_fit_sites, values, weights, pixels, fits, terms, sums, work=work)
-    *powers, (present, area, _) = sums.sum(axis=0)
-    root, mean, square = np.transpose(powers) / area
+    blocks, width = len(sites.owners), fits.shape[1] * LANES
+    work = 30 * blocks * width
+    terms, sums = np.empty((blocks, _TERMS, width), fits.dtype), np.zeros((blocks, _KINDS + 1, 3))
+    run(_fit_sites, values, weights, sites.pixels, fits, terms, sums, work=work)
+    sums = sites.by_cell(sums)
+    present, area, _ = sums[:, _KINDS].T
+    root, mean, square = sums[:, :_KINDS].T / area  # each [kind, cell]
     gradient = root[_G] ** 2
-    least, most = _SINGLE_GRADIENTS if fits.dtype == np.float32 else (0, np.inf)
-    if present < LEAST_SITES or not least < gradient < most:
-        return None
-    soft, usual = np.array([_SOFTENING * gradient, root[_H]], fits.dtype)
-    products = np.zeros((blocks, _FACTORS, _FACTORS, _FACTORS))
+    soft, usual = np.array([_SOFTENING * gradient, root[_H]], fits.dtype).take(sites.owners, axis=1)
+    products = np.empty((blocks, len(_PRODUCTS)))
     run(_sum_products, terms, soft, usual, products, work=work)
     typical, mean, rms = 2 * np.log(root), np.log(mean), np.log(square) / 2
-    moments = _central_moments(products.sum(axis=0) / area)
-    found = np.concatenate([np.diff(typical), mean - typical, rms - mean, moments])
-    return found if np.isfinite(found).all() else None
+    moments = _central_moments(sites.by_cell(products).T / area)
+    found = np.concatenate([typical[1:] - typical[:-1], mean - typical, rms - mean, *moments]).T
+    least, most = _SINGLE_GRADIENTS if fits.dtype == np.float32 else (0, np.inf)
+    found[~((least < gradient) & (gradient < most) & np.isfinite(found).all(axis=1))] = np.nan
+    return found, present
 
 
-# A moment is the mean product of three factors. These index its ordered form, and the central ones.
-_SORTED = tuple(np.sort(np.indices((_FACTORS,) * 3), axis=0))
-_CENTRAL = tuple(np.transpose(list(itertools.combinations_with_replacement(range(_FACTORS), 3))[_FACTORS:]))
+# A moment is the mean product of three factors, of which the first is one and the others are the ratios.
+_PRODUCTS = list(itertools.combinations_with_replacement(range(_FACTORS), 3))
+_TWO_RATIOS = np.transpose([(b, c) for a, b, c in _PRODUCTS if b and not a])
+_THREE_RATIOS = np.transpose([(a, b, c) for a, b, c in _PRODUCTS if a])
+_WITHOUT_EACH = np.transpose(
+    [[_PRODUCTS.index((0, *two)) for two in ((b, c), (a, c), (a, b))] for a, b, c in _THREE_RATIOS.T]
+)
 
 
-def _central_moments(products: Array) -> Array:
-    """Give the ratios' means, then their central moments of orders 2 and 3, from the means of `products`."""
-    means = products[0, 0, 1:]
-    centring = np.eye(_FACTORS)
-    centring[0, 1:] = -means
-    central = products[_SORTED]
-    for _ in range(3):
-        central = (central @ centring).transpose(2, 0, 1)
-    return np.concatenate([means, central[_CENTRAL]])
+def _central_moments(products: Array) -> tuple[Array, Array, Array]:
+    """Give the ratios' means and central moments of orders 2 and 3, from ``[product, cell]``: plain ones."""
+    first_third = _PRODUCTS.index((1, 1, 1))
+    means, second, third = products[:_FACTORS], products[_FACTORS:first_third], products[first_third:]
+    each = means[_THREE_RATIOS]
+    third = third - (each * products[_WITHOUT_EACH]).sum(axis=0) + 2 * each.prod(axis=0)
+    return means[1:], second - means[_TWO_RATIOS].prod(axis=0), third
 
 
 @summing_kernel
@@ -270,7 +135,8 @@ def _fit_sites(
     All are zero if a pixel is missing. ``sums[block]`` gets the weighted sums of the powers 1/2, 1 and 2
     for each of G, H and R; then the number of sites that count, and their weight.
     """
-    copies, size = pixels.shape[1], _VECTORS * 9 * LANES
+    copies, vectors = pixels.shape[1:3]
+    width, size = vectors * LANES, vectors * 9 * LANES
     near, given = np.empty(size, fits.dtype), np.ones(size, fits.dtype)
     for job in jobs(counter, len(terms)):
         block, own = job // copies, terms[job]
@@ -282,7 +148,7 @@ def _fit_sites(
                 given[i] = weights[places[i]]
         for i in range(size):
             near[i] = near[i] if usable(near[i]) & (given[i] > 0) else np.nan
-        for vector in range(_VECTORS):
+        for vector in range(vectors):
             start, first = vector * 9 * LANES, vector * LANES
             for lane in range(start, start + LANES):
                 near[lane] = np.nan if places[lane] == places[lane + LANES] else near[lane]
@@ -305,7 +171,7 @@ def _fit_sites(
                 store(own, (term, first), select((curvature, -1.0, found[term], 0.0)))
         for kind in range(_KINDS):
             roots = plain = squares = zeros(near, 1)
-            for first in range(0, _BLOCK, LANES):
+            for first in range(0, width, LANES):
                 weight, value = load(own, (_WEIGHT, first), 1), load(own, (kind, first), 1)
                 roots = roots + weight * (load(own, (_ROOT_H, first), 1) if kind == _H else sqrt((value,)))
                 plain = plain + weight * value
@@ -316,31 +182,33 @@ def _fit_sites(
                 total(squares),
             )
         present = area = 0.0
-        for i in range(_BLOCK):
+        for i in range(width):
             present += own[_WEIGHT, i] > 0
             area += own[_WEIGHT, i]
         sums[job, _KINDS, 0], sums[job, _KINDS, 1] = present, area
 
 
 @summing_kernel
-def _sum_products(counter: Array, terms: Array, soft: float, usual: float, products: Array) -> None:
-    """Fill ``products[block, a, b, c]``, for a <= b <= c, with the weighted sum of three of (1, *ratios)."""
-    factors, pair = np.ones((_FACTORS, _BLOCK), terms.dtype), np.empty(_BLOCK, terms.dtype)
+def _sum_products(counter: Array, terms: Array, soft: Array, usual: Array, products: Array) -> None:
+    """Fill ``products[block]`` with the weighted sums of the `_PRODUCTS` of three of (1, *ratios)."""
+    width = terms.shape[2]
+    factors, pair = np.ones((_FACTORS, width), terms.dtype), np.empty(width, terms.dtype)
     for job in jobs(counter, len(terms)):
-        own = terms[job]
-        for i in range(_BLOCK):
-            gradient, curvature = own[_G, i] + soft, own[_H, i] + soft
+        own, floor, typical, product = terms[job], soft[job], usual[job], 0
+        for i in range(width):
+            gradient, curvature = own[_G, i] + floor, own[_H, i] + floor
             factors[1, i] = own[_L, i] / curvature
             factors[2, i] = own[_ALONG, i] / (gradient * gradient * curvature)
             factors[3, i] = curvature / (gradient + curvature)
             factors[4, i] = own[_R, i] / (own[_R, i] + curvature)
-            factors[5, i] = own[_ROOT_H, i] / (own[_ROOT_H, i] + usual)
+            factors[5, i] = own[_ROOT_H, i] / (own[_ROOT_H, i] + typical)
         for a in range(_FACTORS):
             for b in range(a, _FACTORS):
-                for i in range(_BLOCK):
+                for i in range(width):
                     pair[i] = own[_WEIGHT, i] * factors[a, i] * factors[b, i]
                 for c in range(b, _FACTORS):
-                    product = zeros(pair, 1)
-                    for first in range(0, _BLOCK, LANES):
-                        product = product + load(pair, (first,), 1) * load(factors, (c, first), 1)
-                    products[job, a, b, c] = total(product)
+                    summed = zeros(pair, 1)
+                    for first in range(0, width, LANES):
+                        summed = summed + load(pair, (first,), 1) * load(factors, (c, first), 1)
+                    products[job, product] = total(summed)
+                    product += 1

@@ -9,6 +9,8 @@ from fields import gappy, skewed
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skyscat import InputError, ScatCov, SkyMap
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.pipeline import as_field
 from skyscat.scattering.features import feature_table
 from skyscat.scattering.texture import NAMES, texture_features
@@ -122,7 +124,7 @@ def test_a_batch_is_its_members():
 def test_the_table_describes_the_columns(cells):
     c, features = ScatCov().features(SkyMap(skewed(3072), nest=True), cells=cells)
     names = feature_table(c.settings).names
-    assert features.shape[-1] == len(names) and (set(NAMES) < set(names)) == (cells is None)
+    assert features.shape[-1] == len(names) and set(NAMES) < set(names)
 
 
 @pytest.mark.parametrize(("geometry", "shape"), [("healpix", (768,)), ("2d", (32, 40)), ("1d", (500,))])
@@ -140,3 +142,24 @@ def test_contrast_is_an_option(geometry, shape):
 def test_contrast_is_refused_for_cells():
     with pytest.raises(InputError, match="cells"):
         ScatCov(nest=True, contrast=True).features(skewed(768), cells=1)
+
+
+def of_cells(sky, cells, mask=None, nest=True):
+    return ScatCov(nest=nest).features(sky, mask=mask, cells=cells)[1][..., -len(NAMES) :]
+
+
+@pytest.mark.parametrize(("nside", "cells"), [(16, 1), (16, 2), (128, 2)])
+def test_a_cell_has_the_texture_of_a_map_whose_weight_lies_in_it(nside, cells):
+    pixels = np.arange(healpix.count(nside))
+    sky, mask = (
+        skewed(len(pixels)) * (1 + pixels // nside**2),
+        np.random.default_rng(0).uniform(0.5, 1, len(pixels)),
+    )
+    found = of_cells(sky, cells, mask)
+    assert np.isfinite(found).all()
+    for cell in (0, 5, len(found) - 1):
+        inside = pixels // (nside // cells) ** 2 == cell
+        alone = texture_features(Field.of(Grid.sphere(nside), sky, np.where(inside, mask, 1e-30)))
+        assert_allclose(found[cell], alone, atol=1e-6)
+    ring = of_cells(hp.reorder(sky, n2r=True), cells, hp.reorder(mask, n2r=True), nest=False)
+    assert_allclose(ring, found, atol=1e-10)
