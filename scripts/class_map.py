@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import skyscat
-from skyscat.report.classifier import draw_classes
 from skyscat.report.figures import deliver
+from skyscat.report.regions import draw_regions
 from skyscat.report.sky import mollweide
 from skyscat.simulate import gaussian_sky, lognormal_sky
 
@@ -45,7 +45,7 @@ def main(path: str) -> None:
         left, right = figure.subplots(1, 2)
         shown = sky.with_values(np.where(mask.values > 0, sky.values, np.nan))
         mollweide(left, shown, "a masked sky, stitched from three simulations", bar=False)
-        keys = draw_classes(right, verdict, 0, sky, "the class of each cell")
+        keys = draw_regions(right, verdict, 0, shown, "the class of each cell")
         figure.legend(handles=keys, loc="outside lower center", ncols=4)
 
     deliver(draw, path, overwrite=True)

@@ -4,37 +4,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap, to_rgb
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
 from skyscat.arrays import Array
 from skyscat.learn.calibration import HeldOut
-from skyscat.learn.classifier import Prediction, SkyClassifier
-from skyscat.maps.skymap import SkyMap
-from skyscat.report.figures import colours
-from skyscat.report.sky import MISSING, mollweide, view_of
-from skyscat.report.verdicts import (
-    FLAGGED,
-    LONGEST_NAME,
-    draw_cell_map,
-    fits_a_figure,
-    panels,
-    wavelength_axis,
-)
+from skyscat.learn.classifier import SkyClassifier
+from skyscat.report.figures import MANY_CLASSES, class_names, colours
+from skyscat.report.verdicts import wavelength_axis
 
-MANY_CLASSES = 12  # beyond which a legend, or a count in each square, cannot be read
 _ROOM = 0.6  # of the span of the training's samples, that the LDA plane may grow by on each side
-_PALE = 0.35  # of a class's colour, in a cell that is unlike every class
-_MOST_PROBABILITIES = 5  # maps, of the classes that are likeliest in a sky
-
-
-def class_names(classes: Array | list[str], longest: int = LONGEST_NAME) -> list[str]:
-    """Give the classes' labels or, if a figure cannot hold them all, their numbers from 1."""
-    names = list(map(str, classes))
-    if len(names) <= MANY_CLASSES and all(fits_a_figure(name, longest) for name in names):
-        return names
-    return [str(number + 1) for number in range(len(names))]
 
 
 def draw_confusion(axes: Axes, confusion: Array, classes: Array | list[str]) -> None:
@@ -118,40 +95,3 @@ def draw_scales(axes: Axes, classifier: SkyClassifier) -> None:
     axes.grid(alpha=0.25)
     if few:
         axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1))
-
-
-def draw_cells(figure: Figure, prediction: Prediction, index: int, sky: SkyMap) -> None:
-    """Draw the class of each cell of one map, and the probabilities of its likeliest classes."""
-    maps, names = prediction.maps(index), class_names(prediction.classes)
-    shares = np.array([np.nansum(maps[f"P_{c}"].listed) for c in range(len(names))])
-    likeliest = np.argsort(-shares, kind="stable")
-    shown = np.sort(likeliest[:_MOST_PROBABILITIES])
-    if not (maps["UNLIKE"].listed == 0).any():  # every panel would be grey
-        shown = shown[:0]
-    first, *others = panels(figure, 1 + len(shown))
-    figure.set_figheight(figure.get_figheight() + 0.5)
-    keys = draw_classes(first, prediction, index, sky, "class")
-    first.set_anchor("S")  # level with its neighbours, which rest on their colour bars
-    if len(shown) and np.nansum(maps["UNLIKE"].listed):
-        keys.append(Patch(color=FLAGGED, label="unlike every class: no probability"))
-    labels = [str(key.get_label()) for key in keys]
-    wide = max(map(len, labels)) > 24
-    figure.legend(keys, labels, loc="outside upper center", ncols=3 if wide else 4)
-    for c, axes in zip(shown, others, strict=True):
-        style = {"cmap": "viridis", "vmin": 0, "vmax": 1}
-        draw_cell_map(axes, maps[f"P_{c}"], maps["UNLIKE"], sky, f"P({names[c]})", **style)
-
-
-def draw_classes(axes: Axes, prediction: Prediction, index: int, sky: SkyMap, title: str) -> list[Patch]:
-    """Draw the class of each cell of one map, pale where it is only the least bad. Gives a legend's keys."""
-    maps, names = prediction.maps(index), class_names(prediction.classes)
-    full = np.array([to_rgb(colour) for colour in colours(len(names))])
-    palette = np.vstack([full, 1 - _PALE * (1 - full)])
-    names += [f"unlike all; nearest {name}" for name in names]
-    codes = maps["CLASS"].listed + len(full) * maps["UNLIKE"].listed
-    style = {"cmap": ListedColormap(palette), "vmin": -0.5, "vmax": len(palette) - 0.5}
-    mollweide(axes, maps["CLASS"].with_values(codes), title, bar=False, view=view_of(sky), **style)
-    found, counts = np.unique(codes[~np.isnan(codes)].astype(int), return_counts=True)
-    commonest = np.sort(found[np.argsort(-counts, kind="stable")[:MANY_CLASSES]])
-    keys = [Patch(color=palette[code], label=names[code]) for code in commonest]
-    return [*keys, Patch(color=MISSING, label="too little sky")]

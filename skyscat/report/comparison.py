@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from skyscat import __version__
 from skyscat.arrays import PathLike
 from skyscat.learn.comparison import Comparison, Score
-from skyscat.report.classifier import MANY_CLASSES, class_names, draw_confusion
-from skyscat.report.figures import colours
+from skyscat.report.classifier import draw_confusion
+from skyscat.report.figures import MANY_CLASSES, class_names, colours
 from skyscat.report.html import one_panel, picture_of, write_page
 
 _LONGEST = 12  # characters of a class's name, beside several small matrices

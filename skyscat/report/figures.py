@@ -1,14 +1,19 @@
-"""Making and saving figures."""
+"""Making, lettering and saving figures."""
 
-from collections.abc import Callable
+import functools
+import textwrap
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
+from matplotlib import font_manager
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
-from skyscat.arrays import PathLike
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import about, check_choice
 from skyscat.io.output import new_file
 
@@ -20,17 +25,61 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
     "font.size": 9.5,
+    "hatch.linewidth": 0.5,
 }
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f6a00", "#332288")
 _DPI = 110
+_COLUMNS = 3
+LONGEST_NAME = 28  # characters of a name on an axis
+MANY_CLASSES = 12  # beyond which a name on each tick, or a count in each square, cannot be read
 _FORMATS = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp")
 
 
 def colours(count: int) -> list[Any]:
     """Give distinct colours; up to eight are safe for colour-blind readers."""
-    return list(
-        _PALETTE[:count] if count <= len(_PALETTE) else mpl.colormaps["turbo"].resampled(count)(range(count))
-    )
+    if count <= len(_PALETTE):
+        return list(_PALETTE[:count])
+    return list(mpl.colormaps["turbo"](np.linspace(0.1, 0.9, count)))  # its ends are too dark to draw on
+
+
+@functools.cache
+def _glyphs() -> frozenset[int]:
+    return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())
+
+
+def fits_a_figure(name: str, longest: int = LONGEST_NAME) -> bool:
+    """Tell whether a name is short, and has only characters that the figures' font has."""
+    return len(name) <= longest and set(map(ord, name)) <= _glyphs()
+
+
+def legible(text: str, most_lines: int = 2) -> str:
+    """Wrap a text, with a question mark for each character that the font lacks."""
+    lines = ("".join(c if ord(c) in _glyphs() else "?" for c in line) for line in text.splitlines())
+    return "\n".join(textwrap.fill(line, 36, max_lines=most_lines, placeholder="…") for line in lines)
+
+
+def panels(figure: Figure | SubFigure, count: int, columns: int | None = None) -> list[Axes]:
+    """Lay out axes for some maps, and size a figure for them."""
+    columns = columns or (2 if count == 4 else min(count, _COLUMNS))
+    rows = -(-count // columns)
+    if isinstance(figure, Figure):
+        figure.set_size_inches(10, rows * min(5.2 / columns + 0.9, 4))
+    return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+
+
+def class_names(classes: Array | list[str], longest: int = LONGEST_NAME) -> list[str]:
+    """Give the classes' labels or, if a figure cannot hold them all, their numbers from 1."""
+    names = list(map(str, classes))
+    if len(names) <= MANY_CLASSES and all(fits_a_figure(name, longest) for name in names):
+        return names
+    return [str(number + 1) for number in range(len(names))]
+
+
+def target_names(targets: Sequence[str]) -> list[str]:
+    """Give the targets' names, or their numbers if a figure cannot hold them."""
+    if all(map(fits_a_figure, targets)):
+        return list(targets)
+    return [f"target {t + 1}" for t in range(len(targets))]
 
 
 def check_format(path: PathLike) -> None:

@@ -21,8 +21,9 @@ from skyscat.learn.regressor import Estimates, SkyRegressor
 from skyscat.learn.verdicts import MANY_UNLIKE, UNLIKE, Verdicts
 from skyscat.maps.skymap import SkyMap
 from skyscat.report import classifier as classes
+from skyscat.report import regions
 from skyscat.report import verdicts as panels
-from skyscat.report.figures import deliver, drawn
+from skyscat.report.figures import class_names, deliver, drawn, target_names
 from skyscat.report.verdicts import Picture
 
 MOST_MAPS = 6
@@ -96,9 +97,11 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
 def _figures(model: SkyModel[Any], verdicts: Verdicts, index: int, sky: Picture) -> Iterator[Draw]:
     """Draw the verdict on one map: its cells, its place among the training's samples, and what is novel."""
     scores = model.model_.held_out
-    if verdicts.cells:
-        draw: Any = classes.draw_cells if isinstance(verdicts, Prediction) else panels.draw_cell_estimates
-        yield lambda figure: draw(figure, verdicts, index, sky)
+    if isinstance(sky, SkyMap) and isinstance(verdicts, Prediction) and verdicts.cells:
+        yield lambda figure: regions.draw_class_map(figure, verdicts, index, sky)
+        yield lambda figure: regions.draw_probabilities(figure, verdicts, index, sky)
+    if isinstance(sky, SkyMap) and isinstance(verdicts, Estimates) and verdicts.cells:
+        yield lambda figure: regions.draw_estimates(figure, verdicts.maps(index), verdicts.targets, sky)
     if isinstance(verdicts, Prediction) and scores:
         places = verdicts.plane.reshape(len(verdicts.names), -1, 2)[index]
         yield one_panel(lambda axes: classes.draw_plane(axes, scores, verdicts.classes, places))
@@ -179,12 +182,12 @@ def write_report(
     """
     sections: list[Section] = []
     if isinstance(model, SkyClassifier):
-        labels, shown = list(map(str, model.classes_)), classes.class_names(model.classes_)
+        labels, shown = list(map(str, model.classes_)), class_names(model.classes_)
         sections += _classifier_sections(model, plane=not (prediction and skies))
         scores: dict[str, Any] = {"held_out": model.held_out_}
     else:
         assert isinstance(model, SkyRegressor)
-        labels, shown = list(model.targets_), panels.target_names(model.targets_)
+        labels, shown = list(model.targets_), target_names(model.targets_)
         picture = picture_of(
             functools.partial(panels.draw_recovery, held_out=model.held_out_, targets=labels)
         )

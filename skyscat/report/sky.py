@@ -14,16 +14,25 @@ from matplotlib.axes import Axes
 from matplotlib.colors import FuncNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse, Rectangle
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array
 from skyscat.sphere import healpix
 
 MISSING = "0.82"
-_HEIGHT = 360  # picture elements
+_HEIGHT = 480  # picture elements
 _WIDEST_ZOOM = math.radians(45)  # from a footprint's centre; beyond it a tangent plane distorts too much
 _MARGIN = 1.08
 _SAMPLE = 2**14  # pixels that tell a footprint's extent
+HALO = [withStroke(linewidth=2, foreground="white")]  # keeps lettering legible on any colour
+_FRAMES = {
+    "galactic": "Galactic coordinates",
+    "icrs": "equatorial coordinates (ICRS)",
+    "ecliptic": "ecliptic coordinates",
+    None: "the map's own coordinates (frame not stated)",
+}
 _SKEWED = 6  # the range of the colours over that of the fainter half: 2 for a Gaussian field
 
 
@@ -47,9 +56,21 @@ class View(NamedTuple):
     element: float  # in radians
     zoomed: bool
     caption: str
+    projection: projector.SphericalProj
+
+    @property
+    def extent(self) -> tuple[int, int, int, int]:
+        """The picture's edges on its axes."""
+        return (-1, 1, -1, 1) if self.zoomed else (-2, 2, -1, 1)
+
+    def placed(self, longitude: ArrayLike, latitude: ArrayLike) -> Array:
+        """Give ``[(x, y), point]``: the places on the axes of directions in degrees; NaN outside them."""
+        place = np.array(self.projection.ang2xy(*np.broadcast_arrays(longitude, latitude), lonlat=True))
+        place /= self.element * _HEIGHT / 2 if self.zoomed else 1
+        return np.where((abs(place) <= self.extent[1]).all(axis=0), place, np.nan)
 
 
-def _directions(projection: Any) -> Array:
+def _directions(projection: projector.SphericalProj) -> Array:
     x, y = projection.ij2xy()
     on_sky = ~np.ma.getmaskarray(x)
     directions = np.full((*x.shape, 3), np.nan)
@@ -59,8 +80,9 @@ def _directions(projection: Any) -> Array:
 
 @functools.cache
 def _whole_sky() -> View:
-    directions = _directions(projector.MollweideProj(xsize=2 * _HEIGHT))
-    return View(directions, math.pi / _HEIGHT, False, "longitude 0 is central and grows to the left")
+    projection = projector.MollweideProj(xsize=2 * _HEIGHT)
+    caption = "longitude 0 is central and grows to the left"
+    return View(_directions(projection), math.pi / _HEIGHT, False, caption, projection)
 
 
 def view_of(sky: Sky) -> View:
@@ -81,10 +103,10 @@ def view_of(sky: Sky) -> View:
     projection = projector.GnomonicProj((longitude, latitude), xsize=_HEIGHT, reso=60 * math.degrees(element))
     width = 2 * math.degrees(math.atan(element * _HEIGHT / 2))
     caption = f"{width:.3g}° wide, about longitude {longitude:.1f}° and latitude {latitude:z.1f}°"
-    return View(_directions(projection), element, True, caption)
+    return View(_directions(projection), element, True, caption, projection)
 
 
-def _picture(sky: Sky, view: View) -> Array:
+def sampled(sky: Sky, view: View) -> Array:
     """Sample a map, after averaging it down to about the size of the picture's elements."""
     finest = 2 ** math.ceil(math.log2(healpix.resolution(1) / view.element))
     sky = sky.degraded(min(sky.nside, finest), keep_zeros=True)
@@ -113,26 +135,73 @@ def mollweide(
     By default the colours are those of `colour_scale`, and the view is that of `view_of`.
     """
     view = view or view_of(sky)
-    picture = _picture(sky, view)
+    show(axes, sampled(sky, view), view, title, unit=(sky.unit or "") if bar else None, **style)
+
+
+def show(axes: Axes, picture: Array, view: View, title: str, *, unit: str | None, **style: Any) -> None:
+    """Draw a value or a colour for each element of a view. A `unit`, even an empty one, asks for a bar."""
     if not {"vmin", "norm"} & style.keys():
         style["norm"] = colour_scale(picture)
     style.setdefault("cmap", mpl.colormaps["inferno"])
-    half = 1 if view.zoomed else 2
     ground = Rectangle((-1, -1), 2, 2) if view.zoomed else Ellipse((0, 0), 4, 2)
     ground.set(facecolor=MISSING, zorder=-1)
     axes.add_patch(ground)
-    image = axes.imshow(
-        picture, origin="lower", extent=(-half, half, -1, 1), interpolation="nearest", **style
-    )
+    image = axes.imshow(picture, origin="lower", extent=view.extent, interpolation="nearest", **style)
     axes.set_axis_off()
     axes.set_title(title)
-    if bar:
+    if unit is not None:
         place: dict[str, Any] = {"ax": axes, "location": "bottom", "shrink": 0.6, "aspect": 35, "pad": 0.03}
         if isinstance(image.norm, FuncNorm):
             place |= {"ticks": image.norm.inverse(np.linspace(0, 1, 4)), "format": "{x:.3g}"}
         elif type(image.norm) is Normalize:
             place["ticks"] = MaxNLocator(4)
-        axes.figure.colorbar(image, label=sky.unit or "", **place)
+        axes.figure.colorbar(image, label=unit, **place)
+
+
+def graticule(axes: Axes, view: View, frame: str | None) -> None:
+    """Draw labelled meridians and parallels over a picture, and name their frame under it."""
+    longitudes, latitudes = np.array([-179.999, 179.999]), np.array([-90.0, 90.0])
+    meridians, parallels = np.arange(-120, 121, 60), np.arange(-60, 61, 30)
+    if view.zoomed:
+        x, y, z = view.directions.reshape(-1, 3).T
+        middle = np.angle(x.mean() + 1j * y.mean(), deg=True)
+        longitudes = middle + np.angle((x + 1j * y) * np.exp(-1j * np.radians(middle)), deg=True)
+        latitudes = np.degrees(np.arcsin(z))
+        meridians, parallels = _round_angles(longitudes), _round_angles(latitudes)
+    along, across = (np.linspace(angles.min(), angles.max(), 720) for angles in (latitudes, longitudes))
+    lines = [(view.placed(angle, along), f"{angle % 360:g}°", 1) for angle in meridians]
+    lines += [(view.placed(across, angle), f"{angle:+zg}°".replace("+0°", "0°"), 0) for angle in parallels]
+    ticks: tuple[dict[float, str], dict[float, str]] = {}, {}
+    for line, label, edge in lines:  # a meridian is labelled at the bottom, and a parallel on the left
+        if np.isnan(line).all():
+            continue
+        axes.plot(*line, color="0.15", linewidth=0.4, alpha=0.5, scalex=False, scaley=False)
+        end = line[:, np.nanargmin(line[edge])]
+        if view.zoomed and end[edge] < -0.98:
+            ticks[1 - edge][end[1 - edge]] = label
+        elif view.zoomed or edge:
+            inside = line[:, np.isfinite(line[0])]
+            x, y = inside[:, inside.shape[1] // 2]
+            if max(abs(x) / view.extent[1], abs(y)) < 0.9:
+                axes.text(x, y, label, ha="center", va="center", path_effects=HALO, size=8)
+        else:
+            side = "center" if abs(end[1]) < 0.5 else "bottom" if end[1] > 0 else "top"
+            axes.annotate(label, tuple(end), (-4, 0), textcoords="offset points", ha="right", va=side, size=8)
+    rim = Rectangle((-1, -1), 2, 2) if view.zoomed else Ellipse((0, 0), 4, 2)
+    rim.set(fill=False, edgecolor="0.15", linewidth=0.8, clip_on=False, zorder=3)
+    axes.add_artist(rim)
+    axes.set_axis_on()
+    axes.set(frame_on=False, xlabel=_FRAMES[frame])
+    axes.set_xticks(list(ticks[0]), list(ticks[0].values()), size=8)
+    axes.set_yticks(list(ticks[1]), list(ticks[1].values()), size=8)
+
+
+def _round_angles(angles: Array) -> Array:
+    """Choose a few round numbers of degrees among `angles`. Wide spans get steps that divide the circle."""
+    low, high = angles.min(), angles.max()
+    steps = [1, 1.5, 3, 6, 10] if high - low > 50 else [1, 2, 5, 10]
+    chosen = np.asarray(MaxNLocator(7, steps=steps).tick_values(low, high)).round(9)
+    return chosen[(low < chosen) & (chosen < high)]
 
 
 def draw_map(figure: Figure, sky: Sky, title: str) -> None:

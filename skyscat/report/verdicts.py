@@ -1,14 +1,10 @@
 """Panels about the maps that a model has judged, and about a regression."""
 
-import functools
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import font_manager
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure, SubFigure
 
 from skyscat.arrays import Array
@@ -16,40 +12,12 @@ from skyscat.learn.model import SkyModel
 from skyscat.learn.regression import HeldOutErrors
 from skyscat.learn.regressor import Estimates
 from skyscat.maps.skymap import SkyMap
-from skyscat.report.figures import colours
-from skyscat.report.sky import MISSING, colour_scale, mollweide, view_of
+from skyscat.report.figures import colours, legible, panels, target_names
+from skyscat.report.sky import MISSING, colour_scale, mollweide
 
 Picture = SkyMap | Array  # a sky; or a series, an image or a cube
-FLAGGED = "0.45"
 
-_COLUMNS = 3
 _MOST_ERROR_BARS = 300  # more would hide the points
-LONGEST_NAME = 28  # characters of a name in a figure
-
-
-@functools.cache
-def _glyphs() -> frozenset[int]:
-    return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())
-
-
-def fits_a_figure(name: str, longest: int = LONGEST_NAME) -> bool:
-    """Tell whether a name is short, and has only characters that the figures' font has."""
-    return len(name) <= longest and set(map(ord, name)) <= _glyphs()
-
-
-def legible(text: str) -> str:
-    """Wrap a title, with a question mark for each character that the font lacks."""
-    lines = ("".join(c if ord(c) in _glyphs() else "?" for c in line) for line in text.splitlines())
-    return "\n".join(textwrap.fill(line, 36, max_lines=2, placeholder="…") for line in lines)
-
-
-def panels(figure: Figure | SubFigure, count: int, columns: int | None = None) -> list[Axes]:
-    """Lay out axes for some maps, and size a figure for them."""
-    columns = columns or (2 if count == 4 else min(count, _COLUMNS))
-    rows = -(-count // columns)
-    if isinstance(figure, Figure):
-        figure.set_size_inches(10, rows * min(5.2 / columns + 0.9, 4))
-    return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
 def draw_field(axes: Axes, field: Picture, title: str) -> None:
@@ -69,14 +37,6 @@ def draw_skies(figure: Figure | SubFigure, skies: Sequence[tuple[str, Picture]])
     """Draw fields under their titles."""
     for axes, (title, field) in zip(panels(figure, len(skies)), skies, strict=True):
         draw_field(axes, field, title)
-
-
-def draw_cell_map(axes: Axes, cells: SkyMap, flags: SkyMap, sky: SkyMap, title: str, **style: Any) -> None:
-    """Draw a map of cells in the view of their `sky`, dark grey where they are flagged."""
-    view, flagged = view_of(sky), flags.listed > 0
-    mollweide(axes, cells.with_values(np.where(flagged, np.nan, cells.listed)), title, view=view, **style)
-    grey = {"cmap": ListedColormap([FLAGGED]), "vmin": 0, "vmax": 1}
-    mollweide(axes, cells.with_values(np.where(flagged, 1, np.nan)), title, bar=False, view=view, **grey)
 
 
 def wavelength_axis(axes: Axes, model: SkyModel[Any]) -> Array:
@@ -100,17 +60,10 @@ def draw_departures(axes: Axes, model: SkyModel[Any], features: Array) -> None:
     axes.legend(loc="upper right")
 
 
-def target_names(targets: Sequence[str]) -> list[str]:
-    """Give the targets' names, or their numbers if a figure cannot hold them."""
-    if all(map(fits_a_figure, targets)):
-        return list(targets)
-    return [f"target {t + 1}" for t in range(len(targets))]
-
-
 def draw_recovery(figure: Figure, held_out: HeldOutErrors, targets: Sequence[str]) -> None:
     """Draw the held-out estimates of each target against its labels."""
     every = panels(figure, len(targets))
-    figure.set_size_inches(min(5 * len(targets), 10), 4 * -(-len(targets) // _COLUMNS))
+    figure.set_size_inches(min(5 * len(targets), 10), 4 * -(-len(targets) // 3))
     few = len(held_out.points) <= _MOST_ERROR_BARS
     size, colour = 3 if few else 1.5, colours(1)[0]
     for axes, name, points in zip(every, target_names(targets), held_out.points.T, strict=True):
@@ -147,15 +100,3 @@ def draw_estimates(axes: Axes, held_out: HeldOutErrors, found: Estimates, index:
         axes.plot(*values[:2], "+", color=red, label="this map")
         axes.set(xlabel=names[0], ylabel=names[1], title="68% and 95% regions")
     axes.legend(loc="upper right", frameon=True)
-
-
-def draw_cell_estimates(figure: Figure, found: Estimates, index: int, sky: SkyMap) -> None:
-    """Draw the estimates of each cell of one map, and their errors."""
-    maps, names = found.maps(index), target_names(found.targets)
-    every = iter(panels(figure, 2 * len(names), 2))
-    for target, name in enumerate(names):
-        for column, title in (("VALUE", name), ("ERROR", f"error of {name}")):
-            cells = maps[f"{column}_{target}"]
-            seen = cells.listed[~np.isnan(cells.listed)]
-            span = {"vmin": seen.min(), "vmax": seen.max()} if seen.size else {}
-            draw_cell_map(next(every), cells, maps["UNLIKE"], sky, title, cmap="viridis", **span)

@@ -1,0 +1,67 @@
+"""Features in an astronomer's words."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.results.features import FeatureTable
+
+_BRIGHT = "tendency of fine structure to lie in bright places"
+_MEANINGS = {  # of each formula, which grows with what is named
+    "amplitude": "power",
+    "slope": "steepness of the power spectrum",
+    "sparsity": "concentration of power in a few places",
+    "anisotropy": "alignment along one direction",
+    "S4": "clustering of fine structure",
+    "S4_scales": "tendency of structures of two sizes to coincide",
+    "S3_aligned": "alignment of fine structure with bright ridges",
+    "S4_aligned": "elongation of structure into filaments",
+    "S4_angles": "tendency of structures of different directions to coincide",
+    "B_over_E": "ratio of B power to E power",
+    "contrast": "ratio of the deviation to the mean",
+    **dict.fromkeys(["correlation", "share"], "correlation"),
+    **dict.fromkeys(["S3", "S3P", "skew", "skewP", "bispectrum", "bispectrumP"], _BRIGHT),
+}
+
+
+class Departure(NamedTuple):
+    """Features of one family that lie to one side, by a median of so many signed `deviations`."""
+
+    meaning: str
+    wavelengths: str
+    deviations: float
+    samples: int
+
+    def __str__(self) -> str:
+        side = "high" if self.deviations > 0 else "low"
+        return f"the {self.meaning} is {side} at {self.wavelengths}, by {abs(self.deviations):.1f} deviations"
+
+
+def departures_in_words(
+    table: FeatureTable, names: Sequence[str], deviations: Array, *, on_sphere: bool = True
+) -> list[Departure]:
+    """Gather features, named as in `table`, by family and side. The commonest come first."""
+    rows = {name: row for row, name in enumerate(table.names)}
+    gathered: dict[tuple[str, bool], list[tuple[int, float]]] = defaultdict(list)
+    for name, deviation in zip(names, deviations, strict=True):
+        if name in rows and np.isfinite(deviation):
+            gathered[_meaning(table, rows[name]), deviation > 0].append((rows[name], deviation))
+    found = []
+    for (meaning, _), members in gathered.items():
+        own, sizes = map(list, zip(*members, strict=True))
+        scales = table.finest[own].min(), table.coarsest[own].max()
+        ends = dict.fromkeys(f"{table.wavelengths[scale]:.3g}" for scale in scales)
+        wavelengths = " to ".join(ends) + ("°" if on_sphere else " pixels")
+        found.append(Departure(meaning, wavelengths, float(np.median(sizes)), len(own)))
+    return sorted(found, key=lambda departure: (-departure.samples, -abs(departure.deviations)))
+
+
+def _meaning(table: FeatureTable, row: int) -> str:
+    """Say what a feature measures. Where a formula's features have no common meaning, name the feature."""
+    formula, channels = str(table.formulas[row]), " and ".join(table.channels[row])
+    if formula not in _MEANINGS:
+        return f"{'pixel texture' if formula == 'texture' else 'feature'} {table.names[row]}"
+    return _MEANINGS[formula] + (f" of {channels}" if channels else "") + f" ({formula})"
