@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from skyscat.cli.console import note, say, say_written, with_flags
 from skyscat.cli.job import Job, saving
-from skyscat.cli.learn import NOT_HELD_OUT, Report
+from skyscat.cli.learn import NEIGHBOURS, NOT_HELD_OUT, Report
 from skyscat.cli.options import Files, Masks
 from skyscat.errors import InputError
 from skyscat.work.mpi import job_ranks
@@ -36,6 +36,7 @@ def classify(
     ] = None,
     report: Report = None,
     plot: Plot = None,
+    neighbours: Annotated[bool | None, Option(help=f"{NEIGHBOURS} Default: as in training.")] = None,
     files: Files,
     masks: Masks,
     job: Job,
@@ -43,6 +44,8 @@ def classify(
     """Classify maps, or each of their cells, with the settings and the mask stored in a model."""
     job.check(maps, [model, *masks.paths], [output, report, plot])
     classifier = _opened(model, "classify", output, files)
+    if neighbours is not None:
+        classifier.set_params(neighbours=neighbours)
     doubt = "do not trust the labels; a class may be missing"
     _judge(classifier, classifier.classify, maps, (output, report, plot), files, masks, job, doubt)
     if not classifier.held_out_:

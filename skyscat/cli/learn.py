@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 EVENED = "the labels came with different masks, so each map was seen through those of other labels too"
 
+NEIGHBOURS = "Let cells share their evidence, or judge each alone."
 NOT_HELD_OUT = "a class has only one map or group, so probabilities are not calibrated on independent skies"
 
 CatalogFile = Annotated[
@@ -196,6 +197,7 @@ def train(
     report: Report = None,
     sampling: Sampling,
     observing: Observing,
+    neighbours: Annotated[bool, Option(help=NEIGHBOURS)] = True,
     deciding: Deciding,
     files: Files,
     treating: Treating,
@@ -208,7 +210,8 @@ def train(
 
     rows = read_training(catalog, job.skip_bad)
     training = _Training(sampling, observing, files, treating, masks, describing, job)
-    if model := training.run(SkyClassifier, vars(deciding), catalog, rows, output, report, y=rows.labels):
+    own = vars(deciding) | {"neighbours": neighbours}
+    if model := training.run(SkyClassifier, own, catalog, rows, output, report, y=rows.labels):
         maps, features = len(model.inputs_["maps"]), len(model.feature_names_)
         say(f"{len(model.classes_)} classes, {maps} maps, {features} features")
         say(model.held_out_ or f"no held-out accuracy: {NOT_HELD_OUT}")

@@ -12,15 +12,19 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.learn.dataset import Dataset, Labelled, class_moments, drawn, one_blas_thread, shrunk, where
-from skyscat.learn.discriminant import METHODS, Discriminant, Scores, scores_by_instrument
+from skyscat.learn.discriminant import (
+    METHODS,
+    Discriminant,
+    Scores,
+    likeliest_instrument,
+    scores_by_instrument,
+)
 
 _PLANE_POINTS = 1500  # more would hide each other in a plot
 _RANKED_ROWS = 10_000  # held-out distances, of which a few hundred lie beyond two deviations
 _SHARPNESSES = 10 ** np.linspace(-8, 2, 101)  # that are tried
 _SHARE_STEPS = 8  # of the sky, for each of which the covariances are factored anew
 _MASK_WEIGHT = 0.3  # of a covariance that few cuts have shown: the best on held-out snapshots
-_SURE = 0.9  # a probability
-_MINORITY = 0.15  # of a sky's cells; of a sky of one class, far fewer are sure of another
 _Z = 1.96  # of a 95% interval
 
 
@@ -95,27 +99,31 @@ class HeldOut:
 class Judgement(NamedTuple):
     """Probabilities ``[row, class]``, distances, and places ``[row, 2]`` on the plane of `HeldOut`.
 
-    A distance is that of `Scores.nearest`, in the deviations of a sample with as much sky.
+    A distance is that of `Scores.nearest`, in the deviations of a sample with as much sky. `between` is the
+    probability that a border crosses a cell. A cell beside a border has a `border_distance` too, from a
+    blend of the two classes.
     """
 
     probabilities: Array
     distance: Array
     plane: Array
+    between: Array
+    border_distance: Array
 
     @property
     def beyond(self) -> Array:
         """As in `Estimate`: no class lies outside the labels of the training."""
         return np.zeros(len(self.distance))
 
-    def softened(self, trust: float) -> "Judgement":
-        """Weigh the evidence by `trust`, which is below 1."""
-        weights = self.probabilities.clip(np.finfo(float).tiny) ** trust
-        return self._replace(probabilities=weights / weights.sum(axis=1, keepdims=True))
+    @property
+    def regions(self) -> Array:
+        """Number the cells so that those of one number are alike."""
+        return np.asarray(np.nan_to_num(self.probabilities).argmax(axis=1))
 
-    def is_mixed(self) -> bool:
-        """Tell whether a map's cells clearly differ in class, so that their mean stands for none."""
-        sure = (self.probabilities > _SURE).sum(axis=0)
-        return bool(sure.sum() - sure.max() > _MINORITY * np.isfinite(self.distance).sum())
+    def softened(self, trust: Array) -> "Judgement":
+        """Weigh the evidence of each row by its `trust`, which is at most 1."""
+        weights = self.probabilities.clip(np.finfo(float).tiny) ** trust[:, None]
+        return self._replace(probabilities=weights / weights.sum(axis=1, keepdims=True))
 
 
 class Tolerance(NamedTuple):
@@ -150,6 +158,8 @@ class Classification:
         None if some class had only one group.
     tolerance
         Its `instrument` is part of the discriminants' covariances. None for an exact model.
+    seam
+        The covariance that a border adds to the features of a cell. None if the samples are whole maps.
 
     """
 
@@ -157,7 +167,8 @@ class Classification:
     sharpness: float
     held_out: HeldOut | None
     tolerance: Tolerance | None = None
-    _variants: dict[tuple[float, bool], list[Discriminant]] = field(default_factory=dict, init=False)
+    seam: Array | None = None
+    _variants: dict[tuple[float, bool, float], list[Discriminant]] = field(default_factory=dict, init=False)
 
     @property
     def discriminant(self) -> Discriminant:
@@ -182,7 +193,15 @@ class Classification:
             if (weight := min(excess - 1, 1)) > 0:
                 cautious = self._probabilities(features, exposure, scores.likelihood, wide=True)
                 probabilities = (1 - weight) * probabilities + weight * cautious
-        return Judgement(probabilities, scores.nearest * np.sqrt(exposure), scores.on_plane(self._positions))
+        distance, plane = scores.nearest * np.sqrt(exposure), scores.on_plane(self._positions)
+        return Judgement(probabilities, distance, plane, 0 * distance, np.nan * distance)
+
+    def departures(self, features: Array) -> Array:
+        """Give `Discriminant.departures`, each row's under its likeliest instrument."""
+        with one_blas_thread():
+            each = np.array([own.departures(features) for own in self.discriminants])
+            likeliest = likeliest_instrument(self.discriminants, features)
+        return np.asarray(each[likeliest, np.arange(len(features))])
 
     def _probabilities(self, features: Array, exposure: Array, likelihood: Array, *, wide: bool) -> Array:
         """Give those of the usual `likelihood`, which is found anew for a `wide` instrument or little sky."""
@@ -192,7 +211,7 @@ class Classification:
                 shares = np.ceil(exposure / self.tolerance.exposure * _SHARE_STEPS) / _SHARE_STEPS
                 shares = shares.clip(max=1)
             for share in np.unique(shares[(shares < 1) | wide]):
-                rows, adapted = shares == share, self._adapted(share, wide)
+                rows, adapted = shares == share, self.adapted(share, wide=wide)
                 likelihood[rows] = scores_by_instrument(adapted, features[rows], distances=False).likelihood
         return np.exp(self.discriminant.posterior(likelihood, self.sharpness * exposure[:, None]))
 
@@ -200,18 +219,21 @@ class Classification:
     def _positions(self) -> Array:
         return self.discriminant.class_positions()
 
-    def _adapted(self, share: float, wide: bool) -> list[Discriminant]:
-        """Give the models for a `share` of the sky, on which relations that hold for the whole are looser."""
-        known = self.tolerance
-        assert known
-        if (share, wide) not in self._variants:
-            added = known.wide if wide and known.wide is not None else 0
-            if known.mask is not None:
+    def adapted(self, share: float = 1, *, wide: bool = False, crossed: float = 0) -> list[Discriminant]:
+        """Give the models for a `share` of the sky, on which relations that hold for the whole are looser.
+
+        They may allow for a `wide` instrument, and for borders that have `crossed` a share of the cells.
+        """
+        if (share, wide, crossed) not in self._variants:
+            known, added = self.tolerance, 0 if self.seam is None else crossed * self.seam
+            if known and wide and known.wide is not None:
+                added = added + known.wide
+            if known and known.mask is not None:
                 # Every likelihood is scaled by the exposure. An instrument's shifts do not grow with that.
                 added = added + (1 - share) * (_MASK_WEIGHT * known.mask - known.instrument)
             variants = [replace(own, covariances=own.covariances + added) for own in self.discriminants]
-            self._variants[share, wide] = variants
-        return self._variants[share, wide]
+            self._variants[share, wide, crossed] = variants
+        return self._variants[share, wide, crossed]
 
 
 def train(

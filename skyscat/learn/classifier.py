@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.errors import InputError
+from skyscat.errors import InputError, check_choice
 from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
 from skyscat.learn.calibration import Classification, HeldOut, Options, train
 from skyscat.learn.measuring import REGIONS
 from skyscat.learn.model import SkyModel
-from skyscat.learn.shifts import TRIAL
+from skyscat.learn.shifts import SEAM, TRIAL
 from skyscat.learn.storage import classification_contents, classification_from
 from skyscat.learn.table import Table
 from skyscat.learn.verdicts import Verdicts, is_unlike
+from skyscat.maps.grid import Grid
 from skyscat.pipeline import Reading
 from skyscat.work import Runner
 
@@ -29,12 +30,17 @@ _GOOD = 0.95  # a held-out accuracy that calls for no advice
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Prediction(Verdicts):
-    """The `Verdicts` of a classifier. Its maps are CLASS (a position in `classes`) and ``P_<position>``.
+    """The `Verdicts` of a classifier.
+
+    Its maps are CLASS (a position in `classes`), ``P_<position>`` and BETWEEN.
 
     Attributes
     ----------
     probabilities
         ``[..., class]``, in the order of `classes`. NaN for a cell with too little sky.
+    between
+        The probability that a border between two classes crosses a cell. The `probabilities` of such a cell
+        are the classes' shares of it. Zero for a whole map, and for a cell that is judged alone.
     plane
         ``[..., 2]``: the place on the plane of `HeldOut`.
 
@@ -42,6 +48,7 @@ class Prediction(Verdicts):
 
     classes: Array
     probabilities: Array
+    between: Array
     plane: Array
 
     @property
@@ -77,6 +84,9 @@ class Prediction(Verdicts):
         p = self._probabilities[index]
         return {"CLASS": p.argmax(axis=1), **{f"P_{c}": column for c, column in enumerate(p.T)}}
 
+    def _last_columns(self, index: int) -> dict[str, Array]:
+        return {"between": self._by_map(self.between)[index].round(3)} if self.cells else {}
+
     def _keywords(self) -> dict[str, str]:
         return {f"CLASS{c}": str(label) for c, label in enumerate(self.classes)}
 
@@ -100,6 +110,9 @@ class SkyClassifier(SkyModel[Classification]):
         Series, images and cubes must all have one shape, and take no `cells` or `nside`.
     cells
         Classify each HEALPix pixel of this nside, and not whole maps.
+    neighbours
+        Let cells share their evidence, as far as the sky at hand shows regions to extend. False judges
+        each cell alone. It may be changed after training.
     method, shrinkage, pca
         As in `LDA`.
     nside
@@ -151,6 +164,7 @@ class SkyClassifier(SkyModel[Classification]):
 
     CONTENT = "classifier"
 
+    neighbours: bool = True
     method: str = "lda"
     shrinkage: str | float | None = "auto"
     pca: int | None = None
@@ -220,7 +234,10 @@ class SkyClassifier(SkyModel[Classification]):
             If a map is coarser than the model, or a whole map has no scale with enough sky.
 
         """
-        found = self._apply(X, mask, reading, runner, "probabilities", "plane")
+        check_choice("neighbours", self.neighbours, (True, False))
+        found = self._apply(
+            X, mask, reading, runner, "probabilities", "between", "plane", neighbours=self.neighbours
+        )
         return Prediction(classes=self.classes_, **found)
 
     def predict(self, X: Any, *, mask: Any = None) -> Any:
@@ -235,6 +252,9 @@ class SkyClassifier(SkyModel[Classification]):
         """Give the share of maps, or of cells with enough sky, that get their label."""
         truth = np.asarray(y)[..., None] if self.cells else np.asarray(y)
         return float((self.predict(X, mask=mask) == truth).mean())
+
+    def _alterations(self, grid: Grid) -> list[str]:
+        return [*super()._alterations(grid), *([SEAM] if self.cells else [])]
 
     def _could_improve(self) -> bool:
         return self.held_out_ is not None and self.held_out_.accuracy < _GOOD
@@ -254,7 +274,8 @@ def classification_of(
     used, tolerance = table.maps.position, table.tolerance()
     if folds.groups_per_class(labels[used], groups[used]).min() > 1:
         dataset = functools.partial(table.dataset, labels, groups, folds.folds_by_class)
-        return train(dataset(), options, tolerance, dataset(TRIAL) if trial else None)
+        model, distances = train(dataset(), options, tolerance, dataset(TRIAL) if trial else None)
+        return dataclasses.replace(model, seam=table.seam()), distances
 
     # No group can be held out. Parts of groups still tell how far a class scatters, which the
     # novelty needs, but an accuracy on them would flatter.
@@ -267,4 +288,4 @@ def classification_of(
         if lone := folds.lone_classes(classes[distinct_labels]):
             raise InputError("without copies and skipped maps, " + "; ".join(lone))
     model, distances = train(table.dataset(labels, groups, folds.folds_by_class), options, tolerance)
-    return dataclasses.replace(model, held_out=None), distances
+    return dataclasses.replace(model, held_out=None, seam=table.seam()), distances

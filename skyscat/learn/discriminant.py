@@ -101,6 +101,21 @@ class Discriminant:
             evidence[rows] = nearest - (white**2).sum(axis=1) / 2 + volume
         return evidence
 
+    def separations(self, features: Array) -> Array:
+        """Give ``[row, class, class]``: the squared distances between the classes, by each row's features."""
+        separations = np.zeros((len(features), len(self.priors), len(self.priors)))
+        for rows, factors, _ in self._by_pattern(features):
+            products = factors.means @ factors.linear
+            separations[rows] = products.diagonal()[:, None] + products.diagonal() - 2 * products
+        return separations
+
+    def departures(self, features: Array) -> Array:
+        """Give ``[row, feature]``: the deviations by which each lies above its mean in the nearest class."""
+        nearest = np.nan_to_num(self.scores(features).weighted).argmin(axis=1)
+        variances = self.covariances.diagonal(axis1=1, axis2=2) + RIDGE * self.total.diagonal()
+        deviations = np.sqrt(np.where(self.varying, variances, np.nan))
+        return np.asarray((features - self.means[nearest]) / deviations[nearest])
+
     def widened(self, covariance: Array) -> "Discriminant":
         """Add a covariance to that of every class."""
         return replace(self, covariances=self.covariances + covariance, total=self.total + covariance)

@@ -10,13 +10,14 @@ import numpy as np
 from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError, about
 from skyscat.learn.apparent import apparent_instrument, in_words
-from skyscat.learn.calibration import Classification
-from skyscat.learn.measuring import Sampler, original_nside
+from skyscat.learn.calibration import Classification, Judgement
+from skyscat.learn.measuring import Sampler, Samples, original_nside
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
 from skyscat.learn.nuisances import Instrument
 from skyscat.learn.places import offsets_at
-from skyscat.learn.regression import Regression
+from skyscat.learn.regions import judged_together
+from skyscat.learn.regression import Estimate, Regression
 from skyscat.learn.shifts import Response
 from skyscat.learn.verdicts import UNLIKE
 from skyscat.maps.fields import Field
@@ -67,7 +68,10 @@ class NewMap:
 
 @dataclass(frozen=True, eq=False)
 class Judging:
-    """The task of judging one map, by what a `SkyModel` has learnt. `model_key` gives a digest of that."""
+    """The task of judging one map, by what a `SkyModel` has learnt. `model_key` gives a digest of that.
+
+    `neighbours` lets a classifier's cells share their evidence.
+    """
 
     map: NewMap
     sampler: Sampler
@@ -78,6 +82,7 @@ class Judging:
     response: Response | OldNovelty | None
     novelty: Novelty | OldNovelty
     model_key: Callable[[], str]
+    neighbours: bool
 
     def key(self) -> str:
         """Give a digest of everything that the result depends on."""
@@ -91,19 +96,25 @@ class Judging:
         features = samples.features[:, self.columns] - offsets_at(self.offsets, cells, samples.cells)
         samples = samples._replace(features=features)
 
-        verdict = self.model.judge(features, samples.exposure)
+        # A novelty rests on the sky's regions even where each cell is then judged alone.
+        verdict = self._verdict(samples, together=isinstance(self.novelty, Novelty))
         if not cells and np.isnan(verdict.distance).any():
             raise InputError(f"{self.map.name}: has too little sky, or no power, at every scale of the model")
         apparent = apparent_instrument(field, samples, self.sampler, self.instrument, self.response)
-        novelty, of_map, excess = self.novelty.assess(self.model, verdict, samples, apparent)
-        if excess > 1:
-            verdict = self.model.judge(features, samples.exposure, excess)
-        if of_map > _TRUSTED:
-            verdict = verdict.softened(1 / (1 + (of_map - _TRUSTED) ** 2))
-        if unlike := of_map > UNLIKE:
-            novelty = np.maximum(novelty, of_map)
+        assessment = self.novelty.assess(self.model, verdict, samples, apparent)
+        if cells or assessment.excess > 1:
+            verdict = self._verdict(samples, assessment.excess, together=self.neighbours)
+        verdict = verdict.softened(1 / (1 + (assessment.of_region - _TRUSTED).clip(0) ** 2))
+        unlike = assessment.of_map > UNLIKE
 
-        of_cells = verdict._asdict() | {"novelty": novelty, "sky": samples.sky, "cells": samples.cells}
+        oddest = np.nan_to_num(abs(assessment.departures)).argmax(axis=1)
+        of_cells = verdict._asdict() | {
+            "novelty": assessment.novelty,
+            "oddest": oddest,
+            "departure": assessment.departures[np.arange(len(oddest)), oddest],
+            "sky": samples.sky,
+            "cells": samples.cells,
+        }
         of_the_map = {
             "outside": unlike and any(found.outside for found in apparent.nuisances.values()),
             "instrument": in_words(apparent, self.instrument, field.grid, unlike=unlike),
@@ -115,3 +126,8 @@ class Judging:
             found = apparent.nuisances.get(nuisance.name)
             of_the_map[nuisance.name] = found.amount * nuisance.size(field.grid) if found else np.nan
         return {name: np.asarray(value) for name, value in (of_the_map | of_cells).items()}
+
+    def _verdict(self, samples: Samples, excess: float = 1.0, *, together: bool) -> Judgement | Estimate:
+        if together and self.sampler.cells and isinstance(self.model, Classification):
+            return judged_together(self.model, samples, excess)
+        return self.model.judge(samples.features, samples.exposure, excess)

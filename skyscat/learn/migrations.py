@@ -22,16 +22,30 @@ from skyscat.learn.novelty import SUSPECT, Assessment, usual_mean
 from skyscat.learn.nuisances import Instrument
 from skyscat.learn.regression import Estimate, Regression
 from skyscat.learn.shifts import Apparent, Appearance
+from skyscat.learn.verdicts import UNLIKE
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _MARGIN = 1.2  # on what is tolerated, within which an instrument is allowed
 _SAME_SKY = 0.9  # of the training's sky, from which a whole map gets the strict test
+_SURE = 0.9  # a probability
+_MINORITY = 0.15  # of a sky's cells; of a sky of one class, far fewer are sure of another
+
+
+def _is_mixed(verdict: Judgement | Estimate) -> bool:
+    """Tell whether a map's cells clearly differ, so that their mean stands for none."""
+    if isinstance(verdict, Estimate):
+        return verdict.is_mixed()
+    sure = (verdict.probabilities > _SURE).sum(axis=0)
+    return bool(sure.sum() - sure.max() > _MINORITY * np.isfinite(verdict.distance).sum())
 
 
 def upgraded(dataset: "xr.Dataset") -> "xr.Dataset":
-    """Add to a model of format 1 what later formats state."""
+    """Add to a model of an earlier format what later ones state."""
+    if "class" in dataset.coords:
+        parameters = {"neighbours": False} | json.loads(dataset.attrs["parameters"])
+        dataset = dataset.assign_attrs(parameters=json.dumps(parameters))
     if dataset.attrs["skyscat_format"] > 1:
         return dataset
     stored = dataset.attrs
@@ -125,12 +139,10 @@ class OldNovelty:
         if apparent.excess > 1:
             verdict = model.judge(samples.features, samples.exposure, apparent.excess)
         novelty, doubt = self._of_samples(model, verdict, samples), apparent.beyond
-        if self.mean_model and np.isfinite(novelty).any() and not verdict.is_mixed():
+        if self.mean_model and np.isfinite(novelty).any() and not _is_mixed(verdict):
             mean = usual_mean(samples.features, novelty)
             doubt = max(doubt, *self._strict(self.mean_model, mean, samples.mean_exposure, "whole_"))
-        if not self.reads:
-            return Assessment(novelty, doubt)
-        if samples.total == 1:
+        if self.reads and samples.total == 1:
             doubt = max(doubt, novelty[0])
             if (
                 isinstance(model, Classification)
@@ -139,7 +151,10 @@ class OldNovelty:
                 over_all_features, _ = self._strict(model, samples.mean, samples.mean_exposure, "")
                 doubt = max(doubt, over_all_features)
             novelty = np.maximum(novelty, doubt)
-        return Assessment(novelty, doubt, max(apparent.excess, float(np.interp(doubt, SUSPECT, (1, 2)))))
+        if doubt > UNLIKE:
+            novelty = np.maximum(novelty, doubt)
+        excess = max(apparent.excess, float(np.interp(doubt, SUSPECT, (1, 2)))) if self.reads else 1.0
+        return Assessment(novelty, np.full(len(novelty), doubt), model.departures(samples.features), excess)
 
     def _of_samples(
         self, model: Classification | Regression, verdict: Judgement | Estimate, samples: Samples

@@ -306,7 +306,13 @@ class SkyModel(Estimator, Generic[Learnt]):
         return dataclasses.replace(survey, pixel_size=self.inputs_.get("pixel_size")).in_units(self.units_)
 
     def _apply(
-        self, maps: Any, mask: Any, reading: Reading | None, runner: Runner | None, *names: str
+        self,
+        maps: Any,
+        mask: Any,
+        reading: Reading | None,
+        runner: Runner | None,
+        *names: str,
+        neighbours: bool = False,
     ) -> dict[str, Any]:
         """Judge maps. Gives the arrays of those `names`, and the fields of `Verdicts`."""
         self.check_fitted()
@@ -317,10 +323,10 @@ class SkyModel(Estimator, Generic[Learnt]):
         key = functools.cache(lambda: storage.digest_of(self._contents()))
 
         def task(position: int) -> Judging:
-            return Judging(NewMap(survey, position, self.reading_), sampler, *learnt, key)
+            return Judging(NewMap(survey, position, self.reading_), sampler, *learnt, key, neighbours)
 
         results = (runner or Runner()).gather(world, len(survey), task)
-        fields = fields_of(list(results.values()), names, self.cells, single=single)
+        fields = fields_of(list(results.values()), names, self.cells, self.feature_names_, single=single)
         return fields | {"names": tuple(map(survey.name, results))}
 
 

@@ -59,14 +59,26 @@ class Ranking(NamedTuple):
 
 
 class Assessment(NamedTuple):
-    """The `novelty` of each sample of a map, and that `of_map` as a whole, which tempers the verdict.
+    """The `novelty` of each sample of a map, and that `of_region` around it, which tempers its verdict.
 
-    That verdict should allow for `excess` times the tolerated shifts.
+    The verdicts should allow for `excess` times the tolerated shifts. `departures` are ``[sample, feature]``,
+    in deviations: the sample's own or, if only its region is unlike the training, that region's.
     """
 
     novelty: Array
-    of_map: float = -math.inf
+    of_region: Array
+    departures: Array
     excess: float = 1.0
+
+    @property
+    def of_map(self) -> float:
+        """The novelty of the map as a whole."""
+        return _of_most(self.of_region, self.novelty)
+
+
+def _of_most(of_region: Array, novelty: Array) -> float:
+    seen = np.isfinite(novelty)
+    return float(np.median(of_region[seen])) if seen.any() else -math.inf
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,22 +119,38 @@ class Novelty:
         apparent: Apparent,
     ) -> Assessment:
         """Find the novelty of a map that a `model` has given a `verdict`, with its `apparent` instrument."""
-        beyond = max(apparent.beyond, 0)
+        beyond, departures = max(apparent.beyond, 0), model.departures(samples.features)
         if samples.total == 1:
             novelty = self.ranking(verdict.distance, verdict.beyond + beyond)
-            of_map = novelty[0] if apparent.nuisances else -math.inf  # an exact model is taken at its word
+            of_region = np.where(
+                bool(apparent.nuisances), novelty, -np.inf
+            )  # an exact model is taken at its word
         else:
-            novelty, of_map = self.ranking(verdict.distance, verdict.beyond), beyond
-            if (
-                self.mean_model
-                and self.mean_ranking
-                and np.isfinite(novelty).any()
-                and not verdict.is_mixed()
-            ):
-                mean, exposure = usual_mean(samples.features, novelty), samples.mean_exposure
-                distance = self.mean_model.judge(mean[None], np.array([exposure])).distance
-                of_map = self.mean_ranking(distance, beyond)[0]
-        return Assessment(novelty, of_map, float(np.interp(of_map, SUSPECT, (1, 2))))
+            alone = self.ranking(verdict.distance, verdict.beyond)
+            on_border = self.ranking(verdict.border_distance) if isinstance(verdict, Judgement) else np.nan
+            of_region, of_means = self._of_regions(verdict.regions, samples, alone, beyond)
+            own = np.fmin(alone, on_border)
+            # In a region that is unlike the training every cell is flagged, and they keep their order.
+            novelty = np.where(of_region > UNLIKE, np.logaddexp(own, UNLIKE), own)
+            by_region = (of_region > UNLIKE) & (own <= UNLIKE) & np.isfinite(of_means).any(axis=1)
+            departures = np.where(by_region[:, None], of_means, departures)
+        excess = float(np.interp(_of_most(of_region, novelty), SUSPECT, (1, 2)))
+        return Assessment(novelty, of_region, departures, excess)
+
+    def _of_regions(
+        self, regions: Array, samples: Samples, alone: Array, beyond: float
+    ) -> tuple[Array, Array]:
+        """Give for each cell the novelty and the departures of the mean cell of its region."""
+        novelty, departures = np.full(len(alone), float(beyond)), np.full(samples.features.shape, np.nan)
+        members = [(regions == region) & np.isfinite(alone) for region in np.unique(regions[regions >= 0])]
+        members = [cells for cells in members if cells.any()]
+        if self.mean_model and self.mean_ranking and members:
+            means = np.array([usual_mean(samples.features[cells], alone[cells]) for cells in members])
+            exposures = np.array([samples.exposure[cells].sum() / samples.total for cells in members])
+            novelties = self.mean_ranking(self.mean_model.judge(means, exposures).distance, beyond)
+            for cells, *found in zip(members, novelties, self.mean_model.departures(means), strict=True):
+                novelty[cells], departures[cells] = found
+        return novelty, departures
 
 
 def usual_mean(features: Array, novelty: Array) -> Array:

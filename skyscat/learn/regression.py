@@ -204,9 +204,14 @@ class Estimate(NamedTuple):
     distance: Array
     beyond: Array
 
-    def softened(self, trust: float) -> "Estimate":
-        """Weigh the evidence by `trust`, which is below 1."""
-        return self._replace(errors=self.errors / np.sqrt(trust))
+    @property
+    def regions(self) -> Array:
+        """Number the cells so that those of one number are alike. -1 is for those that are like no other."""
+        return np.full(len(self.values), -1 if self.is_mixed() else 0)
+
+    def softened(self, trust: Array) -> "Estimate":
+        """Weigh the evidence of each row by its `trust`, which is at most 1."""
+        return self._replace(errors=self.errors / np.sqrt(trust)[:, None])
 
     def is_mixed(self) -> bool:
         """Tell whether a map's cells clearly differ in their labels, so that their mean stands for none."""
@@ -248,6 +253,10 @@ class Regression:
     def distance(self, features: Array) -> Array:
         """Give each row's rms distance from the training, in deviations."""
         return np.asarray(np.exp(self._evaluate(features).distance / 2))
+
+    def departures(self, features: Array) -> Array:
+        """Give ``[row, feature]``: each feature less its mean in the training, in deviations."""
+        return np.asarray((features - self.mean) / np.where(self.deviation > 0, self.deviation, np.nan))
 
     def _evaluate(self, features: Array) -> Evaluation:
         x = standardised(features, self.mean, self.deviation)

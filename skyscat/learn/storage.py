@@ -223,6 +223,8 @@ def classification_contents(model: Classification) -> Contents:
         for name, covariance in zip(_TOLERANCE, tolerance, strict=False):
             if covariance is not None:
                 variables[name] = ("feature", "feature2"), covariance
+    if model.seam is not None:
+        variables["seam_covariance"] = ("feature", "feature2"), model.seam
     if scores := model.held_out:
         variables["confusion"] = ("class", "predicted"), scores.confusion
         variables["plane"] = ("point", "column"), scores.plane
@@ -255,7 +257,7 @@ def classification_from(
         for k in instruments
     )
     sharpness = 1.0 if prefix else float(stored["sharpness"])
-    return Classification(discriminants, sharpness, scores, tolerance)
+    return Classification(discriminants, sharpness, scores, tolerance, arrays.get("seam_covariance"))
 
 
 def regression_contents(model: Regression) -> Contents:

@@ -23,7 +23,8 @@ from skyscat.work.shared import write_from_any_rank
 
 UNLIKE = 3.0  # the novelty, in deviations, beyond which a sample is unlike the training
 MANY_UNLIKE = 0.1  # of a map's cells; of the training's own kind, under 0.02 are flagged
-SHARED_COLUMNS = ("unlike", "novelty", "sky", *(f"apparent_{nuisance.name}" for nuisance in NUISANCES))
+_APPARENT = tuple(f"apparent_{nuisance.name}" for nuisance in NUISANCES)
+SHARED_COLUMNS = ("unlike", "novelty", "sky", *_APPARENT, "oddest_feature", "departure")
 
 _LISTED_CELLS = 32  # the nside up to which every cell has a row, with sky or without
 _FITS_BLOCK = 2880  # bytes, and those of an empty primary HDU
@@ -58,6 +59,9 @@ class Verdicts:
     novelty
         The rank of a sample's distance from the training among those of held-out samples, in the
         deviations of a Gaussian. NaN without enough sky.
+    oddest, departure
+        The name of the feature that lies furthest from the training, and by how many deviations above it.
+        Where a cell is flagged only with its region, they are the region's. "" and NaN without enough sky.
     sky
         The share of the map or cell that was observed.
     apparent
@@ -78,6 +82,8 @@ class Verdicts:
     """
 
     novelty: Array
+    oddest: Array
+    departure: Array
     sky: Array
     apparent: dict[str, Array]
     outside: Array
@@ -162,10 +168,11 @@ class Verdicts:
         novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
         verdicts = self._fits_columns(index) | {"UNLIKE": is_unlike(novelty), "NOVELTY": novelty}
         columns = {name: np.where(np.isnan(novelty), np.nan, values) for name, values in verdicts.items()}
+        last = {name.upper(): values for name, values in self._last_columns(index).items()}
         pixels = None if len(self.cell_numbers) == healpix.count(self.cells) else self.cell_numbers
         return {
             name: SkyMap(values, nest=True, frame=self.frames[index], pixels=pixels, nside=self.cells)
-            for name, values in (columns | {"SKY": sky}).items()
+            for name, values in (columns | {"SKY": sky} | last).items()
         }
 
     def _apparent(self, index: int) -> dict[str, float]:
@@ -179,14 +186,20 @@ class Verdicts:
         for index, name in enumerate(self.names):
             novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
             unlike = np.where(np.isnan(novelty), np.array(None), is_unlike(novelty).astype(int))
-            shared = unlike, novelty.round(3), sky.round(4), *self._apparent(index).values()
+            cause = self._by_map(self.oddest)[index], self._by_map(self.departure)[index].round(1)
+            shared = unlike, novelty.round(3), sky.round(4), *self._apparent(index).values(), *cause
             columns: dict[str, object] = {"path": name, **({"cell": self.cell_numbers} if self.cells else {})}
             columns |= self._csv_columns(index) | dict(zip(SHARED_COLUMNS, shared, strict=True))
+            columns |= self._last_columns(index)
             if not index:
                 yield list(columns)
             entries = np.stack(np.broadcast_arrays(*(np.array(c, object) for c in columns.values())), axis=1)
             entries[entries != entries] = None  # noqa: PLR0124
             yield from entries[(sky > 0) | ((self.cells or 1) <= _LISTED_CELLS)].tolist()
+
+    def _last_columns(self, index: int) -> dict[str, Array]:
+        """Give the model's own columns that follow the shared ones, in both kinds of file."""
+        return {}
 
     @abstractmethod
     def _fits_columns(self, index: int) -> dict[str, Array]:
@@ -202,7 +215,7 @@ class Verdicts:
 
 
 def fields_of(
-    results: list[Arrays], own: Sequence[str], cells: int | None, *, single: bool
+    results: list[Arrays], own: Sequence[str], cells: int | None, features: Sequence[str], *, single: bool
 ) -> dict[str, Any]:
     """Stack what was found of each map into the fields of `Verdicts`, and a model's `own` arrays."""
     numbers = np.unique(np.concatenate([result["cells"] for result in results]))
@@ -219,8 +232,10 @@ def fields_of(
             row[np.searchsorted(numbers, result["cells"])] = result[name]
         return np.asarray(table[maps, slice(None) if cells else 0])
 
+    oddest = np.where(np.isnan(by_cell("departure")), -1, by_cell("oddest")).astype(int)
     return {
-        **{name: by_cell(name) for name in (*own, "novelty")},
+        **{name: by_cell(name) for name in (*own, "novelty", "departure")},
+        "oddest": np.array([*features, ""], object)[oddest, ...],
         **{name: np.asarray(by_map(name)[maps]) for name in ("outside", "features")},
         "apparent": {nuisance.name: np.asarray(by_map(nuisance.name)[maps]) for nuisance in NUISANCES},
         "sky": by_cell("sky", 0.0),
