@@ -15,9 +15,9 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.sphere import healpix
 
-_PERSISTENCES = (0.0, 0.5, 0.8)  # that a neighbour's class is copied: no regions, small ones, large ones
+_PERSISTENCES = (0.0, 0.3, 0.6)  # that a neighbour's class is copied: no regions, small ones, large ones
 _PRIOR_CELLS = 8  # whose classes follow the training's shares, beside those of the sky
-_ROUNDS = 10  # of messages among 48 cells; more change nothing
+_ROUNDS = 10  # of messages among 48 cells; twice as many gain under a point
 _DAMPING = 0.5  # of each round's change, without which messages can swing round a loop
 _SCORE_WEIGHT = 0.5  # predicting each cell from all others counts every pair of cells twice
 _RIVALS = 3  # the classes around a cell that may share it
@@ -48,7 +48,6 @@ class _Layout(NamedTuple):
 
     expected: Array
     around: Array
-    penalty: float = 0.0
 
 
 def edge_neighbours(cells: int, numbers: Array) -> Array:
@@ -67,7 +66,8 @@ def shared(evidence: Array, neighbours: Array, priors: Array, separations: Array
     layouts = [_one_class(evidence, priors), *_regions(likelihood, neighbours, priors)]
     tiny = np.finfo(float).tiny
     scores = [np.log((each.expected * likelihood).sum(axis=1).clip(tiny)).sum() for each in layouts]
-    weights = _softmax(_SCORE_WEIGHT * np.array(scores) - [each.penalty for each in layouts])
+    odds = [len(_PERSISTENCES), *[1] * len(_PERSISTENCES)]  # one class is as likely as all the rest
+    weights = _softmax(_SCORE_WEIGHT * np.array(scores) + np.log(odds))
     found = [_concluded(each, evidence, separations) for each in layouts]
     return Shared(*(np.tensordot(weights, arrays, 1) for arrays in zip(*found, strict=True)))
 
@@ -98,8 +98,7 @@ def _regions(likelihood: Array, neighbours: Array, priors: Array) -> list[_Layou
         messages += _DAMPING * (sent - messages)
     expected = _normalised(shares * messages.prod(axis=2))
     around = (theirs * is_linked).sum(axis=2) / is_linked.sum(axis=1).clip(1) * (persistence[..., 0] > 0)
-    schwarz = (classes - 1) / 2 * math.log1p(count / _PRIOR_CELLS)  # the price of the fitted shares
-    return [_Layout(*pair, schwarz) for pair in zip(expected, around, strict=True)]
+    return list(map(_Layout, expected, around))
 
 
 def _concluded(layout: _Layout, evidence: Array, separations: Array | None) -> Shared:

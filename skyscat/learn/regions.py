@@ -10,8 +10,7 @@ from skyscat.learn.measuring import Samples
 from skyscat.learn.neighbours import Shared, edge_neighbours, shared
 from skyscat.sphere import healpix
 
-_CROSSED = 0.35  # about the share of cells that a border crosses, on a sky of a few regions
-_CAUTION = 2.0  # cells near a border err together: this makes stitched skies' probabilities honest
+_CROSSED = 0.2  # of the cells are taken to hold a seam; from 0.15 to 0.7, accuracy moves by a point
 _BESIDE = 1 / 8  # of a cell's surroundings, which is half a neighbour: so much of a second class is a border
 
 
@@ -30,7 +29,7 @@ def judged_together(model: Classification, samples: Samples, excess: float = 1.0
             found = Shared(*((1 - weight) * a + weight * b for a, b in zip(found, cautious, strict=True)))
         border_distance = _border_distance(model, features, found.around) * np.sqrt(exposure)
     disagreement = found.around.sum(axis=1) ** 2 - (found.around**2).sum(axis=1)
-    tempered = found.probabilities ** (1 / (1 + _CAUTION * disagreement))[:, None]
+    tempered = found.probabilities ** (1 / (1 + disagreement))[:, None]  # cells near a border err together
 
     def of_all(values: Array) -> Array:
         filled = np.full((len(seen), *values.shape[1:]), np.nan)
