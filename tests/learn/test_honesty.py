@@ -139,7 +139,10 @@ def test_polar_cells_lean_to_no_class():
         (SkyClass(0.5, 1.0), SkyClass(0.6, 1.0)),
         abs(healpix.vectors(1, np.arange(12))[:, 2]) > 0.5,
     )
-    model, (maps, _) = SkyClassifier(cells=1).fit(*skies(classes, 150)), skies(classes, 150, seed=1)
+    model, (maps, _) = (
+        SkyClassifier(cells=1, neighbours=False).fit(*skies(classes, 150)),
+        skies(classes, 150, seed=1),
+    )
 
     def lean():
         first = model.predict_proba(maps)[..., 0]
