@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice
@@ -14,11 +15,10 @@ from skyscat.learn import folds
 from skyscat.learn.calibration import Classification, HeldOut, Options, train
 from skyscat.learn.measuring import REGIONS
 from skyscat.learn.model import SkyModel
-from skyscat.learn.shifts import SEAM, TRIAL
+from skyscat.learn.shifts import TRIAL
 from skyscat.learn.storage import classification_contents, classification_from
 from skyscat.learn.table import Table
 from skyscat.learn.verdicts import Verdicts, is_unlike
-from skyscat.maps.grid import Grid
 from skyscat.pipeline import Reading
 from skyscat.work import Runner
 
@@ -147,8 +147,9 @@ class SkyClassifier(SkyModel[Classification]):
         The `HeldOut` scores, or None if some class has only one group.
     feature_names_
         The features in use.
-    mask_
-        The mask that all training maps shared, or None. It is applied to classified maps too.
+    masks_, mask_
+        The masks that all training maps had, which are applied to classified maps too; and as one map
+        of weights, or None.
     inputs_
         The record of the training maps and masks, with their digests.
 
@@ -248,13 +249,13 @@ class SkyClassifier(SkyModel[Classification]):
         """Give `Prediction.probabilities`."""
         return self.classify(X, mask=mask).probabilities
 
-    def score(self, X: Any, y: folds.Labels, *, mask: Any = None) -> float:
-        """Give the share of maps, or of cells with enough sky, that get their label."""
-        truth = np.asarray(y)[..., None] if self.cells else np.asarray(y)
-        return float((self.predict(X, mask=mask) == truth).mean())
-
-    def _alterations(self, grid: Grid) -> list[str]:
-        return [*super()._alterations(grid), *([SEAM] if self.cells else [])]
+    def score(
+        self, X: Any, y: folds.Labels, sample_weight: ArrayLike | None = None, *, mask: Any = None
+    ) -> float:
+        """Give the share of maps, or of cells with enough sky, that get their label. Weights are by map."""
+        found = self.classify(X, mask=mask)
+        right = np.ma.getdata(found.labels).reshape(len(found.names), -1) == np.asarray(y).reshape(-1, 1)
+        return float(np.average(right.ravel(), weights=found.sample_weights(sample_weight)))
 
     def _could_improve(self) -> bool:
         return self.held_out_ is not None and self.held_out_.accuracy < _GOOD

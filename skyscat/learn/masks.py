@@ -1,31 +1,163 @@
-"""The masks that a model keeps, and their place in its file."""
+"""The masks that a model keeps: those that all its training maps had, as they were given."""
 
-from typing import TYPE_CHECKING, Any
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.errors import InputError
+from skyscat.maps.combining import check_frames
+from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
+from skyscat.pipeline import Masking, Survey, as_masking
+from skyscat.pipeline.masking import COVERED_SHARE, Weights
+from skyscat.pipeline.skies import MASK_NSIDE
+from skyscat.work.digests import digest
 
 if TYPE_CHECKING:
     import xarray as xr
 
-
-def variables_of(learnt: dict[str, Any]) -> dict[str, tuple[object, ...]]:
-    """Lay out the mask that a model's maps shared."""
-    if (mask := learnt["mask_"]) is None:
-        return {}
-    if not isinstance(mask, SkyMap):
-        return {"mask": (("z", "y", "x")[-mask.ndim :], mask.astype(float), {}, {"zlib": True})}
-    grid = {"ordering": "NESTED", "frame": mask.frame or "unknown", "nside": mask.nside}
-    pixels = {} if mask.pixels is None else {"mask_pixel": (("pixel",), mask.pixels, {}, {"zlib": True})}
-    return {"mask": (("pixel",), mask.listed, grid, {"zlib": True}), **pixels}
+_COMPRESSED = {"zlib": True}
 
 
-def learnt_from(dataset: "xr.Dataset") -> dict[str, Any]:
-    """Undo `variables_of`."""
-    if "mask" not in dataset:
-        return {"mask_": None}
-    values, attributes = dataset["mask"].to_numpy(), dataset["mask"].attrs
-    if not (frame := attributes.get("frame")):
-        return {"mask_": values}
-    pixels = dataset["mask_pixel"].to_numpy() if "mask_pixel" in dataset else None
-    frame = None if frame == "unknown" else frame
-    return {"mask_": SkyMap(values, nest=True, frame=frame, pixels=pixels, nside=attributes.get("nside"))}
+@dataclass(eq=False)
+class KeptMasking(Masking):
+    """The masks of one `channel`, or with "" of all, apart from their files.
+
+    `trained_on` has the training maps' size and frame, which is that of the discs and of parts with none.
+    """
+
+    parts: tuple[Weights, ...] = ()
+    _: KW_ONLY
+    trained_on: Grid
+    channel: str = ""
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A digest of the masks."""
+        return digest(super().key, self.trained_on, self.channel)
+
+    def beside(self, others: Sequence[Masking], channel: str, frame: str | None) -> Masking:
+        """Leave out what is for another channel, and what is given again, so that no weight is squared."""
+        if self.channel not in ("", channel):
+            return Masking()
+        if not (given := [other for other in others if other.parts and not isinstance(other, KeptMasking)]):
+            return self
+        again = {mark for other in given for mark in other.marks(self.trained_on, frame)}
+        marks = self.marks(self.trained_on, self.trained_on.frame or frame)
+        parts = tuple(part for part, mark in zip(self.parts, marks, strict=True) if mark not in again)
+        return self if len(parts) == len(self.parts) else dataclasses.replace(self, parts=parts)
+
+    def _each_on(self, grid: Grid, frame: str | None) -> Iterator[Array]:
+        check_frames(self.trained_on, grid, mask=True)
+        for part in self.parts:
+            if isinstance(part, SkyMap) and part.unit == COVERED_SHARE and part.nside < grid.sphere_nside:
+                raise InputError(f"the model kept its footprint at nside {part.nside}; give `mask=` again")
+        grid = dataclasses.replace(grid, frame=grid.frame or frame or self.trained_on.frame, origin=None)
+        return super()._each_on(grid, self.trained_on.frame or frame)
+
+
+@dataclass(frozen=True, eq=False)
+class KeptMasks:
+    """All the `maskings` of a model."""
+
+    maskings: tuple[KeptMasking, ...] = ()
+
+    @classmethod
+    def of(cls, survey: Survey, used: Array, channels: Sequence[str], grid: Grid) -> "KeptMasks":
+        """Keep a survey's shared masks, and those that all the `used` maps have as their own."""
+        found = [("", masking) for masking in survey.shared]
+        if survey.masks is not None:
+            own = [survey.masks[position] for position in used]
+            by_channel = len(channels) > 1 and any(isinstance(mask, Mapping) for mask in own)
+            for name in channels if by_channel else channels[:1]:
+                masks = [mask.get(name) if isinstance(mask, Mapping) else mask for mask in own]
+                found.append((name if by_channel else "", _common(masks, survey.reading.nest, grid)))
+        kept = (
+            KeptMasking(m.weights(grid), m.galactic_cut, m.discs, trained_on=grid, channel=name)
+            for name, m in found
+            if not m.is_empty
+        )
+        return cls(tuple(kept))
+
+    @functools.cached_property
+    def product(self) -> Weights | None:
+        """The weights of the masks that all channels share, at the training's nside up to 2048."""
+        if not (shared := [masking for masking in self.maskings if not masking.channel]):
+            return None
+        grid = shared[0].trained_on
+        grid = Grid.sphere(min(grid.nside, MASK_NSIDE), grid.frame) if grid.nside else grid
+        weights = np.prod([np.asarray(masking.on(grid)) for masking in shared], axis=0)
+        return SkyMap.on(grid, weights) if grid.nside else weights
+
+    def variables(self) -> dict[str, tuple[object, ...]]:
+        """Lay out each part as a variable, and the rest as JSON."""
+        variables: dict[str, tuple[object, ...]] = {}
+        listing = []
+        for position, masking in enumerate(self.maskings):
+            names = [f"mask_{position}_{number}" for number in range(len(masking.parts))]
+            for name, part in zip(names, masking.parts, strict=True):
+                variables |= _laid_out(name, part)
+            grid = masking.trained_on
+            entry = {"parts": names, "channel": masking.channel, "shape": grid.shape, "frame": grid.frame}
+            listing.append(entry | {"galactic_cut": masking.galactic_cut, "discs": masking.discs})
+        return variables | {
+            "masks": ((), np.int8(len(listing)), {"listing": json.dumps(listing, default=float)})
+        }
+
+    @classmethod
+    def stored_in(cls, dataset: "xr.Dataset") -> "KeptMasks":
+        """Undo `variables`. Formats 1 and 2 have one variable "mask", on the first training map's grid."""
+        listing = json.loads(dataset["masks"].attrs["listing"]) if "masks" in dataset else []
+        maskings = []
+        for entry in listing:
+            grid = Grid(dataset.attrs["geometry"], tuple(entry.pop("shape")), frame=entry.pop("frame"))
+            parts = tuple(_part_in(dataset, name) for name in entry.pop("parts"))
+            maskings.append(KeptMasking(parts=parts, trained_on=grid, **entry))
+        if "mask" in dataset:
+            part = _part_in(dataset, "mask")
+            geometry = dataset.attrs["geometry"]
+            grid = (
+                Grid.sphere(part.nside, part.frame)
+                if isinstance(part, SkyMap)
+                else Grid(geometry, part.shape)
+            )
+            maskings.append(KeptMasking(parts=(part,), trained_on=grid))
+        return cls(tuple(maskings))
+
+
+def _common(masks: Sequence[object], nest: bool | None, grid: Grid) -> Masking:
+    """Give the mask that all of `masks` are, in whatever form, or else an empty one."""
+
+    def content(masking: Masking) -> object:
+        return masking.marks(grid, grid.frame), masking.galactic_cut, masking.discs
+
+    distinct = {mask if isinstance(mask, str | os.PathLike) else id(mask): mask for mask in masks}
+    maskings = (as_masking(mask, nest) for mask in distinct.values())
+    first = next(maskings)
+    return first if all(content(other) == content(first) for other in maskings) else Masking()
+
+
+def _laid_out(name: str, part: Weights) -> dict[str, tuple[object, ...]]:
+    if not isinstance(part, SkyMap):
+        return {name: (("z", "y", "x")[-part.ndim :], part, {}, _COMPRESSED)}
+    stated = {"ordering": "NESTED", "frame": part.frame or "unknown", "nside": part.nside}
+    values = f"{name}_row", part.listed, stated | {"unit": part.unit or ""}, _COMPRESSED
+    if part.pixels is None:
+        return {name: values}
+    return {name: values, f"{name}_pixel": (f"{name}_row", part.pixels, {}, _COMPRESSED)}
+
+
+def _part_in(dataset: "xr.Dataset", name: str) -> Weights:
+    values, stated = dataset[name].to_numpy(), dataset[name].attrs
+    if not (frame := stated.get("frame")):
+        return values
+    pixels = dataset[f"{name}_pixel"].to_numpy() if f"{name}_pixel" in dataset else None
+    frame, unit = None if frame == "unknown" else frame, stated.get("unit") or None
+    return SkyMap(values, nest=True, frame=frame, unit=unit, pixels=pixels, nside=stated.get("nside"))

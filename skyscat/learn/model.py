@@ -18,6 +18,7 @@ from skyscat.learn.amplitude import amplitude_helps
 from skyscat.learn.calibration import Classification
 from skyscat.learn.folds import Strata
 from skyscat.learn.judging import Judging, NewMap
+from skyscat.learn.masks import KeptMasks
 from skyscat.learn.measuring import Sampler, seed_of
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
@@ -32,7 +33,7 @@ from skyscat.maps.fill import KEEP_ALL, Fill, Missing
 from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.units import in_unit
-from skyscat.pipeline import MapFile, Masking, Reading, Survey, Treatment, as_masking, is_one_map
+from skyscat.pipeline import MapFile, Reading, Survey, Treatment, as_masking, is_one_map
 from skyscat.results.descriptor import Descriptor
 from skyscat.results.estimator import Estimator
 from skyscat.results.features import FeatureTable
@@ -120,9 +121,14 @@ class SkyModel(Estimator, Generic[Learnt]):
     offsets_: Array = dataclasses.field(init=False)
     response_: Response | OldNovelty | None = dataclasses.field(init=False)
     novelty_: Novelty | OldNovelty = dataclasses.field(init=False)
-    mask_: SkyMap | Array | None = dataclasses.field(init=False)
+    masks_: KeptMasks = dataclasses.field(init=False)
     evened_: bool = dataclasses.field(init=False)
     inputs_: Json = dataclasses.field(init=False)
+
+    @property
+    def mask_(self) -> SkyMap | Array | None:
+        """The product of the `masks_` that all channels share, or None."""
+        return self.masks_.product
 
     @property
     def table_(self) -> FeatureTable:
@@ -258,8 +264,7 @@ class SkyModel(Estimator, Generic[Learnt]):
             features = descriptor.table(grid, self.cells, first.spins)
             first_scale = self._first_scale(features.wavelengths, grid)
             instrument = Instrument.of(parameters, first.grid, survey.reading.nest, first.units.values())
-            mask, masking = _shared_mask(survey.shared[0], came_on), survey.shared[0].record()
-            is_averaged = survey.shared[0].has_averaged
+            masking = survey.shared[0].record()
         world.agree(digest(instrument.noise.low, instrument.noise.high), "noise")
         if descriptor.amplitude or instrument.noise.high:
             survey = survey.in_units(first.units)
@@ -279,13 +284,15 @@ class SkyModel(Estimator, Generic[Learnt]):
         self.grid_, self.spins_ = grid, first.spins
         self.units_ = first.units if descriptor.amplitude else {}
         self.columns_, self.offsets_ = np.isin(np.arange(width), table.columns), table.offsets
-        self.mask_, self.evened_ = mask, table.evened
+        given_on = Grid(survey.geometry, came_on.shape, frame=came_on.frame or first.grid.frame)
+        self.masks_ = KeptMasks.of(survey, table.maps.position, list(first.spins), given_on)
+        self.evened_ = table.evened
         self.reading_ = _choices(survey)
         kept = zip(table.records, labels[table.maps.position], strict=True)
         records = [record | {"label": label.tolist()} for record, label in kept]
         treated = {"nside": self.nside, "transform": self.map_transform, "pixel_size": survey.pixel_size}
         self.inputs_ = {"maps": records, **masking, **treated, "skipped": list(runner.skipped.values())}
-        self.inputs_ |= {"fill": fill.findings, "mask_averaged": is_averaged}
+        self.inputs_ |= {"fill": fill.findings}
         offered = descriptor.get_params().get("amplitude") is False and self._could_improve()
         if offered and amplitude_helps(table):
             remark(
@@ -299,10 +306,11 @@ class SkyModel(Estimator, Generic[Learnt]):
         reading = self._with_ordering(reading or Reading(), self.descriptor_)
         treatment = Treatment(self.grid_.nside, transform=self.map_transform)
         fill = Fill.of(self.missing, self.keep_zeros).knowing(self.inputs_.get("fill", ()))
+        mask = None if isinstance(mask, SkyMap | np.ndarray) and mask is self.mask_ else mask
         survey: Survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, fill)
-        is_lost = self.inputs_.get("mask_averaged", False) and not (survey.shared[0].parts or survey.masks)
-        stored = Masking(() if self.mask_ is None else (self.mask_,), refuses_finer=is_lost)
-        survey = dataclasses.replace(survey, shared=(*survey.shared, stored), shape=self.grid_.shape)
+        survey = dataclasses.replace(
+            survey, shared=(*survey.shared, *self.masks_.maskings), shape=self.grid_.shape
+        )
         return dataclasses.replace(survey, pixel_size=self.inputs_.get("pixel_size")).in_units(self.units_)
 
     def _apply(
@@ -328,13 +336,6 @@ class SkyModel(Estimator, Generic[Learnt]):
         results = (runner or Runner()).gather(world, len(survey), task)
         fields = fields_of(list(results.values()), names, self.cells, self.feature_names_, single=single)
         return fields | {"names": tuple(map(survey.name, results))}
-
-
-def _shared_mask(masking: Masking, grid: Grid) -> SkyMap | Array | None:
-    weights = masking.on(grid)
-    if weights is None or not grid.nside:
-        return weights
-    return SkyMap.on(dataclasses.replace(grid, origin=None), weights)  # it is no longer that of a file
 
 
 def _choices(survey: Survey) -> Reading:

@@ -126,7 +126,7 @@ class SkyRegressor(SkyModel[Regression]):
         The name of each number that is estimated.
     held_out_
         The `HeldOutErrors`.
-    feature_names_, mask_, inputs_
+    feature_names_, masks_, mask_, inputs_
         As in `SkyClassifier`.
 
     Examples
@@ -222,14 +222,17 @@ class SkyRegressor(SkyModel[Regression]):
         found = self.estimate(X, mask=mask)
         return (found.values, found.errors) if return_std else found.values
 
-    def score(self, X: Any, y: ArrayLike, *, mask: Any = None) -> float:
+    def score(
+        self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, *, mask: Any = None
+    ) -> float:
         """Give R² over the maps, or over their cells with enough sky, averaged over the targets."""
         from sklearn.metrics import r2_score
 
         found = self.estimate(X, mask=mask)
         truth = folds.numeric(y, len(found.names)).reshape(len(found.names), -1)
-        values, seen = found.values.reshape(-1, len(self.targets_)), np.isfinite(found.novelty).ravel()
-        return float(r2_score(truth.repeat(len(values) // len(truth), axis=0)[seen], values[seen]))
+        values, weights = found.values.reshape(-1, len(self.targets_)), found.sample_weights(sample_weight)
+        truth = truth.repeat(len(values) // len(truth), axis=0)
+        return float(r2_score(truth, np.nan_to_num(values), sample_weight=weights))
 
     def __sklearn_tags__(self) -> "Tags":
         from sklearn import utils

@@ -10,9 +10,9 @@ import numpy as np
 
 from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents, stamp
-from skyscat.learn import masks
 from skyscat.learn.calibration import Classification, HeldOut, Tolerance
 from skyscat.learn.discriminant import Discriminant
+from skyscat.learn.masks import KeptMasks
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty, Ranking
 from skyscat.learn.nuisances import Instrument
@@ -105,7 +105,7 @@ def model_contents(
         variables["noise"] = ("noise_z", "noise_y", "noise_x")[-noise.depth.ndim :], noise.depth * noise.low
         if noise.pixels is not None:
             variables["noise_pixel"] = ("noise_x",), noise.pixels, {}, {"zlib": True}
-    variables |= masks.variables_of(learnt)
+    variables |= learnt["masks_"].variables()
     if isinstance(learnt["response_"], Response):
         variables |= _variables(learnt["response_"], _RESPONSE, "response_")
     variables |= _novelty_variables(learnt["novelty_"])
@@ -151,7 +151,7 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
         "offsets_": dataset["grid_offset"].to_numpy(),
         "novelty_": novelty,
         "response_": response,
-        **masks.learnt_from(dataset),
+        "masks_": KeptMasks.stored_in(dataset),
         "evened_": bool(stored["evened"]),
         "inputs_": inputs,
     }

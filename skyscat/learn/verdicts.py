@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Arrays, PathLike
 from skyscat.errors import InputError, about
@@ -120,6 +121,15 @@ class Verdicts:
         """``[map]``: the share of its cells with a verdict that are `unlike`; 0 or 1 for a whole map."""
         unlike, seen = (self._by_map(flags).sum(axis=1) for flags in (self.unlike, self.seen))
         return np.asarray(unlike / seen.clip(1))
+
+    def sample_weights(self, of_maps: ArrayLike | None) -> Array:
+        """Give each map or cell, in one row, the weight of its map (by default 1), or 0 if not `seen`."""
+        of_maps = np.ones(len(self.names)) if of_maps is None else np.asarray(of_maps, float)
+        if of_maps.shape != (len(self.names),):
+            raise InputError(f"`sample_weight=` needs a number for each of the {len(self.names)} maps")
+        if not (weights := self._by_map(self.seen) * of_maps[:, None]).any():
+            raise InputError("nothing can be scored: no map with a weight has enough sky")
+        return np.asarray(weights.ravel())
 
     def summaries(self) -> list[str]:
         """Give the verdict on each map in a line."""

@@ -1,27 +1,34 @@
 """`Masking`: the masks that a user gives, and their weights on the grid of a map."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from skyscat.arrays import Array, Json, same
-from skyscat.errors import InputError
+from skyscat.errors import InputError, TooLargeError
 from skyscat.maps.combining import check_frames
-from skyscat.maps.fields import product_of, turn_between
+from skyscat.maps.fields import Field, product_of, turn_between
 from skyscat.maps.grid import Grid
 from skyscat.maps.masks import check_cut, check_disc, cut_weights, disc_weights
 from skyscat.maps.projections import check_aligned
+from skyscat.maps.skymap import SkyMap
 from skyscat.maps.trust import trusted
 from skyscat.maps.units import in_unit
 from skyscat.maps.weights import as_weights, resampled_weights, rotated_weights
 from skyscat.pipeline.files import MapFile
-from skyscat.pipeline.skies import read_weights
+from skyscat.pipeline.skies import MASK_NSIDE, read_weights
 from skyscat.pipeline.sources import Opener, Reading, Source, content_of, maps_in, record_of
 from skyscat.sphere import healpix
 from skyscat.sphere.resampling import Pixels
 from skyscat.work.digests import digest
+
+Weights: TypeAlias = SkyMap | Array
+COVERED_SHARE = "covered share"  # the unit of a footprint that was read more coarsely than its cells
 
 
 @dataclass(eq=False)
@@ -34,10 +41,6 @@ class Masking:
         Maps, arrays or files, and the ordering of the arrays.
     galactic_cut, discs
         As for `galactic_cut` and `disc_mask`.
-    refuses_finer
-        Whether a part is all that a model kept of a finer mask, which a finer map would need.
-    has_averaged
-        Whether a finer mask has been turned into the shares of pixels.
 
     """
 
@@ -45,8 +48,6 @@ class Masking:
     galactic_cut: float | None = None
     discs: tuple[tuple[float, float, float], ...] = ()
     nest: bool | None = None
-    refuses_finer: bool = False
-    has_averaged: bool = False
 
     def __post_init__(self) -> None:
         self.galactic_cut = in_unit(self.galactic_cut, "deg")
@@ -55,6 +56,7 @@ class Masking:
         for disc in self.discs:
             check_disc(disc)
         self._last: tuple[object, Array | None, Array | None] = None, None, None
+        self._digests: dict[Grid, list[tuple[str, str | None]]] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -73,6 +75,20 @@ class Masking:
     def key(self) -> str:
         """A digest of the masks."""
         return digest(*map(content_of, self.parts), self.galactic_cut, self.discs, self.nest)
+
+    def weights(self, grid: Grid) -> tuple[Weights, ...]:
+        """Read the parts for maps like those on `grid`, each at its own resolution and in its own frame."""
+        return tuple(self._as_given(part, grid) for part in self.parts)
+
+    def marks(self, grid: Grid, frame: str | None) -> list[tuple[str, str | None]]:
+        """Give a digest of each of the `weights`, whatever its form, and its frame: by default `frame`."""
+        if grid not in self._digests:
+            self._digests[grid] = [*map(_mark, self.weights(grid))]
+        return [(content, own or frame) for content, own in self._digests[grid]]
+
+    def beside(self, others: Sequence["Masking"], channel: str, frame: str | None) -> "Masking":
+        """Give what applies to a channel in a `frame` that has `others` too. A user's masks apply in full."""
+        return self
 
     def on(self, grid: Grid, frame: str | None = None, *, measured: bool = False) -> Array | None:
         """Give the weights on a grid, or None if there is no mask.
@@ -102,22 +118,43 @@ class Masking:
         """Bring one mask, or a batch of them, to a grid."""
         if grid.nside and (members := maps_in(source)):  # each may have its own nside and frame
             return np.stack([self._weights_on(grid, member, frame) for member in members])
-        if isinstance(source, MapFile) and grid.geometry == "healpix":
-            mask = read_weights(source, grid.nside, grid)
-        else:
-            mask = Opener(grid.geometry, self.nest, any_units=True).scalar(source, what="the mask")
+        mask = self._opened(source, grid, grid.nside)
         weights = as_weights(mask.scalar.components[0], len(grid.shape), mask.grid.ranks)
         if grid.geometry == "healpix":
-            own, weights = mask.grid, _on_sphere(weights, mask.grid, grid, frame)
-            if self.refuses_finer and grid.sphere_nside > own.sphere_nside:
-                raise InputError(f"the model kept its mask at nside {own.nside}; give the fine `mask=` again")
-            if own.sphere_nside > grid.sphere_nside or (own.origin and own.origin.has_cells):
-                self.has_averaged |= bool(np.any((weights > 0) & (weights < 1)))
-            return weights
+            return _on_sphere(weights, mask.grid, grid, frame)
         if mask.grid.shape != grid.shape:
             raise InputError(f"a mask of shape {weights.shape} does not fit a field of shape {grid.shape}")
         check_aligned(mask.grid.projections, grid.projections)
         return weights
+
+    def _opened(self, source: Source, grid: Grid, nside: int | None) -> Field:
+        if isinstance(source, MapFile) and grid.geometry == "healpix":
+            return read_weights(source, nside, grid if nside == grid.nside else None)
+        return Opener(grid.geometry, self.nest, any_units=True).scalar(source, what="the mask")
+
+    def _as_given(self, source: Source, grid: Grid) -> Weights:
+        """Read one mask. A footprint is refined until it is exact, or as fine as the maps and 2048."""
+        mask = self._opened(source, grid, grid.nside and min(grid.nside, MASK_NSIDE))
+        with suppress(TooLargeError):
+            while _is_shares(mask) and mask.grid.sphere_nside < max(grid.sphere_nside, MASK_NSIDE):
+                mask = self._opened(source, grid, 2 * mask.grid.sphere_nside)
+        weights = as_weights(mask.nested().scalar.components[0]).copy()
+        if not grid.nside:
+            return weights
+        unit = COVERED_SHARE if _is_shares(mask) else None
+        return SkyMap.on(dataclasses.replace(mask.grid, origin=None), weights, unit)
+
+
+def _is_shares(mask: Field) -> bool:
+    """Tell whether a mask was read from cells, some of which cover only part of a pixel."""
+    weights, origin = mask.scalar.components[0], mask.grid.origin
+    return bool(origin and origin.has_cells and np.any((weights > 0) & (weights < 1)))
+
+
+def _mark(weights: Weights) -> tuple[str, str | None]:
+    if not isinstance(weights, SkyMap):
+        return digest(weights.astype(np.float32)), None
+    return digest(weights.listed.astype(np.float32), weights.pixels, weights.nside), weights.frame
 
 
 def as_masking(mask: object, nest: bool | None) -> Masking:

@@ -32,7 +32,7 @@ RanksFor: TypeAlias = Callable[[int], World]  # the ranks that each read a part 
 _NAMES = {True: "NESTED", False: "RING"}
 _COPIES = 2  # of a sky while it is read: as stored, unless the file can be mapped, and NESTED
 _RANGE_ORDERS = {8: 29, 4: 13, 2: 5}  # the order at which a MOC counts, by the bytes of its integers
-_MASK_NSIDE = 2048  # Planck's, and the default for a mask of mixed orders, which may go to order 29
+MASK_NSIDE = 2048  # Planck's, and the default for a mask of mixed orders, which may go to order 29
 
 
 class _Values(NamedTuple):
@@ -188,7 +188,7 @@ def _laid_out(mask: _Values, nside: int | None) -> _Values:
     """Bring a mask to a power of two, by default the next, and to the whole sky unless it is small."""
     if mask.is_odd:
         weights = mask.pixels.whole(0)
-        nside = min(nside or min(1 << mask.pixels.nside.bit_length(), _MASK_NSIDE), healpix.MAX_NSIDE)
+        nside = min(nside or min(1 << mask.pixels.nside.bit_length(), MASK_NSIDE), healpix.MAX_NSIDE)
         means = resampling.resampled(np.where(weights > 0, weights, np.nan), nside, least=1)
         return _Values(means._replace(values=as_weights(means.values)))
     if resampling.worth_listing(len(mask.pixels.values), mask.pixels.nside):
@@ -214,9 +214,9 @@ def _mask_of_cells(stack: Stack, path: PathLike, nside: int | None, wanted: Arra
         shift = 2 * (resampling.DEEPEST - _RANGE_ORDERS[stack.numbers.itemsize])
         finest = 1 << min(int(stored.header.get("MOCORD_S", resampling.DEEPEST)), resampling.DEEPEST)
         ranges = stack.numbers.astype(np.int64).reshape(-1, 2) << shift
-        return resampling.covered(ranges, nside or min(finest, _MASK_NSIDE), wanted)
+        return resampling.covered(ranges, nside or min(finest, MASK_NSIDE), wanted)
     orders, numbers = _cells(stack)
-    nside = nside or min(1 << int(orders.max()), _MASK_NSIDE)
+    nside = nside or min(1 << int(orders.max()), MASK_NSIDE)
     if not stack.columns:
         return resampling.covered(resampling.ranges_of(orders, numbers), nside, wanted)
     weights = as_weights(stack.values(_mask_plane(stack, path)))

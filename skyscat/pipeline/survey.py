@@ -288,10 +288,11 @@ class Observation:
                 self._check(field)
                 field = field.detached().nested()
             self.grids[name] = field.grid
-            for masking in (*survey.shared, self._maskings[name]):
-                if not masking.is_empty:
-                    measured = survey.treatment.nside in (None, field.grid.nside)
-                    field = field.masked(masking.on(field.grid, self._frame, measured=measured))
+            maskings = [m for m in (*survey.shared, self._maskings[name]) if not m.is_empty]
+            for masking in maskings:
+                measured = survey.treatment.nside in (None, field.grid.nside)
+                applied = masking.beside(maskings, name, field.grid.frame or self._frame)
+                field = field.masked(applied.on(field.grid, self._frame, measured=measured))
             if alone and field.batch_shape:
                 raise InputError(f"takes one mask, not a batch of shape {field.batch_shape}")
             field, self.fill = without_fill(field, self.fill, name if len(self.sources) > 1 else "")

@@ -25,7 +25,14 @@ _ROUTED = ("fit", "transform", "predict", "predict_proba", "score")
 def _not_fitted_error() -> type[InputError]:
     from sklearn.exceptions import NotFittedError
 
-    return type("NotFittedError", (InputError, NotFittedError), {})
+    return type("NotFittedError", (InputError, NotFittedError), {"__module__": __name__})
+
+
+def __getattr__(name: str) -> type[InputError]:
+    """Let pickle find that error by its name, in a process that has yet to make it."""
+    if name != "NotFittedError":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _not_fitted_error()
 
 
 def _request_setter(method: str) -> Callable[..., Any]:

@@ -107,9 +107,7 @@ def test_what_a_models_fine_mask_hid_stays_hidden_on_a_finer_map(form, tmp_path)
         fine.with_values(np.where(fine.values, skies[0].values, 1e3)),
     )
     assert np.isfinite(model.classify(coarse[0]).novelty)
-    with pytest.raises(skyscat.InputError, match="give the fine `mask=` again"):
-        model.classify(bright)
-    assert model.classify(bright, mask=mask).novelty == model.classify(skies[0], mask=mask).novelty
+    assert model.classify(bright).novelty == model.classify(skies[0], mask=mask).novelty
 
 
 def test_a_few_weights_below_zero_hide_only_themselves():
