@@ -1,4 +1,4 @@
-"""Draw the README's picture: a sky stitched from three kinds of structure, and the class of each cell.
+"""Draw the README's picture: a sky stitched from three kinds of structure, and its classes.
 
 python scripts/class_map.py docs/images/class-map.png
 """
@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 
 import skyscat
 from skyscat.report.figures import deliver
-from skyscat.report.regions import draw_regions
-from skyscat.report.sky import mollweide
+from skyscat.report.regions import add_legend, draw_regions
+from skyscat.report.sky import graticule, mollweide, view_of
 from skyscat.simulate import gaussian_sky, lognormal_sky
 
 NSIDE = 128
 CELLS = 4
+CENTRES = [(100, 25), (-10, -20), (-110, 30)]  # of the three regions, whose borders ignore the cells
 TRAINING = 12  # skies of each class
 KINDS = {
     "Gaussian": lambda seed: gaussian_sky(NSIDE, slope=2, contrast=0.5, seed=seed),
@@ -28,25 +29,26 @@ KINDS = {
 def main(path: str) -> None:
     labels = list(KINDS) * TRAINING
     skies = [KINDS[label](seed) for seed, label in enumerate(labels)]
-    mask = skyscat.galactic_cut(NSIDE, 10, frame="galactic")
+    cut = skyscat.galactic_cut(NSIDE, 10, frame="galactic")
+    mask = cut.with_values(cut.values * skyscat.disc_mask(cut, [(280, -33, 7), (30, 50, 4)]).values)
     model = skyscat.SkyClassifier(cells=CELLS).fit(skies, labels, mask=mask)
 
-    longitude = hp.pix2ang(CELLS, np.arange(12 * CELLS**2), nest=True, lonlat=True)[0]
-    truth = ((longitude + 180) % 360 // 120).astype(int)
+    directions = np.array(hp.pix2vec(NSIDE, np.arange(12 * NSIDE**2), nest=True))
+    truth = (hp.ang2vec(*np.transpose(CENTRES), lonlat=True) @ directions).argmax(axis=0)
     unseen = [make(1000 + seed).values for seed, make in enumerate(KINDS.values())]
-    sky = skies[0].with_values(np.choose(truth.repeat((NSIDE // CELLS) ** 2), unseen))
+    sky = mask.with_values(np.choose(truth, unseen))
     verdict = model.classify(sky)
-    judged = ~np.isnan(verdict.probabilities[:, 0])
-    called = np.where(judged, np.nan_to_num(verdict.probabilities).argmax(axis=1), np.nan)
-    print(f"{np.mean(called[judged] == truth[judged]):.0%} of {judged.sum()} cells are right")
+    called = verdict.labels.repeat((NSIDE // CELLS) ** 2)
+    right = (called == np.array(list(KINDS))[truth])[mask.values > 0]
+    print(f"{right.mean():.0%} of the judged area is right")
 
     def draw(figure: Figure) -> None:
-        figure.set_size_inches(10, 3.5)
+        figure.set_size_inches(12, 3.3)
         left, right = figure.subplots(1, 2)
-        shown = sky.with_values(np.where(mask.values > 0, sky.values, np.nan))
+        (shown,) = model.measured([sky])
         mollweide(left, shown, "a masked sky, stitched from three simulations", bar=False)
-        keys = draw_regions(right, verdict, 0, shown, "the class of each cell")
-        figure.legend(handles=keys, loc="outside lower center", ncols=4)
+        graticule(left, view_of(shown), shown.frame)
+        add_legend(figure, draw_regions(right, verdict, 0, verdict.footprint(), "its classes"))
 
     deliver(draw, path, overwrite=True)
 

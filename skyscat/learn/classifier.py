@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, check_choice
 from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
@@ -24,6 +24,7 @@ from skyscat.work import Runner
 
 if TYPE_CHECKING:
     import xarray as xr
+    from matplotlib.figure import Figure
 
 _GOOD = 0.95  # a held-out accuracy that calls for no advice
 
@@ -59,6 +60,15 @@ class Prediction(Verdicts):
             return labels
         nothing: Any = {"U": "", "f": np.nan, "i": -1}.get(labels.dtype.kind, labels.dtype.type())
         return np.ma.array(np.where(self.seen, labels, nothing), mask=~self.seen, fill_value=nothing)
+
+    def plot(self, path: PathLike | None = None, *, index: int = 0, overwrite: bool = False) -> "Figure":
+        """Draw the classes of one map's cells as smooth regions, and save the figure if given a path."""
+        from skyscat.report import figures, regions
+
+        sky = self.footprint(index)
+        return figures.deliver(
+            lambda figure: regions.draw_class_map(figure, self, index, sky), path, overwrite=overwrite
+        )
 
     def findings(self) -> list[str]:
         """Give the label of each map, or a count of its cells' labels, in a line."""

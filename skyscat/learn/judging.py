@@ -15,6 +15,7 @@ from skyscat.learn.measuring import Sampler, Samples, original_nside
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
 from skyscat.learn.nuisances import Instrument
+from skyscat.learn.outlines import outline_of
 from skyscat.learn.places import offsets_at
 from skyscat.learn.regions import judged_together
 from skyscat.learn.regression import Estimate, Regression
@@ -125,6 +126,8 @@ class Judging:
         for nuisance in self.instrument.nuisances:
             found = apparent.nuisances.get(nuisance.name)
             of_the_map[nuisance.name] = found.amount * nuisance.size(field.grid) if found else np.nan
+        if cells:
+            of_the_map["outline"] = outline_of(field)
         return {name: np.asarray(value) for name, value in (of_the_map | of_cells).items()}
 
     def _verdict(self, samples: Samples, excess: float = 1.0, *, together: bool) -> Judgement | Estimate:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
@@ -24,6 +24,7 @@ from skyscat.work import Runner
 
 if TYPE_CHECKING:
     import xarray as xr
+    from matplotlib.figure import Figure
     from sklearn.utils import Tags
 
 
@@ -67,6 +68,15 @@ class Estimates(Verdicts):
         """Give one map's ``[row, target, (value, error)]``."""
         shape = len(self.names), -1, len(self.targets)
         return np.stack([array.reshape(shape)[index] for array in (self.values, self.errors)], axis=-1)
+
+    def plot(self, path: PathLike | None = None, *, index: int = 0, overwrite: bool = False) -> "Figure":
+        """Draw the estimates of one map's cells and their errors, and save the figure if given a path."""
+        from skyscat.report import figures, regions
+
+        sky = self.footprint(index)
+        return figures.deliver(
+            lambda figure: regions.draw_estimates(figure, self, index, sky), path, overwrite=overwrite
+        )
 
     def findings(self) -> list[str]:
         """Give the estimates for each map in a line."""

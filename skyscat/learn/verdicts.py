@@ -16,6 +16,7 @@ from skyscat.arrays import Array, Arrays, PathLike
 from skyscat.errors import InputError, about
 from skyscat.io.output import FITS_ENDINGS, draft_beside, new_file, write_csv
 from skyscat.learn.nuisances import NUISANCES
+from skyscat.learn.outlines import footprint_of
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline.reading import write_tables
 from skyscat.sphere import healpix
@@ -79,6 +80,8 @@ class Verdicts:
         are finer than nside 32 and the maps are partial: then they are those that the maps touch.
     names, frames, nsides
         Of each map, as it came.
+    outlines
+        For cells: what `footprint` unpacks.
 
     """
 
@@ -95,6 +98,7 @@ class Verdicts:
     names: tuple[str, ...]
     frames: tuple[str | None, ...]
     nsides: tuple[int, ...]
+    outlines: tuple[Array, ...]
 
     @property
     def beam(self) -> Array:
@@ -173,17 +177,26 @@ class Verdicts:
 
     def maps(self, index: int = 0) -> dict[str, SkyMap]:
         """Give the cells of one map as maps: the model's own, then UNLIKE, NOVELTY and SKY."""
-        if not self.cells:
-            raise InputError("only a model with cells gives maps")
+        cells = self._nside_of_maps()
         novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
         verdicts = self._fits_columns(index) | {"UNLIKE": is_unlike(novelty), "NOVELTY": novelty}
         columns = {name: np.where(np.isnan(novelty), np.nan, values) for name, values in verdicts.items()}
         last = {name.upper(): values for name, values in self._last_columns(index).items()}
-        pixels = None if len(self.cell_numbers) == healpix.count(self.cells) else self.cell_numbers
+        pixels = None if len(self.cell_numbers) == healpix.count(cells) else self.cell_numbers
         return {
-            name: SkyMap(values, nest=True, frame=self.frames[index], pixels=pixels, nside=self.cells)
+            name: SkyMap(values, nest=True, frame=self.frames[index], pixels=pixels, nside=cells)
             for name, values in (columns | {"SKY": sky} | last).items()
         }
+
+    def footprint(self, index: int = 0) -> SkyMap:
+        """Give the sky that the cells of one map rest on: 1 where it was observed, in up to 2^20 pixels."""
+        self._nside_of_maps()
+        return footprint_of(self.outlines[index], self.frames[index])
+
+    def _nside_of_maps(self) -> int:
+        if not self.cells:
+            raise InputError("only a model with cells gives maps")
+        return self.cells
 
     def _apparent(self, index: int) -> dict[str, float]:
         return {name: float(f"{by_map.flat[index]:.3g}") for name, by_map in self.apparent.items()}
@@ -252,6 +265,7 @@ def fields_of(
         "cells": cells,
         "cell_numbers": numbers,
         "frames": tuple(frame or None for frame in by_map("frame").tolist()),
+        "outlines": tuple(result["outline"] for result in results if "outline" in result),
         "nsides": tuple(by_map("nside").tolist()),
         "instruments": tuple(by_map("instrument").tolist()),
     }

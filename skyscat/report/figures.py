@@ -25,7 +25,8 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
     "font.size": 9.5,
-    "hatch.linewidth": 0.5,
+    "hatch.linewidth": 0.4,
+    "hatch.color": "0.2",
 }
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f6a00", "#332288")
 _DPI = 110

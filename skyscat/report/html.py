@@ -25,8 +25,10 @@ from skyscat.report import regions
 from skyscat.report import verdicts as panels
 from skyscat.report.figures import class_names, deliver, drawn, target_names
 from skyscat.report.verdicts import Picture
+from skyscat.report.words import departures_in_words
 
 MOST_MAPS = 6
+_MOST_CAUSES = 6
 
 Draw = Callable[[Figure], None]
 Section = tuple[str, str, str]  # a heading, a note, and a PNG in base 64
@@ -40,6 +42,7 @@ class _Judged(NamedTuple):
     trusted: bool
     novelty: str
     instrument: str
+    causes: list[str]
     pictures: list[str]
 
 
@@ -97,11 +100,15 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
 def _figures(model: SkyModel[Any], verdicts: Verdicts, index: int, sky: Picture) -> Iterator[Draw]:
     """Draw the verdict on one map: its cells, its place among the training's samples, and what is novel."""
     scores = model.model_.held_out
-    if isinstance(sky, SkyMap) and isinstance(verdicts, Prediction) and verdicts.cells:
-        yield lambda figure: regions.draw_class_map(figure, verdicts, index, sky)
-        yield lambda figure: regions.draw_probabilities(figure, verdicts, index, sky)
-    if isinstance(sky, SkyMap) and isinstance(verdicts, Estimates) and verdicts.cells:
-        yield lambda figure: regions.draw_estimates(figure, verdicts.maps(index), verdicts.targets, sky)
+    if verdicts.cells:
+        seen = verdicts.footprint(index)
+        if isinstance(verdicts, Prediction):
+            yield lambda figure: regions.draw_class_map(figure, verdicts, index, seen)
+            if verdicts.unlike_shares[index] < 1:
+                yield lambda figure: regions.draw_probabilities(figure, verdicts, index, seen)
+        elif isinstance(verdicts, Estimates):
+            yield lambda figure: regions.draw_estimates(figure, verdicts, index, seen)
+        yield lambda figure: regions.draw_novelty(figure, verdicts.maps(index), seen)
     if isinstance(verdicts, Prediction) and scores:
         places = verdicts.plane.reshape(len(verdicts.names), -1, 2)[index]
         yield one_panel(lambda axes: classes.draw_plane(axes, scores, verdicts.classes, places))
@@ -130,6 +137,18 @@ def write_plot(
     deliver(next(_figures(model, verdicts, 0, sky)), path, overwrite=overwrite)
 
 
+def _causes(model: SkyModel[Any], verdicts: Verdicts, index: int) -> list[str]:
+    """Say which features depart most in the flagged samples of one map, the commonest first."""
+    unlike, oddest, departure = (
+        np.reshape(each, (len(verdicts.names), -1))[index]
+        for each in (verdicts.unlike, verdicts.oddest, verdicts.departure)
+    )
+    on_sphere = bool(model.grid_.nside)
+    causes = departures_in_words(model.table_, oddest[unlike], departure[unlike], on_sphere=on_sphere)
+    where = f"In {{}} of the {unlike.sum()} flagged cells, " if verdicts.cells else "Most of all, "
+    return [f"{where.format(cause.samples)}{cause}." for cause in causes[:_MOST_CAUSES]]
+
+
 def _judged(
     model: SkyModel[Any], verdicts: Verdicts, skies: Sequence[tuple[str, Picture]]
 ) -> Iterator[_Judged]:
@@ -142,8 +161,9 @@ def _judged(
         else:
             text = f"Its novelty is {novelty[0]:.1f}, and above {UNLIKE:g} a map is unlike the training"
         figures = _figures(model, verdicts, index, skies[index][1]) if index < len(skies) else ()
+        causes = _causes(model, verdicts, index) if index < len(skies) else []
         pictures = list(map(picture_of, figures))
-        yield _Judged(name, finding, seen and share <= MANY_UNLIKE, text, instrument, pictures)
+        yield _Judged(name, finding, seen and share <= MANY_UNLIKE, text, instrument, causes, pictures)
 
 
 def _classifier_sections(classifier: SkyClassifier, *, plane: bool) -> Iterator[Section]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, ListedColormap, Normalize, to_rgba_array
@@ -21,11 +22,13 @@ from skyscat.sphere import healpix
 _WIDTH = 0.55  # of the Gaussian that interpolates, in cells: a narrower one shows their corners
 _NEAREST = 12  # cells that a point draws on; the next would have under 1% of the nearest's weight
 _PASSES = 3  # after which a lone cell has nine tenths of its own value at its centre
-_PALEST = 0.2  # of a class's colour, where all classes are equally likely
+_PALEST = 0.3  # of a class's colour, where all classes are equally likely
 _NO_VERDICT = "0.68"
-_MARKS = {"BETWEEN": ("..", "between two classes"), "UNLIKE": ("///", "unlike the training")}
-_DISTINCT = 8  # colours that a reader tells apart; more classes have their numbers on the map too
+_SHADES = ListedColormap(colormaps["viridis"](np.linspace(0.25, 1, 192)))  # light enough to show hatching
+_MARKS = {"UNLIKE": ("///", "unlike every class"), "BETWEEN": ("..", "between two classes")}
+_DISTINCT = 4  # colours that a reader tells apart when pale; more classes are numbered on the map too
 _SMALLEST_NUMBERED = 6  # picture elements from a region's middle to its border, to hold a number
+_LEAST_NOVELTY = 4  # at the top of the colours, so that a sky like the training stays dark
 _MOST_PROBABILITIES = 6  # maps, of the classes that are likeliest in a sky
 
 
@@ -38,6 +41,17 @@ class Classified(Protocol):
 
     def maps(self, index: int) -> dict[str, SkyMap]:
         """Give the cells of one map: ``P_<class>``, UNLIKE and perhaps BETWEEN."""
+
+
+class Estimated(Protocol):
+    """What is drawn of `Estimates`."""
+
+    @property
+    def targets(self) -> Sequence[str]:
+        """The names of the numbers."""
+
+    def maps(self, index: int) -> dict[str, SkyMap]:
+        """Give the cells of one map: ``VALUE_<target>``, ``ERROR_<target>`` and UNLIKE."""
 
 
 class CellPicture:
@@ -55,30 +69,33 @@ class CellPicture:
         self._to_centres = _gaussian_means(centres, centres, width)
         self._to_picture = _gaussian_means(centres, directions[self.shown], width)
 
-    def smooth(self, name: str) -> Array:
-        """Interpolate a map over the picture, with NaN where nothing is shown.
+    def smooth(self, name: str, low: float = -np.inf, high: float = np.inf) -> Array:
+        """Interpolate a map, clipped to a range, over the picture. It is NaN where nothing is shown.
 
         This is Barnes's scheme: Gaussian means, corrected by the means of what they miss at the centres.
         """
         picture, values = np.full(self.shown.shape, np.nan), self.maps[name].listed[self._judged]
-        corrected = values
+        corrected = values = values.clip(low, high)
         for _ in range(_PASSES):
             corrected = corrected + values - self._to_centres @ corrected
         if values.size:
             picture[self.shown] = (self._to_picture @ corrected).clip(values.min(), values.max())
         return picture
 
-    def draw(self, axes: Axes, name: str, title: str, **style: object) -> list[Patch]:
-        """Draw one of the maps, with a colour bar. Gives a legend's keys."""
-        show(axes, self.smooth(name), self.view, legible(title), unit="", **{"cmap": "viridis"} | style)
+    def draw(self, axes: Axes, name: str, title: str, low: float, high: float) -> list[Patch]:
+        """Draw one of the maps, with a colour bar from `low` to `high`. Gives a legend's keys."""
+        picture = self.smooth(name, low, high)
+        show(axes, picture, self.view, legible(title), unit="", cmap=_SHADES, vmin=low, vmax=high)
         return self.annotate(axes, ["UNLIKE"])
 
     def annotate(self, axes: Axes, marks: Sequence[str]) -> list[Patch]:
         """Add the graticule, the sky without a verdict, and some of the `_MARKS`. Gives a legend's keys."""
-        keys = []
+        keys, free = [], self.shown
         for name in marks:
             hatch, label = _MARKS[name]
-            if name in self.maps and ((marked := self.smooth(name)) > 0.5).any():
+            label = label if "P_0" in self.maps else "unlike the training"
+            if name in self.maps and ((marked := np.where(free, self.smooth(name), np.nan)) > 0.5).any():
+                free = marked <= 0.5  # a place gets only the first mark
                 axes.contourf(marked, [0.5, 2], colors="none", hatches=[hatch], extent=self.view.extent)
                 keys.append(Patch(facecolor="white", hatch=hatch, label=label))
         if (unjudged := self.observed & ~self.shown).any():
@@ -122,7 +139,7 @@ def draw_regions(axes: Axes, prediction: Classified, index: int, sky: SkyMap, ti
             axes.contour(
                 np.ma.array(lead, mask=~picture.shown), [0], colors="0.1", linewidths=0.8, extent=extent
             )
-        if len(names) > _DISTINCT:
+        if numbered:
             _number(axes, region, str(c + 1), extent)
         label = f"{c + 1}: {names[c]}" if numbered else names[c]
         keys.append(Patch(color=palette[c], label=legible(label, most_lines=4)))
@@ -167,18 +184,29 @@ def draw_probabilities(figure: Figure, prediction: Classified, index: int, sky: 
     shares = np.array([np.nansum(picture.maps[f"P_{c}"].listed) for c in range(len(names))])
     likeliest = np.sort(np.argsort(-shares, kind="stable")[:_MOST_PROBABILITIES])
     for c, axes in zip(likeliest, panels(figure, len(likeliest)), strict=True):
-        keys = picture.draw(axes, f"P_{c}", f"P({names[c]})", vmin=0, vmax=1)
+        keys = picture.draw(axes, f"P_{c}", f"P({names[c]})", 0, 1)
     add_legend(figure, keys)
 
 
-def draw_estimates(figure: Figure, maps: Mapping[str, SkyMap], targets: Sequence[str], sky: SkyMap) -> None:
+def draw_novelty(figure: Figure, maps: Mapping[str, SkyMap], sky: SkyMap) -> None:
+    """Draw the novelty over one map. The wildest tenth of the cells may lie beyond the colours."""
+    picture, novelty = CellPicture(maps, sky), maps["NOVELTY"].listed
+    figure.set_size_inches(*((6, 6.5) if picture.view.zoomed else (8, 5.2)))
+    seen = novelty[~np.isnan(novelty)]
+    low, high = np.percentile(seen, [0, 90]) if seen.size else (0, 0)
+    span = max(low, 0), max(high, low + 1, _LEAST_NOVELTY)
+    add_legend(figure, picture.draw(figure.add_subplot(), "NOVELTY", "novelty (deviations)", *span))
+
+
+def draw_estimates(figure: Figure, found: Estimated, index: int, sky: SkyMap) -> None:
     """Draw the estimates over one map, and their errors. The trusted cells, if any, set the colours."""
+    maps, targets = found.maps(index), found.targets
     picture, unlike = CellPicture(maps, sky), maps["UNLIKE"].listed
     trusted = unlike == (0 if (unlike == 0).any() else 1)
     every = iter(panels(figure, 2 * len(targets), 2))
     for target, name in enumerate(target_names(targets)):
         for column, title in ((f"VALUE_{target}", name), (f"ERROR_{target}", f"error of {name}")):
             values = maps[column].listed[trusted]
-            span = {"vmin": values.min(), "vmax": values.max()} if values.size else {}
-            keys = picture.draw(next(every), column, title, **span)
+            span = (values.min(), values.max()) if values.size else (0, 1)
+            keys = picture.draw(next(every), column, title, *span)
     add_legend(figure, keys)

@@ -25,6 +25,12 @@ _MEANINGS = {  # of each formula, which grows with what is named
     **dict.fromkeys(["correlation", "share"], "correlation"),
     **dict.fromkeys(["S3", "S3P", "skew", "skewP", "bispectrum", "bispectrumP"], _BRIGHT),
 }
+_TEXTURES = {  # by a part of the feature's name; the others describe shapes
+    "/": "roughness from pixel to pixel",
+    "gradient,": "patchiness of the gradients between pixels",
+    "curvature,": "patchiness of the curvature between pixels",
+    "residual,": "patchiness of the roughness between pixels",
+}
 
 
 class Departure(NamedTuple):
@@ -53,8 +59,9 @@ def departures_in_words(
     for (meaning, _), members in gathered.items():
         own, sizes = map(list, zip(*members, strict=True))
         scales = table.finest[own].min(), table.coarsest[own].max()
-        ends = dict.fromkeys(f"{table.wavelengths[scale]:.3g}" for scale in scales)
-        wavelengths = " to ".join(ends) + ("°" if on_sphere else " pixels")
+        ends = dict.fromkeys(f"{table.wavelengths[scale]:.3g}" + "°" * on_sphere for scale in scales)
+        wavelengths = f"{'wavelengths' if len(ends) > 1 else 'a wavelength'} of {' to '.join(ends)}"
+        wavelengths += "" if on_sphere else " pixels"
         found.append(Departure(meaning, wavelengths, float(np.median(sizes)), len(own)))
     return sorted(found, key=lambda departure: (-departure.samples, -abs(departure.deviations)))
 
@@ -62,6 +69,10 @@ def departures_in_words(
 def _meaning(table: FeatureTable, row: int) -> str:
     """Say what a feature measures. Where a formula's features have no common meaning, name the feature."""
     formula, channels = str(table.formulas[row]), " and ".join(table.channels[row])
+    name = table.names[row]
+    if formula == "texture":
+        known = (f"{words} (texture)" for part, words in _TEXTURES.items() if part in name)
+        return next(known, f"balance of peaks, ridges and edges in the pixels ({name})")
     if formula not in _MEANINGS:
-        return f"{'pixel texture' if formula == 'texture' else 'feature'} {table.names[row]}"
+        return f"feature {name}"
     return _MEANINGS[formula] + (f" of {channels}" if channels else "") + f" ({formula})"
