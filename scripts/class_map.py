@@ -29,7 +29,7 @@ KINDS = {
 def main(path: str) -> None:
     labels = list(KINDS) * TRAINING
     skies = [KINDS[label](seed) for seed, label in enumerate(labels)]
-    cut = skyscat.galactic_cut(NSIDE, 10, frame="galactic")
+    cut = skyscat.galactic_cut(NSIDE, 9, frame="galactic")
     mask = cut.with_values(cut.values * skyscat.disc_mask(cut, [(280, -33, 7), (30, 50, 4)]).values)
     model = skyscat.SkyClassifier(cells=CELLS).fit(skies, labels, mask=mask)
 

@@ -82,6 +82,17 @@ class CellPicture:
             picture[self.shown] = (self._to_picture @ corrected).clip(values.min(), values.max())
         return picture
 
+    def probabilities(self, count: int) -> Array:
+        """Give ``[class, y, x]``: zero where nothing is shown, and where no cell nearby has that class.
+
+        Otherwise the ripple of the interpolation would paint islands where all classes are about as likely.
+        """
+        names = [f"P_{c}" for c in range(count)]
+        best = np.argmax([self.maps[name].listed[self._judged] for name in names], axis=0)
+        found = np.nan_to_num([*map(self.smooth, names)])
+        found[:, self.shown] *= (self._to_picture @ np.eye(count)[best]).T >= 1 / _NEAREST
+        return np.asarray(found)
+
     def draw(self, axes: Axes, name: str, title: str, low: float, high: float) -> list[Patch]:
         """Draw one of the maps, with a colour bar from `low` to `high`. Gives a legend's keys."""
         picture = self.smooth(name, low, high)
@@ -122,7 +133,7 @@ def _gaussian_means(centres: Array, points: Array, width: float) -> sparse.csr_a
 def draw_regions(axes: Axes, prediction: Classified, index: int, sky: SkyMap, title: str = "") -> list[Patch]:
     """Draw the likeliest class over one map, paler where it is less sure. Gives a legend's keys."""
     picture, names = CellPicture(prediction.maps(index), sky), list(map(str, prediction.classes))
-    probabilities = np.nan_to_num([picture.smooth(f"P_{c}") for c in range(len(names))])
+    probabilities = picture.probabilities(len(names))
     best, palette = probabilities.argmax(axis=0), to_rgba_array(colours(len(names)))
     chance = 1 / max(len(names), 2)
     strength = np.interp(probabilities.max(axis=0), [chance, 1], [_PALEST, 1])

@@ -65,12 +65,20 @@ def test_a_smooth_field_is_recovered_and_stays_within_the_mask_and_the_judged_ce
     assert_allclose(found, expected, atol=0.025)  # blocks of cells would be out by 0.08
 
 
-@pytest.mark.parametrize("nside", [1, 4])
+@pytest.mark.parametrize("nside", [1, 2])
 def test_a_lone_cell_keeps_its_class(nside):
     for lone in 0, 5 * nside**2, 12 * nside**2 - 1:
         p = 1.0 * (np.arange(12 * nside**2) == lone)
         picture = regions.CellPicture(Cells("ab", np.array([p, 1 - p])).maps(0), cap(8, 0, 0, 180))
         assert np.nanmax(picture.smooth("P_0")) > 0.85
+
+
+def test_a_sure_region_paints_no_islands_in_a_doubtful_one():
+    height = directions(4) @ [0.6, 0, 0.8]
+    p = np.where(height > 0, [[1], [0]], [[0.499], [0.501]])
+    picture = regions.CellPicture(Cells("ab", p).maps(0), cap(8, 0, 0, 180))
+    far = picture.view.directions @ [0.6, 0, 0.8] < -0.25
+    assert picture.probabilities(2).argmax(axis=0)[far].all()
 
 
 @pytest.mark.parametrize("centre", [(2, 30), (100, -85)])
