@@ -206,7 +206,8 @@ def draw_novelty(figure: Figure, maps: Mapping[str, SkyMap], sky: SkyMap) -> Non
     seen = novelty[~np.isnan(novelty)]
     low, high = np.percentile(seen, [0, 90]) if seen.size else (0, 0)
     span = max(low, 0), max(high, low + 1, _LEAST_NOVELTY)
-    add_legend(figure, picture.draw(figure.add_subplot(), "NOVELTY", "novelty (deviations)", *span))
+    title = f"novelty in deviations, up to {seen.max(initial=0):.1f}"
+    add_legend(figure, picture.draw(figure.add_subplot(), "NOVELTY", title, *span))
 
 
 def draw_estimates(figure: Figure, found: Estimated, index: int, sky: SkyMap) -> None:

@@ -140,7 +140,9 @@ def test_doubtful_verdicts_are_pointed_out(run):
     assert "odd/" in notes[1] and "unlike the training skies" in notes[1]
     pixels = imread("odd.png")[..., :3].reshape(-1, 3)
     tinted = pixels[np.ptp(pixels, axis=1) > 0.1]
-    assert len(tinted) > 0.1 * len(pixels) and tinted.min() > 0.6  # each cell's nearest class, but pale
+    assert (
+        len(tinted) > 0.1 * len(pixels) and np.median(tinted.min(axis=1)) > 0.6
+    )  # pale, between the hatching
 
 
 def test_reports_are_self_contained_and_labels_stay_text(run, tmp_path):

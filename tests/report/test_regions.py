@@ -114,7 +114,9 @@ def test_python_and_the_command_draw_one_picture_with_the_maps_own_mask(model, t
     sky, mask = lognormal_sky(32, slope=2, seed=50), skyscat.disc_mask(32, [(40, 20, 35)])
     verdict = model.classify(sky, mask=mask)
     assert_array_equal(np.nan_to_num(verdict.footprint().values), mask.values)
-    verdict = dataclasses.replace(verdict, between=np.arange(48) > 40, novelty=verdict.novelty.clip(max=0))
+    verdict = dataclasses.replace(
+        verdict, between=1.0 * (np.arange(48) > 40), novelty=verdict.novelty.clip(max=0)
+    )
     assert {"between two classes", "masked"} < {*legend(verdict.plot(tmp_path / "python.png"))}
     html.write_plot(tmp_path / "command.png", model, verdict, sky)
     assert (tmp_path / "python.png").read_bytes() == (tmp_path / "command.png").read_bytes()
