@@ -82,7 +82,7 @@ class Discriminant:
                     white, axes = (z - mean) @ factors.class_roots[c], factors.class_axes[c]
                     square = (white**2).mean(axis=1) + _ROUNDING
                     # A chi-square scatters as the root of its number of terms, so these two scatter alike.
-                    along_axes = ((white @ axes) ** 2).sum(axis=1) / np.sqrt(axes.size)
+                    along_axes = ((white @ axes) ** 2).sum(axis=1) / np.sqrt(axes.size or 1)
                     scores.distance[rows, c] = np.log(square)
                     scores.weighted[rows, c] = np.log(square + along_axes)
                 if self.method == "qda":

@@ -15,7 +15,7 @@ from skyscat.errors import InputError, about
 from skyscat.learn.dataset import finite_mean
 from skyscat.learn.deviations import deviation_of, robust_deviation_of
 from skyscat.learn.nuisances import NUISANCES, Instrument
-from skyscat.learn.seams import with_seam
+from skyscat.learn.seams import with_seams
 from skyscat.learn.shifts import CUT, PLAIN, SEAM, WIDE, Alteration
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
@@ -217,7 +217,7 @@ class TrainingMap:
                 for alteration in own:
                     random = np.random.default_rng([seed, 2, *alteration.kind.encode(), alteration.turn])
                     if alteration.kind == SEAM:
-                        changed, is_crossed = with_seam(copy, sampler.count, random)
+                        changed, is_crossed = with_seams(copy, sampler.cells or 1, random)
                         new_amounts, own_sky = amounts, sky * is_crossed
                     else:
                         changed, new_amounts = self._altered(alteration, copy, amounts, random)

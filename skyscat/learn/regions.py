@@ -10,7 +10,10 @@ from skyscat.learn.measuring import Samples
 from skyscat.learn.neighbours import Shared, edge_neighbours, shared
 from skyscat.sphere import healpix
 
-_CROSSED = 0.2  # of the cells are taken to hold a seam; from 0.15 to 0.7, accuracy moves by a point
+_MIN = 0.0
+_BLEND = 1 / 12
+_SEAMS = (1, 4)
+_CROSSED = (0.1, 1, 4)  # of the cells are taken to hold a seam; from 0.15 to 0.7, accuracy moves by a point
 _BESIDE = 1 / 8  # of a cell's surroundings, which is half a neighbour: so much of a second class is a border
 
 
@@ -45,10 +48,15 @@ def judged_together(model: Classification, samples: Samples, excess: float = 1.0
 def _shared(
     model: Classification, features: Array, exposure: Array, neighbours: Array, *, wide: bool
 ) -> Shared:
-    discriminants = model.adapted(wide=wide, crossed=_CROSSED)
-    sharpness = model.sharpness * exposure[:, None]
-    evidence = sharpness * scores_by_instrument(discriminants, features, distances=False).likelihood
-    separations = sharpness[..., None] * _usual(discriminants, features).separations(features)
+    discriminants = [own for crossed in _CROSSED for own in model.adapted(wide=wide, crossed=crossed)]
+    sharpness = max(model.sharpness, _MIN) * exposure[:, None]
+    classes = len(model.discriminant.priors)
+    evidence, separations = np.empty((len(features), classes)), np.empty((len(features), classes, classes))
+    likeliest = likeliest_instrument(discriminants, features)
+    for index in np.unique(likeliest):
+        rows, own = likeliest == index, discriminants[index]
+        evidence[rows] = sharpness[rows] * own.scores(features[rows], distances=False).likelihood
+        separations[rows] = sharpness[rows, None] * own.separations(features[rows])
     return shared(evidence, neighbours, model.discriminant.priors, separations)
 
 
@@ -63,12 +71,12 @@ def _border_distance(model: Classification, features: Array, around: Array) -> A
     on_border = np.sort(around, axis=1)[:, -2] > _BESIDE
     if not on_border.any():
         return distance
-    features, (second, first) = features[on_border], np.argsort(around[on_border], axis=1)[:, -2:].T
-    seamed, cells = _usual(model.adapted(crossed=1), features), np.arange(len(features))
-    linear = seamed.scores(features, distances=False).linear
-    apart = seamed.separations(features)[cells, first, second].clip(np.finfo(float).tiny)
-    part = (0.5 + (linear[cells, second] - linear[cells, first]) / apart).clip(0, 1)
-    # Each class has a covariance of its own, so the cell is moved to the nearer end of the blend.
-    step = (part - part.round())[:, None] * (seamed.means[second] - seamed.means[first])
-    distance[on_border] = seamed.scores(features - step).nearest
+    pairs = np.sort(np.argsort(around, axis=1)[:, -2:])
+    seamed = _usual(model.adapted(crossed=_SEAMS[0]), features)
+    for pair in np.unique(pairs[on_border], axis=0):
+        rows = on_border & (pairs == pair).all(axis=1)
+        step = np.diff(seamed.means[pair], axis=0)[0]
+        covariance = seamed.covariances[pair].mean(axis=0) + _BLEND * (np.outer(step, step) + np.diag(step**2))
+        blend = Discriminant(seamed.means[pair].mean(axis=0)[None], covariance[None], np.ones(1), covariance)
+        distance[rows] = np.exp(blend.scores(features[rows]).distance[:, 0] / 2)
     return distance
