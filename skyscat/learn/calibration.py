@@ -160,6 +160,8 @@ class Classification:
         Its `instrument` is part of the discriminants' covariances. None for an exact model.
     seam
         The covariance that a border adds to the features of a cell. None if the samples are whole maps.
+    bare_sharpness
+        The sharpness if the held-out labels count as sure, for evidence that is yet to be shared.
 
     """
 
@@ -168,6 +170,7 @@ class Classification:
     held_out: HeldOut | None
     tolerance: Tolerance | None = None
     seam: Array | None = None
+    bare_sharpness: float | None = None
     _variants: dict[tuple[float, bool, float], list[Discriminant]] = field(default_factory=dict, init=False)
 
     @property
@@ -219,21 +222,21 @@ class Classification:
     def _positions(self) -> Array:
         return self.discriminant.class_positions()
 
-    def adapted(self, share: float = 1, *, wide: bool = False, crossed: float = 0) -> list[Discriminant]:
+    def adapted(self, share: float = 1, *, wide: bool = False, seam: float = 0) -> list[Discriminant]:
         """Give the models for a `share` of the sky, on which relations that hold for the whole are looser.
 
-        They may allow for a `wide` instrument, and for borders that have `crossed` a share of the cells.
+        They may allow for a `wide` instrument, and for so many times the covariance of a `seam`.
         """
-        if (share, wide, crossed) not in self._variants:
-            known, added = self.tolerance, 0 if self.seam is None else crossed * self.seam
+        if (share, wide, seam) not in self._variants:
+            known, added = self.tolerance, 0 if self.seam is None else seam * self.seam
             if known and wide and known.wide is not None:
                 added = added + known.wide
             if known and known.mask is not None:
                 # Every likelihood is scaled by the exposure. An instrument's shifts do not grow with that.
                 added = added + (1 - share) * (_MASK_WEIGHT * known.mask - known.instrument)
             variants = [replace(own, covariances=own.covariances + added) for own in self.discriminants]
-            self._variants[share, wide, crossed] = variants
-        return self._variants[share, wide, crossed]
+            self._variants[share, wide, seam] = variants
+        return self._variants[share, wide, seam]
 
 
 def train(
@@ -250,7 +253,7 @@ def train(
         tolerant = [[d.widened(tolerance.instrument) for d in own] for own in exact] if tolerance else exact
         *judges, final = tolerant
         varied = data.shifted(tolerance.instrument) if tolerance else data
-        sharpness, distances = _calibrate(varied, judges, counts[0][-1].sum())
+        sharpness, bare_sharpness, distances = _calibrate(varied, judges, counts[0][-1].sum())
         if not can_hold_out:
             return Classification(tuple(final), 1.0, None, tolerance), distances
         held_out = replace(
@@ -258,7 +261,7 @@ def train(
             exact_accuracy=_accuracy(data, exact[:-1], sharpness) if tolerance else None,
             trial_accuracy=_accuracy(trial, judges, sharpness) if trial else None,
         )
-    return Classification(tuple(final), sharpness, held_out, tolerance), distances
+    return Classification(tuple(final), sharpness, held_out, tolerance, None, bare_sharpness), distances
 
 
 def _fit_sets(data: Dataset, options: Options) -> tuple[list[Discriminant], Array]:
@@ -312,25 +315,26 @@ def _accuracy(data: Dataset, judges: _Judges, sharpness: float) -> float:
     return float(hits / max(count, 1))
 
 
-def _calibrate(data: Dataset, judges: _Judges, samples: int) -> tuple[float, Array]:
-    """Choose the sharpness of least cross-entropy, and give the distances of some held-out rows.
+def _calibrate(data: Dataset, judges: _Judges, samples: int) -> tuple[float, float, Array]:
+    """Choose the sharpness of least cross-entropy, and the bare one, and give some held-out distances.
 
     As in Platt's method, a label counts as slightly unsure, so that classes which separate
     perfectly get no more confidence than their number of `samples` supports.
     """
-    loss, doubt = np.zeros(len(_SHARPNESSES)), 1 / (samples + 2)
+    losses, doubt = np.zeros((2, len(_SHARPNESSES))), 1 / (samples + 2)
     least_log = math.log(doubt) - 10  # so that one wild sample cannot flatten all the probabilities
 
     def scored_distances() -> Iterator[_Distances]:
         for part, judge, scores in _scored(data, judges):
-            classes = np.arange(len(judge.priors))
-            target = np.where(part.label[:, None] == classes, 1 - doubt, doubt / (len(classes) - 1))
+            is_own = part.label[:, None] == np.arange(len(judge.priors))
+            targets = np.where(is_own, 1 - doubt, doubt / (len(judge.priors) - 1)), is_own
             logs = judge.posterior(scores.likelihood * part.exposure[:, None], _SHARPNESSES[:, None, None])
-            loss[:] -= (target * logs.clip(least_log)).sum(axis=(1, 2))
+            losses[:] -= np.tensordot(targets, logs.clip(least_log), ((1, 2), (1, 2)))
             yield _Distances(part.number, scores.nearest * np.sqrt(part.exposure))
 
     distances = drawn(scored_distances(), _Distances, _RANKED_ROWS, data.world).distance
-    return _best_sharpness(data.world.sum(loss)), distances
+    sharpness, bare = map(_best_sharpness, data.world.sum(losses))
+    return sharpness, max(min(bare, 1), sharpness), distances  # classes that never meet would ask for any
 
 
 def _best_sharpness(loss: Array) -> float:

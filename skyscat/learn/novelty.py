@@ -122,35 +122,38 @@ class Novelty:
         beyond, departures = max(apparent.beyond, 0), model.departures(samples.features)
         if samples.total == 1:
             novelty = self.ranking(verdict.distance, verdict.beyond + beyond)
-            of_region = np.where(
-                bool(apparent.nuisances), novelty, -np.inf
-            )  # an exact model is taken at its word
+            of_region = novelty if apparent.nuisances else np.array([-np.inf])  # an exact model is trusted
         else:
             alone = self.ranking(verdict.distance, verdict.beyond)
-            on_border = self.ranking(verdict.border_distance) if isinstance(verdict, Judgement) else np.nan
-            of_region, of_means = self._of_regions(verdict.regions, samples, alone, beyond)
-            own = np.fmin(alone, on_border)
+            as_blend = self.ranking(verdict.border_distance).clip(0)  # it excuses, but makes nothing typical
+            is_blend = np.isfinite(as_blend) & (alone > _RANKED)
+            of_region, of_means = self._of_regions(verdict.regions, is_blend, samples, alone, beyond)
+            own, is_flagged = np.fmin(alone, as_blend), of_region > UNLIKE
             # In a region that is unlike the training every cell is flagged, and they keep their order.
-            novelty = np.where(of_region > UNLIKE, np.logaddexp(own, UNLIKE), own)
-            by_region = (of_region > UNLIKE) & (own <= UNLIKE) & np.isfinite(of_means).any(axis=1)
-            departures = np.where(by_region[:, None], of_means, departures)
+            novelty = np.where(is_flagged, np.logaddexp(own, UNLIKE), own)
+            is_by_region = is_flagged & (own <= UNLIKE) & np.isfinite(of_means).any(axis=1)
+            departures = np.where(is_by_region[:, None], of_means, departures)
         excess = float(np.interp(_of_most(of_region, novelty), SUSPECT, (1, 2)))
         return Assessment(novelty, of_region, departures, excess)
 
     def _of_regions(
-        self, regions: Array, samples: Samples, alone: Array, beyond: float
+        self, regions: Array, is_blend: Array, samples: Samples, alone: Array, beyond: float
     ) -> tuple[Array, Array]:
-        """Give for each cell the novelty and the departures of the mean cell of its region."""
+        """Give for each cell the novelty and the departures of its region's mean cell, blends apart."""
         novelty, departures = np.full(len(alone), float(beyond)), np.full(samples.features.shape, np.nan)
-        members = [(regions == region) & np.isfinite(alone) for region in np.unique(regions[regions >= 0])]
-        members = [cells for cells in members if cells.any()]
-        if self.mean_model and self.mean_ranking and members:
-            means = np.array([usual_mean(samples.features[cells], alone[cells]) for cells in members])
-            exposures = np.array([samples.exposure[cells].sum() / samples.total for cells in members])
-            novelties = self.mean_ranking(self.mean_model.judge(means, exposures).distance, beyond)
-            for cells, *found in zip(members, novelties, self.mean_model.departures(means), strict=True):
-                novelty[cells], departures[cells] = found
-        return novelty, departures
+        counts = np.isfinite(alone) & (regions >= 0)
+        if not (self.mean_model and self.mean_ranking and counts.any()):
+            return novelty, departures
+        if (counts & ~is_blend).any():
+            counts &= ~is_blend
+        numbers = np.unique(regions[counts])
+        members = counts & (regions == numbers[:, None])
+        means = np.array([usual_mean(samples.features[cells], alone[cells]) for cells in members])
+        exposures = members @ samples.exposure / samples.total
+        found = self.mean_ranking(self.mean_model.judge(means, exposures).distance, beyond)
+        is_own = regions == numbers[:, None]
+        region = np.where(is_own.any(axis=0), is_own.argmax(axis=0), exposures.argmax())  # else the largest
+        return found[region], self.mean_model.departures(means)[region]
 
 
 def usual_mean(features: Array, novelty: Array) -> Array:

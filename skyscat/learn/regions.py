@@ -5,16 +5,14 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.learn.calibration import Classification, Judgement
 from skyscat.learn.dataset import one_blas_thread
-from skyscat.learn.discriminant import Discriminant, likeliest_instrument, scores_by_instrument
+from skyscat.learn.discriminant import Discriminant, likeliest_instrument
 from skyscat.learn.measuring import Samples
 from skyscat.learn.neighbours import Shared, edge_neighbours, shared
 from skyscat.sphere import healpix
 
-_MIN = 0.0
-_BLEND = 1 / 12
-_SEAMS = (1, 4)
-_CROSSED = (0.1, 1, 4)  # of the cells are taken to hold a seam; from 0.15 to 0.7, accuracy moves by a point
+_SEAMS = (0.1, 1.0, 4.0)  # of a typical one's covariance: a cell has next to none, that, or one twice as deep
 _BESIDE = 1 / 8  # of a cell's surroundings, which is half a neighbour: so much of a second class is a border
+_BLEND = 1 / 12  # the variance of a share that may be anything from 0 to 1
 
 
 def judged_together(model: Classification, samples: Samples, excess: float = 1.0) -> Judgement:
@@ -48,35 +46,37 @@ def judged_together(model: Classification, samples: Samples, excess: float = 1.0
 def _shared(
     model: Classification, features: Array, exposure: Array, neighbours: Array, *, wide: bool
 ) -> Shared:
-    discriminants = [own for crossed in _CROSSED for own in model.adapted(wide=wide, crossed=crossed)]
-    sharpness = max(model.sharpness, _MIN) * exposure[:, None]
-    classes = len(model.discriminant.priors)
-    evidence, separations = np.empty((len(features), classes)), np.empty((len(features), classes, classes))
+    """Share the evidence of each cell, under the instrument and the depth of seam that suit it best."""
+    discriminants = [own for seam in _SEAMS for own in model.adapted(wide=wide, seam=seam)]
     likeliest = likeliest_instrument(discriminants, features)
+    sharpness, priors = (model.bare_sharpness or model.sharpness) * exposure, model.discriminant.priors
+    evidence = np.empty((len(features), len(priors)))
+    separations = np.empty((*evidence.shape, len(priors)))
     for index in np.unique(likeliest):
         rows, own = likeliest == index, discriminants[index]
-        evidence[rows] = sharpness[rows] * own.scores(features[rows], distances=False).likelihood
-        separations[rows] = sharpness[rows, None] * own.separations(features[rows])
-    return shared(evidence, neighbours, model.discriminant.priors, separations)
-
-
-def _usual(discriminants: list[Discriminant], features: Array) -> Discriminant:
-    """Give that of the instrument which suits most cells."""
-    return discriminants[int(np.bincount(likeliest_instrument(discriminants, features)).argmax())]
+        evidence[rows] = sharpness[rows, None] * own.scores(features[rows], distances=False).likelihood
+        separations[rows] = sharpness[rows, None, None] * own.separations(features[rows])
+    return shared(evidence, neighbours, priors, separations)
 
 
 def _border_distance(model: Classification, features: Array, around: Array) -> Array:
-    """Give each cell's distance from the best blend of the two classes `around` it; NaN if there is one."""
+    """Give each cell's distance from the blends of the two classes `around` it, or NaN if there is only one.
+
+    A blend has a seam. Each of its features lies somewhere between the classes', as do all together.
+    """
     distance = np.full(len(features), np.nan)
     on_border = np.sort(around, axis=1)[:, -2] > _BESIDE
     if not on_border.any():
         return distance
     pairs = np.sort(np.argsort(around, axis=1)[:, -2:])
-    seamed = _usual(model.adapted(crossed=_SEAMS[0]), features)
+    usual_instrument = np.bincount(likeliest_instrument(model.discriminants, features)).argmax()
+    seamed = model.adapted(seam=1)[usual_instrument]
     for pair in np.unique(pairs[on_border], axis=0):
+        middle, (step,) = seamed.means[pair].mean(axis=0), np.diff(seamed.means[pair], axis=0)
+        covariance = seamed.covariances[pair].mean(axis=0) + _BLEND * (
+            np.diag(step**2) + np.outer(step, step)
+        )
+        blends = Discriminant(middle[None], covariance[None], np.ones(1), covariance)
         rows = on_border & (pairs == pair).all(axis=1)
-        step = np.diff(seamed.means[pair], axis=0)[0]
-        covariance = seamed.covariances[pair].mean(axis=0) + _BLEND * (np.outer(step, step) + np.diag(step**2))
-        blend = Discriminant(seamed.means[pair].mean(axis=0)[None], covariance[None], np.ones(1), covariance)
-        distance[rows] = np.exp(blend.scores(features[rows]).distance[:, 0] / 2)
+        distance[rows] = blends.scores(features[rows]).nearest
     return distance

@@ -205,6 +205,11 @@ class Estimate(NamedTuple):
     beyond: Array
 
     @property
+    def border_distance(self) -> Array:
+        """As in `Judgement`: numbers have no borders, since they may blend anywhere."""
+        return np.full(len(self.distance), np.nan)
+
+    @property
     def regions(self) -> Array:
         """Number the cells so that those of one number are alike. -1 is for those that are like no other."""
         return np.full(len(self.values), -1 if self.is_mixed() else 0)

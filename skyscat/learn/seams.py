@@ -41,7 +41,7 @@ def with_seams(field: Field, cells: int, random: Generator) -> tuple[Field, Arra
 
 
 def _stripes(nside: int, pixels: Array, cells: int, random: Generator) -> Array:
-    """Number the rings around a random pole, and give that of each pixel."""
+    """Give the number of the ring around a random pole in which each pixel lies."""
     coarse = min(nside, _STEPS * cells)
     parents, parent = np.unique(pixels // (nside // coarse) ** 2, return_inverse=True)
     pole = random.normal(size=3)

@@ -225,6 +225,8 @@ def classification_contents(model: Classification) -> Contents:
                 variables[name] = ("feature", "feature2"), covariance
     if model.seam is not None:
         variables["seam_covariance"] = ("feature", "feature2"), model.seam
+    if model.bare_sharpness:
+        attributes["bare_sharpness"] = model.bare_sharpness
     if scores := model.held_out:
         variables["confusion"] = ("class", "predicted"), scores.confusion
         variables["plane"] = ("point", "column"), scores.plane
@@ -257,7 +259,8 @@ def classification_from(
         for k in instruments
     )
     sharpness = 1.0 if prefix else float(stored["sharpness"])
-    return Classification(discriminants, sharpness, scores, tolerance, arrays.get("seam_covariance"))
+    seam, bare_sharpness = arrays.get("seam_covariance"), stored.get("bare_sharpness")
+    return Classification(discriminants, sharpness, scores, tolerance, seam, bare_sharpness)
 
 
 def regression_contents(model: Regression) -> Contents:
