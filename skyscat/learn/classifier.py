@@ -15,10 +15,11 @@ from skyscat.learn import folds
 from skyscat.learn.calibration import Classification, HeldOut, Options, train
 from skyscat.learn.measuring import REGIONS
 from skyscat.learn.model import SkyModel
-from skyscat.learn.shifts import TRIAL
+from skyscat.learn.shifts import SEAM, TRIAL
 from skyscat.learn.storage import classification_contents, classification_from
 from skyscat.learn.table import Table
 from skyscat.learn.verdicts import Verdicts, is_unlike
+from skyscat.maps.grid import Grid
 from skyscat.pipeline import Reading
 from skyscat.work import Runner
 
@@ -266,6 +267,9 @@ class SkyClassifier(SkyModel[Classification]):
         found = self.classify(X, mask=mask)
         right = np.ma.getdata(found.labels).reshape(len(found.names), -1) == np.asarray(y).reshape(-1, 1)
         return float(np.average(right.ravel(), weights=found.sample_weights(sample_weight)))
+
+    def _alterations(self, grid: Grid) -> list[str]:
+        return [*super()._alterations(grid), *([SEAM] if self.cells else [])]
 
     def _could_improve(self) -> bool:
         return self.held_out_ is not None and self.held_out_.accuracy < _GOOD
