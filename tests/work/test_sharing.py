@@ -66,12 +66,13 @@ assert check(["iqu.fits", "gaps.h5"]) == ((1, 1) if world.rank == 1 else (0.5, 2
 sky = skyscat.read_map("iqu.fits")
 skies = [sky.with_values(np.roll(sky.values, 999 * k) ** (1 + k % 2)) for k in range(8)]
 for options in ({"cells": 2}, {"descriptor": skyscat.ScatCov(scales=3, contrast=True)}):
-    model = skyscat.SkyClassifier(**options).fit(skies, [0, 1] * 4)
+    model = skyscat.SkyClassifier(**options).fit(skies, [0, 1] * 4, mask=Masking((MapFile("turned.fits"),)))
     shares.clear()
     together, alone = (model.set_params(mpi=mpi).classify("iqu.fits", mask=cut) for mpi in (True, False))
     assert set(shares) == {3}
     for name in ("features", "probabilities", "novelty", "sky", "beam", "noise"):
         np.testing.assert_allclose(getattr(together, name), getattr(alone, name), 1e-4, 1e-6, err_msg=name)
+    np.testing.assert_equal(together.outlines, alone.outlines)
 
 def fail(*_):
     raise MemoryError
