@@ -1,7 +1,8 @@
 """skyscat against foscat's ``funct(...).eval`` with its defaults. Takes minutes and 7 GB.
 
 Each timing has a process of its own. A first call includes the imports and the tables; skyscat's
-kernels are compiled beforehand, and foscat starts without its files.
+kernels are compiled beforehand, and foscat starts without its files. With the argument `cells`, it times only
+the features of cells against a whole map's, which takes a minute.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import io
 import json
 import sys
 import tempfile
+from functools import partial
 
 from timing import holes, in_new_process, machine, noise, peak_gigabytes, seconds, warm
 
@@ -73,5 +75,18 @@ def main() -> None:
         print(f"the same mask again at nside {nside} costs {cost:.2f}x")
 
 
+def cells() -> None:
+    print(machine())
+    scat = skyscat.ScatCov(nest=True)
+    for nside in (32, 64, 128, 256, 512, 1024):
+        sky = noise(12 * nside**2)
+        whole, *parts = (warm(partial(scat.features, sky, cells=n)) for n in (None, 1, 2, 4, 8))
+        costs = ", ".join(f"{part / whole:.2f}x" for part in parts)
+        print(f"nside {nside}: a whole map's features take {whole * 1e3:.1f} ms; cells=1, 2, 4, 8: {costs}")
+
+
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:]))) if sys.argv[1:] else main()
+    if sys.argv[1:] == ["cells"]:
+        cells()
+    else:
+        print(json.dumps(measure(*sys.argv[1:]))) if sys.argv[1:] else main()

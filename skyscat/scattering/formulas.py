@@ -36,7 +36,8 @@ def anisotropy(c: Coefficients, fine: Array, coarse: Array) -> Array:
 
 def s3(c: Coefficients, fine: Array, coarse: Array, *, aligned: bool = False) -> Array:
     """Give the correlation of the field with the moduli of a finer scale."""
-    norm = np.sqrt(c.S2[..., fine, :, None] * c.S2[..., coarse, None, :])
+    size = np.sqrt(c.S2)
+    norm = size[..., fine, :, None] * size[..., coarse, None, :]
     return _mean(c, c.S3.real[..., pair_row(coarse, fine), :, :] / norm, aligned)
 
 
@@ -48,11 +49,10 @@ def s4(c: Coefficients, fine: Array, coarse: Array, *, aligned: bool = False) ->
 def s4_correlation(c: Coefficients, fine: Array, coarse: Array, *, step: int) -> Array:
     """Give the correlation of a scale's moduli with those of the scale that is `step` coarser."""
     second = fine + step
-    powers = (
-        _moduli_power(c, second, coarse)[..., :, None, :] * _moduli_power(c, fine, coarse)[..., None, :, :]
-    )
+    first_size, second_size = (np.sqrt(_moduli_power(c, scale, coarse)) for scale in (fine, second))
     covariance = c.S4.real[..., triple_row(coarse, second, fine), :, :, :]
-    return np.asarray((covariance / np.sqrt(powers)).mean(axis=-1).mean(axis=_ORIENTATIONS))
+    covariance *= 1 / first_size[..., None, :, :]
+    return np.asarray((covariance.mean(axis=-2) / second_size).mean(axis=_ORIENTATIONS))
 
 
 def _phases(c: Coefficients) -> Array:
