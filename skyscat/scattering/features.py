@@ -1,5 +1,6 @@
 """The default features: which `formulas` are taken, at which scales, for one field and for channels."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -22,7 +23,7 @@ from skyscat.sphere import healpix
 
 # These are choices, not derived. They define the features, so a stored model depends on them.
 WIDEST_GAP = 3  # between the scales of one feature: wider couplings are weak and noisy
-MOST_FEATURES = 600  # of several channels: the gap narrows, and then the couplings go, to stay below it
+MOST_CROSS_FEATURES = 600  # their gap narrows to stay below it, but each scale stays coupled with itself
 _PIXELS_PER_FEATURE = 16  # of weight behind each of its scales: a mean over them is good to about a quarter
 _SHARE_OF_A_CELL = 0.25  # which is enough, where a cell has too few pixels at a scale to ask for those
 
@@ -44,15 +45,15 @@ def _scale_pairs(count: int, least_gap: int, widest_gap: int) -> Array:
 
 
 @functools.cache
-def _own_families(scales: int, orientations: int, amplitude: bool, gap: int = WIDEST_GAP) -> list[_Family]:
+def _own_families(scales: int, orientations: int, amplitude: bool) -> list[_Family]:
     """List the families of one field."""
-    each, coupled = _scale_pairs(scales, 0, 0), _scale_pairs(scales, 0, gap)
+    each, coupled = _scale_pairs(scales, 0, 0), _scale_pairs(scales, 0, WIDEST_GAP)
     families = [
         _Family("slope", formulas.slope, _scale_pairs(scales, 1, 1), quadratic=True),
         _Family("sparsity", formulas.sparsity, each),
         _Family("S3", formulas.s3, coupled),
         _Family("S4", formulas.s4, coupled),
-        _Family("S4_scales", partial(formulas.s4_correlation, step=1), _scale_pairs(scales, 1, gap)),
+        _Family("S4_scales", partial(formulas.s4_correlation, step=1), _scale_pairs(scales, 1, WIDEST_GAP)),
     ]
     if orientations > 1:
         families += [
@@ -97,11 +98,21 @@ def _rows(families: Sequence[_Family], pair: Pair | None = None) -> list[Feature
 
 def _evaluated(c: Coefficients, families: Sequence[_Family]) -> Array:
     """Give ``[..., feature]``, with NaN where one is not finite, or one of its scales has too little sky."""
+    if c.settings.cells:
+        c = dataclasses.replace(
+            c, S2=_along_cells(c.S2, 2), S3=_along_cells(c.S3, 3), S4=_along_cells(c.S4, 4)
+        )
     with np.errstate(divide="ignore", invalid="ignore"):
         features = np.concatenate([family.formula(c, *family.scales.T) for family in families], axis=-1)
     finest, coarsest = np.concatenate([family.scales for family in families]).T
     enough = _has_enough_sky(c)
     return np.where(np.isfinite(features) & enough[..., finest] & enough[..., coarsest], features, np.nan)
+
+
+def _along_cells(statistic: Array, own_axes: int) -> Array:
+    """Copy the real part with cells adjacent in memory: NumPy's loops then run along them, twice as fast."""
+    cell_axis = -1 - own_axes
+    return np.moveaxis(np.moveaxis(statistic.real, cell_axis, -1).copy(), -1, cell_axis)
 
 
 def _has_enough_sky(c: Coefficients) -> Array:
@@ -175,7 +186,7 @@ def _channel_families(
     amplitude: bool,
     parts: Mapping[Pair, Coefficients],
 ) -> dict[Pair, list[_Family]]:
-    """Choose the families of each channel and pair, with the widest gap that keeps the features few.
+    """Choose the families of each channel, and of each cross with the widest gap that keeps theirs few.
 
     A B looks its E up among the `parts`, when its formulas are evaluated.
     """
@@ -189,14 +200,15 @@ def _channel_families(
     def families_of(a: str, b: str, gap: int) -> list[_Family]:
         if a != b:
             return _cross_families(settings.scales, not {a, b} <= autos, amplitude, gap)
-        own = _own_families(settings.scales, settings.orientations, amplitude, gap)
+        own = _own_families(settings.scales, settings.orientations, amplitude)
         if (a, b) not in with_e:
             return own
         return [*own, _Family("B_over_E", partial(over_e, with_e[a, b]), each, quadratic=True)]
 
-    for gap in reversed(range(-1, WIDEST_GAP + 1)):  # -1 leaves no couplings
+    for gap in reversed(range(WIDEST_GAP + 1)):
         chosen = {(a, b): families_of(a, b, gap) for a, b in pairs}
-        if sum(len(family.scales) for own in chosen.values() for family in own) <= MOST_FEATURES:
+        of_crosses = sum(len(family.scales) for a, b in pairs if a != b for family in chosen[a, b])
+        if of_crosses <= MOST_CROSS_FEATURES:
             break
     return chosen
 

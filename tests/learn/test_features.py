@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from learn.populations import ONE, skies
 
 from skyscat import ScatCov, SkyMap
+from skyscat.maps.grid import Grid
 from skyscat.scattering.features import feature_table, invariant_features
 from skyscat.scattering.settings import Settings
 from skyscat.simulate import gaussian_sky
@@ -53,3 +54,17 @@ def test_sparsity_of_a_gaussian_sky_is_near_that_of_a_rayleigh_modulus():
 
 def test_a_constant_sky_has_none():
     assert np.isnan(invariant_features(SCAT(SkyMap(np.ones(3072), nest=True)))).all()
+
+
+@pytest.mark.parametrize("cells", [None, 2])
+@pytest.mark.parametrize("channels", ["all", "cross"])
+@pytest.mark.parametrize(("count", "spin"), [(5, 0), (12, 0), (4, 2)])
+def test_any_number_of_channels_keep_their_non_gaussian_features(count, spin, channels, cells):
+    grid, spins = Grid.sphere(256), {f"bin{number}": spin for number in range(count)}
+    table = ScatCov(channels=channels).table(grid, cells, spins)
+    alone = {(row.formula, row.finest, row.coarsest) for row in ScatCov().table(grid, cells).rows}
+    of_wavelets = {row for row in alone if row[0] not in ("texture", "contrast")}
+    for a, b in {row.pair for row in table.rows}:
+        own = [row for row in table.rows if row.pair == (a, b)]
+        assert {row.finest for row in own if not row.quadratic} == set(range(len(table.wavelengths)))
+        assert a != b or of_wavelets <= {(row.formula, row.finest, row.coarsest) for row in own}
