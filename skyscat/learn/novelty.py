@@ -130,7 +130,7 @@ class Novelty:
             of_region, of_means = self._of_regions(verdict.regions, is_blend, samples, alone, beyond)
             own, is_flagged = np.fmin(alone, as_blend), of_region > UNLIKE
             # In a region that is unlike the training every cell is flagged, and they keep their order.
-            novelty = np.where(is_flagged, np.logaddexp(own, UNLIKE), own)
+            novelty = np.logaddexp(own, UNLIKE, out=own.copy(), where=is_flagged & np.isfinite(own))
             is_by_region = is_flagged & (own <= UNLIKE) & np.isfinite(of_means).any(axis=1)
             departures = np.where(is_by_region[:, None], of_means, departures)
         excess = float(np.interp(_of_most(of_region, novelty), SUSPECT, (1, 2)))

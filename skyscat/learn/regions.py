@@ -12,6 +12,7 @@ from skyscat.sphere import healpix
 
 _SEAMS = (0.1, 1.0, 4.0)  # of a typical one's covariance: a cell has next to none, that, or one twice as deep
 _BESIDE = 1 / 8  # of a cell's surroundings, which is half a neighbour: so much of a second class is a border
+_CAUTION = 24  # times a cell's share of the sky: beside a border, the larger cells are, the more they mislead
 _BLEND = 1 / 12  # the variance of a share that may be anything from 0 to 1
 
 
@@ -30,7 +31,7 @@ def judged_together(model: Classification, samples: Samples, excess: float = 1.0
             found = Shared(*((1 - weight) * a + weight * b for a, b in zip(found, cautious, strict=True)))
         border_distance = _border_distance(model, features, found.around) * np.sqrt(exposure)
     disagreement = found.around.sum(axis=1) ** 2 - (found.around**2).sum(axis=1)
-    tempered = found.probabilities ** (1 / (1 + disagreement))[:, None]  # cells near a border err together
+    tempered = found.probabilities ** (1 / (1 + _CAUTION / samples.total * disagreement))[:, None]
 
     def of_all(values: Array) -> Array:
         filled = np.full((len(seen), *values.shape[1:]), np.nan)

@@ -212,7 +212,8 @@ class Estimate(NamedTuple):
     @property
     def regions(self) -> Array:
         """Number the cells so that those of one number are alike. -1 is for those that are like no other."""
-        return np.full(len(self.values), -1 if self.is_mixed() else 0)
+        is_one = np.isfinite(self.distance).any() and not self.is_mixed()
+        return np.full(len(self.values), 0 if is_one else -1)
 
     def softened(self, trust: Array) -> "Estimate":
         """Weigh the evidence of each row by its `trust`, which is at most 1."""
