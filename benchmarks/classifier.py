@@ -13,10 +13,11 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 
 import skyscat
 from skyscat import SkyClassifier
-from skyscat.scattering.features import invariant_features
+from skyscat.learn.places import Departures, offsets_at
 from skyscat.simulate.catalog import SkyClass
 from skyscat.sphere import healpix
 from skyscat.sphere.smoothing import smoothed
+from skyscat.work.ranks import ALONE
 
 NSIDE = 64
 SLOPES = [SkyClass(2.0, 1.0), SkyClass(2.5, 1.0), SkyClass(3.0, 1.0)]
@@ -128,26 +129,46 @@ def instrument():
 
 def position():
     """Whether a cell's place on the grid shows in its features, or sways its class."""
-    for nside in (32, 64, 128):
-        maps, _ = skies(SLOPES[1:2], 100, seed=2, nside=nside)
-        rows = invariant_features(skyscat.ScatCov()(maps, cells=2)).reshape(100 * 48, -1)
-        told = _cross_validated(rows, np.tile(_polar(2), 100), np.arange(100).repeat(48))
-        print(f"  nside {nside}: an LDA tells polar from equatorial nside-2 cells {told:.1%} of the time")
-    print("  the first class's share of polar nside-4 cells, less that of equatorial ones:")
+    print("  how often an LDA tells the cells of a place from the others, without the offsets and with them:")
+    maps, _ = skies(SLOPES[1:2], 200, seed=2)
+    for cells in (2, 4, 8):
+        numbers = np.arange(healpix.count(cells))
+        training, new = np.split(
+            np.array([skyscat.ScatCov().features(sky, cells=cells)[1] for sky in maps]), 2
+        )
+        departures = Departures(cells, new.shape[-1])
+        for own in training:
+            departures.add(own, numbers)
+        corrected = new - offsets_at(departures.offsets(ALONE), cells, numbers)
+        for name, here in _places(cells).items():
+            print(f"    cells={cells}, {name}: {_told(new, here):.1%}, {_told(corrected, here):.1%}")
+    print("  the first class's share of the nside-4 cells of a place, less that of the others:")
     for slopes in ((0.5, 0.55), (2.45, 2.55), (3.9, 4.1)):
         classes = [SkyClass(slope, 1.0) for slope in slopes]
-        model = SkyClassifier(cells=4).fit(*skies(classes, 100, seed=0))
+        model = SkyClassifier(cells=4, neighbours=False).fit(*skies(classes, 100, seed=0))
         maps, labels = skies(classes, 100, seed=2)
         for name, offsets in {"with": model.offsets_, "without": 0 * model.offsets_}.items():
             model.offsets_ = offsets
             first = model.predict(maps) == labels[0]
-            lean = first[:, _polar(4)].mean(axis=1) - first[:, ~_polar(4)].mean(axis=1)
-            error = lean.std() / math.sqrt(len(lean))
-            print(f"    slopes {slopes}, {name} offsets: {lean.mean():+.1%} (+- {error:.1%})")
+            for place, here in _places(4).items():
+                lean = first[:, here].mean(axis=1) - first[:, ~here].mean(axis=1)
+                error = lean.std() / math.sqrt(len(lean))
+                print(f"    slopes {slopes}, {name} offsets, {place}: {lean.mean():+.1%} (+- {error:.1%})")
 
 
-def _polar(cells):
-    return abs(healpix.vectors(cells, np.arange(healpix.count(cells)))[:, 2]) > 0.6
+def _places(cells):
+    numbers = np.arange(healpix.count(cells))
+    z = abs(healpix.vectors(cells, numbers)[:, 2])
+    corners = (healpix.neighbours(cells, numbers) < 0).any(axis=1)
+    return {"caps": z > 0.6, "rim": np.isclose(z, 2 / 3), "corners": corners, "poles": np.isclose(z, z.max())}
+
+
+def _told(features, here):
+    """Draw as many cells of each sky from a place as from elsewhere, so that chance is 50%."""
+    random, count = np.random.default_rng(0), min(here.sum(), (~here).sum())
+    rows = [random.permutation(sky[side])[:count] for sky in features for side in (here, ~here)]
+    sides, groups = np.tile([0, 1], len(features)).repeat(count), np.arange(len(features)).repeat(2 * count)
+    return _cross_validated(np.concatenate(rows), sides, groups)
 
 
 SECTIONS = {f.__name__: f for f in (chance, calibration, novelty, resolution, instrument, position)}

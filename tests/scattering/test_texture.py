@@ -163,3 +163,33 @@ def test_a_cell_has_the_texture_of_a_map_whose_weight_lies_in_it(nside, cells):
         assert_allclose(found[cell], alone, atol=1e-6)
     ring = of_cells(hp.reorder(sky, n2r=True), cells, hp.reorder(mask, n2r=True), nest=False)
     assert_allclose(ring, found, atol=1e-10)
+
+
+def test_cells_of_a_partial_sky_have_the_texture_of_the_masked_whole():
+    pixels = hp.query_disc(256, (0.6, 0, 0.8), 0.2, nest=True)
+    sky, mask = skewed(healpix.count(256)), np.isin(np.arange(healpix.count(256)), pixels)
+    found = of_cells(SkyMap(sky[pixels], nest=True, pixels=pixels, nside=256), 8)
+    assert_allclose(found, of_cells(sky, 8, mask), atol=1e-10)
+    held = np.bincount(pixels // 32**2, minlength=len(found))
+    assert np.isfinite(found[held > 512]).all() and np.isnan(found[held < 32]).all()
+
+
+def test_cells_of_a_patch_need_no_sphere():
+    pixels = 5 * 2**28 + np.arange(64**2)
+    patch = SkyMap(skewed(len(pixels)), nest=True, pixels=pixels, nside=2**14)
+    c, features = ScatCov().features(patch, cells=2**10)
+    measured = np.isfinite(features[:, -len(NAMES) :]).all(axis=1)
+    assert_array_equal(c.settings.cell_numbers[measured], np.unique(pixels // 16**2))
+
+
+def test_a_faint_or_dazzling_cell_leaves_far_ones_alone():
+    skies = np.tile(skewed(3072).astype(np.float32), (3, 1))
+    skies[1, :256], skies[2, :256] = 1e-12 * skies[1, :256], 1e12 * skies[2, :256]
+    found = texture_features(Field.of(Grid.sphere(16), skies), np.arange(12), 1)
+    assert_array_equal(found[1:, 10], found[[0, 0], 10])
+    assert_allclose(
+        found[2],
+        texture_features(Field.of(Grid.sphere(16), skies[2].astype(float)), np.arange(12), 1),
+        atol=1e-5,
+        equal_nan=False,
+    )
