@@ -58,7 +58,7 @@ def texture_features(field: Field, numbers: Array | None = None, cells: int | No
         one = Field.of(field.grid, values, weights)
         if (sites := sites_of(one, cells)) is not None:
             row[wanted.searchsorted(sites.cells)] = _of_map(one, sites, least)
-    return features.reshape(*field.batch_shape, *np.shape(numbers), -1)
+    return features.reshape(*field.batch_shape, *(wanted.shape if cells else ()), -1)
 
 
 def _of_map(field: Field, sites: Sites, least: int) -> Array:
