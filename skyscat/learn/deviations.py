@@ -16,7 +16,7 @@ from skyscat.sphere import healpix
 from skyscat.work.threads import by_blocks
 
 _SAMPLE = 2**13  # pixels, from which a median is known to about 1%
-_NORMAL_MAD = 0.6745  # a Gaussian's median absolute value, in deviations
+NORMAL_MAD = 0.6745  # a Gaussian's median absolute value, in deviations
 
 
 def deviation_of(channel: Channel, grid: Grid) -> float:
@@ -31,7 +31,7 @@ def robust_deviation_of(channel: Channel, grid: Grid) -> float:
     sample = grid.ranks.take(values, _sampled_places(values, grid))
     if not sample.size:
         return 0.0
-    return float(np.median(abs(sample - np.median(sample))) / _NORMAL_MAD or sample.std(dtype=float))
+    return float(np.median(abs(sample - np.median(sample))) / NORMAL_MAD or sample.std(dtype=float))
 
 
 def white_noise_of(channel: Channel, grid: Grid) -> float:
@@ -50,7 +50,7 @@ def white_noise_of(channel: Channel, grid: Grid) -> float:
     differences = differences[~np.isnan(differences)]
     if not differences.size:
         return 0.0
-    return float(np.median(differences) / _NORMAL_MAD / math.sqrt(1 + 1 / len(around)))
+    return float(np.median(differences) / NORMAL_MAD / math.sqrt(1 + 1 / len(around)))
 
 
 def _sampled_places(values: Array, grid: Grid) -> Array:
