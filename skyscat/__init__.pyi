@@ -15,6 +15,8 @@ from .learn.estimators import LDA as LDA
 from .learn.estimators import Regressor as Regressor
 from .learn.patches import Patches as Patches
 from .learn.regressor import SkyRegressor as SkyRegressor
+from .learn.segmentation import Segmentation as Segmentation
+from .learn.segmentation import segment as segment
 from .maps.masks import disc_mask as disc_mask
 from .maps.masks import galactic_cut as galactic_cut
 from .maps.skymap import SkyMap as SkyMap

@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand
 
 from skyscat import __version__
-from skyscat.cli import classify, compare, learn, significance, simulate, stats, synthesize
+from skyscat.cli import classify, compare, learn, segment, significance, simulate, stats, synthesize
 from skyscat.cli.console import remarks_as_notes, with_flags
 from skyscat.cli.options import grouped
 from skyscat.errors import InputError
@@ -43,6 +43,7 @@ for command in (
     simulate.simulate,
     learn.train,
     classify.classify,
+    segment.segment,
     learn.regress,
     classify.predict,
     compare.compare,

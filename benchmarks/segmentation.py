@@ -1,0 +1,188 @@
+"""Measure the rates of docs/measured/segmentation.md.
+
+python benchmarks/segmentation.py DATA uniform|real|stitched|turned [--skies 20] [--snapshots t2 t3]
+"""
+
+import argparse
+import functools
+import itertools
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import healpy
+import numpy as np
+from numpy.random import Generator
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.transform import Rotation
+
+import skyscat
+from skyscat import simulate
+from skyscat.arrays import Array
+from skyscat.errors import Remark
+from skyscat.sphere import healpix, resampling
+
+Kind = Callable[[int, Generator], Array]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", type=Path, help="the folder that holds sky/ and mhd/")
+parser.add_argument("part", choices=["uniform", "real", "stitched", "turned"])
+parser.add_argument("--skies", type=int, default=20, help="for each figure")
+parser.add_argument("--snapshots", nargs="+", default=["t2", "t3", "t4", "t5"])
+parser.add_argument("--sizes", nargs="+", default=["32/4", "64/2", "64/4", "128/4", "128/8"], metavar="N/C")
+parser.add_argument("--seed", type=int, default=1)
+args = parser.parse_args()
+SIZES = [tuple(map(int, size.split("/"))) for size in args.sizes]
+
+
+def lognormal(slope: float, contrast: float) -> Kind:
+    return lambda n, random: simulate.lognormal_sky(n, slope=slope, contrast=contrast, seed=random).values
+
+
+def gaussian(slope: float) -> Kind:
+    return lambda n, random: simulate.gaussian_sky(n, slope=slope, contrast=0.3, seed=random).values
+
+
+def counts(mean: float) -> Kind:
+    return lambda n, random: random.poisson(mean * lognormal(2, 0.7)(n, random)).astype(float)
+
+
+def turbulence(view: Callable[..., skyscat.SkyMap], radius: float, run: str = "*") -> Kind:
+    def sky(nside: int, random: Generator) -> Array:
+        paths = [p for t in args.snapshots for p in sorted(args.data.glob(f"mhd/{run}_{t}.npz"))]
+        cube = np.load(paths[random.integers(len(paths))])["density"].astype(float)
+        turn = Rotation.random(rng=random).as_matrix()
+        return view(cube, nside, radius, centre=random.uniform(0, 64, 3), rotation=turn).values
+
+    return sky
+
+
+shell = functools.partial(turbulence, simulate.shell_sky, 28)
+UNIFORM = {
+    "Gaussian, slope 1": gaussian(1),
+    "Gaussian, slope 3": gaussian(3),
+    "lognormal, slope 1.5, contrast 0.5": lognormal(1.5, 0.5),
+    "lognormal, slope 2.5, contrast 5": lognormal(2.5, 5),
+    "lognormal, slope 3.5, contrast 1": lognormal(3.5, 1),
+    "counts, 1 a pixel": counts(1),
+    "counts, 30 a pixel": counts(30),
+    "MHD shells": shell(),
+    "MHD columns": turbulence(functools.partial(simulate.column_sky, inner=20), 28),
+}
+STITCHED = {
+    "slopes 1.5, 2.5": [lognormal(1.5, 1), lognormal(2.5, 1)],
+    "contrasts 0.5, 3": [lognormal(2, 0.5), lognormal(2, 3)],
+    "slopes 1, 2, 3": [lognormal(1, 1), lognormal(2, 1), lognormal(3, 1)],
+    "two slopes by two contrasts": [lognormal(s, c) for s in (1.5, 3) for c in (0.2, 3)],
+    "MHD, Mach 1 and 4": [shell("ms1.0_ma0.7"), shell("ms4.0_ma2.0")],
+    "MHD, Mach 0.7, 2 and 4": [shell("ms0.7_ma2.0"), shell("ms2.0_ma0.7"), shell("ms4.0_ma2.0")],
+}
+
+
+def real(name: str) -> skyscat.SkyMap:
+    return skyscat.read_map(args.data / "sky" / name)
+
+
+@functools.cache
+def masks(nside: int) -> list[Array | None]:
+    """Give no mask, a Galactic cut, Planck's common mask, and the soft hits of a ground-based survey."""
+    files = ("planck_common_mask_nside128.fits", "so_hits.fits")
+    read = [skyscat.read_mask(args.data / "sky" / name).values for name in files]
+    latitudes = healpy.pix2ang(nside, np.arange(12 * nside**2), nest=True, lonlat=True)[1]
+    return [None, abs(latitudes) > 20, *(healpy.ud_grade(m, nside, order_in="NEST") for m in read)]
+
+
+def stitched(kinds: list[Kind], nside: int, random: Generator) -> tuple[Array, Array]:
+    """Give a sky of random regions, of unit deviation and at least 0.6 of an equal share, and its truth."""
+    pixels = np.arange(12 * nside**2)
+    while True:
+        centres = Rotation.random(len(kinds), rng=random).apply([0, 0, 1])
+        truth = (healpix.vectors(nside, pixels) @ centres.T).argmax(axis=1)
+        if np.bincount(truth, minlength=len(kinds)).min() > 0.6 * len(pixels) / len(kinds):
+            break
+    skies = [(sky - sky.mean()) / sky.std() for sky in (kind(nside, random) for kind in kinds)]
+    return np.choose(truth, skies), truth
+
+
+def agreement(first: Array, second: Array) -> float:
+    """Give the share of pixels that have the same region, under the best pairing of the regions."""
+    table = np.zeros((first.max() + 1, second.max() + 1))
+    np.add.at(table, (first, second), 1)
+    return float(table[linear_sum_assignment(table, maximize=True)].sum() / len(first))
+
+
+def by_pixel(found: skyscat.Segmentation, directions: Array) -> Array:
+    return found.labels.data[healpix.containing(found.cells, directions)]
+
+
+def uniform() -> None:
+    """Print how many uniform skies are split. They take the masks in turn."""
+    for row, (name, kind) in enumerate(UNIFORM.items()):
+        split = []
+        for nside, cells in SIZES:
+            random = np.random.default_rng([args.seed, row, nside, cells])
+            turns = itertools.cycle(masks(nside)[: 4 if cells > 2 else 3])
+            found = [
+                skyscat.segment(kind(nside, random), next(turns), cells, nest=True, keep_zeros=True)
+                for _ in range(args.skies)
+            ]
+            split.append(f"{sum(f.count > 1 for f in found)} ({max(f.coherence for f in found):.2f})")
+        print(name, *split, sep=" | ", flush=True)
+
+
+def real_skies() -> None:
+    """Print the counts of two real uniform skies at each size, under each mask."""
+    for name in ("takahashi_kappa_nside256.fits", "planck_smica_nside128.fits"):
+        sky = real(name)
+        sizes = [(n, c) for n in (32, 64, 128, 256) for c in (2, 4, 8) if 8 * c <= n <= sky.nside]
+        found = [
+            skyscat.segment(sky, mask, cells, nside=nside, nest=True)
+            for nside, cells in sizes
+            for mask in masks(sky.nside)[: 4 if cells > 2 else 3]
+        ]
+        most = max(f.coherence for f in found)
+        print(f"{name}: {sum(f.count > 1 for f in found)} of {len(found)} split; coherence up to {most:.2f}")
+    sky = real("planck_ebv_nside256_ring.fits.gz")
+    skyscat.segment(sky)
+    start, processor = time.perf_counter(), time.process_time()
+    skyscat.segment(sky)
+    print(f"dust: {time.perf_counter() - start:.2f} s, {time.process_time() - processor:.2f} s of CPU")
+
+
+def power() -> None:
+    """Print how many stitched skies get the right count, and the share of their area that is right."""
+    for row, (name, kinds) in enumerate(STITCHED.items()):
+        columns = []
+        for nside, cells in SIZES:
+            random = np.random.default_rng([args.seed, row, nside, cells])
+            directions, scores = healpix.vectors(nside, np.arange(12 * nside**2)), []
+            for _ in range(args.skies):
+                sky, truth = stitched(kinds, nside, random)
+                found = skyscat.segment(sky, cells=cells, nest=True)
+                scores.append((found.count == len(kinds), agreement(by_pixel(found, directions), truth)))
+            right, area = np.sum(scores, axis=0)
+            columns.append(f"{right:.0f}, {area / args.skies:.0%}")
+        print(name, *columns, sep=" | ", flush=True)
+
+
+def turned() -> None:
+    """Print how well the regions of a sky agree with those of the same sky, turned on the grid."""
+    random, directions = np.random.default_rng(args.seed), healpix.vectors(32, np.arange(12 * 32**2))
+    skies = {
+        "slopes 1, 2, 3": stitched(STITCHED["slopes 1, 2, 3"], 256, random)[0],
+        "dust": real("planck_ebv_nside256_ring.fits.gz").values,
+    }
+    for name, sky in skies.items():
+        found = []
+        for turn in Rotation.random(args.skies, rng=random).as_matrix():
+            # Each is averaged down after the turn, which hides most of the interpolation.
+            own = skyscat.segment(resampling.rotated(sky, None, 256, turn)[0], nside=128, nest=True)
+            found.append(by_pixel(own, directions @ turn.T))
+        shares = [agreement(*pair) for pair in itertools.combinations(found, 2)]
+        counted = np.bincount([labels.max() + 1 for labels in found])[1:]
+        print(f"{name}: skies of 1, 2... regions {counted}; pairs agree over {np.mean(shares):.0%}")
+
+
+warnings.simplefilter("ignore", Remark)
+{"uniform": uniform, "real": real_skies, "stitched": power, "turned": turned}[args.part]()

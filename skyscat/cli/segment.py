@@ -1,0 +1,61 @@
+"""``skyscat segment``."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from skyscat.cli.console import say, say_written
+from skyscat.cli.job import Job, Overwrite, saving
+from skyscat.cli.learn import Report
+from skyscat.cli.options import Describing, Files, Masks, Treating
+from skyscat.work.shared import once
+
+
+def segment(
+    sky: Annotated[Path, Argument(metavar="MAP", help="A HEALPix map.")],
+    *,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the regions and probabilities."),
+    ] = None,
+    report: Report = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the regions.")] = None,
+    cells: Annotated[int, Option(metavar="NSIDE", help="Of the cells that make up regions. Default: 4.")] = 4,
+    count: Annotated[int | None, Option(help="Number of regions. Default: as many as the sky shows.")] = None,
+    seed: Annotated[int, Option(help="Of the shuffles that tell what chance would give.")] = 0,
+    files: Files,
+    masks: Masks,
+    treating: Treating,
+    describing: Describing,
+    overwrite: Overwrite = False,
+) -> None:
+    """Find the regions of one sky that are alike, without simulations."""
+    from skyscat.learn.segmentation import segmented
+    from skyscat.learn.verdicts import check_output
+
+    Job(overwrite=overwrite).check([sky], masks.paths, [output, report, plot])
+    if output:
+        check_output(output, cells=1)
+    if plot:
+        from skyscat.report.figures import check_format
+
+        check_format(plot)
+    descriptor = describing.built(treating.layout([sky], files), sky, stated=treating.geometry is not None)
+    survey = treating.survey([sky], descriptor.geometry, files, masks)
+    found = segmented(survey, descriptor, cells, count, seed)
+
+    @saving()
+    def save() -> None:
+        if output:
+            found.save(output, overwrite=overwrite)
+        if plot:
+            found.plot(plot, overwrite=overwrite)
+        if report:
+            from skyscat.report.segmentation import write_report
+
+            write_report(report, found, overwrite=overwrite)
+
+    once(save)
+    say(f"{sky}: {found.findings()[0]} (coherence {found.coherence:.2f})")
+    say_written(output, report, plot)

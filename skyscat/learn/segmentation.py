@@ -1,0 +1,223 @@
+"""`segment`: the regions of one sky that are alike, found without simulations."""
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from skyscat.arrays import Array, Arrays, PathLike
+from skyscat.errors import InputError, about, check_count
+from skyscat.learn.classifier import Prediction
+from skyscat.learn.clustering import LEAST_CELLS, Cells
+from skyscat.learn.dataset import one_blas_thread
+from skyscat.learn.deviations import NORMAL_MAD
+from skyscat.learn.measuring import Sampler, original_nside
+from skyscat.learn.model import agreed_world
+from skyscat.learn.nuisances import NUISANCES
+from skyscat.learn.verdicts import fields_of
+from skyscat.maps.fill import Fill, Missing
+from skyscat.maps.grid import Grid
+from skyscat.maps.skymap import SkyMap
+from skyscat.pipeline import FieldLike, MaskLike, Observation, Reading, Survey, Treatment, is_one_map
+from skyscat.results.descriptor import Descriptor
+from skyscat.results.features import FeatureTable
+from skyscat.scattering.scatcov import ScatCov
+from skyscat.work.runner import Call, Runner
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MIN_SKY = 0.5  # of a cell, as for a classifier
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Segmentation(Prediction):
+    """A `Prediction` whose `classes` are the regions of one sky, numbered from 0 by falling area.
+
+    A cell's `novelty` is its distance from its region, against the distances of all the sky's cells.
+
+    Attributes
+    ----------
+    coherence
+        How much more alike nearby cells are than by chance, up to 1. Above 0.33, the sky has regions.
+    contrasts
+        ``[region, feature]``: how far each feature of the `table` lies above its mean in the other regions,
+        in the deviations of cells within a region.
+    examples
+        ``[region]``: the NESTED number of a typical cell.
+    survey
+        The map, and how it was read.
+
+    """
+
+    coherence: float
+    contrasts: Array
+    examples: Array
+    table: FeatureTable
+    survey: Survey
+
+    @property
+    def count(self) -> int:
+        """The number of regions."""
+        return len(self.classes)
+
+    @property
+    def shares(self) -> Array:
+        """``[region]``: its share of the cells that have enough sky."""
+        return np.asarray(np.bincount(self.labels.compressed()) / self.seen.sum())
+
+    def findings(self) -> list[str]:
+        """Give the number of regions and their areas in a line."""
+        cells = f"{self.seen.sum()} cells with enough sky"
+        if self.count == 1:
+            return [f"one region of {cells}"]
+        return [f"{self.count} regions, with {', '.join(map('{:.0%}'.format, self.shares))} of the {cells}"]
+
+    def measured(self) -> SkyMap:
+        """Read the map again as it was measured; of several channels, the first."""
+        field = self.survey[0].observed().hidden()
+        return SkyMap.on(field.grid, field.channels[0].components[0], field.channels[0].unit)
+
+    def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> "Figure":
+        """Draw the regions, paler where they are less sure."""
+        from skyscat.report import figures, segmentation
+
+        draw = functools.partial(segmentation.draw_segmentation, found=self, sky=self.measured())
+        return figures.deliver(draw, path, overwrite=overwrite)
+
+
+def segment(
+    sky: FieldLike,
+    mask: MaskLike = None,
+    cells: int = 4,
+    count: int | None = None,
+    seed: int = 0,
+    *,
+    descriptor: Descriptor[Any] | None = None,
+    nside: int | None = None,
+    transform: str | None = None,
+    nest: bool | None = None,
+    missing: Missing = None,
+    keep_zeros: bool = False,
+    mpi: bool = True,
+) -> Segmentation:
+    """Find the regions of one sky whose structure is alike, and how many there are.
+
+    Parameters
+    ----------
+    sky, mask
+        A HEALPix map or a dict of channels, and its weights, in any form that `ScatCov` takes.
+    cells
+        The nside of the cells of which regions are made.
+    count
+        The number of regions. Default: as many as the sky shows, which for a uniform sky is one.
+    seed
+        Of the shuffles that tell what chance would give.
+    descriptor, nside, transform, nest, missing, keep_zeros, mpi
+        As for `SkyClassifier`, whose `map_transform` is `transform` here.
+
+    Raises
+    ------
+    InputError
+        If the map cannot be used, or too few of its cells have enough sky.
+
+    Examples
+    --------
+    >>> rough, smooth = (skyscat.simulate.lognormal_sky(32, slope=s, seed=s).values for s in (1, 3))
+    >>> sky = np.where(np.arange(len(rough)) < len(rough) / 3, rough, smooth)
+    >>> skyscat.segment(sky, nest=True).count, skyscat.segment(rough, nest=True).count
+    (2, 1)
+
+    """
+    descriptor = ScatCov() if descriptor is None else descriptor
+    if not isinstance(descriptor, Descriptor):
+        raise InputError(f"`descriptor=` must be one such as ScatCov(), not {descriptor!r}")
+    if not is_one_map(sky):
+        raise InputError("the sky must be one HEALPix map, or a dict of them; segment a batch one by one")
+    reading = Reading(nest=descriptor.nest if nest is None else nest)
+    treatment, fill = Treatment(nside, transform=transform), Fill.of(missing, keep_zeros)
+    survey = Survey([sky], "healpix", reading, (), [mask], treatment, fill)
+    return segmented(survey, descriptor, cells, count, seed, mpi=mpi)
+
+
+def segmented(
+    survey: Survey, descriptor: Descriptor[Any], cells: int, count: int | None, seed: int, *, mpi: bool = True
+) -> Segmentation:
+    """Do `segment` for the one map of a survey. Ranks share its measuring, and all get the result."""
+    if descriptor.geometry != "healpix" or survey.geometry != "healpix":
+        raise InputError("only HEALPix maps can be segmented")
+    descriptor.check_cells(check_count("`cells=`", cells, 1))
+    check_count("`count=`", 1 if count is None else count, 1)
+    check_count("`seed=`", seed, 0)
+    world, observation = agreed_world(survey, descriptor, cells, count, seed, mpi=mpi), survey[0]
+    spins = {name: 2 * (len(components) - 1) for name, components in observation.sources.items()}
+    sampler = Sampler(descriptor, spins, cells, _MIN_SKY, survey.treatment.transform)
+    work = functools.partial(_regions_of, observation, sampler, count, seed)
+    found = Runner().gather(world, 1, lambda _: Call(observation.key, work))[0]
+
+    table = descriptor.table(Grid.sphere(int(found["measured nside"])), cells, spins)
+    return Segmentation(
+        **fields_of([found], ("probabilities", "between", "plane"), cells, table.names, single=True),
+        names=(observation.name,),
+        classes=np.arange(len(found["examples"])),
+        coherence=float(found["coherence"]),
+        contrasts=found["contrasts"],
+        examples=found["examples"],
+        table=table,
+        survey=survey,
+    )
+
+
+def _regions_of(observation: Observation, sampler: Sampler, count: int | None, seed: int) -> Arrays:
+    """Measure a map and find its regions. Gives what `fields_of` and `Segmentation` need."""
+    field = sampler.read(observation, in_parts=isinstance(sampler.descriptor, ScatCov))
+    with about(observation.name), one_blas_thread():
+        samples = sampler.samples(field, sampler.sky_of(field))
+        seen = np.isfinite(samples.features).any(axis=1)
+        if seen.sum() < LEAST_CELLS:
+            raise InputError(
+                f"{seen.sum()} of its cells have enough sky, and {LEAST_CELLS} must; raise `cells=`"
+            )
+        cells = Cells(sampler.cells or 1, samples.cells[seen], samples.exposure[seen])
+        values = cells.standardised(samples.features[seen])
+        regions, coherence = cells.regions(values, count, seed)
+    by_area = np.argsort(-np.bincount(regions.probabilities.argmax(axis=1)), kind="stable")
+    probabilities = regions.probabilities[:, by_area]
+    labels = probabilities.argmax(axis=1)
+
+    means = np.linalg.lstsq(probabilities, values)[0]  # a cell on a border is a blend
+    residuals = (values - probabilities @ means) * np.sqrt(cells.exposure)[:, None]
+    deviations = np.where(values.any(axis=0), residuals.std(axis=0), np.inf)
+    departures = residuals / deviations
+    distances = np.log((departures**2).mean(axis=1))
+    distances -= np.median(distances)
+    oddest = abs(departures).argmax(axis=1)
+    of_cells = {
+        "probabilities": probabilities,
+        "between": regions.between,
+        "plane": np.full((len(values), 2), np.nan),
+        "novelty": distances / (np.median(abs(distances)) / NORMAL_MAD),
+        "oddest": oddest,
+        "departure": departures[np.arange(len(values)), oddest],
+    }
+    found = {name: np.full((len(seen), *rows.shape[1:]), np.nan) for name, rows in of_cells.items()}
+    for name, rows in of_cells.items():
+        found[name][seen] = rows
+
+    is_member = labels == np.arange(len(means))[:, None]
+    others = ~is_member @ values / (~is_member).sum(axis=1, keepdims=True).clip(1)
+    merits = probabilities.T * cells.exposure * np.exp(-distances)  # sure, unmasked and near the mean
+    of_the_map = {
+        "coherence": coherence,
+        "contrasts": (means - others) / deviations,
+        "examples": cells.numbers[np.where(is_member, merits, -1).argmax(axis=1)],
+        "cells": samples.cells,
+        "sky": samples.sky,
+        "features": samples.mean,
+        "frame": field.grid.frame or "",
+        "nside": original_nside(observation),
+        "measured nside": field.grid.nside,
+    }
+    no_instrument = {"outside": False, "instrument": ""} | {nuisance.name: np.nan for nuisance in NUISANCES}
+    return found | {name: np.asarray(value) for name, value in (of_the_map | no_instrument).items()}
