@@ -32,7 +32,7 @@ _SHUFFLES = 100  # which give chance's 95th percentile to about 0.005
 _ROUNDS = 20  # at most, of fitting the regions and judging the cells
 _SETTLED = 0.02  # a change of probability that no picture shows
 _TAME = 2.0  # deviations, beyond which a feature counts by its logarithm: one bright source makes no region
-_ROUNDING = 1e-6  # of float32, relative
+_ROUNDING = 1e-6  # of float32, for numbers near 1
 
 
 class Split(NamedTuple):
@@ -65,13 +65,14 @@ class Cells:
             raise InputError("no feature varies over most of its cells; lower `cells=`")
         values = _TAME * np.arcsinh(scaled.filled(0) * is_common / _TAME)
 
-        # Pixel shapes and masks differ sharply between neighbours, and regions seldom do. So the slopes
-        # are fitted to those differences, and the Galactic plane is not taken for the equatorial belt.
-        causes = np.c_[_elongation(self.nside, self.numbers), self.exposure]
+        # Pixels change shape sharply between neighbours, and regions seldom do. So a trend with shape is
+        # removed only as far as neighbours show it too, and the Galactic plane is not taken for the grid's.
         first, side = np.nonzero(self.neighbours >= 0)
         second = self.neighbours[first, side]
-        slopes = np.linalg.lstsq(causes[first] - causes[second], values[first] - values[second], _ROUNDING)[0]
-        return _in_deviations(values - causes @ slopes)
+        shape, exposure = _in_deviations(np.c_[_elongation(self.nside, self.numbers), self.exposure]).T
+        local, overall = _slopes(shape[first] - shape[second], values[first] - values[second]), _slopes(shape, values)
+        values -= np.outer(shape, local.clip(overall.clip(max=0), overall.clip(min=0)))
+        return _in_deviations(values - np.outer(exposure, _slopes(exposure, values)))
 
     def regions(self, values: Array, count: int | None, seed: int) -> tuple[Shared, float]:
         """Find so many regions, or as many as `standardised` values show. Also gives the sky's coherence."""
@@ -163,9 +164,15 @@ def _elongation(nside: int, numbers: Array) -> Array:
     return np.asarray((sides**2).sum(axis=(-2, -1)).mean(axis=1))  # 2 for a square of unit area, else more
 
 
+def _slopes(cause: Array, values: Array) -> Array:
+    """Regress each column on a cause of zero mean."""
+    return np.asarray(cause @ values / (cause @ cause or 1))
+
+
 def _in_deviations(values: Array) -> Array:
+    """Centre and scale each column. One that varies by rounding alone becomes zero."""
     deviations = values.std(axis=0)
-    return np.asarray((values - values.mean(axis=0)) / np.where(deviations, deviations, 1))
+    return np.asarray((values - values.mean(axis=0)) / np.where(deviations > _ROUNDING, deviations, np.inf))
 
 
 def _components(values: Array, most: int) -> Array:
