@@ -55,8 +55,12 @@ class Cells:
         """``[cell, 4]``: the positions of those that share an edge, or -1."""
         return edge_neighbours(self.nside, self.numbers)
 
-    def standardised(self, features: Array) -> Array:
-        """Give ``[cell, feature]`` in deviations, free of the grid and the mask; 0 where one is missing."""
+    def standardised(self, features: Array, ties: Array) -> Array:
+        """Give ``[cell, feature]`` in deviations, free of the grid, the mask and shot noise.
+
+        `ties` are ``[cell, channel]``: the share of pixels that equal the next, which tells how few counts
+        they hold. A missing feature is taken to be average.
+        """
         given = np.ma.masked_invalid(features)
         centred = given - np.ma.median(given, axis=0)
         scaled = centred / (np.ma.median(abs(centred), axis=0) / NORMAL_MAD)
@@ -69,10 +73,13 @@ class Cells:
         # removed only as far as neighbours show it too, and the Galactic plane is not taken for the grid's.
         first, side = np.nonzero(self.neighbours >= 0)
         second = self.neighbours[first, side]
-        shape, exposure = _in_deviations(np.c_[_elongation(self.nside, self.numbers), self.exposure]).T
-        local, overall = _slopes(shape[first] - shape[second], values[first] - values[second]), _slopes(shape, values)
+        shape = _in_deviations(_elongation(self.nside, self.numbers))
+        local = _slopes(shape[first] - shape[second], values[first] - values[second])
+        overall = _slopes(shape, values)
         values -= np.outer(shape, local.clip(overall.clip(max=0), overall.clip(min=0)))
-        return _in_deviations(values - np.outer(exposure, _slopes(exposure, values)))
+
+        causes = _in_deviations(np.c_[self.exposure, ties])
+        return _in_deviations(values - causes @ np.linalg.lstsq(causes, values, _ROUNDING)[0])
 
     def regions(self, values: Array, count: int | None, seed: int) -> tuple[Shared, float]:
         """Find so many regions, or as many as `standardised` values show. Also gives the sky's coherence."""

@@ -16,6 +16,7 @@ from skyscat.learn.measuring import Sampler, original_nside
 from skyscat.learn.model import agreed_world
 from skyscat.learn.nuisances import NUISANCES
 from skyscat.learn.verdicts import fields_of
+from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing
 from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
@@ -180,7 +181,7 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
                 f"{seen.sum()} of its cells have enough sky, and {LEAST_CELLS} must; raise `cells=`"
             )
         cells = Cells(sampler.cells or 1, samples.cells[seen], samples.exposure[seen])
-        values = cells.standardised(samples.features[seen])
+        values = cells.standardised(samples.features[seen], _ties(field, sampler.count)[seen])
         regions, coherence = cells.regions(values, count, seed)
     by_area = np.argsort(-np.bincount(regions.probabilities.argmax(axis=1)), kind="stable")
     probabilities = regions.probabilities[:, by_area]
@@ -221,3 +222,15 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
     }
     no_instrument = {"outside": False, "instrument": ""} | {nuisance.name: np.nan for nuisance in NUISANCES}
     return found | {name: np.asarray(value) for name, value in (of_the_map | no_instrument).items()}
+
+
+def _ties(field: Field, cells: int) -> Array:
+    """Give ``[cell, channel]``: how often the two pixels of an observed NESTED pair are equal."""
+    shares = []
+    for channel in field.channels:
+        values = channel.components[0]
+        steps = np.full_like(values, np.nan)
+        steps[1::2] = values[1::2] - values[:-1:2]
+        equal, observed = (field.grid.by_cell(np.add, flags, cells) for flags in (steps == 0, ~np.isnan(steps)))
+        shares.append(equal / observed.clip(1))
+    return np.column_stack(shares)
