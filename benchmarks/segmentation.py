@@ -58,6 +58,19 @@ def turbulence(view: Callable[..., skyscat.SkyMap], radius: float, run: str = "*
     return sky
 
 
+def smoothed(nside: int, random: Generator) -> Array:
+    """Give a lognormal sky under a beam of two pixels, with noise."""
+    sky = healpy.reorder(lognormal(2.7, 1)(nside, random), n2r=True)
+    sky = healpy.reorder(healpy.smoothing(sky, 2 * healpix.resolution(nside), iter=0), r2n=True)
+    return sky + random.normal(0, 0.05, len(sky))
+
+
+def sources(nside: int, random: Generator) -> Array:
+    """Give a Gaussian sky with a source of Euclidean counts in one pixel of 300."""
+    sky = gaussian(2.3)(nside, random)
+    return sky + (random.random(len(sky)) < 1 / 300) * (1 + random.pareto(1.5, len(sky)))
+
+
 shell = functools.partial(turbulence, simulate.shell_sky, 28)
 UNIFORM = {
     "Gaussian, slope 1": gaussian(1),
@@ -69,6 +82,16 @@ UNIFORM = {
     "counts, 30 a pixel": counts(30),
     "MHD shells": shell(),
     "MHD columns": turbulence(functools.partial(simulate.column_sky, inner=20), 28),
+    # The method was never adjusted to these. If it ever is, add new ones.
+    "lognormal with beam and noise *": smoothed,
+    "Gaussian with point sources *": sources,
+    "squared Gaussian *": lambda n, random: (gaussian(2.2)(n, random) - 1) ** 2,
+    "lognormal, averaged down *": lambda n, random: (
+        lognormal(2.8, 2)(2 * n, random).reshape(-1, 4).mean(axis=1)
+    ),
+    "overdensity, 5 counts a pixel *": lambda n, random: counts(5)(n, random) / 5 - 1,
+    "three lensing bins *": lambda n, random: simulate.lognormal_bins(n, slope=2, seed=random),
+    "I, Q and U *": lambda n, random: simulate.polarised_sky(n, seed=random),
 }
 STITCHED = {
     "slopes 1.5, 2.5": [lognormal(1.5, 1), lognormal(2.5, 1)],
@@ -127,7 +150,7 @@ def uniform() -> None:
                 skyscat.segment(kind(nside, random), next(turns), cells, nest=True, keep_zeros=True)
                 for _ in range(args.skies)
             ]
-            split.append(f"{sum(f.count > 1 for f in found)} ({max(f.coherence for f in found):.2f})")
+            split.append(sum(each.count > 1 for each in found))
         print(name, *split, sep=" | ", flush=True)
 
 

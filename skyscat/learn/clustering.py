@@ -5,7 +5,6 @@ uniform sky. docs/measured/segmentation.md has the rates, on kinds of sky that d
 """
 
 import functools
-import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,14 +19,14 @@ from skyscat.learn.neighbours import Shared, edge_neighbours, shared
 from skyscat.sphere import healpix
 
 UNIFORM = 0.33  # the most coherence of a uniform sky: steep lognormal ones and MHD shells reach 0.2 to 0.3
-LEAST_CELLS = 16  # in which a split is looked for: four for each of four components
+LEAST_CELLS = 16  # in which a split is looked for: enough for two components
 
+_UNIFORM_REGION = 0.28  # once a sky has regions, one too few is as wrong as one too many
 _MOST_BLOCKS = 256  # more cells are pooled in fours, so that their size changes neither noise nor reach
 _REACH = 2.4  # of "nearby", in the widths of a block: beyond those that touch it, which share its structures
 _WIDEST_REACH = math.radians(50)  # or, for cells of nside 2, nearby ones would span a hemisphere
-_TESTED = 8  # principal components; further ones add more to chance than to any signal
-_FITTED = 16  # those that place the borders
-_CELLS_PER_COMPONENT = 4
+_MOST_COMPONENTS = 16  # principal ones; with 8, the dust's regions are missed in some frames
+_CELLS_PER_COMPONENT = 8  # with fewer, chance leaves little room for a signal
 _SHUFFLES = 100  # which give chance's 95th percentile to about 0.005
 _ROUNDS = 20  # at most, of fitting the regions and judging the cells
 _SETTLED = 0.02  # a change of probability that no picture shows
@@ -83,7 +82,7 @@ class Cells:
 
     def regions(self, values: Array, count: int | None, seed: int) -> tuple[Shared, float]:
         """Find so many regions, or as many as `standardised` values show. Also gives the sky's coherence."""
-        components = _components(values, _FITTED)
+        components = _components(values)
         labels = np.zeros(len(values), int)
         found, coherence = _certain(labels), self._split(values, labels == 0, seed).coherence
 
@@ -94,21 +93,12 @@ class Cells:
 
         while (number := labels.max() + 1) != count:
             best = max((split_of(labels == region) for region in range(number)), key=lambda s: s.coherence)
-            if not count and best.coherence <= UNIFORM:
+            if not count and best.coherence <= (UNIFORM if number == 1 else _UNIFORM_REGION):
                 break
             if not len(best.leaving):
                 raise InputError(f"has too few cells for {count} regions; lower `count=` or raise `cells=`")
             labels[best.leaving] = number
             found = self._refined(labels, components)
-            labels = found.probabilities.argmax(axis=1)
-
-        while not count and labels.max() > 1:  # an early split may have cut through a kind
-            pairs = itertools.combinations(range(labels.max() + 1), 2)
-            least, pair = min((split_of(np.isin(labels, pair)).coherence, pair) for pair in pairs)
-            if least > UNIFORM:
-                break
-            labels[labels == pair[1]] = pair[0]
-            found = self._refined(np.unique(labels, return_inverse=True)[1], components)
             labels = found.probabilities.argmax(axis=1)
         return found, coherence
 
@@ -131,7 +121,7 @@ class Cells:
 
         weights = (block_of == np.arange(len(blocks))[:, None]) * self.exposure[members]
         weights /= np.sqrt(weights.sum(axis=1, keepdims=True))  # which gives all blocks the same noise
-        components = _components(weights @ _in_deviations(values[members]), _TESTED)
+        components = _components(weights @ _in_deviations(values[members]))
         correlations, blends = np.linalg.eigh(components.T @ pairs @ components / len(blocks))
         random = np.random.default_rng(seed)
         shuffled = np.array([random.permutation(components) for _ in range(_SHUFFLES)])
@@ -182,10 +172,10 @@ def _in_deviations(values: Array) -> Array:
     return np.asarray((values - values.mean(axis=0)) / np.where(deviations > _ROUNDING, deviations, np.inf))
 
 
-def _components(values: Array, most: int) -> Array:
+def _components(values: Array) -> Array:
     """Give ``[row, component]``: the leading principal components, each of unit variance."""
     vectors, sizes, _ = np.linalg.svd(_in_deviations(values), full_matrices=False)
-    count = min(most, len(values) // _CELLS_PER_COMPONENT, np.count_nonzero(sizes > _ROUNDING * sizes[0]))
+    count = min(_MOST_COMPONENTS, len(values) // _CELLS_PER_COMPONENT, np.count_nonzero(sizes > _ROUNDING))
     return np.asarray(vectors[:, :count] * math.sqrt(len(values)))
 
 

@@ -1,8 +1,9 @@
 """`segment`: the regions of one sky that are alike, found without simulations."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from skyscat.learn.deviations import NORMAL_MAD
 from skyscat.learn.measuring import Sampler, original_nside
 from skyscat.learn.model import agreed_world
 from skyscat.learn.nuisances import NUISANCES
+from skyscat.learn.outlines import outline_of
 from skyscat.learn.verdicts import fields_of
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing
@@ -80,12 +82,14 @@ class Segmentation(Prediction):
         field = self.survey[0].observed().hidden()
         return SkyMap.on(field.grid, field.channels[0].components[0], field.channels[0].unit)
 
-    def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> "Figure":
-        """Draw the regions, paler where they are less sure."""
-        from skyscat.report import figures, segmentation
+    def plot(self, path: PathLike | None = None, *, index: int = 0, overwrite: bool = False) -> "Figure":
+        """Draw the regions, paler where they are less sure, and save the figure if given a path."""
+        return Prediction.plot(self.named(), path, index=index, overwrite=overwrite)
 
-        draw = functools.partial(segmentation.draw_segmentation, found=self, sky=self.measured())
-        return figures.deliver(draw, path, overwrite=overwrite)
+    def named(self) -> Self:
+        """Give a copy whose `classes` are words for a legend."""
+        names = [f"region {region} ({share:.0%})" for region, share in enumerate(self.shares)]
+        return dataclasses.replace(self, classes=np.array(names))
 
 
 def segment(
@@ -215,6 +219,7 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
         "examples": cells.numbers[np.where(is_member, merits, -1).argmax(axis=1)],
         "cells": samples.cells,
         "sky": samples.sky,
+        "outline": outline_of(field),
         "features": samples.mean,
         "frame": field.grid.frame or "",
         "nside": original_nside(observation),
@@ -231,6 +236,8 @@ def _ties(field: Field, cells: int) -> Array:
         values = channel.components[0]
         steps = np.full_like(values, np.nan)
         steps[1::2] = values[1::2] - values[:-1:2]
-        equal, observed = (field.grid.by_cell(np.add, flags, cells) for flags in (steps == 0, ~np.isnan(steps)))
+        equal, observed = (
+            field.grid.by_cell(np.add, flags, cells) for flags in (steps == 0, ~np.isnan(steps))
+        )
         shares.append(equal / observed.clip(1))
     return np.column_stack(shares)

@@ -1,10 +1,8 @@
-"""The regions that `segment` finds: their map, and a page with an example of each and what sets it apart."""
+"""A page about the regions that `segment` finds: their map, an example of each, and what sets it apart."""
 
-import dataclasses
 import math
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from skyscat import __version__
 from skyscat.arrays import PathLike
@@ -21,12 +19,6 @@ from skyscat.sphere import healpix
 _NOTABLE = 0.5  # deviations, by which a feature must differ to be worth words
 _MOST_TRAITS = 4
 _PATCH_SIDE = 256  # picture elements
-
-
-def draw_segmentation(figure: Figure, found: Segmentation, sky: SkyMap) -> None:
-    """Draw the regions over the mask of their `sky`."""
-    names = [f"region {region} ({share:.0%})" for region, share in enumerate(found.shares)]
-    draw_class_map(figure, dataclasses.replace(found, classes=np.array(names)), 0, sky)
 
 
 def traits(found: Segmentation, region: int) -> list[str]:
@@ -66,7 +58,7 @@ def write_report(path: PathLike, found: Segmentation, *, overwrite: bool = False
         title="skyscat segmentation report",
         found=found,
         uniform=UNIFORM,
-        picture=picture_of(lambda figure: draw_segmentation(figure, found, sky)),
+        picture=picture_of(lambda figure: draw_class_map(figure, found.named(), 0, sky)),
         regions=[(found.shares[n], traits(found, n), _example(found, n, sky)) for n in numbers],
         sections=[("The map", "As it was measured; of several channels, the first.", measured)],
         settings=settings,
