@@ -130,7 +130,8 @@ class Cells:
         smoothed = near @ components @ blends[:, -1] / near.sum(axis=1)
         is_high = smoothed > (smoothed.min() + smoothed.max()) / 2
         is_leaving = is_high != is_high[0]  # the sign of an eigenvector is arbitrary
-        return Split(float((correlations[-1] - chance) / (1 - chance)), members[is_leaving[block_of]])
+        coherence = (correlations[-1] - chance) / (1 - chance) if chance < 1 else -math.inf  # too few pairs
+        return Split(float(coherence), members[is_leaving[block_of]])
 
     def _refined(self, labels: Array, components: Array) -> Shared:
         """Fit a discriminant to the regions and judge the cells by it, in turn. No region may vanish."""
