@@ -1,6 +1,6 @@
 """Measure the rates of docs/measured/segmentation.md.
 
-python benchmarks/segmentation.py DATA uniform|real|stitched|turned [--skies 20] [--snapshots t2 t3]
+python benchmarks/segmentation.py DATA uniform|real|stitched|bands|turned [--skies 20] [--snapshots t2 t3]
 """
 
 import argparse
@@ -27,7 +27,7 @@ Kind = Callable[[int, Generator], Array]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="the folder that holds sky/ and mhd/")
-parser.add_argument("part", choices=["uniform", "real", "stitched", "turned"])
+parser.add_argument("part", choices=["uniform", "real", "stitched", "bands", "turned"])
 parser.add_argument("--skies", type=int, default=20, help="for each figure")
 parser.add_argument("--snapshots", nargs="+", default=["t2", "t3", "t4", "t5"])
 parser.add_argument("--sizes", nargs="+", default=["32/4", "64/2", "64/4", "128/4", "128/8"], metavar="N/C")
@@ -189,6 +189,19 @@ def power() -> None:
         print(name, *columns, sep=" | ", flush=True)
 
 
+def bands() -> None:
+    """Print how often a band about the equator, where the grid has an effect of its own, is found."""
+    random, directions = np.random.default_rng(args.seed), healpix.vectors(64, np.arange(12 * 64**2))
+    for latitude in (15, 20, 30, 42):
+        truth, scores = (abs(directions[:, 2]) < np.sin(np.radians(latitude))).astype(int), []
+        for _ in range(args.skies):
+            sky = np.choose(truth, [kind(64, random) for kind in STITCHED["slopes 1.5, 2.5"]])
+            found = skyscat.segment(sky, nest=True)
+            scores.append((found.count == 2, agreement(by_pixel(found, directions), truth)))
+        right, area = np.sum(scores, axis=0)
+        print(f"within {latitude} degrees: {right:.0f}, {area / args.skies:.0%}")
+
+
 def turned() -> None:
     """Print how well the regions of a sky agree with those of the same sky, turned on the grid."""
     random, directions = np.random.default_rng(args.seed), healpix.vectors(32, np.arange(12 * 32**2))
@@ -208,4 +221,4 @@ def turned() -> None:
 
 
 warnings.simplefilter("ignore", Remark)
-{"uniform": uniform, "real": real_skies, "stitched": power, "turned": turned}[args.part]()
+{"uniform": uniform, "real": real_skies, "stitched": power, "bands": bands, "turned": turned}[args.part]()

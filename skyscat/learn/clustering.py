@@ -5,6 +5,7 @@ uniform sky. docs/measured/segmentation.md has the rates, on kinds of sky that d
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,6 +28,7 @@ _REACH = 2.4  # of "nearby", in the widths of a block: beyond those that touch i
 _WIDEST_REACH = math.radians(50)  # or, for cells of nside 2, nearby ones would span a hemisphere
 _MOST_COMPONENTS = 16  # principal ones; with 8, the dust's regions are missed in some frames
 _CELLS_PER_COMPONENT = 8  # with fewer, chance leaves little room for a signal
+_ACROSS_RINGS = 0.01  # the weight of trends with latitude, which decide only where a ring has one shape
 _SHUFFLES = 100  # which give chance's 95th percentile to about 0.005
 _ROUNDS = 20  # at most, of fitting the regions and judging the cells
 _SETTLED = 0.02  # a change of probability that no picture shows
@@ -68,13 +70,12 @@ class Cells:
             raise InputError("no feature varies over most of its cells; lower `cells=`")
         values = _TAME * np.arcsinh(scaled.filled(0) * is_common / _TAME)
 
-        # Pixels change shape sharply between neighbours, and regions seldom do. So a trend with shape is
-        # removed only as far as neighbours show it too, and the Galactic plane is not taken for the grid's.
-        first, side = np.nonzero(self.neighbours >= 0)
-        second = self.neighbours[first, side]
+        # In the polar caps, pixels change shape along each ring too. A trend with shape is removed only as
+        # far as it shows there, so that a band of latitude is not taken for an effect of the grid.
         shape = _in_deviations(_elongation(self.nside, self.numbers))
-        local = _slopes(shape[first] - shape[second], values[first] - values[second])
-        overall = _slopes(shape, values)
+        rings = np.unique(healpix.vectors(self.nside, self.numbers)[:, 2], return_inverse=True)[1]
+        along = shape - (1 - _ACROSS_RINGS) * (np.bincount(rings, shape) / np.bincount(rings))[rings]
+        local, overall = (contrast @ values / (contrast @ shape or 1) for contrast in (along, shape))
         values -= np.outer(shape, local.clip(overall.clip(max=0), overall.clip(min=0)))
 
         causes = _in_deviations(np.c_[self.exposure, ties])
@@ -99,6 +100,15 @@ class Cells:
                 raise InputError(f"has too few cells for {count} regions; lower `count=` or raise `cells=`")
             labels[best.leaving] = number
             found = self._refined(labels, components)
+            labels = found.probabilities.argmax(axis=1)
+
+        while not count and labels.max() > 1:  # an early split may have cut through a kind, or along a border
+            pairs = itertools.combinations(range(labels.max() + 1), 2)
+            least, pair = min((split_of(np.isin(labels, pair)).coherence, pair) for pair in pairs)
+            if least > _UNIFORM_REGION:
+                break
+            labels[labels == pair[1]] = pair[0]
+            found = self._refined(np.unique(labels, return_inverse=True)[1], components)
             labels = found.probabilities.argmax(axis=1)
         return found, coherence
 
@@ -160,11 +170,6 @@ def _elongation(nside: int, numbers: Array) -> Array:
     around = healpix.vectors(fine, healpix.neighbours(fine, sampled)[..., ::2]) / healpix.resolution(fine)
     sides = (around[..., :2, :] - around[..., 2:, :]) / 2
     return np.asarray((sides**2).sum(axis=(-2, -1)).mean(axis=1))  # 2 for a square of unit area, else more
-
-
-def _slopes(cause: Array, values: Array) -> Array:
-    """Regress each column on a cause of zero mean."""
-    return np.asarray(cause @ values / (cause @ cause or 1))
 
 
 def _in_deviations(values: Array) -> Array:

@@ -184,7 +184,7 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
             raise InputError(
                 f"{seen.sum()} of its cells have enough sky, and {LEAST_CELLS} must; raise `cells=`"
             )
-        cells = Cells(sampler.cells or 1, samples.cells[seen], samples.exposure[seen])
+        cells = Cells(sampler.cells or 1, samples.cells[seen], samples.sky[seen])
         values = cells.standardised(samples.features[seen], _ties(field, sampler.count)[seen])
         regions, coherence = cells.regions(values, count, seed)
     by_area = np.argsort(-np.bincount(regions.probabilities.argmax(axis=1)), kind="stable")

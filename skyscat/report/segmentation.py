@@ -23,10 +23,13 @@ _PATCH_SIDE = 256  # picture elements
 
 def traits(found: Segmentation, region: int) -> list[str]:
     """Say what sets a region apart: the families of features that differ most, each at its wavelengths."""
-    contrasts = found.contrasts[region]
-    least = max(_NOTABLE, abs(contrasts).max() / 2)
-    notable = np.where(abs(contrasts) >= least, contrasts, np.nan)
-    return list(map(str, departures_in_words(found.table, found.table.names, notable)[:_MOST_TRAITS]))
+    table, strongest = found.table, []
+    for formula in np.unique(table.formulas):
+        contrasts = np.where(table.formulas == formula, found.contrasts[region], 0)
+        is_notable = abs(contrasts) >= max(_NOTABLE, abs(contrasts).max() / 2)
+        strongest += departures_in_words(table, table.names, np.where(is_notable, contrasts, np.nan))[:1]
+    strongest.sort(key=lambda departure: -abs(departure.deviations))
+    return list(map(str, strongest[:_MOST_TRAITS]))
 
 
 def _example(found: Segmentation, region: int, sky: SkyMap) -> str:

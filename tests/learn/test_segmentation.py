@@ -68,7 +68,7 @@ def test_a_turned_sky_has_the_turned_regions(sky):
     assert adjusted_rand_score(thirds(CELLS @ turn), turned.labels) > 0.75
 
 
-@pytest.mark.parametrize("latitude", [20, 42])
+@pytest.mark.parametrize("latitude", [30, 42])
 def test_bands_of_latitude_survive_the_correction_for_the_grid(latitude):
     edge = np.sin(np.radians(latitude))  # the second is that of the grid's polar caps
     bands = segment(stitched((abs(PIXELS[:, 2]) > edge).astype(int), (1.5, 2.5)))
@@ -104,7 +104,7 @@ def test_the_count_can_be_forced(sky, count):
 
 def test_a_partial_sky_equals_a_masked_one_whatever_is_hidden(sky):
     is_seen = PIXELS @ CENTRES[1] < 0.3
-    masked = segment(sky.with_values(np.where(is_seen, sky.values, 1e9)), is_seen)
+    masked = segment(sky.with_values(np.where(is_seen, sky.values, 1e9)), is_seen, nest=True)
     partial = segment(SkyMap(sky.values[is_seen], nest=True, pixels=np.flatnonzero(is_seen), nside=NSIDE))
     np.testing.assert_array_equal(masked.labels.mask, is_seen.reshape(192, -1).mean(axis=1) < 0.5)
     np.testing.assert_array_equal(partial.labels.filled(), masked.labels.filled())

@@ -18,7 +18,7 @@ together, alone = (skyscat.segment("sky.fits", mask, keep_zeros=True, mpi=mpi) f
 assert teams == {3} and together.count == 2
 np.testing.assert_array_equal(together.labels.filled(), alone.labels.filled())
 np.testing.assert_allclose(together.probabilities, alone.probabilities, atol=1e-4)
-assert not main(["segment", "sky.fits", "--keep-zeros", "-o", "regions.csv"])
+assert not main(["segment", "sky.fits", "--keep-zeros", "--galactic-cut", "10", "-o", "regions.csv"])
 """
 
 
