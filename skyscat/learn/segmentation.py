@@ -188,35 +188,14 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
         values = cells.standardised(samples.features[seen], _ties(field, sampler.count)[seen])
         regions, coherence = cells.regions(values, count, seed)
     by_area = np.argsort(-np.bincount(regions.probabilities.argmax(axis=1)), kind="stable")
-    probabilities = regions.probabilities[:, by_area]
-    labels = probabilities.argmax(axis=1)
-
-    means = np.linalg.lstsq(probabilities, values)[0]  # a cell on a border is a blend
-    residuals = (values - probabilities @ means) * np.sqrt(cells.exposure)[:, None]
-    deviations = np.where(values.any(axis=0), residuals.std(axis=0), np.inf)
-    departures = residuals / deviations
-    distances = np.log((departures**2).mean(axis=1))
-    distances -= np.median(distances)
-    oddest = abs(departures).argmax(axis=1)
-    of_cells = {
-        "probabilities": probabilities,
-        "between": regions.between,
-        "plane": np.full((len(values), 2), np.nan),
-        "novelty": distances / (np.median(abs(distances)) / NORMAL_MAD),
-        "oddest": oddest,
-        "departure": departures[np.arange(len(values)), oddest],
-    }
-    found = {name: np.full((len(seen), *rows.shape[1:]), np.nan) for name, rows in of_cells.items()}
+    of_cells, of_regions = _described(cells, values, regions.probabilities[:, by_area])
+    of_cells["between"] = regions.between
+    found = {name: np.full((len(samples.cells), *rows.shape[1:]), np.nan) for name, rows in of_cells.items()}
     for name, rows in of_cells.items():
         found[name][seen] = rows
 
-    is_member = labels == np.arange(len(means))[:, None]
-    others = ~is_member @ values / (~is_member).sum(axis=1, keepdims=True).clip(1)
-    merits = probabilities.T * cells.exposure * np.exp(-distances)  # sure, unmasked and near the mean
     of_the_map = {
         "coherence": coherence,
-        "contrasts": (means - others) / deviations,
-        "examples": cells.numbers[np.where(is_member, merits, -1).argmax(axis=1)],
         "cells": samples.cells,
         "sky": samples.sky,
         "outline": outline_of(field),
@@ -226,7 +205,33 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
         "measured nside": field.grid.nside,
     }
     no_instrument = {"outside": False, "instrument": ""} | {nuisance.name: np.nan for nuisance in NUISANCES}
-    return found | {name: np.asarray(value) for name, value in (of_the_map | no_instrument).items()}
+    return (
+        found | of_regions | {name: np.asarray(value) for name, value in (of_the_map | no_instrument).items()}
+    )
+
+
+def _described(cells: Cells, values: Array, probabilities: Array) -> tuple[Arrays, Arrays]:
+    """Tell how each cell departs from its region, and how each region does from the others."""
+    means = np.linalg.lstsq(probabilities, values)[0]  # a cell on a border is a blend
+    residuals = (values - probabilities @ means) * np.sqrt(cells.exposure)[:, None]
+    deviations = np.where(values.any(axis=0), residuals.std(axis=0), np.inf)
+    departures = residuals / deviations
+    distances = np.log((departures**2).mean(axis=1))
+    distances -= np.median(distances)
+    oddest = abs(departures).argmax(axis=1)
+    of_cells = {
+        "probabilities": probabilities,
+        "plane": np.full((len(values), 2), np.nan),
+        "novelty": distances / (np.median(abs(distances)) / NORMAL_MAD),
+        "oddest": oddest,
+        "departure": departures[np.arange(len(values)), oddest],
+    }
+
+    is_member = probabilities.argmax(axis=1) == np.arange(len(means))[:, None]
+    others = ~is_member @ values / (~is_member).sum(axis=1, keepdims=True).clip(1)
+    merits = probabilities.T * cells.exposure * np.exp(-distances)  # sure, unmasked and near the mean
+    examples = cells.numbers[np.where(is_member, merits, -1).argmax(axis=1)]
+    return of_cells, {"contrasts": (means - others) / deviations, "examples": examples}
 
 
 def _ties(field: Field, cells: int) -> Array:
