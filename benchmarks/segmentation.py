@@ -196,10 +196,10 @@ def bands() -> None:
         truth, scores = (abs(directions[:, 2]) < np.sin(np.radians(latitude))).astype(int), []
         for _ in range(args.skies):
             sky = np.choose(truth, [kind(64, random) for kind in STITCHED["slopes 1.5, 2.5"]])
-            found = skyscat.segment(sky, nest=True)
-            scores.append((found.count == 2, agreement(by_pixel(found, directions), truth)))
+            found, forced = (skyscat.segment(sky, count=count, nest=True) for count in (None, 2))
+            scores.append((found.count == 2, agreement(by_pixel(forced, directions), truth)))
         right, area = np.sum(scores, axis=0)
-        print(f"within {latitude} degrees: {right:.0f}, {area / args.skies:.0%}")
+        print(f"within {latitude} degrees: {right:.0f} found; with count=2, {area / args.skies:.0%} is right")
 
 
 def turned() -> None:

@@ -1,6 +1,6 @@
 """Draw the regions of Planck's dust for the README, and compare them with those of HI4PI's hydrogen.
 
-python scripts/dust_regions.py DUST.fits HI.fits docs/images/dust-regions.png
+python scripts/dust_regions.py DUST.fits HI.fits docs/images/dust-regions.jpg
 """
 
 import sys
