@@ -1,7 +1,7 @@
 """From the features of one sky's cells to its regions, without a training set.
 
 A region is split for as long as some blend of its features is shared by nearby cells far more than on a
-uniform sky. docs/measured/segmentation.md has the rates, on kinds of sky that did not set the constants.
+uniform sky. docs/measured/segmentation.md has the rates, also on kinds of sky that set no constant.
 """
 
 import functools
