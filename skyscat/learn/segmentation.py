@@ -52,6 +52,12 @@ class Segmentation(Prediction):
     survey
         The map, and how it was read.
 
+    Examples
+    --------
+    >>> found = skyscat.segment(skyscat.simulate.lognormal_sky(32, seed=0))
+    >>> found.count, found.labels.shape
+    (1, (192,))
+
     """
 
     coherence: float
@@ -121,6 +127,11 @@ def segment(
         Of the shuffles that tell what chance would give.
     descriptor, nside, transform, nest, missing, keep_zeros, mpi
         As for `SkyClassifier`, whose `map_transform` is `transform` here.
+
+    Returns
+    -------
+    Segmentation
+        Its `labels` give the region of each NESTED cell, and are masked where there is too little sky.
 
     Raises
     ------
