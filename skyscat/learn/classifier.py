@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.figure import Figure
 
+BETWEEN = 0.5  # the probability of a border above which a cell is shown as between two classes
 _GOOD = 0.95  # a held-out accuracy that calls for no advice
 
 
@@ -73,13 +74,13 @@ class Prediction(Verdicts):
 
     def findings(self) -> list[str]:
         """Give the label of each map, or a count of its cells' labels, in a line."""
-        return list(map(self._summary, self._probabilities, self._by_map(self.novelty)))
+        return list(map(self._summary, self._probabilities, *map(self._by_map, (self.novelty, self.between))))
 
     @property
     def _probabilities(self) -> Array:
         return self.probabilities.reshape(len(self.names), -1, len(self.classes))
 
-    def _summary(self, p: Array, novelty: Array) -> str:
+    def _summary(self, p: Array, novelty: Array, between: Array) -> str:
         unseen, unlike = np.isnan(novelty), is_unlike(novelty)
         if not self.cells:
             best = f"{self.classes[p.argmax()]} (p = {p.max():.3f})"
@@ -89,7 +90,9 @@ class Prediction(Verdicts):
         nearest = np.bincount(p[unlike].argmax(axis=1), minlength=len(self.classes))
         novel = f"unlike every class ({nearest.max()} of them nearest to {self.classes[nearest.argmax()]})"
         tally += [(unlike.sum(), novel), (unseen.sum(), "with too little sky")]
-        return f"of {len(p)} cells, " + ", ".join(f"{count} {label}" for count, label in tally if count)
+        text = f"of {len(p)} cells, " + ", ".join(f"{count} {label}" for count, label in tally if count)
+        on_borders = np.count_nonzero(~unlike & (between > BETWEEN))
+        return f"{text}; a border between two classes crosses {on_borders}" if on_borders else text
 
     def _fits_columns(self, index: int) -> dict[str, Array]:
         p = self._probabilities[index]

@@ -39,7 +39,7 @@ from skyscat.results.estimator import Estimator
 from skyscat.results.features import FeatureTable
 from skyscat.results.registry import descriptor_name
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.work import Runner
+from skyscat.work import Runner, memory
 from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
 from skyscat.work.ranks import World
@@ -50,6 +50,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
 Learnt = TypeVar("Learnt", Classification, Regression)
+
+_MATRICES = 31  # of features by features, that a fit holds at its peak for each class and one more; measured
 
 
 def survey_of(
@@ -265,6 +267,7 @@ class SkyModel(Estimator, Generic[Learnt]):
             first_scale = self._first_scale(features.wavelengths, grid)
             instrument = Instrument.of(parameters, first.grid, survey.reading.nest, first.units.values())
             masking = survey.shared[0].record()
+            _require_memory(len(features.names), strata, instrument)
         world.agree(digest(instrument.noise.low, instrument.noise.high), "noise")
         if descriptor.amplitude or instrument.noise.high:
             survey = survey.in_units(first.units)
@@ -336,6 +339,13 @@ class SkyModel(Estimator, Generic[Learnt]):
         results = (runner or Runner()).gather(world, len(survey), task)
         fields = fields_of(list(results.values()), names, self.cells, self.feature_names_, single=single)
         return fields | {"names": tuple(map(survey.name, results))}
+
+
+def _require_memory(features: int, strata: Strata, instrument: Instrument) -> None:
+    """Refuse, before any map is measured, a fit whose covariances would not fit."""
+    matrices = _MATRICES * (strata.targets.shape[1] + 1) * instrument.copies
+    advice = "use fewer channels, pairs of them or scales, or narrower ranges of beam and noise"
+    memory.require(8 * features**2 * matrices, f"a model of {features} features", advice)
 
 
 def _choices(survey: Survey) -> Reading:

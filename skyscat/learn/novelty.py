@@ -128,10 +128,10 @@ class Novelty:
             as_blend = self.ranking(verdict.border_distance).clip(0)  # it excuses, but makes nothing typical
             is_blend = np.isfinite(as_blend) & (alone > _RANKED)
             of_region, of_means = self._of_regions(verdict.regions, is_blend, samples, alone, beyond)
-            own, is_flagged = np.fmin(alone, as_blend), of_region > UNLIKE
+            is_flagged = (of_region > UNLIKE) & np.isfinite(alone)
             # In a region that is unlike the training every cell is flagged, and they keep their order.
-            novelty = np.logaddexp(own, UNLIKE, out=own.copy(), where=is_flagged & np.isfinite(own))
-            is_by_region = is_flagged & (own <= UNLIKE) & np.isfinite(of_means).any(axis=1)
+            novelty = np.logaddexp(alone, UNLIKE, out=np.fmin(alone, as_blend), where=is_flagged)
+            is_by_region = is_flagged & (alone <= UNLIKE) & np.isfinite(of_means).any(axis=1)
             departures = np.where(is_by_region[:, None], of_means, departures)
         excess = float(np.interp(_of_most(of_region, novelty), SUSPECT, (1, 2)))
         return Assessment(novelty, of_region, departures, excess)

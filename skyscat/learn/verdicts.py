@@ -209,7 +209,10 @@ class Verdicts:
         for index, name in enumerate(self.names):
             novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
             unlike = np.where(np.isnan(novelty), np.array(None), is_unlike(novelty).astype(int))
-            cause = self._by_map(self.oddest)[index], self._by_map(self.departure)[index].round(1)
+            oddest = np.char.replace(
+                self._by_map(self.oddest)[index].astype(str), ",", " "
+            )  # needs no quotes
+            cause = oddest, self._by_map(self.departure)[index].round(1)
             shared = unlike, novelty.round(3), sky.round(4), *self._apparent(index).values(), *cause
             columns: dict[str, object] = {"path": name, **({"cell": self.cell_numbers} if self.cells else {})}
             columns |= self._csv_columns(index) | dict(zip(SHARED_COLUMNS, shared, strict=True))
