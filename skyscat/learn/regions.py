@@ -10,7 +10,7 @@ from skyscat.learn.measuring import Samples
 from skyscat.learn.neighbours import Shared, edge_neighbours, shared
 from skyscat.sphere import healpix
 
-_SEAMS = (0.1, 1.0, 4.0)  # of a typical one's covariance: a cell has next to none, that, or one twice as deep
+_SEAMS = (0.0, 0.3, 3.0)  # times the covariance of a typical one: a cell has none, a shallow or a deep one
 _BESIDE = 1 / 8  # of a cell's surroundings, which is half a neighbour: so much of a second class is a border
 _CAUTION = 24  # times a cell's share of the sky: beside a border, the larger cells are, the more they mislead
 _BLEND = 1 / 12  # the variance of a share that may be anything from 0 to 1

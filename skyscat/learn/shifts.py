@@ -34,7 +34,7 @@ _KINDS = (*TOLERATED, WIDE, CUT, TRIAL, SEAM)
 _SHARE, _LEAST, _MOST = 0.05, 2, 64  # of the maps, for each nuisance and for the cuts
 _WIDE_COUNTS = (32, 64, 1280), (8, 16, 96)  # numbers of maps, and of their wide alterations
 LEAST_CUTS = 12  # for a covariance that is better than none
-_LEAST_SEAMS = 6  # maps: at nside 2 they have about as many cells with a seam as there are features
+_LEAST_SEAMS = 12  # maps: at nside 2 they have about twice as many cells with a seam as there are features
 _AT_LEAST_AMOUNT = 0.2  # the share of wide alterations in which a nuisance is at the low end
 
 _CAPS, _BELT = 0.65, 0.35  # about the |z| above and below which a third of the sphere lies
