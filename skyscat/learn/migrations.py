@@ -140,7 +140,7 @@ class OldNovelty:
             verdict = model.judge(samples.features, samples.exposure, apparent.excess)
         novelty, doubt = self._of_samples(model, verdict, samples), apparent.beyond
         if self.mean_model and np.isfinite(novelty).any() and not _is_mixed(verdict):
-            mean = usual_mean(samples.features, novelty)
+            mean = usual_mean(samples.features, novelty, most_odd=1 / 3)
             doubt = max(doubt, *self._strict(self.mean_model, mean, samples.mean_exposure, "whole_"))
         if self.reads and samples.total == 1:
             doubt = max(doubt, novelty[0])

@@ -21,7 +21,7 @@ from skyscat.learn.verdicts import UNLIKE
 _RANKED = 2.0  # deviations, either way: a rank beyond would rest on the few oddest of the held-out samples
 _QUANTILES = 9  # half a deviation apart
 _LEAST_MAPS = 4  # of each stratum, from which the scatter of a map's mean cell can be told
-_MOST_ODD = 1 / 3  # of a map's cells, that are left out of its mean for being flagged themselves
+_MOST_ODD = 2 / 3  # of a region's cells, that are left out of its mean if flagged; seams reach up to half
 
 # Between these novelties, which a tenth and a hundredth of the training's own kind exceed, a map's
 # instrument is taken to go from the tolerated one to twice that.
@@ -156,7 +156,7 @@ class Novelty:
         return found[region], self.mean_model.departures(means)[region]
 
 
-def usual_mean(features: Array, novelty: Array) -> Array:
+def usual_mean(features: Array, novelty: Array, most_odd: float = _MOST_ODD) -> Array:
     """Average the cells. A few odd ones, such as those of a nearby galaxy, say nothing against the others."""
     odd = novelty > UNLIKE
-    return finite_mean(features if odd.sum() > _MOST_ODD * np.isfinite(novelty).sum() else features[~odd])
+    return finite_mean(features if odd.sum() > most_odd * np.isfinite(novelty).sum() else features[~odd])

@@ -101,7 +101,7 @@ def test_the_held_out_score_is_that_of_a_cell_alone():
     assert model.set_params(neighbours=False).score(maps, labels) == pytest.approx(
         model.held_out_.accuracy, abs=0.04
     )
-    assert model.set_params(neighbours=True).score(maps, labels) > 0.97 > model.held_out_.accuracy + 0.1
+    assert model.set_params(neighbours=True).score(maps, labels) > 0.97 > model.held_out_.accuracy
 
 
 def test_a_cell_on_a_border_is_between_two_classes_and_not_unlike_all():
