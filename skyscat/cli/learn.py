@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from skyscat.cli.console import note, say, say_written
 from skyscat.cli.job import Cells, Job, saving
-from skyscat.cli.options import Describing, Files, Masks, Treating
+from skyscat.cli.options import Describing, Files, Masks, Treating, number_or_range
 from skyscat.errors import InputError, about
 from skyscat.io.catalog import Catalog, read_catalog
 from skyscat.results.registry import DESCRIPTORS
@@ -60,23 +60,15 @@ class Observing:
     @property
     def paths(self) -> list[Path]:
         """The map of noise, if there is one."""
-        return [Path(self.noise)] if self.noise and _numbers(self.noise) is None else []
+        return [Path(self.noise)] if self.noise and number_or_range(self.noise) is None else []
 
     def parameters(self) -> dict[str, Any]:
         """Give the same, for the library."""
-        beam = self.beam and _numbers(self.beam)
+        beam = self.beam and number_or_range(self.beam)
         if self.beam is not None and (beam is None or beam == ""):
             raise InputError(f"--beam needs a FWHM or a range, such as 60 or 30:90, not {self.beam!r}")
-        noise = self.paths[0] if self.paths else _numbers(self.noise or "")
+        noise = self.paths[0] if self.paths else number_or_range(self.noise or "")
         return {"beam": beam, "noise": noise, "exact": self.exact}
-
-
-def _numbers(text: str) -> float | tuple[float, ...] | None:
-    try:
-        numbers = tuple(map(float, text.split(":")))
-    except ValueError:
-        return None
-    return numbers[0] if len(numbers) == 1 else numbers
 
 
 @dataclass(frozen=True)

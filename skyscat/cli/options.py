@@ -80,6 +80,15 @@ class Files:
         return Reading(tuple(self.field or ()), tuple(pairs), self.hdu, self.nest, self.frame)
 
 
+def number_or_range(text: str) -> float | tuple[float, ...] | None:
+    """Read a number, or LOW:HIGH. Give None for other text."""
+    try:
+        numbers = tuple(map(float, text.split(":")))
+    except ValueError:
+        return None
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
 def _pair(text: str) -> tuple[str, str]:
     from skyscat.io.stored import split_choices
 

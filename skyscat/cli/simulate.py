@@ -4,14 +4,19 @@ import itertools
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from skyscat.cli.console import say, stages
 from skyscat.cli.job import Overwrite
+from skyscat.cli.options import number_or_range
 from skyscat.errors import InputError
+
+_OF_CUBES = ("view", "distance", "field")
+_OF_LOGNORMALS = ("slope", "contrast", "gaussian", "bins", "correlation", "polarised")
 
 
 def simulate(
+    context: Context,
     output: Annotated[
         Path, Option("--output", "-o", metavar="DIR", help="Folder for the maps and catalog.csv.")
     ],
@@ -27,14 +32,52 @@ def simulate(
         list[float] | None, Option(help="That of adjacent bins. Repeat for more classes. Default: 0.8.")
     ] = None,
     polarised: Annotated[bool, Option("--polarised", help="Give each sky Q and U columns too.")] = False,
-    count: Annotated[int, Option("--count", "-n", help="Skies in each class.")] = 20,
-    nside: Annotated[int, Option(help="Resolution.")] = 64,
+    cubes: Annotated[
+        Path | None,
+        Option(metavar="CATALOG", help="In place of those, look at the periodic cubes listed here."),
+    ] = None,
+    view: Annotated[
+        str, Option(metavar="shell|column", help="A cube on a sphere, or summed up to it.")
+    ] = "shell",
+    distance: Annotated[
+        str | None, Option(metavar="VOXELS|LOW:HIGH", help="That sphere's radius. Default: half of the box.")
+    ] = None,
+    field: Annotated[
+        str | None, Option(help="The array of a cube's file. Default: density, or its only one.")
+    ] = None,
+    count: Annotated[int, Option("--count", "-n", help="Skies of each class, or of each cube.")] = 20,
+    nside: Annotated[
+        int | None, Option(help="Resolution. Default: 64, or for cubes a voxel a pixel.")
+    ] = None,
     seed: Annotated[int, Option(help="Another seed gives independent skies.")] = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Simulate lognormal skies, a class for each slope and contrast, with their catalogue."""
+    """Simulate lognormal skies, a class for each slope and contrast, or views of cubes, with a catalogue."""
     from skyscat.simulate.catalog import SkyClass, write_simulations
+    from skyscat.simulate.views import write_views
 
+    for name in _OF_LOGNORMALS if cubes else _OF_CUBES:
+        if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
+            raise InputError(f"--{name} {'does not go with' if cubes else 'needs'} --cubes")
+    if cubes:
+        radii = None if distance is None else number_or_range(distance)
+        if distance is not None and radii is None:
+            raise InputError(f"--distance needs a radius or a range, such as 32 or 20:52, not {distance!r}")
+        with stages() as stage:
+            path = write_views(
+                output,
+                cubes,
+                view=view,
+                distance=radii,
+                count=count,
+                nside=nside,
+                field=field,
+                seed=seed,
+                overwrite=overwrite,
+                progress=stage("simulating"),
+            )
+        say(f"wrote {count} skies of each cube, listed in {path}")
+        return
     if correlation and bins < 2:
         raise InputError("--correlation needs --bins 2 or more")
     correlations = correlation or [SkyClass._field_defaults["correlation"]]
@@ -45,7 +88,7 @@ def simulate(
         path = write_simulations(
             output,
             classes,
-            nside=nside,
+            nside=64 if nside is None else nside,
             count=count,
             seed=seed,
             overwrite=overwrite,

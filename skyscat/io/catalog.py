@@ -97,13 +97,9 @@ def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = Fa
 
     """
     with about(path):
-        try:
-            lines = _SPACE.sub(" ", Path(path).read_text(encoding="utf-8-sig")).split("\n")
-        except UnicodeDecodeError as error:
-            raise InputError(f"not CSV in UTF-8; save it as such ({error})") from error
         catalog, numbers = Catalog([], [], [], []), []
         faults: dict[str, list[str]] = defaultdict(list)
-        for number, row, surplus in _rows(lines):
+        for number, row, surplus in _rows(_lines(path)):
             if fault := _SURPLUS if surplus else _fault(row):
                 faults[fault].append(f"line {number}")
                 continue
@@ -120,6 +116,27 @@ def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = Fa
         if not numbers:
             raise InputError("lists no maps")
         return catalog
+
+
+def other_columns(path: PathLike) -> list[dict[str, str]]:
+    """Give, for each row of a catalogue that `read_catalog` accepts, the cells that it ignores, by name."""
+    lines = _lines(path)
+    number, delimiter, names = _header(lines)
+
+    def cells(line: int) -> list[str]:
+        onward = (lines[index] for index in range(line - 1, len(lines)))
+        return [cell.strip() for cell in next(csv.reader(onward, delimiter=delimiter, skipinitialspace=True))]
+
+    titles = [title if not name else "" for title, name in zip(cells(number), names, strict=True)]
+    rows = (zip_longest(titles, cells(line), fillvalue="") for line, _, _ in _rows(lines))
+    return [{title: cell for title, cell in row if title} for row in rows]
+
+
+def _lines(path: PathLike) -> list[str]:
+    try:
+        return _SPACE.sub(" ", Path(path).read_text(encoding="utf-8-sig")).split("\n")
+    except UnicodeDecodeError as error:
+        raise InputError(f"not CSV in UTF-8; save it as such ({error})") from error
 
 
 def _fault(row: dict[str, str]) -> str | None:

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about
 
 FITS_ENDINGS = (".fits", ".fit", ".fits.gz")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 class _Draft(NamedTuple):
@@ -92,8 +94,8 @@ def new_file(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
 def as_text(cell: str) -> str:
     """Keep a spreadsheet from running a cell as a formula. Plain numbers are left as they are."""
     risky = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
-    number = cell.startswith(("+", "-")) and cell[1:].replace(".", "", 1).isdigit()
-    return "'" + cell if risky and not number else cell
+    are_numbers = all(map(_NUMBER.fullmatch, cell.split(" ")))
+    return "'" + cell if risky and not are_numbers else cell
 
 
 def write_csv(path: PathLike, rows: Iterable[Iterable[object]], *, overwrite: bool) -> None:

@@ -12,6 +12,7 @@ from skyscat.simulate.cubes import column_sky, cumulative_sums, ppv_cube, shell_
 from skyscat.simulate.gaussian import gaussian_like, phase_randomised
 from skyscat.simulate.images import fbm_field, lognormal_image, lognormal_images
 from skyscat.simulate.skies import gaussian_sky, lognormal_bins, lognormal_sky, polarised_sky
+from skyscat.simulate.views import write_views
 
 __all__ = [
     "column_sky",
@@ -34,4 +35,5 @@ __all__ = [
     "with_beam",
     "with_gaps",
     "with_stripes",
+    "write_views",
 ]

@@ -90,14 +90,30 @@ def write_simulations(
 
     Under MPI the ranks share the skies.
     """
-    world = job_ranks()
-    target = Path(folder)
     check_count("the count", count, 1, 10**6)
     check_count("the seed", seed, 0)
     for kind in classes:
         kind.check(nside)
     skies = {f"{kind.label}_{index:04d}.fits": (kind, index) for kind in classes for index in range(count)}
-    names = list(skies)
+
+    def sky(name: str) -> SkyMap | Mapping[str, SkyMap | Spin2] | Spin2:
+        kind, index = skies[name]
+        return kind.sky(nside, seed, index)
+
+    rows = {name: {"label": kind.label} for name, (kind, _) in skies.items()}
+    return write_set(folder, rows, sky, overwrite=overwrite, progress=progress)
+
+
+def write_set(
+    folder: PathLike,
+    rows: Mapping[str, Mapping[str, object]],
+    sky: Callable[[str], object],
+    *,
+    overwrite: bool,
+    progress: Callable[[int, int], None] | None,
+) -> Path:
+    """Write the `sky` of each file name, all or none, and a catalogue with its `rows`. Ranks share them."""
+    world, target, names = job_ranks(), Path(folder), list(rows)
     with world.together(), about(target):
         if target.exists() and not target.is_dir():
             raise InputError("is not a folder")
@@ -107,13 +123,13 @@ def write_simulations(
     with tempfile.TemporaryDirectory(prefix=".skyscat-", dir=target) as drafts:
         with world.together():
             for position in world.share(len(names)):
-                kind, index = skies[names[position]]
-                write_map(Path(drafts, names[position]), _in_single_precision(kind.sky(nside, seed, index)))
+                write_map(Path(drafts, names[position]), _in_single_precision(sky(names[position])))
                 if progress:
                     progress(min(position + world.size, len(names)), len(names))
         with world.together():
             for draft in Path(drafts).iterdir():
                 draft.replace(target / draft.name)
-    rows = [(name, kind.label) for name, (kind, _) in skies.items()]
-    once(lambda: write_csv(target / CATALOG, [("path", "label"), *rows], overwrite=overwrite))
+    header = "path", *next(iter(rows.values()), ["label"])
+    lines = [header, *((name, *row.values()) for name, row in rows.items())]
+    once(lambda: write_csv(target / CATALOG, lines, overwrite=overwrite))
     return target / CATALOG

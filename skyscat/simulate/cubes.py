@@ -10,6 +10,7 @@ from skyscat.errors import InputError, check_choice, check_count
 from skyscat.maps.missing import with_nan
 from skyscat.maps.skymap import SkyMap
 from skyscat.sphere import healpix
+from skyscat.sphere.resampling import at_pixels
 from skyscat.work import memory
 
 AXES = "zyx"
@@ -164,9 +165,9 @@ def _seen(
     cube: ArrayLike, nside: int, radii: Array, centre: ArrayLike | None, rotation: ArrayLike | None
 ) -> Array:
     """Sum the cube's values at some distances along each pixel's direction."""
-    from scipy.ndimage import map_coordinates
+    from skyscat.simulate.sightlines import summed
 
-    values = _cube(cube)
+    values = np.ascontiguousarray(_cube(cube))
     origin = np.array(values.shape[::-1]) / 2 if centre is None else np.asarray(centre, float)
     if origin.shape != (3,) or not np.isfinite(origin).all():
         raise InputError("the centre must be three finite numbers: x, y and z, in voxels")
@@ -175,13 +176,11 @@ def _seen(
         raise InputError("the rotation must be an orthogonal 3 x 3 matrix")
     count = healpix.count(healpix.check_nside(nside))
     memory.require(16 * count, f"a sky of nside {nside}", "use a lower resolution")
-    sky = np.zeros(count)
-    for block, directions in healpix.directions(nside):
-        rays = directions @ turn.T
-        for radius in radii:
-            points = (origin + radius * rays).T[::-1]
-            sky[block] += map_coordinates(values, points, float, order=1, mode="grid-wrap")
-    return sky
+
+    def along(_: slice, pixels: Array) -> Array:
+        return np.asarray(summed(values, origin, healpix.vectors(nside, pixels) @ turn.T, radii))
+
+    return at_pixels(along, range(count), float)
 
 
 def shell_sky(
@@ -222,7 +221,9 @@ def shell_sky(
     """
     if not 0 < radius < math.inf:
         raise InputError(f"the radius must be positive, not {radius}")
-    return SkyMap(_seen(cube, nside, np.array([radius]), centre, rotation), nest=True, frame="galactic")
+    return SkyMap(
+        _seen(cube, nside, np.array([radius], float), centre, rotation), nest=True, frame="galactic"
+    )
 
 
 def column_sky(
