@@ -14,7 +14,7 @@ from skyscat.sphere import healpix
 from skyscat.sphere.resampling import runs
 from skyscat.work.threads import for_each
 
-_FLAT_NSIDE = 16  # of the largest squares: the projection stretches their corners by under 0.1%
+FLAT_NSIDE = 16  # of the largest squares: the projection stretches their corners by under 0.1%
 _MOST_SIDE = 512  # pixels along a square, which bounds its memory
 _RINGING = 16  # pixels of margin, over which a filter that ends at the band limit rings out
 _ACCURACY = 1e-6  # of the Fourier transforms
@@ -29,8 +29,8 @@ def filtered(values: Array, pixels: Array, nside: int, response: Array, reach: f
     spin = values.ndim > 1
     field = values[0] + 1j * values[1] if spin else values.astype(complex)
     margin = reach + _RINGING * healpix.resolution(nside)
-    coarse = max(nside // _MOST_SIDE, _FLAT_NSIDE)
-    while coarse > _FLAT_NSIDE and healpix.resolution(coarse) < 2 * margin:
+    coarse = max(nside // _MOST_SIDE, FLAT_NSIDE)
+    while coarse > FLAT_NSIDE and healpix.resolution(coarse) < 2 * margin:
         coarse //= 2
     starts = np.flatnonzero(np.diff(pixels // (nside // coarse) ** 2, prepend=-1))
     squares = [slice(start, end) for start, end in zip(starts, [*starts[1:], len(pixels)], strict=True)]

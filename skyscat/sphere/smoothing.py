@@ -14,6 +14,7 @@ from skyscat.sphere import flatsky, harmonics, healpix, resampling
 FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 
 _REACH = 5  # deviations, at which a Gaussian has fallen to 4e-6
+_FLAT_REACH = 0.2  # radians, within which a plane has the areas of the sphere to 1%
 _LEAST_SHARE = 0.05  # of a beam on present pixels: dividing by less would blow up its ringing
 
 _STENCIL = np.array([4, 1] * 4, np.float32) / 25  # the isotropic nine-point Laplacian, over 4
@@ -30,6 +31,16 @@ def _beam(sigma: float, lmax: int, spin: int) -> Array:
 
 def _band_limit(nside: int, sigma: float, spin: int) -> int:
     return max(min(3 * nside - 1, math.ceil(_REACH / sigma)), spin)
+
+
+def _is_patch(pixels: Array, nside: int, sigma: float) -> bool:
+    """Tell whether a partial sky is better smoothed on its own than within the whole sphere."""
+    if resampling.worth_listing(len(pixels), nside):
+        return True
+    # The whole sphere takes about as long as the patch would in as many squares as a square has pixels.
+    each = max(nside // flatsky.FLAT_NSIDE, 1) ** 2
+    squares = np.count_nonzero(np.diff(pixels // each)) + 1
+    return bool(squares < min(each, healpix.count(flatsky.FLAT_NSIDE) / 4) and _REACH * sigma < _FLAT_REACH)
 
 
 def smoothed(
@@ -66,7 +77,7 @@ def smoothed(
         variance = (sigma / healpix.resolution(nside)) ** 2
         rows = [_diffused(row, variance, pixels, nside) for row in np.atleast_2d(values)]
         return np.stack(rows) if spin else rows[0]
-    if pixels is not None and not resampling.worth_listing(len(pixels), nside):
+    if pixels is not None and not _is_patch(pixels, nside, sigma):
         whole = np.apply_along_axis(resampling.scattered, -1, values, pixels, nside)
         return smoothed(whole, fwhm)[..., pixels]
     lmax = _band_limit(nside, sigma, spin)
