@@ -1,4 +1,4 @@
-"""Measure how verdicts survive an instrument that the training did not know.
+"""Measure how verdicts survive an instrument or a distance that the training did not know.
 
     python benchmarks/instrument.py CUBES [SECTION...] [--rehearse]
 
@@ -9,16 +9,21 @@ With --rehearse they stay unread, and the last of the others is judged.
 
 import argparse
 import functools
+import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
+from scipy.ndimage import map_coordinates
+from scipy.spatial.transform import Rotation
 
 import skyscat
-from skyscat import SkyClassifier, SkyMap, simulate
+from skyscat import ScatCov, SkyClassifier, SkyMap, simulate
 from skyscat.sphere.smoothing import smoothed
 
 NSIDE, RADIUS, OBSERVERS = 32, 32, 20
+RADII = (16, 20, 24, 28, 32, 40, 48, 56, 64)
 PIXEL = 110  # arcminutes
 RANGES = {"beam": (0, 330), "noise": (0, 0.15)}
 
@@ -31,6 +36,7 @@ class Skies:
         times = sorted(set(catalog.groups))
         tested = times[-3:-2] if rehearse else times[-2:]
         self.training, self.labels, self.groups, self.views, self.truth = [], [], [], [], []
+        self.trained_on = {}
         for path, label, group in zip(catalog.paths, catalog.labels, catalog.groups, strict=True):
             centres = random.uniform(0, 2 * RADIUS, (OBSERVERS, 3))
             if group > tested[-1]:
@@ -40,6 +46,7 @@ class Skies:
                 self.views += [(cube, centre) for centre in centres]
                 self.truth += [label] * OBSERVERS
             else:
+                self.trained_on[path.resolve(), label, group] = cube
                 self.training += [view(cube, centre) for centre in centres]
                 self.labels += [label] * OBSERVERS
                 self.groups += [group] * OBSERVERS
@@ -49,10 +56,10 @@ class Skies:
         return SkyClassifier(**options).fit(self.training, self.labels, groups=self.groups, mask=mask)
 
     @functools.cache  # noqa: B019
-    def seen(self, beam=0, nside=NSIDE, look=simulate.shell_sky):
+    def seen(self, beam=0, nside=NSIDE, look=simulate.shell_sky, radius=RADIUS):
         """Give the test skies through a beam, in pixels."""
         if not beam:
-            return [view(cube, centre, nside, look) for cube, centre in self.views]
+            return [view(cube, centre, nside, look, radius) for cube, centre in self.views]
         return [sky.with_values(smoothed(sky.values, np.radians(beam * PIXEL / 60))) for sky in self.seen()]
 
     def observed(self, beam, noise):
@@ -70,15 +77,24 @@ class Skies:
         print(
             f"  {name:44}{right.mean():7.1%} right{misled.mean():7.1%} misled"
             f"{verdict.unlike.mean():7.1%} flagged"
-            f"   beam {np.median(verdict.beam) / PIXEL:.2f} +- {verdict.beam.std() / PIXEL:.2f}"
-            f"   noise {np.median(verdict.noise):.3f} +- {verdict.noise.std():.3f}",
+            f"   beam {np.nanmedian(verdict.beam) / PIXEL:.2f} +- {np.nanstd(verdict.beam) / PIXEL:.2f}"
+            f"   noise {np.nanmedian(verdict.noise):.3f} +- {np.nanstd(verdict.noise):.3f}"
+            f"   distance {np.nanmedian(verdict.apparent['distance']):.2f}",
             flush=True,
         )
 
 
-def view(cube, centre, nside=NSIDE, look=simulate.shell_sky):
-    sky = look(cube, nside, RADIUS, centre=centre)
+def view(cube, centre, nside=NSIDE, look=simulate.shell_sky, radius=RADIUS):
+    sky = look(cube, nside, radius, centre=centre)
     return sky.with_values(sky.values / sky.values.std())
+
+
+def image(cube, radius, random):
+    """Cut a plane of 64 x 64 pixels at random, with pixels as large as those of a shell of that radius."""
+    steps = (np.indices((64, 64)).reshape(2, -1) - 32) * radius / RADIUS
+    axes = Rotation.from_quat(random.normal(size=4)).as_matrix()[:, :2]
+    values = map_coordinates(cube, random.uniform(0, 64, (3, 1)) + axes @ steps, float, 1, "grid-wrap")
+    return values.reshape(64, 64) / values.std()
 
 
 def default(skies, exact=False):
@@ -114,7 +130,7 @@ def ranges(skies):
 
 def cells(skies):
     """Score the twelve base pixels of each sky."""
-    for name, options in {"default": {}, "exact": {"exact": True}}.items():
+    for name, options in {"default": {}, "alone": {"neighbours": False}}.items():
         model = skies.fit(cells=1, **options)
         print(f"  {name}: {model.held_out_}")
         for beam, noise in [(0, 0), (1, 0.02), (2, 0), (3, 0), (0, 0.15), (3, 0.15)]:
@@ -123,6 +139,23 @@ def cells(skies):
         skies.report(
             "under a 30 degree cut", model, skies.seen(), skyscat.galactic_cut(skies.training[0], 30)
         )
+
+
+def distance(skies):
+    """Score shells and images at other radii than the training's, and a model of radii from 20 to 52."""
+    with tempfile.TemporaryDirectory() as folder:
+        cubes = Path(folder, "cubes.csv")
+        np.savetxt(cubes, list(skies.trained_on), "%s", ",", header="path,label,group")
+        rows = skyscat.read_catalog(simulate.write_views(folder, cubes, distance=(20, 52), count=30))
+        ranged = SkyClassifier().fit(rows.paths, rows.labels, groups=rows.groups)
+    for name, model in {"whole": skies.fit(), "cells=1": skies.fit(cells=1), "20 to 52": ranged}.items():
+        for radius in RADII:
+            skies.report(f"{name}, radius {radius}", model, skies.seen(radius=radius))
+    random = np.random.default_rng(0)
+    images = [image(cube, RADIUS, random) for cube in skies.trained_on.values() for _ in range(OBSERVERS)]
+    model = SkyClassifier(ScatCov("2d")).fit(images, skies.labels, groups=skies.groups)
+    for radius in RADII:
+        skies.report(f"images, radius {radius}", model, [image(c, radius, random) for c, _ in skies.views])
 
 
 def masks(skies):
@@ -151,7 +184,7 @@ def cost(skies):
         print(f"{min(seconds[False]) / min(seconds[True]):.2f}")
 
 
-SECTIONS = {f.__name__: f for f in (default, exact, ranges, cells, masks, cost)}
+SECTIONS = {f.__name__: f for f in (default, exact, ranges, cells, distance, masks, cost)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -159,6 +192,7 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "All-NaN|Degrees of freedom")  # an exact model reads nothing
     prepared = Skies(options.cubes, options.rehearse)
     for section in options.sections or SECTIONS:
         print(f"{section}: {SECTIONS[section].__doc__}", flush=True)

@@ -26,9 +26,11 @@ def in_words(apparent: Apparent, trained: Instrument, grid: Grid, *, unlike: boo
     """Name the nuisances that are notable or, of a map that is `unlike`, only those not allowed."""
     phrases = []
     for nuisance in trained.nuisances:
-        found, size = apparent.nuisances.get(nuisance.name), nuisance.size(grid)
+        found = apparent.nuisances.get(nuisance.name)
         if found and (found.outside if unlike else found.notable):
-            amount, low, high = (_rounded(size * each) for each in (found.amount, found.low, found.high))
+            amount, low, high = (
+                _rounded(nuisance.shown(each, grid)) for each in (found.amount, found.low, found.high)
+            )
             phrase = nuisance.phrase.format(amount=amount, unit=nuisance.unit(grid))
             phrases.append(f"{phrase} (the model allows {low} to {high})" if unlike else phrase)
     if not phrases:

@@ -19,7 +19,7 @@ from skyscat.learn.outlines import outline_of
 from skyscat.learn.places import offsets_at
 from skyscat.learn.regions import judged_together
 from skyscat.learn.regression import Estimate, Regression
-from skyscat.learn.shifts import Response
+from skyscat.learn.shifts import Apparent, Response
 from skyscat.learn.verdicts import UNLIKE
 from skyscat.maps.fields import Field
 from skyscat.pipeline import MapFile, Reading, Survey
@@ -107,6 +107,8 @@ class Judging:
             verdict = self._verdict(samples, assessment.excess, together=self.neighbours)
         verdict = verdict.softened(1 / (1 + (assessment.of_region - _TRUSTED).clip(0) ** 2))
         unlike = assessment.of_map > UNLIKE
+        if unlike and not apparent.explains:
+            apparent = Apparent({})
 
         oddest = np.nan_to_num(abs(assessment.departures)).argmax(axis=1)
         of_cells = verdict._asdict() | {
@@ -125,7 +127,8 @@ class Judging:
         }
         for nuisance in self.instrument.nuisances:
             found = apparent.nuisances.get(nuisance.name)
-            of_the_map[nuisance.name] = found.amount * nuisance.size(field.grid) if found else np.nan
+            amount = nuisance.shown(found.amount, field.grid) if found else np.nan
+            of_the_map[f"apparent {nuisance.name}"] = amount
         if cells:
             of_the_map["outline"] = outline_of(field)
         return {name: np.asarray(value) for name, value in (of_the_map | of_cells).items()}

@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.random import Generator
 
 from skyscat.arrays import Array, Arrays, same
 from skyscat.errors import InputError, about
 from skyscat.learn.dataset import finite_mean
 from skyscat.learn.deviations import deviation_of, robust_deviation_of
-from skyscat.learn.nuisances import NUISANCES, Instrument
+from skyscat.learn.nuisances import NUISANCES, Distance, Instrument
 from skyscat.learn.seams import with_seams
 from skyscat.learn.shifts import CUT, PLAIN, SEAM, WIDE, Alteration
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
+from skyscat.maps.smoothing import without_pits
 from skyscat.pipeline import Observation, Treatment
 from skyscat.results.descriptor import Spins
 from skyscat.results.features import Features
@@ -211,22 +213,14 @@ class TrainingMap:
         made = []
         with about(self.observation.name):
             for index, (copy, amounts) in enumerate(copies):
+                if sampler.transform == "log" and instrument.noise.high:
+                    _check_still_positive(copy, field)
                 samples = sampler.samples(copy, sky, self.known)
                 made.append(MeasuredCopy(PLAIN, index, samples.features, self._levels(copy, amounts)))
-                own = (each for each in self.alterations if each.turn % instrument.copies == index)
-                for alteration in own:
-                    random = np.random.default_rng([seed, 2, *alteration.kind.encode(), alteration.turn])
-                    if alteration.kind == SEAM:
-                        changed, is_crossed = with_seams(copy, sampler.cells or 1, random)
-                        new_amounts, own_sky = amounts, sky * is_crossed
-                    else:
-                        changed, new_amounts = self._altered(alteration, copy, amounts, random)
-                        own_sky = sky
-                    gain = _gain_of_cut(changed, copy) if alteration.kind == CUT else 1.0
-                    if gain:
-                        features = sampler.samples(changed, own_sky).features
-                        levels = self._levels(changed, new_amounts)
-                        made.append(MeasuredCopy(alteration.kind, index, features, levels, gain))
+                for alteration in self.alterations:
+                    if alteration.turn % instrument.copies == index:
+                        random = np.random.default_rng([seed, 2, *alteration.kind.encode(), alteration.turn])
+                        made += self._measured(alteration, copy, amounts, samples, random)
         deviations = [deviation_of(channel, copy.grid) for channel in copy.channels]
         stacked = {name: np.array([getattr(each, name) for each in made]) for name in MeasuredCopy._fields}
         return stacked | {
@@ -242,13 +236,31 @@ class TrainingMap:
             "amplitude": np.log(np.clip(deviations, np.finfo(float).tiny, None)),
         }
 
+    def _measured(
+        self, alteration: Alteration, copy: Field, amounts: Sequence[float], plain: Samples, random: Generator
+    ) -> list[MeasuredCopy]:
+        """Measure an alteration of a copy that has these `amounts` and `plain` samples, if it is of use."""
+        if alteration.kind == SEAM:
+            changed, is_crossed = with_seams(copy, self.sampler.cells or 1, random)
+        else:
+            (changed, amounts), is_crossed = self._altered(alteration, copy, amounts, random), np.array(True)
+        gain = _gain_of_cut(changed, copy) if alteration.kind == CUT else 1.0
+        if not gain:
+            return []
+        features = self.sampler.samples(changed, plain.sky * is_crossed).features
+        if alteration.kind == Distance.name:  # it moves the sky among the cells, so only their mean compares
+            features = plain.features + np.nan_to_num(finite_mean(features) - plain.mean)
+            gain = Distance.further / alteration.distance
+        index = alteration.turn % self.instrument.copies
+        return [MeasuredCopy(alteration.kind, index, features, self._levels(changed, amounts), gain)]
+
     def _levels(self, field: Field, amounts: Sequence[float]) -> Array:
         deviation = self.sampler.deviations(field)[0] if any(amounts) else 1
         pairs = zip(self.instrument.nuisances, amounts, strict=True)
         return np.array([nuisance.level(amount, deviation) for nuisance, amount in pairs])
 
     def _altered(
-        self, alteration: Alteration, copy: Field, amounts: Sequence[float], random: np.random.Generator
+        self, alteration: Alteration, copy: Field, amounts: Sequence[float], random: Generator
     ) -> tuple[Field, Sequence[float]]:
         """Alter a copy that has these `amounts` of the nuisances. Gives the new amounts too."""
         if alteration.kind == CUT:
@@ -257,15 +269,28 @@ class TrainingMap:
         if alteration.kind == WIDE:
             amounts = alteration.wide_amounts(self.instrument, deviations[0])
             changed = self.instrument.applied(self.field, amounts, random)
+        elif alteration.kind == Distance.name:
+            moved = Distance().applied(self.field, [alteration.distance], random)
+            changed, amounts = (
+                self.instrument.applied(moved, amounts, random),
+                (*amounts[:-1], alteration.distance),
+            )
         else:
             changed, additions = copy, alteration.additions(copy, deviations, random)
             for kind, by_channel in zip(NUISANCES, additions.tolist(), strict=True):
                 changed = kind().applied(changed, by_channel, random)
             amounts = np.hypot(amounts, additions[:, 0]).tolist()
-        if self.sampler.transform == "log":  # which needs positive scalars
-            least = {c.name: None if c.spin else np.nanmin(c.components[0]) for c in copy.channels}
-            changed = changed.mapped(lambda c: [np.clip(v, least[c.name], None) for v in c.components])
-        return changed, amounts
+        return without_pits(changed, copy) if self.sampler.transform == "log" else changed, amounts
+
+
+def _check_still_positive(noisy: Field, field: Field) -> None:
+    for after, before in zip(noisy.channels, field.channels, strict=True):
+        count = np.count_nonzero(after.components[0] <= 0)
+        if count and not after.spin and not (before.components[0] <= 0).any():
+            raise InputError(
+                f"is positive, but the noise that the training adds takes {count} values below zero, "
+                "as it would in the data; log needs positive values, so use asinh or rank"
+            )
 
 
 def _gain_of_cut(cut: Field, whole: Field) -> float:

@@ -121,26 +121,30 @@ class Novelty:
         """Find the novelty of a map that a `model` has given a `verdict`, with its `apparent` instrument."""
         beyond, departures = max(apparent.beyond, 0), model.departures(samples.features)
         if samples.total == 1:
-            novelty = self.ranking(verdict.distance, verdict.beyond + beyond)
-            of_region = novelty if apparent.nuisances else np.array([-np.inf])  # an exact model is trusted
+            novelty = self.ranking(verdict.distance, verdict.beyond)
+            ranked = novelty if apparent.nuisances else np.array([-np.inf])  # an exact model is trusted
+            novelty, of_region = _joined(novelty, beyond), _joined(ranked, beyond)
         else:
             alone = self.ranking(verdict.distance, verdict.beyond)
             as_blend = self.ranking(verdict.border_distance).clip(0)  # it excuses, but makes nothing typical
             is_blend = np.isfinite(as_blend) & (alone > _RANKED)
-            of_region, of_means = self._of_regions(verdict.regions, is_blend, samples, alone, beyond)
+            ranked, of_means = self._of_regions(verdict.regions, is_blend, samples, alone)
+            of_region = _joined(ranked, beyond)
             is_flagged = (of_region > UNLIKE) & np.isfinite(alone)
             # In a region that is unlike the training every cell is flagged, and they keep their order.
             novelty = np.logaddexp(alone, UNLIKE, out=np.fmin(alone, as_blend), where=is_flagged)
             is_by_region = is_flagged & (alone <= UNLIKE) & np.isfinite(of_means).any(axis=1)
             departures = np.where(is_by_region[:, None], of_means, departures)
-        excess = float(np.interp(_of_most(of_region, novelty), SUSPECT, (1, 2)))
+        # Caution costs less than a flag, so for that the two signs count in full.
+        suspicion = max(_of_most(ranked, novelty), 0) + beyond
+        excess = max(float(np.interp(suspicion, SUSPECT, (1, 2))), apparent.excess)
         return Assessment(novelty, of_region, departures, excess)
 
     def _of_regions(
-        self, regions: Array, is_blend: Array, samples: Samples, alone: Array, beyond: float
+        self, regions: Array, is_blend: Array, samples: Samples, alone: Array
     ) -> tuple[Array, Array]:
         """Give for each cell the novelty and the departures of its region's mean cell, blends apart."""
-        novelty, departures = np.full(len(alone), float(beyond)), np.full(samples.features.shape, np.nan)
+        novelty, departures = np.zeros(len(alone)), np.full(samples.features.shape, np.nan)
         counts = np.isfinite(alone) & (regions >= 0)
         if not (self.mean_model and self.mean_ranking and counts.any()):
             return novelty, departures
@@ -150,10 +154,15 @@ class Novelty:
         members = counts & (regions == numbers[:, None])
         means = np.array([usual_mean(samples.features[cells], alone[cells]) for cells in members])
         exposures = members @ samples.exposure / samples.total
-        found = self.mean_ranking(self.mean_model.judge(means, exposures).distance, beyond)
+        found = self.mean_ranking(self.mean_model.judge(means, exposures).distance)
         is_own = regions == numbers[:, None]
         region = np.where(is_own.any(axis=0), is_own.argmax(axis=0), exposures.argmax())  # else the largest
         return found[region], self.mean_model.departures(means)[region]
+
+
+def _joined(novelty: Array, beyond: float) -> Array:
+    """Add in quadrature the deviations by which a map's nuisances lie `beyond` what the model allows."""
+    return np.hypot(novelty.clip(0), beyond) if beyond else novelty
 
 
 def usual_mean(features: Array, novelty: Array, most_odd: float = _MOST_ODD) -> Array:

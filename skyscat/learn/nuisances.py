@@ -1,11 +1,10 @@
-"""The nuisances: what an instrument does to a map, which must not decide its label.
+"""The nuisances: what an instrument and its distance do to a map, which must not decide its label.
 
-`NUISANCES` lists them, in the order in which they act. Each entry is given to the training maps if the
+`NUISANCES` lists them. Each entry is given to the training maps if the
 model has a parameter of its name, is tolerated beyond that, and is read from the maps that are judged.
 """
 
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,25 +13,22 @@ from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.random import Generator
-from numpy.typing import ArrayLike
 
-from skyscat.arrays import Array, Json, PathLike
+from skyscat.arrays import Array, Json
 from skyscat.errors import InputError, about, check_choice
+from skyscat.learn.depth import Depth, is_depth_map, noise_on
 from skyscat.learn.deviations import white_noise_of
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
-from skyscat.maps.fill import KEEP_ALL
 from skyscat.maps.grid import Grid
-from skyscat.maps.skymap import SkyMap
-from skyscat.maps.smoothing import smoothed
-from skyscat.maps.units import converted, in_unit
-from skyscat.pipeline import as_field
+from skyscat.maps.smoothing import smoothed, without_pits
+from skyscat.maps.units import in_unit
+from skyscat.maps.zooming import zoomed
 from skyscat.sphere import healpix
-from skyscat.sphere.resampling import averaged
 from skyscat.work.digests import digest
 
 Range: TypeAlias = float | tuple[float, float] | None
-NoiseLike: TypeAlias = "Range | SkyMap | PathLike | ArrayLike"
+NoiseLike: TypeAlias = "Range | Depth"
 
 _MOST_INTERVALS = 4  # of a range: more gain under a point of accuracy
 
@@ -114,6 +110,19 @@ class Nuisance(ABC):
         """Give the further amount that a model tolerates, unless it is exact."""
         return self.further * self.scale(deviation)
 
+    def shown(self, amount: float, grid: Grid) -> float:
+        """Give an amount as a verdict states it."""
+        return amount * self.size(grid)
+
+    def deserved(self, tolerated: float, amount: float, deviation: float) -> float:
+        """Give what would be `tolerated` of a map, if it had no more of an `amount` than the training."""
+        return tolerated
+
+    def allowed(self, tolerated: float) -> tuple[float, float]:
+        """Give the training's range, widened by the most that its alterations added."""
+        margin = (1 + self.spread) * tolerated**2
+        return math.sqrt(max(self.low**2 - margin, 0)), math.sqrt(self.high**2 + margin)
+
     def between(self, low: float, high: float, share: float) -> float:
         """Give the amount that lies a `share` of the way from `low` to `high`, as the features see it."""
         even = np.interp(share, (0, 1), (low**self.power, high**self.power))
@@ -161,7 +170,9 @@ class Beam(Nuisance):
 
     def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:
         """Smooth all channels alike. Only a beam that the user gave is worth a harmonic transform."""
-        return smoothed(field, amounts[0], roughly=not self.high)
+        if not amounts[0]:
+            return field
+        return without_pits(smoothed(field, amounts[0], roughly=not self.high), field)
 
     def readable(self, deviation: float) -> tuple[float, float]:  # noqa: D102
         return max(self.low - self._READABLE, 0), self.high + self._READABLE
@@ -194,10 +205,10 @@ class Noise(Nuisance):
     @classmethod
     def of(cls, given: NoiseLike, grid: Grid, nest: bool | None, unit: str | None) -> Self:
         """Check a level, a range, or a map of the deviation in each pixel."""
-        if not _is_depth_map(given):
+        if not is_depth_map(given):
             return super().of(given, grid, nest, unit)
         with about("the map of noise"):
-            deviations, pixels = _noise_on(grid, given, nest, unit)
+            deviations, pixels = noise_on(grid, given, nest, unit)
         rms = math.sqrt(np.nanmean(deviations**2))
         return cls(rms, rms, None, deviations / rms, pixels)
 
@@ -223,6 +234,11 @@ class Noise(Nuisance):
         of_held = math.sqrt(self._TOLERATED_FACTOR**2 - 1) * white_noise_of(channel, grid)
         return math.hypot(self.further * deviation, of_held)
 
+    def deserved(self, tolerated: float, amount: float, deviation: float) -> float:
+        """Take out the share of its own excess, so that noise does not excuse itself."""
+        of_excess = (self._TOLERATED_FACTOR**2 - 1) * max(amount**2 - self.high**2, 0)
+        return math.sqrt(max(tolerated**2 - of_excess, (self.further * deviation) ** 2))
+
     def readable(self, deviation: float) -> tuple[float, float]:  # noqa: D102
         less, more = self._READABLE_FACTORS
         return less * self.low, math.hypot(more * self.high, self._READABLE * deviation)
@@ -238,7 +254,38 @@ class Noise(Nuisance):
         return healpix.looked_up(self.depth, self.pixels, np.asarray(grid.held), np.nan)
 
 
-NUISANCES: tuple[type[Nuisance], ...] = (Beam, Noise)
+class Distance(Nuisance):
+    """A change of angular scale. The amount is the log of the distance over that of the simulations.
+
+    It comes before any instrument, and no model has a parameter for it. A zoom shows other sky, which
+    would hide a small shift, so it is measured at about `MEASURED` either way and taken to be linear.
+    """
+
+    name, phrase = "distance", "structures as if from {amount} times the distance"
+    power = 1.0
+    further = 0.04  # more costs accuracy on skies that match, and the reading catches what lies beyond
+    tolerance = "4% in the distance"
+    spread, trial = 0.6, 0.0
+    intervals = 1
+
+    MEASURED = 0.35  # a factor of 1.4, beyond which the shift is far from linear
+
+    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:  # noqa: D102
+        return zoomed(field, math.exp(amounts[0]), random) if amounts[0] else field
+
+    def readable(self, deviation: float) -> tuple[float, float]:
+        """Give none: its own alterations teach that."""
+        return 0.0, 0.0
+
+    def unit(self, grid: Grid) -> str:  # noqa: D102
+        return ""
+
+    def shown(self, amount: float, grid: Grid) -> float:
+        """Give the ratio of the distances."""
+        return math.exp(amount)
+
+
+NUISANCES: tuple[type[Nuisance], ...] = (Beam, Noise, Distance)  # the instrument's as they act, then that
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,7 +305,7 @@ class Instrument:
     @property
     def stated(self) -> dict[str, Range]:
         """The model's parameters as plain numbers, with None for a map."""
-        return {nuisance.name: nuisance.stated for nuisance in self.nuisances}
+        return {each.name: each.stated for each in self.nuisances if not isinstance(each, Distance)}
 
     @property
     def noise(self) -> Noise:
@@ -304,33 +351,3 @@ class Instrument:
         for amount in nuisance.drawn(draws):
             changed = nuisance.applied(field, [amount] * len(field.channels), random)
             yield from self.copied(changed, draws, random, (*done, amount))
-
-
-def _is_depth_map(noise: NoiseLike) -> bool:
-    """Tell a map of noise from a level or a range."""
-    return isinstance(noise, SkyMap | str | os.PathLike) or np.size(in_unit(noise, None)) > 2
-
-
-def _noise_on(
-    grid: Grid, noise: NoiseLike, nest: bool | None, unit: str | None
-) -> tuple[Array, Array | None]:
-    """Bring a map of the noise in each of its own pixels to a grid's resolution, and give its pixels too.
-
-    A missing pixel is not observed.
-    """
-    field = as_field(noise, grid.geometry, nest=nest, fill=KEEP_ALL).nested().hidden()  # type: ignore[arg-type]
-    values = converted(field.scalar.components[0].astype(float), field.scalar.unit, unit)
-    if (values < 0).any() or not (values > 0).any():
-        raise InputError("must hold the deviation in each pixel, none negative and not all zero")
-    if None not in (grid.frame, field.grid.frame) and field.grid.frame != grid.frame:
-        raise InputError(
-            f"is in the {field.grid.frame} frame and the maps in {grid.frame}; turn it with rotated()"
-        )
-    own, pixels = field.grid.nside, field.grid.pixels
-    if field.batch_shape or (field.grid.shape != grid.shape and (own or 0) <= (grid.nside or 0)):
-        shape = (*field.batch_shape, *field.grid.shape)
-        raise InputError(f"has the shape {shape}, where the model's fields have {grid.shape}")
-    if not (own and grid.nside) or own == grid.nside:
-        return values, pixels
-    variances, parents = averaged(values**2, pixels, own, grid.nside)
-    return np.sqrt(variances) * grid.nside / own, parents

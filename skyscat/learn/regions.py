@@ -38,7 +38,9 @@ def judged_together(model: Classification, samples: Samples, excess: float = 1.0
         filled[seen] = values
         return filled
 
-    probabilities = of_all(tempered / tempered.sum(axis=1, keepdims=True))
+    # A wrong instrument or distance moves all cells alike, so that their agreement then proves little.
+    own = weight / 2 * alone.probabilities[seen]
+    probabilities = of_all((1 - weight / 2) * tempered / tempered.sum(axis=1, keepdims=True) + own)
     return alone._replace(
         probabilities=probabilities, between=of_all(found.between), border_distance=of_all(border_distance)
     )

@@ -16,7 +16,7 @@ from numpy.random import Generator
 from skyscat.arrays import Array
 from skyscat.learn.dataset import Dataset, class_moments, one_blas_thread, shrunk
 from skyscat.learn.discriminant import Discriminant
-from skyscat.learn.nuisances import NUISANCES, Instrument, Nuisance
+from skyscat.learn.nuisances import NUISANCES, Distance, Instrument
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
 from skyscat.sphere import healpix
@@ -36,6 +36,7 @@ _WIDE_COUNTS = (32, 64, 1280), (8, 16, 96)  # numbers of maps, and of their wide
 LEAST_CUTS = 12  # for a covariance that is better than none
 _LEAST_SEAMS = 12  # maps: at nside 2 they have about twice as many cells with a seam as there are features
 _AT_LEAST_AMOUNT = 0.2  # the share of wide alterations in which a nuisance is at the low end
+_PLASTIC = 1.324717957244746  # the root of x^3 = x + 1: the golden ratio of two dimensions
 
 _CAPS, _BELT = 0.65, 0.35  # about the |z| above and below which a third of the sphere lies
 _CUT_NSIDE = 32  # of the cuts' outlines
@@ -43,6 +44,12 @@ _CUT_NSIDE = 32  # of the cuts' outlines
 # The smoothness of a `Response`. Wider or narrower bumps read a held-out MHD snapshot about as well.
 _BUMPS, _BUMP_WIDTH, _BUMP_PENALTY = 5, 0.5, 0.01  # for each nuisance; of its range; in squared weights
 _CANDIDATES = 2000  # instruments that a reading tries: for two nuisances, steps of a tenth of a pixel
+_ARTIFACTS = 0.3  # of the covariance of what a zoom does besides; without it, far skies are read as near
+_ANY_DISTANCE = 1.0  # the deviation of its log before a map is seen; it keeps a scale-free field near 0
+_NOTABLE = 3.0  # deviations of a distance that is read, which matching skies seldom reach
+# An instrument explains a map if it leaves a chi-square of less than this for each feature, or removes this
+# share of the excess. Under models of turbulence or lognormal fields, real skies keep 7 and lose 0.1 at best.
+_LIKE_TRAINING, _EXPLAINED = 3.0, 0.2
 
 
 class Alteration(NamedTuple):
@@ -53,10 +60,14 @@ class Alteration(NamedTuple):
 
     @property
     def shares(self) -> Array:
-        """A number from 0 to 1 for each nuisance. Over the turns they fill their cube evenly."""
-        count = len(NUISANCES)
-        ratio = np.roots([1, *[0] * (count - 1), -1, -1]).real.max()  # for one nuisance, the golden ratio
-        return np.asarray((0.5 + self.turn / ratio ** np.arange(1, count + 1)) % 1)
+        """A number from 0 to 1 for each nuisance. Over the turns, the first two fill their square evenly."""
+        return np.asarray((0.5 + self.turn / _PLASTIC ** np.arange(1, len(NUISANCES) + 1)) % 1)
+
+    @property
+    def distance(self) -> float:
+        """The amount of `Distance`, if that is its kind: by turns further and nearer."""
+        size = Distance.MEASURED * math.sqrt(1 + Distance.spread * (2 * self.shares[0] - 1))
+        return -size if self.turn % 2 else size
 
     def additions(self, field: Field, deviations: Sequence[float], random: Generator) -> Array:
         """Give ``[nuisance, channel]``: the amounts that it adds, if it is a trial or a tolerated one."""
@@ -134,12 +145,24 @@ class Apparent(NamedTuple):
         The deviations by which it fits the map better than any that the model allows, less chance's part.
     excess
         How many times the tolerated shift a verdict should allow for.
+    explains
+        Whether it accounts for a fair part of how the map differs from the training.
 
     """
 
     nuisances: dict[str, Appearance]
     beyond: float = -math.inf
     excess: float = 1.0
+    explains: bool = True
+
+
+class _Fit(NamedTuple):
+    """The least chi-square, and the levels of the instrument and the distance that give it."""
+
+    misfit: float
+    levels: Array
+    distance: float
+    distance_variance: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,11 +172,14 @@ class Response:
     Attributes
     ----------
     span
-        ``[(least, greatest), nuisance]``: the levels that were measured.
+        ``[(least, greatest), nuisance]``: the levels of the instruments that were measured.
     weights
-        ``[bump, feature]``: the shift of the features is a sum of Gaussian bumps in the levels.
+        ``[bump, feature]``: an instrument's shift of the features is a sum of Gaussian bumps in its levels.
+        A last row holds the shift for each unit of `Distance`.
     mean, covariance
         Of the features less that shift, whatever the label.
+    freedom
+        The degrees of freedom of a variance that is taken from that covariance.
 
     """
 
@@ -161,21 +187,29 @@ class Response:
     weights: Array
     mean: Array
     covariance: Array
+    freedom: Array
 
     @classmethod
     def fitted(cls, maps: Array, levels: Array, features: Array) -> Self:
         """Fit rows of ``[row, nuisance]`` and ``[row, feature]``. Those of one of the `maps` share a sky."""
+        levels, distances = levels[:, :-1], levels[:, -1]
         span = np.array([levels.min(axis=0), levels.max(axis=0)])
-        bumps = np.array([_bumps(row[:, None], span)[0] for row in levels])
-        same = maps[:, None] == maps
-        within = bumps - same @ bumps / same.sum(axis=1, keepdims=True)  # so that the sky drops out
-        penalty = _BUMP_PENALTY * np.eye(bumps.shape[1])
+        terms = np.c_[[_bumps(row[:, None], span)[0] for row in levels], distances]
+        is_zoomed = distances != 0
+        others = (maps[:, None] == maps) & ~is_zoomed
+        others = others / others.sum(axis=1, keepdims=True).clip(1)
+        penalty = _BUMP_PENALTY * np.eye(terms.shape[1])
         with one_blas_thread():
-            weights = np.linalg.solve(within.T @ within + penalty, within.T @ features)
-            alike = np.zeros(len(maps), int)
-            data = Dataset.in_memory(features - bumps @ weights, alike, alike, alike)
+            steps, shifts = terms - others @ terms, features - others @ features  # so that the sky drops out
+            weights = np.linalg.solve(steps.T @ steps + penalty, steps.T @ shifts)
+            alike = np.zeros(np.count_nonzero(~is_zoomed), int)
+            data = Dataset.in_memory((features - terms @ weights)[~is_zoomed], alike, alike, alike)
             moments = class_moments(data)
-            return cls(span, weights, moments.means[-1, 0], shrunk(moments, "auto", data)[-1, 0])
+            artifacts = (shifts - steps @ weights)[is_zoomed]
+            covariance = _ARTIFACTS * artifacts.T @ artifacts / max(len(artifacts), 1)
+            covariance += shrunk(moments, "auto", data)[-1, 0]
+        freedom = np.array(len(np.unique(maps)) / 2)  # half, as its direction is fitted to the same maps
+        return cls(span, weights, moments.means[-1, 0], covariance, freedom)
 
     @functools.cached_property
     def _scatter(self) -> Discriminant:
@@ -195,34 +229,46 @@ class Response:
         """
         if not (np.isfinite(features) & self._scatter.varying).any():
             return Apparent({})
-        nuisances = instrument.nuisances
-        ranges = [_allowed(*pair, instrument.exact) for pair in zip(nuisances, tolerated, strict=True)]
-        ends = [[n.level(end, deviation) for end in own] for n, own in zip(nuisances, ranges, strict=True)]
-        least, greatest = np.transpose(ends)
+        *nuisances, distance = instrument.nuisances
         lowest, highest = self.span
         candidates = np.linspace(lowest, highest, round(_CANDIDATES ** (1 / len(nuisances))))
         with one_blas_thread():
-            misfits = self._misfits(features, candidates.T)
-            allowed = self._misfits(features, candidates.clip(least, greatest).T)
-        best = np.unravel_index(misfits.argmin(), [len(candidates)] * len(nuisances))
-        found = {}
-        for index, nuisance in enumerate(nuisances):
-            amount = nuisance.amount(candidates[best[index], index], deviation)
-            found[nuisance.name] = Appearance(amount, *ranges[index], amount > tolerated[index])
+            free = self._fit(features, candidates.T, _ANY_DISTANCE)
+            found, ends, excess = {}, [], 1.0
+            for nuisance, level, further in zip(nuisances, free.levels, tolerated, strict=False):
+                amount = nuisance.amount(level, deviation)
+                margin = 0 if instrument.exact else nuisance.deserved(further, amount, deviation)
+                allowed = nuisance.allowed(margin)
+                found[nuisance.name] = Appearance(amount, *allowed, amount > further)
+                if margin:
+                    excess = max(excess, min(math.sqrt(max(amount**2 - nuisance.high**2, 0)) / margin, 2))
+                ends.append([nuisance.level(end, deviation) for end in allowed])
+            held = self._fit(features, candidates.clip(*np.transpose(ends)).T, distance.further)
         # A map with little sky, or with odd features, fits no instrument well, and so is read less surely.
-        scatter = max(misfits.min() / np.isfinite(features).sum(), 1)
-        gain = (allowed.min() - misfits.min()) / scatter
-        by_chance = len(nuisances)  # a free parameter lowers a chi-square by 1 on average
-        return Apparent(found, math.sqrt(max(gain - by_chance, 0)))
+        count = int(np.isfinite(features).sum())
+        scatter, gain = max(free.misfit / count, 1), held.misfit - free.misfit
+        if not instrument.exact:
+            most = _NOTABLE * math.sqrt(distance.further**2 + scatter * free.distance_variance)
+            found[distance.name] = Appearance(free.distance, -most, most, abs(free.distance) > most)
+        # A free parameter lowers a chi-square by 1 on average, less the share that it was free already.
+        by_chance = len(instrument.nuisances) - held.distance_variance / free.distance_variance
+        student = self.freedom * math.log1p(max(gain, 0) / scatter / self.freedom)  # as a Gaussian's square
+        beyond = math.sqrt(max(float(student - by_chance), 0))
+        explains = scatter < _LIKE_TRAINING or gain > _EXPLAINED * (held.misfit - count)
+        return Apparent(found, beyond, excess, explains)
 
-    def _misfits(self, features: Array, levels: Array) -> Array:
-        """Give the chi-square of every combination of the levels ``[nuisance, step]``."""
+    def _fit(self, features: Array, levels: Array, spread: float) -> _Fit:
+        """Try every combination of the levels ``[nuisance, step]``, and distances of a given `spread`."""
         columns, whitening = self._scatter.whitening(features)
         white = (features - self.mean)[columns] @ whitening
-        shifts = self.weights[:, columns] @ whitening
+        shifts, zoom = self.weights[:-1, columns] @ whitening, self.weights[-1, columns] @ whitening
         bumps = _bumps(levels, self.span)
         squares = (bumps @ (shifts @ shifts.T) * bumps).sum(axis=1)
-        return np.asarray(white @ white - 2 * bumps @ (shifts @ white) + squares)
+        along_zoom, variance = white @ zoom - bumps @ (shifts @ zoom), 1 / (zoom @ zoom + spread**-2)
+        misfits = white @ white - 2 * bumps @ (shifts @ white) + squares - variance * along_zoom**2
+        best = misfits.argmin()
+        steps = np.unravel_index(best, [levels.shape[1]] * len(levels))
+        return _Fit(misfits[best], levels[range(len(levels)), steps], variance * along_zoom[best], variance)
 
 
 def _bumps(levels: Array, span: Array) -> Array:
@@ -231,9 +277,3 @@ def _bumps(levels: Array, span: Array) -> Array:
     shares = (levels - least) / np.where(greatest > least, greatest - least, 1)
     offsets = (shares[..., None] - np.linspace(0, 1, _BUMPS)) / _BUMP_WIDTH
     return functools.reduce(np.kron, np.exp(-(offsets**2) / 2))
-
-
-def _allowed(nuisance: Nuisance, tolerated: float, exact: bool) -> tuple[float, float]:
-    """Give the training's range, widened by the most that its alterations added."""
-    margin = 0 if exact else (1 + nuisance.spread) * tolerated**2
-    return math.sqrt(max(nuisance.low**2 - margin, 0)), math.sqrt(nuisance.high**2 + margin)

@@ -66,6 +66,7 @@ _TOLERANCE = ("tolerated_covariance", "wide_covariance", "mask_covariance")
 _RANKING = {"distances": ("quantile",), "deviates": ("quantile",), "step": ()}
 _RESPONSE = {
     "span": ("end", "nuisance"),
+    "freedom": (),
     "weights": ("bump", "feature"),
     "mean": ("feature",),
     "covariance": ("feature", "feature2"),

@@ -9,7 +9,7 @@ import functools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from skyscat.arrays import Array, Arrays, Json
-from skyscat.errors import InputError
+from skyscat.errors import InputError, remark
 from skyscat.learn import folds
 from skyscat.learn.calibration import Tolerance
 from skyscat.learn.dataset import COMMON, GOLDEN, Block, Dataset, Spool, finite_mean, gathered, where
@@ -25,20 +25,15 @@ from skyscat.learn.folds import Strata
 from skyscat.learn.measuring import Sampler, TrainingMap, batching
 from skyscat.learn.nuisances import Instrument
 from skyscat.learn.places import Departures, offsets_at
-from skyscat.learn.shifts import CUT, LEAST_CUTS, PLAIN, SEAM, TOLERATED, TRIAL, WIDE, Response, deal
+from skyscat.learn.shifts import CUT, PLAIN, SEAM, TOLERATED, TRIAL, WIDE, Response, deal
+from skyscat.learn.tolerance import MeanSquare, tolerance_of, tolerated
 from skyscat.pipeline import Survey
 from skyscat.results.features import FeatureTable
 from skyscat.work import Runner
 from skyscat.work.ranks import World
 
-_SIGNIFICANCE = 0.01  # of a difference between the masks of the strata
+_SIGNIFICANCE = 0.01  # of a difference between the strata, in their masks or resolutions
 _MOST_MEANS = 1000  # maps whose mean cell every rank keeps
-
-_VARIANCE = 0.7  # of a tolerated shift, over its square at the nominal amount: that is then 1.2 deviations
-_WIDE_VARIANCE = 15  # times that, for four times the shift, is added to what the few wide alterations show
-_OF_CELLS = 0.3  # of that variance, for one cell: the mean cell shows an instrument, and widens the verdict
-_UNFORESEEN = 0.02  # of each feature's tolerated variance, for beams and noise of other shapes
-_CUT_SHRINKAGE = 0.4  # towards the diagonal; about Ledoit and Wolf's for so few samples
 
 
 class Maps(NamedTuple):
@@ -123,9 +118,14 @@ class Table:
 
     def select(self, features: FeatureTable, first_scale: int = 0, start: int = 0) -> Self:
         """Keep the `features` from `first_scale` up, of which the first is in the column `start`."""
-        degraded = self.maps.degraded
-        if degraded.any() and not degraded.all():  # averaging leaves its mark on the finest scale
-            first_scale = max(first_scale, 1)
+        averaged = self.maps.degraded[:, None].astype(float)
+        if not first_scale and _tells_strata(averaged, self.strata.number[self.maps.position]):
+            first_scale = 1
+            remark(
+                f"{averaged.sum():.0f} of {len(averaged)} training maps were averaged down, which marks the "
+                "finest scale and varies with the labels, so that scale is left out; "
+                "to keep it, give all the maps at one nside"
+            )
         kept = np.isin(self.columns, start + np.flatnonzero(features.finest >= first_scale))
         if not kept.any():
             raise InputError("no scale is left that has enough sky and some power in every map")
@@ -166,25 +166,16 @@ class Table:
         """Give the covariances of the samples' shifts, or None for an exact model."""
         if self.instrument.exact:
             return None
-        instrument = _tolerated([self._mean_square(kind)[0] for kind in TOLERATED])
-        wide = self._mean_square(WIDE)[0] + _WIDE_VARIANCE * instrument
-        if self.sampler.cells:
-            instrument = _OF_CELLS * instrument
-        cut, counts = self._mean_square(CUT)
-        measured = counts >= LEAST_CUTS / 2  # a feature may fit into only one of the two cuts
-        if not measured.any():
-            return Tolerance(instrument, wide)
-        # What a cut leaves no room for is missing under such a mask anyway, and may have any variance.
-        variances = np.where(measured, cut.diagonal(), np.nanvar(self.means.features, axis=0))
-        mask = (1 - _CUT_SHRINKAGE) * cut * np.outer(measured, measured) + _CUT_SHRINKAGE * np.diag(variances)
-        return Tolerance(instrument, wide, mask, float(np.median(self.means.exposure)))
+        shifts = {kind: self._mean_square(kind) for kind in (*TOLERATED, WIDE, CUT)}
+        return tolerance_of(shifts, self.means.features, self.means.exposure, cells=bool(self.sampler.cells))
 
     def tolerance_of_means(self) -> Tolerance | None:
         """Give the covariance of the tolerated shifts of a map's mean cell, or None for an exact model."""
         if self.instrument.exact:
             return None
-        shifts = (self.means.shift[self.means.kind == kind] for kind in TOLERATED)
-        return Tolerance(_tolerated([_mean_square([own], len(self.columns), World())[0] for own in shifts]))
+        shifts = {kind: [self.means.shift[self.means.kind == kind]] for kind in TOLERATED}
+        squares = {kind: MeanSquare.of(own, len(self.columns), World()) for kind, own in shifts.items()}
+        return Tolerance(tolerated(squares))
 
     def seam(self) -> Array | None:
         """Give the covariance of the shifts of cells that a seam crosses, or None if there was none."""
@@ -198,25 +189,9 @@ class Table:
             return None
         return Response.fitted(means.position, means.levels, means.features)
 
-    def _mean_square(self, kind: str) -> tuple[Array, Array]:
+    def _mean_square(self, kind: str) -> MeanSquare:
         shifts = (block.features[:, self.columns] for block in self.spools[kind])
-        return _mean_square(shifts, len(self.columns), self.world)
-
-
-def _mean_square(shifts: Iterable[Array], width: int, world: World) -> tuple[Array, Array]:
-    """Give the mean outer product of blocks of ``[row, feature]``, and how many rows have each feature."""
-    products, counts = np.zeros((width, width)), np.zeros(width)
-    for block in shifts:
-        known = np.nan_to_num(block)
-        products += known.T @ known
-        counts += np.isfinite(block).sum(axis=0)
-    counts = world.sum(counts)
-    return world.sum(products) / np.sqrt(np.outer(counts, counts).clip(1)), counts
-
-
-def _tolerated(mean_squares: list[Array]) -> Array:
-    covariance = _VARIANCE * np.sum(mean_squares, axis=0)
-    return np.asarray(covariance + _UNFORESEEN * np.diag(covariance.diagonal()))
+        return MeanSquare.of(shifts, len(self.columns), self.world)
 
 
 @contextmanager
@@ -274,7 +249,7 @@ def tabulated(
 
     with ExitStack() as files:
         table = measure(plain, evened=False)
-        if _masks_tell_strata(table.maps.footprint, strata.number[table.maps.position]):
+        if _tells_strata(table.maps.footprint, strata.number[table.maps.position]):
             files.close()
             table = measure(_with_partners(plain, table.maps, strata), evened=True)
         yield table
@@ -298,21 +273,27 @@ def _common_columns(rows: Array, finite: Array, strata: Strata, cells: int | Non
         raise InputError(
             f"{strata.names[rows.argmin()]} has no {of_cells if cells else 'map that could be used'}"
         )
-    return np.flatnonzero((finite >= (COMMON if cells else 1) * rows[:, None]).all(axis=0))
+    usual, in_all = ((finite >= share * rows[:, None]).all(axis=0) for share in (COMMON, 1))
+    if not cells and (lost := np.count_nonzero(usual & ~in_all)):
+        remark(
+            f"{lost} of {usual.sum()} features are left out, because a few training maps have too little sky "
+            "or no power at their scales; to keep them, train without those maps"
+        )
+    return np.flatnonzero(usual if cells else in_all)
 
 
-def _masks_tell_strata(footprints: Array, strata: Array) -> bool:
-    """Test whether any measure of the maps' footprints differs between strata, by its F ratio."""
-    footprints = footprints[:, np.ptp(footprints, axis=0) > 1e-6]  # by more than float32's rounding
+def _tells_strata(measures: Array, strata: Array) -> bool:
+    """Test whether any of the `measures` ``[map, measure]`` differs between strata, by its F ratio."""
+    measures = measures[:, np.ptp(measures, axis=0) > 1e-6]  # by more than float32's rounding
     _, index, sizes = np.unique(strata, return_inverse=True, return_counts=True)
     among, within = len(sizes) - 1, len(strata) - len(sizes)  # degrees of freedom
-    if not footprints.size or not within:
-        return bool(footprints.size)
+    if not measures.size or not within:
+        return bool(measures.size)
     from scipy.special import fdtrc
 
-    means = (index == np.arange(len(sizes))[:, None]) @ footprints / sizes[:, None]
-    signal = sizes @ (means - footprints.mean(axis=0)) ** 2 / among
-    noise = ((footprints - means[index]) ** 2).sum(axis=0) / within
+    means = (index == np.arange(len(sizes))[:, None]) @ measures / sizes[:, None]
+    signal = sizes @ (means - measures.mean(axis=0)) ** 2 / among
+    noise = ((measures - means[index]) ** 2).sum(axis=0) / within
     with np.errstate(divide="ignore"):
         chance = fdtrc(among, within, signal / noise)
     return bool(chance.min() * len(chance) < _SIGNIFICANCE)

@@ -263,7 +263,7 @@ def fields_of(
         **{name: by_cell(name) for name in (*own, "novelty", "departure")},
         "oddest": np.array([*features, ""], object)[oddest, ...],
         **{name: np.asarray(by_map(name)[maps]) for name in ("outside", "features")},
-        "apparent": {nuisance.name: np.asarray(by_map(nuisance.name)[maps]) for nuisance in NUISANCES},
+        "apparent": {each.name: np.asarray(by_map(f"apparent {each.name}")[maps]) for each in NUISANCES},
         "sky": by_cell("sky", 0.0),
         "cells": cells,
         "cell_numbers": numbers,

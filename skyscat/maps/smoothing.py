@@ -27,6 +27,15 @@ def smoothed(field: Field, fwhm: float, *, roughly: bool = False) -> Field:
     return field.mapped(of_channel) if fwhm else field
 
 
+def without_pits(changed: Field, original: Field) -> Field:
+    """Raise each scalar that was positive to at least the least value it had, so that it has a logarithm."""
+    least = {c.name: np.fmin.reduce(c.components[0], axis=None) for c in original.channels if not c.spin}
+    floors = {name: value for name, value in least.items() if value > 0}
+    return changed.mapped(
+        lambda c: [c.components[0].clip(floors[c.name])] if c.name in floors else c.components
+    )
+
+
 def _on_flat_grid(values: Array, sigma: float) -> Array:
     from scipy.ndimage import gaussian_filter
 

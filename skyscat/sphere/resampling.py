@@ -267,3 +267,38 @@ def rotated(values: Array, pixels: Array | None, nside: int, turn: Array) -> tup
         lowest = np.fmin.reduce(values)
         sharpened = np.maximum(sharpened, (values + lowest) / 2)
     return _interpolated(sharpened, pixels, new, nside, turn), new
+
+
+def zoomed(values: Array, pixels: Array | None, nside: int, centre: Array, distance: float) -> Array:
+    """Shrink a NESTED map, or one of Q + iU, by the factor `distance` around the unit vector `centre`.
+
+    The stereographic plane is scaled, which keeps shapes. The factor fades to 1 a quarter turn from the
+    centre, and beyond that lies a mirror image. Beside a gap, the nearest pixel is taken.
+    """
+    import healpy
+
+    def interpolate(_: slice, numbers: Array) -> Array:
+        directions = healpix.vectors(nside, numbers)
+        height = (directions @ centre)[:, None]
+        plane = distance * (directions - height * centre) / (1 + abs(height))
+        square = np.einsum("pi,pi->p", plane, plane)[:, None]
+        sources = (2 * plane + (1 - square) * centre) / (1 + square)
+        donors, weights = healpy.get_interp_weights(nside, *healpy.vec2ang(sources), nest=True)
+        taken = healpix.looked_up(values, pixels, donors, np.nan)
+        if np.iscomplexobj(values):  # Q and U keep their angle to the line from the centre
+            donor_axes = healpix.tangents(healpix.vectors(nside, donors))
+            taken = taken * healpix.spin_phase(donor_axes, _axes_about(centre, sources))
+            taken = np.where(height.T < 0, taken.conj(), taken)
+            taken *= healpix.spin_phase(_axes_about(centre, directions), healpix.tangents(directions))
+        result = np.asarray((taken * weights).sum(axis=0))
+        gaps = np.flatnonzero(np.isnan(result))
+        result[gaps] = taken[weights[:, gaps].argmax(axis=0), gaps]
+        return result
+
+    return at_pixels(interpolate, range(len(values)) if pixels is None else pixels, values.dtype)
+
+
+def _axes_about(pole: Array, directions: Array) -> Array:
+    """Give the `healpix.tangents` of a frame with another pole, but for their length."""
+    east = np.cross(pole, directions)
+    return np.asarray(np.cross(east, directions) + 1j * east)

@@ -1,5 +1,7 @@
 """Verdicts must survive, or name, an instrument that the training did not have."""
 
+import csv
+
 import healpy as hp
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from skyscat.learn.nuisances import Instrument
 from skyscat.maps.grid import Grid
 from skyscat.maps.smoothing import smoothed
 from skyscat.pipeline import Reading, as_field
-from skyscat.simulate import gaussian_sky, lognormal_sky
+from skyscat.simulate import gaussian_sky, lognormal_sky, shell_sky
 from skyscat.simulate.catalog import SkyClass
 
 NSIDE, PIXEL = 16, 220  # arcminutes
@@ -67,6 +69,67 @@ def test_a_wrong_instrument_is_not_believed(tolerant, new, beam, noise, named):
     if named:
         assert verdict.unlike.all() and verdict.outside.all()
         assert named in verdict.summaries()[0]
+
+
+def test_no_instrument_is_blamed_for_a_sky_of_another_kind(tolerant, data, tmp_path):
+    verdict = tolerant.classify(data / "sky/planck_ebv_nside256_ring.fits.gz")
+    assert verdict.unlike and not verdict.outside and "appears" not in verdict.summaries()[0]
+    verdict.save(tmp_path / "verdict.csv")
+    (row,) = csv.DictReader((tmp_path / "verdict.csv").read_text().splitlines())
+    assert row["apparent_beam"] == row["apparent_noise"] == row["apparent_distance"] == ""
+
+
+@pytest.fixture(scope="module")
+def shells(data):
+    """Give a function that makes skies of turbulence, of unit deviation, and their labels."""
+    names = "ms0.7_ma2.0", "ms2.0_ma2.0", "ms4.0_ma2.0"
+
+    def make(times, radius, count):
+        cubes = [skyscat.read_cube(data / f"mhd/{n}_t{t}.npz", hdu="density") for n in names for t in times]
+        random = np.random.default_rng(0)
+        maps = [shell_sky(cube, 32, radius, centre=random.uniform(0, 64, 3)) for cube in cubes * count]
+        maps = [sky.with_values(sky.values / sky.values.std()) for sky in maps]
+        return maps, np.tile(np.repeat(names, len(times)), count)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def of_turbulence(shells):
+    return SkyClassifier().fit(*shells((2, 3, 4), 32, 16))
+
+
+@pytest.mark.parametrize("ratio", [0.65, 1, 1.5])
+def test_another_distance_is_read_and_not_believed(of_turbulence, shells, ratio):
+    maps, labels = shells((5,), 32 * ratio, 8)
+    verdict = of_turbulence.classify(maps)
+    assert np.nanmedian(verdict.apparent["distance"]) == pytest.approx(ratio, rel=0.2)
+    assert misled(verdict, labels) == 0
+    assert (np.median(verdict.novelty) > 2) == (ratio != 1)
+    assert ("times the distance (the model allows" in "".join(verdict.summaries())) == (ratio != 1)
+
+
+def test_twice_the_allowed_noise_is_flagged(of_turbulence, shells):
+    """These skies are allowed 0.04 to 0.07."""
+    assert of_turbulence.classify(observed(shells((5,), 32, 8)[0], noise=0.12)).outside.mean() > 0.8
+
+
+def test_log_names_the_noise_and_survives_a_beam():
+    maps = [lognormal_sky(NSIDE, slope=1 + k % 2, contrast=4, seed=k) for k in range(8)]
+    assert SkyClassifier(map_transform="log", beam=PIXEL).fit(maps, [0, 1] * 4).held_out_.accuracy > 0.5
+    with pytest.raises(InputError, match="is positive, but the noise that the training adds"):
+        SkyClassifier(map_transform="log", noise=0.05).fit(maps, [0, 1] * 4)
+
+
+def test_finer_training_maps_cost_a_scale_only_if_they_tell_the_labels():
+    (maps, labels), (fine, _) = (skies(APART, 6, nside=nside) for nside in (NSIDE, 2 * NSIDE))
+
+    def features(training):
+        return len(SkyClassifier(nside=NSIDE, exact=True).fit(training, labels).feature_names_)
+
+    assert features(maps[:-1] + fine[-1:]) == features(maps)
+    with pytest.warns(Remark, match="6 of 12 training maps were averaged down"):
+        assert features(maps[:6] + fine[6:]) < features(maps)
 
 
 def test_a_model_of_ranges_reads_the_instrument_and_is_stored(new, tmp_path):
@@ -139,7 +202,7 @@ def test_copies_fill_the_ranges():
     ranges = {"beam": (110, 660), "noise": (0.1, 0.4)}
     instrument = Instrument.of(ranges | {"exact": False}, Grid("healpix", (3072,)), None)
     random = np.random.default_rng(0)
-    beams, noises = (np.ravel([each.drawn(random) for _ in range(200)]) for each in instrument.nuisances)
+    beams, noises = (np.ravel([each.drawn(random) for _ in range(200)]) for each in instrument.nuisances[:2])
     assert_allclose([beams.min(), beams.max(), noises.min(), noises.max()], [0.5, 3, 0.1, 0.4], rtol=0.05)
 
 
