@@ -16,7 +16,7 @@ from skyscat.learn.discriminant import (
     METHODS,
     Discriminant,
     Scores,
-    likeliest_instrument,
+    by_instrument,
     scores_by_instrument,
 )
 
@@ -201,10 +201,11 @@ class Classification:
 
     def departures(self, features: Array) -> Array:
         """Give `Discriminant.departures`, each row's under its likeliest instrument."""
+        departures = np.empty(features.shape)
         with one_blas_thread():
-            each = np.array([own.departures(features) for own in self.discriminants])
-            likeliest = likeliest_instrument(self.discriminants, features)
-        return np.asarray(each[likeliest, np.arange(len(features))])
+            for rows, own in by_instrument(self.discriminants, features):
+                departures[rows] = own.departures(features[rows])
+        return departures
 
     def _probabilities(self, features: Array, exposure: Array, likelihood: Array, *, wide: bool) -> Array:
         """Give those of the usual `likelihood`, which is found anew for a `wide` instrument or little sky."""

@@ -77,18 +77,21 @@ class Discriminant:
         for rows, factors, z in self._by_pattern(features):
             intercept = (factors.means * factors.linear.T).sum(axis=1) / 2
             scores.linear[rows] = scores.likelihood[rows] = z @ factors.linear - intercept
-            for c, mean in enumerate(factors.means):
-                if distances:
-                    white, axes = (z - mean) @ factors.class_roots[c], factors.class_axes[c]
-                    square = (white**2).mean(axis=1) + _ROUNDING
-                    # A chi-square scatters as the root of its number of terms, so these two scatter alike.
-                    along_axes = ((white @ axes) ** 2).sum(axis=1) / np.sqrt(axes.size or 1)
-                    scores.distance[rows, c] = np.log(square)
-                    scores.weighted[rows, c] = np.log(square + along_axes)
-                if self.method == "qda":
-                    root, constant = factors.quadratic[c]
+            if distances:
+                scores.distance[rows], scores.weighted[rows] = np.log(factors.squares(z))
+            if self.method == "qda":
+                for c, (mean, (root, constant)) in enumerate(
+                    zip(factors.means, factors.quadratic, strict=True)
+                ):
                     scores.likelihood[rows, c] = constant - (((z - mean) @ root) ** 2).sum(axis=1) / 2
         return scores
+
+    def distances(self, features: Array) -> Array:
+        """Give ``[row, class]``: just the weighted distances, in deviations."""
+        distances = np.full((len(features), len(self.priors)), np.nan)
+        for rows, factors, z in self._by_pattern(features):
+            distances[rows] = np.sqrt(factors.squares(z)[1])
+        return distances
 
     def evidence(self, features: Array) -> Array:
         """Give each row's log density in its likeliest class, under the pooled covariance."""
@@ -111,7 +114,7 @@ class Discriminant:
 
     def departures(self, features: Array) -> Array:
         """Give ``[row, feature]``: the deviations by which each lies above its mean in the nearest class."""
-        nearest = np.nan_to_num(self.scores(features).weighted).argmin(axis=1)
+        nearest = np.nan_to_num(self.distances(features)).argmin(axis=1)
         variances = self.covariances.diagonal(axis1=1, axis2=2) + RIDGE * self.total.diagonal()
         deviations = np.sqrt(np.where(self.varying, variances, np.nan))
         return np.asarray((features - self.means[nearest]) / deviations[nearest])
@@ -170,16 +173,20 @@ def likeliest_instrument(models: Sequence[Discriminant], features: Array) -> Arr
     return np.asarray(np.argmax([model.evidence(features) for model in models], axis=0))
 
 
+def by_instrument(models: Sequence[Discriminant], features: Array) -> list[tuple[Array, Discriminant]]:
+    """Give the rows that have the same `likeliest_instrument`, and its model."""
+    best = likeliest_instrument(models, features)
+    return [(best == index, models[index]) for index in np.unique(best)]
+
+
 def scores_by_instrument(
     models: Sequence[Discriminant], features: Array, *, distances: bool = True
 ) -> Scores:
     """Score each row by the model of its likeliest instrument."""
-    best = likeliest_instrument(models, features)
     scores = Scores.blank(len(features), len(models[0].priors))
-    for index in np.unique(best):
-        own = models[index].scores(features[best == index], distances=distances)
-        for column, part in zip(scores, own, strict=True):
-            column[best == index] = part
+    for rows, own in by_instrument(models, features):
+        for column, part in zip(scores, own.scores(features[rows], distances=distances), strict=True):
+            column[rows] = part
     return scores
 
 
@@ -194,6 +201,18 @@ class _Factors:
         self.pooled = self._scaled(np.tensordot(model.priors, model.covariances, 1))
         self.pooled += np.diag(np.where(np.diag(self.pooled) < _ROUNDING, np.sqrt(_ROUNDING), 0))
         self.ridge = RIDGE * np.diag(np.diag(self.pooled))
+
+    def squares(self, z: Array) -> Array:
+        """Give ``[(plain, weighted), row, class]``: the squared distances of `Scores`, for scaled rows."""
+        squares = np.empty((2, len(z), len(self.means)))
+        for c, (mean, root, axes) in enumerate(
+            zip(self.means, self.class_roots, self.class_axes, strict=True)
+        ):
+            white = (z - mean) @ root
+            squares[:, :, c] = (white**2).mean(axis=1) + _ROUNDING
+            # A chi-square scatters as the root of its number of terms, so these two scatter alike.
+            squares[1, :, c] += ((white @ axes) ** 2).sum(axis=1) / np.sqrt(axes.size or 1)
+        return squares
 
     def _scaled(self, covariance: Array) -> Array:
         return np.asarray(covariance[np.ix_(self.columns, self.columns)] / np.outer(self.scale, self.scale))

@@ -1,6 +1,7 @@
 """From a new map to its verdict: that on each sample, tempered by what the map shows as a whole."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from skyscat.learn.novelty import Novelty
 from skyscat.learn.nuisances import Instrument
 from skyscat.learn.outlines import outline_of
 from skyscat.learn.places import offsets_at
-from skyscat.learn.regions import judged_together
+from skyscat.learn.regions import Regions
 from skyscat.learn.regression import Estimate, Regression
 from skyscat.learn.shifts import Apparent, Response
 from skyscat.learn.verdicts import UNLIKE
@@ -27,6 +28,8 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.work.digests import digest
 
 _TRUSTED = 2.0  # the novelty beyond which a map's verdict is softened: 2% of the training's own kind
+
+_Judge = Callable[[float], Judgement | Estimate]  # for so many times the tolerated shifts
 
 
 class NewMap:
@@ -98,13 +101,16 @@ class Judging:
         samples = samples._replace(features=features)
 
         # A novelty rests on the sky's regions even where each cell is then judged alone.
-        verdict = self._verdict(samples, together=isinstance(self.novelty, Novelty))
+        alone, together = self._judges(samples)
+        first = together if isinstance(self.novelty, Novelty) else alone
+        verdict = first(1)
         if not cells and np.isnan(verdict.distance).any():
             raise InputError(f"{self.map.name}: has too little sky, or no power, at every scale of the model")
         apparent = apparent_instrument(field, samples, self.sampler, self.instrument, self.response)
         assessment = self.novelty.assess(self.model, verdict, samples, apparent)
-        if cells or assessment.excess > 1:
-            verdict = self._verdict(samples, assessment.excess, together=self.neighbours)
+        last = together if self.neighbours else alone
+        if last is not first or assessment.excess > 1:
+            verdict = last(assessment.excess)
         verdict = verdict.softened(1 / (1 + (assessment.of_region - _TRUSTED).clip(0) ** 2))
         unlike = assessment.of_map > UNLIKE
         if unlike and not apparent.explains:
@@ -133,7 +139,9 @@ class Judging:
             of_the_map["outline"] = outline_of(field)
         return {name: np.asarray(value) for name, value in (of_the_map | of_cells).items()}
 
-    def _verdict(self, samples: Samples, excess: float = 1.0, *, together: bool) -> Judgement | Estimate:
-        if together and self.sampler.cells and isinstance(self.model, Classification):
-            return judged_together(self.model, samples, excess)
-        return self.model.judge(samples.features, samples.exposure, excess)
+    def _judges(self, samples: Samples) -> tuple[_Judge, _Judge]:
+        """Give what judges each sample alone, and what lets it use its neighbours if it can."""
+        alone = functools.partial(self.model.judge, samples.features, samples.exposure)
+        if self.sampler.cells and isinstance(self.model, Classification):
+            return alone, Regions(self.model, samples).judge
+        return alone, alone

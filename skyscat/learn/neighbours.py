@@ -6,7 +6,6 @@ The constants were chosen on skies stitched from MHD snapshots; docs/measured/cl
 rates on other snapshots, and on other kinds of sky.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -85,45 +84,53 @@ def _regions(likelihood: Array, neighbours: Array, priors: Array) -> list[_Layou
     Beliefs are propagated between neighbours, and the classes' shares of the sky are fitted meanwhile.
     """
     count, classes = likelihood.shape
-    is_linked = (neighbours >= 0)[..., None]
     returning = (neighbours[neighbours] == np.arange(count)[:, None, None]).argmax(axis=2)
-    persistence = np.reshape(_PERSISTENCES, (-1, 1, 1, 1))
-    shares = np.broadcast_to(priors, (len(persistence), 1, classes))
-    messages = np.ones((len(persistence), count, neighbours.shape[1], classes))
+    incoming = (returning * count + neighbours).T  # among all [link, cell]
+
+    # The axes are [persistence, class, link, cell]. With the longest last, sums over the others are quick.
+    persistence, is_linked = np.reshape(_PERSISTENCES, (-1, 1, 1, 1)), neighbours.T >= 0
+    own, usual = np.ascontiguousarray(likelihood.T)[:, None], priors[:, None, None]
+    shares, copying = usual, _DAMPING * persistence * is_linked
+    messages = np.ones((len(persistence), classes, *is_linked.shape))
     for _ in range(math.ceil(_ROUNDS * max(count / 48, 1) ** 0.25)):
-        beliefs = _normalised(shares * messages.prod(axis=2) * likelihood)
-        shares = (beliefs.sum(axis=1, keepdims=True) + _PRIOR_CELLS * priors) / (count + _PRIOR_CELLS)
-        theirs = _normalised(beliefs[:, neighbours] / messages[:, neighbours, returning])
-        sent = np.where(is_linked, persistence * theirs / shares[:, None] + 1 - persistence, 1)
-        messages += _DAMPING * (sent - messages)
-    expected = _normalised(shares * messages.prod(axis=2))
-    around = (theirs * is_linked).sum(axis=2) / is_linked.sum(axis=1).clip(1) * (persistence[..., 0] > 0)
-    return list(map(_Layout, expected, around))
+        beliefs = _normalised(shares * own * messages.prod(axis=2, keepdims=True))
+        shares = (beliefs.sum(axis=3, keepdims=True) + _PRIOR_CELLS * usual) / (count + _PRIOR_CELLS)
+        sent = _normalised(beliefs / messages)  # a neighbour is not told what it said itself
+        theirs = sent.reshape(*sent.shape[:2], -1).take(incoming, axis=2)
+        messages *= 1 - _DAMPING
+        messages += _DAMPING - copying
+        messages += theirs / shares * copying
+    expected = _normalised(shares * messages.prod(axis=2, keepdims=True))[:, :, 0]
+    around = (theirs * is_linked * (persistence > 0)).sum(axis=2) / is_linked.sum(axis=0).clip(1)
+    return [_Layout(each.T, beside.T) for each, beside in zip(expected, around, strict=True)]
 
 
 def _concluded(layout: _Layout, evidence: Array, separations: Array | None) -> Shared:
     """Add each cell's own evidence to what a layout expects: of one class, or of parts of two."""
-    cells, classes = np.arange(len(evidence)), evidence.shape[1]
+    count, classes = evidence.shape
     with np.errstate(divide="ignore"):
-        logs, around = [np.log(layout.expected) + evidence], np.log(layout.around)
-    rivals = np.argsort(-layout.around, axis=1)[:, :_RIVALS].T
-    borders = [] if separations is None else [*itertools.product(itertools.combinations(rivals, 2), _PARTS)]
-    for (a, b), part in borders:
-        apart = np.broadcast_to(np.asarray(separations), (len(cells), classes, classes))[cells, a, b]
-        # This is exact for a Gaussian whose mean lies that part of the way between the classes'.
-        fit = part * evidence[cells, a] + (1 - part) * evidence[cells, b] + part * (1 - part) * apart / 2
-        prior = math.log(4 / len(_PARTS)) + around[cells, a] + around[cells, b]  # 1 amid two equal halves
-        logs.append((prior + fit)[:, None])
-    probabilities, crossed = np.split(_softmax(np.hstack(logs)), [classes], axis=1)
-    for ((a, b), part), chance in zip(borders, crossed.T, strict=True):
-        probabilities[cells, a] += part * chance
-        probabilities[cells, b] += (1 - part) * chance
-    return Shared(probabilities, crossed.sum(axis=1), layout.around)
+        whole, around = np.log(layout.expected) + evidence, np.log(layout.around)
+    if separations is None:
+        return Shared(_softmax(whole), np.zeros(count), layout.around)
+
+    # The axes are [cell, pair of rivals, part].
+    rivals = np.argsort(-layout.around, axis=1)[:, :_RIVALS]
+    a, b = (rivals[:, side, None] for side in np.triu_indices(rivals.shape[1], 1))
+    cell, part = np.arange(count)[:, None, None], np.array(_PARTS)
+    apart = np.broadcast_to(separations, (count, classes, classes))[cell, a, b]
+    # This is exact for a Gaussian whose mean lies that part of the way between the classes'.
+    fit = part * evidence[cell, a] + (1 - part) * evidence[cell, b] + part * (1 - part) * apart / 2
+    prior = math.log(4 / len(part)) + around[cell, a] + around[cell, b]  # 1 amid two equal halves
+    chances = _softmax(np.hstack([whole, (prior + fit).reshape(count, -1)]))
+    probabilities, crossed = chances[:, :classes], chances[:, classes:].reshape(fit.shape)
+    np.add.at(probabilities, (cell, a), crossed @ part[:, None])
+    np.add.at(probabilities, (cell, b), crossed @ (1 - part[:, None]))
+    return Shared(probabilities, crossed.sum(axis=(1, 2)), layout.around)
 
 
-def _normalised(weights: Array) -> Array:
-    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+def _normalised(weights: Array, axis: int = 1) -> Array:
+    return np.asarray(weights / weights.sum(axis=axis, keepdims=True))
 
 
 def _softmax(logs: Array) -> Array:
-    return _normalised(np.exp(logs - logs.max(axis=-1, keepdims=True)))
+    return _normalised(np.exp(logs - logs.max(axis=-1, keepdims=True)), axis=-1)

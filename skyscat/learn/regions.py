@@ -1,11 +1,13 @@
 """Judging the cells of one sky together: its regions, and the cells on their borders."""
 
+import functools
+
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.learn.calibration import Classification, Judgement
 from skyscat.learn.dataset import one_blas_thread
-from skyscat.learn.discriminant import Discriminant, likeliest_instrument
+from skyscat.learn.discriminant import Discriminant, by_instrument, likeliest_instrument
 from skyscat.learn.measuring import Samples
 from skyscat.learn.neighbours import Shared, edge_neighbours, shared
 from skyscat.sphere import healpix
@@ -16,50 +18,63 @@ _CAUTION = 24  # times a cell's share of the sky: beside a border, the larger ce
 _BLEND = 1 / 12  # the variance of a share that may be anything from 0 to 1
 
 
-def judged_together(model: Classification, samples: Samples, excess: float = 1.0) -> Judgement:
-    """Do `Classification.judge` for the cells of one sky, each with the evidence of the others."""
-    alone = model.judge(samples.features, samples.exposure, excess)
-    seen = np.isfinite(alone.distance)
-    if not seen.any():
-        return alone
-    features, exposure = samples.features[seen], samples.exposure[seen]
-    neighbours = edge_neighbours(healpix.nside_of(samples.total, sparse=True), samples.cells[seen])
-    with one_blas_thread():
-        found = _shared(model, features, exposure, neighbours, wide=False)
-        if (weight := min(excess - 1, 1)) > 0:
-            cautious = _shared(model, features, exposure, neighbours, wide=True)
+class Regions:
+    """The cells of one sky, each judged with the evidence of the others."""
+
+    def __init__(self, model: Classification, samples: Samples) -> None:
+        self._model, self._samples = model, samples
+        self._alone = model.judge(samples.features, samples.exposure)
+        self._seen = seen = np.isfinite(self._alone.distance)
+        self._features, self._exposure = samples.features[seen], samples.exposure[seen]
+        self._neighbours = edge_neighbours(healpix.nside_of(samples.total, sparse=True), samples.cells[seen])
+
+    def judge(self, excess: float = 1.0) -> Judgement:
+        """Do `Classification.judge`."""
+        if not self._seen.any():
+            return self._alone
+        found, border_distance = self._usual
+        weight, alone = min(excess - 1, 1), self._alone
+        if weight > 0:
+            alone = self._model.judge(self._samples.features, self._samples.exposure, excess)
+            cautious = self._shared(wide=True)
             found = Shared(*((1 - weight) * a + weight * b for a, b in zip(found, cautious, strict=True)))
-        border_distance = _border_distance(model, features, found.around) * np.sqrt(exposure)
-    disagreement = found.around.sum(axis=1) ** 2 - (found.around**2).sum(axis=1)
-    tempered = found.probabilities ** (1 / (1 + _CAUTION / samples.total * disagreement))[:, None]
+        disagreement = found.around.sum(axis=1) ** 2 - (found.around**2).sum(axis=1)
+        tempered = found.probabilities ** (1 / (1 + _CAUTION / self._samples.total * disagreement))[:, None]
+        together = self._of_all(tempered / tempered.sum(axis=1, keepdims=True))
+        return alone._replace(
+            # A wrong instrument or distance moves all cells alike, so their agreement then proves little.
+            probabilities=(1 - weight / 2) * together + weight / 2 * alone.probabilities,
+            between=self._of_all(found.between),
+            border_distance=self._of_all(border_distance),
+        )
 
-    def of_all(values: Array) -> Array:
-        filled = np.full((len(seen), *values.shape[1:]), np.nan)
-        filled[seen] = values
+    @functools.cached_property
+    def _usual(self) -> tuple[Shared, Array]:
+        """What is found if the instrument is as tolerated, and the cells' distances from blends."""
+        found = self._shared(wide=False)
+        with one_blas_thread():
+            distance = _border_distance(self._model, self._features, found.around)
+        return found, distance * np.sqrt(self._exposure)
+
+    def _shared(self, *, wide: bool) -> Shared:
+        """Share the evidence of each cell, under the instrument and the depth of seam that suit it best."""
+        model, features, priors = self._model, self._features, self._model.discriminant.priors
+        discriminants = [own for seam in _SEAMS for own in model.adapted(wide=wide, seam=seam)]
+        sharpness = (model.bare_sharpness or model.sharpness) * self._exposure
+        evidence = np.empty((len(features), len(priors)))
+        separations = np.empty((*evidence.shape, len(priors)))
+        with one_blas_thread():
+            for rows, own in by_instrument(discriminants, features):
+                evidence[rows] = (
+                    sharpness[rows, None] * own.scores(features[rows], distances=False).likelihood
+                )
+                separations[rows] = sharpness[rows, None, None] * own.separations(features[rows])
+        return shared(evidence, self._neighbours, priors, separations)
+
+    def _of_all(self, of_seen: Array) -> Array:
+        filled = np.full((len(self._seen), *of_seen.shape[1:]), np.nan)
+        filled[self._seen] = of_seen
         return filled
-
-    # A wrong instrument or distance moves all cells alike, so that their agreement then proves little.
-    own = weight / 2 * alone.probabilities[seen]
-    probabilities = of_all((1 - weight / 2) * tempered / tempered.sum(axis=1, keepdims=True) + own)
-    return alone._replace(
-        probabilities=probabilities, between=of_all(found.between), border_distance=of_all(border_distance)
-    )
-
-
-def _shared(
-    model: Classification, features: Array, exposure: Array, neighbours: Array, *, wide: bool
-) -> Shared:
-    """Share the evidence of each cell, under the instrument and the depth of seam that suit it best."""
-    discriminants = [own for seam in _SEAMS for own in model.adapted(wide=wide, seam=seam)]
-    likeliest = likeliest_instrument(discriminants, features)
-    sharpness, priors = (model.bare_sharpness or model.sharpness) * exposure, model.discriminant.priors
-    evidence = np.empty((len(features), len(priors)))
-    separations = np.empty((*evidence.shape, len(priors)))
-    for index in np.unique(likeliest):
-        rows, own = likeliest == index, discriminants[index]
-        evidence[rows] = sharpness[rows, None] * own.scores(features[rows], distances=False).likelihood
-        separations[rows] = sharpness[rows, None, None] * own.separations(features[rows])
-    return shared(evidence, neighbours, priors, separations)
 
 
 def _border_distance(model: Classification, features: Array, around: Array) -> Array:
@@ -76,10 +91,9 @@ def _border_distance(model: Classification, features: Array, around: Array) -> A
     seamed = model.adapted(seam=1)[usual_instrument]
     for pair in np.unique(pairs[on_border], axis=0):
         middle, (step,) = seamed.means[pair].mean(axis=0), np.diff(seamed.means[pair], axis=0)
-        covariance = seamed.covariances[pair].mean(axis=0) + _BLEND * (
-            np.diag(step**2) + np.outer(step, step)
-        )
+        scatter = _BLEND * (np.diag(step**2) + np.outer(step, step))
+        covariance = seamed.covariances[pair].mean(axis=0) + scatter
         blends = Discriminant(middle[None], covariance[None], np.ones(1), covariance)
         rows = on_border & (pairs == pair).all(axis=1)
-        distance[rows] = blends.scores(features[rows]).nearest
+        distance[rows] = blends.distances(features[rows])[:, 0]
     return distance
