@@ -221,6 +221,7 @@ class SkyClassifier(SkyModel[Classification]):
         """
         options, runner = Options(self.method, self.shrinkage, self.pca), runner or Runner()
         options.check()
+        check_choice("neighbours", self.neighbours, (True, False))
         survey = self._training_survey(X, mask, masks, reading)
         classes, index = folds.class_numbers(y, len(survey.maps))
         group = folds.group_numbers(groups, len(survey.maps))

@@ -157,7 +157,8 @@ class Novelty:
         found = self.mean_ranking(self.mean_model.judge(means, exposures).distance)
         is_own = regions == numbers[:, None]
         region = np.where(is_own.any(axis=0), is_own.argmax(axis=0), exposures.argmax())  # else the largest
-        return found[region], self.mean_model.departures(means)[region]
+        share = exposures / samples.exposure.sum() * samples.total  # the mean of fewer cells scatters more
+        return found[region], (self.mean_model.departures(means) * np.sqrt(share)[:, None])[region]
 
 
 def _joined(novelty: Array, beyond: float) -> Array:

@@ -14,7 +14,7 @@ from scipy.special import softmax
 
 import skyscat
 from skyscat import SkyClassifier, SkyMap
-from skyscat.errors import TooLargeError
+from skyscat.errors import InputError, TooLargeError
 from skyscat.learn import neighbours
 from skyscat.learn.neighbours import edge_neighbours, shared
 from skyscat.learn.seams import with_seams
@@ -142,6 +142,22 @@ def test_each_cell_of_a_flagged_sky_has_its_own_novelty_and_cause(tmp_path):
     verdict.save(tmp_path / "cells.csv")
     rows = np.genfromtxt(tmp_path / "cells.csv", delimiter=",", names=True)
     assert_allclose(rows["departure"], verdict.departure, atol=0.051)
+
+
+def test_a_small_region_departs_by_the_deviations_of_as_few_cells():
+    model, (maps, _) = trained(APART), skies(APART[:1], 1, seed=3)
+    sampler, novelty = model._sampler, model.novelty_
+    field = maps[0].to_field()
+    samples = sampler.samples(field, sampler.sky_of(field))
+    samples = samples._replace(features=samples.features[:, model.columns_])
+    regions = (np.arange(48) < 3).astype(int)
+    _, departures = novelty._of_regions(regions, np.zeros(48, bool), samples, np.zeros(48))
+    assert np.sqrt(np.nanmean(departures[0] ** 2)) < 1.5  # in those of a whole sky's mean, about 3
+
+
+def test_a_wrong_choice_of_neighbours_is_refused_before_training():
+    with pytest.raises(InputError, match="neighbours"):
+        SkyClassifier(cells=2, neighbours="no").fit(*skies(APART, 2))
 
 
 def test_a_saved_model_keeps_its_seams_and_its_choice(tmp_path):
