@@ -39,4 +39,4 @@ def in_words(apparent: Apparent, trained: Instrument, grid: Grid, *, unlike: boo
 
 
 def _rounded(amount: float) -> str:
-    return f"{amount:.0f}" if amount >= 10 else f"{amount:.2g}"
+    return f"{amount:.0f}" if 10 <= amount < 1e5 else f"{amount:.2g}"

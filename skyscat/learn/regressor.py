@@ -73,9 +73,9 @@ class Estimates(Verdicts):
         """Draw the estimates of one map's cells and their errors, and save the figure if given a path."""
         from skyscat.report import figures, regions
 
-        sky = self.footprint(index)
+        picture = regions.CellPicture(self.maps(index), self.footprint(index))
         return figures.deliver(
-            lambda figure: regions.draw_estimates(figure, self, index, sky), path, overwrite=overwrite
+            lambda figure: regions.draw_estimates(figure, picture, self.targets), path, overwrite=overwrite
         )
 
     def findings(self) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Arrays, PathLike
-from skyscat.errors import InputError, about
+from skyscat.errors import InputError, about, check_count
 from skyscat.io.output import FITS_ENDINGS, draft_beside, new_file, write_csv
 from skyscat.learn.nuisances import NUISANCES
 from skyscat.learn.outlines import footprint_of
@@ -177,7 +177,7 @@ class Verdicts:
 
     def maps(self, index: int = 0) -> dict[str, SkyMap]:
         """Give the cells of one map as maps: the model's own, then UNLIKE, NOVELTY and SKY."""
-        cells = self._nside_of_maps()
+        cells = self._nside_of_map(index)
         novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
         verdicts = self._fits_columns(index) | {"UNLIKE": is_unlike(novelty), "NOVELTY": novelty}
         columns = {name: np.where(np.isnan(novelty), np.nan, values) for name, values in verdicts.items()}
@@ -190,12 +190,13 @@ class Verdicts:
 
     def footprint(self, index: int = 0) -> SkyMap:
         """Give the sky that the cells of one map rest on: 1 where it was observed, in up to 2^20 pixels."""
-        self._nside_of_maps()
+        self._nside_of_map(index)
         return footprint_of(self.outlines[index], self.frames[index])
 
-    def _nside_of_maps(self) -> int:
+    def _nside_of_map(self, index: int) -> int:
         if not self.cells:
             raise InputError("only a model with cells gives maps")
+        check_count("index", index, -len(self.names), len(self.names) - 1)
         return self.cells
 
     def _apparent(self, index: int) -> dict[str, float]:
@@ -209,9 +210,7 @@ class Verdicts:
         for index, name in enumerate(self.names):
             novelty, sky = self._by_map(self.novelty)[index], self._by_map(self.sky)[index]
             unlike = np.where(np.isnan(novelty), np.array(None), is_unlike(novelty).astype(int))
-            oddest = np.char.replace(
-                self._by_map(self.oddest)[index].astype(str), ",", " "
-            )  # needs no quotes
+            oddest = [feature.replace(",", " ") for feature in self._by_map(self.oddest)[index]]  # no quotes
             cause = oddest, self._by_map(self.departure)[index].round(1)
             shared = unlike, novelty.round(3), sky.round(4), *self._apparent(index).values(), *cause
             columns: dict[str, object] = {"path": name, **({"cell": self.cell_numbers} if self.cells else {})}

@@ -102,13 +102,14 @@ def _figures(model: SkyModel[Any], verdicts: Verdicts, index: int, sky: Picture)
     scores = model.model_.held_out
     if verdicts.cells:
         seen = verdicts.footprint(index)
+        cells = functools.cache(lambda: regions.CellPicture(verdicts.maps(index), seen))
         if isinstance(verdicts, Prediction):
             yield lambda figure: regions.draw_class_map(figure, verdicts, index, seen)
             if verdicts.unlike_shares[index] < 1:
-                yield lambda figure: regions.draw_probabilities(figure, verdicts, index, seen)
+                yield lambda figure: regions.draw_probabilities(figure, cells(), verdicts.classes)
         elif isinstance(verdicts, Estimates):
-            yield lambda figure: regions.draw_estimates(figure, verdicts, index, seen)
-        yield lambda figure: regions.draw_novelty(figure, verdicts.maps(index), seen)
+            yield lambda figure: regions.draw_estimates(figure, cells(), verdicts.targets)
+        yield lambda figure: regions.draw_novelty(figure, cells())
     if isinstance(verdicts, Prediction) and scores:
         places = verdicts.plane.reshape(len(verdicts.names), -1, 2)[index]
         yield one_panel(lambda axes: classes.draw_plane(axes, scores, verdicts.classes, places))

@@ -1,7 +1,6 @@
 """The verdicts on a sky's cells, drawn as smooth regions within the sky's own mask."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 import numpy as np
 from matplotlib import colormaps
@@ -14,6 +13,7 @@ from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
 from skyscat.arrays import Array
+from skyscat.learn.classifier import Prediction
 from skyscat.maps.skymap import SkyMap
 from skyscat.report.figures import class_names, colours, legible, panels, target_names
 from skyscat.report.sky import HALO, MISSING, graticule, sampled, show, view_of
@@ -25,33 +25,11 @@ _PASSES = 3  # after which a lone cell has nine tenths of its own value at its c
 _PALEST = 0.3  # of a class's colour, where all classes are equally likely
 _NO_VERDICT = "0.68"
 _SHADES = ListedColormap(colormaps["viridis"](np.linspace(0.25, 1, 192)))  # light enough to show hatching
-_MARKS = {"UNLIKE": ("///", "unlike every class"), "BETWEEN": ("..", "between two classes")}
+_HATCHES = {"UNLIKE": "///", "BETWEEN": ".."}
 _DISTINCT = 4  # colours that a reader tells apart when pale; more classes are numbered on the map too
 _SMALLEST_NUMBERED = 6  # picture elements from a region's middle to its border, to hold a number
 _LEAST_NOVELTY = 4  # at the top of the colours, so that a sky like the training stays dark
 _MOST_PROBABILITIES = 6  # maps, of the classes that are likeliest in a sky
-
-
-class Classified(Protocol):
-    """What is drawn of a `Prediction`."""
-
-    @property
-    def classes(self) -> Array:
-        """The labels."""
-
-    def maps(self, index: int) -> dict[str, SkyMap]:
-        """Give the cells of one map: ``P_<class>``, UNLIKE and perhaps BETWEEN."""
-
-
-class Estimated(Protocol):
-    """What is drawn of `Estimates`."""
-
-    @property
-    def targets(self) -> Sequence[str]:
-        """The names of the numbers."""
-
-    def maps(self, index: int) -> dict[str, SkyMap]:
-        """Give the cells of one map: ``VALUE_<target>``, ``ERROR_<target>`` and UNLIKE."""
 
 
 class CellPicture:
@@ -97,15 +75,14 @@ class CellPicture:
         """Draw one of the maps, with a colour bar from `low` to `high`. Gives a legend's keys."""
         picture = self.smooth(name, low, high)
         show(axes, picture, self.view, legible(title), unit="", cmap=_SHADES, vmin=low, vmax=high)
-        return self.annotate(axes, ["UNLIKE"])
+        return self.annotate(axes, UNLIKE="unlike the training")
 
-    def annotate(self, axes: Axes, marks: Sequence[str]) -> list[Patch]:
-        """Add the graticule, the sky without a verdict, and some of the `_MARKS`. Gives a legend's keys."""
+    def annotate(self, axes: Axes, **labels: str) -> list[Patch]:
+        """Add the graticule and the sky without a verdict, and hatch some maps. Gives a legend's keys."""
         keys, free = [], self.shown
-        for name in marks:
-            hatch, label = _MARKS[name]
-            label = label if "P_0" in self.maps else "unlike the training"
-            if name in self.maps and ((marked := np.where(free, self.smooth(name), np.nan)) > 0.5).any():
+        for name, label in labels.items():
+            if ((marked := np.where(free, self.smooth(name), np.nan)) > 0.5).any():
+                hatch = _HATCHES[name]
                 free = marked <= 0.5  # a place gets only the first mark
                 axes.contourf(marked, [0.5, 2], colors="none", hatches=[hatch], extent=self.view.extent)
                 keys.append(Patch(facecolor="white", hatch=hatch, label=label))
@@ -130,7 +107,7 @@ def _gaussian_means(centres: Array, points: Array, width: float) -> sparse.csr_a
     return sparse.csr_array((weights.ravel(), nearest.ravel(), starts), (len(points), len(centres)))
 
 
-def draw_regions(axes: Axes, prediction: Classified, index: int, sky: SkyMap, title: str = "") -> list[Patch]:
+def draw_regions(axes: Axes, prediction: Prediction, index: int, sky: SkyMap, title: str = "") -> list[Patch]:
     """Draw the likeliest class over one map, paler where it is less sure. Gives a legend's keys."""
     picture, names = CellPicture(prediction.maps(index), sky), list(map(str, prediction.classes))
     probabilities = picture.probabilities(len(names))
@@ -157,8 +134,8 @@ def draw_regions(axes: Axes, prediction: Classified, index: int, sky: SkyMap, ti
 
     greys = LinearSegmentedColormap.from_list("confidence", [str(1 - _PALEST * 0.8), "0.2"])
     bar = axes.inset_axes((1.03, 0.2, 0.03 / extent[1], 0.6))
-    axes.figure.colorbar(ScalarMappable(Normalize(chance, 1), greys), bar, label="probability of the class")
-    return keys + picture.annotate(axes, list(_MARKS))
+    axes.figure.colorbar(ScalarMappable(Normalize(chance, 1), greys), bar, label="probability")
+    return keys + picture.annotate(axes, UNLIKE="unlike any of these", BETWEEN="on a border")
 
 
 def _number(axes: Axes, region: Array, text: str, extent: Sequence[float]) -> None:
@@ -183,15 +160,14 @@ def add_legend(figure: Figure, keys: Sequence[Patch]) -> None:
     figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
 
 
-def draw_class_map(figure: Figure, prediction: Classified, index: int, sky: SkyMap, title: str = "") -> None:
+def draw_class_map(figure: Figure, prediction: Prediction, index: int, sky: SkyMap) -> None:
     """Fill a figure with `draw_regions` and its legend."""
     figure.set_size_inches(*((7.5, 6.5) if view_of(sky).zoomed else (10, 5)))
-    add_legend(figure, draw_regions(figure.add_subplot(), prediction, index, sky, title))
+    add_legend(figure, draw_regions(figure.add_subplot(), prediction, index, sky))
 
 
-def draw_probabilities(figure: Figure, prediction: Classified, index: int, sky: SkyMap) -> None:
+def draw_probabilities(figure: Figure, picture: CellPicture, names: Array) -> None:
     """Draw the probability of each class that is among the likeliest over one map."""
-    picture, names = CellPicture(prediction.maps(index), sky), prediction.classes
     shares = np.array([np.nansum(picture.maps[f"P_{c}"].listed) for c in range(len(names))])
     likeliest = np.sort(np.argsort(-shares, kind="stable")[:_MOST_PROBABILITIES])
     for c, axes in zip(likeliest, panels(figure, len(likeliest)), strict=True):
@@ -199,9 +175,9 @@ def draw_probabilities(figure: Figure, prediction: Classified, index: int, sky: 
     add_legend(figure, keys)
 
 
-def draw_novelty(figure: Figure, maps: Mapping[str, SkyMap], sky: SkyMap) -> None:
+def draw_novelty(figure: Figure, picture: CellPicture) -> None:
     """Draw the novelty over one map. The wildest tenth of the cells may lie beyond the colours."""
-    picture, novelty = CellPicture(maps, sky), maps["NOVELTY"].listed
+    novelty = picture.maps["NOVELTY"].listed
     figure.set_size_inches(*((6, 6.5) if picture.view.zoomed else (8, 5.2)))
     seen = novelty[~np.isnan(novelty)]
     low, high = np.percentile(seen, [0, 90]) if seen.size else (0, 0)
@@ -210,15 +186,14 @@ def draw_novelty(figure: Figure, maps: Mapping[str, SkyMap], sky: SkyMap) -> Non
     add_legend(figure, picture.draw(figure.add_subplot(), "NOVELTY", title, *span))
 
 
-def draw_estimates(figure: Figure, found: Estimated, index: int, sky: SkyMap) -> None:
+def draw_estimates(figure: Figure, picture: CellPicture, targets: Sequence[str]) -> None:
     """Draw the estimates over one map, and their errors. The trusted cells, if any, set the colours."""
-    maps, targets = found.maps(index), found.targets
-    picture, unlike = CellPicture(maps, sky), maps["UNLIKE"].listed
+    unlike = picture.maps["UNLIKE"].listed
     trusted = unlike == (0 if (unlike == 0).any() else 1)
     every = iter(panels(figure, 2 * len(targets), 2))
     for target, name in enumerate(target_names(targets)):
         for column, title in ((f"VALUE_{target}", name), (f"ERROR_{target}", f"error of {name}")):
-            values = maps[column].listed[trusted]
+            values = picture.maps[column].listed[trusted]
             span = (values.min(), values.max()) if values.size else (0, 1)
             keys = picture.draw(next(every), column, title, *span)
     add_legend(figure, keys)

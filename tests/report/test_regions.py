@@ -35,7 +35,7 @@ class Cells:
 
     def maps(self, index):
         columns = {f"P_{c}": p for c, p in enumerate(self.probabilities)}
-        columns["UNLIKE"] = 0 * self.probabilities[0]
+        columns["UNLIKE"] = columns["BETWEEN"] = 0 * self.probabilities[0]
         return {name: SkyMap(values, nest=True, frame="icrs") for name, values in columns.items()}
 
 
@@ -117,9 +117,22 @@ def test_python_and_the_command_draw_one_picture_with_the_maps_own_mask(model, t
     verdict = dataclasses.replace(
         verdict, between=1.0 * (np.arange(48) > 40), novelty=verdict.novelty.clip(max=0)
     )
-    assert {"between two classes", "masked"} < {*legend(verdict.plot(tmp_path / "python.png"))}
+    assert {"on a border", "masked"} < {*legend(verdict.plot(tmp_path / "python.png"))}
     html.write_plot(tmp_path / "command.png", model, verdict, sky)
     assert (tmp_path / "python.png").read_bytes() == (tmp_path / "command.png").read_bytes()
+
+
+def test_a_map_that_was_not_classified_cannot_be_drawn(model):
+    with pytest.raises(skyscat.InputError, match="index must be"):
+        model.classify(lognormal_sky(32, slope=2, seed=50)).plot(index=1)
+
+
+def test_the_noise_of_a_column_density_is_worded_by_its_power_of_ten():
+    sky = lognormal_sky(32, slope=3, seed=50)
+    noisy = 1e20 * (sky.values / sky.values.std() + 0.2 * np.random.default_rng(0).normal(size=12288))
+    skies = [lognormal_sky(32, slope=slope, seed=seed) for seed, slope in enumerate(SLOPES)]
+    verdict = skyscat.SkyClassifier().fit(skies, SLOPES).classify(sky.with_values(noisy))
+    assert "e+19" in verdict.summaries()[0]
 
 
 @pytest.mark.parametrize("listed", [False, True])
