@@ -138,7 +138,7 @@ class Masking:
         with suppress(TooLargeError):
             while _is_shares(mask) and mask.grid.sphere_nside < max(grid.sphere_nside, MASK_NSIDE):
                 mask = self._opened(source, grid, 2 * mask.grid.sphere_nside)
-        weights = as_weights(mask.nested().scalar.components[0]).copy()
+        weights = as_weights(mask.nested().scalar.components[0]).astype(np.float32)
         if not grid.nside:
             return weights
         unit = COVERED_SHARE if _is_shares(mask) else None
@@ -153,8 +153,8 @@ def _is_shares(mask: Field) -> bool:
 
 def _mark(weights: Weights) -> tuple[str, str | None]:
     if not isinstance(weights, SkyMap):
-        return digest(weights.astype(np.float32)), None
-    return digest(weights.listed.astype(np.float32), weights.pixels, weights.nside), weights.frame
+        return digest(weights), None
+    return digest(weights.listed, weights.pixels, weights.nside), weights.frame
 
 
 def as_masking(mask: object, nest: bool | None) -> Masking:

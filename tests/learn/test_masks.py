@@ -75,6 +75,30 @@ def test_another_mask_multiplies_and_masks_that_differ_are_not_kept(tmp_path):
         )
 
 
+@pytest.mark.parametrize("frame", ["galactic", "icrs"])
+def test_nothing_under_a_kept_mask_reaches_a_cell(frame, tmp_path):
+    discs = [(20 * k, 8 * k - 70, 3) for k in range(18)]
+    mask = skyscat.disc_mask(64, discs, frame="galactic")
+    SkyClassifier(ScatCov(scales=2), cells=2, exact=True).fit(SKIES, LABELS, mask=mask).save(
+        tmp_path / "m.nc"
+    )
+    model, clean = skyscat.load(tmp_path / "m.nc"), sky(20, 64, frame)
+    turn = hp.Rotator(coord="CG").mat if frame == "icrs" else np.eye(3)
+    centres = hp.ang2vec(*np.transpose(discs)[:2], lonlat=True)
+    nearness = (centres @ turn @ hp.pix2vec(64, np.arange(clean.values.size), nest=True)).max(axis=0)
+    sources = clean.with_values(clean.values + 1e4 * (nearness - np.cos(np.radians(2))).clip(0))
+    assert any(name.startswith("texture") for name in model.feature_names_)
+    found, expected = model.classify(sources), model.classify(clean)
+    for name in "features", "probabilities", "novelty":
+        assert_array_equal(getattr(found, name), getattr(expected, name))
+
+
+def test_a_soft_mask_is_stored_in_under_four_bytes_a_pixel(tmp_path):
+    mask = SkyMap(np.random.default_rng(0).uniform(size=12 * 256**2), nest=True)
+    trained(tmp_path, mask=mask)
+    assert (tmp_path / "model.nc").stat().st_size < 4 * mask.values.size
+
+
 def test_cuts_and_discs_stay_where_they_were_on_the_sky(tmp_path):
     model, _ = trained(tmp_path, kind=SkyRegressor, mask=Masking(galactic_cut=10, discs=((40, 50, 20),)))
     directions = hp.pix2vec(16, np.arange(3072), nest=True)
