@@ -197,7 +197,8 @@ class SkyRegressor(SkyModel[Regression]):
         folds.label_span(labels)
 
         def fit(table: Table, merged: Array) -> tuple[Regression, Array]:
-            data, tolerance = table.dataset(labels, merged, folds.folds_by_value), table.tolerance()
+            data = table.dataset(labels, merged, folds.folds_by_value)
+            tolerance = table.tolerance_of_means()  # in full: an instrument biases all of a map's cells alike
             return train(data, options, tolerance.instrument if tolerance else None)
 
         self._fit(survey, numbers, group, folds.Strata.of_values(labels), fit, runner)

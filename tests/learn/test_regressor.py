@@ -88,6 +88,17 @@ def test_cells_are_held_out_by_map_and_masked_ones_get_nothing(by_cell):
     assert 0.7 < rms(misses / errors.ravel()) < 1.25
 
 
+def test_the_error_bars_of_cells_allow_for_a_beam_of_one_pixel():
+    slopes = np.random.default_rng(2).uniform(2, 3, 60)
+    maps = [lognormal_sky(16, slope=slope, seed=seed) for seed, slope in enumerate(slopes)]
+    model = SkyRegressor(cells=1, centres=0).fit(maps[:40], slopes[:40])
+    rings = (healpy.reorder(sky.values.astype(float), n2r=True) for sky in maps[40:])
+    blurred = [skyscat.SkyMap(healpy.smoothing(ring, healpy.nside2resol(16)), nest=False) for ring in rings]
+    found = model.estimate(blurred)
+    pulls = (found.values - slopes[40:, None]) / found.errors
+    assert np.mean((abs(pulls) > 3) & ~found.unlike) < 0.05
+
+
 def test_masks_that_follow_the_label_teach_nothing():
     maps = [lognormal_sky(16, seed=seed) for seed in range(24)]
     labels, holes = np.arange(24) // 6, np.random.default_rng(0).random(3072)
