@@ -12,7 +12,8 @@ from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, check_choice
 from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
-from skyscat.learn.calibration import Classification, HeldOut, Options, train
+from skyscat.learn.calibration import Options, train
+from skyscat.learn.classification import Classification, HeldOut
 from skyscat.learn.measuring import REGIONS
 from skyscat.learn.model import SkyModel
 from skyscat.learn.shifts import SEAM, TRIAL

@@ -11,7 +11,8 @@ import numpy as np
 from skyscat.arrays import Array, Json
 from skyscat.errors import InputError, TooLargeError, check_choice
 from skyscat.learn import folds
-from skyscat.learn.calibration import HeldOut, Options
+from skyscat.learn.calibration import Options
+from skyscat.learn.classification import HeldOut
 from skyscat.learn.classifier import classification_of
 from skyscat.learn.measuring import Sampler
 from skyscat.learn.model import agreed_world, fixed_by_first, survey_of

@@ -11,7 +11,7 @@ import numpy as np
 from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError, about
 from skyscat.learn.apparent import apparent_instrument, in_words
-from skyscat.learn.calibration import Classification, Judgement
+from skyscat.learn.classification import Classification, Judgement
 from skyscat.learn.measuring import Sampler, Samples, original_nside
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty

@@ -14,7 +14,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.learn import regression, ridge
-from skyscat.learn.calibration import Classification, Judgement
+from skyscat.learn.classification import Classification, Judgement
 from skyscat.learn.dataset import one_blas_thread
 from skyscat.learn.discriminant import RIDGE, Discriminant, likeliest_instrument
 from skyscat.learn.measuring import Samples

@@ -15,7 +15,7 @@ from skyscat.errors import InputError, about, remark
 from skyscat.io.netcdf import Contents, write_dataset
 from skyscat.learn import migrations, storage
 from skyscat.learn.amplitude import amplitude_helps
-from skyscat.learn.calibration import Classification
+from skyscat.learn.classification import Classification
 from skyscat.learn.folds import Strata
 from skyscat.learn.judging import Judging, NewMap
 from skyscat.learn.masks import KeptMasks

@@ -10,7 +10,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.learn import calibration, folds
-from skyscat.learn.calibration import Classification, Judgement
+from skyscat.learn.classification import Classification, Judgement
 from skyscat.learn.dataset import Dataset, finite_mean
 from skyscat.learn.measuring import Samples
 from skyscat.learn.regression import Estimate, Regression

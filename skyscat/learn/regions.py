@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.learn.calibration import Classification, Judgement
+from skyscat.learn.classification import Classification, Judgement
 from skyscat.learn.dataset import one_blas_thread
 from skyscat.learn.discriminant import Discriminant, by_instrument, likeliest_instrument
 from skyscat.learn.measuring import Samples

@@ -10,7 +10,7 @@ import numpy as np
 
 from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents, stamp
-from skyscat.learn.calibration import Classification, HeldOut, Tolerance
+from skyscat.learn.classification import Classification, HeldOut, Tolerance
 from skyscat.learn.discriminant import Discriminant
 from skyscat.learn.masks import KeptMasks
 from skyscat.learn.migrations import OldNovelty

@@ -19,7 +19,7 @@ import numpy as np
 from skyscat.arrays import Array, Arrays, Json
 from skyscat.errors import InputError, remark
 from skyscat.learn import folds
-from skyscat.learn.calibration import Tolerance
+from skyscat.learn.classification import Tolerance
 from skyscat.learn.dataset import COMMON, GOLDEN, Block, Dataset, Spool, finite_mean, gathered, where
 from skyscat.learn.folds import Strata
 from skyscat.learn.measuring import Sampler, TrainingMap, batching

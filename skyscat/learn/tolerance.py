@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.learn.calibration import Tolerance
+from skyscat.learn.classification import Tolerance
 from skyscat.learn.shifts import CUT, LEAST_CUTS, TOLERATED, WIDE
 from skyscat.work.ranks import World
 

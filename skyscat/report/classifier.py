@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from skyscat.arrays import Array
-from skyscat.learn.calibration import HeldOut
+from skyscat.learn.classification import HeldOut
 from skyscat.learn.classifier import SkyClassifier
 from skyscat.report.figures import MANY_CLASSES, class_names, colours
 from skyscat.report.verdicts import wavelength_axis

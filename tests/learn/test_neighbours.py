@@ -152,7 +152,7 @@ def test_a_small_region_departs_by_the_deviations_of_as_few_cells():
     samples = samples._replace(features=samples.features[:, model.columns_])
     regions = (np.arange(48) < 3).astype(int)
     _, departures = novelty._of_regions(regions, np.zeros(48, bool), samples, np.zeros(48))
-    assert np.sqrt(np.nanmean(departures[0] ** 2)) < 1.5  # in those of a whole sky's mean, about 3
+    assert np.sqrt(np.nanmean(departures[0] ** 2)) < 1.5  # in those of a whole sky's mean, 2.1
 
 
 def test_a_wrong_choice_of_neighbours_is_refused_before_training():
