@@ -192,7 +192,7 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "All-NaN|Degrees of freedom")  # an exact model reads nothing
+    warnings.filterwarnings("ignore", "All-NaN|Degrees of freedom|the maps' amplitude")
     prepared = Skies(options.cubes, options.rehearse)
     for section in options.sections or SECTIONS:
         print(f"{section}: {SECTIONS[section].__doc__}", flush=True)

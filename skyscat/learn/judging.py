@@ -27,7 +27,7 @@ from skyscat.pipeline import MapFile, Reading, Survey
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.work.digests import digest
 
-_TRUSTED = 2.0  # the novelty beyond which a map's verdict is softened: 2% of the training's own kind
+_TRUSTED = 2.0  # the doubt beyond which a map's verdict is softened: 2% of the training's own kind
 
 _Judge = Callable[[float], Judgement | Estimate]  # for so many times the tolerated shifts
 
@@ -111,7 +111,7 @@ class Judging:
         last = together if self.neighbours else alone
         if last is not first or assessment.excess > 1:
             verdict = last(assessment.excess)
-        verdict = verdict.softened(1 / (1 + (assessment.of_region - _TRUSTED).clip(0) ** 2))
+        verdict = verdict.softened(1 / (1 + (assessment.doubt - _TRUSTED).clip(0) ** 2))
         unlike = assessment.of_map > UNLIKE
         if unlike and not apparent.explains:
             apparent = Apparent({})

@@ -154,7 +154,8 @@ class OldNovelty:
         if doubt > UNLIKE:
             novelty = np.maximum(novelty, doubt)
         excess = max(apparent.excess, float(np.interp(doubt, SUSPECT, (1, 2)))) if self.reads else 1.0
-        return Assessment(novelty, np.full(len(novelty), doubt), model.departures(samples.features), excess)
+        of_region = np.full(len(novelty), doubt)
+        return Assessment(novelty, of_region, of_region, model.departures(samples.features), excess)
 
     def _of_samples(
         self, model: Classification | Regression, verdict: Judgement | Estimate, samples: Samples

@@ -59,7 +59,7 @@ class Ranking(NamedTuple):
 
 
 class Assessment(NamedTuple):
-    """The `novelty` of each sample of a map, and that `of_region` around it, which tempers its verdict.
+    """The `novelty` of each sample of a map, that `of_region` around it, and the `doubt` of its verdict.
 
     The verdicts should allow for `excess` times the tolerated shifts. `departures` are ``[sample, feature]``,
     in deviations: the sample's own or, if only its region is unlike the training, that region's.
@@ -67,6 +67,7 @@ class Assessment(NamedTuple):
 
     novelty: Array
     of_region: Array
+    doubt: Array
     departures: Array
     excess: float = 1.0
 
@@ -136,9 +137,9 @@ class Novelty:
             is_by_region = is_flagged & (alone <= UNLIKE) & np.isfinite(of_means).any(axis=1)
             departures = np.where(is_by_region[:, None], of_means, departures)
         # Caution costs less than a flag, so for that the two signs count in full.
-        suspicion = max(_of_most(ranked, novelty), 0) + beyond
-        excess = max(float(np.interp(suspicion, SUSPECT, (1, 2))), apparent.excess)
-        return Assessment(novelty, of_region, departures, excess)
+        doubt = ranked.clip(0) + beyond
+        excess = max(float(np.interp(_of_most(doubt, novelty), SUSPECT, (1, 2))), apparent.excess)
+        return Assessment(novelty, of_region, doubt, departures, excess)
 
     def _of_regions(
         self, regions: Array, is_blend: Array, samples: Samples, alone: Array
