@@ -170,7 +170,7 @@ class Verdicts:
             return
         tables = []
         for index, name in enumerate(self.names):
-            apparent = ((f"APP{key.upper()}", amount) for key, amount in self._apparent(index).items())
+            apparent = ((f"APP{key.upper()}"[:8], amount) for key, amount in self._apparent(index).items())
             keywords = {"SOURCE": name} | {key: amount for key, amount in apparent if np.isfinite(amount)}
             tables.append((self.maps(index), self._keywords() | keywords))
         write_tables(path, tables, overwrite=overwrite)
