@@ -35,7 +35,7 @@ def main(path: str) -> None:
 
     directions = np.array(hp.pix2vec(NSIDE, np.arange(12 * NSIDE**2), nest=True))
     truth = (hp.ang2vec(*np.transpose(CENTRES), lonlat=True) @ directions).argmax(axis=0)
-    unseen = [make(1000 + seed).values for seed, make in enumerate(KINDS.values())]
+    unseen = [make(2000 + seed).values for seed, make in enumerate(KINDS.values())]
     sky = mask.with_values(np.choose(truth, unseen))
     verdict = model.classify(sky)
     called = verdict.labels.repeat((NSIDE // CELLS) ** 2)
