@@ -48,6 +48,10 @@ def counts(mean: float) -> Kind:
     return lambda n, random: random.poisson(mean * lognormal(2, 0.7)(n, random)).astype(float)
 
 
+def noisy(kind: Kind, rms: float) -> Kind:
+    return lambda n, random: kind(n, random) + random.normal(0, rms, 12 * n**2)
+
+
 def turbulence(view: Callable[..., skyscat.SkyMap], radius: float, run: str = "*") -> Kind:
     def sky(nside: int, random: Generator) -> Array:
         paths = [p for t in args.snapshots for p in sorted(args.data.glob(f"mhd/{run}_{t}.npz"))]
@@ -82,13 +86,16 @@ UNIFORM = {
     "counts, 30 a pixel": counts(30),
     "MHD shells": shell(),
     "MHD columns": turbulence(functools.partial(simulate.column_sky, inner=20), 28),
-    # The method was never adjusted to these. If it ever is, add new ones.
-    "lognormal with beam and noise *": smoothed,
-    "Gaussian with point sources *": sources,
-    "squared Gaussian *": lambda n, random: (gaussian(2.2)(n, random) - 1) ** 2,
-    "lognormal, averaged down *": lambda n, random: (
+    "lognormal with beam and noise": smoothed,
+    "Gaussian with point sources": sources,
+    "squared Gaussian": lambda n, random: (gaussian(2.2)(n, random) - 1) ** 2,
+    "lognormal, averaged down": lambda n, random: (
         lognormal(2.8, 2)(2 * n, random).reshape(-1, 4).mean(axis=1)
     ),
+    # The method was never adjusted to these. If it ever is, add new ones.
+    "lognormal, slope 3.2, with noise *": noisy(lognormal(3.2, 1.5), 0.1),
+    "squared Gaussian with noise *": noisy(lambda n, random: gaussian(2.8)(n, random) ** 2, 0.2),
+    "MHD shells with noise *": noisy(shell(), 0.1),
     "overdensity, 5 counts a pixel *": lambda n, random: counts(5)(n, random) / 5 - 1,
     "three lensing bins *": lambda n, random: simulate.lognormal_bins(n, slope=2, seed=random),
     "I, Q and U *": lambda n, random: simulate.polarised_sky(n, seed=random),
@@ -192,7 +199,7 @@ def power() -> None:
 def bands() -> None:
     """Print how often a band about the equator, where the grid has an effect of its own, is found."""
     random, directions = np.random.default_rng(args.seed), healpix.vectors(64, np.arange(12 * 64**2))
-    for latitude in (15, 20, 30, 42):
+    for latitude in (10, 15, 20, 30, 42):
         truth, scores = (abs(directions[:, 2]) < np.sin(np.radians(latitude))).astype(int), []
         for _ in range(args.skies):
             sky = np.choose(truth, [kind(64, random) for kind in STITCHED["slopes 1.5, 2.5"]])

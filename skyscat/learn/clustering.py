@@ -1,7 +1,7 @@
 """From the features of one sky's cells to its regions, without a training set.
 
-A region is split for as long as some blend of its features is shared by nearby cells far more than on a
-uniform sky. docs/measured/segmentation.md has the rates, also on kinds of sky that set no constant.
+A region is split for as long as a blend of its features steps between two parts of it more clearly than on
+a uniform sky. docs/measured/segmentation.md has the rates, also on kinds of sky that set no constant.
 """
 
 import functools
@@ -19,17 +19,17 @@ from skyscat.learn.discriminant import RIDGE, Discriminant
 from skyscat.learn.neighbours import Shared, edge_neighbours, shared
 from skyscat.sphere import healpix
 
-UNIFORM = 0.33  # the most coherence of a uniform sky: steep lognormal ones and MHD shells reach 0.2 to 0.3
+UNIFORM = 0.38  # the most coherence of a uniform sky: one MHD sky in twenty exceeds it, other kinds seldom
 LEAST_CELLS = 16  # in which a split is looked for: enough for two components
 
 _UNIFORM_REGION = 0.28  # once a sky has regions, one too few is as wrong as one too many
 _MOST_BLOCKS = 256  # more cells are pooled in fours, so that their size changes neither noise nor reach
-_REACH = 2.4  # of "nearby", in the widths of a block: beyond those that touch it, which share its structures
-_WIDEST_REACH = math.radians(50)  # or, for cells of nside 2, nearby ones would span a hemisphere
+_REACH = 1.7  # of "nearby", in the widths of a block: the eight that touch it
 _MOST_COMPONENTS = 16  # principal ones; with 8, the dust's regions are missed in some frames
 _CELLS_PER_COMPONENT = 8  # with fewer, chance leaves little room for a signal
 _ACROSS_RINGS = 0.01  # the weight of trends with latitude, which decide only where a ring has one shape
 _SHUFFLES = 100  # which give chance's 95th percentile to about 0.005
+_SHARPENINGS = 3  # of a split and its blend in turn; twice as many change nothing
 _ROUNDS = 20  # at most, of fitting the regions and judging the cells
 _SETTLED = 0.02  # a change of probability that no picture shows
 _TAME = 2.0  # deviations, beyond which a feature counts by its logarithm: one bright source makes no region
@@ -45,23 +45,23 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """The cells of one sky that have features: their `nside`, sorted NESTED `numbers` and share of sky."""
+    """The cells of one sky that have features: their `nside`, sorted NESTED `numbers` and share of sky.
+
+    `variances` are ``[cell, channel]``: those of the pixels within each.
+    """
 
     nside: int
     numbers: Array
     exposure: Array
+    variances: Array
 
     @functools.cached_property
     def neighbours(self) -> Array:
         """``[cell, 4]``: the positions of those that share an edge, or -1."""
         return edge_neighbours(self.nside, self.numbers)
 
-    def standardised(self, features: Array, ties: Array) -> Array:
-        """Give ``[cell, feature]`` in deviations, free of the grid, the mask and shot noise.
-
-        `ties` are ``[cell, channel]``: the share of pixels that equal the next, which tells how few counts
-        they hold. A missing feature is taken to be average.
-        """
+    def standardised(self, features: Array) -> Array:
+        """Give ``[cell, feature]`` in deviations, free of the grid and the mask. A missing one is average."""
         given = np.ma.masked_invalid(features)
         centred = given - np.ma.median(given, axis=0)
         scaled = centred / (np.ma.median(abs(centred), axis=0) / NORMAL_MAD)
@@ -78,14 +78,27 @@ class Cells:
         local, overall = (contrast @ values / (contrast @ shape or 1) for contrast in (along, shape))
         values -= np.outer(shape, local.clip(overall.clip(max=0), overall.clip(min=0)))
 
-        causes = _in_deviations(np.c_[self.exposure, ties])
-        return _in_deviations(values - causes @ np.linalg.lstsq(causes, values, _ROUNDING)[0])
+        exposure = _in_deviations(self.exposure[:, None])
+        return _in_deviations(values - exposure @ np.linalg.lstsq(exposure, values)[0])
+
+    def _without_noise(self, components: Array) -> Array:
+        """Remove each component's trend with the share of a cell's variance that noise may have.
+
+        Any sky of high contrast drowns where it is faint. The trend is removed only as far as it shows
+        between most neighbours, because a region that is both brighter and different changes few pairs.
+        """
+        shares = self.variances.min(axis=0) / self.variances  # up to a factor, which the fit absorbs
+        causes = _in_deviations(np.c_[shares, shares**2])
+        trends = causes @ np.linalg.lstsq(causes, components, _ROUNDING)[0]
+        first, second = np.nonzero(self.neighbours >= 0)[0], self.neighbours[self.neighbours >= 0]
+        ratios = np.ma.divide(components[first] - components[second], trends[first] - trends[second])
+        return np.asarray(components - np.ma.median(ratios, axis=0).filled(1).clip(0, 1) * trends)
 
     def regions(self, values: Array, count: int | None, seed: int) -> tuple[Shared, float]:
         """Find so many regions, or as many as `standardised` values show. Also gives the sky's coherence."""
         components = _components(values)
         labels = np.zeros(len(values), int)
-        found, coherence = _certain(labels), self._split(values, labels == 0, seed).coherence
+        found, whole = _certain(labels), self._split(self._without_noise(components), labels == 0, seed)
 
         def split_of(is_member: Array) -> Split:
             # Cells on a border are alike in being mixed, and that is no reason for another region.
@@ -93,7 +106,8 @@ class Cells:
             return self._split(values, is_member if count else is_member & is_inner, seed)
 
         while (number := labels.max() + 1) != count:
-            best = max((split_of(labels == region) for region in range(number)), key=lambda s: s.coherence)
+            splits = [whole] if number == 1 else [split_of(labels == region) for region in range(number)]
+            best = max(splits, key=lambda split: split.coherence)
             if not count and best.coherence <= (UNIFORM if number == 1 else _UNIFORM_REGION):
                 break
             if not len(best.leaving):
@@ -110,38 +124,33 @@ class Cells:
             labels[labels == pair[1]] = pair[0]
             found = self._refined(np.unique(labels, return_inverse=True)[1], components)
             labels = found.probabilities.argmax(axis=1)
-        return found, coherence
+        return found, whole.coherence
 
     def _split(self, values: Array, is_member: Array, seed: int) -> Split:
-        """Find the blend of features that nearby members share most, and those in which it is high.
+        """Find the members that `_halved` sets apart, and the coherence of that split.
 
-        The blend is the maximum autocorrelation factor. Its coherence is its correlation between nearby
-        cells, on a scale from what shuffled cells reach one time in twenty, 0, to 1.
+        It is the variance that the split explains, on a scale from what shuffled cells reach one time in
+        twenty, 0, to 1.
         """
         nside, parents, members = self.nside, self.numbers, np.flatnonzero(is_member)
         while len(np.unique(parents)) > _MOST_BLOCKS:
             nside, parents = nside // 2, parents // 4
         blocks, block_of = np.unique(parents[members], return_inverse=True)
         centres = healpix.vectors(nside, blocks)
-        near = centres @ centres.T > math.cos(min(_REACH * healpix.resolution(nside), _WIDEST_REACH))
-        pairs = near - np.eye(len(blocks))
-        if len(blocks) < LEAST_CELLS or not pairs.any():
+        near = centres @ centres.T > math.cos(_REACH * healpix.resolution(nside))
+        np.fill_diagonal(near, val=False)
+        if np.count_nonzero(near.any(axis=1)) < LEAST_CELLS:
             return Split(-math.inf, members[:0])
-        pairs /= pairs.sum(axis=1).mean()
 
         weights = (block_of == np.arange(len(blocks))[:, None]) * self.exposure[members]
         weights /= np.sqrt(weights.sum(axis=1, keepdims=True))  # which gives all blocks the same noise
         components = _components(weights @ _in_deviations(values[members]))
-        correlations, blends = np.linalg.eigh(components.T @ pairs @ components / len(blocks))
         random = np.random.default_rng(seed)
-        shuffled = np.array([random.permutation(components) for _ in range(_SHUFFLES)])
-        chance = np.quantile(np.linalg.eigvalsh(shuffled.mT @ pairs @ shuffled / len(blocks))[:, -1], 0.95)
-
-        smoothed = near @ components @ blends[:, -1] / near.sum(axis=1)
-        is_high = smoothed > (smoothed.min() + smoothed.max()) / 2
-        is_leaving = is_high != is_high[0]  # the sign of an eigenvector is arbitrary
-        coherence = (correlations[-1] - chance) / (1 - chance) if chance < 1 else -math.inf  # too few pairs
-        return Split(float(coherence), members[is_leaving[block_of]])
+        skies = np.array([components, *(random.permutation(components) for _ in range(_SHUFFLES))])
+        is_high, explained = _halved(skies, near / near.sum(axis=1, keepdims=True).clip(1))
+        chance = np.quantile(explained[1:], 0.95)
+        is_leaving = is_high[0] != is_high[0, 0]  # the sign of an eigenvector is arbitrary
+        return Split(float((explained[0] - chance) / (1 - chance)), members[is_leaving[block_of]])
 
     def _refined(self, labels: Array, components: Array) -> Shared:
         """Fit a discriminant to the regions and judge the cells by it, in turn. No region may vanish."""
@@ -160,6 +169,25 @@ class Cells:
             if change < _SETTLED:
                 break
         return found
+
+
+def _halved(skies: Array, nearby: Array) -> tuple[Array, Array]:
+    """Cut each of ``[sky, block, component]`` in two, by a blend of components in the blocks `nearby`.
+
+    Gives ``[sky, block]``: its side, and ``[sky]``: the share of the blend's variance that the sides explain.
+    A block has no say in its own side, so the share nears 1 only for a step between two wide plateaus.
+    """
+    size = skies.shape[1]
+    blends = np.linalg.eigh(skies.mT @ (nearby + nearby.T) @ skies)[1][..., -1]  # the most autocorrelated
+    below = np.arange(1, size)
+    for _ in range(_SHARPENINGS):
+        blended = np.einsum("sbc,sc->sb", skies, blends)
+        order = np.argsort(blended @ nearby.T, kind="stable")
+        sums = np.take_along_axis(blended, order, axis=1).cumsum(axis=1)[:, :-1]
+        cuts = (sums**2 / (below * (size - below))).argmax(axis=1)  # Otsu's threshold
+        is_high = np.argsort(order) > cuts[:, None]
+        blends = np.einsum("sbc,bs->sc", skies, _in_deviations(is_high.T)) / size
+    return is_high, (blends**2).sum(axis=1)
 
 
 def _elongation(nside: int, numbers: Array) -> Array:

@@ -43,7 +43,7 @@ class Segmentation(Prediction):
     Attributes
     ----------
     coherence
-        How much more alike nearby cells are than by chance, up to 1. Above 0.33, the sky has regions.
+        How clearly the sky falls in two, from 0 for chance to 1. Above 0.38, the sky has regions.
     contrasts
         ``[region, feature]``: how far each feature of the `table` lies above its mean in the other regions,
         in the deviations of cells within a region.
@@ -195,8 +195,9 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
             raise InputError(
                 f"{seen.sum()} of its cells have enough sky, and {LEAST_CELLS} must; raise `cells=`"
             )
-        cells = Cells(sampler.cells or 1, samples.cells[seen], samples.sky[seen])
-        values = cells.standardised(samples.features[seen], _ties(field, sampler.count)[seen])
+        variances = _variances(field, sampler.count)
+        cells = Cells(sampler.cells or 1, samples.cells[seen], samples.sky[seen], variances[seen])
+        values = cells.standardised(samples.features[seen])
         regions, coherence = cells.regions(values, count, seed)
     by_area = np.argsort(-np.bincount(regions.probabilities.argmax(axis=1)), kind="stable")
     of_cells, of_regions = _described(cells, values, regions.probabilities[:, by_area])
@@ -245,15 +246,11 @@ def _described(cells: Cells, values: Array, probabilities: Array) -> tuple[Array
     return of_cells, {"contrasts": (means - others) / deviations, "examples": examples}
 
 
-def _ties(field: Field, cells: int) -> Array:
-    """Give ``[cell, channel]``: how often the two pixels of an observed NESTED pair are equal."""
-    shares = []
+def _variances(field: Field, cells: int) -> Array:
+    """Give ``[cell, channel]``: the variance of the observed pixels."""
+    total, variances = functools.partial(field.grid.by_cell, np.add, cells=cells), []
     for channel in field.channels:
-        values = channel.components[0]
-        steps = np.full_like(values, np.nan)
-        steps[1::2] = values[1::2] - values[:-1:2]
-        equal, observed = (
-            field.grid.by_cell(np.add, flags, cells) for flags in (steps == 0, ~np.isnan(steps))
-        )
-        shares.append(equal / observed.clip(1))
-    return np.column_stack(shares)
+        count = total(~np.isnan(channel.components[0])).clip(1)
+        values = np.nan_to_num(channel.components[0].astype(float), copy=False)
+        variances.append(total(values**2) / count - (total(values) / count) ** 2)
+    return np.column_stack(variances)
