@@ -216,7 +216,9 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
         "nside": original_nside(observation),
         "measured nside": field.grid.nside,
     }
-    no_instrument = {"outside": False, "instrument": ""} | {nuisance.name: np.nan for nuisance in NUISANCES}
+    no_instrument = {"outside": False, "instrument": ""} | {
+        f"apparent {each.name}": np.nan for each in NUISANCES
+    }
     return (
         found | of_regions | {name: np.asarray(value) for name, value in (of_the_map | no_instrument).items()}
     )
