@@ -30,8 +30,8 @@ parser.add_argument("data", type=Path, help="the folder that holds sky/ and mhd/
 parser.add_argument("part", choices=["uniform", "real", "stitched", "bands", "turned"])
 parser.add_argument("--skies", type=int, default=20, help="for each figure")
 parser.add_argument("--snapshots", nargs="+", default=["t2", "t3", "t4", "t5"])
-parser.add_argument("--sizes", nargs="+", default=["32/4", "64/2", "64/4", "128/4", "128/8"], metavar="N/C")
-parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--sizes", nargs="+", default=["32/4", "64/2", "64/4", "128/8"], metavar="N/C")
+parser.add_argument("--seed", type=int, default=2)
 args = parser.parse_args()
 SIZES = [tuple(map(int, size.split("/"))) for size in args.sizes]
 

@@ -84,15 +84,16 @@ class Cells:
     def _without_noise(self, components: Array) -> Array:
         """Remove each component's trend with the share of a cell's variance that noise may have.
 
-        Any sky of high contrast drowns where it is faint. The trend is removed only as far as it shows
-        between most neighbours, because a region that is both brighter and different changes few pairs.
+        Any sky of high contrast drowns where it is faint. But a region that is brighter and different
+        makes a trend too, which shows only on its border. So half of it must show between most neighbours.
         """
         shares = self.variances.min(axis=0) / self.variances  # up to a factor, which the fit absorbs
         causes = _in_deviations(np.c_[shares, shares**2])
         trends = causes @ np.linalg.lstsq(causes, components, _ROUNDING)[0]
         first, second = np.nonzero(self.neighbours >= 0)[0], self.neighbours[self.neighbours >= 0]
         ratios = np.ma.divide(components[first] - components[second], trends[first] - trends[second])
-        return np.asarray(components - np.ma.median(ratios, axis=0).filled(1).clip(0, 1) * trends)
+        shown = np.ma.median(ratios, axis=0).filled(1)
+        return np.asarray(components - (2 * shown).clip(0, 1) * trends)
 
     def regions(self, values: Array, count: int | None, seed: int) -> tuple[Shared, float]:
         """Find so many regions, or as many as `standardised` values show. Also gives the sky's coherence."""

@@ -68,9 +68,9 @@ def test_a_turned_sky_has_the_turned_regions(sky):
     assert adjusted_rand_score(thirds(CELLS @ turn), turned.labels) > 0.75
 
 
-@pytest.mark.parametrize("latitude", [30, 42])
+@pytest.mark.parametrize("latitude", [15, 30, 42])
 def test_bands_of_latitude_survive_the_correction_for_the_grid(latitude):
-    edge = np.sin(np.radians(latitude))  # the second is that of the grid's polar caps
+    edge = np.sin(np.radians(latitude))  # the last is that of the grid's polar caps
     bands = segment(stitched((abs(PIXELS[:, 2]) > edge).astype(int), (1.5, 2.5)))
     is_clear = abs(abs(CELLS[:, 2]) - edge) > 0.1
     assert bands.count == 2
@@ -95,6 +95,19 @@ def test_uniform_skies_have_one_region_under_any_mask(cells):
         for values in (steep, sparse, random.normal(size=len(steep))):
             counts.append(segment(values, mask, cells, nest=True, keep_zeros=True).count)
     assert counts == [1] * 9
+
+
+def test_noise_in_the_faint_parts_of_a_uniform_sky_makes_no_region():
+    random = np.random.default_rng(0)
+    skies = [lognormal_sky(NSIDE, slope=3, contrast=1.5, seed=random).values for _ in range(4)]
+    assert [segment(random.normal(values, 0.15), nest=True).count for values in skies] == [1] * 4
+
+
+def test_a_bright_band_of_another_kind_is_not_taken_for_noise():
+    is_band = abs(PIXELS[:, 2]) < 0.3
+    found = segment(stitched(is_band.astype(int), (1.5, 2.5)).values * np.where(is_band, 5, 1), nest=True)
+    assert found.labels[abs(CELLS[:, 2]) < 0.2].all()
+    assert not found.labels[abs(CELLS[:, 2]) > 0.4].any()
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
