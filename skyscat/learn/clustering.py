@@ -100,6 +100,8 @@ class Cells:
         components = _components(values)
         labels = np.zeros(len(values), int)
         found, whole = _certain(labels), self._split(self._without_noise(components), labels == 0, seed)
+        if not len(whole.leaving):
+            raise InputError("too few of its cells with enough sky touch each other; raise `cells=`")
 
         def split_of(is_member: Array) -> Split:
             # Cells on a border are alike in being mixed, and that is no reason for another region.

@@ -252,7 +252,8 @@ def _variances(field: Field, cells: int) -> Array:
     """Give ``[cell, channel]``: the variance of the observed pixels."""
     total, variances = functools.partial(field.grid.by_cell, np.add, cells=cells), []
     for channel in field.channels:
-        count = total(~np.isnan(channel.components[0])).clip(1)
-        values = np.nan_to_num(channel.components[0].astype(float), copy=False)
+        values = channel.components[0].astype(float)
+        values -= np.nanmin(field.grid.by_cell(np.fmin, values, cells))  # or a large offset drowns the rest
+        count, values = total(~np.isnan(values)).clip(1), np.nan_to_num(values, copy=False)
         variances.append(total(values**2) / count - (total(values) / count) ** 2)
     return np.column_stack(variances)

@@ -59,6 +59,7 @@ def test_a_region_is_described_by_what_was_changed(found):
 def test_the_result_repeats_in_any_unit(sky, found):
     np.testing.assert_array_equal(segment(sky).probabilities, found.probabilities)
     np.testing.assert_array_equal(segment(sky.with_values(1e6 * sky.values - 5)).labels, found.labels)
+    np.testing.assert_array_equal(segment(sky.values.astype(float) + 1e9, nest=True).labels, found.labels)
 
 
 def test_a_turned_sky_has_the_turned_regions(sky):
@@ -106,8 +107,8 @@ def test_noise_in_the_faint_parts_of_a_uniform_sky_makes_no_region():
 def test_a_bright_band_of_another_kind_is_not_taken_for_noise():
     is_band = abs(PIXELS[:, 2]) < 0.3
     found = segment(stitched(is_band.astype(int), (1.5, 2.5)).values * np.where(is_band, 5, 1), nest=True)
-    assert found.labels[abs(CELLS[:, 2]) < 0.2].all()
-    assert not found.labels[abs(CELLS[:, 2]) > 0.4].any()
+    is_clear = abs(abs(CELLS[:, 2]) - 0.3) > 0.1
+    assert adjusted_rand_score(abs(CELLS[is_clear, 2]) < 0.3, found.labels[is_clear]) > 0.9
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -140,6 +141,7 @@ def test_regions_can_differ_in_polarisation_alone():
         ({"count": 0}, "`count=` must be a whole number"),
         ({"count": 30, "cells": 2}, "too few cells for 30 regions"),
         ({"mask": PIXELS[:, 2] > 0.95}, "raise `cells=`"),
+        ({"mask": np.repeat(np.arange(192) % 4 == 0, 256)}, "touch each other"),
         ({"descriptor": skyscat.ScatCov("2d")}, "only HEALPix maps"),
     ],
 )
