@@ -3,7 +3,6 @@
 import base64
 import functools
 import io
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +25,7 @@ from skyscat.report import verdicts as panels
 from skyscat.report.figures import class_names, deliver, drawn, target_names
 from skyscat.report.verdicts import Picture
 from skyscat.report.words import departures_in_words
+from skyscat.sphere import healpix
 
 MOST_MAPS = 6
 _MOST_CAUSES = 6
@@ -67,11 +67,16 @@ def _span(ends: Sequence[float]) -> str:
     return f"{ends[0]:.3g}" if ends[0] == ends[1] else "{:.3g} to {:.3g}".format(*ends)
 
 
+def _mean_weight(mask: Picture) -> float:
+    if isinstance(mask, SkyMap):
+        return float(mask.listed.sum() / healpix.count(mask.nside))
+    return float(mask.mean())
+
+
 def _settings(model: SkyModel[Any]) -> dict[str, object]:
     grid, instrument = model.grid_, model.instrument_
     size = f"nside {grid.nside}" if grid.nside else " × ".join(map(str, grid.shape)) + " pixels"
     least, unit = model.min_scale_on(grid), "arcmin" if grid.nside else "pixels"
-    mask = model.mask_.listed if isinstance(model.mask_, SkyMap) else model.mask_
     given = {}
     for nuisance in filter(lambda nuisance: nuisance.high, instrument.nuisances):
         ends = _span([end * nuisance.size(grid) for end in (nuisance.low, nuisance.high)])
@@ -86,7 +91,7 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
         **given,
         "tolerates": "no other beam or noise" if instrument.exact else tolerated,
         "smallest scale": least and f"{least:g} {unit}",
-        "mask": mask is not None and f"leaves {100 * mask.sum() / math.prod(grid.shape):.3g}% of the sky",
+        "mask": model.mask_ is not None and f"leaves {100 * _mean_weight(model.mask_):.3g}% of the sky",
         "masks of the maps": model.evened_
         and "varied with the labels, so each map was seen through others' too",
         "skyscat": __version__,

@@ -152,6 +152,13 @@ def test_the_report_says_what_makes_a_sky_unlike(model, tmp_path):
     assert f"of the {verdict.unlike.sum()} flagged cells, the " in (tmp_path / "page.html").read_text()
 
 
+def test_the_report_gives_the_share_of_a_mask_that_is_finer_than_the_model():
+    skies = [lognormal_sky(32, slope=slope, seed=seed) for seed, slope in enumerate(SLOPES)]
+    half = SkyMap(1.0 * (np.arange(12288) < 6144), nest=True)
+    model = skyscat.SkyClassifier(nside=16, exact=True).fit(skies, SLOPES, mask=half)
+    assert html._settings(model)["mask"] == "leaves 50% of the sky"
+
+
 def test_features_are_gathered_by_family_and_side():
     table = ScatCov(scales=3).table(Grid.sphere(32), 2)
     names = ["slope[0,1]", "sparsity[0,0]", "slope[1,2]", "slope[0,1]", ""]
