@@ -1,9 +1,9 @@
 """The instrument that a new map appears to have, and how a verdict words it."""
 
+from skyscat.learn.instrument import Instrument
 from skyscat.learn.measuring import Sampler, Samples
 from skyscat.learn.migrations import OldNovelty
-from skyscat.learn.nuisances import Instrument
-from skyscat.learn.shifts import Apparent, Response
+from skyscat.learn.response import Apparent, Response
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
 

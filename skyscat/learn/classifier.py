@@ -12,13 +12,13 @@ from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, check_choice
 from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
+from skyscat.learn.alterations import SEAM, TRIAL
 from skyscat.learn.calibration import Options, train
 from skyscat.learn.classification import Classification, HeldOut
-from skyscat.learn.measuring import REGIONS
 from skyscat.learn.model import SkyModel
-from skyscat.learn.shifts import SEAM, TRIAL
 from skyscat.learn.storage import classification_contents, classification_from
 from skyscat.learn.table import Table
+from skyscat.learn.training_map import REGIONS
 from skyscat.learn.verdicts import Verdicts, is_unlike
 from skyscat.maps.grid import Grid
 from skyscat.pipeline import Reading

@@ -11,14 +11,15 @@ import numpy as np
 from skyscat.arrays import Array, Json
 from skyscat.errors import InputError, TooLargeError, check_choice
 from skyscat.learn import folds
+from skyscat.learn.alterations import TOLERATED, TRIAL
 from skyscat.learn.calibration import Options
 from skyscat.learn.classification import HeldOut
 from skyscat.learn.classifier import classification_of
+from skyscat.learn.instrument import Instrument
 from skyscat.learn.measuring import Sampler
 from skyscat.learn.model import agreed_world, fixed_by_first, survey_of
-from skyscat.learn.nuisances import Instrument, NoiseLike, Range
+from skyscat.learn.nuisances import NoiseLike, Range
 from skyscat.learn.patches import WRAPPERS, Patches, patches_of, usual_cells, varies
-from skyscat.learn.shifts import TOLERATED, TRIAL
 from skyscat.learn.table import tabulated
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing

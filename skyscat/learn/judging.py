@@ -12,15 +12,15 @@ from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError, about
 from skyscat.learn.apparent import apparent_instrument, in_words
 from skyscat.learn.classification import Classification, Judgement
+from skyscat.learn.instrument import Instrument
 from skyscat.learn.measuring import Sampler, Samples, original_nside
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
-from skyscat.learn.nuisances import Instrument
 from skyscat.learn.outlines import outline_of
 from skyscat.learn.places import offsets_at
 from skyscat.learn.regions import Regions
 from skyscat.learn.regression import Estimate, Regression
-from skyscat.learn.shifts import Apparent, Response
+from skyscat.learn.response import Apparent, Response
 from skyscat.learn.verdicts import UNLIKE
 from skyscat.maps.fields import Field
 from skyscat.pipeline import MapFile, Reading, Survey

@@ -17,11 +17,11 @@ from skyscat.learn import regression, ridge
 from skyscat.learn.classification import Classification, Judgement
 from skyscat.learn.dataset import one_blas_thread
 from skyscat.learn.discriminant import RIDGE, Discriminant, likeliest_instrument
+from skyscat.learn.instrument import Instrument
 from skyscat.learn.measuring import Samples
 from skyscat.learn.novelty import SUSPECT, Assessment, usual_mean
-from skyscat.learn.nuisances import Instrument
 from skyscat.learn.regression import Estimate, Regression
-from skyscat.learn.shifts import Apparent, Appearance
+from skyscat.learn.response import Apparent, Appearance
 from skyscat.learn.verdicts import UNLIKE
 
 if TYPE_CHECKING:

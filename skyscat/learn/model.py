@@ -14,18 +14,20 @@ from skyscat.arrays import Array, Json, PathLike
 from skyscat.errors import InputError, about, remark
 from skyscat.io.netcdf import Contents, write_dataset
 from skyscat.learn import migrations, storage
+from skyscat.learn.alterations import CUT, TOLERATED, WIDE
 from skyscat.learn.amplitude import amplitude_helps
 from skyscat.learn.classification import Classification
 from skyscat.learn.folds import Strata
+from skyscat.learn.instrument import Instrument
 from skyscat.learn.judging import Judging, NewMap
 from skyscat.learn.masks import KeptMasks
 from skyscat.learn.measuring import Sampler, seed_of
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
-from skyscat.learn.nuisances import Beam, Instrument, NoiseLike, Range
+from skyscat.learn.nuisances import Beam, NoiseLike, Range
 from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import Regression
-from skyscat.learn.shifts import CUT, TOLERATED, WIDE, Response
+from skyscat.learn.response import Response
 from skyscat.learn.table import Table, tabulated
 from skyscat.learn.verdicts import fields_of
 from skyscat.maps.fields import Field

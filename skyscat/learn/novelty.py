@@ -14,7 +14,7 @@ from skyscat.learn.classification import Classification, Judgement
 from skyscat.learn.dataset import Dataset, finite_mean
 from skyscat.learn.measuring import Samples
 from skyscat.learn.regression import Estimate, Regression
-from skyscat.learn.shifts import Apparent
+from skyscat.learn.response import Apparent
 from skyscat.learn.table import Table
 from skyscat.learn.verdicts import UNLIKE
 

@@ -6,7 +6,7 @@ model has a parameter of its name, is tolerated beyond that, and is read from th
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import ClassVar, Self, TypeAlias
@@ -14,8 +14,8 @@ from typing import ClassVar, Self, TypeAlias
 import numpy as np
 from numpy.random import Generator
 
-from skyscat.arrays import Array, Json
-from skyscat.errors import InputError, about, check_choice
+from skyscat.arrays import Array
+from skyscat.errors import InputError, about
 from skyscat.learn.depth import Depth, is_depth_map, noise_on
 from skyscat.learn.deviations import white_noise_of
 from skyscat.maps.channel import Channel
@@ -25,7 +25,6 @@ from skyscat.maps.smoothing import smoothed, without_pits
 from skyscat.maps.units import in_unit
 from skyscat.maps.zooming import zoomed
 from skyscat.sphere import healpix
-from skyscat.work.digests import digest
 
 Range: TypeAlias = float | tuple[float, float] | None
 NoiseLike: TypeAlias = "Range | Depth"
@@ -286,68 +285,3 @@ class Distance(Nuisance):
 
 
 NUISANCES: tuple[type[Nuisance], ...] = (Beam, Noise, Distance)  # the instrument's as they act, then that
-
-
-@dataclass(frozen=True, eq=False)
-class Instrument:
-    """What the training gives its maps of each of the `NUISANCES`. If `exact`, nothing more is tolerated."""
-
-    nuisances: tuple[Nuisance, ...] = tuple(kind() for kind in NUISANCES)
-    exact: bool = True
-
-    @classmethod
-    def of(cls, parameters: Json, grid: Grid, nest: bool | None, units: Iterable[str | None] = ()) -> Self:
-        """Check those of a model's `parameters` that name a nuisance, and "exact". `units` are the maps'."""
-        check_choice("exact", exact := parameters["exact"], (True, False))
-        unit = " and ".join(sorted({*filter(None, units)})) or None  # nothing converts to two at once
-        return cls(tuple(kind.of(parameters.get(kind.name), grid, nest, unit) for kind in NUISANCES), exact)
-
-    @property
-    def stated(self) -> dict[str, Range]:
-        """The model's parameters as plain numbers, with None for a map."""
-        return {each.name: each.stated for each in self.nuisances if not isinstance(each, Distance)}
-
-    @property
-    def noise(self) -> Noise:
-        """The nuisance that ties a model to the unit of its maps."""
-        return next(nuisance for nuisance in self.nuisances if isinstance(nuisance, Noise))
-
-    @property
-    def copies(self) -> int:
-        """The number of times that each training map is measured."""
-        return math.prod(nuisance.intervals for nuisance in self.nuisances)
-
-    @property
-    def changes_maps(self) -> bool:
-        """Whether the training maps are given any nuisance."""
-        return any(nuisance.high for nuisance in self.nuisances)
-
-    @property
-    def ranged(self) -> bool:
-        """Whether the copies of a map differ."""
-        return any(nuisance.low < nuisance.high for nuisance in self.nuisances)
-
-    def key(self) -> str:
-        """Give a digest of it."""
-        return digest(self.exact, *(value for each in self.nuisances for value in vars(each).values()))
-
-    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:
-        """Give a field an amount of each nuisance."""
-        for nuisance, amount in zip(self.nuisances, amounts, strict=True):
-            field = nuisance.applied(field, [amount] * len(field.channels), random)
-        return field
-
-    def copied(
-        self, field: Field, draws: Generator, random: Generator, done: tuple[float, ...] = ()
-    ) -> Iterator[tuple[Field, tuple[float, ...]]]:
-        """Yield a copy of a field for each combination of intervals, and its amounts, which `draws` gives.
-
-        The field has the amounts `done` of the first nuisances, so its copies share that work.
-        """
-        if len(done) == len(self.nuisances):
-            yield field, done
-            return
-        nuisance = self.nuisances[len(done)]
-        for amount in nuisance.drawn(draws):
-            changed = nuisance.applied(field, [amount] * len(field.channels), random)
-            yield from self.copied(changed, draws, random, (*done, amount))

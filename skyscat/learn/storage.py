@@ -12,14 +12,14 @@ from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents, stamp
 from skyscat.learn.classification import Classification, HeldOut, Tolerance
 from skyscat.learn.discriminant import Discriminant
+from skyscat.learn.instrument import Instrument
 from skyscat.learn.masks import KeptMasks
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty, Ranking
-from skyscat.learn.nuisances import Instrument
 from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import ErrorModel, HeldOutErrors, Regression
+from skyscat.learn.response import Response
 from skyscat.learn.ridge import Basis, Surface
-from skyscat.learn.shifts import Response
 from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline import Reading

@@ -19,14 +19,16 @@ import numpy as np
 from skyscat.arrays import Array, Arrays, Json
 from skyscat.errors import InputError, remark
 from skyscat.learn import folds
+from skyscat.learn.alterations import CUT, PLAIN, SEAM, TOLERATED, TRIAL, WIDE, deal
 from skyscat.learn.classification import Tolerance
 from skyscat.learn.dataset import COMMON, GOLDEN, Block, Dataset, Spool, finite_mean, gathered, where
 from skyscat.learn.folds import Strata
-from skyscat.learn.measuring import Sampler, TrainingMap, batching
-from skyscat.learn.nuisances import Instrument
+from skyscat.learn.instrument import Instrument
+from skyscat.learn.measuring import Sampler
 from skyscat.learn.places import Departures, offsets_at
-from skyscat.learn.shifts import CUT, PLAIN, SEAM, TOLERATED, TRIAL, WIDE, Response, deal
+from skyscat.learn.response import Response
 from skyscat.learn.tolerance import MeanSquare, tolerance_of, tolerated
+from skyscat.learn.training_map import TrainingMap, batching
 from skyscat.pipeline import Survey
 from skyscat.results.features import FeatureTable
 from skyscat.work import Runner

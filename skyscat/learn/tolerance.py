@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.learn.alterations import CUT, LEAST_CUTS, TOLERATED, WIDE
 from skyscat.learn.classification import Tolerance
-from skyscat.learn.shifts import CUT, LEAST_CUTS, TOLERATED, WIDE
 from skyscat.work.ranks import World
 
 _VARIANCE = 0.7  # of a tolerated shift, over its square at the nominal amount: that is then 1.2 deviations

@@ -13,7 +13,7 @@ import skyscat
 from skyscat import InputError, ScatCov, SkyClassifier, SkyMap, SkyRegressor
 from skyscat.errors import Remark
 from skyscat.learn.deviations import white_noise_of
-from skyscat.learn.nuisances import Instrument
+from skyscat.learn.instrument import Instrument
 from skyscat.maps.grid import Grid
 from skyscat.maps.smoothing import smoothed
 from skyscat.pipeline import Reading, as_field

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from skyscat.learn.instrument import Instrument
 from skyscat.learn.novelty import Ranking
-from skyscat.learn.nuisances import Instrument
-from skyscat.learn.shifts import Response
+from skyscat.learn.response import Response
 
 
 def test_a_novelty_is_the_gaussian_deviate_of_a_rank():

@@ -29,7 +29,7 @@ if job_ranks().rank == 0:
 KILLED_HALF_WAY = """
 import itertools, os, signal, sys
 from skyscat.cli import main
-from skyscat.learn.measuring import TrainingMap
+from skyscat.learn.training_map import TrainingMap
 
 calls, describe = itertools.count(), TrainingMap.__call__
 die = lambda: os.kill(os.getpid(), signal.SIGKILL)
