@@ -153,7 +153,7 @@ class Response:
         # A map with little sky, or with odd features, fits no instrument well, and so is read less surely.
         count = int(np.isfinite(features).sum())
         scatter, gain = max(free.misfit / count, 1), held.misfit - free.misfit
-        if not instrument.exact:
+        if self.weights[-1].any():  # some zooms were measured
             most = _NOTABLE * math.sqrt(distance.further**2 + scatter * free.distance_variance)
             found[distance.name] = Appearance(free.distance, -most, most, abs(free.distance) > most)
         # A free parameter lowers a chi-square by 1 on average, less the share that it was free already.

@@ -131,14 +131,20 @@ class TrainingMap:
         self, alteration: Alteration, copy: Field, amounts: Sequence[float], plain: Samples, random: Generator
     ) -> list[MeasuredCopy]:
         """Measure an alteration of a copy that has these `amounts` and `plain` samples, if it is of use."""
+        sky, gain = plain.sky, 1.0
         if alteration.kind == SEAM:
             changed, is_crossed = with_seams(copy, self.sampler.cells or 1, random)
+            sky = sky * is_crossed
+        elif alteration.kind == CUT:
+            changed = copy.masked(alteration.cut_on(copy.grid))
+            if not (gain := _gain_of_cut(changed, copy)):
+                return []
         else:
-            (changed, amounts), is_crossed = self._altered(alteration, copy, amounts, random), np.array(True)
-        gain = _gain_of_cut(changed, copy) if alteration.kind == CUT else 1.0
-        if not gain:
+            changed, amounts = self._altered(alteration, copy, amounts, random)
+        try:
+            features = self.sampler.samples(changed, sky).features
+        except InputError:  # the map itself was measured: a zoom or a cut has left too little of it
             return []
-        features = self.sampler.samples(changed, plain.sky * is_crossed).features
         if alteration.kind == Distance.name:  # it moves the sky among the cells, so only their mean compares
             features = plain.features + np.nan_to_num(finite_mean(features) - plain.mean)
             gain = Distance.further / alteration.distance
@@ -153,19 +159,15 @@ class TrainingMap:
     def _altered(
         self, alteration: Alteration, copy: Field, amounts: Sequence[float], random: Generator
     ) -> tuple[Field, Sequence[float]]:
-        """Alter a copy that has these `amounts` of the nuisances. Gives the new amounts too."""
-        if alteration.kind == CUT:
-            return copy.masked(alteration.cut_on(copy.grid)), amounts
+        """Change the nuisances of a copy that has these `amounts` of them. Gives the new amounts too."""
         deviations = self.sampler.deviations(copy)
         if alteration.kind == WIDE:
             amounts = alteration.wide_amounts(self.instrument, deviations[0])
             changed = self.instrument.applied(self.field, amounts, random)
         elif alteration.kind == Distance.name:
             moved = Distance().applied(self.field, [alteration.distance], random)
-            changed, amounts = (
-                self.instrument.applied(moved, amounts, random),
-                (*amounts[:-1], alteration.distance),
-            )
+            changed = self.instrument.applied(moved, amounts, random)
+            amounts = *amounts[:-1], alteration.distance
         else:
             changed, additions = copy, alteration.additions(copy, deviations, random)
             for kind, by_channel in zip(NUISANCES, additions.tolist(), strict=True):

@@ -296,3 +296,21 @@ def test_channels_are_matched_by_name():
     assert_array_equal(model.predict_proba({"b": maps[0], "a": maps[5]}), model.predict_proba(pairs[5]))
     with pytest.raises(InputError, match="has one field, and must have the same channels as .*: a, b"):
         model.predict(maps[0])
+
+
+def test_a_survey_of_two_small_fields_trains_without_a_distance():
+    discs = (hp.query_disc(1024, hp.ang2vec(lon, 30, lonlat=True), 0.025, nest=True) for lon in (10, 60))
+    pixels, random, labels = np.sort(np.concatenate(list(discs))), np.random.default_rng(0), [0.3, 0.8] * 4
+    maps = [SkyMap(random.lognormal(0, s, len(pixels)), pixels=pixels, nside=1024, nest=True) for s in labels]
+    verdict = SkyClassifier(ScatCov(scales=2)).fit(maps, labels).classify(maps[0])
+    assert np.isnan(verdict.apparent["distance"]) and verdict.beam < 1 and not verdict.unlike
+
+
+def test_a_zoom_that_leaves_nothing_of_an_image_does_not_stop_the_training():
+    random, labels = np.random.default_rng(0), [1, 2] * 4
+    images = [
+        np.pad(gaussian_filter(random.normal(size=(24, 24)), s), (0, 200), constant_values=np.nan)
+        for s in labels
+    ]
+    model = SkyClassifier(ScatCov(scales=2, geometry="2d")).fit(images, labels)
+    assert_array_equal(model.predict(images), labels)
