@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skyscat.arrays import PathLike
-from skyscat.errors import InputError, about, check_count
+from skyscat.errors import InputError, check_count
 from skyscat.io.output import check_new, write_csv
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.reading import write_map
@@ -73,7 +73,9 @@ def _in_single_precision(sky: Any) -> Any:
         return {name: _in_single_precision(part) for name, part in sky.items()}
     if isinstance(sky, Spin2):
         return Spin2(_in_single_precision(sky.q), _in_single_precision(sky.u))
-    return sky.with_values(sky.values.astype(np.float32))
+    single, largest = np.finfo(np.float32), np.fmax.reduce(abs(sky.values))
+    fits = single.tiny / single.eps < largest < single.max  # a cube's unit may put it beyond
+    return sky.with_values(sky.values.astype(np.float32)) if fits else sky
 
 
 def write_simulations(
@@ -114,9 +116,9 @@ def write_set(
 ) -> Path:
     """Write the `sky` of each file name, all or none, and a catalogue with its `rows`. Ranks share them."""
     world, target, names = job_ranks(), Path(folder), list(rows)
-    with world.together(), about(target):
+    with world.together():
         if target.exists() and not target.is_dir():
-            raise InputError("is not a folder")
+            raise InputError(f"{target}: is not a folder")
         for name in [CATALOG, *names] if target.exists() else ():
             check_new(target / name, overwrite=overwrite)
     target.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError, check_choice, check_count
+from skyscat.errors import InputError, about, check_choice, check_count
 from skyscat.io.catalog import other_columns, read_catalog
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline.images import read_cube
@@ -84,6 +84,9 @@ def write_views(
             raise InputError(f"{catalog}: each row must name one cube, without channels or a mask")
         if Path(catalog).resolve() == Path(folder, CATALOG).resolve():
             raise InputError(f"{catalog}: would be replaced by the catalogue of skies; choose another folder")
+        for path in paths:
+            with about(path):
+                path.stat()  # before the work on those that precede it
         cube_at = functools.lru_cache(maxsize=1)(functools.partial(_read, field=field))
         low, high = _range(min(cube_at(paths[0]).shape) / 2 if distance is None else distance)
     if nside is None:
@@ -91,17 +94,15 @@ def write_views(
     healpix.check_nside(nside)
 
     rows, observers = {}, {}
+    first_row: dict[Path, int] = {}  # a cube that is listed twice is still one group
     for number, (path, label, group) in enumerate(zip(paths, cubes.labels, cubes.groups, strict=True)):
         first = np.random.default_rng([seed, number]).random()
+        own_group = f"cube {first_row.setdefault(path.resolve(), number)}"
+        kept = {f"cube {title}" if title == "distance" else title: c for title, c in others[number].items()}
         for index in range(count):
             radius = float(f"{low * (high / low) ** ((first + index * _GOLDEN) % 1):.6g}")
             name = f"{number:03d}_{path.stem}_{index:04d}.fits"
-            rows[name] = {
-                "label": label,
-                "group": group or f"cube {number}",
-                **others[number],
-                "distance": radius,
-            }
+            rows[name] = {"label": label, "group": group or own_group, **kept, "distance": radius}
             observers[name] = path, radius, [seed, number, index + 1]
 
     def sky(name: str) -> SkyMap:

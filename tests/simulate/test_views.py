@@ -64,4 +64,19 @@ def test_a_missing_cube_leaves_no_sky(cubes, tmp_path):
     (tmp_path / "3.npz").unlink()
     with pytest.raises(InputError, match=r"3\.npz"):
         write_views(tmp_path / "skies", cubes, count=1)
-    assert not list(tmp_path.glob("skies/*"))
+    assert not (tmp_path / "skies").exists()
+
+
+def test_a_cube_listed_twice_is_one_group_and_keeps_its_own_distance(cubes, tmp_path):
+    cubes.write_text("path,label,distance\n2.npz,a,400\n3.npz,a,500\n./2.npz,a,600\n")
+    listed = write_views(tmp_path / "skies", cubes, count=1, distance=3)
+    rows = csv.DictReader(listed.read_text().splitlines())
+    found = [(row["group"], row["cube distance"], row["distance"]) for row in rows]
+    assert found == [("cube 0", "400", "3.0"), ("cube 1", "500", "3.0"), ("cube 0", "600", "3.0")]
+
+
+@pytest.mark.parametrize("unit", [1e-50, 1e45])
+def test_a_cube_in_any_unit_keeps_its_values(cubes, tmp_path, unit):
+    np.savez(tmp_path / "2.npz", density=np.full((8, 8, 8), unit))
+    listed = skyscat.read_catalog(write_views(tmp_path / "skies", cubes, count=1))
+    np.testing.assert_allclose(skyscat.read_map(listed.paths[0]).values, unit)
