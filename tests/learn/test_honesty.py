@@ -91,7 +91,7 @@ def test_one_group_a_class_trains_but_claims_no_accuracy(cells, count):
 
 def test_probabilities_are_calibrated_on_new_skies():
     maps, labels = skies(CLOSE, 40, seed=1)
-    model = SkyClassifier(cells=2, exact=True, neighbours=False).fit(*skies(CLOSE, 12))
+    model = SkyClassifier(cells=2, exact=True, neighbours=False).fit(*skies(CLOSE, 40))
     prediction = model.classify(maps)
     stated, right = prediction.probabilities.max(axis=-1), prediction.labels == labels[:, None]
     for low, high in [(0.5, 0.7), (0.7, 0.9), (0.9, 1)]:
