@@ -54,7 +54,7 @@ class Observing:
         ),
     ] = None
     exact: Annotated[
-        bool, Option("--exact", help="Tolerate no other beam or noise than that of the training.")
+        bool, Option("--exact", help="Tolerate no other beam, noise or distance than the training's.")
     ] = False
 
     @property

@@ -12,6 +12,7 @@ from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError, about
 from skyscat.learn.apparent import apparent_instrument, in_words
 from skyscat.learn.classification import Classification, Judgement
+from skyscat.learn.dataset import finite_mean
 from skyscat.learn.instrument import Instrument
 from skyscat.learn.measuring import Sampler, Samples, original_nside
 from skyscat.learn.migrations import OldNovelty
@@ -106,7 +107,10 @@ class Judging:
         verdict = first(1)
         if not cells and np.isnan(verdict.distance).any():
             raise InputError(f"{self.map.name}: has too little sky, or no power, at every scale of the model")
-        apparent = apparent_instrument(field, samples, self.sampler, self.instrument, self.response)
+        response = self.response
+        if isinstance(response, Response) and isinstance(verdict, Judgement):
+            response = response.with_borders(float(np.nan_to_num(finite_mean(verdict.between))))
+        apparent = apparent_instrument(field, samples, self.sampler, self.instrument, response)
         assessment = self.novelty.assess(self.model, verdict, samples, apparent)
         last = together if self.neighbours else alone
         if last is not first or assessment.excess > 1:

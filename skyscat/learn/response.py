@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -86,6 +86,8 @@ class Response:
         Of the features less that shift, whatever the label.
     freedom
         The degrees of freedom of a variance that is taken from that covariance.
+    seams
+        The mean square shift of a map whose every cell holds a seam, or None for whole maps.
 
     """
 
@@ -94,6 +96,7 @@ class Response:
     mean: Array
     covariance: Array
     freedom: Array
+    seams: Array | None = None
 
     @classmethod
     def fitted(cls, maps: Array, levels: Array, features: Array) -> Self:
@@ -116,6 +119,12 @@ class Response:
             covariance += shrunk(moments, "auto", data)[-1, 0]
         freedom = np.array(len(np.unique(maps)) / 2)  # half, as its direction is fitted to the same maps
         return cls(span, weights, moments.means[-1, 0], covariance, freedom)
+
+    def with_borders(self, crossed: float) -> Self:
+        """Allow for borders through a share of a map's cells, which would pass for a greater distance."""
+        if self.seams is None or not crossed:
+            return self
+        return replace(self, covariance=self.covariance + crossed**2 * self.seams)
 
     @functools.cached_property
     def _scatter(self) -> Discriminant:

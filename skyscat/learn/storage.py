@@ -70,6 +70,7 @@ _RESPONSE = {
     "weights": ("bump", "feature"),
     "mean": ("feature",),
     "covariance": ("feature", "feature2"),
+    "seams": ("feature", "feature2"),
 }
 _SETTINGS = ("orientations", "scales", "wavelet", "kernel_size", "engine", "dtype", "cells")
 _COUNTS = ("samples", "groups", "folds")

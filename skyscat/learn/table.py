@@ -187,9 +187,11 @@ class Table:
     def response(self) -> Response | None:
         """Give the trend of the shifts, if some maps were measured through another instrument."""
         means = self.means.complete()
+        seams, means = means.shift[means.kind == SEAM], where(means, means.kind != SEAM)
         if (means.kind == PLAIN).all() or not (means.kind == PLAIN).any():
             return None
-        return Response.fitted(means.position, means.levels, means.features)
+        response = Response.fitted(means.position, means.levels, means.features)
+        return dataclasses.replace(response, seams=seams.T @ seams / len(seams)) if len(seams) else response
 
     def _mean_square(self, kind: str) -> MeanSquare:
         shifts = (block.features[:, self.columns] for block in self.spools[kind])
@@ -261,7 +263,7 @@ def _means(position: int, result: Arrays, shifts: Array, copies: int) -> Means:
     """Give the rows of one map: those of two copies far apart, and of the other instruments that it had."""
     far_apart = np.isin(result["copy"], [position % copies, (position + copies // 2) % copies])
     kind = result["kind"]
-    kept = np.where(kind == PLAIN, far_apart, np.isin(kind, [*TOLERATED, WIDE]))
+    kept = np.where(kind == PLAIN, far_apart, np.isin(kind, [*TOLERATED, WIDE, SEAM]))
     shared = position, result["mean exposure"], result["amplitude"]
     positions, exposure, amplitude = (np.array([value] * kept.sum()) for value in shared)
     features, shift = (finite_mean(array[kept].swapaxes(0, 1)) for array in (result["features"], shifts))

@@ -1,6 +1,7 @@
 """The verdicts on a sky's cells, drawn as smooth regions within the sky's own mask."""
 
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 from matplotlib import colormaps
@@ -13,7 +14,6 @@ from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
 from skyscat.arrays import Array
-from skyscat.learn.classifier import Prediction
 from skyscat.maps.skymap import SkyMap
 from skyscat.report.figures import class_names, colours, legible, panels, target_names
 from skyscat.report.sky import HALO, MISSING, graticule, sampled, show, view_of
@@ -107,7 +107,18 @@ def _gaussian_means(centres: Array, points: Array, width: float) -> sparse.csr_a
     return sparse.csr_array((weights.ravel(), nearest.ravel(), starts), (len(points), len(centres)))
 
 
-def draw_regions(axes: Axes, prediction: Prediction, index: int, sky: SkyMap, title: str = "") -> list[Patch]:
+class Classified(Protocol):
+    """What is drawn of a `Prediction`."""
+
+    @property
+    def classes(self) -> Array:
+        """The labels."""
+
+    def maps(self, index: int) -> dict[str, SkyMap]:
+        """Give the cells of one map."""
+
+
+def draw_regions(axes: Axes, prediction: Classified, index: int, sky: SkyMap, title: str = "") -> list[Patch]:
     """Draw the likeliest class over one map, paler where it is less sure. Gives a legend's keys."""
     picture, names = CellPicture(prediction.maps(index), sky), list(map(str, prediction.classes))
     probabilities = picture.probabilities(len(names))
@@ -160,7 +171,7 @@ def add_legend(figure: Figure, keys: Sequence[Patch]) -> None:
     figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
 
 
-def draw_class_map(figure: Figure, prediction: Prediction, index: int, sky: SkyMap) -> None:
+def draw_class_map(figure: Figure, prediction: Classified, index: int, sky: SkyMap) -> None:
     """Fill a figure with `draw_regions` and its legend."""
     figure.set_size_inches(*((7.5, 6.5) if view_of(sky).zoomed else (10, 5)))
     add_legend(figure, draw_regions(figure.add_subplot(), prediction, index, sky))

@@ -113,6 +113,11 @@ def test_a_cell_on_a_border_is_between_two_classes_and_not_unlike_all():
     assert "a border between two classes crosses" in verdict.summaries()[0]
 
 
+def test_borders_are_not_read_as_an_instrument_or_a_distance():
+    verdict = trained(APART).classify(halves(APART, 10)[0])
+    assert np.mean([bool(words) for words in verdict.instruments]) <= 0.2
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_patch_of_four_cells_is_found(order):
     maps = [stitched(APART[::order], (np.arange(12288) // 1024 == face) * 1, face) for face in range(12)]
