@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.errors import InputError
+from skyscat.errors import InputError, remark
 from skyscat.maps.fields import Field
 from skyscat.maps.pairs import Pair, channel_names
 from skyscat.results.descriptor import Spins
@@ -23,7 +23,8 @@ from skyscat.sphere import healpix
 
 # These are choices, not derived. They define the features, so a stored model depends on them.
 WIDEST_GAP = 3  # between the scales of one feature: wider couplings are weak and noisy
-MOST_CROSS_FEATURES = 600  # their gap narrows to stay below it, but each scale stays coupled with itself
+FEW_FEATURES = 600  # of several channels: the gap narrows to stay below it, since a fit costs its cube
+MOST_FEATURES = 1000  # beyond which the crosses lose their couplings. A channel never loses its own
 _PIXELS_PER_FEATURE = 16  # of weight behind each of its scales: a mean over them is good to about a quarter
 _SHARE_OF_A_CELL = 0.25  # which is enough, where a cell has too few pixels at a scale to ask for those
 
@@ -45,15 +46,15 @@ def _scale_pairs(count: int, least_gap: int, widest_gap: int) -> Array:
 
 
 @functools.cache
-def _own_families(scales: int, orientations: int, amplitude: bool) -> list[_Family]:
+def _own_families(scales: int, orientations: int, amplitude: bool, gap: int = WIDEST_GAP) -> list[_Family]:
     """List the families of one field."""
-    each, coupled = _scale_pairs(scales, 0, 0), _scale_pairs(scales, 0, WIDEST_GAP)
+    each, coupled = _scale_pairs(scales, 0, 0), _scale_pairs(scales, 0, gap)
     families = [
         _Family("slope", formulas.slope, _scale_pairs(scales, 1, 1), quadratic=True),
         _Family("sparsity", formulas.sparsity, each),
         _Family("S3", formulas.s3, coupled),
         _Family("S4", formulas.s4, coupled),
-        _Family("S4_scales", partial(formulas.s4_correlation, step=1), _scale_pairs(scales, 1, WIDEST_GAP)),
+        _Family("S4_scales", partial(formulas.s4_correlation, step=1), _scale_pairs(scales, 1, gap)),
     ]
     if orientations > 1:
         families += [
@@ -186,7 +187,7 @@ def _channel_families(
     amplitude: bool,
     parts: Mapping[Pair, Coefficients],
 ) -> dict[Pair, list[_Family]]:
-    """Choose the families of each channel, and of each cross with the widest gap that keeps theirs few.
+    """Choose the families of each channel and pair, with the widest gaps that keep the features few.
 
     A B looks its E up among the `parts`, when its formulas are evaluated.
     """
@@ -197,19 +198,21 @@ def _channel_families(
     def over_e(e: Pair, c: Coefficients, fine: Array, coarse: Array) -> Array:
         return np.asarray(formulas.amplitude(c, fine, coarse) - formulas.amplitude(parts[e], fine, coarse))
 
-    def families_of(a: str, b: str, gap: int) -> list[_Family]:
+    def families_of(a: str, b: str, gap: int, cross_gap: int) -> list[_Family]:
         if a != b:
-            return _cross_families(settings.scales, not {a, b} <= autos, amplitude, gap)
-        own = _own_families(settings.scales, settings.orientations, amplitude)
+            return _cross_families(settings.scales, not {a, b} <= autos, amplitude, cross_gap)
+        own = _own_families(settings.scales, settings.orientations, amplitude, gap)
         if (a, b) not in with_e:
             return own
         return [*own, _Family("B_over_E", partial(over_e, with_e[a, b]), each, quadratic=True)]
 
     for gap in reversed(range(WIDEST_GAP + 1)):
-        chosen = {(a, b): families_of(a, b, gap) for a, b in pairs}
-        of_crosses = sum(len(family.scales) for a, b in pairs if a != b for family in chosen[a, b])
-        if of_crosses <= MOST_CROSS_FEATURES:
+        chosen = {(a, b): families_of(a, b, gap, gap) for a, b in pairs}
+        if (count := sum(len(family.scales) for own in chosen.values() for family in own)) <= FEW_FEATURES:
             break
+    if count > MOST_FEATURES and 0 < len(autos) < len(pairs):
+        remark("with so many channels, only each one's own S3 and S4 are features; `channels=` chooses pairs")
+        return {(a, b): families_of(a, b, 0, -1) for a, b in pairs}
     return chosen
 
 

@@ -59,12 +59,14 @@ def test_a_constant_sky_has_none():
 @pytest.mark.parametrize("cells", [None, 2])
 @pytest.mark.parametrize("channels", ["all", "cross"])
 @pytest.mark.parametrize(("count", "spin"), [(5, 0), (12, 0), (4, 2)])
+@pytest.mark.filterwarnings("ignore:with so many channels")
 def test_any_number_of_channels_keep_their_non_gaussian_features(count, spin, channels, cells):
     grid, spins = Grid.sphere(256), {f"bin{number}": spin for number in range(count)}
     table = ScatCov(channels=channels).table(grid, cells, spins)
-    alone = {(row.formula, row.finest, row.coarsest) for row in ScatCov().table(grid, cells).rows}
-    of_wavelets = {row for row in alone if row[0] not in ("texture", "contrast")}
+    every_scale = set(range(len(table.wavelengths)))
     for a, b in {row.pair for row in table.rows}:
         own = [row for row in table.rows if row.pair == (a, b)]
-        assert {row.finest for row in own if not row.quadratic} == set(range(len(table.wavelengths)))
-        assert a != b or of_wavelets <= {(row.formula, row.finest, row.coarsest) for row in own}
+        if a == b or channels == "cross" or count * (1 + bool(spin)) <= 5:
+            assert {row.finest for row in own if not row.quadratic} == every_scale
+        if a == b:
+            assert {row.finest for row in own if row.formula == "S4"} == every_scale

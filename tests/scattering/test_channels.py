@@ -192,7 +192,8 @@ def test_the_features_of_a_cross_alone_are_not_biased_by_noise():
     np.testing.assert_allclose(noisy.mean(axis=0), quiet.mean(axis=0), rtol=0.15)
 
 
-@pytest.mark.parametrize("count", [2, 3, 4, 6, 9])
+@pytest.mark.parametrize("count", [2, 3, 4, 5, 7])
+@pytest.mark.filterwarnings("ignore:with so many channels")
 def test_features_stay_in_the_hundreds(count):
     grid = Grid("healpix", (12 * 256**2,))
     table = ScatCov(amplitude=True).table(grid, spins=dict.fromkeys("abcdefghi"[:count], 0))

@@ -281,11 +281,14 @@ def _lanewise(operation: Callable[..., ir.Value]) -> Intrinsic:
 def _define_operator(function: Callable[..., object], operation: Callable[..., ir.Value]) -> None:
     apply = _lanewise(operation)
 
+    def applied(a, b):  # type: ignore[no-untyped-def]
+        return apply((a, b))
+
+    applied.__qualname__ += f"_{function.__name__}"  # for the reason that `runtime._helper` gives
+
     @overload(function, jit_options={"forceinline": True})
     def _(a, b):  # type: ignore[no-untyped-def]  # Numba wants both signatures to be alike
-        if isinstance(a, Stack) or isinstance(b, Stack):
-            return lambda a, b: apply((a, b))
-        return None
+        return applied if isinstance(a, Stack) or isinstance(b, Stack) else None
 
 
 _define_operator(operator.add, lambda builder, a, b: builder.fadd(a, b, flags=_FUSABLE))

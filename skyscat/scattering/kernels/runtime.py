@@ -112,12 +112,23 @@ def kernel(function: Callable[..., Any], **options: object) -> Callable[..., Any
     return compiled
 
 
+def _helper(function: Callable[..., Any], **options: object) -> Callable[..., Any]:
+    """Compile a function that kernels call, under a name that tells it from others of the same factory.
+
+    Numba parts those only by a count of what its process has compiled. Two kernels from the disk, which
+    different processes compiled, could then call one another's helper.
+    """
+    if cells := function.__closure__:
+        enclosed = [getattr(cell.cell_contents, "__name__", cell.cell_contents) for cell in cells]
+        function.__qualname__ += f"_{zlib.crc32(repr(enclosed).encode())}"
+    return numba.njit(error_model="numpy", **options)(function)
+
+
 summing_kernel: Compiler = functools.partial(kernel, fastmath={"reassoc", "nsz", "contract"})
-_INTERNAL: dict[str, object] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-allocating_helper: Compiler = numba.njit(**_INTERNAL)
+allocating_helper: Compiler = functools.partial(_helper, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 # Counting references to a helper's arrays can take longer than its work.
-helper: Compiler = numba.njit(**_INTERNAL, _nrt=False)
-inlined: Compiler = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
+helper: Compiler = functools.partial(_helper, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+inlined: Compiler = functools.partial(_helper, forceinline=True, _nrt=False)
 
 
 def _claim(_: object, counter: numba.types.Array, index: numba.types.Integer) -> Typed:

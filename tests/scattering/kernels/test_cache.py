@@ -55,3 +55,37 @@ def test_no_folder_can_be_written(tmp_path, start):
     blocked.touch()
     places = dict.fromkeys(("NUMBA_CACHE_DIR", "HOME", "XDG_CACHE_HOME"), str(blocked / "folder"))
     assert result(start("f4", **places)) == "{10.0} 0"
+
+
+TWINS = """
+import sys
+from skyscat.scattering.kernels.runtime import helper, kernel
+
+def multiplier(factor):
+    @helper
+    def times(number):
+        return factor * number
+    return times
+
+double, treble = multiplier(2), multiplier(3)
+
+@kernel
+def doubled(number):
+    return double(number)
+
+@kernel
+def trebled(number):
+    return treble(number)
+
+own = {"2": (doubled, double), "3": (trebled, treble)}[sys.argv[1]]
+own[0](1)
+print(*(compiled.fndesc.mangled_name for compiled in own[1].overloads.values()))
+"""
+
+
+def test_helpers_of_one_factory_have_different_symbols_in_different_processes(tmp_path, start):
+    """Or a process that loads both kernels may link each to the same helper."""
+    (tmp_path / "program.py").write_text(TWINS)
+    double, treble = map(result, [start("2"), start("3")])
+    assert "times" in double and "times" in treble
+    assert double != treble
