@@ -68,7 +68,7 @@ def _cross_validated(features, labels, groups=None):
 
 def calibration():
     """Stated confidence against accuracy, for cells of two close classes."""
-    model = SkyClassifier(cells=2).fit(*skies(CLOSE, 30, seed=0))
+    model = SkyClassifier(cells=2, neighbours=False).fit(*skies(CLOSE, 30, seed=0))
     maps, labels = skies(CLOSE, 100, seed=2)
     prediction = model.classify(maps)
     stated, right = prediction.probabilities.max(axis=-1), hits(prediction, labels)
