@@ -10,7 +10,7 @@ from skyscat.baselines.channels import ChannelBaseline, Maps
 from skyscat.baselines.descriptor import check_increasing
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
 from skyscat.baselines.support import Support
-from skyscat.errors import InputError, check_choice
+from skyscat.errors import InputError
 from skyscat.maps.pairs import Pair, Wanted, channel_names
 from skyscat.results.labels import Terms
 from skyscat.results.panels import MULTIPOLE, Panel
@@ -65,6 +65,9 @@ class AngularSpectrum(Statistics):
             return [power]
         curves = self.correlation[..., None, :]
         return [power, Panel("correlation", MULTIPOLE, self.l, curves, logarithmic=False)]
+
+    def _amplitude(self) -> Terms:
+        return {}  # the powers keep their units: a cross power is free of the noise that a deviation holds
 
     def _features(self) -> Terms:
         cross, amplitude = self.settings.get("cross"), self.settings.get("amplitude")
@@ -123,7 +126,6 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
         self.channels = channels
 
     def _resolve(self, shape: Shape) -> Settings:
-        check_choice("amplitude", self.amplitude, (True, False))
         nside = healpix.nside_of(shape[0])
         if nside == 1:
             raise InputError("a map of nside 1 is too small for a spectrum")
@@ -136,7 +138,7 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
             edges = check_increasing("edges", self.edges, 1, 2 * nside + 1)
             if any(edge % 1 for edge in edges):
                 raise InputError("edges must be whole multipoles")
-        return {"edges": [int(edge) for edge in edges]} | ({"amplitude": True} if self.amplitude else {})
+        return {"edges": [int(edge) for edge in edges]}
 
     def _measure_pairs(
         self, maps: Maps, pairs: Sequence[Pair], support: Support, settings: Settings

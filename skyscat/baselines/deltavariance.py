@@ -80,6 +80,8 @@ class DeltaVariance(Baseline[DeltaSpectrum]):
     fit_range
         The least and the greatest lag of the fitted slope. Default: all `lags` if they are given,
         and otherwise from 3 pixels to a twelfth of the shorter side, or to 4.
+    amplitude
+        Add log2 of the deviation to the features. It depends on the field's unit.
 
     Examples
     --------
@@ -97,9 +99,11 @@ class DeltaVariance(Baseline[DeltaSpectrum]):
         *,
         periodic: bool = False,
         fit_range: Sequence[float] | None = None,
+        amplitude: bool = False,
     ) -> None:
         self.lags = lags
         self.periodic = periodic
+        self.amplitude = amplitude
         self.fit_range = fit_range
 
     def _resolve(self, shape: Shape) -> Settings:

@@ -53,11 +53,13 @@ class Baseline(Descriptor[Measured]):
     def settings(self, shape: Shape) -> Settings:
         """Check the parameters, and resolve their defaults for fields of that shape."""
         check_choice("periodic", self.periodic, (True, False))
+        check_choice("amplitude", self.amplitude, (True, False))
         if min(shape) < _SHORTEST_SIDE:
             raise InputError(
                 f"a field of shape {shape} is too small: each side needs {_SHORTEST_SIDE} pixels"
             )
-        return {"shape": list(shape), "periodic": bool(self.periodic)} | self._resolve(shape)
+        shared: Settings = {"shape": list(shape), "periodic": bool(self.periodic)}
+        return shared | self._resolve(shape) | ({"amplitude": True} if self.amplitude else {})
 
     def measure(self, field: Field) -> Measured:
         """Measure a field that has been checked."""

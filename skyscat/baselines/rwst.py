@@ -113,7 +113,7 @@ class RWST(MorletDescriptor[ReducedScattering]):
 
     Parameters
     ----------
-    scales, orientations, periodic, oversampling
+    scales, orientations, periodic, oversampling, amplitude
         As for `WST2D`, with at least three orientations.
 
     Examples

@@ -68,6 +68,8 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
         octave, from two cycles along the shorter side up to 0.5.
     periodic
         Whether the image wraps round.
+    amplitude
+        Add log2 of the deviation to the features. It depends on the field's unit.
 
     Examples
     --------
@@ -79,9 +81,12 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
 
     result = PlanarSpectrum
 
-    def __init__(self, edges: Sequence[float] | None = None, *, periodic: bool = False) -> None:
+    def __init__(
+        self, edges: Sequence[float] | None = None, *, periodic: bool = False, amplitude: bool = False
+    ) -> None:
         self.edges = edges
         self.periodic = periodic
+        self.amplitude = amplitude
 
     def _resolve(self, shape: Shape) -> Settings:
         memory.require(160 * math.prod(shape), f"an image of shape {shape}", "cut it into parts")

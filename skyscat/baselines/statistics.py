@@ -74,9 +74,9 @@ class Statistics(Result):
         return units.pop() if len(units) == 1 and "normalized" not in self.settings else None
 
     def features(self) -> Array:
-        """Give ``[..., n]``: real features, free of units and zero level; NaN if not measurable."""
+        """Give ``[..., n]``: real features, NaN if not measurable. Only `amplitude` gives them a unit."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            features = self._joined(self._features())
+            features = self._joined(self._features() | self._amplitude())
         return np.where(np.isfinite(features), features, np.nan)
 
     def names_of_features(self) -> list[str]:
@@ -86,13 +86,13 @@ class Statistics(Result):
     def table(self, pair: Pair | None = None) -> FeatureTable:
         """Say what each of `features` is, in any `pair` of channels. One of no scale counts as finest."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            terms = self._features()
-        rows = []
+            terms = self._features() | self._amplitude()
+        rows, quadratic = [], (*self.QUADRATIC, "amplitude")
         for formula, (_, axes) in terms.items():
             names = self._named(name_in(formula, pair), axes)
             for name, each in zip(names, itertools.product(*map(self._scales_along, axes)), strict=True):
                 scales = [*itertools.chain(*each)] or [0]
-                rows.append(Feature(name, formula, pair, min(scales), max(scales), formula in self.QUADRATIC))
+                rows.append(Feature(name, formula, pair, min(scales), max(scales), formula in quadratic))
         return FeatureTable(rows, np.sort(self.lengths))
 
     @classmethod
@@ -154,6 +154,11 @@ class Statistics(Result):
     def _features(self) -> Terms:
         """Give the arrays that make the features. By default, each coefficient is a power at each scale."""
         return {name: (self._log_over_variance(a), axes) for name, (a, axes) in self._coefficients().items()}
+
+    def _amplitude(self) -> Terms:
+        """Give the feature that `amplitude` adds to each channel: what the others were divided by."""
+        wanted = self.settings.get("amplitude") and not self.settings.get("cross")
+        return {"amplitude": (np.log2(self.arrays["deviation"]), ())} if wanted else {}
 
     def _log_over_variance(self, power: Array) -> Array:
         """Give log2 of ``[..., scale]``, in units of the field's variance."""

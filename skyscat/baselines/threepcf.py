@@ -96,6 +96,8 @@ class ThreePCF(Baseline[ThreePoint]):
         Whether the image wraps round. If so, each offset counts once, by its shortest way.
     features
         What `transform` gives of each coefficient: its "real" part or its "modulus".
+    amplitude
+        Add log2 of the deviation to the features. It depends on the field's unit.
 
     Examples
     --------
@@ -114,10 +116,12 @@ class ThreePCF(Baseline[ThreePoint]):
         *,
         periodic: bool = False,
         features: str = "real",
+        amplitude: bool = False,
     ) -> None:
         self.edges = edges
         self.max_multipole = max_multipole
         self.periodic = periodic
+        self.amplitude = amplitude
         self.features = features
 
     def _resolve(self, shape: Shape) -> Settings:

@@ -155,10 +155,12 @@ class MorletDescriptor(Baseline[Measured]):
         *,
         periodic: bool = False,
         oversampling: int = 1,
+        amplitude: bool = False,
     ) -> None:
         self.scales = scales
         self.orientations = orientations
         self.periodic = periodic
+        self.amplitude = amplitude
         self.oversampling = oversampling
 
     def __call__(
@@ -228,6 +230,8 @@ class WST2D(MorletDescriptor[Scattering2D]):
         Whether the image wraps round.
     oversampling
         Scale j is sampled every ``2**(j - oversampling)`` pixels.
+    amplitude
+        Add log2 of the deviation to the features. It depends on the field's unit.
 
     Examples
     --------

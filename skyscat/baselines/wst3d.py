@@ -109,6 +109,8 @@ class WST3D(Baseline[Scattering3D]):
         The highest degree l of the harmonics.
     periodic
         Whether the cube wraps round.
+    amplitude
+        Add log2 of the deviation to the features. It depends on the field's unit.
 
     Examples
     --------
@@ -121,10 +123,18 @@ class WST3D(Baseline[Scattering3D]):
     geometry = "3d"
     result = Scattering3D
 
-    def __init__(self, scales: int | None = None, max_degree: int = 8, *, periodic: bool = False) -> None:
+    def __init__(
+        self,
+        scales: int | None = None,
+        max_degree: int = 8,
+        *,
+        periodic: bool = False,
+        amplitude: bool = False,
+    ) -> None:
         self.scales = scales
         self.max_degree = max_degree
         self.periodic = periodic
+        self.amplitude = amplitude
 
     def _resolve(self, shape: Shape) -> Settings:
         most = min(shape).bit_length()
