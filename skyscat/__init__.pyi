@@ -2,6 +2,9 @@ from . import simulate as simulate
 from .baselines.angular import AngularPowerSpectrum as AngularPowerSpectrum
 from .baselines.cnn import CNN as CNN
 from .baselines.deltavariance import DeltaVariance as DeltaVariance
+from .baselines.moments import Moments as Moments
+from .baselines.morphology import Minkowski as Minkowski
+from .baselines.morphology import Peaks as Peaks
 from .baselines.rwst import RWST as RWST
 from .baselines.spectrum import PowerSpectrum as PowerSpectrum
 from .baselines.statistics import Statistics as Statistics

@@ -44,6 +44,7 @@ class Asked:
 
     def check(self, descriptor: "Descriptor[Any]", *, cross: bool) -> None:
         """Refuse what the descriptor cannot give."""
+        from skyscat.baselines.multiscale import Multiscale
         from skyscat.scattering.scatcov import ScatCov
 
         if self.iso and self.harmonics is not None:
@@ -54,7 +55,7 @@ class Asked:
             return
         given = {
             "--cross": cross,
-            "--cells": self.cells is not None,
+            "--cells": self.cells is not None and not isinstance(descriptor, Multiscale),
             "--errors": self.jackknife,
             "--iso": self.iso,
             "--harmonics": self.harmonics is not None,
@@ -67,9 +68,8 @@ class Asked:
         """Refuse, before any is read, fields that cannot be measured or whose results cannot be kept."""
         spins = {name: 2 * (len(components) - 1) for name, components in survey[0].sources.items()}
         scales = len(descriptor.table(grid, self.cells, spins).wavelengths)
-        if not self.cells:
+        if not (self.cells and (angles := descriptor.get_params().get("orientations"))):
             return
-        angles = descriptor.get_params()["orientations"]
         each = math.comb(scales + 1, 2) * angles**2 + math.comb(scales + 2, 3) * angles**3
         total = maps * 12 * self.cells**2 * each // (angles if self.iso else 1)
         if total > MOST_COEFFICIENTS and survey.first().grid.pixels is None:  # a partial map has fewer cells
@@ -79,7 +79,7 @@ class Asked:
     def of(self, descriptor: "Descriptor[Any]", field: "Field", *, crossed: bool) -> "Result":
         """Measure one field, or two that are `crossed`."""
         options = {"cells": self.cells, "jackknife": self.jackknife, "crossed": crossed}
-        result = descriptor.measure(field, **(options if any(options.values()) else {}))
+        result = descriptor.measure(field, **{name: value for name, value in options.items() if value})
         if self.normalize:
             result = result.normalized()
         if self.harmonics is not None:
@@ -132,6 +132,8 @@ def stats(
         items = [row for path in maps for row in _rows(path, treating, files)]
     descriptor = describing.built(layout, maps[0], stated=bool(treating.geometry))
     asked.check(descriptor, cross=bool(cross))
+    if chosen and descriptor_name(descriptor) != "scatcov":
+        raise InputError(f"--coefficient does not apply to {descriptor_name(descriptor)}")
     survey = treating.survey(items, descriptor.geometry, files, masks)
     if len(maps) > 1:
         survey = survey.like_first(job.skip_bad, any_units=bool(asked.normalize or treating.transform))

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError, listed
 from skyscat.report.figures import colours
-from skyscat.results.panels import MULTIPOLE, POWER, Panel
+from skyscat.results.panels import HEIGHT, MULTIPOLE, POWER, Panel
 
 _MOST_MAPS = 8  # of a batch, that get a line each
 _MOST_LINES = 10  # of a panel, that get an entry in its legend
@@ -145,10 +145,12 @@ def shade(axes: Axes, x: Array, samples: Array, colour: object = _GREY) -> None:
 
 
 def scale_axis(axes: Axes, label: str) -> None:
-    """Make the x axis logarithmic. Multipoles get their wavelengths along the top."""
-    axes.set_xscale("log")
+    """Make the x axis logarithmic, but for heights. Multipoles get their wavelengths along the top."""
     axes.set_xlabel(label)
     axes.grid(alpha=0.25)
+    if label == HEIGHT:
+        return
+    axes.set_xscale("log")
     scales = [axes.xaxis]
     if label == MULTIPOLE:
         top = axes.secondary_xaxis("top", functions=(_degrees, _multipoles))
@@ -216,7 +218,7 @@ def _draw_panel(axes: Axes, title: str, series: list[Series]) -> None:
     if len({panel.x_label for panel in panels}) > 1:
         raise InputError("results on the sphere and on a flat grid cannot share a figure")
     measured = np.concatenate([p.x[np.isfinite(_samples(p)).any(axis=(0, 1))] for p in panels])
-    if len(measured := measured[measured > 0]):
+    if panels[0].x_label != HEIGHT and len(measured := measured[measured > 0]):
         axes.set_xlim(measured.min() / 1.25, measured.max() * 1.25)
     values = np.concatenate([percentiles(_samples(panel), [50]).ravel() for panel in panels])
     if panels[0].logarithmic and len(positive := values[values > 0]) and positive.max() > 5 * positive.min():

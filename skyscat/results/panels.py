@@ -6,6 +6,7 @@ from typing import NamedTuple
 from skyscat.arrays import Array
 
 MULTIPOLE = "multipole ℓ"  # the label of an axis that also gets a scale of degrees
+HEIGHT = "height, in standard deviations"  # the label of the one axis that is linear
 POWER = "power: S2"  # the title of a panel that also gets the square of the field's unit
 
 

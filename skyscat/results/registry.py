@@ -17,6 +17,9 @@ DESCRIPTORS = {
     "delta-variance": ("DeltaVariance", ("2d",)),
     "power-spectrum": ("PowerSpectrum", ("2d",)),
     "angular-power-spectrum": ("AngularPowerSpectrum", ("healpix",)),
+    "moments": ("Moments", ("healpix", "2d")),
+    "peaks": ("Peaks", ("healpix", "2d")),
+    "minkowski": ("Minkowski", ("healpix", "2d")),
 }
 FIELDS = {"healpix": "HEALPix maps", "1d": "series", "2d": "images", "3d": "cubes"}
 

@@ -211,7 +211,13 @@ def test_the_table_of_descriptors_imports_none_of_them():
     code = "import sys, skyscat.results.registry; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"numba", "torch", "skyscat.baselines"} & set(modules.split())
-    assert descriptor_names("healpix") == ["scatcov", "angular-power-spectrum"]
+    assert descriptor_names("healpix") == [
+        "scatcov",
+        "angular-power-spectrum",
+        "moments",
+        "peaks",
+        "minkowski",
+    ]
     with pytest.raises(InputError, match="must be one of scatcov, wst2d"):
         descriptor_class("wst")
 

@@ -1,0 +1,121 @@
+"""Second and third moments across smoothing scales and channels, with the one-point distribution."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from skyscat.arrays import Array, Arrays
+from skyscat.baselines.multiscale import BY_HEIGHT, SHARED_AXES, Multiscale, ScaleStatistics
+from skyscat.baselines.pyramid import Level
+from skyscat.baselines.statistics import Coordinates, along
+from skyscat.results.labels import Terms
+from skyscat.results.panels import Panel
+
+_BY_BAND = ("j", "detail")
+
+
+class MomentStatistics(ScaleStatistics):
+    """Central moments ``[j, detail]``: of the smoothed field, and of the detail that more smoothing removes.
+
+    Attributes
+    ----------
+    second, third, skewness
+        The means of ab and of aab for channels a and b, or for one field; and `third` in deviations.
+    correlation, third_abb, skewness_abb
+        For channels: `second` in deviations, and the third moments with b twice.
+    distribution
+        ``[j, height]``: the share of the smoothed field that is nearest to each height.
+
+    """
+
+    kind = "moments"
+    AXES: ClassVar = dict.fromkeys(("second", "third", "skewness"), _BY_BAND)
+    AXES |= {"distribution": BY_HEIGHT} | SHARED_AXES
+    PAIR_AXES: ClassVar = dict.fromkeys(("correlation", "third_abb", "skewness_abb"), _BY_BAND)
+    COEFFICIENTS = ("second", "third", "distribution")
+    QUADRATIC = ("second", "correlation")
+    PER_LENGTH: ClassVar = {"distribution": 0}
+    UNITS: ClassVar = ScaleStatistics.UNITS | {"second": (1, 1), "third": (2, 1), "third_abb": (1, 2)}
+
+    @property
+    def coordinates(self) -> Coordinates:
+        """Those of the scales and the heights, and whether a moment is of the `detail`."""
+        return super().coordinates | along("detail", detail=np.arange(2))
+
+    def panels(self) -> list[Panel]:
+        """Draw the moments against the wavelength, and the distribution."""
+        label, lines = f"wavelength ({self._length_unit})", ("smoothed", "detail")
+        names = ("correlation", "skewness_abb") if self.settings.get("cross") else ("second", "skewness")
+        curves = {name: self.arrays[name].swapaxes(-1, -2) for name in names}
+        titles = {"second": "variance", "skewness_abb": "cross skewness, abb"}
+        moments = [
+            Panel(titles.get(n, n), label, self.lengths, curves[n], lines, n == "second") for n in names
+        ]
+        return moments + super().panels()
+
+    def _features(self) -> Terms:
+        if self.settings.get("cross"):
+            return {
+                name: (self.arrays[name], _BY_BAND) for name in ("correlation", "skewness", "skewness_abb")
+            }
+        second = np.log2(self.second / self.arrays["deviation"][..., None, None] ** 2)
+        return {"second": (second, _BY_BAND), "skewness": (self.skewness, _BY_BAND)} | super()._features()
+
+
+class Moments(Multiscale[MomentStatistics]):
+    """Second and third moments across smoothing scales and channels, with the one-point distribution.
+
+    Parameters
+    ----------
+    geometry
+        "healpix" or "2d".
+    scales
+        The number of scales: the field itself, then Gaussian smoothings of about 1, 2, 5... pixels.
+        Default: all that fit in the field, or in a cell.
+    heights
+        Increasing levels, in standard deviations from the mean at each scale. Default: -2 to 3 by halves.
+    nest, periodic
+        The ordering of bare HEALPix arrays, and whether images wrap round.
+    amplitude
+        Add the logarithm of the field's deviation to the features. It depends on the field's unit.
+    channels
+        Which channels and pairs of a dict of scalar fields to measure, as for `ScatCov`.
+
+    Examples
+    --------
+    >>> squares = np.random.default_rng(0).normal(size=(256, 256)) ** 2
+    >>> print(skyscat.Moments("2d")(squares).skewness[0, 0].round(1))  # the root of 8
+    2.8
+
+    """
+
+    result = MomentStatistics
+
+    def _measure(self, level: Level, field: Array, heights: Array) -> Arrays:
+        standard, mean, sigma = level.standardised(field)
+        shares = level.histogram(standard, level.weights, heights) / level.area(level.weights)[:, None]
+        return {"S0": mean, "sigma": sigma, "distribution": shares}
+
+    def _measure_pair(self, level: Level, a: int, b: int, heights: Array) -> Arrays:
+        own = level._replace(fields=level.fields[list(dict.fromkeys((a, b)))])
+        smoother = own.smoothed()
+        detail = smoother._replace(fields=own.fields - smoother.fields)
+        bands = [_moments(own), _moments(detail)]
+        moments = {name: np.column_stack([band[name] for band in bands]) for name in bands[0]}
+        return super()._measure_pair(level, a, b, heights) | moments
+
+
+def _moments(level: Level) -> Arrays:
+    """Give ``[region]``: the moments of a level's one field, or of its two."""
+    each = [level.standardised(field) for field in level.fields]
+    (a, _, sigma_a), (b, _, sigma_b) = each[0], each[-1]
+    product, area = level.weights * a * b, level.area(level.weights)
+    ab, aab, abb = (level.sums(terms) / area for terms in (product, product * a, product * b))
+    return {
+        "correlation": ab,
+        "skewness": aab,
+        "skewness_abb": abb,
+        "second": ab * sigma_a * sigma_b,
+        "third": aab * sigma_a**2 * sigma_b,
+        "third_abb": abb * sigma_a * sigma_b**2,
+    }

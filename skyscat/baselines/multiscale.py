@@ -1,0 +1,232 @@
+"""What `Moments`, `Peaks` and `Minkowski` share: their parameters, and going up the pyramid of each map."""
+
+import dataclasses
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, TypeVar
+
+import numpy as np
+
+from skyscat.arrays import Array, Arrays, refuse_tensor
+from skyscat.baselines import pyramid
+from skyscat.baselines.descriptor import check_increasing
+from skyscat.baselines.members import Standardised, members, standardised
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
+from skyscat.errors import InputError, check_choice, check_count
+from skyscat.maps.fields import Field
+from skyscat.maps.fill import Fill, Missing
+from skyscat.maps.grid import Grid
+from skyscat.maps.pairs import Pair, Wanted, wanted_pairs
+from skyscat.pipeline import FieldLike, MaskLike, as_field
+from skyscat.results.descriptor import Descriptor, Spins
+from skyscat.results.features import Features, FeatureTable
+from skyscat.results.labels import Terms
+from skyscat.results.panels import HEIGHT, Panel
+from skyscat.results.result import NO_CHANNELS
+from skyscat.scattering.batches import passes
+from skyscat.scattering.geometry.footprint import PixelList
+from skyscat.scattering.plan import CELL_SIDE
+from skyscat.sphere import healpix
+from skyscat.work import memory
+
+BY_HEIGHT = ("j", "height")
+SHARED_AXES = {"sigma": ("j",), "coverage": ("j",)}
+
+
+class ScaleStatistics(Statistics):
+    """Statistics at each scale `j`, where the field has the deviation `sigma`, and at each `height`."""
+
+    SCALE_AXIS = "j"
+    PER_LENGTH: ClassVar[dict[str, int]]  # of each array `BY_HEIGHT`: the power of length that it is per
+    UNITS: ClassVar[dict[str, tuple[float, float]]] = {"sigma": (0.5, 0.5)}  # the power of each channel's
+
+    @property
+    def coordinates(self) -> Coordinates:
+        """The scales with their smoothing's `fwhm`, the heights, and any cells."""
+        scales, cells = self.settings["scales"], self.settings.get("cells")
+        fwhm = math.sqrt(8 * math.log(2)) * self.settings["pixel"] * pyramid.widths(scales)
+        labels = along("j", j=np.arange(scales), fwhm=fwhm)
+        labels |= along("height", height=np.array(self.settings["heights"]))
+        return labels | (along("cell", cell=np.arange(healpix.count(cells))) if cells else {})
+
+    @property
+    def lengths(self) -> Array:
+        """The wavelength at which each scale's gradient responds most, or else the shortest on the grid."""
+        return np.asarray(self.settings["pixel"] * (2 * np.pi * pyramid.widths(len(self.j))).clip(2))
+
+    def panels(self) -> list[Panel]:
+        """Draw each statistic against the height, per wavelength so that the scales can share a panel."""
+        lines = [f"FWHM {fwhm:.3g} {self._length_unit}" for fwhm in self.fwhm]
+        per = ("", " per wavelength", " per square wavelength")
+        return [
+            Panel(name + per[power], HEIGHT, self.height, self._scaled(name), lines, False)
+            for name, power in self.PER_LENGTH.items()
+        ]
+
+    @property
+    def _place_axes(self) -> tuple[str, ...]:
+        return ("cell",) if self.settings.get("cells") else ()
+
+    @property
+    def _length_unit(self) -> str:
+        return "degrees" if self.settings["geometry"] == "healpix" else "pixels"
+
+    def _scaled(self, name: str) -> Array:
+        return np.asarray(self.arrays[name] * self.lengths[:, None] ** self.PER_LENGTH[name])
+
+    def _features(self) -> Terms:
+        return {name: (self._scaled(name), BY_HEIGHT) for name in self.PER_LENGTH}
+
+
+Measured = TypeVar("Measured", bound=ScaleStatistics)
+
+
+class Multiscale(Descriptor[Measured]):
+    """A descriptor that measures each level of the `pyramid`. Its parameters are given under `Moments`."""
+
+    result: type[Measured]
+    HEIGHTS = np.arange(-2, 3.5, 0.5)  # further up than down, as most skies are skewed that way
+
+    def __init__(
+        self,
+        geometry: str = "healpix",
+        *,
+        scales: int | None = None,
+        heights: Sequence[float] | None = None,
+        nest: bool | None = None,
+        periodic: bool = False,
+        amplitude: bool = False,
+        channels: Wanted = "all",
+    ) -> None:
+        self.geometry = geometry
+        self.scales = scales
+        self.heights = heights
+        self.nest = nest
+        self.periodic = periodic
+        self.amplitude = amplitude
+        self.channels = channels
+
+    def __call__(
+        self,
+        field: FieldLike,
+        *,
+        mask: MaskLike = None,
+        cells: int | None = None,
+        missing: Missing = None,
+        keep_zeros: bool = False,
+    ) -> Measured:
+        """Measure a field or a batch, given as to `ScatCov`; with `cells`, each pixel of that nside."""
+        check_choice("geometry", self.geometry, ("healpix", "2d"))
+        fill = Fill.of(missing, keep_zeros)
+        return self.measure(as_field(field, self.geometry, mask=mask, nest=self.nest, fill=fill), cells=cells)
+
+    def settings(self, grid: Grid, cells: int | None, spins: Spins) -> Settings:
+        """Check the parameters, and resolve their defaults. A cell has as many scales as in `ScatCov`."""
+        check_choice("geometry", self.geometry, ("healpix", "2d"))
+        check_choice("periodic", self.periodic, (True, False))
+        check_choice("amplitude", self.amplitude, (True, False))
+        if any(spins.values()):
+            raise InputError(f"{self.result.kind} takes scalars, not Q and U: give E and B as two channels")
+        cells, nside = self.check_cells(cells), grid.nside
+        side = min(grid.shape) if not nside else nside // cells if cells else 2 * nside
+        if side < CELL_SIDE:
+            raise InputError(f"the field or its cells are too small: each side needs {CELL_SIDE} pixels")
+        usual = (side // CELL_SIDE).bit_length()
+        scales = usual if self.scales is None else check_count("scales", self.scales, 1, usual + 1)
+        heights = check_increasing("heights", self.HEIGHTS if self.heights is None else self.heights, -99, 99)
+        pairs = wanted_pairs(spins, self.channels)
+        settings = {
+            "geometry": self.geometry,
+            "shape": list(grid.shape),
+            "scales": scales,
+            "heights": heights,
+        }
+        settings["pixel"] = math.degrees(healpix.resolution(nside)) if nside else 1.0
+        chosen = {"cells": cells, "periodic": self.periodic and not nside, "amplitude": self.amplitude}
+        chosen["pairs"] = pairs != [NO_CHANNELS] and [list(pair) for pair in pairs]
+        return settings | {key: value for key, value in chosen.items() if value}
+
+    def table(self, grid: Grid, cells: int | None = None, spins: Spins | None = None) -> FeatureTable:
+        """Check the parameters, and say what features the fields on a grid have, or each of their cells."""
+        settings = self.settings(grid, cells, spins or {"": 0}) | {"cells": None}
+        return self.result.assembled(self.result.blank(settings), settings).table()
+
+    def describe(self, field: Field, cells: int | None = None) -> Features:
+        """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
+        result = self._gathered(field, cells)
+        coverage = np.min([part.coverage for part in result.by_pair().values()], axis=0)
+        return Features(result.features(), coverage)
+
+    def measure(self, field: Field, *, cells: int | None = None) -> Measured:
+        """Measure a field that has been checked."""
+        for tensor in (tensor for channel in field.channels for tensor in channel.tensors):
+            refuse_tensor(tensor)
+        result = self._gathered(field, cells)
+        if np.isnan(result.deviation).all():
+            raise InputError("the field is constant, or has next to no pixels left under its mask")
+        return result
+
+    @abstractmethod
+    def _measure(self, level: pyramid.Level, field: Array, heights: Array) -> Arrays:
+        """Give one field's `S0`, `sigma` and arrays ``[region, height]``, per pixel of the level."""
+
+    def _measure_pair(self, level: pyramid.Level, a: int, b: int, heights: Array) -> Arrays:
+        """Give the arrays ``[region, ...]`` of two of a level's fields. A cross is measured on their sum."""
+        field = level.fields[a] if a == b else level.fields[a] + level.fields[b]
+        return self._measure(level, field, heights)
+
+    def _gathered(self, field: Field, cells: int | None) -> Measured:
+        """Measure the members of a batch. One that has no structure stays blank."""
+        settings = self.settings(field.grid, cells, field.spins)
+        if "pairs" in settings:
+            settings["units"] = list(field.units.values())
+        elif unit := field.scalar.unit:
+            settings["unit"] = unit
+        field, places = field.gathered().nested(), (healpix.count(cells),) if cells else ()
+        leading, pairs = (*field.batch_shape, *places), wanted_pairs(field.spins, self.channels)
+        each = 8 * sum(array.size for array in self.result.blank(settings).values())
+        memory.require(each * math.prod(leading), "the result", "choose fewer `cells=`")
+        arrays = self.result.blank(settings, leading)
+        by_member = (math.prod(field.batch_shape), math.prod(places), len(pairs), -1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            for member, pair, found in self._measurements(field, settings):
+                for name, array in arrays.items():
+                    array.reshape(by_member)[member, :, pairs.index(pair)] = found[name].reshape(
+                        by_member[1], -1
+                    )
+        return self.result.assembled(arrays, settings)
+
+    def _measurements(self, field: Field, settings: Settings) -> Iterator[tuple[int, Pair, Arrays]]:
+        """Yield the arrays of each member and pair. A pair is measured where both were observed."""
+        grid = field.grid
+        listed = None if grid.pixels is None else PixelList.of(grid.sphere_nside, grid.pixels)
+        mesh = pyramid.mesh_of(grid.shape, "periodic" in settings, grid.nside, listed)
+        held = dataclasses.replace(grid, shape=grid.shape if listed is None else (len(listed),))
+        for needed, pairs in passes(field, wanted_pairs(field.spins, self.channels)):
+            batch = members(Field(held, needed.channels), field.batch_shape)
+            for member, (components, weights) in enumerate(batch):
+                maps = {name: one for name, own in components.items() if (one := standardised(own, weights))}
+                if not maps:
+                    continue
+                fields = np.array([one.values.ravel() for one in maps.values()])
+                levels = pyramid.levels(mesh, fields, weights, settings.get("cells"), settings["scales"])
+                for a, b in (pair for pair in pairs if set(pair) <= maps.keys()):
+                    places = list(maps).index(a), list(maps).index(b)
+                    each = [
+                        self._measure_pair(level, *places, np.array(settings["heights"])) for level in levels
+                    ]
+                    found = {name: np.stack([own[name] for own in each], axis=1) for name in each[0]}
+                    found["coverage"] = np.column_stack([level.coverage() for level in levels])
+                    yield member, (a, b), self._in_units(found, maps[a], maps[b], settings)
+
+    def _in_units(self, found: Arrays, a: Standardised, b: Standardised, settings: Settings) -> Arrays:
+        """Give arrays ``[region, j, ...]`` the units of the fields and of length. A flat region has none."""
+        sides = settings["pixel"] * pyramid.spacings(settings["scales"])[:, None]
+        for name, power in self.result.PER_LENGTH.items():
+            found[name] = np.where(np.isnan(found["sigma"][..., None]), np.nan, found[name] / sides**power)
+        for name in self.result.UNITS:
+            first, second = self.result.UNITS[name]
+            found[name] = found[name] * a.deviation**first * b.deviation**second
+        mean = (a.mean + a.deviation * found["S0"][:, 0]) * (a is b)
+        return found | {"S0": mean, "deviation": found["sigma"][:, 0]}
