@@ -8,37 +8,45 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from skyscat.cli import learn
 from skyscat.cli.console import note, say, say_written
 from skyscat.cli.job import Job, saving
-from skyscat.cli.learn import EVENED, Amplitude, CatalogFile, Deciding, Observing, read_training
 from skyscat.cli.options import Files, Masks, Treating, Wavelets, parameters_of
-from skyscat.errors import about
+from skyscat.errors import InputError, about
 from skyscat.io.output import new_file, write_csv
 from skyscat.work.mpi import job_ranks
 
 if TYPE_CHECKING:
-    from skyscat.learn.comparison import Comparison
+    from skyscat.learn.standings import Comparison
 
 _FILES = ("comparison.csv", "confusion.csv", "inputs.json", "comparison.html")
 
 
 def compare(
-    catalog: CatalogFile,
+    catalog: learn.CatalogFile,
     *,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="For the tables and the report.")],
     descriptors: Annotated[
         list[str] | None, Option("--descriptor", metavar="NAME", help="Repeatable. Default: all that apply.")
     ] = None,
-    cells: Annotated[
-        int | None, Option(metavar="NSIDE", help="The samples of a sky. Default: cells 32 pixels wide.")
+    numeric: Annotated[
+        bool | None, Option("--numeric/--classes", help="What the labels are. By default they tell.")
     ] = None,
-    observing: Observing,
-    deciding: Deciding,
+    names: learn.Names = None,
+    cells: Annotated[
+        int | None, Option(metavar="NSIDE", help="Judge cells. Classes of skies get some 32 pixels wide.")
+    ] = None,
+    whole: Annotated[bool, Option("--whole", help="Judge whole maps, as for numbers or footprints.")] = False,
+    min_sky: learn.MinSky = 0.5,
+    min_scale: learn.MinScale = None,
+    max_scale: learn.MaxScale = None,
+    observing: learn.Observing,
+    deciding: learn.Deciding,
     files: Files,
     treating: Treating,
     masks: Masks,
     wavelets: Wavelets,
-    amplitude: Amplitude = None,
+    amplitude: learn.Amplitude = None,
     periodic: Annotated[
         bool | None, Option("--periodic", help="The images or cubes wrap round.", show_default=False)
     ] = None,
@@ -50,12 +58,17 @@ def compare(
     ] = None,
     job: Job,
 ) -> None:
-    """Score every descriptor that applies, with the same samples, masks, folds and classifier."""
+    """Score every descriptor that applies as train or regress would, on the same maps and folds."""
     from skyscat.learn import comparison
     from skyscat.pipeline import Treatment
 
-    paths, rows = [output / name for name in _FILES], read_training(catalog, job.skip_bad)
-    instrument = observing.parameters()
+    paths, instrument, numbers = [output / name for name in _FILES], observing.parameters(), None
+    with contextlib.nullcontext() if numeric else contextlib.suppress(InputError):
+        rows, numbers = learn.read_numbers(catalog)
+    if numeric is None:
+        numeric = numbers is not None and comparison.are_numbers(numbers)
+    if not numeric:
+        rows = learn.read_training(catalog, job.skip_bad)
     with _folder(output):
         job.check(rows.files(), [catalog, *masks.paths, *observing.paths], paths)
         geometry = treating.layout(rows.paths, files, job.skip_bad).geometry
@@ -63,13 +76,19 @@ def compare(
         with job.running("comparing", len(rows.paths), paths[0]) as runner:
             result = comparison.compare(
                 rows.paths,
-                rows.labels,
+                numbers if numeric and numbers is not None else rows.labels,
                 geometry,
                 comparison.contenders(geometry, descriptors or (), given),
                 groups=rows.groups,
                 mask=masks.masking(files.nest),
                 masks=rows.masks,
+                numeric=numeric,
+                names=names or None,
                 cells=cells,
+                whole=whole,
+                min_sky=min_sky,
+                min_scale=min_scale,
+                max_scale=max_scale,
                 treatment=Treatment(treating.nside, transform=treating.transform),
                 reading=files.reading,
                 missing=files.missing,
@@ -114,19 +133,14 @@ def _save(result: "Comparison", paths: list[Path], overwrite: bool) -> None:
 
 
 def _print_table(result: "Comparison") -> None:
-    first = result.scores[0].held_out
-    say(f"{first.confusion.sum()} samples in {first.groups} groups; chance {first.chance:.1%}")
-    heads = f"{'accuracy':>8}{'95% interval':>18}{'if exact':>10}{'loss':>7}{'features':>10}{'s/file':>9}"
-    say(f"{'descriptor':<24}{'sees':<9}{heads}")
-    for s in result.scores:
-        interval = "{:.1%} to {:.1%}".format(*s.held_out.interval)
-        shares = f"{s.held_out.accuracy:>8.1%}{interval:>18}{s.exact_accuracy:>10.1%}{s.loss:>7.1%}"
-        say(f"{s.name:<24}{s.sees:<9}{shares}{s.features:>10}{s.seconds:>9.2g}")
-    say("The loss is to an unknown instrument: up to two more pixels of beam, and noise of up to 10%.")
-    if result.cells:
-        say("Each cell is seen alone. In training, scatcov also reads the sky around it, and scores higher.")
-    say("A perfect score has a wide interval: without an error, each map or group counts as one sample.")
+    lines = result.lines()
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    say(result.heading())
+    for line in lines:
+        say("  ".join(map(str.ljust, line, widths)).rstrip())
+    for sentence in result.findings():
+        say(sentence)
     for name, cause in result.left_out.items():
         note(f"left out {name}: {cause}")
     if result.evened:
-        note(EVENED)
+        note(learn.EVENED)

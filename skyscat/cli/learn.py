@@ -35,6 +35,14 @@ Amplitude = Annotated[
     bool | None,
     Option("--amplitude", help="Keep the maps' amplitude among the features.", show_default=False),
 ]
+MinSky = Annotated[float, Option(help="Share of a cell that must be observed.")]
+MinScale = Annotated[
+    float | None, Option(metavar="ARCMIN", help="Leave out shorter wavelengths. Off the sphere, in pixels.")
+]
+MaxScale = Annotated[float | None, Option(metavar="ARCMIN", help="Leave out longer wavelengths, likewise.")]
+Names = Annotated[
+    list[str] | None, Option("--name", help="What a numeric label is. Repeat for each of its numbers.")
+]
 
 
 @dataclass(frozen=True)
@@ -84,11 +92,9 @@ class Sampling:
     """What a model's samples and features are."""
 
     cells: Cells = None
-    min_sky: Annotated[float, Option(help="Share of a cell that must be observed.")] = 0.5
-    min_scale: Annotated[
-        float | None,
-        Option(metavar="ARCMIN", help="Leave out shorter wavelengths. Off the sphere, in pixels."),
-    ] = None
+    min_sky: MinSky = 0.5
+    min_scale: MinScale = None
+    max_scale: MaxScale = None
     amplitude: Amplitude = None
 
 
@@ -129,7 +135,7 @@ class _Training:
         parameters = own | self.observing.parameters() | {"nside": self.treating.nside}
         parameters |= {"min_sky": sampling.min_sky, "min_scale": sampling.min_scale}
         parameters |= {"map_transform": self.treating.transform, "keep_zeros": files.keep_zeros}
-        parameters |= {"missing": files.missing}
+        parameters |= {"missing": files.missing, "max_scale": sampling.max_scale}
         job.check(rows.files(), [catalog, *self.masks.paths, *self.observing.paths], [output, report])
         model = kind(self._descriptor(rows), sampling.cells, **parameters)
         shared = {"mask": self.masks.masking(files.nest), "masks": rows.masks, "reading": files.reading}
@@ -153,7 +159,7 @@ class _Training:
         layout = self.treating.layout(rows.paths, self.files, self.job.skip_bad)
         name = self.describing.descriptor
         stated = bool(self.treating.geometry)
-        planar = name == "scatcov-2d" or DESCRIPTORS.get(name, ("", ()))[1] == ("2d",)
+        planar = name.endswith("-2d") or DESCRIPTORS.get(name, ("", ()))[1] == ("2d",)
         wrapped = planar and (layout.geometry == "healpix" or self.treating.geometry == "3d")
         describing = dataclasses.replace(self.describing, descriptor=name.removesuffix("-2d"))
         seen = layout._replace(geometry="2d") if wrapped else layout
@@ -215,9 +221,7 @@ def regress(
     *,
     output: Output,
     report: Report = None,
-    names: Annotated[
-        list[str] | None, Option("--name", help="What the label is. Repeat for each of its numbers.")
-    ] = None,
+    names: Names = None,
     linear: Annotated[bool, Option("--linear", help="Fit a plane, and no curved surface.")] = False,
     sampling: Sampling,
     observing: Observing,
@@ -230,15 +234,20 @@ def regress(
     """Learn numeric labels with error bars. A label may be several numbers, between spaces."""
     from skyscat.learn.regressor import SkyRegressor
 
-    with job_ranks().together(), about(catalog):
-        rows = read_catalog(catalog)
-        labels = _numeric_labels(rows)
+    rows, labels = read_numbers(catalog)
     training = _Training(sampling, observing, files, treating, masks, describing, job)
     own = {"centres": 0} if linear else {}
     if model := training.run(SkyRegressor, own, catalog, rows, output, report, y=labels, names=names or None):
         say(f"{len(model.inputs_['maps'])} maps, {len(model.feature_names_)} features")
         say(model.held_out_)
         say_written(output, report)
+
+
+def read_numbers(catalog: Path) -> "tuple[Catalog, Array]":
+    """Read a catalogue, and its labels as numbers."""
+    with job_ranks().together(), about(catalog):
+        rows = read_catalog(catalog)
+        return rows, _numeric_labels(rows)
 
 
 def _numeric_labels(rows: Catalog) -> "Array":

@@ -29,6 +29,7 @@ _SHARE, _LEAST, _MOST = 0.05, 2, 64  # of the maps, for each nuisance and for th
 _WIDE_COUNTS = (32, 64, 1280), (8, 16, 96)  # numbers of maps, and of their wide alterations
 LEAST_CUTS = 12  # for a covariance that is better than none
 _LEAST_SEAMS = 12  # maps: at nside 2 they have about twice as many cells with a seam as there are features
+_TRIAL_SAMPLES = 400  # tell the accuracy that a trial loses to about two points
 _AT_LEAST_AMOUNT = 0.2  # the share of wide alterations in which a nuisance is at the low end
 _PLASTIC = 1.324717957244746  # the root of x^3 = x + 1: the golden ratio of two dimensions
 
@@ -83,14 +84,16 @@ class Alteration(NamedTuple):
         return kept.repeat(children) if grid.pixels is None else kept[grid.pixels // children]
 
 
-def deal(kinds: Sequence[str], strata: Array, instrument: Instrument) -> dict[int, list[Alteration]]:
-    """Give the alterations of each map that has any. They are spread evenly among the maps' `strata`."""
+def deal(
+    kinds: Sequence[str], strata: Array, instrument: Instrument, cells: int = 1
+) -> dict[int, list[Alteration]]:
+    """Give the alterations of each map of so many `cells`. They are spread evenly among the `strata`."""
     maps = len(strata)
     few = 0 if instrument.exact else int(np.clip(round(_SHARE * maps), _LEAST, _MOST))
     counts = dict.fromkeys(TOLERATED, few)
     counts[WIDE] = 0 if instrument.exact and not instrument.ranged else round(np.interp(maps, *_WIDE_COUNTS))
     counts[CUT] = few if few >= LEAST_CUTS else 0
-    counts[TRIAL] = maps
+    counts[TRIAL] = min(max(_TRIAL_SAMPLES // cells, strata.max() + 1), maps)
     counts[SEAM] = int(np.clip(round(_SHARE * maps), _LEAST_SEAMS, _MOST))
     order, dealt = np.argsort(strata, kind="stable"), defaultdict(list)
     for kind in kinds:

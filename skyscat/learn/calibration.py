@@ -54,11 +54,14 @@ def train(
         sharpness, bare_sharpness, distances = _calibrate(varied, judges, counts[0][-1].sum())
         if not can_hold_out:
             return Classification(tuple(final), 1.0, None, tolerance), distances
-        held_out = replace(
-            _evaluate(data, judges, final[0], sharpness),
-            exact_accuracy=_accuracy(data, exact[:-1], sharpness) if tolerance else None,
-            trial_accuracy=_accuracy(trial, judges, sharpness) if trial else None,
-        )
+        held_out, (sizes, hits) = _evaluate(data, judges, final[0], sharpness)
+        if tolerance:
+            _, exact_hits = _tally(data, exact[:-1], sharpness)
+            held_out = replace(held_out, exact_accuracy=float(exact_hits.sum() / sizes.sum()))
+        tried, trial_hits = _tally(trial, judges, sharpness) if trial else np.zeros((2, 1))
+        if tried.any():  # only some items are tried, so each is set against its own plain score
+            loss = (tried @ (hits / sizes.clip(1)) - trial_hits.sum()) / tried.sum()
+            held_out = replace(held_out, trial_accuracy=float(held_out.accuracy - loss))
     return Classification(tuple(final), sharpness, held_out, tolerance, None, bare_sharpness), distances
 
 
@@ -104,13 +107,13 @@ def _scored(
                 yield part, own[0], scores_by_instrument(own, part.features, distances=distances)
 
 
-def _accuracy(data: Dataset, judges: _Judges, sharpness: float) -> float:
-    tally = np.zeros(2)
+def _tally(data: Dataset, judges: _Judges, sharpness: float) -> Array:
+    """Count ``[(samples, hits), item]``."""
+    tally = np.zeros((2, len(data.labels)))
     for part, judge, scores in _scored(data, judges, distances=False):
         guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
-        tally += (guess == part.label).sum(), len(guess)
-    hits, count = data.world.sum(tally)
-    return float(hits / max(count, 1))
+        np.add.at(tally.T, part.number // data.per_item, np.c_[np.ones(len(guess)), guess == part.label])
+    return data.world.sum(tally)
 
 
 def _calibrate(data: Dataset, judges: _Judges, samples: int) -> tuple[float, float, Array]:
@@ -143,25 +146,26 @@ def _best_sharpness(loss: Array) -> float:
     return float(_SHARPNESSES[best] * (_SHARPNESSES[1] / _SHARPNESSES[0]) ** step)
 
 
-def _evaluate(data: Dataset, judges: _Judges, final: Discriminant, sharpness: float) -> HeldOut:
+def _evaluate(data: Dataset, judges: _Judges, final: Discriminant, sharpness: float) -> tuple[HeldOut, Array]:
+    """Give the held-out scores, and their `_tally`."""
     classes = len(final.priors)
-    confusion = np.zeros((classes, classes))
-    sizes, hits = np.zeros((2, data.groups.max() + 1))  # of each group
+    confusion, tally = np.zeros((classes, classes)), np.zeros((2, len(data.labels)))
     positions = final.class_positions()
 
     def counted_points() -> Iterator[_Points]:
         for part, judge, scores in _scored(data, judges):
             guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
             np.add.at(confusion, (part.label, guess), 1)
-            np.add.at(sizes, part.group, 1)
-            np.add.at(hits, part.group, guess == part.label)
+            np.add.at(tally.T, part.number // data.per_item, np.c_[np.ones(len(guess)), guess == part.label])
             yield _Points(part.number, part.label, scores.on_plane(positions))
 
     points = drawn(counted_points(), _Points, _PLANE_POINTS, data.world)
     plane = np.c_[points.label, points.place]
-    confusion, sizes, hits = map(data.world.sum, (confusion, sizes, hits))
+    confusion, tally = map(data.world.sum, (confusion, tally))
+    sizes, hits = by_group = np.array([np.bincount(data.groups, counts) for counts in tally])
     interval = _interval(sizes[sizes > 0], hits[sizes > 0])
-    return HeldOut(confusion.astype(int), interval, int(np.count_nonzero(sizes)), data.fold_count, plane)
+    counts = int(np.count_nonzero(sizes)), data.fold_count
+    return HeldOut(confusion.astype(int), interval, *counts, plane, by_group=by_group), tally
 
 
 def _interval(sizes: Array, hits: Array) -> tuple[float, float]:

@@ -33,6 +33,8 @@ class HeldOut:
         That of a model which takes the instrument of the training to be exact; None if this one does.
     trial_accuracy
         In a comparison, this model's on skies with a beam and noise that it was not told of.
+    by_group
+        ``[(samples, hits), group]``. A model's file does not keep it.
 
     """
 
@@ -43,6 +45,7 @@ class HeldOut:
     plane: Array
     exact_accuracy: float | None = None
     trial_accuracy: float | None = None
+    by_group: Array | None = None
 
     @property
     def accuracy(self) -> float:

@@ -141,8 +141,8 @@ class SkyClassifier(SkyModel[Classification]):
     exact
         Take the data to have just the instrument of the training. By default a model tolerates a
         pixel of further smoothing, noise of 3% of a map's deviation, and 10% in the noise it holds.
-    min_scale
-        Leave out the wavelengths below this: in arcminutes, or off the sphere in pixels.
+    min_scale, max_scale
+        Leave out the wavelengths below or above this: in arcminutes, or off the sphere in pixels.
     map_transform
         "log", "asinh" or "rank", applied to every map.
     min_sky
@@ -274,7 +274,8 @@ class SkyClassifier(SkyModel[Classification]):
         return float(np.average(right.ravel(), weights=found.sample_weights(sample_weight)))
 
     def _alterations(self, grid: Grid) -> list[str]:
-        return [*super()._alterations(grid), *([SEAM] if self.cells else [])]
+        own = [TRIAL] if self.SCORES_ONLY else [SEAM] if self.cells else []
+        return [*super()._alterations(grid), *own]
 
     def _could_improve(self) -> bool:
         return self.held_out_ is not None and self.held_out_.accuracy < _GOOD
@@ -288,13 +289,13 @@ class SkyClassifier(SkyModel[Classification]):
 
 
 def classification_of(
-    table: Table, groups: Array, *, classes: Array, labels: Array, options: Options, trial: bool = False
+    table: Table, groups: Array, *, classes: Array, labels: Array, options: Options
 ) -> tuple[Classification, Array]:
-    """Do `train` on a table, and score it on the `trial` if asked. `groups` and `labels` are by map."""
+    """Do `train` on a table, and score it on any trial. `groups` and `labels` are by map."""
     used, tolerance = table.maps.position, table.tolerance()
     if folds.groups_per_class(labels[used], groups[used]).min() > 1:
         dataset = functools.partial(table.dataset, labels, groups, folds.folds_by_class)
-        model, distances = train(dataset(), options, tolerance, dataset(TRIAL) if trial else None)
+        model, distances = train(dataset(), options, tolerance, dataset(TRIAL))
         return dataclasses.replace(model, seam=table.seam()), distances
 
     # No group can be held out. Parts of groups still tell how far a class scatters, which the

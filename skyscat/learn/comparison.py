@@ -1,89 +1,47 @@
-"""Scoring descriptors against each other, on the same samples, masks and folds."""
+"""Scoring descriptors against each other, by training one model with each."""
 
+import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from skyscat.arrays import Array, Json
-from skyscat.errors import InputError, TooLargeError, check_choice
+from skyscat.errors import InputError, check_choice
 from skyscat.learn import folds
-from skyscat.learn.alterations import TOLERATED, TRIAL
 from skyscat.learn.calibration import Options
-from skyscat.learn.classification import HeldOut
-from skyscat.learn.classifier import classification_of
-from skyscat.learn.instrument import Instrument
-from skyscat.learn.measuring import Sampler
+from skyscat.learn.classifier import SkyClassifier
 from skyscat.learn.model import agreed_world, fixed_by_first, survey_of
 from skyscat.learn.nuisances import NoiseLike, Range
-from skyscat.learn.patches import WRAPPERS, Patches, patches_of, usual_cells, varies
-from skyscat.learn.table import tabulated
+from skyscat.learn.patches import WRAPPERS, usual_cells
+from skyscat.learn.regressor import SkyRegressor
+from skyscat.learn.standings import Comparison, Score
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing
 from skyscat.pipeline import Reading, Treatment
 from skyscat.results.descriptor import Descriptor
-from skyscat.results.features import Features, FeatureTable, eroded_fractions
 from skyscat.results.registry import DESCRIPTORS, FIELDS, descriptor_names, make_descriptor, parameter_names
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.sphere import healpix
 from skyscat.work import Runner
+from skyscat.work.ranks import World
 
-_COLUMNS = "descriptor sees accuracy low high chance samples groups features seconds exact loss".split()  # noqa: SIM905
+_T = TypeVar("_T")
+
 _ONE_GROUP = "a class has only one map or group, so nothing can be held out and no descriptor scored"
 
-
-class Score(NamedTuple):
-    """How one descriptor did: what it `sees`, and the median `seconds` that it took for a file."""
-
-    name: str
-    sees: str
-    descriptor: Descriptor[Any]
-    features: int
-    seconds: float
-    held_out: HeldOut
-
-    @property
-    def exact_accuracy(self) -> float:
-        """The accuracy for an instrument that is known exactly."""
-        exact = self.held_out.exact_accuracy
-        return self.held_out.accuracy if exact is None else exact
-
-    @property
-    def loss(self) -> float:
-        """The accuracy that is lost to a further beam of up to two pixels, and noise of up to 10%."""
-        return self.held_out.accuracy - (self.held_out.trial_accuracy or 0)
+# These two only choose defaults, and the table says what was chosen.
+_MOST_CLASSES = 10  # more fractional labels than this are a grid of simulations
+_FOOTPRINT = 0.25  # of the sky: less is a survey's field, most of whose cells its edge would cut
 
 
-@dataclass(frozen=True, eq=False)
-class Comparison:
-    """The `scores`, best first; why others were `left_out`; and the record of the `inputs`."""
+class _Classifier(SkyClassifier):
+    SCORES_ONLY = True
 
-    classes: Array
-    scores: list[Score]
-    left_out: dict[str, str]
-    cells: int | None
-    evened: bool
-    inputs: Json
 
-    def rows(self) -> Iterator[list[object]]:
-        """Yield the table, with its header."""
-        yield list(_COLUMNS)
-        for s in self.scores:
-            h = s.held_out
-            shares = [round(share, 4) for share in (h.accuracy, *h.interval, h.chance)]
-            counts = int(h.confusion.sum()), h.groups, s.features
-            instrument = round(s.exact_accuracy, 4), round(s.loss, 4)
-            yield [s.name, s.sees, *shares, *counts, float(f"{s.seconds:.3g}"), *instrument]
-
-    def confusion_rows(self) -> Iterator[list[object]]:
-        """Yield every entry of every confusion matrix, with a header."""
-        yield ["descriptor", "true", "predicted", "count"]
-        for s in self.scores:
-            for (true, predicted), count in np.ndenumerate(s.held_out.confusion):
-                yield [s.name, str(self.classes[true]), str(self.classes[predicted]), int(count)]
+class _Regressor(SkyRegressor):
+    SCORES_ONLY = True
 
 
 def contenders(
@@ -103,7 +61,9 @@ def contenders(
     for name in names:
         check_choice(f"a descriptor, for {FIELDS[geometry]},", name, kinds)
     made, unused = {}, dict.fromkeys(parameters)
-    for name in names or kinds:
+    # On a sky, only scatcov is worth setting against its planar twin unasked.
+    twins = {f"{name}-2d" for name in descriptor_names(geometry) if name != "scatcov"}
+    for name in names or [name for name in kinds if name not in twins]:
         own = {}
         for key in parameter_names(kinds[name][0]):
             for given in filter(parameters.__contains__, (key, f"{name}.{key}")):
@@ -117,16 +77,32 @@ def contenders(
     return made
 
 
+def are_numbers(labels: folds.Labels) -> bool:
+    """Tell quantities from the names of classes, which may be numbers too but are few and repeat."""
+    array = np.array(list(labels))
+    if array.dtype.kind not in "iuf" or array.ndim > 1:
+        return array.ndim > 1
+    values, counts = np.unique(array, return_counts=True)
+    is_grid = len(values) > _MOST_CLASSES and (values % 1).any()
+    return bool(is_grid or (len(values) > 2 and counts.min() == 1))
+
+
 def compare(
     maps: Sequence[Any],
     labels: folds.Labels,
     geometry: str,
     descriptors: Mapping[str, Descriptor[Any]] | None = None,
     *,
+    numeric: bool | None = None,
+    names: Sequence[str] | None = None,
     groups: folds.Labels | None = None,
     mask: Any = None,
     masks: Sequence[Any] | None = None,
     cells: int | None = None,
+    whole: bool = False,
+    min_sky: float = 0.5,
+    min_scale: float | None = None,
+    max_scale: float | None = None,
     treatment: Treatment | None = None,
     beam: Range = None,
     noise: NoiseLike = None,
@@ -139,146 +115,135 @@ def compare(
     pca: int | None = None,
     runner: Runner | None = None,
 ) -> Comparison:
-    """Score descriptors by the held-out accuracy of one kind of discriminant. Under MPI, all ranks call this.
+    """Give each descriptor the held-out score of a model trained with it. Under MPI, all ranks call this.
 
-    The arguments are those of `SkyClassifier` and its ``fit``, and `descriptors` defaults to the
-    `contenders`. `treatment` has the nside and the transform. The samples of a sky are its `cells`,
-    by default 32 pixels wide. A descriptor with default parameters that the fields do not suit is
-    left out.
+    The arguments are those of `SkyClassifier`, or for `numeric` labels of `SkyRegressor`, and of their
+    ``fit``. `descriptors` defaults to the `contenders`, and `treatment` has the nside and the transform.
+    Classes of skies are judged by `cells` 32 pixels wide, unless the maps are to be `whole` or cover under a
+    quarter of the sky. `max_scale` defaults to an octave above the coarsest wavelet of `ScatCov`.
+    A descriptor that fails is left out, with the cause.
 
     Raises
     ------
     InputError
-        If a map or a descriptor cannot be used, or if a class has only one group.
+        If no descriptor can be scored, or if a class has only one group.
 
     """
-    options, runner, treatment = Options(method, "auto", pca), runner or Runner(), treatment or Treatment()
-    options.check()
+    runner, treatment, reading = runner or Runner(), treatment or Treatment(), reading or Reading()
+    reading = reading if nest is None else dataclasses.replace(reading, nest=nest)
     descriptors = contenders(geometry) if descriptors is None else descriptors
     ScatCov("healpix" if geometry == "healpix" else "2d").check_cells(cells)
-    reading = reading or Reading()
-    reading = reading if nest is None else dataclasses.replace(reading, nest=nest)
+    if whole and cells:
+        raise InputError("give `cells=` or `whole=True`, not both")
     survey = survey_of(maps, mask, masks, geometry, reading, treatment, Fill.of(missing, keep_zeros))
-    classes, index = folds.class_numbers(labels, len(survey))
+    names = getattr(labels, "columns", None) if names is None else names
+    labels = np.asarray(labels if hasattr(labels, "columns") else list(labels))
     group = folds.group_numbers(groups, len(survey))
-    if folds.groups_per_class(index, group).min() < 2:
-        raise InputError(_ONE_GROUP)
-    world = agreed_world(survey, index, group, options, cells, beam, exact, descriptors)
+    numeric = are_numbers(labels) if numeric is None else numeric
+    if numeric and (method != "lda" or pca):
+        raise InputError("`method=` and `pca=` are for classes, and these labels are taken as numbers")
+    if not numeric:
+        Options(method, "auto", pca).check()
+        if names is not None:
+            raise InputError("only numeric labels have a name; if these are numbers, give `numeric=True`")
+        if folds.groups_per_class(folds.class_numbers(labels, len(survey))[1], group).min() < 2:
+            raise InputError(_ONE_GROUP)
+
+    world = agreed_world(survey, labels, group, cells, whole, descriptors)
     with world.together():
-        survey, first, _ = fixed_by_first(survey, runner.skip_bad)
-        if nside := first.grid.nside:
-            cells = cells or usual_cells(nside)
-        rivals, left_out = _rivals(descriptors, first, cells)
-        given = {"beam": beam, "noise": noise, "exact": exact}
-        instrument = Instrument.of(given, first.grid, reading.nest, first.units.values())
-        masking = survey.shared[0].record()
-    if instrument.noise.high or any(descriptor.amplitude for descriptor in descriptors.values()):
-        survey = survey.in_units(first.units)
-    sampler = Sampler(rivals, first.spins, cells, 0, treatment.transform, rivals.seconds)
-    strata = folds.Strata.of_classes(classes, index)
-    *starts, width = np.cumsum([0, *(len(features.names) for features in rivals.tables.values())])
-    scores, kinds = [], (*TOLERATED, TRIAL)
-    with tabulated(survey, sampler, instrument, strata, width, runner, world, kinds) as table:
-        times = np.median(table.maps.seconds, axis=0).tolist()
-        group = table.merged(group)
-        for (name, features), start, median in zip(rivals.tables.items(), starts, times, strict=True):
-            own = table.select(features, start=start)
-            model, _ = classification_of(
-                own, group, classes=classes, labels=index, options=options, trial=True
-            )
-            if model.held_out is None:
-                raise InputError(f"without copies, skipped maps and masked cells, {_ONE_GROUP}")
-            sees = _view(geometry, descriptors[name].geometry)
-            scores.append(Score(name, sees, descriptors[name], len(own.columns), median, model.held_out))
-    scores.sort(key=lambda score: -score.held_out.accuracy)
-    inputs = {
-        "maps": table.records,
-        **masking,
-        "nside": survey.treatment.nside,
-        "transform": treatment.transform,
-    }
-    inputs |= given | instrument.stated | ({} if instrument.noise.depth is None else {"noise": "a map"})
-    inputs |= {"cells": cells, "method": method, "pca": pca, "skipped": list(runner.skipped.values())}
-    inputs["descriptors"] = {score.name: repr(score.descriptor) for score in scores}
-    return Comparison(classes, scores, left_out, cells, table.evened, inputs)
+        _, first, _ = fixed_by_first(survey, runner.skip_bad)
+    if first.grid.nside and not (cells or whole or numeric):
+        is_footprint = np.count_nonzero(first.footprint) < _FOOTPRINT * first.grid.shape[0]
+        cells = None if is_footprint else usual_cells(first.grid.nside)
+    wrapped = {name: _wrapped(descriptor, geometry) for name, descriptor in descriptors.items()}
+    max_scale = _longest_scale(list(wrapped.values()), first, cells) if max_scale is None else max_scale
+
+    shared: dict[str, Any] = {"cells": cells, "nside": treatment.nside, "map_transform": treatment.transform}
+    shared |= {"min_sky": min_sky, "min_scale": min_scale, "max_scale": max_scale}
+    shared |= {"beam": beam, "noise": noise, "exact": exact, "missing": missing, "keep_zeros": keep_zeros}
+    data: dict[str, Any] = {"mask": mask, "masks": masks, "groups": group, "reading": reading}
+
+    def scored(name: str, own: Runner) -> tuple[Score, _Classifier | _Regressor]:
+        model: _Classifier | _Regressor
+        if numeric:
+            model = _Regressor(wrapped[name], **shared).fit(maps, labels, names=names, runner=own, **data)
+        else:
+            model = _Classifier(wrapped[name], method=method, pca=pca, **shared)
+            model.fit(maps, labels, runner=own, **data)
+        if model.held_out_ is None:
+            raise InputError(f"without copies and skipped maps, {_ONE_GROUP}")
+        table, seconds = model.table_, _seconds(model.descriptor_, first, cells, world)
+        reach = table.wavelengths[table.finest.min()], table.wavelengths[table.coarsest.max()]
+        sees = _view(geometry, descriptors[name].geometry, cells)
+        return Score(name, sees, descriptors[name], len(table.names), seconds, model.held_out_, reach), model
+
+    fitted, left_out = _each(list(descriptors), scored, runner)
+    scores, models = zip(*fitted, strict=True)
+    model = models[0]
+    inputs = model.inputs_ | {"nside": first.grid.nside, "cells": cells, "min_sky": min_sky}
+    inputs |= {"beam": beam, "noise": noise, "exact": exact} | model.instrument_.stated
+    inputs |= {} if model.instrument_.noise.depth is None else {"noise": "a map"}
+    inputs |= model.scale_limits(first.grid) | {"method": "regression" if numeric else method, "pca": pca}
+    ranked = sorted(scores, key=lambda score: score.shortfall)
+    inputs["descriptors"] = {score.name: repr(score.descriptor) for score in ranked}
+    classes = getattr(model, "classes_", np.array([]))
+    return Comparison(classes, ranked, left_out, cells, any(model.evened_ for model in models), inputs)
 
 
-@dataclass(frozen=True)
-class Rivals:
-    """Descriptors by name, with their `tables`, that see the same samples. Their features are joined.
+def _each(
+    names: list[str], fit: Callable[[str, Runner], _T], runner: Runner
+) -> tuple[list[_T], dict[str, str]]:
+    """Give the fits that could use all the good maps, and the cause for which each of the others failed."""
 
-    A cell counts only if it and its patch are clear of the mask. Each descriptor sees it alone: the
-    sky around is masked, as it is absent from a patch. `seconds` are those of the last field.
-    """
+    def report(turn: int, done: int, count: int) -> None:
+        if callable(runner.progress):
+            runner.progress((turn * count + done) // len(names), count)
 
-    descriptors: Mapping[str, Descriptor[Any]]
-    tables: Mapping[str, FeatureTable]
-    seconds: dict[str, float] = field(default_factory=dict)
-
-    def get_params(self) -> dict[str, object]:
-        """Give all that the features depend on."""
-        return {name: (type(d).__name__, d.get_params()) for name, d in self.descriptors.items()}
-
-    def describe(self, field: Field, cells: int | None = None) -> Features:
-        """Give the features ``[row, feature]`` of one field, with a row for each cell."""
-        kept: Array = np.ones(1, bool)
-        if cells:
-            field = field.whole().hidden()
-            field = Field(field.grid, tuple(dataclasses.replace(c, weights=None) for c in field.channels))
-            kept = np.asarray(field.footprint.reshape(healpix.count(cells), -1).all(axis=1))
-            if not any(field.spins.values()):
-                kept &= [patch.footprint.all() and varies(patch) for patch in patches_of(field, cells)]
-        parts = []
-        for name, descriptor in self.descriptors.items():
-            start = time.perf_counter()
-            values = np.full((len(kept), len(self.tables[name].names)), np.nan)
-            for chosen in _apart(cells, kept) if isinstance(descriptor, ScatCov) else [kept]:
-                weights = chosen.astype(np.float32).repeat(field.grid.shape[0] // len(kept))
-                seen = field.masked(weights) if cells and not isinstance(descriptor, Patches) else field
-                if chosen.any():
-                    values[chosen] = np.atleast_2d(descriptor.describe(seen, cells).values)[chosen]
-            parts.append(values)
-            self.seconds[name] = time.perf_counter() - start
-        scales = max(len(table.wavelengths) for table in self.tables.values())
-        fractions = np.outer(kept, np.ones(scales)) if cells else eroded_fractions(field.footprint, 1, scales)
-        return Features(np.hstack(parts), fractions)
-
-
-def _apart(cells: int | None, kept: Array) -> list[Array]:
-    """Split the cells that are `kept` into a few sets, in each of which no two touch."""
-    if not cells:
-        return [kept]
-    colours = np.full(len(kept) + 1, -1)  # the last is that of the neighbour -1, which does not exist
-    for cell, around in enumerate(healpix.neighbours(cells, np.arange(len(kept)))):
-        colours[cell] = min(set(range(9)) - set(colours[around].tolist()))
-    return [kept & (colours[:-1] == colour) for colour in range(colours.max() + 1)]
-
-
-def _rivals(
-    descriptors: Mapping[str, Descriptor[Any]], first: Field, cells: int | None
-) -> tuple[Rivals, dict[str, str]]:
-    """Give the descriptors that suit the `first` field, and why each of the others does not."""
-    grid, usable, tables, left_out = first.grid, {}, {}, {}
-    for name, descriptor in descriptors.items():
-        wrapped = descriptor.geometry != grid.geometry and grid.geometry in WRAPPERS
-        own = WRAPPERS[grid.geometry](descriptor) if wrapped else descriptor
+    fitted, runners, failed = {}, {}, {}
+    for turn, name in enumerate(names):
+        own = dataclasses.replace(runner, progress=runner.progress is True or functools.partial(report, turn))
         try:
-            if wrapped and any(first.spins.values()):
-                raise InputError("patches are not cut from Q and U")
-            tables[name] = own.table(grid, cells, first.spins)
-            usable[name] = own.resolved(grid, cells)
-        except InputError as error:
-            usual = type(descriptor)().get_params() | {"geometry": descriptor.geometry}
-            chosen = any(not np.array_equal(v, usual[key]) for key, v in descriptor.get_params().items())
-            if chosen or isinstance(error, TooLargeError):
-                raise InputError(f"{name}: {error}") from error
-            left_out[name] = str(error)
-    if not tables:
-        raise InputError(f"no descriptor can be used: {next(iter(left_out.values()), 'none was given')}")
-    return Rivals(usable, tables), left_out
+            fitted[name], runners[name] = fit(name, own), own
+        except Exception as error:  # noqa: BLE001  a fit raises on every rank, whichever of them failed
+            failed[name] = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    if not fitted:
+        causes = (f"{name}: {cause}" for name, cause in failed.items())
+        raise InputError(f"no descriptor could be scored; {next(causes, 'none was given')}")
+
+    # A map that another descriptor could use is not bad, and a score without it would not compare.
+    fullest = min(runners.values(), key=lambda own: len(own.skipped))
+    for name, own in runners.items():
+        if lacking := own.skipped.keys() - fullest.skipped.keys():
+            failed[name] = own.skipped[min(lacking)]
+    runner.skipped, runner.reused = fullest.skipped, max(own.reused for own in runners.values())
+    return [found for name, found in fitted.items() if name not in failed], failed
 
 
-def _view(geometry: str, own: str) -> str:
-    if geometry == "healpix":
-        return "cells" if own == geometry else "patches"
-    return FIELDS[geometry] if own == geometry else "slices"
+def _wrapped(descriptor: Descriptor[Any], geometry: str) -> Descriptor[Any]:
+    """Give a descriptor of images the patches of skies, or the slices of cubes."""
+    is_foreign = descriptor.geometry != geometry and geometry in WRAPPERS
+    return WRAPPERS[geometry](descriptor) if is_foreign else descriptor
+
+
+def _longest_scale(descriptors: list[Descriptor[Any]], first: Field, cells: int | None) -> float | None:
+    """Give the wavelength at which the band of the first `ScatCov`'s coarsest wavelet ends: an octave up."""
+    for descriptor in sorted(descriptors, key=lambda own: not isinstance(own, ScatCov)):
+        if isinstance(getattr(descriptor, "descriptor", descriptor), ScatCov):
+            with contextlib.suppress(InputError):  # its fit names the cause
+                coarsest = descriptor.table(first.grid, cells, first.spins).wavelengths[-1]
+                return float(np.ceil(2 * coarsest * (60 if first.grid.nside else 1)))
+    return None
+
+
+def _seconds(descriptor: Descriptor[Any], field: Field, cells: int | None, world: World) -> float:
+    """Time the description of one field."""
+    start = time.perf_counter()
+    with world.together():
+        descriptor.describe(field, cells)
+        return time.perf_counter() - start
+
+
+def _view(geometry: str, own: str, cells: int | None) -> str:
+    if own != geometry:
+        return "patches" if geometry == "healpix" else "slices"
+    return "cells" if cells else "skies" if geometry == "healpix" else FIELDS[geometry]

@@ -1,11 +1,9 @@
 """Measuring one map: the features of its samples, which are its cells or the whole of it."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,21 +13,11 @@ from skyscat.learn.dataset import finite_mean
 from skyscat.learn.deviations import deviation_of, robust_deviation_of
 from skyscat.maps.fields import Field
 from skyscat.pipeline import Observation, Treatment
-from skyscat.results.descriptor import Spins
+from skyscat.results.descriptor import Descriptor, Spins
 from skyscat.results.features import Features
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
 from skyscat.work.digests import digest
-
-
-class Describer(Protocol):
-    """The part of a `Descriptor` that measuring needs."""
-
-    def describe(self, field: Field, cells: int | None = None) -> Features:
-        """Give the features of a field, or of each of its cells."""
-
-    def get_params(self) -> dict[str, object]:
-        """Give all that they depend on."""
 
 
 class Samples(NamedTuple):
@@ -73,15 +61,14 @@ class Sampler:
     """What is measured of every map, in training and afterwards.
 
     A map must have the channels of `spins`. A cell counts if the share `min_sky` of it is observed, and
-    it is not constant. A describer that is made of several keeps their last times in `seconds`.
+    it is not constant.
     """
 
-    descriptor: Describer
+    descriptor: Descriptor[Any]
     spins: Spins
     cells: int | None
     min_sky: float
     transform: str | None
-    seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)
     levels: bool = True  # the weights of cells, which models of formats 1 and 2 learnt without
 
     @property

@@ -98,6 +98,7 @@ class SkyModel(Estimator, Generic[Learnt]):
     """A model of maps or cells. `SkyClassifier` describes the parameters and what is learnt."""
 
     CONTENT: ClassVar[str]  # what its file says that it holds
+    SCORES_ONLY: ClassVar[bool] = False  # if so, a fit skips all that only the judging of new maps needs
 
     descriptor: Descriptor[Any] | None = None
     cells: int | None = None
@@ -107,6 +108,7 @@ class SkyModel(Estimator, Generic[Learnt]):
     noise: NoiseLike = None
     exact: bool = False
     min_scale: float | None = None
+    max_scale: float | None = None
     map_transform: str | None = None
     min_sky: float = 0.5
     nest: bool | None = None
@@ -212,11 +214,13 @@ class SkyModel(Estimator, Generic[Learnt]):
         own = self._own_contents()
         coordinates = {**own.coordinates, "feature": ("feature", np.array(self.feature_names_))}
         own = own._replace(coordinates=coordinates)
-        parameters = self.get_params(deep=False) | {"min_scale": self.min_scale_on(self.grid_)}
+        parameters = self.get_params(deep=False) | self.scale_limits(self.grid_)
         return storage.model_contents(self.CONTENT, parameters, vars(self), own)
 
     def _alterations(self, grid: Grid) -> list[str]:
         """Name the kinds of alteration that some training maps get."""
+        if self.SCORES_ONLY:
+            return [*TOLERATED]
         return [*TOLERATED, WIDE, CUT] if grid.nside and not self.cells else [*TOLERATED, WIDE]
 
     def _training_survey(self, maps: Any, mask: Any, masks: Any, reading: Reading | None) -> Survey:
@@ -236,17 +240,23 @@ class SkyModel(Estimator, Generic[Learnt]):
         stated = (nest for nest in (reading.nest, self.nest, descriptor.nest) if nest is not None)
         return dataclasses.replace(reading, nest=next(stated, None))
 
-    def min_scale_on(self, grid: Grid) -> float | None:
-        """Give `min_scale` in arcminutes, or off the sphere in pixels."""
-        with about("min_scale"):
-            return in_unit(self.min_scale, Beam().unit(grid))
+    def scale_limits(self, grid: Grid) -> dict[str, float | None]:
+        """Give `min_scale` and `max_scale` by name, in arcminutes, or off the sphere in pixels."""
+        limits = {}
+        for name in ("min_scale", "max_scale"):
+            with about(name):
+                limits[name] = in_unit(getattr(self, name), Beam().unit(grid))
+        return limits
 
-    def _first_scale(self, wavelengths: Array, grid: Grid) -> int:
-        """Give the first scale that `min_scale` leaves."""
-        sizes, least = wavelengths * (60 if grid.nside else 1), self.min_scale_on(grid) or 0
-        if sizes[-1] < least:
-            raise InputError(f"min_scale leaves no scale: the largest is {sizes[-1]:.0f} {Beam().unit(grid)}")
-        return int((sizes < least).sum())
+    def _scales(self, wavelengths: Array, grid: Grid) -> range:
+        """Give the scales that `min_scale` and `max_scale` leave."""
+        sizes, (least, most) = wavelengths * (60 if grid.nside else 1), self.scale_limits(grid).values()
+        scales = range((sizes < (least or 0)).sum(), (sizes <= (math.inf if most is None else most)).sum())
+        if not scales:
+            name = "min_scale" if scales.stop == len(sizes) else "max_scale"
+            ends = f"the largest is {sizes[-1]:.0f} {Beam().unit(grid)}, and the smallest {sizes[0]:.0f}"
+            raise InputError(f"{name} leaves no scale: {ends}")
+        return scales
 
     def _fit(
         self,
@@ -266,7 +276,7 @@ class SkyModel(Estimator, Generic[Learnt]):
             grid = Grid(survey.geometry, first.grid.shape)
             descriptor = (self.descriptor or ScatCov()).resolved(grid, self.cells)
             features = descriptor.table(grid, self.cells, first.spins)
-            first_scale = self._first_scale(features.wavelengths, grid)
+            scales = self._scales(features.wavelengths, grid)
             instrument = Instrument.of(parameters, first.grid, survey.reading.nest, first.units.values())
             masking = survey.shared[0].record()
             _require_memory(len(features.names), strata, instrument)
@@ -279,18 +289,14 @@ class SkyModel(Estimator, Generic[Learnt]):
         width = len(features.names)
         with tabulated(survey, sampler, instrument, strata, width, runner, world, kinds) as whole:
             fill = survey.fill.knowing(found for record in whole.records for found in record.get("fill", ()))
-            table = whole.select(features, first_scale)
+            table = whole.select(features, scales)
             groups = table.merged(groups)
             self.model_, held_out_distances = train(table, groups)
-        self.novelty_ = Novelty.fitted(held_out_distances, table, groups)
-        self.response_ = table.response()
 
         self.descriptor_, self.instrument_ = descriptor, instrument
         self.grid_, self.spins_ = grid, first.spins
         self.units_ = first.units if descriptor.amplitude else {}
         self.columns_, self.offsets_ = np.isin(np.arange(width), table.columns), table.offsets
-        given_on = Grid(survey.geometry, came_on.shape, frame=came_on.frame or first.grid.frame)
-        self.masks_ = KeptMasks.of(survey, table.maps.position, list(first.spins), given_on)
         self.evened_ = table.evened
         self.reading_ = _choices(survey)
         kept = zip(table.records, labels[table.maps.position], strict=True)
@@ -298,6 +304,13 @@ class SkyModel(Estimator, Generic[Learnt]):
         treated = {"nside": self.nside, "transform": self.map_transform, "pixel_size": survey.pixel_size}
         self.inputs_ = {"maps": records, **masking, **treated, "skipped": list(runner.skipped.values())}
         self.inputs_ |= {"fill": fill.findings}
+        if self.SCORES_ONLY:
+            return
+
+        self.novelty_ = Novelty.fitted(held_out_distances, table, groups)
+        self.response_ = table.response()
+        given_on = Grid(survey.geometry, came_on.shape, frame=came_on.frame or first.grid.frame)
+        self.masks_ = KeptMasks.of(survey, table.maps.position, list(first.spins), given_on)
         offered = descriptor.get_params().get("amplitude") is False and self._could_improve()
         if offered and amplitude_helps(table):
             remark(

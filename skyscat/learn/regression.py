@@ -121,6 +121,8 @@ class HeldOutErrors:
         this one does.
     targets
         Their names, if they have any.
+    by_group
+        ``[(samples, sum of squared misses), group, target]``. A model's file does not keep it.
 
     """
 
@@ -135,6 +137,7 @@ class HeldOutErrors:
     folds: int
     exact_rms: Array | None = None
     targets: tuple[str, ...] = ()
+    by_group: Array | None = None
 
     def summaries(self) -> list[str]:
         """Give the scores of each target in a line."""
@@ -161,7 +164,9 @@ def correlation_of(pulls: Array) -> Array:
     return np.asarray(unit.T @ unit)
 
 
-def _held_out_errors(residuals: Residuals, varied: Residuals, level: Array, scale: Array) -> HeldOutErrors:
+def _held_out_errors(
+    residuals: Residuals, varied: Residuals, level: Array, scale: Array, groups: int
+) -> HeldOutErrors:
     """Score residuals in the labels' units. A fold's error bars are from the others' `varied` ones."""
     from scipy import special
 
@@ -174,6 +179,9 @@ def _held_out_errors(residuals: Residuals, varied: Residuals, level: Array, scal
     miss = residuals.values - residuals.truth
     rms, count = np.sqrt(np.mean(miss**2, axis=0)), _independent(miss**2 + _LEAST_VARIANCE, residuals.group)
     points = np.stack([level + scale * residuals.truth, level + scale * residuals.values, scale * errors], 1)
+    by_group = np.zeros((2, groups, len(scale)))
+    np.add.at(by_group[0], residuals.group, 1)
+    np.add.at(by_group[1], residuals.group, (scale * miss) ** 2)
     return HeldOutErrors(
         rms=scale * rms,
         bias=scale * miss.mean(axis=0),
@@ -184,6 +192,7 @@ def _held_out_errors(residuals: Residuals, varied: Residuals, level: Array, scal
         samples=len(miss),
         groups=len(np.unique(residuals.group)),
         folds=len(folds),
+        by_group=by_group,
     )
 
 
@@ -311,7 +320,8 @@ def train(data: Dataset, options: Options, tolerance: Array | None = None) -> tu
             exact = _residuals(data, fit_surfaces(data, options, like=surfaces), means, correlations)
             exact_rms = scale * np.sqrt(np.mean((exact.values - exact.truth) ** 2, axis=0))
         error_model = fit_error_model(varied)
-        held_out = dataclasses.replace(_held_out_errors(residuals, varied, level, scale), exact_rms=exact_rms)
+        held_out = _held_out_errors(residuals, varied, level, scale, data.groups.max() + 1)
+        held_out = dataclasses.replace(held_out, exact_rms=exact_rms)
     pulls = (varied.values - varied.truth) / error_model(varied.fitted, varied.exposure)
     learnt = surfaces[-1], error_model, held_out, correlation_of(pulls), sway
     model = Regression(mean, deviation, correlations[-1], level, scale, span, *learnt)

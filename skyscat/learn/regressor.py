@@ -124,8 +124,8 @@ class SkyRegressor(SkyModel[Regression]):
 
     Parameters
     ----------
-    descriptor, cells, nside, beam, noise, exact, min_scale, map_transform, min_sky, nest, missing,
-    keep_zeros, mpi
+    descriptor, cells, nside, beam, noise, exact, min_scale, max_scale, map_transform, min_sky, nest,
+    missing, keep_zeros, mpi
         As in `SkyClassifier`.
     centres, penalty
         As in `Regressor`.

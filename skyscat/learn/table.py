@@ -47,7 +47,6 @@ class Maps(NamedTuple):
     degraded: Array
     footprint: Array
     record: Array
-    seconds: Array
 
 
 class Means(NamedTuple):
@@ -118,8 +117,9 @@ class Table:
         """The record of each map that was used."""
         return [json.loads(record) for record in self.maps.record]
 
-    def select(self, features: FeatureTable, first_scale: int = 0, start: int = 0) -> Self:
-        """Keep the `features` from `first_scale` up, of which the first is in the column `start`."""
+    def select(self, features: FeatureTable, scales: range) -> Self:
+        """Keep the `features` that use only these `scales`."""
+        first_scale = scales.start
         averaged = self.maps.degraded[:, None].astype(float)
         if not first_scale and _tells_strata(averaged, self.strata.number[self.maps.position]):
             first_scale = 1
@@ -128,7 +128,7 @@ class Table:
                 "finest scale and varies with the labels, so that scale is left out; "
                 "to keep it, give all the maps at one nside"
             )
-        kept = np.isin(self.columns, start + np.flatnonzero(features.finest >= first_scale))
+        kept = ((features.finest >= first_scale) & (features.coarsest < scales.stop))[self.columns]
         if not kept.any():
             raise InputError("no scale is left that has enough sky and some power in every map")
         columns, offsets, means = self.columns[kept], self.offsets[:, kept], self.means.of_columns(kept)
@@ -213,7 +213,7 @@ def tabulated(
 
     Some maps get alterations of these `kinds`. The table lasts until the context ends.
     """
-    alterations = deal(kinds, strata.number, instrument)
+    alterations = deal(kinds, strata.number, instrument, sampler.count)
 
     def plain(position: int) -> TrainingMap:
         return TrainingMap(survey[position], sampler, instrument, alterations.get(position, ()))

@@ -123,7 +123,6 @@ class TrainingMap:
             "content": np.array(self.observation.content, bytes),
             "signature": _signature(field),
             "record": np.array(json.dumps(self.observation.record()), bytes),
-            "seconds": np.array(list(sampler.seconds.values())),
             "amplitude": np.log(np.clip(deviations, np.finfo(float).tiny, None)),
         }
 

@@ -76,7 +76,7 @@ def _mean_weight(mask: Picture) -> float:
 def _settings(model: SkyModel[Any]) -> dict[str, object]:
     grid, instrument = model.grid_, model.instrument_
     size = f"nside {grid.nside}" if grid.nside else " × ".join(map(str, grid.shape)) + " pixels"
-    least, unit = model.min_scale_on(grid), "arcmin" if grid.nside else "pixels"
+    (least, most), unit = model.scale_limits(grid).values(), "arcmin" if grid.nside else "pixels"
     given = {}
     for nuisance in filter(lambda nuisance: nuisance.high, instrument.nuisances):
         ends = _span([end * nuisance.size(grid) for end in (nuisance.low, nuisance.high)])
@@ -91,6 +91,7 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
         **given,
         "tolerates": "no other beam or noise" if instrument.exact else tolerated,
         "smallest scale": least and f"{least:g} {unit}",
+        "largest scale": most and f"{most:g} {unit}",
         "mask": model.mask_ is not None and f"leaves {100 * _mean_weight(model.mask_):.3g}% of the sky",
         "masks of the maps": model.evened_
         and "varied with the labels, so each map was seen through others' too",

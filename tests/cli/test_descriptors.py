@@ -110,6 +110,20 @@ def test_classify_sends_a_regression_model_to_predict(capsys):
     assert "use skyscat predict" in capsys.readouterr().err
 
 
+def test_compare_tells_numbers_from_classes_unless_it_is_told():
+    for name, labels in [("numbers", range(6)), ("classes", [1, 2, 3] * 2)]:
+        Path(f"{name}.csv").write_text(
+            "path,label\n" + "".join(f"2d{i}.npy,{v}\n" for i, v in enumerate(labels))
+        )
+    for line, column in [
+        ("numbers.csv", "rms"),
+        ("classes.csv", "accuracy"),
+        ("classes.csv --numeric", "rms"),
+    ]:
+        assert main(f"compare {line} -o out --overwrite --descriptor power-spectrum".split()) == 0
+        assert column in rows("out/comparison.csv")[0]
+
+
 def test_compare_writes_its_tables_and_keeps_labels_as_text():
     assert main(["compare", "2d.csv", "-o", "out", "--set", "wst2d.orientations=2"]) == 0
     table, confusion = rows("out/comparison.csv"), rows("out/confusion.csv")

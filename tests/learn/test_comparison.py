@@ -1,65 +1,17 @@
-"""Patches of a sky, and the comparison of descriptors."""
+"""The comparison of descriptors."""
 
 import healpy as hp
 import numpy as np
 import pytest
-from learn.populations import APART, fields, skies
+from learn.populations import APART, CLOSE, fields, skies
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import skyscat
-from skyscat import InputError, SkyClassifier
-from skyscat.learn.comparison import Rivals, compare, contenders
-from skyscat.learn.patches import Patches, Slices, patch_directions, patches_of
-from skyscat.pipeline import as_field
-
-
-@pytest.mark.parametrize(("cells", "cell"), [(1, 0), (1, 5), (4, 100)])
-def test_a_patch_has_the_area_of_its_cell_and_mostly_covers_it(cells, cell):
-    directions = patch_directions(cells, cell, 200)
-    steps = np.gradient(directions, axis=(1, 2))
-    areas = np.linalg.norm(np.cross(*steps, axis=0), axis=0)
-    assert areas.sum() == pytest.approx(hp.nside2pixarea(cells), rel=0.01)
-    assert areas[hp.vec2pix(cells, *directions, nest=True) == cell].sum() > 0.8 * areas.sum()
-
-
-def test_a_patch_shows_the_sky_where_it_says():
-    direction = np.array([0.3, -0.5, 0.8])
-    sky = as_field(direction @ hp.pix2vec(32, np.arange(12288), nest=True), "healpix", nest=True)
-    for cell, patch in zip(range(12), patches_of(sky, 1), strict=True):
-        expected = np.tensordot(direction, patch_directions(1, cell, 32), 1)
-        assert_allclose(patch.scalar.components[0], expected, atol=5e-3)
-
-
-def rivals_of(field):
-    descriptors = contenders("healpix", ["scatcov", "angular-power-spectrum"])
-    descriptors["planar"] = Patches(skyscat.PowerSpectrum())
-    return Rivals(descriptors, {name: d.table(field.grid, 1) for name, d in descriptors.items()})
-
-
-def test_every_descriptor_loses_the_same_cells_and_sees_nothing_under_the_mask():
-    sky = skies(APART, 4)[0][0].values
-    weights = abs(hp.pix2ang(32, np.arange(12288), nest=True, lonlat=True)[1]) < 60
-    given = [as_field(np.where(weights, sky, v), "healpix", mask=weights, nest=True) for v in (1, 1e9)]
-    first, second = (rivals_of(field).describe(field, 1).values for field in given)
-    assert_array_equal(first, second)
-    for column in (0, -1):  # the equatorial base pixels end at 42 degrees
-        assert np.flatnonzero(np.isfinite(first[:, column])).tolist() == [4, 5, 6, 7]
-
-
-def test_the_sphere_reads_nothing_past_a_cells_edge():
-    sky, other = (each.values for each in skies(APART, 1)[0])
-    changed = np.where(np.isin(np.arange(12288) // 1024, [0, 1, 8, 9, 4, 6]), other, sky)  # around cell 5
-    given = [as_field(values, "healpix", nest=True) for values in (sky, changed)]
-    first, second = (rivals_of(field).describe(field, 1).values[5, :60] for field in given)
-    assert np.isfinite(first).sum() > 30
-    assert_allclose(first, second, atol=2e-3)
-
-
-@pytest.mark.parametrize("cells", [None, 1])
-def test_a_descriptor_of_images_classifies_skies_through_patches(cells, tmp_path):
-    SkyClassifier(Patches(skyscat.PowerSpectrum()), cells).fit(*skies(APART, 4)).save(tmp_path / "m.nc")
-    maps, labels = skies(APART, 1, seed=1)
-    assert skyscat.load(tmp_path / "m.nc").score(maps, labels, mask=skyscat.galactic_cut(maps[0], 5)) > 0.85
+from skyscat import InputError, SkyClassifier, SkyRegressor
+from skyscat.learn.comparison import are_numbers, compare, contenders
+from skyscat.learn.patches import Patches, Slices
+from skyscat.work import Runner
 
 
 def test_each_score_is_that_of_a_classifier_trained_alone():
@@ -93,10 +45,109 @@ def test_parameters_go_to_the_descriptors_that_have_them():
         contenders("healpix", parameters={"periodic": True})
 
 
-def test_cells_that_one_class_lacks_are_dropped_from_all():
+def test_a_mask_that_one_class_has_goes_to_all_and_leaves_the_cells_that_it_touches():
     maps, labels = skies(APART, 4)
     north = maps[0].with_values(1.0 * (hp.pix2ang(32, np.arange(12288), nest=True, lonlat=True)[1] < 60))
     descriptors = contenders("healpix", ["scatcov", "power-spectrum"])
     result = compare(maps, labels, "healpix", descriptors, masks=[north] * 4 + [None] * 4)
     assert result.evened
-    assert [score.held_out.confusion.sum(axis=1).tolist() for score in result.scores] == [[32, 32]] * 2
+    counts = [score.held_out.confusion.sum(axis=1).tolist() for score in result.scores]
+    assert counts == [[48, 48]] * 2
+
+
+def test_masked_cells_score_as_in_training_and_the_paired_interval_is_students():
+    (maps, labels), descriptors = skies(CLOSE, 4), contenders("healpix", ["scatcov", "power-spectrum"])
+    mask = skyscat.galactic_cut(maps[0], 5)
+    result = compare(maps, labels, "healpix", descriptors, mask=mask)
+    scores = {score.name: score.held_out for score in result.scores}
+    for name, own in [("scatcov", None), ("power-spectrum", Patches(skyscat.PowerSpectrum()))]:
+        alone = SkyClassifier(own, cells=1).fit(maps, labels, mask=mask).held_out_
+        assert_array_equal(scores[name].confusion, alone.confusion)
+        assert (scores[name].interval, scores[name].exact_accuracy) == (alone.interval, alone.exact_accuracy)
+    first, second = (score.held_out.by_group[1] / 12 for score in result.scores)
+    row = result.standings[0][1]
+    expected = stats.ttest_rel(second, first).confidence_interval()
+    assert_allclose([row.difference_low, row.difference_high], expected)
+    assert row.tied == (expected.high >= 0)
+
+
+def test_numbers_score_as_in_a_regression_with_a_row_for_each_target():
+    random = np.random.default_rng(0)
+    labels = random.uniform([2, 0.5], [3, 1], (15, 2))
+    maps = [
+        skyscat.simulate.lognormal_sky(16, slope=s, contrast=c, seed=i) for i, (s, c) in enumerate(labels)
+    ]
+    descriptors = contenders("healpix", ["scatcov", "angular-power-spectrum"])
+    result = compare(maps, labels, "healpix", descriptors, names=["slope", "contrast"])
+    header, *rows = result.rows()
+    table = {(r["descriptor"], r["target"]): r for r in (dict(zip(header, row, strict=True)) for row in rows)}
+    alone = SkyRegressor().fit(maps, labels).held_out_
+    assert len(table) == 4 and result.cells is None
+    assert_allclose([table["scatcov", t]["rms"] for t in ("slope", "contrast")], alone.rms, rtol=1e-3)
+
+    # The width of the paired interval, against a bootstrap over the maps.
+    squares = {score.name: score.held_out.by_group[1, :, 0] for score in result.scores}
+    first, second = result.standings[0]
+    draws = random.integers(15, size=(2000, 15))
+    rms = [np.sqrt(squares[row.descriptor][draws].mean(axis=1)) for row in (second, first)]
+    half = second.difference_high - second.difference
+    assert half == pytest.approx(stats.t.ppf(0.975, 14) * np.std(rms[0] - rms[1]), rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("labels", "numbers"),
+    [
+        ([1, 3] * 4, False),
+        ([2.5, 2.7, 2.9] * 4, False),
+        (list(range(12)) * 2, False),
+        (list("abcdefghijkl"), False),
+        (range(12), True),
+        (np.linspace(0, 1, 12).repeat(3), True),
+        ([[1, 2], [1, 3]] * 4, True),
+    ],
+)
+def test_numbers_are_told_from_classes(labels, numbers):
+    assert are_numbers(labels) is numbers
+
+
+def test_whole_maps_are_judged_if_asked_for_or_in_a_footprint():
+    (maps, labels), descriptors = skies(APART, 3), contenders("healpix", ["scatcov"])
+    for options in ({"whole": True}, {"mask": maps[0].with_values(1.0 * (np.arange(12288) < 2048))}):
+        result = compare(maps, labels, "healpix", descriptors, **options)
+        assert (result.cells, result.scores[0].held_out.confusion.sum()) == (None, 6)
+
+
+def test_every_descriptor_keeps_to_the_range_of_scales():
+    images, labels = fields("2d", 4)
+    descriptors = contenders("2d", ["scatcov", "power-spectrum", "delta-variance"])
+    for score in compare(images, labels, "2d", descriptors, min_scale=3, max_scale=8).scores:
+        assert 3 <= score.wavelengths[0] <= score.wavelengths[1] <= 8
+    descriptors["scatcov"].set_params(scales=1)
+    reach = {score.name: score.wavelengths[1] for score in compare(images, labels, "2d", descriptors).scores}
+    assert len(reach) == 3 and max(reach.values()) <= np.ceil(2 * reach["scatcov"])
+
+
+@pytest.mark.parametrize(("error", "skip_bad"), [(ZeroDivisionError, False), (InputError, True)])
+def test_a_failure_at_one_map_costs_only_its_row(error, skip_bad, monkeypatch):
+    (images, labels), describe = fields("2d", 4), skyscat.RWST.describe
+
+    def failing(self, field, cells=None):
+        if np.allclose(field.scalar.components[0], images[5]):
+            raise error("not this one")
+        return describe(self, field, cells)
+
+    monkeypatch.setattr(skyscat.RWST, "describe", failing)
+    runner = Runner(skip_bad=skip_bad)
+    result = compare(images, labels, "2d", contenders("2d", ["rwst", "scatcov"]), runner=runner)
+    assert [(score.name, score.held_out.groups) for score in result.scores] == [("scatcov", 8)]
+    assert "not this one" in result.left_out["rwst"] and not runner.skipped
+
+
+def test_a_second_run_reuses_the_work_and_every_descriptor_takes_the_amplitude(tmp_path):
+    images = np.random.default_rng(0).normal(size=(12, 32, 32)) * np.tile([1, 3], 6)[:, None, None]
+    runner, descriptors = Runner(tmp_path), contenders("2d", parameters={"amplitude": True})
+    assert all(descriptor.amplitude for descriptor in descriptors.values())
+    some = {name: descriptors[name] for name in ("power-spectrum", "delta-variance")}
+    for reused in (0, 12):
+        result = compare(images, [1, 3] * 6, "2d", some, runner=runner)
+        assert [score.held_out.accuracy for score in result.scores] == [1, 1] and runner.reused == reused
