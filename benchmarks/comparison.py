@@ -1,65 +1,118 @@
-"""Score every descriptor on lognormal skies, and on turbulence as cubes and as skies.
+"""Score every descriptor on lognormal skies, on turbulence as skies and as cubes, and on toy lensing.
 
-    python benchmarks/comparison.py CUBES [SECTION...]
+    python benchmarks/comparison.py CUBES TOY.py [SECTION...] [--rehearse] [--figure FILE.png]
 
 CUBES is a folder of MHD cubes with a catalog.csv, as in docs/experiments.md. Every snapshot takes its
-turn in being held out.
+turn in being held out. TOY.py is the module of benchmarks/lensing.py. Under mpiexec, ranks share the maps.
 """
 
 import argparse
+import runpy
 from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
 
 import skyscat
 from skyscat.learn.comparison import compare, contenders
+from skyscat.report.comparison import KEY, draw_standings
 from skyscat.simulate.catalog import SkyClass
+from skyscat.work import Runner
+from skyscat.work.mpi import job_ranks
 
 CLASSES = [SkyClass(slope, contrast) for slope in (2.5, 2.7) for contrast in (0.7, 1.0)]
 SKIES = 10  # of each class
+TEST_SNAPSHOTS = ("t6", "t7")
+LENSING_NSIDE = 128
 
 
-def densities(folder):
-    catalog = skyscat.read_catalog(folder / "catalog.csv")
-    return catalog, [skyscat.read_cube(path, hdu="density") for path in catalog.paths]
+def scored(options, maps, labels, geometry, parameters=None, **settings):
+    descriptors = contenders(geometry, parameters=parameters)
+    runner = Runner(options.work, workers=True)
+    return compare(maps, labels, geometry, descriptors, exact=options.exact, runner=runner, **settings)
 
 
-def as_trained(skies, labels, cells, **fit):
-    """Score the spherical ScatCov as `train` does, with wavelets that reach past a cell's edge."""
-    model = skyscat.SkyClassifier(cells=cells, min_sky=1).fit(skies, labels, **fit)
-    print(f"  scatcov as trained, {len(model.feature_names_)} features: {model.held_out_}")
+def densities(options):
+    """Give the cubes, their labels and their snapshots."""
+    catalog = skyscat.read_catalog(options.cubes / "catalog.csv")
+    rows = zip(catalog.paths, catalog.labels, catalog.groups, strict=True)
+    kept = [row for row in rows if not (options.rehearse and row[2] in TEST_SNAPSHOTS)]
+    paths, labels, groups = zip(*kept, strict=True)
+    return [skyscat.read_cube(path, hdu="density") for path in paths], labels, groups
 
 
-def lognormal_cells(_):
-    """Compare on the nside-2 cells of nside-64 skies that a cut at 10 degrees leaves clear."""
+def lognormal_cells(options):
+    """Lognormal cells: those of nside 2, in nside-64 skies under a cut at 10 degrees."""
     skies = [kind.sky(64, 0, index) for kind in CLASSES for index in range(SKIES)]
     labels = [kind.label for kind in CLASSES for _ in range(SKIES)]
-    mask = skyscat.galactic_cut(skies[0], 10)
-    as_trained(skies, labels, 2, mask=mask)
-    return compare(skies, labels, "healpix", mask=mask)
+    return scored(options, skies, labels, "healpix", mask=skyscat.galactic_cut(skies[0], 10))
 
 
-def mhd_cells(folder):
-    """Compare on the base pixels of one nside-32 shell in each cube."""
-    catalog, cubes = densities(folder)
+def mhd_cells(options):
+    """MHD cells: the base pixels of one nside-32 shell in each cube."""
+    cubes, labels, groups = densities(options)
     skies = [skyscat.simulate.shell_sky(cube, 32, 32) for cube in cubes]
-    as_trained(skies, catalog.labels, 1, groups=catalog.groups)
-    return compare(skies, catalog.labels, "healpix", groups=catalog.groups)
+    return scored(options, skies, labels, "healpix", groups=groups)
 
 
-def mhd_cubes(folder):
-    """Compare on the periodic cubes."""
-    catalog, cubes = densities(folder)
-    descriptors = contenders("3d", parameters={"periodic": True})
-    return compare(cubes, catalog.labels, "3d", descriptors, groups=catalog.groups)
+def mhd_cubes(options):
+    """MHD cubes: the periodic densities."""
+    cubes, labels, groups = densities(options)
+    return scored(options, cubes, labels, "3d", {"periodic": True}, groups=groups)
 
 
-SECTIONS = {f.__name__: f for f in (lognormal_cells, mhd_cells, mhd_cubes)}
+def lensing(options):
+    """Lensing: the third source bin's noisy convergence, over a footprint with holes, with amplitude."""
+    toy = runpy.run_path(str(options.toy))
+    pixels = np.flatnonzero(toy["survey"](LENSING_NSIDE)[0])
+    grid = [row[1:] for row in toy["plan"]() if row[0] == "grid"]
+    observed = (toy["observe"](*row, LENSING_NSIDE, bins=(2,))[0, pixels] for row in grid)
+    skies = [skyscat.SkyMap(values, pixels=pixels, nside=LENSING_NSIDE, nest=False) for values in observed]
+    labels = np.array(grid)[:, :2]
+    return scored(options, skies, labels, "healpix", {"amplitude": True}, names=("sigma_8", "Omega_m"))
+
+
+def show(comparison):
+    """Print the table in Markdown."""
+    header, *lines = comparison.lines()
+    print(comparison.heading(), end="\n\n")
+    for line in (header, ["---"] * len(header), *lines):
+        print("|", " | ".join(line), "|")
+    left_out = (f"Left out {name}: {cause}" for name, cause in comparison.left_out.items())
+    print("", *comparison.findings(), *left_out, "", sep="\n", flush=True)
+
+
+def draw(comparisons, path):
+    """Draw a panel for each catalogue and target."""
+    panels = [(title, own) for title, comparison in comparisons.items() for own in comparison.standings]
+    columns = min(len(panels), 3)
+    rows = -(-len(panels) // columns)
+    figure = Figure((4.4 * columns, 3.5 * rows + 0.4), layout="constrained")
+    for place, (title, standings) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, place)
+        draw_standings(axes, standings)
+        axes.set_title(title)
+    figure.supxlabel(KEY, fontsize="small", wrap=True)
+    figure.savefig(path, dpi=100)
+
+
+SECTIONS = {f.__name__: f for f in (lognormal_cells, mhd_cells, mhd_cubes, lensing)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cubes", type=Path)
+    parser.add_argument("toy", type=Path)
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    parser.add_argument("--rehearse", action="store_true", help="leave out the test snapshots, t6 and t7")
+    parser.add_argument("--exact", action="store_true", help="rank models that know their instrument exactly")
+    parser.add_argument("--work", type=Path, help="keep each map's features here, for resuming")
+    parser.add_argument("--figure", type=Path, help="draw the whole table")
     options = parser.parse_args()
-    for section in options.sections or SECTIONS:
-        print(f"{section}: {SECTIONS[section].__doc__}", flush=True)
-        for row in SECTIONS[section](options.cubes).rows():
-            print(f"  {row[0]:24}" + "".join(f"{entry:>10}" for entry in row[1:]), flush=True)
+    comparisons, speaks = {}, job_ranks().rank == 0
+    for section in map(SECTIONS.__getitem__, options.sections or SECTIONS):
+        comparison = comparisons[section.__doc__.split(":")[0]] = section(options)
+        if speaks:
+            print(section.__doc__)
+            show(comparison)
+    if options.figure and speaks:
+        draw(comparisons, options.figure)

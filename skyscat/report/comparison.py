@@ -15,7 +15,7 @@ from skyscat.report.figures import MANY_CLASSES, class_names, colours
 from skyscat.report.html import picture_of, write_page
 
 _LONGEST = 12  # characters of a class's name, beside several small matrices
-_KEY = (
+KEY = (
     "Held-out scores with their own 95% intervals, which are wider than the paired ones. A filled point is "
     "within the paired error of first. The second colour is for patches and slices, and dots mark chance."
 )
@@ -55,7 +55,7 @@ def _draw_confusions(figure: Figure, scores: Sequence[Score], classes: list[str]
 def write_comparison(path: PathLike, comparison: Comparison, *, overwrite: bool = False) -> None:
     """Write the table, the scores and any confusion matrices."""
     c, inputs = comparison, comparison.inputs
-    sections = [("Scores", _KEY, picture_of(functools.partial(_draw_targets, tables=c.standings)))]
+    sections = [("Scores", KEY, picture_of(functools.partial(_draw_targets, tables=c.standings)))]
     labels, shown = list(map(str, c.classes)), class_names(c.classes, _LONGEST)
     if labels:
         confusions = picture_of(functools.partial(_draw_confusions, scores=c.scores, classes=shown))
