@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from skyscat.arrays import Array, Arrays
-from skyscat.baselines.multiscale import BY_HEIGHT, SHARED_AXES, Multiscale, ScaleStatistics
+from skyscat.baselines.multiscale import BY_HEIGHT, SHARED_AXES, Multiscale, ScaleStatistics, between
 from skyscat.baselines.pyramid import Level
 from skyscat.baselines.statistics import Coordinates, along
 from skyscat.results.labels import Terms
@@ -91,31 +91,16 @@ class Moments(Multiscale[MomentStatistics]):
 
     result = MomentStatistics
 
-    def _measure(self, level: Level, field: Array, heights: Array) -> Arrays:
-        standard, mean, sigma = level.standardised(field)
-        shares = level.histogram(standard, level.weights, heights) / level.area(level.weights)[:, None]
-        return {"S0": mean, "sigma": sigma, "distribution": shares}
+    def _measure(self, level: Level, field: Array, thresholds: Array) -> Arrays:
+        shares = level.histogram(field, level.weights > 0, between(thresholds))
+        return {"distribution": shares / shares.sum(axis=1, keepdims=True)}
 
     def _measure_pair(self, level: Level, a: int, b: int, heights: Array) -> Arrays:
         own = level._replace(fields=level.fields[list(dict.fromkeys((a, b)))])
         smoother = own.smoothed()
-        detail = smoother._replace(fields=own.fields - smoother.fields)
-        bands = [_moments(own), _moments(detail)]
-        moments = {name: np.column_stack([band[name] for band in bands]) for name in bands[0]}
-        return super()._measure_pair(level, a, b, heights) | moments
-
-
-def _moments(level: Level) -> Arrays:
-    """Give ``[region]``: the moments of a level's one field, or of its two."""
-    each = [level.standardised(field) for field in level.fields]
-    (a, _, sigma_a), (b, _, sigma_b) = each[0], each[-1]
-    product, area = level.weights * a * b, level.area(level.weights)
-    ab, aab, abb = (level.sums(terms) / area for terms in (product, product * a, product * b))
-    return {
-        "correlation": ab,
-        "skewness": aab,
-        "skewness_abb": abb,
-        "second": ab * sigma_a * sigma_b,
-        "third": aab * sigma_a**2 * sigma_b,
-        "third_abb": abb * sigma_a * sigma_b**2,
-    }
+        detail = own.fields - smoother.fields
+        bands = [own.spread(own.fields[0], own.fields[-1]), smoother.spread(detail[0], detail[-1])]
+        _, _, aa, bb, ab, aab, abb = np.stack(bands, axis=-1)
+        found = super()._measure_pair(level, a, b, heights) | {"second": ab, "third": aab, "third_abb": abb}
+        found["correlation"] = ab / np.sqrt(aa * bb)
+        return found | {"skewness": aab / (aa * np.sqrt(bb)), "skewness_abb": abb / (bb * np.sqrt(aa))}

@@ -6,15 +6,15 @@ from typing import ClassVar
 import numpy as np
 
 from skyscat.arrays import Array, Arrays
-from skyscat.baselines.multiscale import BY_HEIGHT, SHARED_AXES, Multiscale, ScaleStatistics
+from skyscat.baselines.multiscale import BY_HEIGHT, SHARED_AXES, Multiscale, ScaleStatistics, between
 from skyscat.baselines.pyramid import Level
 from skyscat.scattering.kernels.runtime import kernel
 
-_ALL_HIGHER = 0xFF  # the pattern of a minimum, which has a bit for each neighbour that is higher
+_ALL_EIGHT = 0xFF  # a pattern has a bit for each neighbour, in their order
 
 
 def _euler_share(pattern: int) -> float:
-    """Give vertices - edges + triangles, for those whose lowest pixel has this pattern.
+    """Give vertices - edges + triangles, for those whose lowest pixel has this pattern of higher ones.
 
     A square of four pixels can be cut along either diagonal, and each way counts half.
     """
@@ -23,7 +23,7 @@ def _euler_share(pattern: int) -> float:
     return 1 + sum((a * corner + corner * b + a * b - corner) / 2 - a for a, corner, b in squares)
 
 
-_EULER_SHARES = np.array([_euler_share(pattern) for pattern in range(_ALL_HIGHER + 1)])
+_EULER_SHARES = np.array([_euler_share(pattern) for pattern in range(_ALL_EIGHT + 1)])
 
 
 class PeakCounts(ScaleStatistics):
@@ -52,14 +52,11 @@ class Peaks(Multiscale[PeakCounts]):
     result = PeakCounts
     HEIGHTS = np.arange(-3, 4.5, 0.5)  # extrema lie about one deviation further out than pixels do
 
-    def _measure(self, level: Level, field: Array, heights: Array) -> Arrays:
-        standard, mean, sigma = level.standardised(field)
-        higher, lower, weights = _patterns(level.mesh.neighbours, level.observed, field, level.weights, False)
-        found = {"S0": mean, "sigma": sigma}
-        for name, pattern in (("peaks", lower), ("minima", higher)):
-            counts = level.histogram(standard, weights * (pattern == _ALL_HIGHER), heights)
-            found[name] = counts / level.area(weights)[:, None]
-        return found
+    def _measure(self, level: Level, field: Array, thresholds: Array) -> Arrays:
+        higher, lower, inner, area = _surrounded(level, field, ties=False)
+        edges = between(thresholds)
+        peaks, minima = (inner.histogram(field, bits == _ALL_EIGHT, edges) / area for bits in (lower, higher))
+        return {"peaks": peaks, "minima": minima}
 
 
 class MinkowskiFunctionals(ScaleStatistics):
@@ -91,34 +88,43 @@ class Minkowski(Multiscale[MinkowskiFunctionals]):
 
     result = MinkowskiFunctionals
 
-    def _measure(self, level: Level, field: Array, heights: Array) -> Arrays:
-        _, mean, sigma = level.standardised(field)
-        mesh, thresholds = level.mesh, mean[:, None] + sigma[:, None] * heights
-        higher, _, weights = _patterns(mesh.neighbours, level.observed, field, level.weights, True)
-        sums = _functionals(
-            mesh.neighbours, mesh.metric, field, weights, _EULER_SHARES[higher], level.regions, thresholds
-        )
-        area, length, euler = sums / level.area(weights)[:, None]
-        return {"S0": mean, "sigma": sigma, "area": area, "length": length, "euler": euler}
+    def _measure(self, level: Level, field: Array, thresholds: Array) -> Arrays:
+        around, metric = level.mesh.neighbours, level.mesh.metric
+        higher, _, inner, area = _surrounded(level, field, ties=True)
+        regions = np.repeat(np.arange(level.count), np.diff(level.starts))
+        sums = _functionals(around, metric, field, inner.weights, _EULER_SHARES[higher], regions, thresholds)
+        return dict(zip(("area", "length", "euler"), sums / area, strict=True))
+
+
+def _surrounded(level: Level, field: Array, *, ties: bool) -> tuple[Array, Array, Level, Array]:
+    """Give the `_patterns`, the level of the pixels that count, and their area if they are enough."""
+    seen = np.full(len(field) + 1, np.nan)  # the last stands for a neighbour that is not there
+    np.copyto(seen[:-1], field, where=level.observed > 0)
+    higher, lower, weights = _patterns(level.mesh.neighbours, seen, level.weights, ties)
+    inner = level._replace(weights=weights)
+    spread = inner.spread(field, field)
+    return higher, lower, inner, np.where(np.isnan(spread.mean), np.nan, spread.area)[:, None]
 
 
 @kernel
-def _patterns(around: Array, observed: Array, field: Array, weights: Array, ties: bool) -> tuple[Array, ...]:
-    """Give bits for each pixel's higher neighbours and for its lower ones, and its weight if it has all.
+def _patterns(around: Array, field: Array, weights: Array, ties: bool) -> tuple[Array, Array, Array]:
+    """Give bits for each pixel's higher neighbours and for its lower ones, and its weight if none is NaN.
 
     With `ties`, the later of two equal pixels is the higher.
     """
-    higher, lower, kept = np.zeros(len(field), np.uint8), np.zeros(len(field), np.uint8), weights.copy()
-    for pixel in range(len(field)):
-        above = below = 0
+    higher, lower, kept = np.empty(len(around), np.uint8), np.empty(len(around), np.uint8), weights.copy()
+    for pixel in range(len(around)):
+        centre, total, above, below = field[pixel], 0.0, 0, 0
         for k in range(8):
-            other = around[pixel, k]
-            if other < 0 or observed[other] == 0:
-                kept[pixel] = 0
-            step = field[other] - field[pixel]
-            above |= ((step > 0) | (ties & (step == 0) & (other > pixel))) << k
-            below |= (step < 0) << k
+            value = field[around[pixel, k]]
+            total += value
+            above |= (value > centre) << k
+            below |= (value < centre) << k
+        for k in range(8 if ties and above | below != _ALL_EIGHT else 0):
+            above |= (field[around[pixel, k]] == centre and around[pixel, k] > pixel) << k
         higher[pixel], lower[pixel] = above, below
+        if math.isnan(total):
+            kept[pixel] = 0
     return higher, lower, kept
 
 

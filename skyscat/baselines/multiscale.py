@@ -44,20 +44,19 @@ class ScaleStatistics(Statistics):
     @property
     def coordinates(self) -> Coordinates:
         """The scales with their smoothing's `fwhm`, the heights, and any cells."""
-        scales, cells = self.settings["scales"], self.settings.get("cells")
-        fwhm = math.sqrt(8 * math.log(2)) * self.settings["pixel"] * pyramid.widths(scales)
-        labels = along("j", j=np.arange(scales), fwhm=fwhm)
+        cells, fwhm = self.settings.get("cells"), math.sqrt(8 * math.log(2)) * self._widths
+        labels = along("j", j=np.arange(len(fwhm)), fwhm=fwhm)
         labels |= along("height", height=np.array(self.settings["heights"]))
         return labels | (along("cell", cell=np.arange(healpix.count(cells))) if cells else {})
 
     @property
     def lengths(self) -> Array:
         """The wavelength at which each scale's gradient responds most, or else the shortest on the grid."""
-        return np.asarray(self.settings["pixel"] * (2 * np.pi * pyramid.widths(len(self.j))).clip(2))
+        return np.maximum(2 * np.pi * self._widths, 2 * self.settings["pixel"])
 
     def panels(self) -> list[Panel]:
         """Draw each statistic against the height, per wavelength so that the scales can share a panel."""
-        lines = [f"FWHM {fwhm:.3g} {self._length_unit}" for fwhm in self.fwhm]
+        lines = [f"FWHM {fwhm:.3g}{'°' if self._length_unit == 'degrees' else ''}" for fwhm in self.fwhm]
         per = ("", " per wavelength", " per square wavelength")
         return [
             Panel(name + per[power], HEIGHT, self.height, self._scaled(name), lines, False)
@@ -69,6 +68,11 @@ class ScaleStatistics(Statistics):
         return ("cell",) if self.settings.get("cells") else ()
 
     @property
+    def _widths(self) -> Array:
+        step = pyramid.HEALPIX_STEP if self.settings["geometry"] == "healpix" else 1
+        return np.asarray(step * self.settings["pixel"] * pyramid.widths(self.settings["scales"]))
+
+    @property
     def _length_unit(self) -> str:
         return "degrees" if self.settings["geometry"] == "healpix" else "pixels"
 
@@ -77,6 +81,11 @@ class ScaleStatistics(Statistics):
 
     def _features(self) -> Terms:
         return {name: (self._scaled(name), BY_HEIGHT) for name in self.PER_LENGTH}
+
+
+def between(thresholds: Array) -> Array:
+    """Give the edges of the bins that have ``[region, height]`` for their centres."""
+    return np.asarray((thresholds[:, 1:] + thresholds[:, :-1]) / 2)
 
 
 Measured = TypeVar("Measured", bound=ScaleStatistics)
@@ -150,7 +159,13 @@ class Multiscale(Descriptor[Measured]):
     def table(self, grid: Grid, cells: int | None = None, spins: Spins | None = None) -> FeatureTable:
         """Check the parameters, and say what features the fields on a grid have, or each of their cells."""
         settings = self.settings(grid, cells, spins or {"": 0}) | {"cells": None}
-        return self.result.assembled(self.result.blank(settings), settings).table()
+        table = self.result.assembled(self.result.blank(settings), settings).table()
+        area = settings["pixel"] ** 2 * math.prod(grid.shape) / (healpix.count(cells) if cells else 1)
+        quanta = (
+            table.wavelengths[table.finest] ** 2 / area * np.isin(table.formulas, [*self.result.PER_LENGTH])
+        )
+        rows = [row._replace(quantum=float(own)) for row, own in zip(table.rows, quanta, strict=True)]
+        return FeatureTable(rows, table.wavelengths)
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
@@ -168,13 +183,16 @@ class Multiscale(Descriptor[Measured]):
         return result
 
     @abstractmethod
-    def _measure(self, level: pyramid.Level, field: Array, heights: Array) -> Arrays:
-        """Give one field's `S0`, `sigma` and arrays ``[region, height]``, per pixel of the level."""
+    def _measure(self, level: pyramid.Level, field: Array, thresholds: Array) -> Arrays:
+        """Give a field's arrays per pixel of the level. Like `thresholds`, they are ``[region, height]``."""
 
     def _measure_pair(self, level: pyramid.Level, a: int, b: int, heights: Array) -> Arrays:
         """Give the arrays ``[region, ...]`` of two of a level's fields. A cross is measured on their sum."""
         field = level.fields[a] if a == b else level.fields[a] + level.fields[b]
-        return self._measure(level, field, heights)
+        spread = level.spread(field, field)
+        sigma = np.sqrt(spread.aa)
+        thresholds = spread.mean[:, None] + sigma[:, None] * heights
+        return self._measure(level, field, thresholds) | {"S0": spread.mean, "sigma": sigma}
 
     def _gathered(self, field: Field, cells: int | None) -> Measured:
         """Measure the members of a batch. One that has no structure stays blank."""

@@ -16,6 +16,8 @@ from skyscat.scattering.kernels.runtime import jobs, run, summing_kernel
 from skyscat.sphere import healpix
 from skyscat.work import memory
 
+HEALPIX_STEP = 1.032  # the rms of `Mesh.metric`'s steps: pixels are not square, so filters reach further
+
 _RING = np.array([(0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1), (-1, 0), (-1, 1)])
 _PASSES = 2  # of the 3 x 3 binomial filter: a Gaussian of one pixel, with the wavelengths of `ScatCov`
 _LEAST_PIXELS = 9  # behind a mean: one neighbourhood
@@ -70,8 +72,20 @@ def mesh_of(shape: Shape, periodic: bool, nside: int | None, listed: PixelList |
     return Mesh(shape, periodic, nside, None if listed is None else listed.parents(listed.nside))
 
 
+class Spread(NamedTuple):
+    """For each region, the sum of the weights, the mean of a, and the central moments of a and b."""
+
+    area: Array
+    mean: Array
+    aa: Array
+    bb: Array
+    ab: Array
+    aab: Array
+    abb: Array
+
+
 class Level(NamedTuple):
-    """One scale of some fields ``[field, pixel]``, cut into `count` regions: cells, or one whole field.
+    """One scale of some fields ``[field, pixel]``, in `count` regions: cells, or one whole field.
 
     `observed` is the share of each pixel that was, and `weights` are those of the means.
     """
@@ -80,8 +94,14 @@ class Level(NamedTuple):
     fields: Array
     observed: Array
     weights: Array
-    regions: Array
     count: int
+
+    @property
+    def starts(self) -> Array:
+        """The place of each region's first pixel, and then the end of the last."""
+        return self.mesh.numbers.searchsorted(
+            np.linspace(0, math.prod(self.mesh.shape), self.count + 1, dtype=int)
+        )
 
     def smoothed(self) -> "Level":
         """Average each pixel's observed neighbours. Its weight falls by the share that is not observed."""
@@ -96,47 +116,27 @@ class Level(NamedTuple):
         mesh, parents = self.mesh.coarser
         area = np.bincount(parents, self.observed)
         sums = np.array([np.bincount(parents, self.observed * field) for field in self.fields])
-        regions = np.empty(len(area), int)
-        regions[parents] = self.regions
         weights = np.bincount(parents, self.weights) / 4
-        return Level(mesh, sums / np.where(area > 0, area, 1), area / 4, weights, regions, self.count)
+        return Level(mesh, sums / np.where(area > 0, area, 1), area / 4, weights, self.count)
 
-    def sums(self, values: Array) -> Array:
-        """Give ``[region]``: the sum of some values."""
-        return np.bincount(self.regions, values, self.count)
+    def spread(self, a: Array, b: Array) -> Spread:
+        """Give the moments of two fields. They are NaN where one is flat, or too few pixels have weight."""
+        return Spread(*_moments(self.starts, self.weights, a, b))
 
     def coverage(self) -> Array:
         """Give ``[region]``: the mean weight."""
-        return self.sums(self.weights) * self.count / math.prod(self.mesh.shape)
+        area = self.spread(self.weights, self.weights).area
+        return area * self.count / math.prod(self.mesh.shape)
 
-    def area(self, weights: Array) -> Array:
-        """Give ``[region]``: the sum of some weights, or NaN if too few pixels have any."""
-        return np.where(self.sums(weights > 0) >= _LEAST_PIXELS, self.sums(weights), np.nan)
-
-    def histogram(self, values: Array, weights: Array, heights: Array) -> Array:
-        """Give ``[region, height]``: the weight of the values that are nearest to each height."""
-        some = np.flatnonzero(weights > 0)
-        bins = self.regions[some] * len(heights) + np.searchsorted(
-            (heights[1:] + heights[:-1]) / 2, values[some]
-        )
-        return np.bincount(bins, weights[some], self.count * len(heights)).reshape(self.count, -1)
-
-    def standardised(self, field: Array) -> tuple[Array, Array, Array]:
-        """Give a field in deviations from each region's mean; then those means and deviations."""
-        area = self.area(self.weights)
-        mean = self.sums(self.weights * field) / area
-        centred = field - mean[self.regions]
-        deviation = np.sqrt(self.sums(self.weights * centred**2) / area)
-        deviation[~(deviation > _ROUNDING * abs(mean))] = np.nan
-        return centred / deviation[self.regions], mean, deviation
+    def histogram(self, field: Array, pixels: Array, edges: Array) -> Array:
+        """Give ``[region, bin]``: the weight of the marked `pixels` below, between and above the `edges`."""
+        return np.asarray(_histogram(self.starts, self.weights, field, pixels, edges))
 
 
 def levels(mesh: Mesh, fields: Array, weights: Array | None, cells: int | None, scales: int) -> list[Level]:
     """Give the scales of ``[field, pixel]``, from the finest."""
-    count = healpix.count(cells) if cells else 1
     weights = np.ones(fields.shape[1]) if weights is None else weights.ravel()
-    regions = mesh.numbers // (math.prod(mesh.shape) // count)
-    found = [Level(mesh, fields, (weights > 0).astype(float), weights, regions, count)]
+    found = [Level(mesh, fields, (weights > 0).astype(float), weights, healpix.count(cells) if cells else 1)]
     for scale in range(1, scales):
         found.append((found[-1].halved() if scale > 1 else found[-1]).smoothed())
     return found
@@ -170,3 +170,39 @@ def _smooth(counter: Array, around: Array, observed: Array, given: Array, out: A
                         change += tap * (given[field, other] - given[field, pixel])
                 out[field, pixel] = given[field, pixel] + change / share
             weights[pixel] *= share
+
+
+@summing_kernel
+def _moments(starts: Array, weights: Array, a: Array, b: Array) -> Array:
+    """Give the arrays of a `Spread`."""
+    found = np.full((7, len(starts) - 1), np.nan)
+    for region in range(len(starts) - 1):
+        span = slice(starts[region], starts[region + 1])
+        w, x, y = weights[span], a[span], b[span]
+        pixels = area = mean_x = mean_y = xx = yy = xy = xxy = xyy = 0.0
+        for i in range(len(w)):
+            pixels, area = pixels + (w[i] > 0), area + w[i]
+            mean_x, mean_y = mean_x + w[i] * x[i], mean_y + w[i] * y[i]
+        mean_x, mean_y = mean_x / area, mean_y / area
+        for i in range(len(w)):
+            u, v, share = x[i] - mean_x, y[i] - mean_y, w[i] / area
+            xx, yy, xy = xx + share * u * u, yy + share * v * v, xy + share * u * v
+            xxy, xyy = xxy + share * u * u * v, xyy + share * u * v * v
+        found[0, region] = area
+        if pixels >= _LEAST_PIXELS and xx > (_ROUNDING * mean_x) ** 2 and yy > (_ROUNDING * mean_y) ** 2:
+            for k, moment in enumerate((mean_x, xx, yy, xy, xxy, xyy)):
+                found[k + 1, region] = moment
+    return found
+
+
+@summing_kernel
+def _histogram(starts: Array, weights: Array, field: Array, pixels: Array, edges: Array) -> Array:
+    found = np.zeros((len(edges), edges.shape[1] + 1))
+    for region in range(len(edges)):
+        for pixel in range(starts[region], starts[region + 1]):
+            if pixels[pixel]:
+                place = 0
+                for k in range(edges.shape[1]):
+                    place += field[pixel] > edges[region, k]
+                found[region, place] += weights[pixel]
+    return found

@@ -95,7 +95,7 @@ def _print_statistics(result: "Statistics") -> None:
         panel = result.panels()[0]
     curves = np.ma.masked_invalid(panel.curves.reshape(-1, len(panel.lines), len(panel.x)))
     say(panel.title + (f", the mean over {len(curves)} files:" if len(curves) > 1 else ":"))
-    say(f"{panel.x_label:>22}" + "".join(f"{line:>12}" for line in panel.lines))
+    say(f"{panel.x_label:>22}" + "".join(f" {line:>11}" for line in panel.lines))
     for x, row in zip(panel.x, curves.mean(axis=0).filled(np.nan).T, strict=True):
         say(f"{x:>22.4g}" + "".join(f"{value:>12.4g}" for value in row))
 

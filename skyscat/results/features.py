@@ -28,6 +28,7 @@ class Feature(NamedTuple):
     coarsest: int = 0
     quadratic: bool = False
     spare: bool = False
+    quantum: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,11 @@ class FeatureTable:
     def quadratic(self) -> Array:
         """Whether each is made of second moments alone, which a spectrum fixes."""
         return np.array([row.quadratic for row in self.rows], bool)
+
+    @cached_property
+    def quanta(self) -> Array:
+        """What one object adds to each that is a count: its least scatter, if it is zero in most maps."""
+        return np.array([row.quantum for row in self.rows], float)
 
     @cached_property
     def spare(self) -> tuple[str, ...]:

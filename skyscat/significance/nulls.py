@@ -14,7 +14,8 @@ _LEAST_B_OVER_E = 0.03  # in power: a mask or the grid leaks a tenth of this, an
 # No spectrum says how a map was pixelised. Averaging a Gaussian sky down moves the features of the
 # finest scale by up to this much, and those of each next scale by a quarter of that. The odd ones,
 # such as S3, are zero for any Gaussian field.
-_PIXEL_ERRORS = {"S3": 0.0, "S3P": 0.0, "S3_aligned": 0.0, "skew": 0.0, "skewP": 0.0, "sparsity": 0.002}
+_ODD = ("S3", "S3P", "S3_aligned", "skew", "skewP", "skewness", "skewness_abb")
+_PIXEL_ERRORS = dict.fromkeys(_ODD, 0.0) | {"sparsity": 0.002}
 _PIXEL_ERROR = 0.025  # of all other formulas
 _TYPICAL_S4 = 0.004  # over S2: that of a pair is no logarithm, so its error is relative to this
 
@@ -30,7 +31,7 @@ class SimulatedNull:
 
     def deviations(self, features: Array, table: FeatureTable) -> Array:
         """Give how far each of ``[sky, ..., feature]`` lies from the other skies' mean."""
-        return ranking.deviations(features)
+        return ranking.deviations(features, table.quanta)
 
 
 class GaussianNull:
@@ -52,7 +53,7 @@ class GaussianNull:
     def deviations(self, features: Array, table: FeatureTable) -> Array:
         """Give how far each of ``[sky, ..., feature]`` lies from what the others predict for its spectrum."""
         features = np.where(self._comparable(table), features, np.nan)
-        return ranking.deviations(features, _pixel_errors(table), self._spectrum)
+        return ranking.deviations(features, np.hypot(_pixel_errors(table), table.quanta), self._spectrum)
 
     def _comparable(self, table: FeatureTable) -> Array:
         """Mark the features in which a Gaussian sky is like draws from its fitted spectra."""
