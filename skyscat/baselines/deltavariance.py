@@ -186,8 +186,7 @@ def _core_and_annulus(spectra: Array, box: Shape, shape: Shape, lag: float) -> t
 
 def _weighted(images: Array, support: Support, lags: Array) -> Array:
     """Give the variance of the filtered images, weighted by what the core and the annulus hold."""
-    weights = support.dense_weights()
-    weights = weights / weights.max()
+    weights = support.filter_weights()
     variance = np.empty((len(images), len(lags)))
     stack = np.concatenate([weights[None], images * weights])
     spectra_in = functools.lru_cache(maxsize=1)(functools.partial(_spectra, stack))
@@ -195,7 +194,7 @@ def _weighted(images: Array, support: Support, lags: Array) -> Array:
         box = _box(support.shape, lag, support.periodic)
         core, annulus = _core_and_annulus(spectra_in(box), box, support.shape, lag)
         usable = (core[0] > _LEAST_WEIGHT) & (annulus[0] > _LEAST_WEIGHT)
-        share = weights * core[0] * annulus[0] * usable
+        share = support.dense_weights() * core[0] * annulus[0] * usable
         with np.errstate(invalid="ignore"):
             share /= share.sum()
         filtered = core[1:] / core[0].clip(_LEAST_WEIGHT) - annulus[1:] / annulus[0].clip(_LEAST_WEIGHT)

@@ -73,12 +73,20 @@ class Baseline(Descriptor[Measured]):
             if healpix.count(cells) * grid.shape[0] > MOST_REMEMBERED_PIXELS:
                 advice = "use fewer cells or a lower nside"
                 raise InputError(f"{self.result.kind} transforms the whole sky for each cell; {advice}")
-        settings = self.settings(grid.shape) | self._pairs(spins or {"": 0})
-        return self.result.assembled(self.result.blank(settings), settings).table()
+        spins = spins or {"": 0}
+        settings = self.settings(grid.shape) | self._pairs(spins)
+        blank = self.result.assembled(self.result.blank(settings), settings)
+        if self._takes_apart(spins):
+            return FeatureTable.joined([blank.table((name, name)) for name in spins])
+        return blank.table()
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
         field = field.whole().nested()
+        if self._takes_apart(field.spins):
+            each = [self.describe(Field(field.grid, (channel,)), cells) for channel in field.channels]
+            values, shares = (np.broadcast_arrays(*parts) for parts in zip(*each, strict=True))
+            return Features(np.concatenate(values, axis=-1), np.min(shares, axis=0))
         settings = self.settings(field.grid.shape)
         if cells:
             self.table(field.grid, cells, field.spins)  # which refuses too many
@@ -86,8 +94,8 @@ class Baseline(Descriptor[Measured]):
         scales = len(result.lengths)
         footprints = np.broadcast_to(field.footprint, (*field.batch_shape, *field.grid.shape))
         rows = healpix.count(cells) if cells else 1
-        fractions = [eroded_fractions(footprints[i], rows, scales) for i in np.ndindex(field.batch_shape)]
-        return Features(result.features(), np.reshape(fractions, (*result.batch_shape, scales)))
+        fractions = eroded_fractions(footprints, rows, scales, len(field.batch_shape))
+        return Features(result.features(), fractions.reshape(*result.batch_shape, scales))
 
     @abstractmethod
     def _resolve(self, shape: Shape) -> Settings:
@@ -100,6 +108,14 @@ class Baseline(Descriptor[Measured]):
     def _pairs(self, spins: Spins) -> Settings:
         """Give the setting that lists the pairs of channels, or none for one scalar."""
         return {}
+
+    def _takes_apart(self, spins: Spins) -> bool:
+        """Tell whether there are several channels, whose features are those of each alone, side by side."""
+        if self._pairs(spins):
+            return False
+        if any(spins.values()):
+            raise InputError(f"{self.result.kind} takes scalar fields, not Q and U; use scatcov")
+        return len(spins) > 1
 
     def _measured(self, field: Field, settings: Settings) -> Measured:
         for channel in field.channels:
@@ -130,6 +146,7 @@ class Baseline(Descriptor[Measured]):
 
     def _measurements(self, field: Field, settings: Settings, cells: int | None) -> Iterator[Found]:
         """Go through the scalars of a batch, group by group."""
-        support = partial(remembered_support if cells else support_of, field.grid.shape, settings["periodic"])
+        supports = remembered_support if cells else partial(support_of, is_window=field.scalar.is_window)
+        support = partial(supports, field.grid.shape, settings["periodic"])
         for places, group in groups(members(field, field.batch_shape, cells), support):
             yield places, {"S0": group.mean, "deviation": group.deviation} | self._measure(group, settings)

@@ -25,10 +25,13 @@ _MEASURABLE_SHARE = 0.2  # of some pixel's neighbourhood that a mask must leave,
 _SWEEPS = 8  # of relaxation on each grid, when holes are filled
 _DEEPEST_DENT = 1.5  # that a hole leaves in a map of moduli, over that map's mean
 
+MARGIN_WEIGHT = (
+    1e-9  # in a window: above zero, so that filters read a pixel, and too little to count in a mean
+)
 _MARGIN = 3  # widths of a filter between opposite edges, where its Gaussian has fallen to 1%
 _DAMPING = 0.8  # of Jacobi's relaxation: the weight that best smooths a plane's shortest waves
 MOST_REMEMBERED_PIXELS = 2**26  # of all the supports that are kept with their weights: 0.5 GB of those
-_MOST_UNMASKED_PIXELS = 2**21  # of one that is kept without: 8 MB for each scale's `Averaging`
+_MOST_FLAT_PIXELS = 2**22  # of those that `support_of` keeps: 16 MB for each scale's `Averaging`
 
 
 class Averaging(NamedTuple):
@@ -48,10 +51,13 @@ class Averaging(NamedTuple):
 
 
 class Support:
-    """Where a field is known: its shape, its weights (None if all are one), and whether it wraps."""
+    """Where a field is known: its shape, its weights (None if all are one), and whether it wraps.
 
-    def __init__(self, shape: Shape, weights: Array | None, periodic: bool) -> None:
-        self.shape, self.weights, self.periodic = shape, weights, periodic
+    Weights that are a window only say where means are taken: filters read every present pixel alike.
+    """
+
+    def __init__(self, shape: Shape, weights: Array | None, periodic: bool, is_window: bool = False) -> None:
+        self.shape, self.weights, self.periodic, self.is_window = shape, weights, periodic, is_window
         self.present = None if weights is None or weights.all() else weights > 0
         self.whole = periodic and weights is None
         self._known: dict[Hashable, Any] = {}
@@ -66,6 +72,11 @@ class Support:
         """Give the weights, even if all are one."""
         return np.ones(self.shape) if self.weights is None else self.weights
 
+    def filter_weights(self) -> Array:
+        """Give the weights, up to one, of the pixels under a filter that is an average."""
+        weights = self.dense_weights()
+        return (weights > 0).astype(float) if self.is_window else weights / weights.max()
+
     def box(self, width: float) -> Shape:
         """Give the periodic box for filters up to `width`."""
         if self.periodic:
@@ -75,7 +86,7 @@ class Support:
     def completed(self, fields: Array, box: Shape) -> Array:
         """Give float32 ``[field, *box]``, without holes or edges."""
         if self.present is not None:
-            fields = np.stack([_filled(field, self.present, self.periodic) for field in fields])
+            fields = _filled(fields, self.present, self.periodic)
         return _continued(fields.astype(np.float32), box)
 
     def averaging(self, box: Shape, grid: Shape, width: float) -> Averaging:
@@ -122,6 +133,7 @@ class Support:
 
 
 _remembered: LRUCache[str, Support] = LRUCache(MOST_REMEMBERED_PIXELS, lambda kept: math.prod(kept.shape))
+_flat: LRUCache[str, Support] = LRUCache(_MOST_FLAT_PIXELS, lambda kept: math.prod(kept.shape))
 
 
 def remembered_support(shape: Shape, periodic: bool, weights: Array | None) -> Support:
@@ -135,16 +147,12 @@ def remembered_support(shape: Shape, periodic: bool, weights: Array | None) -> S
     return _remembered.setdefault(digest(shape, periodic, weights), support)
 
 
-@functools.lru_cache(maxsize=4)
-def _unmasked(shape: Shape, periodic: bool) -> Support:
-    return Support(shape, None, periodic)
-
-
-def support_of(shape: Shape, periodic: bool, weights: Array | None) -> Support:
-    """Give a field's support. That of a small field without a mask is kept for the next."""
-    if weights is None and math.prod(shape) <= _MOST_UNMASKED_PIXELS:
-        return _unmasked(shape, periodic)
-    return Support(shape, weights, periodic)
+def support_of(shape: Shape, periodic: bool, weights: Array | None, is_window: bool = False) -> Support:
+    """Give a field's support. That of a small field with no mask, or with a window, is kept for the next."""
+    support = Support(shape, weights, periodic, is_window)
+    if (weights is None or is_window) and math.prod(shape) <= _MOST_FLAT_PIXELS:
+        return _flat.setdefault(digest(shape, periodic, weights), support)
+    return support
 
 
 def _blurred(values: Array, box: Shape, grid: Shape, width: float) -> Array:
@@ -173,30 +181,32 @@ def _continued(fields: Array, box: Shape) -> Array:
 
 
 def _halved(values: Array) -> Array:
-    """Sum blocks of two along every axis."""
-    for axis, size in enumerate(values.shape):
+    """Sum blocks of two along every axis after the first."""
+    for axis, size in enumerate(values.shape[1:], 1):
         values = np.add.reduceat(values, np.arange(0, size, 2), axis)
     return values
 
 
-def _filled(field: Array, present: Array, periodic: bool) -> Array:
+def _filled(fields: Array, present: Array, periodic: bool) -> Array:
     """Fill holes with nearly harmonic values: those of a coarser grid, relaxed towards their neighbours."""
     if present.all():
-        return field
-    field = np.where(present, field, 0)
-    counts = _halved(present.astype(np.float32))
-    coarse = _filled(_halved(field) / counts.clip(1), counts > 0, periodic)
+        return fields
+    fields = np.where(present, fields, 0)
+    (counts,) = _halved(present[None].astype(np.float32))
+    coarse = _filled(_halved(fields) / counts.clip(1), counts > 0, periodic)
     holes = np.nonzero(~present)
-    field[holes] = coarse[tuple(index // 2 for index in holes)]
     mode: Any = "wrap" if periodic else "clip"
     neighbours = np.array(
         [
-            np.ravel_multi_index((*holes[:axis], holes[axis] + step, *holes[axis + 1 :]), field.shape, mode)
-            for axis in range(field.ndim)
+            np.ravel_multi_index((*holes[:axis], holes[axis] + step, *holes[axis + 1 :]), present.shape, mode)
+            for axis in range(present.ndim)
             for step in (-1, 1)
         ]
     )
-    flat, own = field.ravel(), np.flatnonzero(~present)
+    flat, own = fields.reshape(len(fields), -1), np.flatnonzero(~present)
+    parents = np.ravel_multi_index([index // 2 for index in holes], counts.shape)
+    flat[:, own] = coarse.reshape(len(fields), -1)[:, parents]
     for _ in range(_SWEEPS):
-        flat[own] = (1 - _DAMPING) * flat[own] + _DAMPING * flat[neighbours].mean(axis=0)
-    return flat.reshape(field.shape)
+        around = flat.take(neighbours, axis=1).mean(axis=1)
+        flat[:, own] = (1 - _DAMPING) * flat.take(own, axis=1) + _DAMPING * around
+    return flat.reshape(fields.shape)

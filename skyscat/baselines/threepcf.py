@@ -142,24 +142,26 @@ class ThreePCF(Baseline[ThreePoint]):
             48 * math.prod(box) * len(edges), f"an image of shape {support.shape}", "use fewer bins"
         )
 
-        def sums(image: Array, multipoles: int | None = None) -> Array:
+        weights, peak = support.dense_weights(), support.dense_weights().max()
+        of_corners, of_apexes = support.filter_weights(), weights / peak
+
+        def sums(image: Array | float, multipoles: int | None = None) -> Array:
             banks = ring_filters(box, reach, edges, settings["max_multipole"] + 1)
-            return triangle_sums(image, box, itertools.islice(banks, multipoles))
+            return triangle_sums(
+                image * of_corners, image * of_apexes, box, itertools.islice(banks, multipoles)
+            )
 
         def count() -> tuple[Array, Array]:
             """Give the weight of the triangles, NaN where there are none, and their coverage."""
-            weights = support.dense_weights()
-            total = sums(weights / weights.max(), 1)[0].real
-            share = weights.sum() / weights.max() / math.prod(box)
+            total = sums(1, 1)[0].real
+            share = of_apexes.sum() / math.prod(box)
             found = (total > _ROUNDING * total.max()) & (total > (_ROUNDING * share) ** 2)
-            total = total * found * weights.max() ** 3
+            total = total * found * peak**3
             return np.where(found, total, np.nan), total * math.prod(box) / weights.size
 
         ones = np.ones((len(edges) - 1,) * 2)
         triangles, coverage = (ones, ones) if support.whole else support.once((edges, "triangles"), count)
-        peak = 1 if support.weights is None else support.weights.max()
-        images = group.values if support.weights is None else group.values * (support.weights / peak)
-        zeta = np.array([sums(image) for image in images]) * (peak**3 / triangles)
+        zeta = np.array([sums(image) for image in group.values]) * (peak**3 / triangles)
         return {"zeta": zeta, "coverage": coverage}
 
 
@@ -260,12 +262,13 @@ def ring_filters(box: Shape, reach: Shape, edges: tuple[float, ...], multipoles:
     return (_kept_banks if small else _banks)(box, reach, edges, multipoles)
 
 
-def triangle_sums(image: Array, box: Shape, banks: Iterable[Bank]) -> Array:
-    """Give ``[m, b1, b2]``: the mean over the `box` of the image times c[m, b1] conj c[m, b2]."""
+def triangle_sums(image: Array, at_apexes: Array, box: Shape, banks: Iterable[Bank]) -> Array:
+    """Give ``[m, b1, b2]``: the `box`'s mean of `at_apexes` times the image's c[m, b1] conj c[m, b2]."""
     height, width = box
     field = np.zeros((height, padded(width)), np.float32)
     field[: image.shape[0], : image.shape[1]] = image
     spectrum = spectra_of(field[None], box, box)[0]
+    field[: image.shape[0], : image.shape[1]] = at_apexes
     apexes = field[: image.shape[0], : padded(image.shape[1])]  # the rest of the box is zero
     strips = np.ascontiguousarray(apexes.reshape(len(apexes), -1, LANES).swapaxes(0, 1))
     results, rings = [], None

@@ -14,7 +14,7 @@ from skyscat.baselines.filtering import mean_moduli, spectra_of
 from skyscat.baselines.fourier import fast_size
 from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along, by_first_scale, scale_pairs
-from skyscat.baselines.support import Support
+from skyscat.baselines.support import MARGIN_WEIGHT, Support
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.maps.fill import Fill, Missing
 from skyscat.pipeline import FieldLike, MaskLike, as_field
@@ -206,8 +206,13 @@ class MorletDescriptor(Baseline[Measured]):
         if cascade.centres:
             level = cascade.local_level(group.values) * deviation + group.mean[:, None, None]
             arrays |= {"S0": level, "deviation": deviation}
+        counted = (
+            group.values * (group.support.dense_weights() > MARGIN_WEIGHT)
+            if group.support.is_window
+            else group.values
+        )
         for name, sign in zip(EXTREMES, (-1, 1), strict=True):
-            arrays[name] = (sign * group.values).max(axis=(1, 2)).reshape(deviation.shape)
+            arrays[name] = (sign * counted).max(axis=(1, 2)).reshape(deviation.shape)
         return arrays | {
             "S1": first * deviation[..., None, None],
             "S2": second * deviation[..., None, None, None],

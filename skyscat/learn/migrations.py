@@ -7,8 +7,9 @@ scores. Every number here is part of those formats, and is not to be tuned.
 import functools
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,9 +21,17 @@ from skyscat.learn.discriminant import RIDGE, Discriminant, likeliest_instrument
 from skyscat.learn.instrument import Instrument
 from skyscat.learn.measuring import Samples
 from skyscat.learn.novelty import SUSPECT, Assessment, usual_mean
+from skyscat.learn.patches import Image, Patches, usual_cells, varies
 from skyscat.learn.regression import Estimate, Regression
 from skyscat.learn.response import Apparent, Appearance
 from skyscat.learn.verdicts import UNLIKE
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
+from skyscat.results.descriptor import Descriptor
+from skyscat.results.features import Features
+from skyscat.sphere import healpix
+from skyscat.sphere.gnomonic import patch_directions
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -61,6 +70,42 @@ def upgraded(dataset: "xr.Dataset") -> "xr.Dataset":
         reading=json.dumps({"spins": {"": 0}, "units": {}, "fields": fields, "spin2": [], "hdu": hdu}),
         shape=stored["shape"] if "shape" in stored else json.loads(stored["settings"])["shape"],
     )
+
+
+class OldPatches(Patches):
+    """Patches without margins or weights, which are bilinear and NaN wherever they read a masked pixel."""
+
+    def describe(self, field: Field, cells: int | None = None) -> Features:
+        """Describe the whole sphere."""
+        return super().describe(field.whole(), cells)
+
+    def _widened(self, grid: Grid) -> Grid:
+        return grid
+
+    def _images(self, field: Field, cells: int | None) -> Iterator[Image]:
+        import healpy
+
+        grid, nside, field = self._image_grid(field.grid, cells), field.grid.sphere_nside, field.hidden()
+        cells = cells or usual_cells(nside)
+        for cell in range(healpix.count(cells)):
+            angles = healpy.vec2ang(patch_directions(cells, cell, nside // cells).reshape(3, -1).T)
+            pixels, shares = healpy.get_interp_weights(nside, *angles, nest=True)
+            channels = (
+                Channel(
+                    c.name,
+                    ((c.components[0][pixels] * shares).sum(axis=0).reshape(grid.shape),),
+                    None,
+                    c.unit,
+                )
+                for c in field.channels
+            )
+            patch = Field(grid, tuple(channels))
+            yield Image(cell, patch, varies(patch))
+
+
+def as_released(descriptor: Descriptor[Any]) -> Descriptor[Any]:
+    """Give the descriptor that measures as an old model's did."""
+    return OldPatches(descriptor.descriptor) if isinstance(descriptor, Patches) else descriptor
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,27 +1,37 @@
 """Descriptors of images, applied to flat patches of a sky or to slices of a cube."""
 
 import dataclasses
-import functools
+import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.errors import InputError
+from skyscat.baselines.support import MARGIN_WEIGHT
+from skyscat.errors import InputError, TooLargeError
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
 from skyscat.results.descriptor import Descriptor, Spins
 from skyscat.results.features import Features, FeatureTable, eroded_fractions
-from skyscat.sphere import healpix
+from skyscat.sphere import gnomonic, healpix
 
 CELL_SIDE = 32  # pixels, by default
 SLICES = 16  # of a cube, at most, which bounds the time that it takes
 
-_CACHED_PIXELS = 2**20  # of a sky whose interpolation weights are kept: 64 MB
+_MARGINS_IN_A_SIDE = 4  # so a margin is one pixel of the sphere's coarsest scale, as far as its wavelets read
+_BATCH_PIXELS = 2**17  # of the images that are described together, which bounds the memory
+
+
+class Image(NamedTuple):
+    """An image, its `row` among those of its field, and its `weight` in their mean."""
+
+    row: int
+    field: Field
+    weight: float
 
 
 def usual_cells(nside: int) -> int:
@@ -29,53 +39,53 @@ def usual_cells(nside: int) -> int:
     return max(nside // CELL_SIDE, 1)
 
 
-def patch_directions(cells: int, cell: int, side: int) -> Array:
-    """Give ``[3, side, side]``: the pixels of the gnomonic square that has a cell's centre and solid angle.
-
-    It stands on a corner, as the cell does.
-    """
-    import healpy
-
-    # A square of half-width a on the tangent plane subtends 4 asin(a^2 / (1 + a^2)).
-    sine = math.sin(math.pi / healpix.count(cells))
-    step = math.degrees(2 * math.sqrt(sine / (1 - sine)) / side)
-    centre = healpy.pix2ang(cells, cell, nest=True, lonlat=True)
-    projection = healpy.projector.GnomonicProj(rot=(*centre, 45), xsize=side, reso=60 * step)
-    return np.array(projection.xy2vec(*projection.ij2xy()))
-
-
-@functools.lru_cache(maxsize=_CACHED_PIXELS // CELL_SIDE**2)
-def _interpolation(nside: int, cells: int, cell: int) -> tuple[Array, Array]:
-    """Give the pixels and the weights ``[4, side, side]`` that interpolate a cell's patch bilinearly."""
-    import healpy
-
-    directions = patch_directions(cells, cell, nside // cells)
-    pixels, weights = healpy.get_interp_weights(
-        nside, *healpy.vec2ang(directions.reshape(3, -1).T), nest=True
-    )
-    return pixels.reshape(4, *directions.shape[1:]), weights.reshape(4, *directions.shape[1:])
-
-
-def patches_of(field: Field, cells: int) -> Iterator[Field]:
-    """Yield the patch of each cell of one sky. It is NaN wherever it would read a masked pixel."""
-    if any(field.spins.values()) or field.batch_shape:
-        raise InputError("patches are cut from one sky at a time, and not from Q and U")
-    field = field.whole().nested().hidden()
-    nside = field.grid.sphere_nside
-    interpolation = _interpolation if nside // cells <= 2 * CELL_SIDE else _interpolation.__wrapped__
-    for cell in range(healpix.count(cells)):
-        pixels, weights = interpolation(nside, cells, cell)
-        channels = (
-            Channel(c.name, ((c.components[0][pixels] * weights).sum(axis=0),), None, c.unit)
-            for c in field.channels
-        )
-        yield Field(Grid("2d", pixels.shape[1:]), tuple(channels))
+def patches_of(field: Field, cells: int) -> Iterator[Image]:
+    """Yield the patch of each cell that one NESTED sky touches, weighted by the sky within its margin."""
+    nside, held = field.grid.sphere_nside, field.grid.pixels
+    side = nside // cells
+    margin = side // _MARGINS_IN_A_SIDE
+    inside = np.pad(np.ones((side, side), bool), margin)
+    window = np.where(inside, 1, MARGIN_WEIGHT)
+    field = field.hidden()
+    footprints = [channel.footprint for channel in field.channels]
+    for cell in gnomonic.alike_together(cells, field.grid.touched(healpix.count(cells))):
+        pixels, shares = gnomonic.stencil(nside, cells, cell, margin)
+        places = pixels if held is None else held.searchsorted(pixels).clip(max=len(held) - 1)
+        is_absent = np.zeros((1, 1, 1), bool) if held is None else held[places] != pixels
+        channels = []
+        for channel, footprint in zip(field.channels, footprints, strict=True):
+            near = np.where(is_absent, np.nan, channel.components[0].take(places))
+            if channel.spin:
+                near = (near + 1j * channel.components[1][places]) * gnomonic.phases(
+                    nside, cells, cell, margin
+                )
+            # A missing neighbour takes the value of the nearest pixel, so that holes do not grow.
+            steps = near - near[0]
+            steps[np.isnan(steps)] = 0
+            values = near[0] + np.einsum("nyx,nyx->yx", steps, shares)
+            components = (values.real, -values.imag) if channel.spin else (values,)
+            weights = footprint[places[0]] * ~is_absent[0] * window
+            channels.append(Channel(channel.name, components, weights, channel.unit, is_window=True))
+        patch = Field(Grid("2d", window.shape), tuple(channels))
+        yield Image(cell, patch, float(patch.footprint[inside].mean()) * varies(patch, inside))
 
 
-def varies(image: Field) -> bool:
-    """Tell an image from a constant, which interpolation leaves with errors of rounding."""
-    seen = [channel.components[0][image.footprint > 0] for channel in image.channels]
+def varies(image: Field, inside: Array | bool = True) -> bool:
+    """Tell an image, or what is `inside` it, from a constant with errors of rounding."""
+    counted = (image.footprint > 0) & inside
+    seen = [channel.components[0][counted] for channel in image.channels]
     return all(values.size and np.ptp(values) > 1e-12 * abs(values).max() for values in seen)
+
+
+def _stacked(images: Sequence[Image]) -> Field:
+    """Make a batch of images."""
+    channels = []
+    for alike in zip(*(image.field.channels for image in images), strict=True):
+        components = tuple(map(np.stack, zip(*(channel.components for channel in alike), strict=True)))
+        masks = [channel.weights for channel in alike if channel.weights is not None]
+        weights = np.stack(masks) if masks else None
+        channels.append(dataclasses.replace(alike[0], components=components, weights=weights))
+    return Field(images[0].field.grid, tuple(channels))
 
 
 class _OnImages(Descriptor[Any]):
@@ -90,11 +100,15 @@ class _OnImages(Descriptor[Any]):
 
     @abstractmethod
     def _image_grid(self, grid: Grid, cells: int | None) -> Grid:
-        """Give the grid of the images that stand for a field."""
+        """Give the grid of the images that stand for a field, without their margins."""
+
+    def _widened(self, grid: Grid) -> Grid:
+        """Add the margins to that grid."""
+        return grid
 
     @abstractmethod
-    def _images(self, field: Field, cells: int | None) -> list[Field]:
-        """Cut those images from one field."""
+    def _images(self, field: Field, cells: int | None) -> Iterator[Image]:
+        """Cut those images from one NESTED field."""
 
     def resolved(self, grid: Grid, cells: int | None = None) -> Self:
         """Give a copy that holds its own defaults for a grid."""
@@ -104,35 +118,68 @@ class _OnImages(Descriptor[Any]):
         """Check the parameters, and say what features the fields on a grid have, or each of their cells."""
         if getattr(self.descriptor, "geometry", None) != "2d":
             raise InputError(f"{type(self).__name__} needs a descriptor of images, not {self.descriptor!r}")
-        table = self.descriptor.table(self._image_grid(grid, self.check_cells(cells)), spins=spins)
+        image_grid = self._image_grid(grid, self.check_cells(cells))
+        table = self.descriptor.resolved(image_grid).table(self._widened(image_grid), spins=spins)
         pixel = math.degrees(healpix.resolution(grid.nside)) if grid.nside else 1
         return dataclasses.replace(table, wavelengths=table.wavelengths * pixel)
 
     def measure(self, field: Field) -> Any:
         """Measure the images of one field, as a batch."""
-        images = np.stack([image.hidden().scalar.components[0] for image in self._images(field, None)])
-        return self.descriptor.measure(
-            Field.of(Grid("2d", images.shape[1:]), images, None, field.scalar.unit)
-        )
+        if field.batch_shape:
+            raise InputError(f"{type(self).__name__} measures one field at a time; `transform` takes several")
+        images = sorted(self._images(field.whole().nested(), None), key=lambda image: image.row)
+        return self.resolved(field.grid).descriptor.measure(_stacked(images))
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
-        """Give the features of each cell's image or, without `cells`, their means over the images."""
+        """Give the features of each cell's image or, without `cells`, their weighted means."""
         if batch := field.batch_shape:
             members = [self.describe(_member(field, index), cells) for index in np.ndindex(batch)]
             return Features(
                 *(np.reshape(parts, batch + parts[0].shape) for parts in zip(*members, strict=True))
             )
-        table, images = self.table(field.grid, cells, field.spins), self._images(field, cells)
-        values = np.full((len(images), len(table.names)), np.nan)
-        for row, image in enumerate(images):
-            if varies(image):
-                values[row] = self.descriptor.describe(image).values
-        fractions = eroded_fractions(
-            field.whole().nested().footprint, len(images) if cells else 1, len(table.wavelengths)
-        )
+        table, field = self.table(field.grid, cells, field.spins), field.gathered().nested()
+        values = np.full((healpix.count(cells) if cells else 1, len(table.names)), np.nan)
+        sums, totals = np.zeros((2, len(table.names)))
+        for images, found in self._described(field, cells):
+            if cells:
+                values[[image.row for image in images]] = found
+            weights = np.array([image.weight for image in images])[:, None] * np.isfinite(found)
+            sums += np.nansum(weights * found, axis=0)
+            totals += weights.sum(axis=0)
+        fractions = _fractions(field, cells, len(table.wavelengths))
         if cells:
             return Features(values, fractions)
-        return Features(np.ma.masked_invalid(values).mean(axis=0).filled(np.nan), fractions[0])
+        return Features(sums / np.where(totals > 0, totals, np.nan), fractions.mean(axis=0))
+
+    def _described(self, field: Field, cells: int | None) -> Iterator[tuple[list[Image], Array]]:
+        """Yield batches of images with their features. One that is all slivers of sky is passed over."""
+        descriptor = self.resolved(field.grid, cells).descriptor
+        size = max(_BATCH_PIXELS // math.prod(self._image_grid(field.grid, cells).shape), 1)
+        images = (image for image in self._images(field, cells) if image.weight)
+        refusal, is_measured = None, False
+        while batch := list(itertools.islice(images, size)):
+            batch.sort(key=lambda image: image.weight)  # those without a mask share their work
+            try:
+                yield batch, descriptor.describe(_stacked(batch)).values
+                is_measured = True
+            except TooLargeError:
+                raise
+            except InputError as error:
+                refusal = error
+        if refusal and not is_measured:
+            raise refusal
+
+
+def _fractions(field: Field, cells: int | None, scales: int) -> Array:
+    """Give the `eroded_fractions` of each cell. A partial sky is laid out only on those that it touches."""
+    if field.grid.pixels is None:
+        return eroded_fractions(field.footprint, healpix.count(cells) if cells else 1, scales)
+    count = healpix.count(cells or usual_cells(field.grid.sphere_nside))
+    touched, each = field.grid.touched(count), field.grid.shape[0] // count
+    footprint = field.widened(np.add.outer(touched * each, np.arange(each)).ravel()).footprint
+    fractions = np.zeros((count, scales))
+    fractions[touched] = eroded_fractions(footprint, len(touched), scales)
+    return fractions
 
 
 def _member(field: Field, index: tuple[int, ...]) -> Field:
@@ -151,8 +198,9 @@ def _member(field: Field, index: tuple[int, ...]) -> Field:
 class Patches(_OnImages):
     """A descriptor of skies that gives each cell, as a flat patch, to a descriptor of images.
 
-    A patch is the gnomonic square that has its cell's centre, solid angle and number of pixels. The
-    features of a whole sky are the means over patches 32 pixels wide.
+    A patch is the gnomonic square that has its cell's centre, solid angle and number of pixels, and
+    the cell's weights. Filters also read a margin around it, a quarter of its side wide. The features of
+    a whole sky are the means over patches 32 pixels wide, each weighted by its sky.
 
     Parameters
     ----------
@@ -177,8 +225,11 @@ class Patches(_OnImages):
             raise InputError(f"cells of nside {cells} must be larger than the pixels")
         return Grid("2d", (nside // (cells or usual_cells(nside)),) * 2)
 
-    def _images(self, field: Field, cells: int | None) -> list[Field]:
-        return list(patches_of(field, cells or usual_cells(field.grid.sphere_nside)))
+    def _widened(self, grid: Grid) -> Grid:
+        return Grid("2d", tuple(side + 2 * (side // _MARGINS_IN_A_SIDE) for side in grid.shape))
+
+    def _images(self, field: Field, cells: int | None) -> Iterator[Image]:
+        return patches_of(field, cells or usual_cells(field.grid.sphere_nside))
 
 
 class Slices(_OnImages):
@@ -189,10 +240,11 @@ class Slices(_OnImages):
     def _image_grid(self, grid: Grid, cells: int | None) -> Grid:
         return Grid("2d", grid.shape[1:])
 
-    def _images(self, field: Field, cells: int | None) -> list[Field]:
+    def _images(self, field: Field, cells: int | None) -> Iterator[Image]:
         stack = Field(self._image_grid(field.grid, None), field.channels)
         usable = list(filter(varies, (_member(stack, (z,)) for z in range(field.grid.shape[0]))))
-        return usable[:: math.ceil(len(usable) / SLICES) or 1] or [_member(stack, (0,))]
+        chosen = usable[:: math.ceil(len(usable) / SLICES) or 1] or [_member(stack, (0,))]
+        return (Image(row, image, bool(usable)) for row, image in enumerate(chosen))
 
 
 WRAPPERS = {"healpix": Patches, "3d": Slices}

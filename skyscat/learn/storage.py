@@ -14,7 +14,7 @@ from skyscat.learn.classification import Classification, HeldOut, Tolerance
 from skyscat.learn.discriminant import Discriminant
 from skyscat.learn.instrument import Instrument
 from skyscat.learn.masks import KeptMasks
-from skyscat.learn.migrations import OldNovelty
+from skyscat.learn.migrations import OldNovelty, as_released
 from skyscat.learn.novelty import Novelty, Ranking
 from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import ErrorModel, HeldOutErrors, Regression
@@ -137,11 +137,14 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
         if grid.nside:
             parameters["noise"] = SkyMap(deviations, nest=True, pixels=pixels, nside=grid.nside)
     read = json.loads(stored["reading"])
+    novelty, response = _novelty_from(dataset)
+    parameters["descriptor"] = copy.deepcopy(descriptor)
+    if isinstance(novelty, OldNovelty):
+        descriptor = as_released(descriptor)
     names = descriptor.table(grid, parameters["cells"], read["spins"]).names
     columns = np.isin(names, dataset["feature"].to_numpy().tolist())
     if np.array(names)[columns].tolist() != dataset["feature"].to_numpy().tolist():
         raise InputError("its features are not those that its descriptor gives")
-    novelty, response = _novelty_from(dataset)
     learnt = {
         "descriptor_": descriptor,
         "grid_": grid,
@@ -157,7 +160,7 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
         "evened_": bool(stored["evened"]),
         "inputs_": inputs,
     }
-    return parameters | {"descriptor": copy.deepcopy(descriptor)}, learnt
+    return parameters, learnt
 
 
 def _novelty_variables(novelty: Novelty | OldNovelty) -> Variables:

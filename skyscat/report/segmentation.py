@@ -7,7 +7,6 @@ import numpy as np
 from skyscat import __version__
 from skyscat.arrays import PathLike
 from skyscat.learn.clustering import UNIFORM
-from skyscat.learn.patches import patch_directions
 from skyscat.learn.segmentation import Segmentation
 from skyscat.maps.skymap import SkyMap
 from skyscat.report.html import one_panel, picture_of, write_page
@@ -15,6 +14,7 @@ from skyscat.report.regions import draw_class_map
 from skyscat.report.verdicts import draw_field
 from skyscat.report.words import departures_in_words
 from skyscat.sphere import healpix
+from skyscat.sphere.gnomonic import patch_directions
 
 _NOTABLE = 0.5  # deviations, by which a feature must differ to be worth words
 _MOST_TRAITS = 4

@@ -103,8 +103,8 @@ def name_in(name: str, pair: Pair | None) -> str:
     return name if pair is None else labelled(name, pair)
 
 
-def eroded_fractions(footprint: Array, rows: int, scales: int) -> Array:
-    """Give ``[row, scale]``: the weight of pixel pairs 0, 1, 2... apart, which dense holes lower most."""
-    axes = tuple(range(footprint.ndim))
+def eroded_fractions(footprint: Array, rows: int, scales: int, batch_axes: int = 0) -> Array:
+    """Give ``[..., row, scale]``: the weight of pixels 0, 1, 2... apart, which dense holes lower most."""
+    axes, shape = tuple(range(batch_axes, footprint.ndim)), (*footprint.shape[:batch_axes], rows, -1)
     pairs = (np.minimum(footprint, np.roll(footprint, step, axes)) for step in range(scales))
-    return np.column_stack([pair.reshape(rows, -1).mean(axis=1, dtype=float) for pair in pairs])
+    return np.stack([pair.reshape(shape).mean(axis=-1, dtype=float) for pair in pairs], axis=-1)

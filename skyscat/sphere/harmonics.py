@@ -46,6 +46,9 @@ def quadrature(values: Array, lmax: int) -> Array:
     pixels = values.shape[-1]
     rings = healpix.ring_geometry(healpix.nside_of(pixels))
     ring = np.atleast_2d(healpix.reorder(values, to_nest=False))
+    is_used = np.logical_or.reduceat(ring.any(axis=0), rings["ringstart"].astype(int))
+    if is_used.any():  # a small footprint lies on few rings
+        rings = {name: own[is_used] for name, own in rings.items()}
     alm = sht.adjoint_synthesis(map=ring, lmax=lmax, spin=spin_of(values), nthreads=thread_count(), **rings)
     alm *= 4 * math.pi / pixels
     return np.asarray(alm.reshape(*values.shape[:-1], -1))
