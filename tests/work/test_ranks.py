@@ -133,3 +133,17 @@ def test_memory_does_not_grow_with_ten_times_the_maps():
     peak(4)
     (small, _), (large, features) = peak(50), peak(500)
     assert large - small < 0.1 * features
+
+
+def test_a_descriptor_that_fails_on_one_rank_loses_only_its_row(launch, sims):
+    compare = ["compare", str(sims), "--descriptor", "power-spectrum", "--descriptor", "scatcov", "-o", "out"]
+    script = (
+        "import skyscat; from skyscat.cli import main; from skyscat.work.mpi import job_ranks\n"
+        "if job_ranks().rank: skyscat.Patches.describe = lambda *_: 1 / 0\n"
+        f"exit(main({compare}))"
+    )
+    job = launch(2, "-c", script)
+    assert job.returncode == 0, job.stderr
+    assert job.stderr.count("left out power-spectrum") == 1 and "division by zero" in job.stderr
+    _, row = Path("out/comparison.csv").read_text().splitlines()
+    assert row.startswith("scatcov,")
