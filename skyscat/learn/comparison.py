@@ -1,6 +1,5 @@
 """Scoring descriptors against each other, by training one model with each."""
 
-import contextlib
 import dataclasses
 import functools
 import time
@@ -120,7 +119,7 @@ def compare(
     The arguments are those of `SkyClassifier`, or for `numeric` labels of `SkyRegressor`, and of their
     ``fit``. `descriptors` defaults to the `contenders`, and `treatment` has the nside and the transform.
     Classes of skies are judged by `cells` 32 pixels wide, unless the maps are to be `whole` or cover under a
-    quarter of the sky. `max_scale` defaults to an octave above the coarsest wavelet of `ScatCov`.
+    quarter of the sky. `max_scale` defaults to an octave above the coarsest scale that `ScatCov` can use.
     A descriptor that fails is left out, with the cause.
 
     Raises
@@ -156,7 +155,6 @@ def compare(
         is_footprint = np.count_nonzero(first.footprint) < _FOOTPRINT * first.grid.shape[0]
         cells = None if is_footprint else usual_cells(first.grid.nside)
     wrapped = {name: _wrapped(descriptor, geometry) for name, descriptor in descriptors.items()}
-    max_scale = _longest_scale(list(wrapped.values()), first, cells) if max_scale is None else max_scale
 
     shared: dict[str, Any] = {"cells": cells, "nside": treatment.nside, "map_transform": treatment.transform}
     shared |= {"min_sky": min_sky, "min_scale": min_scale, "max_scale": max_scale}
@@ -174,12 +172,14 @@ def compare(
             raise InputError(f"without copies and skipped maps, {_ONE_GROUP}")
         table, seconds = model.table_, _seconds(model.descriptor_, first, cells, world)
         reach = table.wavelengths[table.finest.min()], table.wavelengths[table.coarsest.max()]
+        if shared["max_scale"] is None and _precedence(wrapped[name]):  # its last band ends an octave up
+            shared["max_scale"] = float(np.ceil(2 * reach[1] * (60 if first.grid.nside else 1)))
         sees = _view(geometry, descriptors[name].geometry, cells)
         return Score(name, sees, descriptors[name], len(table.names), seconds, model.held_out_, reach), model
 
-    fitted, left_out = _each(list(descriptors), scored, runner)
+    fitted, left_out = _each(sorted(wrapped, key=lambda name: -_precedence(wrapped[name])), scored, runner)
     scores, models = zip(*fitted, strict=True)
-    model = models[0]
+    model = models[-1]
     inputs = model.inputs_ | {"nside": first.grid.nside, "cells": cells, "min_sky": min_sky}
     inputs |= {"beam": beam, "noise": noise, "exact": exact} | model.instrument_.stated
     inputs |= {} if model.instrument_.noise.depth is None else {"noise": "a map"}
@@ -225,14 +225,9 @@ def _wrapped(descriptor: Descriptor[Any], geometry: str) -> Descriptor[Any]:
     return WRAPPERS[geometry](descriptor) if is_foreign else descriptor
 
 
-def _longest_scale(descriptors: list[Descriptor[Any]], first: Field, cells: int | None) -> float | None:
-    """Give the wavelength at which the band of the first `ScatCov`'s coarsest wavelet ends: an octave up."""
-    for descriptor in sorted(descriptors, key=lambda own: not isinstance(own, ScatCov)):
-        if isinstance(getattr(descriptor, "descriptor", descriptor), ScatCov):
-            with contextlib.suppress(InputError):  # its fit names the cause
-                coarsest = descriptor.table(first.grid, cells, first.spins).wavelengths[-1]
-                return float(np.ceil(2 * coarsest * (60 if first.grid.nside else 1)))
-    return None
+def _precedence(descriptor: Descriptor[Any]) -> int:
+    """Give 2 to `ScatCov`, 1 to its patches or slices, and 0 to others. The first scored ends the scales."""
+    return 2 * isinstance(descriptor, ScatCov) + isinstance(getattr(descriptor, "descriptor", None), ScatCov)
 
 
 def _seconds(descriptor: Descriptor[Any], field: Field, cells: int | None, world: World) -> float:

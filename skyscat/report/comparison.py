@@ -16,8 +16,8 @@ from skyscat.report.html import picture_of, write_page
 
 _LONGEST = 12  # characters of a class's name, beside several small matrices
 KEY = (
-    "Held-out scores with their own 95% intervals, which are wider than the paired ones. A filled point is "
-    "within the paired error of first. The second colour is for patches and slices, and dots mark chance."
+    "Held-out scores with their own 95% intervals. A filled point is within the paired error of first. "
+    "Orange is for patches and slices, and the dotted line is chance."
 )
 
 
