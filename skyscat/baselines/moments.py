@@ -83,9 +83,9 @@ class Moments(Multiscale[MomentStatistics]):
 
     Examples
     --------
-    >>> squares = np.random.default_rng(0).normal(size=(256, 256)) ** 2
-    >>> print(skyscat.Moments("2d")(squares).skewness[0, 0].round(1))  # the root of 8
-    2.8
+    >>> noise = np.random.default_rng(0).exponential(size=(512, 512))
+    >>> print(skyscat.Moments("2d")(noise).skewness[0, 0].round(1))
+    2.0
 
     """
 

@@ -91,7 +91,7 @@ class Minkowski(Multiscale[MinkowskiFunctionals]):
     def _measure(self, level: Level, field: Array, thresholds: Array) -> Arrays:
         around, metric = level.mesh.neighbours, level.mesh.metric
         higher, _, inner, area = _surrounded(level, field, ties=True)
-        regions = np.repeat(np.arange(level.count), np.diff(level.starts))
+        regions = np.repeat(np.arange(level.regions), np.diff(level.starts))
         sums = _functionals(around, metric, field, inner.weights, _EULER_SHARES[higher], regions, thresholds)
         return dict(zip(("area", "length", "euler"), sums / area, strict=True))
 

@@ -12,7 +12,7 @@ from skyscat.arrays import Array, Arrays, refuse_tensor
 from skyscat.baselines import pyramid
 from skyscat.baselines.descriptor import check_increasing
 from skyscat.baselines.members import Standardised, members, standardised
-from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
+from skyscat.baselines.statistics import Axes, Coordinates, Settings, Statistics, along
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing
@@ -30,8 +30,8 @@ from skyscat.scattering.plan import CELL_SIDE
 from skyscat.sphere import healpix
 from skyscat.work import memory
 
-BY_HEIGHT = ("j", "height")
-SHARED_AXES = {"sigma": ("j",), "coverage": ("j",)}
+BY_HEIGHT: tuple[str, ...] = ("j", "height")
+SHARED_AXES: Axes = {"sigma": ("j",), "coverage": ("j",)}
 
 
 class ScaleStatistics(Statistics):
@@ -152,13 +152,17 @@ class Multiscale(Descriptor[Measured]):
             "heights": heights,
         }
         settings["pixel"] = math.degrees(healpix.resolution(nside)) if nside else 1.0
-        chosen = {"cells": cells, "periodic": self.periodic and not nside, "amplitude": self.amplitude}
+        chosen: Settings = {
+            "cells": cells,
+            "periodic": self.periodic and not nside,
+            "amplitude": self.amplitude,
+        }
         chosen["pairs"] = pairs != [NO_CHANNELS] and [list(pair) for pair in pairs]
         return settings | {key: value for key, value in chosen.items() if value}
 
     def table(self, grid: Grid, cells: int | None = None, spins: Spins | None = None) -> FeatureTable:
         """Check the parameters, and say what features the fields on a grid have, or each of their cells."""
-        settings = self.settings(grid, cells, spins or {"": 0}) | {"cells": None}
+        settings: Settings = self.settings(grid, cells, spins or {"": 0}) | {"cells": None}
         table = self.result.assembled(self.result.blank(settings), settings).table()
         area = settings["pixel"] ** 2 * math.prod(grid.shape) / (healpix.count(cells) if cells else 1)
         quanta = (

@@ -85,7 +85,7 @@ class Spread(NamedTuple):
 
 
 class Level(NamedTuple):
-    """One scale of some fields ``[field, pixel]``, in `count` regions: cells, or one whole field.
+    """One scale of some fields ``[field, pixel]``, in some `regions`: cells, or one whole field.
 
     `observed` is the share of each pixel that was, and `weights` are those of the means.
     """
@@ -94,13 +94,13 @@ class Level(NamedTuple):
     fields: Array
     observed: Array
     weights: Array
-    count: int
+    regions: int
 
     @property
     def starts(self) -> Array:
         """The place of each region's first pixel, and then the end of the last."""
         return self.mesh.numbers.searchsorted(
-            np.linspace(0, math.prod(self.mesh.shape), self.count + 1, dtype=int)
+            np.linspace(0, math.prod(self.mesh.shape), self.regions + 1, dtype=int)
         )
 
     def smoothed(self) -> "Level":
@@ -117,7 +117,7 @@ class Level(NamedTuple):
         area = np.bincount(parents, self.observed)
         sums = np.array([np.bincount(parents, self.observed * field) for field in self.fields])
         weights = np.bincount(parents, self.weights) / 4
-        return Level(mesh, sums / np.where(area > 0, area, 1), area / 4, weights, self.count)
+        return Level(mesh, sums / np.where(area > 0, area, 1), area / 4, weights, self.regions)
 
     def spread(self, a: Array, b: Array) -> Spread:
         """Give the moments of two fields. They are NaN where one is flat, or too few pixels have weight."""
@@ -126,7 +126,7 @@ class Level(NamedTuple):
     def coverage(self) -> Array:
         """Give ``[region]``: the mean weight."""
         area = self.spread(self.weights, self.weights).area
-        return area * self.count / math.prod(self.mesh.shape)
+        return area * self.regions / math.prod(self.mesh.shape)
 
     def histogram(self, field: Array, pixels: Array, edges: Array) -> Array:
         """Give ``[region, bin]``: the weight of the marked `pixels` below, between and above the `edges`."""
