@@ -38,8 +38,12 @@ class PeakCounts(ScaleStatistics):
 class Peaks(Multiscale[PeakCounts]):
     """Counts of local maxima and minima by height, across smoothing scales.
 
-    The parameters are those of `Moments`, but `heights` run from -3 to 4. A pair of channels is measured
-    on their sum, each in units of its own deviation.
+    A pair of channels is measured on their sum, each in units of its own deviation.
+
+    Parameters
+    ----------
+    geometry, scales, heights, nest, periodic, amplitude, channels
+        As for `Moments`, but the default heights run from -3 to 4.
 
     Examples
     --------
@@ -74,8 +78,12 @@ class MinkowskiFunctionals(ScaleStatistics):
 class Minkowski(Multiscale[MinkowskiFunctionals]):
     """The three Minkowski functionals by height, across smoothing scales.
 
-    The parameters are those of `Moments`. A pair of channels is measured on their sum, each in units of
-    its own deviation.
+    A pair of channels is measured on their sum, each in units of its own deviation.
+
+    Parameters
+    ----------
+    geometry, scales, heights, nest, periodic, amplitude, channels
+        As for `Moments`.
 
     Examples
     --------

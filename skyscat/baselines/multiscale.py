@@ -133,7 +133,9 @@ class Multiscale(Descriptor[Measured]):
     def settings(self, grid: Grid, cells: int | None, spins: Spins) -> Settings:
         """Check the parameters, and resolve their defaults. A cell has as many scales as in `ScatCov`."""
         check_choice("geometry", self.geometry, ("healpix", "2d"))
-        check_choice("periodic", self.periodic, (True, False))
+        check_choice(
+            f"periodic, for {self.geometry},", self.periodic, (False,) if grid.nside else (True, False)
+        )
         check_choice("amplitude", self.amplitude, (True, False))
         if any(spins.values()):
             raise InputError(f"{self.result.kind} takes scalars, not Q and U: give E and B as two channels")
@@ -154,7 +156,7 @@ class Multiscale(Descriptor[Measured]):
         settings["pixel"] = math.degrees(healpix.resolution(nside)) if nside else 1.0
         chosen: Settings = {
             "cells": cells,
-            "periodic": self.periodic and not nside,
+            "periodic": self.periodic,
             "amplitude": self.amplitude,
         }
         chosen["pairs"] = pairs != [NO_CHANNELS] and [list(pair) for pair in pairs]

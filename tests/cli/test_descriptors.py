@@ -134,6 +134,9 @@ def test_compare_writes_its_tables_and_keeps_labels_as_text():
         "3pcf",
         "delta-variance",
         "power-spectrum",
+        "moments",
+        "peaks",
+        "minkowski",
     }
     for row in table:
         right = [c for c in confusion if c["descriptor"] == row["descriptor"] and c["true"] == c["predicted"]]
