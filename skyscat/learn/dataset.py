@@ -29,7 +29,12 @@ _DRAWS = 509  # a prime, so that no cell or copy always gets the same few
 
 Columns = TypeVar("Columns", bound=NamedTuple)  # of arrays that have a row each, and whose first numbers them
 
-_blas = functools.cache(ThreadpoolController)
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  it has a BLAS of its own, and a controller sees only those loaded
+
+    return ThreadpoolController()
 
 
 @contextmanager

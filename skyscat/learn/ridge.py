@@ -57,11 +57,8 @@ class Basis(NamedTuple):
         return np.hstack([np.ones((len(z), 1)), z, bumps(z, self.centres)])
 
     def roughness(self) -> Array:
-        """Give the penalty on all weights but the constant's: the norm of a linear plus Gaussian kernel."""
-        count, axes = self.centres.shape
-        penalty = np.eye(axes + count)
-        penalty[axes:, axes:] = bumps(self.centres, self.centres) + _JITTER * np.eye(count)
-        return penalty
+        """Give the penalty on the bumps' weights: a Gaussian kernel's norm. That on each slope is one."""
+        return bumps(self.centres, self.centres) + _JITTER * np.eye(len(self.centres))
 
 
 class Surface(NamedTuple):
@@ -230,45 +227,67 @@ def _covariance(products: Array) -> tuple[Array, Array]:
     return mean, products[1:, 1:] / products[0, 0] - np.outer(mean, mean)
 
 
+def _rows_of(covariance: Array) -> Array:
+    """Give the fewest `rows` for which ``rows.T @ rows`` is the covariance, to rounding.
+
+    They are no more than the samples behind it, so many features of few samples cost little.
+    """
+    from scipy.linalg.lapack import dpstrf  # Cholesky's factor with pivoting, which stops at the rank
+
+    factor, pivots, rank, _ = dpstrf(covariance)
+    return np.triu(factor[:rank])[:, np.argsort(pivots)]
+
+
 def _relevant_plane(products: Array, width: int) -> Basis:
     """Scale each feature by its relevance, so that many weak ones do not drown a few strong ones.
 
     Each weight has a Gaussian prior of its own variance, which MacKay's updates fit to the evidence.
     """
-    count, covariance = products[0, 0], _covariance(products)[1]
-    between, pulls = covariance[:width, :width], covariance[width:, :width]
+    from scipy.linalg import cholesky, solve_triangular
+
+    count = products[0, 0]
+    features, labels = np.hsplit(_rows_of(_covariance(products)[1]), [width])
     relevance = np.zeros(width)
-    for pull, variance in zip(pulls, covariance.diagonal()[width:].clip(_RIDGE), strict=True):
+    for label in labels.T:
+        variance = max(label @ label, _RIDGE)
         prior, noise = np.full(width, variance), variance / 10  # only where the updates start
         for _ in range(_UPDATES):
             root = np.sqrt(prior * count / noise)
-            shrinking = np.linalg.inv(np.eye(width) + between * np.outer(root, root))
-            weights = root * (shrinking @ (root * pull))
-            determined = (1 - shrinking.diagonal()).clip(_RIDGE)  # by the data, and not by the prior
+            scaled = features * root
+            factor = cholesky(np.eye(len(scaled)) + scaled @ scaled.T, lower=True)
+            white = solve_triangular(factor, scaled, lower=True)
+            weights = root * (solve_triangular(factor, label, lower=True) @ white)
+            determined = (white**2).sum(axis=0).clip(_RIDGE)  # by the data, and not by the prior
             prior = weights**2 / determined
-            residual = variance - 2 * weights @ pull + weights @ between @ weights
+            residual = np.sum((label - features @ weights) ** 2)
             noise = max(residual * count / max(count - determined.sum(), 1), _RIDGE * variance)
         relevance += prior / (prior.sum() or 1)
-    return Basis(np.diag(np.sqrt(relevance / len(pulls))), np.empty((0, width)))
+    return Basis(np.diag(np.sqrt(relevance / labels.shape[1])), np.empty((0, width)))
 
 
 def _ridge_path(products: Array, basis: Basis, penalties: Array) -> Array:
     """Give the weights ``[penalty, function, target]``, from the sums of products of (functions, labels)."""
-    from scipy.linalg import eigh
-
-    roughness = basis.roughness()
-    size = len(roughness)
+    count, axes = basis.centres.shape
+    size, curved = axes + count, slice(axes, axes + count)
     mean, covariance = _covariance(products)
-    variances, axes = eigh(covariance[:size, :size], roughness)
-    pull = axes.T @ covariance[:size, size:]
-    weights = axes @ (pull / (variances.clip(0) + penalties[:, None])[..., None])
+    # These combinations of the bumps have a roughness of one each, as the slopes do.
+    unit = np.linalg.inv(np.linalg.cholesky(basis.roughness()))
+    covariance[curved] = unit @ covariance[curved]
+    covariance[:, curved] = covariance[:, curved] @ unit.T
+    functions, labels = np.hsplit(_rows_of(covariance), [size])
+    variances, modes = np.linalg.eigh(functions @ functions.T)
+    shapes = modes.T @ functions
+    shapes[:, curved] = shapes[:, curved] @ unit
+    amounts = (modes.T @ labels) / (variances.clip(0) + penalties[:, None])[..., None]
+    weights = np.einsum("mf,pmt->pft", shapes, amounts, optimize=True)
     return np.concatenate([(mean[size:] - mean[:size] @ weights)[:, None], weights], axis=1)
 
 
 def _squared_errors(products: Array, weights: Array) -> Array:
     """Give the sums ``[penalty, target]`` over the rows of which `products` are the moments."""
     size = weights.shape[1]
-    cross = weights * (products[:size, :size] @ weights - 2 * products[:size, size:])
+    fitted = np.einsum("fg,pgt->pft", products[:size, :size], weights, optimize=True)
+    cross = weights * (fitted - 2 * products[:size, size:])
     return np.asarray((cross.sum(axis=1) + products.diagonal()[size:]).clip(1e-12 * products[0, 0] + 1e-300))
 
 
@@ -278,12 +297,14 @@ def _refined(data: Dataset, kept: int, surface: Surface) -> Array:
     sums = surface.sensitivity(np.empty((0, len(projection))))
     for rows in data.complete():
         sums += surface.sensitivity(rows.features[rows.fold != kept])
-    metrics = projection @ data.world.sum(sums) @ projection.T
-    sizes = np.trace(metrics, axis1=1, axis2=2)
+    sums = data.world.sum(sums)
+    sizes = np.tensordot(sums, projection.T @ projection, 2)
     # Targets count alike, but for one that is all but flat because nothing predicts it.
-    stretch, axes = np.linalg.eigh(np.tensordot(1 / (sizes + 0.01 * sizes.max() + 1e-300), metrics, 1))
-    wanted = stretch > 1e-8 * stretch[-1]
-    return axes[:, wanted] * stretch[wanted] ** _STRETCH if wanted.any() else projection
+    slopes = _rows_of(np.tensordot(1 / (sizes + 0.01 * sizes.max() + 1e-300), sums, 1)) @ projection.T
+    stretch, modes = np.linalg.eigh(slopes @ slopes.T)
+    wanted = stretch > 1e-8 * stretch.max(initial=0)
+    axes = slopes.T @ modes[:, wanted] / np.sqrt(stretch[wanted])
+    return axes * stretch[wanted] ** _STRETCH if wanted.any() else projection
 
 
 def _basis(projection: Array, anchors: Array, centres: int) -> Basis:

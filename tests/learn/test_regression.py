@@ -193,3 +193,10 @@ def test_the_fbm_script_scores_three_methods_on_one_set_of_images(tmp_path, monk
         assert float(printed[method, "beta"][0]) == pytest.approx(scores[method], abs=1e-4)
     assert scores["skyscat"] < table["beta_true"].std() / 2
     assert (tmp_path / "estimates.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_with_more_features_than_rows_it_is_still_scikit_learns_ridge():
+    (x, y), unseen = plane(20, 0, width=90), plane(9, 1, width=90)[0]
+    ridge = make_pipeline(StandardScaler(), Ridge(alpha=0.02 * x.size)).fit(x, y)
+    found = Regressor(centres=0, penalty=0.02).fit(x, y).predict(unseen)
+    np.testing.assert_allclose(found, ridge.predict(unseen), rtol=1e-8)
