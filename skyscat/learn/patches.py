@@ -63,7 +63,7 @@ def patches_of(field: Field, cells: int) -> Iterator[Image]:
             steps = near - near[0]
             steps[np.isnan(steps)] = 0
             values = near[0] + np.einsum("nyx,nyx->yx", steps, shares)
-            components = (values.real, -values.imag) if channel.spin else (values,)
+            components = (values.real, values.imag) if channel.spin else (values,)
             weights = footprint[places[0]] * ~is_absent[0] * window
             channels.append(Channel(channel.name, components, weights, channel.unit, is_window=True))
         patch = Field(Grid("2d", window.shape), tuple(channels))

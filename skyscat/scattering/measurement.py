@@ -74,12 +74,16 @@ def measured(
                 settings = dataclasses.replace(settings, own_cells=tuple(own.tolist()))
             else:
                 results = [in_every_cell(arrays, own, cells, len(plan.batch_shape)) for arrays in results]
-        for pair, (x, y), arrays, estimate in zip(group, positions, results, estimates, strict=True):
+        # B changes sign in a mirror. HEALPix's is that of a view from outside, and a usual WCS looks outward.
+        opposite = [e + 1 for e in plan.stokes if (grid.pixel_size or 0) > 0]
+        for pair, (x, y), statistics, estimate in zip(group, positions, results, estimates, strict=True):
+            arrays = _negated(statistics, x in opposite, y in opposite)
+            resamples = _negated(estimate.resamples, x in opposite, y in opposite)
             own_settings = _settings_of(settings, owners, x, y, arrays)
-            parts[pair] = _labelled(arrays, estimate.resamples, own_settings, reverse=False)
+            parts[pair] = _labelled(arrays, resamples, own_settings, reverse=False)
             if both_orders and x != y:
                 own_settings = _settings_of(settings, owners, y, x, arrays)
-                parts[pair[::-1]] = _labelled(arrays, estimate.resamples, own_settings, reverse=True)
+                parts[pair[::-1]] = _labelled(arrays, resamples, own_settings, reverse=True)
     if not any(part.sky_fraction.any() for part in parts.values()):
         advice = "between scattered holes, only coarser scales can be measured"
         raise InputError(
@@ -154,6 +158,12 @@ def in_every_cell(arrays: Arrays, own: Array, cells: int, axis: int) -> Arrays:
         extended[name] = namespace(array).full(shape, nothing, dtype=array.dtype, device=array.device)
         extended[name][(*[slice(None)] * axis, own)] = array
     return extended
+
+
+def _negated(arrays: Arrays, first: bool, second: bool) -> Arrays:
+    """Give the arrays that a pair would have, if its `first` or its `second` field had the other sign."""
+    is_odd = {"S1": first != second, "S2": first != second, "S3": first, "S3P": second}
+    return {name: -array if is_odd.get(name) else array for name, array in arrays.items()}
 
 
 def _settings_of(settings: Settings, owners: list[Channel], x: int, y: int, arrays: Arrays) -> Settings:

@@ -42,7 +42,10 @@ def _unturned(cells: int, cell: int) -> tuple[int, int]:
 
 
 def stencil(nside: int, cells: int, cell: int, margin: int) -> tuple[Array, Array]:
-    """Give the pixels and their shares ``[9, y, x]`` that interpolate a patch, with the nearest first."""
+    """Give the pixels and their shares ``[9, y, x]`` that interpolate a patch, with the nearest first.
+
+    Its rows are those of `patch_directions` reversed: seen from outside the sphere, B keeps HEALPix's sign.
+    """
     twin, turns = _unturned(cells, cell)
     pixels, shares = _biquadratic(nside, cells, twin, margin)
     quadrant = np.arange(12) % 4
@@ -51,10 +54,7 @@ def stencil(nside: int, cells: int, cell: int, margin: int) -> tuple[Array, Arra
 
 
 def phases(nside: int, cells: int, cell: int, margin: int) -> Array:
-    """Give what multiplies Q + iU in the pixels of a `stencil` to give Q - iU on the patch's axes.
-
-    The sign is that of any image, whose axes turn the other way round from HEALPix's.
-    """
+    """Give what carries Q + iU from the pixels of a `stencil` onto the patch's axes."""
     twin, _ = _unturned(cells, cell)
     pixels, _ = _biquadratic(nside, cells, twin, margin)
     corners = patch_directions(cells, twin, 2)
@@ -67,7 +67,7 @@ def phases(nside: int, cells: int, cell: int, margin: int) -> Array:
 @cached(LRUCache(_CACHED_PIXELS, lambda kept: kept[0].size))
 def _biquadratic(nside: int, cells: int, cell: int, margin: int) -> tuple[Array, Array]:
     """Interpolate by parabolas along both axes of the nearest pixel, which smooth far less than lines do."""
-    targets = np.moveaxis(patch_directions(cells, cell, nside // cells, margin), 0, -1)
+    targets = np.moveaxis(patch_directions(cells, cell, nside // cells, margin)[:, ::-1], 0, -1)
     nearest = healpix.containing(nside, targets)
     around = np.moveaxis(healpix.neighbours(nside, nearest), -1, 0)
     pixels = np.stack([nearest, *np.where(around < 0, nearest, around)])

@@ -44,20 +44,21 @@ def test_a_patch_has_the_area_of_its_cell_and_mostly_covers_it(cells, cell):
 def test_a_patch_shows_a_short_wave_where_it_lies(cells):
     wavevector = np.array([0.3, -0.5, 0.8]) * 2 * np.pi / (8 * hp.nside2resol(NSIDE))
     for cell, patch in images(Field.of(GRID, np.cos(wavevector @ VECTORS)), cells).items():
-        directions = patch_directions(cells, cell, NSIDE // cells, 8 // cells)
+        directions = patch_directions(cells, cell, NSIDE // cells, 8 // cells)[:, ::-1]
         error = patch.scalar.components[0] - np.cos(np.tensordot(wavevector, directions, 1))
         assert error.std() < 0.02  # straight lines leave 0.05
 
 
-def test_q_and_u_are_turned_so_that_e_stays_e():
+@pytest.mark.parametrize(("mode", "other"), ["EB", "BE"])
+def test_q_and_u_are_turned_so_that_e_and_b_stay_healpys(mode, other):
     alm = hp.map2alm(NOISE[0], lmax=48)
-    t, q, u = hp.reorder(hp.alm2map([alm, alm, 0 * alm], NSIDE), r2n=True)
+    t, q, u = hp.reorder(hp.alm2map([alm, alm * (mode == "E"), alm * (mode == "B")], NSIDE), r2n=True)
     field = Field(GRID, (Channel("T", (t,)), Channel("P", (q, u))))
     descriptor = Patches(skyscat.ScatCov("2d"))
     names = descriptor.table(GRID, 1, field.spins).names
     features = dict(zip(names, descriptor.describe(field, 1).values.T, strict=True))
-    assert features["correlation(T,E)[1,1]"].min() > 0.8
-    assert abs(features["correlation(T,B)[1,1]"]).max() < 0.2
+    assert features[f"correlation(T,{mode})[1,1]"].min() > 0.8
+    assert abs(features[f"correlation(T,{other})[1,1]"]).max() < 0.2
 
 
 @pytest.mark.parametrize("planar", PLANAR, ids=repr)

@@ -56,15 +56,15 @@ def harmonics():
     return np.random.default_rng(0).normal(size=(len(ell), 2)) @ [1, 1j] * (ell > 1) / (1.0 + ell)
 
 
-def cutout(**cards):
-    """Give T, Q and U at an image's pixels, of a sky with E = T and no B, in HEALPix's convention."""
+def cutout(b=0, **cards):
+    """Give T, Q and U at an image's pixels, of a sky with E = T and B = b T, in HEALPix's convention."""
     from ducc0.sht import synthesis_general
 
     wcs, alm = WCS(header(**cards)), harmonics()
     sky = wcs.pixel_to_world(*np.indices((SIDE, SIDE))[::-1]).spherical
     places = np.stack([np.pi / 2 - sky.lat.rad.ravel(), sky.lon.rad.ravel()], axis=1)
     at = functools.partial(synthesis_general, lmax=200, loc=places, epsilon=1e-5)
-    stokes = [*at(alm=alm[None], spin=0), *at(alm=np.array([alm, 0 * alm]), spin=2)]
+    stokes = [*at(alm=alm[None], spin=0), *at(alm=np.array([alm, b * alm]), spin=2)]
     return np.reshape(stokes, (3, SIDE, SIDE))
 
 
@@ -89,6 +89,29 @@ def test_pure_e_stays_pure_on_any_grid_alone_or_in_a_batch():
         skies.append({"T": t, "P": Spin2(q, u)})
         assert_pure_e(SCAT(skies[-1]))
     assert_pure_e(SCAT([skies[0], skies[3], skies[4], skies[7]]))
+
+
+@pytest.mark.parametrize("grid", GRIDS)
+def test_b_has_healpixs_sign_on_any_grid(grid):
+    cards = GRIDS[grid] | {"POLCCONV": "COSMO"}
+    t, q, u = (written(f"{i}.fits", x, **cards) for i, x in enumerate(cutout(b=1, **cards)))
+    c = SCAT({"T": t, "P": Spin2(q, u)})
+    for other in "TE":
+        assert (c[other, "B"].normalized().iso_mean().S2 > 0.95).all()
+
+
+def test_a_mirror_image_has_the_same_coefficients_of_b():
+    """The sky is skewed, so that the third order has a sign too."""
+    images, found = np.exp(NOISE[:3]), []
+    for cards, own in ({}, images), (GRIDS["mirrored"], images[..., ::-1]):
+        t, q, u = (written(f"{i}.fits", x, POLCCONV="COSMO", **cards) for i, x in enumerate(own))
+        found.append(SCAT({"T": t, "P": Spin2(q, u)}, jackknife=4))
+    for pair in ("B", "B"), ("T", "B"), ("B", "E"):
+        usual, mirrored = (c[pair].iso_mean() for c in found)
+        for name in usual.arrays.keys() & {"S1", "S2", "S3", "S3P"}:
+            ours, theirs = (np.sort(c.arrays[name].real) for c in (usual, mirrored))  # by any angle
+            assert_allclose(ours, theirs, atol=1e-3 * abs(theirs).max())
+        assert_allclose(usual.errors.S2[0], mirrored.errors.S2[0], rtol=0.3)
 
 
 @pytest.mark.parametrize("place", [0, 2])
