@@ -99,7 +99,8 @@ class Moments(Multiscale[MomentStatistics]):
         own = level._replace(fields=level.fields[list(dict.fromkeys((a, b)))])
         smoother = own.smoothed()
         detail = own.fields - smoother.fields
-        bands = [own.spread(own.fields[0], own.fields[-1]), smoother.spread(detail[0], detail[-1])]
+        in_both = own._replace(weights=smoother.weights * (own.observed > 0))
+        bands = [own.spread(own.fields[0], own.fields[-1]), in_both.spread(detail[0], detail[-1])]
         _, _, aa, bb, ab, aab, abb = np.stack(bands, axis=-1)
         found = super()._measure_pair(level, a, b, heights) | {"second": ab, "third": aab, "third_abb": abb}
         found["correlation"] = ab / np.sqrt(aa * bb)

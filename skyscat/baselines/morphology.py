@@ -1,4 +1,4 @@
-"""Peak counts and Minkowski functionals. A pixel counts if it and its eight neighbours were observed."""
+"""Peak counts and Minkowski functionals. A pixel counts if it and its eight neighbours have values."""
 
 import math
 from typing import ClassVar

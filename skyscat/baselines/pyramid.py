@@ -29,6 +29,7 @@ class Mesh:
     """The pixels of an image of some `shape`, or the NESTED ones of a sphere of some `nside`.
 
     `neighbours` is ``[pixel, 8]``: their places in turn around it, or -1. The even ones share a side.
+    Around a partial sky's `listed` pixels it also holds those that smoothing reaches.
     """
 
     def __init__(self, shape: Shape, periodic: bool, nside: int | None, listed: Array | None) -> None:
@@ -37,20 +38,31 @@ class Mesh:
         memory.require(_BYTES_A_PIXEL * size, f"smoothing {size} pixels", "choose a lower resolution")
         self.numbers = np.arange(size) if listed is None else listed
         if nside:
-            around = healpix.neighbour_places(nside, listed, np.arange(size))
+            for _ in range(0 if listed is None else _PASSES):
+                self.numbers = healpix.with_neighbours(nside, self.numbers)
+            held = None if listed is None else self.numbers
+            around = healpix.neighbour_places(nside, held, np.arange(len(self.numbers)))
         else:
             index = self.numbers.reshape(shape)
             padded = np.pad(index, 1, "wrap") if periodic else np.pad(index, 1, constant_values=-1)
             around = np.array([np.roll(padded, -step, (0, 1))[1:-1, 1:-1].ravel() for step in _RING])
         self.neighbours = np.ascontiguousarray(around.T, np.int32)
 
+    def laid_out(self, values: Array) -> Array:
+        """Put ``[..., listed pixel]`` on the mesh, with zeros around them."""
+        if self.listed is None:
+            return values
+        laid = np.zeros((*values.shape[:-1], len(self.numbers)), values.dtype)
+        laid[..., self.numbers.searchsorted(self.listed)] = values
+        return laid
+
     @functools.cached_property
     def coarser(self) -> tuple["Mesh", Array]:
         """The mesh of half the resolution, and the place in it of each pixel's parent."""
         if self.nside:
-            numbers, parents = np.unique(self.numbers // 4, return_inverse=True)
-            listed = None if self.listed is None else numbers
-            return Mesh((self.shape[0] // 4,), False, self.nside // 2, listed), parents
+            listed = None if self.listed is None else np.unique(self.numbers // 4)
+            mesh = Mesh((self.shape[0] // 4,), False, self.nside // 2, listed)
+            return mesh, mesh.numbers.searchsorted(self.numbers // 4)
         height, width = ((side + 1) // 2 for side in self.shape)
         rows, columns = np.divmod(self.numbers, self.shape[1])
         return Mesh((height, width), self.periodic, None, None), rows // 2 * width + columns // 2
@@ -87,7 +99,7 @@ class Spread(NamedTuple):
 class Level(NamedTuple):
     """One scale of some fields ``[field, pixel]``, in some `regions`: cells, or one whole field.
 
-    `observed` is the share of each pixel that was, and `weights` are those of the means.
+    `observed` is the share of each pixel's smoothing that fell on data, and `weights` are those of the means.
     """
 
     mesh: Mesh
@@ -104,20 +116,24 @@ class Level(NamedTuple):
         )
 
     def smoothed(self) -> "Level":
-        """Average each pixel's observed neighbours. Its weight falls by the share that is not observed."""
-        fields, weights = self.fields, self.weights.copy()
+        """Average the data around each pixel, in holes too. Its weight falls by the share that is lacking."""
+        fields, observed = self.fields, self.observed
         for _ in range(_PASSES):
-            given, fields = fields, np.zeros_like(fields)
-            run(_smooth, self.mesh.neighbours, self.observed, given, fields, weights, work=4 * fields.size)
-        return self._replace(fields=fields, weights=weights)
+            given = observed, fields
+            observed, fields = np.zeros_like(observed), np.zeros_like(fields)
+            run(_smooth, self.mesh.neighbours, *given, observed, fields, work=4 * fields.size)
+        # An observed pixel stands out by its own value, so those of small holes must count in means too.
+        weights, is_bridged = self.weights.copy(), (self.observed == 0) & (observed > 1 / 2)
+        weights[is_bridged] = np.append(weights, 0)[self.mesh.neighbours[is_bridged]].max(axis=1)
+        return self._replace(fields=fields, observed=observed, weights=weights * observed**2)
 
     def halved(self) -> "Level":
         """Average down by two."""
         mesh, parents = self.mesh.coarser
-        area = np.bincount(parents, self.observed)
-        sums = np.array([np.bincount(parents, self.observed * field) for field in self.fields])
-        weights = np.bincount(parents, self.weights) / 4
-        return Level(mesh, sums / np.where(area > 0, area, 1), area / 4, weights, self.regions)
+        summed = functools.partial(np.bincount, parents, minlength=len(mesh.numbers))
+        area, weights = summed(self.observed), summed(self.weights)
+        sums = np.array([summed(self.observed * field) for field in self.fields])
+        return Level(mesh, sums / np.where(area > 0, area, 1), area / 4, weights / 4, self.regions)
 
     def spread(self, a: Array, b: Array) -> Spread:
         """Give the moments of two fields. They are NaN where one is flat, or too few pixels have weight."""
@@ -136,6 +152,7 @@ class Level(NamedTuple):
 def levels(mesh: Mesh, fields: Array, weights: Array | None, cells: int | None, scales: int) -> list[Level]:
     """Give the scales of ``[field, pixel]``, from the finest."""
     weights = np.ones(fields.shape[1]) if weights is None else weights.ravel()
+    fields, weights = mesh.laid_out(fields), mesh.laid_out(weights)
     found = [Level(mesh, fields, (weights > 0).astype(float), weights, healpix.count(cells) if cells else 1)]
     for scale in range(1, scales):
         found.append((found[-1].halved() if scale > 1 else found[-1]).smoothed())
@@ -154,22 +171,23 @@ def spacings(scales: int) -> Array:
 
 
 @summing_kernel
-def _smooth(counter: Array, around: Array, observed: Array, given: Array, out: Array, weights: Array) -> None:
+def _smooth(counter: Array, around: Array, observed: Array, given: Array, shares: Array, out: Array) -> None:
     """Filter by (1, 2, 1) each way. Differences are summed, so that a flat patch stays exactly flat."""
     for job in jobs(counter, 64):
         for pixel in range(job * len(around) // 64, (job + 1) * len(around) // 64):
-            if observed[pixel] == 0:
-                continue
-            for field in range(len(given)):
+            origin = pixel  # of the differences: in a hole, any observed neighbour
+            for k in range(0 if observed[pixel] else 8):
+                if around[pixel, k] >= 0 and observed[around[pixel, k]]:
+                    origin = around[pixel, k]
+            for field in range(len(given) if observed[origin] else 0):
                 share, change = observed[pixel] / 4, 0.0
                 for k in range(8):
                     other = around[pixel, k]
                     if other >= 0:
                         tap = observed[other] * (1 / 16 if k % 2 else 1 / 8)
                         share += tap
-                        change += tap * (given[field, other] - given[field, pixel])
-                out[field, pixel] = given[field, pixel] + change / share
-            weights[pixel] *= share
+                        change += tap * (given[field, other] - given[field, origin])
+                out[field, pixel], shares[pixel] = given[field, origin] + change / share, share
 
 
 @summing_kernel

@@ -54,15 +54,47 @@ def test_gaussian_fields_have_the_functionals_and_peaks_of_theory(geometry, mask
                 assert density[j].sum() == pytest.approx(slope / (2 * np.sqrt(3) * np.pi), rel=0.08)
 
 
+def covariances_of_noise():
+    """Give ``[j, lag]`` along one axis, for white noise at four scales, up to two of each scale's pixels."""
+    k = np.linspace(-np.pi, np.pi, 512, endpoint=False)
+    responses = [np.ones(512), np.cos(k / 2) ** 4]
+    for step in (1, 2):
+        responses.append(responses[-1] * np.cos(step * k / 2) * np.cos(step * k) ** 4)
+    lags = np.outer([1, 1, 2, 4], range(3))
+    return np.mean(np.square(responses)[:, None] * np.cos(lags[..., None] * k), axis=-1)
+
+
+def test_peaks_at_every_scale_are_those_of_a_gaussian_field_on_its_grid():
+    """A pixel is a peak if eight Gaussian differences are all positive."""
+    found = Peaks("2d", periodic=True, scales=4)(noise(16, 256, 256)).mean().peaks.sum(axis=1)
+    gaps = abs(np.subtract.outer(range(3), range(3)))
+    differences = np.delete(np.eye(9) - np.eye(9)[4], 4, axis=0)
+    for density, own, side in zip(found, covariances_of_noise(), [1, 1, 2, 4], strict=True):
+        covariance = differences @ np.kron(own[gaps], own[gaps]) @ differences.T
+        chance = stats.multivariate_normal(cov=covariance, seed=0, abseps=1e-4).cdf(np.zeros(8))
+        assert density * side**2 == pytest.approx(chance, rel=0.04)
+
+
+@pytest.mark.parametrize("geometry", ["2d", "healpix"])
+def test_scattered_holes_hardly_move_peaks_and_functionals(geometry):
+    if geometry == "2d":
+        fields = ndimage.gaussian_filter(noise(16, 128, 128), (0, 1.5, 1.5), mode="wrap")
+    else:
+        fields = [
+            healpy.smoothing(one, sigma=1.5 * healpy.nside2resol(32), iter=0) for one in noise(16, 12288)
+        ]
+    fields = np.array(fields)
+    mask = np.random.default_rng(1).random(fields.shape) > 0.2
+    for kind, name in (Peaks, "peaks"), (Minkowski, "length"), (Minkowski, "euler"):
+        descriptor = kind(geometry, scales=3, nest=False)
+        holed, whole = (abs(descriptor(fields, mask=m).mean().arrays[name]).sum(axis=1) for m in (mask, None))
+        assert_allclose(holed[1:], whole[1:], rtol=0.06)
+
+
 def test_variances_are_those_of_a_known_spectrum():
     found = Moments("2d", periodic=True, scales=4)(3 * noise(8, 256, 256)).mean()
-    k = np.linspace(-np.pi, np.pi, 512, endpoint=False)
-    response = np.cos(k / 2) ** 4
-    expected = [1, np.mean(response**2) ** 2]
-    for step in (1, 2):
-        response = response * np.cos(step * k / 2) * np.cos(step * k) ** 4
-        expected.append(np.mean(response**2) ** 2)
-    assert_allclose(found.second[:, 0], 9 * np.array(expected), rtol=0.05)
+    expected = covariances_of_noise()[:, 0] ** 2
+    assert_allclose(found.second[:, 0], 9 * expected, rtol=0.05)
     assert_allclose(found.skewness, 0, atol=0.06)
     assert_allclose(
         found.distribution[0], np.diff(stats.norm.cdf(np.r_[-99, HEIGHTS[1:] - 0.25, 99])), atol=2e-3
@@ -150,11 +182,12 @@ def test_cells_are_local_and_have_the_scales_of_scatcov(kind):
 
 @every
 def test_a_partial_sky_equals_a_masked_one_and_needs_no_sphere(kind):
-    sky, pixels = lognormal((12288,)), np.arange(1100, 2900)
+    sky, pixels = lognormal((12288,)), np.setdiff1d(np.arange(1100, 2900), np.arange(0, 2900, 11))
     partial = as_field(SkyMap(sky[pixels], nest=True, pixels=pixels, nside=32), "healpix")
     masked = as_field(sky, "healpix", nest=True, mask=np.isin(np.arange(12288), pixels))
     for ours, theirs in zip(kind().describe(partial, 2), kind().describe(masked, 2), strict=True):
         assert_allclose(ours, theirs, atol=1e-9)
+    assert np.isnan(kind().describe(masked, 2).values[12:]).all()  # these cells have no sky
     tiny = kind()(SkyMap(sky[:4096], nest=True, pixels=np.arange(4096) + 2**20, nside=2**16))
     assert np.isfinite(tiny.sigma[:4]).all() and np.isnan(tiny.sigma[-1])
 
