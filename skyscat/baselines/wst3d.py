@@ -70,8 +70,8 @@ class Scattering3D(Statistics):
 
     @property
     def lengths(self) -> Array:
-        """The width of each wavelet, in voxels."""
-        return self.width
+        """The wavelength in voxels at which degree 4 responds most: for degree l, 2 pi widths / sqrt(l)."""
+        return np.pi * self.width
 
     def _features(self) -> Terms:
         if not self.settings["max_degree"]:

@@ -76,3 +76,11 @@ def test_edges_and_holes_give_no_false_power():
 def test_a_cube_too_large_for_memory_is_refused():
     with pytest.raises(InputError, match="GB of memory"):
         WST3D()(np.broadcast_to(np.float32(1), (8192,) * 3))
+
+
+def test_a_scale_responds_most_to_its_stated_wavelength():
+    waves = np.array([np.cos(2 * np.pi * cycles * np.arange(32) / 32) for cycles in range(1, 16)])
+    cubes = np.broadcast_to(waves[:, None, None], (15, 8, 8, 32))
+    found = WST3D(scales=3, max_degree=4, periodic=True)(cubes, keep_zeros=True)
+    best = 32 / (1 + found.S1[:, :, 4, 2].argmax(axis=0))
+    assert_allclose(best, found.lengths, rtol=0.16)  # the waves that fit in the cube are few
