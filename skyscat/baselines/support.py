@@ -25,9 +25,7 @@ _MEASURABLE_SHARE = 0.2  # of some pixel's neighbourhood that a mask must leave,
 _SWEEPS = 8  # of relaxation on each grid, when holes are filled
 _DEEPEST_DENT = 1.5  # that a hole leaves in a map of moduli, over that map's mean
 
-MARGIN_WEIGHT = (
-    1e-9  # in a window: above zero, so that filters read a pixel, and too little to count in a mean
-)
+MARGIN_WEIGHT = 1e-9  # in a window: above zero, so filters read a pixel, but too little to count in a mean
 _MARGIN = 3  # widths of a filter between opposite edges, where its Gaussian has fallen to 1%
 _DAMPING = 0.8  # of Jacobi's relaxation: the weight that best smooths a plane's shortest waves
 MOST_REMEMBERED_PIXELS = 2**26  # of all the supports that are kept with their weights: 0.5 GB of those

@@ -30,16 +30,6 @@ class Score(NamedTuple):
         h = self.held_out
         return 1 - h.accuracy if isinstance(h, HeldOut) else float(np.mean(h.rms / h.chance))
 
-    @property
-    def exact_accuracy(self) -> float:
-        """For classes, the accuracy for an instrument that is known exactly."""
-        return _standing(self, 0).exact
-
-    @property
-    def loss(self) -> float | None:
-        """The accuracy that is lost to a further beam of up to two pixels, and noise of up to 10%."""
-        return _standing(self, 0).loss
-
 
 class Standing(NamedTuple):
     """One row. The `score` is an accuracy, or the rms error of a `target`."""
