@@ -87,7 +87,7 @@ def changed_skies(folder):
     return [skyscat.SkyMap(values, nest=False, frame="galactic") for values in changed]
 
 
-@pytest.mark.parametrize("name", ["model.nc", "regressor.nc", "cell_model.nc"])
+@pytest.mark.parametrize("name", ["model.nc", "regressor.nc", "cell_model.nc", "patch_model.nc"])
 def test_models_of_the_second_format_give_the_verdicts_of_its_release_even_if_saved_again(name, tmp_path):
     """`verdicts.json` is what that release gave. Of cells, it has the first of each sky."""
     folder = Path(__file__).parent / "format2"
