@@ -139,9 +139,9 @@ def fit_surfaces(
 ) -> list[Surface]:
     """Fit each set of standardised rows, in stages, of which each is kept if it does clearly better.
 
-    They are a plane, a plane in the few features that matter, then bumps, which are stretched along
-    the directions that matter. The fit is kept level under shifts of the covariance `tolerance`.
-    Given surfaces `like` those wanted, their bumps are used and no others are sought.
+    They are a plane, planes in the few features that matter, then bumps in all and in those, which are
+    stretched along the directions that matter. The fit is kept level under shifts of the covariance
+    `tolerance`. Given surfaces `like` those wanted, their bumps are used and no others are sought.
     """
     shifts = None if tolerance is None else Draws.of_gaussian(tolerance)
     fitter = _Fitter(data, options.penalty, shifts, stride=data.row_count() // _SHIFTED_ROWS | 1)
@@ -157,19 +157,25 @@ def fit_surfaces(
             best[kept], least[kept] = surfaces[kept], errors[kept]
         return surfaces
 
+    starts = [(planes, _REFINEMENTS)]  # of the bumps
     if options.penalty is None:
-        attempt([_relevant_plane(inside, data.width) for inside, _ in products])
+        for strict in (False, True):
+            relevant = [_relevant_plane(inside, data.width, strict=strict) for inside, _ in products]
+            attempt(relevant)
+        starts.append((relevant, 1))  # its directions are nearly right already
     if like and any(len(surface.basis.centres) for surface in like):
         attempt([surface.basis for surface in like])
     if like or not options.centres:
         return best
     sample = drawn(data.complete(), Labelled, 2 * options.centres, data.world)
     anchors = [sample.features[sample.fold != kept] for kept in range(sets)]
-    projections = [plain] * sets
-    for stage in range(_REFINEMENTS + 1):
-        surfaces = attempt([_basis(p, a, options.centres) for p, a in zip(projections, anchors, strict=True)])
-        if stage < _REFINEMENTS:
-            projections = [_refined(data, kept, surface) for kept, surface in enumerate(surfaces)]
+    for start, refinements in starts:
+        projections = [basis.projection for basis in start]
+        for stage in range(refinements + 1):
+            pairs = zip(projections, anchors, strict=True)
+            surfaces = attempt([_basis(projection, rows, options.centres) for projection, rows in pairs])
+            if stage < refinements:
+                projections = [_refined(data, kept, surface) for kept, surface in enumerate(surfaces)]
     return best
 
 
@@ -238,31 +244,33 @@ def _rows_of(covariance: Array) -> Array:
     return np.triu(factor[:rank])[:, np.argsort(pivots)]
 
 
-def _relevant_plane(products: Array, width: int) -> Basis:
+def _relevant_plane(products: Array, width: int, *, strict: bool) -> Basis:
     """Scale each feature by its relevance, so that many weak ones do not drown a few strong ones.
 
-    Each weight has a Gaussian prior of its own variance, which MacKay's updates fit to the evidence.
+    A feature's weights have a Gaussian prior of their own variance, which MacKay's updates fit to the
+    evidence of all the targets. They drop a feature whose chi-square is below the mean of chance, or if
+    `strict`, below what one of all the features reaches by chance.
     """
     from scipy.linalg import cholesky, solve_triangular
+    from scipy.special import chdtri
 
     count = products[0, 0]
     features, labels = np.hsplit(_rows_of(_covariance(products)[1]), [width])
-    relevance = np.zeros(width)
-    for label in labels.T:
-        variance = max(label @ label, _RIDGE)
-        prior, noise = np.full(width, variance), variance / 10  # only where the updates start
-        for _ in range(_UPDATES):
-            root = np.sqrt(prior * count / noise)
-            scaled = features * root
-            factor = cholesky(np.eye(len(scaled)) + scaled @ scaled.T, lower=True)
-            white = solve_triangular(factor, scaled, lower=True)
-            weights = root * (solve_triangular(factor, label, lower=True) @ white)
-            determined = (white**2).sum(axis=0).clip(_RIDGE)  # by the data, and not by the prior
-            prior = weights**2 / determined
-            residual = np.sum((label - features @ weights) ** 2)
-            noise = max(residual * count / max(count - determined.sum(), 1), _RIDGE * variance)
-        relevance += prior / (prior.sum() or 1)
-    return Basis(np.diag(np.sqrt(relevance / labels.shape[1])), np.empty((0, width)))
+    targets = labels.shape[1]
+    hurdle = max(chdtri(targets, 1 / width), targets) if strict else targets
+    prior = np.full(width, 10.0)  # over the residuals' variance; only where the updates start
+    for _ in range(_UPDATES):
+        root = np.sqrt(prior * count)
+        scaled = features * root
+        factor = cholesky(np.eye(len(scaled)) + scaled @ scaled.T, lower=True)
+        white = solve_triangular(factor, scaled, lower=True)
+        weights = root * (solve_triangular(factor, labels, lower=True).T @ white)
+        determined = (white**2).sum(axis=0).clip(_RIDGE)  # by the data, and not by the prior
+        residuals = labels - features @ weights.T
+        noise = residuals.T @ residuals * count / max(count - determined.sum(), 1) + _RIDGE * np.eye(targets)
+        prior = (weights * np.linalg.solve(noise, weights)).sum(axis=0) / (determined * hurdle)
+    relevance = prior / (prior.sum() or 1)
+    return Basis(np.diag(np.sqrt(relevance)), np.empty((0, width)))
 
 
 def _ridge_path(products: Array, basis: Basis, penalties: Array) -> Array:
