@@ -7,6 +7,7 @@ turn in being held out. TOY.py is the module of benchmarks/lensing.py. Under mpi
 """
 
 import argparse
+import functools
 import runpy
 from pathlib import Path
 
@@ -62,12 +63,13 @@ def mhd_cubes(options):
 
 
 def lensing(options):
-    """Lensing: the third source bin's noisy convergence, over a footprint with holes, with amplitude."""
+    """Lensing: three source bins' noisy convergence, over a footprint with holes, with amplitude."""
     toy = runpy.run_path(str(options.toy))
     pixels = np.flatnonzero(toy["survey"](LENSING_NSIDE)[0])
     grid = [row[1:] for row in toy["plan"]() if row[0] == "grid"]
-    observed = (toy["observe"](*row, LENSING_NSIDE, bins=(2,))[0, pixels] for row in grid)
-    skies = [skyscat.SkyMap(values, pixels=pixels, nside=LENSING_NSIDE, nest=False) for values in observed]
+    partial = functools.partial(skyscat.SkyMap, pixels=pixels, nside=LENSING_NSIDE, nest=False)
+    observed = (toy["observe"](*row, LENSING_NSIDE)[:, pixels] for row in grid)
+    skies = [{f"bin{number}": partial(values) for number, values in enumerate(bins, 1)} for bins in observed]
     labels = np.array(grid)[:, :2]
     return scored(options, skies, labels, "healpix", {"amplitude": True}, names=("sigma_8", "Omega_m"))
 

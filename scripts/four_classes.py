@@ -17,7 +17,7 @@ from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 import skyscat
 from skyscat.maps.transforms import transformed
-from skyscat.scattering.features import invariant_features
+from skyscat.scattering import texture
 from skyscat.sphere import healpix, smoothing
 
 CLASSES = ("dust", "random phases", "smoothed noise", "white noise")
@@ -35,7 +35,8 @@ def four_skies(dust: skyscat.SkyMap, seed: int) -> list[skyscat.SkyMap]:
 
 def held_out_confusion(dust: skyscat.SkyMap, cells: int, seed: int) -> np.ndarray:
     """Count the cells ``[true class, predicted class]``."""
-    features = invariant_features(skyscat.ScatCov("healpix")(four_skies(dust, seed), cells=cells))
+    _, features = skyscat.ScatCov("healpix").features(four_skies(dust, seed), cells=cells)
+    features = features[..., : -len(texture.NAMES)]  # those of the wavelets alone
     sky = np.isfinite(dust.values).reshape(healpix.count(cells), -1).mean(axis=1)
     used = np.flatnonzero(sky >= LEAST_SKY)
     rows = features[:, used].reshape(len(CLASSES) * len(used), -1)

@@ -21,6 +21,8 @@ _MEANINGS = {  # of each formula, which grows with what is named
     "S4_aligned": "elongation of structure into filaments",
     "S4_angles": "tendency of structures of different directions to coincide",
     "B_over_E": "ratio of B power to E power",
+    "variance": "variance of the pixels, against the finest power",
+    "skewness": "skewness of the pixels",
     "contrast": "ratio of the deviation to the mean",
     **dict.fromkeys(["correlation", "share"], "correlation"),
     **dict.fromkeys(["S3", "S3P", "skew", "skewP", "bispectrum", "bispectrumP"], _BRIGHT),

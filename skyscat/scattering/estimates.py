@@ -186,7 +186,7 @@ def _zeroth_sums(batch: Batch, pair: tuple[int, int]) -> tuple[Array, Array]:
         sums = np.stack(each, axis=1)
     else:
         others = [summary.moments(plan.grid, values, weights) for weights in weightings[1:]]
-        mean, deviation, area, _ = np.transpose([first, *others], (1, 2, 0))
+        mean, deviation, _, area, _ = np.transpose([first, *others], (1, 2, 0))
         shift = mean - centre[:, None]
         sums = np.stack([area, area * shift, area * (deviation**2 + shift**2)], axis=-1)[:, :, None]
     if has_spin:  # E and B have no monopole, so S0 is that of zeros, with the same weights

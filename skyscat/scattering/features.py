@@ -124,12 +124,35 @@ def _has_enough_sky(c: Coefficients) -> Array:
     return np.asarray((c.sky_fraction >= least) | (c.effective_pixels >= _PIXELS_PER_FEATURE))
 
 
-def _contrast(field: Field) -> Array:
-    """Give the logarithm of a scalar's deviation over its mean."""
+def _pixel_rows(pair: Pair | None, *, contrast: bool) -> list[Feature]:
+    """Describe the columns of `_of_pixels`."""
+    return [
+        Feature(name_in("variance", pair), "variance", pair, quadratic=True),
+        Feature(name_in("skewness", pair), "skewness", pair),
+        Feature(name_in("contrast", pair), "contrast", pair, quadratic=True, spare=not contrast),
+    ]
+
+
+def _of_pixels(c: Coefficients, field: Field, *, contrast: bool) -> Array:
+    """Give ``[..., 3]`` from the values of a whole scalar field, which hold what is finer than any wavelet.
+
+    They are the logarithm of the variance over the finest power; the asinh of the skewness, whose tail is
+    long; and if it is asked for the `contrast`, the logarithm of the deviation over the mean.
+    """
     moments = moments_of(field)
-    if (moments.mean <= 0).any():
+    if contrast and (moments.mean <= 0).any():
         raise InputError("contrast=True needs fields with a positive mean")
-    return np.asarray(np.log(moments.deviation / moments.mean))
+    found = np.full((*c.sky_fraction.shape[:-1], 3), np.nan)
+    with np.errstate(all="ignore"):
+        found[..., 0] = 2 * np.log(moments.deviation) - np.log(c.S2[..., 0, :].real).mean(axis=-1)
+        found[..., 1] = np.arcsinh(moments.third / moments.deviation**3)
+        found[..., 2] = np.log(moments.deviation / moments.mean) if contrast else np.nan
+    return _at_finest_scale(c, found)
+
+
+def _at_finest_scale(c: Coefficients, features: Array) -> Array:
+    """Give NaN for features of the pixels that are not finite, or if the finest scale has too little sky."""
+    return np.where(np.isfinite(features) & _has_enough_sky(c)[..., :1], features, np.nan)
 
 
 @functools.lru_cache(maxsize=8)
@@ -142,17 +165,14 @@ def feature_table(settings: Settings, *, contrast: bool = False, amplitude: bool
     if settings.geometry != "1d":
         rows += [Feature(name, "texture") for name in texture.NAMES]
     if not settings.cells:
-        rows.append(Feature("contrast", "contrast", quadratic=True, spare=not contrast))
+        rows += _pixel_rows(None, contrast=contrast)
     return FeatureTable(rows, settings.wavelengths)
 
 
-def invariant_features(
-    c: Coefficients, field: Field | None = None, *, contrast: bool = False, amplitude: bool = False
-) -> Array:
-    """Give ``[..., feature]`` for the raw coefficients of one field.
+def invariant_features(c: Coefficients, field: Field, *, contrast: bool, amplitude: bool) -> Array:
+    """Give ``[..., feature]`` for one `field`, from its pixels and its raw coefficients.
 
-    A feature is NaN where one of its scales has too little sky, or no power. Those of the pixels
-    are NaN without the `field` that was measured: the texture and, if asked for, the `contrast`.
+    A feature is NaN where one of its scales has too little sky, or no power.
 
     Raises
     ------
@@ -162,16 +182,16 @@ def invariant_features(
     """
     settings = c.settings
     features = _evaluated(c, _own_families(settings.scales, settings.orientations, amplitude))
-    textures = len(texture.NAMES) if settings.geometry != "1d" else 0
-    of_pixels = np.full((*features.shape[:-1], textures + (not settings.cells)), np.nan)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if field and textures:
-            numbers = settings.cell_numbers if settings.cells else None
-            of_pixels[..., :textures] = texture.texture_features(field, numbers, settings.cells)
-        if field and contrast:
-            of_pixels[..., textures] = _contrast(field)
-    usable = np.isfinite(of_pixels) & _has_enough_sky(c)[..., :1]
-    return np.concatenate([features, np.where(usable, of_pixels, np.nan)], axis=-1)
+    parts = [features]
+    if settings.geometry != "1d":
+        numbers = settings.cell_numbers if settings.cells else None
+        textures = texture.texture_features(field, numbers, settings.cells)
+        parts.append(
+            _at_finest_scale(c, np.broadcast_to(textures, (*features.shape[:-1], len(texture.NAMES))))
+        )
+    if not settings.cells:
+        parts.append(_of_pixels(c, field, contrast=contrast))
+    return np.concatenate(parts, axis=-1)
 
 
 def _e_of_each_b(spins: Spins, pairs: Sequence[Pair]) -> dict[Pair, Pair]:
@@ -216,10 +236,10 @@ def _channel_families(
     return chosen
 
 
-def _with_contrast(spins: Spins, pairs: Sequence[Pair]) -> list[str]:
-    """Name the channels that have a contrast."""
-    names = [a for a, b in pairs if a == b and spins.get(a) == 0]
-    if not names:
+def _whole_scalars(settings: Settings, spins: Spins, pairs: Sequence[Pair], contrast: bool) -> list[str]:
+    """Name the channels that have the features `_of_pixels`."""
+    names = [a for a, b in pairs if a == b and spins.get(a) == 0 and not settings.cells]
+    if contrast and not names:
         raise InputError("`contrast=True` needs a scalar channel that is measured by itself")
     return names
 
@@ -230,8 +250,8 @@ def channel_table(
     """Describe the columns of `channel_features`."""
     chosen = _channel_families(settings, spins, pairs, amplitude, {})
     rows = [row for pair, families in chosen.items() for row in _rows(families, pair)]
-    for name in _with_contrast(spins, pairs) if contrast else ():
-        rows.append(Feature(name_in("contrast", (name, name)), "contrast", (name, name), quadratic=True))
+    for name in _whole_scalars(settings, spins, pairs, contrast):
+        rows += _pixel_rows((name, name), contrast=contrast)
     return FeatureTable(rows, settings.wavelengths)
 
 
@@ -240,7 +260,6 @@ def channel_features(c: ChannelCoefficients, field: Field, *, contrast: bool, am
     chosen = _channel_families(c.settings, field.spins, c.channel_pairs, amplitude, c.parts)
     parts = [_evaluated(c.parts[pair], families) for pair, families in chosen.items()]
     channels = {channel.name: channel for channel in field.channels}
-    for name in _with_contrast(field.spins, c.channel_pairs) if contrast else ():
-        own_contrast = _contrast(Field(field.grid, (channels[name],)))
-        parts.append(np.broadcast_to(own_contrast, field.batch_shape)[..., None])
+    for name in _whole_scalars(c.settings, field.spins, c.channel_pairs, contrast):
+        parts.append(_of_pixels(c.parts[name, name], Field(field.grid, (channels[name],)), contrast=contrast))
     return np.concatenate(parts, axis=-1)

@@ -22,10 +22,11 @@ from skyscat.work.threads import blockwise, by_blocks
 
 
 class Moments(NamedTuple):
-    """Each map's weighted mean and deviation, its total weight, and its pixels with weight but no value."""
+    """Each map's weighted central moments, its total weight, and its pixels with weight but no value."""
 
     mean: Array
     deviation: Array
+    third: Array
     area: Array
     missing: Array
 
@@ -45,9 +46,11 @@ def moments(grid: Grid, values: Array, weights: Array | None) -> Moments:
     with np.errstate(invalid="ignore", over="ignore"):
         shares = blocks.area / area[:, None]
         shift = (shares * np.where(seen, blocks.mean - pivot, 0)).sum(axis=1, keepdims=True)
-        squares = np.where(seen, blocks.deviation**2 + (blocks.mean - pivot - shift) ** 2, 0)
-        deviation = np.sqrt((shares * squares).sum(axis=1))
-    return Moments((pivot + shift).ravel(), deviation, area, blocks.missing.sum(axis=1))
+        offsets, variances = blocks.mean - pivot - shift, blocks.deviation**2
+        second = np.sum(shares * (variances + offsets**2), axis=1, where=seen)
+        third = np.sum(shares * (blocks.third + 3 * variances * offsets + offsets**3), axis=1, where=seen)
+    deviation = np.where(area > 0, np.sqrt(second), np.nan)
+    return Moments((pivot + shift).ravel(), deviation, third, area, blocks.missing.sum(axis=1))
 
 
 class Flattened(NamedTuple):

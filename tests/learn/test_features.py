@@ -8,7 +8,7 @@ from learn.populations import ONE, skies
 
 from skyscat import ScatCov, SkyMap
 from skyscat.maps.grid import Grid
-from skyscat.scattering.features import feature_table, invariant_features
+from skyscat.scattering.features import feature_table
 from skyscat.scattering.settings import Settings
 from skyscat.simulate import gaussian_sky
 from skyscat.sphere import healpix
@@ -47,13 +47,29 @@ def test_they_ignore_a_quarter_turn_of_an_image():
 
 
 def test_sparsity_of_a_gaussian_sky_is_near_that_of_a_rayleigh_modulus():
-    c = SCAT(gaussian_sky(64, slope=1.0, seed=0))
-    features = dict(zip(feature_table(c.settings).names, invariant_features(c), strict=True))
+    c, values = SCAT.features(gaussian_sky(64, slope=1.0, seed=0))
+    features = dict(zip(feature_table(c.settings).names, values, strict=True))
     assert np.log(4 / np.pi) - 0.01 < features["sparsity[0,0]"] < np.log(4 / np.pi) + 0.03
 
 
 def test_a_constant_sky_has_none():
-    assert np.isnan(invariant_features(SCAT(SkyMap(np.ones(3072), nest=True)))).all()
+    assert np.isnan(SCAT.features(SkyMap(np.ones(3072), nest=True))[1]).all()
+
+
+@pytest.mark.parametrize("nside", [16, 256])  # the larger is summed in several blocks
+def test_the_variance_and_skewness_are_those_of_the_weighted_pixels(nside):
+    random = np.random.default_rng(nside)
+    height = healpix.vectors(nside, np.arange(healpix.count(nside)))[:, 2]
+    values, weights = 1e3 + 3 * height + random.exponential(size=len(height)), (height > -0.5) * (2 + height)
+    sky = SkyMap(np.where(weights > 0, values, 1e9), nest=True)
+    centred = values - np.average(values, weights=weights)
+    second, third = (np.average(centred**order, weights=weights) for order in (2, 3))
+    scat = ScatCov(scales=2, amplitude=True)
+    for field, spins, label in ((sky, None, ""), ({"a": sky}, {"a": 0}, "(a)")):
+        names = scat.table(Grid.sphere(nside), spins=spins).names
+        found = dict(zip(names, scat.features(field, mask=SkyMap(weights, nest=True))[1], strict=True))
+        assert found[f"variance{label}"] + found[f"amplitude{label}[0,0]"] == pytest.approx(np.log(second))
+        assert np.sinh(found[f"skewness{label}"]) == pytest.approx(third / second**1.5, rel=1e-5)
 
 
 @pytest.mark.parametrize("cells", [None, 2])

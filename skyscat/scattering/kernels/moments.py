@@ -10,12 +10,12 @@ from skyscat.scattering.kernels.runtime import frozen, helper, jobs, kernel, run
 
 
 def moments(values: Array, weight: Array | None) -> Array:
-    """Give ``[map, 4]``: the mean, the deviation, the total weight, and the unusable pixels.
+    """Give ``[map, 5]``: the mean, deviation and third central moment, the weight, and the unusable pixels.
 
     `values` is ``[map, pixel]`` and `weight` ``[map or 1, pixel]``. Unusable pixels have weight
     but no value (NaN, infinite or UNSEEN); they are left out of the moments.
     """
-    out = np.empty((len(values), 4))
+    out = np.empty((len(values), 5))
     work = values.size if len(values) > 1 else 0
     run(_moments, frozen(values), None if weight is None else frozen(weight), out, work=work)
     return out
@@ -36,7 +36,7 @@ def usable(value: float) -> bool:
 
 @summing_kernel
 def _sums_about(values: Array, weights: Array | None, plane: int, pivot: float) -> Any:
-    area = first = second = unusable = 0.0
+    area = first = second = third = unusable = 0.0
     for i in range(len(values)):
         value: Any = np.float64(values[i])
         weight: Any = 1.0 if weights is None else np.float64(weights[plane, i])
@@ -46,7 +46,8 @@ def _sums_about(values: Array, weights: Array | None, plane: int, pivot: float) 
         area += kept
         first += kept * step
         second += kept * step * step
-    return area, first, second, unusable
+        third += kept * step * step * step
+    return area, first, second, third, unusable
 
 
 @kernel
@@ -59,12 +60,13 @@ def _moments(counter: Array, values: Array, weights: Array | None, out: Array) -
             if usable(values[which, i]) and (weights is None or weights[plane, i] > 0):
                 pivot = np.float64(values[which, i])
                 break
-        area, first, second, unusable = _sums_about(values[which], weights, plane, pivot)
+        area, first, second, third, unusable = _sums_about(values[which], weights, plane, pivot)
         shift = first / area
         out[which, 0] = pivot + shift
         out[which, 1] = np.sqrt(max(second / area - shift * shift, 0.0))
-        out[which, 2] = area
-        out[which, 3] = unusable
+        out[which, 2] = (third - 3 * shift * second) / area + 2 * shift**3
+        out[which, 3] = area
+        out[which, 4] = unusable
 
 
 @kernel
