@@ -1,6 +1,6 @@
 """Time the commands and calls that users wait for longest, beside the target of each.
 
-    python benchmarks/targets.py [ROW...] [--quick]
+    python benchmarks/targets.py [ROW...] [--quick] [--against CHECKOUT]
 
 It takes about six minutes on two cores, 7 GB of memory and 6 GB in the temporary folder. Each
 figure has a process of its own, with the kernels on disk. The tables start from an empty cache.
@@ -105,6 +105,7 @@ class Targets:
 
     folder: Path
     quick: bool
+    against: Path | None
 
     def side(self, full: int) -> int:
         """Give a size, or a sixteenth of it."""
@@ -149,6 +150,16 @@ class Targets:
         command(*self.train(50))
         times = [command(*self.train(2)) for _ in range(RUNS)]
         yield "`train` on 1,000 nside-64 files", f"{np.median(times):.2f} s", "5 s"
+
+    def comparing(self) -> Iterator[Row]:
+        """Score every descriptor, and do the same with any other checkout."""
+        words = "compare", self.catalogs[50], "-o", self.folder / "comparison"
+        ours = min(command(*words) for _ in range(2))  # the first run may compile
+        yield "`compare` on 40 nside-64 files", f"{ours:.1f} s", ""
+        if self.against:
+            other = {"PYTHONPATH": str(self.against), "PYTHONSAFEPATH": "1"}
+            theirs = min(command(*words, **other) for _ in range(2))
+            yield f"that over {self.against.name}'s", f"{theirs / ours:.1f}x ({theirs:.0f} s)", "5x"
 
     def small(self) -> Iterator[Row]:
         """Measure a map so small that only the start-up counts."""
@@ -212,13 +223,26 @@ class Targets:
         )
 
 
-ROWS = ("large", "training", "small", "batch", "mask", "finest", "triangles", "ranks", "serial", "avx2")
+ROWS = (
+    "large",
+    "training",
+    "comparing",
+    "small",
+    "batch",
+    "mask",
+    "finest",
+    "triangles",
+    "ranks",
+    "serial",
+    "avx2",
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
     parser.add_argument("--quick", action="store_true", help="small sizes, to check that it runs")
+    parser.add_argument("--against", type=Path, help="another checkout, whose `compare` is timed too")
     parser.add_argument("--probe", type=json.loads, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.probe:
@@ -232,7 +256,7 @@ def main() -> None:
     compileall.compile_dir(Path(skyscat.__file__).parent, quiet=1)  # as pip does when it installs
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
-        targets = Targets(Path(folder), given.quick)
+        targets = Targets(Path(folder), given.quick, given.against)
         for name in given.rows or ROWS:
             for row in getattr(targets, name)():
                 print(f"| {' | '.join(row)} |", flush=True)

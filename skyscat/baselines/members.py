@@ -12,7 +12,7 @@ from skyscat.arrays import Array, Shape, same
 from skyscat.baselines.support import Support
 from skyscat.maps.fields import Field
 from skyscat.maps.missing import present_in
-from skyscat.sphere import healpix
+from skyscat.sphere import gnomonic, healpix
 
 _GROUP_PIXELS = 2**16  # small fields go together, to spread the cost of a call
 
@@ -42,7 +42,10 @@ class Group(NamedTuple):
 
 
 def members(field: Field, batch_shape: Shape, cells: int | None = None) -> Iterator[Member]:
-    """Go through a batch. With `cells`, yield each cell of a member as a sky that is masked elsewhere."""
+    """Go through a batch. With `cells`, yield each cell of a member as a sky that is masked elsewhere.
+
+    That sky is turned about the pole until the cell is in the first quadrant, so that four share a mask.
+    """
     spread = functools.partial(np.broadcast_to, shape=(*batch_shape, *field.grid.shape))
     batches = {channel.name: [*map(spread, channel.components)] for channel in field.channels}
     masks = [spread(channel.weights) for channel in field.channels if channel.weights is not None]
@@ -53,37 +56,53 @@ def members(field: Field, batch_shape: Shape, cells: int | None = None) -> Itera
         if not cells:
             yield Member(components, None if weights.min() == 1 else weights.astype(float))
             continue
-        for pixels in np.split(np.arange(len(weights)), healpix.count(cells)):
-            own = np.zeros(len(weights))
-            own[pixels] = weights[pixels]
-            yield Member(components, own)
+        turned = [
+            {name: [_turned_back(sky, turns) for sky in own] for name, own in components.items()}
+            for turns in range(4)
+        ]
+        by_cell = weights.reshape(healpix.count(cells), -1)
+        for cell, inside in enumerate(by_cell):
+            twin, turns = gnomonic.unturned(cells, cell)
+            own = np.zeros(by_cell.shape)
+            own[twin] = inside
+            yield Member(turned[turns], own.ravel())
+
+
+def _turned_back(sky: Array, turns: int) -> Array:
+    """Turn a NESTED sky westwards by quarter turns, which only exchange its base pixels."""
+    return np.roll(sky.reshape(3, 4, -1), -turns, axis=1).ravel()
 
 
 def standardised(components: Sequence[Array], weights: Array | None) -> Standardised | None:
     """Standardise a scalar, or Q and U. None if the field has no structure."""
-    if weights is not None and not weights.any():
-        return None
+    if weights is not None and not (present := weights > 0).all():
+        found = (
+            standardised([own[present] for own in components], weights[present]) if present.any() else None
+        )
+        if found is None:
+            return None
+        values = np.zeros((len(components), *weights.shape))
+        for whole, known in zip(values, found.values, strict=True):
+            whole[present] = known
+        return found._replace(values=values)
     if len(components) == 1:
         return _standardised_scalar(*components, weights=weights)
-    seen = np.where(True if weights is None else weights > 0, components, 0).astype(float)
-    deviation = math.sqrt(_mean((seen**2).mean(axis=0), weights))  # Q and U have no zero level
-    return Standardised(seen / deviation, 0.0, deviation) if deviation else None
+    stokes = np.array(components, float)
+    deviation = math.sqrt(_mean((stokes**2).mean(axis=0), weights))  # Q and U have no zero level
+    return Standardised(stokes / deviation, 0.0, deviation) if deviation else None
 
 
 def _standardised_scalar(values: Array, *, weights: Array | None) -> Standardised | None:
-    known = values if weights is None else values[weights > 0]
-    low, high = float(known.min()), float(known.max())
+    low, high = float(values.min()), float(values.max())
     if low == high:
         return None
     # In the range 0 to 1, neither the units nor the zero level cost precision.
-    result = np.subtract(values if weights is None else np.where(weights > 0, values, low), low, dtype=float)
+    result = np.subtract(values, low, dtype=float)
     result /= high - low
     mean = _mean(result, weights)
     result -= mean
     deviation = math.sqrt(_mean(result * result, weights))
     result /= deviation
-    if weights is not None:
-        result[weights == 0] = 0
     return Standardised(result[None], low + mean * (high - low), deviation * (high - low))
 
 

@@ -121,7 +121,7 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
             assert weights is not None
             band = spectra * (bands == b + 1)
             band = fft.c2r(band, axes=(1, 2), lastsize=box[1], forward=False, nthreads=threads_for(band))
-            sums[:, b] = (band**2 * weights[:, : box[1]]).sum(axis=(1, 2))
+            sums[:, b] = np.einsum("iyx,iyx,yx->i", band, band, weights[:, : box[1]].astype(float))
         return {"power": sums * units, "coverage": coverage}
 
 

@@ -56,9 +56,20 @@ class Support:
 
     def __init__(self, shape: Shape, weights: Array | None, periodic: bool, is_window: bool = False) -> None:
         self.shape, self.weights, self.periodic, self.is_window = shape, weights, periodic, is_window
-        self.present = None if weights is None or weights.all() else weights > 0
         self.whole = periodic and weights is None
         self._known: dict[Hashable, Any] = {}
+
+    @functools.cached_property
+    def present(self) -> Array | None:
+        """The pixels that have a weight, or None if all do."""
+        return None if self.weights is None or self.weights.all() else self.weights > 0
+
+    def key(self) -> str:
+        """Give a digest, which is quick for a small footprint."""
+        if self.weights is None:
+            return digest(self.shape, self.periodic)
+        seen = self.weights > 0
+        return digest(self.shape, self.periodic, np.packbits(seen), self.weights[seen])
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """Compute what depends on the support alone, once for all the fields that share it."""
@@ -125,9 +136,9 @@ class Support:
 
         holes = self.once(("holes", box, grid, width), pattern)
         if norm := np.square(holes).sum(dtype=float):
-            for modulus, mean in zip(moduli, means.ravel(), strict=True):
-                depth = -(modulus * holes).sum(dtype=float) / norm
-                modulus += float(np.clip(depth, 0, _DEEPEST_DENT * mean)) * holes
+            depths = -np.array([(modulus * holes).sum(dtype=float) for modulus in moduli]) / norm
+            for modulus, depth in zip(moduli, depths.clip(0, _DEEPEST_DENT * means.ravel()), strict=True):
+                modulus += float(depth) * holes
 
 
 _remembered: LRUCache[str, Support] = LRUCache(MOST_REMEMBERED_PIXELS, lambda kept: math.prod(kept.shape))
@@ -142,14 +153,14 @@ def remembered_support(shape: Shape, periodic: bool, weights: Array | None) -> S
     support = Support(shape, weights, periodic)
     if math.prod(shape) > MOST_REMEMBERED_PIXELS:
         return support
-    return _remembered.setdefault(digest(shape, periodic, weights), support)
+    return _remembered.setdefault(support.key(), support)
 
 
 def support_of(shape: Shape, periodic: bool, weights: Array | None, is_window: bool = False) -> Support:
     """Give a field's support. That of a small field with no mask, or with a window, is kept for the next."""
     support = Support(shape, weights, periodic, is_window)
     if (weights is None or is_window) and math.prod(shape) <= _MOST_FLAT_PIXELS:
-        return _flat.setdefault(digest(shape, periodic, weights), support)
+        return _flat.setdefault(support.key(), support)
     return support
 
 

@@ -32,10 +32,10 @@ def patch_directions(cells: int, cell: int, side: int, margin: int = 0) -> Array
 
 def alike_together(cells: int, numbers: Array) -> list[int]:
     """Order cells so that those which quarter turns about the pole exchange, and so share a stencil, meet."""
-    return sorted(numbers.tolist(), key=functools.partial(_unturned, cells))
+    return sorted(numbers.tolist(), key=functools.partial(unturned, cells))
 
 
-def _unturned(cells: int, cell: int) -> tuple[int, int]:
+def unturned(cells: int, cell: int) -> tuple[int, int]:
     """Give a cell's twin in the first quadrant of longitude, and the quarter turns between them."""
     turns = cell // cells**2 % 4
     return cell - turns * cells**2, turns
@@ -46,7 +46,7 @@ def stencil(nside: int, cells: int, cell: int, margin: int) -> tuple[Array, Arra
 
     Its rows are those of `patch_directions` reversed: seen from outside the sphere, B keeps HEALPix's sign.
     """
-    twin, turns = _unturned(cells, cell)
+    twin, turns = unturned(cells, cell)
     pixels, shares = _biquadratic(nside, cells, twin, margin)
     quadrant = np.arange(12) % 4
     shifts = ((quadrant + turns) % 4 - quadrant) * nside**2
@@ -55,7 +55,7 @@ def stencil(nside: int, cells: int, cell: int, margin: int) -> tuple[Array, Arra
 
 def phases(nside: int, cells: int, cell: int, margin: int) -> Array:
     """Give what carries Q + iU from the pixels of a `stencil` onto the patch's axes."""
-    twin, _ = _unturned(cells, cell)
+    twin, _ = unturned(cells, cell)
     pixels, _ = _biquadratic(nside, cells, twin, margin)
     corners = patch_directions(cells, twin, 2)
     up, along = (corner - corners[:, 0, 0] for corner in (corners[:, 1, 0], corners[:, 0, 1]))

@@ -64,6 +64,7 @@ class Window:
     def __init__(self, weights: Array | None, nside: int, edges: Sequence[int]) -> None:
         self.weights = None if weights is None else _tapered(weights)
         self.fraction = 1.0 if self.weights is None else float(1 / np.mean(self.weights**4))
+        self._total = 0.0 if self.weights is None else self.weights.sum()
         self.nside = nside
         # A sky no larger than a base pixel needs no fit: sums move its bands by under 1% of their scatter.
         is_small = weights is not None and 12 * np.count_nonzero(weights) <= len(weights)
@@ -84,7 +85,7 @@ class Window:
     def coefficients(self, values: Array) -> Array:
         """Give ``[1, n]`` for a scalar ``[1, pixel]``, or E and B for Q and U, under the weights."""
         if self.weights is not None:
-            mean = np.average(values[0], weights=self.weights) if len(values) == 1 else 0
+            mean = np.einsum("p,p", values[0], self.weights) / self._total if len(values) == 1 else 0
             values = (values - mean) * self.weights
         return np.atleast_2d(self._analysis(values.squeeze(), self.lmax))
 

@@ -52,6 +52,15 @@ def test_the_b_that_a_mask_makes_of_e_is_taken_out():
     assert (abs(b.power) < 0.25 * b.coupled_power).all()
 
 
+def test_a_cell_has_the_spectra_of_the_sky_masked_elsewhere():
+    maps, descriptor = hp.reorder(skies(1)[1][0], r2n=True), AngularPowerSpectrum(nest=True)
+    weights, cell_of = np.linspace(1, 0.2, maps.shape[1]), np.arange(maps.shape[1]) // NSIDE**2
+    by_cell = descriptor.describe(as_field(channels(maps), "healpix", nest=True, mask=weights), cells=1)
+    for cell in (1, 4, 6, 11):
+        alone = as_field(channels(maps), "healpix", nest=True, mask=weights * (cell_of == cell))
+        assert_allclose(by_cell.values[cell], descriptor.describe(alone).values, atol=1e-5)
+
+
 def test_features_files_and_plots(tmp_path):
     maps, descriptor = skies(2)[1], AngularPowerSpectrum(nest=False)
     features = descriptor.fit_transform(channels(maps))
