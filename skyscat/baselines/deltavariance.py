@@ -24,7 +24,6 @@ _LEAST_LAG = 2  # pixels: a smaller core is not resolved
 # Pixels bend the slope of a power law below 3 pixels, and the few longest waves above a twelfth of the side.
 _FIT_FROM_PIXELS, _FIT_TO_SIDES = 3, 1 / 12
 _REACH = 5  # deviations of the wide Gaussian that are kept from wrapping round
-_MATRIX_SIDE = 64  # pixels: matrices smooth such images in half the time of transforms, and break even at 100
 _LEAST_WEIGHT = 1e-9  # under a core or an annulus: less is the rounding of the transforms
 
 
@@ -170,20 +169,7 @@ def _periodic(images: Array, lags: Array) -> Array:
     return np.asarray(_GAIN**2 * (terms.sum(axis=-1) * [1, -2, 1]).sum(axis=-1).clip(0))
 
 
-@functools.lru_cache(maxsize=64)
-def _smoothing(size: int, box: int, lag: float) -> Array:
-    """Give ``[2, to, from]``: the two `_gaussians` as matrices, among the first `size` pixels of a `box`."""
-    profiles = np.fft.ifft(_gaussians(box, lag)).real
-    return profiles.take(np.subtract.outer(np.arange(size), np.arange(size)), axis=1)
-
-
-def _by_matrices(images: Array, box: Shape, lag: float) -> list[Array]:
-    """Smooth small images by both Gaussians."""
-    rows, columns = map(_smoothing, images.shape[1:], box, (lag, lag))
-    return [down @ images @ across for down, across in zip(rows, columns, strict=True)]
-
-
-def _by_transforms(spectra: Array, box: Shape, shape: Shape, lag: float) -> list[Array]:
+def _core_and_annulus(spectra: Array, box: Shape, shape: Shape, lag: float) -> tuple[Array, Array]:
     """Filter images, through only the columns that a Gaussian passes and the rows that are wanted."""
     smoothed = []
     for rows, columns in zip(_gaussians(box[0], lag), _gaussians(box[1], lag), strict=True):
@@ -194,7 +180,8 @@ def _by_transforms(spectra: Array, box: Shape, shape: Shape, lag: float) -> list
         half[..., :count] = band[:, : shape[0]]
         images = fft.c2r(half, axes=(2,), lastsize=box[1], forward=False, nthreads=threads_for(half))
         smoothed.append(images[..., : shape[1]])
-    return smoothed
+    core, wide = smoothed
+    return core, core + _GAIN * (wide - core)
 
 
 def _weighted(images: Array, support: Support, lags: Array) -> Array:
@@ -205,16 +192,12 @@ def _weighted(images: Array, support: Support, lags: Array) -> Array:
     spectra_in = functools.lru_cache(maxsize=1)(functools.partial(_spectra, stack))
     for i, lag in enumerate(lags):
         box = _box(support.shape, lag, support.periodic)
-        if max(support.shape) <= _MATRIX_SIDE:
-            core, wide = _by_matrices(stack, box, lag)
-        else:
-            core, wide = _by_transforms(spectra_in(box), box, support.shape, lag)
-        annulus = core + _GAIN * (wide - core)
+        core, annulus = _core_and_annulus(spectra_in(box), box, support.shape, lag)
         usable = (core[0] > _LEAST_WEIGHT) & (annulus[0] > _LEAST_WEIGHT)
         share = support.dense_weights() * core[0] * annulus[0] * usable
         with np.errstate(invalid="ignore"):
             share /= share.sum()
         filtered = core[1:] / core[0].clip(_LEAST_WEIGHT) - annulus[1:] / annulus[0].clip(_LEAST_WEIGHT)
-        filtered -= np.einsum("iyx,yx->i", filtered, share)[:, None, None]
-        variance[:, i] = np.einsum("iyx,iyx,yx->i", filtered, filtered, share)
+        filtered -= (filtered * share).sum(axis=(1, 2), keepdims=True)
+        variance[:, i] = (filtered**2 * share).sum(axis=(1, 2))
     return variance

@@ -37,10 +37,9 @@ def summed_delta_variance(image, weights, lag, periodic):
 
 @pytest.mark.parametrize("periodic", [True, False])
 @pytest.mark.parametrize("masked", [True, False])
-@pytest.mark.parametrize("width", [27, 67])  # smoothed by matrices, and by transforms
-def test_delta_variance_equals_a_sum_over_pixels(periodic, masked, width):
-    image, lags = lognormal((20, width)), [2, 3.3, 8, 15]
-    weights = holes(image.shape, 4, 2) * np.linspace(0.3, 1, width) if masked else np.ones_like(image)
+def test_delta_variance_equals_a_sum_over_pixels(periodic, masked):
+    image, lags = lognormal((20, 27)), [2, 3.3, 8, 15]
+    weights = holes(image.shape, 4, 2) * np.linspace(0.3, 1, 27) if masked else np.ones_like(image)
     result = DeltaVariance(lags, periodic=periodic)(image, mask=weights)
     expected = [summed_delta_variance(image, weights, lag, periodic) for lag in lags]
     assert_allclose(result.variance, expected, rtol=1e-5)
