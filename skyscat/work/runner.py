@@ -319,7 +319,8 @@ class Runner:
         if batching.prepare and len(positions) > 1:
             with contextlib.suppress(InputError):  # the task at fault raises it again, in its turn
                 tasks = map(made, positions)
-                batching.prepare([own for own in tasks if not (self.folder and self._path(own).exists())])
+                if unfinished := [own for own in tasks if not (self.folder and self._path(own).exists())]:
+                    batching.prepare(unfinished)
         return [self._outcome(made, index) for index in positions]
 
     def _path(self, task: Task) -> Path:

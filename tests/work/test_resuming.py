@@ -5,7 +5,9 @@ import pytest
 from learn.populations import APART, ONE, skies
 
 from skyscat import InputError, ScatCov, SkyClassifier, galactic_cut
+from skyscat.simulate import lognormal_sky
 from skyscat.work import Runner
+from skyscat.work.threads import thread_count
 
 
 @pytest.fixture
@@ -109,3 +111,12 @@ def test_small_maps_are_measured_together_with_the_same_results(cells, monkeypat
         assert list(runner.skipped) == [5, 10]
     assert (3,) in shapes
     assert same(*found)
+
+
+def test_a_training_resumes_where_a_whole_batch_was_finished(tmp_path):
+    slopes = [2, 3] * 8 * thread_count()  # enough to be measured two at a time
+    maps = [lognormal_sky(8, slope=slope, seed=seed) for seed, slope in enumerate(slopes)]
+    runner = Runner(tmp_path)
+    first, again = (SkyClassifier(exact=True).fit(maps, slopes, runner=runner) for _ in range(2))
+    assert runner.reused == len(maps)
+    assert same(first, again)
