@@ -133,7 +133,7 @@ class _OnImages(Descriptor[Any]):
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of each cell's image or, without `cells`, their weighted means."""
         if batch := field.batch_shape:
-            members = [self.describe(_member(field, index), cells) for index in np.ndindex(batch)]
+            members = [self.describe(field.member(index), cells) for index in np.ndindex(batch)]
             return Features(
                 *(np.reshape(parts, batch + parts[0].shape) for parts in zip(*members, strict=True))
             )
@@ -180,19 +180,6 @@ def _fractions(field: Field, cells: int | None, scales: int) -> Array:
     fractions = np.zeros((count, scales))
     fractions[touched] = eroded_fractions(footprint, len(touched), scales)
     return fractions
-
-
-def _member(field: Field, index: tuple[int, ...]) -> Field:
-    """Take one field out of a batch."""
-
-    def own(array: Array) -> Array:
-        return np.broadcast_to(array, field.batch_shape + array.shape[-len(field.grid.shape) :])[index]
-
-    channels = (
-        Channel(c.name, tuple(map(own, c.components)), None if c.weights is None else own(c.weights), c.unit)
-        for c in field.channels
-    )
-    return Field(field.grid, tuple(channels))
 
 
 class Patches(_OnImages):
@@ -242,8 +229,8 @@ class Slices(_OnImages):
 
     def _images(self, field: Field, cells: int | None) -> Iterator[Image]:
         stack = Field(self._image_grid(field.grid, None), field.channels)
-        usable = list(filter(varies, (_member(stack, (z,)) for z in range(field.grid.shape[0]))))
-        chosen = usable[:: math.ceil(len(usable) / SLICES) or 1] or [_member(stack, (0,))]
+        usable = list(filter(varies, (stack.member((z,)) for z in range(field.grid.shape[0]))))
+        chosen = usable[:: math.ceil(len(usable) / SLICES) or 1] or [stack.member((0,))]
         return (Image(row, image, bool(usable)) for row, image in enumerate(chosen))
 
 

@@ -71,6 +71,12 @@ class Field:
         """The least weight that any channel has in each pixel, with zero where one is missing."""
         return functools.reduce(np.minimum, (channel.footprint for channel in self.channels))
 
+    def member(self, index: tuple[int, ...]) -> "Field":
+        """Take one field, or a smaller batch, out of a batch."""
+        batch, own_axes = self.batch_shape, len(self.grid.shape)
+        chosen = self.moved(lambda array, _: np.broadcast_to(array, batch + array.shape[-own_axes:])[index])
+        return chosen.detached()
+
     def nested(self) -> "Field":
         """Give a sphere in NESTED order."""
         if self.grid.nest:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 import numpy as np
 
 from skyscat.arrays import Array, Arrays, Json, PathLike, as_numpy, is_complex, like, namespace
-from skyscat.errors import InputError
+from skyscat.errors import InputError, remark
 from skyscat.io import netcdf
 from skyscat.maps.pairs import Pair
 from skyscat.maps.units import unit_factor
@@ -268,6 +268,11 @@ class Result(LabelledArrays):
         """Replace some arrays and some other attributes."""
         return dataclasses.replace(self, **(arrays | labels))  # type: ignore[arg-type]
 
+    def _with_arrays_of(self, others: Sequence[Self]) -> Self:
+        """Drop the optional arrays that any of the `others` lacks."""
+        lacking = [name for name in self.arrays if any(name not in other.arrays for other in others)]
+        return self._with({}, **dict.fromkeys(lacking)) if lacking else self
+
     def _labelled(self, resamples: Self | None, **labels: object) -> Self:
         """Give a result that was `_restored` the attributes that every result has."""
         return self._with({}, resamples=resamples, **labels)
@@ -277,15 +282,16 @@ class Result(LabelledArrays):
         stated = next((part for part in parts if part.unit), self)
         for part in parts:
             stated._check_like(part)
+        first = self._with_arrays_of(others)
         arrays = {
-            name: namespace(a).stack([p.arrays[name] for p in parts]) for name, a in self.arrays.items()
+            name: namespace(a).stack([p.arrays[name] for p in parts]) for name, a in first.arrays.items()
         }
         axes = (axis or "batch", *self.batch_axes) if axis or self.axis_names else None
         if axes and len({*axes, *self._place_axes}) < len(axes) + len(self._place_axes):
             raise InputError(f"the results already have an axis named {axes[0]}; choose another with `axis=`")
         labels = {"names": None if names is None else tuple(map(str, names)), "axis_names": axes}
         shared = self._shared(parts)
-        return self._with(arrays, **labels, **shared, resamples=_stacked_resamples(parts), inputs=None)
+        return first._with(arrays, **labels, **shared, resamples=_stacked_resamples(parts), inputs=None)
 
     def _shared(self, parts: Sequence[Self]) -> dict[str, object]:
         """Give the attributes of a stack of `parts` that are not simply those of the first."""
@@ -339,25 +345,29 @@ class Result(LabelledArrays):
         """Apply an operation to two results, and to their resamples if those leave out the same regions."""
         arrays = {}
         with np.errstate(divide="ignore", invalid="ignore"):
-            for name, mine in self.arrays.items():
+            for name, mine in self._with_arrays_of([other]).arrays.items():
                 theirs = other.arrays[name]
                 combine = np.minimum if name in self.DIAGNOSTICS else apply
                 arrays[name] = combine(like(mine, theirs), like(theirs, mine))
         larger = max(self, other, key=lambda result: math.prod(result._leading_shape))
         pair = self._paired_resamples(other)
         resamples = None if pair is None else pair[0]._combined(pair[1], apply)
-        return larger._with(arrays, resamples=resamples, inputs=None)
+        return larger._with_arrays_of([self, other])._with(arrays, resamples=resamples, inputs=None)
 
     def _paired_resamples(self, other: Self) -> tuple[Self, Self] | None:
         """Give the resamples of two results, ready to broadcast, if they are of the same regions."""
         mine, theirs = self.resamples, other.resamples
-        if mine is None or theirs is None or len(mine) != len(theirs) or not self._same_grid(other):
+        if mine is None or theirs is None:
+            return None
+        if not self._same_patches(other):
+            remark("the two jackknives have unlike patches, so no errors result; give both one mask")
             return None
         most = max(len(mine.batch_shape), len(theirs.batch_shape))
-        first, second = (r[(slice(None), *[None] * (most - len(r.batch_shape)))] for r in (mine, theirs))
+        count = min(len(mine), len(theirs))  # a stack may have padded either
+        first, second = (r[(slice(count), *[None] * (most - len(r.batch_shape)))] for r in (mine, theirs))
         return first, second
 
-    def _same_grid(self, other: Self) -> bool:
+    def _same_patches(self, other: Self) -> bool:
         """Tell whether a jackknife cuts the fields of two like results in the same way."""
         return True
 
@@ -378,7 +388,7 @@ def _stacked_resamples(parts: Sequence[Result]) -> Result | None:
         return None
     most = max(map(len, each))
     arrays = {}
-    for name in parts[0].arrays:
+    for name in each[0].arrays:
         estimates = np.stack([part.arrays[name] for part in parts])
         arrays[name] = np.repeat(estimates[None], most, axis=0)
         for position, resamples in enumerate(each):

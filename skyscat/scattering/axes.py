@@ -54,6 +54,8 @@ def own_axes(name: str, compression: str | tuple[str, ...] | None) -> tuple[str,
     """
     if name == "own_power":
         return ("field", "j", "l")
+    if name == "patches":
+        return ()
     scale, *angles = STATISTICS.get(name, ("j",))
     if not (compression and angles):
         return (scale, *angles)

@@ -24,7 +24,7 @@ from skyscat.scattering.vector import Covariances
 if TYPE_CHECKING:
     from skyscat.scattering.foscat_engine import scat_cov
 
-ARRAYS = (*axes.STATISTICS, *axes.DIAGNOSTICS, "own_power")
+ARRAYS = (*axes.STATISTICS, *axes.DIAGNOSTICS, "own_power", "patches")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +55,9 @@ class Coefficients(Covariances):
         None, "self" or "reference".
     own_power
         ``[field, j, l]``: for two fields, the S2 of each. None for one, and after compression.
+    patches
+        With a jackknife, each field's number of them along a side of its grid or of a base pixel. It is
+        negative for a plain jackknife.
 
     Examples
     --------
@@ -77,9 +80,10 @@ class Coefficients(Covariances):
     compression: str | tuple[str, ...] | None = None
     normalization: str | None = None
     own_power: Array | None = None
+    patches: Array | None = None
 
     CONTENT = "scattering covariances"
-    DIAGNOSTICS = axes.DIAGNOSTICS
+    DIAGNOSTICS = (*axes.DIAGNOSTICS, "patches")
 
     @property
     def arrays(self) -> Arrays:
@@ -293,9 +297,13 @@ class Coefficients(Covariances):
         unit = None if self.normalization and len(units) > 1 else next(filter(None, units), None)
         return {"settings": dataclasses.replace(self.settings, frame=frame, unit=unit)}
 
-    def _same_grid(self, other: Self) -> bool:
+    def _same_patches(self, other: Self) -> bool:
         frames = {self.settings.frame, other.settings.frame} - {None}
-        return self.settings.shape == other.settings.shape and len(frames) < 2
+        if self.patches is None or other.patches is None:  # files of formats 1 and 2 do not say
+            alike = len(self.resamples or ()) == len(other.resamples or ())
+        else:
+            alike = bool(np.all(self.patches == other.patches))
+        return alike and self.settings.shape == other.settings.shape and len(frames) < 2
 
     def _attributes(self) -> Json:
         compressed = "harmonics" if isinstance(self.compression, tuple) else self.compression

@@ -42,6 +42,11 @@ class Jackknife(NamedTuple):
         """The number of regions along a side of the grid, or of a base pixel."""
         return self.patch_divisions * (2 if self.tapered else 1)
 
+    @property
+    def label(self) -> int:
+        """What a result keeps as its `patches`."""
+        return self.patch_divisions if self.tapered else -self.patch_divisions
+
     def resolves(self, geometry: Geometry, scale: int) -> bool:
         """Tell whether the patches are wide enough to estimate a scale's error."""
         return geometry.side(scale) >= LEAST_SIDE * self.patch_divisions

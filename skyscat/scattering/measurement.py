@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,10 +10,9 @@ from skyscat.arrays import Array, Arrays, is_complex, namespace
 from skyscat.errors import InputError
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
-from skyscat.maps.missing import present_in
 from skyscat.maps.pairs import Pair, channel_names
 from skyscat.scattering.axes import DIAGNOSTICS
-from skyscat.scattering.batches import components_of, least_weights, passes, tensors_of
+from skyscat.scattering.batches import passes, tensors_of
 from skyscat.scattering.channels import swapped
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.cropping import laid_out
@@ -26,10 +24,6 @@ from skyscat.scattering.plan import Plan, geometry_for
 from skyscat.scattering.settings import Settings
 from skyscat.sphere import healpix
 from skyscat.work import memory
-from skyscat.work.threads import blockwise
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _MOST_CELL_BYTES = 2**28  # beyond which a partial map's result leaves out the cells that are far from it
 
@@ -44,11 +38,36 @@ def measured(
     both_orders: bool,
 ) -> dict[Pair, Coefficients]:
     """Give the coefficients of the `pairs` and, if `both_orders`, of each cross the other way round."""
-    tensors = [tensor for tensor in tensors_of(field) if tensor is not None]
-    _check(engine, settings, jackknife, tensors)
-    only_own_cells = field.grid.pixels is not None and _bytes_of_every_cell(settings) > _MOST_CELL_BYTES
-    field, as_given = laid_out(field, settings, engine)
-    grid, regions = field.grid, _jackknife(field, settings, jackknife) if jackknife else None
+    _check(engine, settings, jackknife, field)
+    parts = _parts(field, pairs, settings, engine, jackknife, both_orders)
+    if not any(part.sky_fraction.any() for part in parts.values()):
+        advice = "between scattered holes, only coarser scales can be measured"
+        raise InputError(
+            f"no sky is left: every pixel is masked or missing, or too near one that is; {advice}"
+        )
+    return {pair: parts[pair] for pair in pairs} | parts
+
+
+def _parts(
+    given: Field,
+    pairs: Sequence[Pair],
+    settings: Settings,
+    engine: Engine,
+    jackknife: bool | int,
+    both_orders: bool,
+) -> dict[Pair, Coefficients]:
+    tensors = [tensor for tensor in tensors_of(given) if tensor is not None]
+    only_own_cells = given.grid.pixels is not None and _bytes_of_every_cell(settings) > _MOST_CELL_BYTES
+    field, as_given = laid_out(given, settings, engine)
+    grid, regions = field.grid, None
+    if jackknife:
+        regions, *others = {
+            _jackknife(field.member(i), settings, jackknife) for i in np.ndindex(field.batch_shape)
+        }
+        if others:  # a pass sums over one set of regions, and each map is to have its own
+            members = (given.member((i,)) for i in range(field.batch_shape[0]))
+            each = [_parts(member, pairs, settings, engine, jackknife, both_orders) for member in members]
+            return {pair: Coefficients.stack([own[pair] for own in each]) for pair in each[0]}
 
     parts = {}
     for needed, group in passes(field, pairs, apart="many pairs in one pass" not in engine.can):
@@ -84,15 +103,11 @@ def measured(
             if both_orders and x != y:
                 own_settings = _settings_of(settings, owners, y, x, arrays)
                 parts[pair[::-1]] = _labelled(arrays, resamples, own_settings, reverse=True)
-    if not any(part.sky_fraction.any() for part in parts.values()):
-        advice = "between scattered holes, only coarser scales can be measured"
-        raise InputError(
-            f"no sky is left: every pixel is masked or missing, or too near one that is; {advice}"
-        )
-    return {pair: parts[pair] for pair in pairs} | parts
+    return parts
 
 
-def _check(engine: Engine, settings: Settings, jackknife: bool | int, tensors: "list[Tensor]") -> None:
+def _check(engine: Engine, settings: Settings, jackknife: bool | int, field: Field) -> None:
+    tensors = [tensor for tensor in tensors_of(field) if tensor is not None]
     if jackknife and settings.cells:
         raise InputError("cells and jackknife cannot be combined")
     gradient = any(tensor.requires_grad for tensor in tensors)
@@ -104,14 +119,8 @@ def _check(engine: Engine, settings: Settings, jackknife: bool | int, tensors: "
 
 
 def _jackknife(field: Field, settings: Settings, wanted: bool | int) -> Jackknife:
-    """Cut the field into regions, by the weights of its first map."""
-
-    def first(array: Array) -> Array:
-        return array[(0,) * (array.ndim - len(field.grid.shape))].ravel()
-
-    weight = blockwise(present_in, first(components_of(field)[0]))
-    if (masks := least_weights(field)) is not None:
-        weight = blockwise(np.multiply, weight, first(masks))
+    """Cut one field into regions, by its weights."""
+    weight = field.footprint.ravel()
     return choose_jackknife(field.grid, geometry_for(settings, field.grid), wanted, weight)
 
 
@@ -137,6 +146,8 @@ def _of_every_batch(plan: Plan, field: Field, engine: Engine) -> list[Estimate]:
             statistics[name] = array.reshape(*leading, *array.shape[1 if plan.settings.cells else 2 :])
         for name, array in resamples.items():
             resamples[name] = np.moveaxis(array.reshape(*leading, *array.shape[1:]), len(leading), 0)
+        if plan.jackknife:
+            statistics["patches"] = np.full(leading, plan.jackknife.label)
     return estimates
 
 

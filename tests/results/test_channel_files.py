@@ -36,7 +36,8 @@ def test_a_stored_file_is_what_is_measured_and_written_today(name):
     assert_allclose(stored["E", "T"].flatten(), fresh["E", "T"].flatten(), rtol=1e-4, atol=1e-7)
     written, raw = fresh.to_xarray(), xr.load_dataset(FOLDER / f"{name}.nc")
     xr.testing.assert_equal(stored.to_xarray(), raw)
-    xr.testing.assert_allclose(written, raw, rtol=1e-4, atol=1e-6)
+    since_format_3 = ["patches(T)", "patches(T,E)"] * (name == "jackknife")
+    xr.testing.assert_allclose(written.drop_vars(since_format_3), raw, rtol=1e-4, atol=1e-6)
     assert json.loads(written.attrs["settings"]) == json.loads(raw.attrs["settings"])
 
 
@@ -66,4 +67,4 @@ def test_a_table_gives_each_features_formula_and_channels(descriptor):
     table = clone(descriptor).fit([fields()]).table_
     assert set(table.channels) == {("T",), ("T", "E")}
     for name, formula, channels in zip(table.names, table.formulas, table.channels, strict=True):
-        assert name.startswith(f"{formula}({','.join(channels)})[")
+        assert name.partition("[")[0] == f"{formula}({','.join(channels)})"

@@ -82,7 +82,8 @@ def test_errors_carry_through_differences_and_ratios():
     assert_allclose((first - other).errors.S2, np.hypot(first.errors.S2, other.errors.S2), rtol=0.35)
     batch = scat([x, noise], jackknife=2)
     assert_allclose((batch - first).errors.S2[1], (other - first).errors.S2, rtol=1e-5)
-    assert (first - scat(noise, jackknife=1)).errors is None
+    with pytest.warns(UserWarning, match="unlike patches"):
+        assert (first - scat(noise, jackknife=1)).errors is None
 
 
 def test_stats_converts_units_and_a_result_keeps_its_record(tmp_path, monkeypatch):

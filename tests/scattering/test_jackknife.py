@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from fields import gaussian_skies, skewed, survey_mask
 
+import skyscat
 from skyscat import InputError, ScatCov, SkyMap, disc_mask, galactic_cut
 
 
@@ -72,3 +73,30 @@ def test_scales_too_large_for_the_regions_have_no_error():
 def test_covariance_needs_a_jackknife():
     with pytest.raises(InputError, match="jackknife"):
         ScatCov(nest=True)(skewed(768)).covariance()
+
+
+def test_each_map_of_a_batch_has_the_errors_that_it_has_alone(tmp_path):
+    scat, random = ScatCov("2d", scales=2), np.random.default_rng(0)
+    images = random.normal(size=(2, 128, 128))
+    images[1, 64:] = np.nan
+    masks = np.ones((3, 1, 128, 128))
+    masks[1, :, :, 40:] = masks[2] = 0
+    scat({"a": images, "b": images**2}, mask=masks, jackknife=True).save(tmp_path / "c.nc")
+    batch = skyscat.load(tmp_path / "c.nc")["a", "b"]
+    assert len(np.unique(batch.patches[:2])) > 2 and np.isnan(batch.S2[2]).all()
+    for mask, image in np.ndindex(2, 2):
+        alone = scat(images[image], images[image] ** 2, mask=masks[mask, 0], jackknife=True)
+        np.testing.assert_allclose(batch[mask, image].errors.S2, alone.errors.S2, rtol=1e-4)
+        assert ((batch[mask, image] - alone).errors.S2[0] < 1e-3 * alone.errors.S2[0]).all()
+
+
+def test_only_like_patches_are_paired():
+    scat, sky = ScatCov(scales=2, nest=True), np.random.default_rng(0).normal(size=12288)
+    tapered, plain = scat(sky, jackknife=True), scat(sky, jackknife=2)
+    assert len(tapered.resamples) == len(plain.resamples)
+    stack = type(plain).stack([tapered, plain])
+    for first, second in ((tapered, plain), (stack[0], stack[1]), (stack, plain)):
+        with pytest.warns(UserWarning, match="unlike patches"):
+            assert (first - second).errors is None
+    assert not (stack[1] - plain).errors.S2.any()
+    assert type(plain).stack([plain, scat(sky)]).errors is None and (scat(sky) - plain).errors is None
