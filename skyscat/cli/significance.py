@@ -28,6 +28,9 @@ def test(
         Path | None, Option(metavar="FILE.fits", help="With --cells: save the map of their p-values.")
     ] = None,
     draws: Annotated[int | None, Option(help="Number of Gaussian skies. Default: 200.")] = None,
+    noise: Annotated[
+        Path | None, Option(metavar="FILE", help="A map of the noise's deviation, for the Gaussian skies.")
+    ] = None,
     seed: Annotated[int, Option(help="Another seed gives other Gaussian skies.")] = 0,
     *,
     files: Files,
@@ -37,6 +40,7 @@ def test(
     job: Job,
 ) -> None:
     """Test whether a map differs from Gaussian skies, or from simulations."""
+    from skyscat.significance.draws import TRIALS
     from skyscat.significance.null_tests import DRAWS, compare_with_null
 
     if more and not against:
@@ -47,13 +51,13 @@ def test(
     if job.skip_bad and not simulations:
         raise InputError("--skip-bad is for the files of --against")
     _check_outputs(output, plot, where, cells)
-    job.check(simulations, [sky, *masks.paths], [output, plot, where])
+    job.check(simulations, [sky, *masks.paths, *filter(None, [noise])], [output, plot, where])
     layout = treating.layout([sky], files)
     descriptor = describing.built(layout, sky, stated=treating.geometry is not None)
     if "amplitude" in descriptor.get_params().keys() - parameters_of(describing.settings).keys():
         descriptor.set_params(amplitude=True)  # as in `null_test`, so that a wrong level is seen too
     survey = treating.survey([sky], descriptor.geometry, files, masks)
-    count = len(simulations) or draws or DRAWS
+    count = len(simulations) or (draws or DRAWS) + TRIALS
 
     @saving()
     def save() -> None:
@@ -66,7 +70,7 @@ def test(
 
     with job.running("null skies", count, output or plot or where or sky) as runner:
         verdict = compare_with_null(
-            survey, simulations or None, descriptor, runner, draws=draws, cells=cells, seed=seed
+            survey, simulations or None, descriptor, runner, draws=draws, cells=cells, noise=noise, seed=seed
         )
         once(save)
     wavelengths = verdict.features.groupby("scale")["wavelength"].first().map("{:.3g}".format)

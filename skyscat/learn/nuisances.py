@@ -16,7 +16,6 @@ from numpy.random import Generator
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about
-from skyscat.learn.depth import Depth, is_depth_map, noise_on
 from skyscat.learn.deviations import white_noise_of
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
@@ -24,6 +23,7 @@ from skyscat.maps.grid import Grid
 from skyscat.maps.smoothing import smoothed, without_pits
 from skyscat.maps.units import in_unit
 from skyscat.maps.zooming import zoomed
+from skyscat.simulate.depth import Depth, is_depth_map, noise_on
 from skyscat.sphere import healpix
 
 Range: TypeAlias = float | tuple[float, float] | None

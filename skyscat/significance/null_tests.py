@@ -1,7 +1,6 @@
 """Null tests: whether a sky differs from Gaussian skies, or from a set of simulations."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -13,10 +12,13 @@ from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline import FieldLike, Masking, MaskLike, Reading, Survey, Treatment, is_one_map
+from skyscat.pipeline.survey import Observation
 from skyscat.results.descriptor import Descriptor
 from skyscat.scattering.scatcov import ScatCov
+from skyscat.significance.draws import TRIALS, Draws, floors
 from skyscat.significance.verdict import LEVEL, NullTest, verdict_on
-from skyscat.simulate.gaussian import GaussianSkies
+from skyscat.significance.weights import Ties, is_uneven
+from skyscat.simulate.depth import Depths
 from skyscat.work import Runner
 from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
@@ -36,26 +38,26 @@ class _Measuring:
         self.sky = sky
         self.descriptor = descriptor
         self.cells = cells
+        self.ties = Ties(sky)
         arrays = (a for c in sky.hidden().channels for a in (*c.components, c.footprint))
         self.key = digest(
             "null test", sky.grid.shape, sky.spins, *arrays, descriptor.resolved(sky.grid), cells
         )
 
     def features(self, field: Field) -> Arrays:
-        found = {"whole": self.descriptor.describe(field).values}
+        found = {"whole": self.descriptor.describe(field).values, "ties": self.ties.of(field)}
         return found | ({"cells": self.descriptor.describe(field, self.cells).values} if self.cells else {})
 
-    def gaussian(self, seed: int) -> Callable[[int], Call]:
-        """Give the task of each draw."""
-        # Skies that are tested with one seed still get draws of their own, so that their p-values are
-        # independent. The brightest pixel tells them apart, in any unit.
-        brightest = np.nanargmax(self.sky.hidden().channels[0].components[0])
-        entropy = [seed, int(brightest)]
-        # No tilt to the sky's S2: the test conditions on S2, and a tilt would bend the spectra's shape.
-        fitted = functools.cache(lambda: GaussianSkies(self.sky, [*entropy, 0], tilted=False))
+    def gaussian(self, draws: Draws) -> Callable[[int], Call]:
+        """Give the tasks that resample a draw, and then that of each null sky."""
+        key = digest(self.key, draws.key)
         return lambda index: Call(
-            lambda: digest(self.key, seed, index),
-            lambda: self.features(fitted().draw([*entropy, index + 1])),
+            lambda: digest(key, index),
+            lambda: (
+                draws.shifts(index, self.features)
+                if index < TRIALS
+                else self.features(draws.draw(index - TRIALS))
+            ),
         )
 
     def simulated(self, simulations: Survey) -> Callable[[int], Call]:
@@ -103,9 +105,14 @@ def _footprints(field: Field, *, weighted: bool) -> dict[str, SkyMap | Array]:
     return found
 
 
+def _as_given(sky: Survey) -> Observation:
+    """Give the sky before it is averaged down, which makes weights of a footprint."""
+    return dataclasses.replace(sky, treatment=Treatment())[0]
+
+
 def _under_one_mask(sky: Survey, against: Sequence[object], skip_bad: bool) -> tuple[Field, Survey]:
     """Hide in the simulations what the sky lacks, and in the sky what the first of them lacks."""
-    observation = dataclasses.replace(sky, treatment=Treatment())[0]
+    observation = _as_given(sky)
     unsampled = observation.masked()
     seen = _footprints(unsampled, weighted=True)
     masks = {name: Masking((weights,)) for name, weights in seen.items()}
@@ -132,6 +139,7 @@ def compare_with_null(
     *,
     draws: int | None = None,
     cells: int | None = None,
+    noise: "Depths | None" = None,
     seed: int = 0,
     mpi: bool = True,
 ) -> NullTest:
@@ -144,10 +152,13 @@ def compare_with_null(
             if descriptor.geometry != "healpix":
                 raise InputError("Gaussian skies need a HEALPix map; give simulations with `against=`")
             count = check_count("`draws=`", DRAWS if draws is None else draws, LEAST_SKIES, MOST_DRAWS)
-            measuring = _Measuring(sky[0].observed(), descriptor, cells)
+            gaussian = Draws(sky, noise, seed)
+            measuring = _Measuring(gaussian.observed, descriptor, cells)
         else:
-            if draws is not None or seed:
-                raise InputError("`draws=` and `seed=` are for Gaussian skies, and not for `against=` maps")
+            if draws is not None or noise is not None or seed:
+                raise InputError(
+                    "`draws=`, `noise=` and `seed=` are for Gaussian skies, and not for `against=` maps"
+                )
             count = check_count("the number of simulations", len(against), LEAST_SKIES)
             field, simulations = _under_one_mask(sky, against, runner.skip_bad)
             if descriptor.amplitude:
@@ -156,14 +167,20 @@ def compare_with_null(
         with about(sky.name(0)):
             observed = measuring.features(measuring.sky)
     world.agree(digest(sky.signature(), count, seed, cells, descriptor), "skies or settings")
-    task = measuring.gaussian(seed) if against is None else measuring.simulated(simulations)
-    found = list(runner.gather(world, count, task).values())
+    if against is None:
+        found = list(runner.gather(world, TRIALS + count, measuring.gaussian(gaussian)).values())
+        allowed, found = floors(found[:TRIALS]), found[TRIALS:]
+    else:
+        allowed, found = None, list(runner.gather(world, count, measuring.simulated(simulations)).values())
     check_count("the number of usable simulations", len(found), LEAST_SKIES)
+    if sky.treatment.nside is None or any(map(is_uneven, _as_given(sky).masked().channels)):
+        measuring.ties.check(observed["ties"], np.array([one["ties"] for one in found]))
     if 1 / (len(found) + 1) > LEVEL:
         remark(
             f"{len(found)} null skies cannot give a p-value under {1 / (len(found) + 1):.2g}; use 19 or more"
         )
-    return verdict_on([observed, *found], measuring.sky, descriptor, cells, gaussian=against is None)
+    verdict = verdict_on([observed, *found], measuring.sky, descriptor, cells, floors=allowed)
+    return dataclasses.replace(verdict, against=gaussian.name) if against is None else verdict
 
 
 def null_test(
@@ -174,6 +191,7 @@ def null_test(
     seed: int = 0,
     *,
     draws: int | None = None,
+    noise: "Depths | None" = None,
     cells: int | None = None,
     nside: int | None = None,
     transform: str | None = None,
@@ -197,6 +215,9 @@ def null_test(
         What is measured. Default: ``ScatCov(amplitude=True)``.
     seed, draws
         The seed of the Gaussian skies, and their number. Default: 200.
+    noise
+        For Gaussian skies: a map of the noise's deviation in each pixel, or a dict of them by channel.
+        By default counts get Poisson noise, and other maps any noise that follows their weights.
     cells
         Also test each HEALPix pixel of this nside, to show where the sky differs.
     nside, transform
@@ -219,6 +240,7 @@ def null_test(
     ------
     InputError
         If the sky is a batch or has too few pixels, or the simulations are too few or unlike it.
+        Also if the weights follow the sky itself, or the noise is far more than the sky holds.
 
     Examples
     --------
@@ -245,5 +267,5 @@ def null_test(
     simulations = None if gaussian else list(against)
     runner = runner or Runner(workers=gaussian)
     return compare_with_null(
-        survey, simulations, descriptor, runner, draws=draws, cells=cells, seed=seed, mpi=mpi
+        survey, simulations, descriptor, runner, draws=draws, cells=cells, noise=noise, seed=seed, mpi=mpi
     )

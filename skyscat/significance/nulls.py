@@ -4,20 +4,12 @@ import itertools
 
 import numpy as np
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Arrays
 from skyscat.errors import remark
 from skyscat.results.features import FeatureTable
 from skyscat.significance import ranking
 
 _LEAST_B_OVER_E = 0.03  # in power: a mask or the grid leaks a tenth of this, and not as a Gaussian field
-
-# No spectrum says how a map was pixelised. Averaging a Gaussian sky down moves the features of the
-# finest scale by up to this much, and those of each next scale by a quarter of that. The odd ones,
-# such as S3, are zero for any Gaussian field.
-_ODD = ("S3", "S3P", "S3_aligned", "skew", "skewP", "skewness", "skewness_abb")
-_PIXEL_ERRORS = dict.fromkeys(_ODD, 0.0) | {"sparsity": 0.002}
-_PIXEL_ERROR = 0.025  # of all other formulas
-_TYPICAL_S4 = 0.004  # over S2: that of a pair is no logarithm, so its error is relative to this
 
 
 class SimulatedNull:
@@ -37,10 +29,11 @@ class SimulatedNull:
 class GaussianNull:
     """Gaussian skies of the sky's own spectra. So the features that a spectrum fixes are taken as given.
 
-    `values` are ``[sky, feature]``, and the observed sky is first.
+    `values` are ``[sky, feature]``, and the observed sky is first. `floors` are how far resampling can
+    move each feature of the "whole" sky, and of any "cells".
     """
 
-    def __init__(self, table: FeatureTable, values: Array) -> None:
+    def __init__(self, table: FeatureTable, values: Array, floors: Arrays) -> None:
         self._faint = _faint_b(table, values[0])
         known = _measured(table, values) & self._comparable(table)
         given = known & table.quadratic & (table.formulas != "anisotropy")
@@ -48,16 +41,18 @@ class GaussianNull:
             remark("this descriptor sees only the spectrum, which Gaussian skies share with the sky")
             given[:] = False
         self.tested = known & ~given
-        self._spectrum = ranking.leading_directions(values[:, given], _pixel_errors(table)[given])
+        self._spectrum = ranking.leading_directions(values[:, given], floors["whole"][given])
+        self._floors = floors | {"whole": floors["whole"][self.tested]}
 
     def deviations(self, features: Array, table: FeatureTable) -> Array:
         """Give how far each of ``[sky, ..., feature]`` lies from what the others predict for its spectrum."""
         features = np.where(self._comparable(table), features, np.nan)
-        return ranking.deviations(features, np.hypot(_pixel_errors(table), table.quanta), self._spectrum)
+        floors = self._floors["whole" if features.ndim == 2 else "cells"]
+        return ranking.deviations(features, np.hypot(floors, table.quanta), self._spectrum)
 
     def _comparable(self, table: FeatureTable) -> Array:
         """Mark the features in which a Gaussian sky is like draws from its fitted spectra."""
-        of_pixels = table.formulas == "texture"
+        of_pixels = np.isin(table.formulas, ("texture", "variance"))
         # S4 of a scale with itself tells the spectrum's shape within that scale, and little else.
         is_s4 = np.isin(table.formulas, ("S4", "S4_aligned", "S4_angles"))
         of_shape = is_s4 & (table.finest == table.coarsest)
@@ -75,13 +70,6 @@ def _measured(table: FeatureTable, values: Array) -> Array:
 
 def _of_pairs(table: FeatureTable) -> Array:
     return np.array([len(names) > 1 for names in table.channels], bool)
-
-
-def _pixel_errors(table: FeatureTable) -> Array:
-    """Give ``[feature]``: how far the pixelisation of a Gaussian sky can move each one."""
-    errors = np.array([_PIXEL_ERRORS.get(formula, _PIXEL_ERROR) for formula in table.formulas])
-    errors[(table.formulas == "S4") & _of_pairs(table)] *= _TYPICAL_S4
-    return np.asarray(errors / 4.0**table.finest)
 
 
 def _faint_b(table: FeatureTable, values: Array) -> set[tuple[str, int]]:

@@ -71,8 +71,9 @@ def coherent(scores: Array, table: FeatureTable) -> Array:
     """
     weights = 1 / table.wavelengths[table.coarsest]  # the root of a scale's number of modes
     members = np.equal.outer(table.families, np.unique(table.families)) * weights[:, None]
-    sums = np.nan_to_num(scores) @ members
-    return deviations(sums)
+    # A floor leaves a score less than unit variance. It is a systematic error, and so adds up in a sum.
+    floors = np.nan_to_num(np.sqrt((1 - scores.var(axis=0)).clip(0)))
+    return deviations(np.nan_to_num(scores) @ members, floors @ members)
 
 
 def distances(scores: Array) -> Array:

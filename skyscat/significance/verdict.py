@@ -47,7 +47,7 @@ class NullTest:
         With `cells`, maps of each cell's p-value, corrected for the number of cells and features,
         and of its largest deviation. Otherwise None.
     against
-        "Gaussian skies" or "simulations".
+        "Gaussian skies", with any noise that they have, or "simulations".
     length_unit
         That of the wavelengths: "degrees" or "pixels".
 
@@ -120,13 +120,21 @@ class NullTest:
 
 
 def verdict_on(
-    skies: Sequence[Arrays], field: Field, descriptor: Descriptor[Any], cells: int | None, *, gaussian: bool
+    skies: Sequence[Arrays],
+    field: Field,
+    descriptor: Descriptor[Any],
+    cells: int | None,
+    *,
+    floors: Arrays | None,
 ) -> NullTest:
-    """Rank the first of some skies among them all. Each has the features of its "whole" and any "cells"."""
+    """Rank the first of some skies among them all. Each has the features of its "whole" and any "cells".
+
+    Gaussian skies come with the `floors` of those features.
+    """
     grid = field.grid
     table = descriptor.table(grid, spins=field.spins)
     values = np.array([sky["whole"] for sky in skies])
-    null = (GaussianNull if gaussian else SimulatedNull)(table, values)
+    null = SimulatedNull(table, values) if floors is None else GaussianNull(table, values, floors)
     if not null.tested.any():
         raise InputError("no feature could be measured in the sky and in all the null skies")
 
@@ -161,7 +169,7 @@ def verdict_on(
         samples=values[1:, varies],
         where=where,
         cell_deviations=cell_deviations,
-        against="Gaussian skies" if gaussian else "simulations",
+        against="Gaussian skies" if floors else "simulations",
         length_unit="degrees" if grid.nside else "pixels",
     )
 

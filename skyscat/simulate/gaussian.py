@@ -16,6 +16,8 @@ from skyscat.pipeline.outputs import with_components
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.scatcov import ScatCov
+from skyscat.simulate.depth import Depths
+from skyscat.simulate.noise import Noise, rows_of, shot_noise, stated_noise
 from skyscat.simulate.spectra import Seed, Spectra, fit_spectra, gains_between
 from skyscat.sphere import harmonics, healpix
 from skyscat.work import memory
@@ -105,6 +107,7 @@ class GaussianSkies:
     Their spectra take their shape from narrow bands of l. They are then tilted smoothly, until each
     scale's S2 under the field's mask is the field's own. That matters on a sky such as dust, whose
     power depends on just how its parts are weighted. Without `tilted`, the bands alone decide.
+    So they do with `noise`, which each draw gets, and the spectra leave out.
 
     Attributes
     ----------
@@ -117,20 +120,25 @@ class GaussianSkies:
 
     """
 
-    def __init__(self, field: Field, seed: Seed, *, tilted: bool = True) -> None:
+    def __init__(self, field: Field, seed: Seed, *, tilted: bool = True, noise: Noise | None = None) -> None:
         spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
         memory.require(_BYTES * len(spins) * field.grid.shape[0], "fitting the spectra", "use a lower nside")
         self.field = _observed_sky(field)
-        channels = self.field.channels
         random = np.random.default_rng(seed)
-        weights = np.stack([channel.footprint for channel in channels for _ in channel.components])
+        values, weights = rows_of(self.field)
         nside = healpix.nside_of(weights.shape[1])
         if nside < _LEAST_NSIDE or np.count_nonzero(weights, axis=1).min() < _LEAST_OBSERVED:
             raise InputError(
                 f"a spectrum needs at least nside {_LEAST_NSIDE} and {_LEAST_OBSERVED} observed pixels"
             )
 
-        values = np.where(weights > 0, [part for channel in channels for part in channel.components], 0)
+        self._noise, self._typical = noise, np.zeros((len(values), 1))
+        if noise:  # the signal is read where the noise is low
+            self._typical = np.ma.median(np.ma.array(noise.variances, mask=weights == 0), 1).data[:, None]
+            total = noise.variances + self._typical
+            weights = weights * np.divide(
+                self._typical, total, out=np.ones_like(total), where=self._typical > 0
+            )
         self._dtype = values.dtype
         self.means = np.average(values, axis=1, weights=weights.astype(float)) * np.equal(spins, 0)
         values = values - self.means[:, None]
@@ -142,8 +150,11 @@ class GaussianSkies:
         values /= self.deviations[:, None]
 
         effort = _Effort.at(nside, tilted=tilted)
-        self.spectra = fit_spectra(values, weights, spins, effort.rounds, random)
-        if not tilted:
+        deviations = (
+            (np.sqrt(noise.variances) / self.deviations[:, None]).astype(np.float32) if noise else None
+        )
+        self.spectra = fit_spectra(values, weights, spins, effort.rounds, random, deviations)
+        if noise or not tilted:
             return
         self._scales = _Scales(self.field, values)
         spectra = self._scales.matched(self.spectra)
@@ -152,7 +163,14 @@ class GaussianSkies:
 
     def draw(self, seed: Seed) -> Field:
         """Draw one sky. It has values everywhere, and the weights of the observed field."""
-        return self._in_units(self.spectra.draw(np.random.default_rng(seed)))
+        random = np.random.default_rng(seed)
+        values = self.in_units(self.spectra.draw(random))
+        return with_components(self.field, self._noise.added(values, random) if self._noise else values)
+
+    def even(self, random: np.random.Generator) -> Array:
+        """Draw ``[channel, pixel]`` as the `spectra` do, with the median noise in every pixel."""
+        signal = self.spectra.draw(random)
+        return random.normal(signal, np.sqrt(self._typical) / self.deviations[:, None]).astype(signal.dtype)
 
     def surrogate(self, seed: int) -> Field:
         """Draw one sky of random phases, whose very own S2 under the mask is the observed field's."""
@@ -162,11 +180,12 @@ class GaussianSkies:
             spectra = self._scales.matched(spectra, self._scales.bias(spectra, values))
         values = spectra.draw(np.random.default_rng(seed), fixed_amplitudes=True)
         values -= np.average(values[0], weights=self.field.scalar.weights)
-        return self._in_units(values)
+        return with_components(self.field, self.in_units(values))
 
-    def _in_units(self, values: Array) -> Field:
+    def in_units(self, values: Array) -> Array:
+        """Give ``[channel, pixel]`` the `deviations` and the `means`."""
         deviations, means = (column[:, None].astype(self._dtype) for column in (self.deviations, self.means))
-        return with_components(self.field, values * deviations + means)
+        return np.asarray(values * deviations + means)
 
 
 def _observed_sky(field: Field) -> Field:
@@ -190,6 +209,7 @@ def gaussian_like(
     count: int = 1,
     seed: Seed = 0,
     *,
+    noise: "Depths | None" = None,
     nest: bool | None = None,
     missing: Missing = None,
     keep_zeros: bool = False,
@@ -197,6 +217,7 @@ def gaussian_like(
     """Draw isotropic Gaussian skies with the mean and the spectra of the observed part of a sky.
 
     Under the same mask, their mean S2 is the sky's at each scale that is well measured.
+    A map of counts gets Poisson counts of a Gaussian density.
 
     Parameters
     ----------
@@ -208,6 +229,9 @@ def gaussian_like(
         The number of skies. A larger one with the same `seed` begins with the same skies.
     seed
         Anything that ``numpy.random.default_rng`` takes.
+    noise
+        A map of the noise's deviation in each pixel, or a dict of them by channel. Each draw is then
+        a Gaussian signal plus such noise, and their sum has the sky's spectra.
     nest
         The ordering of bare arrays.
     missing, keep_zeros
@@ -239,7 +263,9 @@ def gaussian_like(
     size = sum(part.itemsize for c in field.channels for part in c.components) * field.grid.shape[0]
     memory.require(count * size, f"drawing {count} skies", "ask for fewer at a time")
     for_fit, *for_draws = np.random.default_rng(seed).spawn(1 + count)
-    skies = GaussianSkies(field, for_fit)
+    field = _observed_sky(field)
+    own_noise = shot_noise(field) if noise is None else stated_noise(field, noise, nest)
+    skies = GaussianSkies(field, for_fit, noise=own_noise)
     return [_as_sky(skies.draw(random)) for random in for_draws]
 
 

@@ -32,6 +32,7 @@ _NARROWEST_BAND = 4  # over the root of the sky fraction: twice the coupling, or
 _COARSEST_OBSERVED = 150  # pixels, on the coarsest grid whose bands are measured
 _STEEPEST = 4.0  # the fall of C_l with l, where it is extrapolated
 _CORNER_RESPONSE = 2.8  # of the Laplacian in power, averaged over what the checkerboard sees
+_FAINTEST = 1e-3  # of the noise: the least signal in a band, since no gain could raise it from zero
 _ROUNDING = 1e-12  # of a covariance's largest eigenvalue: smaller ones count as zero
 
 
@@ -282,7 +283,12 @@ def _first_guess(bands: _Bands, measured: Array) -> Spectra:
 
 
 def fit_spectra(
-    values: Array, weights: Array, spins: tuple[int, ...], rounds: Sequence[int], random: np.random.Generator
+    values: Array,
+    weights: Array,
+    spins: tuple[int, ...],
+    rounds: Sequence[int],
+    random: np.random.Generator,
+    noise: Array | None = None,
 ) -> Spectra:
     """Fit the spectra of the observed part of some maps.
 
@@ -298,6 +304,8 @@ def fit_spectra(
         The number of draws in each round of corrections. The last sets the fit's precision.
     random
         For those draws.
+    noise
+        ``[channel, pixel]``: the deviations of any noise that the spectra are to leave out.
 
     Returns
     -------
@@ -307,6 +315,10 @@ def fit_spectra(
     """
     bands = _Bands(weights.astype(np.float32), spins)
     observed = bands(np.where(weights > 0, values, 0).astype(np.float32))
+    if noise is not None:
+        noises = (noise * random.standard_normal(noise.shape, np.float32) for _ in range(sum(rounds)))
+        of_noise = np.mean([bands(one) for one in noises], axis=0)
+        observed = matrix_power(observed - of_noise, 1) + _FAINTEST * of_noise
     spectra = _first_guess(bands, observed)
     for count in rounds:
         drawn = np.mean([bands(spectra.draw(random)) for _ in range(count)], axis=0)

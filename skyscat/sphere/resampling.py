@@ -223,9 +223,7 @@ def at_pixels(compute: Callable[[slice, Array], Array], pixels: Array | range, d
     return result
 
 
-def _interpolated(
-    values: Array, pixels: Array | None, wanted: Array | None, nside: int, turn: Array
-) -> Array:
+def interpolated(values: Array, pixels: Array | None, wanted: Array | None, nside: int, turn: Array) -> Array:
     """Give the `wanted` pixels of a map that is turned by bilinear interpolation. None stands for all."""
     import healpy
 
@@ -246,7 +244,7 @@ def _turned_pixels(pixels: Array | None, nside: int, turn: Array) -> Array | Non
     if pixels is None:
         return None
     near = healpix.covering(nside, pixels, turn, nside)
-    inside = ~np.isnan(_interpolated(np.zeros(len(pixels), np.float32), pixels, near, nside, turn))
+    inside = ~np.isnan(interpolated(np.zeros(len(pixels), np.float32), pixels, near, nside, turn))
     if not inside.any():
         raise InputError("is too narrow to be turned into another frame; average it down with `nside=`")
     return np.asarray(near[inside])
@@ -259,14 +257,14 @@ def rotated(values: Array, pixels: Array | None, nside: int, turn: Array) -> tup
     beforehand (back and forth error compensation; Dupont and Liu 2003).
     """
     new = _turned_pixels(pixels, nside, turn)
-    there = _interpolated(values, pixels, new, nside, turn)
-    returned = _interpolated(there, new, pixels, nside, turn.T)
+    there = interpolated(values, pixels, new, nside, turn)
+    returned = interpolated(there, new, pixels, nside, turn.T)
     sharpened = values + np.nan_to_num(values - returned) / 2
     if not np.iscomplexobj(values):
         # Beside a bright source the correction would dig a pit, and make positive maps negative.
         lowest = np.fmin.reduce(values)
         sharpened = np.maximum(sharpened, (values + lowest) / 2)
-    return _interpolated(sharpened, pixels, new, nside, turn), new
+    return interpolated(sharpened, pixels, new, nside, turn), new
 
 
 def zoomed(values: Array, pixels: Array | None, nside: int, centre: Array, distance: float) -> Array:

@@ -11,6 +11,7 @@ import skyscat
 from skyscat import InputError, ScatCov, SkyMap, null_test
 from skyscat.cli import main
 from skyscat.significance import ranking
+from skyscat.significance.draws import TRIALS
 from skyscat.simulate import gaussian_sky, lognormal_sky, polarised_sky
 from skyscat.work import Runner
 
@@ -112,7 +113,7 @@ def test_a_rerun_reuses_its_draws_and_another_sky_does_not(tmp_path):
     runner = Runner(tmp_path)
     first = null_test(noise(0), draws=19, runner=runner)
     more = null_test(noise(0), draws=24, runner=runner)
-    assert runner.reused == 19
+    assert runner.reused == 19 + TRIALS
     np.testing.assert_array_equal(more.samples[:19], first.samples)
     null_test(noise(0, 2), draws=19, runner=runner)
     assert runner.reused == 0

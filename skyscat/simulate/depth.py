@@ -1,6 +1,7 @@
-"""Maps of depth: the deviation of the noise in each pixel, as a model's `noise=` may give it."""
+"""Maps of depth: the deviation of the noise in each pixel, as `noise=` gives it."""
 
 import os
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from skyscat.pipeline import as_field
 from skyscat.sphere.resampling import averaged
 
 Depth: TypeAlias = "SkyMap | PathLike | ArrayLike"
+Depths: TypeAlias = "Depth | Mapping[str, Depth]"  # one for all channels, or one for each
 
 
 def is_depth_map(noise: object) -> bool:
@@ -41,7 +43,7 @@ def noise_on(
     own, pixels = field.grid.nside, field.grid.pixels
     if field.batch_shape or (field.grid.shape != grid.shape and (own or 0) <= (grid.nside or 0)):
         shape = (*field.batch_shape, *field.grid.shape)
-        raise InputError(f"has the shape {shape}, where the model's fields have {grid.shape}")
+        raise InputError(f"has the shape {shape}, where the maps have {grid.shape}")
     if not (own and grid.nside) or own == grid.nside:
         return values, pixels
     variances, parents = averaged(values**2, pixels, own, grid.nside)

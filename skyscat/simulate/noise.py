@@ -1,0 +1,114 @@
+"""The noise of Gaussian skies, where no spectrum describes it: uneven noise, and the shot noise of counts.
+
+Arrays are ``[channel, pixel]`` on a whole NESTED sphere, where Q and U are two channels.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from skyscat.arrays import Array
+from skyscat.errors import InputError, about
+from skyscat.maps.fields import Field
+from skyscat.simulate.depth import Depths, noise_on
+from skyscat.sphere.resampling import scattered
+
+_CHECKER = np.array([1, -1, -1, 1]) / 2  # of four pixels: it keeps white noise, and is blind to a gradient
+_LEAST_SHARE = 0.5  # of a stated variance, that a map must hold. Interpolation leaves less, a rough map more
+_MOST_COUNTS = 10**6  # beyond which shot noise is Gaussian, and soon any number in single precision is whole
+_EVIDENT = 3  # standard errors, which chance exceeds for one map in 700
+_ROUNDS = 4  # of weighting a fit by its own last result
+
+
+class Noise(NamedTuple):
+    """The `variances` of independent pixels. Where values are counts over an `exposure`, it is shot noise."""
+
+    name: str
+    variances: Array
+    exposure: Array | None = None
+
+    def added(self, signal: Array, random: np.random.Generator) -> Array:
+        """Observe a signal."""
+        if self.exposure is None:
+            return np.asarray(random.normal(signal, np.sqrt(self.variances)), signal.dtype)
+        return np.asarray(random.poisson(signal.clip(0) * self.exposure) / self.exposure, signal.dtype)
+
+
+def rows_of(field: Field) -> tuple[Array, Array]:
+    """Give the values of one sky, with zero where they have no weight, and their weights."""
+    channels = field.whole().nested().channels
+    weights = np.stack([channel.footprint for channel in channels for _ in channel.components])
+    return np.where(weights > 0, [part for channel in channels for part in channel.components], 0), weights
+
+
+def stated_noise(field: Field, noise: Depths, nest: bool | None) -> Noise:
+    """Read maps of the deviation in each pixel. They are scaled down if the sky holds a little less."""
+    maps = noise if isinstance(noise, Mapping) else dict.fromkeys(field.spins, noise)
+    if maps.keys() != field.spins.keys():
+        raise InputError(f"a dict of noise needs a map for each channel: {list(field.spins)}")
+    rows = []
+    with about("the map of noise"):
+        for channel in field.channels:
+            own, pixels = noise_on(field.grid, maps[channel.name], nest, channel.unit)
+            whole = own if pixels is None else scattered(own, pixels, field.grid.sphere_nside)
+            rows += [whole**2] * len(channel.components)
+        values, weights = rows_of(field)
+        if np.isnan(rows)[weights > 0].any():
+            raise InputError("lacks pixels that the sky has; leave them out with `mask=`")
+        variances = np.nan_to_num(rows)
+        shares = np.array([_held(*row).mean() for row in zip(values, weights, variances, strict=True)])
+        if shares.min() < _LEAST_SHARE:
+            raise InputError(
+                f"is {shares.min() ** -0.5:.2g} times the sky's scatter between neighbours. Check its unit; "
+                "if the sky was smoothed or interpolated, test it against simulations"
+            )
+    return Noise("uneven noise", variances * shares.clip(None, 1)[:, None])
+
+
+def shot_noise(field: Field, merged: int = 1) -> Noise | None:
+    """Give the noise of counts, if that is what a sky holds. Each pixel may be the mean of `merged` ones."""
+    values, weights = rows_of(field)
+    exposure = np.where(weights > 0, np.ceil(weights * merged), merged)
+    counts = values * exposure
+    if counts.min() < 0 or counts.max() > _MOST_COUNTS or not np.allclose(counts, counts.round(), 0, 0.01):
+        return None
+    variances = np.average(values, axis=1, weights=weights)[:, None] / exposure
+    for row in zip(values, weights, variances, strict=True):
+        held = _held(*row)
+        if 1 - held.mean() >= _EVIDENT * held.std() / np.sqrt(len(held)):  # a smooth map that was rounded
+            return None
+    return Noise("Poisson counts", variances, exposure)
+
+
+def noise_of_weights(field: Field) -> Noise | None:
+    """Fit the noise whose variance goes as one over the weights. Those of a tapered mask have none."""
+    values, weights = rows_of(field)
+    shapes = np.divide(1, weights, out=np.zeros(weights.shape), where=weights > 0)
+    levels = np.array([_slope(*_finest(*row)) for row in zip(values, weights, shapes, strict=True)])
+    return Noise("noise that follows the weights", levels[:, None] * shapes) if levels.any() else None
+
+
+def _finest(values: Array, weights: Array, variances: Array) -> tuple[Array, Array]:
+    """Give the finest power of each four observed pixels, and what noise of some variances adds to it."""
+    whole = (weights * variances > 0).reshape(-1, 4).all(axis=1)
+    return (values.reshape(-1, 4)[whole] @ _CHECKER) ** 2, variances.reshape(-1, 4)[whole].mean(axis=1)
+
+
+def _held(values: Array, weights: Array, variances: Array) -> Array:
+    """Give the finest power over that of the noise, whose mean is at least one. It is one if none is seen."""
+    power, noise = _finest(values, weights, variances)
+    return power / noise if len(power) else np.ones(1)
+
+
+def _slope(power: Array, shape: Array) -> float:
+    """Fit ``power = even + slope * shape`` by likelihood. Give the slope if it is evident, or else zero."""
+    if not (power.any() and np.ptp(shape)):
+        return 0.0
+    design, expected = np.c_[np.ones(len(shape)), shape], shape
+    for _ in range(_ROUNDS):
+        solver = np.linalg.pinv(design / expected[:, None]) / expected
+        fitted = solver @ power
+        expected = design @ fitted.clip(0)
+    error = np.linalg.norm(solver[1] * (power - expected))
+    return float(fitted[1]) if fitted[1] > _EVIDENT * error else 0.0
