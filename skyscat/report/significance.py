@@ -11,7 +11,8 @@ from skyscat.arrays import Array
 from skyscat.maps.skymap import SkyMap
 from skyscat.report.curves import scale_axis, shade
 from skyscat.report.figures import colours
-from skyscat.report.sky import mollweide
+from skyscat.report.sky import HALO, mollweide, view_of
+from skyscat.significance.asymmetry import Asymmetry
 
 _FAMILIES = 3  # that get a panel of their own
 _MOST_ROWS = 16  # of the table: the families that deviate most
@@ -33,6 +34,8 @@ class Tested(Protocol):
     @property
     def cell_threshold(self) -> float: ...  # noqa: D102
     @property
+    def asymmetry(self) -> Asymmetry | None: ...  # noqa: D102
+    @property
     def length_unit(self) -> str: ...  # noqa: D102
     def summary(self) -> str: ...  # noqa: D102
 
@@ -40,7 +43,7 @@ class Tested(Protocol):
 def _draw_table(axes: Axes, test: Tested) -> None:
     table = test.deviations.iloc[:, ::-1]  # large scales on the left, as along an axis of multipoles
     table = table[table.index.isin(table.abs().max(axis=1).nlargest(_MOST_ROWS).index)]
-    limit = 2 * test.threshold
+    limit = 2 * test.threshold if test.threshold < np.inf else table.abs().max(axis=None)
     axes.imshow(table, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
     for (row, column), value in np.ndenumerate(table.to_numpy()):
         if not np.isnan(value):
@@ -71,6 +74,16 @@ def _draw_family(axes: Axes, test: Tested, family: str) -> None:
     axes.set_title(f"{family}, of scales j - {spans.iloc[0]} and j" if spans.iloc[0] else family)
 
 
+def _draw_cells(axes: Axes, test: Tested, cells: SkyMap) -> None:
+    limit, title = np.nan_to_num(test.cell_threshold, posinf=0), "largest deviation in each cell"
+    title += f"; chance gives up to {limit:.1f}" if limit else ""
+    mollweide(axes, cells, title, vmin=0, vmax=max(float(np.nanpercentile(cells.values, 90)), 2 * limit))
+    if test.asymmetry:
+        place = view_of(cells).placed([test.asymmetry.direction[0]], [test.asymmetry.direction[1]])
+        axes.plot(*place, "k+", markersize=12, path_effects=HALO, label="direction of the asymmetry")
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0.02), frameon=False, fontsize="small")
+
+
 def plot_test(figure: Figure, test: Tested) -> None:
     """Draw the deviations, any map of cells, and the families that deviate most."""
     figure.set_size_inches(12, 8)
@@ -80,10 +93,7 @@ def plot_test(figure: Figure, test: Tested) -> None:
         _draw_table(top.add_subplot(), test)
     else:
         _draw_table(top.add_subplot(1, 2, 1), test)
-        cells, limit = test.cell_deviations, test.cell_threshold
-        title = f"largest deviation in each cell; chance gives up to {limit:.1f}"
-        most = max(float(np.nanpercentile(cells.values, 90)), 2 * limit)
-        mollweide(top.add_subplot(1, 2, 2), cells, title, vmin=0, vmax=most)
+        _draw_cells(top.add_subplot(1, 2, 2), test, test.cell_deviations)
     families = test.deviations.abs().max(axis=1).nlargest(_FAMILIES).index
     for i, family in enumerate(families, 1):
         _draw_family(bottom.add_subplot(1, len(families), i), test, family)

@@ -15,6 +15,7 @@ from skyscat.pipeline import FieldLike, Masking, MaskLike, Reading, Survey, Trea
 from skyscat.pipeline.survey import Observation
 from skyscat.results.descriptor import Descriptor
 from skyscat.scattering.scatcov import ScatCov
+from skyscat.significance import whitened
 from skyscat.significance.draws import TRIALS, Draws, floors
 from skyscat.significance.verdict import LEVEL, NullTest, verdict_on
 from skyscat.significance.weights import Ties, is_uneven
@@ -46,7 +47,10 @@ class _Measuring:
 
     def features(self, field: Field) -> Arrays:
         found = {"whole": self.descriptor.describe(field).values, "ties": self.ties.of(field)}
-        return found | ({"cells": self.descriptor.describe(field, self.cells).values} if self.cells else {})
+        if self.cells:
+            found["cells"] = self.descriptor.describe(field, self.cells).values
+            found |= whitened.measured(field, self.cells)
+        return found
 
     def gaussian(self, draws: Draws) -> Callable[[int], Call]:
         """Give the tasks that resample a draw, and then that of each null sky."""

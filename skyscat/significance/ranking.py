@@ -5,10 +5,7 @@ other. So if it comes from the same distribution as the rest, its rank is unifor
 distribution is and however few the skies are.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
-from scipy.stats import rankdata
 
 from skyscat.arrays import Array
 from skyscat.results.features import FeatureTable
@@ -18,6 +15,7 @@ _SHRINKAGE = 0.3  # for any number of skies
 _NOISE_SHRINKAGE = 2  # times the features over the skies, squared, is added to that
 _ROUNDING = 1e-6  # a scatter below this share of a feature's size is that of single precision
 _LEAST_VARIANCE = 0.05  # of a direction of the standardised covariates: less is a repeat, or is all floor
+_ANCHORS = (0.5, 0.9)  # quantiles at which scores are matched: the highest that 19 null skies can tell
 _SKIES_EACH = 5  # for each such direction, so that most skies are left to measure the scatter
 
 
@@ -87,20 +85,21 @@ def distances(scores: Array) -> Array:
     return np.asarray(left**2 @ (singular**2 / (singular**2 + ridge)))
 
 
-def p_value(statistics: Sequence[Array]) -> float:
-    """Rank the first sky by its best rank in any statistic. The product of its ranks breaks ties."""
-    ranks = rankdata(-np.array(statistics), "max", axis=1)
-    best, product = ranks.min(axis=0), ranks.prod(axis=0, dtype=float)
-    return float(np.mean((best < best[0]) | ((best == best[0]) & (product <= product[0]))))
+def rescaled(values: Array, scores: Array, like: Array) -> Array:
+    """Take values from the scale of some `scores` ``[sky]`` to that of others, on which they are as rare."""
+    (low, high), (start, stop) = np.quantile([scores, like], _ANCHORS, axis=1).T
+    slope = max(stop - start, _ROUNDING) / max(high - low, _ROUNDING)
+    return np.asarray(start + slope * (values - low) if np.ptp(scores) else np.zeros_like(values))
 
 
-def corrected(observed: Array, maxima: Array) -> Array:
-    """Give the share of skies whose largest deviation anywhere reaches each `observed` one."""
-    reached = len(maxima) - np.searchsorted(np.sort(maxima), abs(observed))
-    return np.where(np.isnan(observed), np.nan, reached / len(maxima))
+def corrected(observed: Array, joint: Array) -> Array:
+    """Give the share of skies whose `joint` score reaches each of the first sky's `observed` ones."""
+    reached = len(joint) - np.searchsorted(np.sort(joint), observed)
+    return np.where(np.isnan(observed), np.nan, reached / len(joint))
 
 
-def threshold(maxima: Array, level: float) -> float:
-    """Give the deviation beyond which `corrected` is at most `level`, or else the null skies' largest."""
-    allowed = max(int(level * len(maxima)), 1)
-    return float(np.sort(maxima[1:])[-allowed])
+def threshold(joint: Array, level: float) -> float:
+    """Give the score beyond which `corrected` is at most `level`: infinity, if the skies are too few."""
+    allowed = int(level * len(joint))
+    margin = 1 + _ROUNDING  # so that a tie stays short of it on any scale
+    return float(margin * np.sort(joint[1:])[-allowed]) if allowed else np.inf

@@ -43,7 +43,9 @@ def test_every_rank_is_taken_once_when_each_sky_is_tested_against_the_rest():
         scores = ranking.deviations(
             rolled[:, 3:], given=ranking.leading_directions(rolled[:, :3], np.zeros(3))
         )
-        found.append(ranking.p_value([ranking.largest(scores), ranking.distances(scores)]))
+        largest, distances = ranking.largest(scores), ranking.distances(scores)
+        joint = np.maximum(largest, ranking.rescaled(distances, distances, largest))
+        found.append(ranking.corrected(joint[0], joint))
     assert (np.sort(found) >= np.arange(1, 21) / 20 - 1e-9).all()
     assert np.mean(found) < 0.56
 
@@ -75,7 +77,7 @@ def test_cells_show_where_and_the_verdict_is_drawn(tmp_path):
         test.where.values <= 0.05, test.cell_deviations.values > test.cell_threshold
     )
     assert len(test.plot(tmp_path / "test.png").axes) >= 5
-    assert len(repr(test).splitlines()) == 3 and "<table" in test._repr_html_()
+    assert len(repr(test).splitlines()) == 5 and "<table" in test._repr_html_()
 
 
 def test_louder_noise_is_told_from_simulations_in_any_unit():
