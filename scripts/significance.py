@@ -1,6 +1,8 @@
 """Measure the figures of docs/measured/significance.md.
 
 python scripts/significance.py calibration [CASE...]   # how often null skies are rejected
+python scripts/significance.py weights                 # how often weights are refused
+python scripts/significance.py symmetric               # how often skies without skewness are rejected
 python scripts/significance.py sensitivity             # the weakest lognormal contrast that is detected
 python scripts/significance.py noise                   # whether 10% more noise is detected
 python scripts/significance.py skies DATA              # the verdicts on real maps
@@ -9,6 +11,8 @@ python scripts/significance.py tutorial                # the tutorial's picture
 """
 
 import argparse
+import functools
+import os
 from pathlib import Path
 
 import healpy
@@ -17,9 +21,10 @@ from scipy import stats
 
 import skyscat
 from skyscat import ScatCov, SkyMap, null_test
-from skyscat.simulate import gaussian_like, gaussian_sky, lognormal_sky, polarised_sky
+from skyscat.simulate import gaussian_like, gaussian_sky, lognormal_sky
 
 NSIDE = 32
+FIRST_SEED = 1200  # of the calibration: the method was chosen on lower ones
 CONTRASTS = 0.02 * 1.5 ** np.arange(10)
 
 
@@ -43,9 +48,9 @@ def cut(nside=NSIDE):
     return skyscat.galactic_cut(nside, 20, frame="galactic")
 
 
-def with_bright_plane(seed):
-    sky = gaussian_sky(NSIDE, slope=2, seed=seed)
-    return sky.with_values(sky.values + 1000 * (1 - cut().values))
+def with_bright_plane(seed, nside):
+    sky = gaussian_sky(nside, slope=2, seed=seed)
+    return sky.with_values(sky.values + 1000 * (1 - cut(nside).values))
 
 
 def with_noise(sky, deviation, seed):
@@ -54,33 +59,134 @@ def with_noise(sky, deviation, seed):
     )
 
 
-def against_simulations(seed, draws):
-    skies = [lognormal_sky(NSIDE // 2, seed=[seed, index]) for index in range(draws + 1)]
-    return null_test(skies[0], skies[1:], cut(NSIDE // 2))
+def resampled(how, seed, nside, polarised=False):
+    """Give a Gaussian sky that was resampled in some way. The seeds take turns at four spectra."""
+    np.random.seed(seed)
+    drawn = 2 * nside if how in ("ud_grade", "sampled", "finer") else nside
+    spectrum = np.r_[0, 0, np.arange(2.0, 3 * drawn) ** -(0, 1, 2, 4)[seed % 4]]
+    maps = healpy.synfast(
+        [spectrum, spectrum, spectrum / 2, 0 * spectrum] if polarised else spectrum, drawn, new=True
+    )
+    turn = healpy.Rotator(coord="CG")
+    if how == "pixel":
+        maps = np.array(turn.rotate_map_pixel(maps))
+    elif how == "alms":
+        maps = np.array(turn.rotate_map_alms(maps, use_pixel_weights=False))
+    elif how == "ud_grade":
+        maps = healpy.ud_grade(maps, nside)
+    elif how == "sampled":
+        maps = maps[..., healpy.vec2pix(drawn, *healpy.pix2vec(nside, np.arange(12 * nside**2)))]
+    parts = [SkyMap(part, nest=False, frame="icrs") for part in np.atleast_2d(maps)]
+    sky = skyscat.Spin2(*parts[1:]) if polarised else parts[0]
+    return sky.rotated("galactic") if how == "rotated" else sky
 
 
+def one_of(ways, seed):
+    """Take turns, in such a way that each meets every spectrum of `resampled`."""
+    return ways[(seed + seed // (4 * len(ways))) % len(ways)]
+
+
+def standard(slope, seed, nside):
+    values = power_law(slope, seed, nside).values
+    return values / values.std()
+
+
+def nested(values):
+    return SkyMap(values, nest=True)
+
+
+def under_hits(seed, nside, stated):
+    """Give a sky with the noise of the Simons Observatory's hits, which are its weights or give its noise."""
+    hits = skyscat.read_map(Path(os.environ["SKYSCAT_DATA"]) / "sky" / "so_hits.fits").values
+    hits = healpy.ud_grade(hits.astype(float), nside, order_in="NESTED")
+    rms = 0.1 * 3 ** (seed % 3) / np.sqrt(np.where(hits > 0, hits, np.nan))
+    sky = nested(standard(2, seed, nside) + rms * np.random.default_rng(seed).normal(size=len(rms)))
+    return {"sky": sky} | ({"noise": nested(rms)} if stated else {"mask": nested(hits)})
+
+
+def counts(seed, nside):
+    mean = (0.1, 1, 30)[seed % 3]
+    found = np.random.default_rng(seed).poisson(mean * (1 + 0.2 * standard(1, seed, nside)).clip(0))
+    return {"sky": nested(found.astype(float)), "mask": cut(nside)}
+
+
+def against_simulations(seed, nside, draws):
+    skies = [lognormal_sky(nside // 2, seed=[seed, index]) for index in range(draws + 1)]
+    return {"sky": skies[0], "against": skies[1:], "mask": cut(nside // 2), "draws": None}
+
+
+RESAMPLINGS = ("rotated", "pixel", "alms", "ud_grade", "sampled")
+# Each gives the arguments of `null_test`, from a seed and an nside.
 CASES = {
-    "plane": lambda seed, draws: null_test(with_bright_plane(seed), mask=cut(), draws=draws),
-    "footprint": lambda seed, draws: null_test(
-        with_noise(power_law(2, seed), 0.3, seed), mask=footprint(NSIDE), draws=draws
-    ),
-    "steep": lambda seed, draws: null_test(power_law(4, seed), mask=cut(), draws=draws),
-    "cells": lambda seed, draws: null_test(power_law(2, seed), mask=cut(), draws=draws, cells=1),
-    "polarised": lambda seed, draws: null_test(
-        polarised_sky(NSIDE // 2, gaussian=True, seed=seed), mask=cut(NSIDE // 2), draws=draws
-    ),
-    "simulations": against_simulations,
+    "plane": lambda seed, n: {"sky": with_bright_plane(seed, n), "mask": cut(n)},
+    "footprint": lambda seed, n: {"sky": with_noise(power_law(2, seed, n), 0.3, seed), "mask": footprint(n)},
+    "steep": lambda seed, n: {"sky": power_law(4, seed, n), "mask": cut(n)},
+    "rotated": lambda seed, n: {"sky": resampled("rotated", seed, n)},
+    "resampled": lambda seed, n: {"sky": resampled(one_of(RESAMPLINGS, seed), seed, n)},
+    "polarised": lambda seed, n: {"sky": resampled(one_of(RESAMPLINGS, seed), seed, n, polarised=True)},
+    "treated": lambda seed, n: {
+        "sky": resampled("finer", seed, n),
+        "nside": n,
+        "transform": one_of((None, "asinh", "rank"), seed),
+    },
+    "noise": lambda seed, n: under_hits(seed, n, stated=True),
+    "hits": lambda seed, n: under_hits(seed, n, stated=False),
+    "counts": counts,
+    "simulations": None,
 }
 
 
 def calibration(options):
-    print("| case | skies | draws | p ≤ 0.05 | p ≤ 0.2 | p ≤ 0.5 | uniform (KS p) |")
-    for case in options.cases or CASES:
-        found = np.array([CASES[case](seed, options.draws).p_value for seed in range(options.skies)])
-        spread = found - np.random.default_rng(0).random(len(found)) / (options.draws + 1)  # over each step
+    print("| case | nside | cells | skies | draws | p ≤ 0.05 | p ≤ 0.2 | p ≤ 0.5 | uniform (KS p) |")
+    nside, draws = options.nside, options.draws
+    cases = CASES | {"simulations": functools.partial(against_simulations, draws=draws)}
+    for case in options.cases or cases:
+        seeds = range(FIRST_SEED, FIRST_SEED + options.skies)
+        tests = ({"draws": draws, "cells": options.cells} | cases[case](seed, nside) for seed in seeds)
+        found = np.array([null_test(**arguments).p_value for arguments in tests])
+        spread = found - np.random.default_rng(0).random(len(found)) / (draws + 1)  # over each step
         shares = " | ".join(f"{np.mean(found <= level):.1%}" for level in (0.05, 0.2, 0.5))
         uniform = stats.kstest(spread, "uniform").pvalue
-        print(f"| {case} | {options.skies} | {options.draws} | {shares} | {uniform:.2f} |", flush=True)
+        print(
+            f"| {case} | {nside} | {options.cells} | {len(found)} | {draws} | {shares} | {uniform:.2f} |",
+            flush=True,
+        )
+
+
+def weights(options):
+    """Count the skies whose weights are refused, and those that fail, among simulations like them."""
+    nside, random = NSIDE, np.random.default_rng(0)
+    latitude = healpy.pix2ang(nside, np.arange(12 * nside**2), nest=True, lonlat=True)[1]
+
+    def galaxies(density):
+        return random.poisson(25 * np.exp(density)) * footprint(nside).values
+
+    def off_sources(sky):
+        peaks = np.argsort(sky)[-40:]
+        nearest = (np.transpose(healpy.pix2vec(nside, peaks, nest=True)) @ directions).max(axis=0)
+        return (np.arccos(nearest.clip(None, 1)) / np.radians(3) - 1).clip(0, 1)
+
+    directions = np.array(healpy.pix2vec(nside, np.arange(12 * nside**2), nest=True))
+    kinds = {
+        "counts that cluster with the sky by 0.3": lambda sky, other: galaxies(0.3 * sky),
+        "by 0.1": lambda sky, other: galaxies(0.1 * sky),
+        "by 0.03": lambda sky, other: galaxies(0.03 * sky),
+        "counts of another sky": lambda sky, other: galaxies(0.3 * other),
+        "a tapered cut": lambda sky, other: (abs(latitude) / 10 - 1).clip(0, 1),
+        "tapered holes at the sky's peaks": lambda sky, other: off_sources(sky),
+    }
+    print("| weights | skies | refused | p ≤ 0.05 |")
+    for kind, make in kinds.items():
+        refused = failed = 0
+        for seed in range(options.skies):
+            count = options.draws + 2
+            sky, other, *rest = (standard(1, seed * count + index, nside) for index in range(count))
+            try:
+                test = null_test(nested(sky), list(map(nested, rest)), nested(make(sky, other)))
+                failed += test.p_value <= 0.05
+            except skyscat.InputError:
+                refused += 1
+        print(f"| {kind} | {options.skies} | {refused} | {failed} |", flush=True)
 
 
 def moment_tests(sky, mask, draws):
@@ -104,6 +210,20 @@ def sensitivity(options):
         rising = np.maximum.accumulate(rates / options.skies).T
         halves = [np.exp(np.interp(0.5, rate, np.log(CONTRASTS), right=np.inf)) for rate in rising]
         print(f"| {slope} | " + " | ".join(f"{half:.2g}" for half in halves) + " |", flush=True)
+
+
+def symmetric(options):
+    kinds = {
+        "x exp(0.14 y)": lambda x, y: x * np.exp(0.14 * y),
+        "x exp(0.2 y)": lambda x, y: x * np.exp(0.2 * y),
+        "x + 0.03 x³": lambda x, y: x + 0.03 * x**3,
+    }
+    for kind, make in kinds.items():
+        fields = (
+            make(standard(1, seed, NSIDE), standard(2, seed + 999, NSIDE)) for seed in range(options.skies)
+        )
+        rejected = sum(null_test(nested(sky), draws=options.draws).p_value <= 0.05 for sky in fields)
+        print(f"{kind}: {rejected} of {options.skies} rejected", flush=True)
 
 
 def noise(options):
@@ -170,12 +290,14 @@ def tutorial(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for run, count in ((calibration, 400), (sensitivity, 12), (noise, 12)):
+    for run, count in ((calibration, 400), (sensitivity, 12), (noise, 12), (weights, 40), (symmetric, 20)):
         command = commands.add_parser(run.__name__)
         command.add_argument("--skies", type=int, default=count)
         command.add_argument("--draws", type=int, default=39)
         command.set_defaults(run=run)
     commands.choices["calibration"].add_argument("cases", nargs="*", help=", ".join(CASES))
+    commands.choices["calibration"].add_argument("--nside", type=int, default=NSIDE)
+    commands.choices["calibration"].add_argument("--cells", type=int)
     for run in (skies, figure, tutorial):
         command = commands.add_parser(run.__name__)
         if run is not tutorial:
