@@ -30,6 +30,7 @@ _LEAST_WEIGHT = 10  # in pixels, behind a scale whose S2 is worth matching
 _DOUBT = 2  # a bias counts in so far as its square exceeds this many times its variance
 _SURROGATE_ROUNDS = 3  # of matching one draw's own S2, which then agrees to a few percent
 _STEPS = 20  # of matching S2: the windows overlap, so each step removes only part of the difference
+_NOISIEST = 4  # in variance, over the median: such pixels would drown the signal in the fit of the spectra
 _BYTES = 200  # that a fit takes for each pixel of a channel
 
 
@@ -133,12 +134,9 @@ class GaussianSkies:
             )
 
         self._noise, self._typical = noise, np.zeros((len(values), 1))
-        if noise:  # the signal is read where the noise is low
+        if noise:
             self._typical = np.ma.median(np.ma.array(noise.variances, mask=weights == 0), 1).data[:, None]
-            total = noise.variances + self._typical
-            weights = weights * np.divide(
-                self._typical, total, out=np.ones_like(total), where=self._typical > 0
-            )
+            weights = weights * (noise.variances <= _NOISIEST * self._typical)
         self._dtype = values.dtype
         self.means = np.average(values, axis=1, weights=weights.astype(float)) * np.equal(spins, 0)
         values = values - self.means[:, None]
