@@ -174,6 +174,7 @@ def weights(options):
         "counts of another sky": lambda sky, other: galaxies(0.3 * other),
         "a tapered cut": lambda sky, other: (abs(latitude) / 10 - 1).clip(0, 1),
         "tapered holes at the sky's peaks": lambda sky, other: off_sources(sky),
+        "tapered holes at bright sources": lambda sky, other: off_sources(other),
     }
     print("| weights | skies | refused | p ≤ 0.05 |")
     for kind, make in kinds.items():
@@ -182,7 +183,9 @@ def weights(options):
             count = options.draws + 2
             sky, other, *rest = (standard(1, seed * count + index, nside) for index in range(count))
             try:
-                test = null_test(nested(sky), list(map(nested, rest)), nested(make(sky, other)))
+                mask = make(sky, other)
+                seen = sky + 100 * (mask == 0) * ("sources" in kind)
+                test = null_test(nested(seen), list(map(nested, rest)), nested(mask))
                 failed += test.p_value <= 0.05
             except skyscat.InputError:
                 refused += 1
@@ -216,7 +219,6 @@ def symmetric(options):
     kinds = {
         "x exp(0.14 y)": lambda x, y: x * np.exp(0.14 * y),
         "x exp(0.2 y)": lambda x, y: x * np.exp(0.2 * y),
-        "x + 0.03 x³": lambda x, y: x + 0.03 * x**3,
     }
     for kind, make in kinds.items():
         fields = (

@@ -132,18 +132,21 @@ class Field:
         )
         return Field(self.grid, tuple(channels))
 
-    def degraded(self, nside: int, *, weighted: bool = True) -> "Field":
+    def degraded(self, nside: int, *, weighted: bool = True, judges: bool = True) -> "Field":
         """Average one NESTED sky down, with its weights. A new pixel has the mean weight of its parts.
 
-        It is missing if under half as much of it was observed as is typical nearby, or if it is not trusted.
-        Unless `weighted`, the field has no weights and gets none, and a new pixel needs half of its area.
+        It is missing if under half as much of it was observed as is typical nearby, or if this `judges`
+        it not to be trusted. Unless `weighted`, the field has no weights and gets none, and a new pixel
+        needs half of its area.
         """
         own = self.grid.sphere_nside
         if healpix.check_nside(nside, sparse=True) > own:
             raise InputError(f"nside {own} is too coarse to be brought to nside {nside}")
         if nside == own:
             return self
-        coarse = [regridding.degraded(channel, self.grid, nside, weighted) for channel in self.channels]
+        coarse = [
+            regridding.degraded(channel, self.grid, nside, weighted, judges) for channel in self.channels
+        ]
         channels, grids = zip(*coarse, strict=True)
         return Field(grids[0], channels)
 

@@ -18,7 +18,7 @@ _REGION = 64  # new pixels that say how much of one is typically observed; fewer
 _MOST_REGIONS = 12 * 256**2  # so that their sums stay small for a footprint of any nside
 
 
-def degraded(channel: Channel, grid: Grid, nside: int, weighted: bool) -> tuple[Channel, Grid]:
+def degraded(channel: Channel, grid: Grid, nside: int, weighted: bool, judges: bool) -> tuple[Channel, Grid]:
     """Average a channel down, as `Field.degraded` does, and give its new grid."""
     components, pixels, own = channel.components, grid.pixels, grid.sphere_nside
     if channel.spin:
@@ -44,7 +44,8 @@ def degraded(channel: Channel, grid: Grid, nside: int, weighted: bool) -> tuple[
     sums = [np.bincount(regions, observed**power, healpix.count(nside) // size) for power in (1, 2)]
     area, squares = grid.ranks.sum(np.array(sums))
     is_inside = 2 * observed * area[regions] >= squares[regions]
-    weights = trusted(np.where(is_inside, norm, 0).astype(fine.dtype), coarse)
+    weights = np.where(is_inside, norm, 0).astype(fine.dtype)
+    weights = trusted(weights, coarse) if judges else weights
     norm = where_seen(norm, weights)
     means = tuple(mean(blockwise(_weighted, part, fine)) / norm for part in components)
     return dataclasses.replace(channel, components=means, weights=weights), coarse

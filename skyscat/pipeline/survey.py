@@ -123,6 +123,8 @@ class Survey:
         Whether a finer map is brought to the treatment's nside, or refused.
     pixel_size
         That which every image with a WCS must have, if it has been fixed.
+    judges
+        Whether only `trusted` pixels keep their weights, as they must wherever a map is measured.
 
     """
 
@@ -136,6 +138,7 @@ class Survey:
     shape: Shape | None = None
     resamples: bool = True
     pixel_size: float | None = None
+    judges: bool = True
 
     def __post_init__(self) -> None:
         if not len(self.maps):
@@ -290,7 +293,7 @@ class Observation:
             self.grids[name] = field.grid
             maskings = [m for m in (*survey.shared, self._maskings[name]) if not m.is_empty]
             for masking in maskings:
-                measured = survey.treatment.nside in (None, field.grid.nside)
+                measured = survey.judges and survey.treatment.nside in (None, field.grid.nside)
                 applied = masking.beside(maskings, name, field.grid.frame or self._frame)
                 field = field.masked(applied.on(field.grid, self._frame, measured=measured))
             if alone and field.batch_shape:
@@ -299,7 +302,8 @@ class Observation:
             # A lone channel need not have the name that it had in training.
             units = {name if len(self.sources) == 1 else own: unit for own, unit in survey.treatment.units}
             field = on_pixel_axes(field).in_units(units)
-            return field.degraded(survey.treatment.nside) if survey.treatment.nside else field
+            nside = survey.treatment.nside
+            return field.degraded(nside, judges=survey.judges) if nside else field
 
     @functools.cached_property
     def _frame(self) -> str | None:

@@ -18,6 +18,7 @@ from skyscat.maps.fields import Field
 from skyscat.pipeline import Survey
 from skyscat.pipeline.outputs import with_components
 from skyscat.significance.ranking import largest
+from skyscat.significance.weights import is_uneven
 from skyscat.simulate.depth import Depths
 from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.simulate.noise import noise_of_weights, shot_noise, stated_noise
@@ -43,10 +44,13 @@ class Draws:
                 )
             self._field = self.observed
         merged = max(grid.shape[0] for grid in observation.grids.values()) // self._field.grid.shape[0]
-        if noise is None:
-            self.noise = shot_noise(self._field, merged) or noise_of_weights(self._field)
-        else:
-            self.noise = stated_noise(self._field, noise, sky.reading.nest)
+        self.noise = (
+            shot_noise(self._field, merged)
+            if noise is None
+            else stated_noise(self._field, noise, sky.reading.nest)
+        )
+        if not self.noise and any(map(is_uneven, self._field.channels)):
+            self.noise = noise_of_weights(self._field, dataclasses.replace(sky, judges=False)[0].masked())
         self.name = "Gaussian skies" + (f" with {self.noise.name}" if self.noise else "")
         # Skies that are tested with one seed still get draws of their own, so that their p-values are
         # independent. The brightest pixel tells them apart, in any unit.

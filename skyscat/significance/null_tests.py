@@ -177,8 +177,12 @@ def compare_with_null(
     else:
         allowed, found = None, list(runner.gather(world, count, measuring.simulated(simulations)).values())
     check_count("the number of usable simulations", len(found), LEAST_SKIES)
-    if sky.treatment.nside is None or any(map(is_uneven, _as_given(sky).masked().channels)):
-        measuring.ties.check(observed["ties"], np.array([one["ties"] for one in found]))
+    is_tied = measuring.ties.stand_out(observed["ties"], np.array([one["ties"] for one in found]))
+    if is_tied and any(map(is_uneven, _as_given(sky).masked().channels)):
+        raise InputError(
+            "the weights follow the sky itself, as observed galaxy counts do, and any sky would fail "
+            "under them; weight by the footprint, the depth or the expected counts"
+        )
     if 1 / (len(found) + 1) > LEVEL:
         remark(
             f"{len(found)} null skies cannot give a p-value under {1 / (len(found) + 1):.2g}; use 19 or more"

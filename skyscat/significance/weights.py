@@ -8,7 +8,6 @@ import numpy as np
 from scipy import stats
 
 from skyscat.arrays import Array
-from skyscat.errors import InputError
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
@@ -46,18 +45,14 @@ class Ties:
             ties[index] = products.sum() / (np.linalg.norm(products) or 1)
         return ties
 
-    def check(self, own: Array, nulls: Array) -> None:
-        """Refuse a sky whose `own` ties stand out among those of ``[null sky, channel]``.
+    def stand_out(self, own: Array, nulls: Array) -> bool:
+        """Tell whether the sky's `own` ties stand out among those of ``[null sky, channel]``.
 
         A scalar's counts only if it is positive, since a tapered mask rightly falls towards bright sources.
         """
         excess, count = own - nulls.mean(axis=0), len(nulls)
         limit = stats.t.isf(_CHANCE, count - 1) * np.sqrt(1 + 1 / count) * nulls.std(axis=0, ddof=1)
-        if (np.where(self._spins, abs(excess), excess) > limit).any():
-            raise InputError(
-                "the weights follow the sky itself, as observed galaxy counts do, and any sky would fail "
-                "under them; weight by the footprint, the depth or the expected counts"
-            )
+        return bool((np.where(self._spins, abs(excess), excess) > limit).any())
 
 
 def _local(values: Array, pixels: Array) -> Array:

@@ -81,10 +81,13 @@ def shot_noise(field: Field, merged: int = 1) -> Noise | None:
     return Noise("Poisson counts", variances, exposure)
 
 
-def noise_of_weights(field: Field) -> Noise | None:
-    """Fit the noise whose variance goes as one over the weights. Those of a tapered mask have none."""
+def noise_of_weights(field: Field, given: Field) -> Noise | None:
+    """Fit the noise whose variance goes as one over the weights. Those of a tapered mask have none.
+
+    `given` is the field with its weights as they came, since `trusted` lowers some of little noise.
+    """
     values, weights = rows_of(field)
-    shapes = np.divide(1, weights, out=np.zeros(weights.shape), where=weights > 0)
+    shapes = np.divide(1, rows_of(given)[1], out=np.zeros(weights.shape), where=weights > 0)
     levels = np.array([_slope(*_finest(*row)) for row in zip(values, weights, shapes, strict=True)])
     return Noise("noise that follows the weights", levels[:, None] * shapes) if levels.any() else None
 

@@ -1,0 +1,106 @@
+"""Null skies go through what the sky did: resampling, uneven noise, counting and weights."""
+
+import healpy
+import numpy as np
+import pytest
+
+import skyscat
+from skyscat import InputError, SkyMap, Spin2, null_test
+from skyscat.cli import main
+from skyscat.simulate import gaussian_like, gaussian_sky
+
+HEIGHT = healpy.pix2vec(16, np.arange(3072), nest=True)[2]
+RMS = np.exp(1.5 * HEIGHT)
+
+
+def sky(values):
+    return SkyMap(np.asarray(values, float), nest=True)
+
+
+def signal(seed):
+    values = gaussian_sky(16, slope=1, seed=seed).values
+    return (values - values.mean()) / values.std()
+
+
+def noisy(seed):
+    return sky(signal(seed) + np.random.default_rng([seed, 1]).normal(0, RMS))
+
+
+def largest(test):
+    return test.features["deviation"].abs().max()
+
+
+def test_interpolation_is_allowed_for_and_heavy_tails_are_not():
+    random = np.random.default_rng(0)
+    turned = healpy.Rotator(coord="CG").rotate_map_pixel(random.normal(size=12 * 64**2))
+    test = null_test(SkyMap(turned, nest=False), draws=19)
+    row = test.features.loc["sparsity[0,0]"]
+    assert row["value"] - row["expected"] > 6 * row["scatter"] and abs(row["deviation"]) < 2
+    assert null_test(sky(random.standard_t(3, 4 * 3072)), draws=19).p_value == 0.05
+
+
+def test_draws_are_transformed_as_the_sky_is():
+    test = null_test(gaussian_sky(32, slope=3, seed=0), transform="asinh", draws=19)
+    assert test.features["deviation"].filter(like="sparsity").abs().max() < 3
+
+
+def test_uneven_noise_passes_once_it_is_stated_or_weighted():
+    assert largest(null_test(noisy(0), draws=19)) > 10
+    stated = null_test(noisy(0), noise=sky(RMS), draws=19)
+    weighted = null_test(noisy(0), mask=sky(RMS**-2), draws=19)
+    assert largest(stated) < 5 and "uneven noise" in stated.summary()
+    assert largest(weighted) < 5 and "follows the weights" in weighted.summary()
+    assert null_test(sky(signal(0)), mask=sky(RMS**-2), draws=19).against == "Gaussian skies"
+
+
+def test_twins_have_the_signal_and_the_noise_of_each_pixel():
+    twins = np.array([twin.values for twin in gaussian_like(noisy(1), count=40, noise=sky(RMS))])
+    for zone in (HEIGHT < -0.5, HEIGHT > 0.5):
+        np.testing.assert_allclose(twins[:, zone].var(), np.mean(1 + RMS[zone] ** 2), rtol=0.15)
+
+
+def test_counts_get_poisson_draws_and_a_rounded_map_does_not():
+    random = np.random.default_rng(0)
+    twin = gaussian_like(sky(random.poisson(0.5, 3072)), keep_zeros=True)[0].values
+    assert np.array_equal(twin, twin.round()) and np.mean(twin == 0) == pytest.approx(np.exp(-0.5), abs=0.04)
+    test = null_test(sky(random.poisson(0.2, 4 * 3072)), nside=16, keep_zeros=True, draws=19)
+    assert "Poisson counts" in test.summary() and largest(test) < 5
+    assert (gaussian_like(sky(np.round(1000 + 10 * signal(0))))[0].values % 1).any()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"noise": sky(1000 * RMS)}, "Check its unit"),
+        ({"noise": sky(np.where(HEIGHT > 0, RMS, np.nan))}, "lacks pixels"),
+        ({"noise": {"T": sky(RMS)}}, "each channel"),
+        ({"noise": sky(RMS), "transform": "rank"}, "does not hold"),
+        ({"noise": sky(RMS), "against": [noisy(1)] * 5}, "for Gaussian skies"),
+    ],
+)
+def test_noise_that_cannot_be_the_skys_is_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        null_test(noisy(0), **arguments)
+
+
+def test_the_command_takes_a_map_of_noise(tmp_path, capsys):
+    noisy(0).save(tmp_path / "sky.fits")
+    sky(RMS).save(tmp_path / "rms.fits")
+    assert main(["test", f"{tmp_path}/sky.fits", "--noise", f"{tmp_path}/rms.fits", "--draws", "19"]) == 0
+    assert repr(null_test(tmp_path / "sky.fits", noise=sky(RMS), draws=19)) in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("spin", [0, 2])
+def test_weights_are_refused_only_if_they_cluster_with_the_sky(spin):
+    def observed(seed):
+        if not spin:
+            return sky(signal(seed))
+        alm = healpy.map2alm(healpy.reorder(signal(seed), n2r=True))
+        return Spin2(*(SkyMap(part, nest=False) for part in healpy.alm2map([alm, alm, 0 * alm], 16)[1:]))
+
+    simulations = [observed(seed) for seed in range(1, 20)]
+    own, other = (np.random.default_rng(0).poisson(25 * np.exp(0.2 * signal(seed))) for seed in (0, 99))
+    descriptor = skyscat.ScatCov(scales=2)
+    with pytest.raises(InputError, match="expected counts"):
+        null_test(observed(0), simulations, sky(own), descriptor)
+    assert null_test(observed(0), simulations, sky(other), descriptor).count == 19
