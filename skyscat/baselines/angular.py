@@ -12,6 +12,7 @@ from skyscat.baselines.statistics import Coordinates, Settings, Statistics, alon
 from skyscat.baselines.support import Support
 from skyscat.errors import InputError
 from skyscat.maps.pairs import Pair, Wanted, channel_names
+from skyscat.results.features import Windows
 from skyscat.results.labels import Terms
 from skyscat.results.panels import MULTIPOLE, Panel
 from skyscat.sphere import harmonics, healpix
@@ -44,6 +45,7 @@ class AngularSpectrum(Statistics):
     PAIR_AXES: ClassVar = {"correlation": ("l",)}
     COEFFICIENTS = ("power",)
     QUADRATIC = ("power", "correlation")
+    OVER_VARIANCE = ("power",)
     SCALE_AXIS = "l"
 
     @property
@@ -65,6 +67,13 @@ class AngularSpectrum(Statistics):
             return [power]
         curves = self.correlation[..., None, :]
         return [power, Panel("correlation", MULTIPOLE, self.l, curves, logarithmic=False)]
+
+    @property
+    def _windows(self) -> Windows:
+        return Windows(self.settings["edges"][-1] ** 2, self._response)
+
+    def _response(self, ell: Array) -> Array:
+        return np.asarray((self.l_first[::-1, None] <= ell) & (ell <= self.l_last[::-1, None]), float)
 
     def _amplitude(self) -> Terms:
         return {}  # the powers keep their units: a cross power is free of the noise that a deviation holds

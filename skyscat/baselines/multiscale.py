@@ -20,7 +20,7 @@ from skyscat.maps.grid import Grid
 from skyscat.maps.pairs import Pair, Wanted, wanted_pairs
 from skyscat.pipeline import FieldLike, MaskLike, as_field
 from skyscat.results.descriptor import Descriptor, Spins
-from skyscat.results.features import Features, FeatureTable
+from skyscat.results.features import Features, FeatureTable, Windows
 from skyscat.results.labels import Terms
 from skyscat.results.panels import HEIGHT, Panel
 from skyscat.results.result import NO_CHANNELS
@@ -71,6 +71,17 @@ class ScaleStatistics(Statistics):
     def _widths(self) -> Array:
         step = pyramid.HEALPIX_STEP if self.settings["geometry"] == "healpix" else 1
         return np.asarray(step * self.settings["pixel"] * pyramid.widths(self.settings["scales"]))
+
+    @property
+    def _windows(self) -> Windows | None:
+        if self.settings["geometry"] != "healpix":
+            return None
+        return Windows(4 * math.pi / math.radians(self.settings["pixel"]) ** 2, self._response)
+
+    def _response(self, ell: Array) -> Array:
+        """Give that of each scale's curvature, which decides its peaks and reaches furthest."""
+        squares = ell * (ell + 1.0)
+        return np.asarray(squares**2 * np.exp(-squares * np.radians(self._widths)[:, None] ** 2))
 
     @property
     def _length_unit(self) -> str:
@@ -171,7 +182,7 @@ class Multiscale(Descriptor[Measured]):
             table.wavelengths[table.finest] ** 2 / area * np.isin(table.formulas, [*self.result.PER_LENGTH])
         )
         rows = [row._replace(quantum=float(own)) for row, own in zip(table.rows, quanta, strict=True)]
-        return FeatureTable(rows, table.wavelengths)
+        return dataclasses.replace(table, rows=rows)
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""

@@ -12,12 +12,13 @@ import numpy as np
 
 from skyscat.arrays import Array, Arrays, Json, Shape
 from skyscat.errors import InputError
-from skyscat.maps.pairs import Pair
+from skyscat.maps.pairs import Pair, pair_label
 from skyscat.results.channels import ChannelResult
 from skyscat.results.features import Feature, FeatureTable, name_in
 from skyscat.results.labels import Coordinate, Terms
 from skyscat.results.registry import descriptor_class
-from skyscat.results.result import Result, pair_label
+from skyscat.results.result import Result
+from skyscat.results.vector import Entries
 
 Settings = Json
 Coordinates = dict[str, Coordinate]
@@ -61,6 +62,7 @@ class Statistics(Result):
     SCALE_AXIS: ClassVar[str]
     COEFFICIENTS: ClassVar[tuple[str, ...]]  # the arrays that `flatten` gives
     QUADRATIC: ClassVar[tuple[str, ...]] = ()  # the formulas whose features are second moments alone
+    OVER_VARIANCE: ClassVar[tuple[str, ...]] = ()  # those that are divided by it, but for `amplitude`
 
     @property
     @abstractmethod
@@ -89,11 +91,13 @@ class Statistics(Result):
             terms = self._features() | self._amplitude()
         rows, quadratic = [], (*self.QUADRATIC, "amplitude")
         for formula, (_, axes) in terms.items():
+            is_relative = formula in self.OVER_VARIANCE and not self.settings.get("amplitude")
+            first = Feature("", formula, pair, quadratic=formula in quadratic)
+            first = first._replace(divisor="variance") if is_relative else first
             names = self._named(name_in(formula, pair), axes)
-            for name, each in zip(names, itertools.product(*map(self._scales_along, axes)), strict=True):
-                scales = [*itertools.chain(*each)] or [0]
-                rows.append(Feature(name, formula, pair, min(scales), max(scales), formula in quadratic))
-        return FeatureTable(rows, np.sort(self.lengths))
+            for name, (finest, coarsest) in zip(names, self._scale_ranges(axes), strict=True):
+                rows.append(first._replace(name=name, finest=finest, coarsest=coarsest))
+        return FeatureTable(rows, np.sort(self.lengths), self._windows)
 
     @classmethod
     def blank(cls, settings: Settings, leading: Shape = ()) -> Arrays:
@@ -166,6 +170,34 @@ class Statistics(Result):
 
     def _coefficients(self) -> Terms:
         return {name: (self.arrays[name], self._own_axes(name)) for name in self.COEFFICIENTS}
+
+    @property
+    def _scale_count(self) -> int:
+        return len(self.lengths)
+
+    def _entries(self, own: list[Self], *, short: bool, raw: bool) -> list[Entries]:
+        """Give the coefficients as they are. A complex one has its real parts, then its imaginary ones."""
+        found = []
+        for name, (array, axes) in self._coefficients().items():
+            finest, coarsest = np.array(self._scale_ranges(axes), int).reshape(-1, 2).T
+            parts = {".re": array.real, ".im": array.imag} if np.iscomplexobj(array) else {"": array}
+            for suffix, part in parts.items():
+                values = part.reshape(*self._leading_shape, len(finest))
+                kept = np.broadcast_to(
+                    self._informative(name + suffix), part.shape[len(self._leading_shape) :]
+                )
+                names = [entry + suffix for entry in self._named(name, axes)]
+                found.append(Entries(name, values, finest, coarsest, kept.ravel(), names.copy))
+        return found
+
+    def _informative(self, name: str) -> Array | bool:
+        """Mark the entries of a coefficient that neither repeat others nor are constant."""
+        return True
+
+    def _scale_ranges(self, axes: tuple[str, ...]) -> list[tuple[int, int]]:
+        """Give the finest and the coarsest scale of each entry of an array."""
+        each = ([*itertools.chain(*own)] or [0] for own in itertools.product(*map(self._scales_along, axes)))
+        return [(min(scales), max(scales)) for scales in each]
 
     def _scales_along(self, axis: str) -> list[tuple[int, ...]]:
         """Give the scales that each position along an axis stands for: none, one, or the two of a pair."""

@@ -69,6 +69,10 @@ class ThreePoint(Statistics):
     def _coefficients(self) -> Terms:
         return {"zeta": (self.zeta[..., self.bin1, self.bin2], ("m", "pair"))}
 
+    def _informative(self, name: str) -> Array | bool:
+        """Leave out the zeros: zeta is real at m = 0, and if its two sides are alike."""
+        return name != "zeta.im" or (self.m[:, None] > 0) & (self.bin1 != self.bin2)
+
     def _features(self) -> Terms:
         zeta, axes = self._coefficients()["zeta"]
         return {"zeta": (zeta.real if self.settings["features"] == "real" else abs(zeta), axes)}

@@ -11,7 +11,7 @@ from typer import Option
 from skyscat.cli import learn
 from skyscat.cli.console import note, say, say_written
 from skyscat.cli.job import Job, saving
-from skyscat.cli.options import Files, Masks, Treating, Wavelets, parameters_of
+from skyscat.cli.options import Files, Lmax, Masks, Treating, Wavelets, parameters_of
 from skyscat.errors import InputError, about
 from skyscat.io.output import new_file, write_csv
 from skyscat.work.mpi import job_ranks
@@ -40,6 +40,7 @@ def compare(
     min_sky: learn.MinSky = 0.5,
     min_scale: learn.MinScale = None,
     max_scale: learn.MaxScale = None,
+    lmax: Lmax = None,
     observing: learn.Observing,
     deciding: learn.Deciding,
     files: Files,
@@ -89,6 +90,7 @@ def compare(
                 min_sky=min_sky,
                 min_scale=min_scale,
                 max_scale=max_scale,
+                lmax=lmax,
                 treatment=Treatment(treating.nside, transform=treating.transform),
                 reading=files.reading,
                 missing=files.missing,

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from skyscat.cli.console import note, say, say_written
 from skyscat.cli.job import Cells, Job, saving
-from skyscat.cli.options import Describing, Files, Masks, Treating, number_or_range
+from skyscat.cli.options import Describing, Files, Lmax, Masks, Treating, number_or_range
 from skyscat.errors import InputError, about
 from skyscat.io.catalog import Catalog, read_catalog
 from skyscat.results.registry import DESCRIPTORS
@@ -95,6 +95,7 @@ class Sampling:
     min_sky: MinSky = 0.5
     min_scale: MinScale = None
     max_scale: MaxScale = None
+    lmax: Lmax = None
     amplitude: Amplitude = None
 
 
@@ -135,7 +136,7 @@ class _Training:
         parameters = own | self.observing.parameters() | {"nside": self.treating.nside}
         parameters |= {"min_sky": sampling.min_sky, "min_scale": sampling.min_scale}
         parameters |= {"map_transform": self.treating.transform, "keep_zeros": files.keep_zeros}
-        parameters |= {"missing": files.missing, "max_scale": sampling.max_scale}
+        parameters |= {"missing": files.missing, "max_scale": sampling.max_scale, "lmax": sampling.lmax}
         job.check(rows.files(), [catalog, *self.masks.paths, *self.observing.paths], [output, report])
         model = kind(self._descriptor(rows), sampling.cells, **parameters)
         shared = {"mask": self.masks.masking(files.nest), "masks": rows.masks, "reading": files.reading}

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from skyscat.pipeline.images import Layout
     from skyscat.results.descriptor import Descriptor
 
+Lmax = Annotated[float | None, Option(help="Leave out the scales that higher multipoles can move.")]
+
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command an option for each field of those of its parameters that are dataclasses."""
@@ -218,8 +220,8 @@ class Describing(Wavelets):
     )
     dtype: Annotated[Literal["float32", "float64"] | None, Option(help="Default: float32.")] = None
     channels: Annotated[
-        Literal["all", "auto", "cross"] | None,
-        Option(help="Of several fields, measure each and every pair (the default), or only one kind."),
+        str | None,
+        Option(help="Of several fields: all (the default), auto, cross, E, B or a name."),
     ] = None
 
     def built(self, layout: "Layout", subject: object, *, stated: bool, **more: object) -> "Descriptor[Any]":

@@ -143,6 +143,8 @@ class SkyClassifier(SkyModel[Classification]):
         pixel of further smoothing, noise of 3% of a map's deviation, and 10% in the noise it holds.
     min_scale, max_scale
         Leave out the wavelengths below or above this: in arcminutes, or off the sphere in pixels.
+    lmax
+        Leave out every scale that the power beyond this multipole can move.
     map_transform
         "log", "asinh" or "rank", applied to every map.
     min_sky

@@ -102,6 +102,7 @@ def compare(
     min_sky: float = 0.5,
     min_scale: float | None = None,
     max_scale: float | None = None,
+    lmax: float | None = None,
     treatment: Treatment | None = None,
     beam: Range = None,
     noise: NoiseLike = None,
@@ -157,7 +158,7 @@ def compare(
     wrapped = {name: _wrapped(descriptor, geometry) for name, descriptor in descriptors.items()}
 
     shared: dict[str, Any] = {"cells": cells, "nside": treatment.nside, "map_transform": treatment.transform}
-    shared |= {"min_sky": min_sky, "min_scale": min_scale, "max_scale": max_scale}
+    shared |= {"min_sky": min_sky, "min_scale": min_scale, "max_scale": max_scale, "lmax": lmax}
     shared |= {"beam": beam, "noise": noise, "exact": exact, "missing": missing, "keep_zeros": keep_zeros}
     data: dict[str, Any] = {"mask": mask, "masks": masks, "groups": group, "reading": reading}
 
@@ -180,7 +181,7 @@ def compare(
     fitted, left_out = _each(sorted(wrapped, key=lambda name: -_precedence(wrapped[name])), scored, runner)
     scores, models = zip(*fitted, strict=True)
     model = models[-1]
-    inputs = model.inputs_ | {"nside": first.grid.nside, "cells": cells, "min_sky": min_sky}
+    inputs = model.inputs_ | {"nside": first.grid.nside, "cells": cells, "min_sky": min_sky, "lmax": lmax}
     inputs |= {"beam": beam, "noise": noise, "exact": exact} | model.instrument_.stated
     inputs |= {} if model.instrument_.noise.depth is None else {"noise": "a map"}
     inputs |= model.scale_limits(first.grid) | {"method": "regression" if numeric else method, "pca": pca}

@@ -70,6 +70,7 @@ class Sampler:
     min_sky: float
     transform: str | None
     levels: bool = True  # the weights of cells, which models of formats 1 and 2 learnt without
+    lmax: float | None = None
 
     @property
     def count(self) -> int:
@@ -80,7 +81,7 @@ class Sampler:
     def key(self) -> str:
         """A digest of it."""
         descriptor = type(self.descriptor).__name__, self.descriptor.get_params()
-        return digest(*descriptor, self.cells, self.min_sky, self.transform)
+        return digest(*descriptor, self.cells, self.min_sky, self.transform, self.lmax)
 
     def read(self, observation: Observation, *, in_parts: bool = False) -> Field:
         """Give a map before any instrument, with NaN where it is not seen."""
@@ -108,6 +109,8 @@ class Sampler:
             fractions, rows = c.sky_fraction, np.searchsorted(c.settings.cell_numbers, cells)
         else:
             values, fractions = known or self.descriptor.describe(self.transformed(field), self.cells)
+        if self.lmax is not None:
+            values = self.descriptor.table(field.grid, self.cells, self.spins).cut(values, self.lmax)
         if not self.cells:
             return Samples(cells, 1, sky, np.atleast_2d(fractions), np.atleast_2d(values))
         features = np.where(sky[:, None] >= self.min_sky, values[rows], np.nan)

@@ -38,7 +38,7 @@ from skyscat.maps.units import in_unit
 from skyscat.pipeline import MapFile, Reading, Survey, Treatment, as_masking, is_one_map
 from skyscat.results.descriptor import Descriptor
 from skyscat.results.estimator import Estimator
-from skyscat.results.features import FeatureTable
+from skyscat.results.features import FeatureTable, scales_beyond
 from skyscat.results.registry import descriptor_name
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.work import Runner, memory
@@ -109,6 +109,7 @@ class SkyModel(Estimator, Generic[Learnt]):
     exact: bool = False
     min_scale: float | None = None
     max_scale: float | None = None
+    lmax: float | None = None
     map_transform: str | None = None
     min_sky: float = 0.5
     nest: bool | None = None
@@ -208,7 +209,7 @@ class SkyModel(Estimator, Generic[Learnt]):
     def _sampler(self) -> Sampler:
         levels = not isinstance(self.novelty_, OldNovelty)
         settings = self.cells, self.min_sky, self.map_transform
-        return Sampler(self.descriptor_, self.spins_, *settings, levels=levels)
+        return Sampler(self.descriptor_, self.spins_, *settings, levels=levels, lmax=self.lmax)
 
     def _contents(self) -> Contents:
         own = self._own_contents()
@@ -248,10 +249,11 @@ class SkyModel(Estimator, Generic[Learnt]):
                 limits[name] = in_unit(getattr(self, name), Beam().unit(grid))
         return limits
 
-    def _scales(self, wavelengths: Array, grid: Grid) -> range:
-        """Give the scales that `min_scale` and `max_scale` leave."""
-        sizes, (least, most) = wavelengths * (60 if grid.nside else 1), self.scale_limits(grid).values()
-        scales = range((sizes < (least or 0)).sum(), (sizes <= (math.inf if most is None else most)).sum())
+    def _scales(self, table: FeatureTable, grid: Grid) -> range:
+        """Give the scales that `min_scale`, `max_scale` and `lmax` leave."""
+        sizes, (least, most) = table.wavelengths * (60 if grid.nside else 1), self.scale_limits(grid).values()
+        first = max((sizes < (least or 0)).sum(), scales_beyond(self.lmax, table.windows))
+        scales = range(first, (sizes <= (math.inf if most is None else most)).sum())
         if not scales:
             name = "min_scale" if scales.stop == len(sizes) else "max_scale"
             ends = f"the largest is {sizes[-1]:.0f} {Beam().unit(grid)}, and the smallest {sizes[0]:.0f}"
@@ -276,7 +278,7 @@ class SkyModel(Estimator, Generic[Learnt]):
             grid = Grid(survey.geometry, first.grid.shape)
             descriptor = (self.descriptor or ScatCov()).resolved(grid, self.cells)
             features = descriptor.table(grid, self.cells, first.spins)
-            scales = self._scales(features.wavelengths, grid)
+            scales = self._scales(features, grid)
             instrument = Instrument.of(parameters, first.grid, survey.reading.nest, first.units.values())
             masking = survey.shared[0].record()
             _require_memory(len(features.names), strata, instrument)
@@ -284,7 +286,9 @@ class SkyModel(Estimator, Generic[Learnt]):
         if descriptor.amplitude or instrument.noise.high:
             survey = survey.in_units(first.units)
 
-        sampler = Sampler(descriptor, first.spins, self.cells, self.min_sky, self.map_transform)
+        sampler = Sampler(
+            descriptor, first.spins, self.cells, self.min_sky, self.map_transform, lmax=self.lmax
+        )
         kinds = self._alterations(grid)
         width = len(features.names)
         with tabulated(survey, sampler, instrument, strata, width, runner, world, kinds) as whole:

@@ -124,7 +124,8 @@ class SkyRegressor(SkyModel[Regression]):
 
     Parameters
     ----------
-    descriptor, cells, nside, beam, noise, exact, min_scale, max_scale, map_transform, min_sky, nest,
+    descriptor, cells, nside, beam, noise, exact, min_scale, max_scale, lmax, map_transform, min_sky,
+    nest,
     missing, keep_zeros, mpi
         As in `SkyClassifier`.
     centres, penalty

@@ -138,6 +138,7 @@ class Comparison:
         least = f"{inputs['min_scale'] / size:.3g}" if inputs["min_scale"] else "the finest"
         most = f"{inputs['max_scale'] / size:.3g}" if inputs["max_scale"] else "the coarsest"
         scales = f"wavelengths from {least} to {most}, in {unit}"
+        scales += f"; lmax {inputs['lmax']:g}" if inputs["lmax"] else ""
         return f"{labels}; {first.samples} {samples} in {first.groups} groups; {scales}."
 
     def lines(self) -> list[list[str]]:

@@ -32,11 +32,27 @@ def channel_names(spins: Mapping[str, int]) -> dict[str, str]:
 
 def wanted_pairs(spins: Mapping[str, int], wanted: Wanted) -> list[Pair]:
     """Resolve a descriptor's `channels`. A channel by itself is the pair of its name twice."""
-    names = list(channel_names(spins))
+    return _pairs_among(list(channel_names(spins)), wanted)
+
+
+def chosen_pairs(measured: Sequence[Pair], wanted: Wanted) -> list[Pair]:
+    """Resolve `channels` among the pairs of a result. Those that a list names must all be there."""
+    names = list(dict.fromkeys(itertools.chain(*measured)))
+    asked = {frozenset(pair) for pair in _pairs_among(names, wanted)}
+    pairs = [pair for pair in measured if frozenset(pair) in asked]
+    if not pairs or (len(pairs) < len(asked) and not isinstance(wanted, str)):
+        raise InputError(f"`channels={wanted!r}` was not measured; give the descriptor those `channels=`")
+    return pairs
+
+
+def _pairs_among(names: list[str], wanted: Wanted) -> list[Pair]:
     if isinstance(wanted, str) or not isinstance(wanted, Sequence):
-        check_choice("`channels=`, unless it is a list of names and pairs,", wanted, ("all", "auto", "cross"))
-        autos = [] if wanted == "cross" else [(name, name) for name in names]
-        crosses = [] if wanted == "auto" else list(itertools.combinations(names, 2))
+        words = dict.fromkeys(("all", "auto", "cross"), names)
+        words |= {mode: own for mode in "EB" if (own := [name for name in names if mode_of(name) == mode])}
+        words = {name: [name] for name in names if name} | words
+        check_choice("`channels=`, unless it is a list of names and pairs,", wanted, list(words))
+        autos = [] if wanted == "cross" else [(name, name) for name in words[wanted]]
+        crosses = [] if wanted == "auto" else list(itertools.combinations(words[wanted], 2))
         pairs = autos + crosses
     elif names == [""]:
         raise InputError("`channels=` names channels, and this field has none: pass a dict of fields")
@@ -51,6 +67,11 @@ def wanted_pairs(spins: Mapping[str, int], wanted: Wanted) -> list[Pair]:
     return pairs
 
 
+def mode_of(name: str) -> str:
+    """Give the last word of a channel's name, which for a field of spin 2 is "E" or "B"."""
+    return name.rpartition("_")[2]
+
+
 def as_pair(item: object, names: Sequence[str]) -> Pair:
     """Check one of the `names`, or two."""
     parts = (item, item) if isinstance(item, str) else item
@@ -62,3 +83,8 @@ def as_pair(item: object, names: Sequence[str]) -> Pair:
 def labelled(name: str, pair: Pair) -> str:
     """Give a name such as ``S2(T,E)``, which is safe in a file whatever the channels are called."""
     return f"{name}({','.join(quote(channel, safe=' +') for channel in dict.fromkeys(pair))})"
+
+
+def pair_label(pair: Pair) -> str:
+    """Give a label such as "T" or "T x E"."""
+    return " x ".join(dict.fromkeys(pair))

@@ -8,10 +8,11 @@ import numpy as np
 
 from skyscat.arrays import Array, namespace
 from skyscat.errors import InputError
-from skyscat.maps.pairs import Pair, as_pair
+from skyscat.maps.pairs import Pair, as_pair, pair_label
+from skyscat.results.features import Windows
 from skyscat.results.labels import Coordinate
 from skyscat.results.panels import Panel
-from skyscat.results.result import Operation, Result, pair_label
+from skyscat.results.result import Operation, Result
 
 Part = TypeVar("Part", bound=Result)
 
@@ -121,6 +122,10 @@ class ChannelResult(Result, Generic[Part]):
     @property
     def _leading_shape(self) -> tuple[int, ...]:
         return self._first._leading_shape
+
+    @property
+    def _windows(self) -> Windows | None:
+        return self._first._windows
 
     def _caption(self) -> list[str]:
         return self._first._caption()

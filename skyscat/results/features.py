@@ -1,14 +1,61 @@
 """What a descriptor's features are, so that nothing has to be read from their names."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from numbers import Real
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.errors import InputError
 from skyscat.maps.pairs import Pair, labelled
+
+# What `lmax` promises: a change of this share in the power beyond it moves no scale by so many deviations.
+_CHANGE, MOST_SHIFT = 0.2, 0.3
+
+
+class Windows(NamedTuple):
+    """The `response` of each scale to power, ``[scale, len(ell)]``, in maps that have so many `modes`."""
+
+    modes: float
+    response: Callable[[Array], Array]
+
+    def white(self) -> tuple[Array, Array]:
+        """Give each scale's share of power in each multipole, ``[scale, l]``, and its relative scatter.
+
+        Both are for a whole sky of white noise.
+        """
+        ell = np.arange(math.ceil(math.sqrt(self.modes)))
+        modes, response = 2 * ell + 1, self.response(ell)
+        total = response @ modes
+        return response * modes / total[:, None], np.sqrt(2 * response**2 @ modes) / total
+
+    def reaches(self) -> Array:
+        """Give ``[scale]``: the least `lmax` that keeps each one, and all that are coarser.
+
+        A falling spectrum has less in a window's tail than white noise, and part of a sky scatters more than
+        the whole. So the promise holds for them too, and the cut does not depend on the map.
+        """
+        shares, scatter = self.white()
+        beyond = 1 - shares.cumsum(axis=1)
+        reaches = (_CHANGE * beyond > MOST_SHIFT * scatter[:, None]).sum(axis=1)
+        return np.maximum.accumulate(reaches[::-1])[::-1]
+
+
+def scales_beyond(lmax: float | None, windows: Windows | None) -> int:
+    """Count the finest scales, which reach beyond `lmax`."""
+    if lmax is None:
+        return 0
+    if windows is None:
+        raise InputError("`lmax=` needs a descriptor that works on the sphere itself; choose scales instead")
+    reaches = windows.reaches()
+    if not (isinstance(lmax, Real) and lmax >= reaches[-1]):
+        raise InputError(f"`lmax=` must be {reaches[-1]} or more to leave a scale, not {lmax!r}")
+    return int(np.count_nonzero(reaches > lmax))
 
 
 class Features(NamedTuple):
@@ -29,6 +76,7 @@ class Feature(NamedTuple):
     quadratic: bool = False
     spare: bool = False
     quantum: float = 0.0
+    divisor: Literal["", "variance", "all scales"] = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +84,13 @@ class FeatureTable:
     """The features of a descriptor, in order.
 
     `wavelengths` is ``[scale]``: the length that each scale stands for, in degrees on the sphere,
-    else in pixels.
+    else in pixels. On the sphere the scales have `windows`. A row's `divisor` is what brings other scales
+    into it: the pixels' variance, in a logarithm of power, or a mean over all scales.
     """
 
     rows: Sequence[Feature]
     wavelengths: Array
+    windows: Windows | None = None
 
     @cached_property
     def names(self) -> list[str]:
@@ -89,13 +139,32 @@ class FeatureTable:
 
     def chosen(self, columns: Iterable[int]) -> "FeatureTable":
         """Keep some features, given by their positions."""
-        return FeatureTable([self.rows[column] for column in columns], self.wavelengths)
+        return dataclasses.replace(self, rows=[self.rows[column] for column in columns])
 
-    @classmethod
-    def joined(cls, tables: Sequence["FeatureTable"]) -> "FeatureTable":
+    def cut(self, values: Array, lmax: float | None) -> Array:
+        """Give features ``[..., feature]`` with NaN for those that the power beyond `lmax` can move.
+
+        Powers that were divided by the pixels' variance are divided by the finest that is left instead.
+        """
+        if not (first := scales_beyond(lmax, self.windows)):
+            return values
+        divisors = np.array([row.divisor for row in self.rows])
+        kept, values = (self.finest >= first) & (divisors != "all scales"), values.copy()
+        if not kept.any():
+            raise InputError(f"`lmax={lmax}` leaves no feature; raise it, or use `amplitude=True`")
+        relative = kept & (divisors == "variance")
+        for family in set(np.compress(relative, self.families)):
+            members = np.flatnonzero(relative & np.equal(self.families, family))
+            finest = members[self.finest[members].argmin()]
+            values[..., members] -= values[..., [finest]]
+            kept[finest] = False
+        return np.where(kept, values, np.nan)
+
+    @staticmethod
+    def joined(tables: Sequence["FeatureTable"]) -> "FeatureTable":
         """Put the features of several tables one after another. The scales are the longest table's."""
         rows = [row for table in tables for row in table.rows]
-        return cls(rows, max((table.wavelengths for table in tables), key=len))
+        return dataclasses.replace(max(tables, key=lambda table: len(table.wavelengths)), rows=rows)
 
 
 def name_in(name: str, pair: Pair | None) -> str:

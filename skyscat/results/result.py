@@ -18,9 +18,9 @@ from skyscat.errors import InputError, remark
 from skyscat.io import netcdf
 from skyscat.maps.pairs import Pair
 from skyscat.maps.units import unit_factor
-from skyscat.results.labels import LabelledArrays
 from skyscat.results.panels import Panel
 from skyscat.results.record import Record
+from skyscat.results.vector import DataVectors
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -53,7 +53,7 @@ def _arithmetic(operation: Operation, *, reflected: bool = False) -> Callable[..
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Result(LabelledArrays):
+class Result(DataVectors):
     """What a descriptor measured in a field, or in a batch of fields.
 
     Indexing selects along the batch axes. Arithmetic with a number or with a like result acts on every
@@ -370,11 +370,6 @@ class Result(LabelledArrays):
     def _same_patches(self, other: Self) -> bool:
         """Tell whether a jackknife cuts the fields of two like results in the same way."""
         return True
-
-
-def pair_label(pair: Pair) -> str:
-    """Give a label such as "T" or "T x E"."""
-    return " x ".join(dict.fromkeys(pair))
 
 
 def _by_part(function: Callable[[Array], Array], array: Array) -> Array:

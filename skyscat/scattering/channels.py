@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Arrays, Json
-from skyscat.maps.pairs import Pair, labelled
+from skyscat.maps.pairs import Pair, labelled, pair_label
 from skyscat.results.channels import ChannelResult
-from skyscat.results.result import pair_label
 from skyscat.scattering.coefficients import ARRAYS, Coefficients
 from skyscat.scattering.settings import Settings
 from skyscat.scattering.vector import Covariances

@@ -27,6 +27,7 @@ FEW_FEATURES = 600  # of several channels: the gap narrows to stay below it, sin
 MOST_FEATURES = 1000  # beyond which the crosses lose their couplings. A channel never loses its own
 _PIXELS_PER_FEATURE = 16  # of weight behind each of its scales: a mean over them is good to about a quarter
 _SHARE_OF_A_CELL = 0.25  # which is enough, where a cell has too few pixels at a scale to ask for those
+_OVER_TYPICAL_POWER = ("share", "skew", "skewP", "bispectrum", "bispectrumP")
 
 
 class _Family(NamedTuple):
@@ -93,7 +94,8 @@ def _rows(families: Sequence[_Family], pair: Pair | None = None) -> list[Feature
     rows = []
     for name, _, scales, quadratic in families:
         label = name_in(name, pair)
-        rows += [Feature(f"{label}[{a},{b}]", name, pair, a, b, quadratic) for a, b in scales.tolist()]
+        own = [Feature(f"{label}[{a},{b}]", name, pair, a, b, quadratic) for a, b in scales.tolist()]
+        rows += [row._replace(divisor="all scales") for row in own] if name in _OVER_TYPICAL_POWER else own
     return rows
 
 
@@ -166,7 +168,7 @@ def feature_table(settings: Settings, *, contrast: bool = False, amplitude: bool
         rows += [Feature(name, "texture") for name in texture.NAMES]
     if not settings.cells:
         rows += _pixel_rows(None, contrast=contrast)
-    return FeatureTable(rows, settings.wavelengths)
+    return FeatureTable(rows, settings.wavelengths, settings.windows)
 
 
 def invariant_features(c: Coefficients, field: Field, *, contrast: bool, amplitude: bool) -> Array:
@@ -252,7 +254,7 @@ def channel_table(
     rows = [row for pair, families in chosen.items() for row in _rows(families, pair)]
     for name in _whole_scalars(settings, spins, pairs, contrast):
         rows += _pixel_rows((name, name), contrast=contrast)
-    return FeatureTable(rows, settings.wavelengths)
+    return FeatureTable(rows, settings.wavelengths, settings.windows)
 
 
 def channel_features(c: ChannelCoefficients, field: Field, *, contrast: bool, amplitude: bool) -> Array:

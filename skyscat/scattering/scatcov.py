@@ -71,7 +71,8 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         Add the logarithm of each scale's power to the features. It depends on the field's unit.
     channels
         What to measure in a dict of fields or a `Spin2`: "all" for each channel and each pair, "auto"
-        for the channels alone, "cross" for the pairs alone, or a list of names and pairs of names.
+        for the channels alone, "cross" for the pairs alone, "E" or "B" for those of every `Spin2` and their
+        pairs, one name, or a list of names and pairs of names.
 
     Examples
     --------

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Json
 from skyscat.errors import InputError
+from skyscat.results.features import Windows
 from skyscat.scattering.geometry import windows
 from skyscat.scattering.geometry.wavenumbers import WAVENUMBERS
 from skyscat.sphere import healpix
@@ -94,6 +95,11 @@ class Settings:
 
         kept = kept_power(np.atleast_1d(ell), np.radians(self.pixel_sizes))
         return np.asarray(window * kept ** (np.count_nonzero(self.spins) / 2))
+
+    @property
+    def windows(self) -> Windows | None:
+        """What `lmax` cuts by. E and B take a scalar's, which reach further than their own."""
+        return Windows(self.shape[0], dataclasses.replace(self, spins=(0, 0)).window) if self.nside else None
 
     def _sphere_nside(self) -> int:
         if not self.nside:

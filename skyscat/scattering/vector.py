@@ -1,25 +1,20 @@
-"""The data vector: the coefficients that a likelihood can take, each of them once."""
+"""What scattering covariances put in a data vector: each coefficient once, with the power divided out."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from skyscat.arrays import Array, as_numpy, is_complex, namespace
-from skyscat.errors import InputError, check_choice, check_count, remark
-from skyscat.maps.pairs import Pair
-from skyscat.results.result import Result, pair_label
-from skyscat.scattering import axes
+from skyscat.arrays import Array, Arrays, is_complex, namespace
+from skyscat.errors import InputError
+from skyscat.maps.pairs import pair_label
+from skyscat.results.features import Windows
+from skyscat.results.result import Result
+from skyscat.results.vector import Entries
+from skyscat.scattering import axes, compression
 from skyscat.scattering.settings import Settings
-from skyscat.work import memory
-
-ORDERS = {"S1": 1, "S2": 2, "S3": 3, "S3P": 3, "S4": 4}
-_SHORTEN = "compress with iso_mean(), or choose `orders=` and `scales=`"
-
-Orders = int | Collection[int] | None
-Scales = tuple[int, int] | None
 
 
 class Covariances(Result):
@@ -48,100 +43,24 @@ class Covariances(Result):
         """``[j]``: the multipole at which each scale's `window` peaks."""
         return self.settings.multipoles
 
-    def vector(self, *, orders: Orders = None, scales: Scales = None) -> Array:
-        """Give the data vector: real, finite, and with no entry that is constant or repeats another.
+    @property
+    def _scale_count(self) -> int:
+        return self.settings.scales
 
-        It leaves out S0, and what any map of the batch lacks. So it depends on the mask, and lines
-        up between results with the same one. Compress or normalise first, for a shorter vector.
+    @property
+    def _windows(self) -> Windows | None:
+        return self.settings.windows
 
-        Parameters
-        ----------
-        orders
-            Which of S1 to S4 to keep, such as ``(2, 3)``. Default: all.
-        scales
-            The first and the last scale that an entry may use. Default: all.
-
-        Returns
-        -------
-        Array
-            ``[*batch, n]``. Cells, channels and pairs follow each other along its last axis.
-
-        Examples
-        --------
-        >>> c = skyscat.ScatCov(scales=3)(skyscat.simulate.lognormal_sky(16, seed=0)).iso_mean()
-        >>> c.vector(orders=(1, 2), scales=(1, 2)).shape, c.vector_names(orders=2)
-        ((4,), ['S2[j=0]', 'S2[j=1]', 'S2[j=2]'])
-
-        """
-        return self._entries_at(self._positions(orders, scales))
-
-    def vector_names(self, *, orders: Orders = None, scales: Scales = None) -> list[str]:
-        """Name the entries of `vector`, for the same `orders` and `scales`."""
-        found, cells = [], self.settings.cell_numbers
-        for pair, positions in self._positions(orders, scales).items():
-            names = self.by_pair()[pair].feature_names()
-            for cell, entry in zip(*np.divmod(positions, len(names)), strict=True):
-                words = [pair_label(pair), f"cell {cells[cell]}" if self.settings.cells else "", names[entry]]
-                found.append(": ".join(filter(None, words)))
+    def _entries(self, own: list[Self], *, short: bool, raw: bool) -> list[Entries]:
+        c, own = (self.iso_mean(), [one.iso_mean() for one in own]) if short else (self, own)
+        statistics = c.statistics if raw or c.normalization == "self" else _stabilised(c, own)
+        found = []
+        for name, array in statistics.items():
+            if name == "S0":
+                found += _of_pixels(c, raw)
+            else:
+                found.append((_short if short else _full)(c, name, array))
         return found
-
-    def covariance(self, *, orders: Orders = None, scales: Scales = None) -> Array:
-        """Give the covariance of `vector` between the maps of a batch, or each map's own from its jackknife.
-
-        Parameters
-        ----------
-        orders, scales
-            As for `vector`. A jackknife that is given neither covers every entry of `flatten`.
-
-        Returns
-        -------
-        Array
-            ``[..., n, n]``. Without a jackknife, the first batch axis is the one that is used up.
-
-        Examples
-        --------
-        >>> noise = np.random.default_rng(0).normal(size=(20, 768))
-        >>> skyscat.ScatCov(nest=True, scales=2)(noise).iso_mean().covariance(orders=(1, 2)).shape
-        (4, 4)
-
-        """
-        if self.resamples is not None and orders is None and scales is None:
-            return _products(self.resamples.flatten() - self.flatten())
-        positions = self._positions(orders, scales)
-        estimates = as_numpy(self._entries_at(positions))
-        if isinstance(resamples := self.resamples, Covariances):
-            departures = resamples._entries_at(positions) - estimates
-            if np.isnan(departures).any():
-                raise InputError("the jackknife has no errors at the coarsest scales; choose finer `scales=`")
-        elif estimates.ndim > 1 and len(estimates) > 1:
-            departures = (estimates - estimates.mean(axis=0)) / math.sqrt(len(estimates) - 1)
-        else:
-            raise InputError("a covariance needs a batch of maps, or error estimates from `jackknife=True`")
-        if (samples := len(departures)) <= (entries := estimates.shape[-1]):
-            remark(f"a covariance of {entries} entries from {samples} samples is singular; {_SHORTEN}")
-        return _products(departures)
-
-    def _positions(self, orders: Orders, scales: Scales) -> dict[Pair, Array]:
-        """Find the vector's entries in each pair's `flatten`, laid out with one cell after another."""
-        if not isinstance(orders, Collection):
-            orders = ORDERS.values() if orders is None else [orders]
-        for order in orders:
-            check_choice("each order", order, (1, 2, 3, 4))
-        positions = {}
-        for pair, part in self.by_pair().items():
-            wanted = np.concatenate([_wanted(part, name, orders, scales).ravel() for name in part.statistics])
-            values = as_numpy(part.flatten()).reshape(math.prod(self.batch_shape), -1, len(wanted))
-            positions[pair] = np.flatnonzero(wanted & np.isfinite(values).all(axis=0))
-        if not any(map(len, positions.values())):
-            raise InputError(
-                "no coefficient of those orders and scales was measured in every map of the batch"
-            )
-        return positions
-
-    def _entries_at(self, positions: dict[Pair, Array]) -> Array:
-        parts = self.by_pair().items()
-        rows = [part.flatten().reshape(*self.batch_shape, -1)[..., positions[pair]] for pair, part in parts]
-        return namespace(rows[0]).concatenate(rows, axis=-1)
 
     def _html_table(self) -> str:
         """Give a row for each scale, with its means over all other axes."""
@@ -158,12 +77,80 @@ class Covariances(Result):
         return table.to_html(float_format="{:.4g}".format, na_rep="")
 
 
-def _wanted(c: Covariances, name: str, orders: Collection[int], scales: Scales) -> Array:
-    """Mark the entries of a statistic that belong in the vector, if they were measured."""
-    kept = _informative(c, name) & (ORDERS.get(name) in orders)
-    if name in ORDERS:
-        kept[~_within(name, c.settings.scales, scales)] = False
-    return kept
+def _stabilised(c: Covariances, own: Sequence[Covariances]) -> Arrays:
+    """Give statistics whose covariance hardly depends on the field: the logarithm of S2, and ratios to it.
+
+    A cross is divided by the powers of its `own` channels. Without them its S2 stays as it is, free of their
+    noise, and its S1 serves as the root of the power.
+    """
+    statistics, is_cross = _with_last_axis(c), "S3P" in c.statistics
+    if is_cross and not own:
+        powers = [statistics.pop("S1") ** 2] * 2
+    else:
+        powers = [_with_last_axis(one)["S2"].real for one in own or (c, c)]
+    powers = [power[..., :1] if c.compression else power for power in powers]
+    if any((power < 0).any() for power in powers):
+        raise InputError("a power is negative, as in a difference of two results; pass `raw=True`")
+    found = {name: compression.divided(name, array, *powers) for name, array in statistics.items()}
+    if not is_cross:
+        xp = namespace(powers[0])
+        harmonics = found["S2"][..., powers[0].shape[-1] :]
+        found["S2"] = xp.concatenate([xp.log(powers[0]), harmonics], axis=-1)
+    elif not own:
+        found["S2"] = statistics["S2"]
+    return {name: array.reshape(c.statistics[name].shape) for name, array in found.items()}
+
+
+def _with_last_axis(c: Covariances) -> Arrays:
+    """Give the statistics with as many axes as before compression: the mean is then the first harmonic."""
+    return {name: a[..., None] if c.compression == "iso" else a for name, a in c.statistics.items()}
+
+
+def _of_pixels(c: Covariances, raw: bool) -> list[Entries]:
+    """Give a scalar's deviation, which holds what is finer than any wavelet, as part of the finest scale."""
+    if "S3P" in c.statistics or any(c.settings.spins) or c.normalization == "self":
+        return []
+    error, finest = c.statistics["S0"][..., 1:], np.zeros(1, int)
+    values = error if raw else namespace(error).log(error)
+    return [Entries("S0", values, finest, finest, np.ones(1, bool), lambda: ["S0[error]"])]
+
+
+def _full(c: Covariances, name: str, array: Array) -> Entries:
+    """Lay out every entry of a statistic, with real and imaginary parts side by side."""
+    kept, suffixes = _informative(c, name), ("",)
+    if is_complex(array):
+        array, suffixes = namespace(array).stack([array.real, array.imag], axis=-1), (".re", ".im")
+    scales = np.repeat(_scales(c, name), kept[0].size, axis=0)
+
+    def names() -> list[str]:
+        return [entry + suffix for entry in c._named(name, c._own_axes(name)) for suffix in suffixes]
+
+    return Entries(
+        name, array.reshape(*c._leading_shape, -1), scales[:, -1], scales[:, 0], kept.ravel(), names
+    )
+
+
+def _short(c: Covariances, name: str, array: Array) -> Entries:
+    """Average a statistic over all orientations, and keep the rows that tell most."""
+    scales, is_cross = _scales(c, name), "S3P" in c.statistics
+    finest, coarsest = scales[:, -1], scales[:, 0]
+    kept = np.full(len(scales), not (name == "S2" and c.normalization == "self" and not is_cross))
+    if name == "S1":
+        kept &= not is_cross
+    elif name == "S4":  # the power of one scale's moduli, at the next scale
+        array = array[..., 0, :]
+        kept &= (scales[:, 1] == finest) & (coarsest == finest + 1) & (not is_cross)
+    else:
+        kept &= coarsest - finest <= (0 if is_cross else 2)
+    means = array.real.reshape(*c._leading_shape, len(scales), -1).mean(axis=-1)
+    return Entries(name, means, finest, coarsest, kept, partial(c._named, name, axes.STATISTICS[name][:1]))
+
+
+def _scales(c: Covariances, name: str) -> Array:
+    """Give ``[row, scale]``: the scales of each row of a statistic, from the coarsest to the finest."""
+    count = c.settings.scales
+    by_axis = {"j": np.arange(count)[:, None], "pair": axes.pairs(count), "triple": axes.triples(count)}
+    return by_axis[axes.STATISTICS[name][0]]
 
 
 def _informative(c: Covariances, name: str) -> Array:
@@ -188,26 +175,6 @@ def _informative(c: Covariances, name: str) -> Array:
             own, swapped = first, second
         spread = (..., *[None] * (kept.ndim - 3))
         kept[j1 == j2] &= (own < swapped)[spread] | ((own == swapped)[spread] & ~imaginary)
-    if isinstance(c.compression, tuple) and name != "S0":  # the highest sine is zero at every orientation
+    if isinstance(c.compression, tuple):  # the highest sine is zero at every orientation
         kept[..., np.equal(c.compression, f"sin{orientations / 2:g}"), :] = False
     return kept
-
-
-def _within(name: str, count: int, scales: Scales) -> Array:
-    """Mark the rows of a statistic all of whose scales lie in a range."""
-    by_axis = {"j": np.arange(count)[:, None], "pair": axes.pairs(count), "triple": axes.triples(count)}
-    used = by_axis[axes.STATISTICS[name][0]]
-    if scales is None:
-        return np.ones(len(used), bool)
-    if np.shape(scales) != (2,):
-        raise InputError(f"`scales=` must be the first and the last scale to keep, not {scales!r}")
-    first = check_count("the first scale", scales[0], 0, count - 1)
-    last = check_count("the last scale", scales[1], first, count - 1)
-    return np.asarray(((first <= used) & (used <= last)).all(axis=1))
-
-
-def _products(departures: Array) -> Array:
-    """Give ``[..., n, n]``: the sums of the products of ``[sample, ..., n]``."""
-    memory.require(8 * departures[0].size * departures.shape[-1], "the covariance", _SHORTEN)
-    columns = np.moveaxis(departures, 0, -1)
-    return np.asarray(columns @ columns.mT)
