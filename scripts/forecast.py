@@ -20,45 +20,51 @@ import skyscat
 
 FIDUCIAL = np.array([0.8, 0.3])
 LOW, HIGH = np.array([0.6, 0.2]), np.array([1.0, 0.4])  # the flat prior on sigma_8 and Omega_m
+NODES = np.stack(np.meshgrid(*np.linspace(LOW, HIGH, 3).T), axis=-1).reshape(
+    -1, 2
+)  # of the model of the mean
+SKIES_A_NODE = 24
 WALKERS, STEPS = 16, 1000
 GRID = np.stack(np.meshgrid(*np.linspace(LOW, HIGH, 101).T), axis=-1).reshape(-1, 2)
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("simulator")
-parser.add_argument("--nside", type=int, default=64)
-parser.add_argument(
-    "--count", type=int, default=300, help="Skies for the covariance, and as many for the mean."
-)
-parser.add_argument("--tests", type=int, default=300, help="Skies for the coverage.")
+parser.add_argument("--nside", type=int, default=128)
+parser.add_argument("--scales", type=int, default=5)
+parser.add_argument("--count", type=int, default=500, help="Skies for the covariance.")
+parser.add_argument("--tests", type=int, default=500, help="Skies for the coverage.")
 options = parser.parse_args()
-if options.count < 100:
-    parser.error("the covariance needs a --count of 100 or more")
 observe = runpy.run_path(options.simulator)["observe"]
 
-# Three sets of skies: at the fiducial point, over the prior, and over the prior again as a test.
-random = np.random.default_rng(0)
-spread = random.uniform(LOW, HIGH, (options.count + options.tests, 2))
-points = np.concatenate([np.tile(FIDUCIAL, (options.count, 1)), spread, [FIDUCIAL]])
-fiducial, training, test = np.split(np.arange(len(points) - 1), [options.count, 2 * options.count])
+# Three sets of skies: at the fiducial point, at the nodes, and over the prior as a test. The nodes share
+# their seeds. Otherwise the model of the mean would have noisy slopes, which pass for information.
+spread = np.random.default_rng(0).uniform(LOW, HIGH, (options.tests, 2))
+at_nodes = np.repeat(NODES, SKIES_A_NODE, axis=0)
+points = np.concatenate([np.tile(FIDUCIAL, (options.count, 1)), at_nodes, spread, [FIDUCIAL]])
+seeds = np.arange(len(points))
+fiducial, training, test = np.split(np.arange(len(points) - 1), options.count + np.array([0, len(at_nodes)]))
+seeds[training] = np.tile(training[:SKIES_A_NODE], len(NODES))
 
-scat, spectrum = skyscat.ScatCov(scales=4, nest=False), skyscat.AngularPowerSpectrum(nest=False)
+scat, spectrum = skyscat.ScatCov(scales=options.scales, nest=False), skyscat.AngularPowerSpectrum(nest=False)
 coefficients, spectra = [], []
-for seed, point in enumerate(points):
+for seed, point in zip(seeds, points, strict=True):
     bins = {f"bin{i + 1}": row for i, row in enumerate(observe(*point, seed, options.nside))}
     coefficients.append(scat(bins))
-    spectra.append(spectrum(bins).flatten())
-batch = type(coefficients[0]).stack(coefficients)
-spectra = np.array(spectra)[:, np.isfinite(spectra).all(axis=0)]
+    spectra.append(spectrum(bins))
+batch, spectra = coefficients[0].stack(coefficients), spectra[0].stack(spectra)
 
 
 def analyse(name, vectors):
     """Print the forecast, and how often the posterior's credible regions hold the truth."""
     count, size = vectors[fiducial].shape
-    covariance = np.cov(vectors[fiducial].T)
-    precision = np.linalg.inv(covariance) * (count - size - 2) / (count - 1)  # Hartlap's correction
-    emulator = make_pipeline(PolynomialFeatures(2), LinearRegression()).fit(
-        points[training], vectors[training]
-    )
+    if count < size + 5:
+        parser.error(f"the covariance of {size} entries needs a larger --count")
+    # The inverse of a sample covariance is too large by this factor (Hartlap, Simon and Schneider 2007).
+    precision = np.linalg.inv(np.cov(vectors[fiducial].T)) * (count - size - 2) / (count - 1)
+    # The nodes say how the mean changes, and the many fiducial skies say where it lies.
+    changes = vectors[training] - vectors[training][np.isclose(at_nodes, FIDUCIAL).all(axis=1)].mean(axis=0)
+    emulator = make_pipeline(PolynomialFeatures(2), LinearRegression())
+    emulator.fit(at_nodes, vectors[fiducial].mean(axis=0) + changes)
     steps = 1e-3 * np.eye(2)
     slopes = (emulator.predict(FIDUCIAL + steps) - emulator.predict(FIDUCIAL - steps)) / 2e-3
     forecast = np.sqrt(np.diag(np.linalg.inv(slopes @ precision @ slopes.T)))
@@ -76,8 +82,8 @@ def analyse(name, vectors):
     # The last sky, at the fiducial point, stands in for the observed one.
     np.random.seed(0)  # emcee's generator starts from NumPy's own
     sampler = emcee.EnsembleSampler(WALKERS, 2, log_posterior, args=[vectors[-1]], vectorize=True)
-    best = np.argsort(log_posterior(points[training], vectors[-1]))[-WALKERS:]
-    sampler.run_mcmc(points[training][best], STEPS)
+    best = np.argsort(log_posterior(GRID, vectors[-1]))[-WALKERS:]
+    sampler.run_mcmc(GRID[best], STEPS)
     widths = sampler.get_chain(discard=STEPS // 3, flat=True).std(axis=0)
 
     # For hundreds of test skies, a grid of two parameters is quicker than a chain.
@@ -90,12 +96,11 @@ def analyse(name, vectors):
     print(f"| {name}", size, *errors, *coverage, sep=" | ", end=" |\n", flush=True)
 
 
-# S1 follows the root of S2 closely, along a curve that one covariance fits only near the fiducial point.
-# Normalising leaves S1 / sqrt(S2), whose scatter is the same all over the prior.
-power = batch.iso_mean().vector(orders=2)
-sparsities = [batch[name].normalized().iso_mean().vector(orders=1) for name in batch.channels]
+means = batch.iso_mean()
 print("| vector | entries | Fisher errors | posterior errors | truth in 68% | in 95% |")
-analyse("C_l", spectra)
-analyse("S2", power)
-analyse("S2 and normalised S1", np.hstack([power, *sparsities]))
-analyse("S2 and raw S1", batch.iso_mean().vector(orders=(1, 2)))
+analyse("C_l", spectra.vector())
+analyse("S2", means.vector(orders=2))
+analyse("S1 and S2", means.vector(orders=(1, 2)))
+analyse("S1 and S2, of each orientation", batch.vector(orders=(1, 2)))
+analyse("S1 and S2, with `raw=True`", means.vector(orders=(1, 2), raw=True))
+analyse("`short=True`", batch.vector(short=True))

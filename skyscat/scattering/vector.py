@@ -16,6 +16,8 @@ from skyscat.results.vector import Entries
 from skyscat.scattering import axes, compression
 from skyscat.scattering.settings import Settings
 
+_MOST_CORRELATION = 1 - 1e-7  # beyond which lie rounding, and channels that have unlike masks
+
 
 class Covariances(Result):
     """What the coefficients of one field, and those of several channels, do alike."""
@@ -80,24 +82,27 @@ class Covariances(Result):
 def _stabilised(c: Covariances, own: Sequence[Covariances]) -> Arrays:
     """Give statistics whose covariance hardly depends on the field: the logarithm of S2, and ratios to it.
 
-    A cross is divided by the powers of its `own` channels. Without them its S2 stays as it is, free of their
-    noise, and its S1 serves as the root of the power.
+    A cross is divided by the powers of its `own` channels, and its correlation gets Fisher's transform.
+    Without them its S2 stays as it is, free of their noise, and its S1 serves as the root of the power.
     """
     statistics, is_cross = _with_last_axis(c), "S3P" in c.statistics
-    if is_cross and not own:
-        powers = [statistics.pop("S1") ** 2] * 2
-    else:
-        powers = [_with_last_axis(one)["S2"].real for one in own or (c, c)]
+    modulus = statistics.pop("S1") if is_cross else None  # the correlation all but fixes it, along a curve
+    powers = [_with_last_axis(one)["S2"].real for one in own or (c, c)]
+    if modulus is not None and not own:
+        powers = [modulus**2] * 2
     powers = [power[..., :1] if c.compression else power for power in powers]
     if any((power < 0).any() for power in powers):
         raise InputError("a power is negative, as in a difference of two results; pass `raw=True`")
     found = {name: compression.divided(name, array, *powers) for name, array in statistics.items()}
-    if not is_cross:
-        xp = namespace(powers[0])
-        harmonics = found["S2"][..., powers[0].shape[-1] :]
-        found["S2"] = xp.concatenate([xp.log(powers[0]), harmonics], axis=-1)
-    elif not own:
+    if is_cross and not own:
         found["S2"] = statistics["S2"]
+    else:
+        xp = namespace(powers[0])
+        means, harmonics = found["S2"][..., : powers[0].shape[-1]], found["S2"][..., powers[0].shape[-1] :]
+        levels = (
+            xp.arctanh(means.clip(-_MOST_CORRELATION, _MOST_CORRELATION)) if is_cross else xp.log(powers[0])
+        )
+        found["S2"] = xp.concatenate([levels, harmonics], axis=-1)
     return {name: array.reshape(c.statistics[name].shape) for name, array in found.items()}
 
 
