@@ -73,6 +73,9 @@ class Scattering3D(Statistics):
         """The wavelength in voxels at which degree 4 responds most: for degree l, 2 pi widths / sqrt(l)."""
         return np.pi * self.width
 
+    def _informative(self, name: str) -> Array | bool:
+        return self.l[:, None] > 0  # degree 0 only smooths, and so repeats the mean at every scale
+
     def _features(self) -> Terms:
         if not self.settings["max_degree"]:
             raise InputError("features need max_degree of at least 1: degree 0 depends on the zero level")

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from skyscat.cli.console import say, say_written
 from skyscat.cli.job import Cells, Job, saving
-from skyscat.cli.options import Describing, Files, Masks, Treating, parameters_of
+from skyscat.cli.options import Describing, Files, Lmax, Masks, Treating, parameters_of
 from skyscat.errors import InputError
 from skyscat.work.shared import once
 
@@ -27,6 +27,7 @@ def test(
     where: Annotated[
         Path | None, Option(metavar="FILE.fits", help="With --cells: save the map of their p-values.")
     ] = None,
+    lmax: Lmax = None,
     draws: Annotated[int | None, Option(help="Number of Gaussian skies. Default: 200.")] = None,
     noise: Annotated[
         Path | None, Option(metavar="FILE", help="A map of the noise's deviation, for the Gaussian skies.")
@@ -70,7 +71,15 @@ def test(
 
     with job.running("null skies", count, output or plot or where or sky) as runner:
         verdict = compare_with_null(
-            survey, simulations or None, descriptor, runner, draws=draws, cells=cells, noise=noise, seed=seed
+            survey,
+            simulations or None,
+            descriptor,
+            runner,
+            draws=draws,
+            cells=cells,
+            lmax=lmax,
+            noise=noise,
+            seed=seed,
         )
         once(save)
     wavelengths = verdict.features.groupby("scale")["wavelength"].first().map("{:.3g}".format)

@@ -86,7 +86,7 @@ class DataVectors(LabelledArrays):
         Examples
         --------
         >>> c = skyscat.ScatCov(scales=3)(skyscat.simulate.lognormal_sky(16, seed=0))
-        >>> c.vector(short=True, orders=(1, 2)).shape, c.vector_names(short=True, orders=2, lmax=40)
+        >>> c.vector(short=True, orders=(1, 2)).shape, c.vector_names(short=True, orders=2, lmax=30)
         ((6,), ['S2[j=1]', 'S2[j=2]'])
 
         """

@@ -110,6 +110,9 @@ def _estimate(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array) 
         resamples[name] += found[name]
     area, _, _ = np.split(zeroth, 3, axis=-1)
     left, factors = jackknife.resamples(plan.geometry, zeroth, area)
+    left = left * (
+        whole_zeroth[..., :1] / left[..., :1]
+    )  # or a smaller area would pass for a larger deviation
     resamples["S0"] = found["S0"] + (_zeroth(left, centre) - found["S0"]) * factors
     return Estimate(found, resamples)
 

@@ -1,5 +1,6 @@
 """Null tests: whether a sky differs from Gaussian skies, or from a set of simulations."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -10,12 +11,14 @@ from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError, about, check_count, remark
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing
+from skyscat.maps.pairs import Wanted
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline import FieldLike, Masking, MaskLike, Reading, Survey, Treatment, is_one_map
 from skyscat.pipeline.survey import Observation
 from skyscat.results.descriptor import Descriptor
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.significance import whitened
+from skyscat.significance.b_modes import tests_b_alone, unaliased_lmax
 from skyscat.significance.draws import TRIALS, Draws, floors
 from skyscat.significance.verdict import LEVEL, NullTest, verdict_on
 from skyscat.significance.weights import Ties, is_uneven
@@ -63,6 +66,14 @@ class _Measuring:
                 else self.features(draws.draw(index - TRIALS))
             ),
         )
+
+    def cut(self, skies: Sequence[Arrays], lmax: float | None) -> list[Arrays]:
+        """Give NaN for the features that the power beyond `lmax` can move."""
+        for key, cells in {"whole": None, **({"cells": self.cells} if self.cells else {})}.items():
+            table = self.descriptor.table(self.sky.grid, cells, self.sky.spins)
+            rows = table.cut(np.array([sky[key] for sky in skies]), lmax)
+            skies = [sky | {key: row} for sky, row in zip(skies, rows, strict=True)]
+        return list(skies)
 
     def simulated(self, simulations: Survey) -> Callable[[int], Call]:
         """Give the task of each simulation."""
@@ -144,6 +155,7 @@ def compare_with_null(
     draws: int | None = None,
     cells: int | None = None,
     noise: "Depths | None" = None,
+    lmax: float | None = None,
     seed: int = 0,
     mpi: bool = True,
 ) -> NullTest:
@@ -169,8 +181,14 @@ def compare_with_null(
                 simulations = simulations.in_units(field.units)
             measuring = _Measuring(field, descriptor, cells)
         with about(sky.name(0)):
-            observed = measuring.features(measuring.sky)
-    world.agree(digest(sky.signature(), count, seed, cells, descriptor), "skies or settings")
+            if b_channels := tests_b_alone(measuring.sky, descriptor):
+                if against is None:
+                    remark(
+                        "Gaussian skies have the sky's own B power; to test that, give noise as `against=`"
+                    )
+                lmax = unaliased_lmax(measuring.sky, b_channels) if lmax is None else lmax
+            observed = measuring.cut([measuring.features(measuring.sky)], lmax)[0]
+    world.agree(digest(sky.signature(), count, seed, cells, lmax, descriptor), "skies or settings")
     if against is None:
         found = list(runner.gather(world, TRIALS + count, measuring.gaussian(gaussian)).values())
         allowed, found = floors(found[:TRIALS]), found[TRIALS:]
@@ -187,7 +205,9 @@ def compare_with_null(
         remark(
             f"{len(found)} null skies cannot give a p-value under {1 / (len(found) + 1):.2g}; use 19 or more"
         )
-    verdict = verdict_on([observed, *found], measuring.sky, descriptor, cells, floors=allowed)
+    verdict = verdict_on(
+        [observed, *measuring.cut(found, lmax)], measuring.sky, descriptor, cells, floors=allowed
+    )
     return dataclasses.replace(verdict, against=gaussian.name) if against is None else verdict
 
 
@@ -201,6 +221,8 @@ def null_test(
     draws: int | None = None,
     noise: "Depths | None" = None,
     cells: int | None = None,
+    lmax: float | None = None,
+    channels: Wanted | None = None,
     nside: int | None = None,
     transform: str | None = None,
     nest: bool | None = None,
@@ -228,6 +250,11 @@ def null_test(
         By default counts get Poisson noise, and other maps any noise that follows their weights.
     cells
         Also test each HEALPix pixel of this nside, to show where the sky differs.
+    lmax
+        Leave out every scale that the power beyond this multipole can move. By default only a test of
+        B alone is cut, where binning could alias E into it.
+    channels
+        The descriptor's channels and pairs. With "B", and maps of noise as `against`, it is a B-mode test.
     nside, transform
         Average the sky and any simulations down, and then apply "log", "asinh" or "rank".
     nest
@@ -261,6 +288,8 @@ def null_test(
     descriptor = ScatCov(amplitude=True) if descriptor is None else descriptor
     if not isinstance(descriptor, Descriptor):
         raise InputError(f"`descriptor=` must be one such as ScatCov(), not {descriptor!r}")
+    if channels is not None:
+        descriptor = copy.copy(descriptor).set_params(channels=channels)
     geometry = descriptor.geometry
     nest = descriptor.nest if nest is None else nest
     if not is_one_map(sky, geometry):
@@ -275,5 +304,14 @@ def null_test(
     simulations = None if gaussian else list(against)
     runner = runner or Runner(workers=gaussian)
     return compare_with_null(
-        survey, simulations, descriptor, runner, draws=draws, cells=cells, noise=noise, seed=seed, mpi=mpi
+        survey,
+        simulations,
+        descriptor,
+        runner,
+        draws=draws,
+        cells=cells,
+        lmax=lmax,
+        noise=noise,
+        seed=seed,
+        mpi=mpi,
     )

@@ -61,8 +61,15 @@ def test_equal_regions_give_the_standard_error_of_their_mean():
     c, regions = scat(x, jackknife=2), scat(x, cells=2)
     np.testing.assert_allclose(c.S4, scat(x).S4, rtol=1e-4, atol=1e-9)
     np.testing.assert_allclose(c.errors.S2, regions.S2.std(axis=0, ddof=1) / np.sqrt(48), rtol=1e-4)
-    expected = np.cov(regions.iso_mean().flatten().T) / 48
-    np.testing.assert_allclose(c.iso_mean().covariance()[2:, 2:], expected[2:, 2:], rtol=1e-3, atol=1e-14)
+    expected = np.cov(regions.iso_mean()._cells_as_batch().vector(raw=True).T) / 48
+    np.testing.assert_allclose(
+        c.iso_mean().covariance(raw=True)[1:, 1:], expected[1:, 1:], rtol=1e-3, atol=1e-14
+    )
+
+
+def test_the_deviation_of_white_noise_has_its_known_error():
+    c = ScatCov(nest=True, scales=1)(np.random.default_rng(0).normal(size=12288), jackknife=4)
+    assert c.covariance(orders=0)[0, 0] == pytest.approx(1 / (2 * 12288), rel=0.3)
 
 
 def test_scales_too_large_for_the_regions_have_no_error():

@@ -1,0 +1,51 @@
+"""The scales on which B alone can be tested."""
+
+from typing import Any
+
+import numpy as np
+
+from skyscat.errors import remark
+from skyscat.maps.fields import Field
+from skyscat.maps.pairs import channel_names, mode_of
+from skyscat.results.descriptor import Descriptor
+from skyscat.results.features import MOST_SHIFT
+from skyscat.scattering.scatcov import ScatCov
+
+# Averaging Q and U into pixels folds what is finer than a pixel into both E and B. These bound what
+# scripts/scale_cuts.py measures for a pure E whose C_l falls as l^-0.5 or faster.
+_ALIASED = 0.125  # of E's power at the finest scale, in the finest B
+_FALL = 30  # of that power, from each scale to the next
+_SIGNAL_FALL = 6  # of E's own, by which a coarser scale stands in for the finest if that has no sky
+
+
+def tests_b_alone(sky: Field, descriptor: Descriptor[Any]) -> list[str]:
+    """Name the channels that a descriptor measures on the sphere, if all are the B of a field of spin 2."""
+    table, owners = descriptor.table(sky.grid, spins=sky.spins), channel_names(sky.spins)
+    tested = sorted({name for names in table.channels for name in names})
+    return tested if table.windows and all(mode_of(b) == "B" and sky.spins[owners[b]] for b in tested) else []
+
+
+def unaliased_lmax(sky: Field, b_channels: list[str]) -> int | None:
+    """Give the `lmax` that keeps E's aliasing out of some B channels, or None if none is needed.
+
+    E's signal is its power beyond B's, since the two have the same noise.
+    """
+    owners = channel_names(sky.spins)
+    modes = [list(channel_names({owners[b]: 2})) for b in b_channels]
+    c = ScatCov(channels=[name for both in modes for name in both]).measure(sky.detached()).iso_mean()
+    powers = np.array([[c[name].S2 for name in both] for both in modes])
+    windows, j = c.settings.windows, np.arange(c.settings.scales)
+    assert windows is not None
+
+    signals = (powers[:, 0] - powers[:, 1]) * _SIGNAL_FALL**j
+    finest = np.take_along_axis(signals, np.isfinite(signals).argmax(axis=1, keepdims=True), axis=1)
+    scatter = powers[:, 1] * windows.white()[1] / np.sqrt(c.sky_fraction.max())
+    spoilt = np.flatnonzero((_ALIASED * finest / float(_FALL) ** j > MOST_SHIFT * scatter).any(axis=0))
+    if not len(spoilt):
+        return None
+    lmax = int(windows.reaches()[min(spoilt[-1] + 1, j[-1])])
+    remark(
+        f"B is tested with `lmax={lmax}`, as binning can alias E into finer scales"
+        "; give `lmax=` to choose another"
+    )
+    return lmax

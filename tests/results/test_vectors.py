@@ -1,0 +1,84 @@
+"""What the vectors of all results share, and `lmax` in vectors, null tests and models."""
+
+import healpy as hp
+import numpy as np
+import pytest
+
+import skyscat
+from skyscat import InputError, ScatCov
+from skyscat.pipeline import as_field
+
+ON_THE_SPHERE = [ScatCov, skyscat.AngularPowerSpectrum, skyscat.Moments, skyscat.Peaks, skyscat.Minkowski]
+BASELINES = {
+    "spectrum": (skyscat.PowerSpectrum(periodic=True), (16, 16)),
+    "delta": (skyscat.DeltaVariance(), (16, 16)),
+    "wst2d": (skyscat.WST2D(scales=2, orientations=2, periodic=True), (16, 16)),
+    "rwst": (skyscat.RWST(scales=2, periodic=True), (16, 16)),
+    "3pcf": (skyscat.ThreePCF(edges=[1, 2, 4], max_multipole=2, periodic=True), (16, 16)),
+    "wst3d": (skyscat.WST3D(scales=2, max_degree=1, periodic=True), (16, 16, 16)),
+    "angular": (skyscat.AngularPowerSpectrum(nest=True), (768,)),
+    "moments": (skyscat.Moments(nest=True, scales=2, heights=[-0.5, 0, 1]), (768,)),
+}
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_a_baseline_has_a_vector_whose_covariance_can_be_inverted(name):
+    descriptor, shape = BASELINES[name]
+    batch = descriptor(np.random.default_rng(0).lognormal(size=(40, *shape)))
+    vectors = batch.vector()
+    assert vectors.dtype == float and vectors.shape == (40, len(set(batch.vector_names())))
+    np.testing.assert_array_equal(batch[3].vector(), vectors[3])
+    np.testing.assert_allclose(batch.covariance(), np.cov(vectors.T))
+    assert np.linalg.matrix_rank(np.corrcoef(vectors.T), rtol=1e-12) == vectors.shape[1]
+
+
+def test_cells_and_channels_of_a_baseline_are_named():
+    a, b = np.random.default_rng(0).normal(size=(2, 3072))
+    moments = skyscat.Moments(nest=True)({"a": a, "b": b}, cells=1)
+    named = dict(zip(moments.vector_names(channels="cross"), moments.vector(channels="cross"), strict=True))
+    assert named["a x b: cell 7: third[j=1,detail=0]"] == moments["a", "b"].third[7, 1, 0]
+
+
+def white_skies(nside, lmax, count, gains):
+    """Give ``[gain, sky, pixel]``: the same skies, with the power beyond `lmax` times each gain."""
+    np.random.seed(0)
+    beyond, skies = np.arange(4 * nside) > lmax, []
+    for _ in range(count):
+        alm = hp.synalm(np.ones(4 * nside))
+        skies.append([hp.alm2map(hp.almxfl(alm, np.sqrt(gain) ** beyond), nside) for gain in gains])
+    return np.swapaxes(skies, 0, 1)
+
+
+@pytest.mark.parametrize("kind", ON_THE_SPHERE)
+@pytest.mark.parametrize(("nside", "lmax", "masked"), [(16, 27, False), (32, 62, True)])
+def test_the_power_beyond_lmax_moves_nothing_that_is_kept(kind, nside, lmax, masked):
+    mask = skyscat.disc_mask(nside, [(0, 0, 70), (150, 40, 8), (200, -30, 4)]) if masked else None
+    descriptor, skies = kind(nest=False), white_skies(nside, lmax, 30, [1, 1.2])
+    results = [descriptor(own, mask=mask) for own in skies]
+    fields = [as_field(own, "healpix", mask=mask, nest=False) for own in skies]
+    table, features = descriptor.table(fields[0].grid), [descriptor.describe(own).values for own in fields]
+
+    def largest_shift(plain, louder):
+        varies = np.isfinite(plain + louder).all(axis=0) & ((plain != np.median(plain, 0)).mean(axis=0) > 0.5)
+        return np.max(abs((louder - plain)[:, varies].mean(axis=0)) / plain[:, varies].std(axis=0))
+
+    assert largest_shift(*(result.vector(short=True, lmax=lmax) for result in results)) < 0.3
+    assert largest_shift(*(table.cut(values, lmax) for values in features)) < 0.3
+    if kind is ScatCov:  # cutting by the label would keep this scale
+        assert results[0].multipoles[1] < lmax / 2 and largest_shift(*features) > 1
+
+
+def test_lmax_keeps_the_same_scales_in_a_vector_a_null_test_and_a_stored_model(tmp_path):
+    skies = [skyscat.simulate.lognormal_sky(16, slope=1 + seed % 2, seed=seed) for seed in range(20)]
+    assert ScatCov()(skies[0]).vector_names(short=True, orders=2, lmax=30)[0] == "S2[j=1]"
+    assert skyscat.null_test(skies[0], skies[1:], lmax=30).features["finest"].min() == 1
+    model = skyscat.SkyClassifier(lmax=30, exact=True).fit(skies, [0, 1] * 10)
+    model.save(tmp_path / "model.nc")
+    stored = skyscat.load(tmp_path / "model.nc")
+    assert stored.lmax == 30 and stored.table_.finest.min() == 1
+    np.testing.assert_allclose(stored.predict_proba(skies[:2]), model.predict_proba(skies[:2]))
+
+
+def test_lmax_needs_the_sphere():
+    with pytest.raises(InputError, match="sphere"):
+        ScatCov("2d")(np.random.default_rng(0).normal(size=(16, 16))).vector(lmax=10)
