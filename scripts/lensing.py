@@ -28,10 +28,11 @@ def run_page() -> SimpleNamespace:
 
 
 def draw_modes(axes: Axes, page: SimpleNamespace) -> None:
-    ell = page.modes.multipoles
+    modes, floor = (page.scat(own, mask=page.footprint).iso_mean() for own in (page.shear, page.noise[0]))
+    ell = modes.multipoles
     for name, colour in zip("EB", colours(2), strict=True):
-        axes.semilogy(ell, page.modes[name].S2, "o-", color=colour, label=name)
-    axes.semilogy(ell, page.floor["B"].S2, "--", color="0.4", label="shape noise")
+        axes.semilogy(ell, modes[name].S2, "o-", color=colour, label=name)
+    axes.semilogy(ell, floor["B"].S2, "--", color="0.4", label="shape noise")
     axes.set(title="power of the shear", xlabel="multipole ℓ", ylabel="S2")
     axes.legend()
 

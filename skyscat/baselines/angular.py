@@ -45,7 +45,6 @@ class AngularSpectrum(Statistics):
     PAIR_AXES: ClassVar = {"correlation": ("l",)}
     COEFFICIENTS = ("power",)
     QUADRATIC = ("power", "correlation")
-    OVER_VARIANCE = ("power",)
     SCALE_AXIS = "l"
 
     @property
@@ -74,6 +73,9 @@ class AngularSpectrum(Statistics):
 
     def _response(self, ell: Array) -> Array:
         return np.asarray((self.l_first[::-1, None] <= ell) & (ell <= self.l_last[::-1, None]), float)
+
+    def _is_over_variance(self, formula: str) -> bool:
+        return formula == "power" and not self.settings.get("amplitude")
 
     def _amplitude(self) -> Terms:
         return {}  # the powers keep their units: a cross power is free of the noise that a deviation holds

@@ -34,7 +34,6 @@ class MomentStatistics(ScaleStatistics):
     PAIR_AXES: ClassVar = dict.fromkeys(("correlation", "third_abb", "skewness_abb"), _BY_BAND)
     COEFFICIENTS = ("second", "third", "distribution")
     QUADRATIC = ("second", "correlation")
-    OVER_VARIANCE = ("second",)
     PER_LENGTH: ClassVar = {"distribution": 0}
     UNITS: ClassVar = ScaleStatistics.UNITS | {"second": (1, 1), "third": (2, 1), "third_abb": (1, 2)}
 
@@ -54,19 +53,18 @@ class MomentStatistics(ScaleStatistics):
         ]
         return moments + super().panels()
 
+    def _is_over_variance(self, formula: str) -> bool:
+        return formula == "second"
+
     def _informative(self, name: str) -> Array | bool:
         return name != "distribution" or self.height > self.height[0]  # the shares sum to one
-
-    def _amplitude(self) -> Terms:
-        return {}  # the variances keep their units
 
     def _features(self) -> Terms:
         if self.settings.get("cross"):
             return {
                 name: (self.arrays[name], _BY_BAND) for name in ("correlation", "skewness", "skewness_abb")
             }
-        variance = 1 if self.settings.get("amplitude") else self.arrays["deviation"][..., None, None] ** 2
-        second = np.log2(self.second / variance)
+        second = np.log2(self.second / self.arrays["deviation"][..., None, None] ** 2)
         return {"second": (second, _BY_BAND), "skewness": (self.skewness, _BY_BAND)} | super()._features()
 
 
@@ -85,7 +83,7 @@ class Moments(Multiscale[MomentStatistics]):
     nest, periodic
         The ordering of bare HEALPix arrays, and whether images wrap round.
     amplitude
-        Keep the field's amplitude in the features. It depends on the field's unit.
+        Add the logarithm of the field's deviation to the features. It depends on the field's unit.
     channels
         Which channels and pairs of a dict of scalar fields to measure, as for `ScatCov`.
 

@@ -62,7 +62,6 @@ class Statistics(Result):
     SCALE_AXIS: ClassVar[str]
     COEFFICIENTS: ClassVar[tuple[str, ...]]  # the arrays that `flatten` gives
     QUADRATIC: ClassVar[tuple[str, ...]] = ()  # the formulas whose features are second moments alone
-    OVER_VARIANCE: ClassVar[tuple[str, ...]] = ()  # those that are divided by it, but for `amplitude`
 
     @property
     @abstractmethod
@@ -91,9 +90,8 @@ class Statistics(Result):
             terms = self._features() | self._amplitude()
         rows, quadratic = [], (*self.QUADRATIC, "amplitude")
         for formula, (_, axes) in terms.items():
-            is_relative = formula in self.OVER_VARIANCE and not self.settings.get("amplitude")
             first = Feature("", formula, pair, quadratic=formula in quadratic)
-            first = first._replace(divisor="variance") if is_relative else first
+            first = first._replace(divisor="variance") if self._is_over_variance(formula) else first
             names = self._named(name_in(formula, pair), axes)
             for name, (finest, coarsest) in zip(names, self._scale_ranges(axes), strict=True):
                 rows.append(first._replace(name=name, finest=finest, coarsest=coarsest))
@@ -189,6 +187,10 @@ class Statistics(Result):
                 names = [entry + suffix for entry in self._named(name, axes)]
                 found.append(Entries(name, values, finest, coarsest, kept.ravel(), names.copy))
         return found
+
+    def _is_over_variance(self, formula: str) -> bool:
+        """Tell whether features on the sphere are log2 of a power over the pixels' variance."""
+        return False
 
     def _informative(self, name: str) -> Array | bool:
         """Mark the entries of a coefficient that neither repeat others nor are constant."""

@@ -145,7 +145,8 @@ class FeatureTable:
     def cut(self, values: Array, lmax: float | None) -> Array:
         """Give features ``[..., feature]`` with NaN for those that the power beyond `lmax` can move.
 
-        Powers that were divided by the pixels' variance are divided by the finest that is left instead.
+        Powers that were divided by the pixels' variance get it back if the amplitude is a feature. Otherwise
+        they are divided by the finest that is left.
         """
         if not (first := scales_beyond(lmax, self.windows)):
             return values
@@ -156,9 +157,12 @@ class FeatureTable:
         relative = kept & (divisors == "variance")
         for family in set(np.compress(relative, self.families)):
             members = np.flatnonzero(relative & np.equal(self.families, family))
-            finest = members[self.finest[members].argmin()]
-            values[..., members] -= values[..., [finest]]
-            kept[finest] = False
+            if (amplitude := name_in("amplitude", self.rows[members[0]].pair)) in self.names:
+                values[..., members] += 2 * values[..., [self.names.index(amplitude)]]
+            else:
+                finest = members[self.finest[members].argmin()]
+                values[..., members] -= values[..., [finest]]
+                kept[finest] = False
         return np.where(kept, values, np.nan)
 
     @staticmethod

@@ -183,9 +183,7 @@ def compare_with_null(
         with about(sky.name(0)):
             if b_channels := tests_b_alone(measuring.sky, descriptor):
                 if against is None:
-                    remark(
-                        "Gaussian skies have the sky's own B power; to test that, give noise as `against=`"
-                    )
+                    remark("Gaussian skies share the sky's B power; to test it, give noise as `against=`")
                 lmax = unaliased_lmax(measuring.sky, b_channels) if lmax is None else lmax
             observed = measuring.cut([measuring.features(measuring.sky)], lmax)[0]
     world.agree(digest(sky.signature(), count, seed, cells, lmax, descriptor), "skies or settings")

@@ -68,6 +68,13 @@ def test_the_power_beyond_lmax_moves_nothing_that_is_kept(kind, nside, lmax, mas
         assert results[0].multipoles[1] < lmax / 2 and largest_shift(*features) > 1
 
 
+def test_moments_keep_their_amplitude_under_lmax():
+    moments, sky = skyscat.Moments(amplitude=True), skyscat.simulate.lognormal_sky(16, seed=0)
+    result = moments(sky)
+    named = dict(zip(result.names_of_features(), result.table().cut(result.features(), 45), strict=True))
+    assert named["second[j=1,detail=0]"] == pytest.approx(np.log2(result.second[1, 0]))
+
+
 def test_lmax_keeps_the_same_scales_in_a_vector_a_null_test_and_a_stored_model(tmp_path):
     skies = [skyscat.simulate.lognormal_sky(16, slope=1 + seed % 2, seed=seed) for seed in range(20)]
     assert ScatCov()(skies[0]).vector_names(short=True, orders=2, lmax=30)[0] == "S2[j=1]"
