@@ -68,11 +68,14 @@ class _Measuring:
         )
 
     def cut(self, skies: Sequence[Arrays], lmax: float | None) -> list[Arrays]:
-        """Give NaN for the features that the power beyond `lmax` can move."""
+        """Give NaN for the features that the power beyond `lmax` can move, and drop such whitened maps."""
         for key, cells in {"whole": None, **({"cells": self.cells} if self.cells else {})}.items():
             table = self.descriptor.table(self.sky.grid, cells, self.sky.spins)
             rows = table.cut(np.array([sky[key] for sky in skies]), lmax)
             skies = [sky | {key: row} for sky, row in zip(skies, rows, strict=True)]
+        if self.cells and lmax is not None:
+            count = np.count_nonzero(whitened.limits(self.sky.grid) < lmax)
+            skies = [sky | {key: sky[key][:, :count] for key in ("power", "peak")} for sky in skies]
         return list(skies)
 
     def simulated(self, simulations: Survey) -> Callable[[int], Call]:

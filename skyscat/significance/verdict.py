@@ -167,7 +167,7 @@ def verdict_on(
         local = null.deviations(np.array([sky["cells"] for sky in skies]), cell_table)
         by_cell = np.maximum(ranking.largest(local), ranking.largest(ranking.coherent(local, cell_table)))
         limits, channels = whitened.limits(grid), _whole_channels(field, table)
-        if channels:
+        if channels and skies[0]["power"].size:
             kept = np.isin(list(field.spins), channels)
             power, peak = (np.array([sky[name][kept] for sky in skies]) for name in ("power", "peak"))
             area = skies[0]["area"][kept]

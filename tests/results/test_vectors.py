@@ -78,7 +78,8 @@ def test_moments_keep_their_amplitude_under_lmax():
 def test_lmax_keeps_the_same_scales_in_a_vector_a_null_test_and_a_stored_model(tmp_path):
     skies = [skyscat.simulate.lognormal_sky(16, slope=1 + seed % 2, seed=seed) for seed in range(20)]
     assert ScatCov()(skies[0]).vector_names(short=True, orders=2, lmax=30)[0] == "S2[j=1]"
-    assert skyscat.null_test(skies[0], skies[1:], lmax=30).features["finest"].min() == 1
+    test = skyscat.null_test(skies[0], skies[1:], lmax=30, cells=1)
+    assert test.features["finest"].min() == 1 and test.asymmetry.lmax < 30
     model = skyscat.SkyClassifier(lmax=30, exact=True).fit(skies, [0, 1] * 10)
     model.save(tmp_path / "model.nc")
     stored = skyscat.load(tmp_path / "model.nc")
