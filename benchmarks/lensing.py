@@ -12,8 +12,12 @@ import runpy
 import sys
 
 import numpy as np
+from scipy.special import softmax
+from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import PolynomialFeatures
 
-from skyscat import ScatCov, SkyClassifier, SkyMap, SkyRegressor
+from skyscat import AngularPowerSpectrum, ScatCov, SkyClassifier, SkyMap, SkyRegressor
 
 TARGETS = ("sigma_8", "Omega_m", "S_8")
 FACTORS = (1.0, 0.9, 1.1)  # of the noise of the test maps
@@ -76,6 +80,52 @@ def three_bins():
     regress("crosses", ScatCov(amplitude=True, channels="cross"), (0, 1, 2))
 
 
+def scored(name, samples, truth):
+    """Print how samples ``[map, sample, target]`` of the posteriors do."""
+    rms, width = (
+        np.sqrt(np.mean((samples.mean(axis=1) - truth) ** 2, axis=0)),
+        samples.var(axis=1).mean(axis=0),
+    )
+    off_centre = 2 * abs(np.mean(samples < truth[:, None], axis=1) - 0.5)
+    held = [np.mean(off_centre < level, axis=0).round(2) for level in (0.68, 0.95)]
+    print(
+        f"  {name}: rms {rms.round(4)}, width {np.sqrt(width).round(4)}, truth in 68% and 95%",
+        *held,
+        flush=True,
+    )
+
+
+def posteriors():
+    """Derive S_8 from posteriors of sigma_8 and Omega_m: the regressor's, and a likelihood's of C_l."""
+    (training, labels), (test, truth), bins = planned("grid"), planned("test"), (0, 1, 2)
+    for exact in (False, True):
+        model = SkyRegressor(ScatCov(amplitude=True), exact=exact)
+        found = model.fit(maps_of(training, bins=bins), labels[:, :2], names=TARGETS[:2]).estimate(
+            maps_of(test, bins=bins)
+        )
+        derived = {"S_8": "sigma_8 * sqrt(Omega_m / 0.3)"}
+        scored(f"{exact=}", np.array([found.posterior(i, derived=derived) for i in range(len(test))]), truth)
+
+    # The mean is a cubic through the grid, and the covariance is that of the fiducial skies.
+    spectrum = AngularPowerSpectrum()
+    sets = planned("fid")[0], training, test
+    powers = np.array([spectrum(sky).flatten() for rows in sets for sky in maps_of(rows, bins=bins)])
+    fiducial, grid, data = np.split(
+        powers[:, np.isfinite(powers).all(axis=0)], np.cumsum([len(sets[0]), len(training)])
+    )
+    count, size = fiducial.shape
+    # Hartlap's correction, and Dodelson and Schneider's for the scatter that a noisy covariance adds.
+    widening = (count - 1) / (count - size - 2) * (1 + (size - 2) / (count - size))
+    whitening = np.linalg.inv(np.linalg.cholesky(widening * np.cov(fiducial.T))).T
+    random = np.random.default_rng(0)
+    prior = random.uniform(labels.min(axis=0), labels.max(axis=0), (40_000, 3))
+    prior[:, 2] = prior[:, 0] * np.sqrt(prior[:, 1] / 0.3)
+    emulator = make_pipeline(PolynomialFeatures(3), LinearRegression()).fit(labels[:, :2], grid @ whitening)
+    means = emulator.predict(prior[:, :2])
+    weights = (softmax(-np.sum((row - means) ** 2, axis=1) / 2) for row in data @ whitening)
+    scored(f"C_l, {size} entries", np.array([random.choice(prior, 4000, p=own) for own in weights]), truth)
+
+
 def classes():
     """Tell sigma_8 = 0.76 from 0.83 by the third bin. "Misled" is wrong at p > 0.9 and not flagged."""
     training, test = (
@@ -98,7 +148,7 @@ def classes():
                 )
 
 
-SECTIONS = {f.__name__: f for f in (one_bin, three_bins, classes)}
+SECTIONS = {f.__name__: f for f in (one_bin, three_bins, posteriors, classes)}
 
 if __name__ == "__main__":
     toy = runpy.run_path(sys.argv[1]) if sys.argv[1:] else sys.exit(__doc__)

@@ -16,6 +16,7 @@ from skyscat.work.mpi import job_ranks
 
 if TYPE_CHECKING:
     from skyscat.learn.model import SkyModel
+    from skyscat.learn.regressor import Estimates
     from skyscat.learn.verdicts import Verdicts
 
 _MOST_LINES = 50
@@ -62,15 +63,35 @@ def predict(
     ] = None,
     report: Report = None,
     plot: Plot = None,
+    posterior: Annotated[
+        Path | None, Option(metavar="ROOT", help="Save samples of one map's posterior, as a GetDist chain.")
+    ] = None,
+    derived: Annotated[
+        list[str] | None, Option(metavar="NAME=FORMULA", help="Add a parameter to those samples. Repeatable.")
+    ] = None,
     files: Files,
     masks: Masks,
     job: Job,
 ) -> None:
     """Estimate a model's numbers for maps, or each of their cells, with its settings and its mask."""
-    job.check(maps, [model, *masks.paths], [output, report, plot])
+    from skyscat.learn.posterior import chain_files, write_chain
+
+    chain = chain_files(posterior) if posterior else []
+    job.check(maps, [model, *masks.paths], [output, report, plot, *chain])
     regressor = _opened(model, "predict", output, files)
+    if derived and not (posterior and all("=" in text for text in derived)):
+        raise InputError("--derived takes NAME=FORMULA, and needs --posterior")
+    if posterior and (regressor.cells or len(_by_channel(maps, regressor, files)) > 1):
+        raise InputError("--posterior is for one whole map; in Python, `posterior` takes any map and cell")
+    formulas = dict(map(str.strip, text.split("=", 1)) for text in derived or ())
     doubt = "do not trust the estimates or their errors; the labels may be too narrow"
-    _judge(regressor, regressor.estimate, maps, (output, report, plot), files, masks, job, doubt)
+
+    def save_chain(found: "Estimates") -> None:
+        if posterior:
+            write_chain(posterior, found.posterior(derived=formulas), overwrite=job.overwrite)
+
+    _judge(regressor, regressor.estimate, maps, (output, report, plot), files, masks, job, doubt, save_chain)
+    say_written(*chain)
 
 
 def _opened(path: Path, command: str, output: Path | None, files: Files) -> Any:
@@ -104,6 +125,7 @@ def _judge(
     masks: Masks,
     job: Job,
     doubt: str,
+    save_more: Callable[..., None] | None = None,
 ) -> None:
     """Apply a `method` of a model, and save and print what it finds. `doubt` is the advice for novel maps."""
     from skyscat.learn.verdicts import VerdictFile
@@ -135,6 +157,8 @@ def _judge(
         with saving():
             if file:
                 file.finish(overwrite=job.overwrite)
+            if first and save_more:
+                save_more(first)
             if first and (report or plot):
                 from skyscat.report.html import MOST_MAPS, write_plot, write_report
 

@@ -3,7 +3,7 @@
 Importing scikit-learn takes over a second, so no command imports this module.
 """
 
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +16,11 @@ from skyscat.errors import InputError
 from skyscat.learn import calibration, folds, regression, ridge
 from skyscat.learn.dataset import COMMON, Dataset, blocks_of
 from skyscat.learn.novelty import Ranking
+from skyscat.learn.posterior import COUNT, Derived
 from skyscat.results.estimator import Estimator
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class _OnFeatures(BaseEstimator):
@@ -186,6 +190,16 @@ class Regressor(RegressorMixin, _OnFeatures):
         """Give ``[sample, target, target]``: that of each sample's estimates."""
         errors = self._judge(X).errors
         return np.asarray(errors[:, :, None] * self.model_.error_correlation * errors[:, None, :])
+
+    def posterior(
+        self, x: ArrayLike, *, derived: Derived | None = None, count: int = COUNT, seed: int = 0
+    ) -> "pd.DataFrame":
+        """Give `Estimates.posterior` for one sample's features. The targets are named y0, y1 and so on."""
+        found = self._judge(np.reshape(x, (1, -1)))
+        names = [f"y{target}" for target in range(found.values.shape[1])]
+        return self.model_.likelihood.posterior(
+            found.summaries[0], found.errors[0], names, derived, count, seed
+        )
 
     def novelty(self, X: ArrayLike) -> Array:
         """Give how far each sample is from those of the training. Above 3, do not trust its error bar."""

@@ -55,6 +55,10 @@ def upgraded(dataset: "xr.Dataset") -> "xr.Dataset":
     if "class" in dataset.coords:
         parameters = {"neighbours": False} | json.loads(dataset.attrs["parameters"])
         dataset = dataset.assign_attrs(parameters=json.dumps(parameters))
+    if "points" in dataset and "point_labels" not in dataset:
+        label, estimate, error = dataset["points"].to_numpy().transpose(1, 0, 2)
+        dataset = dataset.assign(point_labels=(("point", "target"), label))
+        dataset = dataset.assign(point_summaries=(("point", "summary"), estimate))
     if dataset.attrs["skyscat_format"] > 1:
         return dataset
     stored = dataset.attrs
@@ -62,7 +66,6 @@ def upgraded(dataset: "xr.Dataset") -> "xr.Dataset":
     field, hdu = choices.pop() if len(choices) == 1 else (None, None)
     fields = [] if field is None else [field]
     if "points" in dataset:
-        label, estimate, error = dataset["points"].to_numpy().transpose(1, 0, 2)
         correlation = regression.correlation_of((estimate - label) / error)
         dataset = dataset.assign(error_correlation=(("target", "target2"), correlation))
     return dataset.assign_attrs(

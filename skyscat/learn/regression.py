@@ -11,15 +11,17 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.learn.dataset import Dataset, class_moments, drawn, one_blas_thread, shrunk, where
 from skyscat.learn.folds import label_span
+from skyscat.learn.posterior import Likelihood
 from skyscat.learn.ridge import Evaluation, Options, Surface, evaluate, fit_surfaces
 
-_SHOWN_POINTS = 1500  # more would hide each other in a plot
+_SHOWN_POINTS = 1500  # more would hide each other in a plot, and hardly sharpen a likelihood
 _MOST_RESIDUALS = 100_000  # held-out rows that every rank keeps, for the error bars
 
 # Both are choices. The first keeps the error bars nearly equal unless many residuals say otherwise.
 _PRIOR = 0.3  # the deviation expected of each term of the log variance, before any residual is seen
 _MIXED = 1.7  # the scatter of a sky's cells, in error bars, that means several labels; one label gives 1
 
+_MAPS_A_TERM = 5  # of a quadratic of the labels: with fewer, the best one is mostly chance
 _LEAST_VARIANCE = 1e-16  # of the labels' own: gives a perfect fit a logarithm
 
 
@@ -205,6 +207,8 @@ class Estimate(NamedTuple):
         The rms from the training, in the deviations of a sample with as much sky.
     beyond
         The error bars by which an estimate lies outside the labels of the training.
+    summaries
+        What a `Likelihood` takes: the estimates, and then that of any `Regression.combination`.
 
     """
 
@@ -212,6 +216,7 @@ class Estimate(NamedTuple):
     errors: Array
     distance: Array
     beyond: Array
+    summaries: Array
 
     @property
     def border_distance(self) -> Array:
@@ -248,6 +253,11 @@ class Regression:
         Give standardised labels and their errors, from standardised features.
     error_correlation
         ``[target, target]``: that of the held-out residuals, each over its error bar.
+    likelihood
+        What gives the posterior.
+    combination
+        Of several labels, the function that the features fix best. The errors of the labels' own
+        estimates do not quite cancel along a curved degeneracy, so the posterior needs this one too.
     sway
         The rms change in each estimate under the tolerated shifts. None for an exact model.
 
@@ -263,6 +273,8 @@ class Regression:
     error_model: ErrorModel
     held_out: HeldOutErrors
     error_correlation: Array
+    likelihood: Likelihood
+    combination: Surface | None = None
     sway: Array | None = None
 
     def distance(self, features: Array) -> Array:
@@ -273,10 +285,10 @@ class Regression:
         """Give ``[row, feature]``: each feature less its mean in the training, in deviations."""
         return np.asarray((features - self.mean) / np.where(self.deviation > 0, self.deviation, np.nan))
 
-    def _evaluate(self, features: Array) -> Evaluation:
+    def _evaluate(self, features: Array, surface: Surface | None = None) -> Evaluation:
         x = standardised(features, self.mean, self.deviation)
         with one_blas_thread():
-            return evaluate(self.surface, np.zeros(x.shape[1]), self.correlation, x)
+            return evaluate(surface or self.surface, np.zeros(x.shape[1]), self.correlation, x)
 
     def judge(self, features: Array, exposure: Array, excess: float = 1.0) -> Estimate:
         """Estimate the labels; NaN for a row without features. Tolerated shifts count `excess` times."""
@@ -288,7 +300,10 @@ class Regression:
             errors = np.sqrt(errors**2 + max(excess**2 - 1, 0) * self.sway**2)
         least, greatest = self.span
         beyond = (np.maximum(least - values, values - greatest) / errors).max(axis=1).clip(0)
-        return Estimate(values, errors, _rms_distance(fitted, exposure), beyond)
+        further = [self._evaluate(features, self.combination).values] if self.combination else []
+        return Estimate(
+            values, errors, _rms_distance(fitted, exposure), beyond, np.hstack([values, *further])
+        )
 
 
 def _rms_distance(fitted: Evaluation, exposure: Array) -> Array:
@@ -322,10 +337,37 @@ def train(data: Dataset, options: Options, tolerance: Array | None = None) -> tu
         error_model = fit_error_model(varied)
         held_out = _held_out_errors(residuals, varied, level, scale, data.groups.max() + 1)
         held_out = dataclasses.replace(held_out, exact_rms=exact_rms)
+        summaries, combination = level + scale * varied.values, None
+        if combined := _best_combination(data, options, tolerance, means, correlations):
+            combination, found = combined
+            summaries = np.c_[summaries, found.values]
+    likelihood = Likelihood((level + scale * varied.truth)[:_SHOWN_POINTS], summaries[:_SHOWN_POINTS])
     pulls = (varied.values - varied.truth) / error_model(varied.fitted, varied.exposure)
-    learnt = surfaces[-1], error_model, held_out, correlation_of(pulls), sway
+    learnt = surfaces[-1], error_model, held_out, correlation_of(pulls), likelihood, combination, sway
     model = Regression(mean, deviation, correlations[-1], level, scale, span, *learnt)
     return model, _rms_distance(varied.fitted, varied.exposure)
+
+
+def _best_combination(
+    data: Dataset, options: Options, tolerance: Array | None, means: Array, correlations: Array
+) -> tuple[Surface, Residuals] | None:
+    """Fit a plane to the quadratic of several labels that one predicts best. Also gives its held-out rows."""
+    first, second = np.triu_indices(data.labels.shape[1])
+    terms = np.c_[data.labels, data.labels[:, first] * data.labels[:, second]]
+    if data.labels.shape[1] == 1 or _MAPS_A_TERM * terms.shape[1] > len(terms):
+        return None
+
+    def fitted(labels: Array) -> tuple[Surface, Residuals]:
+        own = dataclasses.replace(data, labels=labels)
+        surfaces = fit_surfaces(own, options._replace(centres=0), tolerance)
+        varied = own if tolerance is None else own.shifted(tolerance)
+        return surfaces[-1], _residuals(varied, surfaces, means, correlations)
+
+    axes, sizes, _ = np.linalg.svd(terms - terms.mean(axis=0), full_matrices=False)
+    white = axes[:, sizes**2 > _LEAST_VARIANCE * sizes[0] ** 2] * np.sqrt(len(terms))
+    _, found = fitted(white)
+    misses = found.values - found.truth
+    return fitted(white @ np.linalg.eigh(misses.T @ misses)[1][:, :1])
 
 
 def _standardised_dataset(data: Dataset) -> tuple[Dataset, Array, Array]:

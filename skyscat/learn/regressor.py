@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, PathLike
-from skyscat.errors import InputError
+from skyscat.errors import InputError, check_count, remark
 from skyscat.io.netcdf import Contents
 from skyscat.learn import folds
 from skyscat.learn.model import SkyModel
+from skyscat.learn.nuisances import Beam, Noise
+from skyscat.learn.posterior import COUNT, Derived, Likelihood
 from skyscat.learn.regression import HeldOutErrors, Regression, train
 from skyscat.learn.ridge import CENTRES, Options
 from skyscat.learn.storage import regression_contents, regression_from
@@ -23,6 +25,7 @@ from skyscat.pipeline import Reading
 from skyscat.work import Runner
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
     from matplotlib.figure import Figure
     from sklearn.utils import Tags
@@ -57,12 +60,50 @@ class Estimates(Verdicts):
     values: Array
     errors: Array
     correlation: Array
+    _summaries: Array
+    _likelihood: Likelihood
 
     @property
     def covariance(self) -> Array:
         """``[..., target, target]``: that of each sample's estimates."""
         errors = self.errors.reshape(*self.novelty.shape, len(self.targets))
         return np.asarray(errors[..., :, None] * self.correlation * errors[..., None, :])
+
+    def posterior(
+        self,
+        index: int = 0,
+        cell: int | None = None,
+        *,
+        derived: Derived | None = None,
+        count: int = COUNT,
+        seed: int = 0,
+    ) -> "pd.DataFrame":
+        """Draw samples of one map's labels, under a prior that is flat where the training had labels.
+
+        Parameters
+        ----------
+        index, cell
+            The position of the map, and for a model of cells the NESTED number of one.
+        derived
+            More columns by name: each a formula of the targets, or a function of the table.
+        count, seed
+            The number of samples, which have equal weights, and their seed.
+
+        Returns
+        -------
+        DataFrame
+            A column for each target and derived parameter. ``attrs["ranges"]`` has the prior's limits.
+
+        """
+        rows = np.flatnonzero(self.cell_numbers == cell) if self.cells else [0] * (cell is None)
+        if not len(rows):
+            raise InputError("`cell=` must be one of a cell model's `cell_numbers`, and None for whole maps")
+        place = check_count("`index=`", index, 0, len(self.names) - 1), rows[0]
+        if is_unlike(self._by_map(self.novelty)[place]):
+            remark("the sample is unlike the training, so do not trust its posterior")
+        shape = len(self.names), len(self.cell_numbers), -1
+        summaries, errors = (array.reshape(shape)[place] for array in (self._summaries, self.errors))
+        return self._likelihood.posterior(summaries, errors, self.targets, derived, count, seed)
 
     def _pairs(self, index: int) -> Array:
         """Give one map's ``[row, target, (value, error)]``."""
@@ -199,7 +240,9 @@ class SkyRegressor(SkyModel[Regression]):
 
         def fit(table: Table, merged: Array) -> tuple[Regression, Array]:
             data = table.dataset(labels, merged, folds.folds_by_value)
-            tolerance = table.tolerance_of_means()  # in full: an instrument biases all of a map's cells alike
+            # In full, since an instrument biases all of a map's cells alike. A distance is not among them: a
+            # cosmological map has its own exactly, and a cloud's is far less sure than what is tolerated.
+            tolerance = table.tolerance_of_means((Beam.name, Noise.name))
             return train(data, options, tolerance.instrument if tolerance else None)
 
         self._fit(survey, numbers, group, folds.Strata.of_values(labels), fit, runner)
@@ -224,7 +267,8 @@ class SkyRegressor(SkyModel[Regression]):
             If a map is coarser than the model, or a whole map has no scale with enough sky.
 
         """
-        found = self._apply(X, mask, reading, runner, "values", "errors")
+        found = self._apply(X, mask, reading, runner, "values", "errors", "summaries")
+        found["_summaries"], found["_likelihood"] = found.pop("summaries"), self.model_.likelihood
         for name in ("values", "errors"):
             found[name] = found[name].reshape(found["novelty"].shape + self.label_shape_)
         return Estimates(targets=self.targets_, correlation=self.model_.error_correlation, **found)

@@ -17,6 +17,7 @@ from skyscat.learn.masks import KeptMasks
 from skyscat.learn.migrations import OldNovelty, as_released
 from skyscat.learn.novelty import Novelty, Ranking
 from skyscat.learn.patches import WRAPPERS
+from skyscat.learn.posterior import Likelihood
 from skyscat.learn.regression import ErrorModel, HeldOutErrors, Regression
 from skyscat.learn.response import Response
 from skyscat.learn.ridge import Basis, Surface
@@ -52,6 +53,7 @@ _REGRESSION = {
     "error_correlation": ("target", "target2"),
 }
 _BASIS = {"projection": ("varying", "axis"), "centres": ("centre", "axis")}
+_LIKELIHOOD = {"labels": ("point", "target"), "summaries": ("point", "summary")}
 _ERROR_MODEL = {"span": ("end", "cue"), "weights": ("term", "target")}
 _SCORES = {
     "rms": ("target",),
@@ -276,7 +278,11 @@ def regression_contents(model: Regression) -> Contents:
         "weights": (("function", "target"), model.surface.weights),
         **_variables(model.error_model, _ERROR_MODEL, "cue_"),
         **_variables(model.held_out, _SCORES),
+        **_variables(model.likelihood, _LIKELIHOOD, "point_"),
     }
+    if plane := model.combination:
+        slopes = plane.basis.projection @ plane.weights[1:]
+        variables["combination"] = ("constant_and_varying",), np.r_[plane.weights[0], slopes[:, 0]]
     return Contents(variables, {}, {name: getattr(model.held_out, name) for name in _COUNTS})
 
 
@@ -284,7 +290,13 @@ def regression_from(dataset: "xr.Dataset") -> Regression:
     """Undo `regression_contents`."""
     scores = _arrays(dataset, _SCORES)
     scores |= {name: int(dataset.attrs[name]) for name in _COUNTS}
+    combination = None
+    if "combination" in dataset:
+        weights = dataset["combination"].to_numpy()[:, None]
+        combination = Surface(Basis(np.eye(len(weights) - 1), np.empty((0, len(weights) - 1))), weights)
     return Regression(
+        likelihood=Likelihood(**_arrays(dataset, _LIKELIHOOD, "point_")),
+        combination=combination,
         surface=Surface(Basis(**_arrays(dataset, _BASIS)), dataset["weights"].to_numpy()),
         error_model=ErrorModel(**_arrays(dataset, _ERROR_MODEL, "cue_")),
         held_out=HeldOutErrors(**scores),

@@ -171,11 +171,11 @@ class Table:
         shifts = {kind: self._mean_square(kind) for kind in (*TOLERATED, WIDE, CUT)}
         return tolerance_of(shifts, self.means.features, self.means.exposure, cells=bool(self.sampler.cells))
 
-    def tolerance_of_means(self) -> Tolerance | None:
+    def tolerance_of_means(self, kinds: Sequence[str] = TOLERATED) -> Tolerance | None:
         """Give the covariance of the tolerated shifts of a map's mean cell, or None for an exact model."""
         if self.instrument.exact:
             return None
-        shifts = {kind: [self.means.shift[self.means.kind == kind]] for kind in TOLERATED}
+        shifts = {kind: [self.means.shift[self.means.kind == kind]] for kind in kinds}
         squares = {kind: MeanSquare.of(own, len(self.columns), World()) for kind, own in shifts.items()}
         return Tolerance(tolerated(squares))
 

@@ -36,8 +36,8 @@ class MeanSquare(NamedTuple):
 
 
 def tolerated(shifts: Mapping[str, MeanSquare]) -> Array:
-    """Give the covariance that the tolerated amounts of all the nuisances add."""
-    covariance = _VARIANCE * np.sum([shifts[kind].products for kind in TOLERATED], axis=0)
+    """Give the covariance that the tolerated amounts of the nuisances among the `shifts` add."""
+    covariance = _VARIANCE * np.sum([shifts[kind].products for kind in TOLERATED if kind in shifts], axis=0)
     return np.asarray(covariance + _UNFORESEEN * np.diag(covariance.diagonal()))
 
 
