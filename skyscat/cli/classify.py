@@ -83,7 +83,7 @@ def predict(
         raise InputError("--derived takes NAME=FORMULA, and needs --posterior")
     if posterior and (regressor.cells or len(_by_channel(maps, regressor, files)) > 1):
         raise InputError("--posterior is for one whole map; in Python, `posterior` takes any map and cell")
-    formulas = dict(map(str.strip, text.split("=", 1)) for text in derived or ())
+    formulas = {name.strip(): formula for name, _, formula in (text.partition("=") for text in derived or ())}
     doubt = "do not trust the estimates or their errors; the labels may be too narrow"
 
     def save_chain(found: "Estimates") -> None:

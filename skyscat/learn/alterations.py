@@ -17,7 +17,7 @@ from skyscat.sphere import healpix
 
 # The kinds of alteration. One that is named for a nuisance adds what is tolerated of it.
 PLAIN = "plain"  # none: a copy of the map as the training has it
-TOLERATED = tuple(nuisance.name for nuisance in NUISANCES)
+TOLERATED: tuple[str, ...] = tuple(nuisance.name for nuisance in NUISANCES)
 WIDE = "wide"  # replaces the instrument by any that a model should read
 CUT = "cut"  # hides two thirds of the sky
 TRIAL = "trial"  # adds an instrument to score a model under
