@@ -19,7 +19,7 @@ DESCRIPTORS = [
     skyscat.Peaks,
     skyscat.Minkowski,
 ]
-SKIES = 150
+SKIES = 100
 NSIDE, FINE = 32, 128  # of the shear, and of the positions that are binned into it
 
 
@@ -74,8 +74,8 @@ def aliasing():
         print(f"C_l falls as l^-{slope}:", *(f"{share:.2g}" for share in c["B"].S2 / c["E"].S2[0]))
 
 
-def b_modes(count=40):
-    """Count the rejections at the 5% level, against 39 maps of noise each."""
+def b_modes(count=20):
+    """Count the rejections at the 5% level, against 19 maps of noise each."""
     warnings.simplefilter("ignore")
     print("| E | B | sky | rejected | with every scale |")
     for e, b, masked in [
@@ -88,7 +88,7 @@ def b_modes(count=40):
     ]:
         mask, rejected = footprint(NSIDE) if masked else None, np.zeros(2, int)
         for _ in range(count):
-            sky, noise = shear(e, b), [shear(0) for _ in range(39)]
+            sky, noise = shear(e, b), [shear(0) for _ in range(19)]
             tests = [
                 skyscat.null_test(sky, noise, mask, channels="B", lmax=limit) for limit in (None, np.inf)
             ]
