@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+import skyscat
 from skyscat.report.figures import colours, deliver
 from skyscat.report.sky import mollweide
 
@@ -28,7 +29,8 @@ def run_page() -> SimpleNamespace:
 
 
 def draw_modes(axes: Axes, page: SimpleNamespace) -> None:
-    modes, floor = (page.scat(own, mask=page.footprint).iso_mean() for own in (page.shear, page.noise[0]))
+    noise = skyscat.Spin2(*(page.observed(0 * page.footprint.values) for _ in range(2)))
+    modes, floor = (page.scat(own, mask=page.footprint).iso_mean() for own in (page.shear, noise))
     ell = modes.multipoles
     for name, colour in zip("EB", colours(2), strict=True):
         axes.semilogy(ell, modes[name].S2, "o-", color=colour, label=name)

@@ -85,6 +85,7 @@ def b_modes(count=20):
         (5, 0, True),
         (1, 0.1, False),
         (1, 0.3, True),
+        (1, 1, True),
     ]:
         mask, rejected = footprint(NSIDE) if masked else None, np.zeros(2, int)
         for _ in range(count):

@@ -15,7 +15,7 @@ from skyscat.errors import InputError
 from skyscat.maps.pairs import Pair, labelled
 
 # What `lmax` promises: a change of this share in the power beyond it moves no entry by so many deviations.
-_CHANGE, MOST_SHIFT = 0.2, 0.3
+_CHANGE, _MOST_SHIFT = 0.2, 0.3
 _MARGIN = 3  # for the power itself: S4 of a scale with itself moves up to 2.5 times as far, being its shape
 
 
@@ -43,7 +43,7 @@ class Windows(NamedTuple):
         """
         shares, scatter = self.white()
         beyond = 1 - shares.cumsum(axis=1)
-        reaches = (_MARGIN * _CHANGE * beyond > MOST_SHIFT * scatter[:, None]).sum(axis=1)
+        reaches = (_MARGIN * _CHANGE * beyond > _MOST_SHIFT * scatter[:, None]).sum(axis=1)
         return np.maximum.accumulate(reaches[::-1])[::-1]
 
 

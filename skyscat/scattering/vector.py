@@ -122,9 +122,9 @@ def _of_pixels(c: Covariances, raw: bool) -> list[Entries]:
 
 def _full(c: Covariances, name: str, array: Array) -> Entries:
     """Lay out every entry of a statistic, with real and imaginary parts side by side."""
-    kept, suffixes = _informative(c, name), ("",)
+    kept, suffixes = _informative(c, name), [".re", ".im"] if is_complex(array) else [""]
     if is_complex(array):
-        array, suffixes = namespace(array).stack([array.real, array.imag], axis=-1), (".re", ".im")
+        array = namespace(array).stack([array.real, array.imag], axis=-1)
     scales = np.repeat(_scales(c, name), kept[0].size, axis=0)
 
     def names() -> list[str]:

@@ -8,7 +8,6 @@ from skyscat.errors import remark
 from skyscat.maps.fields import Field
 from skyscat.maps.pairs import channel_names, mode_of
 from skyscat.results.descriptor import Descriptor
-from skyscat.results.features import MOST_SHIFT
 from skyscat.scattering.scatcov import ScatCov
 
 # Averaging Q and U into pixels folds what is finer than a pixel into both E and B. These bound what
@@ -28,7 +27,8 @@ def tests_b_alone(sky: Field, descriptor: Descriptor[Any]) -> list[str]:
 def unaliased_lmax(sky: Field, b_channels: list[str]) -> int | None:
     """Give the `lmax` that keeps E's aliasing out of some B channels, or None if none is needed.
 
-    E's signal is its power beyond B's, since the two have the same noise.
+    A scale is kept if the most that can alias into it is within its scatter. E's signal is its power
+    beyond B's, since the two have the same noise.
     """
     owners = channel_names(sky.spins)
     modes = [list(channel_names({owners[b]: 2})) for b in b_channels]
@@ -40,7 +40,7 @@ def unaliased_lmax(sky: Field, b_channels: list[str]) -> int | None:
     signals = (powers[:, 0] - powers[:, 1]) * _SIGNAL_FALL**j
     finest = np.take_along_axis(signals, np.isfinite(signals).argmax(axis=1, keepdims=True), axis=1)
     scatter = powers[:, 1] * windows.white()[1] / np.sqrt(c.sky_fraction.max())
-    spoilt = np.flatnonzero((_ALIASED * finest / float(_FALL) ** j > MOST_SHIFT * scatter).any(axis=0))
+    spoilt = np.flatnonzero((_ALIASED * finest / float(_FALL) ** j > scatter).any(axis=0))
     if not len(spoilt):
         return None
     lmax = int(windows.reaches()[min(spoilt[-1] + 1, j[-1])])
