@@ -219,6 +219,7 @@ def symmetric(options):
     kinds = {
         "x exp(0.14 y)": lambda x, y: x * np.exp(0.14 * y),
         "x exp(0.2 y)": lambda x, y: x * np.exp(0.2 * y),
+        "x + 0.03 x³": lambda x, y: x + 0.03 * x**3,
     }
     for kind, make in kinds.items():
         fields = (
