@@ -13,6 +13,7 @@ from skyscat.sphere import healpix
 # The prior scatter of each component of a dipole. It spares the test the cost of searching limits whose few
 # modes could not show one of that size. A rank is uniform for any prior, so this sets only the power.
 _PRIOR = 0.05
+_ALL_SCALES = 2  # or so many errors, if that is less, at the last limit: it can show a far weaker dipole
 
 
 @dataclass(frozen=True)
@@ -96,4 +97,5 @@ def _fitted(power: Array, area: Array) -> tuple[Array, Array]:
     # On one side of the sky, the mean rms holds some of the dipole.
     vectors = gradients / (1 - gradients @ centre)[..., None]
     signal = _PRIOR**2 * spread.trace() / 3 / scatter  # over the noise, in variance
+    signal[-1] = min(signal[-1], _ALL_SCALES**2)
     return vectors, squares / scatter / 2 * signal / (1 + signal) - 1.5 * np.log1p(signal)
