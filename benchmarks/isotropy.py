@@ -179,7 +179,7 @@ def planck(options):
     mask = skyscat.read_map(
         options.data / "sky/planck_common_mask_nside128.fits", frame="galactic", keep_zeros=True
     )
-    test = skyscat.null_test(sky, mask=mask, cells=CELLS, draws=999)
+    test = skyscat.null_test(sky, mask=mask, cells=CELLS, draws=499)
     cells, cell = test.cell_deviations.values, healpy.ang2pix(CELLS, *COLD_SPOT, nest=True, lonlat=True)
     apart = np.degrees(healpy.rotator.angdist(test.asymmetry.direction, PUBLISHED, lonlat=True)[0])
     print(f"{test}\n{apart:.0f}° from the published direction; cells count beyond {test.cell_threshold:.1f}")

@@ -97,5 +97,5 @@ def _fitted(power: Array, area: Array) -> tuple[Array, Array]:
     # On one side of the sky, the mean rms holds some of the dipole.
     vectors = gradients / (1 - gradients @ centre)[..., None]
     signal = _PRIOR**2 * spread.trace() / 3 / scatter  # over the noise, in variance
-    signal[-1] = min(signal[-1], _ALL_SCALES**2)
+    signal[:, -1] = signal[:, -1].clip(max=_ALL_SCALES**2)
     return vectors, squares / scatter / 2 * signal / (1 + signal) - 1.5 * np.log1p(signal)
