@@ -13,6 +13,7 @@ from skyscat.sphere import healpix
 # The prior scatter of each component of a dipole. It spares the test the cost of searching limits whose few
 # modes could not show one of that size. A rank is uniform for any prior, so this sets only the power.
 _PRIOR = 0.05
+_LEAST_SPREAD = 0.02  # of a footprint along an axis, over its widest: a cap under 28° has no depth to fit
 _ALL_SCALES = 2  # or so many errors, if that is less, at the last limit: it can show a far weaker dipole
 
 
@@ -90,12 +91,12 @@ def _fitted(power: Array, area: Array) -> tuple[Array, Array]:
     offsets = directions - centre
     moments = (rms * shares) @ offsets
     spread = (offsets.T * shares) @ offsets
-    gradients = moments @ np.linalg.pinv(spread)
+    gradients = moments @ np.linalg.pinv(spread, _LEAST_SPREAD)
     squares = (gradients * moments).sum(axis=-1).clip(0)
     scatter = ((squares.sum(axis=0) - squares) / (3 * count - 3)).clip(np.finfo(float).eps)  # of the others
     gradients *= count / (count - 1)  # each sky is part of the usual value
-    # On one side of the sky, the mean rms holds some of the dipole.
-    vectors = gradients / (1 - gradients @ centre)[..., None]
+    # On one side of the sky, the mean rms holds some of the first sky's dipole: up to a factor of two.
+    gradients[0] /= (1 - gradients[0] @ centre).clip(0.5, 2)[:, None]
     signal = _PRIOR**2 * spread.trace() / 3 / scatter  # over the noise, in variance
     signal[:, -1] = signal[:, -1].clip(max=_ALL_SCALES**2)
-    return vectors, squares / scatter / 2 * signal / (1 + signal) - 1.5 * np.log1p(signal)
+    return gradients, squares / scatter / 2 * signal / (1 + signal) - 1.5 * np.log1p(signal)
