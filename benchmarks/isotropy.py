@@ -208,10 +208,10 @@ def planck(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for run, count in ((asymmetry, 200), (bias, 40), (spots, 40)):
+    for run, count in ((asymmetry, 100), (bias, 25), (spots, 25)):
         command = commands.add_parser(run.__name__)
         command.add_argument("--skies", type=int, default=count)
-        command.add_argument("--draws", type=int, default=599 if run is asymmetry else 199)
+        command.add_argument("--draws", type=int, default=299 if run is asymmetry else 199)
         command.set_defaults(run=run)
     commands.choices["asymmetry"].add_argument("cases", nargs="*", help=", ".join(CASES))
     command = commands.add_parser("planck")

@@ -188,7 +188,7 @@ def verdict_on(
             ranking.corrected(ranking.rescaled(observed, in_any_cell, whole), joint)
         )
         cell_threshold = float(ranking.rescaled(np.array(threshold), whole, in_any_cell))
-        asymmetry = dipoles and dipoles.clearest(channels, limits, chances[_ASYMMETRY])
+        asymmetry = dipoles.clearest(channels, limits, chances[_ASYMMETRY]) if dipoles else None
 
     varies = ~np.isnan(deviations[0])
     strongest = sorted(scores, key=lambda name: -scores[name][0])

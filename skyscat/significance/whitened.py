@@ -30,7 +30,7 @@ def measured(field: Field, cells: int) -> Arrays:
     whole = field.nested().degraded(_nside(field.grid)).whole()
     patches = max(cells, _PATCHES)
     found = [list(_by_limit(channel, limits(field.grid), patches)) for channel in whole.channels]
-    power, peak = np.moveaxis(found, 2, 0)
+    power, peak = np.moveaxis(np.array(found), 2, 0)
     area = np.array([pooled(channel.footprint, patches) for channel in whole.channels])
     return {"power": power, "peak": peak, "area": area}
 
