@@ -10,11 +10,11 @@ from skyscat.arrays import Array
 from skyscat.significance import ranking
 from skyscat.sphere import healpix
 
-# The prior scatter of each component of a dipole. It spares the test the cost of searching limits whose few
-# modes could not show one of that size. A rank is uniform for any prior, so this sets only the power.
-_PRIOR = 0.05
+# The prior. A rank is uniform for any, so it sets only how the test's power is shared among the limits.
+_PRIOR = 0.05  # the scatter of each component of a dipole
+_LEAST_SIGNAL = 2  # its variance over the noise's, where the modes are too few to show one of that size
+_ALL_SCALES = 4  # that ratio at the last limit, which can show a far weaker dipole, and that limit's odds
 _LEAST_SPREAD = 0.02  # of a footprint along an axis, over its widest: a cap under 28° has no depth to fit
-_ALL_SCALES = 2  # or so many errors, if that is less, at the last limit: it can show a far weaker dipole
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ class Dipoles:
     def __init__(self, power: Array, area: Array) -> None:
         fits = [_fitted(power[:, channel], own) for channel, own in enumerate(area)]
         self._vectors, self._evidence = (np.stack(part, axis=1) for part in zip(*fits, strict=True))
-        evidence = logsumexp(self._evidence, axis=(1, 2))
+        odds = np.r_[np.ones(power.shape[2] - 1), _ALL_SCALES]
+        evidence = logsumexp(self._evidence, axis=(1, 2), b=odds / odds.mean())
         self.scores = np.sqrt(2 * np.logaddexp(0, evidence))  # far out, in standard deviations
 
     def clearest(self, channels: Sequence[str], limits: Array, corrected_p_value: float) -> Asymmetry:
@@ -77,26 +78,25 @@ class Dipoles:
 
 
 def _fitted(power: Array, area: Array) -> tuple[Array, Array]:
-    """Fit ``c (1 + A.n)`` to the local rms over its usual value.
+    """Fit ``c (1 + 2 A.n)`` to the local power over its usual value.
 
     Give A ``[sky, limit, 3]``, and the logarithm of its Bayes factor against no dipole.
     """
     seen = np.flatnonzero((area > 0) & (power > 0).all(axis=(0, 1)))
     count, shares = len(power), area[seen] / area[seen].sum()
-    rms = np.sqrt(power[..., seen], dtype=float)
-    rms /= rms.mean(axis=0)
-    rms /= (rms @ shares)[..., None]
+    relative = power[..., seen] / power[..., seen].mean(axis=0, dtype=float)
+    relative /= (relative @ shares)[..., None]
     directions = healpix.vectors(healpix.nside_of(len(area)), seen)
     centre = shares @ directions
     offsets = directions - centre
-    moments = (rms * shares) @ offsets
+    moments = (relative * shares) @ offsets / 2
     spread = (offsets.T * shares) @ offsets
     gradients = moments @ np.linalg.pinv(spread, _LEAST_SPREAD)
     squares = (gradients * moments).sum(axis=-1).clip(0)
     scatter = ((squares.sum(axis=0) - squares) / (3 * count - 3)).clip(np.finfo(float).eps)  # of the others
     gradients *= count / (count - 1)  # each sky is part of the usual value
-    # On one side of the sky, the mean rms holds some of the first sky's dipole: up to a factor of two.
+    # On one side of the sky, the mean power holds some of the first sky's dipole: up to a factor of two.
     gradients[0] /= (1 - gradients[0] @ centre).clip(0.5, 2)[:, None]
-    signal = _PRIOR**2 * spread.trace() / 3 / scatter  # over the noise, in variance
-    signal[:, -1] = signal[:, -1].clip(max=_ALL_SCALES**2)
+    signal = (_PRIOR**2 * spread.trace() / 3 / scatter).clip(_LEAST_SIGNAL)
+    signal[:, -1] = _ALL_SCALES
     return gradients, squares / scatter / 2 * signal / (1 + signal) - 1.5 * np.log1p(signal)
