@@ -34,6 +34,7 @@ class MomentStatistics(ScaleStatistics):
     PAIR_AXES: ClassVar = dict.fromkeys(("correlation", "third_abb", "skewness_abb"), _BY_BAND)
     COEFFICIENTS = ("second", "third", "distribution")
     QUADRATIC = ("second", "correlation")
+    ODD = ("skewness", "skewness_abb")
     PER_LENGTH: ClassVar = {"distribution": 0}
     UNITS: ClassVar = ScaleStatistics.UNITS | {"second": (1, 1), "third": (2, 1), "third_abb": (1, 2)}
 

@@ -62,6 +62,7 @@ class Statistics(Result):
     SCALE_AXIS: ClassVar[str]
     COEFFICIENTS: ClassVar[tuple[str, ...]]  # the arrays that `flatten` gives
     QUADRATIC: ClassVar[tuple[str, ...]] = ()  # the formulas whose features are second moments alone
+    ODD: ClassVar[tuple[str, ...]] = ()  # and those that are third moments
 
     @property
     @abstractmethod
@@ -90,7 +91,7 @@ class Statistics(Result):
             terms = self._features() | self._amplitude()
         rows, quadratic = [], (*self.QUADRATIC, "amplitude")
         for formula, (_, axes) in terms.items():
-            first = Feature("", formula, pair, quadratic=formula in quadratic)
+            first = Feature("", formula, pair, quadratic=formula in quadratic, odd=formula in self.ODD)
             first = first._replace(divisor="variance") if self._is_over_variance(formula) else first
             names = self._named(name_in(formula, pair), axes)
             for name, (finest, coarsest) in zip(names, self._scale_ranges(axes), strict=True):

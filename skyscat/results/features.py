@@ -78,6 +78,7 @@ class Feature(NamedTuple):
     spare: bool = False
     quantum: float = 0.0
     divisor: Literal["", "variance", "all scales"] = ""
+    odd: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +128,11 @@ class FeatureTable:
     def quadratic(self) -> Array:
         """Whether each is made of second moments alone, which a spectrum fixes."""
         return np.array([row.quadratic for row in self.rows], bool)
+
+    @cached_property
+    def odd(self) -> Array:
+        """Whether all of each one's formula changes sign with the field, as a third moment does."""
+        return np.array([row.odd for row in self.rows], bool)
 
     @cached_property
     def quanta(self) -> Array:

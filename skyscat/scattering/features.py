@@ -37,6 +37,7 @@ class _Family(NamedTuple):
     formula: Callable[[Coefficients, Array, Array], Array]
     scales: Array
     quadratic: bool = False
+    odd: bool = False
 
 
 def _scale_pairs(count: int, least_gap: int, widest_gap: int) -> Array:
@@ -53,14 +54,14 @@ def _own_families(scales: int, orientations: int, amplitude: bool, gap: int = WI
     families = [
         _Family("slope", formulas.slope, _scale_pairs(scales, 1, 1), quadratic=True),
         _Family("sparsity", formulas.sparsity, each),
-        _Family("S3", formulas.s3, coupled),
+        _Family("S3", formulas.s3, coupled, odd=True),
         _Family("S4", formulas.s4, coupled),
         _Family("S4_scales", partial(formulas.s4_correlation, step=1), _scale_pairs(scales, 1, gap)),
     ]
     if orientations > 1:
         families += [
             _Family("anisotropy", formulas.anisotropy, each, quadratic=True),
-            _Family("S3_aligned", partial(formulas.s3, aligned=True), coupled),
+            _Family("S3_aligned", partial(formulas.s3, aligned=True), coupled, odd=True),
             _Family("S4_aligned", partial(formulas.s4, aligned=True), coupled),
             _Family("S4_angles", partial(formulas.s4_correlation, step=0), coupled),
         ]
@@ -79,7 +80,10 @@ def _cross_families(scales: int, alone: bool, amplitude: bool, gap: int) -> list
         name, third = "bispectrum", formulas.bispectrum
     else:
         name, third = "skew", formulas.skew
-    families = [_Family(name, third, coupled), _Family(f"{name}P", partial(third, swapped=True), coupled)]
+    families = [
+        _Family(name, third, coupled, odd=True),
+        _Family(f"{name}P", partial(third, swapped=True), coupled, odd=True),
+    ]
     if alone:
         families.insert(0, _Family("share", formulas.share, each, quadratic=True))
     else:
@@ -92,9 +96,9 @@ def _cross_families(scales: int, alone: bool, amplitude: bool, gap: int) -> list
 
 def _rows(families: Sequence[_Family], pair: Pair | None = None) -> list[Feature]:
     rows = []
-    for name, _, scales, quadratic in families:
+    for name, _, scales, quadratic, odd in families:
         label = name_in(name, pair)
-        own = [Feature(f"{label}[{a},{b}]", name, pair, a, b, quadratic) for a, b in scales.tolist()]
+        own = [Feature(f"{label}[{a},{b}]", name, pair, a, b, quadratic, odd=odd) for a, b in scales.tolist()]
         rows += [row._replace(divisor="all scales") for row in own] if name in _OVER_TYPICAL_POWER else own
     return rows
 
@@ -130,7 +134,7 @@ def _pixel_rows(pair: Pair | None, *, contrast: bool) -> list[Feature]:
     """Describe the columns of `_of_pixels`."""
     return [
         Feature(name_in("variance", pair), "variance", pair, quadratic=True),
-        Feature(name_in("skewness", pair), "skewness", pair),
+        Feature(name_in("skewness", pair), "skewness", pair, odd=True),
         Feature(name_in("contrast", pair), "contrast", pair, quadratic=True, spare=not contrast),
     ]
 

@@ -25,10 +25,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LEVEL = 0.05  # the customary level of significance, for the verdict and the thresholds
-
-# The formulas that change sign with the field. They are of first order in any weak non-Gaussianity, and the
-# rest of second order. So they get as large a share of the level as all features together.
-_ODD = ("S3", "skew", "bispectrum")  # what their names start with
 _ASYMMETRY = "the asymmetry"
 
 
@@ -218,7 +214,9 @@ def _feature_scores(deviations: Array, table: FeatureTable) -> tuple[dict[str, A
         "many features together": ranking.rescaled(distances, distances, largest),
     }
     whole = np.max(list(scores.values()), axis=0)
-    odd = sums * np.char.startswith(families[:, None], _ODD).any(axis=1)
+    # Odd features are of first order in a weak non-Gaussianity, and the rest of second order. So they get as
+    # large a share of the level as all features together.
+    odd = sums * np.isin(families, np.compress(table.odd, table.families))
     name, leaning = f"{families[odd[0].argmax()]} as a whole", odd.max(axis=1)
     scores[name] = np.maximum(scores.get(name, 0), ranking.rescaled(leaning, leaning, whole))
     return scores, whole

@@ -88,3 +88,12 @@ def test_a_cold_spot_shows_in_its_cell():
     spot = np.exp(-0.5 * (np.arccos(centre @ DIRECTIONS) / np.radians(4)) ** 2)
     test = null_test(sky.with_values(sky.values - 6 * sky.values.std() * spot), mask=SOUTH, cells=2, draws=39)
     assert np.flatnonzero(test.where.values <= 0.05).tolist() == [39]
+
+
+@pytest.mark.parametrize("descriptor", [ScatCov(amplitude=True), skyscat.Moments()])
+def test_the_odd_features_are_those_that_change_sign_with_the_field(descriptor):
+    grid, sky = Grid.sphere(16), skyscat.simulate.lognormal_sky(16, seed=0).values
+    plus, minus = (descriptor.describe(Field.of(grid, sign * (sky - sky.mean()))).values for sign in (1, -1))
+    table, flips = descriptor.table(grid), np.isclose(plus, -minus, rtol=1e-3, atol=0)
+    judged = np.isfinite(plus) & (table.formulas != "texture")  # which mixes both kinds
+    np.testing.assert_array_equal(table.odd[judged], flips[judged])
