@@ -221,6 +221,7 @@ def symmetric(options):
         "x exp(0.14 y)": lambda x, y: x * np.exp(0.14 * y),
         "x exp(0.2 y)": lambda x, y: x * np.exp(0.2 * y),
         "x + 0.03 x³": lambda x, y: x + 0.03 * x**3,
+        "white Student-t(6)": lambda x, y: np.random.standard_t(6, len(x)),
     }
     for kind, make in kinds.items():
         fields = (

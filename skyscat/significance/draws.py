@@ -26,7 +26,7 @@ from skyscat.sphere import harmonics, healpix, resampling
 from skyscat.work.digests import digest
 
 TRIALS = 4  # resampled draws. What is left of chance in their mean shift is under half a feature's scatter
-_MARGIN = 1.5  # on their shift, since other resamplings move some features further
+_MARGIN = 0.75  # of their shift. They are interpolated twice, and once moves a feature by up to this share
 
 
 class Draws:
