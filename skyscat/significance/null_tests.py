@@ -21,7 +21,7 @@ from skyscat.significance import whitened
 from skyscat.significance.b_modes import tests_b_alone, unaliased_lmax
 from skyscat.significance.draws import TRIALS, Draws, floors
 from skyscat.significance.verdict import LEVEL, NullTest, verdict_on
-from skyscat.significance.weights import Ties, is_uneven
+from skyscat.significance.weights import Ties, is_rough
 from skyscat.simulate.depth import Depths
 from skyscat.work import Runner
 from skyscat.work.digests import digest
@@ -128,6 +128,11 @@ def _as_given(sky: Survey) -> Observation:
     return dataclasses.replace(sky, treatment=Treatment())[0]
 
 
+def _has_rough_weights(sky: Survey) -> bool:
+    given = _as_given(sky).masked()
+    return any(is_rough(channel, given.grid) for channel in given.channels)
+
+
 def _under_one_mask(sky: Survey, against: Sequence[object], skip_bad: bool) -> tuple[Field, Survey]:
     """Hide in the simulations what the sky lacks, and in the sky what the first of them lacks."""
     observation = _as_given(sky)
@@ -197,7 +202,7 @@ def compare_with_null(
         allowed, found = None, list(runner.gather(world, count, measuring.simulated(simulations)).values())
     check_count("the number of usable simulations", len(found), LEAST_SKIES)
     is_tied = measuring.ties.stand_out(observed["ties"], np.array([one["ties"] for one in found]))
-    if is_tied and any(map(is_uneven, _as_given(sky).masked().channels)):
+    if is_tied and _has_rough_weights(sky):
         raise InputError(
             "the weights follow the sky itself, as observed galaxy counts do, and any sky would fail "
             "under them; weight by the footprint, the depth or the expected counts"
@@ -209,6 +214,8 @@ def compare_with_null(
     verdict = verdict_on(
         [observed, *measuring.cut(found, lmax)], measuring.sky, descriptor, cells, floors=allowed
     )
+    if is_tied and verdict.grounds:
+        remark("the mask follows the sky; if it was made from this map, that alone can fail the test")
     return dataclasses.replace(verdict, against=gaussian.name) if against is None else verdict
 
 

@@ -14,7 +14,7 @@ from skyscat.maps.fields import Field
 from skyscat.simulate.depth import Depths, noise_on
 from skyscat.sphere.resampling import scattered
 
-_CHECKER = np.array([1, -1, -1, 1]) / 2  # of four pixels: it keeps white noise, and is blind to a gradient
+CHECKER = np.array([1, -1, -1, 1]) / 2  # of four pixels: it keeps white noise, and is blind to a gradient
 _LEAST_SHARE = 0.5  # of a stated variance, that a map must hold. Interpolation leaves less, a rough map more
 _MOST_COUNTS = 10**6  # beyond which shot noise is Gaussian, and soon any number in single precision is whole
 _EVIDENT = 3  # standard errors, which chance exceeds for one map in 700
@@ -95,7 +95,7 @@ def noise_of_weights(field: Field, given: Field) -> Noise | None:
 def _finest(values: Array, weights: Array, variances: Array) -> tuple[Array, Array]:
     """Give the finest power of each four observed pixels, and what noise of some variances adds to it."""
     whole = (weights * variances > 0).reshape(-1, 4).all(axis=1)
-    return (values.reshape(-1, 4)[whole] @ _CHECKER) ** 2, variances.reshape(-1, 4)[whole].mean(axis=1)
+    return (values.reshape(-1, 4)[whole] @ CHECKER) ** 2, variances.reshape(-1, 4)[whole].mean(axis=1)
 
 
 def _held(values: Array, weights: Array, variances: Array) -> Array:

@@ -103,4 +103,14 @@ def test_weights_are_refused_only_if_they_cluster_with_the_sky(spin):
     descriptor = skyscat.ScatCov(scales=2)
     with pytest.raises(InputError, match="expected counts"):
         null_test(observed(0), simulations, sky(own), descriptor)
+    with pytest.raises(InputError, match="expected counts"):
+        null_test(observed(0), simulations, sky(1 / own), descriptor)
     assert null_test(observed(0), simulations, sky(other), descriptor).count == 19
+
+
+def test_a_galaxy_is_tested_under_a_window_that_follows_it():
+    galaxy = sky(signal(0) + 30 * np.exp(-3 * abs(HEIGHT)))
+    simulations = [sky(signal(seed)) for seed in range(1, 20)]
+    for window in (1.01 - HEIGHT**2, (2 - 4 * abs(HEIGHT)).clip(0, 1)):
+        with pytest.warns(UserWarning, match="mask follows the sky"):
+            assert null_test(galaxy, simulations, sky(window), skyscat.ScatCov(scales=2)).p_value == 0.05
