@@ -83,26 +83,22 @@ def _stabilised(c: Covariances, own: Sequence[Covariances]) -> Arrays:
     """Give statistics whose covariance hardly depends on the field: the logarithm of S2, and ratios to it.
 
     A cross is divided by the powers of its `own` channels, and its correlation gets Fisher's transform.
-    Without them its S2 stays as it is, free of their noise, and its S1 serves as the root of the power.
+    Without them it stays as it is, since its own S1 and S2 may be zero.
     """
     statistics, is_cross = _with_last_axis(c), "S3P" in c.statistics
-    modulus = statistics.pop("S1") if is_cross else None  # the correlation all but fixes it, along a curve
+    if is_cross:
+        del statistics["S1"]  # the correlation all but fixes it, along a curve
+        if not own:
+            return {name: c.statistics[name] for name in statistics}
     powers = [_with_last_axis(one)["S2"].real for one in own or (c, c)]
-    if modulus is not None and not own:
-        powers = [modulus**2] * 2
     powers = [power[..., :1] if c.compression else power for power in powers]
     if any((power < 0).any() for power in powers):
         raise InputError("a power is negative, as in a difference of two results; pass `raw=True`")
     found = {name: compression.divided(name, array, *powers) for name, array in statistics.items()}
-    if is_cross and not own:
-        found["S2"] = statistics["S2"]
-    else:
-        xp = namespace(powers[0])
-        means, harmonics = found["S2"][..., : powers[0].shape[-1]], found["S2"][..., powers[0].shape[-1] :]
-        levels = (
-            xp.arctanh(means.clip(-_MOST_CORRELATION, _MOST_CORRELATION)) if is_cross else xp.log(powers[0])
-        )
-        found["S2"] = xp.concatenate([levels, harmonics], axis=-1)
+    xp = namespace(powers[0])
+    means, harmonics = found["S2"][..., : powers[0].shape[-1]], found["S2"][..., powers[0].shape[-1] :]
+    levels = xp.arctanh(means.clip(-_MOST_CORRELATION, _MOST_CORRELATION)) if is_cross else xp.log(powers[0])
+    found["S2"] = xp.concatenate([levels, harmonics], axis=-1)
     return {name: array.reshape(c.statistics[name].shape) for name, array in found.items()}
 
 

@@ -109,6 +109,8 @@ def test_channels_can_be_chosen():
     # Without its channels' own powers, a cross stays free of their noise.
     cross = c.vector(channels=[("T", "g1_E")], **chosen)
     np.testing.assert_array_equal(cross, c["g1_E", "T"].iso_mean().S2)
+    alone = c["T", "g1_E"]  # whose S1 may be zero, and so divides nothing
+    np.testing.assert_array_equal(alone.vector(orders=(3, 4)), alone.vector(orders=(3, 4), raw=True))
     with pytest.raises(InputError, match="not measured"):
         ScatCov(nest=True, channels="auto")({"q": q, "u": u}).vector(channels=[("q", "u")])
 
