@@ -5,6 +5,7 @@ about it as a Gaussian: that is the likelihood. The prior is flat wherever the t
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -67,12 +68,14 @@ class Likelihood:
         chosen = np.cumsum(weights).searchsorted((random.permutation(count) + 0.5) / count)
         samples = pd.DataFrame(points[chosen], columns=list(names))
         for name, formula in (derived or {}).items():
-            if name in samples:
-                raise InputError(f"the derived parameter {name} needs a name of its own")
+            if not name or name in samples:
+                raise InputError(f"the derived parameter {name!r} needs a name of its own")
             try:
                 samples[name] = samples.eval(formula) if isinstance(formula, str) else formula(samples)
-            except (NameError, SyntaxError, ValueError, TypeError, KeyError) as error:
-                raise InputError(f"{name} cannot be derived from {', '.join(samples)}: {error}") from error
+                samples[name] = np.asarray_chkfinite(samples[name], float)
+            except (NameError, SyntaxError, ValueError, TypeError, KeyError, AttributeError) as error:
+                known = ", ".join(own if own.isidentifier() else f"`{own}`" for own in names)
+                raise InputError(f"{name} cannot be derived from {known}: {error}") from error
         ends = np.transpose([self.labels.min(axis=0), self.labels.max(axis=0)])
         samples.attrs["ranges"] = dict(zip(names, ends.tolist(), strict=True))
         return samples
@@ -158,8 +161,10 @@ def _smooth_fit(x: Array, y: Array) -> tuple[Callable[[Array], Array], Array]:
     from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
     count, axes = x.shape
-    degrees = range(2, _MOST_DEGREE + 1)
-    degree = max((d for d in degrees if _POINTS_A_TERM * math.comb(axes + d, d) <= count), default=1)
+    # The cells of a map share their labels, and a grid repeats its values. Neither fixes more terms.
+    points, values = len(np.unique(x, axis=0)), min(len(np.unique(column)) for column in x.T)
+    most_terms, degrees = min(count / _POINTS_A_TERM, points), range(2, min(_MOST_DEGREE + 1, values))
+    degree = max((d for d in degrees if math.comb(axes + d, d) <= most_terms), default=1)
     ridge = RidgeCV(_PENALTIES, alpha_per_target=True)
     fit = make_pipeline(StandardScaler(), PolynomialFeatures(degree), ridge)
     residuals = y - cross_val_predict(fit, x, y, cv=min(count, 10)).reshape(y.shape)
@@ -174,7 +179,8 @@ def chain_files(root: PathLike) -> list[Path]:
 
 def write_chain(root: PathLike, samples: "pd.DataFrame", *, overwrite: bool) -> None:
     """Write the `chain_files` of a posterior. A row starts with its weight and its unused likelihood."""
-    ranges, words = samples.attrs["ranges"], {name: "_".join(name.split()) for name in samples}
+    ranges = samples.attrs["ranges"]
+    words = {name: re.sub(r"[\s*?#!]+", "_", name) for name in samples}  # these mean something to GetDist
     rows = (" ".join(map(repr, [1, 0, *row])) for row in samples.to_numpy().tolist())
     names = (word + "*" * (name not in ranges) for name, word in words.items())  # a star marks a derived one
     limits = (f"{words[name]} {low} {high}" for name, (low, high) in ranges.items())

@@ -40,6 +40,14 @@ def test_it_is_the_true_posterior_along_a_curved_degeneracy():
         np.testing.assert_allclose(samples.std(), width, rtol=0.2)
 
 
+def test_labels_on_a_coarse_grid_keep_their_width():
+    random = np.random.default_rng(0)
+    labels = random.integers(0, 3, (300, 2)) / 2
+    samples = Regressor(centres=0).fit(labels + random.normal(0, 0.05, (300, 2)), labels).posterior([0, 0.5])
+    half_normal = np.sqrt(1 - 2 / np.pi)
+    np.testing.assert_allclose(samples.std(), [0.05 * half_normal, 0.05], rtol=0.2)
+
+
 def test_it_stays_where_the_training_had_labels():
     random = np.random.default_rng(0)
     a = random.uniform(0, 1, 300)
@@ -49,7 +57,14 @@ def test_it_stays_where_the_training_had_labels():
     assert samples["y0"].between(*samples.attrs["ranges"]["y0"]).all() and samples["y0"].std() > 0.25
 
 
-@pytest.mark.parametrize("derived", [{"y0": "y1"}, {"z": "y7 + 1"}, {"z": "y0 +"}, {"z": lambda s: s["y7"]}])
+@pytest.mark.parametrize(
+    "derived",
+    [
+        {"y0": "y1"},
+        {"": "y1"},
+        *({"z": z} for z in ("y7", "y0 +", "y0.x", "y0 / 0", "'a'", lambda s: s["y7"])),
+    ],
+)
 def test_a_wrong_formula_is_refused(derived):
     model = Regressor(centres=0).fit(*simulated(30, 0))
     with pytest.raises(InputError, match="name of its own|cannot be derived from y0, y1"):
