@@ -1,6 +1,6 @@
 """Measure what `lmax=` promises, and the B-mode test on binned shear.
 
-python scripts/scale_cuts.py lmax | aliasing | b-modes
+python scripts/scale_cuts.py lmax | aliasing | b-modes | leakage
 """
 
 import sys
@@ -98,6 +98,21 @@ def b_modes(count=20):
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def leakage(count=20):
+    """Count the rejections and the refusals of a strong, pure E on the footprint, against noise alone."""
+    warnings.simplefilter("ignore")
+    print("| nside | slope | E | rejected | refused |")
+    for nside, slope, e in [(32, 1, 10), (32, 2, 10), (32, 2, 100), (64, 2, 5)]:
+        grid, rejected, refused = {"nside": nside, "fine": 2 * nside}, 0, 0
+        for _ in range(count):
+            sky, noise = shear(e, slope=slope, **grid), [shear(0, **grid) for _ in range(19)]
+            try:
+                rejected += skyscat.null_test(sky, noise, footprint(nside), channels="B").p_value <= 0.05
+            except skyscat.InputError:
+                refused += 1
+        print(f"| {nside}", slope, e, rejected, refused, sep=" | ", end=" |\n", flush=True)
+
+
 if __name__ == "__main__":
     np.random.seed(0)  # healpy draws from NumPy's own generator
-    {"lmax": lmax, "aliasing": aliasing, "b-modes": b_modes}[sys.argv[1]]()
+    {"lmax": lmax, "aliasing": aliasing, "b-modes": b_modes, "leakage": leakage}[sys.argv[1]]()

@@ -148,6 +148,11 @@ class FeatureTable:
         """Keep some features, given by their positions."""
         return dataclasses.replace(self, rows=[self.rows[column] for column in columns])
 
+    def beyond(self, wavelength: float) -> Array:
+        """Mark the features that involve a scale of a longer wavelength."""
+        last = [-1 if row.divisor == "all scales" else row.coarsest for row in self.rows]
+        return np.asarray(self.wavelengths[last] > wavelength)
+
     def cut(self, values: Array, lmax: float | None) -> Array:
         """Give features ``[..., feature]`` with NaN for those that the power beyond `lmax` can move.
 

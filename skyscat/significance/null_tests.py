@@ -18,7 +18,7 @@ from skyscat.pipeline.survey import Observation
 from skyscat.results.descriptor import Descriptor
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.significance import whitened
-from skyscat.significance.b_modes import tests_b_alone, unaliased_lmax
+from skyscat.significance.b_modes import tests_b_alone, unaliased_lmax, unleaked_wavelength
 from skyscat.significance.draws import TRIALS, Draws, floors
 from skyscat.significance.verdict import LEVEL, NullTest, verdict_on
 from skyscat.significance.weights import Ties, is_rough
@@ -67,11 +67,15 @@ class _Measuring:
             ),
         )
 
-    def cut(self, skies: Sequence[Arrays], lmax: float | None) -> list[Arrays]:
-        """Give NaN for the features that the power beyond `lmax` can move, and drop such whitened maps."""
+    def cut(self, skies: Sequence[Arrays], lmax: float | None, longest: float) -> list[Arrays]:
+        """Give NaN for the features that the power beyond `lmax` can move, and drop such whitened maps.
+
+        Features beyond the `longest` wavelength get NaN too.
+        """
         for key, cells in {"whole": None, **({"cells": self.cells} if self.cells else {})}.items():
             table = self.descriptor.table(self.sky.grid, cells, self.sky.spins)
             rows = table.cut(np.array([sky[key] for sky in skies]), lmax)
+            rows[..., table.beyond(longest)] = np.nan
             skies = [sky | {key: row} for sky, row in zip(skies, rows, strict=True)]
         if self.cells and lmax is not None:
             count = np.count_nonzero(whitened.limits(self.sky.grid) < lmax)
@@ -189,11 +193,17 @@ def compare_with_null(
                 simulations = simulations.in_units(field.units)
             measuring = _Measuring(field, descriptor, cells)
         with about(sky.name(0)):
+            longest = np.inf
             if b_channels := tests_b_alone(measuring.sky, descriptor):
                 if against is None:
                     remark("Gaussian skies share the sky's B power; to test it, give noise as `against=`")
+                else:
+                    first = first_good(lambda index: simulations[index].observed(), count, runner.skip_bad)
+                    longest = unleaked_wavelength(field, _like(first, field), b_channels)
                 lmax = unaliased_lmax(measuring.sky, b_channels) if lmax is None else lmax
-            observed = measuring.cut([measuring.features(measuring.sky)], lmax)[0]
+            observed = measuring.cut([measuring.features(measuring.sky)], lmax, longest)[0]
+            if longest < np.inf and np.isnan(observed["whole"]).all():
+                raise InputError("E is too strong to test B against noise alone; give the null maps a signal")
     world.agree(digest(sky.signature(), count, seed, cells, lmax, descriptor), "skies or settings")
     if against is None:
         found = list(runner.gather(world, TRIALS + count, measuring.gaussian(gaussian)).values())
@@ -212,7 +222,7 @@ def compare_with_null(
             f"{len(found)} null skies cannot give a p-value under {1 / (len(found) + 1):.2g}; use 19 or more"
         )
     verdict = verdict_on(
-        [observed, *measuring.cut(found, lmax)], measuring.sky, descriptor, cells, floors=allowed
+        [observed, *measuring.cut(found, lmax, longest)], measuring.sky, descriptor, cells, floors=allowed
     )
     if is_tied and verdict.grounds:
         remark("the mask follows the sky; if it was made from this map, that alone can fail the test")
