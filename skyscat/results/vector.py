@@ -58,7 +58,7 @@ class DataVectors(LabelledArrays):
         """Give the result of each pair of channels."""
 
     def vector(self, **choices: Unpack[Choices]) -> Array:
-        """Give the data vector: real, finite, and with no entry that is constant or repeats another.
+        """Give the data vector: real, finite, and with no entry that must be constant or repeat another.
 
         Of scattering covariances, it holds the logarithm of S2 and of the pixels' deviation, and all else
         divided by the power, so that its covariance changes little with the field. It leaves out what any
