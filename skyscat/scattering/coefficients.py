@@ -361,10 +361,10 @@ class Coefficients(Covariances):
             arrays = {
                 name: compression.divided(name, a, *by._powers()) for name, a in self.statistics.items()
             }
-        resamples = self.resamples
-        if resamples is not None:
-            mine, theirs = self._paired_resamples(by) or (resamples, by)
-            resamples = mine._divided(theirs, label)
+        mine, theirs = (
+            (self.resamples, by) if by.resamples is None else self._paired_resamples(by) or (None, by)
+        )
+        resamples = None if mine is None else mine._divided(theirs, label)
         return self._with(arrays, own_power=None, normalization=label, resamples=resamples)
 
 

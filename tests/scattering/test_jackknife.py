@@ -104,6 +104,6 @@ def test_only_like_patches_are_paired():
     stack = type(plain).stack([tapered, plain])
     for first, second in ((tapered, plain), (stack[0], stack[1]), (stack, plain)):
         with pytest.warns(UserWarning, match="unlike patches"):
-            assert (first - second).errors is None
+            assert (first - second).errors is None and first.normalized(second).errors is None
     assert not (stack[1] - plain).errors.S2.any()
     assert type(plain).stack([plain, scat(sky)]).errors is None and (scat(sky) - plain).errors is None
