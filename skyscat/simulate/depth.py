@@ -14,7 +14,7 @@ from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.units import converted, in_unit
 from skyscat.pipeline import as_field
-from skyscat.sphere.resampling import averaged
+from skyscat.sphere.resampling import summed
 
 Depth: TypeAlias = "SkyMap | PathLike | ArrayLike"
 Depths: TypeAlias = "Depth | Mapping[str, Depth]"  # one for all channels, or one for each
@@ -46,5 +46,8 @@ def noise_on(
         raise InputError(f"has the shape {shape}, where the maps have {grid.shape}")
     if not (own and grid.nside) or own == grid.nside:
         return values, pixels
-    variances, parents = averaged(values**2, pixels, own, grid.nside)
-    return np.sqrt(variances) * grid.nside / own, parents
+    # A new pixel is the mean of those of its parts that were observed, however few.
+    each = (own // grid.nside) ** 2
+    variances, parents = summed(np.nan_to_num(values**2), pixels, each)
+    counts, _ = summed(~np.isnan(values), pixels, each)
+    return np.sqrt(variances) / np.where(counts > 0, counts, np.nan), parents

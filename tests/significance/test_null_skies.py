@@ -8,6 +8,7 @@ import skyscat
 from skyscat import InputError, SkyMap, Spin2, null_test
 from skyscat.cli import main
 from skyscat.simulate import gaussian_like, gaussian_sky
+from skyscat.simulate.depth import noise_on
 
 HEIGHT = healpy.pix2vec(16, np.arange(3072), nest=True)[2]
 RMS = np.exp(1.5 * HEIGHT)
@@ -51,6 +52,15 @@ def test_uneven_noise_passes_once_it_is_stated_or_weighted():
     assert largest(stated) < 5 and "uneven noise" in stated.summary()
     assert largest(weighted) < 5 and "follows the weights" in weighted.summary()
     assert null_test(sky(signal(0)), mask=sky(RMS**-2), draws=19).against == "Gaussian skies"
+
+
+def test_noise_is_averaged_down_with_the_sky_at_the_rim_of_a_footprint():
+    rms = np.where(healpy.pix2vec(32, np.arange(12288), nest=True)[0] > 0.3, 2.0, np.nan)
+    observed = sky(rms * np.random.default_rng(0).normal(size=len(rms)))
+    assert largest(null_test(observed, noise=sky(rms), nside=16, draws=19)) < 5
+    counts = np.isfinite(rms).reshape(-1, 4).sum(axis=1)
+    found, _ = noise_on(observed.degraded(16).to_field().grid, sky(rms), None, None)
+    np.testing.assert_allclose(found[counts > 0], 2 / np.sqrt(counts[counts > 0]))
 
 
 def test_twins_have_the_signal_and_the_noise_of_each_pixel():
