@@ -15,8 +15,9 @@ from skyscat.arrays import Array, Arrays
 from skyscat.errors import InputError
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
-from skyscat.pipeline import Survey
+from skyscat.pipeline import Survey, Treatment
 from skyscat.pipeline.outputs import with_components
+from skyscat.pipeline.survey import Observation
 from skyscat.significance.ranking import largest
 from skyscat.significance.weights import is_uneven
 from skyscat.simulate.depth import Depths
@@ -27,6 +28,11 @@ from skyscat.work.digests import digest
 
 TRIALS = 4  # resampled draws. What is left of chance in their mean shift is under half a feature's scatter
 _MARGIN = 0.75  # of their shift. They are interpolated twice, and once moves a feature by up to this share
+
+
+def as_given(sky: Survey) -> Observation:
+    """Give the sky before it is averaged down, which makes weights of a footprint."""
+    return dataclasses.replace(sky, treatment=Treatment())[0]
 
 
 class Draws:
@@ -44,13 +50,14 @@ class Draws:
                 )
             self._field = self.observed
         merged = max(grid.shape[0] for grid in observation.grids.values()) // self._field.grid.shape[0]
+        unjudged = dataclasses.replace(sky, judges=False)
         self.noise = (
             shot_noise(self._field, merged)
             if noise is None
-            else stated_noise(self._field, noise, sky.reading.nest)
+            else stated_noise(self._field, noise, sky.reading.nest, as_given(unjudged).masked())
         )
         if not self.noise and any(map(is_uneven, self._field.channels)):
-            self.noise = noise_of_weights(self._field, dataclasses.replace(sky, judges=False)[0].masked())
+            self.noise = noise_of_weights(self._field, unjudged[0].masked())
         self.name = "Gaussian skies" + (f" with {self.noise.name}" if self.noise else "")
         # Skies that are tested with one seed still get draws of their own, so that their p-values are
         # independent. The brightest pixel tells them apart, in any unit.

@@ -14,12 +14,11 @@ from skyscat.maps.fill import Fill, Missing
 from skyscat.maps.pairs import Wanted
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline import FieldLike, Masking, MaskLike, Reading, Survey, Treatment, is_one_map
-from skyscat.pipeline.survey import Observation
 from skyscat.results.descriptor import Descriptor
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.significance import whitened
 from skyscat.significance.b_modes import tests_b_alone, unaliased_lmax, unleaked_wavelength
-from skyscat.significance.draws import TRIALS, Draws, floors
+from skyscat.significance.draws import TRIALS, Draws, as_given, floors
 from skyscat.significance.verdict import LEVEL, NullTest, verdict_on
 from skyscat.significance.weights import Ties, is_rough
 from skyscat.simulate.depth import Depths
@@ -127,19 +126,14 @@ def _footprints(field: Field, *, weighted: bool) -> dict[str, SkyMap | Array]:
     return found
 
 
-def _as_given(sky: Survey) -> Observation:
-    """Give the sky before it is averaged down, which makes weights of a footprint."""
-    return dataclasses.replace(sky, treatment=Treatment())[0]
-
-
 def _has_rough_weights(sky: Survey) -> bool:
-    given = _as_given(sky).masked()
+    given = as_given(sky).masked()
     return any(is_rough(channel, given.grid) for channel in given.channels)
 
 
 def _under_one_mask(sky: Survey, against: Sequence[object], skip_bad: bool) -> tuple[Field, Survey]:
     """Hide in the simulations what the sky lacks, and in the sky what the first of them lacks."""
-    observation = _as_given(sky)
+    observation = as_given(sky)
     unsampled = observation.masked()
     seen = _footprints(unsampled, weighted=True)
     masks = {name: Masking((weights,)) for name, weights in seen.items()}

@@ -9,11 +9,13 @@ from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError
+from skyscat.maps.fields import Field
 from skyscat.maps.fill import KEEP_ALL
 from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.units import converted, in_unit
 from skyscat.pipeline import as_field
+from skyscat.sphere.healpix import looked_up
 from skyscat.sphere.resampling import summed
 
 Depth: TypeAlias = "SkyMap | PathLike | ArrayLike"
@@ -26,11 +28,11 @@ def is_depth_map(noise: object) -> bool:
 
 
 def noise_on(
-    grid: Grid, noise: "Depth | None", nest: bool | None, unit: str | None
+    grid: Grid, noise: "Depth | None", nest: bool | None, unit: str | None, given: Field | None = None
 ) -> tuple[Array, Array | None]:
     """Bring a map of the noise in each of its own pixels to a grid's resolution, and give its pixels too.
 
-    A missing pixel is not observed.
+    A missing pixel is not observed. `given` is a channel before it was averaged down with its weights.
     """
     field = as_field(noise, grid.geometry, nest=nest, fill=KEEP_ALL).nested().hidden()  # type: ignore[arg-type]
     values = converted(field.scalar.components[0].astype(float), field.scalar.unit, unit)
@@ -46,8 +48,10 @@ def noise_on(
         raise InputError(f"has the shape {shape}, where the maps have {grid.shape}")
     if not (own and grid.nside) or own == grid.nside:
         return values, pixels
-    # A new pixel is the mean of those of its parts that were observed, however few.
-    each = (own // grid.nside) ** 2
-    variances, parents = summed(np.nan_to_num(values**2), pixels, each)
-    counts, _ = summed(~np.isnan(values), pixels, each)
-    return np.sqrt(variances) / np.where(counts > 0, counts, np.nan), parents
+    # A new pixel is the weighted mean of those of its parts that were observed, however few.
+    weights, each = 1.0 * ~np.isnan(values), (own // grid.nside) ** 2
+    if given and given.grid.nside == own:
+        weights *= looked_up(given.channels[0].footprint, given.grid.pixels, np.asarray(field.grid.held), 0)
+    variances, parents = summed(np.nan_to_num(weights * values) ** 2, pixels, each)
+    totals, _ = summed(weights, pixels, each)
+    return np.sqrt(variances) / np.where(totals > 0, totals, np.nan), parents

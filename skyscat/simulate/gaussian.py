@@ -262,7 +262,7 @@ def gaussian_like(
     memory.require(count * size, f"drawing {count} skies", "ask for fewer at a time")
     for_fit, *for_draws = np.random.default_rng(seed).spawn(1 + count)
     field = _observed_sky(field)
-    own_noise = shot_noise(field) if noise is None else stated_noise(field, noise, nest)
+    own_noise = shot_noise(field) if noise is None else stated_noise(field, noise, nest, field)
     skies = GaussianSkies(field, for_fit, noise=own_noise)
     return [_as_sky(skies.draw(random)) for random in for_draws]
 

@@ -42,15 +42,20 @@ def rows_of(field: Field) -> tuple[Array, Array]:
     return np.where(weights > 0, [part for channel in channels for part in channel.components], 0), weights
 
 
-def stated_noise(field: Field, noise: Depths, nest: bool | None) -> Noise:
-    """Read maps of the deviation in each pixel. They are scaled down if the sky holds a little less."""
+def stated_noise(field: Field, noise: Depths, nest: bool | None, given: Field) -> Noise:
+    """Read maps of the deviation in each pixel. They are scaled down if the sky holds a little less.
+
+    `given` is the field before any averaging down.
+    """
     maps = noise if isinstance(noise, Mapping) else dict.fromkeys(field.spins, noise)
     if maps.keys() != field.spins.keys():
         raise InputError(f"a dict of noise needs a map for each channel: {list(field.spins)}")
     rows = []
     with about("the map of noise"):
-        for channel in field.channels:
-            own, pixels = noise_on(field.grid, maps[channel.name], nest, channel.unit)
+        for channel, fine in zip(field.channels, given.channels, strict=True):
+            own, pixels = noise_on(
+                field.grid, maps[channel.name], nest, channel.unit, Field(given.grid, (fine,))
+            )
             whole = own if pixels is None else scattered(own, pixels, field.grid.sphere_nside)
             rows += [whole**2] * len(channel.components)
         values, weights = rows_of(field)

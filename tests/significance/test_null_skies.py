@@ -63,6 +63,13 @@ def test_noise_is_averaged_down_with_the_sky_at_the_rim_of_a_footprint():
     np.testing.assert_allclose(found[counts > 0], 2 / np.sqrt(counts[counts > 0]))
 
 
+def test_noise_is_averaged_down_with_the_skys_weights():
+    rms = np.tile([1.0, 1, 10, 10], 3072)
+    observed = sky(rms * np.random.default_rng(0).normal(size=len(rms)))
+    test = null_test(observed, mask=sky(rms**-2), noise=sky(rms), nside=16, draws=19)
+    assert largest(test) < 5  # a plain mean would have 25 times the variance, and be refused
+
+
 def test_twins_have_the_signal_and_the_noise_of_each_pixel():
     twins = np.array([twin.values for twin in gaussian_like(noisy(1), count=40, noise=sky(RMS))])
     for zone in (HEIGHT < -0.5, HEIGHT > 0.5):
