@@ -11,7 +11,7 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, about
 from skyscat.maps.fields import Field
-from skyscat.simulate.depth import Depths, noise_on
+from skyscat.simulate.depth import Depths, is_depth_map, noise_on
 from skyscat.sphere.resampling import scattered
 
 CHECKER = np.array([1, -1, -1, 1]) / 2  # of four pixels: it keeps white noise, and is blind to a gradient
@@ -50,6 +50,8 @@ def stated_noise(field: Field, noise: Depths, nest: bool | None, given: Field) -
     maps = noise if isinstance(noise, Mapping) else dict.fromkeys(field.spins, noise)
     if maps.keys() != field.spins.keys():
         raise InputError(f"a dict of noise needs a map for each channel: {list(field.spins)}")
+    if not all(map(is_depth_map, maps.values())):
+        raise InputError("`noise=` must be a map; even noise is part of the spectrum, so leave it out")
     rows = []
     with about("the map of noise"):
         for channel, fine in zip(field.channels, given.channels, strict=True):

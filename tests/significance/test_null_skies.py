@@ -131,3 +131,8 @@ def test_a_galaxy_is_tested_under_a_window_that_follows_it():
     for window in (1.01 - HEIGHT**2, (2 - 4 * abs(HEIGHT)).clip(0, 1)):
         with pytest.warns(UserWarning, match="mask follows the sky"):
             assert null_test(galaxy, simulations, sky(window), skyscat.ScatCov(scales=2)).p_value == 0.05
+
+
+def test_a_level_of_noise_is_refused_with_the_remedy():
+    with pytest.raises(InputError, match="even noise is part of the spectrum"):
+        null_test(noisy(0), noise=1.0, draws=19)
