@@ -27,7 +27,6 @@ from skyscat.sphere import harmonics, healpix, resampling
 from skyscat.work.digests import digest
 
 TRIALS = 4  # resampled draws. What is left of chance in their mean shift is under half a feature's scatter
-_MARGIN = 0.75  # of their shift. They are interpolated twice, and once moves a feature by up to this share
 
 
 def as_given(sky: Survey) -> Observation:
@@ -100,7 +99,7 @@ def floors(trials: Sequence[Arrays]) -> Arrays:
         for key in ("whole", "cells")
         if key in trials[0]
     }
-    return {key: _MARGIN * largest(np.atleast_2d(mean).T) for key, mean in means.items()}
+    return {key: largest(np.atleast_2d(mean).T) for key, mean in means.items()}
 
 
 def _resampled(channel: Channel) -> Array:
