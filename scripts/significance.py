@@ -24,7 +24,7 @@ from skyscat import ScatCov, SkyMap, null_test
 from skyscat.simulate import gaussian_like, gaussian_sky, lognormal_sky
 
 NSIDE = 32
-FIRST_SEED = 1200  # of the calibration: the method was chosen on lower ones
+FIRST_SEED = 2400  # of the calibration: the method was chosen on lower ones
 CONTRASTS = 0.02 * 1.5 ** np.arange(-1, 10)
 
 
