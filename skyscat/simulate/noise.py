@@ -32,7 +32,10 @@ class Noise(NamedTuple):
         """Observe a signal."""
         if self.exposure is None:
             return np.asarray(random.normal(signal, np.sqrt(self.variances)), signal.dtype)
-        return np.asarray(random.poisson(signal.clip(0) * self.exposure) / self.exposure, signal.dtype)
+        density = signal.clip(0)
+        totals = density.sum(axis=-1, keepdims=True).clip(np.finfo(signal.dtype).tiny)
+        density *= signal.sum(axis=-1, keepdims=True).clip(0) / totals  # the cut at zero must add no counts
+        return np.asarray(random.poisson(density * self.exposure) / self.exposure, signal.dtype)
 
 
 def rows_of(field: Field) -> tuple[Array, Array]:

@@ -235,7 +235,10 @@ def test_twins_take_the_remedies_that_their_refusal_names():
 def test_a_transformer_keeps_what_it_learnt():
     clear, unclear = gaussian(slope=0) * SEEN, gaussian(1, slope=0) * scattered(0.97)
     scat = ScatCov(nest=True, scales=3).fit([clear])
-    assert_array_equal(scat.transform([unclear]), scat.transform([unclear], mask=unclear != 0))
+    learnt, masked = scat.transform([unclear]), scat.transform([unclear], mask=unclear != 0)
+    assert_array_equal(learnt[:, :-2], masked[:, :-2])
+    # The pixels' variance and skewness are summed in another order under a mask.
+    np.testing.assert_allclose(learnt[:, -2:], masked[:, -2:], rtol=0, atol=1e-12)
 
 
 def test_a_model_keeps_what_its_training_set_showed(tmp_path):

@@ -37,7 +37,7 @@ def test_interpolation_is_allowed_for_and_heavy_tails_are_not():
     test = null_test(SkyMap(turned, nest=False), draws=19)
     row = test.features.loc["sparsity[0,0]"]
     assert row["value"] - row["expected"] > 6 * row["scatter"] and abs(row["deviation"]) < 2
-    assert null_test(sky(random.standard_t(6, 4 * 3072)), draws=19).p_value == 0.05
+    assert null_test(sky(random.standard_t(6, 4 * 3072)), draws=99).p_value <= 0.05
 
 
 def test_draws_are_transformed_as_the_sky_is():
