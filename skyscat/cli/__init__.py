@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand
 
 from skyscat import __version__
-from skyscat.cli import classify, compare, learn, segment, significance, simulate, stats, synthesize
+from skyscat.cli import classify, compare, learn, segment, separate, significance, simulate, stats, synthesize
 from skyscat.cli.console import remarks_as_notes, with_flags
 from skyscat.cli.options import grouped
 from skyscat.errors import InputError
@@ -48,7 +48,7 @@ for command in (
     classify.predict,
     compare.compare,
     synthesize.synthesize,
-    synthesize.separate,
+    separate.separate,
 ):
     summary = inspect.cleandoc(command.__doc__ or "").partition("\n\n")[0]  # or the list would cut it short
     app.command(cls=_Strict, short_help=summary)(grouped(command))
