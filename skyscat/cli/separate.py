@@ -68,6 +68,7 @@ def separate(
             descriptor=fitting.descriptor(geometry),
             iterations=fitting.iterations,
             seed=fitting.seed,
+            periodic=fitting.periodic,
             progress=stage("separating"),
         )
 

@@ -30,13 +30,18 @@ class Fitting(Wavelets):
         int | None, Option(help="Of L-BFGS. Default: 40 to 150 for a synthesis, 20 for a separation.")
     ] = None
     seed: Annotated[int, Option(help="Another seed gives other fields.")] = 0
+    periodic: Annotated[
+        bool | None,
+        Option("--periodic/--no-periodic", help="Join an image's borders. Default: if the input's join."),
+    ] = None
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None
 
     def descriptor(self, geometry: str) -> "ScatCov":
         """Make the descriptor whose statistics are fitted."""
         from skyscat.scattering.scatcov import ScatCov
 
-        own = {name: value for name, value in self.parameters().items() if name not in ("iterations", "seed")}
+        others = "iterations", "seed", "periodic"
+        own = {name: value for name, value in self.parameters().items() if name not in others}
         return ScatCov(geometry, **own)
 
 
@@ -85,6 +90,7 @@ def synthesize(
             descriptor=fitting.descriptor(geometry),
             iterations=fitting.iterations,
             seed=fitting.seed,
+            periodic=fitting.periodic,
             template=coarse,
             fill_holes=fill_holes,
             compression="iso" if iso else harmonics,

@@ -43,10 +43,10 @@ def in_own_order(field: Field, values: Array) -> Array:
 def as_given(given: FieldLike, field: Field, values: Array) -> Any:
     """Give values the type, the units and the ordering of what was `given`, which became `field`.
 
-    `values` is ``[component, *shape]``, and on the sphere whole and NESTED. A batch has one more axis
+    `values` is ``[component, *shape]``, and on the sphere NESTED. A batch has one more axis
     in front. It gives a list, unless it is a batch of plain arrays or a `Field`.
     """
-    grid = dataclasses.replace(field.grid, nest=True, pixels=None)
+    grid = dataclasses.replace(field.grid, nest=True)
     if isinstance(given, Field):
         bare = tuple(Channel(c.name, c.components, unit=c.unit) for c in field.channels)
         return with_components(Field(grid, bare), np.moveaxis(values, -1 - len(grid.shape), 0))

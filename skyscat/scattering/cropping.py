@@ -24,7 +24,7 @@ _SAMPLE = 4093  # pixels that tell how much of the sky is seen; a prime, to be i
 def laid_out(field: Field, settings: Settings, engine: Engine) -> tuple[Field, Callable[[Array], Array]]:
     """Give a field on the pixels that the engine is to take, and what lays a gradient out as it was given.
 
-    A whole sky under a small mask may become partial. A partial one, which has no tensors, may become whole.
+    A whole sky under a small mask may become partial. A partial one may become whole.
     """
     if settings.doubled or "a sky in parts" not in engine.can:
         field = field.gathered()
@@ -33,7 +33,9 @@ def laid_out(field: Field, settings: Settings, engine: Engine) -> tuple[Field, C
         return field, np.asarray
     may_list = "lists of pixels" in engine.can and nside >= LEAST_NSIDE
     if given.pixels is not None:
-        return field if _stays_listed(nside, given.pixels, settings, may_list) else field.whole(), np.asarray
+        if _stays_listed(nside, given.pixels, settings, may_list):
+            return field, np.asarray
+        return field.whole(), lambda maps: maps[:, given.pixels]
     # foscat's wavelet has a stencil for every pixel, which only the whole sphere's symmetries make up for.
     seen = _seen_runs(field) if may_list and settings.wavelet != "foscat" else None
     if seen is not None and (listing := _listing(nside, given.nest, seen.tobytes())):

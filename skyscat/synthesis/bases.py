@@ -9,6 +9,7 @@ import abc
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -36,13 +37,15 @@ class Basis(abc.ABC):
     """A grid, the spin of each component and the name of each channel, and waves up to a `limit`.
 
     Wavenumbers are in radians per pixel. Waves are real, and white noise of unit variance gives
-    them unit variance. They are grouped in bands of about one wavenumber.
+    them unit variance. They are grouped in bands of about one wavenumber. Only an image or a series
+    can be `periodic`.
     """
 
     shape: Shape
     spins: tuple[int, ...]
     names: tuple[str, ...] = ("",)
     limit: float = math.inf
+    periodic: bool = False
 
     @property
     @abc.abstractmethod
@@ -54,20 +57,16 @@ class Basis(abc.ABC):
     def wavenumbers(self) -> Array:
         """``[wave]``."""
 
-    @property
-    @abc.abstractmethod
+    @functools.cached_property
     def bands(self) -> Array:
         """``[wave]``: the band of each. Band 0 holds the mean."""
+        cycles = self.wavenumbers / self.wavenumbers[self.wavenumbers > 0].min()
+        return np.unique(np.round(_BANDS_PER_OCTAVE * np.log2(1 + cycles)), return_inverse=True)[1]
 
     @property
     @abc.abstractmethod
     def sides(self) -> Array:
-        """``[side, pixel]``: the neighbours that share a side. The second half lie opposite the first."""
-
-    @property
-    def adjacent(self) -> Array | bool:
-        """``[side, pixel]``: false where a neighbour lies across the grid's border."""
-        return True
+        """``[side, pixel]``: the neighbours, or itself at a border. The halves lie opposite each other."""
 
     @property
     def parallel(self) -> Array | bool:
@@ -82,17 +81,13 @@ class Basis(abc.ABC):
     def synthesised(self, waves: Array) -> Array:
         """Add up waves to a field. This is the transpose of `analysed`."""
 
-    @abc.abstractmethod
     def blurred(self, field: Array, width: float) -> Array:
         """Convolve a field with a Gaussian whose deviation is `width` pixels."""
+        return self.synthesised(self.analysed(field) * np.exp(-0.5 * (self.wavenumbers * width) ** 2))
 
     @abc.abstractmethod
     def halved(self) -> Self:
         """Give the grid of half the resolution."""
-
-    def window(self) -> Array | float:
-        """Give a taper of unit mean square, for data that do not join up across the grid's borders."""
-        return 1.0
 
     @property
     def size(self) -> int:
@@ -137,6 +132,10 @@ class Basis(abc.ABC):
     def up_to(self, limit: float) -> Self:
         """Give the same grid with fewer waves, whose transforms may cost less."""
         return dataclasses.replace(self, limit=limit)
+
+    def on(self, grid: Grid, field: Array) -> Array:
+        """Give an array or a tensor ``[..., *shape]`` on the pixels that a target's grid holds."""
+        return field if grid.pixels is None else field[..., grid.pixels]
 
     def shared(self, products: Array) -> Array:
         """Give each Q and U the mean of their two `products`, which does not depend on the frame."""
@@ -294,7 +293,7 @@ class Harmonics(Basis):
 
 @dataclass(frozen=True)
 class Fourier(Basis):
-    """A periodic image or series, and its Fourier modes. All of them are kept, whatever the limit."""
+    """An image or a series, with all its Fourier modes whatever the limit. Unless `periodic`, cosines."""
 
     @property
     def dimensions(self) -> int:
@@ -302,43 +301,27 @@ class Fourier(Basis):
 
     @functools.cached_property
     def wavenumbers(self) -> Array:
-        frequencies = np.meshgrid(*map(np.fft.fftfreq, self.shape), indexing="ij")
+        cycles = [np.fft.fftfreq(n) if self.periodic else np.arange(n) / (2 * n) for n in self.shape]
+        frequencies = np.meshgrid(*cycles, indexing="ij")
         return np.asarray(2 * np.pi * np.linalg.norm(frequencies, axis=0), np.float32).ravel()
 
     @functools.cached_property
-    def bands(self) -> Array:
-        cycles = self.wavenumbers * max(self.shape) / (2 * np.pi)
-        return np.unique(np.round(_BANDS_PER_OCTAVE * np.log2(1 + cycles)), return_inverse=True)[1]
-
-    @functools.cached_property
     def sides(self) -> Array:
-        pixels = np.arange(self.size).reshape(self.shape)
-        return np.array(
-            [np.roll(pixels, step, axis).ravel() for step in (1, -1) for axis in range(pixels.ndim)]
-        )
-
-    @property
-    def adjacent(self) -> Array:
-        here = np.array(np.unravel_index(np.arange(self.size), self.shape))
-        return np.asarray(abs(np.unravel_index(self.sides, self.shape) - here[:, None]).sum(axis=0) == 1)
+        pixels, mode = np.arange(self.size).reshape(self.shape), "wrap" if self.periodic else "clip"
+        moves = [(np.arange(n) + step, axis) for step in (-1, 1) for axis, n in enumerate(self.shape)]
+        return np.array([pixels.take(places, axis, mode=mode).ravel() for places, axis in moves])
 
     def analysed(self, field: Array) -> Array:
-        return self._hartley(field).reshape(len(field), -1)
+        return self._transformed(field, scipy.fft.dctn).reshape(len(field), -1)
 
     def synthesised(self, waves: Array) -> Array:
-        return self._hartley(waves.reshape(-1, *self.shape))
-
-    def blurred(self, field: Array, width: float) -> Array:
-        return self.synthesised(self.analysed(field) * np.exp(-0.5 * (self.wavenumbers * width) ** 2))
+        return self._transformed(waves.reshape(-1, *self.shape), scipy.fft.idctn)
 
     def halved(self) -> Self:
         return dataclasses.replace(self, shape=tuple(side // 2 for side in self.shape))
 
-    def window(self) -> Array:
-        taper = functools.reduce(np.multiply.outer, [np.hanning(side + 2)[1:-1] for side in self.shape])
-        return np.asarray(taper / np.sqrt(np.mean(taper**2)))
-
-    def _hartley(self, field: Array) -> Array:
-        """Apply the Hartley transform: a real form of the Fourier transform, and its own inverse."""
-        modes = scipy.fft.fftn(field.astype(np.float32), axes=range(1, field.ndim), norm="ortho")
+    def _transformed(self, field: Array, cosine: Callable[..., Array]) -> Array:
+        """Apply a `cosine` transform, or Hartley's: a real form of Fourier's, and its own inverse."""
+        transform = scipy.fft.fftn if self.periodic else cosine
+        modes = transform(field.astype(np.float32), axes=range(1, field.ndim), norm="ortho")
         return np.asarray(modes.real - modes.imag)

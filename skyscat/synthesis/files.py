@@ -17,7 +17,7 @@ from skyscat.pipeline.reading import write_map
 
 def untransformed(made: Field, target: Field, transform: str | None, *, fill_holes: bool) -> Field:
     """Undo the transform of a target in the fields that were made like it."""
-    originals = {channel.name: channel for channel in target.whole().channels}
+    originals = {channel.name: channel for channel in target.widened(made.grid.pixels).channels}
 
     def undone(channel: Channel) -> Sequence[Array]:
         if channel.spin or not transform:

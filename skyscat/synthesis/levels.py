@@ -125,4 +125,4 @@ def curvature_term(latent: Maps, channel: slice) -> Loss:
 
 def _inner(basis: Basis, weights: Array) -> Array:
     """Keep the weights ``[pixel]`` of the pixels whose neighbours are all observed."""
-    return np.asarray(weights * ((weights[basis.sides] > 0) & basis.adjacent).all(axis=0))
+    return np.asarray(weights * (weights[basis.sides] > 0).all(axis=0))

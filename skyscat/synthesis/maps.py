@@ -18,6 +18,8 @@ from skyscat.synthesis.distance import Measured
 from skyscat.work import memory
 
 _ROUNDING = 1e-14  # of a mean over many pixels, in double precision
+_BESIDE = 8  # steps on each side of a border, with which that across it is compared
+_JUMP = 4.0  # of their deviations, beyond which a step is a seam
 _BYTES_PER_VALUE = 700  # the optimiser's history, and what torch keeps for the gradient
 
 
@@ -30,8 +32,16 @@ class Maps:
     weights: Array
 
     @classmethod
-    def of(cls, field: Field) -> "Maps":
-        """Take every member of a field's batch as one map."""
+    def of(
+        cls, field: Field, like: Basis | None = None, *, periodic: bool | None = None, cropped: bool = False
+    ) -> "Maps":
+        """Take every member of a field's batch as one map, on a grid of its own or `like` another's.
+
+        By default an image or a series is `periodic` if it joins up. A sky that is `cropped` needs only
+        its observed pixels.
+        """
+        if periodic and field.grid.nside:
+            raise InputError("only an image or a series can be periodic, not a sky")
         shape = field.grid.shape
         spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
         basis = (Harmonics if field.grid.nside else Fourier)(shape, spins, tuple(field.spins))
@@ -47,6 +57,10 @@ class Maps:
         weights = stack([channel.footprint for channel in field.channels for _ in channel.components])
         if not weights.reshape(-1, basis.size).any(axis=1).all():
             raise InputError("a field has no pixel that is observed and unmasked")
+        if isinstance(basis, Fourier):
+            periodic = like.periodic if like else periodic
+            periodic = _joins_up(np.where(weights > 0, values, np.nan)) if periodic is None else periodic
+            basis = dataclasses.replace(basis, periodic=periodic)
         return cls(basis, np.where(weights > 0, values, 0), weights)
 
     @classmethod
@@ -116,11 +130,23 @@ class Maps:
         spectra = []
         for values, seen in zip(self.values - self.means, self.seen, strict=True):
             filled = self.basis.filled(values, seen)
-            spectra.append(self.basis.spectra(filled * self.basis.window()) / seen.mean())
+            spectra.append(self.basis.spectra(filled) / seen.mean())
         return np.asarray(np.mean(spectra, axis=0))
 
     def _averaged(self, values: Array) -> Array:
         return np.average(values, tuple(range(2, values.ndim)), self.weights, keepdims=True)
+
+
+def _joins_up(fields: Array) -> bool:
+    """Tell whether ``[map, component, *shape]`` step across each border no more than they do beside it."""
+    for axis in range(2, fields.ndim):
+        lines = fields.take(range(-_BESIDE - 1, _BESIDE + 1), axis, mode="wrap")
+        steps = np.ma.masked_invalid(abs(np.diff(np.moveaxis(lines, (axis, 1), (0, 1)), axis=0)))
+        means = steps.reshape(*steps.shape[:2], -1).mean(axis=-1)
+        across, beside = means[_BESIDE], means[np.arange(len(means)) != _BESIDE]
+        if not (across <= beside.mean(axis=0) + _JUMP * beside.std(axis=0)).filled(False).all():
+            return False
+    return True
 
 
 def checked_descriptor(descriptor: ScatCov | None) -> ScatCov:

@@ -50,6 +50,7 @@ def separate(
     descriptor: ScatCov | None = None,
     iterations: int | None = None,
     seed: int = 0,
+    periodic: bool | None = None,
     missing: Missing = None,
     keep_zeros: bool = False,
     progress: Callable[[int, int], None] | None = None,
@@ -81,6 +82,8 @@ def separate(
         Of L-BFGS. Default: 20.
     seed
         Another seed gives another signal that fits.
+    periodic
+        Whether an image or a series joins up across its borders. By default, only if the data do.
     missing, keep_zeros
         Values that mean unobserved, and whether all others are data. By default the maps tell.
     progress
@@ -116,7 +119,7 @@ def separate(
     fill = Fill.of(missing, keep_zeros)
     field = as_field(data, scat.geometry, mask=mask, nest=scat.nest, fill=fill)
     with one_torch_thread():
-        problem = _problem(field, noise, tracer, fill, scat, random)
+        problem = _problem(field, noise, tracer, fill, scat, random, periodic)
         given = [maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps]
         job = SharedJob(*given, regions, steps, seed, mpi=mpi)
         guess = first_guess(problem.data, problem.noise, problem.draw, problem.tracer)
@@ -127,7 +130,8 @@ def separate(
             report = (lambda done: progress(done, steps)) if progress else None
             change = minimised(loss, change, problem.moves(guess), steps, report).field
     signal = (first + change) * problem.unit + problem.level
-    return as_given(data, field, np.where(problem.data.seen[0], signal, np.nan))
+    signal = np.where(problem.data.seen[0], signal, np.nan)
+    return as_given(data, field, problem.data.basis.on(field.grid, signal))
 
 
 def _summed(loss_of: Callable[[int], Loss], count: int, job: SharedJob) -> Loss:
@@ -268,9 +272,10 @@ def _problem(
     fill: Fill,
     scat: ScatCov,
     random: np.random.Generator,
+    periodic: bool | None,
 ) -> _Problem:
     """Check the arguments of `separate`, and bring them to one grid and one unit."""
-    maps = Maps.of(field)
+    maps = Maps.of(field, periodic=periodic, cropped=True)
     if len(maps.values) > 2:
         raise InputError(f"the data must be one map or two half-mission maps, not {len(maps.values)}")
     check_aligned(field.grid.projections[:1], field.grid.projections)
@@ -281,7 +286,7 @@ def _problem(
         difference = Maps.under(maps.basis, (maps.values[:1] - maps.values[1:]) / 2, weights)
         if difference.constant:
             raise InputError("the two half-mission maps are the same")
-    realisations = difference if noise is None else _realisations(noise, field, scat, weights)
+    realisations = difference if noise is None else _realisations(noise, field, maps.basis, scat, weights)
     if realisations is None:
         raise InputError("give realisations of the contaminant with `noise=`, or two half-mission maps")
 
@@ -295,17 +300,17 @@ def _problem(
         data=data.with_values((data.values - level) / unit),
         noise=Maps.under(maps.basis, np.array([*standard.values, *more]), weights),
         draw=draw,
-        tracer=None if tracer is None else _tracer(tracer, fill, field, scat),
+        tracer=None if tracer is None else _tracer(tracer, fill, field, maps.basis, scat),
         level=level if difference else level - mean,
         unit=unit,
     )
 
 
-def _realisations(noise: FieldLike, data: Field, scat: ScatCov, weights: Array) -> Maps:
+def _realisations(noise: FieldLike, data: Field, like: Basis, scat: ScatCov, weights: Array) -> Maps:
     """Check the realisations of the contaminant, and give them the data's `weights`."""
     with about("the noise"):
-        maps = Maps.of(as_field(noise, scat.geometry, nest=scat.nest, fill=KEEP_ALL).conformed(data))
-    if maps.basis.shape != data.grid.shape:
+        maps = Maps.of(as_field(noise, scat.geometry, nest=scat.nest, fill=KEEP_ALL).conformed(data), like)
+    if maps.basis.shape != like.shape:
         raise InputError("the noise must have the same resolution and shape as the data")
     if (maps.seen < (weights > 0)).any():
         raise InputError("the noise has missing pixels where the data have none; mask them in the data too")
@@ -315,11 +320,11 @@ def _realisations(noise: FieldLike, data: Field, scat: ScatCov, weights: Array) 
     return maps
 
 
-def _tracer(tracer: FieldLike, fill: Fill, data: Field, scat: ScatCov) -> Maps:
+def _tracer(tracer: FieldLike, fill: Fill, data: Field, like: Basis, scat: ScatCov) -> Maps:
     with about("the tracer"):
         field = as_field(tracer, scat.geometry, nest=scat.nest, fill=fill)
         check_aligned(field.grid.projections, data.grid.projections)
-        maps = Maps.of(field.rotated(data.grid.frame) if data.grid.frame else field)
+        maps = Maps.of(field.rotated(data.grid.frame) if data.grid.frame else field, like)
         if len(maps.values) > 1 or field.grid.shape != data.grid.shape:
             raise InputError("must be one field, of the data's resolution and shape")
         if maps.constant:

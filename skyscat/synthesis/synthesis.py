@@ -44,6 +44,7 @@ def synthesize(
     count: int | None = None,
     loss: Callable[[Any], Tensor] | None = None,
     start: "FieldLike | None" = None,
+    periodic: bool | None = None,
     missing: Missing = None,
     keep_zeros: bool = False,
     progress: Callable[[int, int], None] | None = None,
@@ -85,6 +86,8 @@ def synthesize(
         and gives a tensor of one number.
     start
         Start from this field, which is like the target, instead of noise.
+    periodic
+        Whether an image or a series joins up across its borders. By default, only if the target does.
     missing, keep_zeros
         Values that mean unobserved, and whether all others are data. By default the maps tell.
     progress
@@ -128,9 +131,12 @@ def synthesize(
 
     scat = checked_descriptor(descriptor)
     field = as_field(target, scat.geometry, mask=mask, nest=scat.nest, fill=Fill.of(missing, keep_zeros))
-    coarse = None if template is None else _without_gaps(template, field, scat, "the template")
-    first = None if start is None else _without_gaps(start, field, scat, "the start")
-    maps = Maps.of(field)
+    field = field if template is None else field.whole()  # the result covers what the template does
+    if fill_holes and field.grid.pixels is not None and field.footprint.all():
+        raise InputError("a partial sky is filled on its own pixels: list the holes among them, as NaN")
+    maps = Maps.of(field, periodic=periodic)
+    coarse = None if template is None else _without_gaps(template, field, maps.basis, scat, "the template")
+    first = None if start is None else _without_gaps(start, field, maps.basis, scat, "the start")
     if first and first.basis != maps.basis:
         raise InputError("the start must have the same resolution and shape as the target")
     plan = _Plan(maps, iterations, fill_holes, has_template=coarse is not None)
@@ -139,7 +145,8 @@ def synthesize(
 
     with one_torch_thread():
         if loss:
-            own_loss = OwnLoss(maps, lambda values: loss(by_channel(field, in_own_order(field, values))))
+            own = functools.partial(maps.basis.on, field.grid)
+            own_loss = OwnLoss(maps, lambda values: loss(by_channel(field, in_own_order(field, own(values)))))
             make = functools.partial(plan.at_full_resolution, own_loss, first)
         elif first:
             make = functools.partial(plan.at_full_resolution, Stage(maps, scat, compression), first)
@@ -158,20 +165,20 @@ def synthesize(
 
         fits = [Fit(**result) for result in job.results(realisation, total)]
 
-    fields = np.array([fit.field for fit in fits])
+    fields = maps.basis.on(field.grid, np.array([fit.field for fit in fits]))
     histories = [fit.history for fit in fits]
     made = as_given(target, field, fields if count else fields[0])
     history = histories if count else histories[0]
     return (made, history) if return_history else made
 
 
-def _without_gaps(data: FieldLike, target: Field, scat: ScatCov, what: str) -> Maps:
+def _without_gaps(data: FieldLike, target: Field, like: Basis, scat: ScatCov, what: str) -> Maps:
     """Take a template or a start, in the target's frame and units."""
     with about(what):
-        maps = Maps.of(as_field(data, scat.geometry, nest=scat.nest, fill=KEEP_ALL).conformed(target))
-    if len(maps.values) > 1 or not maps.whole:
+        maps = Maps.of(as_field(data, scat.geometry, nest=scat.nest, fill=KEEP_ALL).conformed(target), like)
+    if len(maps.values) > 1 or like.on(target.grid, maps.weights).min() < 1:
         raise InputError(f"{what} must be one field without missing pixels; `fill_holes=True` fills them")
-    return maps
+    return Maps.full(maps.basis, maps.basis.filled(maps.values[0], maps.seen[0])[None])
 
 
 def _stages(target: Maps, scat: ScatCov, compression: Compression) -> list[Stage]:

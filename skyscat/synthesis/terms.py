@@ -34,7 +34,7 @@ def scattering_term(
     correlations = _correlations(target)
 
     def loss(field: Tensor) -> Tensor:
-        if not isinstance(basis, Harmonics):  # the means leave out the borders, so match a rolled copy too
+        if basis.periodic:  # the means leave out the borders, so match a rolled copy too
             axes = list(range(1, field.ndim))
             field = torch.stack([field, field.roll([side // 3 for side in basis.shape], axes)])
         c = measured(scat, basis, field)

@@ -105,7 +105,7 @@ def test_masked_values_are_not_read_and_a_partial_sky_is_a_masked_one():
     truth, mask = lognormal(16), skyscat.disc_mask(16, [(0, 30, 50)]).values > 0
     masked = synthesize(np.where(mask, truth, 1e6), ScatCov(nest=True), 3, mask=mask)
     partial = SkyMap(truth[mask], pixels=np.flatnonzero(mask), nside=16, nest=True)
-    np.testing.assert_array_equal(synthesize(partial, iterations=3).values, masked)
+    np.testing.assert_array_equal(synthesize(partial, iterations=3).listed, masked[mask])
 
 
 def test_a_partial_sky_that_is_too_fine_for_a_whole_one_is_refused():
