@@ -1,6 +1,8 @@
 """Type aliases, and working on arrays or on torch's tensors alike without importing torch."""
 
+import functools
 import os
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -15,6 +17,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Shape: TypeAlias = tuple[int, ...]
 Arrays: TypeAlias = dict[str, Array]
 Json: TypeAlias = dict[str, Any]  # text, numbers, None, and lists and dicts of them
+Linear: TypeAlias = Callable[[Array], Array]
 
 
 def is_tensor(data: object) -> bool:
@@ -68,3 +71,25 @@ def like(array: Any, model: Any) -> Any:
             {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(tensor.dtype)
         )
     return tensor.to(model.device)
+
+
+def linear(values: Any, apply: Linear, transpose: Linear) -> Any:
+    """Apply a linear function of arrays to an array, or to a tensor such that gradients pass through it."""
+    return _linear_step().apply(values, apply, transpose) if is_tensor(values) else apply(values)
+
+
+@functools.cache
+def _linear_step() -> Any:
+    import torch
+
+    class LinearStep(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, values: torch.Tensor, apply: Linear, transpose: Linear) -> torch.Tensor:
+            context.transposed = transpose, apply
+            return torch.from_numpy(apply(values.numpy(force=True))).to(values.device)
+
+        @staticmethod
+        def backward(context: Any, slopes: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+            return linear(slopes, *context.transposed), None, None
+
+    return LinearStep
