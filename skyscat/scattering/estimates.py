@@ -139,7 +139,7 @@ def _observed(plan: Plan, weights: Array, total: Array) -> tuple[Array, Array | 
     faintest, high = extremes(weights, plan.grid.ranks)
     if faintest >= high:
         return total / high, high
-    cells, counts, means = plan.settings.cells, [], []
+    cells, counts, means = plan.cells, [], []
     for weight in weights.swapaxes(0, 1):
         seen, logs = blockwise(np.sign, weight), blockwise(lambda block: np.log(block + (block == 0)), weight)
         if cells:

@@ -89,7 +89,7 @@ def _of_field(
 
     For each pair, `slopes` has the gradient for some of its `results`.
     """
-    count, leading = math.prod(plan.batch_shape), len(plan.batch_shape) + bool(plan.settings.cells)
+    count, leading = math.prod(plan.batch_shape), len(plan.batch_shape) + bool(plan.cells)
 
     def of_batch(each: list[Arrays], places: Array) -> list[Arrays]:
         """Give each pair's arrays as ``[map, 1, cell, ...]``."""
@@ -157,8 +157,8 @@ def _of_zeroth(batch: Batch, pair: tuple[int, int], zeroth: Array, slope: Array)
     plan, (x, y), values = batch.plan, pair, zeroth_values(batch, pair)
     weights = np.broadcast_to(1.0 if batch.weights is None else batch.weights[:, 0], values.shape)
     labels, area = np.zeros(1, int), batch.moments[x].area[:, None]
-    if plan.settings.cells:
-        labels = region_labels(plan.geometry, plan.settings.cells)
+    if plan.cells:
+        labels = region_labels(plan.geometry, plan.cells)
         area = np.array([np.bincount(labels, row, plan.regions) for row in weights])
     (mean, error), (of_mean, of_error) = np.moveaxis(zeroth[:, 0], -1, 0), np.moveaxis(slope[:, 0], -1, 0)
     per_departure = np.where(error > 0, of_error / (error * area**2), 0)

@@ -19,6 +19,7 @@ from skyscat.scattering.cropping import laid_out
 from skyscat.scattering.engines import Engine
 from skyscat.scattering.estimates import Estimate
 from skyscat.scattering.geometry.footprint import Footprint
+from skyscat.scattering.geometry.labels import Labels
 from skyscat.scattering.jackknife import Jackknife, choose_jackknife
 from skyscat.scattering.plan import Plan, geometry_for
 from skyscat.scattering.settings import Settings
@@ -36,10 +37,11 @@ def measured(
     jackknife: bool | int,
     *,
     both_orders: bool,
+    labels: Labels | None = None,
 ) -> dict[Pair, Coefficients]:
     """Give the coefficients of the `pairs` and, if `both_orders`, of each cross the other way round."""
     _check(engine, settings, jackknife, field)
-    parts = _parts(field, pairs, settings, engine, jackknife, both_orders)
+    parts = _parts(field, pairs, settings, engine, jackknife, both_orders, labels)
     if not any(part.sky_fraction.any() for part in parts.values()):
         advice = "between scattered holes, only coarser scales can be measured"
         raise InputError(
@@ -55,6 +57,7 @@ def _parts(
     engine: Engine,
     jackknife: bool | int,
     both_orders: bool,
+    labels: Labels | None = None,
 ) -> dict[Pair, Coefficients]:
     tensors = [tensor for tensor in tensors_of(given) if tensor is not None]
     only_own_cells = given.grid.pixels is not None and _bytes_of_every_cell(settings) > _MOST_CELL_BYTES
@@ -78,7 +81,16 @@ def _parts(
         geometry = geometry_for(settings, grid, any(spins))
         is_window = all(channel.is_window for channel in needed.channels)
         plan = Plan(
-            settings, grid, geometry, field.batch_shape, spins, positions, regions, both_orders, is_window
+            settings,
+            grid,
+            geometry,
+            field.batch_shape,
+            spins,
+            positions,
+            regions,
+            both_orders,
+            is_window,
+            labels,
         )
 
         estimates = _of_every_batch(plan, needed, engine)
@@ -143,7 +155,7 @@ def _of_every_batch(plan: Plan, field: Field, engine: Engine) -> list[Estimate]:
             place(found.resamples, batch.places, whole.resamples)
     for statistics, resamples in estimates:
         for name, array in statistics.items():
-            statistics[name] = array.reshape(*leading, *array.shape[1 if plan.settings.cells else 2 :])
+            statistics[name] = array.reshape(*leading, *array.shape[1 if plan.cells else 2 :])
         for name, array in resamples.items():
             resamples[name] = np.moveaxis(array.reshape(*leading, *array.shape[1:]), len(leading), 0)
         if plan.jackknife:

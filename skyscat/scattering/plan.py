@@ -10,9 +10,10 @@ import numpy as np
 from skyscat.arrays import Array, Shape
 from skyscat.errors import InputError, check_count
 from skyscat.maps.grid import Grid
-from skyscat.scattering.geometry.base import Geometry
+from skyscat.scattering.geometry.base import Divisions, Geometry, count_regions
 from skyscat.scattering.geometry.flat import KERNEL_SIZE, MOST_PIXELS, Flat
 from skyscat.scattering.geometry.footprint import Footprint, PixelList
+from skyscat.scattering.geometry.labels import Labels
 from skyscat.scattering.geometry.sphere import Sphere
 from skyscat.scattering.jackknife import Jackknife
 from skyscat.scattering.layout import Layout, Pairs, layout_of
@@ -40,6 +41,8 @@ class Plan:
         Whether a cross needs S4P, which is the S4 of its components the other way round.
     is_window
         As for a `Channel`.
+    labels
+        Regions that take the place of cells.
 
     """
 
@@ -52,6 +55,7 @@ class Plan:
     jackknife: Jackknife | None
     both_orders: bool
     is_window: bool = False
+    labels: Labels | None = None
 
     @property
     def stokes(self) -> list[int]:
@@ -59,16 +63,21 @@ class Plan:
         return [position for position, spin in enumerate(self.spins) if spin][::2]
 
     @property
-    def divisions(self) -> int | None:
+    def cells(self) -> Divisions | None:
+        """The cells or the labelled regions, each of which has its own statistics in the result."""
+        return self.labels or self.settings.cells
+
+    @property
+    def divisions(self) -> Divisions | None:
         """Those of the cells, or of the jackknife's regions, over which sums are kept apart."""
-        return self.jackknife.divisions if self.jackknife else self.settings.cells
+        return self.jackknife.divisions if self.jackknife else self.cells
 
     @property
     def regions(self) -> int:
         """The number of those cells or regions. Without any, the whole field is one."""
-        return self.geometry.region_count(self.divisions) if self.divisions else 1
+        return count_regions(self.geometry, self.divisions) if self.divisions else 1
 
-    def divisions_at(self, scale: int) -> int | None:
+    def divisions_at(self, scale: int) -> Divisions | None:
         """Give a scale's `divisions`. With None, all its sums go to region 0."""
         too_coarse = self.jackknife and not self.jackknife.resolves(self.geometry, scale)
         return None if too_coarse else self.divisions

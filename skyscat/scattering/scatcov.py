@@ -22,6 +22,7 @@ from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.engines import Engine, NativeEngine
 from skyscat.scattering.features import channel_features, channel_table, feature_table, invariant_features
 from skyscat.scattering.foscat_engine import FoscatEngine
+from skyscat.scattering.geometry.labels import Labels
 from skyscat.scattering.measurement import in_every_cell, measured
 from skyscat.scattering.plan import count_scales
 from skyscat.scattering.settings import Settings
@@ -204,14 +205,25 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         return self.measure(checked, cells=cells, jackknife=jackknife, crossed=other is not None)
 
     def measure(
-        self, field: Field, *, cells: int | None = None, jackknife: bool | int = False, crossed: bool = False
+        self,
+        field: Field,
+        *,
+        cells: int | None = None,
+        jackknife: bool | int = False,
+        crossed: bool = False,
+        labels: Labels | None = None,
     ) -> Coefficients | ChannelCoefficients:
-        """Measure a field that has been checked. If `crossed`, it is two that were given side by side."""
+        """Measure a field that has been checked. If `crossed`, it is two that were given side by side.
+
+        With `labels`, which replace cells and a jackknife, the last batch axis is that of their regions.
+        """
         settings = self.settings_on(field.grid, cells)
         crossed = crossed and not any(field.spins.values()) and self.channels in ("all", "cross")
         pairs = [CROSS] if crossed else self._pairs(field.spins, settings)
         ordinary = crossed or field.spins == _ONE_SCALAR
-        parts = measured(field, pairs, settings, self._engine(field), jackknife, both_orders=not ordinary)
+        parts = measured(
+            field, pairs, settings, self._engine(field), jackknife, both_orders=not ordinary, labels=labels
+        )
         return parts[pairs[0]] if ordinary else ChannelCoefficients.of(parts, pairs)
 
     def _engine(self, field: Field | None = None) -> Engine:

@@ -15,7 +15,7 @@ from skyscat.arrays import Array, Shape, same
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
 from skyscat.maps.summary import pooled
-from skyscat.scattering.geometry.base import Geometry, labels_of, region_labels
+from skyscat.scattering.geometry.base import Divisions, Geometry, count_regions, labels_of, region_labels
 from skyscat.scattering.kernels import moments as kernels
 from skyscat.work.ranks import ALONE
 from skyscat.work.threads import blockwise, by_blocks
@@ -87,12 +87,12 @@ def moments_of(field: Field) -> Moments:
 
 
 def regional_sums(
-    grid: Grid, values: Array, weights: Array | None, centre: Array, geometry: Geometry, divisions: int
+    grid: Grid, values: Array, weights: Array | None, centre: Array, geometry: Geometry, divisions: Divisions
 ) -> Array:
     """Give ``[map, region, 3]``: the sums of w, w d and w d^2, with d = values - centre[map]."""
     in_parts = grid.ranks.size > 1
     labels = labels_of(geometry, divisions, grid.span) if in_parts else region_labels(geometry, divisions)
-    sums = kernels.regional_sums(values, weights, centre, labels, geometry.region_count(divisions))
+    sums = kernels.regional_sums(values, weights, centre, labels, count_regions(geometry, divisions))
     return grid.ranks.sum(sums)
 
 

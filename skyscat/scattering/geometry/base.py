@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import cachetools
 import numpy as np
@@ -13,6 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 from skyscat.arrays import Array
 from skyscat.scattering.geometry import store
+from skyscat.scattering.geometry.labels import Labels
 from skyscat.scattering.kernels.tables import Partition, Patch, partition
 from skyscat.sphere.resampling import at_pixels
 
@@ -21,6 +22,7 @@ LEAST_SECONDS = 0.03  # of building, from which tables are worth a file
 _MAPPED_DISCOUNT = 64  # of tables in a mapped file, whose pages the system can drop by itself
 _DISK_BYTES_A_SECOND = 1e9  # tables that are built faster than this are not
 
+Divisions: TypeAlias = int | Labels  # how often each side of the grid is cut, or regions of any shape
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -130,21 +132,32 @@ def clear_cache() -> None:
         _cache.clear()
 
 
+def count_regions(geometry: Geometry, divisions: Divisions) -> int:
+    """Count the regions whose sums are kept apart."""
+    return divisions.count if isinstance(divisions, Labels) else geometry.region_count(divisions)
+
+
+def _regions(geometry: Geometry, scale: int, pixels: Array, divisions: Divisions) -> Array:
+    if isinstance(divisions, Labels):
+        return divisions.at(geometry.shape(scale), pixels)
+    return geometry.regions(scale, pixels, divisions)
+
+
 @cached
-def regional_partition(geometry: Geometry, scale: int, band: int, divisions: int) -> Partition:
+def regional_partition(geometry: Geometry, scale: int, band: int, divisions: Divisions) -> Partition:
     """Split the sums of a patch among the geometry's regions."""
-    regions = geometry.regions(scale, geometry.pixels(scale, band), divisions)
+    regions = _regions(geometry, scale, geometry.pixels(scale, band), divisions)
     return partition(geometry.patch(scale, band).whole.order, regions)
 
 
 @cached
-def region_labels(geometry: Geometry, divisions: int) -> Array:
+def region_labels(geometry: Geometry, divisions: Divisions) -> Array:
     """Give the region of each pixel of the input."""
     listed = geometry.input_pixels()
     return labels_of(geometry, divisions, range(math.prod(geometry.shape(0))) if listed is None else listed)
 
 
-def labels_of(geometry: Geometry, divisions: int, pixels: Array | range) -> Array:
+def labels_of(geometry: Geometry, divisions: Divisions, pixels: Array | range) -> Array:
     """Give the region of some pixels of the finest scale, in 16 bits if they fit: one kernel then serves."""
-    dtype = np.promote_types(np.min_scalar_type(geometry.region_count(divisions)), np.uint16)
-    return at_pixels(lambda _, some: geometry.regions(0, some, divisions), pixels, dtype)
+    dtype = np.promote_types(np.min_scalar_type(count_regions(geometry, divisions)), np.uint16)
+    return at_pixels(lambda _, some: _regions(geometry, 0, some, divisions), pixels, dtype)
