@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -25,10 +25,10 @@ def is_tensor(data: object) -> bool:
     return is_torch_array(data)
 
 
-def refuse_tensor(data: object) -> None:
-    """Refuse a tensor, where its gradient would be lost."""
-    if is_tensor(data):
-        raise InputError("tensors are not supported; pass a NumPy array, such as x.numpy()")
+def refuse_tensor(*data: object) -> None:
+    """Refuse any tensor, where its gradient would be lost."""
+    if any(map(is_tensor, data)):
+        raise InputError("tensors are not supported, as this has no gradient; pass x.numpy(force=True)")
 
 
 def same(one: Array | None, other: Array | None) -> bool:
@@ -44,13 +44,18 @@ def is_complex(array: Array) -> bool:
 
 def namespace(array: Array) -> ModuleType:
     """Give torch for a tensor, and NumPy for an array."""
-    return array_namespace(array, use_compat=False)
+    return array_namespace(array, use_compat=False) if is_tensor(array) else np
 
 
 def stacked(data: Any) -> Any:
     """Join a list of tensors into one. Anything else is returned as it is."""
     many = isinstance(data, list | tuple) and len(data) > 0 and all(map(is_tensor, data))
     return namespace(data[0]).stack(data) if many else data
+
+
+def stack(parts: Sequence[Any]) -> Any:
+    """Join tensors, or arrays or numbers, along a new first axis."""
+    return stacked(parts) if is_tensor(parts[0]) else np.array(parts)
 
 
 def as_numpy(data: Any) -> Any:
@@ -60,12 +65,21 @@ def as_numpy(data: Any) -> Any:
     return (data.float() if data.element_size() < 4 else data).numpy(force=True)
 
 
+def cast(array: Any, dtype: str) -> Any:
+    """Give an array or a tensor in another precision, with no copy if it has that."""
+    return array.to(getattr(namespace(array), dtype)) if is_tensor(array) else array.astype(dtype, copy=False)
+
+
 def like(array: Any, model: Any) -> Any:
     """Give an array as a tensor on the device of `model`, if that is a tensor."""
-    if is_tensor(array) or not is_tensor(model):
+    if not is_tensor(model) or is_tensor(array):
         return array
+    return moved(namespace(model).from_numpy(np.array(array)), model)
+
+
+def moved(tensor: Any, model: Any) -> Any:
+    """Give a tensor on the device of another."""
     torch = namespace(model)
-    tensor = torch.from_numpy(np.array(array))
     if model.device.type == "mps":  # which has no double precision
         tensor = tensor.to(
             {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(tensor.dtype)

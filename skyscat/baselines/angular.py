@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from skyscat.arrays import Array, Arrays, Shape
+from skyscat.arrays import Array, Arrays, Shape, like, namespace
 from skyscat.baselines.channels import ChannelBaseline, Maps
 from skyscat.baselines.descriptor import check_increasing
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
@@ -96,7 +96,8 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
     A mask's edges are softened, and its coupling of the bands is undone by solving a linear
     system (the MASTER method). Neither a beam nor the pixel window is divided out. Maps and
     masks are given as to `ScatCov`. A dict of fields or a `Spin2` gives cross spectra too, whose features
-    are correlation coefficients; E and B are told apart in the mean over skies.
+    are correlation coefficients; E and B are told apart in the mean over skies. A torch tensor gives
+    tensors, which can be differentiated.
 
     Parameters
     ----------
@@ -122,6 +123,7 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
     geometry = "healpix"
     result = AngularSpectrum
     periodic = True
+    differentiable = True
 
     def __init__(
         self,
@@ -157,7 +159,8 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
         edges, nside = settings["edges"], healpix.nside_of(support.shape[0])
         window = support.once(("window", *edges), lambda: Window(support.weights, nside, edges))
         alm = [window.coefficients(one.values) * one.deviation for one in maps.values()]
-        spectra = harmonics.cross_spectra(np.vstack(alm), window.lmax).T
+        xp = namespace(alm[0])
+        spectra = harmonics.cross_spectra(xp.vstack(alm), window.lmax).swapaxes(0, 2)
         seen = band_means(spectra, edges)
 
         # Each channel has a row of the spectra. A mask mixes those of one field: its E and its B.
@@ -167,12 +170,14 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
             a, b = map(channels.index, pair)
             rows, columns = (_span(fields, owners[name]) for name in pair)
             power = window.decoupled(spectra[rows, columns])
-            coupled = np.sqrt(seen[a, a]) * np.sqrt(seen[b, b])
-            measured = (window.bands >= 0) & (coupled > 0)
+            # Each `where` keeps the NaN of an empty band out of the gradient.
+            first, second = (xp.sqrt(xp.where(own > 0, own, 0)) for own in (seen[a, a], seen[b, b]))
+            coupled = first * second
+            measured = like(window.bands >= 0, coupled) & (coupled > 0)
             yield {
                 "power": power[a - rows.start, b - columns.start],
                 "coupled_power": coupled,
-                "correlation": seen[a, b] / np.where(measured, coupled, np.nan),
+                "correlation": xp.where(measured, seen[a, b], np.nan) / xp.where(measured, coupled, np.nan),
                 "sky_fraction": np.array(window.fraction),
             }
 

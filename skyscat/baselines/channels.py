@@ -1,13 +1,10 @@
 """Channels for a baseline descriptor, which has only to say how the pairs of one map are measured."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
-from skyscat.arrays import Arrays, Json
+from skyscat.arrays import Arrays, Json, stack
 from skyscat.baselines.descriptor import Baseline, Found, Measured
 from skyscat.baselines.members import Group, Standardised, members, standardised
 from skyscat.baselines.statistics import Settings
@@ -54,7 +51,7 @@ class ChannelBaseline(Baseline[Measured]):
                 for (a, b), arrays in zip(possible, measured, strict=True):
                     first, second = maps[owners[a]], maps[owners[b]]
                     mean = first.mean if a == b else 0.0
-                    moments: Json = {"S0": mean, "deviation": math.sqrt(first.deviation * second.deviation)}
+                    moments: Json = {"S0": mean, "deviation": (first.deviation * second.deviation) ** 0.5}
                     yield (place, wanted.index((a, b))), arrays | moments
 
     def _measure(self, group: Group, settings: Settings) -> Arrays:
@@ -63,4 +60,4 @@ class ChannelBaseline(Baseline[Measured]):
         for values, mean, deviation in zip(group.values, group.mean, group.deviation, strict=True):
             maps = {"": Standardised(values[None], mean, deviation)}
             found += self._measure_pairs(maps, [NO_CHANNELS], group.support, settings)
-        return {name: np.array([arrays[name] for arrays in found]) for name in self.result.AXES}
+        return {name: stack([arrays[name] for arrays in found]) for name in self.result.AXES}

@@ -9,11 +9,12 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skyscat.arrays import Arrays, Shape, refuse_tensor
+from skyscat.arrays import Arrays, Shape, as_numpy, is_tensor, like, moved, refuse_tensor
 from skyscat.baselines.members import Group, groups, members
 from skyscat.baselines.statistics import Settings, Statistics
 from skyscat.baselines.support import MOST_REMEMBERED_PIXELS, remembered_support, support_of
 from skyscat.errors import InputError, check_choice
+from skyscat.maps.combining import nested_with_tensors
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
 from skyscat.results.descriptor import Descriptor, Spins
@@ -49,6 +50,7 @@ class Baseline(Descriptor[Measured]):
     geometry = "2d"
     result: type[Measured]
     periodic: bool
+    differentiable = False  # whether `_measure` takes tensors
 
     def settings(self, shape: Shape) -> Settings:
         """Check the parameters, and resolve their defaults for fields of that shape."""
@@ -82,7 +84,7 @@ class Baseline(Descriptor[Measured]):
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
-        field = field.whole().nested()
+        field = field.detached().whole().nested()
         if self._takes_apart(field.spins):
             each = [self.describe(Field(field.grid, (channel,)), cells) for channel in field.channels]
             values, shares = (np.broadcast_arrays(*parts) for parts in zip(*each, strict=True))
@@ -118,15 +120,14 @@ class Baseline(Descriptor[Measured]):
         return len(spins) > 1
 
     def _measured(self, field: Field, settings: Settings) -> Measured:
-        for channel in field.channels:
-            for tensor in channel.tensors:
-                refuse_tensor(tensor)
-        result = self._gathered(field.whole().nested(), settings, None)
-        if np.isnan(result.deviation).all():
+        if not self.differentiable:
+            refuse_tensor(*field.tensors)
+        result = self._gathered(nested_with_tensors(field.whole()), settings, None)
+        if np.isnan(as_numpy(result.deviation)).all():
             if not field.footprint.any():
                 raise InputError("the field has no pixels left: all are masked or missing")
             raise InputError("the field is constant, so it has no structure to describe")
-        return result
+        return result._changed(lambda _, array: moved(array, field.tensors[0])) if field.tensors else result
 
     def _gathered(self, field: Field, settings: Settings, cells: int | None) -> Measured:
         """Measure the members of a batch. One that has no structure stays blank."""
@@ -136,11 +137,14 @@ class Baseline(Descriptor[Measured]):
             settings = settings | {"unit": unit}
         leading = (*field.batch_shape, healpix.count(cells)) if cells else field.batch_shape
         arrays = self.result.blank(settings, (math.prod(leading),))
+        if field.tensors:
+            model, diagnostics = field.tensors[0].cpu(), self.result.DIAGNOSTICS
+            arrays = {name: a if name in diagnostics else like(a, model) for name, a in arrays.items()}
         for index, found in self._measurements(field, settings, cells):
             for name, array in arrays.items():
-                if np.iscomplexobj(found[name]):
+                if not is_tensor(found[name]) and np.iscomplexobj(found[name]):
                     array = arrays[name] = array.astype(complex, copy=False)
-                array[index] = found[name]
+                array[index] = like(found[name], array)
         shaped = {name: array.reshape(leading + array.shape[1:]) for name, array in arrays.items()}
         return self.result.assembled(shaped, settings)
 

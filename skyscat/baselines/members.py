@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skyscat.arrays import Array, Shape, same
+from skyscat.arrays import Array, Shape, as_numpy, cast, like, namespace, same, stack
 from skyscat.baselines.support import Support
+from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
 from skyscat.maps.missing import present_in
 from skyscat.sphere import gnomonic, healpix
@@ -46,12 +47,16 @@ def members(field: Field, batch_shape: Shape, cells: int | None = None) -> Itera
 
     That sky is turned about the pole until the cell is in the first quadrant, so that four share a mask.
     """
-    spread = functools.partial(np.broadcast_to, shape=(*batch_shape, *field.grid.shape))
-    batches = {channel.name: [*map(spread, channel.components)] for channel in field.channels}
+
+    def spread(values: Array) -> Array:
+        return namespace(values).broadcast_to(values, (*batch_shape, *field.grid.shape))
+
+    batches = {channel.name: [*map(spread, _values(channel, field))] for channel in field.channels}
+    arrays = [spread(values) for channel in field.channels for values in channel.components]
     masks = [spread(channel.weights) for channel in field.channels if channel.weights is not None]
     for index in np.ndindex(batch_shape):
         components = {name: [batch[index] for batch in own] for name, own in batches.items()}
-        present = present_in(*itertools.chain(*components.values()))
+        present = present_in(*(batch[index] for batch in arrays))
         weights = functools.reduce(np.minimum, [mask[index] for mask in masks], present)
         if not cells:
             yield Member(components, None if weights.min() == 1 else weights.astype(float))
@@ -68,6 +73,14 @@ def members(field: Field, batch_shape: Shape, cells: int | None = None) -> Itera
             yield Member(turned[turns], own.ravel())
 
 
+def _values(channel: Channel, field: Field) -> Sequence[Array]:
+    """Give a channel's arrays or, if the field has any tensor, tensors of doubles on the processor."""
+    if not field.tensors:
+        return channel.components
+    each = itertools.zip_longest(channel.components, channel.tensors)
+    return [like(array if own is None else own, field.tensors[0]).cpu().double() for array, own in each]
+
+
 def _turned_back(sky: Array, turns: int) -> Array:
     """Turn a NESTED sky westwards by quarter turns, which only exchange its base pixels."""
     return np.roll(sky.reshape(3, 4, -1), -turns, axis=1).ravel()
@@ -81,34 +94,35 @@ def standardised(components: Sequence[Array], weights: Array | None) -> Standard
         )
         if found is None:
             return None
-        values = np.zeros((len(components), *weights.shape))
-        for whole, known in zip(values, found.values, strict=True):
-            whole[present] = known
+        values = like(np.zeros((len(components), *weights.shape)), found.values)
+        for row, known in enumerate(found.values):
+            values[row][present] = known
         return found._replace(values=values)
     if len(components) == 1:
         return _standardised_scalar(*components, weights=weights)
-    stokes = np.array(components, float)
-    deviation = math.sqrt(_mean((stokes**2).mean(axis=0), weights))  # Q and U have no zero level
+    stokes = cast(stack(components), "float64")
+    deviation = namespace(stokes).sqrt(_mean((stokes**2).mean(axis=0), weights))  # Q and U have no zero level
     return Standardised(stokes / deviation, 0.0, deviation) if deviation else None
 
 
 def _standardised_scalar(values: Array, *, weights: Array | None) -> Standardised | None:
-    low, high = float(values.min()), float(values.max())
+    low, high = float(as_numpy(values).min()), float(as_numpy(values).max())
     if low == high:
         return None
     # In the range 0 to 1, neither the units nor the zero level cost precision.
-    result = np.subtract(values, low, dtype=float)
+    result = values - np.float64(low)
     result /= high - low
     mean = _mean(result, weights)
     result -= mean
-    deviation = math.sqrt(_mean(result * result, weights))
-    result /= deviation
-    return Standardised(result[None], low + mean * (high - low), deviation * (high - low))
+    deviation = namespace(result).sqrt(_mean(result * result, weights))
+    return Standardised(result[None] / deviation, low + mean * (high - low), deviation * (high - low))
 
 
 def _mean(values: Array, weights: Array | None) -> float:
     """Do as ``np.average``, whose checks cost more than the sums of a small image."""
-    return float(values.sum() / values.size if weights is None else (values * weights).sum() / weights.sum())
+    if weights is None:
+        return values.sum() / math.prod(values.shape)
+    return (values * like(weights, values)).sum() / weights.sum()
 
 
 def groups(
@@ -122,8 +136,8 @@ def groups(
         assert support is not None
         places = list(waiting)
         fields, means, deviations = zip(*map(waiting.pop, places), strict=True)
-        stacked = np.concatenate(fields) if len(fields) > 1 else fields[0]
-        return places, Group(stacked, np.array(means), np.array(deviations), support)
+        stacked = namespace(fields[0]).concatenate(fields) if len(fields) > 1 else fields[0]
+        return places, Group(stacked, stack(means), stack(deviations), support)
 
     for place, (components, weights) in enumerate(scalars):
         (scalar,) = components.values()
@@ -134,7 +148,7 @@ def groups(
                 yield release()
             support = support_of(weights)
         waiting[place] = found
-        if (len(waiting) + 1) * found.values.size > _GROUP_PIXELS:
+        if (len(waiting) + 1) * math.prod(found.values.shape) > _GROUP_PIXELS:
             yield release()
     if waiting:
         yield release()

@@ -186,14 +186,13 @@ class Multiscale(Descriptor[Measured]):
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
-        result = self._gathered(field, cells)
+        result = self._gathered(field.detached(), cells)
         coverage = np.min([part.coverage for part in result.by_pair().values()], axis=0)
         return Features(result.features(), coverage)
 
     def measure(self, field: Field, *, cells: int | None = None) -> Measured:
         """Measure a field that has been checked."""
-        for tensor in (tensor for channel in field.channels for tensor in channel.tensors):
-            refuse_tensor(tensor)
+        refuse_tensor(*field.tensors)
         result = self._gathered(field, cells)
         if np.isnan(result.deviation).all():
             raise InputError("the field is constant, or has next to no pixels left under its mask")

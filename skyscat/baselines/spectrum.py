@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 from ducc0 import fft
 
-from skyscat.arrays import Array, Arrays, Shape
+from skyscat.arrays import Array, Arrays, Shape, cast, is_tensor, like, linear, namespace, stack
 from skyscat.baselines.descriptor import Baseline, check_increasing
 from skyscat.baselines.fourier import threads_for
 from skyscat.baselines.members import Group
@@ -59,7 +59,7 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
 
     A whole periodic image gives its periodogram. Otherwise each band's power is averaged over the
     image away from edges and holes, as for `WST2D`. An image that is not periodic first loses its
-    best-fitting plane.
+    best-fitting plane. A torch tensor gives tensors, which can be differentiated.
 
     Parameters
     ----------
@@ -80,6 +80,7 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
     """
 
     result = PlanarSpectrum
+    differentiable = True
 
     def __init__(
         self, edges: Sequence[float] | None = None, *, periodic: bool = False, amplitude: bool = False
@@ -105,24 +106,40 @@ class PowerSpectrum(Baseline[PlanarSpectrum]):
         widths = 2 * _WIDTH / np.add(edges[:-1], edges[1:])
         box = support.box(max(support.shape))  # sharp bands reach far, so the widest margin
         bands, counts, modes = _bands(box, edges)
-        units = math.prod(box) / modes * group.deviation[:, None] ** 2
+        xp, labels = namespace(group.values), bands.ravel()
+        units = like(math.prod(box) / modes, group.values) * group.deviation[:, None] ** 2
         images = group.values if support.periodic else _levelled(group.values, support.dense_weights())
         if not support.whole:
-            images = support.completed(images, box).astype(float)
-        spectra = fft.r2c(images, axes=(1, 2), inorm=2, nthreads=threads_for(images))
+            images = cast(support.completed(images, box), "float64")
+        spectra = _transformed(images)
         if support.whole:
-            sums = np.array(
-                [np.bincount(bands.ravel(), (counts * abs(s) ** 2).ravel(), len(edges)) for s in spectra]
-            )
+            by_band = functools.partial(np.bincount, labels, minlength=len(edges))
+            powers = (like(counts, s) * abs(s) ** 2 for s in spectra)
+            sums = stack([linear(own.ravel(), by_band, lambda slopes: slopes[labels]) for own in powers])
             return {"power": sums[:, 1:] * units, "coverage": np.ones(len(modes))}
-        sums, coverage = np.empty((len(images), len(modes))), np.empty(len(modes))
+        sums, coverage = like(np.zeros((len(images), len(modes))), images), np.empty(len(modes))
         for b, width in enumerate(widths):
             weights, coverage[b] = support.averaging(box, box, width)
             assert weights is not None
-            band = spectra * (bands == b + 1)
-            band = fft.c2r(band, axes=(1, 2), lastsize=box[1], forward=False, nthreads=threads_for(band))
-            sums[:, b] = np.einsum("iyx,iyx,yx->i", band, band, weights[:, : box[1]].astype(float))
-        return {"power": sums * units, "coverage": coverage}
+            if coverage[b]:  # or the weights are NaN, which would spoil the other bands' gradient
+                band = _restored(spectra * like(bands == b + 1, spectra), box)
+                weights = like(weights[:, : box[1]].astype(float), band)
+                sums[:, b] = xp.einsum("iyx,iyx,yx->i", band, band, weights)
+        return {"power": xp.where(like(coverage > 0, sums), sums * units, np.nan), "coverage": coverage}
+
+
+def _transformed(images: Array) -> Array:
+    """Give the amplitudes of each image's waves."""
+    if is_tensor(images):
+        return namespace(images).fft.rfft2(images, norm="forward")
+    return fft.r2c(images, axes=(1, 2), inorm=2, nthreads=threads_for(images))
+
+
+def _restored(spectra: Array, box: Shape) -> Array:
+    """Undo `_transformed`."""
+    if is_tensor(spectra):
+        return namespace(spectra).fft.irfft2(spectra, box, norm="forward")
+    return fft.c2r(spectra, axes=(1, 2), lastsize=box[1], forward=False, nthreads=threads_for(spectra))
 
 
 def _levelled(images: Array, weights: Array) -> Array:
@@ -130,9 +147,9 @@ def _levelled(images: Array, weights: Array) -> Array:
     ramps = np.indices(weights.shape, float)
     ramps -= (ramps * weights).sum(axis=(1, 2), keepdims=True) / weights.sum()
     inverse = np.linalg.pinv(np.einsum("ayx,byx->ab", ramps * weights, ramps))
-    return images - np.einsum(
-        "ia,ayx->iyx", np.einsum("iyx,ayx->ia", images, ramps * weights) @ inverse, ramps
-    )
+    xp = namespace(images)
+    slopes = xp.einsum("iyx,ayx->ia", images, like(ramps * weights, images)) @ like(inverse, images)
+    return images - xp.einsum("ia,ayx->iyx", slopes, like(ramps, images))
 
 
 @functools.lru_cache(maxsize=4)

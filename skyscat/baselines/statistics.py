@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from skyscat.arrays import Array, Arrays, Json, Shape
+from skyscat.arrays import Array, Arrays, Json, Shape, is_complex, is_tensor, namespace
 from skyscat.errors import InputError
 from skyscat.maps.pairs import Pair, pair_label
 from skyscat.results.channels import ChannelResult
@@ -77,8 +77,7 @@ class Statistics(Result):
 
     def features(self) -> Array:
         """Give ``[..., n]``: real features, NaN if not measurable. Only `amplitude` gives them a unit."""
-        with np.errstate(divide="ignore", invalid="ignore"):
-            features = self._joined(self._features() | self._amplitude())
+        features = self._joined(self._feature_terms())
         return np.where(np.isfinite(features), features, np.nan)
 
     def names_of_features(self) -> list[str]:
@@ -87,10 +86,8 @@ class Statistics(Result):
 
     def table(self, pair: Pair | None = None) -> FeatureTable:
         """Say what each of `features` is, in any `pair` of channels. One of no scale counts as finest."""
-        with np.errstate(divide="ignore", invalid="ignore"):
-            terms = self._features() | self._amplitude()
         rows, quadratic = [], (*self.QUADRATIC, "amplitude")
-        for formula, (_, axes) in terms.items():
+        for formula, (_, axes) in self._feature_terms().items():
             first = Feature("", formula, pair, quadratic=formula in quadratic, odd=formula in self.ODD)
             first = first._replace(divisor="variance") if self._is_over_variance(formula) else first
             names = self._named(name_in(formula, pair), axes)
@@ -122,7 +119,9 @@ class Statistics(Result):
         axis = arrays["S0"].ndim - 1
         parts: dict[Pair, Statistics] = {}
         for place, (a, b) in enumerate(settings["pairs"]):
-            own = {name: np.asarray(array.take(place, axis)) for name, array in arrays.items()}
+            own = {
+                name: namespace(array).moveaxis(array, axis, 0)[place, ...] for name, array in arrays.items()
+            }
             parts[a, b] = cls(own, shared if a == b else shared | {"cross": True})
         return ChannelStatistics.of(parts, list(parts))  # type: ignore[return-value]
 
@@ -140,7 +139,7 @@ class Statistics(Result):
     def __repr__(self) -> str:
         shown = [f"{key}={value}" for key, value in self.settings.items() if np.size(value) <= 3]
         lines = [f"{type(self).__name__}({', '.join(shown)})", *self._shapes()]
-        if any(np.isnan(array).any() for array in self.arrays.values()):
+        if any(np.isnan(array).any() for array in self.numpy().arrays.values()):
             lines.append("  NaN where too few pixels are left")
         return "\n".join(lines)
 
@@ -153,6 +152,11 @@ class Statistics(Result):
 
     def _caption(self) -> list[str]:
         return [self.kind]
+
+    @np.errstate(divide="ignore", invalid="ignore")
+    def _feature_terms(self) -> Terms:
+        arrays = self.numpy() if is_tensor(self.arrays["S0"]) else self
+        return arrays._features() | arrays._amplitude()
 
     def _features(self) -> Terms:
         """Give the arrays that make the features. By default, each coefficient is a power at each scale."""
@@ -179,7 +183,7 @@ class Statistics(Result):
         found = []
         for name, (array, axes) in self._coefficients().items():
             finest, coarsest = np.array(self._scale_ranges(axes), int).reshape(-1, 2).T
-            parts = {".re": array.real, ".im": array.imag} if np.iscomplexobj(array) else {"": array}
+            parts = {".re": array.real, ".im": array.imag} if is_complex(array) else {"": array}
             for suffix, part in parts.items():
                 values = part.reshape(*self._leading_shape, len(finest))
                 kept = np.broadcast_to(
@@ -212,7 +216,7 @@ class Statistics(Result):
         return [()] * len(labels[0])
 
     def _with(self, arrays: Arrays, **labels: object) -> Self:
-        changed = {name: np.asarray(array) for name, array in arrays.items()}
+        changed = {name: array if is_tensor(array) else np.asarray(array) for name, array in arrays.items()}
         return dataclasses.replace(self, arrays=self.arrays | changed, **labels)  # type: ignore[arg-type]
 
     def _check_like(self, other: Self, *, in_product: bool = False) -> None:
@@ -252,7 +256,8 @@ class ChannelStatistics(ChannelResult[Statistics], Statistics):
     def arrays(self) -> Arrays:
         """Every array, by name."""
         parts, axis = self.by_pair().values(), len(self._leading_shape)
-        return {name: np.stack([part.arrays[name] for part in parts], axis) for name in self._first.arrays}
+        first = self._first.arrays
+        return {name: namespace(first[name]).stack([p.arrays[name] for p in parts], axis) for name in first}
 
     @property
     def settings(self) -> Settings:

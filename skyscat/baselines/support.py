@@ -15,7 +15,7 @@ import numpy as np
 from cachetools import LRUCache
 from ducc0 import fft
 
-from skyscat.arrays import Array, Shape
+from skyscat.arrays import Array, Shape, cast, is_tensor, like, linear, namespace
 from skyscat.baselines.fourier import fast_size, padded, threads_for
 from skyscat.work.digests import digest
 
@@ -96,7 +96,7 @@ class Support:
         """Give float32 ``[field, *box]``, without holes or edges."""
         if self.present is not None:
             fields = _filled(fields, self.present, self.periodic)
-        return _continued(fields.astype(np.float32), box)
+        return _continued(cast(fields, "float32"), box)
 
     def averaging(self, box: Shape, grid: Shape, width: float) -> Averaging:
         """Give the weights, on a `grid` that spans the `box`, for a filter of that `width`."""
@@ -179,30 +179,37 @@ def _blurred(values: Array, box: Shape, grid: Shape, width: float) -> Array:
 
 def _continued(fields: Array, box: Shape) -> Array:
     """Lengthen each axis after the first, fading from the mirror image of its end to that of its start."""
+    xp = namespace(fields)
     for axis, size in enumerate(box, 1):
         if gap := size - fields.shape[axis]:
-            along = np.moveaxis(fields, axis, -1)
+            along = xp.moveaxis(fields, axis, -1)
             steps = np.arange(gap).clip(max=along.shape[-1] - 1)
-            fade = np.sin(np.pi / 2 * (np.arange(gap, dtype=np.float32) + 0.5) / gap) ** 2
-            bridge = (1 - fade) * along[..., -1 - steps] + fade * along[..., steps[::-1]]
-            fields = np.concatenate([fields, np.moveaxis(bridge, -1, axis)], axis)
+            fade = like(np.sin(np.pi / 2 * (np.arange(gap, dtype=np.float32) + 0.5) / gap) ** 2, fields)
+            bridge = (1 - fade) * along[..., -1 - steps] + fade * along[..., steps[::-1].copy()]
+            fields = xp.concatenate([fields, xp.moveaxis(bridge, -1, axis)], axis)
     return fields
 
 
 def _halved(values: Array) -> Array:
     """Sum blocks of two along every axis after the first."""
     for axis, size in enumerate(values.shape[1:], 1):
-        values = np.add.reduceat(values, np.arange(0, size, 2), axis)
+        starts = np.arange(0, size, 2)
+        sums = functools.partial(np.add.reduceat, indices=starts, axis=axis)
+        values = linear(values, sums, functools.partial(np.take, indices=np.arange(size) // 2, axis=axis))
     return values
+
+
+def _columns(table: Array, places: Array) -> Array:
+    return table[:, places] if is_tensor(table) else table.take(places, axis=1)  # which is quicker
 
 
 def _filled(fields: Array, present: Array, periodic: bool) -> Array:
     """Fill holes with nearly harmonic values: those of a coarser grid, relaxed towards their neighbours."""
     if present.all():
         return fields
-    fields = np.where(present, fields, 0)
+    fields = namespace(fields).where(like(present, fields), fields, 0)
     (counts,) = _halved(present[None].astype(np.float32))
-    coarse = _filled(_halved(fields) / counts.clip(1), counts > 0, periodic)
+    coarse = _filled(_halved(fields) / like(counts.clip(1), fields), counts > 0, periodic)
     holes = np.nonzero(~present)
     mode: Any = "wrap" if periodic else "clip"
     neighbours = np.array(
@@ -216,6 +223,6 @@ def _filled(fields: Array, present: Array, periodic: bool) -> Array:
     parents = np.ravel_multi_index([index // 2 for index in holes], counts.shape)
     flat[:, own] = coarse.reshape(len(fields), -1)[:, parents]
     for _ in range(_SWEEPS):
-        around = flat.take(neighbours, axis=1).mean(axis=1)
-        flat[:, own] = (1 - _DAMPING) * flat.take(own, axis=1) + _DAMPING * around
+        around = _columns(flat, neighbours).mean(axis=1)
+        flat[:, own] = (1 - _DAMPING) * _columns(flat, own) + _DAMPING * around
     return flat.reshape(fields.shape)

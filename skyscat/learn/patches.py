@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, refuse_tensor
 from skyscat.baselines.support import MARGIN_WEIGHT
 from skyscat.errors import InputError, TooLargeError
 from skyscat.maps.channel import Channel
@@ -125,6 +125,7 @@ class _OnImages(Descriptor[Any]):
 
     def measure(self, field: Field) -> Any:
         """Measure the images of one field, as a batch."""
+        refuse_tensor(*(tensor for tensor in field.tensors if tensor.requires_grad))
         if field.batch_shape:
             raise InputError(f"{type(self).__name__} measures one field at a time; `transform` takes several")
         images = sorted(self._images(field.whole().nested(), None), key=lambda image: image.row)

@@ -134,13 +134,13 @@ def _on_the_same_pixels(fields: Sequence[Field]) -> Sequence[Field]:
     pixels = healpix.union([field.grid.pixels for field in fields])
     fields = [field if same(field.grid.pixels, pixels) else field.widened(pixels) for field in fields]
     if len({field.grid.nest for field in fields}) > 1:
-        fields = [_nested(field) for field in fields]
+        fields = [nested_with_tensors(field) for field in fields]
     return fields
 
 
-def _nested(field: Field) -> Field:
+def nested_with_tensors(field: Field) -> Field:
     """Put a sphere in NESTED order, and its tensors too, so that torch takes their gradients back to RING."""
-    if field.grid.nest or all(tensor is None for channel in field.channels for tensor in channel.tensors):
+    if field.grid.nest or not field.tensors:
         return field.nested()
     order = healpix.reorder(np.arange(field.grid.shape[0]), to_nest=True)
     channels = (

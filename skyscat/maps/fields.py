@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from skyscat.sphere import healpix
 from skyscat.work import memory
 from skyscat.work.ranks import ALONE, World
 from skyscat.work.threads import blockwise
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 AXES = {"healpix": 1, "1d": 1, "2d": 2, "3d": 3}
 CROSS = ("field", "other")  # the names of two fields that are given side by side, for their cross
@@ -58,6 +62,11 @@ class Field:
     def units(self) -> dict[str, str | None]:
         """The unit of each channel, by name."""
         return {channel.name: channel.unit for channel in self.channels}
+
+    @property
+    def tensors(self) -> "list[Tensor]":
+        """The torch tensors that any of the values came from."""
+        return [tensor for channel in self.channels for tensor in channel.tensors if tensor is not None]
 
     @property
     def scalar(self) -> Channel:
@@ -155,7 +164,7 @@ class Field:
         own = self.grid.frame
         if own is None or own == frame:
             return Field(dataclasses.replace(self.grid, frame=frame), self.channels)
-        if any(tensor is not None for channel in self.channels for tensor in channel.tensors):
+        if self.tensors:
             raise InputError("tensors cannot be turned into another frame")
         if self.grid.stokes:
             raise InputError(f"Stokes {self.grid.stokes} cannot be turned alone; pair Q and U in a `Spin2`")

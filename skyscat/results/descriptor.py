@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.errors import InputError, about, check_count
+from skyscat.errors import InputError, about, check_count, remark
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import UNSTATED, Fill, Missing
 from skyscat.maps.grid import Grid
@@ -213,6 +213,8 @@ class Descriptor(Estimator, ABC, Generic[Measured]):
 
     def _columns_of(self, field: Field, units: Units, fill: Fill) -> _Columns:
         """Describe a field. Where amplitudes count, it is first put in `units`."""
+        if any(tensor.requires_grad for tensor in field.tensors):
+            remark("features are arrays, with no gradient; for one, call the descriptor on the tensor")
         field = field.in_units(units) if self.amplitude else field
         table = self.table(field.grid, spins=field.spins)
         used = [column for column, row in enumerate(table.rows) if not row.spare]

@@ -11,7 +11,7 @@ import math
 import numpy as np
 from ducc0 import sht
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, like, linear
 from skyscat.sphere import healpix
 from skyscat.work.threads import thread_count
 
@@ -70,6 +70,16 @@ def analysis(values: Array, lmax: int) -> Array:
     return np.asarray(alm.reshape(*values.shape[:-1], -1))
 
 
+def transposed(slopes: Array, nside: int, lmax: int, *, of_fit: bool) -> Array:
+    """Turn a gradient for the coefficients of `quadrature`, or of the fit of `analysis`, into the map's."""
+    wanted = slopes.copy()
+    wanted[..., lmax + 1 :] /= 2  # a synthesis counts each m > 0 twice
+    values = synthesis(wanted, nside, lmax)
+    for _ in range(_ITERATIONS if of_fit else 0):  # solve the fit's normal equations, by Jacobi's method
+        values += synthesis(wanted - quadrature(values, lmax), nside, lmax)
+    return values * (4 * math.pi / healpix.count(nside))
+
+
 def fields_of(spins: tuple[int, ...]) -> list[slice]:
     """Give the rows of each field in a stack whose rows have these `spins`: one, or two for spin 2."""
     fields, start = [], 0
@@ -93,12 +103,13 @@ def synthesis_of_each(alm: Array, spins: tuple[int, ...], nside: int, lmax: int)
 def cross_spectra(alm: Array, lmax: int) -> Array:
     """Give ``[l, channel, channel]``: the spectrum C_l of every pair in `alm` ``[channel, n]``."""
     multipoles = degrees(lmax)
-    spectra = np.empty((lmax + 1, len(alm), len(alm)))
+    spectra = like(np.empty((lmax + 1, len(alm), len(alm))), alm)
     for a, b in itertools.combinations_with_replacement(range(len(alm)), 2):
-        power = (alm[a] * alm[b].conj()).real.astype(float)
+        power = (alm[a] * alm[b].conj()).real
         power[lmax + 1 :] *= 2  # each m > 0 stands for -m too
-        spectra[:, a, b] = spectra[:, b, a] = np.bincount(multipoles, power)
-    return np.asarray(spectra / (2 * np.arange(lmax + 1) + 1)[:, None, None])
+        sums = linear(power, lambda each: np.bincount(multipoles, each), lambda slopes: slopes[multipoles])
+        spectra[:, a, b] = spectra[:, b, a] = sums
+    return spectra / like(2 * np.arange(lmax + 1) + 1, alm)[:, None, None]
 
 
 def correlation(spectrum: Array) -> Array:

@@ -1,12 +1,13 @@
 """The spectra of masked skies: how a mask couples bands of l, and how that is undone (the MASTER method)."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, like, linear, namespace
 from skyscat.sphere import harmonics, healpix
 from skyscat.sphere.smoothing import smoothed
 
@@ -19,9 +20,13 @@ _LEAST_SHARE = 1e-3  # keeps that share positive, where the beam rings
 
 def band_means(spectrum: Array, edges: Sequence[int]) -> Array:
     """Average C_l ``[..., l]`` over the modes of each band."""
-    modes = 2 * np.arange(edges[-1]) + 1
-    sums = np.add.reduceat(spectrum[..., : edges[-1]] * modes, edges[:-1], axis=-1)
-    return np.asarray(sums / np.diff(np.square(edges)))
+    modes = 2 * np.arange(edges[0], edges[-1]) + 1
+    sums = linear(
+        spectrum[..., edges[0] : edges[-1]] * like(modes, spectrum),
+        lambda terms: np.add.reduceat(terms, np.subtract(edges[:-1], edges[0]), axis=-1),
+        lambda slopes: slopes.repeat(np.diff(edges), axis=-1),
+    )
+    return sums / like(np.diff(np.square(edges)), sums)
 
 
 def _tapered(weights: Array) -> Array:
@@ -35,7 +40,7 @@ def _tapered(weights: Array) -> Array:
 
 
 class Window:
-    """A mask, and how it couples the bands of a spectrum.
+    """A mask, and how it couples the bands of a spectrum. Its methods take arrays or tensors.
 
     Parameters
     ----------
@@ -68,8 +73,12 @@ class Window:
         self.nside = nside
         # A sky no larger than a base pixel needs no fit: sums move its bands by under 1% of their scatter.
         is_small = weights is not None and 12 * np.count_nonzero(weights) <= len(weights)
-        self._analysis = harmonics.quadrature if is_small else harmonics.analysis
         self.lmax = 5 * nside // 2  # beyond it the pixels hardly tell the harmonics apart
+        analysis = harmonics.quadrature if is_small else harmonics.analysis
+        self._analysis = functools.partial(analysis, lmax=self.lmax)
+        self._transposed = functools.partial(
+            harmonics.transposed, nside=nside, lmax=self.lmax, of_fit=not is_small
+        )
 
         octaves = [2**i for i in range(1, self.lmax.bit_length())]
         outside = [l for l in octaves if not edges[0] <= l <= edges[-1]]
@@ -84,14 +93,16 @@ class Window:
 
     def coefficients(self, values: Array) -> Array:
         """Give ``[1, n]`` for a scalar ``[1, pixel]``, or E and B for Q and U, under the weights."""
+        xp = namespace(values)
         if self.weights is not None:
-            mean = np.einsum("p,p", values[0], self.weights) / self._total if len(values) == 1 else 0
-            values = (values - mean) * self.weights
-        return np.atleast_2d(self._analysis(values.squeeze(), self.lmax))
+            weights = like(self.weights, values)
+            mean = xp.einsum("p,p", values[0], weights) / self._total if len(values) == 1 else 0
+            values = (values - mean) * weights
+        return xp.atleast_2d(linear(values.squeeze(), self._analysis, self._transposed))
 
     def powers(self, values: Array) -> Array:
         """Give ``[1, band]``, the C_l of a scalar ``[1, pixel]``, or those of E and B for Q and U."""
-        seen = harmonics.cross_spectra(self.coefficients(values), self.lmax).T
+        seen = harmonics.cross_spectra(self.coefficients(values), self.lmax).swapaxes(0, 2)
         return self.decoupled(seen).diagonal().T
 
     def decoupled(self, seen: Array) -> Array:
@@ -99,7 +110,7 @@ class Window:
         bands = band_means(seen, self.limits)
         if self.weights is not None:
             bands = self._solved(bands)
-        return np.where(self.bands >= 0, bands[..., self.bands], np.nan)
+        return namespace(bands).where(like(self.bands >= 0, bands), bands[..., self.bands], np.nan)
 
     def _solved(self, bands: Array) -> Array:
         polarised = bands.shape[:2].count(2)
@@ -109,7 +120,7 @@ class Window:
             return _undone(self._couplings[polarised][0], bands)
         # EE + BB and EB - BE are coupled among themselves, and so are EE - BB and EB + BE.
         kept, mixed = self._couplings[polarised]
-        turned = bands[::-1, ::-1] * np.array([[1, -1], [-1, 1]])[..., None]
+        turned = namespace(bands).flip(bands, (0, 1)) * like(np.array([[1, -1], [-1, 1]]), bands)[..., None]
         return (_undone(kept + mixed, bands + turned) + _undone(kept - mixed, bands - turned)) / 2
 
     def _coupling(self, polarised: int) -> Array:
@@ -122,7 +133,7 @@ class Window:
         weights, limits, nside, lmax = self.weights, self.limits, self.nside, self.lmax
         assert weights is not None
         l = np.arange(6 * nside)  # enough nodes to integrate the product exactly
-        alm, area = self._analysis(weights, lmax), 4 * np.pi * weights.mean()
+        alm, area = self._analysis(weights), 4 * np.pi * weights.mean()
         power = harmonics.cross_spectra(alm[None], lmax)[:, 0, 0]
         mask = harmonics.correlation(np.pad(power, (0, len(l) - lmax - 1)))
         columns = []
@@ -149,7 +160,7 @@ class Window:
 
 def _undone(coupling: Array, bands: Array) -> Array:
     """Undo a coupling. A band that it never fills, such as the dipole of E, stays empty."""
-    filled = coupling.any(axis=0)
-    solution = np.zeros_like(bands)
-    solution[..., filled] = np.linalg.solve(coupling[filled][:, filled], bands[..., filled, None])[..., 0]
+    xp, filled = namespace(bands), np.flatnonzero(coupling.any(axis=0))
+    matrix, solution = like(coupling[filled][:, filled], bands), xp.zeros_like(bands)
+    solution[..., filled] = xp.linalg.solve(matrix, bands[..., filled][..., None])[..., 0]
     return solution
