@@ -3,7 +3,7 @@
 A field is ``[component, *shape]``, NESTED on the sphere. A scalar has one component. A field of
 spin 2 has two in a row, which are Q and U in pixels, and E and B in waves.
 """
-# ruff: noqa: D102  (the methods of `Harmonics` and `Fourier` are those of `Basis`)
+# ruff: noqa: D102  (the methods of its kinds are those of `Basis`)
 
 import abc
 import dataclasses
@@ -97,7 +97,7 @@ class Basis(abc.ABC):
     @property
     def grid(self) -> Grid:
         """The same grid, as descriptors take it."""
-        return Grid("healpix" if isinstance(self, Harmonics) else f"{self.dimensions}d", self.shape)
+        return Grid(f"{self.dimensions}d", self.shape)
 
     @property
     def scalars(self) -> list[int]:
@@ -135,7 +135,7 @@ class Basis(abc.ABC):
 
     def on(self, grid: Grid, field: Array) -> Array:
         """Give an array or a tensor ``[..., *shape]`` on the pixels that a target's grid holds."""
-        return field if grid.pixels is None else field[..., grid.pixels]
+        return field
 
     def shared(self, products: Array) -> Array:
         """Give each Q and U the mean of their two `products`, which does not depend on the frame."""
@@ -219,14 +219,9 @@ class Basis(abc.ABC):
         return rows.reshape(field.shape)
 
 
-@functools.lru_cache(maxsize=1)
-def _phases(nside: int, coarse: int) -> Array:
-    return aligned_to_parents(np.ones(healpix.count(nside), complex), None, nside, coarse)
-
-
 @dataclass(frozen=True)
-class Harmonics(Basis):
-    """HEALPix pixels and spherical harmonics. Each multipole is a band."""
+class Sky(Basis):
+    """HEALPix pixels: all of them, unless a kind lists its `pixels`."""
 
     dimensions = 2
 
@@ -234,6 +229,59 @@ class Harmonics(Basis):
     def nside(self) -> int:
         """The resolution."""
         return healpix.nside_of(self.size)
+
+    @property
+    def pixels(self) -> Array | None:
+        """The NESTED numbers of the pixels, or None for all."""
+        return None
+
+    @property
+    def grid(self) -> Grid:
+        return Grid.sphere(self.nside, pixels=self.pixels)
+
+    @functools.cached_property
+    def sides(self) -> Array:
+        own = np.arange(self.size)
+        places = healpix.neighbour_places(self.nside, self.pixels, own)[::2]
+        return np.ascontiguousarray(np.where(places < 0, own, places))
+
+    def on(self, grid: Grid, field: Array) -> Array:
+        if self.pixels is None:
+            return field if grid.pixels is None else field[..., grid.pixels]
+        if self.size == len(grid.held):
+            return field
+        wider = np.full((*field.shape[:-1], len(grid.held)), np.nan)
+        wider[..., self.pixels if grid.pixels is None else grid.pixels.searchsorted(self.pixels)] = field
+        return wider
+
+    def ratio(self, coarse: Basis) -> float:
+        return self.nside / coarse.grid.sphere_nside
+
+    def averaged(self, field: Array, coarse: Basis) -> Array:
+        return coarse.resized(self._carried(field, coarse, back=False))
+
+    def repeated(self, field: Array, coarse: Basis) -> Array:
+        return self._carried(self.resized(field), coarse, back=True)
+
+    def _carried(self, field: Array, coarse: Basis, *, back: bool) -> Array:
+        """Refer each Q and U to the axes of the coarser pixel that holds it, or `back` to its own."""
+        field = field.copy()
+        for channel in self.polarisations:
+            phases = _phases(self, coarse.grid.sphere_nside)
+            q, u = field[channel]
+            spin = (q + 1j * u) * (phases.conj() if back else phases)
+            field[channel] = spin.real, spin.imag
+        return field
+
+
+@functools.lru_cache(maxsize=1)
+def _phases(sky: Sky, coarse: int) -> Array:
+    return aligned_to_parents(np.ones(sky.size, complex), sky.pixels, sky.nside, coarse)
+
+
+@dataclass(frozen=True)
+class Harmonics(Sky):
+    """The whole sky, and spherical harmonics. Each multipole is a band."""
 
     @property
     def lmax(self) -> int:
@@ -249,10 +297,6 @@ class Harmonics(Basis):
     @functools.cached_property
     def wavenumbers(self) -> Array:
         return (self.bands * healpix.resolution(self.nside)).astype(np.float32)
-
-    @functools.cached_property
-    def sides(self) -> Array:
-        return np.ascontiguousarray(healpix.neighbours(self.nside, np.arange(self.size))[:, ::2].T)
 
     @property
     def parallel(self) -> Array:
@@ -273,22 +317,6 @@ class Harmonics(Basis):
 
     def halved(self) -> Self:
         return dataclasses.replace(self, shape=(self.size // 4,))
-
-    def averaged(self, field: Array, coarse: Basis) -> Array:
-        return coarse.resized(self._carried(field, coarse, back=False))
-
-    def repeated(self, field: Array, coarse: Basis) -> Array:
-        return self._carried(self.resized(field), coarse, back=True)
-
-    def _carried(self, field: Array, coarse: Basis, *, back: bool) -> Array:
-        """Refer each Q and U to the axes of the coarser pixel that holds it, or `back` to its own."""
-        field = field.copy()
-        for channel in self.polarisations:
-            phases = _phases(self.nside, healpix.nside_of(coarse.size))
-            q, u = field[channel]
-            spin = (q + 1j * u) * (phases.conj() if back else phases)
-            field[channel] = spin.real, spin.imag
-        return field
 
 
 @dataclass(frozen=True)

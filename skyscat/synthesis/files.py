@@ -55,7 +55,7 @@ def save_fields(path: PathLike, fields: Field, *, overwrite: bool) -> None:
 
 def _planes(fields: Field) -> Array:
     """Give ``[realisation, component, *shape]``."""
-    shape = fields.grid.shape
+    shape = fields.grid.shape if fields.grid.pixels is None else fields.grid.pixels.shape
     return np.stack([values.reshape(-1, *shape) for c in fields.channels for values in c.components], axis=1)
 
 

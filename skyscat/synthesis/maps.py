@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,12 @@ from skyscat.arrays import Array, as_numpy, is_tensor
 from skyscat.errors import InputError
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
+from skyscat.scattering.geometry.footprint import PixelList
 from skyscat.scattering.scatcov import ScatCov
+from skyscat.sphere import healpix
 from skyscat.synthesis.bases import Basis, Fourier, Harmonics
 from skyscat.synthesis.distance import Measured
+from skyscat.synthesis.patch import Patch, is_patch
 from skyscat.work import memory
 
 _ROUNDING = 1e-14  # of a mean over many pixels, in double precision
@@ -42,12 +46,16 @@ class Maps:
         """
         if periodic and field.grid.nside:
             raise InputError("only an image or a series can be periodic, not a sky")
-        shape = field.grid.shape
-        spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
-        basis = (Harmonics if field.grid.nside else Fourier)(shape, spins, tuple(field.spins))
-        job = "the optimiser" if field.grid.pixels is None else "fitting a partial sky on the whole sky"
-        memory.require(_BYTES_PER_VALUE * basis.size * len(spins), job, "use a lower resolution")
-        field = field.whole().nested()
+        field = field.gathered().nested()
+        basis = _basis_for(field, like, cropped)
+        shape = basis.shape
+        job = "fitting on the whole sky" if isinstance(basis, Harmonics) else "the optimiser"
+        memory.require(_BYTES_PER_VALUE * basis.size * len(basis.spins), job, "use a lower resolution")
+        own, wanted = field.grid.pixels, basis.grid.pixels
+        if wanted is None:
+            field = field.whole()
+        else:
+            field = field.moved(lambda a, outside: healpix.looked_up(a, own, wanted, outside), pixels=wanted)
 
         def stack(arrays: list[Array]) -> Array:
             full = [np.broadcast_to(array, field.batch_shape + shape).reshape(-1, *shape) for array in arrays]
@@ -137,6 +145,21 @@ class Maps:
         return np.average(values, tuple(range(2, values.ndim)), self.weights, keepdims=True)
 
 
+def _basis_for(field: Field, like: Basis | None, cropped: bool) -> Basis:
+    """Choose the grid of a NESTED field: a `Patch` if all that is needed of a sky lies close together."""
+    grid, names = field.grid, tuple(field.spins)
+    spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
+    if not grid.nside:
+        return Fourier(grid.shape, spins, names)
+    needed = like.grid.pixels if like else grid.pixels
+    if cropped:
+        seen = [channel.footprint.reshape(-1, len(grid.held)).any(axis=0) for channel in field.channels]
+        needed = np.flatnonzero(np.any(seen, axis=0)) if needed is None else needed[np.any(seen, axis=0)]
+    if needed is None or (like and like.grid.nside != grid.nside) or not is_patch(grid.nside, needed):
+        return Harmonics(grid.shape, spins, names)
+    return Patch((len(needed),), spins, names, footprint=PixelList.of(grid.nside, needed))
+
+
 def _joins_up(fields: Array) -> bool:
     """Tell whether ``[map, component, *shape]`` step across each border no more than they do beside it."""
     for axis in range(2, fields.ndim):
@@ -181,4 +204,6 @@ def field_of(basis: Basis, fields: Array | Tensor, weights: Array | None = None)
 
 def measured(scat: ScatCov, basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Measured:
     """Give the coefficients of fields ``[..., component, *shape]``."""
+    if isinstance(basis, Patch) and scat.scales is None:  # the sphere's larger wavelets would not fit in it
+        scat = changed(scat, scales=max(math.isqrt(basis.size).bit_length() - 2, 1))
     return scat.measure(field_of(basis, fields, weights))

@@ -176,7 +176,7 @@ def _without_gaps(data: FieldLike, target: Field, like: Basis, scat: ScatCov, wh
     """Take a template or a start, in the target's frame and units."""
     with about(what):
         maps = Maps.of(as_field(data, scat.geometry, nest=scat.nest, fill=KEEP_ALL).conformed(target), like)
-    if len(maps.values) > 1 or like.on(target.grid, maps.weights).min() < 1:
+    if len(maps.values) > 1 or (like.on(target.grid, maps.weights) < 1).any():
         raise InputError(f"{what} must be one field without missing pixels; `fill_holes=True` fills them")
     return Maps.full(maps.basis, maps.basis.filled(maps.values[0], maps.seen[0])[None])
 

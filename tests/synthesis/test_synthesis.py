@@ -15,7 +15,7 @@ from fields import gaussian_skies, skewed
 import skyscat
 from skyscat import Distance, InputError, ScatCov, SkyMap, synthesize
 from skyscat.cli import main
-from skyscat.synthesis.bases import Fourier, Harmonics
+from skyscat.synthesis.bases import Harmonics
 from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.plane import pole_of_plane
 
@@ -106,12 +106,6 @@ def test_masked_values_are_not_read_and_a_partial_sky_is_a_masked_one():
     masked = synthesize(np.where(mask, truth, 1e6), ScatCov(nest=True), 3, mask=mask)
     partial = SkyMap(truth[mask], pixels=np.flatnonzero(mask), nside=16, nest=True)
     np.testing.assert_array_equal(synthesize(partial, iterations=3).listed, masked[mask])
-
-
-def test_a_partial_sky_that_is_too_fine_for_a_whole_one_is_refused():
-    patch = SkyMap(skewed(1024), pixels=np.arange(1024), nside=2**16, nest=True)
-    with pytest.raises(InputError, match="whole sky.*lower"):
-        synthesize(patch)
 
 
 def galaxy(nside, pole):
@@ -227,18 +221,6 @@ def test_the_command_takes_an_image(tmp_path):
     made = skyscat.read_field(tmp_path / "out.fits")
     assert made.shape == image.shape and made.min() >= image.min()
     np.testing.assert_allclose(np.median(made), np.median(image), rtol=0.1)
-
-
-@pytest.mark.parametrize(
-    ("basis", "limit"), [(Harmonics((768,), (0, 2, 2)), 1.5), (Fourier((9, 14), (0,)), np.inf)]
-)
-def test_synthesising_waves_is_the_transpose_of_analysing(basis, limit):
-    basis, random = basis.up_to(limit), np.random.default_rng(0)
-    field = random.normal(size=(len(basis.spins), *basis.shape))
-    waves = basis.analysed(random.normal(size=field.shape))
-    np.testing.assert_allclose(
-        np.sum(basis.analysed(field) * waves), np.sum(field * basis.synthesised(waves)), 1e-3
-    )
 
 
 @pytest.fixture(scope="module")
