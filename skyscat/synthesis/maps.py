@@ -151,11 +151,15 @@ def _basis_for(field: Field, like: Basis | None, cropped: bool) -> Basis:
     spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
     if not grid.nside:
         return Fourier(grid.shape, spins, names)
-    needed = like.grid.pixels if like else grid.pixels
+    if isinstance(like, Patch):
+        if like.nside < grid.nside:
+            raise InputError(f"its resolution is finer than that of the other maps, nside {like.nside}")
+        return dataclasses.replace(like.at(grid.nside), spins=spins, names=names)
+    needed = grid.pixels
     if cropped:
         seen = [channel.footprint.reshape(-1, len(grid.held)).any(axis=0) for channel in field.channels]
         needed = np.flatnonzero(np.any(seen, axis=0)) if needed is None else needed[np.any(seen, axis=0)]
-    if needed is None or (like and like.grid.nside != grid.nside) or not is_patch(grid.nside, needed):
+    if like or needed is None or not is_patch(grid.nside, needed):
         return Harmonics(grid.shape, spins, names)
     return Patch((len(needed),), spins, names, footprint=PixelList.of(grid.nside, needed))
 
@@ -187,6 +191,13 @@ def changed(scat: ScatCov, **parameters: object) -> ScatCov:
     return copy.copy(scat).set_params(**parameters)
 
 
+def suited(scat: ScatCov, basis: Basis) -> ScatCov:
+    """Leave out those of the sphere's default scales that do not fit in a patch, and only cost time."""
+    if scat.scales or not isinstance(basis, Patch):
+        return scat
+    return changed(scat, scales=max(math.isqrt(basis.size).bit_length() - 2, 1))
+
+
 def field_of(basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Field:
     """Give fields ``[..., component, *shape]`` as descriptors take them, with weights of the same axes."""
 
@@ -204,6 +215,4 @@ def field_of(basis: Basis, fields: Array | Tensor, weights: Array | None = None)
 
 def measured(scat: ScatCov, basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Measured:
     """Give the coefficients of fields ``[..., component, *shape]``."""
-    if isinstance(basis, Patch) and scat.scales is None:  # the sphere's larger wavelets would not fit in it
-        scat = changed(scat, scales=max(math.isqrt(basis.size).bit_length() - 2, 1))
-    return scat.measure(field_of(basis, fields, weights))
+    return suited(scat, basis).measure(field_of(basis, fields, weights))

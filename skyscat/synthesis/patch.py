@@ -63,25 +63,29 @@ class _Plane:
 
 @dataclass(frozen=True)
 class Patch(Sky):
-    """The pixels that hold those of a `footprint`, after some `halvings`, and waves that reach past them."""
+    """The pixels that hold those of a `footprint`, after a `coarsening`, and waves that reach past them."""
 
     footprint: PixelList = dataclasses.field(kw_only=True)
-    halvings: int = 0
+    coarsening: int = 1
 
     @property
     def nside(self) -> int:
-        return max(self.footprint.nside >> self.halvings, 1)
+        return self.footprint.nside // self.coarsening
 
     @functools.cached_property
     def pixels(self) -> Array:
         return self.footprint.parents(self.nside)
 
+    def at(self, nside: int) -> Self:
+        """Give the grid of the same footprint at another resolution."""
+        shape = (len(self.footprint.parents(nside)),)
+        return dataclasses.replace(self, shape=shape, coarsening=self.footprint.nside // nside)
+
     def halved(self) -> Self:
-        size = len(self.footprint.parents(max(self.nside // 2, 1)))
-        return dataclasses.replace(self, shape=(size,), halvings=self.halvings + 1)
+        return self.at(max(self.nside // 2, 1))
 
     def resized(self, field: Array) -> Array:
-        other = Patch((len(self.footprint),), (0,), footprint=self.footprint)
+        other = self.at(self.footprint.nside)
         while other.size > field.shape[-1]:
             other = other.halved()
         fine, coarse = (self, other) if self.nside > other.nside else (other, self)
