@@ -1,8 +1,9 @@
 """Type aliases, and working on arrays or on torch's tensors alike without importing torch."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -85,6 +86,20 @@ def moved(tensor: Any, model: Any) -> Any:
             {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(tensor.dtype)
         )
     return tensor.to(model.device)
+
+
+@contextlib.contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Make new tensors as torch first does, whatever the caller has set: on the processor, in float32."""
+    import torch
+
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def linear(values: Any, apply: Linear, transpose: Linear) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, torch_defaults
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.missing import with_nan
 from skyscat.results.estimator import Estimator
@@ -131,6 +131,7 @@ class CNN(Estimator):
         self.device = device
         self.seed = seed
 
+    @torch_defaults()
     def fit(
         self,
         X: Any,

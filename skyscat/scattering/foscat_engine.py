@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from skyscat.arrays import Array, Arrays, Json
+from skyscat.arrays import Array, Arrays, Json, torch_defaults
 from skyscat.errors import InputError, check_choice
 from skyscat.maps.fields import Field
 from skyscat.scattering import axes, budget
@@ -67,7 +67,11 @@ def _contained(on_gpu: bool) -> Iterator[None]:
     is_available = cuda.is_available
     cuda.is_available = is_available if on_gpu else lambda: False
     try:
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        with (
+            torch_defaults(),
+            contextlib.redirect_stdout(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+        ):
             yield
     finally:
         cuda.is_available = is_available
