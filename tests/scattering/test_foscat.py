@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import io
+import re
 import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ import torch
 from fields import SHAPES, assert_identical, gappy, skewed, worst_error
 
 from skyscat import Coefficients, InputError, ScatCov, Spin2
+from skyscat.arrays import as_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 SKY = (12 * 8**2,)
@@ -100,6 +104,28 @@ def test_foscat_engine_is_repaired(geometry, capsys, tmp_path, monkeypatch):
     )
     assert capsys.readouterr().out == ""
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_the_manuals_calls_give_foscats_numbers():
+    page = (Path(__file__).parents[2] / "docs" / "foscat.md").read_text("utf-8")
+    names = {"image": skewed((64, 50)), "series": skewed(1024)}
+    names["q"], names["u"] = skewed((2, 48)) - 1.2
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
+    names |= {"op": plain_operator("healpix"), "stat": plain("healpix", names["x"])}
+    for module, geometry in ("scat_cov2D", "2d"), ("scat_cov1D", "1d"):  # with their tables in our folder
+        names[module] = SimpleNamespace(funct=functools.partial(plain_operator, geometry))
+
+    def numbers(result):
+        each = [getattr(result, name, result) for name in ("S0", "S1", "S2", "S3", "S3P", "S4")]
+        arrays = [np.ravel(as_numpy(own)) for own in each if own is not None]
+        return [own for own in arrays if own.size]
+
+    table = page.split("the same numbers in skyscat")[1].split("\n\n")[0].splitlines()[2:]
+    assert len(table) > 10
+    for row in table:
+        cells = re.match(r"\| `(.*?)` \| `(.*?)`", row).groups()
+        for theirs, own in zip(*(numbers(eval(cell, names)) for cell in cells), strict=True):
+            np.testing.assert_allclose(own, theirs, atol=1e-4 * abs(theirs).max(), err_msg=row)
 
 
 def test_compression_equals_foscats():
