@@ -87,6 +87,8 @@ def cnn():
 JOBS = {
     "sphere": sphere,
     "image": image,
+    "sphere on torch's kernels": sphere,
+    "image on torch's kernels": image,
     "methods": lambda: differentiated(methods, SKY),
     "spectra": spectra,
     "planar spectra": planar_spectra,

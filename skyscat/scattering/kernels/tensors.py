@@ -226,7 +226,8 @@ class TorchKernels:
         """Keep a table on the device. Holding the array keeps its identity from being reused."""
         if (pair := self._tables.get((id(array), convert))) is None:
             table = array if convert is None else convert(array)
-            pair = array, self.put(table if table.dtype.kind == "f" else table.astype(np.int64))
+            with torch.inference_mode(False):  # or the table could serve no later gradient
+                pair = array, self.put(table if table.dtype.kind == "f" else table.astype(np.int64))
             if pair[1].nbytes < TABLE_BYTES:
                 self._tables[id(array), convert] = pair
         return pair[1]
