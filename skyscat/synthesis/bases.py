@@ -1,4 +1,4 @@
-"""The grids on which fields are made, each with its basis of waves: spherical harmonics, or Fourier modes.
+"""The grids on which fields are made, each with its basis of waves: spherical harmonics, or plane waves.
 
 A field is ``[component, *shape]``, NESTED on the sphere. A scalar has one component. A field of
 spin 2 has two in a row, which are Q and U in pixels, and E and B in waves.
@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import scipy.fft
@@ -335,7 +335,8 @@ class Fourier(Basis):
 
     @functools.cached_property
     def sides(self) -> Array:
-        pixels, mode = np.arange(self.size).reshape(self.shape), "wrap" if self.periodic else "clip"
+        pixels = np.arange(self.size).reshape(self.shape)
+        mode: Literal["wrap", "clip"] = "wrap" if self.periodic else "clip"
         moves = [(np.arange(n) + step, axis) for step in (-1, 1) for axis, n in enumerate(self.shape)]
         return np.array([pixels.take(places, axis, mode=mode).ravel() for places, axis in moves])
 

@@ -13,6 +13,7 @@ from skyscat.arrays import Array, as_numpy, is_tensor
 from skyscat.errors import InputError
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.scattering.geometry.footprint import PixelList
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
@@ -49,9 +50,11 @@ class Maps:
         field = field.gathered().nested()
         basis = _basis_for(field, like, cropped)
         shape = basis.shape
-        job = "fitting on the whole sky" if isinstance(basis, Harmonics) else "the optimiser"
-        memory.require(_BYTES_PER_VALUE * basis.size * len(basis.spins), job, "use a lower resolution")
         own, wanted = field.grid.pixels, basis.grid.pixels
+        job, advice = "the optimiser", "use a lower resolution"
+        if own is not None and wanted is None:
+            job, advice = "fitting so wide a footprint on the whole sky", f"{advice}, or fit its parts apart"
+        memory.require(_BYTES_PER_VALUE * basis.size * len(basis.spins), job, advice)
         if wanted is None:
             field = field.whole()
         else:
@@ -108,6 +111,15 @@ class Maps:
     def constant(self) -> bool:
         """Whether some component varies by no more than the rounding of its mean."""
         return bool((self.deviations <= _ROUNDING * abs(self.means).max(axis=0)).any())
+
+    def covers(self, grid: Grid) -> bool:
+        """Tell whether no pixel is missing that lies wholly within a target's grid, which may be finer."""
+        if grid.pixels is None:
+            return self.whole
+        own = self.basis.grid
+        each = max(grid.shape[0] // own.shape[0], 1)
+        parents, counts = np.unique_counts(grid.pixels // each)
+        return bool((healpix.looked_up(self.weights, own.pixels, parents[counts == each], 0) == 1).all())
 
     def standardised(self) -> "Maps":
         """Give the maps in their `deviations`, from the mean of them all."""

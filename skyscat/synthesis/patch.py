@@ -47,7 +47,7 @@ class _Plane:
         memory.require(_BYTES_PER_WAVE * self.sides.prod(), "spanning the footprint", "fit its parts apart")
         steps = 2 * np.pi / self.sides
         down, along = (step * np.arange(-(n := patch.limit // step), n + 1) for step in steps)
-        vectors = np.complex64(down[:, None] + 1j * along)
+        vectors = (down[:, None] + 1j * along).astype(np.complex64)
         self.kept = abs(vectors) <= patch.limit
         self.wavenumbers = abs(vectors[self.kept])
         # These turn Q + iU to the plane's axes, and its modes to those of E + iB.

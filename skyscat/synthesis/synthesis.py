@@ -131,7 +131,6 @@ def synthesize(
 
     scat = checked_descriptor(descriptor)
     field = as_field(target, scat.geometry, mask=mask, nest=scat.nest, fill=Fill.of(missing, keep_zeros))
-    field = field if template is None else field.whole()  # the result covers what the template does
     if fill_holes and field.grid.pixels is not None and field.footprint.all():
         raise InputError("a partial sky is filled on its own pixels: list the holes among them, as NaN")
     maps = Maps.of(field, periodic=periodic)
@@ -176,7 +175,7 @@ def _without_gaps(data: FieldLike, target: Field, like: Basis, scat: ScatCov, wh
     """Take a template or a start, in the target's frame and units."""
     with about(what):
         maps = Maps.of(as_field(data, scat.geometry, nest=scat.nest, fill=KEEP_ALL).conformed(target), like)
-    if len(maps.values) > 1 or (like.on(target.grid, maps.weights) < 1).any():
+    if len(maps.values) > 1 or not maps.covers(target.grid):
         raise InputError(f"{what} must be one field without missing pixels; `fill_holes=True` fills them")
     return Maps.full(maps.basis, maps.basis.filled(maps.values[0], maps.seen[0])[None])
 
@@ -200,7 +199,7 @@ def _stages(target: Maps, scat: ScatCov, compression: Compression) -> list[Stage
 def _template_stages(target: Maps, scat: ScatCov, compression: Compression, template: Maps) -> list[Stage]:
     """Give a stage for each doubling of the template's resolution."""
     bases = [target.basis]
-    while bases[-1].size > template.basis.size and not any(side % 2 for side in bases[-1].shape):
+    while bases[-1].size > template.basis.size and bases[-1].ratio(bases[-1].halved()) == 2:
         bases.append(bases[-1].halved())
     if len(bases) < 2 or bases.pop() != template.basis:
         raise InputError("the template must be coarser than the target, by a factor of 2, 4, 8...")

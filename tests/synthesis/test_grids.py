@@ -119,6 +119,20 @@ def test_a_partial_sky_is_made_on_its_own_pixels(nside, centre):
     assert abs(np.corrcoef(np.diff(made.listed), np.diff(target.listed))[0, 1]) < 0.2
 
 
+@pytest.mark.parametrize("nside", [16, 4096])
+def test_a_template_need_only_cover_a_partial_sky(nside):
+    pixels = disc(nside, OBLIQUE, 18)
+    target = partial(np.exp(0.3 * clouds(nside, pixels)), pixels, nside)
+    template = target.degraded(nside // 2)
+    made = synthesize(target, iterations=2, template=template)
+    parents, counts = np.unique_counts(pixels // 4)
+    inner = parents[counts == 4]
+    np.testing.assert_array_equal(made.pixels, pixels)
+    np.testing.assert_allclose(made.degraded(nside // 2).values_on(inner), template.values_on(inner))
+    with pytest.raises(InputError, match="missing"):
+        synthesize(target, template=partial(template.values_on(inner[1:]), inner[1:], nside // 2))
+
+
 def test_a_loss_of_ones_own_sees_a_partial_skys_pixels():
     for nside in 16, 4096:
         pixels = disc(nside, OBLIQUE, 10)
