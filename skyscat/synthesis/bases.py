@@ -228,7 +228,7 @@ class Sky(Basis):
     @property
     def nside(self) -> int:
         """The resolution."""
-        return healpix.nside_of(self.size)
+        return healpix.nside_of(self.size, sparse=True)
 
     @property
     def pixels(self) -> Array | None:
