@@ -11,9 +11,6 @@ from matplotlib.figure import Figure
 
 import skyscat
 from skyscat.maps.transforms import transformed
-from skyscat.pipeline import as_field
-from skyscat.synthesis.maps import Maps
-from skyscat.synthesis.terms import without_leakage
 
 LEVELS = np.linspace(-3, 4, 36)  # in the target's deviations
 VIEWS = {"a pole": (0, 90), "a corner of three base pixels": (90, -41.8), "the equator": (45, 0)}
@@ -63,12 +60,6 @@ def report_spectra(target: skyscat.SkyMap, made: skyscat.SkyMap, cut: float | No
         steps = [skyscat.galactic_cut(target, b).values for b in np.linspace(cut, cut + TAPER, 20)]
         masks[f"with a taper of {TAPER} degrees"] = np.sin(np.pi / 2 * np.mean(steps, axis=0)) ** 2
     pairs = {name: spectrum([made.values, target.values], mask=mask).power for name, mask in masks.items()}
-    if cut:
-        whole = spectrum(made).power
-        filtered = without_leakage(Maps.of(as_field(target, "healpix")))
-        leak_free = spectrum(filtered.values[0, 0], mask=filtered.weights[0, 0]).power
-        pairs["whole, against the target without leakage"] = whole, leak_free
-        pairs["whole, against the target with leakage"] = whole, pairs["as the target is masked"][1]
     for name, (found, wanted) in pairs.items():
         print(f"largest error of the spectrum, {name}: {abs(found / wanted - 1).max():.1%}")
 
@@ -124,18 +115,23 @@ def main() -> None:
     values = sky.values.astype(float)
     if options.galactic_cut:
         values[skyscat.galactic_cut(sky, options.galactic_cut).values == 0] = np.nan
-    target = sky.with_values(transformed(values, options.transform))
+    target = sky.with_values(values)
     template = target.degraded(options.template) if options.template else None
-    compression = "iso" if options.iso else None
-    made = skyscat.synthesize(target, template=template, compression=compression, count=options.count)
+    made = skyscat.synthesize(
+        target,
+        transform=options.transform,
+        sample_variance=False,
+        template=template,
+        compression="iso" if options.iso else None,
+        count=options.count,
+    )
+    found, wanted = (np.nanpercentile(sky.values, [5, 50, 95]) for sky in (made[0], target))
+    print(f"largest error of the 5th, 50th and 95th percentiles: {abs(found / wanted - 1).max():.1%}")
+    target, *made = (sky.with_values(transformed(sky.values, options.transform)) for sky in (target, *made))
 
     side = target.nside // (options.template or 1)
     wanted, *steps = (round(float(step_across(shown(sky), side)), 2) for sky in (target, *made))
     print(f"step across the edges of nside {options.template or 1}: {steps}; the target's: {wanted}")
-    found, wanted = (np.nanpercentile(sky.values, [5, 50, 95]) for sky in (made[0], target))
-    if options.transform == "log":
-        found, wanted = np.exp([found, wanted])
-    print(f"largest error of the 5th, 50th and 95th percentiles: {abs(found / wanted - 1).max():.1%}")
     report_spectra(target, made[0], options.galactic_cut)
     report_minkowski(target, made)
     if options.output:

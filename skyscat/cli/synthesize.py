@@ -27,7 +27,7 @@ class Fitting(Wavelets):
     """How a field is fitted."""
 
     iterations: Annotated[
-        int | None, Option(help="Of L-BFGS. Default: 40 to 150 for a synthesis, 20 for a separation.")
+        int | None, Option(help="Of L-BFGS. Default: 20 to 80 for a synthesis, 20 for a separation.")
     ] = None
     seed: Annotated[int, Option(help="Another seed gives other fields.")] = 0
     periodic: Annotated[
@@ -53,6 +53,16 @@ def synthesize(
     *,
     output: Output,
     count: Annotated[int, Option("--count", "-n", help="Realisations: columns, or a leading axis.")] = 1,
+    region: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            help="The mask of a part with statistics of its own. Repeatable.",
+        ),
+    ] = None,
+    sample_variance: Annotated[
+        bool, Option("--sample-variance/--no-sample-variance", help="Let the statistics vary as by chance.")
+    ] = True,
     template: Annotated[
         Path | None, Option(metavar="FILE", help="Add the target's small scales to this coarser map.")
     ] = None,
@@ -69,28 +79,28 @@ def synthesize(
     overwrite: Overwrite = False,
 ) -> None:
     """Make new fields with a target's statistics, in its units and ordering."""
-    Job(overwrite=overwrite).check(targets, [*masks.paths, template], [output, history])
+    Job(overwrite=overwrite).check(targets, [*masks.paths, *(region or ()), template], [output, history])
     if iso and harmonics is not None:
         raise InputError("choose one compression: --iso or --harmonics")
-    if template and treating.transform:
-        raise InputError("--template takes no --transform: positive maps are fitted in logarithms anyway")
     geometry = checked_geometry(targets, output, files, treating)
     target = treating.survey(targets, geometry, files, masks).batch()
     coarse = Treating().survey([template], geometry, files, Masks()).batch() if template else None
 
-    from skyscat.pipeline import Treatment
     from skyscat.synthesis import synthesis
-    from skyscat.synthesis.files import save_fields, save_histories, untransformed
+    from skyscat.synthesis.files import save_fields, save_histories
 
     with stages() as stage, about(targets[0]):
         components = sum(len(channel.components) for channel in target.channels)
         check_count("the count", count, 1, _MOST_COLUMNS // components)
         made, histories = synthesis.synthesize(
-            Treatment(transform=treating.transform).observed(target),
+            target,
             descriptor=fitting.descriptor(geometry),
             iterations=fitting.iterations,
             seed=fitting.seed,
             periodic=fitting.periodic,
+            regions=[Masks([path]).masking(files.nest) for path in region] if region else None,
+            transform=treating.transform,
+            sample_variance=sample_variance,
             template=coarse,
             fill_holes=fill_holes,
             compression="iso" if iso else harmonics,
@@ -98,7 +108,6 @@ def synthesize(
             progress=stage("synthesising"),
             return_history=True,
         )
-        made = untransformed(made, target, treating.transform, fill_holes=fill_holes)
 
     @saving()
     def save() -> None:

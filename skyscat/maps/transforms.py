@@ -44,16 +44,3 @@ def transformed(values: Array, transform: str | None) -> Array:
     result = np.full(values.shape, np.nan)
     result[present] = seen
     return result
-
-
-def restored(values: Array, original: Array, transform: str | None) -> Array:
-    """Undo the transform of the field `original`, for other values.
-
-    But for "log", the results stay within the range of the original.
-    """
-    if transform is None:
-        return values
-    if transform == "log":
-        return np.exp(values)
-    seen = np.sort(original[~np.isnan(original)])
-    return np.asarray(np.interp(values, transformed(seen, transform), seen))

@@ -29,7 +29,7 @@ def band_means(spectrum: Array, edges: Sequence[int]) -> Array:
     return sums / like(np.diff(np.square(edges)), sums)
 
 
-def _tapered(weights: Array) -> Array:
+def tapered(weights: Array) -> Array:
     """Soften the edges of a mask, and scale it to unit mean square."""
     if not weights.all():
         fwhm = _TAPER_FWHM * healpix.resolution(healpix.nside_of(len(weights)))
@@ -67,7 +67,7 @@ class Window:
     """
 
     def __init__(self, weights: Array | None, nside: int, edges: Sequence[int]) -> None:
-        self.weights = None if weights is None else _tapered(weights)
+        self.weights = None if weights is None else tapered(weights)
         self.fraction = 1.0 if self.weights is None else float(1 / np.mean(self.weights**4))
         self._total = 0.0 if self.weights is None else self.weights.sum()
         self.nside = nside

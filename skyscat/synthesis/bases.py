@@ -26,7 +26,6 @@ from skyscat.sphere.resampling import aligned_to_parents
 
 _BANDS_PER_OCTAVE = 8  # of Fourier modes: enough modes to average, over a range where power changes little
 _LARGEST = slice(1, 6)  # the bands that stand for the largest scales: one alone has too few waves
-_POLAR = math.cos(math.radians(15))  # the caps, in which the meridians converge quickly
 _LEAST_SHARE = 0.01  # of a Gaussian on observed pixels: dividing by less would blow up its ringing
 _REFINEMENTS = 2  # each leaves an eighth of the error
 _SOLVER_TOLERANCE = 1e-4  # what is left of a filling is far below the step between pixels
@@ -67,11 +66,6 @@ class Basis(abc.ABC):
     @abc.abstractmethod
     def sides(self) -> Array:
         """``[side, pixel]``: the neighbours, or itself at a border. The halves lie opposite each other."""
-
-    @property
-    def parallel(self) -> Array | bool:
-        """``[pixel]``: false where the axes of Q and U turn much from one pixel to the next."""
-        return True
 
     @abc.abstractmethod
     def analysed(self, field: Array) -> Array:
@@ -297,10 +291,6 @@ class Harmonics(Sky):
     @functools.cached_property
     def wavenumbers(self) -> Array:
         return (self.bands * healpix.resolution(self.nside)).astype(np.float32)
-
-    @property
-    def parallel(self) -> Array:
-        return np.asarray(abs(healpix.vectors(self.nside, np.arange(self.size))[:, 2]) < _POLAR)
 
     def analysed(self, field: Array) -> Array:
         alm = harmonics.quadrature_of_each(field.astype(np.float32), self.spins, self.lmax)

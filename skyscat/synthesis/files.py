@@ -1,6 +1,5 @@
 """Bringing what was synthesised or separated to a file."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,26 +10,7 @@ from skyscat.io.output import new_file, write_csv
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
 from skyscat.maps.skymap import SkyMap
-from skyscat.maps.transforms import restored
 from skyscat.pipeline.reading import write_map
-
-
-def untransformed(made: Field, target: Field, transform: str | None, *, fill_holes: bool) -> Field:
-    """Undo the transform of a target in the fields that were made like it."""
-    originals = {channel.name: channel for channel in target.widened(made.grid.pixels).channels}
-
-    def undone(channel: Channel) -> Sequence[Array]:
-        if channel.spin or not transform:
-            return channel.components
-        original = originals[channel.name]
-        seen = original.footprint > 0
-        values = restored(channel.components[0], original.components[0][seen], transform)
-        return [np.where(seen, original.components[0], values) if fill_holes else values]
-
-    fields = made.mapped(undone)
-    return Field(
-        fields.grid, tuple(dataclasses.replace(c, unit=target.units[c.name]) for c in fields.channels)
-    )
 
 
 def save_fields(path: PathLike, fields: Field, *, overwrite: bool) -> None:

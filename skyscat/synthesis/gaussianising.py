@@ -2,7 +2,7 @@
 
 The optimiser moves a latent field that is about Gaussian. Each pixel's value is a rising function of
 its latent value, so it stays in the target's range, and bright regions vary as much more as they do
-in the target.
+in the target. For Q and U that holds of their modulus P, or of P / I if they go with an intensity I.
 """
 
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from scipy.stats import variation
 from torch import Tensor
 
 from skyscat.arrays import Array
+from skyscat.maps.transforms import transformed
 from skyscat.synthesis.maps import Maps
 
 _KNOTS = 193  # so many that the link's corners add no small scales to a smooth field
@@ -22,6 +23,7 @@ _TIE = 4  # knots: a value that spans as many is shared by many pixels, and is k
 _LINK_WIDTH = 0.25  # latent deviations over which a link is smoothed
 _OFFSET = 0.5  # of the way from the least value to the median: a link is smoothed in logarithms above it
 _MARGIN = 0.25  # of a range, left on each side of it for what the small scales add
+_LEAST_MODULUS = 1e-6  # of a latent Q and U, whose direction is lost at zero
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,17 @@ class Link:
             return cls(knots, quantiles)
         # The quantiles' chance kinks would add small scales. The histogram makes up for what is smoothed.
         lowest = quantiles[0] - _OFFSET * (np.median(quantiles) - quantiles[0])
-        logs = np.pad(np.log(quantiles - lowest), _KNOTS - 1, "reflect", reflect_type="odd")
-        smooth = gaussian_filter1d(logs, _LINK_WIDTH / (knots[1] - knots[0]))[_KNOTS - 1 : 1 - _KNOTS]
-        return cls(knots, (lowest + np.exp(smooth)).clip(quantiles[0], quantiles[-1]))
+        smooth = lowest + np.exp(_smoothed(np.log(quantiles - lowest), knots))
+        return cls(knots, smooth.clip(quantiles[0], quantiles[-1]))
+
+    @classmethod
+    def of_moduli(cls, moduli: Array) -> "Link":
+        """Give the link that takes the modulus of two unit Gaussians to the distribution of `moduli`."""
+        knots = np.linspace(0, np.sqrt(2 * np.log(2 * len(moduli))), _KNOTS)
+        quantiles = np.quantile(moduli, -np.expm1(-(knots**2) / 2), method="hazen")
+        unit = moduli.mean()
+        smooth = unit * np.sinh(_smoothed(np.arcsinh(np.r_[0, quantiles[1:]] / unit), knots))
+        return cls(knots, np.r_[0, smooth[1:].clip(0, quantiles[-1])])
 
     @classmethod
     def spanning(cls, values: Array) -> "Link":
@@ -59,107 +69,129 @@ class Link:
         """Whether all the values are."""
         return bool(self.values[0] > 0)
 
-    def __call__(self, latent: Array) -> Array:
-        """Give the values of a latent field."""
-        return np.interp(latent, self.knots, self.values)
+    def __call__(self, latent: Tensor) -> Tensor:
+        """Give the values of a latent field, in its precision."""
+        position = self.position(latent, _KNOTS - 1)
+        below = position.detach().long().clamp(max=_KNOTS - 2)
+        values = torch.from_numpy(self.values).to(latent.dtype)
+        return values.take(below) + (position - below) * values.diff().take(below)
+
+    def position(self, latent: Tensor, bins: int) -> Tensor:
+        """Cut the knots' range into equal `bins`, and count how many lie below each latent value."""
+        return ((latent - self.knots[0]) * (bins / np.ptp(self.knots))).clamp(0, bins)
 
     def inverse(self, values: Array) -> Array:
         """Give the latent field. A value that many pixels share goes to the middle of its knots."""
         distinct, which = np.unique(self.values, return_inverse=True)
         return np.interp(values, distinct, np.bincount(which, self.knots) / np.bincount(which))
 
-    def placed(self, latent: Tensor, bins: int) -> tuple[Tensor, Tensor]:
-        """Cut the knots' range into equal `bins`. Gives the bin of each pixel, and how far through it is."""
-        position = ((latent - self.knots[0]) * (bins / np.ptp(self.knots))).clamp(0, bins)
-        below = position.detach().long().clamp(max=bins - 1)
-        return below, position - below
+    def to(self, values: Array) -> "Link":
+        """Give the link from the same knots to other values."""
+        return Link(self.knots, values)
 
-    def standard(self, latent: Tensor, mean: float, deviation: float) -> Tensor:
-        """Give the values, less `mean` and over `deviation`, with their gradient."""
-        below, share = self.placed(latent, _KNOTS - 1)
-        values = torch.from_numpy((self.values - mean) / deviation).float()
-        return values[below] + share * values.diff()[below]
+
+def _smoothed(values: Array, knots: Array) -> Array:
+    """Smooth values at the knots, and keep those at both ends."""
+    padded = np.pad(values, _KNOTS - 1, "reflect", reflect_type="odd")
+    return np.asarray(gaussian_filter1d(padded, _LINK_WIDTH / (knots[1] - knots[0]))[_KNOTS - 1 : 1 - _KNOTS])
 
 
 @dataclass(frozen=True)
 class Gaussianiser:
     """The way from a latent field to the values of all its components, and back.
 
-    A scalar goes through its link. Q and U are the latent values times a gain, and times the
-    intensity if they go with one: their latent field is then a polarised fraction.
-
     Attributes
     ----------
-    means, deviations, gains
-        ``[component, 1, ...]``.
     links
-        For each scalar component.
+        By the first component of each channel: that of a scalar, or of the modulus of Q and U.
     intensities
-        For each component of Q and U that goes with an intensity, the component of that.
+        By the component of each Q: that of the intensity which multiplies it, and its link; or None.
 
     """
 
-    means: Array
-    deviations: Array
-    gains: Array
     links: dict[int, Link]
-    intensities: dict[int, int]
+    intensities: dict[int, tuple[int, Link] | None]
 
     @classmethod
-    def of(cls, maps: Maps, links: dict[int, Link]) -> "Gaussianiser":
+    def of(cls, maps: Maps, scalars: dict[int, Link]) -> "Gaussianiser":
         """Give each Q and U the positive scalar that leaves them least concentrated, if any does."""
-        positive = {
-            index: maps.values[:, index].clip(link.values[0])
-            for index, link in links.items()
-            if link.positive
-        }
-        intensities: dict[int, int] = {}
-        fractions = maps.values.copy()
+        links = dict(scalars)
+        intensities: dict[int, tuple[int, Link] | None] = {}
         for channel in maps.basis.polarisations:
             seen = maps.seen[:, channel.start]
-            squares = (maps.values[:, channel] ** 2).sum(axis=1)[seen]
-            usable = [index for index in positive if maps.seen[:, index][seen].all()]
-            concentrations = {index: variation(squares / positive[index][seen] ** 2) for index in usable}
-            best = min(usable, key=concentrations.__getitem__, default=None)
-            if best is not None and concentrations[best] < variation(squares):
-                intensities[channel.start] = intensities[channel.start + 1] = best
-                fractions[:, channel] /= positive[best][:, None]
-        gains = maps.with_values(fractions).deviations
-        return cls(maps.means.mean(axis=0), maps.deviations, gains, links, intensities)
+            moduli = np.linalg.norm(maps.values[:, channel], axis=1)[seen]
+            ratios: dict[int | None, Array] = {None: moduli}
+            for index, link in scalars.items():
+                if link.positive and (both := maps.seen[:, index][seen]).any():
+                    ratios[index] = moduli[both] / maps.values[:, index][seen][both]
+            best = min(ratios, key=lambda index: variation(ratios[index] ** 2))
+            intensities[channel.start] = None if best is None else (best, scalars[best])
+            links[channel.start] = Link.of_moduli(ratios[best])
+        return cls(dict(sorted(links.items())), intensities)
 
-    def latent(self, field: Array) -> Array:
-        """Give the latent form of a field in the target's units."""
-        latent = field / self.gains
-        for index, link in self.links.items():
-            latent[index] = link.inverse(field[index])
+    def standardised(self, maps: Maps, transform: str | None = None) -> "Gaussianiser":
+        """Give the way to deviations from the mean of some maps, after a transform of each scalar."""
+        links, intensities = dict(self.links), dict(self.intensities)
+        for index in maps.basis.scalars:
+            observed = np.sort(maps.observed(index))
+            wanted = transformed(observed, transform)
+            values = np.interp(links[index].values, observed, wanted) if transform else links[index].values
+            links[index] = links[index].to((values - wanted.mean()) / wanted.std())
         for index, intensity in self.intensities.items():
-            latent[index] /= self.links[intensity](latent[intensity])
-        return np.asarray(latent)
+            deviation = maps.deviations[index].item()
+            if intensity:  # each factor must be in the range of single precision
+                component, link = intensity
+                intensities[index] = component, link.to(link.values / link.values.max())
+                deviation /= link.values.max()
+            links[index] = links[index].to(links[index].values / deviation)
+        return Gaussianiser(links, intensities)
+
+    def level(self, latent: Tensor, index: int) -> Tensor:
+        """Give what goes through the link of one channel: its latent value, or their modulus."""
+        if index not in self.intensities:
+            return latent[index]
+        return (latent[index].square() + latent[index + 1].square() + _LEAST_MODULUS**2).sqrt()
+
+    def __call__(self, latent: Tensor) -> Tensor:
+        """Give the values of a latent field, with their gradient."""
+        rows = []
+        for index, link in self.links.items():
+            level = self.level(latent, index)
+            if index not in self.intensities:
+                rows.append(link(level)[None])
+                continue
+            gain = link(level) / level
+            if intensity := self.intensities[index]:
+                gain = gain * intensity[1](latent[intensity[0]])
+            rows.append(gain * latent[index : index + 2])
+        return torch.cat(rows)
 
     def values(self, latent: Array) -> Array:
-        """Undo `latent`."""
-        field = latent * self.slopes(latent)
+        """Give the values of a latent array, in double precision."""
+        return self(torch.from_numpy(latent.astype(float))).numpy()
+
+    def latent(self, field: Array) -> Array:
+        """Undo `values`."""
+        latent = np.empty(field.shape)
         for index, link in self.links.items():
-            field[index] = link(latent[index])
-        return np.asarray(field)
+            if index not in self.intensities:
+                latent[index] = link.inverse(field[index])
+                continue
+            modulus = np.hypot(*field[index : index + 2])
+            intensity = self.intensities[index]
+            level = link.inverse(
+                modulus / field[intensity[0]].clip(intensity[1].values[0]) if intensity else modulus
+            )
+            latent[index : index + 2] = field[index : index + 2] * (level / np.where(modulus > 0, modulus, 1))
+        return latent
 
     def slopes(self, latent: Array) -> Array:
-        """Give how fast each value changes with its own latent value."""
-        slopes = np.broadcast_to(self.gains, latent.shape).copy()
+        """Give how fast each value changes with its own latent value. Q and U share theirs."""
+        slopes = np.empty(latent.shape)
         for index, link in self.links.items():
-            slopes[index] = np.interp(latent[index], link.knots, np.gradient(link.values, link.knots))
-        for index, intensity in self.intensities.items():
-            slopes[index] *= self.links[intensity](latent[intensity])
+            level = self.level(torch.from_numpy(latent), index).numpy()
+            slope = np.interp(level, link.knots, np.gradient(link.values, link.knots))
+            if intensity := self.intensities.get(index):
+                slope *= intensity[1](torch.from_numpy(latent[intensity[0]])).numpy()
+            slopes[index : index + 1 + (index in self.intensities)] = slope
         return slopes
-
-    def standard(self, latent: Tensor) -> Tensor:
-        """Give the values of a latent field in deviations from the mean, with their gradient."""
-        means, deviations, gains = (a.ravel().tolist() for a in (self.means, self.deviations, self.gains))
-        rows = list(latent)
-        for index, link in self.links.items():
-            rows[index] = link.standard(rows[index], means[index], deviations[index])
-        for index, intensity in self.intensities.items():
-            brightness = rows[intensity] + means[intensity] / deviations[intensity]
-            gain = gains[index] * deviations[intensity] / deviations[index]
-            rows[index] = gain * brightness * rows[index]
-        return torch.stack(rows)

@@ -47,6 +47,8 @@ class Maps:
         """
         if periodic and field.grid.nside:
             raise InputError("only an image or a series can be periodic, not a sky")
+        if any(c.weights is not None and c.components[0].size < c.weights.size for c in field.channels):
+            raise InputError("there are more masks than fields; for statistics of their own, use `regions=`")
         field = field.gathered().nested()
         basis = _basis_for(field, like, cropped)
         shape = basis.shape
@@ -140,10 +142,6 @@ class Maps:
         weights = coarse.resized(self.weights)
         sums = np.array([self.basis.averaged(field, coarse) for field in self.values * self.weights])
         return Maps(coarse, sums / np.where(weights > 0, weights, 1), weights)
-
-    def coefficients(self, scat: ScatCov) -> Measured:
-        """Give the mean coefficients of the maps."""
-        return measured(scat, self.basis, self.values, None if self.whole else self.weights).mean()
 
     def rough_spectra(self) -> Array:
         """Give ``[band, component, component]``, after filling the holes so that their edges add no power."""

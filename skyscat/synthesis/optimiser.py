@@ -2,39 +2,22 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, linear, torch_defaults
 from skyscat.errors import InputError
 from skyscat.synthesis.bases import Basis
 
 Loss = Callable[[Tensor], Tensor]
-Linear = Callable[[Array], Array]
 Report = Callable[[int], None]  # is told the number of iterations done
 
 _HISTORY = 10  # pairs of vectors that L-BFGS keeps; 40 did no better
 _WAVES_UP_TO = 2.0  # radians per pixel, or l = 2 nside: finer structure is moved pixel by pixel
 _TILT = 0.8  # a few large waves hold the loss more stiffly than many small ones, so they move less
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, values: Tensor, apply: Linear, transpose: Linear) -> Tensor:
-        context.transpose = transpose
-        return torch.from_numpy(apply(values.numpy(force=True)))
-
-    @staticmethod
-    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None, None]:
-        return torch.from_numpy(context.transpose(slopes.numpy(force=True))), None, None
-
-
-def linear(values: Tensor, apply: Linear, transpose: Linear) -> Tensor:
-    """Apply a linear function of arrays to a tensor, such that gradients pass through it."""
-    return _Linear.apply(values, apply, transpose)
 
 
 class Moves(NamedTuple):
@@ -90,7 +73,8 @@ def one_torch_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield
+        with torch_defaults():
+            yield
     finally:
         torch.set_num_threads(threads)
 

@@ -1,5 +1,11 @@
 """What a synthesis minimises at one resolution, and where it starts."""
 
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,20 +16,13 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import Compression
 from skyscat.synthesis.gaussianising import Gaussianiser, Link
-from skyscat.synthesis.levels import Levels, curvature_term
 from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.optimiser import Loss, Moves
-from skyscat.synthesis.plane import outline
-from skyscat.synthesis.terms import scattering_term, spectrum_terms
+from skyscat.synthesis.regions import Regions
+from skyscat.synthesis.terms import BINS, HISTOGRAM, Levels, Scattering, Spectra, Term, by_region
 
-# Weights in the loss. Each is about the least that holds its statistic against the others' pull.
-_ROUGHNESS = {12 * 32**2: 2.0, 12 * 128**2: 30.0}  # by the grid's pixels, since few do not measure it well
-_HISTOGRAM = 10.0
-_CURVATURE = 3.0  # of Q and U
-_MOMENTS = 0.1
-_HEAVY_TAILED = 0.3  # the least, for the coefficients of values that are far from Gaussian
+View = Callable[[Tensor], Tensor]  # gives the form of a latent field that some terms take
 
-_GAUSSIAN_ENOUGH = 0.9  # the correlation of values and latent field above which they say the same
 # Radians per coarse pixel, between which new waves take over. A sharp cut would ring.
 _HANDOVER_START, _HANDOVER_END = 1.6, 3.0
 _FAINTEST = 1e-4  # local power, over the mean: below it the transforms' own errors show
@@ -32,91 +31,132 @@ _TINY = np.finfo(np.float32).tiny
 _GAIN_WIDTH = 1.5  # pixels over which a move's gain is smoothed, so that it leaves no mark
 
 
-class Stage:
-    """The statistics of a target at one resolution, as a loss on a latent field.
+@dataclass(frozen=True)
+class Matching:
+    """Which scattering covariances are matched, and of which `transform` of the scalars."""
 
-    The loss compares scattering covariances and spectra, and the `Levels` of each scalar. If the
-    `pole` of a Galactic plane is given, the field starts with that plane.
+    scat: ScatCov
+    compression: Compression
+    transform: str | None
+
+
+class Chance(NamedTuple):
+    """What sets the statistics of one realisation apart from the mean of its n targets.
+
+    They move towards each target by a Gaussian factor in `mixture`, which gives them (n - 1) / n of the
+    targets' variance. The other 1 / n comes from the difference of two `draws`, which are unfitted fields.
     """
 
-    _histogram_weight = _HISTOGRAM
+    mixture: Array
+    draws: Maps
 
-    def __init__(
-        self, maps: Maps, scat: ScatCov, compression: Compression, pole: Array | None = None
-    ) -> None:
+
+class Stage:
+    """The statistics of a target at one resolution, as a loss on a latent field."""
+
+    _histogram_weight = HISTOGRAM
+
+    def __init__(self, maps: Maps, regions: Regions, matching: Matching) -> None:
         if maps.constant:
             raise InputError("the target is constant")
         self.basis = maps.basis
-        self._scat = scat
-        self._compression = compression
-        self._pole = pole
-        # Maps that differ in their means would pool to a wider histogram than any of them has.
-        self._target = maps.with_values(maps.values - maps.means + maps.means.mean(axis=0))
-        links = {index: self._link(maps, index) for index in self.basis.scalars}
-        self.gaussianiser = Gaussianiser.of(self._target, links)
-        self._latent = maps.with_values(np.array([self.latent(field) for field in self._target.values]))
-        self.spectra = self._latent.rough_spectra()
-        self._levels = {index: Levels(link, self._latent, index) for index, link in links.items()}
-        self._roughness_weight = float(np.interp(self.basis.size, [*_ROUGHNESS], [*_ROUGHNESS.values()]))
-        self._curvatures = [curvature_term(self._latent, channel) for channel in self.basis.polarisations]
-        self._on_values, self._on_latent = self._terms()
+        self._target = maps = _at_one_level(maps)
+        self._regions = regions
+        self._matching = matching
+        self.gaussianiser = self._gaussianiser()
+        self._standard = self.gaussianiser.standardised(maps)
+        self._latent = maps.with_values(np.array([self.latent(field) for field in maps.values]))
+        self._outline = regions.outline(self._latent)
+        clouds = self._latent.with_values(self._latent.values - self._outline)
+        self._strength = self._local_deviations(clouds) / clouds.deviations
+        self.spectra = clouds.rough_spectra()
+        self._terms = self._field_terms()
+        for index in self.gaussianiser.links:
+            self._terms[functools.partial(self._level, index)] = [self._levels(index)]
 
-    def _link(self, maps: Maps, index: int) -> Link:
-        return Link.of_quantiles(self._target.observed(index).clip(maps.observed(index).min()))
+    def _gaussianiser(self) -> Gaussianiser:
+        links = {index: Link.of_quantiles(self._target.observed(index)) for index in self.basis.scalars}
+        return Gaussianiser.of(self._target, links)
 
-    def _terms(self) -> tuple[list[Loss], list[Loss]]:
-        """Give the terms of the loss that take the standard values, and those that take the latent field."""
-        standard = self._target.standardised()
-        on_values = [self._moments, *spectrum_terms(standard)]
+    def _field_terms(self) -> dict[View, list[Term]]:
+        """Give the spectra of the values, and the scattering covariances of their transform."""
+        matching, regions = self._matching, self._regions
+        terms: dict[View, list[Term]] = {}
+        for transform in dict.fromkeys([None, matching.transform]):
+            view = self.gaussianiser.standardised(self._target, transform)
+            maps = self._latent.with_values(np.array([view.values(field) for field in self._latent.values]))
+            terms[view.__call__] = [Spectra(maps, regions)]
+        c = by_region(matching.scat, regions, maps.values, maps.weights)
+        terms[view.__call__].append(Scattering(c, regions, matching.scat, matching.compression))
+        return terms
 
-        def term(maps: Maps, weight: float = 1.0) -> Loss:
-            return scattering_term(
-                maps.coefficients(self._scat), self.basis, self._scat, self._compression, weight
-            )
+    def _level(self, index: int, latent: Tensor) -> Tensor:
+        return self.gaussianiser.links[index].position(self.gaussianiser.level(latent, index), BINS)
 
-        components = range(len(self.basis.spins))
-        likeness = min(np.corrcoef(standard.observed(i), self._latent.observed(i))[0, 1] for i in components)
-        if likeness > _GAUSSIAN_ENOUGH:
-            return [*on_values, term(standard)], []
-        # A few bright pixels make up the values' coefficients, so the latent ones look after the rest.
-        return [*on_values, term(standard, max(likeness, _HEAVY_TAILED))], [term(self._latent)]
+    def _levels(self, index: int) -> Levels:
+        levels = np.array(
+            [self._level(index, torch.from_numpy(field)).numpy() for field in self._latent.values]
+        )
+        maps = Maps(self.basis, levels[:, None], self._latent.weights[:, index : index + 1])
+        return Levels(maps, self._regions, self._histogram_weight)
 
-    def _moments(self, standard: Tensor) -> Tensor:
-        scalars = standard[self.basis.scalars].flatten(1)
-        return _MOMENTS * (scalars.mean(dim=1) ** 2 + (scalars.square().mean(dim=1).sqrt() - 1) ** 2).sum()
+    def _local_deviations(self, maps: Maps) -> Array:
+        """Give each pixel the deviation of some maps in its regions."""
+        squares = (maps.values - self._regions.outline(maps)) ** 2
+        return np.sqrt(self.basis.shared(self._regions.mean(squares, maps.weights))).clip(_TINY)
 
-    def loss(self, latent: Tensor) -> Tensor:
-        """Measure how far a latent field is from the target."""
-        standard = self.gaussianiser.standard(latent)
-        terms = [term(standard) for term in self._on_values] + [term(latent) for term in self._on_latent]
-        terms += [_CURVATURE * term(latent) for term in self._curvatures]
-        for index, levels in self._levels.items():
-            histogram, roughness = levels(latent[index])
-            terms.append(self._histogram_weight * histogram + self._roughness_weight * roughness)
-        return torch.stack(terms).sum()
+    def loss(self, chance: Chance | None) -> Loss:
+        """Give the sum of all terms, for one realisation."""
+        wanted = {term: term.mean for terms in self._terms.values() for term in terms}
+        if chance:
+            mixture = torch.from_numpy(chance.mixture - chance.mixture.mean())
+            draws = torch.from_numpy(np.array([*map(self.latent, chance.draws.averaged(self.basis).values)]))
+            for view, terms in self._terms.items():
+                first, second = map(view, draws.float())
+                for term in terms:
+                    between_targets = torch.tensordot(mixture, term.targets, 1)
+                    between_draws = (term(first) - term(second)) / math.sqrt(2)
+                    departure = (between_targets + between_draws) / math.sqrt(len(mixture))
+                    wanted[term] = term.targets.mean(dim=0) + departure
+
+        def loss(latent: Tensor) -> Tensor:
+            fields = {view: view(latent) for view in self._terms}
+            misfits = [
+                term.misfit(fields[view], wanted[term])
+                for view, terms in self._terms.items()
+                for term in terms
+            ]
+            return torch.stack(misfits).sum()
+
+        return loss
+
+    def chance(self, random: np.random.Generator) -> Chance:
+        """Draw the sample variance of one realisation."""
+        first, second = self.start(random, None), self.start(random, None)
+        shared = self.basis.fitted(first - second) * (self.basis.bands < self._regions.settled)
+        draws = [
+            self.gaussianiser.values(latent) for latent in (first, second + self.basis.synthesised(shared))
+        ]
+        return Chance(
+            random.standard_normal(len(self._target.values)), Maps.full(self.basis, np.array(draws))
+        )
 
     def start(self, random: np.random.Generator, coarse: Maps | None) -> Array:
         """Draw a Gaussian latent field, whose large scales are those of a coarser map if one is given."""
-        if self._pole is None:
-            return self._drawn(self.spectra, random, coarse)
-        plane = outline(self._latent, self._pole)
-        off_plane = self._latent.with_values(self._latent.values - plane)
-        field = self._drawn(off_plane.rough_spectra(), random, coarse)
-        return np.asarray(field - outline(Maps.full(self.basis, field[None]), self._pole) + plane)
-
-    def _drawn(self, spectra: Array, random: np.random.Generator, coarse: Maps | None) -> Array:
-        field = self.basis.gaussian(spectra, random)
+        field = self.basis.gaussian(self.spectra, random)
         if coarse is None:
-            return field
-        return _with_large_scales(self.basis, field, coarse.basis, self.latent(coarse.values[0]))
+            field = field * self._strength
+        else:
+            field = _with_large_scales(self.basis, field, coarse.basis, self.latent(coarse.values[0]))
+        return np.asarray(field - self._regions.outline(Maps.full(self.basis, field[None])) + self._outline)
 
     def moves(self, latent: Array) -> Moves:
         """Move a pixel less where the link is steep, or the brightest few would set the pace of all."""
-        slopes = (
-            self.gaussianiser.slopes(self.basis.blurred(latent, _GAIN_WIDTH)) / self.gaussianiser.deviations
-        )
-        # A steep pixel's latent value moves as slope^-1/2 and its value as slope^1/2: the loss has both.
-        return Moves.following(self.basis, self.spectra).scaled((1 + slopes**2) ** -0.25)
+        return Moves.following(self.basis, self.spectra).scaled((1 + self._steepness(latent) ** 2) ** -0.25)
+
+    def _steepness(self, latent: Array) -> Array:
+        slopes = self.gaussianiser.slopes(self.basis.blurred(latent, _GAIN_WIDTH))
+        return np.asarray(slopes / self._local_deviations(self._target))
 
     def latent(self, field: Array) -> Array:
         """Give the latent form of a field in the target's units."""
@@ -128,19 +168,29 @@ class Stage:
 
 
 class OwnLoss:
-    """A user's loss on the values, in place of a `Stage`. Its latent field is the standardised one."""
+    """A `Stage` without terms, for a user's loss. Its latent field is the standardised one."""
 
-    def __init__(self, maps: Maps, loss: Loss) -> None:
+    def __init__(self, maps: Maps) -> None:
         if maps.constant:
             raise InputError("the target is constant")
         self.basis = maps.basis
         self.spectra = maps.standardised().rough_spectra()
         self._means, self._deviations = maps.means.mean(axis=0), maps.deviations
-        self._loss = loss
 
-    def loss(self, latent: Tensor) -> Tensor:
-        """Give the user's loss."""
-        return self._loss(torch.from_numpy(self._means) + torch.from_numpy(self._deviations) * latent)
+    def gaussianiser(self, latent: Tensor) -> Tensor:
+        """Give the values of a latent field."""
+        return torch.from_numpy(self._means) + torch.from_numpy(self._deviations) * latent
+
+    def chance(self, random: np.random.Generator) -> None:
+        """Draw nothing."""
+
+    def loss(self, chance: Chance | None) -> Loss:
+        """Give no loss."""
+        return lambda latent: torch.zeros(())
+
+    def start(self, random: np.random.Generator, coarse: Maps | None) -> Array:
+        """Draw a Gaussian latent field."""
+        return self.basis.gaussian(self.spectra, random)
 
     def moves(self, latent: Array) -> Moves:
         """Move all pixels alike."""
@@ -153,6 +203,17 @@ class OwnLoss:
     def finished(self, latent: Array) -> Array:
         """Undo `latent`."""
         return np.asarray(self._means + self._deviations * latent)
+
+
+def _at_one_level(maps: Maps) -> Maps:
+    """Give maps one mean, or they would pool to a wider histogram than any has. P / I must stay as it is."""
+    values = maps.values + (maps.means.mean(axis=0) - maps.means)
+    for index in maps.basis.scalars:
+        if (least := maps.observed(index).min()) >= 0:
+            values[:, index] = (
+                maps.values[:, index] if maps.basis.polarisations else values[:, index].clip(least)
+            )
+    return maps.with_values(values)
 
 
 def _with_large_scales(basis: Basis, field: Array, coarse: Basis, coarse_field: Array) -> Array:

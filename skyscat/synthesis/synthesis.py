@@ -1,9 +1,7 @@
 """Making fields that have a target's scattering covariances."""
 
-import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,22 +11,17 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import KEEP_ALL, Fill, Missing
-from skyscat.pipeline import FieldLike, MaskLike, as_field
+from skyscat.pipeline import FieldLike, MaskLike, Treatment, as_field
 from skyscat.pipeline.outputs import as_given, by_channel, in_own_order
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import ISOTROPIC, Compression
-from skyscat.synthesis.maps import Maps, changed, checked_descriptor
-from skyscat.synthesis.optimiser import Fit, Report, minimised, one_torch_thread
-from skyscat.synthesis.plane import pole_of_plane
-from skyscat.synthesis.stages import OwnLoss, Stage
-from skyscat.synthesis.template import TemplateStage
+from skyscat.synthesis.maps import Maps, checked_descriptor
+from skyscat.synthesis.optimiser import Fit, Loss, one_torch_thread
+from skyscat.synthesis.regions import Regions
+from skyscat.synthesis.schedule import Schedule, halved_stages, template_stages, usual_iterations
+from skyscat.synthesis.stages import Matching, OwnLoss, Stage
 from skyscat.work.shared import SharedJob
-
-_COARSEST_OBSERVED = {1: 60, 2: 1500}  # pixels, on a line and on a surface: half the sky at nside 16
-_COARSEST_SIDE = 20  # pixels of an image: the means leave out its borders
-_MOST_STAGES = 8  # each costs time however small it is, and a long series would have many
-_ITERATIONS = {12 * 64**2: 150, 12 * 256**2: 40}  # by pixels: coarser stages do most of a fine grid's work
 
 
 def synthesize(
@@ -38,11 +31,15 @@ def synthesize(
     seed: int = 0,
     *,
     mask: MaskLike = None,
+    regions: Sequence[MaskLike] | None = None,
+    transform: str | None = None,
+    sample_variance: bool = True,
     template: "FieldLike | None" = None,
     fill_holes: bool = False,
     compression: Compression = None,
     count: int | None = None,
     loss: Callable[[Any], Tensor] | None = None,
+    extra_loss: Callable[[Any], Tensor] | None = None,
     start: "FieldLike | None" = None,
     periodic: bool | None = None,
     missing: Missing = None,
@@ -54,8 +51,7 @@ def synthesize(
     """Make a new field with the statistics of a sky, an image or a series.
 
     The field starts as Gaussian noise, and is fitted from coarse to fine by L-BFGS. It gets the
-    target's scattering covariances and histogram, and on the sphere its power spectrum. A Galactic
-    plane that is not masked stays in its place, unless the field is to be isotropic.
+    target's scattering covariances, spectra and histogram in each region, to within sample variance.
 
     Parameters
     ----------
@@ -65,12 +61,20 @@ def synthesize(
     descriptor
         Default: ``ScatCov("healpix")``.
     iterations
-        At the full resolution; each coarser one takes half as many. Default: 150 up to nside 64,
-        falling to 40 at nside 256.
+        At the full resolution; the coarser ones take theirs in proportion. Default: 80 up to nside 64,
+        falling to 20 at nside 256.
     seed
         Realisation i depends on the seed and on i alone.
     mask
         As in `ScatCov`. The statistics are those of the observed part, and the result has no gaps.
+    regions
+        A mask for each part of the field that has statistics of its own. What they leave out is one
+        more. Default: bands of latitude if a sky has a Galactic plane, and otherwise the whole field.
+    transform
+        Match the statistics of the "log", "asinh" or "rank" of each scalar. The spectra of its values
+        are matched too, and the result is in the target's units.
+    sample_variance
+        If False, every realisation is fitted to the very same statistics.
     template
         A coarser field without gaps, to which the result averages down. The target gives only the
         statistics of the finer scales.
@@ -84,6 +88,8 @@ def synthesize(
     loss
         Minimise this instead. It takes the field as a tensor, in the target's units and ordering,
         and gives a tensor of one number.
+    extra_loss
+        Add such a function to the built-in loss, at the full resolution.
     start
         Start from this field, which is like the target, instead of noise.
     periodic
@@ -124,10 +130,14 @@ def synthesize(
         check_count("iterations", iterations, 1)
     check_count("the seed", seed, 0)
     total = 1 if count is None else check_count("count", count, 1)
-    if template is not None and (fill_holes or loss or start is not None):
-        raise InputError("`template=` cannot be combined with `fill_holes=`, `loss=` or `start=`")
-    if loss and compression is not None:
-        raise InputError("`compression=` has no effect on a `loss=` of your own")
+    if template is not None and (fill_holes or loss or transform or start is not None):
+        raise InputError(
+            "a template cannot be combined with `fill_holes=`, `loss=`, `transform=` or `start=`"
+        )
+    if loss and (compression is not None or regions is not None or transform):
+        raise InputError(
+            "`compression=`, `regions=` and `transform=` have no effect on a `loss=` of your own"
+        )
 
     scat = checked_descriptor(descriptor)
     field = as_field(target, scat.geometry, mask=mask, nest=scat.nest, fill=Fill.of(missing, keep_zeros))
@@ -138,29 +148,46 @@ def synthesize(
     first = None if start is None else _without_gaps(start, field, maps.basis, scat, "the start")
     if first and first.basis != maps.basis:
         raise InputError("the start must have the same resolution and shape as the target")
-    plan = _Plan(maps, iterations, fill_holes, has_template=coarse is not None)
+    if fill_holes and len(maps.values) > 1:
+        raise InputError("holes can be filled in one field at a time, under one mask")
+    if fill_holes and maps.seen.all():
+        raise InputError("there are no holes to fill: give a mask, or a target with missing pixels")
+    if transform:
+        Treatment(transform=transform).observed(field)  # for its refusals and remarks
+    if regions is not None:
+        parts = Regions.of_masks(regions, field, maps, scat.nest)
+    elif compression in ISOTROPIC or coarse:
+        parts = Regions.whole(maps.basis)
+    else:
+        parts = Regions.found_in(maps, field.grid.frame)
+    steps = iterations or round(usual_iterations(maps.basis))
     given = [own.values for own in (maps, coarse, first) if own]
-    job = SharedJob(*given, iterations, seed, total, compression, fill_holes, mpi=mpi and count is not None)
+    settings = steps, seed, total, compression, transform, fill_holes, sample_variance
+    job = SharedJob(*given, parts.shares, *settings, mpi=mpi and count is not None)
+
+    def of_values(own: Callable[[Any], Tensor]) -> Loss:
+        return lambda values: own(by_channel(field, in_own_order(field, maps.basis.on(field.grid, values))))
 
     with one_torch_thread():
+        matching = Matching(scat, compression, transform)
+        stages: Sequence[Stage | OwnLoss]
         if loss:
-            own = functools.partial(maps.basis.on, field.grid)
-            own_loss = OwnLoss(maps, lambda values: loss(by_channel(field, in_own_order(field, own(values)))))
-            make = functools.partial(plan.at_full_resolution, own_loss, first)
+            stages = [OwnLoss(maps)]
         elif first:
-            make = functools.partial(plan.at_full_resolution, Stage(maps, scat, compression), first)
+            stages = [Stage(maps, parts, matching)]
         elif coarse:
-            make = functools.partial(plan.coarse_to_fine, _template_stages(maps, scat, compression, coarse))
+            stages = template_stages(maps, parts, matching, coarse)
         else:
-            make = functools.partial(plan.coarse_to_fine, _stages(maps, scat, compression))
+            stages = halved_stages(maps, parts, matching)
+        own = [of_values(each) for each in (loss, extra_loss) if each]
+        schedule = Schedule(maps, stages, own, first, steps, fill_holes, sample_variance)
 
         def realisation(index: int) -> dict[str, Array]:
             def report(done: int) -> None:
                 if progress:
-                    each = plan.iterations_at(maps.basis)
-                    progress(index // job.at_once * each + done, math.ceil(total / job.at_once) * each)
+                    progress(index // job.at_once * steps + done, math.ceil(total / job.at_once) * steps)
 
-            return make(np.random.default_rng((seed, index)), report)._asdict()
+            return schedule.realisation(np.random.default_rng((seed, index)), report)._asdict()
 
         fits = [Fit(**result) for result in job.results(realisation, total)]
 
@@ -178,98 +205,3 @@ def _without_gaps(data: FieldLike, target: Field, like: Basis, scat: ScatCov, wh
     if len(maps.values) > 1 or not maps.covers(target.grid):
         raise InputError(f"{what} must be one field without missing pixels; `fill_holes=True` fills them")
     return Maps.full(maps.basis, maps.basis.filled(maps.values[0], maps.seen[0])[None])
-
-
-def _stages(target: Maps, scat: ScatCov, compression: Compression) -> list[Stage]:
-    """Halve the target's resolution again and again. Gives the coarsest stage first."""
-    pole = None if compression in ISOTROPIC else pole_of_plane(target)
-    stages = [Stage(target, scat, compression, pole)]
-    for halvings in range(1, _MOST_STAGES):
-        basis = stages[0].basis.halved()
-        observed = basis.size * target.seen.mean()
-        if min(basis.shape) < _COARSEST_SIDE or observed < _COARSEST_OBSERVED[basis.dimensions]:
-            break
-        try:
-            stages.insert(0, Stage(target.averaged(basis), _lowered(scat, halvings), compression, pole))
-        except InputError:  # too little sky, no power or too many scales, at this resolution
-            break
-    return stages
-
-
-def _template_stages(target: Maps, scat: ScatCov, compression: Compression, template: Maps) -> list[Stage]:
-    """Give a stage for each doubling of the template's resolution."""
-    bases = [target.basis]
-    while bases[-1].size > template.basis.size and bases[-1].ratio(bases[-1].halved()) == 2:
-        bases.append(bases[-1].halved())
-    if len(bases) < 2 or bases.pop() != template.basis:
-        raise InputError("the template must be coarser than the target, by a factor of 2, 4, 8...")
-    return [
-        TemplateStage(target.averaged(basis), _lowered(scat, halvings), compression, template)
-        for halvings, basis in reversed(list(enumerate(bases)))
-    ]
-
-
-def _lowered(scat: ScatCov, halvings: int) -> ScatCov:
-    """Give the descriptor that reaches the same largest scale from a coarser grid."""
-    return changed(scat, scales=scat.scales and max(scat.scales - halvings, 1))
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """The two ways to one realisation of a target, and what they do about its holes."""
-
-    target: Maps
-    iterations: int | None
-    fill_holes: bool
-    has_template: bool
-
-    def __post_init__(self) -> None:
-        if self.fill_holes and len(self.target.values) > 1:
-            raise InputError("holes can be filled in one field at a time, under one mask")
-        if self.fill_holes and self.target.seen.all():
-            raise InputError("there are no holes to fill: give a mask, or a target with missing pixels")
-
-    def iterations_at(self, basis: Basis) -> int:
-        """Count the iterations of the stage on a grid."""
-        usual = round(np.interp(np.log2(basis.size), np.log2([*_ITERATIONS]), [*_ITERATIONS.values()]))
-        # A template settles the large scales, which take the most iterations.
-        full = self.iterations or usual // (2 if self.has_template else 1)
-        return full if basis == self.target.basis else math.ceil(full / 2)
-
-    def coarse_to_fine(self, stages: list[Stage], random: np.random.Generator, report: Report) -> Fit:
-        """Fit each stage in turn. The large scales settle first, at little cost."""
-        coarse = None
-        for stage in stages:
-            first = stage.start(random, coarse)
-            iterations = self.iterations_at(stage.basis)
-            hook = report if stage is stages[-1] else None
-            latent, history = minimised(stage.loss, first, stage.moves(first), iterations, hook)
-            field = stage.finished(latent)
-            coarse = Maps.full(stage.basis, field[None])
-        if self.fill_holes:  # cut from a whole field: fitted by themselves, the holes would show seams
-            field = self._kept(stage.finished(self._joined(stage, latent)))
-        return Fit(field, history)
-
-    def at_full_resolution(
-        self, stage: Stage | OwnLoss, start: Maps | None, random: np.random.Generator, report: Report
-    ) -> Fit:
-        """Fit one stage, from a given field or from Gaussian noise."""
-        if start:
-            first = stage.latent(self._kept(start.values[0]))
-        else:
-            first = stage.basis.gaussian(stage.spectra, random)
-            first = self._joined(stage, first) if self.fill_holes else first
-        moves = stage.moves(first)
-        if self.fill_holes:
-            moves = moves.scaled(~self.target.seen[0])
-        latent, history = minimised(stage.loss, first, moves, self.iterations_at(stage.basis), report)
-        return Fit(self._kept(stage.finished(latent)), history)
-
-    def _joined(self, stage: Stage | OwnLoss, latent: Array) -> Array:
-        """Add to a latent field the smoothest continuation of what it lacks in the observed pixels."""
-        lacking = stage.latent(self.target.values[0]) - latent
-        return np.asarray(latent + stage.basis.filled(lacking, self.target.seen[0], stage.spectra))
-
-    def _kept(self, field: Array) -> Array:
-        """Put back the observed pixels, if only the holes are to be made."""
-        return np.where(self.target.seen[0], self.target.values[0], field) if self.fill_holes else field

@@ -1,19 +1,20 @@
 """The stages of a synthesis that adds small scales to a template."""
 
+import dataclasses
+
 import numpy as np
 import scipy.sparse.linalg
 import torch
 from torch import Tensor
 
-from skyscat.arrays import Array
-from skyscat.scattering.scatcov import ScatCov
+from skyscat.arrays import Array, linear
 from skyscat.synthesis.bases import Basis
-from skyscat.synthesis.distance import Compression
-from skyscat.synthesis.gaussianising import Link
+from skyscat.synthesis.gaussianising import Gaussianiser, Link
 from skyscat.synthesis.maps import Maps, changed
-from skyscat.synthesis.optimiser import Loss, Moves, linear
-from skyscat.synthesis.stages import Stage
-from skyscat.synthesis.terms import scattering_term
+from skyscat.synthesis.optimiser import Loss, Moves
+from skyscat.synthesis.regions import Regions
+from skyscat.synthesis.stages import Chance, Matching, Stage, View
+from skyscat.synthesis.terms import Scattering, Term, by_region
 
 _TEMPLATE = 3.0  # its weight in the loss: about the least that holds it against the other terms
 _SPREAD = 0.5  # of a template's pixel: wide enough that a correction has no steps, and still invertible
@@ -32,30 +33,39 @@ class TemplateStage(Stage):
 
     _histogram_weight = 0.0  # the template sets the histogram
 
-    def __init__(self, maps: Maps, scat: ScatCov, compression: Compression, template: Maps) -> None:
+    def __init__(self, maps: Maps, regions: Regions, matching: Matching, template: Maps) -> None:
         self._template = template
         self._ratio = maps.basis.ratio(template.basis)
-        finer = round(np.log2(self._ratio)) + scat.settings().doubled
-        scat = changed(scat, scales=min(scat.scales or finer, finer))
-        super().__init__(_at_level_of(template, maps), scat, compression)
+        finer = round(np.log2(self._ratio)) + matching.scat.settings().doubled
+        scat = changed(matching.scat, scales=min(matching.scat.scales or finer, finer))
+        super().__init__(_at_level_of(template, maps), regions, dataclasses.replace(matching, scat=scat))
 
-    def _link(self, maps: Maps, index: int) -> Link:
-        return Link.spanning(np.r_[self._target.observed(index), self._template.observed(index)])
+    def _gaussianiser(self) -> Gaussianiser:
+        observed = {
+            i: np.r_[self._target.observed(i), self._template.observed(i)] for i in self.basis.scalars
+        }
+        return Gaussianiser.of(self._target, {i: Link.spanning(values) for i, values in observed.items()})
 
-    def _terms(self) -> tuple[list[Loss], list[Loss]]:
+    def _field_terms(self) -> dict[View, list[Term]]:
         # The template shows a little at the finer scales too. Its share takes the place of the target's own.
-        own = self._target.averaged(self._template.basis)
-        added = self._smooth(self._template).coefficients(self._scat)
-        removed = self._latent.with_values(self._smooth(own).values).coefficients(self._scat)
-        target = self._latent.coefficients(self._scat) + added - removed
-        return [self._template_term()], [scattering_term(target, self.basis, self._scat, self._compression)]
+        scat, regions, weights = self._matching.scat, self._regions, self._latent.weights
+        added = by_region(scat, regions, self._smooth(self._template))
+        removed = by_region(scat, regions, self._smooth(self._target.averaged(self._template.basis)), weights)
+        target = by_region(scat, regions, self._latent.values, weights) + added - removed
+        return {torch.clone: [Scattering(target, regions, scat, self._matching.compression)]}
 
-    def _smooth(self, coarse: Maps) -> Maps:
+    def loss(self, chance: Chance | None) -> Loss:
+        """Add the departure from the template to the terms."""
+        terms, departure = super().loss(chance), self._template_term()
+        return lambda latent: terms(latent) + departure(self._standard(latent))
+
+    def _smooth(self, coarse: Maps) -> Array:
         """Interpolate the latent form of coarse maps."""
         pairs = zip(coarse.values, coarse.seen, strict=True)
         filled = [coarse.basis.filled(self.latent(field), seen) for field, seen in pairs]
-        smooth = [_smooth_with_averages(self.basis, coarse.basis, field, _CLOSELY) for field in filled]
-        return Maps.full(self.basis, np.array(smooth))
+        return np.array(
+            [_smooth_with_averages(self.basis, coarse.basis, field, _CLOSELY) for field in filled]
+        )
 
     def _template_term(self) -> Loss:
         """Compare a field's averages with the template, in units of the small scales that are added."""
@@ -66,8 +76,8 @@ class TemplateStage(Stage):
         added = self._latent.values[0] - basis.repeated(self._latent.averaged(coarse).values[0], coarse)
         step = self._latent.with_values(added).deviations
         local_step = step * self.gaussianiser.slopes(latent)
-        weights = torch.from_numpy(self.gaussianiser.deviations / local_step)
-        wanted = torch.from_numpy((template - self.gaussianiser.means) / self.gaussianiser.deviations)
+        weights = torch.from_numpy(self._target.deviations / local_step)
+        wanted = torch.from_numpy(self._standard.values(latent))
 
         def spread(slopes: Array) -> Array:
             return basis.repeated(slopes, coarse) * (coarse.size / basis.size)
@@ -93,8 +103,8 @@ class TemplateStage(Stage):
         template = self._template.values[0]
         found = self.basis.averaged(field, coarse)
         finished = field + self.basis.repeated(template - found, coarse)
-        for index, link in self.gaussianiser.links.items():
-            if link.positive:
+        for index in self.basis.scalars:
+            if self.gaussianiser.links[index].positive:
                 finished[index] = field[index] * self.basis.resized(template[index] / found[index])
         return np.asarray(finished)
 

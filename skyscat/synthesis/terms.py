@@ -1,178 +1,198 @@
-"""The parts of a loss that compare a field's scattering covariances, or its spectra, with some maps'."""
+"""The terms of the loss. Each compares some statistics of a field with a target's, region by region.
 
-import itertools
+The statistics are logarithms and ratios, so the fluctuations of one field can be added to those of another.
+"""
+# ruff: noqa: D102  (`__call__` is that of `Term`)
+
+import abc
+import functools
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, linear
 from skyscat.scattering.scatcov import ScatCov
-from skyscat.sphere import healpix
-from skyscat.sphere.spectra import Window, band_means
-from skyscat.synthesis.bases import Basis, Harmonics
-from skyscat.synthesis.distance import ISOTROPIC, Compression, Distance, Measured
-from skyscat.synthesis.maps import Maps, measured
-from skyscat.synthesis.optimiser import Loss, linear
+from skyscat.sphere.spectra import tapered
+from skyscat.synthesis import levels
+from skyscat.synthesis.bases import Harmonics
+from skyscat.synthesis.distance import ISOTROPIC, Compression, Measured, entries, entry_weights
+from skyscat.synthesis.maps import Maps, changed, field_of
+from skyscat.synthesis.regions import Regions
 
-_CORRELATION = 3.0  # its weight in the loss, which holds it to about 0.01
-_SPECTRUM_UP_TO = 2.6  # radians per pixel, or l = 2.5 nside: beyond it the grid aliases much of the power
-_LOWEST = 15  # multipole of a whole sky that is matched; the coarsest S2 looks after those below
+# Weights beside those of `Scattering`. Each is about the least that holds against the others' pull.
+_MOMENTS, HISTOGRAM = 0.1, 700.0
+_ROUGHNESS = {12 * 32**2: 2.0, 12 * 128**2: 30.0}  # by the grid's pixels, since few do not measure it well
+
+_COARSEST_PIXELS = 30  # that a region has at its last scale: a few wavelets
+_FEWEST_WAVES = 3  # for each region, in a band that is matched: a match of fewer would copy the target
 _FAINTEST = 1e-4  # of the strongest octave's variance: what a beam has damped further counts less
-_LEAKING = 8.0  # see `_leaking`: under a 20 degree cut, this leaves the spectrum from l = 20 as it is
-_EMPHASIS = {64: 1, 256: 4}  # of a masked spectrum at each nside: a fine grid would neglect its leakage
-_BANDS_PER_OCTAVE = 4  # in which a mask's coupling is undone
-_LARGE_WAVES = (0.75, 1.75)  # in units of `_leaking`: the multipoles over which their removal fades out
+_TINY = 1e-30  # keeps the logarithm of a flat region finite
+
+BINS = 48  # of a histogram: about a fifth of a deviation each
+_BINS_PER_LEVEL = 2  # roughness is noisier than the histogram, and is averaged over wider levels
+_SPARSE_LEVEL = 100  # pixels at a level, below which its roughness is too noisy to count much
+_RAREST = 0.005  # a smaller share of the pixels in a bin counts no more, or single pixels would
+_BLEND = 0.1  # of its opposite, added to each roughness: a bright level may have no pits
 
 
-def scattering_term(
-    target: Measured, basis: Basis, scat: ScatCov, compression: Compression, weight: float = 1.0
-) -> Loss:
-    """Compare a field's coefficients with a target's, and the correlations of its channels."""
-    distance = Distance(target, compression)
-    correlations = _correlations(target)
+class Term(abc.ABC):
+    """Some statistics ``[region, entry]``: of each of the `targets`, of their `mean`, and their `weights`."""
 
-    def loss(field: Tensor) -> Tensor:
-        if basis.periodic:  # the means leave out the borders, so match a rolled copy too
-            axes = list(range(1, field.ndim))
-            field = torch.stack([field, field.roll([side // 3 for side in basis.shape], axes)])
-        c = measured(scat, basis, field)
-        total = weight * distance(c).log1p()  # or a poor start would drown the other terms
+    targets: Tensor
+    mean: Tensor
+    weights: Tensor
+
+    @abc.abstractmethod
+    def __call__(self, field: Tensor) -> Tensor:
+        """Give the statistics of a field ``[component, *shape]`` that has no gaps."""
+
+    def misfit(self, field: Tensor, wanted: Tensor) -> Tensor:
+        """Sum the weighted squares by which a field's statistics differ from those `wanted`."""
+        return (self.weights * (self(field) - wanted).square()).sum()
+
+
+class Scattering(Term):
+    """The power at each scale, and the scattering covariances in units of it, like `c` ``[map, region]``."""
+
+    def __init__(self, c: Measured, regions: Regions, scat: ScatCov, compression: Compression) -> None:
+        self._measured = functools.partial(by_region, scat, regions)
+        self._compression = compression
         if compression in ISOTROPIC:  # left free, the orientations would drift apart, and draw the meridians
-            total = total + weight * distance.anisotropy(c)
-        for found, wanted in zip(_correlations(c), correlations, strict=True):
-            known = np.flatnonzero(np.isfinite(wanted))
-            errors = found[..., known] - torch.from_numpy(wanted[known])
-            total = total + _CORRELATION * errors.square().sum(dim=-1).mean()
-        return total
+            c, self._compression = c.iso_mean(repeat=True), None
+        self.targets = torch.from_numpy(entries(c, None, self._compression))
+        self.mean = torch.from_numpy(entries(c.mean(), None, self._compression))
+        self.weights = torch.from_numpy(entry_weights(c.mean(), c.mean(), self._compression))
 
-    return loss
-
-
-def _correlations(c: Measured) -> list[Array]:
-    """Give ``[..., j]`` for each pair of channels. The distance alone would neglect the coarse scales."""
-    crosses = [part for (a, b), part in c.by_pair().items() if a != b]
-    powers = [cross.own_power for cross in crosses if cross.own_power is not None]
-    return [(x.S2 / own.prod(axis=-3) ** 0.5).mean(axis=-1) for x, own in zip(crosses, powers, strict=True)]
+    def __call__(self, field: Tensor) -> Tensor:
+        return entries(self._measured(field), None, self._compression)
 
 
-def spectrum_terms(maps: Maps) -> list[Loss]:
-    """Compare a sky's spectra with those of some maps, at each multipole. Other fields get no terms.
+def by_region(
+    scat: ScatCov, regions: Regions, fields: Array | Tensor, weights: Array | None = None
+) -> Measured:
+    """Give the coefficients ``[..., region]`` of fields ``[..., component, *shape]``, from one transform."""
+    basis = regions.basis
+    if not scat.scales and (len(regions) > 1 or basis.grid.pixels is not None):
+        # The default scales go on to the size of a whole field. Those that do not fit only cost time.
+        halvings = math.log2(basis.size / len(regions) / _COARSEST_PIXELS) / basis.dimensions
+        scat = changed(
+            scat, scales=min(max(math.floor(halvings), 0) + 1, scat.settings_on(basis.grid).scales)
+        )
+    weights = None if weights is None or weights.min() == 1 else weights
+    return scat.measure(field_of(basis, fields, weights), labels=regions.labels)
 
-    A mask's edge leaks power from the largest waves, and much of it if the sky is bright there. So
-    the whole sky is given the maps' spectra without that leakage. Seen through their mask, it is
-    given the spectra that they show through it, leakage and all.
+
+class Spectra(Term):
+    """The mean and the variance, the power in each band of waves, and the correlations of the components.
+
+    A field is seen through the same windows as the `targets`: each region's share of what they all observe.
+    So a mask leaks power alike in both, and needs no correction.
     """
-    basis = maps.basis.up_to(_SPECTRUM_UP_TO)
-    if not isinstance(basis, Harmonics) or basis.lmax <= _LOWEST:
-        return []
-    if maps.whole:
-        return [_spectrum_term(basis, _mean_spectra(basis, maps.values), _LOWEST)]
-    lowest = round(2 * _leaking(maps))  # above all that `without_leakage` touches
-    edges = _band_edges(lowest, basis.nside)
-    windows = _windows(maps, edges, basis.nside)
-    sizes = [channel.stop - channel.start for channel in basis.channels]
-    tapers = np.array([[window.weights for window in own] for own in windows]).repeat(sizes, axis=1)
-    terms = []
-    if len(edges) > 1:
-        filtered = without_leakage(maps).values
-        powers = [
-            np.vstack([window.powers(field[rows]) for window, rows in zip(own, basis.channels, strict=True)])
-            for own, field in zip(windows, filtered, strict=True)
-        ]
-        spectra = _rescaled(basis, _mean_spectra(basis, filtered, tapers), np.mean(powers, axis=0), edges)
-        terms.append(_spectrum_term(basis, spectra, lowest))
-    if (tapers == tapers[0]).all():
-        terms.append(_spectrum_term(basis, _mean_spectra(basis, maps.values, tapers), 1, tapers[0]))
-    return terms
+
+    def __init__(self, targets: Maps, regions: Regions) -> None:
+        self._basis = basis = targets.basis
+        observed = targets.weights.min(axis=0)
+        if isinstance(basis, Harmonics) and observed.any(axis=1).all():
+            observed = np.array([tapered(weights) for weights in observed])
+        self._windows = torch.from_numpy(regions.shares[:, None] * observed.astype(np.float32))
+        self._areas = self._windows.flatten(2).sum(-1).double().clamp(min=_TINY)
+        self._is_scalar = torch.tensor(basis.spins) == 0
+        fewest = min(_FEWEST_WAVES * len(regions), basis.counts[1:].max())
+        self._used = 1 + np.flatnonzero(basis.counts[1:] >= fewest)
+        self._pairs = np.triu_indices(len(basis.spins))
+
+        found = [self._moments(torch.from_numpy(values).float()) for values in targets.values]
+        means, variances, spectra = (torch.stack(each).mean(0) for each in zip(*found, strict=True))
+        octaves = torch.from_numpy(basis.band_wavenumbers[self._used] ** basis.dimensions)
+        strongest = (spectra[:, np.equal(*self._pairs)] * octaves).amax(dim=-1, keepdim=True)
+        self._floor = _FAINTEST * strongest / octaves + _TINY
+        self._deviations = (variances + _TINY).sqrt()
+        self.targets = torch.stack([self._described(*each) for each in found])
+        self.mean = self._described(means, variances, spectra)
+        by_band = np.tile(np.sqrt(basis.counts[self._used] / basis.size), len(self._pairs[0]))
+        by_entry = torch.from_numpy(np.r_[np.full(2 * len(basis.spins), _MOMENTS), by_band])
+        areas = self._areas.amin(dim=1, keepdim=True)
+        self.weights = by_entry * (areas / areas.max()).sqrt() * (variances.amin(dim=1, keepdim=True) > 0)
+
+    def __call__(self, field: Tensor) -> Tensor:
+        return self._described(*self._moments(field))
+
+    def _moments(self, field: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Give the means and the variances ``[region, component]``, and spectra ``[region, pair, band]``."""
+        basis, (first, second) = self._basis, self._pairs
+
+        def spread(slopes: Array) -> Array:
+            return (slopes / basis.counts).astype(np.float32).take(basis.bands, axis=-1)
+
+        means, variances, spectra = [], [], []
+        for window, area in zip(self._windows, self._areas, strict=True):
+            mean = (field * window).flatten(1).sum(1) / area * self._is_scalar
+            seen = (field - mean.float().reshape(-1, *[1] * len(basis.shape))) * window
+            waves = linear(seen, basis.analysed, basis.synthesised)
+            means.append(mean)
+            variances.append(seen.flatten(1).square().sum(1) / area)
+            spectra.append(linear(waves[first] * waves[second], basis.band_means, spread)[:, self._used])
+        return torch.stack(means), torch.stack(variances), torch.stack(spectra)
+
+    def _described(self, means: Tensor, variances: Tensor, spectra: Tensor) -> Tensor:
+        first, second = self._pairs
+        own = first == second
+        powers = spectra[:, own] + self._floor
+        correlations = (spectra / (powers[:, first] * powers[:, second]).sqrt())[:, ~own]
+        parts = means / self._deviations, (variances + _TINY).log(), powers.log(), correlations
+        return torch.cat([part.flatten(1) for part in parts], dim=1)
 
 
-def _band_edges(lowest: int, nside: int) -> list[int]:
-    """Cut the multipoles from `lowest` to 2 nside into bands. If there are none, give one edge."""
-    lowest = min(lowest, 2 * nside)
-    count = math.ceil(_BANDS_PER_OCTAVE * math.log2(2 * nside / lowest))
-    return np.unique(np.geomspace(lowest, 2 * nside + 1, count + 1).round().astype(int)).tolist()
+class Levels(Term):
+    """The histogram of one field, and its roughness at each level. Values run from 0 to `BINS`."""
 
+    def __init__(self, targets: Maps, regions: Regions, histogram: float) -> None:
+        self._sides = targets.basis.sides
+        self._labels = regions.labels.values.ravel()
+        self._shape = len(regions), BINS + 1
+        edges = torch.arange(BINS + 1, dtype=torch.float64)
+        self._to_levels = (1 - (edges[::_BINS_PER_LEVEL, None] - edges).abs() / _BINS_PER_LEVEL).clamp(min=0)
 
-def _windows(maps: Maps, edges: list[int], nside: int) -> list[list[Window]]:
-    """Give ``[map][channel]``. Equal masks share a window, whose coupling is costly."""
-    masks = maps.weights[:, [channel.start for channel in maps.basis.channels]]
-    distinct = {mask.tobytes(): mask for own in masks for mask in own}
-    windows = {key: Window(mask, nside, edges) for key, mask in distinct.items()}
-    return [[windows[mask.tobytes()] for mask in own] for own in masks]
+        values, weights = (a.reshape(len(a), -1) for a in (targets.values, targets.weights))
+        beside_sky = np.array([own * (own[self._sides] > 0).all(axis=0) for own in weights])
+        observed = torch.stack([*map(self._tallied, torch.from_numpy(values), weights)])
+        inner = torch.stack([*map(self._tallied, torch.from_numpy(values), beside_sky)])
+        self.targets = torch.stack([*map(self._described, observed, inner)])
+        self.mean = self._described(observed.mean(0), inner.mean(0))
 
+        counts = observed.mean(0)[..., 0]
+        areas = counts.sum(1, keepdim=True)
+        # These weights make the histogram's part the mean squared shift of a pixel, in ranges of the values.
+        shares = ((counts[:, 1:] + counts[:, :-1]) / 2 / (areas + _TINY)).clamp(min=_RAREST)
+        of_histogram = (areas / areas.max()).sqrt() / shares / BINS**2
+        at_level = inner.mean(0)[..., 0] @ self._to_levels.T
+        of_level = at_level.sqrt() * at_level / (at_level + _SPARSE_LEVEL)
+        of_roughness = (of_level / (at_level.sqrt().sum(1).max() + _TINY)).repeat_interleave(
+            len(levels.DEGREES), 1
+        )
+        roughness = float(np.interp(targets.basis.size, [*_ROUGHNESS], [*_ROUGHNESS.values()]))
+        self.weights = torch.cat(
+            [histogram * of_histogram, roughness * of_roughness / len(levels.DEGREES)], 1
+        )
 
-def _spectrum_term(basis: Harmonics, spectra: Array, lowest: int, taper: Array | None = None) -> Loss:
-    """Compare the logarithm of each power, and the correlation of each pair, from the `lowest` multipole."""
-    multipoles = np.arange(basis.lmax + 1)
-    used = (multipoles >= lowest) & np.isfinite(spectra).all(axis=(1, 2))
-    octaves = (multipoles[:, None] + 0.5) ** 2  # turns C_l into the variance in an octave
-    strongest = np.nan_to_num(spectra.diagonal(axis1=1, axis2=2) * octaves).max(axis=0)
-    floor = torch.from_numpy(_FAINTEST * strongest / octaves[used])
-    emphasis = 1 if taper is None else np.interp(basis.nside, [*_EMPHASIS], [*_EMPHASIS.values()])
-    weights = torch.from_numpy(emphasis * np.sqrt(basis.counts[used] / basis.size))
-    pairs = list(itertools.combinations(range(len(basis.spins)), 2))
+    def __call__(self, field: Tensor) -> Tensor:
+        tallies = self._tallied(field.reshape(-1), np.ones(field.numel(), np.float32))
+        return self._described(tallies, tallies)
 
-    def described(spectra: Tensor) -> Tensor:
-        power = (spectra.diagonal(dim1=1, dim2=2) + floor).T
-        correlations = [spectra[:, a, b] / (power[a] * power[b]).sqrt() for a, b in pairs]
-        return torch.stack([*power.log(), *correlations])
+    def _tallied(self, values: Tensor, weights: Array) -> Tensor:
+        return levels.tallies(values, self._sides, self._labels, weights, self._shape)
 
-    def loss(field: Tensor) -> Tensor:
-        found = described(_spectra(basis, field, taper)[used])
-        return ((found - wanted) ** 2 @ weights).sum()
-
-    wanted = described(torch.from_numpy(spectra[used]))
-    return loss
-
-
-def _spectra(basis: Harmonics, field: Tensor, taper: Array | None) -> Tensor:
-    """Give ``[l, component, component]``, of a whole field or under the weights of its `Window`."""
-    if taper is not None:
-        weights = torch.from_numpy(taper).float()
-        means = (field * weights).sum(dim=1, keepdim=True) / weights.sum(dim=1, keepdim=True)
-        is_scalar = torch.tensor(basis.spins)[:, None] == 0
-        field = (field - means * is_scalar) * weights
-
-    def spread(slopes: Array) -> Array:
-        return (slopes / basis.counts).astype(np.float32).take(basis.bands, axis=-1)
-
-    waves = linear(field, basis.analysed, basis.synthesised)
-    return linear(waves[:, None] * waves, basis.band_means, spread).movedim(-1, 0)
-
-
-def _mean_spectra(basis: Harmonics, fields: Array, tapers: Array | None = None) -> Array:
-    """Average the `_spectra` of fields ``[map, component, pixel]``, each under its own taper."""
-    each = [
-        _spectra(basis, torch.from_numpy(field), None if tapers is None else tapers[index]).numpy()
-        for index, field in enumerate(fields)
-    ]
-    return np.asarray(np.mean(each, axis=0))
-
-
-def _leaking(maps: Maps) -> float:
-    """Give the multipole below which lies most of what the maps' mask leaks."""
-    return _LEAKING / math.sqrt(maps.seen.mean())
-
-
-def without_leakage(maps: Maps) -> Maps:
-    """Fill the holes of skies, and remove their largest waves by a filter that rings little."""
-    multipole = _leaking(maps)
-    basis = maps.basis.up_to(2 * multipole * healpix.resolution(healpix.nside_of(maps.basis.size)))
-    removed = np.interp(basis.bands / multipole, _LARGE_WAVES, (1, 0))
-    filled = map(basis.filled, maps.values - maps.means, maps.seen)
-    fields = [field - basis.synthesised(basis.fitted(field) * removed) for field in filled]
-    return maps.with_values(np.array(fields))
-
-
-def _rescaled(basis: Harmonics, spectra: Array, powers: Array, edges: list[int]) -> Array:
-    """Scale spectra ``[l, component, component]`` to have the C_l ``[component, band]`` in some bands.
-
-    They are NaN outside those, and in a band without power.
-    """
-    wanted = np.where(powers > 0, powers, np.nan) / healpix.resolution(basis.nside) ** 2
-    ratios = wanted / band_means(spectra.diagonal(axis1=1, axis2=2).T, edges)
-    gains = np.full(spectra.shape[:2], np.nan)
-    gains[edges[0] : edges[-1]] = np.sqrt(ratios.T).repeat(np.diff(edges), axis=0)
-    return np.asarray(spectra * gains[:, None] * gains[:, :, None])
+    def _described(self, observed: Tensor, inner: Tensor) -> Tensor:
+        """Give the share of the pixels below the middle of each bin, and the logarithms of amplitudes."""
+        counts = observed[..., 0]
+        cumulative = counts.cumsum(1)[:, :-1] / (counts.sum(1, keepdim=True) + _TINY)
+        sums = self._to_levels @ inner
+        overall = sums.sum(1, keepdim=True)
+        sums = sums + (overall + 1e-6) / (
+            overall[..., :1] + 1
+        )  # one more usual pixel, for a level that has none
+        means = sums[..., 1:] / sums[..., :1]
+        roughness = (means + _BLEND * means[..., levels.OPPOSITES]).log() / torch.tensor(levels.DEGREES)
+        return torch.cat([cumulative, roughness.flatten(1)], 1)

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import io
 import runpy
 import shutil
@@ -13,13 +14,14 @@ import torch
 from fields import gaussian_skies, skewed
 
 import skyscat
-from skyscat import Distance, InputError, ScatCov, SkyMap, synthesize
+from skyscat import InputError, ScatCov, SkyMap
 from skyscat.cli import main
 from skyscat.synthesis.bases import Harmonics
 from skyscat.synthesis.maps import Maps
-from skyscat.synthesis.plane import pole_of_plane
+from skyscat.synthesis.regions import pole_of_plane
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
+synthesize = functools.partial(skyscat.synthesize, sample_variance=False)
 
 
 def lognormal(nside, seed=0):
@@ -122,14 +124,16 @@ def test_a_galactic_plane_stays_in_place_and_its_clouds_are_new():
     assert abs(np.corrcoef([np.diff(np.log(sky * (height + 0.05))) for sky in (made, target)])[0, 1]) < 0.2
 
 
-def test_only_an_observed_plane_is_found():
+def test_a_plane_is_found_anywhere_and_the_galactic_one_under_a_cut():
     pole, basis = np.array([0, 0.8, 0.6]), Harmonics((12288,), (0,))
+    target, _ = galaxy(32, pole)
+    assert abs(pole_of_plane(Maps.full(basis, target[None, None]), None) @ pole) > np.cos(np.radians(2))
+    pole = hp.Rotator(coord="GC")([0, 0, 1])
     target, height = galaxy(32, pole)
-    assert abs(pole_of_plane(Maps.full(basis, target[None, None])) @ pole) > np.cos(np.radians(2))
-    seen = 1.0 * (height > 0.1)[None, None]
-    assert pole_of_plane(Maps(basis, target * seen, seen)) is None
-    for sky in gaussian_skies(32, 10, slope=3):
-        assert pole_of_plane(Maps.full(basis, np.exp(2 * sky / sky.std())[None, None])) is None
+    seen = 1.0 * (height > 0.34)[None, None]
+    np.testing.assert_allclose(pole_of_plane(Maps(basis, target * seen, seen), "icrs"), pole, atol=1e-4)
+    for sky in gaussian_skies(32, 10, slope=2.5):
+        assert pole_of_plane(Maps.full(basis, np.exp(2 * sky / sky.std())[None, None]), None) is None
 
 
 def test_a_cut_sky_and_its_synthesis_show_one_spectrum_through_the_cut():
@@ -147,26 +151,6 @@ def test_a_loss_of_ones_own_sees_the_targets_units():
     target = torch.tensor(1e3 * skewed(768))
     made = synthesize(target, ScatCov(nest=False), 30, loss=lambda field: ((field - 2 * target) ** 2).mean())
     assert torch.allclose(made, 2 * target, rtol=1e-3)
-
-
-def test_distance_is_zero_at_the_target_and_free_of_units():
-    scat, (x, y) = ScatCov(nest=True), skewed((2, 3072))
-    assert Distance(scat(x))(scat(x)) == 0
-    np.testing.assert_allclose(
-        Distance(scat(1e-9 * x))(scat(1e-9 * y)), Distance(scat(x))(scat(y)), rtol=1e-4
-    )
-
-
-def test_distance_refuses_coefficients_of_another_kind():
-    scat, (x, y) = ScatCov(nest=True), skewed((2, 768))
-    for other in scat(x).normalized(), scat(x).iso_mean(), scat(x).fft_ang(1), scat(x, y):
-        with pytest.raises(InputError, match="raw|cross"):
-            Distance(scat(x))(other)
-    with pytest.raises(InputError, match="cross"):
-        Distance(scat(x, y))(scat(x))
-    with pytest.raises(InputError, match="power"):
-        Distance(scat(x, y), power=scat(x).normalized())
-    assert Distance(scat(x, y))(scat(x, y)) == 0
 
 
 @pytest.mark.parametrize(

@@ -25,9 +25,7 @@ class Labels:
         # In NESTED order, the last quarter of a pixel begins at its centre.
         middle = 0.75 if self.grid.nside else 0.5
         ratios = [2.0 ** round(np.log2(own / side)) for own, side in zip(self.grid.shape, shape, strict=True)]
-        own = [
-            (place * ratio + middle * ratio).astype(int) for place, ratio in zip(places, ratios, strict=True)
-        ]
+        own = [((place + middle) * ratio).astype(int) for place, ratio in zip(places, ratios, strict=True)]
         index = np.ravel_multi_index(own, self.grid.shape, mode="clip")
         if self.grid.pixels is not None:  # a pixel that is not listed has no weight, and may go anywhere
             index = np.searchsorted(self.grid.pixels[:-1], index)

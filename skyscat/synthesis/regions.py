@@ -1,0 +1,184 @@
+"""The regions of a field that have statistics of their own: a user's, or bands of Galactic latitude."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.optimize
+from scipy.special import ndtri
+from scipy.stats import rankdata, zscore
+
+from skyscat.arrays import Array
+from skyscat.errors import InputError, about
+from skyscat.maps.channel import Channel
+from skyscat.maps.fields import Field
+from skyscat.pipeline import MaskLike
+from skyscat.pipeline.masking import as_masking
+from skyscat.scattering.geometry.labels import Labels
+from skyscat.sphere import healpix
+from skyscat.synthesis.bases import Basis, Harmonics
+from skyscat.synthesis.maps import Maps
+
+MOST_REGIONS = 32  # each costs a transform to waves at every step
+_LATITUDES = np.radians(
+    [0, 4, 9, 16, 25, 36, 48, 61, 78]
+)  # from one to the next, dust dims by a factor of 2 or less
+_LEAST_SEEN = 0.2  # of the sky, to tell a plane; and of a band, or it joins its neighbour
+_SLAB = 0.05  # added to the sine of the latitude: the Galaxy's brightness levels off within 3 degrees
+_SEARCH_NSIDE = 16  # resolves that
+# Correlations with the cosecant law. Dust and HI reach 0.87, and 0.7 outside a 20 degree cut. An isotropic
+# sky as steep as they are seldom reaches the first about the Galactic pole, or the second about any.
+_GALACTIC_PLANE, _ANY_PLANE = 0.55, 0.75
+_AS_GOOD = 0.03  # nearby clouds tilt the best plane off the Galactic one, and gain up to this much
+# The Galaxy is given its clouds below this multipole. As chance, they would move all powers by up to 45%.
+_GREAT_CLOUDS = 20
+_PRIOR = 0.02  # the weight that holds an outline near zero where the field is not observed
+
+
+@dataclass(frozen=True, eq=False)
+class Regions:
+    """The `shares` ``[region, *shape]`` that some regions have in each pixel. They add up to one.
+
+    A field's outline is made of the `patterns` ``[pattern, component, *shape]``, with an amplitude in
+    each region. By default those are the mean of each scalar. The bands of waves below `settled` are no
+    matter of chance, and add no sample variance.
+    """
+
+    basis: Basis
+    shares: Array
+    patterns: Array | None = None
+    settled: int = 0
+
+    @classmethod
+    def whole(cls, basis: Basis) -> "Regions":
+        """Give one region that covers the field."""
+        return cls(basis, np.ones((1, *basis.shape), np.float32))
+
+    @classmethod
+    def of_masks(cls, given: Sequence[MaskLike], field: Field, maps: Maps, nest: bool | None) -> "Regions":
+        """Take a user's masks for the `maps` of a field.
+
+        What they leave out is one more region or, if it is not observed, joins the largest.
+        """
+        if not isinstance(given, list | tuple | np.ndarray) or not 1 <= len(given) <= MOST_REGIONS:
+            raise InputError(f"`regions=` must be a list of 1 to {MOST_REGIONS} masks")
+        with about("the regions"):
+            each = [as_masking(mask, nest).on(field.grid) for mask in given]
+            if any(np.ndim(weights) != len(field.grid.shape) for weights in each):
+                raise InputError("each must be one mask")
+        masks = Maps.of(Field(field.grid, (Channel("", (np.array(each),)),)), maps.basis).values[:, 0]
+        axes = tuple(range(1, masks.ndim))
+        seen = maps.seen.any(axis=0).all(axis=0)
+        if not (observed := (masks * seen).any(axis=axes)).all():
+            raise InputError(f"region {observed.argmin()} has no observed pixel")
+        masks = masks / masks.max(axis=axes, keepdims=True)
+        outside = ~masks.any(axis=0)
+        if (outside & seen).any():
+            masks = np.array([*masks, outside])
+        else:
+            masks[masks.sum(axis=axes).argmax()] += outside
+        return cls(maps.basis, (masks / masks.sum(axis=0)).astype(np.float32))
+
+    @classmethod
+    def found_in(cls, maps: Maps, frame: str | None) -> "Regions":
+        """Give bands of latitude if a sky has a Galactic plane, and otherwise the whole field."""
+        pole = pole_of_plane(maps, frame)
+        if pole is None:
+            return cls.whole(maps.basis)
+        directions = healpix.vectors(healpix.nside_of(maps.basis.size), np.arange(maps.basis.size))
+        latitudes = np.arcsin(abs(directions @ pole).clip(max=1))
+        bands = _tents(latitudes, _LATITUDES)
+        observed = bands @ maps.seen.any(axis=0).all(axis=0) > _LEAST_SEEN * bands.sum(axis=1)
+        if not observed.any():
+            return cls.whole(maps.basis)
+        # A dipole tells the inner Galaxy from the outer. Dust is polarised across the plane.
+        patterns = np.zeros((4, *maps.values.shape[1:]), np.float32)
+        patterns[:, maps.basis.scalars] = np.vstack([np.ones_like(latitudes), directions.T])[:, None]
+        across = (healpix.tangents(directions) @ pole) ** 2
+        for channel in maps.basis.polarisations:
+            patterns[0, channel] = across.real, across.imag
+        return cls(maps.basis, _tents(latitudes, _LATITUDES[observed]), patterns, _GREAT_CLOUDS)
+
+    def __len__(self) -> int:
+        return len(self.shares)
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        """The region that has the most of each pixel."""
+        return Labels(self.basis.grid, self.shares.argmax(axis=0), len(self))
+
+    def averaged(self, coarse: Basis) -> "Regions":
+        """Average down to a coarser grid."""
+        patterns = (
+            None
+            if self.patterns is None
+            else np.array([self.basis.averaged(p, coarse) for p in self.patterns])
+        )
+        return Regions(coarse, coarse.resized(self.shares), patterns, self.settled)
+
+    def mean(self, values: Array, weights: Array) -> Array:
+        """Give each pixel the mean of ``[map, component, *shape]`` over the maps and over its regions."""
+        shares = self.shares.reshape(len(self), -1)
+        sums, areas = (
+            (a.sum(axis=0).reshape(-1, self.basis.size) @ shares.T) for a in (values * weights, weights)
+        )
+        means = np.where(areas > 0, sums, sums.sum(1, keepdims=True)) / np.where(
+            areas > 0, areas, areas.sum(1, keepdims=True)
+        )
+        return np.asarray(means @ shares).reshape(values.shape[1:])
+
+    def outline(self, maps: Maps) -> Array:
+        """Fit the patterns to some maps by least squares, in each region. Gives ``[component, *shape]``."""
+        if self.patterns is None:
+            is_scalar = np.equal(self.basis.spins, 0).reshape(-1, *[1] * len(self.basis.shape))
+            return np.asarray(self.mean(maps.values, maps.weights) * is_scalar)
+        sums, weights = (maps.values * maps.weights).mean(axis=0), maps.weights.mean(axis=0)
+        fitted = np.zeros_like(sums)
+        for share in self.shares:
+            inside = np.flatnonzero(share)
+            for channel in self.basis.channels:
+                patterns = self.patterns[:, channel, inside]
+                weighted = patterns * share[inside]
+                gram = np.tensordot(
+                    weighted * np.maximum(weights[channel, inside], _PRIOR), patterns, ((1, 2), (1, 2))
+                )
+                amplitudes = np.linalg.lstsq(gram, np.tensordot(weighted, sums[channel, inside], 2))[0]
+                fitted[channel, inside] += np.tensordot(amplitudes, weighted, 1)
+        return np.asarray(fitted)
+
+
+def _tents(values: Array, knots: Array) -> Array:
+    """Share each value between the two knots around it."""
+    return np.array([np.interp(values, knots, row) for row in np.eye(len(knots))], np.float32)
+
+
+def pole_of_plane(maps: Maps, frame: str | None) -> Array | None:
+    """Find the pole towards which the first scalar, or else P, dims as a slab does: by the cosecant law."""
+    if not isinstance(maps.basis, Harmonics):
+        return None
+    scalars = maps.basis.scalars
+    brightness = maps.values[:, scalars[0]] if scalars else np.hypot(maps.values[:, 0], maps.values[:, 1])
+    nside = min(maps.basis.nside, _SEARCH_NSIDE)
+    weights = maps.weights[:, scalars[0] if scalars else 0]
+    sums, areas = (
+        a.reshape(len(a), healpix.count(nside), -1).sum(axis=(0, 2)) for a in (brightness * weights, weights)
+    )
+    seen = np.flatnonzero(areas)
+    directions = healpix.vectors(nside, seen)
+    if len(seen) < _LEAST_SEEN * len(areas):
+        return None
+    ranks = zscore(
+        ndtri(rankdata(sums[seen] / areas[seen]) / (len(seen) + 1))
+    )  # or a few clouds would decide
+
+    def misfit(pole: Array) -> float:
+        return float(np.mean(ranks * zscore(np.log(abs(directions @ pole) / np.linalg.norm(pole) + _SLAB))))
+
+    best = scipy.optimize.minimize(
+        misfit, min(healpix.vectors(2, np.arange(24)), key=misfit), method="Nelder-Mead"
+    )
+    pole, galactic = best.x / np.linalg.norm(best.x), healpix.rotation("galactic", frame or "galactic")[:, 2]
+    if best.fun * np.sqrt(len(seen) / len(areas)) < -_ANY_PLANE and best.fun < misfit(galactic) - _AS_GOOD:
+        return np.asarray(pole)
+    return galactic if misfit(galactic) < -_GALACTIC_PLANE else None

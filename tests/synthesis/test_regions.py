@@ -1,0 +1,126 @@
+"""The loss as a sum over regions, its sample variance, and what users add to it."""
+
+import healpy as hp
+import numpy as np
+import pytest
+import torch
+from fields import gaussian_skies
+
+import skyscat
+from skyscat import InputError, ScatCov, SkyMap, Spin2, synthesize
+from skyscat.cli import main
+from skyscat.synthesis import levels
+from skyscat.synthesis.bases import Fourier, Harmonics
+from skyscat.synthesis.regions import Regions
+from skyscat.synthesis.terms import by_region
+
+SCAT = ScatCov(nest=True, scales=2)
+NORTH = np.arange(3072) < 1024  # the four northern base pixels
+
+
+def test_labelled_regions_have_the_coefficients_of_the_cells_that_they_hold():
+    sky = gaussian_skies(16, 1, slope=2)
+    found = by_region(SCAT, Regions(Harmonics((3072,), (0,)), 1.0 * np.array([NORTH, ~NORTH])), sky)
+    cells = SCAT(sky[0], cells=1)
+    np.testing.assert_allclose(found.S4, [cells.S4[:4].mean(0), cells.S4[4:].mean(0)], rtol=1e-3, atol=1e-7)
+
+
+def test_the_gradient_of_the_levels_is_that_of_finite_differences():
+    random, sides = np.random.default_rng(0), Fourier((30, 30), (0,)).sides
+    position, step, regions = (
+        random.uniform(1, 7, 900),
+        1e-4 * random.normal(size=900),
+        random.integers(2, size=900),
+    )
+    factors = torch.tensor(random.normal(size=(2, 9, 8)))
+
+    def total(values):
+        return (levels.tallies(values, sides, regions, np.linspace(0, 1, 900), (2, 9)) * factors).sum()
+
+    field = torch.tensor(position, requires_grad=True)
+    total(field).backward()
+    difference = total(torch.tensor(position + step)) - total(torch.tensor(position - step))
+    np.testing.assert_allclose(field.grad.numpy() @ step, difference / 2, rtol=0.02)
+
+
+def test_land_and_sea_of_an_image_each_keep_their_level_and_texture():
+    random, scat = np.random.default_rng(0), ScatCov("2d", scales=2)
+    land = np.hypot(*np.mgrid[-32:32, -32:32]) < 22
+    swell = np.cumsum(np.cumsum(random.normal(size=land.shape), axis=0), axis=1) / 60
+    target = np.where(land, 9 + random.exponential(size=land.shape), swell)
+    made = synthesize(target, scat, 40, regions=[land], sample_variance=False)
+    inner = np.array([np.hypot(*np.mgrid[-32:32, -32:32]) < 19, np.hypot(*np.mgrid[-32:32, -32:32]) > 25])
+    np.testing.assert_allclose(
+        *([field[part].mean() for part in inner] for field in (made, target)), atol=0.15
+    )
+    found, wanted = (scat(field, mask=inner).iso_mean().S2[:, 0] for field in (made, target))
+    assert wanted[0] > 50 * wanted[1] and abs(np.corrcoef(made[land], target[land])[0, 1]) < 0.15
+    np.testing.assert_allclose(found[0], wanted[0], rtol=0.1)
+    assert found[1] < 0.05 * found[0]
+
+
+def test_polarised_dust_has_its_spectra_far_from_the_plane(data):
+    truth = hp.ud_grade(np.array(hp.read_map(data / "sky/pysm_dust_353GHz_iqu.fits", field=None), float), 16)
+    t, q, u = (SkyMap(row, nest=False) for row in truth)
+    with pytest.warns(skyscat.errors.Remark, match="scalar"):
+        new = synthesize({"T": t, "P": Spin2(q, u)}, iterations=30, transform="log", sample_variance=False)
+    made = np.array([new["T"].ring(), new["P"].q.ring(), new["P"].u.ring()])
+    taper = np.clip(6 * (abs(hp.pix2vec(16, np.arange(3072))[2]) - 0.57), 0, 1)
+    level = [[np.average(truth[0], weights=taper)], [0], [0]]
+    np.testing.assert_allclose(
+        *(hp.anafast((x - level) * taper)[:3, 20:].mean(1) for x in (made, truth)), 0.25
+    )
+    fractions = [np.hypot(x[1], x[2]) / x[0] for x in (made, truth)]
+    assert fractions[0].max() <= 1.0001 * fractions[1].max()
+    np.testing.assert_allclose(*(np.percentile(each, [50, 95]) for each in fractions), rtol=0.05)
+
+
+@pytest.mark.parametrize("targets", [1, 8])
+def test_band_powers_scatter_as_the_number_of_modes_says(targets):
+    skies = gaussian_skies(8, targets, slope=1)
+    made = synthesize(skies, ScatCov(nest=True, scales=1), 10, count=16)
+    edges, modes = [4, 8, 12, 16, 20], 2 * np.arange(20) + 1
+    spectra = [hp.anafast(hp.reorder(sky, n2r=True))[:20] * modes * np.arange(20) for sky in made]
+    scatter = np.log(np.add.reduceat(spectra, edges[:-1], axis=1)).var(axis=0, ddof=1)
+    assert 1 / 1.5 < np.sqrt(np.mean(scatter * np.diff(np.square(edges)) / 2)) < 1.5
+
+
+def test_an_extra_loss_adds_to_the_built_in_one_whatever_torchs_state():
+    target, guide = gaussian_skies(16, 2, slope=1)
+
+    def apart(field):
+        return (field - torch.from_numpy(guide)).square().mean() / guide.var()
+
+    made = synthesize(target, SCAT, 20, extra_loss=apart, sample_variance=False)
+    assert np.corrcoef(made, guide)[0, 1] > 0.8
+    np.testing.assert_allclose(SCAT(made).iso_mean().S2, SCAT(target).iso_mean().S2, rtol=0.05)
+    with torch.device("meta"), torch.inference_mode():
+        np.testing.assert_array_equal(
+            synthesize(target, SCAT, 20, extra_loss=apart, sample_variance=False), made
+        )
+
+
+def test_the_command_gives_what_python_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    target = SkyMap(np.exp(gaussian_skies(16, 1, slope=2)[0] + 3 * NORTH), nest=True)
+    target.save("in.fits")
+    target.with_values(1.0 * NORTH).save("north.fits")
+    command = "synthesize in.fits --region north.fits --transform log --iterations 2 -o out.fits"
+    assert main(command.split()) == 0
+    made = synthesize("in.fits", iterations=2, regions=["north.fits"], transform="log")
+    np.testing.assert_allclose(skyscat.read_map("out.fits").values, made.values, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"mask": [NORTH, ~NORTH]}, "regions="),
+        ({"regions": [NORTH], "mask": ~NORTH}, "no observed pixel"),
+        ({"regions": NORTH}, "list"),
+        ({"regions": [NORTH[:100]]}, "the regions"),
+        ({"transform": "log"}, "positive"),
+    ],
+)
+def test_bad_requests(options, cause):
+    with pytest.raises(InputError, match=cause):
+        synthesize(gaussian_skies(16, 1, slope=1)[0], SCAT, **options)
