@@ -113,7 +113,7 @@ def test_a_ragged_patch_is_averaged_over_the_pixels_that_it_has():
 def test_a_partial_sky_is_made_on_its_own_pixels(nside, centre):
     pixels, scat = disc(nside, centre, 30), ScatCov(scales=2)
     target = partial(np.exp(0.3 * clouds(nside, pixels)), pixels, nside)
-    made = synthesize(target, scat, 20)
+    made = synthesize(target, scat, 20, sample_variance=False)
     np.testing.assert_array_equal(made.pixels, pixels)
     np.testing.assert_allclose(scat(made).S2.mean(axis=-1), scat(target).S2.mean(axis=-1), rtol=0.15)
     assert abs(np.corrcoef(np.diff(made.listed), np.diff(target.listed))[0, 1]) < 0.2
