@@ -2,6 +2,7 @@
 
 python benchmarks/separation.py DUST.fits --noise 0.012 --tracer HI.fits
 python benchmarks/separation.py HI.fits --frame galactic
+python benchmarks/separation.py IQU.fits --polarised 32
 """
 
 import argparse
@@ -61,6 +62,59 @@ def removed(
     return [power, *(SCAT(rest, x, mask=region).normalized().iso_mean().S2 for x in (signal, truth))]
 
 
+def polarised(path: str, nside: int, trials: int) -> None:
+    """Compare healpy's spectra by latitude and multipole, where the noise is under 3 times the signal."""
+    truth = hp.ud_grade(np.array(hp.read_map(path, field=(0, 1, 2)), float), nside)
+    latitude = abs(hp.pix2ang(nside, np.arange(truth.shape[1]), lonlat=True)[1])
+    tapers = [
+        np.sin(np.pi / 2 * (np.minimum(latitude - low, high - latitude) / 10).clip(0, 1)) ** 2
+        for low, high in ((10, 40), (30, 65), (55, 100))
+    ]
+
+    def spectra(iqu: np.ndarray) -> np.ndarray:
+        """Give [TT EE BB TE, latitude, band], in five bands from l = nside / 2."""
+        each = [hp.anafast((iqu - [[np.average(iqu[0], weights=w)], [0], [0]]) * w, iter=1) for w in tapers]
+        return np.stack(each, axis=1)[:4].reshape(4, 3, 6, -1).mean(axis=-1)[..., 1:]
+
+    def field(iqu: np.ndarray, with_t: bool) -> object:
+        t, q, u = (skyscat.SkyMap(values, nest=False, frame="galactic") for values in iqu)
+        return {"T": t, "P": skyscat.Spin2(q, u)} if with_t else skyscat.Spin2(q, u)
+
+    wanted = spectra(truth)
+    for with_t in False, True:
+        rows, correlations = defaultdict(list), []
+        for level in np.array([0.75, 1.5, 3]) * (32 / nside) ** 0.25:  # which hides as much at each nside
+            found, unbiased = [], []
+            for trial in range(trials):
+                noise = np.random.default_rng(100 + trial).normal(0, level, (9, *truth.shape))
+                out = skyscat.separate(
+                    field(truth + noise[0], with_t), [field(n, with_t) for n in noise[1:]], seed=trial
+                )
+                t, p = (out["T"].ring(), out["P"]) if with_t else (truth[0], out)
+                found.append(spectra(np.array([t, p.q.ring(), p.u.ring()])))
+                noise_power = np.mean([spectra(n) for n in noise[1:4]], axis=0)
+                unbiased.append(spectra(truth + noise[0]) - noise_power)
+            judged = (noise_power < 3 * wanted)[1:3]
+            for name, each in {
+                "mean": [np.mean(found, axis=0)],
+                "each": found,
+                "data - noise": unbiased,
+            }.items():
+                rows[name] += [np.where(judged, one[1:3] / wanted[1:3] - 1, np.nan) for one in each]
+            r = [one[3] / np.sqrt(one[0] * one[1]) for one in (wanted, *found)]
+            correlations += [(one - r[0])[judged[0]] for one in r[1:]]
+        print("T, Q and U" if with_t else "Q and U")
+        for name, errors in rows.items():
+            sizes = np.ma.masked_invalid(np.abs(errors))
+            by_band = np.sqrt((sizes**2).reshape(-1, 5).mean(axis=0)).round(2)
+            print(
+                f"  {name:13} {np.mean(sizes < 0.15):.0%} within 15%, worst {sizes.max():.0%}, rms {by_band}"
+            )
+        if with_t:
+            sizes = abs(np.concatenate(correlations))
+            print(f"  TE's correlation: {np.mean(sizes < 0.1):.0%} within 0.1, worst {sizes.max():.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("map")
@@ -70,7 +124,13 @@ def main() -> None:
     )
     parser.add_argument("--tracer", help="a Galactic map")
     parser.add_argument("--trials", type=int, default=4)
+    parser.add_argument(
+        "--polarised", type=int, metavar="NSIDE", help="judge Q and U, in uK, under white noise"
+    )
     options = parser.parse_args()
+    if options.polarised:
+        polarised(options.map, options.polarised, options.trials)
+        return
 
     sky = skyscat.read_map(options.map, nside=NSIDE, frame=options.frame)
     tracer = skyscat.read_map(options.tracer, frame="galactic", nside=NSIDE) if options.tracer else None

@@ -1,16 +1,19 @@
 """``skyscat separate``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from skyscat.cli.console import say_written, stages
 from skyscat.cli.job import Job, Overwrite, saving
 from skyscat.cli.options import Files, Masks, Treating
-from skyscat.cli.synthesize import Fitting, Output, checked_geometry
-from skyscat.errors import InputError, about
+from skyscat.cli.synthesize import MOST_COLUMNS, Fitting, Output, checked_geometry
+from skyscat.errors import InputError, about, check_count
 from skyscat.work.shared import once
+
+if TYPE_CHECKING:
+    from skyscat.maps.fields import Field
 
 
 def separate(
@@ -34,6 +37,9 @@ def separate(
         ),
     ] = None,
     regions: Annotated[int, Option(help="Of different brightness, each with its own statistics.")] = 6,
+    count: Annotated[
+        int, Option("--count", "-n", help="Signals that fit. Several also give OUT_mean and OUT_scatter.")
+    ] = 1,
     fitting: Fitting,
     files: Files,
     treating: Treating,
@@ -43,7 +49,13 @@ def separate(
     """Find the signal in a map, given realisations of its contaminant."""
     maps = [data, half] if half else [data]
     realisations = [*(noise or ()), *(realisations or ())]
-    Job(overwrite=overwrite).check([*maps, *realisations], [*masks.paths, tracer], [output])
+    stem, dot, ending = output.name.removesuffix(".gz").rpartition(".")
+    ending = dot + ending + ".gz" * output.name.endswith(".gz")
+    outputs = [
+        output,
+        *(output.with_name(f"{stem}_{name}{ending}") for name in ("mean", "scatter") if count > 1),
+    ]
+    Job(overwrite=overwrite).check([*maps, *realisations], [*masks.paths, tracer], outputs)
     if treating.transform:
         raise InputError("--transform does not apply: the contaminant adds to the values themselves")
     if not (realisations or half):
@@ -60,7 +72,8 @@ def separate(
     from skyscat.synthesis.files import save_fields
 
     with stages() as stage, about(data):
-        signal = separation.separate(
+        components = sum(len(channel.components) for channel in observed.channels)
+        signals = separation.separate(
             observed,
             contaminant,
             tracer=guide,
@@ -68,13 +81,26 @@ def separate(
             descriptor=fitting.descriptor(geometry),
             iterations=fitting.iterations,
             seed=fitting.seed,
+            count=check_count("the count", count, 1, MOST_COLUMNS // components),
             periodic=fitting.periodic,
             progress=stage("separating"),
         )
 
     @saving()
     def save() -> None:
-        save_fields(output, signal, overwrite=overwrite)
+        for path, fields in zip(outputs, [signals, *_mean_and_scatter(signals, count)], strict=True):
+            save_fields(path, fields, overwrite=overwrite)
 
     once(save)
-    say_written(output)
+    say_written(*outputs)
+
+
+def _mean_and_scatter(signals: "Field", count: int) -> list["Field"]:
+    """Average the signals that make whole pairs, whose random parts cancel; and give their rms about that."""
+    if count == 1:
+        return []
+    paired = signals.mapped(lambda channel: [values[: count - count % 2] for values in channel.components])
+    return [
+        paired.mapped(lambda channel: [values.mean(axis=0) for values in channel.components]),
+        paired.mapped(lambda channel: [values.std(axis=0) for values in channel.components]),
+    ]

@@ -17,7 +17,7 @@ from skyscat.work.shared import once
 if TYPE_CHECKING:
     from skyscat.scattering.scatcov import ScatCov
 
-_MOST_COLUMNS = 999  # of a FITS table
+MOST_COLUMNS = 999  # of a FITS table
 
 Output = Annotated[Path, Option("--output", "-o", metavar="OUT.fits", help="Or .npy, if not a sky.")]
 
@@ -91,7 +91,7 @@ def synthesize(
 
     with stages() as stage, about(targets[0]):
         components = sum(len(channel.components) for channel in target.channels)
-        check_count("the count", count, 1, _MOST_COLUMNS // components)
+        check_count("the count", count, 1, MOST_COLUMNS // components)
         made, histories = synthesis.synthesize(
             target,
             descriptor=fitting.descriptor(geometry),

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,6 @@ from skyscat.scattering.geometry.footprint import PixelList
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
 from skyscat.synthesis.bases import Basis, Fourier, Harmonics
-from skyscat.synthesis.distance import Measured
 from skyscat.synthesis.patch import Patch, is_patch
 from skyscat.work import memory
 
@@ -201,13 +199,6 @@ def changed(scat: ScatCov, **parameters: object) -> ScatCov:
     return copy.copy(scat).set_params(**parameters)
 
 
-def suited(scat: ScatCov, basis: Basis) -> ScatCov:
-    """Leave out those of the sphere's default scales that do not fit in a patch, and only cost time."""
-    if scat.scales or not isinstance(basis, Patch):
-        return scat
-    return changed(scat, scales=max(math.isqrt(basis.size).bit_length() - 2, 1))
-
-
 def field_of(basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Field:
     """Give fields ``[..., component, *shape]`` as descriptors take them, with weights of the same axes."""
 
@@ -221,8 +212,3 @@ def field_of(basis: Basis, fields: Array | Tensor, weights: Array | None = None)
         mask = None if weights is None else component(weights, own.start)
         channels.append(Channel(name, tuple(map(as_numpy, parts)), mask, None, tensors, is_window=True))
     return Field(basis.grid, tuple(channels))
-
-
-def measured(scat: ScatCov, basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Measured:
-    """Give the coefficients of fields ``[..., component, *shape]``."""
-    return suited(scat, basis).measure(field_of(basis, fields, weights))

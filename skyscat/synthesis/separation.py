@@ -1,42 +1,39 @@
 """Separating a signal from a contaminant of which there are realisations."""
 
-import dataclasses
-import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
-from skyscat.arrays import Array
-from skyscat.errors import InputError, about, check_count
+from skyscat.arrays import Array, namespace
+from skyscat.errors import InputError, about, check_count, remark
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import KEEP_ALL, Fill, Missing
-from skyscat.maps.pairs import Pair, channel_names
 from skyscat.maps.projections import check_aligned
 from skyscat.pipeline import FieldLike, MaskLike, as_field
 from skyscat.pipeline.outputs import as_given
-from skyscat.scattering.channels import ChannelCoefficients
-from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.synthesis.bases import Basis, Harmonics
-from skyscat.synthesis.distance import FEW_PIXELS, Distance
-from skyscat.synthesis.maps import Maps, changed, checked_descriptor, field_of, measured
-from skyscat.synthesis.optimiser import Loss, Moves, minimised, one_torch_thread
-from skyscat.synthesis.wiener import DOUBTFUL, FAINTEST, Guess, first_guess
+from skyscat.synthesis.contaminant import shared_pattern, without_sources
+from skyscat.synthesis.distance import FEW_PIXELS, entries, entry_weights
+from skyscat.synthesis.maps import Maps, checked_descriptor, field_of
+from skyscat.synthesis.optimiser import Moves, Report, minimised, one_torch_thread
+from skyscat.synthesis.regions import MOST_REGIONS, Regions
+from skyscat.synthesis.terms import by_region
+from skyscat.synthesis.wiener import BRIGHTEST, FAINTEST, Guess, first_guess
 from skyscat.work.shared import SharedJob
 
-_MOST_REGIONS = 16  # each costs a transform of the whole field at every step
 _ITERATIONS = 20  # the first guess is close, and more change little
 _LEAST_REALISATIONS = 8  # for the scatter of a coefficient; fewer are made up with Gaussian ones
 _LEAST_REGION = 10 * FEW_PIXELS  # pixels, so that its two finest scales have more than few
 _REGION_WIDTH = 3.0  # pixels over which the regions' borders are smoothed
-_RIM = 1e-6  # the weight of pixels outside a region: none would keep the wavelets from reading them
+_NOTABLE = 0.1  # of the field: a smaller share that the noise hides gets no remark
 _DEPTH_WIDTH = 12.0  # pixels over which one realisation shows the depth of a survey, to about 3%
 
 
@@ -46,10 +43,11 @@ def separate(
     mask: MaskLike = None,
     *,
     tracer: "FieldLike | None" = None,
-    regions: int = 6,
+    regions: int | Sequence[MaskLike] = 6,
     descriptor: ScatCov | None = None,
     iterations: int | None = None,
     seed: int = 0,
+    count: int | None = None,
     periodic: bool | None = None,
     missing: Missing = None,
     keep_zeros: bool = False,
@@ -60,7 +58,7 @@ def separate(
 
     The result has the signal's statistics, and ``data - result`` has the contaminant's. Where the
     contaminant hides the signal, the result is one of many that fit, and not the best guess of each
-    pixel.
+    pixel. A remark names those scales.
 
     Parameters
     ----------
@@ -75,13 +73,17 @@ def separate(
     tracer
         A field that goes with the signal and not with the contaminant, as HI does with dust.
     regions
-        Into how many regions of different brightness the field is divided. Each has its own statistics.
+        Into how many regions of different brightness the field is divided, or a list of masks.
+        Each region has its own statistics.
     descriptor
         Default: ``ScatCov("healpix")``.
     iterations
         Of L-BFGS. Default: 20.
     seed
-        Another seed gives another signal that fits.
+        Signal i depends on the seed and on i alone.
+    count
+        Give this many signals that fit: a list of maps, or a leading axis. They come in pairs whose
+        random parts are opposite, so the mean of an even number is the best guess of each pixel.
     periodic
         Whether an image or a series joins up across its borders. By default, only if the data do.
     missing, keep_zeros
@@ -89,11 +91,11 @@ def separate(
     progress
         Called with the number of iterations done and their total.
     mpi
-        Under MPI, share the regions among the ranks. Each rank gets the result.
+        Under MPI, share the `count` signals among the ranks. Each rank gets them all.
 
     Returns
     -------
-    The signal, in the type, units and ordering of one map of `data`.
+    The signal, in the type, units and ordering of one map of `data`; or `count` of them.
 
     Raises
     ------
@@ -110,159 +112,122 @@ def separate(
     0.5
 
     """
-    check_count("`regions=`", regions, 1, _MOST_REGIONS)
     steps = check_count("iterations", _ITERATIONS if iterations is None else iterations, 1)
-    random = np.random.default_rng(check_count("the seed", seed, 0))
+    check_count("the seed", seed, 0)
+    total = 1 if count is None else check_count("count", count, 1)
     scat = checked_descriptor(descriptor)
     if scat.channels != "all":
         raise InputError("a separation chooses its own pairs: give a descriptor without `channels=`")
     fill = Fill.of(missing, keep_zeros)
     field = as_field(data, scat.geometry, mask=mask, nest=scat.nest, fill=fill)
+    problem = _problem(field, noise, tracer, fill, scat, np.random.default_rng((seed, 1)), periodic)
+    if isinstance(regions, Sequence | np.ndarray):
+        shares = Regions.of_masks(regions, field, problem.data, scat.nest).shares
+    else:
+        shares = np.array(check_count("`regions=`", regions, 1, MOST_REGIONS))
+    given = [maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps]
+    job = SharedJob(*given, shares, steps, seed, total, mpi=mpi and count is not None)
+
+    def signal(index: int) -> dict[str, Array]:
+        def report(done: int) -> None:
+            if progress:
+                progress(index // job.at_once * steps + done, math.ceil(total / job.at_once) * steps)
+
+        (draw,) = _gaussian_twins(problem.noise, 1, np.random.default_rng((seed, 2, index // 2)))
+        guess = first_guess(problem.data, problem.noise, (-1) ** index * draw, problem.tracer)
+        if index == 0:
+            _remark_on_hidden_scales(guess)
+        found = problem.refined(guess, shares, scat, steps, report)
+        return {"signal": np.where(problem.data.seen[0], found * problem.unit + problem.level, np.nan)}
+
     with one_torch_thread():
-        problem = _problem(field, noise, tracer, fill, scat, random, periodic)
-        given = [maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps]
-        job = SharedJob(*given, regions, steps, seed, mpi=mpi)
-        guess = first_guess(problem.data, problem.noise, problem.draw, problem.tracer)
-        first = problem.data.values[0] - guess.contaminant
-        change = np.zeros_like(first)
-        if weights := _regions(problem.data, guess, regions):
-            loss = _summed(lambda region: problem.loss(first, weights[region], scat), len(weights), job)
-            report = (lambda done: progress(done, steps)) if progress else None
-            change = minimised(loss, change, problem.moves(guess), steps, report).field
-    signal = (first + change) * problem.unit + problem.level
-    signal = np.where(problem.data.seen[0], signal, np.nan)
-    return as_given(data, field, problem.data.basis.on(field.grid, signal))
+        signals = np.array([result["signal"] for result in job.results(signal, total)])
+    return as_given(data, field, problem.data.basis.on(field.grid, signals if count else signals[0]))
 
 
-def _summed(loss_of: Callable[[int], Loss], count: int, job: SharedJob) -> Loss:
-    """Add up the losses of some regions, which the `job` shares out. Each is set up where it is needed."""
-    loss_of = functools.cache(loss_of)
-
-    def total(change: Tensor) -> Tensor:
-        def of_share(share: int) -> dict[str, Array]:
-            own = change.detach().requires_grad_()
-            own.grad = torch.zeros_like(own)
-            value = 0.0
-            for region in range(share, count, job.at_once):
-                term = loss_of(region)(own)
-                term.backward()
-                value += term.item()
-            return {"value": np.array(value), "gradient": own.grad.numpy()}
-
-        results = job.results(of_share, job.at_once)
-        value = float(sum(result["value"] for result in results))
-        gradient = torch.from_numpy(sum(result["gradient"] for result in results))
-        return value + (gradient * (change - change.detach())).sum().double()  # zero, but for its gradient
-
-    return total
+def _remark_on_hidden_scales(guess: Guess) -> None:
+    """Name, for each channel, the span of the bands that are hidden on most of the field, or else on some."""
+    spans = []
+    for name, own in itertools.groupby(guess.hidden, lambda pair: pair[0].basis.names[0]):
+        shares = list(own)
+        most = max(share for _, share in shares)
+        if most > _NOTABLE:
+            hidden = [band for band, share in shares if share > most / 2]
+            low, high, nside = hidden[0].low, min(hidden[-1].high, math.pi), hidden[0].basis.grid.nside
+            scales = f"{low / math.tau:.2g} to {high / math.tau:.2g} cycles per pixel"
+            if nside:
+                scales = f"l = {low * nside:.0f} to {min(high, 3) * nside:.0f}"
+            spans.append(f"{name or 'the signal'} at {scales}, on up to {most:.0%} of the field")
+    if spans:
+        remark(f"the data do not constrain {'; '.join(spans)}: the noise there has over 3 times its power")
 
 
 @dataclass(frozen=True)
 class _Problem:
     """The data and realisations of the contaminant, less their means, in a `unit` that is its deviation.
 
-    `level` is the signal's mean. `draw` is a Gaussian field like the contaminant, but none of the `noise`.
+    `level` is the signal's mean. The contaminant's pattern and sources have been taken out.
     """
 
     data: Maps
     noise: Maps
-    draw: Array
     tracer: Maps | None
     level: Array
     unit: Array
 
-    def loss(self, first: Array, weights: Array, scat: ScatCov) -> Loss:
-        """Give the loss on a change of the signal in one region.
+    def refined(self, guess: Guess, shares: Array, scat: ScatCov, steps: int, report: Report) -> Array:
+        """Correct a first signal in each region, given their `shares` or their number.
 
         The signal must have the data's coefficients, less what the contaminant adds to them. What is
-        removed must have the contaminant's, alone and crossed with the signal and the tracer.
+        removed must have the contaminant's.
         """
-        data = self.data.values[0]
-        basis, own, others = self._layout()
-        fixed = self.tracer.values[0] if self.tracer else data[:0]
-        fixed_weights = weights.max(axis=0) * self.tracer.weights[0] if self.tracer else weights[:0]
-        joint = np.concatenate([weights, weights, fixed_weights])
+        basis, data, noise = self.data.basis, self.data.values[0], self.noise.values
+        first = data - guess.contaminant
+        doubtful = (guess.contrast.min(axis=0) < BRIGHTEST / 2) & self.data.seen[0].any(axis=0)
+        weights = self.data.weights[0] * doubtful
+        if min(map(np.count_nonzero, weights)) <= FEW_PIXELS:
+            return np.asarray(first)
+        regions = Regions(basis, shares) if shares.ndim else _by_contrast(basis, guess, doubtful, int(shares))
+        units = by_region(scat, regions, np.array([data, noise[0]]), weights)
 
-        def measure(signal: Any, rest: Any, pairs: list[Pair]) -> ChannelCoefficients:
-            stacked = torch.cat([torch.as_tensor(part) for part in (signal, rest, fixed)])
-            values = stacked if stacked.requires_grad else stacked.numpy()
-            c = measured(changed(scat, channels=pairs), basis, values, joint)
-            assert isinstance(c, ChannelCoefficients)
-            return c
+        def described(signal: Any, rest: Any) -> Any:
+            return entries(
+                by_region(scat, regions, namespace(signal).stack([signal, rest]), weights), units, None
+            )
 
-        start = measure(first, data - first, own + others)
-        observed = measure(data, data, own)
-        noisy = ChannelCoefficients.stack([measure(first + one, one, own) for one in self.noise.values])
-        apart = ChannelCoefficients.stack([measure(first, one, others) for one in self.noise.values])
-        targets = {pair: _corrected(start[pair], observed[pair] - noisy[pair]) for pair in own}
-        targets |= {pair: _corrected(start[pair], apart[pair] - start[pair]) for pair in others}
-        powers = ChannelCoefficients.of({**start.parts, **observed.parts}, own + others)
-        distance = Distance(ChannelCoefficients.of(targets, own + others), power=powers)
+        start = described(first, guess.contaminant)
+        mocks = np.array([described(first + one, one) for one in noise])
+        errors = np.stack([described(data, noise[0])[0] - mocks[:, 0], mocks[:, 1] - start[1]], axis=1)
+        corrections = _significant(errors)
+        wanted = torch.from_numpy(start + corrections)
+        importance = torch.from_numpy(entry_weights(units, units, None) * (corrections != 0))
 
         def loss(change: Tensor) -> Tensor:
-            signal = torch.from_numpy(first) + change
-            return distance(measure(signal, torch.from_numpy(data) - signal, own + others))
+            found = described(torch.from_numpy(first) + change, torch.from_numpy(guess.contaminant) - change)
+            return torch.sum(importance * (found - wanted) ** 2)
 
-        return loss
-
-    def moves(self, guess: Guess) -> Moves:
-        """Let a pixel move as far as it is uncertain, which is little where either part is faint."""
+        # A pixel moves as far as it is uncertain, which is little where either part is faint.
         doubt = np.sqrt(guess.contrast / (1 + guess.contrast)) * self.data.seen[0]
-        spectra = Maps.full(self.data.basis, self.draw[None]).rough_spectra()
-        return Moves.following(self.data.basis, spectra).scaled(doubt)
-
-    def _layout(self) -> tuple[Basis, list[Pair], list[Pair]]:
-        """Lay out the channels of the signal, of what is removed, and of the tracer, side by side.
-
-        Also gives the pairs of the signal's channels, and those that involve what is removed.
-        """
-
-        def labelled(maps: Maps | None, part: str) -> dict[str, int]:
-            return {f"{part} {name}": spin for name, spin in maps.basis.spins_by_name.items()} if maps else {}
-
-        parts = labelled(self.data, "signal"), labelled(self.data, "rest"), labelled(self.tracer, "tracer")
-        signal, rest, tracer = (list(channel_names(part)) for part in parts)
-        own = list(itertools.combinations_with_replacement(signal, 2))
-        others = [(name, name) for name in rest]
-        others += zip(signal, rest, strict=True)
-        others += itertools.product(rest, tracer)
-        spins = 2 * self.data.basis.spins + (self.tracer.basis.spins if self.tracer else ())
-        basis = dataclasses.replace(self.data.basis, names=tuple(itertools.chain(*parts)), spins=spins)
-        return basis, own, others
+        moves = Moves.following(basis, Maps.under(basis, noise[:1], self.data.weights).rough_spectra())
+        return np.asarray(first + minimised(loss, 0 * first, moves.scaled(doubt), steps, report).field)
 
 
-def _corrected(start: Coefficients, corrections: Coefficients) -> Coefficients:
-    """Add what is significant in some corrections, one from each realisation."""
-    arrays = {}
-    for name in start.statistics.keys() - {"S0"}:
-        each = corrections.statistics[name]
-        # The mean over orientations is better known than any one of them, and is judged apart.
-        common = each.mean(axis=tuple(range(2, each.ndim)), keepdims=True)
-        arrays[name] = start.statistics[name] + _significant(common) + _significant(each - common)
-    return dataclasses.replace(start, **arrays)
+def _significant(errors: Array) -> Array:
+    """Average ``[realisation, ...]``, and shrink it by the share that chance could explain.
 
-
-def _significant(each: Array) -> Array:
-    """Average ``[realisation, row, ...]``, and shrink each row by the share that chance could explain.
-
-    This is the James-Stein estimate. The data hold one realisation, whose own scatter cannot be removed.
+    The data hold one realisation, whose own scatter cannot be removed.
     """
-    mean = each.mean(axis=0)
-    axes = tuple(range(1, mean.ndim))
-    chance = each.var(axis=0, ddof=1).sum(axis=axes, keepdims=True) * (1 + 1 / len(each))
-    found = (abs(mean) ** 2).sum(axis=axes, keepdims=True)
-    return np.asarray(mean * np.divide(found - chance, found, out=np.zeros_like(found), where=found > chance))
+    mean = errors.mean(axis=0)
+    chance = errors.var(axis=0, ddof=1) * (1 + 1 / len(errors))
+    return np.asarray(mean - np.divide(chance, mean, out=mean.copy(), where=mean**2 > chance))
 
 
-def _regions(data: Maps, guess: Guess, count: int) -> list[Array]:
-    """Give the weights of overlapping regions, from faint to bright. Places without doubt are left out."""
-    logs = data.basis.local_mean(np.log(guess.contrast), True, _REGION_WIDTH).mean(axis=0)
-    doubtful = (guess.contrast.min(axis=0) < DOUBTFUL) & data.seen[0].any(axis=0)
-    count = min(count, int(doubtful.sum()) // _LEAST_REGION) or int(doubtful.sum() > FEW_PIXELS)
-    position = np.zeros(logs.shape)
-    position[doubtful] = rankdata(logs[doubtful]) / doubtful.sum() * count - 0.5
-    shares = [(1 - abs(position.clip(0, count - 1) - index)).clip(_RIM) for index in range(count)]
-    return [share * doubtful * data.weights[0] for share in shares]
+def _by_contrast(basis: Basis, guess: Guess, doubtful: Array, count: int) -> Regions:
+    """Divide the `doubtful` pixels into equal regions, from faint to bright."""
+    logs = basis.local_mean(np.log(guess.contrast), True, _REGION_WIDTH).mean(axis=0)
+    count = max(min(count, int(doubtful.sum()) // _LEAST_REGION), 1)
+    labels = np.digitize(logs, np.quantile(logs[doubtful], np.arange(1, count) / count))
+    return Regions(basis, np.equal.outer(np.arange(count), labels).astype(np.float32))
 
 
 def _problem(
@@ -290,20 +255,18 @@ def _problem(
     if realisations is None:
         raise InputError("give realisations of the contaminant with `noise=`, or two half-mission maps")
 
-    mean = realisations.means.mean(axis=0)
-    standard = realisations.standardised()
-    lacking = max(_LEAST_REALISATIONS - len(standard.values), 0)
-    draw, *more = _gaussian_twins(standard, 1 + lacking, random)
-    unit = (difference or realisations).deviations
-    level = data.means[0]
-    return _Problem(
-        data=data.with_values((data.values - level) / unit),
-        noise=Maps.under(maps.basis, np.array([*standard.values, *more]), weights),
-        draw=draw,
-        tracer=None if tracer is None else _tracer(tracer, fill, field, maps.basis, scat),
-        level=level if difference else level - mean,
-        unit=unit,
-    )
+    scale = realisations.deviations  # or squares might not fit in single precision
+    pattern, rest = shared_pattern(realisations.with_values(realisations.values / scale))
+    if rest.constant:
+        raise InputError("the realisations are all the same: subtract that map from the data yourself")
+    unit = difference.deviations if difference else scale * rest.deviations
+    data = data.with_values(data.values / unit - (noise is not None) * pattern / rest.deviations)
+    data, rest = without_sources(data, rest.with_values(rest.values / rest.deviations))
+    data, level = data.with_values(data.values - data.means), data.means[0]
+    more = _gaussian_twins(rest, _LEAST_REALISATIONS - len(rest.values), random)
+    rest = Maps.under(maps.basis, np.array([*rest.values, *more]), weights)
+    guide = None if tracer is None else _tracer(tracer, fill, field, maps.basis, scat)
+    return _Problem(data, rest, guide, level * unit, unit)
 
 
 def _realisations(noise: FieldLike, data: Field, like: Basis, scat: ScatCov, weights: Array) -> Maps:
@@ -336,7 +299,9 @@ def _gaussian_twins(noise: Maps, count: int, random: np.random.Generator) -> lis
     """Draw Gaussian fields with the spectra of the first realisation, and the depth of all."""
     basis = noise.basis
     squares = basis.shared((noise.values**2).mean(axis=0))
-    depth = np.sqrt(basis.local_mean(squares, noise.seen[0], _DEPTH_WIDTH).clip(FAINTEST))
+    depth = np.sqrt(
+        basis.local_mean(squares, noise.seen[0], _DEPTH_WIDTH / len(noise.values) ** 0.5).clip(FAINTEST)
+    )
     even = Maps.under(basis, noise.values[:1] / depth, noise.weights[:1])
     if not isinstance(basis, Harmonics):
         spectra = even.rough_spectra()

@@ -7,9 +7,14 @@ import healpy as hp
 import numpy as np
 import pytest
 from fields import gaussian_skies
+from scipy.ndimage import gaussian_filter1d
 
 from skyscat import InputError, ScatCov, SkyMap, Spin2, read_map, separate
 from skyscat.cli import main
+from skyscat.errors import Remark
+from skyscat.synthesis.bases import Fourier
+from skyscat.synthesis.contaminant import shared_pattern
+from skyscat.synthesis.maps import Maps
 
 SCAT = ScatCov(nest=True, scales=2)
 HEIGHT = hp.pix2vec(32, np.arange(12288), nest=True)[2]
@@ -59,7 +64,7 @@ def test_a_tracer_brings_the_pixels_closer():
     alone, guided = (
         separate(truth + noise, others, tracer=t, descriptor=SCAT, iterations=2) for t in (None, tracer)
     )
-    assert np.std(guided - truth) < 0.5 * np.std(alone - truth)
+    assert np.std(guided - truth) < 0.3 * noise.std() < 0.6 * np.std(alone - truth)
 
 
 def test_noise_leaves_the_b_modes():
@@ -76,6 +81,52 @@ def test_noise_leaves_the_b_modes():
     assert noisy["B"].S2[0] > 2 * expected["B"].S2[0]
     for channel in "EB":
         np.testing.assert_allclose(found[channel].S2, expected[channel].S2, rtol=0.2)
+
+
+def test_a_bright_polarised_plane_leaves_no_stripes_at_the_poles_and_hidden_scales_are_named():
+    np.random.seed(0)
+    spectrum = np.r_[0, 0, np.arange(2, 48) ** -2.5]
+    smooth = hp.synfast([spectrum, spectrum, spectrum / 2, 0 * spectrum], 16, new=True)[1:]
+    height = hp.pix2vec(16, np.arange(3072))[2]
+    truth = smooth + white((2, 3072), 100, seed=1) * (abs(height) < 0.05)
+    noise, *others = hp.reorder(white((18, 3072), 0.5), r2n=True).reshape(9, 2, -1)
+    data = Spin2(*hp.reorder(truth, r2n=True) + noise)
+    with pytest.warns(Remark, match=r"do not constrain the signal at l = \d+ to 48"):
+        signal = separate(data, [Spin2(*one) for one in others], descriptor=SCAT, iterations=1)
+    caps = np.sin(np.pi / 2 * ((abs(height) - 0.7) / 0.2).clip(0, 1)) ** 2
+    found, expected = (
+        hp.anafast([0 * caps, *qu * caps])[1:3, 40:].mean()
+        for qu in (hp.reorder([signal.q, signal.u], n2r=True), truth)
+    )
+    assert found < 2 * expected
+
+
+@pytest.mark.parametrize("width", [0, 0.7])
+def test_glitches_of_any_height_and_a_shared_pattern_leave_a_series(width):
+    random = np.random.default_rng(0)
+    truth = gaussian_filter1d(random.normal(0, 10, 4096), 8)
+    glitches = (random.random((9, 4096)) < 0.005) * random.uniform(20, 100, (9, 4096))
+    pattern = 2 * np.sin(np.arange(4096) / 10)
+    noise, *others = gaussian_filter1d(glitches, width + 1e-3) + pattern + random.normal(0, 0.3, (9, 4096))
+    error = separate(truth + noise, others, descriptor=ScatCov("1d", scales=2), iterations=1) - truth
+    assert error.std() < 0.2 * noise.std()  # a filter alone would smear the glitches
+    assert abs(error @ pattern) < 0.05 * pattern @ pattern
+
+
+def test_a_mean_that_is_only_chance_is_not_taken_for_a_pattern():
+    pattern, _ = shared_pattern(Maps.full(Fourier((64, 64), (0,)), white((3, 1, 64, 64), 1)))
+    assert pattern.var() < 0.1 / 3
+
+
+def test_each_signal_depends_on_its_index_alone_and_a_pair_is_closer_than_the_data():
+    truth, (noise, *others) = dust(16), white((9, 3072), 0.05)
+    north = hp.pix2vec(16, np.arange(3072), nest=True)[2] > 0
+    options = {"descriptor": SCAT, "iterations": 1, "regions": [north, ~north]}
+    signals = separate(truth + noise, others, count=2, **options)
+    np.testing.assert_array_equal(separate(truth + noise, others, **options), signals[0])
+    bright = truth > np.quantile(truth, 0.8)
+    errors = [np.std((x - truth)[bright]) for x in (signals.mean(axis=0), truth + noise, signals[0])]
+    assert errors == sorted(errors)
 
 
 def test_an_image_loses_a_skewed_contaminant_and_its_mean():
@@ -111,12 +162,17 @@ def test_the_command_converts_units_and_ranks_agree(tmp_path, monkeypatch):
     SkyMap(truth + noise, nest=True, unit="K").save("data.fits")
     for index, one in enumerate(others):
         SkyMap(1e3 * one, nest=True, unit="mK").save(f"n{index}.fits")
-    command = "separate data.fits --noise n0.fits n1.fits n2.fits --scales 2 --regions 2 --iterations 3 -o"
+    command = (
+        "separate data.fits --noise n0.fits n1.fits n2.fits --scales 2 --regions 2 --iterations 3 -n 2 -o"
+    )
     assert main([*command.split(), "alone.fits"]) == 0
-    signal = read_map("alone.fits")
-    assert signal.unit == "K"
+    signal, other = (read_map("alone.fits", field=index) for index in (0, 1))
+    mean, scatter = read_map("alone_mean.fits"), read_map("alone_scatter.fits")
+    assert signal.unit == scatter.unit == "K"
+    np.testing.assert_allclose(mean.values, (signal.values + other.values) / 2, atol=1e-6)
+    np.testing.assert_allclose(scatter.values, abs(signal.values - other.values) / 2, atol=1e-6)
     np.testing.assert_allclose(np.std(truth + noise - signal.values), 0.1, rtol=0.1)
     if launcher := shutil.which("mpiexec", path=Path(sys.executable).parent):
         ranks = [launcher, "-n", "2", sys.executable, "-m", "skyscat"]
         subprocess.run([*ranks, *command.split(), "shared.fits"], check=True, timeout=300)
-        np.testing.assert_allclose(read_map("shared.fits").values, signal.values, atol=1e-4)
+        np.testing.assert_allclose(read_map("shared.fits", field=1).values, other.values, atol=1e-4)
