@@ -120,7 +120,7 @@ def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Gu
     guess = Guess(np.zeros_like(draw), np.zeros_like(draw), [])
     for own, basis, fields, seen in sorted(channels(given), key=lambda channel: channel[1].spins):
         waves = [waves_of(basis, field) for field in fields]
-        contrasts = {}
+        contrasts: dict[tuple[float, str], Array] = {}
         for band in bands(basis):
             filtered = np.array(list(map(band, fields, waves)))
             observed, drawn = filtered[:2]
@@ -132,7 +132,7 @@ def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Gu
             coarser = [found for (high, _), found in contrasts.items() if high == band.low]
             outline = np.mean(coarser or [np.ones_like(variance)], axis=0) ** _STEEPER
             contrast = _contrast(band, observed**2 / variance, seen, outline)
-            guess.hidden.append((band, np.mean(contrast < 1 / 3, where=seen[:1])))
+            guess.hidden.append((band, float(np.mean(contrast < 1 / 3, where=seen[:1]))))
             if guides:
                 weights = guided * (contrast < BRIGHTEST / 2) / (1 + contrast) / np.sqrt(variance)
                 observed = observed - _explained(band, observed, guides, weights)
