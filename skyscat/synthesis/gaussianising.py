@@ -96,7 +96,7 @@ def _smoothed(values: Array, knots: Array) -> Array:
     return np.asarray(gaussian_filter1d(padded, _LINK_WIDTH / (knots[1] - knots[0]))[_KNOTS - 1 : 1 - _KNOTS])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gaussianiser:
     """The way from a latent field to the values of all its components, and back.
 

@@ -125,6 +125,12 @@ class Maps:
         """Give the maps in their `deviations`, from the mean of them all."""
         return self.with_values((self.values - self.means.mean(axis=0)) / self.deviations)
 
+    def only_scalars(self) -> "Maps":
+        """Leave out Q and U."""
+        names = tuple(name for name, spin in self.basis.spins_by_name.items() if not spin)
+        basis = dataclasses.replace(self.basis, spins=(0,) * len(names), names=names)
+        return Maps(basis, self.values[:, self.basis.scalars], self.weights[:, self.basis.scalars])
+
     def observed(self, component: int) -> Array:
         """List the observed values of one component, in all the maps."""
         return np.asarray(self.values[:, component][self.weights[:, component] > 0])

@@ -1,5 +1,6 @@
 """What a synthesis minimises at one resolution, and where it starts."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from skyscat.synthesis.terms import BINS, HISTOGRAM, Levels, Scattering, Spectra
 
 View = Callable[[Tensor], Tensor]  # gives the form of a latent field that some terms take
 
+_GAUSSIAN_ENOUGH = 0.9  # the correlation of values and latent field above which they say the same
+_HEAVY_TAILED = 0.3  # the weight of the coefficients of other values, which would stiffen the loss
 # Radians per coarse pixel, between which new waves take over. A sharp cut would ring.
 _HANDOVER_START, _HANDOVER_END = 1.6, 3.0
 _FAINTEST = 1e-4  # local power, over the mean: below it the transforms' own errors show
@@ -80,15 +83,26 @@ class Stage:
 
     def _field_terms(self) -> dict[View, list[Term]]:
         """Give the spectra of the values, and the scattering covariances of their transform."""
-        matching, regions = self._matching, self._regions
         terms: dict[View, list[Term]] = {}
-        for transform in dict.fromkeys([None, matching.transform]):
+        for transform in dict.fromkeys([None, self._matching.transform]):
             view = self.gaussianiser.standardised(self._target, transform)
-            maps = self._latent.with_values(np.array([view.values(field) for field in self._latent.values]))
-            terms[view.__call__] = [Spectra(maps, regions)]
-        c = by_region(matching.scat, regions, maps.values, maps.weights)
-        terms[view.__call__].append(Scattering(c, regions, matching.scat, matching.compression))
-        return terms
+            maps = self._latent.with_values(np.array([*map(view.values, self._latent.values)]))
+            terms[view] = [Spectra(maps, self._regions)]
+        scalars = self.basis.scalars
+        likeness = min(
+            (np.corrcoef(maps.observed(i), self._latent.observed(i))[0, 1] for i in scalars), default=1
+        )
+        if likeness > _GAUSSIAN_ENOUGH:
+            terms[view].append(self._scattering(maps))
+            return terms
+        # A few bright pixels make up the values' coefficients, so the latent ones look after the rest.
+        terms[view].append(self._scattering(maps, _HEAVY_TAILED))
+        return terms | {lambda latent: latent[scalars]: [self._scattering(self._latent.only_scalars())]}
+
+    def _scattering(self, maps: Maps, weight: float = 1.0) -> Scattering:
+        regions = dataclasses.replace(self._regions, basis=maps.basis)
+        c = by_region(self._matching.scat, regions, maps.values, maps.weights)
+        return Scattering(c, regions, self._matching.scat, self._matching.compression, weight)
 
     def _level(self, index: int, latent: Tensor) -> Tensor:
         return self.gaussianiser.links[index].position(self.gaussianiser.level(latent, index), BINS)
@@ -133,10 +147,10 @@ class Stage:
     def chance(self, random: np.random.Generator) -> Chance:
         """Draw the sample variance of one realisation."""
         first, second = self.start(random, None), self.start(random, None)
-        shared = self.basis.fitted(first - second) * (self.basis.bands < self._regions.settled)
-        draws = [
-            self.gaussianiser.values(latent) for latent in (first, second + self.basis.synthesised(shared))
-        ]
+        if self._regions.settled:
+            large = self.basis.up_to(self.basis.band_wavenumbers[: self._regions.settled][-1])
+            second += large.synthesised(large.fitted(first - second))
+        draws = [self.gaussianiser.values(latent) for latent in (first, second)]
         return Chance(
             random.standard_normal(len(self._target.values)), Maps.full(self.basis, np.array(draws))
         )
@@ -152,11 +166,9 @@ class Stage:
 
     def moves(self, latent: Array) -> Moves:
         """Move a pixel less where the link is steep, or the brightest few would set the pace of all."""
-        return Moves.following(self.basis, self.spectra).scaled((1 + self._steepness(latent) ** 2) ** -0.25)
-
-    def _steepness(self, latent: Array) -> Array:
         slopes = self.gaussianiser.slopes(self.basis.blurred(latent, _GAIN_WIDTH))
-        return np.asarray(slopes / self._local_deviations(self._target))
+        gain = 1 / np.hypot(1, slopes / self._local_deviations(self._target))
+        return Moves.following(self.basis, self.spectra).scaled(gain)
 
     def latent(self, field: Array) -> Array:
         """Give the latent form of a field in the target's units."""

@@ -22,11 +22,12 @@ from skyscat.synthesis.maps import Maps, changed, field_of
 from skyscat.synthesis.regions import Regions
 
 # Weights beside those of `Scattering`. Each is about the least that holds against the others' pull.
-_MOMENTS, HISTOGRAM = 0.1, 700.0
+_SPECTRA, _MOMENTS, HISTOGRAM = 0.7, 0.1, 700.0
 _ROUGHNESS = {12 * 32**2: 2.0, 12 * 128**2: 30.0}  # by the grid's pixels, since few do not measure it well
 
 _COARSEST_PIXELS = 30  # that a region has at its last scale: a few wavelets
 _FEWEST_WAVES = 3  # for each region, in a band that is matched: a match of fewer would copy the target
+_BINS_PER_OCTAVE = 48  # shared by the regions: a narrow one could match fine bins only by drawing stripes
 _FAINTEST = 1e-4  # of the strongest octave's variance: what a beam has damped further counts less
 _TINY = 1e-30  # keeps the logarithm of a flat region finite
 
@@ -56,14 +57,16 @@ class Term(abc.ABC):
 class Scattering(Term):
     """The power at each scale, and the scattering covariances in units of it, like `c` ``[map, region]``."""
 
-    def __init__(self, c: Measured, regions: Regions, scat: ScatCov, compression: Compression) -> None:
+    def __init__(
+        self, c: Measured, regions: Regions, scat: ScatCov, compression: Compression, weight: float = 1.0
+    ) -> None:
         self._measured = functools.partial(by_region, scat, regions)
         self._compression = compression
         if compression in ISOTROPIC:  # left free, the orientations would drift apart, and draw the meridians
             c, self._compression = c.iso_mean(repeat=True), None
         self.targets = torch.from_numpy(entries(c, None, self._compression))
         self.mean = torch.from_numpy(entries(c.mean(), None, self._compression))
-        self.weights = torch.from_numpy(entry_weights(c.mean(), c.mean(), self._compression))
+        self.weights = torch.from_numpy(entry_weights(c.mean(), c.mean(), self._compression, weight))
 
     def __call__(self, field: Tensor) -> Tensor:
         return entries(self._measured(field), None, self._compression)
@@ -85,10 +88,10 @@ def by_region(
 
 
 class Spectra(Term):
-    """The mean and the variance, the power in each band of waves, and the correlations of the components.
+    """The mean and the variance, the power in each bin of waves, and the correlations of the components.
 
     A field is seen through the same windows as the `targets`: each region's share of what they all observe.
-    So a mask leaks power alike in both, and needs no correction.
+    So a mask leaks power alike in both, and needs no correction. The last region is the sum of all.
     """
 
     def __init__(self, targets: Maps, regions: Regions) -> None:
@@ -97,44 +100,52 @@ class Spectra(Term):
         if isinstance(basis, Harmonics) and observed.any(axis=1).all():
             observed = np.array([tapered(weights) for weights in observed])
         self._windows = torch.from_numpy(regions.shares[:, None] * observed.astype(np.float32))
-        self._areas = self._windows.flatten(2).sum(-1).double().clamp(min=_TINY)
+        self._areas = _with_sum(self._windows.flatten(2).sum(-1).double()).clamp(min=_TINY)
         self._is_scalar = torch.tensor(basis.spins) == 0
-        fewest = min(_FEWEST_WAVES * len(regions), basis.counts[1:].max())
-        self._used = 1 + np.flatnonzero(basis.counts[1:] >= fewest)
         self._pairs = np.triu_indices(len(basis.spins))
+        fewest = min(_FEWEST_WAVES * len(regions), basis.counts[1:].max())
+        used = 1 + np.flatnonzero(basis.counts[1:] >= fewest)
+        steps = np.round(np.log2(basis.band_wavenumbers[used]) * _BINS_PER_OCTAVE / len(regions))
+        members = np.zeros((len(basis.counts), len(np.unique(steps))))
+        members[used] = steps[:, None] == np.unique(steps)
+        self._to_bins = members / (basis.counts @ members)
 
         found = [self._moments(torch.from_numpy(values).float()) for values in targets.values]
         means, variances, spectra = (torch.stack(each).mean(0) for each in zip(*found, strict=True))
-        octaves = torch.from_numpy(basis.band_wavenumbers[self._used] ** basis.dimensions)
+        octaves = torch.from_numpy(basis.counts * basis.band_wavenumbers**basis.dimensions @ self._to_bins)
         strongest = (spectra[:, np.equal(*self._pairs)] * octaves).amax(dim=-1, keepdim=True)
         self._floor = _FAINTEST * strongest / octaves + _TINY
         self._deviations = (variances + _TINY).sqrt()
         self.targets = torch.stack([self._described(*each) for each in found])
         self.mean = self._described(means, variances, spectra)
-        by_band = np.tile(np.sqrt(basis.counts[self._used] / basis.size), len(self._pairs[0]))
-        by_entry = torch.from_numpy(np.r_[np.full(2 * len(basis.spins), _MOMENTS), by_band])
-        areas = self._areas.amin(dim=1, keepdim=True)
-        self.weights = by_entry * (areas / areas.max()).sqrt() * (variances.amin(dim=1, keepdim=True) > 0)
+        by_bin = np.tile(np.sqrt(basis.counts / basis.size) @ members, len(self._pairs[0]))
+        by_entry = torch.from_numpy(np.r_[np.full(2 * len(basis.spins), _MOMENTS), _SPECTRA * by_bin])
+        areas = self._areas.amin(dim=1, keepdim=True) * (variances.amin(dim=1, keepdim=True) > 0)
+        self.weights = by_entry * (areas / (areas[:-1].max() + _TINY)).sqrt().clamp(max=1)
 
     def __call__(self, field: Tensor) -> Tensor:
         return self._described(*self._moments(field))
 
     def _moments(self, field: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Give the means and the variances ``[region, component]``, and spectra ``[region, pair, band]``."""
-        basis, (first, second) = self._basis, self._pairs
+        """Give the means and the variances ``[region, component]``, and spectra ``[region, pair, bin]``."""
+        sums, squares, spectra, total = [], [], [], torch.zeros(())
+        for window, area in zip(self._windows, self._areas[:-1], strict=True):
+            sums.append((field * window).flatten(1).sum(1) * self._is_scalar)
+            seen = (field - (sums[-1] / area).float().reshape(-1, *[1] * len(self._basis.shape))) * window
+            squares.append(seen.flatten(1).square().sum(1))
+            waves = linear(seen, self._basis.analysed, self._basis.synthesised)
+            spectra.append(self._products(waves))
+            total = total + waves
+        means, variances = (_with_sum(torch.stack(each)) / self._areas for each in (sums, squares))
+        return means, variances, torch.stack([*spectra, self._products(total)])
 
-        def spread(slopes: Array) -> Array:
-            return (slopes / basis.counts).astype(np.float32).take(basis.bands, axis=-1)
-
-        means, variances, spectra = [], [], []
-        for window, area in zip(self._windows, self._areas, strict=True):
-            mean = (field * window).flatten(1).sum(1) / area * self._is_scalar
-            seen = (field - mean.float().reshape(-1, *[1] * len(basis.shape))) * window
-            waves = linear(seen, basis.analysed, basis.synthesised)
-            means.append(mean)
-            variances.append(seen.flatten(1).square().sum(1) / area)
-            spectra.append(linear(waves[first] * waves[second], basis.band_means, spread)[:, self._used])
-        return torch.stack(means), torch.stack(variances), torch.stack(spectra)
+    def _products(self, waves: Tensor) -> Tensor:
+        bands, to_bins = self._basis.bands, self._to_bins
+        return linear(
+            torch.stack([waves[a] * waves[b] for a, b in zip(*self._pairs, strict=True)]),
+            lambda products: np.array([np.bincount(bands, row) for row in products]) @ to_bins,
+            lambda slopes: (slopes @ to_bins.T).astype(np.float32).take(bands, axis=-1),
+        )
 
     def _described(self, means: Tensor, variances: Tensor, spectra: Tensor) -> Tensor:
         first, second = self._pairs
@@ -143,6 +154,10 @@ class Spectra(Term):
         correlations = (spectra / (powers[:, first] * powers[:, second]).sqrt())[:, ~own]
         parts = means / self._deviations, (variances + _TINY).log(), powers.log(), correlations
         return torch.cat([part.flatten(1) for part in parts], dim=1)
+
+
+def _with_sum(rows: Tensor) -> Tensor:
+    return torch.cat([rows, rows.sum(0, keepdim=True)])
 
 
 class Levels(Term):
