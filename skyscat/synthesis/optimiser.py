@@ -86,12 +86,17 @@ class Fit(NamedTuple):
     history: Array
 
 
+class _Stuck(Exception):  # noqa: N818
+    """The optimiser can go no further."""
+
+
 def minimised(loss: Loss, first: Array, moves: Moves, iterations: int, report: Report | None = None) -> Fit:
     """Minimise a loss from a first field."""
     base = torch.from_numpy(first).float()
     waves = torch.zeros(moves.waves.shape, requires_grad=True)
     pixels = torch.zeros(first.shape, requires_grad=True)
     history: list[float] = []
+    best = torch.zeros(())
     optimiser = torch.optim.LBFGS(
         [waves, pixels],
         max_iter=iterations,
@@ -103,11 +108,16 @@ def minimised(loss: Loss, first: Array, moves: Moves, iterations: int, report: R
     )
 
     def evaluate() -> Tensor:
+        nonlocal best
         optimiser.zero_grad()
-        value = loss(base + moves(waves, pixels))
-        if not (torch.is_tensor(value) and value.numel() == 1 and value.requires_grad and value.isfinite()):
-            raise InputError("the loss must be one finite number, computed from the field by torch")
+        move = moves(waves, pixels)
+        if not move.sum().isfinite():  # the line search overflows if it starts at the minimum
+            raise _Stuck
+        value = loss(base + move)
+        if not value.isfinite():
+            raise InputError("the loss must be one finite number")
         history.append(value.item())
+        best = move.detach() if history[-1] == min(history) else best
         if report:
             report(optimiser.state[waves].get("n_iter", 0))
         # The optimiser's thresholds are absolute, and suit a loss that is a sum over pixels.
@@ -115,6 +125,6 @@ def minimised(loss: Loss, first: Array, moves: Moves, iterations: int, report: R
         scaled.backward()
         return scaled
 
-    with torch.enable_grad():
+    with contextlib.suppress(_Stuck):
         optimiser.step(evaluate)
-    return Fit(first + moves(waves, pixels).numpy(force=True), np.array(history))
+    return Fit(first + best.numpy(), np.array(history))

@@ -148,6 +148,8 @@ def synthesize(
     first = None if start is None else _without_gaps(start, field, maps.basis, scat, "the start")
     if first and first.basis != maps.basis:
         raise InputError("the start must have the same resolution and shape as the target")
+    if first and first.constant and not loss:
+        raise InputError("the start is constant, so it gives no gradient: add some noise to it")
     if fill_holes and len(maps.values) > 1:
         raise InputError("holes can be filled in one field at a time, under one mask")
     if fill_holes and maps.seen.all():
@@ -166,7 +168,13 @@ def synthesize(
     job = SharedJob(*given, parts.shares, *settings, mpi=mpi and count is not None)
 
     def of_values(own: Callable[[Any], Tensor]) -> Loss:
-        return lambda values: own(by_channel(field, in_own_order(field, maps.basis.on(field.grid, values))))
+        def checked(values: Tensor) -> Tensor:
+            value = own(by_channel(field, in_own_order(field, maps.basis.on(field.grid, values))))
+            if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+                raise InputError("a loss must be one finite number, computed from the field by torch")
+            return value
+
+        return checked
 
     with one_torch_thread():
         matching = Matching(scat, compression, transform)

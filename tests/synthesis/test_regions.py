@@ -119,8 +119,17 @@ def test_the_command_gives_what_python_does(tmp_path, monkeypatch):
         ({"regions": NORTH}, "list"),
         ({"regions": [NORTH[:100]]}, "the regions"),
         ({"transform": "log"}, "positive"),
+        ({"extra_loss": lambda field: None}, "by torch"),
+        ({"extra_loss": lambda field: field.detach().mean()}, "by torch"),
+        ({"start": np.zeros(3072)}, "constant"),
     ],
 )
 def test_bad_requests(options, cause):
     with pytest.raises(InputError, match=cause):
         synthesize(gaussian_skies(16, 1, slope=1)[0], SCAT, **options)
+
+
+def test_a_start_that_already_fits_is_kept():
+    target = np.random.default_rng(0).lognormal(size=(32, 32))
+    made = synthesize(target, ScatCov("2d"), 6, start=target, sample_variance=False)
+    np.testing.assert_allclose(made, target, rtol=1e-3)
