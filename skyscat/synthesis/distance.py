@@ -132,7 +132,7 @@ def entry_weights(
         check_count('compression, if not None or "iso",', compression, 0)
     cells = healpix.count(c.settings.cells) if c.settings.cells else 1
     counts = c.settings.pixel_counts / cells * as_numpy(c.sky_fraction)
-    share = np.sqrt(counts / counts.max())
+    share = np.sqrt(counts / (counts.max() or 1))
     fine = share * (counts >= min(FEW_PIXELS, counts.max()))
     any_part = next(iter(c.by_pair().values()))
     of_pairs, of_triples = any_part.pairs[:, 0], any_part.triples[:, 0]  # the coarsest scale of each

@@ -133,3 +133,12 @@ def test_a_start_that_already_fits_is_kept():
     target = np.random.default_rng(0).lognormal(size=(32, 32))
     made = synthesize(target, ScatCov("2d"), 6, start=target, sample_variance=False)
     np.testing.assert_allclose(made, target, rtol=1e-3)
+
+
+def test_holes_too_dense_for_the_polarised_wavelets_leave_the_other_terms(data):
+    seen = hp.read_map(data / "sky/wmap_temperature_analysis_mask_r9_7yr_v4_udgraded32.fits", nest=True) > 0
+    t, q, u = hp.ud_grade(
+        hp.read_map(data / "sky/pysm_dust_353GHz_iqu.fits", field=None, nest=True), 32, order_in="NEST"
+    )
+    made = synthesize({"T": t, "P": Spin2(q, u)}, ScatCov(nest=True), 3, mask=seen, sample_variance=False)
+    assert np.std(made["P"].q[seen]) == pytest.approx(np.std(q[seen]), rel=0.3)
