@@ -239,7 +239,7 @@ class Opener:
         is_sphere = self.geometry == "healpix"
         if is_sphere:
             if self.nest is None:
-                advice = "set nest=True or nest=False, or pass a SkyMap"
+                advice = 'set nest=True or nest=False, or pass a SkyMap; or use the geometry "2d" or "1d"'
                 raise InputError(f"{what} is a bare array, which has no ordering: {advice}")
             with about(what):
                 healpix.nside_of(values.shape[-1])

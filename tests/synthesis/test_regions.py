@@ -142,3 +142,8 @@ def test_holes_too_dense_for_the_polarised_wavelets_leave_the_other_terms(data):
     )
     made = synthesize({"T": t, "P": Spin2(q, u)}, ScatCov(nest=True), 3, mask=seen, sample_variance=False)
     assert np.std(made["P"].q[seen]) == pytest.approx(np.std(q[seen]), rel=0.3)
+
+
+def test_an_image_without_a_descriptor_is_told_of_the_geometries():
+    with pytest.raises(InputError, match='"2d"'):
+        synthesize(np.eye(48))
