@@ -63,7 +63,7 @@ class Stage:
         if maps.constant:
             raise InputError("the target is constant")
         self.basis = maps.basis
-        self._target = maps = _at_one_level(maps)
+        self._target = maps = _at_one_level(maps, regions)
         self._regions = regions
         self._matching = matching
         self.gaussianiser = self._gaussianiser()
@@ -217,14 +217,15 @@ class OwnLoss:
         return np.asarray(self._means + self._deviations * latent)
 
 
-def _at_one_level(maps: Maps) -> Maps:
+def _at_one_level(maps: Maps, regions: Regions) -> Maps:
     """Give maps one mean, or they would pool to a wider histogram than any has. P / I must stay as it is."""
-    values = maps.values + (maps.means.mean(axis=0) - maps.means)
+    # Under different masks, maps can be compared only region by region.
+    levels = maps.with_values(maps.values - regions.mean(maps.values, maps.weights)).means
+    values = maps.values + (levels.mean(axis=0) - levels)
     for index in maps.basis.scalars:
         if (least := maps.observed(index).min()) >= 0:
-            values[:, index] = (
-                maps.values[:, index] if maps.basis.polarisations else values[:, index].clip(least)
-            )
+            kept = maps.values[:, index] if maps.basis.polarisations else values[:, index]
+            values[:, index] = kept.clip(least)
     return maps.with_values(values)
 
 

@@ -172,8 +172,7 @@ class Levels(Term):
 
         values, weights = (a.reshape(len(a), -1) for a in (targets.values, targets.weights))
         beside_sky = np.array([own * (own[self._sides] > 0).all(axis=0) for own in weights])
-        observed = torch.stack([*map(self._tallied, torch.from_numpy(values), weights)])
-        inner = torch.stack([*map(self._tallied, torch.from_numpy(values), beside_sky)])
+        observed, inner = (self._of_targets(values, each) for each in (weights, beside_sky))
         self.targets = torch.stack([*map(self._described, observed, inner)])
         self.mean = self._described(observed.mean(0), inner.mean(0))
 
@@ -195,6 +194,12 @@ class Levels(Term):
     def __call__(self, field: Tensor) -> Tensor:
         tallies = self._tallied(field.reshape(-1), np.ones(field.numel(), np.float32))
         return self._described(tallies, tallies)
+
+    def _of_targets(self, values: Array, weights: Array) -> Tensor:
+        """Tally each target. What its mask hides more of a region than another's is made up from them all."""
+        tallies = torch.stack([*map(self._tallied, torch.from_numpy(values), weights)])
+        areas = tallies[..., :1].sum(2, keepdim=True)
+        return tallies + (areas.amax(0) - areas) * tallies.sum(0) / (areas.sum(0) + _TINY)
 
     def _tallied(self, values: Tensor, weights: Array) -> Tensor:
         return levels.tallies(values, self._sides, self._labels, weights, self._shape)

@@ -147,3 +147,10 @@ def test_holes_too_dense_for_the_polarised_wavelets_leave_the_other_terms(data):
 def test_an_image_without_a_descriptor_is_told_of_the_geometries():
     with pytest.raises(InputError, match='"2d"'):
         synthesize(np.eye(48))
+
+
+def test_targets_under_different_masks_stand_for_each_other_where_one_is_hidden():
+    skies = np.exp(gaussian_skies(16, 2, slope=1) / gaussian_skies(16, 1, slope=1).std() / 2 + 4 * NORTH)
+    made = synthesize(skies, SCAT, 15, mask=[NORTH | True, ~NORTH], regions=[NORTH])
+    for part in (NORTH, ~NORTH):
+        assert np.median(made[part]) == pytest.approx(np.median(skies[0, part]), rel=0.25)
