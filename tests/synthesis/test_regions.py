@@ -11,6 +11,7 @@ from skyscat import InputError, ScatCov, SkyMap, Spin2, synthesize
 from skyscat.cli import main
 from skyscat.synthesis import levels
 from skyscat.synthesis.bases import Fourier, Harmonics
+from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.regions import Regions
 from skyscat.synthesis.terms import by_region
 
@@ -154,3 +155,9 @@ def test_targets_under_different_masks_stand_for_each_other_where_one_is_hidden(
     made = synthesize(skies, SCAT, 15, mask=[NORTH | True, ~NORTH], regions=[NORTH])
     for part in (NORTH, ~NORTH):
         assert np.median(made[part]) == pytest.approx(np.median(skies[0, part]), rel=0.25)
+
+
+def test_polarised_synchrotron_has_a_plane(data):
+    q, u = (skyscat.read_map(data / f"sky/wmap_mcmc_base_k_synch_stk_{c}_9yr_v5.fits").values for c in "qu")
+    maps = Maps.full(Harmonics(q.shape, (2, 2)), np.array([[q, u]]))
+    assert len(Regions.found_in(maps, "galactic")) > 1
