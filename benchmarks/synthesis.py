@@ -1,40 +1,130 @@
-"""The time of a default synthesis, and the correlations of channels that are made together.
+"""How fast `synthesize` is, and how true to polarised dust, to sample variance and to a Galactic plane.
 
 python benchmarks/synthesis.py time DUST.fits [NSIDE]
-python benchmarks/synthesis.py channels DUST.fits HI.fits IQU.fits [NSIDE]    # HI and IQU are Galactic
+python benchmarks/synthesis.py polarised IQU.fits [COUNT] [PICTURE.jpg]    # a Galactic map
+python benchmarks/synthesis.py scatter
+python benchmarks/synthesis.py planes
 """
 
 import sys
 
+import healpy as hp
 import numpy as np
+from matplotlib.figure import Figure
 from timing import machine, seconds
 
 import skyscat
+from skyscat.pipeline import as_field
+from skyscat.synthesis.maps import Maps
+from skyscat.synthesis.regions import pole_of_plane
+
+LATITUDES = [(0, 90), (10, 20), (20, 40), (40, 90), (60, 90)]
+TAPER = 10  # degrees, above each end of a band of latitude
+SEED = 100  # the constants were chosen with seeds below 10
+
+
+def gaussian(nside: int, slope: float, seed: int) -> np.ndarray:
+    np.random.seed(seed)
+    sky = hp.synfast(np.r_[0, 0, np.arange(2, 3 * nside) ** -slope], nside)
+    return sky / np.sqrt(
+        np.sum((2 * np.arange(2, 3 * nside) + 1) * np.arange(2, 3 * nside) ** -slope) / (4 * np.pi)
+    )
 
 
 def timed(path: str, nside: str = "256") -> None:
     print(machine())
     sky = skyscat.read_map(path, nside=int(nside))
-    skyscat.synthesize(sky.degraded(16), iterations=1)  # imports torch, and loads the kernels
-    cut = skyscat.galactic_cut(sky, 20)
-    print(f"synthesis at nside {nside}: {seconds(lambda: skyscat.synthesize(sky)):.1f} s")
-    print(f"the same under a 20° cut: {seconds(lambda: skyscat.synthesize(sky, mask=cut)):.1f} s")
+    q, u = (sky.with_values(0.05 * sky.values * gaussian(sky.nside, 2.4, seed)) for seed in (0, 1))
+    for label, target in ("I", sky), ("I, Q and U", {"T": sky, "P": skyscat.Spin2(q, u)}):
+        skyscat.synthesize(target, iterations=1)  # imports torch, and loads the kernels
+        print(f"{label} at nside {nside}: {seconds(lambda target=target: skyscat.synthesize(target)):.1f} s")
 
 
-def channels(dust_path: str, hi_path: str, iqu_path: str, nside: str = "64") -> None:
-    dust = skyscat.read_map(dust_path).rotated("galactic").degraded(int(nside))
-    hi = skyscat.read_map(hi_path, frame="galactic", nside=int(nside))
-    iqu = {name: field.degraded(int(nside)) for name, field in skyscat.read_maps(iqu_path).items()}
-    scat = skyscat.ScatCov()
-    for target in {"dust": dust, "hi": hi}, iqu:
-        for label, mask in ("full sky", None), ("20° cut", skyscat.galactic_cut(dust, 20)):
-            made = skyscat.synthesize(target, mask=mask)
-            found, wanted = (c.normalized().iso_mean() for c in (scat(made), scat(target, mask=mask)))
-            for a, b in found.channel_pairs:
-                if a != b:
-                    errors = np.round(found[a, b].S2 - wanted[a, b].S2, 3)
-                    print(f"{a} with {b}, {label}: the correlation at each scale is off by {errors}")
+def band_powers(iqu: np.ndarray, edges: list[int]) -> np.ndarray:
+    """Give healpy's TT, EE, BB and TE as ``[spectrum, band of latitude, band of l]``."""
+    latitudes = abs(hp.pix2ang(hp.get_nside(iqu), np.arange(iqu.shape[1]), lonlat=True)[1])
+    found = []
+    for low, high in LATITUDES:
+        inside = np.minimum((latitudes - low) / TAPER if low else 1, (high + TAPER - latitudes) / TAPER)
+        taper = np.sin(np.pi / 2 * inside.clip(0, 1)) ** 2
+        spectra = hp.anafast((iqu - [[np.average(iqu[0], weights=taper)], [0], [0]]) * taper)
+        found.append(np.add.reduceat(spectra[:4], edges, axis=1))
+    return np.swapaxes(found, 0, 1)
+
+
+def polarised(path: str, count: str = "8", picture: str | None = None) -> None:
+    target = skyscat.read_maps(path)
+    skies = [target, *skyscat.synthesize(target, count=int(count), seed=SEED)]
+    truth, *made = (np.array([sky["T"].ring(), sky["P"].q.ring(), sky["P"].u.ring()], float) for sky in skies)
+    edges = [edge for edge in (20, 32, 64, 128, 256, 512) if edge < 3 * target["T"].nside]
+    wanted, found = band_powers(truth, edges), np.array([band_powers(sky, edges) for sky in made])
+    for some in found[:4], found:
+        mean = some.mean(axis=0)
+        correlations = [te / np.sqrt(tt * ee) for tt, ee, _, te in (mean, wanted)]
+        print(f"mean of {len(some)}: least and greatest TT, EE, BB over the target's; error of TE; scatter")
+        for index, band in enumerate(LATITUDES):
+            ranges = " ".join(
+                f"{row.min():.2f}-{row.max():.2f}" for row in mean[:3, index] / wanted[:3, index]
+            )
+            error, scatter = (
+                abs(np.subtract(*correlations)[index]).max(),
+                np.log(some[:, :3, index]).std(0, ddof=1),
+            )
+            print(f"  |b| in {band}: {ranges}  {error:.2f}  {scatter.mean():.0%}")
+    for sky in truth, *made:
+        print(
+            "median, 95th percentile and greatest P/I:",
+            np.percentile(np.hypot(*sky[1:]) / sky[0], [50, 95, 100]).round(4),
+        )
+    if picture:
+        draw(truth, made[0]).savefig(picture, dpi=85)
+
+
+def draw(truth: np.ndarray, made: np.ndarray) -> Figure:
+    figure, projector = Figure(figsize=(13, 4.8), layout="constrained"), hp.projector.MollweideProj(xsize=600)
+    nside = hp.get_nside(truth)
+    views = {
+        "log I": lambda x: np.log(x[0]),
+        "P / I": lambda x: np.hypot(*x[1:]) / x[0],
+        "Q / I": lambda x: x[1] / x[0],
+    }
+    for column, (title, view) in zip(figure.subplots(2, 3).T, views.items(), strict=True):
+        low, high = np.percentile(view(truth), [0.5, 99.5])
+        for axes, label, sky in zip(column, ("target", "synthesis"), (truth, made), strict=True):
+            image = projector.projmap(view(sky), lambda *at: hp.vec2pix(nside, *at))
+            axes.imshow(image, vmin=low, vmax=high, cmap="inferno", origin="lower")
+            axes.set_title(f"{label}: {title}", fontsize=10)
+            axes.set_axis_off()
+    return figure
+
+
+def scatter() -> None:
+    """Compare the scatter of band powers at nside 16 with that of the ensemble that the targets come from."""
+
+    def spread(skies: np.ndarray) -> np.ndarray:
+        return np.log([np.add.reduceat(hp.anafast(sky)[:44], [4, 10, 20, 32]) for sky in skies]).std(
+            0, ddof=1
+        )
+
+    ensemble = np.array([gaussian(16, 2.5, SEED + seed) for seed in range(200)])
+    for name, skies in ("Gaussian", ensemble), ("lognormal", np.exp(0.5 * ensemble)):
+        print(name, "ensemble:", spread(skies).round(3))
+        for count in 1, 10:
+            made = skyscat.synthesize(skies[:count], skyscat.ScatCov(nest=False), count=30, seed=SEED)
+            print(f"  from {count}, over that:", (spread(made) / spread(skies)).round(2))
+
+
+def planes() -> None:
+    """Count the isotropic skies that are taken to have a Galactic plane."""
+    for slope in 2.0, 2.5, 3.0, 3.5:
+        skies = [
+            skyscat.SkyMap(gaussian(16, slope, SEED + seed), nest=False, frame="galactic")
+            for seed in range(200)
+        ]
+        for label, mask in ("whole", None), ("cut at 20°", skyscat.galactic_cut(skies[0], 20)):
+            poles = [pole_of_plane(Maps.of(as_field(sky, "healpix", mask=mask)), "galactic") for sky in skies]
+            print(f"slope {slope}, {label}: {sum(pole is not None for pole in poles)} of {len(skies)}")
 
 
 if __name__ == "__main__":
-    {"time": timed, "channels": channels}[sys.argv[1]](*sys.argv[2:])
+    {"time": timed, "polarised": polarised, "scatter": scatter, "planes": planes}[sys.argv[1]](*sys.argv[2:])
