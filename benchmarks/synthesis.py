@@ -111,7 +111,11 @@ def scatter() -> None:
         print(name, "ensemble:", spread(skies).round(3))
         for count in 1, 10:
             made = skyscat.synthesize(skies[:count], skyscat.ScatCov(nest=False), count=30, seed=SEED)
-            print(f"  from {count}, over that:", (spread(made) / spread(skies)).round(2))
+            wanted = spread(skies if count == 1 else skies[:count])
+            print(
+                f"  from {count}, over the scatter of the ensemble or of those:",
+                (spread(made) / wanted).round(2),
+            )
 
 
 def planes() -> None:
