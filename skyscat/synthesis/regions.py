@@ -22,7 +22,7 @@ from skyscat.synthesis.maps import Maps
 
 MOST_REGIONS = 32  # each costs a transform to waves at every step
 _LATITUDES = np.radians(
-    [0, 4, 9, 15, 21, 28, 37, 48, 61, 78]
+    [0, 4, 9, 15, 21, 28, 36, 45, 54, 64, 78]
 )  # from one to the next, dust dims by a factor of 2 or less
 _LEAST_SEEN = 0.2  # of the sky, to tell a plane; and of a band, or it joins its neighbour
 _SLAB = 0.05  # added to the sine of the latitude: the Galaxy's brightness levels off within 3 degrees

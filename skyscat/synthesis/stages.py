@@ -146,18 +146,20 @@ class Stage:
 
     def chance(self, random: np.random.Generator) -> Chance:
         """Draw the sample variance of one realisation."""
-        first, second = self.start(random, None), self.start(random, None)
+        first, second = (self.basis.gaussian(self.spectra, random) for _ in range(2))
         if self._regions.settled:
             large = self.basis.up_to(self.basis.band_wavenumbers[: self._regions.settled][-1])
             second += large.synthesised(large.fitted(first - second))
-        draws = [self.gaussianiser.values(latent) for latent in (first, second)]
+        draws = [self.gaussianiser.values(self._shaped(field, None)) for field in (first, second)]
         return Chance(
             random.standard_normal(len(self._target.values)), Maps.full(self.basis, np.array(draws))
         )
 
     def start(self, random: np.random.Generator, coarse: Maps | None) -> Array:
         """Draw a Gaussian latent field, whose large scales are those of a coarser map if one is given."""
-        field = self.basis.gaussian(self.spectra, random)
+        return self._shaped(self.basis.gaussian(self.spectra, random), coarse)
+
+    def _shaped(self, field: Array, coarse: Maps | None) -> Array:
         if coarse is None:
             field = field * self._strength
         else:

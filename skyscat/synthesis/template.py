@@ -88,9 +88,9 @@ class TemplateStage(Stage):
 
         return loss
 
-    def start(self, random: np.random.Generator, coarse: Maps | None) -> Array:
+    def _shaped(self, field: Array, coarse: Maps | None) -> Array:
         """Add Gaussian small scales to the template, or to what a coarser stage has made of it."""
-        return self._corrected(super().start(random, coarse or self._template))
+        return self._corrected(super()._shaped(field, coarse or self._template))
 
     def moves(self, latent: Array) -> Moves:
         """Move the template's own scales no more than the finest of them."""
