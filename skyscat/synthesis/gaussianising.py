@@ -71,8 +71,8 @@ class Link:
 
     def __call__(self, latent: Tensor) -> Tensor:
         """Give the values of a latent field, in its precision."""
-        position = self.position(latent, _KNOTS - 1)
-        below = position.detach().long().clamp(max=_KNOTS - 2)
+        position = self.position(latent, len(self.knots) - 1)
+        below = position.detach().long().clamp(max=len(self.knots) - 2)
         values = torch.from_numpy(self.values).to(latent.dtype)
         return values.take(below) + (position - below) * values.diff().take(below)
 
@@ -179,9 +179,8 @@ class Gaussianiser:
                 continue
             modulus = np.hypot(*field[index : index + 2])
             intensity = self.intensities[index]
-            level = link.inverse(
-                modulus / field[intensity[0]].clip(intensity[1].values[0]) if intensity else modulus
-            )
+            factor = field[intensity[0]].clip(intensity[1].values[0]) if intensity else 1
+            level = link.inverse(modulus / factor)
             latent[index : index + 2] = field[index : index + 2] * (level / np.where(modulus > 0, modulus, 1))
         return latent
 

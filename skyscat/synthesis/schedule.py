@@ -1,6 +1,5 @@
 """The way to one realisation: its stages from coarse to fine, and what they do about the target's holes."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +10,10 @@ from torch import Tensor
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.synthesis.bases import Basis
-from skyscat.synthesis.maps import Maps, changed
+from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.optimiser import Fit, Loss, Report, minimised
 from skyscat.synthesis.regions import Regions
-from skyscat.synthesis.stages import Matching, OwnLoss, Stage
+from skyscat.synthesis.stages import Matching, Stage
 from skyscat.synthesis.template import TemplateStage
 
 _COARSEST_OBSERVED = {1: 60, 2: 1500}  # pixels, on a line and on a surface: half the sky at nside 16
@@ -31,10 +30,9 @@ def halved_stages(target: Maps, regions: Regions, matching: Matching) -> list[St
         observed = basis.size * target.seen.mean()
         if min(basis.shape) < _COARSEST_SIDE or observed < _COARSEST_OBSERVED[basis.dimensions]:
             break
+        lowered = matching.lowered(halvings)
         try:
-            stages.insert(
-                0, Stage(target.averaged(basis), regions.averaged(basis), _lowered(matching, halvings))
-            )
+            stages.insert(0, Stage(target.averaged(basis), regions.averaged(basis), lowered))
         except InputError:  # too little sky, no power or too many scales, at this resolution
             break
     return stages
@@ -48,24 +46,15 @@ def template_stages(target: Maps, regions: Regions, matching: Matching, template
     if len(bases) < 2 or bases.pop() != template.basis:
         raise InputError("the template must be coarser than the target, by a factor of 2, 4, 8...")
     return [
-        TemplateStage(target.averaged(basis), regions.averaged(basis), _lowered(matching, halvings), template)
+        TemplateStage(target.averaged(basis), regions.averaged(basis), matching.lowered(halvings), template)
         for halvings, basis in reversed(list(enumerate(bases)))
     ]
 
 
-def _lowered(matching: Matching, halvings: int) -> Matching:
-    """Give the descriptor that reaches the same largest scale from a coarser grid."""
-    scales = matching.scat.scales
-    return dataclasses.replace(
-        matching, scat=changed(matching.scat, scales=scales and max(scales - halvings, 1))
-    )
-
-
 def usual_iterations(basis: Basis) -> float:
     """Count the iterations that a grid is worth at the full resolution."""
-    return float(
-        2 ** np.interp(np.log2(basis.size), np.log2([*_ITERATIONS]), np.log2([*_ITERATIONS.values()]))
-    )
+    sizes, iterations = np.log2([*_ITERATIONS.items()]).T
+    return float(2 ** np.interp(np.log2(basis.size), sizes, iterations))
 
 
 @dataclass(frozen=True)
@@ -73,7 +62,7 @@ class Schedule:
     """The `stages` of a synthesis, the coarsest first. The last also has the `own` losses, of the values."""
 
     target: Maps
-    stages: Sequence[Stage | OwnLoss]
+    stages: Sequence[Stage]
     own: Sequence[Loss]
     start: Maps | None
     iterations: int
@@ -91,7 +80,8 @@ class Schedule:
             latent, _ = minimised(stage.loss(chance), first, stage.moves(first), math.ceil(steps))
             coarse = Maps.full(stage.basis, stage.finished(latent)[None])
 
-        first = last.latent(self._kept(self.start.values[0])) if self.start else last.start(random, coarse)
+        given = self.start and self._kept(self.start.values[0])
+        first = last.start(random, coarse) if given is None else last.gaussianiser.latent(given)
         moves, built_in = last.moves(first), last.loss(chance)
         # Fitted by themselves, the holes would show seams. So they are cut from a whole field.
         only_holes = self.fill_holes and (self.start or self.own)
@@ -109,7 +99,7 @@ class Schedule:
     def _joined(self, latent: Array) -> Array:
         """Add to a latent field the smoothest continuation of what it lacks in the observed pixels."""
         stage = self.stages[-1]
-        lacking = stage.latent(self.target.values[0]) - latent
+        lacking = stage.gaussianiser.latent(self.target.values[0]) - latent
         return np.asarray(latent + stage.basis.filled(lacking, self.target.seen[0], stage.spectra))
 
     def _kept(self, field: Array) -> Array:

@@ -17,7 +17,7 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import Compression
 from skyscat.synthesis.gaussianising import Gaussianiser, Link
-from skyscat.synthesis.maps import Maps
+from skyscat.synthesis.maps import Maps, changed
 from skyscat.synthesis.optimiser import Loss, Moves
 from skyscat.synthesis.regions import Regions
 from skyscat.synthesis.terms import BINS, HISTOGRAM, Levels, Scattering, Spectra, Term, by_region
@@ -30,6 +30,7 @@ _HEAVY_TAILED = 0.3  # the weight of the coefficients of other values, which wou
 _HANDOVER_START, _HANDOVER_END = 1.6, 3.0
 _FAINTEST = 1e-4  # local power, over the mean: below it the transforms' own errors show
 _ENVELOPE_WIDTH = 2.0  # coarse pixels over which the strength of the small scales is averaged
+_UNBOUNDED = 1e6  # deviations that a user's loss may move a value, which is still exact to 1e-10 of one
 _TINY = np.finfo(np.float32).tiny
 _GAIN_WIDTH = 1.5  # pixels over which a move's gain is smoothed, so that it leaves no mark
 
@@ -41,6 +42,11 @@ class Matching:
     scat: ScatCov
     compression: Compression
     transform: str | None
+
+    def lowered(self, halvings: int) -> "Matching":
+        """Give the descriptor that reaches the same largest scale from a coarser grid."""
+        scales = self.scat.scales and max(self.scat.scales - halvings, 1)
+        return dataclasses.replace(self, scat=changed(self.scat, scales=scales))
 
 
 class Chance(NamedTuple):
@@ -67,19 +73,22 @@ class Stage:
         self._regions = regions
         self._matching = matching
         self.gaussianiser = self._gaussianiser()
-        self._standard = self.gaussianiser.standardised(maps)
-        self._latent = maps.with_values(np.array([self.latent(field) for field in maps.values]))
+        self._latent = maps.with_values(np.array([self.gaussianiser.latent(field) for field in maps.values]))
         self._outline = regions.outline(self._latent)
         clouds = self._latent.with_values(self._latent.values - self._outline)
         self._strength = self._local_deviations(clouds) / clouds.deviations
         self.spectra = clouds.rough_spectra()
-        self._terms = self._field_terms()
-        for index in self.gaussianiser.links:
-            self._terms[functools.partial(self._level, index)] = [self._levels(index)]
+        self._terms = self._all_terms()
 
     def _gaussianiser(self) -> Gaussianiser:
         links = {index: Link.of_quantiles(self._target.observed(index)) for index in self.basis.scalars}
         return Gaussianiser.of(self._target, links)
+
+    def _all_terms(self) -> dict[View, list[Term]]:
+        levels = {
+            functools.partial(self._level, index): [self._levels(index)] for index in self.gaussianiser.links
+        }
+        return {**self._field_terms(), **levels}
 
     def _field_terms(self) -> dict[View, list[Term]]:
         """Give the spectra of the values, and the scattering covariances of their transform."""
@@ -89,10 +98,8 @@ class Stage:
             maps = self._latent.with_values(np.array([*map(view.values, self._latent.values)]))
             terms[view] = [Spectra(maps, self._regions)]
         scalars = self.basis.scalars
-        likeness = min(
-            (np.corrcoef(maps.observed(i), self._latent.observed(i))[0, 1] for i in scalars), default=1
-        )
-        if likeness > _GAUSSIAN_ENOUGH:
+        likeness = [np.corrcoef(maps.observed(i), self._latent.observed(i))[0, 1] for i in scalars]
+        if min(likeness, default=1) > _GAUSSIAN_ENOUGH:
             terms[view].append(self._scattering(maps))
             return terms
         # A few bright pixels make up the values' coefficients, so the latent ones look after the rest.
@@ -108,10 +115,8 @@ class Stage:
         return self.gaussianiser.links[index].position(self.gaussianiser.level(latent, index), BINS)
 
     def _levels(self, index: int) -> Levels:
-        levels = np.array(
-            [self._level(index, torch.from_numpy(field)).numpy() for field in self._latent.values]
-        )
-        maps = Maps(self.basis, levels[:, None], self._latent.weights[:, index : index + 1])
+        levels = np.array([self._level(index, field) for field in torch.from_numpy(self._latent.values)])
+        maps = Maps(self.basis, levels[:, None], self._latent.weights[:, [index]])
         return Levels(maps, self._regions, self._histogram_weight)
 
     def _local_deviations(self, maps: Maps) -> Array:
@@ -122,27 +127,31 @@ class Stage:
     def loss(self, chance: Chance | None) -> Loss:
         """Give the sum of all terms, for one realisation."""
         wanted = {term: term.mean for terms in self._terms.values() for term in terms}
-        if chance:
-            mixture = torch.from_numpy(chance.mixture - chance.mixture.mean())
-            draws = torch.from_numpy(np.array([*map(self.latent, chance.draws.averaged(self.basis).values)]))
-            for view, terms in self._terms.items():
-                first, second = map(view, draws.float())
-                for term in terms:
-                    between_targets = torch.tensordot(mixture, term.targets, 1)
-                    between_draws = (term(first) - term(second)) / math.sqrt(2)
-                    departure = (between_targets + between_draws) / math.sqrt(len(mixture))
-                    wanted[term] = term.targets.mean(dim=0) + departure
+        wanted = self._varied(chance) if chance else wanted
 
         def loss(latent: Tensor) -> Tensor:
-            fields = {view: view(latent) for view in self._terms}
-            misfits = [
-                term.misfit(fields[view], wanted[term])
-                for view, terms in self._terms.items()
-                for term in terms
-            ]
-            return torch.stack(misfits).sum()
+            total = torch.zeros(())
+            for view, terms in self._terms.items():
+                field = view(latent)
+                total = sum((term.misfit(field, wanted[term]) for term in terms), total)
+            return total
 
         return loss
+
+    def _varied(self, chance: Chance) -> dict[Term, Tensor]:
+        """Give the statistics of each term, with their sample variance."""
+        mixture = torch.from_numpy(chance.mixture - chance.mixture.mean())
+        draws = map(self.gaussianiser.latent, chance.draws.averaged(self.basis).values)
+        latents = torch.from_numpy(np.array([*draws])).float()
+        wanted = {}
+        for view, terms in self._terms.items():
+            first, second = map(view, latents)
+            for term in terms:
+                between_targets = torch.tensordot(mixture, term.targets, 1)
+                between_draws = (term(first) - term(second)) / math.sqrt(2)
+                departure = (between_targets + between_draws) / math.sqrt(len(mixture))
+                wanted[term] = term.targets.mean(dim=0) + departure
+        return wanted
 
     def chance(self, random: np.random.Generator) -> Chance:
         """Draw the sample variance of one realisation."""
@@ -150,10 +159,8 @@ class Stage:
         if self._regions.settled:
             large = self.basis.up_to(self.basis.band_wavenumbers[: self._regions.settled][-1])
             second += large.synthesised(large.fitted(first - second))
-        draws = [self.gaussianiser.values(self._shaped(field, None)) for field in (first, second)]
-        return Chance(
-            random.standard_normal(len(self._target.values)), Maps.full(self.basis, np.array(draws))
-        )
+        draws = np.array([self.gaussianiser.values(self._shaped(field, None)) for field in (first, second)])
+        return Chance(random.standard_normal(len(self._target.values)), Maps.full(self.basis, draws))
 
     def start(self, random: np.random.Generator, coarse: Maps | None) -> Array:
         """Draw a Gaussian latent field, whose large scales are those of a coarser map if one is given."""
@@ -163,7 +170,8 @@ class Stage:
         if coarse is None:
             field = field * self._strength
         else:
-            field = _with_large_scales(self.basis, field, coarse.basis, self.latent(coarse.values[0]))
+            large = self.gaussianiser.latent(coarse.values[0])
+            field = _with_large_scales(self.basis, field, coarse.basis, large)
         return np.asarray(field - self._regions.outline(Maps.full(self.basis, field[None])) + self._outline)
 
     def moves(self, latent: Array) -> Moves:
@@ -172,51 +180,24 @@ class Stage:
         gain = 1 / np.hypot(1, slopes / self._local_deviations(self._target))
         return Moves.following(self.basis, self.spectra).scaled(gain)
 
-    def latent(self, field: Array) -> Array:
-        """Give the latent form of a field in the target's units."""
-        return self.gaussianiser.latent(field)
-
     def finished(self, latent: Array) -> Array:
         """Give the field that the optimiser has found, in the target's units."""
         return self.gaussianiser.values(latent)
 
 
-class OwnLoss:
-    """A `Stage` without terms, for a user's loss. Its latent field is the standardised one."""
+class OwnLoss(Stage):
+    """A stage without terms, for a user's loss. Its links are lines, which pass the target's range."""
 
-    def __init__(self, maps: Maps) -> None:
-        if maps.constant:
-            raise InputError("the target is constant")
-        self.basis = maps.basis
-        self.spectra = maps.standardised().rough_spectra()
-        self._means, self._deviations = maps.means.mean(axis=0), maps.deviations
+    def _gaussianiser(self) -> Gaussianiser:
+        means, deviations = self._target.means.mean(axis=0).ravel(), self._target.deviations.ravel()
+        links = {}
+        for index in (channel.start for channel in self.basis.channels):
+            knots = np.array([0 if self.basis.spins[index] else -_UNBOUNDED, _UNBOUNDED])
+            links[index] = Link(knots, means[index] + deviations[index] * knots)
+        return Gaussianiser(links, {channel.start: None for channel in self.basis.polarisations})
 
-    def gaussianiser(self, latent: Tensor) -> Tensor:
-        """Give the values of a latent field."""
-        return torch.from_numpy(self._means) + torch.from_numpy(self._deviations) * latent
-
-    def chance(self, random: np.random.Generator) -> None:
-        """Draw nothing."""
-
-    def loss(self, chance: Chance | None) -> Loss:
-        """Give no loss."""
-        return lambda latent: torch.zeros(())
-
-    def start(self, random: np.random.Generator, coarse: Maps | None) -> Array:
-        """Draw a Gaussian latent field."""
-        return self.basis.gaussian(self.spectra, random)
-
-    def moves(self, latent: Array) -> Moves:
-        """Move all pixels alike."""
-        return Moves.following(self.basis, self.spectra)
-
-    def latent(self, field: Array) -> Array:
-        """Give the latent form of a field in the target's units."""
-        return np.asarray((field - self._means) / self._deviations)
-
-    def finished(self, latent: Array) -> Array:
-        """Undo `latent`."""
-        return np.asarray(self._means + self._deviations * latent)
+    def _all_terms(self) -> dict[View, list[Term]]:
+        return {}
 
 
 def _at_one_level(maps: Maps, regions: Regions) -> Maps:

@@ -158,7 +158,7 @@ def synthesize(
         Treatment(transform=transform).observed(field)  # for its refusals and remarks
     if regions is not None:
         parts = Regions.of_masks(regions, field, maps, scat.nest)
-    elif compression in ISOTROPIC or coarse:
+    elif compression in ISOTROPIC or coarse or loss:
         parts = Regions.whole(maps.basis)
     else:
         parts = Regions.found_in(maps, field.grid.frame)
@@ -178,9 +178,9 @@ def synthesize(
 
     with one_torch_thread():
         matching = Matching(scat, compression, transform)
-        stages: Sequence[Stage | OwnLoss]
+        stages: Sequence[Stage]
         if loss:
-            stages = [OwnLoss(maps)]
+            stages = [OwnLoss(maps, parts, matching)]
         elif first:
             stages = [Stage(maps, parts, matching)]
         elif coarse:
@@ -188,7 +188,7 @@ def synthesize(
         else:
             stages = halved_stages(maps, parts, matching)
         own = [of_values(each) for each in (loss, extra_loss) if each]
-        schedule = Schedule(maps, stages, own, first, steps, fill_holes, sample_variance)
+        schedule = Schedule(maps, stages, own, first, steps, fill_holes, sample_variance and not loss)
 
         def realisation(index: int) -> dict[str, Array]:
             def report(done: int) -> None:

@@ -57,33 +57,31 @@ class TemplateStage(Stage):
     def loss(self, chance: Chance | None) -> Loss:
         """Add the departure from the template to the terms."""
         terms, departure = super().loss(chance), self._template_term()
-        return lambda latent: terms(latent) + departure(self._standard(latent))
+        return lambda latent: terms(latent) + departure(latent)
 
     def _smooth(self, coarse: Maps) -> Array:
         """Interpolate the latent form of coarse maps."""
-        pairs = zip(coarse.values, coarse.seen, strict=True)
-        filled = [coarse.basis.filled(self.latent(field), seen) for field, seen in pairs]
-        return np.array(
-            [_smooth_with_averages(self.basis, coarse.basis, field, _CLOSELY) for field in filled]
-        )
+        smooth = []
+        for field, seen in zip(coarse.values, coarse.seen, strict=True):
+            filled = coarse.basis.filled(self.gaussianiser.latent(field), seen)
+            smooth.append(_smooth_with_averages(self.basis, coarse.basis, filled, _CLOSELY))
+        return np.array(smooth)
 
     def _template_term(self) -> Loss:
         """Compare a field's averages with the template, in units of the small scales that are added."""
-        basis = self.basis
-        coarse = self._template.basis
-        template = self._template.values[0]
-        latent = self.latent(template)
+        basis, coarse = self.basis, self._template.basis
+        standard = self.gaussianiser.standardised(self._target)
+        latent = self.gaussianiser.latent(self._template.values[0])
         added = self._latent.values[0] - basis.repeated(self._latent.averaged(coarse).values[0], coarse)
-        step = self._latent.with_values(added).deviations
-        local_step = step * self.gaussianiser.slopes(latent)
+        local_step = self._latent.with_values(added).deviations * self.gaussianiser.slopes(latent)
         weights = torch.from_numpy(self._target.deviations / local_step)
-        wanted = torch.from_numpy(self._standard.values(latent))
+        wanted = torch.from_numpy(standard.values(latent))
 
         def spread(slopes: Array) -> Array:
             return basis.repeated(slopes, coarse) * (coarse.size / basis.size)
 
-        def loss(standard: Tensor) -> Tensor:
-            found = linear(standard, lambda field: basis.averaged(field, coarse), spread)
+        def loss(moved: Tensor) -> Tensor:
+            found = linear(standard(moved), lambda field: basis.averaged(field, coarse), spread)
             return _TEMPLATE * (weights * (found - wanted)).square().mean()
 
         return loss
@@ -111,9 +109,9 @@ class TemplateStage(Stage):
     def _corrected(self, latent: Array) -> Array:
         """Add a smooth field, after which the values average down to the template."""
         coarse = self._template.basis
-        wanted = self.latent(self._template.values[0])
+        wanted = self.gaussianiser.latent(self._template.values[0])
         for _ in range(_CORRECTIONS):
-            found = self.latent(self.basis.averaged(self.gaussianiser.values(latent), coarse))
+            found = self.gaussianiser.latent(self.basis.averaged(self.gaussianiser.values(latent), coarse))
             latent = latent + _smooth_with_averages(self.basis, coarse, wanted - found, _ROUGHLY)
         return latent
 
