@@ -104,11 +104,6 @@ class Basis(abc.ABC):
         return harmonics.fields_of(self.spins)
 
     @property
-    def spins_by_name(self) -> dict[str, int]:
-        """The spin of each channel."""
-        return {name: self.spins[own.start] for name, own in zip(self.names, self.channels, strict=True)}
-
-    @property
     def polarisations(self) -> list[slice]:
         """The components of each channel of spin 2."""
         return [channel for channel in self.channels if self.spins[channel.start]]

@@ -127,7 +127,8 @@ class Maps:
 
     def only_scalars(self) -> "Maps":
         """Leave out Q and U."""
-        names = tuple(name for name, spin in self.basis.spins_by_name.items() if not spin)
+        named = zip(self.basis.names, self.basis.channels, strict=True)
+        names = tuple(name for name, own in named if not self.basis.spins[own.start])
         basis = dataclasses.replace(self.basis, spins=(0,) * len(names), names=names)
         return Maps(basis, self.values[:, self.basis.scalars], self.weights[:, self.basis.scalars])
 

@@ -21,9 +21,8 @@ from skyscat.synthesis.bases import Basis, Harmonics
 from skyscat.synthesis.maps import Maps
 
 MOST_REGIONS = 32  # each costs a transform to waves at every step
-_LATITUDES = np.radians(
-    [0, 4, 9, 15, 21, 28, 36, 45, 54, 64, 78]
-)  # from one to the next, dust dims by a factor of 2 or less
+# From one of these to the next, dust dims by a factor of 2 or less.
+_LATITUDES = np.radians([0, 4, 9, 15, 21, 28, 36, 45, 54, 64, 78])
 _LEAST_SEEN = 0.2  # of the sky, to tell a plane; and of a band, or it joins its neighbour
 _SLAB = 0.05  # added to the sine of the latitude: the Galaxy's brightness levels off within 3 degrees
 _SEARCH_NSIDE = 16  # resolves that
@@ -87,7 +86,7 @@ class Regions:
         pole = pole_of_plane(maps, frame)
         if pole is None:
             return cls.whole(maps.basis)
-        directions = healpix.vectors(healpix.nside_of(maps.basis.size), np.arange(maps.basis.size))
+        directions = healpix.vectors(maps.basis.grid.sphere_nside, np.arange(maps.basis.size))
         latitudes = np.arcsin(abs(directions @ pole).clip(max=1))
         bands = _tents(latitudes, _LATITUDES)
         observed = bands @ maps.seen.any(axis=0).all(axis=0) > _LEAST_SEEN * bands.sum(axis=1)
@@ -111,22 +110,18 @@ class Regions:
 
     def averaged(self, coarse: Basis) -> "Regions":
         """Average down to a coarser grid."""
-        patterns = (
-            None
-            if self.patterns is None
-            else np.array([self.basis.averaged(p, coarse) for p in self.patterns])
-        )
+        patterns = self.patterns
+        if patterns is not None:
+            patterns = np.array([self.basis.averaged(pattern, coarse) for pattern in patterns])
         return Regions(coarse, coarse.resized(self.shares), patterns, self.settled)
 
     def mean(self, values: Array, weights: Array) -> Array:
         """Give each pixel the mean of ``[map, component, *shape]`` over the maps and over its regions."""
         shares = self.shares.reshape(len(self), -1)
-        sums, areas = (
-            (a.sum(axis=0).reshape(-1, self.basis.size) @ shares.T) for a in (values * weights, weights)
-        )
-        means = np.where(areas > 0, sums, sums.sum(1, keepdims=True)) / np.where(
-            areas > 0, areas, areas.sum(1, keepdims=True)
-        )
+        sums = (values * weights).sum(axis=0).reshape(-1, self.basis.size) @ shares.T
+        areas = weights.sum(axis=0).reshape(-1, self.basis.size) @ shares.T
+        overall = sums.sum(axis=1, keepdims=True) / areas.sum(axis=1, keepdims=True)
+        means = np.divide(sums, areas, out=overall.repeat(len(self), axis=1), where=areas > 0)
         return np.asarray(means @ shares).reshape(values.shape[1:])
 
     def outline(self, maps: Maps) -> Array:
@@ -141,9 +136,8 @@ class Regions:
             for channel in self.basis.channels:
                 patterns = self.patterns[:, channel, inside]
                 weighted = patterns * share[inside]
-                gram = np.tensordot(
-                    weighted * np.maximum(weights[channel, inside], _PRIOR), patterns, ((1, 2), (1, 2))
-                )
+                observed = weighted * weights[channel, inside].clip(_PRIOR)
+                gram = np.tensordot(observed, patterns, ((1, 2), (1, 2)))
                 amplitudes = np.linalg.lstsq(gram, np.tensordot(weighted, sums[channel, inside], 2))[0]
                 fitted[channel, inside] += np.tensordot(amplitudes, weighted, 1)
         return np.asarray(fitted)
@@ -158,27 +152,25 @@ def pole_of_plane(maps: Maps, frame: str | None) -> Array | None:
     """Find the pole towards which the first scalar, or else P, dims as a slab does: by the cosecant law."""
     if not isinstance(maps.basis, Harmonics):
         return None
-    scalars = maps.basis.scalars
-    brightness = maps.values[:, scalars[0]] if scalars else np.hypot(maps.values[:, 0], maps.values[:, 1])
-    nside = min(maps.basis.nside, _SEARCH_NSIDE)
-    weights = maps.weights[:, scalars[0] if scalars else 0]
-    sums, areas = (
-        a.reshape(len(a), healpix.count(nside), -1).sum(axis=(0, 2)) for a in (brightness * weights, weights)
+    first = min(maps.basis.scalars, default=0)
+    brightness = (
+        maps.values[:, first] if maps.basis.scalars else np.hypot(maps.values[:, 0], maps.values[:, 1])
     )
+    coarse = Harmonics((healpix.count(min(maps.basis.nside, _SEARCH_NSIDE)),), (0,))
+    areas = coarse.resized(maps.weights[:, first]).sum(axis=0)
+    sums = coarse.resized(maps.weights[:, first] * brightness).sum(axis=0)
     seen = np.flatnonzero(areas)
-    directions = healpix.vectors(nside, seen)
     if len(seen) < _LEAST_SEEN * len(areas):
         return None
-    ranks = zscore(
-        ndtri(rankdata(sums[seen] / areas[seen]) / (len(seen) + 1))
-    )  # or a few clouds would decide
+    directions = healpix.vectors(coarse.nside, seen)
+    ranks = rankdata(sums[seen] / areas[seen])  # or a few clouds would decide
+    scores = zscore(ndtri(ranks / (len(seen) + 1)))
 
     def misfit(pole: Array) -> float:
-        return float(np.mean(ranks * zscore(np.log(abs(directions @ pole) / np.linalg.norm(pole) + _SLAB))))
+        return float(np.mean(scores * zscore(np.log(abs(directions @ pole) / np.linalg.norm(pole) + _SLAB))))
 
-    best = scipy.optimize.minimize(
-        misfit, min(healpix.vectors(2, np.arange(24)), key=misfit), method="Nelder-Mead"
-    )
+    guess = min(healpix.vectors(2, np.arange(24)), key=misfit)
+    best = scipy.optimize.minimize(misfit, guess, method="Nelder-Mead")
     pole, galactic = best.x / np.linalg.norm(best.x), healpix.rotation("galactic", frame or "galactic")[:, 2]
     if best.fun * np.sqrt(len(seen) / len(areas)) < -_ANY_PLANE and best.fun < misfit(galactic) - _AS_GOOD:
         return np.asarray(pole)

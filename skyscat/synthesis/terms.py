@@ -80,9 +80,8 @@ def by_region(
     if not scat.scales and (len(regions) > 1 or basis.grid.pixels is not None):
         # The default scales go on to the size of a whole field. Those that do not fit only cost time.
         halvings = math.log2(basis.size / len(regions) / _COARSEST_PIXELS) / basis.dimensions
-        scat = changed(
-            scat, scales=min(max(math.floor(halvings), 0) + 1, scat.settings_on(basis.grid).scales)
-        )
+        fitting = max(math.floor(halvings), 0) + 1
+        scat = changed(scat, scales=min(fitting, scat.settings_on(basis.grid).scales))
     weights = None if weights is None or weights.min() == 1 else weights
     return scat.measure(field_of(basis, fields, weights), labels=regions.labels)
 
@@ -183,13 +182,10 @@ class Levels(Term):
         of_histogram = (areas / areas.max()).sqrt() / shares / BINS**2
         at_level = inner.mean(0)[..., 0] @ self._to_levels.T
         of_level = at_level.sqrt() * at_level / (at_level + _SPARSE_LEVEL)
-        of_roughness = (of_level / (at_level.sqrt().sum(1).max() + _TINY)).repeat_interleave(
-            len(levels.DEGREES), 1
-        )
+        of_level /= at_level.sqrt().sum(1).max() + _TINY
         roughness = float(np.interp(targets.basis.size, [*_ROUGHNESS], [*_ROUGHNESS.values()]))
-        self.weights = torch.cat(
-            [histogram * of_histogram, roughness * of_roughness / len(levels.DEGREES)], 1
-        )
+        of_roughness = roughness * of_level.repeat_interleave(len(levels.DEGREES), 1) / len(levels.DEGREES)
+        self.weights = torch.cat([histogram * of_histogram, of_roughness], 1)
 
     def __call__(self, field: Tensor) -> Tensor:
         tallies = self._tallied(field.reshape(-1), np.ones(field.numel(), np.float32))
@@ -210,9 +206,7 @@ class Levels(Term):
         cumulative = counts.cumsum(1)[:, :-1] / (counts.sum(1, keepdim=True) + _TINY)
         sums = self._to_levels @ inner
         overall = sums.sum(1, keepdim=True)
-        sums = sums + (overall + 1e-6) / (
-            overall[..., :1] + 1
-        )  # one more usual pixel, for a level that has none
+        sums = sums + (overall + 1e-6) / (overall[..., :1] + 1)  # one usual pixel, for a level that has none
         means = sums[..., 1:] / sums[..., :1]
         roughness = (means + _BLEND * means[..., levels.OPPOSITES]).log() / torch.tensor(levels.DEGREES)
         return torch.cat([cumulative, roughness.flatten(1)], 1)
