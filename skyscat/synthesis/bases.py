@@ -47,9 +47,9 @@ class Basis(abc.ABC):
     periodic: bool = False
 
     @property
-    @abc.abstractmethod
     def dimensions(self) -> int:
         """1 or 2."""
+        return len(self.shape)
 
     @property
     @abc.abstractmethod
@@ -124,7 +124,14 @@ class Basis(abc.ABC):
 
     def on(self, grid: Grid, field: Array) -> Array:
         """Give an array or a tensor ``[..., *shape]`` on the pixels that a target's grid holds."""
-        return field
+        own = self.grid.pixels
+        if own is None:
+            return field if grid.pixels is None else field[..., grid.pixels]
+        if self.size == len(grid.held):
+            return field
+        wider = np.full((*field.shape[:-1], len(grid.held)), np.nan)
+        wider[..., own if grid.pixels is None else grid.pixels.searchsorted(own)] = field
+        return wider
 
     def shared(self, products: Array) -> Array:
         """Give each Q and U the mean of their two `products`, which does not depend on the frame."""
@@ -135,7 +142,7 @@ class Basis(abc.ABC):
 
     def ratio(self, coarse: "Basis") -> float:
         """Give the width of a coarser grid's pixels, in this one's."""
-        return float((self.size / coarse.size) ** (1 / self.dimensions))
+        return float((math.prod(self.grid.shape) / math.prod(coarse.grid.shape)) ** (1 / self.dimensions))
 
     def resized(self, field: Array) -> Array:
         """Bring a field of another resolution to this grid, by averaging or by repeating pixels."""
@@ -153,11 +160,21 @@ class Basis(abc.ABC):
 
     def averaged(self, field: Array, coarse: "Basis") -> Array:
         """Average a field down to a coarser grid."""
-        return coarse.resized(field)
+        return coarse.resized(self._carried(field, coarse, back=False))
 
     def repeated(self, field: Array, coarse: "Basis") -> Array:
         """Give each pixel the value of the coarser one that holds it."""
-        return self.resized(field)
+        return self._carried(self.resized(field), coarse, back=True)
+
+    def _carried(self, field: Array, coarse: "Basis", *, back: bool) -> Array:
+        """Refer each Q and U on a sky to the axes of its coarser pixel, or `back` to its own."""
+        field = field.copy()
+        for channel in self.polarisations if coarse.grid.nside else ():
+            phases = _phases(self, coarse.grid.sphere_nside)
+            q, u = field[channel]
+            spin = (q + 1j * u) * (phases.conj() if back else phases)
+            field[channel] = spin.real, spin.imag
+        return field
 
     def gaussian(self, spectra: Array, random: np.random.Generator) -> Array:
         """Draw a field with spectra ``[band, component, component]``, level beyond the last band."""
@@ -234,38 +251,10 @@ class Sky(Basis):
         places = healpix.neighbour_places(self.nside, self.pixels, own)[::2]
         return np.ascontiguousarray(np.where(places < 0, own, places))
 
-    def on(self, grid: Grid, field: Array) -> Array:
-        if self.pixels is None:
-            return field if grid.pixels is None else field[..., grid.pixels]
-        if self.size == len(grid.held):
-            return field
-        wider = np.full((*field.shape[:-1], len(grid.held)), np.nan)
-        wider[..., self.pixels if grid.pixels is None else grid.pixels.searchsorted(self.pixels)] = field
-        return wider
-
-    def ratio(self, coarse: Basis) -> float:
-        return self.nside / coarse.grid.sphere_nside
-
-    def averaged(self, field: Array, coarse: Basis) -> Array:
-        return coarse.resized(self._carried(field, coarse, back=False))
-
-    def repeated(self, field: Array, coarse: Basis) -> Array:
-        return self._carried(self.resized(field), coarse, back=True)
-
-    def _carried(self, field: Array, coarse: Basis, *, back: bool) -> Array:
-        """Refer each Q and U to the axes of the coarser pixel that holds it, or `back` to its own."""
-        field = field.copy()
-        for channel in self.polarisations:
-            phases = _phases(self, coarse.grid.sphere_nside)
-            q, u = field[channel]
-            spin = (q + 1j * u) * (phases.conj() if back else phases)
-            field[channel] = spin.real, spin.imag
-        return field
-
 
 @functools.lru_cache(maxsize=1)
-def _phases(sky: Sky, coarse: int) -> Array:
-    return aligned_to_parents(np.ones(sky.size, complex), sky.pixels, sky.nside, coarse)
+def _phases(sky: Basis, coarse: int) -> Array:
+    return aligned_to_parents(np.ones(sky.size, complex), sky.grid.pixels, sky.grid.sphere_nside, coarse)
 
 
 @dataclass(frozen=True)
@@ -307,10 +296,6 @@ class Harmonics(Sky):
 @dataclass(frozen=True)
 class Fourier(Basis):
     """An image or a series, with all its Fourier modes whatever the limit. Unless `periodic`, cosines."""
-
-    @property
-    def dimensions(self) -> int:
-        return len(self.shape)
 
     @functools.cached_property
     def wavenumbers(self) -> Array:

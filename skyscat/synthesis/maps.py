@@ -3,12 +3,11 @@
 import copy
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from skyscat.arrays import Array, as_numpy, is_tensor
+from skyscat.arrays import Array, as_numpy, is_tensor, namespace
 from skyscat.errors import InputError
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
@@ -90,11 +89,6 @@ class Maps:
         return self.weights > 0
 
     @property
-    def whole(self) -> bool:
-        """Whether every pixel has full weight."""
-        return bool(self.weights.min() == 1)
-
-    @property
     def means(self) -> Array:
         """``[map, component, 1, ...]``. Q and U depend on the frame, and have none."""
         means = self._averaged(self.values)
@@ -115,7 +109,7 @@ class Maps:
     def covers(self, grid: Grid) -> bool:
         """Tell whether no pixel is missing that lies wholly within a target's grid, which may be finer."""
         if grid.pixels is None:
-            return self.whole
+            return bool(self.weights.min() == 1)
         own = self.basis.grid
         each = max(grid.shape[0] // own.shape[0], 1)
         parents, counts = np.unique_counts(grid.pixels // each)
@@ -208,14 +202,11 @@ def changed(scat: ScatCov, **parameters: object) -> ScatCov:
 
 def field_of(basis: Basis, fields: Array | Tensor, weights: Array | None = None) -> Field:
     """Give fields ``[..., component, *shape]`` as descriptors take them, with weights of the same axes."""
-
-    def component(array: Any, index: int) -> Any:
-        return array[(..., index, *[slice(None)] * len(basis.shape))]
-
+    axis = -1 - len(basis.shape)
+    components = namespace(fields).moveaxis(fields, axis, 0)
     channels = []
     for name, own in zip(basis.names, basis.channels, strict=True):
-        parts = [component(fields, index) for index in range(own.start, own.stop)]
-        tensors = tuple(part if is_tensor(part) else None for part in parts)
-        mask = None if weights is None else component(weights, own.start)
-        channels.append(Channel(name, tuple(map(as_numpy, parts)), mask, None, tensors, is_window=True))
+        tensors = tuple(part if is_tensor(part) else None for part in components[own])
+        mask = None if weights is None else np.moveaxis(weights, axis, 0)[own.start]
+        channels.append(Channel(name, tuple(as_numpy(components[own])), mask, None, tensors, is_window=True))
     return Field(basis.grid, tuple(channels))

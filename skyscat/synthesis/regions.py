@@ -13,7 +13,7 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError, about
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
-from skyscat.pipeline import MaskLike
+from skyscat.pipeline import Masking, MaskLike
 from skyscat.pipeline.masking import as_masking
 from skyscat.scattering.geometry.labels import Labels
 from skyscat.sphere import healpix
@@ -56,7 +56,9 @@ class Regions:
         return cls(basis, np.ones((1, *basis.shape), np.float32))
 
     @classmethod
-    def of_masks(cls, given: Sequence[MaskLike], field: Field, maps: Maps, nest: bool | None) -> "Regions":
+    def of_masks(
+        cls, given: Sequence["MaskLike | Masking"], field: Field, maps: Maps, nest: bool | None
+    ) -> "Regions":
         """Take a user's masks for the `maps` of a field.
 
         What they leave out is one more region or, if it is not observed, joins the largest.
@@ -65,7 +67,7 @@ class Regions:
             raise InputError(f"`regions=` must be a list of 1 to {MOST_REGIONS} masks")
         with about("the regions"):
             each = [as_masking(mask, nest).on(field.grid) for mask in given]
-            if any(np.ndim(weights) != len(field.grid.shape) for weights in each):
+            if any(weights is None or weights.ndim != len(field.grid.shape) for weights in each):
                 raise InputError("each must be one mask")
         masks = Maps.of(Field(field.grid, (Channel("", (np.array(each),)),)), maps.basis).values[:, 0]
         axes = tuple(range(1, masks.ndim))
@@ -153,9 +155,7 @@ def pole_of_plane(maps: Maps, frame: str | None) -> Array | None:
     if not isinstance(maps.basis, Harmonics):
         return None
     first = min(maps.basis.scalars, default=0)
-    brightness = (
-        maps.values[:, first] if maps.basis.scalars else np.hypot(maps.values[:, 0], maps.values[:, 1])
-    )
+    brightness = maps.values[:, first] if maps.basis.scalars else np.linalg.norm(maps.values[:, :2], axis=1)
     coarse = Harmonics((healpix.count(min(maps.basis.nside, _SEARCH_NSIDE)),), (0,))
     areas = coarse.resized(maps.weights[:, first]).sum(axis=0)
     sums = coarse.resized(maps.weights[:, first] * brightness).sum(axis=0)

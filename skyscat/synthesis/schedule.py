@@ -80,7 +80,7 @@ class Schedule:
             latent, _ = minimised(stage.loss(chance), first, stage.moves(first), math.ceil(steps))
             coarse = Maps.full(stage.basis, stage.finished(latent)[None])
 
-        given = self.start and self._kept(self.start.values[0])
+        given = self._kept(self.start.values[0]) if self.start else None
         first = last.start(random, coarse) if given is None else last.gaussianiser.latent(given)
         moves, built_in = last.moves(first), last.loss(chance)
         # Fitted by themselves, the holes would show seams. So they are cut from a whole field.

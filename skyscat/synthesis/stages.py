@@ -85,10 +85,10 @@ class Stage:
         return Gaussianiser.of(self._target, links)
 
     def _all_terms(self) -> dict[View, list[Term]]:
-        levels = {
-            functools.partial(self._level, index): [self._levels(index)] for index in self.gaussianiser.links
-        }
-        return {**self._field_terms(), **levels}
+        terms = self._field_terms()
+        for index in self.gaussianiser.links:
+            terms[functools.partial(self._level, index)] = [self._levels(index)]
+        return terms
 
     def _field_terms(self) -> dict[View, list[Term]]:
         """Give the spectra of the values, and the scattering covariances of their transform."""

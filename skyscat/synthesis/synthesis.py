@@ -11,7 +11,7 @@ from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import KEEP_ALL, Fill, Missing
-from skyscat.pipeline import FieldLike, MaskLike, Treatment, as_field
+from skyscat.pipeline import FieldLike, Masking, MaskLike, Treatment, as_field
 from skyscat.pipeline.outputs import as_given, by_channel, in_own_order
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.bases import Basis
@@ -31,7 +31,7 @@ def synthesize(
     seed: int = 0,
     *,
     mask: MaskLike = None,
-    regions: Sequence[MaskLike] | None = None,
+    regions: Sequence["MaskLike | Masking"] | None = None,
     transform: str | None = None,
     sample_variance: bool = True,
     template: "FieldLike | None" = None,
