@@ -5,6 +5,7 @@ its latent value, so it stays in the target's range, and bright regions vary as 
 in the target. For Q and U that holds of their modulus P, or of P / I if they go with an intensity I.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ from skyscat.synthesis.maps import Maps
 
 _KNOTS = 193  # so many that the link's corners add no small scales to a smooth field
 _TIE = 4  # knots: a value that spans as many is shared by many pixels, and is kept as it is
+_WIDER = 3.0  # each of a pixel's surroundings than the last, from one pixel to a good part of the field
 _LINK_WIDTH = 0.25  # latent deviations over which a link is smoothed
 _OFFSET = 0.5  # of the way from the least value to the median: a link is smoothed in logarithms above it
 _MARGIN = 0.25  # of a range, left on each side of it for what the small scales add
@@ -39,8 +41,8 @@ class Link:
         top = -ndtri(0.5 / max(len(values), 2))
         knots = np.linspace(-top, top, _KNOTS)
         quantiles = np.quantile(values, ndtr(knots), method="hazen")
-        if not np.diff(quantiles[::_TIE]).all():
-            return cls(knots, quantiles)
+        if (exact := cls(knots, quantiles)).has_ties:
+            return exact
         # The quantiles' chance kinks would add small scales. The histogram makes up for what is smoothed.
         lowest = quantiles[0] - _OFFSET * (np.median(quantiles) - quantiles[0])
         smooth = lowest + np.exp(_smoothed(np.log(quantiles - lowest), knots))
@@ -69,6 +71,11 @@ class Link:
         """Whether all the values are."""
         return bool(self.values[0] > 0)
 
+    @property
+    def has_ties(self) -> bool:
+        """Whether many pixels share some value."""
+        return not np.diff(self.values[::_TIE]).all()
+
     def __call__(self, latent: Tensor) -> Tensor:
         """Give the values of a latent field, in its precision."""
         position = self.position(latent, len(self.knots) - 1)
@@ -84,6 +91,12 @@ class Link:
         """Give the latent field. A value that many pixels share goes to the middle of its knots."""
         distinct, which = np.unique(self.values, return_inverse=True)
         return np.interp(values, distinct, np.bincount(which, self.knots) / np.bincount(which))
+
+    def untied(self, values: Array, guide: Array) -> Array:
+        """Do as `inverse`, but spread a shared value over its knots in the order of a `guide`."""
+        scores = ndtri((np.lexsort((guide, values)).argsort() + 0.5) / len(values))
+        lowest = np.interp(-values, -self.values[::-1], self.knots[::-1])
+        return np.asarray(scores.clip(lowest, np.interp(values, self.values, self.knots)))
 
     def to(self, values: Array) -> "Link":
         """Give the link from the same knots to other values."""
@@ -183,6 +196,19 @@ class Gaussianiser:
             level = link.inverse(modulus / factor)
             latent[index : index + 2] = field[index : index + 2] * (level / np.where(modulus > 0, modulus, 1))
         return latent
+
+    def latents(self, maps: Maps) -> Maps:
+        """Give the latent form of maps. Pixels of one value, as zeros are, rise with their surroundings.
+
+        As a plateau with a cliff around it they would lend the field power that its values lack.
+        """
+        basis, latents = maps.basis, np.array([self.latent(field) for field in maps.values])
+        widths = _WIDER ** np.arange(max(math.log(basis.size, _WIDER) / basis.dimensions - 1, 1))
+        for index in (index for index in basis.scalars if self.links[index].has_ties):
+            for values, latent, seen in zip(maps.values, latents, maps.seen[:, index], strict=True):
+                around = np.sum([basis.local_mean(latent[[index]], seen[None], w)[0] for w in widths], 0)
+                latent[index][seen] = self.links[index].untied(values[index][seen], around[seen])
+        return maps.with_values(latents)
 
     def slopes(self, latent: Array) -> Array:
         """Give how fast each value changes with its own latent value. Q and U share theirs."""

@@ -73,7 +73,7 @@ class Stage:
         self._regions = regions
         self._matching = matching
         self.gaussianiser = self._gaussianiser()
-        self._latent = maps.with_values(np.array([self.gaussianiser.latent(field) for field in maps.values]))
+        self._latent = self.gaussianiser.latents(maps)
         self._outline = regions.outline(self._latent)
         clouds = self._latent.with_values(self._latent.values - self._outline)
         self._strength = self._local_deviations(clouds) / clouds.deviations
@@ -141,11 +141,10 @@ class Stage:
     def _varied(self, chance: Chance) -> dict[Term, Tensor]:
         """Give the statistics of each term, with their sample variance."""
         mixture = torch.from_numpy(chance.mixture - chance.mixture.mean())
-        draws = map(self.gaussianiser.latent, chance.draws.averaged(self.basis).values)
-        latents = torch.from_numpy(np.array([*draws])).float()
+        draws = self.gaussianiser.latents(chance.draws.averaged(self.basis)).values
         wanted = {}
         for view, terms in self._terms.items():
-            first, second = map(view, latents)
+            first, second = map(view, torch.from_numpy(draws).float())
             for term in terms:
                 between_targets = torch.tensordot(mixture, term.targets, 1)
                 between_draws = (term(first) - term(second)) / math.sqrt(2)
@@ -170,7 +169,7 @@ class Stage:
         if coarse is None:
             field = field * self._strength
         else:
-            large = self.gaussianiser.latent(coarse.values[0])
+            large = self.gaussianiser.latents(coarse).values[0]
             field = _with_large_scales(self.basis, field, coarse.basis, large)
         return np.asarray(field - self._regions.outline(Maps.full(self.basis, field[None])) + self._outline)
 

@@ -161,3 +161,12 @@ def test_polarised_synchrotron_has_a_plane(data):
     q, u = (skyscat.read_map(data / f"sky/wmap_mcmc_base_k_synch_stk_{c}_9yr_v5.fits").values for c in "qu")
     maps = Maps.full(Harmonics(q.shape, (2, 2)), np.array([[q, u]]))
     assert len(Regions.found_in(maps, "galactic")) > 1
+
+
+def test_clouds_among_exact_zeros_keep_their_power():
+    height = abs(hp.pix2vec(16, np.arange(3072), nest=True)[2])
+    clouds = gaussian_skies(16, 1, slope=3)[0]
+    target = np.expm1(0.5 * clouds / clouds.std() - 2 - 1.5 * np.log(height + 0.05)).clip(0)
+    made = synthesize(target, SCAT, 10, keep_zeros=True, sample_variance=False)
+    assert np.mean(made == 0) == pytest.approx(np.mean(target == 0), abs=0.04)
+    np.testing.assert_allclose(SCAT(made).iso_mean().S2, SCAT(target).iso_mean().S2, rtol=0.2)
