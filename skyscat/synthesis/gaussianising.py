@@ -197,17 +197,19 @@ class Gaussianiser:
             latent[index : index + 2] = field[index : index + 2] * (level / np.where(modulus > 0, modulus, 1))
         return latent
 
-    def latents(self, maps: Maps) -> Maps:
+    def latents(self, maps: Maps, flat: Array) -> Maps:
         """Give the latent form of maps. Pixels of one value, as zeros are, rise with their surroundings.
 
-        As a plateau with a cliff around it they would lend the field power that its values lack.
+        As a plateau with a cliff around it they would lend the field power that its values lack. Only
+        those of `flat` regions stay so, far from any other value.
         """
         basis, latents = maps.basis, np.array([self.latent(field) for field in maps.values])
         widths = _WIDER ** np.arange(max(math.log(basis.size, _WIDER) / basis.dimensions - 1, 1))
         for index in (index for index in basis.scalars if self.links[index].has_ties):
             for values, latent, seen in zip(maps.values, latents, maps.seen[:, index], strict=True):
                 around = np.sum([basis.local_mean(latent[[index]], seen[None], w)[0] for w in widths], 0)
-                latent[index][seen] = self.links[index].untied(values[index][seen], around[seen])
+                spread = self.links[index].untied(values[index][seen], around[seen])
+                latent[index][seen] = np.where(flat[index][seen], latent[index][seen], spread)
         return maps.with_values(latents)
 
     def slopes(self, latent: Array) -> Array:

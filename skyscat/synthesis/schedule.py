@@ -99,7 +99,7 @@ class Schedule:
     def _joined(self, latent: Array) -> Array:
         """Add to a latent field the smoothest continuation of what it lacks in the observed pixels."""
         stage = self.stages[-1]
-        lacking = stage.gaussianiser.latents(self.target).values[0] - latent
+        lacking = stage.latents(self.target).values[0] - latent
         return np.asarray(latent + stage.basis.filled(lacking, self.target.seen[0], stage.spectra))
 
     def _kept(self, field: Array) -> Array:

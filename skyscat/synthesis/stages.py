@@ -30,6 +30,7 @@ _HEAVY_TAILED = 0.3  # the weight of the coefficients of other values, which wou
 _HANDOVER_START, _HANDOVER_END = 1.6, 3.0
 _FAINTEST = 1e-4  # local power, over the mean: below it the transforms' own errors show
 _ENVELOPE_WIDTH = 2.0  # coarse pixels over which the strength of the small scales is averaged
+_FLAT = 1e-6  # of the field's deviation: a region with less varies only by rounding
 _UNBOUNDED = 1e6  # deviations that a user's loss may move a value, which is still exact to 1e-10 of one
 _TINY = np.finfo(np.float32).tiny
 _GAIN_WIDTH = 1.5  # pixels over which a move's gain is smoothed, so that it leaves no mark
@@ -73,7 +74,8 @@ class Stage:
         self._regions = regions
         self._matching = matching
         self.gaussianiser = self._gaussianiser()
-        self._latent = self.gaussianiser.latents(maps)
+        self._deviations = self._local_deviations(maps)
+        self._latent = self.latents(maps)
         self._outline = regions.outline(self._latent)
         clouds = self._latent.with_values(self._latent.values - self._outline)
         self._strength = self._local_deviations(clouds) / clouds.deviations
@@ -141,7 +143,7 @@ class Stage:
     def _varied(self, chance: Chance) -> dict[Term, Tensor]:
         """Give the statistics of each term, with their sample variance."""
         mixture = torch.from_numpy(chance.mixture - chance.mixture.mean())
-        draws = self.gaussianiser.latents(chance.draws.averaged(self.basis)).values
+        draws = self.latents(chance.draws.averaged(self.basis)).values
         wanted = {}
         for view, terms in self._terms.items():
             first, second = map(view, torch.from_numpy(draws).float())
@@ -169,15 +171,20 @@ class Stage:
         if coarse is None:
             field = field * self._strength
         else:
-            large = self.gaussianiser.latents(coarse).values[0]
+            large = self.latents(coarse).values[0]
             field = _with_large_scales(self.basis, field, coarse.basis, large)
         return np.asarray(field - self._regions.outline(Maps.full(self.basis, field[None])) + self._outline)
 
     def moves(self, latent: Array) -> Moves:
         """Move a pixel less where the link is steep, or the brightest few would set the pace of all."""
         slopes = self.gaussianiser.slopes(self.basis.blurred(latent, _GAIN_WIDTH))
-        gain = 1 / np.hypot(1, slopes / self._local_deviations(self._target))
+        gain = 1 / np.hypot(1, slopes / self._deviations)
         return Moves.following(self.basis, self.spectra).scaled(gain)
+
+    def latents(self, maps: Maps) -> Maps:
+        """Give the latent form of maps in the target's units, at this resolution or a coarser one."""
+        flat = maps.basis.resized(self._deviations) < _FLAT * self._target.deviations
+        return self.gaussianiser.latents(maps, flat)
 
     def finished(self, latent: Array) -> Array:
         """Give the field that the optimiser has found, in the target's units."""

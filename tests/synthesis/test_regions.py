@@ -49,7 +49,7 @@ def test_land_and_sea_of_an_image_each_keep_their_level_and_texture():
     land = np.hypot(*np.mgrid[-32:32, -32:32]) < 22
     swell = np.cumsum(np.cumsum(random.normal(size=land.shape), axis=0), axis=1) / 60
     target = np.where(land, 9 + random.exponential(size=land.shape), swell)
-    made = synthesize(target, scat, 40, regions=[land], sample_variance=False)
+    made = synthesize(target, scat, regions=[land], sample_variance=False)
     inner = np.array([np.hypot(*np.mgrid[-32:32, -32:32]) < 19, np.hypot(*np.mgrid[-32:32, -32:32]) > 25])
     np.testing.assert_allclose(
         *([field[part].mean() for part in inner] for field in (made, target)), atol=0.15
@@ -163,10 +163,14 @@ def test_polarised_synchrotron_has_a_plane(data):
     assert len(Regions.found_in(maps, "galactic")) > 1
 
 
-def test_clouds_among_exact_zeros_keep_their_power():
-    height = abs(hp.pix2vec(16, np.arange(3072), nest=True)[2])
-    clouds = gaussian_skies(16, 1, slope=3)[0]
-    target = np.expm1(0.5 * clouds / clouds.std() - 2 - 1.5 * np.log(height + 0.05)).clip(0)
-    made = synthesize(target, SCAT, 10, keep_zeros=True, sample_variance=False)
+def test_planck_co_keeps_its_zeros_and_its_power(data):
+    target = hp.ud_grade(hp.read_map(data / "sky/planck_co_nside128.fits"), 16).astype(float)
+    made = synthesize(target, ScatCov(nest=False), 20, keep_zeros=True, sample_variance=False)
     assert np.mean(made == 0) == pytest.approx(np.mean(target == 0), abs=0.04)
-    np.testing.assert_allclose(SCAT(made).iso_mean().S2, SCAT(target).iso_mean().S2, rtol=0.2)
+    assert hp.anafast(made)[20:].mean() == pytest.approx(hp.anafast(target)[20:].mean(), rel=0.25)
+
+
+def test_a_flat_region_stays_flat():
+    target = np.exp(gaussian_skies(16, 1, slope=1)[0]) * NORTH
+    made = synthesize(target, SCAT, 10, regions=[NORTH], keep_zeros=True)
+    assert np.mean(made[~NORTH] == 0) > 0.99
