@@ -9,14 +9,13 @@ from scipy import stats
 from skyscat.arrays import Array
 from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.maps import Maps
-from skyscat.synthesis.wiener import FAINTEST, bands, channels, waves_of, width_of
+from skyscat.synthesis.wiener import FAINTEST, channels, in_bands, width_of
 
 _MOST_REALISATIONS = 32  # that are kept once their mean is known: more would change a variance by little
 _PATTERN_WAVES = 100  # behind each local test for a pattern: chance then passes 1% of the mean's noise
 _SOURCE = 10.0  # times the typical curvature around it: a peak of 5 deviations, or 7 in Q and U
 _AROUND = 110  # pixels in which the typical curvature is found, to about 10%
-_TAIL = 4  # degrees of freedom of Student's t, which is about as spiky as dust
-_BEYOND = 3.0  # times the realisations' brightest source: Euclidean counts pass it once in 100, given 20
+_TAIL = 1.5  # degrees of freedom of Student's t: with more, the Galaxy's brightest clumps pass for sources
 
 
 def shared_pattern(noise: Maps) -> tuple[Array, Maps]:
@@ -26,30 +25,26 @@ def shared_pattern(noise: Maps) -> tuple[Array, Maps]:
         return noise.means[0], noise.with_values(noise.values - noise.means)
     mean = noise.values.mean(axis=0)
     parts = np.array([mean, *(noise.values[:_MOST_REALISATIONS] - mean)])
-    pattern, rest = mean.copy(), parts[1:].copy()
+    unshared, rest = np.zeros_like(mean), parts[1:].copy()
     for own, basis, fields, seen in channels(Maps.under(noise.basis, parts, noise.weights[:1])):
-        waves = [waves_of(basis, field) for field in fields]
-        for band in bands(basis):
-            filtered = np.array(list(map(band, fields, waves)))
+        for band, filtered in in_bands(basis, fields):
             found, scatter = (band.variance(part, seen, _PATTERN_WAVES) for part in np.split(filtered, [1]))
             chance = np.minimum(scatter / (count - 1), found) / found
-            unshared = band(chance * filtered[0])
-            pattern[own] -= unshared
-            rest[:, own] += unshared
+            unshared[own] += band(chance * filtered[0])
             # The data are left with the pattern's error, whereas each realisation has lost some of itself.
             gain = (1 - chance) * (math.sqrt((count + 1) / (count - 1)) - 1)
             rest[:, own] += [band(gain * one) for one in filtered[1:]]
-    return pattern, Maps.under(noise.basis, rest, noise.weights[:1])
+    return mean - unshared, Maps.under(noise.basis, rest + unshared, noise.weights[:1])
 
 
 def without_sources(data: Maps, noise: Maps) -> tuple[Maps, Maps]:
-    """Take out the data's peaks that are more likely to be the contaminant's than the signal's.
+    """Take out each of the data's peaks, times the probability that it is the contaminant's.
 
     Each realisation loses the peaks that would have been found in it, had it been the data's.
     """
     cleaned, rest = data.values.copy(), noise.values.copy()
     for (own, basis, (field,), seen), (*_, fields, _) in zip(channels(data), channels(noise), strict=True):
-        for _ in range(2):  # the second round finds the sources that brighter ones hid
+        for _ in range(3):  # later rounds find the sources that brighter ones hid
             if not (sources := _Sources.among(basis, fields, seen)):
                 break
             model, kept = sources.found(field)
@@ -99,7 +94,7 @@ class _Sources:
         alike = np.where(height > 0, np.sum(self.heights > 0), np.sum(self.heights < 0)) / self.count
         as_source = alike * stats.logistic.pdf(np.log(size), np.median(logs), stats.iqr(logs) / 2 + 0.1)
         as_signal = self.seen[0].sum() * size * stats.t.pdf(size, _TAIL, scale=deviation)
-        model = self._model(peaks * (as_source > as_signal) * (size < _BEYOND * abs(self.heights).max()))
+        model = self._model(peaks * as_source / (as_source + as_signal))
         wrong = np.linalg.norm(model, axis=0) > _SOURCE * typical.reshape(self.basis.shape)
         return model, self.seen & ~wrong
 

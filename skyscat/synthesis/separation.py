@@ -1,5 +1,6 @@
 """Separating a signal from a contaminant of which there are realisations."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -10,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skyscat.arrays import Array, namespace
+from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count, remark
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import KEEP_ALL, Fill, Missing
+from skyscat.maps.pairs import Pair, channel_names
 from skyscat.maps.projections import check_aligned
 from skyscat.pipeline import FieldLike, MaskLike, as_field
 from skyscat.pipeline.outputs import as_given
@@ -22,17 +24,20 @@ from skyscat.simulate.gaussian import GaussianSkies
 from skyscat.synthesis.bases import Basis, Harmonics
 from skyscat.synthesis.contaminant import shared_pattern, without_sources
 from skyscat.synthesis.distance import FEW_PIXELS, entries, entry_weights
-from skyscat.synthesis.maps import Maps, checked_descriptor, field_of
+from skyscat.synthesis.maps import Maps, changed, checked_descriptor, field_of
 from skyscat.synthesis.optimiser import Moves, Report, minimised, one_torch_thread
 from skyscat.synthesis.regions import MOST_REGIONS, Regions
-from skyscat.synthesis.terms import by_region
-from skyscat.synthesis.wiener import BRIGHTEST, FAINTEST, Guess, first_guess
+from skyscat.synthesis.terms import Spectra, by_region
+from skyscat.synthesis.wiener import BRIGHTEST, FAINTEST, RATIO, Guess, first_guess
 from skyscat.work.shared import SharedJob
 
 _ITERATIONS = 20  # the first guess is close, and more change little
 _LEAST_REALISATIONS = 8  # for the scatter of a coefficient; fewer are made up with Gaussian ones
 _LEAST_REGION = 10 * FEW_PIXELS  # pixels, so that its two finest scales have more than few
-_REGION_WIDTH = 3.0  # pixels over which the regions' borders are smoothed
+_REGION_WIDTH = 6.0  # pixels over which the contrast is smoothed, or the noise would choose the regions
+_DOUBT = 0.15  # the first guess's relative error in power, over the wavenumber: it grows to the grid's limit
+_EXACT = 0.01  # relative error of a power that is as good as none
+_SPECTRA = 3.0  # their weight, beside the scattering covariances
 _NOTABLE = 0.1  # of the field: a smaller share that the noise hides gets no remark
 _DEPTH_WIDTH = 12.0  # pixels over which one realisation shows the depth of a survey, to about 3%
 
@@ -178,56 +183,82 @@ class _Problem:
     def refined(self, guess: Guess, shares: Array, scat: ScatCov, steps: int, report: Report) -> Array:
         """Correct a first signal in each region, given their `shares` or their number.
 
-        The signal must have the data's coefficients, less what the contaminant adds to them. What is
-        removed must have the contaminant's.
+        The signal must have the data's spectra and coefficients, less what the contaminant adds to them.
+        What is removed must have the contaminant's, alone and crossed with the signal and the tracer.
         """
-        basis, data, noise = self.data.basis, self.data.values[0], self.noise.values
-        first = data - guess.contaminant
+        basis, data, noise, rest = self.data.basis, self.data.values[0], self.noise.values, guess.contaminant
+        first = data - rest
         doubtful = (guess.contrast.min(axis=0) < BRIGHTEST / 2) & self.data.seen[0].any(axis=0)
-        weights = self.data.weights[0] * doubtful
-        if min(map(np.count_nonzero, weights)) <= FEW_PIXELS:
+        if min(map(np.count_nonzero, self.data.weights[0] * doubtful)) <= FEW_PIXELS:
             return np.asarray(first)
-        regions = Regions(basis, shares) if shares.ndim else _by_contrast(basis, guess, doubtful, int(shares))
-        units = by_region(scat, regions, np.array([data, noise[0]]), weights)
+        shares = shares if shares.ndim else _by_contrast(basis, guess, doubtful, int(shares))
+        joint, pairs = _side_by_side([m for m in (self.data, self.noise, self.tracer) if m], doubtful)
+        regions = Regions(joint.basis, shares)
+        scat, spectra = changed(scat, channels=pairs), Spectra(joint, regions)
+        units = by_region(scat, regions, joint.values[0], joint.weights[0])
 
-        def described(signal: Any, rest: Any) -> Any:
-            return entries(
-                by_region(scat, regions, namespace(signal).stack([signal, rest]), weights), units, None
-            )
+        def stacked(*parts: Array | Tensor) -> Tensor:
+            return torch.cat([*map(torch.as_tensor, (*parts, joint.values[0, 2 * len(data) :]))]).float()
 
-        start = described(first, guess.contaminant)
-        mocks = np.array([described(first + one, one) for one in noise])
-        errors = np.stack([described(data, noise[0])[0] - mocks[:, 0], mocks[:, 1] - start[1]], axis=1)
-        corrections = _significant(errors)
-        wanted = torch.from_numpy(start + corrections)
-        importance = torch.from_numpy(entry_weights(units, units, None) * (corrections != 0))
+        def scattering(field: Tensor) -> Tensor:
+            return entries(by_region(scat, regions, field, joint.weights[0]), units, None)
+
+        def errors(measure: Callable[[Tensor], Tensor]) -> tuple[Array, Array, Array]:
+            """Give the first guess's statistics, what they lack, and the variance of that by chance."""
+            start, observed = measure(stacked(first, rest)), measure(stacked(data, 0 * rest))
+            added = [measure(stacked(first + one, 0 * one)) - measure(stacked(first, one)) for one in noise]
+            chance = np.var(added, axis=0, ddof=1) * (1 + 1 / len(added))
+            return start.numpy(), (observed - start).numpy() - np.mean(added, axis=0), chance
+
+        start, lack, chance = errors(scattering)
+        significant = lack**2 > chance  # the data hold one realisation, whose own scatter cannot be removed
+        wanted = torch.from_numpy(start + significant * (lack - chance / np.where(significant, lack, 1)))
+        importance = torch.from_numpy(entry_weights(units, units, None) * significant)
+        powers, of_powers = _wanted_spectra(spectra, *errors(spectra.powers))
 
         def loss(change: Tensor) -> Tensor:
-            found = described(torch.from_numpy(first) + change, torch.from_numpy(guess.contaminant) - change)
-            return torch.sum(importance * (found - wanted) ** 2)
+            field = stacked(torch.from_numpy(first) + change, torch.from_numpy(rest) - change)
+            of_spectra = torch.sum(of_powers * (spectra.powers(field) - powers) ** 2)
+            return of_spectra + torch.sum(importance * (scattering(field) - wanted) ** 2)
 
         # A pixel moves as far as it is uncertain, which is little where either part is faint.
         doubt = np.sqrt(guess.contrast / (1 + guess.contrast)) * self.data.seen[0]
-        moves = Moves.following(basis, Maps.under(basis, noise[:1], self.data.weights).rough_spectra())
-        return np.asarray(first + minimised(loss, 0 * first, moves.scaled(doubt), steps, report).field)
+        moves = Moves.following(basis, self.noise.rough_spectra()).scaled(doubt)
+        return np.asarray(first + minimised(loss, 0 * first, moves, steps, report).field)
 
 
-def _significant(errors: Array) -> Array:
-    """Average ``[realisation, ...]``, and shrink it by the share that chance could explain.
+def _side_by_side(parts: list[Maps], used: Array) -> tuple[Maps, list[Pair]]:
+    """Join a map each of the signal, the rest and any tracer, and list the pairs of channels to match."""
+    each = [{f"{i} {name}": s for name, s in m.basis.spins_by_name.items()} for i, m in enumerate(parts)]
+    spins = sum((maps.basis.spins for maps in parts), ())
+    basis = dataclasses.replace(parts[0].basis, names=tuple(itertools.chain(*each)), spins=spins)
+    signal, rest, tracer, *_ = (list(channel_names(names)) for names in [*each, {}])
+    pairs = [*itertools.combinations(signal, 2), *((name, name) for name in signal + rest + tracer)]
+    pairs += [*zip(signal, rest, strict=True), *itertools.product(rest, tracer)]
+    values, weights = np.hstack([m.values[:1] for m in parts]), np.hstack([m.weights[:1] for m in parts])
+    return Maps(basis, values, weights * used), pairs
 
-    The data hold one realisation, whose own scatter cannot be removed.
-    """
-    mean = errors.mean(axis=0)
-    chance = errors.var(axis=0, ddof=1) * (1 + 1 / len(errors))
-    return np.asarray(mean - np.divide(chance, mean, out=mean.copy(), where=mean**2 > chance))
+
+def _wanted_spectra(spectra: Spectra, start: Array, lack: Array, chance: Array) -> tuple[Tensor, Tensor]:
+    """Correct spectra ``[region, pair, bin]`` by a Wiener filter of what they `lack`. Also give weights."""
+    rows, columns = spectra.pairs
+    amplitudes, k = np.sqrt(start[:, rows == columns]), spectra.wavenumbers
+    unit = amplitudes[:, rows] * amplitudes[:, columns] + np.finfo("f").tiny
+    # The first guess errs alike across one of its bands.
+    prior = _DOUBT**2 * np.outer(k, k) * np.exp(-2 * (np.log(k[:, None] / k) / math.log(RATIO)) ** 2)
+    noise = (chance / unit**2 + _EXACT**2)[..., None] * np.eye(len(k))
+    correction = (prior @ np.linalg.solve(prior + noise, (lack / unit)[..., None]))[..., 0]
+    weights = _SPECTRA * spectra.weights[:, None, -len(k) :] / torch.from_numpy(unit**2)
+    weights[-1] = 0  # the sum of all regions follows from them
+    return torch.from_numpy(start + correction * unit), weights
 
 
-def _by_contrast(basis: Basis, guess: Guess, doubtful: Array, count: int) -> Regions:
-    """Divide the `doubtful` pixels into equal regions, from faint to bright."""
+def _by_contrast(basis: Basis, guess: Guess, doubtful: Array, most: int) -> Array:
+    """Share the `doubtful` pixels among equal regions that overlap, from faint to bright."""
     logs = basis.local_mean(np.log(guess.contrast), True, _REGION_WIDTH).mean(axis=0)
-    count = max(min(count, int(doubtful.sum()) // _LEAST_REGION), 1)
-    labels = np.digitize(logs, np.quantile(logs[doubtful], np.arange(1, count) / count))
-    return Regions(basis, np.equal.outer(np.arange(count), labels).astype(np.float32))
+    count = max(min(most, int(doubtful.sum()) // _LEAST_REGION), 1)
+    knots = np.quantile(logs[doubtful], (np.arange(count) + 0.5) / count)
+    return np.array([np.interp(logs, knots, row) for row in np.eye(count)], np.float32)
 
 
 def _problem(

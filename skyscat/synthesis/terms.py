@@ -101,13 +101,14 @@ class Spectra(Term):
         self._windows = torch.from_numpy(regions.shares[:, None] * observed.astype(np.float32))
         self._areas = _with_sum(self._windows.flatten(2).sum(-1).double()).clamp(min=_TINY)
         self._is_scalar = torch.tensor(basis.spins) == 0
-        self._pairs = np.triu_indices(len(basis.spins))
+        self.pairs = self._pairs = np.triu_indices(len(basis.spins))
         fewest = min(_FEWEST_WAVES * len(regions), basis.counts[1:].max())
         used = 1 + np.flatnonzero(basis.counts[1:] >= fewest)
         steps = np.round(np.log2(basis.band_wavenumbers[used]) * _BINS_PER_OCTAVE / len(regions))
         members = np.zeros((len(basis.counts), len(np.unique(steps))))
         members[used] = steps[:, None] == np.unique(steps)
         self._to_bins = members / (basis.counts @ members)
+        self.wavenumbers = basis.counts * basis.band_wavenumbers @ self._to_bins
 
         found = [self._moments(torch.from_numpy(values).float()) for values in targets.values]
         means, variances, spectra = (torch.stack(each).mean(0) for each in zip(*found, strict=True))
@@ -124,6 +125,10 @@ class Spectra(Term):
 
     def __call__(self, field: Tensor) -> Tensor:
         return self._described(*self._moments(field))
+
+    def powers(self, field: Tensor) -> Tensor:
+        """Give the spectra ``[region, pair, bin]`` in the field's units."""
+        return self._moments(field)[2]
 
     def _moments(self, field: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Give the means and the variances ``[region, component]``, and spectra ``[region, pair, bin]``."""

@@ -19,11 +19,10 @@ from skyscat.synthesis.maps import Maps
 
 _LAST = 3.0  # radians per pixel: just below the last multipole
 _EDGE = 2.6  # between the two finest bands
-_RATIO = 1.5  # from one edge to the next: across a band, the power of dust falls threefold
+RATIO = 1.5  # from one edge to the next: across a band, the power of dust falls threefold
 _NOISE_WAVES = 500  # behind each local variance of the noise, which is then known to 6%
+_POWER_LAWS = (-9, 9), (0, 2)  # bounds on log level and exponent: a finer band follows a coarser one
 _LEAST_WIDTH = 1.5  # pixels: a narrower Gaussian does not fit under the grid's band limit
-_STEEPER = 1.1  # a band's contrast goes as this power of the coarser one's, on Planck dust
-_UNRELATED = 10  # waves, among which a draw is made unrelated to the signal
 _OUTLIER = 16  # a squared value over its variance, beyond which the variance must be too low
 FAINTEST = 1e-3  # of a local variance's mean: below it the smoothing's own ringing shows
 BRIGHTEST = 100.0  # contrast, or the signal's variance over the noise's: beyond it the noise does not matter
@@ -50,14 +49,12 @@ class Band:
             return self.basis.synthesised(waves * self.response)
         return np.asarray(field - self.basis.synthesised(waves * (1 - self.response)))
 
-    def local(self, products: Array, seen: Array, waves: float) -> Array:
-        """Average ``[map, component, *shape]``, also over an area with so many of the band's `waves`."""
-        width = width_of(self.basis, waves / (self.response**2).sum(axis=0).mean())
-        return self.basis.local_mean(products.mean(axis=(0, 1))[None], seen[:1], width)
-
     def variance(self, fields: Array, seen: Array, waves: float) -> Array:
-        """Give the `local` mean square of some filtered fields."""
-        return self.local(fields**2, seen, waves).clip(FAINTEST * np.mean(fields**2) + np.finfo("f").tiny)
+        """Give the mean square of ``[map, component, *shape]``, over areas with so many of its `waves`."""
+        width = width_of(self.basis, waves / (self.response**2).sum(axis=0).mean())
+        squares = np.mean(fields**2, axis=(0, 1))[None]
+        floor = FAINTEST * squares.mean() + np.finfo("f").tiny
+        return self.basis.local_mean(squares, seen[:1], width).clip(floor)
 
 
 def width_of(basis: Basis, pixels: float) -> float:
@@ -65,20 +62,19 @@ def width_of(basis: Basis, pixels: float) -> float:
     return float(max(pixels ** (1 / basis.dimensions) / math.sqrt(4 * math.pi), _LEAST_WIDTH))
 
 
-def bands(basis: Basis) -> Iterator[Band]:
-    """Yield the bands of one channel, from the coarsest to the finest. They leave out the field's mean."""
+def in_bands(basis: Basis, fields: Array) -> Iterator[tuple[Band, Array]]:
+    """Yield one channel's bands, from the coarsest, and its `fields` in each. They leave out the mean."""
+    waves = [waves_of(basis, field) for field in fields]
     k = basis.wavenumbers.astype(float)
-    count = max(math.floor(math.log(_EDGE / k[k > 0].min(), _RATIO)) - 1, 1)
+    count = max(math.floor(math.log(_EDGE / k[k > 0].min(), RATIO)) - 1, 1)
     fading = (1 - (k / _LAST) ** 4).clip(np.finfo("f").eps)
     low, passed = 0.0, k == 0
-    for high in [*_EDGE / _RATIO ** np.arange(count)[::-1], math.inf]:
+    for high in [*_EDGE / RATIO ** np.arange(count)[::-1], math.inf]:
         below = np.exp(-((k / high) ** 4) / fading)
-        # Past the last multipole, E cannot be told from B.
-        parts = (
-            {"E": [1, 0], "B": [0, 1]} if basis.spins[0] and high < _LAST else {"": [1] * len(basis.spins)}
-        )
-        for part, gains in parts.items():
-            yield Band(basis, low, high, np.outer(gains, np.sqrt(below - passed)).astype(np.float32), part)
+        apart = basis.spins[0] and high < _LAST  # past the last multipole, E cannot be told from B
+        for part, gains in zip("EB", np.eye(2), strict=True) if apart else [("", np.ones(len(basis.spins)))]:
+            band = Band(basis, low, high, np.outer(gains, np.sqrt(below - passed)).astype(np.float32), part)
+            yield band, np.array(list(map(band, fields, waves)))
         low, passed = high, below
 
 
@@ -119,57 +115,47 @@ def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Gu
     guided = data.seen[0].all(axis=0) & (tracer or data).seen[0].all(axis=0)
     guess = Guess(np.zeros_like(draw), np.zeros_like(draw), [])
     for own, basis, fields, seen in sorted(channels(given), key=lambda channel: channel[1].spins):
-        waves = [waves_of(basis, field) for field in fields]
+        waves = waves_of(basis, fields[0])
         contrasts: dict[tuple[float, str], Array] = {}
-        for band in bands(basis):
-            filtered = np.array(list(map(band, fields, waves)))
+        for band, filtered in in_bands(basis, fields):
             observed, drawn = filtered[:2]
             # Filtering twice on a grid is not exact, and what it misses of the noise would show the grid.
-            missed = dataclasses.replace(band, response=band.response**2)(fields[0], waves[0]) - band(
-                observed
-            )
+            missed = dataclasses.replace(band, response=band.response**2)(fields[0], waves) - band(observed)
             variance = band.variance(filtered[2:], seen, _NOISE_WAVES / len(noise.values))
             coarser = [found for (high, _), found in contrasts.items() if high == band.low]
-            outline = np.mean(coarser or [np.ones_like(variance)], axis=0) ** _STEEPER
+            outline = np.mean(coarser or [np.ones_like(variance)], axis=0)
             contrast = _contrast(band, observed**2 / variance, seen, outline)
             guess.hidden.append((band, float(np.mean(contrast < 1 / 3, where=seen[:1]))))
             if guides:
-                weights = guided * (contrast < BRIGHTEST / 2) / (1 + contrast) / np.sqrt(variance)
+                weights = guided * (contrast < BRIGHTEST / 2) / np.sqrt((1 + contrast) * variance)
                 observed = observed - _explained(band, observed, guides, weights)
                 contrast = _contrast(band, observed**2 / variance, seen, outline)
             contrasts[band.high, band.part] = contrast
             noise_share = 1 / np.maximum(1 + contrast, (observed**2).mean(axis=0) / variance / _OUTLIER)
-            known = (1 - noise_share) * observed * (contrast < BRIGHTEST / 2)
-            unknown = _unrelated(band, np.sqrt(1 - noise_share) * drawn, known, seen)
+            unknown = np.sqrt(1 - noise_share) * drawn
             guess.contaminant[own] += band(noise_share * observed + unknown) + noise_share * missed
-        guess.contrast[own] = outline ** (1 / _STEEPER)
+        guess.contrast[own] = outline
         signal = fields[0] - guess.contaminant[own]
         guides.append((signal, waves_of(basis, signal)))
     return guess
 
 
-def _unrelated(band: Band, draw: Array, signal: Array, seen: Array) -> Array:
-    """Take out of a draw its chance likeness to the signal nearby, which would scatter their joint power."""
-    likeness = band.local((draw * signal)[None], seen, _UNRELATED)
-    return np.asarray(draw - signal * likeness / band.variance(signal[None], seen, _UNRELATED))
-
-
 def _contrast(band: Band, squares: Array, seen: Array, outline: Array) -> Array:
     """Give the signal's local variance over the noise's, from the data's `squares` over the latter.
 
-    Where the noise hides the signal, its `outline` at the coarser scale says the most. So that is
-    scaled by maximum likelihood, mostly where it is faint, and then
-    updated from the data around each pixel.
+    Where the noise hides the signal, its `outline` at the coarser scale says the most. So a power of that is
+    fitted by maximum likelihood, mostly where it is faint, and then updated from the data around each pixel.
     """
     squares = squares.mean(axis=0, keepdims=True).clip(max=_OUTLIER * BRIGHTEST)
     used, shape = squares[seen[:1]], outline[seen[:1]]
+    weights = np.where(shape < BRIGHTEST / 2, 1, FAINTEST) / (1 + shape)
 
-    def misfit(level: float) -> float:
-        variances = 1 + math.exp(level) * shape
-        return float(np.average(np.log(variances) + used / variances, weights=(1 + shape) ** -3))
+    def misfit(law: Array) -> float:
+        variances = 1 + np.exp(law[0] + law[1] * np.log(shape, dtype=float))
+        return float(np.average(np.log(variances) + used / variances, weights=weights))
 
-    level = scipy.optimize.minimize_scalar(misfit, bounds=np.log([FAINTEST, 1 / FAINTEST])).x
-    share = 1 / (1 + math.exp(-level) / outline)
+    level, exponent = scipy.optimize.minimize(misfit, [0, 1], bounds=_POWER_LAWS).x
+    share = 1 / (1 + 1 / (math.exp(level) * outline**exponent).clip(FAINTEST, BRIGHTEST))
     expected = (share**2 * squares + share).clip(max=BRIGHTEST)  # or a bright ridge would ring
     return band.basis.local_mean(expected, seen[:1], max(1 / band.high, _LEAST_WIDTH)).clip(share / _OUTLIER)
 

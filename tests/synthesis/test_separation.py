@@ -12,8 +12,8 @@ from scipy.ndimage import gaussian_filter1d
 from skyscat import InputError, ScatCov, SkyMap, Spin2, read_map, separate
 from skyscat.cli import main
 from skyscat.errors import Remark
-from skyscat.synthesis.bases import Fourier
-from skyscat.synthesis.contaminant import shared_pattern
+from skyscat.synthesis.bases import Fourier, Harmonics
+from skyscat.synthesis.contaminant import shared_pattern, without_sources
 from skyscat.synthesis.maps import Maps
 
 SCAT = ScatCov(nest=True, scales=2)
@@ -64,7 +64,7 @@ def test_a_tracer_brings_the_pixels_closer():
     alone, guided = (
         separate(truth + noise, others, tracer=t, descriptor=SCAT, iterations=2) for t in (None, tracer)
     )
-    assert np.std(guided - truth) < 0.3 * noise.std() < 0.6 * np.std(alone - truth)
+    assert np.std(guided - truth) < 0.5 * np.std(alone - truth)
 
 
 def test_noise_leaves_the_b_modes():
@@ -118,15 +118,32 @@ def test_a_mean_that_is_only_chance_is_not_taken_for_a_pattern():
     assert pattern.var() < 0.1 / 3
 
 
-def test_each_signal_depends_on_its_index_alone_and_a_pair_is_closer_than_the_data():
-    truth, (noise, *others) = dust(16), white((9, 3072), 0.05)
-    north = hp.pix2vec(16, np.arange(3072), nest=True)[2] > 0
-    options = {"descriptor": SCAT, "iterations": 1, "regions": [north, ~north]}
+def test_each_signal_depends_on_its_index_alone():
+    truth, (noise, *others) = dust(8), white((9, 768), 0.05)
+    north = hp.pix2vec(8, np.arange(768), nest=True)[2] > 0
+    options = {"descriptor": ScatCov(nest=True, scales=1), "iterations": 1, "regions": [north, ~north]}
     signals = separate(truth + noise, others, count=2, **options)
     np.testing.assert_array_equal(separate(truth + noise, others, **options), signals[0])
-    bright = truth > np.quantile(truth, 0.8)
-    errors = [np.std((x - truth)[bright]) for x in (signals.mean(axis=0), truth + noise, signals[0])]
-    assert errors == sorted(errors)
+
+
+def test_the_mean_is_nowhere_noisier_than_the_data_and_the_scatter_is_its_error():
+    truth, (noise, *others) = dust(16), white((9, 3072), 0.05)
+    signals = separate(truth + noise, others, count=4, descriptor=SCAT, iterations=3)
+    error, scatter = signals.mean(axis=0) - truth, signals.std(axis=0)
+    for pixels in np.split(truth.argsort(), 6):
+        assert np.linalg.norm(error[pixels]) < np.linalg.norm(noise[pixels])
+        assert 1 / 1.4 < np.linalg.norm(error[pixels]) / np.linalg.norm(scatter[pixels]) < 1.4
+
+
+def test_the_clumps_of_a_bright_plane_are_not_taken_for_sources():
+    random = np.random.default_rng(0)
+    truth = dust() * np.exp(random.normal(0, 0.8, 12288) * (abs(HEIGHT) < 0.1))
+    sources = (random.random((9, 1, 12288)) < 0.02) * (1 + random.pareto(1.5, (9, 1, 12288)))
+    basis, plane = Harmonics((12288,), (0,)), abs(HEIGHT) < 0.1
+    cleaned, _ = without_sources(Maps.full(basis, truth + sources[:1]), Maps.full(basis, sources[1:]))
+    error, given = cleaned.values[0, 0] - truth, sources[0, 0]
+    assert error[plane].std() < given[plane].std()
+    assert error[abs(HEIGHT) > 0.5].std() < 0.1 * given.std()
 
 
 def test_an_image_loses_a_skewed_contaminant_and_its_mean():
@@ -163,14 +180,15 @@ def test_the_command_converts_units_and_ranks_agree(tmp_path, monkeypatch):
     for index, one in enumerate(others):
         SkyMap(1e3 * one, nest=True, unit="mK").save(f"n{index}.fits")
     command = (
-        "separate data.fits --noise n0.fits n1.fits n2.fits --scales 2 --regions 2 --iterations 3 -n 2 -o"
+        "separate data.fits --noise n0.fits n1.fits n2.fits --scales 2 --regions 2 --iterations 3 -n 3 -o"
     )
     assert main([*command.split(), "alone.fits"]) == 0
-    signal, other = (read_map("alone.fits", field=index) for index in (0, 1))
+    signal, other, odd = (read_map("alone.fits", field=index) for index in range(3))
     mean, scatter = read_map("alone_mean.fits"), read_map("alone_scatter.fits")
     assert signal.unit == scatter.unit == "K"
     np.testing.assert_allclose(mean.values, (signal.values + other.values) / 2, atol=1e-6)
-    np.testing.assert_allclose(scatter.values, abs(signal.values - other.values) / 2, atol=1e-6)
+    squares = [(one.values - mean.values) ** 2 for one in (signal, other, odd)]
+    np.testing.assert_allclose(scatter.values, np.mean(squares, axis=0) ** 0.5, atol=1e-6)
     np.testing.assert_allclose(np.std(truth + noise - signal.values), 0.1, rtol=0.1)
     if launcher := shutil.which("mpiexec", path=Path(sys.executable).parent):
         ranks = [launcher, "-n", "2", sys.executable, "-m", "skyscat"]
