@@ -13,6 +13,7 @@ from skyscat.errors import InputError, about, check_count
 from skyscat.work.shared import once
 
 if TYPE_CHECKING:
+    from skyscat.arrays import Array
     from skyscat.maps.fields import Field
 
 
@@ -96,11 +97,16 @@ def separate(
 
 
 def _mean_and_scatter(signals: "Field", count: int) -> list["Field"]:
-    """Average the signals that make whole pairs, whose random parts cancel; and give their rms about that."""
+    """Average the whole pairs of signals, whose random parts cancel; and give the rms of all about that."""
     if count == 1:
         return []
-    paired = signals.mapped(lambda channel: [values[: count - count % 2] for values in channel.components])
+
+    def mean(values: "Array") -> "Array":
+        return values[: count - count % 2].mean(axis=0)
+
     return [
-        paired.mapped(lambda channel: [values.mean(axis=0) for values in channel.components]),
-        paired.mapped(lambda channel: [values.std(axis=0) for values in channel.components]),
+        signals.mapped(lambda channel: [mean(values) for values in channel.components]),
+        signals.mapped(
+            lambda channel: [((v - mean(v)) ** 2).mean(axis=0) ** 0.5 for v in channel.components]
+        ),
     ]
