@@ -15,7 +15,7 @@ _MOST_REALISATIONS = 32  # that are kept once their mean is known: more would ch
 _PATTERN_WAVES = 100  # behind each local test for a pattern: chance then passes 1% of the mean's noise
 _SOURCE = 10.0  # times the typical curvature around it: a peak of 5 deviations, or 7 in Q and U
 _AROUND = 110  # pixels in which the typical curvature is found, to about 10%
-_TAIL = 1.5  # degrees of freedom of Student's t: with more, the Galaxy's brightest clumps pass for sources
+_TAIL = 1.7  # degrees of freedom of Student's t: with more, the Galaxy's clumps pass for sources
 
 
 def shared_pattern(noise: Maps) -> tuple[Array, Maps]:
