@@ -229,7 +229,10 @@ class _Problem:
 
 def _side_by_side(parts: list[Maps], used: Array) -> tuple[Maps, list[Pair]]:
     """Join a map each of the signal, the rest and any tracer, and list the pairs of channels to match."""
-    each = [{f"{i} {name}": s for name, s in m.basis.spins_by_name.items()} for i, m in enumerate(parts)]
+    each = [
+        {f"{index} {name}": b.spins[own.start] for name, own in zip(b.names, b.channels, strict=True)}
+        for index, b in enumerate(maps.basis for maps in parts)
+    ]
     spins = sum((maps.basis.spins for maps in parts), ())
     basis = dataclasses.replace(parts[0].basis, names=tuple(itertools.chain(*each)), spins=spins)
     signal, rest, tracer, *_ = (list(channel_names(names)) for names in [*each, {}])
