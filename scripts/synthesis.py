@@ -125,6 +125,8 @@ def main() -> None:
         compression="iso" if options.iso else None,
         count=options.count,
     )
+    if not options.iso:  # the masked latitudes are then brighter than the observed sky
+        made = [sky.with_values(np.where(np.isnan(values), np.nan, sky.values)) for sky in made]
     found, wanted = (np.nanpercentile(sky.values, [5, 50, 95]) for sky in (made[0], target))
     print(f"largest error of the 5th, 50th and 95th percentiles: {abs(found / wanted - 1).max():.1%}")
     target, *made = (sky.with_values(transformed(sky.values, options.transform)) for sky in (target, *made))
