@@ -99,6 +99,11 @@ class Basis(abc.ABC):
         return [index for index, spin in enumerate(self.spins) if not spin]
 
     @property
+    def has_mean(self) -> Array:
+        """``[component]``: whether a constant is a smooth field. On the sphere, one of Q or U is not."""
+        return np.equal(self.spins, 0) | (self.grid.nside is None)
+
+    @property
     def channels(self) -> list[slice]:
         """The components of each channel."""
         return harmonics.fields_of(self.spins)

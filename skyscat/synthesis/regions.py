@@ -41,7 +41,7 @@ class Regions:
     """The `shares` ``[region, *shape]`` that some regions have in each pixel. They add up to one.
 
     A field's outline is made of the `patterns` ``[pattern, component, *shape]``, with an amplitude in
-    each region. By default those are the mean of each scalar. The bands of waves below `settled` are no
+    each region. By default those are the mean of each component. The bands of waves below `settled` are no
     matter of chance, and add no sample variance.
     """
 
@@ -129,8 +129,8 @@ class Regions:
     def outline(self, maps: Maps) -> Array:
         """Fit the patterns to some maps by least squares, in each region. Gives ``[component, *shape]``."""
         if self.patterns is None:
-            is_scalar = np.equal(self.basis.spins, 0).reshape(-1, *[1] * len(self.basis.shape))
-            return np.asarray(self.mean(maps.values, maps.weights) * is_scalar)
+            has_mean = self.basis.has_mean.reshape(-1, *[1] * len(self.basis.shape))
+            return np.asarray(self.mean(maps.values, maps.weights) * has_mean)
         sums, weights = (maps.values * maps.weights).mean(axis=0), maps.weights.mean(axis=0)
         fitted = np.zeros_like(sums)
         for share in self.shares:

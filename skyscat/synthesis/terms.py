@@ -100,7 +100,7 @@ class Spectra(Term):
             observed = np.array([tapered(weights) for weights in observed])
         self._windows = torch.from_numpy(regions.shares[:, None] * observed.astype(np.float32))
         self._areas = _with_sum(self._windows.flatten(2).sum(-1).double()).clamp(min=_TINY)
-        self._is_scalar = torch.tensor(basis.spins) == 0
+        self._has_mean = torch.from_numpy(basis.has_mean)
         self.pairs = self._pairs = np.triu_indices(len(basis.spins))
         fewest = min(_FEWEST_WAVES * len(regions), basis.counts[1:].max())
         used = 1 + np.flatnonzero(basis.counts[1:] >= fewest)
@@ -134,7 +134,7 @@ class Spectra(Term):
         """Give the means and the variances ``[region, component]``, and spectra ``[region, pair, bin]``."""
         sums, squares, spectra, total = [], [], [], torch.zeros(())
         for window, area in zip(self._windows, self._areas[:-1], strict=True):
-            sums.append((field * window).flatten(1).sum(1) * self._is_scalar)
+            sums.append((field * window).flatten(1).sum(1) * self._has_mean)
             seen = (field - (sums[-1] / area).float().reshape(-1, *[1] * len(self._basis.shape))) * window
             squares.append(seen.flatten(1).square().sum(1))
             waves = linear(seen, self._basis.analysed, self._basis.synthesised)

@@ -174,3 +174,9 @@ def test_a_flat_region_stays_flat():
     target = np.exp(gaussian_skies(16, 1, slope=1)[0]) * NORTH
     made = synthesize(target, SCAT, 10, regions=[NORTH], keep_zeros=True)
     assert np.mean(made[~NORTH] == 0) > 0.99
+
+
+def test_an_image_keeps_its_mean_direction_of_polarisation():
+    q, u = np.random.default_rng(0).normal(size=(2, 32, 32)) + [[[-1]], [[2]]]
+    made = synthesize(Spin2(q, u), ScatCov("2d", scales=2), 10)
+    np.testing.assert_allclose([made.q.mean(), made.u.mean()], [q.mean(), u.mean()], atol=0.1)
