@@ -127,9 +127,10 @@ def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Gu
             contrast = _contrast(band, observed**2 / variance, seen, outline)
             guess.hidden.append((band, float(np.mean(contrast < 1 / 3, where=seen[:1]))))
             if guides:
-                weights = guided * (contrast < BRIGHTEST / 2) / np.sqrt((1 + contrast) * variance)
+                # The fit matters where the signal is faint. What it leaves is fainter, so needs more pixels.
+                weights = guided * (contrast < BRIGHTEST / 2) / (1 + contrast) / np.sqrt(variance)
                 observed = observed - _explained(band, observed, guides, weights)
-                contrast = _contrast(band, observed**2 / variance, seen, outline)
+                contrast = _contrast(band, observed**2 / variance, seen, outline, reach=3)
             contrasts[band.high, band.part] = contrast
             noise_share = 1 / np.maximum(1 + contrast, (observed**2).mean(axis=0) / variance / _OUTLIER)
             unknown = np.sqrt(1 - noise_share) * drawn
@@ -140,7 +141,7 @@ def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Gu
     return guess
 
 
-def _contrast(band: Band, squares: Array, seen: Array, outline: Array) -> Array:
+def _contrast(band: Band, squares: Array, seen: Array, outline: Array, reach: float = 1) -> Array:
     """Give the signal's local variance over the noise's, from the data's `squares` over the latter.
 
     Where the noise hides the signal, its `outline` at the coarser scale says the most. So a power of that is
@@ -157,7 +158,8 @@ def _contrast(band: Band, squares: Array, seen: Array, outline: Array) -> Array:
     level, exponent = scipy.optimize.minimize(misfit, [0, 1], bounds=_POWER_LAWS).x
     share = 1 / (1 + 1 / (math.exp(level) * outline**exponent).clip(FAINTEST, BRIGHTEST))
     expected = (share**2 * squares + share).clip(max=BRIGHTEST)  # or a bright ridge would ring
-    return band.basis.local_mean(expected, seen[:1], max(1 / band.high, _LEAST_WIDTH)).clip(share / _OUTLIER)
+    width = max(reach / band.high, _LEAST_WIDTH)
+    return band.basis.local_mean(expected, seen[:1], width).clip(share / _OUTLIER)
 
 
 def _explained(band: Band, observed: Array, guides: list[tuple[Array, Array]], weights: Array) -> Array:
