@@ -27,7 +27,7 @@ class Fitting(Wavelets):
     """How a field is fitted."""
 
     iterations: Annotated[
-        int | None, Option(help="Of L-BFGS. Default: 15 to 80 for a synthesis, 20 for a separation.")
+        int | None, Option(help="Of L-BFGS. Default: 10 to 80 for a synthesis, 20 for a separation.")
     ] = None
     seed: Annotated[int, Option(help="Another seed gives other fields.")] = 0
     periodic: Annotated[

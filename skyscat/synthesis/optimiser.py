@@ -16,6 +16,7 @@ Loss = Callable[[Tensor], Tensor]
 Report = Callable[[int], None]  # is told the number of iterations done
 
 _HISTORY = 10  # pairs of vectors that L-BFGS keeps; 40 did no better
+_FIRST_STEP = 0.03  # of a usual move in each pixel; torch's own adds up to one, and takes four trials to grow
 _WAVES_UP_TO = 2.0  # radians per pixel, or l = 2 nside: finer structure is moved pixel by pixel
 _TILT = 0.8  # a few large waves hold the loss more stiffly than many small ones, so they move less
 
@@ -110,7 +111,7 @@ def minimised(loss: Loss, first: Array, moves: Moves, iterations: int, report: R
     def evaluate() -> Tensor:
         nonlocal best
         optimiser.zero_grad()
-        move = moves(waves, pixels)
+        move = moves(waves, pixels) * (_FIRST_STEP * first.size)
         if not move.sum().isfinite():  # the line search overflows if it starts at the minimum
             raise _Stuck
         value = loss(base + move)

@@ -1,5 +1,6 @@
 """The regions of a field that have statistics of their own: a user's, or bands of Galactic latitude."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ _GALACTIC_PLANE, _ANY_PLANE = 0.45, 0.75
 _AS_GOOD = 0.03  # nearby clouds tilt the best plane off the Galactic one, and gain up to this much
 # The Galaxy is given its clouds below this multipole. As chance, they would move all powers by up to 45%.
 _GREAT_CLOUDS = 20
+_TILTED_NSIDE = 16  # of those cells: finer borders across the grid make a transform three times as slow
 _PRIOR = 0.02  # the weight that holds an outline near zero where the field is not observed
 
 
@@ -42,13 +44,14 @@ class Regions:
 
     A field's outline is made of the `patterns` ``[pattern, component, *shape]``, with an amplitude in
     each region. By default those are the mean of each component. The bands of waves below `settled` are no
-    matter of chance, and add no sample variance.
+    matter of chance, and add no sample variance. Bands of latitude may be `tilted` against the grid.
     """
 
     basis: Basis
     shares: Array
     patterns: Array | None = None
     settled: int = 0
+    tilted: bool = False
 
     @classmethod
     def whole(cls, basis: Basis) -> "Regions":
@@ -100,22 +103,26 @@ class Regions:
         across = (healpix.tangents(directions) @ pole) ** 2
         for channel in maps.basis.polarisations:
             patterns[0, channel] = across.real, across.imag
-        return cls(maps.basis, _tents(latitudes, _LATITUDES[observed]), patterns, _GREAT_CLOUDS)
+        return cls(
+            maps.basis, _tents(latitudes, _LATITUDES[observed]), patterns, _GREAT_CLOUDS, bool(pole[:2].any())
+        )
 
     def __len__(self) -> int:
         return len(self.shares)
 
     @functools.cached_property
     def labels(self) -> Labels:
-        """The region that has the most of each pixel."""
-        return Labels(self.basis.grid, self.shares.argmax(axis=0), len(self))
+        """The region that has the most of each pixel or, if they are tilted, of each small cell."""
+        each = max(self.basis.size // healpix.count(_TILTED_NSIDE), 1) if self.tilted else 1
+        labels = self.shares.reshape(len(self), -1, each).sum(axis=-1).argmax(axis=0).repeat(each)
+        return Labels(self.basis.grid, labels, len(self))
 
     def averaged(self, coarse: Basis) -> "Regions":
         """Average down to a coarser grid."""
         patterns = self.patterns
         if patterns is not None:
             patterns = np.array([self.basis.averaged(pattern, coarse) for pattern in patterns])
-        return Regions(coarse, coarse.resized(self.shares), patterns, self.settled)
+        return dataclasses.replace(self, basis=coarse, shares=coarse.resized(self.shares), patterns=patterns)
 
     def mean(self, values: Array, weights: Array) -> Array:
         """Give each pixel the mean of ``[map, component, *shape]`` over the maps and over its regions."""

@@ -19,7 +19,7 @@ from skyscat.synthesis.template import TemplateStage
 _COARSEST_OBSERVED = {1: 60, 2: 1500}  # pixels, on a line and on a surface: half the sky at nside 16
 _COARSEST_SIDE = 20  # pixels of an image: the means leave out its borders
 _MOST_STAGES = 8  # each costs time however small it is, and a long series would have many
-_ITERATIONS = {12 * 64**2: 80, 12 * 256**2: 15}  # by pixels: coarser stages do most of a fine grid's work
+_ITERATIONS = {12 * 64**2: 80, 12 * 256**2: 10}  # by pixels: coarser stages do most of a fine grid's work
 
 
 def halved_stages(target: Maps, regions: Regions, matching: Matching) -> list[Stage]:

@@ -62,7 +62,7 @@ def synthesize(
         Default: ``ScatCov("healpix")``.
     iterations
         At the full resolution; the coarser ones take theirs in proportion. Default: 80 up to nside 64,
-        falling to 15 at nside 256.
+        falling to 10 at nside 256.
     seed
         Realisation i depends on the seed and on i alone.
     mask

@@ -169,7 +169,7 @@ class Levels(Term):
 
     def __init__(self, targets: Maps, regions: Regions, histogram: float) -> None:
         self._sides = targets.basis.sides
-        self._labels = regions.labels.values.ravel()
+        self._labels = regions.shares.argmax(axis=0).ravel()
         self._shape = len(regions), BINS + 1
         edges = torch.arange(BINS + 1, dtype=torch.float64)
         self._to_levels = (1 - (edges[::_BINS_PER_LEVEL, None] - edges).abs() / _BINS_PER_LEVEL).clamp(min=0)
