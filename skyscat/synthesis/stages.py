@@ -28,6 +28,7 @@ _GAUSSIAN_ENOUGH = 0.9  # the correlation of values and latent field above which
 _HEAVY_TAILED = 0.3  # the weight of the coefficients of other values, which would stiffen the loss
 # Radians per coarse pixel, between which new waves take over. A sharp cut would ring.
 _HANDOVER_START, _HANDOVER_END = 1.6, 3.0
+_RESTORATIONS = 2  # each leaves about a third of the error
 _FAINTEST = 1e-4  # local power, over the mean: below it the transforms' own errors show
 _ENVELOPE_WIDTH = 2.0  # coarse pixels over which the strength of the small scales is averaged
 _FLAT = 1e-6  # of the field's deviation: a region with less varies only by rounding
@@ -169,10 +170,17 @@ class Stage:
 
     def _shaped(self, field: Array, coarse: Maps | None) -> Array:
         if coarse is None:
-            field = field * self._strength
-        else:
-            large = self.latents(coarse).values[0]
-            field = _with_large_scales(self.basis, field, coarse.basis, large)
+            return self._outlined(field * self._strength)
+        large = self.latents(coarse).values[0]
+        field = self._outlined(_with_large_scales(self.basis, field, coarse.basis, large))
+        # Through a curved link the new scales add to the old. Those go back to where the last stage left them.
+        for _ in range(_RESTORATIONS):
+            found = Maps.full(self.basis, self.gaussianiser.values(field)[None]).averaged(coarse.basis)
+            lacking = self.basis.repeated(large - self.latents(found).values[0], coarse.basis)
+            field = field + self.basis.blurred(lacking, self.basis.ratio(coarse.basis))
+        return field
+
+    def _outlined(self, field: Array) -> Array:
         return np.asarray(field - self._regions.outline(Maps.full(self.basis, field[None])) + self._outline)
 
     def moves(self, latent: Array) -> Moves:

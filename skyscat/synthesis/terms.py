@@ -22,7 +22,7 @@ from skyscat.synthesis.maps import Maps, changed, field_of
 from skyscat.synthesis.regions import Regions
 
 # Weights beside those of `Scattering`. Each is about the least that holds against the others' pull.
-_SPECTRA, _MOMENTS, HISTOGRAM = 0.7, 0.1, 700.0
+_SPECTRA, _MOMENTS, HISTOGRAM = 6.0, 0.1, 700.0
 _ROUGHNESS = {12 * 32**2: 2.0, 12 * 128**2: 30.0}  # by the grid's pixels, since few do not measure it well
 
 _COARSEST_PIXELS = 30  # that a region has at its last scale: a few wavelets
@@ -51,7 +51,8 @@ class Term(abc.ABC):
 
     def misfit(self, field: Tensor, wanted: Tensor) -> Tensor:
         """Sum the weighted squares by which a field's statistics differ from those `wanted`."""
-        return (self.weights * (self(field) - wanted).square()).sum()
+        by_region = (self.weights * (self(field) - wanted).square()).sum(dim=-1)
+        return by_region.log1p().sum()  # or a region that lacks one bright source would drown all others
 
 
 class Scattering(Term):
@@ -118,7 +119,9 @@ class Spectra(Term):
         self._deviations = (variances + _TINY).sqrt()
         self.targets = torch.stack([self._described(*each) for each in found])
         self.mean = self._described(means, variances, spectra)
-        by_bin = np.tile(np.sqrt(basis.counts / basis.size) @ members, len(self._pairs[0]))
+        # Each octave counts as the root of its wavenumber, since finer ones are better measured.
+        by_band = np.gradient(np.sqrt(basis.band_wavenumbers))
+        by_bin = np.tile(by_band @ members, len(self._pairs[0]))
         by_entry = torch.from_numpy(np.r_[np.full(2 * len(basis.spins), _MOMENTS), _SPECTRA * by_bin])
         areas = self._areas.amin(dim=1, keepdim=True) * (variances.amin(dim=1, keepdim=True) > 0)
         self.weights = by_entry * (areas / (areas[:-1].max() + _TINY)).sqrt().clamp(max=1)
