@@ -133,6 +133,13 @@ class Regions:
         means = np.divide(sums, areas, out=overall.repeat(len(self), axis=1), where=areas > 0)
         return np.asarray(means @ shares).reshape(values.shape[1:])
 
+    def range(self, maps: Maps, component: int) -> Array:
+        """Give ``[2, *shape]``: the least and the greatest value of some maps in each pixel's regions."""
+        values, seen = maps.values[:, component], maps.seen[:, component]
+        inside = [values[seen & (share > 0)] for share in self.shares]
+        ends = [np.percentile(own if own.size else values[seen], [0, 100]) for own in inside]
+        return np.asarray(np.tensordot(ends, self.shares, (0, 0)))
+
     def outline(self, maps: Maps) -> Array:
         """Fit the patterns to some maps by least squares, in each region. Gives ``[component, *shape]``."""
         if self.patterns is None:

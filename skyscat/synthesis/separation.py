@@ -37,7 +37,7 @@ _LEAST_REGION = 10 * FEW_PIXELS  # pixels, so that its two finest scales have mo
 _REGION_WIDTH = 6.0  # pixels over which the contrast is smoothed, or the noise would choose the regions
 _DOUBT = 0.15  # the first guess's relative error in power, over the wavenumber: it grows to the grid's limit
 _EXACT = 0.01  # relative error of a power that is as good as none
-_SPECTRA = 3.0  # their weight, beside the scattering covariances
+_SPECTRA = 6.0  # their weight, beside the scattering covariances
 _NOTABLE = 0.1  # of the field: a smaller share that the noise hides gets no remark
 _DEPTH_WIDTH = 12.0  # pixels over which one realisation shows the depth of a survey, to about 3%
 

@@ -172,8 +172,9 @@ class Stage:
         if coarse is None:
             return self._outlined(field * self._strength)
         large = self.latents(coarse).values[0]
-        field = self._outlined(_with_large_scales(self.basis, field, coarse.basis, large))
-        # Through a curved link the new scales add to the old. Those go back to where the last stage left them.
+        clouds = large - self.basis.averaged(self._outline, coarse.basis)  # a coast would ring
+        field = self._outlined(_with_large_scales(self.basis, field, coarse.basis, clouds))
+        # Through a curved link the new scales add to the old, which go back to where they were.
         for _ in range(_RESTORATIONS):
             found = Maps.full(self.basis, self.gaussianiser.values(field)[None]).averaged(coarse.basis)
             lacking = self.basis.repeated(large - self.latents(found).values[0], coarse.basis)
@@ -181,7 +182,11 @@ class Stage:
         return field
 
     def _outlined(self, field: Array) -> Array:
-        return np.asarray(field - self._regions.outline(Maps.full(self.basis, field[None])) + self._outline)
+        """Give a field the target's outline, and keep a coast's pixels from starting on its wrong side."""
+        field = field - self._regions.outline(Maps.full(self.basis, field[None])) + self._outline
+        for index in self.basis.scalars if len(self._regions) > 1 else ():
+            field[index] = field[index].clip(*self._regions.range(self._latent, index))
+        return np.asarray(field)
 
     def moves(self, latent: Array) -> Moves:
         """Move a pixel less where the link is steep, or the brightest few would set the pace of all."""

@@ -22,12 +22,13 @@ from skyscat.synthesis.maps import Maps, changed, field_of
 from skyscat.synthesis.regions import Regions
 
 # Weights beside those of `Scattering`. Each is about the least that holds against the others' pull.
-_SPECTRA, _MOMENTS, HISTOGRAM = 6.0, 0.1, 700.0
+_SPECTRA, _MOMENTS, HISTOGRAM = 3.0, 0.1, 700.0
 _ROUGHNESS = {12 * 32**2: 2.0, 12 * 128**2: 30.0}  # by the grid's pixels, since few do not measure it well
 
 _COARSEST_PIXELS = 30  # that a region has at its last scale: a few wavelets
 _FEWEST_WAVES = 3  # for each region, in a band that is matched: a match of fewer would copy the target
 _BINS_PER_OCTAVE = 48  # shared by the regions: a narrow one could match fine bins only by drawing stripes
+_NOISY_WAVES = 30  # a band of fewer is known to no better than a quarter, and counts less
 _FAINTEST = 1e-4  # of the strongest octave's variance: what a beam has damped further counts less
 _TINY = 1e-30  # keeps the logarithm of a flat region finite
 
@@ -120,7 +121,7 @@ class Spectra(Term):
         self.targets = torch.stack([self._described(*each) for each in found])
         self.mean = self._described(means, variances, spectra)
         # Each octave counts as the root of its wavenumber, since finer ones are better measured.
-        by_band = np.gradient(np.sqrt(basis.band_wavenumbers))
+        by_band = np.gradient(np.sqrt(basis.band_wavenumbers)) * basis.counts / (basis.counts + _NOISY_WAVES)
         by_bin = np.tile(by_band @ members, len(self._pairs[0]))
         by_entry = torch.from_numpy(np.r_[np.full(2 * len(basis.spins), _MOMENTS), _SPECTRA * by_bin])
         areas = self._areas.amin(dim=1, keepdim=True) * (variances.amin(dim=1, keepdim=True) > 0)

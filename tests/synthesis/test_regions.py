@@ -50,14 +50,13 @@ def test_land_and_sea_of_an_image_each_keep_their_level_and_texture():
     swell = np.cumsum(np.cumsum(random.normal(size=land.shape), axis=0), axis=1) / 60
     target = np.where(land, 9 + random.exponential(size=land.shape), swell)
     made = synthesize(target, scat, regions=[land], sample_variance=False)
-    inner = np.array([np.hypot(*np.mgrid[-32:32, -32:32]) < 19, np.hypot(*np.mgrid[-32:32, -32:32]) > 25])
-    np.testing.assert_allclose(
-        *([field[part].mean() for part in inner] for field in (made, target)), atol=0.15
-    )
-    found, wanted = (scat(field, mask=inner).iso_mean().S2[:, 0] for field in (made, target))
+    parts = np.array([land, ~land])
+    levels = [[field[part].mean() for part in parts] for field in (made, target)]
+    np.testing.assert_allclose(*levels, atol=0.15)
+    found, wanted = (scat(field, mask=parts).iso_mean().S2[:, 0] for field in (made, target))
     assert wanted[0] > 50 * wanted[1] and abs(np.corrcoef(made[land], target[land])[0, 1]) < 0.15
     np.testing.assert_allclose(found[0], wanted[0], rtol=0.1)
-    assert found[1] < 0.05 * found[0]
+    assert 0.5 < found[1] / wanted[1] < 2
 
 
 def test_polarised_dust_has_its_spectra_far_from_the_plane(data):
