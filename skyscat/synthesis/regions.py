@@ -115,7 +115,12 @@ class Regions:
         """The region that has the most of each pixel or, if they are tilted, of each small cell."""
         each = max(self.basis.size // healpix.count(_TILTED_NSIDE), 1) if self.tilted else 1
         labels = self.shares.reshape(len(self), -1, each).sum(axis=-1).argmax(axis=0).repeat(each)
-        return Labels(self.basis.grid, labels, len(self))
+        if len(self) == 1 or self.shares.max(axis=0).min() < 1:
+            return Labels(self.basis.grid, labels, len(self))
+        # A step at a sharp border would make up all the power of the regions beside it, so it is one more.
+        is_coast = (labels[self.basis.sides] != labels).any(axis=0)
+        is_coast |= is_coast[self.basis.sides].any(axis=0)
+        return Labels(self.basis.grid, np.where(is_coast, len(self), labels), len(self) + 1)
 
     def averaged(self, coarse: Basis) -> "Regions":
         """Average down to a coarser grid."""
