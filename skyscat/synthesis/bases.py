@@ -202,7 +202,8 @@ class Basis(abc.ABC):
 
     def local_mean(self, values: Array, seen: Array | bool, width: float) -> Array:
         """Average the values that are `seen` around each pixel, by a Gaussian. Q and U count as scalars."""
-        scalars = dataclasses.replace(self, spins=(0,) * len(values)) if any(self.spins) else self
+        spins = (0,) * len(values)
+        scalars = self if self.spins == spins else dataclasses.replace(self, spins=spins)
         share = 1 if np.all(seen) else scalars.blurred(np.asarray(seen), width).clip(_LEAST_SHARE)
         return np.asarray(scalars.blurred(values * seen, width) / share)
 

@@ -169,6 +169,13 @@ def test_planck_co_keeps_its_zeros_and_its_power(data):
     assert hp.anafast(made)[20:].mean() == pytest.approx(hp.anafast(target)[20:].mean(), rel=0.25)
 
 
+def test_a_channel_of_counts_goes_with_another_scalar():
+    density = np.exp(gaussian_skies(16, 1, slope=1)[0].clip(-2, 2))
+    counts = np.random.default_rng(0).poisson(density).astype(float)
+    made = synthesize({"density": density, "counts": counts}, SCAT, 10, keep_zeros=True)
+    assert np.mean(made["counts"] == 0) == pytest.approx(np.mean(counts == 0), abs=0.05)
+
+
 def test_a_flat_region_stays_flat():
     target = np.exp(gaussian_skies(16, 1, slope=1)[0]) * NORTH
     made = synthesize(target, SCAT, 10, regions=[NORTH], keep_zeros=True)
