@@ -104,6 +104,11 @@ class TemplateStage(Stage):
         for index in self.basis.scalars:
             if self.gaussianiser.links[index].positive:
                 finished[index] = field[index] * self.basis.resized(template[index] / found[index])
+        for q, intensity in self.gaussianiser.intensities.items():
+            if intensity:  # what is left goes to P / I, or P would pass I in a block's faint pixels
+                index, own = intensity[0], slice(q, q + 2)
+                lacking = self.basis.repeated((template - found) / found[index], coarse)
+                finished[own] = field[own] + field[index] * lacking[own]
         return np.asarray(finished)
 
     def _corrected(self, latent: Array) -> Array:
@@ -130,14 +135,20 @@ def _smooth_with_averages(basis: Basis, coarse: Basis, averages: Array, toleranc
 
 
 def _at_level_of(template: Maps, maps: Maps) -> Maps:
-    """Scale positive maps, and shift any others, to the template's brightness where they have data."""
+    """Scale positive maps, and shift any others, to the template's brightness where they have data.
+
+    Q and U follow the intensity that they go with, so that P / I stays as it is.
+    """
     coarse = maps.averaged(template.basis)
     values = maps.values.copy()
+    links = {index: Link.spanning(maps.observed(index)) for index in maps.basis.scalars}
+    intensities = Gaussianiser.of(maps, links).intensities
     for index in maps.basis.scalars:
         own = coarse.observed(index)
         wanted = coarse.with_values(template.values).observed(index)
         if min(maps.observed(index).min(), template.observed(index).min()) > 0:
-            values[:, index] *= np.exp(np.log(wanted / own).mean())
+            qs = [q for q, intensity in intensities.items() if intensity and intensity[0] == index]
+            values[:, [index, *qs, *(q + 1 for q in qs)]] *= np.exp(np.log(wanted / own).mean())
         else:
             values[:, index] += (wanted - own).mean()
     return maps.with_values(values)

@@ -176,6 +176,24 @@ def test_a_channel_of_counts_goes_with_another_scalar():
     assert np.mean(made["counts"] == 0) == pytest.approx(np.mean(counts == 0), abs=0.05)
 
 
+@pytest.mark.parametrize(("brighter", "more_polarised"), [(20, 1), (0.05, 1), (1, 0.2)])
+def test_a_template_keeps_its_polarised_fraction_whatever_the_target(brighter, more_polarised):
+    t, q, u = (sky / sky.std() for sky in gaussian_skies(16, 3, slope=1))
+    t = np.exp(t)
+    q, u = 0.2 * np.tanh([q, u]) * t
+
+    def sky(t, q, u):
+        return {"T": SkyMap(t, nest=True), "P": Spin2(SkyMap(q, nest=True), SkyMap(u, nest=True))}
+
+    template = {name: own.degraded(4) for name, own in sky(t, q, u).items()}
+    target = sky(*brighter * np.array([t, more_polarised * q, more_polarised * u]))
+    made = synthesize(target, SCAT, 3, template=template)
+    assert np.max(np.hypot(made["P"].q.values, made["P"].u.values) / made["T"].values) < 0.35
+    np.testing.assert_allclose(made["P"].degraded(4).q.values, template["P"].q.values, atol=1e-9)
+    fractions = (made["P"].q.values / made["T"].values).reshape(-1, 16)
+    assert fractions.std(axis=1).mean() > 0.3 * more_polarised * (q / t).reshape(-1, 16).std(axis=1).mean()
+
+
 def test_a_flat_region_stays_flat():
     target = np.exp(gaussian_skies(16, 1, slope=1)[0]) * NORTH
     made = synthesize(target, SCAT, 10, regions=[NORTH], keep_zeros=True)
