@@ -43,7 +43,9 @@ def main(path: str | None) -> None:
             warm(lambda: loss_and_gradient(scat, field)),
             warm(lambda: loss_and_gradient(peer.eval, field)),
         )
-        times["skyscat"] = seconds(lambda: made.update(skyscat=skyscat.synthesize(target, scat)))
+        times["skyscat"] = seconds(
+            lambda: made.update(skyscat=skyscat.synthesize(target, scat, sample_variance=False))
+        )
         times["foscat"] = seconds(lambda: made.update(foscat=peer.synthesis(target)))
         judged = {name: peer.eval(np.array([np.ravel(result), target])) for name, result in made.items()}
     print(f"loss and gradient at nside 64: {theirs:.3f} s against {ours * 1e3:.1f} ms, {theirs / ours:.0f}x")
