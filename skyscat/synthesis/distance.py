@@ -19,6 +19,7 @@ Measured: TypeAlias = Coefficients | ChannelCoefficients
 ISOTROPIC = ("iso", 0)  # the compressions that keep no orientation
 FEW_PIXELS = 100  # below this, a scale's coefficients would fix its every pixel
 POWER = "power"  # the name of the mean S2 of each scale
+_MODULI = "moduli"  # and of the power of each finer scale's modulus at each scale
 _CORRELATION = 5.0  # the weight of a cross power, which holds the correlation at each scale to about 0.02
 _STATISTICS = ("S1", "S2", "S3", "S4")
 
@@ -111,21 +112,24 @@ class Distance:
 def entries(c: Measured, power: Measured | None, compression: Compression) -> Array:
     """Give ``[..., entry]``: real numbers that are at most about 1, in units of what some `power` allows.
 
-    With None, the coefficients' own power is the unit, and enters by its logarithm.
+    With None, their own power and that of their moduli are the units, and enter by their logarithms.
     """
     rows = []
-    for name, values, bound, is_cross in _rows(c, c if power is None else power, compression):
+    for name, values, bound, is_cross in _rows(c, power, compression):
         values, bound = like(_known(values), bound), like(bound, values)
         xp = namespace(bound)
         bound = xp.where(bound > 0, bound, 1)[..., None]
-        is_unit = name == POWER and power is None and not is_cross
+        is_unit = name in (POWER, _MODULI) and power is None and not is_cross
         scaled = xp.log(bound) if is_unit else values / bound
         rows.append(scaled.reshape(*scaled.shape[:-2], -1))
     return namespace(rows[0]).concatenate(rows, axis=-1)
 
 
 def entry_weights(
-    c: Measured, power: Measured, compression: Compression, factors: ArrayLike | Mapping[str, ArrayLike] = 1.0
+    c: Measured,
+    power: Measured | None,
+    compression: Compression,
+    factors: ArrayLike | Mapping[str, ArrayLike] = 1.0,
 ) -> Array:
     """Give the weight of each of the `entries` of a target."""
     if compression not in (None, "iso"):
@@ -138,9 +142,12 @@ def entry_weights(
     of_pairs, of_triples = any_part.pairs[:, 0], any_part.triples[:, 0]  # the coarsest scale of each
     by_row = {POWER: share, "S1": fine, "S2": fine}
     by_row |= {"S3": fine[..., of_pairs] / (of_pairs + 1), "S4": fine[..., of_triples] / (of_triples + 1)}
+    by_row[_MODULI] = by_row["S3"]
     given = _factors(factors, counts.shape[:-1])
     weights = []
-    for name, values, bound, is_cross in _rows(c.numpy(), power.numpy(), compression):
+    for name, values, bound, is_cross in _rows(
+        c.numpy(), None if power is None else power.numpy(), compression
+    ):
         kind = name.removesuffix("P")
         usable = np.isfinite(values).all(axis=-1) & (bound > 0)
         per_entry = (2 if kind in ("S3", "S4") else 1) / values.shape[-1]  # a complex number has two
@@ -158,12 +165,14 @@ def _factors(given: ArrayLike | Mapping[str, ArrayLike], regions: tuple[int, ...
         factors[name] = np.asarray(as_numpy(each), float)[..., None]
         if np.shape(each) not in ((), regions) or not ((factors[name] >= 0) & (factors[name] < np.inf)).all():
             raise InputError(f"`weights=` must be finite, not negative, and one or of shape {regions}")
-    return factors | {POWER: factors["S2"]}
+    return factors | {POWER: factors["S2"], _MODULI: factors["S4"]}
 
 
-def _rows(c: Measured, power: Measured, compression: Compression) -> Iterator[tuple[str, Array, Array, bool]]:
+def _rows(
+    c: Measured, power: Measured | None, compression: Compression
+) -> Iterator[tuple[str, Array, Array, bool]]:
     """Yield each statistic's name, its real values ``[..., row, entry]`` and bounds, and if it's a cross."""
-    powers = power.by_pair()
+    powers = (c if power is None else power).by_pair()
     bounds = functools.cache(lambda pair: _bounds(powers[pair]))
     for pair, part in c.by_pair().items():
         first, second = (bounds((name, name) if (name, name) in powers else pair) for name in pair)
@@ -174,6 +183,8 @@ def _rows(c: Measured, power: Measured, compression: Compression) -> Iterator[tu
         # A cross S1 is a mean of roots, whose gradient has no bound where the two fields are unrelated.
         names = ("S2", "S3", "S3P", "S4") if is_cross else _STATISTICS
         arrays = {POWER: part.S2.mean(axis=-1)} | {name: getattr(compressed, name) for name in names}
+        if power is None and not is_cross:
+            arrays[_MODULI] = first[_MODULI] ** 2
         for name, array in arrays.items():
             array = namespace(array).stack([array.real, array.imag], axis=-1) if is_complex(array) else array
             kind = name.removesuffix("P")
@@ -191,7 +202,7 @@ def _bounds(c: Coefficients) -> Arrays:
     moduli = _root(_known(diagonal).mean(axis=(-2, -1)))
     of_s3 = _root(power[..., p3] * moduli)
     of_s4 = _root(moduli[..., row[t3, t2]] * moduli[..., row[t3, t1]])
-    return {POWER: power, "S1": _root(power), "S2": power, "S3": of_s3, "S4": of_s4}
+    return {POWER: power, _MODULI: moduli, "S1": _root(power), "S2": power, "S3": of_s3, "S4": of_s4}
 
 
 def _known(array: Array) -> Array:

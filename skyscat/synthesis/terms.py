@@ -68,7 +68,7 @@ class Scattering(Term):
             c, self._compression = c.iso_mean(repeat=True), None
         self.targets = torch.from_numpy(entries(c, None, self._compression))
         self.mean = torch.from_numpy(entries(c.mean(), None, self._compression))
-        self.weights = torch.from_numpy(entry_weights(c.mean(), c.mean(), self._compression, weight))
+        self.weights = torch.from_numpy(entry_weights(c.mean(), None, self._compression, weight))
 
     def __call__(self, field: Tensor) -> Tensor:
         return entries(self._measured(field), None, self._compression)

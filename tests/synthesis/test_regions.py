@@ -9,11 +9,12 @@ from fields import gaussian_skies
 import skyscat
 from skyscat import InputError, ScatCov, SkyMap, Spin2, synthesize
 from skyscat.cli import main
+from skyscat.pipeline import as_field
+from skyscat.scattering.geometry.labels import Labels
 from skyscat.synthesis import levels
 from skyscat.synthesis.bases import Fourier, Harmonics
 from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.regions import Regions
-from skyscat.synthesis.terms import by_region
 
 SCAT = ScatCov(nest=True, scales=2)
 NORTH = np.arange(3072) < 1024  # the four northern base pixels
@@ -21,7 +22,8 @@ NORTH = np.arange(3072) < 1024  # the four northern base pixels
 
 def test_labelled_regions_have_the_coefficients_of_the_cells_that_they_hold():
     sky = gaussian_skies(16, 1, slope=2)
-    found = by_region(SCAT, Regions(Harmonics((3072,), (0,)), 1.0 * np.array([NORTH, ~NORTH])), sky)
+    field = as_field(sky[0], "healpix", nest=True)
+    found = SCAT.measure(field, labels=Labels(field.grid, 1 - NORTH, 2))
     cells = SCAT(sky[0], cells=1)
     np.testing.assert_allclose(found.S4, [cells.S4[:4].mean(0), cells.S4[4:].mean(0)], rtol=1e-3, atol=1e-7)
 

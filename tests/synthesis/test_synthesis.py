@@ -42,7 +42,7 @@ def test_foscat_finds_the_targets_statistics(data, tmp_path):
     with contextlib.redirect_stdout(io.StringIO()):
         both = scat_cov.funct(TEMPLATE_PATH=str(tmp_path)).eval(np.array([made, target]))
     s2, s4 = both.S2.numpy()[:, 0, :3], both.S4.numpy()[:, 0, :10]
-    assert abs(s2[0] / s2[1] - 1).max() < 0.02 and error(*s4) < 0.05
+    assert abs(s2[0] / s2[1] - 1).max() < 0.02 and error(*s4) < 0.02
     assert abs(np.corrcoef(made, target)[0, 1]) < 0.1
 
 
@@ -85,12 +85,12 @@ def test_a_masked_target_gives_a_full_sky_or_has_its_holes_filled():
     truth, scat = lognormal(32), ScatCov(nest=True, scales=3)
     mask = skyscat.disc_mask(32, [(0, 30, 35), (180, -20, 35)]).values
     target = np.where(mask, truth, np.nan)
-    whole, filled = (synthesize(target, scat, 50, fill_holes=fill) for fill in (False, True))
+    whole, filled = synthesize(target, scat, 50), synthesize(target, scat, 50, fill_holes=True, count=3)
     np.testing.assert_allclose(scat(whole).S2, scat(target).S2, rtol=0.05)
     np.testing.assert_allclose(whole.std(), np.nanstd(target), rtol=0.05)
-    np.testing.assert_array_equal(filled[mask > 0], truth[mask > 0])
+    np.testing.assert_array_equal(filled[0, mask > 0], truth[mask > 0])
     np.testing.assert_allclose(
-        scat(filled, mask=1 - mask).iso_mean().S2[:2], scat(target).iso_mean().S2[:2], rtol=0.3
+        scat(filled, mask=1 - mask).mean().iso_mean().S2[:2], scat(target).iso_mean().S2[:2], rtol=0.3
     )
 
 
