@@ -112,7 +112,7 @@ class Distance:
 def entries(c: Measured, power: Measured | None, compression: Compression) -> Array:
     """Give ``[..., entry]``: real numbers that are at most about 1, in units of what some `power` allows.
 
-    With None, their own power and that of their moduli are the units, and enter by their logarithms.
+    With None, their own power and that of their moduli are the units, and enter as unbounded logarithms.
     """
     rows = []
     for name, values, bound, is_cross in _rows(c, power, compression):
