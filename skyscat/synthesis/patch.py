@@ -15,7 +15,6 @@ from skyscat.scattering.geometry.footprint import WHOLE_NSIDE, PixelList
 from skyscat.sphere import healpix
 from skyscat.synthesis.bases import Sky
 from skyscat.work import memory
-from skyscat.work.threads import thread_count
 
 _WIDEST = math.radians(50)  # from the centre, where the projection stretches lengths by a tenth
 _ROOM = 1.25  # the plane's period over the patch's width, so that opposite edges do not meet
@@ -54,7 +53,8 @@ class _Plane:
         self.to_axes = np.complex64(healpix.spin_phase(healpix.tangents(directions), axes[0] + 1j * axes[1]))
         self.to_modes = np.exp(-2j * np.angle(vectors[self.kept]))
         grid = {"coord": np.float32(places * steps), "grid_shape": vectors.shape}
-        self.transform = nufft.plan(nu2u=True, epsilon=_ACCURACY, nthreads=thread_count(), **grid)
+        # More threads would add up the pixels in another order each time, and a seed would not repeat.
+        self.transform = nufft.plan(nu2u=True, epsilon=_ACCURACY, nthreads=1, **grid)
 
     def hartley(self, modes: Array, turn: complex) -> Array:
         """Mix each mode with its opposite, so that a real field's are real. The other `turn` undoes it."""

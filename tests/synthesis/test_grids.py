@@ -171,4 +171,4 @@ def test_a_small_mask_is_separated_as_a_partial_sky_is():
     assert np.std(found.listed - signal) < 0.45
     whole = [np.nan_to_num(sky.values, nan=1) for sky in (data, *others)]
     masked = separate(whole[0], whole[1:], np.isfinite(data.values), descriptor=scat, iterations=2)
-    np.testing.assert_allclose(masked, found.values, atol=1e-6)
+    np.testing.assert_array_equal(masked, found.values)
