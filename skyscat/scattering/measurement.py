@@ -12,7 +12,7 @@ from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
 from skyscat.maps.pairs import Pair, channel_names
 from skyscat.scattering.axes import DIAGNOSTICS
-from skyscat.scattering.batches import passes, tensors_of
+from skyscat.scattering.batches import passes
 from skyscat.scattering.channels import swapped
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.cropping import laid_out
@@ -59,7 +59,7 @@ def _parts(
     both_orders: bool,
     labels: Labels | None = None,
 ) -> dict[Pair, Coefficients]:
-    tensors = [tensor for tensor in tensors_of(given) if tensor is not None]
+    tensors = given.tensors
     only_own_cells = given.grid.pixels is not None and _bytes_of_every_cell(settings) > _MOST_CELL_BYTES
     field, as_given = laid_out(given, settings, engine)
     grid, regions = field.grid, None
@@ -119,7 +119,7 @@ def _parts(
 
 
 def _check(engine: Engine, settings: Settings, jackknife: bool | int, field: Field) -> None:
-    tensors = [tensor for tensor in tensors_of(field) if tensor is not None]
+    tensors = field.tensors
     if jackknife and settings.cells:
         raise InputError("cells and jackknife cannot be combined")
     gradient = any(tensor.requires_grad for tensor in tensors)

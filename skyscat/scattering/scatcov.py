@@ -16,7 +16,6 @@ from skyscat.maps.skymap import Spin2
 from skyscat.pipeline import Channels, FieldLike, MaskLike, Scalars, as_field
 from skyscat.results.descriptor import Descriptor, Spins
 from skyscat.results.features import Features, FeatureTable
-from skyscat.scattering.batches import tensors_of
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.engines import Engine, NativeEngine
@@ -232,8 +231,8 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         options = self.foscat_options or {}
         engine = ENGINES[self.engine](None if self.device is None else str(self.device), options)
         if field is not None and self.device is None and "CUDA" in engine.can:
-            for tensor in tensors_of(field):
-                if tensor is not None and tensor.is_cuda:
+            for tensor in field.tensors:
+                if tensor.is_cuda:
                     return ENGINES[self.engine](str(tensor.device), options)
         return engine
 

@@ -28,8 +28,8 @@ _LEAST_SEEN = 0.2  # of the sky, to tell a plane; and of a band, or it joins its
 _SLAB = 0.05  # added to the sine of the latitude: the Galaxy's brightness levels off within 3 degrees
 _SEARCH_NSIDE = 16  # resolves that
 # Correlations with the cosecant law. Dust and HI reach 0.87, and 0.7 outside a 20 degree cut; polarised
-# synchrotron 0.5. One isotropic sky in 50, if as steep as they are, reaches the first about the Galactic
-# pole, and seldom the second about any.
+# synchrotron 0.5. The first is asked about the Galactic pole, and the second about any. Of isotropic skies
+# as steep as those, 1 to 5% pass.
 _GALACTIC_PLANE, _ANY_PLANE = 0.45, 0.75
 _AS_GOOD = 0.03  # nearby clouds tilt the best plane off the Galactic one, and gain up to this much
 # The Galaxy is given its clouds below this multipole. As chance, they would move all powers by up to 45%.

@@ -28,7 +28,7 @@ _GAUSSIAN_ENOUGH = 0.9  # the correlation of values and latent field above which
 _HEAVY_TAILED = 0.3  # the weight of the coefficients of other values, which would stiffen the loss
 # Radians per coarse pixel, between which new waves take over. A sharp cut would ring.
 _HANDOVER_START, _HANDOVER_END = 1.6, 3.0
-_RESTORATIONS = 2  # each leaves about a third of the error
+_RESTORATIONS = 2  # of the large scales; each costs a smoothing, and the optimiser does the rest
 _FAINTEST = 1e-4  # local power, over the mean: below it the transforms' own errors show
 _ENVELOPE_WIDTH = 2.0  # coarse pixels over which the strength of the small scales is averaged
 _FLAT = 1e-6  # of the field's deviation: a region with less varies only by rounding

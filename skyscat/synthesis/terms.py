@@ -21,7 +21,7 @@ from skyscat.synthesis.distance import ISOTROPIC, Compression, Measured, entries
 from skyscat.synthesis.maps import Maps, changed, field_of
 from skyscat.synthesis.regions import Regions
 
-# Weights beside those of `Scattering`. Each is about the least that holds against the others' pull.
+# Weights beside those of `Scattering`. They were chosen by trial, on dust and HI.
 _SPECTRA, _MOMENTS, HISTOGRAM = 3.0, 0.1, 700.0
 _ROUGHNESS = {12 * 32**2: 2.0, 12 * 128**2: 30.0}  # by the grid's pixels, since few do not measure it well
 
@@ -52,8 +52,8 @@ class Term(abc.ABC):
 
     def misfit(self, field: Tensor, wanted: Tensor) -> Tensor:
         """Sum the weighted squares by which a field's statistics differ from those `wanted`."""
-        by_region = (self.weights * (self(field) - wanted).square()).sum(dim=-1)
-        return by_region.log1p().sum()  # or a region that lacks one bright source would drown all others
+        of_regions = (self.weights * (self(field) - wanted).square()).sum(dim=-1)
+        return of_regions.log1p().sum()  # or a region that lacks one bright source would drown all others
 
 
 class Scattering(Term):
@@ -67,8 +67,9 @@ class Scattering(Term):
         if compression in ISOTROPIC:  # left free, the orientations would drift apart, and draw the meridians
             c, self._compression = c.iso_mean(repeat=True), None
         self.targets = torch.from_numpy(entries(c, None, self._compression))
-        self.mean = torch.from_numpy(entries(c.mean(), None, self._compression))
-        self.weights = torch.from_numpy(entry_weights(c.mean(), None, self._compression, weight))
+        mean = c.mean()
+        self.mean = torch.from_numpy(entries(mean, None, self._compression))
+        self.weights = torch.from_numpy(entry_weights(mean, None, self._compression, weight))
 
     def __call__(self, field: Tensor) -> Tensor:
         return entries(self._measured(field), None, self._compression)
@@ -103,7 +104,7 @@ class Spectra(Term):
         self._windows = torch.from_numpy(regions.shares[:, None] * observed.astype(np.float32))
         self._areas = _with_sum(self._windows.flatten(2).sum(-1).double()).clamp(min=_TINY)
         self._has_mean = torch.from_numpy(basis.has_mean)
-        self.pairs = self._pairs = np.triu_indices(len(basis.spins))
+        self.pairs = np.triu_indices(len(basis.spins))
         fewest = min(_FEWEST_WAVES * len(regions), basis.counts[1:].max())
         used = 1 + np.flatnonzero(basis.counts[1:] >= fewest)
         steps = np.round(np.log2(basis.band_wavenumbers[used]) * _BINS_PER_OCTAVE / len(regions))
@@ -115,14 +116,14 @@ class Spectra(Term):
         found = [self._moments(torch.from_numpy(values).float()) for values in targets.values]
         means, variances, spectra = (torch.stack(each).mean(0) for each in zip(*found, strict=True))
         octaves = torch.from_numpy(basis.counts * basis.band_wavenumbers**basis.dimensions @ self._to_bins)
-        strongest = (spectra[:, np.equal(*self._pairs)] * octaves).amax(dim=-1, keepdim=True)
+        strongest = (spectra[:, np.equal(*self.pairs)] * octaves).amax(dim=-1, keepdim=True)
         self._floor = _FAINTEST * strongest / octaves + _TINY
         self._deviations = (variances + _TINY).sqrt()
         self.targets = torch.stack([self._described(*each) for each in found])
         self.mean = self._described(means, variances, spectra)
         # Each octave counts as the root of its wavenumber, since finer ones are better measured.
         by_band = np.gradient(np.sqrt(basis.band_wavenumbers)) * basis.counts / (basis.counts + _NOISY_WAVES)
-        by_bin = np.tile(by_band @ members, len(self._pairs[0]))
+        by_bin = np.tile(by_band @ members, len(self.pairs[0]))
         by_entry = torch.from_numpy(np.r_[np.full(2 * len(basis.spins), _MOMENTS), _SPECTRA * by_bin])
         areas = self._areas.amin(dim=1, keepdim=True) * (variances.amin(dim=1, keepdim=True) > 0)
         self.weights = by_entry * (areas / (areas[:-1].max() + _TINY)).sqrt().clamp(max=1)
@@ -150,13 +151,13 @@ class Spectra(Term):
     def _products(self, waves: Tensor) -> Tensor:
         bands, to_bins = self._basis.bands, self._to_bins
         return linear(
-            torch.stack([waves[a] * waves[b] for a, b in zip(*self._pairs, strict=True)]),
+            torch.stack([waves[a] * waves[b] for a, b in zip(*self.pairs, strict=True)]),
             lambda products: np.array([np.bincount(bands, row) for row in products]) @ to_bins,
             lambda slopes: (slopes @ to_bins.T).astype(np.float32).take(bands, axis=-1),
         )
 
     def _described(self, means: Tensor, variances: Tensor, spectra: Tensor) -> Tensor:
-        first, second = self._pairs
+        first, second = self.pairs
         own = first == second
         powers = spectra[:, own] + self._floor
         correlations = (spectra / (powers[:, first] * powers[:, second]).sqrt())[:, ~own]
