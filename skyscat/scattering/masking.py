@@ -12,17 +12,18 @@ follows it. The others ask for a *fixed* coverage, but in an image so full of ho
 leave nothing. A pixel's coverage is the share of it that was observed.
 """
 
-import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from cachetools.func import ttl_cache
 from numpy.typing import DTypeLike
 
 from skyscat.arrays import Array, Shape
 from skyscat.scattering.geometry.base import Geometry
 from skyscat.scattering.geometry.flat import BORDER
+from skyscat.scattering.geometry.store import LEASE_SECONDS
 from skyscat.scattering.kernels import masks as kernels
 from skyscat.scattering.kernels.averages import average
 from skyscat.scattering.kernels.lanes import LANES
@@ -86,7 +87,7 @@ class _Weights:
     content: bytes = field(hash=False)
 
 
-@functools.lru_cache(maxsize=1)
+@ttl_cache(maxsize=1, ttl=LEASE_SECONDS)
 def _kept_patches(
     geometry: Geometry, scales: int, key: _Weights, spin: bool, is_window: bool
 ) -> list[MaskedPatch]:

@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import cachetools
@@ -102,7 +102,7 @@ def _size(tables: object) -> int:
     return tables.nbytes // (_MAPPED_DISCOUNT if store.is_mapped(tables) else 1)
 
 
-_cache: MutableMapping[Hashable, object] = cachetools.LRUCache(CACHE_BYTES, getsizeof=_size)
+_cache = cachetools.TTLCache[Hashable, object](CACHE_BYTES, store.LEASE_SECONDS, getsizeof=_size)
 _lock = threading.Lock()
 _libraries = functools.cache(ThreadpoolController)
 

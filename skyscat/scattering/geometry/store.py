@@ -2,7 +2,8 @@
 
 A file is a bundle of the tables' arrays, with a note of how they are nested. Its name holds
 a digest of the source that made them, so no version reads another's tables. Whatever goes wrong with the
-folder or a file costs only the time to build them again.
+folder or a file costs only the time to build them again. A file is never replaced, nor removed while it is
+in use: on NFS, that would kill the processes of other nodes that have it mapped.
 
 A program that measures one map of nside 1024 takes 2.5 s of one core with these files, 3.0 s with NumPy's
 .npz, which cannot be mapped and so is not shared among ranks, and 5.5 s with none.
@@ -25,8 +26,8 @@ from skyscat.arrays import Array, Arrays
 from skyscat.work import bundles, launcher
 
 GIGABYTES = 4  # unless SKYSCAT_CACHE_GB says otherwise: the tables of nside 4096 take about half
-_IN_USE_SECONDS = 86400  # since a file was opened: a job, on any node, may still have it mapped
-_OUTDATED_SECONDS = 3600  # the same for another version's file, which is seldom wanted again
+LEASE_SECONDS = 3600  # for which tables are kept in memory; then their file is opened, and so marked, again
+_IN_USE_SECONDS = 24 * LEASE_SECONDS  # since that mark: far longer than a lease and a transform together
 _MAPPED_BYTES = 2**23  # smaller files are read, since each mapping holds a file descriptor
 _SOURCES = ("geometry/*.py", "kernels/*.py", "../sphere/healpix.py")  # what makes tables
 
@@ -68,6 +69,8 @@ def _is_plain(value: object) -> bool:
 
 def read(path: Path) -> object:
     """Give the tables of a file, or None if it is absent or damaged: kernels check no index."""
+    with contextlib.suppress(OSError):
+        os.utime(path)  # files are removed in the order of their last use
     try:
         with path.open("rb") as file:
             header = file.readline()
@@ -76,10 +79,12 @@ def read(path: Path) -> object:
             else:  # the ranks of a node then share one copy
                 body = np.memmap(file, np.uint8, "c", len(header)).view(np.ndarray)
         bundle = bundles.unpacked(header, body)
-    except (OSError, ValueError):
+    except OSError:
         return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # files are removed in the order of their last use
+    except ValueError:  # others may still be checking it, so it is only moved aside
+        with contextlib.suppress(OSError):
+            path.rename(path.with_suffix(f".{os.urandom(8).hex()}.draft"))
+        return None
     return _restored(bundle.note, bundle.arrays)
 
 
@@ -89,7 +94,7 @@ def is_mapped(array: Array) -> bool:
 
 
 def write(path: Path, tables: object) -> None:
-    """Keep nested tuples of arrays and numbers, if they fit and no other process is doing so."""
+    """Keep nested tuples of arrays and numbers, if they fit and no other process is first."""
     arrays: Arrays = {}
     draft = path.with_suffix(".draft")
     with contextlib.suppress(OSError, _Unstorable):
@@ -101,10 +106,9 @@ def write(path: Path, tables: object) -> None:
         try:
             with file:
                 file.writelines(bundles.streamed(arrays, tree))
-            draft.replace(path)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
+            os.link(draft, path)  # which fails if the name is taken
+        finally:
+            draft.unlink()
 
 
 class _Unstorable(Exception):  # noqa: N818
@@ -146,8 +150,7 @@ def _free_space(folder: Path, size: int) -> bool:
     used = sum(status.st_size for status in files.values())
     limit = min(_limit(), (used + shutil.disk_usage(folder).free) // 4)  # the user's outputs come first
     for path, status in sorted(files.items(), key=lambda item: item[1].st_mtime):
-        patience = _IN_USE_SECONDS if path.name.startswith(_SOURCE) else _OUTDATED_SECONDS
-        idle = time.time() - status.st_mtime > patience
+        idle = time.time() - status.st_mtime > _IN_USE_SECONDS
         if idle and (used + size > limit or path.suffix == ".draft"):
             path.unlink(missing_ok=True)
             used -= status.st_size

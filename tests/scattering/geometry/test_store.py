@@ -1,11 +1,13 @@
 """Tables on disk."""
 
 import os
+import time
 
 import numpy as np
 import pytest
 
 import skyscat
+from skyscat.scattering import masking
 from skyscat.scattering.geometry import base, store
 
 
@@ -102,3 +104,45 @@ def test_mapped_tables_hardly_count_against_the_memory_of_the_cache(monkeypatch)
     tables, _ = counted()
     built, mapped = tables(1), tables(1)
     assert base._size(built) == 8000 and base._size(mapped) < 200
+
+
+def test_the_first_writer_wins():
+    """Another node may have its file mapped by the time that a slower one has built the same tables."""
+    path = store.path_for(len, ())
+    store.write(path, (np.arange(10), "first"))
+    store.write(path, (np.arange(10), "second"))
+    assert store.read(path)[1] == "first" and list(path.parent.iterdir()) == [path]
+
+
+def test_a_damaged_file_keeps_a_name_until_it_is_idle(folder):
+    tables, _ = counted()
+    tables(1)
+    (path,) = folder.iterdir()
+    path.write_bytes(path.read_bytes()[:-8])
+    os.utime(path, (0, 0))
+    with path.open("rb") as elsewhere:
+        tables(1)
+        assert os.fstat(elsewhere.fileno()).st_nlink == 1 and store.read(path)
+        for file in folder.iterdir():
+            os.utime(file, (0, 0))
+        tables(2)
+        assert os.fstat(elsewhere.fileno()).st_nlink == 0 and store.read(path)
+
+
+def test_a_long_job_marks_its_files_again_so_that_no_version_removes_them(monkeypatch, folder):
+    field = np.random.default_rng(0).lognormal(size=3072)
+    mask, scat = np.arange(3072) > 40, skyscat.ScatCov(nest=True)
+    masking._kept_patches.cache_clear()
+    scat(field, mask=mask)
+    files = set(folder.iterdir())
+    for path in files:
+        os.utime(path, (0, 0))
+    for cache in (base._cache, masking._kept_patches.cache):
+        cache.expire(time.monotonic() + store.LEASE_SECONDS)
+    scat(field, mask=mask)
+    for path in files:
+        os.utime(path, (0, path.stat().st_mtime - 2 * store.LEASE_SECONDS))
+    monkeypatch.setattr(store, "_SOURCE", "upgraded")
+    monkeypatch.setattr(store, "GIGABYTES", 1e-9)
+    counted()[0](1)
+    assert files and set(folder.iterdir()) == files
