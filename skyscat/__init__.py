@@ -2,7 +2,12 @@
 
 import lazy_loader
 
-from skyscat.work.mpi import end_job_on_error
+from skyscat.work.environment import bound_pools, provide_cache
+
+provide_cache()
+bound_pools()
+
+from skyscat.work.mpi import end_job_on_error  # noqa: E402  it loads NumPy, which starts its threads
 
 __version__ = "0.3.0"
 

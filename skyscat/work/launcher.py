@@ -1,10 +1,13 @@
-"""What started this process, and which of the node's cores are its own. Nothing here starts MPI."""
+"""What started this process, and how much of the node is its own. Nothing here starts MPI."""
 
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -34,6 +37,9 @@ class Launch(NamedTuple):
     local_size: int | None = 1
     pmix: bool = False
 
+
+MEMBERSHIP = Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
 
 # Any of these makes an OpenMP library pin the thread that loads it to one core.
 _OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
@@ -140,14 +146,34 @@ def _before_openmp(cores: frozenset[int]) -> frozenset[int]:
     return cores
 
 
+def group_limits(controller: str, *files: str) -> Iterator[tuple[Path, list[int], bool]]:
+    """Yield each limited control group above this process, the numbers in its `files`, and if ranks share it.
+
+    SLURM limits the job or the step, and puts the process in an unlimited group below.
+    """
+    memberships = MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []
+    for _, controllers, name in (line.split(":", 2) for line in memberships):
+        if controllers and controller not in controllers.split(","):
+            continue
+        root = CGROUPS / controller if controllers else CGROUPS  # version 1 or 2
+        group = Path(name.lstrip("/"))
+        for folder in (root / level for level in (group, *group.parents)):
+            with contextlib.suppress(OSError):  # not visible here
+                words = " ".join((folder / f).read_text() for f in files if (folder / f).exists()).split()
+                if words and words[0].isdecimal():  # no limit is "max" or -1
+                    yield folder, list(map(int, words)), not folder.name.startswith("task_")
+
+
 def core_share(local_size: int) -> int:
     """Count this rank's cores, when `local_size` ranks run on its node.
 
     A launcher that binds ranks has divided the cores already. So what is divided here is the
-    launcher's own set, and the rank's binding is only an upper limit.
+    launcher's own set, and the rank's binding is only an upper limit. So is a container's quota of time.
     """
     own = len(own_cores())
     limits = [own, number("SLURM_CPUS_PER_TASK") or own]
+    for _, (quota, period), shared in group_limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+        limits.append(math.ceil(quota / period) // (local_size if shared else 1))
     if local_size > 1:
         in_step = number("SLURM_CPUS_ON_NODE") if _mpiexec() is None else None
         handed_out = in_step or max(len(_launchers_cores()), own)
@@ -167,7 +193,7 @@ def absent_ranks() -> int:
 def _launchers_cores() -> frozenset[int]:
     try:
         return _affinity(_launcher_process())
-    except OSError:  # it has ended, or lies outside this container
+    except (OSError, psutil.Error):  # it has ended, or is hidden from this user or container
         return frozenset()
 
 

@@ -79,6 +79,7 @@ def test_an_interactive_shell_is_no_rank_but_the_steps_that_it_starts_are(enviro
 def test_the_cores_of_a_node_of_64_are_divided_once(environment, monkeypatch, variables, bound_to, count):
     environment(variables)
     monkeypatch.setattr(launcher, "_launcher_process", lambda: 1)
+    monkeypatch.setattr(launcher, "group_limits", lambda *_: [])
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64 if pid else bound_to), raising=False)
     monkeypatch.setattr(threads, "_core_share", threads._core_share.__wrapped__)
     assert threads.thread_count() == count
@@ -96,7 +97,7 @@ def test_torch_and_openmp_binding_leave_all_cores_to_the_threads():
     """
     kept = {name: value for name, value in os.environ.items() if not name.endswith("NUM_THREADS")}
     printed = subprocess.check_output([sys.executable, "-c", program], env=kept | {"OMP_PROC_BIND": "true"})
-    assert list(map(int, printed.split())) == [len(os.sched_getaffinity(0))] * 2
+    assert list(map(int, printed.split())) == [launcher.core_share(1), len(os.sched_getaffinity(0))]
 
 
 def test_a_thread_that_outlives_the_main_one_can_still_share_work():
@@ -130,8 +131,8 @@ def test_a_limit_above_the_tasks_group_is_found_and_shared(
     (job / limit_file).write_text(f"{16 * GB}\n")
     (job / "memory.stat").write_text(f"{held} {GB}\nfile {14 * GB}\n")
     (tmp_path / "cgroup").write_text(f"{membership}/slurm/job_1/step_0/task_0\n")
-    monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(launcher, "MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(launcher, "CGROUPS", tmp_path)
     node = psutil.virtual_memory()._replace(total=512 * GB, available=500 * GB)
     own = psutil.Process().memory_info()._replace(rss=GB // 2)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: node)
