@@ -25,7 +25,9 @@ mkdir -p "$results"
 # Add your cluster's --mpi=pmix or --mpi=pmi2 if it needs one. Without it, the tasks then refuse,
 # instead of each doing the whole job.
 export SKYSCAT_MPI=1
-launch=(srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1)
+
+# By default srun lets the other tasks wait for one that has ended, until the time limit.
+launch=(srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 --wait=30)
 
 "${launch[@]}" skyscat train "$catalog" -o "$results/model.nc" --overwrite --work "$results/work" \
     --cells 2 --galactic-cut 15 --report "$results/training.html"

@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -84,20 +85,26 @@ def _srun() -> Launch | None:
     pmix = "PMIX_RANK" in os.environ
     if pmix and not os.environ.get("PMIX_NAMESPACE", "slurm.").startswith("slurm."):
         return None  # another launcher, started inside the step
-    if "SLURM_PTY_PORT" in os.environ and _has_terminal():
-        return Launch()  # an interactive shell, whose fellow tasks would never join it
+    if "SLURM_PTY_PORT" in os.environ and _typed_at_a_prompt():
+        return Launch()  # the fellow tasks of an interactive session would never join it
     mpi = pmix or any(name in os.environ for name in ("PMI_RANK", "PALS_RANKID", "I_MPI_PMI_LIBRARY"))
     rank, size = number("SLURM_PROCID") or 0, number("SLURM_STEP_NUM_TASKS")
     return Launch(mpi, rank, size, number("SLURM_LOCALID"), _tasks_on_this_node(), pmix)
 
 
-def _has_terminal() -> bool:
-    """Tell a shell's commands from the tasks of a step that it starts, which inherit its variables."""
+def _typed_at_a_prompt() -> bool:
+    """Tell what is typed in a session of ``srun --pty`` from the tasks of a step, which have its variables.
+
+    The first task of that very step has the terminal too, but it leads the session, whereas a shell gives
+    each command a process group of its own. The tasks of a step that the shell starts have no terminal.
+    """
+    if hasattr(sys, "ps1"):  # Python's own prompt, or a notebook
+        return True
     try:
         os.close(os.open("/dev/tty", os.O_RDONLY))
     except OSError:
         return False
-    return True
+    return os.getpgrp() != os.getsid(0)
 
 
 def _tasks_on_this_node() -> int | None:

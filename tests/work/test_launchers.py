@@ -53,11 +53,17 @@ def test_a_task_of_a_farm_works_alone_and_prints(environment):
     assert (mpi.job_ranks().size, mpi.launched_rank(), mpi.local_rank()) == (1, 0, 2)
 
 
-@pytest.mark.parametrize("terminal", [True, False])
-def test_an_interactive_shell_is_no_rank_but_the_steps_that_it_starts_are(environment, monkeypatch, terminal):
-    environment(f"{STEP} SLURM_PTY_PORT=1 PMIX_RANK=50")
-    monkeypatch.setattr(launcher, "_has_terminal", lambda: terminal)
-    assert launcher.launch().mpi != terminal
+@pytest.mark.parametrize(
+    ("task", "is_rank"),
+    [("{} ask.py", True), ("sh -ic '{} ask.py; exit'", False), ("echo import ask | {} -i", False)],
+)
+def test_a_task_on_a_terminal_is_a_rank_but_what_is_typed_there_is_not(tmp_path, task, is_rank):
+    (tmp_path / "ask.py").write_text("from skyscat.work import launcher; print(launcher.launch().mpi)")
+    variables = os.environ | dict(pair.split("=") for pair in f"{STEP} SLURM_PTY_PORT=1 PMI_RANK=0".split())
+    on_terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    command = [*on_terminal, "sh", "-c", task.format(sys.executable)]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=variables, stdin=subprocess.DEVNULL)
+    assert str(is_rank) in printed.decode()
 
 
 @pytest.mark.parametrize(
