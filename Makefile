@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint docs notebook benchmark
+.PHONY: install demo test slurm hosts lint docs notebook benchmark
 
 install: $(READY)
 
@@ -16,6 +16,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# These need root and Debian's iproute2. slurm also needs slurm-wlm, libopenmpi3 and libpmix-dev.
+slurm hosts: $(READY)
+	PATH="$(abspath $(BIN)):$$PATH" cluster/two_hosts.sh python -m pytest cluster/test_$@.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
