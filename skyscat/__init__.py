@@ -7,7 +7,7 @@ from skyscat.work.environment import bound_pools, provide_cache
 provide_cache()
 bound_pools()
 
-from skyscat.work.mpi import end_job_on_error  # noqa: E402  it loads NumPy, which starts its threads
+from skyscat.work.mpi import end_job_with_this_rank  # noqa: E402  it loads NumPy, which starts its threads
 
 __version__ = "0.3.0"
 
@@ -15,4 +15,4 @@ __version__ = "0.3.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 # A rank may fail before its first call to skyscat.
-end_job_on_error()
+end_job_with_this_rank()

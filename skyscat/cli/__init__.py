@@ -3,6 +3,7 @@
 import atexit
 import gc
 import inspect
+import signal
 import sys
 from collections import Counter
 from typing import Annotated, Any
@@ -69,6 +70,8 @@ def main(arguments: list[str] | None = None) -> int:
     if arguments is None:  # the process is the command
         gc.set_threshold(100_000)  # imports make objects by the hundred thousand, and hardly any garbage
         atexit.register(gc.freeze)  # or Python would go through them all again on its way out
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # ends even a kernel; nothing needs tidying
     words = sys.argv[1:] if arguments is None else arguments
     message = ""
     remarks: list[str] = []

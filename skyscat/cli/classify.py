@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from skyscat.cli.console import note, say, say_written, with_flags
-from skyscat.cli.job import Job, saving
+from skyscat.cli.job import Job
 from skyscat.cli.learn import NEIGHBOURS, NOT_HELD_OUT, Report
 from skyscat.cli.options import Files, Masks
 from skyscat.errors import InputError
+from skyscat.io.output import all_or_none
 from skyscat.work.mpi import job_ranks
 
 if TYPE_CHECKING:
@@ -154,7 +155,7 @@ def _judge(
                     say(f"{name}: {summary}")
         if world.rank:
             return
-        with saving():
+        with all_or_none():
             if file:
                 file.finish(overwrite=job.overwrite)
             if first and save_more:

@@ -10,10 +10,10 @@ from typer import Option
 
 from skyscat.cli import learn
 from skyscat.cli.console import note, say, say_written
-from skyscat.cli.job import Job, saving
+from skyscat.cli.job import Job
 from skyscat.cli.options import Files, Lmax, Masks, Treating, Wavelets, parameters_of
 from skyscat.errors import InputError, about
-from skyscat.io.output import new_file, write_csv
+from skyscat.io.output import all_or_none, new_file, write_csv
 from skyscat.work.mpi import job_ranks
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def _save(result: "Comparison", paths: list[Path], overwrite: bool) -> None:
     from skyscat.report.comparison import write_comparison
 
     table, confusion, inputs, report = paths
-    with saving():
+    with all_or_none():
         write_csv(table, result.rows(), overwrite=overwrite)
         write_csv(confusion, result.confusion_rows(), overwrite=overwrite)
         with new_file(inputs, overwrite=overwrite) as draft:

@@ -4,15 +4,14 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from skyscat.errors import Remark
 from skyscat.work.mpi import launched_rank
-
-Stage = Callable[[str], Callable[[int, int], None]]
+from skyscat.work.progress import Progress, Stage, bars
 
 _LOG_SECONDS = 10  # between the lines of progress in a log
 
@@ -72,35 +71,16 @@ def remarks_as_notes() -> Iterator[list[str]]:
         yield lines
 
 
-@contextmanager
-def stages() -> Iterator[Stage]:
+def stages() -> AbstractContextManager[Stage]:
     """Yield a function that starts a named step and gives the hook for its progress.
 
     A terminal gets a live bar. A log, such as that of a batch job, gets a line now and then.
     """
-    if not sys.stderr.isatty() or launched_rank():
-        yield _logged
-        return
-    from rich import console, progress
-
-    columns = (
-        "{task.description}",
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(
-        *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
-    ) as bars:
-
-        def stage(name: str) -> Callable[[int, int], None]:
-            task = bars.add_task(name, total=None)
-            return lambda done, total: bars.update(task, completed=done, total=total)
-
-        yield stage
+    is_watched = sys.stderr.isatty() and launched_rank() == 0
+    return bars() if is_watched else nullcontext(_logged)
 
 
-def _logged(name: str) -> Callable[[int, int], None]:
+def _logged(name: str) -> Progress:
     last = time.monotonic()
 
     def report(done: int, total: int) -> None:

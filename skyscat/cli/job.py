@@ -2,11 +2,8 @@
 
 import os
 import shutil
-import signal
-import sys
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +13,7 @@ from typer import Option
 from skyscat.cli.console import note, stages
 from skyscat.errors import InputError, about
 from skyscat.io.keywords import qualified
-from skyscat.io.output import all_or_none, check_disk, check_new
+from skyscat.io.output import check_disk, check_new
 from skyscat.work import Runner
 from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
@@ -75,17 +72,6 @@ class Job:
             note(f"reused the finished work on {runner.reused} of {count} maps")
         for cause in runner.skipped.values():
             note(f"skipped {cause}")
-
-
-@contextmanager
-def saving() -> Iterator[None]:
-    """Write all the files inside or none, and leave no draft if a batch system ends the job."""
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, before)
-        with all_or_none():
-            yield
 
 
 def _own_folder(output: Path) -> Path | None:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from skyscat.cli.console import note, say, say_written
-from skyscat.cli.job import Cells, Job, saving
+from skyscat.cli.job import Cells, Job
 from skyscat.cli.options import Describing, Files, Lmax, Masks, Treating, number_or_range
 from skyscat.errors import InputError, about
 from skyscat.io.catalog import Catalog, read_catalog
+from skyscat.io.output import all_or_none
 from skyscat.results.registry import DESCRIPTORS
 from skyscat.work.mpi import job_ranks
 
@@ -144,7 +145,7 @@ class _Training:
             model.fit(rows.paths, groups=rows.groups, runner=runner, **shared, **fit)
             if job_ranks().rank:
                 return None
-            with saving():
+            with all_or_none():
                 model.save(output, overwrite=job.overwrite)
                 if report:
                     used = [index for index in range(len(rows.paths)) if index not in runner.skipped]

@@ -6,9 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from skyscat.cli.console import say, say_written
-from skyscat.cli.job import Job, Overwrite, saving
+from skyscat.cli.job import Job, Overwrite
 from skyscat.cli.learn import Report
 from skyscat.cli.options import Describing, Files, Masks, Treating
+from skyscat.io.output import all_or_none
 from skyscat.work.shared import once
 
 
@@ -45,7 +46,7 @@ def segment(
     survey = treating.survey([sky], descriptor.geometry, files, masks)
     found = segmented(survey, descriptor, cells, count, seed)
 
-    @saving()
+    @all_or_none()
     def save() -> None:
         if output:
             found.save(output, overwrite=overwrite)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from skyscat.cli.console import say_written, stages
-from skyscat.cli.job import Job, Overwrite, saving
+from skyscat.cli.job import Job, Overwrite
 from skyscat.cli.options import Files, Masks, Treating
 from skyscat.cli.synthesize import MOST_COLUMNS, Fitting, Output, checked_geometry
 from skyscat.errors import InputError, about, check_count
+from skyscat.io.output import all_or_none
 from skyscat.work.shared import once
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def separate(
             progress=stage("separating"),
         )
 
-    @saving()
+    @all_or_none()
     def save() -> None:
         for path, fields in zip(outputs, [signals, *_mean_and_scatter(signals, count)], strict=True):
             save_fields(path, fields, overwrite=overwrite)

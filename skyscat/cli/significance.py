@@ -6,9 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from skyscat.cli.console import say, say_written
-from skyscat.cli.job import Cells, Job, saving
+from skyscat.cli.job import Cells, Job
 from skyscat.cli.options import Describing, Files, Lmax, Masks, Treating, parameters_of
 from skyscat.errors import InputError
+from skyscat.io.output import all_or_none
 from skyscat.work.shared import once
 
 
@@ -60,7 +61,7 @@ def test(
     survey = treating.survey([sky], descriptor.geometry, files, masks)
     count = len(simulations) or (draws or DRAWS) + TRIALS
 
-    @saving()
+    @all_or_none()
     def save() -> None:
         if output:
             verdict.save(output, overwrite=job.overwrite)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from skyscat.cli.console import note, say_written
-from skyscat.cli.job import Cells, Job, saving
+from skyscat.cli.job import Cells, Job
 from skyscat.cli.options import Describing, Files, Masks, Treating
 from skyscat.cli.summaries import summarise
 from skyscat.errors import InputError, about, check_choice, check_count
 from skyscat.io.keywords import qualified
-from skyscat.io.output import FITS_ENDINGS
+from skyscat.io.output import FITS_ENDINGS, all_or_none
 from skyscat.results.registry import descriptor_name
 from skyscat.work.digests import digest
 from skyscat.work.runner import first_good
@@ -146,7 +146,7 @@ def stats(
     key = digest(descriptor_name(descriptor), descriptor.get_params(), asked, crossed)
     compute = functools.partial(asked.of, descriptor, crossed=crossed)
     measurement = Measurement(compute, key, descriptor_name(descriptor) == "scatcov", crossed)
-    with job.running("measuring", len(items), output or plot) as runner, saving():
+    with job.running("measuring", len(items), output or plot) as runner, all_or_none():
         batch_file = None if chosen else output
         result: Any = measure(survey, measurement, runner, batch_file, overwrite=job.overwrite)
         if result is None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from skyscat.cli.console import say, say_written, stages
-from skyscat.cli.job import Job, Overwrite, saving
+from skyscat.cli.job import Job, Overwrite
 from skyscat.cli.options import Files, Masks, Treating, Wavelets
 from skyscat.errors import InputError, about, check_count
-from skyscat.io.output import FITS_ENDINGS
+from skyscat.io.output import FITS_ENDINGS, all_or_none
 from skyscat.work.shared import once
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def synthesize(
             return_history=True,
         )
 
-    @saving()
+    @all_or_none()
     def save() -> None:
         save_fields(output, made, overwrite=overwrite)
         if history:

@@ -14,7 +14,8 @@ import numpy as np
 from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about
 from skyscat.io.containers import parsing
-from skyscat.io.output import check_new, draft_beside, new_file
+from skyscat.io.drafts import draft_beside
+from skyscat.io.output import check_new, new_file
 from skyscat.work import memory
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about
+from skyscat.io.drafts import draft_beside
 
 FITS_ENDINGS = (".fits", ".fit", ".fits.gz")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -64,13 +65,6 @@ def all_or_none() -> Iterator[None]:
         for draft in drafts:
             with about(draft.target):
                 draft.file.replace(os.path.realpath(draft.target))
-
-
-@contextmanager
-def draft_beside(path: PathLike) -> Iterator[Path]:
-    """Yield the same name in a hidden folder on the same disk, which is then removed."""
-    with tempfile.TemporaryDirectory(prefix=".skyscat-", dir=Path(os.path.realpath(path)).parent) as folder:
-        yield Path(folder, Path(path).name)
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Arrays, PathLike
 from skyscat.errors import InputError, about, check_count
-from skyscat.io.output import FITS_ENDINGS, draft_beside, new_file, write_csv
+from skyscat.io.drafts import draft_beside
+from skyscat.io.output import FITS_ENDINGS, new_file, write_csv
 from skyscat.learn.nuisances import NUISANCES
 from skyscat.learn.outlines import footprint_of
 from skyscat.maps.skymap import SkyMap

@@ -25,8 +25,9 @@ def transformed(values: Array, transform: str | None) -> Array:
     check_choice("the transform", transform, TRANSFORMS)
     present = ~np.isnan(values)
     seen = values[present].astype(np.float64)
+    result = np.full(values.shape, np.nan)
     if not seen.size:
-        return values
+        return result
     if transform == "log":
         if count := np.count_nonzero(seen <= 0):
             raise InputError(
@@ -41,6 +42,5 @@ def transformed(values: Array, transform: str | None) -> Array:
 
         _, level, counts = np.unique(seen, return_inverse=True, return_counts=True)
         seen = ndtri((counts.cumsum() - counts / 2) / len(seen))[level]
-    result = np.full(values.shape, np.nan)
     result[present] = seen
     return result

@@ -1,6 +1,5 @@
 """A folder of labelled simulations, with its catalogue."""
 
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError, check_count
+from skyscat.io.drafts import drafts_in
 from skyscat.io.output import check_new, write_csv
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.reading import write_map
@@ -122,14 +122,14 @@ def write_set(
         for name in [CATALOG, *names] if target.exists() else ():
             check_new(target / name, overwrite=overwrite)
     target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".skyscat-", dir=target) as drafts:
+    with drafts_in(target) as drafts:
         with world.together():
             for position in world.share(len(names)):
-                write_map(Path(drafts, names[position]), _in_single_precision(sky(names[position])))
+                write_map(drafts / names[position], _in_single_precision(sky(names[position])))
                 if progress:
                     progress(min(position + world.size, len(names)), len(names))
         with world.together():
-            for draft in Path(drafts).iterdir():
+            for draft in drafts.iterdir():
                 draft.replace(target / draft.name)
     header = "path", *next(iter(rows.values()), ["label"])
     lines = [header, *((name, *row.values()) for name, row in rows.items())]

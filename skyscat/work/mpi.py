@@ -4,23 +4,19 @@ MPI starts only under a launcher that offers it, or if the program has started i
 """
 
 import atexit
-import contextlib
 import ctypes
 import functools
 import logging
 import multiprocessing
-import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType, TracebackType
+from types import TracebackType
 
 from skyscat.errors import InputError
 from skyscat.work import launcher
-from skyscat.work.ranks import ALL_MUST_CALL, WORK_ALONE, World, flush_output
-
-WATCH_SECONDS = 5  # for which a rank must be absent: a launcher may still be starting it
+from skyscat.work.ending import Watch, end_job, indivisible, running_mpi
+from skyscat.work.ranks import WORK_ALONE, World
 
 
 @dataclass
@@ -30,6 +26,7 @@ class _Place:
     world: World | None = None
     local_rank: int | None = None
     local_size: int | None = None
+    watch: Watch | None = None
 
 
 _place = _Place()
@@ -83,7 +80,7 @@ def job_ranks() -> World:
         launch = launcher.launch()
         if launch.mpi and launch.size != 1:
             _place.world = _join(launch)
-        elif _started() and launcher.number("SKYSCAT_MPI") != 0:
+        elif running_mpi() and launcher.number("SKYSCAT_MPI") != 0:
             _place.world = _join(launcher.Launch())
         else:
             _remark_on_task_farm(launch)
@@ -105,12 +102,6 @@ def _remark_on_task_farm(launch: launcher.Launch) -> None:
         )
 
 
-def _started() -> ModuleType | None:
-    """Give mpi4py's module, if MPI is running."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
-
-
 def _join(launch: launcher.Launch) -> World:
     """Start MPI if need be, and check that it sees the ranks that were launched."""
     started_as = f"started as {launch.size} ranks" if launch.size else f"started as rank {launch.rank}"
@@ -124,82 +115,57 @@ def _join(launch: launcher.Launch) -> World:
     except (ImportError, RuntimeError) as error:
         advice = f"load your cluster's MPI, install skyscat[mpich], or {advice}"
         raise InputError(f"{started_as}, but no MPI library loads; {advice}") from error
-    if not MPI.Is_initialized():
-        is_the_extra = "/p/mpich" in MPI.Get_library_version()  # the wheel's build signs itself so
-        if launch.pmix and is_the_extra:  # which would abort
-            raise InputError(f"{started_as}, but the mpich extra cannot join this launcher; {advice}")
-        with _ending_if_deserted():  # through ctypes, since mpi4py's own call would stop that thread too
-            level = ctypes.byref(ctypes.c_int())
-            ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, level)
+    is_the_extra = "/p/mpich" in MPI.Get_library_version()  # the wheel's build signs itself so
+    if launch.pmix and is_the_extra and not MPI.Is_initialized():  # which would abort
+        raise InputError(f"{started_as}, but the mpich extra cannot join this launcher; {advice}")
+    _place.watch = watch = Watch()
+    if not MPI.Is_initialized():  # through ctypes, since mpi4py's own call would stop the watch too
+        level = ctypes.byref(ctypes.c_int())
+        ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, level)
     size = MPI.COMM_WORLD.Get_size()
+    ranks = World()
+    if size > 1:
+        _hook_exits()
+        with indivisible():
+            node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+            _place.local_rank = node.Get_rank()
+            _place.local_size = node.Get_size()
+            node.Free()
+            ranks = World(MPI.COMM_WORLD.Dup())
+    else:
+        watch.left.set()
+    watch.joined.set()
     if size < (launch.size or launch.rank + 1):
         cause = f"the launcher is not that of the MPI library in use ({MPI.get_vendor()[0]})"
         raise InputError(f"{started_as}, but MPI sees {size}: {cause}; {advice}")
-    if size == 1:
-        return World()
-    node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
-    _place.local_rank = node.Get_rank()
-    _place.local_size = node.Get_size()
-    node.Free()
-    ranks = World(MPI.COMM_WORLD.Dup())
-    _hook_errors()
-
-    @atexit.register
-    def leave() -> None:  # sys.exit passes the hook for errors by
-        if _started():
-            ranks.leave()
-
     return ranks
 
 
-@contextlib.contextmanager
-def _ending_if_deserted() -> Iterator[None]:
-    """End the job if a rank on this node has exited while this one waits for all to join.
-
-    A launcher lets a rank go quietly that has never started MPI, and the others would wait for ever.
-    """
-    joined = threading.Event()
-
-    def watch() -> None:
-        before = 0
-        while not joined.wait(WATCH_SECONDS):
-            absent = launcher.absent_ranks()
-            if absent and absent == before:
-                sys.stderr.write(
-                    f"skyscat: error: a rank ended before it joined the others; {ALL_MUST_CALL}\n"
-                )
-                _end_unjoined()
-            before = absent
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        joined.set()
-
-
-def _end_unjoined() -> None:
-    """End a job in which MPI has not started. Hydra then heeds a signal, but no exit status."""
-    flush_output()
-    signal.raise_signal(signal.SIGTERM)
-
-
-def end_job_on_error() -> None:
-    """In an MPI job, make an uncaught error end all ranks, which would otherwise wait for ever."""
-    if launched_size() > 1 or _started():
-        _hook_errors()
+def end_job_with_this_rank() -> None:
+    """In an MPI job, keep the other ranks from waiting for ever if this one fails or exits."""
+    if launched_size() > 1 or running_mpi():
+        _hook_exits()
 
 
 @functools.cache  # once, whether the job is known on import or only when it is joined
-def _hook_errors() -> None:
+def _hook_exits() -> None:
     report = sys.excepthook
 
     def report_and_end(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         report(kind, error, trace)
-        if mpi := _started():
-            if mpi.COMM_WORLD.Get_size() > 1:
-                World(mpi.COMM_WORLD).abort(1)
-        elif launched_size() > 1:
-            _end_unjoined()
+        mpi = running_mpi()
+        if (mpi.COMM_WORLD.Get_size() if mpi else launched_size()) > 1:
+            end_job()
 
     sys.excepthook = report_and_end
+    atexit.register(_leave)  # sys.exit passes the hook for errors by
+
+
+@indivisible()
+def _leave() -> None:
+    """Let the other ranks know that this one exits."""
+    if running_mpi() and _place.world and _place.watch:
+        _place.world.leave()
+        _place.watch.left.set()
+    elif running_mpi():  # the program started it, and its other ranks may never listen to this one
+        launcher.show_as_leaving()

@@ -18,6 +18,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, Remark
+from skyscat.work.ending import ALL_MUST_CALL, end_job, indivisible
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -26,11 +27,11 @@ MESSAGE_BYTES = 2**28  # in one exchange: Open MPI cannot count beyond 2 GiB
 GRACE_SECONDS = 10  # that a rank which has failed waits to learn whether the others have too
 LEAST_PIXELS = 2**21  # of a map that repays sharing: one rank takes a tenth of a second
 DEALT_NSIDE = 32  # ranks hold whole pixels of this nside, so each can average its part down that far
-ALL_MUST_CALL = "every rank must call fit and classify, unless mpi=False"
 WORK_ALONE = "set SKYSCAT_MPI=0 if each process has a job of its own"
 
 _DEALT_PIXELS = 12 * DEALT_NSIDE**2
-_FORWARDING_SECONDS = 0.3  # for a launcher on a busy node to pass on a last message
+_NAP_SECONDS = 0.001  # a wait that is longer than this frees the core between its looks
+_DTYPE_BYTES = 8  # hold the name of any type of number, and keep what follows aligned
 
 _T = TypeVar("_T")
 
@@ -51,8 +52,8 @@ class World:
         """Give every rank the sum over ranks, in float64."""
         total = np.array(array, np.float64, order="C")
         if self._ranks:
-            self._meet()
-            self._ranks.Allreduce(total.copy(), total)
+            with self._exchange():
+                self._ranks.Allreduce(total.copy(), total)
         return total
 
     def any(self, truth: object) -> bool:
@@ -67,12 +68,15 @@ class World:
         return range(first * pixels // _DEALT_PIXELS, end * pixels // _DEALT_PIXELS)
 
     def joined(self, part: Array) -> Array:
-        """Give every rank the whole of an array."""
+        """Give every rank the whole of an array, in a type that holds all the parts."""
         if not self._ranks:
             return part
-        gathered = self.gather(np.moveaxis(part, -1, 0).tobytes())
-        parts = (np.frombuffer(data, part.dtype).reshape(-1, *part.shape[:-1]) for data in gathered)
-        return np.concatenate([np.moveaxis(one, 0, -1) for one in parts], axis=-1)
+        dtype = part.dtype.str.encode().rjust(_DTYPE_BYTES)
+        parts = []
+        for data in self.gather(dtype + np.moveaxis(part, -1, 0).tobytes()):
+            values = np.frombuffer(data, data[:_DTYPE_BYTES].decode().strip(), offset=_DTYPE_BYTES)
+            parts.append(np.moveaxis(values.reshape(-1, *part.shape[:-1]), 0, -1))
+        return np.concatenate(parts, axis=-1)
 
     def place(self, part: Array) -> tuple[int, int]:
         """Give where a part starts in the whole array, and the length of that."""
@@ -97,17 +101,25 @@ class World:
     def exchanged(self, rows: Array, going: Array, coming: Array) -> Array:
         """Send each rank in turn so many `rows` as are `going` to it, and give those that are `coming`."""
         assert self._ranks
-        self._meet()
         width = math.prod(rows.shape[1:])
+        sent = np.ascontiguousarray(rows)
         received = np.empty((coming.sum(), *rows.shape[1:]), rows.dtype)
-        self._ranks.Alltoallv((np.ascontiguousarray(rows), going * width), (received, coming * width))
+        with self._exchange():
+            self._ranks.Alltoallv((sent, going * width), (received, coming * width))
         return received
 
+    @contextlib.contextmanager
+    def _exchange(self) -> Iterator[None]:
+        """Wait until all ranks have come. From then on the others count on this one to finish."""
+        with indivisible(Disbanded):
+            self._meet()
+            yield
+
     def _meet(self) -> None:
-        """Wait for the others, before an exchange."""
-        assert self._ranks
+        """Wait for the other ranks, and end the job if one of them is leaving."""
         if self._count_leaving(False):
-            self._ranks.Barrier()  # until the rank that is leaving has said why, and ended the job
+            time.sleep(GRACE_SECONDS)  # for that rank to say why, and end the job itself
+            end_job()
 
     @contextlib.contextmanager
     def teams(self, leaders: int) -> "Iterator[Team | None]":
@@ -115,11 +127,12 @@ class World:
         if not self._ranks or not 0 < leaders < self.size:
             yield None
             return
-        self._meet()
-        team = Team(cast("MPI.Intracomm", self._ranks.Split(self.rank % leaders)))
+        with self._exchange():
+            team = Team(cast("MPI.Intracomm", self._ranks.Split(self.rank % leaders)))
         before = _team.set(team if team.size > 1 else None)
         try:
-            yield _team.get()
+            with indivisible(Exception):
+                yield _team.get()
         finally:
             _team.reset(before)
             team.disband()
@@ -130,10 +143,10 @@ class World:
         Each of the `remarks`, and the `error`, goes to standard error once, however many ranks have it.
         Rank 0 is taken to have written its own remarks as they came.
         """
-        if self._ranks and self._count_leaving(True, GRACE_SECONDS if error else None) < self.size:
-            early = f"skyscat: error: rank {self.rank} ended while others needed it; {ALL_MUST_CALL}"
-            sys.stderr.write(f"{error or early}\n")
-            self.abort(1)
+        if self._ranks and self._count_leaving(True, GRACE_SECONDS if error else math.inf) < self.size:
+            end_job(
+                error or f"skyscat: error: rank {self.rank} ended while others needed it; {ALL_MUST_CALL}"
+            )
         gathered = self.gather(json.dumps([*remarks, error]).encode())
         earlier = {line for lines in gathered[: self.rank] for line in json.loads(lines)}
         for line in (*(remarks if self.rank else ()), error):
@@ -142,22 +155,22 @@ class World:
         sys.stderr.flush()
         self.sum(np.zeros(1))  # a launcher may end all ranks as soon as one has exited
 
-    def _count_leaving(self, leaving: bool, patience: float | None = None) -> int:
-        """Every exchange starts with this one, so that a rank which exits meets the others in it.
+    def _count_leaving(self, leaving: bool, patience: float = math.inf) -> int:
+        """Count the ranks that are `leaving`. Gives 0 if some have not come after `patience` seconds.
 
-        Gives 0 if some have not come after `patience` seconds.
+        Every exchange starts with this one, so that a rank which exits meets the others in it.
         """
         assert self._ranks
         mine, count = np.array([float(leaving)]), np.zeros(1)
-        request = self._ranks.Iallreduce(mine, count)
-        if patience is None:
-            request.Wait()
-            return int(count[0])
-        deadline = time.monotonic() + patience
-        while not request.Test():
-            if time.monotonic() > deadline:
-                return 0
-            time.sleep(0.001)
+        start = time.monotonic()
+        with indivisible():
+            request = self._ranks.Iallreduce(mine, count)
+            while not request.Test():  # Python would handle no signal inside a blocking call
+                waited = time.monotonic() - start
+                if waited > patience:
+                    return 0
+                if waited > _NAP_SECONDS:
+                    time.sleep(min(waited / 100, _NAP_SECONDS))
         return int(count[0])
 
     def gather(self, data: bytes, *, everywhere: bool = True) -> list[bytes]:
@@ -172,10 +185,11 @@ class World:
             counts = (sizes - start).clip(0, step)
             mine = np.frombuffer(data, np.uint8)[start : start + step]
             joined = np.empty(counts.sum() if receives else 0, np.uint8)
-            if everywhere:
-                self._ranks.Allgatherv(mine, (joined, counts))
-            else:
-                self._ranks.Gatherv(mine, (joined, counts) if receives else None)
+            with self._exchange():
+                if everywhere:
+                    self._ranks.Allgatherv(mine, (joined, counts))
+                else:
+                    self._ranks.Gatherv(mine, (joined, counts) if receives else None)
             for part, piece in zip(parts, np.split(joined, counts.cumsum()[:-1]), strict=True):
                 part.write(piece.data)
         return [part.getvalue() for part in parts] if receives else []
@@ -195,11 +209,12 @@ class World:
             yield
             return
         failure, alarms, nothing = None, [], np.empty(0)
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001
-            failure = error
-            alarms = [self._ranks.Isend(nothing, rank) for rank in range(self.size)]
+        with self._exchange():  # so no rank starts on hours of work when another has gone
+            try:
+                yield
+            except Exception as error:  # noqa: BLE001
+                failure = error
+                alarms = [self._ranks.Isend(nothing, rank) for rank in range(self.size)]
         note = "" if failure is None else f"{int(isinstance(failure, InputError))}{failure}"
         notes = {rank: data for rank, data in enumerate(self.gather(note.encode(errors="replace"))) if data}
         for rank in notes:
@@ -217,12 +232,6 @@ class World:
         if len(set(self.gather(digest.encode()))) > 1:
             advice = f"give all the same, or {WORK_ALONE} (in Python, mpi=False)"
             raise InputError(f"the ranks were given different {what}; {advice}")
-
-    def abort(self, status: int) -> None:
-        """End every rank at once. Alone, do nothing."""
-        if self._ranks:
-            flush_output()
-            self._ranks.Abort(status)
 
 
 ALONE = World()
@@ -292,10 +301,3 @@ def led(task: Callable[[], _T]) -> _T:
         return task()
     _team.set(None)
     return task()
-
-
-def flush_output() -> None:
-    """Get what was printed to the launcher, which drops the rest when it ends a job."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    time.sleep(_FORWARDING_SECONDS)

@@ -17,6 +17,7 @@ from skyscat.errors import InputError, TooLargeError
 from skyscat.work import memory
 from skyscat.work.bundles import as_bytes, from_bytes
 from skyscat.work.digests import digest
+from skyscat.work.progress import bars
 from skyscat.work.ranks import World, led
 from skyscat.work.threads import thread_count
 
@@ -71,15 +72,6 @@ def _exchanged(world: World, results: dict[int, Arrays], *, everywhere: bool) ->
     return dict(sorted(joined.items()))
 
 
-@contextlib.contextmanager
-def _bar() -> Iterator[Progress]:
-    from rich import console, progress
-
-    with progress.Progress(console=console.Console(stderr=True), transient=True) as bars:
-        bar = bars.add_task("maps", total=None)
-        yield lambda done, total: bars.update(bar, completed=done, total=total)
-
-
 class _Outcome(NamedTuple):
     """What came of one task: its result, or else the cause for which it was skipped."""
 
@@ -105,7 +97,8 @@ class Runner:
     workers
         Share the maps of a long job among forked processes, one for each thread. Small maps need
         that to keep many cores busy. The maps must be paths or arrays, not readers of an open
-        file. It takes effect on Linux, in a process that has loaded neither MPI nor torch.
+        file. It takes effect on Linux, in a process that has loaded neither MPI nor torch, and
+        that runs no threads of its own, as a notebook does.
 
     Attributes
     ----------
@@ -262,8 +255,10 @@ class Runner:
         """Yield a function to tell of the number done. Then count what all ranks skipped and reused."""
         self.skipped = {}
         self.reused = 0
-        drawn = _bar() if self.progress is True and world.rank == 0 else contextlib.nullcontext(self.progress)
-        with drawn as progress:
+        progress = self.progress
+        with contextlib.ExitStack() as stack:
+            if progress is True and world.rank == 0:
+                progress = stack.enter_context(bars())("maps")
             yield lambda done: callable(progress) and progress(min(done, count), count)
         found = [json.loads(part) for part in world.gather(json.dumps(self.skipped).encode())]
         self.skipped = dict(sorted((int(index), cause) for part in found for index, cause in part.items()))

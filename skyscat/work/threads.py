@@ -47,6 +47,12 @@ def _pool(process: int, size: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(size, thread_name_prefix="skyscat", initializer=use_own_cores)
 
 
+def end_threads() -> None:
+    """End the threads that share work. They start again when they are needed."""
+    _pool(os.getpid(), max(thread_count() - 1, 1)).shutdown()
+    _pool.cache_clear()
+
+
 def use_own_cores() -> None:
     """Free the calling thread from the one core to which OpenMP may have pinned its parent."""
     if hasattr(os, "sched_setaffinity"):

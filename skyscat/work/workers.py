@@ -3,10 +3,14 @@
 Reading a small map and the Python between its kernels hold the interpreter's lock, so threads
 cannot share them out. A forked worker inherits the kernels and tables, and starts at once.
 On two cores, ``skyscat train`` on 1,000 files of nside 64 takes 9.8 s with workers and 13.3 s without.
+
+A fork copies locks but not the threads that hold them, so a process forks only while it runs no other Python
+thread. OpenBLAS and ducc0 end their own threads before a fork. Those of OpenMP are idle, and a worker never
+calls on them. Each worker has a pipe of its own, so none can die holding a lock that the others need.
 """
 
 import collections
-import itertools
+import contextlib
 import math
 import multiprocessing
 import os
@@ -16,13 +20,13 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any, TypeVar
+from multiprocessing.connection import Connection, wait
+from typing import TypeVar, cast
 
 from threadpoolctl import threadpool_limits
 
 from skyscat.work import memory
-from skyscat.work.threads import become_worker, thread_count, use_own_cores
+from skyscat.work.threads import become_worker, end_threads, thread_count, use_own_cores
 
 LEAST_SECONDS = 0.5  # of work left, that repay starting the workers
 _CHUNK_SECONDS = 0.05  # of work handed over at once: long beside the hand-over, short beside the job
@@ -31,7 +35,6 @@ _UNFIT_TO_FORK = ("mpi4py.MPI", "torch")  # their threads, sockets and devices d
 
 _T = TypeVar("_T")
 _Remark = tuple[str, type[Warning], str, int]  # a warning's text, kind, file and line
-_inherited: dict[str, Callable[[int], object]] = {}
 
 
 def in_workers(function: Callable[[int], _T], positions: range) -> Generator[_T, None, None]:
@@ -51,9 +54,11 @@ def in_workers(function: Callable[[int], _T], positions: range) -> Generator[_T,
         # The first call loads the kernels, so its time says nothing of the others'.
         if done > 1 and seconds * len(left) > LEAST_SECONDS and (workers := _worker_count(len(left))) > 1:
             chunk = min(math.ceil(_CHUNK_SECONDS / seconds), len(left) // (_LEAST_TURNS * workers))
-            for value in _forked(function, left, workers, chunk):
-                yield value
-                done += 1
+            chunks = [left[start : start + chunk] for start in range(0, len(left), chunk)]
+            with contextlib.closing(_forked(function, chunks, workers)) as values:
+                for value in values:
+                    yield value
+                    done += 1
             break
     yield from map(function, positions[done:])
 
@@ -61,6 +66,9 @@ def in_workers(function: Callable[[int], _T], positions: range) -> Generator[_T,
 def _worker_count(tasks: int) -> int:
     """Choose as many workers as the threads, the memory and the tasks allow."""
     if sys.platform != "linux" or multiprocessing.parent_process() or sys.modules.keys() & _UNFIT_TO_FORK:
+        return 1
+    end_threads()
+    if threading.active_count() > 1:
         return 1
     import resource
 
@@ -73,42 +81,58 @@ def _worker_count(tasks: int) -> int:
     return threads // threads_each
 
 
-def _forked(function: Callable[[int], _T], positions: range, workers: int, chunk: int) -> Iterator[_T]:
-    """Yield the workers' values in order, and stop at the first chunk that fails."""
-    chunks = (positions[start : start + chunk] for start in range(0, len(positions), chunk))
-    pool = ProcessPoolExecutor(
-        workers, multiprocessing.get_context("fork"), _start_worker, (function, workers)
-    )
-    waiting = collections.deque[Future[tuple[list[Any], list[_Remark]]]]()
+def _forked(function: Callable[[int], _T], chunks: list[range], workers: int) -> Generator[_T, None, None]:
+    """Yield the workers' values in order, and stop as soon as a worker fails."""
+    unsent = collections.deque(chunks)
+    arrived: dict[range, tuple[list[_T], list[_Remark]]] = {}
     warned: dict[str | tuple[str, type[Warning], int], int] = {}
-    try:
-        while True:
-            try:
-                # A short queue bounds the memory of results that wait for their turn.
-                for part in itertools.islice(chunks, _LEAST_TURNS * workers - len(waiting)):
-                    waiting.append(pool.submit(_work, part))
-                if not waiting:
-                    return
-                values, remarks = waiting.popleft().result()
-            except Exception:  # noqa: BLE001
-                return
+    with contextlib.ExitStack() as stack, contextlib.suppress(EOFError, OSError):
+        pipes = [stack.enter_context(_worker(function, workers)) for _ in range(workers)]
+        free = collections.deque(2 * pipes)  # each has a chunk in hand, and the next one waiting
+        for chunk in chunks:
+            while chunk not in arrived:
+                # Bound the memory of results that wait for their turn.
+                while free and unsent and len(arrived) < _LEAST_TURNS * workers:
+                    free.popleft().send(unsent.popleft())
+                for pipe in cast(list[Connection], wait(pipes)):
+                    arrived.update(pipe.recv())
+                    free.append(pipe)
+            values, remarks = arrived.pop(chunk)
             for remark in remarks:
                 warnings.warn_explicit(*remark, registry=warned)
             yield from values
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(function: Callable[[int], object], workers: int) -> None:
-    """Set up a worker. A fork passes `function` on as it is, with all that it refers to."""
-    _inherited["function"] = function
-    become_worker(workers)
-    use_own_cores()
-    threadpool_limits(thread_count())
-    sys.stderr = sys.__stderr__  # a progress bar's thread may have held the other's lock
+@contextlib.contextmanager
+def _worker(function: Callable[[int], object], workers: int) -> Iterator[Connection]:
+    """Fork one of `workers`, and yield the pipe to it. It inherits `function` as it is."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(
+        target=_serve, args=(function, workers, theirs), daemon=True
+    )
+    with ours:
+        with theirs:
+            process.start()
+        try:
+            yield ours
+        finally:
+            process.kill()
+            process.join()
+
+
+def _serve(function: Callable[[int], object], workers: int, pipe: Connection) -> None:
+    """Answer each chunk with its values, and with its warnings for the parent to repeat."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the job
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    become_worker(workers)
+    use_own_cores()
+    threadpool_limits({"blas": thread_count(), "openmp": 1})
+    with contextlib.suppress(Exception):  # the parent meets it again
+        while chunk := pipe.recv():
+            with warnings.catch_warnings(record=True) as caught:
+                values = list(map(function, chunk))
+            pipe.send({chunk: (values, [(str(w.message), w.category, w.filename, w.lineno) for w in caught])})
 
 
 def _end_with_parent() -> None:
@@ -117,10 +141,3 @@ def _end_with_parent() -> None:
     assert parent
     parent.join()
     os._exit(1)
-
-
-def _work(positions: range) -> tuple[list[object], list[_Remark]]:
-    """Give a chunk's values, and its warnings for the parent to repeat."""
-    with warnings.catch_warnings(record=True) as caught:
-        values = list(map(_inherited["function"], positions))
-    return values, [(str(w.message), w.category, w.filename, w.lineno) for w in caught]

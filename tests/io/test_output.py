@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 import xml.etree.ElementTree as ET
 
 import h5py
@@ -55,17 +56,19 @@ def test_a_signal_in_the_middle_of_a_write(tmp_path, number):
     (tmp_path / "result.nc").write_text("old")
     program = f"""
 import signal, sys
-from skyscat.cli.job import saving
 from skyscat.io.output import new_file
 signal.signal(signal.SIGINT, signal.default_int_handler)
-with saving(), new_file(sys.argv[1], overwrite=True) as draft:
+with new_file(sys.argv[1], overwrite=True) as draft:
     draft.write_text("half")
     signal.raise_signal({int(number)})
 """
     ended = subprocess.run([sys.executable, "-c", program, tmp_path / "result.nc"], capture_output=True)
-    assert ended.returncode in (-number, 128 + number)
+    assert ended.returncode == -number
     assert (tmp_path / "result.nc").read_text() == "old"
-    assert number == signal.SIGKILL or os.listdir(tmp_path) == ["result.nc"]
+    deadline = time.monotonic() + 30
+    while os.listdir(tmp_path) != ["result.nc"]:
+        assert time.monotonic() < deadline, "the draft is still there"
+        time.sleep(0.01)
 
 
 def test_several_files_appear_together_or_not_at_all(tmp_path):

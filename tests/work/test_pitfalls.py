@@ -189,9 +189,9 @@ def test_ranks_may_race_to_fill_one_work_folder(launch):
 
 EARLY_EXIT = """
 import sys, time
-from skyscat.work import mpi
+from skyscat.work import ending, mpi
 
-mpi.WATCH_SECONDS = 0.2
+ending.WATCH_SECONDS = 0.2
 if mpi.launched_rank() == 1:
     {rank_one}
 print(mpi.job_ranks().size)
@@ -202,3 +202,55 @@ def test_a_rank_that_exits_before_joining_ends_the_job_and_a_slow_one_does_not(l
     deserted = launch(2, "-c", EARLY_EXIT.format(rank_one="sys.exit()"))
     assert deserted.returncode and "a rank ended before it joined" in deserted.stderr
     assert launch(2, "-c", EARLY_EXIT.format(rank_one="time.sleep(0.7)")).stdout.count("2") == 2
+
+
+def test_ranks_wait_only_so_long_for_one_that_never_joins(launch, monkeypatch):
+    monkeypatch.setenv("SKYSCAT_JOIN_SECONDS", "1")
+    job = launch(2, "-c", EARLY_EXIT.format(rank_one="time.sleep(600)"))
+    assert job.returncode and "SKYSCAT_JOIN_SECONDS" in job.stderr
+
+
+OWN_MPI = """
+import sys, time
+from mpi4py import MPI
+if MPI.COMM_WORLD.rank == 1 or {both}:
+    from skyscat.work import ending, mpi
+    ending.WATCH_SECONDS = 0.1
+if MPI.COMM_WORLD.rank == 1:
+    sys.exit()
+time.sleep(0.3)
+{rank_zero}
+"""
+
+
+def test_a_rank_of_a_program_with_its_own_mpi_exits_before_the_first_call(launch):
+    job = launch(2, "-c", OWN_MPI.format(both=True, rank_zero="mpi.job_ranks()"))
+    assert job.returncode and "ended before it joined" in job.stderr
+
+
+@pytest.mark.parametrize("both", [True, False])
+def test_ranks_that_share_no_work_may_exit_when_they_like(launch, both):
+    job = launch(2, "-c", OWN_MPI.format(both=both, rank_zero="print('done')"))
+    assert (job.returncode, job.stdout, job.stderr) == (0, "done\n", "")
+
+
+def test_an_exit_inside_shared_work_does_not_wait_for_the_others_to_finish(launch):
+    program = """if True:
+        import sys, time
+        from skyscat.work.mpi import job_ranks
+        with job_ranks().together():
+            sys.exit() if job_ranks().rank else time.sleep(600)
+    """
+    job = launch(2, "-c", program)
+    assert job.returncode and "SystemExit" in job.stderr
+
+
+def test_parts_of_unlike_types_are_joined(launch):
+    program = """if True:
+        import numpy as np
+        from skyscat.work.mpi import job_ranks
+        parts = np.float32([[1.5], [2]]), np.zeros((2, 0), bool), np.float64([[0.1, 3], [4, 5]])
+        assert (job_ranks().joined(parts[job_ranks().rank]) == np.hstack(parts)).all()
+    """
+    job = launch(3, "-c", program)
+    assert job.returncode == 0, job.stderr

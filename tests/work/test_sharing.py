@@ -58,6 +58,7 @@ assert check(["gaps.h5"], Masking((MapFile("turned.fits"), MapFile("coarse.fits"
 for nside in (None, 32):
     assert check(["iqu.fits"], Masking((MapFile("ragged.fits"),)), Treatment(nside)) == thirds
 assert check([{"a": "iqu.fits", "b": "gaps.h5"}]) == thirds
+assert check(["south.fits"], treatment=Treatment(transform="log"))[0] == 0.33  # rank 0 has no sky
 assert check(["iqu.fits"], Masking(discs=((0, 0, 110),)))[0] == 0.33  # a footprint
 assert check([skyscat.read_map("iqu.fits")], cut) == (1, 3)  # which every rank has already
 assert check([skyscat.SkyMap(np.random.default_rng().random(pixels), nest=True)]) == (1, 1)
@@ -97,6 +98,7 @@ def test_ranks_each_hold_a_part_of_one_map_and_change_no_number(launch):
     smooth = skyscat.simulate.lognormal_sky(NSIDE, slope=3, contrast=1, seed=0).values.astype(np.float32)
     ring = hp.reorder(smooth, n2r=True)
     hp.write_map("iqu.fits", [ring, *rng.normal(size=(2, len(ring)))], coord="G", dtype=np.float32)
+    SkyMap(np.where(np.arange(len(smooth)) < len(smooth) / 2, np.nan, smooth), nest=True).save("south.fits")
     hp.write_map("mislabelled.fits", smooth, dtype=np.float32)
 
     gaps = np.log(ring)  # each kind lies within one rank's part
