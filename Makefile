@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test slurm hosts lint docs notebook benchmark
+.PHONY: install demo test kills slurm hosts lint docs notebook benchmark
 
 install: $(READY)
 
@@ -20,6 +20,9 @@ test: $(READY)
 # These need root and Debian's iproute2. slurm also needs slurm-wlm, libopenmpi3 and libpmix-dev.
 slurm hosts: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" cluster/two_hosts.sh python -m pytest cluster/test_$@.py
+
+kills: $(READY)
+	SKYSCAT_KILLS=200 $(BIN)/python -m pytest tests/work/test_endings.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

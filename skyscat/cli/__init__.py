@@ -14,8 +14,10 @@ from typer.core import TyperCommand
 from skyscat import __version__
 from skyscat.cli import classify, compare, learn, segment, separate, significance, simulate, stats, synthesize
 from skyscat.cli.console import remarks_as_notes, with_flags
+from skyscat.cli.job import settle_work
 from skyscat.cli.options import grouped
 from skyscat.errors import InputError
+from skyscat.work.digests import digest
 from skyscat.work.mpi import finish, job_ranks
 
 
@@ -77,7 +79,7 @@ def main(arguments: list[str] | None = None) -> int:
     remarks: list[str] = []
     try:
         with remarks_as_notes() as remarks:
-            job_ranks().agree(repr(words), "commands")
+            job_ranks().agree(digest(words), "commands")
             status = app(words, prog_name="skyscat", standalone_mode=False) or 0
     except typer.TyperException as error:
         status, message = 2, f"{error.format_message()} (see --help)"
@@ -86,5 +88,6 @@ def main(arguments: list[str] | None = None) -> int:
     except MemoryError:
         status, message = 1, "out of memory; use a lower --nside, or fewer --scales or --cells"
     # Every rank comes here, so that an error is printed once, whichever ranks meet it.
-    finish(message and "skyscat: error: " + " ".join(message.splitlines()), remarks)
+    has_failed = finish(message and "skyscat: error: " + " ".join(message.splitlines()), remarks)
+    settle_work(keep=has_failed)
     return status

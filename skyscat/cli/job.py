@@ -16,10 +16,12 @@ from skyscat.io.keywords import qualified
 from skyscat.io.output import check_disk, check_new
 from skyscat.work import Runner
 from skyscat.work.digests import digest
-from skyscat.work.mpi import job_ranks
+from skyscat.work.mpi import job_ranks, local_rank
 
 Cells = Annotated[int | None, Option(metavar="NSIDE", help="Treat each HEALPix pixel of this nside apart.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
+
+_used_up: list[Path] = []  # folders of work that is done, though rank 0 may yet fail to save it
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,19 @@ class Job:
         with stages() as stage:
             runner = Runner(self.work or own, self.skip_bad, stage(name), workers=True)
             yield runner
-        if own and job_ranks().rank == 0:
-            shutil.rmtree(own, ignore_errors=True)
+        if own and local_rank() == 0:  # each node may have a cache of its own
+            _used_up.append(own)
         if runner.reused:
             note(f"reused the finished work on {runner.reused} of {count} maps")
         for cause in runner.skipped.values():
             note(f"skipped {cause}")
+
+
+def settle_work(*, keep: bool) -> None:
+    """Once all ranks have ended a command, remove its work from the user's cache, or `keep` it."""
+    for folder in () if keep else _used_up:
+        shutil.rmtree(folder, ignore_errors=True)
+    _used_up.clear()
 
 
 def _own_folder(output: Path) -> Path | None:

@@ -39,13 +39,23 @@ class _Route(NamedTuple):
 
     @classmethod
     def of(cls, team: World, wanted: Array, offered: Array) -> "_Route":
-        """Plan to bring each rank its `wanted` rows, from the ranks that have `offered` them."""
-        packed = team.gather(np.packbits([wanted, offered], axis=1).tobytes())
-        wants, offers = np.frombuffer(b"".join(packed), np.uint8).reshape(team.size, 2, -1).swapaxes(0, 1)
-        sent = [np.flatnonzero(np.unpackbits(offers[team.rank] & theirs)) for theirs in wants]
-        received = [np.flatnonzero(np.unpackbits(theirs & wants[team.rank])) for theirs in offers]
-        going, coming = (np.array([len(rows) for rows in each]) for each in (sent, received))
-        return cls(np.concatenate(sent), going, np.concatenate(received), coming)
+        """Plan to bring each rank its `wanted` rows, from the ranks that have `offered` them.
+
+        A rank is asked only for rows between its first and its last, so no message grows with the team.
+        """
+        own, wants = np.flatnonzero(offered), np.flatnonzero(wanted)
+        extents = team.joined(np.c_[[own[0], own[-1] + 1] if len(own) else [0, 0]])
+        starts, ends = np.searchsorted(wants, extents)
+        asked = np.concatenate([wants[start:end] for start, end in zip(starts, ends, strict=True)])
+        one_each, ranks = np.ones(team.size, int), np.arange(team.size)
+        asking = ends - starts
+        being_asked = team.exchanged(asking, one_each, one_each)
+        requests = team.exchanged(asked, asking, being_asked)
+        is_sent = offered[requests]
+        is_received = team.exchanged(is_sent, being_asked, asking)
+        going = np.bincount(ranks.repeat(being_asked)[is_sent], minlength=team.size)
+        coming = np.bincount(ranks.repeat(asking)[is_received], minlength=team.size)
+        return cls(requests[is_sent], going, asked[is_received], coming)
 
 
 class _Share:

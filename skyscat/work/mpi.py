@@ -8,6 +8,7 @@ import ctypes
 import functools
 import logging
 import multiprocessing
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -87,9 +88,9 @@ def job_ranks() -> World:
     return _place.world or World()
 
 
-def finish(error: str = "", remarks: Sequence[str] = ()) -> None:
+def finish(error: str = "", remarks: Sequence[str] = ()) -> bool:
     """End a command on every rank, as `World.leave` does. This never starts MPI."""
-    (_place.world or World()).leave(error, remarks)
+    return (_place.world or World()).leave(error, remarks)
 
 
 @functools.cache
@@ -137,6 +138,7 @@ def _join(launch: launcher.Launch) -> World:
     watch.joined.set()
     if size < (launch.size or launch.rank + 1):
         cause = f"the launcher is not that of the MPI library in use ({MPI.get_vendor()[0]})"
+        advice = f"give srun --mpi=pmix or --mpi=pmi2, {advice}" if "SLURM_STEP_ID" in os.environ else advice
         raise InputError(f"{started_as}, but MPI sees {size}: {cause}; {advice}")
     return ranks
 

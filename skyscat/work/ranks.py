@@ -137,11 +137,11 @@ class World:
             _team.reset(before)
             team.disband()
 
-    def leave(self, error: str = "", remarks: Sequence[str] = ()) -> None:
+    def leave(self, error: str = "", remarks: Sequence[str] = ()) -> bool:
         """Wait for the other ranks to end too, and end the job if they still count on this one.
 
         Each of the `remarks`, and the `error`, goes to standard error once, however many ranks have it.
-        Rank 0 is taken to have written its own remarks as they came.
+        Rank 0 is taken to have written its own remarks as they came. Tells whether any rank had an error.
         """
         if self._ranks and self._count_leaving(True, GRACE_SECONDS if error else math.inf) < self.size:
             end_job(
@@ -153,7 +153,7 @@ class World:
             if line and line not in earlier:
                 sys.stderr.write(f"{line}\n")
         sys.stderr.flush()
-        self.sum(np.zeros(1))  # a launcher may end all ranks as soon as one has exited
+        return self.any(error)  # also since a launcher may end all ranks as soon as one has exited
 
     def _count_leaving(self, leaving: bool, patience: float = math.inf) -> int:
         """Count the ranks that are `leaving`. Gives 0 if some have not come after `patience` seconds.
