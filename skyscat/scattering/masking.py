@@ -73,7 +73,7 @@ def masked_patches(
     """
     if weights is not None and weights.nbytes <= _KEPT_BYTES and geometry.ranks == 1:
         key = _Weights(weights.shape, weights.dtype, geometry.bands(0), weights.tobytes())
-        return _kept_patches(geometry, scales, key, spin, is_window)  # type: ignore[arg-type]  # it is hashable
+        return _kept_patches(geometry, scales, key, spin, is_window)
     return _new_patches(geometry, scales, weights, spin, is_window)
 
 
