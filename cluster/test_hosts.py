@@ -86,7 +86,8 @@ def test_the_end_of_a_rank_that_is_alone_on_its_host_ends_the_job(rig, host, end
 
 
 @pytest.mark.parametrize("status", [0, 1])
-def test_a_rank_that_never_joins_ends_the_job(rig, status):
+def test_a_rank_that_never_joins_ends_the_job(rig, status, monkeypatch):
+    monkeypatch.setenv("SKYSCAT_JOIN_SECONDS", "4")
     rank = f"[ $(hostname) = node2 ] && exit {status}; exec skyscat stats sims/*.fits"
     job = rig.run(f"timeout 40 mpiexec -n 2 sh -c '{rank}'", check=False)
     assert job.returncode not in (0, 124), job.stderr  # timeout's own

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import healpy
@@ -189,6 +190,15 @@ def test_a_rank_that_ends_early_ends_the_job(rig, end):
     job = submit(rig)
     rig.wait_until(Path("ended").exists)
     assert outcome(rig, job, seconds=PROMPT + (WAIT if end == "os._exit(0)" else 0))[0] == "FAILED"
+
+
+def test_a_killed_rank_is_noticed_on_its_node_without_any_option_of_srun(rig):
+    rig.on_writing(
+        ".result", "if os.environ['SLURM_PROCID'] == '1': open('ended', 'w'); kill(signal.SIGKILL)"
+    )
+    job = rig.run("srun --nodes 2 --ntasks 3 --time 1 skyscat stats sims/*.fits -o stats.nc", check=False)
+    assert time.time() - Path("ended").stat().st_mtime < PROMPT
+    assert job.returncode and "has died" in job.stderr
 
 
 def test_a_task_that_ends_quietly_before_it_joins_ends_the_job(rig, monkeypatch):
