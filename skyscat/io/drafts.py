@@ -11,11 +11,13 @@ from pathlib import Path
 
 from skyscat.arrays import PathLike
 
-# A batch system signals every process of a job. The pipe closes when the sweeper's parent ends.
+# A batch system signals every process of a job. The pipe closes when the process that writes ends.
 _SWEEPER = """
-import signal
+import os, signal
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 signal.signal(signal.SIGINT, signal.SIG_IGN)
+if os.fork():
+    os._exit(0)
 import shutil, sys
 for folder in reversed(sys.stdin.buffer.read().split(b"\\0")[:-1]):
     shutil.rmtree(folder, ignore_errors=True)
@@ -27,9 +29,7 @@ def drafts_in(folder: PathLike) -> Iterator[Path]:
     """Yield a new hidden folder inside `folder`, and then remove it."""
     with tempfile.TemporaryDirectory(prefix=".skyscat-", dir=os.path.realpath(folder)) as drafts:
         with contextlib.suppress(OSError):  # without a sweeper, only a kill leaves the folder behind
-            pipe = _sweeper().stdin
-            assert pipe
-            pipe.write(os.fsencode(drafts) + b"\0")
+            os.write(_pipe_to_sweeper(), os.fsencode(drafts) + b"\0")
         yield Path(drafts)
 
 
@@ -41,13 +41,15 @@ def draft_beside(path: PathLike) -> Iterator[Path]:
 
 
 @functools.cache
-def _sweeper() -> "subprocess.Popen[bytes]":
+def _pipe_to_sweeper() -> int:
     """Start the process that removes this one's folders after it, since a killed one can do nothing itself.
 
-    It has a session of its own, because launchers kill a rank's whole process group.
+    It has a session of its own, because launchers kill a rank's whole process group. It is no child of
+    this process, because a program may wait for all of those.
     """
     command = sys.executable, "-I", "-S", "-c", _SWEEPER
+    theirs, ours = os.pipe()
     silent = subprocess.DEVNULL
-    return subprocess.Popen(
-        command, bufsize=0, stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True
-    )
+    with open(theirs, "rb") as names:
+        subprocess.call(command, stdin=names, stdout=silent, stderr=silent, start_new_session=True)
+    return ours

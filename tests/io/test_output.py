@@ -12,11 +12,13 @@ import xml.etree.ElementTree as ET
 import h5py
 import matplotlib as mpl
 import numpy as np
+import psutil
 import pytest
 import xarray as xr
 
 import skyscat
 from skyscat import InputError, SkyMap
+from skyscat.io import drafts
 from skyscat.io.netcdf import FORMAT_VERSION, Contents, read_dataset, stamp, write_dataset
 from skyscat.io.output import all_or_none, new_file, write_csv
 
@@ -141,3 +143,8 @@ def test_a_result_too_large_for_memory_is_refused(tmp_path):
         file.create_dataset("S4_real", (2**45,), float, chunks=(1024,))
     with pytest.raises(InputError, match="needs about .* GB"):
         skyscat.load(tmp_path / "result.nc")
+
+
+def test_saving_leaves_no_child_for_a_program_to_wait_for(tmp_path):
+    SkyMap(VALUES, nest=True).save(tmp_path / "map.fits")
+    assert not [child for child in psutil.Process().children() if drafts._SWEEPER in child.cmdline()]
