@@ -82,12 +82,17 @@ class _Share:
         return self
 
     def bands(self, scale: int) -> int:
-        """Count the patches. A rank that has too few does another's, to keep in step, and adds nothing."""
+        """Count the patches. A rank that has too few does a blank one, to keep in step."""
         return math.ceil(self._sphere.bands(scale) / self._team.size)
 
     def patch(self, scale: int, band: int) -> Patch:
         patch = self._sphere.patch(scale, self._band(scale, band))
-        return patch if band < len(self._own(scale)) else patch._replace(areas=np.zeros_like(patch.areas))
+        if band < len(self._own(scale)):
+            return patch
+        zeros = np.full_like(patch.sources, -1)  # so nothing is fetched for it
+        if scale:  # these are `copies`, whose last column alone says where they come from
+            zeros[:, :-1] = patch.sources[:, :-1]
+        return patch._replace(sources=zeros, areas=np.zeros_like(patch.areas))
 
     def pixels(self, scale: int, band: int) -> Array:
         return self._sphere.pixels(scale, self._band(scale, band))

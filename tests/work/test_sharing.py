@@ -1,11 +1,15 @@
 """One map over many ranks."""
 
+from types import SimpleNamespace
+
 import h5py
 import healpy as hp
 import numpy as np
 
 import skyscat
 from skyscat import SkyMap
+from skyscat.scattering import sharing
+from skyscat.scattering.geometry.sphere import Sphere
 
 NSIDE = 64
 
@@ -120,3 +124,11 @@ def test_ranks_each_hold_a_part_of_one_map_and_change_no_number(launch):
     assert job.stdout.count("neighbours are alike only if it is NESTED") == 3
     negative = np.count_nonzero((gaps < 0) & (gaps > -1e20))
     assert job.stdout.count(f"and {negative} are not") == 3
+
+
+def test_a_rank_without_a_band_fetches_nothing():
+    sphere = Sphere(NSIDE, True, 4, "sharp", 5, "float32", ranks=1000)
+    idle = sharing._Share(sphere, SimpleNamespace(rank=0, size=1000))
+    assert not idle._own(0)
+    assert idle.patch(0, 0).sources.max() < 0
+    assert not idle._rows_read(1).any()
