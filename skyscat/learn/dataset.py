@@ -222,7 +222,10 @@ def drawn(parts: Iterable[Columns], kind: type[Columns], count: int, world: Worl
         kept.append(kind._make([numbers * GOLDEN % 1, *others]))
         if sum(len(part[0]) for part in kept) > 2 * count:
             kept = [where(joined(kept, kind), first)]
-    return where(gathered(kept, kind, world), first)
+    # Ranks first find about where the draw ends, or each would send all that it has kept to all.
+    held, edges = np.histogram(np.concatenate([[], *(part[0] for part in kept)]), count + 1, (0, 1))
+    end = edges[1:][world.sum(held).cumsum() >= count].min(initial=1)
+    return where(gathered([where(part, part[0] <= end) for part in kept], kind, world), first)
 
 
 class Moments(NamedTuple):
