@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import TracebackType
+from types import ModuleType, TracebackType
 
 from skyscat.errors import InputError
 from skyscat.work import launcher
@@ -123,10 +123,11 @@ def _join(launch: launcher.Launch) -> World:
     if not MPI.Is_initialized():  # through ctypes, since mpi4py's own call would stop the watch too
         level = ctypes.byref(ctypes.c_int())
         ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, level)
+        MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)  # as that call does, so that errors are raised
     size = MPI.COMM_WORLD.Get_size()
     ranks = World()
     if size > 1:
-        _hook_exits()
+        end_job_with_this_rank()
         with indivisible():
             node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
             _place.local_rank = node.Get_rank()
@@ -145,8 +146,21 @@ def _join(launch: launcher.Launch) -> World:
 
 def end_job_with_this_rank() -> None:
     """In an MPI job, keep the other ranks from waiting for ever if this one fails or exits."""
-    if launched_size() > 1 or running_mpi():
+    if mpi := running_mpi():
+        _hook_finalize(mpi)
+    if mpi or launched_size() > 1:
         _hook_exits()
+
+
+@functools.cache
+def _hook_finalize(mpi: ModuleType) -> None:
+    """Take a program's call of ``MPI.Finalize`` for leaving. That call first deletes what is set here."""
+
+    def leave(*_: object) -> None:
+        _leave()
+        _place.world = World()
+
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=leave), True)
 
 
 @functools.cache  # once, whether the job is known on import or only when it is joined

@@ -102,10 +102,24 @@ def test_any_other_failure_in_a_task_ends_all_ranks(launch, failure):
     assert launch(2, "-c", ONE_FAILS.format(failure=failure)).returncode != 0
 
 
-@pytest.mark.parametrize("leave", ["1 / 0", "sys.exit(3)", "sys.exit(0)"])
+@pytest.mark.parametrize("leave", ["1 / 0", "sys.exit(3)", "sys.exit(0)", "running_mpi().Finalize()"])
 def test_a_rank_that_leaves_between_calls_ends_the_job(launch, leave):
     script = f"import sys; from skyscat.work.mpi import *; (w := job_ranks()).rank and {leave}; w.sum([1])"
     assert launch(2, "-c", script).returncode != 0
+
+
+def test_a_program_meets_mpi_errors_as_exceptions_and_works_alone_after_finalize(launch):
+    script = """if True:
+        import pytest
+        from skyscat.work.mpi import job_ranks
+        assert job_ranks().size == 2
+        from mpi4py import MPI
+        pytest.raises(MPI.Exception, MPI.COMM_WORLD.Send, b"", 99)
+        MPI.Finalize()
+        assert job_ranks().sum([1]) == 1
+    """
+    job = launch(2, "-c", script)
+    assert job.returncode == 0, job.stderr
 
 
 def test_ranks_that_were_given_different_maps_say_so(launch, sims):
