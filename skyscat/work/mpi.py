@@ -181,7 +181,7 @@ def _hook_exits() -> None:
 def _leave() -> None:
     """Let the other ranks know that this one exits."""
     if running_mpi() and _place.world and _place.watch:
-        _place.world.leave()
+        _place.world.leave(exiting=True)
         _place.watch.left.set()
     elif running_mpi():  # the program started it, and its other ranks may never listen to this one
         launcher.show_as_leaving()

@@ -137,13 +137,15 @@ class World:
             _team.reset(before)
             team.disband()
 
-    def leave(self, error: str = "", remarks: Sequence[str] = ()) -> bool:
+    def leave(self, error: str = "", remarks: Sequence[str] = (), *, exiting: bool = False) -> bool:
         """Wait for the other ranks to end too, and end the job if they still count on this one.
 
         Each of the `remarks`, and the `error`, goes to standard error once, however many ranks have it.
         Rank 0 is taken to have written its own remarks as they came. Tells whether any rank had an error.
         """
-        if self._ranks and self._count_leaving(True, GRACE_SECONDS if error else math.inf) < self.size:
+        votes = 2 if exiting else 1  # a rank that has only ended a command will count on the others again
+        patience = GRACE_SECONDS if error else math.inf
+        if self._ranks and self._count_leaving(votes, patience) < votes * self.size:
             end_job(
                 error or f"skyscat: error: rank {self.rank} ended while others needed it; {ALL_MUST_CALL}"
             )
@@ -155,7 +157,7 @@ class World:
         sys.stderr.flush()
         return self.any(error)  # also since a launcher may end all ranks as soon as one has exited
 
-    def _count_leaving(self, leaving: bool, patience: float = math.inf) -> int:
+    def _count_leaving(self, leaving: int, patience: float = math.inf) -> int:
         """Count the ranks that are `leaving`. Gives 0 if some have not come after `patience` seconds.
 
         Every exchange starts with this one, so that a rank which exits meets the others in it.

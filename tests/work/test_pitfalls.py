@@ -108,6 +108,11 @@ def test_a_rank_that_leaves_between_calls_ends_the_job(launch, leave):
     assert launch(2, "-c", script).returncode != 0
 
 
+def test_a_rank_that_exits_as_the_others_end_a_command_ends_the_job(launch):
+    script = "import sys; from skyscat.work.mpi import *; finish() if job_ranks().rank else sys.exit(1)"
+    assert "rank 0 ended while others needed it" in launch(2, "-c", script).stderr
+
+
 def test_a_program_meets_mpi_errors_as_exceptions_and_works_alone_after_finalize(launch):
     script = """if True:
         import pytest
