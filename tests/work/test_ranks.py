@@ -147,3 +147,24 @@ def test_a_descriptor_that_fails_on_one_rank_loses_only_its_row(launch, sims):
     assert job.stderr.count("left out power-spectrum") == 1 and "division by zero" in job.stderr
     _, row = Path("out/comparison.csv").read_text().splitlines()
     assert row.startswith("scatcov,")
+
+
+DRAW = """
+import collections, numpy as np
+from skyscat.learn.dataset import drawn
+from skyscat.work.mpi import job_ranks
+from skyscat.work.ranks import ALONE
+
+Rows, world = collections.namedtuple("Rows", "key number"), job_ranks()
+parts = [Rows(numbers, numbers) for numbers in np.split(np.arange(900), [10, 500])]
+own, sent, gather = [[], parts[:1], parts[1:]][world.rank], [], world.gather
+world.gather = lambda data: sent.append(len(data)) or gather(data)
+for count in (0, 1, 1000, 300):
+    np.testing.assert_equal(drawn(own, Rows, count, world), drawn(parts, Rows, count, ALONE))
+assert sent[-1] < 16 * 350  # bytes of two columns
+"""
+
+
+def test_ranks_draw_the_rows_of_one_process_and_send_few_others(launch):
+    job = launch(3, "-c", DRAW)
+    assert job.returncode == 0, job.stderr
