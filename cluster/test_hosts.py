@@ -1,6 +1,5 @@
 """skyscat under mpiexec on two hosts, which share the maps' folder and nothing else."""
 
-import itertools
 import time
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from skyscat.simulate import lognormal_sky
 
 PROMPT = 15  # seconds for a job to end
 LARGE = 512  # the least nside at which ranks share a map
-UNNOTICED = pytest.mark.xfail(reason="Hydra heeds no exit status, and Python gets no last word", strict=True)
 
 
 def crossed():
@@ -76,15 +74,8 @@ def test_a_job_that_succeeds_leaves_no_work_on_either_host(rig):
     assert sorted(rig.run(count).stdout.split()) == before
 
 
-@pytest.mark.parametrize(
-    ("host", "end"),
-    [
-        *itertools.product(
-            ["node1", "node2"], ["sys.exit()", "kill(signal.SIGKILL)", "kill(signal.SIGTERM)"]
-        ),
-        pytest.param("node2", "os._exit(1)", marks=UNNOTICED),
-    ],
-)
+@pytest.mark.parametrize("host", ["node1", "node2"])
+@pytest.mark.parametrize("end", ["sys.exit()", "os._exit(1)", "kill(signal.SIGKILL)", "kill(signal.SIGTERM)"])
 def test_the_end_of_a_rank_that_is_alone_on_its_host_ends_the_job(rig, host, end):
     rig.on_writing(".result", f"if host == {host!r} and count == 3: open('ended', 'w'); {end}")
     job = rig.run("timeout 40 mpiexec -n 2 skyscat stats sims/*.fits -o stats.nc --work work", check=False)

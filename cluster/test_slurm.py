@@ -189,14 +189,14 @@ def test_a_rank_that_ends_early_ends_the_job(rig, end):
     rig.on_writing(".result", f"if host == 'node2': open('ended', 'w'); {end}")
     job = submit(rig)
     rig.wait_until(Path("ended").exists)
-    assert outcome(rig, job, seconds=PROMPT + (WAIT if end == "os._exit(0)" else 0))[0] == "FAILED"
+    assert outcome(rig, job, seconds=PROMPT)[0] == "FAILED"
 
 
-def test_a_killed_rank_is_noticed_on_its_node_without_any_option_of_srun(rig):
+def test_a_killed_rank_is_noticed_without_any_option_of_srun(rig):
     rig.on_writing(
         ".result", "if os.environ['SLURM_PROCID'] == '1': open('ended', 'w'); kill(signal.SIGKILL)"
     )
-    job = rig.run("srun --nodes 2 --ntasks 3 --time 1 skyscat stats sims/*.fits -o stats.nc", check=False)
+    job = rig.run("srun --nodes 2 --ntasks 2 --time 1 skyscat stats sims/*.fits -o stats.nc", check=False)
     assert time.time() - Path("ended").stat().st_mtime < PROMPT
     assert job.returncode and "has died" in job.stderr
 

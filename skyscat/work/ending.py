@@ -57,35 +57,30 @@ def indivisible(*passing: type[BaseException]) -> Iterator[None]:
         end_job(f"skyscat: error: a rank was stopped by {error!r} while others needed it")
 
 
-class Watch:
-    """A thread that ends the job if a rank is lost and the launcher does not act.
+@contextlib.contextmanager
+def joining() -> Iterator[None]:
+    """End the job if a rank does not come to the exchanges inside, which are the first.
 
-    No launcher minds a rank that exits before it has started MPI, and srun by default minds none at all.
-    Set `joined` once all ranks have met, and `left` once they may exit.
+    No launcher minds a rank that exits before it has started MPI.
     """
+    joined = threading.Event()
+    threading.Thread(target=_watch_until, args=(joined,), daemon=True).start()
+    try:
+        yield
+    finally:
+        joined.set()
 
-    def __init__(self) -> None:
-        self.joined = threading.Event()
-        self.left = threading.Event()
-        threading.Thread(target=self._run, name="skyscat watch", daemon=True).start()
 
-    def _run(self) -> None:
-        self._until_joined()
-        uncounted = launcher.absent_ranks()  # all are running, so these are merely out of sight
-        while not self.left.wait(WATCH_SECONDS):
-            if launcher.absent_ranks() > uncounted and running_mpi():
-                end_job("skyscat: error: another rank on this node has died")
-
-    def _until_joined(self) -> None:
-        stated = launcher.number("SKYSCAT_JOIN_SECONDS")
-        patience = JOIN_SECONDS if stated is None else stated or math.inf
-        deadline = time.monotonic() + patience
-        absent_before = 0
-        while not self.joined.wait(WATCH_SECONDS):
-            absent = launcher.absent_ranks()
-            if (absent and absent == absent_before) or launcher.is_any_leaving():
-                end_job(f"skyscat: error: a rank ended before it joined the others; {ALL_MUST_CALL}")
-            if time.monotonic() > deadline:
-                advice = f"{ALL_MUST_CALL}; set SKYSCAT_JOIN_SECONDS to wait longer"
-                end_job(f"skyscat: error: some ranks have not joined the others in {patience} s; {advice}")
-            absent_before = absent
+def _watch_until(joined: threading.Event) -> None:
+    stated = launcher.number("SKYSCAT_JOIN_SECONDS")
+    patience = JOIN_SECONDS if stated is None else stated or math.inf
+    deadline = time.monotonic() + patience
+    absent_before = 0
+    while not joined.wait(WATCH_SECONDS):
+        absent = launcher.absent_ranks()
+        if absent and absent == absent_before:
+            end_job(f"skyscat: error: a rank ended before it joined the others; {ALL_MUST_CALL}")
+        if time.monotonic() > deadline:
+            advice = f"{ALL_MUST_CALL}; set SKYSCAT_JOIN_SECONDS to wait longer"
+            end_job(f"skyscat: error: some ranks have not joined the others in {patience} s; {advice}")
+        absent_before = absent

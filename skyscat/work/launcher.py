@@ -48,8 +48,6 @@ _LAUNCHERS = ("hydra_pmi_proxy", "prted", "prterun", "orted", "orterun", "mpiexe
 _RANK_VARIABLES = {"PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID"}
 _LEAVING = "skyscat leaving"
 
-_ranks_seen: list[psutil.Process] = []
-
 
 def number(*names: str) -> int | None:
     """Read the first of these environment variables that holds a number, or a list of them."""
@@ -192,40 +190,19 @@ def core_share(local_size: int) -> int:
 
 
 def absent_ranks() -> int:
-    """Count the ranks on this node that are not running. It is 0 unless their launcher is in sight."""
-    parent = _known_launcher()
-    if parent is None:
-        return 0
-    launched = launch().local_size or 0
-    if not parent.is_running():
-        return launched
-    if sum(rank.is_running() for rank in _ranks_seen) < launched:  # listing them reads every process
-        with contextlib.suppress(psutil.Error):
-            _ranks_seen[:] = parent.children()
-    return max(launched - len(_ranks_seen), 0)
+    """Count the ranks on this node that have ended or are leaving, if their launcher is in sight."""
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(_launcher_process())
+        if parent.name() in _LAUNCHERS:
+            ended = max((launch().local_size or 0) - len(parent.children()), 0)
+            return ended + sum(rank.name() == _LEAVING for rank in parent.children(recursive=True))
+    return 0
 
 
 def show_as_leaving() -> None:
     """Rename this process, for the node's other ranks to see that it only waits for MPI to end."""
     with contextlib.suppress(OSError):  # Linux alone allows it
         Path("/proc/self/comm").write_text(_LEAVING)
-
-
-def is_any_leaving() -> bool:
-    """Tell whether a rank on this node has called `show_as_leaving`."""
-    parent = _known_launcher()
-    with contextlib.suppress(psutil.Error):
-        return parent is not None and any(rank.name() == _LEAVING for rank in parent.children(recursive=True))
-    return False
-
-
-@functools.cache
-def _known_launcher() -> psutil.Process | None:
-    with contextlib.suppress(psutil.Error):
-        parent = psutil.Process(_launcher_process())
-        if parent.name() in _LAUNCHERS:
-            return parent
-    return None
 
 
 def _launchers_cores() -> frozenset[int]:

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from types import ModuleType, TracebackType
 
 from skyscat.errors import InputError
-from skyscat.work import launcher
-from skyscat.work.ending import Watch, end_job, indivisible, running_mpi
+from skyscat.work import launcher, lifeline
+from skyscat.work.ending import end_job, indivisible, joining, running_mpi
 from skyscat.work.ranks import WORK_ALONE, World
 
 
@@ -27,7 +27,6 @@ class _Place:
     world: World | None = None
     local_rank: int | None = None
     local_size: int | None = None
-    watch: Watch | None = None
 
 
 _place = _Place()
@@ -119,24 +118,21 @@ def _join(launch: launcher.Launch) -> World:
     is_the_extra = "/p/mpich" in MPI.Get_library_version()  # the wheel's build signs itself so
     if launch.pmix and is_the_extra and not MPI.Is_initialized():  # which would abort
         raise InputError(f"{started_as}, but the mpich extra cannot join this launcher; {advice}")
-    _place.watch = watch = Watch()
-    if not MPI.Is_initialized():  # through ctypes, since mpi4py's own call would stop the watch too
-        level = ctypes.byref(ctypes.c_int())
-        ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, level)
-        MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)  # as that call does, so that errors are raised
-    size = MPI.COMM_WORLD.Get_size()
     ranks = World()
-    if size > 1:
-        end_job_with_this_rank()
-        with indivisible():
+    with joining(), indivisible():
+        if not MPI.Is_initialized():  # through ctypes, since mpi4py's own call would stop the watch too
+            level = ctypes.byref(ctypes.c_int())
+            ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, level)
+            MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)  # as that call does, so that errors are raised
+        size = MPI.COMM_WORLD.Get_size()
+        if size > 1:
+            end_job_with_this_rank()
             node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
             _place.local_rank = node.Get_rank()
             _place.local_size = node.Get_size()
             node.Free()
             ranks = World(MPI.COMM_WORLD.Dup())
-    else:
-        watch.left.set()
-    watch.joined.set()
+            lifeline.tie(ranks, on_one_node=_place.local_size == size)
     if size < (launch.size or launch.rank + 1):
         cause = f"the launcher is not that of the MPI library in use ({MPI.get_vendor()[0]})"
         advice = f"give srun --mpi=pmix or --mpi=pmi2, {advice}" if "SLURM_STEP_ID" in os.environ else advice
@@ -180,8 +176,8 @@ def _hook_exits() -> None:
 @indivisible()
 def _leave() -> None:
     """Let the other ranks know that this one exits."""
-    if running_mpi() and _place.world and _place.watch:
+    if running_mpi() and _place.world:
         _place.world.leave(exiting=True)
-        _place.watch.left.set()
+        lifeline.cut.set()
     elif running_mpi():  # the program started it, and its other ranks may never listen to this one
         launcher.show_as_leaving()

@@ -273,3 +273,16 @@ def test_parts_of_unlike_types_are_joined(launch):
     """
     job = launch(3, "-c", program)
     assert job.returncode == 0, job.stderr
+
+
+def test_the_death_of_a_rank_is_noticed_where_the_launcher_misses_it(launch):
+    program = """if True:
+        import os, time
+        if os.fork():  # the launcher sees only this wrapper, which outlives the rank
+            time.sleep(600)
+        from skyscat.work import lifeline, mpi
+        lifeline.WATCH_SECONDS = 0.5
+        os._exit(0) if mpi.job_ranks().rank else time.sleep(600)
+    """
+    job = launch(2, "-c", program)
+    assert job.returncode and "rank 1 has died" in job.stderr
