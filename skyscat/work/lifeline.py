@@ -6,6 +6,7 @@ cannot take a busy rank for a dead one. A rank whose port cannot be reached is l
 """
 
 import contextlib
+import os
 import socket
 import threading
 
@@ -21,7 +22,7 @@ def tie(world: World, *, on_one_node: bool) -> None:
     with contextlib.suppress(OSError):
         server = socket.create_server(("127.0.0.1" if on_one_node else "", 0))
         address = f"{'127.0.0.1' if on_one_node else socket.gethostname()}:{server.getsockname()[1]}"
-        server.detach()  # it stays open until the process ends
+        os.register_at_fork(after_in_child=server.close)  # open as long as this process, and no child of it
     rank = (world.rank + 1) % world.size
     tried = threading.Event()
     if theirs := world.gather(address.encode())[rank].decode():

@@ -282,7 +282,9 @@ def test_the_death_of_a_rank_is_noticed_where_the_launcher_misses_it(launch):
             time.sleep(600)
         from skyscat.work import lifeline, mpi
         lifeline.WATCH_SECONDS = 0.5
-        os._exit(0) if mpi.job_ranks().rank else time.sleep(600)
+        if mpi.job_ranks().rank and os.fork():  # and the rank's own child outlives it too
+            os._exit(0)
+        time.sleep(600)
     """
     job = launch(2, "-c", program)
     assert job.returncode and "rank 1 has died" in job.stderr
