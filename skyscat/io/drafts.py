@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,10 +27,14 @@ for folder in reversed(sys.stdin.buffer.read().split(b"\\0")[:-1]):
 @contextlib.contextmanager
 def drafts_in(folder: PathLike) -> Iterator[Path]:
     """Yield a new hidden folder inside `folder`, and then remove it."""
-    with tempfile.TemporaryDirectory(prefix=".skyscat-", dir=os.path.realpath(folder)) as drafts:
-        with contextlib.suppress(OSError):  # without a sweeper, only a kill leaves the folder behind
-            os.write(_pipe_to_sweeper(), os.fsencode(drafts) + b"\0")
-        yield Path(drafts)
+    drafts = Path(os.path.realpath(folder), f".skyscat-{os.urandom(8).hex()}")
+    with contextlib.suppress(OSError):  # without a sweeper, only a kill leaves the folder behind
+        os.write(_pipe_to_sweeper(), bytes(drafts) + b"\0")  # first, so that no moment is uncovered
+    drafts.mkdir(0o700)
+    try:
+        yield drafts
+    finally:
+        shutil.rmtree(drafts, ignore_errors=True)
 
 
 @contextlib.contextmanager
