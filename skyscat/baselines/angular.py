@@ -16,7 +16,7 @@ from skyscat.results.features import Windows
 from skyscat.results.labels import Terms
 from skyscat.results.panels import MULTIPOLE, Panel
 from skyscat.sphere import harmonics, healpix
-from skyscat.sphere.spectra import Window, band_means
+from skyscat.sphere.spectra import Window, band_means, tapered
 from skyscat.work import memory
 
 _FLOOR = 0.01  # of the power before decoupling: it keeps the logarithm of a noisy band finite
@@ -157,7 +157,8 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
         self, maps: Maps, pairs: Sequence[Pair], support: Support, settings: Settings
     ) -> Iterator[Arrays]:
         edges, nside = settings["edges"], healpix.nside_of(support.shape[0])
-        window = support.once(("window", *edges), lambda: Window(support.weights, nside, edges))
+        weights = support.once("taper", lambda: None if support.weights is None else tapered(support.weights))
+        window = support.once(("window", *edges), lambda: Window(weights, nside, edges))
         alm = [window.coefficients(one.values) * one.deviation for one in maps.values()]
         xp = namespace(alm[0])
         spectra = harmonics.cross_spectra(xp.vstack(alm), window.lmax).swapaxes(0, 2)

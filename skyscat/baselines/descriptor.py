@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from skyscat.arrays import Arrays, Shape, as_numpy, is_tensor, like, moved, refuse_tensor
 from skyscat.baselines.members import Group, groups, members
 from skyscat.baselines.statistics import Settings, Statistics
-from skyscat.baselines.support import MOST_REMEMBERED_PIXELS, remembered_support, support_of
+from skyscat.baselines.support import MOST_REMEMBERED_PIXELS, latest_support, remembered_support, support_of
 from skyscat.errors import InputError, check_choice
 from skyscat.maps.combining import nested_with_tensors
 from skyscat.maps.fields import Field
@@ -150,7 +150,8 @@ class Baseline(Descriptor[Measured]):
 
     def _measurements(self, field: Field, settings: Settings, cells: int | None) -> Iterator[Found]:
         """Go through the scalars of a batch, group by group."""
-        supports = remembered_support if cells else partial(support_of, is_window=field.scalar.is_window)
+        flat = partial(support_of, is_window=field.scalar.is_window)
+        supports = remembered_support if cells else latest_support if self.geometry == "healpix" else flat
         support = partial(supports, field.grid.shape, settings["periodic"])
         for places, group in groups(members(field, field.batch_shape, cells), support):
             yield places, {"S0": group.mean, "deviation": group.deviation} | self._measure(group, settings)

@@ -15,7 +15,7 @@ import numpy as np
 from cachetools import LRUCache
 from ducc0 import fft
 
-from skyscat.arrays import Array, Shape, cast, is_tensor, like, linear, namespace
+from skyscat.arrays import Array, Shape, cast, is_tensor, like, linear, namespace, same
 from skyscat.baselines.fourier import fast_size, padded, threads_for
 from skyscat.work.digests import digest
 
@@ -143,6 +143,17 @@ class Support:
 
 _remembered: LRUCache[str, Support] = LRUCache(MOST_REMEMBERED_PIXELS, lambda kept: math.prod(kept.shape))
 _flat: LRUCache[str, Support] = LRUCache(_MOST_FLAT_PIXELS, lambda kept: math.prod(kept.shape))
+_latest: list[Support] = []
+
+
+def latest_support(shape: Shape, periodic: bool, weights: Array | None) -> Support:
+    """Give the last call's support if it is the same, so that skies in turn share their mask's coupling."""
+    for kept in _latest:
+        if (kept.shape, kept.periodic) == (shape, periodic) and same(kept.weights, weights):
+            return kept
+    support = Support(shape, weights, periodic)
+    _latest[:] = [support] if math.prod(shape) <= MOST_REMEMBERED_PIXELS else []
+    return support
 
 
 def remembered_support(shape: Shape, periodic: bool, weights: Array | None) -> Support:

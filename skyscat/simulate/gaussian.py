@@ -319,10 +319,10 @@ def phase_randomised(
 def _with_random_phases(values: Array, random: np.random.Generator) -> Array:
     nside, level = healpix.nside_of(len(values)), values.mean(dtype=float)
     lmax = 3 * nside - 1
-    alm = harmonics.analysis(values - level, lmax)
+    alm = harmonics.least_squares(values - level, lmax)
     beyond = np.std(values - level - harmonics.synthesis(alm, nside, lmax))
     phases = np.exp(2j * np.pi * random.random(len(alm)))
     phases[: lmax + 1] = np.sign(phases[: lmax + 1].real)  # m = 0 is real
     noise = random.standard_normal(len(values))
-    noise -= harmonics.synthesis(harmonics.analysis(noise, lmax), nside, lmax)
+    noise -= harmonics.synthesis(harmonics.least_squares(noise, lmax), nside, lmax)
     return np.asarray(level + harmonics.synthesis(alm * phases, nside, lmax) + noise * (beyond / noise.std()))

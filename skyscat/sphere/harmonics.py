@@ -17,6 +17,7 @@ from skyscat.work.threads import thread_count
 
 _ITERATIONS = 6  # of a least-squares fit; up to l = 2 nside, 8 would reach the tolerance on white noise
 _TOLERANCE = 1e-6  # about the rounding of maps in single precision
+_POLAR_ORDERS = 32  # of m: a fit of the others too moves a band's power by 1e-5, or 1e-4 far beyond a beam
 
 
 @functools.lru_cache(maxsize=4)
@@ -55,29 +56,42 @@ def quadrature(values: Array, lmax: int) -> Array:
 
 
 def analysis(values: Array, lmax: int) -> Array:
-    """Fit coefficients to a full map by least squares."""
-    rings = healpix.ring_geometry(healpix.nside_of(values.shape[-1]))
-    ring = np.atleast_2d(healpix.reorder(np.asarray(values, np.float64), to_nest=False))
-    alm, *_ = sht.pseudo_analysis(
-        map=ring,
-        lmax=lmax,
-        spin=spin_of(values),
-        nthreads=thread_count(),
-        maxiter=_ITERATIONS,
-        epsilon=_TOLERANCE,
-        **rings,
-    )
-    return np.asarray(alm.reshape(*values.shape[:-1], -1))
+    """Fit coefficients to a full map: its `quadrature`, less the error of that at the poles."""
+    sums = quadrature(np.asarray(values, np.float64), lmax)
+    return _refined(sums, healpix.nside_of(values.shape[-1]), lmax)
+
+
+def least_squares(values: Array, lmax: int) -> Array:
+    """Fit a scalar in all orders. Beyond l = 2.5 nside, this parts aliases that `analysis` counts twice."""
+    rings = healpix.ring_geometry(healpix.nside_of(len(values)))
+    ring = healpix.reorder(np.asarray(values, np.float64), to_nest=False)[None]
+    options = {"maxiter": _ITERATIONS, "epsilon": _TOLERANCE, "nthreads": thread_count()}
+    return np.asarray(sht.pseudo_analysis(map=ring, lmax=lmax, spin=0, **options, **rings)[0][0])
+
+
+def _refined(sums: Array, nside: int, lmax: int) -> Array:
+    """Turn the `sums` of a `quadrature`, in place, into a least-squares fit in the lowest orders m.
+
+    Sums over pixels err mainly at the poles, which only low orders reach. So Jacobi's method is run on those
+    alone, on rings that are thinned to as few pixels as those orders need. This step is its own transpose.
+    """
+    mmax, rings = min(_POLAR_ORDERS, lmax), healpix.ring_geometry(nside)
+    lengths = np.minimum(rings["nphi"], 2 * mmax + 4).astype(int)
+    areas = np.repeat(rings["nphi"] / lengths * healpix.resolution(nside) ** 2, lengths)
+    rings |= {"nphi": lengths.astype(np.uint64), "ringstart": (lengths.cumsum() - lengths).astype(np.uint64)}
+    options = {"lmax": lmax, "mmax": mmax, "spin": spin_of(sums), "nthreads": thread_count(), **rings}
+    low = np.atleast_2d(sums)[:, : (mmax + 1) * (2 * lmax + 2 - mmax) // 2]
+    wanted = low.copy()
+    for _ in range(_ITERATIONS):
+        low += wanted - sht.adjoint_synthesis(map=sht.synthesis(alm=low, **options) * areas, **options)
+    return sums
 
 
 def transposed(slopes: Array, nside: int, lmax: int, *, of_fit: bool) -> Array:
     """Turn a gradient for the coefficients of `quadrature`, or of the fit of `analysis`, into the map's."""
-    wanted = slopes.copy()
+    wanted = slopes * (4 * math.pi / healpix.count(nside))
     wanted[..., lmax + 1 :] /= 2  # a synthesis counts each m > 0 twice
-    values = synthesis(wanted, nside, lmax)
-    for _ in range(_ITERATIONS if of_fit else 0):  # solve the fit's normal equations, by Jacobi's method
-        values += synthesis(wanted - quadrature(values, lmax), nside, lmax)
-    return values * (4 * math.pi / healpix.count(nside))
+    return synthesis(_refined(wanted, nside, lmax) if of_fit else wanted, nside, lmax)
 
 
 def fields_of(spins: tuple[int, ...]) -> list[slice]:

@@ -45,7 +45,7 @@ class Window:
     Parameters
     ----------
     weights
-        ``[pixel]``, NESTED, or None for the whole sky.
+        ``[pixel]``, NESTED, as `tapered` gives them; or None for the whole sky.
     nside
         The resolution.
     edges
@@ -53,8 +53,6 @@ class Window:
 
     Attributes
     ----------
-    weights
-        The mask with softened edges, of unit mean square.
     fraction
         The effective share of the sky.
     lmax
@@ -67,9 +65,9 @@ class Window:
     """
 
     def __init__(self, weights: Array | None, nside: int, edges: Sequence[int]) -> None:
-        self.weights = None if weights is None else tapered(weights)
-        self.fraction = 1.0 if self.weights is None else float(1 / np.mean(self.weights**4))
-        self._total = 0.0 if self.weights is None else self.weights.sum()
+        self.weights = weights
+        self.fraction = 1.0 if weights is None else float(1 / np.mean(np.square(weights**2)))
+        self._total = 0.0 if weights is None else weights.sum()
         self.nside = nside
         # A sky no larger than a base pixel needs no fit: sums move its bands by under 1% of their scatter.
         is_small = weights is not None and 12 * np.count_nonzero(weights) <= len(weights)
@@ -99,11 +97,6 @@ class Window:
             mean = xp.einsum("p,p", values[0], weights) / self._total if len(values) == 1 else 0
             values = (values - mean) * weights
         return xp.atleast_2d(linear(values.squeeze(), self._analysis, self._transposed))
-
-    def powers(self, values: Array) -> Array:
-        """Give ``[1, band]``, the C_l of a scalar ``[1, pixel]``, or those of E and B for Q and U."""
-        seen = harmonics.cross_spectra(self.coefficients(values), self.lmax).swapaxes(0, 2)
-        return self.decoupled(seen).diagonal().T
 
     def decoupled(self, seen: Array) -> Array:
         """Give ``[a, b, band]`` for the spectra ``[a, b, l]`` between the `coefficients` of two fields."""
@@ -136,7 +129,7 @@ class Window:
         alm, area = self._analysis(weights), 4 * np.pi * weights.mean()
         power = harmonics.cross_spectra(alm[None], lmax)[:, 0, 0]
         mask = harmonics.correlation(np.pad(power, (0, len(l) - lmax - 1)))
-        columns = []
+        columns, multipoles = [], harmonics.degrees(lmax)
         for band, (low, high) in enumerate(itertools.pairwise([*limits[:-1], 3 * nside])):
             model = ((low <= l) & (l < high)) / (l + 0.5) ** 2
             size = band_means(model, limits)[band]
@@ -146,10 +139,12 @@ class Window:
             else:
                 seen = harmonics.spectrum(harmonics.correlation(model) * mask, lmax)[None]
             if polarised < 2 and low**2 * self.fraction < _MEAN_MODES:
-                with_mean = model[harmonics.degrees(lmax)] * alm / area
+                top = min(high, lmax)
+                kept = multipoles <= top
+                with_mean = model[multipoles[kept]] * alm[kept] / area
                 if polarised:
                     with_mean = np.outer([1, 0], with_mean)  # E alone
-                shared = weights * harmonics.synthesis(with_mean, nside, lmax)
+                shared = weights * harmonics.synthesis(with_mean, nside, top)
                 both = np.vstack([alm, harmonics.quadrature(shared, lmax)])
                 covariance = harmonics.cross_spectra(both, lmax)[:, 0, 1]
                 variance = shared.mean() / weights.mean() * power

@@ -112,3 +112,12 @@ def test_a_small_patch_has_no_low_multipoles():
     result = AngularPowerSpectrum()(sky, mask=mask)
     assert np.isnan(result.power[0]) and (result.power[-2:] > 0).all()
     assert np.isfinite(AngularPowerSpectrum().fit_transform(sky, mask=mask)).all()
+
+
+def test_a_mask_that_is_changed_in_place_is_a_new_mask():
+    sky, descriptor = skies(16, 2, 1, 40)[1][0], AngularPowerSpectrum(nest=False)
+    mask, smaller = (1.0 * (np.arange(len(sky)) > first) for first in (500, 1500))
+    expected, first = descriptor(sky, mask=smaller), descriptor(sky, mask=mask)
+    mask[:] = smaller
+    assert np.array_equal(descriptor(sky, mask=mask).power, expected.power)
+    assert first.sky_fraction > expected.sky_fraction

@@ -6,7 +6,7 @@ import pytest
 
 from skyscat.sphere import harmonics, resampling
 from skyscat.sphere.smoothing import FWHM_PER_SIGMA, blurred, smoothed
-from skyscat.sphere.spectra import Window
+from skyscat.sphere.spectra import Window, tapered
 
 NSIDE, LMAX = 16, 32
 
@@ -51,9 +51,12 @@ def test_the_quick_ways_to_smooth_equal_healpys(alm):
 
 def test_a_window_finds_the_power_of_t_e_and_b_under_a_cut(alm):
     mask = 1.0 * (abs(hp.pix2vec(NSIDE, np.arange(12 * NSIDE**2), nest=True)[2]) > 0.1)
-    maps, window = nested(alm * [[1], [1], [0.5]]), Window(mask, NSIDE, [8, 26])
-    found = np.vstack([window.powers(maps[:1]), window.powers(maps[1:])])
-    assert np.allclose(found[:, 0], [2, 2, 0.5], rtol=0.2)
+    maps, window = nested(alm * [[1], [1], [0.5]]), Window(tapered(mask), NSIDE, [8, 26])
+    seen = [
+        harmonics.cross_spectra(window.coefficients(field), window.lmax) for field in (maps[:1], maps[1:])
+    ]
+    found = np.hstack([window.decoupled(spectra.T)[..., 0].diagonal() for spectra in seen])
+    assert np.allclose(found, [2, 2, 0.5], rtol=0.2)
 
 
 def test_pixel_missing_from_q_is_not_read_in_u(alm):
@@ -77,3 +80,18 @@ def test_a_beam_on_a_footprint_is_that_on_the_masked_sphere(latitude, pixels_wid
     monkeypatch.setattr(harmonics, "analysis", None)
     for values, whole in zip((stokes[0], stokes[1:] - 5), expected, strict=True):
         assert (smoothed(values, fwhm, pixels, nside) - whole).std() < 0.005 * whole.std()
+
+
+@pytest.mark.parametrize("part", [0, slice(1, 3)])
+def test_the_poles_leak_no_power_into_the_faint_end_of_a_spectrum(part):
+    nside, lmax = 64, 128
+    l = harmonics.degrees(lmax)
+    alm = np.random.default_rng(0).normal(size=(3, len(l), 2)).view(complex)[..., 0]
+    alm[:, : lmax + 1].imag = 0
+    alm *= (l >= 2) * np.exp(-0.5 * (l / 30) ** 2) / (l + 1)  # the power falls by 1e11
+    maps = hp.reorder(hp.alm2map(alm, nside), r2n=True)[part]
+    true, fitted, summed = (
+        hp.alm2cl(np.atleast_2d(found)[0])[100:].sum()
+        for found in (alm[part], harmonics.analysis(maps, lmax), harmonics.quadrature(maps, lmax))
+    )
+    assert abs(fitted / true - 1) < 1e-3 and abs(summed / true - 1) > 0.01
