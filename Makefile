@@ -36,6 +36,4 @@ notebook: $(READY)
 	$(BIN)/python scripts/notebook.py
 
 benchmark: $(READY)
-	for name in ratios resolution gradients baselines interfaces ranks targets footprints; do \
-		$(BIN)/python benchmarks/$$name.py || exit; \
-	done
+	$(BIN)/python benchmarks/speed $(SECTIONS)

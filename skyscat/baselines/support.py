@@ -19,7 +19,7 @@ from skyscat.arrays import Array, Shape, cast, is_tensor, like, linear, namespac
 from skyscat.baselines.fourier import fast_size, padded, threads_for
 from skyscat.work.digests import digest
 
-# These settings are choices, not derived. `benchmarks/baseline_accuracy.py` gives the errors that they leave.
+# These settings are choices, not derived. `benchmarks/measured baselines` gives the errors that they leave.
 _STEEPNESS = 16  # the power of a neighbourhood's share: the weight is one half at 1.7 widths from an edge
 _MEASURABLE_SHARE = 0.2  # of some pixel's neighbourhood that a mask must leave, for a scale to be measured
 _SWEEPS = 8  # of relaxation on each grid, when holes are filled

@@ -2,7 +2,7 @@
 
 One rule serves any value in any field. It asks whether the value forms regions that chance would not make,
 whether the field fades into them or is cut off, and whether the field could take that value by itself.
-`benchmarks/fill.py` gives its rate of each outcome on kinds of map that the constants were not chosen on.
+`benchmarks/measured/fill.py` counts each outcome on kinds of map that the constants were not chosen on.
 """
 
 import enum

@@ -38,7 +38,7 @@ LEAST_ENERGY = 0.7  # share of a wavelet's energy that must fall on trusted pixe
 
 RIDDLED = 0.4  # share of an image that this rule must trust: it does with 7% empty, and fails soon after
 
-# The relative rule's, set by the biases that benchmarks/accuracy.py measures.
+# The relative rule's, set by the biases that benchmarks/measured/statistic.py measures.
 RELATIVE_COMPLETE = 0.85
 RELATIVE_LEAST_ENERGY = 0.87
 LEAST_COVERAGE = 0.02  # below which a coarse pixel has no value of its own

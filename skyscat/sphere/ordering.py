@@ -19,7 +19,7 @@ from skyscat.sphere.resampling import Pixels
 
 CERTAIN = 7.0  # standard deviations, which noise reaches in one map of 1e12
 LIKELY = 3.0  # enough to believe a user who says that the header is wrong
-# Chosen by trial, so that none of the honest patterns in benchmarks/ordering.py is doubted:
+# Chosen by trial, so that no honest pattern of benchmarks/measured/footprints.py is doubted:
 _LEAST_LEAD = 0.15  # of wins over losses, as a share of both
 _BLOCKS_LEAD = 0.8  # of steps along a ring over steps across; the Galactic plane stays below it
 _FEW = 100  # pairs, which show nothing; a footprint near the equator has no unusual ones

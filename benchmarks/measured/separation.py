@@ -1,11 +1,5 @@
-"""How well `separate` finds a sky under correlated noise, beside a Wiener filter.
+"""How well `separate` finds a sky under correlated noise, beside a Wiener filter."""
 
-python benchmarks/separation.py DUST.fits --noise 0.012 --tracer HI.fits
-python benchmarks/separation.py HI.fits --frame galactic
-python benchmarks/separation.py IQU.fits --polarised 32
-"""
-
-import argparse
 from collections import defaultdict
 
 import healpy as hp
@@ -62,7 +56,7 @@ def removed(
     return [power, *(SCAT(rest, x, mask=region).normalized().iso_mean().S2 for x in (signal, truth))]
 
 
-def polarised(path: str, nside: int, trials: int) -> None:
+def polarised(path: str, nside: int = 32, trials: int = 4) -> None:
     """Compare healpy's spectra by latitude and multipole, where the noise is under 3 times the signal."""
     truth = hp.ud_grade(np.array(hp.read_map(path, field=(0, 1, 2)), float), nside)
     latitude = abs(hp.pix2ang(nside, np.arange(truth.shape[1]), lonlat=True)[1])
@@ -115,42 +109,37 @@ def polarised(path: str, nside: int, trials: int) -> None:
             print(f"  TE's correlation: {np.mean(sizes < 0.1):.0%} within 0.1, worst {sizes.max():.2f}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("map")
-    parser.add_argument("--frame", help="if the file does not say")
-    parser.add_argument(
-        "--noise", type=float, help="rms; default: it hides as much as 0.012 mag does of dust"
-    )
-    parser.add_argument("--tracer", help="a Galactic map")
-    parser.add_argument("--trials", type=int, default=4)
-    parser.add_argument(
-        "--polarised", type=int, metavar="NSIDE", help="judge Q and U, in uK, under white noise"
-    )
-    options = parser.parse_args()
-    if options.polarised:
-        polarised(options.map, options.polarised, options.trials)
-        return
+def rms(trials: list) -> np.ndarray:
+    return np.sqrt(np.mean(np.square(trials), axis=0))
 
-    sky = skyscat.read_map(options.map, nside=NSIDE, frame=options.frame)
-    tracer = skyscat.read_map(options.tracer, frame="galactic", nside=NSIDE) if options.tracer else None
+
+def scalar(
+    path: str,
+    frame: str | None = None,
+    noise_rms: float | None = None,
+    tracer: str | None = None,
+    trials: int = 4,
+) -> None:
+    """Separate a map from noise that, by default, hides as much of it as 0.012 mag does of dust."""
+    sky = skyscat.read_map(path, nside=NSIDE, frame=frame)
+    guide = skyscat.read_map(tracer, frame="galactic", nside=NSIDE) if tracer else None
     truth = sky.values.astype(float)
     regions = {cut: skyscat.galactic_cut(sky, cut).values.astype(float) for cut in (30, 60)}
     contrast = SCAT(truth, mask=regions[60]).S2[1].mean() / SCAT(noises(1, seed=0)).S2[0, 1].mean()
-    level = options.noise or np.sqrt(HIDDEN * contrast)
+    level = noise_rms or np.sqrt(HIDDEN * contrast)
     rows, rests = defaultdict(list), []
-    for trial in range(options.trials):
+    for trial in range(trials):
         noise, others = np.split(level * noises(1 + REALISATIONS, seed=300 + trial), [1])
         data = truth + noise[0]
         descriptor = skyscat.ScatCov(nest=True)
-        signal = skyscat.separate(sky.with_values(data), others, tracer=tracer, descriptor=descriptor).values
+        signal = skyscat.separate(sky.with_values(data), others, tracer=guide, descriptor=descriptor).values
         for cut, region in regions.items():
             estimates = {"noisy": data, "Wiener": wiener(data, others[:6], truth, region), "separate": signal}
             for name, estimate in estimates.items():
                 rows[cut, name].append(errors(estimate, truth, region, level))
         rests.append(removed(data, signal, truth, others, regions[30]))
 
-    print(f"rms errors over {options.trials} trials: S2 at three scales, S3, S4, and pixels over the noise")
+    print(f"rms errors over {trials} trials: S2 at three scales, S3, S4, and pixels over the noise")
     for (cut, name), found in rows.items():
         print(f"|b| > {cut}  {name:9}" + "".join(f"{error:8.1%}" for error in rms(found)))
     power, with_signal, with_truth = rms(rests).round(3)
@@ -158,9 +147,4 @@ def main() -> None:
     print(f"at |b| > 30 it correlates by {with_signal} with the result, and by {with_truth} with the truth")
 
 
-def rms(trials: list) -> np.ndarray:
-    return np.sqrt(np.mean(np.square(trials), axis=0))
-
-
-if __name__ == "__main__":
-    main()
+PARTS = scalar, polarised

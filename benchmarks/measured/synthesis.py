@@ -1,17 +1,12 @@
-"""How fast `synthesize` is, and how true to polarised dust, to sample variance and to a Galactic plane.
+"""How true `synthesize` is to polarised dust, to sample variance and to a Galactic plane."""
 
-python benchmarks/synthesis.py time DUST.fits [NSIDE]
-python benchmarks/synthesis.py polarised IQU.fits [COUNT] [PICTURE.jpg]    # a Galactic map
-python benchmarks/synthesis.py scatter
-python benchmarks/synthesis.py planes
-"""
-
-import sys
+import functools
+import tempfile
+import time
 
 import healpy as hp
 import numpy as np
 from matplotlib.figure import Figure
-from timing import machine, seconds
 
 import skyscat
 from skyscat.pipeline import as_field
@@ -31,15 +26,6 @@ def gaussian(nside: int, slope: float, seed: int) -> np.ndarray:
     )
 
 
-def timed(path: str, nside: str = "256") -> None:
-    print(machine())
-    sky = skyscat.read_map(path, nside=int(nside))
-    q, u = (sky.with_values(0.05 * sky.values * gaussian(sky.nside, 2.4, seed)) for seed in (0, 1))
-    for label, target in ("I", sky), ("I, Q and U", {"T": sky, "P": skyscat.Spin2(q, u)}):
-        skyscat.synthesize(target, iterations=1)  # imports torch, and loads the kernels
-        print(f"{label} at nside {nside}: {seconds(lambda target=target: skyscat.synthesize(target)):.1f} s")
-
-
 def band_powers(iqu: np.ndarray, edges: list[int]) -> np.ndarray:
     """Give healpy's TT, EE, BB and TE as ``[spectrum, band of latitude, band of l]``."""
     latitudes = abs(hp.pix2ang(hp.get_nside(iqu), np.arange(iqu.shape[1]), lonlat=True)[1])
@@ -52,9 +38,9 @@ def band_powers(iqu: np.ndarray, edges: list[int]) -> np.ndarray:
     return np.swapaxes(found, 0, 1)
 
 
-def polarised(path: str, count: str = "8", picture: str | None = None) -> None:
+def polarised(path: str, count: int = 8, picture: str | None = None) -> None:
     target = skyscat.read_maps(path)
-    skies = [target, *skyscat.synthesize(target, count=int(count), seed=SEED)]
+    skies = [target, *skyscat.synthesize(target, count=count, seed=SEED)]
     truth, *made = (np.array([sky["T"].ring(), sky["P"].q.ring(), sky["P"].u.ring()], float) for sky in skies)
     edges = [edge for edge in (20, 32, 64, 128, 256, 512) if edge < 3 * target["T"].nside]
     wanted, found = band_powers(truth, edges), np.array([band_powers(sky, edges) for sky in made])
@@ -130,5 +116,23 @@ def planes() -> None:
             print(f"slope {slope}, {label}: {sum(pole is not None for pole in poles)} of {len(skies)}")
 
 
-if __name__ == "__main__":
-    {"time": timed, "polarised": polarised, "scatter": scatter, "planes": planes}[sys.argv[1]](*sys.argv[2:])
+def foscat(path: str) -> None:
+    """Synthesize a NESTED map at nside 32 with each package's defaults, and let foscat judge four scales."""
+    from foscat import scat_cov
+
+    values = skyscat.read_map(path, nest=True, nside=32).values
+    target, scat = (values - values.mean()) / values.std(), skyscat.ScatCov(nest=True, wavelet="foscat")
+    with tempfile.TemporaryDirectory() as folder:
+        peer = scat_cov.funct(TEMPLATE_PATH=folder)
+        ours = functools.partial(skyscat.synthesize, descriptor=scat, sample_variance=False)
+        for name, synthesize in {"skyscat": ours, "foscat": peer.synthesis}.items():
+            start = time.perf_counter()
+            result = synthesize(target)
+            print(f"{name}: {time.perf_counter() - start:.1f} s")
+            c = peer.eval(np.array([np.ravel(result), target]))
+            s2, s4 = c.S2.numpy()[:, 0, :4], c.S4.numpy()[:, 0, :20]
+            errors = abs(s2[0] / s2[1] - 1).max(), np.linalg.norm(s4[0] - s4[1]) / np.linalg.norm(s4[1])
+            print(f"{name}: S2 within {errors[0]:.2%}; S4 {errors[1]:.2%} in norm")
+
+
+PARTS = polarised, scatter, planes, foscat

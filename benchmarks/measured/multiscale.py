@@ -1,18 +1,8 @@
-"""`Minkowski` and `Peaks` beside Pynkowski, and the errors of the three multiscale descriptors.
-
-    python benchmarks/morphology.py peer [NSIDE ...]
-    python benchmarks/morphology.py errors
-
-`peer` needs a clone of github.com/javicarron/pynkowski on the PYTHONPATH. It measures one scale, as
-Pynkowski does, of a Gaussian sky that is smoothed over three pixels.
-"""
-
-import sys
+"""The errors of `Moments`, `Peaks` and `Minkowski`."""
 
 import healpy
 import numpy as np
 from scipy import ndimage
-from timing import machine, warm
 
 import skyscat
 
@@ -20,7 +10,8 @@ HEIGHTS = np.arange(-3, 3.1, 0.25)
 SQUARE_DEGREES = np.degrees(1) ** 2  # in a steradian
 
 
-def beside_pynkowski(nside: int) -> None:
+def peer(nside: int) -> None:
+    """Compare one scale with Pynkowski, a clone of github.com/javicarron/pynkowski on the PYTHONPATH."""
     import pynkowski
 
     noise = np.random.default_rng(0).standard_normal(12 * nside**2)
@@ -54,9 +45,7 @@ def beside_pynkowski(nside: int) -> None:
         gaps = ", ".join(
             f"{abs(a - b).max() / abs(b).max():.2%}" for a, b in zip(ours(), theirs(), strict=True)
         )
-        own, other, whole = warm(ours), warm(theirs), warm(lambda kind=kind: kind(**options)(sky))
-        times = f"{own * 1e3:.0f} ms | {whole * 1e3:.0f} ms | {other * 1e3:.0f} ms | {other / own:.1f}x"
-        print(f"| `{kind.__name__}` | {nside} | {times} | {gaps} |")
+        print(f"| `{kind.__name__}` | {nside} | {gaps} |")
 
 
 def errors() -> None:
@@ -89,10 +78,4 @@ def errors() -> None:
         print(f"| {name} |", " | ".join(", ".join(f"{100 * (r - 1):+.0f}" for r in row) for row in rows), "|")
 
 
-if __name__ == "__main__":
-    if sys.argv[1:] == ["errors"]:
-        errors()
-    else:
-        print(machine(), "\n| | nside | one scale | all scales | Pynkowski | ratio | largest differences |")
-        for nside in sys.argv[2:] or (64, 256, 512):
-            beside_pynkowski(int(nside))
+PARTS = errors, peer

@@ -1,7 +1,5 @@
 """Measure classes and estimates on toy lensing skies, whose noise is not known exactly.
 
-    python benchmarks/lensing.py TOY.py [SECTION...]
-
 TOY.py is a module with `plan`, `kappa`, `noise` and `survey`: shifted-lognormal convergence in three
 source bins at nside 128, with shape noise over 12% of the sky. Its 300 maps on a grid of cosmologies
 are the training, and 100 at random ones the test.
@@ -9,7 +7,7 @@ are the training, and 100 at random ones the test.
 
 import functools
 import runpy
-import sys
+from pathlib import Path
 
 import numpy as np
 from scipy.special import softmax
@@ -21,6 +19,7 @@ from skyscat import AngularPowerSpectrum, ScatCov, SkyClassifier, SkyMap, SkyReg
 
 TARGETS = ("sigma_8", "Omega_m", "S_8")
 FACTORS = (1.0, 0.9, 1.1)  # of the noise of the test maps
+toy = {}  # the names of TOY.py
 
 
 @functools.cache
@@ -150,8 +149,10 @@ def classes():
 
 SECTIONS = {f.__name__: f for f in (one_bin, three_bins, posteriors, classes)}
 
-if __name__ == "__main__":
-    toy = runpy.run_path(sys.argv[1]) if sys.argv[1:] else sys.exit(__doc__)
-    for section in sys.argv[2:] or SECTIONS:
+
+def lensing(module: Path, only: list[str] | None = None):
+    """Score one_bin, three_bins, posteriors and classes on toy lensing skies, or --only some."""
+    toy.update(runpy.run_path(str(module)))
+    for section in only or SECTIONS:
         print(f"{section}: {SECTIONS[section].__doc__}", flush=True)
         SECTIONS[section]()

@@ -1,7 +1,4 @@
-"""What edges and holes do to the baseline descriptors, on random-phase fields of spectrum k^-beta.
-
-python benchmarks/baseline_accuracy.py
-"""
+"""What edges and holes do to the baseline descriptors, on random-phase fields of spectrum k^-beta."""
 
 import numpy as np
 
@@ -67,7 +64,4 @@ def spectra() -> None:
         print(f"excess power in the three lowest octaves, beta {beta}: {excess.round(2)}")
 
 
-if __name__ == "__main__":
-    scattering()
-    slopes()
-    spectra()
+PARTS = scattering, slopes, spectra

@@ -1,15 +1,84 @@
-"""How surely a map in the wrong ordering is caught, and how near honest maps come to being refused."""
+"""How partial skies and shared maps agree with whole ones, and how a wrong ordering is caught."""
 
-import os
-from pathlib import Path
+import contextlib
+import itertools
+import subprocess
+import sys
+import tempfile
 
 import healpy as hp
 import numpy as np
+from common import DATA
+from traffic import traffic
 
-from skyscat.sphere import ordering
+import skyscat
+from skyscat.sphere import healpix, ordering
 from skyscat.sphere.resampling import Pixels
 
-DATA = Path(os.environ.get("SKYSCAT_DATA", Path(__file__).parents[2] / "shared" / "data"))
+PLACES = {
+    "across longitude 0": [(0, 10, 12)],
+    "a pole": [(0, -90, 12)],
+    "a corner": [(90, 41.8, 12)],
+    "three patches": [(45, 60, 8), (200, -30, 8), (300, -70, 8)],
+}
+
+
+def disc(nside: int, longitude: float, latitude: float, radius: float) -> np.ndarray:
+    runs = healpix.disc(nside, *np.radians([90 - latitude, longitude, radius]))
+    return np.concatenate([np.arange(*run) for run in runs])
+
+
+def difference(c: skyscat.Coefficients, reference: skyscat.Coefficients) -> float:
+    """Give the largest of the relative differences of S1 and S2, and those of S3 and S4 once normalised."""
+    mine, theirs = c.normalized(), reference.normalized()
+    gaps = c.S1 / reference.S1 - 1, c.S2 / reference.S2 - 1, mine.S3 - theirs.S3, mine.S4 - theirs.S4
+    return max(np.nanmax(abs(gap)) for gap in gaps)
+
+
+def agreement(nside: int = 1024) -> None:
+    from skyscat.scattering import cropping
+
+    values, scat = (
+        skyscat.simulate.lognormal_sky(nside, slope=3, contrast=1, seed=0).values,
+        skyscat.ScatCov(),
+    )
+    print(f"largest difference from the masked whole sphere, at nside {nside} (target: 1e-5)")
+    for name, discs in PLACES.items():
+        pixels = np.unique(np.concatenate([disc(nside, *place) for place in discs]))
+        sky, found = skyscat.SkyMap(values[pixels], pixels=pixels, nside=nside, nest=True), []
+        for cropping.LEAST_NSIDE in (nside, 2 * nside):
+            found.append(scat(sky))
+        print(f"  {name}: {difference(*found):.0e}")
+
+
+def ranks(nside: int = 2048) -> None:
+    """Compare one map's coefficients from one rank and from two."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        skyscat.simulate.lognormal_sky(nside, seed=0).save("sky.fits")
+        for count in (1, 2):
+            line = f"mpiexec -n {count} {sys.executable} -m skyscat stats sky.fits -o {count}.nc"
+            subprocess.run(line.split(), check=True, capture_output=True)
+        print(f"largest difference: {difference(skyscat.load('2.nc'), skyscat.load('1.nc')):.0e}")
+
+
+def beams(nside: int = 256) -> None:
+    from skyscat.sphere import resampling, smoothing
+
+    skies = {
+        "l^-3": skyscat.simulate.lognormal_sky(nside, slope=3, contrast=1, seed=0).values,
+        "white": np.random.default_rng(0).standard_normal(healpix.count(nside), np.float32).astype(float),
+    }
+    print(f"rms difference from the beam on the masked sphere, over the map's deviation, at nside {nside}")
+    for (name, values), width in itertools.product(skies.items(), (1, 2, 5)):
+        gaps = []
+        for latitude in (10, 60, 90):
+            pixels, found = disc(nside, 0, latitude, 10), []
+            for resampling._CHEAP_NSIDE in (0, nside):
+                found.append(
+                    smoothing.smoothed(values[pixels], width * healpix.resolution(nside), pixels, nside)
+                )
+            gaps.append(f"{np.std(found[0] - found[1]) / np.std(found[1]):.0e} at latitude {latitude}")
+        print(f"  {name}, FWHM of {width} pixels: {', '.join(gaps)}")
 
 
 def gaussian(nside, spectrum):
@@ -67,7 +136,8 @@ def doubts(nested, nside):
     ]
 
 
-def main():
+def orderings():
+    """Find how surely a wrong ordering is caught, and how near honest maps come to being refused."""
     rng, honest = np.random.default_rng(0), []
     np.random.seed(0)
     print(f"doubt of the wrong ordering, for NESTED and RING values; refused above {ordering.CERTAIN}")
@@ -88,5 +158,4 @@ def main():
     print(f"greatest doubt of {len(honest)} honest maps: {max(honest):.1f}")
 
 
-if __name__ == "__main__":
-    main()
+PARTS = agreement, beams, orderings, ranks, traffic

@@ -1,19 +1,16 @@
-"""Measure how far the classifier can be trusted, on seeded simulations.
-
-    python benchmarks/classifier.py [SECTION...]
-
-Every figure comes from skies that the model was not trained on. None is a timing.
-"""
+"""Measure how far the models can be trusted. Every figure is from skies that the model was not trained on."""
 
 import math
-import sys
 
 import numpy as np
+from comparison import comparison
+from lensing import lensing
 from sklearn.model_selection import GroupKFold, cross_val_score
 
 import skyscat
-from skyscat import SkyClassifier
+from skyscat import SkyClassifier, SkyRegressor
 from skyscat.learn.places import Departures, offsets_at
+from skyscat.simulate import lognormal_sky
 from skyscat.simulate.catalog import SkyClass
 from skyscat.sphere import healpix
 from skyscat.sphere.smoothing import smoothed
@@ -171,9 +168,50 @@ def _told(features, here):
     return _cross_validated(np.concatenate(rows), sides, groups)
 
 
-SECTIONS = {f.__name__: f for f in (chance, calibration, novelty, resolution, instrument, position)}
+REGRESSOR_NSIDE = 32
+LEAST, GREATEST = (1.5, 0.2), (3.0, 1.5)  # slope and contrast
+TRAINING, FEW, UNSEEN = 200, 20, 300  # maps
+CUT = 20  # degrees from the plane
 
-if __name__ == "__main__":
-    for section in sys.argv[1:] or SECTIONS:
-        print(f"{section}: {SECTIONS[section].__doc__}", flush=True)
-        SECTIONS[section]()
+
+def sloped_skies(count, seed):
+    random = np.random.default_rng(seed)
+    labels = random.uniform(LEAST, GREATEST, (count, 2))
+    maps = [
+        lognormal_sky(REGRESSOR_NSIDE, slope=slope, contrast=contrast, seed=random)
+        for slope, contrast in labels
+    ]
+    return maps, labels
+
+
+def report(name, found, truth):
+    truth = truth[:, None] if found.cells else truth
+    misses, errors = abs(found.values - truth)[found.seen], found.errors[found.seen]
+    rms = "{:.3f}, {:.3f}".format(*np.sqrt(np.mean(misses**2, axis=0)))
+    one, two = ("{:.0%}, {:.0%}".format(*np.mean(misses <= bars * errors, axis=0)) for bars in (1, 2))
+    print(f"{name:36}{rms:>14}{one:>12}{two:>12}{found.unlike[found.seen].mean():>8.1%}", flush=True)
+
+
+def regressor():
+    """Error bars of slope and contrast. "Smoothed" is a beam of one pixel, of which the model is not told."""
+    (maps, labels), (unseen, truth) = sloped_skies(TRAINING, seed=0), sloped_skies(UNSEEN, seed=1)
+    cut = skyscat.galactic_cut(REGRESSOR_NSIDE, CUT, frame="galactic")
+    pixel = healpix.resolution(REGRESSOR_NSIDE)
+    blurred = [sky.with_values(smoothed(sky.values, pixel)) for sky in unseen]
+    models = {
+        f"{TRAINING} maps": SkyRegressor().fit(maps, labels),
+        f"{TRAINING} maps, exact": SkyRegressor(exact=True).fit(maps, labels),
+        f"{FEW} maps": SkyRegressor().fit(maps[:FEW], labels[:FEW]),
+        f"{TRAINING} maps, cut": SkyRegressor().fit(maps, labels, mask=cut),
+        f"{TRAINING} maps, cells=1": SkyRegressor(cells=1).fit(maps, labels),
+    }
+    print(f"{'training; unseen maps':36}{'rms error':>14}{'in 1 bar':>12}{'in 2 bars':>12}{'unlike':>8}")
+    for name, model in models.items():
+        if model.mask_ is None:
+            report(f"{name}; whole", model.estimate(unseen), truth)
+        if name in (f"{TRAINING} maps", f"{TRAINING} maps, exact"):
+            report(f"{name}; smoothed", model.estimate(blurred), truth)
+        report(f"{name}; cut", model.estimate(unseen, mask=cut), truth)
+
+
+PARTS = chance, calibration, novelty, resolution, instrument, position, regressor, comparison, lensing

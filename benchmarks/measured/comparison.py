@@ -1,15 +1,13 @@
 """Score every descriptor on lognormal skies, on turbulence as skies and as cubes, and on toy lensing.
 
-    python benchmarks/comparison.py CUBES TOY.py [SECTION...] [--rehearse] [--figure FILE.png]
-
 CUBES is a folder of MHD cubes with a catalog.csv, as in docs/experiments.md. Every snapshot takes its
-turn in being held out. TOY.py is the module of benchmarks/lensing.py. Under mpiexec, ranks share the maps.
+turn in being held out. TOY.py is the module of lensing.py. Under mpiexec, ranks share the maps.
 """
 
-import argparse
 import functools
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -100,21 +98,27 @@ def draw(comparisons, path):
 
 SECTIONS = {f.__name__: f for f in (lognormal_cells, mhd_cells, mhd_cubes, lensing)}
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cubes", type=Path)
-    parser.add_argument("toy", type=Path)
-    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
-    parser.add_argument("--rehearse", action="store_true", help="leave out the test snapshots, t6 and t7")
-    parser.add_argument("--exact", action="store_true", help="rank models that know their instrument exactly")
-    parser.add_argument("--work", type=Path, help="keep each map's features here, for resuming")
-    parser.add_argument("--figure", type=Path, help="draw the whole table")
-    options = parser.parse_args()
+
+def comparison(
+    cubes: Path,
+    toy: Path,
+    only: list[str] | None = None,
+    rehearse: bool = False,
+    exact: bool = False,
+    work: Path | None = None,
+    figure: Path | None = None,
+):
+    """Score every descriptor on lognormal_cells, mhd_cells, mhd_cubes and lensing, or --only some.
+
+    --rehearse leaves out the test snapshots, --exact ranks models that know their instrument, and --work
+    keeps each map's features, for resuming.
+    """
+    options = SimpleNamespace(cubes=cubes, toy=toy, rehearse=rehearse, exact=exact, work=work)
     comparisons, speaks = {}, job_ranks().rank == 0
-    for section in map(SECTIONS.__getitem__, options.sections or SECTIONS):
-        comparison = comparisons[section.__doc__.split(":")[0]] = section(options)
+    for section in map(SECTIONS.__getitem__, only or SECTIONS):
+        found = comparisons[section.__doc__.split(":")[0]] = section(options)
         if speaks:
             print(section.__doc__)
-            show(comparison)
-    if options.figure and speaks:
-        draw(comparisons, options.figure)
+            show(found)
+    if figure and speaks:
+        draw(comparisons, figure)

@@ -1,7 +1,5 @@
 """Count the bytes that ranks exchange on two hosts, and model the exchanges of a thousand ranks.
 
-    cluster/two_hosts.sh python benchmarks/traffic.py
-
 Nothing is timed. It needs about 4 GB of memory.
 """
 
@@ -143,10 +141,13 @@ def one_map() -> None:
     print_row("stats", smaller, larger, larger["bytes"] + busiest)
 
 
-if __name__ == "__main__":
-    if sys.argv[1:]:
-        run_and_count(sys.argv[1:])
+def traffic() -> None:
+    """Count the bytes between two ranks. Run it under cluster/two_hosts.sh."""
     os.environ["SKYSCAT_CACHE_GB"] = "0"  # each number of ranks has tables of its own
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         many_maps()
         one_map()
+
+
+if __name__ == "__main__":  # a rank that `measure` started
+    run_and_count(sys.argv[1:])

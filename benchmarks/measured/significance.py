@@ -1,19 +1,15 @@
-"""Measure the figures of docs/isotropy.md and of the isotropy section of docs/measured/significance.md.
+"""What the tests of isotropy find. Real maps are in SKYSCAT_DATA."""
 
-python benchmarks/isotropy.py asymmetry     # the dipole's sensitivity, beside a fit to the local variance
-python benchmarks/isotropy.py bias          # its amplitude and direction under masks
-python benchmarks/isotropy.py spots         # the weakest cold spot that shows, beside a Mexican hat's extreme
-python benchmarks/isotropy.py planck DATA   # the verdict on Planck's map, and the manual's picture
-"""
-
-import argparse
 import itertools
 from pathlib import Path
+from typing import Annotated
 
 import healpy
 import numpy as np
+from common import DATA, row
 from matplotlib.figure import Figure
 from scipy import sparse
+from typer import Argument
 
 import skyscat
 from skyscat import ScatCov
@@ -97,17 +93,14 @@ def variance_dipoles(variances, centres, draws):
     return np.linalg.norm(np.linalg.lstsq(design, (relative * weights).T)[0][1:], axis=0)
 
 
-def row(*entries):
-    print("| " + " | ".join(map(str, entries)) + " |", flush=True)
-
-
 def percentages(p_values):
     return [f"{share:.0%}" for share in np.mean(np.less_equal(p_values, 0.05), axis=0)]
 
 
-def asymmetry(options):
+def asymmetry(cases: Annotated[list[str] | None, Argument()] = None, count: int = 100, draws: int = 299):
+    """Find the dipole's sensitivity, beside a fit to the local variance."""
     row("sky", "modulation", "up to l", "asymmetry", *(f"discs of {radius}°" for radius in RADII), "any")
-    for name in options.cases or CASES:
+    for name in cases or CASES:
         settings, modulations = CASES[name]
         skies = Skies(**settings)
         discs = [disc_means(skies, radius) for radius in RADII]
@@ -117,37 +110,37 @@ def asymmetry(options):
             return whitened.measured(skies.field(values), CELLS)["power"], *variances
 
         area = whitened.measured(skies.field(skies.draw()), CELLS)["area"]
-        nulls = [measure(skies.draw()) for _ in range(options.draws)]
+        nulls = [measure(skies.draw()) for _ in range(draws)]
         for modulation in modulations:
-            modulated = [measure(skies.draw(*modulation)) for _ in range(options.skies)]
+            modulated = [measure(skies.draw(*modulation)) for _ in range(count)]
             power, *variances = map(np.array, zip(*nulls, *modulated, strict=True))
             found = []
-            for index in range(options.draws, len(power)):  # one at a time, as in a test
-                scores = Dipoles(power[np.r_[index, : options.draws]], area).scores
+            for index in range(draws, len(power)):  # one at a time, as in a test
+                scores = Dipoles(power[np.r_[index, :draws]], area).scores
                 found.append(np.mean(scores >= scores[0]))
-            peers = [
-                variance_dipoles(v, own[1], options.draws) for v, own in zip(variances, discs, strict=True)
-            ]
-            peers.append(np.max([peer / peer[: options.draws].mean() for peer in peers], axis=0))
-            ranks = [np.mean(peer[: options.draws] >= peer[options.draws :, None], axis=1) for peer in peers]
+            peers = [variance_dipoles(v, own[1], draws) for v, own in zip(variances, discs, strict=True)]
+            peers.append(np.max([peer / peer[:draws].mean() for peer in peers], axis=0))
+            ranks = [np.mean(peer[:draws] >= peer[draws:, None], axis=1) for peer in peers]
             row(name, *modulation, *percentages(np.transpose([found, *ranks])))
 
 
-def bias(options):
+def bias(count: int = 25, draws: int = 199):
+    """Find its amplitude and direction under masks."""
     row("mask", "modulation", "up to l", "mean amplitude", "scatter", "stated error", "mean direction")
     masks = {"cut": lambda x, y, z: abs(z + 0.1 * x + 0.08) > 0.3, "south": lambda x, y, z: z < -0.1}
     for name, mask in masks.items():
         skies = Skies(64, mask=mask)
-        nulls = [skies.measured(skies.draw()) for _ in range(options.draws)]
+        nulls = [skies.measured(skies.draw()) for _ in range(draws)]
         for modulation in ((0.1, np.inf), (0.2, 64)):
-            found = [skies.test(skies.draw(*modulation), nulls).asymmetry for _ in range(options.skies)]
+            found = [skies.test(skies.draw(*modulation), nulls).asymmetry for _ in range(count)]
             sizes, errors = np.transpose([(one.amplitude, one.error) for one in found])
             mean = np.mean([healpy.ang2vec(*one.direction, lonlat=True) for one in found], axis=0)
             place = np.ravel(healpy.vec2ang(mean, lonlat=True)).round()
             row(name, *modulation, *np.round([sizes.mean(), sizes.std(), errors.mean()], 3), place)
 
 
-def spots(options):
+def spots(count: int = 25, draws: int = 199):
+    """Find the weakest cold spot that shows, beside a Mexican hat's extreme."""
     row("depth", "cell stands out", "cell is first", "hat of 5°", "best of three hats")
     skies = Skies(32)
     angles = np.arccos(healpy.ang2vec(*COLD_SPOT, lonlat=True) @ skies.directions)
@@ -160,11 +153,11 @@ def spots(options):
         filtered = np.array([skies.map_of(alm, window) for window in windows])[:, skies.mask > 0]
         return abs(filtered).max(axis=1) / filtered.std(axis=1)
 
-    maps = [skies.draw() for _ in range(options.draws)]
+    maps = [skies.draw() for _ in range(draws)]
     nulls, usual = [skies.measured(values) for values in maps], [extremes(values) for values in maps]
     for depth in (150, 200, 250, 300, 400):
         found = []
-        for _ in range(options.skies):
+        for _ in range(count):
             values = skies.draw() + depth * spot
             test = skies.test(values, nulls)
             hats = np.array([extremes(values), *usual])
@@ -174,11 +167,10 @@ def spots(options):
         row(depth, *percentages(found))
 
 
-def planck(options):
-    sky = skyscat.read_map(options.data / "sky/planck_smica_nside128.fits", frame="galactic")
-    mask = skyscat.read_map(
-        options.data / "sky/planck_common_mask_nside128.fits", frame="galactic", keep_zeros=True
-    )
+def planck(output: Path = Path()):
+    """Give the verdict on Planck's map, and draw the manual's picture."""
+    sky = skyscat.read_map(DATA / "sky/planck_smica_nside128.fits", frame="galactic")
+    mask = skyscat.read_map(DATA / "sky/planck_common_mask_nside128.fits", frame="galactic", keep_zeros=True)
     test = skyscat.null_test(sky, mask=mask, cells=CELLS, draws=499)
     cells, cell = test.cell_deviations.values, healpy.ang2pix(CELLS, *COLD_SPOT, nest=True, lonlat=True)
     apart = np.degrees(healpy.rotator.angdist(test.asymmetry.direction, PUBLISHED, lonlat=True)[0])
@@ -202,26 +194,10 @@ def planck(options):
                 x, y, marker, color="k", fillstyle="none", markersize=12, path_effects=HALO, label=label
             )
     figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(options.output / "isotropy.jpg", dpi=110)
+    figure.savefig(output / "isotropy.jpg", dpi=110)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    commands = parser.add_subparsers(required=True)
-    for run, count in ((asymmetry, 100), (bias, 25), (spots, 25)):
-        command = commands.add_parser(run.__name__)
-        command.add_argument("--skies", type=int, default=count)
-        command.add_argument("--draws", type=int, default=299 if run is asymmetry else 199)
-        command.set_defaults(run=run)
-    commands.choices["asymmetry"].add_argument("cases", nargs="*", help=", ".join(CASES))
-    command = commands.add_parser("planck")
-    command.add_argument("data", type=Path, help="The folder that holds sky/.")
-    command.add_argument("--output", type=Path, default=Path())
-    command.set_defaults(run=planck)
-    options = parser.parse_args()
-    np.random.seed(2)
-    options.run(options)
+np.random.seed(2)  # healpy draws from it
 
 
-if __name__ == "__main__":
-    main()
+PARTS = asymmetry, bias, spots, planck

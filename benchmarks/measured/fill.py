@@ -1,28 +1,23 @@
 """Count what becomes of repeated values, in kinds of map with and without fill.
 
-    python benchmarks/fill.py [WORD ...]
-
 Each kind is drawn 20 times, at random strengths, and measured by `ScatCov` with its defaults. A map is
-counted as missing if a remark says so. Words choose the kinds whose names hold one. The rule was never
+counted as missing if a remark says so. The rule was never
 adjusted to the kinds with a star. If it ever is, add new ones.
 """
 
-import os
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from astropy.io import fits
+from common import DATA
 from scipy import ndimage
 
 import skyscat
 from skyscat.errors import Remark
 
-DATA = Path(os.environ.get("SKYSCAT_DATA", Path(__file__).parents[2] / "shared" / "data"))
 DRAWS = 20
 SIDE = 128
 rng = np.random.default_rng()
@@ -289,11 +284,13 @@ def outcome(values: np.ndarray) -> str:
     return "missing" if any("missing" in str(remark.message) for remark in remarks) else "data"
 
 
-if __name__ == "__main__":
+def fill(named: str = "") -> None:
+    """Count what becomes of repeated values, in the kinds of map whose names hold some text."""
+    global rng
     for title, kinds in {"with fill": WITH_FILL, "without fill": WITHOUT_FILL}.items():
         print(f"\n| {title} | missing | refused | data |\n|---|---|---|---|")
         for name, draw in kinds.items():
-            if any(word in name for word in sys.argv[1:] or [""]):
+            if named in name:
                 rng = np.random.default_rng(list(name.encode()))
                 counts = Counter(outcome(draw()) for _ in range(DRAWS))
                 print(

@@ -1,15 +1,4 @@
-"""How well E and B are kept apart on simulated skies, and what channels and spin 2 cost.
-
-python benchmarks/polarisation.py accuracy | channels | foscat [NSIDE] | large [NSIDE]
-"""
-
-import contextlib
-import io
-import resource
-import sys
-import tempfile
-import time
-from collections.abc import Callable
+"""How well E and B are kept apart on simulated skies."""
 
 import healpy as hp
 import numpy as np
@@ -79,51 +68,4 @@ def accuracy() -> None:
             )
 
 
-def fastest(call: Callable[[], object], repeats: int = 5) -> float:
-    """Give the shortest time of some calls, after one that builds the tables."""
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times[1:])
-
-
-def noise(count: int, nside: int) -> np.ndarray:
-    """Give white maps in float32."""
-    return np.random.default_rng(0).standard_normal((count, 12 * nside**2), np.float32)
-
-
-def channels() -> None:
-    """Time four fields with all their pairs, against one field."""
-    scat = skyscat.ScatCov(nest=True)
-    for nside in (64, 128, 256, 512):
-        four = dict(zip("abcd", noise(4, nside), strict=True))
-        one, together = (fastest(lambda field=field: scat(field)) for field in (four["a"], four))
-        print(f"nside {nside}: one field {one:.3g} s, four with all pairs {together / one:.1f} times that")
-
-
-def foscat(nside: int = 64) -> None:
-    """Time E, B and their cross, against foscat's E and B."""
-    from foscat import scat_cov
-
-    stokes, scat = noise(2, nside), skyscat.ScatCov(nest=True)
-    with contextlib.redirect_stdout(io.StringIO()), tempfile.TemporaryDirectory() as folder:
-        operator = scat_cov.funct(TEMPLATE_PATH=folder)
-        theirs = fastest(lambda: operator.eval(stokes[None], spin=2), 1)
-    ours = fastest(lambda: scat(skyscat.Spin2(*stokes)))
-    print(f"nside {nside}: foscat {theirs:.3g} s, skyscat {ours:.3g} s: {theirs / ours:.0f} times")
-
-
-def large(nside: int = 2048) -> None:
-    """Time the first call on a masked I, Q, U map, with all pairs."""
-    (t, q, u), mask = noise(3, nside), survey(nside).values.astype(np.float32)
-    start = time.perf_counter()
-    skyscat.ScatCov(nest=True)({"T": t, "P": skyscat.Spin2(q, u)}, mask=mask)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"nside {nside}: {time.perf_counter() - start:.1f} s, peak memory {peak:.1f} GB")
-
-
-if __name__ == "__main__":
-    task = {function.__name__: function for function in (accuracy, channels, foscat, large)}[sys.argv[1]]
-    task(*map(int, sys.argv[2:]))
+PARTS = (accuracy,)

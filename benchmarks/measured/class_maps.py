@@ -1,16 +1,11 @@
 """Measure class maps on skies that are stitched from several classes.
 
-    python benchmarks/class_maps.py CUBES [SECTION...] [--rehearse]
-
-CUBES and --rehearse are as for instrument.py, whose shells these are. Every region has zero mean and unit
-deviation, and a sky is scored by its area.
+The shells are those of the page `instrument`. Every region has zero mean and unit deviation, and a sky is
+scored by its area.
 """
 
-import argparse
-from pathlib import Path
-
 import numpy as np
-from instrument import Skies
+from instrument import on_shells
 
 from skyscat import SkyClassifier, SkyMap
 from skyscat.simulate.catalog import SkyClass
@@ -111,7 +106,7 @@ def turbulence(shells):
             report_patches(model, skies, shells.truth)
 
 
-def lognormal(_):
+def lognormal():
     """Lognormal skies at nside 64, in cells of nside 2. The training has 25 of each class."""
     for name, classes in LOGNORMAL.items():
         training, test = (
@@ -124,15 +119,4 @@ def lognormal(_):
         report_patches(model, test, labels)
 
 
-SECTIONS = {f.__name__: f for f in (turbulence, lognormal)}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cubes", type=Path)
-    parser.add_argument("sections", nargs="*")
-    parser.add_argument("--rehearse", action="store_true")
-    arguments = parser.parse_args()
-    shells = Skies(arguments.cubes, arguments.rehearse)
-    for section in arguments.sections or SECTIONS:
-        print(f"{section}: {SECTIONS[section].__doc__}", flush=True)
-        SECTIONS[section](shells)
+PARTS = on_shells(turbulence), lognormal

@@ -1,16 +1,12 @@
 """Measure how verdicts survive an instrument or a distance that the training did not know.
 
-    python benchmarks/instrument.py CUBES [SECTION...] [--rehearse]
-
 CUBES is a folder of MHD cubes with a catalog.csv, as in docs/experiments.md. Each of 20 observers in a
 cube sees a shell at nside 32, scaled to unit deviation. The last two snapshots are the test.
 With --rehearse they stay unread, and the last of the others is judged.
 """
 
-import argparse
 import functools
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -167,33 +163,15 @@ def masks(skies):
             skies.report(f"{cut} degrees, {name}", model, skies.seen(), mask)
 
 
-def cost(skies):
-    """Give the processor time of the default training over that of an exact one."""
-    mach = [float(label[2:5]) for label in skies.labels]
-    for name, fit in {
-        "classifier": skies.fit,
-        "classifier of cells": functools.partial(skies.fit, cells=1),
-        "regressor": lambda **o: skyscat.SkyRegressor(**o).fit(skies.training, mach, groups=skies.groups),
-    }.items():
-        seconds = {False: [], True: []}
-        for choice in (False, True) * 2:
-            start = time.process_time()
-            fit(exact=choice)
-            seconds[choice].append(time.process_time() - start)
-        print(f"  {name}: {min(seconds[False]):.2f} s over {min(seconds[True]):.2f} s is", end=" ")
-        print(f"{min(seconds[False]) / min(seconds[True]):.2f}")
+def on_shells(part):
+    """Make a command of a function that takes the `Skies`."""
+
+    def command(cubes: Path, rehearse: bool = False):
+        warnings.filterwarnings("ignore", "All-NaN|Degrees of freedom|the maps' amplitude")
+        part(Skies(cubes, rehearse))
+
+    command.__name__, command.__doc__ = part.__name__, part.__doc__
+    return command
 
 
-SECTIONS = {f.__name__: f for f in (default, exact, ranges, cells, distance, masks, cost)}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cubes", type=Path)
-    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
-    parser.add_argument("--rehearse", action="store_true")
-    options = parser.parse_args()
-    warnings.filterwarnings("ignore", "All-NaN|Degrees of freedom|the maps' amplitude")
-    prepared = Skies(options.cubes, options.rehearse)
-    for section in options.sections or SECTIONS:
-        print(f"{section}: {SECTIONS[section].__doc__}", flush=True)
-        SECTIONS[section](prepared)
+PARTS = tuple(map(on_shells, (default, exact, ranges, cells, distance, masks)))

@@ -1,19 +1,18 @@
 """What the wavelets, masks and the jackknife do to the coefficients of simulated skies.
 
-python benchmarks/accuracy.py wavelets
-python benchmarks/accuracy.py masks [MASK.fits ...]    # more masks, such as WMAP's
-python benchmarks/accuracy.py holes [MAP.fits ...]     # more maps, such as a lensing map
-python benchmarks/accuracy.py weights [WEIGHTS.fits ...]
-python benchmarks/accuracy.py jackknife
+Files add real masks, maps or weights to the simulated ones.
 """
 
-import argparse
 import functools
+from pathlib import Path
+from typing import Annotated
 
 import healpy as hp
 import numpy as np
+from fill import fill
 from scipy import special
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from typer import Argument
 
 import skyscat
 from skyscat.simulate import gaussian_sky, lognormal_sky
@@ -123,21 +122,21 @@ def _finite_mean(values: np.ndarray) -> float:
     return values[np.isfinite(values)].mean() if np.isfinite(values).any() else np.nan
 
 
-def masks(*paths: str) -> None:
+def masks(paths: Annotated[list[Path] | None, Argument()] = None) -> None:
     chance = np.random.default_rng(0).random(12 * 64**2)
     for slope in (2, 3):
         mask_bias("a survey with holes", survey(64), slope)
         mask_bias("a disc of radius 30 degrees", 1 - skyscat.disc_mask(64, [(30, 20, 30)]).values, slope)
-        for path in paths:
-            mask_bias(path, skyscat.read_mask(path).values, slope)
+        for path in paths or ():
+            mask_bias(path.name, skyscat.read_mask(path).values, slope)
         for empty in (0.1, 0.2, 0.6):
             mask_bias(f"{empty:.0%} empty at random", 1.0 * (chance > empty), slope, count=40)
 
 
-def holes(*paths: str) -> None:
+def holes(paths: Annotated[list[Path] | None, Argument()] = None) -> None:
     """Empty some pixels at random, in simulated skies and in the maps at `paths`."""
     cases = {f"l^-{slope}": gaussian_sky(256, slope=slope, seed=0) for slope in (3, 2, 0)}
-    cases |= {path: skyscat.read_map(path) for path in paths}
+    cases |= {path.name: skyscat.read_map(path) for path in paths or ()}
     scat, random = skyscat.ScatCov(scales=6), np.random.default_rng(0)
     for name, sky in cases.items():
         print(f"{name}: bias of S2, by scale")
@@ -156,7 +155,7 @@ def holes(*paths: str) -> None:
         row(f"{empty:.0%} empty", masked.mean().iso_mean().S2 / whole - 1)
 
 
-def weights(*paths: str) -> None:
+def weights(paths: Annotated[list[Path] | None, Argument()] = None) -> None:
     """Measure noise of variance 1 / weight, against the weighted mean of that variance."""
     random, pixels = np.random.default_rng(0), np.arange(12 * 64**2)
     chance, height = (
@@ -171,7 +170,7 @@ def weights(*paths: str) -> None:
         cases[f"half the sky at {faint}"] = np.where(height > 0, 1, faint)
     cases |= {f"Poisson counts of mean {mean}": 1.0 * random.poisson(mean, len(pixels)) for mean in (3, 10)}
     cases["lognormal, of log deviation 1"] = random.lognormal(size=len(pixels))
-    cases |= {path: skyscat.read_mask(path).values for path in paths}
+    cases |= {path.name: skyscat.read_mask(path).values for path in paths or ()}
     scat = skyscat.ScatCov(nest=True, scales=4)
     print("S2 of the noise over that of its weighted mean variance, by scale")
     for name, mask in cases.items():
@@ -196,10 +195,4 @@ def jackknife() -> None:
             row(f"{name}, {where}", np.r_[ratios, held], "7.2f")
 
 
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (wavelets, masks, holes, weights, jackknife)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("paths", nargs="*", help="masks or maps to add")
-    arguments = parser.parse_args()
-    parts[arguments.part](*arguments.paths)
+PARTS = wavelets, masks, holes, weights, jackknife, fill

@@ -1,18 +1,13 @@
-"""Measure the rates of docs/measured/segmentation.md.
+"""How often `segment` finds the regions of a sky, and no others. Real maps are in SKYSCAT_DATA."""
 
-python benchmarks/segmentation.py DATA uniform|real|stitched|bands|turned [--skies 20] [--snapshots t2 t3]
-"""
-
-import argparse
 import functools
 import itertools
-import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 
 import healpy
 import numpy as np
+from common import DATA
 from numpy.random import Generator
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.transform import Rotation
@@ -24,16 +19,9 @@ from skyscat.errors import Remark
 from skyscat.sphere import healpix, resampling
 
 Kind = Callable[[int, Generator], Array]
-
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("data", type=Path, help="the folder that holds sky/ and mhd/")
-parser.add_argument("part", choices=["uniform", "real", "stitched", "bands", "turned"])
-parser.add_argument("--skies", type=int, default=20, help="for each figure")
-parser.add_argument("--snapshots", nargs="+", default=["t2", "t3", "t4", "t5"])
-parser.add_argument("--sizes", nargs="+", default=["32/4", "64/2", "64/4", "128/8"], metavar="N/C")
-parser.add_argument("--seed", type=int, default=2)
-args = parser.parse_args()
-SIZES = [tuple(map(int, size.split("/"))) for size in args.sizes]
+SNAPSHOTS = "t2", "t3", "t4", "t5"
+SIZES = "32/4,64/2,64/4,128/8"  # the nside of the sky, and of its cells
+warnings.simplefilter("ignore", Remark)
 
 
 def lognormal(slope: float, contrast: float) -> Kind:
@@ -54,7 +42,7 @@ def noisy(kind: Kind, rms: float) -> Kind:
 
 def turbulence(view: Callable[..., skyscat.SkyMap], radius: float, run: str = "*") -> Kind:
     def sky(nside: int, random: Generator) -> Array:
-        paths = [p for t in args.snapshots for p in sorted(args.data.glob(f"mhd/{run}_{t}.npz"))]
+        paths = [p for t in SNAPSHOTS for p in sorted(DATA.glob(f"mhd/{run}_{t}.npz"))]
         cube = np.load(paths[random.integers(len(paths))])["density"].astype(float)
         turn = Rotation.random(rng=random).as_matrix()
         return view(cube, nside, radius, centre=random.uniform(0, 64, 3), rotation=turn).values
@@ -110,20 +98,20 @@ STITCHED = {
 }
 
 
-def real(name: str) -> skyscat.SkyMap:
-    return skyscat.read_map(args.data / "sky" / name)
+def real_sky(name: str) -> skyscat.SkyMap:
+    return skyscat.read_map(DATA / "sky" / name)
 
 
 @functools.cache
 def masks(nside: int) -> list[Array | None]:
     """Give no mask, a Galactic cut, Planck's common mask, and the soft hits of a ground-based survey."""
     files = ("planck_common_mask_nside128.fits", "so_hits.fits")
-    read = [skyscat.read_mask(args.data / "sky" / name).values for name in files]
+    read = [skyscat.read_mask(DATA / "sky" / name).values for name in files]
     latitudes = healpy.pix2ang(nside, np.arange(12 * nside**2), nest=True, lonlat=True)[1]
     return [None, abs(latitudes) > 20, *(healpy.ud_grade(m, nside, order_in="NEST") for m in read)]
 
 
-def stitched(kinds: list[Kind], nside: int, random: Generator) -> tuple[Array, Array]:
+def stitch(kinds: list[Kind], nside: int, random: Generator) -> tuple[Array, Array]:
     """Give a sky of random regions, of unit deviation and at least 0.6 of an equal share, and its truth."""
     pixels = np.arange(12 * nside**2)
     while True:
@@ -146,25 +134,25 @@ def by_pixel(found: skyscat.Segmentation, directions: Array) -> Array:
     return found.labels.data[healpix.containing(found.cells, directions)]
 
 
-def uniform() -> None:
+def uniform(skies: int = 20, seed: int = 2, sizes: str = SIZES) -> None:
     """Print how many uniform skies are split. They take the masks in turn."""
     for row, (name, kind) in enumerate(UNIFORM.items()):
         split = []
-        for nside, cells in SIZES:
-            random = np.random.default_rng([args.seed, row, nside, cells])
+        for nside, cells in (map(int, size.split("/")) for size in sizes.split(",")):
+            random = np.random.default_rng([seed, row, nside, cells])
             turns = itertools.cycle(masks(nside)[: 4 if cells > 2 else 3])
             found = [
                 skyscat.segment(kind(nside, random), next(turns), cells, nest=True, keep_zeros=True)
-                for _ in range(args.skies)
+                for _ in range(skies)
             ]
             split.append(sum(each.count > 1 for each in found))
         print(name, *split, sep=" | ", flush=True)
 
 
-def real_skies() -> None:
+def real() -> None:
     """Print the counts of two real uniform skies at each size, under each mask."""
     for name in ("takahashi_kappa_nside256.fits", "planck_smica_nside128.fits"):
-        sky = real(name)
+        sky = real_sky(name)
         sizes = [(n, c) for n in (32, 64, 128, 256) for c in (2, 4, 8) if 8 * c <= n <= sky.nside]
         found = [
             skyscat.segment(sky, mask, cells, nside=nside, nest=True)
@@ -173,52 +161,47 @@ def real_skies() -> None:
         ]
         most = max(f.coherence for f in found)
         print(f"{name}: {sum(f.count > 1 for f in found)} of {len(found)} split; coherence up to {most:.2f}")
-    sky = real("planck_ebv_nside256_ring.fits.gz")
-    skyscat.segment(sky)
-    start, processor = time.perf_counter(), time.process_time()
-    skyscat.segment(sky)
-    print(f"dust: {time.perf_counter() - start:.2f} s, {time.process_time() - processor:.2f} s of CPU")
 
 
-def power() -> None:
+def stitched(skies: int = 20, seed: int = 2, sizes: str = SIZES) -> None:
     """Print how many stitched skies get the right count, and the share of their area that is right."""
     for row, (name, kinds) in enumerate(STITCHED.items()):
         columns = []
-        for nside, cells in SIZES:
-            random = np.random.default_rng([args.seed, row, nside, cells])
+        for nside, cells in (map(int, size.split("/")) for size in sizes.split(",")):
+            random = np.random.default_rng([seed, row, nside, cells])
             directions, scores = healpix.vectors(nside, np.arange(12 * nside**2)), []
-            for _ in range(args.skies):
-                sky, truth = stitched(kinds, nside, random)
+            for _ in range(skies):
+                sky, truth = stitch(kinds, nside, random)
                 found = skyscat.segment(sky, cells=cells, nest=True)
                 scores.append((found.count == len(kinds), agreement(by_pixel(found, directions), truth)))
             right, area = np.sum(scores, axis=0)
-            columns.append(f"{right:.0f}, {area / args.skies:.0%}")
+            columns.append(f"{right:.0f}, {area / skies:.0%}")
         print(name, *columns, sep=" | ", flush=True)
 
 
-def bands() -> None:
+def bands(skies: int = 20, seed: int = 2) -> None:
     """Print how often a band about the equator, where the grid has an effect of its own, is found."""
-    random, directions = np.random.default_rng(args.seed), healpix.vectors(64, np.arange(12 * 64**2))
+    random, directions = np.random.default_rng(seed), healpix.vectors(64, np.arange(12 * 64**2))
     for latitude in (10, 15, 20, 30, 42):
         truth, scores = (abs(directions[:, 2]) < np.sin(np.radians(latitude))).astype(int), []
-        for _ in range(args.skies):
+        for _ in range(skies):
             sky = np.choose(truth, [kind(64, random) for kind in STITCHED["slopes 1.5, 2.5"]])
             found, forced = (skyscat.segment(sky, count=count, nest=True) for count in (None, 2))
             scores.append((found.count == 2, agreement(by_pixel(forced, directions), truth)))
         right, area = np.sum(scores, axis=0)
-        print(f"within {latitude} degrees: {right:.0f} found; with count=2, {area / args.skies:.0%} is right")
+        print(f"within {latitude} degrees: {right:.0f} found; with count=2, {area / skies:.0%} is right")
 
 
-def turned() -> None:
+def turned(skies: int = 20, seed: int = 2) -> None:
     """Print how well the regions of a sky agree with those of the same sky, turned on the grid."""
-    random, directions = np.random.default_rng(args.seed), healpix.vectors(32, np.arange(12 * 32**2))
-    skies = {
-        "slopes 1, 2, 3": stitched(STITCHED["slopes 1, 2, 3"], 256, random)[0],
-        "dust": real("planck_ebv_nside256_ring.fits.gz").values,
+    random, directions = np.random.default_rng(seed), healpix.vectors(32, np.arange(12 * 32**2))
+    maps = {
+        "slopes 1, 2, 3": stitch(STITCHED["slopes 1, 2, 3"], 256, random)[0],
+        "dust": real_sky("planck_ebv_nside256_ring.fits.gz").values,
     }
-    for name, sky in skies.items():
+    for name, sky in maps.items():
         found = []
-        for turn in Rotation.random(args.skies, rng=random).as_matrix():
+        for turn in Rotation.random(skies, rng=random).as_matrix():
             # Each is averaged down after the turn, which hides most of the interpolation.
             own = skyscat.segment(resampling.rotated(sky, None, 256, turn)[0], nside=128, nest=True)
             found.append(by_pixel(own, directions @ turn.T))
@@ -227,5 +210,4 @@ def turned() -> None:
         print(f"{name}: skies of 1, 2... regions {counted}; pairs agree over {np.mean(shares):.0%}")
 
 
-warnings.simplefilter("ignore", Remark)
-{"uniform": uniform, "real": real_skies, "stitched": power, "bands": bands, "turned": turned}[args.part]()
+PARTS = uniform, real, stitched, bands, turned
