@@ -170,7 +170,7 @@ def places(pixels: Array, wanted: Array) -> Array:
 def looked_up(values: Array, pixels: Array | None, wanted: Array, outside: float) -> Array:
     """Give the `wanted` pixels of a sky that has `values` at its sorted `pixels`, or with None at all."""
     if pixels is None:
-        return np.asarray(values[..., wanted])
+        return values.take(wanted, axis=-1)
     found = places(pixels, wanted)
     return np.where(found >= 0, values[..., found], outside)
 
@@ -203,6 +203,13 @@ def spin_phase(source: Array, target: Array) -> Array:
     """Give what multiplies Q + iU to carry it from the `tangents` `source` to the nearby ones `target`."""
     overlap = (source.conj() * target).sum(axis=-1)
     return np.asarray(np.exp(2j * np.angle(overlap)))
+
+
+def antipodes(nside: int) -> Array:
+    """Give the pixel that is opposite each pixel."""
+    x, y, face = _grid(nside).pix2xyf(np.arange(nside**2)).T
+    mirrored = _grid(nside).xyf2pix(np.c_[nside - 1 - y, nside - 1 - x, face])
+    return np.add.outer(nside**2 * np.array([10, 11, 8, 9, 6, 7, 4, 5, 2, 3, 0, 1]), mirrored).ravel()
 
 
 def containing(nside: int, directions: Array, *, nest: bool = True) -> Array:

@@ -1,5 +1,6 @@
 """Bringing maps onto another NESTED grid: coarser, turned, or from cells of mixed sizes."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,6 +18,8 @@ DEEPEST = 29  # the order at which MOC ranges are counted
 _FIRST_UNIQ = 4 * 4 ** np.arange(DEEPEST + 2, dtype=np.uint64)
 _CHEAP_NSIDE = 1024  # up to which a whole sky takes 50 MB, and is not worth avoiding
 _LISTED_SHARE = 0.25  # of the sky, above which pixel numbers take more memory than the gaps
+_STEP = healpix.BLOCK // 8  # pixels that stay in the processor's cache with four donors each
+_SIDES = np.array([[[0]], [[1]]])  # the steps along two rings to the donors in the west and in the east
 
 
 class Pixels(NamedTuple):
@@ -215,28 +218,90 @@ def at_pixels(compute: Callable[[slice, Array], Array], pixels: Array | range, d
     result = np.empty(len(pixels), dtype)
 
     def work(start: int) -> None:
-        block = slice(start, start + healpix.BLOCK)
+        block = slice(start, start + _STEP)
         some = pixels[block]
         result[block] = compute(block, np.arange(some.start, some.stop) if isinstance(some, range) else some)
 
-    for_each(work, range(0, len(pixels), healpix.BLOCK))
+    for_each(work, range(0, len(pixels), _STEP))
     return result
+
+
+@functools.lru_cache(maxsize=1)
+def _rings(nside: int) -> tuple[Array, Array, Array, Array]:
+    """Give each ring's colatitude, length, first pixel and its longitude; and the same beyond each pole."""
+    rings = healpix.ring_geometry(nside)
+    theta, length, start, phi = (
+        np.pad(rings[name], 1, "edge") for name in ("theta", "nphi", "ringstart", "phi0")
+    )
+    theta[[0, -1]] = -theta[0], 2 * np.pi - theta[-1]
+    phi[[0, -1]] += np.pi
+    return theta, length.astype(int), start.astype(int), phi
+
+
+@functools.lru_cache(maxsize=1)
+def _opposite_pairs(nside: int) -> Array:
+    """Give ``[2, RING pixel]``: its NESTED number, and that of the opposite pixel."""
+    pairs = np.array([np.arange(healpix.count(nside)), healpix.antipodes(nside)], np.int32)
+    return healpix.reorder(pairs, to_nest=False)
+
+
+def _donors(nside: int, directions: Array, spin: bool) -> tuple[Array, Array]:
+    """Give ``[4, direction]``: two RING pixels above each direction and two below, and their weights.
+
+    With `spin` the weights are complex, and carry Q + iU to the axes at the direction.
+    """
+    theta, length, start, phi = _rings(nside)
+    x, y, z = directions.T
+    south, above = np.modf(np.interp(np.arccos(z.clip(-1, 1)), theta, np.arange(len(theta))))
+    rings = above.astype(int) + [[0], [1]]
+    lengths = length.take(rings)
+    along = (np.arctan2(-y, -x) + np.pi - phi.take(rings)) * (lengths / (2 * np.pi))
+    before = np.floor(along)
+    east, places = along - before, before.astype(int) + _SIDES
+    np.remainder(places, lengths, out=places, where=(places < 0) | (places >= lengths))
+    weights = np.array([1 - east, east]) * np.array([1 - south, south])
+    if (
+        spin
+    ):  # the axes turn by the step in longitude, times the sine of the latitude; and Q + iU by twice that
+        turns = np.float32((east - _SIDES) * (4 * np.pi / lengths) * z)
+        weights = weights * (np.cos(turns) - 1j * np.sin(turns))
+    return (places + start.take(rings)).reshape(4, -1), weights.reshape(4, -1)
+
+
+def _phase_about(pole: Array, directions: Array) -> Array:
+    """Give what multiplies Q + iU to refer it to the axes of a frame with another pole."""
+    x, y, z = directions.T
+    east, south = x * pole[1] - y * pole[0], z * (x * pole[0] + y * pole[1]) - (x**2 + y**2) * pole[2]
+    return np.asarray(np.exp(-2j * np.arctan2(east, south)))
 
 
 def interpolated(values: Array, pixels: Array | None, wanted: Array | None, nside: int, turn: Array) -> Array:
     """Give the `wanted` pixels of a map that is turned by bilinear interpolation. None stands for all."""
-    import healpy
+    spin = np.iscomplexobj(values)
+
+    def stencil(numbers: Array) -> tuple[Array, Array]:
+        sources = (turn.T @ healpix.vectors(nside, numbers).T).T
+        donors, weights = _donors(nside, sources, spin)
+        return donors, weights * _phase_about(turn[2], sources) if spin else weights
 
     def interpolate(_: slice, numbers: Array) -> Array:
-        directions = healpix.vectors(nside, numbers)
-        donors, weights = healpy.get_interp_weights(nside, *healpy.vec2ang(directions @ turn), nest=True)
-        taken = healpix.looked_up(values, pixels, donors, np.nan)
-        if np.iscomplexobj(values):
-            source = healpix.tangents(healpix.vectors(nside, donors))
-            taken = taken * healpix.spin_phase(source, healpix.tangents(directions) @ turn)
+        donors, weights = stencil(numbers)
+        taken = healpix.looked_up(values, pixels, healpix.ring_to_nest(nside, donors), np.nan)
         return np.asarray((taken * weights).sum(axis=0))
 
-    return at_pixels(interpolate, range(len(values)) if wanted is None else wanted, values.dtype)
+    if wanted is not None:
+        return at_pixels(interpolate, wanted, values.dtype)
+    pairs, opposite, result = _opposite_pairs(nside), healpix.antipodes(nside), np.empty_like(values)
+
+    def interpolate_opposites(start: int) -> None:  # which have opposite donors, with the same weights
+        numbers = np.arange(start, min(start + _STEP, len(values) // 2))
+        donors, weights = stencil(numbers)
+        near, far = values.take(pairs.take(donors, axis=1))
+        result[numbers] = np.einsum("dp,dp->p", near, weights)
+        result[opposite[numbers]] = np.einsum("dp,dp->p", far, weights.conj())
+
+    for_each(interpolate_opposites, range(0, len(values) // 2, _STEP))
+    return result
 
 
 def _turned_pixels(pixels: Array | None, nside: int, turn: Array) -> Array | None:
@@ -273,7 +338,6 @@ def zoomed(values: Array, pixels: Array | None, nside: int, centre: Array, dista
     The stereographic plane is scaled, which keeps shapes. The factor fades to 1 a quarter turn from the
     centre, and beyond that lies a mirror image. Beside a gap, the nearest pixel is taken.
     """
-    import healpy
 
     def interpolate(_: slice, numbers: Array) -> Array:
         directions = healpix.vectors(nside, numbers)
@@ -281,22 +345,15 @@ def zoomed(values: Array, pixels: Array | None, nside: int, centre: Array, dista
         plane = distance * (directions - height * centre) / (1 + abs(height))
         square = np.einsum("pi,pi->p", plane, plane)[:, None]
         sources = (2 * plane + (1 - square) * centre) / (1 + square)
-        donors, weights = healpy.get_interp_weights(nside, *healpy.vec2ang(sources), nest=True)
-        taken = healpix.looked_up(values, pixels, donors, np.nan)
-        if np.iscomplexobj(values):  # Q and U keep their angle to the line from the centre
-            donor_axes = healpix.tangents(healpix.vectors(nside, donors))
-            taken = taken * healpix.spin_phase(donor_axes, _axes_about(centre, sources))
-            taken = np.where(height.T < 0, taken.conj(), taken)
-            taken *= healpix.spin_phase(_axes_about(centre, directions), healpix.tangents(directions))
+        donors, weights = _donors(nside, sources, np.iscomplexobj(values))
+        taken = healpix.looked_up(values, pixels, healpix.ring_to_nest(nside, donors), np.nan)
         result = np.asarray((taken * weights).sum(axis=0))
         gaps = np.flatnonzero(np.isnan(result))
-        result[gaps] = taken[weights[:, gaps].argmax(axis=0), gaps]
+        nearest = abs(weights[:, gaps]).argmax(axis=0), gaps
+        result[gaps] = taken[nearest] * np.sign(weights[nearest])
+        if np.iscomplexobj(values):  # Q and U keep their angle to the line from the centre
+            result *= _phase_about(centre, sources)
+            result = np.where(height[:, 0] < 0, result.conj(), result) / _phase_about(centre, directions)
         return result
 
     return at_pixels(interpolate, range(len(values)) if pixels is None else pixels, values.dtype)
-
-
-def _axes_about(pole: Array, directions: Array) -> Array:
-    """Give the `healpix.tangents` of a frame with another pole, but for their length."""
-    east = np.cross(pole, directions)
-    return np.asarray(np.cross(east, directions) + 1j * east)
