@@ -27,6 +27,7 @@ from numba.extending import intrinsic
 
 from skyscat import __version__
 from skyscat.arrays import Array
+from skyscat.scattering.kernels.compiler import Pipeline
 from skyscat.scattering.kernels.lanes import Typed, Values
 from skyscat.work.mpi import launched_rank
 from skyscat.work.threads import on_threads, thread_count
@@ -104,31 +105,22 @@ class _SharedCache(FunctionCache):
             super().save_overload(sig, data)
 
 
+_compile = functools.partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
+
+
 def kernel(function: Callable[..., Any], **options: object) -> Callable[..., Any]:
     """Compile a function that Python calls, and keep it on disk if any folder is writable."""
-    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    compiled = _compile(function, nogil=True, pipeline_class=Pipeline, **options)
     with contextlib.suppress(RuntimeError):
         compiled._cache = _SharedCache(function)
     return compiled
 
 
-def _helper(function: Callable[..., Any], **options: object) -> Callable[..., Any]:
-    """Compile a function that kernels call, under a name that tells it from others of the same factory.
-
-    Numba parts those only by a count of what its process has compiled. Two kernels from the disk, which
-    different processes compiled, could then call one another's helper.
-    """
-    if cells := function.__closure__:
-        enclosed = [getattr(cell.cell_contents, "__name__", cell.cell_contents) for cell in cells]
-        function.__qualname__ += f"_{zlib.crc32(repr(enclosed).encode())}"
-    return numba.njit(error_model="numpy", **options)(function)
-
-
 summing_kernel: Compiler = functools.partial(kernel, fastmath={"reassoc", "nsz", "contract"})
-allocating_helper: Compiler = functools.partial(_helper, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+allocating_helper: Compiler = functools.partial(_compile, no_cpython_wrapper=True)
 # Counting references to a helper's arrays can take longer than its work.
-helper: Compiler = functools.partial(_helper, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
-inlined: Compiler = functools.partial(_helper, forceinline=True, _nrt=False)
+helper: Compiler = functools.partial(allocating_helper, _nrt=False)
+inlined: Compiler = functools.partial(helper, forceinline=True)
 
 
 def _claim(_: object, counter: numba.types.Array, index: numba.types.Integer) -> Typed:

@@ -58,13 +58,14 @@ def test_no_folder_can_be_written(tmp_path, start):
 
 
 TWINS = """
-import sys
+import gc, sys
+import numba
 from skyscat.scattering.kernels.runtime import helper, kernel
 
 def multiplier(factor):
     @helper
     def times(number):
-        return factor * number
+        return factor * max(number, 0)
     return times
 
 double, treble = multiplier(2), multiplier(3)
@@ -77,15 +78,20 @@ def doubled(number):
 def trebled(number):
     return treble(number)
 
-own = {"2": (doubled, double), "3": (trebled, treble)}[sys.argv[1]]
-own[0](1)
-print(*(compiled.fndesc.mangled_name for compiled in own[1].overloads.values()))
+for name in sys.argv[1:]:
+    compiled = globals()[name]
+    print(compiled(1), sum(compiled.stats.cache_hits.values()))
+    functions = compiled.overloads[compiled.signatures[0]].library._get_module_for_linking().functions
+    assert not any("times" in f.name and f.linkage.name != "internal" for f in functions)
+assert gc.isenabled()
+
+# The user's own functions are compiled as ever, even where they share one of Numba's with a kernel.
+assert numba.njit(lambda number: max(number, 0))(5) == 5
 """
 
 
-def test_helpers_of_one_factory_have_different_symbols_in_different_processes(tmp_path, start):
-    """Or a process that loads both kernels may link each to the same helper."""
+def test_kernels_from_different_processes_keep_their_own_helpers_of_one_factory(tmp_path, start):
     (tmp_path / "program.py").write_text(TWINS)
-    double, treble = map(result, [start("2"), start("3")])
-    assert "times" in double and "times" in treble
-    assert double != treble
+    apart = [start("doubled"), start("trebled")]
+    assert [(result(process), process.returncode) for process in apart] == [("2 0", 0), ("3 0", 0)]
+    assert result(start("doubled", "trebled")).split("\n") == ["2 1", "3 1"]
