@@ -1,6 +1,6 @@
 """`Channel`: one quantity of a field, with its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -38,6 +38,12 @@ class Channel:
     unit: str | None = None
     tensors: tuple["Tensor | None", ...] = ()
     is_window: bool = False
+
+    def with_components(self, components: tuple[Array, ...]) -> "Channel":
+        """Give the channel with other values, or itself if they are the very same arrays."""
+        if list(map(id, components)) == list(map(id, self.components)):
+            return self
+        return replace(self, components=components)
 
     @property
     def spin(self) -> int:

@@ -41,13 +41,13 @@ class Field:
         """Make a field of one scalar, from arrays that are known to be sound."""
         return cls(grid, (Channel("", (values,), weights, unit),))
 
-    @property
+    @functools.cached_property
     def batch_shape(self) -> Shape:
         """The leading axes, broadcast."""
         arrays = [a for channel in self.channels for a in (*channel.components, channel.weights)]
         batches = [array.shape[: -len(self.grid.shape)] for array in arrays if array is not None]
         try:
-            return np.broadcast_shapes(*batches)
+            return np.broadcast_shapes(*batches) if len(batches) > 1 else batches[0]
         except ValueError:
             advice = "give one mask, one for each field, or masks[:, None] for every mask on every field"
             shapes = " and ".join(map(str, dict.fromkeys(batches)))
@@ -205,9 +205,8 @@ class Field:
 
     def mapped(self, change: Callable[[Channel], Iterable[Array]]) -> "Field":
         """Replace the components of each channel by ``change(channel)``."""
-        return Field(
-            self.grid, tuple(dataclasses.replace(c, components=tuple(change(c))) for c in self.channels)
-        )
+        channels = tuple(c.with_components(tuple(change(c))) for c in self.channels)
+        return self if channels == self.channels else Field(self.grid, channels)
 
     def in_units(self, units: Mapping[str, str | None]) -> "Field":
         """Convert the channels that `units` names."""

@@ -50,7 +50,9 @@ class Fill:
     def of(cls, missing: Missing = None, keep_zeros: bool = False) -> "Fill":
         """Check a user's arguments."""
         check_choice("keep_zeros", keep_zeros, (True, False))
-        values = np.ravel(() if missing is None else missing)
+        if missing is None:
+            return KEEP_ALL if keep_zeros else UNSTATED
+        values = np.ravel(missing)
         if values.dtype.kind not in "iuf":
             raise InputError(f"`missing=` must be a number, or several, not {missing!r}")
         return cls(tuple(values.astype(float).tolist()), keep_zeros)

@@ -31,23 +31,28 @@ def huge_in(values: Array) -> float:
 
 def may_hold_fill(values: Array, weights: Array | None, ranks: World) -> bool:
     """Tell in one pass whether any of the maps ``[..., pixel]`` has a value that is huge or that repeats."""
-    low, high, zeros, repeats = pooled(_screened, ranks, *(a for a in (values, weights) if a is not None))
-    if repeats.any() or zeros.sum(axis=-1).max() > 1 or max(-low.min(), high.max()) >= HUGE:
+    found = pooled(_screened, ranks, *(a for a in (values, weights) if a is not None))
+    deepest, highest, zeros, repeats = found.reshape(4, -1).max(axis=1).tolist()
+    if repeats or zeros > 1 or max(deepest, highest) >= HUGE:
         return True
-    return low.shape[-1] > 1 and _extremes_repeat(low, low.min(axis=-1), high, high.max(axis=-1))
+    if found.shape[-1] == 1:
+        return False
+    low, high = -found[0], found[1]
+    return found[2].sum(axis=-1).max() > 1 or _extremes_repeat(low, low.min(axis=-1), high, high.max(axis=-1))
 
 
 def _screened(values: Array, weights: Array | None = None) -> Array:
-    """Give ``[4, ...]``: each map's least and greatest value, its zeros, and whether any value repeats."""
+    """Give ``[4, ...]``: each map's greatest -x and greatest x, its zeros, and whether any value repeats."""
     found = np.zeros((4, *values.shape[:-1]))
     if weights is not None and not weights.min():
         values = np.where(weights > 0, values, np.nan) if weights.max() else values[..., :0]
-    found[0] = low = np.fmin.reduce(values, -1, initial=np.inf)
-    found[1] = high = np.fmax.reduce(values, -1, initial=-np.inf)
-    if (zeros := values == 0).any():
+    low, high = np.fmin.reduce(values, -1, initial=np.inf), np.fmax.reduce(values, -1, initial=-np.inf)
+    found[0], found[1] = -low, high
+    if np.count_nonzero(zeros := values == 0):
         found[2] = zeros.sum(axis=-1)
     ties = values[..., 1:] == values[..., :-1]
-    has_run = (ties[..., 1:] & ties[..., :-1]).any()  # of three, since rounding often makes two alike
+    # A run of three, since rounding often makes two alike.
+    has_run = np.count_nonzero(ties) > 1 and (ties[..., 1:] & ties[..., :-1]).any()
     found[3] = has_run or _extremes_repeat(values, low, values, high)
     return found
 

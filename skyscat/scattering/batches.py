@@ -87,13 +87,10 @@ class Batch(NamedTuple):
 
 def standardising(moments: Moments) -> Array:
     """Give ``[map, 2]``: the offset and gain that make a map's mean 0 and its deviation 1."""
-    if not np.isfinite(moments.deviation[moments.area > 0]).all():
+    each = list(zip(moments.mean.tolist(), moments.deviation.tolist(), moments.area.tolist(), strict=True))
+    if any(area > 0 and not math.isfinite(deviation) for _, deviation, area in each):
         raise InputError("the values are too large to be squared in float64")
-    scaling = np.zeros((len(moments.mean), 2))
-    offset, gain = scaling.T
-    varies = moments.deviation > 0
-    offset[varies], gain[varies] = moments.mean[varies], 1 / moments.deviation[varies]
-    return scaling
+    return np.array([(mean, 1 / deviation) if deviation > 0 else (0.0, 0.0) for mean, deviation, _ in each])
 
 
 def components_of(field: Field) -> list[Array]:
@@ -159,7 +156,7 @@ def _sharing_masks(components: list[summary.Flattened], masks: summary.Flattened
 
 def _without_missing(batch: Batch) -> Batch:
     """Take the weight from every pixel that is missing in any component."""
-    if not any(moments.missing.any() for moments in batch.moments):
+    if not any(np.count_nonzero(moments.missing) for moments in batch.moments):
         return batch
     present = blockwise(present_in, *batch.values)[:, None]
     if (present[1:] == present[:1]).all():
@@ -189,6 +186,9 @@ def passes(field: Field, pairs: Sequence[Pair], *, apart: bool = False) -> Itera
     A pair is measured where both its channels were observed, so only pairs of one footprint go together.
     With `apart`, only those of the same channels do.
     """
+    if len(pairs) == len(field.channels) == 1:
+        yield field, list(pairs)
+        return
     positions = {name: position for position, name in enumerate(field.spins)}
     owners = {name: positions[owner] for name, owner in channel_names(field.spins).items()}
     masks = _masks_of(field) if len(pairs) > 1 else [frozenset[Hashable]()] * len(field.channels)

@@ -35,7 +35,7 @@ def batch_size(plan: Plan, *, backwards: bool = False) -> int:
     each, rest = needed_bytes(plan)
     if backwards:  # every patch is kept, and the gradient has three copies in float64
         channels = 2 * (len(plan.spins) * (1 + plan.geometry.orientations) + _MASK_CHANNELS)
-        each += _pixels(plan) * (channels * np.dtype(plan.geometry.dtype).itemsize + 3 * _DOUBLE)
+        each += _pixels(plan)[0] * (channels * np.dtype(plan.geometry.dtype).itemsize + 3 * _DOUBLE)
     memory.require(
         each + rest, "this transform", "use fewer scales, orientations or cells, or a lower resolution"
     )
@@ -48,42 +48,44 @@ def needed_bytes(plan: Plan) -> tuple[float, float]:
     copies = len(plan.spins) * plan.settings.doubled + crossed  # in float64, each with a temporary
     sums = _DOUBLE * sum(layout.size for layout in plan.layouts)
     result = sums * plan.regions
+    pixels, in_patch = _pixels(plan)
     # A map has its sums, their resamples and a temporary.
-    each = working_bytes(plan) + 2 * _DOUBLE * _pixels(plan) * copies + 3 * result
-    return each, _table_bytes(plan) + 8 * sums + result * math.prod(plan.batch_shape)
+    each = _working_bytes(plan, pixels, in_patch) + 2 * _DOUBLE * pixels * copies + 3 * result
+    return each, _table_bytes(plan, pixels, in_patch) + 8 * sums + result * math.prod(plan.batch_shape)
 
 
 def working_bytes(plan: Plan) -> float:
     """Estimate the patches, the stores and the weights of one map."""
+    return _working_bytes(plan, *_pixels(plan))
+
+
+def _working_bytes(plan: Plan, pixels: float, in_patch: float) -> float:
     channels = len(plan.spins) * (1 + plan.geometry.orientations) + 2 * len(plan.stokes)
-    in_patch = _patch_pixels(plan) * (2 * channels + _MASK_CHANNELS)
-    in_stores = _STORES * _pixels(plan) * (channels + _MASK_CHANNELS)
-    return float(np.dtype(plan.geometry.dtype).itemsize * (in_patch + in_stores + _pixels(plan)))
+    numbers = in_patch * (2 * channels + _MASK_CHANNELS) + _STORES * pixels * (channels + _MASK_CHANNELS)
+    return float(np.dtype(plan.geometry.dtype).itemsize * (numbers + pixels))
 
 
-def _table_bytes(plan: Plan) -> float:
+def _table_bytes(plan: Plan, pixels: float, in_patch: float) -> float:
     """Estimate the tables that are cached, and those of the patch that is being built."""
     settings, stencil = plan.settings, 0.0
     if settings.wavelet == "foscat" and settings.nside:  # each pixel has its own
         numbers = _TAP_COPIES * settings.orientations * settings.kernel_size**2
         stencil = numbers * np.dtype(settings.dtype).itemsize
-    if isinstance(plan.geometry, Footprint):
+    if plan.grid.pixels is not None:
         cached = building = _TILE_BYTES + stencil
     else:
         cached, building = _FOLDED_BYTES + stencil / LANES, 1.5 * _FOLDED_BYTES + 2 * stencil / LANES
-    return min(CACHE_BYTES, _pixels(plan) * cached) + _patch_pixels(plan) * building
+    return min(CACHE_BYTES, pixels * cached) + in_patch * building
 
 
-def _pixels(plan: Plan) -> float:
-    """Count the pixels of the finest scale in this process, with the overhang of a footprint's tiles."""
-    if isinstance(plan.geometry, Footprint):
-        return plan.geometry.listed.tiled_size()
-    return math.prod(plan.geometry.shape(0)) * summary.share_held(plan.grid)
-
-
-def _patch_pixels(plan: Plan) -> float:
-    """Estimate the largest patch, with its halo."""
-    if not isinstance(plan.geometry, Sphere):
-        return _FLAT_PATCH * _pixels(plan)
-    rows = BAND_ROWS if isinstance(plan.geometry, Footprint) else band_rows(plan.geometry.nside)
-    return min(_pixels(plan), _LARGEST_BAND * rows * LANES)
+def _pixels(plan: Plan) -> tuple[float, float]:
+    """Count the pixels of the finest scale in this process, and those of its largest patch with its halo."""
+    geometry = plan.geometry
+    if isinstance(geometry, Footprint):  # whose tiles overhang
+        pixels, rows = float(geometry.listed.tiled_size()), BAND_ROWS
+    else:
+        pixels = math.prod(geometry.shape(0)) * summary.share_held(plan.grid)
+        if not isinstance(geometry, Sphere):
+            return pixels, _FLAT_PATCH * pixels
+        rows = band_rows(geometry.nside)
+    return pixels, min(pixels, _LARGEST_BAND * rows * LANES)

@@ -29,7 +29,8 @@ FAINTEST_IN_FLOAT32 = 1e-8
 NO_POWER = 1e-24
 # Plain noise loses three quarters of its power at each scale, and so would pass for faint in any large
 # map. From this scale on a hundredth of that power is enough: a truly faint region shows at finer ones.
-_DEEP_SCALE, _FAINTEST_WHEN_DEEP = 9, FAINTEST_IN_FLOAT32 / 100
+_DEEP_SCALE = 9
+_FAINTEST = np.where(np.arange(64) < _DEEP_SCALE, FAINTEST_IN_FLOAT32, FAINTEST_IN_FLOAT32 / 100)  # by scale
 _ROUNDING = 1e-14  # of a variance, as a share of the mean square: some 50 steps of float64
 
 
@@ -46,16 +47,17 @@ def estimate(batch: Batch, kernels: Kernels) -> list[Estimate]:
     sums = shared_scatter(batch, kernels)
     each = list(zip(plan.pairs, plan.layouts, plan.by_pair(sums), strict=True))
     faint = functools.reduce(np.logical_or, (_too_faint(batch, *own) for own in each))
-    if faint.any():  # those maps alone, so that no map's result depends on its batch
+    if np.count_nonzero(faint):  # those maps alone, so that no map's result depends on its batch
         sums[faint] = shared_scatter(_in_float64(batch.select(faint)), kernels)
     return [_estimate(batch, *own) for own in each]
 
 
 def sizes(batch: Batch, pair: tuple[int, int]) -> Arrays:
     """Give ``[map]``: what each statistic of a standardised pair is to be multiplied by."""
-    x, y = (batch.moments[component].deviation for component in pair)
-    products = dict.fromkeys(("S2", "S3", "S3P", "S4", "S4P"), x * y)
-    return products | {"S1": np.sqrt(x * y), "S2X": x * x, "S2Y": y * y}
+    x, y = batch.moments[pair[0]].deviation, batch.moments[pair[1]].deviation
+    product = x * y
+    products = dict.fromkeys(("S2", "S3", "S3P", "S4", "S4P"), product)
+    return products | {"S1": np.sqrt(product), "S2X": x * x, "S2Y": y * y}
 
 
 def _too_faint(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array) -> Array:
@@ -66,9 +68,8 @@ def _too_faint(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array)
     area, power, _ = layout.extras(sums)
     if plan.jackknife:
         area, power = area.sum(axis=2, keepdims=True), power.sum(axis=2, keepdims=True)
-    faintest = np.full(plan.settings.scales, FAINTEST_IN_FLOAT32)
-    faintest[_DEEP_SCALE:] = _FAINTEST_WHEN_DEEP
-    return np.asarray((power < faintest * area).any(axis=(1, 2, 3)) & (sizes(batch, pair)["S2"] > 0))
+    faint = (power < _FAINTEST[: plan.settings.scales] * area).any(axis=(1, 2, 3))
+    return faint & (sizes(batch, pair)["S2"] > 0) if np.count_nonzero(faint) else faint
 
 
 def _in_float64(batch: Batch) -> Batch:
@@ -85,7 +86,7 @@ def _estimate(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array) 
     """Turn the `sums` of one pair, which are overwritten, into its statistics."""
     plan, jackknife = batch.plan, batch.plan.jackknife
     zeroth, centre = _zeroth_sums(batch, pair)
-    size = {name: array[:, None, None, None] for name, array in sizes(batch, pair).items()}
+    size = sizes(batch, pair)
     whole, whole_zeroth = (each.sum(axis=2, keepdims=True) if jackknife else each for each in (sums, zeroth))
     found = _means(plan, layout, whole, size) | {"S0": _zeroth(whole_zeroth, centre)}
 
@@ -95,7 +96,7 @@ def _estimate(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array) 
         thin = ~(left >= np.minimum(FEWEST_LEFT / plan.pixel_counts, MOST_OF_A_CELL))  # as is NaN
         thin |= finer_than_the_gaps(plan.geometry, left * plan.pixel_counts[0] / observed)
         found["sky_fraction"][thin] = found["effective_pixels"][thin] = 0
-    silent = (found["S1"] ** 2).max(axis=-1) <= NO_POWER * size["S2"]
+    silent = (found["S1"] ** 2).max(axis=-1) <= NO_POWER * size["S2"][:, None, None, None]
     blank(found, silent | (found["sky_fraction"] == 0))
     if not jackknife:
         return Estimate(found, {})
@@ -104,7 +105,7 @@ def _estimate(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array) 
     left, factors = jackknife.resamples(plan.geometry, sums, area)
     resamples = _means(plan, layout, left, size)
     factors = factors.take(layout.scale_of, axis=-1)
-    for name in layout.runs:  # in place, since the resamples are many
+    for name in layout.entries:  # in place, since the resamples are many
         resamples[name] -= found[name]
         resamples[name] *= layout.view(factors, name).real
         resamples[name] += found[name]
@@ -121,14 +122,13 @@ def _means(plan: Plan, layout: Layout, sums: Array, size: Arrays) -> Arrays:
     """Turn sums into means in the fields' units, in place. They are NaN where there is no sky."""
     area, power, squares = layout.extras(sums)
     norm = np.where(area > 0, 1 / area, np.nan)
-    for name, runs in layout.runs.items():
-        factor = norm * size[name]
-        for j, run in enumerate(runs):
-            sums[..., run] *= factor[..., j, None]
-    concentration = np.where(squares > 0, power * power / squares, 0)
-    means = {name: layout.view(sums, name) for name in layout.runs}
-    powers = {name: means[name].real for name in ("S2", "S2X", "S2Y") if name in means}
-    return means | powers | {"sky_fraction": area / plan.pixel_counts, "effective_pixels": concentration}
+    found = {"sky_fraction": area / plan.pixel_counts}
+    found["effective_pixels"] = np.where(squares > 0, power * power / squares, 0)
+    for name, scales in layout.entries.items():
+        by_entry = sums[..., layout.parts[name][0]].reshape(*sums.shape[:-1], len(scales), -1)
+        by_entry *= (norm.take(scales, axis=-1) * size[name][:, None, None, None])[..., None]
+        found[name] = layout.view(sums, name).real if name.startswith("S2") else layout.view(sums, name)
+    return found
 
 
 def _observed(plan: Plan, weights: Array, total: Array) -> tuple[Array, Array | float]:
@@ -155,7 +155,7 @@ def _observed(plan: Plan, weights: Array, total: Array) -> tuple[Array, Array | 
 
 def blank(statistics: Arrays, void: Array) -> None:
     """Set to NaN every coefficient that uses a scale which is `void` ``[..., scale]``."""
-    if not void.any():
+    if not np.count_nonzero(void):
         return
     count = void.shape[-1]
     used = dict.fromkeys(("S1", "S2", "S2X", "S2Y"), np.arange(count)[:, None])
@@ -189,17 +189,18 @@ def _zeroth_sums(batch: Batch, pair: tuple[int, int]) -> tuple[Array, Array]:
         sums = np.stack(each, axis=1)
     else:
         others = [summary.moments(plan.grid, values, weights) for weights in weightings[1:]]
-        mean, deviation, _, area, _ = np.transpose([first, *others], (1, 2, 0))
-        shift = mean - centre[:, None]
-        sums = np.stack([area, area * shift, area * (deviation**2 + shift**2)], axis=-1)[:, :, None]
+        sums = np.empty((len(centre), len(weightings), 1, 3))
+        for own, (mean, deviation, _, area, _) in zip(sums.swapaxes(0, 1), [first, *others], strict=True):
+            shift = mean - centre
+            own[:, 0].T[:] = area, area * shift, area * (deviation * deviation + shift * shift)
     if has_spin:  # E and B have no monopole, so S0 is that of zeros, with the same weights
         return sums * [1, 0, 0], np.zeros_like(centre)
     return sums, centre
 
 
 def _zeroth(sums: Array, centre: Array) -> Array:
-    area, first, second = np.moveaxis(sums, -1, 0)
-    mean_square = second / area
-    variance = mean_square - (first / area) ** 2
+    area = sums[..., :1]
+    shift, mean_square = sums[..., 1:2] / area, sums[..., 2:] / area
+    variance = mean_square - shift * shift
     variance[variance < _ROUNDING * mean_square] = 0  # or its root would pass for a deviation
-    return np.stack([centre[:, None, None] + first / area, np.sqrt(variance / area)], axis=-1)
+    return np.concatenate([centre[:, None, None, None] + shift, np.sqrt(variance / area)], axis=-1)

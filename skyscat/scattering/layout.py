@@ -6,7 +6,6 @@ pair has a vector of sums, and the cascade gives those vectors end to end.
 """
 
 import functools
-import itertools
 import math
 from typing import NamedTuple
 
@@ -26,15 +25,15 @@ class Layout(NamedTuple):
     ----------
     parts
         The run and the shape of each statistic. Those of products hold complex numbers.
-    runs
-        For each statistic, the part of its run that each scale j3 sums.
+    entries
+        For each statistic, the scale j3 at which each entry of its first axis is summed.
     scale_of
         The scale j3 at which each element is summed.
 
     """
 
     parts: dict[str, tuple[slice, tuple[int, ...]]]
-    runs: dict[str, list[slice]]
+    entries: dict[str, Array]
     scale_of: Array
 
     @property
@@ -44,14 +43,14 @@ class Layout(NamedTuple):
 
     def extras(self, sums: Array) -> list[Array]:
         """View ``[..., scale]``: the sums of the weight w, of w P for the power P, and of (w P)^2."""
-        extras = self.view(sums, "extras")
-        return [extras[..., i] for i in range(EXTRAS)]
+        start = self.parts["extras"][0].start
+        return [sums[..., start + i :: EXTRAS] for i in range(EXTRAS)]
 
     def view(self, sums: Array, name: str) -> Array:
         """View one statistic in ``[..., element]``."""
         run, shape = self.parts[name]
         part = sums[..., run] if name in ("S1", "extras") else sums[..., run].view(complex)
-        return part.reshape(*sums.shape[:-1], *shape)
+        return part.reshape(sums.shape[:-1] + shape)
 
 
 def _products(orientations: int, scales: int, fields: int, x: int, y: int) -> dict[str, Array]:
@@ -107,12 +106,8 @@ def layout_of(orientations: int, scales: int, crossed: bool) -> Layout:
         parts[name] = slice(start, stop), shape
         start = stop
 
-    runs = {}
-    for name in (*products, "S1"):
-        run = parts[name][0]
-        edges = (run.start + np.searchsorted(scale_of[run], range(scales + 1))).tolist()
-        runs[name] = [slice(*ends) for ends in itertools.pairwise(edges)]
-    return Layout(parts, runs, scale_of)
+    entries = {name: terms[0].reshape(len(terms[0]), -1)[:, 0] for name, terms in products.items()}
+    return Layout(parts, entries | {"S1": j}, scale_of)
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,6 +1,5 @@
 """From a `Field` to the `Coefficients` of its pairs of channels, a pass of the cascade at a time."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -22,7 +21,7 @@ from skyscat.scattering.geometry.footprint import Footprint
 from skyscat.scattering.geometry.labels import Labels
 from skyscat.scattering.jackknife import Jackknife, choose_jackknife
 from skyscat.scattering.plan import Plan, geometry_for
-from skyscat.scattering.settings import Settings
+from skyscat.scattering.settings import Settings, changed
 from skyscat.sphere import healpix
 from skyscat.work import memory
 
@@ -102,7 +101,7 @@ def _parts(
         if (cells := settings.cells) and isinstance(geometry, Footprint):
             own = geometry.region_numbers(cells)
             if only_own_cells:
-                settings = dataclasses.replace(settings, own_cells=tuple(own.tolist()))
+                settings = changed(settings, own_cells=tuple(own.tolist()))
             else:
                 results = [in_every_cell(arrays, own, cells, len(plan.batch_shape)) for arrays in results]
         # B changes sign in a mirror. HEALPix's is that of a view from outside, and a usual WCS looks outward.
@@ -155,7 +154,7 @@ def _of_every_batch(plan: Plan, field: Field, engine: Engine) -> list[Estimate]:
             place(found.resamples, batch.places, whole.resamples)
     for statistics, resamples in estimates:
         for name, array in statistics.items():
-            statistics[name] = array.reshape(*leading, *array.shape[1 if plan.cells else 2 :])
+            statistics[name] = array.reshape(leading + array.shape[1 if plan.cells else 2 :])
         for name, array in resamples.items():
             resamples[name] = np.moveaxis(array.reshape(*leading, *array.shape[1:]), len(leading), 0)
         if plan.jackknife:
@@ -185,6 +184,8 @@ def in_every_cell(arrays: Arrays, own: Array, cells: int, axis: int) -> Arrays:
 
 def _negated(arrays: Arrays, first: bool, second: bool) -> Arrays:
     """Give the arrays that a pair would have, if its `first` or its `second` field had the other sign."""
+    if not (first or second):
+        return arrays
     is_odd = {"S1": first != second, "S2": first != second, "S3": first, "S3P": second}
     return {name: -array if is_odd.get(name) else array for name, array in arrays.items()}
 
@@ -194,7 +195,7 @@ def _settings_of(settings: Settings, owners: list[Channel], x: int, y: int, arra
     first, last = owners[min(x, y)].unit, owners[max(x, y)].unit
     unit = first if first == last else first and last and f"({first} {last})^(1/2)"
     spins = owners[x].spin, owners[y].spin
-    return dataclasses.replace(settings, unit=unit, spins=spins, orientations=arrays["S2"].shape[-1])
+    return changed(settings, unit=unit, spins=spins, orientations=arrays["S2"].shape[-1])
 
 
 def _labelled(statistics: Arrays, resamples: Arrays, settings: Settings, *, reverse: bool) -> Coefficients:

@@ -57,7 +57,7 @@ class Plan:
     is_window: bool = False
     labels: Labels | None = None
 
-    @property
+    @functools.cached_property
     def stokes(self) -> list[int]:
         """The position of each Q, which its U follows."""
         return [position for position, spin in enumerate(self.spins) if spin][::2]
@@ -67,7 +67,7 @@ class Plan:
         """The cells or the labelled regions, each of which has its own statistics in the result."""
         return self.labels or self.settings.cells
 
-    @property
+    @functools.cached_property
     def divisions(self) -> Divisions | None:
         """Those of the cells, or of the jackknife's regions, over which sums are kept apart."""
         return self.jackknife.divisions if self.jackknife else self.cells
@@ -91,7 +91,7 @@ class Plan:
     def pixel_counts(self) -> Array:
         """The pixels of each scale in the whole field, or in a cell."""
         cells = healpix.count(self.settings.cells) if self.settings.cells else 1
-        return np.array([math.prod(self.geometry.shape(j)) for j in range(self.settings.scales)]) / cells
+        return np.array([math.prod(self.geometry.shape(j)) / cells for j in range(self.settings.scales)])
 
     def new_sums(self, maps: int, weightings: int) -> Array:
         """Give zeros ``[map, weighting, region, element]``, with the pairs' sums end to end."""

@@ -1,6 +1,5 @@
 """The scattering covariance descriptor."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self, overload
 
@@ -24,7 +23,7 @@ from skyscat.scattering.foscat_engine import FoscatEngine
 from skyscat.scattering.geometry.labels import Labels
 from skyscat.scattering.measurement import in_every_cell, measured
 from skyscat.scattering.plan import count_scales
-from skyscat.scattering.settings import Settings
+from skyscat.scattering.settings import Settings, changed
 
 GEOMETRIES = ("healpix", "2d", "1d")
 ENGINES: dict[str, Callable[[str | None, Mapping[str, object]], Engine]] = {
@@ -274,8 +273,8 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
 
     def settings_on(self, grid: Grid, cells: int | None = None) -> Settings:
         """Check the parameters, and resolve every default for the fields on a grid."""
-        settings = dataclasses.replace(self.settings(cells=cells), shape=grid.shape, frame=grid.frame)
-        return dataclasses.replace(settings, scales=count_scales(settings, self.scales))
+        settings = changed(self.settings(cells=cells), shape=grid.shape, frame=grid.frame)
+        return changed(settings, scales=count_scales(settings, self.scales))
 
     def resolved(self, grid: Grid, cells: int | None = None) -> Self:
         """Give a copy that holds its own defaults for a grid, so that it never changes with skyscat's."""

@@ -52,6 +52,7 @@ def is_count(pixels: int) -> bool:
     return pixels > 0 and count(math.isqrt(pixels // 12)) == pixels
 
 
+@functools.cache  # every call asks several times, and few counts are valid
 def nside_of(pixels: int, *, sparse: bool = False) -> int:
     """Give the nside of a map of that many pixels."""
     if not is_count(pixels):

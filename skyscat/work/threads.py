@@ -65,11 +65,13 @@ def on_threads(work: Callable[[], object], count: int) -> None:
 
     So `work` must take its jobs from a common stock, until none is left.
     """
+    if count < 2:
+        work()
+        return
     helpers: list[Future[object]] = []
     with contextlib.suppress(RuntimeError):  # the pool closes when the main thread ends
-        if count > 1:
-            pool = _pool(os.getpid(), max(thread_count() - 1, 1))
-            helpers.extend(pool.submit(work) for _ in range(count - 1))
+        pool = _pool(os.getpid(), max(thread_count() - 1, 1))
+        helpers.extend(pool.submit(work) for _ in range(count - 1))
     try:
         work()
     finally:

@@ -12,8 +12,10 @@ from skyscat.arrays import Array
 from skyscat.scattering.geometry.base import Geometry
 from skyscat.scattering.geometry.sphere import Sphere
 from skyscat.scattering.kernels.lanes import LANES
-from skyscat.scattering.kernels.runtime import frozen, kernel
+from skyscat.scattering.kernels.runtime import frozen, jobs, kernel, run
 from skyscat.scattering.kernels.tables import Stencil
+
+_PIECE = 2**16  # samples in one thread's job
 
 
 def double(values: Array, weight: Array | None, fine: Geometry) -> Array:
@@ -22,10 +24,11 @@ def double(values: Array, weight: Array | None, fine: Geometry) -> Array:
     `weight` is ``[map or 1, pixel]``; pixels of zero weight are not read.
     """
     present = np.ones((1, values.shape[1]), bool) if weight is None else weight > 0
-    out = np.zeros((len(values), values.shape[1] * (4 if isinstance(fine, Sphere) else 2)))
     if not isinstance(fine, Sphere):
-        _double_series(frozen(values), present, out)
+        out = np.empty((len(values), 2 * values.shape[1]))
+        run(_double_series, frozen(values), present, out, work=values.size)
         return out
+    out = np.zeros((len(values), 4 * values.shape[1]))
     norm = np.zeros((len(present), out.shape[1]))
     for tables in _bands(fine):
         _spread(frozen(values), present, *tables, out, norm)
@@ -66,15 +69,21 @@ def _bands(fine: Sphere) -> Iterator[tuple[Array, Stencil, Array]]:
 
 
 @kernel
-def _double_series(values: Array, present: Array, out: Array) -> None:
-    last = values.shape[1] - 1
-    for which in range(len(values)):
-        series, seen = values[which], present[which % len(present)]
-        for i in range(last + 1):
-            if seen[i]:
-                here, before, after = np.float64(series[i]), max(i - 1, 0), min(i + 1, last)
-                out[which, 2 * i] = here + (series[before] - here) / 4 if seen[before] else here
-                out[which, 2 * i + 1] = here + (series[after] - here) / 4 if seen[after] else here
+def _double_series(counter: Array, values: Array, present: Array, out: Array) -> None:
+    """Put two fine samples in each step between coarse ones, a quarter of the way in from its ends."""
+    steps = values.shape[1] - 1
+    pieces = steps // _PIECE + 1
+    for job in jobs(counter, len(values) * pieces):
+        which, start = job // pieces, job % pieces * _PIECE
+        series, seen, fine = values[which], present[which % len(present)], out[which]
+        if not start:
+            fine[0], fine[-1] = series[0] if seen[0] else 0, series[-1] if seen[-1] else 0
+        series, seen, fine = series[start:], seen[start:], fine[2 * start + 1 :]
+        for i in range(min(_PIECE, steps - start)):
+            here = np.float64(series[i]) if seen[i] else 0.0
+            after = np.float64(series[i + 1]) if seen[i + 1] else 0.0
+            quarter = (after - here) / 4 if seen[i] & seen[i + 1] else 0.0
+            fine[2 * i], fine[2 * i + 1] = here + quarter, after - quarter
 
 
 @kernel
