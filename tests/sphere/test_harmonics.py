@@ -75,7 +75,8 @@ def test_a_beam_on_a_footprint_is_that_on_the_masked_sphere(latitude, pixels_wid
     pixels = hp.query_disc(nside, hp.ang2vec(0, latitude, lonlat=True), 0.13, nest=True)
     pixels = np.sort(pixels[random.random(len(pixels)) > 0.02])
     stokes, fwhm = 5 + random.normal(size=(3, len(pixels))), pixels_wide * hp.nside2resol(nside)
-    expected = [smoothed(values, fwhm, pixels, nside) for values in (stokes[0], stokes[1:] - 5)]
+    spheres = np.array([resampling.scattered(values, pixels, nside) for values in stokes])
+    expected = [smoothed(values, fwhm)[..., pixels] for values in (spheres[0], spheres[1:] - 5)]
     monkeypatch.setattr(resampling, "_CHEAP_NSIDE", 0)
     monkeypatch.setattr(harmonics, "analysis", None)
     for values, whole in zip((stokes[0], stokes[1:] - 5), expected, strict=True):
