@@ -17,6 +17,7 @@ from timing import Job, Times, serve, timed
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
 JOBS = [job for _, rows in SECTIONS.values() for row in rows for job in (row.job, row.other)]
+failed_in: set[Path] = set()
 
 
 def attempt(job: Job, server: list[str], checkout: Path, **options: bool) -> Times | None:
@@ -24,7 +25,9 @@ def attempt(job: Job, server: list[str], checkout: Path, **options: bool) -> Tim
     try:
         return timed(job, server, checkout, **options)
     except ChildProcessError as error:
-        print(f"(a job failed in {checkout}: {str(error).strip()[-300:]})", file=sys.stderr)
+        cause = str(error).strip().rpartition("\n")[2]
+        print(f"(a job failed in {checkout}: {cause})", file=sys.stderr)
+        failed_in.add(checkout)
         return None
 
 
@@ -109,6 +112,8 @@ def main() -> None:
             print()
             if given.write:
                 rewrite(heading, lines)
+    if CHECKOUT in failed_in:
+        sys.exit("some jobs failed, and their entries are empty")
 
 
 parser = argparse.ArgumentParser("python benchmarks/speed", description=__doc__)

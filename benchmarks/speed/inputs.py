@@ -146,9 +146,12 @@ def files(nside):
     return " ".join(map(str, Path(thousand(nside)).parent.glob("*.fits")))
 
 
-def model(nside):
-    return _output_of(f"train {forty(nside)}", f"model{nside}.nc")
+def model(nside, options=""):
+    import skyscat
+
+    name = f"model{nside}-{skyscat.__version__}-{len(options)}.nc"  # another checkout may not open this one's
+    return _output_of(f"train {forty(nside)} {options}", name)
 
 
 def cell_model(nside):
-    return _output_of(f"train {forty(nside)} --cells 2", f"cell_model{nside}.nc")
+    return model(nside, "--cells 2")
