@@ -68,7 +68,7 @@ def _too_faint(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array)
     area, power, _ = layout.extras(sums)
     if plan.jackknife:
         area, power = area.sum(axis=2, keepdims=True), power.sum(axis=2, keepdims=True)
-    faint = (power < _FAINTEST[: plan.settings.scales] * area).any(axis=(1, 2, 3))
+    faint = np.asarray((power < _FAINTEST[: plan.settings.scales] * area).any(axis=(1, 2, 3)))
     return faint & (sizes(batch, pair)["S2"] > 0) if np.count_nonzero(faint) else faint
 
 
