@@ -70,7 +70,7 @@ class Draws:
 
     def draw(self, index: int) -> Field:
         """Give one null sky."""
-        return self._transformed(self._skies.draw([*self.entropy, index + 1]))
+        return self._transformed(self._skies.draw([*self.entropy, index + 1], whole=False))
 
     def shifts(self, index: int, measure: Callable[[Field], Arrays]) -> Arrays:
         """Give how the features of one unmasked draw change when it is resampled."""

@@ -5,7 +5,7 @@ that tie, so any sky would fail. A mask or a smooth window may rightly follow th
 """
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
 from skyscat.arrays import Array
 from skyscat.maps.channel import Channel
@@ -57,7 +57,7 @@ class Ties:
     def stand_out(self, own: Array, nulls: Array) -> bool:
         """Tell whether the sky's `own` ties stand out among those of ``[null sky, channel]``."""
         excess, count = own - nulls.mean(axis=0), len(nulls)
-        limit = stats.t.isf(_CHANCE / 2, count - 1) * np.sqrt(1 + 1 / count) * nulls.std(axis=0, ddof=1)
+        limit = stdtrit(count - 1, 1 - _CHANCE / 2) * np.sqrt(1 + 1 / count) * nulls.std(axis=0, ddof=1)
         return bool((abs(excess) > limit).any())
 
 

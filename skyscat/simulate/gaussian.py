@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from skyscat.simulate.noise import Noise, rows_of, shot_noise, stated_noise
 from skyscat.simulate.spectra import Seed, Spectra, fit_spectra, gains_between
 from skyscat.sphere import harmonics, healpix
 from skyscat.work import memory
+from skyscat.work.threads import blockwise
 
 Sky = SkyMap | Spin2 | dict[str, SkyMap | Spin2]
 
@@ -28,25 +28,20 @@ _LEAST_NSIDE = 4  # the noise is read from blocks of 16 pixels
 _LEAST_OBSERVED = 32  # pixels, for a spectrum
 _LEAST_WEIGHT = 10  # in pixels, behind a scale whose S2 is worth matching
 _DOUBT = 2  # a bias counts in so far as its square exceeds this many times its variance
+_CHECKS = 8  # the last draws of a fit, which also measure what the mask does to S2
 _SURROGATE_ROUNDS = 3  # of matching one draw's own S2, which then agrees to a few percent
 _STEPS = 20  # of matching S2: the windows overlap, so each step removes only part of the difference
 _NOISIEST = 4  # in variance, over the median: such pixels would drown the signal in the fit of the spectra
 _BYTES = 200  # that a fit takes for each pixel of a channel
 
 
-class _Effort(NamedTuple):
-    """The draws in each round of fitting the bands, and those that measure what the mask does to S2."""
-
-    rounds: tuple[int, ...]
-    checks: int
-
-    @classmethod
-    def at(cls, nside: int, *, tilted: bool) -> "_Effort":
-        if nside <= 32:  # draws cost next to nothing
-            return cls((2, 2, 2, 2, 4, 8, 16), 8)
-        if nside >= 512 and tilted:  # one draw measures most bands to 1%, and the tilt sets their level
-            return cls((1, 1, 1, 1, 2), 4)
-        return cls((1, 1, 1, 1, 2, 4, 8), 8)
+def _rounds(nside: int, *, tilted: bool) -> tuple[int, ...]:
+    """Give the number of draws in each round of fitting the bands."""
+    if nside <= 32:  # draws cost next to nothing
+        return 2, 2, 2, 2, 4, 8, 16
+    if nside >= 512 and tilted:  # one draw measures most bands to 1%, and the tilt sets their level
+        return 1, 1, 1
+    return 1, 1, 1, 1, 2, 4, 8
 
 
 class _Scales:
@@ -133,6 +128,7 @@ class GaussianSkies:
                 f"a spectrum needs at least nside {_LEAST_NSIDE} and {_LEAST_OBSERVED} observed pixels"
             )
 
+        self._rings = harmonics.rings_of(healpix.reorder(weights > 0, to_nest=False))
         self._noise, self._typical = noise, np.zeros((len(values), 1))
         if noise:
             self._typical = np.ma.median(np.ma.array(noise.variances, mask=weights == 0), 1).data[:, None]
@@ -147,22 +143,34 @@ class GaussianSkies:
             self.deviations[rows] = math.sqrt(np.average(values[rows] ** 2, weights=weights[rows]))
         values /= self.deviations[:, None]
 
-        effort = _Effort.at(nside, tilted=tilted)
-        deviations = (
-            (np.sqrt(noise.variances) / self.deviations[:, None]).astype(np.float32) if noise else None
-        )
-        self.spectra = fit_spectra(values, weights, spins, effort.rounds, random, deviations)
-        if noise or not tilted:
-            return
-        self._scales = _Scales(self.field, values)
-        spectra = self._scales.matched(self.spectra)
-        biases = [self._scales.bias(spectra, spectra.draw(random)) for _ in range(effort.checks)]
-        self.spectra = self._scales.matched(spectra, _evident(np.array(biases)))
+        tilted = tilted and not noise
+        if tilted:
+            self._scales = _Scales(self.field, values)
+        rounds, biases = _rounds(nside, tilted=tilted), []
+        turns = iter(range(sum(rounds), 0, -1))
 
-    def draw(self, seed: Seed) -> Field:
-        """Draw one sky. It has values everywhere, and the weights of the observed field."""
+        def draw(spectra: Spectra) -> Array:
+            # Fixed amplitudes have the same mean power, and lack the scatter that a full sky would have.
+            drawn = spectra.draw(random, self._rings, fixed=True)
+            if tilted and next(turns) <= _CHECKS:
+                biases.append(self._scales.bias(spectra, drawn))
+            return drawn
+
+        depth = (np.sqrt(noise.variances) / self.deviations[:, None]).astype(np.float32) if noise else None
+        noises = (
+            depth * random.standard_normal(values.shape, np.float32)
+            for _ in range(sum(rounds) if noise else 0)
+        )
+        self.spectra = fit_spectra(values, weights, spins, rounds, draw, noises)
+        if tilted:
+            self.spectra = self._scales.matched(self.spectra, _evident(np.array(biases)))
+
+    def draw(self, seed: Seed, *, whole: bool = True) -> Field:
+        """Draw one sky, with the weights of the observed field. Unless `whole`, it is a sky only there."""
         random = np.random.default_rng(seed)
-        values = self.in_units(self.spectra.draw(random))
+        # Counts are scaled to the total of the whole sky.
+        whole = whole or bool(self._noise and self._noise.exposure is not None)
+        values = self.in_units(self.spectra.draw(random, None if whole else self._rings))
         return with_components(self.field, self._noise.added(values, random) if self._noise else values)
 
     def even(self, random: np.random.Generator) -> Array:
@@ -174,16 +182,16 @@ class GaussianSkies:
         """Draw one sky of random phases, whose very own S2 under the mask is the observed field's."""
         spectra = self.spectra
         for _ in range(_SURROGATE_ROUNDS):
-            values = spectra.draw(np.random.default_rng(seed), fixed_amplitudes=True)
+            values = spectra.draw(np.random.default_rng(seed), self._rings, fixed=True)
             spectra = self._scales.matched(spectra, self._scales.bias(spectra, values))
-        values = spectra.draw(np.random.default_rng(seed), fixed_amplitudes=True)
+        values = spectra.draw(np.random.default_rng(seed), self._rings, fixed=True)
         values -= np.average(values[0], weights=self.field.scalar.weights)
         return with_components(self.field, self.in_units(values))
 
     def in_units(self, values: Array) -> Array:
         """Give ``[channel, pixel]`` the `deviations` and the `means`."""
         deviations, means = (column[:, None].astype(self._dtype) for column in (self.deviations, self.means))
-        return np.asarray(values * deviations + means)
+        return blockwise(lambda block: block * deviations + means, values)
 
 
 def _observed_sky(field: Field) -> Field:

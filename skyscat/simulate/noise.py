@@ -80,9 +80,9 @@ def shot_noise(field: Field, merged: int = 1) -> Noise | None:
     """Give the noise of counts, if that is what a sky holds. Each pixel may be the mean of `merged` ones."""
     values, weights = rows_of(field)
     exposure = np.where(weights > 0, np.ceil(weights * merged), merged)
-    counts = values * exposure
-    if counts.min() < 0 or counts.max() > _MOST_COUNTS or not np.allclose(counts, counts.round(), 0, 0.01):
-        return None
+    for counts in np.array_split(values * exposure, 64, axis=1):  # most skies show at once that they are none
+        if ((counts < 0) | (counts > _MOST_COUNTS) | (abs(counts - counts.round()) > 0.01)).any():
+            return None
     variances = np.average(values, axis=1, weights=weights)[:, None] / exposure
     for row in zip(values, weights, variances, strict=True):
         held = _held(*row)

@@ -222,7 +222,9 @@ def polarised_sky(
     power = np.zeros((len(l), 3, 3))
     power[:, [0, 1, 2], [0, 1, 2]] = np.c_[logs, e, b_over_e * e]
     power[:, 0, 1] = power[:, 1, 0] = te * np.sqrt(logs * e)
-    t, q, u = Spectra(power, np.zeros((3, 3)), (0, 2, 2)).draw(np.random.default_rng(seed)).astype(float)
+    random = np.random.default_rng(seed)
+    normals = random.standard_normal((3, len(l) * (len(l) + 1)), np.float32)
+    t, q, u = Spectra(power, np.zeros((3, 3)), (0, 2, 2)).coloured(normals, random).astype(float)
     intensity = _exponential(t, contrast)
     if gaussian:
         return {

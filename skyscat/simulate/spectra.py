@@ -10,16 +10,18 @@ of E with B act alike on both sides.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import j0
 
-from skyscat.arrays import Array
+from skyscat.arrays import Array, Arrays
 from skyscat.sphere import harmonics, healpix
 from skyscat.sphere.smoothing import blurred
+from skyscat.work.threads import blockwise, by_blocks
 
 Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator | None
 
@@ -100,32 +102,55 @@ class Spectra:
                     isotropic[a, b] = noise[a, b].diagonal().mean() * np.eye(a.stop - a.start)
         return dataclasses.replace(self, noise=matrix_power(isotropic, 1))
 
-    def draw(self, random: np.random.Generator, *, fixed_amplitudes: bool = False) -> Array:
-        """Draw ``[channel, pixel]`` of mean zero, in single precision.
+    def draw(self, random: np.random.Generator, rings: Arrays | None = None, *, fixed: bool = False) -> Array:
+        """Draw ``[channel, pixel]`` of mean zero, in single precision. Only any `rings` hold a sky.
 
-        With `fixed_amplitudes`, only the phases of the harmonics are random.
+        If the amplitudes of the harmonics are `fixed`, only their phases are random.
         """
-        channels, nside, lmax = len(self.spins), self.nside, len(self.power) - 1
-        l = harmonics.degrees(lmax)
-        unit = random.standard_normal((channels, 2 * len(l)), np.float32).view(np.complex64)
-        unit[:, : lmax + 1] = unit[:, : lmax + 1].real * math.sqrt(2)  # m = 0 is real
-        unit *= 1 / abs(unit) if fixed_amplitudes else math.sqrt(0.5)
+        normals = _normals(random, len(self.spins), 2 * len(harmonics.degrees(len(self.power) - 1)))
+        return self.coloured(normals, random, rings, fixed=fixed)
 
-        # The noise's own large scales are taken out, so that the power there may lie below it.
+    def coloured(
+        self, normals: Array, random: np.random.Generator, rings: Arrays | None = None, *, fixed: bool = False
+    ) -> Array:
+        """Do `draw` with ``[channel, 2 n]`` standard `normals` for the n harmonics, which it overwrites."""
+        channels, nside, lmax = len(self.spins), self.nside, len(self.power) - 1
+        l, unit = harmonics.degrees(lmax), normals.view(np.complex64)
+        unit[:, : lmax + 1] = unit[:, : lmax + 1].real * math.sqrt(2)  # m = 0 is real
+        unit *= 1 / abs(unit).clip(_ROUNDING) if fixed else math.sqrt(0.5)
+
+        # Where the power of large scales lies below the noise, the noise's own is taken out.
         largest = nside // 2
-        signal = self.power - self.noise * (np.arange(lmax + 1) > largest)[:, None, None]
+        is_below = np.linalg.eigvalsh(self.power[2 : largest + 1] - self.noise).min(initial=0) < 0
+        signal = (
+            self.power
+            - self.noise * (np.arange(lmax + 1) > largest if is_below else np.ones(1))[:, None, None]
+        )
         roots = matrix_power(signal, 0.5).astype(np.float32)
-        alm = np.zeros_like(unit)
-        for column in range(channels):
-            alm += roots[..., column].T.take(l, axis=1) * unit[column]
+        alm = functools.reduce(np.add, (roots[..., c].T.take(l, axis=1) * unit[c] for c in range(channels)))
         if not self.noise.any():
-            return harmonics.synthesis_of_each(alm, self.spins, nside, lmax)
+            return harmonics.synthesis_of_each(alm, self.spins, nside, lmax, rings)
         deviations = (matrix_power(self.noise, 0.5) / healpix.resolution(nside)).astype(np.float32)
-        white = random.standard_normal((channels, healpix.count(nside)), np.float32)
-        noise = np.einsum("ab,bp->ap", deviations, white)
-        alm[:, l <= largest] -= harmonics.quadrature_of_each(noise, self.spins, largest)
-        noise += harmonics.synthesis_of_each(alm, self.spins, nside, lmax)
+        noise = np.einsum("ab,bp->ap", deviations, _normals(random, channels, healpix.count(nside)))
+        if is_below:
+            alm[:, l <= largest] -= harmonics.quadrature_of_each(noise, self.spins, largest)
+        noise += harmonics.synthesis_of_each(alm, self.spins, nside, lmax, rings)
         return np.asarray(noise)
+
+
+def _normals(random: np.random.Generator, rows: int, length: int) -> Array:
+    """Draw an even `length` of standard normals by Box and Muller's method: twice NumPy's speed."""
+    bits = random.integers(2**64, size=(rows, length // 2), dtype=np.uint64).view(np.uint32)
+
+    def transform(block: Array) -> None:
+        first, second = block[..., ::2], block[..., 1::2]
+        radius = np.sqrt(-2 * np.log((first.astype(np.float32) + 0.5) * 2**-32))  # up to 6.8
+        angle = second.astype(np.float32) * (2 * math.pi * 2**-32)
+        pairs = block.view(np.complex64)
+        pairs.real, pairs.imag = radius * np.cos(angle), radius * np.sin(angle)
+
+    by_blocks(transform, bits)
+    return bits.view(np.float32)
 
 
 def _summed_down(values: Array) -> Array:
@@ -143,23 +168,25 @@ class _Taper:
         nside = healpix.nside_of(len(weights))
         known = np.append(weights > 0, False)  # the last stands for a neighbour that does not exist
         self.fillings: list[tuple[Array, Array, Array]] = []
+        pixels = np.flatnonzero(known).astype(np.int32)
+        # The four neighbours that share a side with a pixel always exist.
+        sides = blockwise(lambda some: healpix.neighbours(nside, some).T[::2].astype(np.int32), pixels)
         taper = np.sqrt(weights / weights.max())
         if taper.min() < 1:
-            soft_weights, soft_edges = (blurred(mask, _TAPER).clip(0) for mask in (taper, known[:-1]))
-            taper = soft_weights * soft_edges**3
-            self._plan_filling(nside, known)
-        # The four neighbours that share a side with a pixel always exist.
-        pixels = np.flatnonzero(known)
-        sides = healpix.neighbours(nside, pixels)[:, ::2]
-        inner = known[sides].all(axis=1)
-        self.pixels = pixels[inner].astype(np.int32)
-        self.sides = sides[inner].T.astype(np.int32, order="C")
-        self.weights = taper[self.pixels] / math.sqrt(np.sum(taper[self.pixels] ** 2) / len(weights))
-        self.sky_fraction = len(weights) / float(np.sum(self.weights**4))
+            soft_edges = blurred(known[:-1], _TAPER).clip(0)
+            soft_weights = soft_edges if (taper == known[:-1]).all() else blurred(taper, _TAPER).clip(0)
+            taper = soft_weights * soft_edges * soft_edges**2
+            inner = blockwise(lambda some: known.take(some).all(axis=0), sides)
+            filled = self._plan_filling(nside, known, pixels[~inner])
+            beside = healpix.neighbours(nside, filled).T[::2].astype(np.int32)
+            inner = known[beside].all(axis=0)
+            pixels, sides = np.r_[pixels, filled[inner].astype(np.int32)], np.c_[sides, beside[:, inner]]
+        self.pixels, self.sides, taper = pixels, sides, taper.take(pixels)
+        self.weights = taper / math.sqrt(np.sum(taper**2) / len(weights))
+        self.sky_fraction = len(weights) / float(np.sum(np.square(self.weights**2)))
 
-    def _plan_filling(self, nside: int, known: Array) -> None:
-        """List each ring of missing pixels with its neighbours, and mark it as `known`."""
-        front = np.flatnonzero(known)
+    def _plan_filling(self, nside: int, known: Array, front: Array) -> Array:
+        """List each ring of missing pixels beyond a `front` with its neighbours, and mark it as `known`."""
         for _ in range(_RINGS):
             around = healpix.neighbours(nside, front).ravel()
             front = np.unique(around[(around >= 0) & ~known[around]])
@@ -168,16 +195,20 @@ class _Taper:
             known[front] = True
         pixels, neighbours, _ = map(np.concatenate, zip(*self.fillings, strict=True))
         self.fillings += [(pixels, neighbours, known[neighbours].sum(axis=1, dtype=np.float32))] * _SWEEPS
+        return np.asarray(pixels)
 
     def __call__(self, values: Array, *, laplacian: bool) -> Array:
         """Fill and taper values that are zero where missing, less their local or their overall mean."""
-        filled = np.append(values, np.float32(0))
+        filled, tapered = np.append(values, np.float32(0)), np.zeros_like(values)
         for pixels, neighbours, counts in self.fillings:
             filled[pixels] = filled[neighbours] @ np.ones(8, np.float32) / counts
-        inner = filled.take(self.pixels)
-        level = filled.take(self.sides).mean(axis=0) if laplacian else np.average(inner, weights=self.weights)
-        tapered = np.zeros_like(values)
-        tapered[self.pixels] = (inner - level) * self.weights
+        mean = None if laplacian else np.average(filled[self.pixels], weights=self.weights)
+
+        def taper(pixels: Array, sides: Array, weights: Array) -> None:
+            level = sum(map(filled.take, sides)) / 4 if mean is None else mean
+            tapered.put(pixels, (filled.take(pixels) - level) * weights)
+
+        by_blocks(taper, self.pixels, self.sides, self.weights)
         return tapered
 
 
@@ -287,8 +318,8 @@ def fit_spectra(
     weights: Array,
     spins: tuple[int, ...],
     rounds: Sequence[int],
-    random: np.random.Generator,
-    noise: Array | None = None,
+    draw: Callable[[Spectra], Array],
+    noise: Iterable[Array] = (),
 ) -> Spectra:
     """Fit the spectra of the observed part of some maps.
 
@@ -302,10 +333,10 @@ def fit_spectra(
         0 or 2, for each channel.
     rounds
         The number of draws in each round of corrections. The last sets the fit's precision.
-    random
-        For those draws.
+    draw
+        Makes one of those, wherever there is weight.
     noise
-        ``[channel, pixel]``: the deviations of any noise that the spectra are to leave out.
+        Draws of any noise that the spectra are to leave out.
 
     Returns
     -------
@@ -315,13 +346,12 @@ def fit_spectra(
     """
     bands = _Bands(weights.astype(np.float32), spins)
     observed = bands(np.where(weights > 0, values, 0).astype(np.float32))
-    if noise is not None:
-        noises = (noise * random.standard_normal(noise.shape, np.float32) for _ in range(sum(rounds)))
-        of_noise = np.mean([bands(one) for one in noises], axis=0)
+    if of_each := list(map(bands, noise)):
+        of_noise = np.mean(of_each, axis=0)
         observed = matrix_power(observed - of_noise, 1) + _FAINTEST * of_noise
     spectra = _first_guess(bands, observed)
     for count in rounds:
-        drawn = np.mean([bands(spectra.draw(random)) for _ in range(count)], axis=0)
+        drawn = np.mean([bands(draw(spectra)) for _ in range(count)], axis=0)
         gains = gains_between(drawn[:-1], observed[:-1])
         # The checkerboard also sees the last bands, whose correction is counted first.
         expected = spectra.noise + gains[-1] @ (drawn[-1] - spectra.noise) @ gains[-1].T

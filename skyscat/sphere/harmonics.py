@@ -11,7 +11,7 @@ import math
 import numpy as np
 from ducc0 import sht
 
-from skyscat.arrays import Array, like, linear
+from skyscat.arrays import Array, Arrays, like, linear
 from skyscat.sphere import healpix
 from skyscat.work.threads import thread_count
 
@@ -33,23 +33,26 @@ def spin_of(array: Array) -> int:
     return 0 if array.ndim == 1 else 2
 
 
-def synthesis(alm: Array, nside: int, lmax: int) -> Array:
-    """Evaluate a real field at the pixel centres, in the precision of `alm`."""
-    rings = healpix.ring_geometry(nside)
-    values = sht.synthesis(
-        alm=np.atleast_2d(alm), lmax=lmax, spin=spin_of(alm), nthreads=thread_count(), **rings
-    )
+def rings_of(values: Array) -> Arrays:
+    """Describe the rings on which some RING maps ``[row, pixel]`` are not all zero: few, for a footprint."""
+    rings = healpix.ring_geometry(healpix.nside_of(values.shape[-1]))
+    is_used = np.logical_or.reduceat(values.any(axis=0), rings["ringstart"].astype(int))
+    return {name: own[is_used] for name, own in rings.items()} if is_used.any() else rings
+
+
+def synthesis(alm: Array, nside: int, lmax: int, rings: Arrays | None = None) -> Array:
+    """Evaluate a real field at the pixel centres, in the precision of `alm`. Off any `rings` it is zero."""
+    rings, rows = rings or healpix.ring_geometry(nside), np.atleast_2d(alm)
+    values = np.zeros((len(rows), healpix.count(nside)), alm.real.dtype)
+    sht.synthesis(alm=rows, map=values, lmax=lmax, spin=spin_of(alm), nthreads=thread_count(), **rings)
     return healpix.reorder(values.reshape(*alm.shape[:-1], -1), to_nest=True)
 
 
 def quadrature(values: Array, lmax: int) -> Array:
     """Give the coefficients of a full map as sums over its pixels, in the precision of `values`."""
     pixels = values.shape[-1]
-    rings = healpix.ring_geometry(healpix.nside_of(pixels))
     ring = np.atleast_2d(healpix.reorder(values, to_nest=False))
-    is_used = np.logical_or.reduceat(ring.any(axis=0), rings["ringstart"].astype(int))
-    if is_used.any():  # a small footprint lies on few rings
-        rings = {name: own[is_used] for name, own in rings.items()}
+    rings = rings_of(ring)
     alm = sht.adjoint_synthesis(map=ring, lmax=lmax, spin=spin_of(values), nthreads=thread_count(), **rings)
     alm *= 4 * math.pi / pixels
     return np.asarray(alm.reshape(*values.shape[:-1], -1))
@@ -109,9 +112,11 @@ def quadrature_of_each(values: Array, spins: tuple[int, ...], lmax: int) -> Arra
     return np.vstack([quadrature(values[rows].squeeze(), lmax) for rows in fields_of(spins)])
 
 
-def synthesis_of_each(alm: Array, spins: tuple[int, ...], nside: int, lmax: int) -> Array:
+def synthesis_of_each(
+    alm: Array, spins: tuple[int, ...], nside: int, lmax: int, rings: Arrays | None = None
+) -> Array:
     """Give the `synthesis` ``[row, pixel]`` of a stack of fields ``[row, n]``."""
-    return np.vstack([synthesis(alm[rows].squeeze(), nside, lmax) for rows in fields_of(spins)])
+    return np.vstack([synthesis(alm[rows].squeeze(), nside, lmax, rings) for rows in fields_of(spins)])
 
 
 def cross_spectra(alm: Array, lmax: int) -> Array:

@@ -46,7 +46,7 @@ def test_draws_are_transformed_as_the_sky_is():
 
 
 def test_uneven_noise_passes_once_it_is_stated_or_weighted():
-    assert largest(null_test(noisy(0), draws=19)) > 10
+    assert largest(null_test(noisy(0), draws=99)) > 10
     stated = null_test(noisy(0), noise=sky(RMS), draws=19)
     weighted = null_test(noisy(0), mask=sky(RMS**-2), draws=19)
     assert largest(stated) < 5 and "uneven noise" in stated.summary()

@@ -105,7 +105,7 @@ def test_images_go_through_any_descriptor():
 def test_polarisation_is_tested_but_not_a_b_that_is_only_leakage():
     assert null_test(polarised_sky(16, seed=0)["P"], draws=19).p_value == 0.05
     with pytest.warns(UserWarning, match="B is not tested"):
-        skies = [polarised_sky(16, b_over_e=0, gaussian=True, seed=seed) for seed in range(3)]
+        skies = [polarised_sky(16, b_over_e=0, gaussian=True, seed=seed) for seed in range(5)]
         tests = [null_test(sky, mask=CUT, draws=19) for sky in skies]
     assert np.median([test.p_value for test in tests]) > 0.05
     assert "S3(T,E)" in tests[0].deviations.index and "sparsity(B)[0,0]" not in tests[0].features.index

@@ -3,12 +3,15 @@
 import healpy
 import numpy as np
 import pytest
-from scipy.stats import kurtosis
+from scipy.stats import kstest, kurtosis
 
 import skyscat
 from skyscat import InputError, ScatCov, SkyMap
 from skyscat.cli import main
+from skyscat.pipeline import as_field
 from skyscat.simulate import gaussian_like, lognormal_bins, lognormal_sky, phase_randomised, polarised_sky
+from skyscat.simulate.gaussian import GaussianSkies
+from skyscat.simulate.spectra import Spectra
 
 LONGITUDE, LATITUDE = healpy.pix2ang(32, np.arange(12288), nest=True, lonlat=True)
 CUT = SkyMap(abs(LATITUDE) > 20, nest=True)
@@ -91,3 +94,23 @@ def test_the_command_writes_channels(option, names, tmp_path):
 def test_impossible_twins_are_refused(wrong):
     with pytest.raises(InputError):
         gaussian_like(lognormal_sky(32, seed=0), **wrong)
+
+
+@pytest.mark.parametrize("dip", [1, 0.01], ids=["over the noise", "under the noise"])
+def test_draws_are_normal_and_have_their_spectrum(dip):
+    l = np.arange(96)
+    power = np.where((l >= 5) & (l < 15), dip, 1.0)
+    spectra = Spectra(power[:, None, None], np.full((1, 1), 0.5), (0,))
+    random = np.random.default_rng(0)
+    maps = np.vstack([spectra.draw(random) for _ in range(30)])
+    found = np.mean([healpy.anafast(healpy.reorder(one, n2r=True), lmax=64) for one in maps], axis=0)
+    np.testing.assert_allclose((found / power[:65])[5:].reshape(6, 10).mean(axis=1), 1, atol=0.06)
+    assert kstest(maps.ravel() / maps.std(), "norm").pvalue > 0.01
+
+
+def test_a_draw_on_the_rings_of_a_footprint_is_the_whole_one_there():
+    field = as_field(lognormal_sky(32, seed=0), "healpix", mask=FOOTPRINT)
+    skies, seen = GaussianSkies(field, 0), FOOTPRINT.values > 0
+    whole, part = (skies.draw(1, whole=whole).scalar.components[0] for whole in (True, False))
+    np.testing.assert_allclose(part[seen], whole[seen], atol=1e-5)
+    assert not np.allclose(part, whole, atol=0.1)
