@@ -14,12 +14,14 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.scattering.geometry.rings import Rings
+from skyscat.scattering.kernels.lanes import LANES, load, store, zeros
 from skyscat.scattering.kernels.runtime import helper, jobs, kernel
 
 WIDTH = 0.9  # of the Gaussian covariance, in pixels
 BLUR = 0.35  # variance of the blur of the uniform wavelet's nodes; with less, polar pixels alias the sky
 TABLE_STEP = 1 / 32  # of the reference sky's covariance, in pixels squared
 BLOCK = 16  # stencils in one job
+SPARE = 2 * LANES  # columns that `solve` needs beyond a matrix's own
 
 _NUGGET = 1e-6  # keeps the covariance of close pixels invertible
 _OPPOSITE = 0.25  # pixels by which a tap may miss the point opposite its partner, as the grid curves
@@ -100,21 +102,32 @@ def _nearest(
 
 
 @helper
-def _solve(matrix: Array, right: Array, size: int) -> None:
-    """Overwrite `right` by the solution; `matrix` is positive definite, given by its upper half."""
-    for i in range(size):
-        for j in range(i + 1, size):
-            factor = matrix[i, j] / matrix[i, i]
-            for column in range(j, size):
-                matrix[j, column] -= factor * matrix[i, column]
-            for column in range(right.shape[1]):
-                right[j, column] -= factor * right[i, column]
-    for i in range(size - 1, -1, -1):
-        for column in range(right.shape[1]):
-            right[i, column] /= matrix[i, i]
-        for j in range(i):
-            for column in range(right.shape[1]):
-                right[j, column] -= matrix[j, i] * right[i, column]
+def solve(matrix: Array, right: Array, size: int) -> None:
+    """Overwrite `right`, whose rows are whole vectors, by the solution, and `matrix` by its Cholesky factor.
+
+    The matrix is positive definite and given by its upper half. At these sizes LAPACK is much slower.
+    """
+    for j in range(size):
+        store(matrix, (j, size), zeros(matrix, 2))
+        for column in range(j, size, SPARE):
+            row = load(matrix, (j, column), 2)
+            for i in range(j):
+                row = row - matrix[i, j] * load(matrix, (i, column), 2)
+            store(matrix, (j, column), row)
+        gain = 1 / np.sqrt(matrix[j, j])
+        for column in range(j, size, SPARE):
+            store(matrix, (j, column), gain * load(matrix, (j, column), 2))
+    for column in range(0, right.shape[1], LANES):
+        for j in range(size):
+            row = load(right, (j, column), 1)
+            for i in range(j):
+                row = row - matrix[i, j] * load(right, (i, column), 1)
+            store(right, (j, column), 1 / matrix[j, j] * row)
+        for j in range(size - 1, -1, -1):
+            row = load(right, (j, column), 1)
+            for i in range(size - 1, j, -1):
+                row = row - matrix[j, i] * load(right, (i, column), 1)
+            store(right, (j, column), 1 / matrix[j, j] * row)
 
 
 @helper
@@ -145,23 +158,23 @@ def _sharp_covariance(carrier: float, envelope: float, x: float, y: float) -> co
 
 
 @helper
-def _constrain(right: Array, powers: Array, size: int, wanted: Array, system: Array) -> None:
-    """Add to each solution the multiples of the last few that give it the moments `wanted`."""
-    terms, outputs = wanted.shape
+def _constrain(right: Array, powers: Array, size: int, outputs: int, wanted: Array, system: Array) -> None:
+    """Add to the first solutions the multiples of the next few that give them the moments `wanted`."""
+    terms = len(wanted)
     for m in range(terms):
-        for column in range(right.shape[1]):
-            moment = 0.0
+        for column in range(0, right.shape[1], LANES):
+            lack = load(wanted, (m, column), 1)
             for i in range(size):
-                moment += right[i, column] * powers[i, m]
-            if column < outputs:
-                wanted[m, column] -= moment
-            else:
-                system[m, column - outputs] = moment
-    _solve(system, wanted, terms)
+                lack = lack - powers[i, m] * load(right, (i, column), 1)
+            store(wanted, (m, column), lack)
+        for other in range(terms):
+            system[m, other], wanted[m, outputs + other] = -wanted[m, outputs + other], 0
+    solve(system, wanted, terms)
     for i in range(size):
         for m in range(terms):
-            for column in range(outputs):
-                right[i, column] += wanted[m, column] * right[i, outputs + m]
+            for column in range(0, outputs, LANES):
+                change = right[i, outputs + m] * load(wanted, (m, column), 1)
+                store(right, (i, column), load(right, (i, column), 1) + change)
 
 
 @helper
@@ -193,8 +206,8 @@ def _pair_up(place: Array, nearest: int, order: Array) -> int:
     """
     pairs, last = 0, len(order) - 1
     for i in range(1, nearest):
-        j = 1
-        while j < len(place) and np.hypot(place[i, 0] + place[j, 0], place[i, 1] + place[j, 1]) > _OPPOSITE:
+        j, x, y = 1, place[i, 0], place[i, 1]
+        while j < len(place) and (x + place[j, 0]) ** 2 + (y + place[j, 1]) ** 2 > _OPPOSITE**2:
             j += 1
         if j == len(place):
             return 0
@@ -219,30 +232,37 @@ def _make_conjugate(right: Array, order: Array, outputs: int) -> None:
 
 
 @helper
-def _set_system(place: Array, terms: int, powers: Array, right: Array, matrix: Array) -> None:
-    """Write the taps' polynomials, also as the last columns of `right`, and their covariance's upper half."""
+def _set_system(place: Array, outputs: int, terms: int, powers: Array, right: Array, matrix: Array) -> None:
+    """Write the taps' polynomials, also after the `outputs` of `right`, and their covariance's upper half."""
     for i in range(len(place)):
         x, y = place[i, 0], place[i, 1]
         for m, power in enumerate((1.0, x, y, x * x, x * y, y * y)):
             powers[i, m] = power
         for m in range(terms):
-            right[i, right.shape[1] - terms + m] = powers[i, m]
+            right[i, outputs + m] = powers[i, m]
         matrix[i, i] = 1 + _NUGGET
         for j in range(i + 1, len(place)):
             matrix[i, j] = np.exp(-0.5 / WIDTH**2 * ((x - place[j, 0]) ** 2 + (y - place[j, 1]) ** 2))
 
 
 @helper
+def look_up(table: Array, steps: float) -> float:
+    """Interpolate a table linearly."""
+    below = np.uint32(steps)
+    return table[below] + (table[below + 1] - table[below]) * (steps - below)  # type: ignore[no-any-return]
+
+
+@helper
 def _set_variances(table: Array, place: Array, right: Array, order: Array, variances: Array) -> None:
     """Work out each output's variance on the reference sky, for weights that sum to zero."""
-    variances.fill(0)
-    for position, i in enumerate(order):
-        for j in order[:position]:
-            steps = ((place[i, 0] - place[j, 0]) ** 2 + (place[i, 1] - place[j, 1]) ** 2) / TABLE_STEP
-            below = min(int(steps), len(table) - 2)
-            covariance = table[below] + (table[below + 1] - table[below]) * (steps - below)
-            for column in range(len(variances)):
-                variances[column] += 2 * covariance * right[i, column] * right[j, column]
+    for column in range(0, right.shape[1], LANES):
+        total = zeros(right, 1)
+        for position, i in enumerate(order):
+            for j in order[:position]:
+                steps = ((place[i, 0] - place[j, 0]) ** 2 + (place[i, 1] - place[j, 1]) ** 2) / TABLE_STEP
+                covariance = look_up(table, min(steps, len(table) - 2.0))
+                total = total + 2 * covariance * load(right, (i, column), 1) * load(right, (j, column), 1)
+        store(variances, (0, column), total)
 
 
 @kernel
@@ -259,30 +279,34 @@ def krige(
     """Fill the lengths, taps and weights of the stencils of some pixels."""
     length, taps, weights = stencil
     most, outputs, terms = taps.shape[1], 2 * filters, 3 * target.degree
-    found, near, place = np.empty((4 * (span + 1) ** 2, 4)), np.empty(most, np.int64), np.empty((most, 2))
-    powers, matrix, right = np.empty((most, 6)), np.empty((most, most)), np.empty((most, outputs + terms))
-    wanted, system, variances = np.empty((terms, outputs)), np.empty((terms, terms)), np.empty(outputs)
-    by_distance, by_pairs = np.arange(most), np.empty(most, np.int64)
+    width = -(-(outputs + terms) // LANES) * LANES
+    found, place, powers = np.empty((4 * (span + 1) ** 2, 4)), np.empty((most, 2)), np.empty((most, 6))
+    matrix, system = np.empty((most, most + SPARE)), np.empty((terms, terms + SPARE))
+    right, wanted, variances = np.empty((most, width)), np.empty((terms, width)), np.empty((1, width))
+    near, order = np.empty(most, np.int64), np.empty(most, np.int64)
     for job in jobs(counter, len(ring_of) // BLOCK + 1):
         for row in range(job * BLOCK, min((job + 1) * BLOCK, len(ring_of))):
             size, listed = _nearest(
                 rings, ring_of[row], longitude[row], span, target.nearest, found, near, place
             )
             right.fill(0)
-            _set_system(place[:size], terms, powers, right, matrix)
+            wanted.fill(0)
+            _set_system(place[:size], outputs, terms, powers, right, matrix)
             for k in range(filters):
                 _set_filter(target, k, k * np.pi / filters, place[:size], right, wanted)
-            _solve(matrix, right, size)
-            _constrain(right, powers, size, wanted, system)
+            solve(matrix, right, size)
+            _constrain(right, powers, size, outputs, wanted, system)
 
-            paired = _pair_up(place[:listed], size, by_pairs) if target.envelope else 0
-            order = by_pairs[:paired] if paired else by_distance[:size]
+            paired = _pair_up(place[:listed], size, order) if target.envelope else 0
             if paired:
-                _make_conjugate(right, order, outputs)
-            _set_variances(target.covariance, place, right, order, variances)
-            length[row] = len(order)
+                _make_conjugate(right, order[:paired], outputs)
+            else:
+                for tap in range(size):
+                    order[tap] = tap
+            length[row] = paired or size
+            _set_variances(target.covariance, place, right, order[: length[row]], variances)
             for column in range(outputs):
-                gain = np.sqrt(target.variances[column % 2] / variances[column])
-                for tap in range(len(order)):
+                gain = np.sqrt(target.variances[column % 2] / variances[0, column])
+                for tap in range(length[row]):
                     taps[row, tap] = near[order[tap]]
                     weights[row, tap, column] = gain * right[order[tap], column]

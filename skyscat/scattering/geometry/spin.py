@@ -15,8 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.scattering.geometry.kriging import SPARE, look_up, solve
 from skyscat.scattering.geometry.rings import Rings
-from skyscat.work.threads import for_each
+from skyscat.scattering.kernels.lanes import LANES
+from skyscat.scattering.kernels.runtime import helper, jobs, kernel, run
 
 RADIUS = 5.0  # in pixels, where the kernel has tapered to nothing
 REACH = 7  # rings, or pixels along a ring, that the taps span to either side
@@ -33,7 +35,6 @@ _AT_THE_BAND_LIMIT = (1.8, 1.0), (2.2, 1.027), (2.4, 1.018), (2.6, 0.955), (2.8,
 
 _HIGHEST = 5.0  # wavenumber, in radians per pixel, that counts for anything
 _TABLE_STEP = 1 / 256  # in pixels squared
-_BLOCK = 8  # stencils fitted at once, whose matrices stay in the processor's cache
 _FIRST_SHARED_RING = 64  # nearer a pole, and on coarser grids, no ring borrows another's stencils
 _LONGITUDES = 24  # stencils fitted along one polar ring of the wedge, at most
 
@@ -46,9 +47,9 @@ class Weights(NamedTuple):
 
 
 def _bessel(order: int, x: Array) -> Array:
-    from scipy import special  # which takes a tenth of a second that scalars need not wait for
-
-    return np.asarray(special.jv(order, x))
+    """Give J of an even order by Bessel's integral, exact for x < 50. SciPy takes longer to import."""
+    angle = (np.arange(24) + 0.5) * np.pi / 48
+    return np.asarray(np.cos(x[..., None] * np.sin(angle)) @ np.cos(order * angle) / len(angle))
 
 
 def response(wavenumber: Array) -> Array:
@@ -77,7 +78,7 @@ class _Reference(NamedTuple):
     plain, turning
         Between two pixels: the part that does not depend on their direction, and that of exp(4 i phi).
     outputs
-        ``[distance, 2]``: between a pixel and the kernel's output, and the band of the wavelets.
+        ``[2, distance]``: between a pixel and the kernel's output, and the band of the wavelets.
     gain
         Between those two outputs.
     """
@@ -110,41 +111,51 @@ def _reference(finest: bool) -> _Reference:
     return _Reference(
         plain=tabulated(0, power * (1 + _PURITY) / 2),
         turning=tabulated(4, power * (1 - _PURITY) / 2),
-        outputs=np.c_[tabulated(2, power * wanted), tabulated(2, power * band)],
+        outputs=np.array([tabulated(2, power * wanted), tabulated(2, power * band)]),
         gain=float(power @ (wanted * band)),
     )
 
 
-def _look_up(table: Array, square: Array) -> Array:
-    share, step = np.modf(square / _TABLE_STEP)
-    step = step.astype(np.intp)
-    below = table[step]
-    return np.asarray(below + (table[step + 1] - below) * share)
+@helper
+def _polar(offset: complex) -> tuple[float, complex]:
+    """Give an offset's place in the tables, and exp(2 i phi) of its direction."""
+    square = offset.real**2 + offset.imag**2
+    return square / _TABLE_STEP, offset * offset * (1 / square if square else 0.0)
 
 
-def _fit(offsets: Array, used: Array, finest: bool) -> Array:
-    """Give the complex weights ``[stencil, tap]`` of the taps at the `offsets` x + iy, in pixels."""
-    sky = _reference(finest)
-    offsets = offsets * used
-    between = offsets[:, :, None] - offsets[:, None]
-    square = between.real**2 + between.imag**2
-    both = used[:, :, None] & used[:, None]
-    plain = np.where(both, _look_up(sky.plain, square), np.eye(used.shape[1]))
-    turning = both * _look_up(sky.turning, square) * (between * between / square.clip(1e-9)) ** 2
-    matrix = np.block([[plain + turning.real, turning.imag], [turning.imag, plain - turning.real]])
+@kernel
+def _fit(counter: Array, offsets: Array, length: Array, sky: _Reference, out: Array) -> None:
+    """Set the complex weights ``out[stencil, tap]`` of the first taps, at `offsets` x + iy in pixels.
 
-    square = abs(offsets) ** 2
-    phase = -(offsets**2) / square.clip(1e-9)
-    outputs = np.stack([_look_up(column, square) * phase for column in sky.outputs.T], axis=-1)
-    outputs = np.concatenate([outputs.real, outputs.imag], axis=1)
-    best, boost = np.moveaxis(np.linalg.solve(matrix, outputs), -1, 0)
+    The unknowns are the weights of Q and of U at each tap in turn.
+    """
+    most = 2 * offsets.shape[1]
+    matrix, right, band = np.empty((most, most + SPARE)), np.empty((most, LANES)), np.empty((most, 1))
+    for which in jobs(counter, len(offsets)):
+        right.fill(0)
+        for i in range(length[which]):
+            q, u = 2 * i, 2 * i + 1
+            for j in range(i, length[which]):
+                steps, phase = _polar(offsets[which, i] - offsets[which, j])
+                plain, turning = look_up(sky.plain, steps), look_up(sky.turning, steps) * phase * phase
+                matrix[q, 2 * j], matrix[u, 2 * j + 1] = plain + turning.real, plain - turning.real
+                matrix[q, 2 * j + 1] = matrix[u, 2 * j] = turning.imag
+            steps, phase = _polar(offsets[which, i])
+            for column in range(2):
+                covariance = -look_up(sky.outputs[column], steps) * phase
+                right[q, column], right[u, column] = covariance.real, covariance.imag
+            band[q, 0], band[u, 0] = right[q, 1], right[u, 1]
+        solve(matrix, right, 2 * length[which])
 
-    # Waves that a sheared grid confuses are partly given up. Their aliases return half of the power
-    # that is lost, and the rest of the band makes up the other half.
-    band = outputs[..., 1]
-    shortfall = (sky.gain - np.vecdot(best, band)) / 2
-    of_q, of_u = np.split(best + boost * (shortfall / np.vecdot(boost, band))[:, None], 2, axis=1)
-    return np.asarray(of_q - 1j * of_u)
+        # Waves that a sheared grid confuses are partly given up. Their aliases return half of the power
+        # that is lost, and the rest of the band makes up the other half.
+        gain = gain_of_boost = 0.0
+        for i in range(2 * length[which]):
+            gain, gain_of_boost = gain + right[i, 0] * band[i, 0], gain_of_boost + right[i, 1] * band[i, 0]
+        boost = (sky.gain - gain) / 2 / gain_of_boost
+        for i in range(length[which]):
+            q, u = 2 * i, 2 * i + 1
+            out[which, i] = complex(right[q, 0] + boost * right[q, 1], -right[u, 0] - boost * right[u, 1])
 
 
 def averaging(weights: Array, transport: Array | float, dtype: str) -> Array:
@@ -162,17 +173,15 @@ def _curvature(angle: Array) -> Array:
 def _weights(
     offsets: Array, transport: Array | float, resolution: float, finest: bool, dtype: str
 ) -> Weights:
-    """Weigh the taps at `offsets` ``[stencil, tap]``, in pixels of that `resolution`: 0 in a plane."""
-    used = abs(offsets) < FARTHEST_TAP
-    fitted = np.empty_like(offsets)
+    """Weigh the taps at `offsets` ``[stencil, tap]``, in pixels of that `resolution`: 0 in a plane.
 
-    def fit_block(start: int) -> None:
-        block = slice(start, start + _BLOCK)
-        fitted[block] = _fit(offsets[block], used[block], finest)
-
-    for_each(fit_block, range(0, len(used), _BLOCK))
-    fitted *= transport * _curvature(used * abs(offsets) * resolution)
-    closeness = used * abs(offsets).clip(0.5) ** -_BRIDGE_POWER
+    Any that are too far to count must come last.
+    """
+    distance = abs(offsets)
+    used, fitted = distance < FARTHEST_TAP, np.zeros(offsets.shape, complex)
+    run(_fit, offsets, used.sum(axis=1), _reference(finest), fitted, work=1000 * offsets.size)
+    fitted *= transport * _curvature(used * distance * resolution)
+    closeness = used * distance.clip(0.5) ** -_BRIDGE_POWER
     separation = np.stack([fitted.real, fitted.imag], axis=-1, dtype=dtype)
     return Weights(separation, averaging(closeness, transport, dtype))
 
