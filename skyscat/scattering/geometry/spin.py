@@ -210,11 +210,12 @@ def transport(pixels: tuple[Array, Array], centres: tuple[Array, Array]) -> Arra
 def _offsets(pixels: tuple[Array, Array], centres: tuple[Array, Array]) -> Array:
     """Give the way from `centres` to `pixels` as south + i east, in radians; far for an antipode."""
     (theta, phi), (centre_theta, centre_phi) = pixels, centres
-    across = np.sin(theta) * np.cos(phi - centre_phi)
-    south = across * np.cos(centre_theta) - np.cos(theta) * np.sin(centre_theta)
-    up = across * np.sin(centre_theta) + np.cos(theta) * np.cos(centre_theta)
-    way = south + 1j * np.sin(theta) * np.sin(phi - centre_phi)
-    return np.where(up > 1e-9 - 1, way * np.arctan2(abs(way), up) / abs(way).clip(1e-15), 100)
+    sine, cosine = np.sin(theta), np.cos(theta)
+    across, east = sine * np.cos(phi - centre_phi), sine * np.sin(phi - centre_phi)
+    south = across * np.cos(centre_theta) - cosine * np.sin(centre_theta)
+    up = across * np.sin(centre_theta) + cosine * np.cos(centre_theta)
+    aside = np.sqrt(south**2 + east**2)
+    return np.where(up > 1e-9 - 1, np.arctan2(aside, up) / aside.clip(1e-15) * (south + 1j * east), 100)
 
 
 def _stand_ins(rings: Rings, ring: Array, place: Array) -> tuple[Array, Array]:
@@ -233,8 +234,8 @@ def _stand_ins(rings: Rings, ring: Array, place: Array) -> tuple[Array, Array]:
 
 def sphere_weights(
     rings: Rings, ring: Array, place: Array, finest: bool, dtype: str
-) -> tuple[Array, Array, Array, Weights]:
-    """Give the stencils about some pixels: their lengths, their taps' rings and places, and weights."""
+) -> tuple[Array, Array, Array, Array, Weights]:
+    """Say which stencil each pixel has. Give those: lengths, steps in ring and place to taps, and weights."""
     stand_in_ring, stand_in_place = _stand_ins(rings, ring, place)
     keys, which = np.unique(stand_in_ring * rings.nside + stand_in_place, return_inverse=True)
     own_ring, own_place = np.divmod(keys[:, None], rings.nside)
@@ -256,6 +257,4 @@ def sphere_weights(
     near_ring, near_place = near_ring[chosen], near_place[chosen]
     turns = transport(angles(rings, near_ring, near_place), centres)
     weights = _weights(offsets, turns, rings.resolution, finest, dtype)
-    tap_ring = ring[:, None] + (used * (near_ring - own_ring))[which]
-    tap_place = place[:, None] + (used * (near_place - own_place))[which]
-    return length[which], tap_ring, tap_place, Weights(*(outputs[which] for outputs in weights))
+    return which, length, used * (near_ring - own_ring), used * (near_place - own_place), weights

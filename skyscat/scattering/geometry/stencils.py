@@ -202,11 +202,16 @@ def wavelet(rings: Rings, ring: Array, place: Array, filters: Filters) -> Slidin
 def spin(rings: Rings, ring: Array, place: Array, filters: Filters) -> tuple[Sliding, Sliding]:
     """Give the stencils that separate E from B, and that bridge Q and U. They have the same taps."""
     runs = _runs(rings, ring, place, filters.wavelet, "spin")
-    length, tap_ring, tap_place, weights = spin2.sphere_weights(
+    which, length, down, along, weights = spin2.sphere_weights(
         rings, runs.ring, runs.place, filters.finest, filters.dtype
     )
-    separation = runs.sliding(length, tap_ring, tap_place, weights.separation)
-    return separation, separation._replace(weights=weights.bridge[runs.group])
+    # Several runs of a ring borrow one stencil. As one kind, they make the tables much smaller.
+    which = which[runs.group][runs.kind]
+    _, first, kind = np.unique(ring * len(length) + which, return_index=True, return_inverse=True)
+    which, shift = which[first], place - place[first][kind]
+    taps = ring[first, None] + down[which], place[first, None] + along[which]
+    separation = Sliding(kind, shift, length[which], *taps, weights.separation[which])
+    return separation, separation._replace(weights=weights.bridge[which])
 
 
 class WayDown(NamedTuple):

@@ -27,6 +27,7 @@ from skyscat.scattering.geometry.wavenumbers import WAVENUMBERS
 from skyscat.scattering.kernels.runtime import helper, jobs, kernel, run
 from skyscat.scattering.kernels.tables import padded_outputs
 from skyscat.sphere import healpix
+from skyscat.work.threads import for_each
 
 DECAY = {3: 1.0, 5: 0.5}  # of the envelope of foscat's kernel, by kernel size
 
@@ -43,6 +44,8 @@ NEAREST = {3: 25, 5: 49}  # pixels in a kriged stencil before ties, by kernel si
 BAND_LIMIT = math.sqrt(3 * math.pi)  # l = 3 nside, in radians per pixel
 
 _MOST_TAPS = {3: 32, 5: 64}  # the width of the tables: `NEAREST`, and pixels that tie with the farthest
+_DOWN_TAPS = 36  # the children of nine pixels
+_DOWN_BLOCK = 512  # stencils made at once, whose arrays stay in the processor's cache
 _FARTHEST = 10  # between two taps, in pixels
 _HALF_TURN = np.exp(1j * np.pi * np.arange(16) / 16)  # directions over which a power is averaged
 _QUARTER_TURN = np.exp(1j * np.pi * (np.arange(8) + 0.5) / 16)  # enough for a symmetric one
@@ -99,6 +102,17 @@ def down_weights(nside: int, centres: Array, wavelet: str) -> tuple[Array, Array
 
     They are a Gaussian over the children of each of the NESTED `centres` and of its neighbours.
     """
+    children, weights = np.empty((len(centres), _DOWN_TAPS), np.int64), np.empty((len(centres), _DOWN_TAPS))
+
+    def fill(start: int) -> None:
+        block = slice(start, start + _DOWN_BLOCK)
+        children[block], weights[block] = _down_block(nside, centres[block], wavelet)
+
+    for_each(fill, range(0, len(centres), _DOWN_BLOCK))
+    return children, weights
+
+
+def _down_block(nside: int, centres: Array, wavelet: str) -> tuple[Array, Array]:
     parents = np.column_stack([centres, healpix.neighbours(nside // 2, centres)])
     absent = parents < 0
     row, column = np.nonzero(absent)
