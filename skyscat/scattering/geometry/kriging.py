@@ -8,6 +8,7 @@ Away from the poles and from the edges of base pixels, the taps lie in opposite 
 wavelet then gives each pair conjugate weights, which halves the work of applying it.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,12 @@ class Target(NamedTuple):
 
 
 @helper
+def _turn(angle: float) -> complex:
+    """Give exp(i angle). NumPy's functions take much longer to compile than those of `math`."""
+    return complex(math.cos(angle), math.sin(angle))
+
+
+@helper
 def _nearest(
     rings: Rings, centre: int, phi: float, span: int, wanted: int, found: Array, taps: Array, place: Array
 ) -> tuple[int, int]:
@@ -69,13 +76,13 @@ def _nearest(
     scratch space ``[candidate, 4]``.
     """
     _, resolution, start, size, colatitude, origin, _ = rings
-    sin, cos = np.sin(colatitude[centre]), np.cos(colatitude[centre])
+    sin, cos = math.sin(colatitude[centre]), math.cos(colatitude[centre])
     count = 0
     for ring in range(max(centre - span, 0), min(centre + span + 1, len(start))):
-        ring_sin, ring_cos = np.sin(colatitude[ring]), np.cos(colatitude[ring])
+        ring_sin, ring_cos = math.sin(colatitude[ring]), math.cos(colatitude[ring])
         spacing, width = 2 * np.pi / size[ring], min(size[ring], 2 * span + 2)
-        west = int(np.floor((phi - origin[ring]) / spacing)) + 1 - width // 2
-        phase, advance = np.exp(1j * (origin[ring] + west * spacing - phi)), np.exp(1j * spacing)
+        west = math.floor((phi - origin[ring]) / spacing) + 1 - width // 2
+        phase, advance = _turn(origin[ring] + west * spacing - phi), _turn(spacing)
         for i in range(west, west + width):
             x, east = ring_sin * phase.real, ring_sin * phase.imag
             south, chord = x * cos - ring_cos * sin, (x - sin) ** 2 + east**2 + (ring_cos - cos) ** 2
@@ -95,8 +102,8 @@ def _nearest(
     listed = min(count, len(taps))
     for tap in range(listed):
         south, east = found[tap, 2], found[tap, 3]
-        arc = 2 * np.arcsin(np.sqrt(found[tap, 0]) / 2) / resolution
-        stretch = arc / np.sqrt(south * south + east * east) if tap else 0.0
+        arc = 2 * math.asin(math.sqrt(found[tap, 0]) / 2) / resolution
+        stretch = arc / math.sqrt(south * south + east * east) if tap else 0.0
         taps[tap], place[tap, 0], place[tap, 1] = found[tap, 1], south * stretch, east * stretch
     return kept, listed
 
@@ -114,7 +121,7 @@ def solve(matrix: Array, right: Array, size: int) -> None:
             for i in range(j):
                 row = row - matrix[i, j] * load(matrix, (i, column), 2)
             store(matrix, (j, column), row)
-        gain = 1 / np.sqrt(matrix[j, j])
+        gain = 1 / math.sqrt(matrix[j, j])
         for column in range(j, size, SPARE):
             store(matrix, (j, column), gain * load(matrix, (j, column), 2))
     for column in range(0, right.shape[1], LANES):
@@ -136,7 +143,7 @@ def _uniform_covariance(damped: Array, x: float, y: float) -> complex:
     # A Gaussian about node (u, v) is that about the centre times a^u b^v and a constant, which
     # `damped` holds. So the sum over nodes is a polynomial.
     variance = WIDTH**2 + BLUR
-    a, b = np.exp(x / variance), np.exp(y / variance)
+    a, b = math.exp(x / variance), math.exp(y / variance)
     total = 0j
     for u in range(len(damped) - 1, -1, -1):
         line = 0j
@@ -144,7 +151,7 @@ def _uniform_covariance(damped: Array, x: float, y: float) -> complex:
             line = line * b + damped[u, v]
         total = total * a + line
     half = len(damped) // 2
-    return total * (WIDTH**2 / variance * np.exp(-(0.5 * (x * x + y * y) + half * (x + y)) / variance))
+    return total * (WIDTH**2 / variance * math.exp(-(0.5 * (x * x + y * y) + half * (x + y)) / variance))
 
 
 @helper
@@ -153,8 +160,8 @@ def _sharp_covariance(carrier: float, envelope: float, x: float, y: float) -> co
     variance = WIDTH**2 + envelope
     shift = envelope * carrier
     phase = shift * x / variance
-    gaussian = WIDTH**2 / variance * np.exp(-0.5 * ((x * x + y * y) / variance + shift * carrier))
-    return gaussian * (np.exp(0.5 * shift * shift / variance + 1j * phase) - 1 - 1j * phase)
+    gaussian = WIDTH**2 / variance * math.exp(-0.5 * ((x * x + y * y) / variance + shift * carrier))
+    return gaussian * (math.exp(0.5 * shift * shift / variance) * _turn(phase) - complex(1, phase))
 
 
 @helper
@@ -180,7 +187,7 @@ def _constrain(right: Array, powers: Array, size: int, outputs: int, wanted: Arr
 @helper
 def _set_filter(target: Target, k: int, angle: float, place: Array, right: Array, wanted: Array) -> None:
     """Write filter k's covariances with the taps into `right`, and its moments into `wanted`."""
-    sin, cos = np.sin(angle), np.cos(angle)
+    sin, cos = math.sin(angle), math.cos(angle)
     if target.degree == 1:
         shares = (0.0, cos, sin, 0.0, 0.0, 0.0)
     else:
@@ -242,7 +249,7 @@ def _set_system(place: Array, outputs: int, terms: int, powers: Array, right: Ar
             right[i, outputs + m] = powers[i, m]
         matrix[i, i] = 1 + _NUGGET
         for j in range(i + 1, len(place)):
-            matrix[i, j] = np.exp(-0.5 / WIDTH**2 * ((x - place[j, 0]) ** 2 + (y - place[j, 1]) ** 2))
+            matrix[i, j] = math.exp(-0.5 / WIDTH**2 * ((x - place[j, 0]) ** 2 + (y - place[j, 1]) ** 2))
 
 
 @helper
@@ -306,7 +313,7 @@ def krige(
             length[row] = paired or size
             _set_variances(target.covariance, place, right, order[: length[row]], variances)
             for column in range(outputs):
-                gain = np.sqrt(target.variances[column % 2] / variances[0, column])
+                gain = math.sqrt(target.variances[column % 2] / variances[0, column])
                 for tap in range(length[row]):
                     taps[row, tap] = near[order[tap]]
                     weights[row, tap, column] = gain * right[order[tap], column]
