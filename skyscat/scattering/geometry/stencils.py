@@ -229,13 +229,15 @@ def down(rings: Rings, ring: Array, place: Array, symmetry: Array, *, filters: F
     """
     coarse = rings_of(rings.nside // 2)
     runs = _runs(coarse, ring, place, filters.wavelet, "down", symmetry)
-    centres = healpix.ring_to_nest(coarse.nside, coarse.image(runs.ring, runs.place, runs.symmetry))
-    children, weights = down_weights(rings.nside, centres, filters.wavelet)
+    centres = coarse.images(runs.ring, runs.place)[np.arange(len(runs.ring)), runs.symmetry]
+    children, weights = down_weights(
+        rings.nside, healpix.ring_to_nest(coarse.nside, centres), filters.wavelet
+    )
     weights = weights.astype(filters.dtype)
 
     taps = healpix.nest_to_ring(rings.nside, children)
     for k in np.flatnonzero(runs.symmetry):  # a reflection undoes itself
-        taps[k] = rings.image(*rings.locate(taps[k]), runs.symmetry[k])
+        taps[k] = rings.images(*rings.locate(taps[k]))[:, runs.symmetry[k]]
     length = np.full(len(taps), taps.shape[1])
     pixels = _unwrapped(rings, taps)
     scalar = runs.sliding(length, *pixels, weights[..., None], zoom=2)
