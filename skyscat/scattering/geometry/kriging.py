@@ -256,7 +256,7 @@ def _set_system(place: Array, outputs: int, terms: int, powers: Array, right: Ar
 def look_up(table: Array, steps: float) -> float:
     """Interpolate a table linearly."""
     below = np.uint32(steps)
-    return table[below] + (table[below + 1] - table[below]) * (steps - below)  # type: ignore[no-any-return]
+    return table[below] + (table[below + 1] - table[below]) * (steps - below)
 
 
 @helper

@@ -119,8 +119,8 @@ def kernel(function: Callable[..., Any], **options: object) -> Callable[..., Any
 summing_kernel: Compiler = functools.partial(kernel, fastmath={"reassoc", "nsz", "contract"})
 allocating_helper: Compiler = functools.partial(_compile, no_cpython_wrapper=True)
 # Counting references to a helper's arrays can take longer than its work.
-helper: Compiler = functools.partial(allocating_helper, _nrt=False)
-inlined: Compiler = functools.partial(helper, forceinline=True)
+helper: Compiler = functools.partial(_compile, no_cpython_wrapper=True, _nrt=False)
+inlined: Compiler = functools.partial(_compile, no_cpython_wrapper=True, _nrt=False, forceinline=True)
 
 
 def _claim(_: object, counter: numba.types.Array, index: numba.types.Integer) -> Typed:
