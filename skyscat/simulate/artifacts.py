@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import fft
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
@@ -157,12 +157,12 @@ def with_beam(
     np.add.at(
         beam, (rows % box[0], columns % box[1]), np.exp(-(turned.real**2 + (aspect * turned.imag) ** 2) / 2)
     )
-    response = fft.rfft2(beam)
+    response = scipy.fft.rfft2(beam)
     present = ~np.isnan(values)
 
     def convolved(maps: Array) -> Array:
         return np.asarray(
-            fft.irfft2(fft.rfft2(maps.astype(float), box) * response, box)[..., :height, :width]
+            scipy.fft.irfft2(scipy.fft.rfft2(maps.astype(float), box) * response, box)[..., :height, :width]
         )
 
     weight = convolved(present if not present.all() else np.ones((height, width)))
@@ -261,7 +261,7 @@ def phase_randomised_image(images: ArrayLike, *, periodic: bool = False, seed: S
         window = np.exp(-(np.hypot(rows[:, None], columns) ** _WINDOW_POWER) / 2)
         departures *= window / np.sqrt(np.mean(window**2))
     # The phases of real noise have the symmetry that keeps the result real.
-    phases = np.angle(fft.rfft2(np.random.default_rng(seed).standard_normal(values.shape)))
-    spectrum = abs(fft.rfft2(departures)) * np.exp(1j * phases)
+    phases = np.angle(scipy.fft.rfft2(np.random.default_rng(seed).standard_normal(values.shape)))
+    spectrum = abs(scipy.fft.rfft2(departures)) * np.exp(1j * phases)
     spectrum[..., 0, 0] = 0
-    return np.where(present, level + fft.irfft2(spectrum, shape), np.nan)
+    return np.where(present, level + scipy.fft.irfft2(spectrum, shape), np.nan)

@@ -1,6 +1,7 @@
 """Gaussian skies with the spectra of the observed part of a given one."""
 
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -147,20 +148,18 @@ class GaussianSkies:
         if tilted:
             self._scales = _Scales(self.field, values)
         rounds, biases = _rounds(nside, tilted=tilted), []
-        turns = iter(range(sum(rounds), 0, -1))
+        draws_left = itertools.count(sum(rounds), -1)
 
         def draw(spectra: Spectra) -> Array:
             # Fixed amplitudes have the same mean power, and lack the scatter that a full sky would have.
             drawn = spectra.draw(random, self._rings, fixed=True)
-            if tilted and next(turns) <= _CHECKS:
+            if tilted and next(draws_left) <= _CHECKS:
                 biases.append(self._scales.bias(spectra, drawn))
             return drawn
 
-        depth = (np.sqrt(noise.variances) / self.deviations[:, None]).astype(np.float32) if noise else None
-        noises = (
-            depth * random.standard_normal(values.shape, np.float32)
-            for _ in range(sum(rounds) if noise else 0)
-        )
+        depth = (np.sqrt(noise.variances) / self.deviations[:, None]).astype(np.float32) if noise else 0
+        count = sum(rounds) if noise else 0
+        noises = (depth * random.standard_normal(values.shape, np.float32) for _ in range(count))
         self.spectra = fit_spectra(values, weights, spins, rounds, draw, noises)
         if tilted:
             self.spectra = self._scales.matched(self.spectra, _evident(np.array(biases)))

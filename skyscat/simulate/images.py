@@ -3,7 +3,7 @@
 import functools
 
 import numpy as np
-from scipy import fft
+import scipy
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
@@ -17,7 +17,7 @@ MOST_SIGMA = 10.0  # so that an image stays finite in single precision, out to 8
 
 @functools.lru_cache(maxsize=2)
 def _log_wavenumbers(size: int) -> Array:
-    k = np.hypot(fft.fftfreq(size, 1 / size)[:, None], fft.rfftfreq(size, 1 / size))
+    k = np.hypot(scipy.fft.fftfreq(size, 1 / size)[:, None], scipy.fft.rfftfreq(size, 1 / size))
     return np.log(k.clip(1), dtype=np.float32)
 
 
@@ -57,7 +57,7 @@ def fbm_field(size: int, *, beta: float = 3.0, seed: Seed = None) -> Array:
         phases[own_mirrors, column] = np.pi * flipped
     modes = np.exp(-float(beta) / 2 * log_k) * (np.cos(phases) + 1j * np.sin(phases))
     modes[0, 0] = 0
-    field = fft.irfft2(modes, (size, size))
+    field = scipy.fft.irfft2(modes, (size, size))
     return np.asarray(field / field.std())
 
 

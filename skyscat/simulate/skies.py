@@ -224,7 +224,7 @@ def polarised_sky(
     power[:, 0, 1] = power[:, 1, 0] = te * np.sqrt(logs * e)
     random = np.random.default_rng(seed)
     normals = random.standard_normal((3, len(l) * (len(l) + 1)), np.float32)
-    t, q, u = Spectra(power, np.zeros((3, 3)), (0, 2, 2)).coloured(normals, random).astype(float)
+    t, q, u = Spectra(power, np.zeros((3, 3)), (0, 2, 2)).draw(random, unit=normals).astype(float)
     intensity = _exponential(t, contrast)
     if gaussian:
         return {

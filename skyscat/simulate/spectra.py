@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import j0
+import scipy
+from numpy.random import Generator
 
 from skyscat.arrays import Array, Arrays
 from skyscat.sphere import harmonics, healpix
@@ -102,30 +103,25 @@ class Spectra:
                     isotropic[a, b] = noise[a, b].diagonal().mean() * np.eye(a.stop - a.start)
         return dataclasses.replace(self, noise=matrix_power(isotropic, 1))
 
-    def draw(self, random: np.random.Generator, rings: Arrays | None = None, *, fixed: bool = False) -> Array:
+    def draw(
+        self, random: Generator, rings: Arrays | None = None, fixed: bool = False, unit: Array | None = None
+    ) -> Array:
         """Draw ``[channel, pixel]`` of mean zero, in single precision. Only any `rings` hold a sky.
 
-        If the amplitudes of the harmonics are `fixed`, only their phases are random.
+        If the amplitudes of the harmonics are `fixed`, only their phases are random. `unit` may give the
+        standard normals ``[channel, 2 n]`` behind the n harmonics, and is overwritten.
         """
-        normals = _normals(random, len(self.spins), 2 * len(harmonics.degrees(len(self.power) - 1)))
-        return self.coloured(normals, random, rings, fixed=fixed)
-
-    def coloured(
-        self, normals: Array, random: np.random.Generator, rings: Arrays | None = None, *, fixed: bool = False
-    ) -> Array:
-        """Do `draw` with ``[channel, 2 n]`` standard `normals` for the n harmonics, which it overwrites."""
         channels, nside, lmax = len(self.spins), self.nside, len(self.power) - 1
-        l, unit = harmonics.degrees(lmax), normals.view(np.complex64)
+        l = harmonics.degrees(lmax)
+        unit = (_normals(random, channels, 2 * len(l)) if unit is None else unit).view(np.complex64)
         unit[:, : lmax + 1] = unit[:, : lmax + 1].real * math.sqrt(2)  # m = 0 is real
         unit *= 1 / abs(unit).clip(_ROUNDING) if fixed else math.sqrt(0.5)
 
         # Where the power of large scales lies below the noise, the noise's own is taken out.
         largest = nside // 2
         is_below = np.linalg.eigvalsh(self.power[2 : largest + 1] - self.noise).min(initial=0) < 0
-        signal = (
-            self.power
-            - self.noise * (np.arange(lmax + 1) > largest if is_below else np.ones(1))[:, None, None]
-        )
+        keeps_noise = np.arange(lmax + 1) > (largest if is_below else -1)
+        signal = self.power - self.noise * keeps_noise[:, None, None]
         roots = matrix_power(signal, 0.5).astype(np.float32)
         alm = functools.reduce(np.add, (roots[..., c].T.take(l, axis=1) * unit[c] for c in range(channels)))
         if not self.noise.any():
@@ -138,16 +134,15 @@ class Spectra:
         return np.asarray(noise)
 
 
-def _normals(random: np.random.Generator, rows: int, length: int) -> Array:
+def _normals(random: Generator, rows: int, length: int) -> Array:
     """Draw an even `length` of standard normals by Box and Muller's method: twice NumPy's speed."""
     bits = random.integers(2**64, size=(rows, length // 2), dtype=np.uint64).view(np.uint32)
 
     def transform(block: Array) -> None:
-        first, second = block[..., ::2], block[..., 1::2]
-        radius = np.sqrt(-2 * np.log((first.astype(np.float32) + 0.5) * 2**-32))  # up to 6.8
-        angle = second.astype(np.float32) * (2 * math.pi * 2**-32)
-        pairs = block.view(np.complex64)
-        pairs.real, pairs.imag = radius * np.cos(angle), radius * np.sin(angle)
+        radius = np.sqrt(-2 * np.log((block[:, ::2].astype(np.float32) + 0.5) * 2**-32))  # up to 6.8
+        angle = block[:, 1::2].astype(np.float32) * (2 * math.pi * 2**-32)
+        normals = block.view(np.float32)
+        normals[:, ::2], normals[:, 1::2] = radius * np.cos(angle), radius * np.sin(angle)
 
     by_blocks(transform, bits)
     return bits.view(np.float32)
@@ -240,7 +235,7 @@ class _Octave:
         l = np.arange(self.lmax + 1)
         modes = np.array([np.isin(l, band) * (2 * l + 1) for band in bands])
         self.multipoles = modes @ l / modes.sum(axis=1)
-        laplacian = 1 - j0(l * healpix.resolution(self.nside))
+        laplacian = 1 - scipy.special.j0(l * healpix.resolution(self.nside))
         self.shares = modes / (modes @ laplacian**2)[:, None]
 
     def tapered(self, sums: Array, *, laplacian: bool = True) -> Array:
