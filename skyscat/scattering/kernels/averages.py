@@ -65,9 +65,11 @@ def _averager(width: int) -> Callable[..., None]:
                     here = load(mask, (plane, row, of), 1)
                     sums = select((here, 0.0, load(fields, (which, row, channel), width), sums))
             else:
-                for tap in range(np.uint64(length[kind])):
+                earlier = sums
+                for tap in range(np.uint64(length[kind])):  # into two sums in turn, so that neither waits
                     values = load(fields, (which, taps[kind, tap] + shift, channel), width)
-                    sums = sums + spread(weights, (kind, tap), 1) * values
+                    sums, earlier = earlier + spread(weights, (kind, tap), 1) * values, sums
+                sums = sums + earlier
             store(out, (which, row, channel), sums)
 
     return average_rows

@@ -13,11 +13,13 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.scattering.kernels.lanes import (
     LANES,
-    WIDE_REGISTERS,
     Vectors,
+    inner,
     load,
+    load_outputs,
     load_part,
     part_lanes,
+    prefetch,
     select,
     split,
     spread_part,
@@ -28,17 +30,28 @@ from skyscat.scattering.kernels.lanes import (
     zeros_part,
 )
 from skyscat.scattering.kernels.products import EXTRAS, Products
-from skyscat.scattering.kernels.runtime import helper, jobs, kernel, run
+from skyscat.scattering.kernels.runtime import helper, inlined, jobs, kernel, run
 from skyscat.scattering.kernels.tables import (
     NEGLIGIBLE_POWER,
-    OUTPUTS,
     TRUST,
     WEIGHTS,
+    Block,
     Partition,
     Patch,
     Stencil,
+    fetch_ahead,
 )
-from skyscat.scattering.kernels.wavelets import TILE, convolve, cost, scratch
+from skyscat.scattering.kernels.wavelets import (
+    TILE,
+    Place,
+    block_of,
+    by_channels,
+    chosen_filters,
+    convolve,
+    cost,
+    filtered,
+    scratch,
+)
 
 _Work = tuple[Array, Array, Array]  # the `matrix` and `roots` of `_fill`, and a spare vector
 
@@ -46,7 +59,9 @@ _Work = tuple[Array, Array, Array]  # the `matrix` and `roots` of `_fill`, and a
 def write_moduli_back(fields: Array, inputs: int, patch: Patch, slopes: Array) -> None:
     """Add to the first channels of `slopes` what its last ones hold for the moduli."""
     work = 2 * len(fields) * inputs * cost(patch.wavelet)
-    sweep(_moduli_back, patch.wavelet, fields, inputs, patch.turns, slopes, work=work)
+    sweep(
+        _moduli_back, patch.wavelet, block_of(patch), fields, inputs, chosen_filters(patch), slopes, work=work
+    )
 
 
 def add_products_back(
@@ -64,10 +79,10 @@ def add_products_back(
     job_of[parts.order] = np.arange(len(parts.region)).repeat(np.diff(parts.bounds)) if apart else 0
     work = len(fields) * fields.shape[2] * (2 * cost(patch.wavelet) + 16 * len(job_of) * fields.shape[2])
     tables = patch.turns, patch.areas, patch.area_of, job_of, parts.region, wanted
-    sweep(_products_back, patch.wavelet, fields, mask, *tables, totals, slopes, work=work)
+    sweep(_products_back, patch.wavelet, block_of(patch), fields, mask, *tables, totals, slopes, work=work)
 
 
-@helper
+@inlined
 def _over_root(numerator: Vectors, power: Vectors) -> Vectors:
     """Divide by the root of ``|power|``, or give zero."""
     size = select((power, 0.0, power, 0.0 - power))
@@ -76,31 +91,37 @@ def _over_root(numerator: Vectors, power: Vectors) -> Vectors:
 
 @kernel
 def _moduli_back(
-    counter: Array, spans: Array, wavelet: Stencil, fields: Array, inputs: int, turns: Array, slopes: Array
+    counter: Array,
+    spans: Array,
+    wavelet: Stencil,
+    block: Block,
+    fields: Array,
+    inputs: int,
+    chosen: Array,
+    slopes: Array,
 ) -> None:
-    orientations, filters, _ = turns.shape
-    first = fields.shape[2] - inputs * orientations
-    tile, entries = scratch(fields, TILE, wavelet.weights.shape[2], inputs), np.empty(TILE, np.uint32)
+    orientations, filters, _ = chosen.shape
+    rows, channels = wavelet.rows, fields.shape[2]
+    new = channels - inputs * orientations
     for job in jobs(counter, len(fields) * len(spans)):
         which, span = divmod(job, len(spans))
-        for corner in range(spans[span, 0], spans[span, 1], TILE):
-            count = min(TILE, spans[span, 1] - corner)
-            for i in range(count):
-                entries[i] = corner + i
-            convolve(fields[which], inputs, wavelet, entries, count, tile)
-            for i in range(count):
-                for x in range(inputs):
-                    for k in range(filters):
-                        slope = zeros(fields, 1)
+        field, slope = fields[which], slopes[which]
+        for entry in range(np.uint64(spans[span, 0]), np.uint64(spans[span, 1])):
+            row, later = rows[entry], rows[np.uint64(min(np.int64(entry) + TILE, len(rows) - 1))]
+            fetch_ahead(fields, which, 0, inputs, wavelet, entry)
+            fetch_ahead(slopes, which, 0, inputs, wavelet, entry)
+            for channel in range(new, channels):
+                prefetch(slope, (later, channel))
+            for x in range(inputs):
+                for k in range(0, filters, len(block)):
+                    for lane in range(0, LANES, part_lanes(field)):
+                        gain = zeros_part(field, block)
                         for l in range(orientations):
-                            turn = load(turns, (l, k), 1)
-                            place = which, wavelet.rows[corner + i], first + x * orientations + l
-                            slope = slope + turn * turn * load(slopes, place, 1)
-                        re, im = load(tile, (i, 2 * k, x), 1), load(tile, (i, 2 * k + 1, x), 1)
-                        slope = _over_root(slope, re * re + im * im)
-                        store(tile, (i, 2 * k, x), slope * re)
-                        store(tile, (i, 2 * k + 1, x), slope * im)
-            convolve_back(tile, inputs, wavelet, entries, count, slopes[which])
+                            of_modulus = load_part(slope, (row, new + x * orientations + l, lane), 1)
+                            gain = gain + load_part(chosen, (l, k, lane), block) * of_modulus
+                        re, im = filtered(field, (entry, x, lane), (0,), wavelet, 2 * k, block)
+                        gain = _over_root(gain, re * re + im * im)
+                        _spread(gain * re, gain * im, slope, (entry, x, lane), wavelet, 2 * k, block)
 
 
 @helper
@@ -147,25 +168,37 @@ def _fill(totals: Array, regions: Array, wanted: Products, turns: Array, work: _
                 store(roots, (0, pair, k), load(roots, (0, pair, k), 1) + turn * turn * weight)
 
 
+@inlined
+def _times(
+    h: tuple[Vectors, Vectors], tile: Array, place: tuple[int, int, int, int], re: Vectors, im: Vectors
+) -> tuple[Vectors, Vectors]:
+    """Add to a complex sum the product of `h` with a coefficient."""
+    i, output, channel, lane = place
+    x, y = load_part(tile, place, 1), load_part(tile, (i, output + 1, channel, lane), 1)
+    return re + h[0] * x - h[1] * y, im + h[1] * x + h[0] * y
+
+
 @helper
-def _differentiate(tile: Array, count: int, shares: Array, pairs: Array, work: _Work, out: Array) -> None:
-    """Set `out` to the gradient with respect to the coefficients in `tile`."""
+def _differentiate(
+    tile: Array, count: int, channels: int, shares: Array, pairs: Array, work: _Work, out: Array
+) -> None:
+    """Set `out` to the gradient with respect to the coefficients in `tile`. Two rows share each load of H."""
     matrix, roots, _ = work
-    channels = tile.shape[2]
     for k in range(roots.shape[2]):
         for a in range(0, channels, 2):
-            block = (k * channels + a) // 2
-            for i in range(count):
+            block = (k * tile.shape[2] + a) // 2
+            for i in range(0, count, 2):
                 for lane in range(0, LANES, part_lanes(tile)):
-                    by_re = by_im = zeros_part(tile, 4)
+                    re = im = next_re = next_im = zeros_part(tile, 2)
                     for b in range(channels):
-                        h = load_part(matrix, (block, b, 0, lane), 4)
-                        by_re = by_re + h * load_part(tile, (i, 2 * k, b, lane), 1)
-                        by_im = by_im + h * load_part(tile, (i, 2 * k + 1, b, lane), 1)
-                    (rr, ir), (ri, ii) = split(by_re, 2), split(by_im, 2)
-                    share = load_part(shares, (0, 0, i, lane), 1)
-                    store(out, (i, 2 * k, a, lane), share * (rr - ii))
-                    store(out, (i, 2 * k + 1, a, lane), share * (ir + ri))
+                        h = split(load_part(matrix, (block, b, 0, lane), 4), 2)
+                        re, im = _times(h, tile, (i, 2 * k, b, lane), re, im)
+                        next_re, next_im = _times(h, tile, (i + 1, 2 * k, b, lane), next_re, next_im)
+                    share, next_share = split(load_part(shares, (0, 0, i, lane), 2), 2)
+                    store(out, (i, 2 * k, a, lane), share * re)
+                    store(out, (i, 2 * k + 1, a, lane), share * im)
+                    store(out, (i + 1, 2 * k, a, lane), next_share * next_re)
+                    store(out, (i + 1, 2 * k + 1, a, lane), next_share * next_im)
         for pair in range(len(pairs)):
             x, y = pairs[pair, 0], pairs[pair, 1]
             for i in range(count):
@@ -182,6 +215,7 @@ def _products_back(
     counter: Array,
     spans: Array,
     wavelet: Stencil,
+    block: Block,
     fields: Array,
     mask: Array,
     turns: Array,
@@ -204,6 +238,8 @@ def _products_back(
         which, span = divmod(job, len(spans))
         which_mask, count = which % max(len(mask), 1), np.int64(0)
         for entry in range(spans[span, 0], spans[span, 1]):
+            fetch_ahead(fields, which, 0, channels, wavelet, entry)
+            fetch_ahead(slopes, which, 0, channels, wavelet, entry)
             part, share = job_of[entry], load(areas, (area_of[entry],), 1)
             if len(mask):
                 row = wavelet.rows[entry]
@@ -222,9 +258,9 @@ def _products_back(
                     roots.fill(0)
                     _fill(totals[which, 0], regions[part], wanted, turns, work)
                     filled = np.int64(which), np.int64(part)
-                convolve(fields[which], channels, wavelet, entries, count, tile)
-                _differentiate(tile, count, shares, wanted.pairs, work, out)
-                convolve_back(out, channels, wavelet, entries, count, slopes[which])
+                convolve(fields[which], wavelet, block, entries, count, tile)
+                _differentiate(tile, count, channels, shares, wanted.pairs, work, out)
+                _convolve_back(slopes[which], wavelet, block, entries, count, out)
                 count = np.int64(0)
 
 
@@ -266,43 +302,40 @@ def _rounds(stencil: Stencil, spans: Array) -> Array:
     return rounds
 
 
-def _spreader(width: int) -> Callable[..., None]:
-    """Compile the transposed convolution of `width` channels, whose values stay in registers."""
-
-    @helper
-    def spread_back(
-        tile: Array, channel: int, wavelet: Stencil, entries: Array, count: int, field: Array
-    ) -> None:
-        kinds, shifts = wavelet.kind, wavelet.shift
-        length, taps, weights = wavelet.length, wavelet.taps, wavelet.weights
-        for i in range(count):
-            entry = entries[np.uint64(i)]
-            kind, shift = kinds[entry], shifts[entry]
-            for output in range(0, weights.shape[2], OUTPUTS):
-                for lane in range(0, LANES, part_lanes(field)):
-                    a = load_part(tile, (i, output, channel, lane), width)
-                    b = load_part(tile, (i, output + 1, channel, lane), width)
-                    c = load_part(tile, (i, output + 2, channel, lane), width)
-                    d = load_part(tile, (i, output + 3, channel, lane), width)
-                    for tap in range(np.uint64(length[kind])):
-                        factors = spread_part(weights, (kind, tap, output, lane), OUTPUTS)
-                        p, q, r, s = split(factors, OUTPUTS)
-                        place = taps[kind, tap] + shift, channel, lane
-                        store(field, place, load_part(field, place, width) + (p * a + q * b + r * c + s * d))
-
-    return spread_back
-
-
-_MOST = 4 if WIDE_REGISTERS else 2  # channels whose values fit in the registers
-_spread_most, _spread_one = _spreader(_MOST), _spreader(1)
-
-
-@helper
-def convolve_back(
-    tile: Array, channels: int, wavelet: Stencil, entries: Array, count: int, field: Array
+@inlined
+def _spread(
+    re: Vectors, im: Vectors, field: Array, at: Place, wavelet: Stencil, first: int, filters: Block
 ) -> None:
-    """Add to `field` the transpose of `convolve`, applied to `tile`."""
-    for channel in range(channels % _MOST):
-        _spread_one(tile, channel, wavelet, entries, count, field)
-    for channel in range(channels % _MOST, channels, _MOST):
-        _spread_most(tile, channel, wavelet, entries, count, field)
+    """Add to `field` the transpose of `filtered`."""
+    _, kinds, shifts, length, taps, weights, pairs, _ = wavelet
+    entry, channel, lane = at
+    kind, shift = kinds[entry], shifts[entry]
+    paired, last = np.uint64(pairs[kind]), np.uint64(length[kind] - 1)
+    for tap in range(np.uint64(length[kind] - paired)):
+        even = inner(spread_part(weights, (kind, tap, first, lane), filters), re)
+        odd = inner(spread_part(weights, (kind, tap, first + 1, lane), filters), im)
+        near = taps[kind, tap] + shift, channel, lane
+        store(field, near, load_part(field, near, even) + (even + odd))
+        if tap < paired:
+            far = taps[kind, last - tap] + shift, channel, lane
+            store(field, far, load_part(field, far, even) + (even - odd))
+
+
+@inlined
+def _out_of_tile(
+    field: Array,
+    at: Place,
+    channels: Block,
+    wavelet: Stencil,
+    first: int,
+    filters: Block,
+    tile: Array,
+    i: int,
+) -> None:
+    _, channel, lane = at
+    re = load_outputs(tile, (i, first, channel, lane), filters, channels)
+    im = load_outputs(tile, (i, first + 1, channel, lane), filters, channels)
+    _spread(re, im, field, at, wavelet, first, filters)
+
+
+_convolve_back = by_channels(_out_of_tile)  # adds to the field the transpose of `convolve`

@@ -5,13 +5,15 @@ stencil needs to approach the processor's peak. These intrinsics emit plain LLVM
 operations, which LLVM splits to fit whatever registers the processor has.
 
 Arrays are C-contiguous, and an index names the first element touched: omitted trailing indices
-are zero. Nothing is bounds-checked. Stack sizes must be compile-time constants. In arithmetic,
-a scalar or a stack of one is broadcast.
+are zero. Nothing is bounds-checked. A stack's size must be known when it is compiled: it is a
+constant, or else the length of a tuple or of another stack. In arithmetic, a scalar or a stack of one is
+broadcast.
 
 Where a vector takes several registers, a block of them would spill. So the hottest loops go
 through the lanes in *parts* of one register each: see `part_lanes` and `load_part`.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -22,7 +24,7 @@ from numba.core import cgutils, codegen, config
 from numba.core.base import BaseContext
 from numba.core.datamodel import DataModelManager
 from numba.core.typing import Signature
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16  # the symmetries of the HEALPix grid, and the float32 values in a cache line
 CACHE_LINE = 64  # bytes
@@ -47,6 +49,12 @@ class Stack(types.Type):
     def __init__(self, dtype: types.Float, size: int, lanes: int = LANES) -> None:
         self.dtype, self.size, self.lanes = dtype, size, lanes
         super().__init__(f"Stack({dtype}, {size}, {lanes})")
+
+
+def _size(size: types.IntegerLiteral | types.BaseTuple | Stack) -> int:
+    if isinstance(size, Stack):
+        return size.size
+    return int(len(size) if isinstance(size, types.BaseTuple) else size.literal_value)
 
 
 def _part_lanes(dtype: types.Float) -> int:
@@ -102,51 +110,90 @@ def _call(builder: ir.IRBuilder, name: str, result: ir.Type, args: Values, **fla
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **flags)
 
 
-def _read_vectors(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values
-) -> ir.Value:
-    stack, start = signature.return_type, _address(context, builder, signature, args)
-    addresses = _vector_addresses(builder, start, stack.size, stack.lanes)
-    return cgutils.pack_array(builder, [builder.load(address, align=4) for address in addresses])
+def _reader(step: int, *, repeated: bool) -> Callable[..., ir.Value]:
+    """Give the code that reads every `step`-th vector or, if `repeated`, scalar."""
+
+    def read(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
+        stack, start = signature.return_type, _address(context, builder, signature, args)
+        if repeated:
+            scalars = [builder.load(cgutils.gep(builder, start, i * step)) for i in range(stack.size)]
+            return cgutils.pack_array(builder, [_repeat(builder, scalar, stack.lanes) for scalar in scalars])
+        addresses = _vector_addresses(builder, start, stack.size * step, stack.lanes)[::step]
+        return cgutils.pack_array(builder, [builder.load(address, align=4) for address in addresses])
+
+    return read
 
 
-def _read_scalars(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values
-) -> ir.Value:
-    stack, start = signature.return_type, _address(context, builder, signature, args)
-    scalars = [builder.load(cgutils.gep(builder, start, i)) for i in range(stack.size)]
-    return cgutils.pack_array(builder, [_repeat(builder, scalar, stack.lanes) for scalar in scalars])
-
-
-def _makers(lanes_of: Callable[[types.Float], int]) -> tuple[Intrinsic, Intrinsic, Intrinsic]:
+def _makers(lanes_of: Callable[[types.Float], int], step: int) -> tuple[Intrinsic, Intrinsic, Intrinsic]:
     """Define the three ways to make a stack, for a number of lanes that depends on the precision."""
 
     @_intrinsic
-    def zeros(_: object, like: types.Array, size: types.IntegerLiteral) -> Typed:
+    def zeros(_: object, like: types.Array, size: types.Type) -> Typed:
         """Make `size` vectors of zeros of the precision of the array `like`."""
-        stack = Stack(like.dtype, size.literal_value, lanes_of(like.dtype))
+        stack = Stack(like.dtype, _size(size), lanes_of(like.dtype))
         return stack(like, size), lambda context, *_: context.get_value_type(stack)(None)
 
     @_intrinsic
-    def load(_: object, array: types.Array, index: types.BaseTuple, size: types.IntegerLiteral) -> Typed:
+    def load(_: object, array: types.Array, index: types.BaseTuple, size: types.Type) -> Typed:
         """Read `size` consecutive vectors."""
-        stack = Stack(array.dtype, size.literal_value, lanes_of(array.dtype))
-        return stack(array, index, size), _read_vectors
+        stack = Stack(array.dtype, _size(size), lanes_of(array.dtype))
+        return stack(array, index, size), _reader(1, repeated=False)
 
     @_intrinsic
-    def spread(_: object, array: types.Array, index: types.BaseTuple, size: types.IntegerLiteral) -> Typed:
-        """Read `size` consecutive outputs of a stencil's weights ``[kind, tap, output]`` into vectors.
+    def spread(_: object, array: types.Array, index: types.BaseTuple, size: types.Type) -> Typed:
+        """Read `size` outputs, `step` apart, of a stencil's weights ``[kind, tap, output]`` into vectors.
 
         Each fills every lane, and an index of the lane is ignored, unless the weights have a fourth axis.
         """
-        stack = Stack(array.dtype, size.literal_value, lanes_of(array.dtype))
-        return stack(array, index, size), _read_vectors if array.ndim == 4 else _read_scalars
+        stack = Stack(array.dtype, _size(size), lanes_of(array.dtype))
+        return stack(array, index, size), _reader(step, repeated=array.ndim < 4)
 
     return zeros, load, spread
 
 
-zeros, load, spread = _makers(lambda _: LANES)
-zeros_part, load_part, spread_part = _makers(_part_lanes)
+zeros, load, spread = _makers(lambda _: LANES, 1)
+zeros_part, load_part, spread_part = _makers(_part_lanes, 2)  # the real, or the imaginary, parts of filters
+
+
+def _output_addresses(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values, stack: Stack
+) -> list[ir.Value]:
+    """Point at a stack ``[filter, channel]`` in every second output of a tile ``[row, output, channel]``."""
+    tile, _, filters, _ = signature.args
+    first = _address(context, builder, signature, args)
+    channels = builder.extract_value(context.make_array(tile)(context, builder, args[0]).shape, 2)
+    addresses = []
+    for k in range(_size(filters)):
+        start = builder.gep(first, [builder.mul(channels, channels.type(2 * k * LANES))])
+        addresses += _vector_addresses(builder, start, stack.size // _size(filters), stack.lanes)
+    return addresses
+
+
+@_intrinsic
+def load_outputs(
+    _: object, tile: types.Array, index: types.BaseTuple, filters: types.Type, size: types.Type
+) -> Typed:
+    """Read the real, or the imaginary, parts of some `filters` for `size` channels."""
+    stack = Stack(tile.dtype, _size(filters) * _size(size), _part_lanes(tile.dtype))
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
+        addresses = _output_addresses(context, builder, signature, args, stack)
+        return cgutils.pack_array(builder, [builder.load(address, align=4) for address in addresses])
+
+    return stack(tile, index, filters, size), emit
+
+
+@_intrinsic
+def store_outputs(
+    _: object, tile: types.Array, index: types.BaseTuple, filters: types.Type, stack: Stack
+) -> Typed:
+    """Write what `load_outputs` reads."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> None:
+        for i, address in enumerate(_output_addresses(context, builder, signature, args, stack)):
+            builder.store(builder.extract_value(args[3], i), address, align=4)
+
+    return types.none(tile, index, filters, stack), emit
 
 
 @_intrinsic
@@ -199,16 +246,31 @@ def outer(_: object, left: Stack, right: Stack) -> Typed:
 
 
 @_intrinsic
-def split(_: object, stack: Stack, parts: types.IntegerLiteral) -> Typed:
+def inner(_: object, left: Stack, right: Stack) -> Typed:
+    """Transpose `outer`: cut `right` into a stack for each vector of `left`, and sum their products."""
+    size = right.size // left.size
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
+        factors = _vectors(context, builder, args[0], left, left)
+        vectors = _vectors(context, builder, args[1], right, right)
+        terms = [builder.fmul(factors[i // size], vector, flags=_FUSABLE) for i, vector in enumerate(vectors)]
+        add = functools.partial(builder.fadd, flags=_FUSABLE)
+        return cgutils.pack_array(builder, [functools.reduce(add, terms[i::size]) for i in range(size)])
+
+    return Stack(left.dtype, size, left.lanes)(left, right), emit
+
+
+@_intrinsic
+def split(_: object, stack: Stack, parts: types.Type) -> Typed:
     """Cut a stack into a tuple of equal stacks."""
-    size = stack.size // parts.literal_value
+    size = stack.size // _size(parts)
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
         vectors = _vectors(context, builder, args[0], stack, stack)
         stacks = [vectors[i : i + size] for i in range(0, stack.size, size)]
         return cgutils.pack_array(builder, [cgutils.pack_array(builder, p) for p in stacks])
 
-    return types.UniTuple(Stack(stack.dtype, size, stack.lanes), parts.literal_value)(stack, parts), emit
+    return types.UniTuple(Stack(stack.dtype, size, stack.lanes), _size(parts))(stack, parts), emit
 
 
 @_intrinsic
@@ -258,20 +320,34 @@ def take(_: object, stack: Stack, array: types.Array, index: types.BaseTuple, ke
     return stack(stack, array, index, keep), emit
 
 
+def _widest(operands: Sequence[types.Type]) -> Stack | None:
+    return max((kind for kind in operands if isinstance(kind, Stack)), key=_size, default=None)
+
+
+def _apply(
+    operation: Callable[..., ir.Value],
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    args: Values,
+) -> ir.Value:
+    """Emit ``operation(builder, *vectors)`` for each vector of a stack, with broadcasting."""
+    operands = zip(args, signature.args, strict=True)
+    columns = [_vectors(context, builder, value, kind, signature.return_type) for value, kind in operands]
+    return cgutils.pack_array(builder, [operation(builder, *row) for row in zip(*columns, strict=True)])
+
+
 def _lanewise(operation: Callable[..., ir.Value]) -> Intrinsic:
-    """Make an intrinsic of ``operation(builder, *vectors)``, with broadcasting."""
+    """Make an intrinsic that applies an `operation` to a tuple of operands."""
 
     @_intrinsic
     def apply(_: object, operands: types.BaseTuple) -> Typed:
-        stack = max((k for k in operands if isinstance(k, Stack)), key=lambda k: k.size)
+        stack = _widest(operands)
+        assert stack
 
         def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
-            columns = [
-                _vectors(context, builder, value, kind, stack)
-                for value, kind in zip(cgutils.unpack_tuple(builder, args[0]), operands, strict=True)
-            ]
-            results = [operation(builder, *row) for row in zip(*columns, strict=True)]
-            return cgutils.pack_array(builder, results)
+            values = cgutils.unpack_tuple(builder, args[0])
+            return _apply(operation, context, builder, stack(*operands), values)
 
         return stack(operands), emit
 
@@ -279,16 +355,10 @@ def _lanewise(operation: Callable[..., ir.Value]) -> Intrinsic:
 
 
 def _define_operator(function: Callable[..., object], operation: Callable[..., ir.Value]) -> None:
-    apply = _lanewise(operation)
-
-    def applied(a, b):  # type: ignore[no-untyped-def]
-        return apply((a, b))
-
-    applied.__qualname__ += f"_{function.__name__}"  # for the reason that `runtime._helper` gives
-
-    @overload(function, jit_options={"forceinline": True})
-    def _(a, b):  # type: ignore[no-untyped-def]  # Numba wants both signatures to be alike
-        return applied if isinstance(a, Stack) or isinstance(b, Stack) else None
+    """Emit an operator's code in place. An overload would be compiled for each pair of types."""
+    type_callable(function)(lambda _: lambda a, b: _widest((a, b)))
+    for operands in ((Stack, Stack), (Stack, types.Number), (types.Number, Stack)):
+        lower_builtin(function, *operands)(functools.partial(_apply, operation))
 
 
 _define_operator(operator.add, lambda builder, a, b: builder.fadd(a, b, flags=_FUSABLE))

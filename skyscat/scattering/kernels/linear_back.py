@@ -9,7 +9,7 @@ from skyscat.arrays import Array
 from skyscat.scattering.kernels.backward import sweep
 from skyscat.scattering.kernels.lanes import LANES, load, select, spread, store, total, zeros
 from skyscat.scattering.kernels.runtime import jobs, kernel, run
-from skyscat.scattering.kernels.tables import FIELD, NEGLIGIBLE_WEIGHT, Stencil
+from skyscat.scattering.kernels.tables import FIELD, NEGLIGIBLE_WEIGHT, Stencil, fetch_ahead
 from skyscat.scattering.kernels.wavelets import cost
 
 
@@ -85,6 +85,7 @@ def _average_back(
         plane = which % max(len(mask), 1)
         for entry in range(spans[span, 0], spans[span, 1]):
             row, kind, shift = rows[entry], kinds[entry], shifts[entry]
+            fetch_ahead(fields, which, first, end, stencil, entry)
             written = gain = zeros(fields, 1) + 1.0
             if len(mask):
                 if in_place:

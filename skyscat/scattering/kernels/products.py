@@ -23,8 +23,17 @@ from skyscat.scattering.kernels.lanes import (
     zeros,
 )
 from skyscat.scattering.kernels.runtime import frozen, helper, inlined, jobs, kernel, run
-from skyscat.scattering.kernels.tables import CHUNK, TRUST, WEIGHTS, Partition, Patch, Stencil, fetch_ahead
-from skyscat.scattering.kernels.wavelets import TILE, convolve, cost, scratch
+from skyscat.scattering.kernels.tables import (
+    CHUNK,
+    TRUST,
+    WEIGHTS,
+    Block,
+    Partition,
+    Patch,
+    Stencil,
+    fetch_ahead,
+)
+from skyscat.scattering.kernels.wavelets import TILE, block_of, convolve, cost, scratch
 
 EXTRAS = 3  # sums that follow those of S1: of the weight w, of w P, and of (w P)^2
 
@@ -69,7 +78,7 @@ def add_products(
     for first in range(0, count, step):
         some = Partition(parts.order, parts.bounds[first : first + step + 1], parts.region[first:][:step])
         sums = np.empty((maps, len(some.region), *each))
-        tables = patch.wavelet, patch.turns, patch.areas, patch.area_of, some, wanted
+        tables = patch.wavelet, block_of(patch), patch.turns, patch.areas, patch.area_of, some, wanted
         run(_sum, fields, mask, *tables, sums, work=work * len(some.region) // count)
         _collect(sums, some.region, wanted.position, totals)
 
@@ -226,6 +235,7 @@ def _sum(
     fields: Array,
     mask: Array,
     wavelet: Stencil,
+    block: Block,
     turns: Array,
     areas: Array,
     area_of: Array,
@@ -267,7 +277,7 @@ def _sum(
                 entries[count] = entry
                 count += 1
             if count == TILE or (last and count):
-                convolve(field, channels, wavelet, entries, count, tile)
+                convolve(field, wavelet, block, entries, count, tile)
                 for plane in range(planes):
                     _scale(tile, count, gain[plane], planes == 1, scaled)
                     _add_roots(scaled, count, gain[plane], pairs, used, roots[plane])

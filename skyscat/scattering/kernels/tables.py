@@ -10,6 +10,8 @@ fields rest in a *store*, which has no ghosts and from which the patches are fil
 
 import collections
 import contextlib
+import functools
+import math
 import weakref
 from typing import NamedTuple
 
@@ -21,7 +23,6 @@ from skyscat.scattering.kernels.lanes import CACHE_LINE, LANES, prefetch
 from skyscat.scattering.kernels.runtime import helper, inlined, kernel
 
 CHUNK = 128  # rows in one job, and in one sum taken at working precision
-OUTPUTS = 4  # stencil outputs that are accumulated together
 NEGLIGIBLE_POWER = 1e-30  # of a standardised field: a modulus this small has no gradient
 NEGLIGIBLE_WEIGHT = 1e-30  # under an average's taps: float32 still holds its inverse, with a margin of 1e8
 
@@ -30,12 +31,15 @@ NEGLIGIBLE_WEIGHT = 1e-30  # under an average's taps: float32 still holds its in
 # and the channels from WEIGHTS on hold the user's weights. An array of no masks means that there is none.
 FIELD, MODULI, TRUST, WEIGHTS = range(4)
 
+_MOST_FILTERS = 4  # that are applied together: their real and imaginary sums keep the processor busy
 _ROUNDING = 1e-15  # of a weight that is zero by symmetry
 _MOST_JOBS = 256  # of one sum: enough for the threads of a node, and each has totals of its own
 # Bytes of a `Workspace`. The allocator itself reuses smaller blocks, and larger ones are too much to keep.
 _LEAST_REUSED, _MOST_REUSED = 2**22, 2**28
 _FRONTIER = 6  # taps of the way down in its last three rings; a wavelet moves on by one row only
 _AHEAD = 24  # entries between asking for a row and reading it: about the time that memory takes
+
+Block = tuple[int, ...]
 
 
 class Stencil(NamedTuple):
@@ -99,8 +103,8 @@ class Patch(NamedTuple):
         The same for a mask. They differ where a field is padded with zeros, which count as
         observed if the pixels next to them are.
     wavelet
-        Outputs ``2 k`` and ``2 k + 1`` are the real and imaginary parts of filter k. Their
-        number is padded to a multiple of `OUTPUTS`.
+        Outputs ``2 k`` and ``2 k + 1`` are the real and imaginary parts of filter k. The
+        filters are padded to whole blocks: see `filter_block`.
     turns
         ``[orientation, filter, lane]``: 1 where the filter is that orientation's wavelet in that
         lane, -1 where it is its conjugate, else 0.
@@ -138,7 +142,7 @@ def stencil(rows: Array, kind: Array, shift: Array, length: Array, taps: Array, 
         np.ascontiguousarray(indices, np.uint32) for indices in (rows, kind, shift, length, taps)
     )
     weights, pairs = np.ascontiguousarray(weights), np.zeros_like(length)
-    is_wavelet = weights.shape[2] % OUTPUTS == 0
+    is_wavelet = weights.shape[2] % 2 == 0
     frontier = np.sort(taps)[:, -1 if is_wavelet else -_FRONTIER :].copy()
     if is_wavelet:
         _count_pairs(weights.reshape(*weights.shape[:3], -1), length, pairs)
@@ -172,7 +176,13 @@ def energies(weights: Array) -> Array:
 
 def padded_outputs(filters: int) -> int:
     """Count the outputs of a wavelet stencil with that many complex filters."""
-    return -(-2 * filters // OUTPUTS) * OUTPUTS
+    return 2 * len(filter_block(filters)) * math.ceil(filters / _MOST_FILTERS)
+
+
+@functools.cache
+def filter_block(filters: int) -> Block:
+    """Count up to the number of filters that are applied together. Kernels are compiled for that number."""
+    return tuple(range(math.ceil(filters / math.ceil(filters / _MOST_FILTERS))))
 
 
 def partition(entries: Array, regions: Array | None = None) -> Partition:
