@@ -118,7 +118,7 @@ def test_the_batch_script_refuses_without_an_mpi_plugin(rig, monkeypatch):
     monkeypatch.setenv("SLURM_MPI_TYPE", "none")
     ended, printed = outcome(rig, submit(rig))
     assert (ended, finished()) == ("FAILED", 0)
-    assert "--mpi=" in printed
+    assert "MPI plugin" in printed
 
 
 @pytest.mark.parametrize(

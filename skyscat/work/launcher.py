@@ -94,7 +94,7 @@ def _srun() -> Launch | None:
 
 
 def _typed_at_a_prompt() -> bool:
-    """Tell what is typed in a session of ``srun --pty`` from the tasks of a step, which have its variables.
+    """Tell what is typed in srun's interactive shell from the tasks of a step, which have its variables.
 
     The first task of that very step has the terminal too, but it leads the session, whereas a shell gives
     each command a process group of its own. The tasks of a step that the shell starts have no terminal.

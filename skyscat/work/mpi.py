@@ -135,7 +135,9 @@ def _join(launch: launcher.Launch) -> World:
             lifeline.tie(ranks, on_one_node=_place.local_size == size)
     if size < (launch.size or launch.rank + 1):
         cause = f"the launcher is not that of the MPI library in use ({MPI.get_vendor()[0]})"
-        advice = f"give srun --mpi=pmix or --mpi=pmi2, {advice}" if "SLURM_STEP_ID" in os.environ else advice
+        advice = (
+            f"give srun the MPI plugin pmix or pmi2, {advice}" if "SLURM_STEP_ID" in os.environ else advice
+        )
         raise InputError(f"{started_as}, but MPI sees {size}: {cause}; {advice}")
     return ranks
 

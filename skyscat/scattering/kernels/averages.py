@@ -1,15 +1,14 @@
 """Local averages: the way down to the next scale, and the bridges over missing pixels."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.scattering.kernels.lanes import load, prefetch, select, spread, store, total, zeros
-from skyscat.scattering.kernels.runtime import helper, jobs, kernel, run
+from skyscat.scattering.kernels.runtime import helper, inlined, jobs, kernel, run
 from skyscat.scattering.kernels.tables import (
     CHUNK,
     NEGLIGIBLE_WEIGHT,
+    Block,
     Stencil,
     chunk_count,
     fetch_ahead,
@@ -29,53 +28,35 @@ def average(fields: Array, channels: range, mask: Array, of: int, stencil: Stenc
     run(_average, fields, first, end, mask, of, stencil, out, in_place, work=work)
 
 
-def _averager(width: int) -> Callable[..., None]:
-    """Compile an average of `width` channels, at some entries of one map."""
-
-    @helper
-    def average_rows(
-        fields: Array,
-        which: int,
-        channel: int,
-        mask: Array,
-        of: int,
-        stencil: Stencil,
-        entries: Array,
-        out: Array,
-        in_place: bool,
-    ) -> None:
-        rows, kinds, shifts = stencil.rows, stencil.kind, stencil.shift
-        length, taps, weights = stencil.length, stencil.taps, stencil.weights
-        plane = which % max(len(mask), 1)
-        for entry in entries:
-            row, kind, shift = rows[entry], kinds[entry], shifts[entry]
-            sums, norm = zeros(fields, width), zeros(fields, 1)
-            if not in_place:
-                fetch_ahead(fields, which, channel, channel + width, stencil, entry)
-            if len(mask):
-                if not in_place:
-                    fetch_ahead(mask, plane, of, of + 1, stencil, entry)
-                for tap in range(np.uint64(length[kind])):
-                    source = taps[kind, tap] + shift
-                    weight = spread(weights, (kind, tap), 1) * load(mask, (plane, source, of), 1)
-                    norm = norm + weight
-                    sums = sums + weight * load(fields, (which, source, channel), width)
-                sums = sums * select((norm, NEGLIGIBLE_WEIGHT, 1.0 / norm, 0.0))
-                if in_place:
-                    here = load(mask, (plane, row, of), 1)
-                    sums = select((here, 0.0, load(fields, (which, row, channel), width), sums))
-            else:
-                earlier = sums
-                for tap in range(np.uint64(length[kind])):  # into two sums in turn, so that neither waits
-                    values = load(fields, (which, taps[kind, tap] + shift, channel), width)
-                    sums, earlier = earlier + spread(weights, (kind, tap), 1) * values, sums
-                sums = sums + earlier
-            store(out, (which, row, channel), sums)
-
-    return average_rows
-
-
-_average_1, _average_4 = _averager(1), _averager(4)
+@inlined
+def _average_row(
+    field: Array,
+    at: tuple[int, int],
+    channels: Block,
+    seen: Array,
+    of: int,
+    stencil: Stencil,
+    out: Array,
+    in_place: bool,
+) -> None:
+    """Average some `channels` at one entry, from one channel on. `seen` is the map's mask, or has no rows."""
+    rows, kinds, shifts, length, taps, weights, _, _ = stencil
+    entry, channel = at
+    row, kind, shift = rows[entry], kinds[entry], shifts[entry]
+    sums = earlier = zeros(field, channels)
+    norm = zeros(field, 1)
+    for tap in range(np.uint64(length[kind])):  # into two sums in turn, so that neither waits
+        source, weight = taps[kind, tap] + shift, spread(weights, (kind, tap), 1)
+        if len(seen):
+            weight = weight * load(seen, (source, of), 1)
+            norm = norm + weight
+        sums, earlier = earlier + weight * load(field, (source, channel), channels), sums
+    sums = sums + earlier
+    if len(seen):
+        sums = sums * select((norm, NEGLIGIBLE_WEIGHT, 1.0 / norm, 0.0))
+    if in_place:
+        sums = select((load(seen, (row, of), 1), 0.0, load(field, (row, channel), channels), sums))
+    store(out, (row, channel), sums)
 
 
 @helper
@@ -123,13 +104,17 @@ def _average(
     odd, entries = first + (end - first) % 4, np.empty(CHUNK, np.uint32)
     for job in jobs(counter, len(fields) * chunk_count(len(stencil.rows))):
         which, start, stop = locate(job, len(stencil.rows))
-        count = stop - start
-        if in_place:
-            count = _find_bridges(fields, first, end, mask, of, stencil, job, entries)
-        else:
-            for i in range(count):
-                entries[i] = start + i
-        for channel in range(odd, end, 4):
-            _average_4(fields, which, channel, mask, of, stencil, entries[:count], out, in_place)
-        for channel in range(first, odd):
-            _average_1(fields, which, channel, mask, of, stencil, entries[:count], out, in_place)
+        plane = which % max(len(mask), 1)
+        field, seen, averages = fields[which], mask[plane] if len(mask) else fields[which][:0], out[which]
+        count = (
+            _find_bridges(fields, first, end, mask, of, stencil, job, entries) if in_place else stop - start
+        )
+        for i in range(count):
+            entry = np.uint64(entries[i] if in_place else start + i)
+            if not in_place:
+                fetch_ahead(fields, which, first, end, stencil, entry)
+                fetch_ahead(mask, plane, of, of + min(len(mask), 1), stencil, entry)
+            for channel in range(first, odd):
+                _average_row(field, (entry, channel), (0,), seen, of, stencil, averages, in_place)
+            for channel in range(odd, end, 4):
+                _average_row(field, (entry, channel), (0, 1, 2, 3), seen, of, stencil, averages, in_place)
