@@ -97,7 +97,7 @@ def _of_field(
 
     results = [{name: result[name] for name in ("S0", "sky_fraction")} for result in results]
     components = [summary.flattened(values, plan.grid, plan.batch_shape) for values in components_of(field)]
-    totals = [np.zeros(component.maps.shape) for component in components]
+    totals = [np.zeros(component.maps.shape, component.maps.dtype) for component in components]
     for batch in batches(plan, field, budget.batch_size(plan, backwards=True)):
         found = _of_batch(
             batch.at_finest_scale(), kernels, of_batch(results, batch.places), of_batch(slopes, batch.places)
@@ -140,13 +140,15 @@ def _of_scales(batch: Batch, kernels: Kernels, results: list[Arrays], slopes: li
     tape = _Tape(batch, kernels, of_sums / largest[:, None, None, None])
     scatter(batch, cast(Kernels, tape))
     standardised = tape.rewound()
-    for of_standardised, moments, spin in zip(standardised, batch.moments, plan.spins, strict=True):
-        gradient = (
-            of_standardised * (largest / np.where(moments.deviation > 0, moments.deviation, 1))[:, None]
-        )
+    for of_standardised, values, moments, spin in zip(
+        standardised, batch.values, batch.moments, plan.spins, strict=True
+    ):
+        gradient = of_standardised.astype(values.dtype, copy=False)  # which has the range for the map's unit
         if not spin:  # a scalar's mean was subtracted
-            through_mean = (gradient.sum(axis=1) / moments.area.clip(_TINY))[:, None]
+            through_mean = gradient.sum(axis=1, dtype=float) / moments.area.clip(_TINY)
+            through_mean = through_mean.astype(values.dtype)[:, None]
             gradient -= through_mean if batch.weights is None else through_mean * batch.first_weights
+        gradient *= (largest / np.where(moments.deviation > 0, moments.deviation, 1))[:, None]
         gradients.append(gradient)
     return gradients
 

@@ -10,7 +10,7 @@ from skyscat.scattering.kernels.backward import sweep
 from skyscat.scattering.kernels.lanes import LANES, load, select, spread, store, total, zeros
 from skyscat.scattering.kernels.runtime import jobs, kernel, run
 from skyscat.scattering.kernels.tables import FIELD, NEGLIGIBLE_WEIGHT, Stencil, fetch_ahead
-from skyscat.scattering.kernels.wavelets import cost
+from skyscat.scattering.kernels.wavelets import cost, scratch
 
 
 def pack_back(values: Array, pixels: Array, mask: Array, out: Array, channel: int) -> None:
@@ -80,6 +80,7 @@ def _average_back(
 ) -> None:
     rows, kinds, shifts = stencil.rows, stencil.kind, stencil.shift
     length, taps, weights = stencil.length, stencil.taps, stencil.weights
+    values = scratch(fields, np.int64(1), np.int64(1), end)
     for job in jobs(counter, len(fields) * len(spans)):
         which, span = divmod(job, len(spans))
         plane = which % max(len(mask), 1)
@@ -100,10 +101,11 @@ def _average_back(
             for channel in range(first, end):
                 value = load(out, (which, row, channel), 1)
                 store(out, (which, row, channel), value - value * written)
-                value = value * gain
-                for tap in range(np.uint64(length[kind])):
-                    source, weight = taps[kind, tap] + shift, spread(weights, (kind, tap), 1)
-                    if len(mask):
-                        weight = weight * load(mask, (plane, source, of), 1)
+                store(values, (0, 0, channel), value * gain)
+            for tap in range(np.uint64(length[kind])):
+                source, weight = taps[kind, tap] + shift, spread(weights, (kind, tap), 1)
+                if len(mask):
+                    weight = weight * load(mask, (plane, source, of), 1)
+                for channel in range(np.uint64(first), np.uint64(end)):
                     place = which, source, channel
-                    store(fields, place, load(fields, place, 1) + weight * value)
+                    store(fields, place, load(fields, place, 1) + weight * load(values, (0, 0, channel), 1))
