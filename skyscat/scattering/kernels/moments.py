@@ -40,9 +40,10 @@ def _sums_about(values: Array, weights: Array | None, plane: int, pivot: float) 
     for i in range(len(values)):
         value: Any = np.float64(values[i])
         weight: Any = 1.0 if weights is None else np.float64(weights[plane, i])
-        kept = weight if usable(value) else 0.0
-        step = value - pivot if kept > 0 else 0.0
-        unusable += 1.0 if kept < weight else 0.0
+        is_usable, has_weight = usable(value), weight > 0
+        kept = weight * is_usable  # no branch, or the loop would not be vectorised
+        step = value - pivot if is_usable & has_weight else 0.0
+        unusable += has_weight & (not is_usable)
         area += kept
         first += kept * step
         second += kept * step * step
