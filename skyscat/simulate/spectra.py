@@ -174,7 +174,7 @@ class _Taper:
             inner = blockwise(lambda some: known.take(some).all(axis=0), sides)
             filled = self._plan_filling(nside, known, pixels[~inner])
             beside = healpix.neighbours(nside, filled).T[::2].astype(np.int32)
-            inner = known[beside].all(axis=0)
+            inner = np.asarray(known[beside].all(axis=0))
             pixels, sides = np.r_[pixels, filled[inner].astype(np.int32)], np.c_[sides, beside[:, inner]]
         self.pixels, self.sides, taper = pixels, sides, taper.take(pixels)
         self.weights = taper / math.sqrt(np.sum(taper**2) / len(weights))

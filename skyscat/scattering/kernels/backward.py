@@ -107,7 +107,7 @@ def _moduli_back(
         which, span = divmod(job, len(spans))
         field, slope = fields[which], slopes[which]
         for entry in range(np.uint64(spans[span, 0]), np.uint64(spans[span, 1])):
-            row, later = rows[entry], rows[np.uint64(min(np.int64(entry) + TILE, len(rows) - 1))]
+            row, later = rows[entry], rows[np.uint64(min(int(entry) + TILE, len(rows) - 1))]
             fetch_ahead(fields, which, 0, inputs, wavelet, entry)
             fetch_ahead(slopes, which, 0, inputs, wavelet, entry)
             for channel in range(new, channels):

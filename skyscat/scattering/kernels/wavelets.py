@@ -155,7 +155,7 @@ def _moduli(
         which, start, stop = locate(job, len(rows))
         field, plane = fields[which], which % max(len(mask), 1)
         for entry in range(np.uint64(start), np.uint64(stop)):
-            row, later = rows[entry], rows[np.uint64(min(np.int64(entry) + TILE, len(rows) - 1))]
+            row, later = rows[entry], rows[np.uint64(min(int(entry) + TILE, len(rows) - 1))]
             fetch_ahead(fields, which, 0, inputs, wavelet, entry)
             for channel in range(new, channels):
                 prefetch(field, (later, channel))
