@@ -56,10 +56,10 @@ def foscat_gradient(noise):
     loss_and_gradient(_foscat().eval, noise)
 
 
-def healpy_anafast(noise):
+def healpy_anafast(noise, nside):
     import healpy
 
-    healpy.anafast(noise)
+    healpy.anafast(noise, lmax=2 * nside, iter=0)  # skyscat's multipoles, in one transform
 
 
 def healpy_synfast(nside):
