@@ -260,9 +260,8 @@ def _donors(nside: int, directions: Array, spin: bool) -> tuple[Array, Array]:
     east, places = along - before, before.astype(int) + _SIDES
     np.remainder(places, lengths, out=places, where=(places < 0) | (places >= lengths))
     weights = np.array([1 - east, east]) * np.array([1 - south, south])
-    if (
-        spin
-    ):  # the axes turn by the step in longitude, times the sine of the latitude; and Q + iU by twice that
+    if spin:
+        # The axes turn by the step in longitude, times the sine of the latitude; and Q + iU by twice that.
         turns = np.float32((east - _SIDES) * (4 * np.pi / lengths) * z)
         weights = weights * (np.cos(turns) - 1j * np.sin(turns))
     return (places + start.take(rings)).reshape(4, -1), weights.reshape(4, -1)
