@@ -95,7 +95,8 @@ def _disc(nside, latitude, radius):
 def patches(nside):
     """Give four discs of 6,000 pixels."""
     disc = _disc(nside, 30, 45 / nside)
-    return [disc.with_values(np.exp(spread * disc.values)) for spread in (0.3, 0.8, 0.35, 0.85)]
+    skies = (np.exp(spread * disc.listed) for spread in (0.3, 0.8, 0.35, 0.85))
+    return [type(disc)(values, pixels=disc.pixels, nside=nside, nest=True) for values in skies]
 
 
 def equatorial_patch(nside):

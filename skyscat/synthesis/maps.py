@@ -71,7 +71,10 @@ class Maps:
             periodic = like.periodic if like else periodic
             periodic = _joins_up(np.where(weights > 0, values, np.nan)) if periodic is None else periodic
             basis = dataclasses.replace(basis, periodic=periodic)
-        return cls(basis, np.where(weights > 0, values, 0), weights)
+        # In one layout, or the order of sums, and so their rounding, would depend on how the maps were given.
+        return cls(
+            basis, np.ascontiguousarray(np.where(weights > 0, values, 0)), np.ascontiguousarray(weights)
+        )
 
     @classmethod
     def full(cls, basis: Basis, values: Array) -> "Maps":
