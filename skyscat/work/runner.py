@@ -339,7 +339,10 @@ class Runner:
         result = led(task)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(as_bytes(result))
+            path.touch()
+            with path.open("r+b") as file:  # not emptied first: another job may just have finished it
+                file.write(as_bytes(result))
+                file.truncate()
         except OSError as error:
             raise _FolderError(
                 f"cannot keep finished work in {self.folder}; choose another folder with `work=` ({error})"
