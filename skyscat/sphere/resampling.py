@@ -239,10 +239,10 @@ def _rings(nside: int) -> tuple[Array, Array, Array, Array]:
 
 
 @functools.lru_cache(maxsize=1)
-def _opposite_pairs(nside: int) -> Array:
-    """Give ``[2, RING pixel]``: its NESTED number, and that of the opposite pixel."""
+def _opposites(nside: int) -> tuple[Array, Array]:
+    """Give the opposites of the first half; and ``[2, RING pixel]``: its NESTED number and its opposite."""
     pairs = np.array([np.arange(healpix.count(nside)), healpix.antipodes(nside)], np.int32)
-    return healpix.reorder(pairs, to_nest=False)
+    return pairs[1, : pairs.shape[1] // 2].copy(), healpix.reorder(pairs, to_nest=False)
 
 
 def _donors(nside: int, directions: Array, spin: bool) -> tuple[Array, Array]:
@@ -290,7 +290,8 @@ def interpolated(values: Array, pixels: Array | None, wanted: Array | None, nsid
 
     if wanted is not None:
         return at_pixels(interpolate, wanted, values.dtype)
-    pairs, opposite, result = _opposite_pairs(nside), healpix.antipodes(nside), np.empty_like(values)
+    opposite, pairs = _opposites(nside)
+    result = np.empty_like(values)
 
     def interpolate_opposites(start: int) -> None:  # which have opposite donors, with the same weights
         numbers = np.arange(start, min(start + _STEP, len(values) // 2))
