@@ -47,9 +47,13 @@ def _pool(process: int, size: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(size, thread_name_prefix="skyscat", initializer=use_own_cores)
 
 
+def _own_pool() -> ThreadPoolExecutor:
+    return _pool(os.getpid(), max(thread_count() - 1, 1))
+
+
 def end_threads() -> None:
     """End the threads that share work. They start again when they are needed."""
-    _pool(os.getpid(), max(thread_count() - 1, 1)).shutdown()
+    _own_pool().shutdown()
     _pool.cache_clear()
 
 
@@ -70,7 +74,7 @@ def on_threads(work: Callable[[], object], count: int) -> None:
         return
     helpers: list[Future[object]] = []
     with contextlib.suppress(RuntimeError):  # the pool closes when the main thread ends
-        pool = _pool(os.getpid(), max(thread_count() - 1, 1))
+        pool = _own_pool()
         helpers.extend(pool.submit(work) for _ in range(count - 1))
     try:
         work()
