@@ -25,6 +25,7 @@ from skyscat.maps.grid import Grid
 from skyscat.maps.smoothing import without_pits
 from skyscat.pipeline import Observation
 from skyscat.results.features import Features
+from skyscat.scattering.cropping import cropped
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
 from skyscat.work.digests import digest
@@ -72,7 +73,7 @@ class TrainingMap:
     @functools.cached_property
     def field(self) -> Field:
         """The field before any instrument, with NaN where it or a partner is not seen."""
-        field = self.sampler.read(self.observation)
+        field = cropped(self.sampler.read(self.observation))  # so that its copies cost only their area
         if not self.partners:
             return field
         theirs = np.minimum.reduce([partner.footprint_on(field.grid) for partner in self.partners])

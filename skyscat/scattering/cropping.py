@@ -37,13 +37,29 @@ def laid_out(field: Field, settings: Settings, engine: Engine) -> tuple[Field, C
             return field, np.asarray
         return field.whole(), lambda maps: maps[:, given.pixels]
     # foscat's wavelet has a stencil for every pixel, which only the whole sphere's symmetries make up for.
-    seen = _seen_runs(field) if may_list and settings.wavelet != "foscat" else None
-    if seen is not None and (listing := _listing(nside, given.nest, seen.tobytes())):
+    if may_list and settings.wavelet != "foscat" and (listing := _patch_of(field)):
         pixels, places = listing
         return summary.selected(field, places, pixels), functools.partial(_spread, places, given.shape[0])
     if not given.nest and (settings.doubled or "RING order" not in engine.can):
         return field.nested(), functools.partial(healpix.reorder, to_nest=False)
     return field, np.asarray
+
+
+def cropped(field: Field) -> Field:
+    """Give a whole sky of which only a patch is seen as a partial one, and any other field as it is."""
+    if listing := _patch_of(field):
+        pixels, places = listing
+        return summary.selected(field, places, pixels)
+    return field
+
+
+def _patch_of(field: Field) -> tuple[Array, Array] | None:
+    """Give the `_listing` of what is seen of a whole sky, if that is worth having."""
+    grid = field.grid
+    if not grid.nside or grid.nside < LEAST_NSIDE or grid.pixels is not None:
+        return None
+    seen = _seen_runs(field)
+    return None if seen is None else _listing(grid.nside, grid.nest, seen.tobytes())
 
 
 def _spread(places: Array, count: int, maps: Array) -> Array:

@@ -314,3 +314,18 @@ def test_a_zoom_that_leaves_nothing_of_an_image_does_not_stop_the_training():
     ]
     model = SkyClassifier(ScatCov(scales=2, geometry="2d")).fit(images, labels)
     assert_array_equal(model.predict(images), labels)
+
+
+@pytest.mark.parametrize("cells", [None, 8])
+def test_a_patch_trains_alike_as_a_list_and_within_a_whole_sky(cells):
+    pixels = np.arange(4 * 64**2, 6 * 64**2)
+    rows = np.random.default_rng(0).standard_normal((7, len(pixels)))
+    rows = np.exp(rows * np.array([0.3, 0.6] * 3 + [0.45])[:, None])
+    listed = [SkyMap(row, pixels=pixels, nside=256, nest=True) for row in rows]
+    whole = [SkyMap(sky.values, nest=True) for sky in listed]
+    models = [SkyClassifier(ScatCov(scales=3), cells=cells, beam=30) for _ in range(2)]
+    found = [
+        m.fit(maps[:6], [0, 1] * 3).predict_proba(maps[6:])
+        for m, maps in zip(models, (listed, whole), strict=True)
+    ]
+    assert_allclose(*found, rtol=1e-4)
