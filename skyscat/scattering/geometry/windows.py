@@ -63,8 +63,8 @@ def window(
     return np.array([np.interp(ell, np.arange(highest + 1), row) for row in whole])
 
 
-class _Filter(NamedTuple):
-    """The NESTED pixels ``[tap]`` and the real weights ``[tap, output]`` that make one pixel's outputs."""
+class _Filters(NamedTuple):
+    """The NESTED pixels ``[filter, tap]`` and real weights ``[filter, tap, output]`` of some pixels."""
 
     taps: Array
     weights: Array
@@ -78,10 +78,10 @@ def _windows(highest: int, nside: int, wavelet: str, size: int, orientations: in
     doubled = size > 3
     finest = 2 * nside if doubled else nside
 
-    def power(filters: list[_Filter], scale: int) -> Array:
+    def power(filters: _Filters, scale: int) -> Array:
         """Give the window of filters on the grid of a scale. The finest may be the map, doubled."""
         if scale == 0 and doubled:
-            return _mean_power([_before_doubling(one, finest, wavelet) for one in filters], nside, highest)
+            return _mean_power(_before_doubling(filters, finest, wavelet), nside, highest)
         return _mean_power(filters, finest >> scale, highest)
 
     windows, way_down = [], np.ones(highest + 1)
@@ -89,7 +89,7 @@ def _windows(highest: int, nside: int, wavelet: str, size: int, orientations: in
         side = finest >> scale
         if scale:
             taps, weights = down_weights(2 * side, healpix.ring_to_nest(side, _sample(side)), wavelet)
-            way_down = way_down * power(list(map(_Filter, taps, weights[..., None])), scale - 1)
+            way_down = way_down * power(_Filters(taps, weights[..., None]), scale - 1)
         wavelets = _wavelets(side, wavelet, size, orientations, scale)
         windows.append(way_down * power(wavelets, scale) / orientations)
     return np.array(windows)
@@ -104,7 +104,7 @@ def _sample(nside: int) -> Array:
     return ((strata + within) / _SAMPLE * healpix.count(nside)).astype(np.int64)
 
 
-def _wavelets(nside: int, wavelet: str, size: int, orientations: int, scale: int) -> list[_Filter]:
+def _wavelets(nside: int, wavelet: str, size: int, orientations: int, scale: int) -> _Filters:
     """Give the real and imaginary parts of every orientation's wavelet, at a sample of pixels."""
     from skyscat.scattering.geometry.rings import rings_of
     from skyscat.scattering.geometry.wavelets import wavelet_weights
@@ -112,36 +112,36 @@ def _wavelets(nside: int, wavelet: str, size: int, orientations: int, scale: int
     rings = rings_of(nside)
     places = rings.locate(_sample(nside))
     _, taps, weights = wavelet_weights(rings, *places, wavelet, size, orientations, "float64", scale)
-    return list(map(_Filter, healpix.ring_to_nest(nside, taps), weights))
+    return _Filters(healpix.ring_to_nest(nside, taps), weights)
 
 
-def _before_doubling(fine: _Filter, nside: int, wavelet: str) -> _Filter:
-    """Turn a filter of a doubled map, of that nside, into a filter of the map itself."""
+def _before_doubling(fine: _Filters, nside: int, wavelet: str) -> _Filters:
+    """Turn filters of a doubled map, of that nside, into filters of the map itself."""
     from skyscat.scattering.geometry.wavelets import down_weights
 
-    parents = fine.taps // 4
-    coarse = np.setdiff1d(np.c_[parents, healpix.neighbours(nside // 2, parents)], -1)
-    children, weights = down_weights(nside, coarse, wavelet)
-    shares = ((children == fine.taps[:, None, None]) * weights).sum(axis=-1)
-    shares /= shares.sum(axis=1, keepdims=True)
-    return _Filter(coarse, shares.T @ fine.weights)
+    near = [np.setdiff1d(np.c_[own, healpix.neighbours(nside // 2, own)], -1) for own in fine.taps // 4]
+    shape = len(near), max(map(len, near))
+    coarse = _Filters(np.zeros(shape, int), np.zeros((*shape, fine.weights.shape[-1])))
+    for row, (pixels, taps, weights) in enumerate(zip(near, *fine, strict=True)):
+        children, down = down_weights(nside, pixels, wavelet)
+        shares = ((children == taps[:, None, None]) * down).sum(axis=-1)
+        coarse.taps[row] = np.resize(pixels, shape[1])  # the repeats have no weight
+        coarse.weights[row, : len(pixels)] = (shares / shares.sum(axis=1, keepdims=True)).T @ weights
+    return coarse
 
 
-def _mean_power(filters: list[_Filter], nside: int, highest: int) -> Array:
+def _mean_power(filters: _Filters, nside: int, highest: int) -> Array:
     """Give ``[l]``: the power of the filters at each multipole, summed over outputs and averaged."""
-    squares, products = [], []
-    for taps, weights in filters:
-        vectors = healpix.vectors(nside, taps)
-        squares.append(((vectors[:, None] - vectors) ** 2).sum(axis=-1).ravel())
-        products.append((weights @ weights.T).ravel())
-    square, product = np.concatenate(squares), np.concatenate(products)
+    a, b = np.triu_indices(filters.taps.shape[1])
+    square = np.ravel(sum((axis[a] - axis[b]) ** 2 for axis in healpix.vectors(nside, filters.taps).T))
+    product = np.ravel(((filters.weights @ filters.weights.mT)[:, a, b] * np.where(a == b, 1, 2)).T)
 
     # Each pair of taps is shared between two bins so as to keep its squared chord. That keeps the
     # window's fall towards low multipoles, where the products all but cancel.
     bins = square.max() * np.linspace(0, 1, _BINS + 1) ** 2
-    below, share = np.divmod(np.interp(square, bins, np.arange(_BINS + 1)), 1)
-    below = below.astype(int)
+    below = np.sqrt(square / bins[1]).astype(int)
+    share = (square / bins[1] - below**2) / (2 * below + 1)
     binned = np.bincount(below, product * (1 - share), _BINS + 2)
     binned += np.bincount(below + 1, product * share, _BINS + 2)
     legendre = np.polynomial.legendre.legvander(1 - bins / 2, highest)
-    return np.asarray(binned[:-1] @ legendre).clip(0) / len(filters)
+    return np.asarray(binned[:-1] @ legendre).clip(0) / len(filters.taps)
