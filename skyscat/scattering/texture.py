@@ -191,24 +191,27 @@ def _fit_sites(
 @summing_kernel
 def _sum_products(counter: Array, terms: Array, soft: Array, usual: Array, products: Array) -> None:
     """Fill ``products[block]`` with the weighted sums of the `_PRODUCTS` of three of (1, *ratios)."""
-    width = terms.shape[2]
-    factors, pair = np.ones((_FACTORS, width), terms.dtype), np.empty(width, terms.dtype)
+    vectors = terms.shape[2] // LANES
+    factors, sums = np.ones((vectors, _FACTORS, LANES), terms.dtype), np.empty((_FACTORS, LANES), terms.dtype)
     for job in jobs(counter, len(terms)):
         own, floor, typical, product = terms[job], soft[job], usual[job], 0
-        for i in range(width):
-            gradient, curvature = own[_G, i] + floor, own[_H, i] + floor
-            factors[1, i] = own[_L, i] / curvature
-            factors[2, i] = own[_ALONG, i] / (gradient * gradient * curvature)
-            factors[3, i] = curvature / (gradient + curvature)
-            factors[4, i] = own[_R, i] / (own[_R, i] + curvature)
-            factors[5, i] = own[_ROOT_H, i] / (own[_ROOT_H, i] + typical)
+        for vector in range(vectors):
+            first = vector * LANES
+            gradient, curvature = load(own, (_G, first), 1) + floor, load(own, (_H, first), 1) + floor
+            residual, root = load(own, (_R, first), 1), load(own, (_ROOT_H, first), 1)
+            store(factors, (vector, 1), load(own, (_L, first), 1) / curvature)
+            store(factors, (vector, 2), load(own, (_ALONG, first), 1) / (gradient * gradient * curvature))
+            store(factors, (vector, 3), curvature / (gradient + curvature))
+            store(factors, (vector, 4), residual / (residual + curvature))
+            store(factors, (vector, 5), root / (root + typical))
         for a in range(_FACTORS):
             for b in range(a, _FACTORS):
-                for i in range(width):
-                    pair[i] = own[_WEIGHT, i] * factors[a, i] * factors[b, i]
+                summed = zeros(sums, _FACTORS)  # with every third factor: no sum then waits for another
+                for vector in range(vectors):
+                    pair = load(factors, (vector, a), 1) * load(factors, (vector, b), 1)
+                    weighted = load(own, (_WEIGHT, vector * LANES), 1) * pair
+                    summed = summed + weighted * load(factors, (vector,), _FACTORS)
+                store(sums, (0,), summed)
                 for c in range(b, _FACTORS):
-                    summed = zeros(pair, 1)
-                    for first in range(0, width, LANES):
-                        summed = summed + load(pair, (first,), 1) * load(factors, (c, first), 1)
-                    products[job, product] = total(summed)
+                    products[job, product] = total(load(sums, (c,), 1))
                     product += 1
