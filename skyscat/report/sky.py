@@ -5,11 +5,10 @@ Longitude grows to the left.
 
 import functools
 import math
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import matplotlib as mpl
 import numpy as np
-from healpy import projector
 from matplotlib.axes import Axes
 from matplotlib.colors import FuncNorm, Normalize
 from matplotlib.figure import Figure
@@ -20,6 +19,9 @@ from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array
 from skyscat.sphere import healpix
+
+if TYPE_CHECKING:  # healpy takes a second to import, and not every report has a sky
+    from healpy.projector import SphericalProj
 
 MISSING = "0.82"
 _HEIGHT = 480  # picture elements
@@ -56,7 +58,7 @@ class View(NamedTuple):
     element: float  # in radians
     zoomed: bool
     caption: str
-    projection: projector.SphericalProj
+    projection: "SphericalProj"
 
     @property
     def extent(self) -> tuple[int, int, int, int]:
@@ -70,7 +72,7 @@ class View(NamedTuple):
         return np.where((abs(place) <= self.extent[1]).all(axis=0), place, np.nan)
 
 
-def _directions(projection: projector.SphericalProj) -> Array:
+def _directions(projection: "SphericalProj") -> Array:
     x, y = projection.ij2xy()
     on_sky = ~np.ma.getmaskarray(x)
     directions = np.full((*x.shape, 3), np.nan)
@@ -80,6 +82,8 @@ def _directions(projection: projector.SphericalProj) -> Array:
 
 @functools.cache
 def _whole_sky() -> View:
+    from healpy import projector
+
     projection = projector.MollweideProj(xsize=2 * _HEIGHT)
     caption = "longitude 0 is central and grows to the left"
     return View(_directions(projection), math.pi / _HEIGHT, False, caption, projection)
@@ -87,6 +91,8 @@ def _whole_sky() -> View:
 
 def view_of(sky: Sky) -> View:
     """Choose the whole sky or, if the observed pixels lie close together, the square that holds them."""
+    from healpy import projector
+
     seen = np.flatnonzero(~np.isnan(sky.listed))
     if not 0 < len(seen) < healpix.count(sky.nside) // 2:
         return _whole_sky()

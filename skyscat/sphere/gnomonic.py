@@ -20,14 +20,15 @@ def patch_directions(cells: int, cell: int, side: int, margin: int = 0) -> Array
 
     It is `side` pixels wide, within a further `margin`. It stands on a corner, as the cell does.
     """
-    import healpy
-
     # A square of half-width a on the tangent plane subtends 4 asin(a^2 / (1 + a^2)).
     sine = math.sin(math.pi / healpix.count(cells))
-    step = math.degrees(2 * math.sqrt(sine / (1 - sine)) / side)
-    centre = healpy.pix2ang(cells, cell, nest=True, lonlat=True)
-    projection = healpy.projector.GnomonicProj(rot=(*centre, 45), xsize=side + 2 * margin, reso=60 * step)
-    return np.array(projection.xy2vec(*projection.ij2xy()))
+    step = 2 * math.sqrt(sine / (1 - sine)) / side
+    centre = healpix.vectors(cells, np.array([cell]))[0]
+    east = np.cross([0, 0, 1], centre) / math.hypot(*centre[:2])
+    north = np.cross(centre, east)
+    offsets = step / math.sqrt(2) * (np.arange(side + 2 * margin) - (side - 1) / 2 - margin)
+    points = centre + offsets[:, None, None] * (north - east) - offsets[:, None] * (north + east)
+    return np.moveaxis(points / np.linalg.norm(points, axis=-1, keepdims=True), -1, 0)
 
 
 def alike_together(cells: int, numbers: Array) -> list[int]:

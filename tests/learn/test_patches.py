@@ -40,6 +40,16 @@ def test_a_patch_has_the_area_of_its_cell_and_mostly_covers_it(cells, cell):
     assert areas[hp.vec2pix(cells, *directions, nest=True) == cell].sum() > 0.8 * areas.sum()
 
 
+@pytest.mark.parametrize(("cells", "cell", "side", "margin"), [(1, 9, 7, 0), (2, 5, 8, 2), (4, 100, 2, 0)])
+def test_a_patch_is_healpys_gnomonic_projection(cells, cell, side, margin):
+    sine = np.sin(np.pi / hp.nside2npix(cells))
+    arcminutes = 60 * np.degrees(2 * np.sqrt(sine / (1 - sine)) / side)
+    centre = hp.pix2ang(cells, cell, nest=True, lonlat=True)
+    projection = hp.projector.GnomonicProj(rot=(*centre, 45), xsize=side + 2 * margin, reso=arcminutes)
+    wanted = projection.xy2vec(*projection.ij2xy())
+    assert_allclose(patch_directions(cells, cell, side, margin), wanted, atol=1e-14)
+
+
 @pytest.mark.parametrize("cells", [1, 2])
 def test_a_patch_shows_a_short_wave_where_it_lies(cells):
     wavevector = np.array([0.3, -0.5, 0.8]) * 2 * np.pi / (8 * hp.nside2resol(NSIDE))
