@@ -3,8 +3,9 @@
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.learn.dataset import one_blas_thread, where
+from skyscat.learn.dataset import where
 from skyscat.learn.table import Table
+from skyscat.work.threads import one_blas_thread
 
 _LEAST_MAPS, _MAPS_PER_TARGET = 20, 10  # with fewer, chance would often pass the test
 _CLEARLY = 0.4  # of the amplitude's variance that the features leave, which the labels must explain

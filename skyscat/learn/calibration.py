@@ -11,8 +11,9 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.learn.classification import Classification, HeldOut, Tolerance
-from skyscat.learn.dataset import Dataset, Labelled, class_moments, drawn, one_blas_thread, shrunk, where
+from skyscat.learn.dataset import Dataset, Labelled, class_moments, drawn, shrunk, where
 from skyscat.learn.discriminant import METHODS, Discriminant, Scores, scores_by_instrument
+from skyscat.work.threads import one_blas_thread
 
 _PLANE_POINTS = 1500  # more would hide each other in a plot
 _RANKED_ROWS = 10_000  # held-out distances, of which a few hundred lie beyond two deviations

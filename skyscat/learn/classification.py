@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.learn.dataset import one_blas_thread
 from skyscat.learn.discriminant import Discriminant, by_instrument, scores_by_instrument
+from skyscat.work.threads import one_blas_thread
 
 _SHARE_STEPS = 8  # of the sky, for each of which the covariances are factored anew
 _MASK_WEIGHT = 0.3  # of a covariance that few cuts have shown: the best on held-out snapshots

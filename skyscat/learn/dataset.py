@@ -6,15 +6,12 @@ these are the "sets".
 """
 
 import dataclasses
-import functools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from skyscat.arrays import Array
 from skyscat.work.bundles import as_bytes, from_bytes
@@ -28,20 +25,6 @@ _BLOCK_ROWS = 4096  # of an array that is already in memory
 _DRAWS = 509  # a prime, so that no cell or copy always gets the same few
 
 Columns = TypeVar("Columns", bound=NamedTuple)  # of arrays that have a row each, and whose first numbers them
-
-
-@functools.cache
-def _blas() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  it has a BLAS of its own, and a controller sees only those loaded
-
-    return ThreadpoolController()
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Keep the BLAS to one thread: these matrices are small, and ranks share the cores."""
-    with _blas().limit(limits=1, user_api="blas"):
-        yield
 
 
 class Block(NamedTuple):

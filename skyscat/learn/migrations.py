@@ -16,7 +16,6 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.learn import regression, ridge
 from skyscat.learn.classification import Classification, Judgement
-from skyscat.learn.dataset import one_blas_thread
 from skyscat.learn.discriminant import RIDGE, Discriminant, likeliest_instrument
 from skyscat.learn.instrument import Instrument
 from skyscat.learn.measuring import Samples
@@ -32,6 +31,7 @@ from skyscat.results.descriptor import Descriptor
 from skyscat.results.features import Features
 from skyscat.sphere import healpix
 from skyscat.sphere.gnomonic import patch_directions
+from skyscat.work.threads import one_blas_thread
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -6,11 +6,11 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.learn.classification import Classification, Judgement
-from skyscat.learn.dataset import one_blas_thread
 from skyscat.learn.discriminant import Discriminant, by_instrument, likeliest_instrument
 from skyscat.learn.measuring import Samples
 from skyscat.learn.neighbours import Shared, edge_neighbours, shared
 from skyscat.sphere import healpix
+from skyscat.work.threads import one_blas_thread
 
 _SEAMS = (0.0, 0.3, 3.0)  # times the covariance of a typical one: a cell has none, a shallow or a deep one
 _BESIDE = 1 / 8  # of a cell's surroundings, which is half a neighbour: so much of a second class is a border

@@ -9,10 +9,11 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.learn.dataset import Dataset, class_moments, drawn, one_blas_thread, shrunk, where
+from skyscat.learn.dataset import Dataset, class_moments, drawn, shrunk, where
 from skyscat.learn.folds import label_span
 from skyscat.learn.posterior import Likelihood
 from skyscat.learn.ridge import Evaluation, Options, Surface, evaluate, fit_surfaces
+from skyscat.work.threads import one_blas_thread
 
 _SHOWN_POINTS = 1500  # more would hide each other in a plot, and hardly sharpen a likelihood
 _MOST_RESIDUALS = 100_000  # held-out rows that every rank keeps, for the error bars
@@ -316,6 +317,8 @@ def train(data: Dataset, options: Options, tolerance: Array | None = None) -> tu
     The labels are ``[item, target]``. The estimates resist shifts of the features that have the covariance
     `tolerance`, and the error bars allow for them.
     """
+    import scipy.linalg  # noqa: F401  so that its BLAS is limited too
+
     labels = data.labels[data.folds >= 0]
     span = label_span(labels)
     level, scale = labels.mean(axis=0), labels.std(axis=0)

@@ -8,9 +8,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.learn.dataset import Dataset, class_moments, one_blas_thread, shrunk
+from skyscat.learn.dataset import Dataset, class_moments, shrunk
 from skyscat.learn.discriminant import Discriminant
 from skyscat.learn.instrument import Instrument
+from skyscat.work.threads import one_blas_thread
 
 # The smoothness of a `Response`. Wider or narrower bumps read a held-out MHD snapshot about as well.
 _BUMPS, _BUMP_WIDTH, _BUMP_PENALTY = 5, 0.5, 0.01  # for each nuisance; of its range; in squared weights

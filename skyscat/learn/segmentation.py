@@ -11,7 +11,6 @@ from skyscat.arrays import Array, Arrays, PathLike
 from skyscat.errors import InputError, about, check_count
 from skyscat.learn.classifier import Prediction
 from skyscat.learn.clustering import LEAST_CELLS, Cells
-from skyscat.learn.dataset import one_blas_thread
 from skyscat.learn.deviations import NORMAL_MAD
 from skyscat.learn.measuring import Sampler, original_nside
 from skyscat.learn.model import agreed_world
@@ -27,6 +26,7 @@ from skyscat.results.descriptor import Descriptor
 from skyscat.results.features import FeatureTable
 from skyscat.scattering.scatcov import ScatCov
 from skyscat.work.runner import Call, Runner
+from skyscat.work.threads import one_blas_thread
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -27,6 +27,7 @@ from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
 from skyscat.work.ranks import World
 from skyscat.work.runner import Call, first_good
+from skyscat.work.threads import one_blas_thread
 
 DRAWS = 200  # a p-value of 0.05 is then known to ±0.015
 LEAST_SKIES = 4  # null ones: a mean and the sky that is left out leave fewer with next to no scatter
@@ -152,6 +153,7 @@ def _under_one_mask(sky: Survey, against: Sequence[object], skip_bad: bool) -> t
     return dataclasses.replace(sky, shared=(), masks=[both])[0].observed(), simulations
 
 
+@one_blas_thread()
 def compare_with_null(
     sky: Survey,
     against: Sequence[object] | None,

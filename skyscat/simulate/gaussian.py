@@ -21,7 +21,7 @@ from skyscat.simulate.noise import Noise, rows_of, shot_noise, stated_noise
 from skyscat.simulate.spectra import Seed, Spectra, fit_spectra, gains_between
 from skyscat.sphere import harmonics, healpix
 from skyscat.work import memory
-from skyscat.work.threads import blockwise
+from skyscat.work.threads import blockwise, one_blas_thread
 
 Sky = SkyMap | Spin2 | dict[str, SkyMap | Spin2]
 
@@ -117,6 +117,7 @@ class GaussianSkies:
 
     """
 
+    @one_blas_thread()
     def __init__(self, field: Field, seed: Seed, *, tilted: bool = True, noise: Noise | None = None) -> None:
         spins = tuple(channel.spin for channel in field.channels for _ in channel.components)
         memory.require(_BYTES * len(spins) * field.grid.shape[0], "fitting the spectra", "use a lower nside")

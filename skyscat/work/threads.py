@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from skyscat.arrays import Array
 from skyscat.work import launcher, mpi
@@ -62,6 +64,19 @@ def use_own_cores() -> None:
     if hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, launcher.own_cores())
+
+
+@functools.cache
+def _libraries(has_scipy: bool) -> ThreadpoolController:
+    """Find the libraries again once SciPy has brought its own BLAS: a controller sees only those loaded."""
+    return ThreadpoolController()
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep the BLAS to one thread. Small matrices gain nothing from more, which spin on others' cores."""
+    with _libraries("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas"):
+        yield
 
 
 def on_threads(work: Callable[[], object], count: int) -> None:
