@@ -198,24 +198,20 @@ def angles(rings: Rings, ring: Array, place: Array) -> tuple[Array, Array]:
     return rings.colatitude[ring], rings.origin[ring] + 2 * np.pi * place / rings.size[ring]
 
 
+def _delambre(half_side: np.ufunc, pixels: tuple[Array, Array], centres: tuple[Array, Array]) -> Array:
+    """Give the cosine or sine of half the arc from `centres` to `pixels`, with a phase: Delambre's analogies.
+
+    The cosine's phase is half the angle by which the meridian turns along the arc. The two phases
+    add up to the arc's direction at the centre, from south through east.
+    """
+    (theta, phi), (centre_theta, centre_phi) = pixels, centres
+    real = np.cos((phi - centre_phi) / 2) * half_side((theta - centre_theta) / 2)
+    return np.asarray(real + 1j * (np.sin((phi - centre_phi) / 2) * half_side((theta + centre_theta) / 2)))
+
+
 def transport(pixels: tuple[Array, Array], centres: tuple[Array, Array]) -> Array:
     """Give the factor that carries Q + iU from `pixels` to `centres`, each given by its `angles`."""
-    (theta, phi), (centre_theta, centre_phi) = pixels, centres
-    # Napier's analogy gives half the angle by which the meridian turns along the great circle.
-    sine = np.sin((phi - centre_phi) / 2) * np.cos((theta + centre_theta) / 2)
-    cosine = np.cos((phi - centre_phi) / 2) * np.cos((theta - centre_theta) / 2)
-    return np.asarray(np.exp(4j * np.arctan2(sine, cosine)))
-
-
-def _offsets(pixels: tuple[Array, Array], centres: tuple[Array, Array]) -> Array:
-    """Give the way from `centres` to `pixels` as south + i east, in radians; far for an antipode."""
-    (theta, phi), (centre_theta, centre_phi) = pixels, centres
-    sine, cosine = np.sin(theta), np.cos(theta)
-    across, east = sine * np.cos(phi - centre_phi), sine * np.sin(phi - centre_phi)
-    south = across * np.cos(centre_theta) - cosine * np.sin(centre_theta)
-    up = across * np.sin(centre_theta) + cosine * np.cos(centre_theta)
-    aside = np.sqrt(south**2 + east**2)
-    return np.where(up > 1e-9 - 1, np.arctan2(aside, up) / aside.clip(1e-15) * (south + 1j * east), 100)
+    return np.asarray(np.sign(_delambre(np.cos, pixels, centres)) ** 4)
 
 
 def _stand_ins(rings: Rings, ring: Array, place: Array) -> tuple[Array, Array]:
@@ -232,6 +228,30 @@ def _stand_ins(rings: Rings, ring: Array, place: Array) -> tuple[Array, Array]:
     return shared, np.where(shared >= nside + REACH, 0, along)
 
 
+def _taps(rings: Rings, ring: Array, centres: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+    """Give ``[centre, tap]``: the rings and places of the nearest pixels, and which of them count.
+
+    Those come first. The antipode, which has no direction, is not among them.
+    """
+    (theta, phi), steps = centres, np.arange(-REACH, REACH + 1)
+    near_ring = (ring + steps).clip(0, len(rings.size) - 1)
+    near_theta, size = rings.colatitude[near_ring], rings.size[near_ring]
+    middle = (phi - rings.origin[near_ring]) * size / (2 * np.pi)
+
+    # The haversine formula says how far to either side each ring stays within reach.
+    farthest = min(np.sin(min(FARTHEST_TAP * rings.resolution, np.pi) / 2) ** 2, 1 - 1e-9)
+    left = (farthest - np.sin((near_theta - theta) / 2) ** 2) / (np.sin(near_theta) * np.sin(theta))
+    half_width = np.where(left > 1, np.inf, np.arcsin(np.sqrt(left.clip(0, 1))) * size / np.pi)
+    half_width[near_ring != ring + steps] = 0
+
+    near_place = np.rint(middle).astype(int)[..., None] + steps
+    once = (-size[..., None] <= 2 * steps) & (2 * steps < size[..., None])
+    used = (once & (abs(near_place - middle[..., None]) < half_width[..., None])).reshape(len(ring), -1)
+    order = np.argsort(~used, axis=1, kind="stable")[:, : used.sum(axis=1).max()]
+    centre, (down, along) = np.arange(len(ring))[:, None], np.divmod(order, len(steps))
+    return near_ring[centre, down], near_place[centre, down, along], used[centre, order]
+
+
 def sphere_weights(
     rings: Rings, ring: Array, place: Array, finest: bool, dtype: str
 ) -> tuple[Array, Array, Array, Array, Weights]:
@@ -240,21 +260,11 @@ def sphere_weights(
     keys, which = np.unique(stand_in_ring * rings.nside + stand_in_place, return_inverse=True)
     own_ring, own_place = np.divmod(keys[:, None], rings.nside)
     centres = angles(rings, own_ring, own_place)
+    near_ring, near_place, used = _taps(rings, own_ring, centres)
 
-    down, along = np.indices((2 * REACH + 1,) * 2).reshape(2, -1) - REACH
-    near_ring = (own_ring + down).clip(0, len(rings.size) - 1)
-    size = rings.size[near_ring]
-    near_place = np.rint((centres[1] - rings.origin[near_ring]) * size / (2 * np.pi)).astype(int) + along
-    once = (near_ring == own_ring + down) & (-size <= 2 * along) & (2 * along < size)
-    offsets = _offsets(angles(rings, near_ring, near_place), centres) / rings.resolution
-    offsets[~once] = 2 * FARTHEST_TAP
-
-    used = abs(offsets) < FARTHEST_TAP
-    length = used.sum(axis=1)
-    order = np.argsort(~used, axis=1, kind="stable")[:, : length.max()]
-    chosen = np.arange(len(order))[:, None], order
-    offsets, used = offsets[chosen], used[chosen]
-    near_ring, near_place = near_ring[chosen], near_place[chosen]
-    turns = transport(angles(rings, near_ring, near_place), centres)
-    weights = _weights(offsets, turns, rings.resolution, finest, dtype)
-    return which, length, used * (near_ring - own_ring), used * (near_place - own_place), weights
+    pixels = angles(rings, near_ring, near_place)
+    cosine, sine = _delambre(np.cos, pixels, centres), _delambre(np.sin, pixels, centres)
+    offsets = np.sign(cosine * sine) * np.arctan2(abs(sine), abs(cosine)) * (2 / rings.resolution)
+    offsets[~used] = 2 * FARTHEST_TAP
+    weights = _weights(offsets, np.sign(cosine) ** 4, rings.resolution, finest, dtype)
+    return which, used.sum(axis=1), used * (near_ring - own_ring), used * (near_place - own_place), weights
