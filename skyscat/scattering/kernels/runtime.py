@@ -7,10 +7,14 @@ it meets the same rows, still in its cache, in one kernel after another; then it
 Each job writes its own output, so results do not depend on the number of threads.
 """
 
+import atexit
 import contextlib
 import functools
 import hashlib
 import logging
+import os
+import subprocess
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,7 +33,8 @@ from skyscat import __version__
 from skyscat.arrays import Array
 from skyscat.scattering.kernels.compiler import Pipeline
 from skyscat.scattering.kernels.lanes import Typed, Values
-from skyscat.work.mpi import launched_rank
+from skyscat.work import launcher
+from skyscat.work.mpi import launched_rank, launched_size
 from skyscat.work.threads import on_threads, thread_count
 
 # Waking a thread takes about as long as this many vector operations.
@@ -83,6 +88,25 @@ def _announce() -> None:
         )
 
 
+@functools.cache
+def _compile_ahead() -> None:
+    """Run the program `ahead` on a spare core, until this process ends. Numba compiles on one thread only."""
+    in_mpi_job = launcher.launch().mpi or launched_size() > 1  # some networks forbid a rank to fork
+    is_embedded = not Path(sys.executable or "").name.lower().startswith("python")
+    if in_mpi_job or is_embedded or thread_count() < 2:
+        return
+    variables = {
+        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+        "NUMBA_CACHE_DIR": str(numba.config.CACHE_DIR),
+        "NUMBA_NUM_THREADS": "1",  # so that it starts no other
+    }
+    line, null = [sys.executable, "-P", "-m", f"{__package__}.ahead"], subprocess.DEVNULL
+    with contextlib.suppress(OSError):
+        process = subprocess.Popen(line, env=os.environ | variables, stdin=null, stdout=null, stderr=null)
+        atexit.register(process.wait)
+        atexit.register(process.kill)  # the last to be registered runs first
+
+
 class _SharedCache(FunctionCache):
     """A disk cache that any number of processes may fill at once."""
 
@@ -98,6 +122,7 @@ class _SharedCache(FunctionCache):
         found = self._load_overload(sig, target_context)
         if found is None:
             _announce()
+            _compile_ahead()
         return found
 
     def save_overload(self, sig: Signature, data: object) -> None:

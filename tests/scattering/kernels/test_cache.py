@@ -4,7 +4,12 @@ import os
 import subprocess
 import sys
 
+import numba
+import numpy as np
 import pytest
+
+import skyscat
+from skyscat.scattering.kernels import ahead, averages, products
 
 PROGRAM = """
 import sys
@@ -25,9 +30,9 @@ def start(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
 
     def started(*dtypes, **settings):
-        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")} | settings
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "NUMBA_NUM_THREADS": "1"}
         command = [sys.executable, tmp_path / "program.py", *dtypes]
-        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+        return subprocess.Popen(command, env=environment | settings, stdout=subprocess.PIPE, text=True)
 
     return started
 
@@ -95,3 +100,43 @@ def test_kernels_from_different_processes_keep_their_own_helpers_of_one_factory(
     apart = [start("doubled"), start("trebled")]
     assert [(result(process), process.returncode) for process in apart] == [("2 0", 0), ("3 0", 0)]
     assert result(start("doubled", "trebled")).split("\n") == ["2 1", "3 1"]
+
+
+CHILDREN = """
+import atexit, os
+
+def has_child():
+    try:
+        return os.waitpid(-1, os.WNOHANG) == (0, 0)
+    except ChildProcessError:
+        return False
+
+atexit.register(lambda: print(has_child()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("settings", "starts"),
+    [({}, True), ({"NUMBA_NUM_THREADS": "1"}, False), ({"PMI_RANK": "0", "PMI_SIZE": "2"}, False)],
+)
+def test_a_spare_core_compiles_too_but_not_under_mpi_nor_after_the_end(tmp_path, start, settings, starts):
+    (tmp_path / "program.py").write_text(f"{CHILDREN}{PROGRAM}print(has_child())")
+    *_, during, after = result(start("f4", **{"NUMBA_NUM_THREADS": "2"} | settings)).split()
+    assert (during, after) == (str(starts), "False")
+
+
+def test_what_is_compiled_ahead_is_what_a_default_transform_calls(monkeypatch):
+    calls, run = [], products.run
+
+    def noted(function, *args, work):
+        calls.append((function, *map(numba.typeof, args)))
+        run(function, *args, work=work)
+
+    for module in products, averages:
+        monkeypatch.setattr(module, "run", noted)
+    ahead.transform_no_maps()
+    compiled = set(calls)
+    calls.clear()
+    skyscat.ScatCov(nest=True)(np.random.default_rng(0).standard_normal(12 * 8**2, np.float32))
+    assert len(compiled) == 2
+    assert compiled == set(calls)
