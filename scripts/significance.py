@@ -112,7 +112,7 @@ def counts(seed, nside):
 
 def against_simulations(seed, nside, draws):
     skies = [lognormal_sky(nside // 2, seed=[seed, index]) for index in range(draws + 1)]
-    return {"sky": skies[0], "against": skies[1:], "mask": cut(nside // 2), "draws": None}
+    return {"sky": skies[0], "against": skies[1:], "mask": cut(nside // 2), "draws": None, "seed": 0}
 
 
 RESAMPLINGS = ("rotated", "pixel", "alms", "ud_grade", "sampled")
@@ -142,7 +142,9 @@ def calibration(options):
     cases = CASES | {"simulations": functools.partial(against_simulations, draws=draws)}
     for case in options.cases or cases:
         seeds = range(FIRST_SEED, FIRST_SEED + options.skies)
-        tests = ({"draws": draws, "cells": options.cells} | cases[case](seed, nside) for seed in seeds)
+        # Each sky gets null skies of its own, or their luck would count alike in every test.
+        shared = {"draws": draws, "cells": options.cells}
+        tests = (shared | {"seed": seed + 10**6} | cases[case](seed, nside) for seed in seeds)
         found = np.array([null_test(**arguments).p_value for arguments in tests])
         spread = found - np.random.default_rng(0).random(len(found)) / (draws + 1)  # over each step
         shares = " | ".join(f"{np.mean(found <= level):.1%}" for level in (0.05, 0.2, 0.5))
@@ -212,6 +214,7 @@ def sensitivity(options):
             if (rates[row] >= options.skies / 2).all():
                 break
         rising = np.maximum.accumulate(rates / options.skies).T
+        rising += 1e-9 * np.arange(len(CONTRASTS))  # so that a plateau at a half counts from its start
         halves = [np.exp(np.interp(0.5, rate, np.log(CONTRASTS), right=np.inf)) for rate in rising]
         print(f"| {slope} | " + " | ".join(f"{half:.2g}" for half in halves) + " |", flush=True)
 
