@@ -73,9 +73,11 @@ class TrainingMap:
     @functools.cached_property
     def field(self) -> Field:
         """The field before any instrument, with NaN where it or a partner is not seen."""
-        field = cropped(self.sampler.read(self.observation))  # so that its copies cost only their area
-        if not self.partners:
-            return field
+        field = self.sampler.read(self.observation)
+        # Cropped, its copies cost only their area. That comes last, so that all classes get one kind of beam.
+        return cropped(self._evened(field) if self.partners else field)
+
+    def _evened(self, field: Field) -> Field:
         theirs = np.minimum.reduce([partner.footprint_on(field.grid) for partner in self.partners])
         channels = (dataclasses.replace(c, weights=np.minimum(c.footprint, theirs)) for c in field.channels)
         field = Field(field.grid, tuple(channels))

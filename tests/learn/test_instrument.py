@@ -329,3 +329,14 @@ def test_a_patch_trains_alike_as_a_list_and_within_a_whole_sky(cells):
         for m, maps in zip(models, (listed, whole), strict=True)
     ]
     assert_allclose(*found, rtol=1e-4)
+
+
+def test_a_class_that_is_seen_through_the_patch_of_another_gets_the_same_beam():
+    rows = np.random.default_rng(0).standard_normal((4, 12 * 256**2), np.float32)
+    maps = [SkyMap(row, nest=True) for row in rows]
+    patch, wide = (SkyMap(np.arange(rows.shape[1]) < count, nest=True) for count in (2 * 64**2, 4 * 256**2))
+    evened, alike = (
+        SkyClassifier(ScatCov(scales=3), beam=30, exact=True).fit(maps, [0, 1] * 2, masks=masks * 2)
+        for masks in ([patch, wide], [patch, patch])
+    )
+    assert_allclose(evened.model_.discriminant.means, alike.model_.discriminant.means, atol=1e-6)
