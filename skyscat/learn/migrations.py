@@ -30,7 +30,6 @@ from skyscat.maps.grid import Grid
 from skyscat.results.descriptor import Descriptor
 from skyscat.results.features import Features
 from skyscat.sphere import healpix
-from skyscat.sphere.gnomonic import patch_directions
 from skyscat.work.threads import one_blas_thread
 
 if TYPE_CHECKING:
@@ -90,8 +89,13 @@ class OldPatches(Patches):
 
         grid, nside, field = self._image_grid(field.grid, cells), field.grid.sphere_nside, field.hidden()
         cells = cells or usual_cells(nside)
+        sine, side = math.sin(math.pi / healpix.count(cells)), nside // cells
+        arcminutes = 60 * math.degrees(2 * math.sqrt(sine / (1 - sine)) / side)
         for cell in range(healpix.count(cells)):
-            angles = healpy.vec2ang(patch_directions(cells, cell, nside // cells).reshape(3, -1).T)
+            # Not `patch_directions`: on a diagonal, the last bit decides whether a masked pixel is read.
+            centre = healpy.pix2ang(cells, cell, nest=True, lonlat=True)
+            plane = healpy.projector.GnomonicProj(rot=(*centre, 45), xsize=side, reso=arcminutes)
+            angles = healpy.vec2ang(np.reshape(plane.xy2vec(*plane.ij2xy()), (3, -1)).T)
             pixels, shares = healpy.get_interp_weights(nside, *angles, nest=True)
             channels = (
                 Channel(

@@ -1,5 +1,7 @@
 """The flat patches of a sky."""
 
+import math
+
 import healpy as hp
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skyscat
 from skyscat import InputError, Patches, SkyClassifier
+from skyscat.learn.migrations import OldPatches
 from skyscat.learn.patches import patches_of
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
@@ -40,14 +43,26 @@ def test_a_patch_has_the_area_of_its_cell_and_mostly_covers_it(cells, cell):
     assert areas[hp.vec2pix(cells, *directions, nest=True) == cell].sum() > 0.8 * areas.sum()
 
 
-@pytest.mark.parametrize(("cells", "cell", "side", "margin"), [(1, 9, 7, 0), (2, 5, 8, 2), (4, 100, 2, 0)])
-def test_a_patch_is_healpys_gnomonic_projection(cells, cell, side, margin):
-    sine = np.sin(np.pi / hp.nside2npix(cells))
-    arcminutes = 60 * np.degrees(2 * np.sqrt(sine / (1 - sine)) / side)
+def healpys_directions(cells, cell, side, margin=0):
+    sine = math.sin(math.pi / hp.nside2npix(cells))
+    arcminutes = 60 * math.degrees(2 * math.sqrt(sine / (1 - sine)) / side)
     centre = hp.pix2ang(cells, cell, nest=True, lonlat=True)
     projection = hp.projector.GnomonicProj(rot=(*centre, 45), xsize=side + 2 * margin, reso=arcminutes)
-    wanted = projection.xy2vec(*projection.ij2xy())
-    assert_allclose(patch_directions(cells, cell, side, margin), wanted, atol=1e-14)
+    return np.array(projection.xy2vec(*projection.ij2xy()))
+
+
+@pytest.mark.parametrize("patch", [(1, 9, 7, 0), (2, 5, 8, 2), (4, 100, 2, 0)])
+def test_a_patch_is_healpys_gnomonic_projection(patch):
+    assert_allclose(patch_directions(*patch), healpys_directions(*patch), atol=1e-14)
+
+
+def test_an_old_model_loses_the_pixels_beside_holes_that_its_release_did():
+    """Rounding decides which those are, so stored verdicts would hold on one kind of processor only."""
+    sky = np.where(NOISE[1] < 1.5, NOISE[0], np.nan)
+    for cell, patch, _ in OldPatches(skyscat.PowerSpectrum())._images(Field.of(GRID, sky), 1):
+        angles = hp.vec2ang(healpys_directions(1, cell, NSIDE).reshape(3, -1).T)
+        pixels, _ = hp.get_interp_weights(NSIDE, *angles, nest=True)
+        assert_array_equal(np.isnan(patch.scalar.components[0]).ravel(), np.isnan(sky[pixels]).any(axis=0))
 
 
 @pytest.mark.parametrize("cells", [1, 2])
