@@ -12,6 +12,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -93,7 +94,8 @@ def _compile_ahead() -> None:
     """Run the program `ahead` on a spare core, until this process ends. Numba compiles on one thread only."""
     in_mpi_job = launcher.launch().mpi or launched_size() > 1  # some networks forbid a rank to fork
     is_embedded = not Path(sys.executable or "").name.lower().startswith("python")
-    if in_mpi_job or is_embedded or thread_count() < 2:
+    is_worker = multiprocessing.parent_process()  # its fellows have the other cores, and it skips `atexit`
+    if in_mpi_job or is_embedded or is_worker or thread_count() < 2:
         return
     variables = {
         "PYTHONPATH": os.pathsep.join(map(str, sys.path)),

@@ -113,6 +113,13 @@ def has_child():
 
 atexit.register(lambda: print(has_child()))
 """
+WORKER = """
+from multiprocessing import get_context
+
+worker = get_context("fork").Process(target=lambda: print(total(np.arange(5)), has_child(), flush=True))
+worker.start()
+worker.join()
+"""
 
 
 @pytest.mark.parametrize(
@@ -123,6 +130,12 @@ def test_a_spare_core_compiles_too_but_not_under_mpi_nor_after_the_end(tmp_path,
     (tmp_path / "program.py").write_text(f"{CHILDREN}{PROGRAM}print(has_child())")
     *_, during, after = result(start("f4", **{"NUMBA_NUM_THREADS": "2"} | settings)).split()
     assert (during, after) == (str(starts), "False")
+
+
+def test_a_worker_of_a_pool_starts_no_process(tmp_path, start):
+    definitions, _ = PROGRAM.split("sums = ")
+    (tmp_path / "program.py").write_text(f"{CHILDREN}{definitions}{WORKER}")
+    assert result(start(NUMBA_NUM_THREADS="2")).split()[:2] == ["10", "False"]
 
 
 def test_what_is_compiled_ahead_is_what_a_default_transform_calls(monkeypatch):
