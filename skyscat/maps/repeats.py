@@ -102,7 +102,7 @@ class _Repeat:
             return None
         if self.is_apart:
             return Meaning.FILL if self.share <= 1 / 2 else Meaning.UNCLEAR  # a few sources of like flux
-        if self.is_inside and self.count <= self.nearest_count:  # one level of a rounded field
+        if self.is_inside and self.count <= max(self.nearest_count, _PILED):  # a level of a rounded field
             return None
         if self.has_regions:
             return self._meaning_of_regions()
@@ -211,8 +211,9 @@ class _Repeat:
         """Count the value, and the others, in compact blocks of about `size` pixels that are half seen."""
         side = round(size ** (1 / self.holds.ndim))
         counts = np.stack([self.holds, self.values == self.values]).view(np.uint8)
+        narrow = np.min_scalar_type(2 * side**self.holds.ndim)  # sums of bytes in bytes are ten times quicker
         for axis, length in enumerate(self.holds.shape, 1):
-            counts = np.add.reduceat(counts, np.arange(0, length, side), axis, np.int32)
+            counts = np.add.reduceat(counts, np.arange(0, length, side), axis, narrow)
         own, seen = counts[:, 2 * counts[1] >= counts[1].max()]
         return own, seen - own
 
