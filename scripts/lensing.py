@@ -1,4 +1,4 @@
-"""Run the examples of docs/lensing.md, and draw that page's figure.
+"""Run the examples of docs/regression.md, and draw that page's figure.
 
 python scripts/lensing.py FIGURE.png
 """
@@ -16,7 +16,7 @@ import skyscat
 from skyscat.report.figures import colours, deliver
 from skyscat.report.sky import mollweide
 
-PAGE = Path(__file__).parents[1] / "docs" / "lensing.md"
+PAGE = Path(__file__).parents[1] / "docs" / "regression.md"
 UNSEEN_SURVEYS = 40
 
 

@@ -1,6 +1,6 @@
 """Score every descriptor on lognormal skies, on turbulence as skies and as cubes, and on toy lensing.
 
-CUBES is a folder of MHD cubes with a catalog.csv, as in docs/experiments.md. Every snapshot takes its
+CUBES is a folder of MHD cubes with a catalog.csv, as in docs/comparison.md. Every snapshot takes its
 turn in being held out. TOY.py is the module of lensing.py. Under mpiexec, ranks share the maps.
 """
 

@@ -1,6 +1,6 @@
 """Measure how verdicts survive an instrument or a distance that the training did not know.
 
-CUBES is a folder of MHD cubes with a catalog.csv, as in docs/experiments.md. Each of 20 observers in a
+CUBES is a folder of MHD cubes with a catalog.csv, as in docs/comparison.md. Each of 20 observers in a
 cube sees a shell at nside 32, scaled to unit deviation. The last two snapshots are the test.
 With --rehearse they stay unread, and the last of the others is judged.
 """

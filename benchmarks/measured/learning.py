@@ -37,11 +37,6 @@ def hits(prediction, labels):
     return np.transpose(np.transpose(prediction.labels) == labels)
 
 
-def verdict(model, maps, labels):
-    prediction = model.classify(maps)
-    return f"{hits(prediction, labels).mean():6.1%} right, {prediction.unlike.mean():6.1%} flagged"
-
-
 def chance():
     """Accuracy on two classes drawn from one population; 50% is honest."""
     maps, _ = skies(SLOPES[1:2], 200, seed=0)
@@ -93,35 +88,6 @@ def novelty():
             print(f"  {name}, {other}: {model.classify(maps).unlike.mean():.1%}")
         masked = model.classify(skies(known, 50, seed=2)[0], mask=holes(NSIDE))
         print(f"  {name}, the trained classes through 300 new holes: {masked.unlike_shares.mean():.1%}")
-
-
-def resolution():
-    """Skies of nside 128, judged by models of nside 64."""
-    fine = skies(SLOPES, 20, seed=2, nside=2 * NSIDE)
-    for name, cells in KINDS.items():
-        model = SkyClassifier(cells=cells).fit(*skies(SLOPES, 20, seed=0))
-        print(f"  {name}, trained at 64, skies at 64:   {verdict(model, *skies(SLOPES, 20, seed=2))}")
-        print(f"  {name}, trained at 64, skies at 128:  {verdict(model, *fine)}")
-        model = SkyClassifier(cells=cells, nside=NSIDE).fit(*skies(SLOPES, 20, seed=0, nside=2 * NSIDE))
-        print(f"  {name}, trained at 128 with nside=64: {verdict(model, *fine)}")
-
-
-def instrument():
-    """Skies with a beam of 120 arcmin and noise of 0.1 in each pixel."""
-    beam, noise = 120.0, 0.1
-    training, (clean, labels) = skies(SLOPES, 30, seed=0), skies(SLOPES, 30, seed=2)
-    random = np.random.default_rng(0)
-    smooth = (smoothed(sky.values, math.radians(beam / 60)) for sky in clean)
-    observed = [clean[0].with_values(values + random.normal(0, noise, values.shape)) for values in smooth]
-    choices = {
-        "nothing": {},
-        "beam, noise": {"beam": beam, "noise": noise},
-        "beam, noise, min_scale=200": {"beam": beam, "noise": noise, "min_scale": 200},
-    }
-    for name, cells in KINDS.items():
-        for told, options in choices.items():
-            model = SkyClassifier(cells=cells, **options).fit(*training)
-            print(f"  {name}, trained with {told}: {verdict(model, observed, labels)}")
 
 
 def position():
@@ -214,4 +180,4 @@ def regressor():
         report(f"{name}; cut", model.estimate(unseen, mask=cut), truth)
 
 
-PARTS = chance, calibration, novelty, resolution, instrument, position, regressor, comparison, lensing
+PARTS = chance, calibration, novelty, position, regressor, comparison, lensing

@@ -1,4 +1,18 @@
-"""What the experiments share: finding cubes, describing their views, scoring and drawing."""
+"""What the experiments share: finding cubes, describing their views, scoring and drawing.
+
+CUBES is a folder with two or more runs of four or more snapshots, of which the last two are the test.
+Cubes are periodic, indexed [z, y, x], with the mean field along x and a side that is a power of two.
+It has one of three layouts:
+
+- a catalog.csv, whose label is the run and whose group is the time;
+- RUN_t5.npz, with the arrays density and velocity_x;
+- RUN/.../dens_t500.fits or .fits.gz, with velx_t500.fits beside it. This is meant for the public
+  CATS cubes. It is tested on files of that layout, and not on those cubes.
+
+The column `validated` is the accuracy with each training snapshot left out in turn, by which the
+settings were chosen. --rehearse leaves the test unread. For cubes of 64^3 the WST and the RWST have 3 scales
+and 4 orientations, where the paper has 8 and 8. The 3PCF has 5 bins, where it has 8, and multipoles to 9.
+"""
 
 import argparse
 import csv
@@ -295,7 +309,7 @@ def parser_for(
     """Start a script's arguments with those that all have."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     if cubes:
-        parser.add_argument("cubes", type=Path, help="a folder of simulated cubes: see docs/experiments.md")
+        parser.add_argument("cubes", type=Path, help="a folder of simulated cubes: see common.py")
         parser.add_argument(
             "--rehearse",
             action="store_true",

@@ -1,7 +1,7 @@
 """From the features of one sky's cells to its regions, without a training set.
 
 A region is split for as long as a blend of its features steps between two parts of it more clearly than on
-a uniform sky. docs/measured/segmentation.md has the rates, also on kinds of sky that set no constant.
+a uniform sky. docs/segmentation.md has the rates, also on kinds of sky that set no constant.
 """
 
 import functools

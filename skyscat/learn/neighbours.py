@@ -2,7 +2,7 @@
 
 Training skies are each of one class, so they cannot tell how large regions are. The sky at hand does:
 several layouts are tried on it, and each counts by how well it predicts every cell from the others.
-The constants were chosen on skies stitched from MHD snapshots; docs/measured/class-maps.md has the
+The constants were chosen on skies stitched from MHD snapshots; docs/measured/learning.md has the
 rates on other snapshots, and on other kinds of sky.
 """
 
