@@ -195,4 +195,16 @@ def jackknife() -> None:
             row(f"{name}, {where}", np.r_[ratios, held], "7.2f")
 
 
-PARTS = wavelets, masks, holes, weights, jackknife, fill
+def stretch(side: int = 1024) -> None:
+    """Print the greatest S2 among the orientations over the least, by scale, for stretched pixels."""
+    random = np.random.default_rng(0)
+    for slope in (2, 3):
+        for ratio in (1.05, 1.1, 1.25, 2):
+            wavenumbers = np.hypot(ratio * np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side))
+            wavenumbers[0, 0] = np.inf  # so that the mean is zero
+            modes = np.fft.rfft2(random.normal(size=(side, side))) * wavenumbers ** (-slope / 2)
+            power = skyscat.ScatCov("2d", scales=4)(np.fft.irfft2(modes)).S2
+            row(f"k^-{slope}, stretch {ratio}", power.max(axis=1) / power.min(axis=1), "7.2f")
+
+
+PARTS = wavelets, masks, holes, weights, jackknife, fill, stretch

@@ -1,5 +1,9 @@
 """Count the bytes that ranks exchange on two hosts, and model the exchanges of a thousand ranks.
 
+The model adds ``calls * log2(ranks) * latency + bytes at the busiest rank / bandwidth`` to each rank's share
+of the work. For many maps, the calls are those counted, and the bytes grow in a line with the maps. For one
+map, the bytes are counted from the bands of rings that each rank would be dealt.
+
 Nothing is timed. It needs about 4 GB of memory.
 """
 

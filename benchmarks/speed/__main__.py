@@ -60,7 +60,7 @@ def ratio(ours: float, theirs: float) -> str:
 
 def cells(row: Row) -> dict[str, str]:
     """Give the row's entries by column, leaving out what was not measured."""
-    ours, found = own_times(row.job, CHECKOUT), {"job": row.label, "beside": row.beside}
+    ours, found = own_times(row.job, CHECKOUT), {"job": row.label}
     if not ours:
         return found
     found |= {"first call": duration(ours.first), "GB": f"{ours.gigabytes:.2f}"}
@@ -69,8 +69,8 @@ def cells(row: Row) -> dict[str, str]:
     if row.other:
         peer = callable(row.other)
         if other := peer_times(row.other, row.job.size) if peer else own_times(row.other, CHECKOUT):
-            found |= {"its first": duration(other.first), "its warm": duration(other.warm)}
-            found |= {"its GB": f"{other.gigabytes:.2f}", "ratio, warm": ratio(ours.warm, other.warm)}
+            cost = f"{duration(other.warm)}, {other.gigabytes:.2f} GB"
+            found["comparison"] = f"{ratio(ours.warm, other.warm)} than {row.beside} ({cost})"
     if given.against and (old := own_times(row.job, given.against)):
         found["other checkout"] = f"{duration(old.first)}; {duration(old.warm)}"
         found["against it"] = f"{ratio(ours.first, old.first)}; {ratio(ours.warm, old.warm)}"
@@ -80,7 +80,7 @@ def cells(row: Row) -> dict[str, str]:
 def table(rows: list[Row]) -> Iterator[str]:
     columns = ["job", "first call", "warm", "GB"]
     if any(row.other for row in rows):
-        columns += ["beside", "its first", "its warm", "its GB", "ratio, warm"]
+        columns.append("comparison")
     if given.against:
         columns += ["other checkout", "against it"]
     yield f"| {' | '.join(columns)} |"

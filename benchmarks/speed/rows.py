@@ -55,16 +55,6 @@ def beam(nside):
     return Job(fit, nside)
 
 
-def write_and_read(sky):
-    skyscat.write_map("written.fits", sky, nest=False, overwrite=True)
-    skyscat.read_map("written.fits")
-
-
-def save_and_load(noise):
-    scat()(noise).save("c.nc", overwrite=True)
-    skyscat.load("c.nc")
-
-
 def separation(sky, batch):
     skyscat.separate(sky.with_values(sky.values + 0.3 * batch[0]), 0.3 * batch[1:], descriptor=scat())
 
@@ -169,21 +159,19 @@ SCATTERING = [
     Row("nside 64, five orientations", whole(64, orientations=5), "s2scat", peers.s2scat_sky),
 ]
 OPTIONS = [
-    Row(label, job, "the default", WHOLE[512])
+    Row(label, job)
     for label, job in {
+        "the defaults": WHOLE[512],
         "a mask of 200 holes": masked(512),
         "cells of nside 8": Job(lambda noise: scat()(noise, cells=8), 512),
         "a jackknife": Job(lambda noise: scat()(noise, jackknife=True), 512),
-        "features": Job(lambda noise: scat().transform(noise), 512),
         "two fields": Job(lambda four: scat()(four[0], four[1]), 512),
         "four channels, all pairs": Job(lambda four: scat()(dict(zip("abcd", four, strict=True))), 512),
         "spin 2": Job(lambda four: scat()(skyscat.Spin2(*four[:2])), 512),
         "spin 2, masked": Job(lambda four, holes: scat()(skyscat.Spin2(*four[:2]), mask=holes), 512),
         "float64": whole(512, dtype="float64"),
-        "3 orientations": whole(512, orientations=3),
         "8 orientations": whole(512, orientations=8),
         "compiled for AVX2": replace(WHOLE[512], variables=AVX2),
-        "transform, save and load": Job(save_and_load, 512),
     }.items()
 ]
 LARGE = [
@@ -227,8 +215,6 @@ MODELS = [
     training("a classifier of 200 skies of nside 32", "SkyClassifier"),
     training("one of their cells", "SkyClassifier", cells=1),
     training("a regressor", "SkyRegressor"),
-    Row("write and read a RING map, nside 512", Job(write_and_read, 512)),
-    Row("a lognormal sky, nside 512", Job(lambda nside: skyscat.simulate.lognormal_sky(nside, seed=0), 512)),
 ]
 BASELINES = [
     Row("`WST2D`, J = 7, L = 8", WST2D, "`scattering`", peers.scattering_image),
@@ -261,6 +247,6 @@ SECTIONS = {  # by name, the heading in docs/performance.md and the rows
     "footprints": ("Footprints", FOOTPRINTS),
     "ranks": ("Two ranks", RANKS),
     "commands": ("Commands", COMMANDS),
-    "models": ("Models and files", MODELS),
+    "models": ("Models", MODELS),
     "baselines": ("Baselines", BASELINES),
 }

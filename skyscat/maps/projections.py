@@ -16,7 +16,7 @@ from skyscat.errors import InputError
 if TYPE_CHECKING:
     from astropy.wcs import WCS
 
-_MOST_STRETCH = 1.1  # of a pixel's sides, or of two images' pixels: docs/files.md gives what this does to S2
+_MOST_STRETCH = 1.1  # of a pixel's sides, or of two images' pixels: docs/measured/statistic.md has its effect
 _MOST_SHIFT = 0.1  # in pixels. It lowers the correlation of waves 3 pixels long by 1 - cos(0.21), or 2%
 _REMEDY = "with the reproject package, or pass arrays from `read_field` to take the pixels as they lie"
 
