@@ -1,5 +1,6 @@
 """Opening a file of any format, without yet reading its values."""
 
+import errno
 import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from skyscat.arrays import PathLike
-from skyscat.errors import InputError, Remark, about
+from skyscat.errors import InputError, about
 from skyscat.io.fits_reader import GZIP_SIGNATURE, open_fits
 from skyscat.io.hdf5_reader import open_hdf5, open_netcdf3
 from skyscat.io.numpy_reader import open_npy, open_npz
@@ -23,13 +24,18 @@ _HDF5_STARTS = (0, 512, 1024, 2048)  # a block of the user's may come first
 
 @contextmanager
 def parsing(path: PathLike, kind: str) -> Iterator[None]:
-    """Turn a parser's complaints into one line that names the file."""
+    """Turn a parser's complaints, which may be of any type, into one line that names the file.
+
+    The failures of an installation or of the system are not the file's, and keep their own words.
+    """
     with about(path), np.errstate(all="ignore"):
         try:
             yield
-        except (InputError, FileNotFoundError, IsADirectoryError, PermissionError, MemoryError, Remark):
+        except (InputError, ImportError, MemoryError, Warning):
             raise
         except Exception as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # that of a wild seek
+                raise
             cause = str(error).split(". ")[0].split(", this")[0].splitlines() or [type(error).__name__]
             raise InputError(f"damaged, cut short or not a {kind} file ({cause[0]})") from error
 

@@ -1,6 +1,7 @@
 """Nothing is lost: files are whole or absent, and damaged ones are refused."""
 
 import csv
+import errno
 import os
 import resource
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 import xml.etree.ElementTree as ET
+from unittest.mock import Mock
 
 import h5py
 import matplotlib as mpl
@@ -135,6 +137,21 @@ def test_truncated_damaged_foreign_and_newer_files_are_refused(tmp_path):
         write_dataset(path, Contents({}, {}, attributes), overwrite=True)
         with pytest.raises(InputError, match=cause):
             skyscat.load(path)
+
+
+@pytest.mark.parametrize(
+    ("failure", "raised", "words"),
+    [
+        (ModuleNotFoundError("No module named 'dask'"), ModuleNotFoundError, "^No module named"),
+        (DeprecationWarning("made an error"), DeprecationWarning, "^made an error"),
+        (OSError(errno.EMFILE, "Too many open files"), InputError, "result.nc: Too many open files$"),
+    ],
+)
+def test_a_sound_file_is_not_blamed_for_other_failures(tmp_path, monkeypatch, failure, raised, words):
+    write_dataset(tmp_path / "result.nc", DATASET, overwrite=False)
+    monkeypatch.setattr(xr, "load_dataset", Mock(side_effect=failure))
+    with pytest.raises(raised, match=words):
+        skyscat.load(tmp_path / "result.nc")
 
 
 def test_a_result_too_large_for_memory_is_refused(tmp_path):
