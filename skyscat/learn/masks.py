@@ -13,12 +13,12 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.errors import InputError
 from skyscat.maps.combining import check_frames
+from skyscat.maps.fields import product_of
 from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline import Masking, Survey, as_masking
-from skyscat.pipeline.masking import COVERED_SHARE, Weights
+from skyscat.pipeline.masking import COVERED_SHARE, Weights, once_each
 from skyscat.pipeline.skies import MASK_NSIDE
-from skyscat.work.digests import digest
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -35,24 +35,7 @@ class KeptMasking(Masking):
 
     parts: tuple[Weights, ...] = ()
     _: KW_ONLY
-    trained_on: Grid
-    channel: str = ""
-
-    @functools.cached_property
-    def key(self) -> str:
-        """A digest of the masks."""
-        return digest(super().key, self.trained_on, self.channel)
-
-    def beside(self, others: Sequence[Masking], channel: str, frame: str | None) -> Masking:
-        """Leave out what is for another channel, and what is given again, so that no weight is squared."""
-        if self.channel not in ("", channel):
-            return Masking()
-        if not (given := [other for other in others if other.parts and not isinstance(other, KeptMasking)]):
-            return self
-        again = {mark for other in given for mark in other.marks(self.trained_on, frame)}
-        marks = self.marks(self.trained_on, self.trained_on.frame or frame)
-        parts = tuple(part for part, mark in zip(self.parts, marks, strict=True) if mark not in again)
-        return self if len(parts) == len(self.parts) else dataclasses.replace(self, parts=parts)
+    trained_on: Grid = dataclasses.field()  # which has no default here
 
     def _each_on(self, grid: Grid, frame: str | None) -> Iterator[Array]:
         check_frames(self.trained_on, grid, mask=True)
@@ -93,7 +76,7 @@ class KeptMasks:
             return None
         grid = shared[0].trained_on
         grid = Grid.sphere(min(grid.nside, MASK_NSIDE), grid.frame) if grid.nside else grid
-        weights = np.prod([np.asarray(masking.on(grid)) for masking in shared], axis=0)
+        weights = np.array(product_of(*(masking.on(grid) for masking in once_each(shared, grid, grid.frame))))
         return SkyMap.on(grid, weights) if grid.nside else weights
 
     def variables(self) -> dict[str, tuple[object, ...]]:

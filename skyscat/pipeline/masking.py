@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -28,6 +29,7 @@ from skyscat.sphere.resampling import Pixels
 from skyscat.work.digests import digest
 
 Weights: TypeAlias = SkyMap | Array
+Mark: TypeAlias = tuple[str, str | None]  # a digest of some weights, and their frame
 COVERED_SHARE = "covered share"  # the unit of a footprint that was read more coarsely than its cells
 
 
@@ -41,6 +43,10 @@ class Masking:
         Maps, arrays or files, and the ordering of the arrays.
     galactic_cut, discs
         As for `galactic_cut` and `disc_mask`.
+    trained_on
+        If a model kept these masks, the size and the frame of its training maps.
+    channel
+        The one that they are for, or "" for all.
 
     """
 
@@ -48,6 +54,9 @@ class Masking:
     galactic_cut: float | None = None
     discs: tuple[tuple[float, float, float], ...] = ()
     nest: bool | None = None
+    _: KW_ONLY
+    trained_on: Grid | None = None
+    channel: str = ""
 
     def __post_init__(self) -> None:
         self.galactic_cut = in_unit(self.galactic_cut, "deg")
@@ -56,7 +65,7 @@ class Masking:
         for disc in self.discs:
             check_disc(disc)
         self._last: tuple[object, Array | None, Array | None] = None, None, None
-        self._digests: dict[Grid, list[tuple[str, str | None]]] = {}
+        self._digests: dict[tuple[Grid, bool], list[Mark]] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -74,21 +83,21 @@ class Masking:
     @functools.cached_property
     def key(self) -> str:
         """A digest of the masks."""
-        return digest(*map(content_of, self.parts), self.galactic_cut, self.discs, self.nest)
+        choices = self.galactic_cut, self.discs, self.nest, self.trained_on, self.channel
+        return digest(*map(content_of, self.parts), *choices)
 
-    def weights(self, grid: Grid) -> tuple[Weights, ...]:
-        """Read the parts for maps like those on `grid`, each at its own resolution and in its own frame."""
-        return tuple(self._as_given(part, grid) for part in self.parts)
+    def weights(self, grid: Grid, *, refined: bool = True) -> tuple[Weights, ...]:
+        """Read the parts for maps like those on `grid`, each at its own resolution and in its own frame.
 
-    def marks(self, grid: Grid, frame: str | None) -> list[tuple[str, str | None]]:
-        """Give a digest of each of the `weights`, whatever its form, and its frame: by default `frame`."""
-        if grid not in self._digests:
-            self._digests[grid] = [*map(_mark, self.weights(grid))]
-        return [(content, own or frame) for content, own in self._digests[grid]]
+        A footprint is `refined` until it is exact, or as fine as the maps and `MASK_NSIDE`.
+        """
+        return tuple(self._as_given(part, grid, refined) for part in self.parts)
 
-    def beside(self, others: Sequence["Masking"], channel: str, frame: str | None) -> "Masking":
-        """Give what applies to a channel in a `frame` that has `others` too. A user's masks apply in full."""
-        return self
+    def marks(self, grid: Grid, frame: str | None, *, refined: bool = True) -> list[Mark]:
+        """Mark each of the `weights`, whatever its form. One that states no frame has `frame`."""
+        if (grid, refined) not in self._digests:
+            self._digests[grid, refined] = [*map(_mark, self.weights(grid, refined=refined))]
+        return [(content, own or frame) for content, own in self._digests[grid, refined]]
 
     def on(self, grid: Grid, frame: str | None = None, *, measured: bool = False) -> Array | None:
         """Give the weights on a grid, or None if there is no mask.
@@ -132,11 +141,11 @@ class Masking:
             return read_weights(source, nside, grid if nside == grid.nside else None)
         return Opener(grid.geometry, self.nest, any_units=True).scalar(source, what="the mask")
 
-    def _as_given(self, source: Source, grid: Grid) -> Weights:
-        """Read one mask. A footprint is refined until it is exact, or as fine as the maps and 2048."""
+    def _as_given(self, source: Source, grid: Grid, refined: bool) -> Weights:
         mask = self._opened(source, grid, grid.nside and min(grid.nside, MASK_NSIDE))
+        finest = max(grid.nside or 0, MASK_NSIDE)
         with suppress(TooLargeError):
-            while _is_shares(mask) and mask.grid.sphere_nside < max(grid.sphere_nside, MASK_NSIDE):
+            while refined and _is_shares(mask) and mask.grid.sphere_nside < finest:
                 mask = self._opened(source, grid, 2 * mask.grid.sphere_nside)
         weights = as_weights(mask.nested().scalar.components[0]).astype(np.float32)
         if not grid.nside:
@@ -151,10 +160,37 @@ def _is_shares(mask: Field) -> bool:
     return bool(origin and origin.has_cells and np.any((weights > 0) & (weights < 1)))
 
 
-def _mark(weights: Weights) -> tuple[str, str | None]:
+def _mark(weights: Weights) -> Mark:
     if not isinstance(weights, SkyMap):
         return digest(weights), None
     return digest(weights.listed, weights.pixels, weights.nside), weights.frame
+
+
+def once_each(maskings: Sequence[Masking], grid: Grid, frame: str | None) -> list[Masking]:
+    """Leave out the copies of a mask that several `maskings` have, so that no weight is squared.
+
+    They are for maps like those on `grid`, in `frame`. A copy that states no frame lies in that of one that
+    does. A user's copy is used before a model's, which may have been kept more coarsely.
+    """
+    if sum(bool(masking.parts) for masking in maskings) < 2:
+        return list(maskings)
+    maskings = sorted(maskings, key=lambda masking: masking.trained_on is not None)
+    kept = maskings[-1].trained_on
+    whole = kept or Grid(grid.geometry, grid.shape)
+    marks = [m.marks(whole, m.trained_on and m.trained_on.frame, refined=bool(kept)) for m in maskings]
+    stated = {content: own for content, own in itertools.chain(*marks) if own}
+    distinct, applied = [], set()
+    for masking, its_marks in zip(maskings, marks, strict=True):
+        parts = []
+        for part, (content, own) in zip(masking.parts, its_marks, strict=True):
+            lies_in = own or stated.get(content)
+            is_misplaced = turn_between(lies_in, own or frame) is not None
+            if not is_misplaced and (content, lies_in) not in applied:
+                applied.add((content, lies_in))
+                parts.append(part)
+        is_whole = len(parts) == len(masking.parts)  # and then keeps the weights that it has computed
+        distinct.append(masking if is_whole else dataclasses.replace(masking, parts=tuple(parts)))
+    return distinct
 
 
 def as_masking(mask: object, nest: bool | None) -> Masking:

@@ -24,7 +24,7 @@ from skyscat.maps.grid import Grid
 from skyscat.maps.projections import check_pixel_size
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.files import Label, MapFile
-from skyscat.pipeline.masking import Masking, as_masking
+from skyscat.pipeline.masking import Masking, as_masking, once_each
 from skyscat.pipeline.skies import unshared
 from skyscat.pipeline.sources import (
     FieldLike,
@@ -291,11 +291,7 @@ class Observation:
                 self._check(field)
                 field = field.detached().nested()
             self.grids[name] = field.grid
-            maskings = [m for m in (*survey.shared, self._maskings[name]) if not m.is_empty]
-            for masking in maskings:
-                measured = survey.judges and survey.treatment.nside in (None, field.grid.nside)
-                applied = masking.beside(maskings, name, field.grid.frame or self._frame)
-                field = field.masked(applied.on(field.grid, self._frame, measured=measured))
+            field = self._under_masks(field, name)
             if alone and field.batch_shape:
                 raise InputError(f"takes one mask, not a batch of shape {field.batch_shape}")
             field, self.fill = without_fill(field, self.fill, name if len(self.sources) > 1 else "")
@@ -304,6 +300,17 @@ class Observation:
             field = on_pixel_axes(field).in_units(units)
             nside = survey.treatment.nside
             return field.degraded(nside, judges=survey.judges) if nside else field
+
+    def _under_masks(self, field: Field, name: str) -> Field:
+        """Give one channel the weights of the survey's masks, and of its own."""
+        survey, grid = self.survey, field.grid
+        given = (*survey.shared, self._maskings[name])
+        if not (maskings := [m for m in given if m.channel in ("", name) and not m.is_empty]):
+            return field
+        measured = survey.judges and survey.treatment.nside in (None, grid.nside)
+        for masking in once_each(maskings, grid, grid.frame or self._frame):
+            field = field.masked(masking.on(grid, self._frame, measured=measured))
+        return field
 
     @functools.cached_property
     def _frame(self) -> str | None:

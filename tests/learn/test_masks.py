@@ -64,6 +64,25 @@ def test_a_kept_mask_applies_once_on_any_grid(form, tmp_path):
         assert expected.sky[0] < 0.7
 
 
+def test_a_mask_that_is_both_shared_and_each_maps_own_counts_once(tmp_path):
+    once, _ = trained(tmp_path, mask=soft())
+    (tmp_path / "model.nc").unlink()
+    soft().save(tmp_path / "soft.fits")
+    twice, _ = trained(tmp_path, mask=soft(), masks=[tmp_path / "soft.fits"] * 10)
+    assert_array_equal(twice.mask_.values, once.mask_.values)
+    found, expected = twice.classify(sky(20)), once.classify(sky(20))
+    assert_alike(found, expected)
+    assert_allclose(found.novelty, expected.novelty, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("trained_in", "stated"), [("galactic", None), (None, "galactic")])
+def test_a_copy_of_a_mask_without_a_frame_lies_where_the_other_does(trained_in, stated, tmp_path):
+    maps = [SkyMap(one.values, nest=True, frame=trained_in) for one in SKIES]
+    model, bare = trained(tmp_path, maps, mask=soft(frame=None))
+    new = sky(20, frame="icrs")
+    assert_alike(model.classify(new, mask=soft(frame=stated)), bare.classify(new, mask=soft()))
+
+
 def test_another_mask_multiplies_and_masks_that_differ_are_not_kept(tmp_path):
     other = soft().with_values(soft().values[::-1].clip(0.2))
     model, bare = trained(tmp_path, mask=soft())
