@@ -1,6 +1,6 @@
 """`Channel`: one quantity of a field, with its weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,7 +26,7 @@ class Channel:
     weights
         From 0 to 1, or None. Their leading axes broadcast against those of the components.
     tensors
-        For each component, the torch tensor that it came from, or None.
+        For each component, the torch tensor that it came from, or None. Empty if none did.
     is_window
         Whether the weights only say where means are taken, and nothing of the noise.
 
@@ -38,12 +38,6 @@ class Channel:
     unit: str | None = None
     tensors: tuple["Tensor | None", ...] = ()
     is_window: bool = False
-
-    def with_components(self, components: tuple[Array, ...]) -> "Channel":
-        """Give the channel with other values, or itself if they are the very same arrays."""
-        if list(map(id, components)) == list(map(id, self.components)):
-            return self
-        return replace(self, components=components)
 
     @property
     def spin(self) -> int:

@@ -23,9 +23,8 @@ def signed(field: Field, stokes: str) -> Field:
     if not (origin := field.grid.origin):
         return field
     if (origin.stokes, stokes) == ("U", "Q"):
-        remark(
-            f"{origin.column or 'U'} was read as the Q of a pair, against its name; give Q first, and then U"
-        )
+        column = origin.column or "U"
+        remark(f"{column} was read as the Q of a pair, against its name; give Q first, and then U")
     convention = origin.convention
     if stokes == "U" and convention not in ("", "COSMO", "HEALPIX", "IAU"):
         cause = f"POLCCONV is {convention}, so the sign of U is unknown"
@@ -48,7 +47,8 @@ def paired(q: Field, u: Field) -> Field:
         raise InputError("only one of Q and U has a WCS, so their axes are unknown; give both the same")
     check_aligned(q.grid.projections, u.grid.projections)
     first, second = (field.scalar for field in in_one_unit([q, u]))
-    components, tensors = first.components + second.components, first.tensors + second.tensors
+    components = first.components + second.components
+    tensors = (first.tensors or (None,)) + (second.tensors or (None,))
     grid = dataclasses.replace(q.grid, origin=q.grid.origin and q.grid.origin._replace(stokes=""))
     return Field(grid, (Channel(first.name, components, None, first.unit, tensors),))
 
@@ -68,11 +68,10 @@ def on_pixel_axes(field: Field) -> Field:
 
 def in_one_unit(fields: Sequence[Field]) -> Sequence[Field]:
     """Convert scalar fields to the first unit that is stated."""
-    units = [field.scalar.unit for field in fields]
-    if len(set(units)) == 1:
-        return fields
-    unit = next(filter(None, units), None)
-    return [field.in_units({field.scalar.name: unit}) for field in fields]
+    unit = next(filter(None, (field.scalar.unit for field in fields)), None)
+    return [
+        field if field.scalar.unit == unit else field.in_units({field.scalar.name: unit}) for field in fields
+    ]
 
 
 def joined(fields: Sequence[Field]) -> Field:

@@ -122,7 +122,13 @@ class Field:
             healpix.nside_of(self.grid.shape[0])
         size = self.grid.shape[0] if pixels is None else len(pixels)
         places = own if pixels is None else np.searchsorted(pixels, own)
-        return self.moved(lambda array, outside: _spread(array, places, size, outside), pixels=pixels)
+
+        def spread(array: Array, outside: float) -> Array:
+            longer = np.full((*array.shape[:-1], size), outside, array.dtype)
+            longer[..., places] = array
+            return longer
+
+        return self.moved(spread, pixels=pixels)
 
     def hidden(self) -> "Field":
         """Put NaN under the masks, so that no later step can read what they hide."""
@@ -168,15 +174,12 @@ class Field:
             raise InputError("tensors cannot be turned into another frame")
         if self.grid.stokes:
             raise InputError(f"Stokes {self.grid.stokes} cannot be turned alone; pair Q and U in a `Spin2`")
-        field, turn = self.gathered().nested()._seen(), healpix.rotation(own, frame)
-        channels, pixels = zip(
-            *(regridding.rotated(c, field.grid, turn) for c in field.channels), strict=True
-        )
+        field, turn = self.gathered().nested(), healpix.rotation(own, frame)
+        if any(channel.weights is not None for channel in field.channels):
+            field = field.hidden()
+        turned = [regridding.rotated(channel, field.grid, turn) for channel in field.channels]
+        channels, pixels = zip(*turned, strict=True)
         return Field(dataclasses.replace(field.grid, frame=frame, pixels=pixels[0]), channels)
-
-    def _seen(self) -> "Field":
-        """Give `hidden`, with no copy if there is no mask."""
-        return self.hidden() if any(channel.weights is not None for channel in self.channels) else self
 
     def conformed(self, model: "Field") -> "Field":
         """Give the field the order of channels, the units and the frame that another has."""
@@ -197,7 +200,7 @@ class Field:
     def named(self, name: str) -> "Field":
         """Name the only channel."""
         (channel,) = self.channels
-        return self if channel.name == name else Field(self.grid, (dataclasses.replace(channel, name=name),))
+        return Field(self.grid, (dataclasses.replace(channel, name=name),))
 
     def detached(self) -> "Field":
         """Forget the tensors that the values came from, so that results are arrays."""
@@ -205,13 +208,11 @@ class Field:
 
     def mapped(self, change: Callable[[Channel], Iterable[Array]]) -> "Field":
         """Replace the components of each channel by ``change(channel)``."""
-        channels = tuple(c.with_components(tuple(change(c))) for c in self.channels)
-        return self if channels == self.channels else Field(self.grid, channels)
+        channels = (dataclasses.replace(c, components=tuple(change(c))) for c in self.channels)
+        return Field(self.grid, tuple(channels))
 
     def in_units(self, units: Mapping[str, str | None]) -> "Field":
         """Convert the channels that `units` names."""
-        if not units:
-            return self
         channels = []
         for channel in self.channels:
             unit = units.get(channel.name) or channel.unit
@@ -254,10 +255,3 @@ def product_of(*weights: Array | None) -> Array | None:
 
 def _in_words(spins: Mapping[str, int]) -> str:
     return ", ".join(f"{name or 'one field'}{' of spin 2' * bool(spin)}" for name, spin in spins.items())
-
-
-def _spread(array: Array, places: Array, size: int, outside: float) -> Array:
-    """Put the last axis of an array at some `places` of a longer one."""
-    longer = np.full((*array.shape[:-1], size), outside, array.dtype)
-    longer[..., places] = array
-    return longer

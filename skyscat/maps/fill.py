@@ -50,9 +50,7 @@ class Fill:
     def of(cls, missing: Missing = None, keep_zeros: bool = False) -> "Fill":
         """Check a user's arguments."""
         check_choice("keep_zeros", keep_zeros, (True, False))
-        if missing is None:
-            return KEEP_ALL if keep_zeros else UNSTATED
-        values = np.ravel(missing)
+        values = np.ravel([] if missing is None else missing)
         if values.dtype.kind not in "iuf":
             raise InputError(f"`missing=` must be a number, or several, not {missing!r}")
         return cls(tuple(values.astype(float).tolist()), keep_zeros)
@@ -67,13 +65,9 @@ class Fill:
 
         """
         more = {Finding(str(name), float(value), Meaning(str(meaning))) for name, value, meaning in findings}
-        if not (new := more.difference(self.findings)):
-            return self
-        known = sorted([*self.findings, *new])
-        changed = {each[:2] for each in new}
-        for key, group in itertools.groupby(known, lambda each: each[:2]):
-            if key in changed:
-                _check_clear(key[1], {each.meaning for each in group})
+        known = sorted(more.union(self.findings))
+        for (_, value), group in itertools.groupby(known, lambda each: (each.channel, each.value)):
+            _check_clear(value, {each.meaning for each in group})
         return dataclasses.replace(self, findings=tuple(known))
 
     def found_in(self, channel: str) -> list[float]:
@@ -185,9 +179,7 @@ def _on_one_footprint(maps: Array, weights: Array | None, found: set[tuple[float
 
 def _greatest_weights(weights: Array, shape: Shape) -> Array:
     """Give, in the `shape` of some maps, the greatest weight of the masks that each one meets."""
-    if weights.shape == shape:
-        return weights
-    if weights.ndim > len(shape):
-        weights = np.asarray(weights.max(axis=tuple(range(weights.ndim - len(shape)))))
-    several = tuple(axis for axis in range(-weights.ndim, 0) if weights.shape[axis] > shape[axis])
-    return np.broadcast_to(weights.max(axis=several, keepdims=True) if several else weights, shape)
+    padded = (1,) * (weights.ndim - len(shape)) + shape
+    several = tuple(axis for axis in range(-weights.ndim, 0) if weights.shape[axis] > padded[axis])
+    greatest = weights.max(axis=several, keepdims=True) if several else weights
+    return np.broadcast_to(greatest, padded).reshape(shape)

@@ -18,6 +18,7 @@ from skyscat.sphere import healpix, resampling
 from skyscat.sphere.healpix import check_frame, rotation
 
 Like = SkyMap | Spin2 | Mapping[str, SkyMap | Spin2] | int
+Disc = tuple[float, float, float]
 
 
 def _grid_for(like: Like, frame: str | None) -> Grid:
@@ -39,18 +40,20 @@ def _grid_for(like: Like, frame: str | None) -> Grid:
     return Grid.sphere(sky.nside, frame=sky.frame or frame, pixels=sky.pixels if listed else None)
 
 
-def check_cut(degrees: float) -> None:
-    """Refuse a Galactic cut that is no latitude."""
+def checked_cut(given: float) -> float:
+    """Give the latitude of a Galactic cut in degrees."""
+    degrees: float = in_unit(given, "deg")
     if not 0 <= degrees < 90:
         raise InputError(f"a Galactic cut must be from 0 to 90 degrees, not {degrees}")
+    return degrees
 
 
-def check_disc(disc: tuple[float, ...]) -> tuple[float, ...]:
-    """Return `disc` if it is a longitude, a latitude and a radius in degrees."""
+def checked_disc(given: Disc) -> Disc:
+    """Give the longitude, the latitude and the radius of a disc in degrees."""
+    disc: Disc = in_unit(tuple(given), "deg")
     if not (len(disc) == 3 and math.isfinite(disc[0]) and abs(disc[1]) <= 90 and 0 < disc[2] <= 180):
-        raise InputError(
-            f"the disc {disc} needs a longitude, a latitude within 90 and a radius from 0 to 180"
-        )
+        needs = "a longitude, a latitude within 90 and a radius from 0 to 180"
+        raise InputError(f"the disc {disc} needs {needs}")
     return disc
 
 
@@ -79,7 +82,7 @@ def galactic_cut(like: Like, degrees: float, *, frame: str | None = None) -> Sky
 
     """
     grid = _grid_for(like, frame)
-    return SkyMap.on(grid, cut_weights(grid, in_unit(degrees, "deg")))
+    return SkyMap.on(grid, cut_weights(grid, checked_cut(degrees)))
 
 
 def cut_weights(grid: Grid, degrees: float) -> Array:
@@ -87,7 +90,6 @@ def cut_weights(grid: Grid, degrees: float) -> Array:
     nside, pixels = grid.sphere_nside, grid.held
     if grid.frame is None:
         raise InputError("a Galactic cut needs the map's frame, which is not stated; give `frame=`")
-    check_cut(degrees)
     pole = rotation("galactic", grid.frame)[:, 2]
     radius = math.radians(90 - degrees) + 1e-12  # so that a ring at just that latitude is kept
     weights = np.zeros(len(pixels), np.float32)
@@ -103,25 +105,22 @@ def _paint(weights: Array, pixels: Array | range, runs: Array, weight: float) ->
         weights[start:stop] = weight
 
 
-def disc_mask(like: Like, discs: Iterable[tuple[float, float, float]], *, frame: str | None = None) -> SkyMap:
+def disc_mask(like: Like, discs: Iterable[Disc], *, frame: str | None = None) -> SkyMap:
     """Mask discs (longitude, latitude, radius), in degrees in the map's own frame.
 
     A pixel is masked if its centre is in a disc, or if a disc's centre is in it.
 
     Parameters
     ----------
-    like
-        A map, a `Spin2`, a dict of them, or an nside.
+    like, frame
+        As for `galactic_cut`, but no frame is needed.
     discs
         Each number may be an astropy angle in any unit.
-    frame
-        Default: the map's.
 
     Returns
     -------
     SkyMap
-        1 where the sky is kept, and 0 where it is masked. For a small partial map above nside 1024, it
-        has only that map's pixels.
+        As from `galactic_cut`.
 
     Examples
     --------
@@ -130,15 +129,14 @@ def disc_mask(like: Like, discs: Iterable[tuple[float, float, float]], *, frame:
 
     """
     grid = _grid_for(like, frame)
-    return SkyMap.on(grid, disc_weights(grid, discs))
+    return SkyMap.on(grid, disc_weights(grid, map(checked_disc, discs)))
 
 
-def disc_weights(grid: Grid, discs: Iterable[tuple[float, float, float]], frame: str | None = None) -> Array:
+def disc_weights(grid: Grid, discs: Iterable[Disc], frame: str | None = None) -> Array:
     """Give the weights of `disc_mask` on a NESTED grid. `frame` is that of the discs, if not the grid's."""
     nside, pixels, turn = grid.sphere_nside, grid.held, turn_between(frame, grid.frame)
     weights = np.ones(len(pixels), np.float32)
-    for given in discs:
-        longitude, latitude, radius = np.radians(check_disc(in_unit(tuple(given), "deg")))
+    for longitude, latitude, radius in map(np.radians, discs):
         flat = np.cos(latitude) * np.exp(1j * longitude)
         direction = np.array([flat.real, flat.imag, np.sin(latitude)])
         direction = direction if turn is None else turn @ direction

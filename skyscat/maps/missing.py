@@ -47,8 +47,6 @@ def as_floats(data: object) -> Array:
 
     The result may be `data` itself. A list of astropy quantities is brought to the first one's unit.
     """
-    if type(data) is np.ndarray and data.dtype in (np.float32, np.float64):
-        return data
     refuse_tensor(data)
     try:
         if isinstance(data, list | tuple) and data and not np.isscalar(data[0]):
@@ -64,8 +62,8 @@ def as_floats(data: object) -> Array:
     values, dtype = np.asarray(array), np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
     if values.dtype != dtype:
         values = blockwise(lambda block: block.astype(dtype), values.reshape(-1)).reshape(values.shape)
-    hidden = getattr(array, "mask", False)
-    return np.where(hidden, np.nan, values) if np.any(hidden) else values
+    hidden = getattr(array, "mask", np.False_)
+    return np.where(hidden, np.nan, values) if hidden.any() else values
 
 
 def with_nan(data: object, ranks: World = ALONE) -> Array:

@@ -1,7 +1,8 @@
 """HEALPix maps that know their ordering, frame and unit: `SkyMap`, and `Spin2` for Q and U."""
 
+import abc
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,9 +10,8 @@ from numpy.typing import ArrayLike
 from skyscat.arrays import Array, PathLike, same
 from skyscat.errors import InputError, check_choice
 from skyscat.io import keywords
-from skyscat.io.fits_writer import MapTable, write_map_tables
+from skyscat.io.fits_writer import map_table, write_hdus
 from skyscat.io.xarray_reader import is_labelled, stored_array
-from skyscat.maps.channel import Channel
 from skyscat.maps.combining import paired, signed
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing, without_fill
@@ -25,7 +25,54 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class SkyMap:
+class _Sky(abc.ABC):
+    """What is done to a `SkyMap` and a `Spin2` alike, by way of a `Field`."""
+
+    @abc.abstractmethod
+    def to_field(self) -> Field:
+        """Give the sky as it stands, as a field of one channel."""
+
+    def degraded(self, nside: int, *, missing: Missing = None, keep_zeros: bool = False) -> Self:
+        """Average down to `nside`. A pixel is missing if more than half of its area is.
+
+        Fill is settled first, by a descriptor's rule and with its `missing` and `keep_zeros`. A map from
+        `read_mask` has none. Q and U are carried to the axes of their new pixel.
+
+        Raises
+        ------
+        InputError
+            If `nside` is finer than the map.
+
+        """
+        field = self.to_field()
+        if healpix.check_nside(nside, sparse=True) == field.grid.nside:
+            return self
+        coarse = _settled(field, Fill.of(missing, keep_zeros)).degraded(nside, weighted=False)
+        return cast(Self, _sky_of(coarse))
+
+    def rotated(self, frame: str, *, missing: Missing = None, keep_zeros: bool = False) -> Self:
+        """Turn the map into another frame, and the axes of Q and U with it.
+
+        Values are interpolated, with a correction that keeps the power of small scales. A new pixel
+        is missing if any pixel that it would draw on is. A partial map stays partial. Fill is
+        settled first, as for `degraded`.
+
+        Raises
+        ------
+        InputError
+            If the map's own frame is not stated, or if it is a lone Q or U, which turn as a `Spin2`.
+
+        """
+        field, target = self.to_field(), check_frame(frame)
+        if target == field.grid.frame:
+            return self
+        if field.grid.frame is None or target is None:
+            raise InputError("a rotation needs both frames; state the map's own with `frame=`")
+        turned = _settled(field, Fill.of(missing, keep_zeros)).rotated(target)
+        return cast(Self, _sky_of(turned))
+
+
+class SkyMap(_Sky):
     """One HEALPix map, of the whole sky or of some of its pixels.
 
     Parameters
@@ -99,7 +146,7 @@ class SkyMap:
             raise InputError("pixel numbers need `nside=` too")
         else:
             self.nside = healpix.check_nside(nside, sparse=True)
-            self.pixels, self.listed = _in_order(np.asarray(pixels), array, self.nside, nest)
+            self.pixels, self.listed = in_order(np.asarray(pixels), array, self.nside, to_nest=not nest)
 
     @classmethod
     def on(cls, grid: Grid, values: Array, unit: str | None = None) -> "SkyMap":
@@ -110,7 +157,7 @@ class SkyMap:
     def to_field(self) -> Field:
         """Give the map as it stands, as a field of one channel."""
         grid = Grid.sphere(self.nside, self.frame, self.pixels, self.origin)
-        return Field(grid, (Channel("", (self.listed,), None, self.unit, (None,)),))
+        return Field.of(grid, self.listed, unit=self.unit)
 
     @property
     def convention(self) -> str:
@@ -120,9 +167,7 @@ class SkyMap:
     @functools.cached_property
     def values(self) -> Array:
         """The whole sky, NESTED, with NaN where it is missing."""
-        return (
-            self.listed if self.pixels is None else resampling.scattered(self.listed, self.pixels, self.nside)
-        )
+        return resampling.Pixels(self.listed, self.pixels, self.nside).whole(np.nan)
 
     def ring(self) -> Array:
         """Give the values in RING order, as healpy expects them."""
@@ -146,46 +191,11 @@ class SkyMap:
         grid = Grid.sphere(nside, self.frame, self.pixels if same_pixels else None, self.origin)
         return SkyMap.on(grid, values, self.unit)
 
-    def degraded(self, nside: int, *, missing: Missing = None, keep_zeros: bool = False) -> "SkyMap":
-        """Average down to `nside`. A pixel is missing if more than half of its area is.
-
-        Fill is settled first, by a descriptor's rule and with its `missing` and `keep_zeros`. A map from
-        `read_mask` has none.
-
-        Raises
-        ------
-        InputError
-            If `nside` is finer than the map.
-
-        """
-        if healpix.check_nside(nside, sparse=True) == self.nside:
-            return self
-        return _components(_degraded(self.to_field(), nside, Fill.of(missing, keep_zeros)))[0]
-
-    def rotated(self, frame: str, *, missing: Missing = None, keep_zeros: bool = False) -> "SkyMap":
-        """Turn the map into another frame.
-
-        Values are interpolated, with a correction that keeps the power of small scales. A new pixel
-        is missing if any pixel that it would draw on is. A partial map stays partial. Fill is
-        settled first, as for `degraded`.
-
-        Raises
-        ------
-        InputError
-            If the map's own frame is not stated, or if its file calls it Q or U, which turn as a `Spin2`.
-
-        """
-        if check_frame(frame) == self.frame:
-            return self
-        return _components(_rotated(self.to_field(), frame, Fill.of(missing, keep_zeros)))[0]
-
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write NESTED HEALPix FITS."""
         cards = {"POLCCONV": self.convention} if self.convention else {}
-        table = MapTable(
-            {"VALUE": self.listed}, self.nside, self.pixels, self.frame, {"VALUE": self.unit}, cards
-        )
-        write_map_tables(path, [table], overwrite=overwrite)
+        table = map_table(self.to_field().grid, {"VALUE": (self.listed, self.unit)}, cards)
+        write_hdus(path, [table], overwrite=overwrite)
 
     def plot(self, path: PathLike | None = None, *, title: str = "", overwrite: bool = False) -> "Figure":
         """Draw the map, zoomed in if it covers little sky, and save the figure if given a path."""
@@ -199,14 +209,15 @@ class SkyMap:
         return f"<SkyMap nside={self.nside} frame={self.frame} unit={self.unit} {100 * seen:.3g}% of the sky>"
 
 
-def _in_order(pixels: Array, values: Array, nside: int, nest: bool) -> tuple[Array, Array]:
-    """Check the pixel numbers of a partial map, and sort them and its values as NESTED."""
+def in_order(pixels: Array, values: Array, nside: int, *, to_nest: bool = False) -> tuple[Array, Array]:
+    """Check the pixel numbers of a partial map, and sort them and its values. `to_nest` converts RING."""
     if pixels.shape != values.shape or not pixels.size:
         raise InputError(f"there are {values.size} values and {pixels.size} pixel numbers")
-    if pixels.dtype.kind not in "iu" or pixels.min() < 0 or pixels.max() >= healpix.count(nside):
-        raise InputError(f"the pixel numbers must be whole numbers below {healpix.count(nside)}")
-    pixels = pixels.astype(np.int64, copy=False) if nest else healpix.ring_to_nest(nside, pixels)
-    if (np.diff(pixels) > 0).all():
+    are_whole = pixels.dtype.kind in "iu" or (pixels.dtype.kind == "f" and not (pixels % 1).any())
+    if not are_whole or pixels.min() < 0 or pixels.max() >= healpix.count(nside):
+        raise InputError(f"the pixel numbers of nside {nside} are whole numbers below {healpix.count(nside)}")
+    pixels = healpix.ring_to_nest(nside, pixels) if to_nest else pixels.astype(np.int64, copy=False)
+    if (pixels[1:] > pixels[:-1]).all():
         return pixels, values
     order = pixels.argsort()
     if not np.diff(pixels[order]).all():
@@ -214,7 +225,7 @@ def _in_order(pixels: Array, values: Array, nside: int, nest: bool) -> tuple[Arr
     return pixels[order], values[order]
 
 
-class Spin2:
+class Spin2(_Sky):
     """A polarisation or shear field, whose statistics are those of its E and B parts.
 
     Parameters
@@ -235,26 +246,10 @@ class Spin2:
         self.q = q
         self.u = u
 
-    def degraded(self, nside: int, *, missing: Missing = None, keep_zeros: bool = False) -> "Spin2":
-        """Average down as `SkyMap.degraded` does, after carrying each pixel's direction to its parent's."""
-        field = self.to_field()
-        return (
-            self
-            if nside == field.grid.nside
-            else Spin2(*_components(_degraded(field, nside, Fill.of(missing, keep_zeros))))
-        )
-
-    def rotated(self, frame: str, *, missing: Missing = None, keep_zeros: bool = False) -> "Spin2":
-        """Turn the field into another frame, as `SkyMap.rotated` does, and its directions with it."""
-        field = self.to_field()
-        if check_frame(frame) == field.grid.frame:
-            return self
-        return Spin2(*_components(_rotated(field, frame, Fill.of(missing, keep_zeros))))
-
     def to_field(self) -> Field:
         """Give two `SkyMap` as a field of one channel."""
         if not (isinstance(self.q, SkyMap) and isinstance(self.u, SkyMap)):
-            raise InputError("this needs Q and U as SkyMaps")
+            raise InputError("this needs Q and U as SkyMaps, such as `read_map` gives")
         return paired(signed(self.q.to_field(), "Q"), signed(self.u.to_field(), "U"))
 
     def __repr__(self) -> str:
@@ -263,27 +258,18 @@ class Spin2:
 
 def maps_of(field: Field) -> dict[str, SkyMap | Spin2]:
     """Give each channel of one NESTED sky by its name, without its weights."""
-    each = {channel.name: _components(Field(field.grid, (channel,))) for channel in field.channels}
-    return {name: Spin2(*maps) if len(maps) > 1 else maps[0] for name, maps in each.items()}
+    return {channel.name: _sky_of(Field(field.grid, (channel,))) for channel in field.channels}
 
 
-def _components(field: Field) -> list[SkyMap]:
+def _sky_of(field: Field) -> SkyMap | Spin2:
     (channel,) = field.channels
     maps = [SkyMap.on(field.grid, values, channel.unit) for values in channel.components]
-    if channel.spin and (origin := field.grid.origin):  # which is that of Q
-        maps[0].origin, maps[1].origin = origin._replace(stokes="Q"), origin._replace(column="", stokes="U")
-    return maps
-
-
-def _degraded(field: Field, nside: int, fill: Fill) -> Field:
-    return _settled(field, fill).degraded(nside, weighted=False)
-
-
-def _rotated(field: Field, frame: str, fill: Fill) -> Field:
-    target = check_frame(frame)
-    if field.grid.frame is None or target is None:
-        raise InputError("a rotation needs both frames; state the map's own with `frame=`")
-    return _settled(field, fill).rotated(target)
+    if not channel.spin:
+        return maps[0]
+    q, u = maps
+    if origin := field.grid.origin:  # which is that of Q
+        q.origin, u.origin = origin._replace(stokes="Q"), origin._replace(column="", stokes="U")
+    return Spin2(q, u)
 
 
 def _settled(field: Field, fill: Fill) -> Field:

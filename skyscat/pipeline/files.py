@@ -59,7 +59,7 @@ class MapFile:
         with open_stored(file.path, file.hdu, file.field) as stored:
             plane, _ = Stack(stored).choose(first_is_default=keywords.is_healpix(stored))
             frame = keywords.stated_frame(stored) or check_frame(file.frame)
-            return Label(plane.name, stored[plane.column].unit or None, frame)
+            return Label(plane.name, stored[plane.column].unit, frame)
 
     def layout(self, geometry: str | None = None) -> Layout:
         """Tell what the file holds. One that is given an ordering is a HEALPix map."""

@@ -10,7 +10,6 @@ from skyscat.errors import InputError, check_choice, listed, remark
 from skyscat.io import keywords
 from skyscat.io.containers import open_stored
 from skyscat.io.stored import Choice, Stored, choose, choose_in_stack, choose_plane
-from skyscat.maps.channel import Channel
 from skyscat.maps.fields import AXES, Field
 from skyscat.maps.grid import Grid, Origin
 from skyscat.maps.missing import with_nan
@@ -86,7 +85,7 @@ def read_image(path: PathLike, field: Choice, hdu: Choice, geometry: str, *, is_
             remark("an image has POLCCONV and no WCS, so Q was taken to lie along its last axis, not north")
         origin = Origin(str(path), stokes=stokes, convention=convention)
         grid = Grid(geometry, values.shape, origin=origin, projections=(projection,))
-        return Field(grid, (Channel("", (values,), None, stored[column].unit or None, (None,)),))
+        return Field.of(grid, values, unit=stored[column].unit)
 
 
 def _values(stored: Stored, axes: int) -> tuple[Array, str, str]:

@@ -15,11 +15,10 @@ from skyscat.errors import InputError, TooLargeError
 from skyscat.maps.combining import check_frames
 from skyscat.maps.fields import Field, product_of, turn_between
 from skyscat.maps.grid import Grid
-from skyscat.maps.masks import check_cut, check_disc, cut_weights, disc_weights
+from skyscat.maps.masks import Disc, checked_cut, checked_disc, cut_weights, disc_weights
 from skyscat.maps.projections import check_aligned
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.trust import trusted
-from skyscat.maps.units import in_unit
 from skyscat.maps.weights import as_weights, resampled_weights, rotated_weights
 from skyscat.pipeline.files import MapFile
 from skyscat.pipeline.skies import MASK_NSIDE, read_weights
@@ -52,18 +51,15 @@ class Masking:
 
     parts: tuple[Source, ...] = ()
     galactic_cut: float | None = None
-    discs: tuple[tuple[float, float, float], ...] = ()
+    discs: tuple[Disc, ...] = ()
     nest: bool | None = None
     _: KW_ONLY
     trained_on: Grid | None = None
     channel: str = ""
 
     def __post_init__(self) -> None:
-        self.galactic_cut = in_unit(self.galactic_cut, "deg")
-        self.discs = tuple(in_unit(tuple(disc), "deg") for disc in self.discs)
-        check_cut(self.galactic_cut or 0)
-        for disc in self.discs:
-            check_disc(disc)
+        self.galactic_cut = None if self.galactic_cut is None else checked_cut(self.galactic_cut)
+        self.discs = tuple(map(checked_disc, self.discs))
         self._last: tuple[object, Array | None, Array | None] = None, None, None
         self._digests: dict[tuple[Grid, bool], list[Mark]] = {}
 
@@ -74,11 +70,8 @@ class Masking:
 
     def record(self) -> Json:
         """Describe the masks, as results keep them."""
-        return {
-            "masks": [*map(record_of, self.parts)],
-            "galactic_cut": self.galactic_cut,
-            "discs": self.discs,
-        }
+        masks = [*map(record_of, self.parts)]
+        return {"masks": masks, "galactic_cut": self.galactic_cut, "discs": self.discs}
 
     @functools.cached_property
     def key(self) -> str:

@@ -1,21 +1,28 @@
 """The functions with which users read and write HEALPix maps."""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from skyscat.arrays import PathLike
 from skyscat.errors import InputError, about, listed
 from skyscat.io import keywords
 from skyscat.io.containers import open_file
-from skyscat.io.fits_writer import Cards, MapTable, write_map_tables
+from skyscat.io.fits_writer import Cards, map_table, write_hdus
 from skyscat.io.stored import Choice
 from skyscat.maps.combining import signed
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing
+from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.files import MapFile
 from skyscat.pipeline.skies import read_sky, read_weights, sky_in
 from skyscat.pipeline.stacks import Fields, channels_of
 from skyscat.sphere import healpix
+
+if TYPE_CHECKING:
+    from astropy.io.fits import BinTableHDU
+
+Named = Mapping[str, SkyMap | Spin2]
 
 
 def read_map(
@@ -158,11 +165,7 @@ def read_mask(
 
 
 def write_map(
-    path: PathLike,
-    maps: SkyMap | Spin2 | Mapping[str, SkyMap | Spin2],
-    *,
-    nest: bool = True,
-    overwrite: bool = False,
+    path: PathLike, maps: SkyMap | Spin2 | Named, *, nest: bool = True, overwrite: bool = False
 ) -> None:
     """Write maps as HEALPix FITS, with UNSEEN for missing pixels.
 
@@ -188,21 +191,15 @@ def write_map(
 
     """
     named = maps if isinstance(maps, Mapping) else {"P" if isinstance(maps, Spin2) else "VALUE": maps}
-    write_tables(path, [(named, {})], overwrite=overwrite, nest=nest)
+    write_hdus(path, [_table(named, {}, nest)], overwrite=overwrite)
 
 
-def write_tables(
-    path: PathLike,
-    tables: Sequence[tuple[Mapping[str, SkyMap | Spin2], Cards]],
-    *,
-    overwrite: bool,
-    nest: bool = True,
-) -> None:
-    """Write an HDU for each set of named maps, with more keywords for its header."""
-    write_map_tables(path, [_table(maps, cards) for maps, cards in tables], nest=nest, overwrite=overwrite)
+def write_tables(path: PathLike, tables: Sequence[tuple[Named, Cards]], *, overwrite: bool) -> None:
+    """Write a NESTED HDU for each set of maps, with more keywords for its header."""
+    write_hdus(path, [_table(maps, cards, nest=True) for maps, cards in tables], overwrite=overwrite)
 
 
-def _table(maps: Mapping[str, SkyMap | Spin2], cards: Cards) -> MapTable:
+def _table(maps: Named, cards: Cards, nest: bool) -> "BinTableHDU":
     named = [column for name, sky in maps.items() for column in _columns(name, sky)]
     columns = {name: sky for name, sky in named if isinstance(sky, SkyMap)}
     if not named or not all(isinstance(sky, SkyMap) for _, sky in named):
@@ -221,9 +218,8 @@ def _table(maps: Mapping[str, SkyMap | Spin2], cards: Cards) -> MapTable:
         start = 1 if pixels is None else 2  # the pixel numbers come first
         others = {f"POLCC{number}": own for number, own in enumerate(each, start) if own != convention}
         cards = {"POLCCONV": convention, **others, **cards}
-    values = {name: sky.values_on(pixels) for name, sky in columns.items()}
-    units = {name: sky.unit for name, sky in columns.items()}
-    return MapTable(values, first.nside, pixels, first.frame, units, cards)
+    values = {name: (sky.values_on(pixels), sky.unit) for name, sky in columns.items()}
+    return map_table(Grid.sphere(first.nside, first.frame, pixels), values, cards, nest=nest)
 
 
 def _columns(name: str, sky: SkyMap | Spin2) -> list[tuple[str, object]]:

@@ -1,5 +1,6 @@
 """From a HEALPix file to a `Field`: the map or the mask as it stands, NESTED, with what its header says."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -36,18 +37,7 @@ MASK_NSIDE = 2048  # Planck's, and the default for a mask of mixed orders, which
 
 
 class _Values(NamedTuple):
-    """A map as it was read.
-
-    Attributes
-    ----------
-    pixels, nest
-        Its values, and the ordering of those or of their numbers.
-    file_nest
-        The ordering that they have in the file.
-    ranks
-        Those that each hold a part of a whole sky.
-
-    """
+    """A map as it was read, with its ordering now and in the file, and the ranks that each hold a part."""
 
     pixels: Pixels
     nest: bool = True
@@ -114,10 +104,9 @@ def sky_in(
             advice = f"resample it with `nside={1 << own.bit_length() - 1}` or lower"
             raise InputError(f"nside {own} is not a power of two; {advice}")
         found = _Values(resampling.resampled(_settled(found.pixels.whole(np.nan), fill), nside))
-    found = found._replace(
-        pixels=found.pixels._replace(values=without_values(found.pixels.values, fill.missing))
-    )
-    return _field(found, _frame(stored, file.frame), origin, stored[plane.column].unit or None)
+    pixels = found.pixels._replace(values=without_values(found.pixels.values, fill.missing))
+    frame, unit = _frame(stored, file.frame), stored[plane.column].unit
+    return _field(found._replace(pixels=pixels), frame, origin, unit)
 
 
 def _settled(values: Array, fill: Fill) -> Array:
@@ -128,10 +117,8 @@ def _settled(values: Array, fill: Fill) -> Array:
 def _field(found: _Values, frame: str | None, origin: Origin, unit: str | None = None) -> Field:
     values, numbers, nside = found.pixels
     if numbers is None and found.nest:
-        grid = Grid(
-            "healpix", (healpix.count(healpix.check_nside(nside)),), True, frame, None, origin, found.ranks
-        )
-        return Field.of(grid, values, unit=unit)
+        grid = Grid.sphere(healpix.check_nside(nside), frame, origin=origin)
+        return Field.of(dataclasses.replace(grid, ranks=found.ranks), values, unit=unit)
     sky = SkyMap(values, nest=found.nest, pixels=numbers, nside=nside, frame=frame, unit=unit, origin=origin)
     return sky.to_field()
 

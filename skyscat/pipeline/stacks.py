@@ -19,6 +19,7 @@ from skyscat.io import keywords
 from skyscat.io.keywords import Stokes
 from skyscat.io.stored import Choice, OpenFile, Stored, choose, choose_in_stack, choose_within, find
 from skyscat.maps.missing import with_nan
+from skyscat.maps.skymap import in_order
 from skyscat.sphere import healpix
 from skyscat.sphere.resampling import Pixels
 
@@ -226,15 +227,7 @@ class Stack:
 
 def _listed(values: Array, numbers: Array, nside: int) -> Pixels:
     """Check pixel numbers, and do without them if they name every pixel."""
-    fractional = numbers.dtype.kind not in "iu" and (numbers % 1).any()
-    if fractional or numbers.min() < 0 or numbers.max() >= healpix.count(nside):
-        raise InputError(f"does not hold pixel numbers of nside {nside}")
-    numbers = numbers.astype(np.int64)
-    if not (numbers[1:] > numbers[:-1]).all():
-        order = numbers.argsort()
-        numbers, values = numbers[order], values[order]
-        if (numbers[1:] == numbers[:-1]).any():
-            raise InputError("lists a pixel twice")
+    numbers, values = in_order(numbers.copy(), values, nside)  # a copy, which outlives the file
     return Pixels(values, None if len(numbers) == healpix.count(nside) else numbers, nside)
 
 

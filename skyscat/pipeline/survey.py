@@ -26,15 +26,7 @@ from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.pipeline.files import Label, MapFile
 from skyscat.pipeline.masking import Masking, as_masking, once_each
 from skyscat.pipeline.skies import unshared
-from skyscat.pipeline.sources import (
-    FieldLike,
-    MaskLike,
-    Opener,
-    Reading,
-    content_of,
-    label_of,
-    record_of,
-)
+from skyscat.pipeline.sources import FieldLike, MaskLike, Opener, Reading, content_of, label_of, record_of
 from skyscat.pipeline.treatment import Treatment
 from skyscat.sphere import healpix
 from skyscat.work import ranks
@@ -46,34 +38,12 @@ _SIGNATURE_VALUES = 64  # of each array: enough to show that two ranks were give
 
 
 def as_field(
-    data: FieldLike,
-    geometry: str,
-    *,
-    mask: MaskLike = None,
-    nest: bool | None = None,
-    fill: Fill = UNSTATED,
+    data: FieldLike, geometry: str, *, mask: MaskLike = None, nest: bool | None = None, fill: Fill = UNSTATED
 ) -> Field:
-    """Check what a user passes as a field and its mask, and bring it all to one grid.
+    """Check what a user passes to a descriptor of some `geometry`, and bring it all to one grid.
 
-    Parameters
-    ----------
-    data
-        An array or a tensor with any leading axes, a `SkyMap`, a path or a `Spin2`; a dict of
-        those; or a list of any of them. A `Field` is returned as it is.
-    geometry
-        What the descriptor takes.
-    mask
-        Relative weights, in the same forms. A dict gives each channel its own.
-    nest
-        The ordering of bare arrays, and of files that state none.
-    fill
-        What is known of the values that mean unobserved.
-
-    Raises
-    ------
-    InputError
-        If the parts cannot be used, or do not fit each other.
-
+    `data` is an array or a tensor with any leading axes, a `SkyMap`, a path or a `Spin2`; a dict of those; or
+    a list of any of them. `mask` has the same forms. `nest` is the ordering of whatever states none.
     """
     if isinstance(data, Field):
         if mask is not None or data.grid.geometry != geometry:
@@ -214,8 +184,8 @@ class Survey:
         """Fix the shape by the `first` field. Maps are brought only to an nside that the user chose."""
         treatment = dataclasses.replace(self.treatment, nside=first.grid.nside)
         chosen = self.treatment.nside is not None
-        fixed = dataclasses.replace(self, shape=first.grid.shape, pixel_size=first.grid.pixel_size)
-        return dataclasses.replace(fixed, treatment=treatment, resamples=chosen)
+        shape, size = first.grid.shape, first.grid.pixel_size
+        return dataclasses.replace(self, shape=shape, pixel_size=size, treatment=treatment, resamples=chosen)
 
     def in_units(self, units: Mapping[str, str | None]) -> "Survey":
         """Convert each channel to its unit, where it has one, and refuse a map that does not convert."""
