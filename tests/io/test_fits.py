@@ -17,11 +17,6 @@ from skyscat import InputError, SkyMap, Spin2, read_field, read_map, read_maps, 
 from skyscat.io.containers import open_stored
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.filterwarnings("ignore:Keyword name")
 @pytest.mark.parametrize(
     ("index", "header"),

@@ -13,11 +13,6 @@ from skyscat import InputError, read_field, read_map, read_maps
 ENGINES = ["h5netcdf", "scipy"]
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", ["map.nc", "map.data"])
 @pytest.mark.parametrize(

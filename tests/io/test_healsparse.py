@@ -11,11 +11,6 @@ from survey_files import NOISE, NSIDE, REGION, assert_lists, patch, read_mask_fo
 from skyscat import InputError, SkyMap, read_map, read_maps, read_mask
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize("kind", ["fits", "hdf5"])
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
 def test_a_healsparse_map(kind, dtype):

@@ -56,9 +56,10 @@ def test_what_healpy_writes_is_read(tmp_path_factory, nside, dtype, nest, wide, 
     hp.write_map(
         path, maps, nest=nest, fits_IDL=wide, dtype=maps.dtype, column_names=list("ABC"), column_units="K"
     )
+    theirs = hp.read_map(path, field, nest=True)
     for choice in (field, str(field), "abc"[field]):
         sky = read_map(path, field=choice)
-        assert_array_equal(sky.values, hp.read_map(path, field, nest=True))
+        assert_array_equal(sky.values, theirs)
         assert (sky.nside, sky.unit, sky.frame) == (nside, "K", None)
 
 
@@ -295,18 +296,19 @@ def test_other_things_are_told_apart(tmp_path, path):
     refused(tmp_path, "directory")
 
 
-@pytest.mark.parametrize("share", [0, 0.05, 0.15, 0.5, 0.9])
-@pytest.mark.parametrize("name", ["map.fits", "map.fits.gz", "map.npy", "map.npz", "map.h5"])
-def test_a_file_that_is_cut_short(tmp_path, name, share):
+def test_a_file_that_is_cut_short(tmp_path):
     whole = table(tmp_path / "map.fits", {"T": RING}, **HEALPIX).read_bytes()
     (tmp_path / "map.fits.gz").write_bytes(gzip.compress(whole))
     np.save(tmp_path / "map.npy", RING)
     np.savez(tmp_path / "map.npz", RING)
     with h5py.File(tmp_path / "map.h5", "w") as file:
         file["map"] = RING
-    content = (tmp_path / name).read_bytes()
-    (tmp_path / name).write_bytes(content[: int(share * len(content))])
-    refused(tmp_path / name, "cut short", nest=False)
+    for ending in ".fits", ".fits.gz", ".npy", ".npz", ".h5":
+        path = tmp_path / f"map{ending}"
+        content = path.read_bytes()
+        for share in 0, 0.05, 0.15, 0.5, 0.9:
+            path.write_bytes(content[: int(share * len(content))])
+            refused(path, "cut short", nest=False)
 
 
 def test_a_damaged_gzip_file(path):

@@ -10,11 +10,6 @@ from skyscat.errors import Remark
 from skyscat.pipeline.images import layout_of
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_one_shell_is_read_without_the_rest(save):
     shells = np.arange(100.0)[:, None] + np.zeros(12 * 64**2)

@@ -95,8 +95,7 @@ def test_an_array_that_states_no_grid():
         ScatCov(scales=2, nest=True)(xr.DataArray(NOISE[0, REGION], {"cell": REGION}))
 
 
-def test_a_packed_store_on_the_command_line(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_packed_store_on_the_command_line(monkeypatch):
     whole = dataset("cf", np.arange(COUNT)).isel(time=0)
     whole.tas[:5] = np.nan
     whole.to_zarr("sky.zarr", encoding={"tas": {"dtype": "i2", "scale_factor": 1e-3, "_FillValue": -9999}})

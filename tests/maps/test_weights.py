@@ -39,7 +39,7 @@ def noise_gain(scat, weights, **call):
 @pytest.mark.parametrize("faint", [0.002, 0.05])
 def test_nearly_empty_pixels_feed_no_noise_to_their_neighbours(geometry, faint):
     weights = np.where(np.random.default_rng(1).random(SHAPES[geometry]) < 0.03, faint, 1)
-    assert_allclose(noise_gain(scattering(geometry), weights), 1, atol=0.08)
+    assert_allclose(noise_gain(scattering(geometry), weights), 1, atol=0.05)
 
 
 def test_nor_to_a_baseline():
@@ -50,10 +50,10 @@ def test_nor_to_a_baseline():
     assert_array_equal(found.power, spectrum(white, mask=weights == 1).power)
 
 
-@pytest.mark.parametrize("faint", [0.002, 0.02])
-def test_a_shallow_half_is_measured_and_leaks_little_into_the_deep_one(faint):
+@pytest.mark.parametrize(("faint", "leak"), [(0.002, 0.16), (0.02, 0.23)])
+def test_a_shallow_half_is_measured_and_leaks_little_into_the_deep_one(faint, leak):
     scat, weights = scattering(), np.where(HEIGHT > 0, 1, faint)
-    assert_allclose(noise_gain(scat, weights), 1, atol=0.3)
+    assert_allclose(noise_gain(scat, weights), 1, atol=leak)
     assert np.isfinite(scat(skewed(len(PIXELS)), mask=weights, cells=1).S2).all()
 
 
@@ -180,7 +180,7 @@ def test_a_sparse_shear_catalogue_averages_down_to_the_map_of_its_galaxies():
     found = averaged(Spin2(q, u), counts, 16).channels[0]
     galaxies = counts.reshape(-1, 16).sum(axis=1)
     assert galaxies[found.weights > 0].sum() > 0.95 * counts.sum()
-    assert_allclose(np.nanmean(np.square(found.components) * galaxies), 1, rtol=0.05)
+    assert_allclose(np.nanmean(np.square(found.components) * galaxies), 1, rtol=0.02)
 
 
 @pytest.mark.parametrize("rim", [0, 0.8])
@@ -198,4 +198,4 @@ def test_a_fine_star_mask_leaves_the_sky():
     fine = footprint.repeat(64) * (np.random.default_rng(0).random(64 * 3072) > 0.01)
     found = scat(sky, mask=SkyMap(fine, nest=True))
     assert_identical(found, scat(sky, mask=fine.reshape(-1, 64).mean(axis=1)))
-    assert_allclose(found.S2, scat(sky, mask=footprint).S2, rtol=0.02)
+    assert_allclose(found.S2, scat(sky, mask=footprint).S2, rtol=0.002)

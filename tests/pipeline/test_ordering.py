@@ -12,11 +12,6 @@ from skyscat import InputError, read_map, read_maps, read_mask
 from skyscat.errors import Remark
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def smooth(nside, seed):
     """Give a NESTED sum of plane waves of all lengths."""
     rng, vectors = (

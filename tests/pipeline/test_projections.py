@@ -34,11 +34,6 @@ GRIDS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def header(**cards):
     usual = {"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CRVAL1": 40.0, "CRVAL2": 20.0}
     steps = {} if "CD1_1" in cards else {"CDELT1": -STEP, "CDELT2": STEP}
@@ -111,7 +106,7 @@ def test_a_mirror_image_has_the_same_coefficients_of_b():
         for name in usual.arrays.keys() & {"S1", "S2", "S3", "S3P"}:
             ours, theirs = (np.sort(c.arrays[name].real) for c in (usual, mirrored))  # by any angle
             assert_allclose(ours, theirs, atol=1e-3 * abs(theirs).max())
-        assert_allclose(usual.errors.S2[0], mirrored.errors.S2[0], rtol=0.3)
+        assert_allclose(usual.errors.S2[0], mirrored.errors.S2[0], rtol=0.01)
 
 
 @pytest.mark.parametrize("place", [0, 2])
@@ -326,5 +321,5 @@ def test_e_of_ray_traced_shear_is_its_convergence(data):
     np.save("seen.npy", fits.getdata(shear).any(axis=-1))
     c = stats(f"{shear} --spin2 0,1 --cross {kappa} --mask seen.npy")
     power = c[kappa.stem].iso_mean().S2
-    assert_allclose(c[kappa.stem, "E"].iso_mean().S2 / power, 1, atol=0.15)
-    assert_allclose(c[kappa.stem, "B"].iso_mean().S2 / power, 0, atol=0.15)
+    assert_allclose(c[kappa.stem, "E"].iso_mean().S2 / power, 1, atol=0.08)
+    assert_allclose(c[kappa.stem, "B"].iso_mean().S2 / power, 0, atol=0.06)

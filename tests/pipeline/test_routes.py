@@ -17,7 +17,7 @@ import skyscat
 from skyscat import ScatCov, SkyMap, Spin2
 from skyscat.cli import main
 from skyscat.errors import Remark
-from skyscat.pipeline import Observation, Reading, Survey, Treatment
+from skyscat.pipeline import Observation, Reading, Survey, Treatment, as_field
 
 pytestmark = pytest.mark.filterwarnings("ignore::skyscat.errors.Remark")
 
@@ -241,8 +241,7 @@ def test_scattered_zeros_are_judged_alike_in_either_ordering():
 
 
 @pytest.mark.parametrize("named", [True, False])
-def test_u_is_negated_once(tmp_path, monkeypatch, named):
-    monkeypatch.chdir(tmp_path)
+def test_u_is_negated_once(named):
     t, q, u = np.random.default_rng(0).normal(size=(3, len(PIXELS)))
     header = {"nest": True, "coord": "G", "dtype": float, "extra_header": [("POLCCONV", "IAU")]}
     for name, values in {"iqu.fits": [t, q, -u], "q.fits": q, "u.fits": -u}.items():
@@ -277,6 +276,14 @@ def test_a_ring_tensor_beside_a_nested_map_gets_its_gradient_in_ring_order():
 
     ring, nested = gradient(hp.reorder(values, n2r=True), False), gradient(values, True)
     assert_allclose(hp.reorder(ring, r2n=True), nested, atol=1e-5 * abs(nested).max())
+
+
+def test_a_tensor_beside_a_file_stays_the_u_of_its_pair():
+    q, u = np.random.default_rng(0).normal(size=(2, len(PIXELS)))
+    SkyMap(q, nest=True).save("q.fits")
+    tensor = torch.tensor(u, requires_grad=True)
+    first, second = as_field(Spin2("q.fits", tensor), "healpix", nest=True).channels[0].tensors
+    assert first is None and second is tensor
 
 
 def test_the_zeros_of_a_mask_are_no_fill(tmp_path):

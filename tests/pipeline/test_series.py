@@ -12,11 +12,6 @@ from skyscat import InputError, read_field
 from skyscat.pipeline import MapFile, as_field
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize("counter", ["rows", "cadences", "restarted"])
 def test_times_outrank_a_row_counter(counter):
     steps = np.delete(np.arange(2000), np.s_[100:130])

@@ -14,11 +14,6 @@ from skyscat.errors import Remark
 from skyscat.pipeline import as_field
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize("name", ["pixel", "HPXPIXEL", "hpx_inds", "cell_ids", "healpix_id", "ipix", "index"])
 @pytest.mark.parametrize("ending", [".fits", ".npz", ".h5"])
 def test_pixel_numbers_in_any_container(name, ending):

@@ -88,6 +88,7 @@ def test_values_under_the_mask_change_no_bit(seed, junk, nside, beam, transform)
     assert_array_equal(*results)
 
 
+@pytest.mark.filterwarnings("ignore::skyscat.errors.Remark")
 def test_values_under_the_mask_do_not_enter_a_resampled_map(tmp_path):
     rng, results = np.random.default_rng(0), []
     values, kept = rng.normal(size=12 * 24**2), rng.random(12 * 24**2) > 0.01
