@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 from skyscat.arrays import Array
 from skyscat.work import launcher, mpi
@@ -67,15 +67,20 @@ def use_own_cores() -> None:
 
 
 @functools.cache
-def _libraries(has_scipy: bool) -> ThreadpoolController:
+def _blas_libraries(has_scipy: bool) -> list[LibController]:
     """Find the libraries again once SciPy has brought its own BLAS: a controller sees only those loaded."""
-    return ThreadpoolController()
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
     """Keep the BLAS to one thread. Small matrices gain nothing from more, which spin on others' cores."""
-    with _libraries("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas"):
+    with contextlib.ExitStack() as stack:
+        for blas in _blas_libraries("scipy.linalg" in sys.modules):
+            # A count of one may be another thread's passing limit, which restoring would make last.
+            if (threads := blas.num_threads) != 1:
+                stack.callback(blas.set_num_threads, threads)
+                blas.set_num_threads(1)
         yield
 
 

@@ -15,6 +15,7 @@ from fields import skewed
 
 import skyscat
 from skyscat.work import environment, launcher
+from skyscat.work.threads import one_blas_thread
 
 V1, V2 = "4:cpu,cpuacct:/pod/job/task_0", "0::/pod/job/task_0"
 
@@ -59,6 +60,20 @@ def test_libraries_keep_to_the_share_whether_they_load_before_or_after():
     """
     kept = {name: value for name, value in os.environ.items() if not name.endswith("NUM_THREADS")}
     assert printed_by(program, env=kept | {"SLURM_CPUS_PER_TASK": "1"})[0] == "{1}\n"
+
+
+def test_limits_that_overlap_as_on_two_threads_give_the_blas_its_threads_back():
+    def counts():
+        return {blas["num_threads"] for blas in threadpoolctl.threadpool_info() if blas["user_api"] == "blas"}
+
+    first, second = one_blas_thread(), one_blas_thread()
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = counts()
+        first.__enter__()
+        with second:
+            assert counts() <= {1}
+            first.__exit__(None, None, None)
+        assert counts() == before
 
 
 @pytest.mark.parametrize("variables", [{}, {"SLURM_CPUS_PER_TASK": "1", "OMP_NUM_THREADS": "2"}])

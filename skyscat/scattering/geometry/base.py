@@ -9,18 +9,18 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import cachetools
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from skyscat.arrays import Array
 from skyscat.scattering.geometry import store
 from skyscat.scattering.geometry.labels import Labels
 from skyscat.scattering.kernels.tables import Partition, Patch, partition
 from skyscat.sphere.resampling import at_pixels
+from skyscat.work.threads import one_blas_thread
 
 CACHE_BYTES = 2**30  # of tables in memory; others are mapped from disk when they are next needed
 LEAST_SECONDS = 0.03  # of building, from which tables are worth a file
 _MAPPED_DISCOUNT = 64  # of tables in a mapped file, whose pages the system can drop by itself
-_DISK_BYTES_A_SECOND = 1e9  # tables that are built faster than this are not
+_DISK_BYTES_A_SECOND = 1e9  # of reading: tables that are built faster than this are not worth a file
 
 Divisions: TypeAlias = int | Labels  # how often each side of the grid is cut, or regions of any shape
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -104,7 +104,6 @@ def _size(tables: object) -> int:
 
 _cache = cachetools.TTLCache[Hashable, object](CACHE_BYTES, store.LEASE_SECONDS, getsizeof=_size)
 _lock = threading.Lock()
-_libraries = functools.cache(ThreadpoolController)
 
 
 def cached(function: _Function) -> _Function:
@@ -116,8 +115,7 @@ def cached(function: _Function) -> _Function:
         if path and (tables := store.read(path)) is not None:
             return tables
         start = time.thread_time()
-        # Stencils are many small systems. Threads within each one stall when ranks or our own fill the cores.
-        with _libraries().limit(limits=1, user_api="blas"):
+        with one_blas_thread():  # stencils are many small systems
             tables = function(*arguments)
         if path and time.thread_time() - start > LEAST_SECONDS + _size(tables) / _DISK_BYTES_A_SECOND:
             store.write(path, tables)
