@@ -1,14 +1,12 @@
 """Named arrays as bytes: for the work folder, for messages between ranks, and for tables that are mapped.
 
 A bundle is a line of JSON that lists the arrays, their bytes, and a checksum. No bundle outlives the
-version that wrote it. NumPy's .npz cannot be mapped: with it, a program that transforms one map
-of nside 1024 takes 3.0 s of processor time against 2.5 s, and each map's result 1 ms against 0.1 ms.
+version that wrote it. NumPy's .npz cannot be mapped, and takes ten times as long over a small result.
 """
 
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +15,6 @@ from skyscat.work.threads import by_blocks
 
 _ALIGNMENT = 64  # bytes: a cache line, and the widest vector that a kernel loads
 _WORD = np.dtype("<u8")
-
-
-class Bundle(NamedTuple):
-    """Arrays by name, and whatever JSON was kept with them."""
-
-    arrays: Arrays
-    note: object
 
 
 def streamed(arrays: Mapping[str, Array], note: object = None) -> Iterator[bytes | memoryview]:
@@ -45,8 +36,8 @@ def streamed(arrays: Mapping[str, Array], note: object = None) -> Iterator[bytes
     yield _checksum(header, blocks)
 
 
-def unpacked(header: bytes, body: Array) -> Bundle:
-    """Give views of the arrays of a bundle, from its first line and the bytes that follow that.
+def unpacked(header: bytes, body: Array) -> tuple[Arrays, object]:
+    """Give views of the arrays of a bundle, and its note, from its first line and the bytes that follow.
 
     Raises
     ------
@@ -59,7 +50,7 @@ def unpacked(header: bytes, body: Array) -> Bundle:
         raise ValueError("the bundle is damaged")
     layout, note = json.loads(header)
     arrays = {name: np.ndarray(shape, dtype, body, offset) for name, dtype, shape, offset in layout}
-    return Bundle(arrays, note)
+    return arrays, note
 
 
 def _checksum(header: bytes, blocks: list[Array]) -> bytes:
@@ -78,5 +69,5 @@ def as_bytes(arrays: Mapping[str, Array]) -> bytes:
 def from_bytes(content: bytes) -> Arrays:
     """Undo `as_bytes`. Each array is a copy, so that one which is kept does not hold the others' memory."""
     start = content.index(b"\n") + 1
-    bundle = unpacked(content[:start], np.frombuffer(content, np.uint8, offset=start))
-    return {name: array.copy() for name, array in bundle.arrays.items()}
+    arrays, _ = unpacked(content[:start], np.frombuffer(content, np.uint8, offset=start))
+    return {name: array.copy() for name, array in arrays.items()}

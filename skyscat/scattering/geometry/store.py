@@ -1,6 +1,6 @@
 """Tables kept on disk between runs.
 
-A file is a bundle of the tables' arrays, with a note of how they are nested. Its name holds
+A file is a bundle of the tables' arrays, with a note of how they are nested. Its name is
 a digest of the source that made them, so no version reads another's tables. Whatever goes wrong with the
 folder or a file costs only the time to build them again. A file is never replaced, nor removed while it is
 in use: on NFS, that would kill the processes of other nodes that have it mapped.
@@ -11,7 +11,6 @@ A program that measures one map of nside 1024 takes 2.5 s of one core with these
 
 import contextlib
 import dataclasses
-import hashlib
 import os
 import shutil
 import sys
@@ -23,38 +22,33 @@ import numpy as np
 import platformdirs
 
 from skyscat.arrays import Array, Arrays
-from skyscat.work import bundles, launcher
+from skyscat.errors import InputError
+from skyscat.work import bundles
+from skyscat.work.digests import digest, file_digest
 
 GIGABYTES = 4  # unless SKYSCAT_CACHE_GB says otherwise: the tables of nside 4096 take about half
 LEASE_SECONDS = 3600  # for which tables are kept in memory; then their file is opened, and so marked, again
 _IN_USE_SECONDS = 24 * LEASE_SECONDS  # since that mark: far longer than a lease and a transform together
 _MAPPED_BYTES = 2**23  # smaller files are read, since each mapping holds a file descriptor
-_SOURCES = ("geometry/*.py", "kernels/*.py", "../sphere/healpix.py")  # what makes tables
-
-
-def _source_digest() -> str:
-    state = hashlib.sha256(f"{np.__version__} {sys.byteorder}".encode())
-    for pattern in _SOURCES:
-        for path in sorted(Path(__file__).parents[1].glob(pattern)):
-            state.update(path.read_bytes())
-    return state.hexdigest()[:16]
-
-
-_SOURCE = _source_digest()  # on import: the files may be upgraded under a running program
+_PATTERNS = ("geometry/*.py", "kernels/*.py", "../sphere/healpix.py")  # of the code that makes tables
+_CODE = sorted(path for pattern in _PATTERNS for path in Path(__file__).parents[1].glob(pattern))
+# Taken on import, since the files may be upgraded under a running program.
+_SOURCE = digest(np.__version__, sys.byteorder, *map(file_digest, _CODE))
 
 
 def path_for(function: Callable[..., object], arguments: tuple[object, ...]) -> Path | None:
     """Name the file for a call's tables, unless its arguments cannot be told apart by their text."""
     if not (_limit() and _is_plain(arguments)):
         return None
-    call = repr((function.__module__, function.__qualname__, arguments))
-    name = f"{_SOURCE}-{hashlib.sha256(call.encode()).hexdigest()[:32]}.tables"
-    return platformdirs.user_cache_path("skyscat") / "tables" / name
+    name = digest(_SOURCE, function.__module__, function.__qualname__, arguments)
+    return platformdirs.user_cache_path("skyscat") / "tables" / f"{name}.tables"
 
 
-def _limit() -> int:
-    chosen = launcher.number("SKYSCAT_CACHE_GB")
-    return 10**9 * (GIGABYTES if chosen is None else chosen)
+def _limit() -> float:
+    try:
+        return 1e9 * float(os.environ.get("SKYSCAT_CACHE_GB") or GIGABYTES)
+    except ValueError as error:
+        raise InputError("SKYSCAT_CACHE_GB must be a number of gigabytes, such as 0.5") from error
 
 
 def _is_plain(value: object) -> bool:
@@ -78,14 +72,14 @@ def read(path: Path) -> object:
                 body = np.fromfile(file, np.uint8)
             else:  # the ranks of a node then share one copy
                 body = np.memmap(file, np.uint8, "c", len(header)).view(np.ndarray)
-        bundle = bundles.unpacked(header, body)
+        arrays, tree = bundles.unpacked(header, body)
     except OSError:
         return None
     except ValueError:  # others may still be checking it, so it is only moved aside
         with contextlib.suppress(OSError):
             path.rename(path.with_suffix(f".{os.urandom(8).hex()}.draft"))
         return None
-    return _restored(bundle.note, bundle.arrays)
+    return _restored(tree, arrays)
 
 
 def is_mapped(array: Array) -> bool:

@@ -46,7 +46,7 @@ def counted():
 def test_a_transform_from_stored_tables_is_the_same_to_the_bit(monkeypatch, geometry, shape, mapped_from):
     random = np.random.default_rng(0)
     field, mask = random.lognormal(size=shape), random.random(shape) > 0.02
-    scat = skyscat.ScatCov(geometry, nest=True)
+    scat = skyscat.ScatCov(geometry, nest=True if geometry == "healpix" else None)
     built = scat(field, mask=mask).flatten()
     base.clear_cache()
     monkeypatch.setattr(store, "_MAPPED_BYTES", mapped_from)
@@ -81,7 +81,7 @@ def test_other_code_and_arguments_without_a_full_text_read_no_file(monkeypatch):
 
 
 def test_a_full_folder_loses_only_idle_files(monkeypatch, folder):
-    monkeypatch.setattr(store, "GIGABYTES", 2e-5)  # enough for two
+    monkeypatch.setenv("SKYSCAT_CACHE_GB", "0.00002")  # enough for two
     tables, builds = counted()
     for size in (1, 2, 3, 1, 2, 3):
         tables(size)
@@ -91,6 +91,12 @@ def test_a_full_folder_loses_only_idle_files(monkeypatch, folder):
     for size in (1, 3, 1, 3, 2):
         tables(size)
     assert builds[4:] == [3, 2] and len(list(folder.iterdir())) == 2
+
+
+def test_a_limit_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("SKYSCAT_CACHE_GB", "500M")
+    with pytest.raises(skyscat.InputError, match="SKYSCAT_CACHE_GB must be a number"):
+        counted()[0](1)
 
 
 def test_a_folder_that_cannot_be_made_costs_only_time(folder):
