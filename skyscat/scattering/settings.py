@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike
 from skyscat.arrays import Array, Json
 from skyscat.errors import InputError
 from skyscat.results.features import Windows
-from skyscat.scattering.geometry import windows
-from skyscat.scattering.geometry.wavenumbers import WAVENUMBERS
+from skyscat.scattering.geometry.wavenumbers import WAVENUMBERS, multipoles
 from skyscat.sphere import healpix
 
 
@@ -83,19 +82,19 @@ class Settings:
     @property
     def multipoles(self) -> Array:
         """The multipole at which each scale's `window` peaks."""
-        return windows.multipoles(self._sphere_nside(), self.wavelet, self.kernel_size, self.scales)
+        return multipoles(self._sphere_nside(), self.wavelet, self.kernel_size, self.scales)
 
     def window(self, ell: ArrayLike) -> Array:
         """Give ``[scale, len(ell)]``: the response of each scale to each multipole."""
+        from skyscat.scattering.geometry import spin, windows  # which load Numba
+
         nside = self._sphere_nside()
         window = windows.window(ell, nside, self.wavelet, self.kernel_size, self.orientations, self.scales)
         if not any(self.spins):
             return window
         if self.engine == "foscat":
             raise InputError('foscat mixes E and B, so they have no window; use `engine="native"`')
-        from skyscat.scattering.geometry.spin import kept_power
-
-        kept = kept_power(np.atleast_1d(ell), np.radians(self.pixel_sizes))
+        kept = spin.kept_power(np.atleast_1d(ell), np.radians(self.pixel_sizes))
         return np.asarray(window * kept ** (np.count_nonzero(self.spins) / 2))
 
     @property

@@ -130,7 +130,7 @@ class GaussianSkies:
                 f"a spectrum needs at least nside {_LEAST_NSIDE} and {_LEAST_OBSERVED} observed pixels"
             )
 
-        self._rings = harmonics.rings_of(healpix.reorder(weights > 0, to_nest=False))
+        self._rings = harmonics.used_rings(healpix.reorder(weights > 0, to_nest=False))
         self._noise, self._typical = noise, np.zeros((len(values), 1))
         if noise:
             self._typical = np.ma.median(np.ma.array(noise.variances, mask=weights == 0), 1).data[:, None]

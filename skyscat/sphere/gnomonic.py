@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 
 import numpy as np
 from cachetools import LRUCache, cached
@@ -65,7 +66,7 @@ def phases(nside: int, cells: int, cell: int, margin: int) -> Array:
     return healpix.spin_phase(own, along - 1j * up)[places].reshape(pixels.shape)
 
 
-@cached(LRUCache(_CACHED_PIXELS, lambda kept: kept[0].size))
+@cached(LRUCache(_CACHED_PIXELS, lambda kept: kept[0].size), lock=threading.Lock())
 def _biquadratic(nside: int, cells: int, cell: int, margin: int) -> tuple[Array, Array]:
     """Interpolate by parabolas along both axes of the nearest pixel, which smooth far less than lines do."""
     targets = np.moveaxis(patch_directions(cells, cell, nside // cells, margin)[:, ::-1], 0, -1)

@@ -17,7 +17,10 @@ from skyscat.work.threads import thread_count
 
 _ITERATIONS = 6  # of a least-squares fit; up to l = 2 nside, 8 would reach the tolerance on white noise
 _TOLERANCE = 1e-6  # about the rounding of maps in single precision
-_POLAR_ORDERS = 32  # of m: a fit of the others too moves a band's power by 1e-5, or 1e-4 far beyond a beam
+# Fitting the orders m up to this finds a band's power to 3e-5, or to 2e-4 far beyond a beam, at nside 32 to
+# 128. With 16 those errors are 9e-5 and 1e-3, and plain sums miss by 7e-4 and by 1% or more.
+_POLAR_ORDERS = 32
+_MERIDIAN = {"mmax": 0, "spin": 0, "geometry": "GL"}  # a function of the angle alone, at Gauss-Legendre nodes
 
 
 @functools.lru_cache(maxsize=4)
@@ -33,7 +36,7 @@ def spin_of(array: Array) -> int:
     return 0 if array.ndim == 1 else 2
 
 
-def rings_of(values: Array) -> Arrays:
+def used_rings(values: Array) -> Arrays:
     """Describe the rings on which some RING maps ``[row, pixel]`` are not all zero: few, for a footprint."""
     rings = healpix.ring_geometry(healpix.nside_of(values.shape[-1]))
     is_used = np.logical_or.reduceat(values.any(axis=0), rings["ringstart"].astype(int))
@@ -52,7 +55,7 @@ def quadrature(values: Array, lmax: int) -> Array:
     """Give the coefficients of a full map as sums over its pixels, in the precision of `values`."""
     pixels = values.shape[-1]
     ring = np.atleast_2d(healpix.reorder(values, to_nest=False))
-    rings = rings_of(ring)
+    rings = used_rings(ring)
     alm = sht.adjoint_synthesis(map=ring, lmax=lmax, spin=spin_of(values), nthreads=thread_count(), **rings)
     alm *= 4 * math.pi / pixels
     return np.asarray(alm.reshape(*values.shape[:-1], -1))
@@ -135,11 +138,14 @@ def correlation(spectrum: Array) -> Array:
     """Give the correlation function of a spectrum C_l, at as many Gauss-Legendre nodes."""
     lmax = len(spectrum) - 1
     alm = spectrum * np.sqrt((2 * np.arange(lmax + 1) + 1) / (4 * np.pi))
-    return np.asarray(
-        sht.synthesis_2d(
-            alm=alm[None] + 0j, lmax=lmax, mmax=0, spin=0, geometry="GL", ntheta=lmax + 1, nphi=1
-        )[0, :, 0]
-    )
+    field = sht.synthesis_2d(alm=alm[None] + 0j, lmax=lmax, ntheta=lmax + 1, nphi=1, **_MERIDIAN)
+    return np.asarray(field[0, :, 0])
+
+
+def spectrum(correlation: Array, lmax: int) -> Array:
+    """Undo `correlation`."""
+    alm = sht.analysis_2d(map=correlation[None, :, None], lmax=lmax, **_MERIDIAN)[0].real
+    return np.asarray(alm / np.sqrt((2 * np.arange(lmax + 1) + 1) / (4 * np.pi)))
 
 
 def polarised_coupling(spectrum: Array, weights: Array, m: int, lmax: int) -> Array:
@@ -155,9 +161,3 @@ def polarised_coupling(spectrum: Array, weights: Array, m: int, lmax: int) -> Ar
     field = sht.synthesis_2d(alm=alm, lmax=top, ntheta=top + 1, nphi=2 * m + 1, **grid)
     e, b = sht.analysis_2d(map=field * weights[:, None], lmax=lmax, **grid)[:, m - lmax - 1 :]
     return np.asarray(np.pad([e.real, abs(b.imag)], ((0, 0), (m, 0))) / norm[: lmax + 1])
-
-
-def spectrum(correlation: Array, lmax: int) -> Array:
-    """Undo `correlation`."""
-    alm = sht.analysis_2d(map=correlation[None, :, None], lmax=lmax, mmax=0, spin=0, geometry="GL")[0].real
-    return np.asarray(alm / np.sqrt((2 * np.arange(lmax + 1) + 1) / (4 * np.pi)))

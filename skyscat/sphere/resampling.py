@@ -173,9 +173,8 @@ def averaged(values: Array, pixels: Array | None, own: int, nside: int) -> tuple
     if pixels is None and not np.isnan(total).any():  # most maps have no gap, and need no counts
         return total / each, None
     present = ~np.isnan(values)
-    (total, _), (count, _) = (
-        summed(terms, pixels, each) for terms in (np.where(present, values, 0), present)
-    )
+    total, _ = summed(np.where(present, values, 0), pixels, each)
+    count, _ = summed(present, pixels, each)
     return total / np.where(2 * count >= each, count, np.nan), parents
 
 

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-Progress = Callable[[int, int], None]  # takes the number done, and their total
+Progress = Callable[[int, int], object]  # takes the number done, and their total
 Stage = Callable[[str], Progress]  # starts a named step
 
 _REDRAW_SECONDS = 0.1  # smooth to the eye, and a hundred times as long as drawing takes

@@ -17,7 +17,7 @@ from skyscat.errors import InputError, TooLargeError
 from skyscat.work import memory
 from skyscat.work.bundles import as_bytes, from_bytes
 from skyscat.work.digests import digest
-from skyscat.work.progress import bars
+from skyscat.work.progress import Progress, bars
 from skyscat.work.ranks import World, led
 from skyscat.work.threads import thread_count
 
@@ -25,7 +25,6 @@ ROUND_BYTES = 2**27  # of results that `Runner.stream` lets rank 0 receive at on
 _COPIES = 3  # of gathered results: as they arrive, stacked, and as a file
 _LEAST_BATCHES = 8  # for each thread, so that its worker is never long idle
 
-Progress = Callable[[int, int], object]
 _T = TypeVar("_T")
 
 
@@ -157,17 +156,13 @@ class Runner:
         with self._job(world, count) as report:
             self._run(world, range(count), task, take, report, batching or Batching())
 
-    def gather(
-        self, world: World, count: int, task: Callable[[int], Task], *, everywhere: bool = True
-    ) -> dict[int, Arrays]:
-        """Collect the results of all tasks.
+    def gather(self, world: World, count: int, task: Callable[[int], Task]) -> dict[int, Arrays]:
+        """Give every rank the results of all tasks.
 
         Parameters
         ----------
         world, count, task
             As for `each`.
-        everywhere
-            Give the results to every rank, and not to rank 0 alone.
 
         Returns
         -------
@@ -182,13 +177,13 @@ class Runner:
         results: dict[int, Arrays] = {}
 
         def take(index: int, result: Arrays) -> None:
-            if not results and (everywhere or world.rank == 0):
+            if not results:
                 size = _COPIES * (count - 1) * _size(result)
                 memory.require(size, f"holding the results of {count} maps", "take fewer maps at a time")
             results[index] = result
 
         self.each(world, count, task, take)
-        return results if world.size == 1 else _exchanged(world, results, everywhere=everywhere)
+        return results if world.size == 1 else _exchanged(world, results, everywhere=True)
 
     def stream(
         self, world: World, count: int, task: Callable[[int], Task], take: Callable[[int, Arrays], None]

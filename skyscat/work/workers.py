@@ -2,7 +2,6 @@
 
 Reading a small map and the Python between its kernels hold the interpreter's lock, so threads
 cannot share them out. A forked worker inherits the kernels and tables, and starts at once.
-On two cores, ``skyscat train`` on 1,000 files of nside 64 takes 9.8 s with workers and 13.3 s without.
 
 A fork copies locks but not the threads that hold them, so a process forks only while it runs no other Python
 thread. OpenBLAS and ducc0 end their own threads before a fork. Those of OpenMP are idle, and a worker never

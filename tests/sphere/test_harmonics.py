@@ -6,7 +6,7 @@ import pytest
 
 from skyscat.sphere import harmonics, resampling
 from skyscat.sphere.smoothing import FWHM_PER_SIGMA, blurred, smoothed
-from skyscat.sphere.spectra import Window, tapered
+from skyscat.sphere.spectra import Window, band_means, tapered
 
 NSIDE, LMAX = 16, 32
 
@@ -30,14 +30,14 @@ def test_transforms_equal_healpys(alm):
     for part in (0, slice(1, 3)):
         assert np.allclose(harmonics.synthesis(alm[part], NSIDE, LMAX), maps[part])
         assert np.allclose(harmonics.quadrature(maps[part], LMAX), sums[part])
-        assert np.allclose(harmonics.analysis(maps[part], LMAX), alm[part], atol=1e-4)
+        assert np.allclose(harmonics.analysis(maps[part], LMAX), alm[part], rtol=0, atol=1e-6)
     spectra = harmonics.cross_spectra(alm, LMAX)
     assert np.allclose(spectra[:, [0, 1, 2, 0, 1, 0], [0, 1, 2, 1, 2, 2]].T, hp.alm2cl(alm))
 
 
 def test_beam_on_q_and_u_equals_healpys(alm):
     expected = nested(alm, fwhm=0.2)[1:]
-    assert np.allclose(smoothed(nested(alm)[1:], 0.2), expected, atol=0.01 * expected.std())
+    assert np.allclose(smoothed(nested(alm)[1:], 0.2), expected, atol=0.003 * expected.std())
 
 
 def test_the_quick_ways_to_smooth_equal_healpys(alm):
@@ -51,12 +51,13 @@ def test_the_quick_ways_to_smooth_equal_healpys(alm):
 
 def test_a_window_finds_the_power_of_t_e_and_b_under_a_cut(alm):
     mask = 1.0 * (abs(hp.pix2vec(NSIDE, np.arange(12 * NSIDE**2), nest=True)[2]) > 0.1)
-    maps, window = nested(alm * [[1], [1], [0.5]]), Window(tapered(mask), NSIDE, [8, 26])
+    alm = alm * [[1], [1], [0.5]]
+    maps, window = nested(alm), Window(tapered(mask), NSIDE, [8, 26])
     seen = [
         harmonics.cross_spectra(window.coefficients(field), window.lmax) for field in (maps[:1], maps[1:])
     ]
     found = np.hstack([window.decoupled(spectra.T)[..., 0].diagonal() for spectra in seen])
-    assert np.allclose(found, [2, 2, 0.5], rtol=0.2)
+    assert np.allclose(found, band_means(hp.alm2cl(alm)[:3], [8, 26])[:, 0], rtol=0.1)
 
 
 def test_pixel_missing_from_q_is_not_read_in_u(alm):
@@ -96,3 +97,14 @@ def test_the_poles_leak_no_power_into_the_faint_end_of_a_spectrum(part):
         for found in (alm[part], harmonics.analysis(maps, lmax), harmonics.quadrature(maps, lmax))
     )
     assert abs(fitted / true - 1) < 1e-3 and abs(summed / true - 1) > 0.01
+
+
+@pytest.mark.parametrize("slope", [0, 3])
+@pytest.mark.parametrize("nside", [32, 128])
+def test_a_fit_of_the_polar_orders_alone_finds_the_power_of_each_band(nside, slope):
+    lmax, l = 2 * nside, harmonics.degrees(2 * nside)
+    alm = np.random.default_rng(2).normal(size=(len(l), 2)).view(complex)[:, 0] / (l + 1) ** (slope / 2)
+    alm[: lmax + 1].imag = 0
+    found = harmonics.analysis(hp.reorder(hp.alm2map(alm, nside), r2n=True), lmax)
+    true, fitted = (band_means(hp.alm2cl(own), range(2, lmax, lmax // 8)) for own in (alm, found))
+    np.testing.assert_allclose(fitted, true, rtol=5e-5)

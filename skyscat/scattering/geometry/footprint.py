@@ -15,14 +15,14 @@ import numpy as np
 from skyscat.arrays import Array
 from skyscat.scattering.geometry import sphere, stencils, tiles
 from skyscat.scattering.geometry.base import cached
-from skyscat.scattering.geometry.rings import enumerate_runs, rings_of
+from skyscat.scattering.geometry.rings import rings_of
 from skyscat.scattering.geometry.sphere import Sphere, Store
 from skyscat.scattering.geometry.stencils import Filters
 from skyscat.scattering.geometry.tiles import BlockRows, Tiling
 from skyscat.scattering.kernels import tables
 from skyscat.scattering.kernels.lanes import LANES
 from skyscat.scattering.kernels.tables import Patch
-from skyscat.sphere import healpix
+from skyscat.sphere import healpix, resampling
 
 WHOLE_NSIDE = 64  # up to which the whole sphere costs no more than a few blocks of tiles
 
@@ -71,8 +71,7 @@ class PixelList:
         """List the pixels of a lower nside, or of this one, that hold any of these."""
         first, last = (self.ranges - [[0], [1]]) // (self.nside // nside) ** 2
         first[1:] += first[1:] == last[:-1]
-        which, step = enumerate_runs(last - first + 1)
-        return np.asarray(first[which] + step)
+        return resampling.runs(first, last + 1)
 
     def tiled_size(self) -> int:
         """Estimate the pixels of the tiles that hold these."""
@@ -150,9 +149,6 @@ class Footprint(Sphere):
         if divisions <= _FEW_DIVISIONS:
             return np.arange(healpix.count(divisions))
         return _surroundings(self.listed, divisions)
-
-    def region_count(self, divisions: int) -> int:
-        return len(self.region_numbers(divisions))
 
     def regions(self, scale: int, pixels: Array, divisions: int) -> Array:
         numbers = self.region_numbers(divisions)  # a pixel outside them has no weight, and may go anywhere
@@ -253,9 +249,7 @@ def _rows_of(tiling: Tiling, keys: Array) -> Array:
 def _split_tiles(tiling: Tiling, keys: Array, size: float) -> list[Array]:
     """Split tiles, between bands, into patches of about `size` rows."""
     band = tiling.band_of(keys)
-    rows = np.cumsum(_rows_of(tiling, keys))
-    total = rows.max(initial=0)
-    cuts = np.searchsorted(rows, np.linspace(0, total, round(total / size) + 1)[1:-1])
+    cuts = sphere.even_cuts(np.cumsum(_rows_of(tiling, keys)), size)
     return [group for group in np.split(keys, np.searchsorted(band, band[cuts])) if len(group)]
 
 

@@ -21,7 +21,6 @@ from skyscat.scattering.kernels.runtime import helper, jobs, kernel
 WIDTH = 0.9  # of the Gaussian covariance, in pixels
 BLUR = 0.35  # variance of the blur of the uniform wavelet's nodes; with less, polar pixels alias the sky
 TABLE_STEP = 1 / 32  # of the reference sky's covariance, in pixels squared
-BLOCK = 16  # stencils in one job
 SPARE = 2 * LANES  # columns that `solve` needs beyond a matrix's own
 
 _NUGGET = 1e-6  # keeps the covariance of close pixels invertible
@@ -291,29 +290,26 @@ def krige(
     matrix, system = np.empty((most, most + SPARE)), np.empty((terms, terms + SPARE))
     right, wanted, variances = np.empty((most, width)), np.empty((terms, width)), np.empty((1, width))
     near, order = np.empty(most, np.int64), np.empty(most, np.int64)
-    for job in jobs(counter, len(ring_of) // BLOCK + 1):
-        for row in range(job * BLOCK, min((job + 1) * BLOCK, len(ring_of))):
-            size, listed = _nearest(
-                rings, ring_of[row], longitude[row], span, target.nearest, found, near, place
-            )
-            right.fill(0)
-            wanted.fill(0)
-            _set_system(place[:size], outputs, terms, powers, right, matrix)
-            for k in range(filters):
-                _set_filter(target, k, k * np.pi / filters, place[:size], right, wanted)
-            solve(matrix, right, size)
-            _constrain(right, powers, size, outputs, wanted, system)
+    for row in jobs(counter, len(ring_of)):
+        size, listed = _nearest(rings, ring_of[row], longitude[row], span, target.nearest, found, near, place)
+        right.fill(0)
+        wanted.fill(0)
+        _set_system(place[:size], outputs, terms, powers, right, matrix)
+        for k in range(filters):
+            _set_filter(target, k, k * np.pi / filters, place[:size], right, wanted)
+        solve(matrix, right, size)
+        _constrain(right, powers, size, outputs, wanted, system)
 
-            paired = _pair_up(place[:listed], size, order) if target.envelope else 0
-            if paired:
-                _make_conjugate(right, order[:paired], outputs)
-            else:
-                for tap in range(size):
-                    order[tap] = tap
-            length[row] = paired or size
-            _set_variances(target.covariance, place, right, order[: length[row]], variances)
-            for column in range(outputs):
-                gain = math.sqrt(target.variances[column % 2] / variances[0, column])
-                for tap in range(length[row]):
-                    taps[row, tap] = near[order[tap]]
-                    weights[row, tap, column] = gain * right[order[tap], column]
+        paired = _pair_up(place[:listed], size, order) if target.envelope else 0
+        if paired:
+            _make_conjugate(right, order[:paired], outputs)
+        else:
+            for tap in range(size):
+                order[tap] = tap
+        length[row] = paired or size
+        _set_variances(target.covariance, place, right, order[: length[row]], variances)
+        for column in range(outputs):
+            gain = math.sqrt(target.variances[column % 2] / variances[0, column])
+            for tap in range(length[row]):
+                taps[row, tap] = near[order[tap]]
+                weights[row, tap, column] = gain * right[order[tap], column]

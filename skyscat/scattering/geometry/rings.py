@@ -37,6 +37,10 @@ class Rings(NamedTuple):
         ring = np.searchsorted(self.start, pixels, side="right") - 1
         return ring, pixels - self.start[ring]
 
+    def angles(self, ring: Array, place: Array) -> tuple[Array, Array]:
+        """Give the colatitude and the longitude of some pixels."""
+        return self.colatitude[ring], self.origin[ring] + 2 * np.pi * place / self.size[ring]
+
     def images(self, ring: Array, place: Array) -> Array:
         """Give ``[pixel, lane]``: the RING pixels that are the images under every symmetry."""
         out = np.empty((len(ring), LANES), np.int32 if self.nside <= healpix.MAX_NSIDE else np.int64)

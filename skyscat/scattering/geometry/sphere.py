@@ -7,6 +7,7 @@ of rings.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -31,6 +32,9 @@ _BAND_NSIDE = 2048  # above which bands grow with the rings, or they would be mo
 _LEAST_ROWS = 2**11  # of a band that a rank takes; a thinner one is mostly halo
 _REFLECTIONS = 4  # classes of lanes that differ by more than a quarter turn
 _SPREAD = 6  # rings to either side that the way down reads, at most
+_EXTENT_NSIDE = 32  # to whose rings an extent is rounded, so that like masks share their tables
+_LEAST_SAVING = 0.15  # share of the work that repays tables of its own
+_SEARCH_JOBS = 32  # into which the search for an extent is cut: enough for the threads of a node
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ class Sphere(Geometry):
         return np.arange(healpix.count(divisions))
 
     def region_count(self, divisions: int) -> int:
-        return healpix.count(divisions)
+        return len(self.region_numbers(divisions))
 
     def region_centres(self, divisions: int) -> Array:
         return healpix.vectors(divisions, self.region_numbers(divisions)) / healpix.resolution(1)
@@ -141,13 +145,18 @@ def band_size(rows: int, most: int, ranks: int) -> float:
     return rows / (ranks * max(round(rows / most / ranks), 1))
 
 
+def even_cuts(ends: Array, size: float) -> Array:
+    """Give the places at which to cut pieces, whose rows have these `ends`, into patches of about `size`."""
+    rows = ends.max(initial=0)
+    return np.searchsorted(ends, np.linspace(0, rows, round(rows / size) + 1)[1:-1])
+
+
 def split_rings(rings: Rings, span: range, size: float) -> list[range]:
     """Split some northern rings, in pairs, into equal bands of about `size` rows."""
     ends = np.cumsum(rings.wedge[span.start : span.stop])[1::2]
-    rows = ends.max(initial=0)
-    cuts = span.start + 2 * np.searchsorted(ends, np.linspace(0, rows, round(rows / size) + 1)[1:-1])
+    cuts = span.start + 2 * even_cuts(ends, size)
     edges = np.unique([span.start, *cuts, span.stop]).tolist()
-    return [range(a, b) for a, b in zip(edges, edges[1:], strict=False)]
+    return [range(first, end) for first, end in itertools.pairwise(edges)]
 
 
 def wedge_pixels(rings: Rings, band: range) -> tuple[Array, Array]:
@@ -293,16 +302,12 @@ def folded_patch(
     return patch._replace(spin=spin)
 
 
-STEPS = 32  # an extent is rounded to rings of this nside, so that like masks share their tables
-LEAST_SAVING = 0.15  # share of the work that repays tables of its own
-
-
 def occupied_rings(rings: Rings, nest: bool, weights: Array) -> range | None:
     """Give a range of northern rings that, with their images, hold all the weight in ``[..., pixel]``.
 
     None stands for all of them.
     """
-    step = rings.nside // STEPS
+    step = rings.nside // _EXTENT_NSIDE
     if step < 2:
         return None
     bounds, low, high = _blocks(rings.nside, nest)
@@ -314,13 +319,13 @@ def occupied_rings(rings: Rings, nest: bool, weights: Array) -> range | None:
         low[found].min() // step * step, min(-(-high[found].max() // step) * step, 2 * rings.nside)
     )
     saving = 1 - rings.wedge[extent.start : extent.stop].sum() / rings.wedge.sum()
-    return extent if saving > LEAST_SAVING else None
+    return extent if saving > _LEAST_SAVING else None
 
 
 @functools.cache
 def _blocks(nside: int, nest: bool) -> tuple[Array, Array, Array]:
     """Cut a map into runs of pixels. Give their bounds, and the first and end ring of each, folded north."""
-    coarse = STEPS if nest else nside
+    coarse = _EXTENT_NSIDE if nest else nside
     ring, bounds = np.arange(4 * nside - 1), np.r_[rings_of(nside).start, healpix.count(nside)]
     if nest:
         ring, _ = rings_of(coarse).locate(healpix.nest_to_ring(coarse, np.arange(healpix.count(coarse))))
@@ -331,8 +336,8 @@ def _blocks(nside: int, nest: bool) -> tuple[Array, Array, Array]:
 
 @summing_kernel
 def _any_weight(counter: Array, weights: Array, bounds: Array, found: Array) -> None:
-    for job in jobs(counter, STEPS):
-        for block in range(job * len(found) // STEPS, (job + 1) * len(found) // STEPS):
+    for job in jobs(counter, _SEARCH_JOBS):
+        for block in range(job * len(found) // _SEARCH_JOBS, (job + 1) * len(found) // _SEARCH_JOBS):
             for which in range(len(weights)):
                 part = weights[which, bounds[block] : bounds[block + 1]]
                 total = part[0]

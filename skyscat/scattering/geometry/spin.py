@@ -193,11 +193,6 @@ def plane_weights(finest: bool, dtype: str) -> tuple[Array, Weights]:
     return taps, _weights((columns + 1j * rows)[None], 1.0, 0.0, finest, dtype)
 
 
-def angles(rings: Rings, ring: Array, place: Array) -> tuple[Array, Array]:
-    """Give the colatitude and the longitude of some pixels."""
-    return rings.colatitude[ring], rings.origin[ring] + 2 * np.pi * place / rings.size[ring]
-
-
 def _delambre(half_side: np.ufunc, pixels: tuple[Array, Array], centres: tuple[Array, Array]) -> Array:
     """Give the cosine or sine of half the arc from `centres` to `pixels`, with a phase: Delambre's analogies.
 
@@ -210,7 +205,7 @@ def _delambre(half_side: np.ufunc, pixels: tuple[Array, Array], centres: tuple[A
 
 
 def transport(pixels: tuple[Array, Array], centres: tuple[Array, Array]) -> Array:
-    """Give the factor that carries Q + iU from `pixels` to `centres`, each given by its `angles`."""
+    """Give the factor that carries Q + iU from `pixels` to `centres`, each given by its `Rings.angles`."""
     return np.asarray(np.sign(_delambre(np.cos, pixels, centres)) ** 4)
 
 
@@ -259,10 +254,10 @@ def sphere_weights(
     stand_in_ring, stand_in_place = _stand_ins(rings, ring, place)
     keys, which = np.unique(stand_in_ring * rings.nside + stand_in_place, return_inverse=True)
     own_ring, own_place = np.divmod(keys[:, None], rings.nside)
-    centres = angles(rings, own_ring, own_place)
+    centres = rings.angles(own_ring, own_place)
     near_ring, near_place, used = _taps(rings, own_ring, centres)
 
-    pixels = angles(rings, near_ring, near_place)
+    pixels = rings.angles(near_ring, near_place)
     cosine, sine = _delambre(np.cos, pixels, centres), _delambre(np.sin, pixels, centres)
     offsets = np.sign(cosine * sine) * np.arctan2(abs(sine), abs(cosine)) * (2 / rings.resolution)
     offsets[~used] = 2 * FARTHEST_TAP

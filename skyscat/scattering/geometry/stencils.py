@@ -186,16 +186,8 @@ def wavelet(rings: Rings, ring: Array, place: Array, filters: Filters) -> Slidin
     """Give the wavelets about some pixels."""
     runs = _runs(rings, ring, place, filters.wavelet, "wavelet")
     count = filters.turns().shape[1]
-    length, taps, weights = wavelet_weights(
-        rings,
-        runs.ring,
-        runs.place,
-        filters.wavelet,
-        filters.kernel_size,
-        count,
-        filters.dtype,
-        filters.scale,
-    )
+    settings = filters.wavelet, filters.kernel_size, count, filters.dtype, filters.scale
+    length, taps, weights = wavelet_weights(rings, runs.ring, runs.place, *settings)
     return runs.sliding(length, *_unwrapped(rings, taps), weights)
 
 
@@ -230,9 +222,8 @@ def down(rings: Rings, ring: Array, place: Array, symmetry: Array, *, filters: F
     coarse = rings_of(rings.nside // 2)
     runs = _runs(coarse, ring, place, filters.wavelet, "down", symmetry)
     centres = coarse.images(runs.ring, runs.place)[np.arange(len(runs.ring)), runs.symmetry]
-    children, weights = down_weights(
-        rings.nside, healpix.ring_to_nest(coarse.nside, centres), filters.wavelet
-    )
+    centres = healpix.ring_to_nest(coarse.nside, centres)
+    children, weights = down_weights(rings.nside, centres, filters.wavelet)
     weights = weights.astype(filters.dtype)
 
     taps = healpix.nest_to_ring(rings.nside, children)
@@ -243,6 +234,6 @@ def down(rings: Rings, ring: Array, place: Array, symmetry: Array, *, filters: F
     scalar = runs.sliding(length, *pixels, weights[..., None], zoom=2)
     if not filters.spin:
         return WayDown(scalar, None)
-    middles = spin2.angles(coarse, runs.ring[:, None], runs.place[:, None])
-    transport = spin2.transport(spin2.angles(rings, *pixels), middles)
+    middles = coarse.angles(runs.ring[:, None], runs.place[:, None])
+    transport = spin2.transport(rings.angles(*pixels), middles)
     return WayDown(scalar, spin2.averaging(weights, transport, filters.dtype)[runs.group])

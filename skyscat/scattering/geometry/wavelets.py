@@ -20,7 +20,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.scattering.geometry.aliasing import excess_power, reciprocal_vectors
-from skyscat.scattering.geometry.kriging import BLOCK, BLUR, TABLE_STEP, Target, krige
+from skyscat.scattering.geometry.kriging import BLUR, TABLE_STEP, Target, krige
 from skyscat.scattering.geometry.kriging import WIDTH as KRIGING_WIDTH
 from skyscat.scattering.geometry.rings import Rings
 from skyscat.scattering.geometry.wavenumbers import WAVENUMBERS
@@ -79,7 +79,7 @@ def wavelet_weights(
     length = np.zeros(len(ring), np.int32)
     taps = np.repeat((rings.start[ring] + place)[:, None], _MOST_TAPS[size], axis=1)
     weights = np.zeros((*taps.shape, padded_outputs(filters)), dtype)
-    longitude = rings.origin[ring] + 2 * np.pi * place / rings.size[ring]
+    _, longitude = rings.angles(ring, place)
     args = rings, ring, longitude, filters, reach(size), (length, taps, weights)
     if wavelet == "foscat":
         run(_bilinear, *args, morlet(size), work=10_000 * len(ring))
@@ -177,39 +177,38 @@ def _bilinear(
     """Foscat's wavelet: angles turn with longitude, and nodes are read as healpy interpolates."""
     _, resolution, start, size, colatitude, origin, _ = rings
     last, half = len(start) - 1, len(nodes) // 2
-    for job in jobs(counter, len(ring_of) // BLOCK + 1):
-        for row in range(job * BLOCK, min((job + 1) * BLOCK, len(ring_of))):
-            centre, phi = ring_of[row], longitude[row]
-            sin, cos = np.sin(colatitude[centre]), np.cos(colatitude[centre])
-            hemisphere = 1 if 2 * centre <= last else -1
-            for k in range(filters):
-                turn = np.exp(1j * hemisphere * (k * np.pi / filters - phi))
-                for node in range(nodes.size):
-                    u, v = node // len(nodes) - half, node % len(nodes) - half
-                    radius = np.sqrt(u * u + v * v)
-                    step = turn * complex(u, v) * (np.sin(radius * resolution) / max(radius, 1.0))
-                    up = np.cos(radius * resolution)
-                    x, z = up * sin + step.real * cos, up * cos - step.real * sin
-                    theta = np.arctan2(np.sqrt(x * x + step.imag**2), z)
-                    azimuth = phi + np.arctan2(step.imag, x)
+    for row in jobs(counter, len(ring_of)):
+        centre, phi = ring_of[row], longitude[row]
+        sin, cos = np.sin(colatitude[centre]), np.cos(colatitude[centre])
+        hemisphere = 1 if 2 * centre <= last else -1
+        for k in range(filters):
+            turn = np.exp(1j * hemisphere * (k * np.pi / filters - phi))
+            for node in range(nodes.size):
+                u, v = node // len(nodes) - half, node % len(nodes) - half
+                radius = np.sqrt(u * u + v * v)
+                step = turn * complex(u, v) * (np.sin(radius * resolution) / max(radius, 1.0))
+                up = np.cos(radius * resolution)
+                x, z = up * sin + step.real * cos, up * cos - step.real * sin
+                theta = np.arctan2(np.sqrt(x * x + step.imag**2), z)
+                azimuth = phi + np.arctan2(step.imag, x)
 
-                    below = max(centre - span, 0)
-                    while below <= last and colatitude[below] < theta:
-                        below += 1
-                    north = colatitude[below - 1] if below else 0.0
-                    south = colatitude[below] if below <= last else np.pi
-                    descent, value = (theta - north) / (south - north), nodes[u + half, v + half]
-                    for ring, share in ((below - 1, 1 - descent), (below, descent)):
-                        if ring < 0 or ring > last:  # a pole is the mean of its four pixels
-                            for i in range(4):
-                                pixel = start[0 if ring < 0 else last] + i
-                                _add_tap(stencil, row, k, pixel, share / 4, value)
-                            continue
-                        along = (azimuth - origin[ring]) * size[ring] / (2 * np.pi)
-                        west = int(np.floor(along))
-                        for i in range(west, west + 2):
-                            pixel = start[ring] + i % size[ring]
-                            _add_tap(stencil, row, k, pixel, share * (1 - abs(along - i)), value)
+                below = max(centre - span, 0)
+                while below <= last and colatitude[below] < theta:
+                    below += 1
+                north = colatitude[below - 1] if below else 0.0
+                south = colatitude[below] if below <= last else np.pi
+                descent, value = (theta - north) / (south - north), nodes[u + half, v + half]
+                for ring, share in ((below - 1, 1 - descent), (below, descent)):
+                    if ring < 0 or ring > last:  # a pole is the mean of its four pixels
+                        for i in range(4):
+                            pixel = start[0 if ring < 0 else last] + i
+                            _add_tap(stencil, row, k, pixel, share / 4, value)
+                        continue
+                    along = (azimuth - origin[ring]) * size[ring] / (2 * np.pi)
+                    west = int(np.floor(along))
+                    for i in range(west, west + 2):
+                        pixel = start[ring] + i % size[ring]
+                        _add_tap(stencil, row, k, pixel, share * (1 - abs(along - i)), value)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 A filter with weights w on pixels has, on an isotropic sky, the mean power
 ``sum(w[a] conj(w[b]) P_l(cos gamma[a, b]))`` for each unit of ``(2 l + 1) C_l / 4 pi``. A scale's
 window is that of its wavelets, times that of each step of the way down, all from the stencils
-that the transform itself applies. Only `window` needs those, so only it imports the kernels.
+that the transform itself applies.
 """
 
 import functools
@@ -14,31 +14,15 @@ from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
+from skyscat.scattering.geometry.rings import rings_of
+from skyscat.scattering.geometry.wavelets import down_weights, wavelet_weights
 from skyscat.sphere import healpix
 
-# Where the windows peak, in radians per pixel of each scale's grid, by wavelet and kernel size.
-# The last figure holds for every coarser scale. The tests hold them to `window`.
-PEAKS = {
-    ("sharp", 3): (2.08, 1.78, 1.72, 1.70),
-    ("sharp", 5): (1.04, 1.66, 1.73, 1.76),
-    ("uniform", 3): (1.56, 1.27, 1.22, 1.20),
-    ("uniform", 5): (1.06, 1.25, 1.32, 1.35),
-    ("foscat", 3): (2.46, 1.61, 1.51, 1.48),
-    ("foscat", 5): (1.17, 1.38, 1.47, 1.51),
-}
 HIGHEST = 4 * healpix.MAX_NSIDE  # multipole
 
 _SAMPLE = 384  # pixels whose stencils stand for all
 _GOLDEN = (5**0.5 - 1) / 2
 _BINS = 256  # of the distance between two taps
-
-
-def multipoles(nside: int, wavelet: str, kernel_size: int, scales: int) -> Array:
-    """Give ``[scale]``: the multipole at which each scale's window peaks, for maps of that nside."""
-    finest = healpix.resolution(2 * nside if kernel_size > 3 else nside)
-    scale = np.arange(scales)
-    wavenumbers = np.take(PEAKS[wavelet, kernel_size], scale, mode="clip") / (finest * 2.0**scale)
-    return np.asarray(np.sqrt(wavenumbers**2 + 0.25) - 0.5)  # l (l + 1) is the square of a wavenumber
 
 
 def window(
@@ -73,8 +57,6 @@ class _Filters(NamedTuple):
 @functools.lru_cache(maxsize=16)
 def _windows(highest: int, nside: int, wavelet: str, size: int, orientations: int, scales: int) -> Array:
     """Give ``[scale, l]`` for every multipole up to the `highest`."""
-    from skyscat.scattering.geometry.wavelets import down_weights
-
     doubled = size > 3
     finest = 2 * nside if doubled else nside
 
@@ -106,9 +88,6 @@ def _sample(nside: int) -> Array:
 
 def _wavelets(nside: int, wavelet: str, size: int, orientations: int, scale: int) -> _Filters:
     """Give the real and imaginary parts of every orientation's wavelet, at a sample of pixels."""
-    from skyscat.scattering.geometry.rings import rings_of
-    from skyscat.scattering.geometry.wavelets import wavelet_weights
-
     rings = rings_of(nside)
     places = rings.locate(_sample(nside))
     _, taps, weights = wavelet_weights(rings, *places, wavelet, size, orientations, "float64", scale)
@@ -117,8 +96,6 @@ def _wavelets(nside: int, wavelet: str, size: int, orientations: int, scale: int
 
 def _before_doubling(fine: _Filters, nside: int, wavelet: str) -> _Filters:
     """Turn filters of a doubled map, of that nside, into filters of the map itself."""
-    from skyscat.scattering.geometry.wavelets import down_weights
-
     near = [np.setdiff1d(np.c_[own, healpix.neighbours(nside // 2, own)], -1) for own in fine.taps // 4]
     shape = len(near), max(map(len, near))
     coarse = _Filters(np.zeros(shape, int), np.zeros((*shape, fine.weights.shape[-1])))
