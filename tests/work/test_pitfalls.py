@@ -60,6 +60,9 @@ messages = [np.random.default_rng(0).bytes(size) for size in (334, 0, 2000)]
 assert world.gather(messages[world.rank]) == messages
 assert world.gather(messages[world.rank], everywhere=False) == ([] if world.rank else messages)
 
+parts = np.float32([[1.5], [2]]), np.zeros((2, 0), bool), np.float64([[0.1, 3], [4, 5]])
+assert (world.joined(parts[world.rank]) == np.hstack(parts)).all()
+
 started, taken = [], []
 
 def task(index):
@@ -140,6 +143,11 @@ def test_ranks_that_were_given_different_maps_say_so(launch, sims):
     assert launch(2, "-c", script, sims).stderr.count("different maps or settings") == 2
 
 
+def test_a_lone_rank_starts_no_mpi(launch):
+    program = "import sys; from skyscat.work import mpi; print(mpi.job_ranks().size, 'mpi4py' in sys.modules)"
+    assert launch(1, "-c", program).stdout == "1 False\n"
+
+
 def test_ranks_share_the_cores(launch, monkeypatch):
     for name in THREAD_VARIABLES:
         monkeypatch.delenv(name, raising=False)
@@ -195,7 +203,7 @@ def test_an_error_is_written_once_whatever_the_other_ranks_do(launch, others):
     assert job.stderr.splitlines().count("same") == 1 and "Traceback" not in job.stderr
 
 
-def test_long_messages_and_streams_arrive_whole_and_in_order(launch):
+def test_long_messages_unlike_types_and_streams_arrive_whole_and_in_order(launch):
     job = launch(3, "-c", IN_PARTS)
     assert job.returncode == 0, job.stderr
 
@@ -262,17 +270,6 @@ def test_an_exit_inside_shared_work_does_not_wait_for_the_others_to_finish(launc
     """
     job = launch(2, "-c", program)
     assert job.returncode and "SystemExit" in job.stderr
-
-
-def test_parts_of_unlike_types_are_joined(launch):
-    program = """if True:
-        import numpy as np
-        from skyscat.work.mpi import job_ranks
-        parts = np.float32([[1.5], [2]]), np.zeros((2, 0), bool), np.float64([[0.1, 3], [4, 5]])
-        assert (job_ranks().joined(parts[job_ranks().rank]) == np.hstack(parts)).all()
-    """
-    job = launch(3, "-c", program)
-    assert job.returncode == 0, job.stderr
 
 
 def test_the_death_of_a_rank_is_noticed_where_the_launcher_misses_it(launch):

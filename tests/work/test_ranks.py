@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -42,8 +43,11 @@ def probabilities(model, sims):
     return skyscat.load(model).predict_proba(skyscat.read_catalog(sims).paths)
 
 
-def test_the_same_python_gives_every_rank_the_same_result(launch, sims):
-    assert [launch(ranks, "-c", SCRIPT, sims).returncode for ranks in (1, 3)] == [0, 0]
+def test_the_same_python_gives_every_rank_the_same_result(launch, sims, monkeypatch):
+    job = launch(3, "-c", SCRIPT, sims)
+    assert job.returncode == 0, job.stderr
+    monkeypatch.setattr(sys, "argv", ["-c", str(sims)])
+    exec(SCRIPT, {})
     for rank in range(3):
         np.testing.assert_allclose(np.load(f"p3.{rank}.npy"), np.load("p1.0.npy"), atol=1e-6, rtol=0)
     alone, shared = skyscat.load("alone1.nc").held_out_, skyscat.load("alone3.nc").held_out_
@@ -61,10 +65,8 @@ def test_the_commands_run_on_more_ranks_than_maps(launch, sims):
         yield ["stats", *paths[:2], "-o", f"{name}.stats.nc"]
         yield ["simulate", "-o", name, "-n", "1", "--nside", "8"]
 
-    train, *others = commands("shared")
-    for ranks, lines in ((5, [train]), (3, others)):
-        job = launch(ranks, "-c", f"from skyscat.cli import main; exit(sum(map(main, {lines})))")
-        assert (job.returncode, job.stdout.count("wrote")) == (0, len(lines)), job.stderr
+    job = launch(5, "-c", f"from skyscat.cli import main; exit(sum(map(main, {list(commands('shared'))})))")
+    assert (job.returncode, job.stdout.count("wrote")) == (0, 4), job.stderr
     assert not any(map(main, commands("alone")))
     alone, shared = (
         np.array([*csv.reader(Path(f"{n}.csv").read_text().splitlines())]) for n in ("alone", "shared")
@@ -99,16 +101,31 @@ def test_bad_files_on_any_rank_are_skipped_and_listed_once(launch, sims):
     np.testing.assert_allclose(probabilities("model.nc", sims), probabilities("alone.nc", sims), atol=1e-6)
 
 
-def test_a_comparison_and_a_baseline_are_the_same_on_several_ranks(launch, sims):
-    compare = ["compare", str(sims), "--descriptor", "scatcov", "--descriptor", "power-spectrum", "-o"]
+COMPARE = """
+import skyscat
+from skyscat.cli import main
+from skyscat.work.mpi import job_ranks
+
+assert not main([*{compare}, "shared"]) and not main([*{train}, "b.nc"])
+if job_ranks().rank:
+    skyscat.Patches.describe = lambda *_: 1 / 0
+assert not main([*{compare}, "failed"])
+"""
+
+
+def test_ranks_give_the_same_comparison_and_a_descriptor_that_fails_on_one_loses_only_its_row(launch, sims):
+    compare = ["compare", str(sims), "--descriptor", "power-spectrum", "--descriptor", "scatcov", "-o"]
     train = ["train", str(sims), "--descriptor", "angular-power-spectrum", "-o"]
-    script = f"from skyscat.cli import main; exit(main({[*compare, 'shared']}) + main({[*train, 'b.nc']}))"
-    job = launch(2, "-c", script)
+    job = launch(2, "-c", COMPARE.format(compare=compare, train=train))
     assert (job.returncode, main([*compare, "alone"]), main([*train, "a.nc"])) == (0, 0, 0), job.stderr
     for name in ("confusion.csv", "inputs.json"):
         assert Path("shared", name).read_text() == Path("alone", name).read_text()
     np.testing.assert_allclose(probabilities("b.nc", sims), probabilities("a.nc", sims), atol=1e-6)
     assert skyscat.load("b.nc").inputs_ == skyscat.load("a.nc").inputs_
+
+    assert job.stderr.count("left out power-spectrum") == 1 and "division by zero" in job.stderr
+    _, row = Path("failed/comparison.csv").read_text().splitlines()
+    assert row.startswith("scatcov,")
 
 
 class Noise:
@@ -122,31 +139,20 @@ class Noise:
 
 
 def test_memory_does_not_grow_with_ten_times_the_maps():
+    def fit(count):
+        model = skyscat.SkyClassifier(skyscat.ScatCov(scales=3), cells=4, nest=True)
+        return model.fit(list(map(Noise, range(count))), np.arange(count) % 2)
+
     def peak(count):
         tracemalloc.start()
-        model = skyscat.SkyClassifier(skyscat.ScatCov(scales=3), cells=4, nest=True)
-        model.fit(list(map(Noise, range(count))), np.arange(count) % 2)
+        model = fit(count)
         held = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return held, 8 * len(model.feature_names_) * model.held_out_.confusion.sum()
 
-    peak(4)
+    fit(4)  # imports and compiles, which would crawl while traced
     (small, _), (large, features) = peak(50), peak(500)
     assert large - small < 0.1 * features
-
-
-def test_a_descriptor_that_fails_on_one_rank_loses_only_its_row(launch, sims):
-    compare = ["compare", str(sims), "--descriptor", "power-spectrum", "--descriptor", "scatcov", "-o", "out"]
-    script = (
-        "import skyscat; from skyscat.cli import main; from skyscat.work.mpi import job_ranks\n"
-        "if job_ranks().rank: skyscat.Patches.describe = lambda *_: 1 / 0\n"
-        f"exit(main({compare}))"
-    )
-    job = launch(2, "-c", script)
-    assert job.returncode == 0, job.stderr
-    assert job.stderr.count("left out power-spectrum") == 1 and "division by zero" in job.stderr
-    _, row = Path("out/comparison.csv").read_text().splitlines()
-    assert row.startswith("scatcov,")
 
 
 DRAW = """
