@@ -36,19 +36,12 @@ class Collection(ExitStack):
         self._writer: Writer | None = None
 
     def add(self, part: Result, name: str, size: int) -> None:
-        """Take the result of one more map, of `size` bytes.
-
-        Raises
-        ------
-        InputError
-            If it is unlike the first, or if the first shows that all of them would not fit.
-
-        """
+        """Take one more result, of `size` bytes. The first shows whether all of them will fit."""
         if self._like is None:
             self._like = part
             self._check_fits(size * self._count)
         with about(f"{name}: is unlike the first file"):
-            self._like.check_stacks_with(part)
+            self._like._check_like(part)
         if self._output and self._held >= BLOCK_BYTES:
             self._write_block(self._output)
         self._parts.append(part)

@@ -67,7 +67,26 @@ class Features(NamedTuple):
 
 
 class Feature(NamedTuple):
-    """One row of a `FeatureTable`, whose columns say what each of these is."""
+    """One row of a `FeatureTable`.
+
+    Attributes
+    ----------
+    name, formula, pair
+        Such as ``S3(T,E)[0,1]``, "S3" and ("T", "E"). The pair is None if the field has no channels.
+    finest, coarsest
+        The first and the last scale that it uses.
+    quadratic
+        Whether it is made of second moments alone, which a spectrum fixes.
+    spare
+        Whether `transform` leaves it out, as no parameter asks for it.
+    quantum
+        What one object adds to a count: its least scatter, if it is zero in most maps.
+    divisor
+        What brings other scales into it: the pixels' variance, or a mean over all scales.
+    odd
+        Whether all of its formula changes sign with the field, as a third moment does.
+
+    """
 
     name: str
     formula: str
@@ -81,28 +100,33 @@ class Feature(NamedTuple):
     odd: bool = False
 
 
+def _column(name: str, dtype: type) -> "cached_property[Array]":
+    return cached_property(lambda table: np.array([getattr(row, name) for row in table.rows], dtype))
+
+
 @dataclass(frozen=True, eq=False)
 class FeatureTable:
     """The features of a descriptor, in order.
 
     `wavelengths` is ``[scale]``: the length that each scale stands for, in degrees on the sphere,
-    else in pixels. On the sphere the scales have `windows`. A row's `divisor` is what brings other scales
-    into it: the pixels' variance, in a logarithm of power, or a mean over all scales.
+    else in pixels. On the sphere the scales have `windows`.
     """
 
     rows: Sequence[Feature]
     wavelengths: Array
     windows: Windows | None = None
 
+    formulas = _column("formula", str)
+    finest = _column("finest", int)
+    coarsest = _column("coarsest", int)
+    quadratic = _column("quadratic", bool)
+    odd = _column("odd", bool)
+    quanta = _column("quantum", float)
+
     @cached_property
     def names(self) -> list[str]:
         """The name of each feature, such as ``S3(T,E)[0,1]``."""
         return [row.name for row in self.rows]
-
-    @cached_property
-    def formulas(self) -> Array:
-        """The name of each one's formula, such as "S3"."""
-        return np.array([row.formula for row in self.rows], str)
 
     @cached_property
     def channels(self) -> list[tuple[str, ...]]:
@@ -115,33 +139,8 @@ class FeatureTable:
         return [name_in(row.formula, row.pair) for row in self.rows]
 
     @cached_property
-    def finest(self) -> Array:
-        """The first scale that each uses, counted from the finest."""
-        return np.array([row.finest for row in self.rows], int)
-
-    @cached_property
-    def coarsest(self) -> Array:
-        """The last scale that each uses."""
-        return np.array([row.coarsest for row in self.rows], int)
-
-    @cached_property
-    def quadratic(self) -> Array:
-        """Whether each is made of second moments alone, which a spectrum fixes."""
-        return np.array([row.quadratic for row in self.rows], bool)
-
-    @cached_property
-    def odd(self) -> Array:
-        """Whether all of each one's formula changes sign with the field, as a third moment does."""
-        return np.array([row.odd for row in self.rows], bool)
-
-    @cached_property
-    def quanta(self) -> Array:
-        """What one object adds to each that is a count: its least scatter, if it is zero in most maps."""
-        return np.array([row.quantum for row in self.rows], float)
-
-    @cached_property
     def spare(self) -> tuple[str, ...]:
-        """The names of those that `transform` leaves out, as no parameter asks for them."""
+        """The names of those that `transform` leaves out."""
         return tuple(row.name for row in self.rows if row.spare)
 
     def chosen(self, columns: Iterable[int]) -> "FeatureTable":

@@ -4,19 +4,26 @@ import html
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 from skyscat.arrays import Array, Arrays, Shape, as_numpy, namespace
 from skyscat.maps.pairs import Pair
 from skyscat.results.features import name_in
-from skyscat.results.record import Coordinate as Coordinate
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Terms: TypeAlias = dict[str, tuple[Array, tuple[str, ...]]]  # arrays, with the names of their last axes
+
+
+class Coordinate(NamedTuple):
+    """Labels along an axis, with netCDF attributes such as their unit."""
+
+    axis: str
+    values: Array
+    attributes: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -117,12 +124,14 @@ class LabelledArrays(ABC):
 
     def _labels(self, axis: str) -> list[str]:
         """Label each position along an axis: by the coordinate of its name, or else by all along it."""
-        along = {name: c.values for name, c in self.coordinates.items() if c.axis == axis}
-        along = {axis: along[axis]} if axis in along else along
-        rows = zip(*along.values(), strict=True)
-        return [
-            ",".join(f"{name}={value:.4g}" for name, value in zip(along, row, strict=True)) for row in rows
-        ]
+        along = {name: c.values.tolist() for name, c in self.coordinates.items() if c.axis == axis}
+        columns = []
+        for name in [axis] if axis in along else along:
+            symbol = name.removeprefix(f"{axis}_")
+            columns.append(
+                [value if isinstance(value, str) else f"{symbol}={value:.4g}" for value in along[name]]
+            )
+        return [",".join(row) for row in zip(*columns, strict=True)]
 
     def _joined(self, terms: Terms) -> Array:
         leading = self._leading_shape

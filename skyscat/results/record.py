@@ -12,6 +12,7 @@ import numpy as np
 
 from skyscat.arrays import Array, Arrays, Json, is_complex
 from skyscat.io import netcdf
+from skyscat.results.labels import Coordinate
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -19,14 +20,6 @@ if TYPE_CHECKING:
 RESAMPLES = "_jackknife"  # ends the name of an array's resamples
 RESAMPLE_AXIS = "resample"
 _JSON_ATTRIBUTES = ("settings", "inputs")
-
-
-class Coordinate(NamedTuple):
-    """Labels along an axis, with netCDF attributes such as their unit."""
-
-    axis: str
-    values: Array
-    attributes: Mapping[str, str] = {}
 
 
 class Record(NamedTuple):

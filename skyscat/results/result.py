@@ -142,10 +142,6 @@ class Result(DataVectors):
             raise InputError(f"there are {len(parts)} results and {len(names)} names")
         return parts[0]._stacked(parts[1:], names, axis)
 
-    def check_stacks_with(self, other: Self) -> None:
-        """Refuse a result whose entries mean other things, or are in another unit."""
-        self._check_like(other)
-
     def numpy(self) -> Self:
         """Give the statistics as NumPy arrays, without gradients."""
         return self._changed(lambda _, array: as_numpy(array))
@@ -306,19 +302,16 @@ class Result(DataVectors):
     def _from_record(cls, record: Record) -> Self:
         attributes = record.attributes
         labels = {key: tuple(attributes[key]) for key in ("names", "axis_names") if attributes.get(key)}
-        restore: Callable[[Arrays, Json], Self] = pkgutil.resolve_name(
-            CONTENTS[attributes["skyscat_content"]]
-        )
+        restore = pkgutil.resolve_name(CONTENTS[attributes["skyscat_content"]])
         resamples = restore(record.resamples, attributes) if record.resamples else None
-        result = restore(record.arrays, attributes)
+        result: Self = restore(record.arrays, attributes)
         return result._labelled(resamples, **labels, inputs=attributes.get("inputs"))
 
     def _changed(self, change: Callable[[str, Array], Array], **labels: object) -> Self:
         """Replace each statistic, here and in the resamples, by ``change(name, array)``."""
+        measured = {name: a for name, a in self.arrays.items() if name not in self.DIAGNOSTICS}
         with np.errstate(divide="ignore", invalid="ignore"):
-            arrays = {
-                name: change(name, a) for name, a in self.arrays.items() if name not in self.DIAGNOSTICS
-            }
+            arrays = {name: change(name, a) for name, a in measured.items()}
         resamples = None if self.resamples is None else self.resamples._changed(change, **labels)
         return self._with(arrays, **labels, resamples=resamples)
 

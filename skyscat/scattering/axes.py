@@ -5,7 +5,6 @@ import functools
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.scattering.settings import Settings
 
 STATISTICS = {
     "S0": ("moment",),
@@ -41,6 +40,13 @@ def triple_row(j3: Array, j2: Array, j1: Array) -> Array:
     return j3 * (j3 + 1) * (j3 + 2) // 6 + pair_row(j2, j1)
 
 
+def scales_of(name: str, scales: int) -> Array:
+    """Give ``[row, scale]``: the scales of each row of a statistic from S1 on, from coarsest to finest."""
+    if name.startswith("S4"):
+        return triples(scales)
+    return pairs(scales) if name.startswith("S3") else np.arange(scales)[:, None]
+
+
 def _listed(rows: list[tuple[int, ...]]) -> Array:
     table = np.array(rows)
     table.flags.writeable = False
@@ -60,13 +66,3 @@ def own_axes(name: str, compression: str | tuple[str, ...] | None) -> tuple[str,
     if not (compression and angles):
         return (scale, *angles)
     return (scale, *(f"d{angle}" for angle in angles[1:]), *(() if compression == "iso" else ("harmonic",)))
-
-
-def labels(axis: str, settings: Settings, compression: str | tuple[str, ...] | None) -> list[str]:
-    """Label each position along an axis."""
-    if axis in ("pair", "triple"):
-        rows = (pairs if axis == "pair" else triples)(settings.scales)
-        return [",".join(f"j{3 - i}={j}" for i, j in enumerate(row)) for row in rows]
-    if axis in ("moment", "harmonic"):
-        return list(MOMENTS if axis == "moment" else compression or ())
-    return [f"{axis}={i}" for i in range(settings.scales if axis == "j" else settings.orientations)]

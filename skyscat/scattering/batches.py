@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -19,9 +19,6 @@ from skyscat.scattering.geometry.doubling import double
 from skyscat.scattering.plan import Plan
 from skyscat.scattering.summary import Moments
 from skyscat.work.threads import blockwise
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # In one pass. Each adds to every patch, so these bound the memory; they change no result.
 _MOST_CHANNELS = 6
@@ -89,30 +86,25 @@ def standardising(moments: Moments) -> Array:
     """Give ``[map, 2]``: the offset and gain that make a map's mean 0 and its deviation 1."""
     each = list(zip(moments.mean.tolist(), moments.deviation.tolist(), moments.area.tolist(), strict=True))
     if any(area > 0 and not math.isfinite(deviation) for _, deviation, area in each):
-        raise InputError("the values are too large to be squared in float64")
+        raise InputError("the values are too large to be squared in float64; divide them by a constant")
     return np.array([(mean, 1 / deviation) if deviation > 0 else (0.0, 0.0) for mean, deviation, _ in each])
 
 
-def components_of(field: Field) -> list[Array]:
+def components_of(plan: Plan, field: Field) -> list[summary.Flattened]:
     """List the values of every channel."""
-    return [values for channel in field.channels for values in channel.components]
+    components = [values for channel in field.channels for values in channel.components]
+    return [summary.flattened(values, plan.grid, plan.batch_shape) for values in components]
 
 
-def tensors_of(field: Field) -> "list[Tensor | None]":
-    """Give the tensor, if any, behind each component of each channel."""
-    return [t for channel in field.channels for t in channel.tensors or [None] * len(channel.components)]
-
-
-def least_weights(field: Field) -> Array | None:
-    """Give the least of the channels' weights."""
+def _least_weights(field: Field) -> Array | None:
     masks = {id(c.weights): c.weights for c in field.channels if c.weights is not None}
     return functools.reduce(functools.partial(blockwise, np.minimum), masks.values()) if masks else None
 
 
 def batches(plan: Plan, field: Field, most: int, *, weightings: bool = False) -> Iterator[Batch]:
     """Cut a field into batches of at most `most` maps or, with `weightings`, of one map under several."""
-    components = [summary.flattened(values, plan.grid, plan.batch_shape) for values in components_of(field)]
-    weights = least_weights(field)
+    components = components_of(plan, field)
+    weights = _least_weights(field)
     if weights is None and plan.grid.pixels is not None:  # the edge of a partial sky is a mask's
         weights = np.ones(len(plan.grid.pixels), plan.geometry.dtype)
     masks = None if weights is None else summary.flattened(weights, plan.grid, plan.batch_shape)
@@ -186,9 +178,6 @@ def passes(field: Field, pairs: Sequence[Pair], *, apart: bool = False) -> Itera
     A pair is measured where both its channels were observed, so only pairs of one footprint go together.
     With `apart`, only those of the same channels do.
     """
-    if len(pairs) == len(field.channels) == 1:
-        yield field, list(pairs)
-        return
     positions = {name: position for position, name in enumerate(field.spins)}
     owners = {name: positions[owner] for name, owner in channel_names(field.spins).items()}
     masks = _masks_of(field) if len(pairs) > 1 else [frozenset[Hashable]()] * len(field.channels)
@@ -199,8 +188,9 @@ def passes(field: Field, pairs: Sequence[Pair], *, apart: bool = False) -> Itera
         a, b = sorted(owners[name] for name in pair)
         footprint = masks[a] | masks[b]
         has_gaps = bool(footprint) or field.grid.pixels is not None
-        wary = has_gaps and bool(field.channels[a].spin or field.channels[b].spin)  # as E and B must be
-        groups.setdefault((footprint, wary, a // block, b // block), []).append(pair)
+        # The means of E and B keep farther from gaps than a scalar's.
+        spin_at_gaps = has_gaps and bool(field.channels[a].spin or field.channels[b].spin)
+        groups.setdefault((footprint, spin_at_gaps, a // block, b // block), []).append(pair)
     for group in groups.values():
         needed = sorted({owners[name] for name in itertools.chain(*group)})
         yield Field(field.grid, tuple(field.channels[position] for position in needed)), group

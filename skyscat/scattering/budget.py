@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from skyscat.scattering import summary
 from skyscat.scattering.geometry.base import CACHE_BYTES
 from skyscat.scattering.geometry.footprint import Footprint
 from skyscat.scattering.geometry.sphere import BAND_ROWS, Sphere, band_rows
@@ -24,14 +23,7 @@ _TAP_COPIES = 20 / 3  # numbers in foscat's tables for each tap and orientation,
 
 
 def batch_size(plan: Plan, *, backwards: bool = False) -> int:
-    """Choose how many maps to work on at once.
-
-    Raises
-    ------
-    TooLargeError
-        If not even one fits in memory.
-
-    """
+    """Choose how many maps to work on at once, or refuse the job if not even one fits in memory."""
     each, rest = needed_bytes(plan)
     if backwards:  # every patch is kept, and the gradient has three copies in float64
         channels = 2 * (len(plan.spins) * (1 + plan.geometry.orientations) + _MASK_CHANNELS)
@@ -48,24 +40,21 @@ def needed_bytes(plan: Plan) -> tuple[float, float]:
     copies = len(plan.spins) * plan.settings.doubled + crossed  # in float64, each with a temporary
     sums = _DOUBLE * sum(layout.size for layout in plan.layouts)
     result = sums * plan.regions
-    pixels, in_patch = _pixels(plan)
+    pixels, _ = _pixels(plan)
     # A map has its sums, their resamples and a temporary.
-    each = _working_bytes(plan, pixels, in_patch) + 2 * _DOUBLE * pixels * copies + 3 * result
-    return each, _table_bytes(plan, pixels, in_patch) + 8 * sums + result * math.prod(plan.batch_shape)
+    each = working_bytes(plan) + 2 * _DOUBLE * pixels * copies + 3 * result
+    return each, _table_bytes(plan) + 8 * sums + result * math.prod(plan.batch_shape)
 
 
 def working_bytes(plan: Plan) -> float:
     """Estimate the patches, the stores and the weights of one map."""
-    return _working_bytes(plan, *_pixels(plan))
-
-
-def _working_bytes(plan: Plan, pixels: float, in_patch: float) -> float:
+    pixels, in_patch = _pixels(plan)
     channels = len(plan.spins) * (1 + plan.geometry.orientations) + 2 * len(plan.stokes)
     numbers = in_patch * (2 * channels + _MASK_CHANNELS) + _STORES * pixels * (channels + _MASK_CHANNELS)
     return float(np.dtype(plan.geometry.dtype).itemsize * (numbers + pixels))
 
 
-def _table_bytes(plan: Plan, pixels: float, in_patch: float) -> float:
+def _table_bytes(plan: Plan) -> float:
     """Estimate the tables that are cached, and those of the patch that is being built."""
     settings, stencil = plan.settings, 0.0
     if settings.wavelet == "foscat" and settings.nside:  # each pixel has its own
@@ -75,6 +64,7 @@ def _table_bytes(plan: Plan, pixels: float, in_patch: float) -> float:
         cached = building = _TILE_BYTES + stencil
     else:
         cached, building = _FOLDED_BYTES + stencil / LANES, 1.5 * _FOLDED_BYTES + 2 * stencil / LANES
+    pixels, in_patch = _pixels(plan)
     return min(CACHE_BYTES, pixels * cached) + in_patch * building
 
 
@@ -84,7 +74,7 @@ def _pixels(plan: Plan) -> tuple[float, float]:
     if isinstance(geometry, Footprint):  # whose tiles overhang
         pixels, rows = float(geometry.listed.tiled_size()), BAND_ROWS
     else:
-        pixels = math.prod(geometry.shape(0)) * summary.share_held(plan.grid)
+        pixels = math.prod(geometry.shape(0)) / plan.grid.ranks.size
         if not isinstance(geometry, Sphere):
             return pixels, _FLAT_PATCH * pixels
         rows = band_rows(geometry.nside)

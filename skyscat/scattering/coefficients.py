@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skyscat.arrays import Array, Arrays, Json, as_numpy, is_complex, namespace
+from skyscat.arrays import Array, Arrays, Json, as_numpy
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.maps.pairs import Pair
 from skyscat.maps.skymap import SkyMap
-from skyscat.results.features import name_in
-from skyscat.results.labels import Coordinate
+from skyscat.results.labels import Coordinate, Terms
 from skyscat.results.panels import Panel
 from skyscat.results.result import Result
 from skyscat.scattering import axes, compression
 from skyscat.scattering.panels import panels_of
 from skyscat.scattering.settings import Settings
-from skyscat.scattering.vector import Covariances
+from skyscat.scattering.vector import Covariances, side_by_side
 
 if TYPE_CHECKING:
     from skyscat.scattering.foscat_engine import scat_cov
@@ -195,15 +194,6 @@ class Coefficients(Covariances):
             raise InputError(f"a reference of shape {by.S0.shape[:-1]} does not fit {self.S0.shape[:-1]}")
         return self._divided(by, "self" if reference is None else "reference")
 
-    def flatten(self) -> Array:
-        """Give ``[..., n]``: every statistic as real numbers, named by `feature_names`."""
-        xp = namespace(self.S1)
-        terms = self._coefficients()
-        split = {
-            name: (xp.stack([a.real, a.imag], axis=-1), ()) for name, (a, _) in terms.items() if is_complex(a)
-        }
-        return self._joined(terms | split)
-
     def panels(self) -> list[Panel]:
         """Draw the power, the sparsity, S3, S4 and any correlation against scale."""
         own_power = None if self.own_power is None else self.own_power.mean(axis=-1)
@@ -213,7 +203,7 @@ class Coefficients(Covariances):
         """Give one coefficient of every cell as a map: ``c.to_map("S2", j, l)``."""
         check_choice("the statistic", name, [*self.statistics, *axes.DIAGNOSTICS])
         if not self.settings.cells or self.batch_shape:
-            raise InputError("a map needs the coefficients of one sky, computed with cells=")
+            raise InputError("a map needs the coefficients of one sky, computed with `cells=`")
         if len(index) != len(own := self.dims(name)[1:]):
             raise InputError(f"{name} needs one index for each of {', '.join(own)}")
         for axis, i, size in zip(own, index, getattr(self, name).shape[1:], strict=True):
@@ -265,14 +255,11 @@ class Coefficients(Covariances):
             lines.append(f"  NaN where no sky is left, at scales {np.flatnonzero(empty).tolist()}")
         return "\n".join(lines)
 
+    def _coefficients(self) -> Terms:
+        return {name: (side_by_side(array), self._own_axes(name)) for name, array in self.statistics.items()}
+
     def _entry_names(self, pair: Pair | None) -> list[str]:
-        """Give names such as ``S3[j3=2,j2=0,l2=1,l3=3].re``."""
-        return [
-            entry + part
-            for name, array in self.statistics.items()
-            for entry in self._named(name_in(name, pair), self._own_axes(name))
-            for part in ((".re", ".im") if is_complex(array) else ("",))
-        ]
+        return [entry for name in self.statistics for entry in self._real_names(name, pair)]
 
     def _caption(self) -> list[str]:
         settings = self.settings
@@ -286,9 +273,6 @@ class Coefficients(Covariances):
 
     def _own_axes(self, name: str) -> tuple[str, ...]:
         return axes.own_axes(name, self.compression)
-
-    def _labels(self, axis: str) -> list[str]:
-        return axes.labels(axis, self.settings, self.compression)
 
     def _shared(self, parts: Sequence[Self]) -> dict[str, object]:
         frames = {part.settings.frame for part in parts}

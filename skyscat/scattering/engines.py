@@ -52,7 +52,7 @@ class NativeEngine:
         self.device = device or "cpu"
         check_choice("device, on the native engine,", self.device.split(":")[0], ("cpu", "cuda"))
         if options:
-            raise InputError(f'the native engine does not do {", ".join(options)}; set engine="foscat"')
+            raise InputError(f'the native engine does not do {", ".join(options)}; use `engine="foscat"`')
         if self.device != "cpu":
             self.can -= {"a sky in parts"}
 

@@ -69,7 +69,7 @@ def _too_faint(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array)
     if plan.jackknife:
         area, power = area.sum(axis=2, keepdims=True), power.sum(axis=2, keepdims=True)
     faint = np.asarray((power < _FAINTEST[: plan.settings.scales] * area).any(axis=(1, 2, 3)))
-    return faint & (sizes(batch, pair)["S2"] > 0) if np.count_nonzero(faint) else faint
+    return faint & (batch.moments[pair[0]].deviation > 0) & (batch.moments[pair[1]].deviation > 0)
 
 
 def _in_float64(batch: Batch) -> Batch:
@@ -111,9 +111,7 @@ def _estimate(batch: Batch, pair: tuple[int, int], layout: Layout, sums: Array) 
         resamples[name] += found[name]
     area, _, _ = np.split(zeroth, 3, axis=-1)
     left, factors = jackknife.resamples(plan.geometry, zeroth, area)
-    left = left * (
-        whole_zeroth[..., :1] / left[..., :1]
-    )  # or a smaller area would pass for a larger deviation
+    left *= whole_zeroth[..., :1] / left[..., :1]  # or a smaller area would pass for a larger deviation
     resamples["S0"] = found["S0"] + (_zeroth(left, centre) - found["S0"]) * factors
     return Estimate(found, resamples)
 
@@ -157,13 +155,10 @@ def blank(statistics: Arrays, void: Array) -> None:
     """Set to NaN every coefficient that uses a scale which is `void` ``[..., scale]``."""
     if not np.count_nonzero(void):
         return
-    count = void.shape[-1]
-    used = dict.fromkeys(("S1", "S2", "S2X", "S2Y"), np.arange(count)[:, None])
-    used |= dict.fromkeys(("S3", "S3P"), axes.pairs(count))
-    used |= dict.fromkeys(("S4", "S4P"), axes.triples(count))
-    for name in statistics.keys() & used.keys():
+    for name in statistics.keys() - {"S0", *axes.DIAGNOSTICS}:
         nothing = complex(np.nan, np.nan) if np.iscomplexobj(statistics[name]) else np.nan
-        statistics[name][void[..., used[name]].any(axis=-1)] = nothing
+        used = axes.scales_of(name, void.shape[-1])
+        statistics[name][void[..., used].any(axis=-1)] = nothing
 
 
 def zeroth_values(batch: Batch, pair: tuple[int, int]) -> Array:

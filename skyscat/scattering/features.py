@@ -14,6 +14,7 @@ from skyscat.maps.fields import Field
 from skyscat.maps.pairs import Pair, channel_names
 from skyscat.results.descriptor import Spins
 from skyscat.results.features import Feature, FeatureTable, name_in
+from skyscat.results.result import NO_CHANNELS
 from skyscat.scattering import axes, formulas, texture
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
@@ -21,13 +22,16 @@ from skyscat.scattering.settings import Settings
 from skyscat.scattering.summary import moments_of
 from skyscat.sphere import healpix
 
+ONE_SCALAR = {"": 0}  # the spins of a field that has no channels
+
 # These are choices, not derived. They define the features, so a stored model depends on them.
 WIDEST_GAP = 3  # between the scales of one feature: wider couplings are weak and noisy
 FEW_FEATURES = 600  # of several channels: the gap narrows to stay below it, since a fit costs its cube
 MOST_FEATURES = 1000  # beyond which the crosses lose their couplings. A channel never loses its own
 _PIXELS_PER_FEATURE = 16  # of weight behind each of its scales: a mean over them is good to about a quarter
 _SHARE_OF_A_CELL = 0.25  # which is enough, where a cell has too few pixels at a scale to ask for those
-_OVER_TYPICAL_POWER = ("share", "skew", "skewP", "bispectrum", "bispectrumP")
+
+_MOST_DECADES = 60  # from 1, of pixels that are used as they are: float64 holds no cube beyond 100
 
 
 class _Family(NamedTuple):
@@ -38,6 +42,7 @@ class _Family(NamedTuple):
     scales: Array
     quadratic: bool = False
     odd: bool = False
+    over_all_scales: bool = False
 
 
 def _scale_pairs(count: int, least_gap: int, widest_gap: int) -> Array:
@@ -48,7 +53,7 @@ def _scale_pairs(count: int, least_gap: int, widest_gap: int) -> Array:
 
 
 @functools.cache
-def _own_families(scales: int, orientations: int, amplitude: bool, gap: int = WIDEST_GAP) -> list[_Family]:
+def _own_families(scales: int, orientations: int, amplitude: bool, gap: int) -> list[_Family]:
     """List the families of one field."""
     each, coupled = _scale_pairs(scales, 0, 0), _scale_pairs(scales, 0, gap)
     families = [
@@ -74,33 +79,31 @@ def _own_families(scales: int, orientations: int, amplitude: bool, gap: int = WI
 def _cross_families(scales: int, alone: bool, amplitude: bool, gap: int) -> list[_Family]:
     """List the families of a cross. One that is measured `alone` is not divided by noisy own powers."""
     each, coupled = _scale_pairs(scales, 0, 0), _scale_pairs(scales, 0, gap)
-    if not alone:
-        name, third = "S3", formulas.cross_s3
-    elif amplitude:  # noise biases this less than the skew, but it has a unit
-        name, third = "bispectrum", formulas.bispectrum
-    else:
-        name, third = "skew", formulas.skew
-    families = [
-        _Family(name, third, coupled, odd=True),
-        _Family(f"{name}P", partial(third, swapped=True), coupled, odd=True),
-    ]
     if alone:
-        families.insert(0, _Family("share", formulas.share, each, quadratic=True))
+        # Noise biases the bispectrum less than the skew, but it has a unit.
+        name, third = ("bispectrum", formulas.bispectrum) if amplitude else ("skew", formulas.skew)
+        families = [
+            _Family("share", formulas.share, each, quadratic=True, over_all_scales=True),
+            _Family(name, third, coupled, odd=True, over_all_scales=True),
+            _Family(f"{name}P", partial(third, swapped=True), coupled, odd=True, over_all_scales=True),
+        ]
     else:
-        families.insert(0, _Family("correlation", formulas.correlation, each, quadratic=True))
-        families.append(_Family("S4", formulas.cross_s4, coupled))
+        families = [
+            _Family("correlation", formulas.correlation, each, quadratic=True),
+            _Family("S3", formulas.cross_s3, coupled, odd=True),
+            _Family("S3P", partial(formulas.cross_s3, swapped=True), coupled, odd=True),
+            _Family("S4", formulas.cross_s4, coupled),
+        ]
     if amplitude:
         families.append(_Family("amplitude", formulas.cross_amplitude, each, quadratic=True))
     return families
 
 
-def _rows(families: Sequence[_Family], pair: Pair | None = None) -> list[Feature]:
-    rows = []
-    for name, _, scales, quadratic, odd in families:
-        label = name_in(name, pair)
-        own = [Feature(f"{label}[{a},{b}]", name, pair, a, b, quadratic, odd=odd) for a, b in scales.tolist()]
-        rows += [row._replace(divisor="all scales") for row in own] if name in _OVER_TYPICAL_POWER else own
-    return rows
+def _rows(family: _Family, pair: Pair | None) -> list[Feature]:
+    label = name_in(family.name, pair)
+    row = Feature(label, family.name, pair, quadratic=family.quadratic, odd=family.odd)
+    row = row._replace(divisor="all scales") if family.over_all_scales else row
+    return [row._replace(name=f"{label}[{a},{b}]", finest=a, coarsest=b) for a, b in family.scales.tolist()]
 
 
 def _evaluated(c: Coefficients, families: Sequence[_Family]) -> Array:
@@ -145,14 +148,33 @@ def _of_pixels(c: Coefficients, field: Field, *, contrast: bool) -> Array:
     They are the logarithm of the variance over the finest power; the asinh of the skewness, whose tail is
     long; and if it is asked for the `contrast`, the logarithm of the deviation over the mean.
     """
+    field, unit = _in_range(c, field)
     moments = moments_of(field)
     if contrast and (moments.mean <= 0).any():
-        raise InputError("contrast=True needs fields with a positive mean")
+        raise InputError("`contrast=True` needs fields with a positive mean")
     found = np.full((*c.sky_fraction.shape[:-1], 3), np.nan)
     with np.errstate(all="ignore"):
-        found[..., 0] = 2 * np.log(moments.deviation) - np.log(c.S2[..., 0, :].real).mean(axis=-1)
+        found[..., 0] = 2 * np.log(moments.deviation * unit) - np.log(c.S2[..., 0, :]).mean(axis=-1)
         found[..., 1] = np.arcsinh(moments.third / moments.deviation**3)
         found[..., 2] = np.log(moments.deviation / moments.mean) if contrast else np.nan
+    return _at_finest_scale(c, found)
+
+
+def _in_range(c: Coefficients, field: Field) -> tuple[Field, Array | float]:
+    """Give one scalar field in a unit in which its values can be cubed, and that unit for each map."""
+    sizes = np.fmax.reduce(c.S1.reshape(*c.batch_shape, -1), axis=-1)
+    is_extreme = abs(np.log10(sizes)) > _MOST_DECADES
+    if not is_extreme.any():
+        return field, 1.0
+    unit = np.where(is_extreme, sizes, 1)
+    by_map = unit.reshape(unit.shape + (1,) * len(field.grid.shape))
+    return field.hidden().mapped(lambda channel: [channel.components[0] / by_map]), unit
+
+
+def _texture(c: Coefficients, field: Field) -> Array:
+    field, _ = _in_range(c, field)
+    cells = c.settings.cells
+    found = texture.texture_features(field, c.settings.cell_numbers if cells else None, cells)
     return _at_finest_scale(c, found)
 
 
@@ -161,52 +183,13 @@ def _at_finest_scale(c: Coefficients, features: Array) -> Array:
     return np.where(np.isfinite(features) & _has_enough_sky(c)[..., :1], features, np.nan)
 
 
-@functools.lru_cache(maxsize=8)
-def feature_table(settings: Settings, *, contrast: bool = False, amplitude: bool = False) -> FeatureTable:
-    """Describe the columns of `invariant_features`.
-
-    Those of the pixels count as the finest scale's, since resampling changes them most.
-    """
-    rows = _rows(_own_families(settings.scales, settings.orientations, amplitude))
-    if settings.geometry != "1d":
-        rows += [Feature(name, "texture") for name in texture.NAMES]
-    if not settings.cells:
-        rows += _pixel_rows(None, contrast=contrast)
-    return FeatureTable(rows, settings.wavelengths, settings.windows)
-
-
-def invariant_features(c: Coefficients, field: Field, *, contrast: bool, amplitude: bool) -> Array:
-    """Give ``[..., feature]`` for one `field`, from its pixels and its raw coefficients.
-
-    A feature is NaN where one of its scales has too little sky, or no power.
-
-    Raises
-    ------
-    InputError
-        If the contrast is asked of a field whose mean is not positive.
-
-    """
-    settings = c.settings
-    features = _evaluated(c, _own_families(settings.scales, settings.orientations, amplitude))
-    parts = [features]
-    if settings.geometry != "1d":
-        numbers = settings.cell_numbers if settings.cells else None
-        textures = texture.texture_features(field, numbers, settings.cells)
-        parts.append(
-            _at_finest_scale(c, np.broadcast_to(textures, (*features.shape[:-1], len(texture.NAMES))))
-        )
-    if not settings.cells:
-        parts.append(_of_pixels(c, field, contrast=contrast))
-    return np.concatenate(parts, axis=-1)
-
-
 def _e_of_each_b(spins: Spins, pairs: Sequence[Pair]) -> dict[Pair, Pair]:
     """Match each B that is measured by itself with its E, if that is too."""
     modes = [channel_names({name: spin}) for name, spin in spins.items() if spin]
     return {(b, b): (e, e) for e, b in modes if (e, e) in pairs and (b, b) in pairs}
 
 
-def _channel_families(
+def _families(
     settings: Settings,
     spins: Spins,
     pairs: Sequence[Pair],
@@ -250,22 +233,44 @@ def _whole_scalars(settings: Settings, spins: Spins, pairs: Sequence[Pair], cont
     return names
 
 
-def channel_table(
-    settings: Settings, spins: Spins, pairs: Sequence[Pair], *, contrast: bool, amplitude: bool
+def _has_texture(settings: Settings, spins: Spins) -> bool:
+    return spins == ONE_SCALAR and settings.geometry != "1d"
+
+
+@functools.lru_cache(maxsize=8)
+def feature_table(
+    settings: Settings,
+    fields: tuple[tuple[str, int], ...] = (("", 0),),
+    pairs: tuple[Pair, ...] = (NO_CHANNELS,),
+    *,
+    contrast: bool = False,
+    amplitude: bool = False,
 ) -> FeatureTable:
-    """Describe the columns of `channel_features`."""
-    chosen = _channel_families(settings, spins, pairs, amplitude, {})
-    rows = [row for pair, families in chosen.items() for row in _rows(families, pair)]
+    """Describe the columns of `features_of`, for `fields` of these names and spins.
+
+    Those of the pixels count as the finest scale's, since resampling changes them most.
+    """
+    spins, rows = dict(fields), []
+    is_named = spins != ONE_SCALAR
+    for pair, families in _families(settings, spins, pairs, amplitude, {}).items():
+        rows += [row for family in families for row in _rows(family, pair if is_named else None)]
+    if _has_texture(settings, spins):
+        rows += [Feature(name, "texture") for name in texture.NAMES]
     for name in _whole_scalars(settings, spins, pairs, contrast):
-        rows += _pixel_rows((name, name), contrast=contrast)
+        rows += _pixel_rows((name, name) if is_named else None, contrast=contrast)
     return FeatureTable(rows, settings.wavelengths, settings.windows)
 
 
-def channel_features(c: ChannelCoefficients, field: Field, *, contrast: bool, amplitude: bool) -> Array:
-    """Give ``[..., feature]`` for the raw coefficients of a field's channels. NaN means not measured."""
-    chosen = _channel_families(c.settings, field.spins, c.channel_pairs, amplitude, c.parts)
-    parts = [_evaluated(c.parts[pair], families) for pair, families in chosen.items()]
+def features_of(
+    c: Coefficients | ChannelCoefficients, field: Field, *, contrast: bool, amplitude: bool
+) -> Array:
+    """Give ``[..., feature]`` from a field and its raw coefficients: NaN for too little sky, or no power."""
+    settings, spins, parts = c.settings, field.spins, c.by_pair()
+    chosen = _families(settings, spins, list(parts), amplitude, parts)
+    found = [_evaluated(parts[pair], families) for pair, families in chosen.items()]
+    if _has_texture(settings, spins):
+        found.append(_texture(parts[NO_CHANNELS], field))
     channels = {channel.name: channel for channel in field.channels}
-    for name in _whole_scalars(c.settings, field.spins, c.channel_pairs, contrast):
-        parts.append(_of_pixels(c.parts[name, name], Field(field.grid, (channels[name],)), contrast=contrast))
-    return np.concatenate(parts, axis=-1)
+    for name in _whole_scalars(settings, spins, list(parts), contrast):
+        found.append(_of_pixels(parts[name, name], Field(field.grid, (channels[name],)), contrast=contrast))
+    return np.concatenate(found, axis=-1)

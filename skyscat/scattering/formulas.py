@@ -84,22 +84,22 @@ def cross_amplitude(c: Coefficients, fine: Array, coarse: Array) -> Array:
 
 def correlation(c: Coefficients, fine: Array, coarse: Array) -> Array:
     """Give the cross power over the root of the two fields' own."""
-    first, second = _own_powers(c)
-    return np.asarray(c.S2.mean(axis=-1) / np.sqrt(first * second))
+    first, second = _own_sizes(c)
+    return np.asarray(c.S2.mean(axis=-1) / (first * second))
 
 
 def cross_s3(c: Coefficients, fine: Array, coarse: Array, *, swapped: bool = False) -> Array:
     """Give the correlation of one field with the other's moduli."""
-    filtered, modulated = _own_powers(c, swapped)
-    norm = np.sqrt(modulated[..., fine] * filtered[..., coarse])
+    filtered, modulated = _own_sizes(c, swapped)
+    norm = modulated[..., fine] * filtered[..., coarse]
     return np.asarray(_third_order(c, fine, coarse, swapped) / norm)
 
 
 def cross_s4(c: Coefficients, fine: Array, coarse: Array) -> Array:
     """Give the cross power of the two fields' moduli, over the root of the fields' own powers."""
-    first, second = _own_powers(c)
+    first, second = _own_sizes(c)
     power = _moduli_power(c, fine, coarse).mean(axis=_ORIENTATIONS)
-    return np.asarray(power / np.sqrt(first * second)[..., fine])
+    return np.asarray(power / (first * second)[..., fine])
 
 
 def share(c: Coefficients, fine: Array, coarse: Array) -> Array:
@@ -114,14 +114,14 @@ def skew(c: Coefficients, fine: Array, coarse: Array, *, swapped: bool = False) 
 
 def bispectrum(c: Coefficients, fine: Array, coarse: Array, *, swapped: bool = False) -> Array:
     """Give `skew` without the effect of noise: a modulus responds to the sky as one over its root power."""
-    _, modulated = _own_powers(c, swapped)
-    return np.asarray(skew(c, fine, coarse, swapped=swapped) * np.sqrt(modulated[..., fine]))
+    _, modulated = _own_sizes(c, swapped)
+    return np.asarray(skew(c, fine, coarse, swapped=swapped) * modulated[..., fine])
 
 
-def _own_powers(c: Coefficients, swapped: bool = False) -> tuple[Array, Array]:
-    """Give ``[..., j]``: the power of each field."""
+def _own_sizes(c: Coefficients, swapped: bool = False) -> tuple[Array, Array]:
+    """Give ``[..., j]``: the root of each field's power. A product of the powers themselves may overflow."""
     assert c.own_power is not None
-    first, second = np.moveaxis(c.own_power.mean(axis=-1), -2, 0)
+    first, second = np.moveaxis(np.sqrt(c.own_power.mean(axis=-1)), -2, 0)
     return (second, first) if swapped else (first, second)
 
 

@@ -196,7 +196,7 @@ class FoscatEngine:
         """Yield one map at a time or, with the option `spin`, the two that are its Q and U."""
         self._check(plan)
         memory.require(
-            sum(budget.needed_bytes(plan)) + self._peak_bytes(plan), "foscat", 'use engine="native"'
+            sum(budget.needed_bytes(plan)) + self._peak_bytes(plan), "foscat", 'use `engine="native"`'
         )
         if any(plan.spins) or not self.options.get("spin"):
             return batches(plan, field, 1)

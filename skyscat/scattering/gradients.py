@@ -12,9 +12,9 @@ from torch.autograd.function import FunctionCtx
 
 from skyscat.arrays import Array, Arrays, as_numpy, like
 from skyscat.maps.fields import Field
-from skyscat.scattering import budget, summary
+from skyscat.scattering import budget
 from skyscat.scattering.axes import DIAGNOSTICS
-from skyscat.scattering.batches import Batch, batches, components_of, tensors_of
+from skyscat.scattering.batches import Batch, batches, components_of
 from skyscat.scattering.cascade import scatter
 from skyscat.scattering.estimates import sizes, zeroth_values
 from skyscat.scattering.geometry.base import region_labels
@@ -73,8 +73,9 @@ def attached(
                 given[pair][name] = np.where(np.isnan(results[pair][name]), 0, as_numpy(slope))
         return [as_given(gradient) for gradient in _of_field(plan, field, kernels, results, given)]
 
-    arrays, maps = [results[pair][name] for pair, name in keys], tensors_of(field)
-    if any(tensor is not None for tensor in maps):
+    arrays = [results[pair][name] for pair, name in keys]
+    if field.tensors:
+        maps = [t for channel in field.channels for t in channel.tensors or [None] * len(channel.components)]
         arrays = _Scattering.apply(arrays, pull_back, *maps)
     joined = [dict(each) for each in results]
     for (pair, name), array in zip(keys, arrays, strict=True):
@@ -96,7 +97,7 @@ def _of_field(
         return [{n: a.reshape(count, -1, *a.shape[leading:])[places] for n, a in one.items()} for one in each]
 
     results = [{name: result[name] for name in ("S0", "sky_fraction")} for result in results]
-    components = [summary.flattened(values, plan.grid, plan.batch_shape) for values in components_of(field)]
+    components = components_of(plan, field)
     totals = [np.zeros(component.maps.shape, component.maps.dtype) for component in components]
     for batch in batches(plan, field, budget.batch_size(plan, backwards=True)):
         found = _of_batch(

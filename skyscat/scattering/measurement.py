@@ -1,5 +1,6 @@
 """From a `Field` to the `Coefficients` of its pairs of channels, a pass of the cascade at a time."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -21,7 +22,7 @@ from skyscat.scattering.geometry.footprint import Footprint
 from skyscat.scattering.geometry.labels import Labels
 from skyscat.scattering.jackknife import Jackknife, choose_jackknife
 from skyscat.scattering.plan import Plan, geometry_for
-from skyscat.scattering.settings import Settings, changed
+from skyscat.scattering.settings import Settings
 from skyscat.sphere import healpix
 from skyscat.work import memory
 
@@ -61,13 +62,11 @@ def _parts(
     tensors = given.tensors
     only_own_cells = given.grid.pixels is not None and _bytes_of_every_cell(settings) > _MOST_CELL_BYTES
     field, as_given = laid_out(given, settings, engine)
-    grid, regions = field.grid, None
+    grid, batch_shape, regions = field.grid, field.batch_shape, None
     if jackknife:
-        regions, *others = {
-            _jackknife(field.member(i), settings, jackknife) for i in np.ndindex(field.batch_shape)
-        }
+        regions, *others = {_jackknife(field.member(i), settings, jackknife) for i in np.ndindex(batch_shape)}
         if others:  # a pass sums over one set of regions, and each map is to have its own
-            members = (given.member((i,)) for i in range(field.batch_shape[0]))
+            members = (given.member((i,)) for i in range(batch_shape[0]))
             each = [_parts(member, pairs, settings, engine, jackknife, both_orders) for member in members]
             return {pair: Coefficients.stack([own[pair] for own in each]) for pair in each[0]}
 
@@ -80,16 +79,7 @@ def _parts(
         geometry = geometry_for(settings, grid, any(spins))
         is_window = all(channel.is_window for channel in needed.channels)
         plan = Plan(
-            settings,
-            grid,
-            geometry,
-            field.batch_shape,
-            spins,
-            positions,
-            regions,
-            both_orders,
-            is_window,
-            labels,
+            settings, grid, geometry, batch_shape, spins, positions, regions, both_orders, is_window, labels
         )
 
         estimates = _of_every_batch(plan, needed, engine)
@@ -101,9 +91,9 @@ def _parts(
         if (cells := settings.cells) and isinstance(geometry, Footprint):
             own = geometry.region_numbers(cells)
             if only_own_cells:
-                settings = changed(settings, own_cells=tuple(own.tolist()))
+                settings = dataclasses.replace(settings, own_cells=tuple(own.tolist()))
             else:
-                results = [in_every_cell(arrays, own, cells, len(plan.batch_shape)) for arrays in results]
+                results = [in_every_cell(arrays, own, cells, len(batch_shape)) for arrays in results]
         # B changes sign in a mirror. HEALPix's is that of a view from outside, and a usual WCS looks outward.
         opposite = [e + 1 for e in plan.stokes if (grid.pixel_size or 0) > 0]
         for pair, (x, y), statistics, estimate in zip(group, positions, results, estimates, strict=True):
@@ -120,11 +110,11 @@ def _parts(
 def _check(engine: Engine, settings: Settings, jackknife: bool | int, field: Field) -> None:
     tensors = field.tensors
     if jackknife and settings.cells:
-        raise InputError("cells and jackknife cannot be combined")
+        raise InputError("`cells=` and `jackknife=` cannot be combined; leave one out")
     gradient = any(tensor.requires_grad for tensor in tensors)
     for ability, is_needed in (("cells", settings.cells), ("jackknife", jackknife), ("gradients", gradient)):
         if is_needed and ability not in engine.can:
-            raise InputError(f'the {settings.engine} engine has no {ability}: use engine="native"')
+            raise InputError(f'the {settings.engine} engine has no {ability}; use `engine="native"`')
     if tensors and jackknife:
         raise InputError("a jackknife has no gradient: pass the field as a NumPy array")
 
@@ -184,8 +174,6 @@ def in_every_cell(arrays: Arrays, own: Array, cells: int, axis: int) -> Arrays:
 
 def _negated(arrays: Arrays, first: bool, second: bool) -> Arrays:
     """Give the arrays that a pair would have, if its `first` or its `second` field had the other sign."""
-    if not (first or second):
-        return arrays
     is_odd = {"S1": first != second, "S2": first != second, "S3": first, "S3P": second}
     return {name: -array if is_odd.get(name) else array for name, array in arrays.items()}
 
@@ -195,7 +183,7 @@ def _settings_of(settings: Settings, owners: list[Channel], x: int, y: int, arra
     first, last = owners[min(x, y)].unit, owners[max(x, y)].unit
     unit = first if first == last else first and last and f"({first} {last})^(1/2)"
     spins = owners[x].spin, owners[y].spin
-    return changed(settings, unit=unit, spins=spins, orientations=arrays["S2"].shape[-1])
+    return dataclasses.replace(settings, unit=unit, spins=spins, orientations=arrays["S2"].shape[-1])
 
 
 def _labelled(statistics: Arrays, resamples: Arrays, settings: Settings, *, reverse: bool) -> Coefficients:

@@ -21,12 +21,12 @@ def panels_of(means: Arrays, own_power: Array | None, settings: Settings, normal
         x_label, x = f"wavelength ({settings.scale_unit}s)", settings.wavelengths
     power = means["S2"]
     if "S3P" not in means:
-        curves = {POWER: power, SPARSITY: power / means["S1"] ** 2} | _couplings(
-            means, abs(power), abs(power)
-        )
+        size = np.sqrt(abs(power))
+        curves = {POWER: power, SPARSITY: power / means["S1"] ** 2} | _couplings(means, size, size)
     elif own_power is not None or normalised:
-        first, second = np.ones((2, settings.scales)) if own_power is None else np.moveaxis(own_power, -2, 0)
-        curves = {CORRELATION: power / np.sqrt(first * second)} | _couplings(means, first, second)
+        powers = np.ones((2, settings.scales)) if own_power is None else own_power
+        first, second = np.moveaxis(np.sqrt(powers), -2, 0)
+        curves = {CORRELATION: power / (first * second)} | _couplings(means, first, second)
     else:  # compression has dropped the two fields' own powers
         curves = {POWER: power}
     return [
@@ -36,13 +36,13 @@ def panels_of(means: Arrays, own_power: Array | None, settings: Settings, normal
 
 
 def _couplings(means: Arrays, first: Array, second: Array) -> Arrays:
-    """Give ``[..., j]``: S3 and S4 of each scale with the next finer, over the powers of the two fields."""
+    """Give ``[..., j]``: S3 and S4 of each scale with the next finer, over the two fields' root powers."""
     coarse = np.arange(1, first.shape[-1])
     fine = coarse - 1
     third = means["S3"].real[..., pair_row(coarse, fine), :].mean(axis=-1)
     fourth = means["S4"].real[..., triple_row(coarse, fine, fine), 0, :].mean(axis=-1)
     curves = {
-        THIRD: third / np.sqrt(first[..., coarse] * second[..., fine]),
-        FOURTH: fourth / np.sqrt(first * second)[..., fine],
+        THIRD: third / (first[..., coarse] * second[..., fine]),
+        FOURTH: fourth / (first * second)[..., fine],
     }
     return {title: np.insert(curve, 0, np.nan, axis=-1) for title, curve in curves.items()}

@@ -1,7 +1,8 @@
 """The scattering covariance descriptor."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self, overload
+from typing import Self, TypedDict, Unpack, overload
 
 from numpy.typing import DTypeLike
 
@@ -18,12 +19,12 @@ from skyscat.results.features import Features, FeatureTable
 from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.coefficients import Coefficients
 from skyscat.scattering.engines import Engine, NativeEngine
-from skyscat.scattering.features import channel_features, channel_table, feature_table, invariant_features
+from skyscat.scattering.features import ONE_SCALAR, feature_table, features_of
 from skyscat.scattering.foscat_engine import FoscatEngine
 from skyscat.scattering.geometry.labels import Labels
 from skyscat.scattering.measurement import in_every_cell, measured
 from skyscat.scattering.plan import count_scales
-from skyscat.scattering.settings import Settings, changed
+from skyscat.scattering.settings import Settings
 
 GEOMETRIES = ("healpix", "2d", "1d")
 ENGINES: dict[str, Callable[[str | None, Mapping[str, object]], Engine]] = {
@@ -32,7 +33,15 @@ ENGINES: dict[str, Callable[[str | None, Mapping[str, object]], Engine]] = {
 }
 MOST_ORIENTATIONS = 32  # S4 grows as their cube, to half a megabyte for each triple of scales
 
-_ONE_SCALAR = {"": 0}
+
+class _Options(TypedDict, total=False):
+    """What every form of a call takes."""
+
+    mask: MaskLike
+    cells: int | None
+    jackknife: bool | int
+    missing: Missing
+    keep_zeros: bool
 
 
 class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
@@ -115,37 +124,15 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
 
     @overload
     def __call__(
-        self,
-        field: Scalars,
-        other: "Scalars | None" = None,
-        *,
-        mask: MaskLike = None,
-        cells: int | None = None,
-        jackknife: bool | int = False,
-        missing: Missing = None,
-        keep_zeros: bool = False,
+        self, field: Scalars, other: "Scalars | None" = None, **options: Unpack[_Options]
     ) -> Coefficients: ...
     @overload
     def __call__(
-        self,
-        field: "Spin2 | Channels | Sequence[Spin2] | Sequence[Channels]",
-        *,
-        mask: MaskLike = None,
-        cells: int | None = None,
-        jackknife: bool | int = False,
-        missing: Missing = None,
-        keep_zeros: bool = False,
+        self, field: "Spin2 | Channels | Sequence[Spin2] | Sequence[Channels]", **options: Unpack[_Options]
     ) -> ChannelCoefficients: ...
     @overload
     def __call__(
-        self,
-        field: FieldLike,
-        *,
-        mask: MaskLike = None,
-        cells: int | None = None,
-        jackknife: bool | int = False,
-        missing: Missing = None,
-        keep_zeros: bool = False,
+        self, field: FieldLike, **options: Unpack[_Options]
     ) -> Coefficients | ChannelCoefficients: ...
     def __call__(
         self,
@@ -218,7 +205,7 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         settings = self.settings_on(field.grid, cells)
         crossed = crossed and not any(field.spins.values()) and self.channels in ("all", "cross")
         pairs = [CROSS] if crossed else self._pairs(field.spins, settings)
-        ordinary = crossed or field.spins == _ONE_SCALAR
+        ordinary = crossed or field.spins == ONE_SCALAR
         parts = measured(
             field, pairs, settings, self._engine(field), jackknife, both_orders=not ordinary, labels=labels
         )
@@ -273,8 +260,8 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
 
     def settings_on(self, grid: Grid, cells: int | None = None) -> Settings:
         """Check the parameters, and resolve every default for the fields on a grid."""
-        settings = changed(self.settings(cells=cells), shape=grid.shape, frame=grid.frame)
-        return changed(settings, scales=count_scales(settings, self.scales))
+        settings = dataclasses.replace(self.settings(cells=cells), shape=grid.shape, frame=grid.frame)
+        return dataclasses.replace(settings, scales=count_scales(settings, self.scales))
 
     def resolved(self, grid: Grid, cells: int | None = None) -> Self:
         """Give a copy that holds its own defaults for a grid, so that it never changes with skyscat's."""
@@ -285,11 +272,9 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
     def table(self, grid: Grid, cells: int | None = None, spins: Spins | None = None) -> FeatureTable:
         """Check the parameters, and say what features the fields on a grid have, or each of their cells."""
         self._check_features(cells)
-        settings, spins = self.settings_on(grid, cells), spins or _ONE_SCALAR
-        pairs = self._pairs(spins, settings)
-        if spins == _ONE_SCALAR:
-            return feature_table(settings, contrast=self.contrast, amplitude=self.amplitude)
-        return channel_table(settings, spins, pairs, contrast=self.contrast, amplitude=self.amplitude)
+        settings, spins = self.settings_on(grid, cells), spins or ONE_SCALAR
+        fields, pairs = tuple(spins.items()), tuple(self._pairs(spins, settings))
+        return feature_table(settings, fields, pairs, contrast=self.contrast, amplitude=self.amplitude)
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
@@ -309,13 +294,10 @@ class ScatCov(Descriptor[Coefficients | ChannelCoefficients]):
         self._check_features(cells)
         detached = as_field(field, self.geometry, mask=mask, nest=self.nest).detached()
         c = self.measure(detached, cells=cells)
-        wanted = {"contrast": self.contrast, "amplitude": self.amplitude}
-        if isinstance(c, ChannelCoefficients):
-            return c, channel_features(c, detached, **wanted)
-        return c, invariant_features(c, detached, **wanted)
+        return c, features_of(c, detached, contrast=self.contrast, amplitude=self.amplitude)
 
     def _check_features(self, cells: int | None) -> None:
         check_choice("contrast", self.contrast, (True, False))
         check_choice("amplitude", self.amplitude, (True, False))
         if self.contrast and cells:
-            raise InputError("contrast=True is for whole maps, and cannot be combined with cells")
+            raise InputError("`contrast=True` is for whole maps, and cannot be combined with `cells=`")

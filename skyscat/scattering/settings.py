@@ -1,10 +1,8 @@
 """What was measured: the settings that a result carries, and the geometry they imply."""
 
 import dataclasses
-import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -129,9 +127,3 @@ class Settings:
         for name in ("geometry", "orientations", "scales", "wavelet", "kernel_size", "nside"):
             if (mine := getattr(self, name)) != (theirs := getattr(other, name)):
                 raise InputError(f"the coefficients differ in {name}: {mine} and {theirs}")
-
-
-@functools.lru_cache(maxsize=32)
-def changed(settings: Settings, **changes: Any) -> Settings:
-    """Replace some settings. Calls ask for the same again and again, and looking up is quicker."""
-    return dataclasses.replace(settings, **changes)

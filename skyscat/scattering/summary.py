@@ -143,8 +143,3 @@ def tokens(grid: Grid, arrays: list[Array | None]) -> list[Hashable]:
         for own in arrays
     ]
     return [tuple(row) if max(row) >= 0 else None for row in grid.ranks.joined(np.c_[firsts]).tolist()]
-
-
-def share_held(grid: Grid) -> float:
-    """Give the share of each map that this rank holds, about."""
-    return 1 / grid.ranks.size

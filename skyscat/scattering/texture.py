@@ -53,10 +53,10 @@ def texture_features(field: Field, numbers: Array | None = None, cells: int | No
     maps, least = summary.each_map(field), LEAST_CELL_SITES if cells else LEAST_SITES
     wanted = np.zeros(1, int) if numbers is None else numbers
     features = np.full((len(maps), len(wanted), len(NAMES)), np.nan)
-    room = (field.grid.sphere_nside // cells) ** 2 if cells else math.prod(field.grid.shape)
-    for row, (values, weights) in zip(features, maps if room >= least else (), strict=False):
+    pixels = (field.grid.sphere_nside // cells) ** 2 if cells else math.prod(field.grid.shape)
+    for row, (values, weights) in zip(features, maps, strict=True):
         one = Field.of(field.grid, values, weights)
-        if (sites := sites_of(one, cells)) is not None:
+        if pixels >= least and (sites := sites_of(one, cells)) is not None:
             row[wanted.searchsorted(sites.cells)] = _of_map(one, sites, least)
     return features.reshape(*field.batch_shape, *(wanted.shape if cells else ()), -1)
 
@@ -84,7 +84,7 @@ def _texture(values: Array, weights: Array | None, sites: Sites, fits: Array) ->
         L / H,  (D along g) / H,  H / (G + H),  R / (R + H),  sqrt H / (sqrt H + the cell's mean sqrt H)
     """
     blocks, width = len(sites.owners), fits.shape[1] * LANES
-    work = 30 * blocks * width
+    work = 30 * blocks * width  # about the vector operations, which decide how many threads are woken
     terms, sums = np.empty((blocks, _TERMS, width), fits.dtype), np.zeros((blocks, _KINDS + 1, 3))
     run(_fit_sites, values, weights, sites.pixels, fits, terms, sums, work=work)
     sums = sites.by_cell(sums)
@@ -176,11 +176,9 @@ def _fit_sites(
                 roots = roots + weight * (load(own, (_ROOT_H, first), 1) if kind == _H else sqrt((value,)))
                 plain = plain + weight * value
                 squares = squares + weight * value * value
-            sums[job, kind, 0], sums[job, kind, 1], sums[job, kind, 2] = (
-                total(roots),
-                total(plain),
-                total(squares),
-            )
+            sums[job, kind, 0] = total(roots)
+            sums[job, kind, 1] = total(plain)
+            sums[job, kind, 2] = total(squares)
         present = area = 0.0
         for i in range(width):
             present += own[_WEIGHT, i] > 0

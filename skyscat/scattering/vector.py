@@ -9,8 +9,8 @@ import numpy as np
 
 from skyscat.arrays import Array, Arrays, is_complex, namespace
 from skyscat.errors import InputError
-from skyscat.maps.pairs import pair_label
-from skyscat.results.features import Windows
+from skyscat.maps.pairs import Pair, pair_label
+from skyscat.results.features import Windows, name_in
 from skyscat.results.result import Result
 from skyscat.results.vector import Entries
 from skyscat.scattering import axes, compression
@@ -64,6 +64,12 @@ class Covariances(Result):
                 found.append((_short if short else _full)(c, name, array))
         return found
 
+    def _real_names(self, name: str, pair: Pair | None = None) -> list[str]:
+        """Name a statistic's numbers `side_by_side`, such as ``S3[j3=2,j2=0,l2=1,l3=3].re``."""
+        parts = (".re", ".im") if is_complex(self.statistics[name]) else ("",)
+        entries = self._named(name_in(name, pair), self._own_axes(name))
+        return [entry + part for entry in entries for part in parts]
+
     def _html_table(self) -> str:
         """Give a row for each scale, with its means over all other axes."""
         import pandas as pd
@@ -116,24 +122,21 @@ def _of_pixels(c: Covariances, raw: bool) -> list[Entries]:
     return [Entries("S0", values, finest, finest, np.ones(1, bool), lambda: ["S0[error]"])]
 
 
+def side_by_side(array: Array) -> Array:
+    """Give a complex array a last axis of its real and imaginary parts."""
+    return namespace(array).stack([array.real, array.imag], axis=-1) if is_complex(array) else array
+
+
 def _full(c: Covariances, name: str, array: Array) -> Entries:
-    """Lay out every entry of a statistic, with real and imaginary parts side by side."""
-    kept, suffixes = _informative(c, name), [".re", ".im"] if is_complex(array) else [""]
-    if is_complex(array):
-        array = namespace(array).stack([array.real, array.imag], axis=-1)
-    scales = np.repeat(_scales(c, name), kept[0].size, axis=0)
-
-    def names() -> list[str]:
-        return [entry + suffix for entry in c._named(name, c._own_axes(name)) for suffix in suffixes]
-
-    return Entries(
-        name, array.reshape(*c._leading_shape, -1), scales[:, -1], scales[:, 0], kept.ravel(), names
-    )
+    """Lay out every entry of a statistic."""
+    values, kept = side_by_side(array).reshape(*c._leading_shape, -1), _informative(c, name)
+    scales = axes.scales_of(name, c.settings.scales).repeat(kept[0].size, axis=0)
+    return Entries(name, values, scales[:, -1], scales[:, 0], kept.ravel(), partial(c._real_names, name))
 
 
 def _short(c: Covariances, name: str, array: Array) -> Entries:
     """Average a statistic over all orientations, and keep the rows that tell most."""
-    scales, is_cross = _scales(c, name), "S3P" in c.statistics
+    scales, is_cross = axes.scales_of(name, c.settings.scales), "S3P" in c.statistics
     finest, coarsest = scales[:, -1], scales[:, 0]
     kept = np.full(len(scales), not (name == "S2" and c.normalization == "self" and not is_cross))
     if name == "S1":
@@ -145,13 +148,6 @@ def _short(c: Covariances, name: str, array: Array) -> Entries:
         kept &= coarsest - finest <= (0 if is_cross else 2)
     means = array.real.reshape(*c._leading_shape, len(scales), -1).mean(axis=-1)
     return Entries(name, means, finest, coarsest, kept, partial(c._named, name, axes.STATISTICS[name][:1]))
-
-
-def _scales(c: Covariances, name: str) -> Array:
-    """Give ``[row, scale]``: the scales of each row of a statistic, from the coarsest to the finest."""
-    count = c.settings.scales
-    by_axis = {"j": np.arange(count)[:, None], "pair": axes.pairs(count), "triple": axes.triples(count)}
-    return by_axis[axes.STATISTICS[name][0]]
 
 
 def _informative(c: Covariances, name: str) -> Array:

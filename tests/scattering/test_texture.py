@@ -108,6 +108,17 @@ def test_single_precision_serves_in_any_unit_and_beside_bright_sources(unit, bri
     assert_allclose(texture(sky), texture(sky.astype(float)), atol=1e-5, equal_nan=False)
 
 
+@pytest.mark.parametrize("cells", [None, 1])
+def test_features_are_the_same_in_units_whose_cube_overflows(cells):
+    scat, mask, units = ScatCov(nest=True, scales=2), gappy((3072,)), np.array([[1], [1e-120], [1e120]])
+    a, b = (units * field for field in skewed((2, 3072)))
+    for field in (np.where(mask, a, hp.UNSEEN), {"a": a, "b": b}):
+        plain, *extreme = scat.features(field, cells=cells)[1]
+        assert np.isfinite(plain).mean() > 0.8
+        assert_allclose(extreme, [plain, plain], atol=1e-4)
+    assert_allclose(scat.features(a[2], cells=cells)[1], scat.features(a[0], cells=cells)[1], atol=1e-4)
+
+
 def test_too_few_pixels_or_a_flat_field_have_no_texture():
     for field in skewed(12), skewed(48), skewed((9, 9)), np.ones(768):
         assert np.isnan(texture(field)).all()
