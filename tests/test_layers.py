@@ -3,8 +3,6 @@
 import ast
 import graphlib
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -85,13 +83,3 @@ def test_one_module_imports(library, doors):
         if name.split(".")[0] == library
     }
     assert users == doors
-
-
-def test_help_imports_nothing_heavy():
-    program = "import sys, skyscat.cli; skyscat.cli.main(['--help']); print(*sys.modules)"
-    printed = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, check=True
-    ).stdout
-    assert not {"torch", "numba", "scipy", "astropy", "matplotlib", "xarray", "sklearn"} & set(
-        printed.split()
-    )

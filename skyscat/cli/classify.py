@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,8 +10,8 @@ from typer import Argument, Option
 
 from skyscat.cli.console import note, say, say_written, with_flags
 from skyscat.cli.job import Job
-from skyscat.cli.learn import NEIGHBOURS, NOT_HELD_OUT, Report
-from skyscat.cli.options import Files, Masks
+from skyscat.cli.learn import NEIGHBOURS, NOT_HELD_OUT
+from skyscat.cli.options import Files, Masks, Report, output_option
 from skyscat.errors import InputError
 from skyscat.io.output import all_or_none
 from skyscat.work.mpi import job_ranks
@@ -24,82 +25,70 @@ _MOST_LINES = 50
 _SAMPLES_AT_ONCE = 2**21  # cells whose verdicts are held before they are written: about 100 MB
 _FEATURES_AS_SAMPLES = 32  # a whole map's features take the memory of so many
 
-Maps = Annotated[list[Path], Argument(help="Fields of the kind that the model was trained on.")]
-Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw the verdict on the first map.")]
+
+@dataclass(frozen=True, kw_only=True)
+class _Judging:
+    """The options that `classify` and `predict` share."""
+
+    model: Annotated[Path, Argument(help="From skyscat train for classify, or from regress for predict.")]
+    maps: Annotated[list[Path], Argument(help="Fields of the kind that the model was trained on.")]
+    output: Annotated[Path | None, output_option("OUT.csv|OUT.fits", "Save the verdicts.")] = None
+    report: Report = None
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the verdict on the first map.")] = None
+    files: Files
+    masks: Masks
+    job: Job
 
 
 def classify(
-    model: Annotated[Path, Argument(help="A model from skyscat train.")],
-    maps: Maps,
-    *,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the classes and probabilities."),
-    ] = None,
-    report: Report = None,
-    plot: Plot = None,
+    given: _Judging,
     neighbours: Annotated[bool | None, Option(help=f"{NEIGHBOURS} Default: as in training.")] = None,
-    files: Files,
-    masks: Masks,
-    job: Job,
 ) -> None:
     """Classify maps, or each of their cells, with the settings and the mask stored in a model."""
-    job.check(maps, [model, *masks.paths], [output, report, plot])
-    classifier = _opened(model, "classify", output, files)
+    classifier = _opened(given, "classify")
     if neighbours is not None:
         classifier.set_params(neighbours=neighbours)
-    doubt = "do not trust the labels; a class may be missing"
-    _judge(classifier, classifier.classify, maps, (output, report, plot), files, masks, job, doubt)
+    _judge(given, classifier, classifier.classify, "do not trust the labels; a class may be missing")
     if not classifier.held_out_:
         note(NOT_HELD_OUT)
 
 
 def predict(
-    model: Annotated[Path, Argument(help="A model from skyscat regress.")],
-    maps: Maps,
-    *,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the estimates and their errors."),
-    ] = None,
-    report: Report = None,
-    plot: Plot = None,
+    given: _Judging,
     posterior: Annotated[
         Path | None, Option(metavar="ROOT", help="Save samples of one map's posterior, as a GetDist chain.")
     ] = None,
     derived: Annotated[
         list[str] | None, Option(metavar="NAME=FORMULA", help="Add a parameter to those samples. Repeatable.")
     ] = None,
-    files: Files,
-    masks: Masks,
-    job: Job,
 ) -> None:
     """Estimate a model's numbers for maps, or each of their cells, with its settings and its mask."""
     from skyscat.learn.posterior import chain_files, write_chain
 
     chain = chain_files(posterior) if posterior else []
-    job.check(maps, [model, *masks.paths], [output, report, plot, *chain])
-    regressor = _opened(model, "predict", output, files)
+    regressor = _opened(given, "predict", *chain)
     if derived and not (posterior and all("=" in text for text in derived)):
         raise InputError("--derived takes NAME=FORMULA, and needs --posterior")
-    if posterior and (regressor.cells or len(_by_channel(maps, regressor, files)) > 1):
+    if posterior and (regressor.cells or len(_by_channel(given.maps, regressor, given.files)) > 1):
         raise InputError("--posterior is for one whole map; in Python, `posterior` takes any map and cell")
     formulas = {name.strip(): formula for name, _, formula in (text.partition("=") for text in derived or ())}
     doubt = "do not trust the estimates or their errors; the labels may be too narrow"
 
     def save_chain(found: "Estimates") -> None:
         if posterior:
-            write_chain(posterior, found.posterior(derived=formulas), overwrite=job.overwrite)
+            write_chain(posterior, found.posterior(derived=formulas), overwrite=given.job.overwrite)
 
-    _judge(regressor, regressor.estimate, maps, (output, report, plot), files, masks, job, doubt, save_chain)
+    _judge(given, regressor, regressor.estimate, doubt, save_chain)
     say_written(*chain)
 
 
-def _opened(path: Path, command: str, output: Path | None, files: Files) -> Any:
+def _opened(given: _Judging, command: str, *more_outputs: Path) -> Any:
     """Load a model for `command`, and check the other options against it."""
     from skyscat.learn.verdicts import check_output
     from skyscat.results.loading import load
 
+    path, output, files = given.model, given.output, given.files
+    given.job.check(given.maps, [path, *given.masks.paths], [output, given.report, *more_outputs], given.plot)
     with job_ranks().together():
         model = load(path)
     if not hasattr(model, "model_"):
@@ -118,32 +107,24 @@ def _opened(path: Path, command: str, output: Path | None, files: Files) -> Any:
 
 
 def _judge(
+    given: _Judging,
     model: "SkyModel[Any]",
     method: Callable[..., "Verdicts"],
-    maps: list[Path],
-    outputs: tuple[Path | None, Path | None, Path | None],
-    files: Files,
-    masks: Masks,
-    job: Job,
     doubt: str,
     save_more: Callable[..., None] | None = None,
 ) -> None:
     """Apply a `method` of a model, and save and print what it finds. `doubt` is the advice for novel maps."""
     from skyscat.learn.verdicts import VerdictFile
 
-    output, report, plot = outputs
-    if plot:
-        from skyscat.report.figures import check_format
-
-        check_format(plot)
-    given: dict[str, Any] = {"mask": masks.masking(files.nest), "reading": files.reading}
-    items = _by_channel(maps, model, files)
+    output, report, plot, files, job = given.output, given.report, given.plot, given.files, given.job
+    seen: dict[str, Any] = {"mask": given.masks.masking(files.nest), "reading": files.reading}
+    items = _by_channel(given.maps, model, files)
     world = job_ranks()
     most = max(_SAMPLES_AT_ONCE // (12 * model.cells**2 if model.cells else _FEATURES_AS_SAMPLES), world.size)
     first, doubts = None, []
     with job.running("judging", len(items), output) as runner, ExitStack() as stack:
         file = stack.enter_context(VerdictFile(output, len(items))) if output and not world.rank else None
-        parts = runner.in_parts(len(items), most, lambda part, own: method(items[part], runner=own, **given))
+        parts = runner.in_parts(len(items), most, lambda part, own: method(items[part], runner=own, **seen))
         for verdicts in parts:
             first = first or verdicts
             doubts += _doubts(model, verdicts, doubt)
@@ -164,7 +145,7 @@ def _judge(
                 from skyscat.report.html import MOST_MAPS, write_plot, write_report
 
                 kept = [item for index, item in enumerate(items) if index not in runner.skipped]
-                skies = model.measured(kept[: MOST_MAPS if report else 1], **given)
+                skies = model.measured(kept[: MOST_MAPS if report else 1], **seen)
                 if plot:
                     write_plot(plot, model, first, skies[0], overwrite=job.overwrite)
                 if report:
@@ -175,7 +156,7 @@ def _judge(
                     write_report(report, model, titled, first, warnings=notes, overwrite=job.overwrite)
     for text in doubts:
         note(text)
-    say_written(*outputs)
+    say_written(output, report, plot)
 
 
 def _by_channel(maps: list[Path], model: "SkyModel[Any]", files: Files) -> list[Any]:

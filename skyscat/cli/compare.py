@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from skyscat.cli import learn
-from skyscat.cli.console import note, say, say_written
-from skyscat.cli.job import Job
-from skyscat.cli.options import Files, Lmax, Masks, Treating, Wavelets, parameters_of
+from skyscat.cli.console import note, say, say_table, say_written
+from skyscat.cli.options import Periodic, Wavelets, output_option, parameters_of
 from skyscat.errors import InputError, about
 from skyscat.io.output import all_or_none, new_file, write_csv
 from skyscat.work.mpi import job_ranks
@@ -25,7 +24,7 @@ _FILES = ("comparison.csv", "confusion.csv", "inputs.json", "comparison.html")
 def compare(
     catalog: learn.CatalogFile,
     *,
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="For the tables and the report.")],
+    output: Annotated[Path, output_option("DIR", "For the tables and the report.")],
     descriptors: Annotated[
         list[str] | None, Option("--descriptor", metavar="NAME", help="Repeatable. Default: all that apply.")
     ] = None,
@@ -33,37 +32,24 @@ def compare(
         bool | None, Option("--numeric/--classes", help="What the labels are. By default they tell.")
     ] = None,
     names: learn.Names = None,
-    cells: Annotated[
-        int | None, Option(metavar="NSIDE", help="Judge cells. Classes of skies get some 32 pixels wide.")
-    ] = None,
-    whole: Annotated[bool, Option("--whole", help="Judge whole maps, as for numbers or footprints.")] = False,
-    min_sky: learn.MinSky = 0.5,
-    min_scale: learn.MinScale = None,
-    max_scale: learn.MaxScale = None,
-    lmax: Lmax = None,
-    observing: learn.Observing,
+    whole: Annotated[
+        bool, Option("--whole", help="Judge whole maps. Default for classes of skies: cells 32 pixels wide.")
+    ] = False,
+    learning: learn.Learning,
     deciding: learn.Deciding,
-    files: Files,
-    treating: Treating,
-    masks: Masks,
     wavelets: Wavelets,
-    amplitude: learn.Amplitude = None,
-    periodic: Annotated[
-        bool | None, Option("--periodic", help="The images or cubes wrap round.", show_default=False)
-    ] = None,
+    periodic: Periodic = None,
     settings: Annotated[
         list[str] | None,
-        Option(
-            "--set", metavar="NAME=VALUE", help="For all descriptors that have it, or one: rwst.scales=3."
-        ),
+        Option("--set", metavar="NAME=VALUE", help="For each descriptor that has it, or one: rwst.scales=3."),
     ] = None,
-    job: Job,
 ) -> None:
     """Score every descriptor that applies as train or regress would, on the same maps and folds."""
     from skyscat.learn import comparison
     from skyscat.pipeline import Treatment
 
-    paths, instrument, numbers = [output / name for name in _FILES], observing.parameters(), None
+    inputs, job = learning.inputs, learning.job
+    paths, parameters, numbers = [output / name for name in _FILES], learning.parameters(), None
     with contextlib.nullcontext() if numeric else contextlib.suppress(InputError):
         rows, numbers = learn.read_numbers(catalog)
     if numeric is None:
@@ -71,32 +57,24 @@ def compare(
     if not numeric:
         rows = learn.read_training(catalog, job.skip_bad)
     with _folder(output):
-        job.check(rows.files(), [catalog, *masks.paths, *observing.paths], paths)
-        geometry = treating.layout(rows.paths, files, job.skip_bad).geometry
-        given = parameters_of(settings, periodic=periodic, amplitude=amplitude, **wavelets.parameters())
+        learning.check(catalog, rows, paths)
+        geometry = inputs.layout(rows.paths, job.skip_bad).geometry
+        given = parameters_of(
+            settings, periodic=periodic, amplitude=learning.amplitude, **wavelets.parameters()
+        )
         with job.running("comparing", len(rows.paths), paths[0]) as runner:
             result = comparison.compare(
                 rows.paths,
                 numbers if numeric and numbers is not None else rows.labels,
                 geometry,
                 comparison.contenders(geometry, descriptors or (), given),
-                groups=rows.groups,
-                mask=masks.masking(files.nest),
-                masks=rows.masks,
                 numeric=numeric,
                 names=names or None,
-                cells=cells,
                 whole=whole,
-                min_sky=min_sky,
-                min_scale=min_scale,
-                max_scale=max_scale,
-                lmax=lmax,
-                treatment=Treatment(treating.nside, transform=treating.transform),
-                reading=files.reading,
-                missing=files.missing,
-                keep_zeros=files.keep_zeros,
+                treatment=Treatment(inputs.nside, transform=inputs.transform),
                 runner=runner,
-                **instrument,
+                **parameters,
+                **learning.arguments(rows),
                 **vars(deciding),
             )
             if job_ranks().rank:
@@ -135,11 +113,8 @@ def _save(result: "Comparison", paths: list[Path], overwrite: bool) -> None:
 
 
 def _print_table(result: "Comparison") -> None:
-    lines = result.lines()
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     say(result.heading())
-    for line in lines:
-        say("  ".join(map(str.ljust, line, widths)).rstrip())
+    say_table(result.lines(), str.ljust)
     for sentence in result.findings():
         say(sentence)
     for name, cause in result.left_out.items():

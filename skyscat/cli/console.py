@@ -4,7 +4,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,13 @@ def say(text: object) -> None:
     """Print a result."""
     if launched_rank() == 0:
         print(text)
+
+
+def say_table(rows: Sequence[Sequence[str]], align: Callable[[str, int], str] = str.rjust) -> None:
+    """Print rows of text in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(align, row, widths)).rstrip())
 
 
 def say_written(*paths: Path | None) -> None:

@@ -1,9 +1,7 @@
 """The main job from end to end, on simulated skies."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -19,6 +17,7 @@ from skyscat.report.verdicts import draw_skies
 from skyscat.simulate.catalog import SkyClass, write_simulations
 from skyscat.work import Runner
 from skyscat.work.mpi import job_ranks
+from skyscat.work.progress import Stage
 
 CLASSES = {  # with their names in the figure
     SkyClass(2.5, 0.7): "lognormal",
@@ -32,15 +31,8 @@ UNSEEN_SKIES = 10
 OUTPUTS = ("model.nc", "classes.csv", "demo.png", "report.html")
 
 
-class Outcome(NamedTuple):
-    """The trained classifier, and its counts ``[true, predicted]`` on the unseen skies."""
-
-    classifier: SkyClassifier
-    confusion: np.ndarray
-
-
-def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[int, int], None]]) -> Outcome:
-    """Simulate, train, classify and draw. `stage` starts a named step and gives its progress hook."""
+def run_demo(folder: Path, *, overwrite: bool, stage: Stage) -> str:
+    """Simulate, train, classify and draw. Gives a summary."""
     world = job_ranks()
     with world.together():
         for name in OUTPUTS if folder.is_dir() else ():
@@ -67,9 +59,9 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
     truth = np.array(unseen.labels) == classes[:, None]
     called = prediction.labels[:, None] == classes
     confusion = truth.astype(int) @ called
-    if world.rank:
-        return Outcome(classifier, confusion)
 
+    if world.rank:
+        return ""
     stage("drawing")
     name_of = {kind.label: name for kind, name in CLASSES.items()}
     names = np.array([name_of[label] for label in classes])
@@ -96,4 +88,10 @@ def run_demo(folder: Path, *, overwrite: bool, stage: Callable[[str], Callable[[
         prediction.save(folder / "classes.csv", overwrite=overwrite)
         deliver(draw, folder / "demo.png", overwrite=overwrite)
         write_report(folder / "report.html", classifier, skies, overwrite=overwrite)
-    return Outcome(classifier, confusion)
+    lines = ["classes (a Gaussian sky has the power spectrum of the lognormal one of the same name):"]
+    for label, right in zip(classes, confusion.diagonal(), strict=True):
+        lines.append(f"  {label:32} {right} of {UNSEEN_SKIES} unseen masked skies right")
+    lines.append(f"training: {held_out}")
+    lines.append(f"held-out accuracy on the unseen masked skies: {confusion.trace() / confusion.sum():.1%}")
+    lines.append(f"wrote {', '.join(str(folder / name) for name in OUTPUTS)}")
+    return "\n".join(lines)

@@ -18,8 +18,8 @@ from skyscat.work import Runner
 from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks, local_rank
 
-Cells = Annotated[int | None, Option(metavar="NSIDE", help="Treat each HEALPix pixel of this nside apart.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
+Paths = Sequence[Path | None]  # with None for an option that was not given
 
 _used_up: list[Path] = []  # folders of work that is done, though rank 0 may yet fail to save it
 
@@ -41,9 +41,7 @@ class Job:
     ] = False
     overwrite: Overwrite = False
 
-    def check(
-        self, maps: Sequence[Path], others: Sequence[Path | None], outputs: Sequence[Path | None]
-    ) -> None:
+    def check(self, maps: Sequence[Path], others: Paths, outputs: Paths, plot: Path | None = None) -> None:
         """Refuse missing inputs and unusable outputs before any work is done."""
         world = job_ranks()
         with world.together():
@@ -54,12 +52,16 @@ class Job:
                     os.stat(file)
             inputs = filter(None, (*maps, *others)) if world.rank == 0 else ()
             taken = {os.path.realpath(qualified(path).path) for path in inputs}
-            for path in filter(None, outputs):
+            for path in filter(None, [*outputs, plot]):
                 if os.path.realpath(path) in taken:
                     raise InputError(f"{path}: is also an input or another output; choose another name")
                 taken.add(os.path.realpath(path))
                 check_new(path, overwrite=self.overwrite)
                 check_disk(path)
+        if plot:
+            from skyscat.report.figures import check_format
+
+            check_format(plot)
 
     @contextmanager
     def running(self, name: str, count: int, output: Path | None) -> Iterator[Runner]:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from skyscat.cli.console import note, say, say_written
-from skyscat.cli.job import Cells, Job
-from skyscat.cli.options import Describing, Files, Lmax, Masks, Treating, number_or_range
+from skyscat.cli.job import Job, Paths
+from skyscat.cli.options import Cells, Describing, Inputs, Lmax, Report, number_or_range, output_option
 from skyscat.errors import InputError, about
 from skyscat.io.catalog import Catalog, read_catalog
 from skyscat.io.output import all_or_none
@@ -23,61 +23,14 @@ if TYPE_CHECKING:
     from skyscat.results.descriptor import Descriptor
 
 EVENED = "the labels came with different masks, so each map was seen through those of other labels too"
-
 NEIGHBOURS = "Let cells share their evidence, or judge each alone."
 NOT_HELD_OUT = "a class has only one map or group, so probabilities are not calibrated on independent skies"
 
-CatalogFile = Annotated[
-    Path, Argument(help="CSV with the columns path and label, and perhaps group and mask.")
-]
-Output = Annotated[Path, Option("--output", "-o", metavar="MODEL.nc", help="Where to save the model.")]
-Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained report.")]
-Amplitude = Annotated[
-    bool | None,
-    Option("--amplitude", help="Keep the maps' amplitude among the features.", show_default=False),
-]
-MinSky = Annotated[float, Option(help="Share of a cell that must be observed.")]
-MinScale = Annotated[
-    float | None, Option(metavar="ARCMIN", help="Leave out shorter wavelengths. Off the sphere, in pixels.")
-]
-MaxScale = Annotated[float | None, Option(metavar="ARCMIN", help="Leave out longer wavelengths, likewise.")]
+CatalogFile = Annotated[Path, Argument(help="CSV with columns path and label, and perhaps group and mask.")]
+Output = Annotated[Path, output_option("MODEL.nc", "Where to save the model.")]
 Names = Annotated[
-    list[str] | None, Option("--name", help="What a numeric label is. Repeat for each of its numbers.")
+    list[str] | None, Option("--name", metavar="NAME", help="What a numeric label is. Repeat for each.")
 ]
-
-
-@dataclass(frozen=True)
-class Observing:
-    """The instrument that the training maps are given."""
-
-    beam: Annotated[
-        str | None,
-        Option(
-            metavar="ARCMIN|LOW:HIGH", help="Smooth the training maps by this FWHM. Off the sphere, pixels."
-        ),
-    ] = None
-    noise: Annotated[
-        str | None,
-        Option(
-            metavar="RMS|LOW:HIGH|FILE", help="Then add white noise: this much in each pixel, in map units."
-        ),
-    ] = None
-    exact: Annotated[
-        bool, Option("--exact", help="Tolerate no other beam, noise or distance than the training's.")
-    ] = False
-
-    @property
-    def paths(self) -> list[Path]:
-        """The map of noise, if there is one."""
-        return [Path(self.noise)] if self.noise and number_or_range(self.noise) is None else []
-
-    def parameters(self) -> dict[str, Any]:
-        """Give the same, for the library."""
-        beam = self.beam and number_or_range(self.beam)
-        if self.beam is not None and (beam is None or beam == ""):
-            raise InputError(f"--beam needs a FWHM or a range, such as 60 or 30:90, not {self.beam!r}")
-        noise = self.paths[0] if self.paths else number_or_range(self.noise or "")
-        return {"beam": beam, "noise": noise, "exact": self.exact}
 
 
 @dataclass(frozen=True)
@@ -88,16 +41,55 @@ class Deciding:
     pca: Annotated[int | None, Option(metavar="N", help="Decide on N principal components.")] = None
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """What a model's samples and features are."""
+@dataclass(frozen=True, kw_only=True)
+class Learning:
+    """The options that `train`, `regress` and `compare` share."""
 
     cells: Cells = None
-    min_sky: MinSky = 0.5
-    min_scale: MinScale = None
-    max_scale: MaxScale = None
+    min_sky: Annotated[float, Option(help="Share of a cell that must be observed.")] = 0.5
+    min_scale: Annotated[
+        float | None, Option(metavar="ARCMIN", help="Leave out shorter wavelengths. Off the sphere, pixels.")
+    ] = None
+    max_scale: Annotated[float | None, Option(metavar="ARCMIN", help="Leave out longer ones.")] = None
     lmax: Lmax = None
-    amplitude: Amplitude = None
+    amplitude: Annotated[bool | None, Option("--amplitude", help="Use the maps' amplitude too.")] = None
+    beam: Annotated[
+        str | None,
+        Option(metavar="ARCMIN|LOW:HIGH", help="Smooth training maps by this FWHM. Off the sphere, pixels."),
+    ] = None
+    noise: Annotated[
+        str | None,
+        Option(metavar="RMS|LOW:HIGH|FILE", help="Then add white noise: this much a pixel, in map units."),
+    ] = None
+    exact: Annotated[
+        bool, Option("--exact", help="Tolerate no other beam, noise or distance than the training's.")
+    ] = False
+    inputs: Inputs
+    job: Job
+
+    def check(self, catalog: Path, rows: Catalog, outputs: Paths) -> None:
+        """Refuse missing inputs and unusable outputs."""
+        self.job.check(rows.files(), [catalog, *self.inputs.masks.paths, self._noise_map], outputs)
+
+    def parameters(self) -> dict[str, Any]:
+        """Give those of a model that a comparison has too."""
+        beam = number_or_range(self.beam or "")
+        if self.beam is not None and beam is None:
+            raise InputError(f"--beam needs a FWHM or a range, such as 60 or 30:90, not {self.beam!r}")
+        noise, files = self._noise_map or number_or_range(self.noise or ""), self.inputs.files
+        same = "cells", "min_sky", "min_scale", "max_scale", "lmax", "exact"
+        changed = {"beam": beam, "noise": noise, "missing": files.missing, "keep_zeros": files.keep_zeros}
+        return {name: getattr(self, name) for name in same} | changed
+
+    def arguments(self, rows: Catalog) -> dict[str, Any]:
+        """Give those of a model's ``fit``, but for the maps and their labels."""
+        files = self.inputs.files
+        mask = self.inputs.masks.masking(files.nest)
+        return {"groups": rows.groups, "mask": mask, "masks": rows.masks, "reading": files.reading}
+
+    @property
+    def _noise_map(self) -> Path | None:
+        return Path(self.noise) if self.noise and number_or_range(self.noise) is None else None
 
 
 def read_training(catalog: Path, skip_bad: bool) -> Catalog:
@@ -110,46 +102,31 @@ def read_training(catalog: Path, skip_bad: bool) -> Catalog:
         return read_catalog(catalog, check=world.rank == 0, skip_missing=skip_bad)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Training:
     """The options that `train` and `regress` share."""
 
-    sampling: Sampling
-    observing: Observing
-    files: Files
-    treating: Treating
-    masks: Masks
+    catalog: CatalogFile
+    output: Output
+    report: Report = None
+    learning: Learning
     describing: Describing
-    job: Job
 
-    def run(
-        self,
-        kind: Any,
-        own: dict[str, Any],
-        catalog: Path,
-        rows: Catalog,
-        output: Path,
-        report: Path | None,
-        **fit: Any,
-    ) -> Any:
+    def run(self, kind: Any, own: dict[str, Any], rows: Catalog, **fit: Any) -> Any:
         """Train a model of some `kind` with its `own` parameters, and save it. Only rank 0 gets it."""
-        job, files, sampling = self.job, self.files, self.sampling
-        parameters = own | self.observing.parameters() | {"nside": self.treating.nside}
-        parameters |= {"min_sky": sampling.min_sky, "min_scale": sampling.min_scale}
-        parameters |= {"map_transform": self.treating.transform, "keep_zeros": files.keep_zeros}
-        parameters |= {"missing": files.missing, "max_scale": sampling.max_scale, "lmax": sampling.lmax}
-        job.check(rows.files(), [catalog, *self.masks.paths, *self.observing.paths], [output, report])
-        model = kind(self._descriptor(rows), sampling.cells, **parameters)
-        shared = {"mask": self.masks.masking(files.nest), "masks": rows.masks, "reading": files.reading}
-        with job.running("training", len(rows.paths), output) as runner:
-            model.fit(rows.paths, groups=rows.groups, runner=runner, **shared, **fit)
+        learning, inputs, job = self.learning, self.learning.inputs, self.learning.job
+        parameters = own | learning.parameters() | {"nside": inputs.nside, "map_transform": inputs.transform}
+        learning.check(self.catalog, rows, [self.output, self.report])
+        model = kind(self._descriptor(rows), **parameters)
+        with job.running("training", len(rows.paths), self.output) as runner:
+            model.fit(rows.paths, runner=runner, **learning.arguments(rows), **fit)
             if job_ranks().rank:
                 return None
             with all_or_none():
-                model.save(output, overwrite=job.overwrite)
-                if report:
+                model.save(self.output, overwrite=job.overwrite)
+                if self.report:
                     used = [index for index in range(len(rows.paths)) if index not in runner.skipped]
-                    self._report(report, model, rows, used)
+                    self._report(self.report, model, rows, used)
         if model.evened_:
             note(EVENED)
         return model
@@ -158,14 +135,15 @@ class _Training:
         """Build the descriptor. One of images gets the patches of skies, or the slices of stated cubes."""
         from skyscat.learn.patches import WRAPPERS
 
-        layout = self.treating.layout(rows.paths, self.files, self.job.skip_bad)
-        name = self.describing.descriptor
-        stated = bool(self.treating.geometry)
+        learning, name, stated = self.learning, self.describing.descriptor, self.learning.inputs.geometry
+        layout = learning.inputs.layout(rows.paths, learning.job.skip_bad)
         planar = name.endswith("-2d") or DESCRIPTORS.get(name, ("", ()))[1] == ("2d",)
-        wrapped = planar and (layout.geometry == "healpix" or self.treating.geometry == "3d")
+        wrapped = planar and (layout.geometry == "healpix" or stated == "3d")
         describing = dataclasses.replace(self.describing, descriptor=name.removesuffix("-2d"))
         seen = layout._replace(geometry="2d") if wrapped else layout
-        descriptor = describing.built(seen, rows.files()[0], stated=stated, amplitude=self.sampling.amplitude)
+        descriptor = describing.built(
+            seen, rows.files()[0], stated=bool(stated), amplitude=learning.amplitude
+        )
         return WRAPPERS[layout.geometry](descriptor) if wrapped else descriptor
 
     def _report(self, path: Path, model: "SkyModel[Any]", rows: Catalog, used: list[int]) -> None:
@@ -178,8 +156,9 @@ class _Training:
         labels = sorted(first, key=_numbers_in if targets else None)[:: math.ceil(len(first) / most)]
         maps, masks = ([column[first[label]] for label in labels] for column in (rows.paths, rows.masks))
         titles = [_title(targets, label) for label in labels] if targets else labels
-        skies = model.measured(maps, mask=masks, simulated=True, reading=self.files.reading)
-        write_report(path, model, list(zip(titles, skies, strict=True)), overwrite=self.job.overwrite)
+        skies = model.measured(maps, mask=masks, simulated=True, reading=self.learning.inputs.files.reading)
+        titled = list(zip(titles, skies, strict=True))
+        write_report(path, model, titled, overwrite=self.learning.job.overwrite)
 
 
 def _numbers_in(label: str) -> list[float]:
@@ -191,58 +170,34 @@ def _title(targets: tuple[str, ...], label: str) -> str:
 
 
 def train(
-    catalog: CatalogFile,
-    *,
-    output: Output,
-    report: Report = None,
-    sampling: Sampling,
-    observing: Observing,
-    neighbours: Annotated[bool, Option(help=NEIGHBOURS)] = True,
-    deciding: Deciding,
-    files: Files,
-    treating: Treating,
-    masks: Masks,
-    describing: Describing,
-    job: Job,
+    training: _Training, deciding: Deciding, neighbours: Annotated[bool, Option(help=NEIGHBOURS)] = True
 ) -> None:
     """Train a classifier on labelled maps, images, series or cubes, and score it on held-out ones."""
     from skyscat.learn.classifier import SkyClassifier
 
-    rows = read_training(catalog, job.skip_bad)
-    training = _Training(sampling, observing, files, treating, masks, describing, job)
+    rows = read_training(training.catalog, training.learning.job.skip_bad)
     own = vars(deciding) | {"neighbours": neighbours}
-    if model := training.run(SkyClassifier, own, catalog, rows, output, report, y=rows.labels):
+    if model := training.run(SkyClassifier, own, rows, y=rows.labels):
         maps, features = len(model.inputs_["maps"]), len(model.feature_names_)
         say(f"{len(model.classes_)} classes, {maps} maps, {features} features")
         say(model.held_out_ or f"no held-out accuracy: {NOT_HELD_OUT}")
-        say_written(output, report)
+        say_written(training.output, training.report)
 
 
 def regress(
-    catalog: CatalogFile,
-    *,
-    output: Output,
-    report: Report = None,
+    training: _Training,
     names: Names = None,
     linear: Annotated[bool, Option("--linear", help="Fit a plane, and no curved surface.")] = False,
-    sampling: Sampling,
-    observing: Observing,
-    files: Files,
-    treating: Treating,
-    masks: Masks,
-    describing: Describing,
-    job: Job,
 ) -> None:
     """Learn numeric labels with error bars. A label may be several numbers, between spaces."""
     from skyscat.learn.regressor import SkyRegressor
 
-    rows, labels = read_numbers(catalog)
-    training = _Training(sampling, observing, files, treating, masks, describing, job)
+    rows, labels = read_numbers(training.catalog)
     own = {"centres": 0} if linear else {}
-    if model := training.run(SkyRegressor, own, catalog, rows, output, report, y=labels, names=names or None):
+    if model := training.run(SkyRegressor, own, rows, y=labels, names=names or None):
         say(f"{len(model.inputs_['maps'])} maps, {len(model.feature_names_)} features")
         say(model.held_out_)
-        say_written(output, report)
+        say_written(training.output, training.report)
 
 
 def read_numbers(catalog: Path) -> "tuple[Catalog, Array]":
@@ -260,19 +215,16 @@ def _numeric_labels(rows: Catalog) -> "Array":
 
     table: list[list[float]] = []
     for path, label in zip(rows.paths, rows.labels, strict=True):
+        subject = f"the label of {path}"
         try:
             numbers = _numbers_in(label)
         except ValueError:
             numbers = [math.nan]
         if "_" in label or not all(map(math.isfinite, numbers)):
-            raise InputError(
-                f"the label of {path} is {label!r}, not a finite number; skyscat train takes classes"
-            )
+            raise InputError(f"{subject} is {label!r}, not a finite number; skyscat train takes classes")
         table.append(numbers)
         if len(numbers) != len(table[0]):
-            raise InputError(
-                f"the label of {path} has {len(numbers)} numbers, and the first has {len(table[0])}"
-            )
+            raise InputError(f"{subject} has {len(numbers)} numbers, and the first has {len(table[0])}")
     labels = np.array(table)
     folds.folds_by_value(labels, folds.group_numbers(rows.groups, len(labels)))
     folds.label_span(labels)

@@ -23,28 +23,43 @@ if TYPE_CHECKING:
     from skyscat.results.descriptor import Descriptor
 
 Lmax = Annotated[float | None, Option(help="Leave out the scales that higher multipoles can move.")]
+Cells = Annotated[int | None, Option(metavar="NSIDE", help="Treat each HEALPix pixel of this nside apart.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained report.")]
+Periodic = Annotated[bool | None, Option("--periodic", help="The images or cubes wrap round.")]
+
+
+def output_option(metavar: str, help: str) -> object:
+    """Describe a command's ``--output``."""
+    return Option("--output", "-o", metavar=metavar, help=help)
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command an option for each field of those of its parameters that are dataclasses."""
-    groups, options = {}, []
-    for name, parameter in inspect.signature(command).parameters.items():
-        members = [parameter]
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            members = list(inspect.signature(parameter.annotation).parameters.values())  # type: ignore[arg-type]
-        options += [member.replace(kind=member.KEYWORD_ONLY) for member in members]
 
     @functools.wraps(command)
     def run(**given: object) -> None:
-        taken = {
-            name: {f.name: given.pop(f.name) for f in dataclasses.fields(g)} for name, g in groups.items()
-        }
-        command(**given, **{name: groups[name](**values) for name, values in taken.items()})  # type: ignore[operator]
+        _called(command, given)
 
+    options = _options(command)
     run.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
     run.__annotations__ = {option.name: option.annotation for option in options}
     return run
+
+
+def _options(function: Any) -> list[inspect.Parameter]:
+    options = []
+    for own in inspect.signature(function).parameters.values():
+        is_group = dataclasses.is_dataclass(own.annotation)
+        options += _options(own.annotation) if is_group else [own.replace(kind=own.KEYWORD_ONLY)]
+    return options
+
+
+def _called(function: Any, given: dict[str, object]) -> object:
+    arguments = {}
+    for name, own in inspect.signature(function).parameters.items():
+        is_group = dataclasses.is_dataclass(own.annotation)
+        arguments[name] = _called(own.annotation, given) if is_group else given[name]
+    return function(**arguments)
 
 
 @dataclass(frozen=True)
@@ -53,16 +68,14 @@ class Files:
 
     field: Annotated[
         list[str] | None,
-        Option(help="Column, array or plane to read, by name or number from 0. Repeat for several channels."),
+        Option(metavar="NAME", help="Column, array or plane to read, or its number from 0. Repeatable."),
     ] = None
     spin2: Annotated[
         list[str] | None,
         Option(metavar="Q,U", help="Two fields that give the channels E and B. Q,-U negates U. Repeatable."),
     ] = None
     hdu: Annotated[str | None, Option(help="HDU to read, by name or number.")] = None
-    nest: Annotated[
-        bool | None, Option("--nest/--ring", help="Ordering of files that state none.", show_default=False)
-    ] = None
+    nest: Annotated[bool | None, Option("--nest/--ring", help="Ordering of files that state none.")] = None
     frame: Annotated[
         str | None, Option(help="Frame of files that state none: galactic, icrs or ecliptic.")
     ] = None
@@ -136,15 +149,16 @@ class Masks:
             except ValueError:
                 raise InputError(f"--mask-disc needs LON,LAT,RADIUS in degrees, not {text!r}") from None
             discs.append((longitude, latitude, radius))
-        return Masking(
-            tuple(MapFile(path, nest=nest) for path in self.paths), self.galactic_cut, tuple(discs)
-        )
+        files = tuple(MapFile(path, nest=nest) for path in self.paths)
+        return Masking(files, self.galactic_cut, tuple(discs))
 
 
 @dataclass(frozen=True)
-class Treating:
-    """What the fields are, and what is done to them after the mask."""
+class Inputs:
+    """What the fields are, and all that is done to them before they are measured."""
 
+    files: Files = Files()
+    masks: Masks = Masks()
     geometry: Annotated[
         Literal["healpix", "2d", "1d", "3d"] | None, Option(help="Default: that of the first file.")
     ] = None
@@ -153,33 +167,32 @@ class Treating:
         Literal["log", "asinh", "rank"] | None, Option(help="Applied to each value, after the mask.")
     ] = None
 
-    def layout(self, maps: Sequence[object], files: Files, skip_bad: bool = False) -> "Layout":
+    def layout(self, maps: Sequence[object], skip_bad: bool = False) -> "Layout":
         """Tell what the files hold, from the header of the first that can be opened."""
         from skyscat.pipeline import MapFile
 
         def look(index: int) -> "tuple[MapFile, Layout]":
-            file = next(iter(files.reading.sources(maps[index]).values()))[0]
+            file = next(iter(self.files.reading.sources(maps[index]).values()))[0]
             assert isinstance(file, MapFile)
             return file, file.layout(self.geometry)
 
         with job_ranks().together():
             file, layout = first_good(look, len(maps), skip_bad)
-        spherical = {"--nside": self.nside, "--frame": files.frame, "--nest or --ring": files.nest}
+        spherical = {"--nside": self.nside, "--frame": self.files.frame, "--nest or --ring": self.files.nest}
         for option, value in spherical.items():
             if value is not None and layout.geometry != "healpix":
                 raise InputError(f"{file}: {option} needs a HEALPix map")
         return layout
 
-    def survey(self, maps: Sequence[object], geometry: str, files: Files, masks: Masks) -> "Survey":
-        """Put together all that is done to some maps before they are measured."""
+    def survey(self, maps: Sequence[object], geometry: str) -> "Survey":
+        """Give the same for the library, with some maps."""
         from skyscat.maps.fill import Fill
         from skyscat.pipeline import Survey, Treatment
 
-        shared = (masks.masking(files.nest),)
+        shared = (self.masks.masking(self.files.nest),)
         treatment = Treatment(self.nside, transform=self.transform)
-        return Survey(
-            maps, geometry, files.reading, shared, None, treatment, Fill.of(files.missing, files.keep_zeros)
-        )
+        fill = Fill.of(self.files.missing, self.files.keep_zeros)
+        return Survey(maps, geometry, self.files.reading, shared, None, treatment, fill)
 
 
 @dataclass(frozen=True)
@@ -208,28 +221,20 @@ class Describing(Wavelets):
     descriptor: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(DESCRIPTORS)}.")] = "scatcov"
     settings: Annotated[
         list[str] | None,
-        Option(
-            "--set", metavar="NAME=VALUE", help="Any parameter of the descriptor: edges=1,2,4. Repeatable."
-        ),
+        Option("--set", metavar="NAME=VALUE", help="A descriptor's parameter: edges=1,2,4. Repeatable."),
     ] = None
-    periodic: Annotated[
-        bool | None, Option("--periodic", help="The images or cubes wrap round.", show_default=False)
-    ] = None
-    engine: Annotated[Literal["native", "foscat"] | None, Option(help="foscat runs that package itself.")] = (
-        None
-    )
+    periodic: Periodic = None
+    engine: Annotated[Literal["native", "foscat"] | None, Option(help="foscat runs that package.")] = None
     dtype: Annotated[Literal["float32", "float64"] | None, Option(help="Default: float32.")] = None
     channels: Annotated[
-        str | None,
-        Option(help="Of several fields: all (the default), auto, cross, E, B or a name."),
+        str | None, Option(help="Of several fields: all (the default), auto, cross, E, B or a name.")
     ] = None
 
     def built(self, layout: "Layout", subject: object, *, stated: bool, **more: object) -> "Descriptor[Any]":
         """Make the descriptor for what a file holds. `stated` tells that the user gave its geometry."""
-        options = {
-            name: value for name, value in vars(self).items() if name not in ("descriptor", "settings")
-        }
-        parameters = parameters_of(self.settings, **options, **more)
+        options = vars(self) | more
+        del options["descriptor"]
+        parameters = parameters_of(**options)
         descriptor_class(self.descriptor)
         geometry, known = layout.geometry, DESCRIPTORS[self.descriptor][1]
         if geometry == "3d" and not stated and "2d" in known:

@@ -7,8 +7,7 @@ from typer import Argument, Option
 
 from skyscat.cli.console import say, say_written
 from skyscat.cli.job import Job, Overwrite
-from skyscat.cli.learn import Report
-from skyscat.cli.options import Describing, Files, Masks, Treating
+from skyscat.cli.options import Describing, Inputs, Report, output_option
 from skyscat.io.output import all_or_none
 from skyscat.work.shared import once
 
@@ -16,18 +15,13 @@ from skyscat.work.shared import once
 def segment(
     sky: Annotated[Path, Argument(metavar="MAP", help="A HEALPix map.")],
     *,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="OUT.csv|OUT.fits", help="Save the regions and probabilities."),
-    ] = None,
+    output: Annotated[Path | None, output_option("OUT.csv|OUT.fits", "Save the cells' regions.")] = None,
     report: Report = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the regions.")] = None,
-    cells: Annotated[int, Option(metavar="NSIDE", help="Of the cells that make up regions. Default: 4.")] = 4,
+    cells: Annotated[int, Option(metavar="NSIDE", help="Of the cells that make up regions.")] = 4,
     count: Annotated[int | None, Option(help="Number of regions. Default: as many as the sky shows.")] = None,
     seed: Annotated[int, Option(help="Of the shuffles that tell what chance would give.")] = 0,
-    files: Files,
-    masks: Masks,
-    treating: Treating,
+    inputs: Inputs,
     describing: Describing,
     overwrite: Overwrite = False,
 ) -> None:
@@ -35,16 +29,11 @@ def segment(
     from skyscat.learn.segmentation import segmented
     from skyscat.learn.verdicts import check_output
 
-    Job(overwrite=overwrite).check([sky], masks.paths, [output, report, plot])
+    Job(overwrite=overwrite).check([sky], inputs.masks.paths, [output, report], plot)
     if output:
         check_output(output, cells=1)
-    if plot:
-        from skyscat.report.figures import check_format
-
-        check_format(plot)
-    descriptor = describing.built(treating.layout([sky], files), sky, stated=treating.geometry is not None)
-    survey = treating.survey([sky], descriptor.geometry, files, masks)
-    found = segmented(survey, descriptor, cells, count, seed)
+    descriptor = describing.built(inputs.layout([sky]), sky, stated=bool(inputs.geometry))
+    found = segmented(inputs.survey([sky], descriptor.geometry), descriptor, cells, count, seed)
 
     @all_or_none()
     def save() -> None:

@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 from skyscat.cli.console import say_written, stages
 from skyscat.cli.job import Job, Overwrite
-from skyscat.cli.options import Files, Masks, Treating
-from skyscat.cli.synthesize import MOST_COLUMNS, Fitting, Output, checked_geometry
-from skyscat.errors import InputError, about, check_count
+from skyscat.cli.options import Files, Inputs
+from skyscat.cli.synthesize import Fitting, Output, checked_geometry
+from skyscat.errors import InputError, about
 from skyscat.io.output import all_or_none
 from skyscat.work.shared import once
 
@@ -29,23 +29,18 @@ def separate(
         list[Path] | None, Option(metavar="FILE", help="One more realisation. Repeatable.")
     ] = None,
     half: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="The other half-mission map. Realisations are then optional."),
+        Path | None, Option(metavar="FILE", help="The other half-mission map; realisations are optional.")
     ] = None,
     tracer: Annotated[
         Path | None,
-        Option(
-            metavar="FILE", help="A map that goes with the signal alone. Its frame may follow: hi.fits:icrs."
-        ),
+        Option(metavar="FILE", help="A map that traces only the signal. Its frame may follow: hi.fits:icrs."),
     ] = None,
     regions: Annotated[int, Option(help="Of different brightness, each with its own statistics.")] = 6,
     count: Annotated[
         int, Option("--count", "-n", help="Signals that fit. Several also give OUT_mean and OUT_scatter.")
     ] = 1,
     fitting: Fitting,
-    files: Files,
-    treating: Treating,
-    masks: Masks,
+    inputs: Inputs,
     overwrite: Overwrite = False,
 ) -> None:
     """Find the signal in a map, given realisations of its contaminant."""
@@ -53,40 +48,28 @@ def separate(
     realisations = [*(noise or ()), *(realisations or ())]
     stem, dot, ending = output.name.removesuffix(".gz").rpartition(".")
     ending = dot + ending + ".gz" * output.name.endswith(".gz")
-    outputs = [
-        output,
-        *(output.with_name(f"{stem}_{name}{ending}") for name in ("mean", "scatter") if count > 1),
-    ]
-    Job(overwrite=overwrite).check([*maps, *realisations], [*masks.paths, tracer], outputs)
-    if treating.transform:
+    summaries = ("mean", "scatter") if count > 1 else ()
+    outputs = [output, *(output.with_name(f"{stem}_{name}{ending}") for name in summaries)]
+    Job(overwrite=overwrite).check([*maps, *realisations], [*inputs.masks.paths, tracer], outputs)
+    if inputs.transform:
         raise InputError("--transform does not apply: the contaminant adds to the values themselves")
     if not (realisations or half):
         raise InputError("give files with realisations of the contaminant, or a second map with --half")
-    geometry = checked_geometry(maps, output, files, treating)
-    observed = treating.survey(maps, geometry, files, masks).batch()
-    contaminant = treating.survey(realisations, geometry, files, masks).batch() if realisations else None
+    geometry = checked_geometry(maps, output, inputs)
+    observed = inputs.survey(maps, geometry).batch()
+    contaminant = inputs.survey(realisations, geometry).batch() if realisations else None
     guide = None
     if tracer:
+        files = inputs.files
         plain = Files(nest=files.nest, frame=files.frame, missing=files.missing, keep_zeros=files.keep_zeros)
-        guide = Treating(nside=observed.grid.nside).survey([tracer], geometry, plain, Masks()).batch()
+        guide = Inputs(plain, nside=observed.grid.nside).survey([tracer], geometry).batch()
 
     from skyscat.synthesis import separation
     from skyscat.synthesis.files import save_fields
 
     with stages() as stage, about(data):
-        components = sum(len(channel.components) for channel in observed.channels)
-        signals = separation.separate(
-            observed,
-            contaminant,
-            tracer=guide,
-            regions=regions,
-            descriptor=fitting.descriptor(geometry),
-            iterations=fitting.iterations,
-            seed=fitting.seed,
-            count=check_count("the count", count, 1, MOST_COLUMNS // components),
-            periodic=fitting.periodic,
-            progress=stage("separating"),
-        )
+        options = fitting.arguments(observed, count) | {"progress": stage("separating")}
+        signals = separation.separate(observed, contaminant, tracer=guide, regions=regions, **options)
 
     @all_or_none()
     def save() -> None:
@@ -105,9 +88,8 @@ def _mean_and_scatter(signals: "Field", count: int) -> list["Field"]:
     def mean(values: "Array") -> "Array":
         return values[: count - count % 2].mean(axis=0)
 
-    return [
-        signals.mapped(lambda channel: [mean(values) for values in channel.components]),
-        signals.mapped(
-            lambda channel: [((v - mean(v)) ** 2).mean(axis=0) ** 0.5 for v in channel.components]
-        ),
-    ]
+    def scatter(values: "Array") -> "Array":
+        return ((values - mean(values)) ** 2).mean(axis=0) ** 0.5
+
+    means = signals.mapped(lambda channel: [*map(mean, channel.components)])
+    return [means, signals.mapped(lambda channel: [*map(scatter, channel.components)])]

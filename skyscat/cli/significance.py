@@ -1,28 +1,26 @@
 """``skyscat test``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from skyscat.cli.console import say, say_written
-from skyscat.cli.job import Cells, Job
-from skyscat.cli.options import Describing, Files, Lmax, Masks, Treating, parameters_of
+from skyscat.cli.job import Job
+from skyscat.cli.options import Cells, Describing, Inputs, Lmax, output_option, parameters_of
 from skyscat.errors import InputError
-from skyscat.io.output import all_or_none
+from skyscat.io.output import FITS_ENDINGS, all_or_none
 from skyscat.work.shared import once
 
 
 def test(
     sky: Annotated[Path, Argument(metavar="MAP", help="The map to test; or an image, with simulations.")],
-    more: Annotated[list[Path] | None, Argument(metavar="[--against SIM...]", hidden=True)] = None,
+    more: Annotated[list[Path] | None, Argument(metavar="SIM", hidden=True)] = None,
     against: Annotated[
         list[Path] | None,
         Option(metavar="SIM...", help="Simulations to compare it with. Default: Gaussian skies."),
     ] = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE.csv", help="Save each feature's deviation.")
-    ] = None,
+    output: Annotated[Path | None, output_option("FILE.csv", "Save each feature's deviation.")] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the verdict.")] = None,
     cells: Cells = None,
     where: Annotated[
@@ -35,9 +33,7 @@ def test(
     ] = None,
     seed: Annotated[int, Option(help="Another seed gives other Gaussian skies.")] = 0,
     *,
-    files: Files,
-    masks: Masks,
-    treating: Treating,
+    inputs: Inputs,
     describing: Describing,
     job: Job,
 ) -> None:
@@ -52,14 +48,17 @@ def test(
         simulations = []
     if job.skip_bad and not simulations:
         raise InputError("--skip-bad is for the files of --against")
-    _check_outputs(output, plot, where, cells)
-    job.check(simulations, [sky, *masks.paths, *filter(None, [noise])], [output, plot, where])
-    layout = treating.layout([sky], files)
-    descriptor = describing.built(layout, sky, stated=treating.geometry is not None)
+    if output and output.suffix.lower() != ".csv":
+        raise InputError(f"{output}: the deviations are saved as CSV; use the ending .csv")
+    if where and not (cells and where.name.lower().endswith(FITS_ENDINGS)):
+        raise InputError("--where needs --cells, and the ending .fits")
+    job.check(simulations, [sky, *inputs.masks.paths, noise], [output, where], plot)
+    descriptor = describing.built(inputs.layout([sky]), sky, stated=bool(inputs.geometry))
     if "amplitude" in descriptor.get_params().keys() - parameters_of(describing.settings).keys():
         descriptor.set_params(amplitude=True)  # as in `null_test`, so that a wrong level is seen too
-    survey = treating.survey([sky], descriptor.geometry, files, masks)
+    survey = inputs.survey([sky], descriptor.geometry)
     count = len(simulations) or (draws or DRAWS) + TRIALS
+    options: dict[str, Any] = {"draws": draws, "cells": cells, "lmax": lmax, "noise": noise, "seed": seed}
 
     @all_or_none()
     def save() -> None:
@@ -71,17 +70,7 @@ def test(
             verdict.where.save(where, overwrite=job.overwrite)
 
     with job.running("null skies", count, output or plot or where or sky) as runner:
-        verdict = compare_with_null(
-            survey,
-            simulations or None,
-            descriptor,
-            runner,
-            draws=draws,
-            cells=cells,
-            lmax=lmax,
-            noise=noise,
-            seed=seed,
-        )
+        verdict = compare_with_null(survey, simulations or None, descriptor, runner, **options)
         once(save)
     wavelengths = verdict.features.groupby("scale")["wavelength"].first().map("{:.3g}".format)
     table = verdict.deviations.rename(columns=wavelengths).rename_axis(index=None, columns=None)
@@ -89,17 +78,3 @@ def test(
     say(table.to_string(float_format="{:+z.1f}".format, na_rep=""))
     say(verdict.summary())
     say_written(output, plot, where)
-
-
-def _check_outputs(output: Path | None, plot: Path | None, where: Path | None, cells: int | None) -> None:
-    """Refuse a name that promises another format than the one that would be written."""
-    from skyscat.io.output import FITS_ENDINGS
-
-    if output and output.suffix.lower() != ".csv":
-        raise InputError(f"{output}: the deviations are saved as CSV; use the ending .csv")
-    if where and not (cells and where.name.lower().endswith(FITS_ENDINGS)):
-        raise InputError("--where needs --cells, and the ending .fits")
-    if plot:
-        from skyscat.report.figures import check_format
-
-        check_format(plot)

@@ -2,13 +2,13 @@
 
 import itertools
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Context, Option
 
 from skyscat.cli.console import say, stages
 from skyscat.cli.job import Overwrite
-from skyscat.cli.options import number_or_range
+from skyscat.cli.options import number_or_range, output_option
 from skyscat.errors import InputError
 
 _OF_CUBES = ("view", "distance", "field")
@@ -17,24 +17,21 @@ _OF_LOGNORMALS = ("slope", "contrast", "gaussian", "bins", "correlation", "polar
 
 def simulate(
     context: Context,
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="DIR", help="Folder for the maps and catalog.csv.")
-    ],
+    output: Annotated[Path, output_option("DIR", "Folder for the maps and catalog.csv.")],
     slope: Annotated[
-        list[float], Option(help="C_l of the logarithm falls as l to this power. Repeat for more classes.")
+        list[float], Option(metavar="N", help="C_l of the logarithm falls as l^-N. Repeat for more classes.")
     ] = [2.0, 3.0],  # noqa: B006
-    contrast: Annotated[list[float], Option(help="Deviation over mean. Repeat for more classes.")] = [1.0],  # noqa: B006
+    contrast: Annotated[list[float], Option(metavar="X", help="Deviation over mean. Repeatable.")] = [1.0],  # noqa: B006
     gaussian: Annotated[
         bool, Option("--gaussian", help="Add a Gaussian class with the spectrum of each.")
     ] = False,
     bins: Annotated[int, Option(help="Correlated maps in each file, in the columns bin1, bin2...")] = 1,
     correlation: Annotated[
-        list[float] | None, Option(help="That of adjacent bins. Repeat for more classes. Default: 0.8.")
+        list[float] | None, Option(metavar="R", help="That of adjacent bins. Repeatable. Default: 0.8.")
     ] = None,
     polarised: Annotated[bool, Option("--polarised", help="Give each sky Q and U columns too.")] = False,
     cubes: Annotated[
-        Path | None,
-        Option(metavar="CATALOG", help="In place of those, look at the periodic cubes listed here."),
+        Path | None, Option(metavar="CATALOG", help="Instead, look at the periodic cubes listed here.")
     ] = None,
     view: Annotated[
         str, Option(metavar="shell|column", help="A cube on a sphere, or summed up to it.")
@@ -59,23 +56,14 @@ def simulate(
     for name in _OF_LOGNORMALS if cubes else _OF_CUBES:
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
             raise InputError(f"--{name} {'does not go with' if cubes else 'needs'} --cubes")
+    shared: dict[str, Any] = {"count": count, "seed": seed, "overwrite": overwrite}
     if cubes:
         radii = None if distance is None else number_or_range(distance)
         if distance is not None and radii is None:
             raise InputError(f"--distance needs a radius or a range, such as 32 or 20:52, not {distance!r}")
         with stages() as stage:
-            path = write_views(
-                output,
-                cubes,
-                view=view,
-                distance=radii,
-                count=count,
-                nside=nside,
-                field=field,
-                seed=seed,
-                overwrite=overwrite,
-                progress=stage("simulating"),
-            )
+            shared["progress"] = stage("simulating")
+            path = write_views(output, cubes, view=view, distance=radii, nside=nside, field=field, **shared)
         say(f"wrote {count} skies of each cube, listed in {path}")
         return
     if correlation and bins < 2:
@@ -85,35 +73,19 @@ def simulate(
     choices = itertools.product(slope, contrast, correlations, twins)
     classes = [SkyClass(s, c, twin, bins, tied, polarised) for s, c, tied, twin in choices]
     with stages() as stage:
-        path = write_simulations(
-            output,
-            classes,
-            nside=64 if nside is None else nside,
-            count=count,
-            seed=seed,
-            overwrite=overwrite,
-            progress=stage("simulating"),
-        )
+        shared["progress"] = stage("simulating")
+        path = write_simulations(output, classes, nside=64 if nside is None else nside, **shared)
     labels = ", ".join(dict.fromkeys(kind.label for kind in classes))
     say(f"wrote {count} skies of each of {labels}, listed in {path}")
 
 
 def demo(
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="DIR", help="Folder for everything it makes.")
-    ] = Path("skyscat-demo"),
+    output: Annotated[Path, output_option("DIR", "Folder for everything it makes.")] = Path("skyscat-demo"),
     overwrite: Overwrite = False,
 ) -> None:
     """Simulate labelled skies, train, classify unseen masked ones, and draw the result."""
-    from skyscat.cli.demo import OUTPUTS, run_demo
+    from skyscat.cli.demo import run_demo
 
     with stages() as stage:
-        classifier, confusion = run_demo(output, overwrite=overwrite, stage=stage)
-    say("classes (a Gaussian sky has the power spectrum of the lognormal one of the same name):")
-    for label, right, count in zip(
-        classifier.classes_, confusion.diagonal(), confusion.sum(axis=1), strict=True
-    ):
-        say(f"  {label:32} {right} of {count} unseen masked skies right")
-    say(f"training: {classifier.held_out_}")
-    say(f"held-out accuracy on the unseen masked skies: {confusion.trace() / confusion.sum():.1%}")
-    say(f"wrote {', '.join(str(output / name) for name in OUTPUTS)}")
+        summary = run_demo(output, overwrite=overwrite, stage=stage)
+    say(summary)

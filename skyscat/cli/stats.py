@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from skyscat.cli.console import note, say_written
-from skyscat.cli.job import Cells, Job
-from skyscat.cli.options import Describing, Files, Masks, Treating
+from skyscat.cli.job import Job
+from skyscat.cli.options import Cells, Describing, Files, Inputs, output_option
 from skyscat.cli.summaries import summarise
 from skyscat.errors import InputError, about, check_choice, check_count
 from skyscat.io.keywords import qualified
@@ -90,27 +90,20 @@ class Asked:
 def stats(
     maps: Annotated[list[Path], Argument(help="Maps, images, series or cubes: FITS, .npy, .npz, HDF5.")],
     *,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE.nc", help="Save the coefficients.")
-    ] = None,
+    output: Annotated[Path | None, output_option("FILE.nc", "Save the coefficients.")] = None,
     asked: Asked,
     cross: Annotated[
         Path | None,
-        Option(
-            metavar="FILE", help="A second field, for cross statistics. Its frame may follow: hi.fits:icrs."
-        ),
+        Option(metavar="FILE", help="A second field, to cross with. Its frame may follow: hi.fits:icrs."),
     ] = None,
     cross_field: Annotated[str | None, Option(help="Its column. Default: as a lone --field.")] = None,
     coefficient: Annotated[
-        str | None,
-        Option(metavar="S2,J,L", help="With --cells: make -o (FITS) and --plot a sky map of this."),
+        str | None, Option(metavar="S2,J,L", help="With --cells: make -o (FITS) and --plot a map of this.")
     ] = None,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the power, the sparsity, S3, S4 and any correlation.")
     ] = None,
-    files: Files,
-    treating: Treating,
-    masks: Masks,
+    inputs: Inputs,
     describing: Describing,
     job: Job,
 ) -> None:
@@ -120,24 +113,25 @@ def stats(
     from skyscat.results.measuring import Measurement, measure
     from skyscat.sphere import healpix
 
-    job.check(maps, [*masks.paths, cross], [output, plot])
-    _check_endings(output, plot, as_map=bool(coefficient))
+    files = inputs.files
+    job.check(maps, [*inputs.masks.paths, cross], [output], plot)
+    _check_ending(output, as_map=bool(coefficient))
     chosen = coefficient and _parse_coefficient(coefficient, possible=bool(asked.cells) and len(maps) == 1)
     if chosen and files.reading.has_channels:
         raise InputError("--coefficient maps one field or one --cross; save several channels as netCDF")
     other = _second_field(cross, cross_field, files)
-    layout = treating.layout(maps, files, job.skip_bad)
+    layout = inputs.layout(maps, job.skip_bad)
     items = _items(maps, other, files, layout.geometry, job.skip_bad)
-    if layout.rows > 1 and not cross:
-        items = [row for path in maps for row in _rows(path, treating, files)]
-    descriptor = describing.built(layout, maps[0], stated=bool(treating.geometry))
+    if layout.rows > 1 and not cross:  # a series in each row
+        items = [f"{path}:{row}" for path in maps for row in range(inputs.layout([path]).rows)]
+    descriptor = describing.built(layout, maps[0], stated=bool(inputs.geometry))
     asked.check(descriptor, cross=bool(cross))
     if chosen and descriptor_name(descriptor) != "scatcov":
         raise InputError(f"--coefficient does not apply to {descriptor_name(descriptor)}")
-    survey = treating.survey(items, descriptor.geometry, files, masks)
+    survey = inputs.survey(items, descriptor.geometry)
     if len(maps) > 1:
-        survey = survey.like_first(job.skip_bad, any_units=bool(asked.normalize or treating.transform))
-    shape = (healpix.count(treating.nside),) if treating.nside else layout.shape
+        survey = survey.like_first(job.skip_bad, any_units=bool(asked.normalize or inputs.transform))
+    shape = (healpix.count(inputs.nside),) if inputs.nside else layout.shape
     if shape and not job.skip_bad:
         with about(maps[0]):
             grid = Grid(descriptor.geometry, shape[-AXES[descriptor.geometry] :])
@@ -213,22 +207,13 @@ def _channel(files: tuple[Any, ...]) -> object:
     return Spin2(*files) if len(files) > 1 else files[0]
 
 
-def _rows(path: Path, treating: Treating, files: Files) -> list[object]:
-    """List the series of a file that holds one in each row, each named by its row."""
-    return [f"{path}:{row}" for row in range(treating.layout([path], files).rows)]
-
-
-def _check_endings(output: Path | None, plot: Path | None, *, as_map: bool) -> None:
+def _check_ending(output: Path | None, *, as_map: bool) -> None:
     """Refuse a name that promises another format than the one that would be written."""
     name = str(output).lower()
     if output and as_map and not name.endswith(FITS_ENDINGS):
         raise InputError(f"{output}: --coefficient saves a map; use the ending .fits")
     if output and not as_map and name.endswith(FITS_ENDINGS + _OTHER_ENDINGS):
         raise InputError(f"{output}: coefficients are saved as netCDF; use the ending .nc")
-    if plot:
-        from skyscat.report.figures import check_format
-
-        check_format(plot)
 
 
 def _parse_coefficient(text: str, *, possible: bool) -> tuple[str, list[int]]:

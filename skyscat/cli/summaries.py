@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.cli.console import note, say
+from skyscat.cli.console import note, say, say_table
 from skyscat.errors import listed
 
 if TYPE_CHECKING:
@@ -82,10 +82,7 @@ def _print_table(title: str, c: "Coefficients", columns: dict[str, Array]) -> No
         means = np.ma.masked_invalid(array.reshape(count, -1)).mean(axis=0).filled(np.nan)
         table[name] = [f"{mean:.5g}" for mean in means]
     has_sky = c.sky_fraction.reshape(count, -1).max(axis=0) > 0
-    table = {name: list(itertools.compress(cells, has_sky)) for name, cells in table.items()}
-    widths = [max(map(len, [name, *cells])) + 2 for name, cells in table.items()]
-    for row in (table, *zip(*table.values(), strict=True)):
-        say(" ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+    say_table([list(table), *itertools.compress(zip(*table.values(), strict=True), has_sky)])
 
 
 def _print_statistics(result: "Statistics") -> None:
@@ -95,9 +92,8 @@ def _print_statistics(result: "Statistics") -> None:
         panel = result.panels()[0]
     curves = np.ma.masked_invalid(panel.curves.reshape(-1, len(panel.lines), len(panel.x)))
     say(panel.title + (f", the mean over {len(curves)} files:" if len(curves) > 1 else ":"))
-    say(f"{panel.x_label:>22}" + "".join(f" {line:>11}" for line in panel.lines))
-    for x, row in zip(panel.x, curves.mean(axis=0).filled(np.nan).T, strict=True):
-        say(f"{x:>22.4g}" + "".join(f"{value:>12.4g}" for value in row))
+    rows = np.c_[panel.x, curves.mean(axis=0).filled(np.nan).T]
+    say_table([[panel.x_label, *panel.lines], *([f"{value:.4g}" for value in row] for row in rows)])
 
 
 def _column_remarks(records: "list[Json]") -> list[str]:

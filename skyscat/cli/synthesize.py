@@ -3,23 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from skyscat.cli.console import say, say_written, stages
 from skyscat.cli.job import Job, Overwrite
-from skyscat.cli.options import Files, Masks, Treating, Wavelets
+from skyscat.cli.options import Inputs, Masks, Wavelets, output_option
 from skyscat.errors import InputError, about, check_count
 from skyscat.io.output import FITS_ENDINGS, all_or_none
 from skyscat.work.shared import once
 
 if TYPE_CHECKING:
-    from skyscat.scattering.scatcov import ScatCov
+    from skyscat.maps.fields import Field
 
-MOST_COLUMNS = 999  # of a FITS table
+_MOST_COLUMNS = 999  # of a FITS table
 
-Output = Annotated[Path, Option("--output", "-o", metavar="OUT.fits", help="Or .npy, if not a sky.")]
+Output = Annotated[Path, output_option("OUT.fits", "Or .npy, if not a sky.")]
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,15 @@ class Fitting(Wavelets):
     ] = None
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None
 
-    def descriptor(self, geometry: str) -> "ScatCov":
-        """Make the descriptor whose statistics are fitted."""
+    def arguments(self, field: "Field", count: int) -> dict[str, Any]:
+        """Give the same for the library, to make a `count` of fields like one."""
         from skyscat.scattering.scatcov import ScatCov
 
-        others = "iterations", "seed", "periodic"
-        own = {name: value for name, value in self.parameters().items() if name not in others}
-        return ScatCov(geometry, **own)
+        components = sum(len(channel.components) for channel in field.channels)
+        check_count("the count", count, 1, _MOST_COLUMNS // components)
+        own = {"iterations": self.iterations, "seed": self.seed, "periodic": self.periodic}
+        wavelets = {name: value for name, value in self.parameters().items() if name not in own}
+        return own | {"descriptor": ScatCov(field.grid.geometry, **wavelets), "count": count}
 
 
 def synthesize(
@@ -54,11 +56,7 @@ def synthesize(
     output: Output,
     count: Annotated[int, Option("--count", "-n", help="Realisations: columns, or a leading axis.")] = 1,
     region: Annotated[
-        list[Path] | None,
-        Option(
-            metavar="FILE",
-            help="The mask of a part with statistics of its own. Repeatable.",
-        ),
+        list[Path] | None, Option(metavar="FILE", help="Mask of a part with its own statistics. Repeatable.")
     ] = None,
     sample_variance: Annotated[
         bool, Option("--sample-variance/--no-sample-variance", help="Let the statistics vary as by chance.")
@@ -73,38 +71,31 @@ def synthesize(
     harmonics: Annotated[int | None, Option(metavar="N", help="Match only N angular harmonics.")] = None,
     history: Annotated[Path | None, Option(metavar="FILE.csv", help="Save the loss at each step.")] = None,
     fitting: Fitting,
-    files: Files,
-    treating: Treating,
-    masks: Masks,
+    inputs: Inputs,
     overwrite: Overwrite = False,
 ) -> None:
     """Make new fields with a target's statistics, in its units and ordering."""
-    Job(overwrite=overwrite).check(targets, [*masks.paths, *(region or ()), template], [output, history])
+    others = [*inputs.masks.paths, *(region or ()), template]
+    Job(overwrite=overwrite).check(targets, others, [output, history])
     if iso and harmonics is not None:
         raise InputError("choose one compression: --iso or --harmonics")
-    geometry = checked_geometry(targets, output, files, treating)
-    target = treating.survey(targets, geometry, files, masks).batch()
-    coarse = Treating().survey([template], geometry, files, Masks()).batch() if template else None
+    geometry = checked_geometry(targets, output, inputs)
+    target = inputs.survey(targets, geometry).batch()
+    coarse = Inputs(inputs.files).survey([template], geometry).batch() if template else None
 
     from skyscat.synthesis import synthesis
     from skyscat.synthesis.files import save_fields, save_histories
 
     with stages() as stage, about(targets[0]):
-        components = sum(len(channel.components) for channel in target.channels)
-        check_count("the count", count, 1, MOST_COLUMNS // components)
         made, histories = synthesis.synthesize(
             target,
-            descriptor=fitting.descriptor(geometry),
-            iterations=fitting.iterations,
-            seed=fitting.seed,
-            periodic=fitting.periodic,
-            regions=[Masks([path]).masking(files.nest) for path in region] if region else None,
-            transform=treating.transform,
+            **fitting.arguments(target, count),
+            regions=[Masks([path]).masking(inputs.files.nest) for path in region] if region else None,
+            transform=inputs.transform,
             sample_variance=sample_variance,
             template=coarse,
             fill_holes=fill_holes,
             compression="iso" if iso else harmonics,
-            count=count,
             progress=stage("synthesising"),
             return_history=True,
         )
@@ -121,10 +112,10 @@ def synthesize(
     say_written(output, history)
 
 
-def checked_geometry(maps: Sequence[Path], output: Path, files: Files, treating: Treating) -> str:
+def checked_geometry(maps: Sequence[Path], output: Path, inputs: Inputs) -> str:
     """Tell what the files hold, and refuse an output that cannot hold the same."""
-    geometry = treating.layout(maps, files).geometry
-    geometry = treating.geometry or geometry.replace("3d", "2d")  # reading a cube will ask for a plane
+    geometry = inputs.layout(maps).geometry
+    geometry = inputs.geometry or geometry.replace("3d", "2d")  # reading a cube will ask for a plane
     endings = FITS_ENDINGS if geometry == "healpix" else (*FITS_ENDINGS, ".npy")
     if not output.name.endswith(endings):
         raise InputError(f"{output}: must end in one of {', '.join(endings)}")

@@ -49,23 +49,8 @@ def test_stats_of_images_are_those_of_python(options, descriptor):
 
 
 def test_stats_of_a_cube_and_of_a_sky():
-    assert (
-        main(
-            [
-                "stats",
-                "3d0.npy",
-                "--descriptor",
-                "wst3d",
-                "--set",
-                "max_degree=1",
-                "-o",
-                "a.nc",
-                "--plot",
-                "a.png",
-            ]
-        )
-        == 0
-    )
+    line = "stats 3d0.npy --descriptor wst3d --set max_degree=1 -o a.nc --plot a.png"
+    assert main(line.split()) == 0
     assert_allclose(skyscat.load("a.nc").S1, skyscat.WST3D(max_degree=1)(np.load("3d0.npy")).S1)
     assert main(["stats", "sky.fits", "--descriptor", "angular-power-spectrum", "-o", "b.nc"]) == 0
     assert_allclose(

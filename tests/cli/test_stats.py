@@ -231,10 +231,6 @@ def test_a_failure_while_the_plot_is_written_leaves_no_result(monkeypatch, failu
     assert sorted(os.listdir()) == before
 
 
-def python(program, *arguments):
-    return subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
-
-
 def test_limits_are_refused_under_a_cap_on_memory():
     def partial(name, nside):
         header = fits.Header({"NSIDE": nside, "ORDERING": "NESTED"})
@@ -263,10 +259,9 @@ def test_limits_are_refused_under_a_cap_on_memory():
 import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
 from skyscat.cli import main
-from skyscat.io.netcdf import FORMAT_VERSION
 print({main(["stats", *case.split()]) for case in sys.argv[1:]})
 """
-    ended = python(program, *cases)
+    ended = subprocess.run([sys.executable, "-c", program, *cases], capture_output=True, text=True)
     assert ended.stdout == "{1}\n", ended.stderr
     for line, cause in zip(ended.stderr.splitlines(), cases.values(), strict=True):
         assert cause in line
@@ -274,19 +269,9 @@ print({main(["stats", *case.split()]) for case in sys.argv[1:]})
 
 def test_help_imports_nothing_heavy():
     program = "import sys; from skyscat.cli import main; main(['stats', '--help']); print(*sys.modules)"
-    words = set(python(program).stdout.split())
-    assert "--galactic-cut" in words
-    assert not words & {
-        "astropy",
-        "healpy",
-        "matplotlib",
-        "numba",
-        "scipy",
-        "sklearn",
-        "torch",
-        "xarray",
-        "h5py",
-    }
+    words = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    heavy = {"astropy", "healpy", "matplotlib", "numba", "scipy", "sklearn", "torch", "xarray", "h5py"}
+    assert "--galactic-cut" in words and not words & heavy
 
 
 def test_the_planck_dust_map(stats, data):
