@@ -3,15 +3,17 @@
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import setp
 from matplotlib.axes import Axes
 
 from skyscat.arrays import Array
 from skyscat.learn.classification import HeldOut
 from skyscat.learn.classifier import SkyClassifier
 from skyscat.report.figures import MANY_CLASSES, class_names, colours
-from skyscat.report.verdicts import wavelength_axis
+from skyscat.report.verdicts import model_wavelengths
 
 _ROOM = 0.6  # of the span of the training's samples, that the LDA plane may grow by on each side
+_MOST_TICKS = 26  # of a confusion matrix, beyond which their numbers would touch
 
 
 def draw_confusion(axes: Axes, confusion: Array, classes: Array | list[str]) -> None:
@@ -24,11 +26,10 @@ def draw_confusion(axes: Axes, confusion: Array, classes: Array | list[str]) -> 
         for (row, column), count in np.ndenumerate(confusion):
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column, row, str(count), ha="center", va="center", color=colour)
-    step = len(names) // 26 + 1
-    slanted: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(
-        range(0, len(names), step), names[::step], **(slanted if len(max(names, key=len)) > 3 else {})
-    )
+    step = len(names) // _MOST_TICKS + 1
+    axes.set_xticks(range(0, len(names), step), names[::step])
+    if max(map(len, names)) > 3:
+        setp(axes.get_xticklabels(), rotation=40, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(0, len(names), step), names[::step])
     axes.set(xlabel="predicted class", ylabel="true class")
 
@@ -66,7 +67,7 @@ def draw_plane(axes: Axes, held_out: HeldOut, classes: Array, places: Array | No
     axes.set_ylabel("second LDA axis" if len(classes) > 2 else "log distance from the nearer class")
 
 
-def separations(classifier: SkyClassifier) -> Array:
+def _separations(classifier: SkyClassifier) -> Array:
     """Give ``[scale, class]``: the distance to the nearest other class by one scale's features.
 
     A feature belongs to its coarsest scale. Distances are in deviations within a class.
@@ -82,13 +83,14 @@ def separations(classifier: SkyClassifier) -> Array:
 
 
 def draw_scales(axes: Axes, classifier: SkyClassifier) -> None:
-    """Draw `separations` against wavelength."""
-    sizes, names = wavelength_axis(axes, classifier), class_names(classifier.classes_)
+    """Draw `_separations` against wavelength."""
+    sizes, names = model_wavelengths(axes, classifier), class_names(classifier.classes_)
     few = len(names) <= MANY_CLASSES
     markers = np.linspace(11, 5, len(names)) * few  # two rivals share a line, and both must show
+    distances = _separations(classifier).T
     handles = [
         axes.plot(sizes, line, "o-", color=colour, markersize=marker, linewidth=1.5 if few else 0.7)[0]
-        for line, colour, marker in zip(separations(classifier).T, colours(len(names)), markers, strict=True)
+        for line, colour, marker in zip(distances, colours(len(names)), markers, strict=True)
     ]
     axes.margins(y=0.15)
     axes.set(ylabel="distance to the nearest class (deviations)", ylim=(0, None))

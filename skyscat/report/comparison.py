@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from skyscat import __version__
 from skyscat.arrays import PathLike
 from skyscat.learn.classification import HeldOut
 from skyscat.learn.standings import Comparison, Score, Standing
 from skyscat.report.classifier import draw_confusion
 from skyscat.report.figures import MANY_CLASSES, class_names, colours
-from skyscat.report.html import picture_of, write_page
+from skyscat.report.html import EVENED, picture_of, write_page
 
 _LONGEST = 12  # characters of a class's name, beside several small matrices
 KEY = (
@@ -66,9 +65,8 @@ def write_comparison(path: PathLike, comparison: Comparison, *, overwrite: bool 
         "method": inputs["method"].upper()
         + (f" on {inputs['pca']} principal components" if inputs["pca"] else ""),
         **{name: inputs[name] for name in ("beam", "noise", "exact", "transform")},
-        "masks": c.evened and "varied with the labels, so each map was seen through those of others too",
+        "masks": c.evened and EVENED,
         **inputs["descriptors"],
-        "skyscat": __version__,
     }
     write_page(
         path,
@@ -78,5 +76,5 @@ def write_comparison(path: PathLike, comparison: Comparison, *, overwrite: bool 
         comparison=c,
         key=labels != shown and dict(zip(labels, shown, strict=True)),
         sections=sections,
-        settings={name: value for name, value in settings.items() if value},
+        settings=settings,
     )

@@ -70,17 +70,13 @@ def _series_of(results: Mapping[str, Drawn], bands: Mapping[str, Drawn]) -> list
             panels = [] if result is None else result.panels()
         return {panel.title: panel for panel in panels if len(panel.lines)}
 
-    return [
-        Series(
-            name,
-            titled(member),
-            titled(member.resamples),
-            titled(None if i else bands.get(label)),
-            result.unit,
-        )
-        for label, result in results.items()
-        for i, (name, member) in enumerate(_members(label, result))
-    ]
+    series = []
+    for label, result in results.items():
+        band = titled(bands.get(label))
+        for name, member in _members(label, result):
+            series.append(Series(name, titled(member), titled(member.resamples), band, result.unit))
+            band = {}  # only a batch's first map has it
+    return series
 
 
 def _with_power_titled(series: list[Series]) -> list[Series]:
@@ -108,12 +104,8 @@ def _with_power_titled(series: list[Series]) -> list[Series]:
         return {title: power} | {name: panel for name, panel in panels.items() if name != POWER}
 
     return [
-        one._replace(
-            panels=changed(one.panels, level),
-            resampled=changed(one.resampled, level),
-            band=changed(one.band, level),
-        )
-        for one, level in zip(series, levels.filled(1), strict=True)
+        Series(label, changed(panels, level), changed(resampled, level), changed(band, level), unit)
+        for (label, panels, resampled, band, unit), level in zip(series, levels.filled(1), strict=True)
     ]
 
 
@@ -132,7 +124,7 @@ def _samples(panel: Panel) -> Array:
     return np.where(np.isfinite(curves), curves, np.nan)
 
 
-def percentiles(samples: Array, levels: Sequence[float]) -> Array:
+def _percentiles(samples: Array, levels: Sequence[float]) -> Array:
     """Give percentiles along the first axis, of the values that exist."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # where none does
         return np.asarray(np.nanpercentile(samples, levels, axis=0))
@@ -141,10 +133,10 @@ def percentiles(samples: Array, levels: Sequence[float]) -> Array:
 def shade(axes: Axes, x: Array, samples: Array, colour: object = _GREY) -> None:
     """Shade the central 68% and 95% of ``[sample, x]``."""
     for levels in _RANGES:
-        axes.fill_between(x, *percentiles(samples, levels), color=colour, alpha=0.2, linewidth=0)
+        axes.fill_between(x, *_percentiles(samples, levels), color=colour, alpha=0.2, linewidth=0)
 
 
-def scale_axis(axes: Axes, label: str) -> None:
+def _scale_axis(axes: Axes, label: str) -> None:
     """Make the x axis logarithmic, but for heights. Multipoles get their wavelengths along the top."""
     axes.set_xlabel(label)
     axes.grid(alpha=0.25)
@@ -173,7 +165,7 @@ def _multipoles(degrees: ArrayLike) -> Array:
 
 
 class _Style(NamedTuple):
-    """How one series is told from the others. Its points are moved aside by the factor `shift`."""
+    """How one series is told from the others. It is moved aside, with its band, by the factor `shift`."""
 
     colour: ColorType
     marker: str
@@ -193,14 +185,15 @@ def _draw_series(axes: Axes, title: str, one: Series, style: _Style, *, alone: b
     """Draw a series. Alone, its lines differ in colour; among others, in their dashes."""
     panel = one.panels[title]
     x, samples = panel.x * style.shift, _samples(panel)
-    low, middle, high = percentiles(samples, [16, 50, 84])
+    low, middle, high = _percentiles(samples, [16, 50, 84])
     errors = [None] * len(middle)
     if title in one.resampled and len(samples) == 1:
         errors = list(np.linalg.norm(_samples(one.resampled[title]) - middle, axis=0))
     for i, own in enumerate(colours(len(middle)) if alone else [style.colour] * len(middle)):
         if title in one.band and i < len(one.band[title].lines):
             band = one.band[title]
-            shade(axes, band.x, _samples(band)[:, i], own if tinted or len(middle) > 1 else _GREY)
+            tint = own if tinted or len(middle) > 1 else _GREY
+            shade(axes, band.x * style.shift, _samples(band)[:, i], tint)
         if len(samples) > 1:
             axes.fill_between(x, low[i], high[i], color=own, alpha=0.2, linewidth=0)
         dashes = "-" if alone else _DASHES[i % len(_DASHES)]
@@ -220,12 +213,12 @@ def _draw_panel(axes: Axes, title: str, series: list[Series]) -> None:
     measured = np.concatenate([p.x[np.isfinite(_samples(p)).any(axis=(0, 1))] for p in panels])
     if panels[0].x_label != HEIGHT and len(measured := measured[measured > 0]):
         axes.set_xlim(measured.min() / 1.25, measured.max() * 1.25)
-    values = np.concatenate([percentiles(_samples(panel), [50]).ravel() for panel in panels])
+    values = np.concatenate([_percentiles(_samples(panel), [50]).ravel() for panel in panels])
     if panels[0].logarithmic and len(positive := values[values > 0]) and positive.max() > 5 * positive.min():
         axes.set_yscale("log", nonpositive="mask")
     elif (values < 0).any() and (values > 0).any():
         axes.axhline(0, color=_GREY, linewidth=0.8)
-    scale_axis(axes, panels[0].x_label)
+    _scale_axis(axes, panels[0].x_label)
     axes.set_title(title)
 
 
@@ -276,7 +269,8 @@ def draw_results(figure: Figure, results: Mapping[str, Drawn], bands: Mapping[st
     if any(one.band for one in series):
         keys.append(Patch(color=_GREY, alpha=0.35, linewidth=0, label="68% and 95% of the simulations"))
     if keys:
-        figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 2 * columns))
+        lines = math.ceil(len(keys) / (2 * columns))
+        figure.legend(handles=keys, loc="outside lower center", ncols=math.ceil(len(keys) / lines))
 
 
 def overlaid(

@@ -10,7 +10,6 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure, SubFigure
 
 from skyscat.arrays import Array, PathLike
@@ -31,7 +30,7 @@ _STYLE: Any = {
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f6a00", "#332288")
 _DPI = 110
 _COLUMNS = 3
-LONGEST_NAME = 28  # characters of a name on an axis
+_LONGEST_NAME = 28  # characters of a name on an axis
 MANY_CLASSES = 12  # beyond which a name on each tick, or a count in each square, cannot be read
 _FORMATS = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp")
 
@@ -48,7 +47,7 @@ def _glyphs() -> frozenset[int]:
     return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())
 
 
-def fits_a_figure(name: str, longest: int = LONGEST_NAME) -> bool:
+def _fits_a_figure(name: str, longest: int = _LONGEST_NAME) -> bool:
     """Tell whether a name is short, and has only characters that the figures' font has."""
     return len(name) <= longest and set(map(ord, name)) <= _glyphs()
 
@@ -68,19 +67,28 @@ def panels(figure: Figure | SubFigure, count: int, columns: int | None = None) -
     return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def class_names(classes: Array | list[str], longest: int = LONGEST_NAME) -> list[str]:
-    """Give the classes' labels or, if a figure cannot hold them all, their numbers from 1."""
+def wavelength_axis(axes: Axes, wavelengths: Array, unit: str) -> None:
+    """Mark some wavelengths along the horizontal axis, with the longest on the left as for multipoles."""
+    ticks = wavelengths[:: len(wavelengths) // 10 + 1]
+    axes.set(xscale="log", xlabel=f"wavelength ({unit})")
+    axes.set_xticks(ticks, [f"{wavelength:.3g}" for wavelength in ticks])
+    axes.minorticks_off()
+    axes.invert_xaxis()
+
+
+def class_names(classes: Array | list[str], longest: int = _LONGEST_NAME) -> list[str]:
+    """Give the classes' labels or, if a figure cannot hold them all, their numbers, as in a FITS file."""
     names = list(map(str, classes))
-    if len(names) <= MANY_CLASSES and all(fits_a_figure(name, longest) for name in names):
+    if len(names) <= MANY_CLASSES and all(_fits_a_figure(name, longest) for name in names):
         return names
-    return [str(number + 1) for number in range(len(names))]
+    return [str(number) for number in range(len(names))]
 
 
 def target_names(targets: Sequence[str]) -> list[str]:
     """Give the targets' names, or their numbers if a figure cannot hold them."""
-    if all(map(fits_a_figure, targets)):
+    if all(map(_fits_a_figure, targets)):
         return list(targets)
-    return [f"target {t + 1}" for t in range(len(targets))]
+    return [f"target {t}" for t in range(len(targets))]
 
 
 def check_format(path: PathLike) -> None:
@@ -94,17 +102,11 @@ def drawn(draw: Callable[[Figure], None], figure: Figure | None = None) -> Figur
     with mpl.rc_context(_STYLE):
         figure = figure or Figure(layout="constrained", dpi=_DPI)
         draw(figure)
-        for axes in figure.axes:
-            _parse_powers(axes.xaxis)
-            _parse_powers(axes.yaxis)
+        for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+            if axis.get_scale() == "log":  # matplotlib writes its powers of ten as formulas
+                for label in axis.get_ticklabels(which="both"):
+                    label.set_parse_math(True)
     return figure
-
-
-def _parse_powers(axis: Axis) -> None:
-    """Let a logarithmic axis have formulas again, since matplotlib writes its powers of ten as such."""
-    if axis.get_scale() == "log":
-        for label in axis.get_ticklabels(which="both"):
-            label.set_parse_math(True)
 
 
 def deliver(draw: Callable[[Figure], None], path: PathLike | None, *, overwrite: bool) -> Figure:

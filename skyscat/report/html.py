@@ -29,6 +29,7 @@ from skyscat.sphere import healpix
 
 MOST_MAPS = 6
 _MOST_CAUSES = 6
+EVENED = "varied with the labels, so each map was seen through those of others too"
 
 Draw = Callable[[Figure], None]
 Section = tuple[str, str, str]  # a heading, a note, and a PNG in base 64
@@ -93,14 +94,12 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
         "smallest scale": least and f"{least:g} {unit}",
         "largest scale": most and f"{most:g} {unit}",
         "mask": model.mask_ is not None and f"leaves {100 * _mean_weight(model.mask_):.3g}% of the sky",
-        "masks of the maps": model.evened_
-        and "varied with the labels, so each map was seen through others' too",
-        "skyscat": __version__,
+        "masks of the maps": model.evened_ and EVENED,
     }
     if isinstance(model, SkyClassifier):
         method = model.method.upper() + (f" on {model.pca} principal components" if model.pca else "")
         rows = {"method": method} | rows
-    return {name: value for name, value in rows.items() if value}
+    return rows
 
 
 def _figures(model: SkyModel[Any], verdicts: Verdicts, index: int, sky: Picture) -> Iterator[Draw]:
@@ -181,11 +180,8 @@ def _classifier_sections(classifier: SkyClassifier, *, plane: bool) -> Iterator[
         yield "Confusion matrix", "Held-out samples, by true and predicted class.", picture_of(draw)
     if scores and plane:
         draw = one_panel(lambda axes: classes.draw_plane(axes, scores, labels))
-        yield (
-            "The LDA plane",
-            "Held-out samples, each placed by a model that did not see it.",
-            picture_of(draw),
-        )
+        note = "Held-out samples, each placed by a model that did not see it."
+        yield "The LDA plane", note, picture_of(draw)
     note = (
         "How far each class lies from its nearest rival by the features of one scale alone. "
         "These come from the training sample, so chance alone gives a small distance."
@@ -215,9 +211,7 @@ def write_report(
     else:
         assert isinstance(model, SkyRegressor)
         labels, shown = list(model.targets_), target_names(model.targets_)
-        picture = picture_of(
-            functools.partial(panels.draw_recovery, held_out=model.held_out_, targets=labels)
-        )
+        picture = picture_of(lambda figure: panels.draw_recovery(figure, model.held_out_, labels))
         sections.append(("Held-out estimates", "Each by a model that saw nothing of its group.", picture))
         scores = {"errors": list(zip(labels, model.held_out_.summaries(), strict=True))}
     key = dict(zip(labels, shown, strict=True)) if shown != labels else {}
@@ -241,9 +235,12 @@ def write_report(
     )
 
 
-def write_page(path: PathLike, template: str, *, overwrite: bool, **content: object) -> None:
-    """Fill one of this package's templates, with all text escaped."""
+def write_page(
+    path: PathLike, template: str, settings: dict[str, object], *, overwrite: bool, **content: object
+) -> None:
+    """Fill one of this package's templates, with all text escaped. Empty `settings` are left out."""
+    stated = {name: value for name, value in settings.items() if value} | {"skyscat": __version__}
     pages = jinja2.Environment(loader=jinja2.PackageLoader("skyscat.report", ""), autoescape=True)
-    page = pages.get_template(template).render(content)
+    page = pages.get_template(template).render(content, settings=stated)
     with new_file(path, overwrite=overwrite) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")

@@ -135,12 +135,11 @@ def draw_regions(axes: Axes, prediction: Classified, index: int, sky: SkyMap, ti
         region = picture.shown & (best == c)
         if region.sum() < picture.shown.sum():
             lead = probabilities[c] - np.delete(probabilities, c, axis=0).max(axis=0)
-            axes.contour(
-                np.ma.array(lead, mask=~picture.shown), [0], colors="0.1", linewidths=0.8, extent=extent
-            )
+            lead[~picture.shown] = np.nan
+            axes.contour(lead, [0], colors="0.1", linewidths=0.8, extent=extent)
         if numbered:
-            _number(axes, region, str(c + 1), extent)
-        label = f"{c + 1}: {names[c]}" if numbered else names[c]
+            _number(axes, region, str(c), extent)
+        label = f"{c}: {names[c]}" if numbered else names[c]
         keys.append(Patch(color=palette[c], label=legible(label, most_lines=4)))
 
     greys = LinearSegmentedColormap.from_list("confidence", [str(1 - _PALEST * 0.8), "0.2"])

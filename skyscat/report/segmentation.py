@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from skyscat import __version__
 from skyscat.arrays import PathLike
 from skyscat.learn.clustering import UNIFORM
 from skyscat.learn.segmentation import Segmentation
@@ -51,7 +50,6 @@ def write_report(path: PathLike, found: Segmentation, *, overwrite: bool = False
         "frame": sky.frame or "not stated",
         "features": len(found.table.names),
         "transform": found.survey.treatment.transform or "none",
-        "skyscat": __version__,
     }
     measured = picture_of(one_panel(lambda axes: draw_field(axes, sky, ""), 5))
     write_page(

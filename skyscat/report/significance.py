@@ -1,5 +1,6 @@
 """The verdict of a null test, as one figure."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -9,34 +10,30 @@ from matplotlib.figure import Figure
 
 from skyscat.arrays import Array
 from skyscat.maps.skymap import SkyMap
-from skyscat.report.curves import scale_axis, shade
-from skyscat.report.figures import colours
+from skyscat.report.curves import shade
+from skyscat.report.figures import colours, legible, wavelength_axis
 from skyscat.report.sky import HALO, mollweide, view_of
+from skyscat.report.words import MEANINGS
 from skyscat.significance.asymmetry import Asymmetry
 
 _FAMILIES = 3  # that get a panel of their own
 _MOST_ROWS = 16  # of the table: the families that deviate most
 
 
+@dataclass(frozen=True)
 class Tested(Protocol):
     """What the figure reads of a `NullTest`."""
 
-    @property
-    def features(self) -> pd.DataFrame: ...  # noqa: D102
+    features: pd.DataFrame
+    threshold: float
+    samples: Array
+    cell_deviations: SkyMap | None
+    cell_threshold: float
+    asymmetry: Asymmetry | None
+    length_unit: str
+
     @property
     def deviations(self) -> pd.DataFrame: ...  # noqa: D102
-    @property
-    def threshold(self) -> float: ...  # noqa: D102
-    @property
-    def samples(self) -> Array: ...  # noqa: D102
-    @property
-    def cell_deviations(self) -> SkyMap | None: ...  # noqa: D102
-    @property
-    def cell_threshold(self) -> float: ...  # noqa: D102
-    @property
-    def asymmetry(self) -> Asymmetry | None: ...  # noqa: D102
-    @property
-    def length_unit(self) -> str: ...  # noqa: D102
     def summary(self) -> str: ...  # noqa: D102
 
 
@@ -67,11 +64,11 @@ def _draw_family(axes: Axes, test: Tested, family: str) -> None:
         x, samples = x * [0.9, 1.1], samples.repeat(2, axis=1)
     shade(axes, x, samples)
     axes.plot(shown["wavelength"], shown["value"], "o-", color=colours(1)[0], markersize=3.5)
-    scale_axis(axes, f"wavelength ({test.length_unit})")
-    axes.invert_xaxis()
-    formula = shown["formula"].iloc[0]
-    axes.set_ylabel("ln(S2 / S1²)" if formula == "sparsity" else formula)
-    axes.set_title(f"{family}, of scales j - {spans.iloc[0]} and j" if spans.iloc[0] else family)
+    wavelength_axis(axes, shown["wavelength"].to_numpy(), test.length_unit)
+    axes.grid(alpha=0.25)
+    axes.set_ylabel(legible(MEANINGS.get(shown["formula"].iloc[0], "")), fontsize="small")
+    scales = f"of scales j - {spans.iloc[0]} and j" if spans.iloc[0] else "within one scale"
+    axes.set_title(f"{family}, {scales}" if spans.any() else family)
 
 
 def _draw_cells(axes: Axes, test: Tested, cells: SkyMap) -> None:
@@ -86,9 +83,11 @@ def _draw_cells(axes: Axes, test: Tested, cells: SkyMap) -> None:
 
 def plot_test(figure: Figure, test: Tested) -> None:
     """Draw the deviations, any map of cells, and the families that deviate most."""
-    figure.set_size_inches(12, 8)
+    rows = min(len(test.deviations), _MOST_ROWS)
+    height = 4.5 if test.cell_deviations is not None else 1 + 0.3 * rows  # of the table, in inches
+    figure.set_size_inches(12, height + 4)
     figure.suptitle(test.summary())
-    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(4, 3)).flat
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(height, 3.3)).flat
     if test.cell_deviations is None:
         _draw_table(top.add_subplot(), test)
     else:

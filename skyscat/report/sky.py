@@ -65,6 +65,10 @@ class View(NamedTuple):
         """The picture's edges on its axes."""
         return (-1, 1, -1, 1) if self.zoomed else (-2, 2, -1, 1)
 
+    def outline(self, **style: Any) -> Rectangle | Ellipse:
+        """Give the shape of the picture."""
+        return Rectangle((-1, -1), 2, 2, **style) if self.zoomed else Ellipse((0, 0), 4, 2, **style)
+
     def placed(self, longitude: ArrayLike, latitude: ArrayLike) -> Array:
         """Give ``[(x, y), point]``: the places on the axes of directions in degrees; NaN outside them."""
         place = np.array(self.projection.ang2xy(*np.broadcast_arrays(longitude, latitude), lonlat=True))
@@ -149,9 +153,7 @@ def show(axes: Axes, picture: Array, view: View, title: str, *, unit: str | None
     if not {"vmin", "norm"} & style.keys():
         style["norm"] = colour_scale(picture)
     style.setdefault("cmap", mpl.colormaps["inferno"])
-    ground = Rectangle((-1, -1), 2, 2) if view.zoomed else Ellipse((0, 0), 4, 2)
-    ground.set(facecolor=MISSING, zorder=-1)
-    axes.add_patch(ground)
+    axes.add_patch(view.outline(facecolor=MISSING, zorder=-1))
     image = axes.imshow(picture, origin="lower", extent=view.extent, interpolation="nearest", **style)
     axes.set_axis_off()
     axes.set_title(title)
@@ -193,9 +195,7 @@ def graticule(axes: Axes, view: View, frame: str | None) -> None:
         else:
             side = "center" if abs(end[1]) < 0.5 else "bottom" if end[1] > 0 else "top"
             axes.annotate(label, tuple(end), (-4, 0), textcoords="offset points", ha="right", va=side, size=8)
-    rim = Rectangle((-1, -1), 2, 2) if view.zoomed else Ellipse((0, 0), 4, 2)
-    rim.set(fill=False, edgecolor="0.15", linewidth=0.8, clip_on=False, zorder=3)
-    axes.add_artist(rim)
+    axes.add_artist(view.outline(fill=False, edgecolor="0.15", linewidth=0.8, clip_on=False, zorder=3))
     axes.set_axis_on()
     axes.set(frame_on=False, xlabel=_FRAMES[frame])
     axes.set_xticks(list(ticks[0]), list(ticks[0].values()), size=8)
@@ -215,6 +215,5 @@ def draw_map(figure: Figure, sky: Sky, title: str) -> None:
     view = view_of(sky)
     figure.set_size_inches(*((6.5, 6.5) if view.zoomed else (8, 5)))
     frame = f"{sky.frame} frame" if sky.frame else "frame not stated"
-    mollweide(
-        figure.add_subplot(), sky, f"{title}\nnside {sky.nside}, {frame}; {view.caption}".strip(), view=view
-    )
+    title = f"{title}\nnside {sky.nside}, {frame}; {view.caption}".strip()
+    mollweide(figure.add_subplot(), sky, title, view=view)

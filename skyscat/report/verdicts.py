@@ -12,7 +12,7 @@ from skyscat.learn.model import SkyModel
 from skyscat.learn.regression import HeldOutErrors
 from skyscat.learn.regressor import Estimates
 from skyscat.maps.skymap import SkyMap
-from skyscat.report.figures import colours, legible, panels, target_names
+from skyscat.report.figures import colours, legible, panels, target_names, wavelength_axis
 from skyscat.report.sky import MISSING, colour_scale, mollweide
 
 Picture = SkyMap | Array  # a sky; or a series, an image or a cube
@@ -30,6 +30,7 @@ def draw_field(axes: Axes, field: Picture, title: str) -> None:
     else:
         image = field[len(field) // 2] if field.ndim == 3 else field
         axes.set(facecolor=MISSING, xticks=[], yticks=[])
+        axes.spines[:].set_visible(False)
         axes.imshow(image, origin="lower", cmap="inferno", norm=colour_scale(image))
 
 
@@ -39,20 +40,15 @@ def draw_skies(figure: Figure | SubFigure, skies: Sequence[tuple[str, Picture]])
         draw_field(axes, field, title)
 
 
-def wavelength_axis(axes: Axes, model: SkyModel[Any]) -> Array:
+def model_wavelengths(axes: Axes, model: SkyModel[Any]) -> Array:
     """Make the horizontal axis that of a model's wavelengths, and give them."""
-    sizes = model.table_.wavelengths
-    ticks = sizes[:: len(sizes) // 10 + 1]
-    axes.set_xscale("log")
-    axes.set_xticks(ticks, [f"{size:.3g}" for size in ticks])
-    axes.minorticks_off()
-    axes.set_xlabel(f"wavelength ({'degrees' if model.grid_.nside else 'pixels'})")
-    return sizes
+    wavelength_axis(axes, model.table_.wavelengths, "degrees" if model.grid_.nside else "pixels")
+    return model.table_.wavelengths
 
 
 def draw_departures(axes: Axes, model: SkyModel[Any], features: Array) -> None:
     """Draw how far a map lies from the training at each scale."""
-    sizes, departures = wavelength_axis(axes, model), model.departures(features)
+    sizes, departures = model_wavelengths(axes, model), model.departures(features)
     axes.bar(sizes, np.nan_to_num(departures), sizes * min(0.4, 1.5 / len(sizes) ** 0.5), color=colours(1)[0])
     axes.axhline(1, color="0.3", linestyle=":", label="a training map")
     highest = max(3, 1.2 * np.nanmax([1, *departures]))
@@ -69,9 +65,7 @@ def draw_recovery(figure: Figure, held_out: HeldOutErrors, targets: Sequence[str
     for axes, name, points in zip(every, target_names(targets), held_out.points.T, strict=True):
         label, estimate, error = points
         bars = error if few else None
-        axes.errorbar(
-            label, estimate, bars, fmt="o", markersize=size, color=colour, elinewidth=0.5, alpha=0.6
-        )
+        axes.errorbar(label, estimate, bars, fmt="o", ms=size, color=colour, elinewidth=0.5, alpha=0.6)
         axes.axline((label[0], label[0]), slope=1, color="0.3", linewidth=0.8)
         axes.set(xlabel=f"true {name}", ylabel=f"estimated {name}")
 

@@ -10,7 +10,7 @@ from skyscat.arrays import Array
 from skyscat.results.features import FeatureTable
 
 _BRIGHT = "tendency of fine structure to lie in bright places"
-_MEANINGS = {  # of each formula, which grows with what is named
+MEANINGS = {  # of each formula, which grows with what is named
     "amplitude": "power",
     "slope": "steepness of the power spectrum",
     "sparsity": "concentration of power in a few places",
@@ -75,6 +75,6 @@ def _meaning(table: FeatureTable, row: int) -> str:
     if formula == "texture":
         known = (f"{words} (texture)" for part, words in _TEXTURES.items() if part in name)
         return next(known, f"balance of peaks, ridges and edges in the pixels ({name})")
-    if formula not in _MEANINGS:
+    if formula not in MEANINGS:
         return f"feature {name}"
-    return _MEANINGS[formula] + (f" of {channels}" if channels else "") + f" ({formula})"
+    return MEANINGS[formula] + (f" of {channels}" if channels else "") + f" ({formula})"

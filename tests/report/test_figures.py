@@ -37,6 +37,16 @@ def test_constant_panels_and_empty_scales_are_left_out_and_a_pair_gives_its_corr
     assert "<table" in c._repr_html_()
 
 
+def test_a_band_lies_under_the_points_of_its_channel(tmp_path):
+    sky, *others = (lognormal_bins(16, 2, seed=seed) for seed in range(4))
+    figure = ScatCov()(sky, jackknife=True).plot(tmp_path / "c.png", band=ScatCov()(others))
+    axes = panels(figure)["power"]
+    points = [line.get_xdata().max() for line in axes.lines if line.get_marker() == "o"]
+    bands = [band.get_paths()[0].vertices[:, 0].max() for band in axes.collections if band.get_alpha()]
+    assert points[0] != points[1]
+    np.testing.assert_allclose(bands, np.repeat(points, 2))
+
+
 @pytest.mark.parametrize("wrong", ["others", "band", "label", "kind"])
 def test_what_cannot_be_drawn_is_refused(wrong, tmp_path):
     c = ScatCov()(sky := lognormal_sky(8, seed=0))

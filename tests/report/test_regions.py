@@ -98,14 +98,11 @@ def test_many_long_names_are_spelt_out_and_their_numbers_lie_in_their_regions():
     names = [f"turbulence of sonic Mach number {k}, seen from $far$" for k in range(14)]
     best = (directions(4) @ directions(2)[::3][:14].T).argmax(axis=1)
     figure = drawn(Cells(names, np.eye(14)[best].T), cap(8, 0, 0, 180))
-    assert [" ".join(text.split()) for text in legend(figure)] == [
-        f"{k + 1}: {n}" for k, n in enumerate(names)
-    ]
+    assert [" ".join(text.split()) for text in legend(figure)] == [f"{k}: {n}" for k, n in enumerate(names)]
     numbers = [text for text in figure.axes[0].texts if text.get_text().isdigit()]
     places = [hp.projector.MollweideProj().xy2vec(*text.get_position()) for text in numbers]
     right = [
-        best[hp.vec2pix(4, *v, nest=True)] + 1 == int(t.get_text())
-        for v, t in zip(places, numbers, strict=True)
+        best[hp.vec2pix(4, *v, nest=True)] == int(t.get_text()) for v, t in zip(places, numbers, strict=True)
     ]
     assert len(right) >= 14 and np.mean(right) > 0.9
 
