@@ -171,6 +171,10 @@ class Basis(abc.ABC):
         """Give each pixel the value of the coarser one that holds it."""
         return self._carried(self.resized(field), coarse, back=True)
 
+    def spread(self, field: Array, coarse: "Basis", width: float) -> Array:
+        """Do as `repeated`, and blur the steps by a `width` in coarse pixels."""
+        return self.blurred(self.repeated(field, coarse), width * self.ratio(coarse))
+
     def _carried(self, field: Array, coarse: "Basis", *, back: bool) -> Array:
         """Refer each Q and U on a sky to the axes of its coarser pixel, or `back` to its own."""
         field = field.copy()
@@ -207,7 +211,7 @@ class Basis(abc.ABC):
         share = 1 if np.all(seen) else scalars.blurred(np.asarray(seen), width).clip(_LEAST_SHARE)
         return np.asarray(scalars.blurred(values * seen, width) / share)
 
-    def filled(self, field: Array, seen: Array, spectra: Array | None = None) -> Array:
+    def inpainted(self, field: Array, seen: Array, spectra: Array | None = None) -> Array:
         """Make each pixel that is not `seen` the mean of its neighbours, as on a soap film.
 
         That is the best guess for power that falls as 1 / k^2. If `spectra` have less at the largest

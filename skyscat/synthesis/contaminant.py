@@ -15,6 +15,9 @@ _MOST_REALISATIONS = 32  # that are kept once their mean is known: more would ch
 _PATTERN_WAVES = 100  # behind each local test for a pattern: chance then passes 1% of the mean's noise
 _SOURCE = 10.0  # times the typical curvature around it: a peak of 5 deviations, or 7 in Q and U
 _AROUND = 110  # pixels in which the typical curvature is found, to about 10%
+_ROUNDS = 3  # of the search for sources: later ones find those that brighter ones hid
+_STEPS = [0, 1, 2, 4, 8, 16]  # of blurring, whose sum makes a profile; they reach a beam of about 5 pixels
+_LEAST_SPREAD = 0.1  # of the sources' log heights, which may all be the same
 _TAIL = 1.7  # degrees of freedom of Student's t: with more, the Galaxy's clumps pass for sources
 
 
@@ -44,14 +47,14 @@ def without_sources(data: Maps, noise: Maps) -> tuple[Maps, Maps]:
     """
     cleaned, rest = data.values.copy(), noise.values.copy()
     for (own, basis, (field,), seen), (*_, fields, _) in zip(channels(data), channels(noise), strict=True):
-        for _ in range(3):  # later rounds find the sources that brighter ones hid
+        for _ in range(_ROUNDS):
             if not (sources := _Sources.among(basis, fields, seen)):
                 break
             model, kept = sources.found(field)
-            cleaned[0, own] = field = basis.filled(field - model, kept)
+            cleaned[0, own] = field = basis.inpainted(field - model, kept)
             for one in fields:
                 model, kept = sources.found(field + one)
-                one[:] = basis.filled(one - model, kept)
+                one[:] = basis.inpainted(one - model, kept)
             rest[:, own] = fields
     if np.array_equal(rest, noise.values):
         return data, noise
@@ -92,7 +95,8 @@ class _Sources:
         deviation = np.sqrt(2 * typical * np.sqrt(_blurs(self.basis, others**2)[-2].sum(axis=0))) + FAINTEST
         logs, size = np.log(abs(self.heights)), abs(height) + FAINTEST**2
         alike = np.where(height > 0, np.sum(self.heights > 0), np.sum(self.heights < 0)) / self.count
-        as_source = alike * stats.logistic.pdf(np.log(size), np.median(logs), stats.iqr(logs) / 2 + 0.1)
+        spread = stats.iqr(logs) / 2 + _LEAST_SPREAD
+        as_source = alike * stats.logistic.pdf(np.log(size), np.median(logs), spread)
         as_signal = self.seen[0].sum() * size * stats.t.pdf(size, _TAIL, scale=deviation)
         model = self._model(peaks * as_source / (as_source + as_signal))
         wrong = np.linalg.norm(model, axis=0) > _SOURCE * typical.reshape(self.basis.shape)
@@ -118,8 +122,8 @@ def _peaks(basis: Basis, field: Array, seen: Array) -> tuple[Array, Array, Array
 
 
 def _blurs(basis: Basis, rows: Array) -> Array:
-    """Spread ``[component, pixel]`` among neighbours, in steps that reach a beam of about 5 pixels."""
+    """Spread ``[component, pixel]`` among neighbours, by each number of `_STEPS`."""
     steps = [rows]
-    for _ in range(16):
+    for _ in range(_STEPS[-1]):
         steps.append((steps[-1] + steps[-1][:, basis.sides].mean(axis=1)) / 2)
-    return np.array(steps)[[0, 1, 2, 4, 8, 16]]
+    return np.array(steps)[_STEPS]

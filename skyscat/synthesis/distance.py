@@ -76,23 +76,10 @@ class Distance:
             raise InputError("the target has no scale with enough observed pixels, some power and a weight")
 
     def __call__(self, c: Measured) -> Array:
-        """Measure how far coefficients are from the target's.
-
-        Parameters
-        ----------
-        c
-            Raw coefficients with the target's settings, channels, cells and regions, and cross statistics
-            only if it has them.
-
-        Returns
-        -------
-        One number, which is a tensor if either set of coefficients has tensors.
-
-        """
+        """Give one number, for raw coefficients like the target's. It is a tensor if either has tensors."""
         self._check(c, "what a Distance is given")
-        if [part.S3P is None for part in c.by_pair().values()] != [
-            part.S3P is None for part in self._target.by_pair().values()
-        ]:
+        targets = self._target.by_pair()
+        if any((part.S3P is None) != (targets[pair].S3P is None) for pair, part in c.by_pair().items()):
             raise InputError("the statistics of one field cannot be compared with cross statistics")
         own, other = self._weights.shape[:-1], c.sky_fraction.shape[:-1]
         if other[len(other) - len(own) :] != own or c.settings.cells != self.settings.cells:
@@ -145,9 +132,7 @@ def entry_weights(
     by_row[_MODULI] = by_row["S3"]
     given = _factors(factors, counts.shape[:-1])
     weights = []
-    for name, values, bound, is_cross in _rows(
-        c.numpy(), None if power is None else power.numpy(), compression
-    ):
+    for name, values, bound, is_cross in _rows(c.numpy(), power and power.numpy(), compression):
         kind = name.removesuffix("P")
         usable = np.isfinite(values).all(axis=-1) & (bound > 0)
         per_entry = (2 if kind in ("S3", "S4") else 1) / values.shape[-1]  # a complex number has two

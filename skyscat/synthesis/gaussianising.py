@@ -7,6 +7,7 @@ in the target. For Q and U that holds of their modulus P, or of P / I if they go
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -98,10 +99,6 @@ class Link:
         lowest = np.interp(-values, -self.values[::-1], self.knots[::-1])
         return np.asarray(scores.clip(lowest, np.interp(values, self.values, self.knots)))
 
-    def to(self, values: Array) -> "Link":
-        """Give the link from the same knots to other values."""
-        return Link(self.knots, values)
-
 
 def _smoothed(values: Array, knots: Array) -> Array:
     """Smooth values at the knots, and keep those at both ends."""
@@ -109,27 +106,26 @@ def _smoothed(values: Array, knots: Array) -> Array:
     return np.asarray(gaussian_filter1d(padded, _LINK_WIDTH / (knots[1] - knots[0]))[_KNOTS - 1 : 1 - _KNOTS])
 
 
+class Intensity(NamedTuple):
+    """The scalar that multiplies some Q and U."""
+
+    component: int
+    link: Link
+
+
 @dataclass(frozen=True, eq=False)
 class Gaussianiser:
-    """The way from a latent field to the values of all its components, and back.
+    """The way from a latent field to the values of all its components, and back."""
 
-    Attributes
-    ----------
-    links
-        By the first component of each channel: that of a scalar, or of the modulus of Q and U.
-    intensities
-        By the component of each Q: that of the intensity which multiplies it, and its link; or None.
-
-    """
-
-    links: dict[int, Link]
-    intensities: dict[int, tuple[int, Link] | None]
+    spins: tuple[int, ...]
+    links: dict[int, Link]  # by each channel's first component: that of a scalar, or of the modulus
+    intensities: dict[int, Intensity]  # by the component of each Q that has one
 
     @classmethod
     def of(cls, maps: Maps, scalars: dict[int, Link]) -> "Gaussianiser":
         """Give each Q and U the positive scalar that leaves them least concentrated, if any does."""
         links = dict(scalars)
-        intensities: dict[int, tuple[int, Link] | None] = {}
+        intensities = {}
         for channel in maps.basis.polarisations:
             seen = maps.seen[:, channel.start]
             moduli = np.linalg.norm(maps.values[:, channel], axis=1)[seen]
@@ -138,30 +134,32 @@ class Gaussianiser:
                 if link.positive and (both := maps.seen[:, index][seen]).any():
                     ratios[index] = moduli[both] / maps.values[:, index][seen][both]
             best = min(ratios, key=lambda index: variation(ratios[index] ** 2))
-            intensities[channel.start] = None if best is None else (best, scalars[best])
+            if best is not None:
+                intensities[channel.start] = Intensity(best, scalars[best])
             links[channel.start] = Link.of_moduli(ratios[best])
-        return cls(dict(sorted(links.items())), intensities)
+        return cls(maps.basis.spins, dict(sorted(links.items())), intensities)
 
     def standardised(self, maps: Maps, transform: str | None = None) -> "Gaussianiser":
         """Give the way to deviations from the mean of some maps, after a transform of each scalar."""
-        links, intensities = dict(self.links), dict(self.intensities)
-        for index in maps.basis.scalars:
-            observed = np.sort(maps.observed(index))
-            wanted = transformed(observed, transform)
-            values = np.interp(links[index].values, observed, wanted) if transform else links[index].values
-            links[index] = links[index].to((values - wanted.mean()) / wanted.std())
-        for index, intensity in self.intensities.items():
+        links, intensities = {}, {}
+        for index, link in self.links.items():
+            if not self.spins[index]:
+                observed = np.sort(maps.observed(index))
+                wanted = transformed(observed, transform)
+                values = np.interp(link.values, observed, wanted) if transform else link.values
+                links[index] = Link(link.knots, (values - wanted.mean()) / wanted.std())
+                continue
             deviation = maps.deviations[index].item()
-            if intensity:  # each factor must be in the range of single precision
-                component, link = intensity
-                intensities[index] = component, link.to(link.values / link.values.max())
-                deviation /= link.values.max()
-            links[index] = links[index].to(links[index].values / deviation)
-        return Gaussianiser(links, intensities)
+            if index in self.intensities:  # each factor must be in the range of single precision
+                component, own = self.intensities[index]
+                intensities[index] = Intensity(component, Link(own.knots, own.values / own.values.max()))
+                deviation /= own.values.max()
+            links[index] = Link(link.knots, link.values / deviation)
+        return Gaussianiser(self.spins, links, intensities)
 
     def level(self, latent: Tensor, index: int) -> Tensor:
         """Give what goes through the link of one channel: its latent value, or their modulus."""
-        if index not in self.intensities:
+        if not self.spins[index]:
             return latent[index]
         return (latent[index].square() + latent[index + 1].square() + _LEAST_MODULUS**2).sqrt()
 
@@ -170,12 +168,12 @@ class Gaussianiser:
         rows = []
         for index, link in self.links.items():
             level = self.level(latent, index)
-            if index not in self.intensities:
+            if not self.spins[index]:
                 rows.append(link(level)[None])
                 continue
             gain = link(level) / level
-            if intensity := self.intensities[index]:
-                gain = gain * intensity[1](latent[intensity[0]])
+            if intensity := self.intensities.get(index):
+                gain = gain * intensity.link(latent[intensity.component])
             rows.append(gain * latent[index : index + 2])
         return torch.cat(rows)
 
@@ -187,12 +185,12 @@ class Gaussianiser:
         """Undo `values`."""
         latent = np.empty(field.shape)
         for index, link in self.links.items():
-            if index not in self.intensities:
+            if not self.spins[index]:
                 latent[index] = link.inverse(field[index])
                 continue
             modulus = np.hypot(*field[index : index + 2])
-            intensity = self.intensities[index]
-            factor = field[intensity[0]].clip(intensity[1].values[0]) if intensity else 1
+            intensity = self.intensities.get(index)
+            factor = field[intensity.component].clip(intensity.link.values[0]) if intensity else 1
             level = link.inverse(modulus / factor)
             latent[index : index + 2] = field[index : index + 2] * (level / np.where(modulus > 0, modulus, 1))
         return latent
@@ -219,6 +217,6 @@ class Gaussianiser:
             level = self.level(torch.from_numpy(latent), index).numpy()
             slope = np.interp(level, link.knots, np.gradient(link.values, link.knots))
             if intensity := self.intensities.get(index):
-                slope *= intensity[1](torch.from_numpy(latent[intensity[0]])).numpy()
-            slopes[index : index + 1 + (index in self.intensities)] = slope
+                slope *= intensity.link(torch.from_numpy(latent[intensity.component])).numpy()
+            slopes[index : index + 1 + bool(self.spins[index])] = slope
         return slopes

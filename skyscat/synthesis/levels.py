@@ -15,6 +15,7 @@ from skyscat.scattering.kernels.runtime import inlined, kernel
 DEGREES = (2, 1, 1, 2, 2, 1, 1)
 OPPOSITES = [0, 1, 2, 4, 3, 6, 5]  # of each: that of the pits for that of the peaks, or itself
 _QUANTITIES = 1 + len(DEGREES)
+_SQUARES, _SLOPE, _CURVATURE, _PIT, _PEAK, _STEEP_PIT, _STEEP_PEAK = range(1, _QUANTITIES)  # their places
 _ROUNDED = 1e-3  # added under a root, whose slope would have no bound at zero
 
 
@@ -95,13 +96,15 @@ def _tally_back(
             rise = weights[pixel] * of_sums[regions[pixel], below + 1, index] - lower
             of[index] = lower + (position[pixel] - below) * rise
             of_level += rise * quantities[index]
-        squared, steep = (4, 6) if curvature > 0 else (5, 7)  # the quantities of a pit, or of a peak
+        squared, steep = (_PIT, _STEEP_PIT) if curvature > 0 else (_PEAK, _STEEP_PEAK)
         of_product = of[steep] / (2 * quantities[steep])
-        of_curvature = np.sign(curvature) * (of[3] + of_product * slope) + 2 * curvature * of[squared]
-        of_slope = (of[2] + of_product * abs(curvature)) / slope
+        of_size = of[_CURVATURE] + of_product * slope
+        of_curvature = np.sign(curvature) * of_size + 2 * curvature * of[squared]
+        of_slope = (of[_SLOPE] + of_product * abs(curvature)) / slope
         for side in range(len(sides)):
             neighbour, opposite = sides[side, pixel], sides[side - half, pixel]
-            of_step = (2 * of[1] * (position[neighbour] - position[pixel]) + of_curvature) / len(sides)
+            step = position[neighbour] - position[pixel]
+            of_step = (2 * of[_SQUARES] * step + of_curvature) / len(sides)
             gradient[neighbour] += of_step + of_slope * (position[neighbour] - position[opposite])
             of_level -= of_step
         gradient[pixel] += of_level

@@ -72,9 +72,8 @@ class Maps:
             periodic = _joins_up(np.where(weights > 0, values, np.nan)) if periodic is None else periodic
             basis = dataclasses.replace(basis, periodic=periodic)
         # In one layout, or the order of sums, and so their rounding, would depend on how the maps were given.
-        return cls(
-            basis, np.ascontiguousarray(np.where(weights > 0, values, 0)), np.ascontiguousarray(weights)
-        )
+        values = np.ascontiguousarray(np.where(weights > 0, values, 0))
+        return cls(basis, values, np.ascontiguousarray(weights))
 
     @classmethod
     def full(cls, basis: Basis, values: Array) -> "Maps":
@@ -118,10 +117,6 @@ class Maps:
         parents, counts = np.unique_counts(grid.pixels // each)
         return bool((healpix.looked_up(self.weights, own.pixels, parents[counts == each], 0) == 1).all())
 
-    def standardised(self) -> "Maps":
-        """Give the maps in their `deviations`, from the mean of them all."""
-        return self.with_values((self.values - self.means.mean(axis=0)) / self.deviations)
-
     def only_scalars(self) -> "Maps":
         """Leave out Q and U."""
         named = zip(self.basis.names, self.basis.channels, strict=True)
@@ -149,8 +144,7 @@ class Maps:
         """Give ``[band, component, component]``, after filling the holes so that their edges add no power."""
         spectra = []
         for values, seen in zip(self.values - self.means, self.seen, strict=True):
-            filled = self.basis.filled(values, seen)
-            spectra.append(self.basis.spectra(filled) / seen.mean())
+            spectra.append(self.basis.spectra(self.basis.inpainted(values, seen)) / seen.mean())
         return np.asarray(np.mean(spectra, axis=0))
 
     def _averaged(self, values: Array) -> Array:

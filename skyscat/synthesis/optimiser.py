@@ -1,6 +1,7 @@
-"""Minimising a loss over a field, with torch's L-BFGS."""
+"""Minimising a loss over a field with torch's L-BFGS, and sharing such fits among the ranks."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -8,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skyscat.arrays import Array, linear, torch_defaults
+from skyscat.arrays import Array, Arrays, linear, torch_defaults
 from skyscat.errors import InputError
 from skyscat.synthesis.bases import Basis
+from skyscat.work.progress import Progress
+from skyscat.work.shared import SharedJob
 
 Loss = Callable[[Tensor], Tensor]
 Report = Callable[[int], None]  # is told the number of iterations done
@@ -21,30 +24,20 @@ _WAVES_UP_TO = 2.0  # radians per pixel, or l = 2 nside: finer structure is move
 _TILT = 0.8  # a few large waves hold the loss more stiffly than many small ones, so they move less
 
 
-class Moves(NamedTuple):
+class Preconditioner(NamedTuple):
     """How far a unit step of the optimiser moves each wave, and each pixel.
 
     Moving each wave according to its usual amplitude lets all scales converge together. It
     also keeps out of the field the pixels of the cascade's coarse grids, which its gradient has.
-
-    Attributes
-    ----------
-    waves
-        ``[component, wave]``, for the waves of `basis`.
-    pixels
-        ``[component, 1, ...]``.
-    gain
-        Multiplies the whole move in each pixel. A pixel of zero gain is fixed.
-
     """
 
     basis: Basis
-    waves: Tensor
-    pixels: Tensor
-    gain: Tensor | float = 1.0
+    waves: Tensor  # [component, wave]
+    pixels: Tensor  # [component, 1, ...]
+    gain: Tensor | float = 1.0  # of the whole move in each pixel; a pixel of zero gain is fixed
 
     @classmethod
-    def following(cls, basis: Basis, spectra: Array, above: float = 0.0) -> "Moves":
+    def following(cls, basis: Basis, spectra: Array, above: float = 0.0) -> "Preconditioner":
         """Follow spectra ``[band, component, component]``, and level them below the wavenumber `above`."""
         wavenumbers = basis.band_wavenumbers
         tilt = (wavenumbers / _WAVES_UP_TO) ** (_TILT * basis.dimensions)
@@ -58,7 +51,7 @@ class Moves(NamedTuple):
         pixels = np.sqrt(floor).reshape(-1, *[1] * len(basis.shape))
         return cls(lower, torch.from_numpy(waves).float(), torch.from_numpy(pixels).float())
 
-    def scaled(self, gain: Array) -> "Moves":
+    def scaled(self, gain: Array) -> "Preconditioner":
         """Multiply the move of each pixel by a `gain` ``[component, *shape]``."""
         return self._replace(gain=self.gain * torch.from_numpy(gain).float())
 
@@ -91,7 +84,9 @@ class _Stuck(Exception):  # noqa: N818
     """The optimiser can go no further."""
 
 
-def minimised(loss: Loss, first: Array, moves: Moves, iterations: int, report: Report | None = None) -> Fit:
+def minimised(
+    loss: Loss, first: Array, moves: Preconditioner, iterations: int, report: Report | None = None
+) -> Fit:
     """Minimise a loss from a first field."""
     base = torch.from_numpy(first).float()
     waves = torch.zeros(moves.waves.shape, requires_grad=True)
@@ -129,3 +124,19 @@ def minimised(loss: Loss, first: Array, moves: Moves, iterations: int, report: R
     with contextlib.suppress(_Stuck):
         optimiser.step(evaluate)
     return Fit(first + best.numpy(), np.array(history))
+
+
+def shared_fits(
+    job: SharedJob, fit: Callable[[int, Report], Fit], count: int, iterations: int, progress: Progress | None
+) -> list[Fit]:
+    """Give every rank ``fit(index, report)`` for each index, and tell `progress` of its own share."""
+
+    def work(index: int) -> Arrays:
+        def report(done: int) -> None:
+            if progress:
+                earlier, total = index // job.at_once, math.ceil(count / job.at_once)
+                progress(earlier * iterations + done, total * iterations)
+
+        return fit(index, report)._asdict()
+
+    return [Fit(**result) for result in job.results(work, count)]

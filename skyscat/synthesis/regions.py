@@ -35,14 +35,14 @@ _AS_GOOD = 0.03  # nearby clouds tilt the best plane off the Galactic one, and g
 # The Galaxy is given its clouds below this multipole. As chance, they would move all powers by up to 45%.
 _GREAT_CLOUDS = 20
 _TILTED_NSIDE = 16  # of those cells: finer borders across the grid make a transform three times as slow
-_PRIOR = 0.02  # the weight that holds an outline near zero where the field is not observed
+_PRIOR = 0.02  # the weight that holds a trend near zero where the field is not observed
 
 
 @dataclass(frozen=True, eq=False)
 class Regions:
     """The `shares` ``[region, *shape]`` that some regions have in each pixel. They add up to one.
 
-    A field's outline is made of the `patterns` ``[pattern, component, *shape]``, with an amplitude in
+    A field's trend is made of the `patterns` ``[pattern, component, *shape]``, with an amplitude in
     each region. By default those are the mean of each component. The bands of waves below `settled` are no
     matter of chance, and add no sample variance. Bands of latitude may be `tilted` against the grid.
     """
@@ -93,7 +93,7 @@ class Regions:
             return cls.whole(maps.basis)
         directions = healpix.vectors(maps.basis.grid.sphere_nside, np.arange(maps.basis.size))
         latitudes = np.arcsin(abs(directions @ pole).clip(max=1))
-        bands = _tents(latitudes, _LATITUDES)
+        bands = shares_between(latitudes, _LATITUDES)
         observed = bands @ maps.seen.any(axis=0).all(axis=0) > _LEAST_SEEN * bands.sum(axis=1)
         if not observed.any():
             return cls.whole(maps.basis)
@@ -103,9 +103,8 @@ class Regions:
         across = (healpix.tangents(directions) @ pole) ** 2
         for channel in maps.basis.polarisations:
             patterns[0, channel] = across.real, across.imag
-        return cls(
-            maps.basis, _tents(latitudes, _LATITUDES[observed]), patterns, _GREAT_CLOUDS, bool(pole[:2].any())
-        )
+        shares = shares_between(latitudes, _LATITUDES[observed])
+        return cls(maps.basis, shares, patterns, _GREAT_CLOUDS, tilted=bool(pole[:2].any()))
 
     def __len__(self) -> int:
         return len(self.shares)
@@ -145,7 +144,7 @@ class Regions:
         ends = [np.percentile(own if own.size else values[seen], [0, 100]) for own in inside]
         return np.asarray(np.tensordot(ends, self.shares, (0, 0)))
 
-    def outline(self, maps: Maps) -> Array:
+    def trend(self, maps: Maps) -> Array:
         """Fit the patterns to some maps by least squares, in each region. Gives ``[component, *shape]``."""
         if self.patterns is None:
             has_mean = self.basis.has_mean.reshape(-1, *[1] * len(self.basis.shape))
@@ -164,8 +163,8 @@ class Regions:
         return np.asarray(fitted)
 
 
-def _tents(values: Array, knots: Array) -> Array:
-    """Share each value between the two knots around it."""
+def shares_between(values: Array, knots: Array) -> Array:
+    """Give ``[knot, *shape]``, in which each value is shared between the two knots around it."""
     return np.array([np.interp(values, knots, row) for row in np.eye(len(knots))], np.float32)
 
 
@@ -188,7 +187,7 @@ def pole_of_plane(maps: Maps, frame: str | None) -> Array | None:
     def misfit(pole: Array) -> float:
         return float(np.mean(scores * zscore(np.log(abs(directions @ pole) / np.linalg.norm(pole) + _SLAB))))
 
-    guess = min(healpix.vectors(2, np.arange(24)), key=misfit)
+    guess = min(healpix.vectors(2, np.arange(healpix.count(2) // 2)), key=misfit)  # a pole has two ends
     best = scipy.optimize.minimize(misfit, guess, method="Nelder-Mead")
     pole, galactic = best.x / np.linalg.norm(best.x), healpix.rotation("galactic", frame or "galactic")[:, 2]
     if best.fun * np.sqrt(len(seen) / len(areas)) < -_ANY_PLANE and best.fun < misfit(galactic) - _AS_GOOD:

@@ -66,23 +66,25 @@ class Schedule:
     own: Sequence[Loss]
     start: Maps | None
     iterations: int
+    seed: int
     fill_holes: bool
     sample_variance: bool
 
-    def realisation(self, random: np.random.Generator, report: Report) -> Fit:
+    def realisation(self, index: int, report: Report) -> Fit:
         """Fit each stage in turn. The large scales settle first, at little cost."""
+        random = np.random.default_rng((self.seed, index))
         *earlier, last = self.stages
-        chance = last.chance(random) if self.sample_variance else None
+        variance = last.sample_variance(random) if self.sample_variance else None
         coarse = None
         for stage in earlier:
             first = stage.start(random, coarse)
             steps = self.iterations * usual_iterations(stage.basis) / usual_iterations(last.basis) / 2
-            latent, _ = minimised(stage.loss(chance), first, stage.moves(first), math.ceil(steps))
+            latent, _ = minimised(stage.loss(variance), first, stage.preconditioner(first), math.ceil(steps))
             coarse = Maps.full(stage.basis, stage.finished(latent)[None])
 
         given = self._kept(self.start.values[0]) if self.start else None
         first = last.start(random, coarse) if given is None else last.gaussianiser.latent(given)
-        moves, built_in = last.moves(first), last.loss(chance)
+        moves, built_in = last.preconditioner(first), last.loss(variance)
         # Fitted by themselves, the holes would show seams. So they are cut from a whole field.
         only_holes = self.fill_holes and (self.start or self.own)
         if only_holes:
@@ -100,7 +102,7 @@ class Schedule:
         """Add to a latent field the smoothest continuation of what it lacks in the observed pixels."""
         stage = self.stages[-1]
         lacking = stage.latents(self.target).values[0] - latent
-        return np.asarray(latent + stage.basis.filled(lacking, self.target.seen[0], stage.spectra))
+        return np.asarray(latent + stage.basis.inpainted(lacking, self.target.seen[0], stage.spectra))
 
     def _kept(self, field: Array) -> Array:
         """Put back the observed pixels, if only the holes are to be made."""

@@ -25,10 +25,10 @@ from skyscat.synthesis.bases import Basis, Harmonics
 from skyscat.synthesis.contaminant import shared_pattern, without_sources
 from skyscat.synthesis.distance import FEW_PIXELS, entries, entry_weights
 from skyscat.synthesis.maps import Maps, changed, checked_descriptor, field_of
-from skyscat.synthesis.optimiser import Moves, Report, minimised, one_torch_thread
-from skyscat.synthesis.regions import MOST_REGIONS, Regions
+from skyscat.synthesis.optimiser import Fit, Preconditioner, Report, minimised, one_torch_thread, shared_fits
+from skyscat.synthesis.regions import MOST_REGIONS, Regions, shares_between
 from skyscat.synthesis.terms import Spectra, by_region
-from skyscat.synthesis.wiener import BRIGHTEST, FAINTEST, RATIO, Guess, first_guess
+from skyscat.synthesis.wiener import BRIGHT, FAINTEST, HIDING, RATIO, Guess, first_guess
 from skyscat.work.shared import SharedJob
 
 _ITERATIONS = 20  # the first guess is close, and more change little
@@ -80,23 +80,13 @@ def separate(
     regions
         Into how many regions of different brightness the field is divided, or a list of masks.
         Each region has its own statistics.
-    descriptor
-        Default: ``ScatCov("healpix")``.
     iterations
         Of L-BFGS. Default: 20.
-    seed
-        Signal i depends on the seed and on i alone.
     count
         Give this many signals that fit: a list of maps, or a leading axis. They come in pairs whose
         random parts are opposite, so the mean of an even number is the best guess of each pixel.
-    periodic
-        Whether an image or a series joins up across its borders. By default, only if the data do.
-    missing, keep_zeros
-        Values that mean unobserved, and whether all others are data. By default the maps tell.
-    progress
-        Called with the number of iterations done and their total.
-    mpi
-        Under MPI, share the `count` signals among the ranks. Each rank gets them all.
+    descriptor, seed, periodic, missing, keep_zeros, progress, mpi
+        As in `synthesize`.
 
     Returns
     -------
@@ -133,20 +123,16 @@ def separate(
     given = [maps.values for maps in (problem.data, problem.noise, problem.tracer) if maps]
     job = SharedJob(*given, shares, steps, seed, total, mpi=mpi and count is not None)
 
-    def signal(index: int) -> dict[str, Array]:
-        def report(done: int) -> None:
-            if progress:
-                progress(index // job.at_once * steps + done, math.ceil(total / job.at_once) * steps)
-
-        (draw,) = _gaussian_twins(problem.noise, 1, np.random.default_rng((seed, 2, index // 2)))
+    def signal(index: int, report: Report) -> Fit:
+        (draw,) = _surrogates(problem.noise, 1, np.random.default_rng((seed, 2, index // 2)))
         guess = first_guess(problem.data, problem.noise, (-1) ** index * draw, problem.tracer)
         if index == 0:
             _remark_on_hidden_scales(guess)
-        found = problem.refined(guess, shares, scat, steps, report)
-        return {"signal": np.where(problem.data.seen[0], found * problem.unit + problem.level, np.nan)}
+        return problem.refined(guess, shares, scat, steps, report)
 
     with one_torch_thread():
-        signals = np.array([result["signal"] for result in job.results(signal, total)])
+        found = np.array([fit.field for fit in shared_fits(job, signal, total, steps, progress)])
+    signals = np.where(problem.data.seen, found * problem.unit + problem.level, np.nan)
     return as_given(data, field, problem.data.basis.on(field.grid, signals if count else signals[0]))
 
 
@@ -164,7 +150,8 @@ def _remark_on_hidden_scales(guess: Guess) -> None:
                 scales = f"l = {low * nside:.0f} to {min(high, 3) * nside:.0f}"
             spans.append(f"{name or 'the signal'} at {scales}, on up to {most:.0%} of the field")
     if spans:
-        remark(f"the data do not constrain {'; '.join(spans)}: the noise there has over 3 times its power")
+        where = "; ".join(spans)
+        remark(f"the data do not constrain {where}: the noise there has over {HIDING} times its power")
 
 
 @dataclass(frozen=True)
@@ -180,7 +167,7 @@ class _Problem:
     level: Array
     unit: Array
 
-    def refined(self, guess: Guess, shares: Array, scat: ScatCov, steps: int, report: Report) -> Array:
+    def refined(self, guess: Guess, shares: Array, scat: ScatCov, steps: int, report: Report) -> Fit:
         """Correct a first signal in each region, given their `shares` or their number.
 
         The signal must have the data's spectra and coefficients, less what the contaminant adds to them.
@@ -188,9 +175,9 @@ class _Problem:
         """
         basis, data, noise, rest = self.data.basis, self.data.values[0], self.noise.values, guess.contaminant
         first = data - rest
-        doubtful = (guess.contrast.min(axis=0) < BRIGHTEST / 2) & self.data.seen[0].any(axis=0)
+        doubtful = (guess.contrast.min(axis=0) < BRIGHT) & self.data.seen[0].any(axis=0)
         if min(map(np.count_nonzero, self.data.weights[0] * doubtful)) <= FEW_PIXELS:
-            return np.asarray(first)
+            return Fit(first, np.empty(0))
         shares = shares if shares.ndim else _by_contrast(basis, guess, doubtful, int(shares))
         joint, pairs = _side_by_side([m for m in (self.data, self.noise, self.tracer) if m], doubtful)
         regions = Regions(joint.basis, shares)
@@ -223,8 +210,9 @@ class _Problem:
 
         # A pixel moves as far as it is uncertain, which is little where either part is faint.
         doubt = np.sqrt(guess.contrast / (1 + guess.contrast)) * self.data.seen[0]
-        moves = Moves.following(basis, self.noise.rough_spectra()).scaled(doubt)
-        return np.asarray(first + minimised(loss, 0 * first, moves, steps, report).field)
+        moves = Preconditioner.following(basis, self.noise.rough_spectra()).scaled(doubt)
+        change, history = minimised(loss, 0 * first, moves, steps, report)
+        return Fit(first + change, history)
 
 
 def _side_by_side(parts: list[Maps], used: Array) -> tuple[Maps, list[Pair]]:
@@ -261,7 +249,7 @@ def _by_contrast(basis: Basis, guess: Guess, doubtful: Array, most: int) -> Arra
     logs = basis.local_mean(np.log(guess.contrast), True, _REGION_WIDTH).mean(axis=0)
     count = max(min(most, int(doubtful.sum()) // _LEAST_REGION), 1)
     knots = np.quantile(logs[doubtful], (np.arange(count) + 0.5) / count)
-    return np.array([np.interp(logs, knots, row) for row in np.eye(count)], np.float32)
+    return shares_between(logs, knots)
 
 
 def _problem(
@@ -297,7 +285,7 @@ def _problem(
     data = data.with_values(data.values / unit - (noise is not None) * pattern / rest.deviations)
     data, rest = without_sources(data, rest.with_values(rest.values / rest.deviations))
     data, level = data.with_values(data.values - data.means), data.means[0]
-    more = _gaussian_twins(rest, _LEAST_REALISATIONS - len(rest.values), random)
+    more = _surrogates(rest, _LEAST_REALISATIONS - len(rest.values), random)
     rest = Maps.under(maps.basis, np.array([*rest.values, *more]), weights)
     guide = None if tracer is None else _tracer(tracer, fill, field, maps.basis, scat)
     return _Problem(data, rest, guide, level * unit, unit)
@@ -326,16 +314,15 @@ def _tracer(tracer: FieldLike, fill: Fill, data: Field, like: Basis, scat: ScatC
             raise InputError("must be one field, of the data's resolution and shape")
         if maps.constant:
             raise InputError("is constant")
-    return maps.standardised()
+    return maps.with_values((maps.values - maps.means) / maps.deviations)
 
 
-def _gaussian_twins(noise: Maps, count: int, random: np.random.Generator) -> list[Array]:
+def _surrogates(noise: Maps, count: int, random: np.random.Generator) -> list[Array]:
     """Draw Gaussian fields with the spectra of the first realisation, and the depth of all."""
     basis = noise.basis
     squares = basis.shared((noise.values**2).mean(axis=0))
-    depth = np.sqrt(
-        basis.local_mean(squares, noise.seen[0], _DEPTH_WIDTH / len(noise.values) ** 0.5).clip(FAINTEST)
-    )
+    width = _DEPTH_WIDTH / len(noise.values) ** 0.5
+    depth = np.sqrt(basis.local_mean(squares, noise.seen[0], width).clip(FAINTEST))
     even = Maps.under(basis, noise.values[:1] / depth, noise.weights[:1])
     if not isinstance(basis, Harmonics):
         spectra = even.rough_spectra()

@@ -18,7 +18,7 @@ from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import Compression
 from skyscat.synthesis.gaussianising import Gaussianiser, Link
 from skyscat.synthesis.maps import Maps, changed
-from skyscat.synthesis.optimiser import Loss, Moves
+from skyscat.synthesis.optimiser import Loss, Preconditioner
 from skyscat.synthesis.regions import Regions
 from skyscat.synthesis.terms import BINS, HISTOGRAM, Levels, Scattering, Spectra, Term, by_region
 
@@ -51,7 +51,7 @@ class Matching:
         return dataclasses.replace(self, scat=changed(self.scat, scales=scales))
 
 
-class Chance(NamedTuple):
+class SampleVariance(NamedTuple):
     """What sets the statistics of one realisation apart from the mean of its n targets.
 
     They move towards each target by a Gaussian factor in `mixture`, which gives them (n - 1) / n of the
@@ -77,8 +77,8 @@ class Stage:
         self.gaussianiser = self._gaussianiser()
         self._deviations = self._local_deviations(maps)
         self._latent = self.latents(maps)
-        self._outline = regions.outline(self._latent)
-        clouds = self._latent.with_values(self._latent.values - self._outline)
+        self._trend = regions.trend(self._latent)
+        clouds = self._latent.with_values(self._latent.values - self._trend)
         self._strength = self._local_deviations(clouds) / clouds.deviations
         self.spectra = clouds.rough_spectra()
         self._terms = self._all_terms()
@@ -124,13 +124,13 @@ class Stage:
 
     def _local_deviations(self, maps: Maps) -> Array:
         """Give each pixel the deviation of some maps in its regions."""
-        squares = (maps.values - self._regions.outline(maps)) ** 2
+        squares = (maps.values - self._regions.trend(maps)) ** 2
         return np.sqrt(self.basis.shared(self._regions.mean(squares, maps.weights))).clip(_TINY)
 
-    def loss(self, chance: Chance | None) -> Loss:
+    def loss(self, variance: SampleVariance | None) -> Loss:
         """Give the sum of all terms, for one realisation."""
         wanted = {term: term.mean for terms in self._terms.values() for term in terms}
-        wanted = self._varied(chance) if chance else wanted
+        wanted = self._varied(variance) if variance else wanted
 
         def loss(latent: Tensor) -> Tensor:
             total = torch.zeros(())
@@ -141,10 +141,10 @@ class Stage:
 
         return loss
 
-    def _varied(self, chance: Chance) -> dict[Term, Tensor]:
+    def _varied(self, variance: SampleVariance) -> dict[Term, Tensor]:
         """Give the statistics of each term, with their sample variance."""
-        mixture = torch.from_numpy(chance.mixture - chance.mixture.mean())
-        draws = self.latents(chance.draws.averaged(self.basis)).values
+        mixture = torch.from_numpy(variance.mixture - variance.mixture.mean())
+        draws = self.latents(variance.draws.averaged(self.basis)).values
         wanted = {}
         for view, terms in self._terms.items():
             first, second = map(view, torch.from_numpy(draws).float())
@@ -155,14 +155,15 @@ class Stage:
                 wanted[term] = term.targets.mean(dim=0) + departure
         return wanted
 
-    def chance(self, random: np.random.Generator) -> Chance:
+    def sample_variance(self, random: np.random.Generator) -> SampleVariance:
         """Draw the sample variance of one realisation."""
         first, second = (self.basis.gaussian(self.spectra, random) for _ in range(2))
         if self._regions.settled:
             large = self.basis.up_to(self.basis.band_wavenumbers[: self._regions.settled][-1])
             second += large.synthesised(large.fitted(first - second))
         draws = np.array([self.gaussianiser.values(self._shaped(field, None)) for field in (first, second)])
-        return Chance(random.standard_normal(len(self._target.values)), Maps.full(self.basis, draws))
+        mixture = random.standard_normal(len(self._target.values))
+        return SampleVariance(mixture, Maps.full(self.basis, draws))
 
     def start(self, random: np.random.Generator, coarse: Maps | None) -> Array:
         """Draw a Gaussian latent field, whose large scales are those of a coarser map if one is given."""
@@ -170,29 +171,37 @@ class Stage:
 
     def _shaped(self, field: Array, coarse: Maps | None) -> Array:
         if coarse is None:
-            return self._outlined(field * self._strength)
+            return self._with_trend(field * self._strength)
         large = self.latents(coarse).values[0]
-        clouds = large - self.basis.averaged(self._outline, coarse.basis)  # a coast would ring
-        field = self._outlined(_with_large_scales(self.basis, field, coarse.basis, clouds))
-        # Through a curved link the new scales add to the old, which go back to where they were.
-        for _ in range(_RESTORATIONS):
-            found = Maps.full(self.basis, self.gaussianiser.values(field)[None]).averaged(coarse.basis)
-            lacking = self.basis.repeated(large - self.latents(found).values[0], coarse.basis)
-            field = field + self.basis.blurred(lacking, self.basis.ratio(coarse.basis))
-        return field
+        clouds = large - self.basis.averaged(self._trend, coarse.basis)  # a coast would ring
+        field = self._with_trend(_with_large_scales(self.basis, field, coarse.basis, clouds))
+        spread = functools.partial(self.basis.spread, coarse=coarse.basis, width=1)
+        return self._restored(field, coarse.basis, large, spread, _RESTORATIONS)
 
-    def _outlined(self, field: Array) -> Array:
-        """Give a field the target's outline, and keep a coast's pixels from starting on its wrong side."""
-        field = field - self._regions.outline(Maps.full(self.basis, field[None])) + self._outline
+    def _restored(
+        self, latent: Array, coarse: Basis, wanted: Array, spread: Callable[[Array], Array], rounds: int
+    ) -> Array:
+        """Bring a field's averages back to those whose latent form is `wanted`.
+
+        Through a curved link, new scales add to the old. What is lacking is `spread` without steps.
+        """
+        for _ in range(rounds):
+            found = self.basis.averaged(self.gaussianiser.values(latent), coarse)
+            latent = latent + spread(wanted - self.latents(Maps.full(coarse, found[None])).values[0])
+        return latent
+
+    def _with_trend(self, field: Array) -> Array:
+        """Give a field the target's trend, and keep a coast's pixels from starting on its wrong side."""
+        field = field - self._regions.trend(Maps.full(self.basis, field[None])) + self._trend
         for index in self.basis.scalars if len(self._regions) > 1 else ():
             field[index] = field[index].clip(*self._regions.range(self._latent, index))
         return np.asarray(field)
 
-    def moves(self, latent: Array) -> Moves:
+    def preconditioner(self, latent: Array) -> Preconditioner:
         """Move a pixel less where the link is steep, or the brightest few would set the pace of all."""
         slopes = self.gaussianiser.slopes(self.basis.blurred(latent, _GAIN_WIDTH))
         gain = 1 / np.hypot(1, slopes / self._deviations)
-        return Moves.following(self.basis, self.spectra).scaled(gain)
+        return Preconditioner.following(self.basis, self.spectra).scaled(gain)
 
     def latents(self, maps: Maps) -> Maps:
         """Give the latent form of maps in the target's units, at this resolution or a coarser one."""
@@ -213,7 +222,7 @@ class OwnLoss(Stage):
         for index in (channel.start for channel in self.basis.channels):
             knots = np.array([0 if self.basis.spins[index] else -_UNBOUNDED, _UNBOUNDED])
             links[index] = Link(knots, means[index] + deviations[index] * knots)
-        return Gaussianiser(links, {channel.start: None for channel in self.basis.polarisations})
+        return Gaussianiser(self.basis.spins, links, {})
 
     def _all_terms(self) -> dict[View, list[Term]]:
         return {}

@@ -1,13 +1,12 @@
 """Making fields that have a target's scattering covariances."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from skyscat.arrays import Array
 from skyscat.errors import InputError, about, check_count
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import KEEP_ALL, Fill, Missing
@@ -17,7 +16,7 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.distance import ISOTROPIC, Compression
 from skyscat.synthesis.maps import Maps, checked_descriptor
-from skyscat.synthesis.optimiser import Fit, Loss, one_torch_thread
+from skyscat.synthesis.optimiser import one_torch_thread, shared_fits
 from skyscat.synthesis.regions import Regions
 from skyscat.synthesis.schedule import Schedule, halved_stages, template_stages, usual_iterations
 from skyscat.synthesis.stages import Matching, OwnLoss, Stage
@@ -85,11 +84,9 @@ def synthesize(
         of angular harmonics.
     count
         Give this many realisations: a list of maps, or a leading axis.
-    loss
-        Minimise this instead. It takes the field as a tensor, in the target's units and ordering,
-        and gives a tensor of one number.
-    extra_loss
-        Add such a function to the built-in loss, at the full resolution.
+    loss, extra_loss
+        Minimise this in place of the built-in loss, or beside it at the full resolution. It takes the
+        field as a tensor, in the target's units and ordering, and gives a tensor of one number.
     start
         Start from this field, which is like the target, instead of noise.
     periodic
@@ -99,21 +96,18 @@ def synthesize(
     progress
         Called with the number of iterations done, about, and their total.
     return_history
-        Give also ``[evaluation]``: the loss at each evaluation at the full resolution.
-        With `count`, a list of those.
+        Give also the loss at each evaluation at the full resolution; with `count`, a list of those.
     mpi
         Under MPI, share the `count` realisations among the ranks. Each rank gets them all.
 
     Returns
     -------
-    A field of the target's type, units and ordering, or `count` of them; then the history, if it
-    is asked for.
+    A field of the target's type, units and ordering, or `count` of them; then any history.
 
     Raises
     ------
     InputError
-        If the target is constant, if there are no holes to fill, if the template or the start does
-        not fit the target, or if the loss is not finite.
+        If the target is constant, if the other arguments do not fit it, or if the loss is not finite.
 
     Examples
     --------
@@ -167,15 +161,6 @@ def synthesize(
     settings = steps, seed, total, compression, transform, fill_holes, sample_variance
     job = SharedJob(*given, parts.shares, *settings, mpi=mpi and count is not None)
 
-    def of_values(own: Callable[[Any], Tensor]) -> Loss:
-        def checked(values: Tensor) -> Tensor:
-            value = own(by_channel(field, in_own_order(field, maps.basis.on(field.grid, values))))
-            if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
-                raise InputError("a loss must be one finite number, computed from the field by torch")
-            return value
-
-        return checked
-
     with one_torch_thread():
         matching = Matching(scat, compression, transform)
         stages: Sequence[Stage]
@@ -187,17 +172,9 @@ def synthesize(
             stages = template_stages(maps, parts, matching, coarse)
         else:
             stages = halved_stages(maps, parts, matching)
-        own = [of_values(each) for each in (loss, extra_loss) if each]
-        schedule = Schedule(maps, stages, own, first, steps, fill_holes, sample_variance and not loss)
-
-        def realisation(index: int) -> dict[str, Array]:
-            def report(done: int) -> None:
-                if progress:
-                    progress(index // job.at_once * steps + done, math.ceil(total / job.at_once) * steps)
-
-            return schedule.realisation(np.random.default_rng((seed, index)), report)._asdict()
-
-        fits = [Fit(**result) for result in job.results(realisation, total)]
+        own = [functools.partial(_own_loss, each, field, maps.basis) for each in (loss, extra_loss) if each]
+        schedule = Schedule(maps, stages, own, first, steps, seed, fill_holes, sample_variance and not loss)
+        fits = shared_fits(job, schedule.realisation, total, steps, progress)
 
     fields = maps.basis.on(field.grid, np.array([fit.field for fit in fits]))
     histories = [fit.history for fit in fits]
@@ -206,10 +183,18 @@ def synthesize(
     return (made, history) if return_history else made
 
 
+def _own_loss(loss: Callable[[Any], Tensor], target: Field, basis: Basis, values: Tensor) -> Tensor:
+    """Call a user's loss with values in the form of the target."""
+    value = loss(by_channel(target, in_own_order(target, basis.on(target.grid, values))))
+    if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+        raise InputError("a loss must be one finite number, computed from the field by torch")
+    return value
+
+
 def _without_gaps(data: FieldLike, target: Field, like: Basis, scat: ScatCov, what: str) -> Maps:
     """Take a template or a start, in the target's frame and units."""
     with about(what):
         maps = Maps.of(as_field(data, scat.geometry, nest=scat.nest, fill=KEEP_ALL).conformed(target), like)
     if len(maps.values) > 1 or not maps.covers(target.grid):
         raise InputError(f"{what} must be one field without missing pixels; `fill_holes=True` fills them")
-    return Maps.full(maps.basis, maps.basis.filled(maps.values[0], maps.seen[0])[None])
+    return Maps.full(maps.basis, maps.basis.inpainted(maps.values[0], maps.seen[0])[None])

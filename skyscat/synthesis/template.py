@@ -1,6 +1,7 @@
 """The stages of a synthesis that adds small scales to a template."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import scipy.sparse.linalg
@@ -11,9 +12,9 @@ from skyscat.arrays import Array, linear
 from skyscat.synthesis.bases import Basis
 from skyscat.synthesis.gaussianising import Gaussianiser, Link
 from skyscat.synthesis.maps import Maps, changed
-from skyscat.synthesis.optimiser import Loss, Moves
+from skyscat.synthesis.optimiser import Loss, Preconditioner
 from skyscat.synthesis.regions import Regions
-from skyscat.synthesis.stages import Chance, Matching, Stage, View
+from skyscat.synthesis.stages import Matching, SampleVariance, Stage, View
 from skyscat.synthesis.terms import Scattering, Term, by_region
 
 _TEMPLATE = 3.0  # its weight in the loss: about the least that holds it against the other terms
@@ -41,10 +42,9 @@ class TemplateStage(Stage):
         super().__init__(_at_level_of(template, maps), regions, dataclasses.replace(matching, scat=scat))
 
     def _gaussianiser(self) -> Gaussianiser:
-        observed = {
-            i: np.r_[self._target.observed(i), self._template.observed(i)] for i in self.basis.scalars
-        }
-        return Gaussianiser.of(self._target, {i: Link.spanning(values) for i, values in observed.items()})
+        target, template = self._target, self._template
+        both = {i: np.r_[target.observed(i), template.observed(i)] for i in self.basis.scalars}
+        return Gaussianiser.of(target, {i: Link.spanning(values) for i, values in both.items()})
 
     def _field_terms(self) -> dict[View, list[Term]]:
         # The template shows a little at the finer scales too. Its share takes the place of the target's own.
@@ -54,17 +54,17 @@ class TemplateStage(Stage):
         target = by_region(scat, regions, self._latent.values, weights) + added - removed
         return {torch.clone: [Scattering(target, regions, scat, self._matching.compression)]}
 
-    def loss(self, chance: Chance | None) -> Loss:
+    def loss(self, variance: SampleVariance | None) -> Loss:
         """Add the departure from the template to the terms."""
-        terms, departure = super().loss(chance), self._template_term()
+        terms, departure = super().loss(variance), self._template_term()
         return lambda latent: terms(latent) + departure(latent)
 
     def _smooth(self, coarse: Maps) -> Array:
         """Interpolate the latent form of coarse maps."""
         smooth = []
         for field, seen in zip(coarse.values, coarse.seen, strict=True):
-            filled = coarse.basis.filled(self.gaussianiser.latent(field), seen)
-            smooth.append(_smooth_with_averages(self.basis, coarse.basis, filled, _CLOSELY))
+            filled = coarse.basis.inpainted(self.gaussianiser.latent(field), seen)
+            smooth.append(_interpolated(self.basis, coarse.basis, filled, _CLOSELY))
         return np.array(smooth)
 
     def _template_term(self) -> Loss:
@@ -77,11 +77,11 @@ class TemplateStage(Stage):
         weights = torch.from_numpy(self._target.deviations / local_step)
         wanted = torch.from_numpy(standard.values(latent))
 
-        def spread(slopes: Array) -> Array:
+        def transpose(slopes: Array) -> Array:
             return basis.repeated(slopes, coarse) * (coarse.size / basis.size)
 
         def loss(moved: Tensor) -> Tensor:
-            found = linear(standard(moved), lambda field: basis.averaged(field, coarse), spread)
+            found = linear(standard(moved), lambda field: basis.averaged(field, coarse), transpose)
             return _TEMPLATE * (weights * (found - wanted)).square().mean()
 
         return loss
@@ -90,9 +90,9 @@ class TemplateStage(Stage):
         """Add Gaussian small scales to the template, or to what a coarser stage has made of it."""
         return self._corrected(super()._shaped(field, coarse or self._template))
 
-    def moves(self, latent: Array) -> Moves:
+    def preconditioner(self, latent: Array) -> Preconditioner:
         """Move the template's own scales no more than the finest of them."""
-        return Moves.following(self.basis, self.spectra, above=np.pi / self._ratio)
+        return Preconditioner.following(self.basis, self.spectra, above=np.pi / self._ratio)
 
     def finished(self, latent: Array) -> Array:
         """Correct the averages smoothly, and then what little is left pixel by pixel."""
@@ -104,29 +104,24 @@ class TemplateStage(Stage):
         for index in self.basis.scalars:
             if self.gaussianiser.links[index].positive:
                 finished[index] = field[index] * self.basis.resized(template[index] / found[index])
-        for q, intensity in self.gaussianiser.intensities.items():
-            if intensity:  # what is left goes to P / I, or P would pass I in a block's faint pixels
-                index, own = intensity[0], slice(q, q + 2)
-                lacking = self.basis.repeated((template - found) / found[index], coarse)
-                finished[own] = field[own] + field[index] * lacking[own]
+        # What is left of Q and U goes to P / I, or P would pass I in a block's faint pixels.
+        for q, (index, _) in self.gaussianiser.intensities.items():
+            lacking = self.basis.repeated((template - found) / found[index], coarse)
+            finished[q : q + 2] = field[q : q + 2] + field[index] * lacking[q : q + 2]
         return np.asarray(finished)
 
     def _corrected(self, latent: Array) -> Array:
         """Add a smooth field, after which the values average down to the template."""
-        coarse = self._template.basis
-        wanted = self.gaussianiser.latent(self._template.values[0])
-        for _ in range(_CORRECTIONS):
-            found = self.gaussianiser.latent(self.basis.averaged(self.gaussianiser.values(latent), coarse))
-            latent = latent + _smooth_with_averages(self.basis, coarse, wanted - found, _ROUGHLY)
-        return latent
+        coarse, wanted = self._template.basis, self.gaussianiser.latent(self._template.values[0])
+        spread = functools.partial(_interpolated, self.basis, coarse, tolerance=_ROUGHLY)
+        return self._restored(latent, coarse, wanted, spread, _CORRECTIONS)
 
 
-def _smooth_with_averages(basis: Basis, coarse: Basis, averages: Array, tolerance: float) -> Array:
+def _interpolated(basis: Basis, coarse: Basis, averages: Array, tolerance: float) -> Array:
     """Give a field without steps that has these averages, to a relative `tolerance`."""
 
     def spread(amounts: Array) -> Array:
-        repeated = basis.repeated(amounts.reshape(averages.shape), coarse)
-        return basis.blurred(repeated, _SPREAD * basis.ratio(coarse))
+        return basis.spread(amounts.reshape(averages.shape), coarse, _SPREAD)
 
     operator = scipy.sparse.linalg.LinearOperator(
         (averages.size,) * 2, lambda amounts: basis.averaged(spread(amounts), coarse).ravel(), dtype=float
@@ -147,7 +142,7 @@ def _at_level_of(template: Maps, maps: Maps) -> Maps:
         own = coarse.observed(index)
         wanted = coarse.with_values(template.values).observed(index)
         if min(maps.observed(index).min(), template.observed(index).min()) > 0:
-            qs = [q for q, intensity in intensities.items() if intensity and intensity[0] == index]
+            qs = [q for q, intensity in intensities.items() if intensity.component == index]
             values[:, [index, *qs, *(q + 1 for q in qs)]] *= np.exp(np.log(wanted / own).mean())
         else:
             values[:, index] += (wanted - own).mean()

@@ -25,7 +25,10 @@ _POWER_LAWS = (-9, 9), (0, 2)  # bounds on log level and exponent: a finer band 
 _LEAST_WIDTH = 1.5  # pixels: a narrower Gaussian does not fit under the grid's band limit
 _OUTLIER = 16  # a squared value over its variance, beyond which the variance must be too low
 FAINTEST = 1e-3  # of a local variance's mean: below it the smoothing's own ringing shows
-BRIGHTEST = 100.0  # contrast, or the signal's variance over the noise's: beyond it the noise does not matter
+# A contrast is the signal's variance over the noise's.
+_BRIGHTEST = 100.0  # beyond this one the noise does not matter, and it is clipped
+BRIGHT = _BRIGHTEST / 2  # a local mean of contrasts above this has been clipped in part
+HIDING = 3  # the inverse of a contrast at which the data say little of the signal
 
 
 @dataclass(frozen=True)
@@ -91,13 +94,13 @@ def channels(maps: Maps) -> Iterator[tuple[slice, Basis, Array, Array]]:
     for name, own in zip(maps.basis.names, maps.basis.channels, strict=True):
         basis = dataclasses.replace(maps.basis, spins=maps.basis.spins[own], names=(name,))
         seen = maps.seen[0, own]
-        yield own, basis, np.array([basis.filled(field, seen) for field in maps.values[:, own]]), seen
+        yield own, basis, np.array([basis.inpainted(field, seen) for field in maps.values[:, own]]), seen
 
 
 class Guess(NamedTuple):
     """The contaminant and the signal's contrast at fine scales, both ``[component, *shape]``.
 
-    `hidden` has for each band the share of the field in which the noise is over three times the signal.
+    `hidden` has for each band the share of the field in which the noise is `HIDING` the signal.
     """
 
     contaminant: Array
@@ -125,10 +128,10 @@ def first_guess(data: Maps, noise: Maps, draw: Array, tracer: Maps | None) -> Gu
             coarser = [found for (high, _), found in contrasts.items() if high == band.low]
             outline = np.mean(coarser or [np.ones_like(variance)], axis=0)
             contrast = _contrast(band, observed**2 / variance, seen, outline)
-            guess.hidden.append((band, float(np.mean(contrast < 1 / 3, where=seen[:1]))))
+            guess.hidden.append((band, float(np.mean(contrast < 1 / HIDING, where=seen[:1]))))
             if guides:
                 # The fit matters where the signal is faint. What it leaves is fainter, so needs more pixels.
-                weights = guided * (contrast < BRIGHTEST / 2) / (1 + contrast) / np.sqrt(variance)
+                weights = guided * (contrast < BRIGHT) / (1 + contrast) / np.sqrt(variance)
                 observed = observed - _explained(band, observed, guides, weights)
                 contrast = _contrast(band, observed**2 / variance, seen, outline, reach=3)
             contrasts[band.high, band.part] = contrast
@@ -147,17 +150,17 @@ def _contrast(band: Band, squares: Array, seen: Array, outline: Array, reach: fl
     Where the noise hides the signal, its `outline` at the coarser scale says the most. So a power of that is
     fitted by maximum likelihood, mostly where it is faint, and then updated from the data around each pixel.
     """
-    squares = squares.mean(axis=0, keepdims=True).clip(max=_OUTLIER * BRIGHTEST)
+    squares = squares.mean(axis=0, keepdims=True).clip(max=_OUTLIER * _BRIGHTEST)
     used, shape = squares[seen[:1]], outline[seen[:1]]
-    weights = np.where(shape < BRIGHTEST / 2, 1, FAINTEST) / (1 + shape)
+    weights = np.where(shape < BRIGHT, 1, FAINTEST) / (1 + shape)
 
     def misfit(law: Array) -> float:
         variances = 1 + np.exp(law[0] + law[1] * np.log(shape, dtype=float))
         return float(np.average(np.log(variances) + used / variances, weights=weights))
 
     level, exponent = scipy.optimize.minimize(misfit, [0, 1], bounds=_POWER_LAWS).x
-    share = 1 / (1 + 1 / (math.exp(level) * outline**exponent).clip(FAINTEST, BRIGHTEST))
-    expected = (share**2 * squares + share).clip(max=BRIGHTEST)  # or a bright ridge would ring
+    share = 1 / (1 + 1 / (math.exp(level) * outline**exponent).clip(FAINTEST, _BRIGHTEST))
+    expected = (share**2 * squares + share).clip(max=_BRIGHTEST)  # or a bright ridge would ring
     width = max(reach / band.high, _LEAST_WIDTH)
     return band.basis.local_mean(expected, seen[:1], width).clip(share / _OUTLIER)
 
