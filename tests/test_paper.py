@@ -21,6 +21,7 @@ TIMES = (8, 9, 10, 11, 12)
 @pytest.fixture
 def script(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts" / "paper")
+    monkeypatch.setattr("common.PLANES", 8)
     return importlib.import_module
 
 

@@ -15,10 +15,12 @@ import skyscat
 from skyscat import ScatCov
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
+from skyscat.pipeline import as_field
 from skyscat.report.sky import HALO, graticule, mollweide, view_of
 from skyscat.significance import whitened
 from skyscat.significance.asymmetry import Dipoles
 from skyscat.significance.verdict import verdict_on
+from skyscat.simulate.gaussian import GaussianSkies
 
 AXIS = (225, -22)
 COLD_SPOT = (209, -57)
@@ -167,6 +169,18 @@ def spots(count: int = 25, draws: int = 199):
         row(depth, *percentages(found))
 
 
+def fits():
+    """Give the error that the rounds of its fit leave in a spectrum, over the sky's own cosmic variance."""
+    for nside, tilted, seeds in (32, False, 12), (64, False, 12), (512, True, 4):
+        sky = skyscat.simulate.gaussian_sky(nside, seed=0)
+        field = as_field(sky, "healpix", mask=skyscat.galactic_cut(sky, 20))
+        spectra = [GaussianSkies(field, seed, tilted=tilted).spectra.power[:, 0, 0] for seed in range(seeds)]
+        modes, octaves = 2 * np.arange(3 * nside) + 1, 2 ** np.arange(2, nside.bit_length() + 1)
+        powers = np.add.reduceat(spectra / np.mean(spectra, axis=0).clip(1e-300) * modes, octaves, axis=1)
+        cosmic = np.sqrt(2 * np.add.reduceat(modes, octaves) / field.footprint.mean())
+        row(nside, *(f"{ratio:.2f}" for ratio in powers.std(axis=0, ddof=1) / cosmic))
+
+
 def planck(output: Path = Path()):
     """Give the verdict on Planck's map, and draw the manual's picture."""
     sky = skyscat.read_map(DATA / "sky/planck_smica_nside128.fits", frame="galactic")
@@ -200,4 +214,4 @@ def planck(output: Path = Path()):
 np.random.seed(2)  # healpy draws from it
 
 
-PARTS = asymmetry, bias, spots, planck
+PARTS = asymmetry, bias, spots, fits, planck

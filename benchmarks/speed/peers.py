@@ -156,7 +156,7 @@ def _turbustat(image, boundary):
     import skyscat
 
     np.NaN = np.nan  # TurbuStat predates NumPy 2
-    lags = np.array(skyscat.DeltaVariance().settings(image.shape)["lags"])
+    lags = skyscat.DeltaVariance()(image).lag
     job = DeltaVariance(fits.PrimaryHDU(image.astype(float)), lags=lags)
     job.compute_deltavar(boundary=boundary, show_progress=False)
 

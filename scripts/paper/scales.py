@@ -48,7 +48,9 @@ def main(arguments: list[str] | None = None) -> None:
         if j <= MOST_OCTAVES_3D
     ]
     for name, view, j, descriptor in cases:
-        samples = experiment.each(functools.partial(view, j), descriptor.transform)
+        # Every value of a tiled image repeats, and none is fill.
+        describe = functools.partial(descriptor.transform, keep_zeros=True)
+        samples = experiment.each(functools.partial(view, j), describe)
         curves.setdefault(name, {})[j] = experiment.score(f"{name}, j = {j}", samples).accuracy
 
     def draw(axes: Axes) -> None:

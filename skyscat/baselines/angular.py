@@ -4,22 +4,28 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
+from cachetools import LRUCache, cached
 
-from skyscat.arrays import Array, Arrays, Shape, like, namespace
-from skyscat.baselines.channels import ChannelBaseline, Maps
-from skyscat.baselines.descriptor import check_increasing
-from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
-from skyscat.baselines.support import Support
+from skyscat.arrays import Array, Arrays, Json, like, namespace
+from skyscat.baselines.descriptor import Baseline, Found, check_increasing
+from skyscat.baselines.members import Maps, paired
+from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along, pair_settings, pairs_in
 from skyscat.errors import InputError
+from skyscat.maps.combining import nested_with_tensors
+from skyscat.maps.fields import Field
+from skyscat.maps.grid import Grid
 from skyscat.maps.pairs import Pair, Wanted, channel_names
+from skyscat.results.descriptor import Spins
 from skyscat.results.features import Windows
 from skyscat.results.labels import Terms
 from skyscat.results.panels import MULTIPOLE, Panel
 from skyscat.sphere import harmonics, healpix
 from skyscat.sphere.spectra import Window, band_means, tapered
 from skyscat.work import memory
+from skyscat.work.digests import digest
 
 _FLOOR = 0.01  # of the power before decoupling: it keeps the logarithm of a noisy band finite
+_KEPT_PIXELS = 2**26  # of the masks whose coupling is kept for the next sky: 0.5 GB
 
 
 class AngularSpectrum(Statistics):
@@ -90,7 +96,7 @@ class AngularSpectrum(Statistics):
         return {"power": (np.log2(power) if amplitude else self._log_over_variance(power), ("l",))}
 
 
-class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
+class AngularPowerSpectrum(Baseline[AngularSpectrum]):
     """The angular power spectrum of HEALPix maps. Its features are log2 of C_l over the variance.
 
     A mask's edges are softened, and its coupling of the bands is undone by solving a linear
@@ -122,7 +128,6 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
 
     geometry = "healpix"
     result = AngularSpectrum
-    periodic = True
     differentiable = True
 
     def __init__(
@@ -138,11 +143,16 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
         self.amplitude = amplitude
         self.channels = channels
 
-    def _resolve(self, shape: Shape) -> Settings:
-        nside = healpix.nside_of(shape[0])
+    def _settings(self, grid: Grid, cells: int | None, spins: Spins) -> Settings:
+        (pixels,), nside = grid.shape, healpix.nside_of(grid.shape[0])
         if nside == 1:
             raise InputError("a map of nside 1 is too small for a spectrum")
-        memory.require(120 * shape[0], f"a map of nside {nside}", "use a lower nside")
+        if cells and cells >= nside:
+            raise InputError(f"cells of nside {cells} must be larger than the pixels")
+        if cells and healpix.count(cells) * pixels > _KEPT_PIXELS:
+            advice = "use fewer cells or a lower nside"
+            raise InputError(f"{self.result.kind} transforms the whole sky for each cell; {advice}")
+        memory.require(120 * pixels, f"a map of nside {nside}", "use a lower nside")
         edges: Sequence[float]
         if self.edges is None:
             half_octaves = [factor * 2**i for i in range(1, nside.bit_length() - 1) for factor in (2, 3)]
@@ -151,36 +161,61 @@ class AngularPowerSpectrum(ChannelBaseline[AngularSpectrum]):
             edges = check_increasing("edges", self.edges, 1, 2 * nside + 1)
             if any(edge % 1 for edge in edges):
                 raise InputError("edges must be whole multipoles")
-        return {"edges": [int(edge) for edge in edges]}
+        settings = {"shape": [pixels], "periodic": True, "edges": [int(edge) for edge in edges]}
+        return settings | pair_settings(spins, self.channels)
 
-    def _measure_pairs(
-        self, maps: Maps, pairs: Sequence[Pair], support: Support, settings: Settings
-    ) -> Iterator[Arrays]:
-        edges, nside = settings["edges"], healpix.nside_of(support.shape[0])
-        weights = support.once("taper", lambda: None if support.weights is None else tapered(support.weights))
-        window = support.once(("window", *edges), lambda: Window(weights, nside, edges))
-        alm = [window.coefficients(one.values) * one.deviation for one in maps.values()]
-        xp = namespace(alm[0])
-        spectra = harmonics.cross_spectra(xp.vstack(alm), window.lmax).swapaxes(0, 2)
-        seen = band_means(spectra, edges)
+    def _measurements(self, field: Field, settings: Settings, cells: int | None) -> Iterator[Found]:
+        field, edges = nested_with_tensors(field.whole()), settings["edges"]
+        for row, maps, weights, pairs in paired(field, pairs_in(settings), cells):
+            window = _window(weights, field.grid.sphere_nside, edges)
+            for pair, arrays in _spectra(maps, pairs, window, edges):
+                yield Found(row, pair, arrays)
 
-        # Each channel has a row of the spectra. A mask mixes those of one field: its E and its B.
-        owners = channel_names({name: 2 * (len(one.values) - 1) for name, one in maps.items()})
-        channels, fields = list(owners), list(owners.values())
-        for pair in pairs:
-            a, b = map(channels.index, pair)
-            rows, columns = (_span(fields, owners[name]) for name in pair)
-            power = window.decoupled(spectra[rows, columns])
-            # Each `where` keeps the NaN of an empty band out of the gradient.
-            first, second = (xp.sqrt(xp.where(own > 0, own, 0)) for own in (seen[a, a], seen[b, b]))
-            coupled = first * second
-            measured = like(window.bands >= 0, coupled) & (coupled > 0)
-            yield {
-                "power": power[a - rows.start, b - columns.start],
-                "coupled_power": coupled,
-                "correlation": xp.where(measured, seen[a, b], np.nan) / xp.where(measured, coupled, np.nan),
-                "sky_fraction": np.array(window.fraction),
-            }
+
+def _key(weights: Array | None, nside: int, edges: Sequence[int]) -> str:
+    """Tell windows apart. Most weights are zero or one, and those are hashed as bits, which is quick."""
+    if weights is None:
+        return digest(nside, edges)
+    seen, full = weights > 0, weights == 1
+    return digest(nside, edges, np.packbits(seen), np.packbits(full), weights[seen & ~full])
+
+
+@cached(LRUCache(_KEPT_PIXELS, lambda window: np.size(window.weights)), _key)
+def _window(weights: Array | None, nside: int, edges: Sequence[int]) -> Window:
+    """Give a mask's window. It is kept, since its coupling costs far more than a spectrum."""
+    return Window(None if weights is None else tapered(weights), nside, edges)
+
+
+def _spectra(
+    maps: Maps, pairs: Sequence[Pair], window: Window, edges: Sequence[int]
+) -> Iterator[tuple[Pair, Arrays]]:
+    """Yield the arrays of each pair, in the maps' units."""
+    alm = [window.coefficients(one.values) * one.deviation for one in maps.values()]
+    xp = namespace(alm[0])
+    spectra = harmonics.cross_spectra(xp.vstack(alm), window.lmax).swapaxes(0, 2)
+    seen = band_means(spectra, edges)
+
+    # Each channel has a row of the spectra. A mask mixes those of one field: its E and its B.
+    owners = channel_names({name: 2 * (len(one.values) - 1) for name, one in maps.items()})
+    channels, fields = list(owners), list(owners.values())
+    for pair in pairs:
+        a, b = map(channels.index, pair)
+        rows, columns = (_span(fields, owners[name]) for name in pair)
+        power = window.decoupled(spectra[rows, columns])
+        # Each `where` keeps the NaN of an empty band out of the gradient.
+        first, second = (xp.sqrt(xp.where(own > 0, own, 0)) for own in (seen[a, a], seen[b, b]))
+        coupled = first * second
+        measured = like(window.bands >= 0, coupled) & (coupled > 0)
+        one, other = maps[fields[a]], maps[fields[b]]
+        arrays: Json = {
+            "S0": one.mean if a == b else 0.0,
+            "deviation": (one.deviation * other.deviation) ** 0.5,
+            "power": power[a - rows.start, b - columns.start],
+            "coupled_power": coupled,
+            "correlation": xp.where(measured, seen[a, b], np.nan) / xp.where(measured, coupled, np.nan),
+            "sky_fraction": window.fraction,
+        }
+        yield pair, arrays
 
 
 def _span(fields: list[str], name: str) -> slice:

@@ -9,7 +9,7 @@ import numpy as np
 from ducc0 import fft
 
 from skyscat.arrays import Array, Arrays, Shape
-from skyscat.baselines.descriptor import Baseline, check_increasing
+from skyscat.baselines.descriptor import FlatBaseline, check_increasing
 from skyscat.baselines.fourier import threads_for
 from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
@@ -63,7 +63,7 @@ class DeltaSpectrum(Statistics):
         return [Panel(title, "lag (pixels)", self.lag, self.variance[..., None, :])]
 
 
-class DeltaVariance(Baseline[DeltaSpectrum]):
+class DeltaVariance(FlatBaseline[DeltaSpectrum]):
     """The delta-variance of images, and its slope.
 
     A whole periodic image is done through its power spectrum. Otherwise the core and the annulus

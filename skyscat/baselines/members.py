@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from skyscat.baselines.support import Support
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
 from skyscat.maps.missing import present_in
+from skyscat.maps.pairs import Pair, channel_names
+from skyscat.scattering.batches import passes
 from skyscat.sphere import gnomonic, healpix
 
 _GROUP_PIXELS = 2**16  # small fields go together, to spread the cost of a call
@@ -33,6 +35,9 @@ class Standardised(NamedTuple):
     deviation: float
 
 
+Maps: TypeAlias = dict[str, Standardised]  # the fields of one member, by name
+
+
 class Group(NamedTuple):
     """Standardised scalars ``[field, ...]``, the means and deviations that they had, and their support."""
 
@@ -49,7 +54,7 @@ def members(field: Field, batch_shape: Shape, cells: int | None = None) -> Itera
     """
 
     def spread(values: Array) -> Array:
-        return namespace(values).broadcast_to(values, (*batch_shape, *field.grid.shape))
+        return namespace(values).broadcast_to(values, (*batch_shape, *values.shape[-len(field.grid.shape) :]))
 
     batches = {channel.name: [*map(spread, _values(channel, field))] for channel in field.channels}
     arrays = [spread(values) for channel in field.channels for values in channel.components]
@@ -71,6 +76,21 @@ def members(field: Field, batch_shape: Shape, cells: int | None = None) -> Itera
             own = np.zeros(by_cell.shape)
             own[twin] = inside
             yield Member(turned[turns], own.ravel())
+
+
+def paired(
+    field: Field, pairs: Sequence[Pair], cells: int | None = None
+) -> Iterator[tuple[int, Maps, Array | None, list[Pair]]]:
+    """Yield the place of each of the `members`, its maps, their weights, and the pairs that those make.
+
+    A pair is measured where both its channels were observed, so a member comes once for each footprint.
+    """
+    owners = channel_names(field.spins)
+    for needed, own_pairs in passes(field, pairs):
+        for place, (components, weights) in enumerate(members(needed, field.batch_shape, cells)):
+            maps = {name: one for name, own in components.items() if (one := standardised(own, weights))}
+            if possible := [(a, b) for a, b in own_pairs if owners[a] in maps and owners[b] in maps]:
+                yield place, maps, weights, possible
 
 
 def _values(channel: Channel, field: Field) -> Sequence[Array]:

@@ -8,27 +8,33 @@ from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from skyscat.arrays import Array, Arrays, refuse_tensor
+from skyscat.arrays import Array, Arrays
 from skyscat.baselines import pyramid
-from skyscat.baselines.descriptor import check_increasing
-from skyscat.baselines.members import Standardised, members, standardised
-from skyscat.baselines.statistics import Axes, Coordinates, Settings, Statistics, along
+from skyscat.baselines.descriptor import Baseline, Found, check_increasing
+from skyscat.baselines.members import Standardised, paired
+from skyscat.baselines.statistics import (
+    Axes,
+    Coordinates,
+    Settings,
+    Statistics,
+    along,
+    pair_settings,
+    pairs_in,
+)
 from skyscat.errors import InputError, check_choice, check_count
+from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing
 from skyscat.maps.grid import Grid
-from skyscat.maps.pairs import Pair, Wanted, wanted_pairs
+from skyscat.maps.pairs import Wanted, channel_names, mode_of, wanted_pairs
 from skyscat.pipeline import FieldLike, MaskLike, as_field
-from skyscat.results.descriptor import Descriptor, Spins
+from skyscat.results.descriptor import Spins
 from skyscat.results.features import Features, FeatureTable, Windows
 from skyscat.results.labels import Terms
 from skyscat.results.panels import HEIGHT, Panel
-from skyscat.results.result import NO_CHANNELS
-from skyscat.scattering.batches import passes
 from skyscat.scattering.geometry.footprint import PixelList
 from skyscat.scattering.plan import CELL_SIDE
-from skyscat.sphere import healpix
-from skyscat.work import memory
+from skyscat.sphere import harmonics, healpix
 
 BY_HEIGHT: tuple[str, ...] = ("j", "height")
 SHARED_AXES: Axes = {"sigma": ("j",), "coverage": ("j",)}
@@ -90,8 +96,19 @@ class ScaleStatistics(Statistics):
     def _scaled(self, name: str) -> Array:
         return np.asarray(self.arrays[name] * self.lengths[:, None] ** self.PER_LENGTH[name])
 
+    def _quanta(self, name: str) -> Array | float:
+        if name not in self.PER_LENGTH or self.settings["shape"] is None:
+            return 0.0
+        return np.asarray(self.lengths[:, None] ** (2 - self.PER_LENGTH[name]) / _area(self.settings))
+
     def _features(self) -> Terms:
         return {name: (self._scaled(name), BY_HEIGHT) for name in self.PER_LENGTH}
+
+
+def _area(settings: Settings) -> float:
+    """Give that of the field or of each cell, in square degrees or in pixels."""
+    regions = healpix.count(settings["cells"]) if settings.get("cells") else 1
+    return float(settings["pixel"] ** 2 * math.prod(settings["shape"]) / regions)
 
 
 def between(thresholds: Array) -> Array:
@@ -102,7 +119,7 @@ def between(thresholds: Array) -> Array:
 Measured = TypeVar("Measured", bound=ScaleStatistics)
 
 
-class Multiscale(Descriptor[Measured]):
+class Multiscale(Baseline[Measured]):
     """A descriptor that measures each level of the `pyramid`. Its parameters are given under `Moments`."""
 
     result: type[Measured]
@@ -141,62 +158,49 @@ class Multiscale(Descriptor[Measured]):
         fill = Fill.of(missing, keep_zeros)
         return self.measure(as_field(field, self.geometry, mask=mask, nest=self.nest, fill=fill), cells=cells)
 
-    def settings(self, grid: Grid, cells: int | None, spins: Spins) -> Settings:
-        """Check the parameters, and resolve their defaults. A cell has as many scales as in `ScatCov`."""
-        check_choice("geometry", self.geometry, ("healpix", "2d"))
-        check_choice(
-            f"periodic, for {self.geometry},", self.periodic, (False,) if grid.nside else (True, False)
-        )
-        check_choice("amplitude", self.amplitude, (True, False))
-        if any(spins.values()):
-            raise InputError(f"{self.result.kind} takes scalars, not Q and U: give E and B as two channels")
-        cells, nside = self.check_cells(cells), grid.nside
-        side = min(grid.shape) if not nside else nside // cells if cells else 2 * nside
-        if side < CELL_SIDE:
-            raise InputError(f"the field or its cells are too small: each side needs {CELL_SIDE} pixels")
-        usual = (side // CELL_SIDE).bit_length()
-        scales = usual if self.scales is None else check_count("scales", self.scales, 1, usual + 1)
-        heights = check_increasing("heights", self.HEIGHTS if self.heights is None else self.heights, -99, 99)
-        pairs = wanted_pairs(spins, self.channels)
-        settings = {
-            "geometry": self.geometry,
-            "shape": list(grid.shape),
-            "scales": scales,
-            "heights": heights,
-        }
-        settings["pixel"] = math.degrees(healpix.resolution(nside)) if nside else 1.0
-        chosen: Settings = {
-            "cells": cells,
-            "periodic": self.periodic,
-            "amplitude": self.amplitude,
-        }
-        chosen["pairs"] = pairs != [NO_CHANNELS] and [list(pair) for pair in pairs]
-        return settings | {key: value for key, value in chosen.items() if value}
+    def measure(self, field: Field, *, cells: int | None = None) -> Measured:
+        """Measure a field that has been checked."""
+        return self._measured(field, self.settings(field.grid, cells, field.spins), cells)
 
     def table(self, grid: Grid, cells: int | None = None, spins: Spins | None = None) -> FeatureTable:
         """Check the parameters, and say what features the fields on a grid have, or each of their cells."""
-        settings: Settings = self.settings(grid, cells, spins or {"": 0}) | {"cells": None}
-        table = self.result.assembled(self.result.blank(settings), settings).table()
-        area = settings["pixel"] ** 2 * math.prod(grid.shape) / (healpix.count(cells) if cells else 1)
-        quanta = (
-            table.wavelengths[table.finest] ** 2 / area * np.isin(table.formulas, [*self.result.PER_LENGTH])
-        )
+        table = super().table(grid, cells, spins)
+        shares = table.wavelengths[table.finest] ** 2 / _area(self.settings(grid, cells, spins))
+        quanta = shares * np.isin(table.formulas, list(self.result.PER_LENGTH))
         rows = [row._replace(quantum=float(own)) for row, own in zip(table.rows, quanta, strict=True)]
         return dataclasses.replace(table, rows=rows)
 
     def describe(self, field: Field, cells: int | None = None) -> Features:
         """Give the features of `table`. With `cells`, the last leading axis is that of the cells."""
-        result = self._gathered(field.detached(), cells)
+        result = self._gathered(field.detached(), self.settings(field.grid, cells, field.spins), cells)
         coverage = np.min([part.coverage for part in result.by_pair().values()], axis=0)
         return Features(result.features(), coverage)
 
-    def measure(self, field: Field, *, cells: int | None = None) -> Measured:
-        """Measure a field that has been checked."""
-        refuse_tensor(*field.tensors)
-        result = self._gathered(field, cells)
-        if np.isnan(result.deviation).all():
-            raise InputError("the field is constant, or has next to no pixels left under its mask")
-        return result
+    def _settings(self, grid: Grid, cells: int | None, spins: Spins) -> Settings:
+        """Resolve the defaults. A cell has as many scales as in `ScatCov`."""
+        nside = grid.nside
+        check_choice("geometry", self.geometry, ("healpix", "2d"))
+        check_choice(f"periodic, for {self.geometry},", self.periodic, (False,) if nside else (True, False))
+        if any(spins.values()):
+            if not nside:
+                raise InputError(f"{self.result.kind} takes scalar images, not Q and U: give E and B")
+            if all(mode_of(name) == "B" for pair in wanted_pairs(spins, self.channels) for name in pair):
+                raise InputError("a mask leaks E into a map of B; for B alone use scatcov or a spectrum")
+        side = min(grid.shape) if not nside else nside // cells if cells else 2 * nside
+        if side < CELL_SIDE:
+            raise InputError(f"the field or its cells are too small: each side needs {CELL_SIDE} pixels")
+        usual = (side // CELL_SIDE).bit_length()
+        heights = self.HEIGHTS if self.heights is None else self.heights
+        settings = {
+            "geometry": self.geometry,
+            "shape": list(grid.shape),
+            "scales": usual if self.scales is None else check_count("scales", self.scales, 1, usual + 1),
+            "heights": check_increasing("heights", heights, -99, 99),
+            "pixel": math.degrees(healpix.resolution(nside)) if nside else 1.0,
+            "cells": cells,
+            "periodic": self.periodic,
+        }
+        return {key: value for key, value in settings.items() if value} | pair_settings(spins, self.channels)
 
     @abstractmethod
     def _measure(self, level: pyramid.Level, field: Array, thresholds: Array) -> Arrays:
@@ -210,49 +214,24 @@ class Multiscale(Descriptor[Measured]):
         thresholds = spread.mean[:, None] + sigma[:, None] * heights
         return self._measure(level, field, thresholds) | {"S0": spread.mean, "sigma": sigma}
 
-    def _gathered(self, field: Field, cells: int | None) -> Measured:
-        """Measure the members of a batch. One that has no structure stays blank."""
-        settings = self.settings(field.grid, cells, field.spins)
-        if "pairs" in settings:
-            settings["units"] = list(field.units.values())
-        elif unit := field.scalar.unit:
-            settings["unit"] = unit
-        field, places = field.gathered().nested(), (healpix.count(cells),) if cells else ()
-        leading, pairs = (*field.batch_shape, *places), wanted_pairs(field.spins, self.channels)
-        each = 8 * sum(array.size for array in self.result.blank(settings).values())
-        memory.require(each * math.prod(leading), "the result", "choose fewer `cells=`")
-        arrays = self.result.blank(settings, leading)
-        by_member = (math.prod(field.batch_shape), math.prod(places), len(pairs), -1)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            for member, pair, found in self._measurements(field, settings):
-                for name, array in arrays.items():
-                    array.reshape(by_member)[member, :, pairs.index(pair)] = found[name].reshape(
-                        by_member[1], -1
-                    )
-        return self.result.assembled(arrays, settings)
-
-    def _measurements(self, field: Field, settings: Settings) -> Iterator[tuple[int, Pair, Arrays]]:
-        """Yield the arrays of each member and pair. A pair is measured where both were observed."""
-        grid = field.grid
+    def _measurements(self, field: Field, settings: Settings, cells: int | None) -> Iterator[Found]:
+        field = _as_scalars(field.gathered().nested())
+        grid, regions = field.grid, healpix.count(cells) if cells else 1
         listed = None if grid.pixels is None else PixelList.of(grid.sphere_nside, grid.pixels)
-        mesh = pyramid.mesh_of(grid.shape, "periodic" in settings, grid.nside, listed)
-        held = dataclasses.replace(grid, shape=grid.shape if listed is None else (len(listed),))
-        for needed, pairs in passes(field, wanted_pairs(field.spins, self.channels)):
-            batch = members(Field(held, needed.channels), field.batch_shape)
-            for member, (components, weights) in enumerate(batch):
-                maps = {name: one for name, own in components.items() if (one := standardised(own, weights))}
-                if not maps:
-                    continue
-                fields = np.array([one.values.ravel() for one in maps.values()])
-                levels = pyramid.levels(mesh, fields, weights, settings.get("cells"), settings["scales"])
-                for a, b in (pair for pair in pairs if set(pair) <= maps.keys()):
-                    places = list(maps).index(a), list(maps).index(b)
-                    each = [
-                        self._measure_pair(level, *places, np.array(settings["heights"])) for level in levels
-                    ]
-                    found = {name: np.stack([own[name] for own in each], axis=1) for name in each[0]}
-                    found["coverage"] = np.column_stack([level.coverage() for level in levels])
-                    yield member, (a, b), self._in_units(found, maps[a], maps[b], settings)
+        mesh = pyramid.mesh_of(grid.shape, self.periodic, grid.nside, listed)
+        heights = np.array(settings["heights"])
+        for member, maps, weights, pairs in paired(field, pairs_in(settings)):
+            fields = np.array([one.values.ravel() for one in maps.values()])
+            levels = pyramid.levels(mesh, fields, weights, regions, settings["scales"])
+            coverage = np.column_stack([level.coverage() for level in levels])
+            rows = slice(member * regions, (member + 1) * regions)
+            for pair in pairs:
+                a, b = map(list(maps).index, pair)
+                with np.errstate(divide="ignore", invalid="ignore"):
+                    each = [self._measure_pair(level, a, b, heights) for level in levels]
+                found = {name: np.stack([own[name] for own in each], axis=1) for name in each[0]}
+                found = self._in_units(found, maps[pair[0]], maps[pair[1]], settings)
+                yield Found(rows, pair, found | {"coverage": coverage})
 
     def _in_units(self, found: Arrays, a: Standardised, b: Standardised, settings: Settings) -> Arrays:
         """Give arrays ``[region, j, ...]`` the units of the fields and of length. A flat region has none."""
@@ -264,3 +243,27 @@ class Multiscale(Descriptor[Measured]):
             found[name] = found[name] * a.deviation**first * b.deviation**second
         mean = (a.mean + a.deviation * found["S0"][:, 0]) * (a is b)
         return found | {"S0": mean, "deviation": found["sigma"][:, 0]}
+
+
+def _as_scalars(field: Field) -> Field:
+    """Replace the Q and U of a NESTED sky by maps of E and B. Those that are missing count as zero."""
+    if not any(field.spins.values()):
+        return field
+    field, channels = field.whole(), []
+    for channel in field.channels:
+        if not channel.spin:
+            channels.append(channel)
+            continue
+        weights = channel.footprint
+        stokes = np.stack([np.where(weights > 0, part, 0) for part in channel.components], axis=-2)
+        modes = np.array([_e_and_b(stokes[index]) for index in np.ndindex(stokes.shape[:-2])])
+        maps = np.moveaxis(modes.reshape(stokes.shape), -2, 0)
+        for name, values in zip(channel_names({channel.name: channel.spin}), maps, strict=True):
+            channels.append(Channel(name, (values,), weights, channel.unit))
+    return Field(field.grid, tuple(channels))
+
+
+def _e_and_b(stokes: Array) -> Array:
+    nside = healpix.nside_of(stokes.shape[-1])
+    lmax = 3 * nside - 1
+    return harmonics.synthesis_of_each(harmonics.quadrature(stokes, lmax), (0, 0), nside, lmax)

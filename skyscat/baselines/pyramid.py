@@ -149,11 +149,11 @@ class Level(NamedTuple):
         return np.asarray(_histogram(self.starts, self.weights, field, pixels, edges))
 
 
-def levels(mesh: Mesh, fields: Array, weights: Array | None, cells: int | None, scales: int) -> list[Level]:
+def levels(mesh: Mesh, fields: Array, weights: Array | None, regions: int, scales: int) -> list[Level]:
     """Give the scales of ``[field, pixel]``, from the finest."""
     weights = np.ones(fields.shape[1]) if weights is None else weights.ravel()
     fields, weights = mesh.laid_out(fields), mesh.laid_out(weights)
-    found = [Level(mesh, fields, (weights > 0).astype(float), weights, healpix.count(cells) if cells else 1)]
+    found = [Level(mesh, fields, (weights > 0).astype(float), weights, regions)]
     for scale in range(1, scales):
         found.append((found[-1].halved() if scale > 1 else found[-1]).smoothed())
     return found

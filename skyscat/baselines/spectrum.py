@@ -9,7 +9,7 @@ import numpy as np
 from ducc0 import fft
 
 from skyscat.arrays import Array, Arrays, Shape, cast, is_tensor, like, linear, namespace, stack
-from skyscat.baselines.descriptor import Baseline, check_increasing
+from skyscat.baselines.descriptor import FlatBaseline, check_increasing
 from skyscat.baselines.fourier import threads_for
 from skyscat.baselines.members import Group
 from skyscat.baselines.statistics import Coordinates, Settings, Statistics, along
@@ -54,7 +54,7 @@ class PlanarSpectrum(Statistics):
         return [Panel("power spectrum", "k (cycles per pixel)", self.k, self.power[..., None, :])]
 
 
-class PowerSpectrum(Baseline[PlanarSpectrum]):
+class PowerSpectrum(FlatBaseline[PlanarSpectrum]):
     """The power spectrum of images, in bands. Its features are log2 of the power over the variance.
 
     A whole periodic image gives its periodogram. Otherwise each band's power is averaged over the

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -12,12 +12,12 @@ import numpy as np
 
 from skyscat.arrays import Array, Arrays, Json, Shape, is_complex, is_tensor, namespace
 from skyscat.errors import InputError
-from skyscat.maps.pairs import Pair, pair_label
+from skyscat.maps.pairs import Pair, Wanted, pair_label, wanted_pairs
 from skyscat.results.channels import ChannelResult
 from skyscat.results.features import Feature, FeatureTable, name_in
 from skyscat.results.labels import Coordinate, Terms
 from skyscat.results.registry import descriptor_class
-from skyscat.results.result import Result
+from skyscat.results.result import NO_CHANNELS, Result
 from skyscat.results.vector import Entries
 
 Settings = Json
@@ -111,6 +111,11 @@ class Statistics(Result):
         return arrays
 
     @classmethod
+    def unmeasured(cls, settings: Settings) -> Self:
+        """Give the result of one field that could not be measured, which has all the labels."""
+        return cls.assembled(cls.blank(settings), settings)
+
+    @classmethod
     def assembled(cls, arrays: Arrays, settings: Settings) -> Self:
         """Make a result, which is `ChannelStatistics` if the settings list "pairs"."""
         if "pairs" not in settings:
@@ -118,7 +123,7 @@ class Statistics(Result):
         shared = {key: value for key, value in settings.items() if key != "pairs"}
         axis = arrays["S0"].ndim - 1
         parts: dict[Pair, Statistics] = {}
-        for place, (a, b) in enumerate(settings["pairs"]):
+        for place, (a, b) in enumerate(pairs_in(settings)):
             own = {
                 name: namespace(array).moveaxis(array, axis, 0)[place, ...] for name, array in arrays.items()
             }
@@ -179,19 +184,32 @@ class Statistics(Result):
         return len(self.lengths)
 
     def _entries(self, own: list[Self], *, short: bool, raw: bool) -> list[Entries]:
-        """Give the coefficients as they are. A complex one has its real parts, then its imaginary ones."""
+        """Give the coefficients as they are. A complex one has its real parts, then its imaginary ones.
+
+        A `short` vector has their means over orientation, and couples only neighbouring scales.
+        """
         found = []
-        for name, (array, axes) in self._coefficients().items():
+        for name, (array, axes) in (self._isotropic() if short else self._coefficients()).items():
             finest, coarsest = np.array(self._scale_ranges(axes), int).reshape(-1, 2).T
+            own_shape = array.shape[len(self._leading_shape) :]
+            quanta = np.broadcast_to(self._quanta(name), own_shape).ravel()
             parts = {".re": array.real, ".im": array.imag} if is_complex(array) else {"": array}
             for suffix, part in parts.items():
                 values = part.reshape(*self._leading_shape, len(finest))
-                kept = np.broadcast_to(
-                    self._informative(name + suffix), part.shape[len(self._leading_shape) :]
-                )
+                kept = np.broadcast_to(self._informative(name + suffix), own_shape).ravel()
+                if short:
+                    kept = kept & (coarsest - finest <= 1)
                 names = [entry + suffix for entry in self._named(name, axes)]
-                found.append(Entries(name, values, finest, coarsest, kept.ravel(), names.copy))
+                found.append(Entries(name, values, finest, coarsest, kept, names.copy, quanta))
         return found
+
+    def _isotropic(self) -> Terms:
+        """Give the coefficients, averaged over any orientations."""
+        return self._coefficients()
+
+    def _quanta(self, name: str) -> Array | float:
+        """Give what one object adds to a coefficient, if it is a count."""
+        return 0.0
 
     def _is_over_variance(self, formula: str) -> bool:
         """Tell whether features on the sphere are log2 of a power over the pixels' variance."""
@@ -294,6 +312,17 @@ class ChannelStatistics(ChannelResult[Statistics], Statistics):
 
     def _attributes(self) -> Json:
         return self._first._attributes() | {"settings": self.settings}
+
+
+def pair_settings(spins: Mapping[str, int], channels: Wanted) -> Settings:
+    """Give the setting that lists the wanted pairs of channels, or none for one scalar."""
+    pairs = wanted_pairs(spins, channels)
+    return {} if pairs == [NO_CHANNELS] else {"pairs": [list(pair) for pair in pairs]}
+
+
+def pairs_in(settings: Settings) -> list[Pair]:
+    """Undo `pair_settings`."""
+    return [(a, b) for a, b in settings.get("pairs", [NO_CHANNELS])]
 
 
 def along(axis: str, **labels: Array) -> Coordinates:

@@ -15,7 +15,7 @@ import numpy as np
 from cachetools import LRUCache
 from ducc0 import fft
 
-from skyscat.arrays import Array, Shape, cast, is_tensor, like, linear, namespace, same
+from skyscat.arrays import Array, Shape, cast, is_tensor, like, linear, namespace
 from skyscat.baselines.fourier import fast_size, padded, threads_for
 from skyscat.work.digests import digest
 
@@ -28,8 +28,7 @@ _DEEPEST_DENT = 1.5  # that a hole leaves in a map of moduli, over that map's me
 MARGIN_WEIGHT = 1e-9  # in a window: above zero, so filters read a pixel, but too little to count in a mean
 _MARGIN = 3  # widths of a filter between opposite edges, where its Gaussian has fallen to 1%
 _DAMPING = 0.8  # of Jacobi's relaxation: the weight that best smooths a plane's shortest waves
-MOST_REMEMBERED_PIXELS = 2**26  # of all the supports that are kept with their weights: 0.5 GB of those
-_MOST_FLAT_PIXELS = 2**22  # of those that `support_of` keeps: 16 MB for each scale's `Averaging`
+_KEPT_PIXELS = 2**22  # of the supports that `support_of` keeps: 16 MB for each scale's `Averaging`
 
 
 class Averaging(NamedTuple):
@@ -63,13 +62,6 @@ class Support:
     def present(self) -> Array | None:
         """The pixels that have a weight, or None if all do."""
         return None if self.weights is None or self.weights.all() else self.weights > 0
-
-    def key(self) -> str:
-        """Give a digest, which is quick for a small footprint."""
-        if self.weights is None:
-            return digest(self.shape, self.periodic)
-        seen = self.weights > 0
-        return digest(self.shape, self.periodic, np.packbits(seen), self.weights[seen])
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """Compute what depends on the support alone, once for all the fields that share it."""
@@ -141,37 +133,14 @@ class Support:
                 modulus += float(depth) * holes
 
 
-_remembered: LRUCache[str, Support] = LRUCache(MOST_REMEMBERED_PIXELS, lambda kept: math.prod(kept.shape))
-_flat: LRUCache[str, Support] = LRUCache(_MOST_FLAT_PIXELS, lambda kept: math.prod(kept.shape))
-_latest: list[Support] = []
+_kept: LRUCache[str, Support] = LRUCache(_KEPT_PIXELS, lambda support: math.prod(support.shape))
 
 
-def latest_support(shape: Shape, periodic: bool, weights: Array | None) -> Support:
-    """Give the last call's support if it is the same, so that skies in turn share their mask's coupling."""
-    for kept in _latest:
-        if (kept.shape, kept.periodic) == (shape, periodic) and same(kept.weights, weights):
-            return kept
-    support = Support(shape, weights, periodic)
-    _latest[:] = [support] if math.prod(shape) <= MOST_REMEMBERED_PIXELS else []
-    return support
-
-
-def remembered_support(shape: Shape, periodic: bool, weights: Array | None) -> Support:
-    """Give a support that is kept, if it fits, for the next field with the same weights.
-
-    That repays the digest on the sphere, where a mask's coupling costs far more than a spectrum.
-    """
-    support = Support(shape, weights, periodic)
-    if math.prod(shape) > MOST_REMEMBERED_PIXELS:
-        return support
-    return _remembered.setdefault(support.key(), support)
-
-
-def support_of(shape: Shape, periodic: bool, weights: Array | None, is_window: bool = False) -> Support:
+def support_of(shape: Shape, periodic: bool, is_window: bool, weights: Array | None) -> Support:
     """Give a field's support. That of a small field with no mask, or with a window, is kept for the next."""
     support = Support(shape, weights, periodic, is_window)
-    if (weights is None or is_window) and math.prod(shape) <= _MOST_FLAT_PIXELS:
-        return _flat.setdefault(support.key(), support)
+    if (weights is None or is_window) and math.prod(shape) <= _KEPT_PIXELS:
+        return _kept.setdefault(digest(shape, periodic, weights), support)
     return support
 
 

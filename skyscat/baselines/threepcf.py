@@ -10,7 +10,7 @@ import numpy as np
 from ducc0 import fft
 
 from skyscat.arrays import Array, Arrays, Shape
-from skyscat.baselines.descriptor import Baseline, check_increasing
+from skyscat.baselines.descriptor import FlatBaseline, check_increasing
 from skyscat.baselines.filtering import Bank, Workspace, convolve, frequencies, spectra_of, work_of, workspace
 from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read, transform, transpose, write
 from skyscat.baselines.members import Group
@@ -86,7 +86,7 @@ class ThreePoint(Statistics):
         ]
 
 
-class ThreePCF(Baseline[ThreePoint]):
+class ThreePCF(FlatBaseline[ThreePoint]):
     """The three-point correlation function of images, in multipoles of the angle between two sides.
 
     Parameters

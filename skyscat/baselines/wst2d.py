@@ -9,7 +9,7 @@ import numpy as np
 
 from skyscat.arrays import Array, Arrays, Shape
 from skyscat.baselines import morlet
-from skyscat.baselines.descriptor import Baseline
+from skyscat.baselines.descriptor import FlatBaseline
 from skyscat.baselines.filtering import mean_moduli, spectra_of
 from skyscat.baselines.fourier import fast_size
 from skyscat.baselines.members import Group
@@ -120,6 +120,10 @@ class Scattering2D(MorletStatistics):
         settings = self.settings | {"normalized": by + ", dirac" * dirac}
         return dataclasses.replace(self, arrays=arrays, settings=settings)
 
+    def _isotropic(self) -> Terms:
+        means = {"S1": (self.S1.mean(axis=-1), ("j",)), "S2": (self.S2.mean(axis=(-2, -1)), ("pair",))}
+        return self._coefficients() | means
+
     def _features(self) -> Terms:
         level = self._level("deviation")[..., None, None]
         first, second = _logarithms(self.S1, self.S2, self.j1)
@@ -143,7 +147,7 @@ def _logarithms(first: Array, second: Array, j1: Array) -> tuple[Array, Array]:
 Measured = TypeVar("Measured", bound=MorletStatistics)
 
 
-class MorletDescriptor(Baseline[Measured]):
+class MorletDescriptor(FlatBaseline[Measured]):
     """The parameters and the cascade that `WST2D` and `RWST` share."""
 
     _least_orientations = 1
@@ -178,7 +182,7 @@ class MorletDescriptor(Baseline[Measured]):
         the coarsest wavelet, every ``2**(scales - oversampling)`` pixels.
         """
         checked = as_field(field, self.geometry, mask=mask, fill=Fill.of(missing, keep_zeros))
-        settings = self.settings(checked.grid.shape)
+        settings = self.settings(checked.grid, None, checked.spins)
         if local:
             step = 2 ** max(settings["scales"] - settings["oversampling"], 0)
             settings["local"] = [list(range(0, n, step)) for n in checked.grid.shape]

@@ -15,7 +15,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from skyscat.arrays import Array, Arrays, Shape
-from skyscat.baselines.descriptor import Baseline
+from skyscat.baselines.descriptor import FlatBaseline
 from skyscat.baselines.filtering import Bank, bank_of, convolve, frequencies, spectra_of, work_of, workspace
 from skyscat.baselines.fourier import Plan, clear, new_line, padded, plan, read, transform, write
 from skyscat.baselines.members import Group
@@ -97,7 +97,7 @@ class Scattering3D(Statistics):
         ]
 
 
-class WST3D(Baseline[Scattering3D]):
+class WST3D(FlatBaseline[Scattering3D]):
     """The wavelet scattering transform of cubes, to second order, with solid harmonic wavelets.
 
     Its features are log2 of S1 over the cube's deviation to the power q, and of S2 over S1. They

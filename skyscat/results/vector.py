@@ -34,7 +34,8 @@ class Entries(NamedTuple):
     """What one statistic offers to a vector: its real `values`, ``[*batch, *places, entry]``.
 
     Each entry has a `finest` and a `coarsest` scale. It is `informative` unless it is constant or repeats
-    others. The `names` are made on request, since there may be a million.
+    others. The `names` are made on request, since there may be a million. If it is a count, one object adds
+    its `quanta` to it.
     """
 
     statistic: str
@@ -43,6 +44,7 @@ class Entries(NamedTuple):
     coarsest: Array
     informative: Array
     names: Callable[[], list[str]]
+    quanta: Array | float = 0.0
 
 
 class DataVectors(LabelledArrays):
@@ -133,13 +135,21 @@ class DataVectors(LabelledArrays):
             departures = (estimates - estimates.mean(axis=0)) / math.sqrt(len(estimates) - 1)
         else:
             raise InputError("a covariance needs a batch of maps, or error estimates from `jackknife=True`")
+        # A count can be zero in all the maps, and not in the next. So each gets the variance of one object.
+        counts = {
+            pair: [one._replace(values=np.broadcast_to(one.quanta, one.values.shape)) for one in statistics]
+            for pair, statistics in offered.items()
+        }
+        floors = self._gathered(counts, kept)[(0,) * len(self.batch_shape)] ** 2 / len(departures)
         if (samples := len(departures)) <= (size := estimates.shape[-1]):
             remark(f"a covariance of {size} entries from {samples} samples is singular; {_SHORTEN}")
-        elif constant := np.count_nonzero(np.ptp(departures, axis=0) == 0):
+        elif constant := np.count_nonzero(np.ptp(departures, axis=0) + floors == 0):
             remark(f"the covariance is singular, since {constant} entries are the same in all the maps")
         memory.require(8 * departures[0].size * size, "the covariance", _SHORTEN)
         columns = np.moveaxis(departures, 0, -1)
-        return np.asarray(columns @ columns.mT)
+        covariance = np.asarray(columns @ columns.mT)
+        covariance[..., range(size), range(size)] += floors
+        return covariance
 
     @abstractmethod
     def _entries(self, own: "list[Self]", *, short: bool, raw: bool) -> list[Entries]:

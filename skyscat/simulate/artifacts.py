@@ -17,6 +17,7 @@ Span = tuple[float, float]
 
 _GAP_LEVEL = 0.1  # sets the unit of a gap's `amplitude`
 _REACH = 6  # deviations of a beam: 2e-8 of its peak is below single precision
+_WINDOW_RADIUS = 100 / 256  # of the side: the taper is 0.11 at the middle of an edge
 _WINDOW_POWER = 6  # of the taper, which is then flat over the middle half of an image
 
 
@@ -87,14 +88,12 @@ def with_gaps(
 
     Parameters
     ----------
-    images
-        ``[..., row, column]``. Each is treated afresh, and its missing pixels stay missing.
+    images, seed
+        As for `with_stripes`.
     amplitude
         Its limits. An amplitude a removes the share ``arccos(0.1 / a) / pi``: up to a third by default.
     period
         Its limits, in pixels. Default: from a sixth of the longer side to all of it.
-    seed
-        Anything that ``numpy.random.default_rng`` takes.
 
     Returns
     -------
@@ -202,12 +201,10 @@ def smoothed_noise(shape: tuple[int, ...], sigma: float = 4.0, *, seed: Seed = N
 
     Parameters
     ----------
-    shape
-        ``(..., rows, columns)``.
+    shape, seed
+        As for `white_noise`.
     sigma
         The Gaussian's deviation, in pixels.
-    seed
-        Anything that ``numpy.random.default_rng`` takes.
 
     Returns
     -------
@@ -257,7 +254,7 @@ def phase_randomised_image(images: ArrayLike, *, periodic: bool = False, seed: S
     share = counts.clip(1) / math.prod(shape)  # the phases spread the observed power over all pixels
     departures = np.where(present, values - level, 0) / np.sqrt(share)
     if not periodic:
-        rows, columns = ((np.arange(n) - (n - 1) / 2) / (n * 100 / 256) for n in shape)
+        rows, columns = ((np.arange(n) - (n - 1) / 2) / (n * _WINDOW_RADIUS) for n in shape)
         window = np.exp(-(np.hypot(rows[:, None], columns) ** _WINDOW_POWER) / 2)
         departures *= window / np.sqrt(np.mean(window**2))
     # The phases of real noise have the symmetry that keeps the result real.

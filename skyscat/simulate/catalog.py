@@ -10,9 +10,9 @@ from skyscat.arrays import PathLike
 from skyscat.errors import InputError, check_count
 from skyscat.io.drafts import drafts_in
 from skyscat.io.output import check_new, write_csv
-from skyscat.maps.skymap import SkyMap, Spin2
+from skyscat.maps.skymap import Spin2
 from skyscat.pipeline.reading import write_map
-from skyscat.simulate.gaussian import gaussian_like
+from skyscat.simulate.gaussian import Sky, gaussian_like
 from skyscat.simulate.skies import (
     check_bins,
     check_sky,
@@ -51,11 +51,11 @@ class SkyClass(NamedTuple):
         if self.polarised and self.bins > 1:
             raise InputError("a sky can have `bins=` or be `polarised=True`, but not both")
 
-    def sky(self, nside: int, seed: int, index: int) -> SkyMap | Mapping[str, SkyMap | Spin2] | Spin2:
+    def sky(self, nside: int, seed: int, index: int) -> Sky:
         """Simulate one sky, or a dict of its channels, whose random numbers no other one shares."""
         random = np.random.default_rng([seed, index, *self.label.encode()])
         slope, contrast = self.slope, self.contrast
-        channels: Mapping[str, SkyMap | Spin2]
+        channels: Sky
         if self.polarised:
             channels = polarised_sky(nside, slope=slope, contrast=contrast, seed=random)
         elif self.bins > 1:
@@ -98,7 +98,7 @@ def write_simulations(
         kind.check(nside)
     skies = {f"{kind.label}_{index:04d}.fits": (kind, index) for kind in classes for index in range(count)}
 
-    def sky(name: str) -> SkyMap | Mapping[str, SkyMap | Spin2] | Spin2:
+    def sky(name: str) -> Sky:
         kind, index = skies[name]
         return kind.sky(nside, seed, index)
 
@@ -109,7 +109,7 @@ def write_simulations(
 def write_set(
     folder: PathLike,
     rows: Mapping[str, Mapping[str, object]],
-    sky: Callable[[str], object],
+    sky: Callable[[str], Sky],
     *,
     overwrite: bool,
     progress: Callable[[int, int], None] | None,

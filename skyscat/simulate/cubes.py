@@ -3,12 +3,14 @@
 import math
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_choice, check_count
 from skyscat.maps.missing import with_nan
 from skyscat.maps.skymap import SkyMap
+from skyscat.scattering.kernels.runtime import kernel
 from skyscat.sphere import healpix
 from skyscat.sphere.resampling import at_pixels
 from skyscat.work import memory
@@ -61,12 +63,8 @@ def cumulative_sums(cube: ArrayLike, axis: str = "z", *, step: int = 1) -> Array
 
     Parameters
     ----------
-    cube
-        ``[z, y, x]``.
-    axis
-        "x", "y" or "z".
-    step
-        Take every `step`-th plane.
+    cube, axis, step
+        As for `slices`.
 
     Returns
     -------
@@ -136,14 +134,12 @@ def ppv_cube(
     if not 0 <= thermal_width < math.inf:
         raise InputError(f"thermal_width must be zero or more, not {thermal_width}")
     count = check_count("channels", len(mass) if channels is None else channels, 2)
-    low, high = limits or (
-        float(speed.min()) - _WINGS * thermal_width,
-        float(speed.max()) + _WINGS * thermal_width,
-    )
+    wings = _WINGS * thermal_width
+    low, high = (float(speed.min()) - wings, float(speed.max()) + wings) if limits is None else limits
     if not -math.inf < low < high < math.inf:
         raise InputError(f"the channels must span some velocities, not {low:g} to {high:g}; set `limits=`")
     spacing = (high - low) / (count - 1)
-    margin = 1 + math.ceil(_WINGS * thermal_width / spacing)  # lines centred outside still have wings inside
+    margin = 1 + math.ceil(wings / spacing)  # lines centred outside still have wings inside
     total = count + 2 * margin + 2
     rows, columns = np.indices(mass.shape[1:])
     memory.require(16 * total * rows.size, "the spectral cube", "use fewer channels")
@@ -155,18 +151,31 @@ def ppv_cube(
         spectra[below.astype(int), rows, columns] += kept * (1 - share)
         spectra[below.astype(int) + 1, rows, columns] += kept * share
     if thermal_width:
-        from scipy.ndimage import gaussian_filter1d
-
-        spectra = gaussian_filter1d(spectra, thermal_width / spacing, axis=0, mode="constant")
+        spectra = scipy.ndimage.gaussian_filter1d(spectra, thermal_width / spacing, axis=0, mode="constant")
     return spectra[margin : margin + count]
+
+
+@kernel
+def _summed(cube: Array, origin: Array, rays: Array, radii: Array) -> Array:
+    """Sum a cube ``[z, y, x]``, read trilinearly, at ``origin + radius * ray``. Vectors are (x, y, z)."""
+    sums, (depth, height, width) = np.zeros(len(rays)), cube.shape
+    for ray in range(len(rays)):
+        for radius in radii:
+            x = origin[0] + radius * rays[ray, 0]
+            y = origin[1] + radius * rays[ray, 1]
+            z = origin[2] + radius * rays[ray, 2]
+            i, j, k = math.floor(x), math.floor(y), math.floor(z)
+            for plane, plane_weight in ((k % depth, k + 1 - z), ((k + 1) % depth, z - k)):
+                for row, row_weight in ((j % height, j + 1 - y), ((j + 1) % height, y - j)):
+                    left, right = cube[plane, row, i % width], cube[plane, row, (i + 1) % width]
+                    sums[ray] += plane_weight * row_weight * ((i + 1 - x) * left + (x - i) * right)
+    return sums
 
 
 def _seen(
     cube: ArrayLike, nside: int, radii: Array, centre: ArrayLike | None, rotation: ArrayLike | None
 ) -> Array:
     """Sum the cube's values at some distances along each pixel's direction."""
-    from skyscat.simulate.sightlines import summed
-
     values = np.ascontiguousarray(_cube(cube))
     origin = np.array(values.shape[::-1]) / 2 if centre is None else np.asarray(centre, float)
     if origin.shape != (3,) or not np.isfinite(origin).all():
@@ -178,7 +187,7 @@ def _seen(
     memory.require(16 * count, f"a sky of nside {nside}", "use a lower resolution")
 
     def along(_: slice, pixels: Array) -> Array:
-        return np.asarray(summed(values, origin, healpix.vectors(nside, pixels) @ turn.T, radii))
+        return np.asarray(_summed(values, origin, healpix.vectors(nside, pixels) @ turn.T, radii))
 
     return at_pixels(along, range(count), float)
 
@@ -221,9 +230,8 @@ def shell_sky(
     """
     if not 0 < radius < math.inf:
         raise InputError(f"the radius must be positive, not {radius}")
-    return SkyMap(
-        _seen(cube, nside, np.array([radius], float), centre, rotation), nest=True, frame="galactic"
-    )
+    shell = _seen(cube, nside, np.array([radius], float), centre, rotation)
+    return SkyMap(shell, nest=True, frame="galactic")
 
 
 def column_sky(
@@ -239,13 +247,9 @@ def column_sky(
 
     Parameters
     ----------
-    cube
-        ``[z, y, x]``.
-    nside
-        The resolution of the sky.
     radius, inner
         Where the lines of sight end and begin, in voxels.
-    centre, rotation
+    cube, nside, centre, rotation
         As for `shell_sky`.
 
     Returns

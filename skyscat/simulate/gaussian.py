@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from skyscat.sphere import harmonics, healpix
 from skyscat.work import memory
 from skyscat.work.threads import blockwise, one_blas_thread
 
-Sky = SkyMap | Spin2 | dict[str, SkyMap | Spin2]
+Sky = SkyMap | Spin2 | Mapping[str, SkyMap | Spin2]
 
 _LEAST_NSIDE = 4  # the noise is read from blocks of 16 pixels
 _LEAST_OBSERVED = 32  # pixels, for a spectrum
@@ -37,7 +38,11 @@ _BYTES = 200  # that a fit takes for each pixel of a channel
 
 
 def _rounds(nside: int, *, tilted: bool) -> tuple[int, ...]:
-    """Give the number of draws in each round of fitting the bands."""
+    """Give the number of draws in each round of fitting the bands.
+
+    They leave an error of 0.2 to 0.4 of the sky's own cosmic scatter in each octave of l, as
+    `benchmarks/measured significance` shows in its part `fits`.
+    """
     if nside <= 32:  # draws cost next to nothing
         return 2, 2, 2, 2, 4, 8, 16
     if nside >= 512 and tilted:  # one draw measures most bands to 1%, and the tilt sets their level
@@ -158,9 +163,10 @@ class GaussianSkies:
                 biases.append(self._scales.bias(spectra, drawn))
             return drawn
 
-        depth = (np.sqrt(noise.variances) / self.deviations[:, None]).astype(np.float32) if noise else 0
-        count = sum(rounds) if noise else 0
-        noises = (depth * random.standard_normal(values.shape, np.float32) for _ in range(count))
+        noises: Iterable[Array] = ()
+        if noise:
+            depth = (np.sqrt(noise.variances) / self.deviations[:, None]).astype(np.float32)
+            noises = (depth * random.standard_normal(values.shape, np.float32) for _ in range(sum(rounds)))
         self.spectra = fit_spectra(values, weights, spins, rounds, draw, noises)
         if tilted:
             self.spectra = self._scales.matched(self.spectra, _evident(np.array(biases)))

@@ -7,14 +7,15 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
+from skyscat.maps.pairs import MOST_CHANNELS
 from skyscat.maps.skymap import SkyMap, Spin2
 from skyscat.simulate.spectra import Seed, Spectra
 from skyscat.sphere import harmonics, healpix
 from skyscat.work import memory
 
+# Both are far beyond any real sky, so a larger number is taken for a slip.
 MOST_CONTRAST = 100.0
 MOST_SLOPE = 10.0
-MOST_BINS = 64
 
 
 def check_sky(nside: int, slope: float, contrast: float) -> None:
@@ -95,9 +96,7 @@ def gaussian_sky(nside: int, *, slope: float = 2.5, contrast: float = 1.0, seed:
 
     Parameters
     ----------
-    nside
-        The resolution.
-    slope, contrast, seed
+    nside, slope, contrast, seed
         As for `lognormal_sky`.
 
     Returns
@@ -117,7 +116,7 @@ def gaussian_sky(nside: int, *, slope: float = 2.5, contrast: float = 1.0, seed:
 
 def check_bins(bins: int, correlation: float) -> None:
     """Refuse bins that cannot be simulated."""
-    check_count("`bins=`", bins, 1, MOST_BINS)
+    check_count("`bins=`", bins, 1, MOST_CHANNELS)
     if not -1 <= correlation <= 1:
         raise InputError(f"`correlation=` must be from -1 to 1, not {correlation}")
 
@@ -135,13 +134,11 @@ def lognormal_bins(
 
     Parameters
     ----------
-    nside
-        The resolution.
     bins
         Their number.
     correlation
         That of the logarithms of two adjacent bins, at every scale. Bins n apart have its n-th power.
-    slope, contrast, seed
+    nside, slope, contrast, seed
         As for `lognormal_sky`.
 
     Returns
@@ -187,9 +184,7 @@ def polarised_sky(
 
     Parameters
     ----------
-    nside
-        The resolution.
-    slope, contrast, seed
+    nside, slope, contrast, seed
         As for `lognormal_sky`.
     fraction
         The root mean square of the polarised share of the intensity.
@@ -227,8 +222,7 @@ def polarised_sky(
     t, q, u = Spectra(power, np.zeros((3, 3)), (0, 2, 2)).draw(random, unit=normals).astype(float)
     intensity = _exponential(t, contrast)
     if gaussian:
-        return {
-            "T": intensity.with_values(1 + t),
-            "P": Spin2(intensity.with_values(q), intensity.with_values(u)),
-        }
-    return {"T": intensity, "P": Spin2(*(intensity.with_values(x * intensity.values) for x in (q, u)))}
+        intensity = intensity.with_values(1 + t)
+    else:
+        q, u = q * intensity.values, u * intensity.values
+    return {"T": intensity, "P": Spin2(intensity.with_values(q), intensity.with_values(u))}

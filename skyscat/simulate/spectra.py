@@ -135,7 +135,10 @@ class Spectra:
 
 
 def _normals(random: Generator, rows: int, length: int) -> Array:
-    """Draw an even `length` of standard normals by Box and Muller's method: twice NumPy's speed."""
+    """Draw an even `length` of standard normals by Box and Muller's method.
+
+    That is over twice NumPy's speed, which saves 7% of a null test at nside 128.
+    """
     bits = random.integers(2**64, size=(rows, length // 2), dtype=np.uint64).view(np.uint32)
 
     def transform(block: Array) -> None:

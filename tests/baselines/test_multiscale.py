@@ -94,7 +94,7 @@ def test_scattered_holes_hardly_move_peaks_and_functionals(geometry):
 def test_variances_are_those_of_a_known_spectrum():
     found = Moments("2d", periodic=True, scales=4)(3 * noise(8, 256, 256)).mean()
     expected = covariances_of_noise()[:, 0] ** 2
-    assert_allclose(found.second[:, 0], 9 * expected, rtol=0.05)
+    assert_allclose(found.second[:, 0], 9 * expected, rtol=0.02)
     assert_allclose(found.skewness, 0, atol=0.06)
     assert_allclose(
         found.distribution[0], np.diff(stats.norm.cdf(np.r_[-99, HEIGHTS[1:] - 0.25, 99])), atol=2e-3
@@ -105,7 +105,7 @@ def test_variances_on_the_sphere_are_those_of_the_stated_smoothing():
     skies, width = gaussian("healpix")
     found = Moments(nest=False, scales=4)(skies).mean()
     added = (found.fwhm**2 - found.fwhm[0] ** 2) / (8 * np.log(2))
-    assert_allclose(found.second[:, 0] / found.second[0, 0], width**2 / (width**2 + added), rtol=0.06)
+    assert_allclose(found.second[:, 0] / found.second[0, 0], width**2 / (width**2 + added), rtol=0.01)
 
 
 def test_a_lognormal_has_its_skewness():
@@ -200,6 +200,22 @@ def test_a_pair_is_measured_on_its_sum(kind):
     assert_allclose(found["b"].flatten(), kind("2d")(b).flatten())
 
 
+def test_q_and_u_are_measured_as_maps_of_e_and_b():
+    np.random.seed(0)
+    alm = [size * healpy.synalm(1.0 * (np.arange(20) >= 2)) for size in (1, 2)]
+    alm[0] = healpy.almxfl(healpy.map2alm(healpy.alm2map(alm[0], 16) ** 2, 19), np.arange(20) >= 2)  # skewed
+    q, u = healpy.alm2map_spin(alm, 16, 2, 19)
+    modes = {name: healpy.alm2map(own, 16) for name, own in zip("EB", alm, strict=True)}
+    descriptor = Moments(nest=False, scales=2)
+    found, expected = descriptor(skyscat.Spin2([q, 2 * q], [u, 2 * u])), descriptor(modes)
+    assert found.channel_pairs == expected.channel_pairs and expected["E"].skewness[0, 0] > 0.5
+    assert_allclose(found[0].second[:2], expected.second[:2], rtol=0.02)
+    assert_allclose(found[1].skewness, expected.skewness, atol=0.01)
+    mask = np.arange(len(q)) > 500
+    hidden = skyscat.Spin2(np.where(mask, q, 1e9), u)
+    assert_array_equal(*(descriptor.transform(one, mask=mask) for one in (hidden, skyscat.Spin2(q, u))))
+
+
 @every
 def test_results_are_saved_and_drawn(kind, tmp_path):
     sky = SkyMap(lognormal((3072,)), nest=True, unit="K")
@@ -218,24 +234,16 @@ def test_the_null_test_and_the_command_take_it(kind, tmp_path):
     sky = skyscat.simulate.lognormal_sky(16, slope=2, contrast=1, seed=0)
     assert skyscat.null_test(sky, descriptor=kind(), draws=19, runner=skyscat.work.Runner()).p_value == 0.05
     sky.save(tmp_path / "sky.fits")
-    line = [
-        "stats",
-        tmp_path / "sky.fits",
-        "--descriptor",
-        kind.result.kind,
-        "--cells",
-        1,
-        "-o",
-        tmp_path / "s.nc",
-    ]
-    assert main(list(map(str, line))) == 0
+    options = "--descriptor", kind.result.kind, "--cells", "1"
+    assert main(["stats", f"{tmp_path}/sky.fits", *options, "-o", f"{tmp_path}/s.nc"]) == 0
     assert_allclose(skyscat.load(tmp_path / "s.nc").sigma, kind()(sky, cells=1).sigma, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda sky: Moments(nest=True)(skyscat.Spin2(sky, sky[::-1])), "give E and B"),
+        (lambda sky: Moments("2d")(skyscat.Spin2(*sky.reshape(2, 16, 24))), "give E and B"),
+        (lambda sky: Peaks(nest=True, channels="B")(skyscat.Spin2(sky, sky[::-1])), "leaks E"),
         (lambda sky: Peaks(nest=True)(sky, cells=4), "too small"),
         (lambda sky: Peaks(nest=True, scales=9)(sky), "scales"),
         (lambda sky: Minkowski(nest=True, heights=[1, 0])(sky), "increasing"),

@@ -111,7 +111,7 @@ def test_edges_give_no_false_power(beta):
     parts = parts_of(whole)
     truth, cut = WST2D(4, periodic=True)(whole), WST2D(4)(parts)
     assert_allclose(cut.S1.mean(axis=0), truth.S1.mean(axis=0), rtol=0.05)
-    assert_allclose(cut.S2.mean(axis=(0, 2, 3)), truth.S2.mean(axis=(0, 2, 3)), rtol=0.05)
+    assert_allclose(cut.S2.mean(axis=(0, 2, 3)), truth.S2.mean(axis=(0, 2, 3)), rtol=0.01)
     if beta == 4:  # the same parts, taken as periodic, show what is avoided
         assert (WST2D(4, periodic=True)(parts).S1.mean(axis=0) / truth.S1.mean(axis=0)).max() > 1.5
 
@@ -121,8 +121,8 @@ def test_holes_leave_the_coefficients_of_a_gaussian_field(count, radius):
     images = np.array([fbm((128, 128), 3, seed) for seed in range(6)])
     descriptor = WST2D(4, periodic=True)
     truth, masked = descriptor(images), descriptor(images, mask=holes((128, 128), count, radius))
-    assert_allclose(masked.S1.mean(axis=(0, 2)), truth.S1.mean(axis=(0, 2)), rtol=0.04)
-    assert_allclose(masked.S2.mean(axis=(0, 2, 3)), truth.S2.mean(axis=(0, 2, 3)), rtol=0.1)
+    assert_allclose(masked.S1.mean(axis=(0, 2)), truth.S1.mean(axis=(0, 2)), rtol=0.02)
+    assert_allclose(masked.S2.mean(axis=(0, 2, 3)), truth.S2.mean(axis=(0, 2, 3)), rtol=0.025)
     assert (masked.coverage < 0.9).all()
 
 

@@ -70,7 +70,7 @@ def test_edges_and_holes_give_no_false_power():
     for name in ("S1", "S2"):
         expected = truth.arrays[name][:, 1:, 1]
         assert_allclose(WST3D(2, 3)(parts).arrays[name].mean(axis=0)[:, 1:, 1], expected, rtol=0.05)
-        assert_allclose(masked.arrays[name][:, 1:, 1], expected, rtol=0.05)
+        assert_allclose(masked.arrays[name][:, 1:, 1], expected, rtol=0.02)
 
 
 def test_a_cube_too_large_for_memory_is_refused():

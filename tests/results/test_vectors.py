@@ -28,8 +28,31 @@ def test_a_baseline_has_a_vector_whose_covariance_can_be_inverted(name):
     vectors = batch.vector()
     assert vectors.dtype == float and vectors.shape == (40, len(set(batch.vector_names())))
     np.testing.assert_array_equal(batch[3].vector(), vectors[3])
-    np.testing.assert_allclose(batch.covariance(), np.cov(vectors.T))
+    expected = np.cov(vectors.T)
+    if name == "moments":  # each share of the distribution also gets the variance of one object
+        expected += np.diag(np.r_[np.zeros(8), np.repeat(batch.lengths**2 / 41252.96, 2)] ** 2 / 40)
+    np.testing.assert_allclose(batch.covariance(), expected)
     assert np.linalg.matrix_rank(np.corrcoef(vectors.T), rtol=1e-12) == vectors.shape[1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [skyscat.Moments, skyscat.Peaks, skyscat.Minkowski])
+def test_counts_that_no_map_has_leave_the_covariance_invertible(kind):
+    images = np.random.default_rng(0).lognormal(size=(200, 32, 32))
+    batch = kind("2d", scales=2)(images)
+    vectors, covariance = batch.vector(), batch.covariance()
+    assert not np.ptp(vectors, axis=0).all()
+    departures = vectors - vectors.mean(axis=0)
+    chi_squared = (departures * np.linalg.solve(covariance, departures.T).T).sum(axis=1)
+    assert np.linalg.eigvalsh(covariance).min() > 0 and chi_squared.mean() < len(covariance)
+    assert np.median(covariance.diagonal() / vectors.var(axis=0).clip(1e-300)) < 1.3
+
+
+def test_a_short_baseline_has_means_over_orientation_of_neighbouring_scales():
+    found = skyscat.WST2D(3, 4)(np.random.default_rng(0).lognormal(size=(32, 32)))
+    expected = np.r_[found.S0, found.S1.mean(axis=1), found.S2.mean(axis=(1, 2))[[0, 2]]]
+    np.testing.assert_allclose(found.vector(short=True), expected)
+    assert found.vector_names(short=True)[-2:] == ["S2[j1=0,j2=1]", "S2[j1=1,j2=2]"]
 
 
 def test_cells_and_channels_of_a_baseline_are_named():

@@ -73,7 +73,7 @@ def test_noise_is_averaged_down_with_the_skys_weights():
 def test_twins_have_the_signal_and_the_noise_of_each_pixel():
     twins = np.array([twin.values for twin in gaussian_like(noisy(1), count=40, noise=sky(RMS))])
     for zone in (HEIGHT < -0.5, HEIGHT > 0.5):
-        np.testing.assert_allclose(twins[:, zone].var(), np.mean(1 + RMS[zone] ** 2), rtol=0.15)
+        np.testing.assert_allclose(twins[:, zone].var(), np.mean(1 + RMS[zone] ** 2), rtol=0.06)
 
 
 def test_counts_get_poisson_draws_and_a_rounded_map_does_not():

@@ -31,7 +31,7 @@ def test_a_deviation_is_that_from_a_fit_to_the_other_skies():
     fit, squares, *_ = np.linalg.lstsq(design[1:], features[1:])
     expected = (features[0] - design[0] @ fit) / np.sqrt(squares / 396)
     found = ranking.deviations(features, given=ranking.leading_directions(covariates, np.zeros(2)))[0]
-    np.testing.assert_allclose(found, expected, rtol=0.04)
+    np.testing.assert_allclose(found, expected, rtol=0.005)
 
 
 def test_every_rank_is_taken_once_when_each_sky_is_tested_against_the_rest():
@@ -64,7 +64,7 @@ def test_a_lognormal_sky_fails_whatever_its_unit_and_whatever_the_mask_hides():
     first = null_test(sky, mask=CUT, draws=19)
     again = null_test(sky.with_values(np.where(CUT.values, 1e6 * sky.values - 7, 1e20)), mask=CUT, draws=19)
     assert first.p_value == again.p_value == 0.05 and first.deviations.loc["S3", 1] > first.threshold
-    np.testing.assert_allclose(again.features["deviation"], first.features["deviation"], atol=0.02, rtol=0.01)
+    np.testing.assert_allclose(again.features["deviation"], first.features["deviation"], atol=2e-3, rtol=2e-3)
 
 
 def test_cells_show_where_and_the_verdict_is_drawn(tmp_path):
@@ -145,18 +145,7 @@ def test_the_command_agrees_with_python(tmp_path, monkeypatch, capsys):
     names = [f"{seed}.fits" for seed in range(20)]
     for seed, name in enumerate(names):
         lognormal_sky(16, seed=seed).save(name)
-    options = [
-        "--galactic-cut",
-        "20",
-        "--transform",
-        "log",
-        "--cells",
-        "1",
-        "--where",
-        "w.fits",
-        "-o",
-        "out.csv",
-    ]
+    options = ["--galactic-cut=20", "--transform=log", "--cells=1", "--where=w.fits", "-o", "out.csv"]
     assert main(["test", names[0], "--against", *names[1:], *options]) == 0
     expected = null_test(names[0], names[1:], CUT, transform="log", cells=1)
     with open("out.csv") as file:

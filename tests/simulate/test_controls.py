@@ -18,7 +18,7 @@ def test_white_noise_is_uniform_and_seeded():
 def test_smoothed_noise_has_a_gaussian_correlation():
     noise = smoothed_noise((200, 64, 64), 2, seed=0) - 0.5
     expected = np.exp(-(np.arange(5) ** 2) / 16) / (12 * 16 * np.pi)
-    assert_allclose([np.mean(noise * np.roll(noise, lag, -1)) for lag in range(5)], expected, rtol=0.04)
+    assert_allclose([np.mean(noise * np.roll(noise, lag, -1)) for lag in range(5)], expected, rtol=0.015)
 
 
 @pytest.mark.parametrize("shape", [(2, 64, 64), (63, 50), (50, 63)])
@@ -44,7 +44,7 @@ def test_missing_pixels_stay_missing():
 
 @pytest.mark.parametrize("shape", [5, (5,), (5, 0), (5, 2.5)])
 def test_bad_shapes(shape):
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match="two axes|each side"):
         white_noise(shape)
 
 

@@ -30,7 +30,7 @@ def test_sums_of_half_precision_cubes_do_not_round():
 
 @pytest.mark.parametrize("width", [0, 0.4])
 def test_spectra_keep_the_column_and_its_mean_velocity(width):
-    spectra = ppv_cube(CUBE, SPEED, "y", channels=141, limits=(-7, 7), thermal_width=width)
+    spectra = ppv_cube(CUBE, SPEED, "y", channels=141, limits=np.array([-7, 7]), thermal_width=width)
     velocity = np.linspace(-7, 7, 141)[:, None, None]
     assert_allclose(spectra.sum(axis=0), CUBE.sum(axis=1))
     assert_allclose((spectra * velocity).sum(axis=0), (CUBE * SPEED).sum(axis=1), atol=1e-9)

@@ -33,7 +33,7 @@ def test_twins_of_a_sky_with_a_bright_plane_have_its_power_and_are_gaussian(mask
     sky = lognormal_sky(32, slope=2, seed=0)
     sky = sky.with_values(sky.values * (1 + 30 * np.exp(-abs(LATITUDE) / 8)))
     twins = gaussian_like(sky, mask, count=60)
-    np.testing.assert_allclose(power(twins, mask).mean(axis=0), power(sky, mask), rtol=0.05)
+    np.testing.assert_allclose(power(twins, mask).mean(axis=0), power(sky, mask), rtol=0.03)
     assert abs(np.mean([kurtosis(twin.values) for twin in twins])) < 0.5
 
 
@@ -43,7 +43,7 @@ def test_a_feature_of_the_spectrum_is_recovered_through_a_mask():
     truth = l**-3 * (1 + 4 * np.exp(-(((l - 50) / 8) ** 2)))
     twins = gaussian_like(SkyMap(healpy.synfast(truth, 32), nest=False), CUT, count=10)
     ratio = np.mean([healpy.anafast(twin.ring()) for twin in twins], axis=0) / truth
-    np.testing.assert_allclose(ratio[20:80].reshape(5, 12).mean(axis=1), 1, atol=0.2)
+    np.testing.assert_allclose(ratio[20:80].reshape(5, 12).mean(axis=1), 1, atol=0.12)
 
 
 def test_no_masked_value_affects_a_twin_and_more_draws_extend_the_list():
@@ -58,7 +58,7 @@ def test_no_masked_value_affects_a_twin_and_more_draws_extend_the_list():
 def test_random_phases_keep_the_observed_power(mask):
     sky = lognormal_sky(32, slope=1, seed=0)
     twin = phase_randomised(sky, mask=mask, seed=1)
-    np.testing.assert_allclose(power(twin, None), power(sky, mask), rtol=0.05)
+    np.testing.assert_allclose(power(twin, None), power(sky, mask), rtol=0.02)
 
 
 def test_a_polarised_sky_and_its_twins_have_the_stated_spectra():
@@ -66,7 +66,7 @@ def test_a_polarised_sky_and_its_twins_have_the_stated_spectra():
     own = tt, ee, bb, te, eb, tb = spectra(sky)
     np.testing.assert_allclose([bb / ee, te / np.sqrt(tt * ee), eb / ee], [0.3, 0.5, 0], atol=0.04)
     twins = np.mean([spectra(twin) for twin in gaussian_like(sky, CUT, count=5)], axis=0)
-    np.testing.assert_allclose(twins[:4], own[:4], rtol=0.12)
+    np.testing.assert_allclose(twins[:4], own[:4], rtol=0.04)
 
 
 def test_twins_of_bins_keep_their_correlations_in_any_units():
@@ -88,11 +88,16 @@ def test_the_command_writes_channels(option, names, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "wrong",
-    [{"count": 0}, {"count": 10**12}, {"mask": [CUT, CUT]}, {"mask": SkyMap(LATITUDE > 88, nest=True)}],
+    ("wrong", "cause"),
+    [
+        ({"count": 0}, "count"),
+        ({"count": 10**12}, "memory"),
+        ({"mask": [CUT, CUT]}, "one sky and one mask"),
+        ({"mask": SkyMap(LATITUDE > 88, nest=True)}, "32 observed pixels"),
+    ],
 )
-def test_impossible_twins_are_refused(wrong):
-    with pytest.raises(InputError):
+def test_impossible_twins_are_refused(wrong, cause):
+    with pytest.raises(InputError, match=cause):
         gaussian_like(lognormal_sky(32, seed=0), **wrong)
 
 
@@ -104,7 +109,7 @@ def test_draws_are_normal_and_have_their_spectrum(dip):
     random = np.random.default_rng(0)
     maps = np.vstack([spectra.draw(random) for _ in range(30)])
     found = np.mean([healpy.anafast(healpy.reorder(one, n2r=True), lmax=64) for one in maps], axis=0)
-    np.testing.assert_allclose((found / power[:65])[5:].reshape(6, 10).mean(axis=1), 1, atol=0.06)
+    np.testing.assert_allclose((found / power[:65])[5:].reshape(6, 10).mean(axis=1), 1, atol=0.03)
     assert kstest(maps.ravel() / maps.std(), "norm").pvalue > 0.01
 
 

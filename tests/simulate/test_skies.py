@@ -25,7 +25,7 @@ def test_the_logarithm_has_the_stated_power_law(slope, contrast):
     expected = np.r_[np.nan, l**-slope * np.log1p(contrast**2) / ((2 * l + 1) @ l**-slope / (4 * np.pi))]
     maps = [lognormal_sky(32, slope=slope, contrast=contrast, seed=seed) for seed in range(40)]
     ratio = np.mean([spectrum(np.log(sky.values)) for sky in maps], axis=0) / expected[:65]
-    np.testing.assert_allclose([ratio[band].mean() for band in BANDS], 1, atol=0.06)
+    np.testing.assert_allclose([ratio[band].mean() for band in BANDS], 1, atol=0.02)
 
 
 @pytest.mark.parametrize(("make", "skewness"), [(lognormal_sky, 0.5**3 + 3 * 0.5), (gaussian_sky, 0)])
@@ -58,7 +58,7 @@ def test_a_seed_fixes_the_sky(seed, slope, contrast):
 def test_random_phases_keep_the_spectrum_and_lose_the_shape():
     sky = lognormal_sky(32, slope=2.0, seed=0)
     copy = phase_randomised(sky, seed=1)
-    np.testing.assert_allclose(spectrum(copy.values)[1:40], spectrum(sky.values)[1:40], rtol=0.1)
+    np.testing.assert_allclose(spectrum(copy.values)[1:40], spectrum(sky.values)[1:40], rtol=0.01)
     assert copy.values.mean() == pytest.approx(sky.values.mean(), abs=0.01)
     assert copy.values.std() == pytest.approx(sky.values.std(), rel=0.02)
     assert kurtosis(sky.values) > 5 and abs(kurtosis(copy.values)) < 0.5
@@ -89,5 +89,5 @@ def test_a_beam_does_not_dim_a_masks_edge_or_change_a_map_when_tiny():
 @pytest.mark.parametrize("wrong", [{"nside": 12}, {"contrast": 0}, {"slope": np.nan}, {"contrast": np.inf}])
 def test_impossible_skies_are_refused(wrong):
     for make in (lognormal_sky, gaussian_sky):
-        with pytest.raises(InputError):
+        with pytest.raises(InputError, match=next(iter(wrong))):
             make(**{"nside": 8} | wrong)
