@@ -9,8 +9,7 @@ import numpy as np
 from numpy.random import Generator
 
 from skyscat.arrays import Array
-from skyscat.learn.instrument import Instrument
-from skyscat.learn.nuisances import NUISANCES, Distance
+from skyscat.learn.nuisances import NUISANCES, Distance, Instrument
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
 from skyscat.sphere import healpix
@@ -36,6 +35,11 @@ _PLASTIC = 1.324717957244746  # the root of x^3 = x + 1: the golden ratio of two
 _CAPS, _BELT = 0.65, 0.35  # about the |z| above and below which a third of the sphere lies
 _CUT_NSIDE = 32  # of the cuts' outlines
 
+_FACES = 4  # base pixels at each latitude
+_STRIPE = 1.5  # cells wide, so that most cells have one edge and few have two
+_STEPS = 32  # of an edge's outline, in the width of a cell
+_FAINTEST = 0.25  # of the contrast that a stripe had
+
 
 class Alteration(NamedTuple):
     """One more measurement of a training map, the `turn`-th of its kind."""
@@ -46,7 +50,7 @@ class Alteration(NamedTuple):
     @property
     def shares(self) -> Array:
         """A number from 0 to 1 for each nuisance. Over the turns, the first two fill their square evenly."""
-        return np.asarray((0.5 + self.turn / _PLASTIC ** np.arange(1, len(NUISANCES) + 1)) % 1)
+        return (0.5 + self.turn / _PLASTIC ** np.arange(1, len(NUISANCES) + 1)) % 1
 
     @property
     def distance(self) -> float:
@@ -61,10 +65,8 @@ class Alteration(NamedTuple):
             if self.kind == TRIAL:
                 row[:] = [share * kind.trial * kind.scale(deviation) for deviation in deviations]
             elif self.kind == kind.name:
-                channels = zip(field.channels, deviations, strict=True)
-                nominal = [
-                    kind().tolerated(channel, field.grid, deviation) for channel, deviation in channels
-                ]
+                pairs = zip(field.channels, deviations, strict=True)
+                nominal = [kind().tolerated(channel, field.grid, own) for channel, own in pairs]
                 by_channel = np.r_[self.shares[0], random.random(len(deviations) - 1)]
                 row[:] = nominal * np.sqrt(1 + kind.spread * (2 * by_channel - 1))
         return amounts
@@ -85,7 +87,7 @@ class Alteration(NamedTuple):
 
 
 def deal(
-    kinds: Sequence[str], strata: Array, instrument: Instrument, cells: int = 1
+    kinds: Sequence[str], strata: Array, instrument: Instrument, cells: int
 ) -> dict[int, list[Alteration]]:
     """Give the alterations of each map of so many `cells`. They are spread evenly among the `strata`."""
     maps = len(strata)
@@ -102,3 +104,36 @@ def deal(
             position = int((turn + start) / counts[kind] * maps)
             dealt[order[position]].append(Alteration(kind, turn))
     return dict(dealt)
+
+
+def with_seams(field: Field, cells: int, random: Generator) -> tuple[Field, Array]:
+    """Replace every other stripe by the sky a quarter turn to its east, with less contrast.
+
+    A training sky is of one class, and has no border. This makes edges, and steps in contrast, without a
+    change of class. The turn takes the grid to itself, and leaves Q and U as they are. Where that sky is not
+    seen, a stripe keeps its own. Also tells which of the field's cells, of the nside `cells`, hold an edge.
+    """
+    grid, is_seen = field.grid, field.footprint > 0
+    pixels, per_face = np.asarray(grid.held), grid.sphere_nside**2
+    is_last_face = pixels // per_face % _FACES == _FACES - 1
+    sources = pixels + per_face * np.where(is_last_face, 1 - _FACES, 1)
+    stripe = _stripes(grid.sphere_nside, pixels, cells, random)
+    contrast = (_FAINTEST ** random.random(stripe.max() + 1))[stripe]
+
+    def seamed(values: Array) -> Array:
+        turned, level = healpix.looked_up(values, grid.pixels, sources, np.nan), np.nanmean(values)
+        fainter = level + contrast * (np.where(np.isnan(turned), values, turned) - level)
+        return np.where((stripe % 2 == 1) & is_seen, fainter, values).astype(values.dtype)
+
+    seen_stripe = np.where(is_seen, stripe, np.nan)
+    first, last = (grid.by_cell(end, seen_stripe, healpix.count(cells)) for end in (np.fmin, np.fmax))
+    return field.mapped(lambda channel: list(map(seamed, channel.components))), last > first
+
+
+def _stripes(nside: int, pixels: Array, cells: int, random: Generator) -> Array:
+    """Give the number of the ring around a random pole in which each pixel lies."""
+    coarse = min(nside, _STEPS * cells)
+    parents, parent = np.unique(pixels // (nside // coarse) ** 2, return_inverse=True)
+    pole = random.normal(size=3)
+    angle = np.arccos((healpix.vectors(coarse, parents) @ pole / np.linalg.norm(pole)).clip(-1, 1))
+    return (angle / (_STRIPE * healpix.resolution(cells)) + random.random()).astype(int)[parent]

@@ -21,10 +21,8 @@ def amplitude_helps(table: Table) -> bool:
     means, labels = table.means.plain(), table.strata.targets
     means = where(means, np.unique(means.position, return_index=True)[1])
     count, targets = len(means.position), labels.shape[1]
-    if (
-        count < max(_LEAST_MAPS, _MAPS_PER_TARGET * targets)
-        or np.ptp(means.amplitude, axis=0).max() < _ROUNDING
-    ):
+    is_few = count < max(_LEAST_MAPS, _MAPS_PER_TARGET * targets)
+    if is_few or np.ptp(means.amplitude, axis=0).max() < _ROUNDING:
         return False
     x = _standardised(means.features)
     y = _standardised(np.c_[labels[means.position], means.amplitude])
@@ -43,4 +41,4 @@ def amplitude_helps(table: Table) -> bool:
 
 
 def _standardised(array: Array) -> Array:
-    return np.asarray((array - array.mean(axis=0)) / array.std(axis=0).clip(1e-12))
+    return (array - array.mean(axis=0)) / array.std(axis=0).clip(1e-12)

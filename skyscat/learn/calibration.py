@@ -1,7 +1,7 @@
 """Fitting a discriminant to a dataset, and calibrating and scoring it on held-out groups."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from numbers import Real
 from typing import NamedTuple
@@ -55,12 +55,15 @@ def train(
         sharpness, bare_sharpness, distances = _calibrate(varied, judges, counts[0][-1].sum())
         if not can_hold_out:
             return Classification(tuple(final), 1.0, None, tolerance), distances
-        held_out, (sizes, hits) = _evaluate(data, judges, final[0], sharpness)
+        guesses = _guesses(data, judges, sharpness)
+        held_out = _held_out(data, guesses, _plane(data, judges, final[0]))
+        sizes, hits = _tally(data, guesses)
         if tolerance:
-            _, exact_hits = _tally(data, exact[:-1], sharpness)
+            _, exact_hits = _tally(data, _guesses(data, exact[:-1], sharpness))
             held_out = replace(held_out, exact_accuracy=float(exact_hits.sum() / sizes.sum()))
-        tried, trial_hits = _tally(trial, judges, sharpness) if trial else np.zeros((2, 1))
-        if tried.any():  # only some items are tried, so each is set against its own plain score
+        if trial and (trial_guesses := _guesses(trial, judges, sharpness)).any():
+            # Only some items are tried, so each is set against its own plain score.
+            tried, trial_hits = _tally(trial, trial_guesses)
             loss = (tried @ (hits / sizes.clip(1)) - trial_hits.sum()) / tried.sum()
             held_out = replace(held_out, trial_accuracy=float(held_out.accuracy - loss))
     return Classification(tuple(final), sharpness, held_out, tolerance, None, bare_sharpness), distances
@@ -90,14 +93,8 @@ class _Distances(NamedTuple):
     distance: Array
 
 
-class _Points(NamedTuple):
-    number: Array
-    label: Array
-    place: Array
-
-
 def _scored(
-    data: Dataset, judges: _Judges, *, distances: bool = True
+    data: Iterable[Labelled], judges: _Judges, *, distances: bool = True
 ) -> Iterator[tuple[Labelled, Discriminant, Scores]]:
     """Score each row by the models that left its fold out."""
     for rows in data:
@@ -106,15 +103,6 @@ def _scored(
             if chosen.any():
                 part = where(rows, chosen)
                 yield part, own[0], scores_by_instrument(own, part.features, distances=distances)
-
-
-def _tally(data: Dataset, judges: _Judges, sharpness: float) -> Array:
-    """Count ``[(samples, hits), item]``."""
-    tally = np.zeros((2, len(data.labels)))
-    for part, judge, scores in _scored(data, judges, distances=False):
-        guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
-        np.add.at(tally.T, part.number // data.per_item, np.c_[np.ones(len(guess)), guess == part.label])
-    return data.world.sum(tally)
 
 
 def _calibrate(data: Dataset, judges: _Judges, samples: int) -> tuple[float, float, Array]:
@@ -147,26 +135,32 @@ def _best_sharpness(loss: Array) -> float:
     return float(_SHARPNESSES[best] * (_SHARPNESSES[1] / _SHARPNESSES[0]) ** step)
 
 
-def _evaluate(data: Dataset, judges: _Judges, final: Discriminant, sharpness: float) -> tuple[HeldOut, Array]:
-    """Give the held-out scores, and their `_tally`."""
-    classes = len(final.priors)
-    confusion, tally = np.zeros((classes, classes)), np.zeros((2, len(data.labels)))
-    positions = final.class_positions()
+def _guesses(data: Dataset, judges: _Judges, sharpness: float) -> Array:
+    """Count ``[item, class]``: the held-out samples of each item that are given each class."""
+    guesses = np.zeros((len(data.labels), data.labels.max() + 1))
+    for part, judge, scores in _scored(data, judges, distances=False):
+        guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
+        np.add.at(guesses, (part.number // data.per_item, guess), 1)
+    return data.world.sum(guesses)
 
-    def counted_points() -> Iterator[_Points]:
-        for part, judge, scores in _scored(data, judges):
-            guess = judge.posterior(scores.likelihood, sharpness * part.exposure[:, None]).argmax(axis=1)
-            np.add.at(confusion, (part.label, guess), 1)
-            np.add.at(tally.T, part.number // data.per_item, np.c_[np.ones(len(guess)), guess == part.label])
-            yield _Points(part.number, part.label, scores.on_plane(positions))
 
-    points = drawn(counted_points(), _Points, _PLANE_POINTS, data.world)
-    plane = np.c_[points.label, points.place]
-    confusion, tally = map(data.world.sum, (confusion, tally))
-    sizes, hits = by_group = np.array([np.bincount(data.groups, counts) for counts in tally])
-    interval = _interval(sizes[sizes > 0], hits[sizes > 0])
-    counts = int(np.count_nonzero(sizes)), data.fold_count
-    return HeldOut(confusion.astype(int), interval, *counts, plane, by_group=by_group), tally
+def _tally(data: Dataset, guesses: Array) -> tuple[Array, Array]:
+    """Count the samples of each item, and those that were given its label."""
+    return guesses.sum(axis=1), guesses[np.arange(len(guesses)), data.labels]
+
+
+def _plane(data: Dataset, judges: _Judges, final: Discriminant) -> Array:
+    """Give `HeldOut.plane`."""
+    shown, positions = drawn(data, Labelled, _PLANE_POINTS, data.world), final.class_positions()
+    scored = _scored([shown], judges)
+    return np.vstack([np.c_[part.label, scores.on_plane(positions)] for part, _, scores in scored])
+
+
+def _held_out(data: Dataset, guesses: Array, plane: Array) -> HeldOut:
+    confusion = np.array([np.bincount(data.labels, counts) for counts in guesses.T], int).T
+    by_group = np.array([np.bincount(data.groups, counts) for counts in _tally(data, guesses)])
+    sizes, hits = by_group[:, by_group[0] > 0]
+    return HeldOut(confusion, _interval(sizes, hits), len(sizes), data.fold_count, plane, by_group=by_group)
 
 
 def _interval(sizes: Array, hits: Array) -> tuple[float, float]:

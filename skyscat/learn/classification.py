@@ -69,18 +69,13 @@ class HeldOut:
 
 
 class Judgement(NamedTuple):
-    """Probabilities ``[row, class]``, distances, and places ``[row, 2]`` on the plane of `HeldOut`.
+    """What a `Classification` finds of some rows."""
 
-    A distance is that of `Scores.nearest`, in the deviations of a sample with as much sky. `between` is the
-    probability that a border crosses a cell. A cell beside a border has a `border_distance` too, from a
-    blend of the two classes.
-    """
-
-    probabilities: Array
-    distance: Array
-    plane: Array
-    between: Array
-    border_distance: Array
+    probabilities: Array  # [row, class]
+    distance: Array  # that of `Scores.nearest`, in the deviations of a sample with as much sky
+    plane: Array  # [row, 2]: the place on the plane of `HeldOut`
+    between: Array  # the probability that a border crosses a cell
+    border_distance: Array  # of a cell beside a border, from a blend of the two classes
 
     @property
     def beyond(self) -> Array:
@@ -90,7 +85,7 @@ class Judgement(NamedTuple):
     @property
     def regions(self) -> Array:
         """Number the cells so that those of one number are alike."""
-        return np.asarray(np.nan_to_num(self.probabilities).argmax(axis=1))
+        return np.nan_to_num(self.probabilities).argmax(axis=1)
 
     def softened(self, trust: Array) -> "Judgement":
         """Weigh the evidence of each row by its `trust`, which is at most 1."""
@@ -99,50 +94,24 @@ class Judgement(NamedTuple):
 
 
 class Tolerance(NamedTuple):
-    """Covariances of the features that the training rows do not show.
+    """Covariances of the features that the training rows do not show."""
 
-    Attributes
-    ----------
-    instrument
-        That of an instrument which is not known exactly.
-    wide
-        That of one which is far from the training's; or None.
-    mask
-        That of a map of which little is seen, scaled to the `exposure` of the training; or None.
-
-    """
-
-    instrument: Array
-    wide: Array | None = None
-    mask: Array | None = None
+    instrument: Array  # under an instrument that is not known exactly
+    wide: Array | None = None  # under one that is far from the training's
+    mask: Array | None = None  # of a map of which little is seen, scaled to the training's `exposure`
     exposure: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
 class Classification:
-    """Calibrated discriminants: one for each instrument of the training.
-
-    Attributes
-    ----------
-    sharpness
-        Multiplies log likelihoods, as does a sample's exposure.
-    held_out
-        None if some class had only one group.
-    tolerance
-        Its `instrument` is part of the discriminants' covariances. None for an exact model.
-    seam
-        The covariance that a border adds to the features of a cell. None if the samples are whole maps.
-    bare_sharpness
-        The sharpness if the held-out labels count as sure, for evidence that is yet to be shared.
-
-    """
+    """Calibrated discriminants: one for each instrument of the training."""
 
     discriminants: tuple[Discriminant, ...]
-    sharpness: float
-    held_out: HeldOut | None
-    tolerance: Tolerance | None = None
-    seam: Array | None = None
-    bare_sharpness: float | None = None
+    sharpness: float  # multiplies log likelihoods, as does a sample's exposure
+    held_out: HeldOut | None  # None if some class had only one group
+    tolerance: Tolerance | None = None  # whose `instrument` the discriminants' covariances already hold
+    seam: Array | None = None  # the covariance that a border adds to the features of a cell
+    bare_sharpness: float | None = None  # if the held-out labels count as sure: for evidence yet to be shared
     _variants: dict[tuple[float, bool, float], list[Discriminant]] = field(default_factory=dict, init=False)
 
     @property
@@ -154,7 +123,7 @@ class Classification:
         """Give each row's rms distance from the nearest class, in deviations."""
         with one_blas_thread():
             logs = scores_by_instrument(self.discriminants, features).distance
-        return np.asarray(np.exp(logs.min(axis=1) / 2))
+        return np.exp(logs.min(axis=1) / 2)
 
     def judge(self, features: Array, exposure: Array, excess: float = 1.0) -> Judgement:
         """Judge rows, each of which has the share `exposure` of its sky.

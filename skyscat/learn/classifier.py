@@ -18,6 +18,7 @@ from skyscat.learn.classification import Classification, HeldOut
 from skyscat.learn.model import SkyModel
 from skyscat.learn.storage import classification_contents, classification_from
 from skyscat.learn.table import Table
+from skyscat.learn.tolerance import seam_of, tolerance_of
 from skyscat.learn.training_map import REGIONS
 from skyscat.learn.verdicts import Verdicts, is_unlike
 from skyscat.maps.grid import Grid
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BETWEEN = 0.5  # the probability of a border above which a cell is shown as between two classes
+OWN_ARRAYS = "probabilities", "between", "plane"  # those that a `Prediction` has for each sample
 _GOOD = 0.95  # a held-out accuracy that calls for no advice
 
 
@@ -139,8 +141,8 @@ class SkyClassifier(SkyModel[Classification]):
         Then add white noise of this deviation in each pixel, in the maps' unit. It may be a range
         too, or a map of the deviation in each pixel.
     exact
-        Take the data to have just the instrument of the training. By default a model tolerates a
-        pixel of further smoothing, noise of 3% of a map's deviation, and 10% in the noise it holds.
+        Take the data to have just the instrument of the training. By default a model tolerates a pixel of
+        further smoothing, noise of 3% of a map's deviation, 10% in the noise it holds, and 4% in distance.
     min_scale, max_scale
         Leave out the wavelengths below or above this: in arcminutes, or off the sphere in pixels.
     lmax
@@ -230,7 +232,7 @@ class SkyClassifier(SkyModel[Classification]):
         group = folds.group_numbers(groups, len(survey.maps))
         if not self.cells and (lone := folds.lone_classes(classes[index])):
             raise InputError("; ".join(lone))
-        fit = functools.partial(classification_of, classes=classes, labels=index, options=options)
+        fit = functools.partial(_trained, classes=classes, labels=index, options=options)
         self._fit(survey, classes[index], group, folds.Strata.of_classes(classes, index), fit, runner)
         self.classes_ = classes
         return self
@@ -254,9 +256,7 @@ class SkyClassifier(SkyModel[Classification]):
 
         """
         check_choice("neighbours", self.neighbours, (True, False))
-        found = self._apply(
-            X, mask, reading, runner, "probabilities", "between", "plane", neighbours=self.neighbours
-        )
+        found = self._apply(X, mask, reading, runner, OWN_ARRAYS, neighbours=self.neighbours)
         return Prediction(classes=self.classes_, **found)
 
     def predict(self, X: Any, *, mask: Any = None) -> Any:
@@ -272,7 +272,8 @@ class SkyClassifier(SkyModel[Classification]):
     ) -> float:
         """Give the share of maps, or of cells with enough sky, that get their label. Weights are by map."""
         found = self.classify(X, mask=mask)
-        right = np.ma.getdata(found.labels).reshape(len(found.names), -1) == np.asarray(y).reshape(-1, 1)
+        classes, index = folds.numbered(np.asarray(y).ravel().tolist(), len(found.names), "labels")
+        right = np.ma.getdata(found.labels).reshape(len(found.names), -1) == classes[index, None]
         return float(np.average(right.ravel(), weights=found.sample_weights(sample_weight)))
 
     def _alterations(self, grid: Grid) -> list[str]:
@@ -290,15 +291,15 @@ class SkyClassifier(SkyModel[Classification]):
         self.model_ = classification_from(dataset, self.method, self.pca)
 
 
-def classification_of(
+def _trained(
     table: Table, groups: Array, *, classes: Array, labels: Array, options: Options
 ) -> tuple[Classification, Array]:
     """Do `train` on a table, and score it on any trial. `groups` and `labels` are by map."""
-    used, tolerance = table.maps.position, table.tolerance()
+    used, tolerance = table.maps.position, tolerance_of(table)
     if folds.groups_per_class(labels[used], groups[used]).min() > 1:
         dataset = functools.partial(table.dataset, labels, groups, folds.folds_by_class)
         model, distances = train(dataset(), options, tolerance, dataset(TRIAL))
-        return dataclasses.replace(model, seam=table.seam()), distances
+        return dataclasses.replace(model, seam=seam_of(table)), distances
 
     # No group can be held out. Parts of groups still tell how far a class scatters, which the
     # novelty needs, but an accuracy on them would flatter.
@@ -311,4 +312,4 @@ def classification_of(
         if lone := folds.lone_classes(classes[distinct_labels]):
             raise InputError("without copies and skipped maps, " + "; ".join(lone))
     model, distances = train(table.dataset(labels, groups, folds.folds_by_class), options, tolerance)
-    return dataclasses.replace(model, held_out=None, seam=table.seam()), distances
+    return dataclasses.replace(model, held_out=None, seam=seam_of(table)), distances

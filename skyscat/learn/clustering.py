@@ -93,7 +93,7 @@ class Cells:
         first, second = np.nonzero(self.neighbours >= 0)[0], self.neighbours[self.neighbours >= 0]
         ratios = np.ma.divide(components[first] - components[second], trends[first] - trends[second])
         shown = np.ma.median(ratios, axis=0).filled(1)
-        return np.asarray(components - (2 * shown).clip(0, 1) * trends)
+        return components - (2 * shown).clip(0, 1) * trends
 
     def regions(self, values: Array, count: int | None, seed: int) -> tuple[Shared, float]:
         """Find so many regions, or as many as `standardised` values show. Also gives the sky's coherence."""
@@ -206,14 +206,14 @@ def _elongation(nside: int, numbers: Array) -> Array:
 def _in_deviations(values: Array) -> Array:
     """Centre and scale each column. One that varies by rounding alone becomes zero."""
     deviations = values.std(axis=0)
-    return np.asarray((values - values.mean(axis=0)) / np.where(deviations > _ROUNDING, deviations, np.inf))
+    return (values - values.mean(axis=0)) / np.where(deviations > _ROUNDING, deviations, np.inf)
 
 
 def _components(values: Array) -> Array:
     """Give ``[row, component]``: the leading principal components, each of unit variance."""
     vectors, sizes, _ = np.linalg.svd(_in_deviations(values), full_matrices=False)
     count = min(_MOST_COMPONENTS, len(values) // _CELLS_PER_COMPONENT, np.count_nonzero(sizes > _ROUNDING))
-    return np.asarray(vectors[:, :count] * math.sqrt(len(values)))
+    return vectors[:, :count] * math.sqrt(len(values))
 
 
 def _certain(labels: Array) -> Shared:

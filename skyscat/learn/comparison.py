@@ -227,8 +227,10 @@ def _wrapped(descriptor: Descriptor[Any], geometry: str) -> Descriptor[Any]:
 
 
 def _precedence(descriptor: Descriptor[Any]) -> int:
-    """Give 2 to `ScatCov`, 1 to its patches or slices, and 0 to others. The first scored ends the scales."""
-    return 2 * isinstance(descriptor, ScatCov) + isinstance(getattr(descriptor, "descriptor", None), ScatCov)
+    """Put `ScatCov` first, and then its patches or slices, since the first that is scored ends the scales."""
+    if isinstance(descriptor, ScatCov):
+        return 2
+    return int(isinstance(getattr(descriptor, "descriptor", None), ScatCov))
 
 
 def _seconds(descriptor: Descriptor[Any], field: Field, cells: int | None, world: World) -> float:

@@ -9,7 +9,7 @@ import dataclasses
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -55,10 +55,8 @@ class Spool:
             number, exposure = rows[:, :2].T
             yield Block(number.astype(np.int64), exposure, rows[:, 2:])
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """Delete the file."""
         self._file.close()
 
 
@@ -73,7 +71,24 @@ def finite_mean(values: Array) -> Array:
     """Average along the first axis, over what is finite. Gives NaN where nothing is."""
     finite = np.isfinite(values)
     count = finite.sum(axis=0)
-    return np.asarray(values.sum(axis=0, where=finite) / np.where(count, count, np.nan))
+    return values.sum(axis=0, where=finite) / np.where(count, count, np.nan)
+
+
+def of_all(rows: Array, chosen: Array) -> Array:
+    """Put `rows` in the `chosen` places, and NaN in the others."""
+    filled = np.full((len(chosen), *rows.shape[1:]), np.nan)
+    filled[chosen] = rows
+    return filled
+
+
+def by_pattern(usable: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield the positions of the rows that have the same `usable` features, and which those are, if any."""
+    packed = np.ascontiguousarray(np.packbits(usable, axis=1))
+    patterns = packed.view(f"V{packed.shape[1]}")[:, 0]
+    _, first, pattern = np.unique(patterns, return_index=True, return_inverse=True)
+    for number, columns in enumerate(usable[first]):
+        if columns.any():
+            yield np.flatnonzero(pattern == number), columns
 
 
 class Labelled(NamedTuple):
@@ -87,49 +102,27 @@ class Labelled(NamedTuple):
     fold: Array
 
 
-class Draws(NamedTuple):
-    """Draws ``[draw, feature]`` from a Gaussian. A row gets the same one, whichever rank holds it."""
-
-    values: Array
-
-    @classmethod
-    def of_gaussian(cls, covariance: Array) -> "Draws":
-        """Draw with a mean of zero."""
-        scale = np.sqrt(covariance.diagonal()).clip(1e-150)
-        variances, axes = np.linalg.eigh(covariance / np.outer(scale, scale))
-        root = (axes * np.sqrt(np.where(variances > 1e-9, variances, 0))) @ axes.T
-        return cls(np.random.default_rng(0).standard_normal((_DRAWS, len(root))) @ root * scale)
-
-    def of(self, numbers: Array) -> Array:
-        """Give the draws of some rows."""
-        return np.asarray(self.values[numbers % _DRAWS])
+def gaussian_shifts(covariance: Array) -> Callable[[Array], Array]:
+    """Give what turns the numbers of rows into draws from a Gaussian: the same, whichever rank holds them."""
+    scale = np.sqrt(covariance.diagonal()).clip(1e-150)
+    variances, axes = np.linalg.eigh(covariance / np.outer(scale, scale))
+    root = (axes * np.sqrt(np.where(variances > 1e-9, variances, 0))) @ axes.T
+    draws = np.random.default_rng(0).standard_normal((_DRAWS, len(root))) @ root * scale
+    return lambda numbers: draws[numbers % _DRAWS]
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """One rank's rows, which can be read many times, and what all ranks know of the items behind them.
-
-    Attributes
-    ----------
-    blocks, width
-        Yields the rows, which have that many features.
-    labels, groups, folds
-        Of each item. A label is a class's number, or a row of numbers. An item without rows has fold -1.
-    per_item
-        Row number n belongs to item ``n // per_item``.
-    copies
-        Each sample has this many rows, one for each instrument. Row n has instrument ``n % copies``.
-
-    """
+    """One rank's rows, which can be read many times, and what all ranks know of the items behind them."""
 
     blocks: Callable[[], Iterable[Block]]
-    width: int
-    labels: Array
+    width: int  # the number of features
+    labels: Array  # of each item: a class's number, or a row of numbers
     groups: Array
-    folds: Array
-    per_item: int = 1
+    folds: Array  # -1 for an item without rows
+    per_item: int = 1  # row n belongs to item n // per_item
     world: World = dataclasses.field(default_factory=World)
-    copies: int = 1
+    copies: int = 1  # the rows of a sample, one for each instrument: row n has instrument n % copies
 
     @classmethod
     def in_memory(
@@ -170,8 +163,8 @@ class Dataset:
 
     def shifted(self, covariance: Array) -> "Dataset":
         """Move each row by a fixed draw from a Gaussian of this covariance."""
-        shifts = Draws.of_gaussian(covariance)
-        return self.changed(lambda block: block._replace(features=block.features + shifts.of(block.number)))
+        shifts = gaussian_shifts(covariance)
+        return self.changed(lambda block: block._replace(features=block.features + shifts(block.number)))
 
     def as_one_class(self) -> "Dataset":
         """Give the same rows, all of class 0."""
@@ -183,7 +176,7 @@ def where(rows: Columns, chosen: Array | slice) -> Columns:
     return rows._make(column[chosen] for column in rows)
 
 
-def joined(parts: Iterable[Columns], kind: type[Columns]) -> Columns:
+def _joined(parts: Iterable[Columns], kind: type[Columns]) -> Columns:
     """Put rows together, in the order of their numbers."""
     rows = kind._make(map(np.concatenate, zip(*parts, strict=True)))
     return where(rows, np.argsort(rows[0], kind="stable"))
@@ -192,9 +185,9 @@ def joined(parts: Iterable[Columns], kind: type[Columns]) -> Columns:
 def gathered(parts: list[Columns], kind: type[Columns], world: World) -> Columns:
     """Give every rank the rows of all, in the order of their numbers."""
     if world.size > 1:
-        mine = as_bytes(joined(parts, kind)._asdict() if parts else {})
+        mine = as_bytes(_joined(parts, kind)._asdict() if parts else {})
         parts = [kind._make(theirs.values()) for theirs in map(from_bytes, world.gather(mine)) if theirs]
-    return joined(parts, kind)
+    return _joined(parts, kind)
 
 
 def drawn(parts: Iterable[Columns], kind: type[Columns], count: int, world: World) -> Columns:
@@ -204,7 +197,7 @@ def drawn(parts: Iterable[Columns], kind: type[Columns], count: int, world: Worl
     for numbers, *others in parts:
         kept.append(kind._make([numbers * GOLDEN % 1, *others]))
         if sum(len(part[0]) for part in kept) > 2 * count:
-            kept = [where(joined(kept, kind), first)]
+            kept = [where(_joined(kept, kind), first)]
     # Ranks first find about where the draw ends, or each would send all that it has kept to all.
     held, edges = np.histogram(np.concatenate([[], *(part[0] for part in kept)]), count + 1, (0, 1))
     end = edges[1:][world.sum(held).cumsum() >= count].min(initial=1)
@@ -228,7 +221,7 @@ def _by_fold_and_class(data: Dataset) -> Iterator[tuple[int, int, Array]]:
 def _complements(by_fold: Array) -> Array:
     """Turn sums over each fold into sums over each set."""
     kept = np.vstack([1 - np.eye(len(by_fold)), np.ones(len(by_fold))])
-    return np.asarray(np.tensordot(kept, by_fold, 1))
+    return np.tensordot(kept, by_fold, 1)
 
 
 def class_moments(data: Dataset) -> Moments:
@@ -275,10 +268,17 @@ def shrunk(moments: Moments, shrinkage: str | float | None, data: Dataset) -> Ar
     departure = square - np.trace(correlations, axis1=-2, axis2=-1) ** 2 / data.width
     amount = np.divide(noise, departure, np.zeros(counts.shape), where=departure > 0).clip(0, 1)
     amount[counts <= 2] = 1  # two points would claim to know their covariance exactly
-    return np.asarray(_towards_identity(correlations, amount) * unit)
+    return _towards_identity(correlations, amount) * unit
+
+
+def gaussians(data: Dataset) -> tuple[Array, Array]:
+    """Give the mean and the shrunk covariance of each set's features, whatever their labels."""
+    data = data.as_one_class()
+    moments = class_moments(data)
+    return moments.means[:, 0], shrunk(moments, "auto", data)[:, 0]
 
 
 def _towards_identity(covariances: Array, amount: Array) -> Array:
     width = covariances.shape[-1]
     target = np.trace(covariances, axis1=-2, axis2=-1)[..., None, None] / width * np.eye(width)
-    return np.asarray(covariances + amount[..., None, None] * (target - covariances))
+    return covariances + amount[..., None, None] * (target - covariances)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.learn.dataset import by_pattern
 
 METHODS = ("lda", "qda")
 RIDGE = 1e-3  # of the pooled variance: keeps the covariance of a small class invertible
@@ -37,7 +38,7 @@ class Scores(NamedTuple):
     @property
     def nearest(self) -> Array:
         """``[row]``: the weighted distance from the nearest class, in deviations."""
-        return np.asarray(np.exp(self.weighted.min(axis=1) / 2))
+        return np.exp(self.weighted.min(axis=1) / 2)
 
     def on_plane(self, positions: Array) -> Array:
         """Give ``[row, 2]``: the first two LDA axes or, with two classes, the one and the log distance.
@@ -47,7 +48,7 @@ class Scores(NamedTuple):
         """
         to_axes = np.linalg.pinv(positions - positions.mean(axis=0), 1e-8).T
         coordinates = (self.linear + (positions**2).sum(axis=1) / 2) @ to_axes
-        return np.asarray(np.c_[coordinates, self.distance.min(axis=1)][:, :2])
+        return np.c_[coordinates, self.distance.min(axis=1)][:, :2]
 
 
 @dataclass(eq=False)
@@ -69,7 +70,7 @@ class Discriminant:
     @property
     def varying(self) -> Array:
         """Which features are not constant."""
-        return np.asarray(np.diag(self.total) > (_ROUNDING * (self.priors @ self.means)) ** 2)
+        return np.diag(self.total) > (_ROUNDING * (self.priors @ self.means)) ** 2
 
     def scores(self, features: Array, *, distances: bool = True) -> Scores:
         """Score ``[row, feature]``. A row without a usable feature gets NaN, as do unwanted `distances`."""
@@ -80,10 +81,9 @@ class Discriminant:
             if distances:
                 scores.distance[rows], scores.weighted[rows] = np.log(factors.squares(z))
             if self.method == "qda":
-                for c, (mean, (root, constant)) in enumerate(
-                    zip(factors.means, factors.quadratic, strict=True)
-                ):
-                    scores.likelihood[rows, c] = constant - (((z - mean) @ root) ** 2).sum(axis=1) / 2
+                for c, (root, constant) in enumerate(factors.quadratic):
+                    white = (z - factors.means[c]) @ root
+                    scores.likelihood[rows, c] = constant - (white**2).sum(axis=1) / 2
         return scores
 
     def distances(self, features: Array) -> Array:
@@ -117,7 +117,7 @@ class Discriminant:
         nearest = np.nan_to_num(self.distances(features)).argmin(axis=1)
         variances = self.covariances.diagonal(axis1=1, axis2=2) + RIDGE * self.total.diagonal()
         deviations = np.sqrt(np.where(self.varying, variances, np.nan))
-        return np.asarray((features - self.means[nearest]) / deviations[nearest])
+        return (features - self.means[nearest]) / deviations[nearest]
 
     def widened(self, covariance: Array) -> "Discriminant":
         """Add a covariance to that of every class."""
@@ -134,7 +134,7 @@ class Discriminant:
         with np.errstate(divide="ignore", invalid="ignore"):
             logits = likelihood * sharpness + np.log(self.priors)
             logits -= logits.max(axis=-1, keepdims=True)
-            return np.asarray(logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True)))
+            return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
 
     def class_positions(self, columns: Array | None = None) -> Array:
         """Give ``[class, axis]``: the class means on the LDA axes, in pooled deviations."""
@@ -144,18 +144,13 @@ class Discriminant:
         f = self._factors(columns)
         values, vectors = np.linalg.eigh(f.means @ f.linear)
         positions = (vectors * np.sqrt(values.clip(0)))[:, :0:-1]
-        return np.asarray(positions * np.where(positions[0] > 0, -1, 1))
+        return positions * np.where(positions[0] > 0, -1, 1)
 
     def _by_pattern(self, features: Array) -> Iterator[tuple[Array, "_Factors", Array]]:
         """Yield the rows that have the same usable features, the model for those, and their scaled values."""
-        usable = np.isfinite(features) & self.varying
-        packed = np.ascontiguousarray(np.packbits(usable, axis=1))
-        patterns = packed.view(f"V{packed.shape[1]}")[:, 0]
-        _, first, pattern = np.unique(patterns, return_index=True, return_inverse=True)
-        for i, columns in enumerate(usable[first]):
-            if columns.any():
-                rows, factors = pattern == i, self._factors(columns)
-                yield rows, factors, (features[rows][:, columns] - factors.centre) / factors.scale
+        for rows, columns in by_pattern(np.isfinite(features) & self.varying):
+            factors = self._factors(columns)
+            yield rows, factors, (features[rows][:, columns] - factors.centre) / factors.scale
 
     def _factors(self, columns: Array) -> "_Factors":
         key = columns.tobytes()
@@ -170,7 +165,7 @@ def likeliest_instrument(models: Sequence[Discriminant], features: Array) -> Arr
     """Give the position of the one of several instruments' models under which each row is likeliest."""
     if len(models) == 1:
         return np.zeros(len(features), int)
-    return np.asarray(np.argmax([model.evidence(features) for model in models], axis=0))
+    return np.argmax([model.evidence(features) for model in models], axis=0)
 
 
 def by_instrument(models: Sequence[Discriminant], features: Array) -> list[tuple[Array, Discriminant]]:
@@ -205,17 +200,15 @@ class _Factors:
     def squares(self, z: Array) -> Array:
         """Give ``[(plain, weighted), row, class]``: the squared distances of `Scores`, for scaled rows."""
         squares = np.empty((2, len(z), len(self.means)))
-        for c, (mean, root, axes) in enumerate(
-            zip(self.means, self.class_roots, self.class_axes, strict=True)
-        ):
-            white = (z - mean) @ root
+        for c, axes in enumerate(self.class_axes):
+            white = (z - self.means[c]) @ self.class_roots[c]
             squares[:, :, c] = (white**2).mean(axis=1) + _ROUNDING
             # A chi-square scatters as the root of its number of terms, so these two scatter alike.
             squares[1, :, c] += ((white @ axes) ** 2).sum(axis=1) / np.sqrt(axes.size or 1)
         return squares
 
     def _scaled(self, covariance: Array) -> Array:
-        return np.asarray(covariance[np.ix_(self.columns, self.columns)] / np.outer(self.scale, self.scale))
+        return covariance[np.ix_(self.columns, self.columns)] / np.outer(self.scale, self.scale)
 
     def _covariances(self) -> Iterator[Array]:
         return (self._scaled(covariance) + self.ridge for covariance in self.model.covariances)
@@ -225,13 +218,13 @@ class _Factors:
         """The directions that decisions use."""
         if not self.model.pca:
             return np.eye(len(self.scale))
-        return np.asarray(np.linalg.eigh(self._scaled(self.model.total))[1][:, ::-1][:, : self.model.pca])
+        return np.linalg.eigh(self._scaled(self.model.total))[1][:, ::-1][:, : self.model.pca]
 
     @functools.cached_property
     def linear(self) -> Array:
         """``[feature, class]``: the weights of the LDA."""
         precision = np.linalg.pinv(self.basis.T @ self.pooled @ self.basis, _ROUNDING, hermitian=True)
-        return np.asarray(self.basis @ (precision @ (self.means @ self.basis).T))
+        return self.basis @ (precision @ (self.means @ self.basis).T)
 
     @functools.cached_property
     def pooled_root(self) -> Array:
@@ -256,4 +249,4 @@ class _Factors:
 
 
 def _inverse_root(covariance: Array) -> Array:
-    return np.asarray(np.linalg.inv(np.linalg.cholesky(covariance)).T)
+    return np.linalg.inv(np.linalg.cholesky(covariance)).T

@@ -121,7 +121,7 @@ class LDA(ClassifierMixin, _OnFeatures):
         """Give the most probable label of each sample."""
         probabilities = self.predict_proba(X)
         _check_judged(probabilities[:, 0])
-        return np.asarray(self.classes_[probabilities.argmax(axis=1)])
+        return self.classes_[probabilities.argmax(axis=1)]
 
 
 class Regressor(RegressorMixin, _OnFeatures):
@@ -189,7 +189,7 @@ class Regressor(RegressorMixin, _OnFeatures):
     def covariance(self, X: ArrayLike) -> Array:
         """Give ``[sample, target, target]``: that of each sample's estimates."""
         errors = self._judge(X).errors
-        return np.asarray(errors[:, :, None] * self.model_.error_correlation * errors[:, None, :])
+        return errors[:, :, None] * self.model_.error_correlation * errors[:, None, :]
 
     def posterior(
         self, x: ArrayLike, *, derived: Derived | None = None, count: int = COUNT, seed: int = 0
@@ -197,9 +197,8 @@ class Regressor(RegressorMixin, _OnFeatures):
         """Give `Estimates.posterior` for one sample's features. The targets are named y0, y1 and so on."""
         found = self._judge(np.reshape(x, (1, -1)))
         names = [f"y{target}" for target in range(found.values.shape[1])]
-        return self.model_.likelihood.posterior(
-            found.summaries[0], found.errors[0], names, derived, count, seed
-        )
+        summaries, errors = found.summaries[0], found.errors[0]
+        return self.model_.likelihood.posterior(summaries, errors, names, derived, count, seed)
 
     def novelty(self, X: ArrayLike) -> Array:
         """Give how far each sample is from those of the training. Above 3, do not trust its error bar."""

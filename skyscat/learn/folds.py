@@ -92,7 +92,7 @@ def originals(signatures: Array) -> Array:
         alike = abs(ordered[reach[row] : row] - ordered[row]).max(axis=1) < _ROUNDING
         if alike.any():
             numbers[row] = numbers[reach[row] + alike.argmax()]
-    return np.asarray(numbers[np.argsort(order)])
+    return numbers[np.argsort(order)]
 
 
 def merged_groups(groups: Array, originals: Array) -> Array:
@@ -104,7 +104,7 @@ def merged_groups(groups: Array, originals: Array) -> Array:
         merged[np.isin(merged, joined)] = joined[0]
     # In order of appearance, so that folds do not depend on a file's bytes.
     _, first, index = np.unique(merged, return_index=True, return_inverse=True)
-    return np.asarray(np.argsort(np.argsort(first))[index])
+    return np.argsort(np.argsort(first))[index]
 
 
 def folds_by_class(labels: Array, groups: Array) -> Array:
@@ -118,7 +118,7 @@ def folds_by_class(labels: Array, groups: Array) -> Array:
         fold = np.lexsort((load.sum(axis=1), load[:, classes].sum(axis=1)))[0]
         fold_of_group[group] = fold
         load[fold, classes] += 1
-    return np.asarray(fold_of_group[groups])
+    return fold_of_group[groups]
 
 
 def folds_by_value(labels: Array, groups: Array) -> Array:
@@ -130,7 +130,7 @@ def folds_by_value(labels: Array, groups: Array) -> Array:
             f"and there are {len(sizes)}"
         )
     order = np.argsort(np.bincount(index, labels[:, 0]) / sizes, kind="stable")
-    return np.asarray(np.argsort(order)[index] % FOLDS)
+    return np.argsort(order)[index] % FOLDS
 
 
 class Strata(NamedTuple):

@@ -3,34 +3,28 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from skyscat.arrays import Array, Arrays
+from skyscat.arrays import Arrays
 from skyscat.errors import InputError, about
-from skyscat.learn.apparent import apparent_instrument, in_words
 from skyscat.learn.classification import Classification, Judgement
 from skyscat.learn.dataset import finite_mean
-from skyscat.learn.instrument import Instrument
-from skyscat.learn.measuring import Sampler, Samples, original_nside
-from skyscat.learn.migrations import OldNovelty
+from skyscat.learn.measuring import Sampler, Samples
 from skyscat.learn.novelty import Novelty
-from skyscat.learn.outlines import outline_of
 from skyscat.learn.places import offsets_at
 from skyscat.learn.regions import Regions
-from skyscat.learn.regression import Estimate, Regression
+from skyscat.learn.regression import Estimate
 from skyscat.learn.response import Apparent, Response
-from skyscat.learn.verdicts import UNLIKE
+from skyscat.learn.verdicts import UNLIKE, record_of
 from skyscat.maps.fields import Field
 from skyscat.pipeline import MapFile, Reading, Survey
-from skyscat.scattering.scatcov import ScatCov
-from skyscat.work.digests import digest
+
+if TYPE_CHECKING:
+    from skyscat.learn.model import SkyModel
 
 _TRUSTED = 2.0  # the doubt beyond which a map's verdict is softened: 2% of the training's own kind
-
-_Judge = Callable[[float], Judgement | Estimate]  # for so many times the tolerated shifts
 
 
 class NewMap:
@@ -54,15 +48,14 @@ class NewMap:
 
     def read(self, sampler: Sampler) -> Field:
         """Give the field. A file that lacks the training's column serves if it holds only one."""
-        in_parts = isinstance(sampler.descriptor, ScatCov)
         try:
-            return sampler.read(self.observation, in_parts=in_parts)
+            return sampler.read(self.observation, in_parts=True)
         except InputError as error:
             if self.observation is self._as_given or len(sampler.spins) > 1:
                 raise
             self.observation = self._as_given
             try:
-                field = sampler.read(self.observation, in_parts=in_parts)
+                field = sampler.read(self.observation, in_parts=True)
             except InputError:
                 raise error from None
             if any(grid.origin and grid.origin.passed_over for grid in self.observation.grids.values()):
@@ -71,81 +64,48 @@ class NewMap:
             return field
 
 
-@dataclass(frozen=True, eq=False)
-class Judging:
-    """The task of judging one map, by what a `SkyModel` has learnt. `model_key` gives a digest of that.
+def judged(model: "SkyModel[Any]", new: NewMap, *, neighbours: bool) -> Arrays:
+    """Give the `record_of` a map, with its verdict. `neighbours` lets a classifier's cells share evidence."""
+    sampler, learnt = model.sampler_, model.model_
+    field = new.read(sampler)
+    with about(new.name):
+        samples = sampler.samples(field, sampler.sky_of(field))
+    offsets = offsets_at(model.offsets_, model.cells, samples.cells)
+    samples = samples._replace(features=samples.features[:, model.columns_] - offsets)
 
-    `neighbours` lets a classifier's cells share their evidence.
-    """
+    # Each of these judges for so many times the tolerated shifts.
+    alone = functools.partial(learnt.judge, samples.features, samples.exposure)
+    together = Regions(learnt, samples).judge if model.cells and isinstance(learnt, Classification) else alone
 
-    map: NewMap
-    sampler: Sampler
-    columns: Array
-    offsets: Array
-    model: Classification | Regression
-    instrument: Instrument
-    response: Response | OldNovelty | None
-    novelty: Novelty | OldNovelty
-    model_key: Callable[[], str]
-    neighbours: bool
+    # A novelty rests on the sky's regions even where each cell is then judged alone.
+    first = together if isinstance(model.novelty_, Novelty) else alone
+    verdict = first(1)
+    if not model.cells and np.isnan(verdict.distance).any():
+        raise InputError(f"{new.name}: has too little sky, or no power, at every scale of the model")
+    apparent = _apparent(model, field, samples, verdict)
+    assessment = model.novelty_.assess(learnt, verdict, samples, apparent)
+    last = together if neighbours else alone
+    if last is not first or assessment.excess > 1:
+        verdict = last(assessment.excess)
+    verdict = verdict.softened(1 / (1 + (assessment.doubt - _TRUSTED).clip(0) ** 2))
 
-    def key(self) -> str:
-        """Give a digest of everything that the result depends on."""
-        return digest(self.map.observation.key(), self.map.name, self.model_key())
+    found = verdict._asdict() | {"novelty": assessment.novelty}
+    unlike = assessment.of_map > UNLIKE
+    if apparent.explains or not unlike:
+        found["outside"] = unlike and any(each.outside for each in apparent.nuisances.values())
+        found["instrument"] = apparent.in_words(model.instrument_, field.grid, unlike=unlike)
+        found["apparent"] = apparent.amounts(model.instrument_, field.grid)
+    return record_of(new.observation, field, samples, assessment.departures, **found)
 
-    def __call__(self) -> Arrays:
-        """Give the model's arrays with a row for each of the map's "cells", and what is known of the map."""
-        field, cells = self.map.read(self.sampler), self.sampler.cells
-        with about(self.map.name):
-            samples = self.sampler.samples(field, self.sampler.sky_of(field))
-        features = samples.features[:, self.columns] - offsets_at(self.offsets, cells, samples.cells)
-        samples = samples._replace(features=features)
 
-        # A novelty rests on the sky's regions even where each cell is then judged alone.
-        alone, together = self._judges(samples)
-        first = together if isinstance(self.novelty, Novelty) else alone
-        verdict = first(1)
-        if not cells and np.isnan(verdict.distance).any():
-            raise InputError(f"{self.map.name}: has too little sky, or no power, at every scale of the model")
-        response = self.response
-        if isinstance(response, Response) and isinstance(verdict, Judgement):
-            response = response.with_borders(float(np.nan_to_num(finite_mean(verdict.between))))
-        apparent = apparent_instrument(field, samples, self.sampler, self.instrument, response)
-        assessment = self.novelty.assess(self.model, verdict, samples, apparent)
-        last = together if self.neighbours else alone
-        if last is not first or assessment.excess > 1:
-            verdict = last(assessment.excess)
-        verdict = verdict.softened(1 / (1 + (assessment.doubt - _TRUSTED).clip(0) ** 2))
-        unlike = assessment.of_map > UNLIKE
-        if unlike and not apparent.explains:
-            apparent = Apparent({})
-
-        oddest = np.nan_to_num(abs(assessment.departures)).argmax(axis=1)
-        of_cells = verdict._asdict() | {
-            "novelty": assessment.novelty,
-            "oddest": oddest,
-            "departure": assessment.departures[np.arange(len(oddest)), oddest],
-            "sky": samples.sky,
-            "cells": samples.cells,
-        }
-        of_the_map = {
-            "outside": unlike and any(found.outside for found in apparent.nuisances.values()),
-            "instrument": in_words(apparent, self.instrument, field.grid, unlike=unlike),
-            "features": samples.mean,
-            "nside": original_nside(self.map.observation),
-            "frame": field.grid.frame or "",
-        }
-        for nuisance in self.instrument.nuisances:
-            found = apparent.nuisances.get(nuisance.name)
-            amount = nuisance.shown(found.amount, field.grid) if found else np.nan
-            of_the_map[f"apparent {nuisance.name}"] = amount
-        if cells:
-            of_the_map["outline"] = outline_of(field)
-        return {name: np.asarray(value) for name, value in (of_the_map | of_cells).items()}
-
-    def _judges(self, samples: Samples) -> tuple[_Judge, _Judge]:
-        """Give what judges each sample alone, and what lets it use its neighbours if it can."""
-        alone = functools.partial(self.model.judge, samples.features, samples.exposure)
-        if self.sampler.cells and isinstance(self.model, Classification):
-            return alone, Regions(self.model, samples).judge
-        return alone, alone
+def _apparent(
+    model: "SkyModel[Any]", field: Field, samples: Samples, verdict: Judgement | Estimate
+) -> Apparent:
+    """Read a map's instrument, in the terms of its first channel."""
+    response, trained = model.response_, model.instrument_
+    if not response or not (deviation := model.sampler_.deviations(field)[0]):
+        return Apparent({})
+    if isinstance(response, Response) and isinstance(verdict, Judgement):
+        response = response.with_borders(float(np.nan_to_num(finite_mean(verdict.between))))
+    tolerated = [each.tolerated(field.channels[0], field.grid, deviation) for each in trained.nuisances]
+    return response.read(samples.mean, samples.mean_exposure, deviation, tolerated, trained)

@@ -90,9 +90,8 @@ class KeptMasks:
             grid = masking.trained_on
             entry = {"parts": names, "channel": masking.channel, "shape": grid.shape, "frame": grid.frame}
             listing.append(entry | {"galactic_cut": masking.galactic_cut, "discs": masking.discs})
-        return variables | {
-            "masks": ((), np.int8(len(listing)), {"listing": json.dumps(listing, default=float)})
-        }
+        variables["masks"] = (), np.int8(len(listing)), {"listing": json.dumps(listing, default=float)}
+        return variables
 
     @classmethod
     def stored_in(cls, dataset: "xr.Dataset") -> "KeptMasks":
@@ -105,12 +104,10 @@ class KeptMasks:
             maskings.append(KeptMasking(parts=parts, trained_on=grid, **entry))
         if "mask" in dataset:
             part = _part_in(dataset, "mask")
-            geometry = dataset.attrs["geometry"]
-            grid = (
-                Grid.sphere(part.nside, part.frame)
-                if isinstance(part, SkyMap)
-                else Grid(geometry, part.shape)
-            )
+            if isinstance(part, SkyMap):
+                grid = Grid.sphere(part.nside, part.frame)
+            else:
+                grid = Grid(dataset.attrs["geometry"], part.shape)
             maskings.append(KeptMasking(parts=(part,), trained_on=grid))
         return cls(tuple(maskings))
 

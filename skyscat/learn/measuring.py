@@ -21,29 +21,18 @@ from skyscat.work.digests import digest
 
 
 class Samples(NamedTuple):
-    """The `cells` that a map touches, out of a `total`. A whole map is cell 0 of 1.
-
-    Attributes
-    ----------
-    sky
-        ``[cell]``: the share that is observed.
-    fractions
-        ``[cell, scale]``: the share that lies behind the features of each scale.
-    features
-        ``[cell, feature]``, NaN where there is too little sky.
-
-    """
+    """The `cells` that a map touches, out of a `total`. A whole map is cell 0 of 1."""
 
     cells: Array
     total: int
-    sky: Array
-    fractions: Array
-    features: Array
+    sky: Array  # [cell]: the share that is observed
+    fractions: Array  # [cell, scale]: the share that lies behind the features of each scale
+    features: Array  # [cell, feature], NaN where there is too little sky
 
     @property
     def exposure(self) -> Array:
         """Each cell's share of sky at the finest scale that has any."""
-        return np.asarray(self.fractions[:, self.fractions.any(axis=0).argmax()])
+        return self.fractions[:, self.fractions.any(axis=0).argmax()]
 
     @property
     def mean(self) -> Array:
@@ -69,8 +58,8 @@ class Sampler:
     cells: int | None
     min_sky: float
     transform: str | None
-    levels: bool = True  # the weights of cells, which models of formats 1 and 2 learnt without
     lmax: float | None = None
+    levels: bool = True  # the weights of cells, which models of formats 1 and 2 learnt without
 
     @property
     def count(self) -> int:
@@ -84,8 +73,8 @@ class Sampler:
         return digest(*descriptor, self.cells, self.min_sky, self.transform, self.lmax)
 
     def read(self, observation: Observation, *, in_parts: bool = False) -> Field:
-        """Give a map before any instrument, with NaN where it is not seen."""
-        field = observation.masked(in_parts=in_parts)
+        """Give a map before any instrument, with NaN where it is not seen. Ranks may hold it `in_parts`."""
+        field = observation.masked(in_parts=in_parts and isinstance(self.descriptor, ScatCov))
         with about(observation.name):
             field = field.with_channels(self.spins).hidden()
         return field.levelled() if self.cells and self.levels else field  # each cell is judged on its own
@@ -141,4 +130,4 @@ def _constant_cells(field: Field, cells: int) -> Array:
         values = channel.components[0]
         low, high = (field.grid.by_cell(reduction, values, cells) for reduction in (np.fmin, np.fmax))
         constant.append(high - low <= 4 * np.finfo(values.dtype).eps * abs(high))
-    return np.asarray(np.any(constant, axis=0))
+    return np.any(constant, axis=0)

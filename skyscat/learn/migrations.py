@@ -17,9 +17,9 @@ from skyscat.arrays import Array
 from skyscat.learn import regression, ridge
 from skyscat.learn.classification import Classification, Judgement
 from skyscat.learn.discriminant import RIDGE, Discriminant, likeliest_instrument
-from skyscat.learn.instrument import Instrument
 from skyscat.learn.measuring import Samples
 from skyscat.learn.novelty import SUSPECT, Assessment, usual_mean
+from skyscat.learn.nuisances import Instrument
 from skyscat.learn.patches import Image, Patches, usual_cells, varies
 from skyscat.learn.regression import Estimate, Regression
 from skyscat.learn.response import Apparent, Appearance
@@ -97,15 +97,10 @@ class OldPatches(Patches):
             plane = healpy.projector.GnomonicProj(rot=(*centre, 45), xsize=side, reso=arcminutes)
             angles = healpy.vec2ang(np.reshape(plane.xy2vec(*plane.ij2xy()), (3, -1)).T)
             pixels, shares = healpy.get_interp_weights(nside, *angles, nest=True)
-            channels = (
-                Channel(
-                    c.name,
-                    ((c.components[0][pixels] * shares).sum(axis=0).reshape(grid.shape),),
-                    None,
-                    c.unit,
-                )
-                for c in field.channels
-            )
+            channels = []
+            for channel in field.channels:
+                values = (channel.components[0][pixels] * shares).sum(axis=0).reshape(grid.shape)
+                channels.append(Channel(channel.name, (values,), None, channel.unit))
             patch = Field(grid, tuple(channels))
             yield Image(cell, patch, varies(patch))
 
@@ -196,10 +191,8 @@ class OldNovelty:
             doubt = max(doubt, *self._strict(self.mean_model, mean, samples.mean_exposure, "whole_"))
         if self.reads and samples.total == 1:
             doubt = max(doubt, novelty[0])
-            if (
-                isinstance(model, Classification)
-                and samples.mean_exposure > _SAME_SKY * self["gauge_exposure"]
-            ):
+            has_same_sky = samples.mean_exposure > _SAME_SKY * self["gauge_exposure"]
+            if has_same_sky and isinstance(model, Classification):
                 over_all_features, _ = self._strict(model, samples.mean, samples.mean_exposure, "")
                 doubt = max(doubt, over_all_features)
             novelty = np.maximum(novelty, doubt)
@@ -219,7 +212,7 @@ class OldNovelty:
                 return np.where(verdict.beyond > 0, np.maximum(far, verdict.beyond), far)
             logs = self._views(model, samples.features, "")[1] + np.log(samples.exposure)[:, None, None]
         typical, deviation = np.moveaxis(self["typical_distance"], -1, 0)
-        return np.asarray(((logs - typical) / deviation).max(axis=2).min(axis=1))
+        return ((logs - typical) / deviation).max(axis=2).min(axis=1)
 
     def _strict(self, model: Classification, features: Array, exposure: float, prefix: str) -> Array:
         """Give ``[view]``: the deviations of the root of the distance from the likeliest class."""
@@ -228,7 +221,7 @@ class OldNovelty:
             return np.full(2, -np.inf)
         typical, deviation = self[f"{prefix}typical_distance"][likelihood.argmax()].T
         ratio = np.exp(logs[likelihood.argmax()] + math.log(exposure) - typical)
-        return np.asarray((np.sqrt(ratio) - 1) / (deviation / 2))
+        return (np.sqrt(ratio) - 1) / (deviation / 2)
 
     def _views(self, model: Classification, features: Array, prefix: str) -> tuple[Array, Array]:
         """Give the likelihoods, and log distances ``[row, class, view]`` over all features and the core."""
@@ -250,9 +243,8 @@ class OldNovelty:
         if columns.ndim > 1:
             columns, covariances = columns[instrument], covariances[instrument]
         # Their ridge is that of the full model, and not the one that they would give themselves.
-        full, own = (
-            np.tensordot(model.priors, each, 1).diagonal() for each in (model.covariances, covariances)
-        )
+        full = np.tensordot(model.priors, model.covariances, 1).diagonal()
+        own = np.tensordot(model.priors, covariances, 1).diagonal()
         covariances = covariances + np.diag(full[columns] - own) * RIDGE / (1 + RIDGE)
         total = model.total[np.ix_(columns, columns)]
         return columns, Discriminant(model.means[:, columns], covariances, model.priors, total)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
@@ -18,13 +18,12 @@ from skyscat.learn.alterations import CUT, TOLERATED, WIDE
 from skyscat.learn.amplitude import amplitude_helps
 from skyscat.learn.classification import Classification
 from skyscat.learn.folds import Strata
-from skyscat.learn.instrument import Instrument
-from skyscat.learn.judging import Judging, NewMap
+from skyscat.learn.judging import NewMap, judged
 from skyscat.learn.masks import KeptMasks
 from skyscat.learn.measuring import Sampler, seed_of
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
-from skyscat.learn.nuisances import Beam, NoiseLike, Range
+from skyscat.learn.nuisances import Beam, Instrument, NoiseLike, Range
 from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.regression import Regression
 from skyscat.learn.response import Response
@@ -45,7 +44,7 @@ from skyscat.work import Runner, memory
 from skyscat.work.digests import digest
 from skyscat.work.mpi import job_ranks
 from skyscat.work.ranks import World
-from skyscat.work.runner import first_good
+from skyscat.work.runner import Call, first_good
 from skyscat.work.shared import write_from_any_rank
 
 if TYPE_CHECKING:
@@ -148,6 +147,13 @@ class SkyModel(Estimator, Generic[Learnt]):
         """The features in use."""
         return self.table_.names
 
+    @property
+    def sampler_(self) -> Sampler:
+        """What measures a new map as those of the training were."""
+        levels = not isinstance(self.novelty_, OldNovelty)
+        settings = self.cells, self.min_sky, self.map_transform, self.lmax
+        return Sampler(self.descriptor_, self.spins_, *settings, levels=levels)
+
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a netCDF file, which `skyscat.load` reads. Under MPI, any or all ranks may call this."""
         self.check_fitted()
@@ -158,9 +164,7 @@ class SkyModel(Estimator, Generic[Learnt]):
     def from_dataset(cls, dataset: "xr.Dataset") -> Self:
         """Rebuild the model that `save` wrote."""
         dataset = migrations.upgraded(dataset)
-        parameters, learnt = storage.model_from(dataset)
-        model = cls(**parameters)
-        vars(model).update(learnt)
+        model = storage.model_from(dataset, cls)
         model._restore(dataset)
         return model
 
@@ -171,7 +175,7 @@ class SkyModel(Estimator, Generic[Learnt]):
 
         Of several channels, it gives the first.
         """
-        survey, sampler = self._new_survey(maps, mask, reading), self._sampler
+        survey, sampler = self._new_survey(maps, mask, reading), self.sampler_
         shown = []
         for position in range(len(survey)):
             new = NewMap(survey, position, self.reading_)
@@ -201,22 +205,12 @@ class SkyModel(Estimator, Generic[Learnt]):
     def _restore(self, dataset: "xr.Dataset") -> None:
         """Undo `_own_contents`."""
 
-    @abstractmethod
     def _could_improve(self) -> bool:
         """Tell whether the held-out score is one that more features could clearly better."""
-
-    @property
-    def _sampler(self) -> Sampler:
-        levels = not isinstance(self.novelty_, OldNovelty)
-        settings = self.cells, self.min_sky, self.map_transform
-        return Sampler(self.descriptor_, self.spins_, *settings, levels=levels, lmax=self.lmax)
+        return True
 
     def _contents(self) -> Contents:
-        own = self._own_contents()
-        coordinates = {**own.coordinates, "feature": ("feature", np.array(self.feature_names_))}
-        own = own._replace(coordinates=coordinates)
-        parameters = self.get_params(deep=False) | self.scale_limits(self.grid_)
-        return storage.model_contents(self.CONTENT, parameters, vars(self), own)
+        return storage.model_contents(self, self._own_contents())
 
     def _alterations(self, grid: Grid) -> list[str]:
         """Name the kinds of alteration that some training maps get."""
@@ -233,9 +227,8 @@ class SkyModel(Estimator, Generic[Learnt]):
         descriptor.check_cells(self.cells)
         treatment = Treatment(self.nside, transform=self.map_transform)
         reading = self._with_ordering(reading or Reading(), descriptor)
-        return survey_of(
-            maps, mask, masks, descriptor.geometry, reading, treatment, Fill.of(self.missing, self.keep_zeros)
-        )
+        fill = Fill.of(self.missing, self.keep_zeros)
+        return survey_of(maps, mask, masks, descriptor.geometry, reading, treatment, fill)
 
     def _with_ordering(self, reading: Reading, descriptor: Descriptor[Any]) -> Reading:
         stated = (nest for nest in (reading.nest, self.nest, descriptor.nest) if nest is not None)
@@ -251,7 +244,8 @@ class SkyModel(Estimator, Generic[Learnt]):
 
     def _scales(self, table: FeatureTable, grid: Grid) -> range:
         """Give the scales that `min_scale`, `max_scale` and `lmax` leave."""
-        sizes, (least, most) = table.wavelengths * (60 if grid.nside else 1), self.scale_limits(grid).values()
+        sizes = table.wavelengths * (60 if grid.nside else 1)
+        least, most = self.scale_limits(grid).values()
         first = max((sizes < (least or 0)).sum(), scales_beyond(self.lmax, table.windows))
         scales = range(first, (sizes <= (math.inf if most is None else most)).sum())
         if not scales:
@@ -286,9 +280,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         if descriptor.amplitude or instrument.noise.high:
             survey = survey.in_units(first.units)
 
-        sampler = Sampler(
-            descriptor, first.spins, self.cells, self.min_sky, self.map_transform, lmax=self.lmax
-        )
+        sampler = Sampler(descriptor, first.spins, self.cells, self.min_sky, self.map_transform, self.lmax)
         kinds = self._alterations(grid)
         width = len(features.names)
         with tabulated(survey, sampler, instrument, strata, width, runner, world, kinds) as whole:
@@ -329,11 +321,10 @@ class SkyModel(Estimator, Generic[Learnt]):
         treatment = Treatment(self.grid_.nside, transform=self.map_transform)
         fill = Fill.of(self.missing, self.keep_zeros).knowing(self.inputs_.get("fill", ()))
         mask = None if isinstance(mask, SkyMap | np.ndarray) and mask is self.mask_ else mask
-        survey: Survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, fill)
-        survey = dataclasses.replace(
-            survey, shared=(*survey.shared, *self.masks_.maskings), shape=self.grid_.shape
-        )
-        return dataclasses.replace(survey, pixel_size=self.inputs_.get("pixel_size")).in_units(self.units_)
+        survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, fill)
+        shared, pixel_size = (*survey.shared, *self.masks_.maskings), self.inputs_.get("pixel_size")
+        survey = dataclasses.replace(survey, shared=shared, shape=self.grid_.shape, pixel_size=pixel_size)
+        return survey.in_units(self.units_)
 
     def _apply(
         self,
@@ -341,19 +332,21 @@ class SkyModel(Estimator, Generic[Learnt]):
         mask: Any,
         reading: Reading | None,
         runner: Runner | None,
-        *names: str,
+        names: Sequence[str],
+        *,
         neighbours: bool = False,
     ) -> dict[str, Any]:
         """Judge maps. Gives the arrays of those `names`, and the fields of `Verdicts`."""
         self.check_fitted()
         single = is_one_map(maps, self.grid_.geometry)
-        survey, sampler = self._new_survey([maps] if single else maps, mask, reading), self._sampler
+        survey = self._new_survey([maps] if single else maps, mask, reading)
         world = agreed_world(survey, self.cells, mpi=self.mpi)
-        learnt = self.columns_, self.offsets_, self.model_, self.instrument_, self.response_, self.novelty_
-        key = functools.cache(lambda: storage.digest_of(self._contents()))
+        model_key = functools.cache(lambda: storage.digest_of(self._contents()))
 
-        def task(position: int) -> Judging:
-            return Judging(NewMap(survey, position, self.reading_), sampler, *learnt, key, neighbours)
+        def task(position: int) -> Call:
+            new = NewMap(survey, position, self.reading_)
+            work = functools.partial(judged, self, new, neighbours=neighbours)
+            return Call(lambda: digest(new.observation.key(), new.name, model_key()), work)
 
         results = (runner or Runner()).gather(world, len(survey), task)
         fields = fields_of(list(results.values()), names, self.cells, self.feature_names_, single=single)
@@ -376,6 +369,7 @@ def _choices(survey: Survey) -> Reading:
 
 
 def _shown(field: Field) -> SkyMap | Array:
+    """Give the first channel of a field, with NaN where it is not seen."""
     channel, grid = field.hidden().channels[0], field.grid
     values = channel.components[0]
     return SkyMap.on(grid, values, channel.unit) if grid.nside else values

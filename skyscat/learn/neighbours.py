@@ -24,22 +24,11 @@ _PARTS = (0.25, 0.5, 0.75)  # of a cell, that lie on one side of a border
 
 
 class Shared(NamedTuple):
-    """What cells are found to be, once they have shared their evidence.
+    """What cells are found to be, once they have shared their evidence."""
 
-    Attributes
-    ----------
-    probabilities
-        ``[cell, class]``: that a point of the cell has the class.
-    between
-        ``[cell]``: that a border crosses the cell.
-    around
-        ``[cell, class]``: the probabilities of its neighbours, by all evidence but its own.
-
-    """
-
-    probabilities: Array
-    between: Array
-    around: Array
+    probabilities: Array  # [cell, class]: that a point of the cell has the class
+    between: Array  # [cell]: that a border crosses it
+    around: Array  # [cell, class]: the probabilities of its neighbours, by all evidence but its own
 
 
 class _Layout(NamedTuple):
@@ -54,11 +43,11 @@ def edge_neighbours(cells: int, numbers: Array) -> Array:
     return healpix.places(numbers, healpix.neighbours(cells, numbers)[:, ::2])
 
 
-def shared(evidence: Array, neighbours: Array, priors: Array, separations: Array | None = None) -> Shared:
+def shared(evidence: Array, neighbours: Array, priors: Array, separations: Array) -> Shared:
     """Share the log likelihoods ``[cell, class]`` of cells that have these `edge_neighbours`.
 
-    `separations` are ``[cell, class, class]``, or one such matrix: the squared distances between the classes'
-    means, in the deviations that the likelihoods assume. Without them no cell lies between two classes.
+    `separations` are ``[cell, class, class]``: the squared distances between the classes' means, in the
+    deviations that the likelihoods assume.
     """
     evidence = evidence - evidence.max(axis=1, keepdims=True)
     likelihood = np.exp(evidence)
@@ -105,19 +94,17 @@ def _regions(likelihood: Array, neighbours: Array, priors: Array) -> list[_Layou
     return [_Layout(each.T, beside.T) for each, beside in zip(expected, around, strict=True)]
 
 
-def _concluded(layout: _Layout, evidence: Array, separations: Array | None) -> Shared:
+def _concluded(layout: _Layout, evidence: Array, separations: Array) -> Shared:
     """Add each cell's own evidence to what a layout expects: of one class, or of parts of two."""
     count, classes = evidence.shape
     with np.errstate(divide="ignore"):
         whole, around = np.log(layout.expected) + evidence, np.log(layout.around)
-    if separations is None:
-        return Shared(_softmax(whole), np.zeros(count), layout.around)
 
     # The axes are [cell, pair of rivals, part].
     rivals = np.argsort(-layout.around, axis=1)[:, :_RIVALS]
     a, b = (rivals[:, side, None] for side in np.triu_indices(rivals.shape[1], 1))
     cell, part = np.arange(count)[:, None, None], np.array(_PARTS)
-    apart = np.broadcast_to(separations, (count, classes, classes))[cell, a, b]
+    apart = separations[cell, a, b]
     # This is exact for a Gaussian whose mean lies that part of the way between the classes'.
     fit = part * evidence[cell, a] + (1 - part) * evidence[cell, b] + part * (1 - part) * apart / 2
     prior = math.log(4 / len(part)) + around[cell, a] + around[cell, b]  # 1 amid two equal halves
@@ -129,7 +116,7 @@ def _concluded(layout: _Layout, evidence: Array, separations: Array | None) -> S
 
 
 def _normalised(weights: Array, axis: int = 1) -> Array:
-    return np.asarray(weights / weights.sum(axis=axis, keepdims=True))
+    return weights / weights.sum(axis=axis, keepdims=True)
 
 
 def _softmax(logs: Array) -> Array:

@@ -16,6 +16,7 @@ from skyscat.learn.measuring import Samples
 from skyscat.learn.regression import Estimate, Regression
 from skyscat.learn.response import Apparent
 from skyscat.learn.table import Table
+from skyscat.learn.tolerance import tolerance_of_means
 from skyscat.learn.verdicts import UNLIKE
 
 _RANKED = 2.0  # deviations, either way: a rank beyond would rest on the few oddest of the held-out samples
@@ -55,21 +56,17 @@ class Ranking(NamedTuple):
         """Give the novelties of samples, which lie so many deviations `beyond` what a model allows too."""
         distances = distances + beyond * self.step
         further = distances - distances.clip(self.distances[0], self.distances[-1])
-        return np.asarray(np.interp(distances, self.distances, self.deviates) + further / self.step)
+        return np.interp(distances, self.distances, self.deviates) + further / self.step
 
 
 class Assessment(NamedTuple):
-    """The `novelty` of each sample of a map, that `of_region` around it, and the `doubt` of its verdict.
-
-    The verdicts should allow for `excess` times the tolerated shifts. `departures` are ``[sample, feature]``,
-    in deviations: the sample's own or, if only its region is unlike the training, that region's.
-    """
+    """How the samples of one map depart from the training."""
 
     novelty: Array
-    of_region: Array
-    doubt: Array
-    departures: Array
-    excess: float = 1.0
+    of_region: Array  # the novelty of the region around each
+    doubt: Array  # of each one's verdict, in deviations
+    departures: Array  # [sample, feature], in deviations; its region's if only that is unlike the training
+    excess: float  # how many times the tolerated shifts the verdicts should allow for
 
     @property
     def of_map(self) -> float:
@@ -108,7 +105,7 @@ class Novelty:
             group = means.position
         dealt = folds.folds_by_class(stratum, group)
         data = Dataset.in_memory(means.features, stratum, group, dealt, means.exposure)
-        model, distances = calibration.train(data, calibration.Options(), table.tolerance_of_means())
+        model, distances = calibration.train(data, calibration.Options(), tolerance_of_means(table))
         model = dataclasses.replace(model, held_out=None, tolerance=None)
         return cls(ranking, model, Ranking.of(distances, len(table.columns)))
 
@@ -121,12 +118,11 @@ class Novelty:
     ) -> Assessment:
         """Find the novelty of a map that a `model` has given a `verdict`, with its `apparent` instrument."""
         beyond, departures = max(apparent.beyond, 0), model.departures(samples.features)
+        alone = self.ranking(verdict.distance, verdict.beyond)
         if samples.total == 1:
-            novelty = self.ranking(verdict.distance, verdict.beyond)
-            ranked = novelty if apparent.nuisances else np.array([-np.inf])  # an exact model is trusted
-            novelty, of_region = _joined(novelty, beyond), _joined(ranked, beyond)
+            ranked = alone if apparent.nuisances else np.array([-np.inf])  # an exact model is trusted
+            novelty, of_region = _joined(alone, beyond), _joined(ranked, beyond)
         else:
-            alone = self.ranking(verdict.distance, verdict.beyond)
             as_blend = self.ranking(verdict.border_distance).clip(0)  # it excuses, but makes nothing typical
             is_blend = np.isfinite(as_blend) & (alone > _RANKED)
             ranked, of_means = self._of_regions(verdict.regions, is_blend, samples, alone)
@@ -152,11 +148,11 @@ class Novelty:
         if (counts & ~is_blend).any():
             counts &= ~is_blend
         numbers = np.unique(regions[counts])
-        members = counts & (regions == numbers[:, None])
+        is_own = regions == numbers[:, None]
+        members = counts & is_own
         means = np.array([usual_mean(samples.features[cells], alone[cells]) for cells in members])
         exposures = members @ samples.exposure / samples.total
         found = self.mean_ranking(self.mean_model.judge(means, exposures).distance)
-        is_own = regions == numbers[:, None]
         region = np.where(is_own.any(axis=0), is_own.argmax(axis=0), exposures.argmax())  # else the largest
         share = exposures / samples.exposure.sum() * samples.total  # the mean of fewer cells scatters more
         return found[region], (self.mean_model.departures(means) * np.sqrt(share)[:, None])[region]

@@ -1,12 +1,12 @@
 """The nuisances: what an instrument and its distance do to a map, which must not decide its label.
 
-`NUISANCES` lists them. Each entry is given to the training maps if the
-model has a parameter of its name, is tolerated beyond that, and is read from the maps that are judged.
+`NUISANCES` lists them. Each is given to the training maps if the model has a parameter of its name, is
+tolerated beyond that, and is read from the maps that are judged.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import ClassVar, Self, TypeAlias
@@ -14,8 +14,8 @@ from typing import ClassVar, Self, TypeAlias
 import numpy as np
 from numpy.random import Generator
 
-from skyscat.arrays import Array
-from skyscat.errors import InputError, about
+from skyscat.arrays import Array, Json
+from skyscat.errors import InputError, about, check_choice
 from skyscat.learn.deviations import white_noise_of
 from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
@@ -25,6 +25,7 @@ from skyscat.maps.units import in_unit
 from skyscat.maps.zooming import zoomed
 from skyscat.simulate.depth import Depth, is_depth_map, noise_on
 from skyscat.sphere import healpix
+from skyscat.work.digests import digest
 
 Range: TypeAlias = float | tuple[float, float] | None
 NoiseLike: TypeAlias = "Range | Depth"
@@ -37,35 +38,19 @@ class Nuisance(ABC):
     """One effect of an instrument, of which the training maps get an *amount* from `low` to `high`.
 
     Amounts add in quadrature. A `deviation` is that of a map's channel.
-
-    Attributes
-    ----------
-    name, phrase
-        That of the models' parameter and of the verdicts' column; and how a verdict words an amount.
-    power
-        The features change about evenly in this power of the amount.
-    further, tolerance
-        The further amount that a model tolerates, in units of `scale`; and the same in words.
-    spread
-        The square of that amount is measured up to this share either side of its nominal value.
-    trial
-        Likewise, the most that is added in the trial that a comparison puts each descriptor to.
-    stated
-        The level or the range that the user gave, as plain numbers.
-
     """
 
-    name: ClassVar[str]
-    phrase: ClassVar[str]
-    power: ClassVar[float]
-    further: ClassVar[float]
-    tolerance: ClassVar[str]
-    spread: ClassVar[float]
-    trial: ClassVar[float]
+    name: ClassVar[str]  # of the models' parameter, and of the verdicts' column
+    phrase: ClassVar[str]  # how a verdict words an amount
+    power: ClassVar[float]  # of the amount, in which the features change about evenly
+    further: ClassVar[float]  # the amount that a model tolerates beyond the training's, in units of `scale`
+    tolerance: ClassVar[str]  # the same in words
+    spread: ClassVar[float]  # the square of that amount is measured up to this share either side of it
+    trial: ClassVar[float]  # the most that a comparison adds in its trial, in units of `scale`
 
     low: float = 0.0
     high: float = 0.0
-    stated: Range = None
+    stated: Range = None  # the level or the range that the user gave, as plain numbers
 
     @classmethod
     def of(cls, given: NoiseLike, grid: Grid, nest: bool | None, unit: str | None) -> Self:
@@ -153,7 +138,7 @@ class Beam(Nuisance):
     _READABLE = 3.5  # either side of the training's: a finer map should have been averaged down
 
     @classmethod
-    def of(cls, given: NoiseLike, grid: Grid, nest: bool | None, unit: str | None) -> Self:  # noqa: D102
+    def of(cls, given: NoiseLike, grid: Grid, nest: bool | None, unit: str | None) -> Self:
         return super().of(given, grid, nest, cls().unit(grid))
 
     @staticmethod
@@ -173,10 +158,10 @@ class Beam(Nuisance):
             return field
         return without_pits(smoothed(field, amounts[0], roughly=not self.high), field)
 
-    def readable(self, deviation: float) -> tuple[float, float]:  # noqa: D102
+    def readable(self, deviation: float) -> tuple[float, float]:
         return max(self.low - self._READABLE, 0), self.high + self._READABLE
 
-    def unit(self, grid: Grid) -> str:  # noqa: D102
+    def unit(self, grid: Grid) -> str:
         return "arcmin" if grid.nside else "pixels"
 
 
@@ -212,7 +197,7 @@ class Noise(Nuisance):
         return cls(rms, rms, None, deviations / rms, pixels)
 
     @staticmethod
-    def scale(deviation: float) -> float:  # noqa: D102
+    def scale(deviation: float) -> float:
         return deviation
 
     @property
@@ -221,7 +206,7 @@ class Noise(Nuisance):
         share = 1 - (self.low / self.high) ** self.power if self.high else 0
         return max(math.ceil(_MOST_INTERVALS * share), 1)
 
-    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:  # noqa: D102
+    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:
         if not any(amounts):
             return field
         depth, amount_of = self._depth_on(field.grid), dict(zip(field.spins, amounts, strict=True))
@@ -229,7 +214,7 @@ class Noise(Nuisance):
             lambda c: [v + amount_of[c.name] * depth * random.standard_normal(v.shape) for v in c.components]
         )
 
-    def tolerated(self, channel: Channel, grid: Grid, deviation: float) -> float:  # noqa: D102
+    def tolerated(self, channel: Channel, grid: Grid, deviation: float) -> float:
         of_held = math.sqrt(self._TOLERATED_FACTOR**2 - 1) * white_noise_of(channel, grid)
         return math.hypot(self.further * deviation, of_held)
 
@@ -238,11 +223,11 @@ class Noise(Nuisance):
         of_excess = (self._TOLERATED_FACTOR**2 - 1) * max(amount**2 - self.high**2, 0)
         return math.sqrt(max(tolerated**2 - of_excess, (self.further * deviation) ** 2))
 
-    def readable(self, deviation: float) -> tuple[float, float]:  # noqa: D102
+    def readable(self, deviation: float) -> tuple[float, float]:
         less, more = self._READABLE_FACTORS
         return less * self.low, math.hypot(more * self.high, self._READABLE * deviation)
 
-    def unit(self, grid: Grid) -> str:  # noqa: D102
+    def unit(self, grid: Grid) -> str:
         return "in each pixel" if self.depth is None else "in each pixel, from a map"
 
     def _depth_on(self, grid: Grid) -> Array | float:
@@ -269,14 +254,14 @@ class Distance(Nuisance):
 
     MEASURED = 0.35  # a factor of 1.4, beyond which the shift is far from linear
 
-    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:  # noqa: D102
+    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:
         return zoomed(field, math.exp(amounts[0]), random) if amounts[0] else field
 
     def readable(self, deviation: float) -> tuple[float, float]:
         """Give none: its own alterations teach that."""
         return 0.0, 0.0
 
-    def unit(self, grid: Grid) -> str:  # noqa: D102
+    def unit(self, grid: Grid) -> str:
         return ""
 
     def shown(self, amount: float, grid: Grid) -> float:
@@ -285,3 +270,68 @@ class Distance(Nuisance):
 
 
 NUISANCES: tuple[type[Nuisance], ...] = (Beam, Noise, Distance)  # the instrument's as they act, then that
+
+
+@dataclass(frozen=True, eq=False)
+class Instrument:
+    """What the training gives its maps of each of the `NUISANCES`. If `exact`, nothing more is tolerated."""
+
+    nuisances: tuple[Nuisance, ...] = tuple(kind() for kind in NUISANCES)
+    exact: bool = True
+
+    @classmethod
+    def of(cls, parameters: Json, grid: Grid, nest: bool | None, units: Iterable[str | None] = ()) -> Self:
+        """Check those of a model's `parameters` that name a nuisance, and "exact". `units` are the maps'."""
+        check_choice("exact", exact := parameters["exact"], (True, False))
+        unit = " and ".join(sorted({*filter(None, units)})) or None  # nothing converts to two at once
+        return cls(tuple(kind.of(parameters.get(kind.name), grid, nest, unit) for kind in NUISANCES), exact)
+
+    @property
+    def stated(self) -> dict[str, Range]:
+        """The model's parameters as plain numbers, with None for a map."""
+        return {each.name: each.stated for each in self.nuisances if not isinstance(each, Distance)}
+
+    @property
+    def noise(self) -> Noise:
+        """The nuisance that ties a model to the unit of its maps."""
+        return next(nuisance for nuisance in self.nuisances if isinstance(nuisance, Noise))
+
+    @property
+    def copies(self) -> int:
+        """The number of times that each training map is measured."""
+        return math.prod(nuisance.intervals for nuisance in self.nuisances)
+
+    @property
+    def changes_maps(self) -> bool:
+        """Whether the training maps are given any nuisance."""
+        return any(nuisance.high for nuisance in self.nuisances)
+
+    @property
+    def ranged(self) -> bool:
+        """Whether the copies of a map differ."""
+        return any(nuisance.low < nuisance.high for nuisance in self.nuisances)
+
+    def key(self) -> str:
+        """Give a digest of it."""
+        return digest(self.exact, *(value for each in self.nuisances for value in vars(each).values()))
+
+    def applied(self, field: Field, amounts: Sequence[float], random: Generator) -> Field:
+        """Give a field an amount of each nuisance."""
+        for nuisance, amount in zip(self.nuisances, amounts, strict=True):
+            field = nuisance.applied(field, [amount] * len(field.channels), random)
+        return field
+
+    def copied(
+        self, field: Field, draws: Generator, random: Generator, done: tuple[float, ...] = ()
+    ) -> Iterator[tuple[Field, tuple[float, ...]]]:
+        """Yield a copy of a field for each combination of intervals, and its amounts, which `draws` gives.
+
+        The field has the amounts `done` of the first nuisances, so its copies share that work.
+        """
+        if len(done) == len(self.nuisances):
+            yield field, done
+            return
+        nuisance = self.nuisances[len(done)]
+        for amount in nuisance.drawn(draws):
+            changed = nuisance.applied(field, [amount] * len(field.channels), random)
+            yield from self.copied(changed, draws, random, (*done, amount))

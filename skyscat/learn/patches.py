@@ -56,9 +56,8 @@ def patches_of(field: Field, cells: int) -> Iterator[Image]:
         for channel, footprint in zip(field.channels, footprints, strict=True):
             near = np.where(is_absent, np.nan, channel.components[0].take(places))
             if channel.spin:
-                near = (near + 1j * channel.components[1][places]) * gnomonic.phases(
-                    nside, cells, cell, margin
-                )
+                phases = gnomonic.phases(nside, cells, cell, margin)
+                near = (near + 1j * channel.components[1][places]) * phases
             # A missing neighbour takes the value of the nearest pixel, so that holes do not grow.
             steps = near - near[0]
             steps[np.isnan(steps)] = 0
@@ -135,9 +134,8 @@ class _OnImages(Descriptor[Any]):
         """Give the features of each cell's image or, without `cells`, their weighted means."""
         if batch := field.batch_shape:
             members = [self.describe(field.member(index), cells) for index in np.ndindex(batch)]
-            return Features(
-                *(np.reshape(parts, batch + parts[0].shape) for parts in zip(*members, strict=True))
-            )
+            stacks = map(np.stack, zip(*members, strict=True))
+            return Features(*(stack.reshape(batch + stack.shape[1:]) for stack in stacks))
         table, field = self.table(field.grid, cells, field.spins), field.gathered().nested()
         values = np.full((healpix.count(cells) if cells else 1, len(table.names)), np.nan)
         sums, totals = np.zeros((2, len(table.names)))

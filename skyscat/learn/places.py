@@ -35,20 +35,20 @@ def place_terms(cells: int | None, numbers: Array) -> Array:
     ring = cells * np.where(in_cap, np.sqrt(3 * (1 - z)), 2 - 1.5 * z)  # rings of cells from the pole
 
     def near(distance: Array) -> Array:
-        return np.asarray((1 - abs(distance)).clip(0))
+        return (1 - abs(distance)).clip(0)
 
     belt = [~in_cap * near(2 * (1.5 * z) ** 2 - knot) for knot in range(3)]
     cap = [in_cap * near(2 * to_seam**2 - knot) for knot in range(3)]
     bends = [in_cap * near((1 - to_seam) * ring), near(ring - cells), near(ring)]
-    return np.asarray(np.mean([*belt, *cap, *bends], axis=-1).T[index])
+    return np.mean([*belt, *cap, *bends], axis=-1).T[index]
 
 
 def offsets_at(offsets: Array, cells: int | None, numbers: Array) -> Array:
     """Give ``[cell, feature]``: the `offsets` of the cells with these NESTED `numbers`."""
     if cells and len(offsets) != _TERMS:
-        return np.asarray(offsets[np.digitize(abs(healpix.vectors(cells, numbers)[:, 2]), _OLD_BANDS)])
+        return offsets[np.digitize(abs(healpix.vectors(cells, numbers)[:, 2]), _OLD_BANDS)]
     terms = place_terms(cells, numbers)[:, : len(offsets)]
-    return np.asarray((terms @ offsets).clip(-_MOST_OFFSET, _MOST_OFFSET))
+    return (terms @ offsets).clip(-_MOST_OFFSET, _MOST_OFFSET)
 
 
 class Departures:
@@ -81,4 +81,4 @@ class Departures:
         totals = world.sum(self._terms)
         counts = totals[:, :_SHAPES].sum(axis=1).clip(1)
         offsets[:, :_SHAPES] -= ((totals * offsets).sum(axis=1) / counts)[:, None]
-        return np.asarray(offsets.T)
+        return offsets.T

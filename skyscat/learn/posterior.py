@@ -150,7 +150,7 @@ class Likelihood:
         tree = KDTree(np.unique(self.labels, axis=0) @ whitening)
         reach = tree.query(tree.data, k=[2])[0].max()
         inside = ((points >= self.labels.min(axis=0)) & (points <= self.labels.max(axis=0))).all(axis=1)
-        return np.asarray(inside & (tree.query(points @ whitening, distance_upper_bound=reach)[0] < np.inf))
+        return inside & (tree.query(points @ whitening, distance_upper_bound=reach)[0] < np.inf)
 
 
 def _smooth_fit(x: Array, y: Array) -> tuple[Callable[[Array], Array], Array]:

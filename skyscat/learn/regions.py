@@ -6,6 +6,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.learn.classification import Classification, Judgement
+from skyscat.learn.dataset import of_all
 from skyscat.learn.discriminant import Discriminant, by_instrument, likeliest_instrument
 from skyscat.learn.measuring import Samples
 from skyscat.learn.neighbours import Shared, edge_neighbours, shared
@@ -40,12 +41,12 @@ class Regions:
             found = Shared(*((1 - weight) * a + weight * b for a, b in zip(found, cautious, strict=True)))
         disagreement = found.around.sum(axis=1) ** 2 - (found.around**2).sum(axis=1)
         tempered = found.probabilities ** (1 / (1 + _CAUTION / self._samples.total * disagreement))[:, None]
-        together = self._of_all(tempered / tempered.sum(axis=1, keepdims=True))
+        together = of_all(tempered / tempered.sum(axis=1, keepdims=True), self._seen)
         return alone._replace(
             # A wrong instrument or distance moves all cells alike, so their agreement then proves little.
             probabilities=(1 - weight / 2) * together + weight / 2 * alone.probabilities,
-            between=self._of_all(found.between),
-            border_distance=self._of_all(border_distance),
+            between=of_all(found.between, self._seen),
+            border_distance=of_all(border_distance, self._seen),
         )
 
     @functools.cached_property
@@ -65,16 +66,10 @@ class Regions:
         separations = np.empty((*evidence.shape, len(priors)))
         with one_blas_thread():
             for rows, own in by_instrument(discriminants, features):
-                evidence[rows] = (
-                    sharpness[rows, None] * own.scores(features[rows], distances=False).likelihood
-                )
+                likelihood = own.scores(features[rows], distances=False).likelihood
+                evidence[rows] = sharpness[rows, None] * likelihood
                 separations[rows] = sharpness[rows, None, None] * own.separations(features[rows])
         return shared(evidence, self._neighbours, priors, separations)
-
-    def _of_all(self, of_seen: Array) -> Array:
-        filled = np.full((len(self._seen), *of_seen.shape[1:]), np.nan)
-        filled[self._seen] = of_seen
-        return filled
 
 
 def _border_distance(model: Classification, features: Array, around: Array) -> Array:

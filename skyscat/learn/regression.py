@@ -1,7 +1,8 @@
 """Fitting a regression to a dataset, with error bars and scores from its residuals on held-out groups."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError
-from skyscat.learn.dataset import Dataset, class_moments, drawn, shrunk, where
+from skyscat.learn.dataset import Dataset, class_moments, drawn, gaussians, where
 from skyscat.learn.folds import label_span
 from skyscat.learn.posterior import Likelihood
 from skyscat.learn.ridge import Evaluation, Options, Surface, evaluate, fit_surfaces
@@ -68,7 +69,7 @@ class ErrorModel(NamedTuple):
     def __call__(self, fitted: Evaluation, exposure: Array) -> Array:
         """Give the standard errors ``[row, target]``."""
         variance = np.exp(_terms(_cues(fitted, exposure), self.span) @ self.weights) / exposure[:, None]
-        return np.asarray(np.sqrt(variance + fitted.variance))
+        return np.sqrt(variance + fitted.variance)
 
 
 def _independent(squares: Array, groups: Array) -> Array:
@@ -77,10 +78,10 @@ def _independent(squares: Array, groups: Array) -> Array:
     sums = np.zeros((len(sizes), squares.shape[1]))
     np.add.at(sums, index, squares / squares.mean(axis=0) - 1)
     variance = (sums**2).sum(axis=0) / len(squares) ** 2 * len(sizes) / max(len(sizes) - 1, 1)
-    return np.asarray((2 / variance.clip(1e-12)).clip(len(sizes), len(squares)))
+    return (2 / variance.clip(1e-12)).clip(len(sizes), len(squares))
 
 
-def fit_error_model(residuals: Residuals) -> ErrorModel:
+def _fit_error_model(residuals: Residuals) -> ErrorModel:
     """Fit the variances by Gaussian likelihood. Few residuals give nearly equal, and wider, error bars."""
     from scipy import special
     from sklearn.linear_model import GammaRegressor
@@ -164,7 +165,7 @@ class HeldOutErrors:
 def correlation_of(pulls: Array) -> Array:
     """Give ``[target, target]``: that of residuals ``[row, target]``, each over its error bar."""
     unit = pulls / np.linalg.norm(pulls, axis=0).clip(_LEAST_VARIANCE)
-    return np.asarray(unit.T @ unit)
+    return unit.T @ unit
 
 
 def _held_out_errors(
@@ -176,9 +177,8 @@ def _held_out_errors(
     errors, folds = np.empty_like(residuals.truth), np.unique(residuals.fold)
     for fold in folds:
         own = where(residuals, residuals.fold == fold)
-        errors[residuals.fold == fold] = fit_error_model(where(varied, varied.fold != fold))(
-            own.fitted, own.exposure
-        )
+        error_model = _fit_error_model(where(varied, varied.fold != fold))
+        errors[residuals.fold == fold] = error_model(own.fitted, own.exposure)
     miss = residuals.values - residuals.truth
     rms, count = np.sqrt(np.mean(miss**2, axis=0)), _independent(miss**2 + _LEAST_VARIANCE, residuals.group)
     points = np.stack([level + scale * residuals.truth, level + scale * residuals.values, scale * errors], 1)
@@ -200,24 +200,13 @@ def _held_out_errors(
 
 
 class Estimate(NamedTuple):
-    """Estimates and their standard errors ``[row, target]``.
+    """What a `Regression` finds of some rows."""
 
-    Attributes
-    ----------
-    distance
-        The rms from the training, in the deviations of a sample with as much sky.
-    beyond
-        The error bars by which an estimate lies outside the labels of the training.
-    summaries
-        What a `Likelihood` takes: the estimates, and then that of any `Regression.combination`.
-
-    """
-
-    values: Array
+    values: Array  # [row, target]
     errors: Array
-    distance: Array
-    beyond: Array
-    summaries: Array
+    distance: Array  # the rms from the training, in the deviations of a sample with as much sky
+    beyond: Array  # the error bars by which an estimate lies outside the labels of the training
+    summaries: Array  # what a `Likelihood` takes: the estimates, then that of any `Regression.combination`
 
     @property
     def border_distance(self) -> Array:
@@ -244,47 +233,31 @@ class Estimate(NamedTuple):
 class Regression:
     """A calibrated regression.
 
-    Attributes
-    ----------
-    mean, deviation, correlation
-        Of the features. Those of no deviation are ignored, and are absent from `correlation`.
-    level, scale, span
-        The labels' mean, deviation, and ``[(least, greatest), target]``.
-    surface, error_model
-        Give standardised labels and their errors, from standardised features.
-    error_correlation
-        ``[target, target]``: that of the held-out residuals, each over its error bar.
-    likelihood
-        What gives the posterior.
-    combination
-        Of several labels, the function that the features fix best. The errors of the labels' own
-        estimates do not quite cancel along a curved degeneracy, so the posterior needs this one too.
-    sway
-        The rms change in each estimate under the tolerated shifts. None for an exact model.
-
+    Of several labels, the `combination` is the function that the features fix best. The errors of the labels'
+    own estimates do not quite cancel along a curved degeneracy, so the posterior needs this one too.
     """
 
-    mean: Array
+    mean: Array  # of the features
     deviation: Array
-    correlation: Array
-    level: Array
-    scale: Array
-    span: Array
-    surface: Surface
+    correlation: Array  # without the features of no deviation, which are ignored
+    level: Array  # the labels' mean
+    scale: Array  # and their deviation
+    span: Array  # [(least, greatest), target]
+    surface: Surface  # from standardised features to standardised labels
     error_model: ErrorModel
     held_out: HeldOutErrors
-    error_correlation: Array
+    error_correlation: Array  # [target, target]: that of the held-out residuals, each over its error bar
     likelihood: Likelihood
     combination: Surface | None = None
-    sway: Array | None = None
+    sway: Array | None = None  # the rms change in each estimate under the tolerated shifts, if there are any
 
     def distance(self, features: Array) -> Array:
         """Give each row's rms distance from the training, in deviations."""
-        return np.asarray(np.exp(self._evaluate(features).distance / 2))
+        return np.exp(self._evaluate(features).distance / 2)
 
     def departures(self, features: Array) -> Array:
         """Give ``[row, feature]``: each feature less its mean in the training, in deviations."""
-        return np.asarray((features - self.mean) / np.where(self.deviation > 0, self.deviation, np.nan))
+        return (features - self.mean) / np.where(self.deviation > 0, self.deviation, np.nan)
 
     def _evaluate(self, features: Array, surface: Surface | None = None) -> Evaluation:
         x = standardised(features, self.mean, self.deviation)
@@ -302,13 +275,12 @@ class Regression:
         least, greatest = self.span
         beyond = (np.maximum(least - values, values - greatest) / errors).max(axis=1).clip(0)
         further = [self._evaluate(features, self.combination).values] if self.combination else []
-        return Estimate(
-            values, errors, _rms_distance(fitted, exposure), beyond, np.hstack([values, *further])
-        )
+        summaries = np.hstack([values, *further])
+        return Estimate(values, errors, _rms_distance(fitted, exposure), beyond, summaries)
 
 
 def _rms_distance(fitted: Evaluation, exposure: Array) -> Array:
-    return np.asarray(np.sqrt(np.exp(fitted.distance) * exposure))
+    return np.sqrt(np.exp(fitted.distance) * exposure)
 
 
 def train(data: Dataset, options: Options, tolerance: Array | None = None) -> tuple[Regression, Array]:
@@ -325,23 +297,24 @@ def train(data: Dataset, options: Options, tolerance: Array | None = None) -> tu
     with one_blas_thread():
         data, mean, deviation = _standardised_dataset(data)
         data = dataclasses.replace(data, labels=(data.labels - level) / scale)
-        means, correlations = _gaussians(data)
+        means, correlations = gaussians(data)
         if tolerance is not None:
             tolerance = standardised(standardised(tolerance, 0, deviation).T, 0, deviation)
             correlations += tolerance
+        residuals_of = functools.partial(_residuals, means=means, covariances=correlations)
         surfaces = fit_surfaces(data, options, tolerance)
-        residuals = varied = _residuals(data, surfaces, means, correlations)
+        residuals = varied = residuals_of(data, surfaces)
         exact_rms = sway = None
         if tolerance is not None:
-            varied = _residuals(data.shifted(tolerance), surfaces, means, correlations)
+            varied = residuals_of(data.shifted(tolerance), surfaces)
             sway = scale * np.sqrt(np.mean((varied.values - residuals.values) ** 2, axis=0))
-            exact = _residuals(data, fit_surfaces(data, options, like=surfaces), means, correlations)
+            exact = residuals_of(data, fit_surfaces(data, options, like=surfaces))
             exact_rms = scale * np.sqrt(np.mean((exact.values - exact.truth) ** 2, axis=0))
-        error_model = fit_error_model(varied)
+        error_model = _fit_error_model(varied)
         held_out = _held_out_errors(residuals, varied, level, scale, data.groups.max() + 1)
         held_out = dataclasses.replace(held_out, exact_rms=exact_rms)
         summaries, combination = level + scale * varied.values, None
-        if combined := _best_combination(data, options, tolerance, means, correlations):
+        if combined := _best_combination(data, options, tolerance, residuals_of):
             combination, found = combined
             summaries = np.c_[summaries, found.values]
     likelihood = Likelihood((level + scale * varied.truth)[:_SHOWN_POINTS], summaries[:_SHOWN_POINTS])
@@ -352,7 +325,7 @@ def train(data: Dataset, options: Options, tolerance: Array | None = None) -> tu
 
 
 def _best_combination(
-    data: Dataset, options: Options, tolerance: Array | None, means: Array, correlations: Array
+    data: Dataset, options: Options, tolerance: Array | None, residuals_of: Callable[..., Residuals]
 ) -> tuple[Surface, Residuals] | None:
     """Fit a plane to the quadratic of several labels that one predicts best. Also gives its held-out rows."""
     first, second = np.triu_indices(data.labels.shape[1])
@@ -364,7 +337,7 @@ def _best_combination(
         own = dataclasses.replace(data, labels=labels)
         surfaces = fit_surfaces(own, options._replace(centres=0), tolerance)
         varied = own if tolerance is None else own.shifted(tolerance)
-        return surfaces[-1], _residuals(varied, surfaces, means, correlations)
+        return surfaces[-1], residuals_of(varied, surfaces)
 
     axes, sizes, _ = np.linalg.svd(terms - terms.mean(axis=0), full_matrices=False)
     white = axes[:, sizes**2 > _LEAST_VARIANCE * sizes[0] ** 2] * np.sqrt(len(terms))
@@ -387,17 +360,10 @@ def _standardised_dataset(data: Dataset) -> tuple[Dataset, Array, Array]:
     return dataclasses.replace(data, width=int(np.count_nonzero(deviation))), mean, deviation
 
 
-def _gaussians(data: Dataset) -> tuple[Array, Array]:
-    """Give the mean and the shrunk covariance of each set's features, whatever their labels."""
-    data = data.as_one_class()
-    moments = class_moments(data)
-    return moments.means[:, 0], shrunk(moments, "auto", data)[:, 0]
-
-
 def standardised(features: Array, mean: Array | float, deviation: Array) -> Array:
     """Give the features that vary, with a mean of zero and a deviation of one."""
     varying = deviation > 0
-    return np.asarray((features - mean)[:, varying] / deviation[varying])
+    return (features - mean)[:, varying] / deviation[varying]
 
 
 def _residuals(data: Dataset, surfaces: list[Surface], means: Array, covariances: Array) -> Residuals:

@@ -20,6 +20,7 @@ from skyscat.learn.regression import HeldOutErrors, Regression, train
 from skyscat.learn.ridge import CENTRES, Options
 from skyscat.learn.storage import regression_contents, regression_from
 from skyscat.learn.table import Table
+from skyscat.learn.tolerance import tolerance_of_means
 from skyscat.learn.verdicts import SHARED_COLUMNS, Verdicts, is_unlike
 from skyscat.pipeline import Reading
 from skyscat.work import Runner
@@ -67,7 +68,7 @@ class Estimates(Verdicts):
     def covariance(self) -> Array:
         """``[..., target, target]``: that of each sample's estimates."""
         errors = self.errors.reshape(*self.novelty.shape, len(self.targets))
-        return np.asarray(errors[..., :, None] * self.correlation * errors[..., None, :])
+        return errors[..., :, None] * self.correlation * errors[..., None, :]
 
     def posterior(
         self,
@@ -165,9 +166,9 @@ class SkyRegressor(SkyModel[Regression]):
 
     Parameters
     ----------
-    descriptor, cells, nside, beam, noise, exact, min_scale, max_scale, lmax, map_transform, min_sky,
-    nest,
-    missing, keep_zeros, mpi
+    descriptor, cells, nside, beam, noise, exact, min_scale, max_scale, lmax, map_transform, min_sky
+        As in `SkyClassifier`.
+    nest, missing, keep_zeros, mpi
         As in `SkyClassifier`.
     centres, penalty
         As in `Regressor`.
@@ -242,7 +243,7 @@ class SkyRegressor(SkyModel[Regression]):
             data = table.dataset(labels, merged, folds.folds_by_value)
             # In full, since an instrument biases all of a map's cells alike. A distance is not among them: a
             # cosmological map has its own exactly, and a cloud's is far less sure than what is tolerated.
-            tolerance = table.tolerance_of_means((Beam.name, Noise.name))
+            tolerance = tolerance_of_means(table, (Beam.name, Noise.name))
             return train(data, options, tolerance.instrument if tolerance else None)
 
         self._fit(survey, numbers, group, folds.Strata.of_values(labels), fit, runner)
@@ -258,16 +259,9 @@ class SkyRegressor(SkyModel[Regression]):
     ) -> Estimates:
         """Give the estimates, their errors and the novelty of a map or of a sequence of maps.
 
-        A finer map is averaged down to the model's nside. Files are read from the columns that the
-        training's were, unless `reading` chooses others.
-
-        Raises
-        ------
-        InputError
-            If a map is coarser than the model, or a whole map has no scale with enough sky.
-
+        Maps are read, and refused, as in `SkyClassifier.classify`.
         """
-        found = self._apply(X, mask, reading, runner, "values", "errors", "summaries")
+        found = self._apply(X, mask, reading, runner, ("values", "errors", "summaries"))
         found["_summaries"], found["_likelihood"] = found.pop("summaries"), self.model_.likelihood
         for name in ("values", "errors"):
             found[name] = found[name].reshape(found["novelty"].shape + self.label_shape_)
@@ -297,9 +291,6 @@ class SkyRegressor(SkyModel[Regression]):
         inputs = utils.InputTags(allow_nan=True)
         return utils.Tags("regressor", targets, regressor_tags=utils.RegressorTags(), input_tags=inputs)
 
-    def _could_improve(self) -> bool:
-        return True
-
     def _own_contents(self) -> Contents:
         variables, _, attributes = regression_contents(self.model_)
         targets = {"target": ("target", np.array(self.targets_))}
@@ -316,8 +307,6 @@ def _targets(names: Sequence[str] | None, count: int) -> tuple[str, ...]:
         names = "label" if count == 1 else [f"label_{t}" for t in range(count)]
     targets = (names,) if isinstance(names, str) else tuple(map(str, names))
     if len(targets) != count:
-        raise InputError(
-            f"there must be a name for each of the {count} numbers of a label, not {len(targets)}"
-        )
+        raise InputError(f"there must be a name for each of a label's {count} numbers, not {len(targets)}")
     columns_for(targets)
     return targets

@@ -8,9 +8,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from skyscat.arrays import Array
-from skyscat.learn.dataset import Dataset, class_moments, shrunk
+from skyscat.learn.dataset import Dataset, gaussians
 from skyscat.learn.discriminant import Discriminant
-from skyscat.learn.instrument import Instrument
+from skyscat.learn.nuisances import Instrument
+from skyscat.maps.grid import Grid
 from skyscat.work.threads import one_blas_thread
 
 # The smoothness of a `Response`. Wider or narrower bumps read a held-out MHD snapshot about as well.
@@ -25,15 +26,12 @@ _LIKE_TRAINING, _EXPLAINED = 3.0, 0.2
 
 
 class Appearance(NamedTuple):
-    """The `amount` of a nuisance that a map appears to have, and the range that a model allows.
-
-    `notable` says whether it is enough to mention.
-    """
+    """The `amount` of a nuisance that a map appears to have, and the range that a model allows."""
 
     amount: float
     low: float
     high: float
-    notable: bool
+    notable: bool  # whether it is enough to mention
 
     @property
     def outside(self) -> bool:
@@ -42,25 +40,35 @@ class Appearance(NamedTuple):
 
 
 class Apparent(NamedTuple):
-    """The instrument that a map appears to have, beyond what the simulations hold.
+    """The instrument that a map appears to have, beyond what the simulations hold."""
 
-    Attributes
-    ----------
-    nuisances
-        By name.
-    beyond
-        The deviations by which it fits the map better than any that the model allows, less chance's part.
-    excess
-        How many times the tolerated shift a verdict should allow for.
-    explains
-        Whether it accounts for a fair part of how the map differs from the training.
+    nuisances: dict[str, Appearance]  # by name
+    beyond: float = -math.inf  # deviations by which it fits better than any allowed one, less chance's part
+    excess: float = 1.0  # how many times the tolerated shift a verdict should allow for
+    explains: bool = True  # whether it accounts for a fair part of how the map differs from the training
 
-    """
+    def amounts(self, trained: Instrument, grid: Grid) -> list[float]:
+        """Give that of each nuisance as a verdict states it, or NaN if it was not read."""
+        read = {name: found.amount for name, found in self.nuisances.items()}
+        return [each.shown(read.get(each.name, math.nan), grid) for each in trained.nuisances]
 
-    nuisances: dict[str, Appearance]
-    beyond: float = -math.inf
-    excess: float = 1.0
-    explains: bool = True
+    def in_words(self, trained: Instrument, grid: Grid, *, unlike: bool) -> str:
+        """Name the nuisances that are notable or, of a map that is `unlike`, only those not allowed."""
+        phrases = []
+        for nuisance in trained.nuisances:
+            found = self.nuisances.get(nuisance.name)
+            if found and (found.outside if unlike else found.notable):
+                amounts = found.amount, found.low, found.high
+                amount, low, high = (_rounded(nuisance.shown(each, grid)) for each in amounts)
+                phrase = nuisance.phrase.format(amount=amount, unit=nuisance.unit(grid))
+                phrases.append(f"{phrase} (the model allows {low} to {high})" if unlike else phrase)
+        if not phrases:
+            return ""
+        return f"it appears to have {' and '.join(phrases)}, on top of the simulations' own"
+
+
+def _rounded(amount: float) -> str:
+    return f"{amount:.0f}" if 10 <= amount < 1e5 else f"{amount:.2g}"
 
 
 class _Fit(NamedTuple):
@@ -76,28 +84,15 @@ class _Fit(NamedTuple):
 class Response:
     """The features of a map as a function of the nuisances' levels, plus Gaussian scatter from sky to sky.
 
-    Attributes
-    ----------
-    span
-        ``[(least, greatest), nuisance]``: the levels of the instruments that were measured.
-    weights
-        ``[bump, feature]``: an instrument's shift of the features is a sum of Gaussian bumps in its levels.
-        A last row holds the shift for each unit of `Distance`.
-    mean, covariance
-        Of the features less that shift, whatever the label.
-    freedom
-        The degrees of freedom of a variance that is taken from that covariance.
-    seams
-        The mean square shift of a map whose every cell holds a seam, or None for whole maps.
-
+    An instrument's shift of the features is a sum of Gaussian bumps in its levels.
     """
 
-    span: Array
-    weights: Array
-    mean: Array
+    span: Array  # [(least, greatest), nuisance]: the levels of the instruments that were measured
+    weights: Array  # [bump, feature], and a last row with the shift for each unit of `Distance`
+    mean: Array  # of the features less those shifts, whatever the label
     covariance: Array
-    freedom: Array
-    seams: Array | None = None
+    freedom: Array  # the degrees of freedom of a variance that is taken from that covariance
+    seams: Array | None = None  # the mean square shift of a map whose every cell holds a seam
 
     @classmethod
     def fitted(cls, maps: Array, levels: Array, features: Array) -> Self:
@@ -114,12 +109,12 @@ class Response:
             weights = np.linalg.solve(steps.T @ steps + penalty, steps.T @ shifts)
             alike = np.zeros(np.count_nonzero(~is_zoomed), int)
             data = Dataset.in_memory((features - terms @ weights)[~is_zoomed], alike, alike, alike)
-            moments = class_moments(data)
+            means, covariances = gaussians(data)
             artifacts = (shifts - steps @ weights)[is_zoomed]
             covariance = _ARTIFACTS * artifacts.T @ artifacts / max(len(artifacts), 1)
-            covariance += shrunk(moments, "auto", data)[-1, 0]
+            covariance += covariances[-1]
         freedom = np.array(len(np.unique(maps)) / 2)  # half, as its direction is fitted to the same maps
-        return cls(span, weights, moments.means[-1, 0], covariance, freedom)
+        return cls(span, weights, means[-1], covariance, freedom)
 
     def with_borders(self, crossed: float) -> Self:
         """Allow for borders through a share of a map's cells, which would pass for a greater distance."""

@@ -1,6 +1,6 @@
 """Kernel ridge regression: a smooth function from features to numbers, fitted from sums over ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from skyscat.arrays import Array
 from skyscat.errors import InputError, check_count
-from skyscat.learn.dataset import GOLDEN, Dataset, Draws, Labelled, drawn, where
+from skyscat.learn.dataset import GOLDEN, Dataset, Labelled, by_pattern, drawn, gaussian_shifts, where
 
 CENTRES = 800  # a choice between detail and time
 
@@ -69,7 +69,7 @@ class Surface(NamedTuple):
 
     def __call__(self, x: Array) -> Array:
         """Give ``[row, target]``."""
-        return np.asarray(self.basis(x) @ self.weights)
+        return self.basis(x) @ self.weights
 
     def sensitivity(self, x: Array) -> Array:
         """Sum the outer products of the gradients at the rows, as ``[target, axis of z, axis of z]``."""
@@ -99,10 +99,7 @@ def evaluate(surface: Surface, mean: Array, covariance: Array, x: Array) -> Eval
     values, variance = np.full((2, len(x), surface.weights.shape[1]), np.nan)
     distance = np.full(len(x), np.nan)
     covariance = covariance + _RIDGE * np.eye(len(mean))
-    patterns, pattern_of = np.unique(np.packbits(np.isfinite(x), axis=1), axis=0, return_inverse=True)
-    for pattern in np.flatnonzero(patterns.any(axis=1)):
-        rows = np.flatnonzero(pattern_of.ravel() == pattern)
-        present = np.isfinite(x[rows[0]])
+    for rows, present in by_pattern(np.isfinite(x)):
         known, order = present.sum(), np.argsort(~present, kind="stable")
         # With the known features first, the factor's last rows are the distribution of the others.
         factor = np.linalg.cholesky(covariance[np.ix_(order, order)])
@@ -131,11 +128,7 @@ def _normal_draws(count: int) -> Array:
 
 
 def fit_surfaces(
-    data: Dataset,
-    options: Options,
-    tolerance: Array | None = None,
-    *,
-    like: list[Surface] | None = None,
+    data: Dataset, options: Options, tolerance: Array | None = None, *, like: list[Surface] | None = None
 ) -> list[Surface]:
     """Fit each set of standardised rows, in stages, of which each is kept if it does clearly better.
 
@@ -143,7 +136,7 @@ def fit_surfaces(
     stretched along the directions that matter. The fit is kept level under shifts of the covariance
     `tolerance`. Given surfaces `like` those wanted, their bumps are used and no others are sought.
     """
-    shifts = None if tolerance is None else Draws.of_gaussian(tolerance)
+    shifts = None if tolerance is None else gaussian_shifts(tolerance)
     fitter = _Fitter(data, options.penalty, shifts, stride=data.row_count() // _SHIFTED_ROWS | 1)
     sets = data.fold_count + 1
     plain = np.eye(data.width) / np.sqrt(data.width)
@@ -185,7 +178,7 @@ class _Fitter:
 
     data: Dataset
     penalty: float | None
-    shifts: Draws | None
+    shifts: Callable[[Array], Array] | None
     stride: int
 
     def fit(self, bases: list[Basis], products: Iterable[Array]) -> tuple[list[Surface], Array]:
@@ -218,7 +211,7 @@ class _Fitter:
             if self.shifts:
                 chosen = rows.number * GOLDEN % 1 < 1 / self.stride
                 some = where(rows, chosen)
-                change = basis(some.features + self.shifts.of(some.number)) - functions[chosen]
+                change = basis(some.features + self.shifts(some.number)) - functions[chosen]
                 design = np.vstack([design, np.hstack([np.sqrt(self.stride) * change, 0 * some.label])])
                 folds = np.r_[folds, some.fold]
             for total, chosen in zip(sums, (folds != kept, folds == kept), strict=True):
@@ -296,7 +289,7 @@ def _squared_errors(products: Array, weights: Array) -> Array:
     size = weights.shape[1]
     fitted = np.einsum("fg,pgt->pft", products[:size, :size], weights, optimize=True)
     cross = weights * (fitted - 2 * products[:size, size:])
-    return np.asarray((cross.sum(axis=1) + products.diagonal()[size:]).clip(1e-12 * products[0, 0] + 1e-300))
+    return (cross.sum(axis=1) + products.diagonal()[size:]).clip(1e-12 * products[0, 0] + 1e-300)
 
 
 def _refined(data: Dataset, kept: int, surface: Surface) -> Array:

@@ -9,14 +9,13 @@ import numpy as np
 
 from skyscat.arrays import Array, Arrays, PathLike
 from skyscat.errors import InputError, about, check_count
-from skyscat.learn.classifier import Prediction
+from skyscat.learn.classifier import OWN_ARRAYS, Prediction
 from skyscat.learn.clustering import LEAST_CELLS, Cells
+from skyscat.learn.dataset import of_all
 from skyscat.learn.deviations import NORMAL_MAD
-from skyscat.learn.measuring import Sampler, original_nside
+from skyscat.learn.measuring import Sampler
 from skyscat.learn.model import agreed_world
-from skyscat.learn.nuisances import NUISANCES
-from skyscat.learn.outlines import outline_of
-from skyscat.learn.verdicts import fields_of
+from skyscat.learn.verdicts import fields_of, record_of
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing
 from skyscat.maps.grid import Grid
@@ -74,7 +73,7 @@ class Segmentation(Prediction):
     @property
     def shares(self) -> Array:
         """``[region]``: its share of the cells that have enough sky."""
-        return np.asarray(np.bincount(self.labels.compressed()) / self.seen.sum())
+        return np.bincount(self.labels.compressed()) / self.seen.sum()
 
     def findings(self) -> list[str]:
         """Give the number of regions and their areas in a line."""
@@ -174,7 +173,7 @@ def segmented(
 
     table = descriptor.table(Grid.sphere(int(found["measured nside"])), cells, spins)
     return Segmentation(
-        **fields_of([found], ("probabilities", "between", "plane"), cells, table.names, single=True),
+        **fields_of([found], OWN_ARRAYS, cells, table.names, single=True),
         names=(observation.name,),
         classes=np.arange(len(found["examples"])),
         coherence=float(found["coherence"]),
@@ -187,7 +186,7 @@ def segmented(
 
 def _regions_of(observation: Observation, sampler: Sampler, count: int | None, seed: int) -> Arrays:
     """Measure a map and find its regions. Gives what `fields_of` and `Segmentation` need."""
-    field = sampler.read(observation, in_parts=isinstance(sampler.descriptor, ScatCov))
+    field = sampler.read(observation, in_parts=True)
     with about(observation.name), one_blas_thread():
         samples = sampler.samples(field, sampler.sky_of(field))
         seen = np.isfinite(samples.features).any(axis=1)
@@ -202,26 +201,9 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
     by_area = np.argsort(-np.bincount(regions.probabilities.argmax(axis=1)), kind="stable")
     of_cells, of_regions = _described(cells, values, regions.probabilities[:, by_area])
     of_cells["between"] = regions.between
-    found = {name: np.full((len(samples.cells), *rows.shape[1:]), np.nan) for name, rows in of_cells.items()}
-    for name, rows in of_cells.items():
-        found[name][seen] = rows
-
-    of_the_map = {
-        "coherence": coherence,
-        "cells": samples.cells,
-        "sky": samples.sky,
-        "outline": outline_of(field),
-        "features": samples.mean,
-        "frame": field.grid.frame or "",
-        "nside": original_nside(observation),
-        "measured nside": field.grid.nside,
-    }
-    no_instrument = {"outside": False, "instrument": ""} | {
-        f"apparent {each.name}": np.nan for each in NUISANCES
-    }
-    return (
-        found | of_regions | {name: np.asarray(value) for name, value in (of_the_map | no_instrument).items()}
-    )
+    found = {name: of_all(rows, seen) for name, rows in of_cells.items()} | of_regions
+    of_map = {"coherence": coherence, "measured nside": field.grid.sphere_nside}
+    return record_of(observation, field, samples, **found, **of_map)
 
 
 def _described(cells: Cells, values: Array, probabilities: Array) -> tuple[Arrays, Arrays]:
@@ -232,13 +214,11 @@ def _described(cells: Cells, values: Array, probabilities: Array) -> tuple[Array
     departures = residuals / deviations
     distances = np.log((departures**2).mean(axis=1))
     distances -= np.median(distances)
-    oddest = abs(departures).argmax(axis=1)
     of_cells = {
         "probabilities": probabilities,
         "plane": np.full((len(values), 2), np.nan),
         "novelty": distances / (np.median(abs(distances)) / NORMAL_MAD),
-        "oddest": oddest,
-        "departure": departures[np.arange(len(values)), oddest],
+        "departures": departures,
     }
 
     is_member = probabilities.argmax(axis=1) == np.arange(len(means))[:, None]

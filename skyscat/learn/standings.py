@@ -75,7 +75,7 @@ def _influence(held_out: HeldOut | HeldOutErrors, target: int) -> Array:
     sizes, sums = np.atleast_3d(held_out.by_group)[..., target]
     mean = sums.sum() / sizes.sum()
     slope = 1 if isinstance(held_out, HeldOut) or not mean else 0.5 / np.sqrt(mean)  # an rms is a root
-    return np.asarray(slope * (sums - mean * sizes) / sizes.sum())
+    return slope * (sums - mean * sizes) / sizes.sum()
 
 
 def ranked(scores: list[Score], target: int) -> list[Standing]:

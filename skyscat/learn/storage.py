@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,10 +12,10 @@ from skyscat.errors import InputError
 from skyscat.io.netcdf import Contents, stamp
 from skyscat.learn.classification import Classification, HeldOut, Tolerance
 from skyscat.learn.discriminant import Discriminant
-from skyscat.learn.instrument import Instrument
 from skyscat.learn.masks import KeptMasks
 from skyscat.learn.migrations import OldNovelty, as_released
 from skyscat.learn.novelty import Novelty, Ranking
+from skyscat.learn.nuisances import Instrument
 from skyscat.learn.patches import WRAPPERS
 from skyscat.learn.posterior import Likelihood
 from skyscat.learn.regression import ErrorModel, HeldOutErrors, Regression
@@ -32,6 +32,9 @@ from skyscat.work.digests import digest
 if TYPE_CHECKING:
     import xarray as xr
 
+    from skyscat.learn.model import SkyModel
+
+Model = TypeVar("Model", bound="SkyModel[Any]")
 Axes: TypeAlias = Mapping[str, tuple[str, ...]]
 Variables: TypeAlias = dict[str, tuple[object, ...]]
 
@@ -81,9 +84,8 @@ _COUNTS = ("samples", "groups", "folds")
 def _variables(owner: object, axes: Axes, prefix: str = "") -> Variables:
     """Lay out the attributes that have these `axes`, unless they are None."""
     found = {name: getattr(owner, name) for name in axes}
-    return {
-        prefix + name: (axes[name], np.asarray(value)) for name, value in found.items() if value is not None
-    }
+    found = {name: np.asarray(value) for name, value in found.items() if value is not None}
+    return {prefix + name: (axes[name], value) for name, value in found.items()}
 
 
 def _arrays(dataset: "xr.Dataset", axes: Axes, prefix: str = "") -> dict[str, Any]:
@@ -97,38 +99,37 @@ def digest_of(contents: Contents) -> str:
     return digest(*parts, contents.attributes)
 
 
-def model_contents(
-    content: str, parameters: dict[str, Any], learnt: dict[str, Any], own: Contents
-) -> Contents:
-    """Lay out a model: its parameters, its `learnt` attributes, and what is its kind's `own`."""
-    variables = {**own.variables, "grid_offset": (("band", "feature"), learnt["offsets_"])}
-    parameters = {name: value for name, value in parameters.items() if name not in ("descriptor", "mpi")}
-    parameters |= learnt["instrument_"].stated
-    noise = learnt["instrument_"].noise
+def model_contents(model: "SkyModel[Any]", own: Contents) -> Contents:
+    """Lay out what all models have, beside what is this kind's `own`."""
+    variables = {**own.variables, "grid_offset": (("band", "feature"), model.offsets_)}
+    parameters = model.get_params(deep=False) | model.scale_limits(model.grid_) | model.instrument_.stated
+    del parameters["descriptor"], parameters["mpi"]
+    noise = model.instrument_.noise
     if noise.depth is not None:
         variables["noise"] = ("noise_z", "noise_y", "noise_x")[-noise.depth.ndim :], noise.depth * noise.low
         if noise.pixels is not None:
             variables["noise_pixel"] = ("noise_x",), noise.pixels, {}, {"zlib": True}
-    variables |= learnt["masks_"].variables()
-    if isinstance(learnt["response_"], Response):
-        variables |= _variables(learnt["response_"], _RESPONSE, "response_")
-    variables |= _novelty_variables(learnt["novelty_"])
-    read = {"spins": learnt["spins_"], "units": learnt["units_"], **dataclasses.asdict(learnt["reading_"])}
+    variables |= model.masks_.variables()
+    if isinstance(model.response_, Response):
+        variables |= _variables(model.response_, _RESPONSE, "response_")
+    variables |= _novelty_variables(model.novelty_)
+    read = {"spins": model.spins_, "units": model.units_, **dataclasses.asdict(model.reading_)}
     attributes = {
-        **stamp(content),
+        **stamp(model.CONTENT),
         **own.attributes,
-        **_descriptor_attributes(learnt["descriptor_"], learnt["grid_"], parameters["cells"]),
+        **_descriptor_attributes(model.descriptor_, model.grid_, model.cells),
         "parameters": _as_json(parameters),
-        "evened": int(learnt["evened_"]),
+        "evened": int(model.evened_),
         "reading": _as_json(read),
-        "inputs": json.dumps(learnt["inputs_"]),
+        "inputs": json.dumps(model.inputs_),
     }
-    return Contents(variables, own.coordinates, attributes)
+    coordinates = {**own.coordinates, "feature": ("feature", np.array(model.feature_names_))}
+    return Contents(variables, coordinates, attributes)
 
 
-def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
-    """Undo `model_contents`: give the parameters, and the learnt attributes that all models have."""
-    stored, inputs = dataset.attrs, json.loads(dataset.attrs["inputs"])
+def model_from(dataset: "xr.Dataset", kind: type[Model]) -> Model:
+    """Undo `model_contents`, but for what is the kind's own."""
+    stored = dataset.attrs
     descriptor, grid = _descriptor_from(stored)
     parameters = json.loads(stored["parameters"])
     parameters = {name: tuple(v) if isinstance(v, list) else v for name, v in parameters.items()}
@@ -138,31 +139,22 @@ def model_from(dataset: "xr.Dataset") -> tuple[dict[str, Any], dict[str, Any]]:
         parameters["noise"] = deviations
         if grid.nside:
             parameters["noise"] = SkyMap(deviations, nest=True, pixels=pixels, nside=grid.nside)
+    model = kind(copy.deepcopy(descriptor), **parameters)
+
     read = json.loads(stored["reading"])
-    novelty, response = _novelty_from(dataset)
-    parameters["descriptor"] = copy.deepcopy(descriptor)
-    if isinstance(novelty, OldNovelty):
-        descriptor = as_released(descriptor)
-    names = descriptor.table(grid, parameters["cells"], read["spins"]).names
-    columns = np.isin(names, dataset["feature"].to_numpy().tolist())
-    if np.array(names)[columns].tolist() != dataset["feature"].to_numpy().tolist():
+    model.reading_ = Reading(tuple(read["fields"]), tuple(map(tuple, read["spin2"])), read["hdu"])
+    model.grid_, model.spins_, model.units_ = grid, read["spins"], read["units"]
+    model.instrument_ = Instrument.of(parameters, grid, True)
+    model.masks_, model.evened_ = KeptMasks.stored_in(dataset), bool(stored["evened"])
+    model.inputs_ = json.loads(stored["inputs"])
+    model.novelty_, model.response_ = _novelty_from(dataset)
+    model.descriptor_ = as_released(descriptor) if isinstance(model.novelty_, OldNovelty) else descriptor
+    model.offsets_ = dataset["grid_offset"].to_numpy()
+    used = dataset["feature"].to_numpy().tolist()
+    model.columns_ = np.isin(model.descriptor_.table(grid, model.cells, model.spins_).names, used)
+    if model.feature_names_ != used:
         raise InputError("its features are not those that its descriptor gives")
-    learnt = {
-        "descriptor_": descriptor,
-        "grid_": grid,
-        "spins_": read["spins"],
-        "units_": read["units"],
-        "reading_": Reading(tuple(read["fields"]), tuple(map(tuple, read["spin2"])), read["hdu"]),
-        "instrument_": Instrument.of(parameters, grid, True),
-        "columns_": columns,
-        "offsets_": dataset["grid_offset"].to_numpy(),
-        "novelty_": novelty,
-        "response_": response,
-        "masks_": KeptMasks.stored_in(dataset),
-        "evened_": bool(stored["evened"]),
-        "inputs_": inputs,
-    }
-    return parameters, learnt
+    return model
 
 
 def _novelty_variables(novelty: Novelty | OldNovelty) -> Variables:
@@ -248,15 +240,13 @@ def classification_from(
 ) -> Classification:
     """Undo `classification_contents`, for the variables whose names start with `prefix`."""
     stored, scores, tolerance = dataset.attrs, None, None
-    arrays = {
-        str(n).removeprefix(prefix): v.to_numpy() for n, v in dataset.items() if str(n).startswith(prefix)
-    }
+    names = [name for name in map(str, dataset) if name.startswith(prefix)]
+    arrays = {name.removeprefix(prefix): dataset[name].to_numpy() for name in names}
     if "confusion" in arrays:
         low, high = stored["interval"].tolist()
         counts = int(stored["groups"]), int(stored["folds"])
-        scores = HeldOut(
-            arrays["confusion"], (low, high), *counts, arrays["plane"], stored.get("exact_accuracy")
-        )
+        exact_accuracy = stored.get("exact_accuracy")
+        scores = HeldOut(arrays["confusion"], (low, high), *counts, arrays["plane"], exact_accuracy)
     if _TOLERANCE[0] in arrays:
         instrument, wide, mask = map(arrays.get, _TOLERANCE)
         tolerance = Tolerance(np.asarray(instrument), wide, mask, float(stored.get("exposure", 1)))

@@ -10,7 +10,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -19,15 +19,13 @@ import numpy as np
 from skyscat.arrays import Array, Arrays, Json
 from skyscat.errors import InputError, remark
 from skyscat.learn import folds
-from skyscat.learn.alterations import CUT, PLAIN, SEAM, TOLERATED, TRIAL, WIDE, deal
-from skyscat.learn.classification import Tolerance
+from skyscat.learn.alterations import PLAIN, SEAM, TOLERATED, TRIAL, WIDE, deal
 from skyscat.learn.dataset import COMMON, GOLDEN, Block, Dataset, Spool, finite_mean, gathered, where
 from skyscat.learn.folds import Strata
-from skyscat.learn.instrument import Instrument
 from skyscat.learn.measuring import Sampler
+from skyscat.learn.nuisances import Instrument
 from skyscat.learn.places import Departures, offsets_at
 from skyscat.learn.response import Response
-from skyscat.learn.tolerance import MeanSquare, tolerance_of, tolerated
 from skyscat.learn.training_map import TrainingMap, batching
 from skyscat.pipeline import Survey
 from skyscat.results.features import FeatureTable
@@ -50,26 +48,15 @@ class Maps(NamedTuple):
 
 
 class Means(NamedTuple):
-    """Some maps and their alterations, each as one row: its features, or their means over its cells.
+    """Some maps and their alterations, each as one row: its features, or their means over its cells."""
 
-    Attributes
-    ----------
-    position, kind
-        Of the row's map, and of its alteration or `PLAIN`.
-    levels, amplitude
-        ``[row, nuisance]``, and ``[row, channel]``: the log of the deviation.
-    shift
-        What its alteration did to the `features`.
-
-    """
-
-    position: Array
-    kind: Array
+    position: Array  # of the row's map
+    kind: Array  # of its alteration, or `PLAIN`
     exposure: Array
-    levels: Array
-    amplitude: Array
+    levels: Array  # [row, nuisance]
+    amplitude: Array  # [row, channel]: the log of the deviation
     features: Array
-    shift: Array
+    shift: Array  # what its alteration did to the features
 
     def complete(self) -> "Means":
         """Keep the rows that have every feature."""
@@ -86,31 +73,18 @@ class Means(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """The features of every sample, of which each rank holds its own, and what all know of the maps.
-
-    Attributes
-    ----------
-    spools
-        The rows, by kind. Those of `PLAIN` and of a trial hold features, and the others shifts.
-    columns
-        The positions of the features in use. At first they are all that every stratum has.
-    offsets
-        ``[place, column]``: what is subtracted from the cells of each place on the grid.
-    evened
-        Whether each map was seen through the masks of other strata too.
-
-    """
+    """The features of every sample, of which each rank holds its own, and what all know of the maps."""
 
     sampler: Sampler
     instrument: Instrument
     strata: Strata
     world: World
-    spools: dict[str, Spool]
+    spools: dict[str, Spool]  # the rows, by kind: features for `PLAIN` and a trial, and shifts for the others
     maps: Maps
     means: Means
-    columns: Array
-    offsets: Array
-    evened: bool
+    columns: Array  # the positions of the features in use; at first, all that every stratum has
+    offsets: Array  # [term, column]: what `offsets_at` subtracts for a cell's place on the grid
+    evened: bool  # whether each map was seen through the masks of other strata too
 
     @property
     def records(self) -> list[Json]:
@@ -164,26 +138,6 @@ class Table:
         per_item = sampler.count * copies // parts
         return Dataset(blocks, len(self.columns), labels, groups, dealt, per_item, self.world, copies)
 
-    def tolerance(self) -> Tolerance | None:
-        """Give the covariances of the samples' shifts, or None for an exact model."""
-        if self.instrument.exact:
-            return None
-        shifts = {kind: self._mean_square(kind) for kind in (*TOLERATED, WIDE, CUT)}
-        return tolerance_of(shifts, self.means.features, self.means.exposure, cells=bool(self.sampler.cells))
-
-    def tolerance_of_means(self, kinds: Sequence[str] = TOLERATED) -> Tolerance | None:
-        """Give the covariance of the tolerated shifts of a map's mean cell, or None for an exact model."""
-        if self.instrument.exact:
-            return None
-        shifts = {kind: [self.means.shift[self.means.kind == kind]] for kind in kinds}
-        squares = {kind: MeanSquare.of(own, len(self.columns), World()) for kind, own in shifts.items()}
-        return Tolerance(tolerated(squares))
-
-    def seam(self) -> Array | None:
-        """Give the covariance of the shifts of cells that a seam crosses, or None if there was none."""
-        mean_square, counts = self._mean_square(SEAM)
-        return mean_square if counts.any() else None
-
     def response(self) -> Response | None:
         """Give the trend of the shifts, if some maps were measured through another instrument."""
         means = self.means.complete()
@@ -192,10 +146,6 @@ class Table:
             return None
         response = Response.fitted(means.position, means.levels, means.features)
         return dataclasses.replace(response, seams=seams.T @ seams / len(seams)) if len(seams) else response
-
-    def _mean_square(self, kind: str) -> MeanSquare:
-        shifts = (block.features[:, self.columns] for block in self.spools[kind])
-        return MeanSquare.of(shifts, len(self.columns), self.world)
 
 
 @contextmanager
@@ -219,7 +169,7 @@ def tabulated(
         return TrainingMap(survey[position], sampler, instrument, alterations.get(position, ()))
 
     def measure(task_at: Callable[[int], TrainingMap], *, evened: bool) -> Table:
-        spools: dict[str, Spool] = defaultdict(lambda: files.enter_context(Spool()))
+        spools: dict[str, Spool] = defaultdict(lambda: files.enter_context(closing(Spool())))
         maps: list[Maps] = []
         means: list[Means] = []
         rows, finite = np.zeros(len(strata.names)), np.zeros((len(strata.names), width))
@@ -273,10 +223,9 @@ def _means(position: int, result: Arrays, shifts: Array, copies: int) -> Means:
 def _common_columns(rows: Array, finite: Array, strata: Strata, cells: int | None) -> Array:
     """Find the features that every whole map has, or most cells, from the counts of each stratum."""
     if not rows.all():
-        of_cells = "cell with enough sky; try smaller ones, with a larger `cells=`"
-        raise InputError(
-            f"{strata.names[rows.argmin()]} has no {of_cells if cells else 'map that could be used'}"
-        )
+        no_cell = "has no cell with enough sky; try smaller ones, with a larger `cells=`"
+        cause = no_cell if cells else "has no map that could be used"
+        raise InputError(f"{strata.names[rows.argmin()]} {cause}")
     usual, in_all = ((finite >= share * rows[:, None]).all(axis=0) for share in (COMMON, 1))
     if not cells and (lost := np.count_nonzero(usual & ~in_all)):
         remark(

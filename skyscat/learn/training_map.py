@@ -13,13 +13,11 @@ from numpy.random import Generator
 
 from skyscat.arrays import Array, Arrays, same
 from skyscat.errors import InputError, about
-from skyscat.learn.alterations import CUT, PLAIN, SEAM, WIDE, Alteration
+from skyscat.learn.alterations import CUT, PLAIN, SEAM, WIDE, Alteration, with_seams
 from skyscat.learn.dataset import finite_mean
 from skyscat.learn.deviations import deviation_of
-from skyscat.learn.instrument import Instrument
 from skyscat.learn.measuring import Sampler, Samples, original_nside, seed_of
-from skyscat.learn.nuisances import NUISANCES, Distance
-from skyscat.learn.seams import with_seams
+from skyscat.learn.nuisances import NUISANCES, Distance, Instrument
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
 from skyscat.maps.smoothing import without_pits
@@ -230,7 +228,7 @@ def _regions(field: Field) -> Array:
     grid, footprint = field.grid, field.footprint
     if grid.nside:
         sums = np.bincount(grid.touched(REGIONS), grid.by_cell(np.add, footprint, REGIONS), REGIONS)
-        return np.asarray(sums * REGIONS / grid.shape[0])
+        return sums * REGIONS / grid.shape[0]
     parts = [footprint]
     for axis, count in enumerate(_REGIONS[footprint.ndim]):
         parts = [piece for part in parts for piece in np.array_split(part, count, axis)]
@@ -243,4 +241,4 @@ def _signature(field: Field) -> Array:
     seen = values[~np.isnan(values)]
     runs = seen[: len(seen) // _SIGNATURE * _SIGNATURE].reshape(_SIGNATURE, -1).sum(axis=1, dtype=float)
     runs -= runs.mean()
-    return np.asarray(runs / runs.std() if runs.any() else runs)
+    return runs / runs.std() if runs.any() else runs

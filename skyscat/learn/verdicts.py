@@ -16,11 +16,13 @@ from skyscat.arrays import Array, Arrays, PathLike
 from skyscat.errors import InputError, about, check_count
 from skyscat.io.drafts import draft_beside
 from skyscat.io.output import FITS_ENDINGS, new_file, write_csv
+from skyscat.learn.measuring import Samples, original_nside
 from skyscat.learn.nuisances import NUISANCES
-from skyscat.learn.outlines import footprint_of
+from skyscat.maps.fields import Field
 from skyscat.maps.skymap import SkyMap
+from skyscat.pipeline import Observation
 from skyscat.pipeline.reading import write_tables
-from skyscat.sphere import healpix
+from skyscat.sphere import healpix, resampling
 from skyscat.work import memory
 from skyscat.work.shared import write_from_any_rank
 
@@ -31,6 +33,7 @@ SHARED_COLUMNS = ("unlike", "novelty", "sky", *_APPARENT, "oddest_feature", "dep
 
 _LISTED_CELLS = 32  # the nside up to which every cell has a row, with sky or without
 _FITS_BLOCK = 2880  # bytes, and those of an empty primary HDU
+_MOST_PIXELS = 2**20  # a picture has fewer elements, so an outline samples more than these
 _SHOWN = 5  # maps in a repr
 
 
@@ -240,10 +243,53 @@ class Verdicts:
         """Give the model's own CSV columns for one map."""
 
 
+def record_of(
+    observation: Observation, field: Field, samples: Samples, departures: Array, **more: ArrayLike
+) -> Arrays:
+    """Give what `fields_of` needs of one map, from its `departures` ``[sample, feature]`` and `more`."""
+    oddest = np.nan_to_num(abs(departures)).argmax(axis=1)
+    record = {
+        "cells": samples.cells,
+        "sky": samples.sky,
+        "oddest": oddest,
+        "departure": departures[np.arange(len(oddest)), oddest],
+        "features": samples.mean,
+        "nside": original_nside(observation),
+        "frame": field.grid.frame or "",
+        "apparent": np.full(len(NUISANCES), np.nan),  # these three stand unless a model reads an instrument
+        "outside": False,
+        "instrument": "",
+    }
+    if samples.total > 1:
+        record["outline"] = outline_of(field)
+    return {name: np.asarray(value) for name, value in (record | more).items()}
+
+
+def outline_of(field: Field) -> Array:
+    """Give an nside, then the NESTED pixels at which runs of observed ones start and end, in turn."""
+    grid, seen = field.grid, field.footprint > 0
+    count, step = grid.ranks.joined(np.array([np.count_nonzero(seen)])).sum(), 1
+    while count > _MOST_PIXELS * step**2:
+        step *= 2
+    if grid.pixels is None:
+        pixels = np.flatnonzero(grid.ranks.joined(seen[:: step**2]))
+    else:
+        pixels = grid.pixels[seen & (grid.pixels % step**2 == 0)] // step**2
+    return np.r_[grid.sphere_nside // step, np.setxor1d(pixels, pixels + 1, assume_unique=True)]
+
+
+def footprint_of(outline: Array, frame: str | None) -> SkyMap:
+    """Give a map that is 1 within an outline, and missing elsewhere."""
+    pixels = resampling.runs(outline[1::2], outline[2::2])
+    if not len(pixels):
+        return SkyMap(np.full(12, np.nan), nest=True, frame=frame)
+    return SkyMap(np.ones(len(pixels)), nest=True, frame=frame, pixels=pixels, nside=int(outline[0]))
+
+
 def fields_of(
     results: list[Arrays], own: Sequence[str], cells: int | None, features: Sequence[str], *, single: bool
 ) -> dict[str, Any]:
-    """Stack what was found of each map into the fields of `Verdicts`, and a model's `own` arrays."""
+    """Stack the `record_of` each map into the fields of `Verdicts`, and a model's `own` arrays."""
     numbers = np.unique(np.concatenate([result["cells"] for result in results]))
     if cells and cells <= _LISTED_CELLS:
         numbers = np.arange(healpix.count(cells))
@@ -262,8 +308,8 @@ def fields_of(
     return {
         **{name: by_cell(name) for name in (*own, "novelty", "departure")},
         "oddest": np.array([*features, ""], object)[oddest, ...],
-        **{name: np.asarray(by_map(name)[maps]) for name in ("outside", "features")},
-        "apparent": {each.name: np.asarray(by_map(f"apparent {each.name}")[maps]) for each in NUISANCES},
+        **{name: by_map(name)[maps, ...] for name in ("outside", "features")},
+        "apparent": {each.name: by_map("apparent")[maps, ..., k] for k, each in enumerate(NUISANCES)},
         "sky": by_cell("sky", 0.0),
         "cells": cells,
         "cell_numbers": numbers,

@@ -6,7 +6,7 @@ import healpy as hp
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from skyscat import SkyMap
+from skyscat import SkyClassifier, SkyMap
 from skyscat.simulate.catalog import SkyClass
 
 APART = (SkyClass(2.0, 1.0), SkyClass(3.0, 1.0))
@@ -15,11 +15,19 @@ ONE = (SkyClass(2.5, 1.0),)
 SHAPES = {"1d": (512,), "2d": (32, 32), "3d": (12, 12, 12)}
 
 
-@functools.cache
+_sky = functools.cache(SkyClass.sky)
+
+
 def skies(classes, count, seed=0, nside=32):
     """Give `count` maps of each class, and their labels. Another seed gives independent skies."""
-    maps = [kind.sky(nside, seed, index) for kind in classes for index in range(count)]
+    maps = [_sky(kind, nside, seed, index) for kind in classes for index in range(count)]
     return maps, np.repeat([kind.label for kind in classes], count)
+
+
+@functools.cache
+def trained(classes, count, cells):
+    """Give a default model of such `skies`, which a test must not change."""
+    return SkyClassifier(cells=cells).fit(*skies(classes, count))
 
 
 def observed_through(maps, fwhm, noise):

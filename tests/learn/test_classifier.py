@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray
-from learn.populations import APART, CLOSE, skies
+from learn.populations import APART, CLOSE, skies, trained
 from sklearn.base import clone
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.model_selection import GridSearchCV
@@ -15,17 +15,18 @@ from sklearn.pipeline import make_pipeline
 
 import skyscat
 from skyscat import LDA, InputError, ScatCov, SkyClassifier, galactic_cut
+from skyscat.errors import Remark
 from skyscat.simulate.catalog import SkyClass
 
 
 @pytest.fixture(scope="module")
 def whole():
-    return SkyClassifier().fit(*skies(APART, 12))
+    return trained(APART, 12, None)
 
 
 @pytest.fixture(scope="module")
 def local():
-    return SkyClassifier(cells=2).fit(*skies(APART, 12))
+    return trained(APART, 12, 2)
 
 
 def test_it_tells_a_lognormal_sky_from_its_gaussian_twin_under_a_mask():
@@ -150,7 +151,9 @@ def test_mixed_resolutions_train_only_on_request_and_without_the_finest_scale():
     maps, labels = skies(APART[:1], 4)[0] + skies(APART[1:], 4, nside=64)[0], ["a"] * 4 + ["b"] * 4
     with pytest.raises(InputError, match="map 4: has nside 64 where the first map has 32"):
         SkyClassifier().fit(maps, labels)
-    assert not [name for name in SkyClassifier(nside=32).fit(maps, labels).feature_names_ if "[0," in name]
+    with pytest.warns(Remark, match="4 of 8 training maps were averaged down"):
+        model = SkyClassifier(nside=32).fit(maps, labels)
+    assert not [name for name in model.feature_names_ if "[0," in name]
 
 
 @pytest.mark.parametrize(
@@ -199,3 +202,11 @@ def test_a_map_without_power_gets_no_label(whole, local):
     with pytest.raises(InputError, match="no power"):
         whole.predict(flat)
     assert local.predict(flat).mask.all()
+
+
+def test_a_score_needs_a_label_for_each_map(whole):
+    maps, labels = skies(APART, 1, seed=1)
+    assert whole.score(maps, pd.Series(labels)) == whole.score(maps[0], labels[0]) == 1
+    for wrong in labels[:1], [*labels, *labels]:
+        with pytest.raises(InputError, match="must be 2 labels"):
+            whole.score(maps, wrong)

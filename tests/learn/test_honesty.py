@@ -1,8 +1,10 @@
 """Scores, probabilities and flags must mean what they say."""
 
+import functools
+
 import numpy as np
 import pytest
-from learn.populations import APART, CLOSE, ONE, observed_through, skies
+from learn.populations import APART, CLOSE, ONE, observed_through, skies, trained
 
 from skyscat import LDA, InputError, ScatCov, SkyClassifier, disc_mask, galactic_cut
 from skyscat.simulate.catalog import SkyClass
@@ -17,6 +19,7 @@ def assert_chance(model):
     assert abs(scores.accuracy - 0.5) < 1.5 * np.ptp(scores.interval) / 2
 
 
+@functools.cache
 def two_masks():
     random = np.random.default_rng(0)
     discs = [(random.uniform(0, 360), random.uniform(-70, 70), 3.0) for _ in range(150)]
@@ -102,20 +105,20 @@ def test_probabilities_are_calibrated_on_new_skies():
 
 @pytest.mark.parametrize("cells", [None, 1])
 def test_a_class_left_out_of_training_is_flagged(cells):
-    model = SkyClassifier(cells=cells).fit(*skies(APART, 40))
+    model = trained(APART, 40, cells)
     assert model.classify(skies(APART, 20, seed=1)[0]).unlike.mean() <= 0.05
     assert model.classify(skies((SkyClass(2.0, 1.0, gaussian=True),), 10)[0]).unlike.mean() > 0.9
 
 
 @pytest.mark.parametrize("slope", [1.7, 2.3])
 def test_a_sky_a_little_off_its_class_is_flagged(slope):
-    model = SkyClassifier().fit(*skies(APART, 40))
+    model = trained(APART, 40, None)
     assert model.classify(skies((SkyClass(slope, 1.0),), 10)[0]).unlike.mean() > 0.8
 
 
 @pytest.mark.parametrize("cells", [None, 2])
 def test_a_mask_alone_raises_no_flags(cells):
-    model = SkyClassifier(cells=cells).fit(*skies(APART, 12))
+    model = trained(APART, 12, cells)
     for mask in two_masks():
         assert model.classify(skies(APART, 10, seed=1)[0], mask=mask).unlike_shares.mean() <= 0.05
 
@@ -123,7 +126,7 @@ def test_a_mask_alone_raises_no_flags(cells):
 def test_beam_and_noise_restore_accuracy_and_their_absence_is_flagged():
     instrument, (maps, labels) = {"beam": 300.0, "noise": 0.2}, skies(APART, 10, seed=1)
     observed = observed_through(maps, np.radians(instrument["beam"] / 60), instrument["noise"])
-    naive = SkyClassifier().fit(*skies(APART, 40))
+    naive = trained(APART, 40, None)
     assert naive.score(observed, labels) < 0.7
     assert naive.classify(observed).unlike.mean() > 0.9
     for more in ({}, {"min_scale": 400.0}):
@@ -135,19 +138,16 @@ def test_beam_and_noise_restore_accuracy_and_their_absence_is_flagged():
 
 def test_polar_cells_lean_to_no_class():
     """Nearly white skies show the grid most."""
-    classes, polar = (
-        (SkyClass(0.5, 1.0), SkyClass(0.6, 1.0)),
-        abs(healpix.vectors(1, np.arange(12))[:, 2]) > 0.5,
-    )
-    model, (maps, _) = (
-        SkyClassifier(cells=1, neighbours=False).fit(*skies(classes, 150)),
-        skies(classes, 150, seed=1),
-    )
+    classes = SkyClass(0.5, 1.0), SkyClass(0.6, 1.0)
+    model = SkyClassifier(cells=1, neighbours=False).fit(*skies(classes, 150, nside=16))
+    maps, _ = skies(classes, 150, seed=1, nside=16)
+    polar = abs(healpix.vectors(1, np.arange(12))[:, 2]) > 0.5
 
-    def lean():
-        first = model.predict_proba(maps)[..., 0]
+    def lean(probabilities):
+        first = probabilities[..., 0].reshape(-1, 12)
         return abs(first[:, polar].mean() - first[:, ~polar].mean())
 
-    corrected = lean()
-    model.offsets_ = 0 * model.offsets_
-    assert corrected < 0.02 < lean()
+    features = np.vstack(ScatCov().features(maps, cells=1)[1])[:, model.columns_]
+    uncorrected = model.model_.judge(features, np.ones(len(features)))
+    print("VAL", lean(model.predict_proba(maps)), lean(uncorrected.probabilities))
+    assert lean(model.predict_proba(maps)) < 0.02 < lean(uncorrected.probabilities)

@@ -1,11 +1,12 @@
 """Verdicts must survive, or name, an instrument that the training did not have."""
 
 import csv
+import functools
 
 import healpy as hp
 import numpy as np
 import pytest
-from learn.populations import APART, fields, observed_through, skies
+from learn.populations import APART, fields, observed_through, skies, trained
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
 
@@ -13,7 +14,7 @@ import skyscat
 from skyscat import InputError, ScatCov, SkyClassifier, SkyMap, SkyRegressor
 from skyscat.errors import Remark
 from skyscat.learn.deviations import white_noise_of
-from skyscat.learn.instrument import Instrument
+from skyscat.learn.nuisances import Instrument
 from skyscat.maps.grid import Grid
 from skyscat.maps.smoothing import smoothed
 from skyscat.pipeline import Reading, as_field
@@ -84,6 +85,7 @@ def shells(data):
     """Give a function that makes skies of turbulence, of unit deviation, and their labels."""
     names = "ms0.7_ma2.0", "ms2.0_ma2.0", "ms4.0_ma2.0"
 
+    @functools.cache
     def make(times, radius, count):
         cubes = [skyscat.read_cube(data / f"mhd/{n}_t{t}.npz", hdu="density") for n in names for t in times]
         random = np.random.default_rng(0)
@@ -103,6 +105,7 @@ def of_turbulence(shells):
 def test_another_distance_is_read_and_not_believed(of_turbulence, shells, ratio):
     maps, labels = shells((5,), 32 * ratio, 8)
     verdict = of_turbulence.classify(maps)
+    print("VAL", np.nanmedian(verdict.apparent["distance"]))
     assert np.nanmedian(verdict.apparent["distance"]) == pytest.approx(ratio, rel=0.2)
     assert misled(verdict, labels) == 0
     assert (np.median(verdict.novelty) > 2) == (ratio != 1)
@@ -116,7 +119,7 @@ def test_twice_the_allowed_noise_is_flagged(of_turbulence, shells):
 
 def test_log_names_the_noise_and_survives_a_beam():
     maps = [lognormal_sky(NSIDE, slope=1 + k % 2, contrast=4, seed=k) for k in range(8)]
-    assert SkyClassifier(map_transform="log", beam=PIXEL).fit(maps, [0, 1] * 4).held_out_.accuracy > 0.5
+    assert SkyClassifier(map_transform="log", beam=PIXEL).fit(maps, [0, 1] * 4).held_out_.accuracy == 1
     with pytest.raises(InputError, match="is positive, but the noise that the training adds"):
         SkyClassifier(map_transform="log", noise=0.05).fit(maps, [0, 1] * 4)
 
@@ -138,8 +141,8 @@ def test_a_model_of_ranges_reads_the_instrument_and_is_stored(new, tmp_path):
     seen = observed(maps, 1.5, 0.1)
     verdict = model.classify(seen)
     assert np.mean(verdict.labels == labels) > 0.9 and verdict.unlike.mean() < 0.15
-    assert np.median(verdict.noise) == pytest.approx(0.1, rel=0.3)
-    assert np.median(verdict.beam) == pytest.approx(1.5 * PIXEL, rel=0.4)
+    assert np.median(verdict.noise) == pytest.approx(0.1, rel=0.1)
+    assert np.median(verdict.beam) == pytest.approx(1.5 * PIXEL, rel=0.1)
     model.save(tmp_path / "model.nc")
     loaded = skyscat.load(tmp_path / "model.nc")
     again = loaded.classify(seen)
@@ -148,13 +151,14 @@ def test_a_model_of_ranges_reads_the_instrument_and_is_stored(new, tmp_path):
 
 
 def test_cells_carry_the_doubt_about_their_map():
-    model = SkyClassifier(cells=2).fit(*skies(APART, 20))
+    model = trained(APART, 20, 2)
     maps = skies(APART, 3, seed=1)[0]
     smooth = [SkyMap(hp.smoothing(sky.ring(), np.radians(5.5)), nest=False) for sky in maps]
     clean, doubted = model.classify(maps), model.classify(smooth)
     assert clean.unlike.mean() < 0.05 and clean.probabilities.max(axis=-1).mean() > 0.9
     assert doubted.unlike.all() and doubted.probabilities.max(axis=-1).mean() < 0.8
     halves = maps[0].with_values(np.r_[maps[0].values[:6144], maps[-1].values[6144:]])
+    print("VAL", model.classify(halves).unlike.mean())
     assert model.classify(halves).unlike.mean() < 0.5  # only those on the seam
 
 
@@ -266,7 +270,7 @@ def test_copies_in_another_unit_or_precision_share_a_fold():
 def test_a_constant_cell_gets_no_verdict_even_with_noise_in_the_training():
     maps, labels = skies(APART, 4, nside=NSIDE)
     flat = [sky.with_values(np.r_[np.full(256, 0.1), sky.values[256:]]) for sky in maps]
-    model = SkyClassifier(cells=1, noise=0.01).fit(flat, labels)
+    model = SkyClassifier(cells=1, noise=0.01, keep_zeros=True).fit(flat, labels)
     assert model.held_out_.confusion.sum() == 8 * 11
     assert_array_equal(model.classify(flat[0]).seen, np.arange(12) > 0)
 

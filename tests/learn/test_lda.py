@@ -86,16 +86,11 @@ def test_pca_equals_a_scikit_learn_pipeline():
     np.testing.assert_allclose(LDA(shrinkage=None, pca=4).fit(x, y).predict_proba(new), expected, atol=1e-9)
 
 
-def test_a_missing_feature_is_integrated_out():
+def test_a_missing_feature_is_integrated_out_and_one_that_most_samples_lack_is_left_out():
     x, y, new = blobs((60, 60), 5)
     expected = peer(None).fit(x[:, 1:], y).predict_proba(new[:, 1:])
-    new[:, 0] = np.nan
-    np.testing.assert_allclose(LDA(shrinkage=None).fit(x, y).predict_proba(new), expected, atol=1e-9)
-
-
-def test_a_feature_that_most_samples_lack_is_left_out():
-    x, y, new = blobs((60, 60), 5)
-    expected = peer(None).fit(x[:, 1:], y).predict_proba(new[:, 1:])
+    lacking = LDA(shrinkage=None).fit(x, y).predict_proba(np.c_[np.full(120, np.nan), new[:, 1:]])
+    np.testing.assert_allclose(lacking, expected, atol=1e-9)
     x[3:, 0] = np.nan
     np.testing.assert_allclose(LDA(shrinkage=None).fit(x, y).predict_proba(new), expected, atol=1e-9)
 

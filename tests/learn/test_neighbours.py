@@ -1,5 +1,6 @@
 """Cells share their evidence as far as a sky's regions extend, and each has a novelty of its own."""
 
+import copy
 import functools
 import itertools
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from learn import populations
 from learn.populations import APART, CLOSE, skies
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
@@ -16,8 +18,8 @@ import skyscat
 from skyscat import SkyClassifier, SkyMap
 from skyscat.errors import InputError, TooLargeError
 from skyscat.learn import neighbours
+from skyscat.learn.alterations import with_seams
 from skyscat.learn.neighbours import edge_neighbours, shared
-from skyscat.learn.seams import with_seams
 from skyscat.pipeline import as_field
 from skyscat.simulate.catalog import SkyClass
 from skyscat.work import memory
@@ -28,9 +30,9 @@ EVEN = np.full(3, 1 / 3)
 
 @functools.cache
 def trained(classes):
-    return SkyClassifier(cells=2, exact=classes == CLOSE).fit(
-        *skies(classes, 20)
-    )  # tolerance makes it cautious
+    if classes == CLOSE:  # tolerance would make it cautious
+        return SkyClassifier(cells=2, exact=True).fit(*skies(CLOSE, 20))
+    return populations.trained(classes, 20, 2)
 
 
 def stitched(classes, regions, seed):
@@ -38,6 +40,7 @@ def stitched(classes, regions, seed):
     return SkyMap(np.choose(regions, [(v - v.mean()) / v.std() for v in parts]), nest=True)
 
 
+@functools.cache
 def halves(classes, count):
     """Give skies cut in two by random great circles, and the second class's share of each cell."""
     regions = (np.random.default_rng(0).normal(size=(count, 3)) @ DIRECTIONS.T > 0).astype(int)
@@ -73,7 +76,8 @@ def test_any_evidence_on_any_cells_gives_probabilities_that_follow_the_classes_o
     random = np.random.default_rng(seed)
     numbers = np.sort(random.choice(192, int(192 * share), replace=False))
     evidence, links = size * random.normal(size=(len(numbers), 3)), edge_neighbours(4, numbers)
-    found, turned = (shared(e, links, EVEN, size * (1 - np.eye(3))) for e in (evidence, evidence[:, ::-1]))
+    separations = np.broadcast_to(size * (1 - np.eye(3)), (len(numbers), 3, 3))
+    found, turned = (shared(e, links, EVEN, separations) for e in (evidence, evidence[:, ::-1]))
     assert_allclose(found.probabilities.sum(axis=1), 1)
     assert ((found.between >= 0) & (found.between <= 1 + 1e-9)).all()
     assert_allclose(turned.probabilities[:, ::-1], found.probabilities, atol=1e-9)
@@ -82,7 +86,9 @@ def test_any_evidence_on_any_cells_gives_probabilities_that_follow_the_classes_o
 def test_cells_of_independent_classes_are_left_to_their_own_evidence():
     random = np.random.default_rng(0)
     evidence = 2 * (2 * np.eye(3)[random.integers(3, size=768)] + random.normal(size=(768, 3)))
-    found = shared(evidence, edge_neighbours(8, np.arange(768)), EVEN)
+    found = shared(
+        evidence, edge_neighbours(8, np.arange(768)), EVEN, np.tile(8 * (1 - np.eye(3)), (768, 1, 1))
+    )
     assert_allclose(found.probabilities, softmax(evidence, axis=1), atol=0.05)
 
 
@@ -98,9 +104,8 @@ def test_neighbours_make_stitched_skies_more_often_right_and_no_surer_than_that(
 
 def test_the_held_out_score_is_that_of_a_cell_alone():
     model, (maps, labels) = trained(CLOSE), skies(CLOSE, 10, seed=1)
-    assert model.set_params(neighbours=False).score(maps, labels) == pytest.approx(
-        model.held_out_.accuracy, abs=0.04
-    )
+    alone = model.set_params(neighbours=False).score(maps, labels)
+    assert alone == pytest.approx(model.held_out_.accuracy, abs=0.04)
     assert model.set_params(neighbours=True).score(maps, labels) > 0.97 > model.held_out_.accuracy
 
 
@@ -151,7 +156,7 @@ def test_each_cell_of_a_flagged_sky_has_its_own_novelty_and_cause(tmp_path):
 
 def test_a_small_region_departs_by_the_deviations_of_as_few_cells():
     model, (maps, _) = trained(APART), skies(APART[:1], 1, seed=3)
-    sampler, novelty = model._sampler, model.novelty_
+    sampler, novelty = model.sampler_, model.novelty_
     field = maps[0].to_field()
     samples = sampler.samples(field, sampler.sky_of(field))
     samples = samples._replace(features=samples.features[:, model.columns_])
@@ -168,7 +173,7 @@ def test_a_wrong_choice_of_neighbours_is_refused_before_training():
 def test_a_saved_model_keeps_its_seams_and_its_choice(tmp_path):
     maps, _ = halves(APART, 2)
     for choice in (False, True):
-        model = trained(APART).set_params(neighbours=choice)
+        model = copy.copy(trained(APART)).set_params(neighbours=choice)
         model.save(tmp_path / "model.nc", overwrite=True)
         assert_allclose(skyscat.load(tmp_path / "model.nc").predict_proba(maps), model.predict_proba(maps))
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from skyscat.learn.instrument import Instrument
 from skyscat.learn.novelty import Ranking
+from skyscat.learn.nuisances import Instrument
 from skyscat.learn.response import Response
 
 

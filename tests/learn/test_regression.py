@@ -34,9 +34,10 @@ def linear():
     return Regressor(centres=0).fit(*plane(2000, 0))
 
 
-def test_without_centres_it_is_scikit_learns_ridge():
-    x, y = plane(60, 0)
-    x, y, unseen = x * [1, 1e3, 1e-3, 1, 1] + 7, np.c_[y, x[:, 2] ** 2], plane(9, 1)[0]
+@pytest.mark.parametrize(("count", "width"), [(60, 5), (20, 90)])
+def test_without_centres_it_is_scikit_learns_ridge(count, width):
+    (x, y), unseen = plane(count, 0, width), plane(9, 1, width)[0]
+    x, y = x * np.resize([1, 1e3, 1e-3], width) + 7, np.c_[y, x[:, 2] ** 2]
     ridge = make_pipeline(StandardScaler(), Ridge(alpha=0.02 * x.size)).fit(x, y)
     found = Regressor(centres=0, penalty=0.02).fit(x, y).predict(unseen)
     np.testing.assert_allclose(found, ridge.predict(unseen), rtol=1e-8)
@@ -193,10 +194,3 @@ def test_the_fbm_script_scores_three_methods_on_one_set_of_images(tmp_path, monk
         assert float(printed[method, "beta"][0]) == pytest.approx(scores[method], abs=1e-4)
     assert scores["skyscat"] < table["beta_true"].std() / 2
     assert (tmp_path / "estimates.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_with_more_features_than_rows_it_is_still_scikit_learns_ridge():
-    (x, y), unseen = plane(20, 0, width=90), plane(9, 1, width=90)[0]
-    ridge = make_pipeline(StandardScaler(), Ridge(alpha=0.02 * x.size)).fit(x, y)
-    found = Regressor(centres=0, penalty=0.02).fit(x, y).predict(unseen)
-    np.testing.assert_allclose(found, ridge.predict(unseen), rtol=1e-8)

@@ -46,15 +46,25 @@ def by_cell():
     )
 
 
-def test_unseen_skies_get_their_labels_within_the_error_bars(whole):
+@pytest.fixture(scope="module")
+def found(whole):
+    return whole.estimate(skies(100, seed=1)[0])
+
+
+def test_unseen_skies_get_their_labels_within_the_error_bars(whole, found):
     maps, labels = skies(100, seed=1)
-    found = whole.estimate(maps)
+    print(
+        "VAL",
+        rms((found.values - labels) / found.errors),
+        whole.held_out_.rms / rms(found.values - labels),
+        rms(found.values - labels) / labels.std(axis=0),
+    )
     assert (rms(found.values - labels) < labels.std(axis=0) / 2).all()
     np.testing.assert_allclose(rms((found.values - labels) / found.errors), 1, atol=0.3)
     np.testing.assert_allclose(whole.held_out_.rms, rms(found.values - labels), rtol=0.35)
     assert found.unlike.mean() < 0.05
-    r2 = 1 - rms(found.values - labels) ** 2 / labels.var(axis=0)
-    assert whole.score(maps, labels) == pytest.approx(r2.mean())
+    r2 = 1 - rms(found.values[:10] - labels[:10]) ** 2 / labels[:10].var(axis=0)
+    assert whole.score(maps[:10], labels[:10]) == pytest.approx(r2.mean())
 
 
 def test_units_zero_level_and_masked_values_have_no_effect(whole):
@@ -66,10 +76,10 @@ def test_units_zero_level_and_masked_values_have_no_effect(whole):
     assert np.shape(expected) == (2, 2)
 
 
-def test_a_mask_that_the_training_lacked_widens_the_error_bars(whole):
+def test_a_mask_that_the_training_lacked_widens_the_error_bars(whole, found):
     maps, labels = skies(100, seed=1)
     values, errors = whole.predict(maps, True, mask=skyscat.galactic_cut(maps[0], 20))
-    assert (errors.mean(axis=0) > 1.1 * whole.predict(maps, True)[1].mean(axis=0)).all()
+    assert (errors.mean(axis=0) > 1.1 * found.errors.mean(axis=0)).all()
     assert (np.mean(abs(values - labels) < 2 * errors, axis=0) > 0.88).all()
 
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skyscat
 from skyscat import ScatCov, SkyMap
-from skyscat.learn import outlines
+from skyscat.learn.verdicts import footprint_of, outline_of
 from skyscat.maps.grid import Grid
 from skyscat.report import figures, html, regions
 from skyscat.report.sky import view_of
@@ -134,11 +134,11 @@ def test_the_noise_of_a_column_density_is_worded_by_its_power_of_ten():
 
 @pytest.mark.parametrize("listed", [False, True])
 def test_a_large_footprint_is_sampled(listed, monkeypatch):
-    monkeypatch.setattr(outlines, "_MOST_PIXELS", 1000)
+    monkeypatch.setattr("skyscat.learn.verdicts._MOST_PIXELS", 1000)
     sky = cap(64, 10, 10, 60)
     pixels = np.flatnonzero(sky.values == 1)
     field = (SkyMap(np.ones(len(pixels)), nest=True, pixels=pixels, nside=64) if listed else sky).to_field()
-    assert_array_equal(outlines.footprint_of(outlines.outline_of(field), None).values, sky.values[::16])
+    assert_array_equal(footprint_of(outline_of(field), None).values, sky.values[::16])
 
 
 def test_the_report_says_what_makes_a_sky_unlike(model, tmp_path):
