@@ -233,8 +233,8 @@ class Describing(Wavelets):
     def built(self, layout: "Layout", subject: object, *, stated: bool, **more: object) -> "Descriptor[Any]":
         """Make the descriptor for what a file holds. `stated` tells that the user gave its geometry."""
         options = vars(self) | more
-        del options["descriptor"]
-        parameters = parameters_of(**options)
+        del options["descriptor"], options["settings"]
+        parameters = parameters_of(self.settings, **options)
         descriptor_class(self.descriptor)
         geometry, known = layout.geometry, DESCRIPTORS[self.descriptor][1]
         if geometry == "3d" and not stated and "2d" in known:

@@ -68,7 +68,8 @@ def separate(
     from skyscat.synthesis.files import save_fields
 
     with stages() as stage, about(data):
-        options = fitting.arguments(observed, count) | {"progress": stage("separating")}
+        options = fitting.arguments(observed, count)
+        options["progress"] = stage("separating")
         signals = separation.separate(observed, contaminant, tracer=guide, regions=regions, **options)
 
     @all_or_none()

@@ -321,7 +321,7 @@ class SkyModel(Estimator, Generic[Learnt]):
         treatment = Treatment(self.grid_.nside, transform=self.map_transform)
         fill = Fill.of(self.missing, self.keep_zeros).knowing(self.inputs_.get("fill", ()))
         mask = None if isinstance(mask, SkyMap | np.ndarray) and mask is self.mask_ else mask
-        survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, fill)
+        survey: Survey = survey_of(maps, mask, None, self.grid_.geometry, reading, treatment, fill)
         shared, pixel_size = (*survey.shared, *self.masks_.maskings), self.inputs_.get("pixel_size")
         survey = dataclasses.replace(survey, shared=shared, shape=self.grid_.shape, pixel_size=pixel_size)
         return survey.in_units(self.units_)

@@ -171,7 +171,7 @@ def segmented(
     work = functools.partial(_regions_of, observation, sampler, count, seed)
     found = Runner().gather(world, 1, lambda _: Call(observation.key, work))[0]
 
-    table = descriptor.table(Grid.sphere(int(found["measured nside"])), cells, spins)
+    table = descriptor.table(Grid.sphere(int(found["measured_nside"])), cells, spins)
     return Segmentation(
         **fields_of([found], OWN_ARRAYS, cells, table.names, single=True),
         names=(observation.name,),
@@ -189,7 +189,7 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
     field = sampler.read(observation, in_parts=True)
     with about(observation.name), one_blas_thread():
         samples = sampler.samples(field, sampler.sky_of(field))
-        seen = np.isfinite(samples.features).any(axis=1)
+        seen = np.asarray(np.isfinite(samples.features).any(axis=1))
         if seen.sum() < LEAST_CELLS:
             raise InputError(
                 f"{seen.sum()} of its cells have enough sky, and {LEAST_CELLS} must; raise `cells=`"
@@ -202,8 +202,9 @@ def _regions_of(observation: Observation, sampler: Sampler, count: int | None, s
     of_cells, of_regions = _described(cells, values, regions.probabilities[:, by_area])
     of_cells["between"] = regions.between
     found = {name: of_all(rows, seen) for name, rows in of_cells.items()} | of_regions
-    of_map = {"coherence": coherence, "measured nside": field.grid.sphere_nside}
-    return record_of(observation, field, samples, **found, **of_map)
+    return record_of(
+        observation, field, samples, coherence=coherence, measured_nside=field.grid.sphere_nside, **found
+    )
 
 
 def _described(cells: Cells, values: Array, probabilities: Array) -> tuple[Arrays, Arrays]:

@@ -170,7 +170,8 @@ def once_each(maskings: Sequence[Masking], grid: Grid, frame: str | None) -> lis
     maskings = sorted(maskings, key=lambda masking: masking.trained_on is not None)
     kept = maskings[-1].trained_on
     whole = kept or Grid(grid.geometry, grid.shape)
-    marks = [m.marks(whole, m.trained_on and m.trained_on.frame, refined=bool(kept)) for m in maskings]
+    frames = [masking.trained_on.frame if masking.trained_on else None for masking in maskings]
+    marks = [m.marks(whole, own, refined=bool(kept)) for m, own in zip(maskings, frames, strict=True)]
     stated = {content: own for content, own in itertools.chain(*marks) if own}
     distinct, applied = [], set()
     for masking, its_marks in zip(maskings, marks, strict=True):

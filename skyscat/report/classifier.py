@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 
 from skyscat.arrays import Array
@@ -27,9 +26,8 @@ def draw_confusion(axes: Axes, confusion: Array, classes: Array | list[str]) -> 
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column, row, str(count), ha="center", va="center", color=colour)
     step = len(names) // _MOST_TICKS + 1
-    axes.set_xticks(range(0, len(names), step), names[::step])
-    if max(map(len, names)) > 3:
-        setp(axes.get_xticklabels(), rotation=40, ha="right", rotation_mode="anchor")
+    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if max(map(len, names)) > 3 else {}
+    axes.set_xticks(range(0, len(names), step), names[::step], minor=False, **slant)
     axes.set_yticks(range(0, len(names), step), names[::step])
     axes.set(xlabel="predicted class", ylabel="true class")
 

@@ -83,7 +83,7 @@ def _settings(model: SkyModel[Any]) -> dict[str, object]:
         ends = _span([end * nuisance.size(grid) for end in (nuisance.low, nuisance.high)])
         given[nuisance.name] = f"{ends} {nuisance.unit(grid)}"
     tolerated = ", ".join(nuisance.tolerance for nuisance in instrument.nuisances)
-    rows = {
+    rows: dict[str, object] = {
         "resolution": size + (f", in cells of nside {model.cells}" if model.cells else ", whole maps"),
         "channels": ", ".join(model.spins_),
         "descriptor": repr(model.descriptor_),

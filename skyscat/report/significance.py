@@ -1,43 +1,21 @@
 """The verdict of a null test, as one figure."""
 
-from dataclasses import dataclass
-from typing import Protocol
-
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from skyscat.arrays import Array
 from skyscat.maps.skymap import SkyMap
 from skyscat.report.curves import shade
 from skyscat.report.figures import colours, legible, wavelength_axis
 from skyscat.report.sky import HALO, mollweide, view_of
 from skyscat.report.words import MEANINGS
-from skyscat.significance.asymmetry import Asymmetry
+from skyscat.significance.verdict import NullTest
 
 _FAMILIES = 3  # that get a panel of their own
 _MOST_ROWS = 16  # of the table: the families that deviate most
 
 
-@dataclass(frozen=True)
-class Tested(Protocol):
-    """What the figure reads of a `NullTest`."""
-
-    features: pd.DataFrame
-    threshold: float
-    samples: Array
-    cell_deviations: SkyMap | None
-    cell_threshold: float
-    asymmetry: Asymmetry | None
-    length_unit: str
-
-    @property
-    def deviations(self) -> pd.DataFrame: ...  # noqa: D102
-    def summary(self) -> str: ...  # noqa: D102
-
-
-def _draw_table(axes: Axes, test: Tested) -> None:
+def _draw_table(axes: Axes, test: NullTest) -> None:
     table = test.deviations.iloc[:, ::-1]  # large scales on the left, as along an axis of multipoles
     table = table[table.index.isin(table.abs().max(axis=1).nlargest(_MOST_ROWS).index)]
     limit = 2 * test.threshold if test.threshold < np.inf else table.abs().max(axis=None)
@@ -53,7 +31,7 @@ def _draw_table(axes: Axes, test: Tested) -> None:
     axes.set(xlabel=f"wavelength ({test.length_unit})", title="deviations; in bold if beyond chance")
 
 
-def _draw_family(axes: Axes, test: Tested, family: str) -> None:
+def _draw_family(axes: Axes, test: NullTest, family: str) -> None:
     """Draw the family's most deviant feature at each scale, among those of one span of scales."""
     features = test.features.assign(column=range(len(test.features)), size=test.features["deviation"].abs())
     features = features[features["family"] == family].sort_values("size", ascending=False)
@@ -71,7 +49,7 @@ def _draw_family(axes: Axes, test: Tested, family: str) -> None:
     axes.set_title(f"{family}, {scales}" if spans.any() else family)
 
 
-def _draw_cells(axes: Axes, test: Tested, cells: SkyMap) -> None:
+def _draw_cells(axes: Axes, test: NullTest, cells: SkyMap) -> None:
     limit, title = np.nan_to_num(test.cell_threshold, posinf=0), "largest deviation in each cell"
     title += f"; chance gives up to {limit:.1f}" if limit else ""
     mollweide(axes, cells, title, vmin=0, vmax=max(float(np.nanpercentile(cells.values, 90)), 2 * limit))
@@ -81,7 +59,7 @@ def _draw_cells(axes: Axes, test: Tested, cells: SkyMap) -> None:
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0.02), frameon=False, fontsize="small")
 
 
-def plot_test(figure: Figure, test: Tested) -> None:
+def plot_test(figure: Figure, test: NullTest) -> None:
     """Draw the deviations, any map of cells, and the families that deviate most."""
     rows = min(len(test.deviations), _MOST_ROWS)
     height = 4.5 if test.cell_deviations is not None else 1 + 0.3 * rows  # of the table, in inches

@@ -22,6 +22,7 @@ from skyscat.simulate.skies import (
     polarised_sky,
 )
 from skyscat.work.mpi import job_ranks
+from skyscat.work.progress import Progress
 from skyscat.work.shared import once
 
 CATALOG = "catalog.csv"
@@ -86,7 +87,7 @@ def write_simulations(
     count: int,
     seed: int = 0,
     overwrite: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Path:
     """Write `count` skies of each class, all or none, and give the path of their catalogue.
 
@@ -112,7 +113,7 @@ def write_set(
     sky: Callable[[str], Sky],
     *,
     overwrite: bool,
-    progress: Callable[[int, int], None] | None,
+    progress: Progress | None,
 ) -> Path:
     """Write the `sky` of each file name, all or none, and a catalogue with its `rows`. Ranks share them."""
     world, target, names = job_ranks(), Path(folder), list(rows)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from skyscat.simulate.catalog import CATALOG, write_set
 from skyscat.simulate.cubes import column_sky, shell_sky
 from skyscat.sphere import healpix
 from skyscat.work.mpi import job_ranks
+from skyscat.work.progress import Progress
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # any number of its multiples fill a range evenly
 
@@ -32,7 +33,7 @@ def write_views(
     field: str | None = None,
     seed: int = 0,
     overwrite: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Path:
     """Write the skies of observers who stand and face at random in periodic cubes, all or none.
 

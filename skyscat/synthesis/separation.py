@@ -29,6 +29,7 @@ from skyscat.synthesis.optimiser import Fit, Preconditioner, Report, minimised, 
 from skyscat.synthesis.regions import MOST_REGIONS, Regions, shares_between
 from skyscat.synthesis.terms import Spectra, by_region
 from skyscat.synthesis.wiener import BRIGHT, FAINTEST, HIDING, RATIO, Guess, first_guess
+from skyscat.work.progress import Progress
 from skyscat.work.shared import SharedJob
 
 _ITERATIONS = 20  # the first guess is close, and more change little
@@ -56,7 +57,7 @@ def separate(
     periodic: bool | None = None,
     missing: Missing = None,
     keep_zeros: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
     mpi: bool = True,
 ) -> Any:
     """Find the signal in a map to which a contaminant, such as noise, has been added.

@@ -20,6 +20,7 @@ from skyscat.synthesis.optimiser import one_torch_thread, shared_fits
 from skyscat.synthesis.regions import Regions
 from skyscat.synthesis.schedule import Schedule, halved_stages, template_stages, usual_iterations
 from skyscat.synthesis.stages import Matching, OwnLoss, Stage
+from skyscat.work.progress import Progress
 from skyscat.work.shared import SharedJob
 
 
@@ -43,7 +44,7 @@ def synthesize(
     periodic: bool | None = None,
     missing: Missing = None,
     keep_zeros: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
     return_history: bool = False,
     mpi: bool = True,
 ) -> Any:

@@ -105,7 +105,6 @@ def of_turbulence(shells):
 def test_another_distance_is_read_and_not_believed(of_turbulence, shells, ratio):
     maps, labels = shells((5,), 32 * ratio, 8)
     verdict = of_turbulence.classify(maps)
-    print("VAL", np.nanmedian(verdict.apparent["distance"]))
     assert np.nanmedian(verdict.apparent["distance"]) == pytest.approx(ratio, rel=0.2)
     assert misled(verdict, labels) == 0
     assert (np.median(verdict.novelty) > 2) == (ratio != 1)
@@ -158,7 +157,6 @@ def test_cells_carry_the_doubt_about_their_map():
     assert clean.unlike.mean() < 0.05 and clean.probabilities.max(axis=-1).mean() > 0.9
     assert doubted.unlike.all() and doubted.probabilities.max(axis=-1).mean() < 0.8
     halves = maps[0].with_values(np.r_[maps[0].values[:6144], maps[-1].values[6144:]])
-    print("VAL", model.classify(halves).unlike.mean())
     assert model.classify(halves).unlike.mean() < 0.5  # only those on the seam
 
 

@@ -53,12 +53,6 @@ def found(whole):
 
 def test_unseen_skies_get_their_labels_within_the_error_bars(whole, found):
     maps, labels = skies(100, seed=1)
-    print(
-        "VAL",
-        rms((found.values - labels) / found.errors),
-        whole.held_out_.rms / rms(found.values - labels),
-        rms(found.values - labels) / labels.std(axis=0),
-    )
     assert (rms(found.values - labels) < labels.std(axis=0) / 2).all()
     np.testing.assert_allclose(rms((found.values - labels) / found.errors), 1, atol=0.3)
     np.testing.assert_allclose(whole.held_out_.rms, rms(found.values - labels), rtol=0.35)
