@@ -1,21 +1,43 @@
 """Progress bars."""
 
 import contextlib
-import time
+import functools
+import threading
 from collections.abc import Callable, Iterator
 
 Progress = Callable[[int, int], object]  # takes the number done, and their total
 Stage = Callable[[str], Progress]  # starts a named step
 
-_REDRAW_SECONDS = 0.1  # smooth to the eye, and a hundred times as long as drawing takes
+_REDRAW_SECONDS = 0.2  # smooth to the eye, and a hundred times as long as drawing takes
+
+
+class _Redrawing(threading.Thread):
+    """Draws again and again, so that a bar's clock runs during a long map."""
+
+    def __init__(self, draw: Callable[[], object]) -> None:
+        super().__init__(daemon=True)
+        self.draw = draw
+        self.ending = threading.Event()
+
+    def run(self) -> None:
+        while not self.ending.wait(_REDRAW_SECONDS):
+            self.draw()
+
+
+def _redrawing() -> list[_Redrawing]:
+    return [thread for thread in threading.enumerate() if isinstance(thread, _Redrawing)]
+
+
+def pause_bars() -> None:
+    """End the thread that draws, which would forbid forking workers. The next progress starts it again."""
+    for thread in _redrawing():
+        thread.ending.set()
+        thread.join()
 
 
 @contextlib.contextmanager
 def bars() -> Iterator[Stage]:
-    """Yield a function that adds a bar, on a terminal or in a notebook.
-
-    They are drawn as progress is told, and not by a thread, which would forbid forking workers.
-    """
+    """Yield a function that adds a bar, on a terminal or in a notebook."""
     from rich import console, progress
 
     screen = console.Console(stderr=True)
@@ -29,19 +51,19 @@ def bars() -> Iterator[Stage]:
         redirect_stdout=False,
     )
 
+    def tell(bar: progress.TaskID, done: int, total: int) -> None:
+        display.update(bar, completed=done, total=total)
+        if not _redrawing():
+            _Redrawing(display.refresh).start()
+
     def stage(name: str) -> Progress:
         bar = display.add_task(name)
-        drawn = 0.0
-
-        def tell(done: int, total: int) -> None:
-            nonlocal drawn
-            display.update(bar, completed=done, total=total)
-            if time.monotonic() > drawn + _REDRAW_SECONDS:
-                display.refresh()
-                drawn = time.monotonic()
-
-        return tell
+        tell(bar, 0, 1)
+        return functools.partial(tell, bar)
 
     with display:
         screen.show_cursor()  # a signal would leave it hidden
-        yield stage
+        try:
+            yield stage
+        finally:
+            pause_bars()

@@ -25,6 +25,7 @@ from typing import TypeVar, cast
 from threadpoolctl import threadpool_limits
 
 from skyscat.work import memory
+from skyscat.work.progress import pause_bars
 from skyscat.work.threads import become_worker, end_threads, thread_count, use_own_cores
 
 LEAST_SECONDS = 0.5  # of work left, that repay starting the workers
@@ -67,6 +68,7 @@ def _worker_count(tasks: int) -> int:
     if sys.platform != "linux" or multiprocessing.parent_process() or sys.modules.keys() & _UNFIT_TO_FORK:
         return 1
     end_threads()
+    pause_bars()
     if threading.active_count() > 1:
         return 1
     import resource

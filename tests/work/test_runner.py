@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +17,7 @@ from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes, unicode_
 from skyscat.errors import TooLargeError
 from skyscat.work import Runner, memory
 from skyscat.work.bundles import as_bytes, from_bytes
+from skyscat.work.progress import bars
 from skyscat.work.ranks import World
 
 # In a process of its own, since one that has loaded torch starts no workers.
@@ -44,7 +47,7 @@ def bad(index):
         warnings.warn("odd file")
 
 with warnings.catch_warnings(record=True) as caught:
-    runner, results = run(bad, skip_bad=True)
+    runner, results = run(bad, skip_bad=True, progress=True)
 assert [str(w.message) for w in caught if w.category is UserWarning] == ["odd file"]
 assert runner.skipped == {20: "bad file"} and list(results) == [i for i in range(40) if i != 20]
 assert results[39]["by"][0] != parent and results[39]["by"][1] == 1
@@ -121,13 +124,19 @@ def test_results_that_cannot_fit_are_refused_after_the_first(monkeypatch):
 
 
 def test_progress_is_told_or_drawn(monkeypatch, capsys):
-    told = []
+    told, threads = [], threading.active_count()
     Runner(progress=lambda *state: told.append(state)).gather(World(), 2, Counting)
     assert told == [(1, 2), (2, 2)]
     monkeypatch.setenv("FORCE_COLOR", "1")  # as on a terminal
     monkeypatch.setenv("TERM", "xterm")
     Runner(progress=True).gather(World(), 2, Counting)
     assert "100%" in capsys.readouterr().err
+    with bars() as stage:  # the bar is drawn again though nothing more is told
+        stage("maps")(1, 4)
+        while "25%" not in capsys.readouterr().err:
+            assert threading.active_count() > threads
+            time.sleep(0.01)
+    assert threading.active_count() == threads
 
 
 @given(st.lists(arrays(scalar_dtypes() | unicode_string_dtypes(), array_shapes(min_dims=0, min_side=0))))
