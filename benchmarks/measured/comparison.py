@@ -74,12 +74,13 @@ def lensing(options):
 
 def show(comparison):
     """Print the table in Markdown."""
-    header, *lines = comparison.lines()
-    print(comparison.heading(), end="\n\n")
-    for line in (header, ["---"] * len(header), *lines):
-        print("|", " | ".join(line), "|")
+    print(comparison.heading())
+    for title, (header, *lines), finding in comparison.tables():
+        print(f"\n{title}. {finding}\n")
+        for line in (header, ["---"] * len(header), *lines):
+            print("|", " | ".join(line), "|")
     left_out = (f"Left out {name}: {cause}" for name, cause in comparison.left_out.items())
-    print("", *comparison.findings(), *left_out, "", sep="\n", flush=True)
+    print("", *left_out, "", sep="\n", flush=True)
 
 
 def draw(comparisons, path):

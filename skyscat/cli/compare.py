@@ -22,7 +22,7 @@ _FILES = ("comparison.csv", "confusion.csv", "inputs.json", "comparison.html")
 
 
 def compare(
-    catalog: learn.CatalogFile,
+    labelled: learn.Labelled,
     *,
     output: Annotated[Path, output_option("DIR", "For the tables and the report.")],
     descriptors: Annotated[
@@ -45,19 +45,23 @@ def compare(
     ] = None,
 ) -> None:
     """Score every descriptor that applies as train or regress would, on the same maps and folds."""
-    from skyscat.learn import comparison
+    from skyscat.learn import comparison, folds
     from skyscat.pipeline import Treatment
 
     inputs, job = learning.inputs, learning.job
     paths, parameters, numbers = [output / name for name in _FILES], learning.parameters(), None
     with contextlib.nullcontext() if numeric else contextlib.suppress(InputError):
-        rows, numbers = learn.read_numbers(catalog)
+        rows, numbers = labelled.numbers()
     if numeric is None:
         numeric = numbers is not None and comparison.are_numbers(numbers)
-    if not numeric:
-        rows = learn.read_training(catalog, job.skip_bad)
+    if numeric and numbers is not None:
+        labels: folds.Labels = numbers
+        names = labelled.names(names, numbers)
+    else:
+        rows = labelled.classes(job.skip_bad)
+        labels = rows.labels
     with _folder(output):
-        learning.check(catalog, rows, paths)
+        learning.check(labelled.catalog, rows, paths)
         geometry = inputs.layout(rows.paths, job.skip_bad).geometry
         given = parameters_of(
             settings, periodic=periodic, amplitude=learning.amplitude, **wavelets.parameters()
@@ -65,7 +69,7 @@ def compare(
         with job.running("comparing", len(rows.paths), paths[0]) as runner:
             result = comparison.compare(
                 rows.paths,
-                numbers if numeric and numbers is not None else rows.labels,
+                labels,
                 geometry,
                 comparison.contenders(geometry, descriptors or (), given),
                 numeric=numeric,
@@ -81,7 +85,7 @@ def compare(
                 return
             _save(result, paths, job.overwrite)
     _print_table(result)
-    say_written(*paths)
+    say_written(*filter(Path.exists, paths))
 
 
 @contextlib.contextmanager
@@ -106,17 +110,22 @@ def _save(result: "Comparison", paths: list[Path], overwrite: bool) -> None:
     table, confusion, inputs, report = paths
     with all_or_none():
         write_csv(table, result.rows(), overwrite=overwrite)
-        write_csv(confusion, result.confusion_rows(), overwrite=overwrite)
+        if len(result.classes):
+            write_csv(confusion, result.confusion_rows(), overwrite=overwrite)
         with new_file(inputs, overwrite=overwrite) as draft:
             draft.write_text(json.dumps(result.inputs, indent=1))
         write_comparison(report, result, overwrite=overwrite)
+    if not len(result.classes):
+        confusion.unlink(missing_ok=True)  # that of a comparison which this one replaces
 
 
 def _print_table(result: "Comparison") -> None:
     say(result.heading())
-    say_table(result.lines(), str.ljust)
-    for sentence in result.findings():
-        say(sentence)
+    for title, lines, finding in result.tables():
+        say(f"\n{title}:")
+        say_table(lines, str.ljust)
+        say(finding)
+    say("\n".join(["", *result.key()]))
     for name, cause in result.left_out.items():
         note(f"left out {name}: {cause}")
     if result.evened:

@@ -26,11 +26,44 @@ EVENED = "the labels came with different masks, so each map was seen through tho
 NEIGHBOURS = "Let cells share their evidence, or judge each alone."
 NOT_HELD_OUT = "a class has only one map or group, so probabilities are not calibrated on independent skies"
 
-CatalogFile = Annotated[Path, Argument(help="CSV with columns path and label, and perhaps group and mask.")]
 Output = Annotated[Path, output_option("MODEL.nc", "Where to save the model.")]
 Names = Annotated[
-    list[str] | None, Option("--name", metavar="NAME", help="What a numeric label is. Repeat for each.")
+    list[str] | None,
+    Option("--name", metavar="NAME", help="What a numeric label is. Repeat for each. Default: its column."),
 ]
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A catalogue, and where its labels are."""
+
+    catalog: Annotated[Path, Argument(help="CSV with columns path and label, and perhaps group and mask.")]
+    label: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Take the labels from this column. Repeatable.")
+    ] = None
+
+    def read(self, **checks: bool) -> Catalog:
+        """Read the catalogue, with the `checks` of `read_catalog`."""
+        with job_ranks().together():
+            if self.catalog.is_dir():
+                example = self.catalog / "catalog.csv"
+                raise InputError(f"{self.catalog}: is a folder; name its catalogue, such as {example}")
+            return read_catalog(self.catalog, label=self.label or "label", **checks)
+
+    def classes(self, skip_bad: bool) -> Catalog:
+        """Read a catalogue of classes, and refuse what would spoil a training."""
+        # One rank checks for all: a shared disk would not thank a thousand for it.
+        return self.read(check=job_ranks().rank == 0, skip_missing=skip_bad)
+
+    def numbers(self) -> "tuple[Catalog, Array]":
+        """Read the catalogue, and its labels as numbers."""
+        rows = self.read()
+        with job_ranks().together(), about(self.catalog):
+            return rows, _numeric_labels(rows)
+
+    def names(self, given: list[str] | None, numbers: "Array") -> list[str] | None:
+        """Name the targets as `given`, or else after their columns if each has one number."""
+        return given or (self.label if len(self.label or ()) == numbers[0].size else None)
 
 
 @dataclass(frozen=True)
@@ -92,21 +125,11 @@ class Learning:
         return Path(self.noise) if self.noise and number_or_range(self.noise) is None else None
 
 
-def read_training(catalog: Path, skip_bad: bool) -> Catalog:
-    """Read a catalogue of classes, and refuse what would spoil a training."""
-    world = job_ranks()
-    with world.together():
-        if catalog.is_dir():
-            raise InputError(f"{catalog}: is a folder; name its catalogue, such as {catalog / 'catalog.csv'}")
-        # One rank checks for all: a shared disk would not thank a thousand for it.
-        return read_catalog(catalog, check=world.rank == 0, skip_missing=skip_bad)
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Training:
     """The options that `train` and `regress` share."""
 
-    catalog: CatalogFile
+    labelled: Labelled
     output: Output
     report: Report = None
     learning: Learning
@@ -116,7 +139,7 @@ class _Training:
         """Train a model of some `kind` with its `own` parameters, and save it. Only rank 0 gets it."""
         learning, inputs, job = self.learning, self.learning.inputs, self.learning.job
         parameters = own | learning.parameters() | {"nside": inputs.nside, "map_transform": inputs.transform}
-        learning.check(self.catalog, rows, [self.output, self.report])
+        learning.check(self.labelled.catalog, rows, [self.output, self.report])
         model = kind(self._descriptor(rows), **parameters)
         with job.running("training", len(rows.paths), self.output) as runner:
             model.fit(rows.paths, runner=runner, **learning.arguments(rows), **fit)
@@ -175,7 +198,7 @@ def train(
     """Train a classifier on labelled maps, images, series or cubes, and score it on held-out ones."""
     from skyscat.learn.classifier import SkyClassifier
 
-    rows = read_training(training.catalog, training.learning.job.skip_bad)
+    rows = training.labelled.classes(training.learning.job.skip_bad)
     own = vars(deciding) | {"neighbours": neighbours}
     if model := training.run(SkyClassifier, own, rows, y=rows.labels):
         maps, features = len(model.inputs_["maps"]), len(model.feature_names_)
@@ -192,19 +215,12 @@ def regress(
     """Learn numeric labels with error bars. A label may be several numbers, between spaces."""
     from skyscat.learn.regressor import SkyRegressor
 
-    rows, labels = read_numbers(training.catalog)
+    rows, labels = training.labelled.numbers()
     own = {"centres": 0} if linear else {}
-    if model := training.run(SkyRegressor, own, rows, y=labels, names=names or None):
+    if model := training.run(SkyRegressor, own, rows, y=labels, names=training.labelled.names(names, labels)):
         say(f"{len(model.inputs_['maps'])} maps, {len(model.feature_names_)} features")
         say(model.held_out_)
         say_written(training.output, training.report)
-
-
-def read_numbers(catalog: Path) -> "tuple[Catalog, Array]":
-    """Read a catalogue, and its labels as numbers."""
-    with job_ranks().together(), about(catalog):
-        rows = read_catalog(catalog)
-        return rows, _numeric_labels(rows)
 
 
 def _numeric_labels(rows: Catalog) -> "Array":
@@ -221,7 +237,8 @@ def _numeric_labels(rows: Catalog) -> "Array":
         except ValueError:
             numbers = [math.nan]
         if "_" in label or not all(map(math.isfinite, numbers)):
-            raise InputError(f"{subject} is {label!r}, not a finite number; skyscat train takes classes")
+            advice = "--label chooses another column, and skyscat train takes classes"
+            raise InputError(f"{subject} is {label!r}, not a finite number; {advice}")
         table.append(numbers)
         if len(numbers) != len(table[0]):
             raise InputError(f"{subject} has {len(numbers)} numbers, and the first has {len(table[0])}")

@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from skyscat.errors import InputError, about, listed
 from skyscat.io.keywords import qualified
 from skyscat.maps.skymap import Spin2
 
-_COLUMNS = ("path", "label", "group", "mask")
+_COLUMNS = ("path", "group", "mask")  # beside those of the label
 _OF_A_CHANNEL = re.compile(r"(?P<kind>path|mask)[_:]\s*(?P<channel>.+)", re.IGNORECASE)
 _HALF = re.compile(r"((?P<pair>.+)\.)?(?P<letter>[QU])", re.IGNORECASE)
 _DELIMITERS = ",;\t|"
@@ -59,7 +59,9 @@ def _files(entry: object) -> list[Path]:
     return [entry] if isinstance(entry, Path) else []
 
 
-def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = False) -> Catalog:
+def read_catalog(
+    path: PathLike, *, label: str | Sequence[str] = "label", check: bool = False, skip_missing: bool = False
+) -> Catalog:
     """Read a UTF-8 catalogue with the columns ``path``, ``label`` and perhaps ``group``, ``mask``.
 
     Cells are separated by commas, semicolons, tabs or bars. Lines above the header, other columns,
@@ -73,6 +75,8 @@ def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = Fa
     ----------
     path
         The catalogue. The paths in it are relative to its folder.
+    label
+        The column that has the labels. The cells of several are joined by spaces.
     check
         Also refuse what would spoil a training: a file that is missing or listed twice, and a
         class with one member.
@@ -96,16 +100,17 @@ def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = Fa
     ['0.70', '2.0']
 
     """
+    labels = [title.lower() for title in ([label] if isinstance(label, str) else label)]
     with about(path):
         catalog, numbers = Catalog([], [], [], []), []
         faults: dict[str, list[str]] = defaultdict(list)
-        for number, row, surplus in _rows(_lines(path)):
-            if fault := _SURPLUS if surplus else _fault(row):
+        for number, row, _, surplus in _rows(_lines(path), labels):
+            if fault := _SURPLUS if surplus else _fault(row, labels):
                 faults[fault].append(f"line {number}")
                 continue
             numbers.append(number)
             catalog.paths.append(_entry(path, row, "path"))
-            catalog.labels.append(_label(row["label"]))
+            catalog.labels.append(_label(" ".join(row[title] for title in labels)))
             catalog.groups.append(_label(row.get("group", "")) or None)
             catalog.masks.append(_entry(path, row, "mask") or None)
         if check:
@@ -120,16 +125,7 @@ def read_catalog(path: PathLike, *, check: bool = False, skip_missing: bool = Fa
 
 def other_columns(path: PathLike) -> list[dict[str, str]]:
     """Give, for each row of a catalogue that `read_catalog` accepts, the cells that it ignores, by name."""
-    lines = _lines(path)
-    number, delimiter, names = _header(lines)
-
-    def cells(line: int) -> list[str]:
-        onward = (lines[index] for index in range(line - 1, len(lines)))
-        return [cell.strip() for cell in next(csv.reader(onward, delimiter=delimiter, skipinitialspace=True))]
-
-    titles = [title if not name else "" for title, name in zip(cells(number), names, strict=True)]
-    rows = (zip_longest(titles, cells(line), fillvalue="") for line, _, _ in _rows(lines))
-    return [{title: cell for title, cell in row if title} for row in rows]
+    return [row.others for row in _rows(_lines(path), ["label"])]
 
 
 def _lines(path: PathLike) -> list[str]:
@@ -139,8 +135,8 @@ def _lines(path: PathLike) -> list[str]:
         raise InputError(f"not CSV in UTF-8; save it as such ({error})") from error
 
 
-def _fault(row: dict[str, str]) -> str | None:
-    if empty := [name for name, cell in row.items() if not cell and name.startswith(("path", "label"))]:
+def _fault(row: dict[str, str], labels: list[str]) -> str | None:
+    if empty := [name for name in row if not row[name] and (name.startswith("path") or name in labels)]:
         return f"no {empty[0]}"
     if any(map(_CONTROL.search, row.values())):
         return "a control character"
@@ -175,10 +171,10 @@ def _channels(names: list[str]) -> dict[str, list[str]]:
     return channels
 
 
-def _names(cells: list[str]) -> list[str]:
+def _names(cells: list[str], labels: list[str]) -> list[str]:
     """Give the names of the columns that are read, and "" for the others."""
     bare = [cell.lstrip("#").strip() for cell in cells]  # NumPy's savetxt puts # before a header
-    names = [cell.lower() if cell.lower() in _COLUMNS else "" for cell in bare]
+    names = [cell.lower() if cell.lower() in (*_COLUMNS, *labels) else "" for cell in bare]
     if "path" in names:
         return names
     matches = map(_OF_A_CHANNEL.fullmatch, bare)
@@ -187,16 +183,17 @@ def _names(cells: list[str]) -> list[str]:
     ]
 
 
-def _header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """Find the first line that names the columns: its number, its delimiter and the names."""
+def _header(lines: list[str], labels: list[str]) -> tuple[int, str, list[str]]:
+    """Find the first line that names the columns: its number, its delimiter and its cells."""
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS if "path" in line.lower() else ():
-            names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-            if "label" in names and any(name.startswith("path") for name in names):
+            titles = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            names = _names(titles, labels)
+            if set(labels) <= set(names) and any(name.startswith("path") for name in names):
                 _check_columns(names)
-                return number, delimiter, names
+                return number, delimiter, titles
     first = next(filter(str.strip, lines), "")
-    raise InputError(f"no row names the columns path and label; the first is {first[:80]!r}")
+    raise InputError(f"no row names the columns path and {', '.join(labels)}; the first is {first[:80]!r}")
 
 
 def _check_columns(names: list[str]) -> None:
@@ -208,23 +205,37 @@ def _check_columns(names: list[str]) -> None:
             raise InputError(f"the column {name} belongs to none of the channels {listed(list(channels))}")
 
 
-def _rows(lines: list[str]) -> Iterator[tuple[int, dict[str, str], bool]]:
-    """Yield each row's line number, its cells by name, and whether it has cells beyond the header."""
+class _Row(NamedTuple):
+    """A row's line number, the cells that are read and the others, and whether any lie beyond the header."""
+
+    number: int
+    cells: dict[str, str]
+    others: dict[str, str]
+    has_surplus: bool
+
+
+def _rows(lines: list[str], labels: list[str]) -> Iterator[_Row]:
     above, done = 0, 0
     try:
-        above, delimiter, names = _header(lines)
+        above, delimiter, titles = _header(lines, labels)
+        names = _names(titles, labels)
+        unread = ["" if name else title.strip() for name, title in zip(names, titles, strict=True)]
         # A last, empty row shows whether a quote was left open and took in the rest of the file.
         body = [line + "\n" for line in (*lines[above:], "")]
         reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
         for cells in reader:
             number, done = above + done + 1, reader.line_num
-            row = {name: cell.strip() for name, cell in zip_longest(names, cells, fillvalue="") if name}
+            row = _by_name(names, cells)
             if any("\n" in cell for cell in row.values()) or (done == len(body) and cells):
                 raise InputError(f"line {number}: a quote is not closed, or a cell holds a line break")
-            if "".join(cells).strip() and _names(cells) != names:
-                yield number, row, bool("".join(cells[len(names) :]).strip())
+            if "".join(cells).strip() and _names(cells, labels) != names:
+                yield _Row(number, row, _by_name(unread, cells), bool("".join(cells[len(names) :]).strip()))
     except csv.Error as error:
         raise InputError(f"line {above + done + 1}: not CSV ({error})") from error
+
+
+def _by_name(names: list[str], cells: list[str]) -> dict[str, str]:
+    return {name: cell.strip() for name, cell in zip_longest(names, cells, fillvalue="") if name}
 
 
 def _training_faults(catalog: Catalog, numbers: list[int], skip_missing: bool) -> dict[str, list[str]]:

@@ -198,7 +198,7 @@ def _each(
 
     def report(turn: int, done: int, count: int) -> None:
         if callable(runner.progress):
-            runner.progress((turn * count + done) // len(names), count)
+            runner.progress(turn * count + done, len(names) * count)
 
     fitted, runners, failed = {}, {}, {}
     for turn, name in enumerate(names):

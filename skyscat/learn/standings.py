@@ -1,6 +1,7 @@
 """The table of a comparison: each descriptor's score, and its paired difference from the first."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -53,6 +54,14 @@ class Standing(NamedTuple):
     difference_low: float = 0.0
     difference_high: float = 0.0
     tied: bool = True
+
+
+class Shown(NamedTuple):
+    """One target's table: its `lines` of text, with a header, and who is first."""
+
+    title: str
+    lines: list[list[str]]
+    finding: str
 
 
 def _standing(s: Score, target: int) -> Standing:
@@ -132,45 +141,59 @@ class Comparison:
     def heading(self) -> str:
         """Say what was scored, and on which scales."""
         first, inputs = self.standings[0][0], self.inputs
-        labels = f"{len(self.classes)} classes, chance {first.chance:.1%}" if len(self.classes) else "Numbers"
         samples = f"cells of nside {self.cells}" if self.cells else "whole maps"
-        unit, size = ("degrees", 60) if inputs["nside"] else ("pixels", 1)
-        least = f"{inputs['min_scale'] / size:.3g}" if inputs["min_scale"] else "the finest"
-        most = f"{inputs['max_scale'] / size:.3g}" if inputs["max_scale"] else "the coarsest"
-        scales = f"wavelengths from {least} to {most}, in {unit}"
-        scales += f"; lmax {inputs['lmax']:g}" if inputs["lmax"] else ""
-        return f"{labels}; {first.samples} {samples} in {first.groups} groups; {scales}."
+        size = 60 if inputs["nside"] else 1
+        least = f" from {inputs['min_scale'] / size:.3g}" if inputs["min_scale"] else ""
+        most = f" up to {inputs['max_scale'] / size:.3g}" if inputs["max_scale"] else ""
+        scales = f", at wavelengths{least}{most} {self._unit}" if least or most else ""
+        scales += f", with lmax {inputs['lmax']:g}" if inputs["lmax"] else ""
+        return f"Held-out scores of {first.samples} {samples} in {first.groups} groups{scales}."
 
-    def lines(self) -> list[list[str]]:
-        """Give the table as it is shown, with its header."""
-        shown = [_shown(own) for standings in self.standings for own in standings]
-        return [list(shown[0]), *(list(line.values()) for line in shown)]
-
-    def findings(self) -> list[str]:
-        """Say who is first, and who is within the error of that."""
-        said = []
-        for first, *others in self.standings:
+    def tables(self) -> Iterator[Shown]:
+        """Yield the standings of each target as they are shown."""
+        for standings in self.standings:
+            first, *others = standings
+            if first.target:
+                title = f"The rms error of {first.target}, where chance is {first.chance:.3g}"
+            else:
+                title = f"The accuracy in percent on {len(self.classes)} classes"
+                title += f", where chance is {100 * first.chance:.1f}"
+            rows = [_entries(own, first, self._unit) for own in standings]
             tied = ", ".join(own.descriptor for own in others if own.tied) or "no other"
-            start = f"First for {first.target}" if first.target else "First"
-            said.append(f"{start}: {first.descriptor}. Within the paired error of it: {tied}.")
-        loss = "The loss is to an unknown instrument: up to two more pixels of beam, and noise of up to 10%."
-        return [*said, loss] if len(self.classes) else said
+            finding = f"First: {first.descriptor}. Within the paired error of it: {tied}."
+            yield Shown(title, [list(rows[0]), *(list(row.values()) for row in rows)], finding)
+
+    def key(self) -> list[str]:
+        """Explain the columns that do not explain themselves."""
+        lines = [
+            "less the first: with a paired 95% interval.",
+            "exact: the score of a model that tolerates no other beam or noise than the training's.",
+        ]
+        loss = "loss: to an unknown instrument, of up to two more pixels of beam and 10% of noise."
+        return [*lines, loss] if len(self.classes) else lines
+
+    @property
+    def _unit(self) -> str:
+        return "degrees" if self.inputs["nside"] else "pixels"
 
 
-def _shown(own: Standing) -> dict[str, str]:
-    number = "{:.3g}".format if own.target else "{:.1%}".format
-    paired = f"{number(own.difference)} ({number(own.difference_low)} to {number(own.difference_high)})"
+def _entries(own: Standing, first: Standing, unit: str) -> dict[str, str]:
+    """Write a row: an accuracy in percent, and an rms to the third digit of the first's."""
+    factor = 1 if own.target else 100
+    decimals = max(2 - math.floor(math.log10(first.score or 1)), 0) if own.target else 1
+
+    def number(value: float) -> str:
+        return f"{factor * value:z.{decimals}f}"
+
+    paired = f"{number(own.difference)} +/- {number(own.difference_high - own.difference)}"
     return {
         "descriptor": own.descriptor,
         "sees": own.sees,
-        **({"target": own.target} if own.target else {}),
-        "rms (95%)" if own.target else "accuracy (95%)": (
-            f"{number(own.score)} ({number(own.low)} to {number(own.high)})"
-        ),
-        "less the first (paired 95%)": paired if own.difference_low or own.difference_high else "",
-        "if exact": number(own.exact),
+        "rms" if own.target else "right": number(own.score),
+        "95%": f"{number(own.low)}-{number(own.high)}",
+        "less the first": "" if own is first else paired,
+        "exact": number(own.exact),
         **({} if own.target else {"loss": "" if own.loss is None else number(own.loss)}),
         "features": str(own.features),
-        "wavelengths": f"{own.finest:.3g} to {own.coarsest:.3g}",
-        "s/file": f"{own.seconds:.2g}",
+        unit: f"{own.finest:.3g}-{own.coarsest:.3g}",
     }

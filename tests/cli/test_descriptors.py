@@ -107,6 +107,18 @@ def test_compare_tells_numbers_from_classes_unless_it_is_told():
     ]:
         assert main(f"compare {line} -o out --overwrite --descriptor power-spectrum".split()) == 0
         assert column in rows("out/comparison.csv")[0]
+        assert Path("out/confusion.csv").exists() == (column == "accuracy")
+
+
+def test_labels_come_from_the_columns_that_are_named(capsys):
+    Path("c.csv").write_text("path,Mach,beta\n" + "".join(f"2d{i}.npy,{i},{i % 3}\n" for i in range(6)))
+    line = "c.csv --label beta --label Mach --descriptor power-spectrum -o"
+    assert main(f"regress {line} m.nc".split()) == main(f"compare {line} out".split()) == 0
+    model = skyscat.load("m.nc")
+    assert model.targets_ == ("beta", "Mach")
+    assert [record["label"] for record in model.inputs_["maps"]] == [[i % 3, i] for i in range(6)]
+    assert [row["target"] for row in rows("out/comparison.csv")] == ["beta", "Mach"]
+    assert f"The rms error of Mach, where chance is {np.std(range(6)):.3g}" in capsys.readouterr().out
 
 
 def test_compare_writes_its_tables_and_keeps_labels_as_text():

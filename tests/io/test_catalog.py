@@ -103,6 +103,11 @@ def test_refusals_name_the_cause(tmp_path, content, cause):
 def test_a_real_catalogue(data):
     catalog = read_catalog(data / "mhd/catalog.csv", check=True)
     assert (len(catalog.paths), len(set(catalog.labels)), len(set(catalog.groups))) == (48, 8, 6)
+    assert (
+        read_catalog(data / "mhd/catalog.csv", label=["alfven_mach", "Sonic_Mach"]).labels[6] == "1.99 0.70"
+    )
+    with pytest.raises(InputError, match="columns path and mach"):
+        read_catalog(data / "mhd/catalog.csv", label="mach")
 
 
 def test_a_file_for_each_channel(tmp_path):
