@@ -1,4 +1,4 @@
-"""Draw the README's picture: a sky stitched from three kinds of structure, and its classes.
+"""Draw the picture of docs/classification.md: a sky stitched from three kinds of structure, and its classes.
 
 python scripts/class_map.py docs/images/class-map.png
 """

@@ -50,7 +50,7 @@ for seed, point in zip(seeds, points, strict=True):
     bins = {f"bin{i + 1}": row for i, row in enumerate(observe(*point, seed, options.nside))}
     coefficients.append(scat(bins))
     spectra.append(spectrum(bins))
-batch, spectra = coefficients[0].stack(coefficients), spectra[0].stack(spectra)
+batch, powers = coefficients[0].stack(coefficients), spectra[0].stack(spectra)
 
 
 def likelihood_of(residuals):
@@ -108,7 +108,7 @@ def analyse(name, vectors):
 
 means = batch.iso_mean()
 print("| vector | entries | Fisher errors | posterior errors | truth in 68% | in 95% |")
-analyse("C_l", spectra.vector())
+analyse("C_l", powers.vector())
 analyse("S2", means.vector(orders=2))
 analyse("S1 and S2", means.vector(orders=(1, 2)))
 analyse("S1 and S2, of each orientation", batch.vector(orders=(1, 2)))

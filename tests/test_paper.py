@@ -51,16 +51,15 @@ def results(script, name, output, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "case"),
+    ("name", "case"),
     [
-        ("mach_numbers", [], "slices, ScatCov"),
-        ("skies", ["--observers", 4], "20 deg cut"),
-        ("scales", [], "cubes cut to 2^j, j = 3"),
-        ("velocities", [], "density blocks, 3D WST"),
+        ("mach_numbers", "slices, ScatCov"),
+        ("scales", "cubes cut to 2^j, j = 3"),
+        ("velocities", "density blocks, 3D WST"),
     ],
 )
-def test_the_runs_are_told_apart(script, cubes, tmp_path, name, options, case):
-    assert results(script, name, tmp_path, cubes, *options)[case] > 0.9
+def test_the_runs_are_told_apart(script, cubes, tmp_path, name, case):
+    assert results(script, name, tmp_path, cubes)[case] > 0.9
 
 
 def test_the_runs_are_told_apart_between_gaps(script, tmp_path, tmp_path_factory):

@@ -1,4 +1,4 @@
-"""The scripts that users copy, and the sample data."""
+"""The scripts that users copy, the sample data, and the benchmarks that the manual names."""
 
 import os
 import re
@@ -72,3 +72,22 @@ def test_four_classes_cannot_tell_a_gaussian_sky_from_its_copy(tmp_path):
 def test_four_classes_names_a_bad_file():
     job = python("scripts/four_classes.py", CATALOG, check=False)
     assert job.returncode == 1 and len(job.stderr.splitlines()) == 1 and str(CATALOG) in job.stderr
+
+
+def test_the_scripts_and_benchmarks_that_the_manual_names_exist():
+    manual = " ".join(" ".join(page.read_text("utf-8").split()) for page in (ROOT / "docs").rglob("*.md"))
+    assert [
+        path for path in re.findall(r"(?:scripts|cluster)/[\w/.]+", manual) if not (ROOT / path).exists()
+    ] == []
+
+    listing = (
+        "import runpy, typer; app = runpy.run_path('__main__.py')['app']\n"
+        "for name, subject in typer.main.get_command(app).commands.items(): print(name, *subject.commands)"
+    )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", listing], cwd=ROOT / "benchmarks/measured", text=True
+    )
+    parts = {subject: own for subject, *own in map(str.split, printed.splitlines())}
+    named = re.findall(rf"(?:`|benchmarks/measured )({'|'.join(parts)}) ([a-z-]+)", manual)
+    assert len(named) > 20
+    assert [(subject, part) for subject, part in named if part not in parts[subject]] == []

@@ -1,6 +1,7 @@
 """What edges and holes do to the baseline descriptors, on random-phase fields of spectrum k^-beta."""
 
 import numpy as np
+from common import row
 
 from skyscat import WST2D, DeltaVariance, PowerSpectrum
 from skyscat.simulate import fbm_field
@@ -27,11 +28,12 @@ def print_changes(name: str, found, truth) -> None:
     """Print the largest change in S1 and in S2, after averaging over images and orientations."""
     first = found.S1.mean(axis=(0, 2)) / truth.S1.mean(axis=(0, 2))
     second = found.S2.mean(axis=(0, 2, 3)) / truth.S2.mean(axis=(0, 2, 3))
-    print(f"| {name} | {abs(first - 1).max():.1%} | {abs(second - 1).max():.1%} |")
+    row(name, f"{abs(first - 1).max():.1%}", f"{abs(second - 1).max():.1%}")
 
 
 def scattering() -> None:
-    print("| images | S1 | S2 |")
+    """Find how far edges and holes move the coefficients of `WST2D`."""
+    row("images", "S1", "S2")
     whole = WST2D(4, periodic=True)
     for beta in (0, 2, 4):
         parents = periodic(beta, 2 * SIDE)
@@ -47,6 +49,7 @@ def scattering() -> None:
 
 
 def slopes() -> None:
+    """Find the error of the slope that `DeltaVariance` gives."""
     betas = np.linspace(2, 4, 41)
     for side in (64, 128, 256):
         found = DeltaVariance(periodic=True)([fbm_field(side, beta=b, seed=i) for i, b in enumerate(betas)])
@@ -56,6 +59,7 @@ def slopes() -> None:
 
 
 def spectra() -> None:
+    """Find the power that edges add to `PowerSpectrum`."""
     edges = np.array([2, 4, 8, 16]) / SIDE
     for beta in (3, 4):
         parents = periodic(beta, 2 * SIDE)

@@ -1,10 +1,11 @@
 """Measure class maps on skies that are stitched from several classes.
 
-The shells are those of the page `instrument`. Every region has zero mean and unit deviation, and a sky is
+The shells are those of `instrument`. Every region has zero mean and unit deviation, and a sky is
 scored by its area.
 """
 
 import numpy as np
+from common import directions
 from instrument import on_shells
 
 from skyscat import SkyClassifier, SkyMap
@@ -23,11 +24,11 @@ LOGNORMAL = {
 def mixed(skies, labels, count, layout):
     """Give mixtures of `skies`, by the weights ``[region, pixel]`` of a `layout`, and their labels."""
     random, labels = np.random.default_rng(1), np.asarray(labels)
-    directions = healpix.vectors(skies[0].nside, np.arange(len(skies[0].values)))
+    vectors = directions(skies[0].nside)
     maps, truths = [], []
     for _ in range(count):
         centres = random.normal(size=(3, 3))
-        weights = layout(centres / np.linalg.norm(centres, axis=1, keepdims=True) @ directions.T)
+        weights = layout(centres / np.linalg.norm(centres, axis=1, keepdims=True) @ vectors.T)
         chosen = random.choice(len(skies), len(weights))
         parts = np.array([skies[index].values for index in chosen])
         parts = (parts - parts.mean(axis=1, keepdims=True)) / parts.std(axis=1, keepdims=True)
@@ -84,10 +85,8 @@ def report_patches(model, skies, labels):
     """Print what becomes of the cells of a patch, if it is of another class than the sky around it."""
     maps, truths = mixed(skies, labels, STITCHED // 2, patch)
     true = shares(model, truths)
-    background, found = (
-        true.sum(axis=1).argmax(axis=1)[:, None],
-        model.classify(maps).probabilities.argmax(axis=2),
-    )
+    background = true.sum(axis=1).argmax(axis=1)[:, None]
+    found = model.classify(maps).probabilities.argmax(axis=2)
     inside = (true.max(axis=2) > 0.7) & (true.argmax(axis=2) != background)
     right, stands_out = (found == true.argmax(axis=2))[inside], (found != background)[inside]
     print(f"  a patch: {stands_out.mean():.0%} of its cells stand out, {right.mean():.0%} have its class")

@@ -4,12 +4,11 @@ CUBES is a folder of MHD cubes with a catalog.csv, as in docs/comparison.md. Eve
 turn in being held out. TOY.py is the module of lensing.py. Under mpiexec, ranks share the maps.
 """
 
-import functools
-import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
+from common import row
+from lensing import load_toy, maps_of, planned
 from matplotlib.figure import Figure
 
 import skyscat
@@ -22,7 +21,6 @@ from skyscat.work.mpi import job_ranks
 CLASSES = [SkyClass(slope, contrast) for slope in (2.5, 2.7) for contrast in (0.7, 1.0)]
 SKIES = 10  # of each class
 TEST_SNAPSHOTS = ("t6", "t7")
-LENSING_NSIDE = 128
 
 
 def scored(options, maps, labels, geometry, parameters=None, **settings):
@@ -35,7 +33,8 @@ def densities(options):
     """Give the cubes, their labels and their snapshots."""
     catalog = skyscat.read_catalog(options.cubes / "catalog.csv")
     rows = zip(catalog.paths, catalog.labels, catalog.groups, strict=True)
-    kept = [row for row in rows if not (options.rehearse and row[2] in TEST_SNAPSHOTS)]
+    unread = TEST_SNAPSHOTS if options.rehearse else ()
+    kept = [(path, label, group) for path, label, group in rows if group not in unread]
     paths, labels, groups = zip(*kept, strict=True)
     return [skyscat.read_cube(path, hdu="density") for path in paths], labels, groups
 
@@ -62,13 +61,9 @@ def mhd_cubes(options):
 
 def lensing(options):
     """Lensing: three source bins' noisy convergence, over a footprint with holes, with amplitude."""
-    toy = runpy.run_path(str(options.toy))
-    pixels = np.flatnonzero(toy["survey"](LENSING_NSIDE)[0])
-    grid = [row[1:] for row in toy["plan"]() if row[0] == "grid"]
-    partial = functools.partial(skyscat.SkyMap, pixels=pixels, nside=LENSING_NSIDE, nest=False)
-    observed = (toy["observe"](*row, LENSING_NSIDE)[:, pixels] for row in grid)
-    skies = [{f"bin{number}": partial(values) for number, values in enumerate(bins, 1)} for bins in observed]
-    labels = np.array(grid)[:, :2]
+    load_toy(options.toy)
+    grid, labels = planned("grid")
+    skies, labels = maps_of(grid, bins=(0, 1, 2)), labels[:, :2]
     return scored(options, skies, labels, "healpix", {"amplitude": True}, names=("sigma_8", "Omega_m"))
 
 
@@ -78,7 +73,7 @@ def show(comparison):
     for title, (header, *lines), finding in comparison.tables():
         print(f"\n{title}. {finding}\n")
         for line in (header, ["---"] * len(header), *lines):
-            print("|", " | ".join(line), "|")
+            row(*line)
     left_out = (f"Left out {name}: {cause}" for name, cause in comparison.left_out.items())
     print("", *left_out, "", sep="\n", flush=True)
 
@@ -123,3 +118,6 @@ def comparison(
             show(found)
     if figure and speaks:
         draw(comparisons, figure)
+
+
+PARTS = (comparison,)

@@ -1,8 +1,8 @@
 """Count what becomes of repeated values, in kinds of map with and without fill.
 
 Each kind is drawn 20 times, at random strengths, and measured by `ScatCov` with its defaults. A map is
-counted as missing if a remark says so. The rule was never
-adjusted to the kinds with a star. If it ever is, add new ones.
+counted as missing if a remark says so. The rule was never adjusted to the kinds with a star. If it ever is,
+add new ones.
 """
 
 import warnings
@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 from astropy.io import fits
-from common import DATA
+from common import CONVERGENCE, DATA, row
 from scipy import ndimage
 
 import skyscat
@@ -35,8 +35,8 @@ def between(low: float, high: float) -> float:
 
 
 def cutout(image: np.ndarray, side: int = SIDE) -> np.ndarray:
-    row, column = (rng.integers(length - side + 1) for length in image.shape)
-    return image[row : row + side, column : column + side]
+    top, left = (rng.integers(length - side + 1) for length in image.shape)
+    return image[top : top + side, left : left + side]
 
 
 def kappa() -> np.ndarray:
@@ -53,7 +53,7 @@ def cube() -> np.ndarray:
 
 
 def lensing_sky() -> np.ndarray:
-    return skyscat.read_map(DATA / "sky/takahashi_kappa_nside256.fits", nside=64).values
+    return skyscat.read_map(CONVERGENCE, nside=64).values
 
 
 def light_curve() -> np.ndarray:
@@ -91,11 +91,8 @@ def gaps() -> np.ndarray:
     return ndimage.maximum_filter1d(rng.permutation(4096) < 4, int(between(10, 200)))
 
 
-def declinations() -> np.ndarray:
-    return (
-        skyscat.galactic_cut(skyscat.SkyMap(lensing_sky(), nest=True, frame="G"), rng.uniform(5, 40)).values
-        == 0
-    )
+def band() -> np.ndarray:
+    return skyscat.galactic_cut(64, rng.uniform(5, 40), frame="galactic").values == 0
 
 
 def clustered(mean: float) -> np.ndarray:
@@ -192,11 +189,31 @@ def spikes() -> np.ndarray:
     )
 
 
+def over_peak(image: np.ndarray) -> np.ndarray:
+    return image / image.max()
+
+
+def dense_column(gas: np.ndarray) -> np.ndarray:
+    return (gas * (gas > np.quantile(gas, 0.98))).sum(axis=0)
+
+
+def overdensity(counts: np.ndarray) -> np.ndarray:
+    return counts / counts.mean() - 1
+
+
+def saturated(frame: np.ndarray) -> np.ndarray:
+    return np.minimum(frame, np.percentile(frame, 99))
+
+
+def count_difference(mean: float) -> np.ndarray:
+    return clustered(mean) - clustered(mean)
+
+
 WITH_FILL = {
     "lensing, 0 in chip gaps": lambda: filled(kappa(), stripes()),
     "lensing, 0 in lost tiles": lambda: filled(kappa(), tiles()),
     "lensing, 0 on stars": lambda: filled(kappa(), stars()),
-    "lensing sky, 0 in a band": lambda: filled(lensing_sky(), declinations()),
+    "lensing sky, 0 in a band": lambda: filled(lensing_sky(), band()),
     "dust, 0 in holes": lambda: filled(dust(), holes()),
     "dust, its median in holes": lambda: filled(dust(), holes(), np.median),
     "dust, rotated by splines": lambda: ndimage.rotate(dust(), rng.uniform(5, 45), reshape=False),
@@ -223,21 +240,17 @@ WITH_FILL = {
         rng.choice(stored("planar/l1448_13co.fits")), spikes()[:105, :105], -1
     ),
     "* 8-bit dust, 255 in holes": lambda: filled(
-        np.round(rng.uniform(50, 250) * (lambda x: x / x.max())(dust())), holes(), 255
+        np.round(rng.uniform(50, 250) * over_peak(dust())), holes(), 255
     ),
     "* event rate, 0 in gaps": lambda: filled(rng.poisson(between(1, 100), 4096) / 0.7, gaps()),
 }
 WITHOUT_FILL = {
     "MHD slice in float16": lambda: cube()[rng.integers(64)],
     "MHD slice with a floor": lambda: floored(cube()[rng.integers(64)]),
-    "MHD column of the dense gas": lambda: (lambda gas: (gas * (gas > np.quantile(gas, 0.98))).sum(axis=0))(
-        cube()
-    ),
+    "MHD column of the dense gas": lambda: dense_column(cube()),
     "13CO moment map": moment_map,
     "clustered counts": lambda: clustered(between(0.05, 100)),
-    "overdensity of counts": lambda: (lambda counts: counts / counts.mean() - 1)(
-        clustered(between(0.05, 100))
-    ),
+    "overdensity of counts": lambda: overdensity(clustered(between(0.05, 100))),
     "photons": lambda: photons(between(0.05, 30)),
     "photons over exposure": lambda: photons(between(0.05, 30)) / exposure(),
     "halo masses": lambda: clustered(between(0.02, 1)) * (1 + rng.pareto(1, (SIDE, SIDE))),
@@ -249,7 +262,7 @@ WITHOUT_FILL = {
     "lensing, enlarged by repeating pixels": lambda: np.kron(
         kappa()[:32, :32], np.ones([rng.integers(2, 9)] * 2)
     ),
-    "CCD frame, saturated": lambda: (lambda frame: np.minimum(frame, np.percentile(frame, 99)))(ccd()),
+    "CCD frame, saturated": lambda: saturated(ccd()),
     "standardised counts": lambda: standardised(clustered(between(0.05, 10))),
     "logarithm of counts plus a half": lambda: np.log(clustered(between(0.3, 30)) + 0.5),
     "lensing, in whole deviations": lambda: np.round(between(0.5, 3) * standardised(kappa())),
@@ -262,9 +275,7 @@ WITHOUT_FILL = {
     ),
     "* Stokes Q, negative values set to 0": lambda: np.maximum(standardised(stokes_q()), 0),
     "* dust's gradient, to two decimals": lambda: np.round(slope() * between(0.3, 3), 2),
-    "* difference of two count maps": lambda: (lambda mean: clustered(mean) - clustered(mean))(
-        between(0.05, 10)
-    ),
+    "* difference of two count maps": lambda: count_difference(between(0.05, 10)),
     "* lensing, opened by a square": lambda: ndimage.grey_opening(kappa(), rng.integers(2, 8)),
     "* root of counts": lambda: np.sqrt(photons(between(0.1, 30)) + 3 / 8),
 }
@@ -288,11 +299,12 @@ def fill(named: str = "") -> None:
     """Count what becomes of repeated values, in the kinds of map whose names hold some text."""
     global rng
     for title, kinds in {"with fill": WITH_FILL, "without fill": WITHOUT_FILL}.items():
-        print(f"\n| {title} | missing | refused | data |\n|---|---|---|---|")
+        row(title, "missing", "refused", "data")
         for name, draw in kinds.items():
             if named in name:
                 rng = np.random.default_rng(list(name.encode()))
                 counts = Counter(outcome(draw()) for _ in range(DRAWS))
-                print(
-                    f"| {name} | {counts['missing']} | {counts['refused']} | {counts['data']} |", flush=True
-                )
+                row(name, counts["missing"], counts["refused"], counts["data"])
+
+
+PARTS = (fill,)

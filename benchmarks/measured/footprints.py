@@ -5,14 +5,15 @@ import itertools
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import healpy as hp
 import numpy as np
 from common import DATA
-from traffic import traffic
 
 import skyscat
-from skyscat.sphere import healpix, ordering
+from skyscat.scattering import cropping
+from skyscat.sphere import healpix, ordering, resampling, smoothing
 from skyscat.sphere.resampling import Pixels
 
 PLACES = {
@@ -36,18 +37,15 @@ def difference(c: skyscat.Coefficients, reference: skyscat.Coefficients) -> floa
 
 
 def agreement(nside: int = 1024) -> None:
-    from skyscat.scattering import cropping
-
-    values, scat = (
-        skyscat.simulate.lognormal_sky(nside, slope=3, contrast=1, seed=0).values,
-        skyscat.ScatCov(),
-    )
-    print(f"largest difference from the masked whole sphere, at nside {nside} (target: 1e-5)")
+    """Compare discs that are measured as footprints with the same under a mask on the whole sphere."""
+    values = skyscat.simulate.lognormal_sky(nside, slope=3, contrast=1, seed=0).values
+    print(f"largest difference from the masked whole sphere, at nside {nside}")
     for name, discs in PLACES.items():
         pixels = np.unique(np.concatenate([disc(nside, *place) for place in discs]))
         sky, found = skyscat.SkyMap(values[pixels], pixels=pixels, nside=nside, nest=True), []
-        for cropping.LEAST_NSIDE in (nside, 2 * nside):
-            found.append(scat(sky))
+        for least in (nside, 2 * nside):
+            with mock.patch.object(cropping, "LEAST_NSIDE", least):
+                found.append(skyscat.ScatCov()(sky))
         print(f"  {name}: {difference(*found):.0e}")
 
 
@@ -62,8 +60,7 @@ def ranks(nside: int = 2048) -> None:
 
 
 def beams(nside: int = 256) -> None:
-    from skyscat.sphere import resampling, smoothing
-
+    """Compare a beam on flat squares of a footprint with one in harmonics."""
     skies = {
         "l^-3": skyscat.simulate.lognormal_sky(nside, slope=3, contrast=1, seed=0).values,
         "white": np.random.default_rng(0).standard_normal(healpix.count(nside), np.float32).astype(float),
@@ -73,10 +70,10 @@ def beams(nside: int = 256) -> None:
         gaps = []
         for latitude in (10, 60, 90):
             pixels, found = disc(nside, 0, latitude, 10), []
-            for resampling._CHEAP_NSIDE in (0, nside):
-                found.append(
-                    smoothing.smoothed(values[pixels], width * healpix.resolution(nside), pixels, nside)
-                )
+            fwhm = width * healpix.resolution(nside)
+            for cheap in (0, nside):
+                with mock.patch.object(resampling, "_CHEAP_NSIDE", cheap):
+                    found.append(smoothing.smoothed(values[pixels], fwhm, pixels, nside))
             gaps.append(f"{np.std(found[0] - found[1]) / np.std(found[1]):.0e} at latitude {latitude}")
         print(f"  {name}, FWHM of {width} pixels: {', '.join(gaps)}")
 
@@ -158,4 +155,4 @@ def orderings():
     print(f"greatest doubt of {len(honest)} honest maps: {max(honest):.1f}")
 
 
-PARTS = agreement, beams, orderings, ranks, traffic
+PARTS = agreement, beams, orderings, ranks

@@ -3,8 +3,7 @@
 import math
 
 import numpy as np
-from comparison import comparison
-from lensing import lensing
+from common import cut
 from sklearn.model_selection import GroupKFold, cross_val_score
 
 import skyscat
@@ -137,7 +136,6 @@ def _told(features, here):
 REGRESSOR_NSIDE = 32
 LEAST, GREATEST = (1.5, 0.2), (3.0, 1.5)  # slope and contrast
 TRAINING, FEW, UNSEEN = 200, 20, 300  # maps
-CUT = 20  # degrees from the plane
 
 
 def sloped_skies(count, seed):
@@ -161,14 +159,14 @@ def report(name, found, truth):
 def regressor():
     """Error bars of slope and contrast. "Smoothed" is a beam of one pixel, of which the model is not told."""
     (maps, labels), (unseen, truth) = sloped_skies(TRAINING, seed=0), sloped_skies(UNSEEN, seed=1)
-    cut = skyscat.galactic_cut(REGRESSOR_NSIDE, CUT, frame="galactic")
+    mask = cut(REGRESSOR_NSIDE)
     pixel = healpix.resolution(REGRESSOR_NSIDE)
     blurred = [sky.with_values(smoothed(sky.values, pixel)) for sky in unseen]
     models = {
         f"{TRAINING} maps": SkyRegressor().fit(maps, labels),
         f"{TRAINING} maps, exact": SkyRegressor(exact=True).fit(maps, labels),
         f"{FEW} maps": SkyRegressor().fit(maps[:FEW], labels[:FEW]),
-        f"{TRAINING} maps, cut": SkyRegressor().fit(maps, labels, mask=cut),
+        f"{TRAINING} maps, cut": SkyRegressor().fit(maps, labels, mask=mask),
         f"{TRAINING} maps, cells=1": SkyRegressor(cells=1).fit(maps, labels),
     }
     print(f"{'training; unseen maps':36}{'rms error':>14}{'in 1 bar':>12}{'in 2 bars':>12}{'unlike':>8}")
@@ -177,7 +175,7 @@ def regressor():
             report(f"{name}; whole", model.estimate(unseen), truth)
         if name in (f"{TRAINING} maps", f"{TRAINING} maps, exact"):
             report(f"{name}; smoothed", model.estimate(blurred), truth)
-        report(f"{name}; cut", model.estimate(unseen, mask=cut), truth)
+        report(f"{name}; cut", model.estimate(unseen, mask=mask), truth)
 
 
-PARTS = chance, calibration, novelty, position, regressor, comparison, lensing
+PARTS = chance, calibration, novelty, position, regressor

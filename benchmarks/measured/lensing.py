@@ -22,12 +22,15 @@ FACTORS = (1.0, 0.9, 1.1)  # of the noise of the test maps
 toy = {}  # the names of TOY.py
 
 
+def load_toy(module):
+    toy.update(runpy.run_path(str(module)))
+
+
 @functools.cache
 def simulated(sigma_8, omega_m, seed):
     seen = toy["survey"]()[0]
-    return toy["kappa"](sigma_8, omega_m, seed)[:, seen].astype("f4"), toy["noise"](seed)[:, seen].astype(
-        "f4"
-    )
+    signal, noise = toy["kappa"](sigma_8, omega_m, seed), toy["noise"](seed)
+    return signal[:, seen].astype("f4"), noise[:, seen].astype("f4")
 
 
 def maps_of(cosmologies, factor=1.0, *, bins):
@@ -81,17 +84,11 @@ def three_bins():
 
 def scored(name, samples, truth):
     """Print how samples ``[map, sample, target]`` of the posteriors do."""
-    rms, width = (
-        np.sqrt(np.mean((samples.mean(axis=1) - truth) ** 2, axis=0)),
-        samples.var(axis=1).mean(axis=0),
-    )
+    rms = np.sqrt(np.mean((samples.mean(axis=1) - truth) ** 2, axis=0))
+    width = np.sqrt(samples.var(axis=1).mean(axis=0))
     off_centre = 2 * abs(np.mean(samples < truth[:, None], axis=1) - 0.5)
     held = [np.mean(off_centre < level, axis=0).round(2) for level in (0.68, 0.95)]
-    print(
-        f"  {name}: rms {rms.round(4)}, width {np.sqrt(width).round(4)}, truth in 68% and 95%",
-        *held,
-        flush=True,
-    )
+    print(f"  {name}: rms {rms.round(4)}, width {width.round(4)}, truth in 68% and 95%", *held, flush=True)
 
 
 def posteriors():
@@ -152,7 +149,10 @@ SECTIONS = {f.__name__: f for f in (one_bin, three_bins, posteriors, classes)}
 
 def lensing(module: Path, only: list[str] | None = None):
     """Score one_bin, three_bins, posteriors and classes on toy lensing skies, or --only some."""
-    toy.update(runpy.run_path(str(module)))
+    load_toy(module)
     for section in only or SECTIONS:
         print(f"{section}: {SECTIONS[section].__doc__}", flush=True)
         SECTIONS[section]()
+
+
+PARTS = (lensing,)

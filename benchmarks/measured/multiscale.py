@@ -2,6 +2,7 @@
 
 import healpy
 import numpy as np
+from common import row
 from scipy import ndimage
 
 import skyscat
@@ -45,7 +46,7 @@ def peer(nside: int) -> None:
         gaps = ", ".join(
             f"{abs(a - b).max() / abs(b).max():.2%}" for a, b in zip(ours(), theirs(), strict=True)
         )
-        print(f"| `{kind.__name__}` | {nside} | {gaps} |")
+        row(kind.__name__, nside, gaps)
 
 
 def errors() -> None:
@@ -63,9 +64,8 @@ def errors() -> None:
             kind("2d", scales=4, heights=[-1, 0, 1], periodic=True)(images, mask=mask).mean()
             for kind in kinds
         )
-        return np.array(
-            [m.second[:, 0], p.peaks.sum(axis=1), f.length[:, 1], f.euler[:, 2] - f.euler[:, 0]]
-        ), m.fwhm
+        found = m.second[:, 0], p.peaks.sum(axis=1), f.length[:, 1], f.euler[:, 2] - f.euler[:, 0]
+        return np.array(found), m.fwhm
 
     whole, fwhm = measured(None)
     slope = 1 / (2 * (width**2 + (fwhm**2 - fwhm[0] ** 2) / (8 * np.log(2))))
@@ -73,9 +73,9 @@ def errors() -> None:
     theory.append(2 * np.exp(-0.5) * slope / (2 * np.pi) ** 1.5)
     ratios = {"closed forms": whole / theory}
     ratios |= {f"{name} over {1 - m.mean():.0%}": measured(m)[0] / whole for name, m in masks.items()}
-    print("| | variance | peaks | length | Euler characteristic |")
-    for name, rows in ratios.items():
-        print(f"| {name} |", " | ".join(", ".join(f"{100 * (r - 1):+.0f}" for r in row) for row in rows), "|")
+    row("", "variance", "peaks", "length", "Euler characteristic")
+    for name, columns in ratios.items():
+        row(name, *(", ".join(f"{100 * (ratio - 1):+.0f}" for ratio in column) for column in columns))
 
 
 PARTS = errors, peer

@@ -2,6 +2,7 @@
 
 import healpy as hp
 import numpy as np
+from common import cut, directions
 
 import skyscat
 
@@ -15,7 +16,7 @@ def survey(nside: int) -> skyscat.SkyMap:
         [-1, 1], 200
     )
     holes = skyscat.disc_mask(nside, np.c_[random.uniform(0, 360, 200), latitudes, np.ones(200)].tolist())
-    return holes.with_values(holes.values * skyscat.galactic_cut(nside, 20, frame="galactic").values)
+    return holes.with_values(holes.values * cut(nside).values)
 
 
 def fields(alm: np.ndarray) -> dict:
@@ -40,7 +41,7 @@ def figures(slope: float, seed: int, mask: skyscat.SkyMap) -> dict[str, np.ndarr
         return c[pair[0], pair[-1]].iso_mean().S2
 
     expected = whole["E"].window(ell) @ ((2 * ell + 1) * hp.alm2cl(e) / (4 * np.pi))
-    height = abs(hp.pix2vec(2, np.arange(48), nest=True)[2])
+    height = abs(directions(2)[:, 2])
     polar, equatorial = (
         power(cells, "E")[at].mean(0) / power(cells, "T")[at].mean(0) for at in (height > 0.9, height < 0.4)
     )
@@ -68,4 +69,15 @@ def accuracy() -> None:
             )
 
 
-PARTS = (accuracy,)
+def images(side: int = 256) -> None:
+    """Print B's S2 over E's, by scale, in images of E alone with power k^-beta."""
+    waves = np.fft.fftfreq(side)
+    angle = np.arctan2(waves[:, None], waves)
+    for beta in (0, 2, 3):
+        e = np.fft.fft2(skyscat.simulate.fbm_field(side, beta=beta, seed=0))
+        q, u = (np.fft.ifft2(e * turn(2 * angle)).real for turn in (np.cos, np.sin))
+        c = skyscat.ScatCov("2d", scales=SCALES)(skyscat.Spin2(q, u)).iso_mean()
+        print(f"beta {beta}:", (c["B"].S2 / c["E"].S2).round(4))
+
+
+PARTS = accuracy, images

@@ -1,13 +1,12 @@
-"""How often `segment` finds the regions of a sky, and no others. Real maps are in SKYSCAT_DATA."""
+"""How often `segment` finds the regions of a sky, and no others."""
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable
 
 import healpy
 import numpy as np
-from common import DATA
+from common import CMB, CMB_MASK, CONVERGENCE, DATA, DUST, HITS, directions, latitudes, row
 from numpy.random import Generator
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.transform import Rotation
@@ -15,13 +14,11 @@ from scipy.spatial.transform import Rotation
 import skyscat
 from skyscat import simulate
 from skyscat.arrays import Array
-from skyscat.errors import Remark
 from skyscat.sphere import healpix, resampling
 
 Kind = Callable[[int, Generator], Array]
 SNAPSHOTS = "t2", "t3", "t4", "t5"
 SIZES = "32/4,64/2,64/4,128/8"  # the nside of the sky, and of its cells
-warnings.simplefilter("ignore", Remark)
 
 
 def lognormal(slope: float, contrast: float) -> Kind:
@@ -98,26 +95,23 @@ STITCHED = {
 }
 
 
-def real_sky(name: str) -> skyscat.SkyMap:
-    return skyscat.read_map(DATA / "sky" / name)
+def parsed(sizes: str) -> list[list[int]]:
+    return [[int(nside) for nside in size.split("/")] for size in sizes.split(",")]
 
 
 @functools.cache
 def masks(nside: int) -> list[Array | None]:
     """Give no mask, a Galactic cut, Planck's common mask, and the soft hits of a ground-based survey."""
-    files = ("planck_common_mask_nside128.fits", "so_hits.fits")
-    read = [skyscat.read_mask(DATA / "sky" / name).values for name in files]
-    latitudes = healpy.pix2ang(nside, np.arange(12 * nside**2), nest=True, lonlat=True)[1]
-    return [None, abs(latitudes) > 20, *(healpy.ud_grade(m, nside, order_in="NEST") for m in read)]
+    read = [skyscat.read_mask(path).values for path in (CMB_MASK, HITS)]
+    return [None, abs(latitudes(nside)) > 20, *(healpy.ud_grade(m, nside, order_in="NEST") for m in read)]
 
 
 def stitch(kinds: list[Kind], nside: int, random: Generator) -> tuple[Array, Array]:
     """Give a sky of random regions, of unit deviation and at least 0.6 of an equal share, and its truth."""
-    pixels = np.arange(12 * nside**2)
     while True:
         centres = Rotation.random(len(kinds), rng=random).apply([0, 0, 1])
-        truth = (healpix.vectors(nside, pixels) @ centres.T).argmax(axis=1)
-        if np.bincount(truth, minlength=len(kinds)).min() > 0.6 * len(pixels) / len(kinds):
+        truth = (directions(nside) @ centres.T).argmax(axis=1)
+        if np.bincount(truth, minlength=len(kinds)).min() > 0.6 * len(truth) / len(kinds):
             break
     skies = [(sky - sky.mean()) / sky.std() for sky in (kind(nside, random) for kind in kinds)]
     return np.choose(truth, skies), truth
@@ -130,29 +124,29 @@ def agreement(first: Array, second: Array) -> float:
     return float(table[linear_sum_assignment(table, maximize=True)].sum() / len(first))
 
 
-def by_pixel(found: skyscat.Segmentation, directions: Array) -> Array:
-    return found.labels.data[healpix.containing(found.cells, directions)]
+def by_pixel(found: skyscat.Segmentation, vectors: Array) -> Array:
+    return found.labels.data[healpix.containing(found.cells, vectors)]
 
 
 def uniform(skies: int = 20, seed: int = 2, sizes: str = SIZES) -> None:
     """Print how many uniform skies are split. They take the masks in turn."""
-    for row, (name, kind) in enumerate(UNIFORM.items()):
+    for number, (name, kind) in enumerate(UNIFORM.items()):
         split = []
-        for nside, cells in (map(int, size.split("/")) for size in sizes.split(",")):
-            random = np.random.default_rng([seed, row, nside, cells])
+        for nside, cells in parsed(sizes):
+            random = np.random.default_rng([seed, number, nside, cells])
             turns = itertools.cycle(masks(nside)[: 4 if cells > 2 else 3])
             found = [
                 skyscat.segment(kind(nside, random), next(turns), cells, nest=True, keep_zeros=True)
                 for _ in range(skies)
             ]
             split.append(sum(each.count > 1 for each in found))
-        print(name, *split, sep=" | ", flush=True)
+        row(name, *split)
 
 
 def real() -> None:
     """Print the counts of two real uniform skies at each size, under each mask."""
-    for name in ("takahashi_kappa_nside256.fits", "planck_smica_nside128.fits"):
-        sky = real_sky(name)
+    for name, path in {"convergence": CONVERGENCE, "CMB": CMB}.items():
+        sky = skyscat.read_map(path)
         sizes = [(n, c) for n in (32, 64, 128, 256) for c in (2, 4, 8) if 8 * c <= n <= sky.nside]
         found = [
             skyscat.segment(sky, mask, cells, nside=nside, nest=True)
@@ -165,46 +159,46 @@ def real() -> None:
 
 def stitched(skies: int = 20, seed: int = 2, sizes: str = SIZES) -> None:
     """Print how many stitched skies get the right count, and the share of their area that is right."""
-    for row, (name, kinds) in enumerate(STITCHED.items()):
+    for number, (name, kinds) in enumerate(STITCHED.items()):
         columns = []
-        for nside, cells in (map(int, size.split("/")) for size in sizes.split(",")):
-            random = np.random.default_rng([seed, row, nside, cells])
-            directions, scores = healpix.vectors(nside, np.arange(12 * nside**2)), []
+        for nside, cells in parsed(sizes):
+            random = np.random.default_rng([seed, number, nside, cells])
+            vectors, scores = directions(nside), []
             for _ in range(skies):
                 sky, truth = stitch(kinds, nside, random)
                 found = skyscat.segment(sky, cells=cells, nest=True)
-                scores.append((found.count == len(kinds), agreement(by_pixel(found, directions), truth)))
+                scores.append((found.count == len(kinds), agreement(by_pixel(found, vectors), truth)))
             right, area = np.sum(scores, axis=0)
             columns.append(f"{right:.0f}, {area / skies:.0%}")
-        print(name, *columns, sep=" | ", flush=True)
+        row(name, *columns)
 
 
 def bands(skies: int = 20, seed: int = 2) -> None:
     """Print how often a band about the equator, where the grid has an effect of its own, is found."""
-    random, directions = np.random.default_rng(seed), healpix.vectors(64, np.arange(12 * 64**2))
+    random, vectors = np.random.default_rng(seed), directions(64)
     for latitude in (10, 15, 20, 30, 42):
-        truth, scores = (abs(directions[:, 2]) < np.sin(np.radians(latitude))).astype(int), []
+        truth, scores = (abs(vectors[:, 2]) < np.sin(np.radians(latitude))).astype(int), []
         for _ in range(skies):
             sky = np.choose(truth, [kind(64, random) for kind in STITCHED["slopes 1.5, 2.5"]])
             found, forced = (skyscat.segment(sky, count=count, nest=True) for count in (None, 2))
-            scores.append((found.count == 2, agreement(by_pixel(forced, directions), truth)))
+            scores.append((found.count == 2, agreement(by_pixel(forced, vectors), truth)))
         right, area = np.sum(scores, axis=0)
         print(f"within {latitude} degrees: {right:.0f} found; with count=2, {area / skies:.0%} is right")
 
 
 def turned(skies: int = 20, seed: int = 2) -> None:
     """Print how well the regions of a sky agree with those of the same sky, turned on the grid."""
-    random, directions = np.random.default_rng(seed), healpix.vectors(32, np.arange(12 * 32**2))
+    random, vectors = np.random.default_rng(seed), directions(32)
     maps = {
         "slopes 1, 2, 3": stitch(STITCHED["slopes 1, 2, 3"], 256, random)[0],
-        "dust": real_sky("planck_ebv_nside256_ring.fits.gz").values,
+        "dust": skyscat.read_map(DUST).values,
     }
     for name, sky in maps.items():
         found = []
         for turn in Rotation.random(skies, rng=random).as_matrix():
             # Each is averaged down after the turn, which hides most of the interpolation.
             own = skyscat.segment(resampling.rotated(sky, None, 256, turn)[0], nside=128, nest=True)
-            found.append(by_pixel(own, directions @ turn.T))
+            found.append(by_pixel(own, vectors @ turn.T))
         shares = [agreement(*pair) for pair in itertools.combinations(found, 2)]
         counted = np.bincount([labels.max() + 1 for labels in found])[1:]
         print(f"{name}: skies of 1, 2... regions {counted}; pairs agree over {np.mean(shares):.0%}")

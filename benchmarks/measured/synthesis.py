@@ -6,6 +6,7 @@ import time
 
 import healpy as hp
 import numpy as np
+from common import cut, power_law
 from matplotlib.figure import Figure
 
 import skyscat
@@ -14,22 +15,22 @@ from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.regions import pole_of_plane
 
 LATITUDES = [(0, 90), (10, 20), (20, 40), (40, 90), (60, 90)]
+EDGES = 20, 32, 64, 128, 256, 512  # of the bands of multipoles
 TAPER = 10  # degrees, above each end of a band of latitude
 SEED = 100  # the constants were chosen with seeds below 10
 
 
 def gaussian(nside: int, slope: float, seed: int) -> np.ndarray:
     np.random.seed(seed)
-    sky = hp.synfast(np.r_[0, 0, np.arange(2, 3 * nside) ** -slope], nside)
-    return sky / np.sqrt(
-        np.sum((2 * np.arange(2, 3 * nside) + 1) * np.arange(2, 3 * nside) ** -slope) / (4 * np.pi)
-    )
+    spectrum = power_law(slope, 2, 3 * nside)
+    variance = (2 * np.arange(3 * nside) + 1) @ spectrum / (4 * np.pi)
+    return hp.synfast(spectrum, nside) / np.sqrt(variance)
 
 
-def band_powers(iqu: np.ndarray, edges: list[int]) -> np.ndarray:
+def band_powers(iqu: np.ndarray) -> np.ndarray:
     """Give healpy's TT, EE, BB and TE as ``[spectrum, band of latitude, band of l]``."""
     latitudes = abs(hp.pix2ang(hp.get_nside(iqu), np.arange(iqu.shape[1]), lonlat=True)[1])
-    found = []
+    edges, found = [edge for edge in EDGES if edge < 3 * hp.get_nside(iqu)], []
     for low, high in LATITUDES:
         inside = np.minimum((latitudes - low) / TAPER if low else 1, (high + TAPER - latitudes) / TAPER)
         taper = np.sin(np.pi / 2 * inside.clip(0, 1)) ** 2
@@ -39,11 +40,11 @@ def band_powers(iqu: np.ndarray, edges: list[int]) -> np.ndarray:
 
 
 def polarised(path: str, count: int = 8, picture: str | None = None) -> None:
+    """Compare the spectra of syntheses of I, Q and U with their target's, by latitude."""
     target = skyscat.read_maps(path)
     skies = [target, *skyscat.synthesize(target, count=count, seed=SEED)]
     truth, *made = (np.array([sky["T"].ring(), sky["P"].q.ring(), sky["P"].u.ring()], float) for sky in skies)
-    edges = [edge for edge in (20, 32, 64, 128, 256, 512) if edge < 3 * target["T"].nside]
-    wanted, found = band_powers(truth, edges), np.array([band_powers(sky, edges) for sky in made])
+    wanted, found = band_powers(truth), np.array([band_powers(sky) for sky in made])
     for some in found[:4], found:
         mean = some.mean(axis=0)
         correlations = [te / np.sqrt(tt * ee) for tt, ee, _, te in (mean, wanted)]
@@ -52,10 +53,8 @@ def polarised(path: str, count: int = 8, picture: str | None = None) -> None:
             ranges = " ".join(
                 f"{row.min():.2f}-{row.max():.2f}" for row in mean[:3, index] / wanted[:3, index]
             )
-            error, scatter = (
-                abs(np.subtract(*correlations)[index]).max(),
-                np.log(some[:, :3, index]).std(0, ddof=1),
-            )
+            error = abs(np.subtract(*correlations)[index]).max()
+            scatter = np.log(some[:, :3, index]).std(0, ddof=1)
             print(f"  |b| in {band}: {ranges}  {error:.2f}  {scatter.mean():.0%}")
     for sky in truth, *made:
         print(
@@ -88,9 +87,8 @@ def scatter() -> None:
     """Compare the scatter of band powers at nside 16 with that of the ensemble that the targets come from."""
 
     def spread(skies: np.ndarray) -> np.ndarray:
-        return np.log([np.add.reduceat(hp.anafast(sky)[:44], [4, 10, 20, 32]) for sky in skies]).std(
-            0, ddof=1
-        )
+        powers = [np.add.reduceat(hp.anafast(sky)[:44], [4, 10, 20, 32]) for sky in skies]
+        return np.log(powers).std(0, ddof=1)
 
     ensemble = np.array([gaussian(16, 2.5, SEED + seed) for seed in range(200)])
     for name, skies in ("Gaussian", ensemble), ("lognormal", np.exp(0.5 * ensemble)):
@@ -111,7 +109,7 @@ def planes() -> None:
             skyscat.SkyMap(gaussian(16, slope, SEED + seed), nest=False, frame="galactic")
             for seed in range(200)
         ]
-        for label, mask in ("whole", None), ("cut at 20°", skyscat.galactic_cut(skies[0], 20)):
+        for label, mask in ("whole", None), ("cut at 20°", cut(16)):
             poles = [pole_of_plane(Maps.of(as_field(sky, "healpix", mask=mask)), "galactic") for sky in skies]
             print(f"slope {slope}, {label}: {sum(pole is not None for pole in poles)} of {len(skies)}")
 

@@ -18,6 +18,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -91,8 +92,8 @@ def borders(sky: skyscat.SkyMap, sizes: tuple[int, ...]) -> Counter[int]:
                 run_bytes = sky.values.itemsize << sharing._RUN_BITS
                 totals[size] += run_bytes * moved([runs_of(share) for share in shares])
 
-    Sphere.complete = complete
-    skyscat.ScatCov()(sky)
+    with mock.patch.object(Sphere, "complete", complete):
+        skyscat.ScatCov()(sky)
     return totals
 
 
@@ -152,6 +153,8 @@ def traffic() -> None:
         many_maps()
         one_map()
 
+
+PARTS = (traffic,)
 
 if __name__ == "__main__":  # a rank that `measure` started
     run_and_count(sys.argv[1:])

@@ -250,17 +250,13 @@ def tiles(field: np.ndarray, size: int, axes: int) -> np.ndarray:
     return apart.reshape(*field.shape[:-axes], -1, *(size,) * axes)
 
 
-def matrix_panel(name: str, truth: np.ndarray, guesses: np.ndarray) -> Callable[[Axes], None]:
+def confusion_panel(score: Score) -> Callable[[Axes], None]:
     def draw(axes: Axes) -> None:
-        classes = np.union1d(truth, guesses)
-        draw_confusion(axes, confusion_matrix(truth, guesses, labels=classes), classes)
-        axes.set_title(f"{name}: {np.mean(truth == guesses):.1%}")
+        classes = np.union1d(score.judged.labels, score.guesses)
+        draw_confusion(axes, confusion_matrix(score.judged.labels, score.guesses, labels=classes), classes)
+        axes.set_title(f"{score.name}: {score.accuracy:.1%}")
 
     return draw
-
-
-def confusion_panel(score: Score) -> Callable[[Axes], None]:
-    return matrix_panel(score.name, score.judged.labels, score.guesses)
 
 
 def lda_axes(trained: Samples) -> Callable[[np.ndarray], np.ndarray]:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import healpy
 import numpy as np
-from astropy.coordinates import SkyCoord
 from common import (
     Experiment,
     Samples,
@@ -44,9 +43,7 @@ def patches(
     """Give gnomonic images at random places and angles, with the map's pixel size; and their sectors."""
     if dust.frame is None:
         raise InputError("the map's frame is unknown; state it with --frame")
-    frame = {"ecliptic": "barycentricmeanecliptic"}.get(dust.frame, dust.frame)
-    basis = SkyCoord(*np.eye(3), frame="galactic", representation_type="cartesian")
-    to_map = basis.transform_to(frame).cartesian.xyz.value
+    to_map = healpix.rotation("galactic", dust.frame)
     offsets = (np.indices((side, side)) - (side - 1) / 2) * healpix.resolution(dust.nside)
     rays = np.r_[offsets, np.ones((1, side, side))].reshape(3, -1)
     rays /= np.linalg.norm(rays, axis=0)

@@ -13,7 +13,7 @@ from skyscat.scattering.channels import ChannelCoefficients
 from skyscat.scattering.scatcov import ScatCov
 
 # Averaging Q and U into pixels folds what is finer than a pixel into both E and B. These bound what
-# scripts/scale_cuts.py measures for a pure E whose C_l falls as l^-0.5 or faster.
+# benchmarks/measured/scale_cuts.py measures for a pure E whose C_l falls as l^-0.5 or faster.
 _ALIASED = 0.125  # of E's power at the finest scale, in the finest B
 _FALL = 30  # of that power, from each scale to the next
 _SIGNAL_FALL = 6  # of E's own, by which a coarser scale stands in for the finest if that has no sky

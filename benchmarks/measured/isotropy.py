@@ -1,4 +1,4 @@
-"""What the tests of isotropy find. Real maps are in SKYSCAT_DATA."""
+"""What the tests of isotropy find."""
 
 import itertools
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import healpy
 import numpy as np
-from common import DATA, row
+from common import CMB, CMB_MASK, directions, row
 from matplotlib.figure import Figure
 from scipy import sparse
 from typer import Argument
@@ -26,6 +26,7 @@ AXIS = (225, -22)
 COLD_SPOT = (209, -57)
 PUBLISHED = (212, -13)  # Akrami et al. 2014
 CELLS = 2
+SEED = 2  # of NumPy's own generator, from which healpy draws
 RADII = (4, 8, 16)  # of the discs of the local variance, in degrees
 HATS = (2.5, 5, 10)  # the deviations of the Mexican hats, in degrees
 CASES = {  # the settings of the skies, and each modulation's amplitude and highest multipole
@@ -35,15 +36,20 @@ CASES = {  # the settings of the skies, and each modulation's amplitude and high
 }
 
 
+def off_centre(x, y, z):
+    """Keep what lies outside a tilted band, of 30% of the sky."""
+    return abs(z + 0.1 * x + 0.08) > 0.3
+
+
 class Skies:
     """CMB skies that healpy draws from its own example spectrum, under a cut that is off centre.
 
     The `beam` is a FWHM in pixels.
     """
 
-    def __init__(self, nside, *, beam=2, white=False, mask=lambda x, y, z: abs(z + 0.1 * x + 0.08) > 0.3):
+    def __init__(self, nside, *, beam=2, white=False, mask=off_centre):
         self.nside, self.l = nside, np.arange(3 * nside)
-        self.directions = np.array(healpy.pix2vec(nside, np.arange(12 * nside**2), nest=True))
+        self.directions = directions(nside).T
         self.mask = mask(*self.directions).astype(np.float32)
         band_powers = np.loadtxt(Path(healpy.__file__).parent / "data" / "totcls.dat")[self.l, 1]
         beam = healpy.gauss_beam(beam * healpy.nside2resol(nside), self.l[-1])
@@ -101,6 +107,7 @@ def percentages(p_values):
 
 def asymmetry(cases: Annotated[list[str] | None, Argument()] = None, count: int = 100, draws: int = 299):
     """Find the dipole's sensitivity, beside a fit to the local variance."""
+    np.random.seed(SEED)
     row("sky", "modulation", "up to l", "asymmetry", *(f"discs of {radius}°" for radius in RADII), "any")
     for name in cases or CASES:
         settings, modulations = CASES[name]
@@ -128,8 +135,9 @@ def asymmetry(cases: Annotated[list[str] | None, Argument()] = None, count: int 
 
 def bias(count: int = 25, draws: int = 199):
     """Find its amplitude and direction under masks."""
+    np.random.seed(SEED)
     row("mask", "modulation", "up to l", "mean amplitude", "scatter", "stated error", "mean direction")
-    masks = {"cut": lambda x, y, z: abs(z + 0.1 * x + 0.08) > 0.3, "south": lambda x, y, z: z < -0.1}
+    masks = {"cut": off_centre, "south": lambda x, y, z: z < -0.1}
     for name, mask in masks.items():
         skies = Skies(64, mask=mask)
         nulls = [skies.measured(skies.draw()) for _ in range(draws)]
@@ -143,6 +151,7 @@ def bias(count: int = 25, draws: int = 199):
 
 def spots(count: int = 25, draws: int = 199):
     """Find the weakest cold spot that shows, beside a Mexican hat's extreme."""
+    np.random.seed(SEED)
     row("depth", "cell stands out", "cell is first", "hat of 5°", "best of three hats")
     skies = Skies(32)
     angles = np.arccos(healpy.ang2vec(*COLD_SPOT, lonlat=True) @ skies.directions)
@@ -183,8 +192,8 @@ def fits():
 
 def planck(output: Path = Path()):
     """Give the verdict on Planck's map, and draw the manual's picture."""
-    sky = skyscat.read_map(DATA / "sky/planck_smica_nside128.fits", frame="galactic")
-    mask = skyscat.read_map(DATA / "sky/planck_common_mask_nside128.fits", frame="galactic", keep_zeros=True)
+    sky = skyscat.read_map(CMB, frame="galactic")
+    mask = skyscat.read_map(CMB_MASK, frame="galactic", keep_zeros=True)
     test = skyscat.null_test(sky, mask=mask, cells=CELLS, draws=499)
     cells, cell = test.cell_deviations.values, healpy.ang2pix(CELLS, *COLD_SPOT, nest=True, lonlat=True)
     apart = np.degrees(healpy.rotator.angdist(test.asymmetry.direction, PUBLISHED, lonlat=True)[0])
@@ -209,9 +218,6 @@ def planck(output: Path = Path()):
             )
     figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(output / "isotropy.jpg", dpi=110)
-
-
-np.random.seed(2)  # healpy draws from it
 
 
 PARTS = asymmetry, bias, spots, fits, planck

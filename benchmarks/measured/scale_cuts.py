@@ -1,13 +1,8 @@
-"""Measure what `lmax=` promises, and the B-mode test on binned shear.
-
-python scripts/scale_cuts.py lmax | aliasing | b-modes | leakage
-"""
-
-import sys
-import warnings
+"""What `lmax=` promises, and what the B-mode test does on binned shear."""
 
 import healpy as hp
 import numpy as np
+from common import row
 
 import skyscat
 from skyscat.pipeline import as_field
@@ -19,7 +14,7 @@ DESCRIPTORS = [
     skyscat.Peaks,
     skyscat.Minkowski,
 ]
-SKIES = 100
+SEED = 0  # of NumPy's own generator, from which healpy draws
 NSIDE, FINE = 32, 128  # of the shear, and of the positions that are binned into it
 
 
@@ -37,15 +32,16 @@ def largest_shift(plain, louder):
     return np.max(abs((louder - plain)[:, varies].mean(axis=0)) / plain[:, varies].std(axis=0))
 
 
-def lmax():
+def lmax(count: int = 100):
     """Raise white noise by 20% beyond the least `lmax` that keeps a scale, which is the worst case."""
-    print("| descriptor | nside | lmax | whole sky | footprint |")
+    np.random.seed(SEED)
+    row("descriptor", "nside", "lmax", "whole sky", "footprint")
     for kind in DESCRIPTORS:
         for nside in (32, 64) if kind is skyscat.ScatCov else (32,):
             descriptor, ell = kind(nest=False), np.arange(4 * nside)
             table = descriptor.table(as_field(np.arange(12.0 * nside**2), "healpix", nest=False).grid)
             for limit in table.windows.reaches()[1:3]:
-                alms = [hp.synalm(np.ones(len(ell))) for _ in range(SKIES)]
+                alms = [hp.synalm(np.ones(len(ell))) for _ in range(count)]
                 gains = (np.ones(len(ell)), np.sqrt(1.2) ** (ell > limit))
                 skies = [np.array([hp.alm2map(hp.almxfl(a, gain), nside) for a in alms]) for gain in gains]
                 shifts = []
@@ -54,7 +50,7 @@ def lmax():
                     vectors = [descriptor.measure(own).vector(short=True, lmax=limit) for own in fields]
                     features = [table.cut(descriptor.describe(own).values, limit) for own in fields]
                     shifts.append(f"{max(largest_shift(*vectors), largest_shift(*features)):.2f}")
-                print(f"| {kind.__name__}", nside, limit, *shifts, sep=" | ", end=" |\n", flush=True)
+                row(kind.__name__, nside, limit, *shifts)
 
 
 def shear(e, b=0.0, slope=1.0, noise=1.0, nside=NSIDE, fine=FINE):
@@ -69,15 +65,16 @@ def shear(e, b=0.0, slope=1.0, noise=1.0, nside=NSIDE, fine=FINE):
 
 def aliasing():
     """Give B at each scale over E at the finest, for a pure E."""
+    np.random.seed(SEED)
     for slope in (0.5, 1, 2):
         c = skyscat.ScatCov(scales=3)(shear(1, slope=slope, noise=0, nside=64, fine=256)).iso_mean()
         print(f"C_l falls as l^-{slope}:", *(f"{share:.2g}" for share in c["B"].S2 / c["E"].S2[0]))
 
 
-def b_modes(count=20):
+def b_modes(count: int = 20):
     """Count the rejections at the 5% level, against 19 maps of noise each."""
-    warnings.simplefilter("ignore")
-    print("| E | B | sky | rejected | with every scale |")
+    np.random.seed(SEED)
+    row("E", "B", "sky", "rejected", "with every scale")
     for e, b, masked in [
         (1, 0, False),
         (5, 0, False),
@@ -94,14 +91,13 @@ def b_modes(count=20):
                 skyscat.null_test(sky, noise, mask, channels="B", lmax=limit) for limit in (None, np.inf)
             ]
             rejected += [test.p_value <= 0.05 for test in tests]
-        cells = e, b, "footprint" if masked else "whole", *(f"{own} of {count}" for own in rejected)
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        row(e, b, "footprint" if masked else "whole", *(f"{own} of {count}" for own in rejected))
 
 
-def leakage(count=20):
+def leakage(count: int = 20):
     """Count the rejections and the refusals of a strong, pure E on the footprint, against noise alone."""
-    warnings.simplefilter("ignore")
-    print("| nside | slope | E | rejected | refused |")
+    np.random.seed(SEED)
+    row("nside", "slope", "E", "rejected", "refused")
     for nside, slope, e in [(32, 1, 10), (32, 2, 10), (32, 2, 100), (64, 2, 5)]:
         grid, rejected, refused = {"nside": nside, "fine": 2 * nside}, 0, 0
         for _ in range(count):
@@ -110,9 +106,7 @@ def leakage(count=20):
                 rejected += skyscat.null_test(sky, noise, footprint(nside), channels="B").p_value <= 0.05
             except skyscat.InputError:
                 refused += 1
-        print(f"| {nside}", slope, e, rejected, refused, sep=" | ", end=" |\n", flush=True)
+        row(nside, slope, e, rejected, refused)
 
 
-if __name__ == "__main__":
-    np.random.seed(0)  # healpy draws from NumPy's own generator
-    {"lmax": lmax, "aliasing": aliasing, "b-modes": b_modes, "leakage": leakage}[sys.argv[1]]()
+PARTS = lmax, aliasing, b_modes, leakage

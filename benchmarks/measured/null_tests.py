@@ -1,23 +1,14 @@
-"""Measure the figures of docs/measured/significance.md.
+"""How often `null_test` rejects null skies, and what it detects."""
 
-python scripts/significance.py calibration [CASE...]   # how often null skies are rejected
-python scripts/significance.py weights                 # how often weights are refused
-python scripts/significance.py symmetric               # how often skies without skewness are rejected
-python scripts/significance.py sensitivity             # the weakest lognormal contrast that is detected
-python scripts/significance.py noise                   # whether 10% more noise is detected
-python scripts/significance.py skies DATA              # the verdicts on real maps
-python scripts/significance.py figure DATA             # Planck dust against HI4PI
-python scripts/significance.py tutorial                # the tutorial's picture
-"""
-
-import argparse
 import functools
-import os
 from pathlib import Path
+from typing import Annotated
 
 import healpy
 import numpy as np
+from common import CONVERGENCE, DATA, DUST, HITS, HYDROGEN, cut, directions, latitudes, power_law, row
 from scipy import stats
+from typer import Argument
 
 import skyscat
 from skyscat import ScatCov, SkyMap, null_test
@@ -28,10 +19,10 @@ FIRST_SEED = 2400  # of the calibration: the method was chosen on lower ones
 CONTRASTS = 0.02 * 1.5 ** np.arange(-1, 10)
 
 
-def power_law(slope, seed, nside=NSIDE, lmax=None):
+def gaussian(slope, seed, nside=NSIDE, lmax=None):
     """Draw with healpy, so that the null skies owe nothing to the code that they test."""
     np.random.seed(seed)
-    spectrum = np.r_[0, np.arange(1.0, lmax or 3 * nside) ** -slope]
+    spectrum = power_law(slope, 1, lmax or 3 * nside)
     return SkyMap(healpy.synfast(spectrum, nside, lmax=len(spectrum) - 1), nest=False, frame="galactic")
 
 
@@ -42,10 +33,6 @@ def footprint(nside):
     holes = zip(random.uniform(0, 148, 20), random.uniform(-64, -18, 20), [1] * 20, strict=True)
     inside = (longitude < 148) & (latitude > -64) & (latitude < -18)
     return SkyMap(inside * skyscat.disc_mask(nside, holes).values, nest=True)
-
-
-def cut(nside=NSIDE):
-    return skyscat.galactic_cut(nside, 20, frame="galactic")
 
 
 def with_bright_plane(seed, nside):
@@ -63,7 +50,7 @@ def resampled(how, seed, nside, polarised=False):
     """Give a Gaussian sky that was resampled in some way. The seeds take turns at four spectra."""
     np.random.seed(seed)
     drawn = 2 * nside if how in ("ud_grade", "sampled", "finer") else nside
-    spectrum = np.r_[0, 0, np.arange(2.0, 3 * drawn) ** -(0, 1, 2, 4)[seed % 4]]
+    spectrum = power_law((0, 1, 2, 4)[seed % 4], 2, 3 * drawn)
     maps = healpy.synfast(
         [spectrum, spectrum, spectrum / 2, 0 * spectrum] if polarised else spectrum, drawn, new=True
     )
@@ -87,7 +74,7 @@ def one_of(ways, seed):
 
 
 def standard(slope, seed, nside):
-    values = power_law(slope, seed, nside).values
+    values = gaussian(slope, seed, nside).values
     return values / values.std()
 
 
@@ -97,7 +84,7 @@ def nested(values):
 
 def under_hits(seed, nside, stated):
     """Give a sky with the noise of the Simons Observatory's hits, which are its weights or give its noise."""
-    hits = skyscat.read_map(Path(os.environ["SKYSCAT_DATA"]) / "sky" / "so_hits.fits").values
+    hits = skyscat.read_map(HITS).values
     hits = healpy.ud_grade(hits.astype(float), nside, order_in="NESTED")
     rms = 0.1 * 3 ** (seed % 3) / np.sqrt(np.where(hits > 0, hits, np.nan))
     sky = nested(standard(2, seed, nside) + rms * np.random.default_rng(seed).normal(size=len(rms)))
@@ -119,8 +106,8 @@ RESAMPLINGS = ("rotated", "pixel", "alms", "ud_grade", "sampled")
 # Each gives the arguments of `null_test`, from a seed and an nside.
 CASES = {
     "plane": lambda seed, n: {"sky": with_bright_plane(seed, n), "mask": cut(n)},
-    "footprint": lambda seed, n: {"sky": with_noise(power_law(2, seed, n), 0.3, seed), "mask": footprint(n)},
-    "steep": lambda seed, n: {"sky": power_law(4, seed, n), "mask": cut(n)},
+    "footprint": lambda seed, n: {"sky": with_noise(gaussian(2, seed, n), 0.3, seed), "mask": footprint(n)},
+    "steep": lambda seed, n: {"sky": gaussian(4, seed, n), "mask": cut(n)},
     "rotated": lambda seed, n: {"sky": resampled("rotated", seed, n)},
     "resampled": lambda seed, n: {"sky": resampled(one_of(RESAMPLINGS, seed), seed, n)},
     "polarised": lambda seed, n: {"sky": resampled(one_of(RESAMPLINGS, seed), seed, n, polarised=True)},
@@ -132,58 +119,57 @@ CASES = {
     "noise": lambda seed, n: under_hits(seed, n, stated=True),
     "hits": lambda seed, n: under_hits(seed, n, stated=False),
     "counts": counts,
-    "simulations": None,
 }
 
 
-def calibration(options):
-    print("| case | nside | cells | skies | draws | p ≤ 0.05 | p ≤ 0.2 | p ≤ 0.5 | uniform (KS p) |")
-    nside, draws = options.nside, options.draws
-    cases = CASES | {"simulations": functools.partial(against_simulations, draws=draws)}
-    for case in options.cases or cases:
-        seeds = range(FIRST_SEED, FIRST_SEED + options.skies)
-        # Each sky gets null skies of its own, or their luck would count alike in every test.
-        shared = {"draws": draws, "cells": options.cells}
-        tests = (shared | {"seed": seed + 10**6} | cases[case](seed, nside) for seed in seeds)
-        found = np.array([null_test(**arguments).p_value for arguments in tests])
-        spread = found - np.random.default_rng(0).random(len(found)) / (draws + 1)  # over each step
-        shares = " | ".join(f"{np.mean(found <= level):.1%}" for level in (0.05, 0.2, 0.5))
-        uniform = stats.kstest(spread, "uniform").pvalue
-        print(
-            f"| {case} | {nside} | {options.cells} | {len(found)} | {draws} | {shares} | {uniform:.2f} |",
-            flush=True,
-        )
+def calibration(
+    cases: Annotated[list[str] | None, Argument(help=", ".join([*CASES, "simulations"]))] = None,
+    nside: int = NSIDE,
+    cells: int | None = None,
+    skies: int = 60,
+    draws: int = 39,
+):
+    """Count the null skies that are rejected."""
+    row("case", "skies", "p ≤ 0.05", "p ≤ 0.2", "p ≤ 0.5", "uniform (KS p)")
+    known = CASES | {"simulations": functools.partial(against_simulations, draws=draws)}
+    for case in cases or known:
+        found = []
+        for seed in range(FIRST_SEED, FIRST_SEED + skies):
+            # Each sky gets null skies of its own, or their luck would count alike in every test.
+            arguments = {"draws": draws, "cells": cells, "seed": seed + 10**6} | known[case](seed, nside)
+            found.append(null_test(**arguments).p_value)
+        rejected = [np.less_equal(found, level).sum() for level in (0.05, 0.2, 0.5)]
+        spread = found - np.random.default_rng(0).random(skies) / (draws + 1)  # over each step
+        row(case, skies, *rejected, f"{stats.kstest(spread, 'uniform').pvalue:.2f}")
 
 
-def weights(options):
+def weights(skies: int = 20, draws: int = 19):
     """Count the skies whose weights are refused, and those that fail, among simulations like them."""
-    nside, random = NSIDE, np.random.default_rng(0)
-    latitude = healpy.pix2ang(nside, np.arange(12 * nside**2), nest=True, lonlat=True)[1]
+    random, vectors = np.random.default_rng(0), directions(NSIDE)
 
     def galaxies(density):
-        return random.poisson(25 * np.exp(density)) * footprint(nside).values
+        return random.poisson(25 * np.exp(density)) * footprint(NSIDE).values
 
     def off_sources(sky):
         peaks = np.argsort(sky)[-40:]
-        nearest = (np.transpose(healpy.pix2vec(nside, peaks, nest=True)) @ directions).max(axis=0)
+        nearest = (vectors[peaks] @ vectors.T).max(axis=0)
         return (np.arccos(nearest.clip(None, 1)) / np.radians(3) - 1).clip(0, 1)
 
-    directions = np.array(healpy.pix2vec(nside, np.arange(12 * nside**2), nest=True))
     kinds = {
         "counts that cluster with the sky by 0.3": lambda sky, other: galaxies(0.3 * sky),
         "by 0.1": lambda sky, other: galaxies(0.1 * sky),
         "by 0.03": lambda sky, other: galaxies(0.03 * sky),
         "counts of another sky": lambda sky, other: galaxies(0.3 * other),
-        "a tapered cut": lambda sky, other: (abs(latitude) / 10 - 1).clip(0, 1),
+        "a tapered cut": lambda sky, other: (abs(latitudes(NSIDE)) / 10 - 1).clip(0, 1),
         "tapered holes at the sky's peaks": lambda sky, other: off_sources(sky),
         "tapered holes at bright sources": lambda sky, other: off_sources(other),
     }
-    print("| weights | skies | refused | p ≤ 0.05 |")
+    row("weights", "skies", "refused", "p ≤ 0.05")
     for kind, make in kinds.items():
         refused = failed = 0
-        for seed in range(options.skies):
-            count = options.draws + 2
-            sky, other, *rest = (standard(1, seed * count + index, nside) for index in range(count))
+        for seed in range(skies):
+            count = draws + 2
+            sky, other, *rest = (standard(1, seed * count + index, NSIDE) for index in range(count))
             try:
                 mask = make(sky, other)
                 seen = sky + 100 * (mask == 0) * ("sources" in kind)
@@ -191,7 +177,7 @@ def weights(options):
                 failed += test.p_value <= 0.05
             except skyscat.InputError:
                 refused += 1
-        print(f"| {kind} | {options.skies} | {refused} | {failed} |", flush=True)
+        row(kind, skies, refused, failed)
 
 
 def moment_tests(sky, mask, draws):
@@ -201,25 +187,27 @@ def moment_tests(sky, mask, draws):
     return [np.mean(abs(m - np.median(m)) >= abs(m[0] - np.median(m))) for m in moments]
 
 
-def sensitivity(options):
-    print("| slope | null_test | skewness | kurtosis |")
+def sensitivity(skies: int = 12, draws: int = 39):
+    """Find the lognormal contrast at which half of the skies are rejected."""
+    row("slope", "null_test", "skewness", "kurtosis")
     for slope in (0.5, 1, 2, 3):
         rates = np.zeros((len(CONTRASTS), 3))
-        for row, contrast in enumerate(CONTRASTS):
-            for seed in range(options.skies):
+        for step, contrast in enumerate(CONTRASTS):
+            for seed in range(skies):
                 sky = lognormal_sky(NSIDE, slope=slope, contrast=contrast, seed=seed)
-                done = row and rates[:row, 0].max() >= options.skies / 2  # the slowest of the three
-                own = 0 if done else null_test(sky, mask=cut(), draws=options.draws).p_value
-                rates[row] += np.less_equal([own, *moment_tests(sky, cut(), options.draws)], 0.05)
-            if (rates[row] >= options.skies / 2).all():
+                done = step and rates[:step, 0].max() >= skies / 2  # the slowest of the three
+                own = 0 if done else null_test(sky, mask=cut(NSIDE), draws=draws).p_value
+                rates[step] += np.less_equal([own, *moment_tests(sky, cut(NSIDE), draws)], 0.05)
+            if (rates[step] >= skies / 2).all():
                 break
-        rising = np.maximum.accumulate(rates / options.skies).T
+        rising = np.maximum.accumulate(rates / skies).T
         rising += 1e-9 * np.arange(len(CONTRASTS))  # so that a plateau at a half counts from its start
         halves = [np.exp(np.interp(0.5, rate, np.log(CONTRASTS), right=np.inf)) for rate in rising]
-        print(f"| {slope} | " + " | ".join(f"{half:.2g}" for half in halves) + " |", flush=True)
+        row(slope, *(f"{half:.2g}" for half in halves))
 
 
-def symmetric(options):
+def symmetric(skies: int = 12, draws: int = 39):
+    """Count the rejections of non-Gaussian skies that have no skewness."""
     kinds = {
         "x exp(0.14 y)": lambda x, y: x * np.exp(0.14 * y),
         "x exp(0.2 y)": lambda x, y: x * np.exp(0.2 * y),
@@ -227,34 +215,34 @@ def symmetric(options):
         "white Student-t(6)": lambda x, y: np.random.standard_t(6, len(x)),
     }
     for kind, make in kinds.items():
-        fields = (
-            make(standard(1, seed, NSIDE), standard(2, seed + 999, NSIDE)) for seed in range(options.skies)
-        )
-        rejected = sum(null_test(nested(sky), draws=options.draws).p_value <= 0.05 for sky in fields)
-        print(f"{kind}: {rejected} of {options.skies} rejected", flush=True)
+        fields = (make(standard(1, seed, NSIDE), standard(2, seed + 999, NSIDE)) for seed in range(skies))
+        rejected = sum(null_test(nested(sky), draws=draws).p_value <= 0.05 for sky in fields)
+        print(f"{kind}: {rejected} of {skies} rejected", flush=True)
 
 
-def noise(options):
+def noise(skies: int = 12, draws: int = 39):
+    """Count the rejections of skies with 10% more noise than their simulations."""
+
     def survey(nside, seed, loudness):
         return with_noise(lognormal_sky(nside, slope=1.5, contrast=0.5, seed=seed), 0.5 * loudness, seed)
 
     for nside in (32, 128):
-        simulations = [survey(nside, seed, 1) for seed in range(options.draws)]
+        simulations = [survey(nside, seed, 1) for seed in range(draws)]
         for loudness in (1, 1.1):
-            tested = (survey(nside, 1000 + seed, loudness) for seed in range(options.skies))
+            tested = (survey(nside, 1000 + seed, loudness) for seed in range(skies))
             rejected = sum(null_test(sky, simulations, cut(nside)).p_value <= 0.05 for sky in tested)
-            print(f"nside {nside}, noise x {loudness}: {rejected} of {options.skies} rejected", flush=True)
+            print(f"nside {nside}, noise x {loudness}: {rejected} of {skies} rejected", flush=True)
 
 
-def skies(options):
-    folder = options.data / "sky"
-    dust = skyscat.read_map(folder / "planck_ebv_nside256_ring.fits.gz")
-    kappa = skyscat.read_map(folder / "takahashi_kappa_nside256.fits")
+def real(output: Path = Path()):
+    """Test real maps, draw the verdict on the dust, and compare Gaussian twins with their maps."""
+    dust = skyscat.read_map(DUST)
+    kappa = skyscat.read_map(CONVERGENCE)
     dust_cut = skyscat.galactic_cut(dust, 20)
     tests = {
-        "CMB": lambda: null_test(folder / "somecmbsimu_hpx_128.fits"),
+        "CMB": lambda: null_test(DATA / "sky" / "somecmbsimu_hpx_128.fits"),
         "averaged Gaussian": lambda: null_test(
-            power_law(2, 0, 1024, 1536), nside=256, mask=cut(256), draws=99
+            gaussian(2, 0, 1024, 1536), nside=256, mask=cut(256), draws=99
         ),
         "convergence": lambda: null_test(kappa, draws=99),
         "log dust": lambda: null_test(dust, mask=dust_cut, transform="log", cells=2, draws=99),
@@ -262,7 +250,7 @@ def skies(options):
     for name, run in tests.items():
         verdict = run()
         print(f"{name}: {verdict}", flush=True)
-    verdict.plot(options.output / "null-test.png", overwrite=True)
+    verdict.plot(output / "null-test.png", overwrite=True)
 
     for name, sky, mask in (
         ("dust", dust, dust_cut),
@@ -274,47 +262,17 @@ def skies(options):
         print(f"S2 of twins over that of {name}, on {mask.values.mean():.0%} of the sky: {ratios.round(3)}")
 
 
-def figure(options):
-    folder = options.data / "sky"
-    dust = skyscat.read_map(folder / "planck_ebv_nside256_ring.fits.gz").rotated("galactic").degraded(64)
-    gas = skyscat.read_map(folder / "h1_nh_HI4PI_healpix_lowres.fits", frame="galactic")
+def dust_and_hi(output: Path = Path()):
+    """Draw Planck's dust beside HI4PI's hydrogen, over the bands of Gaussian skies."""
+    dust = skyscat.read_map(DUST).rotated("galactic").degraded(64)
+    gas = skyscat.read_map(HYDROGEN, frame="galactic")
     logs = {
         name: SkyMap(np.log(sky.values), nest=True, frame="galactic")
         for name, sky in (("dust", dust), ("HI", gas))
     }
     scat, mask = ScatCov(), cut(64)
     band = scat(gaussian_like(logs, mask, 100), mask=mask)
-    scat(logs, mask=mask, jackknife=True).plot(options.output / "dust-and-hi.png", band=band, overwrite=True)
+    scat(logs, mask=mask, jackknife=True).plot(output / "dust-and-hi.png", band=band, overwrite=True)
 
 
-def tutorial(options):
-    sky = skyscat.read_map(Path(__file__).parents[1] / "data" / "observed.fits")
-    scat, mask = ScatCov(), skyscat.galactic_cut(sky, 15)
-    band = scat(gaussian_like(sky, mask, count=100), mask=mask)
-    c = scat(sky, mask=mask, jackknife=True)
-    c.plot(options.output / "tutorial.png", label="observed", band=band, overwrite=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    commands = parser.add_subparsers(required=True)
-    for run, count in ((calibration, 400), (sensitivity, 12), (noise, 12), (weights, 40), (symmetric, 20)):
-        command = commands.add_parser(run.__name__)
-        command.add_argument("--skies", type=int, default=count)
-        command.add_argument("--draws", type=int, default=39)
-        command.set_defaults(run=run)
-    commands.choices["calibration"].add_argument("cases", nargs="*", help=", ".join(CASES))
-    commands.choices["calibration"].add_argument("--nside", type=int, default=NSIDE)
-    commands.choices["calibration"].add_argument("--cells", type=int)
-    for run in (skies, figure, tutorial):
-        command = commands.add_parser(run.__name__)
-        if run is not tutorial:
-            command.add_argument("data", type=Path, help="The folder that holds sky/.")
-        command.add_argument("--output", type=Path, default=Path())
-        command.set_defaults(run=run)
-    options = parser.parse_args()
-    options.run(options)
-
-
-if __name__ == "__main__":
-    main()
+PARTS = calibration, weights, sensitivity, symmetric, noise, real, dust_and_hi
