@@ -12,7 +12,7 @@ from skyscat.cli.console import note, say, say_written, with_flags
 from skyscat.cli.job import Job
 from skyscat.cli.learn import NEIGHBOURS, NOT_HELD_OUT
 from skyscat.cli.options import Files, Masks, Report, output_option
-from skyscat.errors import InputError
+from skyscat.errors import InputError, listed
 from skyscat.io.output import all_or_none
 from skyscat.work.mpi import job_ranks
 
@@ -186,7 +186,7 @@ def _doubts(model: "SkyModel[Any]", verdicts: "Verdicts", doubt: str) -> list[st
 
     def note_about(chosen: Iterable[bool], text: str) -> None:
         if names := [name for name, wanted in zip(verdicts.names, chosen, strict=True) if wanted]:
-            found.append(f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {text}")
+            found.append(f"{listed(names, 1)}: {text}")
 
     note_about((own > nside for own in verdicts.nsides), f"averaged down to the model's nside {nside}")
     advice = "the model may need a range for --beam or --noise, or --min-scale"

@@ -187,8 +187,9 @@ def _items(
     channels = [files.reading.sources(path) for path in maps]
 
     def names_in(index: int) -> list[str]:
+        has_columns = geometry == "healpix" and qualified(maps[index]).field is None
         return [
-            (file.label().name or name) if name.isdecimal() and geometry == "healpix" else name
+            (file.label().name or name) if name.isdecimal() and has_columns else name
             for name, (file, *_) in channels[index].items()
             if isinstance(file, MapFile)
         ]

@@ -1,6 +1,9 @@
 """The tables and remarks that ``skyscat stats`` prints."""
 
 import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -36,10 +39,9 @@ def summarise(result: "Result", records: "list[Json]", shown: int) -> None:
         alone = {a: part for (a, b), part in parts.items() if a == b}
         for name, part in alone.items():
             _print_table(f"{name}: means" if name else "Means", part, _columns(part))
-        remarks += _of_channels({name: _remarks(part, paths) for name, part in alone.items()})
+        remarks += _merged({name: _remarks(part) for name, part in alone.items()}, paths)
         if crosses := {f"{a} x {b}": part for (a, b), part in parts.items() if a != b}:
             _print_crosses(crosses)
-    remarks = list(dict.fromkeys(remarks))
     for remark in remarks[:_MOST_NOTES]:
         note(remark)
     if len(remarks) > _MOST_NOTES:
@@ -73,7 +75,8 @@ def _print_table(title: str, c: "Coefficients", columns: dict[str, Array]) -> No
     """Print a line for each scale that has sky, with the mean of each column ``[..., j]`` over the batch."""
     settings = c.settings
     count = c.sky_fraction.size // settings.scales
-    say(f"{title} over orientation" + (f", and over {count} maps or cells:" if count > 1 else ":"))
+    over = f", and over {count} {'cells' if settings.cells else 'maps'}" if count > 1 else ""
+    say(f"{title} over orientation{over}:")
     table = {"j": [f"{j}" for j in range(settings.scales)]}
     table[f"wavelength ({settings.scale_unit})"] = [f"{length:.4g}" for length in c.wavelengths]
     if settings.nside:
@@ -100,39 +103,40 @@ def _column_remarks(records: "list[Json]") -> list[str]:
     """Say which column was read by default."""
     if first := next((record for record in records if record.get("passed_over")), None):
         others = listed(first["passed_over"], 5)
-        return [f"{first['path']}: read the column {first['column']}; --field chooses from {others} too"]
+        advice = f"--field chooses from {others} too"
+        if any(str(name).upper().partition("_")[0] == "Q" for name in first["passed_over"]):
+            advice += ", and --spin2 Q,U gives E and B"
+        return [f"{first['path']}: read the column {first['column']}; {advice}"]
     return []
 
 
-def _of_channels(by_channel: dict[str, list[str]]) -> list[str]:
-    """Give each remark once, with the channels that it concerns unless those are all."""
-    remarks = []
-    for remark in dict.fromkeys(itertools.chain(*by_channel.values())):
-        names = [name for name, own in by_channel.items() if remark in own]
-        remarks.append(remark if len(names) == len(by_channel) else f"{remark} (in {listed(names)})")
-    return remarks
+def _merged(by_channel: dict[str, Iterator[tuple[int, str]]], paths: list[str]) -> list[str]:
+    """Give each remark once, with the first map that it concerns, and its channels unless those are all."""
+    concerned: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for channel, remarks in by_channel.items():
+        for index, remark in remarks:
+            concerned[remark].append((paths[index], channel))
+    lines = []
+    for remark, places in concerned.items():
+        maps, channels = (list(dict.fromkeys(column)) for column in zip(*places, strict=True))
+        where = "" if len(channels) == len(by_channel) else f" (in {listed(channels)})"
+        lines.append(f"{listed(maps, 1)}: {remark}{where}")
+    return lines
 
 
-def _remarks(c: "Coefficients", names: list[str]) -> list[str]:
-    """Say where a scale has no sky or no error, and where few pixels hold its power."""
-    remarks = []
-    shape = len(names), -1, c.settings.scales
-    fractions = c.sky_fraction.reshape(shape)
-    concentrations = c.effective_pixels.reshape(shape)
-    for name, sky, effective in zip(names, fractions, concentrations, strict=True):
-        if empty := np.flatnonzero(~sky.any(axis=0)).tolist():
-            remarks.append(f"{name}: no sky is left at scales {empty}, whose coefficients are NaN")
-        pixels = sky[0] * c.settings.pixel_counts
-        few = (effective[0] > 0) & (effective[0] < np.minimum(_FEW_PIXELS, _SMALL_SHARE * pixels))
-        if few.any() and not c.settings.cells:
-            j = int(few.argmax())
-            remarks.append(
-                f"{name}: a few pixels dominate scales {np.flatnonzero(few).tolist()} "
-                f"(about {effective[0, j]:.0f} of {pixels[j]:.0f} at scale {j}); "
-                "mask bright sources or use --transform"
-            )
+def _remarks(c: "Coefficients") -> Iterator[tuple[int, str]]:
+    """Say, by map, where a scale has no sky or no error, and where few pixels hold its power."""
+    shape = math.prod(c.batch_shape), -1, c.settings.scales
+    fractions, effective = c.sky_fraction.reshape(shape), c.effective_pixels.reshape(shape)
+    has_sky = fractions.any(axis=1)
+    flags = {"no sky is left at scales {}, whose coefficients are NaN": ~has_sky}
+    if not c.settings.cells:
+        few = effective < np.minimum(_FEW_PIXELS, _SMALL_SHARE * fractions * c.settings.pixel_counts)
+        dominated = (few & (effective > 0))[:, 0]
+        flags["a few pixels dominate scales {}; mask bright sources or use --transform"] = dominated
     if (errors := c.iso_mean().errors) is not None:
-        without = np.isnan(errors.S2).reshape(shape).all(axis=(0, 1)) & fractions.any(axis=(0, 1))
-        if unknown := np.flatnonzero(without).tolist():
-            remarks.append(f"scales {unknown} are wider than the jackknife allows, so their errors are NaN")
-    return remarks
+        unknown = np.isnan(errors.S2).reshape(shape).all(axis=1) & has_sky
+        flags["scales {} are wider than the jackknife allows, so their errors are NaN"] = unknown
+    for text, by_map in flags.items():
+        for index in np.flatnonzero(by_map.any(axis=1)).tolist():
+            yield index, text.format(np.flatnonzero(by_map[index]).tolist())

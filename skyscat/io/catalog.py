@@ -246,7 +246,7 @@ def _training_faults(catalog: Catalog, numbers: list[int], skip_missing: bool) -
         if earlier := lines[tuple(map(os.path.realpath, maps))]:
             repeated.append(f"{maps[0]} (lines {earlier[0]} and {number})")
         earlier.append(number)
-        files = [*maps, *(qualified(file).path for file in _files(mask))]
+        files = [qualified(file).path for file in (*maps, *_files(mask))]
         missing += [f"{file} (line {number})" for file in files if not os.path.exists(file)]
     return {
         "missing files": [] if skip_missing else missing,

@@ -232,6 +232,15 @@ def split_brackets(field: Choice) -> tuple[str, str | None]:
     return (match["name"], match["within"]) if match else (str(field).strip(), None)
 
 
+def of_member(field: Choice, member: Choice) -> str:
+    """Put a position before a choice: member 7 makes "[7,1]" of "1", and "Q[7]" of "Q". A minus stays."""
+    sign = "-" * str(field).startswith("-")
+    name, within = split_brackets(str(field).removeprefix(sign))
+    if within is None and name.isdecimal():
+        name, within = "", name
+    return f"{sign}{name}[{member}{'' if within is None else f',{within}'}]"
+
+
 def choose_within(names: Sequence[str], field: Choice, what: str = "field") -> tuple[str, Choice]:
     """Give one of `names`, and the choice within it: that in brackets, or all of `field` for a lone name."""
     if field is not None and find(names, field) is None:

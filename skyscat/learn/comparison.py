@@ -216,7 +216,8 @@ def _each(
     for name, own in runners.items():
         if lacking := own.skipped.keys() - fullest.skipped.keys():
             failed[name] = own.skipped[min(lacking)]
-    runner.skipped, runner.reused = fullest.skipped, max(own.reused for own in runners.values())
+    runner.skipped = fullest.skipped
+    runner.reused = sum(own.reused for own in runners.values()) // len(runners)
     return [found for name, found in fitted.items() if name not in failed], failed
 
 

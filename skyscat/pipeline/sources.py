@@ -13,6 +13,7 @@ from skyscat.arrays import Json, PathLike, as_numpy, is_tensor
 from skyscat.arrays import stacked as stacked_tensors
 from skyscat.errors import InputError, about, remark
 from skyscat.io import keywords
+from skyscat.io.stored import of_member
 from skyscat.io.xarray_reader import arrays_of, is_labelled, stored_array
 from skyscat.maps.channel import Channel
 from skyscat.maps.combining import in_one_unit, negated, paired, signed, stacked
@@ -108,13 +109,20 @@ class Reading:
         return found[""]
 
     def _columns(self, path: PathLike) -> Sources:
-        found: Sources = {str(field): (self._file(path, field),) for field in self.fields}
+        found: Sources = {str(field): (self._column(path, field),) for field in self.fields}
         for q, u in self.spin2:
             name = "P" if len(self.spin2) == 1 else str(q).removeprefix("-")
-            found[name] = _component(self._file(path, q)), _component(self._file(path, u))
+            found[name] = _component(self._column(path, q)), _component(self._column(path, u))
         if len(found) < len(self.fields) + len(self.spin2):
             raise InputError("a field is chosen twice")
         return found
+
+    def _column(self, path: PathLike, field: str | int) -> MapFile:
+        """Give one of a file's channels. A position after its name chooses a sky of a stack."""
+        file = self._file(path, None).resolved()
+        if file.field is None:
+            return self._file(path, field)
+        return dataclasses.replace(file, path=f"{file.path}:{of_member(field, file.field)}", field=None)
 
     def _file(self, path: PathLike, field: str | int | None) -> MapFile:
         return MapFile(path, field, self.hdu, self.nest, self.frame)

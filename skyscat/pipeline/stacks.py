@@ -184,7 +184,7 @@ class Stack:
             return first, (self._span(column, 1), *others)
         advice = "" if keywords.is_healpix(self.stored) else ', or use `geometry="2d"` for an image'
         count, span = self._count(column), self._span(column)
-        raise InputError(f"holds {count} maps, from {span}; choose one {how}{advice}")
+        raise InputError(f"holds {count} maps, from {span}; choose one {how} or after a colon{advice}")
 
     def _chosen(self, field: Choice) -> Plane:
         if find(self._indices, field) and self.stored.columns:

@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 import numpy as np
 
 from skyscat.arrays import Array, namespace
-from skyscat.errors import InputError
+from skyscat.errors import InputError, listed
 from skyscat.maps.pairs import Pair, as_pair, pair_label
 from skyscat.results.features import Windows
 from skyscat.results.labels import Coordinate
@@ -139,7 +139,10 @@ class ChannelResult(Result, Generic[Part]):
 
     def _check_pairs(self, other: Self) -> None:
         if type(other) is not type(self) or other.parts.keys() != self.parts.keys():
-            raise InputError("the results are not of the same channels and pairs")
+            mine, theirs = (
+                listed([*map(pair_label, each.by_pair())]) or "one field" for each in (self, other)
+            )
+            raise InputError(f"the results are not of the same channels and pairs: {mine} against {theirs}")
 
     def _check_like(self, other: Self, *, in_product: bool = False) -> None:
         self._check_pairs(other)

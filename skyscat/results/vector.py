@@ -16,7 +16,6 @@ from skyscat.results.labels import LabelledArrays
 from skyscat.work import memory
 
 ORDERS = {"S0": 0, "S1": 1, "S2": 2, "S3": 3, "S3P": 3, "S4": 4}
-_SHORTEN = "pass `short=True`, or choose `orders=`, `scales=` or `channels=`"
 
 
 class Choices(TypedDict, total=False):
@@ -141,11 +140,13 @@ class DataVectors(LabelledArrays):
             for pair, statistics in offered.items()
         }
         floors = self._gathered(counts, kept)[(0,) * len(self.batch_shape)] ** 2 / len(departures)
+        advice = "choose `orders=`, `scales=` or `channels=`"
+        advice += "" if choices.get("short") else ", or pass `short=True`"
         if (samples := len(departures)) <= (size := estimates.shape[-1]):
-            remark(f"a covariance of {size} entries from {samples} samples is singular; {_SHORTEN}")
+            remark(f"a covariance of {size} entries from {samples} samples is singular; {advice}")
         elif constant := np.count_nonzero(np.ptp(departures, axis=0) + floors == 0):
             remark(f"the covariance is singular, since {constant} entries are the same in all the maps")
-        memory.require(8 * departures[0].size * size, "the covariance", _SHORTEN)
+        memory.require(8 * departures[0].size * size, "the covariance", advice)
         columns = np.moveaxis(departures, 0, -1)
         covariance = np.asarray(columns @ columns.mT)
         covariance[..., range(size), range(size)] += floors

@@ -55,6 +55,14 @@ def stats(capsys):
     return run
 
 
+def test_a_remark_is_made_once_for_all_the_skies_of_a_stack(stats):
+    np.save("stack.npy", RNG.normal(size=(3, 3, 3072)))
+    options = "--ring --frame galactic --field 0 --spin2 1,2 --galactic-cut 30"
+    c, said = stats(*(f"stack.npy:{index}" for index in range(3)), *options.split())
+    assert (c.channels, len(c)) == (("0", "E", "B"), 3)
+    assert said.count("no sky is left") == said.count(" and 2 more: no sky is left") > 0
+
+
 def inputs():
     return json.loads(xr.load_dataset("out.nc").attrs["inputs"])
 

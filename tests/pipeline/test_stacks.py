@@ -11,7 +11,7 @@ from survey_files import COUNT, NESTED, NOISE, NSIDE, REGION, assert_lists, tabl
 
 from skyscat import InputError, Spin2, read_map, read_maps, write_map
 from skyscat.errors import Remark
-from skyscat.pipeline import as_field
+from skyscat.pipeline import Reading, Survey, as_field
 
 
 @pytest.mark.parametrize("name", ["pixel", "HPXPIXEL", "hpx_inds", "cell_ids", "healpix_id", "ipix", "index"])
@@ -129,3 +129,16 @@ def test_rows_of_1024_are_one_map_though_they_are_as_many_as_a_sky_has_pixels():
     values = (np.arange(12 * 1024**2) % 251).astype(np.uint8)
     path = table({"T": values.reshape(-1, 1024)}, ORDERING="NESTED")
     assert_array_equal(read_map(path).values, values)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"), [("all.npy", "0 1 -2"), ("all.npz", "a[0] a[1] -a[2]"), ("each.npz", "I Q -U")]
+)
+def test_the_channels_of_one_sky_of_a_stack(path, fields):
+    skies = np.random.default_rng(0).normal(size=(4, 3, COUNT))
+    np.save("all.npy", skies)
+    np.savez("all.npz", a=skies, b=-skies)
+    np.savez("each.npz", **dict(zip("IQU", skies.swapaxes(0, 1), strict=True)))
+    intensity, q, u = fields.split()
+    channels = Survey([f"{path}:2:nest"], "healpix", Reading((intensity,), ((q, u),)))[0].masked().channels
+    assert_array_equal([*channels[0].components, *channels[1].components], skies[2] * [[1], [1], [-1]])
