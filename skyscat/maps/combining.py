@@ -110,7 +110,9 @@ def stacked(fields: Sequence[Field]) -> Field:
         weights = np.stack([member.footprint for member in members]) if masked else None
         channels.append(dataclasses.replace(members[0], components=components, weights=weights))
     grid = next((field for field in fields if field.grid.frame), fields[0]).grid
-    grid = dataclasses.replace(grid, projections=tuple(field.grid.projections[0] for field in fields))
+    projections = tuple(field.grid.projections[0] for field in fields)
+    averaged_from = max(field.grid.averaged_from for field in fields)
+    grid = dataclasses.replace(grid, projections=projections, averaged_from=averaged_from)
     first_size = grid.pixel_size
     for projection in filter(None, grid.projections):
         with about(projection.path):

@@ -63,6 +63,8 @@ class Grid:
         pixels that are `held`: `summary.pooled` looks at all of them.
     projections
         The WCS of an image, or of each image of a batch, where its file has one.
+    averaged_from
+        The nside from which a sphere was averaged down without a mask, or 0.
 
     """
 
@@ -74,6 +76,7 @@ class Grid:
     origin: Origin | None = dataclasses.field(default=None, compare=False)
     ranks: World = ALONE
     projections: tuple[Projection | None, ...] = dataclasses.field(default=(None,), compare=False)
+    averaged_from: int = dataclasses.field(default=0, compare=False)
 
     @classmethod
     def sphere(
@@ -116,6 +119,12 @@ class Grid:
     def held(self) -> Array | range:
         """The pixels of a sphere that a field's arrays have."""
         return self.span if self.pixels is None else self.pixels
+
+    def refined(self, nside: int) -> "Grid":
+        """Describe the same part of a NESTED sphere at a higher nside."""
+        each = healpix.count(nside) // self.shape[0]
+        pixels = None if self.pixels is None else (self.pixels[:, None] * each + np.arange(each)).ravel()
+        return dataclasses.replace(self, shape=(healpix.count(nside),), pixels=pixels, averaged_from=0)
 
     def touched(self, cells: int) -> Array:
         """List those of so many equal cells that hold any of the grid's pixels."""

@@ -30,6 +30,7 @@ def degraded(channel: Channel, grid: Grid, nside: int, weighted: bool, judges: b
     coarse = dataclasses.replace(grid, shape=(healpix.count(nside),), pixels=parents)
     if not weighted:
         means = tuple(resampling.averaged(part, pixels, own, nside)[0] for part in components)
+        coarse = dataclasses.replace(coarse, averaged_from=max(own, grid.averaged_from))
         return dataclasses.replace(channel, components=means, weights=None), coarse
 
     def mean(values: Array) -> Array:

@@ -1,6 +1,7 @@
 """HEALPix maps that know their ordering, frame and unit: `SkyMap`, and `Spin2` for Q and U."""
 
 import abc
+import dataclasses
 import functools
 from typing import TYPE_CHECKING, Self, cast
 
@@ -36,7 +37,8 @@ class _Sky(abc.ABC):
         """Average down to `nside`. A pixel is missing if more than half of its area is.
 
         Fill is settled first, by a descriptor's rule and with its `missing` and `keep_zeros`. A map from
-        `read_mask` has none. Q and U are carried to the axes of their new pixel.
+        `read_mask` has none. Q and U are carried to the axes of their new pixel. A mask that later hides
+        any pixel of this map hides all of the new one that holds it.
 
         Raises
         ------
@@ -135,7 +137,7 @@ class SkyMap(_Sky):
                 pixels = stored[index[0]].part().astype(np.int64)
         self.frame = check_frame(frame)
         self.unit = unit_of(values) if unit is None else str(unit)
-        self.origin = origin
+        self.origin, self._averaged_from = origin, 0
         self.pixels: Array | None = None
         if pixels is None or (nside is None and np.array_equal(pixels, np.arange(len(array)))):
             self.nside = healpix.nside_of(len(array))
@@ -152,12 +154,19 @@ class SkyMap(_Sky):
     def on(cls, grid: Grid, values: Array, unit: str | None = None) -> "SkyMap":
         """Make a map of NESTED values, with the pixels, the frame and the origin of a grid."""
         nside, frame, origin = grid.nside, grid.frame, grid.origin
-        return cls(values, nest=True, frame=frame, unit=unit, pixels=grid.pixels, nside=nside, origin=origin)
+        sky = cls(values, nest=True, frame=frame, unit=unit, pixels=grid.pixels, nside=nside, origin=origin)
+        sky._averaged_from = grid.averaged_from
+        return sky
+
+    @property
+    def grid(self) -> Grid:
+        """Where the values lie, and where they came from."""
+        grid = Grid.sphere(self.nside, self.frame, self.pixels, self.origin)
+        return dataclasses.replace(grid, averaged_from=self._averaged_from)
 
     def to_field(self) -> Field:
         """Give the map as it stands, as a field of one channel."""
-        grid = Grid.sphere(self.nside, self.frame, self.pixels, self.origin)
-        return Field.of(grid, self.listed, unit=self.unit)
+        return Field.of(self.grid, self.listed, unit=self.unit)
 
     @property
     def convention(self) -> str:
@@ -186,15 +195,15 @@ class SkyMap(_Sky):
 
         It has the same frame, unit and `convention`.
         """
-        same_pixels = self.pixels is not None and np.shape(values) == self.pixels.shape
-        nside = self.nside if same_pixels else healpix.nside_of(np.size(values))
-        grid = Grid.sphere(nside, self.frame, self.pixels if same_pixels else None, self.origin)
+        grid = self.grid
+        if np.shape(values) != self.listed.shape:
+            grid = dataclasses.replace(grid, shape=(np.size(values),), pixels=None)
         return SkyMap.on(grid, values, self.unit)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write NESTED HEALPix FITS."""
         cards = {"POLCCONV": self.convention} if self.convention else {}
-        table = map_table(self.to_field().grid, {"VALUE": (self.listed, self.unit)}, cards)
+        table = map_table(self.grid, {"VALUE": (self.listed, self.unit)}, cards)
         write_hdus(path, [table], overwrite=overwrite)
 
     def plot(self, path: PathLike | None = None, *, title: str = "", overwrite: bool = False) -> "Figure":

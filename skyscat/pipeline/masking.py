@@ -98,7 +98,14 @@ class Masking:
         `frame` is that of the discs, of a mask that states none, and of a grid that states none. If maps are
         `measured` on this grid, and not averaged down first, only `trusted` pixels keep their weights.
         """
-        key = grid, grid.projections, frame, measured, grid.origin and grid.origin.frame_given
+        key = (
+            grid,
+            grid.projections,
+            frame,
+            measured,
+            grid.averaged_from,
+            grid.origin and grid.origin.frame_given,
+        )
         last_key, last_pixels, weights = self._last  # the next channel or map is likely to have the same grid
         if key != last_key or not same(grid.pixels, last_pixels):
             weights = product_of(*self._each_on(grid, frame))
@@ -121,6 +128,12 @@ class Masking:
         if grid.nside and (members := maps_in(source)):  # each may have its own nside and frame
             return np.stack([self._weights_on(grid, member, frame) for member in members])
         mask = self._opened(source, grid, grid.nside)
+        detail = MASK_NSIDE if _is_shares(mask) else mask.grid.nside or 0
+        if grid.nside and (nside := min(detail, grid.averaged_from)) > grid.nside:
+            # Each pixel holds all that was averaged into it, so it cannot be hidden in part.
+            fine = self._weights_on(grid.refined(nside), source, frame)
+            parts = fine.reshape(*fine.shape[:-1], len(grid.held), -1)
+            return parts.mean(axis=-1) * parts.all(axis=-1)
         weights = as_weights(mask.scalar.components[0], len(grid.shape), mask.grid.ranks)
         if grid.geometry == "healpix":
             return _on_sphere(weights, mask.grid, grid, frame)

@@ -43,6 +43,7 @@ class _Values(NamedTuple):
     nest: bool = True
     file_nest: bool = True
     ranks: World = ALONE
+    averaged_from: int = 0  # as in `Grid`
 
     @property
     def is_odd(self) -> bool:
@@ -80,7 +81,7 @@ def sky_in(
     stored, file = stack.stored, given.resolved()
     nside = None if nside is None else healpix.check_nside(nside, sparse=True)
     if keywords.cell_scheme(stored):
-        found = _Values(_multi_order_map(stack, _settled(stack.values(plane), fill), nside))
+        found = _multi_order_map(stack, _settled(stack.values(plane), fill), nside)
     else:
         advice = "give `nest=True` or `nest=False`"
         if len(stored.shape) == 1 and not keywords.is_healpix(stored):
@@ -103,10 +104,12 @@ def sky_in(
         if nside is None or nside > own:
             advice = f"resample it with `nside={1 << own.bit_length() - 1}` or lower"
             raise InputError(f"nside {own} is not a power of two; {advice}")
-        found = _Values(resampling.resampled(_settled(found.pixels.whole(np.nan), fill), nside))
+        means = resampling.resampled(_settled(found.pixels.whole(np.nan), fill), nside)
+        found = _Values(means, averaged_from=1 << own.bit_length())
     pixels = found.pixels._replace(values=without_values(found.pixels.values, fill.missing))
     frame, unit = _frame(stored, file.frame), stored[plane.column].unit
-    return _field(found._replace(pixels=pixels), frame, origin, unit)
+    field = _field(found._replace(pixels=pixels), frame, origin, unit)
+    return Field(dataclasses.replace(field.grid, averaged_from=found.averaged_from), field.channels)
 
 
 def _settled(values: Array, fill: Fill) -> Array:
@@ -135,12 +138,12 @@ def _cells(stack: Stack) -> tuple[Array, Array]:
     return resampling.from_zuniq(stack.numbers) if zuniq else resampling.from_uniq(stack.numbers)
 
 
-def _multi_order_map(stack: Stack, values: Array, nside: int | None) -> Pixels:
+def _multi_order_map(stack: Stack, values: Array, nside: int | None) -> _Values:
     orders, numbers = _cells(stack)
     if nside is None:
         span = f"from nside {1 << orders.min()} to {1 << orders.max()}"
         raise InputError(f"is a multi-order map, with cells {span}; choose one with `nside=`")
-    return resampling.flattened(orders, numbers, values, nside)
+    return _Values(resampling.flattened(orders, numbers, values, nside), averaged_from=1 << int(orders.max()))
 
 
 def read_weights(file: MapFile, nside: int | None = None, grid: Grid | None = None) -> Field:

@@ -272,7 +272,8 @@ def content_of(source: Source) -> str:
     """Give a digest of a map's content."""
     if isinstance(source, SkyMap):
         partial = () if source.pixels is None else (source.pixels, source.nside)
-        return digest(source.listed, source.frame, source.unit, source.convention, *partial)
+        meaning = source.frame, source.unit, source.convention, source.grid.averaged_from
+        return digest(source.listed, *meaning, *partial)
     if isinstance(source, MapFile):
         file = source.resolved()
         return digest(source.sha256, file.field, file.hdu, file.nest, file.frame, source.frame, file.negated)

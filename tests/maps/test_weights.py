@@ -4,6 +4,7 @@ import healpy as hp
 import numpy as np
 import pytest
 from astropy.io import fits
+from astropy.table import Table
 from fields import assert_identical, skewed, worst_error
 from hypothesis import given
 from hypothesis import strategies as st
@@ -88,15 +89,53 @@ def test_a_deep_field_hides_no_cell_from_a_model():
     assert np.isfinite(verdicts.probabilities).all() and (verdicts.sky > 0.9).all()
 
 
+def cells_file(path, pixels, **columns):
+    table = fits.table_to_hdu(Table({"UNIQ": 4 * NSIDE**2 + pixels, **columns}))
+    table.header.update(PIXTYPE="HEALPIX", ORDERING="NUNIQ", COORDSYS="C")
+    table.writeto(path, overwrite=True)
+    return path
+
+
+def averaged_by(route, values, folder):
+    """Bring a sky of `NSIDE` to a quarter of that, before it meets any mask."""
+    sky = SkyMap(values, nest=True, frame="icrs")
+    if route == "multi-order":
+        return skyscat.read_map(cells_file(folder / "sky.fits", PIXELS, VALUE=values), nside=16)
+    if route == "odd":
+        holders = hp.vec2pix(NSIDE, *hp.pix2vec(48, np.arange(12 * 48**2)), nest=True)
+        np.save(folder / "odd.npy", values[holders])
+        return skyscat.read_map(folder / "odd.npy", nest=False, frame="icrs", nside=16)
+    if route == "partial":
+        return SkyMap(values[:9000], pixels=PIXELS[:9000], nside=NSIDE, nest=True, frame="icrs").degraded(16)
+    if route == "polarised":
+        return Spin2(sky, sky.with_values(values**2)).degraded(16)
+    twice = sky.degraded(32).degraded(16)
+    return [twice, twice.with_values(np.log(twice.values))]
+
+
+@pytest.mark.parametrize("form", ["map", "moc"])
+@pytest.mark.parametrize("route", ["multi-order", "odd", "partial", "polarised", "batch"])
+def test_a_source_that_was_averaged_into_a_pixel_is_hidden_with_it(route, form, tmp_path):
+    seen, values = PIXELS % 997 > 0, skewed(len(PIXELS), 0)
+    mask = SkyMap(seen, nest=True) if form == "map" else cells_file(tmp_path / "moc.fits", PIXELS[seen])
+    plain, bright = (
+        scattering(scales=2)(averaged_by(route, np.where(seen, 1, gain) * values, tmp_path), mask=mask)
+        for gain in (1, 1e3)
+    )
+    assert_array_equal(plain.vector(), bright.vector())
+
+
+def test_stars_within_the_pixels_that_were_averaged_hide_nothing():
+    sky = SkyMap(skewed(12 * 16**2, 0), nest=True).degraded(8)
+    stars = SkyMap(PIXELS % 97 > 0, nest=True)
+    shares = stars.values.reshape(sky.values.size, -1).mean(axis=1)
+    assert worst_error(scattering()(sky, mask=stars), scattering()(sky, mask=shares)) < 1e-5
+
+
 @pytest.mark.parametrize("form", ["map", "moc"])
 def test_what_a_models_fine_mask_hid_stays_hidden_on_a_finer_map(form, tmp_path):
-    mask = fine = SkyMap(PIXELS % 97 > 0, nest=True, frame="icrs")
-    if form == "moc":
-        table = fits.BinTableHDU.from_columns(
-            [fits.Column("UNIQ", "K", array=4 * NSIDE**2 + PIXELS[PIXELS % 97 > 0])]
-        )
-        table.header.update(PIXTYPE="HEALPIX", ORDERING="NUNIQ", COORDSYS="C")
-        table.writeto(mask := tmp_path / "moc.fits")
+    fine = SkyMap(PIXELS % 97 > 0, nest=True, frame="icrs")
+    mask = fine if form == "map" else cells_file(tmp_path / "moc.fits", PIXELS[PIXELS % 97 > 0])
     skies = [fine.with_values(skewed(len(PIXELS), seed) ** (1 + seed % 2)) for seed in range(7)]
     coarse = [sky.degraded(16) for sky in skies]
     skyscat.SkyClassifier(ScatCov(scales=2), exact=True).fit(coarse[1:], [1, 0] * 3, mask=mask).save(
