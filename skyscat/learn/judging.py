@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +17,10 @@ from skyscat.learn.places import offsets_at
 from skyscat.learn.regions import Regions
 from skyscat.learn.regression import Estimate
 from skyscat.learn.response import Apparent, Response
+from skyscat.learn.state import ModelState
 from skyscat.learn.verdicts import UNLIKE, record_of
 from skyscat.maps.fields import Field
 from skyscat.pipeline import MapFile, Reading, Survey
-
-if TYPE_CHECKING:
-    from skyscat.learn.model import SkyModel
 
 _TRUSTED = 2.0  # the doubt beyond which a map's verdict is softened: 2% of the training's own kind
 
@@ -64,7 +62,7 @@ class NewMap:
             return field
 
 
-def judged(model: "SkyModel[Any]", new: NewMap, *, neighbours: bool) -> Arrays:
+def judged(model: ModelState[Any], new: NewMap, *, neighbours: bool) -> Arrays:
     """Give the `record_of` a map, with its verdict. `neighbours` lets a classifier's cells share evidence."""
     sampler, learnt = model.sampler_, model.model_
     field = new.read(sampler)
@@ -99,7 +97,7 @@ def judged(model: "SkyModel[Any]", new: NewMap, *, neighbours: bool) -> Arrays:
 
 
 def _apparent(
-    model: "SkyModel[Any]", field: Field, samples: Samples, verdict: Judgement | Estimate
+    model: ModelState[Any], field: Field, samples: Samples, verdict: Judgement | Estimate
 ) -> Apparent:
     """Read a map's instrument, in the terms of its first channel."""
     response, trained = model.response_, model.instrument_

@@ -5,38 +5,33 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from skyscat.arrays import Array, Json, PathLike
+from skyscat.arrays import Array, PathLike
 from skyscat.errors import InputError, about, remark
 from skyscat.io.netcdf import Contents, write_dataset
 from skyscat.learn import migrations, storage
 from skyscat.learn.alterations import CUT, TOLERATED, WIDE
 from skyscat.learn.amplitude import amplitude_helps
-from skyscat.learn.classification import Classification
 from skyscat.learn.folds import Strata
 from skyscat.learn.judging import NewMap, judged
 from skyscat.learn.masks import KeptMasks
 from skyscat.learn.measuring import Sampler, seed_of
-from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
-from skyscat.learn.nuisances import Beam, Instrument, NoiseLike, Range
+from skyscat.learn.nuisances import Beam, Instrument
 from skyscat.learn.patches import WRAPPERS
-from skyscat.learn.regression import Regression
-from skyscat.learn.response import Response
+from skyscat.learn.state import Learnt, ModelState
 from skyscat.learn.table import Table, tabulated
 from skyscat.learn.verdicts import fields_of
 from skyscat.maps.fields import Field
-from skyscat.maps.fill import KEEP_ALL, Fill, Missing
+from skyscat.maps.fill import KEEP_ALL, Fill
 from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.maps.units import in_unit
 from skyscat.pipeline import MapFile, Reading, Survey, Treatment, as_masking, is_one_map
 from skyscat.results.descriptor import Descriptor
-from skyscat.results.estimator import Estimator
 from skyscat.results.features import FeatureTable, scales_beyond
 from skyscat.results.registry import descriptor_name
 from skyscat.scattering.scatcov import ScatCov
@@ -49,8 +44,6 @@ from skyscat.work.shared import write_from_any_rank
 
 if TYPE_CHECKING:
     import xarray as xr
-
-Learnt = TypeVar("Learnt", Classification, Regression)
 
 _MATRICES = 31  # of features by features, that a fit holds at its peak for each class and one more; measured
 
@@ -92,67 +85,10 @@ def agreed_world(survey: Survey, *settings: object, mpi: bool = True) -> World:
     return world
 
 
-@dataclass(eq=False, repr=False)
-class SkyModel(Estimator, Generic[Learnt]):
-    """A model of maps or cells. `SkyClassifier` describes the parameters and what is learnt."""
+class SkyModel(ModelState[Learnt]):
+    """A model of maps or cells, which is fitted, applied and saved."""
 
-    CONTENT: ClassVar[str]  # what its file says that it holds
     SCORES_ONLY: ClassVar[bool] = False  # if so, a fit skips all that only the judging of new maps needs
-
-    descriptor: Descriptor[Any] | None = None
-    cells: int | None = None
-    _: KW_ONLY
-    nside: int | None = None
-    beam: Range = None
-    noise: NoiseLike = None
-    exact: bool = False
-    min_scale: float | None = None
-    max_scale: float | None = None
-    lmax: float | None = None
-    map_transform: str | None = None
-    min_sky: float = 0.5
-    nest: bool | None = None
-    missing: Missing = None
-    keep_zeros: bool = False
-    mpi: bool = True
-
-    model_: Learnt = dataclasses.field(init=False)
-    descriptor_: Descriptor[Any] = dataclasses.field(init=False)
-    grid_: Grid = dataclasses.field(init=False)
-    spins_: dict[str, int] = dataclasses.field(init=False)
-    units_: dict[str, str | None] = dataclasses.field(init=False)
-    reading_: Reading = dataclasses.field(init=False)
-    instrument_: Instrument = dataclasses.field(init=False)
-    columns_: Array = dataclasses.field(init=False)
-    offsets_: Array = dataclasses.field(init=False)
-    response_: Response | OldNovelty | None = dataclasses.field(init=False)
-    novelty_: Novelty | OldNovelty = dataclasses.field(init=False)
-    masks_: KeptMasks = dataclasses.field(init=False)
-    evened_: bool = dataclasses.field(init=False)
-    inputs_: Json = dataclasses.field(init=False)
-
-    @property
-    def mask_(self) -> SkyMap | Array | None:
-        """The product of the `masks_` that all channels share, or None."""
-        return self.masks_.product
-
-    @property
-    def table_(self) -> FeatureTable:
-        """What each of the features in use is."""
-        table = self.descriptor_.table(self.grid_, self.cells, self.spins_)
-        return table.chosen(np.flatnonzero(self.columns_))
-
-    @property
-    def feature_names_(self) -> list[str]:
-        """The features in use."""
-        return self.table_.names
-
-    @property
-    def sampler_(self) -> Sampler:
-        """What measures a new map as those of the training were."""
-        levels = not isinstance(self.novelty_, OldNovelty)
-        settings = self.cells, self.min_sky, self.map_transform, self.lmax
-        return Sampler(self.descriptor_, self.spins_, *settings, levels=levels)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a netCDF file, which `skyscat.load` reads. Under MPI, any or all ranks may call this."""
@@ -233,14 +169,6 @@ class SkyModel(Estimator, Generic[Learnt]):
     def _with_ordering(self, reading: Reading, descriptor: Descriptor[Any]) -> Reading:
         stated = (nest for nest in (reading.nest, self.nest, descriptor.nest) if nest is not None)
         return dataclasses.replace(reading, nest=next(stated, None))
-
-    def scale_limits(self, grid: Grid) -> dict[str, float | None]:
-        """Give `min_scale` and `max_scale` by name, in arcminutes, or off the sphere in pixels."""
-        limits = {}
-        for name in ("min_scale", "max_scale"):
-            with about(name):
-                limits[name] = in_unit(getattr(self, name), Beam().unit(grid))
-        return limits
 
     def _scales(self, table: FeatureTable, grid: Grid) -> range:
         """Give the scales that `min_scale`, `max_scale` and `lmax` leave."""

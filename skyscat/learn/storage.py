@@ -21,6 +21,7 @@ from skyscat.learn.posterior import Likelihood
 from skyscat.learn.regression import ErrorModel, HeldOutErrors, Regression
 from skyscat.learn.response import Response
 from skyscat.learn.ridge import Basis, Surface
+from skyscat.learn.state import ModelState
 from skyscat.maps.grid import Grid
 from skyscat.maps.skymap import SkyMap
 from skyscat.pipeline import Reading
@@ -32,9 +33,7 @@ from skyscat.work.digests import digest
 if TYPE_CHECKING:
     import xarray as xr
 
-    from skyscat.learn.model import SkyModel
-
-Model = TypeVar("Model", bound="SkyModel[Any]")
+Model = TypeVar("Model", bound=ModelState[Any])
 Axes: TypeAlias = Mapping[str, tuple[str, ...]]
 Variables: TypeAlias = dict[str, tuple[object, ...]]
 
@@ -99,7 +98,7 @@ def digest_of(contents: Contents) -> str:
     return digest(*parts, contents.attributes)
 
 
-def model_contents(model: "SkyModel[Any]", own: Contents) -> Contents:
+def model_contents(model: ModelState[Any], own: Contents) -> Contents:
     """Lay out what all models have, beside what is this kind's `own`."""
     variables = {**own.variables, "grid_offset": (("band", "feature"), model.offsets_)}
     parameters = model.get_params(deep=False) | model.scale_limits(model.grid_) | model.instrument_.stated

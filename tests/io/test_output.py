@@ -164,4 +164,5 @@ def test_a_result_too_large_for_memory_is_refused(tmp_path):
 
 def test_saving_leaves_no_child_for_a_program_to_wait_for(tmp_path):
     SkyMap(VALUES, nest=True).save(tmp_path / "map.fits")
-    assert not [child for child in psutil.Process().children() if drafts._SWEEPER in child.cmdline()]
+    lines = [child.as_dict(["cmdline"], ad_value=[])["cmdline"] for child in psutil.Process().children()]
+    assert not [line for line in lines if drafts._SWEEPER in line]

@@ -29,7 +29,7 @@ def test_every_descriptor_learns_its_own_features_and_is_stored(name, geometry, 
     assert_allclose(model.model_.discriminant.means, reference.means_, atol=1e-4)
     assert used.sum() == len(model.feature_names_)
     new, truth = fields(geometry, 4, seed=1)
-    assert model.score(new, truth) > 0.7
+    assert model.score(new, truth) > 0.8
     model.save(tmp_path / "model.nc")
     loaded = skyscat.load(tmp_path / "model.nc")
     assert_array_equal(loaded.predict_proba(new), model.predict_proba(new))

@@ -149,4 +149,4 @@ def test_polar_cells_lean_to_no_class():
 
     features = np.vstack(ScatCov().features(maps, cells=1)[1])[:, model.columns_]
     uncorrected = model.model_.judge(features, np.ones(len(features)))
-    assert lean(model.predict_proba(maps)) < 0.02 < lean(uncorrected.probabilities)
+    assert lean(model.predict_proba(maps)) < 0.01 < lean(uncorrected.probabilities)

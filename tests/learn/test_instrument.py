@@ -157,7 +157,7 @@ def test_cells_carry_the_doubt_about_their_map():
     assert clean.unlike.mean() < 0.05 and clean.probabilities.max(axis=-1).mean() > 0.9
     assert doubted.unlike.all() and doubted.probabilities.max(axis=-1).mean() < 0.8
     halves = maps[0].with_values(np.r_[maps[0].values[:6144], maps[-1].values[6144:]])
-    assert model.classify(halves).unlike.mean() < 0.5  # only those on the seam
+    assert model.classify(halves).unlike.mean() < 0.2  # only those on the seam
 
 
 def test_a_finer_map_gets_the_verdict_of_its_average(tolerant):

@@ -54,8 +54,8 @@ def found(whole):
 def test_unseen_skies_get_their_labels_within_the_error_bars(whole, found):
     maps, labels = skies(100, seed=1)
     assert (rms(found.values - labels) < labels.std(axis=0) / 2).all()
-    np.testing.assert_allclose(rms((found.values - labels) / found.errors), 1, atol=0.3)
-    np.testing.assert_allclose(whole.held_out_.rms, rms(found.values - labels), rtol=0.35)
+    np.testing.assert_allclose(rms((found.values - labels) / found.errors), 1, atol=0.2)
+    np.testing.assert_allclose(whole.held_out_.rms, rms(found.values - labels), rtol=0.2)
     assert found.unlike.mean() < 0.05
     r2 = 1 - rms(found.values[:10] - labels[:10]) ** 2 / labels[:10].var(axis=0)
     assert whole.score(maps[:10], labels[:10]) == pytest.approx(r2.mean())

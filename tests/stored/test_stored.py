@@ -112,4 +112,4 @@ def test_a_cell_model_of_the_second_format_takes_weights_as_it_learnt_them():
 
 
 def test_a_regressor(folder):
-    assert_allclose(skyscat.load(folder / "regressor.nc").predict(skies(folder)), [0, 1], atol=0.3)
+    assert_allclose(skyscat.load(folder / "regressor.nc").predict(skies(folder)), [0, 1], atol=0.05)
