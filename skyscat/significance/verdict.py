@@ -94,7 +94,9 @@ class NullTest:
         verdict = "differs from" if self.p_value <= LEVEL else "cannot be told from"
         lines = [f"p = {self.p_value:.3g}: the sky {verdict} {self.count} {self.against} at the 5% level"]
         lines[0] += "; none is as unusual" if least else ""
-        lines += [f"that rests on {'; '.join(self.grounds)}"] if self.grounds else []
+        if self.grounds:
+            *others, last = self.grounds
+            lines.append(f"the rejection rests on {', '.join(others)}{' and ' if others else ''}{last}")
         name = self.features["deviation"].abs().idxmax()
         deviation = self.features["deviation"][name]
         chance = f"chance gives up to {self.threshold:.1f}"
