@@ -19,6 +19,7 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.significance import whitened
 from skyscat.significance.b_modes import tests_b_alone, unaliased_lmax, unleaked_wavelength
 from skyscat.significance.draws import TRIALS, Draws, as_given, floors
+from skyscat.significance.nulls import of_spectral_shape
 from skyscat.significance.verdict import LEVEL, NullTest, verdict_on
 from skyscat.significance.weights import Ties, is_rough
 from skyscat.simulate.depth import Depths
@@ -43,6 +44,7 @@ class _Measuring:
         self.descriptor = descriptor
         self.cells = cells
         self.ties = Ties(sky)
+        self.b_channels = tests_b_alone(sky, descriptor)
         arrays = (a for c in sky.hidden().channels for a in (*c.components, c.footprint))
         self.key = digest(
             "null test", sky.grid.shape, sky.spins, *arrays, descriptor.resolved(sky.grid), cells
@@ -76,6 +78,8 @@ class _Measuring:
             table = self.descriptor.table(self.sky.grid, cells, self.sky.spins)
             rows = table.cut(np.array([sky[key] for sky in skies]), lmax)
             rows[..., table.beyond(longest)] = np.nan
+            if self.b_channels:  # what E leaks shows in that shape long before it does in the power
+                rows[..., of_spectral_shape(table)] = np.nan
             skies = [sky | {key: row} for sky, row in zip(skies, rows, strict=True)]
         if self.cells and lmax is not None:
             count = np.count_nonzero(whitened.limits(self.sky.grid) < lmax)
@@ -190,7 +194,7 @@ def compare_with_null(
             measuring = _Measuring(field, descriptor, cells)
         with about(sky.name(0)):
             longest = np.inf
-            if b_channels := tests_b_alone(measuring.sky, descriptor):
+            if b_channels := measuring.b_channels:
                 if against is None:
                     remark("Gaussian skies share the sky's B power; to test it, give noise as `against=`")
                 else:

@@ -53,14 +53,17 @@ class GaussianNull:
     def _comparable(self, table: FeatureTable) -> Array:
         """Mark the features in which a Gaussian sky is like draws from its fitted spectra."""
         of_pixels = np.isin(table.formulas, ("texture", "variance"))
-        # S4 of a scale with itself tells the spectrum's shape within that scale, and little else.
-        is_s4 = np.isin(table.formulas, ("S4", "S4_aligned", "S4_angles"))
-        of_shape = is_s4 & (table.finest == table.coarsest)
         # The amplitude of a pair has a unit, and adds nothing to its correlation.
         with_unit = (table.formulas == "amplitude") & _of_pairs(table)
         rows = zip(table.channels, table.finest, table.coarsest, strict=True)
         leaked = [not self._faint.isdisjoint(itertools.product(names, scales)) for names, *scales in rows]
-        return np.asarray(~(of_pixels | of_shape | with_unit | leaked))
+        return np.asarray(~(of_pixels | of_spectral_shape(table) | with_unit | leaked))
+
+
+def of_spectral_shape(table: FeatureTable) -> Array:
+    """Mark S4 of a scale with itself, which tells the spectrum's shape within that scale, and little else."""
+    is_s4 = np.isin(table.formulas, ("S4", "S4_aligned", "S4_angles"))
+    return np.asarray(is_s4 & (table.finest == table.coarsest))
 
 
 def _measured(table: FeatureTable, values: Array) -> Array:
