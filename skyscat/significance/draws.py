@@ -38,8 +38,7 @@ class Draws:
     """Gaussian skies like the one map of a survey, with its noise and its transform."""
 
     def __init__(self, sky: Survey, noise: "Depths | None", seed: int) -> None:
-        observation, self._treatment = sky[0], sky.treatment
-        self._field = observation.masked()
+        self._field, self._treatment = sky[0].masked(), sky.treatment
         self.observed = sky.treatment.observed(self._field)
         # A logarithm or a rank is there to make a sky Gaussian, and asinh only to tame its sources.
         if sky.treatment.transform in ("log", "rank"):
@@ -48,10 +47,9 @@ class Draws:
                     f"`noise=` does not hold after {sky.treatment.transform}; use asinh, or neither"
                 )
             self._field = self.observed
-        merged = max(grid.shape[0] for grid in observation.grids.values()) // self._field.grid.shape[0]
         unjudged = dataclasses.replace(sky, judges=False)
         self.noise = (
-            shot_noise(self._field, merged)
+            shot_noise(self._field)
             if noise is None
             else stated_noise(self._field, noise, sky.reading.nest, as_given(unjudged).masked())
         )

@@ -3,6 +3,7 @@
 Arrays are ``[channel, pixel]`` on a whole NESTED sphere, where Q and U are two channels.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,25 +18,29 @@ from skyscat.sphere.resampling import scattered
 CHECKER = np.array([1, -1, -1, 1]) / 2  # of four pixels: it keeps white noise, and is blind to a gradient
 _LEAST_SHARE = 0.5  # of a stated variance, that a map must hold. Interpolation leaves less, a rough map more
 _MOST_COUNTS = 10**6  # beyond which shot noise is Gaussian, and soon any number in single precision is whole
+_WHOLE = 0.01  # of a count: single precision keeps to that up to 30,000 of them
+_SAMPLE = 4096  # pixels, among which two differ by one count even if they scatter by a million
 _EVIDENT = 3  # standard errors, which chance exceeds for one map in 700
 _ROUNDS = 4  # of weighting a fit by its own last result
 
 
 class Noise(NamedTuple):
-    """The `variances` of independent pixels. Where values are counts over an `exposure`, it is shot noise."""
+    """The `variances` of independent pixels: shot noise, if the values are `empty` + counts / `exposure`."""
 
     name: str
     variances: Array
     exposure: Array | None = None
+    empty: float = 0
 
     def added(self, signal: Array, random: np.random.Generator) -> Array:
         """Observe a signal."""
         if self.exposure is None:
             return np.asarray(random.normal(signal, np.sqrt(self.variances)), signal.dtype)
+        signal = signal - self.empty
         density = signal.clip(0)
         totals = density.sum(axis=-1, keepdims=True).clip(np.finfo(signal.dtype).tiny)
         density *= signal.sum(axis=-1, keepdims=True).clip(0) / totals  # the cut at zero must add no counts
-        return np.asarray(random.poisson(density * self.exposure) / self.exposure, signal.dtype)
+        return np.asarray(self.empty + random.poisson(density * self.exposure) / self.exposure, signal.dtype)
 
 
 def rows_of(field: Field) -> tuple[Array, Array]:
@@ -76,19 +81,39 @@ def stated_noise(field: Field, noise: Depths, nest: bool | None, given: Field) -
     return Noise("uneven noise", variances * shares.clip(None, 1)[:, None])
 
 
-def shot_noise(field: Field, merged: int = 1) -> Noise | None:
-    """Give the noise of counts, if that is what a sky holds. Each pixel may be the mean of `merged` ones."""
+def shot_noise(field: Field) -> Noise | None:
+    """Give the noise of counts, if a sky holds them in any unit, or their overdensity.
+
+    They may have been divided by the weights, as by the expected number or by averaging down.
+    """
     values, weights = rows_of(field)
-    exposure = np.where(weights > 0, np.ceil(weights * merged), merged)
-    for counts in np.array_split(values * exposure, 64, axis=1):  # most skies show at once that they are none
-        if ((counts < 0) | (counts > _MOST_COUNTS) | (abs(counts - counts.round()) > 0.01)).any():
-            return None
-    variances = np.average(values, axis=1, weights=weights)[:, None] / exposure
+    seen = weights > 0
+    for empty, shape in itertools.product((0, -1), (1, np.where(seen, weights, 1))):
+        amounts = (values.astype(float) - empty) * shape
+        steps = np.array([_one_count(row[own]) for row, own in zip(amounts, seen, strict=True)])
+        if steps.all():
+            break
+    else:
+        return None
+    exposure = np.broadcast_to(shape / steps[:, None], values.shape)
+    variances = (np.average(values, axis=1, weights=weights)[:, None] - empty) / exposure
     for row in zip(values, weights, variances, strict=True):
         held = _held(*row)
         if 1 - held.mean() >= _EVIDENT * held.std() / np.sqrt(len(held)):  # a smooth map that was rounded
             return None
-    return Noise("Poisson counts", variances, exposure)
+    return Noise("Poisson counts", variances, exposure, empty)
+
+
+def _one_count(amounts: Array) -> float:
+    """Give the step of which all the amounts are whole multiples, or zero if there is none."""
+    rounding = amounts.max(initial=0) / _MOST_COUNTS
+    if not rounding or amounts.min() < -rounding:
+        return 0.0
+    filled = amounts[amounts > rounding]
+    gaps = np.diff(np.sort(filled[:: len(filled) // _SAMPLE + 1]), prepend=0)
+    step = gaps.sum() / np.round(gaps / gaps[gaps > rounding].min()).sum()
+    counts = amounts / step
+    return float(step) if abs(counts - counts.round()).max() < _WHOLE else 0.0
 
 
 def noise_of_weights(field: Field, given: Field) -> Noise | None:

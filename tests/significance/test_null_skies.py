@@ -85,6 +85,17 @@ def test_counts_get_poisson_draws_and_a_rounded_map_does_not():
     assert (gaussian_like(sky(np.round(1000 + 10 * signal(0))))[0].values % 1).any()
 
 
+@pytest.mark.parametrize(("empty", "depth"), [(-1, 1.0), (-1, 2 + HEIGHT), (0, 2 + HEIGHT)])
+def test_counts_over_their_expected_number_get_shot_noise(empty, depth):
+    expected = 0.7 * depth * (HEIGHT > -0.5)
+    counts = np.random.default_rng(1).poisson(expected)
+    ratio = sky(np.float32(counts / np.where(expected > 0, expected, np.nan) + empty))
+    twin = (gaussian_like(ratio, sky(expected))[0].values - empty) * expected
+    np.testing.assert_allclose(twin, twin.round(), atol=1e-4)
+    assert np.mean(twin < 0.5) == pytest.approx(np.exp(-expected).mean(), abs=0.04)
+    assert largest(null_test(ratio, mask=sky(expected), draws=19)) < 5
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
