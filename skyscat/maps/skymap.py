@@ -283,4 +283,7 @@ def _sky_of(field: Field) -> SkyMap | Spin2:
 
 def _settled(field: Field, fill: Fill) -> Field:
     origin = field.grid.origin
-    return field if origin and origin.is_mask else without_fill(field, fill)[0]
+    try:
+        return field if origin and origin.is_mask else without_fill(field, fill)[0]
+    except InputError as error:
+        raise type(error)(f"{error}. If this map is a mask, read it with `read_mask`") from error

@@ -294,6 +294,11 @@ def test_the_zeros_of_a_mask_are_no_fill(tmp_path):
     assert np.isfinite(mask.rotated("galactic").degraded(COARSE).values).all()
 
 
+def test_a_mask_that_was_read_as_a_map_is_sent_to_read_mask(data):
+    with pytest.raises(skyscat.InputError, match="read_mask"):
+        skyscat.read_map(data / "sky/namaster_mask_lss.fits").degraded(64)
+
+
 def test_fill_is_settled_before_a_map_is_turned():
     values = 5 + np.random.default_rng(0).normal(size=len(PIXELS))
     filled, gappy = (SkyMap(np.where(Z < 0.5, values, gap), nest=True, frame="icrs") for gap in (0, np.nan))
