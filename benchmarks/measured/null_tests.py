@@ -97,6 +97,13 @@ def counts(seed, nside):
     return {"sky": nested(found.astype(float)), "mask": cut(nside)}
 
 
+def overdensity(seed, nside):
+    """Give such counts over their expected number, which varies threefold and is their weight."""
+    expected = (0.1, 1, 30)[seed % 3] * cut(nside).values * np.linspace(0.5, 1.5, 12 * nside**2)
+    found = np.random.default_rng(seed).poisson(expected * (1 + 0.2 * standard(1, seed, nside)).clip(0))
+    return {"sky": nested(found / np.where(expected > 0, expected, np.nan) - 1), "mask": nested(expected)}
+
+
 def against_simulations(seed, nside, draws):
     skies = [lognormal_sky(nside // 2, seed=[seed, index]) for index in range(draws + 1)]
     return {"sky": skies[0], "against": skies[1:], "mask": cut(nside // 2), "draws": None, "seed": 0}
@@ -119,6 +126,7 @@ CASES = {
     "noise": lambda seed, n: under_hits(seed, n, stated=True),
     "hits": lambda seed, n: under_hits(seed, n, stated=False),
     "counts": counts,
+    "overdensity": overdensity,
 }
 
 

@@ -42,7 +42,9 @@ def test_what_a_mask_leaks_is_not_taken_for_b():
 
     mask, noise = skyscat.disc_mask(NSIDE, [(210, 0, 139)]), [steep(seed, 0) for seed in range(19)]
     with pytest.warns(UserWarning, match="mask leaks"):
-        assert 2 not in skyscat.null_test(steep(100, 4.5), noise, mask, channels="B").features["scale"].values
+        features = skyscat.null_test(steep(100, 4.5), noise, mask, channels="B").features
+    assert 2 not in features["scale"].values
+    assert "amplitude(B)[1,1]" in features.index and "S4(B)[1,1]" not in features.index
     with pytest.raises(skyscat.InputError, match="give the null maps a signal"):
         skyscat.null_test(steep(100, 20), noise, mask, channels="B")
     lensed = skyscat.null_test(steep(100, 20), [steep(seed, 20) for seed in range(19)], mask, channels="B")
