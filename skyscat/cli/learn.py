@@ -189,7 +189,7 @@ def _numbers_in(label: str) -> list[float]:
 
 
 def _title(targets: tuple[str, ...], label: str) -> str:
-    return ", ".join(f"{name} = {value:.3g}" for name, value in zip(targets, _numbers_in(label), strict=True))
+    return ", ".join(f"{name}={value:.3g}" for name, value in zip(targets, _numbers_in(label), strict=True))
 
 
 def train(

@@ -128,8 +128,8 @@ def _remarks(c: "Coefficients") -> Iterator[tuple[int, str]]:
     """Say, by map, where a scale has no sky or no error, and where few pixels hold its power."""
     shape = math.prod(c.batch_shape), -1, c.settings.scales
     fractions, effective = c.sky_fraction.reshape(shape), c.effective_pixels.reshape(shape)
-    has_sky = fractions.any(axis=1)
-    flags = {"no sky is left at scales {}, whose coefficients are NaN": ~has_sky}
+    has_sky = fractions.max(axis=1) > 0
+    flags: dict[str, Array] = {"no sky is left at scales {}, whose coefficients are NaN": ~has_sky}
     if not c.settings.cells:
         few = effective < np.minimum(_FEW_PIXELS, _SMALL_SHARE * fractions * c.settings.pixel_counts)
         dominated = (few & (effective > 0))[:, 0]

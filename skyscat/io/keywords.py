@@ -245,9 +245,9 @@ def stokes_in(stored: Stored, column: str) -> Stokes:
 
 def column_named(stored: Stored, field: Choice) -> str | None:
     """Find a column by its name, or by the letter of the Stokes parameter that it alone holds."""
-    if (column := find(stored.columns, field)) or str(field).strip().upper() not in ("I", "Q", "U"):
+    letter = str(field).strip().upper().replace("T", "I")
+    if (column := find(stored.columns, field)) or letter not in ("I", "Q", "U"):
         return column
-    letter = str(field).strip().upper()
     holders = [name for name in stored.variables if stokes_in(stored, name).letter == letter]
     return holders[0] if len(holders) == 1 else None
 

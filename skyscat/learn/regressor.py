@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.figure import Figure
     from sklearn.utils import Tags
+
+_PLAIN_DIGITS = 5  # on either side of the point; an error beyond them is written with an exponent
 
 
 def columns_for(targets: tuple[str, ...]) -> list[str]:
@@ -153,8 +156,10 @@ class Estimates(Verdicts):
 
 def _rounded(value: float, error: float) -> str:
     """Write a value and its error, to the error's second digit."""
-    digits = 2 + max(int(np.floor(np.log10(max(abs(value), error))) - np.floor(np.log10(error))), 0)
-    return f"{value:.{digits}g} +/- {error:.2g}"
+    last = math.floor(math.log10(error)) - 1
+    if abs(last) > _PLAIN_DIGITS:
+        return f"({_rounded(value / 10.0 ** (last + 1), error / 10.0 ** (last + 1))})e{last + 1}"
+    return " +/- ".join(f"{round(number, -last):z.{max(-last, 0)}f}" for number in (value, error))
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -121,6 +121,7 @@ def test_stokes_parameters_in_separate_hdus(layout, path):
     for maps in read_maps(path), read_maps(path, list("IQU")), read_maps(path, {"T": "I", "P": ("Q", "U")}):
         found = maps["T"].listed, maps["P"].q.listed, maps["P"].u.listed
         assert_array_equal(found, NOISE[:3, pixels])
+    assert_array_equal(read_map(path, field="T").listed, NOISE[0, pixels])
     for field in "U", "u" if in_turn else "u_polarisation", "HDU3":
         assert_array_equal(read_map(path, field=field).listed, NOISE[2, pixels])
     assert list(read_maps(path, hdu=1))[1:] == ["N_OBS"] * (layout == "cut sky")

@@ -15,6 +15,7 @@ from astropy.io import fits
 
 import skyscat
 from skyscat import InputError, Regressor, ScatCov, SkyRegressor, cli
+from skyscat.learn.regressor import _rounded
 from skyscat.learn.verdicts import SHARED_COLUMNS
 from skyscat.simulate import lognormal_sky
 from skyscat.simulate.images import lognormal_images
@@ -49,6 +50,14 @@ def by_cell():
 @pytest.fixture(scope="module")
 def found(whole):
     return whole.estimate(skies(100, seed=1)[0])
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "text"),
+    [(0.404, 0.356, "0.40 +/- 0.36"), (1234, 230, "1230 +/- 230"), (2.341e21, 1.2e20, "(23.4 +/- 1.2)e20")],
+)
+def test_an_estimate_is_written_to_its_errors_second_digit(value, error, text):
+    assert _rounded(value, error) == text
 
 
 def test_unseen_skies_get_their_labels_within_the_error_bars(whole, found):
