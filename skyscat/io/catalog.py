@@ -124,8 +124,8 @@ def read_catalog(
 
 
 def other_columns(path: PathLike) -> list[dict[str, str]]:
-    """Give, for each row of a catalogue that `read_catalog` accepts, the cells that it ignores, by name."""
-    return [row.others for row in _rows(_lines(path), ["label"])]
+    """Give each row's cells by name, but for its files and its group."""
+    return [row.others for row in _rows(_lines(path), [])]
 
 
 def _lines(path: PathLike) -> list[str]:
@@ -193,7 +193,9 @@ def _header(lines: list[str], labels: list[str]) -> tuple[int, str, list[str]]:
                 _check_columns(names)
                 return number, delimiter, titles
     first = next(filter(str.strip, lines), "")
-    raise InputError(f"no row names the columns path and {', '.join(labels)}; the first is {first[:80]!r}")
+    raise InputError(
+        f"no row names the columns {' and '.join(['path', *labels])}; the first is {first[:80]!r}"
+    )
 
 
 def _check_columns(names: list[str]) -> None:

@@ -141,7 +141,9 @@ class Comparison:
     def heading(self) -> str:
         """Say what was scored, and on which scales."""
         first, inputs = self.standings[0][0], self.inputs
-        samples = f"cells of nside {self.cells}" if self.cells else "whole maps"
+        samples = (
+            f"cells of nside {self.cells}" if self.cells else "whole maps" if inputs["nside"] else "fields"
+        )
         size = 60 if inputs["nside"] else 1
         least = f" from {inputs['min_scale'] / size:.3g}" if inputs["min_scale"] else ""
         most = f" up to {inputs['max_scale'] / size:.3g}" if inputs["max_scale"] else ""

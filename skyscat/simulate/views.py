@@ -42,8 +42,8 @@ def write_views(
     Parameters
     ----------
     folder
-        For the skies and their ``catalog.csv``, which keeps each cube's label, group and other columns, and
-        adds ``distance``. A cube without a group is one of its own.
+        For the skies and their ``catalog.csv``, which keeps each cube's columns and adds ``distance``.
+        A cube without a group is one of its own.
     catalog
         A catalogue of cubes.
     view
@@ -79,7 +79,7 @@ def write_views(
     check_count("the count", count, 1, 10**6)
     check_count("the seed", seed, 0)
     with job_ranks().together():
-        cubes, others = read_catalog(catalog), other_columns(catalog)
+        cubes, others = read_catalog(catalog, label=()), other_columns(catalog)
         paths = [path for path in cubes.paths if isinstance(path, Path)]
         if len(paths) < len(cubes.paths) or any(cubes.masks):
             raise InputError(f"{catalog}: each row must name one cube, without channels or a mask")
@@ -96,14 +96,14 @@ def write_views(
 
     rows, observers = {}, {}
     first_row: dict[Path, int] = {}  # a cube that is listed twice is still one group
-    for number, (path, label, group) in enumerate(zip(paths, cubes.labels, cubes.groups, strict=True)):
+    for number, (path, group) in enumerate(zip(paths, cubes.groups, strict=True)):
         first = np.random.default_rng([seed, number]).random()
         own_group = f"cube {first_row.setdefault(path.resolve(), number)}"
         kept = {f"cube {title}" if title == "distance" else title: c for title, c in others[number].items()}
         for index in range(count):
             radius = float(f"{low * (high / low) ** ((first + index * _GOLDEN) % 1):.6g}")
             name = f"{number:03d}_{path.stem}_{index:04d}.fits"
-            rows[name] = {"label": label, "group": group or own_group, **kept, "distance": radius}
+            rows[name] = {**kept, "group": group or own_group, "distance": radius}
             observers[name] = path, radius, [seed, number, index + 1]
 
     def sky(name: str) -> SkyMap:

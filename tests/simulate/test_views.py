@@ -68,7 +68,7 @@ def test_a_missing_cube_leaves_no_sky(cubes, tmp_path):
 
 
 def test_a_cube_listed_twice_is_one_group_and_keeps_its_own_distance(cubes, tmp_path):
-    cubes.write_text("path,label,distance\n2.npz,a,400\n3.npz,a,500\n./2.npz,a,600\n")
+    cubes.write_text("path,distance\n2.npz,400\n3.npz,500\n./2.npz,600\n")  # it needs no label
     listed = write_views(tmp_path / "skies", cubes, count=1, distance=3)
     rows = csv.DictReader(listed.read_text().splitlines())
     found = [(row["group"], row["cube distance"], row["distance"]) for row in rows]
