@@ -142,10 +142,15 @@ def holes(paths: Annotated[list[Path] | None, Argument()] = None) -> None:
     scat, random = skyscat.ScatCov(scales=6), np.random.default_rng(0)
     for name, sky in cases.items():
         print(f"{name}: bias of S2, by scale")
-        whole = scat(sky).iso_mean().S2
-        for empty in (0.05, 0.2, 0.4, 0.6, 0.8):
+        whole = scat(sky).iso_mean()
+        for empty in (0.05, 0.2, 0.4, 0.6):
             masks = [sky.with_values(random.random(sky.values.size) > empty) for _ in range(10)]
-            report(f"{empty:.0%} empty", scat(sky, mask=masks).mean().iso_mean().S2 / whole - 1)
+            report(f"{empty:.0%} empty", scat(sky, mask=masks).mean().iso_mean().S2 / whole.S2 - 1)
+        uneven = (directions(sky.nside)[:, 0] > 0) | (random.random(sky.values.size) > 0.6)
+        found = scat(sky, mask=sky.with_values(uneven)).iso_mean()
+        same = whole.triples[:, 1] == whole.triples[:, 2]
+        biases = found.S4.real[same, 0].mean(axis=-1) / whole.S4.real[same, 0].mean(axis=-1) - 1
+        report("half is 60% empty: least and most of S4", np.nanpercentile(biases, [0, 100]))
 
     print("images of 256 x 256 with P(k) ~ k^-1.2, like a lensing map: bias of S2, by scale")
     scat = skyscat.ScatCov("2d", scales=5)

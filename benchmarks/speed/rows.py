@@ -20,8 +20,8 @@ class Row(NamedTuple):
     other: Job | Callable[..., object] | None = None  # a peer's function is given the job's size
 
 
-def scat(geometry="healpix", **options):
-    return skyscat.ScatCov(geometry, nest=True, **options)
+def scat(**options):
+    return skyscat.ScatCov(nest=True, **options)
 
 
 def whole(nside, **options):
@@ -33,11 +33,11 @@ def masked(nside, **options):
 
 
 def images(side):
-    return Job(lambda image: scat("2d")(image), side)
+    return Job(lambda image: skyscat.ScatCov("2d")(image), side)
 
 
 def one_series(length):
-    return Job(lambda series: scat("1d")(series), length)
+    return Job(lambda series: skyscat.ScatCov("1d")(series), length)
 
 
 def gradient(nside, **options):
@@ -153,7 +153,12 @@ MAIN = [
 SCATTERING = [
     Row("nside 128, foscat's wavelet", whole(128, wavelet="foscat"), "foscat", peers.foscat_sky),
     Row("an image of 1024²", images(1024), "foscat", peers.foscat_image),
-    Row("an image of 333 × 701", Job(lambda oblong: scat("2d")(oblong), 701), "foscat", peers.foscat_oblong),
+    Row(
+        "an image of 333 × 701",
+        Job(lambda oblong: skyscat.ScatCov("2d")(oblong), 701),
+        "foscat",
+        peers.foscat_oblong,
+    ),
     Row("a series of 2¹²", one_series(2**12), "foscat", peers.foscat_series),
     Row("loss and gradient, nside 64", gradient(64, wavelet="foscat"), "foscat", peers.foscat_gradient),
     Row("nside 64, five orientations", whole(64, orientations=5), "s2scat", peers.s2scat_sky),
