@@ -31,7 +31,8 @@ class Remark(UserWarning):
 
 def remark(text: str) -> None:
     """Make a `Remark` of one line. Python shows the same text once."""
-    warnings.warn(text, Remark, stacklevel=1)
+    seen = globals().setdefault("__warningregistry__", {})
+    warnings.warn_explicit(text, Remark, "skyscat", 0, __name__, seen)  # without a line of this file
 
 
 @contextmanager

@@ -57,7 +57,7 @@ class HeldOut:
         """The accuracy of always naming the largest class."""
         return float(self.confusion.sum(axis=1).max() / self.confusion.sum())
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         low, high = self.interval
         text = (
             f"held-out accuracy {self.accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; "

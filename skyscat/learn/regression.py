@@ -157,7 +157,7 @@ class HeldOutErrors:
         pairs = zip(lines, self.exact_rms, strict=True)
         return [f"{line}; about {rms:.2g} for an exactly known instrument" for line, rms in pairs]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         names = [f"{target}: " for target in self.targets] or [""] * len(self.rms)
         return "\n".join(name + summary for name, summary in zip(names, self.summaries(), strict=True))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -49,12 +50,20 @@ def bars() -> Iterator[Stage]:
         auto_refresh=False,
         transient=True,
         redirect_stdout=False,
+        disable=screen.is_jupyter,  # there it would need ipywidgets
     )
+
+    def draw_as_text() -> None:
+        task = display.tasks[-1]
+        line = f"{task.description} {task.percentage:3.0f}% in {task.elapsed or 0:.0f} s"
+        sys.stdout.write(f"\r{line}")
+
+    draw = draw_as_text if screen.is_jupyter else display.refresh
 
     def tell(bar: progress.TaskID, done: int, total: int) -> None:
         display.update(bar, completed=done, total=total)
         if not _redrawing():
-            _Redrawing(display.refresh).start()
+            _Redrawing(draw).start()
 
     def stage(name: str) -> Progress:
         bar = display.add_task(name)
@@ -67,3 +76,6 @@ def bars() -> Iterator[Stage]:
             yield stage
         finally:
             pause_bars()
+            if screen.is_jupyter and display.tasks:
+                draw_as_text()
+                sys.stdout.write("\n")

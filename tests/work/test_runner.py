@@ -123,6 +123,12 @@ def test_results_that_cannot_fit_are_refused_after_the_first(monkeypatch):
     assert started == [0]
 
 
+def test_a_notebook_gets_its_progress_as_text(monkeypatch, capsys):
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    Runner(progress=True).gather(World(), 2, Counting)
+    assert "\rmaps 100%" in capsys.readouterr().out
+
+
 def test_progress_is_told_or_drawn(monkeypatch, capsys):
     told, threads = [], threading.active_count()
     Runner(progress=lambda *state: told.append(state)).gather(World(), 2, Counting)
