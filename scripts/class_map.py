@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import skyscat
 from skyscat.report.figures import deliver
 from skyscat.report.regions import add_legend, draw_regions
-from skyscat.report.sky import graticule, mollweide, view_of
+from skyscat.report.sky import mollweide
 from skyscat.simulate import gaussian_sky, lognormal_sky
 
 NSIDE = 128
@@ -47,7 +47,6 @@ def main(path: str) -> None:
         left, right = figure.subplots(1, 2)
         (shown,) = model.measured([sky])
         mollweide(left, shown, "a masked sky, stitched from three simulations", bar=False)
-        graticule(left, view_of(shown), shown.frame)
         add_legend(figure, draw_regions(right, verdict, 0, verdict.footprint(), "its classes"))
 
     deliver(draw, path, overwrite=True)

@@ -13,8 +13,8 @@ from sklearn.metrics import adjusted_rand_score
 import skyscat
 from skyscat.report.figures import deliver
 from skyscat.report.regions import add_legend, draw_regions
-from skyscat.report.segmentation import traits
-from skyscat.report.sky import graticule, mollweide, view_of
+from skyscat.report.sky import mollweide
+from skyscat.report.words import traits
 from skyscat.sphere import healpix
 
 TURNS = 1000
@@ -53,7 +53,6 @@ def main(dust_path: str, hydrogen_path: str, picture: str) -> None:
         figure.set_size_inches(12, 3.3)
         left, right = figure.subplots(1, 2)
         mollweide(left, sky, "Planck dust, E(B-V)", bar=False)
-        graticule(left, view_of(sky), sky.frame)
         add_legend(figure, draw_regions(right, dust.named(), 0, dust.footprint(), "its regions"))
 
     deliver(draw, picture, overwrite=True)

@@ -57,7 +57,7 @@ def main(path: str) -> None:
         sky, modes, *estimates = figure.subplots(2, 2).flat
         kappa = page.data["bin3"]
         seen = kappa.with_values(np.where(page.footprint.values > 0, kappa.values, np.nan))
-        mollweide(sky, seen, "convergence of the third bin")
+        mollweide(sky, seen, "convergence of the third bin", coordinates=False)
         draw_modes(modes, page)
         draw_estimates(estimates, page)
 

@@ -38,7 +38,7 @@ def main(skies_path: str, statistics_path: str) -> None:
         figure.set_size_inches(12, 2.4)
         for axes, (name, sky) in zip(figure.subplots(1, 3), skies.items(), strict=True):
             low, high = np.percentile(sky.values, [1, 99])
-            mollweide(axes, sky, name, bar=False, vmin=low, vmax=high)
+            mollweide(axes, sky, name, bar=False, coordinates=False, vmin=low, vmax=high)
 
     deliver(draw, skies_path, overwrite=True)
     results = {name: skyscat.ScatCov(scales=5)(sky) for name, sky in skies.items()}

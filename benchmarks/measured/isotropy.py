@@ -16,7 +16,7 @@ from skyscat import ScatCov
 from skyscat.maps.fields import Field
 from skyscat.maps.grid import Grid
 from skyscat.pipeline import as_field
-from skyscat.report.sky import HALO, graticule, mollweide, view_of
+from skyscat.report.sky import HALO, mollweide, view_of
 from skyscat.significance import whitened
 from skyscat.significance.asymmetry import Dipoles
 from skyscat.significance.verdict import verdict_on
@@ -210,7 +210,6 @@ def planck(output: Path = Path()):
     mollweide(right, test.cell_deviations, "largest deviation in each cell", vmin=2, vmax=test.cell_threshold)
     marks = {"test.asymmetry": (test.asymmetry.direction, "*"), "Akrami et al. 2014": (PUBLISHED, "o")}
     for axes in (left, right):
-        graticule(axes, view_of(sky), "galactic")
         for label, (place, marker) in (marks | {"Cold Spot": (COLD_SPOT, "s")}).items():
             x, y = view_of(sky).placed(*np.transpose([place]))
             axes.plot(

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _MOST_LINES = 50
 _SAMPLES_AT_ONCE = 2**21  # cells whose verdicts are held before they are written: about 100 MB
 _FEATURES_AS_SAMPLES = 32  # a whole map's features take the memory of so many
+_IF_OUTSIDE = "if the beam, noise or distance that it appears to have is plausible, train for that"
+_OTHERWISE = "train on simulations that have such structure, and with the data's --beam and --noise"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +50,7 @@ def classify(
     classifier = _opened(given, "classify")
     if neighbours is not None:
         classifier.set_params(neighbours=neighbours)
-    _judge(given, classifier, classifier.classify, "do not trust the labels; a class may be missing")
+    _judge(given, classifier, classifier.classify, "the labels")
     if not classifier.held_out_:
         note(NOT_HELD_OUT)
 
@@ -72,13 +74,12 @@ def predict(
     if posterior and (regressor.cells or len(_by_channel(given.maps, regressor, given.files)) > 1):
         raise InputError("--posterior is for one whole map; in Python, `posterior` takes any map and cell")
     formulas = {name.strip(): formula for name, _, formula in (text.partition("=") for text in derived or ())}
-    doubt = "do not trust the estimates or their errors; the labels may be too narrow"
 
     def save_chain(found: "Estimates") -> None:
         if posterior:
             write_chain(posterior, found.posterior(derived=formulas), overwrite=given.job.overwrite)
 
-    _judge(given, regressor, regressor.estimate, doubt, save_chain)
+    _judge(given, regressor, regressor.estimate, "the estimates or their errors", save_chain)
     say_written(*chain)
 
 
@@ -110,10 +111,10 @@ def _judge(
     given: _Judging,
     model: "SkyModel[Any]",
     method: Callable[..., "Verdicts"],
-    doubt: str,
+    results: str,
     save_more: Callable[..., None] | None = None,
 ) -> None:
-    """Apply a `method` of a model, and save and print what it finds. `doubt` is the advice for novel maps."""
+    """Apply a `method` of a model, and save and print what it finds. A warning calls that `results`."""
     from skyscat.learn.verdicts import VerdictFile
 
     output, report, plot, files, job = given.output, given.report, given.plot, given.files, given.job
@@ -127,7 +128,7 @@ def _judge(
         parts = runner.in_parts(len(items), most, lambda part, own: method(items[part], runner=own, **seen))
         for verdicts in parts:
             first = first or verdicts
-            doubts += _doubts(model, verdicts, doubt)
+            doubts += _doubts(model, verdicts, results)
             with world.together():
                 if file:
                     file.add(verdicts)
@@ -178,9 +179,10 @@ def _by_channel(maps: list[Path], model: "SkyModel[Any]", files: Files) -> list[
     ]
 
 
-def _doubts(model: "SkyModel[Any]", verdicts: "Verdicts", doubt: str) -> list[str]:
+def _doubts(model: "SkyModel[Any]", verdicts: "Verdicts", results: str) -> list[str]:
     """Say where a verdict rests on less than the held-out score did."""
     from skyscat.learn.verdicts import MANY_UNLIKE
+    from skyscat.report.words import causes_of_flags
 
     nside, found = model.grid_.nside or 0, []
 
@@ -189,6 +191,10 @@ def _doubts(model: "SkyModel[Any]", verdicts: "Verdicts", doubt: str) -> list[st
             found.append(f"{listed(names, 1)}: {text}")
 
     note_about((own > nside for own in verdicts.nsides), f"averaged down to the model's nside {nside}")
-    advice = "the model may need a range for --beam or --noise, or --min-scale"
-    note_about(verdicts.unlike_shares > MANY_UNLIKE, f"unlike the training skies, so {doubt}, or {advice}")
+    unlike, outside = verdicts.unlike_shares > MANY_UNLIKE, verdicts.outside.ravel()
+    warning = f"unlike the training skies, so do not trust {results}"
+    note_about(unlike & outside, f"{warning}; {_IF_OUTSIDE}")
+    if (otherwise := unlike & ~outside).any():
+        cause = causes_of_flags(model, verdicts, int(otherwise.argmax()))[:1]
+        note_about(otherwise, "; ".join([warning, *cause, _OTHERWISE]))
     return found

@@ -28,6 +28,7 @@ def segment(
     """Find the regions of one sky that are alike, without simulations."""
     from skyscat.learn.segmentation import segmented
     from skyscat.learn.verdicts import check_output
+    from skyscat.report.words import traits
 
     Job(overwrite=overwrite).check([sky], inputs.masks.paths, [output, report], plot)
     if output:
@@ -48,4 +49,7 @@ def segment(
 
     once(save)
     say(f"{sky}: {found.findings()[0]} (coherence {found.coherence:.2f})")
+    for region in range(found.count):
+        for trait in traits(found, region)[:1]:
+            say(f"  in region {region}, {trait}")
     say_written(output, report, plot)

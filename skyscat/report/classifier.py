@@ -9,10 +9,9 @@ from skyscat.arrays import Array
 from skyscat.learn.classification import HeldOut
 from skyscat.learn.classifier import SkyClassifier
 from skyscat.report.figures import MANY_CLASSES, class_names, colours
-from skyscat.report.verdicts import model_wavelengths
 
 _ROOM = 0.6  # of the span of the training's samples, that the LDA plane may grow by on each side
-_MOST_TICKS = 26  # of a confusion matrix, beyond which their numbers would touch
+_MOST_TICKS = 26  # of classes along an axis, beyond which their numbers would touch
 
 
 def draw_confusion(axes: Axes, confusion: Array, classes: Array | list[str]) -> None:
@@ -65,33 +64,20 @@ def draw_plane(axes: Axes, held_out: HeldOut, classes: Array, places: Array | No
     axes.set_ylabel("second LDA axis" if len(classes) > 2 else "log distance from the nearer class")
 
 
-def _separations(classifier: SkyClassifier) -> Array:
-    """Give ``[scale, class]``: the distance to the nearest other class by one scale's features.
-
-    A feature belongs to its coarsest scale. Distances are in deviations within a class.
-    """
-    discriminant = classifier.model_.discriminant
-    table = classifier.table_
-    scale_of = table.coarsest
-    result = np.full((len(table.wavelengths), len(classifier.classes_)), np.nan)
-    for scale in np.unique(scale_of):
-        positions = discriminant.class_positions(scale_of == scale)
-        result[scale] = np.sort(np.linalg.norm(positions[:, None] - positions, axis=-1), axis=1)[:, 1]
-    return result
+def _separations(classifier: SkyClassifier, scale: int) -> Array:
+    """Give ``[class]``: the distance to the nearest other class, by the features that end at `scale`."""
+    positions = classifier.model_.discriminant.class_positions(classifier.table_.coarsest == scale)
+    return np.sort(np.linalg.norm(positions[:, None] - positions, axis=-1), axis=1)[:, 1]
 
 
 def draw_scales(axes: Axes, classifier: SkyClassifier) -> None:
-    """Draw `_separations` against wavelength."""
-    sizes, names = model_wavelengths(axes, classifier), class_names(classifier.classes_)
-    few = len(names) <= MANY_CLASSES
-    markers = np.linspace(11, 5, len(names)) * few  # two rivals share a line, and both must show
-    distances = _separations(classifier).T
-    handles = [
-        axes.plot(sizes, line, "o-", color=colour, markersize=marker, linewidth=1.5 if few else 0.7)[0]
-        for line, colour, marker in zip(distances, colours(len(names)), markers, strict=True)
-    ]
-    axes.margins(y=0.15)
-    axes.set(ylabel="distance to the nearest class (deviations)", ylim=(0, None))
-    axes.grid(alpha=0.25)
-    if few:
-        axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1))
+    """Draw `_separations` as a table, with the longest wavelength on the left."""
+    table = classifier.table_
+    scales = np.unique(table.coarsest)[::-1]
+    distances = np.transpose([_separations(classifier, scale) for scale in scales])
+    names, step = class_names(classifier.classes_), len(distances) // _MOST_TICKS + 1
+    image = axes.imshow(distances, cmap="Blues", vmin=0, aspect="auto")
+    axes.figure.colorbar(image, label="deviations within a class")
+    axes.set_xticks(range(len(scales)), [f"{size:.3g}" for size in table.wavelengths[scales]])
+    axes.set_yticks(range(0, len(names), step), names[::step])
+    axes.set_xlabel(f"wavelength ({'degrees' if classifier.grid_.nside else 'pixels'})")

@@ -17,12 +17,12 @@ from matplotlib.typing import ColorType
 from numpy.typing import ArrayLike
 
 from skyscat.arrays import Array, Shape
-from skyscat.errors import InputError, listed
+from skyscat.errors import InputError, listed, remark
 from skyscat.report.figures import colours
 from skyscat.results.panels import HEIGHT, MULTIPOLE, POWER, Panel
 
 _MOST_MAPS = 8  # of a batch, that get a line each
-_MOST_LINES = 10  # of a panel, that get an entry in its legend
+_MOST_LINES = 10  # in a legend; of more, whose colours run in order, it names a sample
 _RANGES = ((2.5, 97.5), (16, 84))  # percentiles of a band
 _DASHES = ("-", "--", ":", "-.")
 _COLOURS = 8  # that colour-blind readers can tell apart
@@ -148,6 +148,7 @@ def _scale_axis(axes: Axes, label: str) -> None:
         top = axes.secondary_xaxis("top", functions=(_degrees, _multipoles))
         top.set_xlabel("wavelength (degrees)", fontsize="small")
         scales.append(top.xaxis)
+        axes.yaxis.get_offset_text().set(x=-0.02, horizontalalignment="right")  # clear of those ticks
     low, high = axes.get_xlim()
     for axis in scales:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1, 3)))
@@ -213,7 +214,7 @@ def _draw_panel(axes: Axes, title: str, series: list[Series]) -> None:
     measured = np.concatenate([p.x[np.isfinite(_samples(p)).any(axis=(0, 1))] for p in panels])
     if panels[0].x_label != HEIGHT and len(measured := measured[measured > 0]):
         axes.set_xlim(measured.min() / 1.25, measured.max() * 1.25)
-    values = np.concatenate([_percentiles(_samples(panel), [50]).ravel() for panel in panels])
+    values = np.concatenate([_percentiles(_samples(panel), [16, 84]).ravel() for panel in panels])
     if panels[0].logarithmic and len(positive := values[values > 0]) and positive.max() > 5 * positive.min():
         axes.set_yscale("log", nonpositive="mask")
     elif (values < 0).any() and (values > 0).any():
@@ -225,9 +226,11 @@ def _draw_panel(axes: Axes, title: str, series: list[Series]) -> None:
 def _name_lines(figure: Figure, lines: list[Sequence[str]]) -> None:
     """Put a legend beside each panel of several lines, but only beside the last of those that share one."""
     for axes, own, following in zip(figure.axes, lines, [*lines[1:], ()], strict=True):
-        if 1 < len(own) <= _MOST_LINES and list(own) != list(following):
-            handles = axes.lines[: len(own)]
-            axes.legend(handles, own, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+        if len(own) > 1 and list(own) != list(following):
+            by_name = {line.get_label(): line for line in reversed(axes.lines)}
+            named = own[:: math.ceil(len(own) / _MOST_LINES)]
+            handles = [by_name[name] for name in named]
+            axes.legend(handles, named, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _varies(panel: Panel) -> bool:
@@ -237,19 +240,21 @@ def _varies(panel: Panel) -> bool:
 
 
 def _title(results: Iterable[Drawn], series: list[Series]) -> str:
-    """Give each phrase of the results' captions once, and say whether there are errors."""
+    """Give each phrase of the results' captions once, and say what the bars and the shading are."""
     phrases = list(dict.fromkeys(itertools.chain(*zip(*(one._caption() for one in results), strict=True))))
     if resampled := [panel for one in series for panel in one.resampled.values()]:
         # A point without a bar must not pass for a precise one.
         lacking = any(np.isnan(panel.curves[..., -1]).all() for panel in resampled)
         phrases.append("jackknife errors" + (" but for the largest scales" if lacking else ""))
+    if counts := {len(_samples(panel)) for one in series for panel in one.panels.values()} - {1}:
+        phrases.append(f"median and central 68% of {' or '.join(map(str, sorted(counts)))}")
     return ", ".join(phrases)
 
 
 def draw_results(figure: Figure, results: Mapping[str, Drawn], bands: Mapping[str, Drawn]) -> None:
     """Fill a figure with a panel for each title under which some result varies."""
     series = _with_power_titled(_series_of(results, bands))
-    figure.suptitle(_title(results.values(), series))
+    figure.suptitle(_title(results.values(), series), wrap=True)
     series = [one._replace(panels={t: p for t, p in one.panels.items() if _varies(p)}) for one in series]
     titles = list(dict.fromkeys(name for one in series for name in one.panels))
     if not titles:
@@ -262,10 +267,10 @@ def draw_results(figure: Figure, results: Mapping[str, Drawn], bands: Mapping[st
     _name_lines(figure, [next(one.panels[t].lines for one in series if t in one.panels) for t in titles])
     keys: list[Line2D | Patch] = []
     for one, (colour, marker, _) in zip(series, _styles(series), strict=True):
-        count = max((len(_samples(panel)) for panel in one.panels.values()), default=0)
-        label = ": ".join(filter(None, [one.label, f"median and 68% of {count}" if count > 1 else ""]))
-        if label or len(series) > 1:
-            keys.append(Line2D([], [], color=colour, marker=marker, markersize=4, label=label or "this one"))
+        if one.label or len(series) > 1:
+            keys.append(
+                Line2D([], [], color=colour, marker=marker, markersize=4, label=one.label or "this one")
+            )
     if any(one.band for one in series):
         keys.append(Patch(color=_GREY, alpha=0.35, linewidth=0, label="68% and 95% of the simulations"))
     if keys:
@@ -287,7 +292,10 @@ def overlaid(
         raise InputError(f"`others=` and `band=` must hold {result.CONTENT}, as this result does")
     if any(math.prod(simulations.batch_shape) < 2 for simulations in bands.values()):
         raise InputError("`band=` needs the results of a batch of simulations")
-    return _split(results), _split(bands)
+    results, bands = _split(results), _split(bands)
+    if unmatched := sorted(bands.keys() - results.keys()):
+        remark(f"the band of {listed(unmatched)} is not drawn, since no channel of the result has that name")
+    return results, bands
 
 
 def _split(results: Mapping[str, Drawn]) -> dict[str, Drawn]:

@@ -1,10 +1,12 @@
 """Making, lettering and saving figures."""
 
+import base64
 import functools
+import io
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import matplotlib as mpl
 import numpy as np
@@ -97,10 +99,27 @@ def check_format(path: PathLike) -> None:
         check_choice("a figure's ending", Path(path).suffix.lower()[1:], _FORMATS)
 
 
-def drawn(draw: Callable[[Figure], None], figure: Figure | None = None) -> Figure:
+class NotebookFigure(Figure):
+    """A figure that a notebook shows, and only once, whether or not pyplot knows it."""
+
+    def png(self) -> str:
+        """Give the picture in base 64."""
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png")
+        return base64.b64encode(buffer.getvalue()).decode()
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        if self.canvas.manager and "inline" in mpl.get_backend():
+            from matplotlib import pyplot
+
+            pyplot.close(self)  # or the end of the cell would show it again
+        return {"image/png": self.png()}
+
+
+def drawn(draw: Callable[[Figure], None], figure: NotebookFigure | None = None) -> NotebookFigure:
     """Draw in skyscat's style, by default on a figure that pyplot does not know."""
     with mpl.rc_context(_STYLE):
-        figure = figure or Figure(layout="constrained", dpi=_DPI)
+        figure = figure or NotebookFigure(layout="constrained", dpi=_DPI)
         draw(figure)
         for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
             if axis.get_scale() == "log":  # matplotlib writes its powers of ten as formulas
@@ -114,7 +133,8 @@ def deliver(draw: Callable[[Figure], None], path: PathLike | None, *, overwrite:
     if path is None:
         from matplotlib import pyplot
 
-        return drawn(draw, pyplot.figure(layout="constrained"))
+        known = pyplot.figure(layout="constrained", FigureClass=NotebookFigure)
+        return drawn(draw, cast(NotebookFigure, known))
     check_format(path)
     figure = drawn(draw)
     with new_file(path, overwrite=overwrite) as draft:

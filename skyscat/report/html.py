@@ -1,8 +1,6 @@
 """One self-contained HTML page about a model, which leads with its verdicts if it has given any."""
 
-import base64
 import functools
-import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,11 +22,10 @@ from skyscat.report import regions
 from skyscat.report import verdicts as panels
 from skyscat.report.figures import class_names, deliver, drawn, target_names
 from skyscat.report.verdicts import Picture
-from skyscat.report.words import departures_in_words
+from skyscat.report.words import causes_of_flags
 from skyscat.sphere import healpix
 
 MOST_MAPS = 6
-_MOST_CAUSES = 6
 EVENED = "varied with the labels, so each map was seen through those of others too"
 
 Draw = Callable[[Figure], None]
@@ -49,9 +46,7 @@ class _Judged(NamedTuple):
 
 def picture_of(draw: Draw) -> str:
     """Draw a figure, as a PNG in base 64."""
-    buffer = io.BytesIO()
-    drawn(draw).savefig(buffer, format="png")
-    return base64.b64encode(buffer.getvalue()).decode()
+    return drawn(draw).png()
 
 
 def one_panel(draw: Callable[[Axes], None], height: float = 4.2, width: float = 8.5) -> Draw:
@@ -143,18 +138,6 @@ def write_plot(
     deliver(next(_figures(model, verdicts, 0, sky)), path, overwrite=overwrite)
 
 
-def _causes(model: SkyModel[Any], verdicts: Verdicts, index: int) -> list[str]:
-    """Say which features depart most in the flagged samples of one map, the commonest first."""
-    unlike, oddest, departure = (
-        np.reshape(each, (len(verdicts.names), -1))[index]
-        for each in (verdicts.unlike, verdicts.oddest, verdicts.departure)
-    )
-    on_sphere = bool(model.grid_.nside)
-    causes = departures_in_words(model.table_, oddest[unlike], departure[unlike], on_sphere=on_sphere)
-    where = f"In {{}} of the {unlike.sum()} flagged cells, " if verdicts.cells else "Most of all, "
-    return [f"{where.format(cause.samples)}{cause}." for cause in causes[:_MOST_CAUSES]]
-
-
 def _judged(
     model: SkyModel[Any], verdicts: Verdicts, skies: Sequence[tuple[str, Picture]]
 ) -> Iterator[_Judged]:
@@ -167,7 +150,7 @@ def _judged(
         else:
             text = f"Its novelty is {novelty[0]:.1f}, and above {UNLIKE:g} a map is unlike the training"
         figures = _figures(model, verdicts, index, skies[index][1]) if index < len(skies) else ()
-        causes = _causes(model, verdicts, index) if index < len(skies) else []
+        causes = causes_of_flags(model, verdicts, index) if index < len(skies) else []
         pictures = list(map(picture_of, figures))
         yield _Judged(name, finding, seen and share <= MANY_UNLIKE, text, instrument, causes, pictures)
 
@@ -186,7 +169,7 @@ def _classifier_sections(classifier: SkyClassifier, *, plane: bool) -> Iterator[
         "How far each class lies from its nearest rival by the features of one scale alone. "
         "These come from the training sample, so chance alone gives a small distance."
     )
-    draw = one_panel(lambda axes: classes.draw_scales(axes, classifier))
+    draw = one_panel(lambda axes: classes.draw_scales(axes, classifier), min(1.5 + 0.35 * len(labels), 7.5))
     yield "Scales that separate the classes", note, picture_of(draw)
 
 

@@ -11,24 +11,11 @@ from skyscat.maps.skymap import SkyMap
 from skyscat.report.html import one_panel, picture_of, write_page
 from skyscat.report.regions import draw_class_map
 from skyscat.report.verdicts import draw_field
-from skyscat.report.words import departures_in_words
+from skyscat.report.words import traits
 from skyscat.sphere import healpix
 from skyscat.sphere.gnomonic import patch_directions
 
-_NOTABLE = 0.5  # deviations, by which a feature must differ to be worth words
-_MOST_TRAITS = 4
 _PATCH_SIDE = 256  # picture elements
-
-
-def traits(found: Segmentation, region: int) -> list[str]:
-    """Say what sets a region apart: the families of features that differ most, each at its wavelengths."""
-    table, strongest = found.table, []
-    for formula in np.unique(table.formulas):
-        contrasts = np.where(table.formulas == formula, found.contrasts[region], 0)
-        is_notable = abs(contrasts) >= max(_NOTABLE, abs(contrasts).max() / 2)
-        strongest += departures_in_words(table, table.names, np.where(is_notable, contrasts, np.nan))[:1]
-    strongest.sort(key=lambda departure: -abs(departure.deviations))
-    return list(map(str, strongest[:_MOST_TRAITS]))
 
 
 def _example(found: Segmentation, region: int, sky: SkyMap) -> str:

@@ -1,7 +1,9 @@
 """The verdict of a null test, as one figure."""
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, TwoSlopeNorm
 from matplotlib.figure import Figure
 
 from skyscat.maps.skymap import SkyMap
@@ -13,13 +15,16 @@ from skyscat.significance.verdict import NullTest
 
 _FAMILIES = 3  # that get a panel of their own
 _MOST_ROWS = 16  # of the table: the families that deviate most
+_WITHIN_AND_BEYOND = ListedColormap(
+    [*colormaps["Blues"](np.linspace(0, 0.6, 128)), *colormaps["YlOrRd"](np.linspace(0.35, 1, 128))]
+)
 
 
 def _draw_table(axes: Axes, test: NullTest) -> None:
     table = test.deviations.iloc[:, ::-1]  # large scales on the left, as along an axis of multipoles
     table = table[table.index.isin(table.abs().max(axis=1).nlargest(_MOST_ROWS).index)]
     limit = 2 * test.threshold if test.threshold < np.inf else table.abs().max(axis=None)
-    axes.imshow(table, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
+    axes.imshow(table, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto" if table.shape[1] > 3 else 0.3)
     for (row, column), value in np.ndenumerate(table.to_numpy()):
         if not np.isnan(value):
             beyond = abs(value) > test.threshold
@@ -50,13 +55,18 @@ def _draw_family(axes: Axes, test: NullTest, family: str) -> None:
 
 
 def _draw_cells(axes: Axes, test: NullTest, cells: SkyMap) -> None:
-    limit, title = np.nan_to_num(test.cell_threshold, posinf=0), "largest deviation in each cell"
-    title += f"; chance gives up to {limit:.1f}" if limit else ""
-    mollweide(axes, cells, title, vmin=0, vmax=max(float(np.nanpercentile(cells.values, 90)), 2 * limit))
+    """Colour the cells blue within chance, and orange to red beyond it."""
+    title, limit = "largest deviation in each cell", test.cell_threshold
+    if 0 < limit < np.inf:
+        highest = max(float(np.nanpercentile(cells.values, 90)), 2 * limit)
+        title += f"; blue within chance, up to {limit:.1f}"
+        mollweide(axes, cells, title, cmap=_WITHIN_AND_BEYOND, norm=TwoSlopeNorm(limit, 0, highest))
+    else:
+        mollweide(axes, cells, title, cmap="Blues", vmin=0)
     if test.asymmetry:
         place = view_of(cells).placed([test.asymmetry.direction[0]], [test.asymmetry.direction[1]])
-        axes.plot(*place, "k+", markersize=12, path_effects=HALO, label="direction of the asymmetry")
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0.02), frameon=False, fontsize="small")
+        axes.plot(*place, "k+", markersize=12, path_effects=HALO, clip_on=False, zorder=4)
+        axes.set_xlabel(f"{axes.get_xlabel()}; + marks the direction of the asymmetry")
 
 
 def plot_test(figure: Figure, test: NullTest) -> None:
@@ -64,7 +74,7 @@ def plot_test(figure: Figure, test: NullTest) -> None:
     rows = min(len(test.deviations), _MOST_ROWS)
     height = 4.5 if test.cell_deviations is not None else 1 + 0.3 * rows  # of the table, in inches
     figure.set_size_inches(12, height + 4)
-    figure.suptitle(test.summary())
+    figure.suptitle(test.summary(), x=0.01, horizontalalignment="left", size="medium", wrap=True)
     top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(height, 3.3)).flat
     if test.cell_deviations is None:
         _draw_table(top.add_subplot(), test)

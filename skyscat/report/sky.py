@@ -29,11 +29,12 @@ _WIDEST_ZOOM = math.radians(45)  # from a footprint's centre; beyond it a tangen
 _MARGIN = 1.08
 _SAMPLE = 2**14  # pixels that tell a footprint's extent
 HALO = [withStroke(linewidth=2, foreground="white")]  # keeps lettering legible on any colour
+_PLATE = {"boxstyle": "round,pad=0.15", "facecolor": "white", "alpha": 0.7, "linewidth": 0}
 _FRAMES = {
     "galactic": "Galactic coordinates",
     "icrs": "equatorial coordinates (ICRS)",
     "ecliptic": "ecliptic coordinates",
-    None: "the map's own coordinates (frame not stated)",
+    None: "frame not stated",
 }
 _SKEWED = 6  # the range of the colours over that of the fainter half: 2 for a Gaussian field
 
@@ -52,12 +53,11 @@ class Sky(Protocol):
 
 
 class View(NamedTuple):
-    """The direction ``[y, x, 3]`` of each picture element, NaN off the sky, and words for the view."""
+    """The direction ``[y, x, 3]`` of each picture element, NaN off the sky."""
 
     directions: Array
     element: float  # in radians
     zoomed: bool
-    caption: str
     projection: "SphericalProj"
 
     @property
@@ -89,8 +89,7 @@ def _whole_sky() -> View:
     from healpy import projector
 
     projection = projector.MollweideProj(xsize=2 * _HEIGHT)
-    caption = "longitude 0 is central and grows to the left"
-    return View(_directions(projection), math.pi / _HEIGHT, False, caption, projection)
+    return View(_directions(projection), math.pi / _HEIGHT, False, projection)
 
 
 def view_of(sky: Sky) -> View:
@@ -111,9 +110,7 @@ def view_of(sky: Sky) -> View:
     latitude = math.degrees(math.atan2(z, math.hypot(x, y)))
     element = 2 * _MARGIN * math.tan(radius) / _HEIGHT
     projection = projector.GnomonicProj((longitude, latitude), xsize=_HEIGHT, reso=60 * math.degrees(element))
-    width = 2 * math.degrees(math.atan(element * _HEIGHT / 2))
-    caption = f"{width:.3g}° wide, about longitude {longitude:.1f}° and latitude {latitude:z.1f}°"
-    return View(_directions(projection), element, True, caption, projection)
+    return View(_directions(projection), element, True, projection)
 
 
 def sampled(sky: Sky, view: View) -> Array:
@@ -138,14 +135,16 @@ def colour_scale(values: Array) -> Normalize:
 
 
 def mollweide(
-    axes: Axes, sky: Sky, title: str = "", *, bar: bool = True, view: View | None = None, **style: Any
+    axes: Axes, sky: Sky, title: str = "", *, bar: bool = True, coordinates: bool = True, **style: Any
 ) -> None:
-    """Draw a map, grey where it is missing. `style` goes to ``imshow``.
+    """Draw the `view_of` a map, grey where it is missing. `style` goes to ``imshow``.
 
-    By default the colours are those of `colour_scale`, and the view is that of `view_of`.
+    By default the colours are those of `colour_scale`.
     """
-    view = view or view_of(sky)
+    view = view_of(sky)
     show(axes, sampled(sky, view), view, title, unit=(sky.unit or "") if bar else None, **style)
+    if coordinates:
+        graticule(axes, view, sky.frame)
 
 
 def show(axes: Axes, picture: Array, view: View, title: str, *, unit: str | None, **style: Any) -> None:
@@ -183,21 +182,22 @@ def graticule(axes: Axes, view: View, frame: str | None) -> None:
     for line, label, edge in lines:  # a meridian is labelled at the bottom, and a parallel on the left
         if np.isnan(line).all():
             continue
-        axes.plot(*line, color="0.15", linewidth=0.4, alpha=0.5, scalex=False, scaley=False)
+        axes.plot(*line, color="0.5", linewidth=0.5, alpha=0.7, scalex=False, scaley=False)
         end = line[:, np.nanargmin(line[edge])]
         if view.zoomed and end[edge] < -0.98:
             ticks[1 - edge][end[1 - edge]] = label
         elif view.zoomed or edge:
             inside = line[:, np.isfinite(line[0])]
-            x, y = inside[:, inside.shape[1] // 2]
+            x, y = inside[:, inside.shape[1] // 3]  # off the equator, where the Galaxy may lie
             if max(abs(x) / view.extent[1], abs(y)) < 0.9:
-                axes.text(x, y, label, ha="center", va="center", path_effects=HALO, size=8)
+                axes.text(x, y, label, ha="center", va="center", bbox=_PLATE, size=7.5)
         else:
             side = "center" if abs(end[1]) < 0.5 else "bottom" if end[1] > 0 else "top"
             axes.annotate(label, tuple(end), (-4, 0), textcoords="offset points", ha="right", va=side, size=8)
     axes.add_artist(view.outline(fill=False, edgecolor="0.15", linewidth=0.8, clip_on=False, zorder=3))
     axes.set_axis_on()
-    axes.set(frame_on=False, xlabel=_FRAMES[frame])
+    axes.set_frame_on(False)
+    axes.set_xlabel(_FRAMES[frame], size=8.5)
     axes.set_xticks(list(ticks[0]), list(ticks[0].values()), size=8)
     axes.set_yticks(list(ticks[1]), list(ticks[1].values()), size=8)
 
@@ -211,9 +211,6 @@ def _round_angles(angles: Array) -> Array:
 
 
 def draw_map(figure: Figure, sky: Sky, title: str) -> None:
-    """Fill a figure with one map, and say how to read it."""
-    view = view_of(sky)
-    figure.set_size_inches(*((6.5, 6.5) if view.zoomed else (8, 5)))
-    frame = f"{sky.frame} frame" if sky.frame else "frame not stated"
-    title = f"{title}\nnside {sky.nside}, {frame}; {view.caption}".strip()
-    mollweide(figure.add_subplot(), sky, title, view=view)
+    """Fill a figure with one map."""
+    figure.set_size_inches(*((6.5, 6.5) if view_of(sky).zoomed else (8, 5)))
+    mollweide(figure.add_subplot(), sky, title or f"nside {sky.nside}")

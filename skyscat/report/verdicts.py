@@ -20,11 +20,11 @@ Picture = SkyMap | Array  # a sky; or a series, an image or a cube
 _MOST_ERROR_BARS = 300  # more would hide the points
 
 
-def draw_field(axes: Axes, field: Picture, title: str) -> None:
+def draw_field(axes: Axes, field: Picture, title: str, *, coordinates: bool = True) -> None:
     """Draw a map, a series, an image or a cube's middle plane. Bright sources leave the rest visible."""
     axes.set_title(title := legible(title))
     if isinstance(field, SkyMap):
-        mollweide(axes, field, title)
+        mollweide(axes, field, title, coordinates=coordinates)
     elif field.ndim == 1:
         axes.plot(field, color=colours(1)[0], linewidth=0.6)
     else:
@@ -37,18 +37,14 @@ def draw_field(axes: Axes, field: Picture, title: str) -> None:
 def draw_skies(figure: Figure | SubFigure, skies: Sequence[tuple[str, Picture]]) -> None:
     """Draw fields under their titles."""
     for axes, (title, field) in zip(panels(figure, len(skies)), skies, strict=True):
-        draw_field(axes, field, title)
-
-
-def model_wavelengths(axes: Axes, model: SkyModel[Any]) -> Array:
-    """Make the horizontal axis that of a model's wavelengths, and give them."""
-    wavelength_axis(axes, model.table_.wavelengths, "degrees" if model.grid_.nside else "pixels")
-    return model.table_.wavelengths
+        draw_field(axes, field, title, coordinates=False)
 
 
 def draw_departures(axes: Axes, model: SkyModel[Any], features: Array) -> None:
     """Draw how far a map lies from the training at each scale."""
-    sizes, departures = model_wavelengths(axes, model), model.departures(features)
+    used = np.unique(model.table_.coarsest)
+    sizes, departures = model.table_.wavelengths[used], model.departures(features)[used]
+    wavelength_axis(axes, sizes, "degrees" if model.grid_.nside else "pixels")
     axes.bar(sizes, np.nan_to_num(departures), sizes * min(0.4, 1.5 / len(sizes) ** 0.5), color=colours(1)[0])
     axes.axhline(1, color="0.3", linestyle=":", label="a training map")
     highest = max(3, 1.2 * np.nanmax([1, *departures]))

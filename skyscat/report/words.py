@@ -2,18 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from skyscat.arrays import Array
+from skyscat.learn.model import SkyModel
+from skyscat.learn.segmentation import Segmentation
+from skyscat.learn.verdicts import Verdicts
 from skyscat.results.features import FeatureTable
 
+_MOST_CAUSES, _MOST_TRAITS = 6, 4  # lines that a reader takes in
+_NOTABLE = 0.5  # deviations, by which a region's feature must differ to be worth words
 _BRIGHT = "tendency of fine structure to lie in bright places"
 MEANINGS = {  # of each formula, which grows with what is named
-    "amplitude": "power",
+    "amplitude": "log of the power",
     "slope": "steepness of the power spectrum",
-    "sparsity": "concentration of power in a few places",
+    "sparsity": "concentration of power in few places",
     "anisotropy": "alignment along one direction",
     "S4": "clustering of fine structure",
     "S4_scales": "tendency of structures of two sizes to coincide",
@@ -66,6 +71,29 @@ def departures_in_words(
         wavelengths += "" if on_sphere else " pixels"
         found.append(Departure(meaning, wavelengths, float(np.median(sizes)), len(own)))
     return sorted(found, key=lambda departure: (-departure.samples, -abs(departure.deviations)))
+
+
+def causes_of_flags(model: SkyModel[Any], verdicts: Verdicts, index: int) -> list[str]:
+    """Say which features depart most in the flagged samples of one map, the commonest first."""
+    unlike, oddest, departure = (
+        np.reshape(each, (len(verdicts.names), -1))[index]
+        for each in (verdicts.unlike, verdicts.oddest, verdicts.departure)
+    )
+    on_sphere = bool(model.grid_.nside)
+    causes = departures_in_words(model.table_, oddest[unlike], departure[unlike], on_sphere=on_sphere)
+    where = f"in {{}} of the {unlike.sum()} flagged cells, " if verdicts.cells else ""
+    return [f"{where.format(cause.samples)}{cause}" for cause in causes[:_MOST_CAUSES]]
+
+
+def traits(found: Segmentation, region: int) -> list[str]:
+    """Say what sets a region apart: the families of features that differ most, each at its wavelengths."""
+    table, strongest = found.table, []
+    for formula in np.unique(table.formulas):
+        contrasts = np.where(table.formulas == formula, found.contrasts[region], 0)
+        is_notable = abs(contrasts) >= max(_NOTABLE, abs(contrasts).max() / 2)
+        strongest += departures_in_words(table, table.names, np.where(is_notable, contrasts, np.nan))[:1]
+    strongest.sort(key=lambda departure: -abs(departure.deviations))
+    return list(map(str, strongest[:_MOST_TRAITS]))
 
 
 def _meaning(table: FeatureTable, row: int) -> str:

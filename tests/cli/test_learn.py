@@ -138,6 +138,7 @@ def test_doubtful_verdicts_are_pointed_out(run):
         assert len(notes) == report.read().count("Note:") == 2
     assert "odd/" in notes[0] and "averaged down to the model's nside 32" in notes[0]
     assert "odd/" in notes[1] and "unlike the training skies" in notes[1]
+    assert ("plausible" in notes[1]) == ("appears" in printed.out) != ("deviations;" in notes[1])
     pixels = imread("odd.png")[..., :3].reshape(-1, 3)
     tinted = pixels[np.ptp(pixels, axis=1) > 0.1]
     assert (

@@ -11,7 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 import skyscat
 from skyscat import InputError, SkyMap, segment
 from skyscat.cli import main
-from skyscat.report.segmentation import traits
+from skyscat.report.words import traits
 from skyscat.simulate import gaussian_sky, lognormal_sky, polarised_sky
 from skyscat.sphere import healpix, resampling
 

@@ -5,6 +5,7 @@ import pytest
 
 import skyscat
 from skyscat import InputError, ScatCov, SkyMap
+from skyscat.errors import Remark
 from skyscat.simulate import gaussian_sky, lognormal_bins, lognormal_sky
 
 
@@ -45,6 +46,12 @@ def test_a_band_lies_under_the_points_of_its_channel(tmp_path):
     bands = [band.get_paths()[0].vertices[:, 0].max() for band in axes.collections if band.get_alpha()]
     assert points[0] != points[1]
     np.testing.assert_allclose(bands, np.repeat(points, 2))
+
+
+def test_a_band_of_another_channel_is_pointed_out(tmp_path):
+    sky = lognormal_sky(8, seed=0)
+    with pytest.warns(Remark, match="the band of I is not drawn"):
+        ScatCov()({"T": sky}).plot(tmp_path / "c.png", band=ScatCov()([{"I": sky}] * 2))
 
 
 @pytest.mark.parametrize("wrong", ["others", "band", "label", "kind"])

@@ -1,6 +1,10 @@
 """The colours of maps, and the lettering of every figure."""
 
+import base64
+
+import matplotlib
 import numpy as np
+from matplotlib import pyplot
 
 import skyscat
 from skyscat.report.figures import drawn
@@ -26,7 +30,20 @@ def test_a_patch_on_the_equator_has_no_negative_zero(tmp_path):
     sky = gaussian_sky(16, seed=0)
     inside = skyscat.disc_mask(sky, [(45, 0, 12)]).values == 0
     figure = sky.with_values(np.where(inside, sky.values, np.nan)).plot(tmp_path / "patch.png")
-    assert figure.axes[0].get_title().endswith("latitude 0.0°")
+    axes = figure.axes[0]
+    assert {"-5°", "0°", "+5°"} < {label.get_text() for label in axes.get_yticklabels()}
+    assert axes.get_xlabel() == "Galactic coordinates"
+
+
+def test_a_notebook_shows_a_figure_once(tmp_path, monkeypatch):
+    """It shows a cell's value, and then the figures that pyplot still knows."""
+    sky = gaussian_sky(4, seed=0)
+    saved, known = sky.plot(tmp_path / "sky.png"), sky.plot()
+    monkeypatch.setattr(matplotlib, "get_backend", lambda: "module://matplotlib_inline.backend_inline")
+    assert pyplot.fignum_exists(known.number)
+    for figure in (saved, known):
+        assert base64.b64decode(figure._repr_mimebundle_()["image/png"]).startswith(b"\x89PNG")
+    assert not pyplot.fignum_exists(known.number)
 
 
 def test_powers_of_ten_are_formulas_and_titles_are_not():

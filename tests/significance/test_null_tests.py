@@ -76,7 +76,11 @@ def test_cells_show_where_and_the_verdict_is_drawn(tmp_path):
     np.testing.assert_array_equal(
         test.where.values <= 0.05, test.cell_deviations.values > test.cell_threshold
     )
-    assert len(test.plot(tmp_path / "test.png").axes) >= 5
+    figure = test.plot(tmp_path / "test.png")
+    cells = next(axes for axes in figure.axes if "each cell" in axes.get_title()).images[0]
+    red, _, blue, _ = cells.to_rgba(test.cell_deviations.values).T
+    np.testing.assert_array_equal(red > blue, test.where.values <= 0.05)
+    assert len(figure.axes) >= 5
     assert len(repr(test).splitlines()) == 5 and "<table" in test._repr_html_()
 
 
