@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import healpy as hp
 import numpy as np
@@ -15,6 +17,14 @@ from skyscat.io.netcdf import FORMAT_VERSION
 
 LABELS = ["gaussian", "lognormal"]
 WAVELETS = {"format1": "uniform", "format2": "sharp", "format3": "sharp"}
+MAKE = SimpleNamespace(**runpy.run_path(Path(__file__).with_name("make.py")))
+FILES = sorted(Path(__file__).parent.glob("format*/*.nc"))
+MODELS = [path for path in FILES if path.stem.endswith(("model", "regressor"))]
+RESULTS = [path for path in FILES if path not in MODELS]
+
+
+def name_of(path):
+    return f"{path.parent.name}/{path.stem}"
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -77,35 +87,34 @@ def test_models_of_the_first_format_give_the_verdicts_of_its_release():
     )
 
 
-def changed_skies(folder):
-    """Give the stored skies as they are, smoothed, with noise and under a cut, and then an alien one."""
-    random, pixel = np.random.default_rng(0), hp.nside2resol(16)
-    rings = [sky.ring().astype(float) for sky in skies(folder)]
-    changed = [*rings, *(hp.smoothing(ring, beam * pixel) for ring in rings for beam in (1, 3))]
-    changed += [ring + random.normal(0, share * ring.std(), 3072) for ring in rings for share in (0.05, 0.3)]
-    changed += [np.where(np.arange(3072) < 2000, rings[0], np.nan), random.random(3072)]
-    return [skyscat.SkyMap(values, nest=False, frame="galactic") for values in changed]
+@pytest.mark.parametrize("path", RESULTS, ids=name_of)
+def test_a_result_loses_nothing_if_saved_again(path, tmp_path):
+    skyscat.load(path).save(tmp_path / "again.nc")
+    stored, again = xr.load_dataset(path), xr.load_dataset(tmp_path / "again.nc")
+    relabelled = {"wavelength"} if path.parent.name == "format1" else set()  # by the windows' peaks
+    for name in stored.variables.keys() - relabelled:
+        assert stored.variables[name].equals(again.variables[name]), name
+    assert json.loads(again.attrs.get("settings", "{}")) == json.loads(stored.attrs.get("settings", "{}"))
+    for name in stored.attrs.keys() - {"skyscat_format", "skyscat_version", "settings"}:
+        assert_array_equal(again.attrs[name], stored.attrs[name])
 
 
-@pytest.mark.parametrize("name", ["model.nc", "regressor.nc", "cell_model.nc", "patch_model.nc"])
-def test_models_of_the_second_format_give_the_verdicts_of_its_release_even_if_saved_again(name, tmp_path):
-    """`verdicts.json` is what that release gave. Of cells, it has the first of each sky."""
-    folder = Path(__file__).parent / "format2"
-    expected = json.loads((folder / "verdicts.json").read_text())[name]
-    skyscat.load(folder / name).save(tmp_path / name)
-    for model in map(skyscat.load, (folder / name, tmp_path / name)):
-        judge = model.estimate if name == "regressor.nc" else model.classify
-        found = judge(changed_skies(folder))
-        assert list(found.instruments) == expected["instruments"]
-        for key in expected.keys() - {"instruments"}:
-            values = getattr(found, key)
-            first = values[:, 0] if model.cells and values.ndim > 1 else values
-            assert_allclose(first.astype(float), expected[key], rtol=1e-3, atol=1e-4)
+@pytest.mark.parametrize("path", MODELS, ids=name_of)
+def test_a_model_gives_the_verdicts_of_its_release_even_if_saved_again(path, tmp_path):
+    expected = json.loads(path.with_name("verdicts.json").read_text())[path.name]
+    instruments = expected.pop("instruments", None)
+    skyscat.load(path).save(tmp_path / "again.nc")
+    for model in map(skyscat.load, (path, tmp_path / "again.nc")):
+        verdict = MAKE.judged(model, path)
+        found = MAKE.numbers(model, verdict)
+        assert instruments is None or list(verdict.instruments) == instruments
+        for key in expected:
+            assert_allclose(found[key], expected[key], rtol=1e-3, atol=1e-4, err_msg=key)
 
 
 def test_a_cell_model_of_the_second_format_takes_weights_as_it_learnt_them():
     folder = Path(__file__).parent / "format2"
-    sky = changed_skies(folder)[0]
+    sky = MAKE.changed_skies(folder)[0]
     weights = np.random.default_rng(0).uniform(0.5, 1, sky.values.size)
     found = skyscat.load(folder / "cell_model.nc").classify(sky, mask=sky.with_values(weights))
     assert 0.7 < found.sky.max() < 0.8  # and 0.9 if they were levelled
