@@ -1,17 +1,22 @@
 """The verdict of a null test, as one figure."""
 
+from dataclasses import dataclass
+from typing import Protocol
+
 import numpy as np
+import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, TwoSlopeNorm
 from matplotlib.figure import Figure
 
+from skyscat.arrays import Array
 from skyscat.maps.skymap import SkyMap
 from skyscat.report.curves import shade
 from skyscat.report.figures import colours, legible, wavelength_axis
 from skyscat.report.sky import HALO, mollweide, view_of
 from skyscat.report.words import MEANINGS
-from skyscat.significance.verdict import NullTest
+from skyscat.significance.asymmetry import Asymmetry
 
 _FAMILIES = 3  # that get a panel of their own
 _MOST_ROWS = 16  # of the table: the families that deviate most
@@ -20,7 +25,24 @@ _WITHIN_AND_BEYOND = ListedColormap(
 )
 
 
-def _draw_table(axes: Axes, test: NullTest) -> None:
+@dataclass(frozen=True)
+class Tested(Protocol):
+    """What the figure reads of a `NullTest`."""
+
+    features: pd.DataFrame
+    threshold: float
+    samples: Array
+    cell_deviations: SkyMap | None
+    cell_threshold: float
+    asymmetry: Asymmetry | None
+    length_unit: str
+
+    @property
+    def deviations(self) -> pd.DataFrame: ...  # noqa: D102
+    def summary(self) -> str: ...  # noqa: D102
+
+
+def _draw_table(axes: Axes, test: Tested) -> None:
     table = test.deviations.iloc[:, ::-1]  # large scales on the left, as along an axis of multipoles
     table = table[table.index.isin(table.abs().max(axis=1).nlargest(_MOST_ROWS).index)]
     limit = 2 * test.threshold if test.threshold < np.inf else table.abs().max(axis=None)
@@ -36,7 +58,7 @@ def _draw_table(axes: Axes, test: NullTest) -> None:
     axes.set(xlabel=f"wavelength ({test.length_unit})", title="deviations; in bold if beyond chance")
 
 
-def _draw_family(axes: Axes, test: NullTest, family: str) -> None:
+def _draw_family(axes: Axes, test: Tested, family: str) -> None:
     """Draw the family's most deviant feature at each scale, among those of one span of scales."""
     features = test.features.assign(column=range(len(test.features)), size=test.features["deviation"].abs())
     features = features[features["family"] == family].sort_values("size", ascending=False)
@@ -54,7 +76,7 @@ def _draw_family(axes: Axes, test: NullTest, family: str) -> None:
     axes.set_title(f"{family}, {scales}" if spans.any() else family)
 
 
-def _draw_cells(axes: Axes, test: NullTest, cells: SkyMap) -> None:
+def _draw_cells(axes: Axes, test: Tested, cells: SkyMap) -> None:
     """Colour the cells blue within chance, and orange to red beyond it."""
     title, limit = "largest deviation in each cell", test.cell_threshold
     if 0 < limit < np.inf:
@@ -69,7 +91,7 @@ def _draw_cells(axes: Axes, test: NullTest, cells: SkyMap) -> None:
         axes.set_xlabel(f"{axes.get_xlabel()}; + marks the direction of the asymmetry")
 
 
-def plot_test(figure: Figure, test: NullTest) -> None:
+def plot_test(figure: Figure, test: Tested) -> None:
     """Draw the deviations, any map of cells, and the families that deviate most."""
     rows = min(len(test.deviations), _MOST_ROWS)
     height = 4.5 if test.cell_deviations is not None else 1 + 0.3 * rows  # of the table, in inches
