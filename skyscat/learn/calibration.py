@@ -75,10 +75,8 @@ def _fit_sets(data: Dataset, options: Options) -> tuple[list[Discriminant], Arra
     if not moments.counts[-1].all():
         raise InputError("a class has no sample with enough sky at every scale")
     fitted, every_shrunk = [], shrunk(moments, options.shrinkage, data)
-    for counts, means, raw, covariances in zip(*moments, every_shrunk, strict=True):
+    for counts, means, _, covariances, total in zip(*moments, every_shrunk, moments.totals(), strict=True):
         priors = counts / max(counts.sum(), 1)
-        spread = means - priors @ means
-        total = np.tensordot(priors, raw, 1) + (spread.T * priors) @ spread
         fitted.append(Discriminant(means, covariances, priors, total, options.method, options.pca))
     if not fitted[-1].varying.any():
         raise InputError("every feature is constant, or missing in over a fifth of the samples")

@@ -211,6 +211,19 @@ class Moments(NamedTuple):
     means: Array
     covariances: Array
 
+    def totals(self) -> Array:
+        """Give each set's covariance over all its classes, with zeros for a feature that is constant."""
+        priors = self.counts / self.counts.sum(axis=1, keepdims=True).clip(1)
+        spread = self.means - priors[:, None] @ self.means
+        totals = np.einsum("sc,scij->sij", priors, self.covariances) + (spread.mT * priors[:, None]) @ spread
+        varies = ~_is_constant(np.diagonal(totals, axis1=1, axis2=2), self.means[:, 0])
+        return np.asarray(totals * varies[:, None] * varies[..., None])
+
+
+def _is_constant(variances: Array, means: Array) -> Array:
+    """Tell which of each set's `variances` are only rounding, of the mean or of the sums over all folds."""
+    return variances <= (1e-12 * means) ** 2 + 1e-14 * variances[-1]
+
 
 def _by_fold_and_class(data: Dataset) -> Iterator[tuple[int, int, Array]]:
     for rows in data.complete():
@@ -254,8 +267,9 @@ def shrunk(moments: Moments, shrinkage: str | float | None, data: Dataset) -> Ar
     if shrinkage != "auto":
         return _towards_identity(covariances, np.full(counts.shape, shrinkage or 0.0))
     variances = np.diagonal(covariances, axis1=-2, axis2=-1)
-    constant = variances <= (1e-12 * means) ** 2 + 1e-14 * variances[-1]  # but for rounding
-    scale = np.sqrt(np.where(constant, 1, variances))
+    # A count may be constant in one class. A variance that ignored its unit could dwarf all the others.
+    totals = np.diagonal(moments.totals(), axis1=1, axis2=2)[:, None]
+    scale = np.sqrt(np.where(_is_constant(variances, means), totals + (totals == 0), variances))
     unit = scale[..., None] * scale[..., None, :]
     correlations = covariances / unit
     fourth = np.zeros(counts.shape)

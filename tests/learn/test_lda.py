@@ -56,6 +56,14 @@ def test_equals_scikit_learn_with_constant_features(sizes, width, order):
     np.testing.assert_allclose(found, peer().fit(x, y).predict_proba(new), atol=1e-7)
 
 
+@pytest.mark.parametrize("unit", [1, 1e-9])
+def test_a_count_that_one_sample_has_costs_the_other_features_nothing(unit):
+    y = np.arange(60) % 2
+    x = np.random.default_rng(0).normal(size=(60, 8)) + 3 * y[:, None]  # the classes lie 8 deviations apart
+    rare = unit * np.eye(60, 5)  # each is constant in a class, and without one of the folds
+    assert LDA().fit(np.c_[x, rare], y, groups=range(60)).held_out_.accuracy == 1
+
+
 def test_equals_scikit_learn_without_shrinkage():
     x, y, new = blobs((50, 70), 6)
     found = LDA(shrinkage=None).fit(x, y).predict_proba(new)
