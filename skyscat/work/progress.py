@@ -41,7 +41,7 @@ def bars() -> Iterator[Stage]:
     """Yield a function that adds a bar, on a terminal or in a notebook."""
     from rich import console, progress
 
-    screen = console.Console(stderr=True)
+    screen = console.Console(stderr=True, soft_wrap=True)
     columns = "{task.description}", progress.BarColumn(), progress.TaskProgressColumn()
     display = progress.Progress(
         *columns,
@@ -49,7 +49,7 @@ def bars() -> Iterator[Stage]:
         console=screen,
         auto_refresh=False,
         transient=True,
-        redirect_stdout=False,
+        redirect_stdout=sys.stdout.isatty(),  # or a result would be printed on the line of a bar
         disable=screen.is_jupyter,  # there it would need ipywidgets
     )
 
@@ -62,10 +62,13 @@ def bars() -> Iterator[Stage]:
 
     def tell(bar: progress.TaskID, done: int, total: int) -> None:
         display.update(bar, completed=done, total=total)
+        display.tasks[-1].finished_time = None  # fitting and saving follow the last map, so the clock runs on
         if not _redrawing():
             _Redrawing(draw).start()
 
     def stage(name: str) -> Progress:
+        for earlier in display.task_ids[-1:]:
+            display.stop_task(earlier)
         bar = display.add_task(name)
         tell(bar, 0, 1)
         return functools.partial(tell, bar)

@@ -67,10 +67,6 @@ def _worker_count(tasks: int) -> int:
     """Choose as many workers as the threads, the memory and the tasks allow."""
     if sys.platform != "linux" or multiprocessing.parent_process() or sys.modules.keys() & _UNFIT_TO_FORK:
         return 1
-    end_threads()
-    pause_bars()
-    if threading.active_count() > 1:
-        return 1
     import resource
 
     threads = thread_count()
@@ -78,8 +74,12 @@ def _worker_count(tasks: int) -> int:
     if most > 1:
         peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         most = min(most, memory.available() // peak_bytes)
-    threads_each = math.ceil(threads / max(most, 1))
-    return threads // threads_each
+    if most < 2:
+        return 1
+    end_threads()
+    pause_bars()
+    threads_each = math.ceil(threads / most)
+    return 1 if threading.active_count() > 1 else threads // threads_each
 
 
 def _forked(function: Callable[[int], _T], chunks: list[range], workers: int) -> Generator[_T, None, None]:
