@@ -1,6 +1,5 @@
 """The verdict of a null test, as one figure."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -25,20 +24,25 @@ _WITHIN_AND_BEYOND = ListedColormap(
 )
 
 
-@dataclass(frozen=True)
 class Tested(Protocol):
     """What the figure reads of a `NullTest`."""
 
-    features: pd.DataFrame
-    threshold: float
-    samples: Array
-    cell_deviations: SkyMap | None
-    cell_threshold: float
-    asymmetry: Asymmetry | None
-    length_unit: str
-
+    @property
+    def features(self) -> pd.DataFrame: ...  # noqa: D102
     @property
     def deviations(self) -> pd.DataFrame: ...  # noqa: D102
+    @property
+    def threshold(self) -> float: ...  # noqa: D102
+    @property
+    def samples(self) -> Array: ...  # noqa: D102
+    @property
+    def cell_deviations(self) -> SkyMap | None: ...  # noqa: D102
+    @property
+    def cell_threshold(self) -> float: ...  # noqa: D102
+    @property
+    def asymmetry(self) -> Asymmetry | None: ...  # noqa: D102
+    @property
+    def length_unit(self) -> str: ...  # noqa: D102
     def summary(self) -> str: ...  # noqa: D102
 
 
