@@ -78,18 +78,4 @@ def errors() -> None:
         row(name, *(", ".join(f"{100 * (ratio - 1):+.0f}" for ratio in column) for column in columns))
 
 
-def leakage(nside: int = 64, count: int = 10) -> None:
-    """Print by scale the variances of the maps of E and B under a cut, over the true one of a pure E."""
-    np.random.seed(0)  # healpy draws from it
-    moments, lmax = skyscat.Moments(scales=4, nest=False, channels="auto"), 2 * nside
-    mask = abs(healpy.pix2vec(nside, np.arange(12 * nside**2))[2]) > np.sin(np.radians(20))
-    row("slope", "E", "B")
-    for slope in (1, 2.5):
-        alms = [healpy.synalm(np.r_[0, 0, np.arange(2.0, lmax + 1) ** -slope]) for _ in range(count)]
-        q, u = np.stack([healpy.alm2map_spin([alm, 0 * alm], nside, 2, lmax) for alm in alms], axis=1)
-        found = moments(skyscat.Spin2(q, u), mask=mask).mean()
-        true = moments([healpy.alm2map(alm, nside) for alm in alms], mask=mask).mean()
-        row(slope, *((found[mode].second / true.second)[:, 0].round(2) for mode in "EB"))
-
-
-PARTS = errors, leakage, peer
+PARTS = errors, peer

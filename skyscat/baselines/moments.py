@@ -86,7 +86,7 @@ class Moments(Multiscale[MomentStatistics]):
     amplitude
         Add the logarithm of the field's deviation to the features. It depends on the field's unit.
     channels
-        Which channels and pairs to measure, as for `ScatCov`. The Q and U of a sky become maps of E and B.
+        Which channels and pairs of a dict of scalar fields to measure, as for `ScatCov`.
 
     Examples
     --------

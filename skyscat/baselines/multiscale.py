@@ -22,11 +22,10 @@ from skyscat.baselines.statistics import (
     pairs_in,
 )
 from skyscat.errors import InputError, check_choice, check_count
-from skyscat.maps.channel import Channel
 from skyscat.maps.fields import Field
 from skyscat.maps.fill import Fill, Missing
 from skyscat.maps.grid import Grid
-from skyscat.maps.pairs import Wanted, channel_names, mode_of, wanted_pairs
+from skyscat.maps.pairs import Wanted
 from skyscat.pipeline import FieldLike, MaskLike, as_field
 from skyscat.results.descriptor import Spins
 from skyscat.results.features import Features, FeatureTable, Windows
@@ -34,7 +33,7 @@ from skyscat.results.labels import Terms
 from skyscat.results.panels import HEIGHT, Panel
 from skyscat.scattering.geometry.footprint import PixelList
 from skyscat.scattering.plan import CELL_SIDE
-from skyscat.sphere import harmonics, healpix
+from skyscat.sphere import healpix
 
 BY_HEIGHT: tuple[str, ...] = ("j", "height")
 SHARED_AXES: Axes = {"sigma": ("j",), "coverage": ("j",)}
@@ -182,10 +181,7 @@ class Multiscale(Baseline[Measured]):
         check_choice("geometry", self.geometry, ("healpix", "2d"))
         check_choice(f"periodic, for {self.geometry},", self.periodic, (False,) if nside else (True, False))
         if any(spins.values()):
-            if not nside:
-                raise InputError(f"{self.result.kind} takes scalar images, not Q and U: give E and B")
-            if all(mode_of(name) == "B" for pair in wanted_pairs(spins, self.channels) for name in pair):
-                raise InputError("a mask leaks E into a map of B; for B alone use scatcov or a spectrum")
+            raise InputError(f"{self.result.kind} takes scalars, not Q and U: give E and B as two channels")
         side = min(grid.shape) if not nside else nside // cells if cells else 2 * nside
         if side < CELL_SIDE:
             raise InputError(f"the field or its cells are too small: each side needs {CELL_SIDE} pixels")
@@ -215,7 +211,7 @@ class Multiscale(Baseline[Measured]):
         return self._measure(level, field, thresholds) | {"S0": spread.mean, "sigma": sigma}
 
     def _measurements(self, field: Field, settings: Settings, cells: int | None) -> Iterator[Found]:
-        field = _as_scalars(field.gathered().nested())
+        field = field.gathered().nested()
         grid, regions = field.grid, healpix.count(cells) if cells else 1
         listed = None if grid.pixels is None else PixelList.of(grid.sphere_nside, grid.pixels)
         mesh = pyramid.mesh_of(grid.shape, self.periodic, grid.nside, listed)
@@ -243,27 +239,3 @@ class Multiscale(Baseline[Measured]):
             found[name] = found[name] * a.deviation**first * b.deviation**second
         mean = (a.mean + a.deviation * found["S0"][:, 0]) * (a is b)
         return found | {"S0": mean, "deviation": found["sigma"][:, 0]}
-
-
-def _as_scalars(field: Field) -> Field:
-    """Replace the Q and U of a NESTED sky by maps of E and B. Those that are missing count as zero."""
-    if not any(field.spins.values()):
-        return field
-    field, channels = field.whole(), []
-    for channel in field.channels:
-        if not channel.spin:
-            channels.append(channel)
-            continue
-        weights = channel.footprint
-        stokes = np.stack([np.where(weights > 0, part, 0) for part in channel.components], axis=-2)
-        modes = np.array([_e_and_b(stokes[index]) for index in np.ndindex(stokes.shape[:-2])])
-        maps = np.moveaxis(modes.reshape(stokes.shape), -2, 0)
-        for name, values in zip(channel_names({channel.name: channel.spin}), maps, strict=True):
-            channels.append(Channel(name, (values,), weights, channel.unit))
-    return Field(field.grid, tuple(channels))
-
-
-def _e_and_b(stokes: Array) -> Array:
-    nside = healpix.nside_of(stokes.shape[-1])
-    lmax = 3 * nside - 1
-    return harmonics.synthesis_of_each(harmonics.quadrature(stokes, lmax), (0, 0), nside, lmax)

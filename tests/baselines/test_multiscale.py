@@ -200,22 +200,6 @@ def test_a_pair_is_measured_on_its_sum(kind):
     assert_allclose(found["b"].flatten(), kind("2d")(b).flatten())
 
 
-def test_q_and_u_are_measured_as_maps_of_e_and_b():
-    np.random.seed(0)
-    alm = [size * healpy.synalm(1.0 * (np.arange(20) >= 2)) for size in (1, 2)]
-    alm[0] = healpy.almxfl(healpy.map2alm(healpy.alm2map(alm[0], 16) ** 2, 19), np.arange(20) >= 2)  # skewed
-    q, u = healpy.alm2map_spin(alm, 16, 2, 19)
-    modes = {name: healpy.alm2map(own, 16) for name, own in zip("EB", alm, strict=True)}
-    descriptor = Moments(nest=False, scales=2)
-    found, expected = descriptor(skyscat.Spin2([q, 2 * q], [u, 2 * u])), descriptor(modes)
-    assert found.channel_pairs == expected.channel_pairs and expected["E"].skewness[0, 0] > 0.5
-    assert_allclose(found[0].second[:2], expected.second[:2], rtol=0.02)
-    assert_allclose(found[1].skewness, expected.skewness, atol=0.01)
-    mask = np.arange(len(q)) > 500
-    hidden = skyscat.Spin2(np.where(mask, q, 1e9), u)
-    assert_array_equal(*(descriptor.transform(one, mask=mask) for one in (hidden, skyscat.Spin2(q, u))))
-
-
 @every
 def test_results_are_saved_and_drawn(kind, tmp_path):
     sky = SkyMap(lognormal((3072,)), nest=True, unit="K")
@@ -243,7 +227,7 @@ def test_the_null_test_and_the_command_take_it(kind, tmp_path):
     ("call", "message"),
     [
         (lambda sky: Moments("2d")(skyscat.Spin2(*sky.reshape(2, 16, 24))), "give E and B"),
-        (lambda sky: Peaks(nest=True, channels="B")(skyscat.Spin2(sky, sky[::-1])), "leaks E"),
+        (lambda sky: Peaks(nest=True)(skyscat.Spin2(sky, sky[::-1])), "give E and B"),
         (lambda sky: Peaks(nest=True)(sky, cells=4), "too small"),
         (lambda sky: Peaks(nest=True, scales=9)(sky), "scales"),
         (lambda sky: Minkowski(nest=True, heights=[1, 0])(sky), "increasing"),

@@ -156,10 +156,10 @@ def test_a_second_run_reuses_the_work_and_every_descriptor_takes_the_amplitude(t
 def test_q_and_u_go_to_the_descriptors_that_take_them():
     (q, labels), (u, _) = skies(APART, 3), skies(APART, 3, seed=1)
     maps = [skyscat.Spin2(*pair) for pair in zip(q, u, strict=True)]
-    descriptors = contenders("healpix", ["scatcov", "angular-power-spectrum", "peaks", "rwst"])
+    descriptors = contenders("healpix", ["scatcov", "angular-power-spectrum", "peaks"])
     result = compare(maps, labels, "healpix", descriptors, whole=True, exact=True)
     for score in result.scores:
         alone = SkyClassifier(score.descriptor, exact=True).fit(maps, labels)
         assert_array_equal(score.held_out.confusion, alone.held_out_.confusion)
         assert score.features == len(alone.feature_names_)
-    assert list(result.left_out) == ["rwst"]
+    assert list(result.left_out) == ["peaks"]
