@@ -26,6 +26,7 @@ _WIDER = 3.0  # each of a pixel's surroundings than the last, from one pixel to 
 _LINK_WIDTH = 0.25  # latent deviations over which a link is smoothed
 _OFFSET = 0.5  # of the way from the least value to the median: a link is smoothed in logarithms above it
 _MARGIN = 0.25  # of a range, left on each side of it for what the small scales add
+_RIM = 1e-4  # of the knots' range: too little to show, and yet thousands of steps of single precision
 _LEAST_MODULUS = 1e-6  # of a latent Q and U, whose direction is lost at zero
 
 
@@ -87,6 +88,13 @@ class Link:
     def position(self, latent: Tensor, bins: int) -> Tensor:
         """Cut the knots' range into equal `bins`, and count how many lie below each latent value."""
         return ((latent - self.knots[0]) * (bins / np.ptp(self.knots))).clamp(0, bins)
+
+    def unsaturated(self, latent: Array) -> Array:
+        """Squeeze what lies beyond the knots to just inside them. A value that repeats passes for fill."""
+        low, high = self.knots[0], self.knots[-1]
+        rim = _RIM * (high - low)
+        below, above = min(latent.min(), low) - rim, max(latent.max(), high) + rim
+        return np.interp(latent, [below, low + rim, high - rim, above], [low, low + rim, high - rim, high])
 
     def inverse(self, values: Array) -> Array:
         """Give the latent field. A value that many pixels share goes to the middle of its knots."""

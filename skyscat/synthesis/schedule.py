@@ -96,6 +96,8 @@ class Schedule:
 
         latent, history = minimised(loss, first, moves, self.iterations, report)
         latent = self._joined(latent) if self.fill_holes and not only_holes else latent
+        for scalar in last.basis.scalars:
+            latent[scalar] = last.gaussianiser.links[scalar].unsaturated(latent[scalar])
         return Fit(self._kept(last.finished(latent)), history)
 
     def _joined(self, latent: Array) -> Array:
