@@ -77,12 +77,12 @@ def test_a_field_is_periodic_if_it_joins_up(shape, geometry):
 
 def test_an_image_has_its_targets_borders_unless_told_otherwise(tmp_path):
     whole, scat = red_noise((128, 128)), ScatCov("2d", scales=2)
-    assert seam(synthesize(whole[::2, ::2], scat, 10)) < 1.5
+    assert seam(synthesize(whole[::2, ::2], scat, 10)) < 1.3
     assert seam(synthesize(whole[:64, :64], scat, 10)) > 2.5
     np.save(tmp_path / "in.npy", whole[:64, :64])
     files = [str(tmp_path / "in.npy"), "-o", str(tmp_path / "out.npy")]
     assert main(["synthesize", *files, "--periodic", "--iterations", "10"]) == 0
-    assert seam(np.load(tmp_path / "out.npy")) < 1.5
+    assert seam(np.load(tmp_path / "out.npy")) < 1.3
     with pytest.raises(InputError, match="not a sky"):
         synthesize(skewed(768), ScatCov(nest=True), periodic=True)
 
@@ -96,7 +96,7 @@ def test_a_patch_has_the_spectra_of_the_sky_around_it(centre):
     used, width = (basis.band_wavenumbers > 0.3) & (basis.band_wavenumbers < 1.5), hp.nside2resol(128)
     expected = np.interp(basis.band_wavenumbers[used] / width, np.arange(256), power) / width**2
     found = (basis.spectra(sky[:, basis.pixels])[used] / expected[:, None, None]).mean(axis=0)
-    np.testing.assert_allclose(found, [[1, 0.7, 0], [0.7, 1, 0], [0, 0, 0]], atol=0.15)
+    np.testing.assert_allclose(found, [[1, 0.7, 0], [0.7, 1, 0], [0, 0, 0]], atol=0.1)
 
 
 def test_a_ragged_patch_is_averaged_over_the_pixels_that_it_has():
@@ -115,7 +115,7 @@ def test_a_partial_sky_is_made_on_its_own_pixels(nside, centre):
     target = partial(np.exp(0.3 * clouds(nside, pixels)), pixels, nside)
     made = synthesize(target, scat, 20, sample_variance=False)
     np.testing.assert_array_equal(made.pixels, pixels)
-    np.testing.assert_allclose(scat(made).S2.mean(axis=-1), scat(target).S2.mean(axis=-1), rtol=0.15)
+    np.testing.assert_allclose(scat(made).S2.mean(axis=-1), scat(target).S2.mean(axis=-1), rtol=0.05)
     assert abs(np.corrcoef(np.diff(made.listed), np.diff(target.listed))[0, 1]) < 0.2
 
 
@@ -139,7 +139,7 @@ def test_a_loss_of_ones_own_sees_a_partial_skys_pixels():
         target = partial(skewed(len(pixels)), pixels, nside)
         wanted = torch.tensor(2 * target.listed)
         made = synthesize(target, iterations=30, loss=lambda sky, wanted=wanted: ((sky - wanted) ** 2).mean())
-        np.testing.assert_allclose(made.listed, wanted, atol=0.01)
+        np.testing.assert_allclose(made.listed, wanted, atol=1e-4)
 
 
 def test_the_command_fills_the_holes_of_a_partial_file(tmp_path):
@@ -168,7 +168,7 @@ def test_a_small_mask_is_separated_as_a_partial_sky_is():
     signal, noise = clouds(256, pixels), np.random.default_rng(1).normal(0, 0.5, (3, len(pixels)))
     data, *others = (partial(values, pixels, 256) for values in (signal + noise[0], *noise[1:]))
     found = separate(data, others, descriptor=scat, iterations=2)
-    assert np.std(found.listed - signal) < 0.45
+    assert np.std(found.listed - signal) < 0.28
     whole = [np.nan_to_num(sky.values, nan=1) for sky in (data, *others)]
     masked = separate(whole[0], whole[1:], np.isfinite(data.values), descriptor=scat, iterations=2)
     np.testing.assert_array_equal(masked, found.values)

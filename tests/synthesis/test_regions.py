@@ -58,7 +58,7 @@ def test_land_and_sea_of_an_image_each_keep_their_level_and_texture():
     found, wanted = (scat(field, mask=parts).iso_mean().S2[:, 0] for field in (made, target))
     assert wanted[0] > 50 * wanted[1] and abs(np.corrcoef(made[land], target[land])[0, 1]) < 0.15
     np.testing.assert_allclose(found[0], wanted[0], rtol=0.1)
-    assert 0.5 < found[1] / wanted[1] < 2
+    assert 0.7 < found[1] / wanted[1] < 1.4
 
 
 def test_polarised_dust_has_its_spectra_far_from_the_plane(data):
@@ -70,11 +70,11 @@ def test_polarised_dust_has_its_spectra_far_from_the_plane(data):
     taper = np.clip(6 * (abs(hp.pix2vec(16, np.arange(3072))[2]) - 0.57), 0, 1)
     level = [[np.average(truth[0], weights=taper)], [0], [0]]
     np.testing.assert_allclose(
-        *(hp.anafast((x - level) * taper)[:3, 20:].mean(1) for x in (made, truth)), 0.25
+        *(hp.anafast((x - level) * taper)[:3, 20:].mean(1) for x in (made, truth)), 0.2
     )
     fractions = [np.hypot(x[1], x[2]) / x[0] for x in (made, truth)]
     assert fractions[0].max() <= 1.0001 * fractions[1].max()
-    np.testing.assert_allclose(*(np.percentile(each, [50, 95]) for each in fractions), rtol=0.05)
+    np.testing.assert_allclose(*(np.percentile(each, [50, 95]) for each in fractions), rtol=0.025)
 
 
 @pytest.mark.parametrize("targets", [1, 8])
@@ -94,8 +94,8 @@ def test_an_extra_loss_adds_to_the_built_in_one_whatever_torchs_state():
         return (field - torch.from_numpy(guide)).square().mean() / guide.var()
 
     made = synthesize(target, SCAT, 20, extra_loss=apart, sample_variance=False)
-    assert np.corrcoef(made, guide)[0, 1] > 0.8
-    np.testing.assert_allclose(SCAT(made).iso_mean().S2, SCAT(target).iso_mean().S2, rtol=0.05)
+    assert np.corrcoef(made, guide)[0, 1] > 0.93
+    np.testing.assert_allclose(SCAT(made).iso_mean().S2, SCAT(target).iso_mean().S2, rtol=0.025)
     with torch.device("meta"), torch.inference_mode():
         np.testing.assert_array_equal(
             synthesize(target, SCAT, 20, extra_loss=apart, sample_variance=False), made
@@ -142,8 +142,8 @@ def test_holes_too_dense_for_the_polarised_wavelets_leave_the_other_terms(data):
     t, q, u = hp.ud_grade(
         hp.read_map(data / "sky/pysm_dust_353GHz_iqu.fits", field=None, nest=True), 32, order_in="NEST"
     )
-    made = synthesize({"T": t, "P": Spin2(q, u)}, ScatCov(nest=True), 3, mask=seen, sample_variance=False)
-    assert np.std(made["P"].q[seen]) == pytest.approx(np.std(q[seen]), rel=0.3)
+    made = synthesize({"T": t, "P": Spin2(q, u)}, ScatCov(nest=True), 8, mask=seen, sample_variance=False)
+    assert np.std(made["P"].q[seen]) == pytest.approx(np.std(q[seen]), rel=0.2)
 
 
 def test_an_image_without_a_descriptor_is_told_of_the_geometries():
@@ -167,15 +167,15 @@ def test_polarised_synchrotron_has_a_plane(data):
 def test_planck_co_keeps_its_zeros_and_its_power(data):
     target = hp.ud_grade(hp.read_map(data / "sky/planck_co_nside128.fits"), 16).astype(float)
     made = synthesize(target, ScatCov(nest=False), 20, keep_zeros=True, sample_variance=False)
-    assert np.mean(made == 0) == pytest.approx(np.mean(target == 0), abs=0.04)
-    assert hp.anafast(made)[20:].mean() == pytest.approx(hp.anafast(target)[20:].mean(), rel=0.25)
+    assert np.mean(made == 0) == pytest.approx(np.mean(target == 0), abs=0.03)
+    assert hp.anafast(made)[20:].mean() == pytest.approx(hp.anafast(target)[20:].mean(), rel=0.2)
 
 
 def test_a_channel_of_counts_goes_with_another_scalar():
     density = np.exp(gaussian_skies(16, 1, slope=1)[0].clip(-2, 2))
     counts = np.random.default_rng(0).poisson(density).astype(float)
     made = synthesize({"density": density, "counts": counts}, SCAT, 10, keep_zeros=True)
-    assert np.mean(made["counts"] == 0) == pytest.approx(np.mean(counts == 0), abs=0.05)
+    assert np.mean(made["counts"] == 0) == pytest.approx(np.mean(counts == 0), abs=0.03)
 
 
 @pytest.mark.parametrize(("brighter", "more_polarised"), [(20, 1), (0.05, 1), (1, 0.2)])
@@ -190,10 +190,10 @@ def test_a_template_keeps_its_polarised_fraction_whatever_the_target(brighter, m
     template = {name: own.degraded(4) for name, own in sky(t, q, u).items()}
     target = sky(*brighter * np.array([t, more_polarised * q, more_polarised * u]))
     made = synthesize(target, SCAT, 3, template=template)
-    assert np.max(np.hypot(made["P"].q.values, made["P"].u.values) / made["T"].values) < 0.35
+    assert np.max(np.hypot(made["P"].q.values, made["P"].u.values) / made["T"].values) < 0.3
     np.testing.assert_allclose(made["P"].degraded(4).q.values, template["P"].q.values, atol=1e-9)
     fractions = (made["P"].q.values / made["T"].values).reshape(-1, 16)
-    assert fractions.std(axis=1).mean() > 0.3 * more_polarised * (q / t).reshape(-1, 16).std(axis=1).mean()
+    assert fractions.std(axis=1).mean() > 0.7 * more_polarised * (q / t).reshape(-1, 16).std(axis=1).mean()
 
 
 def test_a_flat_region_stays_flat():

@@ -40,11 +40,11 @@ def test_faint_and_bright_regions_each_get_their_own_power():
     signal = separate(truth + noise, others, descriptor=SCAT, iterations=10)
     faint, bright = abs(HEIGHT) > 0.6, abs(HEIGHT) < 0.3
     assert power(truth + noise, faint)[0] > 3 * power(truth, faint)[0]
-    np.testing.assert_allclose(power(signal, faint), power(truth, faint), rtol=0.15)
-    np.testing.assert_allclose(power(signal, bright), power(truth, bright), rtol=0.05)
+    np.testing.assert_allclose(power(signal, faint), power(truth, faint), rtol=0.12)
+    np.testing.assert_allclose(power(signal, bright), power(truth, bright), rtol=0.03)
     removed = truth + noise - signal
     np.testing.assert_allclose(power(removed), power(noise), rtol=0.1)
-    assert abs(SCAT(removed, signal).normalized().iso_mean().S2).max() < 0.05
+    assert abs(SCAT(removed, signal).normalized().iso_mean().S2).max() < 0.03
 
 
 def test_half_missions_of_uneven_depth_need_no_realisations_and_masked_values_are_not_read():
@@ -54,7 +54,7 @@ def test_half_missions_of_uneven_depth_need_no_realisations_and_masked_values_ar
     signal = separate(halves, **options)
     assert (np.isnan(signal) == ~mask).all()
     for half in HEIGHT > 0.2, HEIGHT < -0.2:
-        np.testing.assert_allclose(power(signal, half), power(truth, half), rtol=0.15)
+        np.testing.assert_allclose(power(signal, half), power(truth, half), rtol=0.1)
     np.testing.assert_array_equal(separate(np.where(mask, halves, 1e9), **options), signal)
 
 
@@ -80,7 +80,7 @@ def test_noise_leaves_the_b_modes():
     )
     assert noisy["B"].S2[0] > 2 * expected["B"].S2[0]
     for channel in "EB":
-        np.testing.assert_allclose(found[channel].S2, expected[channel].S2, rtol=0.2)
+        np.testing.assert_allclose(found[channel].S2, expected[channel].S2, rtol=0.1)
 
 
 def test_a_bright_polarised_plane_leaves_no_stripes_at_the_poles_and_hidden_scales_are_named():
@@ -98,7 +98,7 @@ def test_a_bright_polarised_plane_leaves_no_stripes_at_the_poles_and_hidden_scal
         hp.anafast([0 * caps, *qu * caps])[1:3, 40:].mean()
         for qu in (hp.reorder([signal.q, signal.u], n2r=True), truth)
     )
-    assert found < 2 * expected
+    assert found < 1.5 * expected
 
 
 @pytest.mark.parametrize("width", [0, 0.7])
@@ -189,7 +189,7 @@ def test_the_command_converts_units_and_ranks_agree(tmp_path, monkeypatch):
     np.testing.assert_allclose(mean.values, (signal.values + other.values) / 2, atol=1e-6)
     squares = [(one.values - mean.values) ** 2 for one in (signal, other, odd)]
     np.testing.assert_allclose(scatter.values, np.mean(squares, axis=0) ** 0.5, atol=1e-6)
-    np.testing.assert_allclose(np.std(truth + noise - signal.values), 0.1, rtol=0.1)
+    np.testing.assert_allclose(np.std(truth + noise - signal.values), 0.1, rtol=0.07)
     if launcher := shutil.which("mpiexec", path=Path(sys.executable).parent):
         ranks = [launcher, "-n", "2", sys.executable, "-m", "skyscat"]
         subprocess.run([*ranks, *command.split(), "shared.fits"], check=True, timeout=300)

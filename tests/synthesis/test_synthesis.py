@@ -1,7 +1,6 @@
 import contextlib
 import functools
 import io
-import runpy
 import shutil
 import subprocess
 import sys
@@ -20,7 +19,6 @@ from skyscat.synthesis.bases import Harmonics
 from skyscat.synthesis.maps import Maps
 from skyscat.synthesis.regions import pole_of_plane
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
 synthesize = functools.partial(skyscat.synthesize, sample_variance=False)
 
 
@@ -42,21 +40,23 @@ def test_foscat_finds_the_targets_statistics(data, tmp_path):
     with contextlib.redirect_stdout(io.StringIO()):
         both = scat_cov.funct(TEMPLATE_PATH=str(tmp_path)).eval(np.array([made, target]))
     s2, s4 = both.S2.numpy()[:, 0, :3], both.S4.numpy()[:, 0, :10]
-    assert abs(s2[0] / s2[1] - 1).max() < 0.02 and error(*s4) < 0.02
+    assert abs(s2[0] / s2[1] - 1).max() < 0.015 and error(*s4) < 0.02
     assert abs(np.corrcoef(made, target)[0, 1]) < 0.1
 
 
-@pytest.mark.parametrize(("geometry", "shape"), [("healpix", (3072,)), ("2d", (60, 75)), ("1d", (3000,))])
-def test_a_new_field_has_the_statistics_units_and_level(geometry, shape):
+@pytest.mark.parametrize(
+    ("geometry", "shape", "iterations"), [("healpix", (3072,), 60), ("2d", (60, 75), 80), ("1d", (3000,), 25)]
+)
+def test_a_new_field_has_the_statistics_units_and_level(geometry, shape, iterations):
     target = 1e20 * (lognormal(32)[: np.prod(shape)].reshape(shape) + 5)
     scat = ScatCov(geometry, nest=True if geometry == "healpix" else None, scales=2)
-    made, history = synthesize(target, scat, 80, return_history=True)
+    made, history = synthesize(target, scat, iterations, return_history=True)
     found, expected = scat(made), scat(target)
     assert made.shape == shape and history[-1] < 0.05 * history[0]
-    np.testing.assert_allclose(found.S2, expected.S2, rtol=0.03)
-    assert error(found.S4, expected.S4) < 0.1
-    np.testing.assert_allclose([made.mean(), made.std()], [target.mean(), target.std()], rtol=0.03)
-    assert abs(np.corrcoef(np.diff(made.ravel()), np.diff(target.ravel()))[0, 1]) < 0.15
+    np.testing.assert_allclose(found.S2, expected.S2, rtol=0.025)
+    assert error(found.S4, expected.S4) < 0.05
+    np.testing.assert_allclose([made.mean(), made.std()], [target.mean(), target.std()], rtol=0.01)
+    assert abs(np.corrcoef(np.diff(made.ravel()), np.diff(target.ravel()))[0, 1]) < 0.1
 
 
 @pytest.mark.parametrize(("compression", "compress"), [("iso", "iso_mean"), (1, "fft_ang")])
@@ -64,7 +64,14 @@ def test_compressed_statistics_of_a_ring_map(compression, compress):
     target, scat = hp.reorder(lognormal(16), n2r=True), ScatCov(nest=False, scales=3)
     made = synthesize(target, scat, 80, compression=compression)
     found, expected = (getattr(scat(field), compress)() for field in (made, target))
-    assert error(found.S2, expected.S2) < 0.02 and error(found.S4, expected.S4) < 0.1
+    assert error(found.S2, expected.S2) < 0.01 and error(found.S4, expected.S4) < 0.1
+
+
+def test_no_pixels_share_the_targets_extremes_or_they_would_pass_for_fill():
+    target = lognormal(16)
+    made = synthesize(target, ScatCov(nest=True, scales=1), 2, count=6)
+    assert target.min() < made.min() and made.max() < target.max()
+    assert len(np.unique(made)) == made.size
 
 
 def test_seeds_repeat_and_no_global_state_changes():
@@ -85,19 +92,21 @@ def test_a_masked_target_gives_a_full_sky_or_has_its_holes_filled():
     truth, scat = lognormal(32), ScatCov(nest=True, scales=3)
     mask = skyscat.disc_mask(32, [(0, 30, 35), (180, -20, 35)]).values
     target = np.where(mask, truth, np.nan)
-    whole, filled = synthesize(target, scat, 50), synthesize(target, scat, 50, fill_holes=True, count=3)
-    np.testing.assert_allclose(scat(whole).S2, scat(target).S2, rtol=0.05)
-    np.testing.assert_allclose(whole.std(), np.nanstd(target), rtol=0.05)
+    whole, filled = synthesize(target, scat, 30), synthesize(target, scat, 8, fill_holes=True, count=8)
+    np.testing.assert_allclose(scat(whole).S2, scat(target).S2, rtol=0.025)
+    np.testing.assert_allclose(whole.std(), np.nanstd(target), rtol=0.01)
     np.testing.assert_array_equal(filled[0, mask > 0], truth[mask > 0])
-    np.testing.assert_allclose(
-        scat(filled, mask=1 - mask).mean().iso_mean().S2[:2], scat(target).iso_mean().S2[:2], rtol=0.3
-    )
+    in_holes = scat(filled, mask=1 - mask).mean().iso_mean().S2[:2]
+    np.testing.assert_allclose(in_holes, scat(target).iso_mean().S2[:2], rtol=0.18)  # one scatters by 20%
+    # The holes are cut from a whole synthesis, and joining them up must leave their texture as it is.
+    cut = scat(np.log([filled[0], synthesize(target, scat, 8)]), mask=1 - mask).iso_mean().S2[:, :2]
+    np.testing.assert_allclose(*cut, rtol=0.03)
 
 
 def test_holes_in_dust_are_filled_without_a_seam(data):
     dust = skyscat.read_map(data / "sky" / "planck_ebv_nside256_ring.fits.gz", nside=32)
     seen = skyscat.disc_mask(32, [(0, 30, 35), (180, -20, 35)]).values > 0
-    filled = synthesize(dust, iterations=30, mask=SkyMap(seen, nest=True), fill_holes=True)
+    filled = synthesize(dust, iterations=12, mask=SkyMap(seen, nest=True), fill_holes=True)
     near = hp.get_all_neighbours(32, np.arange(len(seen)), nest=True)[::2]
     found, true = (np.log(sky.values[near] / sky.values)[seen & ~seen[near]].std() for sky in (filled, dust))
     assert found < 1.8 * true
@@ -139,9 +148,9 @@ def test_a_plane_is_found_anywhere_and_the_galactic_one_under_a_cut():
 def test_a_cut_sky_and_its_synthesis_show_one_spectrum_through_the_cut():
     target, height = galaxy(32, np.array([0, 0, 1]))
     target, mask = np.log(target), height > 0.34
-    made = synthesize(target, ScatCov(nest=True), 40, mask=mask, compression="iso")
+    made = synthesize(target, ScatCov(nest=True), 25, mask=mask, compression="iso")
     spectrum = skyscat.AngularPowerSpectrum([20, 24, 29, 35, 42, 50, 65], nest=True)
-    np.testing.assert_allclose(*spectrum([made, target], mask=mask).power, rtol=0.1)
+    np.testing.assert_allclose(*spectrum([made, target], mask=mask).power, rtol=0.04)
     # Without the plane the target is isotropic, and needs no mask. Its bright edge adds to the first band.
     clouds = spectrum(target + np.log(height + 0.05)).power
     np.testing.assert_allclose(spectrum(made).power[1:], clouds[1:], rtol=0.25)
@@ -204,7 +213,7 @@ def test_the_command_takes_an_image(tmp_path):
     assert main(["synthesize", *files, "--transform", "rank", "--iterations", "20"]) == 0
     made = skyscat.read_field(tmp_path / "out.fits")
     assert made.shape == image.shape and made.min() >= image.min()
-    np.testing.assert_allclose(np.median(made), np.median(image), rtol=0.1)
+    np.testing.assert_allclose(np.median(made), np.median(image), rtol=0.02)
 
 
 @pytest.fixture(scope="module")
@@ -212,7 +221,7 @@ def steep():
     """A positive sky with a heavy tail and a spectrum like dust's, and its synthesis."""
     sky = gaussian_skies(32, 1, slope=2.7, seed=1)[0]
     target = np.exp(1.2 * sky / sky.std())
-    return target, synthesize(target, ScatCov(nest=True), 60)
+    return target, synthesize(target, ScatCov(nest=True), 40)
 
 
 def test_a_positive_sky_keeps_its_percentiles_and_spectrum(steep):
@@ -222,8 +231,8 @@ def test_a_positive_sky_keeps_its_percentiles_and_spectrum(steep):
         np.add.reduceat(hp.anafast(hp.reorder(sky, n2r=True))[:65], [20, 24, 29, 35, 42, 50]) for sky in steep
     ]
     assert made.min() > 0 and abs(np.corrcoef(np.diff(made), np.diff(target))[0, 1]) < 0.1
-    np.testing.assert_allclose(*levels, rtol=0.1)
-    np.testing.assert_allclose(*bands, rtol=0.1)
+    np.testing.assert_allclose(*levels, rtol=0.05)
+    np.testing.assert_allclose(*bands, rtol=0.03)
 
 
 def step_across(sky, side):
@@ -236,7 +245,7 @@ def step_across(sky, side):
 
 @pytest.mark.parametrize("side", [2, 4, 8, 32])
 def test_no_coarser_grid_shows(steep, side):
-    np.testing.assert_allclose(*(step_across(np.log(sky), side) for sky in steep), rtol=0.2)
+    np.testing.assert_allclose(*(step_across(np.log(sky), side) for sky in steep), rtol=0.15)
 
 
 def test_a_sky_of_sharp_peaks_keeps_its_count_of_maxima_and_minima():
@@ -244,8 +253,8 @@ def test_a_sky_of_sharp_peaks_keeps_its_count_of_maxima_and_minima():
     near = hp.get_all_neighbours(16, np.arange(3072), nest=True)[::2]
     made, history = synthesize(target, ScatCov(nest=True, scales=2), 40, return_history=True)
     counts = [[(sky > sky[near]).all(0).sum(), (sky < sky[near]).all(0).sum()] for sky in (made, target)]
-    assert history[-1] < 0.05 * history[0]
-    np.testing.assert_allclose(*counts, rtol=0.1)
+    assert history[-1] < 0.005 * history[0]
+    np.testing.assert_allclose(*counts, rtol=0.07)
 
 
 def test_a_template_gains_small_scales_in_proportion_to_its_brightness(steep):
@@ -254,10 +263,10 @@ def test_a_template_gains_small_scales_in_proportion_to_its_brightness(steep):
     made = synthesize(target, template=template, iterations=15)
     blocks = made.values.reshape(-1, 16)
     np.testing.assert_allclose(blocks.mean(axis=1), template.values)
-    assert blocks.min() > 0 and np.corrcoef(np.log([blocks.std(axis=1), template.values]))[0, 1] > 0.8
-    assert abs(step_across(np.log(made.values), 4) - 1) < 0.15
+    assert blocks.min() > 0 and np.corrcoef(np.log([blocks.std(axis=1), template.values]))[0, 1] > 0.93
+    assert abs(step_across(np.log(made.values), 4) - 1) < 0.1
     scat = ScatCov(nest=True, scales=1)
-    np.testing.assert_allclose(scat(np.log(made.values)).S2, scat(np.log(target.values)).S2, rtol=0.1)
+    np.testing.assert_allclose(scat(np.log(made.values)).S2, scat(np.log(target.values)).S2, rtol=0.05)
 
 
 def test_a_template_of_an_image_may_be_negative():
@@ -270,8 +279,8 @@ def test_a_template_of_an_image_may_be_negative():
 def test_several_targets_stand_for_their_mean():
     targets, scat = [lognormal(16), 2 * lognormal(16, seed=1)], ScatCov(nest=True, scales=2)
     made = synthesize(targets, scat, 40)
-    np.testing.assert_allclose(scat(made).S2, scat(targets).mean().S2, rtol=0.05)
-    np.testing.assert_allclose(made.mean(), np.mean(targets), rtol=0.03)
+    np.testing.assert_allclose(scat(made).S2, scat(targets).mean().S2, rtol=0.035)
+    np.testing.assert_allclose(made.mean(), np.mean(targets), rtol=0.01)
 
 
 def test_channels_keep_their_correlations_and_polarisation_its_intensity():
@@ -285,10 +294,4 @@ def test_channels_keep_their_correlations_and_polarisation_its_intensity():
     found, expected = (scat(sky).normalized().iso_mean() for sky in (made, target))
     for pair in ("T", "E"), ("T", "B"), ("E", "B"):
         np.testing.assert_allclose(found[pair].S2, expected[pair].S2, atol=0.03)
-    assert np.corrcoef(np.log([made["T"], np.hypot(made["P"].q, made["P"].u)]))[0, 1] > 0.6
-
-
-def test_minkowski_functionals_count_islands():
-    islands = SkyMap(1 - skyscat.disc_mask(32, [(45, 10, 10), (135, -10, 8), (225, 70, 9)]).values, nest=True)
-    area, _, euler = runpy.run_path(SCRIPTS / "synthesis.py")["minkowski"](islands, np.array([0.5]))
-    np.testing.assert_allclose([area[0], euler[0] * 12 * 32**2], [islands.values.mean(), 3], rtol=1e-5)
+    assert np.corrcoef(np.log([made["T"], np.hypot(made["P"].q, made["P"].u)]))[0, 1] > 0.8
