@@ -32,7 +32,7 @@ _STYLE: Any = {
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f6a00", "#332288")
 _DPI = 110
 _COLUMNS = 3
-_LONGEST_NAME = 28  # characters of a name on an axis
+_LONGEST_NAME = 32  # characters of a name on an axis; the labels of `skyscat simulate` have up to 30 or so
 MANY_CLASSES = 12  # beyond which a name on each tick, or a count in each square, cannot be read
 _FORMATS = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp")
 
