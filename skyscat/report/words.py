@@ -11,6 +11,7 @@ from skyscat.learn.model import SkyModel
 from skyscat.learn.segmentation import Segmentation
 from skyscat.learn.verdicts import Verdicts
 from skyscat.results.features import FeatureTable
+from skyscat.scattering.texture import RATIOS
 
 _MOST_CAUSES, _MOST_TRAITS = 6, 4  # lines that a reader takes in
 _NOTABLE = 0.5  # deviations, by which a region's feature must differ to be worth words
@@ -32,12 +33,13 @@ MEANINGS = {  # of each formula, which grows with what is named
     **dict.fromkeys(["correlation", "share"], "correlation"),
     **dict.fromkeys(["S3", "S3P", "skew", "skewP", "bispectrum", "bispectrumP"], _BRIGHT),
 }
-_TEXTURES = {  # by a part of the feature's name; the others describe shapes
+_TEXTURES = {  # by a part of the feature's name; the others are moments of `_SHAPES`
     "/": "roughness from pixel to pixel",
     "gradient,": "patchiness of the gradients between pixels",
     "curvature,": "patchiness of the curvature between pixels",
     "residual,": "patchiness of the roughness between pixels",
 }
+_SHAPES = dict(zip(RATIOS, ["hollowness", "steepening", "curvedness", "roughness", "sharpness"], strict=True))
 
 
 class Departure(NamedTuple):
@@ -101,8 +103,10 @@ def _meaning(table: FeatureTable, row: int) -> str:
     formula, channels = str(table.formulas[row]), " and ".join(table.channels[row])
     name = table.names[row]
     if formula == "texture":
-        known = (f"{words} (texture)" for part, words in _TEXTURES.items() if part in name)
-        return next(known, f"balance of peaks, ridges and edges in the pixels ({name})")
+        sizes = (words for part, words in _TEXTURES.items() if part in name)
+        shapes = [words for ratio, words in _SHAPES.items() if ratio in name]
+        moment = "co" * (len(shapes) > 1) + ("mean", "variance", "skewness")[name.count("*")]
+        return next(sizes, f"{moment} of the pixels' {' and '.join(shapes)}") + " (texture)"
     if formula not in MEANINGS:
         return f"feature {name}"
     return MEANINGS[formula] + (f" of {channels}" if channels else "") + f" ({formula})"

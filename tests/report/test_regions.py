@@ -166,3 +166,12 @@ def test_features_are_gathered_by_family_and_side():
         f"wavelengths of {low:.3g}° to {high:.3g}°, by 5.0 deviations"
     )
     assert first.samples == 2 and [other.deviations for other in rest] == [-9, -3]
+
+
+def test_every_texture_is_put_in_words():
+    table = ScatCov(scales=3).table(Grid.sphere(32), 2)
+    names = [name for name in table.names if name.startswith("texture")]
+    meanings = {name: departures_in_words(table, [name], np.ones(1))[0].meaning for name in names}
+    assert meanings["texture[strong*strong*strong]"] == "skewness of the pixels' sharpness (texture)"
+    assert meanings["texture[bowl*rough]"] == "covariance of the pixels' hollowness and roughness (texture)"
+    assert len(meanings) == 63 and "[" not in "".join(meanings.values())
