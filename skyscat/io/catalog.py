@@ -31,20 +31,17 @@ Files = Path | dict[str, Path | Spin2]  # one file, or one for each channel: two
 class Catalog(NamedTuple):
     """The columns of a catalogue.
 
-    Attributes
-    ----------
-    paths, masks
-        Each row's file, or a dict of them by channel, with a `Spin2` of two files for Q and U. A mask is
-        None where the row has none.
-    labels, groups
-        Text. A group is None where the row has none.
-
+    Each of the `paths` and `masks` is a file, or a dict of them by channel, with a `Spin2` of two files for
+    Q and U. The `labels` and `groups` are text. A mask or a group is None where the row has none.
     """
 
     paths: list[Files]
     labels: list[str]
     groups: list[str | None]
     masks: list[Files | None]
+
+    def __repr__(self) -> str:
+        return f"<Catalog of {len(self.paths)} maps, labelled {listed(list(dict.fromkeys(self.labels)), 8)}>"
 
     def files(self) -> list[Path]:
         """List every map and mask."""

@@ -144,3 +144,8 @@ def test_a_no_break_space_is_a_space(tmp_path, space):
     text = 'path,label,group\na_b.fits,_"high,_fast",run_1\nc_[d].fits,"high, fast",run 1\n'
     catalog = read_catalog(written(tmp_path, text.replace("_", space)), check=True)
     assert catalog[:3] == (files, ["high, fast"] * 2, ["run 1"] * 2)
+
+
+def test_a_long_catalogue_is_shown_in_one_line(tmp_path):
+    path = written(tmp_path, "path,label\n" + "".join(f"{row}.fits,{row % 2}\n" for row in range(100)))
+    assert repr(read_catalog(path)) == "<Catalog of 100 maps, labelled 0, 1>"
