@@ -32,7 +32,7 @@ _OTHERWISE = "train on simulations that have such structure, and with the data's
 class _Judging:
     """The options that `classify` and `predict` share."""
 
-    model: Annotated[Path, Argument(help="From skyscat train for classify, or from regress for predict.")]
+    model: Annotated[Path, Argument(help="The model: from train for classify, from regress for predict.")]
     maps: Annotated[list[Path], Argument(help="Fields of the kind that the model was trained on.")]
     output: Annotated[Path | None, output_option("OUT.csv|OUT.fits", "Save the verdicts.")] = None
     report: Report = None

@@ -92,7 +92,7 @@ class Learning:
     ] = None
     noise: Annotated[
         str | None,
-        Option(metavar="RMS|LOW:HIGH|FILE", help="Then add white noise: this much a pixel, in map units."),
+        Option(metavar="RMS|LOW:HIGH|FILE", help="Then add white noise: its rms in a pixel, in map units."),
     ] = None
     exact: Annotated[
         bool, Option("--exact", help="Tolerate no other beam, noise or distance than the training's.")

@@ -15,7 +15,7 @@ from skyscat.work.shared import once
 
 def test(
     sky: Annotated[Path, Argument(metavar="MAP", help="The map to test; or an image, with simulations.")],
-    more: Annotated[list[Path] | None, Argument(metavar="SIM", hidden=True)] = None,
+    more: Annotated[list[Path] | None, Argument(metavar="--against SIM", hidden=True)] = None,
     against: Annotated[
         list[Path] | None,
         Option(metavar="SIM...", help="Simulations to compare it with. Default: Gaussian skies."),

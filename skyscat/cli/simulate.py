@@ -27,7 +27,7 @@ def simulate(
     ] = False,
     bins: Annotated[int, Option(help="Correlated maps in each file, in the columns bin1, bin2...")] = 1,
     correlation: Annotated[
-        list[float] | None, Option(metavar="R", help="That of adjacent bins. Repeatable. Default: 0.8.")
+        list[float] | None, Option(metavar="R", help="Between adjacent bins. Repeatable. Default: 0.8.")
     ] = None,
     polarised: Annotated[bool, Option("--polarised", help="Give each sky Q and U columns too.")] = False,
     cubes: Annotated[
