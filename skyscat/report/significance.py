@@ -49,7 +49,7 @@ class Tested(Protocol):
 def _draw_table(axes: Axes, test: Tested) -> None:
     table = test.deviations.iloc[:, ::-1]  # large scales on the left, as along an axis of multipoles
     table = table[table.index.isin(table.abs().max(axis=1).nlargest(_MOST_ROWS).index)]
-    limit = 2 * test.threshold if test.threshold < np.inf else table.abs().max(axis=None)
+    limit = 2 * (test.threshold if test.threshold < np.inf else table.abs().max(axis=None))
     axes.imshow(table, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto" if table.shape[1] > 3 else 0.3)
     for (row, column), value in np.ndenumerate(table.to_numpy()):
         if not np.isnan(value):

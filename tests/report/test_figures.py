@@ -66,3 +66,11 @@ def test_what_cannot_be_drawn_is_refused(wrong, tmp_path):
     with pytest.raises(InputError):
         c.plot(tmp_path / "c.png", **arguments[wrong])
     assert not list(tmp_path.iterdir())
+
+
+def test_deviations_that_cannot_be_judged_are_pale_enough_to_read(tmp_path):
+    sky, *others = (lognormal_sky(8, seed=seed) for seed in range(6))
+    with pytest.warns(Remark, match="5 null skies"):
+        test = skyscat.null_test(sky, others)
+    (image,) = test.plot(tmp_path / "test.png").axes[0].images
+    assert image.to_rgba(image.get_array().compressed())[:, :3].mean(axis=1).min() > 0.4
