@@ -3,7 +3,6 @@
 Arrays are ``[channel, pixel]`` on a whole NESTED sphere, where Q and U are two channels.
 """
 
-import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from skyscat.sphere.resampling import scattered
 CHECKER = np.array([1, -1, -1, 1]) / 2  # of four pixels: it keeps white noise, and is blind to a gradient
 _LEAST_SHARE = 0.5  # of a stated variance, that a map must hold. Interpolation leaves less, a rough map more
 _MOST_COUNTS = 10**6  # beyond which shot noise is Gaussian, and soon any number in single precision is whole
+_LEAST_SHOT_SHARE = 0.1  # of the finest power: fine rounding gives less, and so little is as good as Gaussian
 _WHOLE = 0.01  # of a count: single precision keeps to that up to 30,000 of them
 _SAMPLE = 4096  # pixels, among which two differ by one count even if they scatter by a million
 _EVIDENT = 3  # standard errors, which chance exceeds for one map in 700
@@ -87,21 +87,44 @@ def shot_noise(field: Field) -> Noise | None:
     They may have been divided by the weights, as by the expected number or by averaging down.
     """
     values, weights = rows_of(field)
-    seen = weights > 0
-    for empty, shape in itertools.product((0, -1), (1, np.where(seen, weights, 1))):
-        amounts = (values.astype(float) - empty) * shape
-        steps = np.array([_one_count(row[own]) for row, own in zip(amounts, seen, strict=True)])
+    for empty in (0, -1):
+        amounts = values.astype(float) - empty
+        if (exposure := _exposure(amounts, weights)) is not None:
+            variances = np.average(amounts, axis=1, weights=weights)[:, None] / exposure
+            are_counts = all(map(_scatters_as_counts, amounts, weights, exposure))
+            return Noise("Poisson counts", variances, exposure, empty) if are_counts else None
+    return None
+
+
+def _exposure(amounts: Array, weights: Array) -> Array | None:
+    """Give the least factor that makes the amounts whole, if any does. It is even, or follows the weights."""
+    seen, found = weights > 0, []
+    for shape in (np.ones(weights.shape), np.where(seen, weights, 1)):
+        steps = np.array([_one_count(row[own]) for row, own in zip(amounts * shape, seen, strict=True)])
         if steps.all():
-            break
-    else:
-        return None
-    exposure = np.broadcast_to(shape / steps[:, None], values.shape)
-    variances = (np.average(values, axis=1, weights=weights)[:, None] - empty) / exposure
-    for row in zip(values, weights, variances, strict=True):
-        held = _held(*row)
-        if 1 - held.mean() >= _EVIDENT * held.std() / np.sqrt(len(held)):  # a smooth map that was rounded
-            return None
-    return Noise("Poisson counts", variances, exposure, empty)
+            found.append(shape / steps[:, None])
+    return min(found, key=np.sum, default=None)
+
+
+def _scatters_as_counts(amounts: Array, weights: Array, exposure: Array) -> bool:
+    """Tell counts from a map that was rounded.
+
+    Whatever four counts add up to, their finest power is on average that of their shot noise, plus the
+    signal's. So the excess is not negative, even where the sky is faint, and is no less where it is bright.
+    """
+    whole = (weights > 0).reshape(-1, 4).all(axis=1)
+    if not whole.any():
+        return True
+    amounts, exposure = amounts.reshape(-1, 4)[whole], exposure.reshape(-1, 4)[whole]
+    power, shot = (amounts @ CHECKER) ** 2, (amounts / exposure).mean(axis=1)
+    if shot.sum() < _LEAST_SHOT_SHARE * power.sum():
+        return False
+    excess = power - (1 - _WHOLE) * shot  # or the rounding of lone counts would be evident
+    contrast = np.average(amounts, axis=1, weights=exposure) - np.average(amounts, weights=exposure)
+    depth = exposure.mean(axis=1)  # as a weight, it keeps a few shallow pixels from deciding
+    trend = (excess - np.average(excess, weights=depth)) * contrast
+    never_negative = depth * np.array([excess, excess * (contrast < 0), trend])
+    return all(each.mean() >= -_EVIDENT * each.std() / np.sqrt(len(each)) for each in never_negative)
 
 
 def _one_count(amounts: Array) -> float:

@@ -9,9 +9,11 @@ from skyscat import InputError, SkyMap, Spin2, null_test
 from skyscat.cli import main
 from skyscat.simulate import gaussian_like, gaussian_sky
 from skyscat.simulate.depth import noise_on
+from skyscat.simulate.noise import shot_noise
 
 HEIGHT = healpy.pix2vec(16, np.arange(3072), nest=True)[2]
 RMS = np.exp(1.5 * HEIGHT)
+ROUGH = np.random.default_rng(2).uniform(0.2, 1, 3072)
 
 
 def sky(values):
@@ -85,7 +87,32 @@ def test_counts_get_poisson_draws_and_a_rounded_map_does_not():
     assert (gaussian_like(sky(np.round(1000 + 10 * signal(0))))[0].values % 1).any()
 
 
-@pytest.mark.parametrize(("empty", "depth"), [(-1, 1.0), (-1, 2 + HEIGHT), (0, 2 + HEIGHT)])
+@pytest.mark.parametrize("bits", [6, 12])
+def test_a_sky_packed_into_integers_is_not_taken_for_counts(bits):
+    values = gaussian_sky(64, slope=0, seed=0).values
+    packed = np.round((values - values.min()) / np.ptp(values) * 2**bits)
+    assert shot_noise(sky(0.37 * packed).to_field()) is None
+
+
+@pytest.mark.parametrize("step", [0.01, 0.001])
+def test_twins_of_rounded_dust_are_gaussian(data, step):
+    dust = skyscat.read_map(data / "sky/dust_ebv_SFD_healpix_lowres.fits")
+    rounded = sky(step * np.round(dust.values / step))
+    cut = sky(abs(healpy.pix2vec(64, np.arange(49152), nest=True)[2]) > 0.5)
+    assert shot_noise(rounded.to_field()) is None
+    twin = gaussian_like(rounded, cut, keep_zeros=True)[0]
+    assert twin.values.min() < 0  # where counts would stop
+
+
+def test_counts_keep_their_noise_when_averaged_down_around_holes():
+    random = np.random.default_rng(0)
+    counts = sky(np.where(random.random(12288) < 0.1, np.nan, random.poisson(5, 12288)))
+    test = null_test(counts, nside=16, draws=19)
+    assert "Poisson counts" in test.against and largest(test) < 5
+    assert shot_noise(counts.to_field().degraded(16)).exposure.max() == pytest.approx(4)
+
+
+@pytest.mark.parametrize(("empty", "depth"), [(-1, 1.0), (-1, 2 + HEIGHT), (0, 2 + HEIGHT), (-1, ROUGH)])
 def test_counts_over_their_expected_number_get_shot_noise(empty, depth):
     expected = 0.7 * depth * (HEIGHT > -0.5)
     counts = np.random.default_rng(1).poisson(expected)
