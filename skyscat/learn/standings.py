@@ -13,6 +13,8 @@ from skyscat.learn.classification import HeldOut
 from skyscat.learn.regression import HeldOutErrors
 from skyscat.results.descriptor import Descriptor
 
+_PLAIN_DIGITS = 4  # on either side of the point; an rms beyond them is given in a power of ten
+
 
 class Score(NamedTuple):
     """How one descriptor did: what it `sees`, its `seconds` for a file, and the ends of its `wavelengths`."""
@@ -156,11 +158,16 @@ class Comparison:
         for standings in self.standings:
             first, *others = standings
             if first.target:
-                title = f"The rms error of {first.target}, where chance is {first.chance:.3g}"
+                exponent = math.floor(math.log10(first.score or 1))
+                factor = 10.0**-exponent if abs(exponent) > _PLAIN_DIGITS else 1
+                title = f"The rms error of {first.target}"
+                title += f" in units of 1e{exponent}" if factor != 1 else ""
+                title += f", where chance is {factor * first.chance:.3g}"
             else:
+                factor = 100
                 title = f"The accuracy in percent on {len(self.classes)} classes"
-                title += f", where chance is {100 * first.chance:.1f}"
-            rows = [_entries(own, first, self._unit) for own in standings]
+                title += f", where chance is {factor * first.chance:.1f}"
+            rows = [_entries(own, first, factor, self._unit) for own in standings]
             tied = ", ".join(own.descriptor for own in others if own.tied) or "no other"
             finding = f"First: {first.descriptor}. Within the paired error of it: {tied}."
             yield Shown(title, [list(rows[0]), *(list(row.values()) for row in rows)], finding)
@@ -179,10 +186,9 @@ class Comparison:
         return "degrees" if self.inputs["nside"] else "pixels"
 
 
-def _entries(own: Standing, first: Standing, unit: str) -> dict[str, str]:
-    """Write a row: an accuracy in percent, and an rms to the third digit of the first's."""
-    factor = 1 if own.target else 100
-    decimals = max(2 - math.floor(math.log10(first.score or 1)), 0) if own.target else 1
+def _entries(own: Standing, first: Standing, factor: float, unit: str) -> dict[str, str]:
+    """Write a row, with its scores times `factor`, and an rms to the third digit of the first's."""
+    decimals = max(2 - math.floor(math.log10(factor * first.score or 1)), 0) if own.target else 1
 
     def number(value: float) -> str:
         return f"{factor * value:z.{decimals}f}"

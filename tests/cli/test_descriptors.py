@@ -121,6 +121,15 @@ def test_labels_come_from_the_columns_that_are_named(capsys):
     assert f"The rms error of Mach, where chance is {np.std(range(6)):.3g}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("exponent", [-9, 21])
+def test_a_comparison_of_extreme_labels_keeps_its_columns_short(exponent, capsys):
+    Path("c.csv").write_text("path,label\n" + "".join(f"2d{i}.npy,{i}.5e{exponent}\n" for i in range(6)))
+    assert main(["compare", "c.csv", "--descriptor", "power-spectrum", "-o", "out"]) == 0
+    printed, rms = capsys.readouterr().out, float(rows("out/comparison.csv")[0]["rms"])
+    digits, power = f"{rms:.2e}".split("e")
+    assert f"in units of 1e{int(power)}," in printed and f" {digits} " in printed
+
+
 def test_compare_writes_its_tables_and_keeps_labels_as_text():
     assert main(["compare", "2d.csv", "-o", "out", "--set", "wst2d.orientations=2"]) == 0
     table, confusion = rows("out/comparison.csv"), rows("out/confusion.csv")
