@@ -39,8 +39,9 @@ class KeptMasking(Masking):
 
     def _each_on(self, grid: Grid, frame: str | None) -> Iterator[Array]:
         check_frames(self.trained_on, grid, mask=True)
+        finest = max(grid.nside or 0, grid.averaged_from)
         for part in self.parts:
-            if isinstance(part, SkyMap) and part.unit == COVERED_SHARE and part.nside < grid.sphere_nside:
+            if isinstance(part, SkyMap) and part.unit == COVERED_SHARE and part.nside < finest:
                 raise InputError(f"the model kept its footprint at nside {part.nside}; give `mask=` again")
         grid = dataclasses.replace(grid, frame=grid.frame or frame or self.trained_on.frame, origin=None)
         return super()._each_on(grid, self.trained_on.frame or frame)

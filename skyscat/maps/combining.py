@@ -49,7 +49,9 @@ def paired(q: Field, u: Field) -> Field:
     first, second = (field.scalar for field in in_one_unit([q, u]))
     components = first.components + second.components
     tensors = (first.tensors or (None,)) + (second.tensors or (None,))
-    grid = dataclasses.replace(q.grid, origin=q.grid.origin and q.grid.origin._replace(stokes=""))
+    origin = q.grid.origin and q.grid.origin._replace(stokes="")
+    averaged_from = max(q.grid.averaged_from, u.grid.averaged_from)
+    grid = dataclasses.replace(q.grid, origin=origin, averaged_from=averaged_from)
     return Field(grid, (Channel(first.name, components, None, first.unit, tensors),))
 
 

@@ -121,10 +121,11 @@ class Grid:
         return self.span if self.pixels is None else self.pixels
 
     def refined(self, nside: int) -> "Grid":
-        """Describe the same part of a NESTED sphere at a higher nside."""
-        each = healpix.count(nside) // self.shape[0]
+        """Describe the same part of a NESTED sphere at a higher nside, but no higher than `averaged_from`."""
+        count = healpix.count(min(nside, self.averaged_from))
+        each = count // self.shape[0]
         pixels = None if self.pixels is None else (self.pixels[:, None] * each + np.arange(each)).ravel()
-        return dataclasses.replace(self, shape=(healpix.count(nside),), pixels=pixels, averaged_from=0)
+        return dataclasses.replace(self, shape=(count,), pixels=pixels)
 
     def touched(self, cells: int) -> Array:
         """List those of so many equal cells that hold any of the grid's pixels."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
@@ -76,7 +76,8 @@ class Masking:
     @functools.cached_property
     def key(self) -> str:
         """A digest of the masks."""
-        choices = self.galactic_cut, self.discs, self.nest, self.trained_on, self.channel
+        training = self.trained_on and (self.trained_on.shape, self.trained_on.frame)
+        choices = self.galactic_cut, self.discs, self.nest, training, self.channel
         return digest(*map(content_of, self.parts), *choices)
 
     def weights(self, grid: Grid, *, refined: bool = True) -> tuple[Weights, ...]:
@@ -119,21 +120,19 @@ class Masking:
         if grid.geometry != "healpix" and (self.galactic_cut is not None or self.discs):
             raise InputError("a Galactic cut and discs need a HEALPix map")
         if self.galactic_cut is not None:
-            yield _in_order_of(grid, cut_weights(grid, self.galactic_cut))
+            yield _drawn(grid, functools.partial(cut_weights, degrees=self.galactic_cut))
         if self.discs:
-            yield _in_order_of(grid, disc_weights(grid, self.discs, frame))
+            yield _drawn(grid, functools.partial(disc_weights, discs=self.discs, frame=frame))
 
     def _weights_on(self, grid: Grid, source: Source, frame: str | None) -> Array:
         """Bring one mask, or a batch of them, to a grid."""
         if grid.nside and (members := maps_in(source)):  # each may have its own nside and frame
             return np.stack([self._weights_on(grid, member, frame) for member in members])
         mask = self._opened(source, grid, grid.nside)
-        detail = MASK_NSIDE if _is_shares(mask) else mask.grid.nside or 0
-        if grid.nside and (nside := min(detail, grid.averaged_from)) > grid.nside:
-            # Each pixel holds all that was averaged into it, so it cannot be hidden in part.
-            fine = self._weights_on(grid.refined(nside), source, frame)
-            parts = fine.reshape(*fine.shape[:-1], len(grid.held), -1)
-            return parts.mean(axis=-1) * parts.all(axis=-1)
+        if grid.nside and grid.nside < grid.averaged_from:
+            detail = 2 * grid.nside if _is_shares(mask) else mask.grid.sphere_nside
+            if detail > grid.nside:
+                return _of_whole_pixels(grid, self._weights_on(grid.refined(detail), source, frame))
         weights = as_weights(mask.scalar.components[0], len(grid.shape), mask.grid.ranks)
         if grid.geometry == "healpix":
             return _on_sphere(weights, mask.grid, grid, frame)
@@ -158,6 +157,19 @@ class Masking:
             return weights
         unit = COVERED_SHARE if _is_shares(mask) else None
         return SkyMap.on(dataclasses.replace(mask.grid, origin=None), weights, unit)
+
+
+def _drawn(grid: Grid, draw: Callable[[Grid], Array]) -> Array:
+    """Give the weights of a shape, such as a disc, drawn on the pixels that the map first had."""
+    if grid.averaged_from > grid.sphere_nside:
+        return _of_whole_pixels(grid, draw(grid.refined(grid.averaged_from)))
+    return _in_order_of(grid, draw(grid))
+
+
+def _of_whole_pixels(grid: Grid, fine: Array) -> Array:
+    """Average weights down. A pixel holds all that was averaged into it, so it cannot be hidden in part."""
+    parts = fine.reshape(*fine.shape[:-1], len(grid.held), -1)
+    return np.asarray(parts.mean(axis=-1) * parts.all(axis=-1))
 
 
 def _is_shares(mask: Field) -> bool:

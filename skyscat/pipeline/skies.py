@@ -143,7 +143,11 @@ def _multi_order_map(stack: Stack, values: Array, nside: int | None) -> _Values:
     if nside is None:
         span = f"from nside {1 << orders.min()} to {1 << orders.max()}"
         raise InputError(f"is a multi-order map, with cells {span}; choose one with `nside=`")
-    return _Values(resampling.flattened(orders, numbers, values, nside), averaged_from=1 << int(orders.max()))
+    pixels, finest = resampling.flattened(orders, numbers, values, nside), 1 << int(orders.max())
+    # Masks are laid out this finely over the whole map, though only a few of its cells may be so small.
+    while len(pixels.values) * (finest // nside) ** 2 > healpix.count(MASK_NSIDE):
+        finest //= 2
+    return _Values(pixels, averaged_from=finest)
 
 
 def read_weights(file: MapFile, nside: int | None = None, grid: Grid | None = None) -> Field:

@@ -167,10 +167,11 @@ def test_a_footprint_too_fine_to_keep_is_asked_for_again(tmp_path, monkeypatch):
     table.header.update(PIXTYPE="HEALPIX", ORDERING="NUNIQ", COORDSYS="G")
     table.writeto(tmp_path / "moc.fits")
     mask = MapFile(tmp_path / "moc.fits")
-    model, bare = trained(tmp_path, mask=mask)
+    model, bare = trained(tmp_path, [sky(seed, 64).degraded(16) for seed in range(10)], mask=mask)
     assert_alike(model.classify(sky(20, 32)), bare.classify(sky(20, 32), mask=mask))
-    with pytest.raises(skyscat.InputError, match="at nside 32; give `mask=` again"):
-        model.classify(sky(20, 64))
+    for finer in sky(20, 64), sky(20, 64).degraded(16):
+        with pytest.raises(skyscat.InputError, match="at nside 32; give `mask=` again"):
+            model.classify(finer)
     assert_alike(model.classify(sky(20, 64), mask=mask), bare.classify(sky(20, 64), mask=mask))
 
 

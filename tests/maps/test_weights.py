@@ -15,7 +15,8 @@ from skyscat import ScatCov, SkyMap, Spin2
 from skyscat.maps.grid import Grid
 from skyscat.maps.trust import trusted
 from skyscat.maps.weights import as_weights
-from skyscat.pipeline import Reading, Survey, Treatment
+from skyscat.pipeline import Masking, Reading, Survey, Treatment, as_field
+from skyscat.work.ranks import World
 
 NSIDE = 64
 PIXELS = np.arange(12 * NSIDE**2)
@@ -89,8 +90,8 @@ def test_a_deep_field_hides_no_cell_from_a_model():
     assert np.isfinite(verdicts.probabilities).all() and (verdicts.sky > 0.9).all()
 
 
-def cells_file(path, pixels, **columns):
-    table = fits.table_to_hdu(Table({"UNIQ": 4 * NSIDE**2 + pixels, **columns}))
+def cells_file(path, pixels, nside=NSIDE, **columns):
+    table = fits.table_to_hdu(Table({"UNIQ": 4 * nside**2 + pixels, **columns}))
     table.header.update(PIXTYPE="HEALPIX", ORDERING="NUNIQ", COORDSYS="C")
     table.writeto(path, overwrite=True)
     return path
@@ -109,12 +110,14 @@ def averaged_by(route, values, folder):
         return SkyMap(values[:9000], pixels=PIXELS[:9000], nside=NSIDE, nest=True, frame="icrs").degraded(16)
     if route == "polarised":
         return Spin2(sky, sky.with_values(values**2)).degraded(16)
+    if route == "only u":
+        return Spin2(SkyMap(skewed(12 * 16**2), nest=True, frame="icrs"), sky.degraded(16))
     twice = sky.degraded(32).degraded(16)
     return [twice, twice.with_values(np.log(twice.values))]
 
 
 @pytest.mark.parametrize("form", ["map", "moc"])
-@pytest.mark.parametrize("route", ["multi-order", "odd", "partial", "polarised", "batch"])
+@pytest.mark.parametrize("route", ["multi-order", "odd", "partial", "polarised", "only u", "batch"])
 def test_a_source_that_was_averaged_into_a_pixel_is_hidden_with_it(route, form, tmp_path):
     seen, values = PIXELS % 997 > 0, skewed(len(PIXELS), 0)
     mask = SkyMap(seen, nest=True) if form == "map" else cells_file(tmp_path / "moc.fits", PIXELS[seen])
@@ -123,6 +126,27 @@ def test_a_source_that_was_averaged_into_a_pixel_is_hidden_with_it(route, form, 
         for gain in (1, 1e3)
     )
     assert_array_equal(plain.vector(), bright.vector())
+
+
+def test_a_cut_and_a_disc_hide_all_of_the_averaged_pixels_that_they_touch():
+    sky = SkyMap(skewed(len(PIXELS)), nest=True, frame="galactic").degraded(16)
+    seen = abs(hp.pix2ang(NSIDE, PIXELS, nest=True, lonlat=True)[1]) > 11
+    seen[hp.query_disc(NSIDE, hp.ang2vec(40, 50, lonlat=True), np.radians(9), nest=True)] = False
+    weights = Masking(galactic_cut=11, discs=((40, 50, 9),)).on(sky.grid)
+    assert_array_equal(weights, seen.reshape(-1, 16).all(axis=1))
+
+
+def test_a_footprint_is_followed_to_the_first_pixels_of_a_small_patch(tmp_path):
+    nside, pixels = 8192, np.arange(64**2)
+    sky = SkyMap(skewed(len(pixels)), pixels=pixels, nside=nside, nest=True, frame="icrs").degraded(1024)
+    seen = pixels % 997 > 0
+    weights = as_field(sky, "healpix", mask=cells_file(tmp_path / "moc.fits", pixels[seen], nside)).footprint
+    assert_array_equal(weights, seen.reshape(-1, 64).all(axis=1))
+
+
+def test_the_key_of_a_models_masks_holds_in_another_process():
+    here, there = (Masking(galactic_cut=10, trained_on=Grid("healpix", (192,), ranks=World())) for _ in "ab")
+    assert here.key == there.key != Masking(galactic_cut=10, trained_on=Grid.sphere(4, "icrs")).key
 
 
 def test_stars_within_the_pixels_that_were_averaged_hide_nothing():
