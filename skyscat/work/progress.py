@@ -25,13 +25,14 @@ class _Redrawing(threading.Thread):
             self.draw()
 
 
-def _redrawing() -> list[_Redrawing]:
+def drawing_threads() -> list[_Redrawing]:
+    """List the threads that redraw bars: one, or none."""
     return [thread for thread in threading.enumerate() if isinstance(thread, _Redrawing)]
 
 
 def pause_bars() -> None:
     """End the thread that draws, which would forbid forking workers. The next progress starts it again."""
-    for thread in _redrawing():
+    for thread in drawing_threads():
         thread.ending.set()
         thread.join()
 
@@ -63,7 +64,7 @@ def bars() -> Iterator[Stage]:
     def tell(bar: progress.TaskID, done: int, total: int) -> None:
         display.update(bar, completed=done, total=total)
         display.tasks[-1].finished_time = None  # fitting and saving follow the last map, so the clock runs on
-        if not _redrawing():
+        if not drawing_threads():
             _Redrawing(draw).start()
 
     def stage(name: str) -> Progress:

@@ -25,7 +25,7 @@ from typing import TypeVar, cast
 from threadpoolctl import threadpool_limits
 
 from skyscat.work import memory
-from skyscat.work.progress import pause_bars
+from skyscat.work.progress import drawing_threads, pause_bars
 from skyscat.work.threads import become_worker, end_threads, thread_count, use_own_cores
 
 LEAST_SECONDS = 0.5  # of work left, that repay starting the workers
@@ -74,12 +74,14 @@ def _worker_count(tasks: int) -> int:
     if most > 1:
         peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         most = min(most, memory.available() // peak_bytes)
-    if most < 2:
+    threads_each = math.ceil(threads / max(most, 1))
+    if (workers := threads // threads_each) < 2:
         return 1
     end_threads()
-    pause_bars()
-    threads_each = math.ceil(threads / most)
-    return 1 if threading.active_count() > 1 else threads // threads_each
+    if threading.active_count() > 1 + len(drawing_threads()):
+        return 1
+    pause_bars()  # only now: this is asked after each task, and a bar that is paused so often is never drawn
+    return workers
 
 
 def _forked(function: Callable[[int], _T], chunks: list[range], workers: int) -> Generator[_T, None, None]:

@@ -63,6 +63,15 @@ except InputError as error:
     print(error)
 """
 
+# As in a notebook, whose kernel has threads of its own.
+BESIDE_A_THREAD = """
+import threading
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+drawing = set()
+run(lambda index: drawing.add(tuple(threading.enumerate())), progress=True)
+print([len(alive) for alive in drawing])
+"""
+
 KILLED = """
 def kill(index):
     if index == 20 and os.getpid() != parent:
@@ -81,8 +90,8 @@ def with_workers(program):
 
 @on_linux
 def test_workers_give_the_results_warnings_and_errors_of_one_process():
-    job = with_workers(MISHAPS)
-    assert job.stdout == "bad file\n", job.stderr
+    job = with_workers(MISHAPS + BESIDE_A_THREAD)
+    assert job.stdout == "bad file\n[3]\n", job.stderr  # one thread drew throughout
 
 
 @on_linux
