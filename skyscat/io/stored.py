@@ -233,12 +233,13 @@ def split_brackets(field: Choice) -> tuple[str, str | None]:
 
 
 def of_member(field: Choice, member: Choice) -> str:
-    """Put a position before a choice: member 7 makes "[7,1]" of "1", and "Q[7]" of "Q". A minus stays."""
+    """Put positions before a choice: member 7 makes "[7,1]" of "1", and "Q[7]" of "Q". A minus stays."""
     sign = "-" * str(field).startswith("-")
     name, within = split_brackets(str(field).removeprefix(sign))
     if within is None and name.isdecimal():
         name, within = "", name
-    return f"{sign}{name}[{member}{'' if within is None else f',{within}'}]"
+    array, _, positions = str(member).removesuffix("]").rpartition("[")
+    return f"{sign}{name or array}[{positions}{'' if within is None else f',{within}'}]"
 
 
 def choose_within(names: Sequence[str], field: Choice, what: str = "field") -> tuple[str, Choice]:

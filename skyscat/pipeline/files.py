@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import os
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from skyscat.arrays import Json, PathLike
+from skyscat.errors import InputError
 from skyscat.io import keywords
 from skyscat.io.containers import open_stored
-from skyscat.io.stored import Choice
+from skyscat.io.stored import Choice, of_member
 from skyscat.pipeline.images import Layout, layout_of, read_image
 from skyscat.pipeline.stacks import Stack
 from skyscat.sphere.healpix import check_frame
@@ -49,6 +51,19 @@ class MapFile:
         """Move the words that follow the path to their attributes."""
         name = keywords.qualified(self.path)._asdict()
         return dataclasses.replace(self, **{key: word for key, word in name.items() if word is not None})
+
+    def in_member(self, geometry: str) -> "MapFile":
+        """Take a numbered `field` from the member that follows the path, if the file has an axis for each."""
+        member = keywords.qualified(self.path).field
+        if member is None or not str(self.field).isdecimal():
+            return self
+        file, joined = self.resolved(), of_member(self.field, member)
+        first = re.sub(r"(?<=[\[,])\d+", "0", joined)  # so that a position beyond an axis is still refused
+        try:
+            dataclasses.replace(file, field=first).label(geometry)
+        except InputError:
+            return self
+        return dataclasses.replace(file, field=joined)
 
     def label(self, geometry: str = "healpix") -> Label:
         """Read the header of a HEALPix map, or all of any other field."""

@@ -198,7 +198,7 @@ class Opener:
                 return stacked([Field.of(field.grid, field.scalar.components[0]) for field in fields])
             return stacked(in_one_unit(fields))
         if isinstance(source, MapFile):
-            return self._file(source, stokes)
+            return self._file(source.in_member(self.geometry), stokes)
         if is_labelled(source):
             return self._labelled(source, stokes, what)
         if not isinstance(source, SkyMap):
@@ -276,7 +276,8 @@ def content_of(source: Source) -> str:
         return digest(source.listed, *meaning, *partial)
     if isinstance(source, MapFile):
         file = source.resolved()
-        return digest(source.sha256, file.field, file.hdu, file.nest, file.frame, source.frame, file.negated)
+        choices = file.field, source.field, file.hdu, file.nest, file.frame, source.frame, file.negated
+        return digest(source.sha256, *choices)
     if members := maps_in(source):
         return digest(*map(content_of, members))
     content = digest(as_floats(as_numpy(stacked_tensors(source))), unit_of(source))

@@ -142,3 +142,31 @@ def test_the_channels_of_one_sky_of_a_stack(path, fields):
     intensity, q, u = fields.split()
     channels = Survey([f"{path}:2:nest"], "healpix", Reading((intensity,), ((q, u),)))[0].masked().channels
     assert_array_equal([*channels[0].components, *channels[1].components], skies[2] * [[1], [1], [-1]])
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "expected"),
+    [
+        ("all.npy:2", (1,), np.s_[2, 1]),
+        ("all.npy:[2]", (1, 0), np.s_[2, 1]),
+        ("all.npz:a[2]", (1, 0), np.s_[2, 1]),
+        ("all.npy:7", (), np.s_[2, 1]),
+        ("all.npy:2,1", (0,), np.s_[2, 1]),
+        ("one.npy:2", (1,), np.s_[0, 2]),
+        ("each.npz:c", (0,), np.s_[0, 2]),
+    ],
+)
+def test_one_field_is_of_the_member_after_the_name_or_else_gives_way(path, fields, expected):
+    skies = np.random.default_rng(0).normal(size=(4, 3, COUNT))
+    np.save("all.npy", skies)
+    np.save("one.npy", skies[0])
+    np.savez("all.npz", b=-skies, a=skies)
+    np.savez("each.npz", **dict(zip("abc", skies[0], strict=True)))
+    field = Survey([path], "healpix", Reading(fields, nest=True))[0].masked()
+    assert_array_equal(field.channels[0].components[0], skies[expected])
+
+
+def test_a_member_beyond_the_stack_is_not_counted_in_planes():
+    np.save("all.npy", np.ones((4, 3, COUNT)))
+    with pytest.raises(InputError, match="no field 7"):
+        Survey(["all.npy:7"], "healpix", Reading((0,), nest=True))[0].masked()
