@@ -22,6 +22,7 @@ _EDGE = 2.6  # between the two finest bands
 RATIO = 1.5  # from one edge to the next: across a band, the power of dust falls threefold
 _NOISE_WAVES = 500  # behind each local variance of the noise, which is then known to 6%
 _POWER_LAWS = (-9, 9), (0, 2)  # bounds on log level and exponent: a finer band follows a coarser one
+_EXPONENT_SPREAD = 0.1  # about 1, among the bands of PySM's dust in which it is well measured
 _LEAST_WIDTH = 1.5  # pixels: a narrower Gaussian does not fit under the grid's band limit
 _OUTLIER = 16  # a squared value over its variance, beyond which the variance must be too low
 FAINTEST = 1e-3  # of a local variance's mean: below it the smoothing's own ringing shows
@@ -52,9 +53,14 @@ class Band:
             return self.basis.synthesised(waves * self.response)
         return np.asarray(field - self.basis.synthesised(waves * (1 - self.response)))
 
+    @property
+    def waves_per_pixel(self) -> float:
+        """How many waves it passes, for each pixel."""
+        return float((self.response**2).sum(axis=0).mean())
+
     def variance(self, fields: Array, seen: Array, waves: float) -> Array:
         """Give the mean square of ``[map, component, *shape]``, over areas with so many of its `waves`."""
-        width = width_of(self.basis, waves / (self.response**2).sum(axis=0).mean())
+        width = width_of(self.basis, waves / self.waves_per_pixel)
         squares = np.mean(fields**2, axis=(0, 1))[None]
         floor = FAINTEST * squares.mean() + np.finfo("f").tiny
         return self.basis.local_mean(squares, seen[:1], width).clip(floor)
@@ -148,15 +154,17 @@ def _contrast(band: Band, squares: Array, seen: Array, outline: Array, reach: fl
     """Give the signal's local variance over the noise's, from the data's `squares` over the latter.
 
     Where the noise hides the signal, its `outline` at the coarser scale says the most. So a power of that is
-    fitted by maximum likelihood, mostly where it is faint, and then updated from the data around each pixel.
+    fitted, mostly where it is faint, and then updated from the data around each pixel.
     """
     squares = squares.mean(axis=0, keepdims=True).clip(max=_OUTLIER * _BRIGHTEST)
     used, shape = squares[seen[:1]], outline[seen[:1]]
     weights = np.where(shape < BRIGHT, 1, FAINTEST) / (1 + shape)
+    waves = band.waves_per_pixel * float(weights.sum())
 
     def misfit(law: Array) -> float:
         variances = 1 + np.exp(law[0] + law[1] * np.log(shape, dtype=float))
-        return float(np.average(np.log(variances) + used / variances, weights=weights))
+        prior = ((law[1] - 1) / _EXPONENT_SPREAD) ** 2  # or one band's chance error would pass to all finer
+        return float(np.average(np.log(variances) + used / variances, weights=weights) + prior / waves)
 
     level, exponent = scipy.optimize.minimize(misfit, [0, 1], bounds=_POWER_LAWS).x
     share = 1 / (1 + 1 / (math.exp(level) * outline**exponent).clip(FAINTEST, _BRIGHTEST))

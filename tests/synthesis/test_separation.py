@@ -12,9 +12,11 @@ from scipy.ndimage import gaussian_filter1d
 from skyscat import InputError, ScatCov, SkyMap, Spin2, read_map, separate
 from skyscat.cli import main
 from skyscat.errors import Remark
+from skyscat.pipeline import as_field
 from skyscat.synthesis.bases import Fourier, Harmonics
 from skyscat.synthesis.contaminant import shared_pattern, without_sources
 from skyscat.synthesis.maps import Maps
+from skyscat.synthesis.wiener import first_guess
 
 SCAT = ScatCov(nest=True, scales=2)
 HEIGHT = hp.pix2vec(32, np.arange(12288), nest=True)[2]
@@ -45,6 +47,17 @@ def test_faint_and_bright_regions_each_get_their_own_power():
     removed = truth + noise - signal
     np.testing.assert_allclose(power(removed), power(noise), rtol=0.1)
     assert abs(SCAT(removed, signal).normalized().iso_mean().S2).max() < 0.03
+
+
+def test_the_power_that_noise_hides_depends_little_on_its_realisation():
+    truth, faint = dust(16), abs(hp.pix2vec(16, np.arange(3072), nest=True)[2]) > 0.6
+    powers = []
+    for seed in range(12):
+        noise, draw, *others = white((10, 3072), 0.3, seed)
+        data, others = (Maps.of(as_field(x, SCAT.geometry, nest=True)) for x in (truth + noise, others))
+        (removed,) = first_guess(data, others, draw[None], None).contaminant
+        powers.append(power(truth + noise - removed, faint)[0])
+    assert np.std(np.log(powers)) < 0.4
 
 
 def test_half_missions_of_uneven_depth_need_no_realisations_and_masked_values_are_not_read():
