@@ -72,8 +72,8 @@ def test_half_missions_of_uneven_depth_need_no_realisations_and_masked_values_ar
 
 
 def test_a_tracer_brings_the_pixels_closer():
-    truth, (noise, *others) = dust(16), white((9, 3072), 0.2)
-    tracer = 1e20 * (truth + 0.2 * dust(16, seed=1))
+    truth, (noise, *others) = dust(), white((9, 12288), 0.2)
+    tracer = 1e20 * (truth + 0.2 * dust(seed=1))
     alone, guided = (
         separate(truth + noise, others, tracer=t, descriptor=SCAT, iterations=2) for t in (None, tracer)
     )
