@@ -112,10 +112,9 @@ def _scatters_as_counts(amounts: Array, weights: Array, exposure: Array) -> bool
     Whatever four counts add up to, their finest power is on average that of their shot noise, plus the
     signal's. So the excess is not negative, even where the sky is faint, and is no less where it is bright.
     """
-    whole = (weights > 0).reshape(-1, 4).all(axis=1)
-    if not whole.any():
+    amounts, exposure = _fours(weights > 0, amounts, exposure)
+    if not len(amounts):
         return True
-    amounts, exposure = amounts.reshape(-1, 4)[whole], exposure.reshape(-1, 4)[whole]
     power, shot = (amounts @ CHECKER) ** 2, (amounts / exposure).mean(axis=1)
     if shot.sum() < _LEAST_SHOT_SHARE * power.sum():
         return False
@@ -150,10 +149,16 @@ def noise_of_weights(field: Field, given: Field) -> Noise | None:
     return Noise("noise that follows the weights", levels[:, None] * shapes) if levels.any() else None
 
 
+def _fours(seen: Array, *maps: Array) -> list[Array]:
+    """Give each map as ``[block, 4]``, in the blocks of four pixels that are wholly `seen`."""
+    whole = seen.reshape(-1, 4).all(axis=1)
+    return [values.reshape(-1, 4)[whole] for values in maps]
+
+
 def _finest(values: Array, weights: Array, variances: Array) -> tuple[Array, Array]:
     """Give the finest power of each four observed pixels, and what noise of some variances adds to it."""
-    whole = (weights * variances > 0).reshape(-1, 4).all(axis=1)
-    return (values.reshape(-1, 4)[whole] @ CHECKER) ** 2, variances.reshape(-1, 4)[whole].mean(axis=1)
+    values, variances = _fours(weights * variances > 0, values, variances)
+    return (values @ CHECKER) ** 2, variances.mean(axis=1)
 
 
 def _held(values: Array, weights: Array, variances: Array) -> Array:
