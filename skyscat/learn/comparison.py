@@ -12,6 +12,7 @@ from skyscat.errors import InputError, check_choice
 from skyscat.learn import folds
 from skyscat.learn.calibration import Options
 from skyscat.learn.classifier import SkyClassifier
+from skyscat.learn.measuring import MIN_SKY
 from skyscat.learn.model import agreed_world, fixed_by_first, survey_of
 from skyscat.learn.nuisances import NoiseLike, Range
 from skyscat.learn.patches import WRAPPERS, usual_cells
@@ -99,7 +100,7 @@ def compare(
     masks: Sequence[Any] | None = None,
     cells: int | None = None,
     whole: bool = False,
-    min_sky: float = 0.5,
+    min_sky: float = MIN_SKY,
     min_scale: float | None = None,
     max_scale: float | None = None,
     lmax: float | None = None,

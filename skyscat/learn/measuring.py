@@ -19,6 +19,8 @@ from skyscat.scattering.scatcov import ScatCov
 from skyscat.sphere import healpix
 from skyscat.work.digests import digest
 
+MIN_SKY = 0.5  # of a cell, by default: a verdict then speaks for most of it
+
 
 class Samples(NamedTuple):
     """The `cells` that a map touches, out of a `total`. A whole map is cell 0 of 1."""

@@ -13,7 +13,7 @@ from skyscat.learn.classifier import OWN_ARRAYS, Prediction
 from skyscat.learn.clustering import LEAST_CELLS, Cells
 from skyscat.learn.dataset import of_all
 from skyscat.learn.deviations import NORMAL_MAD
-from skyscat.learn.measuring import Sampler
+from skyscat.learn.measuring import MIN_SKY, Sampler
 from skyscat.learn.model import agreed_world
 from skyscat.learn.verdicts import fields_of, record_of
 from skyscat.maps.fields import Field
@@ -29,8 +29,6 @@ from skyscat.work.threads import one_blas_thread
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_MIN_SKY = 0.5  # of a cell, as for a classifier
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -167,7 +165,7 @@ def segmented(
     check_count("`seed=`", seed, 0)
     world, observation = agreed_world(survey, descriptor, cells, count, seed, mpi=mpi), survey[0]
     spins = {name: 2 * (len(components) - 1) for name, components in observation.sources.items()}
-    sampler = Sampler(descriptor, spins, cells, _MIN_SKY, survey.treatment.transform)
+    sampler = Sampler(descriptor, spins, cells, MIN_SKY, survey.treatment.transform)
     work = functools.partial(_regions_of, observation, sampler, count, seed)
     found = Runner().gather(world, 1, lambda _: Call(observation.key, work))[0]
 

@@ -10,7 +10,7 @@ from skyscat.arrays import Array, Json
 from skyscat.errors import about
 from skyscat.learn.classification import Classification
 from skyscat.learn.masks import KeptMasks
-from skyscat.learn.measuring import Sampler
+from skyscat.learn.measuring import MIN_SKY, Sampler
 from skyscat.learn.migrations import OldNovelty
 from skyscat.learn.novelty import Novelty
 from skyscat.learn.nuisances import Beam, Instrument, NoiseLike, Range
@@ -45,7 +45,7 @@ class ModelState(Estimator, Generic[Learnt]):
     max_scale: float | None = None
     lmax: float | None = None
     map_transform: str | None = None
-    min_sky: float = 0.5
+    min_sky: float = MIN_SKY
     nest: bool | None = None
     missing: Missing = None
     keep_zeros: bool = False
